@@ -1,0 +1,9 @@
+# An image with the requirements in place, so that trials start without downloading them.
+# Build it with `docker build -t YOUR_REGISTRY/determined-llm .`
+FROM pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+
+# The image uses Ubuntu's system Python, where pip refuses to install without this.
+ENV PIP_BREAK_SYSTEM_PACKAGES=1
+
+COPY requirements.txt /tmp/requirements.txt
+RUN python3 -m pip install --no-cache-dir -r /tmp/requirements.txt

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
+
+.PHONY: install dev demo test test-slow test-cluster lint bench
+
+install: .venv/.installed
+dev: .venv/.installed-dev
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -e '.[dev]'
+	@touch $@ .venv/.installed
+
+demo: install
+	$(BIN)/detllm run const.yaml
+
+test: dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-slow: dev
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+test-cluster: dev
+	$(BIN)/python -m tests.cluster.throwaway $(BIN)/pytest -rs -m cluster $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,28 @@
+"""Train language models on a Determined cluster or on one machine.
+
+The names in `__all__` are the whole Python API. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from determined_llm.callback.events import DeterminedCallback
+    from determined_llm.errors import UserError
+    from determined_llm.runtime.launch import hyperparameters
+
+__version__ = "0.1.0"
+__all__ = ["DeterminedCallback", "UserError", "hyperparameters"]
+
+_HOMES = {
+    "DeterminedCallback": "callback.events",
+    "UserError": "errors",
+    "hyperparameters": "runtime.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the command line starts without torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,4 @@
+from determined_llm.cli import main
+
+if __name__ == "__main__":
+    main()

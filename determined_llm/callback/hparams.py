@@ -1,0 +1,117 @@
+"""Applies a trial's hyperparameters to a Trainer that already exists, or refuses them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from transformers import Trainer
+
+from determined_llm.callback import upstream
+from determined_llm.config.upstream_fields import checked_value, enum_of, field_types
+from determined_llm.console import log
+from determined_llm.errors import UserError, near_match, raise_problems
+from determined_llm.runtime.launch import script_read_hyperparameters
+
+_GROUPS = ("training", "training_arguments")
+
+# The Trainer reads these only once train() is called. It has already acted on all the others.
+_OPTIMIZER = {
+    "learning_rate", "weight_decay", "optim", "optim_args",
+    "adam_beta1", "adam_beta2", "adam_epsilon",
+}  # fmt: skip
+_SCHEDULE = {"lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"}
+_STEP = {"per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"}
+_LOOP = {
+    "max_steps", "num_train_epochs", "per_device_eval_batch_size",
+    "logging_strategy", "logging_steps", "logging_first_step",
+    "eval_strategy", "eval_steps", "eval_delay", "eval_on_start",
+    "save_strategy", "save_steps", "save_total_limit",
+}  # fmt: skip
+
+
+def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, Any]) -> None:
+    if not hparams:
+        return
+    args = trainer.args
+    types = field_types(type(args))
+    open_names = _still_open(trainer)
+    problems = list(_unknown_names(hparams, types))
+    wanted: dict[str, Any] = {}
+    for path, name, given in _named_arguments(hparams, types):
+        try:
+            value = checked_value(given, types[name])
+        except ValueError as error:
+            problems.append(f"{path}: {error}")
+            continue
+        if wanted.setdefault(name, value) != value:
+            problems.append(f"{path}: {name} is given twice, with different values. Keep one.")
+        elif name not in open_names and not _in_force(getattr(args, name), value):
+            problems.append(
+                f"{path}: too late to apply, because the Trainer was built with another value. "
+                f"Pass it to {type(args).__name__} from `determined_llm.hyperparameters()`."
+            )
+    raise_problems(problems)
+
+    changes = {n: v for n, v in wanted.items() if n in open_names and getattr(args, n) != v}
+    for name, value in changes.items():
+        choices = enum_of(types[name])
+        setattr(args, name, choices(value) if choices else value)
+    if not changes:
+        return
+    if args.eval_strategy == "steps" and not args.eval_steps:
+        args.eval_steps = args.logging_steps
+    upstream.refresh_batch_size(trainer)
+    try:
+        upstream.validate_arguments(trainer)
+        _refuse_shadowed(args, changes)
+    except ValueError as error:
+        raise UserError(f"The hyperparameters {changes} do not fit the script: {error}") from None
+    log.info("Applied hyperparameters: %s", changes)
+
+
+def _still_open(trainer: Trainer) -> set[str]:
+    if trainer.is_deepspeed_enabled:
+        return _LOOP  # DeepSpeed's config took its "auto" values when the arguments were built.
+    names = _LOOP | _STEP
+    if hasattr(trainer.args, "generation_batch_size"):
+        names = _LOOP | {"max_grad_norm"}  # TRL's online trainers derive it from the batch size.
+    if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None:
+        names |= _OPTIMIZER
+    if trainer.lr_scheduler is None:
+        names |= _SCHEDULE
+    return names
+
+
+def _refuse_shadowed(args: Any, changes: Mapping[str, Any]) -> None:
+    if "num_train_epochs" in changes and args.max_steps > 0:
+        raise ValueError("max_steps overrides num_train_epochs. Set max_steps to -1.")
+    for kind in ("logging", "eval", "save"):
+        if f"{kind}_steps" in changes and getattr(args, f"{kind}_strategy") != "steps":
+            raise ValueError(f"{kind}_steps has no effect. Set {kind}_strategy to steps.")
+
+
+def _in_force(current: Any, wanted: Any) -> bool:
+    if isinstance(current, list) and isinstance(wanted, str):  # report_to
+        return current == ([] if wanted == "none" else [wanted])
+    return bool(current == wanted)
+
+
+def _named_arguments(
+    hparams: Mapping[str, Any], names: Mapping[str, Any]
+) -> Iterator[tuple[str, str, Any]]:
+    for prefix, group in [("", hparams), *_groups(hparams)]:
+        for name, value in group.items():
+            if name in names:
+                yield f"hyperparameters.{prefix}{name}", name, value
+
+
+def _unknown_names(hparams: Mapping[str, Any], names: Mapping[str, Any]) -> Iterator[str]:
+    if script_read_hyperparameters():
+        return  # The other keys may be the script's own.
+    for prefix, group in _groups(hparams):
+        for name in group.keys() - names.keys():
+            hint = near_match(name, names) or " Remove it, or read it with hyperparameters()."
+            yield f"hyperparameters.{prefix}{name}: not a training argument.{hint}"
+
+
+def _groups(hparams: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    return [(f"{key}.", hparams[key]) for key in _GROUPS if isinstance(hparams.get(key), Mapping)]

@@ -1,0 +1,112 @@
+"""Gathers what the Trainer logs during a step into one report for each group."""
+
+import math
+import numbers
+import resource
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from determined_llm.records import Metrics
+from determined_llm.runtime.trial import Trial
+
+TOKEN_COUNT_KEY = "token_count"
+"""A batch may state its number of real tokens under this key."""
+
+
+class StepMetrics:
+    def __init__(self, trial: Trial, device: torch.device, tokens: int) -> None:
+        self.training: Metrics = {}
+        self.validation: Metrics = {}
+        self._trial = trial
+        self._device = device
+        self._tokens = tokens
+        self._uncounted: Any = 0  # Stays on the device until a report needs it.
+        self._step_started = time.perf_counter()
+        self._window_seconds = 0.0
+        self._window_start_tokens = tokens
+
+    def count_tokens(self, inputs: Any) -> None:
+        if not isinstance(inputs, Mapping):
+            return
+        mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
+        if TOKEN_COUNT_KEY in inputs:
+            self._uncounted += inputs[TOKEN_COUNT_KEY]
+        elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            self._uncounted += mask.count_nonzero()
+        elif isinstance(ids, torch.Tensor):
+            self._uncounted += ids.numel()
+
+    def start_clock(self) -> None:
+        self._step_started = time.perf_counter()
+
+    def stop_clock(self) -> None:
+        """Only training counts toward the speed, not evaluating or saving."""
+        self._window_seconds += time.perf_counter() - self._step_started
+        self.start_clock()
+
+    def total_tokens(self) -> int:
+        """Collective."""
+        self._tokens += sum(self._trial.allgather(int(self._uncounted)))
+        self._uncounted = 0
+        return self._tokens
+
+    def add_training(self, logs: Mapping[str, Any]) -> None:
+        self.training.update(_scalars(logs))
+
+    def add_validation(self, logs: Mapping[str, Any]) -> None:
+        self.validation.update(_scalars(logs))
+
+    def report(self, state: Any, with_training: bool, is_language_model: bool) -> None:
+        """Collective. Whether there is anything to report must be the same on all ranks."""
+        if not with_training and not self.validation:
+            return
+        tokens = self.total_tokens()
+        position = {"epoch": float(state.epoch or 0), "tokens": tokens}
+        reports = {}
+        if with_training:
+            seconds = max(self._window_seconds, 1e-9)
+            reports["training"] = self.training | {
+                "tokens_per_second": (tokens - self._window_start_tokens) / seconds,
+                "peak_memory_gb": max(self._trial.allgather(_peak_bytes(self._device))) / 1e9,
+                "progress": min(state.global_step / state.max_steps, 1.0),
+            }
+            self._window_seconds, self._window_start_tokens = 0.0, tokens
+            self.training = {}
+        if self.validation:
+            reports["validation"] = self.validation | {"batches": state.global_step}
+            self.validation = {}
+        for group, metrics in reports.items():
+            if is_language_model:
+                metrics = _perplexities(metrics) | metrics
+            if self._trial.ranks.is_chief:
+                self._trial.report(group, state.global_step, metrics | position)
+
+
+def _scalars(logs: Mapping[str, Any]) -> Metrics:
+    values = {
+        name: value.item() if getattr(value, "ndim", None) == 0 else value
+        for name, value in logs.items()
+    }
+    return {name: value for name, value in values.items() if isinstance(value, numbers.Real | str)}
+
+
+def _perplexities(metrics: Metrics) -> Metrics:
+    """One for the training loss and one for each eval set's loss, but none for auxiliary losses."""
+    return {
+        f"{name.removesuffix('loss')}perplexity": math.inf if value > 700 else math.exp(value)
+        for name, value in metrics.items()
+        if name in ("loss", "eval_loss")
+        or (name.endswith("_loss") and f"{name.removesuffix('loss')}runtime" in metrics)
+    }
+
+
+def _peak_bytes(device: torch.device) -> int:
+    peak = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    if peak:
+        return int(peak(device))
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,81 @@
+"""Decides whether a checkpoint may be continued, and starts from another trial's weights."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors
+from transformers import Trainer
+
+from determined_llm.callback import upstream
+from determined_llm.config.trees import differences
+from determined_llm.errors import UserError
+from determined_llm.runtime.trial import Checkpoint
+
+# The restored optimizer would override some of these, and the rest would mix two runs in one.
+_FIXED_ARGUMENTS = (
+    "learning_rate", "weight_decay", "optim", "optim_args", "adam_beta1", "adam_beta2",
+    "adam_epsilon", "max_grad_norm", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
+    "seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last",
+    "metric_for_best_model", "greater_is_better",
+)  # fmt: skip
+
+
+def fixed_settings(trainer: Trainer, job_settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    args = trainer.args
+    settings = {name: getattr(args, name) for name in _FIXED_ARGUMENTS}
+    if job_settings is None:
+        # The Trainer finds its place in the data by counting batches.
+        settings["examples_per_step"] = trainer.get_total_train_batch_size(args)
+        if hasattr(trainer.train_dataset, "__len__"):
+            settings["training_examples"] = len(trainer.train_dataset)
+    settings.update(job_settings or {})
+    return dict(json.loads(json.dumps(settings, default=str)))
+
+
+def asked_length(args: Any) -> dict[str, float]:
+    if args.max_steps > 0:
+        return {"max_steps": args.max_steps}
+    return {"num_train_epochs": args.num_train_epochs}
+
+
+def refuse_changes(old: Mapping[str, Any], new: Mapping[str, Any], checkpoint: str) -> None:
+    changes = differences({key: old.get(key) for key in new}, new)
+    if changes:
+        raise UserError(
+            f"Cannot resume from checkpoint {checkpoint}, because the run has changed: "
+            f"{'; '.join(changes.values())}. Undo that, or start a new run: another output folder "
+            "on one machine, a new experiment on a cluster."
+        )
+
+
+def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Load the weights alone. The Trainer by itself would skip those that do not fit."""
+    problem = None
+    if trainer.model_init is not None or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        problem = "the Trainer would replace them, as it uses model_init, DeepSpeed or FSDP"
+    elif stray := _weights_without_a_place(trainer.model, checkpoint):
+        problem = f"this model has no place for {stray}"
+    if problem:
+        raise UserError(
+            f"Cannot start from the weights of checkpoint {checkpoint.name}: {problem}. Use the "
+            "same model and LoRA settings, or load the checkpoint as the model (`model.name`)."
+        )
+    upstream.load_weights(trainer, checkpoint.path)
+
+
+def _weights_without_a_place(model: Any, checkpoint: Checkpoint) -> str | None:
+    if hasattr(model, "peft_config"):
+        from peft import get_peft_model_state_dict
+
+        weights = get_peft_model_state_dict(model)
+    else:
+        weights = model.state_dict()
+    paths = sorted(checkpoint.path.glob("*.safetensors"))
+    for path in paths:
+        with safetensors.safe_open(path, "pt") as stored:
+            for name in stored.keys():  # noqa: SIM118 - not a dict
+                shape = stored.get_slice(name).get_shape()
+                if name not in weights or list(weights[name].shape) != shape:
+                    return f"{name} of shape {shape}"
+    return None if paths else "its files, none of which is a safetensors file"

@@ -1,0 +1,71 @@
+"""Every private name of the Trainer's that we use. tests/test_upstream.py watches them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+
+@contextlib.contextmanager
+def overriding(trainer: Trainer, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method on this one instance."""
+    own = vars(trainer).get(name)
+    setattr(trainer, name, method)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(trainer, name)
+        else:
+            setattr(trainer, name, own)
+
+
+def around_housekeeping(
+    trainer: Trainer, wrapper: Callable[[Callable[[], None]], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Route the Trainer's "log, evaluate, save" through `wrapper`.
+
+    It runs after each step and each epoch. No event follows it, and it is the only moment at which
+    a step is wholly done.
+    """
+    original = trainer._maybe_log_save_evaluate
+
+    def housekeeping(*args: Any, **kwargs: Any) -> None:
+        wrapper(lambda: original(*args, **kwargs))
+
+    return overriding(trainer, "_maybe_log_save_evaluate", housekeeping)
+
+
+def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+    """Let train() restore a checkpoint and end. Left alone, it would take one more step."""
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        trainer.control.should_training_stop = True
+
+    return overriding(trainer, "_run_epoch", stop)
+
+
+def loss_window(trainer: Trainer) -> tuple[float, int]:
+    """This rank's loss summed since the last log, and the step of that log."""
+    return float(trainer._tr_loss), trainer._globalstep_last_logged
+
+
+def restore_loss_window(trainer: Trainer, loss: float, last_logged_step: int) -> None:
+    trainer._tr_loss.fill_(loss)
+    trainer._total_loss_scalar -= loss  # The session's mean loss covers its own steps only.
+    trainer._globalstep_last_logged = last_logged_step
+
+
+def refresh_batch_size(trainer: Trainer) -> None:
+    trainer._train_batch_size = trainer.args.train_batch_size
+
+
+def validate_arguments(trainer: Trainer) -> None:
+    trainer.args._validate_args()
+    trainer._validate_args()
+
+
+def load_weights(trainer: Trainer, checkpoint: Path) -> None:
+    trainer._load_from_checkpoint(str(checkpoint))

@@ -1,0 +1,133 @@
+"""The `detllm` command. Each command imports what it needs, so that --help is quick."""
+
+import enum
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from determined_llm import __version__
+from determined_llm.console import log, quiet_libraries
+from determined_llm.errors import EXIT_USER_ERROR, UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+tokenizer_app = typer.Typer(no_args_is_help=True, help="Train and merge tokenizers.")
+app.add_typer(tokenizer_app, name="tokenizer")
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="An experiment file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--config", metavar="KEY=VALUE", help="Set a value, as in training.max_steps=10."),
+]
+OutFolder = Annotated[Path, typer.Option(help="The folder to write.")]
+
+
+class Algorithm(enum.StrEnum):
+    BPE = "bpe"
+    UNIGRAM = "unigram"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train language models from one YAML file, on a Determined cluster or on this machine."""
+
+
+@app.command()
+def run(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    slots: Annotated[int | None, typer.Option(min=1, help="GPUs or CPU processes to use.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/NAME.")] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="CHECKPOINT", help="Go on from this folder or UUID.")
+    ] = None,
+    track: Annotated[
+        bool, typer.Option("--track", help="Show the run in the Web UI of DET_MASTER.")
+    ] = False,
+) -> None:
+    """Run an experiment file on this machine. Ctrl-C pauses; the same command resumes."""
+    from determined_llm.config.experiment import load_experiment
+    from determined_llm.local.run import run_experiment
+
+    experiment = load_experiment(file, overrides or ())
+    raise typer.Exit(run_experiment(experiment, slots, out, resume, track))
+
+
+@app.command()
+def data(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    examples: Annotated[int, typer.Option(min=0, help="How many to show of each source.")] = 2,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each training example's tokens and labels.")
+    ] = False,
+) -> None:
+    """Show what a job will train on."""
+    from determined_llm.config.experiment import load_experiment
+    from determined_llm.data import preview, summary
+    from determined_llm.local.run import checked_job
+    from determined_llm.tasks.inputs import load_inputs
+
+    experiment = load_experiment(file, overrides or ())
+    quiet_libraries()
+    job = checked_job(experiment, experiment.slots)
+    if job.model is None:
+        raise UserError(f"Task {job.task} makes no examples. Name a training or prepare job.")
+    inputs = load_inputs(job)
+    if as_json:
+        summary.log_summary(summary.summarize(inputs.data))
+        preview.print_json_lines(inputs.data)
+    else:
+        preview.print_preview(inputs.data, inputs.tokenizer, examples)
+
+
+@tokenizer_app.command("train")
+def train_tokenizer(
+    data: Annotated[list[str], typer.Option(help="A file, folder, glob or Hub data set.")],
+    vocab_size: Annotated[int, typer.Option(min=300, help="The number of tokens.")],
+    out: OutFolder,
+    algorithm: Annotated[
+        Algorithm, typer.Option(help="Byte-level BPE, or unigram.")
+    ] = Algorithm.BPE,
+) -> None:
+    """Train a tokenizer."""
+    from determined_llm.config.validation import validate_job
+    from determined_llm.tasks import tokenizer
+
+    settings = {"algorithm": algorithm.value, "vocab_size": vocab_size}
+    job = validate_job({"task": "tokenizer", "data": {"train": data}, "tokenizer": settings}, {}, 1)
+    tokenizer.write_folder(out, lambda: tokenizer.build(job))
+
+
+@tokenizer_app.command("merge")
+def merge_tokenizers(
+    base: Annotated[str, typer.Argument(help="A model or tokenizer, whose ids are kept.")],
+    extra: Annotated[str, typer.Argument(help="A tokenizer trained on the new language.")],
+    out: OutFolder,
+) -> None:
+    """Add one tokenizer's vocabulary to another's."""
+    from determined_llm.tasks import tokenizer
+
+    tokenizer.write_folder(out, lambda: tokenizer.merge(base, extra))
+
+
+def main() -> None:
+    try:
+        app(prog_name="detllm")
+    except UserError as error:
+        log.error("error: %s", error)
+        sys.exit(EXIT_USER_ERROR)
+    except BrokenPipeError:  # The reader, `head` for example, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,132 @@
+"""Reads an experiment file as `det experiment create` would, for a local run."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from determined_llm.config.job import Data, Job
+from determined_llm.config.trees import parse_yaml, read_yaml
+from determined_llm.errors import UserError, near_match
+
+WORKER = ["-m", "determined_llm.worker"]
+
+_TOP_LEVEL_KEYS = frozenset({
+    "bind_mounts", "checkpoint_policy", "checkpoint_storage", "data", "data_layer", "debug",
+    "description", "entrypoint", "environment", "hyperparameters", "integrations", "internal",
+    "labels", "log_policies", "max_restarts", "min_checkpoint_period", "min_validation_period",
+    "name", "optimizations", "pbs", "perform_initial_validation", "preemption_timeout",
+    "profiling", "project", "records_per_epoch", "reproducibility", "resources",
+    "retention_policy", "scheduling_unit", "searcher", "security", "slurm",
+    "tensorboard_storage", "workspace",
+})  # fmt: skip
+_LAUNCH_LAYERS = ("determined.launch.torch_distributed", "determined.launch.deepspeed")
+
+
+@dataclasses.dataclass
+class Experiment:
+    path: Path
+    config: dict[str, Any]
+    problems: list[str]
+    """Mistakes outside the job, to be shown together with the job's own."""
+
+    def section(self, name: str) -> dict[str, Any]:
+        value = self.config.get(name) or {}
+        if not isinstance(value, dict):
+            raise UserError(f"{self.path}: {name}: expected a mapping, got {value!r}.")
+        return value
+
+    @property
+    def name(self) -> str:
+        return str(self.config.get("name") or self.path.stem)
+
+    @property
+    def slots(self) -> int:
+        slots = self.section("resources").get("slots_per_trial", 1)
+        if type(slots) is not int or slots < 0:
+            raise UserError(f"resources.slots_per_trial: expected a whole number, got {slots!r}.")
+        return max(slots, 1)
+
+    @property
+    def command(self) -> list[str]:
+        """The entrypoint's arguments to Python, without Determined's launch layer."""
+        entrypoint = self.config.get("entrypoint")
+        if entrypoint is None:
+            return WORKER
+        words = shlex.split(entrypoint) if isinstance(entrypoint, str) else list(entrypoint)
+        if len(words) > 2 and words[2] in _LAUNCH_LAYERS:
+            words = words[words.index("--") + 1 :] if "--" in words else words[3:]
+        runs_python = len(words) > 1 and Path(words[0]).name.startswith("python")
+        if not runs_python or {"&&", "||", ";", "|", ">"} & set(words):
+            raise UserError(
+                f"entrypoint: cannot run {entrypoint!r} on this machine. "
+                "Write `python3 SCRIPT` or `python3 -m MODULE`, after any launch layer."
+            )
+        return words[1:]
+
+    def environment(self, device: str) -> dict[str, str]:
+        variables = self.section("environment").get("environment_variables") or []
+        if isinstance(variables, dict):
+            variables = variables.get(device) or []
+        return dict(str(variable).partition("=")[::2] for variable in variables)
+
+
+def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
+    config = read_yaml(path)
+    if not isinstance(config, dict):
+        raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
+    for override in overrides:
+        _apply_override(config, override)
+    problems = []
+    for key in config:
+        if key in Job.model_fields and key != "data":
+            problems.append(f"{key}: this belongs to the job. Move it under `hyperparameters`.")
+        elif key not in _TOP_LEVEL_KEYS:
+            hint = near_match(str(key), _TOP_LEVEL_KEYS) or " Determined would refuse it."
+            problems.append(f"{key}: unknown key.{hint}")
+    return Experiment(path, config, problems)
+
+
+def _apply_override(config: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not key or not equals:
+        raise UserError(f"--config {override}: expected KEY=VALUE, as in training.max_steps=10.")
+    source = f"--config {key}"
+    if "," in text and not text.startswith(("[", "{")):
+        value: Any = [parse_yaml(part, source) for part in text.split(",")]
+    else:
+        value = parse_yaml(text, source)
+    *parents, leaf = path = key.split(".")
+    job_data = path[0] == "data" and (
+        "data" not in config or (len(path) > 1 and path[1] in Data.model_fields)
+    )
+    if path[0] not in _TOP_LEVEL_KEYS or job_data:
+        parents.insert(0, "hyperparameters")
+    node = config
+    for parent in parents:
+        child = node.get(parent)
+        if not isinstance(child, dict):
+            # Keep what the short forms `model: NAME` and `train: PATH` said.
+            short_key = "name" if parent == "model" else "path"
+            node[parent] = {short_key: child} if isinstance(child, str) else {}
+        node = node[parent]
+    node[leaf] = value
+
+
+def constant_values(hyperparameters: dict[str, Any], path: str = "hyperparameters") -> Any:
+    """The values that a single trial receives."""
+    values = {}
+    for key, value in hyperparameters.items():
+        if not isinstance(value, dict):
+            values[key] = value
+        elif "type" not in value:
+            values[key] = constant_values(value, f"{path}.{key}")
+        elif value["type"] == "const" and "val" in value:
+            values[key] = value["val"]
+        else:
+            raise UserError(
+                f"{path}.{key}: `type` marks a range to search, and `detllm run` runs one trial. "
+                "Give it a single value, or submit the file with `det experiment create`."
+            )
+    return values

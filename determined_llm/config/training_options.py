@@ -1,0 +1,111 @@
+"""Which `TrainingArguments` a job honours.
+
+This is an allow list, so that an argument which upstream adds is refused until it is known to work
+with our own batching and loss.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from determined_llm.config.upstream_fields import check_fields
+
+# These change what is logged or stored, or how fast, but not what is learned.
+INCIDENTAL = frozenset({
+    "logging_strategy", "logging_steps", "logging_first_step", "logging_nan_inf_filter",
+    "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "skip_memory_metrics",
+    "report_to", "run_name", "project",
+    "eval_strategy", "eval_steps", "eval_delay", "eval_on_start", "per_device_eval_batch_size",
+    "save_strategy", "save_steps", "save_total_limit", "torch_empty_cache_steps",
+    "activation_checkpointing", "activation_checkpointing_kwargs",
+    "gradient_checkpointing", "gradient_checkpointing_kwargs",
+    "dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
+    "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_backend",
+    "ddp_timeout", "use_cpu",
+})  # fmt: skip
+
+SUPPORTED = INCIDENTAL | {
+    "per_device_train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last",
+    "num_train_epochs", "max_steps", "seed", "data_seed", "train_sampling_strategy",
+    "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
+    "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
+    "max_grad_norm", "neftune_noise_alpha", "bf16", "fp16", "tf32", "full_determinism",
+    "load_best_model_at_end", "metric_for_best_model", "greater_is_better",
+}  # fmt: skip
+
+_REMEDIES = {
+    "output_dir": "Use `detllm run --out`; on a cluster, results go to checkpoint storage.",
+    "resume_from_checkpoint": "A run resumes by itself; `detllm run --resume` names another start.",
+    "hub_token": "The config is logged. Put the token in the HF_TOKEN variable.",
+    "auto_find_batch_size": "Lower `micro_batch_tokens` instead, which keeps the result.",
+    "save_only_model": "A resume needs the optimizer; `model/` holds the weights alone.",
+    "remove_unused_columns": "Unused columns never reach the model. Remove it.",
+}
+_AT_LEAST = {
+    "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_total_limit": 1,
+    "gradient_accumulation_steps": 1, "learning_rate": 0, "weight_decay": 0, "warmup_steps": 0,
+    "adam_epsilon": 0, "adam_beta1": 0, "adam_beta2": 0, "seed": 0, "data_seed": 0,
+    "dataloader_num_workers": 0, "max_grad_norm": 0,
+}  # fmt: skip
+_ABOVE_ZERO = ("num_train_epochs", "logging_steps", "eval_steps", "save_steps")
+_PATH = "hyperparameters.training"
+
+
+def check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The usable arguments, and a problem for each of the others."""
+    from transformers import TrainingArguments
+
+    checked, problems = check_fields(values, TrainingArguments, _PATH)
+    if "warmup_ratio" in values:
+        problems = [problem for problem in problems if ".warmup_ratio:" not in problem]
+        problems.append(f"{_PATH}.warmup_ratio: write `warmup_steps`; below 1 it is a share.")
+    for name, value in list(checked.items()):
+        if problem := _problem(name, value):
+            problems.append(f"{_PATH}.{name}: {problem}")
+            del checked[name]
+    return checked, [*problems, *_contradictions(checked)]
+
+
+def _problem(name: str, value: Any) -> str | None:
+    if name not in SUPPORTED:
+        remedy = _REMEDIES.get(name, "Remove it, or use DeterminedCallback in your own script.")
+        return f"jobs do not support this argument. {remedy}"
+    if value is None:
+        return None
+    if name in _AT_LEAST and value < _AT_LEAST[name]:
+        return f"expected at least {_AT_LEAST[name]}, got {value}."
+    if name in _ABOVE_ZERO and value <= 0:
+        return f"expected more than 0, got {value}."
+    if name in ("adam_beta1", "adam_beta2") and value >= 1:
+        return f"expected less than 1, got {value}."
+    if name == "max_steps" and value < 1 and value != -1:
+        return f"expected at least 1, or -1 to count epochs, got {value}."
+    if name == "train_sampling_strategy" and value not in ("random", "sequential"):
+        return f"expected random or sequential, got {value!r}. Steps have no padding to save."
+    return None
+
+
+def _contradictions(training: Mapping[str, Any]) -> Iterator[str]:
+    if training.get("bf16") and training.get("fp16"):
+        yield f"{_PATH}: bf16 and fp16 are both true. Choose one."
+    for kind in ("logging", "eval", "save"):
+        if training.get(f"{kind}_strategy") == "epoch" and training.get(f"{kind}_steps"):
+            yield (
+                f"{_PATH}.{kind}_steps: it has no effect with `{kind}_strategy: epoch`. "
+                "Remove one of the two."
+            )
+
+
+def batch_conflicts(training: Mapping[str, Any], global_batch_size: Any, slots: int) -> list[str]:
+    accumulation = training.get("gradient_accumulation_steps")
+    if not isinstance(global_batch_size, int) or accumulation is None:
+        return []
+    per_device = training.get("per_device_train_batch_size")
+    if per_device is None and global_batch_size % (accumulation * slots) == 0:
+        return []
+    if per_device is not None and per_device * accumulation * slots == global_batch_size:
+        return []
+    return [
+        f"{_PATH}.gradient_accumulation_steps: {accumulation} micro-batches of "
+        f"{per_device or 'equal size'} on {slots} slot(s) do not make global_batch_size "
+        f"{global_batch_size}. Remove it: accumulation follows from the other sizes."
+    ]

@@ -1,0 +1,36 @@
+"""Our log, which goes to stderr so that stdout holds results alone."""
+
+import logging
+import os
+import sys
+
+log = logging.getLogger("determined_llm")
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING and os.environ.get("RANK", "0") != "0":
+            return
+        label = "warning: " if record.levelno == logging.WARNING else ""
+        # sys.stderr is looked up each time: progress bars and log shippers replace it.
+        print(f"detllm: {label}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+log.addHandler(_Stderr())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+def quiet_libraries() -> None:
+    # peft and accelerate import these wherever they are installed, and both then announce
+    # things that do not concern the job. DeepSpeed does so on stdout.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger("DeepSpeed").addFilter(lambda r: "Setting accelerator" not in r.getMessage())
+    # A progress bar would fill a log with one line for each redraw.
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+        import huggingface_hub.utils
+        import transformers
+
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+        transformers.utils.logging.disable_progress_bar()
+        huggingface_hub.utils.disable_progress_bars()

@@ -1,0 +1,118 @@
+"""Tokenizes a source once, for every rank, node and trial that sees the same cache folder."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xxhash
+
+from determined_llm import files
+from determined_llm.config.job import Source
+from determined_llm.console import log
+from determined_llm.data.encoding import Encoder, Recipe, sample
+from determined_llm.data.layouts import Layouts
+from determined_llm.data.sources import OpenSource, format_of, open_source
+from determined_llm.data.store import Store, write_examples
+from determined_llm.errors import UserError
+from determined_llm.records import FORMAT_VERSION
+
+# Raise this with any change that gives a row other tokens or labels.
+_ENCODING_VERSION = 1
+_ACCOUNT_FILE = "account.json"
+_REMEMBER_DIGESTS_FROM_BYTES = 2**24
+_SECONDS_FOR_TIMESTAMPS_TO_SETTLE = 2
+
+
+def cache_folder(given: str | None) -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(given or os.environ.get("DETLLM_CACHE") or Path(HF_HOME, "detllm")).expanduser()
+
+
+def digest_of(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    del description["padding"], description["truncation"]
+    return digest_of([description, tokenizer.bos_token, tokenizer.eos_token])
+
+
+class Cache:
+    def __init__(self, root: Path, recipe: Recipe) -> None:
+        self._root = root
+        self._recipe = recipe
+        self.recipe_description = {
+            "tokenizer": tokenizer_digest(recipe.tokenizer),
+            "chat_template": recipe.chat.template if recipe.chat else None,
+            "max_length": recipe.max_length,
+            "overlong": recipe.overlong,
+        }
+
+    def tokenized(self, source: Source, key: str, split: str) -> tuple[Store, dict[str, Any]]:
+        """The source's examples, and the account of its rows."""
+        opened = open_source(source, key, split)
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+            entry = self._root / self._entry_name(opened)
+            if not entry.is_dir():
+                # The lock dies with its holder, and has no timeout for slow work to trip.
+                with filelock.FileLock(entry.with_suffix(".lock")):
+                    if not entry.is_dir():
+                        self._build(opened, entry)
+            account = files.read_json(entry / _ACCOUNT_FILE)
+            store = Store(entry)
+        except OSError as error:
+            raise UserError(
+                f"{key}: cannot prepare it in the cache {self._root}: {error}. Free space there, "
+                "delete the damaged entry, or point `data.cache` at another folder."
+            ) from None
+        return store, account
+
+    def _entry_name(self, opened: OpenSource) -> str:
+        content = [(format_of(path), self._file_digest(path)) for path in opened.paths]
+        settings = opened.source.model_dump(include={"fraction", "columns", "encoding", "split"})
+        versions = [FORMAT_VERSION, _ENCODING_VERSION]
+        return digest_of([versions, content, settings, self.recipe_description])
+
+    def _file_digest(self, path: Path) -> str:
+        """A large file's digest is kept, so that a resume need not read the file again."""
+        status = path.stat()
+        stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        note = self._root / "digests" / digest_of(stamp)
+        if note.is_file():
+            return note.read_text()
+        settled = time.time() - status.st_ctime > _SECONDS_FOR_TIMESTAMPS_TO_SETTLE
+        digest = xxhash.xxh3_128()
+        with path.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+        if settled and status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
+            files.write_text(note, digest.hexdigest())
+        return digest.hexdigest()
+
+    def _build(self, opened: OpenSource, entry: Path) -> None:
+        source = opened.source
+        log.info("Tokenizing %s into %s", source.path, entry)
+        layouts = Layouts(source.columns, prefer_text=self._recipe.chat is None)
+        encoder = Encoder(self._recipe, layouts)
+        items = sample(opened.read(layouts.is_header), source.fraction)
+        with files.building_folder(entry) as folder:
+            digest = write_examples(folder, encoder.encode(items))
+            account = {
+                "format_version": FORMAT_VERSION,
+                "digest": digest,
+                "counts": dict(+encoder.counts),
+                "layouts": dict(layouts.counts),
+                "unused_columns": sorted(layouts.unused_columns),
+                # Without the file's name: another file with this content shares the entry.
+                "first_dropped": {
+                    reason: where.removeprefix(f"{source.path}, ")
+                    for reason, where in encoder.first_dropped.items()
+                },
+            }
+            files.write_json(folder / _ACCOUNT_FILE, account)

@@ -1,0 +1,255 @@
+"""Recognises which column plays which role, and turns a row into text, a chat or tokens."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from determined_llm.data import messages as chat
+from determined_llm.data.messages import Message, as_text, decoded
+from determined_llm.data.rows import Row
+from determined_llm.errors import UserError, near_match
+
+_NAMES = {
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+    "messages": ("messages", "conversations", "conversation"),
+    "tools": ("tools", "functions"),
+    "prompt": ("prompt", "instruction", "question"),
+    "context": ("context", "input"),
+    "completion": ("completion", "response", "output", "answer"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "text": ("text",),
+}
+_AROUND_PROMPT = ("context", "system", "history", "tools")
+# Each layout's required and optional roles. The first that fits wins.
+_LAYOUTS = {
+    "tokenized": (("input_ids",), ("labels", "attention_mask")),
+    "preference": (("chosen", "rejected"), ("prompt", "messages", *_AROUND_PROMPT)),
+    "messages": (("messages",), ("system", "tools", "completion")),
+    "prompt and completion": (("prompt", "completion"), _AROUND_PROMPT),
+    "input and output": (("context", "completion"), ("system",)),
+    "text": (("text",), ()),
+}
+_HH_TURN = re.compile(r"\n\n(Human|Assistant):")
+
+
+@dataclasses.dataclass
+class Text:
+    text: str
+
+
+@dataclasses.dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+@dataclasses.dataclass
+class Tokens:
+    input_ids: list[int]
+    labels: list[int]
+
+
+Record = Text | Chat | Tokens
+
+
+def _normal(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip().lower())
+
+
+class Layouts:
+    """Reads the rows of one source, and counts the layouts and the unused columns it met."""
+
+    def __init__(self, columns: Mapping[Any, str] | None, prefer_text: bool) -> None:
+        self._columns = dict(columns or {})
+        self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
+        self._matches: dict[tuple[str, ...], tuple[str, dict[str, list[str]]] | None] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.unused_columns: set[str] = set()
+
+    def is_header(self, names: Collection[str]) -> bool:
+        return self._match(tuple(names)) is not None
+
+    def _match(self, names: tuple[str, ...]) -> tuple[str, dict[str, list[str]]] | None:
+        if names not in self._matches:
+            if len(self._matches) > 1000:
+                self._matches.clear()
+            self._matches[names] = self._find_layout(names)
+        return self._matches[names]
+
+    def _find_layout(self, names: tuple[str, ...]) -> tuple[str, dict[str, list[str]]] | None:
+        taken = {_normal(column) for column in self._columns.values()}
+        found = {}
+        for role, usual in _NAMES.items():
+            if self._columns.get(role) in names:
+                found[role] = [self._columns[role]]
+                continue
+            accepted = (
+                {_normal(self._columns[role])} if role in self._columns else set(usual) - taken
+            )
+            found[role] = [name for name in names if _normal(name) in accepted]
+        for layout in self._order:
+            required, optional = _LAYOUTS[layout]
+            uses_mapped = self._columns.keys() <= {*required, *optional}
+            if uses_mapped and all(found[role] for role in (*required, *self._columns)):
+                return layout, {role: found[role] for role in required + optional if found[role]}
+        return None
+
+    def record(self, row: Row) -> Record | None:
+        """None for a row that holds nothing."""
+        filled = tuple(name for name, value in row.fields.items() if value is not None)
+        # Arrow gives each row the columns of all rows, so the empty ones count last.
+        match = self._match(filled) or self._match(tuple(row.fields))
+        if not filled:
+            return None
+        if match is None:
+            raise self._unrecognised(row)
+        layout, columns = match
+        self.counts[layout] += 1
+        self.unused_columns.update(set(filled).difference(*columns.values()))
+        cells = {role: _only_cell(row, role, names) for role, names in columns.items()}
+        return _build(layout, cells)
+
+    def _unrecognised(self, row: Row) -> UserError:
+        found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
+        present = set(map(_normal, row.fields))
+        for role, column in self._columns.items():
+            if _normal(column) not in present:
+                return UserError(
+                    f"{found}, but not `{column}`, which `columns.{role}` names."
+                    + (near_match(column, row.fields) or " Correct `columns`.")
+                )
+        return UserError(
+            f"{found}, which make no known layout. Add the missing column, or map yours in "
+            "`data.columns`: `{prompt: COLUMN, completion: COLUMN}`, `{messages: COLUMN}` or "
+            "`{text: COLUMN}`."
+        )
+
+
+@dataclasses.dataclass
+class _Cell:
+    value: Any
+    where: str
+
+    @property
+    def text(self) -> str:
+        return as_text(self.value, self.where)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.value is None or self.value == "" or self.value == []
+
+
+_ABSENT = _Cell(None, "")
+
+
+def _only_cell(row: Row, role: str, names: list[str]) -> _Cell:
+    cells = [_Cell(row.fields[name], f"{row.where}, field `{name}`") for name in names]
+    filled = [cell for cell in cells if not cell.is_empty] or cells[:1]
+    if any(cell.value != filled[0].value for cell in filled[1:]):
+        raise UserError(
+            f"{row.where}: the fields {' and '.join(f'`{name}`' for name in names)} could each "
+            f"be the {role}. Choose with `data.columns: {{{role}: {names[0]}}}`."
+        )
+    return filled[0]
+
+
+def _build(layout: str, given: dict[str, _Cell]) -> Record | None:
+    cells = collections.defaultdict(lambda: _ABSENT, given)
+    if layout == "text":
+        text = cells["text"].text
+        return Text(text) if text.strip() else None
+    if layout == "tokenized":
+        return _tokens(cells["input_ids"], cells["labels"], cells["attention_mask"])
+    turns = _prompt_turns(cells)
+    # Supervised training learns from the preferred reply of a pair.
+    reply = cells["chosen"] if layout == "preference" else cells["completion"]
+    if layout == "preference":
+        turns = _with_preferred(turns, reply)
+    elif layout != "messages" or (turns and turns[-1]["role"] != "assistant"):
+        turns = _with_reply(turns, reply)
+    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
+        return None
+    if not cells["system"].is_empty:
+        system = {"role": "system", "content": cells["system"].text}
+        if turns[0]["role"] == "system" and turns[0] != system:
+            raise UserError(f"{cells['system'].where}: the chat has another system turn. Keep one.")
+        turns = turns if turns[0] == system else [system, *turns]
+    return Chat(turns, chat.tools(cells["tools"].value, cells["tools"].where))
+
+
+def _prompt_turns(cells: Mapping[str, _Cell]) -> list[Message]:
+    if not cells["messages"].is_empty:
+        return chat.conversation(cells["messages"].value, cells["messages"].where)
+    prompt, history = cells["prompt"], cells["history"]
+    if chat.is_conversation(prompt.value):
+        return chat.conversation(prompt.value, prompt.where)
+    if _HH_TURN.match(prompt.text):
+        return _transcript(prompt.text)
+    turns: list[Message] = []
+    for pair in [] if history.is_empty else decoded(history.value, list, history.where):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f"{history.where}: expected [prompt, reply] pairs, got {pair!r:.60}.")
+        turns += [
+            {"role": role, "content": as_text(text, history.where)}
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+    parts = [text for text in (prompt.text, cells["context"].text) if text.strip()]
+    return [*turns, {"role": "user", "content": "\n\n".join(parts)}] if parts else turns
+
+
+def _with_reply(turns: list[Message], reply: _Cell) -> list[Message]:
+    if chat.is_conversation(reply.value):
+        # Only the completion is learned, even where the prompt holds earlier replies.
+        context = [{**turn, "weight": 0} for turn in turns]
+        return context + chat.conversation(reply.value, reply.where)
+    return [*turns, {"role": "assistant", "content": reply.text}]
+
+
+def _with_preferred(turns: list[Message], chosen: _Cell) -> list[Message]:
+    if chat.is_conversation(chosen.value) or isinstance(chosen.value, dict):
+        value = chosen.value if isinstance(chosen.value, list) else [chosen.value]
+        reply = chat.conversation(value, chosen.where)
+    elif _HH_TURN.match(chosen.text):
+        reply = _transcript(chosen.text)
+    else:
+        reply = [{"role": "assistant", "content": chosen.text.strip()}]
+    repeats_prompt = reply[0]["role"] != "assistant"
+    *context, last = reply if repeats_prompt else turns + reply
+    return [*({**turn, "weight": 0} for turn in context), last]
+
+
+def _transcript(text: str) -> list[Message]:
+    """Anthropic's "Human: ... Assistant: ..." form."""
+    pieces = _HH_TURN.split(text)[1:]
+    return [
+        {"role": "user" if speaker == "Human" else "assistant", "content": said.strip()}
+        for speaker, said in zip(pieces[::2], pieces[1::2], strict=True)
+        if said.strip()
+    ]
+
+
+def _tokens(ids: _Cell, labels: _Cell, mask: _Cell) -> Tokens | None:
+    if ids.is_empty:
+        return None
+    length = len(decoded(ids.value, list, ids.where))
+
+    def numbers(cell: _Cell) -> list[int]:
+        values = decoded(cell.value, list, cell.where)
+        if len(values) != length or not all(type(value) is int for value in values):
+            raise UserError(f"{cell.where}: expected {length} whole numbers, one for each token.")
+        return values
+
+    real = [True] * length if mask.is_empty else numbers(mask)
+    unpadded = [
+        list(itertools.compress(numbers(cell), real))
+        for cell in (ids, ids if labels.is_empty else labels)
+    ]
+    return Tokens(*unpadded)

@@ -1,0 +1,126 @@
+"""Brings OpenAI and ShareGPT turns into the one form that chat templates expect."""
+
+import json
+from typing import Any
+
+from determined_llm.data import rows
+from determined_llm.data.json_rows import TypedNumber
+from determined_llm.errors import UserError
+
+Message = dict[str, Any]
+"""`role` and `content` always; `weight`, `tool_calls` and so on where the row has them."""
+
+_ROLES = {
+    "system": "system", "developer": "system",
+    "user": "user", "human": "user",
+    "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
+    "model": "assistant", "ai": "assistant", "function_call": "assistant",
+    "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
+}  # fmt: skip
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+
+
+def as_text(value: Any, where: str) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, TypedNumber):
+        return value.text
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, dict | list | bytes):
+        raise UserError(
+            f"{where}: expected text, got {value!r:.60}. Store it as a string, or name another "
+            "column in `data.columns`."
+        )
+    return str(value)
+
+
+def decoded(value: Any, kind: type, where: str) -> Any:
+    """A list or mapping, which tables and OpenAI's format hold as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except RecursionError:
+            raise rows.too_deep(where) from None
+        except ValueError as error:
+            raise UserError(f"{where}: not valid JSON ({error}). Correct the row.") from None
+    if not isinstance(value, kind):
+        name = "list" if kind is list else "object"
+        raise UserError(f"{where}: expected a JSON {name}, got {value!r:.60}. Correct the row.")
+    rows.check_nesting(value, where)
+    return value
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def conversation(value: Any, where: str) -> list[Message]:
+    turns = decoded(value, list, where)
+    return [_message(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1)]
+
+
+def tools(value: Any, where: str) -> list[Any] | None:
+    if value is None or value == "":
+        return None
+    schemas = [decoded(tool, dict, where) for tool in decoded(value, list, where)]
+    wrapped = [s if "function" in s else {"type": "function", "function": s} for s in schemas]
+    return wrapped or None
+
+
+def _message(turn: Any, where: str) -> Message:
+    if not isinstance(turn, dict):
+        raise UserError(f"{where}: expected an object with `role` and `content`, got {turn!r:.60}.")
+    given = {key.strip().lower(): value for key, value in turn.items()}
+    fields = {key: value for key, value in given.items() if value is not None}
+    speaker = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    if speaker not in _ROLES:
+        raise UserError(f"{where}: unknown role `{speaker}`. Use system, user, assistant or tool.")
+    content = fields.get("content", fields.get("value"))
+    calls = fields.get("tool_calls") or []
+    if speaker == "function_call":
+        content, calls = "", [decoded(content, dict, where)]
+    elif "function_call" in fields:
+        calls = [fields["function_call"]]
+    if not calls and not given.keys() & {"content", "value"}:
+        raise UserError(f"{where}: no `content` among {', '.join(given)}. Add or rename it.")
+
+    message = {"role": _ROLES[speaker], "content": _content(content, where)}
+    if calls:
+        message["tool_calls"] = [_tool_call(call, where) for call in decoded(calls, list, where)]
+    weight = fields.get("weight", 1)
+    if weight not in (0, 1, "0", "1"):
+        raise UserError(f"{where}: `weight` is {weight!r}. Use 1 to learn a turn, or 0 not to.")
+    if not int(weight):
+        message["weight"] = 0
+    return message | {key: fields[key] for key in _PASSED_ON if key in fields}
+
+
+def _content(value: Any, where: str) -> str:
+    if not isinstance(value, list):
+        return as_text(value, where)
+    texts = []
+    for part in value:
+        if isinstance(part, dict):
+            if part.get("text") is None:
+                raise UserError(
+                    f"{where}: a content part of type `{part.get('type')}` has no text. "
+                    "Only text can be trained on; remove the part or the row."
+                )
+            part = part["text"]
+        texts.append(as_text(part, where))
+    return "".join(texts)
+
+
+def _tool_call(value: Any, where: str) -> dict[str, Any]:
+    call = decoded(value, dict, where)
+    function = decoded(call.get("function") or call, dict, where)
+    if not function.get("name"):
+        raise UserError(f"{where}: a tool call has no `name`. Add it.")
+    # Templates encode the arguments themselves, so JSON text would be quoted twice.
+    arguments = decoded(function.get("arguments") or {}, dict, f"{where}, `arguments`")
+    identity = {"id": call["id"]} if call.get("id") else {}
+    function = {"name": function["name"], "arguments": arguments}
+    return {**identity, "type": "function", "function": function}

@@ -1,0 +1,71 @@
+"""`detllm data`: what a job will train on, for people and for programs."""
+
+import itertools
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.prepared import PreparedData
+from determined_llm.data.summary import remarks, summarize
+
+_SHOWN_TOKENS = 400
+
+
+def print_json_lines(data: PreparedData) -> None:
+    for source in data.train:
+        for index in range(len(source.part)):
+            input_ids, labels = source.part[index]
+            print(json.dumps({"input_ids": input_ids.tolist(), "labels": labels.tolist()}))
+
+
+def print_preview(data: PreparedData, tokenizer: Any, examples: int) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for source in data.train:
+        for index in range(min(examples, len(source.part))):
+            console.print(f"{source.path}, example {index + 1} (⟦learned⟧)", style="bold")
+            console.print(_highlighted(source.part[index], tokenizer), end="\n\n")
+
+    summary = summarize(data)
+    sources = [(split, source) for split in ("train", "validation") for source in summary[split]]
+    headings = ("split", "source", "examples", "mix", "tokens", "labelled", "min/median/p95/max")
+    table = Table(*headings, box=None, pad_edge=False)
+    for split, source in sources:
+        table.add_row(
+            split,
+            Text(source["name"] or source["path"].rpartition("/")[2]),
+            f"{source['examples']:,}",
+            f"{source['share']:.0%}" if "share" in source else "",
+            f"{source['tokens']:,}",
+            f"{source['labelled_tokens']:,}",
+            "/".join(map(str, source["length"].values())),
+        )
+    console.print(table, soft_wrap=False)
+    for split, source in sources:
+        notes, warnings = remarks(source)
+        for note in notes:
+            console.print(f"{split}: {source['path']}: {note}")
+        for warning in warnings:
+            console.print(f"{split}: {source['path']}: warning: {warning}", style="yellow")
+    if data.validation and not any(s["also_in_training"] for s in summary["validation"]):
+        console.print("No overlap between training and validation.")
+
+
+def _highlighted(example: Example, tokenizer: Any) -> Text:
+    pairs = list(zip(example.input_ids.tolist(), example.labels.tolist(), strict=True))
+    if len(pairs) <= _SHOWN_TOKENS:
+        return _marked_up(pairs, tokenizer)
+    half = _SHOWN_TOKENS // 2
+    gap = Text(f"\n… {len(pairs) - _SHOWN_TOKENS} more tokens …\n", style="italic")
+    return _marked_up(pairs[:half], tokenizer) + gap + _marked_up(pairs[-half:], tokenizer)
+
+
+def _marked_up(pairs: list[tuple[int, int]], tokenizer: Any) -> Text:
+    text = Text()
+    for learned, run in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
+        piece = tokenizer.decode([token for token, _ in run]).replace("\x1b", "\\x1b")
+        text.append(f"⟦{piece}⟧" if learned else piece, style="bold green" if learned else "dim")
+    return text

@@ -1,0 +1,86 @@
+"""An account of a job's data: sizes, the mix, what was dropped, and overlap with validation."""
+
+from typing import Any
+
+import numpy as np
+
+from determined_llm.console import log
+from determined_llm.data.order import epoch_counts
+from determined_llm.data.prepared import DROP_REASONS, NamedPart, PreparedData
+
+
+def summarize(data: PreparedData) -> dict[str, Any]:
+    counts = epoch_counts([len(s.part) for s in data.train], [s.weight for s in data.train])
+    train_keys = np.concatenate([source.part.content_keys() for source in data.train])
+    held_out_from = {source.part.store for source in data.train}
+    return {
+        "fingerprint": data.fingerprint(),
+        "train": [
+            _sizes(source) | _rows(source) | {"share": count / sum(counts)}
+            for source, count in zip(data.train, counts, strict=True)
+        ],
+        "validation": [
+            _sizes(source)
+            | ({} if source.part.store in held_out_from else _rows(source))
+            | {"also_in_training": int(np.isin(source.part.content_keys(), train_keys).sum())}
+            for source in data.validation
+        ],
+    }
+
+
+def _sizes(source: NamedPart) -> dict[str, Any]:
+    lengths = source.part.lengths
+    points = {"min": 0, "median": 50, "p95": 95, "max": 100}
+    return {
+        "name": source.name,
+        "path": source.path,
+        "examples": len(lengths),
+        "tokens": int(lengths.sum()),
+        "labelled_tokens": int(source.part.labelled.sum()),
+        "length": {name: int(np.percentile(lengths, point)) for name, point in points.items()},
+    }
+
+
+def _rows(source: NamedPart) -> dict[str, Any]:
+    return {
+        key: source.account[key] for key in ("counts", "layouts", "unused_columns", "first_dropped")
+    }
+
+
+def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Notes and warnings on one source of a summary."""
+    counts = source.get("counts", {})
+    notes = [f"{count:,} rows read as {name}" for name, count in source.get("layouts", {}).items()]
+    if "preference" in source.get("layouts", {}):
+        notes.append("only the chosen reply of each pair is learned")
+    if "text_characters" in counts:
+        notes.append(f"{counts['text_characters']:,} characters of plain text cut into blocks")
+    if "not_sampled" in counts:
+        notes.append(f"{counts['not_sampled']:,} rows or text pieces left out by `fraction`")
+    if source.get("unused_columns"):
+        notes.append(f"columns not used: {', '.join(source['unused_columns'])}")
+    warnings = []
+    for reason, text in DROP_REASONS.items():
+        if reason in counts:
+            (notes if reason == "empty" else warnings).append(
+                f"dropped {counts[reason]:,} of {counts['rows']:,} rows: {text} "
+                f"(first: {source['first_dropped'][reason]})"
+            )
+    if "truncated" in counts:
+        warnings.append(f"truncated {counts['truncated']:,} rows, which lose their end token")
+    if source.get("also_in_training"):
+        warnings.append(f"{source['also_in_training']:,} examples are in the training data too")
+    return notes, warnings
+
+
+def log_summary(summary: dict[str, Any]) -> None:
+    for split in ("train", "validation"):
+        for source in summary[split]:
+            notes, warnings = remarks(source)
+            sizes = (
+                f"{source['examples']:,} examples, {source['tokens']:,} tokens, "
+                f"{source['labelled_tokens']:,} labelled"
+            )
+            log.info("%s: %s: %s", split, source["path"], "; ".join([sizes, *notes]))
+            for warning in warnings:
+                log.warning("%s: %s: %s", split, source["path"], warning)

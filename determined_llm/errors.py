@@ -1,0 +1,30 @@
+"""The one error that means "the user can fix this"."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+# The recipes' log policy matches this text, to tell Determined not to retry.
+REFUSAL_PREFIX = "detllm: error:"
+EXIT_USER_ERROR = 2
+
+
+class UserError(ValueError):
+    """A setting, file or row that cannot be used. The message names it and a remedy."""
+
+
+def raise_problems(problems: Sequence[str]) -> None:
+    """Raise all the problems as one error, if there are any."""
+    if len(problems) == 1:
+        raise UserError(problems[0])
+    if problems:
+        raise UserError("\n  - ".join([f"{len(problems)} problems:", *problems]))
+
+
+def near_match(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choice, or nothing."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean `{matches[0]}`?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,72 @@
+"""Decides whether a job may use a run folder, and rewinds one for `--resume`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from determined_llm.config.training_options import INCIDENTAL
+from determined_llm.config.trees import differences
+from determined_llm.console import log
+from determined_llm.errors import UserError
+from determined_llm.models.location import resolve
+from determined_llm.records import RECORD_FILE, CheckpointRecord, RunFolder
+from determined_llm.tasks.job_file import read_job_file
+
+_FREE_TO_CHANGE = {"samples", "micro_batch_tokens", "data.cache"} | {
+    f"training.{name}" for name in INCIDENTAL
+}
+_MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
+
+
+def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
+    state = folder.state()
+    if not (folder.saved_checkpoints() or state.get("latest_step")):
+        if folder.model.exists():
+            raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
+        return  # Nothing was learned here, so nothing can be mixed up.
+    free = _FREE_TO_CHANGE | (_MICRO_BATCH if hparams.get("global_batch_size") else set())
+    changes = differences(read_job_file(folder.root).get("given", hparams), hparams)
+    if refused := [text for path, text in changes.items() if path not in free]:
+        raise UserError(
+            f"{folder.root} holds a run of a different job: {'; '.join(refused)}. Start a new run "
+            "with --out, or undo the change to resume. To train longer, add --resume CHECKPOINT."
+        )
+    if changes:
+        log.info("Settings changed since the last start: %s.", "; ".join(changes.values()))
+
+
+def find_checkpoint(name: str) -> tuple[Path, CheckpointRecord]:
+    saved = RunFolder(Path(name)).saved_checkpoints()
+    path = saved[max(saved)].resolve() if saved else Path(resolve(name))
+    record = CheckpointRecord.read(path)
+    if record is None:
+        raise UserError(
+            f"--resume: {name} is not a checkpoint, as it has no {RECORD_FILE}. Name a folder "
+            "under checkpoints/. To start from its weights alone, set `model.name`."
+        )
+    if damage := record.damage(path):
+        raise UserError(f"--resume: {name} is damaged: {damage}. Name another checkpoint.")
+    return path, record
+
+
+def rewind(folder: RunFolder, checkpoint: Path, record: CheckpointRecord) -> None:
+    """Make the checkpoint this run's newest. What it supersedes is set aside, not deleted."""
+    is_own = checkpoint.parent == folder.checkpoints.resolve()
+    later = [
+        p for step, p in folder.saved_checkpoints().items() if step > record.step or not is_own
+    ]
+    superseded = [*later, *filter(Path.exists, [folder.model])]
+    if superseded:
+        aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=folder.root))
+        for path in filter(Path.exists, [folder.metrics, folder.job]):
+            shutil.copy(path, aside)
+        for path in superseded:
+            path.rename(aside / path.name)
+        log.info("Moved the later checkpoints and model to %s", aside)
+    if not is_own:
+        source_metrics = RunFolder(checkpoint.parent.parent).metrics
+        folder.metrics.unlink(missing_ok=True)
+        if source_metrics.is_file():
+            shutil.copy(source_metrics, folder.metrics)
+    folder.update_state(resumed_from=str(checkpoint), latest_step=record.step if is_own else None)

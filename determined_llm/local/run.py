@@ -1,0 +1,68 @@
+"""`detllm run`: check an experiment, claim its run folder, and start its ranks."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from determined_llm.config.experiment import WORKER, Experiment, constant_values
+from determined_llm.config.job import TRAINING_TASKS, Job
+from determined_llm.config.validation import validate_job
+from determined_llm.console import quiet_libraries
+from determined_llm.errors import UserError, raise_problems
+from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
+from determined_llm.local.ranks import run_ranks
+from determined_llm.records import RunFolder
+from determined_llm.runtime.launch import LocalLaunch
+from determined_llm.runtime.local import lock_run_folder
+from determined_llm.tasks.job_file import write_job_file
+
+
+def checked_job(experiment: Experiment, slots: int) -> Job:
+    hparams = constant_values(experiment.section("hyperparameters"))
+    return validate_job(hparams, experiment.config, slots, experiment.problems)
+
+
+def run_experiment(
+    experiment: Experiment, slots: int | None, out: Path | None, resume: str | None, track: bool
+) -> int:
+    has_gpu = Path("/dev/nvidiactl").exists()
+    os.environ.update(experiment.environment("cuda" if has_gpu else "cpu"))
+    quiet_libraries()
+    slots = slots or experiment.slots
+    _refuse_cluster_searcher(experiment)
+    hparams = constant_values(experiment.section("hyperparameters"))
+    job = checked_job(experiment, slots) if experiment.command == WORKER else None
+    raise_problems(experiment.problems)
+    if resume and job and job.task not in TRAINING_TASKS:
+        raise UserError(f"--resume: task {job.task} has no checkpoints. Remove it.")
+    if track:
+        from determined_llm.runtime.tracked import connect
+
+        connect()
+
+    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip(".")))
+    with contextlib.ExitStack() as held:
+        held.callback(lock_run_folder(folder.root).release)
+        # The same command again goes on from the run's own newest checkpoint.
+        if resume and folder.state().get("resume_argument") != resume:
+            rewind(folder, *find_checkpoint(resume))
+            folder.update_state(resume_argument=resume)
+        elif not resume or folder.state().get("latest_step"):
+            refuse_changed_job(folder, hparams)
+        if job is None or job.task not in TRAINING_TASKS:  # Training writes its own, resolved.
+            write_job_file(folder.root, experiment.config, hparams)
+        LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
+        return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
+
+
+def _refuse_cluster_searcher(experiment: Experiment) -> None:
+    searcher = experiment.section("searcher")
+    if searcher.get("name", "single") != "single":
+        raise UserError(
+            f"searcher.name: `detllm run` runs a single trial, not a {searcher['name']} search. "
+            "Submit the file with `det experiment create`."
+        )
+    for key in ("source_trial_id", "source_checkpoint_uuid"):
+        if searcher.get(key):
+            raise UserError(f"searcher.{key}: only a master applies it. Set `model.name` instead.")

@@ -1,0 +1,80 @@
+"""Finds what a model's name stands for: a Hub name, a folder, a run folder or a checkpoint UUID."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from determined_llm import files
+from determined_llm.config.job import Model
+from determined_llm.errors import UserError, first_line
+from determined_llm.records import RunFolder
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    weights: str
+    """The base model's Hub name or folder."""
+    tokenizer: str
+    adapter: Path | None
+    options: dict[str, Any]
+    """For `from_pretrained` on the weights."""
+
+    @property
+    def tokenizer_options(self) -> dict[str, Any]:
+        if self.tokenizer == self.weights:
+            return self.options
+        return {"trust_remote_code": self.options["trust_remote_code"]}
+
+
+def resolve(name: str) -> str:
+    """A name that `from_pretrained` understands."""
+    if _UUID.fullmatch(name):
+        from determined_llm.runtime.storage import download_checkpoint
+
+        return str(download_checkpoint(name))
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        if name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
+            raise UserError(f"There is no folder {name}. Name a folder, or a model on the Hub.")
+        return name
+    run = RunFolder(path)
+    if (path / "config.json").exists() or (path / _ADAPTER_CONFIG).exists():
+        return str(path.resolve())
+    for result in (run.model, path / "tokenizer"):
+        if result.is_dir():
+            return str(result.resolve())
+    if run.job.exists():
+        raise UserError(f"The run in {name} has not finished. Finish it, or name a checkpoint.")
+    return str(path.resolve())
+
+
+def locate(model: Model) -> Location:
+    found = resolve(model.name)
+    tokenizer = resolve(model.tokenizer) if model.tokenizer else found
+    options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    if model.revision and Path(found).is_dir():
+        raise UserError("hyperparameters.model.revision: a folder has no revisions. Remove it.")
+    if not Path(found, _ADAPTER_CONFIG).is_file():
+        return Location(found, tokenizer, None, options)
+    adapter = files.read_json(Path(found, _ADAPTER_CONFIG))
+    options["revision"] = adapter.get("revision")
+    return Location(adapter["base_model_name_or_path"], tokenizer, Path(found), options)
+
+
+@contextlib.contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        remedy = "Check the name. A private or gated model needs the HF_TOKEN variable."
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust its code, set `model.trust_remote_code: true`."
+        raise UserError(f"Cannot load the {what} of {name}: {first_line(error)} {remedy}") from None

@@ -1,0 +1,31 @@
+"""Gives a pretrained model embeddings for the tokens that a merged tokenizer adds."""
+
+from typing import Any
+
+import torch
+
+from determined_llm.errors import UserError
+
+
+@torch.no_grad()
+def extend_embeddings(model: Any, old_tokenizer: Any, tokenizer: Any) -> list[int]:
+    """Start each new token at the mean of its old pieces. Returns the new ids."""
+    old, new = old_tokenizer.get_vocab(), tokenizer.get_vocab()
+    if moved := [token for token, index in old.items() if new.get(token) != index]:
+        raise UserError(
+            f"hyperparameters.model.tokenizer: it gives {len(moved):,} of the model's tokens other "
+            "ids, so the weights would not fit. Extend its own with `detllm tokenizer merge`."
+        )
+    added = sorted((index, token) for token, index in new.items() if token not in old)
+    if not added:
+        return []
+    if added[-1][0] >= model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(added[-1][0] + 1, mean_resizing=False)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = {embedding.weight, head.weight, getattr(head, "bias", None)} - {None}
+    split = old_tokenizer.backend_tokenizer.model.tokenize
+    for index, token in added:
+        pieces = [piece.id for piece in split(token)] or [old_tokenizer.eos_token_id]
+        for table in tables:
+            table[index] = table[pieces].float().mean(0)
+    return [index for index, _ in added]

@@ -1,0 +1,130 @@
+"""What a run stores: the run folder's layout, its metrics, and each checkpoint's record."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from determined_llm import files
+from determined_llm.errors import UserError
+
+FORMAT_VERSION = 1
+RECORD_FILE = "detllm.json"
+JOB_FILE = "job.yaml"
+SAMPLES_FILE = "samples.json"
+
+Metrics = dict[str, Any]
+
+
+def check_format(version: Any, path: Path | str) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade determined-llm."
+        )
+
+
+class CheckpointRecord(pydantic.BaseModel):
+    """What a resume needs besides the Trainer's own files."""
+
+    model_config = pydantic.ConfigDict(ser_json_inf_nan="strings")
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    owner: str
+    """The trial that wrote it. Another trial's checkpoint is a warm start."""
+    finished: bool
+    settings: dict[str, Any]
+    """Values that a resume must not change."""
+    length: dict[str, float]
+    """The training length that was asked for. A new length reopens a finished run."""
+    tokens: int
+    unlogged_loss: float
+    last_logged_step: int
+    previous: str | None
+    best: str | None
+    """The best model's checkpoint, when that is an earlier one."""
+    files: dict[str, int] = {}
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
+        """The folder's record, or None if it has no readable one."""
+        try:
+            stored = files.read_json(checkpoint / RECORD_FILE)
+        except (OSError, ValueError):
+            return None
+        check_format(stored.get("format_version"), checkpoint)
+        return cls.model_validate(stored)
+
+    def damage(self, checkpoint: Path) -> str | None:
+        """How the folder differs from what was saved, if it does."""
+        for name, size in self.files.items():
+            path = checkpoint / name
+            if not path.is_file():
+                return f"{name} is missing"
+            if path.stat().st_size != size:
+                return f"{name} has {path.stat().st_size} bytes instead of {size}"
+        return None
+
+
+class RunFolder:
+    """The paths of one local run. Only the chief rank writes here."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.job = root / JOB_FILE
+        self.metrics = root / "metrics.jsonl"
+        self.checkpoints = root / "checkpoints"
+        self.model = root / "model"
+        self._state = root / "run.json"
+
+    def state(self) -> dict[str, Any]:
+        if not self._state.exists():
+            return {}
+        try:
+            state: dict[str, Any] = files.read_json(self._state)
+        except ValueError:
+            raise UserError(f"{self._state} is not valid JSON. Delete it and run again.") from None
+        check_format(state.get("format_version"), self._state)
+        return state
+
+    def update_state(self, **changes: Any) -> None:
+        files.write_json(self._state, {**self.state(), "format_version": FORMAT_VERSION, **changes})
+
+    def checkpoint_name(self, step: int) -> str:
+        return f"checkpoint-{step}"
+
+    def saved_checkpoints(self) -> dict[int, Path]:
+        """Checkpoint folders by step, oldest first."""
+        found = {
+            int(step): path
+            for path in self.checkpoints.glob("checkpoint-*")
+            if (step := path.name.removeprefix("checkpoint-")).isdigit()
+        }
+        return dict(sorted(found.items()))
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        if not self.metrics.exists():
+            return []
+        # The piece after the last newline is empty, or a line that a kill cut short.
+        lines = self.metrics.read_text(encoding="utf-8").split("\n")[:-1]
+        return [json.loads(line) for line in lines]
+
+    def append_metrics(self, group: str, step: int, metrics: Metrics) -> None:
+        with self.metrics.open("a", encoding="utf-8") as stream:
+            stream.write(_metrics_line({"group": group, "step": step, "metrics": metrics}))
+
+    def forget_metrics_after(self, step: int) -> None:
+        kept = [row for row in self.read_metrics() if row["step"] <= step]
+        files.write_text(self.metrics, "".join(map(_metrics_line, kept)))
+
+
+def _metrics_line(row: dict[str, Any]) -> str:
+    # JSON has no NaN or Infinity. Determined spells them as strings too.
+    metrics = {
+        name: json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row["metrics"].items()
+    }
+    return json.dumps({**row, "metrics": metrics}) + "\n"

@@ -1,0 +1,181 @@
+"""A trial that Determined manages, on its Core API."""
+
+import logging
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+import determined
+from determined import core
+from determined.common import api
+from determined.common.api import authentication, bindings, certs
+
+from determined_llm import files
+from determined_llm.console import log
+from determined_llm.errors import REFUSAL_PREFIX, UserError
+from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics
+from determined_llm.runtime import upstream
+from determined_llm.runtime.launch import Ranks, trial_hyperparameters
+from determined_llm.runtime.reporter import Reporter
+from determined_llm.runtime.trial import Checkpoint, Trial
+
+T = TypeVar("T")
+
+_MOUNTED_STORAGE = ("shared_fs", "directory")
+_SECONDS_TO_SHIP_LOGS = 5
+
+
+class ClusterTrial(Trial):
+    ephemeral = True
+
+    def __init__(self, info: Any, workdir: Path) -> None:
+        self.ranks = ranks = Ranks.from_launcher()
+        self.hparams = trial_hyperparameters()
+        self.config = upstream.experiment_config(info)
+        self.owner = f"{info.cluster_id}/{info.trial.trial_id}"
+        self.workdir = workdir
+        self._info = info
+        self._fetched: dict[str, Path] = {}
+        # It warns that TensorFlow is absent, and then uses torch's writer.
+        logging.getLogger("determined.tensorboard").addFilter(
+            lambda record: "TensorFlow writer" not in record.getMessage()
+        )
+        distributed = core.DistributedContext(
+            rank=ranks.rank,
+            size=ranks.size,
+            local_rank=ranks.local_rank,
+            local_size=ranks.local_size,
+            cross_rank=ranks.node,
+            cross_size=ranks.nodes,
+            chief_ip=os.environ.get("DET_CHIEF_IP") or info.container_addrs[0],
+        )
+        tensorboard = core.TensorboardMode.AUTO if ranks.is_chief else core.TensorboardMode.MANUAL
+        self._core = core.init(distributed=distributed, tensorboard_mode=tensorboard)
+        self._core.start()
+        self._reporter = Reporter(self._core)
+
+    def allgather(self, value: T) -> list[T]:
+        return self._core.distributed.allgather(value)
+
+    def starting_point(self) -> Checkpoint | None:
+        name = self._info.latest_checkpoint
+        if name is None:
+            self._refuse_restart_without_checkpoint()
+            return None
+        if self._metadata(name).get("owner") != self.owner:
+            return Checkpoint(name, self.fetch(name), record=None)
+        return self._resumable(name, lambda damaged: self._metadata(damaged).get("previous"))
+
+    def _refuse_restart_without_checkpoint(self) -> None:
+        # The master offers no checkpoint when all of a trial's were deleted.
+        if upstream.run_id(self._info) <= 1:
+            return
+        lost = bindings.get_GetTrialCheckpoints(
+            upstream.session(self._core), id=self._info.trial.trial_id
+        ).checkpoints
+        if lost:
+            newest = max(lost, key=lambda checkpoint: checkpoint.metadata["steps_completed"])
+            raise UserError(self._gone(newest.uuid))
+
+    def _metadata(self, name: str) -> dict[str, Any]:
+        try:
+            return self._core.checkpoint.get_metadata(name)
+        except api.errors.NotFoundException:
+            raise UserError(f"The master has no checkpoint {name}. Check the UUID.") from None
+
+    def _gone(self, name: str) -> str:
+        return (
+            f"Checkpoint {name} is gone from checkpoint storage. Restore it, or create a new "
+            "experiment to start again."
+        )
+
+    def fetch(self, name: str) -> Path:
+        if name not in self._fetched:
+            mine = self._download(name) if self.ranks.local_rank == 0 else None
+            copies = self.allgather((self.ranks.node, self.ranks.local_rank, mine))
+            by_node = {node: path for node, local_rank, path in copies if local_rank == 0}
+            if None in by_node.values():
+                raise UserError(self._gone(name))
+            self._fetched[name] = Path(str(by_node[self.ranks.node]))
+        return self._fetched[name]
+
+    def _download(self, name: str) -> Path | None:
+        alone = core.DownloadMode.NoSharedDownload
+        try:
+            if self.config["checkpoint_storage"]["type"] in _MOUNTED_STORAGE:
+                with self._core.checkpoint.restore_path(name, alone) as stored:
+                    return stored  # The original, which outlasts the block.
+            copy = Path(tempfile.mkdtemp(prefix="detllm-checkpoint-"))
+            self._core.checkpoint.download(name, copy, alone)
+            return copy
+        except determined.errors.CheckpointNotFound:
+            return None
+
+    def describe(self, name: str) -> str:
+        return name
+
+    def begin(self, resumed_step: int | None) -> None:
+        if (self.config.get("profiling") or {}).get("enabled"):
+            self._core.profiler.on()  # core.init() does not read this setting.
+
+    def report(self, group: str, step: int, metrics: Metrics) -> None:
+        self._reporter.metrics(group, step, metrics)
+
+    def report_progress(self, share: float) -> None:
+        self._reporter.progress(share)
+
+    def should_pause(self) -> bool:
+        # After an acknowledgement even a crash counts as a pause, so it waits for the save.
+        return self._core.preempt.should_preempt(auto_ack=False)
+
+    def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+        self._reporter.flush()
+        self.allgather(None)  # Every rank has finished writing.
+        # Nodes may or may not share a disk, so each file goes up from the first that sees it.
+        mine = set()
+        for rank, sizes in enumerate(self.allgather(files.file_sizes(folder))):
+            if rank == self.ranks.rank:
+                mine = sizes.keys() - record.files.keys()
+            record.files = sizes | record.files
+        if self.ranks.is_chief:
+            files.write_text(folder / RECORD_FILE, record.model_dump_json(indent=2))
+            mine.add(RECORD_FILE)
+        self.allgather(None)
+        metadata = {"steps_completed": record.step, "owner": record.owner}
+        if record.previous:
+            metadata["previous"] = record.previous
+        name = self._core.checkpoint.upload(
+            folder if mine else None,
+            metadata,
+            shard=True,
+            selector=mine.__contains__ if mine else None,
+        )
+        if self.ranks.local_rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.allgather(None)
+        return name
+
+    def confirm_pause(self) -> None:
+        if self.ranks.is_chief:
+            self._core.preempt.acknowledge_preemption_signal()
+        self.allgather(None)  # A rank that left sooner could end the trial as completed.
+
+    def close(self, error: BaseException | None = None) -> None:
+        try:
+            self._reporter.close()
+        finally:
+            self._core.close()
+
+
+def fail_without_retries(info: Any, error: UserError) -> None:
+    """Log the mistake, and see that the master does not restart the trial only to meet it again."""
+    log.error("error: %s", error)
+    policies = upstream.experiment_config(info).get("log_policies") or []
+    if any(policy.get("pattern") == REFUSAL_PREFIX for policy in policies):
+        return
+    time.sleep(_SECONDS_TO_SHIP_LOGS)
+    session = authentication.login_from_task(info.master_url, certs.default_load(info.master_url))
+    bindings.post_KillTrial(session, id=info.trial.trial_id)

@@ -1,0 +1,139 @@
+"""A trial on one machine: it writes a run folder, and takes a signal as a request to pause."""
+
+import signal
+import threading
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+
+import filelock
+
+from determined_llm import files
+from determined_llm.console import log
+from determined_llm.errors import UserError
+from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.runtime.launch import LocalLaunch, Ranks
+from determined_llm.runtime.trial import Checkpoint, Trial
+
+T = TypeVar("T")
+
+
+def lock_run_folder(root: Path) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(root / ".lock", blocking=False)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another run is using {root}. Stop it, or use another folder.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {root}: {error.strerror}. Use another folder.") from None
+    return lock
+
+
+class LocalTrial(Trial):
+    owner = "local"
+    ephemeral = False
+
+    def __init__(self, root: Path, launch: LocalLaunch | None) -> None:
+        self.ranks = Ranks.from_launcher()
+        self.hparams = launch.hparams if launch else {}
+        self.config = launch.config if launch else {}
+        self.workdir = root
+        self.folder = RunFolder(root)
+        self._lock = lock_run_folder(root) if self.ranks.is_chief and not launch else None
+        self._group: Any = None
+        self._signalled = False
+        self._previous_handlers: dict[int, Any] = {}
+
+    def allgather(self, value: T) -> list[T]:
+        if self.ranks.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        if self._group is None:
+            # Our own CPU group: on the GPU's group each call would wait for the device.
+            self._group = dist.new_group(backend="gloo")
+        values: list[Any] = [None] * self.ranks.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def starting_point(self) -> Checkpoint | None:
+        state = self.folder.state()
+        saved = self.folder.saved_checkpoints()
+        # `latest_step` tells a deleted checkpoint from one that was never written.
+        steps = [*saved, *([state["latest_step"]] if state.get("latest_step") else [])]
+        if steps:
+            names = [path.name for path in saved.values()]
+            earlier = dict(zip(names[1:], names, strict=False))
+            return self._resumable(self.folder.checkpoint_name(max(steps)), earlier.get)
+        if state.get("resumed_from"):
+            return self._resumable(state["resumed_from"], lambda _: None)
+        return None
+
+    def fetch(self, name: str) -> Path:
+        path = self.folder.checkpoints / name  # An absolute name stands for itself.
+        if not path.is_dir():
+            raise UserError(
+                f"Checkpoint {path} is gone. Restore it, name another with `detllm run --resume`, "
+                f"or delete {self.workdir} to start again."
+            )
+        return path
+
+    def describe(self, name: str) -> str:
+        return str(self.folder.checkpoints / name)
+
+    def begin(self, resumed_step: int | None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous_handlers[number] = signal.signal(number, self._on_signal)
+        if self.ranks.is_chief:
+            self.folder.forget_metrics_after(-1 if resumed_step is None else resumed_step)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._signalled and number == signal.SIGINT and self.ranks.size == 1:
+            raise KeyboardInterrupt
+        self._signalled = True
+
+    def report(self, group: str, step: int, metrics: Metrics) -> None:
+        self.folder.append_metrics(group, step, metrics)
+
+    def report_progress(self, share: float) -> None:
+        """The run folder has no progress besides its metrics."""
+
+    def should_pause(self) -> bool:
+        return any(self.allgather(self._signalled))
+
+    def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+        name = self.folder.checkpoint_name(record.step)
+        self.allgather(None)  # Every rank has finished writing.
+        for sizes in self.allgather(files.file_sizes(folder)):
+            record.files.update(sizes)
+        if self.ranks.is_chief:
+            if damage := record.damage(folder):
+                raise UserError(f"{folder}: {damage}. Put output_dir on a disk all nodes share.")
+            files.write_text(folder / RECORD_FILE, record.model_dump_json(indent=2))
+            files.publish_folder(folder, self.folder.checkpoints / name)
+            self.folder.update_state(latest_step=record.step)
+            self._prune(record, keep)
+        self.allgather(None)
+        return name
+
+    def _prune(self, newest: CheckpointRecord, keep: int | None) -> None:
+        saved = self.folder.saved_checkpoints()
+        # Later ones are the damaged checkpoints that this run fell back from.
+        doomed = [path for step, path in saved.items() if step > newest.step]
+        if keep:
+            doomed += [path for step, path in saved.items() if step <= newest.step][:-keep]
+        for path in doomed:
+            if path.name != newest.best:
+                files.remove_folder(path)
+
+    def confirm_pause(self) -> None:
+        log.info("Run the same command again to resume.")
+
+    def close(self, error: BaseException | None = None) -> None:
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
+        self._previous_handlers = {}
+        if self._lock:
+            self._lock.release()

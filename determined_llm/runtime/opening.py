@@ -1,0 +1,48 @@
+"""Chooses the kind of trial that this process is part of."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from determined_llm.errors import UserError
+from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
+from determined_llm.runtime.local import LocalTrial
+from determined_llm.runtime.trial import Trial
+
+_launched_trial_taken = False
+
+
+def open_trial(workdir: Path) -> Trial:
+    """The caller closes it. `detllm run`'s own folder wins over `workdir`."""
+    global _launched_trial_taken
+    info, launch = cluster_info(), LocalLaunch.current()
+    if not info and not launch:
+        return LocalTrial(workdir, launch=None)
+    if _launched_trial_taken:
+        raise UserError(
+            "This trial has trained once already, and has only one line of steps and checkpoints. "
+            "Give each train() call an experiment of its own."
+        )
+    _launched_trial_taken = True
+    if launch is None:
+        from determined_llm.runtime.cluster import ClusterTrial
+
+        return ClusterTrial(info, workdir)
+    if launch.track and Ranks.from_launcher().is_chief:
+        from determined_llm.runtime.tracked import TrackedTrial
+
+        return TrackedTrial(Path(launch.folder), launch)
+    return LocalTrial(Path(launch.folder), launch)
+
+
+@contextlib.contextmanager
+def refusing_for_good() -> Iterator[None]:
+    """On a cluster, a user's mistake inside this block ends the trial without restarts."""
+    try:
+        yield
+    except UserError as error:
+        if info := cluster_info():
+            from determined_llm.runtime.cluster import fail_without_retries
+
+            fail_without_retries(info, error)
+        raise

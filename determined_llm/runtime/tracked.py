@@ -1,0 +1,110 @@
+"""A local trial that also shows in a master's Web UI, through Determined's detached mode."""
+
+import uuid
+from pathlib import Path
+
+from determined import core
+from determined.common import api
+from determined.common.api import bindings
+from determined.experimental import Determined, core_v2
+
+from determined_llm.console import log
+from determined_llm.errors import UserError, first_line
+from determined_llm.records import Metrics
+from determined_llm.runtime import upstream
+from determined_llm.runtime.launch import LocalLaunch
+from determined_llm.runtime.local import LocalTrial
+from determined_llm.runtime.reporter import Reporter
+
+
+def connect() -> Determined:
+    """A client for the master that `det` is set up for."""
+    try:
+        return Determined()
+    except (api.errors.BadRequestException, api.errors.MasterNotFoundException) as error:
+        raise UserError(
+            f"Cannot log in to the Determined master: {first_line(error)} "
+            "Set DET_MASTER to its address, and run `det user login`."
+        ) from None
+
+
+class TrackedTrial(LocalTrial):
+    """For the chief rank. The run folder stays the record: a lost master never stops training."""
+
+    def __init__(self, root: Path, launch: LocalLaunch) -> None:
+        super().__init__(root, launch)
+        external_id = self.folder.state().get("tracking_id") or f"detllm-{uuid.uuid4().hex}"
+        self.folder.update_state(tracking_id=external_id)
+        shown = ("name", "description", "labels", "workspace", "project")
+        config = core_v2.Config(
+            **{key: self.config.get(key) for key in shown},
+            hparams=self.hparams,
+            searcher={
+                "name": "single",
+                "metric": self.searcher.get("metric", "eval_loss"),
+                "smaller_is_better": self.searcher.get("smaller_is_better", True),
+            },
+            checkpoint_storage=str(self.folder.checkpoints.resolve()),
+            external_experiment_id=external_id,
+            external_trial_id=external_id,
+        )
+        self._core = core_v2.init_context(
+            config=config, client=connect(), tensorboard_mode=core.TensorboardMode.MANUAL
+        )
+        self._core.start()
+        self._reporter: Reporter | None = Reporter(self._core)
+        self._paused = False
+        assert self._core.info is not None
+        self._info = self._core.info
+        page = f"{self._info.master_url}/det/experiments/{self._info.trial.experiment_id}"
+        log.info("Tracking this run at %s", page)
+
+    def begin(self, resumed_step: int | None) -> None:
+        super().begin(resumed_step)
+        # Sent again, because earlier sessions may have run untracked or lost the master.
+        for row in self.folder.read_metrics():
+            self._send(row["group"], row["step"], row["metrics"])
+
+    def report(self, group: str, step: int, metrics: Metrics) -> None:
+        super().report(group, step, metrics)
+        self._send(group, step, metrics)
+
+    def _send(self, group: str, step: int, metrics: Metrics) -> None:
+        try:
+            if self._reporter:
+                self._reporter.metrics(group, step, metrics)
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._reporter = None
+        log.warning(
+            "Tracking stopped: %s. The run folder has every metric; the same command sends them.",
+            first_line(error),
+        )
+
+    def report_progress(self, share: float) -> None:
+        if self._reporter:
+            self._reporter.progress(share)
+
+    def confirm_pause(self) -> None:
+        super().confirm_pause()
+        self._paused = True
+
+    def close(self, error: BaseException | None = None) -> None:
+        super().close(error)
+        try:
+            if self._reporter:
+                self._reporter.close()
+            failure = None if self._paused else error
+            self._core.close(type(failure) if failure else None, failure)
+            if self._paused:  # Detached mode has just marked the trial as completed.
+                trial_id = self._info.trial.trial_id
+                paused = bindings.v1PatchTrialRequest(
+                    trialId=trial_id, state=bindings.trialv1State.PAUSED
+                )
+                bindings.patch_PatchTrial(
+                    upstream.session(self._core), body=paused, trialId=trial_id
+                )
+        except Exception as failure:
+            self._give_up(failure)

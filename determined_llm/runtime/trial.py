@@ -1,0 +1,105 @@
+"""One trial's services, the same on a cluster and on one machine."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from determined_llm.console import log
+from determined_llm.errors import UserError
+from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics
+from determined_llm.runtime.launch import Ranks
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    path: Path
+    record: CheckpointRecord | None
+    """None marks a warm start, from which only the weights are taken."""
+
+
+class Trial(abc.ABC):
+    """Every rank must call the methods marked collective, in the same order."""
+
+    ranks: Ranks
+    hparams: dict[str, Any]
+    config: dict[str, Any]
+    """The experiment config."""
+    owner: str
+    workdir: Path
+    """Where the Trainer writes."""
+    ephemeral: bool
+    """Whether `workdir` vanishes with the process, so that only checkpoints last."""
+
+    @abc.abstractmethod
+    def allgather(self, value: T) -> list[T]:
+        """Collective."""
+
+    @abc.abstractmethod
+    def starting_point(self) -> Checkpoint | None:
+        """The checkpoint to resume or to warm-start from. All ranks must call it."""
+
+    @abc.abstractmethod
+    def fetch(self, name: str) -> Path:
+        """A readable copy of a checkpoint. All ranks must call it."""
+
+    @abc.abstractmethod
+    def begin(self, resumed_step: int | None) -> None:
+        """Training starts: from now on a pause is honoured and metrics may be reported."""
+
+    @abc.abstractmethod
+    def report(self, group: str, step: int, metrics: Metrics) -> None:
+        """Chief only."""
+
+    @abc.abstractmethod
+    def report_progress(self, share: float) -> None:
+        """Chief only."""
+
+    @abc.abstractmethod
+    def should_pause(self) -> bool:
+        """Collective."""
+
+    @abc.abstractmethod
+    def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+        """Collective. Move what all ranks wrote into storage, and return its name."""
+
+    @abc.abstractmethod
+    def confirm_pause(self) -> None:
+        """The state is saved, and the process is about to exit."""
+
+    @abc.abstractmethod
+    def close(self, error: BaseException | None = None) -> None: ...
+
+    @abc.abstractmethod
+    def describe(self, name: str) -> str:
+        """A checkpoint's name as the user would look for it."""
+
+    def __enter__(self) -> "Trial":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close(error)
+
+    @property
+    def searcher(self) -> dict[str, Any]:
+        return self.config.get("searcher") or {}
+
+    def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
+        """The newest whole checkpoint from `name` backwards."""
+        candidate: str | None = name
+        damages = []
+        while candidate is not None:
+            path = self.fetch(candidate)
+            record = CheckpointRecord.read(path)
+            damage = record.damage(path) if record else f"{RECORD_FILE} is missing or unreadable"
+            if damage is None:
+                if damages and self.ranks.is_chief:
+                    log.warning("%s. Resuming from %s.", damages[0], self.describe(candidate))
+                return Checkpoint(candidate, path, record)
+            damages.append(f"Checkpoint {self.describe(candidate)} is damaged: {damage}")
+            candidate = earlier(candidate)
+        raise UserError(f"{damages[0]}. No earlier one is whole. Restore it, or start a new run.")

@@ -1,0 +1,28 @@
+"""Every private name of Determined's that we use. tests/test_upstream.py watches them."""
+
+from typing import Any
+
+from determined import core
+from determined.common import api
+
+
+def experiment_config(info: Any) -> dict[str, Any]:
+    return dict(info.trial._config)
+
+
+def run_id(info: Any) -> int:
+    return int(info.trial._trial_run_id)
+
+
+def session(context: core.Context) -> api.Session:
+    assert context._session is not None
+    return context._session
+
+
+def replace_metrics_sender(context: core.Context, sender: Any) -> None:
+    context.train._metrics = sender
+
+
+def mounted_path(storage_manager: Any) -> str | None:
+    """Where this container sees the storage, if it is a folder."""
+    return storage_manager._base_path if storage_manager.store_path_is_direct_access() else None

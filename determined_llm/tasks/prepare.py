@@ -1,0 +1,20 @@
+"""The task `prepare`: tokenize a job's data ahead of training."""
+
+from determined_llm.config.job import Job
+from determined_llm.console import log
+from determined_llm.data.prepared import MANIFEST_FILE
+from determined_llm.data.summary import log_summary, summarize
+from determined_llm.runtime.storage import Output
+from determined_llm.runtime.trial import Trial
+from determined_llm.tasks.inputs import load_inputs
+
+
+def run(job: Job, trial: Trial) -> None:
+    if not trial.ranks.is_chief:
+        return  # The tokenizer already uses every core.
+    output = Output(trial, job.output, "data", MANIFEST_FILE)
+    data = load_inputs(job).data
+    log_summary(summarize(data))
+    output.write(data.save)
+    trial.report_progress(1.0)
+    log.info("Finished. The prepared data is in %s", output.place)

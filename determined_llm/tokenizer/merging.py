@@ -1,0 +1,141 @@
+"""Extends a BPE tokenizer with another's tokens, as merges that rank after its own.
+
+Only tokens with a non-ASCII character are taken, so ASCII text keeps its ids.
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from determined_llm.errors import UserError
+from determined_llm.tokenizer.training import WORD_PATTERN
+
+_CHARACTER_OF_BYTE = bytes_to_unicode()
+_BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
+_SPACE = "▁"  # How SentencePiece writes one.
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class _Merges:
+    """A BPE model's vocabulary and merge list, edited in place."""
+
+    def __init__(self, description: dict[str, Any], byte_level: bool) -> None:
+        self._vocabulary: dict[str, int] = description["model"]["vocab"]
+        self._merges: list[list[str]] = description["model"]["merges"]
+        self._ranks = {(left, right): rank for rank, (left, right) in enumerate(self._merges)}
+        self._byte_level = byte_level
+        # Added tokens would be renumbered to follow the grown vocabulary, unless they are in it.
+        for added in description["added_tokens"]:
+            self._vocabulary.setdefault(added["content"], added["id"])
+        self._new_ids = itertools.count(max(self._vocabulary.values()) + 1)
+
+    def add(self, token: bytes) -> None:
+        if self._byte_level:
+            pieces = [_CHARACTER_OF_BYTE[byte] for byte in token]
+        elif token.decode(errors="ignore").encode() == token:
+            pieces = list(token.decode().replace(" ", _SPACE))
+        else:
+            return  # Part of a character, which a model of characters cannot hold.
+        if any(piece not in self._vocabulary and self._is_ascii(piece) for piece in pieces):
+            return
+        for piece in pieces:
+            self._define(piece)
+        # The base's merges act first, so we join whatever pieces they leave.
+        while len(pieces := self._apply(pieces)) > 1:
+            pair = next(p for p in itertools.pairwise(pieces) if not self._is_ascii("".join(p)))
+            self._ranks[pair] = len(self._merges)
+            self._merges.append(list(pair))
+            self._define("".join(pair))
+
+    def _define(self, piece: str) -> None:
+        if piece not in self._vocabulary:
+            self._vocabulary[piece] = next(self._new_ids)
+
+    def _is_ascii(self, piece: str) -> bool:
+        return _as_bytes(piece, self._byte_level).isascii()
+
+    def _apply(self, pieces: list[str]) -> list[str]:
+        while known := [
+            (self._ranks[pair], index)
+            for index, pair in enumerate(itertools.pairwise(pieces))
+            if pair in self._ranks
+        ]:
+            _, index = min(known)
+            pieces = [*pieces[:index], pieces[index] + pieces[index + 1], *pieces[index + 2 :]]
+        return pieces
+
+
+def merge_tokenizers(base: Any, extra: Any) -> Any:
+    description = json.loads(base.backend_tokenizer.to_str())
+    model = description["model"]
+    if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        raise UserError(
+            f"{base.name_or_path} is not a plain BPE tokenizer, so it cannot take merges. "
+            "Use one of the GPT-2, NeoX, Falcon or Llama families."
+        )
+    merges = _Merges(description, _is_byte_level(description))
+    tokens = [token for token in _tokens(extra) if not token.isascii()]
+    if not tokens:
+        raise UserError(
+            "The extra vocabulary has only ASCII tokens, and merging leaves ASCII text as it is. "
+            "Train it on text in the new script."
+        )
+    for token in tokens:
+        merges.add(token)
+    description["pre_tokenizer"] = _keeping_marks(description["pre_tokenizer"])
+    # The generic class: a model family's own would rebuild the splitting rule on loading.
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(description)),
+        chat_template=base.chat_template,
+        model_max_length=base.model_max_length,
+        clean_up_tokenization_spaces=False,
+        **base.special_tokens_map,
+    )
+
+
+def _is_byte_level(description: dict[str, Any]) -> bool:
+    return '"ByteLevel"' in json.dumps([description["pre_tokenizer"], description["decoder"]])
+
+
+def _as_bytes(token: str, byte_level: bool) -> bytes:
+    if byte_level:
+        return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+    return token.replace(_SPACE, " ").encode()
+
+
+def _tokens(tokenizer: Any) -> Iterator[bytes]:
+    """In the order of their ids, which is the order in which BPE learned them."""
+    byte_level = _is_byte_level(json.loads(tokenizer.backend_tokenizer.to_str()))
+    vocabulary, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    for token in sorted(vocabulary, key=vocabulary.get):
+        if token not in added and not _BYTE_TOKEN.fullmatch(token):
+            yield _as_bytes(token, byte_level)
+
+
+def _keeping_marks(step: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The splitting rule, changed so that combining marks stay with their letters."""
+    if step is None:
+        return None
+    if step["type"] == "Sequence":
+        return step | {"pretokenizers": [_keeping_marks(each) for each in step["pretokenizers"]]}
+    if step["type"] == "Split" and "Regex" in step["pattern"]:
+        return step | {
+            "pattern": {"Regex": step["pattern"]["Regex"].replace(r"\p{L}+", r"[\p{L}\p{M}]+")}
+        }
+    if step["type"] != "ByteLevel" or not step["use_regex"]:
+        return step
+    if step["add_prefix_space"]:
+        raise UserError("The base tokenizer sets add_prefix_space, which cannot be kept. Unset it.")
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": WORD_PATTERN},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    return {"type": "Sequence", "pretokenizers": [split, step | {"use_regex": False}]}

@@ -1,0 +1,105 @@
+"""Trains a byte-level BPE or a unigram tokenizer on a job's sources, streaming."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from determined_llm.config import job
+from determined_llm.console import log
+from determined_llm.data.encoding import sample
+from determined_llm.data.layouts import Chat, Layouts, Text
+from determined_llm.data.rows import TextPiece
+from determined_llm.data.sources import open_source
+from determined_llm.errors import UserError
+
+END_OF_TEXT = "<|endoftext|>"
+_UNKNOWN = "<unk>"
+# GPT-2's rule, but with combining marks (\p{M}) counted as letters. Without that, Thai and Indic
+# words fall apart at every vowel sign. ASCII text splits the same under both.
+WORD_PATTERN = (
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+)
+
+
+def train_tokenizer(data: job.Data, settings: job.Tokenizer) -> Any:
+    train = _train_bpe if settings.algorithm == "bpe" else _train_unigram
+    backend = train(_texts(data), settings.vocab_size)
+    if backend.get_vocab_size() < settings.vocab_size:
+        log.warning(
+            "The text gave only %d of the %d tokens asked for. More text would give more.",
+            backend.get_vocab_size(),
+            settings.vocab_size,
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=END_OF_TEXT,
+        eos_token=END_OF_TEXT,
+        pad_token=END_OF_TEXT,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def _texts(data: job.Data) -> Iterator[str]:
+    for name, source in data.train.items():
+        key = ".".join(filter(None, ["hyperparameters.data.train", name]))
+        layouts = Layouts(source.columns or data.columns, prefer_text=True)
+        items = open_source(source, key, "train").read(layouts.is_header)
+        found = False
+        for item in filter(None, sample(items, source.fraction)):
+            record = Text(item.text) if isinstance(item, TextPiece) else layouts.record(item)
+            if isinstance(record, Text):
+                yield record.text
+            elif isinstance(record, Chat):
+                yield from (message["content"] for message in record.messages)
+            elif record is not None:
+                raise UserError(f"{item.where}: this row holds tokens. A tokenizer needs text.")
+            found = found or record is not None
+        if not found:
+            raise UserError(f"{key}: {source.path} holds no text. Name another source.")
+
+
+def _words() -> Any:
+    return pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated")
+
+
+def _train_bpe(texts: Iterator[str], size: int) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([_words(), as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def _train_unigram(texts: Iterator[str], size: int) -> Tokenizer:
+    """Characters that training never saw are written as bytes, so that any text round-trips."""
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.pre_tokenizer = _words()
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    trainer = trainers.UnigramTrainer(
+        vocab_size=size - 256,
+        special_tokens=[END_OF_TEXT, _UNKNOWN],
+        unk_token=_UNKNOWN,
+        show_progress=False,
+    )
+    try:
+        tokenizer.train_from_iterator(texts, trainer)
+    except Exception as error:  # The Rust side raises a bare Exception.
+        if "not large enough" not in str(error):
+            raise
+        raise UserError(
+            f"A vocabulary of {size} cannot hold the text's characters and 256 bytes. Raise it."
+        ) from None
+    description = json.loads(tokenizer.to_str())
+    description["model"]["vocab"] += [[f"<0x{byte:02X}>", -1e4] for byte in range(256)]
+    description["model"]["byte_fallback"] = True
+    return Tokenizer.from_str(json.dumps(description))

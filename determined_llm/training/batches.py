@@ -1,0 +1,165 @@
+"""A step is a fixed set of examples. Here it is split over ranks and micro-batches."""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from determined_llm.callback.metrics import TOKEN_COUNT_KEY
+from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.order import epoch_counts, epoch_order
+from determined_llm.data.prepared import NamedPart
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a step is divided. None of this changes what is learned."""
+
+    rank: int
+    ranks: int
+    most_examples: int
+    most_tokens: int
+    flat: bool
+
+
+def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
+    """For each rank, the example indices of each micro-batch.
+
+    All ranks get as many micro-batches, of about equal tokens. Some may be empty.
+    """
+    by_length = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    needed = max(len(lengths) / split.most_examples, sum(lengths) / split.most_tokens)
+    passes = math.ceil(min(needed, len(lengths)) / split.ranks)
+    deal = _deal_flat if split.flat else _deal_padded
+    while (bins := deal(by_length, lengths, passes * split.ranks, split)) is None:
+        passes += 1
+    # Ranks wait for each other, so each pass takes bins of like size, dealt back and forth.
+    bins.sort(key=lambda members: -sum(lengths[index] for index in members))
+    rounds = [bins[start : start + split.ranks] for start in range(0, len(bins), split.ranks)]
+    rounds[1::2] = [batches[::-1] for batches in rounds[1::2]]
+    return [[sorted(batches[rank]) for batches in rounds] for rank in range(split.ranks)]
+
+
+def _deal_flat(
+    by_length: list[int], lengths: Sequence[int], count: int, split: Split
+) -> list[list[int]] | None:
+    bins: list[list[int]] = [[] for _ in range(count)]
+    with_room = [(0, number) for number in range(count)]
+    for index in by_length:
+        tokens, number = heapq.heappop(with_room)
+        if tokens and tokens + lengths[index] > split.most_tokens:
+            return None
+        bins[number].append(index)
+        if len(bins[number]) < split.most_examples:
+            heapq.heappush(with_room, (tokens + lengths[index], number))
+    return bins
+
+
+def _deal_padded(
+    by_length: list[int], lengths: Sequence[int], count: int, split: Split
+) -> list[list[int]] | None:
+    """Neighbours in length go together, which keeps padding low."""
+    bins, rest = [], by_length
+    for left in range(count, 0, -1):
+        fits = max(1, split.most_tokens // lengths[rest[0]]) if rest else 0
+        size = min(fits, split.most_examples, math.ceil(len(rest) / left))
+        bins.append(rest[:size])
+        rest = rest[size:]
+    return None if rest else bins
+
+
+def flat_inputs(examples: Sequence[Example]) -> dict[str, Any]:
+    lengths = [len(example.input_ids) for example in examples]
+    targets = np.concatenate([np.append(example.labels[1:], IGNORE) for example in examples])
+    predicting = np.flatnonzero(targets != IGNORE)
+    return {
+        "input_ids": _long(np.concatenate([example.input_ids for example in examples]))[None],
+        "position_ids": _long(np.concatenate([np.arange(length) for length in lengths]))[None],
+        "example_lengths": lengths,
+        "predicting": _long(predicting),
+        "targets": _long(targets[predicting]),
+    }
+
+
+def padded_inputs(examples: Sequence[Example]) -> dict[str, Any]:
+    def padded(rows: Sequence[np.ndarray], filler: int) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence([_long(row) for row in rows], True, filler)
+
+    return {
+        "input_ids": padded([example.input_ids for example in examples], 0),
+        "attention_mask": padded([np.ones_like(example.input_ids) for example in examples], 0),
+        "labels": padded([example.labels for example in examples], IGNORE),
+    }
+
+
+def _long(values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(values.astype(np.int64))
+
+
+def labelled_tokens(examples: Sequence[Example]) -> int:
+    return sum(int(np.count_nonzero(example.labels[1:] != IGNORE)) for example in examples)
+
+
+class Steps(torch.utils.data.Dataset[dict[str, Any]]):
+    """This rank's share of each step of an epoch. Any step can be built without the others."""
+
+    def __init__(
+        self,
+        sources: Sequence[NamedPart],
+        batch_size: int,
+        split: Split,
+        seed: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+    ) -> None:
+        self._parts = [source.part for source in sources]
+        self._sizes = [len(part) for part in self._parts]
+        self._starts = np.cumsum([0, *self._sizes])
+        self._lengths = np.concatenate([part.lengths for part in self._parts])
+        self._labelled = np.concatenate([part.labelled for part in self._parts])
+        self._counts = epoch_counts(self._sizes, [source.weight for source in sources])
+        self._batch_size = batch_size
+        self._split = split
+        self._seed = seed or 0
+        self._shuffle = shuffle
+        self.examples = sum(self._counts)
+        self._steps = steps_per_epoch(sources, batch_size, drop_last)
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __getitem__(self, step: int) -> dict[str, Any]:
+        members = self._order[step * self._batch_size : (step + 1) * self._batch_size]
+        mine = split_step(self._lengths[members].tolist(), self._split)[self._split.rank]
+        step_labels = int(self._labelled[members].sum())
+        collate = flat_inputs if self._split.flat else padded_inputs
+        micro_batches, tokens = [], 0
+        for indices in mine:
+            examples = [self._example(members[index]) for index in indices]
+            tokens += sum(len(example.input_ids) for example in examples)
+            # A rank with nothing to do must still join the pass, with no weight.
+            filler = self._example(members[0]).input_ids[:2]
+            micro_batches.append(
+                {
+                    "inputs": collate(examples or [Example(filler, filler)]),
+                    "labelled": labelled_tokens(examples),
+                }
+            )
+        return {"micro_batches": micro_batches, "labelled": step_labels, TOKEN_COUNT_KEY: tokens}
+
+    def _example(self, index: int) -> Example:
+        source = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self._parts[source][int(index - self._starts[source])]
+
+
+def steps_per_epoch(sources: Sequence[NamedPart], batch_size: int, drop_last: bool) -> int:
+    examples = sum(epoch_counts([len(s.part) for s in sources], [s.weight for s in sources]))
+    return examples // batch_size if drop_last else math.ceil(examples / batch_size)

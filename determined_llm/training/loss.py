@@ -1,0 +1,79 @@
+"""The output head and its cross-entropy, a few rows at a time, so that full logits never exist."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+_LOGITS_PER_CHUNK = {"cpu": 2**23}  # Small enough for the allocator to reuse its memory.
+_LOGITS_PER_CHUNK_ELSEWHERE = 2**27
+
+
+def head_loss(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The loss summed over the rows of `hidden`."""
+    logits = _LOGITS_PER_CHUNK.get(hidden.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
+    rows = max(128, logits // head.weight.shape[0])
+    if type(head) is torch.nn.Linear and torch.is_grad_enabled():
+        return _LinearLoss.apply(hidden, head.weight, head.bias, targets, rows)
+
+    def chunk_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(head(hidden).float(), targets, reduction="sum")
+
+    # Any other head, one with an adapter for example, is called again in the backward pass.
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
+    return torch.stack(losses).sum()
+
+
+class _LinearLoss(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        rows: int,
+    ) -> torch.Tensor:
+        device = hidden.device.type
+        mixed = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
+        inputs = (hidden, weight, bias)
+        ctx.dtypes = [None if x is None else x.dtype for x in inputs]
+        d_hidden, d_weight, d_bias = gradients = [
+            torch.zeros_like(x, dtype=torch.float32) if needed and x is not None else None
+            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        ]
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        with torch.autocast(device, enabled=False):
+            for start in range(0, len(hidden), rows):
+                chunk = slice(start, start + rows)
+                wanted = targets[chunk, None]
+                scores = F.linear(hidden[chunk], weight, bias).float()
+                torch.log_softmax(scores, dim=1, out=scores)
+                loss -= scores.gather(1, wanted).sum()
+                scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
+                d_logits = scores.to(dtype)
+                if d_hidden is not None:
+                    d_hidden[chunk] = d_logits @ weight
+                if d_weight is not None and dtype == torch.float32:
+                    d_weight.addmm_(d_logits.T, hidden[chunk])
+                elif d_weight is not None:
+                    d_weight += d_logits.T @ hidden[chunk]
+                if d_bias is not None:
+                    d_bias += scores.sum(0)
+        ctx.save_for_backward(*gradients)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *d_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients = [
+            None if gradient is None else gradient.mul_(d_loss[0]).to(dtype)
+            for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        ]
+        return *gradients, None, None

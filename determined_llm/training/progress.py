@@ -1,0 +1,59 @@
+"""Shows how training goes: a bar on a terminal, and plain lines in a log."""
+
+import math
+import sys
+import time
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from transformers import TrainerCallback
+
+from determined_llm.console import log
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress(TrainerCallback):
+    def __init__(self) -> None:
+        self._bar: progress.Progress | None = None
+        self._line_due = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.is_world_process_zero and sys.stderr.isatty() and not args.disable_tqdm:
+            self._bar = progress.Progress(
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(),
+                "{task.description}",
+                console=Console(stderr=True),
+                refresh_per_second=2,
+            )
+            self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
+            self._bar.start()
+
+    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=state.global_step)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" not in logs:
+            return
+        text = f"loss {logs['loss']:.4f}, learning rate {logs['learning_rate']:.2e}"
+        if self._bar:
+            self._bar.update(self._task, description=text)
+        elif time.monotonic() >= self._line_due or state.global_step == state.max_steps:
+            self._line_due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            log.info("step %d/%d: %s", state.global_step, state.max_steps, text)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+        for name, loss in metrics.items():
+            if name.endswith("_loss"):
+                perplexity = math.exp(min(loss, 700))
+                log.info(
+                    "step %d: %s %.4f, perplexity %.4g", state.global_step, name, loss, perplexity
+                )
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

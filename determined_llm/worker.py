@@ -1,0 +1,41 @@
+"""One rank of one trial. Determined or `detllm run` starts it, and nothing here asks which."""
+
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from determined_llm.config.job import TRAINING_TASKS
+from determined_llm.config.validation import validate_job
+from determined_llm.console import log, quiet_libraries
+from determined_llm.errors import EXIT_USER_ERROR, UserError
+from determined_llm.runtime.launch import LocalLaunch, cluster_info
+from determined_llm.runtime.opening import open_trial, refusing_for_good
+
+
+def run_trial() -> None:
+    if not cluster_info() and not LocalLaunch.current():
+        raise UserError("The worker has no trial. Use `detllm run` or `det experiment create`.")
+    quiet_libraries()
+    # Only a cluster trial writes here. The place is the same for all ranks of a container.
+    scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
+    with refusing_for_good(), open_trial(scratch) as trial:
+        job = validate_job(trial.hparams, trial.config, trial.ranks.size)
+        module = "train" if job.task in TRAINING_TASKS else job.task
+        importlib.import_module(f"determined_llm.tasks.{module}").run(job, trial)
+
+
+def main() -> None:
+    try:
+        run_trial()
+    except UserError as error:
+        if LocalLaunch.current():
+            raise  # The launcher shows it once for all ranks.
+        if not cluster_info():  # A cluster trial has logged it already.
+            log.error("error: %s", error)
+        sys.exit(EXIT_USER_ERROR)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+# Trains a tokenizer. Add `merge_into: MODEL` to extend that model's vocabulary instead.
+name: support-tokenizer
+entrypoint: python3 -m determined_llm.worker
+resources: {slots_per_trial: 0}
+searcher: {name: single, metric: none}
+hyperparameters:
+  task: tokenizer
+  tokenizer: {algorithm: bpe, vocab_size: 600}
+  data:
+    train: experiments/support/train.jsonl
+
+# The rest matters only on a cluster. See docs/cluster.md.
+environment:
+  image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+  environment_variables: [PIP_BREAK_SYSTEM_PACKAGES=1]
+log_policies:
+  - {name: refused, pattern: "detllm: error:", action: cancel_retries}
