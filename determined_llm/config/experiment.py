@@ -32,10 +32,7 @@ class Experiment:
     """Mistakes outside the job, to be shown together with the job's own."""
 
     def section(self, name: str) -> dict[str, Any]:
-        value = self.config.get(name) or {}
-        if not isinstance(value, dict):
-            raise UserError(f"{self.path}: {name}: expected a mapping, got {value!r}.")
-        return value
+        return self.config.get(name) or {}
 
     @property
     def name(self) -> str:
@@ -78,6 +75,9 @@ def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
         raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
     for override in overrides:
         _apply_override(config, override)
+    for name in ("hyperparameters", "searcher", "resources", "environment", "data"):
+        if not isinstance(config.get(name) or {}, dict):
+            raise UserError(f"{path}: {name}: expected a mapping, got {config[name]!r}.")
     problems = []
     for key in config:
         if key in Job.model_fields and key != "data":

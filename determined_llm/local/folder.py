@@ -17,6 +17,11 @@ _FREE_TO_CHANGE = {"samples", "micro_batch_tokens", "data.cache"} | {
     f"training.{name}" for name in INCIDENTAL
 }
 _MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
+_LENGTH = {"training.max_steps", "training.num_train_epochs"}
+_NEW_RUN_OR_UNDO = (
+    "Start a new run with --out, or undo the change to resume. "
+    "To train for longer, add --resume with the run's folder."
+)
 
 
 def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
@@ -25,18 +30,21 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
         return  # Nothing was learned here, so nothing can be mixed up.
-    free = _FREE_TO_CHANGE | (_MICRO_BATCH if hparams.get("global_batch_size") else set())
-    changes = differences(read_job_file(folder.root).get("given", hparams), hparams)
+    _compare(folder.root, hparams, also_free=set(), remedy=_NEW_RUN_OR_UNDO)
+
+
+def _compare(stored_in: Path, hparams: dict[str, Any], also_free: set[str], remedy: str) -> None:
+    free = (
+        _FREE_TO_CHANGE | also_free | (_MICRO_BATCH if hparams.get("global_batch_size") else set())
+    )
+    changes = differences(read_job_file(stored_in).get("given", hparams), hparams)
     if refused := [text for path, text in changes.items() if path not in free]:
-        raise UserError(
-            f"{folder.root} holds a run of a different job: {'; '.join(refused)}. Start a new run "
-            "with --out, or undo the change to resume. To train longer, add --resume CHECKPOINT."
-        )
+        raise UserError(f"{stored_in} holds a different job: {'; '.join(refused)}. {remedy}")
     if changes:
         log.info("Settings changed since the last start: %s.", "; ".join(changes.values()))
 
 
-def find_checkpoint(name: str) -> tuple[Path, CheckpointRecord]:
+def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, CheckpointRecord]:
     saved = RunFolder(Path(name)).saved_checkpoints()
     path = saved[max(saved)].resolve() if saved else Path(resolve(name))
     record = CheckpointRecord.read(path)
@@ -47,6 +55,7 @@ def find_checkpoint(name: str) -> tuple[Path, CheckpointRecord]:
         )
     if damage := record.damage(path):
         raise UserError(f"--resume: {name} is damaged: {damage}. Name another checkpoint.")
+    _compare(path, hparams, _LENGTH, "Undo that, or start from its weights with `model.name`.")
     return path, record
 
 

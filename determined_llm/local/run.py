@@ -15,7 +15,9 @@ from determined_llm.local.ranks import run_ranks
 from determined_llm.records import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.tasks.job_file import write_job_file
+from determined_llm.tasks.job_file import read_job_file, write_job_file
+
+_LENGTH_KEYS = ("max_steps", "num_train_epochs")
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
@@ -45,12 +47,13 @@ def run_experiment(
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
         # The same command again goes on from the run's own newest checkpoint.
-        if resume and folder.state().get("resume_argument") != resume:
-            rewind(folder, *find_checkpoint(resume))
-            folder.update_state(resume_argument=resume)
-        elif not resume or folder.state().get("latest_step"):
+        request = [resume, *(hparams.get("training", {}).get(name) for name in _LENGTH_KEYS)]
+        if resume and folder.state().get("resume_request") != request:
+            rewind(folder, *find_checkpoint(resume, hparams))
+            folder.update_state(resume_request=request)
+        else:
             refuse_changed_job(folder, hparams)
-        if job is None or job.task not in TRAINING_TASKS:  # Training writes its own, resolved.
+        if read_job_file(folder.root).get("given") != hparams:  # Training adds the resolved job.
             write_job_file(folder.root, experiment.config, hparams)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))

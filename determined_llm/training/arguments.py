@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments, get_scheduler
 
 from determined_llm.config.job import Job
 from determined_llm.errors import UserError, first_line, near_match
 
 _PATH = "hyperparameters.training"
 _UPSTREAM_BATCH_SIZE = 8
+_WITHOUT_WARM_UP = ("constant", "reduce_lr_on_plateau", "greedy")
 _MOST_STEPS_BETWEEN_SAVES = 500
 # Past about this size a CPU gains no speed, and only uses more memory.
 _MICRO_BATCH_TOKENS_ON_CPU = 1024
@@ -148,6 +149,39 @@ def build_arguments(values: dict[str, Any], workdir: Path, sizes: BatchSizes) ->
         "gradient_accumulation_steps": 1,  # One batch is one step, and we accumulate inside it.
     }
     try:
-        return TrainingArguments(**values | ours)
+        args = TrainingArguments(**values | ours)
     except (ValueError, ImportError) as error:
         raise UserError(f"{_PATH}: {first_line(error)}") from None
+    _try_optimizer_and_schedule(args)
+    return args
+
+
+def _try_optimizer_and_schedule(args: TrainingArguments) -> None:
+    """On one dummy weight, so that a missing library or a wrong option shows before the model."""
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(args)
+        optimizer = kind([torch.nn.Parameter(torch.zeros(2, 2))], **options)
+    except (ValueError, ImportError, TypeError, KeyError) as error:
+        raise UserError(
+            f"{_PATH}.optim: cannot use {args.optim.value}: {first_line(error)}"
+        ) from None
+    for option in filter(None, (args.optim_args or "").replace(" ", "").split(",")):
+        if option.partition("=")[0] not in options:
+            raise UserError(
+                f"{_PATH}.optim_args: {args.optim.value} ignores `{option}`. Remove it."
+            )
+    extra = args.lr_scheduler_kwargs
+    try:
+        if extra and args.lr_scheduler_type in ("constant", "constant_with_warmup"):
+            raise ValueError("it takes none")
+        get_scheduler(args.lr_scheduler_type, optimizer, 1, 10**9, extra)
+    except (ValueError, TypeError) as error:
+        name = args.lr_scheduler_type.value
+        raise UserError(
+            f"{_PATH}.lr_scheduler_kwargs: wrong for {name}: {first_line(error)}"
+        ) from None
+    if args.warmup_steps and args.lr_scheduler_type in _WITHOUT_WARM_UP:
+        raise UserError(
+            f"{_PATH}.warmup_steps: the {args.lr_scheduler_type.value} schedule has no warm-up. "
+            "Set it to 0, or use a schedule such as constant_with_warmup."
+        )

@@ -10,18 +10,30 @@ from transformers.masking_utils import sdpa_mask
 NAME = "detllm_per_example"
 
 
+def lengths_as_mask(lengths: list[int]) -> torch.Tensor:
+    """The lengths travel in the mask's place, since every model hands a 4D mask on untouched.
+
+    Its integer type tells it from a real mask. It stays on the CPU, so reading it never waits.
+    """
+    return torch.tensor(lengths, device="cpu").view(1, 1, 1, -1)
+
+
+def holds_lengths(mask: torch.Tensor | None) -> bool:
+    return mask is not None and mask.dtype == torch.int64
+
+
 def per_example_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    example_lengths: list[int] | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Without `example_lengths` this is plain SDPA, so generation works as ever."""
-    if example_lengths is None:
+    """With an ordinary mask this is plain SDPA, so generation works as ever."""
+    if attention_mask is None or not holds_lengths(attention_mask):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    example_lengths = attention_mask.flatten().tolist()
     window = kwargs.get("sliding_window")
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

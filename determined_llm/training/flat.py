@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from determined_llm.console import log
 from determined_llm.data.encoding import Example
 from determined_llm.errors import first_line
+from determined_llm.models import upstream
 from determined_llm.training import attention
 from determined_llm.training.batches import flat_inputs
 from determined_llm.training.loss import head_loss
@@ -27,7 +28,7 @@ class _Unsuitable(Exception):
 def enable_flat_forward(model: Any, max_length: int) -> bool:
     """Teach the model to take `flat_inputs`, if that provably equals its own forward pass."""
     causal_lm = model.get_base_model() if hasattr(model, "peft_config") else model
-    own_attention = causal_lm.config._attn_implementation
+    own_attention = upstream.attention_name(causal_lm)
     was_training = model.training
     model.eval()
     try:
@@ -58,9 +59,7 @@ def _hidden_states(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
     output = causal_lm.base_model(
         input_ids=inputs["input_ids"],
         position_ids=inputs["position_ids"],
-        example_lengths=inputs["example_lengths"],
-        # A 4D mask is passed on untouched, which saves building one over the whole row.
-        attention_mask=inputs["input_ids"].new_empty((1, 1, 0, 0), dtype=torch.bool),
+        attention_mask=attention.lengths_as_mask(inputs["example_lengths"]),
         use_cache=False,
     )
     return output[0][0]
@@ -72,7 +71,7 @@ def _mean_loss(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
 
 
 def _prove(causal_lm: Any, max_length: int) -> None:
-    if not causal_lm._supports_sdpa or not causal_lm._can_set_attn_implementation():
+    if not upstream.can_swap_sdpa_in(causal_lm):
         raise _Unsuitable("the model's attention cannot be replaced")
     head, device = causal_lm.get_output_embeddings(), causal_lm.device
     random = np.random.default_rng(0)
@@ -121,8 +120,8 @@ def _check_head(causal_lm: Any, row: torch.Tensor) -> None:
 
 def _check_attention(config: Any, calls: list[dict[str, Any]], max_length: int) -> None:
     """Short examples cannot show a window, so look at what the layers ask for."""
-    if not calls or any(call.get("example_lengths") is None for call in calls):
-        raise _Unsuitable("the model does not pass arguments on to its attention")
+    if not calls or not all(call["per_example"] for call in calls):
+        raise _Unsuitable("the model changes the mask on the way to its attention")
     if any(call.get(name) is not None for call in calls for name in ("softcap", "s_aux")):
         raise _Unsuitable("its attention has a soft cap or sinks")
     config = config.get_text_config()
@@ -139,7 +138,8 @@ def _attention_calls() -> Iterator[list[dict[str, Any]]]:
     calls = []
 
     def recording(*args: Any, **kwargs: Any) -> Any:
-        calls.append(kwargs)
+        mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
+        calls.append(kwargs | {"per_example": attention.holds_lengths(mask)})
         return attention.per_example_attention(*args, **kwargs)
 
     AttentionInterface.register(attention.NAME, recording)

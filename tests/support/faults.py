@@ -1,0 +1,67 @@
+"""Faults to plant in a process before it runs. Each is bound with functools.partial."""
+
+import os
+import signal
+import time
+
+import transformers
+
+from determined_llm.training.trainer import StepTrainer
+
+
+def _in_step(step, action):
+    original = StepTrainer.training_step
+
+    def training_step(self, *args):
+        if self.state.global_step + 1 == step:
+            action()
+        return original(self, *args)
+
+    StepTrainer.training_step = training_step
+
+
+def signal_launcher(step, number):
+    """The signal goes to `detllm run` itself, as a user's would."""
+    launcher = os.getpid()
+
+    def send():
+        if os.environ.get("RANK", "0") == "0":
+            os.kill(launcher, number)
+            if os.getpid() != launcher:
+                time.sleep(0.5)  # For the launcher to pass it on within this step.
+
+    _in_step(step, send)
+
+
+def kill_last_rank(step):
+    def kill():
+        if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _in_step(step, kill)
+
+
+def kill_during_save(step):
+    """After the weights are written, and before the optimizer is."""
+    original = transformers.Trainer.save_model
+
+    def save_model(self, *args, **kwargs):
+        original(self, *args, **kwargs)
+        if self.state.global_step == step and self.args.should_save:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    transformers.Trainer.save_model = save_model
+
+
+def record_gradients(path):
+    """Save the first step's gradients, after the ranks have combined them."""
+    import torch
+
+    original = transformers.DefaultFlowCallback.on_pre_optimizer_step
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        if state.global_step == 0 and state.is_world_process_zero:
+            torch.save({n: p.grad for n, p in model.named_parameters() if p.requires_grad}, path)
+        return original(self, args, state, control, **kwargs)
+
+    transformers.DefaultFlowCallback.on_pre_optimizer_step = on_pre_optimizer_step

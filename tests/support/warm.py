@@ -1,0 +1,23 @@
+"""What the fork server imports once for all test processes."""
+
+import gc
+import importlib
+
+from determined_llm.console import quiet_libraries
+
+quiet_libraries()
+for name in (
+    "determined_llm.cli",
+    "determined_llm.local.run",
+    "determined_llm.runtime.cluster",
+    "determined_llm.tasks.train",
+    "deepspeed",
+    "peft",
+    "torch.utils.tensorboard",
+    "transformers.models.llama.modeling_llama",
+    "tests.support.scripts",
+):
+    importlib.import_module(name)
+# Its shared-memory op would be compiled first, and gives the same results.
+importlib.import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
+gc.freeze()  # The Trainer collects garbage at each start, which would walk all these modules.
