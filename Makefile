@@ -36,3 +36,8 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file.
+bench: install
+	$(BIN)/python -m benchmarks.finetune $(INSTRUCTIONS)
+	$(BIN)/python -m benchmarks.prepare $(TEXT)

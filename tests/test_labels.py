@@ -20,8 +20,8 @@ from tests.support.data import examples, learned, prepared
 TEMPLATES = {
     "chatml": (
         "{% for m in messages %}<|im_start|>{{ m.role ~ '\n' }}{% if m.role == 'assistant' %}"
-        "«{{ m.content }}<|im_end|>»{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+        "«{{ m.content }}<|im_end|>»{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
     ),
     "brackets, trimmed, no generation prompt": (
         "{% for m in messages %}{% if m.role == 'assistant' %}«{{ ' ' ~ m.content | trim }} </s>»"

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,7 +56,7 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
-    "a.jsonl.zst": zstandard.compress(JSONL.encode()),
+    "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "a.csv.bz2": bz2.compress(table().encode()),
     "clean.csv": table(),
     "excel.csv": ("sep=;\n" + table(delimiter=";") + ";\n")
@@ -180,7 +179,11 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ("a.csv", "prompt,completion\na,b\nc,é\n".encode("cp1252"), "line 3: not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "Check that it is whole"),
-        ("a.jsonl.zst", zstandard.compress(JSONL.encode() * 9999)[:-9], "Check that it is whole"),
+        (
+            "a.txt.zst",
+            pa.compress(JSONL.encode() * 9999, "zstd", asbytes=True)[:-9],
+            "Check that it is whole",
+        ),
         ("a.parquet", JSONL, "cannot be read as parquet"),
         ("a.xlsx", "PK", "cannot tell the format"),
     ],

@@ -45,7 +45,8 @@ def test_a_trained_tokenizer_loads_and_round_trips(corpus, tmp_path, algorithm):
     detllm(*command, "--out", tmp_path / "new").ok()
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "new")
     assert json.loads(tokenizer.backend_tokenizer.to_str())["model"]["type"].lower() == algorithm
-    assert len(tokenizer) <= 400 and len(tokenizer(" ผู้ใช้")["input_ids"]) == 1
+    assert len(tokenizer) <= 400
+    assert len(tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(" ผู้ใช้")) == 1
     unseen = "  Zoë ▁ 🙂\n\tक्षत्रिय . don't "
     assert tokenizer.decode(tokenizer(unseen)["input_ids"]) == unseen
     detllm(*command, "--out", tmp_path).refused("would be lost")

@@ -87,7 +87,7 @@ def _message(turn: Any, where: str) -> Message:
     if not calls and not given.keys() & {"content", "value"}:
         raise UserError(f"{where}: no `content` among {', '.join(given)}. Add or rename it.")
 
-    message = {"role": _ROLES[speaker], "content": _content(content, where)}
+    message: Message = {"role": _ROLES[speaker], "content": _content(content, where)}
     if calls:
         message["tool_calls"] = [_tool_call(call, where) for call in decoded(calls, list, where)]
     weight = fields.get("weight", 1)

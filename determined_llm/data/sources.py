@@ -1,21 +1,21 @@
 """Finds a source's files, or its Hub data set, and streams their rows."""
 
+import bz2
 import codecs
 import contextlib
 import dataclasses
 import glob
+import gzip
 import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-import zstandard
 
 from determined_llm import files
 from determined_llm.config.job import Source
@@ -30,7 +30,13 @@ _FORMATS = {
     ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow",
     ".txt": "text", ".text": "text", ".md": "text", ".raw": "text",
 }  # fmt: skip
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+_COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    # Arrow's reader notices a file that was cut short. The zstandard package does not.
+    ".zst": lambda path: pa.input_stream(str(path), compression="zstd"),
+}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)|dataset_infos?\.json", re.IGNORECASE)
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _HUB_KEYS = ("subset", "split", "revision", "files")
@@ -39,7 +45,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig",
 }  # fmt: skip
 _UNREADABLE = (
-    OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError,
+    OSError, EOFError, zlib.error, lzma.LZMAError,
     pa.ArrowException,
 )  # fmt: skip
 
@@ -159,8 +165,7 @@ def _read_file(path: Path, encoding: str | None, is_header: IsHeader) -> Iterato
         with _open_bytes(path) as raw:
             yield from _arrow_rows(pq.ParquetFile(raw).iter_batches(256), name)
     elif kind == "arrow":
-        with _open_bytes(path) as raw:
-            yield from _arrow_rows(_arrow_batches(raw), name)
+        yield from _arrow_rows(_arrow_batches(path), name)
     else:
         with _open_text(path, encoding) as stream:
             if kind == "json":
@@ -171,11 +176,8 @@ def _read_file(path: Path, encoding: str | None, is_header: IsHeader) -> Iterato
                 yield from read_table(stream, name, is_header, "\t" if kind == "tsv" else ",")
 
 
-@contextlib.contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
-    decompress = fsspec.compression.compr[_COMPRESSIONS.get(path.suffix.lower())]
-    with path.open("rb") as raw, decompress(raw, mode="rb") as stream:
-        yield stream
+def _open_bytes(path: Path) -> Any:
+    return _COMPRESSIONS.get(path.suffix.lower(), lambda path: path.open("rb"))(path)
 
 
 @contextlib.contextmanager
@@ -201,13 +203,15 @@ def _undecodable(path: Path, encoding: str | None, error: UnicodeError) -> UserE
     )
 
 
-def _arrow_batches(raw: Any) -> Iterator[pa.RecordBatch]:
-    is_file_format = raw.read(6) == b"ARROW1"
-    raw.seek(0)
-    if is_file_format:
-        reader = pa.ipc.open_file(raw)
-        return map(reader.get_batch, range(reader.num_record_batches))
-    return iter(pa.ipc.open_stream(raw))
+def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    with _open_bytes(path) as raw:
+        is_file_format = raw.read(6) == b"ARROW1"
+    with _open_bytes(path) as raw:
+        if is_file_format:
+            reader = pa.ipc.open_file(raw)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(raw)
 
 
 def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:

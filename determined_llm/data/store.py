@@ -42,7 +42,7 @@ def write_examples(folder: Path, examples: Iterable[tuple[int, Example]]) -> str
             writer.write_batch(_record_batch(batch))
     # What `save_to_disk` would write. Calling it would copy all the tokens once more.
     files.write_json(folder / "dataset_info.json", {})
-    state = {
+    state: dict[str, object] = {
         "_data_files": [{"filename": _DATA_FILE}],
         "_fingerprint": digest.hexdigest()[:16],
         "_format_columns": None,

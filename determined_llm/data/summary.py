@@ -59,7 +59,7 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
         notes.append(f"{counts['not_sampled']:,} rows or text pieces left out by `fraction`")
     if source.get("unused_columns"):
         notes.append(f"columns not used: {', '.join(source['unused_columns'])}")
-    warnings = []
+    warnings: list[str] = []
     for reason, text in DROP_REASONS.items():
         if reason in counts:
             (notes if reason == "empty" else warnings).append(

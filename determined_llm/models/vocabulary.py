@@ -22,7 +22,7 @@ def extend_embeddings(model: Any, old_tokenizer: Any, tokenizer: Any) -> list[in
     if added[-1][0] >= model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(added[-1][0] + 1, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = {embedding.weight, head.weight, getattr(head, "bias", None)} - {None}
+    tables = {embedding.weight, *head.parameters()}
     split = old_tokenizer.backend_tokenizer.model.tokenize
     for index, token in added:
         pieces = [piece.id for piece in split(token)] or [old_tokenizer.eos_token_id]

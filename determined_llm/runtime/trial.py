@@ -91,7 +91,7 @@ class Trial(abc.ABC):
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
         """The newest whole checkpoint from `name` backwards."""
         candidate: str | None = name
-        damages = []
+        damages: list[str] = []
         while candidate is not None:
             path = self.fetch(candidate)
             record = CheckpointRecord.read(path)

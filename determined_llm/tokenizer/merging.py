@@ -125,17 +125,20 @@ def _keeping_marks(step: dict[str, Any] | None) -> dict[str, Any] | None:
     if step["type"] == "Sequence":
         return step | {"pretokenizers": [_keeping_marks(each) for each in step["pretokenizers"]]}
     if step["type"] == "Split" and "Regex" in step["pattern"]:
-        return step | {
-            "pattern": {"Regex": step["pattern"]["Regex"].replace(r"\p{L}+", r"[\p{L}\p{M}]+")}
-        }
+        pattern = step["pattern"]["Regex"].replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+        return step | {"pattern": {"Regex": pattern}}
+    if step["type"] == "Digits":
+        # Falcon runs this on bytes shown as characters, where the ¹ inside a letter is a digit.
+        return _split("[0-9]" if step["individual_digits"] else "[0-9]+")
     if step["type"] != "ByteLevel" or not step["use_regex"]:
         return step
     if step["add_prefix_space"]:
         raise UserError("The base tokenizer sets add_prefix_space, which cannot be kept. Unset it.")
-    split = {
-        "type": "Split",
-        "pattern": {"Regex": WORD_PATTERN},
-        "behavior": "Isolated",
-        "invert": False,
+    return {
+        "type": "Sequence",
+        "pretokenizers": [_split(WORD_PATTERN), step | {"use_regex": False}],
     }
-    return {"type": "Sequence", "pretokenizers": [split, step | {"use_regex": False}]}
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -17,7 +17,7 @@ from determined_llm.errors import UserError
 from determined_llm.training.batches import Steps
 
 
-def _unchanged(step: dict[str, Any]) -> dict[str, Any]:
+def _unchanged(step: Any) -> Any:
     return step
 
 
@@ -127,9 +127,7 @@ class StepTrainer(Trainer):
             labelled += step["labelled"]
             for batch in step["micro_batches"]:
                 total += self._mean_loss(self.model, batch) * batch["labelled"]
-            self.control = self.callback_handler.on_prediction_step(
-                self.args, self.state, self.control
-            )
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         loss = float(self.accelerator.reduce(total, "sum")) / labelled
         return EvalLoopOutput(
             None, None, {f"{metric_key_prefix}_loss": loss}, dataloader.dataset.examples
