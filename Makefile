@@ -41,3 +41,4 @@ lint: dev
 bench: install
 	$(BIN)/python -m benchmarks.finetune $(INSTRUCTIONS)
 	$(BIN)/python -m benchmarks.prepare $(TEXT)
+	$(BIN)/python -m benchmarks.search $(TEXT)

@@ -48,7 +48,10 @@ def _options(
 def run(
     file: ConfigFile,
     overrides: Overrides = None,
-    slots: Annotated[int | None, typer.Option(min=1, help="GPUs or CPU processes to use.")] = None,
+    slots: Annotated[
+        int | None,
+        typer.Option(min=1, help="GPUs or CPU processes to use; in a search, for all trials."),
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/NAME.")] = None,
     resume: Annotated[
         str | None, typer.Option(metavar="CHECKPOINT", help="Go on from this folder or UUID.")
@@ -91,6 +94,21 @@ def data(
         preview.print_json_lines(inputs.data)
     else:
         preview.print_preview(inputs.data, inputs.tokenizer, examples)
+
+
+@app.command()
+def best(
+    experiment: Annotated[int, typer.Argument(help="An experiment's id on DET_MASTER.")],
+    out: Annotated[Path, typer.Option(help="Where to write the winner's file.")] = Path(
+        "best.yaml"
+    ),
+) -> None:
+    """Rank the trials of a search that ran on a cluster, and write the winner as one trial."""
+    from determined_llm.results import conclude
+    from determined_llm.runtime.experiments import read_experiment
+
+    config, results, _ = read_experiment(experiment)
+    conclude(config, results, out)
 
 
 @tokenizer_app.command("train")

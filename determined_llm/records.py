@@ -15,6 +15,9 @@ RECORD_FILE = "detllm.json"
 JOB_FILE = "job.yaml"
 SAMPLES_FILE = "samples.json"
 
+WORST_SCORE = 1e38
+"""What a diverged trial reports. It is finite in single precision too."""
+
 Metrics = dict[str, Any]
 
 
@@ -78,7 +81,12 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.checkpoints = root / "checkpoints"
         self.model = root / "model"
+        self.log = root / "log.txt"
+        self.rungs = root / "rungs.json"
         self._state = root / "run.json"
+
+    def trial(self, number: int) -> "RunFolder":
+        return RunFolder(self.root / "trials" / str(number))
 
     def state(self) -> dict[str, Any]:
         if not self._state.exists():
@@ -92,6 +100,11 @@ class RunFolder:
 
     def update_state(self, **changes: Any) -> None:
         files.write_json(self._state, {**self.state(), "format_version": FORMAT_VERSION, **changes})
+
+    def forget(self, key: str) -> None:
+        if key in (state := self.state()):
+            del state[key]
+            files.write_json(self._state, state)
 
     def checkpoint_name(self, step: int) -> str:
         return f"checkpoint-{step}"

@@ -83,7 +83,7 @@ def test_all_mistakes_come_together_each_with_its_path():
         ("output=somewhere", "task sft does not use it"),
         ("data.train={a: {path: a, weight: 1}, b: b}", "only some sources have a `weight`"),
         ("data.holdout=0.1", "Remove one of the two"),
-        ("training.learning_rate={type: log, minval: -5, maxval: -3}", "range to search"),
+        ("training.learning_rate={type: log, base: 10, minval: -5, maxval: -3}", "range to search"),
         ("nonsense", "expected KEY=VALUE"),
         ("model=null", "hyperparameters.model: task sft needs it"),
     ],

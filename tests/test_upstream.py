@@ -7,6 +7,7 @@ import determined
 import pytest
 from determined import core
 from determined.common import storage
+from determined.experimental import Determined
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from tests.support import tiny
@@ -17,6 +18,7 @@ OWNERS = {
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,
+        Determined,
         core.TrainContext,
         storage.StorageManager,
     ],

@@ -18,11 +18,12 @@ TOKEN_COUNT_KEY = "token_count"
 
 
 class StepMetrics:
-    def __init__(self, trial: Trial, device: torch.device, tokens: int) -> None:
+    def __init__(self, trial: Trial, device: torch.device, tokens: int, perplexity: bool) -> None:
         self.training: Metrics = {}
         self.validation: Metrics = {}
         self._trial = trial
         self._device = device
+        self._perplexity = perplexity
         self._tokens = tokens
         self._uncounted: Any = 0  # Stays on the device until a report needs it.
         self._step_started = time.perf_counter()
@@ -55,12 +56,15 @@ class StepMetrics:
         return self._tokens
 
     def add_training(self, logs: Mapping[str, Any]) -> None:
-        self.training.update(_scalars(logs))
+        self.training.update(self._with_perplexity(_scalars(logs)))
 
     def add_validation(self, logs: Mapping[str, Any]) -> None:
-        self.validation.update(_scalars(logs))
+        self.validation.update(self._with_perplexity(_scalars(logs)))
 
-    def report(self, state: Any, with_training: bool, is_language_model: bool) -> None:
+    def _with_perplexity(self, metrics: Metrics) -> Metrics:
+        return _perplexities(metrics) | metrics if self._perplexity else metrics
+
+    def report(self, state: Any, with_training: bool) -> None:
         """Collective. Whether there is anything to report must be the same on all ranks."""
         if not with_training and not self.validation:
             return
@@ -77,13 +81,11 @@ class StepMetrics:
             self._window_seconds, self._window_start_tokens = 0.0, tokens
             self.training = {}
         if self.validation:
-            reports["validation"] = self.validation | {"batches": state.global_step}
+            reports["validation"] = {"batches": state.global_step} | self.validation
             self.validation = {}
         for group, metrics in reports.items():
-            if is_language_model:
-                metrics = _perplexities(metrics) | metrics
             if self._trial.ranks.is_chief:
-                self._trial.report(group, state.global_step, metrics | position)
+                self._trial.report(group, state.global_step, position | metrics)
 
 
 def _scalars(logs: Mapping[str, Any]) -> Metrics:

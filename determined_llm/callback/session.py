@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,15 +11,17 @@ from transformers import Trainer
 
 from determined_llm.callback import resuming, upstream
 from determined_llm.callback.metrics import StepMetrics
+from determined_llm.callback.saving import Checkpoints
+from determined_llm.callback.searching import SearchDuties, divergence
 from determined_llm.console import log
 from determined_llm.errors import UserError
-from determined_llm.records import CheckpointRecord
 from determined_llm.runtime.trial import Checkpoint, Trial
 
-_UNFINISHED_MARK = ".unfinished"
+Housekeeping = Callable[[], None]
+"""The Trainer's "log, evaluate, save", each done if its flag in `trainer.control` is set."""
 
 
-class Paused(SystemExit):
+class EndedEarly(SystemExit):
     """Ends the process with status 0, skipping whatever the script does after train()."""
 
     def __init__(self) -> None:
@@ -34,6 +35,7 @@ class JobHooks:
     settings: Mapping[str, Any]
     add_files: Callable[[Path, bool], None]
     """Called on every rank with the folder, and with whether training is over."""
+    planned_tokens: Callable[[], int]
 
 
 class Session:
@@ -46,12 +48,14 @@ class Session:
         self._start = start
         self._resumed = start.record if start else None
         self._settings = resuming.fixed_settings(trainer, job.settings if job else None)
-        self.latest = start.name if start and self._resumed else None
-        self.best: str | None = None
-        self.metrics = StepMetrics(
-            trial, trainer.args.device, self._resumed.tokens if self._resumed else 0
+        self.checkpoints = Checkpoints(trainer, trial, self._settings)
+        self.checkpoints.latest = start.name if start and self._resumed else None
+        tokens = self._resumed.tokens if self._resumed else 0
+        self.metrics = StepMetrics(trial, trainer.args.device, tokens, _has_perplexity(trainer))
+        searcher = trial.searcher
+        self._search = (
+            SearchDuties(searcher, self.metrics.total_tokens) if searcher.is_search else None
         )
-        self._output_dir = Path(trainer.args.output_dir)
         self._step_open = False
         self._epoch_ended = False
         self._save_wanted = False
@@ -60,7 +64,7 @@ class Session:
 
     def run(self, train: Callable[..., Any], resume_from_checkpoint: Any, **kwargs: Any) -> Any:
         trainer, resumed = self.trainer, self._resumed
-        self._remove_unfinished_saves()
+        self.checkpoints.remove_unfinished()
         finished = False
         if self._start and resumed:
             where = self.trial.describe(self._start.name)
@@ -81,9 +85,11 @@ class Session:
             overrides.enter_context(self._counting_tokens())
             if finished:
                 overrides.enter_context(upstream.without_steps(trainer))
-            if resumed and trainer.args.eval_on_start:
+            overrides.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
+            if resumed:
                 trainer.args.eval_on_start = False
-                overrides.callback(setattr, trainer.args, "eval_on_start", True)
+            elif self._search and trainer.eval_dataset is not None:
+                trainer.args.eval_on_start = True  # It shows whether the searcher's metric exists.
             self._overrides = overrides
             output = train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
         return self._with_past_loss(output) if finished else output
@@ -120,9 +126,13 @@ class Session:
                 trainer, self._resumed.unlogged_loss, self._resumed.last_logged_step
             )
             is_best = state.best_global_step == self._resumed.step
-            self.best = self.latest if is_best else self._resumed.best
-            if trainer.args.load_best_model_at_end:
-                self._point_at_best()
+            self.checkpoints.best = self.checkpoints.latest if is_best else self._resumed.best
+            self.checkpoints.offer_best()
+        if self._search:
+            counts_tokens = self.job and self.trial.searcher.time_metric == "tokens"
+            planned = self.job.planned_tokens() if self.job and counts_tokens else None
+            self._search.check_length(trainer.args, state, planned)
+            self._search.reaches_rung(state)  # Those before a resume were judged already.
         self.metrics.start_clock()
 
     def epoch_began(self) -> None:
@@ -146,44 +156,51 @@ class Session:
 
     # The end of a step.
 
-    def _housekeeping(self, log_evaluate_save: Callable[[], None]) -> None:
-        trainer = self.trainer
+    def _housekeeping(self, housekeeping: Housekeeping) -> None:
+        housekeeping = self.checkpoints.marking(housekeeping)
+        control, state = self.trainer.control, self.trainer.state
         if not self._step_open:
-            return self._after_unforeseen_epoch_end(log_evaluate_save)
-        if self._epoch_ended and trainer.control.should_log:
+            return self._after_unforeseen_epoch_end(housekeeping)
+        if self._epoch_ended and control.should_log:
             self._saved_state_is_current = False
-        self._marked(log_evaluate_save)
-        control, state = trainer.control, trainer.state
-        over = control.should_training_stop
-        epoch_ends = over or control.should_epoch_stop or float(state.epoch).is_integer()
-        if epoch_ends and not self._epoch_ended:
-            return  # The epoch's own log, evaluation and save belong to this step too.
+        housekeeping()
+        control = self.trainer.control
+        stops = control.should_training_stop or control.should_epoch_stop
+        # At an epoch's end, the epoch's own log, evaluation and save belong to this step too.
+        if self._epoch_ended or not (stops or float(state.epoch).is_integer()):
+            self._close_step(housekeeping)
 
-        if over:
-            self._complete_last_step(log_evaluate_save)
-        pause = self.trial.should_pause() and not over
-        is_best = state.best_global_step == state.global_step
-        if over or pause or (is_best and trainer.args.load_best_model_at_end):
-            self._save_wanted = True
+    def _close_step(self, housekeeping: Housekeeping) -> None:
+        trainer, trial, state = self.trainer, self.trial, self.trainer.state
+        on_rung = bool(self._search and self._search.reaches_rung(state))
+        if trainer.control.should_training_stop or on_rung:
+            self._validate(housekeeping)
+        over = trainer.control.should_training_stop
+        pause = trial.should_pause() and not over
         # Reported first, so that no checkpoint is ahead of the metrics.
-        self._report(upstream.loss_window(trainer)[1] == state.global_step)
-        if self.trial.ranks.is_chief:
-            self.trial.report_progress(1.0 if over else state.global_step / state.max_steps)
-        if self._save_wanted:
-            self._checkpoint(log_evaluate_save, finished=over)
-        self._unfinished_mark().unlink(missing_ok=True)
-        self._step_open = self._save_wanted = self._saved_state_is_current = False
-        if pause:
-            log.info(
-                "Paused at step %d of %d, with a checkpoint.", state.global_step, state.max_steps
-            )
-            self.trial.confirm_pause()
-            raise Paused
-        if over and self.best and trainer.args.load_best_model_at_end:
-            self._point_at_best()
+        stopped = self._report(upstream.loss_window(trainer)[1] == state.global_step, over)
+        if trial.ranks.is_chief:
+            trial.report_progress(1.0 if over else state.global_step / state.max_steps)
+        is_best = state.best_global_step == state.global_step
+        if over or pause or stopped or (is_best and trainer.args.load_best_model_at_end):
+            self._save_wanted = True
+        self._save_if_wanted(housekeeping, finished=over)
+        self._step_open = False
+
+        where = f"at step {state.global_step} of {state.max_steps}, with a checkpoint"
+        if over:
+            self.checkpoints.offer_best()
+        elif stopped:
+            log.info("The searcher stopped this trial %s.", where)
+            trial.note_ending("stopped")
+            raise EndedEarly
+        elif pause:
+            log.info("Paused %s.", where)
+            trial.confirm_pause()
+            raise EndedEarly
         self.metrics.start_clock()
 
-    def _after_unforeseen_epoch_end(self, log_evaluate_save: Callable[[], None]) -> None:
+    def _after_unforeseen_epoch_end(self, housekeeping: Housekeeping) -> None:
         """A stream without a length ran dry after its last step was reported."""
         state = self.trainer.state
         if self._resumed and state.global_step == self._resumed.step:
@@ -191,88 +208,64 @@ class Session:
         self.trainer.control.should_log = False  # The next log covers these steps.
         if self._validated_step == state.global_step:
             self.trainer.control.should_evaluate = False
-        self._marked(log_evaluate_save)
+        housekeeping()
         self._report(with_training=False)
-        if self._save_wanted:
-            self._checkpoint(log_evaluate_save, finished=False)
-        self._unfinished_mark().unlink(missing_ok=True)
-        self._save_wanted = self._saved_state_is_current = False
+        self._save_if_wanted(housekeeping, finished=False)
 
-    def _complete_last_step(self, log_evaluate_save: Callable[[], None]) -> None:
-        """Determined's clean-up ranks a checkpoint by the validation at its very step."""
+    def _validate(self, housekeeping: Housekeeping) -> None:
+        """Rungs, and Determined's clean-up of checkpoints, need a validation at the very step."""
         trainer, step = self.trainer, self.trainer.state.global_step
         if upstream.loss_window(trainer)[1] != step:
             trainer.control.should_log = True
             self._saved_state_is_current = False
-        can_validate = trainer.eval_dataset is not None
-        trainer.control.should_evaluate = can_validate and self._validated_step != step
-        self._marked(log_evaluate_save)
-        metric = self.trial.searcher.get("metric")
-        if not can_validate and metric in self.metrics.training:
-            self.metrics.add_validation({metric: self.metrics.training[metric]})
+        can_evaluate = trainer.eval_dataset is not None
+        trainer.control.should_evaluate = can_evaluate and self._validated_step != step
+        housekeeping()
+        if not can_evaluate and (
+            self._search or self.trial.searcher.metric in self.metrics.training
+        ):
+            self.metrics.add_validation(self.metrics.training)
 
-    def _report(self, with_training: bool) -> None:
-        model = self.trainer.accelerator.unwrap_model(self.trainer.model)
-        predicts_tokens = getattr(model, "get_output_embeddings", lambda: None)() is not None
-        # A preference loss is no cross-entropy, so its exponent means nothing.
-        plain_loss = not hasattr(self.trainer, "ref_model")
-        self.metrics.report(self.trainer.state, with_training, predicts_tokens and plain_loss)
+    def _report(self, with_training: bool, last: bool = False) -> bool:
+        """Collective. Returns whether the searcher stops the trial here."""
+        metrics, trial, state = self.metrics, self.trial, self.trainer.state
+        training = metrics.training if with_training else {}
+        diverged = None
+        if self._search or self.job:  # A script that runs alone keeps the Trainer's own behaviour.
+            fp16 = self.trainer.args.fp16
+            diverged = divergence(training, metrics.validation, trial.searcher.metric, fp16)
+        validation = metrics.validation
+        if self._search and (validation or diverged):
+            self._search.complete(validation, state, last, bool(diverged))
+        metrics.report(state, with_training)
+        if diverged:
+            self._end_diverged(f"Training diverged at step {state.global_step}: {diverged}.")
+        if not self._search or not validation:
+            return False
+        return trial.allgather(trial.ranks.is_chief and trial.is_stopped(validation))[0]
 
-    # Checkpoints. The Trainer writes where it always does, so other callbacks find its files.
+    def _end_diverged(self, message: str) -> None:
+        self.trial.allgather(None)  # No rank is still writing what is removed next.
+        self.checkpoints.remove_unfinished()
+        if not self._search:
+            raise UserError(f"{message} Lower training.learning_rate, or lengthen the warm-up.")
+        log.info("%s The trial ends with the worst score, and the search goes on.", message)
+        self.trial.note_ending("diverged")
+        raise EndedEarly
 
-    def _staged(self) -> Path:
-        return self._output_dir / f"checkpoint-{self.trainer.state.global_step}"
+    def _save_if_wanted(self, housekeeping: Housekeeping, finished: bool) -> None:
+        if self._save_wanted:
+            if not self._saved_state_is_current:
+                self.trainer.control.should_save = True
+                housekeeping()
+            if self.job:
+                self.job.add_files(self.checkpoints.staged, finished)
+            self.checkpoints.commit(self.metrics.total_tokens(), finished)
+        self.checkpoints.unmark()
+        self._save_wanted = self._saved_state_is_current = False
 
-    def _unfinished_mark(self) -> Path:
-        return self._staged().with_suffix(_UNFINISHED_MARK)
 
-    def _marked(self, log_evaluate_save: Callable[[], None]) -> None:
-        if self.trainer.control.should_save or self.trainer.control.should_evaluate:
-            self._output_dir.mkdir(parents=True, exist_ok=True)
-            self._unfinished_mark().touch()
-        log_evaluate_save()
-
-    def _remove_unfinished_saves(self) -> None:
-        """The mark tells what a killed run left from checkpoints that are the user's own."""
-        if self.trial.ranks.local_rank == 0:
-            for mark in self._output_dir.glob(f"checkpoint-*{_UNFINISHED_MARK}"):
-                shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
-                mark.unlink(missing_ok=True)
-
-    def _checkpoint(self, log_evaluate_save: Callable[[], None], finished: bool) -> None:
-        trainer, state = self.trainer, self.trainer.state
-        if not self._saved_state_is_current:
-            trainer.control.should_save = True
-            self._marked(log_evaluate_save)
-        if self.job:
-            self.job.add_files(self._staged(), finished)
-        loss, last_logged_step = upstream.loss_window(trainer)
-        is_best = state.best_global_step == state.global_step
-        record = CheckpointRecord(
-            step=state.global_step,
-            owner=self.trial.owner,
-            finished=finished,
-            settings=self._settings,
-            length=resuming.asked_length(trainer.args),
-            tokens=self.metrics.total_tokens(),
-            unlogged_loss=statistics.fmean(self.trial.allgather(loss)),
-            last_logged_step=last_logged_step,
-            previous=self.latest,
-            best=None if is_best else self.best,
-        )
-        self.latest = self.trial.commit(self._staged(), record, trainer.args.save_total_limit)
-        if is_best:
-            self.best = self.latest
-        state.best_model_checkpoint = None
-        if self.best and not self.trial.ephemeral:
-            state.best_model_checkpoint = self.trial.describe(self.best)
-
-    def _point_at_best(self) -> None:
-        if self.best is None:
-            return
-        path = self.trial.fetch(self.best)
-        record = CheckpointRecord.read(path)
-        if damage := record.damage(path) if record else "its record is missing":
-            where = self.trial.describe(self.best)
-            raise UserError(f"The best checkpoint, {where}, is damaged: {damage}. Restore it.")
-        self.trainer.state.best_model_checkpoint = str(path)
+def _has_perplexity(trainer: Trainer) -> bool:
+    predicts_tokens = getattr(trainer.model, "get_output_embeddings", lambda: None)() is not None
+    # A preference loss is no cross-entropy, so its exponent means nothing.
+    return predicts_tokens and not hasattr(trainer, "ref_model")

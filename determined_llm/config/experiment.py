@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import Data, Job
+from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.trees import parse_yaml, read_yaml
-from determined_llm.errors import UserError, near_match
+from determined_llm.errors import UserError, near_match, raise_problems
 
 WORKER = ["-m", "determined_llm.worker"]
 
@@ -114,19 +115,14 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
     node[leaf] = value
 
 
-def constant_values(hyperparameters: dict[str, Any], path: str = "hyperparameters") -> Any:
+def constant_values(hyperparameters: dict[str, Any]) -> dict[str, Any]:
     """The values that a single trial receives."""
-    values = {}
-    for key, value in hyperparameters.items():
-        if not isinstance(value, dict):
-            values[key] = value
-        elif "type" not in value:
-            values[key] = constant_values(value, f"{path}.{key}")
-        elif value["type"] == "const" and "val" in value:
-            values[key] = value["val"]
-        else:
-            raise UserError(
-                f"{path}.{key}: `type` marks a range to search, and `detllm run` runs one trial. "
-                "Give it a single value, or submit the file with `det experiment create`."
-            )
-    return values
+    space = SearchSpace.parse(hyperparameters)
+    raise_problems(
+        [
+            f"hyperparameters.{'.'.join(path)}: this is a range to search, and the searcher is "
+            "`single`. Give it one value, or choose another `searcher.name`."
+            for path in space.ranges
+        ]
+    )
+    return space.point({})

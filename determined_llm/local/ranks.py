@@ -3,6 +3,7 @@
 torchrun is not used: it kills its workers 30 seconds after SIGTERM, perhaps during a save.
 """
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -11,12 +12,13 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from determined_llm.errors import EXIT_USER_ERROR, UserError
 
-_VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 def run_command(command: list[str]) -> None:
@@ -35,24 +37,37 @@ def run_command(command: list[str]) -> None:
     runpy.run_path(command[0], run_name="__main__")
 
 
+def accelerator_count() -> int:
+    import torch
+
+    return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+
+
+def process_context(accelerators: int) -> Any:
+    """Forking shares our imports with a child, but an accelerator's driver does not survive it."""
+    return multiprocessing.get_context("spawn" if accelerators else "fork")
+
+
+def show_devices(first: int, count: int) -> None:
+    """Leave only these accelerators visible. It acts on processes that have not used one yet."""
+    for name in _VISIBLE_DEVICES:
+        visible = os.environ.get(name, ",".join(map(str, range(first + count))))
+        os.environ[name] = ",".join(visible.split(",")[first : first + count])
+
+
 def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     """Run the command once for each slot, and return the exit status."""
     import torch
 
-    accelerator = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
-    devices = torch.accelerator.device_count() if accelerator else 0
-    if accelerator and slots > devices:
+    devices = 0 if use_cpu else accelerator_count()
+    if 0 < devices < slots:
         raise UserError(f"The job asks for {slots} slots, and {devices} are here. Use --slots.")
     if slots == 1 and devices <= 1:
         run_command(command)
         return 0
-    if accelerator and accelerator.type in _VISIBLE_DEVICES:
-        name = _VISIBLE_DEVICES[accelerator.type]
-        visible = os.environ.get(name, ",".join(map(str, range(devices))))
-        os.environ[name] = ",".join(visible.split(",")[:slots])
-
-    # Forking shares our imports with the ranks, but an accelerator's driver does not survive it.
-    context: Any = multiprocessing.get_context("spawn" if accelerator else "fork")
+    if devices:
+        show_devices(0, slots)
+    context = process_context(devices)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     mistakes = context.SimpleQueue()
@@ -77,14 +92,21 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     return status
 
 
-def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -> None:
+def become_child(share_of_cores: float) -> None:
+    """Take signals from the launcher alone, and never outlive it."""
     import torch
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher passes Ctrl-C on as SIGTERM.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
+    threads = max(1, int(torch.get_num_threads() * share_of_cores))
+    torch.set_num_threads(threads)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -> None:
+    become_child(share_of_cores=1 / slots)
     if slots > 1:
-        threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // slots)
-        torch.set_num_threads(int(threads))
         os.environ.update(
             RANK=str(rank),
             LOCAL_RANK=str(rank),
@@ -93,7 +115,6 @@ def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -
             MASTER_ADDR="127.0.0.1",
             MASTER_PORT=str(port),
             TORCHELASTIC_USE_AGENT_STORE="True",
-            OMP_NUM_THREADS=str(threads),
         )
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
@@ -111,19 +132,32 @@ def _end_with_launcher() -> None:
     os._exit(1)
 
 
-def _supervise(processes: list[Any]) -> int:
+@contextlib.contextmanager
+def passing_signals(children: Callable[[], list[Any]]) -> Iterator[list[int]]:
+    """A signal asks the children to pause, and a second Ctrl-C kills them. Yields a record."""
     received: list[int] = []
 
     def pass_on(number: int, _: Any) -> None:
         insists = number == signal.SIGINT and number in received
         received.append(number)
-        for process in processes:
+        for process in children():
             process.kill() if insists else process.terminate()
 
     previous = {
         number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
+        yield received
+    finally:
+        for process in children():  # After a failure, the others would wait for ever.
+            process.kill()
+            process.join()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _supervise(processes: list[Any]) -> int:
+    with passing_signals(lambda: processes):
         while True:
             running = [process for process in processes if process.exitcode is None]
             if failed := next((process.exitcode for process in processes if process.exitcode), 0):
@@ -131,9 +165,3 @@ def _supervise(processes: list[Any]) -> int:
             if not running:
                 return 0
             multiprocessing.connection.wait([process.sentinel for process in running], timeout=1)
-    finally:
-        for process in processes:  # The others would wait for the failed rank for ever.
-            process.kill()
-            process.join()
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -7,11 +7,14 @@ from pathlib import Path
 
 from determined_llm.config.experiment import WORKER, Experiment, constant_values
 from determined_llm.config.job import TRAINING_TASKS, Job
+from determined_llm.config.search_space import SearchSpace
+from determined_llm.config.searcher import Searcher
 from determined_llm.config.validation import validate_job
 from determined_llm.console import quiet_libraries
 from determined_llm.errors import UserError, raise_problems
 from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
 from determined_llm.local.ranks import run_ranks
+from determined_llm.local.search import run_search
 from determined_llm.records import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
@@ -21,18 +24,39 @@ _LENGTH_KEYS = ("max_steps", "num_train_epochs")
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
-    hparams = constant_values(experiment.section("hyperparameters"))
+    """Of a search, one point's."""
+    hparams = experiment.section("hyperparameters")
+    if Searcher.parse(experiment.section("searcher")).is_search:
+        hparams = SearchSpace.parse(hparams).sample(1, seed=0)[0]
+    else:
+        hparams = constant_values(hparams)
     return validate_job(hparams, experiment.config, slots, experiment.problems)
 
 
 def run_experiment(
     experiment: Experiment, slots: int | None, out: Path | None, resume: str | None, track: bool
 ) -> int:
-    has_gpu = Path("/dev/nvidiactl").exists()
+    has_gpu = Path("/dev/nvidiactl").exists()  # Known before torch reads these variables.
     os.environ.update(experiment.environment("cuda" if has_gpu else "cpu"))
     quiet_libraries()
-    slots = slots or experiment.slots
-    _refuse_cluster_searcher(experiment)
+    searcher = Searcher.parse(experiment.section("searcher"))
+    searcher.check_complete()
+    for key in ("source_trial_id", "source_checkpoint_uuid"):
+        if getattr(searcher, key):
+            raise UserError(f"searcher.{key}: only a master applies it. Set `model.name` instead.")
+    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip(".")))
+    if not searcher.is_search:
+        return _run_single(experiment, folder, slots or experiment.slots, resume, track)
+    if resume or track:
+        raise UserError(f"{'--resume' if resume else '--track'} serves a single trial. Remove it.")
+    with contextlib.ExitStack() as held:
+        held.callback(lock_run_folder(folder.root).release)
+        return run_search(experiment, searcher, folder, slots)
+
+
+def _run_single(
+    experiment: Experiment, folder: RunFolder, slots: int, resume: str | None, track: bool
+) -> int:
     hparams = constant_values(experiment.section("hyperparameters"))
     job = checked_job(experiment, slots) if experiment.command == WORKER else None
     raise_problems(experiment.problems)
@@ -43,7 +67,6 @@ def run_experiment(
 
         connect()
 
-    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip(".")))
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
         # The same command again goes on from the run's own newest checkpoint.
@@ -57,15 +80,3 @@ def run_experiment(
             write_job_file(folder.root, experiment.config, hparams)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
-
-
-def _refuse_cluster_searcher(experiment: Experiment) -> None:
-    searcher = experiment.section("searcher")
-    if searcher.get("name", "single") != "single":
-        raise UserError(
-            f"searcher.name: `detllm run` runs a single trial, not a {searcher['name']} search. "
-            "Submit the file with `det experiment create`."
-        )
-    for key in ("source_trial_id", "source_checkpoint_uuid"):
-        if searcher.get(key):
-            raise UserError(f"searcher.{key}: only a master applies it. Set `model.name` instead.")

@@ -34,6 +34,10 @@ class Location:
 
 def resolve(name: str) -> str:
     """A name that `from_pretrained` understands."""
+    if experiment := re.fullmatch(r"experiment:(\d+)", name):
+        from determined_llm.runtime.experiments import best_checkpoint
+
+        name = best_checkpoint(int(experiment[1]))
     if _UUID.fullmatch(name):
         from determined_llm.runtime.storage import download_checkpoint
 
@@ -46,6 +50,8 @@ def resolve(name: str) -> str:
     run = RunFolder(path)
     if (path / "config.json").exists() or (path / _ADAPTER_CONFIG).exists():
         return str(path.resolve())
+    if best := run.state().get("best_trial"):
+        run = run.trial(best)
     for result in (run.model, path / "tokenizer"):
         if result.is_dir():
             return str(result.resolve())

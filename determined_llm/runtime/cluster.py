@@ -131,6 +131,18 @@ class ClusterTrial(Trial):
         # After an acknowledgement even a crash counts as a pause, so it waits for the save.
         return self._core.preempt.should_preempt(auto_ack=False)
 
+    def is_stopped(self, validation: Metrics) -> bool:
+        if not self.searcher.rung_counts():
+            return False
+        # The master sends no signal for a stop. It only changes the trial's state.
+        self._reporter.flush()
+        session, trial_id = upstream.session(self._core), self._info.trial.trial_id
+        state = bindings.get_GetTrial(session, trialId=trial_id).trial.state
+        return state == bindings.trialv1State.STOPPING_COMPLETED
+
+    def note_ending(self, ending: str) -> None:
+        """The master needs only the clean exit."""
+
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
         self._reporter.flush()
         self.allgather(None)  # Every rank has finished writing.
@@ -144,7 +156,11 @@ class ClusterTrial(Trial):
             files.write_text(folder / RECORD_FILE, record.model_dump_json(indent=2))
             mine.add(RECORD_FILE)
         self.allgather(None)
-        metadata = {"steps_completed": record.step, "owner": record.owner}
+        metadata = {
+            "steps_completed": record.step,
+            "owner": record.owner,
+            "finished": record.finished,
+        }
         if record.previous:
             metadata["previous"] = record.previous
         name = self._core.checkpoint.upload(
@@ -172,7 +188,8 @@ class ClusterTrial(Trial):
 
 def fail_without_retries(info: Any, error: UserError) -> None:
     """Log the mistake, and see that the master does not restart the trial only to meet it again."""
-    log.error("error: %s", error)
+    # On one line: the master ends the log by quoting the line that matched the policy.
+    log.error("error: %s", " ".join(str(error).split()))
     policies = upstream.experiment_config(info).get("log_policies") or []
     if any(policy.get("pattern") == REFUSAL_PREFIX for policy in policies):
         return

@@ -21,6 +21,8 @@ class LocalLaunch:
     config: dict[str, Any]
     hparams: dict[str, Any]
     track: bool = False
+    bracket: int | None = None
+    """The trial's bracket, in a search that stops trials early."""
 
     def export(self) -> None:
         os.environ[LOCAL_LAUNCH_VARIABLE] = json.dumps(dataclasses.asdict(self), default=str)

@@ -12,6 +12,7 @@ from determined_llm import files
 from determined_llm.console import log
 from determined_llm.errors import UserError
 from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.runtime import rungs
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
 
@@ -41,6 +42,7 @@ class LocalTrial(Trial):
         self.workdir = root
         self.folder = RunFolder(root)
         self._lock = lock_run_folder(root) if self.ranks.is_chief and not launch else None
+        self._bracket = launch.bracket if launch else None
         self._group: Any = None
         self._signalled = False
         self._previous_handlers: dict[int, Any] = {}
@@ -87,6 +89,7 @@ class LocalTrial(Trial):
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
         if self.ranks.is_chief:
+            self.folder.forget("ending")
             self.folder.forget_metrics_after(-1 if resumed_step is None else resumed_step)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -102,6 +105,20 @@ class LocalTrial(Trial):
 
     def should_pause(self) -> bool:
         return any(self.allgather(self._signalled))
+
+    def is_stopped(self, validation: Metrics) -> bool:
+        searcher = self.searcher
+        if self._bracket is None:
+            return False
+        time, value = (validation[str(name)] for name in (searcher.time_metric, searcher.metric))
+        ledger = RunFolder(self.workdir.parent.parent).rungs
+        return rungs.is_stopped(
+            ledger, searcher, self._bracket, self.workdir.name, int(time), value
+        )
+
+    def note_ending(self, ending: str) -> None:
+        if self.ranks.is_chief:
+            self.folder.update_state(ending=ending)
 
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
         name = self.folder.checkpoint_name(record.step)
@@ -129,6 +146,7 @@ class LocalTrial(Trial):
                 files.remove_folder(path)
 
     def confirm_pause(self) -> None:
+        self.note_ending("paused")
         log.info("Run the same command again to resume.")
 
     def close(self, error: BaseException | None = None) -> None:

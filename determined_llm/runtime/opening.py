@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from determined_llm.errors import UserError
+from determined_llm.errors import UserError, first_line
 from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
@@ -39,10 +39,26 @@ def open_trial(workdir: Path) -> Trial:
 def refusing_for_good() -> Iterator[None]:
     """On a cluster, a user's mistake inside this block ends the trial without restarts."""
     try:
-        yield
+        with _out_of_memory_as_mistake():
+            yield
     except UserError as error:
         if info := cluster_info():
             from determined_llm.runtime.cluster import fail_without_retries
 
             fail_without_retries(info, error)
         raise
+
+
+@contextlib.contextmanager
+def _out_of_memory_as_mistake() -> Iterator[None]:
+    """The same settings would run out again, so a restart is of no use."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        phrases = ("out of memory", "can't allocate memory")
+        if isinstance(error, RuntimeError) and not any(phrase in str(error) for phrase in phrases):
+            raise
+        raise UserError(
+            f"Out of memory: {first_line(error)} Use smaller micro-batches (in a job, lower "
+            "`micro_batch_tokens`), activation_checkpointing, or LoRA."
+        ) from error

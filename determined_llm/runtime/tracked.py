@@ -41,8 +41,8 @@ class TrackedTrial(LocalTrial):
             hparams=self.hparams,
             searcher={
                 "name": "single",
-                "metric": self.searcher.get("metric", "eval_loss"),
-                "smaller_is_better": self.searcher.get("smaller_is_better", True),
+                "metric": self.searcher.metric or "eval_loss",
+                "smaller_is_better": self.searcher.smaller_is_better,
             },
             checkpoint_storage=str(self.folder.checkpoints.resolve()),
             external_experiment_id=external_id,

@@ -2,10 +2,12 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from determined_llm.config.searcher import Searcher
 from determined_llm.console import log
 from determined_llm.errors import UserError
 from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics
@@ -64,6 +66,14 @@ class Trial(abc.ABC):
         """Collective."""
 
     @abc.abstractmethod
+    def is_stopped(self, validation: Metrics) -> bool:
+        """Chief only. Whether the searcher stops the trial at the validation just reported."""
+
+    @abc.abstractmethod
+    def note_ending(self, ending: str) -> None:
+        """The trial ends short of its length, `stopped` or `diverged`, and will not run again."""
+
+    @abc.abstractmethod
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
         """Collective. Move what all ranks wrote into storage, and return its name."""
 
@@ -84,9 +94,9 @@ class Trial(abc.ABC):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.close(error)
 
-    @property
-    def searcher(self) -> dict[str, Any]:
-        return self.config.get("searcher") or {}
+    @functools.cached_property
+    def searcher(self) -> Searcher:
+        return Searcher.parse(self.config.get("searcher") or {})
 
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
         """The newest whole checkpoint from `name` backwards."""

@@ -26,3 +26,7 @@ def replace_metrics_sender(context: core.Context, sender: Any) -> None:
 def mounted_path(storage_manager: Any) -> str | None:
     """Where this container sees the storage, if it is a folder."""
     return storage_manager._base_path if storage_manager.store_path_is_direct_access() else None
+
+
+def client_session(client: Any) -> Any:
+    return client._session

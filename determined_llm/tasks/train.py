@@ -78,7 +78,8 @@ def run(job: Job, trial: Trial) -> None:
                 samples.answer(trainer.model, "after", inputs.max_length)
                 files.write_json(checkpoint / SAMPLES_FILE, samples.rows)
 
-    session = Session(trainer, trial, start, JobHooks(settings, add_files))
+    hooks = JobHooks(settings, add_files, lambda: trainer.train_dataset.tokens_in(steps))
+    session = Session(trainer, trial, start, hooks)
     progress = Progress()
     trainer.add_callback(SessionEvents(session))
     trainer.add_callback(progress)
@@ -155,12 +156,12 @@ def _log_plan(trainer: StepTrainer, steps: int, sizes: arguments.BatchSizes) -> 
 
 def _deliver(trainer: StepTrainer, session: Session, samples: Samples, max_length: int) -> None:
     trial = session.trial
-    keeps_best = trainer.args.load_best_model_at_end and session.best
+    keeps_best = trainer.args.load_best_model_at_end and session.checkpoints.best
     if samples.rows and (keeps_best or "after" not in samples.rows[0]):
         samples.answer(trainer.model, "after", max_length)
     samples.show()
     if trial.ephemeral:
-        name = session.best if keeps_best else session.latest
+        name = session.checkpoints.best if keeps_best else session.checkpoints.latest
         log.info("Finished. The model is in checkpoint %s: det checkpoint download %s", name, name)
         return
     folder = RunFolder(trial.workdir)

@@ -9,6 +9,7 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 
 from determined_llm.config.job import Job
+from determined_llm.config.searcher import Searcher
 from determined_llm.errors import UserError, first_line, near_match
 
 _PATH = "hyperparameters.training"
@@ -98,17 +99,17 @@ def loss_names(eval_sets: list[str]) -> list[str]:
     return ["eval_loss", *named] if eval_sets else []
 
 
-def check_searcher_metric(searcher: dict[str, Any], eval_sets: list[str]) -> None:
+def check_searcher_metric(searcher: Searcher, eval_sets: list[str]) -> None:
     """A single trial without validation has nothing to rank, whatever the metric is called."""
     losses = loss_names(eval_sets) or ["loss"]
     reported = losses + [name.removesuffix("loss") + "perplexity" for name in losses]
-    metric = searcher.get("metric")
-    if metric is None or (not eval_sets and searcher.get("name", "single") == "single"):
+    metric = searcher.metric
+    if metric is None or not (eval_sets or searcher.is_search):
         return
     if metric not in reported:
-        hint = near_match(str(metric), reported) or f" Use one of {', '.join(reported)}."
+        hint = near_match(metric, reported) or f" Use one of {', '.join(reported)}."
         raise UserError(f"searcher.metric: this job never reports {metric!r}.{hint}")
-    if searcher.get("smaller_is_better") is False:
+    if not searcher.smaller_is_better:
         raise UserError(f"searcher.smaller_is_better: a smaller {metric} is better. Remove it.")
 
 

@@ -136,6 +136,15 @@ class Steps(torch.utils.data.Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return self._steps
 
+    def tokens_in(self, steps: int) -> int:
+        """How many tokens the first `steps` steps hold, on all ranks together."""
+        total = 0
+        for epoch in range(math.ceil(steps / self._steps)):
+            order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
+            taken = min(steps - epoch * self._steps, self._steps) * self._batch_size
+            total += int(self._lengths[order[:taken]].sum())
+        return total
+
     def __getitem__(self, step: int) -> dict[str, Any]:
         members = self._order[step * self._batch_size : (step + 1) * self._batch_size]
         mine = split_step(self._lengths[members].tolist(), self._split)[self._split.rank]

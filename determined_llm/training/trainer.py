@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from determined_llm.callback.metrics import TOKEN_COUNT_KEY
-from determined_llm.errors import UserError
 from determined_llm.training.batches import Steps
 
 
@@ -67,16 +65,6 @@ class StepTrainer(Trainer):
             self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
             metrics |= overall
         return metrics
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs, start_time)
-        losses = [value for name, value in logs.items() if name.endswith("loss")]
-        recoverable = self.args.fp16 and "loss" in logs  # The loss scaler skips such a step.
-        if not all(map(math.isfinite, losses)) and not recoverable:
-            raise UserError(
-                f"Training diverged: the loss at step {self.state.global_step} is not finite. "
-                "Lower training.learning_rate, or lengthen training.warmup_steps."
-            )
 
     def num_examples(self, dataloader: _StepLoader) -> int:
         return dataloader.dataset.examples

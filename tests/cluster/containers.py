@@ -63,6 +63,7 @@ class Container:
             "HOME": str(Path.home()),
             "DET_SKIP_PIP_INSTALL": "1",  # pip refuses --user in a virtual environment.
             "DETLLM_CACHE": "/tmp/detllm-cache",
+            "OMP_NUM_THREADS": "1",  # Tasks share the cores.
             "GLOO_SOCKET_IFNAME": "lo",
             "CUDA_VISIBLE_DEVICES": "",
             "AWS_EC2_METADATA_DISABLED": "true",

@@ -120,11 +120,12 @@ class Trial:
     def _await_exit(self):
         status, output = self.task.wait()
         lines = [line for line in output.splitlines() if '"log_policies":' not in line]
-        no_retry = any(
-            policy["action"] == "cancel_retries" and re.search(policy["pattern"], line)
+        no_retry = [
+            line
             for policy in self.config.get("log_policies", [])
             for line in lines
-        )
+            if policy["action"] == "cancel_retries" and re.search(policy["pattern"], line)
+        ]
         with self.master.lock:
             self.log += output
             if self.killed:
@@ -132,6 +133,7 @@ class Trial:
             elif status == 0 and not self.acknowledged:
                 self._end("COMPLETED")
             elif not self.acknowledged and no_retry:
+                self.log += f"ERROR: (log {no_retry[0]!r} matched regex)\n"
                 self._end("ERROR")
             else:
                 self.restarts += not self.acknowledged

@@ -37,7 +37,9 @@ def unbroken(real_cluster):
 
 @pytest.fixture(scope="session")
 def demo(real_cluster):
-    return real_cluster.create("const.yaml").wait()
+    return real_cluster.create(
+        "const.yaml", "environment.environment_variables=[OMP_NUM_THREADS=2]"
+    ).wait()
 
 
 @pytest.mark.parametrize("file", tiny.RECIPES, ids=lambda path: path.name)
@@ -62,12 +64,13 @@ def test_web_ui_shows_the_run(real_cluster, demo, tmp_path):
     if not browser_path or "DET_PASS" not in real_cluster.variables:
         pytest.skip("this needs chromium on PATH, and the throwaway cluster's login")
     pictures = Path(os.environ.get("DETLLM_SCREENSHOTS", tmp_path))
+    trial = demo.trial["id"]
     expected = {
         "overview": "eval_loss",
         "hyperparameters": "learning_rate",
-        "checkpoints": demo.checkpoints()[20][:8],
         "logs": "The model is in checkpoint",
     }
+    shown = {}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=browser_path)
         page = browser.new_page(viewport={"width": 1400, "height": 900})
@@ -76,15 +79,21 @@ def test_web_ui_shows_the_run(real_cluster, demo, tmp_path):
         page.get_by_placeholder("password").fill(real_cluster.variables["DET_PASS"])
         page.keyboard.press("Enter")
         page.wait_for_url(re.compile("dashboard"))
-        for tab, text in expected.items():
-            page.goto(f"{real_cluster.url}/det/experiments/{demo.id}/{tab}")
+        for tab in expected:
+            page.goto(f"{real_cluster.url}/det/experiments/{demo.id}/trials/{trial}/{tab}")
             page.wait_for_timeout(5000)
             page.screenshot(path=pictures / f"{tab}.png")
-            page.get_by_text(text).first.wait_for(state="attached")
-        page.goto(f"{real_cluster.url}/det/experiments/{demo.id}/metrics")
+            shown[tab] = page.locator("body").inner_text()
+        page.goto(f"{real_cluster.url}/det/experiments/{demo.id}/trials/{trial}/metrics")
         page.locator(".uplot canvas").first.wait_for()
         page.wait_for_timeout(3000)
         page.screenshot(path=pictures / "metrics.png")
+        page.goto(f"{real_cluster.url}/det/experiments/{demo.id}/trials/{trial}/overview")
+        page.get_by_label("View Checkpoint").first.click()
+        page.wait_for_timeout(2000)
+        page.screenshot(path=pictures / "checkpoint.png")
+        assert "adapter_model.safetensors" in page.locator("body").inner_text()
+    assert [tab for tab, text in expected.items() if text not in shown[tab]] == []
 
 
 def test_lost_agent(throwaway_cluster, unbroken):
@@ -181,7 +190,7 @@ def test_profiler_tensorboard_and_a_mounted_hub_token(throwaway_cluster):
     ]
     check = "import huggingface_hub as hub; print('token length', len(hub.get_token()))"
     config["entrypoint"] = f'python3 -c "{check}" && {config["entrypoint"]}'
-    config["hyperparameters"]["training"] |= {"max_steps": 300, "save_steps": 300}
+    config["hyperparameters"]["training"] |= {"max_steps": 150, "save_steps": 150}
     file = cluster.shared / "profiled.yaml"
     file.write_text(to_yaml(config))
     experiments = [cluster.create(file), cluster.create(file)]

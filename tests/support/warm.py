@@ -12,6 +12,7 @@ for name in (
     "determined_llm.runtime.cluster",
     "determined_llm.tasks.train",
     "deepspeed",
+    "optuna",
     "peft",
     "torch.utils.tensorboard",
     "transformers.models.llama.modeling_llama",

@@ -1,0 +1,91 @@
+"""What a trial owes its searcher: validations on the rungs, each with a time and a finite score."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from determined_llm.config.searcher import Searcher
+from determined_llm.errors import UserError, near_match
+from determined_llm.records import WORST_SCORE, Metrics
+
+_TOKEN_SLACK = 0.05
+
+
+class SearchDuties:
+    def __init__(self, searcher: Searcher, total_tokens: Callable[[], int]) -> None:
+        searcher.check_complete()
+        self._searcher = searcher
+        self._total_tokens = total_tokens
+        counts = searcher.rung_counts()
+        self._rungs_ahead = searcher.rungs(max(counts)) if counts else []
+
+    def check_length(self, args: Any, state: Any, planned_tokens: int | None) -> None:
+        """The rungs are shares of `max_time`, so it must be the length that the schedule has."""
+        unit, max_time = self._searcher.time_metric, self._searcher.max_time
+        if max_time is None or (unit == "tokens" and planned_tokens is None):
+            return
+        if unit == "batches":
+            length, fits = f"{state.max_steps} batches", state.max_steps == max_time
+        elif unit == "tokens":
+            length = f"{planned_tokens} tokens"
+            fits = math.isclose(planned_tokens or 0, max_time, rel_tol=_TOKEN_SLACK)
+        else:
+            by_steps = args.max_steps > 0
+            length = f"{args.max_steps} batches" if by_steps else f"{args.num_train_epochs} epochs"
+            fits = not by_steps and args.num_train_epochs == max_time
+        if not fits:
+            raise UserError(
+                f"searcher.max_time: it is {max_time} {unit}, and training lasts {length}. Make "
+                "them agree; count in epochs or tokens if the batch size is searched."
+            )
+
+    def _time(self, state: Any) -> float:
+        """Collective."""
+        if self._searcher.time_metric == "tokens":
+            return self._total_tokens()
+        return float(state.global_step if self._searcher.time_metric == "batches" else state.epoch)
+
+    def reaches_rung(self, state: Any) -> bool:
+        """Collective. True once for each rung."""
+        if not self._rungs_ahead:
+            return False
+        time, before = self._time(state), len(self._rungs_ahead)
+        self._rungs_ahead = [rung for rung in self._rungs_ahead if rung > time]
+        return len(self._rungs_ahead) < before
+
+    def complete(self, validation: Metrics, state: Any, last: bool, diverged: bool) -> None:
+        """Collective. A missing or infinite value would fail the whole experiment."""
+        searcher = self._searcher
+        assert searcher.metric is not None
+        if diverged:
+            validation[searcher.metric] = searcher.loss(WORST_SCORE)
+        elif searcher.metric not in validation:
+            raise UserError(
+                f"searcher.metric: validations do not hold {searcher.metric!r}."
+                + (
+                    near_match(searcher.metric, validation)
+                    or f" They hold {', '.join(validation)}."
+                )
+            )
+        validation[searcher.metric] = max(
+            -WORST_SCORE, min(validation[searcher.metric], WORST_SCORE)
+        )
+        if searcher.time_metric and searcher.max_time:
+            # ASHA replaces only the trials that it stops, and its top rung stops every one.
+            time = self._time(state)
+            validation[searcher.time_metric] = (
+                max(time, searcher.max_time) if last or diverged else time
+            )
+
+
+def divergence(
+    training: Metrics, validation: Metrics, metric: str | None, fp16: bool
+) -> str | None:
+    """The first value that is not finite, as a phrase."""
+    # fp16's loss scaler overflows on purpose now and then, and skips that step.
+    watched = {} if fp16 else {name: training.get(name) for name in ("loss", "grad_norm")}
+    watched |= {name: validation.get(name) for name in ("eval_loss", metric) if name}
+    for name, value in watched.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"{name} is {value}"
+    return None

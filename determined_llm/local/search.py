@@ -1,0 +1,192 @@
+"""A search on one machine. Each trial is an ordinary run in `trials/N`."""
+
+import collections
+import dataclasses
+import gc
+import importlib
+import multiprocessing.connection
+import os
+import secrets
+import sys
+from typing import Any
+
+from determined_llm.config.experiment import WORKER, Experiment
+from determined_llm.config.search_space import SearchSpace
+from determined_llm.config.searcher import Searcher
+from determined_llm.config.trees import differences
+from determined_llm.config.validation import validate_job
+from determined_llm.console import log
+from determined_llm.errors import EXIT_USER_ERROR, UserError, raise_problems
+from determined_llm.local import ranks
+from determined_llm.records import RunFolder
+from determined_llm.results import BEST_FILE, TrialResult, conclude
+from determined_llm.runtime.launch import LocalLaunch
+from determined_llm.runtime.local import lock_run_folder
+from determined_llm.tasks.job_file import read_job_file, write_job_file
+
+
+@dataclasses.dataclass
+class _Trial:
+    number: int
+    folder: RunFolder
+    hparams: dict[str, Any]
+    bracket: int | None
+    restarts: int = 0
+
+    def result(self, metric: str | None) -> TrialResult:
+        rows = self.folder.read_metrics()
+        scores = [row["metrics"].get(metric) for row in rows if row["group"] == "validation"]
+        return TrialResult(
+            self.number,
+            self.hparams,
+            self.folder.state().get("outcome", "unfinished"),
+            max((row["step"] for row in rows), default=0),
+            scores[-1] if scores else None,
+        )
+
+
+def run_search(
+    experiment: Experiment, searcher: Searcher, folder: RunFolder, slots: int | None
+) -> int:
+    trials = _plan(experiment, searcher, folder)
+    waiting = [trial for trial in trials if "outcome" not in trial.folder.state()]
+    if len(waiting) < len(trials):
+        log.info("%d of %d trials have ended already.", len(trials) - len(waiting), len(trials))
+    if not _Pool(experiment, searcher, slots).run(waiting):
+        log.info("Paused. Run the same command again to resume.")
+        return 0
+    results = [trial.result(searcher.metric) for trial in trials]
+    if all(result.outcome == "failed" for result in results):
+        reason = trials[0].folder.state().get("error")
+        for trial in trials:  # The cause is likely outside the file, so a new start tries again.
+            trial.folder.forget("outcome")
+        raise UserError(f"Every trial failed. The first: {reason}")
+    best = conclude(experiment.config, results, folder.root / BEST_FILE)
+    folder.update_state(best_trial=best.number)
+    return 0
+
+
+def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list[_Trial]:
+    hyperparameters = experiment.section("hyperparameters")
+    space = SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid")
+    seed = experiment.section("reproducibility").get("experiment_seed")
+    given = {
+        "hyperparameters": hyperparameters,
+        "searcher": searcher.model_dump(exclude={"max_concurrent_trials"}, exclude_defaults=True),
+        "experiment_seed": seed,
+    }
+    has_progress = any(folder.root.glob("**/checkpoints/*"))
+    changes = differences(read_job_file(folder.root).get("given", given), given)
+    if has_progress and changes:
+        raise UserError(
+            f"{folder.root} holds a different job: {'; '.join(changes.values())}. "
+            "Start a new search with --out, or undo the change to resume."
+        )
+    if seed is None:
+        seed = folder.state().get("seed", secrets.randbelow(2**31))
+    brackets: list[Any] = searcher.trial_brackets() if searcher.rung_counts() else []
+    count = len(brackets) or searcher.max_trials
+    points = space.sample(count, seed) if count else space.grid()
+    raise_problems(experiment.problems)
+    if experiment.command == WORKER:
+        _refuse_if_no_point_is_valid(experiment, points)
+    trials = [
+        _Trial(number, folder.trial(number), point, brackets[number - 1] if brackets else None)
+        for number, point in enumerate(points, 1)
+    ]
+    if changes:
+        folder.rungs.unlink(missing_ok=True)
+        for trial in trials:
+            trial.folder.forget("outcome")
+    write_job_file(folder.root, experiment.config, given)
+    folder.update_state(seed=seed)
+    return trials
+
+
+def _refuse_if_no_point_is_valid(experiment: Experiment, points: list[dict[str, Any]]) -> None:
+    errors = []
+    for point in points:
+        try:
+            validate_job(point, experiment.config, experiment.slots)
+            return
+        except UserError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+class _Pool:
+    """Runs trials side by side, each on its own share of the slots."""
+
+    def __init__(self, experiment: Experiment, searcher: Searcher, slots: int | None) -> None:
+        self._experiment, self._searcher = experiment, searcher
+        self._devices = ranks.accelerator_count()
+        slots = slots or self._devices or experiment.slots
+        if slots < experiment.slots or 0 < self._devices < slots:
+            raise UserError(
+                f"A trial needs {experiment.slots} slot(s), and the search has "
+                f"{min(slots, self._devices or slots)} of the {slots} asked for. Change --slots."
+            )
+        self._lanes = min(slots // experiment.slots, searcher.max_concurrent_trials or slots)
+
+    def run(self, trials: list[_Trial]) -> bool:
+        """False if a signal paused the search."""
+        context = ranks.process_context(self._devices)
+        if trials and not self._devices:  # Forked trials then start with the stack imported.
+            for module in ("determined_llm.tasks.train", "peft"):
+                importlib.import_module(module)
+            gc.freeze()  # Or each trial's collections would walk, and so copy, all those modules.
+        waiting = collections.deque(trials)
+        running: dict[int, tuple[_Trial, Any]] = {}
+        with ranks.passing_signals(lambda: [process for _, process in running.values()]) as signals:
+            while running or (waiting and not signals):
+                for lane in set(range(self._lanes)) - running.keys():
+                    if waiting and not signals:
+                        trial = waiting.popleft()
+                        process = context.Process(target=self._run_trial, args=(trial, lane))
+                        process.start()
+                        running[lane] = trial, process
+                multiprocessing.connection.wait([p.sentinel for _, p in running.values()], 1)
+                for lane, (trial, process) in list(running.items()):
+                    if process.exitcode is not None:
+                        del running[lane]
+                        if not self._settle(trial, process.exitcode, bool(signals)):
+                            waiting.appendleft(trial)
+        return not waiting
+
+    def _settle(self, trial: _Trial, status: int, interrupted: bool) -> bool:
+        """Record how the trial ended. False if it must run again."""
+        state = trial.folder.state()
+        crashed = status not in (0, EXIT_USER_ERROR)
+        trial.restarts += crashed
+        may_restart = interrupted or trial.restarts <= self._experiment.config.get(
+            "max_restarts", 5
+        )
+        if (crashed and may_restart) or (status == 0 and state.get("ending") == "paused"):
+            return False
+        outcome = "failed" if status else state.get("ending") or "completed"
+        error = state.get("error") if status == EXIT_USER_ERROR else None
+        error = f"exit status {status}; see {trial.folder.log}" if status and not error else error
+        trial.folder.update_state(outcome=outcome, error=error)
+        result = trial.result(self._searcher.metric)
+        detail = error or f"{self._searcher.metric} {result.score or 0:.5g}"
+        log.info("Trial %d %s at step %d: %s", trial.number, outcome, result.steps, detail)
+        return True
+
+    def _run_trial(self, trial: _Trial, lane: int) -> None:
+        slots = self._experiment.slots
+        ranks.become_child(share_of_cores=1 / self._lanes)
+        ranks.show_devices(lane * slots, slots)
+        lock = lock_run_folder(trial.folder.root)
+        with trial.folder.log.open("a") as stream:
+            for descriptor in (1, 2):
+                os.dup2(stream.fileno(), descriptor)
+        config = self._experiment.config
+        LocalLaunch(str(trial.folder.root), config, trial.hparams, bracket=trial.bracket).export()
+        try:
+            sys.exit(ranks.run_ranks(self._experiment.command, slots, use_cpu=not self._devices))
+        except UserError as error:
+            log.error("error: %s", error)
+            trial.folder.update_state(error=str(error))
+            sys.exit(EXIT_USER_ERROR)
+        finally:
+            lock.release()
