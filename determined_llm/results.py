@@ -28,7 +28,9 @@ _SECRET_KEYS = (
     "registry_auth",
     "secrets",
 )
-_SECRET_VARIABLE = re.compile(r"\w*(TOKEN|KEY|SECRET|PASSWORD|PASS)=")
+_SECRET_NAME = re.compile(
+    r"token(?!iz)(?!_path)|key|secret|pass|credential|connection_string", re.I
+)
 
 
 @dataclasses.dataclass
@@ -94,14 +96,26 @@ def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path
 
 def _remove_secrets(node: dict[str, Any], skip: str | None = None) -> None:
     for key, value in list(node.items()):
-        secret = []
+        secrets = []
         if key in _SECRET_KEYS:
-            secret = [key]
+            secrets = [key]
             del node[key]
         elif isinstance(value, dict) and key != skip:
             _remove_secrets(value)
         elif isinstance(value, list):
-            secret = [item.partition("=")[0] for item in value if _SECRET_VARIABLE.match(str(item))]
-            node[key] = [item for item in value if not _SECRET_VARIABLE.match(str(item))]
-        for name in secret:
+            secrets = list(filter(None, map(_secret_variable, value)))
+            node[key] = [item for item in value if not _secret_variable(item)]
+            for item in node[key]:
+                if isinstance(item, dict):
+                    _remove_secrets(item)
+        for name in secrets:
             log.warning("%s is left out of %s, as it may be a secret.", name, BEST_FILE)
+
+
+def _secret_variable(item: Any) -> str | None:
+    """The name in `NAME=value`, or in a pod's `{name, value}`, if it looks like a secret."""
+    if isinstance(item, dict):
+        item = f"{item.get('name')}={item['value']}" if "value" in item else ""
+    name, equals, value = str(item).partition("=")
+    has_login = re.search(r"://[^/]*@", value)
+    return name if equals and (_SECRET_NAME.search(name) or has_login) else None

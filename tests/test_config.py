@@ -64,6 +64,8 @@ MISTAKES = {
     "training.gradient_accumulation_steps=3": "do not make global_batch_size 8",
     "lora.lora_alfa=1": "Did you mean `lora_alpha`?",
     "lora.r=0": "lora.r: expected at least 1",
+    "min_checkpoint_period.batches=5": "Set `training.save_steps`",
+    "resources.slot_per_trial=2": "Did you mean `slots_per_trial`?",
     "searcher.max_length=5": "Set `training.max_steps`",
 }
 
@@ -84,6 +86,7 @@ def test_all_mistakes_come_together_each_with_its_path():
         ("data.train={a: {path: a, weight: 1}, b: b}", "only some sources have a `weight`"),
         ("data.holdout=0.1", "Remove one of the two"),
         ("training.learning_rate={type: log, base: 10, minval: -5, maxval: -3}", "range to search"),
+        ("model.config.rope_theta=5", "would be lost"),
         ("nonsense", "expected KEY=VALUE"),
         ("model=null", "hyperparameters.model: task sft needs it"),
     ],

@@ -107,6 +107,12 @@ def test_a_template_without_an_end_token_still_teaches_stopping(tokenizer):
     assert learned(tokenizer, example) == " a\n</s>"
 
 
+def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tokenizer):
+    template = "{{ strftime_now('%F') }}" + tiny.CHATML
+    ((ids, _),) = encode(tokenizer, {"messages": chat("q", "a")}, chat_template=template)
+    assert tokenizer.decode(ids).startswith("2026-01-01")
+
+
 def test_tools_are_not_lost_by_a_template_that_ignores_them(tokenizer):
     tools = [{"type": "function", "function": {"name": "weather"}}]
     call = {"type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}

@@ -158,7 +158,7 @@ def test_a_prepared_mix_trains_like_its_sources(tmp_path, model_dir):
     rows = map(json.loads, detllm("data", file, "--json").ok().stdout.splitlines())
     assert [row["input_ids"] for row in rows] == list(opened["train"]["input_ids"])
 
-    from_folder = ("--config", f"data={{train: {tmp_path}/p/data}}")
+    from_folder = ("--config", f"data={{train: [{tmp_path}/p/data]}}")
     detllm("run", file, "--out", tmp_path / "direct").ok()
     prefetched = ("--config", "training.dataloader_num_workers=1")
     detllm("run", file, "--out", tmp_path / "indirect", *from_folder, *prefetched).ok()

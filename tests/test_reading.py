@@ -69,6 +69,7 @@ FILES = {
     "chats.csv": table(["messages"], [[json.dumps(turns(*pair))] for pair in PAIRS]),
     "alpaca.json": as_json(lambda p, c: {"instruction": p, "input": "", "output": c, "text": "x"}),
     "dolly.json": as_json(lambda p, c: {"instruction": p, "context": None, "response": c}),
+    "pandas.json": as_json(lambda p, c: {"instruction": p, "input": float("nan"), "output": c}),
     "sharegpt.json": as_json(
         lambda *pair: {"conversations": turns(*pair, ("from", "value"), ("Human", "GPT"))}
     ),

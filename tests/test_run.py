@@ -179,6 +179,8 @@ def test_several_validation_sets_and_the_best_model(run, tmp_path):
     for _, row in tiny.metric_rows(tmp_path / "run", "validation"):
         assert row["eval_loss"] == (row["eval_a_loss"] + row["eval_b_loss"]) / 2
     tiny.assert_same_weights(tmp_path / "run/model", tmp_path / "run/checkpoints/checkpoint-2")
+    run("copy", sets, *best, flags=("--resume", tmp_path / "run/checkpoints/checkpoint-4")).ok()
+    tiny.assert_same_weights(tmp_path / "copy/model", tmp_path / "run/model")
 
 
 @pytest.mark.parametrize(
@@ -191,6 +193,8 @@ def test_several_validation_sets_and_the_best_model(run, tmp_path):
         ("data.max_length=4096", "more than the model's 256 positions"),
         ("data.max_length=4", "no usable row"),
         ("lora.target_modules=[q_proj,v_prj]", "no module `v_prj`"),
+        ("lora.modules_to_save=[embed_token]", "Did you mean `embed_tokens`?"),
+        ("environment.environment_variables=A=b", "expected a list of NAME=value"),
         ("training.fp16=true", "needs a GPU"),
         ("training.optim=galore_adamw", "training.optim"),
         ("training.lr_scheduler_kwargs={cycles: 2}", "lr_scheduler_kwargs"),

@@ -51,7 +51,13 @@ def search(tmp_path, model_dir):
             tiny.job(tmp_path, model_dir, **changes),
             searcher=searcher,
             reproducibility={"experiment_seed": 0},
-            environment={"environment_variables": ["HF_TOKEN=hf_secret", "COLOUR=blue"]},
+            environment={
+                "environment_variables": [
+                    "my_token_1=hf_secret",
+                    "MIRROR=http://me:hf_secret@localhost",
+                    "COLOUR=blue",
+                ]
+            },
         )
         return launch("run", file, "--out", tmp_path / out, *flags, before=before)
 

@@ -49,7 +49,9 @@ def test_a_trained_tokenizer_loads_and_round_trips(corpus, tmp_path, algorithm):
     assert len(tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(" ผู้ใช้")) == 1
     unseen = "  Zoë ▁ 🙂\n\tक्षत्रिय . don't "
     assert tokenizer.decode(tokenizer(unseen)["input_ids"]) == unseen
-    detllm(*command, "--out", tmp_path).refused("would be lost")
+    detllm(*command, "--out", tmp_path / "new").ok()
+    (tmp_path / "new" / "notes.txt").touch()
+    detllm(*command, "--out", tmp_path / "new").refused("would be lost")
 
 
 def base_of(family):

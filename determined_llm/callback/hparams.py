@@ -1,5 +1,6 @@
 """Applies a trial's hyperparameters to a Trainer that already exists, or refuses them."""
 
+import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -55,11 +56,17 @@ def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, Any]) -> None:
     for name, value in changes.items():
         choices = enum_of(types[name])
         setattr(args, name, choices(value) if choices else value)
+    upstream.refresh_batch_size(trainer)
+    examples = trainer.get_total_train_batch_size(args)
+    if hparams.get("global_batch_size", examples) != examples and not script_read_hyperparameters():
+        raise UserError(
+            f"hyperparameters.global_batch_size: the script's steps hold {examples} examples. "
+            "Set per_device_train_batch_size instead, or derive that from hyperparameters()."
+        )
     if not changes:
         return
     if args.eval_strategy == "steps" and not args.eval_steps:
         args.eval_steps = args.logging_steps
-    upstream.refresh_batch_size(trainer)
     try:
         upstream.validate_arguments(trainer)
         _refuse_shadowed(args, changes)
@@ -107,6 +114,10 @@ def _named_arguments(
 def _unknown_names(hparams: Mapping[str, Any], names: Mapping[str, Any]) -> Iterator[str]:
     if script_read_hyperparameters():
         return  # The other keys may be the script's own.
+    for name in hparams.keys() - names.keys():
+        # Any other key here may be read through Determined's own API.
+        if close := difflib.get_close_matches(name, names, n=1, cutoff=0.9):
+            yield f"hyperparameters.{name}: not a training argument. Did you mean `{close[0]}`?"
     for prefix, group in _groups(hparams):
         for name in group.keys() - names.keys():
             hint = near_match(name, names) or " Remove it, or read it with hyperparameters()."

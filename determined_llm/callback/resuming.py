@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import datasets
 import safetensors
+import xxhash
 from transformers import Trainer
 
 from determined_llm.callback import upstream
@@ -29,8 +32,22 @@ def fixed_settings(trainer: Trainer, job_settings: Mapping[str, Any] | None) -> 
         settings["examples_per_step"] = trainer.get_total_train_batch_size(args)
         if hasattr(trainer.train_dataset, "__len__"):
             settings["training_examples"] = len(trainer.train_dataset)
+        settings["training data (sample)"] = _sample_digest(trainer.train_dataset)
+        name = getattr(trainer.model, "name_or_path", "")
+        # A folder may be a fresh download with a new name at each start.
+        settings["model"] = None if Path(name).is_dir() else name
     settings.update(job_settings or {})
     return dict(json.loads(json.dumps(settings, default=str)))
+
+
+def _sample_digest(dataset: Any) -> str | None:
+    """Only of stored tokens: any other kind of data set may draw random numbers when read."""
+    if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
+        dataset = dataset.with_format(None).select_columns("input_ids")
+    elif not (isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping)):
+        return None
+    rows = [dataset[index] for index in range(0, len(dataset), max(1, len(dataset) // 32))]
+    return xxhash.xxh3_64_hexdigest(repr([row.get("input_ids") for row in rows]).encode())
 
 
 def asked_length(args: Any) -> dict[str, float]:

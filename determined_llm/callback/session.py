@@ -69,6 +69,10 @@ class Session:
         if self._start and resumed:
             where = self.trial.describe(self._start.name)
             resuming.refuse_changes(resumed.settings, self._settings, where)
+            if resume_from_checkpoint not in (None, False, True):
+                log.warning(
+                    "The run has gone on since %s, so that is not used.", resume_from_checkpoint
+                )
             resume_from_checkpoint = str(self._start.path)
             finished = resumed.finished and resumed.length == resuming.asked_length(trainer.args)
             if finished:

@@ -22,6 +22,10 @@ _TOP_LEVEL_KEYS = frozenset({
     "retention_policy", "scheduling_unit", "searcher", "security", "slurm",
     "tensorboard_storage", "workspace",
 })  # fmt: skip
+_RESOURCE_KEYS = frozenset({
+    "agent_label", "devices", "is_single_node", "max_slots", "native_parallel", "priority",
+    "resource_pool", "shm_size", "slots", "slots_per_trial", "weight",
+})  # fmt: skip
 _LAUNCH_LAYERS = ("determined.launch.torch_distributed", "determined.launch.deepspeed")
 
 
@@ -52,7 +56,10 @@ class Experiment:
         entrypoint = self.config.get("entrypoint")
         if entrypoint is None:
             return WORKER
-        words = shlex.split(entrypoint) if isinstance(entrypoint, str) else list(entrypoint)
+        try:
+            words = shlex.split(entrypoint) if isinstance(entrypoint, str) else list(entrypoint)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"entrypoint: not a command line ({error}). Correct it.") from None
         if len(words) > 2 and words[2] in _LAUNCH_LAYERS:
             words = words[words.index("--") + 1 :] if "--" in words else words[3:]
         runs_python = len(words) > 1 and Path(words[0]).name.startswith("python")
@@ -65,8 +72,12 @@ class Experiment:
 
     def environment(self, device: str) -> dict[str, str]:
         variables = self.section("environment").get("environment_variables") or []
-        if isinstance(variables, dict):
-            variables = variables.get(device) or []
+        if isinstance(variables, dict) and variables.keys() <= {"cpu", "cuda", "gpu", "rocm"}:
+            variables = (
+                variables.get(device, variables.get("gpu") if device == "cuda" else []) or []
+            )
+        if not isinstance(variables, list) or not all(str(v).find("=") > 0 for v in variables):
+            raise UserError("environment.environment_variables: expected a list of NAME=value.")
         return dict(str(variable).partition("=")[::2] for variable in variables)
 
 
@@ -79,7 +90,11 @@ def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
     for name in ("hyperparameters", "searcher", "resources", "environment", "data"):
         if not isinstance(config.get(name) or {}, dict):
             raise UserError(f"{path}: {name}: expected a mapping, got {config[name]!r}.")
-    problems = []
+    problems = [
+        f"resources.{key}: unknown key.{near_match(str(key), _RESOURCE_KEYS)}"
+        for key in config.get("resources") or {}
+        if key not in _RESOURCE_KEYS
+    ]
     for key in config:
         if key in Job.model_fields and key != "data":
             problems.append(f"{key}: this belongs to the job. Move it under `hyperparameters`.")

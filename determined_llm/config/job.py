@@ -110,6 +110,8 @@ class Job(Section):
     @classmethod
     def _validation_switch(cls, value: Any) -> Any:
         if isinstance(value, dict) and value.get("validation") is False:
+            if value.get("holdout"):
+                raise ValueError("`holdout` needs validation. Remove it, or `validation: false`")
             return {"holdout": 0, **value, "validation": None}
         return value
 

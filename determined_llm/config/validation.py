@@ -12,6 +12,11 @@ from determined_llm.config.upstream_fields import check_fields
 from determined_llm.errors import near_match, raise_problems
 
 _TRAINING_KEYS = {"model", "lora", "training", "global_batch_size", "micro_batch_tokens", "samples"}
+_TRIAL_CLASS_KEYS = {
+    "min_checkpoint_period": "save_steps",
+    "min_validation_period": "eval_steps",
+    "perform_initial_validation": "eval_on_start",
+}
 _KEYS_BY_TASK = {
     **dict.fromkeys(TRAINING_TASKS, _TRAINING_KEYS),
     "prepare": {"model", "prepare_for", "output"},
@@ -42,7 +47,7 @@ def validate_job(
     except pydantic.ValidationError as error:
         problems = [*map(_explain, error.errors()), *problems]
     else:
-        problems += _data_conflicts(job)
+        problems += [*_data_conflicts(job), *_model_conflicts(job)]
     raise_problems(problems)
     return job
 
@@ -50,6 +55,10 @@ def validate_job(
 def _misplaced_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
     if (experiment.get("searcher") or {}).get("max_length"):
         yield "searcher.max_length: Determined no longer applies it. Set `training.max_steps`."
+    for key, argument in _TRIAL_CLASS_KEYS.items():
+        value = experiment.get(key)
+        if any(value.values()) if isinstance(value, dict) else value:
+            yield f"{key}: only Determined's Trial classes read it. Set `training.{argument}`."
     # Determined's own `data` section is free-form, so a forgotten prefix would pass unseen.
     for key in experiment.get("data") or {}:
         if key in Data.model_fields:
@@ -83,6 +92,22 @@ def _keys_for_task(values: Mapping[str, Any]) -> Iterator[str]:
     required = "tokenizer" if task == "tokenizer" else "model"
     if values.get(required) is None:
         yield f"hyperparameters.{required}: task {task} needs it. Add it."
+
+
+def _model_conflicts(job: Job) -> Iterator[str]:
+    if job.model is None:
+        return
+    for key in job.model.config if job.lora is not None else ():
+        if "drop" not in key:  # Dropout acts only while training.
+            yield (
+                f"hyperparameters.model.config.{key}: an adapter is loaded on the base's own "
+                "config, so this would be lost. Remove it, or train without `lora`."
+            )
+    if job.model.dtype == "float16" and job.lora is None and job.task in TRAINING_TASKS:
+        yield (
+            "hyperparameters.model.dtype: float16 weights cannot be trained. Remove it; "
+            "`training.fp16` computes in half precision."
+        )
 
 
 def _data_conflicts(job: Job) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Renders a conversation with its chat template, and finds what the assistant says in it."""
 
+import datetime
 import os
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,8 @@ _TOOLS_AS_TEXT = """\
 {%- endfor %}
 {%- set messages = plain.messages %}
 """
+# Some templates print the date. With the real one, a resume on another day would find other data.
+_TODAY = datetime.datetime(2026, 1, 1)
 _MARK = "detllmMarkedReply"
 _PROBE: list[Message] = [{"role": "user", "content": "q"}, {"role": "assistant", "content": _MARK}]
 
@@ -128,6 +131,7 @@ class ChatFormat:
                 chat_template=template,
                 add_generation_prompt=to_reply,
                 tokenize=False,
+                strftime_now=_TODAY.strftime,
             )
         )
 

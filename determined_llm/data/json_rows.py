@@ -34,7 +34,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-_DECODER = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=_without_repeats)
+def _constant(name: str) -> float | None:
+    return None if name == "NaN" else float(name)  # pandas writes an empty cell as NaN.
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=TypedNumber, parse_constant=_constant, object_pairs_hook=_without_repeats
+)
 
 
 class _Scanner:

@@ -120,6 +120,11 @@ def prepare(data: Data, recipe: Recipe) -> PreparedData:
                     prepared.validation.append(dataclasses.replace(whole, part=part, weight=None))
                     whole.part = whole.part.select(~held)
         prepared.train += parts
+        if len(data.train) > 1 and source.weight is None and parts[0].weight is not None:
+            raise UserError(
+                f"{_PATH}.train.{name}: {source.path} is a weighted mix. To mix it with other "
+                "sources, give each a `weight`."
+            )
     for name, source in (data.validation or {}).items():
         parts = load(name, source, "validation")
         if not parts:
@@ -161,7 +166,7 @@ def _from_folder(
     ]
     parts = []
     for entry, end, share in zip(listing, ends, shares, strict=True):
-        weight = entry["weight"] if not name else None
+        weight = entry["weight"]
         if source.weight is not None and split == "train":
             weight = source.weight * share / sum(shares)
         part = Part(store, np.arange(end - entry["examples"], end))

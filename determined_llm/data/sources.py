@@ -8,6 +8,7 @@ import glob
 import gzip
 import io
 import lzma
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -233,7 +234,7 @@ def _without_gaps(value: Any) -> Any:
         return {key: _without_gaps(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [_without_gaps(item) for item in value]
-    return value
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def text_pieces(stream: TextIO, name: str, size: int = _PIECE_CHARACTERS) -> Iterator[TextPiece]:

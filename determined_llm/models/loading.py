@@ -105,23 +105,32 @@ def _with_new_adapter(model: Any, job: Job, new_tokens: list[int]) -> Any:
         "revision": job.base_model.revision,
     }
     assert job.lora is not None
-    if new_tokens and not job.lora.get("modules_to_save"):
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        tables = [embedding] if head.weight is embedding.weight else [embedding, head]
-        defaults["trainable_token_indices"] = {
-            name: new_tokens for name, module in model.named_modules() if module in tables
-        }
-    targets = job.lora.get("target_modules")
-    names = {name for name, _ in model.named_modules()}
+    modules = dict(model.named_modules())
+
+    def named(name: str, key: str) -> bool:
+        return any(f".{name}".endswith(f".{ending}") for ending in _listed(job.lora, key))
+
     raise_problems(
         [
-            f"hyperparameters.lora.target_modules: the model has no module `{target}`."
-            + near_match(target, {name.rpartition(".")[2] for name in names})
-            for target in (targets if isinstance(targets, list) else [])
-            if not any(f".{name}".endswith(f".{target}") for name in names)
+            f"hyperparameters.lora.{key}: the model has no module `{ending}`."
+            + near_match(ending, {name.rpartition(".")[2] for name in modules})
+            for key in ("target_modules", "modules_to_save", "exclude_modules")
+            for ending in _listed(job.lora, key)
+            if not any(f".{name}".endswith(f".{ending}") for name in modules)
         ]
     )
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    frozen = [
+        n for n, module in modules.items() if module in tables and not named(n, "modules_to_save")
+    ]
+    if new_tokens and frozen:
+        defaults["trainable_token_indices"] = dict.fromkeys(frozen, new_tokens)
     try:
         return get_peft_model(model, LoraConfig(**defaults | job.lora))
     except (ValueError, TypeError) as error:
         raise UserError(f"hyperparameters.lora: {first_line(error)}") from None
+
+
+def _listed(lora: Any, key: str) -> list[str]:
+    return lora[key] if isinstance(lora.get(key), list) else []  # Text is a pattern, not a name.

@@ -70,7 +70,10 @@ def locate(model: Model) -> Location:
         return Location(found, tokenizer, None, options)
     adapter = files.read_json(Path(found, _ADAPTER_CONFIG))
     options["revision"] = adapter.get("revision")
-    return Location(adapter["base_model_name_or_path"], tokenizer, Path(found), options)
+    base = adapter["base_model_name_or_path"]
+    if _UUID.fullmatch(Path(base).name) and not Path(base).is_dir():
+        base = resolve(Path(base).name)  # It was a downloaded checkpoint, on another machine.
+    return Location(base, tokenizer, Path(found), options)
 
 
 @contextlib.contextmanager

@@ -69,7 +69,10 @@ class LocalTrial(Trial):
             earlier = dict(zip(names[1:], names, strict=False))
             return self._resumable(self.folder.checkpoint_name(max(steps)), earlier.get)
         if state.get("resumed_from"):
-            return self._resumable(state["resumed_from"], lambda _: None)
+            start = self._resumable(state["resumed_from"], lambda _: None)
+            if start.record and start.record.best:  # It lies beside that one, in another run.
+                start.record.best = str(start.path.parent / start.record.best)
+            return start
         return None
 
     def fetch(self, name: str) -> Path:

@@ -9,9 +9,12 @@ import filelock
 
 from determined_llm import files
 from determined_llm.errors import UserError, first_line
+from determined_llm.records import FORMAT_VERSION
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
+
+_LISTING = "detllm_result.json"
 
 
 def download_checkpoint(uuid: str) -> Path:
@@ -41,8 +44,7 @@ def download_checkpoint(uuid: str) -> Path:
 class Output:
     """Where a task's result folder goes. Built before the work, so that a bad place fails early."""
 
-    def __init__(self, trial: Trial, given: str | None, name: str, marker: str) -> None:
-        """`marker` is a file that only results of this kind hold."""
+    def __init__(self, trial: Trial, given: str | None, name: str) -> None:
         self._folder: Path | None = None
         self._storage: dict[str, Any] = dict(trial.config.get("checkpoint_storage") or {})
         if given and given.startswith("s3://"):
@@ -58,7 +60,7 @@ class Output:
                     f"hyperparameters.output: cannot keep results at {given}. Name "
                     "s3://BUCKET/PATH or a folder; on a cluster, the absolute path of a shared one."
                 )
-            refuse_foreign_folder(self._folder, marker)
+            refuse_foreign_folder(self._folder)
         else:
             # Clean-up deletes only the folders of registered checkpoints.
             self._key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}"
@@ -72,16 +74,24 @@ class Output:
 
     def write(self, fill: Callable[[Path], None]) -> None:
         if self._folder:
-            with files.building_folder(self._folder) as folder:
-                fill(folder)
-            return
+            return write_result(self._folder, fill)
         with tempfile.TemporaryDirectory() as scratch:
             fill(Path(scratch))
             self._manager().upload(scratch, self._key)
 
 
-def refuse_foreign_folder(folder: Path, marker: str) -> None:
-    if not folder.exists():
-        return
-    if folder.is_file() or (any(folder.iterdir()) and not (folder / marker).is_file()):
+def refuse_foreign_folder(folder: Path) -> None:
+    """A result replaces its whole folder, so that may hold nothing but an earlier result."""
+    listing = folder / _LISTING
+    ours = {_LISTING, *files.read_json(listing)["files"]} if listing.is_file() else set()
+    held = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    if folder.is_file() or any(name not in ours for name in held):
         raise UserError(f"{folder} holds other files, which would be lost. Name a new folder.")
+
+
+def write_result(target: Path, fill: Callable[[Path], None]) -> None:
+    with files.building_folder(target.resolve()) as folder:
+        fill(folder)
+        listing = {"format_version": FORMAT_VERSION, "files": list(files.file_sizes(folder))}
+        files.write_json(folder / _LISTING, listing)
+        refuse_foreign_folder(target)

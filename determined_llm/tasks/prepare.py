@@ -2,7 +2,6 @@
 
 from determined_llm.config.job import Job
 from determined_llm.console import log
-from determined_llm.data.prepared import MANIFEST_FILE
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
@@ -12,7 +11,7 @@ from determined_llm.tasks.inputs import load_inputs
 def run(job: Job, trial: Trial) -> None:
     if not trial.ranks.is_chief:
         return  # The tokenizer already uses every core.
-    output = Output(trial, job.output, "data", MANIFEST_FILE)
+    output = Output(trial, job.output, "data")
     data = load_inputs(job).data
     log_summary(summarize(data))
     output.write(data.save)

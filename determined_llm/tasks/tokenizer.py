@@ -4,27 +4,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from determined_llm import files
 from determined_llm.config.job import Job
 from determined_llm.console import log
 from determined_llm.models.loading import load_tokenizer
 from determined_llm.models.location import resolve
-from determined_llm.records import FORMAT_VERSION
-from determined_llm.runtime.storage import Output, refuse_foreign_folder
+from determined_llm.runtime.storage import Output, refuse_foreign_folder, write_result
 from determined_llm.runtime.trial import Trial
 from determined_llm.tokenizer.merging import merge_tokenizers
 from determined_llm.tokenizer.training import train_tokenizer
-
-# Tells our folders, which may be replaced, from a model's folder, which has a tokenizer.json too.
-MARKER = "detllm_tokenizer.json"
 
 
 def run(job: Job, trial: Trial) -> None:
     if not trial.ranks.is_chief:
         return  # The trainer already uses every core.
-    output = Output(trial, job.output, "tokenizer", MARKER)
+    output = Output(trial, job.output, "tokenizer")
     tokenizer = build(job)
-    output.write(lambda folder: save(tokenizer, folder))
+    output.write(tokenizer.save_pretrained)
     trial.report_progress(1.0)
     log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.place)
 
@@ -36,19 +31,13 @@ def build(job: Job) -> Any:
     return trained if base is None else merge_tokenizers(base, trained)
 
 
-def save(tokenizer: Any, folder: Path) -> None:
-    tokenizer.save_pretrained(folder)
-    files.write_json(folder / MARKER, {"format_version": FORMAT_VERSION})
-
-
 def merge(base: str, extra: str) -> Any:
     return merge_tokenizers(load_tokenizer(resolve(base)), load_tokenizer(resolve(extra)))
 
 
 def write_folder(out: Path, make: Callable[[], Any]) -> None:
     """For the `detllm tokenizer` shortcuts, which need no run folder."""
-    refuse_foreign_folder(out, MARKER)
+    refuse_foreign_folder(out)
     tokenizer = make()
-    with files.building_folder(out.resolve()) as folder:
-        save(tokenizer, folder)
+    write_result(out, tokenizer.save_pretrained)
     log.info("The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", out)

@@ -137,8 +137,7 @@ def _hardware_defaults(job: Job) -> dict[str, Any]:
         return {"use_cpu": True}
     device = torch.get_device_module(torch.accelerator.current_accelerator())
     supported = getattr(device, "is_bf16_supported", lambda **_: False)(including_emulation=False)
-    # A second process builds batches while the accelerator works. On a CPU it would only compete.
-    return {"bf16": supported and not given.get("fp16"), "dataloader_num_workers": 1}
+    return {"bf16": supported and not given.get("fp16")}
 
 
 def build_arguments(values: dict[str, Any], workdir: Path, sizes: BatchSizes) -> TrainingArguments:

@@ -56,4 +56,4 @@ class Samples:
             for name in ("prompt", "before", "after", "expected"):
                 text = " ".join(row[name].split())
                 shown = f"…{text[-200:]}" if name == "prompt" and len(text) > 200 else text
-                print(f"{name + ':':<10}{shown}")
+                print(f"{name + ':':<10}{shown}", flush=True)

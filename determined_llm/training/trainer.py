@@ -1,7 +1,10 @@
 """A Trainer whose every batch is one whole optimizer step."""
 
+import concurrent.futures
 import contextlib
 import functools
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,18 @@ def _unchanged(step: Any) -> Any:
     return step
 
 
+def _leave_process_group(_: int) -> None:
+    os.setpgrp()  # A signal to the whole group would kill the loader before the pause is saved.
+
+
+def _one_ahead(steps: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, steps, None)
+        while (step := coming.result()) is not None:
+            coming = thread.submit(next, steps, None)
+            yield step
+
+
 class _StepLoader(DataLoader[dict[str, Any]]):
     dataset: Steps
 
@@ -30,8 +45,14 @@ class _StepLoader(DataLoader[dict[str, Any]]):
             collate_fn=_unchanged,
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
-            pin_memory=args.dataloader_pin_memory,
+            # The prefetching thread would pin on the default device, not on this rank's.
+            pin_memory=args.dataloader_pin_memory and args.dataloader_num_workers > 0,
+            worker_init_fn=_leave_process_group,
         )
+
+    def __iter__(self) -> Any:
+        """A thread builds the next step while this one trains."""
+        return _one_ahead(super().__iter__())
 
     def set_epoch(self, epoch: int) -> None:
         self.dataset.set_epoch(epoch)
