@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -195,6 +196,7 @@ def test_several_validation_sets_and_the_best_model(run, tmp_path):
         ("lora.target_modules=[q_proj,v_prj]", "no module `v_prj`"),
         ("lora.modules_to_save=[embed_token]", "Did you mean `embed_tokens`?"),
         ("environment.environment_variables=A=b", "expected a list of NAME=value"),
+        ("training.report_to=wanb", "training.report_to"),
         ("training.fp16=true", "needs a GPU"),
         ("training.optim=galore_adamw", "training.optim"),
         ("training.lr_scheduler_kwargs={cycles: 2}", "lr_scheduler_kwargs"),
@@ -222,6 +224,24 @@ def test_a_script_entrypoint_gets_the_hyperparameters(model_dir, tmp_path):
         (1, 1e-4),
         (2, 5e-5),
     ]
+
+
+def use_a_terminal():
+    sys.stderr.isatty = lambda: True
+    os.environ["TERM"] = "xterm"
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(run):
+    on_terminal, in_log = run("a", fault=(use_a_terminal,)).ok(), run("b").ok()
+    assert "━" in on_terminal.stderr and "step 6/6" not in on_terminal.stderr
+    assert "step 6/6: loss" in in_log.stderr and not set("━\x1b\r") & set(in_log.stderr)
+
+
+def test_a_model_with_an_outdated_generation_config_is_saved(run, tmp_path):
+    old = tiny.save_model(tmp_path / "old")
+    (old / "generation_config.json").write_text('{"temperature": 0.6, "top_p": 0.9}')
+    run("run", f"model.name={old}").ok()
+    assert json.loads((tmp_path / "run/model/generation_config.json").read_text())["top_p"] == 0.9
 
 
 def test_help_imports_no_torch():

@@ -149,6 +149,25 @@ def test_bad_trials_end_alone_while_others_run_side_by_side(search, tmp_path):
     )
 
 
+def test_mix_weights_and_the_layer_count_can_be_searched(search, tmp_path, model_dir):
+    mix = {
+        "a": {"path": str(tmp_path / "train.jsonl"), "weight": choice(1, 3)},
+        "b": {"path": str(tmp_path / "valid.jsonl"), "weight": 1},
+    }
+    model = {"name": str(model_dir), "config": {"num_hidden_layers": choice(1, 2)}}
+    training = {"learning_rate": 1e-2, "max_steps": 1}
+    grid = {"name": "grid", "metric": "eval_loss"}
+    search(grid, data={"train": mix}, model=model, training=training).ok()
+    seen = {
+        (
+            read_yaml(trial.job)["data"]["train"][0]["share"],
+            sum(name.endswith("q_proj.weight") for name in tiny.weights(trial.model)),
+        )
+        for trial in trials(tmp_path / "search")
+    }
+    assert seen == {(0.5, 1), (0.5, 2), (0.75, 1), (0.75, 2)}
+
+
 def test_time_in_epochs_and_tokens_on_two_ranks(search, tmp_path):
     short = ASHA | {"max_trials": 2, "num_rungs": 2}
     job = {"training": {"max_steps": -1, "num_train_epochs": 3}, "global_batch_size": choice(4, 6)}

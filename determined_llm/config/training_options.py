@@ -15,10 +15,10 @@ INCIDENTAL = frozenset({
     "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "skip_memory_metrics",
     "report_to", "run_name", "project",
     "eval_strategy", "eval_steps", "eval_delay", "eval_on_start", "per_device_eval_batch_size",
-    "save_strategy", "save_steps", "save_total_limit", "torch_empty_cache_steps",
+    "save_strategy", "save_steps", "save_total_limit",
     "activation_checkpointing", "activation_checkpointing_kwargs",
     "gradient_checkpointing", "gradient_checkpointing_kwargs",
-    "dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor",
+    "dataloader_num_workers", "dataloader_prefetch_factor",
     "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_backend",
     "ddp_timeout", "use_cpu",
 })  # fmt: skip
@@ -28,7 +28,7 @@ SUPPORTED = INCIDENTAL | {
     "num_train_epochs", "max_steps", "seed", "data_seed", "train_sampling_strategy",
     "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
     "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
-    "max_grad_norm", "neftune_noise_alpha", "bf16", "fp16", "tf32", "full_determinism",
+    "max_grad_norm", "bf16", "fp16", "tf32", "full_determinism",
     "load_best_model_at_end", "metric_for_best_model", "greater_is_better",
 }  # fmt: skip
 
@@ -38,6 +38,7 @@ _REMEDIES = {
     "hub_token": "The config is logged. Put the token in the HF_TOKEN variable.",
     "auto_find_batch_size": "Lower `micro_batch_tokens` instead, which keeps the result.",
     "save_only_model": "A resume needs the optimizer; `model/` holds the weights alone.",
+    "neftune_noise_alpha": "Its noise would depend on the micro-batch's length. Remove it.",
     "remove_unused_columns": "Unused columns never reach the model. Remove it.",
 }
 _AT_LEAST = {

@@ -1,7 +1,9 @@
 """Renders a conversation with its chat template, and finds what the assistant says in it."""
 
 import datetime
+import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -128,10 +130,9 @@ class ChatFormat:
             self._tokenizer.apply_chat_template(
                 turns,
                 tools=tools,
-                chat_template=template,
+                chat_template=_with_fixed_date(template),
                 add_generation_prompt=to_reply,
                 tokenize=False,
-                strftime_now=_TODAY.strftime,
             )
         )
 
@@ -195,6 +196,12 @@ class ChatFormat:
         start = len(prompt) if text.startswith(prompt) else _shared_length(before, text)
         after = after.removeprefix(self._closing)
         return start, len(text) - _shared_length(after[::-1], text[::-1])
+
+
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(_TODAY.strftime(found[2])), template)
 
 
 def _marked(turns: list[Message], index: int) -> list[Message]:

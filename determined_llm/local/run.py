@@ -9,6 +9,7 @@ from determined_llm.config.experiment import WORKER, Experiment, constant_values
 from determined_llm.config.job import TRAINING_TASKS, Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
+from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
 from determined_llm.console import quiet_libraries
 from determined_llm.errors import UserError, raise_problems
@@ -20,7 +21,7 @@ from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.tasks.job_file import read_job_file, write_job_file
 
-_LENGTH_KEYS = ("max_steps", "num_train_epochs")
+_LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
@@ -70,7 +71,7 @@ def _run_single(
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
         # The same command again goes on from the run's own newest checkpoint.
-        request = [resume, *(hparams.get("training", {}).get(name) for name in _LENGTH_KEYS)]
+        request = [resume, *(flatten(hparams).get(name) for name in _LENGTH_KEYS)]
         if resume and folder.state().get("resume_request") != request:
             rewind(folder, *find_checkpoint(resume, hparams))
             folder.update_state(resume_request=request)

@@ -64,6 +64,10 @@ def load_model(job: Job, location: Location, config: Any, tokenizer: Any, bf16: 
             f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} in "
             "all), which would start at random. Check `model.name` and `model.config`."
         )
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:  # Older models set a temperature without sampling, and cannot be saved so.
+        model.generation_config.do_sample = True
     new_tokens = []
     if location.tokenizer != location.weights:
         own_tokenizer = load_tokenizer(location.weights, **location.options)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def lock_run_folder(root: Path) -> filelock.BaseFileLock:
-    lock = filelock.FileLock(root / ".lock", blocking=False)
+    lock = filelock.FileLock(root / ".lock", timeout=2)  # The ranks of a killed run need a moment.
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 
 from determined_llm.config.job import Job
 from determined_llm.config.searcher import Searcher
@@ -153,6 +154,11 @@ def build_arguments(values: dict[str, Any], workdir: Path, sizes: BatchSizes) ->
     except (ValueError, ImportError) as error:
         raise UserError(f"{_PATH}: {first_line(error)}") from None
     _try_optimizer_and_schedule(args)
+    try:
+        for reporter in get_reporting_integration_callbacks(args.report_to):
+            reporter()
+    except (ValueError, ImportError, RuntimeError) as error:
+        raise UserError(f"{_PATH}.report_to: {first_line(error)}") from None
     return args
 
 

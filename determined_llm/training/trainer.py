@@ -45,8 +45,6 @@ class _StepLoader(DataLoader[dict[str, Any]]):
             collate_fn=_unchanged,
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
-            # The prefetching thread would pin on the default device, not on this rank's.
-            pin_memory=args.dataloader_pin_memory and args.dataloader_num_workers > 0,
             worker_init_fn=_leave_process_group,
         )
 
