@@ -161,7 +161,7 @@ def logits_of(model, tokenizer):
 
 def reload_and_compare(folder, path):
     model, tokenizer = (
-        AutoPeftModelForCausalLM.from_pretrained(folder),
+        AutoPeftModelForCausalLM.from_pretrained(folder, dtype="float32"),
         AutoTokenizer.from_pretrained(folder),
     )
     torch.testing.assert_close(logits_of(model, tokenizer), torch.load(path)[0], rtol=0, atol=1e-4)
