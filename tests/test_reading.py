@@ -54,7 +54,7 @@ FILES = {
     "lines.json": JSONL + "{}\n",
     "array.json": json.dumps(RECORDS, indent=1),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
-    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
     "a.csv.bz2": bz2.compress(table().encode()),
@@ -179,7 +179,7 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
         ("a.csv", "prompt,completion\na,b\nc,é\n".encode("cp1252"), "line 3: not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "Check that it is whole"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "Check that it is whole"),
         (
             "a.txt.zst",
             pa.compress(JSONL.encode() * 9999, "zstd", asbytes=True)[:-9],
