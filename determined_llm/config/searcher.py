@@ -47,7 +47,7 @@ class Searcher(Section):
     mode: Literal["aggressive", "standard", "conservative"] = "standard"
     source_trial_id: int | None = None
     source_checkpoint_uuid: str | None = None
-    # Determined 0.38 still accepts these two, and no longer acts on them.
+    # Determined 0.38 accepts these two, and does not act on them.
     max_length: Any = None
     stop_once: bool | None = None
 

@@ -54,7 +54,7 @@ def validate_job(
 
 def _misplaced_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
     if (experiment.get("searcher") or {}).get("max_length"):
-        yield "searcher.max_length: Determined no longer applies it. Set `training.max_steps`."
+        yield "searcher.max_length: Determined does not apply it. Set `training.max_steps`."
     for key, argument in _TRIAL_CLASS_KEYS.items():
         value = experiment.get(key)
         if any(value.values()) if isinstance(value, dict) else value:
