@@ -4,7 +4,7 @@ import enum
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +22,8 @@ Overrides = Annotated[
     typer.Option("--config", metavar="KEY=VALUE", help="Set a value, as in training.max_steps=10."),
 ]
 OutFolder = Annotated[Path, typer.Option(help="The folder to write.")]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 
 
 class Algorithm(enum.StrEnum):
@@ -86,14 +88,14 @@ def data(
     experiment = load_experiment(file, overrides or ())
     quiet_libraries()
     job = checked_job(experiment, experiment.slots)
-    if job.model is None:
+    if job.model is None or job.data is None:
         raise UserError(f"Task {job.task} makes no examples. Name a training or prepare job.")
     inputs = load_inputs(job)
     if as_json:
         summary.log_summary(summary.summarize(inputs.data))
         preview.print_json_lines(inputs.data)
     else:
-        preview.print_preview(inputs.data, inputs.tokenizer, examples)
+        preview.print_preview(inputs.data, inputs.model.tokenizer, examples)
 
 
 @app.command()
@@ -109,6 +111,36 @@ def best(
 
     config, results, _ = read_experiment(experiment)
     conclude(config, results, out)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    """A job's section, of the options that were set."""
+    return {key: v for key, v in values.items() if v is not None and v is not False and v != {}}
+
+
+def _run_job(slots: int = 1, **job: Any) -> None:
+    from determined_llm.local.run import run_shortcut
+
+    raise typer.Exit(run_shortcut(_given(**job), slots))
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(metavar="RUN", help="A run, model or tokenizer.")],
+    to: OutFolder,
+    dtype: Dtype = None,
+    registry: Annotated[str | None, typer.Option(help="Also register it under this name.")] = None,
+    dvc: Annotated[bool, typer.Option("--dvc", help="Also add it to DVC, and push.")] = False,
+    hub: Annotated[str | None, typer.Option(help="Also push it to this Hub repository.")] = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write one folder that plain transformers loads, with any adapter merged."""
+    _run_job(
+        task="export",
+        model=_given(name=model, dtype=dtype, trust_remote_code=trust_remote_code),
+        export=_given(registry=registry, dvc=dvc, hub=hub),
+        output=str(to),
+    )
 
 
 @tokenizer_app.command("train")

@@ -6,10 +6,20 @@ from collections.abc import Iterable, Sequence
 # The recipes' log policy matches this text, to tell Determined not to retry.
 REFUSAL_PREFIX = "detllm: error:"
 EXIT_USER_ERROR = 2
+_NEXT_PROBLEM = "\n  - "
 
 
 class UserError(ValueError):
     """A setting, file or row that cannot be used. The message names it and a remedy."""
+
+    @property
+    def problems(self) -> list[str]:
+        first, *others = str(self).split(_NEXT_PROBLEM)
+        return others or [first]
+
+
+class Outage(UserError):
+    """Storage or a server failed. Unlike a mistake, that may pass, so a cluster tries again."""
 
 
 def raise_problems(problems: Sequence[str]) -> None:
@@ -17,7 +27,7 @@ def raise_problems(problems: Sequence[str]) -> None:
     if len(problems) == 1:
         raise UserError(problems[0])
     if problems:
-        raise UserError("\n  - ".join([f"{len(problems)} problems:", *problems]))
+        raise UserError(_NEXT_PROBLEM.join([f"{len(problems)} problems:", *problems]))
 
 
 def near_match(word: str, choices: Iterable[str]) -> str:
@@ -28,3 +38,8 @@ def near_match(word: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

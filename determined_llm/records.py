@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ SAMPLES_FILE = "samples.json"
 WORST_SCORE = 1e38
 """What a diverged trial reports. It is finite in single precision too."""
 
+_TRAINING_STATE = (
+    "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
+    "README.md", "report.html", RECORD_FILE, SAMPLES_FILE,
+)  # fmt: skip
 Metrics = dict[str, Any]
 
 
@@ -27,6 +32,15 @@ def check_format(version: Any, path: Path | str) -> None:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade determined-llm."
         )
+
+
+def without_training_state(checkpoint: Path) -> list[Path]:
+    """The files that make up a checkpoint's model and tokenizer."""
+    return [
+        path
+        for path in checkpoint.iterdir()
+        if path.is_file() and not any(map(path.match, _TRAINING_STATE))
+    ]
 
 
 class CheckpointRecord(pydantic.BaseModel):
@@ -82,6 +96,8 @@ class RunFolder:
         self.checkpoints = root / "checkpoints"
         self.model = root / "model"
         self.log = root / "log.txt"
+        self.resumes = root / "resumes.json"
+        self.report = root / "report.html"
         self.rungs = root / "rungs.json"
         self._state = root / "run.json"
 
@@ -129,9 +145,19 @@ class RunFolder:
         with self.metrics.open("a", encoding="utf-8") as stream:
             stream.write(_metrics_line({"group": group, "step": step, "metrics": metrics}))
 
-    def forget_metrics_after(self, step: int) -> None:
+    def resumed_steps(self) -> list[int]:
+        return list(files.read_json(self.resumes)) if self.resumes.exists() else []
+
+    def go_on_from(self, step: int) -> None:
+        """Forget what came after this step, since it will run again. -1 is a fresh start."""
         kept = [row for row in self.read_metrics() if row["step"] <= step]
         files.write_text(self.metrics, "".join(map(_metrics_line, kept)))
+        earlier = [resumed for resumed in self.resumed_steps() if resumed < step]
+        files.write_json(self.resumes, [*earlier, step] if step >= 0 else [])
+
+    def copy_history(self, target: Path) -> None:
+        for path in filter(Path.exists, [self.metrics, self.resumes]):
+            shutil.copyfile(path, target / path.name)
 
 
 def _metrics_line(row: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """`detllm run`: interruptions, the run folder, and refusals."""
 
-import functools
 import json
 import os
 import signal
@@ -13,33 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from determined_llm.config.trees import read_yaml
 from tests.support import faults, tiny
+from tests.support.faults import pause_at
 from tests.support.processes import detllm, start_detllm, until
-
-
-@pytest.fixture
-def run(tmp_path, model_dir):
-    file = tiny.write_experiment(tmp_path / "job.yaml", tiny.job(tmp_path, model_dir))
-
-    def start(name, *overrides, slots=1, flags=(), fault=None, launch=detllm):
-        settings = [word for override in overrides for word in ("--config", override)]
-        before = functools.partial(*fault) if fault else None
-        arguments = ("run", file, "--out", tmp_path / name, "--slots", slots, *settings, *flags)
-        return launch(*arguments, before=before, cwd=tmp_path)
-
-    return start
-
-
-def pause_at(step, number=signal.SIGTERM):
-    return faults.signal_launcher, step, number
-
-
-def assert_same_run(first, second):
-    tiny.assert_same_weights(first / "model", second / "model")
-    assert tiny.curve(first) == tiny.curve(second)
-    assert tiny.curve(first, name="tokens") == tiny.curve(second, name="tokens")
-    assert tiny.curve(first, "validation", "eval_loss") == tiny.curve(
-        second, "validation", "eval_loss"
-    )
+from tests.support.tiny import assert_same_run
 
 
 @pytest.mark.parametrize(("slots", "lora"), [(1, "lora.lora_dropout=0.2"), (2, "lora=false")])

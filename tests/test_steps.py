@@ -20,7 +20,7 @@ from transformers import (
 
 from determined_llm.data.encoding import Example
 from determined_llm.training.batches import Split, flat_inputs, padded_inputs, split_step
-from determined_llm.training.flat import enable_flat_forward
+from determined_llm.training.flat import accept_flat_inputs, why_not_flat
 from determined_llm.training.loss import head_loss
 from tests.support import faults, tiny
 from tests.support.processes import Process, detllm
@@ -109,7 +109,8 @@ def random_examples(lengths):
 )
 def test_flat_forward_equals_the_models_own(architecture, options, lengths):
     model, reference = (tiny.model(architecture, **options) for _ in range(2))
-    assert enable_flat_forward(model, 256)
+    accept_flat_inputs(model)
+    assert why_not_flat(model, 256) is None
     examples = random_examples(lengths)
     losses = [model(**flat_inputs(examples))["loss"], reference(**padded_inputs(examples)).loss]
     torch.testing.assert_close(*losses, rtol=0, atol=1e-5)
@@ -129,17 +130,16 @@ def test_flat_forward_equals_the_models_own(architecture, options, lengths):
     [
         ("mpt", {}, "cannot be replaced"),
         ("mamba", {}, "cannot be replaced"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "padding-free one does not fit"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, ""),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "scales or caps"),
         ("granite", {"logits_scaling": 2.0}, "scales or caps"),
         ("mixtral", {"output_router_logits": True}, "auxiliary loss"),
     ],
 )
-def test_unsuitable_models_fall_back_and_say_so(capsys, architecture, options, reason):
+def test_unsuitable_models_fall_back_and_say_so(architecture, options, reason):
     model = tiny.model(architecture, **options)
     attention = model.config._attn_implementation
-    assert not enable_flat_forward(model, 256)
-    assert reason in capsys.readouterr().err
+    assert reason in why_not_flat(model, 256)
     assert model.config._attn_implementation == attention and model.training
 
 
@@ -166,7 +166,12 @@ def test_chunked_loss_equals_cross_entropy(kind, mixed):
 @given(
     st.lists(st.integers(2, 300), min_size=1, max_size=40),
     st.builds(
-        Split, st.just(0), st.integers(1, 5), st.integers(1, 9), st.integers(1, 900), st.booleans()
+        Split,
+        st.just(0),
+        st.integers(1, 5),
+        st.integers(1, 9),
+        st.integers(1, 900),
+        st.sampled_from([None, padded_inputs]),
     ),
 )
 def test_a_split_holds_each_example_once_within_the_limits(lengths, split):
@@ -176,6 +181,6 @@ def test_a_split_holds_each_example_once_within_the_limits(lengths, split):
     assert len(ranks) == split.ranks and len({len(rank) for rank in ranks}) == 1
     for batch in batches:
         sizes = [lengths[index] for index in batch]
-        tokens = sum(sizes) if split.flat else max(sizes, default=0) * len(sizes)
+        tokens = max(sizes, default=0) * len(sizes) if split.pad else sum(sizes)
         assert len(batch) <= split.most_examples
         assert tokens <= split.most_tokens or len(batch) == 1

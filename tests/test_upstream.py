@@ -5,21 +5,25 @@ import re
 
 import determined
 import pytest
+from deepspeed import DeepSpeedEngine
 from determined import core
 from determined.common import storage
 from determined.experimental import Determined
 from transformers import PreTrainedModel, Trainer, TrainingArguments
+from trl import DPOTrainer
 
 from tests.support import tiny
 
 OWNERS = {
-    "callback/upstream.py": [Trainer, TrainingArguments],
+    "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
+    "training/upstream.py": [DPOTrainer],
     "models/upstream.py": [PreTrainedModel],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,
         Determined,
         core.TrainContext,
+        core.CheckpointContext,
         storage.StorageManager,
     ],
 }

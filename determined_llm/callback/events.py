@@ -63,10 +63,14 @@ class DeterminedCallback(SessionEvents):
 
     Pass it in `Trainer(callbacks=[DeterminedCallback()])` and call `trainer.train()`. Off a
     cluster it writes a run folder at `args.output_dir`, and pauses on Ctrl-C or SIGTERM.
+    With `save_minutes`, it also saves a checkpoint whenever the last one is that old.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, save_minutes: float | None = None) -> None:
         super().__init__()
+        if save_minutes is not None and not save_minutes > 0:
+            raise UserError(f"save_minutes: expected more than 0, got {save_minutes}.")
+        self._save_minutes = save_minutes
 
     def attach(self, trainer: Trainer) -> "DeterminedCallback":
         """Serve a Trainer that already exists."""
@@ -110,7 +114,9 @@ class DeterminedCallback(SessionEvents):
                 "callback serves one. Describe the search in the experiment's `searcher`."
             )
         with refusing_for_good(), open_trial(Path(trainer.args.output_dir)) as trial:
-            self._session = Session(trainer, trial, trial.starting_point())
+            self._session = Session(
+                trainer, trial, trial.starting_point(), None, self._save_minutes
+            )
             try:
                 return self._session.run(train, resume_from, **kwargs)
             finally:

@@ -5,7 +5,7 @@ import numbers
 import resource
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from determined_llm.runtime.trial import Trial
 
 TOKEN_COUNT_KEY = "token_count"
 """A batch may state its number of real tokens under this key."""
+Mirror = Callable[[int, dict[str, Metrics]], None]
+"""Gets a step's reports, by group."""
 
 
 class StepMetrics:
     def __init__(self, trial: Trial, device: torch.device, tokens: int, perplexity: bool) -> None:
         self.training: Metrics = {}
         self.validation: Metrics = {}
+        self.mirror: Mirror | None = None
         self._trial = trial
         self._device = device
         self._perplexity = perplexity
@@ -83,9 +86,11 @@ class StepMetrics:
         if self.validation:
             reports["validation"] = {"batches": state.global_step} | self.validation
             self.validation = {}
-        for group, metrics in reports.items():
-            if self._trial.ranks.is_chief:
+        if self._trial.ranks.is_chief:
+            for group, metrics in reports.items():
                 self._trial.report(group, state.global_step, position | metrics)
+            if self.mirror:
+                self.mirror(state.global_step, reports)
 
 
 def _scalars(logs: Mapping[str, Any]) -> Metrics:

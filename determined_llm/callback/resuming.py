@@ -9,6 +9,7 @@ import datasets
 import safetensors
 import xxhash
 from transformers import Trainer
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.callback import upstream
 from determined_llm.config.trees import differences
@@ -69,8 +70,8 @@ def refuse_changes(old: Mapping[str, Any], new: Mapping[str, Any], checkpoint: s
 def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Load the weights alone. The Trainer by itself would skip those that do not fit."""
     problem = None
-    if trainer.model_init is not None or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        problem = "the Trainer would replace them, as it uses model_init, DeepSpeed or FSDP"
+    if trainer.model_init is not None or is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled:
+        problem = "the Trainer would replace them, as it uses model_init, ZeRO-3 or FSDP"
     elif stray := _weights_without_a_place(trainer.model, checkpoint):
         problem = f"this model has no place for {stray}"
     if problem:

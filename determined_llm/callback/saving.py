@@ -5,6 +5,7 @@ The Trainer writes where it always does, so that other callbacks find its files.
 
 import shutil
 import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ class Checkpoints:
         self._trial = trial
         self._settings = settings
         self._output_dir = Path(trainer.args.output_dir)
+        self._last_saved = time.monotonic()
+
+    def older_than(self, minutes: float) -> bool:
+        """Collective, since the ranks' clocks differ."""
+        return any(self._trial.allgather(time.monotonic() - self._last_saved >= minutes * 60))
 
     @property
     def staged(self) -> Path:
@@ -36,7 +42,10 @@ class Checkpoints:
         """A mark tells what a killed run left from checkpoints that are the user's own."""
 
         def marked() -> None:
-            if self._trainer.control.should_save or self._trainer.control.should_evaluate:
+            control = self._trainer.control
+            saves_best = control.should_evaluate and self._trainer.args.save_strategy == "best"
+            if control.should_save or saves_best:
+                self._trial.settle()  # The Trainer's clean-up could remove what is going up.
                 self._output_dir.mkdir(parents=True, exist_ok=True)
                 self.staged.with_suffix(_UNFINISHED_MARK).touch()
             log_evaluate_save()
@@ -69,6 +78,7 @@ class Checkpoints:
             previous=self.latest,
             best=None if is_best else self.best,
         )
+        self._last_saved = time.monotonic()
         self.latest = trial.commit(self.staged, record, trainer.args.save_total_limit)
         if is_best:
             self.best = self.latest

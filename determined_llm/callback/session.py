@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from determined_llm.callback import resuming, upstream
+from determined_llm.callback import resharding, resuming, upstream
 from determined_llm.callback.metrics import StepMetrics
 from determined_llm.callback.saving import Checkpoints
 from determined_llm.callback.searching import SearchDuties, divergence
@@ -40,12 +40,18 @@ class JobHooks:
 
 class Session:
     def __init__(
-        self, trainer: Trainer, trial: Trial, start: Checkpoint | None, job: JobHooks | None = None
+        self,
+        trainer: Trainer,
+        trial: Trial,
+        start: Checkpoint | None,
+        job: JobHooks | None = None,
+        save_minutes: float | None = None,
     ) -> None:
         self.trainer = trainer
         self.trial = trial
         self.job = job
         self._start = start
+        self._save_minutes = save_minutes
         self._resumed = start.record if start else None
         self._settings = resuming.fixed_settings(trainer, job.settings if job else None)
         self.checkpoints = Checkpoints(trainer, trial, self._settings)
@@ -87,6 +93,8 @@ class Session:
         with contextlib.ExitStack() as overrides:
             overrides.enter_context(upstream.around_housekeeping(trainer, self._housekeeping))
             overrides.enter_context(self._counting_tokens())
+            if trainer.is_deepspeed_enabled:
+                overrides.enter_context(resharding.on_any_slots(trainer, self.trial))
             if finished:
                 overrides.enter_context(upstream.without_steps(trainer))
             overrides.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
@@ -186,9 +194,13 @@ class Session:
         if trial.ranks.is_chief:
             trial.report_progress(1.0 if over else state.global_step / state.max_steps)
         is_best = state.best_global_step == state.global_step
-        if over or pause or stopped or (is_best and trainer.args.load_best_model_at_end):
+        is_due = self._save_minutes and self.checkpoints.older_than(self._save_minutes)
+        ends = over or pause or stopped
+        if ends or is_due or (is_best and trainer.args.load_best_model_at_end):
             self._save_wanted = True
         self._save_if_wanted(housekeeping, finished=over)
+        if ends:
+            trial.settle()
         self._step_open = False
 
         where = f"at step {state.global_step} of {state.max_steps}, with a checkpoint"
@@ -249,7 +261,8 @@ class Session:
         return trial.allgather(trial.ranks.is_chief and trial.is_stopped(validation))[0]
 
     def _end_diverged(self, message: str) -> None:
-        self.trial.allgather(None)  # No rank is still writing what is removed next.
+        self.trial.settle()
+        self.trial.allgather(None)  # No rank is writing what is removed next.
         self.checkpoints.remove_unfinished()
         if not self._search:
             raise UserError(f"{message} Lower training.learning_rate, or lengthen the warm-up.")

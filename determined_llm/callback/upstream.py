@@ -1,4 +1,4 @@
-"""Every private name of the Trainer's that we use. tests/test_upstream.py watches them."""
+"""Every private name of the Trainer's or DeepSpeed's that we use. A test watches them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,17 +9,17 @@ from transformers import Trainer
 
 
 @contextlib.contextmanager
-def overriding(trainer: Trainer, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
     """Replace a method on this one instance."""
-    own = vars(trainer).get(name)
-    setattr(trainer, name, method)
+    own = vars(owner).get(name)
+    setattr(owner, name, method)
     try:
         yield
     finally:
         if own is None:
-            delattr(trainer, name)
+            delattr(owner, name)
         else:
-            setattr(trainer, name, own)
+            setattr(owner, name, own)
 
 
 def around_housekeeping(
@@ -69,3 +69,12 @@ def validate_arguments(trainer: Trainer) -> None:
 
 def load_weights(trainer: Trainer, checkpoint: Path) -> None:
     trainer._load_from_checkpoint(str(checkpoint))
+
+
+@contextlib.contextmanager
+def loading_universal(engine: Any) -> Iterator[None]:
+    engine._config.load_universal_checkpoint = True
+    try:
+        yield
+    finally:
+        engine._config.load_universal_checkpoint = False

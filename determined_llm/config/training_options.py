@@ -20,7 +20,7 @@ INCIDENTAL = frozenset({
     "gradient_checkpointing", "gradient_checkpointing_kwargs",
     "dataloader_num_workers", "dataloader_prefetch_factor",
     "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_backend",
-    "ddp_timeout", "use_cpu",
+    "ddp_timeout", "use_cpu", "torch_compile", "torch_compile_backend", "torch_compile_mode",
 })  # fmt: skip
 
 SUPPORTED = INCIDENTAL | {
@@ -29,7 +29,7 @@ SUPPORTED = INCIDENTAL | {
     "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
     "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
     "max_grad_norm", "bf16", "fp16", "tf32", "full_determinism",
-    "load_best_model_at_end", "metric_for_best_model", "greater_is_better",
+    "load_best_model_at_end", "metric_for_best_model", "greater_is_better", "deepspeed",
 }  # fmt: skip
 
 _REMEDIES = {
@@ -49,13 +49,17 @@ _AT_LEAST = {
 }  # fmt: skip
 _ABOVE_ZERO = ("num_train_epochs", "logging_steps", "eval_steps", "save_steps")
 _PATH = "hyperparameters.training"
+ONEBIT_ADAM = "onebit_adam"
 
 
 def check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The usable arguments, and a problem for each of the others."""
     from transformers import TrainingArguments
 
-    checked, problems = check_fields(values, TrainingArguments, _PATH)
+    ours = {"optim": ONEBIT_ADAM} if values.get("optim") == ONEBIT_ADAM else {}
+    theirs = {name: value for name, value in values.items() if name not in ours}
+    checked, problems = check_fields(theirs, TrainingArguments, _PATH)
+    checked |= ours
     if "warmup_ratio" in values:
         problems = [problem for problem in problems if ".warmup_ratio:" not in problem]
         problems.append(f"{_PATH}.warmup_ratio: write `warmup_steps`; below 1 it is a share.")
@@ -89,11 +93,17 @@ def _contradictions(training: Mapping[str, Any]) -> Iterator[str]:
     if training.get("bf16") and training.get("fp16"):
         yield f"{_PATH}: bf16 and fp16 are both true. Choose one."
     for kind in ("logging", "eval", "save"):
-        if training.get(f"{kind}_strategy") == "epoch" and training.get(f"{kind}_steps"):
+        strategy = training.get(f"{kind}_strategy", "steps")
+        if strategy != "steps" and training.get(f"{kind}_steps"):
             yield (
-                f"{_PATH}.{kind}_steps: it has no effect with `{kind}_strategy: epoch`. "
+                f"{_PATH}.{kind}_steps: it has no effect with `{kind}_strategy: {strategy}`. "
                 "Remove one of the two."
             )
+    for name in ("torch_compile_backend", "torch_compile_mode"):
+        if training.get(name) and not training.get("torch_compile"):
+            yield f"{_PATH}.{name}: nothing is compiled. Add `torch_compile: true`."
+    if training.get("optim") == ONEBIT_ADAM and training.get("fp16"):
+        yield f"{_PATH}.fp16: under 1-bit Adam, ranks would skip different steps. Use bf16."
 
 
 def batch_conflicts(training: Mapping[str, Any], global_batch_size: Any, slots: int) -> list[str]:

@@ -61,3 +61,12 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
         for path in before | after
         if before.get(path) != after.get(path)
     }
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {
+        key: merged(base[key], value)
+        for key, value in changes.items()
+        if isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+    }
+    return {**base, **changes, **nested}

@@ -7,20 +7,35 @@ from typing import Any
 import pydantic
 
 from determined_llm.config import training_options
-from determined_llm.config.job import TRAINING_TASKS, ColumnRole, Data, Job, Source
+from determined_llm.config.conflicts import conflicts
+from determined_llm.config.job import ColumnRole, Data, Job, Source
 from determined_llm.config.upstream_fields import check_fields
 from determined_llm.errors import near_match, raise_problems
+from determined_llm.extras import require
 
-_TRAINING_KEYS = {"model", "lora", "training", "global_batch_size", "micro_batch_tokens", "samples"}
+_TRAINING_KEYS = {
+    "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "fp8", "deepspeed",
+    "save_minutes", "samples", "evaluation", "generation",
+}  # fmt: skip
+_DPO_KEYS = (
+    "beta", "loss_type", "loss_weights", "label_smoothing", "f_divergence_type",
+    "f_alpha_divergence_coef", "ld_alpha", "use_weighting", "discopop_tau", "disable_dropout",
+)  # fmt: skip
 _TRIAL_CLASS_KEYS = {
     "min_checkpoint_period": "save_steps",
     "min_validation_period": "eval_steps",
     "perform_initial_validation": "eval_on_start",
 }
+# Each task's required and optional keys.
 _KEYS_BY_TASK = {
-    **dict.fromkeys(TRAINING_TASKS, _TRAINING_KEYS),
-    "prepare": {"model", "prepare_for", "output"},
-    "tokenizer": {"tokenizer", "output"},
+    "sft": (("model", "data"), _TRAINING_KEYS),
+    "pretrain": (("model", "data"), _TRAINING_KEYS - {"evaluation", "generation"}),
+    "dpo": (("model", "data"), _TRAINING_KEYS - {"padding"} | {"dpo"}),
+    "prepare": (("model", "data"), {"prepare_for", "output"}),
+    "tokenizer": (("tokenizer", "data"), {"output"}),
+    "infer": (("model", "input"), {"generation", "engine", "output"}),
+    "evaluate": (("model",), {"input", "evaluation", "generation", "engine", "output"}),
+    "export": (("model",), {"export", "output"}),
 }
 
 
@@ -41,13 +56,16 @@ def validate_job(
     if isinstance(values.get("lora"), dict):
         values["lora"], found = _check_lora(values["lora"])
         problems += found
+    if isinstance(values.get("dpo"), dict):
+        values["dpo"], found = _check_dpo(values["dpo"])
+        problems += found
     problems += _keys_for_task(values)
     try:
         job = Job.model_validate(values)
     except pydantic.ValidationError as error:
         problems = [*map(_explain, error.errors()), *problems]
     else:
-        problems += [*_data_conflicts(job), *_model_conflicts(job)]
+        problems += conflicts(job, slots)
     raise_problems(problems)
     return job
 
@@ -82,53 +100,33 @@ def _check_lora(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return checked, problems
 
 
+def _check_dpo(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    require("trl", "hyperparameters.dpo")
+    from trl import DPOConfig
+
+    if isinstance(values.get("loss_type"), str):
+        values = values | {"loss_type": [values["loss_type"]]}
+    known = {key: value for key, value in values.items() if key in _DPO_KEYS}
+    checked, problems = check_fields(known, DPOConfig, "hyperparameters.dpo")
+    for key in values.keys() - known.keys():
+        hint = near_match(str(key), _DPO_KEYS) or f" The keys here are {', '.join(_DPO_KEYS)}."
+        problems.append(f"hyperparameters.dpo.{key}: unknown key.{hint}")
+    if checked.get("beta", 1) <= 0:
+        problems.append(f"hyperparameters.dpo.beta: expected more than 0, got {checked['beta']}.")
+    return checked, problems
+
+
 def _keys_for_task(values: Mapping[str, Any]) -> Iterator[str]:
     task = values.get("task")
     if not isinstance(task, str) or task not in _KEYS_BY_TASK:
         return
-    for key in values:
-        if key in Job.model_fields and key not in {"task", "data", *_KEYS_BY_TASK[task]}:
+    required, optional = _KEYS_BY_TASK[task]
+    for key, value in values.items():
+        if key in Job.model_fields.keys() - {"task", *required, *optional} and value is not None:
             yield f"hyperparameters.{key}: task {task} does not use it. Remove it."
-    required = "tokenizer" if task == "tokenizer" else "model"
-    if values.get(required) is None:
-        yield f"hyperparameters.{required}: task {task} needs it. Add it."
-
-
-def _model_conflicts(job: Job) -> Iterator[str]:
-    if job.model is None:
-        return
-    for key in job.model.config if job.lora is not None else ():
-        if "drop" not in key:  # Dropout acts only while training.
-            yield (
-                f"hyperparameters.model.config.{key}: an adapter is loaded on the base's own "
-                "config, so this would be lost. Remove it, or train without `lora`."
-            )
-    if job.model.dtype == "float16" and job.lora is None and job.task in TRAINING_TASKS:
-        yield (
-            "hyperparameters.model.dtype: float16 weights cannot be trained. Remove it; "
-            "`training.fp16` computes in half precision."
-        )
-
-
-def _data_conflicts(job: Job) -> Iterator[str]:
-    data, path = job.data, "hyperparameters.data"
-    weights = [source.weight for source in data.train.values()]
-    if None in weights and any(weight is not None for weight in weights):
-        yield f"{path}.train: only some sources have a `weight`. Give one to all, or to none."
-    if all(weight == 0 for weight in weights):
-        yield f"{path}.train: every weight is 0. Give some source a positive weight."
-    if any(source.weight is not None for source in (data.validation or {}).values()):
-        yield f"{path}.validation: validation sets are scored whole. Remove `weight`."
-    if data.validation and data.holdout:
-        yield f"{path}.holdout: there is a `validation` source already. Remove one of the two."
-    if job.task == "tokenizer":
-        for key in sorted(data.model_fields_set - {"train", "columns"}):
-            yield f"{path}.{key}: task tokenizer does not use it. Remove it."
-        if any(weights):
-            yield f"{path}.train: task tokenizer reads sources whole. Use `fraction`, not `weight`."
-    if "pretrain" in (job.task, job.prepare_for):
-        for key in sorted(data.model_fields_set & {"overlong", "chat_template"}):
-            yield f"{path}.{key}: pretraining cuts plain text into blocks. Remove it."
+    for key in required:
+        if values.get(key) is None:
+            yield f"hyperparameters.{key}: task {task} needs it. Add it."
 
 
 def _explain(error: Any) -> str:

@@ -51,7 +51,7 @@ class Cache:
             "chat_template": recipe.chat.template if recipe.chat else None,
             "max_length": recipe.max_length,
             "overlong": recipe.overlong,
-        }
+        } | ({"pairs": True} if recipe.pairs else {})
 
     def tokenized(self, source: Source, key: str, split: str) -> tuple[Store, dict[str, Any]]:
         """The source's examples, and the account of its rows."""

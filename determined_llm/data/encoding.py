@@ -14,7 +14,7 @@ import tokenizers
 import xxhash
 
 from determined_llm.data.chat import ChatFormat, Span, adds_bos, uses_tools
-from determined_llm.data.layouts import Chat, Layouts, Text, Tokens
+from determined_llm.data.layouts import Chat, Layouts, Pair, Text, Tokens
 from determined_llm.data.rows import Row, TextPiece
 from determined_llm.errors import UserError
 
@@ -37,6 +37,7 @@ class Recipe:
     """None when pretraining."""
     max_length: int
     overlong: str
+    pairs: bool = False
 
 
 @dataclasses.dataclass
@@ -49,6 +50,15 @@ class _Rendered:
     in_blocks: bool = False
     first: bool = True
     last: bool = True
+    rejected: "_Rendered | None" = None
+
+
+def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A pair is stored as prompt, chosen, prompt, rejected, with the replies labelled."""
+    prompt, chosen, _, rejected = np.split(
+        pair.input_ids, np.flatnonzero(np.diff(pair.labels == IGNORE)) + 1
+    )
+    return prompt, chosen, rejected
 
 
 def sample(items: Iterable[Row | TextPiece], fraction: float) -> Iterator[Row | TextPiece | None]:
@@ -116,9 +126,11 @@ class Encoder:
 
     def _render(self, item: Row | TextPiece) -> _Rendered | None:
         if isinstance(item, TextPiece):
+            if self._recipe.pairs:
+                raise UserError(f"{item.where}: DPO needs rows with `chosen` and `rejected`.")
             text = item.text.removeprefix(" ") if self._adds_space and not item.first else item.text
             return _Rendered(item.where, 0, text, in_blocks=True, first=item.first, last=item.last)
-        record, chat = self._layouts.record(item), self._recipe.chat
+        record, chat = self._layouts.record(item, self._recipe.pairs), self._recipe.chat
         if record is None:
             self._drop("empty", item.where)
             return None
@@ -134,11 +146,23 @@ class Encoder:
                 f"{item.where}: this row is a conversation, and pretraining reads plain text. "
                 "Use `task: sft`, or name a column in `data.columns: {text: COLUMN}`."
             )
-        self.counts["with_tools"] += uses_tools(record)
-        if not any(turn["role"] == "user" for turn in record.messages):
+        conversation = record.chosen if isinstance(record, Pair) else record
+        self.counts["with_tools"] += uses_tools(conversation)
+        if not any(turn["role"] == "user" for turn in conversation.messages):
             self._drop("no_prompt", item.where)
             return None
-        return _Rendered(item.where, key, *chat.replies(record, item.where))
+        rendered = _Rendered(item.where, key, *chat.replies(conversation, item.where))
+        if isinstance(record, Pair):
+            if (
+                record.rejected is None
+                or record.rejected.messages[:-1] != conversation.messages[:-1]
+            ):
+                self._drop("no_pair", item.where)
+                return None
+            rendered.rejected = _Rendered(
+                item.where, key, *chat.replies(record.rejected, item.where)
+            )
+        return rendered
 
     def _check_tokens(self, record: Tokens, where: str) -> None:
         labelled = (label for label in record.labels if label != IGNORE)
@@ -160,6 +184,9 @@ class Encoder:
             example = self._labelled(rendered, encoding)
             if rendered.in_blocks:
                 documents.append(example.input_ids)
+            elif rendered.rejected:
+                if pair := self._pair(example, rendered.rejected):
+                    yield rendered.key, pair
             elif fitted := self._fitted(example, rendered.where):
                 yield rendered.key, fitted
         stream, size = np.concatenate(documents), self._recipe.max_length
@@ -202,6 +229,21 @@ class Encoder:
         self.counts["truncated"] += length > limit
         return Example(example.input_ids[:limit], example.labels[:limit])
 
+    def _pair(self, chosen: Example, rejected: _Rendered) -> Example | None:
+        encoding = self._backend.encode(rejected.text, add_special_tokens=False)
+        sides = [chosen, self._labelled(rejected, encoding)]
+        if not all(self._fitted(side, rejected.where) for side in sides):
+            return None
+        learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
+        replies = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
+        if np.array_equal(*replies):
+            self._drop("no_pair", rejected.where)
+            return None
+        self.counts["pairs"] += 1
+        start = min(at[0] for at in learned)  # A token may straddle the prompt's end in one.
+        labels = [np.where(np.arange(len(reply)) < start, IGNORE, reply) for reply in replies]
+        return Example(np.concatenate(replies), np.concatenate(labels).astype(np.int32))
+
     def _drop(self, reason: str, where: str) -> None:
         self.counts[reason] += 1
         self.first_dropped.setdefault(reason, where)
@@ -211,7 +253,7 @@ def _block(tokens: np.ndarray) -> tuple[int, Example]:
     return xxhash.xxh3_64_intdigest(tokens.tobytes()), Example(tokens, tokens)
 
 
-def _content_key(record: Text | Chat | Tokens, where: str) -> int:
+def _content_key(record: Text | Chat | Tokens | Pair, where: str) -> int:
     text = record.text if isinstance(record, Text) else _as_json(record)
     try:
         return xxhash.xxh3_64_intdigest(text.encode())
@@ -221,5 +263,5 @@ def _content_key(record: Text | Chat | Tokens, where: str) -> int:
         ) from None
 
 
-def _as_json(record: Chat | Tokens) -> str:
+def _as_json(record: Chat | Tokens | Pair) -> str:
     return json.dumps(vars(record), ensure_ascii=False, sort_keys=True, default=str)

@@ -57,7 +57,13 @@ class Tokens:
     labels: list[int]
 
 
-Record = Text | Chat | Tokens
+@dataclasses.dataclass
+class Pair:
+    chosen: Chat
+    rejected: Chat | None
+
+
+Record = Text | Chat | Tokens | Pair
 
 
 def _normal(column: str) -> str:
@@ -102,7 +108,7 @@ class Layouts:
                 return layout, {role: found[role] for role in required + optional if found[role]}
         return None
 
-    def record(self, row: Row) -> Record | None:
+    def record(self, row: Row, as_pair: bool = False) -> Record | None:
         """None for a row that holds nothing."""
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         # Arrow gives each row the columns of all rows, so the empty ones count last.
@@ -115,7 +121,18 @@ class Layouts:
         self.counts[layout] += 1
         self.unused_columns.update(set(filled).difference(*columns.values()))
         cells = {role: _only_cell(row, role, names) for role, names in columns.items()}
-        return _build(layout, cells)
+        record = _build(layout, cells)
+        if not as_pair:
+            return record
+        if layout != "preference":
+            raise UserError(
+                f"{row.where}: DPO needs a `chosen` and a `rejected` reply, and this row is read "
+                f"as {layout}. Map your columns in `data.columns`, or use `task: sft`."
+            )
+        rejected = _build(layout, cells | {"chosen": cells["rejected"]})
+        if not isinstance(record, Chat):
+            return None
+        return Pair(record, rejected if isinstance(rejected, Chat) else None)
 
     def _unrecognised(self, row: Row) -> UserError:
         found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"

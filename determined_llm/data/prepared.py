@@ -25,6 +25,7 @@ DROP_REASONS = {
     "overlong": "longer than data.max_length",
     "no_labels": "no reply to learn from",
     "no_prompt": "no prompt",
+    "no_pair": "not two different replies to one prompt",
     "empty": "empty",
 }
 
@@ -149,7 +150,8 @@ def _from_folder(
     name: str, source: Source, split: str, key: str, recipe: dict[str, Any]
 ) -> list[NamedPart]:
     manifest = _manifest(source)
-    if changed := [item for item, value in recipe.items() if manifest["recipe"][item] != value]:
+    stored = manifest["recipe"]
+    if changed := [item for item in recipe | stored if stored.get(item) != recipe.get(item)]:
         raise UserError(
             f"{key}: {source.path} was prepared with another {' and '.join(changed)}, or for "
             "another task. Use the settings that it was prepared with, or prepare it again."

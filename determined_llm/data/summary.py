@@ -51,7 +51,7 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Notes and warnings on one source of a summary."""
     counts = source.get("counts", {})
     notes = [f"{count:,} rows read as {name}" for name, count in source.get("layouts", {}).items()]
-    if "preference" in source.get("layouts", {}):
+    if "preference" in source.get("layouts", {}) and "pairs" not in counts:
         notes.append("only the chosen reply of each pair is learned")
     if "text_characters" in counts:
         notes.append(f"{counts['text_characters']:,} characters of plain text cut into blocks")

@@ -9,13 +9,14 @@ from determined_llm.config.training_options import INCIDENTAL
 from determined_llm.config.trees import differences
 from determined_llm.console import log
 from determined_llm.errors import UserError
+from determined_llm.job_file import read_job_file
 from determined_llm.models.location import resolve
 from determined_llm.records import RECORD_FILE, CheckpointRecord, RunFolder
-from determined_llm.tasks.job_file import read_job_file
 
-_FREE_TO_CHANGE = {"samples", "micro_batch_tokens", "data.cache"} | {
-    f"training.{name}" for name in INCIDENTAL
-}
+_FREE_TO_CHANGE = {
+    "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",
+    *(f"training.{name}" for name in INCIDENTAL),
+}  # fmt: skip
 _MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
 _LENGTH = {"training.max_steps", "training.num_train_epochs"}
 _NEW_RUN_OR_UNDO = (

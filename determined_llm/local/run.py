@@ -3,23 +3,25 @@
 import contextlib
 import os
 import re
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment, constant_values
 from determined_llm.config.job import TRAINING_TASKS, Job
-from determined_llm.config.search_space import SearchSpace
+from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
 from determined_llm.console import quiet_libraries
 from determined_llm.errors import UserError, raise_problems
+from determined_llm.job_file import read_job_file, write_job_file
 from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
 from determined_llm.records import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.tasks.job_file import read_job_file, write_job_file
 
 _LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 
@@ -81,3 +83,10 @@ def _run_single(
             write_job_file(folder.root, experiment.config, hparams)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
+
+
+def run_shortcut(job: dict[str, Any], slots: int = 1) -> int:
+    """For the commands whose result lies outside a run folder. They leave none behind."""
+    experiment = Experiment(Path(job["task"]), {"hyperparameters": as_constants(job)}, [])
+    with tempfile.TemporaryDirectory(prefix="detllm-") as scratch:
+        return run_experiment(experiment, slots, Path(scratch), resume=None, track=False)

@@ -17,12 +17,12 @@ from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
 from determined_llm.console import log
 from determined_llm.errors import EXIT_USER_ERROR, UserError, raise_problems
+from determined_llm.job_file import read_job_file, write_job_file
 from determined_llm.local import ranks
 from determined_llm.records import RunFolder
 from determined_llm.results import BEST_FILE, TrialResult, conclude
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.tasks.job_file import read_job_file, write_job_file
 
 
 @dataclasses.dataclass

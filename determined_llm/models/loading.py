@@ -1,38 +1,149 @@
-"""Loads a job's config, tokenizer and model, and adds LoRA."""
+"""Loads or builds a model, for training or for use."""
 
+import contextlib
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from determined_llm.config.job import Job, Model
 from determined_llm.console import log
-from determined_llm.errors import UserError, first_line, near_match, raise_problems
-from determined_llm.models.location import Location, loading
+from determined_llm.errors import UserError
+from determined_llm.models import quantization, upstream
+from determined_llm.models.adapters import with_new_adapter, with_stored_adapter
+from determined_llm.models.configs import load_config
+from determined_llm.models.location import Location, loading, locate
+from determined_llm.models.own_code import OwnCode
 from determined_llm.models.vocabulary import extend_embeddings
 
+CPU = torch.device("cpu")
 
-def load_config(model: Model, location: Location) -> Any:
-    with loading("config", location.weights):
-        config = AutoConfig.from_pretrained(location.weights, **location.options)
-        known = [*config.to_dict(), *config.attribute_map]
-        raise_problems(
-            [
-                f"hyperparameters.model.config.{key}: {config.model_type} has no such setting."
-                + near_match(key, known)
-                for key in model.config
-                if key not in known
-            ]
+
+@dataclasses.dataclass
+class Blueprint:
+    """All that is known of a model before its weights are read."""
+
+    settings: Model
+    location: Location
+    tokenizer: Any
+    config: Any
+
+    @classmethod
+    def of(cls, settings: Model) -> "Blueprint":
+        location = locate(settings)
+        stored = None if settings.architecture else load_config(settings, location, None)
+        tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
+        return cls(
+            settings, location, tokenizer, stored or load_config(settings, location, tokenizer)
         )
-    for key, value in model.config.items():
-        # The master sends 0.0 as 0, and configs check their types.
-        is_share = type(value) is int and isinstance(getattr(config, key), float)
+
+    @property
+    def quantization(self) -> str | None:
+        return self.location.quantization or quantization.stored_quantization(self.config)
+
+    def check_trainable(self, job: Job, splits_weights: bool) -> None:
+        if self.quantization and (job.lora is None or splits_weights):
+            raise UserError(
+                f"The weights of {self.settings.name} are {self.quantization}. Train them with "
+                "`lora` and at most ZeRO-2, or make plain ones with `detllm export`."
+            )
+
+    def for_training(self, job: Job, dtype: torch.dtype, device: torch.device) -> Any:
+        model, new_tokens = self._base(dtype, device)
+        if self.location.adapter:
+            return with_stored_adapter(model, self.location, job.lora)
+        return model if job.lora is None else with_new_adapter(model, job, new_tokens)
+
+    def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> Any:
+        """With `merge`, a plain model. Quantized weights would round a merged change away."""
+        model, _ = self._base(dtype, device)
+        if merge and self.quantization:
+            model = model.dequantize(dtype=dtype)
+        if adapter := self.location.adapter:
+            if (adapter / "generation_config.json").exists():  # It has the tuned end tokens.
+                model.generation_config = GenerationConfig.from_pretrained(adapter)
+            model = with_stored_adapter(model, self.location, {})
+            model = model.merge_and_unload() if merge else model
+        return (model if self.quantization else model.to(device)).eval().requires_grad_(False)
+
+    def without_weights(self) -> Any:
+        with torch.device("meta"):
+            return self._from_config(torch.float32)
+
+    def _base(self, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[int]]:
+        """The model, and the ids of the tokens that it has just gained."""
+        location = self.location
+        if self.settings.architecture:
+            return self._from_config(dtype), []
+        model = self._from_weights(dtype, device)
         try:
-            setattr(config, key, float(value) if is_share else value)
-        except Exception as error:  # The validator's error class is private to huggingface_hub.
-            reason = " ".join(str(error).split())
-            raise UserError(f"hyperparameters.model.config.{key}: {reason}") from None
-    return config
+            model.generation_config.validate(strict=True)
+        except ValueError:  # Older models set a temperature without sampling, and cannot be saved.
+            model.generation_config.do_sample = True
+        new_tokens = []
+        if location.tokenizer != location.weights:
+            own_tokenizer = load_tokenizer(location.weights, **location.options)
+            new_tokens = extend_embeddings(model, own_tokenizer, self.tokenizer)
+        if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
+            log.warning("The tokenizer has tokens that the model has no embedding for.")
+        return model, new_tokens
+
+    def _options(self, dtype: torch.dtype) -> dict[str, Any]:
+        # Flash attention is ours to call, on unpadded batches. See training/attention.py.
+        attention = "sdpa" if self.settings.attention == "flash" else self.settings.attention
+        return {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
+
+    def _from_config(self, dtype: torch.dtype) -> Any:
+        options, code = self._options(dtype), OwnCode.of(self.settings)
+        with _naming_patterns(), loading("architecture", self.config.model_type):
+            if code:
+                return upstream.from_config(code.model_class(self.config), self.config, options)
+            trusted = self.settings.trust_remote_code
+            return AutoModelForCausalLM.from_config(
+                self.config, trust_remote_code=trusted, **options
+            )
+
+    def _from_weights(self, dtype: torch.dtype, device: torch.device) -> Any:
+        location, code = self.location, OwnCode.of(self.settings)
+        kind = code.model_class(self.config) if code else AutoModelForCausalLM
+        with _naming_patterns(), loading("weights", location.weights):
+            model, report = kind.from_pretrained(
+                location.weights,
+                config=self.config,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **self._options(dtype),
+                **quantization.loading_options(location.quantization, self.config, dtype, device),
+                **location.options,
+            )
+        unfilled = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]
+        if unfilled := [name for name in unfilled if not (code and code.replaces(name))]:
+            raise UserError(
+                f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} "
+                "in all), which would start at random. Check `model.name` and `model.config`."
+            )
+        quantization.keep_weights_trainable_through(model)
+        return model
+
+
+@contextlib.contextmanager
+def _naming_patterns() -> Iterator[None]:
+    try:
+        yield
+    except LookupError as error:
+        if type(error) is not LookupError:
+            raise
+        raise UserError(
+            f"hyperparameters.model.modules: no module's name matches `{error}`. "
+            "Write whole names, as in `model.layers.*.mlp`."
+        ) from None
+
+
+def causal_lm_of(model: Any) -> Any:
+    """The transformers model inside any adapter."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:
@@ -44,97 +155,3 @@ def load_tokenizer(name: str, **options: Any) -> Any:
             "Name another in `model.tokenizer`."
         )
     return tokenizer
-
-
-def load_model(job: Job, location: Location, config: Any, tokenizer: Any, bf16: bool) -> Any:
-    # Weights that are trained stay in fp32, since small updates vanish in half precision.
-    default = "bfloat16" if bf16 and job.lora is not None else "float32"
-    dtype = getattr(torch, job.base_model.dtype or default)
-    with loading("weights", location.weights):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            location.weights,
-            config=config,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **location.options,
-        )
-    if unfilled := [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]:
-        raise UserError(
-            f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} in "
-            "all), which would start at random. Check `model.name` and `model.config`."
-        )
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # Older models set a temperature without sampling, and cannot be saved so.
-        model.generation_config.do_sample = True
-    new_tokens = []
-    if location.tokenizer != location.weights:
-        own_tokenizer = load_tokenizer(location.weights, **location.options)
-        new_tokens = extend_embeddings(model, own_tokenizer, tokenizer)
-    if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
-        log.warning("The tokenizer has tokens that the model has no embedding for.")
-    if location.adapter:
-        return _with_stored_adapter(model, location, job.lora)
-    return model if job.lora is None else _with_new_adapter(model, job, new_tokens)
-
-
-def _with_stored_adapter(model: Any, location: Location, lora: dict[str, Any] | None) -> Any:
-    from peft import PeftModel
-
-    with loading("adapter", str(location.adapter)):
-        tuned = PeftModel.from_pretrained(model, str(location.adapter), is_trainable=True)
-    if lora is None:
-        log.info("Merged the adapter into its base, to train all weights.")
-        return tuned.merge_and_unload().requires_grad_(True)
-    stored = tuned.active_peft_config
-    for key, value in lora.items():
-        current = getattr(stored, key)
-        if current != (set(value) if isinstance(current, set) else value):
-            raise UserError(
-                f"hyperparameters.lora.{key}: the adapter in {location.adapter} has {current!r}, "
-                "and training goes on with it. Write `lora: true`."
-            )
-    return tuned
-
-
-def _with_new_adapter(model: Any, job: Job, new_tokens: list[int]) -> Any:
-    from peft import LoraConfig, get_peft_model
-    from transformers.pytorch_utils import Conv1D
-
-    defaults: dict[str, Any] = {
-        "task_type": "CAUSAL_LM",
-        "target_modules": "all-linear",
-        "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
-        "revision": job.base_model.revision,
-    }
-    assert job.lora is not None
-    modules = dict(model.named_modules())
-
-    def named(name: str, key: str) -> bool:
-        return any(f".{name}".endswith(f".{ending}") for ending in _listed(job.lora, key))
-
-    raise_problems(
-        [
-            f"hyperparameters.lora.{key}: the model has no module `{ending}`."
-            + near_match(ending, {name.rpartition(".")[2] for name in modules})
-            for key in ("target_modules", "modules_to_save", "exclude_modules")
-            for ending in _listed(job.lora, key)
-            if not any(f".{name}".endswith(f".{ending}") for name in modules)
-        ]
-    )
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
-    frozen = [
-        n for n, module in modules.items() if module in tables and not named(n, "modules_to_save")
-    ]
-    if new_tokens and frozen:
-        defaults["trainable_token_indices"] = dict.fromkeys(frozen, new_tokens)
-    try:
-        return get_peft_model(model, LoraConfig(**defaults | job.lora))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"hyperparameters.lora: {first_line(error)}") from None
-
-
-def _listed(lora: Any, key: str) -> list[str]:
-    return lora[key] if isinstance(lora.get(key), list) else []  # Text is a pattern, not a name.

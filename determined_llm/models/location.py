@@ -10,6 +10,7 @@ from typing import Any
 from determined_llm import files
 from determined_llm.config.job import Model
 from determined_llm.errors import UserError, first_line
+from determined_llm.job_file import read_job_file
 from determined_llm.records import RunFolder
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -19,11 +20,12 @@ _ADAPTER_CONFIG = "adapter_config.json"
 @dataclasses.dataclass(frozen=True)
 class Location:
     weights: str
-    """The base model's Hub name or folder."""
+    """The base model's Hub name or folder. Empty for a model from scratch."""
     tokenizer: str
     adapter: Path | None
     options: dict[str, Any]
     """For `from_pretrained` on the weights."""
+    quantization: str | None
 
     @property
     def tokenizer_options(self) -> dict[str, Any]:
@@ -38,6 +40,10 @@ def resolve(name: str) -> str:
         from determined_llm.runtime.experiments import best_checkpoint
 
         name = best_checkpoint(int(experiment[1]))
+    if registered := re.fullmatch(r"registry:(.+?)(?:/(\d+))?", name):
+        from determined_llm.runtime.registry import registered_checkpoint
+
+        name = registered_checkpoint(registered[1], int(registered[2] or -1))
     if _UUID.fullmatch(name):
         from determined_llm.runtime.storage import download_checkpoint
 
@@ -61,19 +67,22 @@ def resolve(name: str) -> str:
 
 
 def locate(model: Model) -> Location:
-    found = resolve(model.name)
+    found = resolve(model.name) if model.name else ""
     tokenizer = resolve(model.tokenizer) if model.tokenizer else found
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     if model.revision and Path(found).is_dir():
         raise UserError("hyperparameters.model.revision: a folder has no revisions. Remove it.")
-    if not Path(found, _ADAPTER_CONFIG).is_file():
-        return Location(found, tokenizer, None, options)
+    if not found or not Path(found, _ADAPTER_CONFIG).is_file():
+        return Location(found, tokenizer, None, options, model.quantization)
     adapter = files.read_json(Path(found, _ADAPTER_CONFIG))
     options["revision"] = adapter.get("revision")
     base = adapter["base_model_name_or_path"]
     if _UUID.fullmatch(Path(base).name) and not Path(base).is_dir():
         base = resolve(Path(base).name)  # It was a downloaded checkpoint, on another machine.
-    return Location(base, tokenizer, Path(found), options)
+    # The adapter has learned to correct its base's rounding too.
+    trained_on = read_job_file(Path(found)).get("hyperparameters", {}).get("model", {})
+    quantization = model.quantization or trained_on.get("quantization")
+    return Location(base, tokenizer, Path(found), options, quantization)
 
 
 @contextlib.contextmanager
@@ -84,6 +93,8 @@ def loading(what: str, name: str) -> Iterator[None]:
         if isinstance(error, UserError):
             raise
         remedy = "Check the name. A private or gated model needs the HF_TOKEN variable."
+        if what == "architecture":
+            remedy = "Check `model.config` and `model.attention`."
         if "trust_remote_code" in str(error):
             remedy = "If you trust its code, set `model.trust_remote_code: true`."
         raise UserError(f"Cannot load the {what} of {name}: {first_line(error)} {remedy}") from None

@@ -9,3 +9,7 @@ def attention_name(model: Any) -> str:
 
 def can_swap_sdpa_in(model: Any) -> bool:
     return bool(model._supports_sdpa and model._can_set_attn_implementation())
+
+
+def from_config(kind: Any, config: Any, options: dict[str, Any]) -> Any:
+    return kind._from_config(config, **options)

@@ -1,8 +1,10 @@
 """Gives a pretrained model embeddings for the tokens that a merged tokenizer adds."""
 
+import contextlib
 from typing import Any
 
 import torch
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.errors import UserError
 
@@ -19,13 +21,22 @@ def extend_embeddings(model: Any, old_tokenizer: Any, tokenizer: Any) -> list[in
     added = sorted((index, token) for token, index in new.items() if token not in old)
     if not added:
         return []
-    if added[-1][0] >= model.get_input_embeddings().weight.shape[0]:
+    if added[-1][0] >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(added[-1][0] + 1, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = {embedding.weight, *head.parameters()}
+    tables = list(dict.fromkeys([embedding.weight, *head.parameters()]))
     split = old_tokenizer.backend_tokenizer.model.tokenize
-    for index, token in added:
-        pieces = [piece.id for piece in split(token)] or [old_tokenizer.eos_token_id]
-        for table in tables:
-            table[index] = table[pieces].float().mean(0)
+    with _whole(tables):
+        for index, token in added:
+            pieces = [piece.id for piece in split(token)] or [old_tokenizer.eos_token_id]
+            for table in tables:
+                table[index] = table[pieces].float().mean(0)
     return [index for index, _ in added]
+
+
+def _whole(tables: list[torch.Tensor]) -> Any:
+    if not is_deepspeed_zero3_enabled():
+        return contextlib.nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(tables, modifier_rank=0)

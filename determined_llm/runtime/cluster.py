@@ -1,10 +1,11 @@
 """A trial that Determined manages, on its Core API."""
 
+import contextlib
 import logging
 import os
-import shutil
 import tempfile
 import time
+import uuid
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,17 +16,19 @@ from determined.common.api import authentication, bindings, certs
 
 from determined_llm import files
 from determined_llm.console import log
-from determined_llm.errors import REFUSAL_PREFIX, UserError
-from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics
+from determined_llm.errors import REFUSAL_PREFIX, Outage, UserError
+from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
 from determined_llm.runtime.reporter import Reporter
 from determined_llm.runtime.trial import Checkpoint, Trial
+from determined_llm.runtime.uploads import Uploader
 
 T = TypeVar("T")
 
 _MOUNTED_STORAGE = ("shared_fs", "directory")
 _SECONDS_TO_SHIP_LOGS = 5
+_METADATA_FILE = "metadata.json"
 
 
 class ClusterTrial(Trial):
@@ -56,6 +59,9 @@ class ClusterTrial(Trial):
         self._core = core.init(distributed=distributed, tensorboard_mode=tensorboard)
         self._core.start()
         self._reporter = Reporter(self._core)
+        self._uploader = Uploader(upstream.storage_manager(self._core), ranks)
+        self._history = RunFolder(workdir)  # It travels in checkpoints, for the report.
+        self._start: Checkpoint | None = None
 
     def allgather(self, value: T) -> list[T]:
         return self._core.distributed.allgather(value)
@@ -67,7 +73,8 @@ class ClusterTrial(Trial):
             return None
         if self._metadata(name).get("owner") != self.owner:
             return Checkpoint(name, self.fetch(name), record=None)
-        return self._resumable(name, lambda damaged: self._metadata(damaged).get("previous"))
+        self._start = self._resumable(name, lambda damaged: self._metadata(damaged).get("previous"))
+        return self._start
 
     def _refuse_restart_without_checkpoint(self) -> None:
         # The master offers no checkpoint when all of a trial's were deleted.
@@ -118,16 +125,23 @@ class ClusterTrial(Trial):
         return name
 
     def begin(self, resumed_step: int | None) -> None:
+        if self.ranks.is_chief:
+            self.workdir.mkdir(parents=True, exist_ok=True)
+            if self._start:
+                RunFolder(self._start.path).copy_history(self.workdir)
+            self._history.go_on_from(-1 if resumed_step is None else resumed_step)
         if (self.config.get("profiling") or {}).get("enabled"):
             self._core.profiler.on()  # core.init() does not read this setting.
 
     def report(self, group: str, step: int, metrics: Metrics) -> None:
+        self._history.append_metrics(group, step, metrics)
         self._reporter.metrics(group, step, metrics)
 
     def report_progress(self, share: float) -> None:
         self._reporter.progress(share)
 
     def should_pause(self) -> bool:
+        self._uploader.raise_failure()
         # After an acknowledgement even a crash counts as a pause, so it waits for the save.
         return self._core.preempt.should_preempt(auto_ack=False)
 
@@ -144,35 +158,41 @@ class ClusterTrial(Trial):
         """The master needs only the clean exit."""
 
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
-        self._reporter.flush()
-        self.allgather(None)  # Every rank has finished writing.
+        if self.ranks.is_chief:
+            self._history.copy_history(folder)
+        name = self.allgather(str(uuid.uuid4()))[0]  # Every rank has now finished writing.
         # Nodes may or may not share a disk, so each file goes up from the first that sees it.
         mine = set()
         for rank, sizes in enumerate(self.allgather(files.file_sizes(folder))):
             if rank == self.ranks.rank:
                 mine = sizes.keys() - record.files.keys()
             record.files = sizes | record.files
+        metadata = record.model_dump(include={"owner", "finished", "previous"}, exclude_none=True)
+        metadata["steps_completed"] = record.step
         if self.ranks.is_chief:
             files.write_text(folder / RECORD_FILE, record.model_dump_json(indent=2))
-            mine.add(RECORD_FILE)
-        self.allgather(None)
-        metadata = {
-            "steps_completed": record.step,
-            "owner": record.owner,
-            "finished": record.finished,
-        }
-        if record.previous:
-            metadata["previous"] = record.previous
-        name = self._core.checkpoint.upload(
-            folder if mine else None,
-            metadata,
-            shard=True,
-            selector=mine.__contains__ if mine else None,
-        )
-        if self.ranks.local_rank == 0:
-            shutil.rmtree(folder, ignore_errors=True)
-        self.allgather(None)
+            files.write_json(folder / _METADATA_FILE, metadata)
+            mine |= {RECORD_FILE, _METADATA_FILE}
+
+        def register() -> None:
+            sizes = record.files | files.file_sizes(folder)
+            self._reporter.after_metrics(
+                upstream.report_checkpoint, self._core, name, sizes, metadata
+            )
+
+        self._uploader.start(folder, mine, name, register)
         return name
+
+    def settle(self) -> None:
+        self._uploader.wait()
+        self.allgather(None)
+
+    def lasting_id(self) -> str:
+        return self.owner.replace("/", "-")
+
+    def store_result(self, folder: Path) -> str:
+        """Chief only. Keep a folder as a checkpoint, which is what the model registry holds."""
+        return self._core.checkpoint.upload(folder, {"steps_completed": 0, "owner": "result"})
 
     def confirm_pause(self) -> None:
         if self.ranks.is_chief:
@@ -180,14 +200,17 @@ class ClusterTrial(Trial):
         self.allgather(None)  # A rank that left sooner could end the trial as completed.
 
     def close(self, error: BaseException | None = None) -> None:
-        try:
-            self._reporter.close()
-        finally:
-            self._core.close()
+        with contextlib.ExitStack() as closing:
+            closing.callback(self._core.close)
+            closing.callback(self._reporter.close)
+            self._uploader.wait()
 
 
-def fail_without_retries(info: Any, error: UserError) -> None:
-    """Log the mistake, and see that the master does not restart the trial only to meet it again."""
+def log_failure(info: Any, error: UserError) -> None:
+    """After a mistake, see that the master does not restart the trial only to meet it again."""
+    if isinstance(error, Outage):
+        log.error("failure: %s", error)
+        return
     # On one line: the master ends the log by quoting the line that matched the policy.
     log.error("error: %s", " ".join(str(error).split()))
     policies = upstream.experiment_config(info).get("log_policies") or []

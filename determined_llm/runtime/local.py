@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import uuid
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -93,7 +94,7 @@ class LocalTrial(Trial):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
         if self.ranks.is_chief:
             self.folder.forget("ending")
-            self.folder.forget_metrics_after(-1 if resumed_step is None else resumed_step)
+            self.folder.go_on_from(-1 if resumed_step is None else resumed_step)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._signalled and number == signal.SIGINT and self.ranks.size == 1:
@@ -147,6 +148,14 @@ class LocalTrial(Trial):
         for path in doomed:
             if path.name != newest.best:
                 files.remove_folder(path)
+
+    def settle(self) -> None:
+        """A checkpoint is stored once it is committed."""
+
+    def lasting_id(self) -> str:
+        if "id" not in self.folder.state():
+            self.folder.update_state(id=uuid.uuid4().hex)
+        return str(self.folder.state()["id"])
 
     def confirm_pause(self) -> None:
         self.note_ending("paused")

@@ -1,14 +1,17 @@
 """Chooses the kind of trial that this process is part of."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from determined_llm.errors import UserError, first_line
+from determined_llm.errors import Outage, UserError, first_line, is_out_of_memory
 from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
 
+# torch.save and safetensors give no error number.
+_WRITE_FAILED = re.compile("No space left|quota exceeded|File too large|file write failed")
 _launched_trial_taken = False
 
 
@@ -39,13 +42,13 @@ def open_trial(workdir: Path) -> Trial:
 def refusing_for_good() -> Iterator[None]:
     """On a cluster, a user's mistake inside this block ends the trial without restarts."""
     try:
-        with _out_of_memory_as_mistake():
+        with _out_of_memory_as_mistake(), _full_disk_as_outage():
             yield
     except UserError as error:
         if info := cluster_info():
-            from determined_llm.runtime.cluster import fail_without_retries
+            from determined_llm.runtime.cluster import log_failure
 
-            fail_without_retries(info, error)
+            log_failure(info, error)
         raise
 
 
@@ -55,10 +58,22 @@ def _out_of_memory_as_mistake() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        phrases = ("out of memory", "can't allocate memory")
-        if isinstance(error, RuntimeError) and not any(phrase in str(error) for phrase in phrases):
+        if not is_out_of_memory(error):
             raise
         raise UserError(
             f"Out of memory: {first_line(error)} Use smaller micro-batches (in a job, lower "
             "`micro_batch_tokens`), activation_checkpointing, or LoRA."
         ) from error
+
+
+@contextlib.contextmanager
+def _full_disk_as_outage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not _WRITE_FAILED.search(f"{error} {error.__context__}"):
+            raise
+        raise Outage(
+            f"Cannot write a file, as the disk is full ({first_line(error):.200}). Earlier "
+            "checkpoints are unharmed. Free some space, and the run goes on from the last one."
+        ) from None

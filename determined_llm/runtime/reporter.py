@@ -7,6 +7,7 @@ it would otherwise lose the metrics of steps that are never run again.
 import collections
 import concurrent.futures
 import time
+from collections.abc import Callable
 from typing import Any
 
 from determined import core
@@ -55,6 +56,10 @@ class Reporter:
         if share == 1 or time.monotonic() >= self._progress_due:
             self._progress_due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
             self._pending.append(self._thread.submit(self._train.report_progress, share))
+
+    def after_metrics(self, call: Callable[..., None], *arguments: Any) -> None:
+        """From any thread. Call it once all metrics so far are sent, and wait for that."""
+        self._thread.submit(call, *arguments).result()
 
     def flush(self) -> None:
         while self._pending:

@@ -1,7 +1,7 @@
 """Reads other trials' checkpoints, and stores results that are not checkpoints."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
 
 _LISTING = "detllm_result.json"
+Step = Callable[[Path], Any]
 
 
 def download_checkpoint(uuid: str) -> Path:
@@ -45,7 +46,7 @@ class Output:
     """Where a task's result folder goes. Built before the work, so that a bad place fails early."""
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:
-        self._folder: Path | None = None
+        self.folder: Path | None = None
         self._storage: dict[str, Any] = dict(trial.config.get("checkpoint_storage") or {})
         if given and given.startswith("s3://"):
             bucket, _, self._key = given.removeprefix("s3://").rstrip("/").partition("/")
@@ -53,14 +54,14 @@ class Output:
             self._storage = access | {"type": "s3", "bucket": bucket, "prefix": None}
             self.place = given
         elif given or not trial.ephemeral:
-            self._folder = Path(given).expanduser() if given else trial.workdir / name
-            self.place = str(self._folder)
-            if "://" in str(given) or (trial.ephemeral and not self._folder.is_absolute()):
+            self.folder = Path(given).expanduser() if given else trial.workdir / name
+            self.place = str(self.folder)
+            if "://" in str(given) or (trial.ephemeral and not self.folder.is_absolute()):
                 raise UserError(
                     f"hyperparameters.output: cannot keep results at {given}. Name "
                     "s3://BUCKET/PATH or a folder; on a cluster, the absolute path of a shared one."
                 )
-            refuse_foreign_folder(self._folder)
+            refuse_foreign_folder(self.folder)
         else:
             # Clean-up deletes only the folders of registered checkpoints.
             self._key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}"
@@ -72,12 +73,14 @@ class Output:
 
         return storage.build(self._storage, container_path=constants.SHARED_FS_CONTAINER_PATH)
 
-    def write(self, fill: Callable[[Path], None]) -> None:
-        if self._folder:
-            return write_result(self._folder, fill)
+    def write(self, fill: Step, afterwards: Sequence[Step] = ()) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            fill(Path(scratch))
-            self._manager().upload(scratch, self._key)
+            folder = (self.folder or Path(scratch, "result")).resolve()
+            write_result(folder, fill)
+            if not self.folder:
+                self._manager().upload(folder, self._key)
+            for step in afterwards:
+                step(folder)
 
 
 def refuse_foreign_folder(folder: Path) -> None:

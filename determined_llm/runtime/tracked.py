@@ -1,6 +1,5 @@
 """A local trial that also shows in a master's Web UI, through Determined's detached mode."""
 
-import uuid
 from pathlib import Path
 
 from determined import core
@@ -33,8 +32,7 @@ class TrackedTrial(LocalTrial):
 
     def __init__(self, root: Path, launch: LocalLaunch) -> None:
         super().__init__(root, launch)
-        external_id = self.folder.state().get("tracking_id") or f"detllm-{uuid.uuid4().hex}"
-        self.folder.update_state(tracking_id=external_id)
+        external_id = f"detllm-{self.lasting_id()}"
         shown = ("name", "description", "labels", "workspace", "project")
         config = core_v2.Config(
             **{key: self.config.get(key) for key in shown},

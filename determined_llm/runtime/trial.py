@@ -78,6 +78,14 @@ class Trial(abc.ABC):
         """Collective. Move what all ranks wrote into storage, and return its name."""
 
     @abc.abstractmethod
+    def settle(self) -> None:
+        """Collective. Wait until the last commit is wholly stored."""
+
+    @abc.abstractmethod
+    def lasting_id(self) -> str:
+        """Chief only. A name for this trial that stays over its resumes."""
+
+    @abc.abstractmethod
     def confirm_pause(self) -> None:
         """The state is saved, and the process is about to exit."""
 

@@ -30,3 +30,13 @@ def mounted_path(storage_manager: Any) -> str | None:
 
 def client_session(client: Any) -> Any:
     return client._session
+
+
+def storage_manager(context: core.Context) -> Any:
+    return context.checkpoint._storage_manager
+
+
+def report_checkpoint(
+    context: core.Context, name: str, sizes: dict[str, int], metadata: dict[str, Any]
+) -> None:
+    context.checkpoint._report_checkpoint(name, sizes, metadata)

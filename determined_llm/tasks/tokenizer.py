@@ -27,7 +27,7 @@ def run(job: Job, trial: Trial) -> None:
 def build(job: Job) -> Any:
     assert job.tokenizer is not None
     base = load_tokenizer(resolve(job.tokenizer.merge_into)) if job.tokenizer.merge_into else None
-    trained = train_tokenizer(job.data, job.tokenizer)
+    trained = train_tokenizer(job.dataset, job.tokenizer)
     return trained if base is None else merge_tokenizers(base, trained)
 
 

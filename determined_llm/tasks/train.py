@@ -1,6 +1,6 @@
-"""The tasks `sft` and `pretrain`. They differ only in how rows become examples."""
+"""The tasks `sft`, `pretrain` and `dpo`."""
 
-import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,129 +8,166 @@ import transformers
 
 from determined_llm import files
 from determined_llm.callback.events import SessionEvents, check_trainer
+from determined_llm.callback.resharding import innermost
 from determined_llm.callback.resuming import refuse_changes
 from determined_llm.callback.session import JobHooks, Session
+from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
 from determined_llm.console import log
 from determined_llm.data.summary import log_summary, summarize
-from determined_llm.errors import UserError
-from determined_llm.models.loading import load_model
-from determined_llm.records import SAMPLES_FILE, RunFolder
-from determined_llm.runtime.trial import Trial
+from determined_llm.job_file import write_job_file
+from determined_llm.models.own_code import OwnCode
+from determined_llm.records import RunFolder, without_training_state
+from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
-from determined_llm.tasks.job_file import write_job_file
-from determined_llm.training import arguments
-from determined_llm.training.batches import Split, Steps, steps_per_epoch
-from determined_llm.training.flat import enable_flat_forward
+from determined_llm.training import arguments, wandb_log
+from determined_llm.training.assembly import Assembly
+from determined_llm.training.batches import steps_per_epoch
+from determined_llm.training.onebit import OneBitAdam
 from determined_llm.training.progress import Progress
 from determined_llm.training.samples import Samples
-from determined_llm.training.trainer import StepTrainer
 
 
 def run(job: Job, trial: Trial) -> None:
     start = trial.starting_point()
     resumed = start.record if start else None
+
     # Data comes before the arguments: they start the process group, and with it a timeout.
     inputs = load_inputs(job)
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
-
     earlier_batch_size = resumed.settings.get("global_batch_size") if resumed else None
     sizes = arguments.batch_sizes(job, trial.ranks.size, earlier_batch_size)
-    settings = {
-        "task": job.task,
-        "global_batch_size": sizes.per_step,
-        "model": job.base_model.model_dump(exclude_defaults=True),
-        "lora": job.lora,
-        "training data (fingerprint)": data.fingerprint(),
-    }
+    settings = _fixed_settings(job, inputs, sizes.per_step)
     if start and resumed:
         refuse_changes(resumed.settings, settings, trial.describe(start.name))
+
     drop_last = job.training.get("dataloader_drop_last", False)
     steps = arguments.total_steps(job, steps_per_epoch(data.train, sizes.per_step, drop_last))
-    eval_sets = [source.name for source in data.validation]
-    arguments.check_searcher_metric(trial.searcher, eval_sets)
-    training = arguments.resolve_training(job, steps, eval_sets, trial.ephemeral)
-    args = arguments.build_arguments(training, trial.workdir, sizes)
-
-    resolved = job.model_dump(exclude_none=True)
-    resolved |= {"global_batch_size": sizes.per_step, "training": training}
-    resolved["data"]["max_length"] = inputs.max_length
-
-    def describe(folder: Path) -> None:
-        write_job_file(folder, trial.config, trial.hparams, hyperparameters=resolved, data=summary)
+    reported = arguments.validation_metrics(job, [source.name for source in data.validation], [])
+    arguments.check_searcher_metric(trial.searcher, reported)
+    training = arguments.resolve_training(job, steps, reported, trial.ephemeral)
+    args = arguments.build_arguments(job, training, trial.workdir, sizes)
 
     folder = RunFolder(trial.workdir)
     if resumed and resumed.finished and resumed.step == steps and folder.model.is_dir():
-        trial.begin(resumed.step)
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
-    trainer = _build_trainer(job, inputs, args, sizes)
-    samples = Samples(data, inputs.tokenizer, job.samples if trial.ranks.is_chief else 0)
-    samples.answer(trainer.model, "before", inputs.max_length)
-
-    def add_files(checkpoint: Path, finished: bool) -> None:
-        if trial.ranks.is_chief:
-            describe(checkpoint)
-            if finished and samples.rows:
-                samples.answer(trainer.model, "after", inputs.max_length)
-                files.write_json(checkpoint / SAMPLES_FILE, samples.rows)
-
-    hooks = JobHooks(settings, add_files, lambda: trainer.train_dataset.tokens_in(steps))
-    session = Session(trainer, trial, start, hooks)
-    progress = Progress()
-    trainer.add_callback(SessionEvents(session))
-    trainer.add_callback(progress)
-    if trial.ranks.is_chief:
-        describe(trial.workdir)
-    _log_plan(trainer, steps, sizes)
-    try:
-        session.run(trainer.train, None)
-    finally:
-        progress.close()
-    if trial.ranks.is_chief:
-        _deliver(trainer, session, samples, inputs.max_length)
+    resolved = job.model_dump(exclude_defaults=True)
+    resolved |= {"global_batch_size": sizes.per_step, "training": training}
+    resolved["data"]["max_length"] = inputs.max_length
+    if inputs.model.location.quantization:
+        resolved["model"]["quantization"] = inputs.model.location.quantization
+    assembly = Assembly(job, args, sizes, inputs.max_length)
+    described = {"hyperparameters": resolved, "data": summary}
+    _Training(job, trial, inputs, assembly, steps, described).run(start, settings)
 
 
-def _build_trainer(job: Job, inputs: Inputs, args: Any, sizes: arguments.BatchSizes) -> StepTrainer:
-    if args.n_gpu > 1:
-        raise UserError(
-            f"One process sees {args.n_gpu} GPUs. Start it with `detllm run` or Determined's "
-            "torch_distributed launcher, or set CUDA_VISIBLE_DEVICES."
-        )
-    transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
-    model = load_model(job, inputs.location, inputs.config, inputs.tokenizer, args.bf16)
-    _stop_generation_at(model, inputs.stop_token)
-    model.to(args.device)
-    flat = enable_flat_forward(model, inputs.max_length)
-
-    split = Split(args.process_index, args.world_size, sizes.most_examples, sizes.most_tokens, flat)
-    eval_split = dataclasses.replace(split, most_examples=sizes.most_eval_examples)
-    eval_sets = {
-        source.name: Steps([source], sizes.most_eval_examples * args.world_size, eval_split)
-        for source in inputs.data.validation
+def _fixed_settings(job: Job, inputs: Inputs, batch_size: int) -> dict[str, Any]:
+    """What a resume must not change, besides the Trainer's own arguments."""
+    code, deepspeed = OwnCode.of(job.base_model), DeepSpeed.of(job)
+    return {
+        "task": job.task,
+        "global_batch_size": batch_size,
+        "model": job.base_model.model_dump(exclude_defaults=True, exclude={"attention"}),
+        "model code (digest)": code and code.digest,
+        "lora": job.lora,
+        "dpo": job.dpo or None,
+        "1-bit Adam": job.training.get("optim") == "onebit_adam" or None,
+        "ZeRO stage": deepspeed and deepspeed.stage,
+        "autotp_size": deepspeed and deepspeed.tensor_parallel,
+        "training data (fingerprint)": inputs.data.fingerprint(),
     }
-    trainer = StepTrainer(
-        sizes.per_step,
-        model=model,
-        args=args,
-        processing_class=inputs.tokenizer,
-        train_dataset=Steps(
-            inputs.data.train,
-            sizes.per_step,
-            split,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            shuffle=args.train_sampling_strategy == "random",
-            drop_last=args.dataloader_drop_last,
-        ),
-        eval_dataset=eval_sets.get("") or eval_sets or None,
-    )
-    check_trainer(trainer)
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.remove_callback(transformers.ProgressCallback)
-    return trainer
+
+
+class _Training(transformers.TrainerCallback):
+    def __init__(
+        self,
+        job: Job,
+        trial: Trial,
+        inputs: Inputs,
+        assembly: Assembly,
+        steps: int,
+        described: dict[str, Any],
+    ) -> None:
+        self._job, self._trial, self._inputs, self._assembly = job, trial, inputs, assembly
+        self._steps, self._described = steps, described
+        self._trainer = assembly.build(inputs.model, inputs.data, steps)
+        check_trainer(self._trainer)
+        _stop_generation_at(self._trainer.model, inputs.stop_token)
+        generates = trial.ranks.is_chief or assembly.splits_weights
+        self._samples = Samples(inputs.data, inputs.model.tokenizer, job.samples * generates)
+        self._resumed_from: Path | None = None
+
+    def run(self, start: Checkpoint | None, settings: dict[str, Any]) -> None:
+        trainer, trial, progress = self._trainer, self._trial, Progress()
+        self._resumed_from = start.path if start and start.record else None
+        hooks = JobHooks(
+            settings, self._add_files, lambda: trainer.train_dataset.tokens_in(self._steps)
+        )
+        session = Session(trainer, trial, start, hooks, self._job.save_minutes)
+        for callback in (self, SessionEvents(session), progress):
+            trainer.add_callback(callback)
+        if trial.ranks.is_chief:
+            self._describe(trial.workdir)
+        with wandb_log.mirroring(self._job, trial) as session.metrics.mirror:
+            try:
+                session.run(trainer.train, None)
+            finally:
+                progress.close()
+        keeps_best = trainer.args.load_best_model_at_end and session.checkpoints.best
+        if keeps_best or any("after" not in row for row in self._samples.rows):
+            self._answer("after")
+        if trial.ranks.is_chief:
+            self._deliver(str(keeps_best or session.checkpoints.latest))
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._assembly.complete(self._trainer)
+        if self._resumed_from is None:
+            return self._answer("before")
+        self._samples.restore(self._resumed_from)
+        if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
+            optimizer.load_errors(self._resumed_from, self._trainer.args.device)
+
+    def _answer(self, moment: str) -> None:
+        self._samples.answer(self._trainer.model, moment, self._inputs.max_length)
+
+    def _describe(self, folder: Path) -> None:
+        rows = (
+            RunFolder(self._trial.workdir).read_metrics() if folder != self._trial.workdir else []
+        )
+        results = [{"step": r["step"]} | r["metrics"] for r in rows if r["group"] == "validation"]
+        first_and_last = {"results": [results[0], results[-1]]} if results else {}
+        trial = self._trial
+        write_job_file(folder, trial.config, trial.hparams, **self._described, **first_and_last)
+
+    def _add_files(self, checkpoint: Path, finished: bool) -> None:
+        if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
+            optimizer.save_errors(checkpoint)
+        if finished:
+            self._answer("after")
+        if self._trial.ranks.is_chief:
+            self._describe(checkpoint)
+            self._samples.save(checkpoint)
+            self._trainer.model.generation_config.save_pretrained(checkpoint)
+
+    def _deliver(self, checkpoint: str) -> None:
+        self._samples.show()
+        if self._trial.ephemeral:
+            log.info(
+                "Finished. The model is in checkpoint %s: det checkpoint download %s",
+                *[checkpoint] * 2,
+            )
+            return
+        folder = RunFolder(self._trial.workdir)
+        self._samples.save(folder.root)
+        # A checkpoint holds whole weights, however they were split for training.
+        with files.building_folder(folder.model) as partial:
+            for path in without_training_state(self._trial.fetch(checkpoint)):
+                shutil.copyfile(path, partial / path.name)
+        log.info("Finished. The model is in %s", folder.model)
 
 
 def _stop_generation_at(model: Any, token: int) -> None:
@@ -138,38 +175,3 @@ def _stop_generation_at(model: Any, token: int) -> None:
     stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
     if token not in stops:
         model.generation_config.eos_token_id = [*stops, token]
-
-
-def _log_plan(trainer: StepTrainer, steps: int, sizes: arguments.BatchSizes) -> None:
-    args, model = trainer.args, trainer.model
-    log.info(
-        "Training %s of %s parameters for %d steps of %d examples, on %d x %s in %s.",
-        f"{model.num_parameters(only_trainable=True):,}",
-        f"{model.num_parameters():,}",
-        steps,
-        sizes.per_step,
-        args.world_size,
-        args.device.type,
-        "bf16" if args.bf16 else "fp16" if args.fp16 else str(model.dtype).removeprefix("torch."),
-    )
-
-
-def _deliver(trainer: StepTrainer, session: Session, samples: Samples, max_length: int) -> None:
-    trial = session.trial
-    keeps_best = trainer.args.load_best_model_at_end and session.checkpoints.best
-    if samples.rows and (keeps_best or "after" not in samples.rows[0]):
-        samples.answer(trainer.model, "after", max_length)
-    samples.show()
-    if trial.ephemeral:
-        name = session.checkpoints.best if keeps_best else session.checkpoints.latest
-        log.info("Finished. The model is in checkpoint %s: det checkpoint download %s", name, name)
-        return
-    folder = RunFolder(trial.workdir)
-    if samples.rows:
-        files.write_json(folder.root / SAMPLES_FILE, samples.rows)
-    trainer.model.config.use_cache = True  # The Trainer turned it off.
-    with files.building_folder(folder.model) as partial:
-        trainer.model.save_pretrained(partial)
-        trainer.processing_class.save_pretrained(partial)
-        trainer.model.generation_config.save_pretrained(partial)
-    log.info("Finished. The model is in %s", folder.model)

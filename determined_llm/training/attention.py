@@ -1,5 +1,8 @@
 """Attention over examples laid end to end in one row, each of which sees only itself."""
 
+import functools
+import importlib.util
+import itertools
 from typing import Any
 
 import torch
@@ -7,7 +10,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from determined_llm.errors import UserError
+
 NAME = "detllm_per_example"
+FLASH_NAME = "detllm_one_kernel"
 
 
 def lengths_as_mask(lengths: list[int]) -> torch.Tensor:
@@ -22,12 +28,14 @@ def holds_lengths(mask: torch.Tensor | None) -> bool:
     return mask is not None and mask.dtype == torch.int64
 
 
+@torch.compiler.disable  # The lengths change with every batch.
 def per_example_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
+    flash: bool = False,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """With an ordinary mask this is plain SDPA, so generation works as ever."""
@@ -35,6 +43,8 @@ def per_example_attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     example_lengths = attention_mask.flatten().tolist()
     window = kwargs.get("sliding_window")
+    if flash:
+        return _flash(query, key, value, example_lengths, window, kwargs), None
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         length, mask = query.shape[2], None
@@ -50,5 +60,40 @@ def per_example_attention(
     return torch.cat([attend(*example) for example in zip(*pieces, strict=True)], dim=1), None
 
 
-AttentionInterface.register(NAME, per_example_attention)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+def _flash(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    lengths: list[int],
+    window: int | None,
+    kwargs: dict[str, Any],
+) -> torch.Tensor:
+    """One variable-length kernel for all examples: FlashAttention's own, or PyTorch's build."""
+    half = torch.get_autocast_dtype("cuda") if value.dtype == torch.float32 else value.dtype
+    tensors = [x[0].transpose(0, 1).to(half) for x in (query, key, value)]
+    ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    ends = ends.to(query.device, non_blocking=True)
+    shapes = (*tensors, ends, ends, max(lengths), max(lengths))
+    reach, scale = (window - 1 if window else -1, 0), kwargs.get("scaling")
+    dropout = kwargs.get("dropout", 0.0)
+    if importlib.util.find_spec("flash_attn"):
+        from flash_attn import flash_attn_varlen_func
+
+        output = flash_attn_varlen_func(*shapes, dropout, scale, causal=True, window_size=reach)
+    elif dropout:
+        raise UserError("PyTorch's flash kernel has no dropout. Install flash-attn, or use sdpa.")
+    else:
+        from torch.nn.attention import varlen
+
+        grouped = query.shape[1] != key.shape[1]
+        output = varlen.varlen_attn(*shapes, scale=scale, window_size=reach, enable_gqa=grouped)
+    return torch.as_tensor(output)[None].to(value.dtype)
+
+
+FUNCTIONS = {
+    NAME: per_example_attention,
+    FLASH_NAME: functools.partial(per_example_attention, flash=True),
+}
+for _name, _function in FUNCTIONS.items():
+    AttentionInterface.register(_name, _function)
+    AttentionMaskInterface.register(_name, sdpa_mask)

@@ -3,7 +3,7 @@
 import dataclasses
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,10 @@ class Split:
     ranks: int
     most_examples: int
     most_tokens: int
-    flat: bool
+    pad: Callable[[Sequence[Example]], dict[str, Any]] | None = None
+    """Makes a padded micro-batch. Without it, examples lie end to end."""
+    counts_tokens: bool = True
+    """False on the further ranks of a tensor-parallel group, which get the same batches."""
 
 
 def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
@@ -34,7 +37,7 @@ def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
     by_length = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     needed = max(len(lengths) / split.most_examples, sum(lengths) / split.most_tokens)
     passes = math.ceil(min(needed, len(lengths)) / split.ranks)
-    deal = _deal_flat if split.flat else _deal_padded
+    deal = _deal_padded if split.pad else _deal_flat
     while (bins := deal(by_length, lengths, passes * split.ranks, split)) is None:
         passes += 1
     # Ranks wait for each other, so each pass takes bins of like size, dealt back and forth.
@@ -85,23 +88,29 @@ def flat_inputs(examples: Sequence[Example]) -> dict[str, Any]:
     }
 
 
-def padded_inputs(examples: Sequence[Example]) -> dict[str, Any]:
-    def padded(rows: Sequence[np.ndarray], filler: int) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence([_long(row) for row in rows], True, filler)
-
+def padded_inputs(
+    examples: Sequence[Example], shape: tuple[int, int] | None = None
+) -> dict[str, Any]:
+    shape = shape or (len(examples), max(len(example.input_ids) for example in examples))
+    ids, mask, labels = np.zeros(shape), np.zeros(shape), np.full(shape, IGNORE)
+    mask[:, 0] = 1  # A spare row must attend to something.
+    for row, example in enumerate(examples):
+        filled = slice(len(example.input_ids))
+        ids[row, filled], mask[row, filled], labels[row, filled] = (
+            example.input_ids,
+            1,
+            example.labels,
+        )
     return {
-        "input_ids": padded([example.input_ids for example in examples], 0),
-        "attention_mask": padded([np.ones_like(example.input_ids) for example in examples], 0),
-        "labels": padded([example.labels for example in examples], IGNORE),
+        "input_ids": _long(ids),
+        "attention_mask": _long(mask),
+        "labels": _long(labels),
+        "use_cache": False,
     }
 
 
 def _long(values: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(values.astype(np.int64))
-
-
-def labelled_tokens(examples: Sequence[Example]) -> int:
-    return sum(int(np.count_nonzero(example.labels[1:] != IGNORE)) for example in examples)
 
 
 class Steps(torch.utils.data.Dataset[dict[str, Any]]):
@@ -115,15 +124,18 @@ class Steps(torch.utils.data.Dataset[dict[str, Any]]):
         seed: int | None = None,
         shuffle: bool = False,
         drop_last: bool = False,
+        pairs: bool = False,
     ) -> None:
         self._parts = [source.part for source in sources]
         self._sizes = [len(part) for part in self._parts]
         self._starts = np.cumsum([0, *self._sizes])
         self._lengths = np.concatenate([part.lengths for part in self._parts])
-        self._labelled = np.concatenate([part.labelled for part in self._parts])
+        self._pairs = pairs
+        labelled = np.concatenate([part.labelled for part in self._parts])
+        self._weights = np.ones_like(labelled) if pairs else labelled
         self._counts = epoch_counts(self._sizes, [source.weight for source in sources])
         self._batch_size = batch_size
-        self._split = split
+        self.split = split
         self._seed = seed or 0
         self._shuffle = shuffle
         self.examples = sum(self._counts)
@@ -147,22 +159,26 @@ class Steps(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitem__(self, step: int) -> dict[str, Any]:
         members = self._order[step * self._batch_size : (step + 1) * self._batch_size]
-        mine = split_step(self._lengths[members].tolist(), self._split)[self._split.rank]
-        step_labels = int(self._labelled[members].sum())
-        collate = flat_inputs if self._split.flat else padded_inputs
-        micro_batches, tokens = [], 0
-        for indices in mine:
-            examples = [self._example(members[index]) for index in indices]
-            tokens += sum(len(example.input_ids) for example in examples)
-            # A rank with nothing to do must still join the pass, with no weight.
-            filler = self._example(members[0]).input_ids[:2]
-            micro_batches.append(
-                {
-                    "inputs": collate(examples or [Example(filler, filler)]),
-                    "labelled": labelled_tokens(examples),
-                }
-            )
-        return {"micro_batches": micro_batches, "labelled": step_labels, TOKEN_COUNT_KEY: tokens}
+        lengths, split = self._lengths[members], self.split
+        # A rank with nothing to do must join the pass all the same, with no weight.
+        filler = self._example(members[lengths.argmin()])
+        if not self._pairs:
+            filler = Example(filler.input_ids[:2], filler.input_ids[:2])
+        collate = split.pad or flat_inputs
+        mine = [members[indices] for indices in split_step(lengths.tolist(), split)[split.rank]]
+        micro_batches = [
+            {
+                "inputs": collate([self._example(index) for index in indices] or [filler]),
+                "weight": int(self._weights[indices].sum()),
+            }
+            for indices in mine
+        ]
+        tokens = sum(int(self._lengths[indices].sum()) for indices in mine)
+        return {
+            "micro_batches": micro_batches,
+            "weight": int(self._weights[members].sum()),
+            TOKEN_COUNT_KEY: tokens * split.counts_tokens,
+        }
 
     def _example(self, index: int) -> Example:
         source = int(np.searchsorted(self._starts, index, side="right")) - 1

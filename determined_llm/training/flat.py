@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
 
-from determined_llm.console import log
 from determined_llm.data.encoding import Example
 from determined_llm.errors import first_line
 from determined_llm.models import upstream
+from determined_llm.models.loading import causal_lm_of
+from determined_llm.models.quantization import without_outliers
 from determined_llm.training import attention
 from determined_llm.training.batches import flat_inputs
 from determined_llm.training.loss import head_loss
@@ -25,34 +26,42 @@ class _Unsuitable(Exception):
     pass
 
 
-def enable_flat_forward(model: Any, max_length: int) -> bool:
-    """Teach the model to take `flat_inputs`, if that provably equals its own forward pass."""
-    causal_lm = model.get_base_model() if hasattr(model, "peft_config") else model
-    own_attention = upstream.attention_name(causal_lm)
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            _prove(causal_lm, max_length)
-    except Exception as error:  # Whatever a strange model raises, its own path still works.
-        causal_lm.set_attn_implementation(own_attention)
-        reason = str(error) if isinstance(error, _Unsuitable) else f"it failed: {first_line(error)}"
-        log.warning("Using the plain padded path. The padding-free one does not fit: %s.", reason)
-        return False
-    finally:
-        model.train(was_training)
-    own_forward = causal_lm.forward
+def accept_flat_inputs(model: Any) -> None:
+    """Inside forward(), so that DDP, autocast and ZeRO-3's hooks on the head see the pass."""
+    causal_lm = causal_lm_of(model)
+    head = causal_lm.get_output_embeddings()
+    own_forward, own_head = causal_lm.forward, head.forward
 
-    # Inside forward(), so that wrappers such as DDP see the pass.
     @functools.wraps(own_forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         if "targets" not in kwargs:
             return own_forward(*args, **kwargs)
-        return {"loss": _mean_loss(causal_lm, kwargs)}
+        hidden = _hidden_states(causal_lm, kwargs)[kwargs["predicting"]]
+        current = causal_lm.get_output_embeddings()  # Tensor parallelism may have replaced it.
+        loss = head if current is head else functools.partial(head_loss, current)
+        return {"loss": loss(hidden, kwargs["targets"]) / len(hidden)}
 
-    causal_lm.forward = forward
-    log.info("Using the padding-free path, which matched the model's own forward pass.")
-    return True
+    def head_forward(hidden: torch.Tensor, targets: torch.Tensor | None = None) -> Any:
+        return own_head(hidden) if targets is None else head_loss(head, hidden, targets, own_head)
+
+    causal_lm.forward, head.forward = forward, head_forward
+
+
+def why_not_flat(model: Any, max_length: int, flash: bool = False) -> str | None:
+    """Switch to attention for each example, if that provably equals the model's own pass."""
+    causal_lm = causal_lm_of(model)
+    own_attention = upstream.attention_name(causal_lm)
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), without_outliers(model):
+            _prove(causal_lm, max_length, attention.FLASH_NAME if flash else attention.NAME)
+    except Exception as error:  # Whatever a strange model raises, its own path still works.
+        causal_lm.set_attn_implementation(own_attention)
+        return str(error) if isinstance(error, _Unsuitable) else f"it failed: {first_line(error)}"
+    finally:
+        model.train(was_training)
+    return None
 
 
 def _hidden_states(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
@@ -65,19 +74,14 @@ def _hidden_states(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return output[0][0]
 
 
-def _mean_loss(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
-    hidden = _hidden_states(causal_lm, inputs)[inputs["predicting"]]
-    return head_loss(causal_lm.get_output_embeddings(), hidden, inputs["targets"]) / len(hidden)
-
-
-def _prove(causal_lm: Any, max_length: int) -> None:
+def _prove(causal_lm: Any, max_length: int, name: str) -> None:
     if not upstream.can_swap_sdpa_in(causal_lm):
         raise _Unsuitable("the model's attention cannot be replaced")
     head, device = causal_lm.get_output_embeddings(), causal_lm.device
     random = np.random.default_rng(0)
 
     def example(length: int) -> Example:
-        tokens = random.integers(causal_lm.get_input_embeddings().weight.shape[0], size=length)
+        tokens = random.integers(causal_lm.get_input_embeddings().num_embeddings, size=length)
         return Example(tokens, tokens)
 
     def flat(examples: list[Example]) -> dict[str, Any]:
@@ -89,11 +93,12 @@ def _prove(causal_lm: Any, max_length: int) -> None:
     _check_head(causal_lm, rows[0])
     own_logits = torch.cat([causal_lm(input_ids=row, use_cache=False).logits[0] for row in rows])
 
-    causal_lm.set_attn_implementation(attention.NAME)
-    with _attention_calls() as calls:
+    causal_lm.set_attn_implementation(name)
+    with _attention_calls(name) as calls:
         hidden = _hidden_states(causal_lm, flat(examples))
     _check_attention(causal_lm.config, calls, max_length)
     precise = head.weight.dtype == torch.float32 and device.type == "cpu"
+    precise &= not getattr(causal_lm, "is_loaded_in_8bit", False)
     tolerance = 1e-4 if precise else 3e-2
     first = len(examples[0].input_ids)
     changed = _hidden_states(causal_lm, flat([example(first), *examples[1:]]))
@@ -134,19 +139,19 @@ def _check_attention(config: Any, calls: list[dict[str, Any]], max_length: int) 
 
 
 @contextlib.contextmanager
-def _attention_calls() -> Iterator[list[dict[str, Any]]]:
+def _attention_calls(name: str) -> Iterator[list[dict[str, Any]]]:
     calls = []
 
     def recording(*args: Any, **kwargs: Any) -> Any:
         mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
         calls.append(kwargs | {"per_example": attention.holds_lengths(mask)})
-        return attention.per_example_attention(*args, **kwargs)
+        return attention.FUNCTIONS[name](*args, **kwargs)
 
-    AttentionInterface.register(attention.NAME, recording)
+    AttentionInterface.register(name, recording)
     try:
         yield calls
     finally:
-        AttentionInterface.register(attention.NAME, attention.per_example_attention)
+        AttentionInterface.register(name, attention.FUNCTIONS[name])
 
 
 def _gap(actual: torch.Tensor, expected: torch.Tensor) -> float:

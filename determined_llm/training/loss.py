@@ -5,21 +5,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # Small enough for the allocator to reuse its memory.
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
 
 
-def head_loss(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The loss summed over the rows of `hidden`."""
+def head_loss(
+    head: Any, hidden: torch.Tensor, targets: torch.Tensor, project: Any = None
+) -> torch.Tensor:
+    """The loss summed over the rows of `hidden`. `project` stands in for calling the head."""
+    project = project or head
     logits = _LOGITS_PER_CHUNK.get(hidden.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
-    rows = max(128, logits // head.weight.shape[0])
+    rows = max(128, logits // max(head.weight.shape[0], 1))
     if type(head) is torch.nn.Linear and torch.is_grad_enabled():
         return _LinearLoss.apply(hidden, head.weight, head.bias, targets, rows)
 
     def chunk_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(head(hidden).float(), targets, reduction="sum")
+        return F.cross_entropy(project(hidden).float(), targets, reduction="sum")
 
+    if type(head) is not torch.nn.Linear and is_deepspeed_zero3_enabled():
+        return chunk_loss(hidden, targets)  # All ranks must call its parts equally often.
     # Any other head, one with an adapter for example, is called again in the backward pass.
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
     losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]

@@ -1,6 +1,5 @@
 """Shows how training goes: a bar on a terminal, and plain lines in a log."""
 
-import math
 import sys
 import time
 from typing import Any
@@ -47,12 +46,12 @@ class Progress(TrainerCallback):
             log.info("step %d/%d: %s", state.global_step, state.max_steps, text)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
-        for name, loss in metrics.items():
-            if name.endswith("_loss"):
-                perplexity = math.exp(min(loss, 700))
-                log.info(
-                    "step %d: %s %.4f, perplexity %.4g", state.global_step, name, loss, perplexity
-                )
+        shown = [
+            f"{name} {value:.4f}"
+            for name, value in metrics.items()
+            if name.startswith("eval_") and not name.endswith(("_runtime", "_second"))
+        ]
+        log.info("step %d: %s", state.global_step, ", ".join(shown))
 
     def close(self) -> None:
         if self._bar:

@@ -1,13 +1,16 @@
 """A few held-out prompts, answered before and after training."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from determined_llm import files
 from determined_llm.data.encoding import IGNORE
 from determined_llm.data.prepared import PreparedData
+from determined_llm.records import SAMPLES_FILE
 
 _MOST_NEW_TOKENS = 64
 _TEXT_PROMPT_TOKENS = 24
@@ -32,6 +35,19 @@ class Samples:
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
+    def restore(self, checkpoint: Path) -> None:
+        """Take the answers from before training, which a resumed model cannot give."""
+        if (checkpoint / SAMPLES_FILE).exists():
+            for row, stored in zip(
+                self.rows, files.read_json(checkpoint / SAMPLES_FILE), strict=False
+            ):
+                row["before"] = stored.get("before", "")
+
+    def save(self, folder: Path) -> None:
+        if self.rows:
+            files.write_json(folder / SAMPLES_FILE, self.rows)
+
+    @torch.compiler.set_stance("force_eager")
     def answer(self, model: Any, moment: str, max_length: int) -> None:
         was_training = model.training
         model.eval()
@@ -54,6 +70,6 @@ class Samples:
         for row in self.rows:
             print()
             for name in ("prompt", "before", "after", "expected"):
-                text = " ".join(row[name].split())
+                text = " ".join(row.get(name, "").split())
                 shown = f"…{text[-200:]}" if name == "prompt" and len(text) > 200 else text
                 print(f"{name + ':':<10}{shown}", flush=True)

@@ -2,9 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
 from determined_llm.callback.metrics import TOKEN_COUNT_KEY
-from determined_llm.training.batches import Steps
+from determined_llm.callback.resharding import innermost
+from determined_llm.training.batches import Split, Steps
 
 
 def _unchanged(step: Any) -> Any:
@@ -62,6 +64,23 @@ class StepTrainer(Trainer):
     def __init__(self, examples_per_step: int, **kwargs: Any) -> None:
         super().__init__(data_collator=_unchanged, **kwargs)
         self._examples_per_step = examples_per_step
+        self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
+        self.score_answers: Callable[[], dict[str, float]] | None = None
+
+    def use_split(self, split: Split) -> None:
+        self.train_dataset.split = split
+        named = (
+            self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+        )
+        for steps in filter(None, named.values()):
+            steps.split = dataclasses.replace(split, most_examples=self.args.eval_batch_size)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs | (self.other_metrics(True) if "loss" in logs else {}), start_time)
+
+    def other_metrics(self, training: bool) -> dict[str, float]:
+        """Collective. Those gathered besides the loss since the last call."""
+        return {}
 
     def get_train_dataloader(self) -> _StepLoader:
         return _StepLoader(self.train_dataset, self.args)
@@ -77,13 +96,26 @@ class StepTrainer(Trainer):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """With several sets, `eval_loss` is the mean of their losses."""
-        metrics: dict[str, float] = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        if eval_dataset is None and isinstance(self.eval_dataset, dict):
+        metrics: dict[str, float] = Trainer.evaluate(
+            self, eval_dataset, ignore_keys, metric_key_prefix
+        )
+        if eval_dataset is not None:
+            return metrics
+        overall = self.score_answers() if self.score_answers else {}
+        if isinstance(self.eval_dataset, dict):
             losses = [metrics[f"{metric_key_prefix}_{name}_loss"] for name in self.eval_dataset]
-            overall = {f"{metric_key_prefix}_loss": sum(losses) / len(losses)}
+            overall[f"{metric_key_prefix}_loss"] = sum(losses) / len(losses)
+        if overall:
             self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
-            metrics |= overall
-        return metrics
+        return metrics | overall
+
+    def parameters_to_update(self) -> int:
+        """On this rank. ZeRO-3 hands its optimizer the weights only during a step."""
+        flat = getattr(
+            getattr(self.deepspeed, "optimizer", None), "fp32_partitioned_groups_flat", None
+        )
+        groups = innermost(self.optimizer).param_groups
+        return sum(w.numel() for w in flat or [w for group in groups for w in group["params"]])
 
     def num_examples(self, dataloader: _StepLoader) -> int:
         return dataloader.dataset.examples
@@ -99,26 +131,34 @@ class StepTrainer(Trainer):
         return int(6 * inputs[TOKEN_COUNT_KEY] * self._parameter_count)
 
     def training_step(self, model: Any, step: dict[str, Any], _: Any = None) -> torch.Tensor:
-        args = self.args
+        args, split = self.args, self.train_dataset.split
         # Dropout then depends on the step alone, not on what ran before it.
-        entropy = np.random.SeedSequence([args.seed, self.state.global_step, args.process_index])
+        entropy = np.random.SeedSequence([args.seed, self.state.global_step, split.rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
         model.train()
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
         total = torch.zeros((), device=args.device)
         for batch in step["micro_batches"]:
-            is_last = batch is step["micro_batches"][-1]
-            with contextlib.nullcontext() if is_last else self.accelerator.no_sync(model):
+            with self._combining_gradients(model, batch is step["micro_batches"][-1]):
                 # Gradients and the logged loss are averaged over ranks, and we want their sum.
-                share = batch["labelled"] / step["labelled"] * args.world_size
-                loss = self._mean_loss(model, batch) * share
+                loss = self._loss(model, batch) * (batch["weight"] / step["weight"] * split.ranks)
                 self.accelerator.backward(loss)
             total += loss.detach()
         return total
 
-    def _mean_loss(self, model: Any, batch: dict[str, Any]) -> torch.Tensor:
+    def _combining_gradients(self, model: Any, is_last: bool) -> Any:
+        if self.is_deepspeed_enabled:
+            self.accelerator.sync_gradients = is_last  # The engine steps on the last pass.
+            return contextlib.nullcontext()
+        combines = is_last and not getattr(innermost(self.optimizer), "compresses", False)
+        return contextlib.nullcontext() if combines else self.accelerator.no_sync(model)
+
+    def _loss(self, model: Any, batch: dict[str, Any]) -> torch.Tensor:
         inputs = send_to_device(batch["inputs"], self.args.device, non_blocking=True)
+        return self.mean_loss(model, inputs, batch["weight"])
+
+    def mean_loss(self, model: Any, inputs: dict[str, Any], weight: int) -> torch.Tensor:
         return model(**inputs)["loss"]
 
     @torch.no_grad()
@@ -129,13 +169,14 @@ class StepTrainer(Trainer):
         if hasattr(self.optimizer, "eval"):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        total, labelled = torch.zeros((), device=self.args.device), 0
+        total, weight = torch.zeros((), device=self.args.device), 0
         for step in dataloader:
-            labelled += step["labelled"]
+            weight += step["weight"]
             for batch in step["micro_batches"]:
-                total += self._mean_loss(self.model, batch) * batch["labelled"]
+                total += self._loss(self.model, batch) * batch["weight"]
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        loss = float(self.accelerator.reduce(total, "sum")) / labelled
-        return EvalLoopOutput(
-            None, None, {f"{metric_key_prefix}_loss": loss}, dataloader.dataset.examples
-        )
+        copies = self.args.world_size // dataloader.dataset.split.ranks
+        loss = float(self.accelerator.reduce(total, "sum")) / copies / weight
+        metrics = {"loss": loss} | self.other_metrics(False)
+        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+        return EvalLoopOutput(None, None, named, dataloader.dataset.examples)

@@ -65,3 +65,7 @@ def record_gradients(path):
         return original(self, args, state, control, **kwargs)
 
     transformers.DefaultFlowCallback.on_pre_optimizer_step = on_pre_optimizer_step
+
+
+def pause_at(step, number=signal.SIGTERM):
+    return signal_launcher, step, number

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from determined_llm.config.trees import to_yaml
 
 ROOT = Path(__file__).resolve().parents[2]
-RECIPES = [ROOT / "const.yaml", *sorted([*ROOT.glob("ex*/*.yaml"), *ROOT.glob("searchers/*")])]
+RECIPES = [ROOT / "const.yaml", *sorted([*ROOT.glob("ex*/**/*.yaml"), *ROOT.glob("searchers/*")])]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -54,9 +54,18 @@ _SHAPES = {
 }
 
 
+ARCHITECTURES = ("llama", "mistral", "gptj", "falcon", "mpt", "gpt_neox", "gpt2", "qwen2", "qwen3")
+
+
+def shape(architecture):
+    usual = {"intermediate_size": 64, "num_key_value_heads": 2}
+    common = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return common | _SHAPES.get(
+        architecture, usual | ({} if architecture == "qwen2" else {"head_dim": 8})
+    )
+
+
 def model(architecture="llama", vocab_size=320, **overrides):
-    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    usual = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
     config = AutoConfig.for_model(
         architecture,
         vocab_size=vocab_size,
@@ -64,7 +73,7 @@ def model(architecture="llama", vocab_size=320, **overrides):
         bos_token_id=0,
         eos_token_id=1,
         pad_token_id=None,
-        **shape | _SHAPES.get(architecture, usual) | overrides,
+        **shape(architecture) | overrides,
     )
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config)
@@ -83,6 +92,13 @@ def rows(count, seed=0):
         return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
 
     return [{"prompt": f"{index} {words(20)}", "completion": words(12)} for index in range(count)]
+
+
+def pairs(count):
+    return [
+        {"prompt": row["prompt"], "chosen": f"please {row['completion']}", "rejected": "broken box"}
+        for row in rows(count)
+    ]
 
 
 def write_jsonl(path, records):
@@ -129,3 +145,10 @@ def metric_rows(run, group):
 
 def curve(run, group="training", name="loss"):
     return [(step, metrics[name]) for step, metrics in metric_rows(run, group)]
+
+
+def assert_same_run(first, second):
+    assert_same_weights(first / "model", second / "model")
+    assert curve(first) == curve(second)
+    assert curve(first, name="tokens") == curve(second, name="tokens")
+    assert curve(first, "validation", "eval_loss") == curve(second, "validation", "eval_loss")

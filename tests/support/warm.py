@@ -17,6 +17,8 @@ for name in (
     "torch.utils.tensorboard",
     "transformers.models.llama.modeling_llama",
     "tests.support.scripts",
+    "bitsandbytes",
+    "determined_llm.training.preference",
 ):
     importlib.import_module(name)
 # Its shared-memory op would be compiled first, and gives the same results.

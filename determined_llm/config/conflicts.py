@@ -1,0 +1,159 @@
+"""Settings that are each well formed, and do not work together."""
+
+from collections.abc import Iterator
+
+from determined_llm.config.deepspeed_config import DeepSpeed
+from determined_llm.config.job import TRAINING_TASKS, Job, Model
+from determined_llm.errors import UserError
+from determined_llm.extras import require
+
+_MODEL = "hyperparameters.model"
+
+
+def conflicts(job: Job, slots: int) -> list[str]:
+    problems = [*_generation_conflicts(job), *_evaluation_conflicts(job)]
+    if job.data:
+        problems += _data_conflicts(job)
+    if job.model:
+        problems += _model_conflicts(job, job.model)
+    if job.model and job.task in TRAINING_TASKS:
+        problems += _training_conflicts(job, job.model)
+    try:
+        _require_extras(job)
+        if job.model and (deepspeed := DeepSpeed.of(job)):
+            deepspeed.check(slots)
+    except UserError as error:
+        problems += error.problems
+    return problems
+
+
+def _require_extras(job: Job) -> None:
+    optimizer = job.training.get("optim", "")
+    in_bitsandbytes = optimizer.startswith(("lion", "paged", "adamw_8bit", "adamw_bnb"))
+    needs = [
+        ("bitsandbytes", "model.quantization", job.model and job.model.quantization),
+        ("bitsandbytes", "training.optim", in_bitsandbytes),
+        ("deepspeed", "engine.name", job.engine.name == "deepspeed"),
+        ("dvc", "export.dvc", job.export.dvc),
+        ("lm_eval", "evaluation.lm_eval", job.evaluation.lm_eval),
+        ("torchao", "fp8", job.fp8),
+        ("trl", "task", job.task == "dpo"),
+        ("wandb", "training.report_to", job.uses_wandb),
+    ]
+    for module, key, used in needs:
+        if used:
+            require(module, f"hyperparameters.{key}")
+
+
+def _model_conflicts(job: Job, model: Model) -> Iterator[str]:
+    if bool(model.name) == bool(model.architecture):
+        yield f"{_MODEL}: give either a `name` to load, or an `architecture` to start from scratch."
+    if model.architecture and not model.tokenizer:
+        yield f"{_MODEL}.tokenizer: a new model has none. Name one; `detllm tokenizer` makes one."
+    if job.task not in (*TRAINING_TASKS, "prepare"):
+        for key in ("architecture", "own_class", "modules", "tokenizer"):
+            if getattr(model, key):
+                yield f"{_MODEL}.{key}: task {job.task} takes a trained model as it is. Remove it."
+    if job.task == "export" and model.quantization:
+        yield f"{_MODEL}.quantization: an export has plain weights. Quantize when loading it."
+    for key in ("revision", "quantization") if model.architecture else ():
+        if getattr(model, key):
+            yield f"{_MODEL}.{key}: a model from scratch has no stored weights. Remove it."
+
+
+def _training_conflicts(job: Job, model: Model) -> Iterator[str]:
+    if job.lora is None and model.quantization:
+        yield f"{_MODEL}.quantization: quantized weights cannot be trained. Add `lora: true`."
+    if job.lora is None and model.dtype == "float16":
+        yield (
+            f"{_MODEL}.dtype: float16 weights cannot be trained. Remove it; "
+            "`training.fp16` computes in half precision."
+        )
+    if job.lora is not None:
+        for key in ("architecture", "own_class", "modules"):
+            if getattr(model, key):
+                yield (
+                    f"{_MODEL}.{key}: an adapter is loaded on a stored base, and this model is "
+                    "not stored. Train it without `lora` first, and name that run."
+                )
+        for key in model.config if model.name else ():
+            if "drop" not in key:  # Dropout acts only while training.
+                yield (
+                    f"{_MODEL}.config.{key}: an adapter is loaded on the base's own config, so "
+                    "this would be lost. Remove it, or train without `lora`."
+                )
+    if job.fp8 and (job.lora is not None or job.task == "dpo" or job.training.get("fp16")):
+        yield "hyperparameters.fp8: it works with neither LoRA, DPO nor fp16. Remove one."
+    if job.padding == "none" and model.attention == "eager":
+        yield "hyperparameters.padding: eager attention needs padding. Remove one of the two."
+    if model.attention == "flash" and (job.task == "dpo" or job.padding not in (None, "none")):
+        yield f"{_MODEL}.attention: flash serves unpadded batches, and these are padded. Use sdpa."
+    if "project" in job.training and not job.uses_wandb:
+        yield "hyperparameters.training.project: only W&B reads it. Add `report_to: wandb`."
+
+
+def _generation_conflicts(job: Job) -> Iterator[str]:
+    generation, engine = job.generation, job.engine
+    if generation.temperature == 0:
+        for key in sorted(generation.model_fields_set & {"top_p", "top_k", "seed"}):
+            yield f"hyperparameters.generation.{key}: greedy answers ignore it. Set `temperature`."
+    if engine.name == "server" and not str(engine.url).startswith(("http://", "https://")):
+        yield "hyperparameters.engine.url: expected an address such as http://localhost:8000/v1."
+    if "@" in (engine.url or ""):
+        yield "hyperparameters.engine.url: the config is logged. Use `key_variable` for a login."
+    if engine.name != "server":
+        for key in sorted(engine.model_fields_set & {"url", "key_variable", "retries"}):
+            yield f"hyperparameters.engine.{key}: only `name: server` uses it. Add that."
+    elif job.model:
+        for key in sorted(job.model.model_fields_set - {"name"}):
+            yield f"{_MODEL}.{key}: the server loads the model. Set it there."
+    if engine.name == "deepspeed" and job.model and job.model.quantization:
+        yield f"{_MODEL}.quantization: DeepSpeed cannot split quantized weights. Remove one."
+    if job.input and job.input.weight is not None:
+        yield "hyperparameters.input.weight: there is one input, and it is read once. Remove it."
+    if job.task == "infer" and job.output and not job.output.endswith((".jsonl", ".parquet")):
+        yield f"hyperparameters.output: expected a .jsonl or .parquet file, got {job.output!r}."
+
+
+def _evaluation_conflicts(job: Job) -> Iterator[str]:
+    evaluation, path = job.evaluation, "hyperparameters.evaluation"
+    given = evaluation.model_fields_set
+    if job.task != "infer" and job.generation.model_fields_set and not evaluation.metrics:
+        yield f"hyperparameters.generation: nothing is generated. Add `{path}.metrics`."
+    if job.task in TRAINING_TASKS:
+        for key in sorted(given - ({"metrics", "rows"} if evaluation.metrics else {"metrics"})):
+            yield f"{path}.{key}: training computes only `metrics`, on `rows` rows. Remove it."
+        for key in sorted(job.generation.model_fields_set & {"prompt_template", "chat"}):
+            yield f"hyperparameters.generation.{key}: training uses its own prompts. Remove it."
+    if job.task != "evaluate":
+        return
+    if not job.input and (evaluation.metrics or not evaluation.lm_eval):
+        yield "hyperparameters.input: there is nothing to score. Name a file."
+    if not job.input and given & {"window", "stride"}:
+        yield f"{path}: `window` and `stride` apply to `input`. Add one, or remove them."
+    needs_logits = evaluation.lm_eval or given & {"window", "stride"} or not evaluation.metrics
+    if job.engine.name == "server" and needs_logits:
+        yield "hyperparameters.engine.name: a server gives only answers. Score with `metrics`."
+
+
+def _data_conflicts(job: Job) -> Iterator[str]:
+    data, path = job.dataset, "hyperparameters.data"
+    weights = [source.weight for source in data.train.values()]
+    if None in weights and any(weight is not None for weight in weights):
+        yield f"{path}.train: only some sources have a `weight`. Give one to all, or to none."
+    if all(weight == 0 for weight in weights):
+        yield f"{path}.train: every weight is 0. Give some source a positive weight."
+    if any(source.weight is not None for source in (data.validation or {}).values()):
+        yield f"{path}.validation: validation sets are scored whole. Remove `weight`."
+    if data.validation and data.holdout:
+        yield f"{path}.holdout: there is a `validation` source already. Remove one of the two."
+    if job.task == "tokenizer":
+        for key in sorted(data.model_fields_set - {"train", "columns"}):
+            yield f"{path}.{key}: task tokenizer does not use it. Remove it."
+        if any(weights):
+            yield f"{path}.train: task tokenizer reads sources whole. Use `fraction`, not `weight`."
+    if "pretrain" in (job.task, job.prepare_for):
+        for key in sorted(data.model_fields_set & {"overlong", "chat_template"}):
+            yield f"{path}.{key}: pretraining cuts plain text into blocks. Remove it."
+    if "dpo" in (job.task, job.prepare_for) and data.overlong == "truncate":
+        yield f"{path}.overlong: a cut reply is not the one that was preferred. Use drop."

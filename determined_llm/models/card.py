@@ -1,0 +1,69 @@
+"""The model card of an export."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from determined_llm.config.trees import to_yaml
+from determined_llm.models import own_code
+
+_HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+_NOT_RESULTS = ("_runtime", "_second")
+
+
+def model_card(trained: dict[str, Any], base: str, config: Any, notes: list[str]) -> str:
+    """`trained` is the run's job file. Of paths, only the last part is shown."""
+    job = trained.get("hyperparameters", {})
+    model = job.get("model", {})
+    base = model.get("name", "" if model.get("architecture") else base)
+    header = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    if _HUB_NAME.fullmatch(base):
+        header["base_model"] = base
+    origin = (
+        _code(header.get("base_model") or PurePath(base).name)
+        if base
+        else "none, trained from scratch"
+    )
+    lines = [
+        f"---\n{to_yaml(header)}---",
+        f"# {_code(trained.get('name') or 'model')}",
+        f"- Base: {origin}\n- Architecture: {_code(config.model_type)}",
+    ]
+    if job:
+        method = "LoRA, merged" if job.get("lora") is not None else "all weights"
+        lines[-1] += f"\n- Task: {job['task']} ({method})"
+    if getattr(config, own_code.MARK, False):
+        notes = [*notes, "It has model code of its own. Load it with `trust_remote_code=True`."]
+    lines += notes
+    if sources := [
+        (split, s)
+        for split in ("train", "validation")
+        for s in trained.get("data", {}).get(split, [])
+    ]:
+        rows = [
+            f"| {split} | {_code(PurePath(s['path']).name)} | {s['examples']:,} | {s['tokens']:,} |"
+            for split, s in sources
+        ]
+        lines += [
+            "## Data",
+            "\n".join(["| Split | Source | Examples | Tokens |", "|---|---|---|---|", *rows]),
+        ]
+    if results := trained.get("results"):
+        first, last = results
+        rows = [
+            f"| {_code(name)} | {_number(first.get(name))} | {_number(value)} |"
+            for name, value in last.items()
+            if name.startswith("eval_") and not name.endswith(_NOT_RESULTS)
+        ]
+        top = [f"| Metric | Step {first['step']} | Step {last['step']} |", "|---|---|---|"]
+        lines += ["## Results", "\n".join(top + rows)]
+    return "\n\n".join(lines) + "\n"
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, int | float) else ""
+
+
+def _code(text: Any) -> str:
+    """So that a user's text is never read as Markdown or HTML."""
+    return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"

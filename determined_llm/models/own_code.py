@@ -1,0 +1,108 @@
+"""A user's own model class or modules, as one class that `save_pretrained` saves with its code."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import shutil
+import sys
+import tempfile
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from determined_llm.config.job import Model
+from determined_llm.errors import UserError, first_line
+
+MARK = "needs_own_code"
+"""In the config, since transformers would load the stock class without a word."""
+_MODULE = "modeling_own"
+# Saved beside the weights, so it may import nothing of ours.
+_SOURCE = """\
+import fnmatch
+import inspect
+
+{imports}
+
+SWAPS = {{{swaps}}}
+
+
+class OwnModelForCausalLM(Base):
+    def __init__(self, config):
+        super().__init__(config)
+        for pattern, kind in SWAPS.items():
+            names = [name for name, _ in self.named_modules() if fnmatch.fnmatchcase(name, pattern)]
+            if not names:
+                raise LookupError(pattern)
+            for name in names:
+                options = {{}}
+                if "layer_idx" in inspect.signature(kind).parameters:
+                    options["layer_idx"] = next(int(x) for x in name.split(".") if x.isdigit())
+                self.set_submodule(name, kind(config, **options))
+        self.post_init()
+"""
+_folders: list[tempfile.TemporaryDirectory[str]] = []  # Each save copies the code from there.
+
+
+class OwnCode:
+    def __init__(self, model: Model) -> None:
+        self._base = _parse("own_class", model.own_class) if model.own_class else None
+        self._swaps = {
+            pattern: _parse(f"modules.{pattern}", text) for pattern, text in model.modules.items()
+        }
+        named = [path for path, _ in filter(None, [self._base, *self._swaps.values()])]
+        imported = [Path(other) for path in named for other in get_relative_import_files(str(path))]
+        self._paths = sorted({*named, *imported})
+        self.text = "".join(path.read_text(encoding="utf-8") for path in self._paths)
+        self.digest = xxhash.xxh3_64_hexdigest(self.text.encode())
+
+    @classmethod
+    def of(cls, model: Model) -> "OwnCode | None":
+        return cls(model) if model.own_class or model.modules else None
+
+    def replaces(self, weight: str) -> bool:
+        return any(fnmatchcase(weight, f"{pattern}.*") for pattern in self._swaps)
+
+    def model_class(self, config: Any) -> Any:
+        folder = tempfile.TemporaryDirectory(prefix="detllm_own_")
+        _folders.append(folder)
+        for path in self._paths:
+            shutil.copy(path, folder.name)
+        Path(folder.name, f"{_MODULE}.py").write_text(self._source(config), encoding="utf-8")
+        package = importlib.machinery.ModuleSpec(Path(folder.name).name, None, is_package=True)
+        package.submodule_search_locations = [folder.name]
+        sys.modules[package.name] = importlib.util.module_from_spec(package)
+        names = ", ".join(map(str, self._paths))
+        try:
+            kind = importlib.import_module(f"{package.name}.{_MODULE}").OwnModelForCausalLM
+        except (ImportError, SyntaxError, NameError) as error:
+            reason = first_line(error).partition(f" from '{package.name}")[0]
+            raise UserError(f"Cannot import {names}: {reason}. Correct the code.") from None
+        if not issubclass(kind, PreTrainedModel):
+            raise UserError(f"{names}: `model.own_class` must derive from PreTrainedModel.")
+        kind.register_for_auto_class("AutoModelForCausalLM")
+        return kind
+
+    def _source(self, config: Any) -> str:
+        stock = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+        home, name = (
+            (f".{self._base[0].stem}", self._base[1]) if self._base else ("transformers", stock)
+        )
+        imports, swaps = [f"from {home} import {name} as Base"], []
+        for number, (pattern, (path, name)) in enumerate(self._swaps.items()):
+            imports.append(f"from .{path.stem} import {name} as Swap{number}")
+            swaps.append(f"{pattern!r}: Swap{number}")
+        return _SOURCE.format(imports="\n".join(imports), swaps=", ".join(swaps))
+
+
+def _parse(key: str, text: str) -> tuple[Path, str]:
+    file, _, name = text.rpartition(":")
+    path = Path(file)
+    if not (path.suffix == ".py" and path.stem.isidentifier() and name.isidentifier()):
+        raise UserError(f"hyperparameters.model.{key}: expected FILE.py:CLASS, got {text!r}.")
+    if not path.is_file():
+        raise UserError(f"hyperparameters.model.{key}: there is no file {path} in {Path.cwd()}.")
+    return path, name

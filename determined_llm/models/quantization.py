@@ -1,0 +1,65 @@
+"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from determined_llm.errors import UserError
+
+
+def stored_quantization(config: Any) -> str | None:
+    """How a checkpoint that is quantized already holds its weights."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return None
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    if stored.get("load_in_4bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4"))
+    return "int8" if stored.get("load_in_8bit") else str(stored.get("quant_method"))
+
+
+def loading_options(
+    kind: str | None, config: Any, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    stored = stored_quantization(config)
+    if stored and kind not in (None, stored):
+        raise UserError(
+            f"hyperparameters.model.quantization: the weights are {stored} already. Remove it."
+        )
+    if not stored and not kind:
+        return {}
+    options: dict[str, Any] = {"device_map": {"": "cpu" if device.type == "cpu" else device}}
+    if not stored and kind == "int8":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    elif not stored:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=kind,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_use_double_quant=True,
+        )
+    return options
+
+
+def keep_weights_trainable_through(model: Any) -> None:
+    """On some CPUs, a pass in eval mode would repack the weights for a kernel with no backward."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+@contextlib.contextmanager
+def without_outliers(model: Any) -> Iterator[None]:
+    """int8 keeps a column in full precision for a whole batch if any row has an outlier there."""
+    states = [m.state for m in model.modules() if hasattr(getattr(m, "state", None), "threshold")]
+    thresholds = [state.threshold for state in states]
+    for state in states:
+        state.threshold = 0.0
+    try:
+        yield
+    finally:
+        for state, threshold in zip(states, thresholds, strict=True):
+            state.threshold = threshold

@@ -1,0 +1,69 @@
+"""Determined's model registry."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from determined import core
+from determined.common import api
+from determined.common.api import bindings
+from determined.experimental import Determined, core_v2
+
+from determined_llm.console import log
+from determined_llm.errors import UserError
+from determined_llm.runtime import upstream
+from determined_llm.runtime.cluster import ClusterTrial
+from determined_llm.runtime.tracked import connect
+from determined_llm.runtime.trial import Trial
+
+
+def registered_checkpoint(name: str, version: int) -> str:
+    """Version -1 is the latest."""
+    try:
+        found = connect().get_model(name).get_version(version)
+    except api.errors.NotFoundException:
+        found = None
+    if found is None or found.checkpoint is None:
+        raise UserError(f"The registry has no such version of {name!r}. See `det model list`.")
+    return str(found.checkpoint.uuid)
+
+
+def registrar(trial: Trial, name: str) -> Callable[[Path], None]:
+    """Checks at once that a folder can be registered, and returns the function that does it."""
+    client = connect()
+    storage = None if isinstance(trial, ClusterTrial) else _storage(client, trial)
+
+    def register(folder: Path) -> None:
+        if isinstance(trial, ClusterTrial):
+            checkpoint = trial.store_result(folder)
+        else:
+            config = core_v2.Config(name=f"export of {name}", checkpoint_storage=storage)
+            manual = core.TensorboardMode.MANUAL
+            with core_v2.init_context(config=config, client=client, tensorboard_mode=manual) as run:
+                checkpoint = run.checkpoint.upload(folder, {"steps_completed": 0})
+        (folder / "metadata.json").unlink(missing_ok=True)  # The upload put it there.
+        try:
+            model = client.get_model(name)
+        except api.errors.NotFoundException:
+            model = client.create_model(name)
+        version = model.register_version(checkpoint).model_version
+        log.info("Registered as registry:%s/%d, checkpoint %s.", name, version, checkpoint)
+
+    return register
+
+
+def _storage(client: Determined, trial: Trial) -> Any:
+    """The registry holds checkpoints, so this machine must write where the cluster reads."""
+    if given := trial.config.get("checkpoint_storage"):
+        return given
+    try:
+        settings = bindings.get_GetMasterConfig(upstream.client_session(client)).config
+    except api.errors.ForbiddenException:
+        settings = {}
+    storage = settings.get("checkpoint_storage") or {}
+    if storage.get("type") == "shared_fs" and Path(storage["host_path"]).is_dir():
+        return str(Path(storage["host_path"], storage.get("storage_path") or ""))
+    raise UserError(
+        "hyperparameters.export.registry: this machine does not mount the cluster's checkpoint "
+        "storage. Run the export on the cluster, or give its file a `checkpoint_storage`."
+    )

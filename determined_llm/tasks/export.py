@@ -1,0 +1,119 @@
+"""The task `export`: one folder that plain transformers loads, and copies of it elsewhere."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from determined_llm import files
+from determined_llm.config.job import Job
+from determined_llm.console import log
+from determined_llm.errors import UserError, first_line
+from determined_llm.job_file import read_job_file
+from determined_llm.models.card import model_card
+from determined_llm.models.loading import CPU, Blueprint, load_tokenizer
+from determined_llm.models.location import resolve
+from determined_llm.runtime.storage import Output
+from determined_llm.runtime.trial import Trial
+
+_PROBE_TEXT = (
+    "The parcel left the warehouse on Monday and reached the harbour two days later. Nobody had "
+    "ordered it. Inside were a lamp, 12 candles and a note: please return these by Friday. "
+    "What should we do? First, write to the sender. Then wait a week, and count the candles again."
+)
+
+
+def run(job: Job, trial: Trial) -> None:
+    if not trial.ranks.is_chief:
+        return
+    output = Output(trial, job.output, "export")
+    destinations = _destinations(job, trial, output)  # First, so that a bad one fails early.
+    source = Path(resolve(str(job.base_model.name)))
+    if (source / "tokenizer.json").is_file() and not any(
+        (source / name).exists() for name in ("config.json", "adapter_config.json")
+    ):
+        fill = load_tokenizer(str(source)).save_pretrained
+    else:
+        fill = _model_writer(job, read_job_file(source))
+    output.write(fill, destinations)
+    trial.report_progress(1.0)
+    log.info("Finished. The export is in %s", output.place)
+
+
+def _model_writer(job: Job, trained: dict[str, Any]) -> Callable[[Path], None]:
+    blueprint = Blueprint.of(job.base_model)
+    dtype = getattr(torch, job.base_model.dtype or "float32")
+    probe = blueprint.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, :64]
+    apart = None
+    if blueprint.location.adapter:
+        apart = blueprint.for_use(dtype, CPU, merge=False)(input_ids=probe, labels=probe)
+    model = blueprint.for_use(dtype, CPU, merge=True)
+    notes = []
+    if apart is not None:
+        merged = model(input_ids=probe, labels=probe)
+        agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
+        notes.append(
+            f"On a sample text the merged model's loss is {merged.loss:.4f}, and the unmerged "
+            f"adapter's {apart.loss:.4f}: a gap of {abs(merged.loss / apart.loss - 1):.3%}. "
+            f"They predict the same token at {agreement:.0%} of its places."
+        )
+        print(notes[-1], flush=True)
+
+    def fill(folder: Path) -> None:
+        model.save_pretrained(folder)
+        blueprint.tokenizer.save_pretrained(folder)
+        card = model_card(trained, blueprint.location.weights, model.config, notes)
+        files.write_text(folder / "README.md", card)
+
+    return fill
+
+
+def _destinations(job: Job, trial: Trial, output: Output) -> list[Callable[[Path], None]]:
+    export, destinations = job.export, []
+    if export.registry:
+        from determined_llm.runtime.registry import registrar
+
+        destinations.append(registrar(trial, export.registry))
+    if export.dvc:
+        parents = output.folder.resolve().parents if output.folder else []
+        if not any((parent / ".dvc").is_dir() for parent in parents):
+            raise UserError(
+                f"hyperparameters.export.dvc: {output.place} lies in no DVC project. "
+                "Run `dvc init` in a folder above it."
+            )
+        destinations.append(_add_to_dvc)
+    if repository := export.hub:
+        destinations.append(lambda folder: _push_to_hub(folder, repository))
+    return destinations
+
+
+def _add_to_dvc(folder: Path) -> None:
+    def dvc(*arguments: str) -> subprocess.CompletedProcess[str]:
+        command = [sys.executable, "-m", "dvc", *arguments]
+        return subprocess.run(command, cwd=folder.parent, capture_output=True, text=True)
+
+    has_remote = dvc("config", "core.remote").returncode == 0
+    for action in ("add", "push") if has_remote else ("add",):
+        if (result := dvc(action, "--", folder.name)).returncode:
+            reason = " ".join(result.stderr.split())
+            raise UserError(f"The export is in {folder}, but `dvc {action}` failed: {reason:.400}")
+    pushed = "and pushed it" if has_remote else "which has no default remote to push to"
+    log.info("Added it to DVC, %s. Commit %s.dvc to git.", pushed, folder.name)
+
+
+def _push_to_hub(folder: Path, repository: str) -> None:
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    try:
+        name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
+        hub.upload_folder(repo_id=name, folder_path=folder)
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        raise UserError(
+            f"hyperparameters.export.hub: cannot push to {repository}: {first_line(error)} "
+            "Check the name, and that HF_TOKEN may write."
+        ) from None
+    log.info("Pushed it to %s on the Hub.", name)

@@ -1,0 +1,51 @@
+"""Mirrors a trial's metrics to one Weights & Biases run, however often the trial is resumed."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from determined_llm import files
+from determined_llm.callback.metrics import Mirror
+from determined_llm.config.job import Job
+from determined_llm.errors import UserError, first_line
+from determined_llm.runtime.trial import Trial
+
+
+@contextlib.contextmanager
+def mirroring(job: Job, trial: Trial) -> Iterator[Mirror | None]:
+    if not (job.uses_wandb and trial.ranks.is_chief):
+        yield None
+        return
+    import wandb
+
+    try:
+        run = wandb.init(
+            id=trial.lasting_id(),
+            resume="allow",
+            project=job.training.get("project"),
+            name=job.training.get("run_name") or trial.config.get("name"),
+            config=trial.hparams,
+            dir=trial.workdir,
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"hyperparameters.training.report_to: W&B did not start: {first_line(error)} "
+            "Set WANDB_API_KEY, or WANDB_MODE=offline."
+        ) from None
+    # Steps after the last checkpoint run again after a kill. Offline, no server knows of them.
+    note = trial.workdir / "wandb" / "next_step.json"
+    next_step = max(run.step, files.read_json(note) if note.exists() else 0)
+
+    def mirror(step: int, reports: dict[str, dict[str, Any]]) -> None:
+        if step >= next_step:
+            row = {
+                f"{group}/{k}": v for group, values in reports.items() for k, v in values.items()
+            }
+            if run.offline:
+                files.write_json(note, step + 1)
+            run.log(row, step=step, commit=True)
+
+    try:
+        yield mirror
+    finally:
+        run.finish()

@@ -1,0 +1,169 @@
+"""Real DeepSpeed on CPU ranks, against one plain process."""
+
+import json
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support import faults, tiny
+
+CONFIGS = tiny.ROOT / "deepspeed_configs"
+# Tiny weights would otherwise count as too small to split.
+SPLIT_ALL = "deepspeed.zero_optimization.stage3_param_persistence_threshold=0"
+
+
+def using(name):
+    return [f"training.deepspeed={CONFIGS}/{name}.json", *[SPLIT_ALL] * name.startswith("zero3")]
+
+
+def counts(log):
+    """The parameters that a rank holds, and that it updates."""
+    found = re.search(r"holds ([\d,]+) parameters, and updates ([\d,]+)\.", log)
+    return [int(number.replace(",", "")) for number in found.groups()]
+
+
+def assert_close_runs(ours, expected, tolerance):
+    for curve in (("training", "loss"), ("training", "learning_rate"), ("validation", "eval_loss")):
+        wanted = dict(tiny.curve(expected, *curve))
+        assert dict(tiny.curve(ours, *curve)) == pytest.approx(wanted, abs=tolerance)
+
+
+@pytest.fixture
+def plain(wide_model):
+    """Several passes in a step, some of them with a filler."""
+    return (
+        f"model={wide_model}",
+        "micro_batch_tokens=90",
+        "training.learning_rate=1e-3",
+        "training.weight_decay=0.1",
+    )
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.iterdir()))
+def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plain, name):
+    whole, _ = counts(run("one", *plain, "samples=1").ok().stderr)
+    log = resumes_exactly(*plain, *using(name), "samples=1", slots=2)
+    assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-5)
+    assert tiny.curve(tmp_path / "run", name="tokens") == tiny.curve(
+        tmp_path / "one", name="tokens"
+    )
+    assert "padding-free path, which matched" in log
+
+    stage = json.loads((CONFIGS / f"{name}.json").read_text())["zero_optimization"]["stage"]
+    assert f"Engine: DeepSpeedEngine, ZeRO stage {stage}" in log and "on 2 x cpu" in log
+    held, updated = counts(log)
+    if name == "tensor_parallel":
+        assert held == updated < 0.8 * whole
+    else:
+        assert updated == pytest.approx(whole / 2, rel=0.01)
+        assert held == pytest.approx(whole / 2 if stage == 3 else whole, rel=0.01)
+
+    loaded, expected = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / n / "model") for n in ("run", "one")
+    )
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), atol=2e-4, rtol=0)
+    assert (tmp_path / "run/samples.json").read_text() == (
+        tmp_path / "one/samples.json"
+    ).read_text()
+
+
+@pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
+@pytest.mark.parametrize("name", ["ddp", "zero1", "zero2", "zero3"])
+def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
+    run("unbroken", *plain, lora).ok()
+    job = (*plain, lora, *([] if name == "ddp" else using(name)))
+    run("run", *job, slots=2, fault=faults.pause_at(1)).ok()
+    for slots, fault in ((1, faults.pause_at(3)), (2, None)):
+        log = run("run", *job, slots=slots, fault=fault).ok().stderr
+        assert (f"from {3 - slots} slot(s) to {slots}" in log) == (name != "ddp")
+    assert_close_runs(tmp_path / "run", tmp_path / "unbroken", 1e-5)
+    weights = [tiny.weights(tmp_path / each / "model") for each in ("run", "unbroken")]
+    torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "optimizer"),
+    [
+        pytest.param(architecture, overrides, optimizer, marks=[pytest.mark.slow] * (row != column))
+        for row, architecture in enumerate(["gptj", "llama", "falcon"])
+        for column, (overrides, optimizer) in enumerate(
+            [
+                (
+                    ["lora.r=32", "model.quantization=nf4", "training.optim=adamw_8bit"],
+                    "AdamW (8-bit)",
+                ),
+                (["lora.r=4", "training.optim=lion_32bit"], "Lion (32-bit)"),
+                (["training.optim=lion_8bit"], "Lion (8-bit)"),
+                (["lora.r=4"], "AdamW"),
+            ]
+        )
+    ],
+)
+def test_zero2_pairings(resumes_exactly, tmp_path, architecture, overrides, optimizer):
+    model = tiny.save_model(tmp_path / "model", architecture, hidden_size=64)
+    job = (f"model={model}", "training.learning_rate=1e-3", *using("zero2"), *overrides)
+    assert f"Optimizer: {optimizer}." in resumes_exactly(*job, slots=2)
+    losses = tiny.curve(tmp_path / "run", "validation", "eval_loss")
+    assert losses[-1][1] < losses[0][1]
+    shard = next(tmp_path.glob("run/checkpoints/checkpoint-6/*/*optim_states.pt"))
+    state = torch.load(shard, weights_only=False)["optimizer_state_dict"]["base_optimizer_state"]
+    assert ("uint8" in repr(state)) == ("8-bit" in optimizer)
+
+
+def test_zero3_from_scratch_in_bf16_keeping_the_best(run, tmp_path, model_dir):
+    model = {"architecture": "gpt2", "tokenizer": str(model_dir), "config": tiny.shape("gpt2")}
+    job = (
+        "training.bf16=true",
+        "training.load_best_model_at_end=true",
+        "training.greater_is_better=true",
+    )
+    job += ("training.activation_checkpointing=true", f"model={json.dumps(model)}", *using("zero3"))
+    run("run", *job, slots=2, fault=faults.pause_at(3)).ok()
+    run("run", *job, slots=1).ok()
+    tiny.assert_same_weights(tmp_path / "run/model", tmp_path / "run/checkpoints/checkpoint-2")
+    assert all(weight.numel() for weight in tiny.weights(tmp_path / "run/model").values())
+
+
+@pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
+def test_dpo_under_zero2(run, tmp_path, plain, lora):
+    job = (
+        *plain,
+        lora,
+        "task=dpo",
+        f"data.train={tiny.write_jsonl(tmp_path / 'p.jsonl', tiny.pairs(12))}",
+    )
+    run("one", *job, "data.validation=null").ok()
+    for fault in (faults.pause_at(3), None):
+        run("two", *job, "data.validation=null", *using("zero2"), slots=2, fault=fault).ok()
+    assert_close_runs(tmp_path / "two", tmp_path / "one", 1e-4)
+
+
+def test_8_bit_state_stays_on_its_slots(run, plain):
+    job = (*plain, *using("zero2"), "training.optim=adamw_8bit")
+    run("run", *job, slots=2, fault=faults.pause_at(1)).ok()
+    run("run", *job, slots=1).refused("Resume on 2")
+    run("run", *job, slots=2).ok()
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "phrase"),
+    [
+        ("zero2", ["deepspeed.train_batch_size=64"], "Set `global_batch_size` alone"),
+        ("zero2", ["deepspeed.bf16.enabled=true"], "Set `training.bf16` alone"),
+        ("zero2", ["deepspeed.optimizer.params.lr=1"], "would replace the one under `training`"),
+        ("zero2", ["deepspeed.zero_optimisation.stage=1"], "not applied by jobs"),
+        ("zero2", ["deepspeed.zero_optimization.overlap=true"], "zero_optimization.overlap"),
+        ("zero2", ["deepspeed.zero_optimization.offload_param.device=cpu"], "Use stage 3"),
+        ("zero2", ["training.optim=adafactor"], "needs whole matrices"),
+        ("zero2", ["training.optim=onebit_adam"], "needs the whole momentum on each rank"),
+        ("zero2_offload", ["training.optim=adamw_8bit"], "holds fp32 state"),
+        ("zero3", ["lora=true", "model.quantization=nf4"], "Use ZeRO-2"),
+        ("tensor_parallel", ["lora=true"], "neither with ZeRO-3 nor with LoRA"),
+        ("tensor_parallel", ["deepspeed.tensor_parallel.autotp_size=3"], "does not divide 2"),
+        ("zero4", [], "cannot read"),
+    ],
+)
+def test_refusals(run, name, overrides, phrase):
+    run("run", *using(name), *overrides, slots=2).refused(phrase)
