@@ -20,6 +20,8 @@ hyperparameters:
     num_train_epochs: 1
     warmup_steps: 0.1
   samples: 4
+  evaluation: {metrics: [exact_match]}
+  generation: {max_new_tokens: 48}
 
 # The rest matters only on a cluster. See docs/cluster.md.
 environment:

@@ -1,8 +1,10 @@
 """The `detllm` command. Each command imports what it needs, so that --help is quick."""
 
+import contextlib
 import enum
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +24,9 @@ Overrides = Annotated[
     typer.Option("--config", metavar="KEY=VALUE", help="Set a value, as in training.max_steps=10."),
 ]
 OutFolder = Annotated[Path, typer.Option(help="The folder to write.")]
+ModelName = Annotated[str, typer.Option(help="A Hub name, folder, run folder or checkpoint.")]
+Slots = Annotated[int, typer.Option(min=1, help="GPUs or CPU processes to use.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer. Default: 256.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 
@@ -115,13 +120,72 @@ def best(
 
 def _given(**values: Any) -> dict[str, Any]:
     """A job's section, of the options that were set."""
-    return {key: v for key, v in values.items() if v is not None and v is not False and v != {}}
+    return {
+        key: v
+        for key, v in values.items()
+        if v is not None and v is not False and v not in ({}, [])
+    }
 
 
-def _run_job(slots: int = 1, **job: Any) -> None:
+def _run_job(job: dict[str, Any], overrides: list[str] | None, slots: int = 1) -> None:
     from determined_llm.local.run import run_shortcut
 
-    raise typer.Exit(run_shortcut(_given(**job), slots))
+    if status := run_shortcut(job, overrides or [], slots):
+        raise typer.Exit(status)
+
+
+@app.command()
+def infer(
+    model: ModelName,
+    source: Annotated[str, typer.Option("--input", help="Prompts, chats or batch requests.")],
+    output: Annotated[str, typer.Option(help="A .jsonl or .parquet file.")],
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Annotated[float | None, typer.Option(help="0, the default, is greedy.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A text that ends an answer.")] = None,
+    slots: Slots = 1,
+    overrides: Overrides = None,
+) -> None:
+    """Answer every row of a file. Ctrl-C pauses; the same command resumes."""
+    generation = _given(max_new_tokens=max_new_tokens, temperature=temperature, stop=stop)
+    job = _given(task="infer", model=model, input=source, output=output, generation=generation)
+    _run_job(job, overrides, slots)
+
+
+@app.command()
+def evaluate(
+    model: ModelName,
+    data: Annotated[str | None, typer.Option(help="A text file, or rows with answers.")] = None,
+    window: Annotated[int | None, typer.Option(help="Tokens in a perplexity window.")] = None,
+    stride: Annotated[int | None, typer.Option(help="Tokens between windows.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(help="exact_match, token_f1, rouge, or a module.")
+    ] = None,
+    lm_eval: Annotated[list[str] | None, typer.Option(help="A task of lm-eval.")] = None,
+    against: Annotated[str | None, typer.Option(help="Another model, or `base`.")] = None,
+    max_new_tokens: MaxNewTokens = None,
+    output: Annotated[
+        Path | None, typer.Option(help="A folder that keeps the answers, and allows a resume.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    slots: Slots = 1,
+    overrides: Overrides = None,
+) -> None:
+    """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
+    from determined_llm import files
+    from determined_llm.records import SCORES_FILE
+
+    scored = _given(window=window, stride=stride, metrics=metric, lm_eval=lm_eval, against=against)
+    generation = _given(max_new_tokens=max_new_tokens)
+    job = _given(task="evaluate", model=model, input=data, evaluation=scored, generation=generation)
+    with tempfile.TemporaryDirectory() as scratch:
+        scores = (output or Path(scratch)) / SCORES_FILE
+        scores.unlink(missing_ok=True)
+        with contextlib.redirect_stdout(sys.stderr):  # lm-eval and DeepSpeed print there.
+            _run_job(job | {"output": str(scores.parent)}, overrides, slots)
+        if scores.exists():  # It is not after a pause.
+            from determined_llm.tasks.evaluate import show
+
+            show(files.read_json(scores), as_json)
 
 
 @app.command()
@@ -135,12 +199,9 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write one folder that plain transformers loads, with any adapter merged."""
-    _run_job(
-        task="export",
-        model=_given(name=model, dtype=dtype, trust_remote_code=trust_remote_code),
-        export=_given(registry=registry, dvc=dvc, hub=hub),
-        output=str(to),
-    )
+    settings = _given(name=model, dtype=dtype, trust_remote_code=trust_remote_code)
+    where = _given(registry=registry, dvc=dvc, hub=hub)
+    _run_job(_given(task="export", model=settings, export=where, output=str(to)), None)
 
 
 @tokenizer_app.command("train")

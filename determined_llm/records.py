@@ -15,13 +15,14 @@ FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"
 JOB_FILE = "job.yaml"
 SAMPLES_FILE = "samples.json"
+SCORES_FILE = "scores.json"
 
 WORST_SCORE = 1e38
 """What a diverged trial reports. It is finite in single precision too."""
 
 _TRAINING_STATE = (
     "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
-    "README.md", "report.html", RECORD_FILE, SAMPLES_FILE,
+    "README.md", "report.html", "metrics.jsonl", "resumes.json", RECORD_FILE, SAMPLES_FILE,
 )  # fmt: skip
 Metrics = dict[str, Any]
 

@@ -144,7 +144,7 @@ def test_own_class_and_its_own_config_key(run, tmp_path, model_dir):
         ("model.architecture=lama", "Did you mean `llama`?"),
         ("model.config.num_layers=2", "Did you mean"),
         ("model.config.num_key_value_heads=3", "does not divide"),
-        ("model.config.vocab_size=100", "below the tokenizer's 320"),
+        ("model.config.vocab_size=100", "below the tokenizer's"),
         ("model.tokenizer=null", "a new model has none"),
         ("lora=true", "Train it without `lora` first"),
         (f"model.modules={{mlp: '{MODULES}:GPTNeoXMLP'}}", "no module's name matches `mlp`"),

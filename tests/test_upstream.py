@@ -9,6 +9,7 @@ from deepspeed import DeepSpeedEngine
 from determined import core
 from determined.common import storage
 from determined.experimental import Determined
+from torch._inductor import mkldnn_lowerings
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from trl import DPOTrainer
 
@@ -17,7 +18,7 @@ from tests.support import tiny
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
     "training/upstream.py": [DPOTrainer],
-    "models/upstream.py": [PreTrainedModel],
+    "models/upstream.py": [PreTrainedModel, mkldnn_lowerings],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,

@@ -61,10 +61,13 @@ class _Loader:
             shutil.rmtree(scratch, ignore_errors=True)
             _convert(shards[0].parent, scratch / _TAG)
         trial.allgather(None)
+        decays = [group["weight_decay"] for group in optimizer.param_groups]
         with upstream.loading_universal(engine):
             loaded = self._load(str(scratch), tag=_TAG, **options)
+        # Under ZeRO-3 all groups get the first one's decay, and one counter that each advances.
+        for group, decay in zip(optimizer.param_groups, decays, strict=True):
+            group["weight_decay"] = decay
         for state in optimizer.state.values():
-            # Under ZeRO-3 all groups get one counter, which each of them would then advance.
             state["step"] = torch.as_tensor(state["step"]).clone()
         trial.allgather(None)
         if trial.ranks.local_rank == 0:

@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 import safetensors
 import xxhash
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.callback import upstream
@@ -67,12 +67,38 @@ def refuse_changes(old: Mapping[str, Any], new: Mapping[str, Any], checkpoint: s
         )
 
 
+def load_renamed(trainer: Trainer, checkpoint: Path) -> bool:
+    """Some models, such as GPT-NeoX and Mixtral, are saved under other names than they have.
+
+    The Trainer would skip those weights and train on. Returns whether this was such a model.
+    """
+    model = trainer.model
+    is_wrapped = trainer.deepspeed is not None or trainer.is_fsdp_enabled
+    if is_wrapped or not isinstance(model, PreTrainedModel) or not _stray(model, checkpoint):
+        return False
+    stored, report = type(model).from_pretrained(
+        checkpoint,
+        config=model.config,
+        dtype=model.dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    if any(report[kind] for kind in ("missing_keys", "unexpected_keys", "mismatched_keys")):
+        return False
+    model.load_state_dict(stored.state_dict())
+    return True
+
+
 def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Load the weights alone. The Trainer by itself would skip those that do not fit."""
     problem = None
     if trainer.model_init is not None or is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled:
         problem = "the Trainer would replace them, as it uses model_init, ZeRO-3 or FSDP"
-    elif stray := _weights_without_a_place(trainer.model, checkpoint):
+    elif load_renamed(trainer, checkpoint.path):
+        return
+    elif not any(checkpoint.path.glob("*.safetensors")):
+        problem = "it holds no safetensors file"
+    elif stray := _stray(trainer.model, checkpoint.path):
         problem = f"this model has no place for {stray}"
     if problem:
         raise UserError(
@@ -82,18 +108,18 @@ def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
     upstream.load_weights(trainer, checkpoint.path)
 
 
-def _weights_without_a_place(model: Any, checkpoint: Checkpoint) -> str | None:
+def _stray(model: Any, checkpoint: Path) -> str | None:
+    """A stored weight for which the model has no place."""
     if hasattr(model, "peft_config"):
         from peft import get_peft_model_state_dict
 
         weights = get_peft_model_state_dict(model)
     else:
         weights = model.state_dict()
-    paths = sorted(checkpoint.path.glob("*.safetensors"))
-    for path in paths:
+    for path in sorted(checkpoint.glob("*.safetensors")):
         with safetensors.safe_open(path, "pt") as stored:
             for name in stored.keys():  # noqa: SIM118 - not a dict
                 shape = stored.get_slice(name).get_shape()
                 if name not in weights or list(weights[name].shape) != shape:
                     return f"{name} of shape {shape}"
-    return None if paths else "its files, none of which is a safetensors file"
+    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,17 +16,10 @@ from determined_llm.callback.saving import Checkpoints
 from determined_llm.callback.searching import SearchDuties, divergence
 from determined_llm.console import log
 from determined_llm.errors import UserError
-from determined_llm.runtime.trial import Checkpoint, Trial
+from determined_llm.runtime.trial import Checkpoint, EndedEarly, Trial
 
 Housekeeping = Callable[[], None]
 """The Trainer's "log, evaluate, save", each done if its flag in `trainer.control` is set."""
-
-
-class EndedEarly(SystemExit):
-    """Ends the process with status 0, skipping whatever the script does after train()."""
-
-    def __init__(self) -> None:
-        super().__init__(0)
 
 
 @dataclasses.dataclass
@@ -93,6 +87,8 @@ class Session:
         with contextlib.ExitStack() as overrides:
             overrides.enter_context(upstream.around_housekeeping(trainer, self._housekeeping))
             overrides.enter_context(self._counting_tokens())
+            load = functools.partial(resuming.load_renamed, trainer)
+            overrides.enter_context(upstream.loading_through(trainer, load))
             if trainer.is_deepspeed_enabled:
                 overrides.enter_context(resharding.on_any_slots(trainer, self.trial))
             if finished:

@@ -78,3 +78,23 @@ def loading_universal(engine: Any) -> Iterator[None]:
         yield
     finally:
         engine._config.load_universal_checkpoint = False
+
+
+@contextlib.contextmanager
+def loading_through(trainer: Trainer, load: Callable[[Path], bool]) -> Iterator[None]:
+    """Offer `load` each checkpoint first. If it returns false, the Trainer loads the weights."""
+    resume, best = trainer._load_from_checkpoint, trainer._load_best_model
+
+    def load_resumed(path: str, *args: Any) -> None:
+        if not load(Path(path)):
+            resume(path, *args)
+
+    def load_best() -> None:
+        if not load(Path(trainer.state.best_model_checkpoint)):
+            best()
+
+    with (
+        overriding(trainer, "_load_from_checkpoint", load_resumed),
+        overriding(trainer, "_load_best_model", load_best),
+    ):
+        yield

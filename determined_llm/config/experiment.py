@@ -85,6 +85,10 @@ def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
     config = read_yaml(path)
     if not isinstance(config, dict):
         raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
+    return experiment_of(config, path, overrides)
+
+
+def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) -> Experiment:
     for override in overrides:
         _apply_override(config, override)
     for name in ("hyperparameters", "searcher", "resources", "environment", "data"):

@@ -1,8 +1,10 @@
 """Tokenizes a source once, for every rank, node and trial that sees the same cache folder."""
 
+import contextlib
 import json
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,9 @@ import xxhash
 from determined_llm import files
 from determined_llm.config.job import Source
 from determined_llm.console import log
-from determined_llm.data.encoding import Encoder, Recipe, sample
+from determined_llm.data.encoding import Encoder, Recipe
 from determined_llm.data.layouts import Layouts
+from determined_llm.data.rows import sample
 from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.data.store import Store, write_examples
 from determined_llm.errors import UserError
@@ -40,6 +43,33 @@ def tokenizer_digest(tokenizer: Any) -> str:
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     del description["padding"], description["truncation"]
     return digest_of([description, tokenizer.bos_token, tokenizer.eos_token])
+
+
+def file_digest(path: Path, cache: Path) -> str:
+    """A large file's digest is kept, so that a resume need not read the file again."""
+    status = path.stat()
+    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    note = cache / "digests" / digest_of(stamp)
+    if note.is_file():
+        return note.read_text()
+    settled = time.time() - status.st_ctime > _SECONDS_FOR_TIMESTAMPS_TO_SETTLE
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    if settled and status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
+        with contextlib.suppress(OSError):
+            files.write_text(note, digest.hexdigest())
+    return digest.hexdigest()
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    return digest_of([file_digest(path, cache_folder(None)) for path in paths])
+
+
+def source_identity(opened: OpenSource) -> dict[str, Any]:
+    settings = opened.source.model_dump(include={"fraction", "columns", "encoding"})
+    return settings | {"content (digest)": files_digest(opened.paths)}
 
 
 class Cache:
@@ -74,26 +104,10 @@ class Cache:
         return store, account
 
     def _entry_name(self, opened: OpenSource) -> str:
-        content = [(format_of(path), self._file_digest(path)) for path in opened.paths]
+        content = [(format_of(path), file_digest(path, self._root)) for path in opened.paths]
         settings = opened.source.model_dump(include={"fraction", "columns", "encoding", "split"})
         versions = [FORMAT_VERSION, _ENCODING_VERSION]
         return digest_of([versions, content, settings, self.recipe_description])
-
-    def _file_digest(self, path: Path) -> str:
-        """A large file's digest is kept, so that a resume need not read the file again."""
-        status = path.stat()
-        stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        note = self._root / "digests" / digest_of(stamp)
-        if note.is_file():
-            return note.read_text()
-        settled = time.time() - status.st_ctime > _SECONDS_FOR_TIMESTAMPS_TO_SETTLE
-        digest = xxhash.xxh3_128()
-        with path.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-        if settled and status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
-            files.write_text(note, digest.hexdigest())
-        return digest.hexdigest()
 
     def _build(self, opened: OpenSource, entry: Path) -> None:
         source = opened.source

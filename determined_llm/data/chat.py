@@ -1,9 +1,11 @@
 """Renders a conversation with its chat template, and finds what the assistant says in it."""
 
+import contextlib
 import datetime
 import functools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -136,18 +138,21 @@ class ChatFormat:
             )
         )
 
+    def _template_for(self, chat: Chat) -> str:
+        return self.template_for_tools if uses_tools(chat) else self.template
+
+    def prompt(self, chat: Chat, where: str) -> str:
+        """The rendered text, up to where the assistant's next reply begins."""
+        with _naming_row(where):
+            return self._render(self._template_for(chat), chat.messages, chat.tools, to_reply=True)
+
     def replies(self, chat: Chat, where: str) -> tuple[str, list[Span]]:
         """The rendered text, and the spans of it that the model should learn to write."""
-        try:
+        with _naming_row(where):
             return self._replies(chat, where)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise UserError(
-                f"{where}: the chat template refuses this conversation ({first_line(error)}). "
-                "Correct the row, or set `data.chat_template`."
-            ) from None
 
     def _replies(self, chat: Chat, where: str) -> tuple[str, list[Span]]:
-        template = self.template_for_tools if uses_tools(chat) else self.template
+        template = self._template_for(chat)
         turns = chat.messages
 
         def render(turns: list[Message], to_reply: bool = False) -> str:
@@ -196,6 +201,19 @@ class ChatFormat:
         start = len(prompt) if text.startswith(prompt) else _shared_length(before, text)
         after = after.removeprefix(self._closing)
         return start, len(text) - _shared_length(after[::-1], text[::-1])
+
+
+@contextlib.contextmanager
+def _naming_row(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"{where}: the chat template refuses this conversation ({first_line(error)}). "
+            "Correct the row, or set `data.chat_template`."
+        ) from None
 
 
 @functools.cache

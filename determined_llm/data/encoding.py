@@ -5,7 +5,6 @@ import concurrent.futures
 import dataclasses
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,17 +58,6 @@ def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         pair.input_ids, np.flatnonzero(np.diff(pair.labels == IGNORE)) + 1
     )
     return prompt, chosen, rejected
-
-
-def sample(items: Iterable[Row | TextPiece], fraction: float) -> Iterator[Row | TextPiece | None]:
-    """An evenly spread share of the items, with None in place of each of the others."""
-    for index, item in enumerate(items):
-        if fraction == 1:
-            yield item
-        elif math.ceil((index + 1) * fraction - 1e-9) == math.ceil(index * fraction - 1e-9):
-            yield None
-        else:  # Sampled pieces are not neighbours, so each is a document.
-            yield item._replace(first=True, last=True) if isinstance(item, TextPiece) else item
 
 
 class Encoder:

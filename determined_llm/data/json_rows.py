@@ -11,6 +11,7 @@ from determined_llm.errors import UserError
 
 _READ_CHARACTERS = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte-order marks.
+_NEXT_ROW = re.compile(r"\n(?=[^\s}\]])")
 _LONGEST_LITERAL = len("-Infinity") + 3
 
 
@@ -80,6 +81,14 @@ class _Scanner:
         self._position += found
         return found
 
+    def skip_row(self) -> None:
+        """To the next line that is not the inside or the end of a pretty-printed object."""
+        while not (found := _NEXT_ROW.search(self._text, self._position)):
+            self._move_to(max(self._position, len(self._text) - 1))
+            if not self._read_more():
+                return self._move_to(len(self._text))
+        self._move_to(found.end())
+
     def value(self) -> Any:
         while True:
             try:
@@ -112,7 +121,13 @@ def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
         if scanner.skip("["):
             yield from _array(scanner)
         else:
-            row = _row(scanner)
+            where = scanner.where
+            try:
+                row = _row(scanner)
+            except UserError as error:
+                yield Row(where, {}, str(error))
+                scanner.skip_row()
+                continue
             lists = [value for value in row.fields.values() if _holds_rows(value, is_header)]
             if len(lists) == 1 and not is_header(row.fields):  # {"data": [rows]}
                 for number, fields in enumerate(lists[0], 1):

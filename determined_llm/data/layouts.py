@@ -37,6 +37,11 @@ _LAYOUTS = {
     "input and output": (("context", "completion"), ("system",)),
     "text": (("text",), ()),
 }
+# For inference, a reply is optional.
+_PROMPT_LAYOUTS = _LAYOUTS | {
+    "prompt and completion": (("prompt",), ("completion", *_AROUND_PROMPT)),
+    "input and output": (("context",), ("completion", "system")),
+}
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -73,7 +78,10 @@ def _normal(column: str) -> str:
 class Layouts:
     """Reads the rows of one source, and counts the layouts and the unused columns it met."""
 
-    def __init__(self, columns: Mapping[Any, str] | None, prefer_text: bool) -> None:
+    def __init__(
+        self, columns: Mapping[Any, str] | None, prefer_text: bool, for_prompts: bool = False
+    ) -> None:
+        self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
         self._columns = dict(columns or {})
         self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
         self._matches: dict[tuple[str, ...], tuple[str, dict[str, list[str]]] | None] = {}
@@ -102,7 +110,7 @@ class Layouts:
             )
             found[role] = [name for name in names if _normal(name) in accepted]
         for layout in self._order:
-            required, optional = _LAYOUTS[layout]
+            required, optional = self._layouts[layout]
             uses_mapped = self._columns.keys() <= {*required, *optional}
             if uses_mapped and all(found[role] for role in (*required, *self._columns)):
                 return layout, {role: found[role] for role in required + optional if found[role]}
@@ -110,6 +118,8 @@ class Layouts:
 
     def record(self, row: Row, as_pair: bool = False) -> Record | None:
         """None for a row that holds nothing."""
+        if row.problem:
+            raise UserError(row.problem)
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         # Arrow gives each row the columns of all rows, so the empty ones count last.
         match = self._match(filled) or self._match(tuple(row.fields))
@@ -134,6 +144,14 @@ class Layouts:
             return None
         return Pair(record, rejected if isinstance(rejected, Chat) else None)
 
+    def completion(self, row: Row) -> str | None:
+        """The reply of a row whose prompt comes from a template."""
+        accepted = (
+            [self._columns["completion"]] if "completion" in self._columns else _NAMES["completion"]
+        )
+        names = [name for name in row.fields if _normal(name) in map(_normal, accepted)]
+        return _only_cell(row, "completion", names).text if names else None
+
     def _unrecognised(self, row: Row) -> UserError:
         found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
         present = set(map(_normal, row.fields))
@@ -145,7 +163,7 @@ class Layouts:
                 )
         return UserError(
             f"{found}, which make no known layout. Add the missing column, or map yours in "
-            "`data.columns`: `{prompt: COLUMN, completion: COLUMN}`, `{messages: COLUMN}` or "
+            "`columns`: `{prompt: COLUMN, completion: COLUMN}`, `{messages: COLUMN}` or "
             "`{text: COLUMN}`."
         )
 

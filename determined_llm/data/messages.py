@@ -70,6 +70,21 @@ def tools(value: Any, where: str) -> list[Any] | None:
     return wrapped or None
 
 
+def as_openai(turn: Message) -> Message:
+    """For a server, which wants a call's arguments as JSON text."""
+    sent = {key: value for key, value in turn.items() if key != "weight"}
+    if "tool_calls" in turn:
+        sent["tool_calls"] = [
+            call
+            | {
+                "function": call["function"]
+                | {"arguments": json.dumps(call["function"]["arguments"])}
+            }
+            for call in turn["tool_calls"]
+        ]
+    return sent
+
+
 def _message(turn: Any, where: str) -> Message:
     if not isinstance(turn, dict):
         raise UserError(f"{where}: expected an object with `role` and `content`, got {turn!r:.60}.")

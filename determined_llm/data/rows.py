@@ -1,6 +1,7 @@
 """What every reader yields, and the limits that all of them keep."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from determined_llm.errors import UserError
@@ -16,6 +17,8 @@ class Row(NamedTuple):
     where: str
     """The file and the line or row, for messages."""
     fields: dict[str, Any]
+    problem: str | None = None
+    """Why it could not be read, if the rows after it can."""
 
 
 class TextPiece(NamedTuple):
@@ -50,3 +53,14 @@ def check_nesting(value: Any, where: str) -> None:
         if not level:
             return
     raise too_deep(where)
+
+
+def sample(items: Iterable[Row | TextPiece], fraction: float) -> Iterator[Row | TextPiece | None]:
+    """An evenly spread share of the items, with None in place of each of the others."""
+    for index, item in enumerate(items):
+        if fraction == 1:
+            yield item
+        elif math.ceil((index + 1) * fraction - 1e-9) == math.ceil(index * fraction - 1e-9):
+            yield None
+        else:  # Sampled pieces are not neighbours, so each is a document.
+            yield item._replace(first=True, last=True) if isinstance(item, TextPiece) else item

@@ -22,7 +22,7 @@ from determined_llm import files
 from determined_llm.config.job import Source
 from determined_llm.data import rows
 from determined_llm.data.json_rows import read_json
-from determined_llm.data.rows import IsHeader, Row, TextPiece
+from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
 from determined_llm.data.table_rows import read_table
 from determined_llm.errors import UserError, first_line, near_match
 
@@ -50,6 +50,7 @@ _UNREADABLE = (
     pa.ArrowException,
 )  # fmt: skip
 
+_ReadText = Callable[[TextIO, str], Iterator[Row | TextPiece]]
 _PIECE_CHARACTERS = 8192
 # Tokenizers start a new token at such a space, so cutting there changes no token.
 _LAST_WORD_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
@@ -63,20 +64,52 @@ class OpenSource:
     hub_dataset: Any = None
 
     def read(self, is_header: IsHeader) -> Iterator[Row | TextPiece]:
+        """For training, where a bad row stops the job."""
+        for item in self._items(is_header, text_pieces):
+            if isinstance(item, Row) and item.problem:
+                raise UserError(item.problem)
+            yield item
+
+    def rows(self, is_header: IsHeader, texts: bool = True) -> Iterator[Row]:
+        """Bad rows too, within `fraction`. Each line of a text file is a prompt."""
+        items = self._items(is_header, _prompt_lines if texts else lambda *_: iter(()))
+        return (row for row in sample(items, self.source.fraction) if isinstance(row, Row))
+
+    def whole_texts(self) -> Iterator[str]:
+        """Each text file, with its line endings as they are."""
+        for path in self.paths:
+            if format_of(path) == "text":
+                if self.source.fraction != 1:
+                    raise UserError(f"{path} is scored as one document. Remove `fraction`.")
+                with self._naming(path), _open_text(path, self.source.encoding, "") as stream:
+                    yield stream.read()
+
+    def _items(self, is_header: IsHeader, read_text: _ReadText) -> Iterator[Row | TextPiece]:
         if self.hub_dataset is not None:
             tables = self.hub_dataset.with_format("arrow").iter(256)
             yield from _arrow_rows(tables, self.source.path)
             return
         for path in self.paths:
-            try:
-                yield from _read_file(path, self.source.encoding, is_header)
-            except UnicodeError as error:
-                raise _undecodable(path, self.source.encoding, error) from None
-            except _UNREADABLE as error:
-                raise UserError(
-                    f"{path}: cannot be read as {format_of(path)} ({first_line(error)}). "
-                    "Check that it is whole and that its ending is right."
-                ) from None
+            with self._naming(path):
+                yield from _read_file(path, self.source.encoding, is_header, read_text)
+
+    @contextlib.contextmanager
+    def _naming(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            raise _undecodable(path, self.source.encoding, error) from None
+        except _UNREADABLE as error:
+            raise UserError(
+                f"{path}: cannot be read as {format_of(path)} ({first_line(error)}). "
+                "Check that it is whole and that its ending is right."
+            ) from None
+
+
+def _prompt_lines(stream: TextIO, name: str) -> Iterator[Row]:
+    for number, line in enumerate(stream, 1):
+        if line.strip():
+            yield Row(f"{name}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
 def format_of(path: Path) -> str | None:
@@ -160,7 +193,9 @@ def _open_hub(source: Source, key: str, default_split: str) -> OpenSource:
     return OpenSource(source, paths, hub_dataset=dataset)
 
 
-def _read_file(path: Path, encoding: str | None, is_header: IsHeader) -> Iterator[Row | TextPiece]:
+def _read_file(
+    path: Path, encoding: str | None, is_header: IsHeader, read_text: _ReadText
+) -> Iterator[Row | TextPiece]:
     kind, name = format_of(path), str(path)
     if kind == "parquet":
         with _open_bytes(path) as raw:
@@ -172,7 +207,7 @@ def _read_file(path: Path, encoding: str | None, is_header: IsHeader) -> Iterato
             if kind == "json":
                 yield from read_json(stream, name, is_header)
             elif kind == "text":
-                yield from text_pieces(stream, name)
+                yield from read_text(stream, name)
             else:
                 yield from read_table(stream, name, is_header, "\t" if kind == "tsv" else ",")
 
@@ -182,14 +217,14 @@ def _open_bytes(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+def _open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
     with _open_bytes(path) as raw:
         head = raw.read(4)
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
     if not marked and not encoding and b"\0" in head:
         raise UnicodeError("it begins with NUL bytes, as UTF-16 without a byte-order mark does")
     with _open_bytes(path) as raw:
-        yield io.TextIOWrapper(raw, marked or encoding or "utf-8")
+        yield io.TextIOWrapper(raw, marked or encoding or "utf-8", newline=newline)
 
 
 def _undecodable(path: Path, encoding: str | None, error: UnicodeError) -> UserError:

@@ -37,7 +37,7 @@ def read_table(stream: TextIO, name: str, is_header: IsHeader, usual: str) -> It
         if header is None:
             header = _checked_header(cells, where)
         elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-            yield Row(where, _fields(header, cells, where, delimiter))
+            yield _row(header, cells, where, delimiter)
 
 
 def _find_header(top: list[str], is_header: IsHeader, usual: str) -> tuple[int, str]:
@@ -77,11 +77,12 @@ def _checked_header(cells: list[str], where: str) -> list[str]:
     return header
 
 
-def _fields(header: list[str], cells: list[str], where: str, delimiter: str) -> dict[str, str]:
+def _row(header: list[str], cells: list[str], where: str, delimiter: str) -> Row:
     named = max(index for index, name in enumerate(header) if name) + 1 if any(header) else 0
     if len(cells) < named or any(map(str.strip, cells[named:])):
-        raise UserError(
+        problem = (
             f"{where}: {len(cells)} cell(s) under {named} column(s) ({', '.join(header)}). Give "
             f"every column a cell, and quote cells that hold {delimiter!r} or a line break."
         )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        return Row(where, {}, problem)
+    return Row(where, {name: cell for name, cell in zip(header, cells, strict=False) if name})

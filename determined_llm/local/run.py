@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.experiment import WORKER, Experiment, constant_values
+from determined_llm.config.experiment import WORKER, Experiment, constant_values, experiment_of
 from determined_llm.config.job import TRAINING_TASKS, Job
 from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
@@ -85,8 +85,8 @@ def _run_single(
         return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
 
 
-def run_shortcut(job: dict[str, Any], slots: int = 1) -> int:
+def run_shortcut(job: dict[str, Any], overrides: list[str], slots: int) -> int:
     """For the commands whose result lies outside a run folder. They leave none behind."""
-    experiment = Experiment(Path(job["task"]), {"hyperparameters": as_constants(job)}, [])
+    experiment = experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)
     with tempfile.TemporaryDirectory(prefix="detllm-") as scratch:
         return run_experiment(experiment, slots, Path(scratch), resume=None, track=False)

@@ -9,9 +9,10 @@ from typing import Any
 
 from determined_llm import files
 from determined_llm.config.job import Model
+from determined_llm.data.cache import digest_of, files_digest
 from determined_llm.errors import UserError, first_line
 from determined_llm.job_file import read_job_file
-from determined_llm.records import RunFolder
+from determined_llm.records import RunFolder, without_training_state
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -26,6 +27,19 @@ class Location:
     options: dict[str, Any]
     """For `from_pretrained` on the weights."""
     quantization: str | None
+
+    def digest(self) -> str:
+        """Of the weights and the tokenizer. A Hub name stands for the commit that it leads to."""
+        from transformers.utils import cached_file
+
+        parts = []
+        for name in dict.fromkeys(filter(None, [self.weights, self.adapter, self.tokenizer])):
+            if Path(name).is_dir():
+                parts.append(files_digest(sorted(without_training_state(Path(name)))))
+            else:
+                config = cached_file(name, "config.json", revision=self.options["revision"])
+                parts.append(Path(config).parent.name)
+        return digest_of(list(dict.fromkeys(parts)))
 
     @property
     def tokenizer_options(self) -> dict[str, Any]:

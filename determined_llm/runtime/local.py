@@ -54,6 +54,8 @@ class LocalTrial(Trial):
         import torch.distributed as dist
 
         if self._group is None:
+            if not dist.is_initialized():  # No Trainer has started it.
+                dist.init_process_group("gloo")
             # Our own CPU group: on the GPU's group each call would wait for the device.
             self._group = dist.new_group(backend="gloo")
         values: list[Any] = [None] * self.ranks.size
@@ -89,7 +91,7 @@ class LocalTrial(Trial):
         return str(self.folder.checkpoints / name)
 
     def begin(self, resumed_step: int | None) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
         if self.ranks.is_chief:

@@ -1,20 +1,23 @@
 """Reads other trials' checkpoints, and stores results that are not checkpoints."""
 
+import contextlib
+import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from determined_llm import files
-from determined_llm.errors import UserError, first_line
+from determined_llm.errors import Outage, UserError, first_line
 from determined_llm.records import FORMAT_VERSION
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
 
 _LISTING = "detllm_result.json"
+_STORAGE_LIBRARIES = ("boto3", "botocore", "s3transfer", "google", "azure", "determined")
 Step = Callable[[Path], Any]
 
 
@@ -42,43 +45,126 @@ def download_checkpoint(uuid: str) -> Path:
     return target
 
 
-class Output:
-    """Where a task's result folder goes. Built before the work, so that a bad place fails early."""
+class Place:
+    """A folder for results that are not checkpoints: on a disk, or in cloud storage."""
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:
         self.folder: Path | None = None
-        self._storage: dict[str, Any] = dict(trial.config.get("checkpoint_storage") or {})
-        if given and given.startswith("s3://"):
-            bucket, _, self._key = given.removeprefix("s3://").rstrip("/").partition("/")
-            access = self._storage if self._storage.get("type") == "s3" else {}
-            self._storage = access | {"type": "s3", "bucket": bucket, "prefix": None}
-            self.place = given
+        storage: dict[str, Any] = dict(trial.config.get("checkpoint_storage") or {})
+        if given and (found := re.fullmatch(r"s3://([^/]+)/(.+?)/?", given)):
+            access = storage if storage.get("type") == "s3" else {}
+            self._manager = _manager(access | {"type": "s3", "bucket": found[1], "prefix": None})
+            self._key, self.where = found[2], given.rstrip("/")
         elif given or not trial.ephemeral:
             self.folder = Path(given).expanduser() if given else trial.workdir / name
-            self.place = str(self.folder)
             if "://" in str(given) or (trial.ephemeral and not self.folder.is_absolute()):
                 raise UserError(
-                    f"hyperparameters.output: cannot keep results at {given}. Name "
-                    "s3://BUCKET/PATH or a folder; on a cluster, the absolute path of a shared one."
+                    f"hyperparameters.output: cannot keep results at {given}. Name a folder in "
+                    "s3://BUCKET/ or on a disk; on a cluster, the absolute path of a shared one."
                 )
-            refuse_foreign_folder(self.folder)
         else:
             # Clean-up deletes only the folders of registered checkpoints.
-            self._key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}"
-            mount = upstream.mounted_path(self._manager())
-            self.place = f"{mount}/{self._key}" if mount else f"{self._key} in checkpoint storage"
+            self._key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}".rstrip("/")
+            self._manager, self.where = _manager(storage), f"checkpoint storage: {self._key}"
+            if mount := upstream.mounted_path(self._manager):
+                self.folder = Path(mount, self._key)
+        if self.folder:
+            self.where = str(self.folder)
 
-    def _manager(self) -> Any:
-        from determined.common import constants, storage
+    @classmethod
+    def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["Place", str]:
+        if not given:
+            return cls(trial, None, ""), default
+        parent, slash, name = given.rpartition("/")
+        return cls(trial, parent or slash or ".", ""), name
 
-        return storage.build(self._storage, container_path=constants.SHARED_FS_CONTAINER_PATH)
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Fill this file. It appears under its name whole, or not at all."""
+        with self._failing():
+            if self.folder:
+                with files.building_file(self.folder / name) as path:
+                    yield path
+                return
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+                yield Path(scratch, name)
+                self._manager.upload(scratch, self._key, {name})
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """A file or folder, which may not exist."""
+        if self.folder:
+            yield self.folder / name
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            self._download(scratch, lambda other: f"{other}/".startswith(f"{name}/"))
+            yield Path(scratch, name)
+
+    def has(self, name: str) -> bool:
+        if self.folder:
+            return (self.folder / name).exists()
+        return any(f"{other}/".startswith(f"{name}/") for other in self._listing())
+
+    def remove(self, folder: str) -> None:
+        with self._failing():
+            if self.folder:
+                files.remove_folder(self.folder / folder)
+            else:
+                self._manager.delete(f"{self._key}/{folder}", ["**/*"])
+
+    def _listing(self) -> list[str]:
+        names: list[str] = []
+        with tempfile.TemporaryDirectory() as scratch:
+            self._download(scratch, names.append)  # It selects nothing.
+        return [name for name in names if not name.startswith("../") and not name.endswith("/")]
+
+    def _download(self, target: str, selector: Callable[[str], Any]) -> None:
+        import determined
+
+        with self._failing(), contextlib.suppress(determined.errors.CheckpointNotFound):
+            self._manager.download(self._key, target, selector)
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each cloud's client has error classes of its own.
+            library = type(error).__module__.partition(".")[0]
+            if not isinstance(error, OSError) and library not in _STORAGE_LIBRARIES:
+                raise
+            raise Outage(
+                f"Cannot use {self.where}: {first_line(error):.300}. What it holds is unharmed. "
+                "Check its space and access, and run again."
+            ) from None
+
+
+def _manager(settings: dict[str, Any]) -> Any:
+    from determined.common import constants, storage
+
+    return storage.build(settings, container_path=constants.SHARED_FS_CONTAINER_PATH)
+
+
+class Output(Place):
+    """A result that is one whole folder. Built before the work, so that a bad place fails early."""
+
+    def __init__(self, trial: Trial, given: str | None, name: str) -> None:
+        super().__init__(trial, given, name)
+        if self.folder:
+            refuse_foreign_folder(self.folder)
+        elif given and self._listing():
+            raise UserError(f"{self.where} holds files already. Delete them, or name a new folder.")
 
     def write(self, fill: Step, afterwards: Sequence[Step] = ()) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = (self.folder or Path(scratch, "result")).resolve()
             write_result(folder, fill)
             if not self.folder:
-                self._manager().upload(folder, self._key)
+                with self._failing():  # The listing goes last, and marks the folder as whole.
+                    self._manager.upload(
+                        folder, self._key, files.file_sizes(folder).keys() - {_LISTING}
+                    )
+                    self._manager.upload(folder, self._key, {_LISTING})
             for step in afterwards:
                 step(folder)
 

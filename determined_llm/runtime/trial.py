@@ -16,6 +16,13 @@ from determined_llm.runtime.launch import Ranks
 T = TypeVar("T")
 
 
+class EndedEarly(SystemExit):
+    """Ends the process with status 0, skipping whatever the script does after train()."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     name: str

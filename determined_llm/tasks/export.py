@@ -40,7 +40,7 @@ def run(job: Job, trial: Trial) -> None:
         fill = _model_writer(job, read_job_file(source))
     output.write(fill, destinations)
     trial.report_progress(1.0)
-    log.info("Finished. The export is in %s", output.place)
+    log.info("Finished. The export is in %s", output.where)
 
 
 def _model_writer(job: Job, trained: dict[str, Any]) -> Callable[[Path], None]:
@@ -81,7 +81,7 @@ def _destinations(job: Job, trial: Trial, output: Output) -> list[Callable[[Path
         parents = output.folder.resolve().parents if output.folder else []
         if not any((parent / ".dvc").is_dir() for parent in parents):
             raise UserError(
-                f"hyperparameters.export.dvc: {output.place} lies in no DVC project. "
+                f"hyperparameters.export.dvc: {output.where} lies in no DVC project. "
                 "Run `dvc init` in a folder above it."
             )
         destinations.append(_add_to_dvc)

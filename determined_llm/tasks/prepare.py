@@ -16,4 +16,4 @@ def run(job: Job, trial: Trial) -> None:
     log_summary(summarize(data))
     output.write(data.save)
     trial.report_progress(1.0)
-    log.info("Finished. The prepared data is in %s", output.place)
+    log.info("Finished. The prepared data is in %s", output.where)

@@ -21,7 +21,7 @@ def run(job: Job, trial: Trial) -> None:
     tokenizer = build(job)
     output.write(tokenizer.save_pretrained)
     trial.report_progress(1.0)
-    log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.place)
+    log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.where)
 
 
 def build(job: Job) -> Any:

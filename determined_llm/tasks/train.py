@@ -1,6 +1,9 @@
 """The tasks `sft`, `pretrain` and `dpo`."""
 
+import functools
+import math
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
 from determined_llm.console import log
 from determined_llm.data.summary import log_summary, summarize
+from determined_llm.inference.metrics import Metrics
 from determined_llm.job_file import write_job_file
 from determined_llm.models.own_code import OwnCode
 from determined_llm.records import RunFolder, without_training_state
@@ -25,7 +29,7 @@ from determined_llm.training.assembly import Assembly
 from determined_llm.training.batches import steps_per_epoch
 from determined_llm.training.onebit import OneBitAdam
 from determined_llm.training.progress import Progress
-from determined_llm.training.samples import Samples
+from determined_llm.training.samples import HeldOut, Samples
 
 
 def run(job: Job, trial: Trial) -> None:
@@ -45,7 +49,8 @@ def run(job: Job, trial: Trial) -> None:
 
     drop_last = job.training.get("dataloader_drop_last", False)
     steps = arguments.total_steps(job, steps_per_epoch(data.train, sizes.per_step, drop_last))
-    reported = arguments.validation_metrics(job, [source.name for source in data.validation], [])
+    metrics, eval_sets = Metrics(job.evaluation.metrics), [s.name for s in data.validation]
+    reported = arguments.validation_metrics(job, eval_sets, metrics.names)
     arguments.check_searcher_metric(trial.searcher, reported)
     training = arguments.resolve_training(job, steps, reported, trial.ephemeral)
     args = arguments.build_arguments(job, training, trial.workdir, sizes)
@@ -62,7 +67,7 @@ def run(job: Job, trial: Trial) -> None:
         resolved["model"]["quantization"] = inputs.model.location.quantization
     assembly = Assembly(job, args, sizes, inputs.max_length)
     described = {"hyperparameters": resolved, "data": summary}
-    _Training(job, trial, inputs, assembly, steps, described).run(start, settings)
+    _Training(job, trial, inputs, assembly, steps, described, metrics).run(start, settings)
 
 
 def _fixed_settings(job: Job, inputs: Inputs, batch_size: int) -> dict[str, Any]:
@@ -91,14 +96,20 @@ class _Training(transformers.TrainerCallback):
         assembly: Assembly,
         steps: int,
         described: dict[str, Any],
+        metrics: Metrics,
     ) -> None:
         self._job, self._trial, self._inputs, self._assembly = job, trial, inputs, assembly
         self._steps, self._described = steps, described
         self._trainer = assembly.build(inputs.model, inputs.data, steps)
         check_trainer(self._trainer)
         _stop_generation_at(self._trainer.model, inputs.stop_token)
-        generates = trial.ranks.is_chief or assembly.splits_weights
-        self._samples = Samples(inputs.data, inputs.model.tokenizer, job.samples * generates)
+        tokenizer, model = inputs.model.tokenizer, self._trainer.model
+        held_out = HeldOut(job, trial, inputs.data, tokenizer, model, assembly.splits_weights)
+        self._samples, self._metrics = Samples(held_out), metrics
+        if metrics.names:
+            self._trainer.score_answers = functools.partial(
+                self._generating, held_out.score, metrics
+            )
         self._resumed_from: Path | None = None
 
     def run(self, start: Checkpoint | None, settings: dict[str, Any]) -> None:
@@ -131,17 +142,22 @@ class _Training(transformers.TrainerCallback):
         if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
             optimizer.load_errors(self._resumed_from, self._trainer.args.device)
 
+    def _generating(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        with self._trainer.accelerator.autocast():
+            return call(*arguments)
+
     def _answer(self, moment: str) -> None:
-        self._samples.answer(self._trainer.model, moment, self._inputs.max_length)
+        self._generating(self._samples.answer, moment)
+
+    def _results(self) -> list[dict[str, Any]]:
+        """The first validation and the last."""
+        rows = RunFolder(self._trial.workdir).read_metrics()
+        results = [{"step": r["step"]} | r["metrics"] for r in rows if r["group"] == "validation"]
+        return results[:1] + results[-1:]
 
     def _describe(self, folder: Path) -> None:
-        rows = (
-            RunFolder(self._trial.workdir).read_metrics() if folder != self._trial.workdir else []
-        )
-        results = [{"step": r["step"]} | r["metrics"] for r in rows if r["group"] == "validation"]
-        first_and_last = {"results": [results[0], results[-1]]} if results else {}
-        trial = self._trial
-        write_job_file(folder, trial.config, trial.hparams, **self._described, **first_and_last)
+        trial, results = self._trial, self._results()
+        write_job_file(folder, trial.config, trial.hparams, **self._described, results=results)
 
     def _add_files(self, checkpoint: Path, finished: bool) -> None:
         if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
@@ -155,6 +171,12 @@ class _Training(transformers.TrainerCallback):
 
     def _deliver(self, checkpoint: str) -> None:
         self._samples.show()
+        for name in self._metrics.names:
+            shown = (
+                f"{r.get(f'eval_{name}', math.nan):.3f} at step {r['step']}"
+                for r in self._results()
+            )
+            print(f"\nHeld-out {name}: {', '.join(shown)}", flush=True)
         if self._trial.ephemeral:
             log.info(
                 "Finished. The model is in checkpoint %s: det checkpoint download %s",
@@ -163,6 +185,7 @@ class _Training(transformers.TrainerCallback):
             return
         folder = RunFolder(self._trial.workdir)
         self._samples.save(folder.root)
+        self._describe(folder.root)
         # A checkpoint holds whole weights, however they were split for training.
         with files.building_folder(folder.model) as partial:
             for path in without_training_state(self._trial.fetch(checkpoint)):

@@ -9,9 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config import job
 from determined_llm.console import log
-from determined_llm.data.encoding import sample
 from determined_llm.data.layouts import Chat, Layouts, Text
-from determined_llm.data.rows import TextPiece
+from determined_llm.data.rows import TextPiece, sample
 from determined_llm.data.sources import open_source
 from determined_llm.errors import UserError
 

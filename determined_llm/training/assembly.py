@@ -15,6 +15,7 @@ from determined_llm.console import log
 from determined_llm.data.prepared import PreparedData
 from determined_llm.errors import UserError
 from determined_llm.models import hardware
+from determined_llm.models.fast_layers import speed_up
 from determined_llm.models.loading import Blueprint
 from determined_llm.training import arguments, kernels
 from determined_llm.training.batches import Split, Steps, padded_inputs
@@ -60,6 +61,8 @@ class Assembly:
         model = blueprint.for_training(job, self._dtype(), args.device)
         if not self._proves_late and not blueprint.quantization:
             model.to(args.device)
+        if not self.splits_weights and not job.training.get("torch_compile"):
+            speed_up(model)
         kind: Any = StepTrainer
         if job.task == "dpo":
             from determined_llm.training.preference import PreferenceTrainer, pair_inputs

@@ -15,15 +15,12 @@ from determined_llm.errors import first_line
 from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.quantization import without_outliers
+from determined_llm.models.suitability import Unsuitable, check_attention_calls, gap, tolerance
 from determined_llm.training import attention
 from determined_llm.training.batches import flat_inputs
 from determined_llm.training.loss import head_loss
 
 _PROBE_LENGTHS = (7, 12, 5)
-
-
-class _Unsuitable(Exception):
-    pass
 
 
 def accept_flat_inputs(model: Any) -> None:
@@ -58,7 +55,7 @@ def why_not_flat(model: Any, max_length: int, flash: bool = False) -> str | None
             _prove(causal_lm, max_length, attention.FLASH_NAME if flash else attention.NAME)
     except Exception as error:  # Whatever a strange model raises, its own path still works.
         causal_lm.set_attn_implementation(own_attention)
-        return str(error) if isinstance(error, _Unsuitable) else f"it failed: {first_line(error)}"
+        return str(error) if isinstance(error, Unsuitable) else f"it failed: {first_line(error)}"
     finally:
         model.train(was_training)
     return None
@@ -76,7 +73,7 @@ def _hidden_states(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
 
 def _prove(causal_lm: Any, max_length: int, name: str) -> None:
     if not upstream.can_swap_sdpa_in(causal_lm):
-        raise _Unsuitable("the model's attention cannot be replaced")
+        raise Unsuitable("the model's attention cannot be replaced")
     head, device = causal_lm.get_output_embeddings(), causal_lm.device
     random = np.random.default_rng(0)
 
@@ -96,46 +93,30 @@ def _prove(causal_lm: Any, max_length: int, name: str) -> None:
     causal_lm.set_attn_implementation(name)
     with _attention_calls(name) as calls:
         hidden = _hidden_states(causal_lm, flat(examples))
-    _check_attention(causal_lm.config, calls, max_length)
-    precise = head.weight.dtype == torch.float32 and device.type == "cpu"
-    precise &= not getattr(causal_lm, "is_loaded_in_8bit", False)
-    tolerance = 1e-4 if precise else 3e-2
+    check_attention_calls(causal_lm.config, calls, max_length)
+    if not all(call["per_example"] for call in calls):
+        raise Unsuitable("the model changes the mask on the way to its attention")
     first = len(examples[0].input_ids)
     changed = _hidden_states(causal_lm, flat([example(first), *examples[1:]]))
     # The same shapes give the same rounding, so this can be strict in any precision.
-    if _gap(changed[first:], hidden[first:]) > 1e-5:
-        raise _Unsuitable("one example reaches into the next, as in recurrent layers")
-    if not _gap(head(hidden), own_logits) <= tolerance:
-        raise _Unsuitable("its logits differ from the model's own")
+    if gap(changed[first:], hidden[first:]) > 1e-5:
+        raise Unsuitable("one example reaches into the next, as in recurrent layers")
+    if not gap(head(hidden), own_logits) <= tolerance(causal_lm):
+        raise Unsuitable("its logits differ from the model's own")
 
 
 def _check_head(causal_lm: Any, row: torch.Tensor) -> None:
     output = causal_lm(input_ids=row, labels=row, use_cache=False)
     plain = F.cross_entropy(output.logits[0, :-1].float(), row[0, 1:])
     if not torch.isclose(output.loss.float(), plain, rtol=1e-5):
-        raise _Unsuitable("the model adds an auxiliary loss")
+        raise Unsuitable("the model adds an auxiliary loss")
     # A soft cap hides while logits are small, so large ones are put in the head's place.
     large = torch.linspace(-200, 200, output.logits.numel()).view_as(output.logits)
     large = large.to(output.logits.device, torch.bfloat16).to(output.logits.dtype)
     head = causal_lm.get_output_embeddings()
     with head.register_forward_hook(lambda _, __, logits: large.to(logits.dtype, copy=True)):
         if not torch.equal(causal_lm(input_ids=row, use_cache=False).logits, large):
-            raise _Unsuitable("the model scales or caps its logits")
-
-
-def _check_attention(config: Any, calls: list[dict[str, Any]], max_length: int) -> None:
-    """Short examples cannot show a window, so look at what the layers ask for."""
-    if not calls or not all(call["per_example"] for call in calls):
-        raise _Unsuitable("the model changes the mask on the way to its attention")
-    if any(call.get(name) is not None for call in calls for name in ("softcap", "s_aux")):
-        raise _Unsuitable("its attention has a soft cap or sinks")
-    config = config.get_text_config()
-    layers = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None) if "sliding_attention" in layers else None
-    hidden_window = window and not any(call.get("sliding_window") for call in calls)
-    reach = window if hidden_window else getattr(config, "attention_chunk_size", None)
-    if reach and reach < max_length:
-        raise _Unsuitable("its attention window is known only to its mask")
+            raise Unsuitable("the model scales or caps its logits")
 
 
 @contextlib.contextmanager
@@ -152,7 +133,3 @@ def _attention_calls(name: str) -> Iterator[list[dict[str, Any]]]:
         yield calls
     finally:
         AttentionInterface.register(name, attention.FUNCTIONS[name])
-
-
-def _gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())

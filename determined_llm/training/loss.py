@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from determined_llm.models.fast_layers import product, weight_gradient
+
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # Small enough for the allocator to reuse its memory.
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
 
@@ -49,8 +51,8 @@ class _LinearLoss(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
         inputs = (hidden, weight, bias)
         ctx.dtypes = [None if x is None else x.dtype for x in inputs]
-        d_hidden, d_weight, d_bias = gradients = [
-            torch.zeros_like(x, dtype=torch.float32) if needed and x is not None else None
+        d_hidden, d_weight, d_bias = [
+            torch.empty_like(x, dtype=torch.float32) if needed and x is not None else None
             for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
         hidden, weight = hidden.to(dtype), weight.to(dtype)
@@ -60,20 +62,19 @@ class _LinearLoss(torch.autograd.Function):
             for start in range(0, len(hidden), rows):
                 chunk = slice(start, start + rows)
                 wanted = targets[chunk, None]
-                scores = F.linear(hidden[chunk], weight, bias).float()
+                scores = product(hidden[chunk], weight, bias).float()
                 torch.log_softmax(scores, dim=1, out=scores)
                 loss -= scores.gather(1, wanted).sum()
                 scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
                 d_logits = scores.to(dtype)
                 if d_hidden is not None:
-                    d_hidden[chunk] = d_logits @ weight
-                if d_weight is not None and dtype == torch.float32:
-                    d_weight.addmm_(d_logits.T, hidden[chunk])
-                elif d_weight is not None:
-                    d_weight += d_logits.T @ hidden[chunk]
+                    d_hidden[chunk] = product(d_logits, weight.T)
+                if d_weight is not None:
+                    part = weight_gradient(d_logits, hidden[chunk]).float()
+                    d_weight = d_weight.add_(part) if start else part  # In the layout of `part`.
                 if d_bias is not None:
-                    d_bias += scores.sum(0)
-        ctx.save_for_backward(*gradients)
+                    d_bias = d_bias.add_(scores.sum(0)) if start else scores.sum(0)
+        ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return loss
 
     @staticmethod

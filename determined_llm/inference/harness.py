@@ -1,0 +1,83 @@
+"""Runs lm-eval's tasks, with the model's work shared out and kept like any other rows."""
+
+import numbers
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+from lm_eval.api.model import LM
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+from determined_llm.data.cache import digest_of
+from determined_llm.errors import UserError, first_line, near_match
+from determined_llm.inference.engines import Subject
+from determined_llm.inference.ledger import Record
+from determined_llm.inference.sharding import Work
+
+Complete = Callable[[str, dict[str, Any], int, Work], list[Any]]
+"""Given a stage's name, what identifies it, its size and its work, returns all its results."""
+_PATH = "hyperparameters.evaluation.lm_eval"
+_REQUESTS_IN_A_ROW = 32
+
+
+class _Shared(LM):
+    def __init__(self, subject: Subject, complete: Complete) -> None:
+        super().__init__()
+        self._subject, self._complete = subject, complete
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        return [tuple(pair) for pair in self._run("loglikelihood", requests)]
+
+    def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
+        return self._run("loglikelihood_rolling", requests)
+
+    def generate_until(self, requests: list[Any]) -> list[Any]:
+        return self._run("generate_until", requests)
+
+    def _run(self, kind: str, requests: list[Any]) -> list[Any]:
+        size, subject = _REQUESTS_IN_A_ROW, self._subject
+        chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
+
+        def work(wanted: Callable[[int], bool]) -> Iterator[list[Record]]:
+            model = HFLM(
+                subject.model,
+                tokenizer=subject.blueprint.tokenizer,
+                batch_size=subject.job.engine.batch_size or 1,
+            )
+            for number in filter(wanted, range(len(chunks))):
+                yield [
+                    {"row": number, "out": getattr(model, kind)(chunks[number], disable_tqdm=True)}
+                ]
+
+        identity = {"requests (digest)": digest_of([repr(request.args) for request in requests])}
+        results = self._complete(f"lm_eval_{kind}", identity, len(chunks), work)
+        return [result for chunk in results for result in chunk]
+
+
+def score(
+    subject: Subject, tasks: list[str], limit: int | None, complete: Complete
+) -> dict[str, float]:
+    named = [task for task in tasks if not Path(task).is_file()]
+    manager = TaskManager(include_defaults=bool(named))
+    for task in set(named) - set(manager.all_tasks):
+        hint = near_match(task, manager.all_tasks) or " Check the name or the path."
+        raise UserError(f"{_PATH}: lm-eval has no task {task}.{hint}")
+    try:
+        outcome = lm_eval.simple_evaluate(
+            _Shared(subject, complete),
+            tasks=tasks,
+            task_manager=manager,
+            limit=limit,
+            log_samples=False,
+            bootstrap_iters=0,
+        )
+    except (FileNotFoundError, ConnectionError) as error:
+        raise UserError(f"{_PATH}: cannot load a task's data: {first_line(error)}") from None
+    return {
+        f"{task}/{name.removesuffix(',none')}": float(value)
+        for task, values in outcome["results"].items()
+        for name, value in values.items()
+        if isinstance(value, numbers.Real) and "," in name
+    }

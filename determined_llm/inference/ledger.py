@@ -1,0 +1,126 @@
+"""A result file in the making: finished rows are stored in parts, and merged in input order."""
+
+import contextlib
+import heapq
+import json
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from determined_llm import files
+from determined_llm.config.trees import differences
+from determined_llm.errors import UserError
+from determined_llm.inference.formats import write_rows
+from determined_llm.records import FORMAT_VERSION, check_format
+from determined_llm.runtime.storage import Place
+
+Record = dict[str, Any]
+"""`row`, its number; `out`, what is written for it; `tokens`; and `failed`."""
+
+
+class Ledger:
+    """Beside NAME lies NAME.parts/, with `job.json` and, until the end, `rows/`."""
+
+    def __init__(self, place: Place, name: str, job: dict[str, Any]) -> None:
+        self._place, self._name = place, name
+        self._job = json.loads(json.dumps(job))
+        self._manifest, self._rows = f"{name}.parts/job.json", f"{name}.parts/rows"
+        self.where = f"{place.where}/{name}"
+
+    def open(self) -> dict[str, int] | None:
+        """Chief only. Returns the summary of a job that has finished."""
+        stored, has_result = self._stored(), self._place.has(self._name)
+        if stored is None and has_result:
+            raise UserError(f"{self.where} exists, and would be lost. Name another output.")
+        if has_result or self._place.has(self._rows):
+            earlier = (stored or {}).get("job", {})
+            if changes := differences(earlier, self._job):
+                raise UserError(
+                    f"{self.where} was begun by a different job: {'; '.join(changes.values()):.600}. "
+                    f"Undo that, name another output, or delete it and {self._name}.parts."
+                )
+        if stored and has_result and "summary" in stored:
+            self._place.remove(self._rows)
+            return dict(stored["summary"])
+        self._note()
+        return None
+
+    def _stored(self) -> dict[str, Any] | None:
+        with self._place.reading(self._manifest) as path:
+            stored = files.read_json(path) if path.exists() else None
+        if stored:
+            check_format(stored.get("format_version"), f"{self.where}.parts")
+        return stored
+
+    def _note(self, **more: Any) -> None:
+        with self._place.writing(self._manifest) as path:
+            files.write_json(path, {"format_version": FORMAT_VERSION, "job": self._job, **more})
+
+    def add(self, records: list[Record]) -> None:
+        if records:
+            records.sort(key=lambda record: record["row"])
+            name = f"{self._rows}/{records[0]['row']:012d}-{uuid.uuid4().hex}.jsonl"
+            with self._place.writing(name) as path:
+                write_rows(path, records)
+
+    def done(self, total: int) -> np.ndarray:
+        flags = np.zeros(total, bool)
+        with self._place.reading(self._rows) as folder:
+            for part in _parts(folder):
+                flags[[record["row"] for record in _read(part)]] = True
+        return flags
+
+    def finish(self, total: int) -> dict[str, int]:
+        """Chief only."""
+        summary = {"rows": 0, "errors": 0, "tokens": 0}
+
+        def outputs(records: Iterable[Record]) -> Iterator[Any]:
+            for record in records:
+                if record["row"] == summary["rows"]:  # Not one that a dying rank wrote again.
+                    summary["rows"] += 1
+                    summary["errors"] += record.get("failed", False)
+                    summary["tokens"] += record.get("tokens", 0)
+                    yield record["out"]
+            if summary["rows"] != total:
+                raise UserError(
+                    f"Row {summary['rows'] + 1} is missing from {self.where}.parts. Put the output "
+                    "where all nodes see it, and run again."
+                )
+
+        with self._place.reading(self._rows) as folder, self._place.writing(self._name) as path:
+            write_rows(path, outputs(_in_order(_parts(folder))))
+        self._note(summary=summary)
+        self._place.remove(self._rows)
+        return summary
+
+    def results(self) -> list[Any]:
+        with self._place.reading(self._name) as path, path.open(encoding="utf-8") as stream:
+            return [json.loads(line) for line in stream]
+
+
+def _parts(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]*.jsonl"))
+
+
+def _read(part: Path) -> list[Record]:
+    """Of a damaged part, the rows before the damage. The others run again."""
+    records = []
+    with contextlib.suppress(ValueError), part.open("rb") as stream:
+        for line in stream:
+            records.append(json.loads(line))
+    return records
+
+
+def _in_order(parts: list[Path]) -> Iterator[Record]:
+    """Parts are named by their first row, so only those that overlap are held at once."""
+    held: list[tuple[int, int, Record]] = []
+    for index, part in enumerate(parts):
+        while held and held[0][0] < int(part.name.partition("-")[0]):
+            yield heapq.heappop(held)[2]
+        for record in _read(part):
+            heapq.heappush(held, (record["row"], index, record))
+    while held:
+        yield heapq.heappop(held)[2]

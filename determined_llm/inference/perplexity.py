@@ -1,0 +1,107 @@
+"""Cuts documents into windows, and scores them."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from determined_llm.config.job import Source
+from determined_llm.data.chat import ChatFormat
+from determined_llm.data.encoding import IGNORE, Encoder, Example, Recipe
+from determined_llm.data.layouts import Layouts
+from determined_llm.data.sources import open_source
+from determined_llm.inference.ledger import Record
+
+_TOKENS_IN_A_PASS = {"cpu": 1024}
+_TOKENS_ELSEWHERE = 4096
+
+
+def windows(document: Example, size: int, stride: int) -> Iterator[Example]:
+    """No token is scored twice. A window's first is never scored, as nothing precedes it."""
+    scored = 0
+    for start in range(0, len(document.input_ids), stride):
+        labels = document.labels[start : start + size].copy()
+        labels[: max(scored - start, 1)] = IGNORE
+        scored = start + len(labels)
+        if (labels != IGNORE).any():
+            yield Example(document.input_ids[start:scored], labels)
+
+
+@dataclasses.dataclass
+class Documents:
+    """A text file as it stands; a `text` row, or a row's replies, as training sees them."""
+
+    source: Source
+    tokenizer: Any
+    most: int | None
+
+    def __post_init__(self) -> None:
+        self.opened = open_source(self.source, "hyperparameters.input", "test")
+
+    def __iter__(self) -> Iterator[Example]:
+        return itertools.islice(itertools.chain(self._texts(), self._rows()), self.most)
+
+    def _texts(self) -> Iterator[Example]:
+        for text in self.opened.whole_texts():
+            tokens = np.array(self.tokenizer(text, verbose=False)["input_ids"], np.int32)
+            yield Example(tokens, tokens)
+
+    def _rows(self) -> Iterator[Example]:
+        layouts = Layouts(self.source.columns, prefer_text=False)
+        rows = self.opened.rows(layouts.is_header, texts=False)
+        if first := next(rows, None):
+            recipe = Recipe(self.tokenizer, ChatFormat(self.tokenizer, None), 2**31, "drop")
+            encoded = Encoder(recipe, layouts).encode(itertools.chain([first], rows))
+            yield from (example for _, example in encoded)
+
+
+@torch.no_grad()
+def score(
+    model: Any, tokenizer: Any, numbered: Iterable[tuple[int, Example]]
+) -> Iterator[list[Record]]:
+    budget = _TOKENS_IN_A_PASS.get(model.device.type, _TOKENS_ELSEWHERE)
+    batch: list[tuple[int, Example]] = []
+    for item in numbered:
+        longest = max(len(window.input_ids) for _, window in (*batch, item))
+        if batch and longest * (len(batch) + 1) > budget:
+            yield _score_batch(model, tokenizer, batch)
+            batch = []
+        batch.append(item)
+    if batch:
+        yield _score_batch(model, tokenizer, batch)
+
+
+def _score_batch(model: Any, tokenizer: Any, batch: list[tuple[int, Example]]) -> list[Record]:
+    # Padded on the right, where a causal model never looks.
+    rows = [torch.tensor(window.input_ids, dtype=torch.int64) for _, window in batch]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
+    records = []
+    for (number, window), logits in zip(
+        batch, model(input_ids=ids, use_cache=False).logits, strict=True
+    ):
+        targets = torch.tensor(window.labels[1:], dtype=torch.int64, device=model.device)
+        loss = F.cross_entropy(logits[: len(targets)].float(), targets, reduction="sum")
+        scored = window.labels[window.labels != IGNORE].tolist()
+        text = tokenizer.decode(
+            scored, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        out = {"loss": loss.item(), "tokens": len(scored), "bytes": len(text.encode())}
+        records.append({"row": number, "out": out, "tokens": len(scored)})
+    return records
+
+
+def summarize(scored: list[dict[str, Any]]) -> dict[str, float]:
+    loss, tokens, size = (
+        sum(window[key] for window in scored) for key in ("loss", "tokens", "bytes")
+    )
+    return {
+        "perplexity": math.exp(min(loss / tokens, 700)),
+        "loss": loss / tokens,
+        "bits_per_byte": loss / math.log(2) / max(size, 1),
+        "tokens": tokens,
+    }

@@ -1,0 +1,134 @@
+"""Shares numbered rows out over the ranks, until each is in the ledger exactly once."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from determined_llm.console import log
+from determined_llm.errors import UserError
+from determined_llm.inference.ledger import Ledger, Record
+from determined_llm.runtime.trial import EndedEarly, Trial
+
+T = TypeVar("T")
+Work = Callable[[Callable[[int], bool]], Iterator[list[Record]]]
+"""Does the rows for which its argument is true. Yields what it has finished, and does so often."""
+
+_SECONDS_IN_A_ROUND = 2.0
+_SECONDS_BETWEEN_LINES = 10
+# A kill costs at most a twentieth of the time worked, or a minute, and parts stay few.
+_UNSTORED_SHARE = 0.05
+_MOST_SECONDS_UNSTORED = 60
+_MOST_ROWS_UNSTORED = 2000
+
+
+@dataclasses.dataclass
+class Sharding:
+    trial: Trial
+    in_step: bool
+    """Whether all ranks work on each row together."""
+    rows_before: int = 0
+    """Those of a job's earlier stages, so that the steps of its metrics keep rising."""
+
+    def complete(self, ledger: Ledger, total: int, work: Work) -> dict[str, int]:
+        """Collective. Returns the summary, or pauses."""
+        summary = self.by_chief(ledger.open)
+        if summary is None:
+            done = np.unpackbits(
+                self.by_chief(lambda: np.packbits(ledger.done(total))), count=total
+            )
+            if done.any():
+                log.info("Resuming: %s of %s rows are done.", f"{done.sum():,}", f"{total:,}")
+            if not done.all():
+                self._work(ledger, done, work)
+            summary = self.by_chief(lambda: ledger.finish(total))
+        self.rows_before += total
+        return summary
+
+    def by_chief(self, call: Callable[[], T]) -> T:
+        result: T | UserError | None = None
+        if self.trial.ranks.is_chief:
+            try:
+                result = call()
+            except UserError as error:
+                result = error
+        result = self.trial.allgather(result)[0]
+        if isinstance(result, UserError):
+            raise result
+        return result  # type: ignore[return-value]
+
+    def _work(self, ledger: Ledger, done: np.ndarray, work: Work) -> None:
+        trial, ranks = self.trial, self.trial.ranks
+        workers, me = (1, 0) if self.in_step else (ranks.size, ranks.rank)
+        meter = _Meter(trial, self.rows_before, int(done.sum()), len(done))
+        batches = work(lambda row: row < len(done) and row % workers == me and not done[row])
+        with contextlib.closing(_Unstored(ledger)) as unstored, contextlib.closing(batches):  # type: ignore[type-var]
+            while True:
+                finished = self._round(batches, unstored)
+                states = trial.allgather((finished, unstored.rows, unstored.tokens))
+                meter.show(sum(state[1] for state in states), sum(state[2] for state in states))
+                over = all(state[0] for state in states)
+                if over or trial.should_pause():
+                    break
+        trial.allgather(None)  # Every rank has stored its last part.
+        if not over:
+            log.info("Paused. The finished rows are kept.")
+            trial.confirm_pause()
+            raise EndedEarly
+
+    def _round(self, batches: Iterator[list[Record]], unstored: "_Unstored") -> bool:
+        """Ranks work at their own pace, and meet now and then. Returns whether this one is done."""
+        end = time.monotonic() + _SECONDS_IN_A_ROUND
+        for records in batches:
+            if self.trial.ranks.is_chief or not self.in_step:
+                unstored.add(records)
+            is_due = time.monotonic() >= end
+            if self.trial.allgather(is_due)[0] if self.in_step else is_due:
+                return False
+        unstored.close()
+        return True
+
+
+class _Unstored:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._records: list[Record] = []
+        self._began = self._stored_at = time.monotonic()
+        self.rows = self.tokens = 0
+
+    def add(self, records: list[Record]) -> None:
+        self._records += records
+        self.rows += len(records)
+        self.tokens += sum(record.get("tokens", 0) for record in records)
+        now = time.monotonic()
+        patience = min((now - self._began) * _UNSTORED_SHARE, _MOST_SECONDS_UNSTORED)
+        if len(self._records) >= _MOST_ROWS_UNSTORED or now - self._stored_at >= patience:
+            self.close()
+
+    def close(self) -> None:
+        records, self._records, self._stored_at = self._records, [], time.monotonic()
+        self._ledger.add(records)
+
+
+class _Meter:
+    def __init__(self, trial: Trial, offset: int, done: int, total: int) -> None:
+        self._trial, self._offset, self._done, self._total = trial, offset, done, total
+        self._began = time.monotonic()
+        self._shown, self._line_due = 0, 0.0
+        trial.begin(offset + done)
+
+    def show(self, rows: int, tokens: int) -> None:
+        if not self._trial.ranks.is_chief or rows == self._shown:
+            return
+        self._shown, now, done = rows, time.monotonic(), self._done + rows
+        speeds = {"rows_per_second": rows, "tokens_per_second": tokens}
+        speeds = {name: count / (now - self._began) for name, count in speeds.items()}
+        self._trial.report("inference", self._offset + done, {"rows": done} | speeds)
+        self._trial.report_progress(done / self._total)
+        if now >= self._line_due or done == self._total:
+            self._line_due = now + _SECONDS_BETWEEN_LINES
+            counts = f"{done:,}/{self._total:,}"
+            log.info("%s rows, %.1f rows/s, %.0f tokens/s", counts, *speeds.values())

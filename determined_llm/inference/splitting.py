@@ -1,0 +1,50 @@
+"""Splits one model over all ranks, with DeepSpeed's tensor parallelism."""
+
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from determined_llm.console import log
+from determined_llm.errors import UserError, first_line
+from determined_llm.models.suitability import gap, tolerance
+
+# DeepSpeed cannot cut the attention of these, so only their two feed-forward layers are split.
+_FEED_FORWARD = {"gpt2": ("c_fc", "c_proj"), "falcon": ("dense_h_to_4h", "dense_4h_to_h")}
+
+
+def split_model(model: Any, ranks: int) -> Any:
+    """DeepSpeed guesses how to cut a layer from its name, so the result is checked."""
+    import deepspeed
+
+    probe, whole = torch.arange(8)[None], model.num_parameters()
+    expected = model(input_ids=probe, use_cache=False).logits
+    try:
+        if names := _FEED_FORWARD.get(model.config.model_type):
+            deepspeed.init_distributed(verbose=False)
+            _split_feed_forward(model, *names)
+            model.to(deepspeed.get_accelerator().current_device_name())
+        else:
+            deepspeed.init_inference(model, tensor_parallel={"tp_size": ranks}, dtype=model.dtype)
+        logits = model(input_ids=probe.to(model.device), use_cache=False).logits.cpu()
+        problem = None if gap(logits, expected) <= tolerance(model) else "its logits change"
+    except (AssertionError, RuntimeError, ValueError) as error:
+        problem = first_line(error)
+    if problem:
+        raise UserError(
+            f"hyperparameters.engine.name: DeepSpeed cannot split this {model.config.model_type} "
+            f"over {ranks} slots: {problem:.200}. Use the local engine."
+        )
+    log.info("This rank holds %s of %s parameters.", f"{model.num_parameters():,}", f"{whole:,}")
+    return model
+
+
+def _split_feed_forward(model: Any, widening: str, narrowing: str) -> None:
+    from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer
+
+    for block in model.base_model.h:
+        for name, kind in ((widening, LinearLayer), (narrowing, LinearAllreduce)):
+            layer = getattr(block.mlp, name)
+            if isinstance(layer, Conv1D):
+                layer.weight.data = layer.weight.data.T
+            setattr(block.mlp, name, kind(layer, torch.distributed.group.WORLD, name=name))

@@ -1,0 +1,165 @@
+"""The task `evaluate`: a model's scores, beside another's if asked."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from determined_llm import files
+from determined_llm.config.job import Job, Model
+from determined_llm.console import log
+from determined_llm.data.cache import source_identity
+from determined_llm.errors import UserError
+from determined_llm.inference import perplexity
+from determined_llm.inference.engines import Subject
+from determined_llm.inference.ledger import Ledger, Record
+from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.requests import Answer
+from determined_llm.inference.sharding import Sharding, Work
+from determined_llm.job_file import read_job_file
+from determined_llm.models.configs import fitting_length
+from determined_llm.models.location import resolve
+from determined_llm.records import SCORES_FILE
+from determined_llm.runtime.storage import Place
+from determined_llm.runtime.trial import Trial
+from determined_llm.tasks import infer
+
+
+def run(job: Job, trial: Trial) -> None:
+    place, metrics = Place(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
+    models = {"": job.base_model}
+    if job.evaluation.against:
+        models["against_"] = _other_model(job, Subject(job, job.base_model, trial.ranks))
+    sharding = Sharding(trial, job.engine.name == "deepspeed")
+    scores, *others = [
+        _Scoring(Subject(job, model, trial.ranks), sharding, place, prefix).scores(metrics)
+        for prefix, model in models.items()
+    ]
+    if not trial.ranks.is_chief:
+        return
+    result = {"model": job.base_model.name} | scores
+    if others:
+        result["against"] = {"model": models["against_"].name} | others[0]
+    with place.writing(SCORES_FILE) as path:
+        files.write_json(path, result)
+    if trial.searcher.metric not in (None, "none", *scores):
+        raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
+    trial.report("validation", sharding.rows_before, scores)
+    trial.report_progress(1.0)
+    if "searcher" in trial.config:  # The shortcut has none, and prints the file itself.
+        show(result, as_json=False)
+        log.info("Finished. The scores are in %s/%s", place.where, SCORES_FILE)
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        return print(json.dumps(result))
+    columns = [result, *filter(None, [result.get("against")])]
+    table = Table("", *(column["model"] for column in columns), box=None, pad_edge=False)
+    for name in [name for name in result if name not in ("model", "against")]:
+        values = (column.get(name, "") for column in columns)
+        table.add_row(name, *(f"{v:.4f}" if isinstance(v, float) else str(v) for v in values))
+    Console(width=400, markup=False, emoji=False).print(table)
+
+
+def _other_model(job: Job, subject: Subject) -> Model:
+    name = job.evaluation.against
+    if name == "base":
+        if subject.is_served:
+            raise UserError("hyperparameters.evaluation.against: name the served base model.")
+        trained = read_job_file(Path(resolve(str(job.base_model.name))))
+        location = subject.blueprint.location
+        name = trained.get("hyperparameters", {}).get("model", {}).get("name")
+        name = name or (location.weights if location.adapter else None)
+        if name is None:
+            raise UserError(
+                f"hyperparameters.evaluation.against: {job.base_model.name} names no base. "
+                "Name the other model."
+            )
+    return job.base_model.model_copy(update={"name": name, "revision": None, "config": {}})
+
+
+class _Scoring:
+    def __init__(self, subject: Subject, sharding: Sharding, place: Place, prefix: str) -> None:
+        self._subject, self._sharding, self._place, self._prefix = subject, sharding, place, prefix
+        self._job, self._settings = subject.job, subject.job.evaluation
+
+    def scores(self, metrics: Metrics) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        if (
+            self._job.input
+            and not self._subject.is_served
+            and not self._job.generation.prompt_template
+        ):
+            scores |= self._perplexity()
+        if self._settings.metrics:
+            scores |= self._on_answers(metrics)
+        if self._settings.lm_eval:
+            from determined_llm.inference import harness
+
+            tasks, limit = self._settings.lm_eval, self._settings.rows
+            scores |= harness.score(self._subject, tasks, limit, self._complete)
+        return scores
+
+    def _complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
+        identity = identity | {"model": self._subject.identity(), "rows": total}
+        ledger = Ledger(self._place, f"{self._prefix}{stage}.jsonl", identity)
+        self._sharding.complete(ledger, total, work)
+        return self._sharding.by_chief(ledger.results)
+
+    def _perplexity(self) -> dict[str, float]:
+        assert self._job.input is not None
+        subject, tokenizer = self._subject, self._subject.blueprint.tokenizer
+        size = fitting_length("evaluation.window", self._settings.window, subject.blueprint.config)
+        stride = self._settings.stride or size
+        if stride > size:
+            raise UserError(
+                f"hyperparameters.evaluation.stride: {stride} would skip text between windows of "
+                f"{size}. Use {size} or less."
+            )
+        documents = perplexity.Documents(self._job.input, tokenizer, self._settings.rows)
+
+        def windows() -> Iterator[Any]:
+            return (w for document in documents for w in perplexity.windows(document, size, stride))
+
+        def work(wanted: Callable[[int], bool]) -> Iterator[list[Record]]:
+            mine = (item for item in enumerate(windows()) if wanted(item[0]))
+            return perplexity.score(subject.model, tokenizer, mine)
+
+        total = sum(1 for _ in windows())
+        if not total:
+            raise UserError(
+                f"{self._job.input.path} has no text or reply to score. Check its columns."
+            )
+        identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
+        return perplexity.summarize(self._complete("windows", identity, total, work))
+
+    def _on_answers(self, metrics: Metrics) -> dict[str, float]:
+        rows = infer.open_input(self._subject)
+        total = min(rows.count(), self._settings.rows or 2**62)
+        for request in itertools.islice(rows.requests(lambda _: True), total):
+            if request.reference is None and not request.problem:
+                raise UserError(
+                    f"{rows.opened.source.path}, row {request.number + 1}: it holds no answer to "
+                    "compare with. Add one, or name its column in `input.columns.completion`."
+                )
+
+        def output(answer: Answer) -> dict[str, Any]:
+            return {
+                "answer": answer.text,
+                "reference": answer.request.reference,
+                "error": answer.error,
+            }
+
+        work = infer.answering(self._subject, rows, output)
+        answers = self._complete("answers", infer.identity(self._subject, rows), total, work)
+        # A row that failed counts as a wrong answer.
+        texts = [row["answer"] for row in answers], [row["reference"] or "?" for row in answers]
+        return metrics(*texts) | {
+            "rows": total,
+            "errors": sum(bool(row["error"]) for row in answers),
+        }

@@ -1,0 +1,65 @@
+"""The task `infer`: every input row is answered exactly once, into one file."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from determined_llm.config.job import Job
+from determined_llm.console import log
+from determined_llm.data.cache import source_identity
+from determined_llm.inference.engines import Subject
+from determined_llm.inference.ledger import Ledger, Record
+from determined_llm.inference.requests import Answer
+from determined_llm.inference.rows import Input
+from determined_llm.inference.sharding import Sharding, Work
+from determined_llm.runtime.storage import Place
+from determined_llm.runtime.trial import Trial
+
+
+def run(job: Job, trial: Trial) -> None:
+    place, name = Place.of_file(trial, job.output, "answers.jsonl")
+    subject = Subject(job, job.base_model, trial.ranks)
+    rows = open_input(subject)
+    total = rows.count()
+    ledger = Ledger(place, name, identity(subject, rows))
+    work = answering(
+        subject, rows, lambda answer: rows.output_row(answer, str(job.base_model.name))
+    )
+    summary = Sharding(trial, subject.is_split).complete(ledger, total, work)
+    if trial.ranks.is_chief:
+        trial.report("validation", total, summary)
+        trial.report_progress(1.0)
+        counts = "{rows:,} rows, of which {errors:,} failed; {tokens:,} new tokens".format(
+            **summary
+        )
+        log.info("Finished: %s. The answers are in %s", counts, ledger.where)
+
+
+def open_input(subject: Subject) -> Input:
+    job = subject.job
+    assert job.input is not None
+    return Input(job.input, job.generation, subject.takes_chat(), subject.is_served)
+
+
+def identity(subject: Subject, rows: Input) -> dict[str, Any]:
+    """All that the answers depend on."""
+    return {
+        "input": source_identity(rows.opened),
+        "model": subject.identity(),
+        "generation": subject.job.generation.model_dump(),
+    }
+
+
+def answering(subject: Subject, rows: Input, output: Callable[[Answer], Any]) -> Work:
+    def work(wanted: Callable[[int], bool]) -> Iterator[list[Record]]:
+        for answers in subject.engine().answers(rows.requests(wanted)):
+            yield [
+                {
+                    "row": answer.request.number,
+                    "out": output(answer),
+                    "tokens": answer.completion_tokens,
+                    "failed": bool(answer.error),
+                }
+                for answer in answers
+            ]
+
+    return work
