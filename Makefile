@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-cluster lint bench
+.PHONY: install dev demo test test-slow test-long test-gpu test-cluster lint bench bench-more
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -29,6 +29,12 @@ test: dev
 test-slow: dev
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
+test-long: dev
+	$(BIN)/pytest -n 2 -rP -m long $(ARGS)
+
+test-gpu: dev
+	DETLLM_TEST_GPU=1 $(BIN)/pytest -rs -m gpu $(ARGS)
+
 test-cluster: dev
 	$(BIN)/python -m tests.cluster.throwaway $(BIN)/pytest -rs -m cluster $(ARGS)
 
@@ -37,8 +43,15 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file.
-bench: install
-	$(BIN)/python -m benchmarks.finetune $(INSTRUCTIONS)
+# INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file. LLAMA_SERVER
+# (llama.cpp's program) and LLAMA_FACTORY (the Python of its environment) are optional.
+bench: dev
+	$(BIN)/python -m benchmarks.training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %)
+	$(BIN)/python -m benchmarks.training pretrain $(TEXT) $(SHAPE:%=--shape %)
+	$(BIN)/python -m benchmarks.generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %)
+	$(BIN)/python -m benchmarks.callback
+
+bench-more: dev
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.prepare $(TEXT)
 	$(BIN)/python -m benchmarks.search $(TEXT)

@@ -19,11 +19,11 @@ class Measured:
     stdout: str
 
 
-def measure(*arguments: Any) -> Measured:
+def measure(*arguments: Any, python: Any = sys.executable) -> Measured:
     """Run Python with these arguments."""
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started = time.perf_counter()
-        command = [sys.executable, *map(str, arguments)]
+        command = [python, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=stdout, stderr=stderr)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started

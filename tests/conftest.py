@@ -4,7 +4,8 @@ import tempfile
 
 # Before torch is imported: two test workers share the cores, and results must not vary by device.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("DETLLM_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DVC_NO_ANALYTICS="1", WANDB_ERROR_REPORTING="false")
 _cache = tempfile.TemporaryDirectory(prefix="detllm-test-cache-")
 os.environ["DETLLM_CACHE"] = _cache.name

@@ -1,15 +1,15 @@
 """Published models on public data."""
 
 import json
+import re
 
 import pytest
+import torch
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
 from tests.support import tiny
 from tests.support.processes import detllm
-
-pytestmark = pytest.mark.slow
 
 
 def run(file, out, *overrides):
@@ -21,8 +21,12 @@ def run(file, out, *overrides):
     return losses[-1] / losses[0]
 
 
+@pytest.mark.slow
 def test_the_demo_learns_to_write_tickets(tmp_path):
     assert run("const.yaml", tmp_path, "samples=0", "training.eval_steps=20") < 0.1
+    (_, before), (_, after) = tiny.curve(tmp_path, "validation", "eval_exact_match")
+    print(f"exact match {before:.2f}, then {after:.2f}")
+    assert after > before + 0.3
     model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "model", dtype="float32")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
     held_out = (tiny.ROOT / "experiments/support/validation.jsonl").read_text().splitlines()
@@ -32,17 +36,106 @@ def test_the_demo_learns_to_write_tickets(tmp_path):
     assert tokenizer.decode(answer) == ticket["content"] + "<|im_end|>"
 
 
+@pytest.mark.slow
 def test_smollm2_on_gsm8k(shared_data, tmp_path):
     rows = (shared_data / "gsm8k_test.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "train.jsonl").write_text("".join(rows[:24]))
     (tmp_path / "valid.jsonl").write_text("".join(rows[-8:]))
     data = f"data={{train: {tmp_path}/train.jsonl, validation: {tmp_path}/valid.jsonl}}"
-    steps = ("global_batch_size=4", "training.eval_steps=6", "samples=0")
+    steps = (
+        "global_batch_size=4",
+        "training.eval_steps=6",
+        "samples=0",
+        "evaluation={}",
+        "generation={}",
+    )
     assert run("const.yaml", tmp_path / "run", data, *steps) < 0.97
 
 
+@pytest.mark.slow
 def test_distilgpt2_on_shakespeare(shared_data, tmp_path):
     data = f"data={{train: {shared_data}/tiny_shakespeare.txt, max_length: 128, holdout: 0.004}}"
     steps = ("global_batch_size=4", "training.max_steps=8", "training.eval_steps=8")
     model = "model.name=distilbert/distilgpt2"
     assert run("experiments/gpt2_wikitext.yaml", tmp_path, model, data, *steps) < 0.97
+
+
+@pytest.mark.slow
+def test_qlora_exports_within_1_percent(tmp_path):
+    steps = ("training.max_steps=6", "training.eval_steps=6", "global_batch_size=4")
+    assert run("experiments/qlora.yaml", tmp_path / "run", *steps) < 0.8
+    print(detllm("export", tmp_path / "run", "--to", tmp_path / "out").ok().stdout)
+    as_training = "data.train=experiments/support/validation.jsonl"
+    shown = detllm(
+        "data", "experiments/qlora.yaml", "--json", "--config", as_training, cwd=tiny.ROOT
+    )
+    collator = DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained(tmp_path / "out"))
+    batch = collator(list(map(json.loads, shown.ok().stdout.splitlines())))
+    with torch.no_grad():
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(**batch).loss.item()
+    adapter = tiny.curve(tmp_path / "run", "validation", "eval_loss")[-1][1]
+    print(f"adapter {adapter:.5f}, exported {merged:.5f}")
+    assert merged == pytest.approx(adapter, rel=0.01)
+
+
+@pytest.mark.long
+def test_dpo_raises_the_reward_margin(shared_data, tmp_path):
+    pairs = shared_data / "preference_hh_sample.jsonl"
+    data = f"data={{train: {pairs}, validation: {pairs}, max_length: 160}}"
+    overrides = (
+        data,
+        "global_batch_size=4",
+        "training.eval_steps=99",
+        "training.learning_rate=5e-4",
+    )
+    flags = [word for override in overrides for word in ("--config", override)]
+    print(
+        detllm("run", "experiments/dpo.yaml", "--out", tmp_path, *flags, cwd=tiny.ROOT).ok().stderr
+    )
+    (_, before), (_, after) = tiny.curve(tmp_path, "validation", "eval_rewards/margins")
+    assert abs(before) < 1e-4 and after > 0.05
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3000)
+def test_a_llama_from_scratch_writes_a_play(shared_data, tmp_path):
+    text = (shared_data / "tiny_shakespeare.txt").read_text()
+    parts = {"train": text[:1_050_000], "validation": text[1_050_000:]}
+    for name, part in parts.items():
+        (tmp_path / f"{name}.txt").write_text(part)
+    words = tmp_path / "words"
+    detllm(
+        "tokenizer", "train", "--data", tmp_path / "train.txt", "--vocab-size", 2000, "--out", words
+    ).ok()
+    shape = {
+        "hidden_size": 192,
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    }
+    data = {name: str(tmp_path / f"{name}.txt") for name in parts} | {"max_length": 128}
+    run(
+        *(
+            "experiments/llama_100m.yaml",
+            tmp_path / "run",
+            "global_batch_size=16",
+            f"data={json.dumps(data)}",
+        ),
+        *(
+            f"model.tokenizer={words}",
+            f"model.config={json.dumps(shape)}",
+            "model.config.num_key_value_heads=4",
+        ),
+        *("training.max_steps=500", "training.learning_rate=3e-3", "training.warmup_steps=30"),
+    )
+    tokenizer = AutoTokenizer.from_pretrained(words)
+    seen, held_out = (torch.tensor(tokenizer(part)["input_ids"]) for part in parts.values())
+    counts = seen.bincount(minlength=len(tokenizer)) + 1
+    unigram = -(counts / counts.sum()).log()[held_out].mean().item()
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"text": "ROMEO:\n"}])
+    files = ("--input", source, "--output", tmp_path / "out.jsonl", "--temperature", 0.8)
+    detllm("infer", "--model", tmp_path / "run", *files, "--max-new-tokens", 120).ok()
+    play = json.loads((tmp_path / "out.jsonl").read_text())["completion"]
+    print(f"unigram {unigram:.3f}\n{play}")
+    assert tiny.curve(tmp_path / "run", "validation", "eval_loss")[-1][1] < unigram - 1
+    assert re.search(r"\n\n[A-Z][\w ]+:\n[A-Z]", play)

@@ -1,6 +1,7 @@
 """A job's DeepSpeed config: its file, its overrides, and the values that only the YAML may set."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,8 @@ class DeepSpeed:
 
     def check(self, slots: int) -> None:
         require("deepspeed", _PATH)
+        if self._job.training.get("use_cpu"):  # DeepSpeed reads this once, on import.
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
         raise_problems([f"{self._source}: {text}" for text in self._form_problems()])
         problems = [*self._conflicts(), *self._pairings(slots)]
         raise_problems([f"{self._source}: {text}" for text in problems])

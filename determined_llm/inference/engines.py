@@ -56,7 +56,7 @@ class Subject:
     def model(self) -> Any:
         cpu = hardware.on_cpu(self.job)
         if self.is_split:
-            hardware.start_deepspeed(cpu)
+            hardware.start_deepspeed()
         device = CPU if cpu else accelerate.PartialState().device
         default = "bfloat16" if not cpu and hardware.has_bf16() else "float32"
         dtype = getattr(torch, self.settings.dtype or default)

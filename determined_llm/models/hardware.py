@@ -71,13 +71,17 @@ def uses_flash_attention(job: Job, half_precision: bool) -> bool:
     return asked == "flash" or (asked is None and possible and installed)
 
 
-def start_deepspeed(cpu: bool) -> None:
-    if cpu:
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+def without_shared_memory_op() -> None:
+    """DeepSpeed would compile it first. It hangs on a leftover lock, and changes no result."""
     import deepspeed.ops
 
-    # Its shared-memory op must be compiled, hangs on a leftover lock, and changes no result.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def start_deepspeed() -> None:
+    import deepspeed
+
+    without_shared_memory_op()
     if "WORLD_SIZE" not in os.environ:  # Without a launcher it would look for MPI.
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")

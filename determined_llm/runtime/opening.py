@@ -11,7 +11,9 @@ from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
 
 # torch.save and safetensors give no error number.
-_WRITE_FAILED = re.compile("No space left|quota exceeded|File too large|file write failed")
+_WRITE_FAILED = re.compile(
+    "No space left|quota exceeded|File too large|file write failed|unexpected pos [0-9]+ vs"
+)
 _launched_trial_taken = False
 
 

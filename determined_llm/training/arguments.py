@@ -174,7 +174,7 @@ def build_arguments(
     if job.uses_wandb:  # The Trainer's own reporter starts a new run at each resume.
         ours["report_to"] = [] if reporters == "wandb" else [r for r in reporters if r != "wandb"]
     if deepspeed := DeepSpeed.of(job):
-        hardware.start_deepspeed(hardware.on_cpu(job))
+        hardware.start_deepspeed()
         ours["deepspeed"] = deepspeed.complete()
     taken_over = {name for name in values if name.startswith("torch_compile")}
     if values.get("optim") == ONEBIT_ADAM:

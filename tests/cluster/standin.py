@@ -183,6 +183,7 @@ class Master:
         self.storage = Path(storage)
         self.start_task = start_task
         self.url = None
+        self.away_until = 0
         self.lock = threading.RLock()
         self.trials = {}
         self.checkpoints = {}

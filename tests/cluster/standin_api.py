@@ -8,6 +8,7 @@ import json
 import os
 import re
 import threading
+import time
 import urllib.parse
 
 import yaml
@@ -52,9 +53,9 @@ class Forked:
             trial.slots, _as_task, trial.slots, ports, target, args, kwargs, env=variables
         )
 
-    def kill(self):
-        for rank in self._ranks:
-            rank.process.kill()
+    def kill(self, which=None):
+        for index in which or range(len(self._ranks)):
+            self._ranks[index].process.kill()
 
     def wait(self):
         result = wait_for_ranks(self._ranks)
@@ -180,6 +181,8 @@ def _answer(master, method, path, query, body):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         master, url = self.server.master, urllib.parse.urlsplit(self.path)
+        if time.monotonic() < master.away_until:
+            return  # The connection closes with no reply.
         query = dict(urllib.parse.parse_qsl(url.query))
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         status = 200

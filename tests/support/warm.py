@@ -24,6 +24,5 @@ for name in (
     "determined_llm.training.preference",
 ):
     importlib.import_module(name)
-# Its shared-memory op would be compiled first, and gives the same results.
-importlib.import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
+importlib.import_module("determined_llm.models.hardware").without_shared_memory_op()
 gc.freeze()  # The Trainer collects garbage at each start, which would walk all these modules.

@@ -1,0 +1,103 @@
+"""Runs the product and its peers in turn on the same work, and prints a table."""
+
+import dataclasses
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.measure import Measured
+from determined_llm.models.fast_layers import product
+
+Run = Callable[[Any, Path], tuple[Measured, Any]]
+"""Given the work and a new folder, returns the measurement and the result."""
+ON_GPU = torch.cuda.is_available()
+
+
+@dataclasses.dataclass
+class Peer:
+    name: str
+    run: Run
+    agrees: Callable[[Any, Any], str]
+    """Given our result and the peer's, says how close they are, or exits."""
+    once: bool = False
+
+
+def matrix_product_speed() -> float:
+    """In FLOP/s, by the quickest routine at hand."""
+    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if ON_GPU else (2048, {})
+    matrix, seconds = torch.randn(size, size, **options), []
+    for multiply in (product, torch.matmul) * 10:
+        started = time.perf_counter()
+        multiply(matrix, matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def compare(
+    ours: Run, peers: list[Peer], one_row: Any, work: Any, flops: float, repeats: int
+) -> None:
+    """`flops` counts the matrix products that the work needs, and no padding."""
+    everyone = [Peer("detllm", ours, lambda *_: ""), *peers]
+    seconds: dict[str, list[float]] = {peer.name: [] for peer in everyone}
+    start_ups, peaks, results, limits = {}, {}, {}, []
+    for repeat in range(repeats):
+        limits.append(matrix_product_speed())
+        for peer in everyone:
+            if repeat and peer.once:
+                continue
+            with tempfile.TemporaryDirectory() as scratch:
+                if not repeat:
+                    start_ups[peer.name] = peer.run(one_row, Path(scratch, "one"))[0].seconds
+                measured, results[peer.name] = peer.run(work, Path(scratch, "work"))
+            seconds[peer.name].append(measured.seconds - start_ups[peer.name])
+            peaks[peer.name] = max(peaks.get(peer.name, 0), measured.peak_gb)
+            print(
+                f"{peer.name}: {measured.seconds:.1f} s less {start_ups[peer.name]:.1f} s",
+                flush=True,
+            )
+
+    print(f"\nMatrix products reach {max(limits) / 1e9:.0f} GFLOP/s.\n")
+    print("| | Seconds | Ours is faster by | Host memory | Share of that speed | Agreement |")
+    print("|---|---|---|---|---|---|")
+    for peer in everyone:
+        own = seconds[peer.name]
+        ratios = [theirs / mine for theirs, mine in zip(own, seconds["detllm"], strict=False)]
+        cells = [
+            peer.name,
+            ", ".join(f"{value:.1f}" for value in own),
+            ", ".join(f"{ratio:.2f}" for ratio in ratios) if peer.name != "detllm" else "",
+            f"{peaks[peer.name]:.2f} GB",
+            f"{flops / statistics.median(own) / max(limits):.0%}",
+            peer.agrees(results["detllm"], results[peer.name]),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def same_losses(ours: list[float], theirs: list[float]) -> str:
+    gap = max(abs(mine - other) for mine, other in zip(ours, theirs, strict=True))
+    if gap > (0.05 if ON_GPU else 1e-4):
+        raise SystemExit(f"The losses differ by {gap:.1e}, so the work is not the same.")
+    return f"each loss within {gap:.0e}"
+
+
+def like_losses(ours: list[float], theirs: list[float]) -> str:
+    """For a peer that groups the same examples into other steps."""
+    gap = abs(statistics.fmean(theirs) / statistics.fmean(ours) - 1)
+    if gap > 0.1:
+        raise SystemExit(f"The mean losses differ by {gap:.0%}, so the work is not the same.")
+    return f"mean loss within {gap:.1%}"
+
+
+def weight_counts(config: Any) -> tuple[int, int]:
+    """The weights in the blocks' linear layers, and in the output head."""
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    layers = (m for m in model.base_model.modules() if isinstance(m, torch.nn.Linear))
+    return sum(layer.weight.numel() for layer in layers), model.lm_head.weight.numel()

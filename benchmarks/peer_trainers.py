@@ -1,0 +1,59 @@
+"""The peers' side of the training benchmarks. Prints each step's loss."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+import typer
+from peft import LoraConfig, get_peft_model
+
+
+def main(
+    name: str, examples_file: Path, lora: bool = False, packing: bool = False, micro_batch: int = 8
+) -> None:
+    examples = [json.loads(line) for line in examples_file.read_text().splitlines()]
+    on_gpu = torch.cuda.is_available()
+    transformers.set_seed(42)
+    dtype = torch.bfloat16 if on_gpu and lora else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if lora:
+        model = get_peft_model(
+            model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "output_dir": folder,
+            "use_cpu": not on_gpu,
+            "bf16": on_gpu,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": 8 // micro_batch,
+            "learning_rate": 2e-4,
+            "num_train_epochs": 1,
+            "logging_steps": 1,
+            "disable_tqdm": True,
+            "activation_checkpointing": False,
+        }
+        if packing:
+            from trl import SFTConfig, SFTTrainer
+
+            # Three packed rows hold about as many tokens as eight examples.
+            settings["gradient_accumulation_steps"] = 3
+            args = SFTConfig(packing=True, max_length=512, **settings)
+            data = datasets.Dataset.from_list(examples)
+            trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+        else:
+            collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+            trainer = transformers.Trainer(
+                model, transformers.TrainingArguments(**settings), collator, examples
+            )
+        trainer.train()
+    print(json.dumps([row["loss"] for row in trainer.state.log_history if "loss" in row]))
+
+
+if __name__ == "__main__":
+    typer.run(main)

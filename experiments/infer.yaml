@@ -1,0 +1,17 @@
+# Answers every row of a file with the demo's model. On a cluster, write `name: experiment:ID`.
+name: support-infer
+entrypoint: python3 -m determined.launch.torch_distributed python3 -m determined_llm.worker
+resources: {slots_per_trial: 1}
+searcher: {name: single, metric: none}
+hyperparameters:
+  task: infer
+  model: {name: runs/support-sft}
+  input: experiments/support/validation.jsonl
+  generation: {max_new_tokens: 48}
+
+# The rest matters only on a cluster. See docs/cluster.md.
+environment:
+  image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+  environment_variables: [PIP_BREAK_SYSTEM_PACKAGES=1]
+log_policies:
+  - {name: refused, pattern: "detllm: error:", action: cancel_retries}

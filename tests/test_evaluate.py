@@ -1,0 +1,214 @@
+"""`detllm evaluate`, and metrics during training."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from determined_llm.data.encoding import Example
+from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.perplexity import windows
+from tests.support import tiny
+from tests.support.processes import Process, detllm
+
+
+def evaluate(model, *flags, **options):
+    return json.loads(detllm("evaluate", "--model", model, *flags, "--json", **options).ok().stdout)
+
+
+@pytest.mark.parametrize(("stride", "slots"), [(32, 1), (10, 2)])
+def test_perplexity_of_a_text_as_it_stands(tmp_path, wide_model, tokenizer, stride, slots):
+    text = " \r\n\r\n".join(row["prompt"] for row in tiny.rows(20)) + "\n"
+    (tmp_path / "text.txt").write_bytes(text.encode())
+    model = tiny.AutoModelForCausalLM.from_pretrained(wide_model)
+    ids, losses = tokenizer(text, return_tensors="pt")["input_ids"][0], {}
+    for start in range(0, len(ids), stride):
+        window = ids[start : start + 32]
+        each = torch.nn.functional.cross_entropy(
+            model(window[None]).logits[0, :-1], window[1:], reduction="none"
+        )
+        losses = dict(enumerate(each.tolist(), start + 1)) | losses
+    flags = ("--data", tmp_path / "text.txt", "--window", 32, "--stride", stride, "--slots", slots)
+    scores = evaluate(wide_model, *flags)
+    assert scores["tokens"] == len(losses)
+    assert scores["perplexity"] == pytest.approx(math.exp(np.mean(list(losses.values()))), rel=1e-5)
+    size = sum(len(tokenizer.decode(ids[at])) for at in losses)
+    assert scores["bits_per_byte"] == pytest.approx(
+        sum(losses.values()) / math.log(2) / size, rel=1e-5
+    )
+
+
+@given(st.integers(1, 60), st.integers(2, 12), st.integers(1, 12))
+def test_windows_score_no_token_twice(length, size, stride):
+    stride, tokens = min(stride, size), np.arange(length)
+    cut = list(windows(Example(tokens, tokens), size, stride))
+    scored = [int(label) for window in cut for label in window.labels if label >= 0]
+    assert scored == [at for at in range(1, length) if stride < size or at % size]
+    assert all(len(window.input_ids) <= size for window in cut)
+
+
+def test_built_in_metrics():
+    answers, references = (
+        ["The cat sat. ", "красный дом", "yes"],
+        ["the cat sat down", "дом", " yes"],
+    )
+    scores = Metrics(["exact_match", "token_f1", "rouge"])(answers, references)
+    f1 = (6 / 7 + 2 / 3 + 1) / 3
+    assert scores == pytest.approx(
+        {"exact_match": 1 / 3, "token_f1": f1, "rouge1": f1, "rouge2": 0.8 / 3, "rougeL": f1}
+    )
+
+
+OWN_METRIC = """
+import datasets
+import evaluate
+
+class Length(evaluate.Metric):
+    def _info(self):
+        text = datasets.Value("string")
+        features = datasets.Features({"predictions": text, "references": text})
+        return evaluate.MetricInfo(description="", citation="", features=features)
+
+    def _compute(self, predictions, references):
+        return {"wanted_length": sum(map(len, references))}
+"""
+
+
+def test_tuned_beside_base_and_the_same_scores_during_training(run, tmp_path, wide_model):
+    rows = [{"prompt": word, "completion": f"my {word}"} for word in tiny.WORDS[:5]]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    trained = run(
+        *("run", f"model={wide_model}", f"data={{train: {data}, validation: {data}}}"),
+        *(
+            "training={max_steps: 60, learning_rate: 5e-3, eval_steps: 30}",
+            "evaluation.metrics=[exact_match, token_f1]",
+        ),
+        *(
+            "generation.max_new_tokens=8",
+            "searcher={metric: eval_exact_match, smaller_is_better: false}",
+        ),
+        slots=2,
+    ).ok()
+    assert "Held-out exact_match: 0.000 at step 0, 1.000 at step 60" in trained.stdout
+
+    (tmp_path / "length").mkdir()
+    (tmp_path / "length/length.py").write_text(OWN_METRIC)
+    flags = ("--data", data, "--against", "base", "--max-new-tokens", 8, "--metric", "exact_match")
+    flags += ("--metric", tmp_path / "length", "--output", tmp_path / "scores", "--slots", 2)
+    scores = evaluate(tmp_path / "run", *flags, env={"HF_UPDATE_DOWNLOAD_COUNTS": "0"})
+    (_, before), *_, (_, after) = tiny.metric_rows(tmp_path / "run", "validation")
+    for ours, theirs in ((scores, after), (scores["against"], before)):
+        assert ours["exact_match"] == theirs["eval_exact_match"]
+        assert ours["perplexity"] == pytest.approx(theirs["eval_perplexity"], rel=1e-4)
+    assert scores["wanted_length"] == sum(len(row["completion"]) for row in rows)
+    assert json.loads((tmp_path / "scores/scores.json").read_text()) == scores
+    assert "exact_match" in detllm("evaluate", "--model", tmp_path / "run", *flags).ok().stdout
+
+
+def test_a_search_ranks_by_a_metric_on_answers(run, tmp_path):
+    for name in ("train", "valid"):
+        tiny.write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": w, "completion": "my lamp"} for w in tiny.WORDS])
+    searcher = "searcher={name: grid, metric: eval_token_f1, smaller_is_better: false}"
+    job = (
+        "training.learning_rate={type: categorical, vals: [1e-9, 3e-2]}",
+        "evaluation.metrics=token_f1",
+    )
+    job += ("generation.max_new_tokens=8", "training.num_train_epochs=8", "training.save_steps=24")
+    assert "Trial 2 is the best" in run("search", searcher, *job).ok().stderr
+    run("wrong", *job, searcher.replace("false", "true")).refused(
+        "a larger eval_token_f1 is better"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        (("--window", 8, "--stride", 9), "would skip text"),
+        (("--window", 999), "more than the model's 256"),
+        (("--metric", "exact_match"), "no answer to compare with"),
+        (("--against", "base"), "names no base"),
+        (("--max-new-tokens", 4), "nothing is generated"),
+    ],
+)
+def test_refusals(tmp_path, wide_model, flags, phrase):
+    (tmp_path / "text.txt").write_text("my lamp is broken\n")
+    detllm("evaluate", "--model", wide_model, "--data", tmp_path / "text.txt", *flags).refused(
+        phrase
+    )
+
+
+def lm_eval_itself(name, tasks):
+    import lm_eval.tasks
+
+    arguments = {"pretrained": name, "dtype": "float32"}
+    manager = lm_eval.tasks.TaskManager(include_defaults=False)
+    results = lm_eval.simple_evaluate("hf", arguments, tasks, device="cpu", task_manager=manager)
+    print(json.dumps(results["results"]))
+
+
+@pytest.mark.slow
+def test_lm_eval_gives_its_own_scores(tmp_path):
+    facts = [
+        ("The sky is", "blue"),
+        ("One, two, three,", "four"),
+        ("The United States of", "America"),
+        ("Salt and", "pepper"),
+        ("Ice is", "cold"),
+    ]
+    rows = [
+        {"q": f"{n}. {q}", "a": a, "options": [a, "green", "the"]}
+        for n in range(5)
+        for q, a in facts
+    ]
+    source = {
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))}
+        },
+    }
+    tasks = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "options",
+            "doc_to_target": 0,
+            "metric_list": [{"metric": "acc"}],
+        },
+        "word": {
+            "output_type": "loglikelihood",
+            "doc_to_target": " {{a}}",
+            "metric_list": [{"metric": "perplexity"}],
+        },
+    }
+    for name, task in tasks.items():
+        (tmp_path / f"{name}.yaml").write_text(
+            json.dumps(source | task | {"task": name, "test_split": "test", "doc_to_text": "q"})
+        )
+    name, paths = (
+        "EleutherAI/pythia-70m-deduped",
+        [str(tmp_path / f"{name}.yaml") for name in tasks],
+    )
+    quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    theirs = json.loads(
+        Process(lm_eval_itself, name, paths, env=quiet).wait().ok().stdout.splitlines()[-1]
+    )
+    ours = evaluate(name, "--lm-eval", paths[0], "--lm-eval", paths[1], "--slots", 2, env=quiet)
+    print(ours, theirs)
+    assert 0 < ours["choice/acc"] == theirs["choice"]["acc,none"]
+    assert ours["word/perplexity"] == pytest.approx(theirs["word"]["perplexity,none"], rel=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3000)
+def test_gpt2_scores_its_published_perplexity(shared_data, tmp_path):
+    lines = (shared_data / "wikitext2_raw_test.txt").read_text().splitlines(keepends=True)
+    (tmp_path / "wiki.txt").write_text("\n\n".join(line if line.strip() else "" for line in lines))
+    scores = evaluate(
+        "openai-community/gpt2", "--data", tmp_path / "wiki.txt", "--window", 1024, "--stride", 1024
+    )
+    print(scores)
+    assert scores["tokens"] == 287_644 - 281  # Less each window's first.
+    assert scores["perplexity"] == pytest.approx(29.94, abs=0.05)
