@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-long test-gpu test-cluster lint bench bench-more
+.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs lint bench bench-more
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -37,6 +37,9 @@ test-gpu: dev
 
 test-cluster: dev
 	$(BIN)/python -m tests.cluster.throwaway $(BIN)/pytest -rs -m cluster $(ARGS)
+
+docs: dev
+	$(BIN)/python -m determined_llm.config.schema
 
 lint: dev
 	$(BIN)/ruff check .

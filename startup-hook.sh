@@ -3,6 +3,8 @@
 
 python3 - <<'PYTHON'
 import importlib.metadata
+import os
+import re
 import subprocess
 import sys
 
@@ -18,7 +20,11 @@ def refuse(found):
 if sys.version_info < (3, 11):
     refuse("Python %d.%d" % sys.version_info[:2])
 with open("requirements.txt") as stream:
-    requirements = [line.partition("#")[0].strip() for line in stream]
+    requirements = [
+        requirement.partition("#")[0].strip()
+        for requirement, _, pattern in (line.partition("# if:") for line in stream)
+        if re.search(pattern.strip(), os.environ.get("DET_EXPERIMENT_CONFIG", ""))
+    ]
 try:
     torch = importlib.metadata.version("torch")
 except importlib.metadata.PackageNotFoundError:

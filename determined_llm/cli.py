@@ -12,7 +12,7 @@ import typer
 
 from determined_llm import __version__
 from determined_llm.console import log, quiet_libraries
-from determined_llm.errors import EXIT_USER_ERROR, UserError
+from determined_llm.errors import EXIT_USER_ERROR, UserError, raise_problems
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 tokenizer_app = typer.Typer(no_args_is_help=True, help="Train and merge tokenizers.")
@@ -76,6 +76,67 @@ def run(
 
 
 @app.command()
+def check(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    local: Annotated[
+        bool, typer.Option("--local", help="Check it for this machine, not for a cluster.")
+    ] = False,
+    device_memory: Annotated[
+        float | None, typer.Option(min=0, metavar="GB", help="Also say whether it fits a device.")
+    ] = None,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Also run a few steps, with a pause and a resume.")
+    ] = False,
+) -> None:
+    """Find a file's mistakes before it queues, and estimate its memory."""
+    from determined_llm.config.experiment import load_experiment
+
+    experiment = load_experiment(file, overrides or ())
+    quiet_libraries()
+    from determined_llm.preflight import check, rehearsal
+
+    findings = check.check(experiment, local, device_memory)
+    for note in findings.notes:
+        print(note, flush=True)
+    raise_problems(findings.problems)
+    if rehearse:
+        rehearsal.rehearse(experiment)
+    print(f"Found no problem in {file}.")
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    recipe: Annotated[str, typer.Option(help="A shipped recipe, such as qlora.")] = "const",
+    model: Annotated[str | None, typer.Option(help="Your own model.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Your own data file.")] = None,
+) -> None:
+    """Write an experiment folder that runs here and on a cluster."""
+    from determined_llm import scaffold
+
+    scaffold.create(folder, recipe, model, data)
+    print(f"Wrote {folder}. In it, run one of these:")
+    print(
+        "  detllm check const.yaml\n  detllm run const.yaml\n  det experiment create const.yaml ."
+    )
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run, search or checkpoint.")],
+) -> None:
+    """Write report.html, also for a run in progress."""
+    from determined_llm.records import RunFolder
+    from determined_llm.report.page import write_report
+
+    run = RunFolder(folder)
+    if not (run.job.exists() or run.metrics.exists()):
+        raise UserError(f"{folder} is not a run folder, as it has no {run.job.name}. Name one.")
+    print(write_report(run))
+
+
+@app.command()
 def data(
     file: ConfigFile,
     overrides: Overrides = None,
@@ -111,10 +172,12 @@ def best(
     ),
 ) -> None:
     """Rank the trials of a search that ran on a cluster, and write the winner as one trial."""
+    from determined_llm.report.page import write_search_report
     from determined_llm.results import conclude
     from determined_llm.runtime.experiments import read_experiment
 
     config, results, _ = read_experiment(experiment)
+    write_search_report(out.with_name("report.html"), config, results)
     conclude(config, results, out)
 
 

@@ -21,6 +21,16 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
+def print_table(rows: list[list[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*rows[0], box=None, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*row)
+    Console(width=400, markup=False, emoji=False).print(table)
+
+
 def quiet_libraries() -> None:
     # peft and accelerate import these wherever they are installed, and both then announce
     # things that do not concern the job. DeepSpeed does so on stdout.

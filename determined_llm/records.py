@@ -105,6 +105,10 @@ class RunFolder:
     def trial(self, number: int) -> "RunFolder":
         return RunFolder(self.root / "trials" / str(number))
 
+    def trials(self) -> dict[int, "RunFolder"]:
+        numbers = (int(path.name) for path in self.root.glob("trials/*") if path.name.isdigit())
+        return {number: self.trial(number) for number in sorted(numbers)}
+
     def state(self) -> dict[str, Any]:
         if not self._state.exists():
             return {}

@@ -3,34 +3,20 @@
 import copy
 import dataclasses
 import functools
-import operator
-import re
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console
-from rich.table import Table
 
 from determined_llm import files
 from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
+from determined_llm.config.secrets import SECRET_KEYS, secret_variable
 from determined_llm.config.trees import to_yaml
-from determined_llm.console import log
+from determined_llm.console import log, print_table
 from determined_llm.errors import UserError
+from determined_llm.records import RunFolder
 
 BEST_FILE = "best.yaml"
 _OUTCOMES = ("completed", "stopped", "unfinished", "diverged", "failed")
-_SECRET_KEYS = (
-    "access_key",
-    "secret_key",
-    "connection_string",
-    "credential",
-    "registry_auth",
-    "secrets",
-)
-_SECRET_NAME = re.compile(
-    r"token(?!iz)(?!_path)|key|secret|pass|credential|connection_string", re.I
-)
 
 
 @dataclasses.dataclass
@@ -41,6 +27,22 @@ class TrialResult:
     steps: int = 0
     score: float | None = None
     """The searcher's metric at the last validation."""
+
+    @classmethod
+    def read(cls, number: int, folder: RunFolder, metric: str | None) -> "TrialResult":
+        rows, state = folder.read_metrics(), folder.state()
+        scores = [row["metrics"].get(metric) for row in rows if row["group"] == "validation"]
+        return cls(
+            number,
+            state.get("hparams", {}),
+            state.get("outcome", "unfinished"),
+            max((row["step"] for row in rows), default=0),
+            scores[-1] if scores else None,
+        )
+
+
+def value_at(hparams: dict[str, Any], path: tuple[str, ...]) -> Any:
+    return functools.reduce(lambda node, key: (node or {}).get(key), path, hparams)
 
 
 def ranked(results: list[TrialResult], searcher: Searcher) -> list[TrialResult]:
@@ -62,26 +64,22 @@ def winner(results: list[TrialResult], searcher: Searcher) -> TrialResult:
     return best
 
 
+def ranking_table(config: dict[str, Any], results: list[TrialResult]) -> list[list[str]]:
+    searcher = Searcher.parse(config["searcher"])
+    paths = list(SearchSpace.parse(config.get("hyperparameters") or {}).ranges)
+    table = [["trial", "outcome", "steps", str(searcher.metric), *map(".".join, paths)]]
+    for result in ranked(results, searcher):
+        score = "" if result.score is None or result.outcome == "diverged" else result.score
+        values = (value_at(result.hparams, path) for path in paths)
+        cells = [result.number, result.outcome, result.steps, score, *values]
+        table.append([f"{c:.5g}" if isinstance(c, float) else str(c) for c in cells])
+    return table
+
+
 def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path) -> TrialResult:
     """Print the ranking, and write the winner's experiment file."""
     searcher = Searcher.parse(config["searcher"])
-    paths = list(SearchSpace.parse(config.get("hyperparameters") or {}).ranges)
-    table = Table(
-        "trial", "outcome", "steps", str(searcher.metric), *map(".".join, paths), box=None
-    )
-    for result in ranked(results, searcher):
-        score = result.score if result.outcome != "diverged" else None
-        values = [functools.reduce(operator.getitem, path, result.hparams) for path in paths]
-        cells = [
-            result.number,
-            result.outcome,
-            result.steps,
-            "" if score is None else score,
-            *values,
-        ]
-        table.add_row(*(f"{c:.5g}" if isinstance(c, float) else str(c) for c in cells))
-    Console(width=400, markup=False, emoji=False).print(table)
-
+    print_table(ranking_table(config, results))
     best = winner(results, searcher)
     kept = ("metric", "smaller_is_better", "source_trial_id", "source_checkpoint_uuid")
     single = copy.deepcopy(config) | {
@@ -97,25 +95,16 @@ def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path
 def _remove_secrets(node: dict[str, Any], skip: str | None = None) -> None:
     for key, value in list(node.items()):
         secrets = []
-        if key in _SECRET_KEYS:
+        if key in SECRET_KEYS:
             secrets = [key]
             del node[key]
         elif isinstance(value, dict) and key != skip:
             _remove_secrets(value)
         elif isinstance(value, list):
-            secrets = list(filter(None, map(_secret_variable, value)))
-            node[key] = [item for item in value if not _secret_variable(item)]
+            secrets = list(filter(None, map(secret_variable, value)))
+            node[key] = [item for item in value if not secret_variable(item)]
             for item in node[key]:
                 if isinstance(item, dict):
                     _remove_secrets(item)
         for name in secrets:
             log.warning("%s is left out of %s, as it may be a secret.", name, BEST_FILE)
-
-
-def _secret_variable(item: Any) -> str | None:
-    """The name in `NAME=value`, or in a pod's `{name, value}`, if it looks like a secret."""
-    if isinstance(item, dict):
-        item = f"{item.get('name')}={item['value']}" if "value" in item else ""
-    name, equals, value = str(item).partition("=")
-    has_login = re.search(r"://[^/]*@", value)
-    return name if equals and (_SECRET_NAME.search(name) or has_login) else None

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -137,7 +138,8 @@ def test_the_hook_stops_on_an_old_image(tmp_path):
 
 def test_the_cluster_installs_the_tested_versions():
     pins = [
-        (tiny.ROOT / name).read_text().splitlines()[1:]
+        set(re.findall(r"^[\w-]+==\S+", (tiny.ROOT / name).read_text(), re.M))
         for name in ("requirements.txt", "constraints.txt")
     ]
-    assert set(pins[0]) <= set(pins[1])
+    # torchao is left out of the tested environment: transformers imports it wherever it is.
+    assert {pin.partition("=")[0] for pin in pins[0] - pins[1]} == {"torchao"}

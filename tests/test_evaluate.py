@@ -111,7 +111,9 @@ def test_tuned_beside_base_and_the_same_scores_during_training(run, tmp_path, wi
 
 def test_a_search_ranks_by_a_metric_on_answers(run, tmp_path):
     for name in ("train", "valid"):
-        tiny.write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": w, "completion": "my lamp"} for w in tiny.WORDS])
+        tiny.write_jsonl(
+            tmp_path / f"{name}.jsonl", [{"prompt": w, "completion": "my lamp"} for w in tiny.WORDS]
+        )
     searcher = "searcher={name: grid, metric: eval_token_f1, smaller_is_better: false}"
     job = (
         "training.learning_rate={type: categorical, vals: [1e-9, 3e-2]}",

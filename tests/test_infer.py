@@ -226,3 +226,45 @@ def test_parts_merge_in_order_however_they_overlap(tmp_path_factory, parts):
         )
     merged = [record["row"] for record in ledger._in_order(ledger._parts(folder))]
     assert merged == sorted(row for rows in parts for row in rows)
+
+
+def test_parts_and_the_result_on_s3(infer, tmp_path, lively):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    try:
+        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        client = boto3.client(
+            "s3", "us-east-1", endpoint_url=url, aws_access_key_id="a", aws_secret_access_key="b"
+        )
+        client.create_bucket(Bucket="runs")
+        source = tiny.write_jsonl(tmp_path / "in.jsonl", tiny.rows(100))
+        infer(source).ok()
+        storage = f"checkpoint_storage={{type: s3, bucket: runs, endpoint_url: '{url}', "
+        storage += "access_key: a, secret_key: b}"
+        flags = (
+            source,
+            "--config",
+            storage,
+            "--config",
+            "output=s3://runs/day/out.jsonl",
+            "--config",
+            "engine.batch_size=3",
+        )
+        infer = functools.partial(infer, env={"AWS_EC2_METADATA_DISABLED": "true"})
+        interrupted(infer, tmp_path / "started", 20, flags, signal.SIGTERM).ok()
+        assert "Resuming: " in infer(*flags, "--slots", 2).ok().stderr
+        infer(*flags, "--stop", "x").refused("a different job")
+        infer(*flags, "--config", "output=s3://absent/day/out.jsonl").refused(
+            "Cannot use s3://absent/day"
+        )
+        keys = [item["Key"] for item in client.list_objects(Bucket="runs")["Contents"]]
+        assert keys == ["day/out.jsonl", "day/out.jsonl.parts/job.json"]
+        assert (
+            client.get_object(Bucket="runs", Key=keys[0])["Body"].read()
+            == (tmp_path / "out.jsonl").read_bytes()
+        )
+    finally:
+        server.stop()

@@ -7,7 +7,7 @@ import determined
 import pytest
 from deepspeed import DeepSpeedEngine
 from determined import core
-from determined.common import storage
+from determined.common import detignore, storage
 from determined.experimental import Determined
 from torch._inductor import mkldnn_lowerings
 from transformers import PreTrainedModel, Trainer, TrainingArguments
@@ -24,6 +24,7 @@ OWNERS = {
         core.Context,
         Determined,
         core.TrainContext,
+        detignore,
         core.CheckpointContext,
         storage.StorageManager,
     ],

@@ -14,7 +14,8 @@ from transformers import Trainer
 
 from determined_llm.callback import resuming, upstream
 from determined_llm.errors import UserError
-from determined_llm.records import CheckpointRecord
+from determined_llm.records import CheckpointRecord, RunFolder
+from determined_llm.report.page import write_report
 from determined_llm.runtime.trial import Trial
 
 _UNFINISHED_MARK = ".unfinished"
@@ -78,6 +79,10 @@ class Checkpoints:
             previous=self.latest,
             best=None if is_best else self.best,
         )
+        if trial.ranks.is_chief:
+            report = write_report(RunFolder(trial.workdir))
+            if trial.ephemeral:
+                shutil.copy(report, self.staged)
         self._last_saved = time.monotonic()
         self.latest = trial.commit(self.staged, record, trainer.args.save_total_limit)
         if is_best:

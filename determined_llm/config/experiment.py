@@ -6,26 +6,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
+from determined_llm.config.explaining import explain
 from determined_llm.config.job import Data, Job
 from determined_llm.config.search_space import SearchSpace
+from determined_llm.config.sections import ExperimentFile
 from determined_llm.config.trees import parse_yaml, read_yaml
-from determined_llm.errors import UserError, near_match, raise_problems
+from determined_llm.errors import UserError, raise_problems
 
 WORKER = ["-m", "determined_llm.worker"]
 
-_TOP_LEVEL_KEYS = frozenset({
-    "bind_mounts", "checkpoint_policy", "checkpoint_storage", "data", "data_layer", "debug",
-    "description", "entrypoint", "environment", "hyperparameters", "integrations", "internal",
-    "labels", "log_policies", "max_restarts", "min_checkpoint_period", "min_validation_period",
-    "name", "optimizations", "pbs", "perform_initial_validation", "preemption_timeout",
-    "profiling", "project", "records_per_epoch", "reproducibility", "resources",
-    "retention_policy", "scheduling_unit", "searcher", "security", "slurm",
-    "tensorboard_storage", "workspace",
-})  # fmt: skip
-_RESOURCE_KEYS = frozenset({
-    "agent_label", "devices", "is_single_node", "max_slots", "native_parallel", "priority",
-    "resource_pool", "shm_size", "slots", "slots_per_trial", "weight",
-})  # fmt: skip
+_READ_SECTIONS = (
+    "hyperparameters", "searcher", "resources", "environment", "data", "checkpoint_storage",
+    "reproducibility",
+)  # fmt: skip
 _LAUNCH_LAYERS = ("determined.launch.torch_distributed", "determined.launch.deepspeed")
 
 
@@ -46,9 +41,7 @@ class Experiment:
     @property
     def slots(self) -> int:
         slots = self.section("resources").get("slots_per_trial", 1)
-        if type(slots) is not int or slots < 0:
-            raise UserError(f"resources.slots_per_trial: expected a whole number, got {slots!r}.")
-        return max(slots, 1)
+        return max(slots, 1) if type(slots) is int else 1  # Else it is among the problems.
 
     @property
     def command(self) -> list[str]:
@@ -91,20 +84,18 @@ def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
 def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) -> Experiment:
     for override in overrides:
         _apply_override(config, override)
-    for name in ("hyperparameters", "searcher", "resources", "environment", "data"):
+    for name in _READ_SECTIONS:
         if not isinstance(config.get(name) or {}, dict):
             raise UserError(f"{path}: {name}: expected a mapping, got {config[name]!r}.")
+    misplaced = config.keys() & Job.model_fields.keys() - {"data"}
     problems = [
-        f"resources.{key}: unknown key.{near_match(str(key), _RESOURCE_KEYS)}"
-        for key in config.get("resources") or {}
-        if key not in _RESOURCE_KEYS
+        f"{key}: this belongs to the job. Move it under `hyperparameters`."
+        for key in sorted(misplaced)
     ]
-    for key in config:
-        if key in Job.model_fields and key != "data":
-            problems.append(f"{key}: this belongs to the job. Move it under `hyperparameters`.")
-        elif key not in _TOP_LEVEL_KEYS:
-            hint = near_match(str(key), _TOP_LEVEL_KEYS) or " Determined would refuse it."
-            problems.append(f"{key}: unknown key.{hint}")
+    try:
+        ExperimentFile.model_validate({k: v for k, v in config.items() if k not in misplaced})
+    except pydantic.ValidationError as error:
+        problems += explain(error, ExperimentFile, [])
     return Experiment(path, config, problems)
 
 
@@ -121,7 +112,7 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
     job_data = path[0] == "data" and (
         "data" not in config or (len(path) > 1 and path[1] in Data.model_fields)
     )
-    if path[0] not in _TOP_LEVEL_KEYS or job_data:
+    if path[0] not in ExperimentFile.model_fields or job_data:
         parents.insert(0, "hyperparameters")
     node = config
     for parent in parents:

@@ -131,6 +131,16 @@ class SearchSpace:
             for values in itertools.product(*axes)
         ]
 
+    def extremes(self) -> list[dict[str, Any]]:
+        """A first point, and that point with each other choice or range end in turn."""
+        ends = {
+            path: r.vals if isinstance(r, Categorical) else [r.value(r.minval), r.value(r.maxval)]
+            for path, r in self.ranges.items()
+        }
+        first = {path: values[0] for path, values in ends.items()}
+        others = ({path: value} for path, values in ends.items() for value in values[1:])
+        return [self.point(first | change) for change in ({}, *others)]
+
     def sample(self, count: int, seed: int) -> list[dict[str, Any]]:
         """The same seed gives the same points, so a resumed search needs no record of them."""
         import optuna

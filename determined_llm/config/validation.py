@@ -1,6 +1,5 @@
 """Turns hyperparameters into a `Job`, or into one error that lists every problem."""
 
-import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +7,8 @@ import pydantic
 
 from determined_llm.config import training_options
 from determined_llm.config.conflicts import conflicts
-from determined_llm.config.job import ColumnRole, Data, Job, Source
+from determined_llm.config.explaining import explain
+from determined_llm.config.job import Data, Job
 from determined_llm.config.upstream_fields import check_fields
 from determined_llm.errors import near_match, raise_problems
 from determined_llm.extras import require
@@ -63,7 +63,7 @@ def validate_job(
     try:
         job = Job.model_validate(values)
     except pydantic.ValidationError as error:
-        problems = [*map(_explain, error.errors()), *problems]
+        problems = [*explain(error, Job, ["hyperparameters"]), *problems]
     else:
         problems += conflicts(job, slots)
     raise_problems(problems)
@@ -127,36 +127,3 @@ def _keys_for_task(values: Mapping[str, Any]) -> Iterator[str]:
     for key in required:
         if values.get(key) is None:
             yield f"hyperparameters.{key}: task {task} needs it. Add it."
-
-
-def _explain(error: Any) -> str:
-    location = [str(part) for part in error["loc"] if part not in ("", "[key]")]
-    path = ".".join(["hyperparameters", *location])
-    if error["type"] == "extra_forbidden":
-        keys = _keys_at(error["loc"][:-1])
-        hint = near_match(location[-1], keys) or f" The keys here are {', '.join(keys)}."
-        if len(location) == 1 and location[0] in training_options.SUPPORTED:
-            hint = " Move it under `training`."
-        return f"{path}: unknown key.{hint}"
-    if error["type"] == "missing":
-        return f"{path}: required. Add it."
-    if error["loc"][-1] == "[key]" and "columns" in location:
-        roles = typing.get_args(ColumnRole)
-        return f"{path}: unknown role. Write `role: your column`, with one of {', '.join(roles)}."
-    message = error["msg"].replace("Input should be", "expected").removeprefix("Value error, ")
-    if error["type"] == "model_type":
-        message = "expected a mapping"
-    hint = ""
-    if error["type"] == "literal_error":
-        hint = near_match(str(error["input"]), error["ctx"]["expected"].split("'")[1::2])
-    return f"{path}: {message}, got {error['input']!r}.{hint}"
-
-
-def _keys_at(location: tuple[Any, ...]) -> list[str]:
-    if not location:
-        return list(Job.model_fields)
-    if location[0] == "data" and len(location) > 1:
-        return list(Source.model_fields)
-    annotation: Any = Job.model_fields[location[0]].annotation
-    section = next(iter(typing.get_args(annotation)), annotation)
-    return list(section.model_fields)

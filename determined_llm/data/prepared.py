@@ -105,7 +105,7 @@ def prepare(data: Data, recipe: Recipe) -> PreparedData:
             source = source.model_copy(update={"columns": data.columns})
         store, account = cache.tokenized(source, key, split)
         if not len(store):
-            raise UserError(f"{key}: {source.path} has no usable row. {_why_empty(account)}")
+            raise UserError(f"{key}: {source.path} has no usable row. {why_empty(account)}")
         return [NamedPart(name, source.path, Part(store), account, source.weight)]
 
     holds_out = data.validation is None and data.holdout != 0
@@ -177,7 +177,7 @@ def _from_folder(
     return parts
 
 
-def _why_empty(account: dict[str, Any]) -> str:
+def why_empty(account: dict[str, Any]) -> str:
     reasons = [
         f"{account['counts'][reason]} {text} (first: {account['first_dropped'][reason]})"
         for reason, text in DROP_REASONS.items()

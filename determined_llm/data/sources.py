@@ -117,6 +117,13 @@ def format_of(path: Path) -> str | None:
     return _FORMATS.get(Path(name).suffix.lower())
 
 
+def is_on_hub(name: str) -> bool:
+    path = Path(name)
+    return bool(_HUB_NAME.fullmatch(name)) and not (
+        format_of(path) or name[0] == "." or path.exists()
+    )
+
+
 def open_source(source: Source, key: str, default_split: str) -> OpenSource:
     """`key` is the source's place in the config, for messages."""
     path = Path(source.path).expanduser()
@@ -139,7 +146,7 @@ def open_source(source: Source, key: str, default_split: str) -> OpenSource:
     elif glob.has_magic(str(path)):
         matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 - may be absolute
         paths = sorted(Path(match) for match in matches if Path(match).is_file())
-    elif _HUB_NAME.fullmatch(source.path) and not format_of(path) and source.path[0] != ".":
+    elif is_on_hub(source.path):
         return _open_hub(source, key, default_split)
     else:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()

@@ -34,7 +34,7 @@ class Ledger:
         """Chief only. Returns the summary of a job that has finished."""
         stored, has_result = self._stored(), self._place.has(self._name)
         if stored is None and has_result:
-            raise UserError(f"{self.where} exists, and would be lost. Use another output.")
+            raise UserError(f"{self.where} exists, and would be lost. Move it away.")
         if has_result or self._place.has(self._rows):
             earlier = (stored or {}).get("job", {})
             if changes := differences(earlier, self._job):

@@ -1,5 +1,6 @@
 """Input rows to requests, and answers to output rows."""
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -50,10 +51,10 @@ class Input:
                 "hyperparameters.generation.prompt_template: it names no column. Write {column}."
             )
 
-    def count(self) -> int:
+    def count(self, most: int | None = None) -> int:
         """Reads the whole input, so that a broken file or a wrong column fails before any work."""
         count, tried = 0, []
-        for count, row in enumerate(self._rows(), 1):
+        for count, row in enumerate(itertools.islice(self._rows(), most), 1):
             if count <= _ROWS_TO_TRY:
                 self._holds_requests |= is_batch_request(row.fields)
                 tried.append(self._request(count - 1, row).problem)

@@ -20,6 +20,7 @@ from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rew
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
 from determined_llm.records import RunFolder
+from determined_llm.report.page import write_report
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
 
@@ -63,6 +64,8 @@ def _run_single(
     hparams = constant_values(experiment.section("hyperparameters"))
     job = checked_job(experiment, slots) if experiment.command == WORKER else None
     raise_problems(experiment.problems)
+    if experiment.section("reproducibility").get("experiment_seed") is not None and job:
+        raise UserError("reproducibility.experiment_seed: it seeds a search. Set `training.seed`.")
     if resume and job and job.task not in TRAINING_TASKS:
         raise UserError(f"--resume: task {job.task} has no checkpoints. Remove it.")
     if track:
@@ -82,6 +85,8 @@ def _run_single(
         if read_job_file(folder.root).get("given") != hparams:  # Training adds the resolved job.
             write_job_file(folder.root, experiment.config, hparams)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
+        if not job or job.task not in TRAINING_TASKS:  # Training writes one at each checkpoint.
+            held.callback(write_report, folder)
         return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
 
 

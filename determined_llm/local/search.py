@@ -20,6 +20,7 @@ from determined_llm.errors import EXIT_USER_ERROR, UserError, raise_problems
 from determined_llm.job_file import read_job_file, write_job_file
 from determined_llm.local import ranks
 from determined_llm.records import RunFolder
+from determined_llm.report.page import write_report
 from determined_llm.results import BEST_FILE, TrialResult, conclude
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
@@ -34,15 +35,7 @@ class _Trial:
     restarts: int = 0
 
     def result(self, metric: str | None) -> TrialResult:
-        rows = self.folder.read_metrics()
-        scores = [row["metrics"].get(metric) for row in rows if row["group"] == "validation"]
-        return TrialResult(
-            self.number,
-            self.hparams,
-            self.folder.state().get("outcome", "unfinished"),
-            max((row["step"] for row in rows), default=0),
-            scores[-1] if scores else None,
-        )
+        return TrialResult.read(self.number, self.folder, metric)
 
 
 def run_search(
@@ -52,7 +45,9 @@ def run_search(
     waiting = [trial for trial in trials if "outcome" not in trial.folder.state()]
     if len(waiting) < len(trials):
         log.info("%d of %d trials have ended already.", len(trials) - len(waiting), len(trials))
-    if not _Pool(experiment, searcher, slots).run(waiting):
+    finished = _Pool(experiment, searcher, slots).run(waiting)
+    log.info("The report is %s", write_report(folder))
+    if not finished:
         log.info("Paused. Run the same command again to resume.")
         return 0
     results = [trial.result(searcher.metric) for trial in trials]
@@ -96,8 +91,11 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
     ]
     if changes:
         folder.rungs.unlink(missing_ok=True)
-        for trial in trials:
-            trial.folder.forget("outcome")
+        for stale in folder.trials().values():
+            stale.forget("outcome")
+            stale.forget("hparams")
+    for trial in trials:
+        trial.folder.update_state(hparams=trial.hparams)
     write_job_file(folder.root, experiment.config, given)
     folder.update_state(seed=seed)
     return trials

@@ -48,6 +48,10 @@ class Location:
         return {"trust_remote_code": self.options["trust_remote_code"]}
 
 
+def is_on_master(name: str) -> bool:
+    return bool(_UUID.fullmatch(name)) or name.startswith(("experiment:", "registry:"))
+
+
 def resolve(name: str) -> str:
     """A name that `from_pretrained` understands."""
     if experiment := re.fullmatch(r"experiment:(\d+)", name):
@@ -64,7 +68,7 @@ def resolve(name: str) -> str:
         return str(download_checkpoint(name))
     path = Path(name).expanduser()
     if not path.is_dir():
-        if name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
+        if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1 or path.exists():
             raise UserError(f"There is no folder {name}. Name a folder, or a model on the Hub.")
         return name
     run = RunFolder(path)

@@ -1,13 +1,16 @@
 """Frozen weights in 4 or 8 bits, through bitsandbytes."""
 
 import contextlib
+import typing
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig
 
+from determined_llm.config.job import Quantization
 from determined_llm.errors import UserError
+from determined_llm.extras import require
 
 
 def stored_quantization(config: Any) -> str | None:
@@ -31,6 +34,8 @@ def loading_options(
         )
     if not stored and not kind:
         return {}
+    if (stored or kind) in typing.get_args(Quantization):
+        require("bitsandbytes", f"A model in {stored or kind}")
     options: dict[str, Any] = {"device_map": {"": "cpu" if device.type == "cpu" else device}}
     if not stored and kind == "int8":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)

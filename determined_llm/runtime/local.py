@@ -1,5 +1,6 @@
 """A trial on one machine: it writes a run folder, and takes a signal as a request to pause."""
 
+import os
 import signal
 import threading
 import uuid
@@ -18,6 +19,8 @@ from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
 
 T = TypeVar("T")
+PAUSE_VARIABLE = "DETLLM_PAUSE_AFTER"
+"""For a rehearsal, whose steps may be over before a signal arrives."""
 
 
 def lock_run_folder(root: Path) -> filelock.BaseFileLock:
@@ -46,6 +49,7 @@ class LocalTrial(Trial):
         self._bracket = launch.bracket if launch else None
         self._group: Any = None
         self._signalled = False
+        self._steps = 0
         self._previous_handlers: dict[int, Any] = {}
 
     def allgather(self, value: T) -> list[T]:
@@ -110,7 +114,9 @@ class LocalTrial(Trial):
         """The run folder has no progress besides its metrics."""
 
     def should_pause(self) -> bool:
-        return any(self.allgather(self._signalled))
+        self._steps += 1
+        rehearsed = os.environ.get(PAUSE_VARIABLE) == str(self._steps)
+        return any(self.allgather(self._signalled)) or rehearsed
 
     def is_stopped(self, validation: Metrics) -> bool:
         searcher = self.searcher

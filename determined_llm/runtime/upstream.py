@@ -1,9 +1,10 @@
 """Every private name of Determined's that we use. tests/test_upstream.py watches them."""
 
+from pathlib import Path
 from typing import Any
 
 from determined import core
-from determined.common import api
+from determined.common import api, detignore
 
 
 def experiment_config(info: Any) -> dict[str, Any]:
@@ -40,3 +41,7 @@ def report_checkpoint(
     context: core.Context, name: str, sizes: dict[str, int], metadata: dict[str, Any]
 ) -> None:
     context.checkpoint._report_checkpoint(name, sizes, metadata)
+
+
+def ignore_rules(root: Path) -> Any:
+    return detignore._build_detignore_pathspec(root)

@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from determined_llm import files
 from determined_llm.config.job import Job, Model
-from determined_llm.console import log
+from determined_llm.console import log, print_table
 from determined_llm.data.cache import source_identity
 from determined_llm.errors import UserError
 from determined_llm.inference import perplexity
@@ -59,11 +56,11 @@ def show(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         return print(json.dumps(result))
     columns = [result, *filter(None, [result.get("against")])]
-    table = Table("", *(column["model"] for column in columns), box=None, pad_edge=False)
+    table = [["", *(column["model"] for column in columns)]]
     for name in [name for name in result if name not in ("model", "against")]:
         values = (column.get(name, "") for column in columns)
-        table.add_row(name, *(f"{v:.4f}" if isinstance(v, float) else str(v) for v in values))
-    Console(width=400, markup=False, emoji=False).print(table)
+        table.append([name, *(f"{v:.4f}" if isinstance(v, float) else str(v) for v in values)])
+    print_table(table)
 
 
 def _other_model(job: Job, subject: Subject) -> Model:

@@ -22,6 +22,7 @@ from determined_llm.inference.metrics import Metrics
 from determined_llm.job_file import write_job_file
 from determined_llm.models.own_code import OwnCode
 from determined_llm.records import RunFolder, without_training_state
+from determined_llm.report.page import write_report
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
 from determined_llm.training import arguments, wandb_log
@@ -166,7 +167,8 @@ class _Training(transformers.TrainerCallback):
             self._answer("after")
         if self._trial.ranks.is_chief:
             self._describe(checkpoint)
-            self._samples.save(checkpoint)
+            for folder in (checkpoint, self._trial.workdir):
+                self._samples.save(folder)
             self._trainer.model.generation_config.save_pretrained(checkpoint)
 
     def _deliver(self, checkpoint: str) -> None:
@@ -186,6 +188,7 @@ class _Training(transformers.TrainerCallback):
         folder = RunFolder(self._trial.workdir)
         self._samples.save(folder.root)
         self._describe(folder.root)
+        log.info("The report is %s", write_report(folder))
         # A checkpoint holds whole weights, however they were split for training.
         with files.building_folder(folder.model) as partial:
             for path in without_training_state(self._trial.fetch(checkpoint)):

@@ -38,18 +38,21 @@ class BatchSizes:
     most_tokens: int
 
 
+def usual_micro_batch_tokens(cpu: bool) -> int:
+    return _MICRO_BATCH_TOKENS_ON_CPU if cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
+
+
 def batch_sizes(job: Job, slots: int, fixed_earlier: int | None) -> BatchSizes:
     per_device = job.training.get("per_device_train_batch_size")
     accumulation = job.training.get("gradient_accumulation_steps")
     derived = (per_device or _UPSTREAM_BATCH_SIZE) * (accumulation or 1) * slots
     per_step = job.global_batch_size or fixed_earlier or derived
     most_examples = per_device or math.ceil(per_step / slots / (accumulation or 1))
-    tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.on_cpu(job) else _MICRO_BATCH_TOKENS_ELSEWHERE
     return BatchSizes(
         per_step,
         most_examples,
         job.training.get("per_device_eval_batch_size") or most_examples,
-        job.micro_batch_tokens or tokens,
+        job.micro_batch_tokens or usual_micro_batch_tokens(hardware.on_cpu(job)),
     )
 
 
@@ -208,7 +211,7 @@ def _dpo_arguments(job: Job, values: dict[str, Any]) -> TrainingArguments:
 
 
 def own_optimizer(
-    job: Job, args: TrainingArguments, steps: int
+    job: Job, args: TrainingArguments, steps: int, slots: int
 ) -> tuple[type, dict[str, Any]] | None:
     if job.training.get("optim") != ONEBIT_ADAM:
         return None
@@ -216,7 +219,7 @@ def own_optimizer(
     found = re.fullmatch(r"freeze_step=([1-9]\d*)", given)
     if given and not found:
         raise UserError(f"{_PATH}.optim_args: {ONEBIT_ADAM} takes only `freeze_step=N`.")
-    if args.world_size == 1:
+    if slots == 1:
         raise UserError(f"{_PATH}.optim: one slot sends nothing to compress. Use more, or AdamW.")
     freeze_step = int(found[1]) if found else math.ceil(steps * _ONEBIT_WARM_UP_SHARE)
     _, options = Trainer.get_optimizer_cls_and_kwargs(args)

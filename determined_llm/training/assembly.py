@@ -56,7 +56,7 @@ class Assembly:
     def build(self, blueprint: Blueprint, data: PreparedData, steps: int) -> StepTrainer:
         job, args, sizes = self._job, self._args, self._sizes
         blueprint.check_trainable(job, self.splits_weights)
-        optimizer = arguments.own_optimizer(job, args, steps)
+        optimizer = arguments.own_optimizer(job, args, steps, args.world_size)
         transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
         model = blueprint.for_training(job, self._dtype(), args.device)
         if not self._proves_late and not blueprint.quantization:

@@ -13,13 +13,18 @@ _LOGITS_PER_CHUNK = {"cpu": 2**23}  # Small enough for the allocator to reuse it
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
 
 
+def chunk_rows(vocabulary: int, device: str) -> int:
+    return max(
+        128, _LOGITS_PER_CHUNK.get(device, _LOGITS_PER_CHUNK_ELSEWHERE) // max(vocabulary, 1)
+    )
+
+
 def head_loss(
     head: Any, hidden: torch.Tensor, targets: torch.Tensor, project: Any = None
 ) -> torch.Tensor:
     """The loss summed over the rows of `hidden`. `project` stands in for calling the head."""
     project = project or head
-    logits = _LOGITS_PER_CHUNK.get(hidden.device.type, _LOGITS_PER_CHUNK_ELSEWHERE)
-    rows = max(128, logits // max(head.weight.shape[0], 1))
+    rows = chunk_rows(head.weight.shape[0], hidden.device.type)
     if type(head) is torch.nn.Linear and torch.is_grad_enabled():
         return _LinearLoss.apply(hidden, head.weight, head.bias, targets, rows)
 

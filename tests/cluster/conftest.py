@@ -65,3 +65,10 @@ def standin_cluster(tmp_path_factory):
 )
 def cluster(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def throwaway_cluster(real_cluster):
+    if not real_cluster.agents:
+        pytest.skip("this needs the throwaway cluster's own agents and network")
+    return real_cluster

@@ -23,13 +23,6 @@ pytestmark = pytest.mark.cluster
 NO_DROPOUT = "hyperparameters.model.config.attention_dropout=0.0"
 
 
-@pytest.fixture
-def throwaway_cluster(real_cluster):
-    if not real_cluster.agents:
-        pytest.skip("this needs the throwaway cluster's own agents and network")
-    return real_cluster
-
-
 @pytest.fixture(scope="session")
 def unbroken(real_cluster):
     return real_cluster.create(real_cluster.tiny_file()).wait()

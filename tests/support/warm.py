@@ -14,6 +14,7 @@ for name in (
     "determined_llm.tasks.infer",
     "determined_llm.tasks.evaluate",
     "determined_llm.tasks.export",
+    "determined_llm.preflight.rehearsal",
     "deepspeed",
     "optuna",
     "peft",

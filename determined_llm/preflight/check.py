@@ -1,0 +1,90 @@
+"""`detllm check`: every problem that shows without weights, all at once."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from determined_llm.config.experiment import WORKER, Experiment, constant_values
+from determined_llm.config.job import TRAINING_TASKS, Job
+from determined_llm.config.search_space import SearchSpace
+from determined_llm.config.searcher import Searcher
+from determined_llm.config.validation import validate_job
+from determined_llm.errors import UserError
+from determined_llm.preflight import cluster, contents, memory
+from determined_llm.runtime.submitting import masters_objection
+
+
+@dataclasses.dataclass
+class Findings:
+    problems: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.problems += error.problems
+
+
+def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findings:
+    """With `local`, for this machine and not for a cluster."""
+    found = Findings(list(experiment.problems))
+    searcher, jobs = Searcher(), []
+    with found.catching():
+        searcher = Searcher.parse(experiment.section("searcher"))
+        searcher.check_complete()
+    with found.catching():
+        experiment.environment("cuda")
+    with found.catching():
+        points = points_to_try(experiment, searcher)
+        if _runs_worker(experiment, local):
+            jobs = [job for point in points if (job := _job(experiment, point, found))]
+
+    inspector, sized = contents.Inspector(found.notes, searcher, experiment.slots, local), []
+    for job in jobs:
+        for step in inspector.steps(job):
+            with found.catching():
+                step()
+        with contextlib.suppress(UserError):  # The steps have met it too.
+            if job.task in TRAINING_TASKS and (model := inspector.blueprint(job)):
+                sized.append(memory.Setup.of(job, model, experiment.slots, local))
+    if sized:
+        with found.catching():
+            found.notes.append(memory.verdict(sized, device_gb))
+
+    if not local:
+        found.problems += cluster.problems(experiment, jobs)
+        if os.environ.get("DET_MASTER") and not experiment.problems:
+            with found.catching():
+                objection = masters_objection(experiment.config)
+                found.problems += [f"The master refuses it: {objection}"] if objection else []
+        else:
+            found.notes.append("No master was asked. Set DET_MASTER to ask one.")
+    return Findings(list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.notes)))
+
+
+def _runs_worker(experiment: Experiment, local: bool) -> bool:
+    if local:
+        return experiment.command == WORKER
+    return WORKER[-1] in str(experiment.config.get("entrypoint", WORKER))
+
+
+def points_to_try(experiment: Experiment, searcher: Searcher) -> list[dict[str, Any]]:
+    hyperparameters = experiment.section("hyperparameters")
+    if experiment.section("searcher").get("name", "single") == "single":
+        return [constant_values(hyperparameters)]
+    return SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid").extremes()
+
+
+def _job(experiment: Experiment, point: dict[str, Any], found: Findings) -> Job | None:
+    """After a mistake, the job without the sections that may hold it, so that more can be found."""
+    with found.catching():
+        return validate_job(point, experiment.config, experiment.slots)
+    for keys in (("lora",), ()):
+        kept = ("task", "model", "data", "input", "tokenizer", "prepare_for", *keys)
+        with contextlib.suppress(UserError):
+            return validate_job({k: v for k, v in point.items() if k in kept}, {}, experiment.slots)
+    return None

@@ -1,0 +1,136 @@
+"""What would fail only on a cluster: the launch, paths that are not there, and the upload."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+from determined_llm.config import secrets
+from determined_llm.config.experiment import WORKER, Experiment
+from determined_llm.config.job import Job
+from determined_llm.models.location import is_on_master
+from determined_llm.preflight.contents import named_sources
+from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
+
+_STORAGE_NEEDS = {
+    "shared_fs": "host_path",
+    "directory": "container_path",
+    "s3": "bucket",
+    "gcs": "bucket",
+    "azure": "container",
+}
+_STORAGE_MOUNT = "/determined_shared_fs"
+_SEARCHED_BYTES = 2**22
+
+
+def problems(experiment: Experiment, jobs: list[Job]) -> list[str]:
+    uploaded = {path: path.stat().st_size for path in uploaded_files(Path())}
+    found = [*_launch(experiment), *_upload(experiment, uploaded)]
+    for job in jobs:
+        found += _paths(experiment, job, set(uploaded))
+    return found
+
+
+def _launch(experiment: Experiment) -> Iterator[str]:
+    entrypoint = str(experiment.config.get("entrypoint") or "")
+    required = {"entrypoint": entrypoint} | {
+        f"searcher.{key}": experiment.section("searcher").get(key) for key in ("name", "metric")
+    }
+    for key in (key for key, value in required.items() if not value):
+        yield f"{key}: the master needs it, even for one trial. Copy it from a recipe."
+    slots, launched = (
+        experiment.section("resources").get("slots_per_trial", 1),
+        "determined.launch." in entrypoint,
+    )
+    if entrypoint and not launched and experiment.slots > 1:
+        yield (
+            f"entrypoint: {entrypoint!r} starts one process for {slots} slots. Begin it with "
+            "`python3 -m determined.launch.torch_distributed`."
+        )
+    if launched and slots == 0:
+        yield "entrypoint: its launcher starts no process for 0 slots. Leave the launcher out."
+    storage = experiment.section("checkpoint_storage")
+    if (needed := _STORAGE_NEEDS.get(str(storage.get("type")))) and not storage.get(needed):
+        yield f"checkpoint_storage.{needed}: {storage['type']} storage needs it. Add it."
+    variables = experiment.section("environment").get("environment_variables") or []
+    lists = variables.values() if isinstance(variables, dict) else [variables]
+    for name in filter(None, (secrets.secret_variable(v) for each in lists for v in each or [])):
+        yield (
+            f"environment.environment_variables: {name} looks like a secret, and Determined logs "
+            "these. Keep it in a file on a mount, as with HF_TOKEN_PATH."
+        )
+
+
+def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
+    if (size := sum(uploaded.values())) > UPLOAD_LIMIT:
+        largest = sorted(uploaded, key=lambda path: -uploaded[path])[:3]
+        listing = ", ".join(f"{path} ({uploaded[path] / 2**20:.0f} MiB)" for path in largest)
+        yield (
+            f"The upload is {size / 2**20:.0f} MiB, and the limit is {UPLOAD_LIMIT / 2**20:.0f}. "
+            f"The largest files are {listing}. Name them in .detignore, and mount large data."
+        )
+        return  # This folder may hold any number of files.
+    for path in uploaded:
+        with path.open("rb") as stream:
+            if kind := secrets.secret_in_file(path.name, stream.read(_SEARCHED_BYTES)):
+                yield f"{path} would be uploaded, and holds {kind}. Name it in .detignore."
+    has_package = Path("determined_llm/worker.py") in uploaded
+    has_own_image = not str(experiment.section("environment").get("image", "pytorch/")).startswith(
+        "pytorch/"
+    )
+    if (
+        WORKER[-1] in str(experiment.config.get("entrypoint"))
+        and not has_package
+        and not has_own_image
+    ):
+        yield (
+            f"{Path.cwd()} has no determined_llm/ to upload, and the image has none. Work in a "
+            "folder from `detllm init`. For a run on this machine, add --local."
+        )
+
+
+def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[str]:
+    listed = experiment.config.get("bind_mounts")
+    mounts = (
+        [m.get("container_path") for m in listed if isinstance(m, dict)]
+        if isinstance(listed, list)
+        else []
+    )
+    mounts += [_STORAGE_MOUNT, experiment.section("checkpoint_storage").get("container_path")]
+    has_pod_volumes = bool(experiment.section("environment").get("pod_spec"))
+
+    def is_mounted(path: Path) -> bool:
+        return has_pod_volumes or any(path.is_relative_to(str(m)) for m in filter(None, mounts))
+
+    for key, name in _named_paths(job):
+        path = Path(name).expanduser()
+        if path.is_absolute() and not is_mounted(path):
+            yield (
+                f"{key}: {name} is on no mount, so a container will not see it. Add it to "
+                "`bind_mounts`, or move it into this folder."
+            )
+        elif not path.is_absolute():
+            matches = map(Path, glob.glob(name, recursive=True))  # noqa: PTH207 - may begin with ..
+            held = [f for match in matches for f in (match, *match.rglob("*")) if f.is_file()]
+            if held and not uploaded.intersection(held):
+                yield (
+                    f"{key}: {name} is not uploaded: it is outside this folder, in .detignore, or "
+                    "behind a linked folder. Move it, or mount it."
+                )
+    if job.output and "://" not in job.output and not is_mounted(Path(job.output)):
+        yield f"hyperparameters.output: {job.output} is on no mount. Use one, or S3."
+
+
+def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
+    yield from ((key, source.path) for key, _, source in named_sources(job))
+    named = {"training.deepspeed": job.training.get("deepspeed")}
+    if job.data and not set("{}\n") & set(job.data.chat_template or ""):
+        named["data.chat_template"] = job.data.chat_template
+    if job.model and job.engine.name != "server":
+        named |= {"model.name": job.model.name, "model.tokenizer": job.model.tokenizer}
+        code = {"own_class": job.model.own_class or ""} | {
+            f"modules.{k}": v for k, v in job.model.modules.items()
+        }
+        named |= {f"model.{key}": text.rpartition(":")[0] for key, text in code.items()}
+    for key, name in named.items():
+        if name and isinstance(name, str) and not is_on_master(name):
+            yield f"hyperparameters.{key}", name

@@ -1,0 +1,111 @@
+"""Runs a few steps, with a pause and a resume, from a copy of the files that `det` would upload."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from determined_llm.config.experiment import WORKER, Experiment
+from determined_llm.config.job import TRAINING_TASKS, Job
+from determined_llm.config.search_space import as_constants
+from determined_llm.config.searcher import Searcher
+from determined_llm.config.trees import merged, to_yaml
+from determined_llm.config.validation import validate_job
+from determined_llm.console import log
+from determined_llm.errors import UserError
+from determined_llm.models import hardware
+from determined_llm.models.loading import Blueprint
+from determined_llm.preflight.check import points_to_try
+from determined_llm.preflight.contents import without_gpu_settings
+from determined_llm.records import RunFolder
+from determined_llm.runtime.local import PAUSE_VARIABLE
+from determined_llm.runtime.submitting import uploaded_files
+
+_STEPS, _PAUSE_AFTER = 4, 2
+_MOST_PARAMETERS = 4e8
+_MOST_BYTES = 2**22
+_INTERVALS = ("eval_steps", "save_steps", "logging_steps", "num_train_epochs")
+
+
+def rehearse(experiment: Experiment) -> None:
+    searcher = Searcher.parse(experiment.section("searcher"))
+    point = points_to_try(experiment, searcher)[0]
+    with tempfile.TemporaryDirectory(prefix="detllm-rehearsal-") as scratch:
+        context, run = Path(scratch, "context"), RunFolder(Path(scratch, "run"))
+        for path in uploaded_files(Path()):
+            (context / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, context / path)
+        if experiment.command == WORKER:
+            point = _shortened(validate_job(point, {}, experiment.slots), Path(scratch, "model"))
+        config = experiment.config | {
+            "hyperparameters": as_constants(merged(point, {"training": {"max_steps": _STEPS}})),
+            "searcher": searcher.model_dump(include={"metric", "smaller_is_better"}),
+            "reproducibility": None,
+        }
+        file = Path(scratch, "rehearsal.yaml")
+        file.write_text(to_yaml(config), encoding="utf-8")
+        command = [sys.executable, "-m", "determined_llm", "run", str(file), "--out", str(run.root)]
+        command += ["--slots", str(min(experiment.slots, 2))]
+        quiet = {"WANDB_MODE": "disabled"}
+        for variables, step in (({PAUSE_VARIABLE: str(_PAUSE_AFTER)}, _PAUSE_AFTER), ({}, _STEPS)):
+            status = subprocess.call(
+                command, cwd=context, env=os.environ | quiet | variables, stdout=sys.stderr
+            )
+            if status or run.state().get("latest_step") != step:
+                raise UserError(f"The rehearsal did not reach step {step}. Its log is above.")
+    print(f"Rehearsed {_STEPS} steps, with a pause and a resume after step {_PAUSE_AFTER}.")
+
+
+def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
+    if job.task not in TRAINING_TASKS:
+        raise UserError(
+            f"--rehearse serves training jobs. Run task {job.task} on a few rows instead."
+        )
+    if hardware.on_cpu(job):
+        log.info("Rehearsing on CPUs, so settings for GPUs are left out.")
+        job = without_gpu_settings(job)
+    values = job.model_dump(exclude_unset=True, exclude_none=True) | {
+        "global_batch_size": 2,
+        "samples": 0,
+    }
+    dropped = (*_INTERVALS, "gradient_accumulation_steps")
+    values["training"] = {k: v for k, v in job.training.items() if k not in dropped}
+    if job.training.get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:
+        values["training"] |= {"eval_steps": _STEPS, "eval_on_start": False}
+    if job.evaluation.metrics:
+        values["evaluation"]["rows"] = 2
+    for split in ("train", "validation"):
+        for source in values["data"].get(split, {}).values():
+            if (path := Path(source["path"])).is_file() and path.stat().st_size > _MOST_BYTES:
+                source["fraction"] = min(
+                    source.get("fraction", 1), _MOST_BYTES / path.stat().st_size
+                )
+    blueprint = Blueprint.of(job.base_model)
+    if blueprint.without_weights().num_parameters() > _MOST_PARAMETERS:
+        log.info("The model is large, so a shrunken one with random weights stands in.")
+        values["model"] = _shrunken(values["model"], blueprint, model_folder)
+    return values
+
+
+def _shrunken(model: dict[str, Any], blueprint: Blueprint, folder: Path) -> dict[str, Any]:
+    config = blueprint.config.get_text_config()
+    small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
+    optional = {"head_dim": 16, "rotary_dim": 8, "intermediate_size": 128, "ffn_hidden_size": 128}
+    optional |= {"layer_types": (getattr(config, "layer_types", None) or [])[:2]}
+    small |= {key: value for key, value in optional.items() if config.to_dict().get(key)}
+    if "architecture" in model:
+        return model | {"config": model.get("config", {}) | small}
+    config.update(small)
+    vars(config).pop("quantization_config", None)
+    trusted = blueprint.settings.trust_remote_code
+    AutoModelForCausalLM.from_config(config, trust_remote_code=trusted).save_pretrained(folder)
+    blueprint.tokenizer.save_pretrained(folder)
+    kept = {
+        key: value for key, value in model.items() if key not in ("revision", "tokenizer", "config")
+    }
+    return kept | {"name": str(folder)}

@@ -1,0 +1,35 @@
+"""What `det experiment create` would send, and what a master would say to it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from determined.common import api, constants
+from determined.common.api import bindings
+
+from determined_llm.config.trees import to_yaml
+from determined_llm.runtime import upstream
+from determined_llm.runtime.tracked import connect
+
+UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
+
+
+def uploaded_files(root: Path) -> Iterator[Path]:
+    """Relative to `root`. Determined's own walk would read each file into memory."""
+    ignored = upstream.ignore_rules(root).match_file
+    for parent, folders, names in os.walk(root):
+        here = Path(parent).relative_to(root)
+        folders[:] = [n for n in folders if not (ignored(str(here / n)) or ignored(f"{here / n}/"))]
+        for path in (here / name for name in sorted(names) if name != ".detignore"):
+            if not ignored(str(path)) and (root / path).is_file():
+                yield path
+
+
+def masters_objection(config: dict[str, Any]) -> str | None:
+    request = bindings.v1CreateExperimentRequest(config=to_yaml(config), validateOnly=True)
+    try:
+        bindings.post_CreateExperiment(upstream.client_session(connect()), body=request)
+    except api.errors.BadRequestException as error:
+        return " ".join(str(error).split())
+    return None

@@ -1,0 +1,157 @@
+"""`detllm check`, its memory estimate and its rehearsal, in a folder from `detllm init`."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from determined_llm.config.trees import read_yaml
+from determined_llm.preflight import rehearsal
+from tests.support import tiny
+from tests.support.processes import detllm
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory, model_dir):
+    top = tmp_path_factory.mktemp("project")
+    (top / "mine.csv").write_text(
+        "question,answer\n" + "".join(f"{r['prompt']},{r['completion']}\n" for r in tiny.rows(30))
+    )
+    detllm("init", top / "work", "--model", model_dir, "--data", top / "mine.csv").ok()
+    (top / "work/data/broken.jsonl").write_text('{"prompt": "a", "completion": "b"}\n{"prompt"\n')
+    (top / "work/data/odd.csv").write_text("ticket,reply\na,b\n")
+    (top / "work/runs").mkdir()
+    shutil.copy(top / "mine.csv", top / "work/runs")
+    return top / "work"
+
+
+def check(folder, *overrides, flags=(), **options):
+    settings = [word for override in overrides for word in ("--config", override)]
+    return detllm("check", "const.yaml", *settings, *flags, cwd=folder, **options)
+
+
+GRID = "searcher.name=grid"
+ASHA = "searcher={name: adaptive_asha, metric: eval_loss, max_trials: 4, "
+ASHA += "time_metric: batches, max_time: 8}"
+ZERO3 = "training.deepspeed=deepspeed_configs/zero3.json"
+MISTAKES = {
+    "Did you mean `learning_rate`?": ["training.learning_rte=1e-4"],
+    "learning_rate: expected a number, got 'fast'": ["training.learning_rate=fast"],
+    "write `warmup_steps`": ["training.warmup_ratio=0.1"],
+    "has no warm-up": ["training.lr_scheduler_type=constant"],
+    "wrong for cosine_with_min_lr": ["training.lr_scheduler_type=cosine_with_min_lr"],
+    "bf16 and fp16 are both true": ["training.bf16=true", "training.fp16=true"],
+    "do not make global_batch_size 8": ["training.gradient_accumulation_steps=3"],
+    "save_trial_latest": ["training.save_total_limit=2"],
+    "no module `query`": ["lora.target_modules=[query]"],
+    "Add `lora: true`": ["lora=false", "model.quantization=nf4"],
+    "There is no folder ./models/lama": ["model.name=./models/lama"],
+    "more than the model's 256 positions": ["data.max_length=2048"],
+    "longer than data.max_length": ["data.max_length=8"],
+    "Did you mean `data/mine.csv`?": ["data.train=data/mien.csv"],
+    "broken.jsonl, line 2": ["data.validation=data/broken.jsonl"],
+    "found the columns `ticket`, `reply`": ["data.train=data/odd.csv"],
+    "pretraining reads plain text": ["task=pretrain"],
+    "DPO needs a `chosen`": ["task=dpo"],
+    "does not write the assistant's": ["data.chat_template='{{ bos_token }}'"],
+    "never reports 'eval_accuracy'": ["searcher.metric=eval_accuracy"],
+    "searcher.metric: the master needs it": ["searcher.metric=null"],
+    "the searcher is `single`": ["lora.r={type: int, minval: 4, maxval: 8}"],
+    "a grid needs the number of points": [GRID, "lora.r={type: int, minval: 4, maxval: 8}"],
+    "lora.r: expected at least 1, got 0": [
+        GRID,
+        "lora.r={type: int, minval: 0, maxval: 8, count: 2}",
+    ],
+    "got 'adamw'": [GRID, "training.optim={type: categorical, vals: [adafactor, adamw]}"],
+    "it is 8 batches, and training lasts 100": [ASHA, "training.max_steps=100"],
+    "Use ZeRO-2": [ZERO3, "model.quantization=nf4"],
+    "Set `training.max_grad_norm` alone": [ZERO3, "deepspeed.gradient_clipping=0.3"],
+    "one slot sends nothing": ["training.optim=onebit_adam"],
+    "Did you mean `slots_per_trial`?": ["resources.slots_per_trail=2"],
+    "resources.priority": ["resources.priority=0"],
+    "starts one process for 4 slots": [
+        "resources.slots_per_trial=4",
+        "entrypoint=python3 -m determined_llm.worker",
+    ],
+    "host_path: expected an absolute path": ["bind_mounts=[{host_path: data, container_path: /d}]"],
+    "checkpoint_storage.bucket": ["checkpoint_storage.type=s3"],
+    "HF_TOKEN looks like a secret": ["environment.environment_variables=[HF_TOKEN=abc]"],
+    "runs/mine.csv is not uploaded": ["data.train=runs/mine.csv"],
+    "../mine.csv is not uploaded": ["data.train=../mine.csv"],
+    "is on no mount": ["data.train=/nowhere/mine.csv"],
+    "Did you mean `exact_match`?": ["evaluation.metrics=exact_mach"],
+}
+
+
+@pytest.mark.parametrize("phrase", MISTAKES)
+def test_mistake(project, phrase):
+    check(project, *MISTAKES[phrase]).refused(phrase)
+
+
+def test_all_at_once_and_none_in_a_sound_file(project):
+    assert "Found no problem" in check(project).ok().stdout
+    phrases = [
+        "Did you mean `learning_rate`?",
+        "no module `query`",
+        "broken.jsonl, line 2",
+        "resources.priority",
+    ]
+    check(project, *(o for phrase in phrases for o in MISTAKES[phrase])).refused(
+        "4 problems", *phrases
+    )
+    check(project, "training.fp16=true").ok()
+    check(project, "training.fp16=true", flags=["--local"]).refused("needs a GPU")
+    check(project, "data.train=../mine.csv", flags=["--local"]).ok()
+
+
+def test_the_upload(project, tmp_path):
+    folder = shutil.copytree(project, tmp_path / "copy")
+    token = "hf_" + "x" * 34
+    (folder / "notes.txt").write_text(f"my token is {token}")
+    assert token not in check(folder).refused("notes.txt would be uploaded").stderr
+    with (folder / "dump.bin").open("wb") as stream:
+        stream.truncate(100 * 2**20)
+    check(folder).refused("dump.bin (100 MiB)")
+
+
+def test_the_cheapest_change_that_fits(project):
+    seven_billion = {"architecture": "llama", "tokenizer": "models/llama"}
+    job = (
+        f"model={json.dumps(seven_billion)}",
+        "lora=false",
+        "resources.slots_per_trial=8",
+        "global_batch_size=64",
+    )
+    assert "It fits in 400 GB" in check(project, *job, flags=("--device-memory", 400)).ok().stdout
+    message = (
+        check(project, *job, flags=("--device-memory", 60)).refused("does not fit in 60 GB").stderr
+    )
+    changes = [change.replace(": ", "=") for change in re.findall("`(.*?)`", message)]
+    assert changes and not any("lora" in change for change in changes)
+    check(project, *job, *changes, flags=("--device-memory", 60)).ok()
+    check(project, *job, flags=("--device-memory", 1)).refused("No setting makes it fit")
+
+
+def count_every_model_as_large():
+    rehearsal._MOST_PARAMETERS = 0
+
+
+@pytest.mark.slow
+def test_rehearsal_uses_the_uploaded_files_alone(project, tmp_path):
+    result = check(
+        project, "training.fp16=true", flags=["--rehearse"], before=count_every_model_as_large
+    ).ok()
+    for phrase in ("shrunken", "Paused at step 2 of 4", "Resuming at step 2", "Finished"):
+        assert phrase in result.stderr
+    check(project, "data.train=runs/mine.csv", flags=["--rehearse", "--local"]).refused(
+        "no file or folder"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", tiny.RECIPES, ids=lambda path: path.stem)
+def test_no_recipe_gets_a_false_alarm(path, tmp_path):
+    detllm("init", tmp_path / "work", "--recipe", path.stem).ok()
+    assert read_yaml(tmp_path / "work/const.yaml") == read_yaml(path)
+    check(tmp_path / "work").ok()

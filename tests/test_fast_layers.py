@@ -1,0 +1,52 @@
+"""The quick linear and LoRA layers, against the model's own."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from determined_llm.models import fast_layers, upstream
+from determined_llm.training.batches import flat_inputs, padded_inputs
+from determined_llm.training.flat import accept_flat_inputs, why_not_flat
+from tests.support import tiny
+from tests.test_engines import generated
+from tests.test_steps import random_examples
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [None, {}, {"use_rslora": True, "bias": "all"}, {"use_dora": True}, {"lora_dropout": 0.3}],
+    ids=str,
+)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "falcon", "gptj"])
+def test_loss_gradients_and_tokens_are_the_models_own(monkeypatch, architecture, lora):
+    calls, original = [], upstream.onednn_linear
+    monkeypatch.setattr(fast_layers, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(upstream, "onednn_linear", lambda *args: calls.append(1) or original(*args))
+    reference = tiny.model(architecture, hidden_size=64, initializer_range=0.1)
+    if lora is not None:
+        settings = LoraConfig(
+            target_modules="all-linear",
+            init_lora_weights=False,
+            fan_in_fan_out=architecture == "gpt2",
+            **lora,
+        )
+        reference = get_peft_model(reference, settings)
+    model, examples = copy.deepcopy(reference), random_examples((30, 2, 17))
+    assert fast_layers.speed_up(model)
+    accept_flat_inputs(model)
+    assert why_not_flat(model, 256) is None
+    if lora and "lora_dropout" in lora:
+        assert model(**flat_inputs(examples))["loss"] != model(**flat_inputs(examples))["loss"]
+    losses = [
+        model.eval()(**flat_inputs(examples))["loss"],
+        reference.eval()(**padded_inputs(examples)).loss,
+    ]
+    gradients = [
+        torch.autograd.grad(loss, [weight for weight in each.parameters() if weight.requires_grad])
+        for loss, each in zip(losses, (model, reference), strict=True)
+    ]
+    torch.testing.assert_close(*losses, rtol=0, atol=1e-5)
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+    assert calls and generated(model, [5, 6, 7], 12) == generated(reference, [5, 6, 7], 12)

@@ -1,0 +1,120 @@
+"""Holds the schema and the docs to the code, and installs the package as users do."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from determined_llm import extras
+from determined_llm.config import schema
+from determined_llm.config.trees import read_yaml
+from determined_llm.inference import local, server
+from determined_llm.training import arguments
+from tests.support import tiny
+from tests.support.processes import detllm
+
+
+def test_generated_files_are_current():
+    assert (tiny.ROOT / schema.SCHEMA_FILE).read_text() == schema.json_schema(), "run `make docs`"
+    assert (tiny.ROOT / "docs/reference.md").read_text() == schema.reference(), "run `make docs`"
+
+
+def test_the_schema_takes_every_recipe_and_refuses_mistakes():
+    validator = jsonschema.Draft202012Validator(json.loads(schema.json_schema()))
+    for path in tiny.RECIPES:
+        validator.validate(read_yaml(path))
+    config = read_yaml(tiny.ROOT / "const.yaml")
+    for mistake in (
+        {"task": "stf"},
+        {"training": {"lr": 1}},
+        {"model": {"quantization": 4}},
+        {"lora": {"r": "a"}},
+    ):
+        assert not validator.is_valid(
+            config | {"hyperparameters": config["hyperparameters"] | mistake}
+        )
+
+
+def test_documented_defaults(run, tmp_path):
+    reference = schema.reference()
+    cpu, gpu = map(arguments.usual_micro_batch_tokens, (True, False))
+    assert f"{cpu:,} on a CPU, else {gpu:,}" in reference
+    rows = (local._ROWS["cpu"], local._ROWS_ELSEWHERE, server._CONCURRENCY)
+    assert "{} on a CPU, {} on a GPU, {} for a server".format(*rows) in reference
+    run("run").ok()
+    in_force = read_yaml(tmp_path / "run/job.yaml")["hyperparameters"]["training"]
+    listed = re.findall(r"^\| `(\w+)` \| `(\w+)`", (tiny.ROOT / "docs/jobs.md").read_text(), re.M)
+    assert len(listed) >= 5
+    assert listed == [(name, json.dumps(in_force[name]).strip('"')) for name, _ in listed]
+
+
+def without(module):
+    sys.modules[module] = None
+
+
+def test_a_missing_extra_names_its_install_command(run):
+    assert set(extras.EXTRAS.values()) <= set(
+        re.findall(r"^(\w+) = \[", (tiny.ROOT / "pyproject.toml").read_text(), re.M)
+    )
+    run("a", "lora=true", "model.quantization=nf4", fault=(without, "bitsandbytes")).refused(
+        "`pip install bitsandbytes`"
+    )
+    run("b", "task=dpo", fault=(without, "trl")).refused("`pip install trl`")
+
+
+def test_the_readmes_commands(tmp_path, model_dir):
+    lines = re.findall(
+        r"^(detllm .*?|cd \w+)(?: +#.*)?$", (tiny.ROOT / "README.md").read_text(), re.M
+    )
+    assert len(lines) > 6
+    (tmp_path / "tickets.csv").write_text(
+        "question,answer\n" + "".join(f"{word},my {word}\n" for word in tiny.WORDS)
+    )
+    folder = tmp_path
+    for program, *words in map(shlex.split, lines):
+        if program == "cd":
+            folder /= words[0]
+            continue
+        small = {"init": ["--model", model_dir], "infer": ["--max-new-tokens", 4]}.get(words[0], [])
+        detllm(*words, *small, cwd=folder).ok()
+    assert (folder / "answers.jsonl").read_text().count("\n") == len(tiny.WORDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, model_dir, source):
+    def call(*command, cwd=tmp_path):
+        result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-3000:]
+        return result.stdout
+
+    uv, package = Path(sys.executable).with_name("uv"), f"git+file://{tiny.ROOT}"
+    if source == "wheel":
+        call(uv, "build", "--wheel", "--out-dir", tmp_path, tiny.ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    call(uv, "venv", "--python", sys.executable, "env")
+    call(uv, "pip", "install", "--python", "env/bin/python", "--no-deps", package)
+    # The dependencies come from this environment, but its link to the checkout does not.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
+    where = call(tmp_path / "env/bin/python", "-c", "import determined_llm as d; print(d.__file__)")
+    assert where.startswith(str(packages))
+
+    program = tmp_path / "env/bin/detllm"
+    call(
+        program,
+        "init",
+        "work",
+        "--model",
+        model_dir,
+        "--data",
+        tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(20)),
+    )
+    call(program, "run", "const.yaml", cwd=tmp_path / "work")
+    assert (tmp_path / "work/runs/work/model/adapter_model.safetensors").is_file()
