@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class TrialResult:
 
 
 def value_at(hparams: dict[str, Any], path: tuple[str, ...]) -> Any:
-    return functools.reduce(lambda node, key: (node or {}).get(key), path, hparams)
+    return functools.reduce(operator.getitem, path, hparams)
 
 
 def ranked(results: list[TrialResult], searcher: Searcher) -> list[TrialResult]:

@@ -39,9 +39,9 @@ class Source(Section):
 
     path: str = Field(min_length=1)
     """A file, folder, glob, `save_to_disk` folder or Hub data set."""
-    weight: float | None = Field(None, ge=0)
+    weight: float | None = Field(default=None, ge=0)
     """Its share of each epoch's examples. Give it for all sources or none."""
-    fraction: float = Field(1.0, gt=0, le=1)
+    fraction: float = Field(default=1.0, gt=0, le=1)
     """Use this share of the rows, evenly spread. The rest is read but not tokenized."""
     columns: dict[ColumnRole, str] | None = None
     """`{role: your column}`, in place of `data.columns`."""
@@ -83,7 +83,7 @@ class Data(Section):
     """A source, a list of paths, or named sources."""
     validation: Sources | None = None
     """The same forms, or `false`. By default it is held out of `train`."""
-    holdout: float | None = Field(None, ge=0, lt=1)
+    holdout: float | None = Field(default=None, ge=0, lt=1)
     """The share of each source to hold out. By default 5%, at most 200 examples."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """Tokens in an example or block. By default the model's limit, at most 2,048."""
@@ -100,7 +100,7 @@ class Data(Section):
 class Model(Section):
     """`model: NAME` is short for `model: {name: NAME}`."""
 
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(default=None, min_length=1)
     """A Hub name, a folder, a run or search folder, a checkpoint UUID, `experiment:ID` for its
     best trial, or `registry:MODEL[/VERSION]`."""
     architecture: str | None = None
@@ -139,11 +139,11 @@ class Tokenizer(Section):
 class Export(Section):
     """Where an export goes besides `output`."""
 
-    registry: str | None = Field(None, min_length=1)
+    registry: str | None = Field(default=None, min_length=1)
     """A name in Determined's model registry, which gains a version."""
     dvc: bool = False
     """Add it to the DVC project that `output` lies in, and push it to the default remote."""
-    hub: str | None = Field(None, min_length=1)
+    hub: str | None = Field(default=None, min_length=1)
     """A repository on the Hub. A new one is private."""
 
 
@@ -152,9 +152,9 @@ class Generation(Section):
 
     max_new_tokens: Count = 256
     """The longest answer."""
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     """0 is greedy."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that make up this share."""
     top_k: Count | None = None
     """Sample among this many of the likeliest tokens."""
@@ -179,7 +179,7 @@ class Engine(Section):
     """The server's address, such as `http://localhost:8000/v1`."""
     key_variable: str | None = None
     """The environment variable that holds the server's key."""
-    retries: int = Field(5, ge=0)
+    retries: int = Field(default=5, ge=0)
     """How often a request is sent again to a server that is busy or away."""
 
 
@@ -226,9 +226,9 @@ class Job(Section):
     """Values that override those of `training.deepspeed`."""
     dpo: dict[str, Any] = {}
     """The loss settings of TRL's `DPOConfig`, such as `beta` and `loss_type`."""
-    save_minutes: float | None = Field(None, gt=0)
+    save_minutes: float | None = Field(default=None, gt=0)
     """Also save a checkpoint whenever the last one is this old."""
-    samples: int = Field(0, ge=0)
+    samples: int = Field(default=0, ge=0)
     """Held-out prompts to answer before and after training."""
     prepare_for: Literal["sft", "pretrain", "dpo"] | None = None
     """The task that `prepare` tokenizes for. By default `sft`."""

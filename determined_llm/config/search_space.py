@@ -31,7 +31,7 @@ class Double(Section):
     type: Literal["double"]
     minval: float
     maxval: float
-    count: int | None = pydantic.Field(None, ge=1)
+    count: int | None = pydantic.Field(default=None, ge=1)
 
     @pydantic.model_validator(mode="after")
     def _ordered(self) -> Any:

@@ -36,13 +36,13 @@ class Searcher(Section):
     name: Literal["single", "random", "grid", "async_halving", "adaptive_asha"] = "single"
     metric: str | None = None
     smaller_is_better: bool = True
-    max_trials: int | None = Field(None, ge=1)
-    max_concurrent_trials: int = Field(16, ge=0)
+    max_trials: int | None = Field(default=None, ge=1)
+    max_concurrent_trials: int = Field(default=16, ge=0)
     time_metric: str | None = None
-    max_time: int | None = Field(None, ge=1)
-    divisor: float = Field(4, gt=1)
-    num_rungs: int | None = Field(None, ge=1)
-    max_rungs: int = Field(5, ge=1)
+    max_time: int | None = Field(default=None, ge=1)
+    divisor: float = Field(default=4, gt=1)
+    num_rungs: int | None = Field(default=None, ge=1)
+    max_rungs: int = Field(default=5, ge=1)
     bracket_rungs: list[pydantic.PositiveInt] = Field(default_factory=list)
     mode: Literal["aggressive", "standard", "conservative"] = "standard"
     source_trial_id: int | None = None

@@ -11,9 +11,9 @@ _Free = dict[str, Any] | None
 
 
 class Resources(Section):
-    slots_per_trial: int | None = Field(None, ge=0)
+    slots_per_trial: int | None = Field(default=None, ge=0)
     resource_pool: str | None = None
-    priority: int | None = Field(None, ge=1, le=99)
+    priority: int | None = Field(default=None, ge=1, le=99)
     weight: float | None = None
     max_slots: int | None = None
     is_single_node: bool | None = None
@@ -45,9 +45,9 @@ class BindMount(Section):
 
 class Storage(Section):
     type: Literal["shared_fs", "directory", "s3", "gcs", "azure"] | None = None
-    save_experiment_best: int | None = Field(None, ge=0)
-    save_trial_best: int | None = Field(None, ge=0)
-    save_trial_latest: int | None = Field(None, ge=0)
+    save_experiment_best: int | None = Field(default=None, ge=0)
+    save_trial_best: int | None = Field(default=None, ge=0)
+    save_trial_latest: int | None = Field(default=None, ge=0)
     host_path: _AbsolutePath | None = None
     storage_path: str | None = None
     container_path: str | None = None
@@ -79,7 +79,7 @@ class Profiling(Section):
 
 
 class Reproducibility(Section):
-    experiment_seed: int | None = Field(None, ge=0)
+    experiment_seed: int | None = Field(default=None, ge=0)
 
 
 class ExperimentFile(Section):
@@ -100,13 +100,13 @@ class ExperimentFile(Section):
     log_policies: list[LogPolicy] | None = None
     profiling: Profiling | None = None
     reproducibility: Reproducibility | None = None
-    max_restarts: int | None = Field(None, ge=0)
+    max_restarts: int | None = Field(default=None, ge=0)
     preemption_timeout: int | None = None
     debug: bool | None = None
     checkpoint_policy: Literal["best", "all", "none"] | None = None
     perform_initial_validation: bool | None = None
     records_per_epoch: int | None = None
-    scheduling_unit: int | None = Field(None, ge=1)
+    scheduling_unit: int | None = Field(default=None, ge=1)
     min_checkpoint_period: _Free = None
     min_validation_period: _Free = None
     data: _Free = None

@@ -224,7 +224,7 @@ class Encoder:
             return None
         learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
         replies = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
-        if np.array_equal(*replies):
+        if np.array_equal(replies[0], replies[1]):
             self._drop("no_pair", rejected.where)
             return None
         self.counts["pairs"] += 1

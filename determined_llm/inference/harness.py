@@ -1,7 +1,7 @@
 """Runs lm-eval's tasks, with the model's work shared out and kept like any other rows."""
 
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lm_eval.tasks import TaskManager
 from determined_llm.data.cache import digest_of
 from determined_llm.errors import UserError, first_line, near_match
 from determined_llm.inference.engines import Subject
-from determined_llm.inference.ledger import Record
+from determined_llm.inference.ledger import Batches
 from determined_llm.inference.sharding import Work
 
 Complete = Callable[[str, dict[str, Any], int, Work], list[Any]]
@@ -40,7 +40,7 @@ class _Shared(LM):
         size, subject = _REQUESTS_IN_A_ROW, self._subject
         chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
 
-        def work(wanted: Callable[[int], bool]) -> Iterator[list[Record]]:
+        def work(wanted: Callable[[int], bool]) -> Batches:
             model = HFLM(
                 subject.model,
                 tokenizer=subject.blueprint.tokenizer,

@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import json
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from determined_llm.runtime.storage import Place
 
 Record = dict[str, Any]
 """`row`, its number; `out`, what is written for it; `tokens`; and `failed`."""
+Batches = Generator[list[Record], None, None]
 
 
 class Ledger:
@@ -38,8 +39,9 @@ class Ledger:
         if has_result or self._place.has(self._rows):
             earlier = (stored or {}).get("job", {})
             if changes := differences(earlier, self._job):
+                listed = "; ".join(changes.values())
                 raise UserError(
-                    f"{self.where} was begun by a different job: {'; '.join(changes.values()):.600}. "
+                    f"{self.where} was begun by a different job: {listed:.600}. "
                     f"Undo that, name another output, or delete it and {self._name}.parts."
                 )
         if stored and has_result and "summary" in stored:

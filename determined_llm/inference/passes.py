@@ -55,7 +55,7 @@ class Separately:
         names = ("past_key_values", "cache_params")
         self._states[row] = {name: output[name] for name in names if name in output}
         row.known = len(row.tokens)
-        return output.logits[0, -1].float()  # type: ignore[no-any-return]
+        return output.logits[0, -1].float()
 
 
 class Together:
@@ -100,7 +100,7 @@ class Together:
         self.calls = current.calls
         for row in (*answering, *starting):
             row.known, row.borrowed = len(row.tokens), None
-        return output.logits[0].float()  # type: ignore[no-any-return]
+        return output.logits[0].float()
 
     @contextlib.contextmanager
     def _attending(self, current: Pass) -> Iterator[None]:

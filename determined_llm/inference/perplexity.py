@@ -15,7 +15,7 @@ from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Encoder, Example, Recipe
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.sources import open_source
-from determined_llm.inference.ledger import Record
+from determined_llm.inference.ledger import Batches, Record
 
 _TOKENS_IN_A_PASS = {"cpu": 1024}
 _TOKENS_ELSEWHERE = 4096
@@ -61,9 +61,7 @@ class Documents:
 
 
 @torch.no_grad()
-def score(
-    model: Any, tokenizer: Any, numbered: Iterable[tuple[int, Example]]
-) -> Iterator[list[Record]]:
+def score(model: Any, tokenizer: Any, numbered: Iterable[tuple[int, Example]]) -> Batches:
     budget = _TOKENS_IN_A_PASS.get(model.device.type, _TOKENS_ELSEWHERE)
     batch: list[tuple[int, Example]] = []
     for item in numbered:

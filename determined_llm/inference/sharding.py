@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
 
 from determined_llm.console import log
 from determined_llm.errors import UserError
-from determined_llm.inference.ledger import Ledger, Record
+from determined_llm.inference.ledger import Batches, Ledger, Record
 from determined_llm.runtime.trial import EndedEarly, Trial
 
 T = TypeVar("T")
-Work = Callable[[Callable[[int], bool]], Iterator[list[Record]]]
+Work = Callable[[Callable[[int], bool]], Batches]
 """Does the rows for which its argument is true. Yields what it has finished, and does so often."""
 
 _SECONDS_IN_A_ROUND = 2.0
@@ -65,7 +65,7 @@ class Sharding:
         workers, me = (1, 0) if self.in_step else (ranks.size, ranks.rank)
         meter = _Meter(trial, self.rows_before, int(done.sum()), len(done))
         batches = work(lambda row: row < len(done) and row % workers == me and not done[row])
-        with contextlib.closing(_Unstored(ledger)) as unstored, contextlib.closing(batches):  # type: ignore[type-var]
+        with contextlib.closing(_Unstored(ledger)) as unstored, contextlib.closing(batches):
             while True:
                 finished = self._round(batches, unstored)
                 states = trial.allgather((finished, unstored.rows, unstored.tokens))
@@ -79,7 +79,7 @@ class Sharding:
             trial.confirm_pause()
             raise EndedEarly
 
-    def _round(self, batches: Iterator[list[Record]], unstored: "_Unstored") -> bool:
+    def _round(self, batches: Batches, unstored: "_Unstored") -> bool:
         """Ranks work at their own pace, and meet now and then. Returns whether this one is done."""
         end = time.monotonic() + _SECONDS_IN_A_ROUND
         for records in batches:
@@ -124,8 +124,8 @@ class _Meter:
         if not self._trial.ranks.is_chief or rows == self._shown:
             return
         self._shown, now, done = rows, time.monotonic(), self._done + rows
-        speeds = {"rows_per_second": rows, "tokens_per_second": tokens}
-        speeds = {name: count / (now - self._began) for name, count in speeds.items()}
+        seconds = now - self._began
+        speeds = {"rows_per_second": rows / seconds, "tokens_per_second": tokens / seconds}
         self._trial.report("inference", self._offset + done, {"rows": done} | speeds)
         self._trial.report_progress(done / self._total)
         if now >= self._line_due or done == self._total:

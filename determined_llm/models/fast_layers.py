@@ -91,13 +91,13 @@ def _linear(layer: Any, hidden: torch.Tensor, *lora: Any) -> torch.Tensor:
     if not lora and not torch.is_grad_enabled():
         return product(hidden, weight, layer.bias)
     output = _Linear.apply(hidden.flatten(0, -2), weight, layer.bias, *(lora or (None, None, 1.0)))
-    return output.unflatten(0, hidden.shape[:-1])  # type: ignore[no-any-return]
+    return output.unflatten(0, hidden.shape[:-1])
 
 
 def _plain_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     if _is_plain(hidden) and hidden.ndim > 1:
         return _linear(layer, hidden)
-    return type(layer).forward(layer, hidden)  # type: ignore[no-any-return]
+    return type(layer).forward(layer, hidden)
 
 
 def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
@@ -110,7 +110,7 @@ def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
         if not drops:
             down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
             return _linear(layer.base_layer, hidden, down, up, layer.scaling[name])
-    return type(layer).forward(layer, hidden)  # type: ignore[no-any-return]
+    return type(layer).forward(layer, hidden)
 
 
 def speed_up(model: Any) -> int:

@@ -8,6 +8,7 @@ import tempfile
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -94,7 +95,9 @@ class Inspector:
 
     def _is_new(self, job: Job, *keys: str) -> bool:
         text = job.model_dump_json(include=set(keys))
-        return text not in self._seen and not self._seen.add(text)  # type: ignore[func-returns-value]
+        is_new = text not in self._seen
+        self._seen.add(text)
+        return is_new
 
     def blueprint(self, job: Job) -> Blueprint | None:
         """None for a model that cannot be looked at from here."""
@@ -159,7 +162,7 @@ class Inspector:
             for row in rows:
                 layouts.record(row)
 
-    def _encode(self, key: str, recipe: Recipe, layouts: Layouts, items: list) -> None:  # type: ignore[type-arg]
+    def _encode(self, key: str, recipe: Recipe, layouts: Layouts, items: list[Any]) -> None:
         encoder = Encoder(recipe, layouts)
         if not list(encoder.encode(items)):
             account = {"counts": +encoder.counts, "first_dropped": encoder.first_dropped}

@@ -28,7 +28,7 @@ _USUAL_RANK = 8
 @dataclasses.dataclass(frozen=True)
 class Shape:
     parameters: int
-    linears: dict[str, tuple[int, int]]
+    linears: dict[str, tuple[int, ...]]
     """The blocks' layers, each with its input and output width."""
     config: Any
     eager: bool
@@ -187,7 +187,7 @@ class Setup:
             "training.deepspeed: deepspeed_configs/{}.json".format,
             self.slots > 1 and self.tensor_parallel == 1,
         )
-        offers = [
+        offers: list[tuple[str, dict[str, Any], bool]] = [
             (
                 f"micro_batch_tokens: {self.max_length}",
                 {"tokens": self.max_length},

@@ -69,7 +69,7 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
     if hardware.on_cpu(job):
         log.info("Rehearsing on CPUs, so settings for GPUs are left out.")
         job = without_gpu_settings(job)
-    values = job.model_dump(exclude_unset=True, exclude_none=True) | {
+    values: dict[str, Any] = job.model_dump(exclude_unset=True, exclude_none=True) | {
         "global_batch_size": 2,
         "samples": 0,
     }
@@ -95,7 +95,12 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
 def _shrunken(model: dict[str, Any], blueprint: Blueprint, folder: Path) -> dict[str, Any]:
     config = blueprint.config.get_text_config()
     small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
-    optional = {"head_dim": 16, "rotary_dim": 8, "intermediate_size": 128, "ffn_hidden_size": 128}
+    optional: dict[str, Any] = {
+        "head_dim": 16,
+        "rotary_dim": 8,
+        "intermediate_size": 128,
+        "ffn_hidden_size": 128,
+    }
     optional |= {"layer_types": (getattr(config, "layer_types", None) or [])[:2]}
     small |= {key: value for key, value in optional.items() if config.to_dict().get(key)}
     if "architecture" in model:

@@ -13,7 +13,7 @@ from determined_llm.data.cache import source_identity
 from determined_llm.errors import UserError
 from determined_llm.inference import perplexity
 from determined_llm.inference.engines import Subject
-from determined_llm.inference.ledger import Ledger, Record
+from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.sharding import Sharding, Work
@@ -38,7 +38,7 @@ def run(job: Job, trial: Trial) -> None:
     ]
     if not trial.ranks.is_chief:
         return
-    result = {"model": job.base_model.name} | scores
+    result: dict[str, Any] = {"model": job.base_model.name} | scores
     if others:
         result["against"] = {"model": models["against_"].name} | others[0]
     with place.writing(SCORES_FILE) as path:
@@ -123,7 +123,7 @@ class _Scoring:
         def windows() -> Iterator[Any]:
             return (w for document in documents for w in perplexity.windows(document, size, stride))
 
-        def work(wanted: Callable[[int], bool]) -> Iterator[list[Record]]:
+        def work(wanted: Callable[[int], bool]) -> Batches:
             mine = (item for item in enumerate(windows()) if wanted(item[0]))
             return perplexity.score(subject.model, tokenizer, mine)
 

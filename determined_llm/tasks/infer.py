@@ -1,13 +1,13 @@
 """The task `infer`: every input row is answered exactly once, into one file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from determined_llm.config.job import Job
 from determined_llm.console import log
 from determined_llm.data.cache import source_identity
 from determined_llm.inference.engines import Subject
-from determined_llm.inference.ledger import Ledger, Record
+from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.rows import Input
 from determined_llm.inference.sharding import Sharding, Work
@@ -50,7 +50,7 @@ def identity(subject: Subject, rows: Input) -> dict[str, Any]:
 
 
 def answering(subject: Subject, rows: Input, output: Callable[[Answer], Any]) -> Work:
-    def work(wanted: Callable[[int], bool]) -> Iterator[list[Record]]:
+    def work(wanted: Callable[[int], bool]) -> Batches:
         for answers in subject.engine().answers(rows.requests(wanted)):
             yield [
                 {

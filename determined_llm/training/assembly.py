@@ -48,10 +48,10 @@ class Assembly:
     def _dtype(self) -> torch.dtype:
         job, args = self._job, self._args
         if self._deepspeed:  # It keeps its own fp32 copy of what is trained.
-            return args.hf_deepspeed_config.dtype()  # type: ignore[no-any-return]
+            return args.hf_deepspeed_config.dtype()
         # Weights that are trained stay in fp32, since small updates vanish in half precision.
         default = "bfloat16" if args.bf16 and job.lora is not None else "float32"
-        return getattr(torch, job.base_model.dtype or default)  # type: ignore[no-any-return]
+        return getattr(torch, job.base_model.dtype or default)
 
     def build(self, blueprint: Blueprint, data: PreparedData, steps: int) -> StepTrainer:
         job, args, sizes = self._job, self._args, self._sizes

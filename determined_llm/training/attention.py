@@ -73,7 +73,7 @@ def _flash(
     tensors = [x[0].transpose(0, 1).to(half) for x in (query, key, value)]
     ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
     ends = ends.to(query.device, non_blocking=True)
-    shapes = (*tensors, ends, ends, max(lengths), max(lengths))
+    shapes: Any = (*tensors, ends, ends, max(lengths), max(lengths))
     reach, scale = (window - 1 if window else -1, 0), kwargs.get("scaling")
     dropout = kwargs.get("dropout", 0.0)
     if importlib.util.find_spec("flash_attn"):

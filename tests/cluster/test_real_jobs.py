@@ -1,6 +1,10 @@
 """DeepSpeed, inference and the model registry, on a real master."""
 
+import copy
+import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -74,13 +78,13 @@ def test_inference_over_two_agents_is_paused_and_outlasts_clean_up(
 
     files = ("--input", source, "--output", tmp_path / "local.jsonl", "--max-new-tokens", 4)
     detllm("infer", "--model", trained.download(), *files).ok()
+    output = cluster.shared / f"storage/detllm-outputs/trial-{experiment.trial['id']}/answers.jsonl"
     cluster.det("experiment", "delete", experiment.id, "--yes")
     until(
         lambda: experiment.id not in [e["id"] for e in cluster.get("experiments")["experiments"]],
         120,
         pause=1,
     )
-    (output,) = cluster.shared.glob("storage/detllm-outputs/*/answers.jsonl")
     assert output.read_text() == (tmp_path / "local.jsonl").read_text()
 
 
@@ -112,3 +116,38 @@ def test_check_asks_the_master(real_cluster):
 
     assert "No master was asked" not in check().ok().stdout
     check("--config", "resources.resource_pool=absent").refused("The master refuses it", "absent")
+
+
+def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
+    """From a CSV to a file of answers, in a folder that `detllm init` wrote."""
+    (tmp_path / "mine.csv").write_text(
+        "question,answer\n"
+        + "".join(f"{n} {word},my {word}\n" for n in range(4) for word in tiny.WORDS)
+    )
+    cluster = copy.copy(real_cluster)
+    cluster.context = folder = tmp_path / "work"
+    detllm(
+        "init", folder, "--recipe", "random", "--model", model_dir, "--data", tmp_path / "mine.csv"
+    ).ok()
+    here = {"cwd": folder, "env": cluster.variables}
+    detllm("check", "const.yaml", **here).ok()
+    search = cluster.create("const.yaml", "searcher.max_trials=2").wait()
+    detllm("best", search.id, **here).ok()
+    assert "Ranking" in (folder / "report.html").read_text()
+    winner = f"hyperparameters.model.name=experiment:{cluster.create('best.yaml').wait().id}"
+
+    others = {}
+    for recipe in ("evaluate", "export", "infer"):
+        cluster.context = tmp_path / recipe
+        data = ("--data", tmp_path / "mine.csv") if recipe != "export" else ()
+        detllm("init", cluster.context, "--recipe", recipe, *data).ok()
+        shutil.copytree(folder / "models", cluster.context / "models")  # The adapter's base.
+        others[recipe] = cluster.create("const.yaml", winner)
+    results = {
+        name: Path(cluster.shared, f"storage/detllm-outputs/trial-{e.wait().trial['id']}")
+        for name, e in others.items()
+    }
+    scores = json.loads((results["evaluate"] / "scores/scores.json").read_text())
+    assert scores["perplexity"] < scores["against"]["perplexity"]
+    assert AutoModelForCausalLM.from_pretrained(results["export"] / "export")
+    assert (results["infer"] / "answers.jsonl").read_text().count("\n") == 44
