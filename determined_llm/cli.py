@@ -1,6 +1,5 @@
 """The `detllm` command. Each command imports what it needs, so that --help is quick."""
 
-import contextlib
 import enum
 import os
 import sys
@@ -11,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from determined_llm import __version__
-from determined_llm.console import log, quiet_libraries
+from determined_llm.allocator import tune_allocator
+from determined_llm.console import log, quiet_libraries, stdout_to_stderr
 from determined_llm.errors import EXIT_USER_ERROR, UserError, raise_problems
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -190,11 +190,17 @@ def _given(**values: Any) -> dict[str, Any]:
     }
 
 
-def _run_job(job: dict[str, Any], overrides: list[str] | None, slots: int = 1) -> None:
+def _run_job(job: dict[str, Any], overrides: list[str] | None, slots: int = 1) -> Any:
+    """In a run folder that does not last. Returns the job's scores, if it has any."""
+    from determined_llm import files
     from determined_llm.local.run import run_shortcut
+    from determined_llm.records import SCORES_FILE
 
-    if status := run_shortcut(job, overrides or [], slots):
-        raise typer.Exit(status)
+    with tempfile.TemporaryDirectory(prefix="detllm-") as scratch:
+        if status := run_shortcut(job, overrides or [], slots, Path(scratch)):
+            raise typer.Exit(status)
+        scores = Path(scratch, SCORES_FILE)
+        return files.read_json(scores) if scores.exists() else None
 
 
 @app.command()
@@ -226,35 +232,35 @@ def evaluate(
     lm_eval: Annotated[list[str] | None, typer.Option(help="A task of lm-eval.")] = None,
     against: Annotated[str | None, typer.Option(help="Another model, or `base`.")] = None,
     max_new_tokens: MaxNewTokens = None,
-    output: Annotated[
-        Path | None, typer.Option(help="A folder that keeps the answers, and allows a resume.")
-    ] = None,
+    output: Annotated[str | None, typer.Option(help="A folder that keeps every answer.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     slots: Slots = 1,
     overrides: Overrides = None,
 ) -> None:
     """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
     from determined_llm import files
-    from determined_llm.records import SCORES_FILE
+    from determined_llm.data.cache import cache_folder, digest_of
 
     scored = _given(window=window, stride=stride, metrics=metric, lm_eval=lm_eval, against=against)
     generation = _given(max_new_tokens=max_new_tokens)
     job = _given(task="evaluate", model=model, input=data, evaluation=scored, generation=generation)
-    with tempfile.TemporaryDirectory() as scratch:
-        scores = (output or Path(scratch)) / SCORES_FILE
-        scores.unlink(missing_ok=True)
-        with contextlib.redirect_stdout(sys.stderr):  # lm-eval and DeepSpeed print there.
-            _run_job(job | {"output": str(scores.parent)}, overrides, slots)
-        if scores.exists():  # It is not after a pause.
-            from determined_llm.tasks.evaluate import show
+    until_finished = (
+        cache_folder(None) / "evaluations" / digest_of([job, overrides, str(Path.cwd())])
+    )
+    job["output"] = output or str(until_finished)
+    with stdout_to_stderr():  # lm-eval and DeepSpeed print there.
+        scores = _run_job(job, overrides, slots)
+    if scores:  # There are none after a pause.
+        from determined_llm.tasks.evaluate import show
 
-            show(files.read_json(scores), as_json)
+        show(scores, as_json)
+        files.remove_folder(until_finished)
 
 
 @app.command()
 def export(
     model: Annotated[str, typer.Argument(metavar="RUN", help="A run, model or tokenizer.")],
-    to: OutFolder,
+    to: Annotated[str, typer.Option(help="The folder to write.")],
     dtype: Dtype = None,
     registry: Annotated[str | None, typer.Option(help="Also register it under this name.")] = None,
     dvc: Annotated[bool, typer.Option("--dvc", help="Also add it to DVC, and push.")] = False,
@@ -264,7 +270,7 @@ def export(
     """Write one folder that plain transformers loads, with any adapter merged."""
     settings = _given(name=model, dtype=dtype, trust_remote_code=trust_remote_code)
     where = _given(registry=registry, dvc=dvc, hub=hub)
-    _run_job(_given(task="export", model=settings, export=where, output=str(to)), None)
+    _run_job(_given(task="export", model=settings, export=where, output=to), None)
 
 
 @tokenizer_app.command("train")
@@ -298,6 +304,7 @@ def merge_tokenizers(
 
 
 def main() -> None:
+    tune_allocator()
     try:
         app(prog_name="detllm")
     except UserError as error:

@@ -1,8 +1,10 @@
 """Our log, which goes to stderr so that stdout holds results alone."""
 
+import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 log = logging.getLogger("determined_llm")
 
@@ -19,6 +21,20 @@ class _Stderr(logging.Handler):
 log.addHandler(_Stderr())
 log.setLevel(logging.INFO)
 log.propagate = False
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """For the processes that start meanwhile too."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def print_table(rows: list[list[str]]) -> None:

@@ -64,7 +64,7 @@ def create(target: Path, recipe: str, model: str | None, data: Path | None) -> N
         (folder / "const.yaml").write_text(
             f"# yaml-language-server: $schema={_SCHEMA}\n{text}", encoding="utf-8"
         )
-        for path in {*_ALWAYS, *re.findall(r"\b(?:experiments|examples)/[\w/.-]+", text)}:
+        for path in {*_ALWAYS, *re.findall(r"(?<= )(?:experiments|examples)/[\w/.-]+", text)}:
             _copy(root / path, folder / path)
         for other in set(re.findall(r"(\w+)\.yaml", text)) & known.keys() - {"const", name}:
             _copy(known[other], folder / f"{other}.yaml")
@@ -79,7 +79,7 @@ def create(target: Path, recipe: str, model: str | None, data: Path | None) -> N
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
-        skipped = shutil.ignore_patterns("__pycache__", "recipes")
+        skipped = shutil.ignore_patterns("__pycache__", *["recipes"] * (source == _PACKAGE))
         shutil.copytree(source, target, ignore=skipped, dirs_exist_ok=True)
     else:
         shutil.copyfile(source, target)

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from determined_llm.allocator import tune_allocator
 from determined_llm.config.job import TRAINING_TASKS
 from determined_llm.config.validation import validate_job
 from determined_llm.console import log, quiet_libraries
@@ -27,6 +28,7 @@ def run_trial() -> None:
 
 
 def main() -> None:
+    tune_allocator()
     try:
         run_trial()
     except UserError as error:

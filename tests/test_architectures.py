@@ -39,7 +39,7 @@ def require_checkpointing():
     StepTrainer.training_step = training_step
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.slow_except(["gpt_neox", "mpt"], tiny.ARCHITECTURES))
 def test_trains_from_scratch_then_with_lora(
     resumes_exactly, run, tmp_path, model_dir, architecture
 ):

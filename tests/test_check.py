@@ -101,6 +101,8 @@ def test_all_at_once_and_none_in_a_sound_file(project):
         "4 problems", *phrases
     )
     check(project, "training.fp16=true").ok()
+    mount = "bind_mounts=[{host_path: /absent, container_path: /absent}]"
+    assert "not checked" in check(project, mount, "data.train=/absent/rows.jsonl").ok().stdout
     check(project, "training.fp16=true", flags=["--local"]).refused("needs a GPU")
     check(project, "data.train=../mine.csv", flags=["--local"]).ok()
 

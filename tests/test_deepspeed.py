@@ -41,7 +41,10 @@ def plain(wide_model):
     )
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.iterdir()))
+@pytest.mark.parametrize(
+    "name",
+    tiny.slow_except(["zero3", "tensor_parallel"], sorted(path.stem for path in CONFIGS.iterdir())),
+)
 def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plain, name):
     whole, _ = counts(run("one", *plain, "samples=1").ok().stderr)
     log = resumes_exactly(*plain, *using(name), "samples=1", slots=2)
@@ -70,7 +73,7 @@ def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, 
 
 
 @pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
-@pytest.mark.parametrize("name", ["ddp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("name", tiny.slow_except(["zero3"], ["ddp", "zero1", "zero2", "zero3"]))
 def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
     run("unbroken", *plain, lora).ok()
     job = (*plain, lora, *([] if name == "ddp" else using(name)))
@@ -86,7 +89,9 @@ def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
 @pytest.mark.parametrize(
     ("architecture", "overrides", "optimizer"),
     [
-        pytest.param(architecture, overrides, optimizer, marks=[pytest.mark.slow] * (row != column))
+        pytest.param(
+            architecture, overrides, optimizer, marks=[pytest.mark.slow] * (row + column > 0)
+        )
         for row, architecture in enumerate(["gptj", "llama", "falcon"])
         for column, (overrides, optimizer) in enumerate(
             [
@@ -126,6 +131,7 @@ def test_zero3_from_scratch_in_bf16_keeping_the_best(run, tmp_path, model_dir):
     assert all(weight.numel() for weight in tiny.weights(tmp_path / "run/model").values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
 def test_dpo_under_zero2(run, tmp_path, plain, lora):
     job = (
@@ -167,3 +173,21 @@ def test_8_bit_state_stays_on_its_slots(run, plain):
 )
 def test_refusals(run, name, overrides, phrase):
     run("run", *using(name), *overrides, slots=2).refused(phrase)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        *(
+            (name, "training.optim=lion_32bit")
+            for name in ("zero2_offload", "zero3", "tensor_parallel")
+        ),
+        ("zero3_offload", "lora.r=4"),
+        ("zero2", "training={torch_compile: true, torch_compile_backend: aot_eager, max_steps: 3}"),
+    ],
+)
+def test_further_pairings(run, tmp_path, plain, name, override):
+    run("one", *plain, override).ok()
+    run("two", *plain, override, *using(name), slots=2).ok()
+    assert_close_runs(tmp_path / "two", tmp_path / "one", 1e-3 if "lion" in override else 1e-5)

@@ -141,7 +141,7 @@ def test_out_of_memory_shrinks_the_batch_and_fails_only_the_row_that_cannot_fit(
 
     monkeypatch.setattr(passes.Together, "logits", logits)
     answers = answered(engine, requests)
-    assert "out of memory" in answers.pop(7).error
+    assert "out of memory" in answers.pop(7).error and engine._most_rows > 1
     assert [answer.tokens for answer in answers] == expected[:7] + expected[8:]
 
 
@@ -157,7 +157,7 @@ def through_the_command(tmp_path, name, rows, most, *flags):
 SPLIT = ("--slots", 2, "--config", "engine.name=deepspeed")
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.slow_except(["llama", "gpt2"], tiny.ARCHITECTURES))
 def test_deepspeed_engine_gives_the_same(tmp_path, tokenizer, architecture):
     folder = tiny.save_model(tmp_path / "model", architecture, **LIVELY)
     model, rows = tiny.model(architecture, **LIVELY).eval(), prompts(6)
@@ -201,3 +201,22 @@ def test_published_model(tmp_path, name):
     ]
     for flags in ((), SPLIT):
         assert through_the_command(tmp_path, name, rows, 16, *flags)[0] == texts
+
+
+def test_a_special_token_as_a_stop_and_a_continuations_first_space():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    words = ["<s>", "</s>", "<end>", *(f"▁w{number}" for number in range(317))]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<s>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = tiny.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", pad_token="<end>"
+    )
+    model = tiny.model(**LIVELY).eval()
+    request = Request(0, "w1 w2", Generation(max_new_tokens=3, stop=["<end>"]))
+    assert answered(LocalEngine(model, tokenizer, 1, 1.0), [request])[0].text.startswith(" w")
+    model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(2), 99)
+    )
+    (answer,) = answered(LocalEngine(model, tokenizer, 1, 1.0), [request])
+    assert (answer.tokens, answer.finish_reason) == ([2], "stop")

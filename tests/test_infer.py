@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+import types
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,9 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 
+from determined_llm.errors import UserError
 from determined_llm.inference import ledger, sharding
 from determined_llm.inference.formats import write_rows
 from determined_llm.inference.local import LocalEngine
+from determined_llm.runtime.storage import Place
 from tests.support import tiny
 from tests.support.processes import detllm, start_detllm, until
 from tests.test_engines import LIVELY, generated
@@ -224,7 +227,7 @@ def test_parts_merge_in_order_however_they_overlap(tmp_path_factory, parts):
         write_rows(
             folder / f"{min(rows):012d}-{index}.jsonl", [{"row": row} for row in sorted(rows)]
         )
-    merged = [record["row"] for record in ledger._in_order(ledger._parts(folder))]
+    merged = [record["row"] for record in ledger._in_order(sorted(folder.iterdir()))]
     assert merged == sorted(row for rows in parts for row in rows)
 
 
@@ -268,3 +271,21 @@ def test_parts_and_the_result_on_s3(infer, tmp_path, lively):
         )
     finally:
         server.stop()
+
+
+def test_parquet_keeps_a_column_whose_type_changes_late(tmp_path):
+    write_rows(
+        tmp_path / "out.parquet", [{"id": 2**60 + 1}] * 5000 + [{"id": None}] * 4000 + [{"id": 0.5}]
+    )
+    column = pq.read_table(tmp_path / "out.parquet")["id"].to_pylist()
+    assert (column[0], column[-1]) == (str(2**60 + 1), "0.5")
+
+
+def test_two_jobs_on_one_output_are_not_mixed(tmp_path):
+    place = Place(types.SimpleNamespace(config={}, ephemeral=False), str(tmp_path), "")
+    first, second = (ledger.Ledger(place, "out.jsonl", {"model": name}) for name in "ab")
+    assert first.open() is None and second.open() is None
+    first.add([{"row": 0, "out": "a"}])
+    assert not second.done(1).any()
+    with pytest.raises(UserError, match="Another job"):
+        first.finish(1)

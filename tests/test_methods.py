@@ -44,7 +44,9 @@ SCHEDULE_OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", [kind.value for kind in SchedulerType])
+@pytest.mark.parametrize(
+    "name", tiny.slow_except(["cosine", "greedy"], [kind.value for kind in SchedulerType])
+)
 def test_schedule_over_a_pause(run, tmp_path, name):
     follows_loss, options = (
         name in ("reduce_lr_on_plateau", "greedy"),
@@ -80,7 +82,7 @@ def show_weight_types():
     StepTrainer.training_step = training_step
 
 
-@pytest.mark.parametrize("kind", ["nf4", "fp4", "int8"])
+@pytest.mark.parametrize("kind", tiny.slow_except(["nf4"], ["nf4", "fp4", "int8"]))
 def test_quantized_base(resumes_exactly, run, tmp_path, wide_model, kind):
     job = (f"model={wide_model}", f"model.quantization={kind}", "lora.r=4", "samples=1")
     assert "padding-free path, which matched" in resumes_exactly(*job)
@@ -218,3 +220,38 @@ def test_wandb_continues_one_run_and_logs_no_step_twice(run, tmp_path):
     logged = [(row["_step"], row["training/loss"]) for row in rows if "training/loss" in row]
     assert logged == tiny.curve(tmp_path / "run")
     assert [row["_step"] for row in rows if "validation/eval_loss" in row] == [0, 2, 4, 6]
+
+
+def test_what_is_trained_stays_in_fp32_on_a_bf16_base(
+    resumes_exactly, run, tmp_path, dpo, wide_model
+):
+    resumes_exactly(*dpo, "lora.r=4", "model.quantization=nf4", "training.bf16=true")
+    run("head", f"model={wide_model}", "lora.modules_to_save=[lm_head]", "training.bf16=true").ok()
+    for name in ("run", "head"):
+        assert {w.dtype for w in tiny.weights(tmp_path / name / "model").values()} == {
+            torch.float32
+        }
+
+
+def test_an_adapter_follows_its_base_and_never_resumes_on_another(run, tmp_path):
+    job = ("model=base", "lora.r=4")
+    tiny.save_model(tmp_path / "base")
+    run("run", *job, fault=faults.pause_at(2)).ok()
+    tiny.save_model(tmp_path / "base", initializer_range=0.1)
+    run("run", *job).refused("base model (digest)")
+    tiny.save_model(tmp_path / "base")
+    run("run", *job).ok()
+    (tmp_path / "moved").mkdir()
+    for name in ("base", "run"):
+        (tmp_path / name).rename(tmp_path / "moved" / name)
+    detllm("export", "run", "--to", "out", cwd=tmp_path / "moved").ok()
+    assert "base_model" not in (tmp_path / "moved/out/README.md").read_text()
+
+
+def test_a_plateau_follows_the_metrics_direction(run, tmp_path, dpo):
+    plateau = (
+        "training.lr_scheduler_type=reduce_lr_on_plateau",
+        "training.lr_scheduler_kwargs={patience: 0}",
+    )
+    run("run", *dpo, *plateau, "training.metric_for_best_model=rewards/margins").ok()
+    assert {rate for _, rate in tiny.curve(tmp_path / "run", name="learning_rate")} == {1e-3}

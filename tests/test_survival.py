@@ -83,8 +83,7 @@ def assert_as_unbroken(trial, unbroken, steps):
 @pytest.mark.parametrize(
     ("config", "kills"),
     [
-        ("zero2", 4),
-        pytest.param("zero3", 6, marks=pytest.mark.slow),
+        pytest.param("zero2", 6, marks=pytest.mark.slow),
         pytest.param("zero3", 50, marks=pytest.mark.long),
     ],
 )
@@ -132,12 +131,12 @@ def test_a_failed_upload_harms_no_earlier_checkpoint(start, master, tmp_path):  
     assert_as_unbroken(trial, unbroken, 6)
 
 
-@pytest.mark.parametrize("seconds", [2, pytest.param(30, marks=pytest.mark.slow)])
-def test_a_master_that_is_away_costs_nothing(start, master, tmp_path, seconds):  # noqa: F811
+@pytest.mark.slow
+def test_a_master_that_is_away_for_30_seconds_costs_nothing(start, master, tmp_path):  # noqa: F811
     unbroken = settled(start({"max_steps": 12}))
     trial = start({"max_steps": 12}, upload_seconds=0.2)
     until(lambda: 3 in notes(tmp_path, "step"))
-    master.away_until = time.monotonic() + seconds
+    master.away_until = time.monotonic() + 30
     assert_as_unbroken(settled(trial), unbroken, 12)
     assert time.monotonic() > master.away_until and trial.run_id == 1
     assert [c["metadata"]["steps_completed"] for c in trial.checkpoints] == [2, 4, 6, 8, 10, 12]

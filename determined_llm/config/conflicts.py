@@ -54,6 +54,8 @@ def _model_conflicts(job: Job, model: Model) -> Iterator[str]:
         for key in ("architecture", "own_class", "modules", "tokenizer"):
             if getattr(model, key):
                 yield f"{_MODEL}.{key}: task {job.task} takes a trained model as it is. Remove it."
+        if model.attention == "flash":
+            yield f"{_MODEL}.attention: flash serves training alone. Remove it."
     if job.task == "export" and model.quantization:
         yield f"{_MODEL}.quantization: an export has plain weights. Quantize when loading it."
     for key in ("revision", "quantization") if model.architecture else ():
@@ -69,6 +71,8 @@ def _training_conflicts(job: Job, model: Model) -> Iterator[str]:
             f"{_MODEL}.dtype: float16 weights cannot be trained. Remove it; "
             "`training.fp16` computes in half precision."
         )
+    if model.dtype == "bfloat16" and job.training.get("fp16"):
+        yield f"{_MODEL}.dtype: fp16's loss scale cannot act on bfloat16. Remove one of the two."
     if job.lora is not None:
         for key in ("architecture", "own_class", "modules"):
             if getattr(model, key):
@@ -109,6 +113,8 @@ def _generation_conflicts(job: Job) -> Iterator[str]:
             yield f"{_MODEL}.{key}: the server loads the model. Set it there."
     if engine.name == "deepspeed" and job.model and job.model.quantization:
         yield f"{_MODEL}.quantization: DeepSpeed cannot split quantized weights. Remove one."
+    if generation.prompt_template and job.input and set(job.input.columns or {}) - {"completion"}:
+        yield "hyperparameters.input.columns: with a template, name only `completion`."
     if job.input and job.input.weight is not None:
         yield "hyperparameters.input.weight: there is one input, and it is read once. Remove it."
     if job.task == "infer" and job.output and not job.output.endswith((".jsonl", ".parquet")):
@@ -129,8 +135,10 @@ def _evaluation_conflicts(job: Job) -> Iterator[str]:
         return
     if not job.input and (evaluation.metrics or not evaluation.lm_eval):
         yield "hyperparameters.input: there is nothing to score. Name a file."
-    if not job.input and given & {"window", "stride"}:
-        yield f"{path}: `window` and `stride` apply to `input`. Add one, or remove them."
+    if given & {"window", "stride"} and (not job.input or job.generation.prompt_template):
+        yield f"{path}: `window` and `stride` need an `input` without a template. Remove them."
+    if job.engine.batch_size and not (evaluation.metrics or evaluation.lm_eval):
+        yield "hyperparameters.engine.batch_size: perplexity does not use it. Remove it."
     needs_logits = evaluation.lm_eval or given & {"window", "stride"} or not evaluation.metrics
     if job.engine.name == "server" and needs_logits:
         yield "hyperparameters.engine.name: a server gives only answers. Score with `metrics`."

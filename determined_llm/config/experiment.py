@@ -21,6 +21,7 @@ _READ_SECTIONS = (
     "hyperparameters", "searcher", "resources", "environment", "data", "checkpoint_storage",
     "reproducibility",
 )  # fmt: skip
+_STORAGE_MOUNT = "/determined_shared_fs"
 _LAUNCH_LAYERS = ("determined.launch.torch_distributed", "determined.launch.deepspeed")
 
 
@@ -62,6 +63,15 @@ class Experiment:
                 "Write `python3 SCRIPT` or `python3 -m MODULE`, after any launch layer."
             )
         return words[1:]
+
+    def is_mounted(self, path: Path) -> bool:
+        """Whether a container sees this path on a disk that outlasts it."""
+        listed = self.config.get("bind_mounts")
+        mounts = [*(listed if isinstance(listed, list) else []), self.section("checkpoint_storage")]
+        places = [mount.get("container_path") for mount in mounts if isinstance(mount, dict)]
+        if self.section("environment").get("pod_spec"):  # It may mount anything.
+            places.append("/")
+        return any(path.is_relative_to(str(place)) for place in [_STORAGE_MOUNT, *places] if place)
 
     def environment(self, device: str) -> dict[str, str]:
         variables = self.section("environment").get("environment_variables") or []

@@ -28,7 +28,8 @@ def secret_variable(item: Any) -> str | None:
         item = f"{item.get('name')}={item['value']}" if "value" in item else ""
     name, equals, value = str(item).partition("=")
     has_login = re.search(r"://[^/]*@", value)
-    return name if equals and (_NAME.search(name) or has_login) else None
+    names_a_file = name.endswith(("_FILE", "_PATH", "_CREDENTIALS")) and value.startswith("/")
+    return name if equals and ((_NAME.search(name) and not names_a_file) or has_login) else None
 
 
 def secret_in_file(name: str, content: bytes) -> str | None:

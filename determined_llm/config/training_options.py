@@ -84,6 +84,11 @@ def _problem(name: str, value: Any) -> str | None:
         return f"expected less than 1, got {value}."
     if name == "max_steps" and value < 1 and value != -1:
         return f"expected at least 1, or -1 to count epochs, got {value}."
+    if name == "torch_compile_backend":
+        import torch
+
+        if value not in (backends := torch.compiler.list_backends(exclude_tags=())):
+            return f"expected one of {', '.join(backends)}, got {value!r}."
     if name == "train_sampling_strategy" and value not in ("random", "sequential"):
         return f"expected random or sequential, got {value!r}. Steps have no padding to save."
     return None
@@ -99,6 +104,12 @@ def _contradictions(training: Mapping[str, Any]) -> Iterator[str]:
                 f"{_PATH}.{kind}_steps: it has no effect with `{kind}_strategy: {strategy}`. "
                 "Remove one of the two."
             )
+    keeps_all = not (
+        training.get("activation_checkpointing") or training.get("gradient_checkpointing")
+    )
+    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
+        if training.get(name) and keeps_all:
+            yield f"{_PATH}.{name}: it has no effect. Add `activation_checkpointing: true`."
     for name in ("torch_compile_backend", "torch_compile_mode"):
         if training.get(name) and not training.get("torch_compile"):
             yield f"{_PATH}.{name}: nothing is compiled. Add `torch_compile: true`."

@@ -60,6 +60,11 @@ def validate_job(
         values["dpo"], found = _check_dpo(values["dpo"])
         problems += found
     problems += _keys_for_task(values)
+    if (
+        values.get("output")
+        and (experiment.get("searcher") or {}).get("name", "single") != "single"
+    ):
+        problems.append("hyperparameters.output: all trials would write there. Remove it.")
     try:
         job = Job.model_validate(values)
     except pydantic.ValidationError as error:

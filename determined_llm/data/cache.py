@@ -24,6 +24,7 @@ from determined_llm.records import FORMAT_VERSION
 
 # Raise this with any change that gives a row other tokens or labels.
 _ENCODING_VERSION = 1
+_SOURCE_SETTINGS = {"fraction", "columns", "encoding", "split"}
 _ACCOUNT_FILE = "account.json"
 _REMEMBER_DIGESTS_FROM_BYTES = 2**24
 _SECONDS_FOR_TIMESTAMPS_TO_SETTLE = 2
@@ -68,7 +69,7 @@ def files_digest(paths: Iterable[Path]) -> str:
 
 
 def source_identity(opened: OpenSource) -> dict[str, Any]:
-    settings = opened.source.model_dump(include={"fraction", "columns", "encoding"})
+    settings = opened.source.model_dump(include=_SOURCE_SETTINGS)
     return settings | {"content (digest)": files_digest(opened.paths)}
 
 
@@ -105,7 +106,7 @@ class Cache:
 
     def _entry_name(self, opened: OpenSource) -> str:
         content = [(format_of(path), file_digest(path, self._root)) for path in opened.paths]
-        settings = opened.source.model_dump(include={"fraction", "columns", "encoding", "split"})
+        settings = opened.source.model_dump(include=_SOURCE_SETTINGS)
         versions = [FORMAT_VERSION, _ENCODING_VERSION]
         return digest_of([versions, content, settings, self.recipe_description])
 

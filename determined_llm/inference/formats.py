@@ -24,7 +24,7 @@ def write_rows(path: Path, rows: Iterable[Any]) -> None:
 
 
 def _write_parquet(path: Path, rows: Iterable[Any]) -> None:
-    """In two passes, as the schema comes first. A column of mixed types is written as JSON text."""
+    """In passes, as the schema comes first. A column of mixed types is written as JSON text."""
     with tempfile.TemporaryDirectory() as scratch:
         lines = Path(scratch, "rows.jsonl")
         write_rows(lines, rows)
@@ -32,6 +32,9 @@ def _write_parquet(path: Path, rows: Iterable[Any]) -> None:
         for columns in _groups(lines):
             for name, values in columns.items():
                 types[name] = _widened(types.get(name, pa.null()), values)
+        for columns in _groups(lines):  # A type may have widened past what earlier values fit.
+            for name, values in columns.items():
+                types[name] = types[name] if _fits(values, types[name]) else None
         schema = pa.schema(
             {name: pa.string() if kind is None else kind for name, kind in types.items()}
         )
@@ -63,6 +66,14 @@ def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
     except _NOT_ARROWS:
         return None
     return None if "struct<>" in str(widened) else widened  # Parquet has no empty object.
+
+
+def _fits(values: list[Any], kind: pa.DataType | None) -> bool:
+    try:
+        pa.array(values, kind)
+    except _NOT_ARROWS:
+        return False
+    return True
 
 
 def _as_text(value: Any) -> str | None:

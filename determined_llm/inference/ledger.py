@@ -12,6 +12,7 @@ import numpy as np
 
 from determined_llm import files
 from determined_llm.config.trees import differences
+from determined_llm.data.cache import digest_of
 from determined_llm.errors import UserError
 from determined_llm.inference.formats import write_rows
 from determined_llm.records import FORMAT_VERSION, check_format
@@ -29,6 +30,8 @@ class Ledger:
         self._place, self._name = place, name
         self._job = json.loads(json.dumps(job))
         self._manifest, self._rows = f"{name}.parts/job.json", f"{name}.parts/rows"
+        # In each part's name, so that two jobs which start on one output are never mixed.
+        self._mark = digest_of(self._job)[:12]
         self.where = f"{place.where}/{name}"
 
     def open(self) -> dict[str, int] | None:
@@ -64,19 +67,24 @@ class Ledger:
     def add(self, records: list[Record]) -> None:
         if records:
             records.sort(key=lambda record: record["row"])
-            name = f"{self._rows}/{records[0]['row']:012d}-{uuid.uuid4().hex}.jsonl"
+            name = f"{self._rows}/{records[0]['row']:012d}-{self._mark}-{uuid.uuid4().hex}.jsonl"
             with self._place.writing(name) as path:
                 write_rows(path, records)
+
+    def _parts(self, folder: Path) -> list[Path]:
+        return sorted(folder.glob(f"[0-9]*-{self._mark}-*.jsonl"))
 
     def done(self, total: int) -> np.ndarray:
         flags = np.zeros(total, bool)
         with self._place.reading(self._rows) as folder:
-            for part in _parts(folder):
+            for part in self._parts(folder):
                 flags[[record["row"] for record in _read(part)]] = True
         return flags
 
     def finish(self, total: int) -> dict[str, int]:
         """Chief only."""
+        if (self._stored() or {}).get("job") != self._job:
+            raise UserError(f"Another job has begun to write {self.where}. Name another output.")
         summary = {"rows": 0, "errors": 0, "tokens": 0}
 
         def outputs(records: Iterable[Record]) -> Iterator[Any]:
@@ -93,7 +101,7 @@ class Ledger:
                 )
 
         with self._place.reading(self._rows) as folder, self._place.writing(self._name) as path:
-            write_rows(path, outputs(_in_order(_parts(folder))))
+            write_rows(path, outputs(_in_order(self._parts(folder))))
         self._note(summary=summary)
         self._place.remove(self._rows)
         return summary
@@ -101,10 +109,6 @@ class Ledger:
     def results(self) -> list[Any]:
         with self._place.reading(self._name) as path, path.open(encoding="utf-8") as stream:
             return [json.loads(line) for line in stream]
-
-
-def _parts(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]*.jsonl"))
 
 
 def _read(part: Path) -> list[Record]:

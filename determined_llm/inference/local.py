@@ -46,12 +46,14 @@ class LocalEngine:
         stops = model.generation_config.eos_token_id
         stops = tokenizer.eos_token_id if stops is None else stops
         self._end_tokens = {stops} if isinstance(stops, int) else set(stops)
+        self._special = {index: text for text, index in tokenizer.get_added_vocab().items()}
         device = model.device.type
         with torch.no_grad():
             self.why_separately, token_bytes = why_not_together(model, self._limit)
         self._passes = Separately(model) if self.why_separately else Together(model)
         usual = _ROWS_SEPARATELY if self.why_separately else _ROWS.get(device, _ROWS_ELSEWHERE)
-        self._most_rows = batch_size or usual
+        self._most_rows = self._asked_rows = batch_size or usual
+        self._failed_alone: int | None = None
         self._most_prompt_tokens = _PROMPT_TOKENS_IN_A_PASS.get(device, _PROMPT_TOKENS_ELSEWHERE)
         self._most_tokens = float("inf")
         if device == "cpu" and memory_share and token_bytes:
@@ -153,12 +155,15 @@ class LocalEngine:
         for scores, row in zip(logits, rows, strict=True):
             if row.generator:
                 _perturb(scores, row.request.settings, row.generator)
-        return list(logits.argmax(1).tolist())
+        chosen = logits.argmax(1)
+        if self._in_step and torch.distributed.is_initialized():
+            torch.distributed.broadcast(chosen, 0)  # Ranks may round a near tie differently.
+        return list(chosen.tolist())
 
     def _advance(self, row: _Row, token: int) -> Answer | None:
         row.tokens.append(token)
         stops = row.request.settings.stop
-        stopped = token in self._end_tokens
+        stopped = is_end = token in self._end_tokens or self._special.get(token) in stops
         if stops and not stopped:
             reach = max(len(stop.encode()) for stop in stops) + 1
             tail = self._text(row.tokens[max(row.prompt_length, len(row.tokens) - reach) :])
@@ -167,7 +172,11 @@ class LocalEngine:
             return None
         self._passes.finish(row)
         new = row.tokens[row.prompt_length :]
-        text = self._text(new[:-1] if token in self._end_tokens else new)
+        # Some tokenizers drop the space before a text's first word, which a continuation needs.
+        lead = [] if isinstance(row.request.prompt, Chat) else row.tokens[: row.prompt_length][-4:]
+        opening, said = self._text(lead), new[:-1] if is_end else new
+        text = self._text(lead + said)
+        text = text.removeprefix(opening) if text.startswith(opening) else self._text(said)
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
         reason = "stop" if stopped else "length"
         return Answer(row.request, text, reason, row.prompt_length, len(new), tokens=new)
@@ -178,11 +187,13 @@ class LocalEngine:
     def _shrink(self, rows: list[_Row], again: collections.deque[Request]) -> list[Answer]:
         """The rows start over, which gives the same answers, since each has its own seed."""
         self._passes.reset()
-        if len(rows) == 1:
-            problem = f"row {rows[0].request.number + 1}: out of memory, even on its own."
-            return [Answer(rows[0].request, error=problem)]
+        number = rows[0].request.number
+        if len(rows) == 1 and self._failed_alone == number:  # Also with an empty cache.
+            self._most_rows = self._asked_rows
+            return [Answer(rows[0].request, error=f"row {number + 1}: out of memory, even alone.")]
+        self._failed_alone = number if len(rows) == 1 else None
         again.extendleft(row.request for row in reversed(rows))
-        self._most_rows = len(rows) // 2
+        self._most_rows = max(len(rows) // 2, 1)
         log.warning("Out of memory. Going on with %d rows at a time.", self._most_rows)
         return []
 

@@ -29,7 +29,9 @@ def _exact_match(answer: str, reference: str) -> dict[str, float]:
 def _token_f1(answer: str, reference: str) -> dict[str, float]:
     given, wanted = (collections.Counter(_Words.tokenize(text)) for text in (answer, reference))
     words = given.total() + wanted.total()
-    return {"token_f1": 2 * (given & wanted).total() / words if words else 1.0}
+    if not words:
+        return {"token_f1": float(answer.strip() == reference.strip())}
+    return {"token_f1": 2 * (given & wanted).total() / words}
 
 
 def _rouge(answer: str, reference: str) -> dict[str, float]:

@@ -21,12 +21,13 @@ class Request:
     """The answer that the row itself holds."""
     problem: str | None = None
     """Why the row cannot be answered."""
-    own_seed: int | None = None
+    body: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """That of a batch request."""
 
     @property
     def seed(self) -> int:
-        if self.own_seed is not None:
-            return self.own_seed
+        if "seed" in self.body:
+            return self.settings.seed
         return (self.settings.seed * 1_000_003 + self.number) % 2**31
 
 
@@ -41,6 +42,7 @@ class Answer:
     tokens: list[int] | None = None
     raw: dict[str, Any] | None = None
     """A server's whole reply."""
+    tool_calls: Any = None
 
 
 class Engine(Protocol):

@@ -119,7 +119,9 @@ class Input:
 
     def _read_body(self, request: Request, where: str) -> None:
         body = messages.decoded(request.fields["body"], dict, where)
-        body = {key: value for key, value in body.items() if value is not None}
+        request.body = body = {key: value for key, value in body.items() if value is not None}
+        if self._named:
+            raise UserError(f"{where}: a batch request has its own prompt. Remove the template.")
         needed = _URLS.get(str(request.fields.get("url", "/v1/chat/completions")))
         if needed is None:
             raise UserError(f"{where}: `url` must be {' or '.join(_URLS)}.")
@@ -142,7 +144,6 @@ class Input:
         except pydantic.ValidationError as error:
             found = error.errors()[0]
             raise UserError(f"{where}: {found['loc'][0]}: {found['msg']}.") from None
-        request.own_seed = own.get("seed")
 
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
         fields = answer.request.fields
@@ -151,6 +152,8 @@ class Input:
         row = {f"input_{k}" if k in _OWN_FIELDS else k: value for k, value in fields.items()}
         if answer.error:
             return row | {"error": answer.error}
+        if answer.tool_calls:
+            row["tool_calls"] = answer.tool_calls
         return row | {
             "completion": answer.text,
             "finish_reason": answer.finish_reason,

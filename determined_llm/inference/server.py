@@ -3,7 +3,7 @@
 import concurrent.futures
 import itertools
 import os
-import time
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +14,6 @@ from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import as_openai
 from determined_llm.errors import Outage, UserError
 from determined_llm.inference.requests import Answer, Request
-from determined_llm.inference.rows import is_batch_request
 
 _CONCURRENCY = 16
 _SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 10, 1800
@@ -26,6 +25,7 @@ _JOB_AT_FAULT = (401, 403, 404, 405)
 class ServerEngine:
     def __init__(self, settings: job.Engine, model: str) -> None:
         self._settings, self._model, self._key = settings, model, ""
+        self._has_answered, self._closed = False, threading.Event()
         self._url = str(settings.url).rstrip("/")
         if settings.key_variable:
             self._key = os.environ.get(settings.key_variable, "").strip()
@@ -47,6 +47,7 @@ class ServerEngine:
                 for future in done:
                     future.result()
         finally:
+            self._closed.set()
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _answer(self, request: Request) -> Answer:
@@ -54,7 +55,7 @@ class ServerEngine:
             return Answer(request, error=request.problem)
         is_chat = isinstance(request.prompt, Chat)
         response = self._post("chat/completions" if is_chat else "completions", self._body(request))
-        if response.status_code in _ROW_AT_FAULT:
+        if not response.ok:
             return Answer(request, error=f"row {request.number + 1}: {self._said(response)}")
         try:
             reply = response.json()
@@ -65,7 +66,14 @@ class ServerEngine:
                 f"{self._url} does not answer as OpenAI's API does. Check `engine.url`."
             ) from None
         counts = (usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0))
-        return Answer(request, text, choice.get("finish_reason") or "stop", *counts, raw=reply)
+        return Answer(
+            request,
+            text,
+            choice.get("finish_reason") or "stop",
+            *counts,
+            raw=reply,
+            tool_calls=choice.get("message", {}).get("tool_calls"),
+        )
 
     def _body(self, request: Request) -> dict[str, Any]:
         settings, prompt = request.settings, request.prompt
@@ -76,8 +84,8 @@ class ServerEngine:
         if settings.temperature:
             body |= {"top_p": settings.top_p, "seed": request.seed}
         body |= {key: value for key in ("top_k", "stop") if (value := getattr(settings, key))}
-        if is_batch_request(request.fields) and isinstance(request.fields["body"], dict):
-            body = request.fields["body"] | body
+        if request.body:
+            body = request.body | body
             body.pop("max_completion_tokens", None)
         elif isinstance(prompt, Chat):
             body["messages"] = [as_openai(turn) for turn in prompt.messages]
@@ -90,7 +98,8 @@ class ServerEngine:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         timeout = (_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER)
         for attempt in range(self._settings.retries + 1):
-            time.sleep(min(2**attempt - 1, _LONGEST_PAUSE))
+            if self._closed.wait(min(2**attempt - 1, _LONGEST_PAUSE)):
+                raise Outage("The job has ended.")
             try:
                 response = http.post(
                     f"{self._url}/{path}", json=body, headers=headers, timeout=timeout
@@ -103,7 +112,11 @@ class ServerEngine:
                     f"{self._url}: {self._said(response)} Check `engine.url`, "
                     "`engine.key_variable` and the model's name."
                 )
-            if response.ok or response.status_code in _ROW_AT_FAULT:
+            is_last = attempt == self._settings.retries
+            # Else one row that a sound server fails on would stop every resume.
+            crashes = is_last and response.status_code == 500 and self._has_answered
+            self._has_answered |= response.ok
+            if response.ok or response.status_code in _ROW_AT_FAULT or crashes:
                 return response
             failure = self._said(response)
         raise Outage(

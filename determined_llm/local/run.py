@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +89,6 @@ def _run_single(
         return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
 
 
-def run_shortcut(job: dict[str, Any], overrides: list[str], slots: int) -> int:
-    """For the commands whose result lies outside a run folder. They leave none behind."""
+def run_shortcut(job: dict[str, Any], overrides: list[str], slots: int, folder: Path) -> int:
     experiment = experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)
-    with tempfile.TemporaryDirectory(prefix="detllm-") as scratch:
-        return run_experiment(experiment, slots, Path(scratch), resume=None, track=False)
+    return run_experiment(experiment, slots, folder, resume=None, track=False)

@@ -6,19 +6,19 @@ from typing import Any
 
 from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
+from determined_llm.models.location import Location
 
-_HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _NOT_RESULTS = ("_runtime", "_second")
 
 
-def model_card(trained: dict[str, Any], base: str, config: Any, notes: list[str]) -> str:
+def model_card(trained: dict[str, Any], location: Location, config: Any, notes: list[str]) -> str:
     """`trained` is the run's job file. Of paths, only the last part is shown."""
     job = trained.get("hyperparameters", {})
     model = job.get("model", {})
-    base = model.get("name", "" if model.get("architecture") else base)
+    base = model.get("name", "") if model else location.weights
     header = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    if _HUB_NAME.fullmatch(base):
-        header["base_model"] = base
+    if on_hub := trained.get("hub_base") or location.hub_name:
+        header["base_model"] = on_hub
     origin = (
         _code(header.get("base_model") or PurePath(base).name)
         if base

@@ -28,6 +28,10 @@ class Location:
     """For `from_pretrained` on the weights."""
     quantization: str | None
 
+    @property
+    def hub_name(self) -> str | None:
+        return self.weights if self.weights and not Path(self.weights).is_dir() else None
+
     def digest(self) -> str:
         """Of the weights and the tokenizer. A Hub name stands for the commit that it leads to."""
         from transformers.utils import cached_file
@@ -37,7 +41,11 @@ class Location:
             if Path(name).is_dir():
                 parts.append(files_digest(sorted(without_training_state(Path(name)))))
             else:
-                config = cached_file(name, "config.json", revision=self.options["revision"])
+                is_base = name == self.weights
+                file = "config.json" if is_base else "tokenizer_config.json"
+                config = cached_file(
+                    name, file, revision=self.options["revision"] if is_base else None
+                )
                 parts.append(Path(config).parent.name)
         return digest_of(list(dict.fromkeys(parts)))
 
@@ -84,6 +92,12 @@ def resolve(name: str) -> str:
     return str(path.resolve())
 
 
+def is_tokenizer_alone(name: str) -> bool:
+    folder = Path(resolve(name))
+    has_model = (folder / "config.json").exists() or (folder / _ADAPTER_CONFIG).exists()
+    return (folder / "tokenizer.json").is_file() and not has_model
+
+
 def locate(model: Model) -> Location:
     found = resolve(model.name) if model.name else ""
     tokenizer = resolve(model.tokenizer) if model.tokenizer else found
@@ -95,10 +109,12 @@ def locate(model: Model) -> Location:
     adapter = files.read_json(Path(found, _ADAPTER_CONFIG))
     options["revision"] = adapter.get("revision")
     base = adapter["base_model_name_or_path"]
-    if _UUID.fullmatch(Path(base).name) and not Path(base).is_dir():
-        base = resolve(Path(base).name)  # It was a downloaded checkpoint, on another machine.
-    # The adapter has learned to correct its base's rounding too.
     trained_on = read_job_file(Path(found)).get("hyperparameters", {}).get("model", {})
+    if Path(base).is_absolute() and not Path(base).is_dir():  # It lay there on another machine.
+        downloaded = _UUID.fullmatch(Path(base).name)
+        base = Path(base).name if downloaded else trained_on.get("name", base)
+        base = locate(Model(name=base)).weights
+    # The adapter has learned to correct its base's rounding too.
     quantization = model.quantization or trained_on.get("quantization")
     return Location(base, tokenizer, Path(found), options, quantization)
 

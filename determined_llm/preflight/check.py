@@ -43,17 +43,17 @@ def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findi
         if _runs_worker(experiment, local):
             jobs = [job for point in points if (job := _job(experiment, point, found))]
 
-    inspector, sized = contents.Inspector(found.notes, searcher, experiment.slots, local), []
+    inspector, sized = contents.Inspector(found.notes, searcher, experiment, local), []
     for job in jobs:
         for step in inspector.steps(job):
             with found.catching():
                 step()
         with contextlib.suppress(UserError):  # The steps have met it too.
             if job.task in TRAINING_TASKS and (model := inspector.blueprint(job)):
-                sized.append(memory.Setup.of(job, model, experiment.slots, local))
+                sized.append((job, model))
     if sized:
         with found.catching():
-            found.notes.append(memory.verdict(sized, device_gb))
+            found.notes.append(memory.verdict(sized, experiment.slots, local, device_gb))
 
     if not local:
         found.problems += cluster.problems(experiment, jobs)

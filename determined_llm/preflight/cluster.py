@@ -18,7 +18,6 @@ _STORAGE_NEEDS = {
     "gcs": "bucket",
     "azure": "container",
 }
-_STORAGE_MOUNT = "/determined_shared_fs"
 _SEARCHED_BYTES = 2**22
 
 
@@ -89,21 +88,9 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
 
 
 def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[str]:
-    listed = experiment.config.get("bind_mounts")
-    mounts = (
-        [m.get("container_path") for m in listed if isinstance(m, dict)]
-        if isinstance(listed, list)
-        else []
-    )
-    mounts += [_STORAGE_MOUNT, experiment.section("checkpoint_storage").get("container_path")]
-    has_pod_volumes = bool(experiment.section("environment").get("pod_spec"))
-
-    def is_mounted(path: Path) -> bool:
-        return has_pod_volumes or any(path.is_relative_to(str(m)) for m in filter(None, mounts))
-
     for key, name in _named_paths(job):
         path = Path(name).expanduser()
-        if path.is_absolute() and not is_mounted(path):
+        if path.is_absolute() and not experiment.is_mounted(path):
             yield (
                 f"{key}: {name} is on no mount, so a container will not see it. Add it to "
                 "`bind_mounts`, or move it into this folder."
@@ -116,17 +103,20 @@ def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[st
                     f"{key}: {name} is not uploaded: it is outside this folder, in .detignore, or "
                     "behind a linked folder. Move it, or mount it."
                 )
-    if job.output and "://" not in job.output and not is_mounted(Path(job.output)):
+    if job.output and "://" not in job.output and not experiment.is_mounted(Path(job.output)):
         yield f"hyperparameters.output: {job.output} is on no mount. Use one, or S3."
 
 
 def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
     yield from ((key, source.path) for key, _, source in named_sources(job))
     named = {"training.deepspeed": job.training.get("deepspeed")}
+    named |= {f"evaluation.lm_eval.{n}": task for n, task in enumerate(job.evaluation.lm_eval)}
+    named["tokenizer.merge_into"] = job.tokenizer and job.tokenizer.merge_into
     if job.data and not set("{}\n") & set(job.data.chat_template or ""):
         named["data.chat_template"] = job.data.chat_template
     if job.model and job.engine.name != "server":
         named |= {"model.name": job.model.name, "model.tokenizer": job.model.tokenizer}
+        named["evaluation.against"] = job.evaluation.against
         code = {"own_class": job.model.own_class or ""} | {
             f"modules.{k}": v for k, v in job.model.modules.items()
         }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import itertools
 import re
 import tempfile
@@ -14,6 +15,7 @@ import torch
 
 from determined_llm.callback.searching import SearchDuties
 from determined_llm.config.deepspeed_config import DeepSpeed
+from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import TRAINING_TASKS, Job, Source
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.encoding import Encoder, Recipe
@@ -28,7 +30,7 @@ from determined_llm.models import hardware
 from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import Blueprint
-from determined_llm.models.location import is_on_master
+from determined_llm.models.location import is_on_master, is_tokenizer_alone, resolve
 from determined_llm.tasks.inputs import data_recipe
 from determined_llm.training import arguments
 
@@ -79,7 +81,10 @@ def without_gpu_settings(job: Job) -> Job:
 class Inspector:
     """A search's points mostly share their model and data, so each is looked at once."""
 
-    def __init__(self, notes: list[str], searcher: Searcher, slots: int, local: bool) -> None:
+    def __init__(
+        self, notes: list[str], searcher: Searcher, experiment: Experiment, local: bool
+    ) -> None:
+        self._experiment, slots = experiment, experiment.slots
         self._notes, self._searcher, self._slots, self._local = notes, searcher, slots, local
         self._blueprints: dict[str, Blueprint | UserError | None] = {}
         self._seen: set[str] = set()
@@ -121,12 +126,30 @@ class Inspector:
             if is_on_master(name):
                 self._notes.append(f"{name} is not checked, as that would download its weights.")
                 return None
+            if self._is_elsewhere(name):
+                return None
             if maker := maker_of(name):
                 self._notes.append(f"{name} is not checked, as it does not exist yet. Run {maker}.")
                 return None
+        if job.task == "export" and is_tokenizer_alone(str(job.base_model.name)):
+            return None
         return Blueprint.of(job.base_model)
 
+    def _is_elsewhere(self, name: str) -> bool:
+        """Whether it is on a mount that this machine lacks."""
+        if self._local or not self._experiment.is_mounted(Path(name)) or glob.glob(name):  # noqa: PTH207
+            return False
+        self._notes.append(f"{name} is not checked, as this machine does not see that mount.")
+        return True
+
     def _model(self, job: Job) -> None:
+        other = job.evaluation.against
+        if (
+            other
+            and job.engine.name != "server"
+            and not (is_on_master(other) or maker_of(other) or self._is_elsewhere(other))
+        ):
+            resolve(other)
         if not (blueprint := self.blueprint(job)):
             return
         model = blueprint.without_weights()
@@ -143,7 +166,7 @@ class Inspector:
     def _source(self, job: Job, key: str, split: str, source: Source) -> None:
         if is_on_hub(source.path):
             return self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
-        if is_prepared(source):
+        if is_prepared(source) or self._is_elsewhere(source.path):
             return None
         opened, blueprint = open_source(source, key, split), None
         with contextlib.suppress(UserError):  # The model's own step tells of it.

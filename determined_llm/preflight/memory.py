@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from determined_llm.config.conflicts import conflicts
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
+from determined_llm.config.trees import merged
 from determined_llm.errors import UserError
 from determined_llm.models import hardware, upstream
 from determined_llm.models.loading import Blueprint
@@ -67,12 +69,12 @@ class Setup:
     offload_weights: bool = False
 
     @classmethod
-    def of(cls, job: Job, blueprint: Blueprint, slots: int, local: bool) -> "Setup":
+    def of(cls, job: Job, blueprint: Blueprint, shape: Shape, slots: int, local: bool) -> "Setup":
         training, deepspeed = job.training, DeepSpeed.of(job)
         cpu = hardware.on_cpu(job) if local else bool(training.get("use_cpu"))
         half = bool(training.get("fp16") or training.get("bf16", not cpu))
         max_length = data_recipe(job, blueprint).max_length * (2 if job.task == "dpo" else 1)
-        sizes, shape = arguments.batch_sizes(job, slots, None), Shape.of(blueprint)
+        sizes = arguments.batch_sizes(job, slots, None)
         tokens = job.micro_batch_tokens or arguments.usual_micro_batch_tokens(cpu)
         narrow = (
             job.base_model.dtype != "float32"
@@ -91,7 +93,7 @@ class Setup:
             optimizer=training.get("optim", "adamw_torch_fused"),
             frozen_bytes=2 if narrow else 4,
             lora=job.lora,
-            quantization=blueprint.quantization,
+            quantization=job.base_model.quantization or blueprint.quantization,
             checkpointing=bool(
                 training.get("activation_checkpointing") or training.get("gradient_checkpointing")
             ),
@@ -181,77 +183,65 @@ class Setup:
         logits = rows * config.vocab_size * 4 * (4 if self.padded else 2)
         return {"activations": tokens * per_token * _SLACK, "loss": logits + 2 * head}
 
-    def changes(self) -> dict[str, dict[str, Any]]:
-        """From those that keep the result and the speed, to those that change what is learned."""
-        using, splits = (
-            "training.deepspeed: deepspeed_configs/{}.json".format,
-            self.slots > 1 and self.tensor_parallel == 1,
-        )
-        offers: list[tuple[str, dict[str, Any], bool]] = [
-            (
-                f"micro_batch_tokens: {self.max_length}",
-                {"tokens": self.max_length},
-                self.tokens > self.max_length,
-            ),
-            (using("zero2"), {"stage": 2}, splits and (self.stage or 0) < 2),
-            (
-                "training.activation_checkpointing: true",
-                {"checkpointing": True},
-                not self.checkpointing,
-            ),
-            (using("zero3"), {"stage": 3}, splits and self.stage != 3 and not self.dpo),
-            (
-                "training.optim: adamw_8bit",
-                {"optimizer": "adamw_8bit"},
-                self.optimizer.startswith("adamw_torch"),
-            ),
-            (
-                using("zero2_offload"),
-                {"stage": 2, "offload_optimizer": True},
-                not self.cpu and self.stage != 3,
-            ),
-            ("lora: true", {"lora": {}}, self.lora is None and self.tensor_parallel == 1),
-            (
-                "model.quantization: nf4",
-                {"quantization": "nf4"},
-                self.quantization in (None, "int8"),
-            ),
-        ]
-        return {text: change for text, change, applies in offers if applies}
 
-    def is_allowed(self) -> bool:
-        quantized_wrongly = self.quantization and (self.lora is None or self.stage == 3)
-        return not quantized_wrongly and not (self.offload_optimizer and "8bit" in self.optimizer)
+def _offers(setup: Setup) -> list[tuple[str, Any]]:
+    """From those that keep the result and the speed, to those that change what is learned."""
+    config, splits = (
+        "deepspeed_configs/{}.json".format,
+        setup.slots > 1 and setup.tensor_parallel == 1,
+    )
+    offers = [
+        ("micro_batch_tokens", setup.max_length, setup.tokens > setup.max_length),
+        ("training.deepspeed", config("zero2"), splits and (setup.stage or 0) < 2),
+        ("training.activation_checkpointing", True, not setup.checkpointing),
+        ("training.deepspeed", config("zero3"), splits and setup.stage != 3),
+        ("training.optim", "adamw_8bit", setup.optimizer.startswith("adamw_torch")),
+        ("training.deepspeed", config("zero2_offload"), not setup.cpu),
+        ("lora", True, setup.lora is None),
+        ("model.quantization", "nf4", setup.quantization is None),
+    ]
+    return [(key, value) for key, value, applies in offers if applies]
 
 
-def cheapest_change(setup: Setup, limit: float) -> tuple[list[str], float] | None:
-    offers = list(setup.changes().items())
-    # Counting in binary tries every set of cheap changes before a dearer one.
-    for chosen in itertools.product((False, True), repeat=len(offers)):
-        picked = list(itertools.compress(offers, reversed(chosen)))
-        changed = dataclasses.replace(
-            setup, **{k: v for _, each in picked for k, v in each.items()}
-        )
-        one_config = sum("stage" in change for _, change in picked) <= 1
-        if one_config and changed.is_allowed() and changed.total <= limit:
-            return [text for text, _ in picked], changed.total
-    return None
+def _changed(job: Job, changes: dict[str, Any], slots: int) -> Job | None:
+    """None if the job would be refused."""
+    values = job.model_dump(exclude_unset=True)
+    for key, value in changes.items():
+        section, _, name = key.rpartition(".")
+        values = merged(values, {section: {name: value}} if section else {name: value})
+    changed = Job.model_validate(values)
+    return None if conflicts(changed, slots) else changed
 
 
-def verdict(setups: list[Setup], device_gb: float | None) -> str:
+def verdict(
+    jobs: list[tuple[Job, Blueprint]], slots: int, local: bool, device_gb: float | None
+) -> str:
     """Of a search, for the largest point. Raises if it does not fit."""
-    setup = max(setups, key=lambda each: each.total)
+    shapes = {id(model): Shape.of(model) for model in {id(m): m for _, m in jobs}.values()}
+
+    def sized(job: Job, model: Blueprint) -> Setup:
+        return Setup.of(job, model, shapes[id(model)], slots, local)
+
+    job, model = max(jobs, key=lambda each: sized(*each).total)
+    setup = sized(job, model)
     parts = ", ".join(f"{name} {size / _GB:.2f}" for name, size in setup.estimate().items())
     text = (
         f"About {setup.total / _GB:.2f} GB on each {'CPU rank' if setup.cpu else 'GPU'} ({parts})."
     )
     if device_gb is None or setup.total <= device_gb * _GB:
         return text + (f" It fits in {device_gb:g} GB." if device_gb else "")
-    remedy = (
-        "No setting makes it fit. Use more slots, a shorter `data.max_length` or a smaller model."
+    text += f" That does not fit in {device_gb:g} GB."
+    offers = _offers(setup)
+    # Counting in binary tries every set of cheap changes before a dearer one.
+    for chosen in itertools.product((False, True), repeat=len(offers)):
+        changes = dict(itertools.compress(offers, reversed(chosen)))
+        changed = _changed(job, changes, slots)
+        if changed and (needed := sized(changed, model).total / _GB) <= device_gb:
+            listed = " and ".join(
+                f"`{key}: {str(value).lower()}`" for key, value in changes.items()
+            )
+            raise UserError(f"{text} It needs {needed:.2f} GB with {listed}.")
+    raise UserError(
+        f"{text} No setting makes it fit. Use more slots, a shorter `data.max_length` or a "
+        "smaller model."
     )
-    if found := cheapest_change(setup, device_gb * _GB):
-        remedy = (
-            f"It needs {found[1] / _GB:.2f} GB with {' and '.join(f'`{c}`' for c in found[0])}."
-        )
-    raise UserError(f"{text} That does not fit in {device_gb:g} GB. {remedy}")

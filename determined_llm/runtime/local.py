@@ -59,7 +59,7 @@ class LocalTrial(Trial):
 
         if self._group is None:
             if not dist.is_initialized():  # No Trainer has started it.
-                dist.init_process_group("gloo")
+                dist.init_process_group()
             # Our own CPU group: on the GPU's group each call would wait for the device.
             self._group = dist.new_group(backend="gloo")
         values: list[Any] = [None] * self.ranks.size

@@ -64,7 +64,8 @@ def _out_of_memory_as_mistake() -> Iterator[None]:
             raise
         raise UserError(
             f"Out of memory: {first_line(error)} Use smaller micro-batches (in a job, lower "
-            "`micro_batch_tokens`), activation_checkpointing, or LoRA."
+            "`micro_batch_tokens`), activation_checkpointing, or LoRA; for inference, a lower "
+            "`engine.batch_size`."
         ) from error
 
 

@@ -43,6 +43,7 @@ def run(job: Job, trial: Trial) -> None:
         result["against"] = {"model": models["against_"].name} | others[0]
     with place.writing(SCORES_FILE) as path:
         files.write_json(path, result)
+    files.write_json(trial.workdir / SCORES_FILE, result)
     if trial.searcher.metric not in (None, "none", *scores):
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", sharding.rows_before, scores)
@@ -64,20 +65,24 @@ def show(result: dict[str, Any], as_json: bool) -> None:
 
 
 def _other_model(job: Job, subject: Subject) -> Model:
-    name = job.evaluation.against
-    if name == "base":
+    other: dict[str, Any] = {"name": job.evaluation.against, "revision": None, "config": {}}
+    if other["name"] == "base":
         if subject.is_served:
             raise UserError("hyperparameters.evaluation.against: name the served base model.")
         trained = read_job_file(Path(resolve(str(job.base_model.name))))
-        location = subject.blueprint.location
-        name = trained.get("hyperparameters", {}).get("model", {}).get("name")
-        name = name or (location.weights if location.adapter else None)
-        if name is None:
+        began, location = (
+            trained.get("hyperparameters", {}).get("model", {}),
+            subject.blueprint.location,
+        )
+        if location.adapter and not began:
+            began = {"name": location.weights, "revision": location.options["revision"]}
+        if "name" not in began:
             raise UserError(
                 f"hyperparameters.evaluation.against: {job.base_model.name} names no base. "
                 "Name the other model."
             )
-    return job.base_model.model_copy(update={"name": name, "revision": None, "config": {}})
+        other |= {"name": began["name"], "revision": began.get("revision")}
+    return job.base_model.model_copy(update=other)
 
 
 class _Scoring:
@@ -127,6 +132,8 @@ class _Scoring:
             mine = (item for item in enumerate(windows()) if wanted(item[0]))
             return perplexity.score(subject.model, tokenizer, mine)
 
+        if self._settings.rows and next(documents.opened.whole_texts(), None) is not None:
+            raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
         total = sum(1 for _ in windows())
         if not total:
             raise UserError(

@@ -15,7 +15,7 @@ from determined_llm.errors import UserError, first_line
 from determined_llm.job_file import read_job_file
 from determined_llm.models.card import model_card
 from determined_llm.models.loading import CPU, Blueprint, load_tokenizer
-from determined_llm.models.location import resolve
+from determined_llm.models.location import is_tokenizer_alone, resolve
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
 
@@ -32,9 +32,7 @@ def run(job: Job, trial: Trial) -> None:
     output = Output(trial, job.output, "export")
     destinations = _destinations(job, trial, output)  # First, so that a bad one fails early.
     source = Path(resolve(str(job.base_model.name)))
-    if (source / "tokenizer.json").is_file() and not any(
-        (source / name).exists() for name in ("config.json", "adapter_config.json")
-    ):
+    if is_tokenizer_alone(str(source)):
         fill = load_tokenizer(str(source)).save_pretrained
     else:
         fill = _model_writer(job, read_job_file(source))
@@ -65,7 +63,7 @@ def _model_writer(job: Job, trained: dict[str, Any]) -> Callable[[Path], None]:
     def fill(folder: Path) -> None:
         model.save_pretrained(folder)
         blueprint.tokenizer.save_pretrained(folder)
-        card = model_card(trained, blueprint.location.weights, model.config, notes)
+        card = model_card(trained, blueprint.location, model.config, notes)
         files.write_text(folder / "README.md", card)
 
     return fill

@@ -66,8 +66,14 @@ def run(job: Job, trial: Trial) -> None:
     resolved["data"]["max_length"] = inputs.max_length
     if inputs.model.location.quantization:
         resolved["model"]["quantization"] = inputs.model.location.quantization
+    if "num_train_epochs" in job.training and job.training.get("max_steps", -1) > 0:
+        log.info("training.max_steps sets the length, in place of num_train_epochs.")
     assembly = Assembly(job, args, sizes, inputs.max_length)
-    described = {"hyperparameters": resolved, "data": summary}
+    described = {
+        "hyperparameters": resolved,
+        "data": summary,
+        "hub_base": inputs.model.location.hub_name,
+    }
     _Training(job, trial, inputs, assembly, steps, described, metrics).run(start, settings)
 
 
@@ -79,6 +85,10 @@ def _fixed_settings(job: Job, inputs: Inputs, batch_size: int) -> dict[str, Any]
         "global_batch_size": batch_size,
         "model": job.base_model.model_dump(exclude_defaults=True, exclude={"attention"}),
         "model code (digest)": code and code.digest,
+        # A checkpoint holds neither a frozen base nor DPO's reference.
+        "base model (digest)": inputs.model.location.digest()
+        if job.lora is not None or job.task == "dpo"
+        else None,
         "lora": job.lora,
         "dpo": job.dpo or None,
         "1-bit Adam": job.training.get("optim") == "onebit_adam" or None,

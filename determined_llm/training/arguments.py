@@ -20,7 +20,8 @@ from determined_llm.training.onebit import OneBitAdam
 
 _PATH = "hyperparameters.training"
 _UPSTREAM_BATCH_SIZE = 8
-_WITHOUT_WARM_UP = ("constant", "reduce_lr_on_plateau", "greedy")
+_ON_PLATEAU = ("reduce_lr_on_plateau", "greedy")
+_WITHOUT_WARM_UP = ("constant", *_ON_PLATEAU)
 _MOST_STEPS_BETWEEN_SAVES = 500
 _ONEBIT_WARM_UP_SHARE = 0.2
 # Of an `evaluate` module's metrics, only the user knows the direction.
@@ -108,12 +109,13 @@ def resolve_training(
         if name not in (names := [name for name in reported if "perplexity" not in name]):
             raise UserError(f"{_PATH}.metric_for_best_model: expected one of {', '.join(names)}.")
         values.setdefault("greater_is_better", not reported[name])
+        if given.get("lr_scheduler_type") in _ON_PLATEAU and values["greater_is_better"]:
+            values["lr_scheduler_kwargs"] = {"mode": "max"} | given.get("lr_scheduler_kwargs", {})
     return values
 
 
 def _follows_metric(given: dict[str, Any]) -> bool:
-    on_plateau = given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
-    return on_plateau or given.get("save_strategy") == "best"
+    return given.get("lr_scheduler_type") in _ON_PLATEAU or given.get("save_strategy") == "best"
 
 
 def validation_metrics(job: Job, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:

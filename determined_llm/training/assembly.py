@@ -59,6 +59,9 @@ class Assembly:
         optimizer = arguments.own_optimizer(job, args, steps, args.world_size)
         transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
         model = blueprint.for_training(job, self._dtype(), args.device)
+        if job.lora is not None and not self._deepspeed:
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight.data = weight.data.float()  # peft leaves `modules_to_save` as the base is.
         if not self._proves_late and not blueprint.quantization:
             model.to(args.device)
         if not self.splits_weights and not job.training.get("torch_compile"):
@@ -112,7 +115,7 @@ class Assembly:
             rows = max(1, min(split.most_examples, split.most_tokens // self._max_length))
             pad = functools.partial(padded_inputs, shape=(rows, self._max_length))
             self._split = dataclasses.replace(split, most_examples=rows, pad=pad)
-            self._args.per_device_eval_batch_size = rows
+            self._args.per_device_eval_batch_size = min(rows, self._args.eval_batch_size)
             return
         if padding != "longest" and job.base_model.attention != "eager":
             reason = why_not_flat(model, self._max_length, self._flash)

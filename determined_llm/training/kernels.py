@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from determined_llm.config.job import Job
@@ -16,8 +15,6 @@ _FP8_MULTIPLE = 16
 def compile_blocks(job: Job, model: Any) -> None:
     """Block by block: they share one compilation, and weights keep their names."""
     backend = job.training.get("torch_compile_backend") or "inductor"
-    if backend not in (backends := torch.compiler.list_backends(exclude_tags=())):
-        raise UserError(f"{_PATH}_backend: expected one of {', '.join(backends)}.")
     blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     if not blocks:
         raise UserError(f"{_PATH}: this model's blocks cannot be found. Remove it.")

@@ -35,6 +35,7 @@ class PreferenceTrainer(StepTrainer, DPOTrainer):
         # TRL tokenizes whatever it is given, and our pairs are tokens already.
         stand_in = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
         reference = None if hasattr(model, "peft_config") else copy.deepcopy(model)
+        trained = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
         try:
             super().__init__(
                 model=model,
@@ -45,6 +46,8 @@ class PreferenceTrainer(StepTrainer, DPOTrainer):
             )
         except (ValueError, NotImplementedError) as error:
             raise UserError(f"hyperparameters.dpo: {first_line(error)}") from None
+        for weight, values in trained.items():
+            weight.data = values  # TRL rounds a quantized model's adapter to bf16.
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._sums: dict[bool, Any] = collections.defaultdict(collections.Counter)
 

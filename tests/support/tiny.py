@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -152,3 +153,10 @@ def assert_same_run(first, second):
     assert curve(first) == curve(second)
     assert curve(first, name="tokens") == curve(second, name="tokens")
     assert curve(first, "validation", "eval_loss") == curve(second, "validation", "eval_loss")
+
+
+def slow_except(quick, values):
+    """Parameters, of which the quick tests take only a few."""
+    return [
+        pytest.param(value, marks=[] if value in quick else pytest.mark.slow) for value in values
+    ]
