@@ -47,6 +47,7 @@ class LocalEngine:
         stops = tokenizer.eos_token_id if stops is None else stops
         self._end_tokens = {stops} if isinstance(stops, int) else set(stops)
         self._special = {index: text for text, index in tokenizer.get_added_vocab().items()}
+        self._vocabulary = model.config.get_text_config().vocab_size
         device = model.device.type
         with torch.no_grad():
             self.why_separately, token_bytes = why_not_together(model, self._limit)
@@ -127,7 +128,7 @@ class LocalEngine:
                 f"{where}: the prompt has {len(tokens):,} tokens, and the model has "
                 f"{self._limit:,} positions. Shorten it."
             )
-        if not 0 <= min(tokens) <= max(tokens) < self._model.get_input_embeddings().num_embeddings:
+        if not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise UserError(f"{where}: the prompt holds a token that the model does not have.")
         generator = None
         if request.settings.temperature:

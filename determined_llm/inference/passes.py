@@ -132,7 +132,7 @@ def _prove(model: Any, together: Together, max_length: int) -> None:
     if not upstream.can_swap_sdpa_in(causal_lm):
         raise Unsuitable("the model's attention cannot be replaced")
     random = np.random.default_rng(0)
-    tokens = random.integers(causal_lm.get_input_embeddings().num_embeddings, size=20).tolist()
+    tokens = random.integers(causal_lm.config.get_text_config().vocab_size, size=20).tolist()
     first, second = Context(tokens[:7]), Context(tokens[:5] + tokens[10:])
     together.start(first, [])
     together.logits([], [first])

@@ -12,7 +12,7 @@ from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
-from determined_llm.console import quiet_libraries
+from determined_llm.console import log, quiet_libraries
 from determined_llm.errors import UserError, raise_problems
 from determined_llm.job_file import read_job_file, write_job_file
 from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
@@ -64,7 +64,7 @@ def _run_single(
     job = checked_job(experiment, slots) if experiment.command == WORKER else None
     raise_problems(experiment.problems)
     if experiment.section("reproducibility").get("experiment_seed") is not None and job:
-        raise UserError("reproducibility.experiment_seed: it seeds a search. Set `training.seed`.")
+        log.warning("reproducibility.experiment_seed seeds only a search. See `training.seed`.")
     if resume and job and job.task not in TRAINING_TASKS:
         raise UserError(f"--resume: task {job.task} has no checkpoints. Remove it.")
     if track:

@@ -78,7 +78,7 @@ def _prove(causal_lm: Any, max_length: int, name: str) -> None:
     random = np.random.default_rng(0)
 
     def example(length: int) -> Example:
-        tokens = random.integers(causal_lm.get_input_embeddings().num_embeddings, size=length)
+        tokens = random.integers(causal_lm.config.get_text_config().vocab_size, size=length)
         return Example(tokens, tokens)
 
     def flat(examples: list[Example]) -> dict[str, Any]:
