@@ -56,5 +56,6 @@ bench: dev
 
 bench-more: dev
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.memory $(TEXT)
 	$(BIN)/python -m benchmarks.prepare $(TEXT)
 	$(BIN)/python -m benchmarks.search $(TEXT)

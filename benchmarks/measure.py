@@ -35,9 +35,11 @@ def measure(*arguments: Any, python: Any = sys.executable) -> Measured:
         return Measured(seconds, usage.ru_maxrss * 1024 / 1e9, stdout.read())
 
 
-def measure_job(job: dict[str, Any], folder: Path) -> Measured:
+def measure_job(job: dict[str, Any], folder: Path, *flags: Any) -> Measured:
     """Through `detllm run`, with an empty data cache. The run folder is `folder / "run"`."""
     folder.mkdir()
     job = job | {"data": job["data"] | {"cache": str(folder / "cache")}}
     (folder / "job.yaml").write_text(to_yaml({"hyperparameters": job}))
-    return measure("-m", "determined_llm", "run", folder / "job.yaml", "--out", folder / "run")
+    return measure(
+        "-m", "determined_llm", "run", folder / "job.yaml", "--out", folder / "run", *flags
+    )

@@ -67,14 +67,14 @@ def test_every_kind_of_row_gives_the_same_answer(infer, tmp_path, tokenizer):
     assert answers[1]["input_completion"] == "kept"
     (tmp_path / "in.txt").write_text("my lamp\n\nmy lamp\n")
     infer(tmp_path / "in.txt", output="lines.jsonl").ok()
-    (tmp_path / "in.csv").write_text("whose;thing\nmy;lamp\n")
+    (tmp_path / "in.csv").write_text("Whose;thing\nmy;lamp\n")
     template = ("--config", "generation.prompt_template='{whose} {thing}'")
     infer(tmp_path / "in.csv", *template, output="table.parquet").ok()
     answers += (
         read(tmp_path / "lines.jsonl") + pq.read_table(tmp_path / "table.parquet").to_pylist()
     )
     assert [row["completion"] for row in answers] == [expected] * 7
-    infer(tmp_path / "in.csv", output="no.jsonl").refused("no usable row", "`whose`, `thing`")
+    infer(tmp_path / "in.csv", output="no.jsonl").refused("no usable row", "`Whose`, `thing`")
 
 
 def test_bad_rows_become_error_rows_in_their_places(infer, tmp_path):

@@ -71,7 +71,7 @@ class Pair:
 Record = Text | Chat | Tokens | Pair
 
 
-def _normal(column: str) -> str:
+def normal_name(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
@@ -99,16 +99,16 @@ class Layouts:
         return self._matches[names]
 
     def _find_layout(self, names: tuple[str, ...]) -> tuple[str, dict[str, list[str]]] | None:
-        taken = {_normal(column) for column in self._columns.values()}
+        taken = {normal_name(column) for column in self._columns.values()}
         found = {}
         for role, usual in _NAMES.items():
             if self._columns.get(role) in names:
                 found[role] = [self._columns[role]]
                 continue
             accepted = (
-                {_normal(self._columns[role])} if role in self._columns else set(usual) - taken
+                {normal_name(self._columns[role])} if role in self._columns else set(usual) - taken
             )
-            found[role] = [name for name in names if _normal(name) in accepted]
+            found[role] = [name for name in names if normal_name(name) in accepted]
         for layout in self._order:
             required, optional = self._layouts[layout]
             uses_mapped = self._columns.keys() <= {*required, *optional}
@@ -149,14 +149,14 @@ class Layouts:
         accepted = (
             [self._columns["completion"]] if "completion" in self._columns else _NAMES["completion"]
         )
-        names = [name for name in row.fields if _normal(name) in map(_normal, accepted)]
+        names = [name for name in row.fields if normal_name(name) in map(normal_name, accepted)]
         return _only_cell(row, "completion", names).text if names else None
 
     def _unrecognised(self, row: Row) -> UserError:
         found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
-        present = set(map(_normal, row.fields))
+        present = set(map(normal_name, row.fields))
         for role, column in self._columns.items():
-            if _normal(column) not in present:
+            if normal_name(column) not in present:
                 return UserError(
                     f"{found}, but not `{column}`, which `columns.{role}` names."
                     + (near_match(column, row.fields) or " Correct `columns`.")

@@ -9,7 +9,7 @@ import pydantic
 
 from determined_llm.config.job import Generation, Source
 from determined_llm.data import messages
-from determined_llm.data.layouts import Chat, Layouts, Text, Tokens
+from determined_llm.data.layouts import Chat, Layouts, Text, Tokens, normal_name
 from determined_llm.data.rows import Row
 from determined_llm.data.sources import open_source
 from determined_llm.errors import UserError, near_match
@@ -71,7 +71,7 @@ class Input:
 
     def _is_header(self, names: Collection[str]) -> bool:
         if self._named:
-            return self._named <= set(names)
+            return set(map(normal_name, self._named)) <= set(map(normal_name, names))
         return is_batch_request(names) or self._layouts.is_header(names)
 
     def _request(self, number: int, row: Row) -> Request:
@@ -107,13 +107,16 @@ class Input:
         return str(chat.messages[0]["content"]) if is_plain and not self._chat else chat
 
     def _filled(self, row: Row) -> str:
+        cells = {normal_name(name): value for name, value in row.fields.items()} | row.fields
+
         def fill(found: re.Match[str]) -> str:
             if found[1] is None:
                 return found[0][0]
-            if found[1] not in row.fields:
+            name = found[1] if found[1] in cells else normal_name(found[1])
+            if name not in cells:
                 hint = near_match(found[1], row.fields)
                 raise UserError(f"{row.where}: no column `{found[1]}` for the template.{hint}")
-            return messages.as_text(row.fields[found[1]], row.where)
+            return messages.as_text(cells[name], row.where)
 
         return _PLACEHOLDER.sub(fill, str(self._settings.prompt_template))
 
