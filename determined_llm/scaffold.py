@@ -64,10 +64,16 @@ def create(target: Path, recipe: str, model: str | None, data: Path | None) -> N
         (folder / "const.yaml").write_text(
             f"# yaml-language-server: $schema={_SCHEMA}\n{text}", encoding="utf-8"
         )
-        for path in {*_ALWAYS, *re.findall(r"(?<= )(?:experiments|examples)/[\w/.-]+", text)}:
-            _copy(root / path, folder / path)
-        for other in set(re.findall(r"(\w+)\.yaml", text)) & known.keys() - {"const", name}:
-            _copy(known[other], folder / f"{other}.yaml")
+        for other, path in known.items():
+            content = path.read_text(encoding="utf-8")
+            makes = re.search(r"^name: (.+)", content, re.MULTILINE)
+            is_named = other != "const" and f" {other}.yaml" in text
+            is_needed = is_named or (makes and f" runs/{makes[1]}" in text)
+            if is_needed and other != name:
+                _copy(path, folder / f"{'demo' if other == 'const' else other}.yaml")
+        texts = " ".join(path.read_text(encoding="utf-8") for path in folder.glob("*.yaml"))
+        for needed in {*_ALWAYS, *re.findall(r"(?<= )(?:experiments|examples)/[\w/.-]+", texts)}:
+            _copy(root / needed, folder / needed)
         if name == "callback_only":
             _copy(root / "experiments/support", folder / "experiments/support")
         _copy(_PACKAGE, folder / _PACKAGE.name)

@@ -77,7 +77,7 @@ def score(
         raise UserError(f"{_PATH}: cannot load a task's data: {first_line(error)}") from None
     return {
         f"{task}/{name.removesuffix(',none')}": float(value)
-        for task, values in outcome["results"].items()
+        for task, values in (outcome["results"] if outcome else {}).items()  # The chief has them.
         for name, value in values.items()
         if isinstance(value, numbers.Real) and "," in name
     }

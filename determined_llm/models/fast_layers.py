@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from determined_llm.models import upstream
 
+_MOST_LOGIT_CHANGE = 1e-3
 _LEAST_FOR_ONEDNN = 64  # In either size of a weight. Below it, the call costs more than it saves.
 
 
@@ -114,22 +115,42 @@ def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
 
 
 def speed_up(model: Any) -> int:
-    """Returns how many layers it changed."""
+    """Returns how many layers it changed.
+
+    Some models, such as pythia-70m, magnify any change in rounding. They are left as they are.
+    """
+    quick = _quick_forwards(model) if model.device.type == "cpu" else {}
+    if not quick:
+        return 0
+    expected = _probe(model)
+    for layer, forward in quick.items():
+        layer.forward = types.MethodType(forward, layer)
+    if (_probe(model) - expected).abs().max() <= _MOST_LOGIT_CHANGE:
+        return len(quick)
+    for layer in quick:
+        del layer.forward
+    return 0
+
+
+def _quick_forwards(model: Any) -> dict[Any, Any]:
     from peft.tuners import lora
 
-    if model.device.type != "cpu":
-        return 0
-    plain, changed = (torch.nn.Linear, FalconLinear, Conv1D), 0
+    plain, quick = (torch.nn.Linear, FalconLinear, Conv1D), dict[Any, Any]()
     for layer in model.modules():
         if type(layer) is lora.Linear and type(layer.base_layer) in plain:
-            layer.forward = types.MethodType(_lora_forward, layer)
+            quick[layer] = _lora_forward
         elif (
             type(layer) in plain
             and prefers_onednn()
             and min(layer.weight.shape) >= _LEAST_FOR_ONEDNN
         ):
-            layer.forward = types.MethodType(_plain_forward, layer)
-        else:
-            continue
-        changed += 1
-    return changed
+            quick[layer] = _plain_forward
+    return quick
+
+
+@torch.no_grad()
+def _probe(model: Any) -> torch.Tensor:
+    was_training = model.training
+    logits = model.eval()(input_ids=torch.arange(10, 26)[None], use_cache=False).logits
+    model.train(was_training)
+    return logits

@@ -174,7 +174,7 @@ class Setup:
             if self.checkpointing
             else (layers + 1) * kept
         )
-        head = config.vocab_size * config.hidden_size * 4 * (self.lora is None)
+        head = config.vocab_size * config.hidden_size * 4 * (self.lora is None and not self.padded)
         rows = (
             tokens
             if self.padded
