@@ -42,35 +42,38 @@ def compare(
     ours: Run, peers: list[Peer], one_row: Any, work: Any, flops: float, repeats: int
 ) -> None:
     """`flops` counts the matrix products that the work needs, and no padding."""
-    everyone = [Peer("detllm", ours, lambda *_: ""), *peers]
+    us = Peer("detllm", ours, lambda *_: "")
+    everyone, limits = [us, *peers], [matrix_product_speed()]
     seconds: dict[str, list[float]] = {peer.name: [] for peer in everyone}
-    start_ups, peaks, results, limits = {}, {}, {}, []
-    for repeat in range(repeats):
-        limits.append(matrix_product_speed())
-        for peer in everyone:
-            if repeat and peer.once:
-                continue
-            with tempfile.TemporaryDirectory() as scratch:
-                if not repeat:
-                    start_ups[peer.name] = peer.run(one_row, Path(scratch, "one"))[0].seconds
-                measured, results[peer.name] = peer.run(work, Path(scratch, "work"))
-            seconds[peer.name].append(measured.seconds - start_ups[peer.name])
-            peaks[peer.name] = max(peaks.get(peer.name, 0), measured.peak_gb)
-            print(
-                f"{peer.name}: {measured.seconds:.1f} s less {start_ups[peer.name]:.1f} s",
-                flush=True,
-            )
+    start_ups, peaks, results = {}, {}, {}
+
+    def run(peer: Peer, rows: Any) -> tuple[Measured, Any]:
+        with tempfile.TemporaryDirectory() as scratch:
+            return peer.run(rows, Path(scratch, "run"))
+
+    for peer in everyone:
+        start_ups[peer.name] = run(peer, one_row)[0].seconds
+    again = [peer for peer in everyone if not peer.once]
+    for peer in [*everyone, *again * (repeats - 1), us]:  # Each peer runs between two of ours.
+        measured, results[peer.name] = run(peer, work)
+        seconds[peer.name].append(measured.seconds - start_ups[peer.name])
+        peaks[peer.name] = max(peaks.get(peer.name, 0), measured.peak_gb)
+        start_up, gb = start_ups[peer.name], measured.peak_gb
+        print(
+            f"{peer.name}: {measured.seconds:.1f} s less {start_up:.1f} s, {gb:.2f} GB", flush=True
+        )
+    limits.append(matrix_product_speed())
 
     print(f"\nMatrix products reach {max(limits) / 1e9:.0f} GFLOP/s.\n")
     print("| | Seconds | Ours is faster by | Host memory | Share of that speed | Agreement |")
     print("|---|---|---|---|---|---|")
     for peer in everyone:
         own = seconds[peer.name]
-        ratios = [theirs / mine for theirs, mine in zip(own, seconds["detllm"], strict=False)]
+        ratios = [theirs / mine for theirs in own for mine in seconds["detllm"]]
         cells = [
             peer.name,
             ", ".join(f"{value:.1f}" for value in own),
-            ", ".join(f"{ratio:.2f}" for ratio in ratios) if peer.name != "detllm" else "",
+            f"{min(ratios):.2f} to {max(ratios):.2f}" if peer is not us else "",
             f"{peaks[peer.name]:.2f} GB",
             f"{flops / statistics.median(own) / max(limits):.0%}",
             peer.agrees(results["detllm"], results[peer.name]),

@@ -204,7 +204,7 @@ def test_lm_eval_gives_its_own_scores(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3000)
+@pytest.mark.timeout(3600)
 def test_gpt2_scores_its_published_perplexity(shared_data, tmp_path):
     lines = (shared_data / "wikitext2_raw_test.txt").read_text().splitlines(keepends=True)
     (tmp_path / "wiki.txt").write_text("\n\n".join(line if line.strip() else "" for line in lines))

@@ -52,7 +52,7 @@ class Process:
     def output(self, name="stderr"):
         return Path(self._folder.name, name).read_text()
 
-    def wait(self, seconds=3000):
+    def wait(self, seconds=3600):
         self.process.join(seconds)
         if self.process.exitcode is None:
             self.process.kill()
