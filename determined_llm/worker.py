@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from determined_llm.allocator import tune_allocator
+from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import TRAINING_TASKS
 from determined_llm.config.validation import validate_job
 from determined_llm.console import log, quiet_libraries
@@ -23,6 +24,9 @@ def run_trial() -> None:
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
     with refusing_for_good(), open_trial(scratch) as trial:
         job = validate_job(trial.hparams, trial.config, trial.ranks.size)
+        if job.task in TRAINING_TASKS and not DeepSpeed.of(job):
+            # accelerate would import it wherever it is installed, at a cost in time and memory.
+            sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
         module = "train" if job.task in TRAINING_TASKS else job.task
         importlib.import_module(f"determined_llm.tasks.{module}").run(job, trial)
 

@@ -9,14 +9,14 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.models.fast_layers import product, weight_gradient
 
-_LOGITS_PER_CHUNK = {"cpu": 2**23}  # Small enough for the allocator to reuse its memory.
+_LOGITS_PER_CHUNK = {"cpu": 2**23}  # About what the last cache level holds.
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**27
+_TILE_ROWS = 128  # Matrix products are quickest on whole tiles.
 
 
 def chunk_rows(vocabulary: int, device: str) -> int:
-    return max(
-        128, _LOGITS_PER_CHUNK.get(device, _LOGITS_PER_CHUNK_ELSEWHERE) // max(vocabulary, 1)
-    )
+    logits = _LOGITS_PER_CHUNK.get(device, _LOGITS_PER_CHUNK_ELSEWHERE)
+    return _TILE_ROWS * max(1, logits // max(vocabulary, 1) // _TILE_ROWS)
 
 
 def head_loss(
@@ -68,17 +68,21 @@ class _LinearLoss(torch.autograd.Function):
                 chunk = slice(start, start + rows)
                 wanted = targets[chunk, None]
                 scores = product(hidden[chunk], weight, bias).float()
-                torch.log_softmax(scores, dim=1, out=scores)
-                loss -= scores.gather(1, wanted).sum()
-                scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
+                # Through the likeliest token, whose share cannot underflow as the target's can.
+                loss += (scores.amax(1, keepdim=True) - scores.gather(1, wanted)).sum()
+                torch.softmax(scores, dim=1, out=scores)
+                loss -= scores.amax(1).log().sum()
+                scores.scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
                 d_logits = scores.to(dtype)
                 if d_hidden is not None:
                     d_hidden[chunk] = product(d_logits, weight.T)
                 if d_weight is not None:
                     part = weight_gradient(d_logits, hidden[chunk]).float()
                     d_weight = d_weight.add_(part) if start else part  # In the layout of `part`.
+                    del part
                 if d_bias is not None:
                     d_bias = d_bias.add_(scores.sum(0)) if start else scores.sum(0)
+                del scores, d_logits  # Or they would last while the next chunk's are made.
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return loss
 
