@@ -50,3 +50,24 @@ def test_loss_gradients_and_tokens_are_the_models_own(monkeypatch, architecture,
     torch.testing.assert_close(*losses, rtol=0, atol=1e-5)
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
     assert calls and generated(model, [5, 6, 7], 12) == generated(reference, [5, 6, 7], 12)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "falcon"])
+def test_packed_weights_give_the_models_own_logits_within_their_budget(monkeypatch, architecture):
+    monkeypatch.setattr(fast_layers, "prefers_onednn", lambda: True)
+    reference = tiny.model(architecture, hidden_size=64, initializer_range=0.1).eval()
+    model, ids = copy.deepcopy(reference), torch.arange(5, 45).view(2, -1)
+    quick = fast_layers.speed_up(model)
+    assert fast_layers.pack_weights(model, 64 * 64 * 4) == 1
+    assert fast_layers.pack_weights(model, 1e9) == quick - 1
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, reference(ids).logits, rtol=0, atol=1e-5)
+    assert generated(model, [5, 6, 7], 12) == generated(reference, [5, 6, 7], 12)
+
+
+def test_a_model_that_runs_only_under_autocast_keeps_its_layers(monkeypatch):
+    monkeypatch.setattr(fast_layers, "prefers_onednn", lambda: True)
+    model = tiny.model("llama", hidden_size=64, tie_word_embeddings=False).bfloat16()
+    model.lm_head.float()
+    assert fast_layers.speed_up(model) == 0
+    assert model.training

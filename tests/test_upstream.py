@@ -10,6 +10,7 @@ from determined import core
 from determined.common import detignore, storage
 from determined.experimental import Determined
 from torch._inductor import mkldnn_lowerings
+from torch._inductor.fx_passes import mkldnn_fusion
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from trl import DPOTrainer
 
@@ -18,7 +19,7 @@ from tests.support import tiny
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
     "training/upstream.py": [DPOTrainer],
-    "models/upstream.py": [PreTrainedModel, mkldnn_lowerings],
+    "models/upstream.py": [PreTrainedModel, mkldnn_lowerings, mkldnn_fusion],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,

@@ -61,17 +61,19 @@ class Cache:
         return sum(pool[0].nbytes // _BLOCK for layer in self._layers for pool in layer)
 
     def pools(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
-        """Each is [blocks, heads, tokens, width]."""
+        """Each is [blocks, heads, tokens, width]. In memory, a block's keys lie transposed."""
         if layer == len(self._layers):
             self._layers.append(
-                [x.new_zeros(0, x.shape[1], _BLOCK, x.shape[2]) for x in (key, value)]
+                [x.new_empty(0, x.shape[1], _BLOCK, x.shape[2]) for x in (key, value)]
             )
         pools = self._layers[layer]
-        for index, pool in enumerate(pools):
-            if len(pool) < self._size:
-                # Zeros, because a masked place still enters a product.
-                pools[index] = pool.new_zeros(int(self._size * _GROWTH), *pool.shape[1:])
-                pools[index][: len(pool)] = pool
+        if len(pools[0]) < self._size:
+            size, heads = int(self._size * _GROWTH), key.shape[1]
+            # Zeros, because a masked place still enters a product.
+            keys = key.new_zeros(size, heads, key.shape[2], _BLOCK).mT
+            values = value.new_zeros(size, heads, _BLOCK, value.shape[2])
+            keys[: len(pools[0])], values[: len(pools[1])] = pools
+            pools[:] = keys, values
         return pools
 
 
@@ -104,6 +106,7 @@ class Pass:
         self._copies = self._address([row.places(0, row.known) for row in borrowers])
         self._whole = {row: self._address([row.places(0, len(row.tokens))]) for row in borrowers}
         self._masks: dict[int | None, torch.Tensor] = {}
+        self._bags: dict[torch.Size, torch.Tensor] = {}
         if answering:
             self._plan_answering()
 
@@ -164,15 +167,28 @@ class Pass:
             self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
         owners = self._owners
         grouped = query.unflatten(1, (keys.shape[1], -1))  # Heads that share keys read them once.
-        scores = (grouped[owners] @ keys.transpose(2, 3)).float().add_(self._masks[window])
+        scores = self._product(grouped[owners], keys.mT).float().add_(self._masks[window])
         peaks = scores.amax(3)
         top = peaks.new_full(grouped.shape[:3], -torch.inf)
         top.scatter_reduce_(0, owners[:, None, None].expand_as(peaks), peaks, "amax")
         weights = scores.sub_(top[owners, ..., None]).exp_()
         totals = torch.zeros_like(top).index_add_(0, owners, weights.sum(3))
-        parts = (weights.to(values.dtype) @ values).float()
+        parts = self._product(weights.to(values.dtype), values).float()
         sums = parts.new_zeros(len(query), *parts.shape[1:]).index_add_(0, owners, parts)
         return (sums / totals[..., None]).flatten(1, 2).to(query.dtype)
+
+    def _product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """`left @ right`. A CPU is far quicker at weighted sums of rows than at tiny products."""
+        if not (left.is_cpu and left.dtype == right.dtype == torch.float32):
+            return left @ right
+        rows, inner = right.flatten(0, 2), left.shape[3]
+        if left.shape not in self._bags:
+            indices = torch.arange(len(rows), dtype=torch.int32).view(*left.shape[:2], 1, inner)
+            self._bags[left.shape] = indices.expand_as(left).reshape(-1, inner)
+        sums = F.embedding_bag(
+            self._bags[left.shape], rows, mode="sum", per_sample_weights=left.reshape(-1, inner)
+        )
+        return sums.view(*left.shape[:3], -1)
 
 
 def _attend_prompt(

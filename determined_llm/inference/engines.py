@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import accelerate
+import psutil
 import torch
 
 from determined_llm.config.job import Job, Model
@@ -15,7 +16,7 @@ from determined_llm.inference.requests import Engine
 from determined_llm.inference.server import ServerEngine
 from determined_llm.inference.splitting import split_model
 from determined_llm.models import hardware
-from determined_llm.models.fast_layers import speed_up
+from determined_llm.models.fast_layers import pack_weights, speed_up
 from determined_llm.models.loading import CPU, Blueprint
 from determined_llm.runtime.launch import Ranks
 
@@ -68,7 +69,8 @@ class Subject:
         model = self.blueprint.for_use(dtype, CPU if self.is_split else device, merge=not quantized)
         if self.is_split:
             return split_model(model, self.ranks.size)
-        speed_up(model)
+        if speed_up(model):
+            pack_weights(model, psutil.virtual_memory().available / 4 / self.ranks.local_size)
         return model
 
     def engine(self) -> Engine:

@@ -87,8 +87,12 @@ class _Linear(torch.autograd.Function):
         return d_rows, d_weight, d_output.sum(0) if for_bias else None, d_down, d_up, None
 
 
+def _weight(layer: Any) -> torch.Tensor:
+    return layer.weight.T if type(layer) is Conv1D else layer.weight
+
+
 def _linear(layer: Any, hidden: torch.Tensor, *lora: Any) -> torch.Tensor:
-    weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+    weight = _weight(layer)
     if not lora and not torch.is_grad_enabled():
         return product(hidden, weight, layer.bias)
     output = _Linear.apply(hidden.flatten(0, -2), weight, layer.bias, *(lora or (None, None, 1.0)))
@@ -122,7 +126,10 @@ def speed_up(model: Any) -> int:
     quick = _quick_forwards(model) if model.device.type == "cpu" else {}
     if not quick:
         return 0
-    expected = _probe(model)
+    try:
+        expected = _probe(model)
+    except (RuntimeError, IndexError):  # It runs only under autocast, or has too few positions.
+        return 0
     for layer, forward in quick.items():
         layer.forward = types.MethodType(forward, layer)
     if (_probe(model) - expected).abs().max() <= _MOST_LOGIT_CHANGE:
@@ -130,6 +137,22 @@ def speed_up(model: Any) -> int:
     for layer in quick:
         del layer.forward
     return 0
+
+
+def pack_weights(model: Any, most_bytes: float) -> int:
+    """For a model that was sped up and will not change. Returns how many layers got a copy.
+
+    oneDNN rearranges a weight for each product, which is much of the cost when the rows are few.
+    """
+    packed = 0
+    for layer in model.modules():
+        is_quick = getattr(layer.forward, "__func__", None) is _plain_forward
+        if is_quick and _is_plain(layer.weight) and layer.weight.nbytes <= most_bytes:
+            most_bytes -= layer.weight.nbytes
+            weight = upstream.onednn_packed(_weight(layer).detach().contiguous())
+            layer.forward = functools.partial(product, weight=weight, bias=layer.bias)
+            packed += 1
+    return packed
 
 
 def _quick_forwards(model: Any) -> dict[Any, Any]:
@@ -151,6 +174,7 @@ def _quick_forwards(model: Any) -> dict[Any, Any]:
 @torch.no_grad()
 def _probe(model: Any) -> torch.Tensor:
     was_training = model.training
-    logits = model.eval()(input_ids=torch.arange(10, 26)[None], use_cache=False).logits
-    model.train(was_training)
-    return logits
+    try:
+        return model.eval()(input_ids=torch.arange(10, 26)[None], use_cache=False).logits
+    finally:
+        model.train(was_training)

@@ -32,3 +32,7 @@ def attention_named(model: Any, name: str) -> Iterator[None]:
 
 def onednn_linear(rows: Any, weight: Any, bias: Any) -> Any:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def onednn_packed(weight: Any) -> Any:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # The usual number of rows.
