@@ -51,8 +51,8 @@ def compare(
         with tempfile.TemporaryDirectory() as scratch:
             return peer.run(rows, Path(scratch, "run"))
 
-    for peer in everyone:
-        start_ups[peer.name] = run(peer, one_row)[0].seconds
+    for peer in everyone:  # Twice, as a start from a cold disk would take too much off.
+        start_ups[peer.name] = min(run(peer, one_row)[0].seconds for _ in range(2))
     again = [peer for peer in everyone if not peer.once]
     for peer in [*everyone, *again * (repeats - 1), us]:  # Each peer runs between two of ours.
         measured, results[peer.name] = run(peer, work)
@@ -73,12 +73,16 @@ def compare(
         cells = [
             peer.name,
             ", ".join(f"{value:.1f}" for value in own),
-            f"{min(ratios):.2f} to {max(ratios):.2f}" if peer is not us else "",
+            spread(ratios) if peer is not us else "",
             f"{peaks[peer.name]:.2f} GB",
             f"{flops / statistics.median(own) / max(limits):.0%}",
             peer.agrees(results["detllm"], results[peer.name]),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def same_losses(ours: list[float], theirs: list[float]) -> str:
