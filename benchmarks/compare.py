@@ -1,6 +1,7 @@
 """Runs the product and its peers in turn on the same work, and prints a table."""
 
 import dataclasses
+import itertools
 import statistics
 import tempfile
 import time
@@ -63,13 +64,15 @@ def compare(
             f"{peer.name}: {measured.seconds:.1f} s less {start_up:.1f} s, {gb:.2f} GB", flush=True
         )
     limits.append(matrix_product_speed())
+    # A shared machine's speed drifts, so a peer's run is set against ours before and after it.
+    ours_around = list(map(statistics.fmean, itertools.pairwise(seconds[us.name])))
 
     print(f"\nMatrix products reach {max(limits) / 1e9:.0f} GFLOP/s.\n")
     print("| | Seconds | Ours is faster by | Host memory | Share of that speed | Agreement |")
     print("|---|---|---|---|---|---|")
     for peer in everyone:
         own = seconds[peer.name]
-        ratios = [theirs / mine for theirs in own for mine in seconds["detllm"]]
+        ratios = [theirs / mine for theirs, mine in zip(own, ours_around, strict=False)]
         cells = [
             peer.name,
             ", ".join(f"{value:.1f}" for value in own),

@@ -119,7 +119,7 @@ def finetune(
 
 
 @app.command()
-def pretrain(text: Path, shape: str = "small", steps: int = 16, repeats: int = 3) -> None:
+def pretrain(text: Path, shape: str = "small", steps: int = 12, repeats: int = 4) -> None:
     names = (
         "hidden_size",
         "intermediate_size",
