@@ -239,7 +239,7 @@ def evaluate(
 ) -> None:
     """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
     from determined_llm import files
-    from determined_llm.data.cache import cache_folder, digest_of
+    from determined_llm.data.digests import cache_folder, digest_of
 
     scored = _given(window=window, stride=stride, metrics=metric, lm_eval=lm_eval, against=against)
     generation = _given(max_new_tokens=max_new_tokens)

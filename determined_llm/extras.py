@@ -1,6 +1,8 @@
 """Optional libraries, and how to get them."""
 
+import importlib.metadata
 import importlib.util
+import shlex
 
 from determined_llm.errors import UserError
 
@@ -19,8 +21,18 @@ EXTRAS = {
 
 def require(module: str, needed_by: str) -> None:
     if importlib.util.find_spec(module) is None:
-        package = module.replace("_", "-")
+        command = shlex.join(["pip", "install", *_requirements(module)])
         raise UserError(
-            f"{needed_by}: it needs the extra `{EXTRAS[module]}`. Run `pip install {package}`; "
-            f"for a cluster, name {package} in requirements.txt."
+            f"{needed_by}: it needs the extra `{EXTRAS[module]}`. Run `{command}`; "
+            f"for a cluster, name {module.replace('_', '-')} in requirements.txt."
         )
+
+
+def _requirements(module: str) -> list[str]:
+    """Not `determined-llm[EXTRA]`, for which pip might look in an index that lacks this package."""
+    try:
+        listed = importlib.metadata.requires("determined-llm") or []
+    except importlib.metadata.PackageNotFoundError:  # A container runs the uploaded files.
+        listed = []
+    marker = f"; extra == '{EXTRAS[module]}'"
+    return [line.removesuffix(marker) for line in listed if line.endswith(marker)] or [module]

@@ -87,6 +87,8 @@ def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path
         "name": f"{config.get('name', 'search')}-best",
         "searcher": {"name": "single"} | {k: v for k, v in config["searcher"].items() if k in kept},
     }
+    if "task" in best.hparams:  # It seeded the search, and a single job refuses it.
+        single.pop("reproducibility", None)
     _remove_secrets(single, "hyperparameters")
     files.write_text(best_file, to_yaml(single | {"hyperparameters": as_constants(best.hparams)}))
     log.info("Trial %d is the best. %s runs it alone.", best.number, best_file)

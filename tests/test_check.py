@@ -43,6 +43,7 @@ MISTAKES = {
     "wrong for cosine_with_min_lr": ["training.lr_scheduler_type=cosine_with_min_lr"],
     "bf16 and fp16 are both true": ["training.bf16=true", "training.fp16=true"],
     "do not make global_batch_size 8": ["training.gradient_accumulation_steps=3"],
+    "Set `training.seed` instead": ["reproducibility.experiment_seed=0"],
     "save_trial_latest": ["training.save_total_limit=2"],
     "no module `query`": ["lora.target_modules=[query]"],
     "Add `lora: true`": ["lora=false", "model.quantization=nf4"],

@@ -63,9 +63,9 @@ def test_a_missing_extra_names_its_install_command(run):
         re.findall(r"^(\w+) = \[", (tiny.ROOT / "pyproject.toml").read_text(), re.M)
     )
     run("a", "lora=true", "model.quantization=nf4", fault=(without, "bitsandbytes")).refused(
-        "`pip install bitsandbytes`"
+        "`pip install 'bitsandbytes<1,>=0.50'`"
     )
-    run("b", "task=dpo", fault=(without, "trl")).refused("`pip install trl`")
+    run("b", "task=dpo", fault=(without, "trl")).refused("`pip install 'trl<2,>=1.20'`")
 
 
 def test_the_readmes_commands(tmp_path, model_dir):
@@ -76,14 +76,19 @@ def test_the_readmes_commands(tmp_path, model_dir):
     (tmp_path / "tickets.csv").write_text(
         "question,answer\n" + "".join(f"{word},my {word}\n" for word in tiny.WORDS)
     )
-    folder = tmp_path
+    (tmp_path / "test.csv").write_text("question,answer\nlate order,my order\n")
+    folder, short = tmp_path, ["--max-new-tokens", 4]
     for program, *words in map(shlex.split, lines):
         if program == "cd":
             folder /= words[0]
             continue
-        small = {"init": ["--model", model_dir], "infer": ["--max-new-tokens", 4]}.get(words[0], [])
-        detllm(*words, *small, cwd=folder).ok()
-    assert (folder / "answers.jsonl").read_text().count("\n") == len(tiny.WORDS)
+        small = {"init": ["--model", model_dir], "infer": short, "evaluate": short}.get(
+            words[0], []
+        )
+        assert "warning" not in detllm(*words, *small, cwd=folder).ok().stderr
+    assert (folder / "answers.jsonl").read_text().count("\n") == 1
+    leaked = detllm("evaluate", "--model", "runs/tickets", "--data", "../tickets.csv", cwd=folder)
+    assert "was trained on the rows of ../tickets.csv" in leaked.ok().stderr
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.data import cache, encoding
+from determined_llm.data import digests, encoding
 from determined_llm.data.order import epoch_counts, epoch_order
 from determined_llm.data.prepared import held_out
 from determined_llm.data.store import Part
@@ -63,8 +63,8 @@ def test_a_kill_while_preparing_leaves_no_bad_cache(tmp_path, model_dir, tokeniz
 
 
 def test_the_cache_follows_content_and_settings_but_not_names(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_REMEMBER_DIGESTS_FROM_BYTES", 0)
-    monkeypatch.setattr(cache, "_SECONDS_FOR_TIMESTAMPS_TO_SETTLE", 0)
+    monkeypatch.setattr(digests, "_REMEMBER_DIGESTS_FROM_BYTES", 0)
+    monkeypatch.setattr(digests, "_SECONDS_FOR_TIMESTAMPS_TO_SETTLE", 0)
 
     def entries(path, using=tokenizer, **settings):
         prepared(using, path, cache=str(tmp_path / "cache"), **settings)

@@ -60,13 +60,8 @@ class SearchDuties:
         if diverged:
             validation[searcher.metric] = searcher.loss(WORST_SCORE)
         elif searcher.metric not in validation:
-            raise UserError(
-                f"searcher.metric: validations do not hold {searcher.metric!r}."
-                + (
-                    near_match(searcher.metric, validation)
-                    or f" They hold {', '.join(validation)}."
-                )
-            )
+            hint = near_match(searcher.metric, validation) or f" They hold {', '.join(validation)}."
+            raise UserError(f"searcher.metric: validations do not hold {searcher.metric!r}.{hint}")
         validation[searcher.metric] = max(
             -WORST_SCORE, min(validation[searcher.metric], WORST_SCORE)
         )

@@ -56,6 +56,7 @@ class Session:
         self._search = (
             SearchDuties(searcher, self.metrics.total_tokens) if searcher.is_search else None
         )
+        self._overrides = contextlib.ExitStack()
         self._step_open = False
         self._epoch_ended = False
         self._save_wanted = False
@@ -84,7 +85,7 @@ class Session:
             resuming.warm_start(trainer, self._start)
         self.trial.begin(resumed.step if resumed else None)
 
-        with contextlib.ExitStack() as overrides:
+        with self._overrides as overrides:
             overrides.enter_context(upstream.around_housekeeping(trainer, self._housekeeping))
             overrides.enter_context(self._counting_tokens())
             load = functools.partial(resuming.load_renamed, trainer)
@@ -98,7 +99,6 @@ class Session:
                 trainer.args.eval_on_start = False
             elif self._search and trainer.eval_dataset is not None:
                 trainer.args.eval_on_start = True  # It shows whether the searcher's metric exists.
-            self._overrides = overrides
             output = train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
         return self._with_past_loss(output) if finished else output
 

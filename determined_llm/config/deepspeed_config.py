@@ -82,12 +82,9 @@ class DeepSpeed:
 
         for section in sorted({"optimizer", "scheduler"} & self.values.keys()):
             yield f"{section}: it would replace the one under `training`. Remove it."
+        sections = {*_KNOWN, "optimizer", "scheduler"}
         for key in self._flat:
-            if key not in _KNOWN and key.partition(".")[0] not in {
-                *_KNOWN,
-                "optimizer",
-                "scheduler",
-            }:
+            if key not in _KNOWN and key.partition(".")[0] not in sections:
                 yield f"{key}: not applied by jobs.{near_match(key, _KNOWN) or ' Remove it.'}"
         if type(self.tensor_parallel) is not int or self.tensor_parallel < 1:
             yield f"tensor_parallel.autotp_size: expected 1 or more, got {self.tensor_parallel!r}."

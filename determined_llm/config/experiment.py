@@ -106,7 +106,19 @@ def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) 
         ExperimentFile.model_validate({k: v for k, v in config.items() if k not in misplaced})
     except pydantic.ValidationError as error:
         problems += explain(error, ExperimentFile, [])
-    return Experiment(path, config, problems)
+    experiment = Experiment(path, config, problems)
+    is_single = experiment.section("searcher").get("name", "single") == "single"
+    is_job = "task" in experiment.section("hyperparameters")  # A script may use the trial's seed.
+    # Only the file shows this. A master fills in a seed for every experiment.
+    if (
+        is_single
+        and is_job
+        and experiment.section("reproducibility").get("experiment_seed") is not None
+    ):
+        problems.append(
+            "reproducibility.experiment_seed: it seeds only a search. Set `training.seed` instead."
+        )
+    return experiment
 
 
 def _apply_override(config: dict[str, Any], override: str) -> None:

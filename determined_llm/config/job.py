@@ -57,7 +57,7 @@ class Source(Section):
     """A pattern that narrows a Hub data set to some of its files."""
 
 
-def named_sources(value: Any) -> Any:
+def _named_sources(value: Any) -> Any:
     """Expand the short forms of a source into `{name: {path: ...}}`."""
     if isinstance(value, str):
         return {"": {"path": value}}
@@ -73,7 +73,7 @@ def named_sources(value: Any) -> Any:
     raise ValueError("expected a path, a list of paths, or a mapping of named sources")
 
 
-Sources = Annotated[dict[str, Source], BeforeValidator(named_sources), Field(min_length=1)]
+Sources = Annotated[dict[str, Source], BeforeValidator(_named_sources), Field(min_length=1)]
 
 
 class Data(Section):

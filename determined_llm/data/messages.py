@@ -74,15 +74,13 @@ def as_openai(turn: Message) -> Message:
     """For a server, which wants a call's arguments as JSON text."""
     sent = {key: value for key, value in turn.items() if key != "weight"}
     if "tool_calls" in turn:
-        sent["tool_calls"] = [
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": json.dumps(call["function"]["arguments"])}
-            }
-            for call in turn["tool_calls"]
-        ]
+        sent["tool_calls"] = list(map(_with_arguments_as_text, turn["tool_calls"]))
     return sent
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
 
 
 def _message(turn: Any, where: str) -> Message:

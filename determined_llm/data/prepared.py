@@ -10,7 +10,8 @@ import numpy as np
 
 from determined_llm import files
 from determined_llm.config.job import Data, Source
-from determined_llm.data.cache import Cache, cache_folder, digest_of
+from determined_llm.data.cache import Cache
+from determined_llm.data.digests import cache_folder, digest_of
 from determined_llm.data.encoding import Example, Recipe
 from determined_llm.data.store import Part, Store, write_examples
 from determined_llm.errors import UserError

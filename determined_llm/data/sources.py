@@ -45,10 +45,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig",
 }  # fmt: skip
-_UNREADABLE = (
-    OSError, EOFError, zlib.error, lzma.LZMAError,
-    pa.ArrowException,
-)  # fmt: skip
+_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 _ReadText = Callable[[TextIO, str], Iterator[Row | TextPiece]]
 _PIECE_CHARACTERS = 8192

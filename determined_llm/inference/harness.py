@@ -10,7 +10,7 @@ from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from determined_llm.data.cache import digest_of
+from determined_llm.data.digests import digest_of
 from determined_llm.errors import UserError, first_line, near_match
 from determined_llm.inference.engines import Subject
 from determined_llm.inference.ledger import Batches

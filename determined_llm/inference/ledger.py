@@ -12,7 +12,7 @@ import numpy as np
 
 from determined_llm import files
 from determined_llm.config.trees import differences
-from determined_llm.data.cache import digest_of
+from determined_llm.data.digests import digest_of
 from determined_llm.errors import UserError
 from determined_llm.inference.formats import write_rows
 from determined_llm.records import FORMAT_VERSION, check_format

@@ -18,7 +18,7 @@ _FREE_TO_CHANGE = {
     *(f"training.{name}" for name in INCIDENTAL),
 }  # fmt: skip
 _MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
-_LENGTH = {"training.max_steps", "training.num_train_epochs"}
+LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 _NEW_RUN_OR_UNDO = (
     "Start a new run with --out, or undo the change to resume. "
     "To train for longer, add --resume with the run's folder."
@@ -58,7 +58,8 @@ def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, Checkpoin
         )
     if damage := record.damage(path):
         raise UserError(f"--resume: {name} is damaged: {damage}. Name another checkpoint.")
-    _compare(path, hparams, _LENGTH, "Undo that, or start from its weights with `model.name`.")
+    remedy = "Undo that, or start from its weights with `model.name`."
+    _compare(path, hparams, set(LENGTH_KEYS), remedy)
     return path, record
 
 

@@ -12,18 +12,16 @@ from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
-from determined_llm.console import log, quiet_libraries
+from determined_llm.console import quiet_libraries
 from determined_llm.errors import UserError, raise_problems
 from determined_llm.job_file import read_job_file, write_job_file
-from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
+from determined_llm.local.folder import LENGTH_KEYS, find_checkpoint, refuse_changed_job, rewind
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
 from determined_llm.records import RunFolder
 from determined_llm.report.page import write_report
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-
-_LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
@@ -63,19 +61,17 @@ def _run_single(
     hparams = constant_values(experiment.section("hyperparameters"))
     job = checked_job(experiment, slots) if experiment.command == WORKER else None
     raise_problems(experiment.problems)
-    if experiment.section("reproducibility").get("experiment_seed") is not None and job:
-        log.warning("reproducibility.experiment_seed seeds only a search. See `training.seed`.")
     if resume and job and job.task not in TRAINING_TASKS:
         raise UserError(f"--resume: task {job.task} has no checkpoints. Remove it.")
     if track:
-        from determined_llm.runtime.tracked import connect
+        from determined_llm.runtime.master import connect
 
         connect()
 
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
         # The same command again goes on from the run's own newest checkpoint.
-        request = [resume, *(flatten(hparams).get(name) for name in _LENGTH_KEYS)]
+        request = [resume, *(flatten(hparams).get(name) for name in LENGTH_KEYS)]
         if resume and folder.state().get("resume_request") != request:
             rewind(folder, *find_checkpoint(resume, hparams))
             folder.update_state(resume_request=request)

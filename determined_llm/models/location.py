@@ -9,7 +9,7 @@ from typing import Any
 
 from determined_llm import files
 from determined_llm.config.job import Model
-from determined_llm.data.cache import digest_of, files_digest
+from determined_llm.data.digests import digest_of, files_digest
 from determined_llm.errors import UserError, first_line
 from determined_llm.job_file import read_job_file
 from determined_llm.records import RunFolder, without_training_state
@@ -71,7 +71,7 @@ def resolve(name: str) -> str:
 
         name = registered_checkpoint(registered[1], int(registered[2] or -1))
     if _UUID.fullmatch(name):
-        from determined_llm.runtime.storage import download_checkpoint
+        from determined_llm.runtime.master import download_checkpoint
 
         return str(download_checkpoint(name))
     path = Path(name).expanduser()

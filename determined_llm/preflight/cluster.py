@@ -8,7 +8,7 @@ from determined_llm.config import secrets
 from determined_llm.config.experiment import WORKER, Experiment
 from determined_llm.config.job import Job
 from determined_llm.models.location import is_on_master
-from determined_llm.preflight.contents import named_sources
+from determined_llm.preflight.contents import sources_of
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
 
 _STORAGE_NEEDS = {
@@ -36,10 +36,8 @@ def _launch(experiment: Experiment) -> Iterator[str]:
     }
     for key in (key for key, value in required.items() if not value):
         yield f"{key}: the master needs it, even for one trial. Copy it from a recipe."
-    slots, launched = (
-        experiment.section("resources").get("slots_per_trial", 1),
-        "determined.launch." in entrypoint,
-    )
+    slots = experiment.section("resources").get("slots_per_trial", 1)
+    launched = "determined.launch." in entrypoint
     if entrypoint and not launched and experiment.slots > 1:
         yield (
             f"entrypoint: {entrypoint!r} starts one process for {slots} slots. Begin it with "
@@ -73,14 +71,9 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
             if kind := secrets.secret_in_file(path.name, stream.read(_SEARCHED_BYTES)):
                 yield f"{path} would be uploaded, and holds {kind}. Name it in .detignore."
     has_package = Path("determined_llm/worker.py") in uploaded
-    has_own_image = not str(experiment.section("environment").get("image", "pytorch/")).startswith(
-        "pytorch/"
-    )
-    if (
-        WORKER[-1] in str(experiment.config.get("entrypoint"))
-        and not has_package
-        and not has_own_image
-    ):
+    image = str(experiment.section("environment").get("image", "pytorch/"))
+    runs_worker = WORKER[-1] in str(experiment.config.get("entrypoint"))
+    if runs_worker and not has_package and image.startswith("pytorch/"):
         yield (
             f"{Path.cwd()} has no determined_llm/ to upload, and the image has none. Work in a "
             "folder from `detllm init`. For a run on this machine, add --local."
@@ -108,7 +101,7 @@ def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[st
 
 
 def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
-    yield from ((key, source.path) for key, _, source in named_sources(job))
+    yield from ((key, source.path) for key, _, source in sources_of(job))
     named = {"training.deepspeed": job.training.get("deepspeed")}
     named |= {f"evaluation.lm_eval.{n}": task for n, task in enumerate(job.evaluation.lm_eval)}
     named["tokenizer.merge_into"] = job.tokenizer and job.tokenizer.merge_into

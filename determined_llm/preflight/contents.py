@@ -51,7 +51,7 @@ def maker_of(path: str) -> Path | None:
     )
 
 
-def named_sources(job: Job) -> Iterator[tuple[str, str, Source]]:
+def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
     """Each one's key, default split and settings."""
     for split in ("train", "validation") if job.data else ():
         for name, source in (getattr(job.data, split) or {}).items():
@@ -93,7 +93,7 @@ class Inspector:
         if self._is_new(job, "model", "lora", "deepspeed", "evaluation"):
             yield functools.partial(self._model, job)
         if self._is_new(job, "model", "data", "input", "generation"):
-            for key, split, source in named_sources(job):
+            for key, split, source in sources_of(job):
                 yield functools.partial(self._source, job, key, split, source)
         if job.task in TRAINING_TASKS:
             yield from self._arguments(job)

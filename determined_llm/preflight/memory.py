@@ -25,6 +25,7 @@ _RUNTIME = 1.0 * _GB
 _SLACK = 1.25
 _QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
 _USUAL_RANK = 8
+_FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +77,8 @@ class Setup:
         max_length = data_recipe(job, blueprint).max_length * (2 if job.task == "dpo" else 1)
         sizes = arguments.batch_sizes(job, slots, None)
         tokens = job.micro_batch_tokens or arguments.usual_micro_batch_tokens(cpu)
-        narrow = (
-            job.base_model.dtype != "float32"
-            if job.base_model.dtype
-            else half and not training.get("fp16")
-        )
+        dtype = job.base_model.dtype
+        narrow = dtype != "float32" if dtype else half and not training.get("fp16")
         return cls(
             shape,
             cpu,
@@ -132,13 +130,7 @@ class Setup:
         if self.lora is not None:
             each = _QUANTIZED_BYTES.get(str(self.quantization), self.frozen_bytes)
             weights += in_blocks * each + (shape.parameters - in_blocks) * self.frozen_bytes
-        moments = (
-            0
-            if self.optimizer.startswith(("adafactor", "sgd"))
-            else 1
-            if "lion" in self.optimizer
-            else 2
-        )
+        moments = next((n for name, n in _FEWER_MOMENTS.items() if name in self.optimizer), 2)
         optimizer = trained * moments * (1 if "8bit" in self.optimizer else 4)
         gradients = trained * width / (replicas if stage >= 2 else 1)
         if self.stage is not None:  # It keeps fp32 weights, and makes fp32 gradients for a step.
@@ -175,21 +167,16 @@ class Setup:
             else (layers + 1) * kept
         )
         head = config.vocab_size * config.hidden_size * 4 * (self.lora is None and not self.padded)
-        rows = (
-            tokens
-            if self.padded
-            else min(tokens, loss.chunk_rows(config.vocab_size, "cpu" if self.cpu else "cuda"))
-        )
+        chunk = loss.chunk_rows(config.vocab_size, "cpu" if self.cpu else "cuda")
+        rows = tokens if self.padded else min(tokens, chunk)
         logits = rows * config.vocab_size * 4 * (4 if self.padded else 2)
         return {"activations": tokens * per_token * _SLACK, "loss": logits + 2 * head}
 
 
 def _offers(setup: Setup) -> list[tuple[str, Any]]:
     """From those that keep the result and the speed, to those that change what is learned."""
-    config, splits = (
-        "deepspeed_configs/{}.json".format,
-        setup.slots > 1 and setup.tensor_parallel == 1,
-    )
+    config = "deepspeed_configs/{}.json".format
+    splits = setup.slots > 1 and setup.tensor_parallel == 1
     offers = [
         ("micro_batch_tokens", setup.max_length, setup.tokens > setup.max_length),
         ("training.deepspeed", config("zero2"), splits and (setup.stage or 0) < 2),

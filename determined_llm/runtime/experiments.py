@@ -11,7 +11,7 @@ from determined_llm.errors import UserError
 from determined_llm.records import WORST_SCORE
 from determined_llm.results import TrialResult, winner
 from determined_llm.runtime import upstream
-from determined_llm.runtime.tracked import connect
+from determined_llm.runtime.master import connect
 
 
 def read_experiment(number: int) -> tuple[dict[str, Any], list[TrialResult], dict[int, str]]:

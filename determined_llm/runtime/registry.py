@@ -13,7 +13,7 @@ from determined_llm.console import log
 from determined_llm.errors import UserError
 from determined_llm.runtime import upstream
 from determined_llm.runtime.cluster import ClusterTrial
-from determined_llm.runtime.tracked import connect
+from determined_llm.runtime.master import connect
 from determined_llm.runtime.trial import Trial
 
 

@@ -1,4 +1,4 @@
-"""Reads other trials' checkpoints, and stores results that are not checkpoints."""
+"""Stores results that are not checkpoints."""
 
 import contextlib
 import re
@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from determined_llm import files
 from determined_llm.errors import Outage, UserError, first_line
@@ -19,30 +17,6 @@ from determined_llm.runtime.trial import Trial
 _LISTING = "detllm_result.json"
 _STORAGE_LIBRARIES = ("boto3", "botocore", "s3transfer", "google", "azure", "determined")
 Step = Callable[[Path], Any]
-
-
-def download_checkpoint(uuid: str) -> Path:
-    """One download serves every rank of this machine."""
-    import determined
-    from determined.common import api
-
-    from determined_llm.runtime.tracked import connect
-
-    target = Path(tempfile.gettempdir(), "detllm-checkpoints", uuid)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(target.with_suffix(".lock")):
-        if not target.is_dir():
-            try:
-                with files.building_folder(target) as folder:
-                    connect().get_checkpoint(uuid).download(str(folder))
-            except (
-                api.errors.BadRequestException,
-                determined.errors.CheckpointStateException,
-            ) as e:
-                raise UserError(
-                    f"Cannot download checkpoint {uuid}: {first_line(e)} Check the UUID."
-                ) from None
-    return target
 
 
 class Place:

@@ -10,7 +10,7 @@ from determined.common.api import bindings
 
 from determined_llm.config.trees import to_yaml
 from determined_llm.runtime import upstream
-from determined_llm.runtime.tracked import connect
+from determined_llm.runtime.master import connect
 
 UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
 

@@ -3,28 +3,17 @@
 from pathlib import Path
 
 from determined import core
-from determined.common import api
 from determined.common.api import bindings
-from determined.experimental import Determined, core_v2
+from determined.experimental import core_v2
 
 from determined_llm.console import log
-from determined_llm.errors import UserError, first_line
+from determined_llm.errors import first_line
 from determined_llm.records import Metrics
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import LocalTrial
+from determined_llm.runtime.master import connect
 from determined_llm.runtime.reporter import Reporter
-
-
-def connect() -> Determined:
-    """A client for the master that `det` is set up for."""
-    try:
-        return Determined()
-    except (api.errors.BadRequestException, api.errors.MasterNotFoundException) as error:
-        raise UserError(
-            f"Cannot log in to the Determined master: {first_line(error)} "
-            "Set DET_MASTER to its address, and run `det user login`."
-        ) from None
 
 
 class TrackedTrial(LocalTrial):

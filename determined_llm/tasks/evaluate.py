@@ -1,5 +1,6 @@
 """The task `evaluate`: a model's scores, beside another's if asked."""
 
+import filecmp
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 from determined_llm import files
 from determined_llm.config.job import Job, Model
 from determined_llm.console import log, print_table
-from determined_llm.data.cache import source_identity
+from determined_llm.data.digests import source_identity
 from determined_llm.errors import UserError
 from determined_llm.inference import perplexity
 from determined_llm.inference.engines import Subject
@@ -31,6 +32,8 @@ def run(job: Job, trial: Trial) -> None:
     models = {"": job.base_model}
     if job.evaluation.against:
         models["against_"] = _other_model(job, Subject(job, job.base_model, trial.ranks))
+    if trial.ranks.is_chief and job.input and job.engine.name != "server":
+        _warn_of_training_data(str(job.base_model.name), Path(job.input.path))
     sharding = Sharding(trial, job.engine.name == "deepspeed")
     scores, *others = [
         _Scoring(Subject(job, model, trial.ranks), sharding, place, prefix).scores(metrics)
@@ -64,16 +67,26 @@ def show(result: dict[str, Any], as_json: bool) -> None:
     print_table(table)
 
 
+def _warn_of_training_data(model: str, scored: Path) -> None:
+    trained = read_job_file(Path(resolve(model))).get("data", {}).get("train", [])
+    for path in (Path(source["path"]) for source in trained):
+        if path.is_file() and scored.is_file() and filecmp.cmp(path, scored):
+            log.warning(
+                "%s was trained on the rows of %s, so these scores flatter it. Score other rows, "
+                "or see the held-out results in its report.",
+                model,
+                scored,
+            )
+
+
 def _other_model(job: Job, subject: Subject) -> Model:
     other: dict[str, Any] = {"name": job.evaluation.against, "revision": None, "config": {}}
     if other["name"] == "base":
         if subject.is_served:
             raise UserError("hyperparameters.evaluation.against: name the served base model.")
         trained = read_job_file(Path(resolve(str(job.base_model.name))))
-        began, location = (
-            trained.get("hyperparameters", {}).get("model", {}),
-            subject.blueprint.location,
-        )
+        began = trained.get("hyperparameters", {}).get("model", {})
+        location = subject.blueprint.location
         if location.adapter and not began:
             began = {"name": location.weights, "revision": location.options["revision"]}
         if "name" not in began:

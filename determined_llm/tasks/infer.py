@@ -5,7 +5,7 @@ from typing import Any
 
 from determined_llm.config.job import Job
 from determined_llm.console import log
-from determined_llm.data.cache import source_identity
+from determined_llm.data.digests import source_identity
 from determined_llm.inference.engines import Subject
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.requests import Answer

@@ -61,20 +61,29 @@ def run(job: Job, trial: Trial) -> None:
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
-    resolved = job.model_dump(exclude_defaults=True)
-    resolved |= {"global_batch_size": sizes.per_step, "training": training}
-    resolved["data"]["max_length"] = inputs.max_length
-    if inputs.model.location.quantization:
-        resolved["model"]["quantization"] = inputs.model.location.quantization
     if "num_train_epochs" in job.training and job.training.get("max_steps", -1) > 0:
         log.info("training.max_steps sets the length, in place of num_train_epochs.")
     assembly = Assembly(job, args, sizes, inputs.max_length)
     described = {
-        "hyperparameters": resolved,
+        "hyperparameters": _resolved(job, inputs, sizes.per_step, training),
         "data": summary,
         "hub_base": inputs.model.location.hub_name,
     }
     _Training(job, trial, inputs, assembly, steps, described, metrics).run(start, settings)
+
+
+def _resolved(
+    job: Job, inputs: Inputs, batch_size: int, training: dict[str, Any]
+) -> dict[str, Any]:
+    """The job, with the values that were derived for it."""
+    resolved = job.model_dump(exclude_defaults=True)
+    data = resolved["data"]
+    data["max_length"] = inputs.max_length
+    for split in data.keys() & {"train", "validation"}:
+        data[split] = data[split].get("", data[split])  # An only source has no name.
+    if inputs.model.location.quantization:
+        resolved["model"]["quantization"] = inputs.model.location.quantization
+    return resolved | {"global_batch_size": batch_size, "training": training}
 
 
 def _fixed_settings(job: Job, inputs: Inputs, batch_size: int) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _ON_PLATEAU = ("reduce_lr_on_plateau", "greedy")
 _WITHOUT_WARM_UP = ("constant", *_ON_PLATEAU)
 _MOST_STEPS_BETWEEN_SAVES = 500
 _ONEBIT_WARM_UP_SHARE = 0.2
+_ADAM_OPTIONS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 # Of an `evaluate` module's metrics, only the user knows the direction.
 _GAINS = ("margins", "accuracies", "exact_match", "token_f1", "rouge1", "rouge2", "rougeL")
 # Past about this size a CPU gains no speed, and only uses more memory.
@@ -242,11 +243,7 @@ def _try_optimizer_and_schedule(args: TrainingArguments, given: dict[str, Any]) 
             raise UserError(
                 f"{_PATH}.optim_args: {args.optim.value} ignores `{option}`. Remove it."
             )
-    for name, option in {
-        "adam_beta1": "betas",
-        "adam_beta2": "betas",
-        "adam_epsilon": "eps",
-    }.items():
+    for name, option in _ADAM_OPTIONS.items():
         if name in given and option not in options:
             raise UserError(f"{_PATH}.{name}: {args.optim.value} ignores it. Remove it.")
     extra = args.lr_scheduler_kwargs

@@ -134,6 +134,7 @@ class Assembly:
 
     def _log_what_is_in_force(self, trainer: StepTrainer) -> None:
         args, model, engine = self._args, trainer.model, trainer.model_wrapped
+        mixed = next((name for name in ("bf16", "fp16") if getattr(args, name)), None)
         log.info(
             "Training %s of %s parameters for %d steps of %d examples, on %d x %s in %s.",
             f"{_count(p for p in model.parameters() if p.requires_grad):,}",
@@ -142,11 +143,7 @@ class Assembly:
             self._sizes.per_step,
             args.world_size,
             args.device.type,
-            "bf16"
-            if args.bf16
-            else "fp16"
-            if args.fp16
-            else str(model.dtype).removeprefix("torch."),
+            mixed or str(model.dtype).removeprefix("torch."),
         )
         name = "none" if engine is model else type(engine).__name__
         if trainer.is_deepspeed_enabled:

@@ -96,11 +96,8 @@ def padded_inputs(
     mask[:, 0] = 1  # A spare row must attend to something.
     for row, example in enumerate(examples):
         filled = slice(len(example.input_ids))
-        ids[row, filled], mask[row, filled], labels[row, filled] = (
-            example.input_ids,
-            1,
-            example.labels,
-        )
+        ids[row, filled], labels[row, filled] = example
+        mask[row, filled] = 1
     return {
         "input_ids": _long(ids),
         "attention_mask": _long(mask),

@@ -88,9 +88,8 @@ class Samples:
         """Collective."""
         if self.rows:
             prompts = [prompt for prompt, _ in self._questions]
-            for row, text in zip(
-                self.rows, self._held_out.answer(prompts, _SAMPLE_SETTINGS), strict=True
-            ):
+            texts = self._held_out.answer(prompts, _SAMPLE_SETTINGS)
+            for row, text in zip(self.rows, texts, strict=True):
                 row[moment] = text
 
     def restore(self, checkpoint: Path) -> None:

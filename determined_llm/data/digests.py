@@ -1,0 +1,61 @@
+"""Digests, by which a resume or a cache knows that a file, source or tokenizer is the same."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from determined_llm import files
+from determined_llm.data.sources import OpenSource
+
+SOURCE_SETTINGS = {"fraction", "columns", "encoding", "split"}
+_REMEMBER_DIGESTS_FROM_BYTES = 2**24
+_SECONDS_FOR_TIMESTAMPS_TO_SETTLE = 2
+
+
+def cache_folder(given: str | None) -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(given or os.environ.get("DETLLM_CACHE") or Path(HF_HOME, "detllm")).expanduser()
+
+
+def digest_of(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    del description["padding"], description["truncation"]
+    return digest_of([description, tokenizer.bos_token, tokenizer.eos_token])
+
+
+def file_digest(path: Path, cache: Path) -> str:
+    """A large file's digest is kept, so that a resume need not read the file again."""
+    status = path.stat()
+    stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    note = cache / "digests" / digest_of(stamp)
+    if note.is_file():
+        return note.read_text()
+    settled = time.time() - status.st_ctime > _SECONDS_FOR_TIMESTAMPS_TO_SETTLE
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    if settled and status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
+        with contextlib.suppress(OSError):
+            files.write_text(note, digest.hexdigest())
+    return digest.hexdigest()
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    return digest_of([file_digest(path, cache_folder(None)) for path in paths])
+
+
+def source_identity(opened: OpenSource) -> dict[str, Any]:
+    settings = opened.source.model_dump(include=SOURCE_SETTINGS)
+    return settings | {"content (digest)": files_digest(opened.paths)}
