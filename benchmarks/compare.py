@@ -85,7 +85,8 @@ def compare(
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+    ends = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.2f}{ends}"
 
 
 def same_losses(ours: list[float], theirs: list[float]) -> str:
