@@ -28,6 +28,10 @@ ModelName = Annotated[str, typer.Option(help="A Hub name, folder, run folder or 
 Slots = Annotated[int, typer.Option(min=1, help="GPUs or CPU processes to use.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer. Default: 256.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=NAME", help="A column's role, as in prompt=Subject."),
+]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 
 
@@ -111,11 +115,12 @@ def init(
     recipe: Annotated[str, typer.Option(help="A shipped recipe, such as qlora.")] = "const",
     model: Annotated[str | None, typer.Option(help="Your own model.")] = None,
     data: Annotated[Path | None, typer.Option(help="Your own data file.")] = None,
+    columns: Columns = None,
 ) -> None:
     """Write an experiment folder that runs here and on a cluster."""
     from determined_llm import scaffold
 
-    scaffold.create(folder, recipe, model, data)
+    scaffold.create(folder, recipe, model, data, _roles(columns))
     print(f"Wrote {folder}. In it, run one of these:")
     print(
         "  detllm check const.yaml\n  detllm run const.yaml\n  det experiment create const.yaml ."
@@ -177,7 +182,8 @@ def best(
     from determined_llm.runtime.experiments import read_experiment
 
     config, results, _ = read_experiment(experiment)
-    write_search_report(out.with_name("report.html"), config, results)
+    write_search_report(page := out.with_name("report.html"), config, results)
+    log.info("The report is %s", page)
     conclude(config, results, out)
 
 
@@ -188,6 +194,16 @@ def _given(**values: Any) -> dict[str, Any]:
         for key, v in values.items()
         if v is not None and v is not False and v not in ({}, [])
     }
+
+
+def _roles(columns: list[str] | None) -> dict[str, str]:
+    roles: dict[str, str] = {}
+    for column in columns or []:
+        role, _, name = column.partition("=")
+        if not name or role in roles:
+            raise UserError(f"--column {column}: expected ROLE=NAME, once for each role.")
+        roles[role] = name
+    return roles
 
 
 def _run_job(job: dict[str, Any], overrides: list[str] | None, slots: int = 1) -> Any:
@@ -208,6 +224,7 @@ def infer(
     model: ModelName,
     source: Annotated[str, typer.Option("--input", help="Prompts, chats or batch requests.")],
     output: Annotated[str, typer.Option(help="A .jsonl or .parquet file.")],
+    columns: Columns = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[float | None, typer.Option(help="0, the default, is greedy.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="A text that ends an answer.")] = None,
@@ -216,7 +233,8 @@ def infer(
 ) -> None:
     """Answer every row of a file. Ctrl-C pauses; the same command resumes."""
     generation = _given(max_new_tokens=max_new_tokens, temperature=temperature, stop=stop)
-    job = _given(task="infer", model=model, input=source, output=output, generation=generation)
+    rows = _given(path=source, columns=_roles(columns))
+    job = _given(task="infer", model=model, input=rows, output=output, generation=generation)
     _run_job(job, overrides, slots)
 
 
@@ -231,6 +249,7 @@ def evaluate(
     ] = None,
     lm_eval: Annotated[list[str] | None, typer.Option(help="A task of lm-eval.")] = None,
     against: Annotated[str | None, typer.Option(help="Another model, or `base`.")] = None,
+    columns: Columns = None,
     max_new_tokens: MaxNewTokens = None,
     output: Annotated[str | None, typer.Option(help="A folder that keeps every answer.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -243,7 +262,8 @@ def evaluate(
 
     scored = _given(window=window, stride=stride, metrics=metric, lm_eval=lm_eval, against=against)
     generation = _given(max_new_tokens=max_new_tokens)
-    job = _given(task="evaluate", model=model, input=data, evaluation=scored, generation=generation)
+    rows = _given(path=data, columns=_roles(columns))
+    job = _given(task="evaluate", model=model, input=rows, evaluation=scored, generation=generation)
     until_finished = (
         cache_folder(None) / "evaluations" / digest_of([job, overrides, str(Path.cwd())])
     )

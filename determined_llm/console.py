@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 
 log = logging.getLogger("determined_llm")
@@ -52,6 +53,8 @@ def quiet_libraries() -> None:
     # things that do not concern the job. DeepSpeed does so on stdout.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     logging.getLogger("DeepSpeed").addFilter(lambda r: "Setting accelerator" not in r.getMessage())
+    # peft says this at each save when the Hub is out of reach.
+    warnings.filterwarnings("ignore", "Could not find a config file in", module="peft")
     # A progress bar would fill a log with one line for each redraw.
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         import huggingface_hub.utils

@@ -45,8 +45,17 @@ def file_sizes(folder: Path) -> dict[str, int]:
     }
 
 
+def apply_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, whatever the umask says."""
+    for name in file_sizes(folder):
+        path = folder / name
+        with contextlib.suppress(OSError):  # Some network disks have no modes.
+            path.chmod(path.stat().st_mode | path.parent.stat().st_mode & 0o666)
+
+
 def publish_folder(source: Path, target: Path) -> None:
     """Give a finished folder its final name, in place of any folder of that name."""
+    apply_umask(source)
     for name in file_sizes(source):
         _sync(source / name)
     target.parent.mkdir(parents=True, exist_ok=True)

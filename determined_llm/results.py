@@ -56,12 +56,20 @@ def ranked(results: list[TrialResult], searcher: Searcher) -> list[TrialResult]:
     return sorted(results, key=place)
 
 
+def _is_running(results: list[TrialResult]) -> bool:
+    return not results or any(result.outcome == "unfinished" for result in results)
+
+
 def winner(results: list[TrialResult], searcher: Searcher) -> TrialResult:
     best = next(iter(ranked(results, searcher)), None)
+    if all(result.outcome != "completed" for result in results) and _is_running(results):
+        raise UserError("No trial has completed yet. Wait for one, or resume the search.")
     if best is None or best.outcome != "completed" or best.score is None:
         raise UserError(
             f"No trial has completed with a value of {searcher.metric}. See their logs."
         )
+    if _is_running(results):
+        log.warning("The search has not ended, so trial %d is only the best so far.", best.number)
     return best
 
 

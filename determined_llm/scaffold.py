@@ -35,7 +35,9 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in paths}
 
 
-def create(target: Path, recipe: str, model: str | None, data: Path | None) -> None:
+def create(
+    target: Path, recipe: str, model: str | None, data: Path | None, columns: dict[str, str]
+) -> None:
     known, root = recipes(), _shipped()
     if (name := Path(recipe).stem) not in known:
         hint = near_match(name, known) or f" The recipes are {', '.join(known)}."
@@ -44,6 +46,8 @@ def create(target: Path, recipe: str, model: str | None, data: Path | None) -> N
         raise UserError(f"{target} is not empty. Name a new folder.")
     if data and not data.exists():
         raise UserError(f"--data: there is no file or folder {data}.")
+    if columns and not data:
+        raise UserError("--column: it describes your own file. Name that with --data.")
     yaml = ruamel.yaml.YAML()  # It keeps the comments.
     yaml.width, yaml.preserve_quotes = 200, True
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -57,7 +61,7 @@ def create(target: Path, recipe: str, model: str | None, data: Path | None) -> N
         if model:
             _set_model(config["hyperparameters"], model, folder)
         if data:
-            _set_data(config["hyperparameters"], _placed(data, folder, "data"))
+            _set_data(config["hyperparameters"], _placed(data, folder, "data"), columns)
         stream = io.StringIO()
         yaml.dump(config, stream)
         text = stream.getvalue()
@@ -110,14 +114,17 @@ def _set_model(job: Any, model: str, folder: Path) -> None:
         raise UserError("--model: this recipe loads no model. Leave it out, or choose another.")
 
 
-def _set_data(job: Any, path: str) -> None:
+def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
     if "input" in job:
-        job["input"] = path
+        job["input"] = {"path": path, "columns": columns} if columns else path
         return
     if "data" not in job:
         raise UserError("--data: this recipe reads no data. Leave it out, or choose another.")
     job["data"]["train"] = path
     job["data"].pop("validation", None)
+    job["data"].pop("columns", None)
+    if columns:
+        job["data"]["columns"] = columns
     if job["task"] == "sft":  # These suit the sample data alone.
         job["data"].pop("max_length", None)
         job.pop("evaluation", None)

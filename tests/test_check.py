@@ -44,6 +44,12 @@ MISTAKES = {
     "bf16 and fp16 are both true": ["training.bf16=true", "training.fp16=true"],
     "do not make global_batch_size 8": ["training.gradient_accumulation_steps=3"],
     "Set `training.seed` instead": ["reproducibility.experiment_seed=0"],
+    "training.lr: write `learning_rate`": ["training.lr=1e-4"],
+    "Move it under `data` or `input`": ["columns={prompt: question}"],
+    "the bounds are exponents, so this tries 1 to 1.007": [
+        GRID,
+        "training.learning_rate={type: log, base: 10, minval: 1e-4, maxval: 3e-3, count: 2}",
+    ],
     "save_trial_latest": ["training.save_total_limit=2"],
     "no module `query`": ["lora.target_modules=[query]"],
     "Add `lora: true`": ["lora=false", "model.quantization=nf4"],

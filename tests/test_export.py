@@ -25,6 +25,8 @@ def test_an_adapter_becomes_one_plain_folder_with_a_card(run, tmp_path):
         "a gap of 0.000%"
         in detllm("export", tmp_path / "run", "--to", tmp_path / "out").ok().stdout
     )
+    stored = [*tmp_path.glob("out/*"), *tmp_path.glob("run/checkpoints/*/*.safetensors")]
+    assert {path.stat().st_mode for path in stored} == {(tmp_path / "run/job.yaml").stat().st_mode}
     merged, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), torch.tensor([[5, 6, 7]])
     adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/model")
     torch.testing.assert_close(merged(ids).logits, adapted(ids).logits)

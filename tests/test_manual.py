@@ -91,6 +91,22 @@ def test_the_readmes_commands(tmp_path, model_dir):
     assert "was trained on the rows of ../tickets.csv" in leaked.ok().stderr
 
 
+def test_columns_of_other_names_are_mapped_on_the_command_line(tmp_path, model_dir):
+    (tmp_path / "mail.csv").write_text("Sub ject,a=b\nlate order,my order\nmy lamp,late\n")
+    rows = ("--model", model_dir, "--max-new-tokens", 2)
+    columns = ("--column", "prompt=Sub ject", "--column", "completion=a=b")
+    infer = ("infer", *rows, "--input", "mail.csv", "--output", "out.jsonl")
+    detllm(*infer, cwd=tmp_path).refused("`--column ROLE=COLUMN`")
+    detllm(*infer, "--column", "Subject", cwd=tmp_path).refused("expected ROLE=NAME")
+    detllm(*infer, *columns, cwd=tmp_path).ok()
+    assert (tmp_path / "out.jsonl").read_text().count('"completion_tokens"') == 2
+    scored = ("evaluate", *rows, "--data", "mail.csv", "--metric", "token_f1", "--json")
+    assert json.loads(detllm(*scored, *columns, cwd=tmp_path).ok().stdout)["rows"] == 2
+    detllm("init", "work", *rows[:2], "--data", "mail.csv", *columns, cwd=tmp_path).ok()
+    shown = detllm("data", "const.yaml", cwd=tmp_path / "work").ok().stdout
+    assert "2 rows read as prompt and completion" in shown
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(tmp_path, model_dir, source):

@@ -16,6 +16,7 @@ from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import read_yaml
 from determined_llm.errors import UserError
 from determined_llm.records import WORST_SCORE, RunFolder
+from determined_llm.results import TrialResult, winner
 from determined_llm.runtime.rungs import is_stopped
 from determined_llm.training.trainer import StepTrainer
 from tests.support import tiny
@@ -277,3 +278,11 @@ def test_determineds_own_cases(shared_data):
         else:
             read = Searcher.parse(case["case"]).model_dump()
             assert case.get("defaulted", case["case"]).items() <= read.items()
+
+
+def test_a_search_in_progress_is_not_called_a_failure(capsys):
+    running, done = TrialResult(1, {}, "unfinished"), TrialResult(2, {}, "completed", 4, 1.5)
+    with pytest.raises(UserError, match="No trial has completed yet"):
+        winner([running], Searcher(metric="eval_loss"))
+    assert winner([running, done], Searcher(metric="eval_loss")) is done
+    assert "only the best so far" in capsys.readouterr().err

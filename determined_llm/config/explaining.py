@@ -20,8 +20,8 @@ def _sentence(error: Any, root: type, prefix: list[str]) -> str:
     if error["type"] == "extra_forbidden":
         keys = list(_section_at(root, location[:-1]).model_fields)
         hint = near_match(location[-1], keys) or f" The keys here are {', '.join(keys)}."
-        if prefix and len(location) == 1 and location[0] in SUPPORTED:
-            hint = " Move it under `training`."
+        if prefix and len(location) == 1 and (homes := _homes_of(location[0], root)):
+            hint = f" Move it under {' or '.join(homes)}."
         return f"{path}: unknown key.{hint}"
     if error["type"] == "missing":
         return f"{path}: required. Add it."
@@ -36,6 +36,13 @@ def _sentence(error: Any, root: type, prefix: list[str]) -> str:
     if error["type"] == "literal_error":
         hint = near_match(str(error["input"]), error["ctx"]["expected"].split("'")[1::2])
     return f"{path}: {message}, got {error['input']!r}.{hint}"
+
+
+def _homes_of(key: str, job: Any) -> list[str]:
+    """The job's sections that have this key."""
+    sections = {name: section_in(field.annotation) for name, field in job.model_fields.items()}
+    keys = {name: section.model_fields for name, section in sections.items() if section}
+    return [f"`{name}`" for name, own in (keys | {"training": SUPPORTED}).items() if key in own]
 
 
 def section_in(annotation: Any) -> Any:

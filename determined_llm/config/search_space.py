@@ -55,6 +55,15 @@ class Log(Double):
     type: Literal["log"]  # type: ignore[assignment]
     base: float = pydantic.Field(gt=0)
 
+    @pydantic.model_validator(mode="after")
+    def _holds_exponents(self) -> Any:
+        if 0 < self.minval <= 0.01 and self.maxval < 1:
+            raise ValueError(
+                f"the bounds are exponents, so this tries {self.value(self.minval):.4g} to "
+                f"{self.value(self.maxval):.4g}. For 1e-5 to 1e-3 in base 10, write -5 and -3"
+            )
+        return self
+
     def value(self, position: float) -> Any:
         return self.base**position  # The bounds are exponents.
 

@@ -41,6 +41,12 @@ _REMEDIES = {
     "neftune_noise_alpha": "Its noise would depend on the micro-batch's length. Remove it.",
     "remove_unused_columns": "Unused columns never reach the model. Remove it.",
 }
+_USUAL_SLIPS = {
+    "warmup_ratio": "`warmup_steps`; below 1 it is a share",
+    "lr": "`learning_rate`",
+    "epochs": "`num_train_epochs`",
+    "batch_size": "`global_batch_size`, beside `training`",
+}
 _AT_LEAST = {
     "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_total_limit": 1,
     "gradient_accumulation_steps": 1, "learning_rate": 0, "weight_decay": 0, "warmup_steps": 0,
@@ -57,12 +63,11 @@ def check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     from transformers import TrainingArguments
 
     ours = {"optim": ONEBIT_ADAM} if values.get("optim") == ONEBIT_ADAM else {}
-    theirs = {name: value for name, value in values.items() if name not in ours}
+    slips = [name for name in values if name in _USUAL_SLIPS]
+    theirs = {name: value for name, value in values.items() if name not in (*ours, *slips)}
     checked, problems = check_fields(theirs, TrainingArguments, _PATH)
     checked |= ours
-    if "warmup_ratio" in values:
-        problems = [problem for problem in problems if ".warmup_ratio:" not in problem]
-        problems.append(f"{_PATH}.warmup_ratio: write `warmup_steps`; below 1 it is a share.")
+    problems += [f"{_PATH}.{name}: write {_USUAL_SLIPS[name]}." for name in slips]
     for name, value in list(checked.items()):
         if problem := _problem(name, value):
             problems.append(f"{_PATH}.{name}: {problem}")

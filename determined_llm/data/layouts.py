@@ -162,9 +162,10 @@ class Layouts:
                     + (near_match(column, row.fields) or " Correct `columns`.")
                 )
         return UserError(
-            f"{found}, which make no known layout. Add the missing column, or map yours in "
-            "`columns`: `{prompt: COLUMN, completion: COLUMN}`, `{messages: COLUMN}` or "
-            "`{text: COLUMN}`."
+            f"{found}, which make no known layout. Add the missing column, or map yours to roles "
+            "such as prompt, completion, messages or text: write `columns: {prompt: COLUMN, "
+            "completion: COLUMN}` under the job's `data` or `input`, or give `init`, `infer` or "
+            "`evaluate` a `--column ROLE=COLUMN` for each."
         )
 
 

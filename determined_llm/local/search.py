@@ -1,6 +1,7 @@
 """A search on one machine. Each trial is an ordinary run in `trials/N`."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import importlib
@@ -8,6 +9,7 @@ import multiprocessing.connection
 import os
 import secrets
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment
@@ -112,6 +114,17 @@ def _refuse_if_no_point_is_valid(experiment: Experiment, points: list[dict[str, 
     raise errors[0]
 
 
+@contextlib.contextmanager
+def _warm_for_forking() -> Iterator[None]:
+    for module in ("determined_llm.tasks.train", "peft"):
+        importlib.import_module(module)
+    gc.freeze()  # Or each trial's collections would walk, and so copy, all those modules.
+    try:
+        yield
+    finally:
+        gc.unfreeze()  # Or some libraries report the frozen objects as leaks at the exit.
+
+
 class _Pool:
     """Runs trials side by side, each on its own share of the slots."""
 
@@ -129,13 +142,12 @@ class _Pool:
     def run(self, trials: list[_Trial]) -> bool:
         """False if a signal paused the search."""
         context = ranks.process_context(self._devices)
-        if trials and not self._devices:  # Forked trials then start with the stack imported.
-            for module in ("determined_llm.tasks.train", "peft"):
-                importlib.import_module(module)
-            gc.freeze()  # Or each trial's collections would walk, and so copy, all those modules.
         waiting = collections.deque(trials)
         running: dict[int, tuple[_Trial, Any]] = {}
-        with ranks.passing_signals(lambda: [process for _, process in running.values()]) as signals:
+        with (
+            _warm_for_forking() if trials and not self._devices else contextlib.nullcontext(),
+            ranks.passing_signals(lambda: [process for _, process in running.values()]) as signals,
+        ):
             while running or (waiting and not signals):
                 for lane in set(range(self._lanes)) - running.keys():
                     if waiting and not signals:

@@ -59,8 +59,9 @@ def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findi
         found.problems += cluster.problems(experiment, jobs)
         if os.environ.get("DET_MASTER") and not experiment.problems:
             with found.catching():
-                objection = masters_objection(experiment.config)
-                found.problems += [f"The master refuses it: {objection}"] if objection else []
+                if objection := masters_objection(experiment.config):
+                    raise UserError(f"The master refuses it: {objection}")
+                found.notes.append("The master accepts its own sections.")
         else:
             found.notes.append("No master was asked. Set DET_MASTER to ask one.")
     return Findings(list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.notes)))

@@ -212,9 +212,9 @@ def verdict(
     job, model = max(jobs, key=lambda each: sized(*each).total)
     setup = sized(job, model)
     parts = ", ".join(f"{name} {size / _GB:.2f}" for name, size in setup.estimate().items())
-    text = (
-        f"About {setup.total / _GB:.2f} GB on each {'CPU rank' if setup.cpu else 'GPU'} ({parts})."
-    )
+    device, tokens = "CPU rank" if setup.cpu else "GPU", max(setup.tokens, setup.max_length)
+    text = f"About {setup.total / _GB:.2f} GB on each {device} ({parts}), "
+    text += f"if a micro-batch reaches its limit of {tokens:,} tokens."
     if device_gb is None or setup.total <= device_gb * _GB:
         return text + (f" It fits in {device_gb:g} GB." if device_gb else "")
     text += f" That does not fit in {device_gb:g} GB."

@@ -180,6 +180,7 @@ class ClusterTrial(Trial):
                 upstream.report_checkpoint, self._core, name, sizes, metadata
             )
 
+        files.apply_umask(folder)
         self._uploader.start(folder, mine, name, register)
         return name
 

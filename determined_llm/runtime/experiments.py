@@ -1,10 +1,12 @@
 """Reads an experiment's results from a master."""
 
+import typing
 from typing import Any
 
 from determined.common import api
 from determined.common.api import bindings
 
+from determined_llm.config.job import TRAINING_TASKS, Task
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import parse_yaml
 from determined_llm.errors import UserError
@@ -52,6 +54,12 @@ def _result(trial: bindings.trialv1Trial, metric: str, finished: bool) -> TrialR
 
 def best_checkpoint(number: int) -> str:
     config, results, checkpoints = read_experiment(number)
+    task = results[0].hparams.get("task") if results else None
+    if task in typing.get_args(Task) and task not in TRAINING_TASKS:
+        raise UserError(
+            f"Experiment {number} ran the task {task}, which makes no checkpoint. Name a training "
+            "experiment, `registry:MODEL`, or the folder that ends its log."
+        )
     best = winner(results, Searcher.parse(config["searcher"])).number
     if best not in checkpoints:
         raise UserError(f"The last checkpoint of trial {best} was deleted. Name another's UUID.")

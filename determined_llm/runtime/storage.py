@@ -31,6 +31,7 @@ class Place:
             self._key, self.where = found[2], given.rstrip("/")
         elif given or not trial.ephemeral:
             self.folder = Path(given).expanduser() if given else trial.workdir / name
+            self.where = str(self.folder)
             if "://" in str(given) or (trial.ephemeral and not self.folder.is_absolute()):
                 raise UserError(
                     f"hyperparameters.output: cannot keep results at {given}. Name a folder in "
@@ -42,8 +43,10 @@ class Place:
             self._manager, self.where = _manager(storage), f"checkpoint storage: {self._key}"
             if mount := upstream.mounted_path(self._manager):
                 self.folder = Path(mount, self._key)
-        if self.folder:
-            self.where = str(self.folder)
+                # The user looks for it outside the container.
+                host = storage.get("host_path")
+                top = Path(host, storage.get("storage_path") or "") if host else Path(mount)
+                self.where = str(top / self._key)
 
     @classmethod
     def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["Place", str]:

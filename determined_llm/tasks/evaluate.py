@@ -122,6 +122,7 @@ class _Scoring:
 
     def _complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
         identity = identity | {"model": self._subject.identity(), "rows": total}
+        log.info("Scoring %s: %s.", self._subject.settings.name, stage.replace("_", " "))
         ledger = Ledger(self._place, f"{self._prefix}{stage}.jsonl", identity)
         self._sharding.complete(ledger, total, work)
         return self._sharding.by_chief(ledger.results)

@@ -118,7 +118,7 @@ class _Training(transformers.TrainerCallback):
         described: dict[str, Any],
         metrics: Metrics,
     ) -> None:
-        self._job, self._trial, self._inputs, self._assembly = job, trial, inputs, assembly
+        self._job, self._trial, self._assembly = job, trial, assembly
         self._steps, self._described = steps, described
         self._trainer = assembly.build(inputs.model, inputs.data, steps)
         check_trainer(self._trainer)

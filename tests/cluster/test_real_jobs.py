@@ -147,6 +147,9 @@ def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
         name: Path(cluster.shared, f"storage/detllm-outputs/trial-{e.wait().trial['id']}")
         for name, e in others.items()
     }
+    assert all(str(results[name]) in experiment.logs() for name, experiment in others.items())
+    exported = ("--model", f"experiment:{others['export'].id}", "--data", "data/mine.csv")
+    detllm("evaluate", *exported, **here).refused("which makes no checkpoint")
     scores = json.loads((results["evaluate"] / "scores/scores.json").read_text())
     assert scores["perplexity"] < scores["against"]["perplexity"]
     assert AutoModelForCausalLM.from_pretrained(results["export"] / "export")
