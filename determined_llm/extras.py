@@ -23,8 +23,8 @@ def require(module: str, needed_by: str) -> None:
     if importlib.util.find_spec(module) is None:
         command = shlex.join(["pip", "install", *_requirements(module)])
         raise UserError(
-            f"{needed_by}: it needs the extra `{EXTRAS[module]}`. Run `{command}`; "
-            f"for a cluster, name {module.replace('_', '-')} in requirements.txt."
+            f"{needed_by}: it needs the extra `{EXTRAS[module]}`. Run `{command}` here. "
+            "A cluster's containers install it from requirements.txt."
         )
 
 

@@ -60,16 +60,22 @@ def is_on_master(name: str) -> bool:
     return bool(_UUID.fullmatch(name)) or name.startswith(("experiment:", "registry:"))
 
 
-def resolve(name: str) -> str:
-    """A name that `from_pretrained` understands."""
+def checkpoint_behind(name: str) -> str:
+    """The UUID that an experiment or a registry version stands for. Other names pass through."""
     if experiment := re.fullmatch(r"experiment:(\d+)", name):
         from determined_llm.runtime.experiments import best_checkpoint
 
-        name = best_checkpoint(int(experiment[1]))
+        return best_checkpoint(int(experiment[1]))
     if registered := re.fullmatch(r"registry:(.+?)(?:/(\d+))?", name):
         from determined_llm.runtime.registry import registered_checkpoint
 
-        name = registered_checkpoint(registered[1], int(registered[2] or -1))
+        return registered_checkpoint(registered[1], int(registered[2] or -1))
+    return name
+
+
+def resolve(name: str) -> str:
+    """A name that `from_pretrained` understands."""
+    name = checkpoint_behind(name)
     if _UUID.fullmatch(name):
         from determined_llm.runtime.master import download_checkpoint
 

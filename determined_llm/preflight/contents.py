@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import itertools
+import os
 import re
 import tempfile
 import types
@@ -30,7 +31,12 @@ from determined_llm.models import hardware
 from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import Blueprint
-from determined_llm.models.location import is_on_master, is_tokenizer_alone, resolve
+from determined_llm.models.location import (
+    checkpoint_behind,
+    is_on_master,
+    is_tokenizer_alone,
+    resolve,
+)
 from determined_llm.tasks.inputs import data_recipe
 from determined_llm.training import arguments
 
@@ -124,7 +130,11 @@ class Inspector:
     def _load(self, job: Job) -> Blueprint | None:
         for name in filter(None, [job.base_model.name, job.base_model.tokenizer]):
             if is_on_master(name):
-                self._notes.append(f"{name} is not checked, as that would download its weights.")
+                if os.environ.get("DET_MASTER"):
+                    checkpoint_behind(name)
+                self._notes.append(
+                    f"The files of {name} are not checked, as that would fetch them."
+                )
                 return None
             if self._is_elsewhere(name):
                 return None

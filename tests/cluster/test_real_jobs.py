@@ -131,6 +131,8 @@ def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
     ).ok()
     here = {"cwd": folder, "env": cluster.variables}
     detllm("check", "const.yaml", **here).ok()
+    absent = ("--config", "model.name=experiment:999")
+    detllm("check", "const.yaml", *absent, **here).refused("no experiment 999")
     search = cluster.create("const.yaml", "searcher.max_trials=2").wait()
     detllm("best", search.id, **here).ok()
     assert "Ranking" in (folder / "report.html").read_text()
@@ -147,7 +149,7 @@ def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
         name: Path(cluster.shared, f"storage/detllm-outputs/trial-{e.wait().trial['id']}")
         for name, e in others.items()
     }
-    assert all(str(results[name]) in experiment.logs() for name, experiment in others.items())
+    assert all(str(results[name]) in experiment.log() for name, experiment in others.items())
     exported = ("--model", f"experiment:{others['export'].id}", "--data", "data/mine.csv")
     detllm("evaluate", *exported, **here).refused("which makes no checkpoint")
     scores = json.loads((results["evaluate"] / "scores/scores.json").read_text())
