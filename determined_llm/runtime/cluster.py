@@ -161,6 +161,7 @@ class ClusterTrial(Trial):
         if self.ranks.is_chief:
             self._history.copy_history(folder)
         name = self.allgather(str(uuid.uuid4()))[0]  # Every rank has now finished writing.
+        files.apply_umask(folder)
         # Nodes may or may not share a disk, so each file goes up from the first that sees it.
         mine = set()
         for rank, sizes in enumerate(self.allgather(files.file_sizes(folder))):
@@ -180,7 +181,6 @@ class ClusterTrial(Trial):
                 upstream.report_checkpoint, self._core, name, sizes, metadata
             )
 
-        files.apply_umask(folder)
         self._uploader.start(folder, mine, name, register)
         return name
 
