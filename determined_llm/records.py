@@ -17,6 +17,8 @@ JOB_FILE = "job.yaml"
 SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
 
+TIMINGS = ("_runtime", "_second")
+"""The endings of the Trainer's metrics that tell its speed, and nothing of the model."""
 WORST_SCORE = 1e38
 """What a diverged trial reports. It is finite in single precision too."""
 

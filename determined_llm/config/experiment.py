@@ -40,6 +40,10 @@ class Experiment:
         return str(self.config.get("name") or self.path.stem)
 
     @property
+    def is_single(self) -> bool:
+        return bool(self.section("searcher").get("name", "single") == "single")
+
+    @property
     def slots(self) -> int:
         slots = self.section("resources").get("slots_per_trial", 1)
         return max(slots, 1) if type(slots) is int else 1  # Else it is among the problems.
@@ -107,14 +111,10 @@ def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) 
     except pydantic.ValidationError as error:
         problems += explain(error, ExperimentFile, [])
     experiment = Experiment(path, config, problems)
-    is_single = experiment.section("searcher").get("name", "single") == "single"
+    seed = experiment.section("reproducibility").get("experiment_seed")
     is_job = "task" in experiment.section("hyperparameters")  # A script may use the trial's seed.
     # Only the file shows this. A master fills in a seed for every experiment.
-    if (
-        is_single
-        and is_job
-        and experiment.section("reproducibility").get("experiment_seed") is not None
-    ):
+    if experiment.is_single and is_job and seed is not None:
         problems.append(
             "reproducibility.experiment_seed: it seeds only a search. Set `training.seed` instead."
         )

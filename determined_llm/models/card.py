@@ -7,8 +7,7 @@ from typing import Any
 from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
-
-_NOT_RESULTS = ("_runtime", "_second")
+from determined_llm.records import TIMINGS
 
 
 def model_card(trained: dict[str, Any], location: Location, config: Any, notes: list[str]) -> str:
@@ -53,7 +52,7 @@ def model_card(trained: dict[str, Any], location: Location, config: Any, notes: 
         rows = [
             f"| {_code(name)} | {_number(first.get(name))} | {_number(value)} |"
             for name, value in last.items()
-            if name.startswith("eval_") and not name.endswith(_NOT_RESULTS)
+            if name.startswith("eval_") and not name.endswith(TIMINGS)
         ]
         top = [f"| Metric | Step {first['step']} | Step {last['step']} |", "|---|---|---|"]
         lines += ["## Results", "\n".join(top + rows)]

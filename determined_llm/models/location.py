@@ -86,7 +86,7 @@ def resolve(name: str) -> str:
             raise UserError(f"There is no folder {name}. Name a folder, or a model on the Hub.")
         return name
     run = RunFolder(path)
-    if (path / "config.json").exists() or (path / _ADAPTER_CONFIG).exists():
+    if _holds_model(path):
         return str(path.resolve())
     if best := run.state().get("best_trial"):
         run = run.trial(best)
@@ -98,10 +98,13 @@ def resolve(name: str) -> str:
     return str(path.resolve())
 
 
+def _holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / _ADAPTER_CONFIG).exists()
+
+
 def is_tokenizer_alone(name: str) -> bool:
     folder = Path(resolve(name))
-    has_model = (folder / "config.json").exists() or (folder / _ADAPTER_CONFIG).exists()
-    return (folder / "tokenizer.json").is_file() and not has_model
+    return (folder / "tokenizer.json").is_file() and not _holds_model(folder)
 
 
 def locate(model: Model) -> Location:

@@ -75,7 +75,7 @@ def _runs_worker(experiment: Experiment, local: bool) -> bool:
 
 def points_to_try(experiment: Experiment, searcher: Searcher) -> list[dict[str, Any]]:
     hyperparameters = experiment.section("hyperparameters")
-    if experiment.section("searcher").get("name", "single") == "single":
+    if experiment.is_single:
         return [constant_values(hyperparameters)]
     return SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid").extremes()
 

@@ -11,12 +11,11 @@ from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import to_yaml
 from determined_llm.job_file import read_job_file
-from determined_llm.records import SAMPLES_FILE, RunFolder
+from determined_llm.records import SAMPLES_FILE, TIMINGS, RunFolder
 from determined_llm.report import charts
 from determined_llm.results import TrialResult, ranked, ranking_table, value_at
 
-_TIMINGS = ("runtime", "_second")
-_NOT_SCORES = ("loss", "perplexity", *_TIMINGS)
+_NOT_SCORES = ("loss", "perplexity", *TIMINGS)
 
 
 def write_report(folder: RunFolder) -> Path:
@@ -80,9 +79,7 @@ def _run_content(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any]
     if resumes:
         status += f" It resumed at step {', '.join(map(str, resumes))} (dashed lines)."
     ends = validations[:1] + validations[1:][-1:]
-    names = [
-        n for n in last if not n.endswith(_TIMINGS) and n not in ("epoch", "batches", "tokens")
-    ]
+    names = [n for n in last if not n.endswith(TIMINGS) and n not in ("epoch", "batches", "tokens")]
     results = [["", *(f"step {row['step']}" for row in ends)]]
     results += [[name, *(row["metrics"].get(name, "") for row in ends)] for name in names]
     samples = folder.root / SAMPLES_FILE

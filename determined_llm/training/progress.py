@@ -9,6 +9,7 @@ from rich.console import Console
 from transformers import TrainerCallback
 
 from determined_llm.console import log
+from determined_llm.records import TIMINGS
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -49,7 +50,7 @@ class Progress(TrainerCallback):
         shown = [
             f"{name} {value:.4f}"
             for name, value in metrics.items()
-            if name.startswith("eval_") and not name.endswith(("_runtime", "_second"))
+            if name.startswith("eval_") and not name.endswith(TIMINGS)
         ]
         log.info("step %d: %s", state.global_step, ", ".join(shown))
 
