@@ -148,6 +148,10 @@ def curve(run, group="training", name="loss"):
     return [(step, metrics[name]) for step, metrics in metric_rows(run, group)]
 
 
+def resumes(run):
+    return json.loads((Path(run) / "resumes.json").read_text())
+
+
 def assert_same_run(first, second):
     assert_same_weights(first / "model", second / "model")
     assert curve(first) == curve(second)
