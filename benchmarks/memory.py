@@ -8,9 +8,9 @@ import typer
 from benchmarks.measure import measure_job
 from determined_llm.config.trees import merged
 from determined_llm.config.validation import validate_job
-from determined_llm.models.loading import Blueprint
+from determined_llm.models.loading import ModelSpec
 from determined_llm.preflight.memory import Setup, Shape
-from determined_llm.records import RunFolder
+from determined_llm.records.run_folder import RunFolder
 
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m-deduped"
 SETUPS = {
@@ -42,7 +42,7 @@ def main(text: Path) -> None:
         common = {"task": "pretrain", "global_batch_size": 2, "data": data}
         values = merged(common | {"training": {"max_steps": 2, "save_steps": 2}}, setup)
         job = validate_job(values, {}, slots)
-        model = Blueprint.of(job.base_model)
+        model = ModelSpec.of(job.base_model)
         estimated = Setup.of(job, model, Shape.of(model), slots, local=True).total / 1e9
         with tempfile.TemporaryDirectory() as scratch:
             measure_job(values, Path(scratch, "job"), "--slots", slots)

@@ -9,7 +9,7 @@ import transformers
 import typer
 
 from determined_llm.config.trees import read_yaml, to_yaml
-from determined_llm.records import RunFolder
+from determined_llm.records.run_folder import RunFolder
 
 _STEPS = 64
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from determined_llm.callback.events import DeterminedCallback
-    from determined_llm.errors import UserError
     from determined_llm.runtime.launch import hyperparameters
+    from determined_llm.utils.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = ["DeterminedCallback", "UserError", "hyperparameters"]
 
 _HOMES = {
     "DeterminedCallback": "callback.events",
-    "UserError": "errors",
+    "UserError": "utils.errors",
     "hyperparameters": "runtime.launch",
 }
 

@@ -6,14 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from determined_llm.allocator import tune_allocator
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import TRAINING_TASKS
 from determined_llm.config.validation import validate_job
-from determined_llm.console import log, quiet_libraries
-from determined_llm.errors import EXIT_USER_ERROR, UserError
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
 from determined_llm.runtime.opening import open_trial, refusing_for_good
+from determined_llm.utils.allocator import tune_allocator
+from determined_llm.utils.console import log, quiet_libraries
+from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
 
 
 def run_trial() -> None:

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tests.parallel.test_deepspeed import using
 from tests.support import faults, tiny
 from tests.support.processes import detllm
-from tests.test_deepspeed import using
 
 pytestmark = [
     pytest.mark.gpu,

@@ -11,11 +11,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from determined_llm import extras
 from determined_llm.config import schema
 from determined_llm.config.trees import read_yaml
-from determined_llm.inference import local, server
+from determined_llm.inference.engines import local, server
 from determined_llm.training import arguments
+from determined_llm.utils import extras
 from tests.support import tiny
 from tests.support.processes import detllm
 

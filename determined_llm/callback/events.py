@@ -10,9 +10,9 @@ from transformers import Trainer, TrainerCallback
 
 from determined_llm.callback.hparams import apply_hyperparameters
 from determined_llm.callback.session import Session
-from determined_llm.errors import UserError
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
 from determined_llm.runtime.opening import open_trial, refusing_for_good
+from determined_llm.utils.errors import UserError
 
 
 class SessionEvents(TrainerCallback):

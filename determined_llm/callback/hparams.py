@@ -8,9 +8,9 @@ from transformers import Trainer
 
 from determined_llm.callback import upstream
 from determined_llm.config.upstream_fields import checked_value, enum_of, field_types
-from determined_llm.console import log
-from determined_llm.errors import UserError, near_match, raise_problems
 from determined_llm.runtime.launch import script_read_hyperparameters
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, near_match, raise_problems
 
 _GROUPS = ("training", "training_arguments")
 

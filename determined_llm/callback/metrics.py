@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from determined_llm.records import Metrics
+from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 
 TOKEN_COUNT_KEY = "token_count"

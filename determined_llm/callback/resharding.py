@@ -11,9 +11,9 @@ import torch
 from transformers import Trainer
 
 from determined_llm.callback import upstream
-from determined_llm.console import log
-from determined_llm.errors import UserError
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 _TAG = "universal"
 

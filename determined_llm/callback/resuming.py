@@ -13,8 +13,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.callback import upstream
 from determined_llm.config.trees import differences
-from determined_llm.errors import UserError
 from determined_llm.runtime.trial import Checkpoint
+from determined_llm.utils.errors import UserError
 
 # The restored optimizer would override some of these, and the rest would mix two runs in one.
 _FIXED_ARGUMENTS = (

@@ -13,10 +13,10 @@ from typing import Any
 from transformers import Trainer
 
 from determined_llm.callback import resuming, upstream
-from determined_llm.errors import UserError
-from determined_llm.records import CheckpointRecord, RunFolder
-from determined_llm.report.page import write_report
+from determined_llm.records.report import write_report
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils.errors import UserError
 
 _UNFINISHED_MARK = ".unfinished"
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from determined_llm.config.searcher import Searcher
-from determined_llm.errors import UserError, near_match
-from determined_llm.records import WORST_SCORE, Metrics
+from determined_llm.records.run_folder import WORST_SCORE, Metrics
+from determined_llm.utils.errors import UserError, near_match
 
 _TOKEN_SLACK = 0.05
 
 
-class SearchDuties:
+class RungTracker:
     def __init__(self, searcher: Searcher, total_tokens: Callable[[], int]) -> None:
         searcher.check_complete()
         self._searcher = searcher

@@ -13,10 +13,10 @@ from transformers import Trainer
 from determined_llm.callback import resharding, resuming, upstream
 from determined_llm.callback.metrics import StepMetrics
 from determined_llm.callback.saving import Checkpoints
-from determined_llm.callback.searching import SearchDuties, divergence
-from determined_llm.console import log
-from determined_llm.errors import UserError
+from determined_llm.callback.searching import RungTracker, divergence
 from determined_llm.runtime.trial import Checkpoint, EndedEarly, Trial
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 Housekeeping = Callable[[], None]
 """The Trainer's "log, evaluate, save", each done if its flag in `trainer.control` is set."""
@@ -54,7 +54,7 @@ class Session:
         self.metrics = StepMetrics(trial, trainer.args.device, tokens, _has_perplexity(trainer))
         searcher = trial.searcher
         self._search = (
-            SearchDuties(searcher, self.metrics.total_tokens) if searcher.is_search else None
+            RungTracker(searcher, self.metrics.total_tokens) if searcher.is_search else None
         )
         self._overrides = contextlib.ExitStack()
         self._step_open = False

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from determined_llm.config.deepspeed_config import DeepSpeed
-from determined_llm.config.job import TRAINING_TASKS, Job, Model
-from determined_llm.errors import UserError
-from determined_llm.extras import require
+from determined_llm.config.job import TRAINING_TASKS, Job, ModelConfig
+from determined_llm.utils.errors import UserError
+from determined_llm.utils.extras import require
 
 _MODEL = "hyperparameters.model"
 
@@ -45,7 +45,7 @@ def _require_extras(job: Job) -> None:
             require(module, f"hyperparameters.{key}")
 
 
-def _model_conflicts(job: Job, model: Model) -> Iterator[str]:
+def _model_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
     if bool(model.name) == bool(model.architecture):
         yield f"{_MODEL}: give either a `name` to load, or an `architecture` to start from scratch."
     if model.architecture and not model.tokenizer:
@@ -63,7 +63,7 @@ def _model_conflicts(job: Job, model: Model) -> Iterator[str]:
             yield f"{_MODEL}.{key}: a model from scratch has no stored weights. Remove it."
 
 
-def _training_conflicts(job: Job, model: Model) -> Iterator[str]:
+def _training_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
     if job.lora is None and model.quantization:
         yield f"{_MODEL}.quantization: quantized weights cannot be trained. Add `lora: true`."
     if job.lora is None and model.dtype == "float16":

@@ -10,8 +10,8 @@ import pydantic
 
 from determined_llm.config.job import Job
 from determined_llm.config.trees import flatten, merged
-from determined_llm.errors import UserError, near_match, raise_problems
-from determined_llm.extras import require
+from determined_llm.utils.errors import UserError, near_match, raise_problems
+from determined_llm.utils.extras import require
 
 _PATH = "hyperparameters.training.deepspeed"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

@@ -13,7 +13,7 @@ from determined_llm.config.job import Data, Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.sections import ExperimentFile
 from determined_llm.config.trees import parse_yaml, read_yaml
-from determined_llm.errors import UserError, raise_problems
+from determined_llm.utils.errors import UserError, raise_problems
 
 WORKER = ["-m", "determined_llm.worker"]
 

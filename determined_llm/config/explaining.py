@@ -7,7 +7,7 @@ import pydantic
 
 from determined_llm.config.job import ColumnRole
 from determined_llm.config.training_options import SUPPORTED
-from determined_llm.errors import near_match
+from determined_llm.utils.errors import near_match
 
 
 def explain(error: pydantic.ValidationError, root: type, prefix: list[str]) -> list[str]:

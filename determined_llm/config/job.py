@@ -97,7 +97,7 @@ class Data(Section):
     """Where tokens are kept. By default `$DETLLM_CACHE`, else `$HF_HOME/detllm`."""
 
 
-class Model(Section):
+class ModelConfig(Section):
     """`model: NAME` is short for `model: {name: NAME}`."""
 
     name: str | None = Field(default=None, min_length=1)
@@ -168,7 +168,7 @@ class Generation(Section):
     """Whether a plain prompt is put in the chat template. By default, if the model has one."""
 
 
-class Engine(Section):
+class EngineConfig(Section):
     """What generates."""
 
     name: Literal["local", "deepspeed", "server"] = "local"
@@ -205,7 +205,7 @@ class Job(Section):
 
     task: Task
     """What the job does."""
-    model: Model | None = None
+    model: ModelConfig | None = None
     """The model."""
     data: Data | None = None
     """For training, `prepare` and `tokenizer`."""
@@ -238,7 +238,7 @@ class Job(Section):
     """The rows or text for `infer` and `evaluate`."""
     generation: Generation = Generation()
     """For `infer`, and for metrics on generated answers."""
-    engine: Engine = Engine()
+    engine: EngineConfig = EngineConfig()
     """For `infer` and `evaluate`."""
     evaluation: Evaluation = Evaluation()
     """For `evaluate`, and for metrics during training."""
@@ -273,7 +273,7 @@ class Job(Section):
         return value
 
     @property
-    def base_model(self) -> Model:
+    def base_model(self) -> ModelConfig:
         assert self.model is not None, "validation requires a model for this task"
         return self.model
 

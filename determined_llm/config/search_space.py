@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pydantic
 
 from determined_llm.config.job import Section
-from determined_llm.errors import raise_problems
+from determined_llm.utils.errors import raise_problems
 
 Path = tuple[str, ...]
 

@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field
 
 from determined_llm.config.job import Section
-from determined_llm.errors import near_match, raise_problems
+from determined_llm.utils.errors import near_match, raise_problems
 
 _ASHA_KEYS = {
     "max_trials",

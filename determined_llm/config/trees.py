@@ -7,7 +7,7 @@ from typing import Any
 
 import ruamel.yaml
 
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.errors import near_match
+from determined_llm.utils.errors import near_match
 
 
 def field_types(dataclass: type) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from determined_llm.config.conflicts import conflicts
 from determined_llm.config.explaining import explain
 from determined_llm.config.job import Data, Job
 from determined_llm.config.upstream_fields import check_fields
-from determined_llm.errors import near_match, raise_problems
-from determined_llm.extras import require
+from determined_llm.utils.errors import near_match, raise_problems
+from determined_llm.utils.extras import require
 
 _TRAINING_KEYS = {
     "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "fp8", "deepspeed",

@@ -5,17 +5,17 @@ from typing import Any
 
 import filelock
 
-from determined_llm import files
 from determined_llm.config.job import Source
-from determined_llm.console import log
 from determined_llm.data.digests import SOURCE_SETTINGS, digest_of, file_digest, tokenizer_digest
-from determined_llm.data.encoding import Encoder, Recipe
+from determined_llm.data.encoding import Encoder, EncodingConfig
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.rows import sample
 from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.data.store import Store, write_examples
-from determined_llm.errors import UserError
-from determined_llm.records import FORMAT_VERSION
+from determined_llm.records.run_folder import FORMAT_VERSION
+from determined_llm.utils import files
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 # Raise this with any change that gives a row other tokens or labels.
 _ENCODING_VERSION = 1
@@ -23,7 +23,7 @@ _ACCOUNT_FILE = "account.json"
 
 
 class Cache:
-    def __init__(self, root: Path, recipe: Recipe) -> None:
+    def __init__(self, root: Path, recipe: EncodingConfig) -> None:
         self._root = root
         self._recipe = recipe
         self.recipe_description = {

@@ -13,7 +13,7 @@ import jinja2
 
 from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import Message
-from determined_llm.errors import UserError, first_line
+from determined_llm.utils.errors import UserError, first_line
 
 # For base models. It needs no new tokens, and ends each reply with one that generation stops at.
 _PLAIN_TEMPLATE = (

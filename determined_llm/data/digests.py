@@ -10,8 +10,8 @@ from typing import Any
 
 import xxhash
 
-from determined_llm import files
 from determined_llm.data.sources import OpenSource
+from determined_llm.utils import files
 
 SOURCE_SETTINGS = {"fraction", "columns", "encoding", "split"}
 _REMEMBER_DIGESTS_FROM_BYTES = 2**24

@@ -15,7 +15,7 @@ import xxhash
 from determined_llm.data.chat import ChatFormat, Span, adds_bos, uses_tools
 from determined_llm.data.layouts import Chat, Layouts, Pair, Text, Tokens
 from determined_llm.data.rows import Row, TextPiece
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 IGNORE = -100
 _BATCH_CHARACTERS = 2**19
@@ -28,7 +28,7 @@ class Example(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class EncodingConfig:
     """All that decides which tokens a row becomes."""
 
     tokenizer: Any
@@ -63,7 +63,7 @@ def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class Encoder:
     """Encodes one source. Each example comes with a key that depends on its content alone."""
 
-    def __init__(self, recipe: Recipe, layouts: Layouts) -> None:
+    def __init__(self, recipe: EncodingConfig, layouts: Layouts) -> None:
         self._recipe = recipe
         self._layouts = layouts
         tokenizer = recipe.tokenizer

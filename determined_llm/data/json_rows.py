@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from determined_llm.data import rows
 from determined_llm.data.rows import IsHeader, Row
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 _READ_CHARACTERS = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte-order marks.

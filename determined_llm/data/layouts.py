@@ -10,7 +10,7 @@ from typing import Any
 from determined_llm.data import messages as chat
 from determined_llm.data.messages import Message, as_text, decoded
 from determined_llm.data.rows import Row
-from determined_llm.errors import UserError, near_match
+from determined_llm.utils.errors import UserError, near_match
 
 _NAMES = {
     "input_ids": ("input_ids",),

@@ -5,7 +5,7 @@ from typing import Any
 
 from determined_llm.data import rows
 from determined_llm.data.json_rows import TypedNumber
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 Message = dict[str, Any]
 """`role` and `content` always; `weight`, `tool_calls` and so on where the row has them."""

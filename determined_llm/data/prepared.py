@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm import files
 from determined_llm.config.job import Data, Source
 from determined_llm.data.cache import Cache
 from determined_llm.data.digests import cache_folder, digest_of
-from determined_llm.data.encoding import Example, Recipe
+from determined_llm.data.encoding import EncodingConfig, Example
 from determined_llm.data.store import Part, Store, write_examples
-from determined_llm.errors import UserError
-from determined_llm.records import FORMAT_VERSION, check_format
+from determined_llm.records.run_folder import FORMAT_VERSION, check_format
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError
 
 MANIFEST_FILE = "prepared.json"
 _HOLDOUT_SHARE = 0.05
@@ -94,7 +94,7 @@ def _manifest(source: Source) -> dict[str, Any]:
     return manifest
 
 
-def prepare(data: Data, recipe: Recipe) -> PreparedData:
+def prepare(data: Data, recipe: EncodingConfig) -> PreparedData:
     cache = Cache(cache_folder(data.cache), recipe)
     prepared = PreparedData([], [], cache.recipe_description)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 MAX_ROW_CHARACTERS = 32 * 2**20
 MAX_NESTING = 64

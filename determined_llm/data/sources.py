@@ -18,13 +18,13 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from determined_llm import files
 from determined_llm.config.job import Source
 from determined_llm.data import rows
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
 from determined_llm.data.table_rows import read_table
-from determined_llm.errors import UserError, first_line, near_match
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError, first_line, near_match
 
 _FORMATS = {
     ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv",

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from determined_llm import files
 from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.utils import files
 
 _DATA_FILE = "data-00000-of-00001.arrow"
 _BATCH_TOKENS = 2**20

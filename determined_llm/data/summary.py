@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm.console import log
 from determined_llm.data.order import epoch_counts
 from determined_llm.data.prepared import DROP_REASONS, NamedPart, PreparedData
+from determined_llm.utils.console import log
 
 
 def summarize(data: PreparedData) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from determined_llm.data.digests import digest_of
-from determined_llm.errors import UserError, first_line, near_match
-from determined_llm.inference.engines import Subject
 from determined_llm.inference.ledger import Batches
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.sharding import Work
+from determined_llm.utils.errors import UserError, first_line, near_match
 
 Complete = Callable[[str, dict[str, Any], int, Work], list[Any]]
 """Given a stage's name, what identifies it, its size and its work, returns all its results."""
@@ -23,7 +23,7 @@ _REQUESTS_IN_A_ROW = 32
 
 
 class _Shared(LM):
-    def __init__(self, subject: Subject, complete: Complete) -> None:
+    def __init__(self, subject: InferenceModel, complete: Complete) -> None:
         super().__init__()
         self._subject, self._complete = subject, complete
 
@@ -43,7 +43,7 @@ class _Shared(LM):
         def work(wanted: Callable[[int], bool]) -> Batches:
             model = HFLM(
                 subject.model,
-                tokenizer=subject.blueprint.tokenizer,
+                tokenizer=subject.spec.tokenizer,
                 batch_size=subject.job.engine.batch_size or 1,
             )
             for number in filter(wanted, range(len(chunks))):
@@ -57,7 +57,7 @@ class _Shared(LM):
 
 
 def score(
-    subject: Subject, tasks: list[str], limit: int | None, complete: Complete
+    subject: InferenceModel, tasks: list[str], limit: int | None, complete: Complete
 ) -> dict[str, float]:
     named = [task for task in tasks if not Path(task).is_file()]
     manager = TaskManager(include_defaults=bool(named))

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm import files
 from determined_llm.config.trees import differences
 from determined_llm.data.digests import digest_of
-from determined_llm.errors import UserError
 from determined_llm.inference.formats import write_rows
-from determined_llm.records import FORMAT_VERSION, check_format
-from determined_llm.runtime.storage import Place
+from determined_llm.records.run_folder import FORMAT_VERSION, check_format
+from determined_llm.runtime.storage import OutputStore
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError
 
 Record = dict[str, Any]
 """`row`, its number; `out`, what is written for it; `tokens`; and `failed`."""
@@ -26,7 +26,7 @@ Batches = Generator[list[Record], None, None]
 class Ledger:
     """Beside NAME lies NAME.parts/, with `job.json` and, until the end, `rows/`."""
 
-    def __init__(self, place: Place, name: str, job: dict[str, Any]) -> None:
+    def __init__(self, place: OutputStore, name: str, job: dict[str, Any]) -> None:
         self._place, self._name = place, name
         self._job = json.loads(json.dumps(job))
         self._manifest, self._rows = f"{name}.parts/job.json", f"{name}.parts/rows"

@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from determined_llm.errors import UserError, first_line, near_match
-from determined_llm.extras import require
+from determined_llm.utils.errors import UserError, first_line, near_match
+from determined_llm.utils.extras import require
 
 Scorer = Callable[[Sequence[str], Sequence[str]], dict[str, float]]
 _PATH = "hyperparameters.evaluation.metrics"

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from determined_llm.config.job import Source
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import IGNORE, Encoder, Example, Recipe
+from determined_llm.data.encoding import IGNORE, Encoder, EncodingConfig, Example
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.sources import open_source
 from determined_llm.inference.ledger import Batches, Record
@@ -55,7 +55,7 @@ class Documents:
         layouts = Layouts(self.source.columns, prefer_text=False)
         rows = self.opened.rows(layouts.is_header, texts=False)
         if first := next(rows, None):
-            recipe = Recipe(self.tokenizer, ChatFormat(self.tokenizer, None), 2**31, "drop")
+            recipe = EncodingConfig(self.tokenizer, ChatFormat(self.tokenizer, None), 2**31, "drop")
             encoded = Encoder(recipe, layouts).encode(itertools.chain([first], rows))
             yield from (example for _, example in encoded)
 

@@ -12,8 +12,8 @@ from determined_llm.data import messages
 from determined_llm.data.layouts import Chat, Layouts, Text, Tokens, normal_name
 from determined_llm.data.rows import Row
 from determined_llm.data.sources import open_source
-from determined_llm.errors import UserError, near_match
 from determined_llm.inference.requests import Answer, Prompt, Request
+from determined_llm.utils.errors import UserError, near_match
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ROWS_TO_TRY = 100

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from determined_llm.console import log
-from determined_llm.errors import UserError
 from determined_llm.inference.ledger import Batches, Ledger, Record
 from determined_llm.runtime.trial import EndedEarly, Trial
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 T = TypeVar("T")
 Work = Callable[[Callable[[int], bool]], Batches]

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from determined_llm.console import log
-from determined_llm.errors import UserError, first_line
-from determined_llm.models.suitability import gap, tolerance
+from determined_llm.forward.probe import gap, tolerance
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, first_line
 
 # DeepSpeed cannot cut the attention of these, so only their two feed-forward layers are split.
 _FEED_FORWARD = {"gpt2": ("c_fc", "c_proj"), "falcon": ("dense_h_to_4h", "dense_4h_to_h")}

@@ -7,11 +7,11 @@ from typing import Any
 
 from determined_llm.config.training_options import INCIDENTAL
 from determined_llm.config.trees import differences
-from determined_llm.console import log
-from determined_llm.errors import UserError
-from determined_llm.job_file import read_job_file
 from determined_llm.models.location import resolve
-from determined_llm.records import RECORD_FILE, CheckpointRecord, RunFolder
+from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, RunFolder
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 _FREE_TO_CHANGE = {
     "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from determined_llm.errors import EXIT_USER_ERROR, UserError
+from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 

@@ -12,16 +12,16 @@ from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
-from determined_llm.console import quiet_libraries
-from determined_llm.errors import UserError, raise_problems
-from determined_llm.job_file import read_job_file, write_job_file
 from determined_llm.local.folder import LENGTH_KEYS, find_checkpoint, refuse_changed_job, rewind
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
-from determined_llm.records import RunFolder
-from determined_llm.report.page import write_report
+from determined_llm.records.job_file import read_job_file, write_job_file
+from determined_llm.records.report import write_report
+from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
+from determined_llm.utils.console import quiet_libraries
+from determined_llm.utils.errors import UserError, raise_problems
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:

@@ -17,15 +17,15 @@ from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
-from determined_llm.console import log
-from determined_llm.errors import EXIT_USER_ERROR, UserError, raise_problems
-from determined_llm.job_file import read_job_file, write_job_file
 from determined_llm.local import ranks
-from determined_llm.records import RunFolder
-from determined_llm.report.page import write_report
-from determined_llm.results import BEST_FILE, TrialResult, conclude
+from determined_llm.records.job_file import read_job_file, write_job_file
+from determined_llm.records.report import write_report
+from determined_llm.records.results import BEST_FILE, TrialResult, conclude
+from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import EXIT_USER_ERROR, UserError, raise_problems
 
 
 @dataclasses.dataclass

@@ -3,9 +3,9 @@
 from typing import Any
 
 from determined_llm.config.job import Job
-from determined_llm.console import log
-from determined_llm.errors import UserError, first_line, near_match, raise_problems
 from determined_llm.models.location import Location, loading
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, first_line, near_match, raise_problems
 
 
 def with_stored_adapter(model: Any, location: Location, lora: dict[str, Any] | None) -> Any:

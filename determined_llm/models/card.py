@@ -7,7 +7,7 @@ from typing import Any
 from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
-from determined_llm.records import TIMINGS
+from determined_llm.records.run_folder import TIMINGS
 
 
 def model_card(trained: dict[str, Any], location: Location, config: Any, notes: list[str]) -> str:

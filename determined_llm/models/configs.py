@@ -6,17 +6,17 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from determined_llm.config.job import Model
-from determined_llm.errors import UserError, near_match, raise_problems
+from determined_llm.config.job import ModelConfig
 from determined_llm.models import own_code
 from determined_llm.models.location import Location, loading
+from determined_llm.utils.errors import UserError, near_match, raise_problems
 
 _PATH = "hyperparameters.model"
 _ALIASES = {"qwen": "qwen2"}
 _DEFAULT_LENGTH = 2048
 
 
-def load_config(model: Model, location: Location, tokenizer: Any) -> Any:
+def load_config(model: ModelConfig, location: Location, tokenizer: Any) -> Any:
     config = (
         _new_config(model, tokenizer) if model.architecture else _stored_config(model, location)
     )
@@ -40,7 +40,7 @@ def fitting_length(key: str, given: int | None, config: Any) -> int:
     return int(given or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH))
 
 
-def _stored_config(model: Model, location: Location) -> Any:
+def _stored_config(model: ModelConfig, location: Location) -> Any:
     with loading("config", location.weights):
         config = AutoConfig.from_pretrained(location.weights, **location.options)
     if getattr(config, own_code.MARK, False) and not model.trust_remote_code:
@@ -57,7 +57,7 @@ def _stored_config(model: Model, location: Location) -> Any:
     return config
 
 
-def _new_config(model: Model, tokenizer: Any) -> Any:
+def _new_config(model: ModelConfig, tokenizer: Any) -> Any:
     name = _ALIASES.get(str(model.architecture), str(model.architecture))
     if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         hint = near_match(name, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) or " Try llama or mistral."
@@ -90,7 +90,7 @@ def _typed(values: dict[str, Any], config: Any) -> dict[str, Any]:
     }
 
 
-def _refuse_unknown(keys: Iterable[str], config: Any, model: Model) -> None:
+def _refuse_unknown(keys: Iterable[str], config: Any, model: ModelConfig) -> None:
     known = [*config.to_dict(), *config.attribute_map]
     code = own_code.OwnCode.of(model)
     raise_problems(

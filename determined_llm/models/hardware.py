@@ -8,7 +8,7 @@ import torch
 from transformers.utils import is_torch_xla_available
 
 from determined_llm.config.job import Job
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 _PATH = "hyperparameters.training"
 _FP8_CAPABILITY = (8, 9)

@@ -8,30 +8,30 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from determined_llm.config.job import Job, Model
-from determined_llm.console import log
-from determined_llm.errors import UserError
+from determined_llm.config.job import Job, ModelConfig
 from determined_llm.models import quantization, upstream
 from determined_llm.models.adapters import with_new_adapter, with_stored_adapter
 from determined_llm.models.configs import load_config
 from determined_llm.models.location import Location, loading, locate
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.vocabulary import extend_embeddings
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass
-class Blueprint:
+class ModelSpec:
     """All that is known of a model before its weights are read."""
 
-    settings: Model
+    settings: ModelConfig
     location: Location
     tokenizer: Any
     config: Any
 
     @classmethod
-    def of(cls, settings: Model) -> "Blueprint":
+    def of(cls, settings: ModelConfig) -> "ModelSpec":
         location = locate(settings)
         stored = None if settings.architecture else load_config(settings, location, None)
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
@@ -91,13 +91,13 @@ class Blueprint:
         return model, new_tokens
 
     def _options(self, dtype: torch.dtype) -> dict[str, Any]:
-        # Flash attention is ours to call, on unpadded batches. See training/attention.py.
+        # Flash attention is ours to call, on unpadded batches. See forward/attention.py.
         attention = "sdpa" if self.settings.attention == "flash" else self.settings.attention
         return {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
 
     def _from_config(self, dtype: torch.dtype) -> Any:
         options, code = self._options(dtype), OwnCode.of(self.settings)
-        with _naming_patterns(), loading("architecture", self.config.model_type):
+        with _explain_unmatched_pattern(), loading("architecture", self.config.model_type):
             if code:
                 return upstream.from_config(code.model_class(self.config), self.config, options)
             trusted = self.settings.trust_remote_code
@@ -108,7 +108,7 @@ class Blueprint:
     def _from_weights(self, dtype: torch.dtype, device: torch.device) -> Any:
         location, code = self.location, OwnCode.of(self.settings)
         kind = code.model_class(self.config) if code else AutoModelForCausalLM
-        with _naming_patterns(), loading("weights", location.weights):
+        with _explain_unmatched_pattern(), loading("weights", location.weights):
             model, report = kind.from_pretrained(
                 location.weights,
                 config=self.config,
@@ -129,7 +129,7 @@ class Blueprint:
 
 
 @contextlib.contextmanager
-def _naming_patterns() -> Iterator[None]:
+def _explain_unmatched_pattern() -> Iterator[None]:
     try:
         yield
     except LookupError as error:

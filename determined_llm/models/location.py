@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from determined_llm import files
-from determined_llm.config.job import Model
+from determined_llm.config.job import ModelConfig
 from determined_llm.data.digests import digest_of, files_digest
-from determined_llm.errors import UserError, first_line
-from determined_llm.job_file import read_job_file
-from determined_llm.records import RunFolder, without_training_state
+from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import RunFolder, without_training_state
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError, first_line
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -107,7 +107,7 @@ def is_tokenizer_alone(name: str) -> bool:
     return (folder / "tokenizer.json").is_file() and not _holds_model(folder)
 
 
-def locate(model: Model) -> Location:
+def locate(model: ModelConfig) -> Location:
     found = resolve(model.name) if model.name else ""
     tokenizer = resolve(model.tokenizer) if model.tokenizer else found
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
@@ -122,7 +122,7 @@ def locate(model: Model) -> Location:
     if Path(base).is_absolute() and not Path(base).is_dir():  # It lay there on another machine.
         downloaded = _UUID.fullmatch(Path(base).name)
         base = Path(base).name if downloaded else trained_on.get("name", base)
-        base = locate(Model(name=base)).weights
+        base = locate(ModelConfig(name=base)).weights
     # The adapter has learned to correct its base's rounding too.
     quantization = model.quantization or trained_on.get("quantization")
     return Location(base, tokenizer, Path(found), options, quantization)

@@ -14,8 +14,8 @@ import xxhash
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from determined_llm.config.job import Model
-from determined_llm.errors import UserError, first_line
+from determined_llm.config.job import ModelConfig
+from determined_llm.utils.errors import UserError, first_line
 
 MARK = "needs_own_code"
 """In the config, since transformers would load the stock class without a word."""
@@ -48,7 +48,7 @@ _folders: list[tempfile.TemporaryDirectory[str]] = []  # Each save copies the co
 
 
 class OwnCode:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelConfig) -> None:
         self._base = _parse("own_class", model.own_class) if model.own_class else None
         self._swaps = {
             pattern: _parse(f"modules.{pattern}", text) for pattern, text in model.modules.items()
@@ -60,7 +60,7 @@ class OwnCode:
         self.digest = xxhash.xxh3_64_hexdigest(self.text.encode())
 
     @classmethod
-    def of(cls, model: Model) -> "OwnCode | None":
+    def of(cls, model: ModelConfig) -> "OwnCode | None":
         return cls(model) if model.own_class or model.modules else None
 
     def replaces(self, weight: str) -> bool:

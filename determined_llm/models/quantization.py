@@ -9,8 +9,8 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from determined_llm.config.job import Quantization
-from determined_llm.errors import UserError
-from determined_llm.extras import require
+from determined_llm.utils.errors import UserError
+from determined_llm.utils.extras import require
 
 
 def stored_quantization(config: Any) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 
 @torch.no_grad()

@@ -11,9 +11,9 @@ from determined_llm.config.job import TRAINING_TASKS, Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.validation import validate_job
-from determined_llm.errors import UserError
 from determined_llm.preflight import cluster, contents, memory
 from determined_llm.runtime.submitting import masters_objection
+from determined_llm.utils.errors import UserError
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findi
             with found.catching():
                 step()
         with contextlib.suppress(UserError):  # The steps have met it too.
-            if job.task in TRAINING_TASKS and (model := inspector.blueprint(job)):
+            if job.task in TRAINING_TASKS and (model := inspector.spec(job)):
                 sized.append((job, model))
     if sized:
         with found.catching():

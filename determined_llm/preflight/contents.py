@@ -14,31 +14,31 @@ from typing import Any
 
 import torch
 
-from determined_llm.callback.searching import SearchDuties
+from determined_llm.callback.searching import RungTracker
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import TRAINING_TASKS, Job, Source
 from determined_llm.config.searcher import Searcher
-from determined_llm.data.encoding import Encoder, Recipe
+from determined_llm.data.encoding import Encoder, EncodingConfig
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.prepared import DROP_REASONS, is_prepared, why_empty
 from determined_llm.data.rows import Row
 from determined_llm.data.sources import is_on_hub, open_source
-from determined_llm.errors import UserError
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
 from determined_llm.models import hardware
 from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.configs import fitting_length
-from determined_llm.models.loading import Blueprint
+from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import (
     checkpoint_behind,
     is_on_master,
     is_tokenizer_alone,
     resolve,
 )
-from determined_llm.tasks.inputs import data_recipe
+from determined_llm.tasks.inputs import encoding_config
 from determined_llm.training import arguments
+from determined_llm.utils.errors import UserError
 
 _SAMPLE_ROWS = 300
 _SAMPLE_TEXT_PIECES = 4
@@ -92,7 +92,7 @@ class Inspector:
     ) -> None:
         self._experiment, slots = experiment, experiment.slots
         self._notes, self._searcher, self._slots, self._local = notes, searcher, slots, local
-        self._blueprints: dict[str, Blueprint | UserError | None] = {}
+        self._specs: dict[str, ModelSpec | UserError | None] = {}
         self._seen: set[str] = set()
 
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
@@ -110,24 +110,22 @@ class Inspector:
         self._seen.add(text)
         return is_new
 
-    def blueprint(self, job: Job) -> Blueprint | None:
+    def spec(self, job: Job) -> ModelSpec | None:
         """None for a model that cannot be looked at from here."""
         if job.model is None or job.engine.name == "server":
             return None
         key = job.model.model_dump_json()
-        if key not in self._blueprints:
+        if key not in self._specs:
             try:
-                self._blueprints[key] = self._load(job)
+                self._specs[key] = self._load(job)
             except UserError as error:
                 named = str(error).startswith("hyperparameters") or len(error.problems) > 1
-                self._blueprints[key] = (
-                    error if named else UserError(f"hyperparameters.model: {error}")
-                )
-        if isinstance(found := self._blueprints[key], UserError):
+                self._specs[key] = error if named else UserError(f"hyperparameters.model: {error}")
+        if isinstance(found := self._specs[key], UserError):
             raise found
         return found
 
-    def _load(self, job: Job) -> Blueprint | None:
+    def _load(self, job: Job) -> ModelSpec | None:
         for name in filter(None, [job.base_model.name, job.base_model.tokenizer]):
             if is_on_master(name):
                 if os.environ.get("DET_MASTER"):
@@ -143,7 +141,7 @@ class Inspector:
                 return None
         if job.task == "export" and is_tokenizer_alone(str(job.base_model.name)):
             return None
-        return Blueprint.of(job.base_model)
+        return ModelSpec.of(job.base_model)
 
     def _is_elsewhere(self, name: str) -> bool:
         """Whether it is on a mount that this machine lacks."""
@@ -160,15 +158,15 @@ class Inspector:
             and not (is_on_master(other) or maker_of(other) or self._is_elsewhere(other))
         ):
             resolve(other)
-        if not (blueprint := self.blueprint(job)):
+        if not (spec := self.spec(job)):
             return
-        model = blueprint.without_weights()
+        model = spec.without_weights()
         if job.task == "evaluate":
-            fitting_length("evaluation.window", job.evaluation.window, blueprint.config)
+            fitting_length("evaluation.window", job.evaluation.window, spec.config)
         if job.task in TRAINING_TASKS:
             deepspeed = DeepSpeed.of(job)
-            blueprint.check_trainable(job, bool(deepspeed and deepspeed.splits_weights))
-        if job.lora is not None and not blueprint.location.adapter:
+            spec.check_trainable(job, bool(deepspeed and deepspeed.splits_weights))
+        if job.lora is not None and not spec.location.adapter:
             plain = job.model_copy(update={"lora": job.lora | {"init_lora_weights": True}})
             with torch.device("meta"):
                 with_new_adapter(model, plain, [])
@@ -178,24 +176,24 @@ class Inspector:
             return self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
         if is_prepared(source) or self._is_elsewhere(source.path):
             return None
-        opened, blueprint = open_source(source, key, split), None
+        opened, spec = open_source(source, key, split), None
         with contextlib.suppress(UserError):  # The model's own step tells of it.
-            blueprint = self.blueprint(job)
+            spec = self.spec(job)
         if job.task == "infer" or (job.task == "evaluate" and job.evaluation.metrics):
             Input(source, job.generation, True, job.engine.name == "server").count(_SAMPLE_ROWS)
             return None
         layouts = Layouts(source.columns, prefer_text="pretrain" in (job.task, job.prepare_for))
         items = list(itertools.islice(opened.read(layouts.is_header), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
-        if blueprint and job.data:
+        if spec and job.data:
             self._encode(
-                key, data_recipe(job, blueprint), layouts, rows or items[:_SAMPLE_TEXT_PIECES]
+                key, encoding_config(job, spec), layouts, rows or items[:_SAMPLE_TEXT_PIECES]
             )
         else:
             for row in rows:
                 layouts.record(row)
 
-    def _encode(self, key: str, recipe: Recipe, layouts: Layouts, items: list[Any]) -> None:
+    def _encode(self, key: str, recipe: EncodingConfig, layouts: Layouts, items: list[Any]) -> None:
         encoder = Encoder(recipe, layouts)
         if not list(encoder.encode(items)):
             account = {"counts": +encoder.counts, "first_dropped": encoder.first_dropped}
@@ -227,7 +225,7 @@ class Inspector:
             arguments.own_optimizer(job, args, _USUAL_STEPS, self._slots)
             if self._searcher.max_time and (steps > 0 or self._searcher.time_metric != "batches"):
                 state = types.SimpleNamespace(max_steps=steps)
-                SearchDuties(self._searcher, int).check_length(args, state, None)
+                RungTracker(self._searcher, int).check_length(args, state, None)
 
         yield lambda: arguments.check_searcher_metric(self._searcher, reported())
         yield build

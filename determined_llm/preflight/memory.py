@@ -12,11 +12,12 @@ from determined_llm.config.conflicts import conflicts
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
 from determined_llm.config.trees import merged
-from determined_llm.errors import UserError
+from determined_llm.forward import heads
 from determined_llm.models import hardware, upstream
-from determined_llm.models.loading import Blueprint
-from determined_llm.tasks.inputs import data_recipe
-from determined_llm.training import arguments, loss
+from determined_llm.models.loading import ModelSpec
+from determined_llm.tasks.inputs import encoding_config
+from determined_llm.training import arguments
+from determined_llm.utils.errors import UserError
 
 _GB = 1e9
 # The interpreter and its libraries on a CPU; the driver's context and workspaces on a GPU.
@@ -37,8 +38,8 @@ class Shape:
     eager: bool
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> "Shape":
-        model = blueprint.without_weights()
+    def of(cls, spec: ModelSpec) -> "Shape":
+        model = spec.without_weights()
         linears = {
             name: tuple(layer.weight.shape[:: 1 if isinstance(layer, Conv1D) else -1])
             for name, layer in model.base_model.named_modules()
@@ -70,11 +71,11 @@ class Setup:
     offload_weights: bool = False
 
     @classmethod
-    def of(cls, job: Job, blueprint: Blueprint, shape: Shape, slots: int, local: bool) -> "Setup":
+    def of(cls, job: Job, spec: ModelSpec, shape: Shape, slots: int, local: bool) -> "Setup":
         training, deepspeed = job.training, DeepSpeed.of(job)
         cpu = hardware.on_cpu(job) if local else bool(training.get("use_cpu"))
         half = bool(training.get("fp16") or training.get("bf16", not cpu))
-        max_length = data_recipe(job, blueprint).max_length * (2 if job.task == "dpo" else 1)
+        max_length = encoding_config(job, spec).max_length * (2 if job.task == "dpo" else 1)
         sizes = arguments.batch_sizes(job, slots, None)
         tokens = job.micro_batch_tokens or arguments.usual_micro_batch_tokens(cpu)
         dtype = job.base_model.dtype
@@ -85,13 +86,13 @@ class Setup:
             half,
             slots,
             max_length,
-            tokens=min(tokens, sizes.most_examples * max_length),
+            tokens=min(tokens, sizes.max_examples * max_length),
             padded=shape.eager or job.padding in ("longest", "max_length"),
             dpo=job.task == "dpo",
             optimizer=training.get("optim", "adamw_torch_fused"),
             frozen_bytes=2 if narrow else 4,
             lora=job.lora,
-            quantization=job.base_model.quantization or blueprint.quantization,
+            quantization=job.base_model.quantization or spec.quantization,
             checkpointing=bool(
                 training.get("activation_checkpointing") or training.get("gradient_checkpointing")
             ),
@@ -167,7 +168,7 @@ class Setup:
             else (layers + 1) * kept
         )
         head = config.vocab_size * config.hidden_size * 4 * (self.lora is None and not self.padded)
-        chunk = loss.chunk_rows(config.vocab_size, "cpu" if self.cpu else "cuda")
+        chunk = heads.chunk_rows(config.vocab_size, "cpu" if self.cpu else "cuda")
         rows = tokens if self.padded else min(tokens, chunk)
         logits = rows * config.vocab_size * 4 * (4 if self.padded else 2)
         return {"activations": tokens * per_token * _SLACK, "loss": logits + 2 * head}
@@ -201,12 +202,12 @@ def _changed(job: Job, changes: dict[str, Any], slots: int) -> Job | None:
 
 
 def verdict(
-    jobs: list[tuple[Job, Blueprint]], slots: int, local: bool, device_gb: float | None
+    jobs: list[tuple[Job, ModelSpec]], slots: int, local: bool, device_gb: float | None
 ) -> str:
     """Of a search, for the largest point. Raises if it does not fit."""
     shapes = {id(model): Shape.of(model) for model in {id(m): m for _, m in jobs}.values()}
 
-    def sized(job: Job, model: Blueprint) -> Setup:
+    def sized(job: Job, model: ModelSpec) -> Setup:
         return Setup.of(job, model, shapes[id(model)], slots, local)
 
     job, model = max(jobs, key=lambda each: sized(*each).total)

@@ -16,15 +16,15 @@ from determined_llm.config.search_space import as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import merged, to_yaml
 from determined_llm.config.validation import validate_job
-from determined_llm.console import log
-from determined_llm.errors import UserError
 from determined_llm.models import hardware
-from determined_llm.models.loading import Blueprint
+from determined_llm.models.loading import ModelSpec
 from determined_llm.preflight.check import points_to_try
 from determined_llm.preflight.contents import without_gpu_settings
-from determined_llm.records import RunFolder
+from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.local import PAUSE_VARIABLE
 from determined_llm.runtime.submitting import uploaded_files
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 _STEPS, _PAUSE_AFTER = 4, 2
 _MOST_PARAMETERS = 4e8
@@ -85,15 +85,15 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
                 source["fraction"] = min(
                     source.get("fraction", 1), _MOST_BYTES / path.stat().st_size
                 )
-    blueprint = Blueprint.of(job.base_model)
-    if blueprint.without_weights().num_parameters() > _MOST_PARAMETERS:
+    spec = ModelSpec.of(job.base_model)
+    if spec.without_weights().num_parameters() > _MOST_PARAMETERS:
         log.info("The model is large, so a shrunken one with random weights stands in.")
-        values["model"] = _shrunken(values["model"], blueprint, model_folder)
+        values["model"] = _shrunken(values["model"], spec, model_folder)
     return values
 
 
-def _shrunken(model: dict[str, Any], blueprint: Blueprint, folder: Path) -> dict[str, Any]:
-    config = blueprint.config.get_text_config()
+def _shrunken(model: dict[str, Any], spec: ModelSpec, folder: Path) -> dict[str, Any]:
+    config = spec.config.get_text_config()
     small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
     optional: dict[str, Any] = {
         "head_dim": 16,
@@ -107,9 +107,9 @@ def _shrunken(model: dict[str, Any], blueprint: Blueprint, folder: Path) -> dict
         return model | {"config": model.get("config", {}) | small}
     config.update(small)
     vars(config).pop("quantization_config", None)
-    trusted = blueprint.settings.trust_remote_code
+    trusted = spec.settings.trust_remote_code
     AutoModelForCausalLM.from_config(config, trust_remote_code=trusted).save_pretrained(folder)
-    blueprint.tokenizer.save_pretrained(folder)
+    spec.tokenizer.save_pretrained(folder)
     kept = {
         key: value for key, value in model.items() if key not in ("revision", "tokenizer", "config")
     }

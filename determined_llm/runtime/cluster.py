@@ -14,15 +14,15 @@ from determined import core
 from determined.common import api
 from determined.common.api import authentication, bindings, certs
 
-from determined_llm import files
-from determined_llm.console import log
-from determined_llm.errors import REFUSAL_PREFIX, Outage, UserError
-from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
 from determined_llm.runtime.reporter import Reporter
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.runtime.uploads import Uploader
+from determined_llm.utils import files
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import REFUSAL_PREFIX, Outage, UserError
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from determined.common.api import bindings
 from determined_llm.config.job import TRAINING_TASKS, Task
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import parse_yaml
-from determined_llm.errors import UserError
-from determined_llm.records import WORST_SCORE
-from determined_llm.results import TrialResult, winner
+from determined_llm.records.results import TrialResult, winner
+from determined_llm.records.run_folder import WORST_SCORE
 from determined_llm.runtime import upstream
 from determined_llm.runtime.master import connect
+from determined_llm.utils.errors import UserError
 
 
 def read_experiment(number: int) -> tuple[dict[str, Any], list[TrialResult], dict[int, str]]:

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from determined_llm.errors import UserError
+from determined_llm.utils.errors import UserError
 
 LOCAL_LAUNCH_VARIABLE = "DETLLM_LOCAL_LAUNCH"
 

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import filelock
 
-from determined_llm import files
-from determined_llm.console import log
-from determined_llm.errors import UserError
-from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import rungs
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
+from determined_llm.utils import files
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 T = TypeVar("T")
 PAUSE_VARIABLE = "DETLLM_PAUSE_AFTER"

@@ -8,8 +8,8 @@ from determined.common import api
 from determined.errors import CheckpointStateException
 from determined.experimental import Determined
 
-from determined_llm import files
-from determined_llm.errors import UserError, first_line
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError, first_line
 
 
 def connect() -> Determined:

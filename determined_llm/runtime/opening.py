@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from determined_llm.errors import Outage, UserError, first_line, is_out_of_memory
 from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils.errors import Outage, UserError, first_line, is_out_of_memory
 
 # torch.save and safetensors give no error number.
 _WRITE_FAILED = re.compile(

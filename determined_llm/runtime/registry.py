@@ -9,12 +9,12 @@ from determined.common import api
 from determined.common.api import bindings
 from determined.experimental import Determined, core_v2
 
-from determined_llm.console import log
-from determined_llm.errors import UserError
 from determined_llm.runtime import upstream
 from determined_llm.runtime.cluster import ClusterTrial
 from determined_llm.runtime.master import connect
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 
 def registered_checkpoint(name: str, version: int) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from determined import core
 from determined.common.api import bindings
 
-from determined_llm.records import Metrics
+from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime import upstream
 
 _SECONDS_BETWEEN_PROGRESS = 1.0

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import filelock
 
-from determined_llm import files
 from determined_llm.config.searcher import Searcher
+from determined_llm.utils import files
 
 
 def is_stopped(

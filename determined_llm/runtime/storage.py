@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from determined_llm import files
-from determined_llm.errors import Outage, UserError, first_line
-from determined_llm.records import FORMAT_VERSION
+from determined_llm.records.run_folder import FORMAT_VERSION
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils import files
+from determined_llm.utils.errors import Outage, UserError, first_line
 
 _LISTING = "detllm_result.json"
 _STORAGE_LIBRARIES = ("boto3", "botocore", "s3transfer", "google", "azure", "determined")
 Step = Callable[[Path], Any]
 
 
-class Place:
+class OutputStore:
     """A folder for results that are not checkpoints: on a disk, or in cloud storage."""
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:
@@ -49,7 +49,7 @@ class Place:
                 self.where = str(top / self._key)
 
     @classmethod
-    def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["Place", str]:
+    def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["OutputStore", str]:
         if not given:
             return cls(trial, None, ""), default
         parent, slash, name = given.rpartition("/")
@@ -122,7 +122,7 @@ def _manager(settings: dict[str, Any]) -> Any:
     return storage.build(settings, container_path=constants.SHARED_FS_CONTAINER_PATH)
 
 
-class Output(Place):
+class Output(OutputStore):
     """A result that is one whole folder. Built before the work, so that a bad place fails early."""
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:

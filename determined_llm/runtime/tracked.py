@@ -6,14 +6,14 @@ from determined import core
 from determined.common.api import bindings
 from determined.experimental import core_v2
 
-from determined_llm.console import log
-from determined_llm.errors import first_line
-from determined_llm.records import Metrics
+from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.master import connect
 from determined_llm.runtime.reporter import Reporter
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import first_line
 
 
 class TrackedTrial(LocalTrial):

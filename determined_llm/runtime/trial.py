@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from determined_llm.config.searcher import Searcher
-from determined_llm.console import log
-from determined_llm.errors import UserError
-from determined_llm.records import RECORD_FILE, CheckpointRecord, Metrics
+from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics
 from determined_llm.runtime.launch import Ranks
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from determined_llm.errors import Outage, first_line
 from determined_llm.runtime.launch import Ranks
+from determined_llm.utils.errors import Outage, first_line
 
 _SECONDS_BEFORE_TRIES = (0, 1, 4)
 _SECONDS_BETWEEN_LOOKS = 0.02

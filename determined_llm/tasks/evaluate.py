@@ -7,36 +7,36 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from determined_llm import files
-from determined_llm.config.job import Job, Model
-from determined_llm.console import log, print_table
+from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.digests import source_identity
-from determined_llm.errors import UserError
 from determined_llm.inference import perplexity
-from determined_llm.inference.engines import Subject
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.sharding import Sharding, Work
-from determined_llm.job_file import read_job_file
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.location import resolve
-from determined_llm.records import SCORES_FILE
-from determined_llm.runtime.storage import Place
+from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import SCORES_FILE
+from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.tasks import infer
+from determined_llm.utils import files
+from determined_llm.utils.console import log, print_table
+from determined_llm.utils.errors import UserError
 
 
 def run(job: Job, trial: Trial) -> None:
-    place, metrics = Place(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
+    place, metrics = OutputStore(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
     models = {"": job.base_model}
     if job.evaluation.against:
-        models["against_"] = _other_model(job, Subject(job, job.base_model, trial.ranks))
+        models["against_"] = _other_model(job, InferenceModel(job, job.base_model, trial.ranks))
     if trial.ranks.is_chief and job.input and job.engine.name != "server":
         _warn_of_training_data(str(job.base_model.name), Path(job.input.path))
     sharding = Sharding(trial, job.engine.name == "deepspeed")
     scores, *others = [
-        _Scoring(Subject(job, model, trial.ranks), sharding, place, prefix).scores(metrics)
+        _Scoring(InferenceModel(job, model, trial.ranks), sharding, place, prefix).scores(metrics)
         for prefix, model in models.items()
     ]
     if not trial.ranks.is_chief:
@@ -79,14 +79,14 @@ def _warn_of_training_data(model: str, scored: Path) -> None:
             )
 
 
-def _other_model(job: Job, subject: Subject) -> Model:
+def _other_model(job: Job, subject: InferenceModel) -> ModelConfig:
     other: dict[str, Any] = {"name": job.evaluation.against, "revision": None, "config": {}}
     if other["name"] == "base":
         if subject.is_served:
             raise UserError("hyperparameters.evaluation.against: name the served base model.")
         trained = read_job_file(Path(resolve(str(job.base_model.name))))
         began = trained.get("hyperparameters", {}).get("model", {})
-        location = subject.blueprint.location
+        location = subject.spec.location
         if location.adapter and not began:
             began = {"name": location.weights, "revision": location.options["revision"]}
         if "name" not in began:
@@ -99,7 +99,9 @@ def _other_model(job: Job, subject: Subject) -> Model:
 
 
 class _Scoring:
-    def __init__(self, subject: Subject, sharding: Sharding, place: Place, prefix: str) -> None:
+    def __init__(
+        self, subject: InferenceModel, sharding: Sharding, place: OutputStore, prefix: str
+    ) -> None:
         self._subject, self._sharding, self._place, self._prefix = subject, sharding, place, prefix
         self._job, self._settings = subject.job, subject.job.evaluation
 
@@ -129,8 +131,8 @@ class _Scoring:
 
     def _perplexity(self) -> dict[str, float]:
         assert self._job.input is not None
-        subject, tokenizer = self._subject, self._subject.blueprint.tokenizer
-        size = fitting_length("evaluation.window", self._settings.window, subject.blueprint.config)
+        subject, tokenizer = self._subject, self._subject.spec.tokenizer
+        size = fitting_length("evaluation.window", self._settings.window, subject.spec.config)
         stride = self._settings.stride or size
         if stride > size:
             raise UserError(

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from determined_llm import files
 from determined_llm.config.job import Job
-from determined_llm.console import log
-from determined_llm.errors import UserError, first_line
-from determined_llm.job_file import read_job_file
 from determined_llm.models.card import model_card
-from determined_llm.models.loading import CPU, Blueprint, load_tokenizer
+from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
+from determined_llm.records.job_file import read_job_file
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils import files
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, first_line
 
 _PROBE_TEXT = (
     "The parcel left the warehouse on Monday and reached the harbour two days later. Nobody had "
@@ -42,13 +42,13 @@ def run(job: Job, trial: Trial) -> None:
 
 
 def _model_writer(job: Job, trained: dict[str, Any]) -> Callable[[Path], None]:
-    blueprint = Blueprint.of(job.base_model)
+    spec = ModelSpec.of(job.base_model)
     dtype = getattr(torch, job.base_model.dtype or "float32")
-    probe = blueprint.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, :64]
+    probe = spec.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, :64]
     apart = None
-    if blueprint.location.adapter:
-        apart = blueprint.for_use(dtype, CPU, merge=False)(input_ids=probe, labels=probe)
-    model = blueprint.for_use(dtype, CPU, merge=True)
+    if spec.location.adapter:
+        apart = spec.for_use(dtype, CPU, merge=False)(input_ids=probe, labels=probe)
+    model = spec.for_use(dtype, CPU, merge=True)
     notes = []
     if apart is not None:
         merged = model(input_ids=probe, labels=probe)
@@ -62,8 +62,8 @@ def _model_writer(job: Job, trained: dict[str, Any]) -> Callable[[Path], None]:
 
     def fill(folder: Path) -> None:
         model.save_pretrained(folder)
-        blueprint.tokenizer.save_pretrained(folder)
-        card = model_card(trained, blueprint.location, model.config, notes)
+        spec.tokenizer.save_pretrained(folder)
+        card = model_card(trained, spec.location, model.config, notes)
         files.write_text(folder / "README.md", card)
 
     return fill

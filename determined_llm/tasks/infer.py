@@ -4,20 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from determined_llm.config.job import Job
-from determined_llm.console import log
 from determined_llm.data.digests import source_identity
-from determined_llm.inference.engines import Subject
 from determined_llm.inference.ledger import Batches, Ledger
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.rows import Input
 from determined_llm.inference.sharding import Sharding, Work
-from determined_llm.runtime.storage import Place
+from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils.console import log
 
 
 def run(job: Job, trial: Trial) -> None:
-    place, name = Place.of_file(trial, job.output, "answers.jsonl")
-    subject = Subject(job, job.base_model, trial.ranks)
+    place, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
+    subject = InferenceModel(job, job.base_model, trial.ranks)
     rows = open_input(subject)
     total = rows.count()
     ledger = Ledger(place, name, identity(subject, rows))
@@ -34,13 +34,13 @@ def run(job: Job, trial: Trial) -> None:
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
 
 
-def open_input(subject: Subject) -> Input:
+def open_input(subject: InferenceModel) -> Input:
     job = subject.job
     assert job.input is not None
     return Input(job.input, job.generation, subject.takes_chat(), subject.is_served)
 
 
-def identity(subject: Subject, rows: Input) -> dict[str, Any]:
+def identity(subject: InferenceModel, rows: Input) -> dict[str, Any]:
     """All that the answers depend on."""
     return {
         "input": source_identity(rows.opened),
@@ -49,7 +49,7 @@ def identity(subject: Subject, rows: Input) -> dict[str, Any]:
     }
 
 
-def answering(subject: Subject, rows: Input, output: Callable[[Answer], Any]) -> Work:
+def answering(subject: InferenceModel, rows: Input, output: Callable[[Answer], Any]) -> Work:
     def work(wanted: Callable[[int], bool]) -> Batches:
         for answers in subject.engine().answers(rows.requests(wanted)):
             yield [

@@ -4,21 +4,21 @@ import dataclasses
 
 from determined_llm.config.job import Job
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import Recipe
+from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import PreparedData, prepare, prepared_recipe
 from determined_llm.models.configs import fitting_length
-from determined_llm.models.loading import Blueprint
+from determined_llm.models.loading import ModelSpec
 
 
 @dataclasses.dataclass
 class Inputs:
-    model: Blueprint
+    model: ModelSpec
     data: PreparedData
     max_length: int
     stop_token: int
 
 
-def data_recipe(job: Job, model: Blueprint) -> Recipe:
+def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     data, inherited = job.dataset, prepared_recipe(job.dataset)
     given_length = data.max_length or inherited.get("max_length")
     overlong = data.overlong
@@ -28,12 +28,14 @@ def data_recipe(job: Job, model: Blueprint) -> Recipe:
     if "pretrain" not in (job.task, job.prepare_for):
         chat = ChatFormat(model.tokenizer, data.chat_template or inherited.get("chat_template"))
     max_length = fitting_length("data.max_length", given_length, model.config)
-    return Recipe(model.tokenizer, chat, max_length, overlong, "dpo" in (job.task, job.prepare_for))
+    return EncodingConfig(
+        model.tokenizer, chat, max_length, overlong, "dpo" in (job.task, job.prepare_for)
+    )
 
 
 def load_inputs(job: Job) -> Inputs:
-    model = Blueprint.of(job.base_model)
-    recipe = data_recipe(job, model)
+    model = ModelSpec.of(job.base_model)
+    recipe = encoding_config(job, model)
     data = prepare(job.dataset, recipe)
     tokenizer, chat = model.tokenizer, recipe.chat
     stop_token = tokenizer.eos_token_id

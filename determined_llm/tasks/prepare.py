@@ -1,11 +1,11 @@
 """The task `prepare`: tokenize a job's data ahead of training."""
 
 from determined_llm.config.job import Job
-from determined_llm.console import log
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
 from determined_llm.tasks.inputs import load_inputs
+from determined_llm.utils.console import log
 
 
 def run(job: Job, trial: Trial) -> None:

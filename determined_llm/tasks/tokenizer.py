@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import Job
-from determined_llm.console import log
 from determined_llm.models.loading import load_tokenizer
 from determined_llm.models.location import resolve
 from determined_llm.runtime.storage import Output, refuse_foreign_folder, write_result
 from determined_llm.runtime.trial import Trial
 from determined_llm.tokenizer.merging import merge_tokenizers
 from determined_llm.tokenizer.training import train_tokenizer
+from determined_llm.utils.console import log
 
 
 def run(job: Job, trial: Trial) -> None:

@@ -9,28 +9,28 @@ from typing import Any
 
 import transformers
 
-from determined_llm import files
 from determined_llm.callback.events import SessionEvents, check_trainer
 from determined_llm.callback.resharding import innermost
 from determined_llm.callback.resuming import refuse_changes
 from determined_llm.callback.session import JobHooks, Session
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
-from determined_llm.console import log
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.inference.metrics import Metrics
-from determined_llm.job_file import write_job_file
 from determined_llm.models.own_code import OwnCode
-from determined_llm.records import RunFolder, without_training_state
-from determined_llm.report.page import write_report
+from determined_llm.parallel.onebit import OneBitAdam
+from determined_llm.records.job_file import write_job_file
+from determined_llm.records.report import write_report
+from determined_llm.records.run_folder import RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
 from determined_llm.training import arguments, wandb_log
-from determined_llm.training.assembly import Assembly
-from determined_llm.training.batches import steps_per_epoch
-from determined_llm.training.onebit import OneBitAdam
+from determined_llm.training.build import Assembly
 from determined_llm.training.progress import Progress
 from determined_llm.training.samples import HeldOut, Samples
+from determined_llm.training.steps import steps_per_epoch
+from determined_llm.utils import files
+from determined_llm.utils.console import log
 
 
 def run(job: Job, trial: Trial) -> None:

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from determined_llm.errors import UserError
 from determined_llm.tokenizer.training import WORD_PATTERN
+from determined_llm.utils.errors import UserError
 
 _CHARACTER_OF_BYTE = bytes_to_unicode()
 _BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}

@@ -8,11 +8,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config import job
-from determined_llm.console import log
 from determined_llm.data.layouts import Chat, Layouts, Text
 from determined_llm.data.rows import TextPiece, sample
 from determined_llm.data.sources import open_source
-from determined_llm.errors import UserError
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
 _UNKNOWN = "<unk>"

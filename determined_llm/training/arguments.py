@@ -14,9 +14,9 @@ from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.training_options import ONEBIT_ADAM
-from determined_llm.errors import UserError, first_line, near_match
 from determined_llm.models import hardware
-from determined_llm.training.onebit import OneBitAdam
+from determined_llm.parallel.onebit import OneBitAdam
+from determined_llm.utils.errors import UserError, first_line, near_match
 
 _PATH = "hyperparameters.training"
 _UPSTREAM_BATCH_SIZE = 8
@@ -35,9 +35,9 @@ _MICRO_BATCH_TOKENS_ELSEWHERE = 8192
 @dataclasses.dataclass(frozen=True)
 class BatchSizes:
     per_step: int
-    most_examples: int
-    most_eval_examples: int
-    most_tokens: int
+    max_examples: int
+    max_eval_examples: int
+    max_tokens: int
 
 
 def usual_micro_batch_tokens(cpu: bool) -> int:
@@ -49,11 +49,11 @@ def batch_sizes(job: Job, slots: int, fixed_earlier: int | None) -> BatchSizes:
     accumulation = job.training.get("gradient_accumulation_steps")
     derived = (per_device or _UPSTREAM_BATCH_SIZE) * (accumulation or 1) * slots
     per_step = job.global_batch_size or fixed_earlier or derived
-    most_examples = per_device or math.ceil(per_step / slots / (accumulation or 1))
+    max_examples = per_device or math.ceil(per_step / slots / (accumulation or 1))
     return BatchSizes(
         per_step,
-        most_examples,
-        job.training.get("per_device_eval_batch_size") or most_examples,
+        max_examples,
+        job.training.get("per_device_eval_batch_size") or max_examples,
         job.micro_batch_tokens or usual_micro_batch_tokens(hardware.on_cpu(job)),
     )
 
@@ -173,8 +173,8 @@ def build_arguments(
     reporters = values.get("report_to") or []
     ours = {
         "output_dir": str(workdir),
-        "per_device_train_batch_size": sizes.most_examples,
-        "per_device_eval_batch_size": sizes.most_eval_examples,
+        "per_device_train_batch_size": sizes.max_examples,
+        "per_device_eval_batch_size": sizes.max_eval_examples,
         "gradient_accumulation_steps": 1,  # One batch is one step, and we accumulate inside it.
     }
     if job.uses_wandb:  # The Trainer's own reporter starts a new run at each resume.

@@ -12,9 +12,9 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from determined_llm.callback.upstream import overriding
 from determined_llm.data.encoding import Example, split_pair
-from determined_llm.errors import UserError, first_line
 from determined_llm.training import upstream
 from determined_llm.training.trainer import StepTrainer
+from determined_llm.utils.errors import UserError, first_line
 
 _REPORTED = ("rewards/", "logps/")
 

@@ -8,8 +8,8 @@ from rich import progress
 from rich.console import Console
 from transformers import TrainerCallback
 
-from determined_llm.console import log
-from determined_llm.records import TIMINGS
+from determined_llm.records.run_folder import TIMINGS
+from determined_llm.utils.console import log
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from determined_llm import files
 from determined_llm.config.job import Generation, Job
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData
-from determined_llm.inference.local import LocalEngine
+from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.requests import Request
-from determined_llm.records import SAMPLES_FILE
+from determined_llm.records.run_folder import SAMPLES_FILE
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils import files
 
 _SAMPLE_SETTINGS = Generation(max_new_tokens=64)
 _TEXT_PROMPT_TOKENS = 24

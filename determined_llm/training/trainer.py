@@ -17,7 +17,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from determined_llm.callback.metrics import TOKEN_COUNT_KEY
 from determined_llm.callback.resharding import innermost
-from determined_llm.training.batches import Split, Steps
+from determined_llm.training.steps import Split, Steps
 
 
 def _unchanged(step: Any) -> Any:
@@ -73,7 +73,7 @@ class StepTrainer(Trainer):
             self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
         )
         for steps in filter(None, named.values()):
-            steps.split = dataclasses.replace(split, most_examples=self.args.eval_batch_size)
+            steps.split = dataclasses.replace(split, max_examples=self.args.eval_batch_size)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs | (self.other_metrics(True) if "loss" in logs else {}), start_time)

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from determined_llm import files
 from determined_llm.callback.metrics import Mirror
 from determined_llm.config.job import Job
-from determined_llm.errors import UserError, first_line
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError, first_line
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ NO_METRIC = {"name": "single", "metric": "none"}
 _SLOW_WORKER = """
 import os, time
 from determined_llm import worker
-from determined_llm.inference.local import LocalEngine
+from determined_llm.inference.engines.local import LocalEngine
 
 original = LocalEngine._row
 if os.environ["DET_TRIAL_RUN_ID"] == "1":

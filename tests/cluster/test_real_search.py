@@ -6,7 +6,7 @@ import pytest
 
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.trees import flatten, read_yaml
-from determined_llm.records import WORST_SCORE
+from determined_llm.records.run_folder import WORST_SCORE
 from tests.support import tiny
 from tests.support.processes import detllm
 

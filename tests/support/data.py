@@ -2,7 +2,7 @@
 
 from determined_llm.config.job import Job
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import Recipe
+from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import prepare
 
 
@@ -11,7 +11,7 @@ def prepared(tokenizer, train, task="sft", max_length=2048, **settings):
     given = {"train": train, "validation": False} | settings
     data = Job.model_validate({"task": task, "data": given}).data
     chat = ChatFormat(tokenizer, data.chat_template) if task == "sft" else None
-    return prepare(data, Recipe(tokenizer, chat, max_length, data.overlong))
+    return prepare(data, EncodingConfig(tokenizer, chat, max_length, data.overlong))
 
 
 def listed(sources):

@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-from determined_llm.console import quiet_libraries
+from determined_llm.utils.console import quiet_libraries
 
 quiet_libraries()
 for name in (

@@ -1,0 +1,131 @@
+"""`detllm init`: an experiment folder that runs here and on a cluster, with no checkout."""
+
+import io
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import ruamel.yaml
+
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError, near_match
+
+_PACKAGE = Path(__file__).parents[1]
+_SCHEMA = "experiment.schema.json"
+_ALWAYS = ("startup-hook.sh", "requirements.txt", ".detignore", "deepspeed_configs", _SCHEMA)
+_MOST_BYTES_TO_COPY = 80 * 2**20  # What is left of Determined's upload limit.
+
+
+def _shipped() -> Path:
+    """In a checkout they lie beside the package. A wheel holds them inside it."""
+    for root in (_PACKAGE.parent, _PACKAGE / "recipes"):
+        if (root / "searchers").is_dir() and (root / _SCHEMA).is_file():
+            return root
+    raise UserError("This copy of the package has no recipes. Use the installed `detllm` command.")
+
+
+def recipes() -> dict[str, Path]:
+    root = _shipped()
+    paths = [
+        root / "const.yaml",
+        *sorted(root.glob("ex*/**/*.yaml")),
+        *sorted(root.glob("searchers/*.yaml")),
+    ]
+    return {path.stem: path for path in paths}
+
+
+def create(
+    target: Path, recipe: str, model: str | None, data: Path | None, columns: dict[str, str]
+) -> None:
+    known, root = recipes(), _shipped()
+    if (name := Path(recipe).stem) not in known:
+        hint = near_match(name, known) or f" The recipes are {', '.join(known)}."
+        raise UserError(f"--recipe: there is none called {recipe}.{hint}")
+    if target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise UserError(f"{target} is not empty. Name a new folder.")
+    if data and not data.exists():
+        raise UserError(f"--data: there is no file or folder {data}.")
+    if columns and not data:
+        raise UserError("--column: it describes your own file. Name that with --data.")
+    yaml = ruamel.yaml.YAML()  # It keeps the comments.
+    yaml.width, yaml.preserve_quotes = 200, True
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    config = yaml.load(known[name].read_text(encoding="utf-8"))
+
+    # Built apart and then moved in, since `target` may be the folder that the user is in.
+    with files.building_folder(target.resolve() / ".new") as folder:
+        if model or data:
+            config["name"] = target.resolve().name
+            config.ca.comment = None  # It describes the recipe's own model and data.
+        if model:
+            _set_model(config["hyperparameters"], model, folder)
+        if data:
+            _set_data(config["hyperparameters"], _placed(data, folder, "data"), columns)
+        stream = io.StringIO()
+        yaml.dump(config, stream)
+        text = stream.getvalue()
+        (folder / "const.yaml").write_text(
+            f"# yaml-language-server: $schema={_SCHEMA}\n{text}", encoding="utf-8"
+        )
+        for other, path in known.items():
+            content = path.read_text(encoding="utf-8")
+            makes = re.search(r"^name: (.+)", content, re.MULTILINE)
+            is_named = other != "const" and f" {other}.yaml" in text
+            is_needed = is_named or (makes and f" runs/{makes[1]}" in text)
+            if is_needed and other != name:
+                _copy(path, folder / f"{'demo' if other == 'const' else other}.yaml")
+        texts = " ".join(path.read_text(encoding="utf-8") for path in folder.glob("*.yaml"))
+        for needed in {*_ALWAYS, *re.findall(r"(?<= )(?:experiments|examples)/[\w/.-]+", texts)}:
+            _copy(root / needed, folder / needed)
+        if name == "callback_only":
+            _copy(root / "experiments/support", folder / "experiments/support")
+        _copy(_PACKAGE, folder / _PACKAGE.name)
+    for path in (target / ".new").iterdir():
+        path.rename(target / path.name)
+    (target / ".new").rmdir()
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        skipped = shutil.ignore_patterns("__pycache__", *["recipes"] * (source == _PACKAGE))
+        shutil.copytree(source, target, ignore=skipped, dirs_exist_ok=True)
+    else:
+        shutil.copyfile(source, target)
+
+
+def _placed(source: Path, folder: Path, under: str) -> str:
+    """Copied into the folder if it can be uploaded. Else it stays, and a cluster must mount it."""
+    size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
+    if size > _MOST_BYTES_TO_COPY or folder.is_relative_to(source.resolve()):
+        return str(source.resolve())
+    _copy(source, folder / under / source.resolve().name)
+    return f"{under}/{source.resolve().name}"
+
+
+def _set_model(job: Any, model: str, folder: Path) -> None:
+    name = _placed(Path(model), folder, "models") if Path(model).is_dir() else model
+    if isinstance(job.get("model"), str):
+        job["model"] = name
+    elif "name" in job.get("model", {}):
+        job["model"]["name"] = name
+    else:
+        raise UserError("--model: this recipe loads no model. Leave it out, or choose another.")
+
+
+def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
+    if "input" in job:
+        job["input"] = {"path": path, "columns": columns} if columns else path
+        return
+    if "data" not in job:
+        raise UserError("--data: this recipe reads no data. Leave it out, or choose another.")
+    job["data"]["train"] = path
+    job["data"].pop("validation", None)
+    job["data"].pop("columns", None)
+    if columns:
+        job["data"]["columns"] = columns
+    if job["task"] == "sft":  # These suit the sample data alone.
+        job["data"].pop("max_length", None)
+        job.pop("evaluation", None)
+        job.pop("generation", None)

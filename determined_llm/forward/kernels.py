@@ -1,0 +1,50 @@
+"""Optional ways to run the model's blocks faster."""
+
+from typing import Any
+
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from determined_llm.config.job import Job
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
+
+_PATH = "hyperparameters.training.torch_compile"
+_FP8_MULTIPLE = 16
+
+
+def compile_blocks(job: Job, model: Any) -> None:
+    """Block by block: they share one compilation, and weights keep their names."""
+    backend = job.training.get("torch_compile_backend") or "inductor"
+    blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    if not blocks:
+        raise UserError(f"{_PATH}: this model's blocks cannot be found. Remove it.")
+    try:
+        for block in blocks:
+            # Dynamic from the start, so that a resume runs the same kernels as an unbroken run.
+            block.compile(
+                backend=backend, mode=job.training.get("torch_compile_mode"), dynamic=True
+            )
+    except RuntimeError as error:
+        raise UserError(f"{_PATH}_mode: {error}") from None
+    log.info("Compiling %d blocks with %s. The first step takes longer.", len(blocks), backend)
+
+
+def multiply_in_fp8(model: Any, emulate: bool = False) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    head, converted = model.get_output_embeddings(), []
+
+    def suits(layer: Any, name: str) -> bool:
+        if layer is head or layer.in_features % _FP8_MULTIPLE or layer.out_features % _FP8_MULTIPLE:
+            return False
+        converted.append(name)
+        return True
+
+    # Padded, because an unpadded batch has any number of tokens.
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
+    convert_to_float8_training(model, module_filter_fn=suits, config=config)
+    if not converted:
+        raise UserError(
+            f"hyperparameters.fp8: no layer's sizes are multiples of {_FP8_MULTIPLE}. Remove it."
+        )
+    log.info("%d linear layers multiply in fp8.", len(converted))

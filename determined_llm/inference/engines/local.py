@@ -1,0 +1,219 @@
+"""The in-process engine: a finished row's place goes to the next at once."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+
+from determined_llm.data.chat import ChatFormat
+from determined_llm.data.layouts import Chat
+from determined_llm.inference.engines.decoders import (
+    PagedDecoder,
+    SequentialDecoder,
+    why_not_together,
+)
+from determined_llm.inference.engines.kv_cache import Context
+from determined_llm.inference.requests import Answer, Request
+from determined_llm.models.configs import position_limit
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, is_out_of_memory
+
+_ROWS = {"cpu": 64}
+_ROWS_ELSEWHERE = 256
+_PROMPT_TOKENS_IN_A_PASS = {"cpu": 1024}
+_PROMPT_TOKENS_ELSEWHERE = 8192
+_ROWS_SEPARATELY = 1
+_NUCLEUS_GUESS = 512
+
+
+@dataclasses.dataclass(eq=False)
+class _Row(Context):
+    request: Any = None
+    prompt_length: int = 0
+    end: int = 0
+    generator: torch.Generator | None = None
+
+
+class LocalEngine:
+    """With no `memory_share`, several ranks run this in step, and must decide all things alike."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, batch_size: int | None, memory_share: float | None
+    ) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._chat: ChatFormat | None = None
+        self._in_step = memory_share is None
+        self._limit = position_limit(model.config) or 2**31
+        stops = model.generation_config.eos_token_id
+        stops = tokenizer.eos_token_id if stops is None else stops
+        self._end_tokens = {stops} if isinstance(stops, int) else set(stops)
+        self._special = {index: text for text, index in tokenizer.get_added_vocab().items()}
+        self._vocabulary = model.config.get_text_config().vocab_size
+        device = model.device.type
+        with torch.no_grad():
+            self.why_separately, token_bytes = why_not_together(model, self._limit)
+        self._passes = SequentialDecoder(model) if self.why_separately else PagedDecoder(model)
+        usual = _ROWS_SEPARATELY if self.why_separately else _ROWS.get(device, _ROWS_ELSEWHERE)
+        self._max_rows = self._asked_rows = batch_size or usual
+        self._failed_alone: int | None = None
+        self._max_prompt_tokens = _PROMPT_TOKENS_IN_A_PASS.get(device, _PROMPT_TOKENS_ELSEWHERE)
+        self._max_tokens = float("inf")
+        if device == "cpu" and memory_share and token_bytes:
+            # A host that runs out kills the process, where a GPU raises an error.
+            self._max_tokens = psutil.virtual_memory().available * memory_share / 3 / token_bytes
+
+    @torch.no_grad()
+    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
+        again: collections.deque[Request] = collections.deque()
+        rows: list[_Row] = []
+        try:
+            while True:
+                starting, refused = self._admit(rows, requests, again)
+                if not rows and not starting:
+                    if not refused:
+                        return
+                    yield refused
+                    continue
+                everyone = [*rows, *starting]
+                try:
+                    chosen = self._choose(self._passes.logits(rows, starting), everyone)
+                except (MemoryError, RuntimeError) as error:
+                    if self._in_step or not is_out_of_memory(error):
+                        raise
+                    chosen = None  # Outside this block, where the traceback holds no tensors.
+                if chosen is None:
+                    rows = []
+                    yield refused + self._shrink(everyone, again)
+                    continue
+                ended = [
+                    self._advance(row, token) for row, token in zip(everyone, chosen, strict=True)
+                ]
+                rows = [row for row, answer in zip(everyone, ended, strict=True) if not answer]
+                yield refused + [answer for answer in ended if answer]
+        finally:
+            self._passes.reset()
+
+    def _admit(
+        self, rows: list[_Row], requests: Iterator[Request], again: collections.deque[Request]
+    ) -> tuple[list[_Row], list[Answer]]:
+        starting: list[_Row] = []
+        refused: list[Answer] = []
+        new_tokens, reserved = 0, sum(row.end for row in rows)
+        while (
+            len(rows) + len(starting) < self._max_rows
+            and len(refused) < self._max_rows
+            and new_tokens < self._max_prompt_tokens
+            and reserved < self._max_tokens
+            and (request := again.popleft() if again else next(requests, None))
+        ):
+            try:
+                row = self._row(request)
+            except UserError as error:
+                refused.append(Answer(request, error=str(error)))
+                continue
+            self._passes.start(row, [*rows, *starting])
+            starting.append(row)
+            new_tokens += len(row.tokens) - row.known
+            reserved += row.end
+        return starting, refused
+
+    def _row(self, request: Request) -> _Row:
+        if request.problem:
+            raise UserError(request.problem)
+        tokens = self._tokens(request)
+        where = f"row {request.number + 1}"
+        if not tokens:
+            raise UserError(f"{where}: the prompt is empty.")
+        if len(tokens) >= self._limit:
+            raise UserError(
+                f"{where}: the prompt has {len(tokens):,} tokens, and the model has "
+                f"{self._limit:,} positions. Shorten it."
+            )
+        if not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
+            raise UserError(f"{where}: the prompt holds a token that the model does not have.")
+        generator = None
+        if request.settings.temperature:
+            generator = torch.Generator(self._model.device).manual_seed(request.seed % 2**63)
+        end = min(len(tokens) + request.settings.max_new_tokens, self._limit)
+        return _Row(
+            tokens, request=request, prompt_length=len(tokens), end=end, generator=generator
+        )
+
+    def _tokens(self, request: Request) -> list[int]:
+        prompt, where = request.prompt, f"row {request.number + 1}"
+        if isinstance(prompt, list):
+            return list(prompt)
+        if is_chat := isinstance(prompt, Chat):
+            self._chat = self._chat or ChatFormat(self._tokenizer, None)
+            prompt = self._chat.prompt(prompt, where)
+        try:
+            return list(
+                self._tokenizer(prompt, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+            )
+        except (TypeError, UnicodeError):
+            raise UserError(f"{where}: the prompt holds half a character. Remove it.") from None
+
+    def _choose(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
+        for scores, row in zip(logits, rows, strict=True):
+            if row.generator:
+                _perturb(scores, row.request.settings, row.generator)
+        chosen = logits.argmax(1)
+        if self._in_step and torch.distributed.is_initialized():
+            torch.distributed.broadcast(chosen, 0)  # Ranks may round a near tie differently.
+        return list(chosen.tolist())
+
+    def _advance(self, row: _Row, token: int) -> Answer | None:
+        row.tokens.append(token)
+        stops = row.request.settings.stop
+        stopped = is_end = token in self._end_tokens or self._special.get(token) in stops
+        if stops and not stopped:
+            reach = max(len(stop.encode()) for stop in stops) + 1
+            tail = self._text(row.tokens[max(row.prompt_length, len(row.tokens) - reach) :])
+            stopped = any(stop in tail for stop in stops)
+        if not stopped and len(row.tokens) < row.end:
+            return None
+        self._passes.finish(row)
+        new = row.tokens[row.prompt_length :]
+        # Some tokenizers drop the space before a text's first word, which a continuation needs.
+        lead = [] if isinstance(row.request.prompt, Chat) else row.tokens[: row.prompt_length][-4:]
+        opening, said = self._text(lead), new[:-1] if is_end else new
+        text = self._text(lead + said)
+        text = text.removeprefix(opening) if text.startswith(opening) else self._text(said)
+        text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+        reason = "stop" if stopped else "length"
+        return Answer(row.request, text, reason, row.prompt_length, len(new), tokens=new)
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _shrink(self, rows: list[_Row], again: collections.deque[Request]) -> list[Answer]:
+        """The rows start over, which gives the same answers, since each has its own seed."""
+        self._passes.reset()
+        number = rows[0].request.number
+        if len(rows) == 1 and self._failed_alone == number:  # Also with an empty cache.
+            self._max_rows = self._asked_rows
+            return [Answer(rows[0].request, error=f"row {number + 1}: out of memory, even alone.")]
+        self._failed_alone = number if len(rows) == 1 else None
+        again.extendleft(row.request for row in reversed(rows))
+        self._max_rows = max(len(rows) // 2, 1)
+        log.warning("Out of memory. Going on with %d rows at a time.", self._max_rows)
+        return []
+
+
+def _perturb(scores: torch.Tensor, settings: Any, generator: torch.Generator) -> None:
+    """Makes the largest score a sample. Rounding can then change a draw only at a near tie."""
+    scores /= settings.temperature
+    if settings.top_k:
+        least = scores.topk(min(settings.top_k, len(scores))).values[-1]
+        scores.masked_fill_(scores < least, -torch.inf)
+    if settings.top_p < 1:
+        shares = scores.softmax(0)
+        best = shares.topk(min(_NUCLEUS_GUESS, len(scores))).values
+        if best.sum() < settings.top_p:
+            best = shares.sort(descending=True).values
+        kept = int((best.cumsum(0) < settings.top_p).sum())
+        scores.masked_fill_(shares < best[min(kept, len(best) - 1)], -torch.inf)
+    scores -= torch.empty_like(scores).exponential_(generator=generator).log_()

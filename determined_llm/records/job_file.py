@@ -1,0 +1,38 @@
+"""`job.yaml`: what was asked for, what was resolved, and with which libraries."""
+
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import Any
+
+from determined_llm import __version__
+from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.records.run_folder import FORMAT_VERSION, JOB_FILE, check_format
+from determined_llm.utils import files
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "datasets", "determined")
+
+
+def write_job_file(
+    folder: Path, config: dict[str, Any], given: dict[str, Any], **resolved: Any
+) -> None:
+    """Of the experiment only the name is kept: its other sections may hold credentials."""
+    versions = {"determined-llm": __version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    content = {
+        "format_version": FORMAT_VERSION,
+        "name": config.get("name"),
+        **resolved,
+        "given": given,
+        "versions": versions,
+    }
+    files.write_text(folder / JOB_FILE, to_yaml(content))
+
+
+def read_job_file(folder: Path) -> dict[str, Any]:
+    if not (folder / JOB_FILE).is_file():
+        return {}
+    content = read_yaml(folder / JOB_FILE)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_format(version, folder / JOB_FILE)
+    return dict(content)

@@ -1,0 +1,176 @@
+"""What a run stores: the run folder's layout, its metrics, and each checkpoint's record."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError
+
+FORMAT_VERSION = 1
+RECORD_FILE = "detllm.json"
+JOB_FILE = "job.yaml"
+SAMPLES_FILE = "samples.json"
+SCORES_FILE = "scores.json"
+
+TIMINGS = ("_runtime", "_second")
+"""The endings of the Trainer's metrics that tell its speed, and nothing of the model."""
+WORST_SCORE = 1e38
+"""What a diverged trial reports. It is finite in single precision too."""
+
+_TRAINING_STATE = (
+    "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
+    "README.md", "report.html", "metrics.jsonl", "resumes.json", RECORD_FILE, SAMPLES_FILE,
+)  # fmt: skip
+Metrics = dict[str, Any]
+
+
+def check_format(version: Any, path: Path | str) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade determined-llm."
+        )
+
+
+def without_training_state(checkpoint: Path) -> list[Path]:
+    """The files that make up a checkpoint's model and tokenizer."""
+    return [
+        path
+        for path in checkpoint.iterdir()
+        if path.is_file() and not any(map(path.match, _TRAINING_STATE))
+    ]
+
+
+class CheckpointRecord(pydantic.BaseModel):
+    """What a resume needs besides the Trainer's own files."""
+
+    model_config = pydantic.ConfigDict(ser_json_inf_nan="strings")
+
+    format_version: int = FORMAT_VERSION
+    step: int
+    owner: str
+    """The trial that wrote it. Another trial's checkpoint is a warm start."""
+    finished: bool
+    settings: dict[str, Any]
+    """Values that a resume must not change."""
+    length: dict[str, float]
+    """The training length that was asked for. A new length reopens a finished run."""
+    tokens: int
+    unlogged_loss: float
+    last_logged_step: int
+    previous: str | None
+    best: str | None
+    """The best model's checkpoint, when that is an earlier one."""
+    files: dict[str, int] = {}
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
+        """The folder's record, or None if it has no readable one."""
+        try:
+            stored = files.read_json(checkpoint / RECORD_FILE)
+        except (OSError, ValueError):
+            return None
+        check_format(stored.get("format_version"), checkpoint)
+        return cls.model_validate(stored)
+
+    def damage(self, checkpoint: Path) -> str | None:
+        """How the folder differs from what was saved, if it does."""
+        for name, size in self.files.items():
+            path = checkpoint / name
+            if not path.is_file():
+                return f"{name} is missing"
+            if path.stat().st_size != size:
+                return f"{name} has {path.stat().st_size} bytes instead of {size}"
+        return None
+
+
+class RunFolder:
+    """The paths of one local run. Only the chief rank writes here."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.job = root / JOB_FILE
+        self.metrics = root / "metrics.jsonl"
+        self.checkpoints = root / "checkpoints"
+        self.model = root / "model"
+        self.log = root / "log.txt"
+        self.resumes = root / "resumes.json"
+        self.report = root / "report.html"
+        self.rungs = root / "rungs.json"
+        self._state = root / "run.json"
+
+    def trial(self, number: int) -> "RunFolder":
+        return RunFolder(self.root / "trials" / str(number))
+
+    def trials(self) -> dict[int, "RunFolder"]:
+        numbers = (int(path.name) for path in self.root.glob("trials/*") if path.name.isdigit())
+        return {number: self.trial(number) for number in sorted(numbers)}
+
+    def state(self) -> dict[str, Any]:
+        if not self._state.exists():
+            return {}
+        try:
+            state: dict[str, Any] = files.read_json(self._state)
+        except ValueError:
+            raise UserError(f"{self._state} is not valid JSON. Delete it and run again.") from None
+        check_format(state.get("format_version"), self._state)
+        return state
+
+    def update_state(self, **changes: Any) -> None:
+        files.write_json(self._state, {**self.state(), "format_version": FORMAT_VERSION, **changes})
+
+    def forget(self, key: str) -> None:
+        if key in (state := self.state()):
+            del state[key]
+            files.write_json(self._state, state)
+
+    def checkpoint_name(self, step: int) -> str:
+        return f"checkpoint-{step}"
+
+    def saved_checkpoints(self) -> dict[int, Path]:
+        """Checkpoint folders by step, oldest first."""
+        found = {
+            int(step): path
+            for path in self.checkpoints.glob("checkpoint-*")
+            if (step := path.name.removeprefix("checkpoint-")).isdigit()
+        }
+        return dict(sorted(found.items()))
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        if not self.metrics.exists():
+            return []
+        # The piece after the last newline is empty, or a line that a kill cut short.
+        lines = self.metrics.read_text(encoding="utf-8").split("\n")[:-1]
+        return [json.loads(line) for line in lines]
+
+    def append_metrics(self, group: str, step: int, metrics: Metrics) -> None:
+        with self.metrics.open("a", encoding="utf-8") as stream:
+            stream.write(_metrics_line({"group": group, "step": step, "metrics": metrics}))
+
+    def resumed_steps(self) -> list[int]:
+        return list(files.read_json(self.resumes)) if self.resumes.exists() else []
+
+    def go_on_from(self, step: int) -> None:
+        """Forget what came after this step, since it will run again. -1 is a fresh start."""
+        kept = [row for row in self.read_metrics() if row["step"] <= step]
+        files.write_text(self.metrics, "".join(map(_metrics_line, kept)))
+        earlier = [resumed for resumed in self.resumed_steps() if resumed < step]
+        files.write_json(self.resumes, [*earlier, step] if step >= 0 else [])
+
+    def copy_history(self, target: Path) -> None:
+        for path in filter(Path.exists, [self.metrics, self.resumes]):
+            shutil.copyfile(path, target / path.name)
+
+
+def _metrics_line(row: dict[str, Any]) -> str:
+    # JSON has no NaN or Infinity. Determined spells them as strings too.
+    metrics = {
+        name: json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row["metrics"].items()
+    }
+    return json.dumps({**row, "metrics": metrics}) + "\n"

@@ -1,0 +1,222 @@
+"""The engines, against one-at-a-time `generate`."""
+
+import collections
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from determined_llm.config.job import Generation
+from determined_llm.inference.engines import decoders
+from determined_llm.inference.engines.local import LocalEngine, _perturb
+from determined_llm.inference.requests import Request
+from tests.support import tiny
+from tests.support.processes import detllm
+
+LIVELY = {"initializer_range": 0.3}  # Or a random model repeats one token whatever it is given.
+
+
+def prompts(count):
+    """Of many lengths. Most begin alike, and some are the same."""
+    rng = random.Random(0)
+    stems = [rng.choices(range(4, 315), k=length) for length in (0, 6, 45)]
+    return [
+        rng.choice(stems) + rng.choices(range(4, 9), k=rng.choice([1, 1, 9, 70]))
+        for _ in range(count)
+    ]
+
+
+def generated(model, prompt, most):
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=most, do_sample=False
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def answered(engine, requests):
+    answers = [answer for batch in engine.answers(iter(requests)) for answer in batch]
+    return sorted(answers, key=lambda answer: answer.request.number)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "together"),
+    [
+        *((name, {}, name != "mpt") for name in tiny.ARCHITECTURES),
+        ("mistral", {"sliding_window": 20}, True),
+        ("granite", {"logits_scaling": 2.0}, True),
+        ("mixtral", {}, True),
+        ("gemma2", {}, False),
+        ("mamba", {}, False),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+    ],
+)
+def test_greedy_equals_generate(tokenizer, architecture, options, together):
+    model = tiny.model(architecture, **LIVELY, **options).eval()
+    rows = prompts(24 if together else 4)
+    requests = [
+        Request(n, row, Generation(max_new_tokens=(1, 7, 40)[n % 3])) for n, row in enumerate(rows)
+    ]
+    engine = LocalEngine(model, tokenizer, 5, 1.0)
+    assert (engine.why_separately is None) == together
+    expected = [generated(model, r.prompt, r.settings.max_new_tokens) for r in requests]
+    assert [answer.tokens for answer in answered(engine, requests)] == expected
+
+
+def test_no_padding_no_idle_place_and_a_prefix_computed_once(tokenizer):
+    model = tiny.model(**LIVELY).eval()
+    model.generation_config.eos_token_id = 319
+    engine, sizes = LocalEngine(model, tokenizer, 4, 1.0), []
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    lengths = [30, *[3] * 15]
+    stem = list(range(10, 110))
+    requests = [
+        Request(n, [*stem, 200 + n], Generation(max_new_tokens=k)) for n, k in enumerate(lengths)
+    ]
+    assert [answer.completion_tokens for answer in answered(engine, requests)] == lengths
+    assert sum(sizes) == len(stem) + sum(lengths)
+    assert len(sizes) == 30  # The short rows took turns beside the long one.
+
+
+def test_a_rows_sample_depends_on_the_row_alone(tokenizer):
+    model = tiny.model(**LIVELY).eval()
+
+    def samples(batch_size, numbers, seed=0):
+        settings = Generation(max_new_tokens=8, temperature=0.9, top_p=0.9, top_k=50, seed=seed)
+        requests = [Request(number, [5, 6, 7], settings) for number in numbers]
+        return [
+            a.tokens for a in answered(LocalEngine(model, tokenizer, batch_size, 1.0), requests)
+        ]
+
+    everyone = samples(8, range(8))
+    assert samples(1, [6, 2]) == [everyone[2], everyone[6]]
+    assert len(set(map(tuple, everyone + samples(8, range(8), seed=1)))) == 16
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 1}, [4, 3, 2, 1]),
+        ({"temperature": 0.5}, [16, 9, 4, 1]),
+        ({"temperature": 1, "top_k": 2}, [4, 3, 0, 0]),
+        ({"temperature": 1, "top_p": 0.75}, [4, 3, 2, 0]),
+    ],
+)
+def test_samples_follow_the_distribution(settings, weights):
+    generator, draws = torch.Generator().manual_seed(0), collections.Counter()
+    for scores in torch.tensor([0.4, 0.3, 0.2, 0.1]).log().repeat(3000, 1):
+        _perturb(scores, Generation(**settings), generator)
+        draws[int(scores.argmax())] += 1
+    expected = [weight / sum(weights) for weight in weights]
+    assert [draws[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+
+
+def test_stop_strings_end_an_answer_and_are_cut(tokenizer):
+    engine = LocalEngine(tiny.model(**LIVELY).eval(), tokenizer, 1, 1.0)
+    (whole,) = answered(engine, [Request(0, "my lamp", Generation(max_new_tokens=40))])
+    stop = next(text for at in range(6, 30) if (text := whole.text[at : at + 2]).isascii())
+    (cut,) = answered(
+        engine, [Request(0, "my lamp", Generation(max_new_tokens=40, stop=["zzz", stop]))]
+    )
+    assert (cut.text, cut.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    assert cut.completion_tokens < whole.completion_tokens
+
+
+def test_out_of_memory_shrinks_the_batch_and_fails_only_the_row_that_cannot_fit(
+    tokenizer, monkeypatch
+):
+    model = tiny.model(**LIVELY).eval()
+    settings = Generation(max_new_tokens=6, temperature=1)
+    requests = [Request(n, [n + 5] * (200 if n == 7 else 30), settings) for n in range(12)]
+    engine = LocalEngine(model, tokenizer, 8, 1.0)
+    expected = [answer.tokens for answer in answered(engine, requests)]
+    original = decoders.PagedDecoder.logits
+
+    def logits(self, answering, starting):
+        if sum(len(row.tokens) for row in (*answering, *starting)) > 130:
+            torch.empty(2**60, dtype=torch.uint8)
+        return original(self, answering, starting)
+
+    monkeypatch.setattr(decoders.PagedDecoder, "logits", logits)
+    answers = answered(engine, requests)
+    assert "out of memory" in answers.pop(7).error and engine._max_rows > 1
+    assert [answer.tokens for answer in answers] == expected[:7] + expected[8:]
+
+
+def through_the_command(tmp_path, name, rows, most, *flags):
+    tiny.write_jsonl(tmp_path / "in.jsonl", [{"input_ids": row} for row in rows])
+    output = tmp_path / f"out{len(flags)}.jsonl"
+    files = ("--input", tmp_path / "in.jsonl", "--output", output)
+    log = detllm("infer", "--model", name, *files, "--max-new-tokens", most, *flags).ok().stderr
+    answers = map(json.loads, output.read_text().split("\n")[:-1])
+    return [(row["completion"], row["completion_tokens"]) for row in answers], log
+
+
+SPLIT = ("--slots", 2, "--config", "engine.name=deepspeed")
+
+
+@pytest.mark.parametrize("architecture", tiny.slow_except(["llama", "gpt2"], tiny.ARCHITECTURES))
+def test_deepspeed_engine_gives_the_same(tmp_path, tokenizer, architecture):
+    folder = tiny.save_model(tmp_path / "model", architecture, **LIVELY)
+    model, rows = tiny.model(architecture, **LIVELY).eval(), prompts(6)
+    answers, log = through_the_command(tmp_path, folder, rows, 10, *SPLIT)
+    expected = [generated(model, row, 10) for row in rows]
+    assert answers == [(tokenizer.decode(t, skip_special_tokens=True), len(t)) for t in expected]
+    held, whole = log.partition("This rank holds ")[2].replace(",", "").split()[:3:2]
+    assert int(held) < 0.9 * int(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "distilbert/distilgpt2",
+        "EleutherAI/pythia-70m-deduped",
+    ],
+)
+def test_published_model(tmp_path, name):
+    from transformers import AutoModelForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    lines = (tiny.ROOT / "experiments/support/validation.jsonl").read_text().splitlines()[:6]
+    rows = [
+        tokenizer(f"A customer wrote to us: {json.loads(line)['messages'][-2]['content']} We")[
+            "input_ids"
+        ]
+        for line in lines
+    ]
+    expected = [generated(model, row, 16) for row in rows]
+    requests = [
+        Request(number, row, Generation(max_new_tokens=16)) for number, row in enumerate(rows)
+    ]
+    engine = LocalEngine(model, tokenizer, 4, 1.0)
+    assert engine.why_separately is None
+    assert [answer.tokens for answer in answered(engine, requests)] == expected
+    texts = [
+        (tokenizer.decode(tokens, skip_special_tokens=True), len(tokens)) for tokens in expected
+    ]
+    for flags in ((), SPLIT):
+        assert through_the_command(tmp_path, name, rows, 16, *flags)[0] == texts
+
+
+def test_a_special_token_as_a_stop_and_a_continuations_first_space():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    words = ["<s>", "</s>", "<end>", *(f"▁w{number}" for number in range(317))]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<s>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = tiny.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", pad_token="<end>"
+    )
+    model = tiny.model(**LIVELY).eval()
+    request = Request(0, "w1 w2", Generation(max_new_tokens=3, stop=["<end>"]))
+    assert answered(LocalEngine(model, tokenizer, 1, 1.0), [request])[0].text.startswith(" w")
+    model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(2), 99)
+    )
+    (answer,) = answered(LocalEngine(model, tokenizer, 1, 1.0), [request])
+    assert (answer.tokens, answer.finish_reason) == ([2], "stop")
