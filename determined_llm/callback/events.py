@@ -6,10 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import (
+    Trainer,
+    TrainerCallback,
+)
 
 from determined_llm.callback.hparams import apply_hyperparameters
 from determined_llm.callback.session import Session
+from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
 from determined_llm.runtime.opening import open_trial, refusing_for_good
 from determined_llm.utils.errors import UserError
@@ -21,7 +25,7 @@ class SessionEvents(TrainerCallback):
     def __init__(self, session: Session | None = None) -> None:
         self._session = session
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         if self._session is None:
             raise UserError(
                 "DeterminedCallback was added too late to resume or to pause. Pass it in "
@@ -29,19 +33,19 @@ class SessionEvents(TrainerCallback):
             )
         self._session.train_began()
 
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+    def on_epoch_begin(self, *_: object, **__: object) -> None:
         if self._session:
             self._session.epoch_began()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         if self._session:
             self._session.step_ended()
 
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+    def on_epoch_end(self, *_: object, **__: object) -> None:
         if self._session:
             self._session.epoch_ended()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(self, *_: object, logs: Metrics | None = None, **__: object) -> None:
         # Evaluations and the closing summary are logged too, each with its runtime.
         if self._session and logs:
             if "loss" in logs or not any(name.endswith("_runtime") for name in logs):
@@ -49,11 +53,11 @@ class SessionEvents(TrainerCallback):
             elif "train_loss" not in logs:
                 self._session.metrics.add_validation(logs)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+    def on_evaluate(self, *_: object, metrics: Metrics, **__: object) -> None:
         if self._session:
             self._session.evaluated(metrics)
 
-    def on_save(self, *_: Any, **__: Any) -> None:
+    def on_save(self, *_: object, **__: object) -> None:
         if self._session:
             self._session.saved()
 
@@ -87,15 +91,15 @@ class DeterminedCallback(SessionEvents):
         original = trainer.train
 
         @functools.wraps(original)
-        def train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def train(resume_from_checkpoint: object = None, *args: object, **kwargs: object) -> Any:
             kwargs.update(zip(("trial", "ignore_keys_for_eval"), args, strict=False))
-            return self._train(trainer, original, resume_from_checkpoint, kwargs)
+            return self._train(trainer, original, resume_from_checkpoint, **kwargs)
 
         train._callback = self  # type: ignore[attr-defined]
         trainer.train = train
         return self
 
-    def on_init_end(self, *_: Any, **__: Any) -> None:
+    def on_init_end(self, *_: object, **__: object) -> None:
         # No event carries the Trainer, and a resume must begin before the first event of train().
         frame = inspect.currentframe()
         while frame:
@@ -106,7 +110,11 @@ class DeterminedCallback(SessionEvents):
             frame = frame.f_back
 
     def _train(
-        self, trainer: Trainer, train: Callable[..., Any], resume_from: Any, kwargs: dict[str, Any]
+        self,
+        trainer: Trainer,
+        train: Callable[..., object],
+        resume_from: object,
+        kwargs: dict[str, Any],
     ) -> Any:
         if kwargs.get("trial") is not None:
             raise UserError(

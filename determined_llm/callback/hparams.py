@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from determined_llm.callback import upstream
 from determined_llm.config.upstream_fields import checked_value, enum_of, field_types
@@ -29,7 +29,7 @@ _LOOP = {
 }  # fmt: skip
 
 
-def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, Any]) -> None:
+def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, object]) -> None:
     if not hparams:
         return
     args = trainer.args
@@ -88,7 +88,7 @@ def _still_open(trainer: Trainer) -> set[str]:
     return names
 
 
-def _refuse_shadowed(args: Any, changes: Mapping[str, Any]) -> None:
+def _refuse_shadowed(args: TrainingArguments, changes: Mapping[str, object]) -> None:
     if "num_train_epochs" in changes and args.max_steps > 0:
         raise ValueError("max_steps overrides num_train_epochs. Set max_steps to -1.")
     for kind in ("logging", "eval", "save"):
@@ -96,14 +96,14 @@ def _refuse_shadowed(args: Any, changes: Mapping[str, Any]) -> None:
             raise ValueError(f"{kind}_steps has no effect. Set {kind}_strategy to steps.")
 
 
-def _in_force(current: Any, wanted: Any) -> bool:
+def _in_force(current: object, wanted: object) -> bool:
     if isinstance(current, list) and isinstance(wanted, str):  # report_to
         return current == ([] if wanted == "none" else [wanted])
     return bool(current == wanted)
 
 
 def _named_arguments(
-    hparams: Mapping[str, Any], names: Mapping[str, Any]
+    hparams: Mapping[str, object], names: Mapping[str, object]
 ) -> Iterator[tuple[str, str, Any]]:
     for prefix, group in [("", hparams), *_groups(hparams)]:
         for name, value in group.items():
@@ -111,7 +111,7 @@ def _named_arguments(
                 yield f"hyperparameters.{prefix}{name}", name, value
 
 
-def _unknown_names(hparams: Mapping[str, Any], names: Mapping[str, Any]) -> Iterator[str]:
+def _unknown_names(hparams: Mapping[str, object], names: Mapping[str, object]) -> Iterator[str]:
     if script_read_hyperparameters():
         return  # The other keys may be the script's own.
     for name in hparams.keys() - names.keys():

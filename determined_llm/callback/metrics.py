@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from transformers import TrainerState
 
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
@@ -33,7 +34,7 @@ class StepMetrics:
         self._window_seconds = 0.0
         self._window_start_tokens = tokens
 
-    def count_tokens(self, inputs: Any) -> None:
+    def count_tokens(self, inputs: object) -> None:
         if not isinstance(inputs, Mapping):
             return
         mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
@@ -58,16 +59,16 @@ class StepMetrics:
         self._uncounted = 0
         return self._tokens
 
-    def add_training(self, logs: Mapping[str, Any]) -> None:
+    def add_training(self, logs: Mapping[str, object]) -> None:
         self.training.update(self._with_perplexity(_scalars(logs)))
 
-    def add_validation(self, logs: Mapping[str, Any]) -> None:
+    def add_validation(self, logs: Mapping[str, object]) -> None:
         self.validation.update(self._with_perplexity(_scalars(logs)))
 
     def _with_perplexity(self, metrics: Metrics) -> Metrics:
         return _perplexities(metrics) | metrics if self._perplexity else metrics
 
-    def report(self, state: Any, with_training: bool) -> None:
+    def report(self, state: TrainerState, with_training: bool) -> None:
         """Collective. Whether there is anything to report must be the same on all ranks."""
         if not with_training and not self.validation:
             return

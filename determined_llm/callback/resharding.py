@@ -22,7 +22,7 @@ def on_any_slots(trainer: Trainer, trial: Trial) -> contextlib.AbstractContextMa
     """The Trainer makes the engine and loads into it in one go, so this hooks in between."""
     prepare = trainer.accelerator.prepare
 
-    def preparing(*objects: Any, **options: Any) -> Any:
+    def preparing(*objects: object, **options: object) -> Any:
         prepared = prepare(*objects, **options)
         engine = prepared[0] if isinstance(prepared, tuple) else prepared
         if hasattr(engine, "zero_optimization_stage") and engine.zero_optimization_stage():
@@ -32,7 +32,7 @@ def on_any_slots(trainer: Trainer, trial: Trial) -> contextlib.AbstractContextMa
     return upstream.overriding(trainer.accelerator, "prepare", preparing)
 
 
-def innermost(optimizer: Any) -> Any:
+def innermost(optimizer: object) -> Any:
     """The optimizer that does the arithmetic, inside accelerate's and DeepSpeed's wrappers."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer

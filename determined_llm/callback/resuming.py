@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 import safetensors
 import xxhash
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.callback import upstream
@@ -25,7 +25,7 @@ _FIXED_ARGUMENTS = (
 )  # fmt: skip
 
 
-def fixed_settings(trainer: Trainer, job_settings: Mapping[str, Any] | None) -> dict[str, Any]:
+def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) -> dict[str, Any]:
     args = trainer.args
     settings = {name: getattr(args, name) for name in _FIXED_ARGUMENTS}
     if job_settings is None:
@@ -51,13 +51,13 @@ def _sample_digest(dataset: Any) -> str | None:
     return xxhash.xxh3_64_hexdigest(repr([row.get("input_ids") for row in rows]).encode())
 
 
-def asked_length(args: Any) -> dict[str, float]:
+def asked_length(args: TrainingArguments) -> dict[str, float]:
     if args.max_steps > 0:
         return {"max_steps": args.max_steps}
     return {"num_train_epochs": args.num_train_epochs}
 
 
-def refuse_changes(old: Mapping[str, Any], new: Mapping[str, Any], checkpoint: str) -> None:
+def refuse_changes(old: Mapping[str, object], new: Mapping[str, object], checkpoint: str) -> None:
     changes = differences({key: old.get(key) for key in new}, new)
     if changes:
         raise UserError(
@@ -108,7 +108,7 @@ def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
     upstream.load_weights(trainer, checkpoint.path)
 
 
-def _stray(model: Any, checkpoint: Path) -> str | None:
+def _stray(model: PreTrainedModel, checkpoint: Path) -> str | None:
     """A stored weight for which the model has no place."""
     if hasattr(model, "peft_config"):
         from peft import get_peft_model_state_dict

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+
+from transformers import TrainerState, TrainingArguments
 
 from determined_llm.config.searcher import Searcher
 from determined_llm.records.run_folder import WORST_SCORE, Metrics
@@ -19,7 +20,9 @@ class RungTracker:
         counts = searcher.rung_counts()
         self._rungs_ahead = searcher.rungs(max(counts)) if counts else []
 
-    def check_length(self, args: Any, state: Any, planned_tokens: int | None) -> None:
+    def check_length(
+        self, args: TrainingArguments, state: TrainerState, planned_tokens: int | None
+    ) -> None:
         """The rungs are shares of `max_time`, so it must be the length that the schedule has."""
         unit, max_time = self._searcher.time_metric, self._searcher.max_time
         if max_time is None or (unit == "tokens" and planned_tokens is None):
@@ -39,13 +42,13 @@ class RungTracker:
                 "them agree; count in epochs or tokens if the batch size is searched."
             )
 
-    def _time(self, state: Any) -> float:
+    def _time(self, state: TrainerState) -> float:
         """Collective."""
         if self._searcher.time_metric == "tokens":
             return self._total_tokens()
         return float(state.global_step if self._searcher.time_metric == "batches" else state.epoch)
 
-    def reaches_rung(self, state: Any) -> bool:
+    def reaches_rung(self, state: TrainerState) -> bool:
         """Collective. True once for each rung."""
         if not self._rungs_ahead:
             return False
@@ -53,7 +56,9 @@ class RungTracker:
         self._rungs_ahead = [rung for rung in self._rungs_ahead if rung > time]
         return len(self._rungs_ahead) < before
 
-    def complete(self, validation: Metrics, state: Any, last: bool, diverged: bool) -> None:
+    def complete(
+        self, validation: Metrics, state: TrainerState, last: bool, diverged: bool
+    ) -> None:
         """Collective. A missing or infinite value would fail the whole experiment."""
         searcher = self._searcher
         assert searcher.metric is not None

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
+from transformers.trainer_utils import TrainOutput
 
 from determined_llm.callback import resharding, resuming, upstream
 from determined_llm.callback.metrics import StepMetrics
@@ -63,7 +64,9 @@ class Session:
         self._saved_state_is_current = False
         self._validated_step = -1
 
-    def run(self, train: Callable[..., Any], resume_from_checkpoint: Any, **kwargs: Any) -> Any:
+    def run(
+        self, train: Callable[..., object], resume_from_checkpoint: object, **kwargs: object
+    ) -> TrainOutput:
         trainer, resumed = self.trainer, self._resumed
         self.checkpoints.remove_unfinished()
         finished = False
@@ -105,13 +108,15 @@ class Session:
     def _counting_tokens(self) -> contextlib.AbstractContextManager[None]:
         original = self.trainer.training_step
 
-        def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def training_step(
+            model: PreTrainedModel, inputs: object, *args: object, **kwargs: object
+        ) -> Any:
             self.metrics.count_tokens(inputs)
             return original(model, inputs, *args, **kwargs)
 
         return upstream.overriding(self.trainer, "training_step", training_step)
 
-    def _with_past_loss(self, output: Any) -> Any:
+    def _with_past_loss(self, output: TrainOutput) -> TrainOutput:
         losses = [row["loss"] for row in self.trainer.state.log_history if "loss" in row]
         loss = statistics.fmean(losses or [0.0])
         return output._replace(training_loss=loss, metrics=output.metrics | {"train_loss": loss})
@@ -154,7 +159,7 @@ class Session:
     def epoch_ended(self) -> None:
         self._epoch_ended = True
 
-    def evaluated(self, metrics: Mapping[str, Any]) -> None:
+    def evaluated(self, metrics: Mapping[str, object]) -> None:
         self.metrics.add_validation(metrics)
         self._validated_step = self.trainer.state.global_step
         self._saved_state_is_current = False

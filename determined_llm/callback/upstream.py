@@ -9,7 +9,7 @@ from transformers import Trainer
 
 
 @contextlib.contextmanager
-def overriding(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def overriding(owner: object, name: str, method: Callable[..., object]) -> Iterator[None]:
     """Replace a method on this one instance."""
     own = vars(owner).get(name)
     setattr(owner, name, method)
@@ -32,7 +32,7 @@ def around_housekeeping(
     """
     original = trainer._maybe_log_save_evaluate
 
-    def housekeeping(*args: Any, **kwargs: Any) -> None:
+    def housekeeping(*args: object, **kwargs: object) -> None:
         wrapper(lambda: original(*args, **kwargs))
 
     return overriding(trainer, "_maybe_log_save_evaluate", housekeeping)
@@ -41,7 +41,7 @@ def around_housekeeping(
 def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     """Let train() restore a checkpoint and end. Left alone, it would take one more step."""
 
-    def stop(*args: Any, **kwargs: Any) -> None:
+    def stop(*args: object, **kwargs: object) -> None:
         trainer.control.should_training_stop = True
 
     return overriding(trainer, "_run_epoch", stop)
@@ -85,7 +85,7 @@ def loading_through(trainer: Trainer, load: Callable[[Path], bool]) -> Iterator[
     """Offer `load` each checkpoint first. If it returns false, the Trainer loads the weights."""
     resume, best = trainer._load_from_checkpoint, trainer._load_best_model
 
-    def load_resumed(path: str, *args: Any) -> None:
+    def load_resumed(path: str, *args: object) -> None:
         if not load(Path(path)):
             resume(path, *args)
 

@@ -187,7 +187,7 @@ def best(
     conclude(config, results, out)
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def _given(**values: object) -> dict[str, Any]:
     """A job's section, of the options that were set."""
     return {
         key: v

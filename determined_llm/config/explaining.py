@@ -45,7 +45,7 @@ def _homes_of(key: str, job: Any) -> list[str]:
     return [f"`{name}`" for name, own in (keys | {"training": SUPPORTED}).items() if key in own]
 
 
-def section_in(annotation: Any) -> Any:
+def section_in(annotation: object) -> Any:
     """The class of the section that a field holds, alone or in a list or mapping."""
     if isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
         return annotation

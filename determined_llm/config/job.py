@@ -13,11 +13,11 @@ ColumnRole = Literal[
 ]  # fmt: skip
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -57,7 +57,7 @@ class Source(Section):
     """A pattern that narrows a Hub data set to some of its files."""
 
 
-def _named_sources(value: Any) -> Any:
+def _named_sources(value: object) -> object:
     """Expand the short forms of a source into `{name: {path: ...}}`."""
     if isinstance(value, str):
         return {"": {"path": value}}
@@ -250,22 +250,22 @@ class Job(Section):
 
     @field_validator("input", mode="before")
     @classmethod
-    def _input_by_path(cls, value: Any) -> Any:
+    def _input_by_path(cls, value: object) -> object:
         return {"path": value} if isinstance(value, str) else value
 
     @field_validator("model", mode="before")
     @classmethod
-    def _model_by_name(cls, value: Any) -> Any:
+    def _model_by_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
 
     @field_validator("lora", mode="before")
     @classmethod
-    def _lora_switch(cls, value: Any) -> Any:
+    def _lora_switch(cls, value: object) -> object:
         return ({} if value else None) if isinstance(value, bool) else value
 
     @field_validator("data", mode="before")
     @classmethod
-    def _validation_switch(cls, value: Any) -> Any:
+    def _validation_switch(cls, value: object) -> object:
         if isinstance(value, dict) and value.get("validation") is False:
             if value.get("holdout"):
                 raise ValueError("`holdout` needs validation. Remove it, or `validation: false`")

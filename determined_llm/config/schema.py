@@ -101,7 +101,7 @@ def reference() -> str:
     )
 
 
-def _choices(annotation: Any) -> str:
+def _choices(annotation: object) -> str:
     for member in (annotation, *typing.get_args(annotation)):
         if typing.get_origin(member) is typing.Literal:
             return f" One of {', '.join(f'`{value}`' for value in typing.get_args(member))}."

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
 
@@ -34,12 +34,12 @@ class Double(Section):
     count: int | None = pydantic.Field(default=None, ge=1)
 
     @pydantic.model_validator(mode="after")
-    def _ordered(self) -> Any:
+    def _ordered(self) -> Self:
         if self.minval >= self.maxval:
             raise ValueError("minval must be below maxval")
         return self
 
-    def value(self, position: float) -> Any:
+    def value(self, position: float) -> float:
         return position
 
     def grid(self) -> list[Any]:
@@ -56,7 +56,7 @@ class Log(Double):
     base: float = pydantic.Field(gt=0)
 
     @pydantic.model_validator(mode="after")
-    def _holds_exponents(self) -> Any:
+    def _holds_exponents(self) -> Self:
         if 0 < self.minval <= 0.01 and self.maxval < 1:
             raise ValueError(
                 f"the bounds are exponents, so this tries {self.value(self.minval):.4g} to "
@@ -64,7 +64,7 @@ class Log(Double):
             )
         return self
 
-    def value(self, position: float) -> Any:
+    def value(self, position: float) -> float:
         return self.base**position  # The bounds are exponents.
 
 
@@ -73,7 +73,7 @@ class Int(Double):
     minval: int
     maxval: int
 
-    def value(self, position: float) -> Any:
+    def value(self, position: float) -> float:
         return int(math.copysign(math.floor(abs(position) + 0.5), position))  # As Go rounds.
 
     def positions(self, count: int) -> list[float]:
@@ -96,7 +96,7 @@ class SearchSpace:
     ranges: dict[Path, Range]
 
     @classmethod
-    def parse(cls, hyperparameters: Mapping[str, Any], for_grid: bool = False) -> "SearchSpace":
+    def parse(cls, hyperparameters: Mapping[str, object], for_grid: bool = False) -> "SearchSpace":
         space, problems = cls(hyperparameters, {}), []
         for path, given in _typed(hyperparameters):
             where = ".".join(("hyperparameters", *map(str, path)))
@@ -121,10 +121,10 @@ class SearchSpace:
         raise_problems(problems)
         return space
 
-    def point(self, values: Mapping[Path, Any]) -> dict[str, Any]:
+    def point(self, values: Mapping[Path, object]) -> dict[str, Any]:
         """A trial's hyperparameters, given a value for each range."""
 
-        def fill(node: Any, path: Path) -> Any:
+        def fill(node: object, path: Path) -> Any:
             if not isinstance(node, Mapping):
                 return node
             if "type" in node:
@@ -171,7 +171,7 @@ class SearchSpace:
         ]
 
 
-def _typed(group: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _typed(group: Mapping[str, object], path: Path = ()) -> Iterator[tuple[Path, Any]]:
     for key, value in group.items():
         if isinstance(value, Mapping) and "type" in value:
             yield (*path, key), value
@@ -179,7 +179,7 @@ def _typed(group: Mapping[str, Any], path: Path = ()) -> Iterator[tuple[Path, An
             yield from _typed(value, (*path, key))
 
 
-def as_constants(values: Any) -> Any:
+def as_constants(values: object) -> Any:
     """Hyperparameters under which a trial receives exactly these values."""
     if not isinstance(values, Mapping):
         return values

@@ -1,7 +1,6 @@
 """Recognises secrets, so that they stay out of what is written, logged or uploaded."""
 
 import re
-from typing import Any
 
 SECRET_KEYS = (
     "access_key",
@@ -22,7 +21,7 @@ _IN_TEXT = {
 _FILE_NAME = re.compile(r"\.env(\.(?!example|sample).*)?|\.netrc|\.git-credentials|credentials")
 
 
-def secret_variable(item: Any) -> str | None:
+def secret_variable(item: object) -> str | None:
     """The name in `NAME=value`, or in a pod's `{name, value}`, if it looks like a secret."""
     if isinstance(item, dict):
         item = f"{item.get('name')}={item['value']}" if "value" in item else ""

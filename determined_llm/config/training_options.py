@@ -58,7 +58,7 @@ _PATH = "hyperparameters.training"
 ONEBIT_ADAM = "onebit_adam"
 
 
-def check(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def check(values: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
     """The usable arguments, and a problem for each of the others."""
     from transformers import TrainingArguments
 
@@ -99,7 +99,7 @@ def _problem(name: str, value: Any) -> str | None:
     return None
 
 
-def _contradictions(training: Mapping[str, Any]) -> Iterator[str]:
+def _contradictions(training: Mapping[str, object]) -> Iterator[str]:
     if training.get("bf16") and training.get("fp16"):
         yield f"{_PATH}: bf16 and fp16 are both true. Choose one."
     for kind in ("logging", "eval", "save"):

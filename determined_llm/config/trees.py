@@ -29,7 +29,7 @@ def read_yaml(path: Path) -> Any:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def to_yaml(value: Any) -> str:
+def to_yaml(value: object) -> str:
     yaml = ruamel.yaml.YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
@@ -39,7 +39,7 @@ def to_yaml(value: Any) -> str:
     return stream.getvalue()
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
@@ -49,11 +49,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, str]:
     """Each changed path, with a phrase that tells the change."""
     before, after = flatten(old), flatten(new)
 
-    def show(value: Any) -> str:
+    def show(value: object) -> str:
         return "unset" if value is None else repr(value)
 
     return {

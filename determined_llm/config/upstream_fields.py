@@ -17,7 +17,7 @@ def field_types(dataclass: type) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(dataclass) if field.init}
 
 
-def enum_of(annotation: Any) -> type[enum.Enum] | None:
+def enum_of(annotation: object) -> type[enum.Enum] | None:
     return next(
         (
             member
@@ -28,7 +28,7 @@ def enum_of(annotation: Any) -> type[enum.Enum] | None:
     )
 
 
-def checked_value(value: Any, annotation: Any) -> Any:
+def checked_value(value: object, annotation: object) -> Any:
     """The value as the field wants it. Raises ValueError with what was expected."""
     members = _union_members(annotation)
     if value is None and type(None) in members:
@@ -53,7 +53,7 @@ def checked_value(value: Any, annotation: Any) -> Any:
 
 
 def check_fields(
-    values: Mapping[str, Any], dataclass: type, path: str
+    values: Mapping[str, object], dataclass: type, path: str
 ) -> tuple[dict[str, Any], list[str]]:
     """The usable values, and a problem for each of the others."""
     known = field_types(dataclass)
@@ -70,7 +70,7 @@ def check_fields(
     return checked, problems
 
 
-def _union_members(annotation: Any) -> tuple[Any, ...]:
+def _union_members(annotation: object) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
 

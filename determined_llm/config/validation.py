@@ -121,7 +121,7 @@ def _check_dpo(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return checked, problems
 
 
-def _keys_for_task(values: Mapping[str, Any]) -> Iterator[str]:
+def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
     task = values.get("task")
     if not isinstance(task, str) or task not in _KEYS_BY_TASK:
         return

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jinja2
+from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import Message
@@ -63,13 +63,13 @@ def uses_tools(chat: Chat) -> bool:
     )
 
 
-def adds_bos(tokenizer: Any) -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     bos = tokenizer.bos_token_id
     return bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, given: str | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, given: str | None) -> None:
         self._tokenizer = tokenizer
         self.template = self._choose(given)
         try:
@@ -126,7 +126,7 @@ class ChatFormat:
         return "detllmCalled" in text and "detllmOffered" in text
 
     def _render(
-        self, template: str, turns: list[Message], tools: Any = None, to_reply: bool = False
+        self, template: str, turns: list[Message], tools: object = None, to_reply: bool = False
     ) -> str:
         return str(
             self._tokenizer.apply_chat_template(

@@ -24,7 +24,7 @@ def cache_folder(given: str | None) -> Path:
     return Path(given or os.environ.get("DETLLM_CACHE") or Path(HF_HOME, "detllm")).expanduser()
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 import xxhash
+from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.chat import ChatFormat, Span, adds_bos, uses_tools
 from determined_llm.data.layouts import Chat, Layouts, Pair, Text, Tokens
@@ -31,7 +32,7 @@ class Example(NamedTuple):
 class EncodingConfig:
     """All that decides which tokens a row becomes."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     chat: ChatFormat | None
     """None when pretraining."""
     max_length: int
@@ -161,12 +162,14 @@ class Encoder:
                     "tokens. Tokenize the row with the model's own tokenizer."
                 )
 
-    def _tokenize(self, batch: list[_Rendered]) -> list[Any]:
+    def _tokenize(self, batch: list[_Rendered]) -> list[tokenizers.Encoding]:
         needs_offsets = any(rendered.spans for rendered in batch)
         encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
         return list(encode([rendered.text for rendered in batch], add_special_tokens=False))
 
-    def _examples(self, batch: list[_Rendered], future: Any) -> Iterator[tuple[int, Example]]:
+    def _examples(
+        self, batch: list[_Rendered], future: concurrent.futures.Future
+    ) -> Iterator[tuple[int, Example]]:
         documents = [self._stream]
         for rendered, encoding in zip(batch, future.result(), strict=True):
             example = self._labelled(rendered, encoding)
@@ -182,7 +185,7 @@ class Encoder:
         yield from map(_block, stream[:whole].reshape(-1, size))
         self._stream = stream[whole:]
 
-    def _labelled(self, rendered: _Rendered, encoding: Any) -> Example:
+    def _labelled(self, rendered: _Rendered, encoding: tokenizers.Encoding) -> Example:
         if rendered.tokens:
             ids, labels = rendered.tokens.input_ids, rendered.tokens.labels
             return Example(np.array(ids, np.int32), np.array(labels, np.int32))

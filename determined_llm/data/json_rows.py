@@ -26,7 +26,7 @@ class TypedNumber(float):
         return number
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         for key, item in pairs:
@@ -162,7 +162,7 @@ def _row(scanner: _Scanner, suffix: str = "") -> Row:
     return Row(where, value)
 
 
-def _holds_rows(value: Any, is_header: IsHeader) -> bool:
+def _holds_rows(value: object, is_header: IsHeader) -> bool:
     return (
         isinstance(value, list)
         and bool(value)

@@ -20,7 +20,7 @@ _ROLES = {
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
 
 
-def as_text(value: Any, where: str) -> str:
+def as_text(value: object, where: str) -> str:
     if isinstance(value, str):
         return value
     if value is None:
@@ -37,7 +37,7 @@ def as_text(value: Any, where: str) -> str:
     return str(value)
 
 
-def decoded(value: Any, kind: type, where: str) -> Any:
+def decoded(value: object, kind: type, where: str) -> Any:
     """A list or mapping, which tables and OpenAI's format hold as JSON text."""
     if isinstance(value, str):
         try:
@@ -53,16 +53,16 @@ def decoded(value: Any, kind: type, where: str) -> Any:
     return value
 
 
-def is_conversation(value: Any) -> bool:
+def is_conversation(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def conversation(value: Any, where: str) -> list[Message]:
+def conversation(value: object, where: str) -> list[Message]:
     turns = decoded(value, list, where)
     return [_message(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1)]
 
 
-def tools(value: Any, where: str) -> list[Any] | None:
+def tools(value: object, where: str) -> list[Any] | None:
     if value is None or value == "":
         return None
     schemas = [decoded(tool, dict, where) for tool in decoded(value, list, where)]
@@ -83,7 +83,7 @@ def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
 
 
-def _message(turn: Any, where: str) -> Message:
+def _message(turn: object, where: str) -> Message:
     if not isinstance(turn, dict):
         raise UserError(f"{where}: expected an object with `role` and `content`, got {turn!r:.60}.")
     given = {key.strip().lower(): value for key, value in turn.items()}
@@ -111,7 +111,7 @@ def _message(turn: Any, where: str) -> Message:
     return message | {key: fields[key] for key in _PASSED_ON if key in fields}
 
 
-def _content(value: Any, where: str) -> str:
+def _content(value: object, where: str) -> str:
     if not isinstance(value, list):
         return as_text(value, where)
     texts = []
@@ -127,7 +127,7 @@ def _content(value: Any, where: str) -> str:
     return "".join(texts)
 
 
-def _tool_call(value: Any, where: str) -> dict[str, Any]:
+def _tool_call(value: object, where: str) -> dict[str, Any]:
     call = decoded(value, dict, where)
     function = decoded(call.get("function") or call, dict, where)
     if not function.get("name"):

@@ -2,11 +2,11 @@
 
 import itertools
 import json
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.data.prepared import PreparedData
@@ -22,7 +22,7 @@ def print_json_lines(data: PreparedData) -> None:
             print(json.dumps({"input_ids": input_ids.tolist(), "labels": labels.tolist()}))
 
 
-def print_preview(data: PreparedData, tokenizer: Any, examples: int) -> None:
+def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, examples: int) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for source in data.train:
         for index in range(min(examples, len(source.part))):
@@ -54,7 +54,7 @@ def print_preview(data: PreparedData, tokenizer: Any, examples: int) -> None:
         console.print("No overlap between training and validation.")
 
 
-def _highlighted(example: Example, tokenizer: Any) -> Text:
+def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
     pairs = list(zip(example.input_ids.tolist(), example.labels.tolist(), strict=True))
     if len(pairs) <= _SHOWN_TOKENS:
         return _marked_up(pairs, tokenizer)
@@ -63,7 +63,7 @@ def _highlighted(example: Example, tokenizer: Any) -> Text:
     return _marked_up(pairs[:half], tokenizer) + gap + _marked_up(pairs[-half:], tokenizer)
 
 
-def _marked_up(pairs: list[tuple[int, int]], tokenizer: Any) -> Text:
+def _marked_up(pairs: list[tuple[int, int]], tokenizer: PreTrainedTokenizerBase) -> Text:
     text = Text()
     for learned, run in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
         piece = tokenizer.decode([token for token, _ in run]).replace("\x1b", "\\x1b")

@@ -254,7 +254,7 @@ def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
             yield from pa.ipc.open_stream(raw)
 
 
-def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
+def _arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch], name: str) -> Iterator[Row]:
     number = 0
     for batch in batches:
         for start in range(0, len(batch), 256):
@@ -267,7 +267,7 @@ def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
                 yield Row(where, {key: _without_gaps(value) for key, value in fields.items()})
 
 
-def _without_gaps(value: Any) -> Any:
+def _without_gaps(value: object) -> Any:
     """Arrow gives an object a null for each key that only other rows have."""
     if isinstance(value, dict):
         return {key: _without_gaps(item) for key, item in value.items() if item is not None}

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from determined_llm.data import rows
 from determined_llm.data.rows import IsHeader, Row
@@ -57,7 +57,7 @@ def _find_header(top: list[str], is_header: IsHeader, usual: str) -> tuple[int, 
     return -negated_number, delimiter
 
 
-def _next_cells(reader: Any, where: str) -> list[str] | None:
+def _next_cells(reader: Iterator[list[str]], where: str) -> list[str] | None:
     try:
         return next(reader, None)
     except csv.Error as error:

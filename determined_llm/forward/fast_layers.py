@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedModel
 from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
@@ -118,7 +119,7 @@ def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     return type(layer).forward(layer, hidden)
 
 
-def speed_up(model: Any) -> int:
+def speed_up(model: PreTrainedModel) -> int:
     """Returns how many layers it changed.
 
     Some models, such as pythia-70m, magnify any change in rounding. They are left as they are.
@@ -139,7 +140,7 @@ def speed_up(model: Any) -> int:
     return 0
 
 
-def pack_weights(model: Any, max_bytes: float) -> int:
+def pack_weights(model: PreTrainedModel, max_bytes: float) -> int:
     """For a model that was sped up and will not change. Returns how many layers got a copy.
 
     oneDNN rearranges a weight for each product, which is much of the cost when the rows are few.
@@ -155,7 +156,7 @@ def pack_weights(model: Any, max_bytes: float) -> int:
     return packed
 
 
-def _quick_forwards(model: Any) -> dict[Any, Any]:
+def _quick_forwards(model: PreTrainedModel) -> dict[Any, Any]:
     from peft.tuners import lora
 
     plain, quick = (torch.nn.Linear, FalconLinear, Conv1D), dict[Any, Any]()
@@ -172,7 +173,7 @@ def _quick_forwards(model: Any) -> dict[Any, Any]:
 
 
 @torch.no_grad()
-def _probe(model: Any) -> torch.Tensor:
+def _probe(model: PreTrainedModel) -> torch.Tensor:
     was_training = model.training
     try:
         return model.eval()(input_ids=torch.arange(10, 26)[None], use_cache=False).logits

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from determined_llm.data.encoding import Example
 from determined_llm.forward import attention
@@ -23,7 +23,7 @@ from determined_llm.utils.errors import first_line
 _PROBE_LENGTHS = (7, 12, 5)
 
 
-def accept_flat_inputs(model: Any) -> None:
+def accept_flat_inputs(model: PreTrainedModel) -> None:
     """Inside forward(), so that DDP, autocast and ZeRO-3's hooks on the head see the pass."""
     causal_lm = causal_lm_of(model)
     head = causal_lm.get_output_embeddings()
@@ -44,7 +44,7 @@ def accept_flat_inputs(model: Any) -> None:
     causal_lm.forward, head.forward = forward, head_forward
 
 
-def why_not_flat(model: Any, max_length: int, flash: bool = False) -> str | None:
+def why_not_flat(model: PreTrainedModel, max_length: int, flash: bool = False) -> str | None:
     """Switch to attention for each example, if that provably equals the model's own pass."""
     causal_lm = causal_lm_of(model)
     own_attention = upstream.attention_name(causal_lm)
@@ -61,7 +61,7 @@ def why_not_flat(model: Any, max_length: int, flash: bool = False) -> str | None
     return None
 
 
-def _hidden_states(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
+def _hidden_states(causal_lm: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
     output = causal_lm.base_model(
         input_ids=inputs["input_ids"],
         position_ids=inputs["position_ids"],
@@ -71,7 +71,7 @@ def _hidden_states(causal_lm: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return output[0][0]
 
 
-def _prove(causal_lm: Any, max_length: int, name: str) -> None:
+def _prove(causal_lm: PreTrainedModel, max_length: int, name: str) -> None:
     if not upstream.can_swap_sdpa_in(causal_lm):
         raise Unsuitable("the model's attention cannot be replaced")
     head, device = causal_lm.get_output_embeddings(), causal_lm.device
@@ -105,7 +105,7 @@ def _prove(causal_lm: Any, max_length: int, name: str) -> None:
         raise Unsuitable("its logits differ from the model's own")
 
 
-def _check_head(causal_lm: Any, row: torch.Tensor) -> None:
+def _check_head(causal_lm: PreTrainedModel, row: torch.Tensor) -> None:
     output = causal_lm(input_ids=row, labels=row, use_cache=False)
     plain = F.cross_entropy(output.logits[0, :-1].float(), row[0, 1:])
     if not torch.isclose(output.loss.float(), plain, rtol=1e-5):

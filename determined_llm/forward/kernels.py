@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from determined_llm.config.job import Job
@@ -12,7 +13,7 @@ _PATH = "hyperparameters.training.torch_compile"
 _FP8_MULTIPLE = 16
 
 
-def compile_blocks(job: Job, model: Any) -> None:
+def compile_blocks(job: Job, model: PreTrainedModel) -> None:
     """Block by block: they share one compilation, and weights keep their names."""
     backend = job.training.get("torch_compile_backend") or "inductor"
     blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
@@ -29,7 +30,7 @@ def compile_blocks(job: Job, model: Any) -> None:
     log.info("Compiling %d blocks with %s. The first step takes longer.", len(blocks), backend)
 
 
-def multiply_in_fp8(model: Any, emulate: bool = False) -> None:
+def multiply_in_fp8(model: PreTrainedModel, emulate: bool = False) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     head, converted = model.get_output_embeddings(), []

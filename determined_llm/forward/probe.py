@@ -3,13 +3,16 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class Unsuitable(Exception):
     """The message is the reason, as a clause."""
 
 
-def check_attention_calls(config: Any, calls: list[dict[str, Any]], max_length: int) -> None:
+def check_attention_calls(
+    config: PreTrainedConfig, calls: list[dict[str, Any]], max_length: int
+) -> None:
     """Short rows cannot show a window, so look at what the layers ask for."""
     if not calls:
         raise Unsuitable("the model's attention cannot be replaced")
@@ -30,7 +33,7 @@ def check_attention_calls(config: Any, calls: list[dict[str, Any]], max_length: 
         raise Unsuitable("its rotary embedding depends on the longest row")
 
 
-def tolerance(causal_lm: Any) -> float:
+def tolerance(causal_lm: PreTrainedModel) -> float:
     head = causal_lm.get_output_embeddings().weight
     precise = head.dtype == torch.float32 and head.device.type == "cpu"
     rounded = getattr(causal_lm, "is_loaded_in_8bit", False) or torch.is_autocast_enabled("cpu")

@@ -14,7 +14,7 @@ _ROWS_IN_A_GROUP = 4096
 _NOT_ARROWS = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def write_rows(path: Path, rows: Iterable[Any]) -> None:
+def write_rows(path: Path, rows: Iterable[object]) -> None:
     if path.suffix == ".parquet":
         return _write_parquet(path, rows)
     # Half a character is written as its JSON escape.
@@ -23,7 +23,7 @@ def write_rows(path: Path, rows: Iterable[Any]) -> None:
             stream.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
 
 
-def _write_parquet(path: Path, rows: Iterable[Any]) -> None:
+def _write_parquet(path: Path, rows: Iterable[object]) -> None:
     """In passes, as the schema comes first. A column of mixed types is written as JSON text."""
     with tempfile.TemporaryDirectory() as scratch:
         lines = Path(scratch, "rows.jsonl")
@@ -57,7 +57,7 @@ def _groups(lines: Path) -> Iterator[dict[str, list[Any]]]:
             yield {name: [row.get(name) for row in rows] for name in names}
 
 
-def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
+def _widened(kind: pa.DataType | None, values: list[object]) -> pa.DataType | None:
     if kind is None:
         return None
     try:
@@ -68,7 +68,7 @@ def _widened(kind: pa.DataType | None, values: list[Any]) -> pa.DataType | None:
     return None if "struct<>" in str(widened) else widened  # Parquet has no empty object.
 
 
-def _fits(values: list[Any], kind: pa.DataType | None) -> bool:
+def _fits(values: list[object], kind: pa.DataType | None) -> bool:
     try:
         pa.array(values, kind)
     except _NOT_ARROWS:
@@ -76,7 +76,7 @@ def _fits(values: list[Any], kind: pa.DataType | None) -> bool:
     return True
 
 
-def _as_text(value: Any) -> str | None:
+def _as_text(value: object) -> str | None:
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     return None if value is None else json.dumps(value)

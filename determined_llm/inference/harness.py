@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import lm_eval
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -27,16 +28,16 @@ class _Shared(LM):
         super().__init__()
         self._subject, self._complete = subject, complete
 
-    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+    def loglikelihood(self, requests: list[Instance]) -> list[Any]:
         return [tuple(pair) for pair in self._run("loglikelihood", requests)]
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[Any]:
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[Any]:
         return self._run("loglikelihood_rolling", requests)
 
-    def generate_until(self, requests: list[Any]) -> list[Any]:
+    def generate_until(self, requests: list[Instance]) -> list[Any]:
         return self._run("generate_until", requests)
 
-    def _run(self, kind: str, requests: list[Any]) -> list[Any]:
+    def _run(self, kind: str, requests: list[Instance]) -> list[Any]:
         size, subject = _REQUESTS_IN_A_ROW, self._subject
         chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
 

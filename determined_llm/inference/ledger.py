@@ -60,7 +60,7 @@ class Ledger:
             check_format(stored.get("format_version"), f"{self.where}.parts")
         return stored
 
-    def _note(self, **more: Any) -> None:
+    def _note(self, **more: object) -> None:
         with self._place.writing(self._manifest) as path:
             files.write_json(path, {"format_version": FORMAT_VERSION, "job": self._job, **more})
 

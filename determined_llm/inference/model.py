@@ -7,6 +7,7 @@ from typing import Any
 import accelerate
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.forward.fast_layers import pack_weights, speed_up
@@ -54,7 +55,7 @@ class InferenceModel:
         return self.is_served or bool(self.spec.tokenizer.chat_template)
 
     @functools.cached_property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         cpu = hardware.on_cpu(self.job)
         if self.is_split:
             hardware.start_deepspeed()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.config.job import Source
 from determined_llm.data.chat import ChatFormat
@@ -37,7 +38,7 @@ class Documents:
     """A text file as it stands; a `text` row, or a row's replies, as training sees them."""
 
     source: Source
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     most: int | None
 
     def __post_init__(self) -> None:
@@ -61,7 +62,11 @@ class Documents:
 
 
 @torch.no_grad()
-def score(model: Any, tokenizer: Any, numbered: Iterable[tuple[int, Example]]) -> Batches:
+def score(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    numbered: Iterable[tuple[int, Example]],
+) -> Batches:
     budget = _TOKENS_IN_A_PASS.get(model.device.type, _TOKENS_ELSEWHERE)
     batch: list[tuple[int, Example]] = []
     for item in numbered:
@@ -74,7 +79,9 @@ def score(model: Any, tokenizer: Any, numbered: Iterable[tuple[int, Example]]) -
         yield _score_batch(model, tokenizer, batch)
 
 
-def _score_batch(model: Any, tokenizer: Any, batch: list[tuple[int, Example]]) -> list[Record]:
+def _score_batch(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch: list[tuple[int, Example]]
+) -> list[Record]:
     # Padded on the right, where a causal model never looks.
     rows = [torch.tensor(window.input_ids, dtype=torch.int64) for _, window in batch]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)

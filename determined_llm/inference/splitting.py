@@ -1,8 +1,7 @@
 """Splits one model over all ranks, with DeepSpeed's tensor parallelism."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.forward.probe import gap, tolerance
@@ -13,7 +12,7 @@ from determined_llm.utils.errors import UserError, first_line
 _FEED_FORWARD = {"gpt2": ("c_fc", "c_proj"), "falcon": ("dense_h_to_4h", "dense_4h_to_h")}
 
 
-def split_model(model: Any, ranks: int) -> Any:
+def split_model(model: PreTrainedModel, ranks: int) -> PreTrainedModel:
     """DeepSpeed guesses how to cut a layer from its name, so the result is checked."""
     import deepspeed
 
@@ -39,7 +38,7 @@ def split_model(model: Any, ranks: int) -> Any:
     return model
 
 
-def _split_feed_forward(model: Any, widening: str, narrowing: str) -> None:
+def _split_feed_forward(model: PreTrainedModel, widening: str, narrowing: str) -> None:
     from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer
 
     for block in model.base_model.h:

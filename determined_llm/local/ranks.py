@@ -133,11 +133,11 @@ def _end_with_launcher() -> None:
 
 
 @contextlib.contextmanager
-def passing_signals(children: Callable[[], list[Any]]) -> Iterator[list[int]]:
+def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> Iterator[list[int]]:
     """A signal asks the children to pause, and a second Ctrl-C kills them. Yields a record."""
     received: list[int] = []
 
-    def pass_on(number: int, _: Any) -> None:
+    def pass_on(number: int, _: object) -> None:
         insists = number == signal.SIGINT and number in received
         received.append(number)
         for process in children():
@@ -156,7 +156,7 @@ def passing_signals(children: Callable[[], list[Any]]) -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _supervise(processes: list[Any]) -> int:
+def _supervise(processes: list[multiprocessing.Process]) -> int:
     with passing_signals(lambda: processes):
         while True:
             running = [process for process in processes if process.exitcode is None]

@@ -143,7 +143,7 @@ class _Pool:
         """False if a signal paused the search."""
         context = ranks.process_context(self._devices)
         waiting = collections.deque(trials)
-        running: dict[int, tuple[_Trial, Any]] = {}
+        running: dict[int, tuple[_Trial, multiprocessing.Process]] = {}
         with (
             _warm_for_forking() if trials and not self._devices else contextlib.nullcontext(),
             ranks.passing_signals(lambda: [process for _, process in running.values()]) as signals,

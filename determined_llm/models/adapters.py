@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from determined_llm.config.job import Job
 from determined_llm.models.location import Location, loading
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match, raise_problems
 
 
-def with_stored_adapter(model: Any, location: Location, lora: dict[str, Any] | None) -> Any:
+def with_stored_adapter(
+    model: PreTrainedModel, location: Location, lora: dict[str, Any] | None
+) -> PreTrainedModel:
     """Without `lora`, for training all weights, the adapter is merged."""
     from peft import PeftModel
 
@@ -28,7 +32,7 @@ def with_stored_adapter(model: Any, location: Location, lora: dict[str, Any] | N
     return tuned
 
 
-def with_new_adapter(model: Any, job: Job, new_tokens: list[int]) -> Any:
+def with_new_adapter(model: PreTrainedModel, job: Job, new_tokens: list[int]) -> PreTrainedModel:
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 

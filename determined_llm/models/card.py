@@ -4,13 +4,17 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
 from determined_llm.records.run_folder import TIMINGS
 
 
-def model_card(trained: dict[str, Any], location: Location, config: Any, notes: list[str]) -> str:
+def model_card(
+    trained: dict[str, Any], location: Location, config: PreTrainedConfig, notes: list[str]
+) -> str:
     """`trained` is the run's job file. Of paths, only the last part is shown."""
     job = trained.get("hyperparameters", {})
     model = job.get("model", {})
@@ -59,10 +63,10 @@ def model_card(trained: dict[str, Any], location: Location, config: Any, notes: 
     return "\n\n".join(lines) + "\n"
 
 
-def _number(value: Any) -> str:
+def _number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else ""
 
 
-def _code(text: Any) -> str:
+def _code(text: object) -> str:
     """So that a user's text is never read as Markdown or HTML."""
     return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"

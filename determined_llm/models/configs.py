@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from determined_llm.config.job import ModelConfig
@@ -16,7 +16,9 @@ _ALIASES = {"qwen": "qwen2"}
 _DEFAULT_LENGTH = 2048
 
 
-def load_config(model: ModelConfig, location: Location, tokenizer: Any) -> Any:
+def load_config(
+    model: ModelConfig, location: Location, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedConfig:
     config = (
         _new_config(model, tokenizer) if model.architecture else _stored_config(model, location)
     )
@@ -25,12 +27,12 @@ def load_config(model: ModelConfig, location: Location, tokenizer: Any) -> Any:
     return config
 
 
-def position_limit(config: Any) -> int | None:
+def position_limit(config: PreTrainedConfig) -> int | None:
     config = config.get_text_config()
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
-def fitting_length(key: str, given: int | None, config: Any) -> int:
+def fitting_length(key: str, given: int | None, config: PreTrainedConfig) -> int:
     limit = position_limit(config)
     if given and limit and given > limit:
         raise UserError(
@@ -40,7 +42,7 @@ def fitting_length(key: str, given: int | None, config: Any) -> int:
     return int(given or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH))
 
 
-def _stored_config(model: ModelConfig, location: Location) -> Any:
+def _stored_config(model: ModelConfig, location: Location) -> PreTrainedConfig:
     with loading("config", location.weights):
         config = AutoConfig.from_pretrained(location.weights, **location.options)
     if getattr(config, own_code.MARK, False) and not model.trust_remote_code:
@@ -57,7 +59,7 @@ def _stored_config(model: ModelConfig, location: Location) -> Any:
     return config
 
 
-def _new_config(model: ModelConfig, tokenizer: Any) -> Any:
+def _new_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
     name = _ALIASES.get(str(model.architecture), str(model.architecture))
     if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         hint = near_match(name, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) or " Try llama or mistral."
@@ -80,7 +82,7 @@ def _new_config(model: ModelConfig, tokenizer: Any) -> Any:
     return config
 
 
-def _typed(values: dict[str, Any], config: Any) -> dict[str, Any]:
+def _typed(values: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
     """The master sends 0.0 as 0, and configs check their types."""
     return {
         key: float(value)
@@ -90,7 +92,7 @@ def _typed(values: dict[str, Any], config: Any) -> dict[str, Any]:
     }
 
 
-def _refuse_unknown(keys: Iterable[str], config: Any, model: ModelConfig) -> None:
+def _refuse_unknown(keys: Iterable[str], config: PreTrainedConfig, model: ModelConfig) -> None:
     known = [*config.to_dict(), *config.attribute_map]
     code = own_code.OwnCode.of(model)
     raise_problems(
@@ -103,7 +105,7 @@ def _refuse_unknown(keys: Iterable[str], config: Any, model: ModelConfig) -> Non
     )
 
 
-def _shape_problems(config: Any, tokens: int) -> Iterator[str]:
+def _shape_problems(config: PreTrainedConfig, tokens: int) -> Iterator[str]:
     if config.vocab_size < tokens:
         yield f"vocab_size: {config.vocab_size} is below the tokenizer's {tokens}. Remove it."
     heads, width = getattr(config, "num_attention_heads", 1), getattr(config, "hidden_size", 0)

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.models import quantization, upstream
@@ -27,8 +34,8 @@ class ModelSpec:
 
     settings: ModelConfig
     location: Location
-    tokenizer: Any
-    config: Any
+    tokenizer: PreTrainedTokenizerBase
+    config: PreTrainedConfig
 
     @classmethod
     def of(cls, settings: ModelConfig) -> "ModelSpec":
@@ -50,13 +57,13 @@ class ModelSpec:
                 "`lora` and at most ZeRO-2, or make plain ones with `detllm export`."
             )
 
-    def for_training(self, job: Job, dtype: torch.dtype, device: torch.device) -> Any:
+    def for_training(self, job: Job, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         model, new_tokens = self._base(dtype, device)
         if self.location.adapter:
             return with_stored_adapter(model, self.location, job.lora)
         return model if job.lora is None else with_new_adapter(model, job, new_tokens)
 
-    def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> Any:
+    def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
         """With `merge`, a plain model. Quantized weights would round a merged change away."""
         model, _ = self._base(dtype, device)
         if merge and self.quantization:
@@ -68,11 +75,11 @@ class ModelSpec:
             model = model.merge_and_unload() if merge else model
         return (model if self.quantization else model.to(device)).eval().requires_grad_(False)
 
-    def without_weights(self) -> Any:
+    def without_weights(self) -> PreTrainedModel:
         with torch.device("meta"):
             return self._from_config(torch.float32)
 
-    def _base(self, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[int]]:
+    def _base(self, dtype: torch.dtype, device: torch.device) -> tuple[PreTrainedModel, list[int]]:
         """The model, and the ids of the tokens that it has just gained."""
         location = self.location
         if self.settings.architecture:
@@ -95,7 +102,7 @@ class ModelSpec:
         attention = "sdpa" if self.settings.attention == "flash" else self.settings.attention
         return {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
 
-    def _from_config(self, dtype: torch.dtype) -> Any:
+    def _from_config(self, dtype: torch.dtype) -> PreTrainedModel:
         options, code = self._options(dtype), OwnCode.of(self.settings)
         with _explain_unmatched_pattern(), loading("architecture", self.config.model_type):
             if code:
@@ -105,7 +112,7 @@ class ModelSpec:
                 self.config, trust_remote_code=trusted, **options
             )
 
-    def _from_weights(self, dtype: torch.dtype, device: torch.device) -> Any:
+    def _from_weights(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         location, code = self.location, OwnCode.of(self.settings)
         kind = code.model_class(self.config) if code else AutoModelForCausalLM
         with _explain_unmatched_pattern(), loading("weights", location.weights):
@@ -141,12 +148,12 @@ def _explain_unmatched_pattern() -> Iterator[None]:
         ) from None
 
 
-def causal_lm_of(model: Any) -> Any:
+def causal_lm_of(model: PreTrainedModel) -> PreTrainedModel:
     """The transformers model inside any adapter."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def load_tokenizer(name: str, **options: Any) -> Any:
+def load_tokenizer(name: str, **options: object) -> PreTrainedTokenizerBase:
     with loading("tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     if not tokenizer.is_fast or tokenizer.eos_token is None or len(tokenizer) < 8:

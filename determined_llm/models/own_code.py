@@ -8,10 +8,13 @@ import sys
 import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import xxhash
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from determined_llm.config.job import ModelConfig
@@ -66,7 +69,7 @@ class OwnCode:
     def replaces(self, weight: str) -> bool:
         return any(fnmatchcase(weight, f"{pattern}.*") for pattern in self._swaps)
 
-    def model_class(self, config: Any) -> Any:
+    def model_class(self, config: PreTrainedConfig) -> type[PreTrainedModel]:
         folder = tempfile.TemporaryDirectory(prefix="detllm_own_")
         _folders.append(folder)
         for path in self._paths:
@@ -86,7 +89,7 @@ class OwnCode:
         kind.register_for_auto_class("AutoModelForCausalLM")
         return kind
 
-    def _source(self, config: Any) -> str:
+    def _source(self, config: PreTrainedConfig) -> str:
         stock = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
         home, name = (
             (f".{self._base[0].stem}", self._base[1]) if self._base else ("transformers", stock)

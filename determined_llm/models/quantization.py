@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from determined_llm.config.job import Quantization
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 
 
-def stored_quantization(config: Any) -> str | None:
+def stored_quantization(config: PreTrainedConfig) -> str | None:
     """How a checkpoint that is quantized already holds its weights."""
     stored = getattr(config, "quantization_config", None)
     if not stored:
@@ -25,7 +25,7 @@ def stored_quantization(config: Any) -> str | None:
 
 
 def loading_options(
-    kind: str | None, config: Any, dtype: torch.dtype, device: torch.device
+    kind: str | None, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
     stored = stored_quantization(config)
     if stored and kind not in (None, stored):
@@ -49,7 +49,7 @@ def loading_options(
     return options
 
 
-def keep_weights_trainable_through(model: Any) -> None:
+def keep_weights_trainable_through(model: PreTrainedModel) -> None:
     """On some CPUs, a pass in eval mode would repack the weights for a kernel with no backward."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -57,7 +57,7 @@ def keep_weights_trainable_through(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def without_outliers(model: Any) -> Iterator[None]:
+def without_outliers(model: PreTrainedModel) -> Iterator[None]:
     """int8 keeps a column in full precision for a whole batch if any row has an outlier there."""
     states = [m.state for m in model.modules() if hasattr(getattr(m, "state", None), "threshold")]
     thresholds = [state.threshold for state in states]

@@ -1,16 +1,20 @@
 """Gives a pretrained model embeddings for the tokens that a merged tokenizer adds."""
 
 import contextlib
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.utils.errors import UserError
 
 
 @torch.no_grad()
-def extend_embeddings(model: Any, old_tokenizer: Any, tokenizer: Any) -> list[int]:
+def extend_embeddings(
+    model: PreTrainedModel,
+    old_tokenizer: PreTrainedTokenizerBase,
+    tokenizer: PreTrainedTokenizerBase,
+) -> list[int]:
     """Start each new token at the mean of its old pieces. Returns the new ids."""
     old, new = old_tokenizer.get_vocab(), tokenizer.get_vocab()
     if moved := [token for token, index in old.items() if new.get(token) != index]:
@@ -34,7 +38,7 @@ def extend_embeddings(model: Any, old_tokenizer: Any, tokenizer: Any) -> list[in
     return [index for index, _ in added]
 
 
-def _whole(tables: list[torch.Tensor]) -> Any:
+def _whole(tables: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     if not is_deepspeed_zero3_enabled():
         return contextlib.nullcontext()
     import deepspeed

@@ -30,7 +30,7 @@ class OneBitAdam(torch.optim.AdamW):
         """Whether the next step needs each rank's own gradient, not their mean."""
         return bool(self.param_groups[0]["steps_taken"] >= self.param_groups[0]["freeze_step"])
 
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+    def step(self, closure: object = None) -> None:  # type: ignore[override]
         self._compressed_step() if self.compresses else super().step()
         for group in self.param_groups:
             group["steps_taken"] += 1

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.config.conflicts import conflicts
@@ -34,7 +35,7 @@ class Shape:
     parameters: int
     linears: dict[str, tuple[int, ...]]
     """The blocks' layers, each with its input and output width."""
-    config: Any
+    config: PreTrainedConfig
     eager: bool
 
     @classmethod

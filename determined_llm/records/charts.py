@@ -77,7 +77,7 @@ def chart(
     }
 
 
-def _is_drawable(value: Any) -> bool:
+def _is_drawable(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < WORST_SCORE
 
 

@@ -14,7 +14,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "data
 
 
 def write_job_file(
-    folder: Path, config: dict[str, Any], given: dict[str, Any], **resolved: Any
+    folder: Path, config: dict[str, Any], given: dict[str, Any], **resolved: object
 ) -> None:
     """Of the experiment only the name is kept: its other sections may hold credentials."""
     versions = {"determined-llm": __version__, "python": platform.python_version()}

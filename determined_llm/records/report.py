@@ -149,6 +149,6 @@ def _template() -> jinja2.Template:
     return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(text)
 
 
-def _render(path: Path, title: str, job: Any, **content: Any) -> None:
+def _render(path: Path, title: str, job: object, **content: object) -> None:
     page = _template().render(title=title, job=job and to_yaml(job), box=charts, **content)
     files.write_text(path, page)

@@ -29,7 +29,7 @@ _TRAINING_STATE = (
 Metrics = dict[str, Any]
 
 
-def check_format(version: Any, path: Path | str) -> None:
+def check_format(version: object, path: Path | str) -> None:
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to "
@@ -121,7 +121,7 @@ class RunFolder:
         check_format(state.get("format_version"), self._state)
         return state
 
-    def update_state(self, **changes: Any) -> None:
+    def update_state(self, **changes: object) -> None:
         files.write_json(self._state, {**self.state(), "format_version": FORMAT_VERSION, **changes})
 
     def forget(self, key: str) -> None:

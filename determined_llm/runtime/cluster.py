@@ -34,7 +34,7 @@ _METADATA_FILE = "metadata.json"
 class ClusterTrial(Trial):
     ephemeral = True
 
-    def __init__(self, info: Any, workdir: Path) -> None:
+    def __init__(self, info: determined.ClusterInfo, workdir: Path) -> None:
         self.ranks = ranks = Ranks.from_launcher()
         self.hparams = trial_hyperparameters()
         self.config = upstream.experiment_config(info)
@@ -207,7 +207,7 @@ class ClusterTrial(Trial):
             self._uploader.wait()
 
 
-def log_failure(info: Any, error: UserError) -> None:
+def log_failure(info: determined.ClusterInfo, error: UserError) -> None:
     """After a mistake, see that the master does not restart the trial only to meet it again."""
     if isinstance(error, Outage):
         log.error("failure: %s", error)

@@ -8,7 +8,6 @@ import collections
 import concurrent.futures
 import time
 from collections.abc import Callable
-from typing import Any
 
 from determined import core
 from determined.common.api import bindings
@@ -23,7 +22,7 @@ class _DirectSender:
     def __init__(self, context: core.Context) -> None:
         self._context = context
 
-    def report(self, group: str, steps_completed: int, metrics: Metrics, **_: Any) -> None:
+    def report(self, group: str, steps_completed: int, metrics: Metrics, **_: object) -> None:
         info = self._context.info
         assert info is not None
         report = bindings.v1TrialMetrics(
@@ -57,7 +56,7 @@ class Reporter:
             self._progress_due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
             self._pending.append(self._thread.submit(self._train.report_progress, share))
 
-    def after_metrics(self, call: Callable[..., None], *arguments: Any) -> None:
+    def after_metrics(self, call: Callable[..., None], *arguments: object) -> None:
         """From any thread. Call it once all metrics so far are sent, and wait for that."""
         self._thread.submit(call, *arguments).result()
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import determined
+from determined.common import constants, storage
+
 from determined_llm.records.run_folder import FORMAT_VERSION
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import cluster_info
@@ -24,9 +27,9 @@ class OutputStore:
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:
         self.folder: Path | None = None
-        storage: dict[str, Any] = dict(trial.config.get("checkpoint_storage") or {})
+        settings = dict(trial.config.get("checkpoint_storage") or {})
         if given and (found := re.fullmatch(r"s3://([^/]+)/(.+?)/?", given)):
-            access = storage if storage.get("type") == "s3" else {}
+            access = settings if settings.get("type") == "s3" else {}
             self._manager = _manager(access | {"type": "s3", "bucket": found[1], "prefix": None})
             self._key, self.where = found[2], given.rstrip("/")
         elif given or not trial.ephemeral:
@@ -40,12 +43,12 @@ class OutputStore:
         else:
             # Clean-up deletes only the folders of registered checkpoints.
             self._key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}".rstrip("/")
-            self._manager, self.where = _manager(storage), f"checkpoint storage: {self._key}"
+            self._manager, self.where = _manager(settings), f"checkpoint storage: {self._key}"
             if mount := upstream.mounted_path(self._manager):
                 self.folder = Path(mount, self._key)
                 # The user looks for it outside the container.
-                host = storage.get("host_path")
-                top = Path(host, storage.get("storage_path") or "") if host else Path(mount)
+                host = settings.get("host_path")
+                top = Path(host, settings.get("storage_path") or "") if host else Path(mount)
                 self.where = str(top / self._key)
 
     @classmethod
@@ -97,8 +100,6 @@ class OutputStore:
         return [name for name in names if not name.startswith("../") and not name.endswith("/")]
 
     def _download(self, target: str, selector: Callable[[str], Any]) -> None:
-        import determined
-
         with self._failing(), contextlib.suppress(determined.errors.CheckpointNotFound):
             self._manager.download(self._key, target, selector)
 
@@ -116,9 +117,7 @@ class OutputStore:
             ) from None
 
 
-def _manager(settings: dict[str, Any]) -> Any:
-    from determined.common import constants, storage
-
+def _manager(settings: dict[str, Any]) -> storage.StorageManager:
     return storage.build(settings, container_path=constants.SHARED_FS_CONTAINER_PATH)
 
 

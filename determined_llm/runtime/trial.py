@@ -106,7 +106,7 @@ class Trial(abc.ABC):
     def __enter__(self) -> "Trial":
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
     @functools.cached_property

@@ -11,7 +11,9 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from determined.common.storage import StorageManager
+from torch.distributed import TCPStore
 
 from determined_llm.runtime.launch import Ranks
 from determined_llm.utils.errors import Outage, first_line
@@ -23,7 +25,7 @@ _SECONDS_BETWEEN_LOOKS = 0.02
 class Uploader:
     """One checkpoint at a time, which bounds what waits on the local disk."""
 
-    def __init__(self, storage: Any, ranks: Ranks) -> None:
+    def __init__(self, storage: StorageManager, ranks: Ranks) -> None:
         self._storage, self._ranks = storage, ranks
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "uploader")
         self._current: concurrent.futures.Future[None] | None = None
@@ -70,9 +72,7 @@ class Uploader:
         return failure
 
     @functools.cached_property
-    def _store(self) -> Any:
-        from torch.distributed import TCPStore
-
+    def _store(self) -> TCPStore:
         return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
 
     def _exchange(self, name: str, outcome: str) -> list[str]:

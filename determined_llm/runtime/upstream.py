@@ -3,15 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from determined import core
+from determined import ClusterInfo, core
 from determined.common import api, detignore
+from determined.common.storage import StorageManager
+from determined.experimental import Determined
 
 
-def experiment_config(info: Any) -> dict[str, Any]:
+def experiment_config(info: ClusterInfo) -> dict[str, Any]:
     return dict(info.trial._config)
 
 
-def run_id(info: Any) -> int:
+def run_id(info: ClusterInfo) -> int:
     return int(info.trial._trial_run_id)
 
 
@@ -24,16 +26,16 @@ def replace_metrics_sender(context: core.Context, sender: Any) -> None:
     context.train._metrics = sender
 
 
-def mounted_path(storage_manager: Any) -> str | None:
+def mounted_path(storage_manager: StorageManager) -> str | None:
     """Where this container sees the storage, if it is a folder."""
     return storage_manager._base_path if storage_manager.store_path_is_direct_access() else None
 
 
-def client_session(client: Any) -> Any:
+def client_session(client: Determined) -> api.Session:
     return client._session
 
 
-def storage_manager(context: core.Context) -> Any:
+def storage_manager(context: core.Context) -> StorageManager:
     return context.checkpoint._storage_manager
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.digests import source_identity
+from determined_llm.data.encoding import Example
 from determined_llm.inference import perplexity
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.metrics import Metrics
@@ -141,7 +142,7 @@ class _Scoring:
             )
         documents = perplexity.Documents(self._job.input, tokenizer, self._settings.rows)
 
-        def windows() -> Iterator[Any]:
+        def windows() -> Iterator[Example]:
             return (w for document in documents for w in perplexity.windows(document, size, stride))
 
         def work(wanted: Callable[[int], bool]) -> Batches:

@@ -49,7 +49,7 @@ def identity(subject: InferenceModel, rows: Input) -> dict[str, Any]:
     }
 
 
-def answering(subject: InferenceModel, rows: Input, output: Callable[[Answer], Any]) -> Work:
+def answering(subject: InferenceModel, rows: Input, output: Callable[[Answer], object]) -> Work:
     def work(wanted: Callable[[int], bool]) -> Batches:
         for answers in subject.engine().answers(rows.requests(wanted)):
             yield [

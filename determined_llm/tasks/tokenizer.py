@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.job import Job
 from determined_llm.models.loading import load_tokenizer
@@ -24,18 +25,18 @@ def run(job: Job, trial: Trial) -> None:
     log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.where)
 
 
-def build(job: Job) -> Any:
+def build(job: Job) -> PreTrainedTokenizerBase:
     assert job.tokenizer is not None
     base = load_tokenizer(resolve(job.tokenizer.merge_into)) if job.tokenizer.merge_into else None
     trained = train_tokenizer(job.dataset, job.tokenizer)
     return trained if base is None else merge_tokenizers(base, trained)
 
 
-def merge(base: str, extra: str) -> Any:
+def merge(base: str, extra: str) -> PreTrainedTokenizerBase:
     return merge_tokenizers(load_tokenizer(resolve(base)), load_tokenizer(resolve(extra)))
 
 
-def write_folder(out: Path, make: Callable[[], Any]) -> None:
+def write_folder(out: Path, make: Callable[[], PreTrainedTokenizerBase]) -> None:
     """For the `detllm tokenizer` shortcuts, which need no run folder."""
     refuse_foreign_folder(out)
     tokenizer = make()

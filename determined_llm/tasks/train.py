@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedModel
 
 from determined_llm.callback.events import SessionEvents, check_trainer
 from determined_llm.callback.resharding import innermost
@@ -154,7 +155,7 @@ class _Training(transformers.TrainerCallback):
         if trial.ranks.is_chief:
             self._deliver(str(keeps_best or session.checkpoints.latest))
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self._assembly.complete(self._trainer)
         if self._resumed_from is None:
             return self._answer("before")
@@ -162,7 +163,7 @@ class _Training(transformers.TrainerCallback):
         if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
             optimizer.load_errors(self._resumed_from, self._trainer.args.device)
 
-    def _generating(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def _generating(self, call: Callable[..., object], *arguments: object) -> Any:
         with self._trainer.accelerator.autocast():
             return call(*arguments)
 
@@ -215,7 +216,7 @@ class _Training(transformers.TrainerCallback):
         log.info("Finished. The model is in %s", folder.model)
 
 
-def _stop_generation_at(model: Any, token: int) -> None:
+def _stop_generation_at(model: PreTrainedModel, token: int) -> None:
     stops = model.generation_config.eos_token_id
     stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
     if token not in stops:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from determined_llm.tokenizer.training import WORD_PATTERN
@@ -71,7 +71,9 @@ class _Merges:
         return pieces
 
 
-def merge_tokenizers(base: Any, extra: Any) -> Any:
+def merge_tokenizers(
+    base: PreTrainedTokenizerBase, extra: PreTrainedTokenizerBase
+) -> PreTrainedTokenizerBase:
     description = json.loads(base.backend_tokenizer.to_str())
     model = description["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -109,7 +111,7 @@ def _as_bytes(token: str, byte_level: bool) -> bytes:
     return token.replace(_SPACE, " ").encode()
 
 
-def _tokens(tokenizer: Any) -> Iterator[bytes]:
+def _tokens(tokenizer: PreTrainedTokenizerBase) -> Iterator[bytes]:
     """In the order of their ids, which is the order in which BPE learned them."""
     byte_level = _is_byte_level(json.loads(tokenizer.backend_tokenizer.to_str()))
     vocabulary, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()

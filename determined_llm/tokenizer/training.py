@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -23,7 +22,7 @@ WORD_PATTERN = (
 )
 
 
-def train_tokenizer(data: job.Data, settings: job.Tokenizer) -> Any:
+def train_tokenizer(data: job.Data, settings: job.Tokenizer) -> PreTrainedTokenizerFast:
     train = _train_bpe if settings.algorithm == "bpe" else _train_unigram
     backend = train(_texts(data), settings.vocab_size)
     if backend.get_vocab_size() < settings.vocab_size:
@@ -60,7 +59,7 @@ def _texts(data: job.Data) -> Iterator[str]:
             raise UserError(f"{key}: {source.path} holds no text. Name another source.")
 
 
-def _words() -> Any:
+def _words() -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
 from determined_llm.callback.resharding import innermost
@@ -26,7 +27,9 @@ from determined_llm.utils.errors import UserError
 
 
 class Assembly:
-    def __init__(self, job: Job, args: Any, sizes: arguments.BatchSizes, max_length: int) -> None:
+    def __init__(
+        self, job: Job, args: TrainingArguments, sizes: arguments.BatchSizes, max_length: int
+    ) -> None:
         if args.n_gpu > 1:
             raise UserError(
                 f"One process sees {args.n_gpu} GPUs. Start it with `detllm run` or Determined's "
@@ -110,7 +113,7 @@ class Assembly:
         trainer.use_split(self._split)
         self._log_what_is_in_force(trainer)
 
-    def _choose_padding(self, model: Any) -> None:
+    def _choose_padding(self, model: PreTrainedModel) -> None:
         job, split = self._job, self._split
         padding = job.padding or ("max_length" if is_torch_xla_available() else None)
         if padding == "max_length":

@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 import torch
+from transformers import PreTrainedModel
 from trl import DPOTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
@@ -31,7 +32,9 @@ def pair_inputs(pairs: Sequence[Example]) -> dict[str, Any]:
 class PreferenceTrainer(StepTrainer, DPOTrainer):
     """The loss is the mean over all of a step's pairs."""
 
-    def __init__(self, model: Any, train_dataset: Any, eval_dataset: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, model: PreTrainedModel, train_dataset: Any, eval_dataset: Any, **kwargs: Any
+    ) -> None:
         # TRL tokenizes whatever it is given, and our pairs are tokens already.
         stand_in = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
         reference = None if hasattr(model, "peft_config") else copy.deepcopy(model)
@@ -51,7 +54,9 @@ class PreferenceTrainer(StepTrainer, DPOTrainer):
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._sums: dict[bool, Any] = collections.defaultdict(collections.Counter)
 
-    def mean_loss(self, model: Any, inputs: dict[str, Any], weight: int) -> torch.Tensor:
+    def mean_loss(
+        self, model: PreTrainedModel, inputs: dict[str, Any], weight: int
+    ) -> torch.Tensor:
         # TRL would gather its metrics as if every rank held as many pairs.
         with (
             overriding(self.accelerator, "gather", lambda value: value),
@@ -76,5 +81,5 @@ class PreferenceTrainer(StepTrainer, DPOTrainer):
         pairs, *totals = self.accelerator.reduce(local, "sum").tolist()
         return {name: total / pairs for name, total in zip(list(sums)[1:], totals, strict=True)}
 
-    def create_model_card(self, *_: Any, **__: Any) -> None:
+    def create_model_card(self, *_: object, **__: object) -> None:
         """TRL would write one into the run folder at each save."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich import progress
 from rich.console import Console
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from determined_llm.records.run_folder import TIMINGS
 from determined_llm.utils.console import log
@@ -19,7 +19,9 @@ class Progress(TrainerCallback):
         self._bar: progress.Progress | None = None
         self._line_due = 0.0
 
-    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, **__: object
+    ) -> None:
         if state.is_world_process_zero and sys.stderr.isatty() and not args.disable_tqdm:
             self._bar = progress.Progress(
                 progress.BarColumn(),
@@ -32,11 +34,20 @@ class Progress(TrainerCallback):
             self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
             self._bar.start()
 
-    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, *_: object, **__: object
+    ) -> None:
         if self._bar:
             self._bar.update(self._task, completed=state.global_step)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Any = None,
+        **_: object,
+    ) -> None:
         if "loss" not in logs:
             return
         text = f"loss {logs['loss']:.4f}, learning rate {logs['learning_rate']:.2e}"
@@ -46,7 +57,14 @@ class Progress(TrainerCallback):
             self._line_due = time.monotonic() + _SECONDS_BETWEEN_LINES
             log.info("step %d/%d: %s", state.global_step, state.max_steps, text)
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+    def on_evaluate(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: Any,
+        **_: object,
+    ) -> None:
         shown = [
             f"{name} {value:.4f}"
             for name, value in metrics.items()

@@ -2,10 +2,10 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.config.job import Generation, Job
 from determined_llm.data.encoding import IGNORE, Example, split_pair
@@ -27,8 +27,8 @@ class HeldOut:
     job: Job
     trial: Trial
     data: PreparedData
-    tokenizer: Any
-    model: Any
+    tokenizer: PreTrainedTokenizerBase
+    model: PreTrainedModel
     splits_weights: bool
 
     def questions(self, count: int) -> list[tuple[list[int], list[int]]]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from determined_llm.callback.metrics import TOKEN_COUNT_KEY
@@ -39,7 +39,7 @@ def _one_ahead(steps: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 class _StepLoader(DataLoader[dict[str, Any]]):
     dataset: Steps
 
-    def __init__(self, steps: Steps, args: Any, first: int = 0) -> None:
+    def __init__(self, steps: Steps, args: TrainingArguments, first: int = 0) -> None:
         super().__init__(
             steps,
             batch_size=None,
@@ -120,7 +120,7 @@ class StepTrainer(Trainer):
     def num_examples(self, dataloader: _StepLoader) -> int:
         return dataloader.dataset.examples
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self._examples_per_step
 
     @functools.cached_property
@@ -130,7 +130,9 @@ class StepTrainer(Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return int(6 * inputs[TOKEN_COUNT_KEY] * self._parameter_count)
 
-    def training_step(self, model: Any, step: dict[str, Any], _: Any = None) -> torch.Tensor:
+    def training_step(
+        self, model: PreTrainedModel, step: dict[str, Any], _: object = None
+    ) -> torch.Tensor:
         args, split = self.args, self.train_dataset.split
         # Dropout then depends on the step alone, not on what ran before it.
         entropy = np.random.SeedSequence([args.seed, self.state.global_step, split.rank])
@@ -147,23 +149,25 @@ class StepTrainer(Trainer):
             total += loss.detach()
         return total
 
-    def _combining_gradients(self, model: Any, is_last: bool) -> Any:
+    def _combining_gradients(self, model: PreTrainedModel, is_last: bool) -> Any:
         if self.is_deepspeed_enabled:
             self.accelerator.sync_gradients = is_last  # The engine steps on the last pass.
             return contextlib.nullcontext()
         combines = is_last and not getattr(innermost(self.optimizer), "compresses", False)
         return contextlib.nullcontext() if combines else self.accelerator.no_sync(model)
 
-    def _loss(self, model: Any, batch: dict[str, Any]) -> torch.Tensor:
+    def _loss(self, model: PreTrainedModel, batch: dict[str, Any]) -> torch.Tensor:
         inputs = send_to_device(batch["inputs"], self.args.device, non_blocking=True)
         return self.mean_loss(model, inputs, batch["weight"])
 
-    def mean_loss(self, model: Any, inputs: dict[str, Any], weight: int) -> torch.Tensor:
+    def mean_loss(
+        self, model: PreTrainedModel, inputs: dict[str, Any], weight: int
+    ) -> torch.Tensor:
         return model(**inputs)["loss"]
 
     @torch.no_grad()
     def evaluation_loop(
-        self, dataloader: _StepLoader, *_: Any, metric_key_prefix: str = "eval", **__: Any
+        self, dataloader: _StepLoader, *_: object, metric_key_prefix: str = "eval", **__: object
     ) -> EvalLoopOutput:
         self.model.eval()
         if hasattr(self.optimizer, "eval"):

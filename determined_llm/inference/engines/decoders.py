@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from determined_llm.forward.probe import Unsuitable, check_attention_calls, gap, tolerance
 from determined_llm.inference.engines.kv_cache import Cache, Context, Pass
@@ -21,7 +21,7 @@ _current: list[Pass] = []
 
 
 def _attention(
-    _: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+    _: object, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> Any:
     return _current[-1](query, key, value, **options), None
 
@@ -32,7 +32,7 @@ AttentionInterface.register(_NAME, _attention)
 class SequentialDecoder:
     """For any model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._states: dict[Context, dict[str, Any]] = {}
 
@@ -61,7 +61,7 @@ class SequentialDecoder:
 class PagedDecoder:
     """For a model whose layers mix tokens only through attention that we can replace."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self.reset()
 
@@ -112,7 +112,7 @@ class PagedDecoder:
             _current.pop()
 
 
-def why_not_together(model: Any, max_length: int) -> tuple[str | None, int]:
+def why_not_together(model: PreTrainedModel, max_length: int) -> tuple[str | None, int]:
     """Tries it against the model's own pass. Also returns the cache's bytes for each token."""
     together = PagedDecoder(model)
     try:
@@ -127,7 +127,7 @@ def why_not_together(model: Any, max_length: int) -> tuple[str | None, int]:
     return None, together.cache.bytes_per_token()
 
 
-def _prove(model: Any, together: PagedDecoder, max_length: int) -> None:
+def _prove(model: PreTrainedModel, together: PagedDecoder, max_length: int) -> None:
     causal_lm = causal_lm_of(model)
     if not upstream.can_swap_sdpa_in(causal_lm):
         raise Unsuitable("the model's attention cannot be replaced")

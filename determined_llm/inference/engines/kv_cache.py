@@ -110,7 +110,7 @@ class Pass:
         if answering:
             self._plan_answering()
 
-    def _tensor(self, values: Any) -> torch.Tensor:
+    def _tensor(self, values: object) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64).to(self._device, non_blocking=True)
 
     def _address(self, places: list[np.ndarray]) -> tuple[Any, ...]:

@@ -7,7 +7,9 @@ from typing import Any
 
 import psutil
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from determined_llm.config.job import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.layouts import Chat
 from determined_llm.inference.engines.decoders import (
@@ -41,7 +43,11 @@ class LocalEngine:
     """With no `memory_share`, several ranks run this in step, and must decide all things alike."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, batch_size: int | None, memory_share: float | None
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        batch_size: int | None,
+        memory_share: float | None,
     ) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._chat: ChatFormat | None = None
@@ -203,7 +209,7 @@ class LocalEngine:
         return []
 
 
-def _perturb(scores: torch.Tensor, settings: Any, generator: torch.Generator) -> None:
+def _perturb(scores: torch.Tensor, settings: Generation, generator: torch.Generator) -> None:
     """Makes the largest score a sample. Rounding can then change a draw only at a near tie."""
     scores /= settings.temperature
     if settings.top_k:
