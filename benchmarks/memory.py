@@ -9,7 +9,8 @@ from benchmarks.measure import measure_job
 from determined_llm.config.trees import merged
 from determined_llm.config.validation import validate_job
 from determined_llm.models.loading import ModelSpec
-from determined_llm.preflight.memory import Setup, Shape
+from determined_llm.plan import Hardware, make_plan
+from determined_llm.preflight.memory import Estimate, Shape
 from determined_llm.records.run_folder import RunFolder
 
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m-deduped"
@@ -43,7 +44,9 @@ def main(text: Path) -> None:
         values = merged(common | {"training": {"max_steps": 2, "save_steps": 2}}, setup)
         job = validate_job(values, {}, slots)
         model = ModelSpec.of(job.base_model)
-        estimated = Setup.of(job, model, Shape.of(model), slots, local=True).total / 1e9
+        estimated = Estimate(
+            make_plan(job, Hardware.detect(slots)), Shape(model, job), 256
+        ).gigabytes
         with tempfile.TemporaryDirectory() as scratch:
             measure_job(values, Path(scratch, "job"), "--slots", slots)
             peak = RunFolder(Path(scratch, "job/run")).read_metrics()[-1]["metrics"][

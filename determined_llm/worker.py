@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from determined_llm.config.deepspeed_config import DeepSpeed
-from determined_llm.config.job import TRAINING_TASKS
 from determined_llm.config.validation import validate_job
+from determined_llm.plan import Hardware, make_plan
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
 from determined_llm.runtime.opening import open_trial, refusing_for_good
 from determined_llm.utils.allocator import tune_allocator
@@ -24,11 +24,11 @@ def run_trial() -> None:
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
     with refusing_for_good(), open_trial(scratch) as trial:
         job = validate_job(trial.hparams, trial.config, trial.ranks.size)
-        if job.task in TRAINING_TASKS and not DeepSpeed.of(job):
+        if job.spec.method and not DeepSpeed.of(job):
             # accelerate would import it wherever it is installed, at a cost in time and memory.
             sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
-        module = "train" if job.task in TRAINING_TASKS else job.task
-        importlib.import_module(f"determined_llm.tasks.{module}").run(job, trial)
+        plan = make_plan(job, Hardware.detect(trial.ranks.size))
+        importlib.import_module(f"determined_llm.tasks.{job.spec.module}").run(plan, trial)
 
 
 def main() -> None:

@@ -62,13 +62,17 @@ def wide_model(tmp_path_factory):
 
 @pytest.fixture
 def resumes_exactly(run, tmp_path):
-    """Asserts it of a job that is paused once. Returns a log, and fills the folder `run`."""
+    """Asserts it of a job that is paused once.
+
+    Fills the folder `run`, and returns its paths.
+    """
 
     def check(*overrides, slots=1):
-        unbroken = run("unbroken", *overrides, slots=slots).ok()
+        run("unbroken", *overrides, slots=slots).ok()
         run("run", *overrides, slots=slots, fault=faults.pause_at(3)).ok()
-        assert "Resuming at step 3" in run("run", *overrides, slots=slots).ok().stderr
+        run("run", *overrides, slots=slots).ok()
+        assert tiny.resumes(tmp_path / "run") == [3]
         tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
-        return unbroken.stderr
+        return tiny.paths(tmp_path / "run")
 
     return check

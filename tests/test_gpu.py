@@ -14,25 +14,27 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    ("overrides", "phrase"),
+    ("overrides", "path", "taken"),
     [
-        ([], "cuda in bf16"),
-        (["training.fp16=true"], "cuda in fp16"),
-        (["model.attention=flash"], "padding-free path, which matched"),
-        (["training.torch_compile=true"], "Compiling 2 blocks"),
-        (["training.optim=paged_adamw_32bit"], "AdamW (32-bit)"),
-        (["fp8=true"], "multiply in fp8"),
-        (using("zero3_offload"), "ZeRO stage 3"),
+        ([], "precision", "bf16"),
+        (["training.fp16=true"], "precision", "fp16"),
+        (["model.attention=flash"], "forward", "flat"),
+        (["training.torch_compile=true"], "compiled_blocks", 2),
+        (["training.optim=paged_adamw_32bit"], "optimizer", "AdamW (32-bit)"),
+        (["fp8=true"], "fp8_layers", 14),
+        (using("zero3_offload"), "zero_stage", 3),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=str,
 )
-def test_follows_the_cpus_losses_over_a_pause(run, tmp_path, wide_model, overrides, phrase):
+def test_follows_the_cpus_losses_over_a_pause(run, tmp_path, wide_model, overrides, path, taken):
     if "fp8=true" in overrides:
         pytest.importorskip("torchao")
     job = (f"model={wide_model}", "training.learning_rate=1e-3")
     run("cpu", *job, "training.use_cpu=true").ok()
     for fault in (faults.pause_at(3), None):
-        assert phrase in run("gpu", *job, *overrides, fault=fault).ok().stderr
+        run("gpu", *job, *overrides, fault=fault).ok()
+    paths = tiny.paths(tmp_path / "gpu")
+    assert (paths["device"], paths[path]) == ("cuda", taken)
     expected = dict(tiny.curve(tmp_path / "cpu"))
     assert dict(tiny.curve(tmp_path / "gpu")) == pytest.approx(expected, abs=0.05)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from determined_llm import plan
 from determined_llm.config import schema
 from determined_llm.config.trees import read_yaml
 from determined_llm.inference.engines import local, server
-from determined_llm.training import arguments
 from determined_llm.utils import extras
 from tests.support import tiny
 from tests.support.processes import detllm
@@ -43,7 +43,7 @@ def test_the_schema_takes_every_recipe_and_refuses_mistakes():
 
 def test_documented_defaults(run, tmp_path):
     reference = schema.reference()
-    cpu, gpu = map(arguments.usual_micro_batch_tokens, (True, False))
+    cpu, gpu = plan._MICRO_BATCH_TOKENS_ON_CPU, plan._MICRO_BATCH_TOKENS_ELSEWHERE
     assert f"{cpu:,} on a CPU, else {gpu:,}" in reference
     rows = (local._ROWS["cpu"], local._ROWS_ELSEWHERE, server._CONCURRENCY)
     assert "{} on a CPU, {} on a GPU, {} for a server".format(*rows) in reference
@@ -65,7 +65,6 @@ def test_a_missing_extra_names_its_install_command(run):
     run("a", "lora=true", "model.quantization=nf4", fault=(without, "bitsandbytes")).refused(
         "`pip install 'bitsandbytes<1,>=0.50'`"
     )
-    run("b", "task=dpo", fault=(without, "trl")).refused("`pip install 'trl<2,>=1.20'`")
 
 
 def test_the_readmes_commands(tmp_path, model_dir):

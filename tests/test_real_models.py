@@ -14,8 +14,8 @@ from tests.support.processes import detllm
 
 def run(file, out, *overrides):
     settings = [word for override in overrides for word in ("--config", override)]
-    result = detllm("run", file, "--out", out, *settings, cwd=tiny.ROOT).ok()
-    assert "Using the padding-free path" in result.stderr
+    detllm("run", file, "--out", out, *settings, cwd=tiny.ROOT).ok()
+    assert tiny.paths(out)["forward"] == "flat"
     losses = [loss for _, loss in tiny.curve(out, "validation", "eval_loss")]
     print(f"validation loss {losses[0]:.3f}, then {losses[-1]:.3f}")
     return losses[-1] / losses[0]

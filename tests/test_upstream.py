@@ -1,25 +1,24 @@
 """Fails when a library moves a private name that we rely on."""
 
+import ast
 import inspect
 import re
+import textwrap
 
 import determined
 import pytest
+import torch
 from deepspeed import DeepSpeedEngine
 from determined import core
 from determined.common import detignore, storage
 from determined.experimental import Determined
-from torch._inductor import mkldnn_lowerings
-from torch._inductor.fx_passes import mkldnn_fusion
-from transformers import PreTrainedModel, Trainer, TrainingArguments
-from trl import DPOTrainer
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 
 from tests.support import tiny
 
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
-    "training/upstream.py": [DPOTrainer],
-    "models/upstream.py": [PreTrainedModel, mkldnn_lowerings, mkldnn_fusion],
+    "models/upstream.py": [PreTrainedModel, PreTrainedConfig],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,
@@ -35,13 +34,20 @@ PRIVATE_ATTRIBUTE = re.compile(r"(?<!self)\.(_[a-z]\w*)")
 NOT_UPSTREAMS = {"_replace", "_exit", "_callback"}
 
 
+def defined_in(owner):
+    """Its attributes, and those that its code assigns. A mere mention in its source is not one."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(owner))) if inspect.isclass(owner) else None
+    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)] if tree else []
+    return {*dir(owner), *(node.attr for node in nodes if isinstance(node.ctx, ast.Store))}
+
+
 @pytest.mark.parametrize("module", OWNERS)
 def test_private_names_still_exist(module):
     text = (PACKAGE / module).read_text()
     names = {*PRIVATE_ATTRIBUTE.findall(text), *re.findall(r'"(_\w+)"', text)}
-    upstream = "".join(map(inspect.getsource, OWNERS[module]))
+    operators = {name for name in names if hasattr(torch.ops.mkldnn, name)}
     assert names
-    assert [name for name in names if not re.search(rf"\b{name}\b", upstream)] == []
+    assert names - operators - set().union(*map(defined_in, OWNERS[module])) == set()
 
 
 def test_private_names_are_used_nowhere_else():

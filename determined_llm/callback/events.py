@@ -93,7 +93,7 @@ class DeterminedCallback(SessionEvents):
         @functools.wraps(original)
         def train(resume_from_checkpoint: object = None, *args: object, **kwargs: object) -> Any:
             kwargs.update(zip(("trial", "ignore_keys_for_eval"), args, strict=False))
-            return self._train(trainer, original, resume_from_checkpoint, **kwargs)
+            return self._train(trainer, original, resume_from_checkpoint, kwargs)
 
         train._callback = self  # type: ignore[attr-defined]
         trainer.train = train

@@ -14,8 +14,6 @@ from transformers import TrainerState
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 
-TOKEN_COUNT_KEY = "token_count"
-"""A batch may state its number of real tokens under this key."""
 Mirror = Callable[[int, dict[str, Metrics]], None]
 """Gets a step's reports, by group."""
 
@@ -35,12 +33,11 @@ class StepMetrics:
         self._window_start_tokens = tokens
 
     def count_tokens(self, inputs: object) -> None:
-        if not isinstance(inputs, Mapping):
+        if not isinstance(inputs, Mapping):  # A job's step counts those of all ranks.
+            self._uncounted += getattr(inputs, "token_count", 0) * self._trial.ranks.is_chief
             return
         mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
-        if TOKEN_COUNT_KEY in inputs:
-            self._uncounted += inputs[TOKEN_COUNT_KEY]
-        elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2:
             self._uncounted += mask.count_nonzero()
         elif isinstance(ids, torch.Tensor):
             self._uncounted += ids.numel()

@@ -12,23 +12,17 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.callback import upstream
-from determined_llm.config.trees import differences
+from determined_llm.config.resume import FIXED_ARGUMENTS
 from determined_llm.runtime.trial import Checkpoint
 from determined_llm.utils.errors import UserError
-
-# The restored optimizer would override some of these, and the rest would mix two runs in one.
-_FIXED_ARGUMENTS = (
-    "learning_rate", "weight_decay", "optim", "optim_args", "adam_beta1", "adam_beta2",
-    "adam_epsilon", "max_grad_norm", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
-    "seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last",
-    "metric_for_best_model", "greater_is_better",
-)  # fmt: skip
 
 
 def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) -> dict[str, Any]:
     args = trainer.args
-    settings = {name: getattr(args, name) for name in _FIXED_ARGUMENTS}
-    if job_settings is None:
+    settings = {name: getattr(args, name) for name in FIXED_ARGUMENTS}
+    if job_settings is not None:
+        del settings["bf16"]  # Its default follows the hardware. The job's own text is compared.
+    else:
         # The Trainer finds its place in the data by counting batches.
         settings["examples_per_step"] = trainer.get_total_train_batch_size(args)
         if hasattr(trainer.train_dataset, "__len__"):
@@ -55,16 +49,6 @@ def asked_length(args: TrainingArguments) -> dict[str, float]:
     if args.max_steps > 0:
         return {"max_steps": args.max_steps}
     return {"num_train_epochs": args.num_train_epochs}
-
-
-def refuse_changes(old: Mapping[str, object], new: Mapping[str, object], checkpoint: str) -> None:
-    changes = differences({key: old.get(key) for key in new}, new)
-    if changes:
-        raise UserError(
-            f"Cannot resume from checkpoint {checkpoint}, because the run has changed: "
-            f"{'; '.join(changes.values())}. Undo that, or start a new run: another output folder "
-            "on one machine, a new experiment on a cluster."
-        )
 
 
 def load_renamed(trainer: Trainer, checkpoint: Path) -> bool:

@@ -20,15 +20,13 @@ class RungTracker:
         counts = searcher.rung_counts()
         self._rungs_ahead = searcher.rungs(max(counts)) if counts else []
 
-    def check_length(
-        self, args: TrainingArguments, state: TrainerState, planned_tokens: int | None
-    ) -> None:
+    def check_length(self, args: TrainingArguments, steps: int, planned_tokens: int | None) -> None:
         """The rungs are shares of `max_time`, so it must be the length that the schedule has."""
         unit, max_time = self._searcher.time_metric, self._searcher.max_time
         if max_time is None or (unit == "tokens" and planned_tokens is None):
             return
         if unit == "batches":
-            length, fits = f"{state.max_steps} batches", state.max_steps == max_time
+            length, fits = f"{steps} batches", steps == max_time
         elif unit == "tokens":
             length = f"{planned_tokens} tokens"
             fits = math.isclose(planned_tokens or 0, max_time, rel_tol=_TOKEN_SLACK)

@@ -15,6 +15,7 @@ from determined_llm.callback import resharding, resuming, upstream
 from determined_llm.callback.metrics import StepMetrics
 from determined_llm.callback.saving import Checkpoints
 from determined_llm.callback.searching import RungTracker, divergence
+from determined_llm.config.resume import recorded_changes, refuse_resume
 from determined_llm.runtime.trial import Checkpoint, EndedEarly, Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -30,7 +31,9 @@ class JobHooks:
     settings: Mapping[str, Any]
     add_files: Callable[[Path, bool], None]
     """Called on every rank with the folder, and with whether training is over."""
-    planned_tokens: Callable[[], int]
+    tokens_in: Callable[[int], int]
+    """The first so many steps."""
+    has_perplexity: bool
 
 
 class Session:
@@ -52,8 +55,12 @@ class Session:
         self.checkpoints = Checkpoints(trainer, trial, self._settings)
         self.checkpoints.latest = start.name if start and self._resumed else None
         tokens = self._resumed.tokens if self._resumed else 0
-        self.metrics = StepMetrics(trial, trainer.args.device, tokens, _has_perplexity(trainer))
         searcher = trial.searcher
+        perplexity = (job.has_perplexity if job else _takes_cross_entropy(trainer)) and not getattr(
+            getattr(trainer.model, "config", None), "output_router_logits", False
+        )
+        perplexity |= str(searcher.metric).endswith("perplexity")
+        self.metrics = StepMetrics(trial, trainer.args.device, tokens, perplexity)
         self._search = (
             RungTracker(searcher, self.metrics.total_tokens) if searcher.is_search else None
         )
@@ -72,7 +79,7 @@ class Session:
         finished = False
         if self._start and resumed:
             where = self.trial.describe(self._start.name)
-            resuming.refuse_changes(resumed.settings, self._settings, where)
+            refuse_resume(recorded_changes(resumed.settings, self._settings), where)
             if resume_from_checkpoint not in (None, False, True):
                 log.warning(
                     "The run has gone on since %s, so that is not used.", resume_from_checkpoint
@@ -143,8 +150,8 @@ class Session:
             self.checkpoints.offer_best()
         if self._search:
             counts_tokens = self.job and self.trial.searcher.time_metric == "tokens"
-            planned = self.job.planned_tokens() if self.job and counts_tokens else None
-            self._search.check_length(trainer.args, state, planned)
+            planned = self.job.tokens_in(state.max_steps) if self.job and counts_tokens else None
+            self._search.check_length(trainer.args, state.max_steps, planned)
             self._search.reaches_rung(state)  # Those before a resume were judged already.
         self.metrics.start_clock()
 
@@ -283,7 +290,10 @@ class Session:
         self._save_wanted = self._saved_state_is_current = False
 
 
-def _has_perplexity(trainer: Trainer) -> bool:
+def _takes_cross_entropy(trainer: Trainer) -> bool:
+    """The exponent of any other loss means nothing."""
     predicts_tokens = getattr(trainer.model, "get_output_embeddings", lambda: None)() is not None
-    # A preference loss is no cross-entropy, so its exponent means nothing.
-    return predicts_tokens and not hasattr(trainer, "ref_model")
+    owner = getattr(trainer.compute_loss, "__qualname__", "").removesuffix(".compute_loss")
+    is_plain = owner == "Trainer" or (owner == "SFTTrainer" and "nll" in trainer.args.loss_type)
+    is_changed = trainer.compute_loss_func or trainer.args.label_smoothing_factor
+    return predicts_tokens and is_plain and not is_changed

@@ -8,6 +8,7 @@ from typing import Any
 
 import ruamel.yaml
 
+from determined_llm.config.tasks import TASKS
 from determined_llm.utils import files
 from determined_llm.utils.errors import UserError, near_match
 
@@ -125,7 +126,7 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
     job["data"].pop("columns", None)
     if columns:
         job["data"]["columns"] = columns
-    if job["task"] == "sft":  # These suit the sample data alone.
+    if TASKS[job["task"]].rows == "replies":  # These suit the sample data alone.
         job["data"].pop("max_length", None)
         job.pop("evaluation", None)
         job.pop("generation", None)

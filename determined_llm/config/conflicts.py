@@ -2,26 +2,35 @@
 
 from collections.abc import Iterator
 
-from determined_llm.config.deepspeed_config import DeepSpeed
-from determined_llm.config.job import TRAINING_TASKS, Job, ModelConfig
+from determined_llm.config.engines import ENGINES
+from determined_llm.config.job import Dpo, Job, ModelConfig
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 
 _MODEL = "hyperparameters.model"
+_SMOOTHED = {"robust", "udpo", "exo_pair", "aot", "aot_unpaired"}
+# Another divergence cancels out only in the difference of a pair's two rewards.
+_BY_SINGLE_REWARDS = {
+    "nca_pair",
+    "bco_pair",
+    "sppo_hard",
+    "aot",
+    "aot_unpaired",
+    "apo_zero",
+    "apo_down",
+}
 
 
-def conflicts(job: Job, slots: int) -> list[str]:
-    problems = [*_generation_conflicts(job), *_evaluation_conflicts(job)]
+def conflicts(job: Job) -> list[str]:
+    problems = [*_generation_conflicts(job), *_evaluation_conflicts(job), *_dpo_conflicts(job.dpo)]
     if job.data:
         problems += _data_conflicts(job)
     if job.model:
         problems += _model_conflicts(job, job.model)
-    if job.model and job.task in TRAINING_TASKS:
+    if job.model and job.spec.method:
         problems += _training_conflicts(job, job.model)
     try:
         _require_extras(job)
-        if job.model and (deepspeed := DeepSpeed.of(job)):
-            deepspeed.check(slots)
     except UserError as error:
         problems += error.problems
     return problems
@@ -37,8 +46,7 @@ def _require_extras(job: Job) -> None:
         ("dvc", "export.dvc", job.export.dvc),
         ("lm_eval", "evaluation.lm_eval", job.evaluation.lm_eval),
         ("torchao", "fp8", job.fp8),
-        ("trl", "task", job.task == "dpo"),
-        ("wandb", "training.report_to", job.uses_wandb),
+        ("wandb", "training.report_to", job.wandb_names),
     ]
     for module, key, used in needs:
         if used:
@@ -50,7 +58,7 @@ def _model_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
         yield f"{_MODEL}: give either a `name` to load, or an `architecture` to start from scratch."
     if model.architecture and not model.tokenizer:
         yield f"{_MODEL}.tokenizer: a new model has none. Name one; `detllm tokenizer` makes one."
-    if job.task not in (*TRAINING_TASKS, "prepare"):
+    if not job.rows:
         for key in ("architecture", "own_class", "modules", "tokenizer"):
             if getattr(model, key):
                 yield f"{_MODEL}.{key}: task {job.task} takes a trained model as it is. Remove it."
@@ -90,10 +98,39 @@ def _training_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
         yield "hyperparameters.fp8: it works with neither LoRA, DPO nor fp16. Remove one."
     if job.padding == "none" and model.attention == "eager":
         yield "hyperparameters.padding: eager attention needs padding. Remove one of the two."
-    if model.attention == "flash" and (job.task == "dpo" or job.padding not in (None, "none")):
+    if model.attention == "flash" and job.padding not in (None, "none"):
         yield f"{_MODEL}.attention: flash serves unpadded batches, and these are padded. Use sdpa."
-    if "project" in job.training and not job.uses_wandb:
+    if "project" in job.training and not job.wandb_names:
         yield "hyperparameters.training.project: only W&B reads it. Add `report_to: wandb`."
+
+
+def _dpo_conflicts(dpo: Dpo) -> Iterator[str]:
+    path, losses = "hyperparameters.dpo", set(dpo.loss_type)
+    if dpo.loss_weights is not None and len(dpo.loss_weights) != len(dpo.loss_type):
+        yield f"{path}.loss_weights: expected {len(dpo.loss_type)}, one for each loss."
+    if dpo.f_divergence_type != "reverse_kl" and (others := losses & _BY_SINGLE_REWARDS):
+        yield f"{path}.f_divergence_type: {min(others)} works only with reverse_kl. Remove it."
+    if dpo.use_weighting and losses & {"aot", "aot_unpaired"}:
+        yield f"{path}.use_weighting: the aot losses sort pairs apart. Remove it."
+    if dpo.label_smoothing >= 0.5 and losses & {"robust", "udpo"}:
+        yield f"{path}.label_smoothing: this loss needs less than 0.5. Lower it."
+    if not dpo.label_smoothing and "exo_pair" in losses:
+        yield f"{path}.label_smoothing: exo_pair needs some. Set it, to 1e-3 for example."
+
+
+def unused_settings(job: Job) -> Iterator[str]:
+    """Not refused, since a search may hold them while it varies the loss."""
+    dpo, path = job.dpo, "hyperparameters"
+    readers = {
+        "label_smoothing": _SMOOTHED & set(dpo.loss_type),
+        "discopop_tau": "discopop" in dpo.loss_type,
+        "f_alpha_divergence_coef": dpo.f_divergence_type == "alpha_divergence",
+    }
+    for key in dpo.model_dump(exclude_defaults=True):
+        if not readers.get(key, True):
+            yield f"{path}.dpo.{key} has no effect, as this loss does not use it."
+    if job.task == "dpo" and dpo.disable_dropout and (job.lora or {}).get("lora_dropout"):
+        yield f"{path}.lora.lora_dropout has no effect without `dpo.disable_dropout: false`."
 
 
 def _generation_conflicts(job: Job) -> Iterator[str]:
@@ -105,10 +142,10 @@ def _generation_conflicts(job: Job) -> Iterator[str]:
         yield "hyperparameters.engine.url: expected an address such as http://localhost:8000/v1."
     if "@" in (engine.url or ""):
         yield "hyperparameters.engine.url: the config is logged. Use `key_variable` for a login."
-    if engine.name != "server":
-        for key in sorted(engine.model_fields_set & {"url", "key_variable", "retries"}):
-            yield f"hyperparameters.engine.{key}: only `name: server` uses it. Add that."
-    elif job.model:
+    for name, other in ENGINES.items():
+        for key in sorted(engine.model_fields_set & {*other.keys} - {*engine.spec.keys}):
+            yield f"hyperparameters.engine.{key}: only `name: {name}` uses it. Add that."
+    if engine.spec.is_remote and job.model:
         for key in sorted(job.model.model_fields_set - {"name"}):
             yield f"{_MODEL}.{key}: the server loads the model. Set it there."
     if engine.name == "deepspeed" and job.model and job.model.quantization:
@@ -126,7 +163,7 @@ def _evaluation_conflicts(job: Job) -> Iterator[str]:
     given = evaluation.model_fields_set
     if job.task != "infer" and job.generation.model_fields_set and not evaluation.metrics:
         yield f"hyperparameters.generation: nothing is generated. Add `{path}.metrics`."
-    if job.task in TRAINING_TASKS:
+    if job.spec.method:
         for key in sorted(given - ({"metrics", "rows"} if evaluation.metrics else {"metrics"})):
             yield f"{path}.{key}: training computes only `metrics`, on `rows` rows. Remove it."
         for key in sorted(job.generation.model_fields_set & {"prompt_template", "chat"}):
@@ -140,7 +177,7 @@ def _evaluation_conflicts(job: Job) -> Iterator[str]:
     if job.engine.batch_size and not (evaluation.metrics or evaluation.lm_eval):
         yield "hyperparameters.engine.batch_size: perplexity does not use it. Remove it."
     needs_logits = evaluation.lm_eval or given & {"window", "stride"} or not evaluation.metrics
-    if job.engine.name == "server" and needs_logits:
+    if job.engine.spec.is_remote and needs_logits:
         yield "hyperparameters.engine.name: a server gives only answers. Score with `metrics`."
 
 
@@ -160,8 +197,8 @@ def _data_conflicts(job: Job) -> Iterator[str]:
             yield f"{path}.{key}: task tokenizer does not use it. Remove it."
         if any(weights):
             yield f"{path}.train: task tokenizer reads sources whole. Use `fraction`, not `weight`."
-    if "pretrain" in (job.task, job.prepare_for):
+    if job.rows == "text":
         for key in sorted(data.model_fields_set & {"overlong", "chat_template"}):
             yield f"{path}.{key}: pretraining cuts plain text into blocks. Remove it."
-    if "dpo" in (job.task, job.prepare_for) and data.overlong == "truncate":
+    if job.rows == "pairs" and data.overlong == "truncate":
         yield f"{path}.overlong: a cut reply is not the one that was preferred. Use drop."

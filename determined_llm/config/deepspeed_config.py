@@ -32,7 +32,7 @@ class DeepSpeed:
 
     def __init__(self, job: Job) -> None:
         given = job.training.get("deepspeed") or {}
-        self._source = given if isinstance(given, str) else _PATH
+        self._source = job.deepspeed_file or _PATH
         self._job = job
         self.values = merged(_read(given) if isinstance(given, str) else given, job.deepspeed or {})
         self._flat = flatten(self.values)
@@ -42,10 +42,6 @@ class DeepSpeed:
     @classmethod
     def of(cls, job: Job) -> "DeepSpeed | None":
         return cls(job) if job.training.get("deepspeed") or job.deepspeed else None
-
-    @property
-    def splits_weights(self) -> bool:
-        return bool(self.stage == 3 or self.tensor_parallel > 1)
 
     def offloads(self, what: str) -> bool:
         return self._flat.get(f"zero_optimization.offload_{what}.device", "none") != "none"
@@ -71,7 +67,7 @@ class DeepSpeed:
 
     def check(self, slots: int) -> None:
         require("deepspeed", _PATH)
-        if self._job.training.get("use_cpu"):  # DeepSpeed reads this once, on import.
+        if self._job.uses_cpu:  # DeepSpeed reads this once, on import.
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
         raise_problems([f"{self._source}: {text}" for text in self._form_problems()])
         problems = [*self._conflicts(), *self._pairings(slots)]
@@ -136,19 +132,23 @@ class DeepSpeed:
                 yield f"offload_{what}.device: state on NVMe is not checkpointed. Use cpu."
         if slots % self.tensor_parallel:
             yield f"autotp_size {self.tensor_parallel} does not divide {slots} slot(s). Change one."
-        if parallel and (self.stage == 3 or job.lora is not None):
-            yield "tensor parallelism works neither with ZeRO-3 nor with LoRA. Remove one."
+        if parallel and (self.stage == 3 or job.lora is not None or job.spec.has_reference):
+            yield "tensor parallelism works neither with ZeRO-3 nor with LoRA or DPO. Remove one."
         whole_weights = {
-            "`model.quantization`": job.base_model.quantization,
+            "`model.quantization`": job.model and job.model.quantization,
             "`training.torch_compile`": job.training.get("torch_compile"),
-            "task dpo": job.task == "dpo",
         }
         for name, used in whole_weights.items():
-            if used and self.splits_weights:
+            if used and (parallel or self.stage == 3):
                 yield f"{name} needs whole weights on each rank. Use ZeRO-2."
-        for name, used in (("fp8", job.fp8), ("model.dtype", job.base_model.dtype)):
+        for name, used in (("fp8", job.fp8), ("model.dtype", job.model and job.model.dtype)):
             if used:
                 yield f"DeepSpeed would override `{name}`. Use `training.bf16` or `fp16`."
+
+
+def without_deepspeed(job: Job) -> Job:
+    training = {name: value for name, value in job.training.items() if name != "deepspeed"}
+    return job.model_copy(update={"training": training, "deepspeed": None})
 
 
 def _read(name: str) -> dict[str, Any]:

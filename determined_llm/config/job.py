@@ -1,12 +1,23 @@
 """The job: everything under `hyperparameters` in an experiment file."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-Task = Literal["sft", "pretrain", "dpo", "prepare", "tokenizer", "infer", "evaluate", "export"]
-TRAINING_TASKS = ("sft", "pretrain", "dpo")
+from determined_llm.config.engines import ENGINES, EngineSpec
+from determined_llm.config.tasks import TASKS, TaskSpec
 
+TRAINING_TASKS = tuple(name for name, spec in TASKS.items() if spec.method)
+if TYPE_CHECKING:
+    Task = str
+    TrainingTask = str
+    EngineName = str
+else:
+    Task, TrainingTask, EngineName = (Literal[*names] for names in (TASKS, TRAINING_TASKS, ENGINES))
+DpoLoss = Literal[
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair",
+    "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
+]  # fmt: skip
 ColumnRole = Literal[
     "text", "prompt", "context", "completion", "system", "history",
     "messages", "tools", "chosen", "rejected", "input_ids", "labels",
@@ -125,6 +136,35 @@ class ModelConfig(Section):
     """Whether code that comes with the model may run."""
 
 
+class Dpo(Section):
+    """The loss of the task `dpo`, under TRL's names."""
+
+    beta: float = Field(default=0.1, gt=0)
+    """How strongly the model is held to the reference."""
+    loss_type: Annotated[list[DpoLoss], BeforeValidator(_as_list), Field(min_length=1)] = [
+        "sigmoid"
+    ]
+    """A loss, or a list of losses to add up."""
+    loss_weights: list[float] | None = None
+    """One for each loss. By default 1."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
+    """The share of wrong preferences, for `robust`, `udpo`, `exo_pair` and the `aot` losses."""
+    f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = (
+        "reverse_kl"
+    )
+    """The divergence from the reference."""
+    f_alpha_divergence_coef: float = 0.5
+    """For `alpha_divergence`."""
+    ld_alpha: float | None = None
+    """The weight of the tokens by which a reply is longer than the other."""
+    use_weighting: bool = False
+    """Weigh each pair by how likely the model finds it."""
+    discopop_tau: float = 0.05
+    """For `discopop`."""
+    disable_dropout: bool = True
+    """Switch all dropout off, LoRA's too."""
+
+
 class Tokenizer(Section):
     """For the task `tokenizer`."""
 
@@ -171,7 +211,7 @@ class Generation(Section):
 class EngineConfig(Section):
     """What generates."""
 
-    name: Literal["local", "deepspeed", "server"] = "local"
+    name: EngineName = "local"
     """A model on each slot, one model split over all slots, or an OpenAI-compatible server."""
     batch_size: Count | None = None
     """Rows in progress on each engine. By default 64 on a CPU, 256 on a GPU, 16 for a server."""
@@ -181,6 +221,10 @@ class EngineConfig(Section):
     """The environment variable that holds the server's key."""
     retries: int = Field(default=5, ge=0)
     """How often a request is sent again to a server that is busy or away."""
+
+    @property
+    def spec(self) -> EngineSpec:
+        return ENGINES[self.name]
 
 
 class Evaluation(Section):
@@ -224,13 +268,13 @@ class Job(Section):
     """Multiply in 8-bit floats, through torchao. It needs compute capability 8.9."""
     deepspeed: dict[str, Any] | None = None
     """Values that override those of `training.deepspeed`."""
-    dpo: dict[str, Any] = {}
-    """The loss settings of TRL's `DPOConfig`, such as `beta` and `loss_type`."""
+    dpo: Dpo = Dpo()
+    """For the task `dpo`."""
     save_minutes: float | None = Field(default=None, gt=0)
     """Also save a checkpoint whenever the last one is this old."""
     samples: int = Field(default=0, ge=0)
     """Held-out prompts to answer before and after training."""
-    prepare_for: Literal["sft", "pretrain", "dpo"] | None = None
+    prepare_for: TrainingTask | None = None
     """The task that `prepare` tokenizes for. By default `sft`."""
     tokenizer: Tokenizer | None = None
     """For the task `tokenizer`."""
@@ -248,15 +292,11 @@ class Job(Section):
     """A folder or `s3://BUCKET/PATH`; for `infer`, a `.jsonl` or `.parquet` file. By default in
     the run folder, or in a cluster's checkpoint storage."""
 
-    @field_validator("input", mode="before")
+    @field_validator("input", "model", mode="before")
     @classmethod
-    def _input_by_path(cls, value: object) -> object:
-        return {"path": value} if isinstance(value, str) else value
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _model_by_name(cls, value: object) -> object:
-        return {"name": value} if isinstance(value, str) else value
+    def _short_form(cls, value: object, info: ValidationInfo) -> object:
+        key = "path" if info.field_name == "input" else "name"
+        return {key: value} if isinstance(value, str) else value
 
     @field_validator("lora", mode="before")
     @classmethod
@@ -278,9 +318,34 @@ class Job(Section):
         return self.model
 
     @property
-    def uses_wandb(self) -> bool:
+    def spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
+    def rows(self) -> str | None:
+        """What the rows of `data` become."""
+        return (TASKS[self.prepare_for or "sft"] if self.task == "prepare" else self.spec).rows
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "infer" or bool(self.evaluation.metrics)
+
+    @property
+    def uses_cpu(self) -> bool:
+        return bool(self.training.get("use_cpu"))
+
+    @property
+    def deepspeed_file(self) -> str | None:
+        return given if isinstance(given := self.training.get("deepspeed"), str) else None
+
+    @property
+    def wandb_names(self) -> dict[str, str | None] | None:
+        """Of the project and the run, if the job reports to W&B."""
         reporters = self.training.get("report_to") or []
-        return "wandb" in ([reporters] if isinstance(reporters, str) else reporters)
+        names = {"project": self.training.get("project"), "name": self.training.get("run_name")}
+        return (
+            names if "wandb" in ([reporters] if isinstance(reporters, str) else reporters) else None
+        )
 
     @property
     def dataset(self) -> Data:

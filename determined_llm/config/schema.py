@@ -33,9 +33,7 @@ _SHORT_FORMS: dict[str, list[Any]] = {
     "lora": [{"type": "boolean"}],
     "train": _SOURCES,
     "validation": [*_SOURCES, {"const": False}],
-    "stop": [_TEXT],
-    "metrics": [_TEXT],
-    "lm_eval": [_TEXT],
+    **{name: [_TEXT] for name in ("stop", "metrics", "lm_eval", "loss_type")},
 }
 
 

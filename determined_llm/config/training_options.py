@@ -4,6 +4,7 @@ This is an allow list, so that an argument which upstream adds is refused until 
 with our own batching and loss.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -56,6 +57,7 @@ _AT_LEAST = {
 _ABOVE_ZERO = ("num_train_epochs", "logging_steps", "eval_steps", "save_steps")
 _PATH = "hyperparameters.training"
 ONEBIT_ADAM = "onebit_adam"
+ON_PLATEAU = ("reduce_lr_on_plateau", "greedy")
 
 
 def check(values: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
@@ -120,6 +122,23 @@ def _contradictions(training: Mapping[str, object]) -> Iterator[str]:
             yield f"{_PATH}.{name}: nothing is compiled. Add `torch_compile: true`."
     if training.get("optim") == ONEBIT_ADAM and training.get("fp16"):
         yield f"{_PATH}.fp16: under 1-bit Adam, ranks would skip different steps. Use bf16."
+    if (
+        training.get("optim") == ONEBIT_ADAM
+        and training.get("optim_args")
+        and not freeze_step(training)
+    ):
+        yield f"{_PATH}.optim_args: {ONEBIT_ADAM} takes only `freeze_step=N`."
+    schedule = training.get("lr_scheduler_type")
+    if training.get("warmup_steps") and schedule in ("constant", *ON_PLATEAU):
+        yield (
+            f"{_PATH}.warmup_steps: the {schedule} schedule has no warm-up. Set it to 0, or use a "
+            "schedule such as constant_with_warmup."
+        )
+
+
+def freeze_step(training: Mapping[str, object]) -> int | None:
+    found = re.fullmatch(r"freeze_step=(\d+)", str(training.get("optim_args")).replace(" ", ""))
+    return int(found[1]) if found else None
 
 
 def batch_conflicts(training: Mapping[str, Any], global_batch_size: Any, slots: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Turns hyperparameters into a `Job`, or into one error that lists every problem."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,35 +8,17 @@ import pydantic
 
 from determined_llm.config import training_options
 from determined_llm.config.conflicts import conflicts
+from determined_llm.config.deepspeed_config import DeepSpeed, without_deepspeed
 from determined_llm.config.explaining import explain
 from determined_llm.config.job import Data, Job
+from determined_llm.config.tasks import TASKS
 from determined_llm.config.upstream_fields import check_fields
-from determined_llm.utils.errors import near_match, raise_problems
-from determined_llm.utils.extras import require
+from determined_llm.utils.errors import UserError, raise_problems
 
-_TRAINING_KEYS = {
-    "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "fp8", "deepspeed",
-    "save_minutes", "samples", "evaluation", "generation",
-}  # fmt: skip
-_DPO_KEYS = (
-    "beta", "loss_type", "loss_weights", "label_smoothing", "f_divergence_type",
-    "f_alpha_divergence_coef", "ld_alpha", "use_weighting", "discopop_tau", "disable_dropout",
-)  # fmt: skip
 _TRIAL_CLASS_KEYS = {
     "min_checkpoint_period": "save_steps",
     "min_validation_period": "eval_steps",
     "perform_initial_validation": "eval_on_start",
-}
-# Each task's required and optional keys.
-_KEYS_BY_TASK = {
-    "sft": (("model", "data"), _TRAINING_KEYS),
-    "pretrain": (("model", "data"), _TRAINING_KEYS - {"evaluation", "generation"}),
-    "dpo": (("model", "data"), _TRAINING_KEYS - {"padding"} | {"dpo"}),
-    "prepare": (("model", "data"), {"prepare_for", "output"}),
-    "tokenizer": (("tokenizer", "data"), {"output"}),
-    "infer": (("model", "input"), {"generation", "engine", "output"}),
-    "evaluate": (("model",), {"input", "evaluation", "generation", "engine", "output"}),
-    "export": (("model",), {"export", "output"}),
 }
 
 
@@ -45,8 +28,18 @@ def validate_job(
     slots: int,
     found_earlier: Iterable[str] = (),
 ) -> Job:
-    values = dict(hparams)
-    problems = [*found_earlier, *_misplaced_keys(experiment)]
+    job, problems = examine_job(hparams, experiment, slots)
+    raise_problems([*found_earlier, *problems])
+    assert job is not None
+    return job
+
+
+def examine_job(
+    hparams: Mapping[str, Any], experiment: Mapping[str, Any], slots: int
+) -> tuple[Job | None, list[str]]:
+    """The job without its faulty keys, so that `check` can look further, and the problems."""
+    values = copy.deepcopy(dict(hparams))
+    problems = list(_misplaced_keys(experiment))
     if isinstance(values.get("training"), dict):
         values["training"], found = training_options.check(values["training"])
         problems += found
@@ -56,9 +49,6 @@ def validate_job(
     if isinstance(values.get("lora"), dict):
         values["lora"], found = _check_lora(values["lora"])
         problems += found
-    if isinstance(values.get("dpo"), dict):
-        values["dpo"], found = _check_dpo(values["dpo"])
-        problems += found
     problems += _keys_for_task(values)
     if (
         values.get("output")
@@ -66,13 +56,34 @@ def validate_job(
     ):
         problems.append("hyperparameters.output: all trials would write there. Remove it.")
     try:
-        job = Job.model_validate(values)
+        job: Job | None = Job.model_validate(values)
     except pydantic.ValidationError as error:
         problems = [*explain(error, Job, ["hyperparameters"]), *problems]
-    else:
-        problems += conflicts(job, slots)
-    raise_problems(problems)
-    return job
+        job = _salvage(values)
+    if job is None:
+        return None, problems
+    problems += conflicts(job)
+    try:
+        if deepspeed := DeepSpeed.of(job):
+            deepspeed.check(slots)
+    except UserError as error:
+        job = without_deepspeed(job)
+        problems += error.problems
+    return job, problems
+
+
+def _salvage(values: dict) -> Job | None:
+    """Remove the innermost key of each mistake, until what is left is valid."""
+    while "task" in values:
+        try:
+            return Job.model_validate(values)
+        except pydantic.ValidationError as error:
+            key, *inner = error.errors()[0]["loc"]
+            node, inner = values, [part for part in inner if part != ""]  # An only source's name.
+            while inner and isinstance(node[key], dict) and inner[0] in node[key]:
+                node, key = node[key], inner.pop(0)
+            del node[key]
+    return None
 
 
 def _misplaced_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
@@ -105,27 +116,11 @@ def _check_lora(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return checked, problems
 
 
-def _check_dpo(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    require("trl", "hyperparameters.dpo")
-    from trl import DPOConfig
-
-    if isinstance(values.get("loss_type"), str):
-        values = values | {"loss_type": [values["loss_type"]]}
-    known = {key: value for key, value in values.items() if key in _DPO_KEYS}
-    checked, problems = check_fields(known, DPOConfig, "hyperparameters.dpo")
-    for key in values.keys() - known.keys():
-        hint = near_match(str(key), _DPO_KEYS) or f" The keys here are {', '.join(_DPO_KEYS)}."
-        problems.append(f"hyperparameters.dpo.{key}: unknown key.{hint}")
-    if checked.get("beta", 1) <= 0:
-        problems.append(f"hyperparameters.dpo.beta: expected more than 0, got {checked['beta']}.")
-    return checked, problems
-
-
 def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
     task = values.get("task")
-    if not isinstance(task, str) or task not in _KEYS_BY_TASK:
+    if not isinstance(task, str) or task not in TASKS:
         return
-    required, optional = _KEYS_BY_TASK[task]
+    required, optional = TASKS[task].required, TASKS[task].optional
     for key, value in values.items():
         if key in Job.model_fields.keys() - {"task", *required, *optional} and value is not None:
             yield f"hyperparameters.{key}: task {task} does not use it. Remove it."

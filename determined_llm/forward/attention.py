@@ -12,8 +12,8 @@ from transformers.masking_utils import sdpa_mask
 
 from determined_llm.utils.errors import UserError
 
-NAME = "detllm_per_example"
-FLASH_NAME = "detllm_one_kernel"
+NAMES = {False: "detllm_per_example", True: "detllm_one_kernel"}
+"""By whether one flash kernel serves all examples."""
 
 
 def lengths_as_mask(lengths: list[int]) -> torch.Tensor:
@@ -24,8 +24,8 @@ def lengths_as_mask(lengths: list[int]) -> torch.Tensor:
     return torch.tensor(lengths, device="cpu").view(1, 1, 1, -1)
 
 
-def holds_lengths(mask: torch.Tensor | None) -> bool:
-    return mask is not None and mask.dtype == torch.int64
+def holds_lengths(mask: object) -> bool:
+    return isinstance(mask, torch.Tensor) and mask.dtype == torch.int64
 
 
 @torch.compiler.disable  # The lengths change with every batch.
@@ -90,10 +90,6 @@ def _flash(
     return torch.as_tensor(output)[None].to(value.dtype)
 
 
-FUNCTIONS = {
-    NAME: per_example_attention,
-    FLASH_NAME: functools.partial(per_example_attention, flash=True),
-}
-for _name, _function in FUNCTIONS.items():
-    AttentionInterface.register(_name, _function)
+for _is_flash, _name in NAMES.items():
+    AttentionInterface.register(_name, functools.partial(per_example_attention, flash=_is_flash))
     AttentionMaskInterface.register(_name, sdpa_mask)

@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ from transformers import PreTrainedModel
 from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
+from determined_llm.forward import probe
 from determined_llm.models import upstream
 
-_MOST_LOGIT_CHANGE = 1e-3
+_MAX_LOGIT_CHANGE = 1e-3
 _LEAST_FOR_ONEDNN = 64  # In either size of a weight. Below it, the call costs more than it saves.
 
 
@@ -59,9 +61,9 @@ class _Linear(torch.autograd.Function):
         ctx: Any,
         rows: torch.Tensor,
         weight: torch.Tensor,
-        bias: Any,
-        down: Any,
-        up: Any,
+        bias: torch.Tensor | None,
+        down: torch.Tensor | None,
+        up: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
         output, narrow = product(rows, weight, bias), None
@@ -92,7 +94,7 @@ def _weight(layer: Any) -> torch.Tensor:
     return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
-def _linear(layer: Any, hidden: torch.Tensor, *lora: Any) -> torch.Tensor:
+def _linear(layer: Any, hidden: torch.Tensor, *lora: object) -> torch.Tensor:
     weight = _weight(layer)
     if not lora and not torch.is_grad_enabled():
         return product(hidden, weight, layer.bias)
@@ -119,25 +121,25 @@ def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     return type(layer).forward(layer, hidden)
 
 
-def speed_up(model: PreTrainedModel) -> int:
-    """Returns how many layers it changed.
+def speed_up(model: PreTrainedModel) -> tuple[int, str | None]:
+    """Returns how many layers it changed, or why it left them.
 
-    Some models, such as pythia-70m, magnify any change in rounding. They are left as they are.
+    Some models, such as pythia-70m, magnify any change in rounding, or run only under autocast.
     """
     quick = _quick_forwards(model) if model.device.type == "cpu" else {}
-    if not quick:
-        return 0
-    try:
-        expected = _probe(model)
-    except (RuntimeError, IndexError):  # It runs only under autocast, or has too few positions.
-        return 0
-    for layer, forward in quick.items():
-        layer.forward = types.MethodType(forward, layer)
-    if (_probe(model) - expected).abs().max() <= _MOST_LOGIT_CHANGE:
-        return len(quick)
-    for layer in quick:
-        del layer.forward
-    return 0
+
+    def prove() -> None:
+        inputs = {"input_ids": torch.arange(10, 26)[None], "use_cache": False}
+        expected = model(**inputs).logits
+        for layer, forward in quick.items():
+            layer.forward = types.MethodType(forward, layer)
+        if not (model(**inputs).logits - expected).abs().max() <= _MAX_LOGIT_CHANGE:
+            raise probe.Unsuitable("another rounding moves its logits")
+
+    if reason := probe.why_not(model, prove, together=False) if quick else None:
+        for layer in quick:
+            vars(layer).pop("forward", None)
+    return 0 if reason else len(quick), reason
 
 
 def pack_weights(model: PreTrainedModel, max_bytes: float) -> int:
@@ -156,10 +158,10 @@ def pack_weights(model: PreTrainedModel, max_bytes: float) -> int:
     return packed
 
 
-def _quick_forwards(model: PreTrainedModel) -> dict[Any, Any]:
+def _quick_forwards(model: PreTrainedModel) -> dict[torch.nn.Module, Callable]:
     from peft.tuners import lora
 
-    plain, quick = (torch.nn.Linear, FalconLinear, Conv1D), dict[Any, Any]()
+    plain, quick = (torch.nn.Linear, FalconLinear, Conv1D), dict[torch.nn.Module, Callable]()
     for layer in model.modules():
         if type(layer) is lora.Linear and type(layer.base_layer) in plain:
             quick[layer] = _lora_forward
@@ -170,12 +172,3 @@ def _quick_forwards(model: PreTrainedModel) -> dict[Any, Any]:
         ):
             quick[layer] = _plain_forward
     return quick
-
-
-@torch.no_grad()
-def _probe(model: PreTrainedModel) -> torch.Tensor:
-    was_training = model.training
-    try:
-        return model.eval()(input_ids=torch.arange(10, 26)[None], use_cache=False).logits
-    finally:
-        model.train(was_training)

@@ -1,8 +1,9 @@
-"""The padding-free forward pass, and the proof that it is right for the model at hand."""
+"""The padding-free pass, with sequences end to end, and its proof for the model at hand."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,99 +11,114 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface, PreTrainedModel
 
-from determined_llm.data.encoding import Example
-from determined_llm.forward import attention
-from determined_llm.forward.batches import flat_inputs
-from determined_llm.forward.heads import head_loss
-from determined_llm.forward.probe import Unsuitable, check_attention_calls, gap, tolerance
+from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.forward import attention, probe
+from determined_llm.forward.heads import Head, OutputLayer, chunk_rows
+from determined_llm.forward.probe import Unsuitable
 from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of
-from determined_llm.models.quantization import without_outliers
-from determined_llm.utils.errors import first_line
 
 _PROBE_LENGTHS = (7, 12, 5)
 
 
-def accept_flat_inputs(model: PreTrainedModel) -> None:
-    """Inside forward(), so that DDP, autocast and ZeRO-3's hooks on the head see the pass."""
-    causal_lm = causal_lm_of(model)
-    head = causal_lm.get_output_embeddings()
-    own_forward, own_head = causal_lm.forward, head.forward
+@dataclasses.dataclass
+class FlatForward:
+    """For a model that `make_flat` has changed."""
 
-    @functools.wraps(own_forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if "targets" not in kwargs:
-            return own_forward(*args, **kwargs)
-        hidden = _hidden_states(causal_lm, kwargs)[kwargs["predicting"]]
-        current = causal_lm.get_output_embeddings()  # Tensor parallelism may have replaced it.
-        loss = head if current is head else functools.partial(head_loss, current)
-        return {"loss": loss(hidden, kwargs["targets"]) / len(hidden)}
+    model: torch.nn.Module
+    device: torch.device
 
-    def head_forward(hidden: torch.Tensor, targets: torch.Tensor | None = None) -> Any:
-        return own_head(hidden) if targets is None else head_loss(head, hidden, targets, own_head)
-
-    causal_lm.forward, head.forward = forward, head_forward
+    def __call__(self, sequences: Sequence[Example], head: Head) -> tuple[torch.Tensor, float]:
+        return self.model(**_flat_inputs(sequences, self.device), head=head)["values"], 0.0
 
 
-def why_not_flat(model: PreTrainedModel, max_length: int, flash: bool = False) -> str | None:
-    """Switch to attention for each example, if that provably equals the model's own pass."""
-    causal_lm = causal_lm_of(model)
-    own_attention = upstream.attention_name(causal_lm)
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad(), without_outliers(model):
-            _prove(causal_lm, max_length, attention.FLASH_NAME if flash else attention.NAME)
-    except Exception as error:  # Whatever a strange model raises, its own path still works.
-        causal_lm.set_attn_implementation(own_attention)
-        return str(error) if isinstance(error, Unsuitable) else f"it failed: {first_line(error)}"
-    finally:
-        model.train(was_training)
-    return None
+def _flat_inputs(sequences: Sequence[Example], device: torch.device) -> dict[str, object]:
+    lengths = [len(example.input_ids) for example in sequences]
+    targets = np.concatenate([np.append(example.labels[1:], IGNORE) for example in sequences])
+    predicting = np.flatnonzero(targets != IGNORE)
+    arrays = {
+        "input_ids": np.concatenate([example.input_ids for example in sequences])[None],
+        "position_ids": np.concatenate([np.arange(length) for length in lengths])[None],
+        "predicting": predicting,
+        "targets": targets[predicting],
+    }
+    tensors = {
+        k: torch.from_numpy(v).long().to(device, non_blocking=True) for k, v in arrays.items()
+    }
+    return {**tensors, "lengths": lengths}
 
 
 def _hidden_states(causal_lm: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
     output = causal_lm.base_model(
         input_ids=inputs["input_ids"],
         position_ids=inputs["position_ids"],
-        attention_mask=attention.lengths_as_mask(inputs["example_lengths"]),
+        attention_mask=attention.lengths_as_mask(inputs["lengths"]),
         use_cache=False,
     )
     return output[0][0]
 
 
+def make_flat(
+    model: PreTrainedModel, max_length: int, flash: bool = False, sharded: bool = False
+) -> str | None:
+    """Let the model take flat inputs if that equals its own pass, or say why not. Collective."""
+    causal_lm = causal_lm_of(model)
+    own, ours = upstream.attention_name(causal_lm), attention.NAMES[flash]
+    if reason := probe.why_not(model, lambda: _prove(causal_lm, max_length, ours), together=True):
+        causal_lm.set_attn_implementation(own)
+        return reason
+    # Heads run inside forward(), where autocast and the hooks of a parallel wrapper see them.
+    layer = causal_lm.get_output_embeddings()
+    own_forward, project = causal_lm.forward, layer.forward
+
+    @functools.wraps(own_forward)
+    def forward(*args: object, head: Head | None = None, **inputs: Any) -> object:
+        if head is None:
+            return own_forward(*args, **inputs)
+        hidden = _hidden_states(causal_lm, inputs)[inputs["predicting"]]
+        run = layer if causal_lm.get_output_embeddings() is layer else layer_forward
+        return {"values": run(hidden, inputs["targets"], head)}
+
+    def layer_forward(
+        hidden: torch.Tensor, targets: torch.Tensor | None = None, head: Head | None = None
+    ) -> torch.Tensor:
+        if head is None or targets is None:
+            return project(hidden)
+        current = causal_lm.get_output_embeddings()  # Tensor parallelism may have replaced it.
+        rows = chunk_rows(current.weight.shape[0], hidden.device.type)
+        linear = current if type(current) is torch.nn.Linear else None
+        if sharded and linear is None:  # All ranks must call its parts equally often.
+            rows = len(hidden)
+        return head(
+            OutputLayer(project if current is layer else current, rows, linear), hidden, targets
+        )
+
+    causal_lm.forward, layer.forward = forward, layer_forward
+    return None
+
+
 def _prove(causal_lm: PreTrainedModel, max_length: int, name: str) -> None:
-    if not upstream.can_swap_sdpa_in(causal_lm):
-        raise Unsuitable("the model's attention cannot be replaced")
-    head, device = causal_lm.get_output_embeddings(), causal_lm.device
-    random = np.random.default_rng(0)
-
-    def example(length: int) -> Example:
-        tokens = random.integers(causal_lm.config.get_text_config().vocab_size, size=length)
-        return Example(tokens, tokens)
-
-    def flat(examples: list[Example]) -> dict[str, Any]:
-        inputs = flat_inputs(examples)
-        return {k: v.to(device) if torch.is_tensor(v) else v for k, v in inputs.items()}
-
-    examples = [example(min(length, max_length)) for length in _PROBE_LENGTHS]
+    probe.check_attention_is_replaceable(causal_lm)
+    device = causal_lm.device
+    lengths = [min(length, max_length) for length in (*_PROBE_LENGTHS, _PROBE_LENGTHS[0])]
+    tokens = np.split(probe.random_tokens(causal_lm, sum(lengths)), np.cumsum(lengths[:-1]))
+    *examples, other_first = (Example(row, row) for row in tokens)
     rows = [torch.tensor(e.input_ids[None], device=device) for e in examples]
     _check_head(causal_lm, rows[0])
     own_logits = torch.cat([causal_lm(input_ids=row, use_cache=False).logits[0] for row in rows])
 
     causal_lm.set_attn_implementation(name)
-    with _attention_calls(name) as calls:
-        hidden = _hidden_states(causal_lm, flat(examples))
-    check_attention_calls(causal_lm.config, calls, max_length)
+    with _record_attention_calls(name) as calls:
+        hidden = _hidden_states(causal_lm, _flat_inputs(examples, device))
+    probe.check_attention_calls(causal_lm.config, calls, max_length)
     if not all(call["per_example"] for call in calls):
         raise Unsuitable("the model changes the mask on the way to its attention")
-    first = len(examples[0].input_ids)
-    changed = _hidden_states(causal_lm, flat([example(first), *examples[1:]]))
+    changed = _hidden_states(causal_lm, _flat_inputs([other_first, *examples[1:]], device))
+    logits = causal_lm.get_output_embeddings()(hidden)
     # The same shapes give the same rounding, so this can be strict in any precision.
-    if gap(changed[first:], hidden[first:]) > 1e-5:
+    if probe.gap(changed[lengths[0] :], hidden[lengths[0] :]) > 1e-5:
         raise Unsuitable("one example reaches into the next, as in recurrent layers")
-    if not gap(head(hidden), own_logits) <= tolerance(causal_lm):
-        raise Unsuitable("its logits differ from the model's own")
+    probe.check_logits(causal_lm, logits, own_logits)
 
 
 def _check_head(causal_lm: PreTrainedModel, row: torch.Tensor) -> None:
@@ -120,16 +136,16 @@ def _check_head(causal_lm: PreTrainedModel, row: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _attention_calls(name: str) -> Iterator[list[dict[str, Any]]]:
-    calls = []
+def _record_attention_calls(name: str) -> Iterator[list[dict[str, object]]]:
+    calls, attend = [], AttentionInterface()[name]
 
-    def recording(*args: Any, **kwargs: Any) -> Any:
+    def recording(*args: object, **kwargs: object) -> object:
         mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
         calls.append(kwargs | {"per_example": attention.holds_lengths(mask)})
-        return attention.FUNCTIONS[name](*args, **kwargs)
+        return attend(*args, **kwargs)
 
     AttentionInterface.register(name, recording)
     try:
         yield calls
     finally:
-        AttentionInterface.register(name, attention.FUNCTIONS[name])
+        AttentionInterface.register(name, attend)

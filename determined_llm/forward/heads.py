@@ -1,11 +1,11 @@
-"""The output head and its cross-entropy, a few rows at a time, so that full logits never exist."""
+"""Heads turn hidden states into values a few rows at a time, so that full logits never exist."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.forward.fast_layers import product, weight_gradient
 
@@ -19,24 +19,42 @@ def chunk_rows(vocabulary: int, device: str) -> int:
     return _TILE_ROWS * max(1, logits // max(vocabulary, 1) // _TILE_ROWS)
 
 
-def head_loss(
-    head: Any, hidden: torch.Tensor, targets: torch.Tensor, project: Any = None
+class OutputLayer(NamedTuple):
+    project: Callable[[torch.Tensor], torch.Tensor]
+    rows: int
+    """In a chunk."""
+    linear: torch.nn.Linear | None = None
+    """The layer itself, if it does nothing but multiply."""
+
+
+Head = Callable[[OutputLayer, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Takes hidden states `(tokens, width)` and the tokens that follow them, `(tokens,)`."""
+
+
+def cross_entropy(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The sum over the tokens."""
+    if layer.linear is not None and torch.is_grad_enabled():
+        return _LinearLoss.apply(
+            hidden, layer.linear.weight, layer.linear.bias, targets, layer.rows
+        )
+    return -log_probabilities(layer, hidden, targets).sum()
+
+
+def log_probabilities(
+    layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor, collisions: bool = False
 ) -> torch.Tensor:
-    """The loss summed over the rows of `hidden`. `project` stands in for calling the head."""
-    project = project or head
-    rows = chunk_rows(head.weight.shape[0], hidden.device.type)
-    if type(head) is torch.nn.Linear and torch.is_grad_enabled():
-        return _LinearLoss.apply(hidden, head.weight, head.bias, targets, rows)
+    """Of each target, `(tokens, 1)`. `collisions` adds a column: the log of the sum of p²."""
 
-    def chunk_loss(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(project(hidden).float(), targets, reduction="sum")
+    def score(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        scores = F.log_softmax(layer.project(hidden).float(), dim=1)
+        more = [(2 * scores.detach()).logsumexp(1, keepdim=True)] if collisions else []
+        return torch.cat([scores.gather(1, targets[:, None]), *more], dim=1)
 
-    if type(head) is not torch.nn.Linear and is_deepspeed_zero3_enabled():
-        return chunk_loss(hidden, targets)  # All ranks must call its parts equally often.
-    # Any other head, one with an adapter for example, is called again in the backward pass.
-    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
-    return torch.stack(losses).sum()
+    if len(hidden) <= layer.rows:
+        return score(hidden, targets)
+    # Each chunk's logits are made again in the backward pass.
+    chunks = zip(hidden.split(layer.rows), targets.split(layer.rows), strict=True)
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class _LinearLoss(torch.autograd.Function):

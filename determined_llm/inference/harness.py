@@ -24,9 +24,9 @@ _REQUESTS_IN_A_ROW = 32
 
 
 class _Shared(LM):
-    def __init__(self, subject: InferenceModel, complete: Complete) -> None:
+    def __init__(self, model: InferenceModel, complete: Complete) -> None:
         super().__init__()
-        self._subject, self._complete = subject, complete
+        self._model, self._complete = model, complete
 
     def loglikelihood(self, requests: list[Instance]) -> list[Any]:
         return [tuple(pair) for pair in self._run("loglikelihood", requests)]
@@ -38,18 +38,18 @@ class _Shared(LM):
         return self._run("generate_until", requests)
 
     def _run(self, kind: str, requests: list[Instance]) -> list[Any]:
-        size, subject = _REQUESTS_IN_A_ROW, self._subject
+        size, model = _REQUESTS_IN_A_ROW, self._model
         chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
 
         def work(wanted: Callable[[int], bool]) -> Batches:
-            model = HFLM(
-                subject.model,
-                tokenizer=subject.spec.tokenizer,
-                batch_size=subject.job.engine.batch_size or 1,
+            scorer = HFLM(
+                model.weights,
+                tokenizer=model.spec.tokenizer,
+                batch_size=model.job.engine.batch_size or 1,
             )
             for number in filter(wanted, range(len(chunks))):
                 yield [
-                    {"row": number, "out": getattr(model, kind)(chunks[number], disable_tqdm=True)}
+                    {"row": number, "out": getattr(scorer, kind)(chunks[number], disable_tqdm=True)}
                 ]
 
         identity = {"requests (digest)": digest_of([repr(request.args) for request in requests])}
@@ -58,7 +58,7 @@ class _Shared(LM):
 
 
 def score(
-    subject: InferenceModel, tasks: list[str], limit: int | None, complete: Complete
+    model: InferenceModel, tasks: list[str], limit: int | None, complete: Complete
 ) -> dict[str, float]:
     named = [task for task in tasks if not Path(task).is_file()]
     manager = TaskManager(include_defaults=bool(named))
@@ -67,7 +67,7 @@ def score(
         raise UserError(f"{_PATH}: lm-eval has no task {task}.{hint}")
     try:
         outcome = lm_eval.simple_evaluate(
-            _Shared(subject, complete),
+            _Shared(model, complete),
             tasks=tasks,
             task_manager=manager,
             limit=limit,

@@ -1,49 +1,38 @@
-"""Loads a job's model on this rank's device, and starts the engine that the job names."""
+"""A model to answer with: its weights on this rank's device, and the engine that the job names."""
 
 import dataclasses
 import functools
-from typing import Any
+import pkgutil
 
 import accelerate
 import psutil
-import torch
 from transformers import PreTrainedModel
 
-from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.job import ModelConfig
 from determined_llm.forward.fast_layers import pack_weights, speed_up
-from determined_llm.inference.engines.local import LocalEngine
-from determined_llm.inference.engines.server import ServerEngine
 from determined_llm.inference.requests import Engine
-from determined_llm.inference.splitting import split_model
-from determined_llm.models import hardware
 from determined_llm.models.loading import CPU, ModelSpec
-from determined_llm.runtime.launch import Ranks
-from determined_llm.utils.console import log
+from determined_llm.plan import Plan
+from determined_llm.runtime.trial import Trial
 from determined_llm.utils.errors import UserError
 
 
 @dataclasses.dataclass
 class InferenceModel:
-    """A model to run. Its weights are read only if there is work for them."""
+    """Its weights are read only if there is work for them. Training assigns its own instead."""
 
-    job: Job
+    plan: Plan
+    trial: Trial
     settings: ModelConfig
-    ranks: Ranks
 
-    @property
-    def is_served(self) -> bool:
-        return self.job.engine.name == "server"
-
-    @property
-    def is_split(self) -> bool:
-        """Whether all ranks hold one model together, and so get the same rows."""
-        return self.job.engine.name == "deepspeed" and self.ranks.size > 1
+    def __post_init__(self) -> None:
+        self.job, self.is_served = self.plan.job, self.plan.job.engine.spec.is_remote
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
         return ModelSpec.of(self.settings)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         if self.is_served:
             return {"served": self.settings.name}
         settings = self.settings.model_dump(include={"config", "dtype", "quantization"})
@@ -55,30 +44,30 @@ class InferenceModel:
         return self.is_served or bool(self.spec.tokenizer.chat_template)
 
     @functools.cached_property
-    def model(self) -> PreTrainedModel:
-        cpu = hardware.on_cpu(self.job)
-        if self.is_split:
-            hardware.start_deepspeed()
-        device = CPU if cpu else accelerate.PartialState().device
-        default = "bfloat16" if not cpu and hardware.has_bf16() else "float32"
-        dtype = getattr(torch, self.settings.dtype or default)
-        quantized = bool(self.spec.quantization)
-        if self.is_split and quantized:
-            raise UserError(
-                f"{self.settings.name} is quantized, and cannot be split. Export it first."
-            )
-        model = self.spec.for_use(dtype, CPU if self.is_split else device, merge=not quantized)
-        if self.is_split:
-            return split_model(model, self.ranks.size)
-        if speed_up(model):
-            pack_weights(model, psutil.virtual_memory().available / 4 / self.ranks.local_size)
+    def weights(self) -> PreTrainedModel:
+        plan, quantized = self.plan, bool(self.spec.quantization)
+        device = CPU if plan.hardware.is_cpu else accelerate.PartialState().device
+        if plan.dims.splits_weights:
+            from determined_llm.parallel.deepspeed import split_model
+
+            if quantized:
+                name = self.settings.name
+                raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
+            whole = self.spec.for_use(plan.precision.weights, CPU, merge=True)
+            return split_model(whole, plan.dims.tensor)
+        model = self.spec.for_use(plan.precision.weights, device, merge=not quantized)
+        self.trial.note_path("fast_layers", *speed_up(model))
+        pack_weights(model, psutil.virtual_memory().available / 4 / self.trial.ranks.local_size)
         return model
 
-    def engine(self) -> Engine:
+    def open_engine(self) -> Engine:
+        """Where weights are split, this is collective, and all ranks must get the same requests."""
+        settings = self.job.engine
+        kind = pkgutil.resolve_name(f"determined_llm.inference.engines.{settings.spec.engine}")
         if self.is_served:
-            return ServerEngine(self.job.engine, str(self.settings.name))
-        share = None if self.is_split else 1 / self.ranks.local_size
-        engine = LocalEngine(self.model, self.spec.tokenizer, self.job.engine.batch_size, share)
-        if engine.why_separately and self.ranks.is_chief:
-            log.warning("Answering row by row, which is slow, as %s.", engine.why_separately)
+            return kind(settings, str(self.settings.name))
+        share = None if self.plan.dims.splits_weights else 1 / self.trial.ranks.local_size
+        engine = kind(self.weights, self.spec.tokenizer, settings.batch_size, share)
+        reason = engine.why_separately
+        self.trial.note_path("decoding", "row by row" if reason else "paged", reason)
         return engine

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.training_options import INCIDENTAL
+from determined_llm.config.resume import fixed_changes
 from determined_llm.config.trees import differences
 from determined_llm.models.location import resolve
 from determined_llm.records.job_file import read_job_file
@@ -13,12 +13,6 @@ from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Run
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-_FREE_TO_CHANGE = {
-    "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",
-    *(f"training.{name}" for name in INCIDENTAL),
-}  # fmt: skip
-_MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
-LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 _NEW_RUN_OR_UNDO = (
     "Start a new run with --out, or undo the change to resume. "
     "To train for longer, add --resume with the run's folder."
@@ -33,17 +27,14 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
         return  # Nothing was learned here, so nothing can be mixed up.
-    _compare(folder.root, hparams, also_free=set(), remedy=_NEW_RUN_OR_UNDO)
+    _compare(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
 
 
-def _compare(stored_in: Path, hparams: dict[str, Any], also_free: set[str], remedy: str) -> None:
-    free = (
-        _FREE_TO_CHANGE | also_free | (_MICRO_BATCH if hparams.get("global_batch_size") else set())
-    )
-    changes = differences(read_job_file(stored_in).get("given", hparams), hparams)
-    if refused := [text for path, text in changes.items() if path not in free]:
+def _compare(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
+    given = read_job_file(stored_in).get("given", hparams)
+    if refused := fixed_changes(given, hparams, any_length):
         raise UserError(f"{stored_in} holds a different job: {'; '.join(refused)}. {remedy}")
-    if changes:
+    if changes := differences(given, hparams):
         log.info("Settings changed since the last start: %s.", "; ".join(changes.values()))
 
 
@@ -59,7 +50,7 @@ def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, Checkpoin
     if damage := record.damage(path):
         raise UserError(f"--resume: {name} is damaged: {damage}. Name another checkpoint.")
     remedy = "Undo that, or start from its weights with `model.name`."
-    _compare(path, hparams, set(LENGTH_KEYS), remedy)
+    _compare(path, hparams, any_length=True, remedy=remedy)
     return path, record
 
 

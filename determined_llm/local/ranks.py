@@ -88,7 +88,7 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     status = _supervise(processes)
     del store
     if not mistakes.empty():
-        raise UserError(mistakes.get())
+        raise mistakes.get()
     return status
 
 
@@ -121,7 +121,7 @@ def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -
     try:
         run_command(command)
     except UserError as error:
-        mistakes.put(str(error)[:4000])  # Short enough that a full pipe cannot block the exit.
+        mistakes.put(type(error)(str(error)[:4000]))  # Short, so that no pipe blocks the exit.
         sys.exit(EXIT_USER_ERROR)
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment, constant_values, experiment_of
-from determined_llm.config.job import TRAINING_TASKS, Job
+from determined_llm.config.job import Job
+from determined_llm.config.resume import LENGTH_KEYS
 from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
-from determined_llm.local.folder import LENGTH_KEYS, find_checkpoint, refuse_changed_job, rewind
+from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
 from determined_llm.records.job_file import read_job_file, write_job_file
@@ -61,7 +62,7 @@ def _run_single(
     hparams = constant_values(experiment.section("hyperparameters"))
     job = checked_job(experiment, slots) if experiment.command == WORKER else None
     raise_problems(experiment.problems)
-    if resume and job and job.task not in TRAINING_TASKS:
+    if resume and job and not job.spec.method:
         raise UserError(f"--resume: task {job.task} has no checkpoints. Remove it.")
     if track:
         from determined_llm.runtime.master import connect
@@ -80,9 +81,9 @@ def _run_single(
         if read_job_file(folder.root).get("given") != hparams:  # Training adds the resolved job.
             write_job_file(folder.root, experiment.config, hparams)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
-        if not job or job.task not in TRAINING_TASKS:  # Training writes one at each checkpoint.
+        if not job or not job.spec.method:  # Training writes one at each checkpoint.
             held.callback(write_report, folder)
-        return run_ranks(experiment.command, slots, bool(job and job.training.get("use_cpu")))
+        return run_ranks(experiment.command, slots, bool(job and job.uses_cpu))
 
 
 def run_shortcut(job: dict[str, Any], overrides: list[str], slots: int, folder: Path) -> int:

@@ -5,25 +5,54 @@ can average their momenta in place of their gradients. They send one bit for eac
 what that loses into the next step.
 """
 
+import contextlib
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import Trainer, TrainingArguments
+
+from determined_llm.callback.resharding import innermost
+from determined_llm.parallel.ddp import Parallelism
 
 _BLOCK = 256  # Numbers that share a scale, which makes 1.125 bits for each.
 # A weight that had next to no gradient in the warm-up would later take huge steps. So its frozen
 # deviation is at least this share of its tensor's mean.
 _DEVIATION_FLOOR = 0.5
+_WARM_UP_SHARE = 0.2
+
+
+class OneBit(Parallelism):
+    def trainer_arguments(self) -> dict[str, object]:
+        return {"optim": "adamw_torch_fused", "optim_args": None}  # It starts from those options.
+
+    def optimizer(self, args: TrainingArguments, steps: int) -> tuple[type, dict]:
+        freeze_step = self.dims.freeze_step or math.ceil(steps * _WARM_UP_SHARE)
+        _, options = Trainer.get_optimizer_cls_and_kwargs(args)
+        return OneBitAdam, options | {"freeze_step": freeze_step}
+
+    def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
+        return super().accumulate(trainer, last and not innermost(trainer.optimizer).compresses)
+
+    def save(self, trainer: Trainer, checkpoint: Path) -> None:
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        torch.save(innermost(trainer.optimizer).errors, _errors_file(checkpoint))
+
+    def restore(self, trainer: Trainer, checkpoint: Path) -> None:
+        """On other slots the errors start from zero, which costs one step's rounding."""
+        if (path := _errors_file(checkpoint)).exists():
+            innermost(trainer.optimizer).errors = torch.load(path, trainer.args.device.type)
 
 
 class OneBitAdam(torch.optim.AdamW):
-    def __init__(self, params: Iterable[Any], freeze_step: int, **options: Any) -> None:
+    def __init__(self, params: Iterable[torch.Tensor], freeze_step: int, **options: Any) -> None:
         super().__init__(params, **options)
         for group in self.param_groups:  # There, so that they are saved and restored.
             group.update(freeze_step=freeze_step, steps_taken=0)
-        self._errors: dict[str, torch.Tensor] = {}
+        self.errors: dict[str, torch.Tensor] = {}
 
     @property
     def compresses(self) -> bool:
@@ -71,23 +100,12 @@ class OneBitAdam(torch.optim.AdamW):
 
     def _compress(self, name: str, values: torch.Tensor) -> torch.Tensor:
         """A row of bytes for each block: its signs, then its scale."""
-        blocks = (values + self._errors.get(name, 0)).view(-1, _BLOCK)
+        blocks = (values + self.errors.get(name, 0)).view(-1, _BLOCK)
         bits = (blocks >= 0).view(len(blocks), -1, 8) * _bit_values(values.device)
         scales = blocks.abs().mean(1, keepdim=True)
         packed = torch.cat([bits.sum(2, dtype=torch.uint8), scales.view(torch.uint8)], dim=1)
-        self._errors[name] = blocks.flatten() - _expand(packed)
+        self.errors[name] = blocks.flatten() - _expand(packed)
         return packed
-
-    def save_errors(self, checkpoint: Path) -> None:
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        torch.save(self._errors, _errors_file(checkpoint))
-
-    def load_errors(self, checkpoint: Path, device: torch.device) -> None:
-        """On another number of ranks they start from zero, which costs one step's rounding."""
-        if _errors_file(checkpoint).exists():
-            self._errors = torch.load(
-                _errors_file(checkpoint), map_location=str(device).partition(":")[0]
-            )
 
 
 def _errors_file(checkpoint: Path) -> Path:

@@ -2,16 +2,16 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment, constant_values
-from determined_llm.config.job import TRAINING_TASKS, Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
-from determined_llm.config.validation import validate_job
-from determined_llm.preflight import cluster, contents, memory
+from determined_llm.config.validation import examine_job
+from determined_llm.preflight import cluster, contents
 from determined_llm.runtime.submitting import masters_objection
 from determined_llm.utils.errors import UserError
 
@@ -41,19 +41,18 @@ def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findi
     with found.catching():
         points = points_to_try(experiment, searcher)
         if _runs_worker(experiment, local):
-            jobs = [job for point in points if (job := _job(experiment, point, found))]
+            for point in points:
+                job, problems = examine_job(point, experiment.config, experiment.slots)
+                found.problems += problems
+                jobs += [job] if job else []
 
-    inspector, sized = contents.Inspector(found.notes, searcher, experiment, local), []
-    for job in jobs:
-        for step in inspector.steps(job):
-            with found.catching():
-                step()
-        with contextlib.suppress(UserError):  # The steps have met it too.
-            if job.task in TRAINING_TASKS and (model := inspector.spec(job)):
-                sized.append((job, model))
-    if sized:
+    inspector = contents.Inspector(found.notes, searcher, experiment, local)
+    for step in itertools.chain.from_iterable(map(inspector.steps, jobs)):
         with found.catching():
-            found.notes.append(memory.verdict(sized, experiment.slots, local, device_gb))
+            step()
+    if largest := max(inspector.estimates, key=lambda each: each.gigabytes, default=None):
+        with found.catching():
+            found.notes.append(largest.verdict(device_gb))
 
     if not local:
         found.problems += cluster.problems(experiment, jobs)
@@ -78,14 +77,3 @@ def points_to_try(experiment: Experiment, searcher: Searcher) -> list[dict[str, 
     if experiment.is_single:
         return [constant_values(hyperparameters)]
     return SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid").extremes()
-
-
-def _job(experiment: Experiment, point: dict[str, Any], found: Findings) -> Job | None:
-    """After a mistake, the job without the sections that may hold it, so that more can be found."""
-    with found.catching():
-        return validate_job(point, experiment.config, experiment.slots)
-    for keys in (("lora",), ()):
-        kept = ("task", "model", "data", "input", "tokenizer", "prepare_for", *keys)
-        with contextlib.suppress(UserError):
-            return validate_job({k: v for k, v in point.items() if k in kept}, {}, experiment.slots)
-    return None

@@ -102,12 +102,12 @@ def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[st
 
 def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
     yield from ((key, source.path) for key, _, source in sources_of(job))
-    named = {"training.deepspeed": job.training.get("deepspeed")}
+    named: dict[str, object] = {"training.deepspeed": job.deepspeed_file}
     named |= {f"evaluation.lm_eval.{n}": task for n, task in enumerate(job.evaluation.lm_eval)}
     named["tokenizer.merge_into"] = job.tokenizer and job.tokenizer.merge_into
     if job.data and not set("{}\n") & set(job.data.chat_template or ""):
         named["data.chat_template"] = job.data.chat_template
-    if job.model and job.engine.name != "server":
+    if job.model and not job.engine.spec.is_remote:
         named |= {"model.name": job.model.name, "model.tokenizer": job.model.tokenizer}
         named["evaluation.against"] = job.evaluation.against
         code = {"own_class": job.model.own_class or ""} | {
@@ -115,5 +115,5 @@ def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
         }
         named |= {f"model.{key}": text.rpartition(":")[0] for key, text in code.items()}
     for key, name in named.items():
-        if name and isinstance(name, str) and not is_on_master(name):
+        if isinstance(name, str) and name and not is_on_master(name):
             yield f"hyperparameters.{key}", name

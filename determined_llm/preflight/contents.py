@@ -7,27 +7,22 @@ import itertools
 import os
 import re
 import tempfile
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from determined_llm.callback.searching import RungTracker
-from determined_llm.config.deepspeed_config import DeepSpeed
+from determined_llm.config.deepspeed_config import without_deepspeed
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import TRAINING_TASKS, Job, Source
+from determined_llm.config.job import Job, Source
+from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.encoding import Encoder, EncodingConfig
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.prepared import DROP_REASONS, is_prepared, why_empty
-from determined_llm.data.rows import Row
+from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
-from determined_llm.models import hardware
-from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import (
@@ -36,8 +31,11 @@ from determined_llm.models.location import (
     is_tokenizer_alone,
     resolve,
 )
+from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
+from determined_llm.preflight.memory import Estimate, Shape, add_empty_adapter
+from determined_llm.tasks import evaluate
 from determined_llm.tasks.inputs import encoding_config
-from determined_llm.training import arguments
+from determined_llm.training.build import build_arguments
 from determined_llm.utils.errors import UserError
 
 _SAMPLE_ROWS = 300
@@ -68,41 +66,42 @@ def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
         yield "hyperparameters.input", "test", job.input
 
 
-def without_gpu_settings(job: Job) -> Job:
-    training = {
-        k: v for k, v in job.training.items() if k not in ("fp16", "bf16", "tf32", "ddp_backend")
-    }
-    if "optim" in training:
-        training["optim"] = re.sub("^paged_", "", training["optim"]).replace(
-            "adamw_32bit", "adamw_torch"
-        )
-    model = job.base_model
-    if model.attention == "flash":
-        model = model.model_copy(update={"attention": None})
-    return job.model_copy(
-        update={"training": training | {"use_cpu": True}, "fp8": False, "model": model}
-    )
-
-
 class Inspector:
     """A search's points mostly share their model and data, so each is looked at once."""
 
     def __init__(
         self, notes: list[str], searcher: Searcher, experiment: Experiment, local: bool
     ) -> None:
-        self._experiment, slots = experiment, experiment.slots
-        self._notes, self._searcher, self._slots, self._local = notes, searcher, slots, local
+        self._experiment, self._notes, self._searcher, self._local = (
+            experiment,
+            notes,
+            searcher,
+            local,
+        )
+        self._hardware = (Hardware.detect if local else Hardware.of_cluster)(experiment.slots)
         self._specs: dict[str, ModelSpec | UserError | None] = {}
         self._seen: set[str] = set()
+        self._lengths: dict[str, list[int]] = {}
+        """Of the examples in the sample of each source, by its key."""
+        self.estimates: list[Estimate] = []
 
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
-        if self._is_new(job, "model", "lora", "deepspeed", "evaluation"):
-            yield functools.partial(self._model, job)
+        """Each runs even if an earlier one failed."""
+        yield lambda: make_plan(job, self._hardware)
+        yield lambda: Metrics(job.evaluation.metrics)
+        if self._is_new(job, "model", "lora", "deepspeed", "evaluation", "data"):
+            yield from self._model_steps(job)
         if self._is_new(job, "model", "data", "input", "generation"):
+            self._lengths = {}
             for key, split, source in sources_of(job):
                 yield functools.partial(self._source, job, key, split, source)
-        if job.task in TRAINING_TASKS:
-            yield from self._arguments(job)
+        if job.spec.method:
+            yield from self._training_steps(job)
+        elif "evaluation" in job.spec.optional:
+            metric = self._searcher.metric
+            yield lambda: evaluate.check_searcher_metric(
+                job, metric, Metrics(job.evaluation.metrics)
+            )
 
     def _is_new(self, job: Job, *keys: str) -> bool:
         text = job.model_dump_json(include=set(keys))
@@ -112,9 +111,10 @@ class Inspector:
 
     def spec(self, job: Job) -> ModelSpec | None:
         """None for a model that cannot be looked at from here."""
-        if job.model is None or job.engine.name == "server":
+        model = job.model
+        if not model or job.engine.spec.is_remote or not (model.name or model.tokenizer):
             return None
-        key = job.model.model_dump_json()
+        key = model.model_dump_json()
         if key not in self._specs:
             try:
                 self._specs[key] = self._load(job)
@@ -139,7 +139,7 @@ class Inspector:
             if maker := maker_of(name):
                 self._notes.append(f"{name} is not checked, as it does not exist yet. Run {maker}.")
                 return None
-        if job.task == "export" and is_tokenizer_alone(str(job.base_model.name)):
+        if job.spec.takes_tokenizer and is_tokenizer_alone(str(job.base_model.name)):
             return None
         return ModelSpec.of(job.base_model)
 
@@ -150,84 +150,95 @@ class Inspector:
         self._notes.append(f"{name} is not checked, as this machine does not see that mount.")
         return True
 
-    def _model(self, job: Job) -> None:
+    def _model_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         other = job.evaluation.against
-        if (
-            other
-            and job.engine.name != "server"
-            and not (is_on_master(other) or maker_of(other) or self._is_elsewhere(other))
-        ):
-            resolve(other)
-        if not (spec := self.spec(job)):
+        is_here = other and not (
+            is_on_master(other) or maker_of(other) or self._is_elsewhere(other)
+        )
+        if is_here and not job.engine.spec.is_remote:
+            yield lambda: resolve(str(other))
+        yield lambda: self.spec(job)
+        if not (spec := self._sound_spec(job)):
             return
-        model = spec.without_weights()
-        if job.task == "evaluate":
-            fitting_length("evaluation.window", job.evaluation.window, spec.config)
-        if job.task in TRAINING_TASKS:
-            deepspeed = DeepSpeed.of(job)
-            spec.check_trainable(job, bool(deepspeed and deepspeed.splits_weights))
+        max_length = job.data.max_length if job.data else None
+        yield spec.without_weights
+        yield lambda: fitting_length("evaluation.window", job.evaluation.window, spec.config)
+        yield lambda: fitting_length("data.max_length", max_length, spec.config)
+        if job.spec.method and not job.base_model.quantization:  # That key has its own messages.
+            yield lambda: spec.check_trainable(job, ParallelDims.of(job, 1).shards_weights)
         if job.lora is not None and not spec.location.adapter:
-            plain = job.model_copy(update={"lora": job.lora | {"init_lora_weights": True}})
-            with torch.device("meta"):
-                with_new_adapter(model, plain, [])
+            yield lambda: add_empty_adapter(spec.without_weights(), job)
+
+    def _sound_spec(self, job: Job) -> ModelSpec | None:
+        with contextlib.suppress(UserError):  # The model's own step tells of it.
+            return self.spec(job)
+        return None
 
     def _source(self, job: Job, key: str, split: str, source: Source) -> None:
         if is_on_hub(source.path):
             return self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
         if is_prepared(source) or self._is_elsewhere(source.path):
             return None
-        opened, spec = open_source(source, key, split), None
-        with contextlib.suppress(UserError):  # The model's own step tells of it.
-            spec = self.spec(job)
-        if job.task == "infer" or (job.task == "evaluate" and job.evaluation.metrics):
-            Input(source, job.generation, True, job.engine.name == "server").count(_SAMPLE_ROWS)
+        opened = open_source(source, key, split)
+        if job.input and job.generates:
+            Input(source, job.generation, True, job.engine.spec.is_remote).count(_SAMPLE_ROWS)
             return None
-        layouts = Layouts(source.columns, prefer_text="pretrain" in (job.task, job.prepare_for))
+        layouts = Layouts(source.columns, prefer_text=job.rows == "text")
         items = list(itertools.islice(opened.read(layouts.is_header), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
-        if spec and job.data:
+        for row in rows:  # Before the model is needed, whose mistakes would hide these.
+            layouts.record(row, as_pair=job.rows == "pairs")
+        if (spec := self._sound_spec(job)) and job.data:
             self._encode(
                 key, encoding_config(job, spec), layouts, rows or items[:_SAMPLE_TEXT_PIECES]
             )
-        else:
-            for row in rows:
-                layouts.record(row)
 
-    def _encode(self, key: str, recipe: EncodingConfig, layouts: Layouts, items: list[Any]) -> None:
-        encoder = Encoder(recipe, layouts)
-        if not list(encoder.encode(items)):
+    def _encode(
+        self, key: str, config: EncodingConfig, layouts: Layouts, items: Sequence[Row | TextPiece]
+    ) -> None:
+        encoder = Encoder(config, layouts)
+        lengths = [len(example.input_ids) for _, example in encoder.encode(items)]
+        if not lengths:
             account = {"counts": +encoder.counts, "first_dropped": encoder.first_dropped}
             raise UserError(f"{key}: it begins with no usable row. {why_empty(account)}")
+        if not encoder.counts["text_characters"] and config.chat:  # Else they are full blocks.
+            self._lengths[key] = lengths
         for reason, where in encoder.first_dropped.items():
             share = f"{encoder.counts[reason]} of the first {len(items)} rows"
             self._notes.append(f"{key}: {share} are dropped: {DROP_REASONS[reason]} ({where}).")
 
-    def _arguments(self, job: Job) -> Iterator[Callable[[], object]]:
-        data = job.dataset
-        eval_sets = list(data.validation or (data.train if data.holdout != 0 else []))
+    def _training_steps(self, job: Job) -> Iterator[Callable[[], object]]:
+        # The arguments are built here, where there may be no GPU and no process group.
+        plain, data = without_deepspeed(without_gpu_settings(job)), job.data
+        eval_sets = (
+            list(data.validation or (data.train if data.holdout != 0 else [])) if data else [""]
+        )
 
-        @functools.cache
-        def reported() -> dict[str, bool]:
-            return arguments.validation_metrics(
-                job, eval_sets, Metrics(job.evaluation.metrics).names
-            )
+        def plan() -> tuple[Plan, dict[str, bool]]:
+            plan = make_plan(plain, self._hardware)
+            return plan, plan.validation_metrics(eval_sets, Metrics(job.evaluation.metrics).names)
 
-        def build() -> None:
-            plain = without_gpu_settings(job).model_copy(update={"deepspeed": None})
-            plain.training.pop("deepspeed", None)
-            steps = job.training.get("max_steps", -1)
-            values = arguments.resolve_training(
-                plain, max(steps, 0) or _USUAL_STEPS, reported(), not self._local
-            )
-            with tempfile.TemporaryDirectory() as scratch:
-                sizes = arguments.batch_sizes(plain, self._slots, None)
-                args = arguments.build_arguments(plain, values, Path(scratch), sizes)
-            arguments.own_optimizer(job, args, _USUAL_STEPS, self._slots)
-            if self._searcher.max_time and (steps > 0 or self._searcher.time_metric != "batches"):
-                state = types.SimpleNamespace(max_steps=steps)
-                RungTracker(self._searcher, int).check_length(args, state, None)
+        yield lambda: self._check_metric(*plan())
+        yield lambda: self._build_arguments(*plan())
+        yield lambda: self._estimate(job)
 
-        yield lambda: arguments.check_searcher_metric(self._searcher, reported())
-        yield build
-        if self._local:
-            yield lambda: hardware.precision_arguments(job)
+    def _check_metric(self, plan: Plan, reported: dict[str, bool]) -> None:
+        plan.check_searcher_metric(self._searcher, reported)
+
+    def _build_arguments(self, plan: Plan, reported: dict[str, bool]) -> None:
+        values = plan.trainer_arguments(plan.max_steps or _USUAL_STEPS, reported, not self._local)
+        with tempfile.TemporaryDirectory() as scratch:
+            args = build_arguments(plan, values, Path(scratch))
+        if self._searcher.max_time and (plan.max_steps or self._searcher.time_metric != "batches"):
+            RungTracker(self._searcher, int).check_length(args, plan.max_steps, None)
+
+    def _estimate(self, job: Job) -> None:
+        if not (spec := self._sound_spec(job)) or not job.data:
+            return
+        plan, shape = make_plan(job, self._hardware), Shape(spec, job)
+        self._notes += plan.warnings(shape.traits)
+        samples = [
+            self._lengths.get(key, []) for key, split, _ in sources_of(job) if split == "train"
+        ]
+        lengths = list(itertools.chain(*samples)) if all(samples) else []
+        self.estimates.append(Estimate(plan, shape, encoding_config(job, spec).max_length, lengths))

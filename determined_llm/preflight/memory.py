@@ -1,23 +1,24 @@
 """Estimates a training job's peak memory on each device, and finds a change that makes it fit."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from determined_llm.config.conflicts import conflicts
-from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.config.job import Job
 from determined_llm.config.trees import merged
-from determined_llm.forward import heads
-from determined_llm.models import hardware, upstream
+from determined_llm.config.validation import examine_job
+from determined_llm.forward.heads import chunk_rows
+from determined_llm.models import upstream
+from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.loading import ModelSpec
-from determined_llm.tasks.inputs import encoding_config
-from determined_llm.training import arguments
+from determined_llm.models.traits import ModelTraits
+from determined_llm.plan import Plan, make_plan
 from determined_llm.utils.errors import UserError
 
 _GB = 1e9
@@ -26,211 +27,170 @@ _RUNTIME = 1.0 * _GB
 # What an allocator loses to gaps between short-lived tensors.
 _SLACK = 1.25
 _QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
-_USUAL_RANK = 8
 _FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1}
 
 
-@dataclasses.dataclass(frozen=True)
+def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
+    """To a model without weights, which can be initialized only in the plain way."""
+    plain = job.model_copy(update={"lora": (job.lora or {}) | {"init_lora_weights": True}})
+    with torch.device("meta"):
+        return with_new_adapter(model, plain, [])
+
+
 class Shape:
-    parameters: int
-    linears: dict[str, tuple[int, ...]]
-    """The blocks' layers, each with its input and output width."""
-    config: PreTrainedConfig
-    eager: bool
+    """The sizes of a model that memory depends on."""
 
-    @classmethod
-    def of(cls, spec: ModelSpec) -> "Shape":
+    def __init__(self, spec: ModelSpec, job: Job) -> None:
         model = spec.without_weights()
-        linears = {
-            name: tuple(layer.weight.shape[:: 1 if isinstance(layer, Conv1D) else -1])
-            for name, layer in model.base_model.named_modules()
+        self.config = config = model.config.get_text_config()
+        self.quantization, self.traits = spec.quantization, ModelTraits.of(model)
+        self.is_eager = upstream.attention_name(model) == "eager"
+        self.parameters = model.num_parameters()
+        linears = [
+            layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            for layer in model.base_model.modules()
             if isinstance(layer, torch.nn.Linear | Conv1D)
-        }
-        eager = upstream.attention_name(model) == "eager"
-        return cls(model.num_parameters(), linears, model.config.get_text_config(), eager)
-
-
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    shape: Shape
-    cpu: bool
-    half: bool
-    slots: int
-    max_length: int
-    tokens: int
-    """In a micro-batch, if examples were short."""
-    padded: bool
-    dpo: bool
-    optimizer: str
-    frozen_bytes: int
-    lora: dict[str, Any] | None
-    quantization: str | None
-    checkpointing: bool
-    stage: int | None
-    tensor_parallel: int = 1
-    offload_optimizer: bool = False
-    offload_weights: bool = False
-
-    @classmethod
-    def of(cls, job: Job, spec: ModelSpec, shape: Shape, slots: int, local: bool) -> "Setup":
-        training, deepspeed = job.training, DeepSpeed.of(job)
-        cpu = hardware.on_cpu(job) if local else bool(training.get("use_cpu"))
-        half = bool(training.get("fp16") or training.get("bf16", not cpu))
-        max_length = encoding_config(job, spec).max_length * (2 if job.task == "dpo" else 1)
-        sizes = arguments.batch_sizes(job, slots, None)
-        tokens = job.micro_batch_tokens or arguments.usual_micro_batch_tokens(cpu)
-        dtype = job.base_model.dtype
-        narrow = dtype != "float32" if dtype else half and not training.get("fp16")
-        return cls(
-            shape,
-            cpu,
-            half,
-            slots,
-            max_length,
-            tokens=min(tokens, sizes.max_examples * max_length),
-            padded=shape.eager or job.padding in ("longest", "max_length"),
-            dpo=job.task == "dpo",
-            optimizer=training.get("optim", "adamw_torch_fused"),
-            frozen_bytes=2 if narrow else 4,
-            lora=job.lora,
-            quantization=job.base_model.quantization or spec.quantization,
-            checkpointing=bool(
-                training.get("activation_checkpointing") or training.get("gradient_checkpointing")
-            ),
-            stage=deepspeed.stage if deepspeed else None,
-            tensor_parallel=deepspeed.tensor_parallel if deepspeed else 1,
-            offload_optimizer=bool(deepspeed and deepspeed.offloads("optimizer") and not cpu),
-            offload_weights=bool(deepspeed and deepspeed.offloads("param") and not cpu),
+        ]
+        experts = [w for name, w in model.named_parameters() if "experts" in name and w.ndim == 3]
+        self.in_linears, self.in_experts = (sum(w.numel() for w in x) for x in (linears, experts))
+        # A token is copied to each of its experts, and passes through all their layers.
+        per_token = getattr(config, "num_experts_per_tok", None) or getattr(
+            config, "top_k_experts", 1
         )
+        self.outputs = sum(map(len, linears)) + per_token * sum(max(w.shape[1:]) for w in experts)
+        adapted = add_empty_adapter(model, job)
+        self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
+        self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
 
-    def estimate(self) -> dict[str, float]:
+
+@dataclasses.dataclass
+class Estimate:
+    plan: Plan
+    shape: Shape
+    max_length: int
+    lengths: Sequence[int] = ()
+    """Of some examples. Without them, every example counts as long as it may be."""
+
+    def __post_init__(self) -> None:
+        plan, job, traits = self.plan, self.plan.job, self.shape.traits
+        is_flat = traits.is_plain and not traits.router_weight(job.spec)
+        self.is_padded = plan.padding not in (None, "none") or not is_flat
+        rows, lengths = plan.batch.max_examples, sorted(self.lengths, reverse=True)
+        if not lengths or plan.padding == "max_length":
+            lengths = [self.max_length * job.spec.sequences] * rows
+        self.longest = lengths[0]
+        most = self.longest * rows if self.is_padded else sum(lengths[:rows])
+        self.tokens = max(min(most, plan.batch.max_tokens), self.longest)
+
+    @functools.cached_property
+    def parts(self) -> dict[str, float]:
         """In bytes."""
         return self._state() | self._passing() | {"runtime": _RUNTIME}
 
     @property
-    def total(self) -> float:
-        return sum(self.estimate().values())
-
-    def _trained(self) -> int:
-        if self.lora is None:
-            return self.shape.parameters
-        targets = self.lora.get("target_modules")
-        endings = tuple(targets) if isinstance(targets, list) else ("",)
-        sizes = (sum(size) for name, size in self.shape.linears.items() if name.endswith(endings))
-        tables = len(self.lora.get("modules_to_save") or []) * self.shape.config.vocab_size
-        return int(
-            self.lora.get("r", _USUAL_RANK) * sum(sizes) + tables * self.shape.config.hidden_size
-        )
+    def gigabytes(self) -> float:
+        return sum(self.parts.values()) / _GB
 
     def _state(self) -> dict[str, float]:
-        shape, stage, replicas = self.shape, self.stage or 0, self.slots // self.tensor_parallel
-        in_blocks = sum(math.prod(size) for size in shape.linears.values())
-        elsewhere = in_blocks * (1 - 1 / self.tensor_parallel)
-        trained = self._trained() - elsewhere
-        width = 2 if self.half and self.stage is not None else 4
-        weights = trained * width + (self.dpo and self.lora is None) * shape.parameters * width
-        if self.lora is not None:
-            each = _QUANTIZED_BYTES.get(str(self.quantization), self.frozen_bytes)
-            weights += in_blocks * each + (shape.parameters - in_blocks) * self.frozen_bytes
-        moments = next((n for name, n in _FEWER_MOMENTS.items() if name in self.optimizer), 2)
-        optimizer = trained * moments * (1 if "8bit" in self.optimizer else 4)
-        gradients = trained * width / (replicas if stage >= 2 else 1)
-        if self.stage is not None:  # It keeps fp32 weights, and makes fp32 gradients for a step.
-            optimizer = (optimizer + trained * 8) / (replicas if stage else 1)
-        if self.slots > 1:  # They are copied into buckets for sending.
-            gradients += min(trained, 5e8 if stage else math.inf) * width
-        if stage == 3:
-            in_use = width * (
-                shape.config.vocab_size * shape.config.hidden_size
-                + 2 * in_blocks / shape.config.num_hidden_layers
+        plan, shape, dims, job = self.plan, self.shape, self.plan.dims, self.plan.job
+        stage, in_blocks = dims.stage or 0, shape.in_linears + shape.in_experts
+        offloaded = () if plan.hardware.is_cpu else dims.offloaded
+        trained = shape.parameters if job.lora is None else shape.in_adapter
+        trained -= in_blocks * (1 - 1 / dims.tensor)
+        loaded = plan.precision.weights.itemsize
+        width = loaded if job.lora is None or dims.stage is not None else 4
+        weights = trained * width * (1 + job.spec.has_reference)
+        if job.lora is not None:  # Only linear layers are quantized, and experts are not such.
+            each = _QUANTIZED_BYTES.get(
+                str(job.base_model.quantization or shape.quantization), loaded
             )
-            weights = (0 if self.offload_weights else weights / replicas) + in_use
-        return {
-            "weights": weights,
-            "gradients": gradients,
-            "optimizer": 0 if self.offload_optimizer else optimizer,
-        }
+            weights += shape.in_linears * each + (shape.parameters - shape.in_linears) * loaded
+        moments = next((n for name, n in _FEWER_MOMENTS.items() if name in plan.optimizer), 2)
+        optimizer = trained * moments * (1 if "8bit" in plan.optimizer else 4)
+        gradients = trained * width / (dims.data if stage >= 2 else 1)
+        if dims.stage is not None:  # It keeps fp32 weights, and makes fp32 gradients for a step.
+            optimizer = (optimizer + trained * 8) / (dims.data if stage else 1)
+        if plan.hardware.slots > 1:  # They are copied into buckets for sending.
+            gradients += min(trained, 5e8 if stage else math.inf) * width
+        if dims.shards_weights:
+            config = shape.config
+            in_use = (
+                config.vocab_size * config.hidden_size + 2 * in_blocks / config.num_hidden_layers
+            )
+            weights = (0 if "param" in offloaded else weights / dims.data) + in_use * width
+        optimizer *= "optimizer" not in offloaded
+        return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
     def _passing(self) -> dict[str, float]:
-        config, layers = self.shape.config, self.shape.config.num_hidden_layers
-        tokens, width = max(self.tokens, self.max_length), 2 if self.half else 4
-        outputs = (
-            sum(size[1] for size in self.shape.linears.values()) / layers / self.tensor_parallel
-        )
+        plan, shape, config = self.plan, self.shape, self.shape.config
+        layers, is_full = config.num_hidden_layers, plan.job.lora is None
+        width = 2 if plan.precision.mixed else 4
+        outputs = shape.outputs / layers / plan.dims.tensor
         # A block keeps about two tensors for each linear layer's output, and its norms keep more.
-        kept = 2 * outputs * width + (3 if self.lora is None else 1) * config.hidden_size * 4
+        kept = 2 * outputs * width + (3 if is_full else 1) * config.hidden_size * 4
         if getattr(config, "activation_function", None) == "gelu_new":  # It is not one kernel.
             kept += 3 * 4 * config.hidden_size * width
-        if self.shape.eager:
-            kept += config.num_attention_heads * self.max_length * (4 + width)
-        per_token = (
-            layers * config.hidden_size * 4 + 2 * kept
-            if self.checkpointing
-            else (layers + 1) * kept
-        )
-        head = config.vocab_size * config.hidden_size * 4 * (self.lora is None and not self.padded)
-        chunk = heads.chunk_rows(config.vocab_size, "cpu" if self.cpu else "cuda")
-        rows = tokens if self.padded else min(tokens, chunk)
-        logits = rows * config.vocab_size * 4 * (4 if self.padded else 2)
-        return {"activations": tokens * per_token * _SLACK, "loss": logits + 2 * head}
+        if shape.is_eager:
+            kept += getattr(config, "num_attention_heads", 0) * self.longest * (4 + width)
+        block = self.tokens * kept * _SLACK
+        if not is_full and shape.adapts_experts:  # peft adds the adapter to a copy of them.
+            block += shape.in_experts / layers * width
+        inputs = self.tokens * layers * config.hidden_size * 4 * _SLACK
+        activations = inputs + 2 * block if plan.recomputes_activations else (layers + 1) * block
+        chunk = chunk_rows(config.vocab_size, "cpu" if plan.hardware.is_cpu else "cuda")
+        rows = 4 * self.tokens if self.is_padded else 2 * min(self.tokens, chunk)
+        rows += 2 * config.hidden_size * (is_full and not self.is_padded)  # The head's gradient.
+        return {"activations": activations, "loss": rows * config.vocab_size * 4}
 
+    def offers(self) -> list[tuple[str, object]]:
+        """From those that keep the result and the speed, to those that change what is learned."""
+        plan, job, stage = self.plan, self.plan.job, self.plan.dims.stage or 0
+        config = "deepspeed_configs/{}.json".format
+        splits = plan.hardware.slots > 1 and plan.dims.tensor == 1
+        offers = [
+            ("micro_batch_tokens", self.longest, self.tokens > self.longest),
+            ("training.deepspeed", config("zero2"), splits and stage < 2),
+            ("training.activation_checkpointing", True, not plan.recomputes_activations),
+            ("training.deepspeed", config("zero3"), splits and stage != 3),
+            ("training.optim", "adamw_8bit", plan.optimizer.startswith("adamw_torch")),
+            ("training.deepspeed", config("zero2_offload"), not plan.hardware.is_cpu),
+            ("lora", True, job.lora is None),
+            ("model.quantization", "nf4", not self.shape.quantization),
+        ]
+        return [(key, value) for key, value, applies in offers if applies]
 
-def _offers(setup: Setup) -> list[tuple[str, Any]]:
-    """From those that keep the result and the speed, to those that change what is learned."""
-    config = "deepspeed_configs/{}.json".format
-    splits = setup.slots > 1 and setup.tensor_parallel == 1
-    offers = [
-        ("micro_batch_tokens", setup.max_length, setup.tokens > setup.max_length),
-        ("training.deepspeed", config("zero2"), splits and (setup.stage or 0) < 2),
-        ("training.activation_checkpointing", True, not setup.checkpointing),
-        ("training.deepspeed", config("zero3"), splits and setup.stage != 3),
-        ("training.optim", "adamw_8bit", setup.optimizer.startswith("adamw_torch")),
-        ("training.deepspeed", config("zero2_offload"), not setup.cpu),
-        ("lora", True, setup.lora is None),
-        ("model.quantization", "nf4", setup.quantization is None),
-    ]
-    return [(key, value) for key, value, applies in offers if applies]
+    def changed(self, changes: dict[str, object]) -> "Estimate | None":
+        """None if the job would be refused."""
+        values = self.plan.job.model_dump(exclude_unset=True)
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            values = merged(values, {section: {name: value}} if section else {name: value})
+        job, problems = examine_job(values, {}, self.plan.hardware.slots)
+        if problems or not job:
+            return None
+        return dataclasses.replace(self, plan=make_plan(job, self.plan.hardware))
 
-
-def _changed(job: Job, changes: dict[str, Any], slots: int) -> Job | None:
-    """None if the job would be refused."""
-    values = job.model_dump(exclude_unset=True)
-    for key, value in changes.items():
-        section, _, name = key.rpartition(".")
-        values = merged(values, {section: {name: value}} if section else {name: value})
-    changed = Job.model_validate(values)
-    return None if conflicts(changed, slots) else changed
-
-
-def verdict(
-    jobs: list[tuple[Job, ModelSpec]], slots: int, local: bool, device_gb: float | None
-) -> str:
-    """Of a search, for the largest point. Raises if it does not fit."""
-    shapes = {id(model): Shape.of(model) for model in {id(m): m for _, m in jobs}.values()}
-
-    def sized(job: Job, model: ModelSpec) -> Setup:
-        return Setup.of(job, model, shapes[id(model)], slots, local)
-
-    job, model = max(jobs, key=lambda each: sized(*each).total)
-    setup = sized(job, model)
-    parts = ", ".join(f"{name} {size / _GB:.2f}" for name, size in setup.estimate().items())
-    device, tokens = "CPU rank" if setup.cpu else "GPU", max(setup.tokens, setup.max_length)
-    text = f"About {setup.total / _GB:.2f} GB on each {device} ({parts}), "
-    text += f"if a micro-batch reaches its limit of {tokens:,} tokens."
-    if device_gb is None or setup.total <= device_gb * _GB:
-        return text + (f" It fits in {device_gb:g} GB." if device_gb else "")
-    text += f" That does not fit in {device_gb:g} GB."
-    offers = _offers(setup)
-    # Counting in binary tries every set of cheap changes before a dearer one.
-    for chosen in itertools.product((False, True), repeat=len(offers)):
-        changes = dict(itertools.compress(offers, reversed(chosen)))
-        changed = _changed(job, changes, slots)
-        if changed and (needed := sized(changed, model).total / _GB) <= device_gb:
-            listed = " and ".join(
-                f"`{key}: {str(value).lower()}`" for key, value in changes.items()
+    def verdict(self, device_gb: float | None) -> str:
+        """Raises if it does not fit."""
+        parts = ", ".join(f"{name} {size / _GB:.2f}" for name, size in self.parts.items())
+        device = "CPU rank" if self.plan.hardware.is_cpu else "GPU"
+        text = f"About {self.gigabytes:.2f} GB on each {device} ({parts}), with {self.tokens:,} "
+        text += f"tokens in a {'padded' if self.is_padded else 'flat'} micro-batch."
+        if (most := dataclasses.replace(self, lengths=()).gigabytes) > self.gigabytes:
+            text += (
+                f" That holds for rows like the first ones. Rows of full length need {most:.2f} GB."
             )
-            raise UserError(f"{text} It needs {needed:.2f} GB with {listed}.")
-    raise UserError(
-        f"{text} No setting makes it fit. Use more slots, a shorter `data.max_length` or a "
-        "smaller model."
-    )
+        if device_gb is None or self.gigabytes <= device_gb:
+            return text + (f" It fits in {device_gb:g} GB." if device_gb else "")
+        text += f" It does not fit in {device_gb:g} GB."
+        offers = self.offers()
+        # Counting in binary tries every set of cheap changes before a dearer one.
+        for chosen in itertools.product((False, True), repeat=len(offers)):
+            changes = dict(itertools.compress(offers, reversed(chosen)))
+            if (other := self.changed(changes)) and other.gigabytes <= device_gb:
+                listed = " and ".join(f"`{k}: {str(v).lower()}`" for k, v in changes.items())
+                raise UserError(f"{text} It needs {other.gigabytes:.2f} GB with {listed}.")
+        raise UserError(
+            f"{text} No setting makes it fit. Use more slots, a shorter `data.max_length` or a "
+            "smaller model."
+        )

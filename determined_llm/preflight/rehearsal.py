@@ -11,15 +11,14 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 from determined_llm.config.experiment import WORKER, Experiment
-from determined_llm.config.job import TRAINING_TASKS, Job
+from determined_llm.config.job import Job
 from determined_llm.config.search_space import as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import merged, to_yaml
 from determined_llm.config.validation import validate_job
-from determined_llm.models import hardware
 from determined_llm.models.loading import ModelSpec
+from determined_llm.plan import Hardware, without_gpu_settings
 from determined_llm.preflight.check import points_to_try
-from determined_llm.preflight.contents import without_gpu_settings
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.local import PAUSE_VARIABLE
 from determined_llm.runtime.submitting import uploaded_files
@@ -62,11 +61,11 @@ def rehearse(experiment: Experiment) -> None:
 
 
 def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
-    if job.task not in TRAINING_TASKS:
+    if not job.spec.method:
         raise UserError(
             f"--rehearse serves training jobs. Run task {job.task} on a few rows instead."
         )
-    if hardware.on_cpu(job):
+    if job.uses_cpu or Hardware.detect(1).is_cpu:
         log.info("Rehearsing on CPUs, so settings for GPUs are left out.")
         job = without_gpu_settings(job)
     values: dict[str, Any] = job.model_dump(exclude_unset=True, exclude_none=True) | {
@@ -74,8 +73,8 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
         "samples": 0,
     }
     dropped = (*_INTERVALS, "gradient_accumulation_steps")
-    values["training"] = {k: v for k, v in job.training.items() if k not in dropped}
-    if job.training.get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:
+    values["training"] = {k: v for k, v in values.get("training", {}).items() if k not in dropped}
+    if values["training"].get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:
         values["training"] |= {"eval_steps": _STEPS, "eval_on_start": False}
     if job.evaluation.metrics:
         values["evaluation"]["rows"] = 2

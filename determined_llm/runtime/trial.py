@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from determined_llm.config.searcher import Searcher
-from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics
+from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.launch import Ranks
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -112,6 +112,27 @@ class Trial(abc.ABC):
     @functools.cached_property
     def searcher(self) -> Searcher:
         return Searcher.parse(self.config.get("searcher") or {})
+
+    @functools.cached_property
+    def paths(self) -> dict[str, object]:
+        """How this start runs, as `run.json` records it."""
+        return {}
+
+    @functools.cached_property
+    def fallbacks(self) -> dict[str, str]:
+        """For each path that is not the quickest, the reason."""
+        return {}
+
+    def note_path(self, name: str, taken: object, reason: str | None = None) -> None:
+        if reason and name not in self.fallbacks and self.ranks.is_chief:
+            log.warning("Falling back to `%s: %s`, which is slower, as %s.", name, taken, reason)
+            self.fallbacks[name] = reason
+        self.note_paths(**{name: taken})
+
+    def note_paths(self, **taken: object) -> None:
+        self.paths.update(taken)
+        if self.ranks.is_chief:
+            RunFolder(self.workdir).update_state(paths=self.paths, fallbacks=self.fallbacks)
 
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
         """The newest whole checkpoint from `name` backwards."""

@@ -18,6 +18,7 @@ from determined_llm.inference.requests import Answer
 from determined_llm.inference.sharding import Sharding, Work
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.location import resolve
+from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import SCORES_FILE
 from determined_llm.runtime.storage import OutputStore
@@ -28,33 +29,47 @@ from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import UserError
 
 
-def run(job: Job, trial: Trial) -> None:
-    place, metrics = OutputStore(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
+def run(plan: Plan, trial: Trial) -> None:
+    job = plan.job
+    store, metrics = OutputStore(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
+    check_searcher_metric(job, trial.searcher.metric, metrics)
     models = {"": job.base_model}
     if job.evaluation.against:
-        models["against_"] = _other_model(job, InferenceModel(job, job.base_model, trial.ranks))
-    if trial.ranks.is_chief and job.input and job.engine.name != "server":
+        models["against_"] = _other_model(job, InferenceModel(plan, trial, job.base_model))
+    if trial.ranks.is_chief and job.input and not job.engine.spec.is_remote:
         _warn_of_training_data(str(job.base_model.name), Path(job.input.path))
-    sharding = Sharding(trial, job.engine.name == "deepspeed")
+    sharding = Sharding(trial, plan.dims.splits_weights)
     scores, *others = [
-        _Scoring(InferenceModel(job, model, trial.ranks), sharding, place, prefix).scores(metrics)
-        for prefix, model in models.items()
+        _Scoring(InferenceModel(plan, trial, settings), sharding, store, prefix).scores(metrics)
+        for prefix, settings in models.items()
     ]
     if not trial.ranks.is_chief:
         return
     result: dict[str, Any] = {"model": job.base_model.name} | scores
     if others:
         result["against"] = {"model": models["against_"].name} | others[0]
-    with place.writing(SCORES_FILE) as path:
+    with store.writing(SCORES_FILE) as path:
         files.write_json(path, result)
     files.write_json(trial.workdir / SCORES_FILE, result)
-    if trial.searcher.metric not in (None, "none", *scores):
+    if trial.searcher.metric not in (None, "none", *scores):  # Only lm-eval knows its names.
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", sharding.rows_before, scores)
     trial.report_progress(1.0)
     if "searcher" in trial.config:  # The shortcut has none, and prints the file itself.
         show(result, as_json=False)
-        log.info("Finished. The scores are in %s/%s", place.where, SCORES_FILE)
+        log.info("Finished. The scores are in %s/%s", store.where, SCORES_FILE)
+
+
+def _scores_perplexity(job: Job) -> bool:
+    return bool(job.input) and not (job.engine.spec.is_remote or job.generation.prompt_template)
+
+
+def check_searcher_metric(job: Job, metric: str | None, metrics: Metrics) -> None:
+    names = ["perplexity", "loss", "bits_per_byte", "tokens"] if _scores_perplexity(job) else []
+    names += [*metrics.names, "rows", "errors"] if metrics.names else []
+    if metric not in (None, "none", *names) and not (job.evaluation.lm_eval and "/" in str(metric)):
+        names += ["TASK/METRIC"] if job.evaluation.lm_eval else []
+        raise UserError(f"searcher.metric: expected one of {', '.join(names)}.")
 
 
 def show(result: dict[str, Any], as_json: bool) -> None:
@@ -80,14 +95,14 @@ def _warn_of_training_data(model: str, scored: Path) -> None:
             )
 
 
-def _other_model(job: Job, subject: InferenceModel) -> ModelConfig:
+def _other_model(job: Job, model: InferenceModel) -> ModelConfig:
     other: dict[str, Any] = {"name": job.evaluation.against, "revision": None, "config": {}}
     if other["name"] == "base":
-        if subject.is_served:
+        if model.is_served:
             raise UserError("hyperparameters.evaluation.against: name the served base model.")
         trained = read_job_file(Path(resolve(str(job.base_model.name))))
         began = trained.get("hyperparameters", {}).get("model", {})
-        location = subject.spec.location
+        location = model.spec.location
         if location.adapter and not began:
             began = {"name": location.weights, "revision": location.options["revision"]}
         if "name" not in began:
@@ -101,18 +116,14 @@ def _other_model(job: Job, subject: InferenceModel) -> ModelConfig:
 
 class _Scoring:
     def __init__(
-        self, subject: InferenceModel, sharding: Sharding, place: OutputStore, prefix: str
+        self, model: InferenceModel, sharding: Sharding, store: OutputStore, prefix: str
     ) -> None:
-        self._subject, self._sharding, self._place, self._prefix = subject, sharding, place, prefix
-        self._job, self._settings = subject.job, subject.job.evaluation
+        self._model, self._sharding, self._store, self._prefix = model, sharding, store, prefix
+        self._job, self._settings = model.job, model.job.evaluation
 
     def scores(self, metrics: Metrics) -> dict[str, float]:
         scores: dict[str, float] = {}
-        if (
-            self._job.input
-            and not self._subject.is_served
-            and not self._job.generation.prompt_template
-        ):
+        if _scores_perplexity(self._job):
             scores |= self._perplexity()
         if self._settings.metrics:
             scores |= self._on_answers(metrics)
@@ -120,20 +131,20 @@ class _Scoring:
             from determined_llm.inference import harness
 
             tasks, limit = self._settings.lm_eval, self._settings.rows
-            scores |= harness.score(self._subject, tasks, limit, self._complete)
+            scores |= harness.score(self._model, tasks, limit, self._complete)
         return scores
 
     def _complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
-        identity = identity | {"model": self._subject.identity(), "rows": total}
-        log.info("Scoring %s: %s.", self._subject.settings.name, stage.replace("_", " "))
-        ledger = Ledger(self._place, f"{self._prefix}{stage}.jsonl", identity)
+        identity = identity | {"model": self._model.identity(), "rows": total}
+        log.info("Scoring %s: %s.", self._model.settings.name, stage.replace("_", " "))
+        ledger = Ledger(self._store, f"{self._prefix}{stage}.jsonl", identity)
         self._sharding.complete(ledger, total, work)
         return self._sharding.by_chief(ledger.results)
 
     def _perplexity(self) -> dict[str, float]:
         assert self._job.input is not None
-        subject, tokenizer = self._subject, self._subject.spec.tokenizer
-        size = fitting_length("evaluation.window", self._settings.window, subject.spec.config)
+        model, tokenizer = self._model, self._model.spec.tokenizer
+        size = fitting_length("evaluation.window", self._settings.window, model.spec.config)
         stride = self._settings.stride or size
         if stride > size:
             raise UserError(
@@ -147,7 +158,7 @@ class _Scoring:
 
         def work(wanted: Callable[[int], bool]) -> Batches:
             mine = (item for item in enumerate(windows()) if wanted(item[0]))
-            return perplexity.score(subject.model, tokenizer, mine)
+            return perplexity.score(model.weights, tokenizer, mine)
 
         if self._settings.rows and next(documents.opened.whole_texts(), None) is not None:
             raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
@@ -160,7 +171,7 @@ class _Scoring:
         return perplexity.summarize(self._complete("windows", identity, total, work))
 
     def _on_answers(self, metrics: Metrics) -> dict[str, float]:
-        rows = infer.open_input(self._subject)
+        rows = infer.open_input(self._model)
         total = min(rows.count(), self._settings.rows or 2**62)
         for request in itertools.islice(rows.requests(lambda _: True), total):
             if request.reference is None and not request.problem:
@@ -176,8 +187,8 @@ class _Scoring:
                 "error": answer.error,
             }
 
-        work = infer.answering(self._subject, rows, output)
-        answers = self._complete("answers", infer.identity(self._subject, rows), total, work)
+        work = infer.answering(self._model, rows, output)
+        answers = self._complete("answers", infer.identity(self._model, rows), total, work)
         # A row that failed counts as a wrong answer.
         texts = [row["answer"] for row in answers], [row["reference"] or "?" for row in answers]
         return metrics(*texts) | {

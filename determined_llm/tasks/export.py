@@ -12,6 +12,7 @@ from determined_llm.config.job import Job
 from determined_llm.models.card import model_card
 from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
+from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
@@ -26,10 +27,10 @@ _PROBE_TEXT = (
 )
 
 
-def run(job: Job, trial: Trial) -> None:
+def run(plan: Plan, trial: Trial) -> None:
     if not trial.ranks.is_chief:
         return
-    output = Output(trial, job.output, "export")
+    job, output = plan.job, Output(trial, plan.job.output, "export")
     destinations = _destinations(job, trial, output)  # First, so that a bad one fails early.
     source = Path(resolve(str(job.base_model.name)))
     if is_tokenizer_alone(str(source)):

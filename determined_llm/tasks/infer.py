@@ -3,28 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
-from determined_llm.config.job import Job
 from determined_llm.data.digests import source_identity
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.rows import Input
 from determined_llm.inference.sharding import Sharding, Work
+from determined_llm.plan import Plan
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 
 
-def run(job: Job, trial: Trial) -> None:
-    place, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
-    subject = InferenceModel(job, job.base_model, trial.ranks)
-    rows = open_input(subject)
+def run(plan: Plan, trial: Trial) -> None:
+    job = plan.job
+    store, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
+    model = InferenceModel(plan, trial, job.base_model)
+    rows = open_input(model)
     total = rows.count()
-    ledger = Ledger(place, name, identity(subject, rows))
-    work = answering(
-        subject, rows, lambda answer: rows.output_row(answer, str(job.base_model.name))
-    )
-    summary = Sharding(trial, subject.is_split).complete(ledger, total, work)
+    ledger = Ledger(store, name, identity(model, rows))
+    work = answering(model, rows, lambda answer: rows.output_row(answer, str(job.base_model.name)))
+    summary = Sharding(trial, plan.dims.splits_weights).complete(ledger, total, work)
     if trial.ranks.is_chief:
         trial.report("validation", total, summary)
         trial.report_progress(1.0)
@@ -34,24 +33,24 @@ def run(job: Job, trial: Trial) -> None:
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
 
 
-def open_input(subject: InferenceModel) -> Input:
-    job = subject.job
+def open_input(model: InferenceModel) -> Input:
+    job = model.job
     assert job.input is not None
-    return Input(job.input, job.generation, subject.takes_chat(), subject.is_served)
+    return Input(job.input, job.generation, model.takes_chat(), model.is_served)
 
 
-def identity(subject: InferenceModel, rows: Input) -> dict[str, Any]:
+def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
     """All that the answers depend on."""
     return {
         "input": source_identity(rows.opened),
-        "model": subject.identity(),
-        "generation": subject.job.generation.model_dump(),
+        "model": model.identity(),
+        "generation": model.job.generation.model_dump(),
     }
 
 
-def answering(subject: InferenceModel, rows: Input, output: Callable[[Answer], object]) -> Work:
+def answering(model: InferenceModel, rows: Input, output: Callable[[Answer], object]) -> Work:
     def work(wanted: Callable[[int], bool]) -> Batches:
-        for answers in subject.engine().answers(rows.requests(wanted)):
+        for answers in model.open_engine().answers(rows.requests(wanted)):
             yield [
                 {
                     "row": answer.request.number,

@@ -25,12 +25,10 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     if "overlong" not in data.model_fields_set:
         overlong = inherited.get("overlong", overlong)
     chat = None
-    if "pretrain" not in (job.task, job.prepare_for):
+    if job.rows != "text":
         chat = ChatFormat(model.tokenizer, data.chat_template or inherited.get("chat_template"))
     max_length = fitting_length("data.max_length", given_length, model.config)
-    return EncodingConfig(
-        model.tokenizer, chat, max_length, overlong, "dpo" in (job.task, job.prepare_for)
-    )
+    return EncodingConfig(model.tokenizer, chat, max_length, overlong, job.rows == "pairs")
 
 
 def load_inputs(job: Job) -> Inputs:

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from determined_llm.config.job import Job
 from determined_llm.models.loading import load_tokenizer
 from determined_llm.models.location import resolve
+from determined_llm.plan import Plan
 from determined_llm.runtime.storage import Output, refuse_foreign_folder, write_result
 from determined_llm.runtime.trial import Trial
 from determined_llm.tokenizer.merging import merge_tokenizers
@@ -15,11 +16,11 @@ from determined_llm.tokenizer.training import train_tokenizer
 from determined_llm.utils.console import log
 
 
-def run(job: Job, trial: Trial) -> None:
+def run(plan: Plan, trial: Trial) -> None:
     if not trial.ranks.is_chief:
         return  # The trainer already uses every core.
-    output = Output(trial, job.output, "tokenizer")
-    tokenizer = build(job)
+    output = Output(trial, plan.job.output, "tokenizer")
+    tokenizer = build(plan.job)
     output.write(tokenizer.save_pretrained)
     trial.report_progress(1.0)
     log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.where)

@@ -1,109 +1,101 @@
-"""The tasks `sft`, `pretrain` and `dpo`."""
+"""Every task that trains."""
 
-import functools
 import math
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from transformers import PreTrainedModel
 
 from determined_llm.callback.events import SessionEvents, check_trainer
-from determined_llm.callback.resharding import innermost
-from determined_llm.callback.resuming import refuse_changes
 from determined_llm.callback.session import JobHooks, Session
-from determined_llm.config.deepspeed_config import DeepSpeed
-from determined_llm.config.job import Job
+from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.model import InferenceModel
 from determined_llm.models.own_code import OwnCode
-from determined_llm.parallel.onebit import OneBitAdam
-from determined_llm.records.job_file import write_job_file
+from determined_llm.plan import Plan, make_plan
+from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
-from determined_llm.training import arguments, wandb_log
-from determined_llm.training.build import Assembly
+from determined_llm.training import build, wandb_log
 from determined_llm.training.progress import Progress
 from determined_llm.training.samples import HeldOut, Samples
-from determined_llm.training.steps import steps_per_epoch
+from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils import files
 from determined_llm.utils.console import log
 
+_METHOD_STATE = "method.pt"
 
-def run(job: Job, trial: Trial) -> None:
-    start = trial.starting_point()
+
+def run(plan: Plan, trial: Trial) -> None:
+    job, start = plan.job, trial.starting_point()
     resumed = start.record if start else None
+    if resumed:
+        plan = make_plan(job, plan.hardware, resumed.settings.get("global_batch_size"))
 
     # Data comes before the arguments: they start the process group, and with it a timeout.
     inputs = load_inputs(job)
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
-    earlier_batch_size = resumed.settings.get("global_batch_size") if resumed else None
-    sizes = arguments.batch_sizes(job, trial.ranks.size, earlier_batch_size)
-    settings = _fixed_settings(job, inputs, sizes.per_step)
+    settings = _recorded_settings(plan, inputs)
     if start and resumed:
-        refuse_changes(resumed.settings, settings, trial.describe(start.name))
+        given = read_job_file(start.path).get("given", trial.hparams)
+        changes = fixed_changes(given, trial.hparams, any_length=True)
+        changes += recorded_changes(resumed.settings, settings)
+        refuse_resume(changes, trial.describe(start.name))
 
-    drop_last = job.training.get("dataloader_drop_last", False)
-    steps = arguments.total_steps(job, steps_per_epoch(data.train, sizes.per_step, drop_last))
-    metrics, eval_sets = Metrics(job.evaluation.metrics), [s.name for s in data.validation]
-    reported = arguments.validation_metrics(job, eval_sets, metrics.names)
-    arguments.check_searcher_metric(trial.searcher, reported)
-    training = arguments.resolve_training(job, steps, reported, trial.ephemeral)
-    args = arguments.build_arguments(job, training, trial.workdir, sizes)
+    steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics)
+    reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
+    plan.check_searcher_metric(trial.searcher, reported)
+    training = plan.trainer_arguments(steps, reported, on_cluster=trial.ephemeral)
+    args = build.build_arguments(plan, training, trial.workdir)
 
     folder = RunFolder(trial.workdir)
     if resumed and resumed.finished and resumed.step == steps and folder.model.is_dir():
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
-    if "num_train_epochs" in job.training and job.training.get("max_steps", -1) > 0:
-        log.info("training.max_steps sets the length, in place of num_train_epochs.")
-    assembly = Assembly(job, args, sizes, inputs.max_length)
+    trainer = build.build_trainer(plan, trial, args, inputs.model, data)
+    trainer.optimizer_cls_and_kwargs = trainer.parallelism.optimizer(args, steps)
+    check_trainer(trainer)
+    _stop_generation_at(trainer.model, inputs.stop_token)
     described = {
-        "hyperparameters": _resolved(job, inputs, sizes.per_step, training),
+        "hyperparameters": _resolved(plan, inputs, training),
         "data": summary,
         "hub_base": inputs.model.location.hub_name,
+        "paths": trial.paths,
+        "fallbacks": trial.fallbacks,
     }
-    _Training(job, trial, inputs, assembly, steps, described, metrics).run(start, settings)
+    _Training(plan, trial, inputs, trainer, described, metrics).run(start, settings)
 
 
-def _resolved(
-    job: Job, inputs: Inputs, batch_size: int, training: dict[str, Any]
-) -> dict[str, Any]:
+def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str, Any]:
     """The job, with the values that were derived for it."""
-    resolved = job.model_dump(exclude_defaults=True)
+    resolved = plan.job.model_dump(exclude_defaults=True)
     data = resolved["data"]
     data["max_length"] = inputs.max_length
     for split in data.keys() & {"train", "validation"}:
         data[split] = data[split].get("", data[split])  # An only source has no name.
     if inputs.model.location.quantization:
         resolved["model"]["quantization"] = inputs.model.location.quantization
-    return resolved | {"global_batch_size": batch_size, "training": training}
+    return resolved | {"global_batch_size": plan.batch.per_step, "training": training}
 
 
-def _fixed_settings(job: Job, inputs: Inputs, batch_size: int) -> dict[str, Any]:
-    """What a resume must not change, besides the Trainer's own arguments."""
-    code, deepspeed = OwnCode.of(job.base_model), DeepSpeed.of(job)
+def _recorded_settings(plan: Plan, inputs: Inputs) -> dict[str, object]:
+    """What a resume must not change, and the job's text does not show."""
+    job, code = plan.job, OwnCode.of(plan.job.base_model)
+    needs_base = job.lora is not None or job.spec.has_reference  # No checkpoint holds that.
     return {
-        "task": job.task,
-        "global_batch_size": batch_size,
-        "model": job.base_model.model_dump(exclude_defaults=True, exclude={"attention"}),
+        "global_batch_size": plan.batch.per_step,
         "model code (digest)": code and code.digest,
-        # A checkpoint holds neither a frozen base nor DPO's reference.
-        "base model (digest)": inputs.model.location.digest()
-        if job.lora is not None or job.task == "dpo"
-        else None,
-        "lora": job.lora,
-        "dpo": job.dpo or None,
-        "1-bit Adam": job.training.get("optim") == "onebit_adam" or None,
-        "ZeRO stage": deepspeed and deepspeed.stage,
-        "autotp_size": deepspeed and deepspeed.tensor_parallel,
+        "base model (digest)": inputs.model.location.digest() if needs_base else None,
+        "ZeRO stage": plan.dims.stage,
+        "autotp_size": None if plan.dims.stage is None else plan.dims.tensor,
         "training data (fingerprint)": inputs.data.fingerprint(),
     }
 
@@ -111,64 +103,57 @@ def _fixed_settings(job: Job, inputs: Inputs, batch_size: int) -> dict[str, Any]
 class _Training(transformers.TrainerCallback):
     def __init__(
         self,
-        job: Job,
+        plan: Plan,
         trial: Trial,
         inputs: Inputs,
-        assembly: Assembly,
-        steps: int,
+        trainer: StepTrainer,
         described: dict[str, Any],
         metrics: Metrics,
     ) -> None:
-        self._job, self._trial, self._assembly = job, trial, assembly
-        self._steps, self._described = steps, described
-        self._trainer = assembly.build(inputs.model, inputs.data, steps)
-        check_trainer(self._trainer)
-        _stop_generation_at(self._trainer.model, inputs.stop_token)
-        tokenizer, model = inputs.model.tokenizer, self._trainer.model
-        held_out = HeldOut(job, trial, inputs.data, tokenizer, model, assembly.splits_weights)
-        self._samples, self._metrics = Samples(held_out), metrics
+        self._plan, self._trial, self._inputs, self._trainer = plan, trial, inputs, trainer
+        self._described, self._metrics = described, metrics
+        model = InferenceModel(plan, trial, plan.job.base_model)
+        model.spec, model.weights = inputs.model, trainer.model
+        held_out = HeldOut(model, inputs.data, trainer.accelerator.autocast)
+        self._samples = Samples(held_out)
         if metrics.names:
-            self._trainer.score_answers = functools.partial(
-                self._generating, held_out.score, metrics
-            )
+            trainer.score_answers = lambda: held_out.score(metrics)
         self._resumed_from: Path | None = None
 
-    def run(self, start: Checkpoint | None, settings: dict[str, Any]) -> None:
-        trainer, trial, progress = self._trainer, self._trial, Progress()
+    def run(self, start: Checkpoint | None, settings: dict[str, object]) -> None:
+        job, trainer, trial, progress = self._plan.job, self._trainer, self._trial, Progress()
+        if not self._plan.dims.shards_weights:
+            build.choose_forward(self._plan, trial, trainer, self._inputs.max_length)
         self._resumed_from = start.path if start and start.record else None
-        hooks = JobHooks(
-            settings, self._add_files, lambda: trainer.train_dataset.tokens_in(self._steps)
-        )
-        session = Session(trainer, trial, start, hooks, self._job.save_minutes)
+        perplexity = "perplexity" in job.spec.metrics
+        hooks = JobHooks(settings, self._add_files, trainer.train_dataset.tokens_in, perplexity)
+        session = Session(trainer, trial, start, hooks, job.save_minutes)
         for callback in (self, SessionEvents(session), progress):
             trainer.add_callback(callback)
         if trial.ranks.is_chief:
             self._describe(trial.workdir)
-        with wandb_log.mirroring(self._job, trial) as session.metrics.mirror:
+        with wandb_log.mirroring(job, trial) as session.metrics.mirror:
             try:
                 session.run(trainer.train, None)
             finally:
                 progress.close()
         keeps_best = trainer.args.load_best_model_at_end and session.checkpoints.best
         if keeps_best or any("after" not in row for row in self._samples.rows):
-            self._answer("after")
+            self._samples.answer("after")
         if trial.ranks.is_chief:
             self._deliver(str(keeps_best or session.checkpoints.latest))
 
     def on_train_begin(self, *_: object, **__: object) -> None:
-        self._assembly.complete(self._trainer)
-        if self._resumed_from is None:
-            return self._answer("before")
-        self._samples.restore(self._resumed_from)
-        if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
-            optimizer.load_errors(self._resumed_from, self._trainer.args.device)
-
-    def _generating(self, call: Callable[..., object], *arguments: object) -> Any:
-        with self._trainer.accelerator.autocast():
-            return call(*arguments)
-
-    def _answer(self, moment: str) -> None:
-        self._generating(self._samples.answer, moment)
+        trainer, checkpoint = self._trainer, self._resumed_from
+        if self._plan.dims.shards_weights:  # They can be used only once they are wrapped.
+            build.choose_forward(self._plan, self._trial, trainer, self._inputs.max_length)
+        build.note_what_is_in_force(self._trial, trainer)
+        if checkpoint is None:
+            return self._samples.answer("before")
+        self._samples.restore(checkpoint)
+        trainer.parallelism.restore(trainer, checkpoint)
+        if (checkpoint / _METHOD_STATE).exists():
+            trainer.method.state = torch.load(checkpoint / _METHOD_STATE)
 
     def _results(self) -> list[dict[str, Any]]:
         """The first validation and the last."""
@@ -181,15 +166,17 @@ class _Training(transformers.TrainerCallback):
         write_job_file(folder, trial.config, trial.hparams, **self._described, results=results)
 
     def _add_files(self, checkpoint: Path, finished: bool) -> None:
-        if isinstance(optimizer := innermost(self._trainer.optimizer), OneBitAdam):
-            optimizer.save_errors(checkpoint)
+        trainer = self._trainer
+        trainer.parallelism.save(trainer, checkpoint)
         if finished:
-            self._answer("after")
+            self._samples.answer("after")
         if self._trial.ranks.is_chief:
             self._describe(checkpoint)
             for folder in (checkpoint, self._trial.workdir):
                 self._samples.save(folder)
-            self._trainer.model.generation_config.save_pretrained(checkpoint)
+            trainer.model.generation_config.save_pretrained(checkpoint)
+            if trainer.method.state:
+                torch.save(trainer.method.state, checkpoint / _METHOD_STATE)
 
     def _deliver(self, checkpoint: str) -> None:
         self._samples.show()
@@ -216,7 +203,7 @@ class _Training(transformers.TrainerCallback):
         log.info("Finished. The model is in %s", folder.model)
 
 
-def _stop_generation_at(model: PreTrainedModel, token: int) -> None:
+def _stop_generation_at(model: transformers.PreTrainedModel, token: int) -> None:
     stops = model.generation_config.eos_token_id
     stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
     if token not in stops:

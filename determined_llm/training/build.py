@@ -1,174 +1,171 @@
-"""Puts a job's model, data and arguments together as a Trainer."""
+"""Puts a plan, a model and data together as a Trainer."""
 
-import dataclasses
 import functools
+import pkgutil
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedModel, TrainingArguments
-from transformers.utils import is_torch_xla_available
+from transformers import Trainer, TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
 
-from determined_llm.callback.resharding import innermost
-from determined_llm.config.deepspeed_config import DeepSpeed
-from determined_llm.config.job import Job
 from determined_llm.data.prepared import PreparedData
 from determined_llm.forward import kernels
-from determined_llm.forward.batches import padded_inputs
 from determined_llm.forward.fast_layers import speed_up
-from determined_llm.forward.flat import accept_flat_inputs, why_not_flat
-from determined_llm.models import hardware
-from determined_llm.models.loading import ModelSpec
-from determined_llm.training import arguments
+from determined_llm.forward.flat import FlatForward, make_flat
+from determined_llm.forward.padded import PaddedForward
+from determined_llm.models.loading import ModelSpec, causal_lm_of
+from determined_llm.models.traits import ModelTraits
+from determined_llm.parallel.ddp import Parallelism
+from determined_llm.plan import Plan
+from determined_llm.runtime.trial import Trial
 from determined_llm.training.steps import Split, Steps
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import UserError, first_line
+
+_PATH = "hyperparameters.training"
+_ADAM_OPTIONS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
 
-class Assembly:
-    def __init__(
-        self, job: Job, args: TrainingArguments, sizes: arguments.BatchSizes, max_length: int
-    ) -> None:
-        if args.n_gpu > 1:
-            raise UserError(
-                f"One process sees {args.n_gpu} GPUs. Start it with `detllm run` or Determined's "
-                "torch_distributed launcher, or set CUDA_VISIBLE_DEVICES."
-            )
-        self._job, self._args, self._sizes, self._max_length = job, args, sizes, max_length
-        self._deepspeed = DeepSpeed.of(job)
-        self.splits_weights = bool(self._deepspeed and self._deepspeed.splits_weights)
-        self._flash = hardware.uses_flash_attention(job, args.bf16 or args.fp16)
-        # ZeRO-3's weights can be used only once its engine runs.
-        self._proves_late = bool(self._deepspeed and self._deepspeed.stage == 3)
-        group = self._deepspeed.tensor_parallel if self._deepspeed else 1
-        self._split = Split(
-            args.process_index // group,
-            args.world_size // group,
-            sizes.max_examples,
-            sizes.max_tokens,
-            counts_tokens=args.process_index % group == 0,
-        )
-
-    def _dtype(self) -> torch.dtype:
-        job, args = self._job, self._args
-        if self._deepspeed:  # It keeps its own fp32 copy of what is trained.
-            return args.hf_deepspeed_config.dtype()
-        # Weights that are trained stay in fp32, since small updates vanish in half precision.
-        default = "bfloat16" if args.bf16 and job.lora is not None else "float32"
-        return getattr(torch, job.base_model.dtype or default)
-
-    def build(self, spec: ModelSpec, data: PreparedData, steps: int) -> StepTrainer:
-        job, args, sizes = self._job, self._args, self._sizes
-        spec.check_trainable(job, self.splits_weights)
-        optimizer = arguments.own_optimizer(job, args, steps, args.world_size)
-        transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
-        model = spec.for_training(job, self._dtype(), args.device)
-        if job.lora is not None and not self._deepspeed:
-            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-                weight.data = weight.data.float()  # peft leaves `modules_to_save` as the base is.
-        if not self._proves_late and not spec.quantization:
-            model.to(args.device)
-        if not self.splits_weights and not job.training.get("torch_compile"):
-            speed_up(model)
-        kind: Any = StepTrainer
-        if job.task == "dpo":
-            from determined_llm.training.preference import PreferenceTrainer, pair_inputs
-
-            kind, self._split = PreferenceTrainer, dataclasses.replace(self._split, pad=pair_inputs)
-        else:
-            accept_flat_inputs(model)
-            if not self._proves_late:
-                self._choose_padding(model)
-        in_steps = functools.partial(Steps, split=self._split, pairs=job.task == "dpo")
-        eval_size = sizes.max_eval_examples * self._split.ranks
-        eval_sets = {source.name: in_steps([source], eval_size) for source in data.validation}
-        trainer: StepTrainer = kind(
-            examples_per_step=sizes.per_step,
-            model=model,
-            args=args,
-            processing_class=spec.tokenizer,
-            train_dataset=in_steps(
-                data.train,
-                sizes.per_step,
-                seed=args.seed if args.data_seed is None else args.data_seed,
-                shuffle=args.train_sampling_strategy == "random",
-                drop_last=args.dataloader_drop_last,
-            ),
-            eval_dataset=eval_sets.get("") or eval_sets or None,
-        )
-        trainer.optimizer_cls_and_kwargs = optimizer
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.remove_callback(transformers.ProgressCallback)
-        if job.fp8:  # After the proof, whose tolerance it would exceed.
-            kernels.multiply_in_fp8(model)
-        if job.training.get("torch_compile"):
-            kernels.compile_blocks(job, model)
-        return trainer
-
-    def complete(self, trainer: StepTrainer) -> None:
-        """Once the engine and the optimizer exist."""
-        if self._proves_late:
-            self._choose_padding(trainer.model)
-        trainer.use_split(self._split)
-        self._log_what_is_in_force(trainer)
-
-    def _choose_padding(self, model: PreTrainedModel) -> None:
-        job, split = self._job, self._split
-        padding = job.padding or ("max_length" if is_torch_xla_available() else None)
-        if padding == "max_length":
-            rows = max(1, min(split.max_examples, split.max_tokens // self._max_length))
-            pad = functools.partial(padded_inputs, shape=(rows, self._max_length))
-            self._split = dataclasses.replace(split, max_examples=rows, pad=pad)
-            self._args.per_device_eval_batch_size = min(rows, self._args.eval_batch_size)
-            return
-        if padding != "longest" and job.base_model.attention != "eager":
-            reason = why_not_flat(model, self._max_length, self._flash)
-            if reason is None:
-                log.info("Using the padding-free path, which matched the model's own forward pass.")
-                return
-            if padding or job.base_model.attention == "flash":
-                key = "padding" if padding else "model.attention"
-                raise UserError(
-                    f"hyperparameters.{key}: this model needs padding, as {reason}. Remove it."
-                )
-            log.warning(
-                "Using the plain padded path. The padding-free one does not fit: %s.", reason
-            )
-        self._split = dataclasses.replace(split, pad=padded_inputs)
-
-    def _log_what_is_in_force(self, trainer: StepTrainer) -> None:
-        args, model, engine = self._args, trainer.model, trainer.model_wrapped
-        mixed = next((name for name in ("bf16", "fp16") if getattr(args, name)), None)
-        log.info(
-            "Training %s of %s parameters for %d steps of %d examples, on %d x %s in %s.",
-            f"{_count(p for p in model.parameters() if p.requires_grad):,}",
-            f"{_count(model.parameters()):,}",
-            trainer.state.max_steps,
-            self._sizes.per_step,
-            args.world_size,
-            args.device.type,
-            mixed or str(model.dtype).removeprefix("torch."),
-        )
-        name = "none" if engine is model else type(engine).__name__
-        if trainer.is_deepspeed_enabled:
-            name += f", ZeRO stage {int(engine.zero_optimization_stage())}"
-            name += f", tensor parallel {engine.autotp_size() or 1}"
-        optimizer = innermost(trainer.optimizer)
-        bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
-        held = sum(getattr(weight, "ds_tensor", weight).numel() for weight in model.parameters())
-        log.info(
-            "Engine: %s. Optimizer: %s. This rank holds %s parameters, and updates %s.",
-            name,
-            type(optimizer).__name__ + (f" ({bits}-bit)" if bits else ""),
-            f"{held:,}",
-            f"{trainer.parameters_to_update():,}",
-        )
+def open_parallelism(plan: Plan) -> Parallelism:
+    kind = pkgutil.resolve_name(f"determined_llm.parallel.{plan.dims.backend}")
+    return kind(plan.job, plan.dims)
 
 
-def _count(weights: Any) -> int:
-    """ZeRO-3 empties a weight, and 4-bit storage packs it."""
-    return sum(
-        getattr(getattr(w, "quant_state", w), "shape", w.shape).numel() or getattr(w, "ds_numel", 0)
-        for w in weights
+def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> TrainingArguments:
+    """From `plan.trainer_arguments`. This also starts the process group."""
+    values = {name: v for name, v in values.items() if not name.startswith("torch_compile")} | {
+        "output_dir": str(workdir),
+        "per_device_train_batch_size": plan.batch.max_examples,
+        "per_device_eval_batch_size": plan.batch.max_eval_examples,
+        "gradient_accumulation_steps": 1,  # One batch is one step, and we accumulate inside it.
+        **open_parallelism(plan).trainer_arguments(),
+    }
+    if plan.job.wandb_names:  # The Trainer's own reporter starts a new run at each resume.
+        given = values["report_to"]
+        values["report_to"] = [] if given == "wandb" else [r for r in given if r != "wandb"]
+    try:
+        args = TrainingArguments(**values)
+    except (ValueError, ImportError) as error:
+        raise UserError(f"{_PATH}: {first_line(error)}") from None
+    _try_optimizer_and_schedule(args, values)
+    try:
+        for reporter in get_reporting_integration_callbacks(args.report_to):
+            reporter()
+    except (ValueError, ImportError, RuntimeError) as error:
+        raise UserError(f"{_PATH}.report_to: {first_line(error)}") from None
+    return args
+
+
+def _try_optimizer_and_schedule(args: TrainingArguments, given: Iterable[str]) -> None:
+    """On one dummy weight, so that a missing library or a wrong option shows before the model."""
+    optim, schedule, extra = (
+        args.optim.value,
+        args.lr_scheduler_type.value,
+        args.lr_scheduler_kwargs,
     )
+    try:
+        kind, options = Trainer.get_optimizer_cls_and_kwargs(args)
+        optimizer = kind([torch.nn.Parameter(torch.zeros(2, 2))], **options)
+    except (ValueError, ImportError, TypeError, KeyError) as error:
+        raise UserError(f"{_PATH}.optim: cannot use {optim}: {first_line(error)}") from None
+    for option in filter(None, (args.optim_args or "").replace(" ", "").split(",")):
+        if option.partition("=")[0] not in options:
+            raise UserError(f"{_PATH}.optim_args: {optim} ignores `{option}`. Remove it.")
+    for name, option in _ADAM_OPTIONS.items():
+        if name in given and option not in options:
+            raise UserError(f"{_PATH}.{name}: {optim} ignores it. Remove it.")
+    try:
+        if extra and schedule in ("constant", "constant_with_warmup"):
+            raise ValueError("it takes none")
+        transformers.get_scheduler(schedule, optimizer, 1, 10**9, extra)
+    except (ValueError, TypeError) as error:
+        reason = first_line(error)
+        raise UserError(f"{_PATH}.lr_scheduler_kwargs: wrong for {schedule}: {reason}") from None
+
+
+def build_trainer(
+    plan: Plan, trial: Trial, args: TrainingArguments, spec: ModelSpec, data: PreparedData
+) -> StepTrainer:
+    """Collective. Call `choose_forward` before the first pass."""
+    job, dims, parallelism = plan.job, plan.dims, open_parallelism(plan)
+    if args.n_gpu > 1:
+        raise UserError(
+            f"One process sees {args.n_gpu} GPUs. Start it with `detllm run` or Determined's "
+            "torch_distributed launcher, or set CUDA_VISIBLE_DEVICES."
+        )
+    spec.check_trainable(job, dims.splits_weights)
+    transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
+    model = spec.for_training(job, plan.precision.weights, args.device)
+    parallelism.place(model, args.device)
+    if not dims.splits_weights and plan.compile_options is None:
+        trial.note_path("fast_layers", *speed_up(model))
+
+    method = pkgutil.resolve_name(f"determined_llm.training.methods.{job.spec.method}")
+    in_steps = functools.partial(Steps, method.group)
+    eval_size = plan.batch.max_eval_examples * dims.data
+    eval_sets = {source.name: in_steps([source], eval_size) for source in data.validation}
+    trainer = StepTrainer(
+        parallelism,
+        model=model,
+        args=args,
+        processing_class=spec.tokenizer,
+        train_dataset=in_steps(data.train, plan.batch.per_step, args),
+        eval_dataset=eval_sets.get("") or eval_sets or None,
+    )
+    trainer.method = method(job, trainer)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.remove_callback(transformers.ProgressCallback)
+    return trainer
+
+
+def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: int) -> None:
+    """Flat if that is proved, else padded; then the kernels that the job asks for. Collective."""
+    job, model, args = plan.job, trainer.model, trainer.args
+    traits = ModelTraits.of(causal_lm_of(model))
+    for warning in plan.warnings(traits) if trial.ranks.is_chief else ():
+        log.warning("%s", warning)
+    reason, shape, router = None, None, traits.router_weight(job.spec)
+    if plan.padding in (None, "none"):
+        reason = "the model adds an auxiliary loss" if router else None
+        reason = reason or make_flat(model, max_length, plan.flash, plan.dims.shards_weights)
+    if reason and plan.padding:
+        key = "padding" if job.padding else "model.attention"
+        raise UserError(f"hyperparameters.{key}: this model needs padding, as {reason}. Remove it.")
+    padded = bool(reason) or plan.padding not in (None, "none")
+    trial.note_path("forward", "padded" if padded else "flat", reason)
+
+    _, rows, eval_rows, max_tokens = plan.batch
+    if plan.padding == "max_length":
+        rows = max(1, min(rows, max_tokens // (max_length * job.spec.sequences)))
+        eval_rows, shape = min(rows, eval_rows), (rows * job.spec.sequences, max_length)
+    split = Split(args.process_index // plan.dims.tensor, plan.dims.data, rows, max_tokens, padded)
+    trainer.splits = {True: split, False: split._replace(max_examples=eval_rows)}
+    trainer.forward = FlatForward(model, args.device)
+    if padded:
+        trainer.forward = PaddedForward(model, args.device, router, shape)
+    if job.fp8:  # After the proof, whose tolerance it would exceed.
+        trial.note_path("fp8_layers", kernels.multiply_in_fp8(model))
+    if plan.compile_options is not None:
+        trial.note_path("compiled_blocks", kernels.compile_blocks(model, plan.compile_options))
+
+
+def note_what_is_in_force(trial: Trial, trainer: StepTrainer) -> None:
+    """Once the wrapper and the optimizer exist."""
+    args, model = trainer.args, trainer.model
+    mixed = next((name for name in ("bf16", "fp16") if getattr(args, name)), None)
+    trial.note_paths(
+        device=args.device.type,
+        slots=args.world_size,
+        precision=mixed or str(model.dtype).removeprefix("torch."),
+        **trainer.parallelism.describe(trainer),
+    )
+    log.info(
+        "Training for %d steps of %d examples.",
+        trainer.state.max_steps,
+        trainer.train_dataset.batch_size,
+    )
+    log.info("In force: %s.", ", ".join(f"{name} {value}" for name, value in trial.paths.items()))

@@ -1,20 +1,20 @@
 """Held-out prompts, answered by the model in training: a few to read, and more to score."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from determined_llm.config.job import Generation, Job
+from determined_llm.config.job import Generation
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData
-from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request
 from determined_llm.records.run_folder import SAMPLES_FILE
-from determined_llm.runtime.trial import Trial
 from determined_llm.utils import files
 
 _SAMPLE_SETTINGS = Generation(max_new_tokens=64)
@@ -24,44 +24,46 @@ _SCORED_ROWS = 64
 
 @dataclasses.dataclass
 class HeldOut:
-    job: Job
-    trial: Trial
+    model: InferenceModel
     data: PreparedData
-    tokenizer: PreTrainedTokenizerBase
-    model: PreTrainedModel
-    splits_weights: bool
+    autocast: Callable[[], contextlib.AbstractContextManager[None]]
 
     def questions(self, count: int) -> list[tuple[list[int], list[int]]]:
         """Prompts, with the replies that the data holds."""
         part = (self.data.validation or self.data.train)[0].part
         examples = (part[index] for index in range(min(count, len(part))))
-        halves = (split_pair(e)[:2] if self.job.task == "dpo" else _last_reply(e) for e in examples)
+        is_pair = self.model.job.rows == "pairs"
+        halves = (split_pair(e)[:2] if is_pair else _last_reply(e) for e in examples)
         return [(prompt.tolist(), reply.tolist()) for prompt, reply in halves]
 
     def text(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self.model.spec.tokenizer.decode(tokens, skip_special_tokens=True))
 
     @torch.compiler.set_stance("force_eager")
     def answer(self, prompts: list[list[int]], settings: Generation) -> list[str]:
         """Collective."""
-        ranks, was_training = self.trial.ranks, self.model.training
+        trial, weights, was_training = (
+            self.model.trial,
+            self.model.weights,
+            self.model.weights.training,
+        )
         requests = [Request(number, prompt, settings) for number, prompt in enumerate(prompts)]
-        mine = requests if self.splits_weights else requests[ranks.rank :: ranks.size]
-        self.model.eval()
-        share = None if self.splits_weights else 1 / ranks.local_size
-        batches = LocalEngine(self.model, self.tokenizer, None, share).answers(iter(mine))
-        texts = {answer.request.number: answer.text for batch in batches for answer in batch}
-        self.model.train(was_training)
-        for others in self.trial.allgather(texts):
+        if not self.model.plan.dims.splits_weights:
+            requests = requests[trial.ranks.rank :: trial.ranks.size]
+        weights.eval()
+        with self.autocast():
+            batches = self.model.open_engine().answers(iter(requests))
+            texts = {answer.request.number: answer.text for batch in batches for answer in batch}
+        weights.train(was_training)
+        for others in trial.allgather(texts):
             texts |= others
         return [texts[number] for number in range(len(prompts))]
 
     def score(self, metrics: Metrics) -> dict[str, float]:
         """Collective."""
-        prompts, replies = zip(
-            *self.questions(self.job.evaluation.rows or _SCORED_ROWS), strict=True
-        )
-        answers = self.answer(list(prompts), self.job.generation)
+        job = self.model.job
+        prompts, replies = zip(*self.questions(job.evaluation.rows or _SCORED_ROWS), strict=True)
+        answers = self.answer(list(prompts), job.generation)
         scores = metrics(answers, list(map(self.text, replies)))
         return {f"eval_{name}": value for name, value in scores.items()}
 
@@ -77,7 +79,7 @@ def _last_reply(example: Example) -> tuple[np.ndarray, np.ndarray]:
 class Samples:
     def __init__(self, held_out: HeldOut) -> None:
         self._held_out = held_out
-        self._questions = held_out.questions(held_out.job.samples)
+        self._questions = held_out.questions(held_out.model.job.samples)
         most = _SAMPLE_SETTINGS.max_new_tokens
         self.rows = [
             {"prompt": held_out.text(prompt), "expected": held_out.text(reply[:most])}

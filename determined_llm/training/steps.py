@@ -1,33 +1,65 @@
 """A step is a fixed set of examples. Here it is split over ranks and micro-batches."""
 
-import dataclasses
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from transformers import TrainingArguments
 
-from determined_llm.callback.metrics import TOKEN_COUNT_KEY
 from determined_llm.data.encoding import Example
 from determined_llm.data.order import epoch_counts, epoch_order
 from determined_llm.data.prepared import NamedPart
-from determined_llm.forward.batches import flat_inputs
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
+class Group(NamedTuple):
+    """Sequences that must share a micro-batch: one example, or a pair."""
+
+    sequences: list[Example]
+    weight: int
+    """What it adds to the divisor of the step's loss."""
+    prepared: object = None
+    """Whatever `Method.prepare` found out about it."""
+
+    @property
+    def length(self) -> int:
+        return sum(len(sequence.input_ids) for sequence in self.sequences)
+
+
+class Step(NamedTuple):
+    """The same on all ranks."""
+
+    groups: list[Group]
+    is_training: bool
+
+    @property
+    def weight(self) -> int:
+        return sum(group.weight for group in self.groups)
+
+    @property
+    def token_count(self) -> int:
+        return sum(group.length for group in self.groups)
+
+    def select(self, members: list[int]) -> list[Group]:
+        """A rank with nothing to do must join the pass all the same, so it gets a filler."""
+        return [self.groups[i] for i in members] or [min(self.groups, key=lambda g: g.length)]
+
+
+class Split(NamedTuple):
     """How a step is divided. None of this changes what is learned."""
 
     rank: int
     ranks: int
     max_examples: int
     max_tokens: int
-    pad: Callable[[Sequence[Example]], dict[str, Any]] | None = None
-    """Makes a padded micro-batch. Without it, examples lie end to end."""
-    counts_tokens: bool = True
-    """False on the further ranks of a tensor-parallel group, which get the same batches."""
+    padded: bool
+
+
+def deal(step: Step, split: Split) -> list[list[int]]:
+    """The members of each of this rank's micro-batches."""
+    return split_step([group.length for group in step.groups], split)[split.rank]
 
 
 def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
@@ -38,8 +70,8 @@ def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
     by_length = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     needed = max(len(lengths) / split.max_examples, sum(lengths) / split.max_tokens)
     passes = math.ceil(min(needed, len(lengths)) / split.ranks)
-    deal = _deal_padded if split.pad else _deal_flat
-    while (bins := deal(by_length, lengths, passes * split.ranks, split)) is None:
+    fill = _deal_padded if split.padded else _deal_flat
+    while (bins := fill(by_length, lengths, passes * split.ranks, split)) is None:
         passes += 1
     # Ranks wait for each other, so each pass takes bins of like size, dealt back and forth.
     bins.sort(key=lambda members: -sum(lengths[index] for index in members))
@@ -76,33 +108,26 @@ def _deal_padded(
     return None if rest else bins
 
 
-class Steps(torch.utils.data.Dataset[dict[str, Any]]):
-    """This rank's share of each step of an epoch. Any step can be built without the others."""
+class Steps(torch.utils.data.Dataset[Step]):
+    """The steps of an epoch. Any one can be built without the others. Validation has no `args`."""
 
     def __init__(
         self,
+        group: Callable[[Example, int], Group],
         sources: Sequence[NamedPart],
         batch_size: int,
-        split: Split,
-        seed: int | None = None,
-        shuffle: bool = False,
-        drop_last: bool = False,
-        pairs: bool = False,
+        args: TrainingArguments | None = None,
     ) -> None:
-        self._parts = [source.part for source in sources]
+        self._group, self._parts = group, [source.part for source in sources]
         self._sizes = [len(part) for part in self._parts]
         self._starts = np.cumsum([0, *self._sizes])
-        self._lengths = np.concatenate([part.lengths for part in self._parts])
-        self._pairs = pairs
-        labelled = np.concatenate([part.labelled for part in self._parts])
-        self._weights = np.ones_like(labelled) if pairs else labelled
         self._counts = epoch_counts(self._sizes, [source.weight for source in sources])
-        self._batch_size = batch_size
-        self.split = split
-        self._seed = seed or 0
-        self._shuffle = shuffle
-        self.examples = sum(self._counts)
-        self._steps = steps_per_epoch(sources, batch_size, drop_last)
+        self._is_training = args is not None
+        self._seed = (args.seed if args.data_seed is None else args.data_seed) if args else 0
+        self._shuffle = bool(args and args.train_sampling_strategy == "random")
+        self.batch_size, self.examples = batch_size, sum(self._counts)
+        rounded = math.floor if args and args.dataloader_drop_last else math.ceil
+        self._steps = rounded(self.examples / batch_size)
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
@@ -112,42 +137,18 @@ class Steps(torch.utils.data.Dataset[dict[str, Any]]):
         return self._steps
 
     def tokens_in(self, steps: int) -> int:
-        """How many tokens the first `steps` steps hold, on all ranks together."""
-        total = 0
+        """How many tokens the first `steps` steps hold."""
+        total, lengths = 0, np.concatenate([part.lengths for part in self._parts])
         for epoch in range(math.ceil(steps / self._steps)):
             order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
-            taken = min(steps - epoch * self._steps, self._steps) * self._batch_size
-            total += int(self._lengths[order[:taken]].sum())
+            taken = min(steps - epoch * self._steps, self._steps) * self.batch_size
+            total += int(lengths[order[:taken]].sum())
         return total
 
-    def __getitem__(self, step: int) -> dict[str, Any]:
-        members = self._order[step * self._batch_size : (step + 1) * self._batch_size]
-        lengths, split = self._lengths[members], self.split
-        # A rank with nothing to do must join the pass all the same, with no weight.
-        filler = self._example(members[lengths.argmin()])
-        if not self._pairs:
-            filler = Example(filler.input_ids[:2], filler.input_ids[:2])
-        collate = split.pad or flat_inputs
-        mine = [members[indices] for indices in split_step(lengths.tolist(), split)[split.rank]]
-        micro_batches = [
-            {
-                "inputs": collate([self._example(index) for index in indices] or [filler]),
-                "weight": int(self._weights[indices].sum()),
-            }
-            for indices in mine
-        ]
-        tokens = sum(int(self._lengths[indices].sum()) for indices in mine)
-        return {
-            "micro_batches": micro_batches,
-            "weight": int(self._weights[members].sum()),
-            TOKEN_COUNT_KEY: tokens * split.counts_tokens,
-        }
-
-    def _example(self, index: int) -> Example:
-        source = int(np.searchsorted(self._starts, index, side="right")) - 1
-        return self._parts[source][int(index - self._starts[source])]
-
-
-def steps_per_epoch(sources: Sequence[NamedPart], batch_size: int, drop_last: bool) -> int:
-    examples = sum(epoch_counts([len(s.part) for s in sources], [s.weight for s in sources]))
-    return examples // batch_size if drop_last else math.ceil(examples / batch_size)
+    def __getitem__(self, step: int) -> Step:
+        groups = []
+        for index in self._order[step * self.batch_size : (step + 1) * self.batch_size]:
+            source = int(np.searchsorted(self._starts, index, side="right")) - 1
+            part, row = self._parts[source], int(index - self._starts[source])
+            groups.append(self._group(part[row], int(part.labelled[row])))
+        return Step(groups, self._is_training)

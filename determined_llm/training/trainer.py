@@ -1,26 +1,29 @@
 """A Trainer whose every batch is one whole optimizer step."""
 
+import collections
 import concurrent.futures
-import contextlib
-import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
-from determined_llm.callback.metrics import TOKEN_COUNT_KEY
-from determined_llm.callback.resharding import innermost
-from determined_llm.training.steps import Split, Steps
+from determined_llm.forward import Forward
+from determined_llm.parallel.ddp import Parallelism
+from determined_llm.training.methods import Method
+from determined_llm.training.steps import Group, Split, Step, Steps, deal
+
+T = TypeVar("T")
 
 
-def _unchanged(step: Any) -> Any:
+def _unchanged(step: Step) -> Step:
     return step
 
 
@@ -28,15 +31,7 @@ def _leave_process_group(_: int) -> None:
     os.setpgrp()  # A signal to the whole group would kill the loader before the pause is saved.
 
 
-def _one_ahead(steps: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, steps, None)
-        while (step := coming.result()) is not None:
-            coming = thread.submit(next, steps, None)
-            yield step
-
-
-class _StepLoader(DataLoader[dict[str, Any]]):
+class _StepLoader(DataLoader[Step]):
     dataset: Steps
 
     def __init__(self, steps: Steps, args: TrainingArguments, first: int = 0) -> None:
@@ -44,61 +39,95 @@ class _StepLoader(DataLoader[dict[str, Any]]):
             steps,
             batch_size=None,
             sampler=range(first, len(steps)),
-            collate_fn=_unchanged,
+            collate_fn=_unchanged,  # type: ignore[arg-type]
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             worker_init_fn=_leave_process_group,
         )
+        self.set_epoch = steps.set_epoch
 
-    def __iter__(self) -> Any:
-        """A thread builds the next step while this one trains."""
+    def __iter__(self) -> Iterator[Step]:  # type: ignore[override]
         return _one_ahead(super().__iter__())
 
-    def set_epoch(self, epoch: int) -> None:
-        self.dataset.set_epoch(epoch)
+
+def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
+    """A thread reads the next step while this one trains."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, steps, None)
+        while (step := coming.result()) is not None:
+            coming = thread.submit(next, steps, None)
+            yield step
 
 
 class StepTrainer(Trainer):
-    """Its data sets are `Steps`. The loss is the mean over all of a step's labelled tokens."""
+    """Its data sets are `Steps`. `build_trainer` gives it the attributes below."""
 
-    def __init__(self, examples_per_step: int, **kwargs: Any) -> None:
+    method: Method
+    forward: Forward
+    splits: dict[bool, Split]
+    """By whether a step is for training."""
+    score_answers: Callable[[], dict[str, float]] | None = None
+
+    def __init__(self, parallelism: Parallelism, **kwargs: object) -> None:
         super().__init__(data_collator=_unchanged, **kwargs)
-        self._examples_per_step = examples_per_step
+        self.parallelism = parallelism
         self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
-        self.score_answers: Callable[[], dict[str, float]] | None = None
+        self._sums: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
+        self._weights: collections.Counter[bool] = collections.Counter()
 
-    def use_split(self, split: Split) -> None:
-        self.train_dataset.split = split
-        named = (
-            self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+    def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
+        args, split = self.args, self.splits[True]
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
+        step = self.method.prepare(step)
+        # Dropout then depends on the step alone, not on what ran before it.
+        entropy = np.random.SeedSequence([args.seed, self.state.global_step, split.rank])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+        model.train()
+        self.forward.model = model
+        self._weights[True] += step.weight
+        total, batches = torch.zeros((), device=args.device), deal(step, split)
+        for members in batches:
+            with self.parallelism.accumulate(self, last=members is batches[-1]):
+                # Gradients and the logged loss are averaged over ranks, and we want their sum.
+                loss = self._loss(step, members) * (split.ranks / step.weight)
+                self.accelerator.backward(loss)
+            total += loss.detach()
+        return total
+
+    def _loss(self, step: Step, members: list[int]) -> torch.Tensor:
+        loss, metrics = self.method.loss(step.select(members), self.forward)
+        counts = bool(members)  # A filler does not.
+        self._sums[step.is_training].update({k: v.detach() * counts for k, v in metrics.items()})
+        return loss * counts
+
+    def _take_means(self, is_training: bool) -> dict[str, float]:
+        """Of the sums since the last call. Collective."""
+        sums, weight = self._sums.pop(is_training, None), self._weights.pop(is_training, 0)
+        if not sums:
+            return {}
+        totals = self.accelerator.reduce(torch.stack([*sums.values()]), "sum")  # type: ignore[list-item]
+        return dict(
+            zip(sums, (totals / self.parallelism.dims.tensor / weight).tolist(), strict=True)
         )
-        for steps in filter(None, named.values()):
-            steps.split = dataclasses.replace(split, max_examples=self.args.eval_batch_size)
+
+    @torch.no_grad()
+    def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:
+        """A value for each group, without dropout or gradients. The ranks share the work."""
+        self.forward.model = self.model.eval()
+        batches = deal(step, self.splits[step.is_training])
+        mine = (zip(m, compute(step.select(m), self.forward), strict=False) for m in batches)
+        values = dict(gather_object(list(itertools.chain(*mine))))
+        return [values[index] for index in range(len(step.groups))]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs | (self.other_metrics(True) if "loss" in logs else {}), start_time)
-
-    def other_metrics(self, training: bool) -> dict[str, float]:
-        """Collective. Those gathered besides the loss since the last call."""
-        return {}
-
-    def get_train_dataloader(self) -> _StepLoader:
-        return _StepLoader(self.train_dataset, self.args)
-
-    def get_resumed_dataloader(self, dataloader: _StepLoader, num_batches: int) -> _StepLoader:
-        return _StepLoader(dataloader.dataset, self.args, first=num_batches)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> _StepLoader:
-        steps = self.eval_dataset if eval_dataset is None else eval_dataset
-        return _StepLoader(self.eval_dataset[steps] if isinstance(steps, str) else steps, self.args)
+        super().log(logs | (self._take_means(True) if "loss" in logs else {}), start_time)
 
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+        self, eval_dataset: object = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """With several sets, `eval_loss` is the mean of their losses."""
-        metrics: dict[str, float] = Trainer.evaluate(
-            self, eval_dataset, ignore_keys, metric_key_prefix
-        )
+        metrics: dict[str, float] = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         if eval_dataset is not None:
             return metrics
         overall = self.score_answers() if self.score_answers else {}
@@ -109,78 +138,43 @@ class StepTrainer(Trainer):
             self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
         return metrics | overall
 
-    def parameters_to_update(self) -> int:
-        """On this rank. ZeRO-3 hands its optimizer the weights only during a step."""
-        flat = getattr(
-            getattr(self.deepspeed, "optimizer", None), "fp32_partitioned_groups_flat", None
-        )
-        groups = innermost(self.optimizer).param_groups
-        return sum(w.numel() for w in flat or [w for group in groups for w in group["params"]])
+    @torch.no_grad()
+    def evaluation_loop(
+        self, dataloader: _StepLoader, *_: object, metric_key_prefix: str = "eval", **__: object
+    ) -> EvalLoopOutput:
+        self.forward.model = self.model.eval()
+        if hasattr(self.optimizer, "eval"):
+            self.optimizer.eval()
+        self.callback_handler.eval_dataloader = dataloader
+        for step in map(self.method.prepare, dataloader):
+            self._weights[False] += step.weight
+            for members in deal(step, self.splits[False]):
+                self._sums[False].update({"loss": self._loss(step, members)})
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        metrics = {f"{metric_key_prefix}_{k}": v for k, v in self._take_means(False).items()}
+        return EvalLoopOutput(None, None, metrics, dataloader.dataset.examples)
+
+    # The rest tells the Trainer how to read and count our steps.
+
+    def get_train_dataloader(self) -> _StepLoader:
+        return _StepLoader(self.train_dataset, self.args)
+
+    def get_resumed_dataloader(self, dataloader: _StepLoader, num_batches: int) -> _StepLoader:
+        return _StepLoader(dataloader.dataset, self.args, first=num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Steps | str | None = None) -> _StepLoader:
+        steps = self.eval_dataset if eval_dataset is None else eval_dataset
+        return _StepLoader(self.eval_dataset[steps] if isinstance(steps, str) else steps, self.args)
 
     def num_examples(self, dataloader: _StepLoader) -> int:
         return dataloader.dataset.examples
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return self._examples_per_step
+        return int(self.train_dataset.batch_size)
 
     @functools.cached_property
     def _parameter_count(self) -> int:
         return int(self.model.num_parameters(exclude_embeddings=True))
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        return int(6 * inputs[TOKEN_COUNT_KEY] * self._parameter_count)
-
-    def training_step(
-        self, model: PreTrainedModel, step: dict[str, Any], _: object = None
-    ) -> torch.Tensor:
-        args, split = self.args, self.train_dataset.split
-        # Dropout then depends on the step alone, not on what ran before it.
-        entropy = np.random.SeedSequence([args.seed, self.state.global_step, split.rank])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
-        model.train()
-        if hasattr(self.optimizer, "train"):
-            self.optimizer.train()
-        total = torch.zeros((), device=args.device)
-        for batch in step["micro_batches"]:
-            with self._combining_gradients(model, batch is step["micro_batches"][-1]):
-                # Gradients and the logged loss are averaged over ranks, and we want their sum.
-                loss = self._loss(model, batch) * (batch["weight"] / step["weight"] * split.ranks)
-                self.accelerator.backward(loss)
-            total += loss.detach()
-        return total
-
-    def _combining_gradients(self, model: PreTrainedModel, is_last: bool) -> Any:
-        if self.is_deepspeed_enabled:
-            self.accelerator.sync_gradients = is_last  # The engine steps on the last pass.
-            return contextlib.nullcontext()
-        combines = is_last and not getattr(innermost(self.optimizer), "compresses", False)
-        return contextlib.nullcontext() if combines else self.accelerator.no_sync(model)
-
-    def _loss(self, model: PreTrainedModel, batch: dict[str, Any]) -> torch.Tensor:
-        inputs = send_to_device(batch["inputs"], self.args.device, non_blocking=True)
-        return self.mean_loss(model, inputs, batch["weight"])
-
-    def mean_loss(
-        self, model: PreTrainedModel, inputs: dict[str, Any], weight: int
-    ) -> torch.Tensor:
-        return model(**inputs)["loss"]
-
-    @torch.no_grad()
-    def evaluation_loop(
-        self, dataloader: _StepLoader, *_: object, metric_key_prefix: str = "eval", **__: object
-    ) -> EvalLoopOutput:
-        self.model.eval()
-        if hasattr(self.optimizer, "eval"):
-            self.optimizer.eval()
-        self.callback_handler.eval_dataloader = dataloader
-        total, weight = torch.zeros((), device=self.args.device), 0
-        for step in dataloader:
-            weight += step["weight"]
-            for batch in step["micro_batches"]:
-                total += self._loss(self.model, batch) * batch["weight"]
-            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        copies = self.args.world_size // dataloader.dataset.split.ranks
-        loss = float(self.accelerator.reduce(total, "sum")) / copies / weight
-        metrics = {"loss": loss} | self.other_metrics(False)
-        named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
-        return EvalLoopOutput(None, None, named, dataloader.dataset.examples)
+    def floating_point_ops(self, step: Step) -> int:
+        return int(6 * step.token_count * self._parameter_count / self.args.world_size)

@@ -13,7 +13,7 @@ from determined_llm.utils.errors import UserError, first_line
 
 @contextlib.contextmanager
 def mirroring(job: Job, trial: Trial) -> Iterator[Mirror | None]:
-    if not (job.uses_wandb and trial.ranks.is_chief):
+    if not (job.wandb_names and trial.ranks.is_chief):
         yield None
         return
     import wandb
@@ -22,8 +22,8 @@ def mirroring(job: Job, trial: Trial) -> Iterator[Mirror | None]:
         run = wandb.init(
             id=trial.lasting_id(),
             resume="allow",
-            project=job.training.get("project"),
-            name=job.training.get("run_name") or trial.config.get("name"),
+            project=job.wandb_names["project"],
+            name=job.wandb_names["name"] or trial.config.get("name"),
             config=trial.hparams,
             dir=trial.workdir,
         )

@@ -45,7 +45,7 @@ def test_zero3_over_two_agents_is_paused_and_resumed(real_cluster, trained):
     pause(experiment, gate)
     real_cluster.det("experiment", "activate", experiment.id)
     assert dict(experiment.wait().curve()) == pytest.approx(dict(trained.curve()), abs=1e-5)
-    assert "ZeRO stage 3" in experiment.log() and "Resuming at step 3" in experiment.log()
+    assert "zero_stage 3" in experiment.log() and "Resuming at step 3" in experiment.log()
     assert_ran_on_both(real_cluster, experiment)
     folder = experiment.download()
     assert len(list(folder.glob("*/*optim_states.pt"))) == 4

@@ -7,12 +7,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from determined_llm.forward import fast_layers
-from determined_llm.forward.batches import flat_inputs, padded_inputs
-from determined_llm.forward.flat import accept_flat_inputs, why_not_flat
+from determined_llm.forward.flat import make_flat
+from determined_llm.forward.padded import padded_inputs
 from determined_llm.models import upstream
 from tests.inference.test_local_engine import generated
 from tests.support import tiny
-from tests.training.test_steps import random_examples
+from tests.support.passes import flat_loss, random_examples
 
 
 @pytest.mark.parametrize(
@@ -35,13 +35,12 @@ def test_loss_gradients_and_tokens_are_the_models_own(monkeypatch, architecture,
         )
         reference = get_peft_model(reference, settings)
     model, examples = copy.deepcopy(reference), random_examples((30, 2, 17))
-    assert fast_layers.speed_up(model)
-    accept_flat_inputs(model)
-    assert why_not_flat(model, 256) is None
+    assert fast_layers.speed_up(model)[0]
+    assert make_flat(model, 256) is None
     if lora and "lora_dropout" in lora:
-        assert model(**flat_inputs(examples))["loss"] != model(**flat_inputs(examples))["loss"]
+        assert flat_loss(model, examples) != flat_loss(model, examples)
     losses = [
-        model.eval()(**flat_inputs(examples))["loss"],
+        flat_loss(model.eval(), examples),
         reference.eval()(**padded_inputs(examples)).loss,
     ]
     gradients = [
@@ -58,7 +57,7 @@ def test_packed_weights_give_the_models_own_logits_within_their_budget(monkeypat
     monkeypatch.setattr(fast_layers, "prefers_onednn", lambda: True)
     reference = tiny.model(architecture, hidden_size=64, initializer_range=0.1).eval()
     model, ids = copy.deepcopy(reference), torch.arange(5, 45).view(2, -1)
-    quick = fast_layers.speed_up(model)
+    quick, _ = fast_layers.speed_up(model)
     assert fast_layers.pack_weights(model, 64 * 64 * 4) == 1
     assert fast_layers.pack_weights(model, 1e9) == quick - 1
     with torch.no_grad():
@@ -70,5 +69,6 @@ def test_a_model_that_runs_only_under_autocast_keeps_its_layers(monkeypatch):
     monkeypatch.setattr(fast_layers, "prefers_onednn", lambda: True)
     model = tiny.model("llama", hidden_size=64, tie_word_embeddings=False).bfloat16()
     model.lm_head.float()
-    assert fast_layers.speed_up(model) == 0
+    changed, reason = fast_layers.speed_up(model)
+    assert changed == 0 and "dtype" in reason
     assert model.training

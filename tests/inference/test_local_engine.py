@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from determined_llm.config.job import Generation
-from determined_llm.inference.engines import decoders
+from determined_llm.inference.engines.decoders import PagedDecoder
 from determined_llm.inference.engines.local import LocalEngine, _perturb
 from determined_llm.inference.requests import Request
 from tests.support import tiny
@@ -132,14 +132,14 @@ def test_out_of_memory_shrinks_the_batch_and_fails_only_the_row_that_cannot_fit(
     requests = [Request(n, [n + 5] * (200 if n == 7 else 30), settings) for n in range(12)]
     engine = LocalEngine(model, tokenizer, 8, 1.0)
     expected = [answer.tokens for answer in answered(engine, requests)]
-    original = decoders.PagedDecoder.logits
+    original = PagedDecoder.logits
 
     def logits(self, answering, starting):
         if sum(len(row.tokens) for row in (*answering, *starting)) > 130:
             torch.empty(2**60, dtype=torch.uint8)
         return original(self, answering, starting)
 
-    monkeypatch.setattr(decoders.PagedDecoder, "logits", logits)
+    monkeypatch.setattr(PagedDecoder, "logits", logits)
     answers = answered(engine, requests)
     assert "out of memory" in answers.pop(7).error and engine._max_rows > 1
     assert [answer.tokens for answer in answers] == expected[:7] + expected[8:]

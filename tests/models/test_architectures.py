@@ -9,12 +9,13 @@ from transformers import AutoModelForCausalLM
 
 from determined_llm.data.encoding import Example
 from determined_llm.forward import kernels
-from determined_llm.forward.batches import flat_inputs, padded_inputs
-from determined_llm.forward.flat import accept_flat_inputs, why_not_flat
+from determined_llm.forward.flat import FlatForward, make_flat
+from determined_llm.forward.heads import cross_entropy
+from determined_llm.forward.padded import PaddedForward, padded_inputs
 from determined_llm.training.trainer import StepTrainer
 from tests.support import faults, tiny
+from tests.support.passes import random_examples
 from tests.support.processes import Process, detllm
-from tests.training.test_steps import random_examples
 
 MODULES = tiny.ROOT / "experiments/hybrid/modules.py"
 
@@ -44,8 +45,8 @@ def test_trains_from_scratch_then_with_lora(
     resumes_exactly, run, tmp_path, model_dir, architecture
 ):
     common = ("training.activation_checkpointing=true", "training.save_steps=6", "samples=1")
-    log = resumes_exactly(from_scratch(architecture, model_dir), *common)
-    assert ("padding-free path, which matched" in log) == (architecture != "mpt")
+    paths = resumes_exactly(from_scratch(architecture, model_dir), *common)
+    assert (paths["forward"] == "flat") == (architecture != "mpt")
     assert_learned(tmp_path / "run")
     base = (tmp_path / "run").rename(tmp_path / "base")
     assert AutoModelForCausalLM.from_pretrained(base / "model").config.model_type == architecture
@@ -65,14 +66,13 @@ def test_trains_from_scratch_then_with_lora(
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_changing_one_example_never_moves_anothers_logits(architecture):
     model = tiny.model(architecture).eval()
-    accept_flat_inputs(model)
-    collate = padded_inputs if why_not_flat(model, 256) else flat_inputs
+    forward = (PaddedForward if make_flat(model, 256) else FlatForward)(model, torch.device("cpu"))
     first, *others = random_examples((9, 9, 6))
 
     def last_examples_states(first):
         seen = []
         with model.base_model.register_forward_hook(lambda _, __, out: seen.append(out[0])):
-            model(**collate([first, *others]))
+            forward([first, *others], cross_entropy)
         return model.get_output_embeddings()(seen[0].flatten(0, 1)[9:])
 
     changed = Example((first.input_ids + 1) % 320, first.labels)
@@ -110,7 +110,7 @@ def load_with_own_code(folder):
 
 def test_swapped_modules_travel_with_the_model(resumes_exactly, run, tmp_path, model_dir):
     swaps = {"*.0.mlp": f"{MODULES}:GPTNeoXMLP", "*.1.mlp": f"{MODULES}:SquaredReluMLP"}
-    assert "which matched" in resumes_exactly(from_scratch("llama", model_dir, modules=swaps))
+    assert resumes_exactly(from_scratch("llama", model_dir, modules=swaps))["forward"] == "flat"
     cache = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     detllm("export", tmp_path / "run", "--to", tmp_path / "out").refused("trust_remote_code")
     detllm("export", tmp_path / "run", "--to", tmp_path / "out", "--trust-remote-code").ok()
@@ -159,18 +159,15 @@ def test_refusals(run, model_dir, override, phrase):
 
 
 def record_shapes(path):
-    original = StepTrainer.mean_loss
-
-    def mean_loss(self, model, inputs, weight):
+    def record(module, _, inputs):
         with path.open("a") as stream:
-            print(
-                tuple(inputs["input_ids"].shape),
-                self.model.config._attn_implementation,
-                file=stream,
-            )
-        return original(self, model, inputs, weight)
+            print(tuple(inputs["input_ids"].shape), module.config._attn_implementation, file=stream)
 
-    StepTrainer.mean_loss = mean_loss
+    def init(self, model, *args, original=PaddedForward.__init__):
+        model.register_forward_pre_hook(record, with_kwargs=True)
+        original(self, model, *args)
+
+    PaddedForward.__init__ = init
 
 
 def test_fixed_shapes_and_eager_attention_change_no_loss(run, tmp_path, wide_model):
@@ -186,7 +183,8 @@ def test_fixed_shapes_and_eager_attention_change_no_loss(run, tmp_path, wide_mod
 
 def test_bf16_is_really_on(run, tmp_path):
     run("full", "training.max_steps=2").ok()
-    assert "in bf16" in run("half", "training.max_steps=2", "training.bf16=true").ok().stderr
+    run("half", "training.max_steps=2", "training.bf16=true").ok()
+    assert tiny.paths(tmp_path / "half")["precision"] == "bf16"
     full, half = (dict(tiny.curve(tmp_path / name)) for name in ("full", "half"))
     assert half != full and half == pytest.approx(full, abs=0.05)
 

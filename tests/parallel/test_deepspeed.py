@@ -1,7 +1,6 @@
 """Real DeepSpeed on CPU ranks, against one plain process."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -16,12 +15,6 @@ SPLIT_ALL = "deepspeed.zero_optimization.stage3_param_persistence_threshold=0"
 
 def using(name):
     return [f"training.deepspeed={CONFIGS}/{name}.json", *[SPLIT_ALL] * name.startswith("zero3")]
-
-
-def counts(log):
-    """The parameters that a rank holds, and that it updates."""
-    found = re.search(r"holds ([\d,]+) parameters, and updates ([\d,]+)\.", log)
-    return [int(number.replace(",", "")) for number in found.groups()]
 
 
 def assert_close_runs(ours, expected, tolerance):
@@ -46,17 +39,18 @@ def plain(wide_model):
     tiny.slow_except(["zero3", "tensor_parallel"], sorted(path.stem for path in CONFIGS.iterdir())),
 )
 def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plain, name):
-    whole, _ = counts(run("one", *plain, "samples=1").ok().stderr)
-    log = resumes_exactly(*plain, *using(name), "samples=1", slots=2)
+    run("one", *plain, "samples=1").ok()
+    whole = tiny.paths(tmp_path / "one")["parameters"]
+    paths = resumes_exactly(*plain, *using(name), "samples=1", slots=2)
     assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-5)
     assert tiny.curve(tmp_path / "run", name="tokens") == tiny.curve(
         tmp_path / "one", name="tokens"
     )
-    assert "padding-free path, which matched" in log
+    assert (paths["forward"], paths["decoding"]) == ("flat", "paged")
 
     stage = json.loads((CONFIGS / f"{name}.json").read_text())["zero_optimization"]["stage"]
-    assert f"Engine: DeepSpeedEngine, ZeRO stage {stage}" in log and "on 2 x cpu" in log
-    held, updated = counts(log)
+    assert (paths["wrapper"], paths["zero_stage"], paths["slots"]) == ("DeepSpeedEngine", stage, 2)
+    held, updated = paths["parameters_held"], paths["parameters_updated"]
     if name == "tensor_parallel":
         assert held == updated < 0.8 * whole
     else:
@@ -79,8 +73,9 @@ def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
     job = (*plain, lora, *([] if name == "ddp" else using(name)))
     run("run", *job, slots=2, fault=faults.pause_at(1)).ok()
     for slots, fault in ((1, faults.pause_at(3)), (2, None)):
-        log = run("run", *job, slots=slots, fault=fault).ok().stderr
-        assert (f"from {3 - slots} slot(s) to {slots}" in log) == (name != "ddp")
+        run("run", *job, slots=slots, fault=fault).ok()
+        assert tiny.paths(tmp_path / "run")["slots"] == slots
+    assert tiny.resumes(tmp_path / "run") == [1, 3]
     assert_close_runs(tmp_path / "run", tmp_path / "unbroken", 1e-5)
     weights = [tiny.weights(tmp_path / each / "model") for each in ("run", "unbroken")]
     torch.testing.assert_close(*weights, atol=2e-4, rtol=0)
@@ -109,7 +104,7 @@ def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
 def test_zero2_pairings(resumes_exactly, tmp_path, architecture, overrides, optimizer):
     model = tiny.save_model(tmp_path / "model", architecture, hidden_size=64)
     job = (f"model={model}", "training.learning_rate=1e-3", *using("zero2"), *overrides)
-    assert f"Optimizer: {optimizer}." in resumes_exactly(*job, slots=2)
+    assert resumes_exactly(*job, slots=2)["optimizer"] == optimizer
     losses = tiny.curve(tmp_path / "run", "validation", "eval_loss")
     assert losses[-1][1] < losses[0][1]
     shard = next(tmp_path.glob("run/checkpoints/checkpoint-6/*/*optim_states.pt"))
@@ -129,21 +124,6 @@ def test_zero3_from_scratch_in_bf16_keeping_the_best(run, tmp_path, model_dir):
     run("run", *job, slots=1).ok()
     tiny.assert_same_weights(tmp_path / "run/model", tmp_path / "run/checkpoints/checkpoint-2")
     assert all(weight.numel() for weight in tiny.weights(tmp_path / "run/model").values())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
-def test_dpo_under_zero2(run, tmp_path, plain, lora):
-    job = (
-        *plain,
-        lora,
-        "task=dpo",
-        f"data.train={tiny.write_jsonl(tmp_path / 'p.jsonl', tiny.pairs(12))}",
-    )
-    run("one", *job, "data.validation=null").ok()
-    for fault in (faults.pause_at(3), None):
-        run("two", *job, "data.validation=null", *using("zero2"), slots=2, fault=fault).ok()
-    assert_close_runs(tmp_path / "two", tmp_path / "one", 1e-4)
 
 
 def test_8_bit_state_stays_on_its_slots(run, plain):

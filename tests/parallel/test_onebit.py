@@ -35,7 +35,7 @@ def bytes_in_each_step(path):
 
 def test_warms_up_as_adamw_and_resumes_exactly(resumes_exactly, run, tmp_path):
     job = (ONEBIT, "training.optim_args=freeze_step=2")
-    assert "Optimizer: OneBitAdam" in resumes_exactly(*job, slots=2)
+    assert resumes_exactly(*job, slots=2)["optimizer"] == "OneBitAdam"
     run("adamw", slots=2).ok()
     ours, adamw = tiny.curve(tmp_path / "run"), tiny.curve(tmp_path / "adamw")
     assert ours[:3] == adamw[:3] and ours[3] != adamw[3]

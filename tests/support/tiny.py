@@ -148,6 +148,12 @@ def curve(run, group="training", name="loss"):
     return [(step, metrics[name]) for step, metrics in metric_rows(run, group)]
 
 
+def paths(run):
+    """Those that the last start took, with the reasons for falling back under `fallbacks`."""
+    state = json.loads((Path(run) / "run.json").read_text())
+    return state["paths"] | {"fallbacks": state["fallbacks"]}
+
+
 def resumes(run):
     return json.loads((Path(run) / "resumes.json").read_text())
 

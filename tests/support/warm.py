@@ -22,8 +22,8 @@ for name in (
     "transformers.models.llama.modeling_llama",
     "tests.support.scripts",
     "bitsandbytes",
-    "determined_llm.training.preference",
+    "determined_llm.parallel.deepspeed",
+    "determined_llm.training.methods.dpo",
 ):
     importlib.import_module(name)
-importlib.import_module("determined_llm.models.hardware").without_shared_memory_op()
 gc.freeze()  # The Trainer collects garbage at each start, which would walk all these modules.

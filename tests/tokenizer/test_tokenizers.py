@@ -178,10 +178,8 @@ def assert_lora_run_reloads(model, tokenizer, text, folder):
     }
     file = tiny.write_experiment(folder / "job.yaml", hparams)
     probe = functools.partial(keep_final_logits, folder / "logits.pt")
-    assert (
-        "padding-free path,"
-        in detllm("run", file, "--out", folder / "run", before=probe).ok().stderr
-    )
+    detllm("run", file, "--out", folder / "run", before=probe).ok()
+    assert tiny.paths(folder / "run")["forward"] == "flat"
     Process(reload_and_compare, folder / "run" / "model", folder / "logits.pt").wait().ok()
     changed, old = torch.load(folder / "logits.pt")[1], len(AutoTokenizer.from_pretrained(model))
     assert changed[old:].any() and not changed[:old].any()

@@ -1,10 +1,9 @@
-"""Optimizers, schedules, quantization, DPO and W&B."""
+"""Optimizers, schedules, quantization and W&B."""
 
 import json
 
 import pytest
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, SchedulerType, get_scheduler
 
 from determined_llm.training.trainer import StepTrainer
@@ -23,10 +22,10 @@ from tests.support.processes import detllm
     ],
 )
 def test_optimizer(resumes_exactly, tmp_path, wide_model, name, kind, state, dtype):
-    log = resumes_exactly(
+    paths = resumes_exactly(
         f"model={wide_model}", f"training.optim={name}", "training.learning_rate=1e-3"
     )
-    assert f"Optimizer: {kind}." in log
+    assert paths["optimizer"] == kind
     saved = torch.load(tmp_path / "run/checkpoints/checkpoint-6/optimizer.pt")
     matrix = saved["state"][1]
     matrix = matrix.get("__bnb_optimizer_quant_state__", matrix)
@@ -85,7 +84,7 @@ def show_weight_types():
 @pytest.mark.parametrize("kind", tiny.slow_except(["nf4"], ["nf4", "fp4", "int8"]))
 def test_quantized_base(resumes_exactly, run, tmp_path, wide_model, kind):
     job = (f"model={wide_model}", f"model.quantization={kind}", "lora.r=4", "samples=1")
-    assert "padding-free path, which matched" in resumes_exactly(*job)
+    assert resumes_exactly(*job)["forward"] == "flat"
     losses = [loss for _, loss in tiny.curve(tmp_path / "run", "validation", "eval_loss")]
     assert losses[-1] < losses[0]
 
@@ -130,49 +129,6 @@ def test_refusals(run, overrides, phrase):
     run("run", *overrides).refused(phrase)
 
 
-@pytest.fixture
-def dpo(tmp_path, wide_model):
-    odd = [{"prompt": "same", "chosen": "box", "rejected": "box"}]
-    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(11) + odd)
-    data = f"data={{train: {pairs}, validation: {pairs}}}"
-    return "task=dpo", f"model={wide_model}", data, "dpo.beta=0.3", "training.learning_rate=1e-3"
-
-
-@pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
-def test_dpo_resumes_and_is_the_same_on_two_slots(resumes_exactly, run, tmp_path, dpo, lora):
-    assert "dropped 1 of 12 rows: not two different" in resumes_exactly(*dpo, lora)
-    run("two", *dpo, lora, "micro_batch_tokens=150", slots=2).ok()
-    for curve in (
-        ("training", "loss"),
-        ("training", "rewards/margins"),
-        ("validation", "eval_rewards/margins"),
-    ):
-        one, two = (dict(tiny.curve(tmp_path / name, *curve)) for name in ("run", "two"))
-        assert two == pytest.approx(one, abs=1e-4)
-    assert one[6] > one[0] + 0.05
-    assert "perplexity" not in tiny.metric_rows(tmp_path / "run", "training")[0][1]
-
-
-def test_dpo_loss_is_the_papers(run, tmp_path, dpo, wide_model, tokenizer):
-    run("run", *dpo).ok()
-    tuned, base = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "run/model", wide_model))
-
-    def log_ratio(pair, side):
-        asked = f"<|im_start|>user\n{pair['prompt']}<|im_end|>\n<|im_start|>assistant\n"
-        prompt, reply = tokenizer([asked, f"{pair[side]}<|im_end|>"])["input_ids"]
-        inputs = {
-            "input_ids": torch.tensor([prompt + reply]),
-            "labels": torch.tensor([[-100] * len(prompt) + reply]),
-        }
-        return (base(**inputs).loss - tuned(**inputs).loss).item() * len(reply)
-
-    margins = [log_ratio(pair, "chosen") - log_ratio(pair, "rejected") for pair in tiny.pairs(11)]
-    expected = -F.logsigmoid(0.3 * torch.tensor(margins)).mean().item()
-    assert tiny.curve(tmp_path / "run", "validation", "eval_loss")[-1][1] == pytest.approx(
-        expected, abs=1e-4
-    )
-
-
 def wandb_records(path):
     """The file is a LevelDB log of protocol buffers, after a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -201,7 +157,8 @@ def test_wandb_continues_one_run_and_logs_no_step_twice(run, tmp_path):
     )
     run("run", *job, fault=faults.pause_at(1)).ok()
     assert run("run", *job, fault=(fail_in_step, 4)).status == 1  # Step 3 will run again.
-    assert "Resuming at step 2" in run("run", *job).ok().stderr
+    run("run", *job).ok()
+    assert tiny.resumes(tmp_path / "run") == [1, 2]
 
     records = [
         r

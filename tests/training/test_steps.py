@@ -3,10 +3,8 @@
 import functools
 import json
 
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
@@ -18,10 +16,6 @@ from transformers import (
     set_seed,
 )
 
-from determined_llm.data.encoding import Example
-from determined_llm.forward.batches import flat_inputs, padded_inputs
-from determined_llm.forward.flat import accept_flat_inputs, why_not_flat
-from determined_llm.forward.heads import head_loss
 from determined_llm.training.steps import Split, split_step
 from tests.support import faults, tiny
 from tests.support.processes import Process, detllm
@@ -67,15 +61,17 @@ def test_loss_and_gradients_equal_a_plain_trainers(tmp_path, architecture, lora,
 
     for number, (slots, per_device, tokens) in enumerate(splits):
         out = tmp_path / f"run{number}"
-        result = detllm(
+        detllm(
             *("run", file, "--out", out, "--slots", slots),
             *("--config", f"training.per_device_train_batch_size={per_device}"),
             *("--config", f"micro_batch_tokens={tokens}"),
             *("--config", f"training.activation_checkpointing={number == 1}"),
             before=functools.partial(faults.record_gradients, tmp_path / "ours.pt"),
         ).ok()
-        assert ("plain padded path" in result.stderr) == (architecture == "mpt")
-        assert f"on {slots} x cpu" in result.stderr
+        paths = tiny.paths(out)
+        assert paths["slots"] == slots
+        assert paths["forward"] == ("padded" if architecture == "mpt" else "flat")
+        assert ("forward" in paths["fallbacks"]) == (architecture == "mpt")
         gradients = [torch.load(tmp_path / name) for name in ("ours.pt", "plain.pt")]
         torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-6)
         for name in ("loss", "grad_norm"):
@@ -93,77 +89,6 @@ def test_loss_and_gradients_equal_a_plain_trainers(tmp_path, architecture, lora,
         )
 
 
-def random_examples(lengths):
-    rng = np.random.default_rng(0)
-    rows = [rng.integers(320, size=length) for length in lengths]
-    return [Example(row, np.where(np.arange(len(row)) < len(row) // 2, -100, row)) for row in rows]
-
-
-@pytest.mark.parametrize("lengths", [(30, 2, 17), (20, 20)])
-@pytest.mark.parametrize(
-    ("architecture", "options"),
-    [
-        *((name, {}) for name in ("llama", "qwen2", "qwen3", "gpt2", "gptj", "gpt_neox", "falcon")),
-        ("mistral", {"sliding_window": 14}),
-        ("llama", {"tie_word_embeddings": True}),
-    ],
-)
-def test_flat_forward_equals_the_models_own(architecture, options, lengths):
-    model, reference = (tiny.model(architecture, **options) for _ in range(2))
-    accept_flat_inputs(model)
-    assert why_not_flat(model, 256) is None
-    examples = random_examples(lengths)
-    losses = [model(**flat_inputs(examples))["loss"], reference(**padded_inputs(examples)).loss]
-    torch.testing.assert_close(*losses, rtol=0, atol=1e-5)
-    gradients = [
-        torch.autograd.grad(loss, list(each.parameters()))
-        for loss, each in zip(losses, (model, reference), strict=True)
-    ]
-    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-6)
-    prompt = torch.tensor([[5, 6, 7]])
-    assert model.generate(prompt, max_new_tokens=20).equal(
-        reference.generate(prompt, max_new_tokens=20)
-    )
-
-
-@pytest.mark.parametrize(
-    ("architecture", "options", "reason"),
-    [
-        ("mpt", {}, "cannot be replaced"),
-        ("mamba", {}, "cannot be replaced"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, ""),
-        ("gemma3_text", {"final_logit_softcapping": 30.0}, "scales or caps"),
-        ("granite", {"logits_scaling": 2.0}, "scales or caps"),
-        ("mixtral", {"output_router_logits": True}, "auxiliary loss"),
-    ],
-)
-def test_unsuitable_models_fall_back_and_say_so(architecture, options, reason):
-    model = tiny.model(architecture, **options)
-    attention = model.config._attn_implementation
-    assert reason in why_not_flat(model, 256)
-    assert model.config._attn_implementation == attention and model.training
-
-
-@pytest.mark.parametrize("mixed", [False, True])
-@pytest.mark.parametrize("kind", ["linear", "frozen", "subclass"])
-def test_chunked_loss_equals_cross_entropy(kind, mixed):
-    torch.manual_seed(0)
-    head = (type("Head", (torch.nn.Linear,), {}) if kind == "subclass" else torch.nn.Linear)(
-        8, 70_000
-    )
-    head.requires_grad_(kind != "frozen")
-    hidden, targets = torch.randn(300, 8, requires_grad=True), torch.randint(70_000, (300,))
-    inputs = [hidden, *(p for p in head.parameters() if p.requires_grad)]
-    with torch.autocast("cpu", enabled=mixed):
-        ours = head_loss(head, hidden, targets) / 300
-    plain = F.cross_entropy(head(hidden), targets)
-    close = {"rtol": 0.03, "atol": 2e-4} if mixed else {"rtol": 1e-5, "atol": 1e-6}
-    torch.testing.assert_close(ours, plain, **close)
-    torch.testing.assert_close(
-        torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs), **close
-    )
-
-
 @given(
     st.lists(st.integers(2, 300), min_size=1, max_size=40),
     st.builds(
@@ -172,7 +97,7 @@ def test_chunked_loss_equals_cross_entropy(kind, mixed):
         st.integers(1, 5),
         st.integers(1, 9),
         st.integers(1, 900),
-        st.sampled_from([None, padded_inputs]),
+        st.booleans(),
     ),
 )
 def test_a_split_holds_each_example_once_within_the_limits(lengths, split):
@@ -182,6 +107,6 @@ def test_a_split_holds_each_example_once_within_the_limits(lengths, split):
     assert len(ranks) == split.ranks and len({len(rank) for rank in ranks}) == 1
     for batch in batches:
         sizes = [lengths[index] for index in batch]
-        tokens = max(sizes, default=0) * len(sizes) if split.pad else sum(sizes)
+        tokens = max(sizes, default=0) * len(sizes) if split.padded else sum(sizes)
         assert len(batch) <= split.max_examples
         assert tokens <= split.max_tokens or len(batch) == 1

@@ -8,22 +8,18 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from determined_llm.forward.probe import Unsuitable, check_attention_calls, gap, tolerance
+from determined_llm.forward import probe
 from determined_llm.inference.engines.kv_cache import Cache, Context, Pass
 from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of
-from determined_llm.models.quantization import without_outliers
-from determined_llm.utils.errors import first_line, is_out_of_memory
 
 _NAME = "detllm_blocks"
 _LEAST_SHARED = 4
 _current: list[Pass] = []
 
 
-def _attention(
-    _: object, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
-) -> Any:
-    return _current[-1](query, key, value, **options), None
+def _attention(_: object, *tensors: torch.Tensor, **options: object) -> tuple[torch.Tensor, None]:
+    return _current[-1](tensors[0], tensors[1], tensors[2], **options), None
 
 
 AttentionInterface.register(_NAME, _attention)
@@ -112,35 +108,17 @@ class PagedDecoder:
             _current.pop()
 
 
-def why_not_together(model: PreTrainedModel, max_length: int) -> tuple[str | None, int]:
-    """Tries it against the model's own pass. Also returns the cache's bytes for each token."""
-    together = PagedDecoder(model)
-    try:
-        with without_outliers(model):
-            _prove(model, together, max_length)
-    except Unsuitable as error:
-        return str(error), 0
-    except Exception as error:  # Whatever a strange model raises, its own cache still works.
-        if is_out_of_memory(error):
-            raise
-        return f"it failed: {first_line(error)}", 0
-    return None, together.cache.bytes_per_token()
-
-
-def _prove(model: PreTrainedModel, together: PagedDecoder, max_length: int) -> None:
+def prove_paged(decoder: PagedDecoder, model: PreTrainedModel, max_length: int) -> None:
     causal_lm = causal_lm_of(model)
-    if not upstream.can_swap_sdpa_in(causal_lm):
-        raise Unsuitable("the model's attention cannot be replaced")
-    random = np.random.default_rng(0)
-    tokens = random.integers(causal_lm.config.get_text_config().vocab_size, size=20).tolist()
+    probe.check_attention_is_replaceable(causal_lm)
+    tokens = probe.random_tokens(causal_lm, 20).tolist()
     first, second = Context(tokens[:7]), Context(tokens[:5] + tokens[10:])
-    together.start(first, [])
-    together.logits([], [first])
-    check_attention_calls(causal_lm.config, together.calls, max_length)
+    decoder.start(first, [])
+    decoder.logits([], [first])
+    probe.check_attention_calls(causal_lm.config, decoder.calls, max_length)
     first.tokens.append(tokens[7])
-    together.start(second, [first])
-    ours = together.logits([first], [second])
+    decoder.start(second, [first])
+    ours = decoder.logits([first], [second])
     rows = (torch.tensor([row.tokens], device=model.device) for row in (first, second))
     own = torch.stack([model(input_ids=row, use_cache=False).logits[0, -1] for row in rows])
-    if not gap(ours, own) <= tolerance(causal_lm):
-        raise Unsuitable("its logits differ from the model's own")
+    probe.check_logits(causal_lm, ours, own)

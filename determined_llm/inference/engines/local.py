@@ -12,10 +12,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from determined_llm.config.job import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.layouts import Chat
+from determined_llm.forward import probe
 from determined_llm.inference.engines.decoders import (
     PagedDecoder,
     SequentialDecoder,
-    why_not_together,
+    prove_paged,
 )
 from determined_llm.inference.engines.kv_cache import Context
 from determined_llm.inference.requests import Answer, Request
@@ -59,9 +60,12 @@ class LocalEngine:
         self._special = {index: text for text, index in tokenizer.get_added_vocab().items()}
         self._vocabulary = model.config.get_text_config().vocab_size
         device = model.device.type
-        with torch.no_grad():
-            self.why_separately, token_bytes = why_not_together(model, self._limit)
-        self._passes = SequentialDecoder(model) if self.why_separately else PagedDecoder(model)
+        paged = PagedDecoder(model)
+        self.why_separately = probe.why_not(
+            model, lambda: prove_paged(paged, model, self._limit), together=self._in_step
+        )
+        token_bytes = 0 if self.why_separately else paged.cache.bytes_per_token()
+        self._decoder = (SequentialDecoder if self.why_separately else PagedDecoder)(model)
         usual = _ROWS_SEPARATELY if self.why_separately else _ROWS.get(device, _ROWS_ELSEWHERE)
         self._max_rows = self._asked_rows = batch_size or usual
         self._failed_alone: int | None = None
@@ -85,7 +89,7 @@ class LocalEngine:
                     continue
                 everyone = [*rows, *starting]
                 try:
-                    chosen = self._choose(self._passes.logits(rows, starting), everyone)
+                    chosen = self._choose(self._decoder.logits(rows, starting), everyone)
                 except (MemoryError, RuntimeError) as error:
                     if self._in_step or not is_out_of_memory(error):
                         raise
@@ -100,7 +104,7 @@ class LocalEngine:
                 rows = [row for row, answer in zip(everyone, ended, strict=True) if not answer]
                 yield refused + [answer for answer in ended if answer]
         finally:
-            self._passes.reset()
+            self._decoder.reset()
 
     def _admit(
         self, rows: list[_Row], requests: Iterator[Request], again: collections.deque[Request]
@@ -120,7 +124,7 @@ class LocalEngine:
             except UserError as error:
                 refused.append(Answer(request, error=str(error)))
                 continue
-            self._passes.start(row, [*rows, *starting])
+            self._decoder.start(row, [*rows, *starting])
             starting.append(row)
             new_tokens += len(row.tokens) - row.known
             reserved += row.end
@@ -181,7 +185,7 @@ class LocalEngine:
             stopped = any(stop in tail for stop in stops)
         if not stopped and len(row.tokens) < row.end:
             return None
-        self._passes.finish(row)
+        self._decoder.finish(row)
         new = row.tokens[row.prompt_length :]
         # Some tokenizers drop the space before a text's first word, which a continuation needs.
         lead = [] if isinstance(row.request.prompt, Chat) else row.tokens[: row.prompt_length][-4:]
@@ -197,7 +201,7 @@ class LocalEngine:
 
     def _shrink(self, rows: list[_Row], again: collections.deque[Request]) -> list[Answer]:
         """The rows start over, which gives the same answers, since each has its own seed."""
-        self._passes.reset()
+        self._decoder.reset()
         number = rows[0].request.number
         if len(rows) == 1 and self._failed_alone == number:  # Also with an empty cache.
             self._max_rows = self._asked_rows

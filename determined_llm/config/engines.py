@@ -1,0 +1,20 @@
+"""The table of engines, by which `check` refuses what one cannot do."""
+
+from typing import NamedTuple
+
+
+class EngineSpec(NamedTuple):
+    engine: str
+    """`module:Class` in `inference/engines/`."""
+    keys: tuple[str, ...] = ()
+    """The keys under `engine` that only it reads."""
+    is_remote: bool = False
+    """Whether another process holds the model, so that there are answers and no logits."""
+    splits_model: bool = False
+
+
+ENGINES = {
+    "local": EngineSpec("local:LocalEngine"),
+    "deepspeed": EngineSpec("local:LocalEngine", splits_model=True),
+    "server": EngineSpec("server:ServerEngine", ("key_variable", "retries", "url"), is_remote=True),
+}

@@ -1,0 +1,54 @@
+"""The table of tasks. Validation reads it without importing the code that a row names."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSpec:
+    module: str
+    """In `tasks/`."""
+    required: tuple[str, ...]
+    optional: set[str]
+    rows: Literal["replies", "text", "pairs"] | None = None
+    """What the rows of `data` become."""
+    method: str | None = None
+    """For training: `module:Class` in `training/methods/`."""
+    metrics: dict[str, bool] = dataclasses.field(default_factory=dict)
+    """Those of each validation set, each with whether smaller is better."""
+    has_reference: bool = False
+    """Whether the model that the job began with is needed beside the one in training."""
+    balances_experts: bool = False
+    """Whether a router loss is added even if the model's config does not ask for it."""
+    takes_tokenizer: bool = False
+    """Whether `model` may name a tokenizer alone."""
+
+    @property
+    def sequences(self) -> int:
+        """In one example."""
+        return 2 if self.rows == "pairs" else 1
+
+
+_TRAINING = {
+    "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "deepspeed",
+    "save_minutes", "samples", "fp8",
+}  # fmt: skip
+_ANSWERS = {"evaluation", "generation"}
+_BOTH = ("model", "data")
+_NEXT_TOKEN = "language_modeling:LanguageModeling", {"loss": True, "perplexity": True}
+_REWARDS = {"loss": True, "rewards/margins": False, "rewards/accuracies": False}
+
+TASKS = {
+    "sft": TaskSpec("train", _BOTH, {*_TRAINING, *_ANSWERS}, "replies", *_NEXT_TOKEN),
+    "pretrain": TaskSpec("train", _BOTH, _TRAINING, "text", *_NEXT_TOKEN),
+    "dpo": TaskSpec(
+        *("train", _BOTH, {*_TRAINING, *_ANSWERS, "dpo"}, "pairs", "dpo:DPO", _REWARDS),
+        has_reference=True,
+        balances_experts=True,
+    ),
+    "prepare": TaskSpec("prepare", _BOTH, {"prepare_for", "output"}),
+    "tokenizer": TaskSpec("tokenizer", ("tokenizer", "data"), {"output"}),
+    "infer": TaskSpec("infer", ("model", "input"), {"generation", "engine", "output"}),
+    "evaluate": TaskSpec("evaluate", ("model",), {*_ANSWERS, "input", "engine", "output"}),
+    "export": TaskSpec("export", ("model",), {"export", "output"}, takes_tokenizer=True),
+}

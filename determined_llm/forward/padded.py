@@ -1,0 +1,48 @@
+"""The model's own pass, on rows of one length. It serves every model."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.forward.heads import Head, OutputLayer, chunk_rows, cross_entropy
+
+
+@dataclasses.dataclass
+class PaddedForward:
+    model: torch.nn.Module
+    device: torch.device
+    router_weight: float = 0.0
+    shape: tuple[int, int] | None = None
+    """That of every batch. Without it, the longest row sets the length."""
+
+    def __call__(
+        self, sequences: Sequence[Example], head: Head
+    ) -> tuple[torch.Tensor, torch.Tensor | float]:
+        inputs = padded_inputs(sequences, self.shape)
+        rows, places = torch.where(inputs["labels"][:, 1:] != IGNORE)
+        inputs = {name: x.to(self.device, non_blocking=True) for name, x in inputs.items()}
+        if head is cross_entropy:  # The model's own loss, with whatever it adds to it.
+            return self.model(**inputs, use_cache=False)["loss"] * len(rows), 0.0
+        targets = inputs.pop("labels")[rows, places + 1]
+        router = {"output_router_logits": True} if self.router_weight else {}
+        output = self.model(**inputs, **router, use_cache=False)
+        logits = output["logits"][rows, places]
+        layer = OutputLayer(torch.nn.Identity(), chunk_rows(logits.shape[1], self.device.type))
+        return head(layer, logits, targets), self.router_weight * output.get("aux_loss", 0.0)
+
+
+def padded_inputs(
+    sequences: Sequence[Example], shape: tuple[int, int] | None = None
+) -> dict[str, torch.Tensor]:
+    shape = shape or (len(sequences), max(len(example.input_ids) for example in sequences))
+    ids, mask, labels = (np.full(shape, value, np.int64) for value in (0, 0, IGNORE))
+    mask[:, 0] = 1  # A spare row must attend to something.
+    for row, example in enumerate(sequences):
+        filled = slice(len(example.input_ids))
+        ids[row, filled], labels[row, filled] = example
+        mask[row, filled] = 1
+    arrays = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

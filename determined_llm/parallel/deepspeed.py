@@ -1,0 +1,106 @@
+"""DeepSpeed: ZeRO and tensor parallelism for training, and one model over all ranks for use."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import deepspeed
+import torch
+from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer
+from transformers import PreTrainedModel, Trainer
+from transformers.pytorch_utils import Conv1D
+
+from determined_llm.config.deepspeed_config import DeepSpeed
+from determined_llm.forward import probe
+from determined_llm.parallel.ddp import Parallelism
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
+
+# DeepSpeed cannot cut the attention of these, so only their two feed-forward layers are split.
+_FEED_FORWARD = {"gpt2": ("c_fc", "c_proj"), "falcon": ("dense_h_to_4h", "dense_4h_to_h")}
+
+# DeepSpeed would compile this first. It hangs on a leftover lock, and changes no result.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+class ZeRO(Parallelism):
+    def trainer_arguments(self) -> dict[str, object]:
+        if "WORLD_SIZE" not in os.environ:  # Without a launcher it would look for MPI.
+            os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            backend = deepspeed.get_accelerator().communication_backend_name()
+            store = torch.distributed.HashStore()
+            torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+        return {"deepspeed": DeepSpeed(self.job).complete()}
+
+    def place(self, model: PreTrainedModel, device: torch.device) -> None:
+        if self.dims.shards_weights:
+            # An adapter is made whole. The engine would shard it too, but only as it starts.
+            first = next(weight for weight in model.parameters() if hasattr(weight, "ds_tensor"))
+            first.convert_to_zero_parameters(param_list=list(model.to(first.dtype).parameters()))
+        elif not getattr(model, "is_quantized", False):
+            model.to(device)
+
+    def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
+        trainer.accelerator.sync_gradients = last  # The engine steps on the last pass.
+        return contextlib.nullcontext()
+
+    def stored(self, weight: torch.nn.Parameter) -> torch.Tensor:
+        return getattr(weight, "ds_tensor", weight)
+
+    @contextlib.contextmanager
+    def swap_weights(
+        self, trainer: Trainer, values: dict[torch.nn.Parameter, torch.Tensor]
+    ) -> Iterator[None]:
+        self._drop_gathered_weights(trainer)
+        with super().swap_weights(trainer, values):
+            yield
+            self._drop_gathered_weights(trainer)
+
+    def _drop_gathered_weights(self, trainer: Trainer) -> None:
+        if self.dims.shards_weights:
+            trainer.deepspeed.optimizer.empty_partition_cache()
+            trainer.deepspeed.optimizer.invalidate_secondary_tensor()
+
+    def describe(self, trainer: Trainer) -> dict[str, object]:
+        engine, facts = trainer.deepspeed, super().describe(trainer)
+        if self.dims.shards_weights:  # Its optimizer is handed the weights only during a step.
+            parts = engine.optimizer.fp32_partitioned_groups_flat
+            facts["parameters_updated"] = sum(part.numel() for part in parts)
+            facts["parameters"] = sum(weight.ds_numel for weight in engine.parameters())
+        stage, tensor = int(engine.zero_optimization_stage()), engine.autotp_size() or 1
+        return facts | {"zero_stage": stage, "tensor_parallel": tensor}
+
+
+def split_model(model: PreTrainedModel, ranks: int) -> PreTrainedModel:
+    """DeepSpeed guesses how to cut a layer from its name, so the result is proved. Collective."""
+    tokens, whole = torch.arange(8)[None], model.num_parameters()
+
+    def prove() -> None:
+        expected = model(input_ids=tokens, use_cache=False).logits
+        if names := _FEED_FORWARD.get(model.config.model_type):
+            deepspeed.init_distributed(verbose=False)
+            _split_feed_forward(model, *names)
+            model.to(deepspeed.get_accelerator().current_device_name())
+        else:
+            deepspeed.init_inference(model, tensor_parallel={"tp_size": ranks}, dtype=model.dtype)
+        logits = model(input_ids=tokens.to(model.device), use_cache=False).logits
+        probe.check_logits(model, logits.cpu(), expected)
+
+    if reason := probe.why_not(model, prove, together=True):
+        raise UserError(
+            f"hyperparameters.engine.name: DeepSpeed cannot split this {model.config.model_type} "
+            f"over {ranks} slots: {reason:.200}. Use the local engine."
+        )
+    log.info("This rank holds %s of %s parameters.", f"{model.num_parameters():,}", f"{whole:,}")
+    return model
+
+
+def _split_feed_forward(model: PreTrainedModel, widening: str, narrowing: str) -> None:
+    for block in model.base_model.h:
+        for name, kind in ((widening, LinearLayer), (narrowing, LinearAllreduce)):
+            layer = getattr(block.mlp, name)
+            if isinstance(layer, Conv1D):
+                layer.weight.data = layer.weight.data.T
+            setattr(block.mlp, name, kind(layer, torch.distributed.group.WORLD, name=name))

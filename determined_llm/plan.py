@@ -1,0 +1,279 @@
+"""What a job will do on given hardware. `check`, the memory estimate and `run` all start here.
+
+Making a plan reads no model and no data, and starts no process group.
+"""
+
+import dataclasses
+import importlib.util
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers.utils import is_torch_xla_available
+
+from determined_llm.config.conflicts import unused_settings
+from determined_llm.config.job import Job
+from determined_llm.config.parallel import ParallelDims
+from determined_llm.config.searcher import Searcher
+from determined_llm.config.training_options import ON_PLATEAU, ONEBIT_ADAM
+from determined_llm.data.order import epoch_counts
+from determined_llm.data.prepared import PreparedData
+from determined_llm.models.traits import ModelTraits
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, near_match, raise_problems
+
+_PATH = "hyperparameters.training"
+_FP8_CAPABILITY, _FLASH_CAPABILITY = (8, 9), (8, 0)
+_UPSTREAM_BATCH_SIZE = 8
+# Past about this size a CPU gains no speed, and only uses more memory.
+_MICRO_BATCH_TOKENS_ON_CPU, _MICRO_BATCH_TOKENS_ELSEWHERE = 1024, 8192
+_MAX_STEPS_BETWEEN_SAVES = 500
+# Of an `evaluate` module's metrics, only the user knows the direction.
+_GAINS = ("margins", "accuracies", "exact_match", "token_f1", "rouge1", "rouge2", "rougeL")
+_NEED_VALIDATION = (
+    "eval_strategy", "eval_steps", "eval_on_start", "load_best_model_at_end",
+    "metric_for_best_model",
+)  # fmt: skip
+
+
+class Hardware(NamedTuple):
+    slots: int
+    is_cpu: bool = True
+    has_bf16: bool = False
+    cuda_capability: tuple[int, int] = (0, 0)
+    has_flash_attn: bool = False
+    is_xla: bool = False
+
+    @classmethod
+    def detect(cls, slots: int) -> "Hardware":
+        if not torch.accelerator.is_available():
+            xla = is_torch_xla_available()
+            return cls(slots, is_cpu=not xla, has_bf16=xla, is_xla=xla)
+        device = torch.get_device_module(torch.accelerator.current_accelerator())
+        has_bf16 = getattr(device, "is_bf16_supported", lambda **_: False)
+        capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+        flash = importlib.util.find_spec("flash_attn") is not None
+        return cls(slots, False, has_bf16(including_emulation=False), capability, flash)
+
+    @classmethod
+    def of_cluster(cls, slots: int) -> "Hardware":
+        """Its GPUs cannot be seen from here, so they count as recent ones."""
+        return cls(slots, is_cpu=False, has_bf16=True, cuda_capability=(9, 0))
+
+
+class Precision(NamedTuple):
+    mixed: str | None
+    """`bf16` or `fp16`, if products are taken in it."""
+    weights: torch.dtype
+    """As they are loaded."""
+
+
+class BatchSizes(NamedTuple):
+    per_step: int
+    max_examples: int
+    max_eval_examples: int
+    max_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    job: Job
+    hardware: Hardware
+    dims: ParallelDims
+    precision: Precision
+    batch: BatchSizes
+    padding: str | None
+    """None leaves it to the probe."""
+    flash: bool
+    compile_options: dict[str, str] | None
+    optimizer: str
+    recomputes_activations: bool
+
+    def total_steps(self, data: PreparedData) -> int:
+        given = self.job.training
+        examples = sum(
+            epoch_counts([len(s.part) for s in data.train], [s.weight for s in data.train])
+        )
+        rounded = math.floor if given.get("dataloader_drop_last") else math.ceil
+        if not (per_epoch := rounded(examples / self.batch.per_step)):
+            raise UserError(
+                f"{_PATH}.dataloader_drop_last: the data is smaller than one step. "
+                "Remove it, or lower global_batch_size."
+            )
+        if self.max_steps and "num_train_epochs" in given:
+            log.info("training.max_steps sets the length, in place of num_train_epochs.")
+        return self.max_steps or math.ceil(given.get("num_train_epochs", 3) * per_epoch)
+
+    @property
+    def max_steps(self) -> int:
+        """0 if epochs set the length."""
+        return max(self.job.training.get("max_steps", 0), 0)
+
+    def warnings(self, traits: ModelTraits) -> list[str]:
+        job = self.job
+        causes = {
+            "The router loss of a mixture of experts": traits.router_weight(job.spec),
+            "The DPO loss": set(job.dpo.loss_type) & {"aot", "aot_unpaired", "sft"},
+        }
+        return [*unused_settings(job)] + [
+            f"{cause} is taken over each micro-batch, so the result depends on the number of "
+            "slots and on `micro_batch_tokens`."
+            for cause, applies in causes.items()
+            if applies
+        ]
+
+    def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
+        """Each one's name, and whether smaller is better. An only set has an empty name."""
+        each = self.job.spec.metrics
+        overall: dict[str, bool] = {name: True for name in ("loss", "perplexity") if name in each}
+        overall |= dict.fromkeys(on_answers, False)
+        named = {f"{name}_{k}".lstrip("_"): v for name in eval_sets for k, v in each.items()}
+        return {f"eval_{name}": smaller for name, smaller in (overall | named).items() if eval_sets}
+
+    def check_searcher_metric(self, searcher: Searcher, reported: dict[str, bool]) -> None:
+        """A single trial without validation has nothing to rank, whatever the metric is called."""
+        metric = searcher.metric
+        if metric is None or not (reported or searcher.is_search):
+            return
+        reported = reported or self.job.spec.metrics
+        if metric not in reported:
+            hint = near_match(metric, reported) or f" Use one of {', '.join(reported)}."
+            raise UserError(f"searcher.metric: this job never reports {metric!r}.{hint}")
+        if searcher.smaller_is_better and not reported[metric] and metric.endswith(_GAINS):
+            raise UserError(
+                f"searcher.smaller_is_better: a larger {metric} is better. Set it to false."
+            )
+        if reported[metric] and not searcher.smaller_is_better:
+            raise UserError(f"searcher.smaller_is_better: a smaller {metric} is better. Remove it.")
+
+    def trainer_arguments(
+        self, steps: int, reported: dict[str, bool], on_cluster: bool
+    ) -> dict[str, Any]:
+        """The job's `training` over our defaults. `reported` is from `validation_metrics`."""
+        given = self.job.training
+        asked = [f"training.{n}" for n in _NEED_VALIDATION if given.get(n) not in (None, 0, "no")]
+        asked += ["evaluation.metrics"] if self.job.evaluation.metrics else []
+        if asked and not reported:
+            raise UserError(
+                f"hyperparameters.{asked[0]}: the job has no validation data. Add some, or "
+                "remove it."
+            )
+        if on_cluster and given.get("save_total_limit"):
+            raise UserError(
+                f"{_PATH}.save_total_limit: a cluster keeps checkpoints by its own rule. "
+                "Set `checkpoint_storage.save_trial_latest` instead."
+            )
+        interval = min(math.ceil(steps / 4), _MAX_STEPS_BETWEEN_SAVES)
+        evaluates = bool(reported) and given.get("eval_strategy") != "no"
+        values: dict[str, Any] = {
+            "eval_strategy": "steps" if evaluates else "no",
+            "eval_on_start": evaluates,
+            "save_total_limit": None if on_cluster else 2,
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,  # It would report a diverged loss as a healthy one.
+            # Else DDP regroups gradients after its first step, and a resume rounds differently.
+            "ddp_find_unused_parameters": True,
+        }
+        values |= {"use_cpu": True} if self.hardware.is_cpu else {}
+        values |= {self.precision.mixed: True} if self.precision.mixed else {}
+        keeps_best = given.get("load_best_model_at_end")
+        if keeps_best and evaluates and given.get("save_strategy") == "epoch":
+            values["eval_strategy"] = "epoch"
+        if given.get("eval_strategy") == "epoch" and "save_steps" not in given:
+            values["save_strategy"] = "epoch"
+        values |= given
+        if values["eval_strategy"] == "steps":
+            values["eval_steps"] = given.get("eval_steps") or given.get("save_steps") or interval
+        if values.get("save_strategy", "steps") == "steps":
+            values.setdefault("save_steps", values.get("eval_steps") or interval)
+        on_plateau = given.get("lr_scheduler_type") in ON_PLATEAU
+        follows_metric = keeps_best or on_plateau or given.get("save_strategy") == "best"
+        if given.get("metric_for_best_model") or follows_metric:
+            metric = values.setdefault("metric_for_best_model", "eval_loss")
+            name = f"eval_{metric.removeprefix('eval_')}"
+            if name not in (names := [name for name in reported if "perplexity" not in name]):
+                listed = ", ".join(names)
+                raise UserError(f"{_PATH}.metric_for_best_model: expected one of {listed}.")
+            values.setdefault("greater_is_better", not reported[name])
+            if on_plateau and values["greater_is_better"]:
+                options = given.get("lr_scheduler_kwargs", {})
+                values["lr_scheduler_kwargs"] = {"mode": "max"} | options
+        return values
+
+
+def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Plan:
+    """Refuses what the hardware cannot do. `step_size` is the one that an earlier start fixed."""
+    given, model = job.training, job.model
+    hardware = Hardware(hardware.slots) if job.uses_cpu else hardware
+    dims = ParallelDims.of(job, hardware.slots)
+    bf16 = given.get("bf16", hardware.has_bf16)
+    mixed = "fp16" if given.get("fp16") else "bf16" if bf16 else None
+    can_flash = bool(mixed) and hardware.cuda_capability >= _FLASH_CAPABILITY
+    attention = model and model.attention
+    raise_problems([f"hyperparameters.{p}" for p in _hardware_problems(job, hardware, can_flash)])
+
+    # Weights that are trained stay in fp32, since small updates vanish in half precision.
+    is_frozen = job.lora is not None or not job.spec.method
+    weights = "bfloat16" if mixed == "bf16" and is_frozen else "float32"
+    if mixed and dims.stage is not None:  # ZeRO keeps its own fp32 copy of what is trained.
+        weights = "bfloat16" if mixed == "bf16" else "float16"
+
+    per_device = given.get("per_device_train_batch_size")
+    passes = given.get("gradient_accumulation_steps", 1) * hardware.slots
+    per_step = job.global_batch_size or step_size or (per_device or _UPSTREAM_BATCH_SIZE) * passes
+    max_examples = per_device or math.ceil(per_step / passes)
+    max_eval_examples = given.get("per_device_eval_batch_size") or max_examples
+    tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.is_cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
+
+    padding = "max_length" if hardware.is_xla else "longest" if attention == "eager" else None
+    options = {k: v for k in ("backend", "mode") if (v := given.get(f"torch_compile_{k}"))}
+    recomputes = given.get("activation_checkpointing") or given.get("gradient_checkpointing")
+    return Plan(
+        job,
+        hardware,
+        dims,
+        Precision(mixed, getattr(torch, (model and model.dtype) or weights)),
+        BatchSizes(per_step, max_examples, max_eval_examples, job.micro_batch_tokens or tokens),
+        padding=job.padding or ("none" if attention == "flash" else padding),
+        flash=attention == "flash" or (not attention and can_flash and hardware.has_flash_attn),
+        compile_options=options if given.get("torch_compile") else None,
+        optimizer=given.get("optim", "adamw_torch_fused"),
+        recomputes_activations=bool(recomputes),
+    )
+
+
+def _hardware_problems(job: Job, hardware: Hardware, can_flash: bool) -> Iterator[str]:
+    given = job.training
+    if job.fp8 and hardware.cuda_capability < _FP8_CAPABILITY:
+        yield "fp8: it needs a GPU of compute capability 8.9 or more (Ada, Hopper). Remove it."
+    if job.model and job.model.attention == "flash" and not can_flash:
+        yield (
+            "model.attention: flash needs bf16 or fp16 on a GPU of compute capability 8.0 or "
+            "more. Remove it."
+        )
+    if given.get("optim") == ONEBIT_ADAM and hardware.slots == 1:
+        yield "training.optim: one slot sends nothing to compress. Use more, or AdamW."
+    if not hardware.is_cpu:
+        if given.get("bf16") and not hardware.has_bf16:
+            yield "training.bf16: this device lacks it. Use `fp16: true`."
+        return
+    for name in filter(given.get, ("fp16", "tf32")):
+        yield f"training.{name}: it needs a GPU, and this job runs on CPUs. Remove it."
+    if given.get("use_cpu") is False:
+        yield "training.use_cpu: it is false, and no accelerator is visible here."
+    if given.get("optim", "").startswith("paged"):
+        yield "training.optim: nothing is paged on a CPU. Drop the `paged_` prefix."
+
+
+def without_gpu_settings(job: Job) -> Job:
+    """The nearest job that runs on CPUs, to try a cluster's job on a machine without a GPU."""
+    needs_gpu = ("fp16", "bf16", "tf32", "ddp_backend")
+    training = {k: v for k, v in job.training.items() if k not in needs_gpu} | {"use_cpu": True}
+    if optimizer := job.training.get("optim"):
+        training["optim"] = re.sub("^paged_", "", optimizer).replace("adamw_32bit", "adamw_torch")
+    model = job.model
+    if model and model.attention == "flash":
+        model = model.model_copy(update={"attention": None})
+    return job.model_copy(update={"training": training, "fp8": False, "model": model})
