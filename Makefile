@@ -47,11 +47,13 @@ lint: dev
 	$(BIN)/mypy
 
 # INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file. LLAMA_SERVER
-# (llama.cpp's program) and LLAMA_FACTORY (the Python of its environment) are optional.
+# (llama.cpp's program), LLAMA_FACTORY (the Python of its environment) and PAIRS (JSON rows with
+# `prompt`, `chosen` and `rejected`) are optional.
 bench: dev
 	$(BIN)/python -m benchmarks.training pretrain $(TEXT) $(SHAPE:%=--shape %)
 	$(BIN)/python -m benchmarks.generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %)
 	$(BIN)/python -m benchmarks.training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %)
+	$(BIN)/python -m benchmarks.training dpo $(or $(PAIRS),$(INSTRUCTIONS))
 	$(BIN)/python -m benchmarks.callback
 
 bench-more: dev

@@ -14,6 +14,7 @@ from determined_llm.preflight.memory import Estimate, Shape
 from determined_llm.records.run_folder import RunFolder
 
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m-deduped"
+MIXTRAL = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 4}
 SETUPS = {
     "SmolLM2-135M, LoRA": {"model": SMOL, "lora": {"r": 16}},
     "SmolLM2-135M, QLoRA": {"model": {"name": SMOL, "quantization": "nf4"}, "lora": {"r": 16}},
@@ -23,6 +24,11 @@ SETUPS = {
         "model": PYTHIA,
         "padding": "longest",
         "training": {"optim": "adafactor"},
+    },
+    "A Mixtral of 8 experts, from scratch": {
+        "model": {"architecture": "mixtral", "tokenizer": PYTHIA, "config": MIXTRAL},
+        "micro_batch_tokens": 2048,
+        "global_batch_size": 8,
     },
     "pythia-70m, ZeRO-2, 2 ranks": {
         "model": PYTHIA,
@@ -35,9 +41,11 @@ SETUPS = {
 }
 
 
-def main(text: Path) -> None:
+def main(text: Path, only: str = "") -> None:
     print("| Job | Estimated GB | Measured GB | Off by |\n|---|---|---|---|")
     for name, setup in SETUPS.items():
+        if only not in name:
+            continue
         slots = 2 if "deepspeed" in setup else 1
         data = {"train": str(text.resolve()), "validation": False, "max_length": 256}
         common = {"task": "pretrain", "global_batch_size": 2, "data": data}

@@ -12,7 +12,12 @@ from peft import LoraConfig, get_peft_model
 
 
 def main(
-    name: str, examples_file: Path, lora: bool = False, packing: bool = False, micro_batch: int = 8
+    name: str,
+    examples_file: Path,
+    lora: bool = False,
+    packing: bool = False,
+    dpo: bool = False,
+    micro_batch: int = 8,
 ) -> None:
     examples = [json.loads(line) for line in examples_file.read_text().splitlines()]
     on_gpu = torch.cuda.is_available()
@@ -38,7 +43,17 @@ def main(
             "disable_tqdm": True,
             "activation_checkpointing": False,
         }
-        if packing:
+        if dpo:
+            from trl import DPOConfig, DPOTrainer
+
+            class OnTokens(DPOTrainer):
+                def _prepare_dataset(self, dataset, *_):
+                    return dataset
+
+            data = datasets.Dataset.from_list([example["tokens"] for example in examples])
+            args = DPOConfig(**settings)
+            trainer = OnTokens(model, args=args, train_dataset=data, processing_class=tokenizer)
+        elif packing:
             from trl import SFTConfig, SFTTrainer
 
             # Three packed rows hold about as many tokens as eight examples.

@@ -1,18 +1,21 @@
-"""A LoRA fine-tune and a pretraining run: `detllm run` beside its peers, on the same tokens."""
+"""A LoRA fine-tune, DPO and pretraining: `detllm run` beside its peers, on the same tokens."""
 
 import functools
+import itertools
 import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import transformers
 import typer
 
 from benchmarks.compare import ON_GPU, Peer, compare, like_losses, same_losses, weight_counts
 from benchmarks.measure import Measured, measure, measure_job
 from determined_llm.config.trees import to_yaml
+from determined_llm.data.encoding import Example, split_pair
 from determined_llm.records.run_folder import RunFolder
 
 app = typer.Typer()
@@ -115,6 +118,54 @@ def finetune(
     print(f"{tokens} tokens")
     shortest = min(examples, key=lambda row: len(row["input_ids"]))
     flops = 4 * (body * tokens + head * labelled)
+    compare(functools.partial(ours, job), peers, [shortest], examples, flops, repeats)
+
+
+def read_pairs(path: Path) -> list[dict]:
+    """In a file of instructions, each row's reply is preferred to the next row's."""
+    text, rows = path.read_text(), []
+    while text := text.lstrip():
+        row, end = json.JSONDecoder().raw_decode(text)
+        rows.append(row)
+        text = text[end:]
+    if "chosen" in rows[0]:
+        return rows
+    return [
+        {"prompt": row["instruction"], "chosen": row["response"], "rejected": other["response"]}
+        for row, other in itertools.pairwise(rows)
+    ]
+
+
+@app.command()
+def dpo(
+    pairs: Path,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rows: int = 16,
+    repeats: int = 2,
+) -> None:
+    job = functools.partial(job_of, "dpo", model, lora={"r": 16})
+    short = [row for row in read_pairs(pairs) if len(json.dumps(row)) < 1500][:rows]
+    with tempfile.TemporaryDirectory() as scratch:
+        stored = tokenized(job(written(short, Path(scratch, "pairs"))), rows)
+    names, examples = ("prompt_ids", "chosen_ids", "rejected_ids"), []
+    for row, pair in zip(short, stored, strict=True):
+        parts = split_pair(Example(np.array(pair["input_ids"]), np.array(pair["labels"])))
+        examples.append(
+            row | {"tokens": {n: p.tolist() for n, p in zip(names, parts, strict=True)}}
+        )
+    flags = ("--lora", "--dpo")
+    peers = [
+        Peer("TRL", trainer(model, *flags), same_losses),
+        Peer(
+            "TRL, one pair at a time", trainer(model, *flags, "--micro-batch", 1), same_losses, True
+        ),
+    ]
+    body, head = weight_counts(transformers.AutoConfig.from_pretrained(model))
+    tokens = sum(len(row["input_ids"]) for row in stored)
+    labelled = sum(label != -100 for row in stored for label in row["labels"])
+    print(f"{tokens} tokens")
+    shortest = min(examples, key=lambda row: len(json.dumps(row["tokens"])))
+    flops = 6 * (body * tokens + head * labelled)  # The reference adds a forward pass.
     compare(functools.partial(ours, job), peers, [shortest], examples, flops, repeats)
 
 

@@ -93,9 +93,8 @@ class Plan:
 
     def total_steps(self, data: PreparedData) -> int:
         given = self.job.training
-        examples = sum(
-            epoch_counts([len(s.part) for s in data.train], [s.weight for s in data.train])
-        )
+        sizes, weights = [len(s.part) for s in data.train], [s.weight for s in data.train]
+        examples = sum(epoch_counts(sizes, weights))
         rounded = math.floor if given.get("dataloader_drop_last") else math.ceil
         if not (per_epoch := rounded(examples / self.batch.per_step)):
             raise UserError(
@@ -150,7 +149,7 @@ class Plan:
 
     def trainer_arguments(
         self, steps: int, reported: dict[str, bool], on_cluster: bool
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         """The job's `training` over our defaults. `reported` is from `validation_metrics`."""
         given = self.job.training
         asked = [f"training.{n}" for n in _NEED_VALIDATION if given.get(n) not in (None, 0, "no")]

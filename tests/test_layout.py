@@ -3,6 +3,8 @@
 import ast
 import re
 
+from determined_llm.config.engines import ENGINES
+from determined_llm.config.tasks import TASKS
 from tests.support import tiny
 
 PACKAGE = tiny.ROOT / "determined_llm"
@@ -20,14 +22,62 @@ def test_imports_point_down_the_table():
     rows = re.findall(r"^\| (`.*?) \|", (tiny.ROOT / "docs/architecture.md").read_text(), re.M)
     depth = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
     wrong = []
-    for path in PACKAGE.rglob("[!_]*.py"):
+    for path in PACKAGE.rglob("*.py"):
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
+        for name in imports(path) if not part.startswith("_") else ():
             package, target, *_ = [*name.split("."), ""]
             upward = package == "determined_llm" and depth.get(target, len(rows)) < depth[part]
             if upward or (package == "determined" and part != "runtime"):
                 wrong.append(f"{path.name} imports {name}")
     assert wrong == []
+
+
+def nodes_outside(*homes):
+    for path in PACKAGE.rglob("*.py"):
+        if path.relative_to(PACKAGE).parts[0] not in homes:
+            yield from ((path.name, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def test_only_config_compares_task_or_engine_names():
+    def is_about_names(node):
+        texts = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+        subject = re.search(r"task|prepare_for|engine", ast.unparse(node))
+        return subject and texts & {*TASKS, *ENGINES}
+
+    tests = (ast.Compare, ast.Match)
+    found = [
+        (f, n) for f, n in nodes_outside("config") if isinstance(n, tests) and is_about_names(n)
+    ]
+    assert [f"{file}: {ast.unparse(node)}" for file, node in found] == []
+
+
+def test_only_config_and_the_plan_read_the_jobs_training_section():
+    found = [
+        f"{file}, line {node.lineno}"
+        for file, node in nodes_outside("config", "plan.py")
+        if isinstance(node, ast.Attribute)
+        and re.search(r"(job|plain)\.training$", ast.unparse(node))
+    ]
+    assert found == []
+
+
+def test_training_and_forward_never_mention_deepspeed():
+    paths = [*PACKAGE.glob("training/**/*.py"), *PACKAGE.glob("forward/*.py")]
+    mention = re.compile(r"(?i:deepspeed)|ZeRO|\bds_")
+    assert (
+        len(paths) > 10 and [path.name for path in paths if mention.search(path.read_text())] == []
+    )
+
+
+def test_no_seams_signature_contains_any():
+    seams = ("plan.py", "forward/__init__.py", "training/methods/__init__.py", "parallel/ddp.py")
+    signatures = [
+        f"{node.name}({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}"
+        for name in (*seams, "inference/requests.py")
+        for node in ast.walk(ast.parse((PACKAGE / name).read_text()))
+        if isinstance(node, ast.FunctionDef)
+    ]
+    assert len(signatures) > 20 and [each for each in signatures if "Any" in each] == []
 
 
 def test_links_in_the_docs_lead_somewhere():

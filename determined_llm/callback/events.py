@@ -6,10 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import (
-    Trainer,
-    TrainerCallback,
-)
+from transformers import Trainer, TrainerCallback
 
 from determined_llm.callback.hparams import apply_hyperparameters
 from determined_llm.callback.session import Session
@@ -109,24 +106,17 @@ class DeterminedCallback(SessionEvents):
                 return
             frame = frame.f_back
 
-    def _train(
-        self,
-        trainer: Trainer,
-        train: Callable[..., object],
-        resume_from: object,
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def _train(self, trainer: Trainer, train: Callable, resume: object, kwargs: dict) -> object:
         if kwargs.get("trial") is not None:
             raise UserError(
                 "Trainer.hyperparameter_search() runs many trials in one process, and the "
                 "callback serves one. Describe the search in the experiment's `searcher`."
             )
         with refusing_for_good(), open_trial(Path(trainer.args.output_dir)) as trial:
-            self._session = Session(
-                trainer, trial, trial.starting_point(), None, self._save_minutes
-            )
+            start = trial.starting_point()
+            self._session = Session(trainer, trial, start, save_minutes=self._save_minutes)
             try:
-                return self._session.run(train, resume_from, **kwargs)
+                return self._session.run(train, resume, **kwargs)
             finally:
                 self._session = None
 

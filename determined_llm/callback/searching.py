@@ -65,15 +65,12 @@ class RungTracker:
         elif searcher.metric not in validation:
             hint = near_match(searcher.metric, validation) or f" They hold {', '.join(validation)}."
             raise UserError(f"searcher.metric: validations do not hold {searcher.metric!r}.{hint}")
-        validation[searcher.metric] = max(
-            -WORST_SCORE, min(validation[searcher.metric], WORST_SCORE)
-        )
+        score = validation[searcher.metric]
+        validation[searcher.metric] = max(-WORST_SCORE, min(score, WORST_SCORE))
         if searcher.time_metric and searcher.max_time:
             # ASHA replaces only the trials that it stops, and its top rung stops every one.
-            time = self._time(state)
-            validation[searcher.time_metric] = (
-                max(time, searcher.max_time) if last or diverged else time
-            )
+            least = searcher.max_time if last or diverged else 0
+            validation[searcher.time_metric] = max(self._time(state), least)
 
 
 def divergence(

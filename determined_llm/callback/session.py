@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, Trainer
+from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from determined_llm.callback import resharding, resuming, upstream
@@ -56,10 +56,9 @@ class Session:
         self.checkpoints.latest = start.name if start and self._resumed else None
         tokens = self._resumed.tokens if self._resumed else 0
         searcher = trial.searcher
-        perplexity = (job.has_perplexity if job else _takes_cross_entropy(trainer)) and not getattr(
-            getattr(trainer.model, "config", None), "output_router_logits", False
-        )
-        perplexity |= str(searcher.metric).endswith("perplexity")
+        perplexity = job.has_perplexity if job else _takes_cross_entropy(trainer)
+        perplexity &= not _adds_router_loss(trainer.model)
+        perplexity |= str(searcher.metric).endswith("perplexity")  # Then the user vouches for it.
         self.metrics = StepMetrics(trial, trainer.args.device, tokens, perplexity)
         self._search = (
             RungTracker(searcher, self.metrics.total_tokens) if searcher.is_search else None
@@ -71,9 +70,7 @@ class Session:
         self._saved_state_is_current = False
         self._validated_step = -1
 
-    def run(
-        self, train: Callable[..., object], resume_from_checkpoint: object, **kwargs: object
-    ) -> TrainOutput:
+    def run(self, train: Callable, resume_from_checkpoint: object, **kwargs: object) -> TrainOutput:
         trainer, resumed = self.trainer, self._resumed
         self.checkpoints.remove_unfinished()
         finished = False
@@ -115,9 +112,7 @@ class Session:
     def _counting_tokens(self) -> contextlib.AbstractContextManager[None]:
         original = self.trainer.training_step
 
-        def training_step(
-            model: PreTrainedModel, inputs: object, *args: object, **kwargs: object
-        ) -> Any:
+        def training_step(model: object, inputs: object, *args: object, **kwargs: object) -> object:
             self.metrics.count_tokens(inputs)
             return original(model, inputs, *args, **kwargs)
 
@@ -288,6 +283,10 @@ class Session:
             self.checkpoints.commit(self.metrics.total_tokens(), finished)
         self.checkpoints.unmark()
         self._save_wanted = self._saved_state_is_current = False
+
+
+def _adds_router_loss(model: object) -> bool:
+    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
 
 
 def _takes_cross_entropy(trainer: Trainer) -> bool:

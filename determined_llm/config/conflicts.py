@@ -11,14 +11,8 @@ _MODEL = "hyperparameters.model"
 _SMOOTHED = {"robust", "udpo", "exo_pair", "aot", "aot_unpaired"}
 # Another divergence cancels out only in the difference of a pair's two rewards.
 _BY_SINGLE_REWARDS = {
-    "nca_pair",
-    "bco_pair",
-    "sppo_hard",
-    "aot",
-    "aot_unpaired",
-    "apo_zero",
-    "apo_down",
-}
+    "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down",
+}  # fmt: skip
 
 
 def conflicts(job: Job) -> list[str]:

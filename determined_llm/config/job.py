@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     EngineName = str
 else:
     Task, TrainingTask, EngineName = (Literal[*names] for names in (TASKS, TRAINING_TASKS, ENGINES))
+Divergence = Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"]
 DpoLoss = Literal[
     "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair",
     "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
@@ -34,6 +35,7 @@ def _as_list(value: object) -> object:
 
 Quantization = Literal["nf4", "fp4", "int8"]
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+DpoLosses = Annotated[list[DpoLoss], BeforeValidator(_as_list), Field(min_length=1)]
 Count = Annotated[int, BeforeValidator(_whole), Field(gt=0)]
 
 
@@ -141,17 +143,13 @@ class Dpo(Section):
 
     beta: float = Field(default=0.1, gt=0)
     """How strongly the model is held to the reference."""
-    loss_type: Annotated[list[DpoLoss], BeforeValidator(_as_list), Field(min_length=1)] = [
-        "sigmoid"
-    ]
+    loss_type: DpoLosses = ["sigmoid"]
     """A loss, or a list of losses to add up."""
     loss_weights: list[float] | None = None
     """One for each loss. By default 1."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
     """The share of wrong preferences, for `robust`, `udpo`, `exo_pair` and the `aot` losses."""
-    f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = (
-        "reverse_kl"
-    )
+    f_divergence_type: Divergence = "reverse_kl"
     """The divergence from the reference."""
     f_alpha_divergence_coef: float = 0.5
     """For `alpha_divergence`."""
@@ -342,10 +340,9 @@ class Job(Section):
     def wandb_names(self) -> dict[str, str | None] | None:
         """Of the project and the run, if the job reports to W&B."""
         reporters = self.training.get("report_to") or []
-        names = {"project": self.training.get("project"), "name": self.training.get("run_name")}
-        return (
-            names if "wandb" in ([reporters] if isinstance(reporters, str) else reporters) else None
-        )
+        if "wandb" not in ([reporters] if isinstance(reporters, str) else reporters):
+            return None
+        return {"project": self.training.get("project"), "name": self.training.get("run_name")}
 
     @property
     def dataset(self) -> Data:

@@ -11,13 +11,8 @@ from determined_llm.config.job import Section
 from determined_llm.utils.errors import near_match, raise_problems
 
 _ASHA_KEYS = {
-    "max_trials",
-    "max_concurrent_trials",
-    "time_metric",
-    "max_time",
-    "divisor",
-    "stop_once",
-}
+    "max_trials", "max_concurrent_trials", "time_metric", "max_time", "divisor", "stop_once",
+}  # fmt: skip
 _COMMON_KEYS = {
     "name", "metric", "smaller_is_better", "source_trial_id", "source_checkpoint_uuid",
     "max_length",

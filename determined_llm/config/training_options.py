@@ -120,13 +120,10 @@ def _contradictions(training: Mapping[str, object]) -> Iterator[str]:
     for name in ("torch_compile_backend", "torch_compile_mode"):
         if training.get(name) and not training.get("torch_compile"):
             yield f"{_PATH}.{name}: nothing is compiled. Add `torch_compile: true`."
-    if training.get("optim") == ONEBIT_ADAM and training.get("fp16"):
+    is_onebit = training.get("optim") == ONEBIT_ADAM
+    if is_onebit and training.get("fp16"):
         yield f"{_PATH}.fp16: under 1-bit Adam, ranks would skip different steps. Use bf16."
-    if (
-        training.get("optim") == ONEBIT_ADAM
-        and training.get("optim_args")
-        and not freeze_step(training)
-    ):
+    if is_onebit and training.get("optim_args") and not freeze_step(training):
         yield f"{_PATH}.optim_args: {ONEBIT_ADAM} takes only `freeze_step=N`."
     schedule = training.get("lr_scheduler_type")
     if training.get("warmup_steps") and schedule in ("constant", *ON_PLATEAU):

@@ -18,14 +18,8 @@ def field_types(dataclass: type) -> dict[str, Any]:
 
 
 def enum_of(annotation: object) -> type[enum.Enum] | None:
-    return next(
-        (
-            member
-            for member in _union_members(annotation)
-            if isinstance(member, type) and issubclass(member, enum.Enum)
-        ),
-        None,
-    )
+    classes = (member for member in _union_members(annotation) if isinstance(member, type))
+    return next((member for member in classes if issubclass(member, enum.Enum)), None)
 
 
 def checked_value(value: object, annotation: object) -> Any:

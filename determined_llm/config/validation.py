@@ -50,10 +50,8 @@ def examine_job(
         values["lora"], found = _check_lora(values["lora"])
         problems += found
     problems += _keys_for_task(values)
-    if (
-        values.get("output")
-        and (experiment.get("searcher") or {}).get("name", "single") != "single"
-    ):
+    is_search = (experiment.get("searcher") or {}).get("name", "single") != "single"
+    if values.get("output") and is_search:
         problems.append("hyperparameters.output: all trials would write there. Remove it.")
     try:
         job: Job | None = Job.model_validate(values)

@@ -27,17 +27,15 @@ def prefers_onednn() -> bool:
     """
     description = Path("/proc/cpuinfo")
     is_amd = description.exists() and "AuthenticAMD" in description.read_text()
-    has_both = (
-        torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-    )
-    return is_amd and has_both
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch.backends.mkldnn.is_available()
 
 
 def product(
     rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`F.linear`, without a gradient."""
-    if _is_plain(rows) and prefers_onednn() and min(weight.shape) >= _LEAST_FOR_ONEDNN:
+    if _is_plain(rows) and _suits_onednn(weight):
         return upstream.onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)
 
@@ -47,6 +45,10 @@ def weight_gradient(d_output: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if d_output.shape[1] <= rows.shape[1]:
         return product(d_output.T, rows.T)
     return product(rows.T, d_output.T).T
+
+
+def _suits_onednn(weight: torch.Tensor) -> bool:
+    return prefers_onednn() and min(weight.shape) >= _LEAST_FOR_ONEDNN
 
 
 def _is_plain(rows: torch.Tensor) -> bool:
@@ -110,9 +112,8 @@ def _plain_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
 
 def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     (name,) = layer.active_adapters
-    is_simple = name in layer.lora_A and not (
-        layer.disable_adapters or layer.merged or layer.lora_variant
-    )
+    is_changed = layer.disable_adapters or layer.merged or layer.lora_variant
+    is_simple = name in layer.lora_A and not is_changed
     if is_simple and _is_plain(hidden) and layer.lora_B[name].bias is None:
         drops = layer.training and getattr(layer.lora_dropout[name], "p", 0)
         if not drops:
@@ -165,10 +166,6 @@ def _quick_forwards(model: PreTrainedModel) -> dict[torch.nn.Module, Callable]:
     for layer in model.modules():
         if type(layer) is lora.Linear and type(layer.base_layer) in plain:
             quick[layer] = _lora_forward
-        elif (
-            type(layer) in plain
-            and prefers_onednn()
-            and min(layer.weight.shape) >= _LEAST_FOR_ONEDNN
-        ):
+        elif type(layer) in plain and _suits_onednn(layer.weight):
             quick[layer] = _plain_forward
     return quick

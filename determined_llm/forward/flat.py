@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from transformers import AttentionInterface, PreTrainedModel
 
 from determined_llm.data.encoding import IGNORE, Example
@@ -42,10 +43,8 @@ def _flat_inputs(sequences: Sequence[Example], device: torch.device) -> dict[str
         "predicting": predicting,
         "targets": targets[predicting],
     }
-    tensors = {
-        k: torch.from_numpy(v).long().to(device, non_blocking=True) for k, v in arrays.items()
-    }
-    return {**tensors, "lengths": lengths}
+    tensors = {name: torch.from_numpy(array).long() for name, array in arrays.items()}
+    return {**send_to_device(tensors, device, non_blocking=True), "lengths": lengths}
 
 
 def _hidden_states(causal_lm: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
@@ -89,9 +88,8 @@ def make_flat(
         linear = current if type(current) is torch.nn.Linear else None
         if sharded and linear is None:  # All ranks must call its parts equally often.
             rows = len(hidden)
-        return head(
-            OutputLayer(project if current is layer else current, rows, linear), hidden, targets
-        )
+        output = OutputLayer(project if current is layer else current, rows, linear)
+        return head(output, hidden, targets)
 
     causal_lm.forward, layer.forward = forward, layer_forward
     return None

@@ -33,10 +33,8 @@ Head = Callable[[OutputLayer, torch.Tensor, torch.Tensor], torch.Tensor]
 
 def cross_entropy(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The sum over the tokens."""
-    if layer.linear is not None and torch.is_grad_enabled():
-        return _LinearLoss.apply(
-            hidden, layer.linear.weight, layer.linear.bias, targets, layer.rows
-        )
+    if (linear := layer.linear) is not None and torch.is_grad_enabled():
+        return _LinearLoss.apply(hidden, linear.weight, linear.bias, targets, layer.rows)
     return -log_probabilities(layer, hidden, targets).sum()
 
 

@@ -61,10 +61,8 @@ def check_attention_calls(
     if reach and reach < max_length:
         raise Unsuitable("its attention window is known only to its mask")
     rope = getattr(config, "rope_parameters", None) or {}
-    if (
-        rope.get("rope_type") == "longrope"
-        and rope.get("original_max_position_embeddings", 0) < max_length
-    ):
+    switches_at = rope.get("original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and switches_at < max_length:
         raise Unsuitable("its rotary embedding depends on the longest row")
 
 

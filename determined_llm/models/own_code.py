@@ -10,11 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import xxhash
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from determined_llm.config.job import ModelConfig

@@ -24,9 +24,7 @@ class ModelTraits:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "ModelTraits":
         config = model.config.get_text_config()
-        changes_logits = any(
-            getattr(config, name, None) not in (None, 1) for name in _LOGIT_CHANGES
-        )
+        changes_logits = {getattr(config, name, None) for name in _LOGIT_CHANGES} - {None, 1}
         caps_attention = getattr(config, "attn_logit_softcapping", None)
         carries_state = any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules())
         is_odd = changes_logits or caps_attention or carries_state

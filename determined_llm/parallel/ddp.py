@@ -36,9 +36,9 @@ class Parallelism:
 
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
         """Around one micro-batch's forward and backward pass."""
-        return (
-            contextlib.nullcontext() if last else trainer.accelerator.no_sync(trainer.model_wrapped)
-        )
+        if last:
+            return contextlib.nullcontext()
+        return trainer.accelerator.no_sync(trainer.model_wrapped)
 
     def stored(self, weight: torch.nn.Parameter) -> torch.Tensor:
         """The part of a weight that this rank keeps."""
@@ -66,11 +66,8 @@ class Parallelism:
 
     def describe(self, trainer: Trainer) -> dict[str, object]:
         """What is in force, read from the running wrapper and optimizer."""
-        model, wrapped, optimizer = (
-            trainer.model,
-            trainer.model_wrapped,
-            innermost(trainer.optimizer),
-        )
+        model, wrapped = trainer.model, trainer.model_wrapped
+        optimizer = innermost(trainer.optimizer)
         bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
         groups = optimizer.param_groups
         return {

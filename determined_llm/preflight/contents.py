@@ -23,17 +23,12 @@ from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
+from determined_llm.models import location
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.location import (
-    checkpoint_behind,
-    is_on_master,
-    is_tokenizer_alone,
-    resolve,
-)
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
 from determined_llm.preflight.memory import Estimate, Shape, add_empty_adapter
-from determined_llm.tasks import evaluate
+from determined_llm.tasks.evaluate import check_searcher_metric
 from determined_llm.tasks.inputs import encoding_config
 from determined_llm.training.build import build_arguments
 from determined_llm.utils.errors import UserError
@@ -49,10 +44,8 @@ def maker_of(path: str) -> Path | None:
     if not found or Path(path).exists():
         return None
     files = itertools.chain(Path().glob("*.yaml"), Path().glob("*/*.yaml"))
-    return next(
-        (f for f in files if f"name: {found[1]}" in f.read_text(errors="replace").splitlines()),
-        None,
-    )
+    line = f"name: {found[1]}"
+    return next((f for f in files if line in f.read_text(errors="replace").splitlines()), None)
 
 
 def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
@@ -72,12 +65,8 @@ class Inspector:
     def __init__(
         self, notes: list[str], searcher: Searcher, experiment: Experiment, local: bool
     ) -> None:
-        self._experiment, self._notes, self._searcher, self._local = (
-            experiment,
-            notes,
-            searcher,
-            local,
-        )
+        self._experiment, self._searcher = experiment, searcher
+        self._notes, self._local = notes, local
         self._hardware = (Hardware.detect if local else Hardware.of_cluster)(experiment.slots)
         self._specs: dict[str, ModelSpec | UserError | None] = {}
         self._seen: set[str] = set()
@@ -99,9 +88,7 @@ class Inspector:
             yield from self._training_steps(job)
         elif "evaluation" in job.spec.optional:
             metric = self._searcher.metric
-            yield lambda: evaluate.check_searcher_metric(
-                job, metric, Metrics(job.evaluation.metrics)
-            )
+            yield lambda: check_searcher_metric(job, metric, Metrics(job.evaluation.metrics))
 
     def _is_new(self, job: Job, *keys: str) -> bool:
         text = job.model_dump_json(include=set(keys))
@@ -127,9 +114,9 @@ class Inspector:
 
     def _load(self, job: Job) -> ModelSpec | None:
         for name in filter(None, [job.base_model.name, job.base_model.tokenizer]):
-            if is_on_master(name):
+            if location.is_on_master(name):
                 if os.environ.get("DET_MASTER"):
-                    checkpoint_behind(name)
+                    location.checkpoint_behind(name)
                 self._notes.append(
                     f"The files of {name} are not checked, as that would fetch them."
                 )
@@ -139,7 +126,7 @@ class Inspector:
             if maker := maker_of(name):
                 self._notes.append(f"{name} is not checked, as it does not exist yet. Run {maker}.")
                 return None
-        if job.spec.takes_tokenizer and is_tokenizer_alone(str(job.base_model.name)):
+        if job.spec.takes_tokenizer and location.is_tokenizer_alone(str(job.base_model.name)):
             return None
         return ModelSpec.of(job.base_model)
 
@@ -152,11 +139,9 @@ class Inspector:
 
     def _model_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         other = job.evaluation.against
-        is_here = other and not (
-            is_on_master(other) or maker_of(other) or self._is_elsewhere(other)
-        )
-        if is_here and not job.engine.spec.is_remote:
-            yield lambda: resolve(str(other))
+        is_here = other and not (location.is_on_master(other) or maker_of(other))
+        if is_here and not job.engine.spec.is_remote and not self._is_elsewhere(str(other)):
+            yield lambda: location.resolve(str(other))
         yield lambda: self.spec(job)
         if not (spec := self._sound_spec(job)):
             return
@@ -189,9 +174,8 @@ class Inspector:
         for row in rows:  # Before the model is needed, whose mistakes would hide these.
             layouts.record(row, as_pair=job.rows == "pairs")
         if (spec := self._sound_spec(job)) and job.data:
-            self._encode(
-                key, encoding_config(job, spec), layouts, rows or items[:_SAMPLE_TEXT_PIECES]
-            )
+            sample = rows or items[:_SAMPLE_TEXT_PIECES]
+            self._encode(key, encoding_config(job, spec), layouts, sample)
 
     def _encode(
         self, key: str, config: EncodingConfig, layouts: Layouts, items: Sequence[Row | TextPiece]
@@ -210,9 +194,9 @@ class Inspector:
     def _training_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         # The arguments are built here, where there may be no GPU and no process group.
         plain, data = without_deepspeed(without_gpu_settings(job)), job.data
-        eval_sets = (
-            list(data.validation or (data.train if data.holdout != 0 else [])) if data else [""]
-        )
+        eval_sets = [""]  # As most jobs have, if a mistake hides this one's.
+        if data:
+            eval_sets = list(data.validation or (data.train if data.holdout != 0 else []))
 
         def plan() -> tuple[Plan, dict[str, bool]]:
             plan = make_plan(plain, self._hardware)
@@ -237,8 +221,7 @@ class Inspector:
             return
         plan, shape = make_plan(job, self._hardware), Shape(spec, job)
         self._notes += plan.warnings(shape.traits)
-        samples = [
-            self._lengths.get(key, []) for key, split, _ in sources_of(job) if split == "train"
-        ]
+        keys = (key for key, split, _ in sources_of(job) if split == "train")
+        samples = [self._lengths.get(key, []) for key in keys]
         lengths = list(itertools.chain(*samples)) if all(samples) else []
         self.estimates.append(Estimate(plan, shape, encoding_config(job, spec).max_length, lengths))

@@ -54,9 +54,8 @@ class Shape:
         experts = [w for name, w in model.named_parameters() if "experts" in name and w.ndim == 3]
         self.in_linears, self.in_experts = (sum(w.numel() for w in x) for x in (linears, experts))
         # A token is copied to each of its experts, and passes through all their layers.
-        per_token = getattr(config, "num_experts_per_tok", None) or getattr(
-            config, "top_k_experts", 1
-        )
+        names = ("num_experts_per_tok", "top_k_experts")
+        per_token = next(filter(None, (getattr(config, name, None) for name in names)), 1)
         self.outputs = sum(map(len, linears)) + per_token * sum(max(w.shape[1:]) for w in experts)
         adapted = add_empty_adapter(model, job)
         self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
@@ -101,9 +100,8 @@ class Estimate:
         width = loaded if job.lora is None or dims.stage is not None else 4
         weights = trained * width * (1 + job.spec.has_reference)
         if job.lora is not None:  # Only linear layers are quantized, and experts are not such.
-            each = _QUANTIZED_BYTES.get(
-                str(job.base_model.quantization or shape.quantization), loaded
-            )
+            kind = job.base_model.quantization or shape.quantization
+            each = _QUANTIZED_BYTES.get(str(kind), loaded)
             weights += shape.in_linears * each + (shape.parameters - shape.in_linears) * loaded
         moments = next((n for name, n in _FEWER_MOMENTS.items() if name in plan.optimizer), 2)
         optimizer = trained * moments * (1 if "8bit" in plan.optimizer else 4)
@@ -114,9 +112,8 @@ class Estimate:
             gradients += min(trained, 5e8 if stage else math.inf) * width
         if dims.shards_weights:
             config = shape.config
-            in_use = (
-                config.vocab_size * config.hidden_size + 2 * in_blocks / config.num_hidden_layers
-            )
+            table = config.vocab_size * config.hidden_size
+            in_use = table + 2 * in_blocks / config.num_hidden_layers
             weights = (0 if "param" in offloaded else weights / dims.data) + in_use * width
         optimizer *= "optimizer" not in offloaded
         return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
@@ -178,7 +175,7 @@ class Estimate:
         text += f"tokens in a {'padded' if self.is_padded else 'flat'} micro-batch."
         if (most := dataclasses.replace(self, lengths=()).gigabytes) > self.gigabytes:
             text += (
-                f" That holds for rows like the first ones. Rows of full length need {most:.2f} GB."
+                f" That is for rows like the first ones; rows of full length need {most:.2f} GB."
             )
         if device_gb is None or self.gigabytes <= device_gb:
             return text + (f" It fits in {device_gb:g} GB." if device_gb else "")

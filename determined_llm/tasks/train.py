@@ -187,10 +187,8 @@ class _Training(transformers.TrainerCallback):
             )
             print(f"\nHeld-out {name}: {', '.join(shown)}", flush=True)
         if self._trial.ephemeral:
-            log.info(
-                "Finished. The model is in checkpoint %s: det checkpoint download %s",
-                *[checkpoint] * 2,
-            )
+            command = f"det checkpoint download {checkpoint}"
+            log.info("Finished. The model is in checkpoint %s: %s", checkpoint, command)
             return
         folder = RunFolder(self._trial.workdir)
         self._samples.save(folder.root)

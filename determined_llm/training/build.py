@@ -62,11 +62,8 @@ def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> Traini
 
 def _try_optimizer_and_schedule(args: TrainingArguments, given: Iterable[str]) -> None:
     """On one dummy weight, so that a missing library or a wrong option shows before the model."""
-    optim, schedule, extra = (
-        args.optim.value,
-        args.lr_scheduler_type.value,
-        args.lr_scheduler_kwargs,
-    )
+    optim, schedule = args.optim.value, args.lr_scheduler_type.value
+    extra = args.lr_scheduler_kwargs
     try:
         kind, options = Trainer.get_optimizer_cls_and_kwargs(args)
         optimizer = kind([torch.nn.Parameter(torch.zeros(2, 2))], **options)
@@ -163,9 +160,6 @@ def note_what_is_in_force(trial: Trial, trainer: StepTrainer) -> None:
         precision=mixed or str(model.dtype).removeprefix("torch."),
         **trainer.parallelism.describe(trainer),
     )
-    log.info(
-        "Training for %d steps of %d examples.",
-        trainer.state.max_steps,
-        trainer.train_dataset.batch_size,
-    )
+    steps, size = trainer.state.max_steps, trainer.train_dataset.batch_size
+    log.info("Training for %d steps of %d examples.", steps, size)
     log.info("In force: %s.", ", ".join(f"{name} {value}" for name, value in trial.paths.items()))

@@ -2,13 +2,12 @@
 
 import sys
 import time
-from typing import Any
 
 from rich import progress
 from rich.console import Console
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from determined_llm.records.run_folder import TIMINGS
+from determined_llm.records.run_folder import TIMINGS, Metrics
 from determined_llm.utils.console import log
 
 _SECONDS_BETWEEN_LINES = 10
@@ -34,19 +33,12 @@ class Progress(TrainerCallback):
             self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
             self._bar.start()
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, *_: object, **__: object
-    ) -> None:
+    def on_step_end(self, _: object, state: TrainerState, *__: object, **___: object) -> None:
         if self._bar:
             self._bar.update(self._task, completed=state.global_step)
 
     def on_log(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: Any = None,
-        **_: object,
+        self, _: object, state: TrainerState, *__: object, logs: Metrics, **___: object
     ) -> None:
         if "loss" not in logs:
             return
@@ -58,12 +50,7 @@ class Progress(TrainerCallback):
             log.info("step %d/%d: %s", state.global_step, state.max_steps, text)
 
     def on_evaluate(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        metrics: Any,
-        **_: object,
+        self, _: object, state: TrainerState, *__: object, metrics: Metrics, **___: object
     ) -> None:
         shown = [
             f"{name} {value:.4f}"

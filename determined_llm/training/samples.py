@@ -42,11 +42,8 @@ class HeldOut:
     @torch.compiler.set_stance("force_eager")
     def answer(self, prompts: list[list[int]], settings: Generation) -> list[str]:
         """Collective."""
-        trial, weights, was_training = (
-            self.model.trial,
-            self.model.weights,
-            self.model.weights.training,
-        )
+        trial, weights = self.model.trial, self.model.weights
+        was_training = weights.training
         requests = [Request(number, prompt, settings) for number, prompt in enumerate(prompts)]
         if not self.model.plan.dims.splits_weights:
             requests = requests[trial.ranks.rank :: trial.ranks.size]

@@ -107,9 +107,10 @@ class StepTrainer(Trainer):
         if not sums:
             return {}
         totals = self.accelerator.reduce(torch.stack([*sums.values()]), "sum")  # type: ignore[list-item]
-        return dict(
-            zip(sums, (totals / self.parallelism.dims.tensor / weight).tolist(), strict=True)
-        )
+        means = (
+            totals / self.parallelism.dims.tensor / weight
+        )  # A group's ranks all count the same.
+        return dict(zip(sums, means.tolist(), strict=True))
 
     @torch.no_grad()
     def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:

@@ -13,7 +13,6 @@ EXTRAS = {
     "evaluate": "evaluation",
     "lm_eval": "evaluation",
     "torchao": "fp8",
-    "trl": "trl",
     "wandb": "wandb",
 }
 """Each module's extra."""

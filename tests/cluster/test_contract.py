@@ -123,6 +123,14 @@ def test_continue_for_more_steps(cluster):
     assert "Resuming at step 3" in experiment.log()
 
 
+def test_continue_in_another_precision_is_refused(cluster):
+    experiment = cluster.create(cluster.tiny_file(), "hyperparameters.training.max_steps=3").wait()
+    changes = ("hyperparameters.training.max_steps=5", "hyperparameters.training.bf16=true")
+    cluster.det("experiment", "continue", experiment.id, *(f"--config={each}" for each in changes))
+    assert "training.bf16 was unset and is now True" in experiment.wait("ERROR").log()
+    assert [step for step, _ in experiment.curve()] == [1, 2, 3]
+
+
 @pytest.mark.parametrize("key", ["searcher.source_checkpoint_uuid", "hyperparameters.model.name"])
 def test_another_experiments_checkpoint_starts_at_step_zero(cluster, unbroken, key):
     warm = cluster.create(cluster.tiny_file(), f"{key}={unbroken.checkpoints()[8]}").wait()

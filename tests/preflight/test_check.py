@@ -61,6 +61,8 @@ MISTAKES = {
     "found the columns `ticket`, `reply`": ["data.train=data/odd.csv"],
     "pretraining reads plain text": ["task=pretrain"],
     "DPO needs a `chosen`": ["task=dpo"],
+    "Did you mean `sigmoid`?": ["task=dpo", "dpo.loss_type=sigmod"],
+    "exo_pair needs some": ["task=dpo", "dpo.loss_type=exo_pair"],
     "does not write the assistant's": ["data.chat_template='{{ bos_token }}'"],
     "never reports 'eval_accuracy'": ["searcher.metric=eval_accuracy"],
     "searcher.metric: the master needs it": ["searcher.metric=null"],
@@ -112,6 +114,45 @@ def test_all_at_once_and_none_in_a_sound_file(project):
     assert "not checked" in check(project, mount, "data.train=/absent/rows.jsonl").ok().stdout
     check(project, "training.fp16=true", flags=["--local"]).refused("needs a GPU")
     check(project, "data.train=../mine.csv", flags=["--local"]).ok()
+
+
+@pytest.mark.parametrize(
+    "mistakes",
+    [
+        {
+            "model.dtyp=bfloat16": "Did you mean `dtype`?",
+            "data.holdot=0.1": "Did you mean `holdout`?",
+        },
+        {"model=5": "model: expected a mapping", "data.max_length=long": "max_length: expected"},
+        {
+            "data.max_length=2048": "256 positions",
+            "lora.target_modules=[query]": "no module `query`",
+        },
+    ],
+    ids=str,
+)
+def test_a_mistake_in_model_or_data_hides_no_other(project, mistakes):
+    others = [
+        "broken.jsonl, line 2",
+        "never reports 'eval_accuracy'",
+        "wrong for cosine_with_min_lr",
+    ]
+    overrides = [*mistakes, *(override for phrase in others for override in MISTAKES[phrase])]
+    check(project, *overrides).refused("5 problems", *mistakes.values(), *others)
+
+
+def test_the_estimate_follows_the_rows(project):
+    tokens = re.search(r"with ([\d,]+) tokens in a flat", check(project).ok().stdout)[1]
+    assert 8 * 20 < int(tokens) < 8 * 100
+
+
+def test_an_evaluation_with_a_wrong_metric_scores_nothing(project, tmp_path):
+    job = {"task": "evaluate", "model": "models/llama", "input": "data/mine.csv"}
+    searcher = {"name": "single", "metric": "eval_loss"}
+    file = tiny.write_experiment(tmp_path / "job.yaml", job, searcher=searcher)
+    for command in (("check", file, "--local"), ("run", file, "--out", tmp_path / "run")):
+        detllm(*command, cwd=project).refused("searcher.metric: expected one of perplexity, loss")
+    assert not (tmp_path / "run/scores").exists()
 
 
 def test_the_upload(project, tmp_path):

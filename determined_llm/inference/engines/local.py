@@ -13,11 +13,7 @@ from determined_llm.config.job import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.layouts import Chat
 from determined_llm.forward import probe
-from determined_llm.inference.engines.decoders import (
-    PagedDecoder,
-    SequentialDecoder,
-    prove_paged,
-)
+from determined_llm.inference.engines.decoders import PagedDecoder, SequentialDecoder, prove_paged
 from determined_llm.inference.engines.kv_cache import Context
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.models.configs import position_limit

@@ -63,9 +63,8 @@ class DPO(Method):
         logps = tokens[..., 0]
         if dpo.ld_alpha is not None:
             places = torch.arange(logps.shape[2], device=values.device)
-            logps = torch.where(
-                places < lengths.amin(1)[:, None, None], logps, dpo.ld_alpha * logps
-            )
+            is_shared = places < lengths.amin(1)[:, None, None]
+            logps = torch.where(is_shared, logps, dpo.ld_alpha * logps)
         return logps.sum(2), tokens.sum(2), lengths, torch.as_tensor(router_loss)
 
     def loss(self, groups: list[Group], forward: Forward) -> LossSums:
@@ -74,12 +73,10 @@ class DPO(Method):
         reference = logps.new_tensor([group.prepared for group in groups])
         cross_entropy = -sums[:, 0, 0].sum() / lengths[:, 0].sum()
         losses = torch.zeros_like(logps[:, 0])
-        for name, weight in zip(
-            dpo.loss_type, dpo.loss_weights or [1] * len(dpo.loss_type), strict=True
-        ):
-            losses += weight * (
-                cross_entropy if name == "sft" else _loss(name, dpo, logps, reference, lengths)
-            )
+        weights = dpo.loss_weights or [1] * len(dpo.loss_type)
+        for name, weight in zip(dpo.loss_type, weights, strict=True):
+            each = cross_entropy if name == "sft" else _loss(name, dpo, logps, reference, lengths)
+            losses += weight * each
         if dpo.use_weighting:  # Weighted preference optimization.
             losses = losses * ((sums[..., 0] - sums[..., 1]) / lengths).sum(1).exp().detach()
         chosen, rejected = (dpo.beta * (logps - reference)).T
@@ -137,9 +134,8 @@ def _loss(
             scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
             return -scale * (wins.logaddexp(loses + math.log(odds)) if odds else wins)
         case "exo_pair":
-            return wins.exp() * (wins - math.log1p(-noise)) + loses.exp() * (
-                loses - math.log(noise)
-            )
+            to_win, to_lose = math.log1p(-noise), math.log(noise)
+            return wins.exp() * (wins - to_win) + loses.exp() * (loses - to_lose)
         case "hinge":
             return (1 - margin).relu()
         case "ipo":
