@@ -13,8 +13,9 @@ class EngineSpec(NamedTuple):
     splits_model: bool = False
 
 
+_OF_SERVER = ("url", "key_variable", "retries", "server_errors")
 ENGINES = {
     "local": EngineSpec("local:LocalEngine"),
     "deepspeed": EngineSpec("local:LocalEngine", splits_model=True),
-    "server": EngineSpec("server:ServerEngine", ("key_variable", "retries", "url"), is_remote=True),
+    "server": EngineSpec("server:ServerEngine", _OF_SERVER, is_remote=True),
 }
