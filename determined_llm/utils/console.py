@@ -3,11 +3,20 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 
 log = logging.getLogger("determined_llm")
+
+# Control characters, and the halves of characters, which no terminal's encoding can hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Show control characters other than newline and tab as escapes, so that no terminal acts."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class _Stderr(logging.Handler):
@@ -16,7 +25,7 @@ class _Stderr(logging.Handler):
             return
         label = "warning: " if record.levelno == logging.WARNING else ""
         # sys.stderr is looked up each time: progress bars and log shippers replace it.
-        print(f"detllm: {label}{record.getMessage()}", file=sys.stderr, flush=True)
+        print(f"detllm: {label}{printable(record.getMessage())}", file=sys.stderr, flush=True)
 
 
 log.addHandler(_Stderr())
@@ -42,9 +51,9 @@ def print_table(rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*rows[0], box=None, pad_edge=False)
+    table = Table(*map(printable, rows[0]), box=None, pad_edge=False)
     for row in rows[1:]:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(width=400, markup=False, emoji=False).print(table)
 
 
