@@ -7,11 +7,12 @@ from typing import Any, TextIO
 
 from determined_llm.data import rows
 from determined_llm.data.rows import IsHeader, Row
+from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError
 
 _READ_CHARACTERS = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte-order marks.
-_NEXT_ROW = re.compile(r"\n(?=[^\s}\]])")
+_JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _LONGEST_LITERAL = len("-Infinity") + 3
 
 
@@ -50,11 +51,12 @@ class _Scanner:
         self._name = name
         self._text = ""
         self._position = 0
-        self._line = 1
+        self.line = 1
+        self.column = 0
 
     @property
     def where(self) -> str:
-        return f"{self._name}, line {self._line}"
+        return f"{self._name}, line {self.line}"
 
     def _read_more(self) -> bool:
         rest = self._text[self._position :]
@@ -64,7 +66,11 @@ class _Scanner:
         return bool(more)
 
     def _move_to(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
+        if breaks := self._text.count("\n", self._position, position):
+            self.line += breaks
+            self.column = position - self._text.rindex("\n", self._position, position) - 1
+        else:
+            self.column += position - self._position
         self._position = position
 
     def peek(self) -> str:
@@ -78,16 +84,31 @@ class _Scanner:
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character
-        self._position += found
+        self._move_to(self._position + found)
         return found
 
-    def skip_row(self) -> None:
-        """To the next line that is not the inside or the end of a pretty-printed object."""
-        while not (found := _NEXT_ROW.search(self._text, self._position)):
-            self._move_to(max(self._position, len(self._text) - 1))
-            if not self._read_more():
-                return self._move_to(len(self._text))
-        self._move_to(found.end())
+    def skip_line(self) -> str:
+        """Returns the last character of it that is not white space."""
+        last, start = "", self.column
+        while True:
+            end = self._text.find("\n", self._position)
+            end = len(self._text) if end < 0 else end
+            last = self._text[self._position : end].rstrip()[-1:] or last
+            self._move_to(end)
+            if self.column - start > 4 * rows.MAX_ROW_CHARACTERS:  # It may have no end.
+                raise rows.too_large(self.where)
+            if end < len(self._text) or not self._read_more():
+                return last
+
+    def skip_broken_row(self) -> int:
+        """Returns the number of its last line."""
+        indent, last_line = self.column, self.line
+        goes_on = self.skip_line() in ("{", "[", ",")
+        # A pretty-printed row goes on while lines are further in, or are fields, or close it.
+        while goes_on and (first := self.peek()) and (self.column > indent or first in '"}]'):
+            last_line = self.line
+            self.skip_line()
+        return last_line
 
     def value(self) -> Any:
         while True:
@@ -99,11 +120,12 @@ class _Scanner:
                 cut_short = error.pos > len(self._text) - _LONGEST_LITERAL
                 if (cut_short or error.msg.startswith("Unterminated")) and self._read_more():
                     continue
-                line = self._line + self._text.count("\n", self._position, error.pos)
-                later = f", seen on line {line}" if line != self._line else ""
+                line = self.line + self._text.count("\n", self._position, error.pos)
+                later = f", seen on line {line}" if line != self.line else ""
+                opening = self._text[self._position : self._position + 20].partition("\n")[0]
                 raise UserError(
                     f"{self.where}: not valid JSON ({error.msg.removesuffix(' at')}{later}). "
-                    "Correct or remove the row."
+                    f"Correct or remove the row that begins with {opening!r}."
                 ) from None
             except RecursionError:
                 raise rows.too_deep(self.where) from None
@@ -117,35 +139,60 @@ class _Scanner:
 
 def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
     scanner = _Scanner(stream, name)
+    may_be_document = not _JSON_LINES.search(name)
     while scanner.peek():
         if scanner.skip("["):
-            yield from _array(scanner)
+            yield from _array(scanner, is_header)
+            scanner.skip(",")
         else:
-            where = scanner.where
-            try:
-                row = _row(scanner)
-            except UserError as error:
-                yield Row(where, {}, str(error))
-                scanner.skip_row()
-                continue
-            lists = [value for value in row.fields.values() if _holds_rows(value, is_header)]
-            if len(lists) == 1 and not is_header(row.fields):  # {"data": [rows]}
-                for number, fields in enumerate(lists[0], 1):
-                    yield Row(f"{row.where}, row {number}", fields)
-            else:
-                yield row
-        scanner.skip(",")
+            row = _row_or_problem(scanner)
+            scanner.skip(",")
+            is_document = may_be_document and not scanner.peek()
+            yield from _unwrap(row, is_header, name, is_document)
+        may_be_document = False
 
 
-def _array(scanner: _Scanner) -> Iterator[Row]:
-    start, number, turns = scanner.where, 0, []
+def _row_or_problem(scanner: _Scanner) -> Row:
+    where, first_line = scanner.where, scanner.line
+    try:
+        value = scanner.value()
+    except UserError as error:
+        last_line = scanner.skip_broken_row()
+        extent = f" It is taken to end on line {last_line}." if last_line > first_line else ""
+        return Row(where, {}, f"{error}{extent}")
+    try:
+        return _checked_row(value, where)
+    except UserError as error:
+        if not isinstance(value, dict):  # The line may be any text that begins with a number.
+            scanner.skip_line()
+        return Row(where, {}, str(error))
+
+
+def _unwrap(row: Row, is_header: IsHeader, name: str, is_document: bool) -> Iterator[Row]:
+    """The rows of `{"data": [rows]}`. Among other rows, an object with more fields is a row."""
+    keys = [key for key, value in row.fields.items() if _holds_rows(value, is_header)]
+    if len(keys) != 1 or is_header(row.fields) or not (is_document or len(row.fields) == 1):
+        yield row
+        return
+    if len(row.fields) > 1:
+        warn_once(f"{name}: the rows are those in `{keys[0]}`. The fields beside it are not read.")
+    for number, fields in enumerate(row.fields[keys[0]], 1):
+        yield Row(f"{row.where}, row {number}", fields)
+
+
+def _array(scanner: _Scanner, is_header: IsHeader) -> Iterator[Row]:
+    start, number, turns, size = scanner.where, 0, [], 0
     while not scanner.skip("]"):
         if not scanner.peek():
             raise UserError(f"{start}: the array is never closed. Was the file cut short?")
         number += 1
-        row = _row(scanner, f" (row {number})")
-        if {"role", "content"} <= row.fields.keys():  # The array is one conversation.
-            turns.append(row.fields)
+        where = f"{scanner.where} (row {number})"
+        row = _checked_row(scanner.value(), where)
+        if {"role", "content"} <= row.fields.keys() and not is_header(row.fields):
+            turns.append(row.fields)  # The array is one conversation.
+            size += len(str(row.fields))
+            if size > rows.MAX_ROW_CHARACTERS:
+                raise rows.too_large(start)
         else:
             yield row
         scanner.skip(",")
@@ -153,9 +200,7 @@ def _array(scanner: _Scanner) -> Iterator[Row]:
         yield Row(start, {"messages": turns})
 
 
-def _row(scanner: _Scanner, suffix: str = "") -> Row:
-    where = scanner.where + suffix
-    value = scanner.value()
+def _checked_row(value: object, where: str) -> Row:
     if not isinstance(value, dict):
         raise UserError(f"{where}: expected an object with named fields, got {value!r:.60}.")
     rows.check_nesting(value, where)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from determined_llm.utils.errors import UserError
 
@@ -19,6 +19,8 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     problem: str | None = None
     """Why it could not be read, if the rows after it can."""
+    as_saved: dict[str, Any] | None = None
+    """All that the file holds for the row, where that is more than `fields`."""
 
 
 class TextPiece(NamedTuple):
@@ -39,6 +41,15 @@ def too_large(where: str) -> UserError:
 
 def too_deep(where: str) -> UserError:
     return UserError(f"{where}: this row nests deeper than {MAX_NESTING} levels. Flatten it.")
+
+
+def read_lines(stream: TextIO, name: str) -> Iterator[str]:
+    """As iterating does, but an endless line is refused before it fills the memory."""
+    lines = iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_large(f"{name}, line {number}")
+        yield line
 
 
 def check_nesting(value: Any, where: str) -> None:

@@ -9,6 +9,7 @@ import gzip
 import io
 import lzma
 import math
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,9 +22,11 @@ import pyarrow.parquet as pq
 from determined_llm.config.job import Source
 from determined_llm.data import rows
 from determined_llm.data.json_rows import read_json
+from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
 from determined_llm.data.table_rows import read_table
 from determined_llm.utils import files
+from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 _FORMATS = {
@@ -38,20 +41,15 @@ _COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
     # Arrow's reader notices a file that was cut short. The zstandard package does not.
     ".zst": lambda path: pa.input_stream(str(path), compression="zstd"),
 }
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)|dataset_infos?\.json", re.IGNORECASE)
+_BINARY_FORMATS = ("parquet", "arrow")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)", re.IGNORECASE)
+_TOOLS_OWN = re.compile(r"\..*|_temporary|_delta_log|__\w+__|__MACOSX|dataset_infos?\.json")
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _HUB_KEYS = ("subset", "split", "revision", "files")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig",
-}  # fmt: skip
+_BAD_BYTE = re.compile(r"[\udc80-\udcff]")
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 _ReadText = Callable[[TextIO, str], Iterator[Row | TextPiece]]
-_PIECE_CHARACTERS = 8192
-# Tokenizers start a new token at such a space, so cutting there changes no token.
-_LAST_WORD_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
-_LAST_LINE_START = re.compile(r".*\S\n(?=\S)", re.DOTALL)
 
 
 @dataclasses.dataclass
@@ -79,7 +77,13 @@ class OpenSource:
                 if self.source.fraction != 1:
                     raise UserError(f"{path} is scored as one document. Remove `fraction`.")
                 with self._naming(path), _open_text(path, self.source.encoding, "") as stream:
-                    yield stream.read()
+                    text = stream.read(rows.MAX_ROW_CHARACTERS + 1)
+                if len(text) > rows.MAX_ROW_CHARACTERS:
+                    raise UserError(
+                        f"{path} is scored as one document, and is longer than "
+                        f"{rows.MAX_ROW_CHARACTERS:,} characters. Split it into several files."
+                    )
+                yield text
 
     def _items(self, is_header: IsHeader, read_text: _ReadText) -> Iterator[Row | TextPiece]:
         if self.hub_dataset is not None:
@@ -104,7 +108,7 @@ class OpenSource:
 
 
 def _prompt_lines(stream: TextIO, name: str) -> Iterator[Row]:
-    for number, line in enumerate(stream, 1):
+    for number, line in enumerate(rows.read_lines(stream, name), 1):
         if line.strip():
             yield Row(f"{name}, line {number}", {"prompt": line.removesuffix("\n")})
 
@@ -139,10 +143,9 @@ def open_source(source: Source, key: str, default_split: str) -> OpenSource:
     elif path.is_file():
         paths = [path]
     elif path.is_dir():
-        paths = _data_files(path.rglob("*"), path)
+        paths = _find_in_folder(path)
     elif glob.has_magic(str(path)):
-        matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 - may be absolute
-        paths = sorted(Path(match) for match in matches if Path(match).is_file())
+        paths = _find_by_pattern(path)
     elif is_on_hub(source.path):
         return _open_hub(source, key, default_split)
     else:
@@ -159,27 +162,81 @@ def open_source(source: Source, key: str, default_split: str) -> OpenSource:
         )
     if unused := [name for name in _HUB_KEYS if getattr(source, name)]:
         raise UserError(f"{key}.{unused[0]}: it has no effect on local files. Remove it.")
-    if source.encoding:
-        try:
-            codecs.lookup(source.encoding)
-        except LookupError:
-            raise UserError(f"{key}.encoding: unknown. Use a name such as cp1252.") from None
+    _check_encoding(source, key, any(format_of(path) not in _BINARY_FORMATS for path in paths))
     return OpenSource(source, paths)
 
 
-def _data_files(paths: Iterable[Path], root: Path) -> list[Path]:
-    return [
-        path
-        for path in sorted(paths)
-        if path.is_file()
-        and not _NOT_DATA.match(path.name)
-        and not any(part.startswith((".", "_")) for part in path.relative_to(root).parts)
-    ]
+def _check_encoding(source: Source, key: str, has_text_files: bool) -> None:
+    if not source.encoding:
+        return
+    if not has_text_files:
+        raise UserError(
+            f"{key}.encoding: it has no effect on Parquet, Arrow or a Hub data set. Remove it."
+        )
+    try:
+        io.TextIOWrapper(io.BytesIO(), source.encoding)
+    except LookupError:
+        raise UserError(f"{key}.encoding: unknown. Use a name such as cp1252.") from None
+
+
+def _find_in_folder(root: Path) -> list[Path]:
+    """Links are followed, but no folder is entered twice."""
+    found, skipped, entered = [], [], {root.resolve()}
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
+        listed, folders[:] = sorted(folders), []
+        for folder in (Path(parent, name) for name in listed):
+            if _TOOLS_OWN.fullmatch(folder.name) or folder.resolve() in entered:
+                skipped.append(folder)
+            else:
+                entered.add(folder.resolve())
+                folders.append(folder.name)
+        for path in (Path(parent, name) for name in names):
+            if not _is_data(path):
+                skipped.append(path)
+            elif path.is_file():
+                found.append(path)
+            else:
+                raise UserError(f"{path} is a broken link, or not a file. Mend or remove it.")
+    _name_skipped(root, [path.relative_to(root) for path in skipped])
+    return sorted(found)
+
+
+def _is_data(path: Path) -> bool:
+    if _TOOLS_OWN.fullmatch(path.name):
+        return False
+    if _ABOUT_THE_DATA.match(path.name):
+        return format_of(path) not in (None, "text")
+    return bool(format_of(path)) or not path.name.startswith("_")  # As Spark's _SUCCESS.
+
+
+def _find_by_pattern(pattern: Path) -> list[Path]:
+    names = glob.glob(str(pattern), recursive=True)  # noqa: PTH207 - may be absolute
+    matches = sorted(map(Path, names))
+    by_place: dict[Path, Path] = {}
+    for path in filter(Path.is_file, matches):  # A linked folder may show a file again.
+        by_place.setdefault(path.parent.resolve() / path.name, path)
+    found = list(by_place.values())
+    used = {place for path in found for place in (path, *path.parents)}
+    _name_skipped(pattern, [path for path in matches if path not in used])
+    return found
+
+
+def _name_skipped(source: Path, skipped: list[Path]) -> None:
+    if skipped:
+        # Hidden files come last, as they are the least likely to be missed.
+        names = sorted(map(str, skipped), key=lambda name: (Path(name).name[:1] == ".", name))
+        more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+        warn_once(f"{source}: skipped {', '.join(names[:20])}{more}.")
 
 
 def _open_hub(source: Source, key: str, default_split: str) -> OpenSource:
     import datasets
 
+    _check_encoding(source, key, has_text_files=False)
     try:
         dataset = datasets.load_dataset(
             source.path,
@@ -220,27 +277,41 @@ def _open_bytes(path: Path) -> Any:
     return _COMPRESSIONS.get(path.suffix.lower(), lambda path: path.open("rb"))(path)
 
 
-@contextlib.contextmanager
-def _open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
-    with _open_bytes(path) as raw:
-        head = raw.read(4)
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
-    if not marked and not encoding and b"\0" in head:
-        raise UnicodeError("it begins with NUL bytes, as UTF-16 without a byte-order mark does")
-    with _open_bytes(path) as raw:
-        yield io.TextIOWrapper(raw, marked or encoding or "utf-8", newline=newline)
+def _decode(
+    path: Path, encoding: str | None, newline: str | None = None, errors: str = "strict"
+) -> TextIO:
+    if codecs.lookup(encoding or "utf-8").name == "utf-8":
+        encoding = "utf-8-sig"  # It also reads UTF-8 that has no byte-order mark.
+    return io.TextIOWrapper(_open_bytes(path), encoding, errors, newline)
+
+
+def _open_text(path: Path, encoding: str | None, newline: str | None = None) -> TextIO:
+    with _decode(path, encoding) as stream:
+        if "\0" in stream.read(4):  # Valid in any encoding, and yet not text.
+            raise UnicodeError("it begins with NUL characters")
+    return _decode(path, encoding, newline)
 
 
 def _undecodable(path: Path, encoding: str | None, error: UnicodeError) -> UserError:
-    where = str(path)
-    if isinstance(error, UnicodeDecodeError) and error.encoding == "utf-8":
-        with _open_bytes(path) as raw:
-            lines = enumerate(io.TextIOWrapper(raw, "utf-8", errors="replace"), 1)
-            where += next((f", line {number}" for number, line in lines if "\ufffd" in line), "")
+    line = _find_bad_line(path, encoding) if isinstance(error, UnicodeDecodeError) else None
     return UserError(
-        f"{where}: not {encoding or 'UTF-8'} text ({getattr(error, 'reason', error)}). Save it as "
-        f"UTF-8, or name its encoding, as in `train: {{path: {path}, encoding: cp1252}}`."
+        f"{path}{f', line {line}' if line else ''}: not {encoding or 'UTF-8'} text "
+        f"({getattr(error, 'reason', error)}). Save it as UTF-8, or name its encoding, as in "
+        f'`{{path: {path}, encoding: cp1252}}`. Windows\' "Unicode" is `encoding: utf-16`.'
     )
+
+
+def _find_bad_line(path: Path, encoding: str | None) -> int | None:
+    line = 1
+    with (
+        contextlib.suppress(UnicodeError, *_UNREADABLE),
+        _decode(path, encoding, errors="surrogateescape") as stream,
+    ):
+        while text := stream.read(2**12):
+            if found := _BAD_BYTE.search(text):
+                return line + text.count("\n", 0, found.start())
+            line += text.count("\n")
+    return None
 
 
 def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
@@ -264,7 +335,8 @@ def _arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch], name: str) -> Iter
                 sizes = (len(value) for value in fields.values() if isinstance(value, str))
                 if sum(sizes) > rows.MAX_ROW_CHARACTERS:
                     raise rows.too_large(where)
-                yield Row(where, {key: _without_gaps(value) for key, value in fields.items()})
+                cells = {key: _without_gaps(value) for key, value in fields.items()}
+                yield Row(where, cells, as_saved=fields)
 
 
 def _without_gaps(value: object) -> Any:
@@ -274,18 +346,3 @@ def _without_gaps(value: object) -> Any:
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [_without_gaps(item) for item in value]
     return None if isinstance(value, float) and math.isnan(value) else value
-
-
-def text_pieces(stream: TextIO, name: str, size: int = _PIECE_CHARACTERS) -> Iterator[TextPiece]:
-    text, first = stream.read(size), True
-    while text:
-        more = stream.read(size)
-        cut = len(text)
-        if more:
-            gap = _LAST_WORD_GAP.match(text) or _LAST_LINE_START.match(text)
-            if gap is None and len(text) < 16 * size:
-                text += more
-                continue
-            cut = gap.end() if gap else cut
-        yield TextPiece(name, text[:cut], first, last=not more)
-        text, first = text[cut:] + more, False

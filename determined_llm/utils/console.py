@@ -31,6 +31,15 @@ class _Stderr(logging.Handler):
 log.addHandler(_Stderr())
 log.setLevel(logging.INFO)
 log.propagate = False
+_warned: set[str] = set()
+
+
+def warn_once(message: str, topic: str | None = None) -> None:
+    """For input, which every rank reads, and more than once. Only a topic's first is shown."""
+    topic = topic or message
+    if topic not in _warned and os.environ.get("RANK", "0") == "0":
+        _warned.add(topic)
+        log.warning("%s", message)
 
 
 @contextlib.contextmanager

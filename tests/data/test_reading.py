@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.data import json_rows, rows
-from determined_llm.data.sources import text_pieces
+from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.summary import summarize
 from determined_llm.data.table_rows import read_table
 from determined_llm.utils.errors import UserError
@@ -48,7 +48,7 @@ def turns(prompt, completion, keys=("role", "content"), roles=("user", "assistan
 FILES = {
     "clean.jsonl": JSONL,
     "bom-crlf.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-    "utf16.JSONL": JSONL.encode("utf-16"),
+    "capitals.JSONL": JSONL,
     "pretty.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "number.jsonl": JSONL.replace('"1.50"', "1.50"),
     "lines.json": JSONL + "{}\n",
@@ -62,7 +62,7 @@ FILES = {
     "excel.csv": ("sep=;\n" + table(delimiter=";") + ";\n")
     .replace("\n", "\r\n")
     .encode("utf-8-sig"),
-    "unicode-text.tsv": table(delimiter="\t").encode("utf-16"),
+    "clean.tsv": table(delimiter="\t"),
     "titled.csv": "Text\nExported today, by us\n\n" + table((" Question", "ANSWER ")),
     "joined.csv": table(pairs=PAIRS[:1]) + "\n" + table(pairs=PAIRS[1:]),
     "indexed.csv": table(("", "prompt", "completion"), [(n, *p) for n, p in enumerate(PAIRS)]),
@@ -117,10 +117,13 @@ def test_arrow_files_folders_and_globs(tokenizer, tmp_path):
         assert_holds_the_pairs(tokenizer, tmp_path / name)
 
 
-def test_columns_and_encoding(tokenizer, tmp_path):
-    path = write(tmp_path / "a.csv", table(("Ask", "text")).encode("cp874"))
+@pytest.mark.parametrize(
+    ("saved", "named"), [("cp874", "cp874"), ("utf-16", "utf-16"), ("utf-8-sig", "UTF8")]
+)
+def test_columns_and_encoding(tokenizer, tmp_path, saved, named):
+    path = write(tmp_path / "a.csv", table(("Ask", "text")).encode(saved))
     columns = {"prompt": "ask", "completion": "text"}
-    assert_holds_the_pairs(tokenizer, {"path": str(path), "encoding": "cp874"}, columns=columns)
+    assert_holds_the_pairs(tokenizer, {"path": str(path), "encoding": named}, columns=columns)
 
 
 def test_context_system_history_and_tokens(tokenizer, tmp_path):
@@ -178,6 +181,7 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", r"line 3: 3 cell\(s\) under 2"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
         ("a.csv", "prompt,completion\na,b\nc,é\n".encode("cp1252"), "line 3: not UTF-8"),
+        ("a.tsv", table(delimiter="\t").encode("utf-16"), "`encoding: utf-16`"),
         ("a.txt", "no mark".encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "Check that it is whole"),
         (
