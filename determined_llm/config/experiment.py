@@ -1,7 +1,9 @@
 """Reads an experiment file as `det experiment create` would, for a local run."""
 
 import dataclasses
+import re
 import shlex
+import typing
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from determined_llm.config.explaining import explain
 from determined_llm.config.job import Data, Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.sections import ExperimentFile
-from determined_llm.config.trees import parse_yaml, read_yaml
+from determined_llm.config.trees import MAX_DEPTH, parse_yaml, read_yaml
 from determined_llm.utils.errors import UserError, raise_problems
 
 WORKER = ["-m", "determined_llm.worker"]
@@ -21,6 +23,9 @@ _READ_SECTIONS = (
     "hyperparameters", "searcher", "resources", "environment", "data", "checkpoint_storage",
     "reproducibility",
 )  # fmt: skip
+_NULLS = ("", "null", "Null", "NULL", "~")
+_QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*"|[|>][+-]?\n.*""", re.DOTALL)
+_RANGE = re.compile(r"""\{\s*["']?(type|vals?)["']?\s*:""")
 _STORAGE_MOUNT = "/determined_shared_fs"
 _LAUNCH_LAYERS = ("determined.launch.torch_distributed", "determined.launch.deepspeed")
 
@@ -125,26 +130,76 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not key or not equals:
         raise UserError(f"--config {override}: expected KEY=VALUE, as in training.max_steps=10.")
-    source = f"--config {key}"
-    if "," in text and not text.startswith(("[", "{")):
-        value: Any = [parse_yaml(part, source) for part in text.split(",")]
-    else:
-        value = parse_yaml(text, source)
     *parents, leaf = path = key.split(".")
+    if len(path) > MAX_DEPTH:
+        raise UserError(f"--config {key:.60}: it nests deeper than {MAX_DEPTH} levels. Flatten it.")
     job_data = path[0] == "data" and (
         "data" not in config or (len(path) > 1 and path[1] in Data.model_fields)
     )
     if path[0] not in ExperimentFile.model_fields or job_data:
         parents.insert(0, "hyperparameters")
+    # A script's hyperparameters are its own, whatever they are called.
+    is_scripts = parents[:1] == ["hyperparameters"] and not _names_task(config)
+    types = [] if is_scripts else _find_types([*parents, leaf])
+    value = _parse_value(text, types, f"--config {key}")
     node = config
     for parent in parents:
         child = node.get(parent)
-        if not isinstance(child, dict):
+        if isinstance(child, dict):
+            node[parent] = dict(child)  # A YAML alias may share it with another key.
+        else:
             # Keep what the short forms `model: NAME` and `train: PATH` said.
             short_key = "name" if parent == "model" else "path"
             node[parent] = {short_key: child} if isinstance(child, str) else {}
         node = node[parent]
     node[leaf] = value
+
+
+def _names_task(config: dict[str, Any]) -> bool:
+    hyperparameters = config.get("hyperparameters")
+    return isinstance(hyperparameters, dict) and "task" in hyperparameters
+
+
+def _find_types(path: list[str]) -> list[Any]:
+    """The types that a key of the experiment file takes, where the schema says."""
+    root, keys = (Job, path[1:]) if path[0] == "hyperparameters" else (ExperimentFile, path)
+    types: list[Any] = [root]
+    for key in keys:
+        inner = []
+        for kind in types:
+            if typing.get_origin(kind) is dict:
+                inner += _list_alternatives(typing.get_args(kind)[1])
+            elif key in getattr(kind, "model_fields", ()):
+                inner += _list_alternatives(kind.model_fields[key].annotation)
+        types = inner
+    return types
+
+
+def _list_alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, without None and without constraints."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _list_alternatives(arguments[0])
+    if origin in (typing.Union, type(int | None)):
+        return [kind for argument in arguments for kind in _list_alternatives(argument)]
+    if origin is list and _list_alternatives(arguments[0]) == [str]:
+        return [list[str]]
+    return [] if annotation is type(None) else [annotation]
+
+
+def _parse_value(text: str, types: list[Any], source: str) -> Any:
+    """YAML, or a list of values between commas. But a key that takes text gets it as typed."""
+    if types == [str]:
+        return _parse_text(text, source)
+    parse = _parse_text if types == [list[str]] and text[:1] != "[" else parse_yaml
+    if "," in text and not text.startswith(("[", "{")) and not _QUOTED.fullmatch(text):
+        return [parse(part.strip(), source) for part in text.split(",")]
+    return parse(text, source)
+
+
+def _parse_text(text: str, source: str) -> Any:
+    is_yaml = text in _NULLS or _QUOTED.fullmatch(text) or _RANGE.match(text)
+    return parse_yaml(text, source) if is_yaml else text
 
 
 def constant_values(hyperparameters: dict[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 import pydantic
 
 from determined_llm.config.job import Section
-from determined_llm.utils.errors import raise_problems
+from determined_llm.utils.errors import UserError, raise_problems
 
 Path = tuple[str, ...]
+MAX_TRIALS = 100_000
 
 
 class Const(Section):
@@ -22,6 +23,10 @@ class Const(Section):
 class Categorical(Section):
     type: Literal["categorical"]
     vals: list[Any] = pydantic.Field(min_length=1)
+
+    @property
+    def grid_size(self) -> int:
+        return len(self.vals)
 
     def grid(self) -> list[Any]:
         return self.vals
@@ -42,8 +47,12 @@ class Double(Section):
     def value(self, position: float) -> float:
         return position
 
+    @property
+    def grid_size(self) -> int:
+        return self.count or 1
+
     def grid(self) -> list[Any]:
-        return [self.value(position) for position in self.positions(self.count or 1)]
+        return [self.value(position) for position in self.positions(self.grid_size)]
 
     def positions(self, count: int) -> list[float]:
         if count == 1:
@@ -76,8 +85,9 @@ class Int(Double):
     def value(self, position: float) -> float:
         return int(math.copysign(math.floor(abs(position) + 0.5), position))  # As Go rounds.
 
-    def positions(self, count: int) -> list[float]:
-        return super().positions(min(count, self.maxval - self.minval + 1))
+    @property
+    def grid_size(self) -> int:
+        return min(super().grid_size, self.maxval - self.minval + 1)
 
 
 Range = Categorical | Double
@@ -119,7 +129,23 @@ class SearchSpace:
             if not isinstance(parsed, Const):
                 space.ranges[path] = parsed
         raise_problems(problems)
+        if for_grid:
+            space.count_trials(None)
         return space
+
+    def count_trials(self, max_trials: int | None) -> int:
+        """`max_trials`, or without it the size of the grid. Refuses a search that is too large."""
+        count = max_trials or math.prod(values.grid_size for values in self.ranges.values())
+        if count <= MAX_TRIALS:
+            return count
+        shown = f"{count:,}" if count < 10**30 else "over 1e30"
+        excess = f"{shown} trials are more than the limit of {MAX_TRIALS:,}"
+        if max_trials:
+            raise UserError(f"searcher.max_trials: {excess}. Lower it.")
+        raise UserError(
+            f"hyperparameters: the grid's {excess}. Lower each `count`, or use the `random` "
+            "searcher with `max_trials`."
+        )
 
     def point(self, values: Mapping[Path, object]) -> dict[str, Any]:
         """A trial's hyperparameters, given a value for each range."""

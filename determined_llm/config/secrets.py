@@ -11,6 +11,11 @@ SECRET_KEYS = (
     "secrets",
 )
 _NAME = re.compile(r"token(?!iz)(?!_path)|key|secret|pass|credential|connection_string", re.I)
+_COUNT_NAME = re.compile(
+    r"(^|_)(max|min|num|n|limit|length|len|count|size|budget|per|total|tokens|passes)(_|$)", re.I
+)
+_SPECIAL_TOKEN_NAME = re.compile(r"(^|_)(bos|eos|pad|unk|sep|mask|stop)_tokens?(_ids?)?$", re.I)
+_SWITCHES = ("0", "1", "true", "false")
 _IN_TEXT = {
     "a Hugging Face token": re.compile(rb"\bhf_[A-Za-z0-9]{30,}"),
     "an AWS key": re.compile(rb"\bAKIA[A-Z0-9]{16}\b"),
@@ -27,8 +32,18 @@ def secret_variable(item: object) -> str | None:
         item = f"{item.get('name')}={item['value']}" if "value" in item else ""
     name, equals, value = str(item).partition("=")
     has_login = re.search(r"://[^/]*@", value)
-    names_a_file = name.endswith(("_FILE", "_PATH", "_CREDENTIALS")) and value.startswith("/")
-    return name if equals and ((_NAME.search(name) and not names_a_file) or has_login) else None
+    is_secret = has_login or (_NAME.search(name) and not _is_harmless(name, value))
+    return name if equals and is_secret else None
+
+
+def _is_harmless(name: str, value: str) -> bool:
+    """Whether a variable that is named like a secret holds a path, a count or a switch."""
+    if name.endswith(("_FILE", "_PATH", "_CREDENTIALS")) and value.startswith("/"):
+        return True
+    if re.search("password|passwd|secret", name, re.I):  # It may be all digits.
+        return False
+    is_count = _COUNT_NAME.search(name) and re.fullmatch(r"-?\d{1,12}", value)
+    return bool(is_count or _SPECIAL_TOKEN_NAME.search(name) or value.lower() in _SWITCHES)
 
 
 def secret_in_file(name: str, content: bytes) -> str | None:

@@ -1,18 +1,37 @@
 """Nested mappings, as YAML text and as dotted paths."""
 
+import dataclasses
 import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import ruamel.yaml
+from ruamel.yaml import events
 
 from determined_llm.utils.errors import UserError
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 2**22
+
+
+@dataclasses.dataclass
+class _Extent:
+    """Of a YAML node, with its aliases written out."""
+
+    anchor: str | None = None
+    values: int = 1
+    characters: int = 0
+    depth: int = 0
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
     """YAML 1.2, as `det` reads it: `2e-5` is a number and `no` is text."""
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{source}: longer than {MAX_CHARACTERS:,} characters. Is it a config?")
     try:
+        _check_extent(text, source)
         return ruamel.yaml.YAML(typ="safe", pure=True).load(text)
     except ruamel.yaml.error.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -20,11 +39,49 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise UserError(f"{source}{line}: not valid YAML ({problem}). Correct it.") from None
     except ruamel.yaml.YAMLError as error:
         raise UserError(f"{source}: not valid YAML ({error}). Save it as UTF-8 text.") from None
+    except UserError:
+        raise
+    except (ValueError, TypeError, KeyError) as error:  # As for the date 2026-13-01.
+        raise UserError(f"{source}: not valid YAML ({error!s:.100}). Quote that value.") from None
+
+
+def _check_extent(text: str | bytes, source: str) -> None:
+    """From the parser's events, before anything is built."""
+    anchored: dict[str | None, _Extent] = {}
+    parents = [_Extent()]
+    for event in ruamel.yaml.YAML(typ="safe", pure=True).parse(text):
+        where = f"{source}, line {event.start_mark.line + 1}"
+        if isinstance(event, events.CollectionStartEvent):
+            parents.append(_Extent(event.anchor, depth=1))
+            node = _Extent(values=0)
+        elif isinstance(event, events.CollectionEndEvent):
+            node = parents.pop()
+            anchored[node.anchor] = node
+        elif isinstance(event, events.ScalarEvent):
+            node = anchored[event.anchor] = _Extent(characters=len(event.value))
+        elif isinstance(event, events.AliasEvent):
+            if any(parent.anchor == event.anchor for parent in parents):
+                raise UserError(f"{where}: the alias *{event.anchor} is inside itself. Remove it.")
+            node = anchored.get(event.anchor, _Extent())  # Loading names an unknown one.
+        else:
+            continue
+        parent = parents[-1]
+        parent.values += node.values
+        parent.characters += node.characters
+        parent.depth = max(parent.depth, node.depth + 1)
+        if len(parents) - 1 + node.depth > MAX_DEPTH:
+            raise UserError(f"{where}: it nests deeper than {MAX_DEPTH} levels. Flatten it.")
+        if parent.values > MAX_VALUES or parent.characters > MAX_CHARACTERS:
+            raise UserError(
+                f"{where}: with its aliases written out, it holds over {MAX_VALUES:,} values or "
+                f"{MAX_CHARACTERS:,} characters. Use fewer aliases, or move data to its own file."
+            )
 
 
 def read_yaml(path: Path) -> Any:
     try:
-        return parse_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as stream:
+            return parse_yaml(stream.read(MAX_CHARACTERS + 1), str(path))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from determined_llm.config.experiment import WORKER, load_experiment
+from determined_llm.config.secrets import secret_variable
 from determined_llm.local.run import checked_job
 from determined_llm.utils.errors import REFUSAL_PREFIX, UserError
 from tests.support import tiny
@@ -102,6 +103,7 @@ def test_conflicts(override, phrase):
     [
         ("a: [1\nb: 2", "line 2: not valid YAML"),
         ("name: a\nname: b", "duplicate key"),
+        ("name: 2026-13-01", "not valid YAML"),
         ("- a", "expected an experiment file"),
         ("task: sft\nhyperparameter: {}", "Move it under `hyperparameters`"),
         ("searcher: single", "searcher: expected a mapping"),
@@ -117,6 +119,44 @@ def test_bad_files(tmp_path, text, phrase):
 def test_a_file_saved_on_windows(tmp_path, encoding):
     (tmp_path / "job.yaml").write_text(CONST.read_text(), encoding, newline="\r\n")
     assert load_experiment(tmp_path / "job.yaml").config == load_experiment(CONST).config
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("prompt_template", "Translate: {sentence}", ...),
+        ("prompt_template", "{sentence}", ...),
+        ("prompt_template", "Hello, {name} # one, two\nReply: ", ...),
+        ("prompt_template", '"{word}" means "', ...),
+        ("prompt_template", "[INST] {q} [/INST]", ...),
+        ("prompt_template", "'{a}, {b}'", "{a}, {b}"),
+        ("prompt_template", '"{a}\\n"', "{a}\n"),
+        ("prompt_template", "null", None),
+        ("prompt_template", "{type: const, val: x}", {"type": "const", "val": "x"}),
+        ("stop", "###", ...),
+        ("stop", "Question:, 5", ["Question:", "5"]),
+        ("stop", "[a, 'b,c']", ["a", "b,c"]),
+        ("seed", "5", 5),
+    ],
+)
+def test_a_key_that_takes_text_gets_it_as_typed(key, text, value):
+    experiment = load_experiment(CONST, [f"generation.{key}={text}"])
+    given = experiment.section("hyperparameters")["generation"][key]
+    assert given == (text if value is ... else value)
+
+
+def test_an_override_changes_one_use_of_an_alias(tmp_path):
+    (tmp_path / "job.yaml").write_text("hyperparameters: {a: &both {x: 1}, b: *both}")
+    changed = load_experiment(tmp_path / "job.yaml", ["a.x=2"]).section("hyperparameters")
+    assert changed == {"a": {"x": 2}, "b": {"x": 1}}
+
+
+def test_counts_and_switches_are_not_secrets():
+    harmless = ["MAX_TOKENS=512", "TOKEN_LIMIT=4096", "NUM_PASSES=3", "EOS_TOKEN=</s>"]
+    harmless += ["HF_HUB_DISABLE_IMPLICIT_TOKEN=1", "HF_TOKEN_PATH=/mnt/token"]
+    secret = ["HF_TOKEN=hf_x", "DB_PASS=123456", "PGPASSWORD=1", "API_KEY_2=4711", "TOKENS=a,b"]
+    secret += ["MAX_TOKENS=hf_x", "PROXY=http://me:pw@host"]
+    assert list(filter(secret_variable, harmless + secret)) == secret
 
 
 def test_the_hook_stops_on_an_old_image(tmp_path):
