@@ -1,7 +1,10 @@
 """Writes a stream of rows as JSON Lines or Parquet, in constant memory."""
 
+import base64
+import decimal
 import itertools
 import json
+import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,8 +13,27 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from determined_llm.data.json_rows import TypedNumber
+
 _ROWS_IN_A_GROUP = 4096
 _NOT_ARROWS = (pa.ArrowException, OverflowError, UnicodeError)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
+
+def to_json(value: object) -> str:
+    """As `json.dumps` does, but a number that was read from JSON is written as it was."""
+    if isinstance(value, dict):
+        fields = (f"{to_json(str(key))}: {to_json(item)}" for key, item in value.items())
+        return f"{{{', '.join(fields)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(to_json, value))}]"
+    if isinstance(value, TypedNumber | _LongNumber):
+        return value.text
+    if isinstance(value, float) and math.isinf(value):  # JSON has no word for it.
+        return "1e999" if value > 0 else "-1e999"
+    if isinstance(value, bytes):
+        return _ENCODER.encode(base64.b64encode(value).decode())
+    return _ENCODER.encode(value)
 
 
 def write_rows(path: Path, rows: Iterable[object]) -> None:
@@ -20,7 +42,7 @@ def write_rows(path: Path, rows: Iterable[object]) -> None:
     # Half a character is written as its JSON escape.
     with path.open("w", encoding="utf-8", errors="backslashreplace") as stream:
         for row in rows:
-            stream.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+            stream.write(to_json(row) + "\n")
 
 
 def _write_parquet(path: Path, rows: Iterable[object]) -> None:
@@ -50,9 +72,28 @@ def _write_parquet(path: Path, rows: Iterable[object]) -> None:
                 writer.write_table(pa.table(cells, schema))
 
 
+class _LongNumber:
+    """One that a float would round. Arrow cannot hold it, so its column becomes text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _parse_number(text: str) -> TypedNumber | _LongNumber:
+    number = TypedNumber(text)
+    try:
+        exact = decimal.Decimal(text)
+    except decimal.InvalidOperation:  # An exponent past even its range.
+        return _LongNumber(text)
+    digits = len(exact.as_tuple().digits)
+    spellings = (repr(float(number)), f"{number:.{digits - 1}e}")
+    return number if exact in map(decimal.Decimal, spellings) else _LongNumber(text)
+
+
 def _groups(lines: Path) -> Iterator[dict[str, list[Any]]]:
+    decoder = json.JSONDecoder(parse_float=_parse_number)
     with lines.open(encoding="utf-8") as stream:
-        while rows := [json.loads(line) for line in itertools.islice(stream, _ROWS_IN_A_GROUP)]:
+        while rows := list(map(decoder.decode, itertools.islice(stream, _ROWS_IN_A_GROUP))):
             names = dict.fromkeys(name for row in rows for name in row)
             yield {name: [row.get(name) for row in rows] for name in names}
 
@@ -73,10 +114,12 @@ def _fits(values: list[object], kind: pa.DataType | None) -> bool:
         pa.array(values, kind)
     except _NOT_ARROWS:
         return False
-    return True
+    # Among decimals, Arrow would store `true` as 1.0.
+    return kind != pa.float64() or not any(isinstance(value, bool) for value in values)
 
 
 def _as_text(value: object) -> str | None:
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    return None if value is None else json.dumps(value)
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else to_json(value)
+    return text.encode(errors="backslashreplace").decode()

@@ -2,24 +2,51 @@
 
 import collections
 import functools
+import math
 import numbers
-import re
 import statistics
+import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import regex
 
 from determined_llm.utils.errors import UserError, first_line, near_match
 from determined_llm.utils.extras import require
 
-Scorer = Callable[[Sequence[str], Sequence[str]], dict[str, float]]
+Answers = Sequence[str | None]
+"""None stands for a generation that failed."""
+Scorer = Callable[[Answers, Sequence[str]], dict[str, float]]
 _PATH = "hyperparameters.evaluation.metrics"
+
+# In scripts without spaces, a character or a syllable stands in for a word.
+_WORD = regex.compile(
+    r"""
+    (?&ideograph) \p{M}*
+    | (?&leading_vowel)? (?&unspaced) (?:
+        [\u17d2\u1039] (?&unspaced)                       # A consonant stacked below.
+        | (?&vowel)
+        | (?&unspaced) (?= [\u0e4c\u103a] )               # One that is marked as having no vowel.
+        | (?! (?&leading_vowel) ) (?&unspaced) (?! (?&vowel) )  # One that closes the syllable.
+    )*
+    | (?&spaced) (?: (?&spaced) | \p{M} )*
+    (?(DEFINE)
+        (?<ideograph> (?= [\p{L}\p{N}] ) [\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Yi}] )
+        (?<unspaced> (?= \p{L} ) \p{Line_Break=Complex_Context} )  # Thai, Lao, Khmer, Burmese.
+        (?<leading_vowel> \p{Logical_Order_Exception} )
+        (?<vowel> [\p{M}\u0e30\u0e32\u0e33\u0e45\u0eb0\u0eb2\u0eb3] )
+        (?<spaced> (?! (?&ideograph) | (?&unspaced) ) [\p{L}\p{N}_] )
+    )
+    """,
+    regex.VERBOSE,
+)
 
 
 class _Words:
     @staticmethod
     def tokenize(text: str) -> list[str]:
-        """Of any script. rouge_score's own keeps only a to z and digits."""
-        return re.findall(r"\w+", text.casefold())
+        """Of any script, with their combining marks. rouge_score's own keeps only a to z."""
+        folded = unicodedata.normalize("NFC", text.casefold())
+        return [found[0] for found in _WORD.finditer(folded)]
 
 
 def _exact_match(answer: str, reference: str) -> dict[str, float]:
@@ -44,9 +71,15 @@ def _rouge(answer: str, reference: str) -> dict[str, float]:
 _BY_ROW = {"exact_match": _exact_match, "token_f1": _token_f1, "rouge": _rouge}
 
 
-def _means(score: Any, answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    rows = list(map(score, answers, references))
-    return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
+def _means(
+    score: Callable[[str, str], dict[str, float]], answers: Answers, references: Sequence[str]
+) -> dict[str, float]:
+    failure = dict.fromkeys(score("", ""), 0.0)
+    rows = [
+        failure if answer is None else score(answer, reference)
+        for answer, reference in zip(answers, references, strict=True)
+    ]
+    return {name: statistics.fmean(row[name] for row in rows) for name in failure}
 
 
 def _module(name: str) -> Scorer:
@@ -61,9 +94,14 @@ def _module(name: str) -> Scorer:
         remedy = hint or f" Name {', '.join(_BY_ROW)}, or a module's folder."
         raise UserError(f"{_PATH}: cannot load {name}: {first_line(error):.200}{remedy}") from None
 
-    def score(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    def score(answers: Answers, references: Sequence[str]) -> dict[str, float]:
+        # Only the module knows its worst score, so failures are left out.
+        pairs = [pair for pair in zip(answers, references, strict=True) if pair[0] is not None]
+        if not pairs:
+            return {}
+        predictions, wanted = zip(*pairs, strict=True)
         try:
-            values = module.compute(predictions=list(answers), references=list(references))
+            values = module.compute(predictions=list(predictions), references=list(wanted))
         except (TypeError, ValueError) as error:
             raise UserError(f"{_PATH}: {name} cannot score texts: {first_line(error)}") from None
         return {key: float(v) for key, v in values.items() if isinstance(v, numbers.Real)}
@@ -77,7 +115,11 @@ class Metrics:
             functools.partial(_means, _BY_ROW[name]) if name in _BY_ROW else _module(name)
             for name in names
         ]
-        self.names = list(self(["one two three four"], ["one two three four"]))
+        self.names = list(self._score(["one two three four"], ["one two three four"]))
 
-    def __call__(self, answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    def __call__(self, answers: Answers, references: Sequence[str]) -> dict[str, float]:
+        """A failure scores 0 in our own metrics, and a module does not see it."""
+        return dict.fromkeys(self.names, math.nan) | self._score(answers, references)
+
+    def _score(self, answers: Answers, references: Sequence[str]) -> dict[str, float]:
         return {k: v for score in self._scorers for k, v in score(answers, references).items()}

@@ -1,6 +1,9 @@
 """Input rows to requests, and answers to output rows."""
 
+import collections
+import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -8,7 +11,7 @@ from typing import Any
 import pydantic
 
 from determined_llm.config.job import Generation, Source
-from determined_llm.data import messages
+from determined_llm.data import long_texts, messages
 from determined_llm.data.layouts import Chat, Layouts, Text, Tokens, normal_name
 from determined_llm.data.rows import Row
 from determined_llm.data.sources import open_source
@@ -17,7 +20,10 @@ from determined_llm.utils.errors import UserError, near_match
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ROWS_TO_TRY = 100
+_UNUSABLE = "cannot be used"
+_ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uuid|key)")
 _OWN_FIELDS = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _SETTINGS = {
     "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens",
@@ -35,6 +41,44 @@ def is_batch_request(fields: Collection[str]) -> bool:
     return "custom_id" in fields and "body" in fields
 
 
+@dataclasses.dataclass
+class Reading:
+    """How an input's rows were read, for the user to see before any work."""
+
+    path: str
+    rows: int = 0
+    kinds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """How many rows were read in each way."""
+    unused_columns: list[str] = dataclasses.field(default_factory=list)
+    first_unanswered: str | None = None
+    """The place of the first usable row that holds no answer of its own."""
+    is_ambiguous: bool = False
+    """Whether `text` may be meant as the prompt of a chat model, and not as text to continue."""
+
+    def describe(self) -> str:
+        kinds = "; ".join(f"{count:,} {kind}" for kind, count in self.kinds.most_common())
+        return f"{self.path}: of {self.rows:,} rows, {kinds}.{self._name_unused()}"
+
+    def _name_unused(self) -> str:
+        names = ", ".join(f"`{name:.40}`" for name in self.unused_columns[:20])
+        return f" Unused columns: {names}." if names else ""
+
+    def check(self, needs_answers: bool) -> None:
+        if needs_answers and self.first_unanswered:
+            raise UserError(
+                f"{self.first_unanswered}: it holds no answer to compare with."
+                f"{self._name_unused()} Add one, or name the columns, as in `--column "
+                "prompt=COLUMN --column completion=COLUMN` or `input.columns`."
+            )
+        if self.is_ambiguous:
+            raise UserError(
+                f"{self.path}: `text` would be read as raw text, outside the model's chat "
+                f"template.{self._name_unused()} If it is a prompt, give `--column prompt=text`, "
+                "and `--column completion=COLUMN` for the answers. If it is raw text, give "
+                "`--column text=text`. In a job, these go in `input.columns`."
+            )
+
+
 class Input:
     """`chat` says whether a plain prompt is a user's turn. A server gets `whole_bodies`."""
 
@@ -46,22 +90,59 @@ class Input:
         self._layouts = Layouts(source.columns, prefer_text=False, for_prompts=True)
         self._named = set(filter(None, _PLACEHOLDER.findall(settings.prompt_template or "")))
         self._holds_requests = False
-        if settings.prompt_template is not None and not self._named:
+        self._unused: set[str] = set()
+        self._has_bare_text = False
+        if settings.prompt_template is not None:
+            self._check_template(source)
+
+    def _check_template(self, source: Source) -> None:
+        if not self._named:
             raise UserError(
                 "hyperparameters.generation.prompt_template: it names no column. Write {column}."
             )
+        if unused := sorted(set(source.columns or ()) - {"system", "completion"}):
+            raise UserError(
+                f"hyperparameters.input.columns.{unused[0]}: it has no effect beside "
+                "generation.prompt_template. Remove it, and name the column in the template."
+            )
 
     def count(self, most: int | None = None) -> int:
+        return self.survey(most).rows
+
+    def survey(self, most: int | None = None) -> Reading:
         """Reads the whole input, so that a broken file or a wrong column fails before any work."""
-        count, tried = 0, []
-        for count, row in enumerate(itertools.islice(self._rows(), most), 1):
-            if count <= _ROWS_TO_TRY:
-                self._holds_requests |= is_batch_request(row.fields)
-                tried.append(self._request(count - 1, row).problem)
-        if all(tried) and not (tried and self._holds_requests):
-            reason = tried[0] if tried else "It is empty."
+        reading, first_problem = Reading(self.opened.source.path), None
+        for number, row in enumerate(itertools.islice(self._rows(), most)):
+            request = self._request(number, row)
+            self._holds_requests |= is_batch_request(row.fields) and number < _ROWS_TO_TRY
+            reading.rows += 1
+            reading.kinds[self._name_kind(request)] += 1
+            first_problem = first_problem or request.problem
+            if request.reference is None and not request.problem:
+                reading.first_unanswered = reading.first_unanswered or row.where
+            if reading.rows == reading.kinds.get(_UNUSABLE) == _ROWS_TO_TRY:
+                self._refuse_unless_requests(first_problem)
+        if reading.rows == reading.kinds[_UNUSABLE]:
+            self._refuse_unless_requests(first_problem)
+        reading.unused_columns = sorted(self._unused | self._layouts.unused_columns)
+        is_told = self._settings.chat is not None or bool(self.opened.source.columns)
+        reading.is_ambiguous = self._chat and self._has_bare_text and not is_told
+        return reading
+
+    def _refuse_unless_requests(self, problem: str | None) -> None:
+        if not self._holds_requests:  # Each of those gets a response, however bad it is.
+            reason = problem or "It is empty."
             raise UserError(f"{self.opened.source.path} begins with no usable row. {reason}")
-        return count
+
+    def _name_kind(self, request: Request) -> str:
+        if request.problem:
+            return _UNUSABLE
+        if request.body:
+            return "are batch requests"
+        made = "fill the prompt template, and " if self._named else ""
+        if isinstance(request.prompt, Chat):
+            return f"{made}are read as chats"
+        return f"{made}are read as {'raw text' if isinstance(request.prompt, str) else 'tokens'}"
 
     def requests(self, wanted: Callable[[int], bool]) -> Iterator[Request]:
         return (self._request(n, row) for n, row in enumerate(self._rows()) if wanted(n))
@@ -75,25 +156,28 @@ class Input:
         return is_batch_request(names) or self._layouts.is_header(names)
 
     def _request(self, number: int, row: Row) -> Request:
-        request = Request(number, "", self._settings, row.fields, problem=row.problem)
+        fields = row.fields if is_batch_request(row.fields) else row.as_saved or row.fields
+        request = Request(number, "", self._settings, fields, problem=row.problem)
         try:
             if is_batch_request(row.fields):
                 self._read_body(request, row.where)
             elif not row.problem:
                 request.prompt, request.reference = self._question(row)
+            if not self._whole_bodies:
+                _check_length(request.prompt, row.where)
         except UserError as error:
             request.problem = str(error)
         return request
 
     def _question(self, row: Row) -> tuple[Prompt, str | None]:
         if self._named:
-            reference = self._layouts.completion(row)
-            turn = {"role": "user", "content": self._filled(row)}
-            return self._plain(Chat([turn])), reference
+            return self._question_by_template(row)
         record = self._layouts.record(row)
         if isinstance(record, Tokens):
             return record.input_ids, None
         if isinstance(record, Text):
+            others = (name for name in map(normal_name, row.fields) if name != "text")
+            self._has_bare_text |= not all(map(_ID_COLUMN.fullmatch, others))
             as_turn = Chat([{"role": "user", "content": record.text}])
             return (as_turn if self._settings.chat else record.text), None
         turns = list(record.messages) if isinstance(record, Chat) else []
@@ -101,6 +185,24 @@ class Input:
         if not isinstance(record, Chat) or not any(turn["role"] != "system" for turn in turns):
             raise UserError(f"{row.where}: the row has no prompt.")
         return self._plain(Chat(turns, record.tools)), reference or None
+
+    def _question_by_template(self, row: Row) -> tuple[Prompt, str | None]:
+        turns = [{"role": "user", "content": self._filled(row)}]
+        used = set(map(normal_name, self._named))
+        others = [name for name in row.fields if normal_name(name) not in used]
+        systems = [name for name in others if normal_name(name) in _SYSTEM_COLUMNS]
+        if column := (self.opened.source.columns or {}).get("system"):
+            systems = [name for name in row.fields if normal_name(name) == normal_name(column)]
+            if not systems:
+                raise UserError(f"{row.where}: no column `{column}`, which `columns.system` names.")
+        texts = {messages.as_text(row.fields[name], row.where) for name in systems} - {""}
+        if len(texts) > 1:
+            raise UserError(f"{row.where}: {' and '.join(systems)} differ. Set `columns.system`.")
+        turns[:0] = [{"role": "system", "content": text} for text in texts]
+        for name in set(others).difference(systems, self._unused):
+            if self._layouts.completion(Row(row.where, {name: ""})) is None:
+                self._unused.add(name)
+        return self._plain(Chat(turns)), self._layouts.completion(row) or None
 
     def _plain(self, chat: Chat) -> Prompt:
         is_plain = len(chat.messages) == 1 and not chat.tools
@@ -143,7 +245,9 @@ class Input:
                 )
         own = {_SETTINGS[key]: value for key, value in body.items() if key in _SETTINGS}
         try:
-            request.settings = Generation.model_validate(self._settings.model_dump() | own)
+            request.settings = Generation.model_validate(
+                self._settings.model_dump(exclude_unset=True) | own
+            )
         except pydantic.ValidationError as error:
             found = error.errors()[0]
             raise UserError(f"{where}: {found['loc'][0]}: {found['msg']}.") from None
@@ -152,17 +256,45 @@ class Input:
         fields = answer.request.fields
         if is_batch_request(fields) or (self._holds_requests and not fields):
             return _batch_response(answer, model)
-        row = {f"input_{k}" if k in _OWN_FIELDS else k: value for k, value in fields.items()}
-        if answer.error:
-            return row | {"error": answer.error}
-        if answer.tool_calls:
-            row["tool_calls"] = answer.tool_calls
-        return row | {
-            "completion": answer.text,
-            "finish_reason": answer.finish_reason,
-            "prompt_tokens": answer.prompt_tokens,
-            "completion_tokens": answer.completion_tokens,
-        }
+        own: dict[str, Any] = {"error": answer.error}
+        if not answer.error:
+            own = _list_extras(answer) | {
+                "completion": answer.text,
+                "finish_reason": answer.finish_reason,
+                "prompt_tokens": answer.prompt_tokens,
+                "completion_tokens": answer.completion_tokens,
+            }
+        row = {}
+        for name, value in fields.items():
+            if name in _OWN_FIELDS or name in own:
+                while name in fields:
+                    name = f"input_{name}"
+            row[name] = _replace_nan(value)
+        return row | own
+
+
+def _check_length(prompt: Prompt, where: str) -> None:
+    size = len(prompt) if isinstance(prompt, str) else 0
+    if isinstance(prompt, Chat):
+        size = sum(len(str(value)) for turn in prompt.messages for value in turn.values())
+        size += len(str(prompt.tools))
+    if size > long_texts.MAX_TOKENIZED_CHARACTERS:
+        raise long_texts.too_long_to_tokenize(where)
+
+
+def _replace_nan(value: object) -> object:
+    """Parquet may hold NaN, and JSON may not."""
+    if isinstance(value, dict):
+        return {key: _replace_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_replace_nan, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _list_extras(answer: Answer) -> dict[str, Any]:
+    """What only some answers have."""
+    extras = {"tool_calls": answer.tool_calls or None}
+    return {name: value for name, value in extras.items() if value is not None}
 
 
 def _batch_response(answer: Answer, model: str) -> dict[str, Any]:
@@ -176,7 +308,7 @@ def _batch_response(answer: Answer, model: str) -> dict[str, Any]:
     choice: dict[str, Any] = {"index": 0, "finish_reason": answer.finish_reason}
     is_chat = isinstance(request.prompt, Chat)
     choice |= (
-        {"message": {"role": "assistant", "content": answer.text}}
+        {"message": {"role": "assistant", "content": answer.text} | _list_extras(answer)}
         if is_chat
         else {"text": answer.text}
     )
