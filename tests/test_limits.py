@@ -16,7 +16,7 @@ from determined_llm.inference.rows import Input
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import prepared
-from tests.support.processes import Process
+from tests.support.processes import Process, detllm
 
 _MEGABYTES = 700
 _SECONDS = 20
@@ -132,3 +132,13 @@ def test_a_grid_of_100_million_trials_is_refused(axes, count):
     axis = {"type": "double", "minval": 0, "maxval": 1, "count": count}
     space = {f"x{n}": axis for n in range(axes)}
     assert "100,000,000 trials are more than" in capped(SearchSpace.parse, space, True)
+
+
+def test_check_prints_the_number_of_trials(tmp_path, model_dir):
+    file = tiny.write_experiment(tmp_path / "job.yaml", tiny.job(tmp_path, model_dir))
+    command = ("check", file, "--local", "--config", "searcher.metric=eval_loss")
+    command += ("--config", "training.warmup_steps={type: int, minval: 0, maxval: 2, count: 9}")
+    grid = detllm(*command, "--config", "searcher.name=grid").ok()
+    assert "The search has 3 trials." in grid.stdout
+    many = ("--config", "searcher.name=random", "--config", "searcher.max_trials=100000000")
+    detllm(*command, *many).refused("searcher.max_trials: 100,000,000 trials")

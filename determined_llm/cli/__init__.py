@@ -1,6 +1,7 @@
 """The `detllm` command. Each command imports what it needs, so that --help is quick."""
 
 import enum
+import io
 import os
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import typer
 
 from determined_llm import __version__
 from determined_llm.utils.allocator import tune_allocator
-from determined_llm.utils.console import log, quiet_libraries, stdout_to_stderr
+from determined_llm.utils.console import log, printable, quiet_libraries, stdout_to_stderr
 from determined_llm.utils.errors import EXIT_USER_ERROR, UserError, raise_problems
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -102,7 +103,7 @@ def check(
 
     findings = check.check(experiment, local, device_memory)
     for note in findings.notes:
-        print(note, flush=True)
+        print(printable(note), flush=True)
     raise_problems(findings.problems)
     if rehearse:
         rehearsal.rehearse(experiment)
@@ -325,6 +326,8 @@ def merge_tokenizers(
 
 def main() -> None:
     tune_allocator()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a row's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="detllm")
     except UserError as error:

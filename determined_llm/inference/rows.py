@@ -14,13 +14,13 @@ from determined_llm.config.job import Generation, Source
 from determined_llm.data import long_texts, messages
 from determined_llm.data.layouts import Chat, Layouts, Text, Tokens, normal_name
 from determined_llm.data.rows import Row
-from determined_llm.data.sources import open_source
+from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.inference.requests import Answer, Prompt, Request
 from determined_llm.utils.errors import UserError, near_match
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ROWS_TO_TRY = 100
-_UNUSABLE = "cannot be used"
+_UNUSABLE = "unusable"
 _ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uuid|key)")
 _OWN_FIELDS = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
@@ -56,8 +56,8 @@ class Reading:
     """Whether `text` may be meant as the prompt of a chat model, and not as text to continue."""
 
     def describe(self) -> str:
-        kinds = "; ".join(f"{count:,} {kind}" for kind, count in self.kinds.most_common())
-        return f"{self.path}: of {self.rows:,} rows, {kinds}.{self._name_unused()}"
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.kinds.most_common())
+        return f"Read {self.rows:,} row(s) of {self.path}: {kinds}.{self._name_unused()}"
 
     def _name_unused(self) -> str:
         names = ", ".join(f"`{name:.40}`" for name in self.unused_columns[:20])
@@ -77,6 +77,32 @@ class Reading:
                 "and `--column completion=COLUMN` for the answers. If it is raw text, give "
                 "`--column text=text`. In a job, these go in `input.columns`."
             )
+
+
+def describe_documents(opened: OpenSource, most: int | None) -> str:
+    """How an input is read for perplexity, which scores what training would learn."""
+    layouts, reading = (
+        Layouts(opened.source.columns, prefer_text=False),
+        Reading(opened.source.path),
+    )
+    for row in itertools.islice(opened.rows(layouts.is_header, texts=False), most):
+        record = layouts.record(row)
+        kind = {Text: "as raw text", Tokens: "as tokens"}.get(type(record), _UNUSABLE)
+        if isinstance(record, Chat):
+            replies = (turn for turn in record.messages if turn["role"] == "assistant")
+            has_reply = any(turn["content"] or turn.get("tool_calls") for turn in replies)
+            kind = "as chats, whose replies are scored" if has_reply else "without a reply"
+        reading.rows += 1
+        reading.kinds[kind] += 1
+    reading.unused_columns = sorted(layouts.unused_columns)
+    sentences = [reading.describe()] if reading.rows else []
+    if reading.unused_columns and reading.kinds["as raw text"]:
+        sentences.append(
+            "To score answers, give `--column prompt=text --column completion=COLUMN`."
+        )
+    if files := sum(format_of(path) == "text" for path in opened.paths):
+        sentences.append(f"Read {files:,} text file(s) of {reading.path}, each as one document.")
+    return " ".join(sentences)
 
 
 class Input:
@@ -138,11 +164,11 @@ class Input:
         if request.problem:
             return _UNUSABLE
         if request.body:
-            return "are batch requests"
-        made = "fill the prompt template, and " if self._named else ""
+            return "as batch requests"
+        filled = " from the prompt template" if self._named else ""
         if isinstance(request.prompt, Chat):
-            return f"{made}are read as chats"
-        return f"{made}are read as {'raw text' if isinstance(request.prompt, str) else 'tokens'}"
+            return f"as chats{filled}"
+        return f"as raw text{filled}" if isinstance(request.prompt, str) else "as tokens"
 
     def requests(self, wanted: Callable[[int], bool]) -> Iterator[Request]:
         return (self._request(n, row) for n, row in enumerate(self._rows()) if wanted(n))

@@ -39,6 +39,9 @@ def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findi
     with found.catching():
         experiment.environment("cuda")
     with found.catching():
+        if searcher.name == "grid" or searcher.max_trials:
+            found.notes.append(f"The search has {_count_trials(experiment, searcher):,} trials.")
+    with found.catching():
         points = points_to_try(experiment, searcher)
         if _runs_worker(experiment, local):
             for point in points:
@@ -70,6 +73,11 @@ def _runs_worker(experiment: Experiment, local: bool) -> bool:
     if local:
         return experiment.command == WORKER
     return WORKER[-1] in str(experiment.config.get("entrypoint", WORKER))
+
+
+def _count_trials(experiment: Experiment, searcher: Searcher) -> int:
+    space = SearchSpace.parse(experiment.section("hyperparameters"), searcher.name == "grid")
+    return space.count_trials(searcher.max_trials)
 
 
 def points_to_try(experiment: Experiment, searcher: Searcher) -> list[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """The task `evaluate`: a model's scores, beside another's if asked."""
 
 import filecmp
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
+from determined_llm.inference.rows import Input, describe_documents
 from determined_llm.inference.sharding import Sharding, Work
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.location import resolve
@@ -123,10 +123,11 @@ class _Scoring:
 
     def scores(self, metrics: Metrics) -> dict[str, float]:
         scores: dict[str, float] = {}
+        questions = self._open_questions() if self._settings.metrics else None
         if _scores_perplexity(self._job):
             scores |= self._perplexity()
-        if self._settings.metrics:
-            scores |= self._on_answers(metrics)
+        if questions:
+            scores |= self._on_answers(metrics, *questions)
         if self._settings.lm_eval:
             from determined_llm.inference import harness
 
@@ -162,6 +163,8 @@ class _Scoring:
 
         if self._settings.rows and next(documents.opened.whole_texts(), None) is not None:
             raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
+        if not self._settings.metrics:  # Else the questions have been described.
+            log.info("%s", describe_documents(documents.opened, self._settings.rows))
         total = sum(1 for _ in windows())
         if not total:
             raise UserError(
@@ -170,28 +173,31 @@ class _Scoring:
         identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
         return perplexity.summarize(self._complete("windows", identity, total, work))
 
-    def _on_answers(self, metrics: Metrics) -> dict[str, float]:
+    def _open_questions(self) -> tuple[Input, int]:
+        """The rows to answer, and how many. A missing answer is refused before any scoring."""
         rows = infer.open_input(self._model)
-        total = min(rows.count(), self._settings.rows or 2**62)
-        for request in itertools.islice(rows.requests(lambda _: True), total):
-            if request.reference is None and not request.problem:
-                raise UserError(
-                    f"{rows.opened.source.path}, row {request.number + 1}: it holds no answer to "
-                    "compare with. Add one, or name its column in `input.columns.completion`."
-                )
+        reading = rows.survey(self._settings.rows)
+        log.info("%s", reading.describe())
+        reading.check(needs_answers=True)
+        return rows, reading.rows
 
+    def _on_answers(self, metrics: Metrics, rows: Input, total: int) -> dict[str, float]:
         def output(answer: Answer) -> dict[str, Any]:
             return {
-                "answer": answer.text,
+                "answer": None if answer.error else answer.text,
                 "reference": answer.request.reference,
                 "error": answer.error,
             }
 
         work = infer.answering(self._model, rows, output)
-        answers = self._complete("answers", infer.identity(self._model, rows), total, work)
-        # A row that failed counts as a wrong answer.
-        texts = [row["answer"] for row in answers], [row["reference"] or "?" for row in answers]
-        return metrics(*texts) | {
-            "rows": total,
-            "errors": sum(bool(row["error"]) for row in answers),
-        }
+        results = self._complete("answers", infer.identity(self._model, rows), total, work)
+        errors = [row["error"] for row in results if row["error"]]
+        if len(errors) == total:
+            raise UserError(f"Every row failed, so there is no score. The first: {errors[0]}")
+        if errors and self._sharding.trial.ranks.is_chief:
+            share = f"{len(errors):,} of {total:,} rows"
+            log.warning("%s failed, and have no answer to score. The first: %s", share, errors[0])
+        # Parts that an earlier release stored hold an empty answer for a failure.
+        answers = [None if row["error"] else row["answer"] for row in results]
+        references = [row["reference"] or "" for row in results]
+        return metrics(answers, references) | {"rows": total, "errors": len(errors)}

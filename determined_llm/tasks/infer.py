@@ -13,6 +13,7 @@ from determined_llm.plan import Plan
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 
 def run(plan: Plan, trial: Trial) -> None:
@@ -20,10 +21,19 @@ def run(plan: Plan, trial: Trial) -> None:
     store, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
     model = InferenceModel(plan, trial, job.base_model)
     rows = open_input(model)
-    total = rows.count()
+    reading = rows.survey()
+    total = reading.rows
+    log.info("%s", reading.describe())
+    if not store.has(f"{name}.parts"):  # A job that has begun goes on as it began.
+        reading.check(needs_answers=False)
     ledger = Ledger(store, name, identity(model, rows))
     work = answering(model, rows, lambda answer: rows.output_row(answer, str(job.base_model.name)))
     summary = Sharding(trial, plan.dims.splits_weights).complete(ledger, total, work)
+    if summary["rows"] != total:  # An earlier release lost some rows of broken files.
+        raise UserError(
+            f"{ledger.where} holds {summary['rows']:,} rows, and the input has {total:,}. "
+            "Move it away, and run again."
+        )
     if trial.ranks.is_chief:
         trial.report("validation", total, summary)
         trial.report_progress(1.0)

@@ -143,6 +143,26 @@ def test_refusals(tmp_path, wide_model, flags, phrase):
     )
 
 
+def test_a_missing_answer_column_is_refused_before_any_scoring(tmp_path, wide_model):
+    (tmp_path / "a.csv").write_text("text,topic\nmy lamp is broken,repair\n")
+    command = ("evaluate", "--model", wide_model, "--data", tmp_path / "a.csv")
+    refusal = detllm(*command, "--metric", "exact_match").refused("no answer to", "`topic`")
+    assert "Scoring" not in refusal.stderr
+    assert "1 as raw text. Unused columns: `topic`." in detllm(*command).ok().stderr
+
+
+def test_failed_rows_are_counted_and_have_no_answer(tmp_path, wide_model):
+    rows = [{"prompt": "7" * 300, "completion": "?"}, {"prompt": "lamp", "completion": "?"}]
+    command = ("evaluate", "--model", wide_model, "--metric", "token_f1", "--max-new-tokens", 2)
+    command += ("--data", tiny.write_jsonl(tmp_path / "a.jsonl", rows))
+    result = detllm(*command, "--json", "--output", tmp_path / "out").ok()
+    scores = json.loads(result.stdout)
+    assert (scores["rows"], scores["errors"]) == (2, 1) and "1 of 2 rows failed" in result.stderr
+    failed, answered = map(json.loads, (tmp_path / "out/answers.jsonl").read_text().splitlines())
+    assert failed["answer"] is None and answered["answer"] is not None
+    detllm(*command, "--config", "evaluation.rows=1").refused("Every row failed", "256 positions")
+
+
 def lm_eval_itself(name, tasks):
     import lm_eval.tasks
 

@@ -103,6 +103,25 @@ def test_bad_rows_become_error_rows_in_their_places(infer, tmp_path):
         assert [row["prompt"] for row in rows if not row.get("error")] == ["a", "b"]
 
 
+def test_rows_and_their_values_survive_the_whole_job(infer, tmp_path):
+    row = ' {"ask": "lamp", "id": 1234567890123456789.50, "far": 1e400, "hits": [{"text": "x"}]}'
+    (tmp_path / "in.jsonl").write_text("\n".join([row, ' {"ask": "cut}', row, row]))
+    template = ("--config", "generation.prompt_template=Name, please: {ask}")
+    log = infer(tmp_path / "in.jsonl", *template).ok().stderr
+    assert "3 as chats from the prompt template, 1 unusable. Unused columns: `far`," in log
+    first, broken, *others = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert first.startswith(row.strip()[:-1]) and others == [first, first]
+    assert "line 2: not valid JSON" in json.loads(broken)["error"]
+
+
+def test_a_table_of_texts_and_labels_needs_its_roles(infer, tmp_path):
+    (tmp_path / "in.csv").write_text("text,topic\nmy lamp,repair\n")
+    infer(tmp_path / "in.csv").refused("`topic`", "--column prompt=text")
+    assert list(tmp_path.glob("out*")) == []
+    log = infer(tmp_path / "in.csv", "--column", "prompt=text").ok().stderr
+    assert "1 as chats. Unused columns: `topic`." in log
+
+
 def test_batch_requests_have_their_own_settings(infer, tmp_path):
     def request(name, url="/v1/chat/completions", **body):
         asked = (
