@@ -1,15 +1,18 @@
 """What a run stores: the run folder's layout, its metrics, and each checkpoint's record."""
 
+import contextlib
 import json
 import math
+import operator
 import shutil
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from determined_llm.utils import files
-from determined_llm.utils.errors import UserError
+from determined_llm.utils import checksums, files
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import Damage, UserError
 
 FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"
@@ -37,13 +40,30 @@ def check_format(version: object, path: Path | str) -> None:
         )
 
 
+def write_stored(path: Path, content: dict[str, Any]) -> None:
+    """Write a JSON file that carries the format's version and its own checksum."""
+    files.write_json(path, checksums.seal({"format_version": FORMAT_VERSION, **content}))
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """Read such a file, or an older one that has no checksum. Raises `Damage`."""
+    stored = files.read_json(path)
+    if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
+        check_format(stored["format_version"], path)  # A later format may have other checksums.
+    content = checksums.unseal(stored)
+    if content is None:
+        raise Damage(f"{path} is damaged: it does not match its checksum. Restore or delete it.")
+    return content
+
+
+def is_training_state(name: str) -> bool:
+    """Whether a checkpoint's file, named by its relative path, serves a resume alone."""
+    return "/" in name or any(map(Path(name).match, _TRAINING_STATE))
+
+
 def without_training_state(checkpoint: Path) -> list[Path]:
     """The files that make up a checkpoint's model and tokenizer."""
-    return [
-        path
-        for path in checkpoint.iterdir()
-        if path.is_file() and not any(map(path.match, _TRAINING_STATE))
-    ]
+    return [p for p in checkpoint.iterdir() if p.is_file() and not is_training_state(p.name)]
 
 
 class CheckpointRecord(pydantic.BaseModel):
@@ -67,16 +87,19 @@ class CheckpointRecord(pydantic.BaseModel):
     best: str | None
     """The best model's checkpoint, when that is an earlier one."""
     files: dict[str, int] = {}
+    checksums: dict[str, str] = {}
+    """Empty in older checkpoints, of which only the sizes are known."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
-        """The folder's record, or None if it has no readable one."""
+        """The folder's record, or None if it has no sound one."""
         try:
-            stored = files.read_json(checkpoint / RECORD_FILE)
-        except (OSError, ValueError):
+            return cls.model_validate(read_stored(checkpoint / RECORD_FILE))
+        except (OSError, Damage, pydantic.ValidationError):
             return None
-        check_format(stored.get("format_version"), checkpoint)
-        return cls.model_validate(stored)
+
+    def write(self, checkpoint: Path) -> None:
+        write_stored(checkpoint / RECORD_FILE, json.loads(self.model_dump_json()))
 
     def damage(self, checkpoint: Path) -> str | None:
         """How the folder differs from what was saved, if it does."""
@@ -86,7 +109,7 @@ class CheckpointRecord(pydantic.BaseModel):
                 return f"{name} is missing"
             if path.stat().st_size != size:
                 return f"{name} has {path.stat().st_size} bytes instead of {size}"
-        return None
+        return checksums.find_damage(checkpoint, self.checksums)
 
 
 class RunFolder:
@@ -112,22 +135,15 @@ class RunFolder:
         return {number: self.trial(number) for number in sorted(numbers)}
 
     def state(self) -> dict[str, Any]:
-        if not self._state.exists():
-            return {}
-        try:
-            state: dict[str, Any] = files.read_json(self._state)
-        except ValueError:
-            raise UserError(f"{self._state} is not valid JSON. Delete it and run again.") from None
-        check_format(state.get("format_version"), self._state)
-        return state
+        return read_stored(self._state) if self._state.exists() else {}
 
     def update_state(self, **changes: object) -> None:
-        files.write_json(self._state, {**self.state(), "format_version": FORMAT_VERSION, **changes})
+        write_stored(self._state, self.state() | changes)
 
     def forget(self, key: str) -> None:
         if key in (state := self.state()):
             del state[key]
-            files.write_json(self._state, state)
+            write_stored(self._state, state)
 
     def checkpoint_name(self, step: int) -> str:
         return f"checkpoint-{step}"
@@ -145,15 +161,23 @@ class RunFolder:
         if not self.metrics.exists():
             return []
         # The piece after the last newline is empty, or a line that a kill cut short.
-        lines = self.metrics.read_text(encoding="utf-8").split("\n")[:-1]
-        return [json.loads(line) for line in lines]
+        rows = [_parse_metrics_line(line) for line in self.metrics.read_bytes().split(b"\n")[:-1]]
+        if None in rows:
+            where = f"{self.metrics}, line {rows.index(None) + 1}"
+            log.warning("%s is damaged. Left out: %d line(s).", where, rows.count(None))
+        return [row for row in rows if row]
 
     def append_metrics(self, group: str, step: int, metrics: Metrics) -> None:
         with self.metrics.open("a", encoding="utf-8") as stream:
             stream.write(_metrics_line({"group": group, "step": step, "metrics": metrics}))
 
     def resumed_steps(self) -> list[int]:
-        return list(files.read_json(self.resumes)) if self.resumes.exists() else []
+        if not self.resumes.exists():
+            return []
+        with contextlib.suppress(Damage, TypeError):
+            return [operator.index(step) for step in files.read_json(self.resumes)]
+        log.warning("%s is damaged, so the report does not mark earlier resumes.", self.resumes)
+        return []
 
     def go_on_from(self, step: int) -> None:
         """Forget what came after this step, since it will run again. -1 is a fresh start."""
@@ -165,6 +189,28 @@ class RunFolder:
     def copy_history(self, target: Path) -> None:
         for path in filter(Path.exists, [self.metrics, self.resumes]):
             shutil.copyfile(path, target / path.name)
+
+    def mend_metrics(self, checkpoint: Path) -> None:
+        """The metrics must begin with the checkpoint's copy of them, which has a checksum."""
+        record, copy = CheckpointRecord.read(checkpoint), checkpoint / self.metrics.name
+        if record is None or copy.name not in record.checksums:
+            return
+        if checksums.find_damage(checkpoint, {copy.name: record.checksums[copy.name]}):
+            return
+        saved = copy.read_bytes()
+        if self.metrics.exists():
+            if self.metrics.read_bytes().startswith(saved):
+                return
+            log.warning("%s is damaged. It is restored from %s.", self.metrics, checkpoint)
+        files.write_text(self.metrics, saved.decode())
+
+
+def _parse_metrics_line(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        match json.loads(line):
+            case {"group": str(), "step": int(), "metrics": dict()} as row:
+                return dict(row)
+    return None
 
 
 def _metrics_line(row: dict[str, Any]) -> str:

@@ -22,6 +22,10 @@ class Outage(UserError):
     """Storage or a server failed. Unlike a mistake, that may pass, so a cluster tries again."""
 
 
+class Damage(UserError):
+    """A stored file is not as it was written. The job is not at fault, and no retry helps."""
+
+
 def raise_problems(problems: Sequence[str]) -> None:
     """Raise all the problems as one error, if there are any."""
     if len(problems) == 1:

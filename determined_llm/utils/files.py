@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from determined_llm.utils.errors import Damage
+
 
 @contextlib.contextmanager
 def building_file(target: Path) -> Iterator[Path]:
@@ -33,7 +35,10 @@ def write_json(path: Path, value: object) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError:
+        raise Damage(f"{path} is damaged: it is not valid JSON. Restore or delete it.") from None
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
