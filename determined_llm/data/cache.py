@@ -3,22 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from determined_llm.config.job import Source
 from determined_llm.data.digests import SOURCE_SETTINGS, digest_of, file_digest, tokenizer_digest
-from determined_llm.data.encoding import Encoder, EncodingConfig
-from determined_llm.data.layouts import Layouts
+from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.rows import sample
 from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.data.store import Store, write_examples
+from determined_llm.records.listing import build_unless_sound, building_listed_folder
 from determined_llm.records.run_folder import FORMAT_VERSION
 from determined_llm.utils import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-# Raise this with any change that gives a row other tokens or labels.
-_ENCODING_VERSION = 1
 _ACCOUNT_FILE = "account.json"
 
 
@@ -39,44 +35,32 @@ class Cache:
         try:
             self._root.mkdir(parents=True, exist_ok=True)
             entry = self._root / self._entry_name(opened)
-            if not entry.is_dir():
-                # The lock dies with its holder, and has no timeout for slow work to trip.
-                with filelock.FileLock(entry.with_suffix(".lock")):
-                    if not entry.is_dir():
-                        self._build(opened, entry)
+            build_unless_sound(entry, lambda: self._build(opened, entry))
             account = files.read_json(entry / _ACCOUNT_FILE)
             store = Store(entry)
         except OSError as error:
             raise UserError(
                 f"{key}: cannot prepare it in the cache {self._root}: {error}. Free space there, "
-                "delete the damaged entry, or point `data.cache` at another folder."
+                "or point `data.cache` at another folder."
             ) from None
         return store, account
 
     def _entry_name(self, opened: OpenSource) -> str:
         content = [(format_of(path), file_digest(path, self._root)) for path in opened.paths]
         settings = opened.source.model_dump(include=SOURCE_SETTINGS)
-        versions = [FORMAT_VERSION, _ENCODING_VERSION]
+        versions = [FORMAT_VERSION, self._recipe.version]
         return digest_of([versions, content, settings, self.recipe_description])
 
     def _build(self, opened: OpenSource, entry: Path) -> None:
         source = opened.source
         log.info("Tokenizing %s into %s", source.path, entry)
-        layouts = Layouts(source.columns, prefer_text=self._recipe.chat is None)
-        encoder = Encoder(self._recipe, layouts)
-        items = sample(opened.read(layouts.is_header), source.fraction)
-        with files.building_folder(entry) as folder:
+        encoder = self._recipe.build_encoder(source.columns)
+        items = sample(opened.read(encoder.layouts.is_header), source.fraction)
+        with building_listed_folder(entry) as folder:
             digest = write_examples(folder, encoder.encode(items))
-            account = {
-                "format_version": FORMAT_VERSION,
-                "digest": digest,
-                "counts": dict(+encoder.counts),
-                "layouts": dict(layouts.counts),
-                "unused_columns": sorted(layouts.unused_columns),
-                # Without the file's name: another file with this content shares the entry.
-                "first_dropped": {
-                    reason: where.removeprefix(f"{source.path}, ")
-                    for reason, where in encoder.first_dropped.items()
-                },
-            }
+            account = encoder.account()
+            # Without the file's name: another file with this content shares the entry.
+            for reason, where in encoder.first_dropped.items():
+                account["first_dropped"][reason] = where.removeprefix(f"{source.path}, ")
+            account |= {"format_version": FORMAT_VERSION, "digest": digest}
             files.write_json(folder / _ACCOUNT_FILE, account)

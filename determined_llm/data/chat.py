@@ -1,60 +1,44 @@
-"""Renders a conversation with its chat template, and finds what the assistant says in it."""
+"""Renders a conversation so that each reply is learned as the model would generate it.
 
+A reply follows the very prompt that inference gives, and ends with a token that stops generation.
+Replies share one sequence where the template allows it. Where it rewrites earlier turns, as by
+dropping their reasoning, a reply gets a sequence of its own.
+"""
+
+import collections
 import contextlib
-import datetime
-import functools
-import os
-import re
-from collections.abc import Iterator
-from pathlib import Path
+import json
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.layouts import Chat
-from determined_llm.data.messages import Message
+from determined_llm.data.messages import REASONING_KEYS, Message, as_text, split_reasoning
+from determined_llm.data.replies import ReplyFormat, with_reasoning
+from determined_llm.data.special_tokens import QUOTE, Quoter
+from determined_llm.data.templates import QUESTION, SAID, TEMPLATE_ERRORS, Template
 from determined_llm.utils.errors import UserError, first_line
 
-# For base models. It needs no new tokens, and ends each reply with one that generation stops at.
-_PLAIN_TEMPLATE = (
-    "{%- for message in messages %}"
-    "{{- '### ' ~ message['role'] | capitalize ~ ':\\n' ~ message['content'] }}"
-    "{{- eos_token ~ '\\n\\n' if message['role'] == 'assistant' else '\\n\\n' }}"
-    "{%- endfor %}"
-    "{%- if add_generation_prompt %}{{- '### Assistant:\\n' }}{%- endif %}"
-)
-
-# Put before a template that would drop tools unseen. It rewrites them as text, inside the template,
-# so that whoever later serves the model with `tools=` gets the prompts that it was trained on.
-_TOOLS_AS_TEXT = """\
-{%- set plain = namespace(messages=[], listing='', text='') %}
-{%- if tools %}
-  {%- set plain.listing = '<tools>\\n' ~ tools | map('tojson') | join('\\n')
-      ~ '\\n</tools>\\n\\n' %}
-{%- endif %}
-{%- for message in messages %}
-  {%- set plain.text = message['content'] or '' %}
-  {%- for call in message['tool_calls'] or [] %}
-    {%- set plain.text = plain.text ~ ('\\n' if plain.text else '')
-        ~ '<tool_call>' ~ call['function'] | tojson ~ '</tool_call>' %}
-  {%- endfor %}
-  {%- if message['role'] == 'tool' %}
-    {%- set plain.text = '<tool_response>' ~ plain.text ~ '</tool_response>' %}
-  {%- elif message['role'] == 'user' %}
-    {%- set plain.text = plain.listing ~ plain.text %}
-    {%- set plain.listing = '' %}
-  {%- endif %}
-  {%- set role = 'user' if message['role'] == 'tool' else message['role'] %}
-  {%- set plain.messages = plain.messages + [{'role': role, 'content': plain.text}] %}
-{%- endfor %}
-{%- set messages = plain.messages %}
-"""
-# Some templates print the date. With the real one, a resume on another day would find other data.
-_TODAY = datetime.datetime(2026, 1, 1)
-_MARK = "detllmMarkedReply"
-_PROBE: list[Message] = [{"role": "user", "content": "q"}, {"role": "assistant", "content": _MARK}]
-
 Span = tuple[int, int]
+
+
+class Sequence(NamedTuple):
+    text: str
+    spans: list[Span]
+    """The parts of the text that are learned."""
+
+
+class Rendering(NamedTuple):
+    sequences: list[Sequence]
+    remarks: set[str]
+    """What the row's owner should know, as keys of the tables in `summary`."""
+
+
+class _Reply(NamedTuple):
+    prompt: str
+    text: str
+    follows_inference: bool = True
 
 
 def uses_tools(chat: Chat) -> bool:
@@ -63,151 +47,183 @@ def uses_tools(chat: Chat) -> bool:
     )
 
 
-def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
-    bos = tokenizer.bos_token_id
-    return bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
-
-
 class ChatFormat:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, given: str | None) -> None:
+    """`section` names the part of the job that the two settings before it come from."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        given: str | None,
+        arguments: Mapping[str, object] | None = None,
+        special_tokens: str | None = None,
+        section: str = "data",
+    ) -> None:
         self._tokenizer = tokenizer
-        self.template = self._choose(given)
-        try:
-            text = self._render(self.template, _PROBE)
-        except jinja2.TemplateError as error:
-            raise UserError(
-                f"The chat template cannot render a question and an answer: {first_line(error)}. "
-                "Correct or set hyperparameters.data.chat_template."
-            ) from None
-        if text.count(_MARK) != 1:
-            raise UserError(
-                "The chat template does not write the assistant's `content` exactly once. "
-                "Correct or set hyperparameters.data.chat_template."
-            )
-        if adds_bos(tokenizer) and not text.startswith(tokenizer.bos_token):
-            self.template = "{{- bos_token -}}" + self.template
-        self._closing = text.partition(_MARK)[2]
-        self.end_of_turn = self._first_added_token(self._closing)
-        if self.end_of_turn:
-            self._closing = "".join(self._closing.partition(self.end_of_turn)[:2])
-        self.template_for_tools = self.template
-        if not self._renders_tools():
-            self.template_for_tools = _TOOLS_AS_TEXT + self.template
+        self._template = Template(tokenizer, given, arguments or {}, special_tokens, section)
+        self.template = self._template.text
+        self.template_for_tools = self._template.text_for_tools
+        self.reply_format = ReplyFormat(tokenizer, self._template)
+        self.stop_tokens = self.reply_format.stop_tokens
+        self.quoter = Quoter(tokenizer, self.reply_format.control_tokens)
 
-    def _choose(self, given: str | None) -> str:
-        if given is None:
-            own = self._tokenizer.chat_template
-            return str(self._tokenizer.get_chat_template()) if own else _PLAIN_TEMPLATE
-        if "{{" in given or "{%" in given:
-            return given
-        try:
-            return Path(given).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError):
-            raise UserError(
-                f"hyperparameters.data.chat_template: {given!r} is neither Jinja text nor a "
-                "readable UTF-8 file. Check the path."
-            ) from None
+    def template_changes(self, with_tools: bool) -> list[str]:
+        return self._template.changes + (self._template.changes_for_tools if with_tools else [])
 
-    def _first_added_token(self, text: str) -> str | None:
-        tokens = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
-        found = [token for token in tokens if token in text]
-        return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
+    def encode_prompt(self, chat: Chat, where: str) -> list[int]:
+        """Return the tokens up to where the assistant's next reply begins."""
+        with naming_row(where):
+            chat, _ = self._normalize(chat, where)
+            text = self._render(chat, chat.messages, to_reply=True)
+        check_characters(text, where)
+        if QUOTE in text:
+            return list(self.quoter.backend.encode(text, add_special_tokens=False).ids)
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _renders_tools(self) -> bool:
-        function = {"name": "detllmCalled", "arguments": {}}
-        call = {"id": "call00001", "type": "function", "function": function}
-        parameters = {"type": "object", "properties": {}}
-        schema = {"name": "detllmOffered", "description": "d", "parameters": parameters}
-        turns = [_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
-        try:
-            text = self._render(self.template, turns, [{"type": "function", "function": schema}])
-        except (jinja2.TemplateError, TypeError):
-            return False
-        return "detllmCalled" in text and "detllmOffered" in text
+    def render(self, chat: Chat, where: str) -> Rendering:
+        """Return at least one sequence. It has no spans if the row has no reply to learn."""
+        with naming_row(where):
+            chat, remarks = self._normalize(chat, where)
+            whole = self._render(chat, chat.messages)
+            replies = {
+                index: self._generate(chat, index, whole)
+                for index, turn in enumerate(chat.messages)
+                if index > 0 and _is_learned(turn, where)  # No prompt leads to a first turn.
+            }
+            sequences = self._merge(whole, replies, chat)
+            everything = "".join([whole, *(reply.prompt for reply in replies.values())])
+            for index, turn in enumerate(chat.messages):
+                if index in replies:
+                    remarks |= _losses(turn, replies[index].text)
+                elif turn["role"] in ("assistant", "tool"):
+                    remarks |= _losses(turn, everything)
+                elif turn["content"].strip() not in everything:
+                    self._refuse_if_dropped(chat, index, where)
+        if not all(reply.follows_inference for reply in replies.values()):
+            remarks.add("thinking_off")
+        if len(sequences) > 1:
+            remarks.add("split")
+        return Rendering(sequences, remarks)
 
-    def _render(
-        self, template: str, turns: list[Message], tools: object = None, to_reply: bool = False
-    ) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                turns,
-                tools=tools,
-                chat_template=_with_fixed_date(template),
-                add_generation_prompt=to_reply,
-                tokenize=False,
-            )
+    def _render(self, chat: Chat, turns: list[Message], to_reply: bool = False) -> str:
+        text = self.template_for_tools if uses_tools(chat) else self.template
+        return Quoter.restore(self._template.render(text, turns, chat.tools, to_reply))
+
+    def _normalize(self, chat: Chat, where: str) -> tuple[Chat, set[str]]:
+        """Give reasoning and calls the form that the template reads, and quote special tokens."""
+        turns: list[Message] = []
+        for turn in chat.messages:
+            if turn["role"] == "assistant":
+                turn = self._normalize_reasoning(turn, where)
+            if turns and self.reply_format.joins_calls and _adds_calls(turns[-1], turn):
+                calls = turns[-1]["tool_calls"] + turn["tool_calls"]
+                turns[-1] = turns[-1] | {"tool_calls": calls}
+            else:
+                turns.append(turn)
+        quote = self.quoter.quote
+        quoted = Chat(
+            [t if t["role"] == "assistant" else quote(t) for t in turns], quote(chat.tools)
         )
+        if quoted == Chat(turns, chat.tools):
+            return quoted, set()
+        if self._template.parses_special_tokens:
+            return Chat(turns, chat.tools), {"special_parsed"}
+        return quoted, {"special_as_text"}
 
-    def _template_for(self, chat: Chat) -> str:
-        return self.template_for_tools if uses_tools(chat) else self.template
+    def _normalize_reasoning(self, turn: Message, where: str) -> Message:
+        given = (as_text(turn.get(key), f"{where}, `{key}`") for key in REASONING_KEYS)
+        if reasoning := next(filter(None, given), None):
+            return with_reasoning(turn, reasoning)
+        return _with_reasoning_apart(turn) if self.reply_format.wants_reasoning_apart else turn
 
-    def prompt(self, chat: Chat, where: str) -> str:
-        """The rendered text, up to where the assistant's next reply begins."""
-        with _naming_row(where):
-            return self._render(self._template_for(chat), chat.messages, chat.tools, to_reply=True)
+    def _generate(self, chat: Chat, index: int, whole: str) -> _Reply:
+        """Return the prompt that inference gives for a turn, and what the model should write."""
+        turns, form = chat.messages, self.reply_format
+        turn = turns[index]
+        prompt = self._render(chat, turns[:index], to_reply=True)
+        through = whole if index == len(turns) - 1 else self._render(chat, turns[: index + 1])
+        reply = _Reply(prompt, through[len(prompt) :])
+        if not through.startswith(prompt) or not self._reasons_in_place(reply, turn):
+            reply = self._compose(prompt, turn)
+        ending = form.call_ending if turn.get("tool_calls") else form.ending
+        return reply._replace(text=ending.close(reply.text))
 
-    def replies(self, chat: Chat, where: str) -> tuple[str, list[Span]]:
-        """The rendered text, and the spans of it that the model should learn to write."""
-        with _naming_row(where):
-            return self._replies(chat, where)
+    def _reasons_in_place(self, reply: _Reply, turn: Message) -> bool:
+        tags, reasoning = self.reply_format.tags, _reasoning_of(_with_reasoning_apart(turn))
+        if tags is None or not (reasoning or tags.is_open(reply.prompt)):
+            return True
+        return not tags.is_closed(reply.prompt) and tags.holds(reply.text, reasoning)
 
-    def _replies(self, chat: Chat, where: str) -> tuple[str, list[Span]]:
-        template = self._template_for(chat)
-        turns = chat.messages
+    def _compose(self, prompt: str, turn: Message) -> _Reply:
+        """Render the reply apart from its history, and fit its reasoning to the prompt's end."""
+        form, tags = self.reply_format, self.reply_format.tags
+        turn = _with_reasoning_apart(turn) if tags else turn
+        alone = Chat([QUESTION, turn])
+        text = self._render(alone, alone.messages)
+        if not text.startswith(form.head):
+            raise ValueError("it writes this reply without the header that its other replies have")
+        text, reasoning = text[len(form.head) :], _reasoning_of(turn)
+        if tags is None:
+            return _Reply(prompt, text)
+        is_open, is_closed = tags.is_open(prompt), tags.is_closed(prompt)
+        # Thinking that the job turned off stays off. Where it is off by default, the data decides.
+        if is_closed and (not reasoning or self._template.has_arguments):
+            return _Reply(prompt, tags.drop_reasoning(text))
+        is_written = text.lstrip().startswith(tags.opener) and tags.holds(text, reasoning)
+        if (reasoning or is_open) and not is_written:
+            text = tags.before + reasoning + tags.after + tags.drop_reasoning(text)
+        if is_closed:
+            return _Reply(prompt.removesuffix(form.prefill), text, follows_inference=False)
+        if is_open:
+            spaces = prompt.rpartition(tags.opener)[2]
+            text = text.lstrip().removeprefix(tags.opener).removeprefix(spaces)
+        return _Reply(prompt, text)
 
-        def render(turns: list[Message], to_reply: bool = False) -> str:
-            return self._render(template, turns, chat.tools, to_reply)
+    def _merge(self, whole: str, replies: dict[int, _Reply], chat: Chat) -> list[Sequence]:
+        """Place each reply in the longest sequence that holds it after its own prompt."""
+        sequences: list[Sequence] = []
+        for index, reply in reversed(replies.items()):
+            start, forms = len(reply.prompt), self._forms(reply, chat.messages[index])
+            texts = [sequence.text for sequence in sequences] or [whole]
+            after_prompt = [text for text in texts if text.startswith(reply.prompt)]
+            places = (
+                (t, form) for t in after_prompt for form in forms if t.startswith(form, start)
+            )
+            text, form = next(places, (reply.prompt + reply.text, reply.text))
+            sequence = next((s for s in sequences if s.text is text), None)
+            if sequence is None:
+                sequences.append(sequence := Sequence(text, []))
+            sequence.spans.insert(0, (start, start + len(form)))
+        return sequences[::-1] or [Sequence(whole, [])]
 
-        text = render(turns)
-        spans = []
-        for index, turn in enumerate(turns):
-            if turn["role"] in ("system", "user") and turn["content"].strip() not in text:
-                self._refuse_if_dropped(render(_marked(turns, index)), turn, where)
-            says_something = turn["content"].strip() or turn.get("tool_calls")
-            if turn["role"] != "assistant" or turn.get("weight") == 0 or not says_something:
-                continue
-            if index == 0:
-                continue  # No prompt leads to it.
-            prompt = render(turns[:index], to_reply=True)
-            through = text if index == len(turns) - 1 else render(turns[: index + 1])
-            through = through[: self._end_of_reply(through, len(prompt))]
-            if through.startswith(prompt) and text.startswith(through):
-                spans.append((len(prompt), len(through)))
-            else:  # The template writes a turn differently when it is the last.
-                spans.append(self._by_difference(text, prompt, render(_marked(turns, index))))
-        if spans and self.end_of_turn is None:
-            # Without an end token of the template's own, the model would never learn to stop.
-            start, end = spans[-1]
-            text = text[:end] + self._tokenizer.eos_token
-            spans[-1] = (start, len(text))
-        return text, spans
+    def _forms(self, reply: _Reply, turn: Message) -> list[str]:
+        """As an earlier turn, a reply may lose an empty reasoning block, or stop another way."""
+        tags, texts = self.reply_format.tags, [reply.text]
+        if (
+            tags
+            and not tags.is_open(reply.prompt)
+            and not _reasoning_of(_with_reasoning_apart(turn))
+        ):
+            texts.append(tags.drop_reasoning(reply.text))
+        own = next(stop for stop in self.stop_tokens if reply.text.endswith(stop))
+        return [text.removesuffix(own) + stop for text in texts for stop in self.stop_tokens]
 
-    def _refuse_if_dropped(self, marked_text: str, turn: Message, where: str) -> None:
-        if _MARK not in marked_text:
+    def _refuse_if_dropped(self, chat: Chat, index: int, where: str) -> None:
+        """A turn's text may be missing only because the template escapes or edits it."""
+        turns = list(chat.messages)
+        role = turns[index]["role"]
+        turns[index] = {"role": role, "content": SAID}
+        if SAID not in self._render(chat, turns):
             raise UserError(
-                f"{where}: the chat template leaves out the {turn['role']} turn. "
+                f"{where}: the chat template leaves out the {role} turn. "
                 "Remove the turn, or set `data.chat_template`."
             )
 
-    def _end_of_reply(self, text: str, start: int) -> int:
-        if self.end_of_turn is None:
-            return len(text)
-        found = text.rfind(self.end_of_turn, start)
-        return found + len(self.end_of_turn) if found >= 0 else len(text.rstrip())
-
-    def _by_difference(self, text: str, prompt: str, marked_text: str) -> Span:
-        """The part of `text` that changes when the reply is replaced by a mark."""
-        before, _, after = marked_text.partition(_MARK)
-        start = len(prompt) if text.startswith(prompt) else _shared_length(before, text)
-        after = after.removeprefix(self._closing)
-        return start, len(text) - _shared_length(after[::-1], text[::-1])
-
 
 @contextlib.contextmanager
-def _naming_row(where: str) -> Iterator[None]:
+def naming_row(where: str) -> Iterator[None]:
     try:
         yield
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+    except TEMPLATE_ERRORS as error:
         if isinstance(error, UserError):
             raise
         raise UserError(
@@ -216,15 +232,60 @@ def _naming_row(where: str) -> Iterator[None]:
         ) from None
 
 
-@functools.cache
-def _with_fixed_date(template: str) -> str:
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda found: repr(_TODAY.strftime(found[2])), template)
+def check_characters(text: str, where: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{where}: {text[error.start]!r} is half a character, perhaps of an emoji. Remove it."
+        ) from None
 
 
-def _marked(turns: list[Message], index: int) -> list[Message]:
-    return [*turns[:index], {"role": turns[index]["role"], "content": _MARK}, *turns[index + 1 :]]
+def _is_learned(turn: Message, where: str) -> bool:
+    if turn["role"] != "assistant" or turn.get("weight") == 0 or turn.get("train") is False:
+        return False
+    if "train" in turn:
+        raise UserError(
+            f"{where}: a reply is marked to be learned only in part, and a turn is learned whole "
+            "or not at all. Mark it with `train: true` or `train: false` alone, or give the row "
+            "as `input_ids` and `labels`."
+        )
+    return bool(turn["content"].strip() or turn.get("tool_calls") or _reasoning_of(turn))
 
 
-def _shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - text, not paths
+def _reasoning_of(turn: Message) -> str:
+    return str(turn.get("reasoning_content", "")).strip()
+
+
+def _with_reasoning_apart(turn: Message) -> Message:
+    """Move reasoning that stands in the content between `<think>` tags to its own keys."""
+    reasoning, answer = split_reasoning(turn["content"])
+    if answer == turn["content"] or _reasoning_of(turn):
+        return turn
+    turn = turn | {"content": answer}
+    return with_reasoning(turn, reasoning) if reasoning else turn
+
+
+def _adds_calls(earlier: Message, turn: Message) -> bool:
+    """ShareGPT writes calls that are made together as one turn each."""
+    both_call = earlier.get("tool_calls") and turn.get("tool_calls")
+    says_more = turn["content"].strip() or _reasoning_of(turn)
+    marked_alike = all(earlier.get(key) == turn.get(key) for key in ("weight", "train"))
+    return bool(both_call and marked_alike and not says_more)
+
+
+def _losses(turn: Message, rendered: str) -> set[str]:
+    """Name the parts of a turn that the rendered text lacks."""
+
+    def lacks(text: str) -> bool:
+        as_json = (json.dumps(text, ensure_ascii=flag)[1:-1] for flag in (False, True))
+        return text not in rendered and not any(form in rendered for form in as_json)
+
+    turn = _with_reasoning_apart(turn) if turn["role"] == "assistant" else turn
+    calls = collections.Counter(call["function"]["name"] for call in turn.get("tool_calls", []))
+    lost = {
+        "lost_text": lacks(turn["content"].strip()),
+        "lost_reasoning": lacks(_reasoning_of(turn)),
+        "lost_calls": any(rendered.count(str(name)) < count for name, count in calls.items()),
+    }
+    return {name for name, is_lost in lost.items() if is_lost}

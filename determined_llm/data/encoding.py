@@ -3,22 +3,26 @@
 import collections
 import concurrent.futures
 import dataclasses
+import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tokenizers
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.data.chat import ChatFormat, Span, adds_bos, uses_tools
-from determined_llm.data.layouts import Chat, Layouts, Pair, Text, Tokens
+from determined_llm.data.chat import ChatFormat, Span, check_characters, uses_tools
+from determined_llm.data.layouts import IGNORE, Chat, Layouts, Pair, Record, Text, Tokens
+from determined_llm.data.long_texts import shorten, text_pieces
 from determined_llm.data.rows import Row, TextPiece
+from determined_llm.data.special_tokens import QUOTE, build_backend
+from determined_llm.data.templates import adds_bos
 from determined_llm.utils.errors import UserError
 
-IGNORE = -100
+_LONGEST_DOCUMENT = 2**20
 _BATCH_CHARACTERS = 2**19
 
 
@@ -39,6 +43,14 @@ class EncodingConfig:
     overlong: str
     pairs: bool = False
 
+    version: ClassVar[int] = 2
+    """Raise this with any change that gives a row other tokens or labels."""
+
+    def build_encoder(self, columns: Mapping[Any, str] | None) -> "Encoder":
+        """Return an encoder for one source of training data."""
+        layouts = Layouts(columns, prefer_text=self.chat is None)
+        return Encoder(self, layouts, text_alone=self.chat is not None)
+
 
 @dataclasses.dataclass
 class _Rendered:
@@ -50,7 +62,9 @@ class _Rendered:
     in_blocks: bool = False
     first: bool = True
     last: bool = True
-    rejected: "_Rendered | None" = None
+    others: "list[_Rendered]" = dataclasses.field(default_factory=list)
+    """A pair's rejected side, or a conversation's further sequences."""
+    remarks: set[str] = dataclasses.field(default_factory=set)
 
 
 def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -62,15 +76,17 @@ def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Encoder:
-    """Encodes one source. Each example comes with a key that depends on its content alone."""
+    """Encodes one source. Each example comes with a key that depends on its content alone.
 
-    def __init__(self, recipe: EncodingConfig, layouts: Layouts) -> None:
+    With `text_alone`, a `text` row is refused if it has other columns that may hold an answer.
+    """
+
+    def __init__(self, recipe: EncodingConfig, layouts: Layouts, text_alone: bool = False) -> None:
         self._recipe = recipe
-        self._layouts = layouts
+        self.layouts = layouts
+        self._text_alone = text_alone
         tokenizer = recipe.tokenizer
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._backend = build_backend(tokenizer.backend_tokenizer.to_str())
         self._bos = tokenizer.bos_token_id if adds_bos(tokenizer) else None
         self._eos = tokenizer.eos_token_id
         self._vocabulary = len(tokenizer)
@@ -79,6 +95,18 @@ class Encoder:
         self._stream = np.empty(0, np.int32)
         self.counts: collections.Counter[str] = collections.Counter()
         self.first_dropped: dict[str, str] = {}
+
+    def account(self) -> dict[str, Any]:
+        """Say what became of the rows so far."""
+        chat, has_chats = self._recipe.chat, self.layouts.counts.keys() - {"text", "tokenized"}
+        with_tools = self.counts["with_tools"] > 0
+        return {
+            "counts": dict(+self.counts),
+            "layouts": dict(self.layouts.counts),
+            "unused_columns": sorted(self.layouts.unused_columns),
+            "first_dropped": dict(self.first_dropped),
+            "template_changes": chat.template_changes(with_tools) if chat and has_chats else [],
+        }
 
     def _ids(self, text: str) -> list[int]:
         return list(self._backend.encode(text, add_special_tokens=False).ids)
@@ -105,13 +133,24 @@ class Encoder:
                 self.counts["rows"] += 1
             rendered = None if item is None else self._render(item)
             self.counts["not_sampled"] += item is None
-            if rendered:
-                batch.append(rendered)
-                size += 64 + len(rendered.tokens.input_ids if rendered.tokens else rendered.text)
-            if size >= _BATCH_CHARACTERS:
-                yield batch
-                batch, size = [], 0
+            for piece in self._bound(rendered) if rendered else ():
+                batch.append(piece)
+                size += 64 + len(piece.tokens.input_ids if piece.tokens else piece.text)
+                if size >= _BATCH_CHARACTERS:
+                    yield batch
+                    batch, size = [], 0
         yield batch
+
+    def _bound(self, rendered: _Rendered) -> Iterator[_Rendered]:
+        """A very long text is cut into pieces, or to an opening that is overlong already."""
+        if not rendered.in_blocks:
+            for side in (rendered, *rendered.others):
+                side.text = shorten(side.text, self._recipe.max_length, self._ids, side.where)
+        elif len(rendered.text) > _LONGEST_DOCUMENT and rendered.first and rendered.last:
+            pieces = text_pieces(io.StringIO(rendered.text, newline=""), rendered.where)
+            yield from filter(None, map(self._render, pieces))
+            return
+        yield rendered
 
     def _render(self, item: Row | TextPiece) -> _Rendered | None:
         if isinstance(item, TextPiece):
@@ -119,9 +158,8 @@ class Encoder:
                 raise UserError(f"{item.where}: DPO needs rows with `chosen` and `rejected`.")
             text = item.text.removeprefix(" ") if self._adds_space and not item.first else item.text
             return _Rendered(item.where, 0, text, in_blocks=True, first=item.first, last=item.last)
-        record, chat = self._layouts.record(item, self._recipe.pairs), self._recipe.chat
+        record, chat = self._read(item), self._recipe.chat
         if record is None:
-            self._drop("empty", item.where)
             return None
         key = _content_key(record, item.where)
         if isinstance(record, Text):
@@ -138,20 +176,32 @@ class Encoder:
         conversation = record.chosen if isinstance(record, Pair) else record
         self.counts["with_tools"] += uses_tools(conversation)
         if not any(turn["role"] == "user" for turn in conversation.messages):
-            self._drop("no_prompt", item.where)
+            self._note("no_prompt", item.where)
             return None
-        rendered = _Rendered(item.where, key, *chat.replies(conversation, item.where))
+        sequences, remarks = chat.render(conversation, item.where)
         if isinstance(record, Pair):
             if (
                 record.rejected is None
                 or record.rejected.messages[:-1] != conversation.messages[:-1]
             ):
-                self._drop("no_pair", item.where)
+                self._note("no_pair", item.where)
                 return None
-            rendered.rejected = _Rendered(
-                item.where, key, *chat.replies(record.rejected, item.where)
-            )
-        return rendered
+            rejected = chat.render(record.rejected, item.where)
+            sequences, remarks = sequences + rejected.sequences, remarks | rejected.remarks
+        first, *others = (_Rendered(item.where, key, *sequence) for sequence in sequences)
+        return dataclasses.replace(first, others=others, remarks=remarks)
+
+    def _read(self, row: Row) -> Record | None:
+        """Return None for a row that is dropped."""
+        record = self.layouts.record(row, self._recipe.pairs)
+        if record is None:
+            self._note("empty", row.where)
+        elif isinstance(record, Text) and self._text_alone:
+            self.layouts.check_text_is_alone(row)
+        elif isinstance(record, Chat | Tokens) and self.layouts.is_bad_example(row):
+            self._note("bad_example", row.where)
+            return None
+        return record
 
     def _check_tokens(self, record: Tokens, where: str) -> None:
         labelled = (label for label in record.labels if label != IGNORE)
@@ -167,19 +217,23 @@ class Encoder:
         encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
         return list(encode([rendered.text for rendered in batch], add_special_tokens=False))
 
+    def _tokenize_others(self, rendered: _Rendered) -> list[tokenizers.Encoding]:
+        return self._tokenize(rendered.others) if rendered.others else []
+
     def _examples(
         self, batch: list[_Rendered], future: concurrent.futures.Future
     ) -> Iterator[tuple[int, Example]]:
-        documents = [self._stream]
+        documents, pairs = [self._stream], self._recipe.pairs
         for rendered, encoding in zip(batch, future.result(), strict=True):
-            example = self._labelled(rendered, encoding)
+            sides = [self._labelled(rendered, encoding)]
             if rendered.in_blocks:
-                documents.append(example.input_ids)
-            elif rendered.rejected:
-                if pair := self._pair(example, rendered.rejected):
-                    yield rendered.key, pair
-            elif fitted := self._fitted(example, rendered.where):
-                yield rendered.key, fitted
+                documents.append(sides[0].input_ids)
+                continue
+            sides += map(self._labelled, rendered.others, self._tokenize_others(rendered))
+            kept = self._pair(sides, rendered.where) if pairs else self._fit(sides, rendered.where)
+            for remark in rendered.remarks if kept else ():
+                self._note(remark, rendered.where)
+            yield from ((rendered.key, example) for example in kept)
         stream, size = np.concatenate(documents), self._recipe.max_length
         whole = len(stream) - len(stream) % size
         yield from map(_block, stream[:whole].reshape(-1, size))
@@ -189,69 +243,104 @@ class Encoder:
         if rendered.tokens:
             ids, labels = rendered.tokens.input_ids, rendered.tokens.labels
             return Example(np.array(ids, np.int32), np.array(labels, np.int32))
+        if rendered.spans is not None:
+            tokens, learned = self._label_spans(rendered.text, rendered.spans, encoding)
+            return Example(tokens, np.where(learned, tokens, IGNORE).astype(np.int32))
         ids = encoding.ids
-        if rendered.spans is None:
-            if rendered.first and self._bos is not None and ids[:1] != [self._bos]:
-                ids.insert(0, self._bos)
-            if rendered.last and ids[-1:] != [self._eos]:
-                ids.append(self._eos)
-            tokens = np.array(ids, np.int32)
-            return Example(tokens, tokens)
+        if rendered.first and self._bos is not None and ids[:1] != [self._bos]:
+            ids.insert(0, self._bos)
+        if rendered.last and ids[-1:] != [self._eos] and not self._spells_end(rendered.text):
+            ids.append(self._eos)
         tokens = np.array(ids, np.int32)
-        learned = np.zeros(len(tokens), bool)
-        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        for start, end in rendered.spans:
-            learned |= (ends > start) & (starts < end)
-        return Example(tokens, np.where(learned, tokens, IGNORE).astype(np.int32))
+        return Example(tokens, tokens)
 
-    def _fitted(self, example: Example, where: str) -> Example | None:
-        limit, length = self._recipe.max_length, len(example.input_ids)
+    def _spells_end(self, text: str) -> bool:
+        """Text that a chat template rendered often has a newline after its end token."""
+        return text.rstrip().endswith(self._recipe.tokenizer.eos_token)
+
+    def _label_spans(
+        self, text: str, spans: list[Span], encoding: tokenizers.Encoding
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tokens, and which of them are learned."""
+        backend = self._backend
+        if self._recipe.chat and QUOTE in text:
+            backend = self._recipe.chat.quoter.backend
+            encoding = backend.encode(text, add_special_tokens=False)
+        ids, offsets = encoding.ids, _offsets(encoding)
+        starts, ends = offsets.T
+        # At inference a prompt is tokenized alone, so no token holds both its end and the reply.
+        if cuts := [start for start, _ in spans if ((starts < start) & (start < ends)).any()]:
+            edges = list(itertools.pairwise([0, *cuts, len(text)]))
+            pieces = backend.encode_batch([text[a:b] for a, b in edges], add_special_tokens=False)
+            apart = [token for piece in pieces for token in piece.ids]
+            # Some tokenizers put a space before each piece, which would change the text.
+            if backend.decode(apart, False) == backend.decode(ids, False):
+                shifted = (_offsets(piece) + a for piece, (a, _) in zip(pieces, edges, strict=True))
+                ids, offsets = apart, np.concatenate(list(shifted))
+        return np.array(ids, np.int32), overlaps(offsets, spans)
+
+    def _fit(self, examples: list[Example], where: str) -> list[Example]:
+        """Apply `data.max_length` to the examples of one row, which is kept or dropped whole."""
+        limit, length = self._recipe.max_length, max(len(e.input_ids) for e in examples)
         if length > limit and self._recipe.overlong == "error":
             raise UserError(
-                f"{where}: {length} tokens, and data.max_length is {limit}. Raise it, or set "
-                "`data.overlong` to drop or truncate."
+                f"{where}: {length} tokens or more, and data.max_length is {limit}. Raise it, or "
+                "set `data.overlong` to drop or truncate."
             )
         if length > limit and self._recipe.overlong == "drop":
-            self._drop("overlong", where)
-            return None
-        if (example.labels[1:limit] == IGNORE).all():
-            self._drop("no_labels", where)
-            return None
-        self.counts["truncated"] += length > limit
-        return Example(example.input_ids[:limit], example.labels[:limit])
+            self._note("overlong", where)
+            return []
+        kept = [
+            Example(example.input_ids[:limit], example.labels[:limit])
+            for example in examples
+            if (example.labels[1:limit] != IGNORE).any()
+        ]
+        if not kept:
+            self._note("no_labels", where)
+        self.counts["truncated"] += bool(kept) and length > limit
+        return kept
 
-    def _pair(self, chosen: Example, rejected: _Rendered) -> Example | None:
-        encoding = self._backend.encode(rejected.text, add_special_tokens=False)
-        sides = [chosen, self._labelled(rejected, encoding)]
-        if not all(self._fitted(side, rejected.where) for side in sides):
-            return None
+    def _pair(self, sides: list[Example], where: str) -> list[Example]:
+        if not all(self._fit([side], where) for side in sides):
+            return []
         learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
         replies = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
         if np.array_equal(replies[0], replies[1]):
-            self._drop("no_pair", rejected.where)
-            return None
+            self._note("no_pair", where)
+            return []
         self.counts["pairs"] += 1
         start = min(at[0] for at in learned)  # A token may straddle the prompt's end in one.
         labels = [np.where(np.arange(len(reply)) < start, IGNORE, reply) for reply in replies]
-        return Example(np.concatenate(replies), np.concatenate(labels).astype(np.int32))
+        return [Example(np.concatenate(replies), np.concatenate(labels).astype(np.int32))]
 
-    def _drop(self, reason: str, where: str) -> None:
-        self.counts[reason] += 1
-        self.first_dropped.setdefault(reason, where)
+    def _note(self, what: str, where: str) -> None:
+        self.counts[what] += 1
+        self.first_dropped.setdefault(what, where)
+
+
+def _offsets(encoding: tokenizers.Encoding) -> np.ndarray:
+    return np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+
+def overlaps(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
+    """Mark the tokens that have a character in a span. `offsets` has shape `(tokens, 2)`."""
+    marked = np.zeros(len(offsets), bool)
+    for start, end in spans:
+        marked |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
+    return marked
 
 
 def _block(tokens: np.ndarray) -> tuple[int, Example]:
     return xxhash.xxh3_64_intdigest(tokens.tobytes()), Example(tokens, tokens)
 
 
-def _content_key(record: Text | Chat | Tokens | Pair, where: str) -> int:
+def _content_key(record: Record, where: str) -> int:
     text = record.text if isinstance(record, Text) else _as_json(record)
-    try:
-        return xxhash.xxh3_64_intdigest(text.encode())
-    except UnicodeEncodeError as error:
-        raise UserError(
-            f"{where}: {text[error.start]!r} is half a character, perhaps of an emoji. Remove it."
-        ) from None
+    check_characters(text, where)
+    if isinstance(record, Pair):  # Its key holds the chats' `repr`, which escapes such halves.
+        for side in filter(None, [record.chosen, record.rejected]):
+            check_characters(_as_json(side), where)
+    return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def _as_json(record: Chat | Tokens | Pair) -> str:

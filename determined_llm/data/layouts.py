@@ -12,10 +12,16 @@ from determined_llm.data.messages import Message, as_text, decoded
 from determined_llm.data.rows import Row
 from determined_llm.utils.errors import UserError, near_match
 
+IGNORE = -100
+LOSS_MASKS = (
+    "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask",
+    "label_mask",
+)  # fmt: skip
 _NAMES = {
     "input_ids": ("input_ids",),
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
+    **{name: (name,) for name in LOSS_MASKS},
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions"),
     "prompt": ("prompt", "instruction", "question"),
@@ -30,18 +36,29 @@ _NAMES = {
 _AROUND_PROMPT = ("context", "system", "history", "tools")
 # Each layout's required and optional roles. The first that fits wins.
 _LAYOUTS = {
-    "tokenized": (("input_ids",), ("labels", "attention_mask")),
+    "tokenized": (("input_ids",), ("labels", "attention_mask", *LOSS_MASKS)),
     "preference": (("chosen", "rejected"), ("prompt", "messages", *_AROUND_PROMPT)),
     "messages": (("messages",), ("system", "tools", "completion")),
     "prompt and completion": (("prompt", "completion"), _AROUND_PROMPT),
     "input and output": (("context", "completion"), ("system",)),
     "text": (("text",), ()),
 }
+# The role that each layout learns from, and how to say so.
+_LEARNED = {
+    "tokenized": ("input_ids", "the labelled tokens of {} are learned"),
+    "preference": ("chosen", "the reply in {} is the one to learn"),
+    "messages": ("messages", "the assistant's turns in {} are learned"),
+    "prompt and completion": ("completion", "{} is learned"),
+    "input and output": ("completion", "{} is learned"),
+    "text": ("text", "all of {} is learned"),
+}
 # For inference, a reply is optional.
 _PROMPT_LAYOUTS = _LAYOUTS | {
     "prompt and completion": (("prompt",), ("completion", *_AROUND_PROMPT)),
     "input and output": (("context",), ("completion", "system")),
 }
+# Columns that describe a text, and are not what a model should answer to it.
+_METADATA = re.compile(r"(.*_)?(id|idx|index|url)|source|meta(data)?|timestamp|unnamed:_\d+|")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -87,6 +104,7 @@ class Layouts:
         self._matches: dict[tuple[str, ...], tuple[str, dict[str, list[str]]] | None] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.unused_columns: set[str] = set()
+        self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
 
     def is_header(self, names: Collection[str]) -> bool:
         return self._match(tuple(names)) is not None
@@ -129,6 +147,7 @@ class Layouts:
             raise self._unrecognised(row)
         layout, columns = match
         self.counts[layout] += 1
+        self._learned_columns[layout].update(columns.get(_LEARNED[layout][0], ()))
         self.unused_columns.update(set(filled).difference(*columns.values()))
         cells = {role: _only_cell(row, role, names) for role, names in columns.items()}
         record = _build(layout, cells)
@@ -143,6 +162,41 @@ class Layouts:
         if not isinstance(record, Chat):
             return None
         return Pair(record, rejected if isinstance(rejected, Chat) else None)
+
+    def is_bad_example(self, row: Row) -> bool:
+        """Whether it has `label: false`, by which KTO's data marks a reply to avoid."""
+        names = [name for name in self._unused(row) if normal_name(name) == "label"]
+        return any(str(row.fields[name]).strip().lower() == "false" for name in names)
+
+    def check_text_is_alone(self, row: Row) -> None:
+        """Refuse a `text` row whose other columns may hold the answer that is to be learned."""
+        others = [name for name in self._unused(row) if not _METADATA.fullmatch(normal_name(name))]
+        if not others or "text" in self._columns:
+            return
+        text = next(name for name in row.fields if normal_name(name) == "text")
+        raise UserError(
+            f"{row.where}: `sft` would learn to write the column `{text}`, and would not use "
+            f"{', '.join(f'`{name:.40}`' for name in others)}. To learn an answer to it, write "
+            f"`columns: {{prompt: {text}, completion: {others[-1]:.40}}}` under `data`, or give "
+            f"`init` `--column prompt={text} --column completion={others[-1]:.40}`. To learn the "
+            f"text itself, write `columns: {{text: {text}}}`."
+        )
+
+    def _unused(self, row: Row) -> list[str]:
+        filled = tuple(name for name, value in row.fields.items() if value is not None)
+        match = self._match(filled) or self._match(tuple(row.fields))
+        used = {name for names in match[1].values() for name in names} if match else set()
+        return [name for name in filled if name not in used]
+
+    def describe(self) -> list[str]:
+        """Say what is learned from the rows that were read so far."""
+        lines = []
+        for layout, columns in self._learned_columns.items():
+            named = " and ".join(f"`{name}`" for name in sorted(columns))
+            lines.append(f"rows are read as {layout}, and {_LEARNED[layout][1].format(named)}")
+        if self.unused_columns:
+            lines.append(f"columns not used: {', '.join(sorted(self.unused_columns))}")
+        return lines
 
     def completion(self, row: Row) -> str | None:
         """The reply of a row whose prompt comes from a template."""
@@ -203,7 +257,8 @@ def _build(layout: str, given: dict[str, _Cell]) -> Record | None:
         text = cells["text"].text
         return Text(text) if text.strip() else None
     if layout == "tokenized":
-        return _tokens(cells["input_ids"], cells["labels"], cells["attention_mask"])
+        masks = [cells[name] for name in LOSS_MASKS if not cells[name].is_empty]
+        return _tokens(cells["input_ids"], cells["labels"], cells["attention_mask"], masks)
     turns = _prompt_turns(cells)
     # Supervised training learns from the preferred reply of a pair.
     reply = cells["chosen"] if layout == "preference" else cells["completion"]
@@ -272,7 +327,7 @@ def _transcript(text: str) -> list[Message]:
     ]
 
 
-def _tokens(ids: _Cell, labels: _Cell, mask: _Cell) -> Tokens | None:
+def _tokens(ids: _Cell, labels: _Cell, attention: _Cell, loss_masks: list[_Cell]) -> Tokens | None:
     if ids.is_empty:
         return None
     length = len(decoded(ids.value, list, ids.where))
@@ -283,9 +338,11 @@ def _tokens(ids: _Cell, labels: _Cell, mask: _Cell) -> Tokens | None:
             raise UserError(f"{cell.where}: expected {length} whole numbers, one for each token.")
         return values
 
-    real = [True] * length if mask.is_empty else numbers(mask)
-    unpadded = [
-        list(itertools.compress(numbers(cell), real))
-        for cell in (ids, ids if labels.is_empty else labels)
-    ]
-    return Tokens(*unpadded)
+    tokens, targets = numbers(ids), numbers(ids if labels.is_empty else labels)
+    for cell in loss_masks:
+        mask = decoded(cell.value, list, cell.where)
+        if len(mask) != length or not all(value in (0, 1) for value in mask):
+            raise UserError(f"{cell.where}: expected {length} zeros and ones, one for each token.")
+        targets = [target if on else IGNORE for target, on in zip(targets, mask, strict=True)]
+    real = [True] * length if attention.is_empty else numbers(attention)
+    return Tokens(list(itertools.compress(tokens, real)), list(itertools.compress(targets, real)))

@@ -1,6 +1,7 @@
 """Brings OpenAI and ShareGPT turns into the one form that chat templates expect."""
 
 import json
+import re
 from typing import Any
 
 from determined_llm.data import rows
@@ -17,7 +18,15 @@ _ROLES = {
     "model": "assistant", "ai": "assistant", "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
 }  # fmt: skip
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PASSED_ON = ("name", "tool_call_id", *REASONING_KEYS)
+# How Axolotl, ms-swift, torchtune and others mark a turn, with the value that says "learn it".
+_MARKS = {
+    "train": True, "training": True, "trainable": True, "loss": True, "loss_mask": True,
+    "step_loss_mask": True, "loss_weight": True, "masked": False, "mask": False,
+}  # fmt: skip
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_INLINE_REASONING = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>\s*", re.DOTALL)
 
 
 def as_text(value: object, where: str) -> str:
@@ -70,9 +79,17 @@ def tools(value: object, where: str) -> list[Any] | None:
     return wrapped or None
 
 
+def split_reasoning(text: str) -> tuple[str | None, str]:
+    """Split `<think>why</think>answer` into its two parts. A prompt may hold the first tag."""
+    found = _INLINE_REASONING.match(text) if "</think>" in text else None
+    if found is None:
+        return None, text
+    return found[1].strip() or None, text[found.end() :]
+
+
 def as_openai(turn: Message) -> Message:
     """For a server, which wants a call's arguments as JSON text."""
-    sent = {key: value for key, value in turn.items() if key != "weight"}
+    sent = {key: value for key, value in turn.items() if key not in ("weight", "train")}
     if "tool_calls" in turn:
         sent["tool_calls"] = list(map(_with_arguments_as_text, turn["tool_calls"]))
     return sent
@@ -94,7 +111,8 @@ def _message(turn: object, where: str) -> Message:
     content = fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or []
     if speaker == "function_call":
-        content, calls = "", [decoded(content, dict, where)]
+        is_list = isinstance(content, list) or str(content).lstrip().startswith("[")
+        content, calls = "", content if is_list else [content]
     elif "function_call" in fields:
         calls = [fields["function_call"]]
     if not calls and not given.keys() & {"content", "value"}:
@@ -108,7 +126,33 @@ def _message(turn: object, where: str) -> Message:
         raise UserError(f"{where}: `weight` is {weight!r}. Use 1 to learn a turn, or 0 not to.")
     if not int(weight):
         message["weight"] = 0
+    if (train := _train_mark(fields, content)) is not True:
+        message["train"] = train
     return message | {key: fields[key] for key in _PASSED_ON if key in fields}
+
+
+def _train_mark(fields: dict[str, Any], content: object) -> bool | str:
+    """Whether other tools' marks let the turn be learned, or "partly" if they say neither."""
+    if False in (verdicts := _verdicts(fields, _MARKS)):
+        return False
+    parts = content if isinstance(content, list) else []
+    spans = fields.get("train_detail")
+    pieces = [*parts, *(spans if isinstance(spans, list) else [])]
+    piece_marks = _MARKS | {"weight": True}
+    learned = [all(_verdicts(p, piece_marks)) if isinstance(p, dict) else True for p in pieces]
+    if parts and not any(learned):
+        return False
+    return True if all(verdicts) and all(learned) else "partly"
+
+
+def _verdicts(fields: dict[str, Any], marks: dict[str, bool]) -> list[bool | None]:
+    """For each mark, whether it says to learn, or None if it is neither true nor false."""
+    verdicts = []
+    for key in marks.keys() & fields.keys():
+        if fields[key] is not None:
+            value = _TRUTHS.get(str(fields[key]).strip().lower())
+            verdicts.append(None if value is None else value == marks[key])
+    return verdicts
 
 
 def _content(value: object, where: str) -> str:
@@ -117,12 +161,15 @@ def _content(value: object, where: str) -> str:
     texts = []
     for part in value:
         if isinstance(part, dict):
-            if part.get("text") is None:
+            text = part.get("text")
+            if text is None and part.get("type", "text") == "text":
+                text = part.get("value")
+            if text is None:
                 raise UserError(
                     f"{where}: a content part of type `{part.get('type')}` has no text. "
                     "Only text can be trained on; remove the part or the row."
                 )
-            part = part["text"]
+            part = text
         texts.append(as_text(part, where))
     return "".join(texts)
 

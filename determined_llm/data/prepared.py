@@ -26,6 +26,7 @@ DROP_REASONS = {
     "overlong": "longer than data.max_length",
     "no_labels": "no reply to learn from",
     "no_prompt": "no prompt",
+    "bad_example": "marked `label: false`",
     "no_pair": "not two different replies to one prompt",
     "empty": "empty",
 }

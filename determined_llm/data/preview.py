@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.data.prepared import PreparedData
 from determined_llm.data.summary import remarks, summarize
+from determined_llm.utils.console import printable
 
 _SHOWN_TOKENS = 400
 
@@ -26,7 +27,8 @@ def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, exampl
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for source in data.train:
         for index in range(min(examples, len(source.part))):
-            console.print(f"{source.path}, example {index + 1} (⟦learned⟧)", style="bold")
+            title = f"{source.path}, example {index + 1} (⟦learned⟧)"
+            console.print(printable(title), style="bold")
             console.print(_highlighted(source.part[index], tokenizer), end="\n\n")
 
     summary = summarize(data)
@@ -36,7 +38,7 @@ def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, exampl
     for split, source in sources:
         table.add_row(
             split,
-            Text(source["name"] or source["path"].rpartition("/")[2]),
+            Text(printable(source["name"] or source["path"].rpartition("/")[2])),
             f"{source['examples']:,}",
             f"{source['share']:.0%}" if "share" in source else "",
             f"{source['tokens']:,}",
@@ -47,9 +49,10 @@ def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, exampl
     for split, source in sources:
         notes, warnings = remarks(source)
         for note in notes:
-            console.print(f"{split}: {source['path']}: {note}")
+            console.print(printable(f"{split}: {source['path']}: {note}"))
         for warning in warnings:
-            console.print(f"{split}: {source['path']}: warning: {warning}", style="yellow")
+            line = f"{split}: {source['path']}: warning: {warning}"
+            console.print(printable(line), style="yellow")
     if data.validation and not any(s["also_in_training"] for s in summary["validation"]):
         console.print("No overlap between training and validation.")
 
@@ -66,6 +69,6 @@ def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
 def _marked_up(pairs: list[tuple[int, int]], tokenizer: PreTrainedTokenizerBase) -> Text:
     text = Text()
     for learned, run in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
-        piece = tokenizer.decode([token for token, _ in run]).replace("\x1b", "\\x1b")
+        piece = printable(tokenizer.decode([token for token, _ in run]))
         text.append(f"⟦{piece}⟧" if learned else piece, style="bold green" if learned else "dim")
     return text

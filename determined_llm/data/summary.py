@@ -8,6 +8,24 @@ from determined_llm.data.order import epoch_counts
 from determined_llm.data.prepared import DROP_REASONS, NamedPart, PreparedData
 from determined_llm.utils.console import log
 
+# What was found in rows that are kept.
+_NOTES = {
+    "split": "became several examples, as the template rewrites a reply once it is history",
+}
+_WARNINGS = {
+    "lost_text": "have text that the chat template leaves out or changes. Set "
+    "`data.chat_template` to one that writes it",
+    "lost_calls": "have tool calls that the chat template leaves out. Give each call its own turn",
+    "lost_reasoning": "have reasoning that the chat template leaves out. Check "
+    "`data.template_arguments`, or set `data.chat_template` to one that writes it",
+    "thinking_off": "have reasoning, which is learned, but the template's prompt turns thinking "
+    "off. Turn it on in `data.template_arguments`, as with `enable_thinking: true`",
+    "special_as_text": "spell a special token in a user, system or tool turn, where it stays "
+    "text. `data.special_tokens: parse` makes it the token",
+    "special_parsed": "spell a special token in a user, system or tool turn, where "
+    "`data.special_tokens: parse` makes it the token",
+}
+
 
 def summarize(data: PreparedData) -> dict[str, Any]:
     counts = epoch_counts([len(s.part) for s in data.train], [s.weight for s in data.train])
@@ -42,9 +60,8 @@ def _sizes(source: NamedPart) -> dict[str, Any]:
 
 
 def _rows(source: NamedPart) -> dict[str, Any]:
-    return {
-        key: source.account[key] for key in ("counts", "layouts", "unused_columns", "first_dropped")
-    }
+    keys = ("counts", "layouts", "unused_columns", "first_dropped", "template_changes")
+    return {key: source.account[key] for key in keys if key in source.account}
 
 
 def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
@@ -59,17 +76,28 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
         notes.append(f"{counts['not_sampled']:,} rows or text pieces left out by `fraction`")
     if source.get("unused_columns"):
         notes.append(f"columns not used: {', '.join(source['unused_columns'])}")
-    warnings: list[str] = []
-    for reason, text in DROP_REASONS.items():
-        if reason in counts:
-            (notes if reason == "empty" else warnings).append(
-                f"dropped {counts[reason]:,} of {counts['rows']:,} rows: {text} "
-                f"(first: {source['first_dropped'][reason]})"
-            )
-    if "truncated" in counts:
-        warnings.append(f"truncated {counts['truncated']:,} rows, which lose their end token")
+    row_notes, warnings = row_remarks(source)
+    notes += row_notes
     if source.get("also_in_training"):
         warnings.append(f"{source['also_in_training']:,} examples are in the training data too")
+    return notes, warnings
+
+
+def row_remarks(account: dict[str, Any], which: str = "") -> tuple[list[str], list[str]]:
+    """Notes and warnings on what became of a source's rows, or of `which` of them."""
+    counts = account.get("counts", {})
+    rows = f"{which}{counts.get('rows', 0):,} rows"
+    notes = [f"the chat template was changed: {c}" for c in account.get("template_changes", [])]
+    warnings: list[str] = []
+    for what, text in (DROP_REASONS | _NOTES | _WARNINGS).items():
+        if what not in counts:
+            continue
+        share = f"{counts[what]:,} of {rows}"
+        said = f"dropped {share}: {text}" if what in DROP_REASONS else f"{share} {text}"
+        lines = notes if what == "empty" or what in _NOTES else warnings
+        lines.append(f"{said} (first: {account['first_dropped'][what]})")
+    if "truncated" in counts:
+        warnings.append(f"truncated {counts['truncated']:,} rows, which lose their end token")
     return notes, warnings
 
 

@@ -14,7 +14,7 @@ from determined_llm.data.chat import ChatFormat
 from determined_llm.data.summary import summarize
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
-from tests.support.data import examples, learned, prepared
+from tests.support.data import examples, learned, learned_runs, prepared
 
 # « and » stand where a template with generation markers has them.
 TEMPLATES = {
@@ -32,11 +32,6 @@ TEMPLATES = {
         "{{ '<think></think>' if loop.last }}{{ m.content }}<|im_end|>»{% else %}{{ m.content }}"
         "<|im_end|>{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
-    ),
-    "system text moves to the last prompt": (
-        "<s>{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}"
-        "«{{ m.content }}</s>»{% else %}[{{ messages[0].content ~ '|' if loop.revindex <= 2 }}"
-        "{{ m.content }}]{{ '\n' }}{% endif %}{% endfor %}"
     ),
     "end of text after the last turn": (
         "{% for m in messages %}{{ m.role ~ ':\n' }}{% if m.role == 'assistant' %}«{{ m.content }}"
@@ -75,6 +70,24 @@ def test_labels_equal_the_generation_mask_of_transformers(tokenizer, name, excha
     assert ids == reference["input_ids"]
     assert labels == [
         t if on else -100 for t, on in zip(ids, reference["assistant_masks"], strict=True)
+    ]
+
+
+@given(st.lists(st.tuples(SAYING, SAYING), min_size=1, max_size=3))
+def test_a_reply_follows_its_own_prompt_where_the_system_text_moves(tokenizer, exchanges):
+    template = (
+        "<s>{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}"
+        "{{ m.content }}</s>{% else %}[{{ messages[0].content ~ '|' if loop.last }}"
+        "{{ m.content }}]{{ '\n' }}{% endif %}{% endfor %}"
+    )
+    messages = chat(*itertools.chain(*exchanges))
+    found = encode(tokenizer, {"messages": messages}, chat_template=template)
+    assert [run for example in found for run in learned_runs(example)] == [
+        (
+            tokenizer.apply_chat_template(messages[:index], chat_template=template)["input_ids"],
+            tokenizer(messages[index]["content"] + "</s>")["input_ids"],
+        )
+        for index in range(2, len(messages), 2)
     ]
 
 
