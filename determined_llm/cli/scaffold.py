@@ -1,6 +1,7 @@
 """`detllm init`: an experiment folder that runs here and on a cluster, with no checkout."""
 
 import io
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -10,11 +11,13 @@ import ruamel.yaml
 
 from determined_llm.config.tasks import TASKS
 from determined_llm.utils import files
+from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError, near_match
 
 _PACKAGE = Path(__file__).parents[1]
 _SCHEMA = "experiment.schema.json"
 _ALWAYS = ("startup-hook.sh", "requirements.txt", ".detignore", "deepspeed_configs", _SCHEMA)
+_SAMPLE_ROWS = 300
 _MOST_BYTES_TO_COPY = 80 * 2**20  # What is left of Determined's upload limit.
 
 
@@ -85,6 +88,31 @@ def create(
     for path in (target / ".new").iterdir():
         path.rename(target / path.name)
     (target / ".new").rmdir()
+    if data and "data" in config["hyperparameters"]:
+        _say_what_is_learned(config["hyperparameters"], data, columns)
+
+
+def _say_what_is_learned(job: Any, data: Path, columns: dict[str, str]) -> None:
+    """A problem is only a warning here, since the new file is where it is corrected."""
+    from determined_llm.config.job import Source
+    from determined_llm.data.layouts import Layouts
+    from determined_llm.data.rows import Row
+    from determined_llm.data.sources import open_source
+
+    kind = TASKS[job.get("prepare_for", "sft") if job["task"] == "prepare" else job["task"]].rows
+    if kind is None:
+        return
+    layouts = Layouts(columns, prefer_text=kind == "text", text_alone=kind == "replies")
+    try:
+        items = open_source(Source(path=str(data)), "--data", "train").read(layouts.is_header)
+        for row in itertools.islice(items, _SAMPLE_ROWS):
+            if isinstance(row, Row):
+                layouts.record(row, as_pair=kind == "pairs")
+    except UserError as error:
+        log.warning("The job will be refused as it stands. %s", error)
+        return
+    for line in layouts.describe():
+        print(printable(f"{data}: {line}."))
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -8,6 +8,7 @@ from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 
 _MODEL = "hyperparameters.model"
+_TEMPLATE_KEYS = {"template_arguments", "special_tokens"}
 _SMOOTHED = {"robust", "udpo", "exo_pair", "aot", "aot_unpaired"}
 # Another divergence cancels out only in the difference of a pair's two rewards.
 _BY_SINGLE_REWARDS = {
@@ -132,6 +133,14 @@ def _generation_conflicts(job: Job) -> Iterator[str]:
     if generation.temperature == 0:
         for key in sorted(generation.model_fields_set & {"top_p", "top_k", "seed"}):
             yield f"hyperparameters.generation.{key}: greedy answers ignore it. Set `temperature`."
+    for key in sorted(generation.model_fields_set & _TEMPLATE_KEYS):
+        path = f"hyperparameters.generation.{key}"
+        if job.spec.method:
+            yield f"{path}: training uses its own prompts. Set `data.{key}` instead."
+        elif generation.chat is False:
+            yield f"{path}: `chat: false` uses no chat template. Remove one of the two."
+        elif key == "special_tokens" and engine.spec.is_remote:
+            yield f"{path}: the server tokenizes the prompts. Remove it."
     if engine.name == "server" and not str(engine.url).startswith(("http://", "https://")):
         yield "hyperparameters.engine.url: expected an address such as http://localhost:8000/v1."
     if "@" in (engine.url or ""):
@@ -192,7 +201,7 @@ def _data_conflicts(job: Job) -> Iterator[str]:
         if any(weights):
             yield f"{path}.train: task tokenizer reads sources whole. Use `fraction`, not `weight`."
     if job.rows == "text":
-        for key in sorted(data.model_fields_set & {"overlong", "chat_template"}):
+        for key in sorted(data.model_fields_set & {"overlong", "chat_template", *_TEMPLATE_KEYS}):
             yield f"{path}.{key}: pretraining cuts plain text into blocks. Remove it."
     if job.rows == "pairs" and data.overlong == "truncate":
         yield f"{path}.overlong: a cut reply is not the one that was preferred. Use drop."

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from determined_llm.config.engines import ENGINES, EngineSpec
 from determined_llm.config.tasks import TASKS, TaskSpec
@@ -105,7 +105,7 @@ class Data(Section):
     """`{role: your column}`, where the layout is not recognised."""
     chat_template: str | None = None
     """Jinja text, or a file. By default the model's."""
-    template_arguments: dict[str, JsonValue] = {}
+    template_arguments: dict[str, Any] = {}
     """The chat template's switches, such as `enable_thinking`. They are saved with the model."""
     special_tokens: SpecialTokens | None = None
     """What a special token's spelling becomes in a user, system or tool turn. By default `text`.
@@ -210,7 +210,7 @@ class Generation(Section):
     """Makes the prompt from a row's columns, as in `Translate: {sentence}`."""
     chat: bool | None = None
     """Whether a plain prompt is put in the chat template. By default, if the model has one."""
-    template_arguments: dict[str, JsonValue] | None = None
+    template_arguments: dict[str, Any] | None = None
     """The chat template's switches, over those that the model was trained with."""
     special_tokens: SpecialTokens | None = None
     """As `data.special_tokens`. By default what the model was trained with, else `text`."""

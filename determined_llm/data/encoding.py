@@ -48,8 +48,8 @@ class EncodingConfig:
 
     def build_encoder(self, columns: Mapping[Any, str] | None) -> "Encoder":
         """Return an encoder for one source of training data."""
-        layouts = Layouts(columns, prefer_text=self.chat is None)
-        return Encoder(self, layouts, text_alone=self.chat is not None)
+        for_text = self.chat is None
+        return Encoder(self, Layouts(columns, prefer_text=for_text, text_alone=not for_text))
 
 
 @dataclasses.dataclass
@@ -76,15 +76,11 @@ def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Encoder:
-    """Encodes one source. Each example comes with a key that depends on its content alone.
+    """Encodes one source. Each example comes with a key that depends on its content alone."""
 
-    With `text_alone`, a `text` row is refused if it has other columns that may hold an answer.
-    """
-
-    def __init__(self, recipe: EncodingConfig, layouts: Layouts, text_alone: bool = False) -> None:
+    def __init__(self, recipe: EncodingConfig, layouts: Layouts) -> None:
         self._recipe = recipe
         self.layouts = layouts
-        self._text_alone = text_alone
         tokenizer = recipe.tokenizer
         self._backend = build_backend(tokenizer.backend_tokenizer.to_str())
         self._bos = tokenizer.bos_token_id if adds_bos(tokenizer) else None
@@ -196,8 +192,6 @@ class Encoder:
         record = self.layouts.record(row, self._recipe.pairs)
         if record is None:
             self._note("empty", row.where)
-        elif isinstance(record, Text) and self._text_alone:
-            self.layouts.check_text_is_alone(row)
         elif isinstance(record, Chat | Tokens) and self.layouts.is_bad_example(row):
             self._note("bad_example", row.where)
             return None

@@ -93,12 +93,20 @@ def normal_name(column: str) -> str:
 
 
 class Layouts:
-    """Reads the rows of one source, and counts the layouts and the unused columns it met."""
+    """Reads the rows of one source, and counts the layouts and the unused columns it met.
+
+    With `text_alone`, a `text` row is refused if it has other columns that may hold an answer.
+    """
 
     def __init__(
-        self, columns: Mapping[Any, str] | None, prefer_text: bool, for_prompts: bool = False
+        self,
+        columns: Mapping[Any, str] | None,
+        prefer_text: bool,
+        for_prompts: bool = False,
+        text_alone: bool = False,
     ) -> None:
         self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
+        self._text_alone = text_alone
         self._columns = dict(columns or {})
         self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
         self._matches: dict[tuple[str, ...], tuple[str, dict[str, list[str]]] | None] = {}
@@ -151,6 +159,8 @@ class Layouts:
         self.unused_columns.update(set(filled).difference(*columns.values()))
         cells = {role: _only_cell(row, role, names) for role, names in columns.items()}
         record = _build(layout, cells)
+        if isinstance(record, Text) and self._text_alone and not as_pair:
+            self._check_text_is_alone(row)
         if not as_pair:
             return record
         if layout != "preference":
@@ -168,8 +178,7 @@ class Layouts:
         names = [name for name in self._unused(row) if normal_name(name) == "label"]
         return any(str(row.fields[name]).strip().lower() == "false" for name in names)
 
-    def check_text_is_alone(self, row: Row) -> None:
-        """Refuse a `text` row whose other columns may hold the answer that is to be learned."""
+    def _check_text_is_alone(self, row: Row) -> None:
         others = [name for name in self._unused(row) if not _METADATA.fullmatch(normal_name(name))]
         if not others or "text" in self._columns:
             return

@@ -90,6 +90,7 @@ class ReplyFormat:
         self.head = _find_head(prompt, plain, reasoned)
         """`QUESTION` rendered, up to where any reply begins."""
         self.prefill = prompt.removeprefix(self.head) if prompt.startswith(self.head) else ""
+        self._header = prompt.removeprefix(self._render([QUESTION]))
         self._lead = plain.removeprefix(self.head).partition(SAID)[0]
         self.tags = self._find_tags(reasoned.removeprefix(self.head))
         self.wants_reasoning_apart = _THOUGHT in reasoned and not self._reads_inline_reasoning()
@@ -107,6 +108,7 @@ class ReplyFormat:
 
         tags = self.tags.before + self.tags.after if self.tags else ""
         self._structure = set(self._added.findall(self._lead + tags))
+        self._hidden = set(tokenizer.convert_tokens_to_ids(list(self._special - self._structure)))
         # DeepSeek's role markers are added tokens that are not flagged as special.
         role_markers = set(self._added.findall(followed)) - self._structure
         self.control_tokens = self._special | role_markers | set(stops)
@@ -176,8 +178,10 @@ class ReplyFormat:
         if tags is None:
             text = decode(reply, skip_special_tokens=True)
             return split_reasoning(text) if text.lstrip().startswith("<think>") else (None, text)
-        hidden = set(self._tokenizer.convert_tokens_to_ids(list(self._special - self._structure)))
-        text = decode([token for token in reply if token not in hidden])
+        # After a tool's result, a template may leave the turn's header to the model.
+        header = self._tokenizer(self._header, add_special_tokens=False)["input_ids"]
+        reply = reply[len(header) :] if reply[: len(header)] == header else reply
+        text = decode([token for token in reply if token not in self._hidden])
         opened_here = text.lstrip().startswith(tags.opener)
         if not opened_here and not tags.is_open(decode(prompt[-16:])):
             return None, self._without_special(text.removeprefix(self._lead))

@@ -74,6 +74,9 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
         notes.append(f"{counts['text_characters']:,} characters of plain text cut into blocks")
     if "not_sampled" in counts:
         notes.append(f"{counts['not_sampled']:,} rows or text pieces left out by `fraction`")
+    has_chats = source.get("layouts", {}).keys() - {"text", "tokenized"}
+    if has_chats and "template_changes" not in source:
+        notes.append("tokenized by an earlier release; prepare it again for today's rules")
     if source.get("unused_columns"):
         notes.append(f"columns not used: {', '.join(source['unused_columns'])}")
     row_notes, warnings = row_remarks(source)

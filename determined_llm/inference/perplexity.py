@@ -16,7 +16,9 @@ from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Encoder, EncodingConfig, Example
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.sources import open_source
+from determined_llm.data.summary import row_remarks
 from determined_llm.inference.ledger import Batches, Record
+from determined_llm.utils.console import log
 
 _TOKENS_IN_A_PASS = {"cpu": 1024}
 _TOKENS_ELSEWHERE = 4096
@@ -43,6 +45,7 @@ class Documents:
 
     def __post_init__(self) -> None:
         self.opened = open_source(self.source, "hyperparameters.input", "test")
+        self._has_warned = False
 
     def __iter__(self) -> Iterator[Example]:
         return itertools.islice(itertools.chain(self._texts(), self._rows()), self.most)
@@ -57,8 +60,11 @@ class Documents:
         rows = self.opened.rows(layouts.is_header, texts=False)
         if first := next(rows, None):
             recipe = EncodingConfig(self.tokenizer, ChatFormat(self.tokenizer, None), 2**31, "drop")
-            encoded = Encoder(recipe, layouts).encode(itertools.chain([first], rows))
-            yield from (example for _, example in encoded)
+            encoder = Encoder(recipe, layouts)
+            yield from (example for _, example in encoder.encode(itertools.chain([first], rows)))
+            for warning in [] if self._has_warned else row_remarks(encoder.account())[1]:
+                log.warning("%s: %s", self.source.path, warning)
+            self._has_warned = True
 
 
 @torch.no_grad()

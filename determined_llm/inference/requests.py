@@ -23,6 +23,13 @@ class Request:
     """Why the row cannot be answered."""
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
     """That of a batch request."""
+    templated: bool = False
+    """Whether a prompt of tokens ends where a chat template's reply begins."""
+
+    @property
+    def wants_reply(self) -> bool:
+        """Whether the answer is an assistant's turn, and not the continuation of a text."""
+        return self.templated or isinstance(self.prompt, Chat)
 
     @property
     def seed(self) -> int:
@@ -43,6 +50,10 @@ class Answer:
     raw: dict[str, Any] | None = None
     """A server's whole reply."""
     tool_calls: Any = None
+    reasoning: str | None = None
+    """What the model thought first. `text` is then the answer alone."""
+    status: int | None = None
+    """The HTTP status with which a server refused the row. `raw` then holds its reply."""
 
 
 class Engine(Protocol):

@@ -16,11 +16,12 @@ from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job, Source
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
-from determined_llm.data.encoding import Encoder, EncodingConfig
+from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.layouts import Layouts
-from determined_llm.data.prepared import DROP_REASONS, is_prepared, why_empty
+from determined_llm.data.prepared import is_prepared, why_empty
 from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.sources import is_on_hub, open_source
+from determined_llm.data.summary import row_remarks
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
 from determined_llm.models import location
@@ -168,28 +169,31 @@ class Inspector:
         if job.input and job.generates:
             Input(source, job.generation, True, job.engine.spec.is_remote).count(_SAMPLE_ROWS)
             return None
-        layouts = Layouts(source.columns, prefer_text=job.rows == "text")
+        layouts = Layouts(
+            source.columns, prefer_text=job.rows == "text", text_alone=job.rows == "replies"
+        )
         items = list(itertools.islice(opened.read(layouts.is_header), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
         for row in rows:  # Before the model is needed, whose mistakes would hide these.
             layouts.record(row, as_pair=job.rows == "pairs")
+        if job.data and job.rows:
+            self._notes += [f"{key}: {line}." for line in layouts.describe()]
         if (spec := self._sound_spec(job)) and job.data:
             sample = rows or items[:_SAMPLE_TEXT_PIECES]
-            self._encode(key, encoding_config(job, spec), layouts, sample)
+            self._encode(key, encoding_config(job, spec), source, sample)
 
     def _encode(
-        self, key: str, config: EncodingConfig, layouts: Layouts, items: Sequence[Row | TextPiece]
+        self, key: str, config: EncodingConfig, source: Source, items: Sequence[Row | TextPiece]
     ) -> None:
-        encoder = Encoder(config, layouts)
+        encoder = config.build_encoder(source.columns)
         lengths = [len(example.input_ids) for _, example in encoder.encode(items)]
         if not lengths:
-            account = {"counts": +encoder.counts, "first_dropped": encoder.first_dropped}
-            raise UserError(f"{key}: it begins with no usable row. {why_empty(account)}")
+            raise UserError(f"{key}: it begins with no usable row. {why_empty(encoder.account())}")
         if not encoder.counts["text_characters"] and config.chat:  # Else they are full blocks.
             self._lengths[key] = lengths
-        for reason, where in encoder.first_dropped.items():
-            share = f"{encoder.counts[reason]} of the first {len(items)} rows"
-            self._notes.append(f"{key}: {share} are dropped: {DROP_REASONS[reason]} ({where}).")
+        notes, warnings = row_remarks(encoder.account(), "the first ")
+        self._notes += [f"{key}: {note}." for note in notes]
+        self._notes += [f"{key}: warning: {warning}." for warning in warnings]
 
     def _training_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         # The arguments are built here, where there may be no GPU and no process group.

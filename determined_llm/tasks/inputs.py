@@ -6,8 +6,10 @@ from determined_llm.config.job import Job
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import PreparedData, prepare, prepared_recipe
+from determined_llm.data.version1 import Version1Config
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
+from determined_llm.utils.errors import UserError
 
 
 @dataclasses.dataclass
@@ -15,7 +17,10 @@ class Inputs:
     model: ModelSpec
     data: PreparedData
     max_length: int
-    stop_token: int
+    stop_tokens: list[int]
+    labelling: int
+    """The version of the rules by which the data was labelled."""
+    has_outdated_labels: bool
 
 
 def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
@@ -26,18 +31,35 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
         overlong = inherited.get("overlong", overlong)
     chat = None
     if job.rows != "text":
-        chat = ChatFormat(model.tokenizer, data.chat_template or inherited.get("chat_template"))
+        template = data.chat_template or inherited.get("chat_template")
+        chat = ChatFormat(model.tokenizer, template, data.template_arguments, data.special_tokens)
     max_length = fitting_length("data.max_length", given_length, model.config)
     return EncodingConfig(model.tokenizer, chat, max_length, overlong, job.rows == "pairs")
 
 
-def load_inputs(job: Job) -> Inputs:
+def load_inputs(job: Job, labelling: int = EncodingConfig.version) -> Inputs:
+    """A run that is resumed passes the `labelling` that it began with."""
     model = ModelSpec.of(job.base_model)
-    recipe = encoding_config(job, model)
+    recipe = current = encoding_config(job, model)
+    if labelling == Version1Config.version:
+        recipe = Version1Config.like(current)
     data = prepare(job.dataset, recipe)
+    outdated = recipe is not current and _would_change(job, data, current)
     tokenizer, chat = model.tokenizer, recipe.chat
-    stop_token = tokenizer.eos_token_id
+    stop_tokens = [tokenizer.eos_token_id]
     if chat:  # Saved with the result, so that inference renders prompts as training did.
         tokenizer.chat_template = chat.template_for_tools if data.uses_tools() else chat.template
-        stop_token = tokenizer.convert_tokens_to_ids(chat.end_of_turn or tokenizer.eos_token)
-    return Inputs(model, data, recipe.max_length, stop_token)
+        stop_tokens = tokenizer.convert_tokens_to_ids(chat.stop_tokens)
+    return Inputs(model, data, recipe.max_length, stop_tokens, recipe.version, outdated)
+
+
+def _would_change(job: Job, data: PreparedData, current: EncodingConfig) -> bool:
+    """Whether today's rules give other examples than these, or refuse their rows."""
+
+    def digests(data: PreparedData) -> list[str]:
+        return [source.account["digest"] for source in data.train + data.validation]
+
+    try:
+        return digests(prepare(job.dataset, current)) != digests(data)
+    except UserError:
+        return True

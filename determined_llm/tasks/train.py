@@ -11,6 +11,7 @@ import transformers
 from determined_llm.callback.events import SessionEvents, check_trainer
 from determined_llm.callback.session import JobHooks, Session
 from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
+from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
@@ -38,7 +39,8 @@ def run(plan: Plan, trial: Trial) -> None:
         plan = make_plan(job, plan.hardware, resumed.settings.get("global_batch_size"))
 
     # Data comes before the arguments: they start the process group, and with it a timeout.
-    inputs = load_inputs(job)
+    labelling = resumed.settings.get("labelling", 1) if resumed else EncodingConfig.version
+    inputs = load_inputs(job, labelling=labelling)
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
@@ -48,6 +50,12 @@ def run(plan: Plan, trial: Trial) -> None:
         changes = fixed_changes(given, trial.hparams, any_length=True)
         changes += recorded_changes(resumed.settings, settings)
         refuse_resume(changes, trial.describe(start.name))
+    if inputs.has_outdated_labels and trial.ranks.is_chief:
+        log.warning(
+            "An earlier release began this run, and gave some of its rows wrong labels. The run "
+            "goes on with those, so that it stays one run. `detllm data` shows the right labels. "
+            "To train on them, start a new run."
+        )
 
     steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics)
     reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
@@ -63,7 +71,7 @@ def run(plan: Plan, trial: Trial) -> None:
     trainer = build.build_trainer(plan, trial, args, inputs.model, data)
     trainer.optimizer_cls_and_kwargs = trainer.parallelism.optimizer(args, steps)
     check_trainer(trainer)
-    _stop_generation_at(trainer.model, inputs.stop_token)
+    _stop_generation_at(trainer.model, inputs.stop_tokens)
     described = {
         "hyperparameters": _resolved(plan, inputs, training),
         "data": summary,
@@ -97,6 +105,7 @@ def _recorded_settings(plan: Plan, inputs: Inputs) -> dict[str, object]:
         "ZeRO stage": plan.dims.stage,
         "autotp_size": None if plan.dims.stage is None else plan.dims.tensor,
         "training data (fingerprint)": inputs.data.fingerprint(),
+        "labelling": inputs.labelling,
     }
 
 
@@ -183,6 +192,7 @@ class _Training(transformers.TrainerCallback):
         for name in self._metrics.names:
             shown = (
                 f"{r.get(f'eval_{name}', math.nan):.3f} at step {r['step']}"
+                + (f" ({r['eval_errors']:.0f} failed)" if r.get("eval_errors") else "")
                 for r in self._results()
             )
             print(f"\nHeld-out {name}: {', '.join(shown)}", flush=True)
@@ -201,8 +211,8 @@ class _Training(transformers.TrainerCallback):
         log.info("Finished. The model is in %s", folder.model)
 
 
-def _stop_generation_at(model: transformers.PreTrainedModel, token: int) -> None:
+def _stop_generation_at(model: transformers.PreTrainedModel, tokens: list[int]) -> None:
     stops = model.generation_config.eos_token_id
     stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
-    if token not in stops:
-        model.generation_config.eos_token_id = [*stops, token]
+    if missing := [token for token in tokens if token not in stops]:
+        model.generation_config.eos_token_id = stops + missing

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from determined_llm.config.job import Generation
+from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData
 from determined_llm.inference.metrics import Metrics
@@ -16,10 +18,12 @@ from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request
 from determined_llm.records.run_folder import SAMPLES_FILE
 from determined_llm.utils import files
+from determined_llm.utils.console import printable
 
 _SAMPLE_SETTINGS = Generation(max_new_tokens=64)
 _TEXT_PROMPT_TOKENS = 24
 _SCORED_ROWS = 64
+_SHOWN_CHARACTERS = 256
 
 
 @dataclasses.dataclass
@@ -39,18 +43,34 @@ class HeldOut:
     def text(self, tokens: list[int]) -> str:
         return str(self.model.spec.tokenizer.decode(tokens, skip_special_tokens=True))
 
+    @functools.cached_property
+    def _chat(self) -> ChatFormat | None:
+        is_text = self.model.job.rows == "text"
+        return None if is_text else ChatFormat(self.model.spec.tokenizer, None)
+
+    def expected(self, prompt: list[int], reply: list[int]) -> str:
+        """The answer in a reply of the data, without its reasoning."""
+        if self._chat is None:
+            return self.text(reply)
+        stops = self.model.spec.tokenizer.convert_tokens_to_ids(self._chat.stop_tokens)
+        said = reply[:-1] if reply[-1] in stops else reply
+        return self._chat.reply_format.read(prompt, said, finished=True)[1]
+
     @torch.compiler.set_stance("force_eager")
-    def answer(self, prompts: list[list[int]], settings: Generation) -> list[str]:
-        """Collective."""
+    def answer(self, prompts: list[list[int]], settings: Generation) -> list[str | None]:
+        """Return each answer without its reasoning, or None where generation failed. Collective."""
         trial, weights = self.model.trial, self.model.weights
         was_training = weights.training
-        requests = [Request(number, prompt, settings) for number, prompt in enumerate(prompts)]
+        requests = [
+            Request(number, prompt, settings, templated=self._chat is not None)
+            for number, prompt in enumerate(prompts)
+        ]
         if not self.model.plan.dims.splits_weights:
             requests = requests[trial.ranks.rank :: trial.ranks.size]
         weights.eval()
         with self.autocast():
             batches = self.model.open_engine().answers(iter(requests))
-            texts = {answer.request.number: answer.text for batch in batches for answer in batch}
+            texts = {a.request.number: None if a.error else a.text for b in batches for a in b}
         weights.train(was_training)
         for others in trial.allgather(texts):
             texts |= others
@@ -61,7 +81,8 @@ class HeldOut:
         job = self.model.job
         prompts, replies = zip(*self.questions(job.evaluation.rows or _SCORED_ROWS), strict=True)
         answers = self.answer(list(prompts), job.generation)
-        scores = metrics(answers, list(map(self.text, replies)))
+        scores = metrics(answers, list(map(self.expected, prompts, replies)))
+        scores["errors"] = answers.count(None)
         return {f"eval_{name}": value for name, value in scores.items()}
 
 
@@ -77,9 +98,11 @@ class Samples:
     def __init__(self, held_out: HeldOut) -> None:
         self._held_out = held_out
         self._questions = held_out.questions(held_out.model.job.samples)
-        most = _SAMPLE_SETTINGS.max_new_tokens
         self.rows = [
-            {"prompt": held_out.text(prompt), "expected": held_out.text(reply[:most])}
+            {
+                "prompt": held_out.text(prompt),
+                "expected": held_out.expected(prompt, reply)[:_SHOWN_CHARACTERS],
+            }
             for prompt, reply in self._questions
         ]
 
@@ -89,7 +112,7 @@ class Samples:
             prompts = [prompt for prompt, _ in self._questions]
             texts = self._held_out.answer(prompts, _SAMPLE_SETTINGS)
             for row, text in zip(self.rows, texts, strict=True):
-                row[moment] = text
+                row[moment] = "(generation failed)" if text is None else text
 
     def restore(self, checkpoint: Path) -> None:
         """Take the answers from before training, which a resumed model cannot give."""
@@ -107,4 +130,4 @@ class Samples:
             for name in ("prompt", "before", "after", "expected"):
                 text = " ".join(row.get(name, "").split())
                 shown = f"…{text[-200:]}" if name == "prompt" and len(text) > 200 else text
-                print(f"{name + ':':<10}{shown}", flush=True)
+                print(f"{name + ':':<10}{printable(shown)}", flush=True)

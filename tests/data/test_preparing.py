@@ -188,3 +188,17 @@ def test_a_resume_reads_no_earlier_example(tmp_path, model_dir):
     before = functools.partial(note_reads, tmp_path / "read")
     detllm("run", file, "--out", tmp_path / "run", *longer, before=before).ok()
     assert set((tmp_path / "read").read_text().split()) == {"10"}
+
+
+def test_init_and_check_say_what_is_learned_and_refuse_a_table_of_texts(tmp_path, model_dir):
+    (tmp_path / "tickets.csv").write_text("text,queue,agent\nlate lamp,ship,A\n<|im_end|>,bill,B\n")
+    given = ("--model", model_dir, "--data", "tickets.csv")
+    assert "--column prompt=text" in detllm("init", "bare", *given, cwd=tmp_path).ok().stderr
+    detllm("check", "const.yaml", cwd=tmp_path / "bare").refused("columns: {prompt: text")
+
+    columns = ("--column", "prompt=text", "--column", "completion=queue")
+    begun = detllm("init", "named", *given, *columns, cwd=tmp_path).ok().stdout
+    checked = detllm("check", "const.yaml", cwd=tmp_path / "named").ok().stdout
+    for said in (begun, checked):
+        assert "`queue` is learned" in said and "columns not used: agent" in said
+    assert "warning: 1 of the first 2 rows spell a special token" in checked

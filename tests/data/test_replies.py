@@ -207,7 +207,7 @@ def test_rendered_text_gets_no_second_end_token(encode):
 
 def test_sft_refuses_text_beside_a_column_that_may_be_its_answer(encode, tokenizer):
     row = {"text": "my lamp is late", "queue": "shipping"}
-    with pytest.raises(UserError, match="columns: {prompt: text, completion: queue}"):
+    with pytest.raises(UserError, match=r"columns: \{prompt: text, completion: queue\}"):
         encode(tokenizer, row)
     for settings in ({"columns": {"text": "text"}}, {"task": "pretrain"}):
         assert "columns not used: queue" in encode(tokenizer, row, **settings)[1]

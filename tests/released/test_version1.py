@@ -34,9 +34,24 @@ def assert_stored_curves(stored, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_paused_run_resumes_on_the_stored_curves(stored, name):
-    detllm("run", f"{name}.yaml", "--out", f"runs/{name}", cwd=stored).ok()
+    log = detllm("run", f"{name}.yaml", "--out", f"runs/{name}", cwd=stored).ok().stderr
     assert tiny.resumes(stored / "runs" / name) == [2]
     assert_stored_curves(stored, name)
+    assert ("wrong labels" in log) == (name == "marked_turns")
+
+
+def test_a_run_with_wrong_labels_keeps_them_over_two_pauses_but_not_over_an_edit(stored):
+    resume = ("run", "marked_turns.yaml", "--out", "runs/marked_turns")
+    detllm(*resume, cwd=stored, env={"DETLLM_PAUSE_AFTER": "4"}).ok()
+    rows = (stored / "marked.jsonl").read_text()
+    (stored / "marked.jsonl").write_text(rows.replace("broken box", "broken lamp"))
+    detllm(*resume, cwd=stored).refused("training data")
+    (stored / "marked.jsonl").write_text(rows)
+    assert "wrong labels" in detllm(*resume, cwd=stored).ok().stderr
+    assert tiny.resumes(stored / "runs" / "marked_turns") == [2, 4]
+    assert_stored_curves(stored, "marked_turns")
+    shown = detllm("data", "marked_turns.yaml", cwd=stored).ok().stdout
+    assert "broken box" in shown and "⟦broken box" not in shown
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,12 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.config.job import Generation
-from determined_llm.data.chat import ChatFormat
+from determined_llm.data.chat import ChatFormat, check_characters
 from determined_llm.data.layouts import Chat
 from determined_llm.forward import probe
 from determined_llm.inference.engines.decoders import PagedDecoder, SequentialDecoder, prove_paged
 from determined_llm.inference.engines.kv_cache import Context
-from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.requests import Answer, Prompt, Request
 from determined_llm.models.configs import position_limit
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, is_out_of_memory
@@ -34,6 +35,7 @@ class _Row(Context):
     prompt_length: int = 0
     end: int = 0
     generator: torch.Generator | None = None
+    chat: ChatFormat | None = None
 
 
 class LocalEngine:
@@ -47,7 +49,7 @@ class LocalEngine:
         memory_share: float | None,
     ) -> None:
         self._model, self._tokenizer = model, tokenizer
-        self._chat: ChatFormat | None = None
+        self._chats: dict[str, ChatFormat] = {}
         self._in_step = memory_share is None
         self._limit = position_limit(model.config) or 2**31
         stops = model.generation_config.eos_token_id
@@ -115,6 +117,8 @@ class LocalEngine:
             and reserved < self._max_tokens
             and (request := again.popleft() if again else next(requests, None))
         ):
+            if not request.body:  # A mistake in the job's own settings fails the job, not a row.
+                self._chat_for(request)
             try:
                 row = self._row(request)
             except UserError as error:
@@ -126,11 +130,20 @@ class LocalEngine:
             reserved += row.end
         return starting, refused
 
+    def _chat_for(self, request: Request) -> ChatFormat | None:
+        settings = request.settings.template_arguments, request.settings.special_tokens
+        if not request.wants_reply and not any(settings):
+            return None
+        key = json.dumps(settings, sort_keys=True)
+        if key not in self._chats:
+            self._chats[key] = ChatFormat(self._tokenizer, None, *settings, section="generation")
+        return self._chats[key] if request.wants_reply else None
+
     def _row(self, request: Request) -> _Row:
         if request.problem:
             raise UserError(request.problem)
-        tokens = self._tokens(request)
-        where = f"row {request.number + 1}"
+        chat, where = self._chat_for(request), f"row {request.number + 1}"
+        tokens = self._tokens(request.prompt, chat, where)
         if not tokens:
             raise UserError(f"{where}: the prompt is empty.")
         if len(tokens) >= self._limit:
@@ -145,22 +158,22 @@ class LocalEngine:
             generator = torch.Generator(self._model.device).manual_seed(request.seed % 2**63)
         end = min(len(tokens) + request.settings.max_new_tokens, self._limit)
         return _Row(
-            tokens, request=request, prompt_length=len(tokens), end=end, generator=generator
+            tokens,
+            request=request,
+            prompt_length=len(tokens),
+            end=end,
+            generator=generator,
+            chat=chat,
         )
 
-    def _tokens(self, request: Request) -> list[int]:
-        prompt, where = request.prompt, f"row {request.number + 1}"
+    def _tokens(self, prompt: Prompt, chat: ChatFormat | None, where: str) -> list[int]:
         if isinstance(prompt, list):
             return list(prompt)
-        if is_chat := isinstance(prompt, Chat):
-            self._chat = self._chat or ChatFormat(self._tokenizer, None)
-            prompt = self._chat.prompt(prompt, where)
-        try:
-            return list(
-                self._tokenizer(prompt, add_special_tokens=not is_chat, verbose=False)["input_ids"]
-            )
-        except (TypeError, UnicodeError):
-            raise UserError(f"{where}: the prompt holds half a character. Remove it.") from None
+        if isinstance(prompt, Chat):
+            assert chat is not None
+            return chat.encode_prompt(prompt, where)
+        check_characters(prompt, where)
+        return list(self._tokenizer(prompt, verbose=False)["input_ids"])
 
     def _choose(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
         for scores, row in zip(logits, rows, strict=True):
@@ -174,23 +187,38 @@ class LocalEngine:
     def _advance(self, row: _Row, token: int) -> Answer | None:
         row.tokens.append(token)
         stops = row.request.settings.stop
-        stopped = is_end = token in self._end_tokens or self._special.get(token) in stops
-        if stops and not stopped:
-            reach = max(len(stop.encode()) for stop in stops) + 1
-            tail = self._text(row.tokens[max(row.prompt_length, len(row.tokens) - reach) :])
-            stopped = any(stop in tail for stop in stops)
+        end_texts = [*stops, *(row.chat.stop_tokens if row.chat else ())]
+        is_end = token in self._end_tokens or self._special.get(token) in end_texts
+        stopped = is_end or self._has_stop_text(row)
         if not stopped and len(row.tokens) < row.end:
             return None
         self._decoder.finish(row)
         new = row.tokens[row.prompt_length :]
-        # Some tokenizers drop the space before a text's first word, which a continuation needs.
-        lead = [] if isinstance(row.request.prompt, Chat) else row.tokens[: row.prompt_length][-4:]
-        opening, said = self._text(lead), new[:-1] if is_end else new
-        text = self._text(lead + said)
-        text = text.removeprefix(opening) if text.startswith(opening) else self._text(said)
+        reasoning, text = self._read(row, new[:-1] if is_end else new, finished=is_end)
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
         reason = "stop" if stopped else "length"
-        return Answer(row.request, text, reason, row.prompt_length, len(new), tokens=new)
+        return Answer(
+            row.request, text, reason, row.prompt_length, len(new), tokens=new, reasoning=reasoning
+        )
+
+    def _has_stop_text(self, row: _Row) -> bool:
+        if not (stops := row.request.settings.stop):
+            return False
+        new = row.tokens[row.prompt_length :]
+        tail = self._text(new[-max(len(stop.encode()) for stop in stops) - 1 :])
+        if not any(stop in tail for stop in stops):
+            return False
+        _, answer = self._read(row, new, finished=False)  # In the reasoning, it ends nothing.
+        return any(stop in answer for stop in stops)
+
+    def _read(self, row: _Row, said: list[int], finished: bool) -> tuple[str | None, str]:
+        """Return the reasoning and the answer."""
+        prompt = row.tokens[: row.prompt_length]
+        if row.chat:
+            return row.chat.reply_format.read(prompt, said, finished)
+        # Some tokenizers drop the space before a text's first word, which a continuation needs.
+        opening, text = self._text(prompt[-4:]), self._text(prompt[-4:] + said)
+        return None, text.removeprefix(opening) if text.startswith(opening) else self._text(said)
 
     def _text(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
