@@ -2,7 +2,16 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+)
 
 from determined_llm.config.engines import ENGINES, EngineSpec
 from determined_llm.config.tasks import TASKS, TaskSpec
@@ -214,6 +223,12 @@ class Generation(Section):
     """The chat template's switches, over those that the model was trained with."""
     special_tokens: SpecialTokens | None = None
     """As `data.special_tokens`. By default what the model was trained with, else `text`."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_later_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stored inference parts are known by these settings, and older ones lack these keys."""
+        later = ("template_arguments", "special_tokens")
+        return {k: v for k, v in dump(self).items() if v is not None or k not in later}
 
 
 class EngineConfig(Section):

@@ -38,8 +38,8 @@ class Version1Config(EncodingConfig):
 
     @classmethod
     def like(cls, recipe: EncodingConfig) -> "Version1Config":
-        chat = recipe.chat and _ChatFormat(recipe.tokenizer, recipe.chat.template)
-        return cls(**vars(recipe) | {"chat": chat})
+        chat = _ChatFormat(recipe.tokenizer, recipe.chat.template) if recipe.chat else None
+        return cls(recipe.tokenizer, chat, recipe.max_length, recipe.overlong, recipe.pairs)
 
     def build_encoder(self, columns: Mapping[Any, str] | None) -> Encoder:
         return _Encoder(self, Layouts(columns, prefer_text=self.chat is None))

@@ -42,7 +42,7 @@ def test_a_paused_run_resumes_on_the_stored_curves(stored, name):
 
 def test_a_run_with_wrong_labels_keeps_them_over_two_pauses_but_not_over_an_edit(stored):
     resume = ("run", "marked_turns.yaml", "--out", "runs/marked_turns")
-    detllm(*resume, cwd=stored, env={"DETLLM_PAUSE_AFTER": "4"}).ok()
+    detllm(*resume, cwd=stored, env={"DETLLM_PAUSE_AFTER": "2"}).ok()
     rows = (stored / "marked.jsonl").read_text()
     (stored / "marked.jsonl").write_text(rows.replace("broken box", "broken lamp"))
     detllm(*resume, cwd=stored).refused("training data")
