@@ -8,7 +8,7 @@ dropping their reasoning, a reply gets a sequence of its own.
 import collections
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -79,30 +79,47 @@ class ChatFormat:
             return list(self.quoter.backend.encode(text, add_special_tokens=False).ids)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def render(self, chat: Chat, where: str) -> Rendering:
-        """Return at least one sequence. It has no spans if the row has no reply to learn."""
+    def render(self, chat: Chat, where: str, shorten: Callable[[str], str]) -> Rendering:
+        """Return at least one sequence. It has no spans if the row has no reply to learn.
+
+        `shorten` cuts a huge text to an opening that is overlong already. Replies beyond that are
+        not looked at, since each would hold a copy of all the text before it.
+        """
         with naming_row(where):
             chat, remarks = self._normalize(chat, where)
             whole = self._render(chat, chat.messages)
-            replies = {
-                index: self._generate(chat, index, whole)
-                for index, turn in enumerate(chat.messages)
-                if index > 0 and _is_learned(turn, where)  # No prompt leads to a first turn.
-            }
-            sequences = self._merge(whole, replies, chat)
-            everything = "".join([whole, *(reply.prompt for reply in replies.values())])
+            opening = shorten(whole)
+            replies = {}
             for index, turn in enumerate(chat.messages):
-                if index in replies:
-                    remarks |= _losses(turn, replies[index].text)
-                elif turn["role"] in ("assistant", "tool"):
-                    remarks |= _losses(turn, everything)
-                elif turn["content"].strip() not in everything:
-                    self._refuse_if_dropped(chat, index, where)
-        if not all(reply.follows_inference for reply in replies.values()):
-            remarks.add("thinking_off")
+                if index > 0 and _is_learned(turn, where):  # No prompt leads to a first turn.
+                    replies[index] = self._generate(chat, index, whole)
+                    if len(opening) < min(len(replies[index].prompt), len(whole)):
+                        break
+            if len(opening) == len(whole):
+                remarks |= self._find_losses(chat, whole, replies, where)
+        sequences = self._merge(whole, replies, chat)
+        for reply in replies.values():
+            if not reply.follows_inference:
+                remarks.add("thinking_off")
+            if sum(map(reply.text.count, self.stop_tokens)) > 1:
+                remarks.add("stops_early")
         if len(sequences) > 1:
             remarks.add("split")
         return Rendering(sequences, remarks)
+
+    def _find_losses(
+        self, chat: Chat, whole: str, replies: dict[int, _Reply], where: str
+    ) -> set[str]:
+        everything = "".join([whole, *(reply.prompt for reply in replies.values())])
+        losses = set()
+        for index, turn in enumerate(chat.messages):
+            if index in replies:
+                losses |= _losses(turn, replies[index].text)
+            elif turn["role"] in ("assistant", "tool"):
+                losses |= _losses(turn, everything)
+            elif turn["content"].strip() not in everything:
+                self._refuse_if_dropped(chat, index, where)
+        return losses
 
     def _render(self, chat: Chat, turns: list[Message], to_reply: bool = False) -> str:
         text = self.template_for_tools if uses_tools(chat) else self.template

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -141,12 +142,15 @@ class Encoder:
         """A very long text is cut into pieces, or to an opening that is overlong already."""
         if not rendered.in_blocks:
             for side in (rendered, *rendered.others):
-                side.text = shorten(side.text, self._recipe.max_length, self._ids, side.where)
+                side.text = self._shorten(side.text, side.where)
         elif len(rendered.text) > _LONGEST_DOCUMENT and rendered.first and rendered.last:
             pieces = text_pieces(io.StringIO(rendered.text, newline=""), rendered.where)
             yield from filter(None, map(self._render, pieces))
             return
         yield rendered
+
+    def _shorten(self, text: str, where: str) -> str:
+        return shorten(text, self._recipe.max_length, self._ids, where)
 
     def _render(self, item: Row | TextPiece) -> _Rendered | None:
         if isinstance(item, TextPiece):
@@ -162,8 +166,8 @@ class Encoder:
             return _Rendered(item.where, key, record.text, in_blocks=chat is None)
         if isinstance(record, Tokens):
             self._check_tokens(record, item.where)
-            cut = chat is None and record.labels[1:] == record.input_ids[1:]
-            return _Rendered(item.where, key, tokens=record, in_blocks=cut)
+            in_blocks = chat is None and record.labels[1:] == record.input_ids[1:]
+            return _Rendered(item.where, key, tokens=record, in_blocks=in_blocks)
         if chat is None:
             raise UserError(
                 f"{item.where}: this row is a conversation, and pretraining reads plain text. "
@@ -174,7 +178,8 @@ class Encoder:
         if not any(turn["role"] == "user" for turn in conversation.messages):
             self._note("no_prompt", item.where)
             return None
-        sequences, remarks = chat.render(conversation, item.where)
+        cut = functools.partial(self._shorten, where=item.where)
+        sequences, remarks = chat.render(conversation, item.where, cut)
         if isinstance(record, Pair):
             if (
                 record.rejected is None
@@ -182,7 +187,7 @@ class Encoder:
             ):
                 self._note("no_pair", item.where)
                 return None
-            rejected = chat.render(record.rejected, item.where)
+            rejected = chat.render(record.rejected, item.where, cut)
             sequences, remarks = sequences + rejected.sequences, remarks | rejected.remarks
         first, *others = (_Rendered(item.where, key, *sequence) for sequence in sequences)
         return dataclasses.replace(first, others=others, remarks=remarks)

@@ -20,6 +20,8 @@ _WARNINGS = {
     "`data.template_arguments`, or set `data.chat_template` to one that writes it",
     "thinking_off": "have reasoning, which is learned, but the template's prompt turns thinking "
     "off. Turn it on in `data.template_arguments`, as with `enable_thinking: true`",
+    "stops_early": "have a reply that spells a stop token, where the model will learn to stop. "
+    "Remove it from the reply",
     "special_as_text": "spell a special token in a user, system or tool turn, where it stays "
     "text. `data.special_tokens: parse` makes it the token",
     "special_parsed": "spell a special token in a user, system or tool turn, where "

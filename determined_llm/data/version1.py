@@ -6,7 +6,7 @@ that it began with. New runs never come here. Do not correct anything in this fi
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,7 +61,7 @@ class _ChatFormat(ChatFormat):
     def template_changes(self, with_tools: bool) -> list[str]:
         return []
 
-    def render(self, chat: Chat, where: str) -> Rendering:
+    def render(self, chat: Chat, where: str, shorten: Callable[[str], str]) -> Rendering:
         with naming_row(where):
             text = self._render(chat, chat.messages)
             spans = [

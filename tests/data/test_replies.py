@@ -2,6 +2,7 @@
 
 import functools
 import json
+import tracemalloc
 
 import pytest
 import tokenizers
@@ -108,6 +109,21 @@ def test_a_split_row_is_counted_and_is_dropped_whole(encode):
     examples, said = encode(tokenizer, {"messages": TWICE}, {"messages": long}, max_length=800)
     assert len(examples) == 2
     assert "1 of 2 rows became several examples" in said and "dropped 1 of 2 rows" in said
+
+
+def test_a_huge_conversation_is_dropped_without_a_prompt_for_each_reply(encode, tokenizer):
+    huge = [ASK, say("lamp " * 400)] * 1000
+    tracemalloc.start()
+    _, said = encode(tokenizer, {"messages": TWICE}, {"messages": huge})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "dropped 1 of 2 rows: longer than" in said
+    assert peak < 200e6  # A thousand prompts would take a gigabyte.
+
+
+def test_a_reply_that_spells_a_stop_token_is_counted(encode, tokenizer):
+    _, said = encode(tokenizer, {"messages": [ASK, say("a<|im_end|>b")]}, {"messages": TWICE})
+    assert "warning: 1 of 2 rows have a reply that spells a stop token" in said
 
 
 def test_deepseek_calls_use_its_own_tokens_and_the_change_is_told(encode):
