@@ -74,6 +74,10 @@ DIFFERENCES = {
         "qwen3$|qwen3_v2|qwen3_instruct_2507_v2",
         r"^<think>\n\n</think>\n\n",
     ),
+    "After a tool's result this prompt has no header, so the model must write it.": (
+        "diffusion_gemma",
+        r"^<\|turn>model\n",
+    ),
     "TRL changes the token that ends OLMo's last reply. Both stop generation.": (
         "olmo3_instruct",
         r"<\|(im_end|endoftext)\|>$",
