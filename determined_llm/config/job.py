@@ -69,7 +69,7 @@ class Source(Section):
     columns: dict[ColumnRole, str] | None = None
     """`{role: your column}`, in place of `data.columns`."""
     encoding: str | None = None
-    """For text that is not UTF-8 and has no byte-order mark, such as `cp1252`."""
+    """For text files that are not UTF-8, such as `cp1252` or `utf-16`."""
     subset: str | None = None
     """A Hub data set's configuration."""
     split: str | None = None
@@ -244,6 +244,9 @@ class EngineConfig(Section):
     """The environment variable that holds the server's key."""
     retries: int = Field(default=5, ge=0)
     """How often a request is sent again to a server that is busy or away."""
+    server_errors: Literal["stop", "record"] = "stop"
+    """For a row that still gets a 500 after its retries: end the job so that it can resume, or
+    write an error row."""
 
     @property
     def spec(self) -> EngineSpec:

@@ -16,6 +16,7 @@ from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job, Source
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
+from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.prepared import is_prepared, why_empty
@@ -167,8 +168,7 @@ class Inspector:
             return None
         opened = open_source(source, key, split)
         if job.input and job.generates:
-            Input(source, job.generation, True, job.engine.spec.is_remote).count(_SAMPLE_ROWS)
-            return None
+            return self._survey_input(job, key, source)
         layouts = Layouts(
             source.columns, prefer_text=job.rows == "text", text_alone=job.rows == "replies"
         )
@@ -181,6 +181,17 @@ class Inspector:
         if (spec := self._sound_spec(job)) and job.data:
             sample = rows or items[:_SAMPLE_TEXT_PIECES]
             self._encode(key, encoding_config(job, spec), source, sample)
+
+    def _survey_input(self, job: Job, key: str, source: Source) -> None:
+        generation, served, spec = job.generation, job.engine.spec.is_remote, self._sound_spec(job)
+        chat = generation.chat
+        if chat is None:
+            chat = served or spec is None or bool(spec.tokenizer.chat_template)
+        reading = Input(source, generation, chat, served).survey(_SAMPLE_ROWS)
+        reading.check(needs_answers=job.task == "evaluate")
+        self._notes.append(f"{key}: {reading.describe()}")
+        if spec and generation.template_arguments:
+            ChatFormat(spec.tokenizer, None, generation.template_arguments, section="generation")
 
     def _encode(
         self, key: str, config: EncodingConfig, source: Source, items: Sequence[Row | TextPiece]
