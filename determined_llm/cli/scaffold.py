@@ -9,7 +9,6 @@ from typing import Any
 
 import ruamel.yaml
 
-from determined_llm.config.tasks import TASKS
 from determined_llm.utils import files
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError, near_match
@@ -94,12 +93,12 @@ def create(
 
 def _say_what_is_learned(job: Any, data: Path, columns: dict[str, str]) -> None:
     """A problem is only a warning here, since the new file is where it is corrected."""
-    from determined_llm.config.job import Source
+    from determined_llm.config.job import Job, Source
     from determined_llm.data.layouts import Layouts
     from determined_llm.data.rows import Row
     from determined_llm.data.sources import open_source
 
-    kind = TASKS[job.get("prepare_for", "sft") if job["task"] == "prepare" else job["task"]].rows
+    kind = Job.model_construct(task=job["task"], prepare_for=job.get("prepare_for")).rows
     if kind is None:
         return
     layouts = Layouts(columns, prefer_text=kind == "text", text_alone=kind == "replies")

@@ -188,7 +188,7 @@ class Inspector:
         if chat is None:
             chat = served or spec is None or bool(spec.tokenizer.chat_template)
         reading = Input(source, generation, chat, served).survey(_SAMPLE_ROWS)
-        reading.check(needs_answers=job.task == "evaluate")
+        reading.check(needs_answers=bool(job.evaluation.metrics))
         self._notes.append(f"{key}: {reading.describe()}")
         if spec and generation.template_arguments:
             ChatFormat(spec.tokenizer, None, generation.template_arguments, section="generation")
