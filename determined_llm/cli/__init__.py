@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from determined_llm import __version__
+from determined_llm.utils import outages
 from determined_llm.utils.allocator import tune_allocator
 from determined_llm.utils.console import log, printable, quiet_libraries, stdout_to_stderr
 from determined_llm.utils.errors import EXIT_USER_ERROR, UserError, raise_problems
@@ -329,7 +330,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a row's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="detllm")
+        with outages.recognizing():
+            app(prog_name="detllm")
     except UserError as error:
         log.error("error: %s", error)
         sys.exit(EXIT_USER_ERROR)

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import contextlib
 import dataclasses
+import functools
 import glob
 import gzip
 import io
@@ -25,7 +26,7 @@ from determined_llm.data.json_rows import read_json
 from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
 from determined_llm.data.table_rows import read_table
-from determined_llm.utils import files
+from determined_llm.utils import files, outages
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError, first_line, near_match
 
@@ -237,19 +238,23 @@ def _open_hub(source: Source, key: str, default_split: str) -> OpenSource:
     import datasets
 
     _check_encoding(source, key, has_text_files=False)
+    load = functools.partial(
+        datasets.load_dataset,
+        source.path,
+        source.subset,
+        split=source.split or default_split,
+        revision=source.revision,
+        data_files=source.files,
+    )
     try:
-        dataset = datasets.load_dataset(
-            source.path,
-            source.subset,
-            split=source.split or default_split,
-            revision=source.revision,
-            data_files=source.files,
-        )
+        dataset = outages.retry(load)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(
+        problem = (
             f"{key}: {source.path} is not a file or folder, and the Hub did not supply it: "
-            f"{' '.join(str(error).split()):.400} Check the name, `subset`, `split` and HF_TOKEN."
-        ) from None
+            f"{' '.join(str(error).split()):.400}"
+        )
+        remedy = "Check the name, `subset`, `split` and HF_TOKEN."
+        raise outages.explain(error, problem, remedy) from None
     paths = [Path(part["filename"]) for part in dataset.cache_files]
     return OpenSource(source, paths, hub_dataset=dataset)
 

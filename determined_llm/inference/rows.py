@@ -28,7 +28,7 @@ _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _SETTINGS = {
     "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens",
     "temperature": "temperature", "top_p": "top_p", "top_k": "top_k",
-    "stop": "stop", "seed": "seed",
+    "stop": "stop", "seed": "seed", "chat_template_kwargs": "template_arguments",
 }  # fmt: skip
 _WITHOUT_EFFECT = {
     "n": 1, "stream": False, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False,
@@ -132,9 +132,6 @@ class Input:
                 "generation.prompt_template. Remove it, and name the column in the template."
             )
 
-    def count(self, most: int | None = None) -> int:
-        return self.survey(most).rows
-
     def survey(self, most: int | None = None) -> Reading:
         """Reads the whole input, so that a broken file or a wrong column fails before any work."""
         reading, first_problem = Reading(self.opened.source.path), None
@@ -188,7 +185,8 @@ class Input:
             if is_batch_request(row.fields):
                 self._read_body(request, row.where)
             elif not row.problem:
-                request.prompt, request.reference = self._question(row)
+                request.prompt, reference = self._question(row)
+                request.reference = messages.split_reasoning(reference or "")[1] or None
             if not self._whole_bodies:
                 _check_length(request.prompt, row.where)
         except UserError as error:
@@ -210,7 +208,7 @@ class Input:
         reference = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
         if not isinstance(record, Chat) or not any(turn["role"] != "system" for turn in turns):
             raise UserError(f"{row.where}: the row has no prompt.")
-        return self._plain(Chat(turns, record.tools)), reference or None
+        return self._plain(Chat(turns, record.tools)), reference
 
     def _question_by_template(self, row: Row) -> tuple[Prompt, str | None]:
         turns = [{"role": "user", "content": self._filled(row)}]
@@ -228,7 +226,7 @@ class Input:
         for name in set(others).difference(systems, self._unused):
             if self._layouts.completion(Row(row.where, {name: ""})) is None:
                 self._unused.add(name)
-        return self._plain(Chat(turns)), self._layouts.completion(row) or None
+        return self._plain(Chat(turns)), self._layouts.completion(row)
 
     def _plain(self, chat: Chat) -> Prompt:
         is_plain = len(chat.messages) == 1 and not chat.tools
@@ -319,16 +317,17 @@ def _replace_nan(value: object) -> object:
 
 def _list_extras(answer: Answer) -> dict[str, Any]:
     """What only some answers have."""
-    extras = {"tool_calls": answer.tool_calls or None}
+    extras = {"reasoning": answer.reasoning, "tool_calls": answer.tool_calls or None}
     return {name: value for name, value in extras.items() if value is not None}
 
 
 def _batch_response(answer: Answer, model: str) -> dict[str, Any]:
     request = answer.request
     row = {"id": f"batch_req_{request.number}", "custom_id": request.fields.get("custom_id")}
+    response = {"status_code": answer.status or 200, "request_id": f"req_{request.number}"}
     if answer.error:
         return row | {
-            "response": None,
+            "response": response | {"body": answer.raw} if answer.status else None,
             "error": {"code": "invalid_request", "message": answer.error},
         }
     choice: dict[str, Any] = {"index": 0, "finish_reason": answer.finish_reason}
@@ -350,5 +349,4 @@ def _batch_response(answer: Answer, model: str) -> dict[str, Any]:
             "total_tokens": answer.prompt_tokens + answer.completion_tokens,
         },
     }
-    response = {"status_code": 200, "request_id": f"req_{request.number}", "body": body}
-    return row | {"response": response, "error": None}
+    return row | {"response": response | {"body": body}, "error": None}

@@ -183,11 +183,12 @@ class _Scoring:
 
     def _on_answers(self, metrics: Metrics, rows: Input, total: int) -> dict[str, float]:
         def output(answer: Answer) -> dict[str, Any]:
-            return {
+            row = {
                 "answer": None if answer.error else answer.text,
                 "reference": answer.request.reference,
                 "error": answer.error,
             }
+            return row if answer.reasoning is None else row | {"reasoning": answer.reasoning}
 
         work = infer.answering(self._model, rows, output)
         results = self._complete("answers", infer.identity(self._model, rows), total, work)

@@ -81,6 +81,25 @@ def test_plain_values_are_written_as_json_dumps_writes_them(value):
     assert to_json(value) == json.dumps(value, ensure_ascii=False)
 
 
+def test_reasoning_stays_apart_from_the_answer(open_input, tmp_path):
+    row = {"prompt": "p", "answer": "<think>why</think>blue", "reasoning": "mine"}
+    rows = open_input("a.jsonl", json.dumps(row))
+    assert requests(rows)[0].reference == "blue"
+    found = strict(answered(rows, tmp_path / "out.jsonl", reasoning="its").read_text())
+    assert (found["input_reasoning"], found["reasoning"]) == ("mine", "its")
+    assert strict(answered(rows, tmp_path / "out.jsonl").read_text())["reasoning"] == "mine"
+
+
+def test_a_batch_response_has_the_reasoning_or_the_refusal(open_input, tmp_path):
+    body = {"messages": [{"role": "user", "content": "p"}], "chat_template_kwargs": {"x": False}}
+    rows, out = open_input("a.jsonl", json.dumps({"custom_id": "a", "body": body})), tmp_path / "o"
+    assert requests(rows)[0].settings.template_arguments == {"x": False}
+    response = strict(answered(rows, out, reasoning="its").read_text())["response"]
+    assert response["body"]["choices"][0]["message"]["reasoning"] == "its"
+    response = strict(answered(rows, out, error="no", status=400, raw={"a": 1}).read_text())
+    assert response["response"] == {"status_code": 400, "request_id": "req_0", "body": {"a": 1}}
+
+
 def test_a_template_sends_the_system_column(open_input):
     line = json.dumps({"System": "Be brief.", "word": "{word} {{x}}", "Rules": "Rhyme.", "n": 1})
     user = {"role": "user", "content": "Say {word} {{x}}"}
