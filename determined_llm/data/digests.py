@@ -11,7 +11,9 @@ from typing import Any
 import xxhash
 
 from determined_llm.data.sources import OpenSource
-from determined_llm.utils import files
+from determined_llm.records.run_folder import read_stored, write_stored
+from determined_llm.utils import checksums
+from determined_llm.utils.errors import Damage
 
 SOURCE_SETTINGS = {"fraction", "columns", "encoding", "split"}
 _REMEMBER_DIGESTS_FROM_BYTES = 2**24
@@ -38,18 +40,15 @@ def file_digest(path: Path, cache: Path) -> str:
     """A large file's digest is kept, so that a resume need not read the file again."""
     status = path.stat()
     stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = cache / "digests" / digest_of(stamp)
-    if note.is_file():
-        return note.read_text()
+    note = cache / "digests" / f"{digest_of(stamp)}.json"
+    with contextlib.suppress(OSError, Damage, KeyError):
+        return str(read_stored(note)["digest"])
     settled = time.time() - status.st_ctime > _SECONDS_FOR_TIMESTAMPS_TO_SETTLE
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as stream:
-        while block := stream.read(2**20):
-            digest.update(block)
+    digest = checksums.hash_file(path)
     if settled and status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
         with contextlib.suppress(OSError):
-            files.write_text(note, digest.hexdigest())
-    return digest.hexdigest()
+            write_stored(note, {"digest": digest})
+    return digest
 
 
 def files_digest(paths: Iterable[Path]) -> str:

@@ -13,6 +13,7 @@ from determined_llm.data.cache import Cache
 from determined_llm.data.digests import cache_folder, digest_of
 from determined_llm.data.encoding import EncodingConfig, Example
 from determined_llm.data.store import Part, Store, write_examples
+from determined_llm.records.listing import refuse_damaged
 from determined_llm.records.run_folder import FORMAT_VERSION, check_format
 from determined_llm.utils import files
 from determined_llm.utils.errors import UserError
@@ -52,6 +53,10 @@ class PreparedData:
         """Equal fingerprints mean the same training examples, in the same order and mix."""
         return digest_of([(s.account["digest"], len(s.part), s.weight) for s in self.train])
 
+    def validation_fingerprint(self) -> str:
+        """Equal fingerprints mean that validation scores can be compared."""
+        return digest_of([(s.name, s.account["digest"], len(s.part)) for s in self.validation])
+
     def uses_tools(self) -> bool:
         return any(s.account["counts"].get("with_tools") for s in self.train + self.validation)
 
@@ -90,12 +95,14 @@ def prepared_recipe(data: Data) -> dict[str, Any]:
 
 
 def _manifest(source: Source) -> dict[str, Any]:
+    refuse_damaged(Path(source.path).expanduser())
     manifest: dict[str, Any] = files.read_json(Path(source.path, MANIFEST_FILE).expanduser())
     check_format(manifest.get("format_version"), source.path)
     return manifest
 
 
 def prepare(data: Data, recipe: EncodingConfig) -> PreparedData:
+    _refuse_unused_columns(data)
     cache = Cache(cache_folder(data.cache), recipe)
     prepared = PreparedData([], [], cache.recipe_description)
 
@@ -134,6 +141,14 @@ def prepare(data: Data, recipe: EncodingConfig) -> PreparedData:
             raise UserError(f"{_PATH}.validation: {source.path} has no validation split.")
         prepared.validation += parts
     return prepared
+
+
+def _refuse_unused_columns(data: Data) -> None:
+    sources = [*data.train.values(), *(data.validation or {}).values()]
+    folders = [source.path for source in sources if is_prepared(source)]
+    is_used = any(source.columns is None and not is_prepared(source) for source in sources)
+    if data.columns is not None and folders and not is_used:
+        raise UserError(f"{_PATH}.columns: {folders[0]} is prepared already. Remove it.")
 
 
 def held_out(keys: np.ndarray, share: float | None) -> np.ndarray:

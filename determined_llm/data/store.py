@@ -11,6 +11,7 @@ import xxhash
 
 from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.utils import files
+from determined_llm.utils.errors import Damage
 
 _DATA_FILE = "data-00000-of-00001.arrow"
 _BATCH_TOKENS = 2**20
@@ -71,7 +72,11 @@ def _record_batch(batch: list[tuple[int, Example]]) -> pa.RecordBatch:
 class Store:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._batches = list(pa.ipc.open_stream(pa.memory_map(str(folder / _DATA_FILE))))
+        mapped = pa.memory_map(str(folder / _DATA_FILE))
+        try:
+            self._batches = list(pa.ipc.open_stream(mapped))
+        except (OSError, pa.ArrowException):
+            raise Damage(f"{folder / _DATA_FILE} is damaged. Prepare the data again.") from None
         self._starts = [0, *itertools.accumulate(len(batch) for batch in self._batches)]
 
     def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:

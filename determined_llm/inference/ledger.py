@@ -3,7 +3,8 @@
 import contextlib
 import heapq
 import json
-import uuid
+import shutil
+import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ import numpy as np
 from determined_llm.config.trees import differences
 from determined_llm.data.digests import digest_of
 from determined_llm.inference.formats import write_rows
-from determined_llm.records.run_folder import FORMAT_VERSION, check_format
+from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
-from determined_llm.utils import files
-from determined_llm.utils.errors import UserError
+from determined_llm.utils import checksums
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import Damage, UserError
 
 Record = dict[str, Any]
 """`row`, its number; `out`, what is written for it; `tokens`; and `failed`."""
 Batches = Generator[list[Record], None, None]
+_CHECKSUM_PREFIX = "xxh3_"
 
 
 class Ledger:
@@ -48,6 +51,11 @@ class Ledger:
                     f"Undo that, name another output, or delete it and {self._name}.parts."
                 )
         if stored and has_result and "summary" in stored:
+            if "result" in stored and stored["result"] != self._hash_result():
+                raise Damage(
+                    f"{self.where} is damaged, or was edited after it was written. Move it away, "
+                    "and the same command writes it again."
+                )
             self._place.remove(self._rows)
             return dict(stored["summary"])
         self._note()
@@ -55,21 +63,34 @@ class Ledger:
 
     def _stored(self) -> dict[str, Any] | None:
         with self._place.reading(self._manifest) as path:
-            stored = files.read_json(path) if path.exists() else None
-        if stored:
-            check_format(stored.get("format_version"), f"{self.where}.parts")
-        return stored
+            try:
+                return read_stored(path) if path.exists() else None
+            except Damage:
+                problem = f"{self._place.where}/{self._manifest} is damaged"
+        if self._place.has(self._name):
+            raise Damage(f"{problem}. Move {self.where} away, and run again.")
+        log.warning("%s. It is written again.", problem)
+        return {"job": self._job}  # The parts bear their job's mark, so none is mistaken.
 
     def _note(self, **more: object) -> None:
         with self._place.writing(self._manifest) as path:
-            files.write_json(path, {"format_version": FORMAT_VERSION, "job": self._job, **more})
+            write_stored(path, {"job": self._job, **more})
+
+    def _hash_result(self) -> str:
+        with self._place.reading(self._name) as path:
+            return checksums.hash_file(path)
 
     def add(self, records: list[Record]) -> None:
-        if records:
-            records.sort(key=lambda record: record["row"])
-            name = f"{self._rows}/{records[0]['row']:012d}-{self._mark}-{uuid.uuid4().hex}.jsonl"
+        if not records:
+            return
+        records.sort(key=lambda record: record["row"])
+        with tempfile.TemporaryDirectory() as scratch:
+            part = Path(scratch, "part.jsonl")
+            write_rows(part, records)
+            checksum = _CHECKSUM_PREFIX + checksums.hash_file(part)
+            name = f"{self._rows}/{records[0]['row']:012d}-{self._mark}-{checksum}.jsonl"
             with self._place.writing(name) as path:
-                write_rows(path, records)
+                shutil.copyfile(part, path)
 
     def _parts(self, folder: Path) -> list[Path]:
         return sorted(folder.glob(f"[0-9]*-{self._mark}-*.jsonl"))
@@ -78,6 +99,8 @@ class Ledger:
         flags = np.zeros(total, bool)
         with self._place.reading(self._rows) as folder:
             for part in self._parts(folder):
+                if _is_damaged(part):
+                    log.warning("%s of %s is damaged. Its rows run again.", part.name, self.where)
                 flags[[record["row"] for record in _read(part)]] = True
         return flags
 
@@ -102,7 +125,8 @@ class Ledger:
 
         with self._place.reading(self._rows) as folder, self._place.writing(self._name) as path:
             write_rows(path, outputs(_in_order(self._parts(folder))))
-        self._note(summary=summary)
+            checksum = checksums.hash_file(path)
+        self._note(summary=summary, result=checksum)
         self._place.remove(self._rows)
         return summary
 
@@ -111,8 +135,15 @@ class Ledger:
             return [json.loads(line) for line in stream]
 
 
+def _is_damaged(part: Path) -> bool:
+    _, has_checksum, checksum = part.stem.rpartition(_CHECKSUM_PREFIX)
+    return bool(has_checksum) and checksums.hash_file(part) != checksum
+
+
 def _read(part: Path) -> list[Record]:
-    """Of a damaged part, the rows before the damage. The others run again."""
+    """A damaged part has no rows. An older one, without a checksum, has those before the damage."""
+    if _is_damaged(part):
+        return []
     records = []
     with contextlib.suppress(ValueError), part.open("rb") as stream:
         for line in stream:

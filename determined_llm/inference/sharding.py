@@ -11,7 +11,7 @@ import numpy as np
 from determined_llm.inference.ledger import Batches, Ledger, Record
 from determined_llm.runtime.trial import EndedEarly, Trial
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError
 
 T = TypeVar("T")
 Work = Callable[[Callable[[int], bool]], Batches]
@@ -65,15 +65,23 @@ class Sharding:
         workers, me = (1, 0) if self.in_step else (ranks.size, ranks.rank)
         meter = _Meter(trial, self.rows_before, int(done.sum()), len(done))
         batches = work(lambda row: row < len(done) and row % workers == me and not done[row])
+        outage: Outage | None = None
         with contextlib.closing(_Unstored(ledger)) as unstored, contextlib.closing(batches):
             while True:
-                finished = self._round(batches, unstored)
+                try:
+                    finished = outage is not None or self._round(batches, unstored)
+                except Outage as error:
+                    if self.in_step:
+                        raise
+                    finished, outage = True, error  # Other ranks may yet finish their rows.
                 states = trial.allgather((finished, unstored.rows, unstored.tokens))
                 meter.show(sum(state[1] for state in states), sum(state[2] for state in states))
                 over = all(state[0] for state in states)
                 if over or trial.should_pause():
                     break
-        trial.allgather(None)  # Every rank has stored its last part.
+        failures = trial.allgather(outage)  # Every rank has now stored its last part.
+        if over and (failure := next(filter(None, failures), None)):
+            raise failure
         if not over:
             log.info("Paused. The finished rows are kept.")
             trial.confirm_pause()

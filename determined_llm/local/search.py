@@ -9,6 +9,7 @@ import multiprocessing.connection
 import os
 import secrets
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,13 +20,20 @@ from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
 from determined_llm.local import ranks
 from determined_llm.records.job_file import read_job_file, write_job_file
+from determined_llm.records.listing import set_aside_if_damaged
 from determined_llm.records.report import write_report
 from determined_llm.records.results import BEST_FILE, TrialResult, conclude
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
+from determined_llm.utils import outages
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import EXIT_USER_ERROR, UserError, raise_problems
+from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserError, raise_problems
+
+_DEFAULT_RESTARTS = 5
+_MOST_SECONDS_BEFORE_A_RETRY = 60
+# How a trial tells the pool that it is not at fault. These are sysexits.h's numbers.
+_EXIT_OUTAGE, _EXIT_DAMAGE = 75, 74
 
 
 @dataclasses.dataclass
@@ -35,6 +43,7 @@ class _Trial:
     hparams: dict[str, Any]
     bracket: int | None
     restarts: int = 0
+    outages: int = 0
 
     def result(self, metric: str | None) -> TrialResult:
         return TrialResult.read(self.number, self.folder, metric)
@@ -44,6 +53,8 @@ def run_search(
     experiment: Experiment, searcher: Searcher, folder: RunFolder, slots: int | None
 ) -> int:
     trials = _plan(experiment, searcher, folder)
+    for trial in trials:
+        _mend_ended(trial.folder)
     waiting = [trial for trial in trials if "outcome" not in trial.folder.state()]
     if len(waiting) < len(trials):
         log.info("%d of %d trials have ended already.", len(trials) - len(waiting), len(trials))
@@ -52,6 +63,12 @@ def run_search(
     if not finished:
         log.info("Paused. Run the same command again to resume.")
         return 0
+    if held_up := [trial for trial in trials if "outcome" not in trial.folder.state()]:
+        first = held_up[0]
+        raise (Outage if first.outages else Damage)(
+            f"{len(held_up)} of {len(trials)} trials could not go on, and the same command resumes "
+            f"them. Trial {first.number}: {first.folder.state().get('error')}"
+        )
     results = [trial.result(searcher.metric) for trial in trials]
     if all(result.outcome == "failed" for result in results):
         reason = trials[0].folder.state().get("error")
@@ -61,6 +78,16 @@ def run_search(
     best = conclude(experiment.config, results, folder.root / BEST_FILE)
     folder.update_state(best_trial=best.number)
     return 0
+
+
+def _mend_ended(folder: RunFolder) -> None:
+    """The ranking rests on an ended trial's metrics, and the search's result is its model."""
+    if "outcome" not in folder.state():
+        return
+    for checkpoint in list(folder.saved_checkpoints().values())[-1:]:
+        folder.mend_metrics(checkpoint)
+    if set_aside_if_damaged(folder.model):
+        folder.forget("outcome")
 
 
 def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list[_Trial]:
@@ -80,6 +107,11 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
             "Start a new search with --out, or undo the change to resume."
         )
     if seed is None:
+        if has_progress and searcher.name != "grid" and "seed" not in folder.state():
+            raise Damage(
+                f"{folder.root} has checkpoints, but no run.json with a search's seed. Restore "
+                "that, or start a new search with --out."
+            )
         seed = folder.state().get("seed", secrets.randbelow(2**31))
     brackets: list[Any] = searcher.trial_brackets() if searcher.rung_counts() else []
     count = len(brackets) or searcher.max_trials
@@ -138,6 +170,9 @@ class _Pool:
                 f"{min(slots, self._devices or slots)} of the {slots} asked for. Change --slots."
             )
         self._lanes = min(slots // experiment.slots, searcher.max_concurrent_trials or slots)
+        given = experiment.config.get("max_restarts")
+        self._max_restarts = _DEFAULT_RESTARTS if given is None else given
+        self._outages_in_a_row = 0
 
     def run(self, trials: list[_Trial]) -> bool:
         """False if a signal paused the search."""
@@ -166,11 +201,15 @@ class _Pool:
     def _settle(self, trial: _Trial, status: int, interrupted: bool) -> bool:
         """Record how the trial ended. False if it must run again."""
         state = trial.folder.state()
+        if status == _EXIT_OUTAGE and self._retries_after_outage(trial):
+            return False
+        if status in (_EXIT_OUTAGE, _EXIT_DAMAGE):  # It has no outcome, so a new start resumes it.
+            log.warning("Trial %d cannot go on for now: %s", trial.number, state.get("error"))
+            return True
+        self._outages_in_a_row = 0
         crashed = status not in (0, EXIT_USER_ERROR)
         trial.restarts += crashed
-        may_restart = interrupted or trial.restarts <= self._experiment.config.get(
-            "max_restarts", 5
-        )
+        may_restart = interrupted or trial.restarts <= self._max_restarts
         if (crashed and may_restart) or (status == 0 and state.get("ending") == "paused"):
             return False
         outcome = "failed" if status else state.get("ending") or "completed"
@@ -182,10 +221,21 @@ class _Pool:
         log.info("Trial %d %s at step %d: %s", trial.number, outcome, result.steps, detail)
         return True
 
+    def _retries_after_outage(self, trial: _Trial) -> bool:
+        """Once an outage has outlasted one trial's restarts, each other trial gets one try."""
+        trial.outages += 1
+        self._outages_in_a_row += 1
+        lasts = self._outages_in_a_row > self._max_restarts * self._lanes
+        if lasts or trial.outages > self._max_restarts:
+            return False
+        log.info("Trial %d met an outage, and will try again.", trial.number)
+        return True
+
     def _run_trial(self, trial: _Trial, lane: int) -> None:
         slots = self._experiment.slots
         ranks.become_child(share_of_cores=1 / self._lanes)
         ranks.show_devices(lane * slots, slots)
+        time.sleep(min(2**trial.outages - 1, _MOST_SECONDS_BEFORE_A_RETRY))
         lock = lock_run_folder(trial.folder.root)
         with trial.folder.log.open("a") as stream:
             for descriptor in (1, 2):
@@ -193,10 +243,13 @@ class _Pool:
         config = self._experiment.config
         LocalLaunch(str(trial.folder.root), config, trial.hparams, bracket=trial.bracket).export()
         try:
-            sys.exit(ranks.run_ranks(self._experiment.command, slots, use_cpu=not self._devices))
+            with outages.recognizing():
+                status = ranks.run_ranks(self._experiment.command, slots, use_cpu=not self._devices)
+            sys.exit(status)
         except UserError as error:
             log.error("error: %s", error)
             trial.folder.update_state(error=str(error))
-            sys.exit(EXIT_USER_ERROR)
+            blameless = {Outage: _EXIT_OUTAGE, Damage: _EXIT_DAMAGE}
+            sys.exit(blameless.get(type(error), EXIT_USER_ERROR))
         finally:
             lock.release()

@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.data.digests import digest_of, files_digest
+from determined_llm.models import hub
 from determined_llm.records.job_file import read_job_file
-from determined_llm.records.run_folder import RunFolder, without_training_state
-from determined_llm.utils import files
+from determined_llm.records.listing import refuse_damaged
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
+from determined_llm.utils import files, outages
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -27,33 +31,37 @@ class Location:
     options: dict[str, Any]
     """For `from_pretrained` on the weights."""
     quantization: str | None
+    commits: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each Hub name, the commit that all its files are read from."""
 
     @property
     def hub_name(self) -> str | None:
         return self.weights if self.weights and not Path(self.weights).is_dir() else None
 
     def digest(self) -> str:
-        """Of the weights and the tokenizer. A Hub name stands for the commit that it leads to."""
-        from transformers.utils import cached_file
+        """Of the weights and the tokenizer. A Hub name stands for its commit."""
+        return self.digest_function()(self.commits)
 
-        parts = []
-        for name in dict.fromkeys(filter(None, [self.weights, self.adapter, self.tokenizer])):
-            if Path(name).is_dir():
-                parts.append(files_digest(sorted(without_training_state(Path(name)))))
-            else:
-                is_base = name == self.weights
-                file = "config.json" if is_base else "tokenizer_config.json"
-                config = cached_file(
-                    name, file, revision=self.options["revision"] if is_base else None
-                )
-                parts.append(Path(config).parent.name)
-        return digest_of(list(dict.fromkeys(parts)))
+    def digest_function(self) -> Callable[[dict[str, str]], str]:
+        """Read the local files once, and return what gives the digest for any commits."""
+        names = [str(name) for name in (self.weights, self.adapter, self.tokenizer) if name]
+        local = {
+            name: files_digest(sorted(without_training_state(Path(name))))
+            for name in dict.fromkeys(names)
+            if Path(name).is_dir()
+        }
+
+        def digest(commits: dict[str, str]) -> str:
+            parts = [local.get(name) or commits.get(name) for name in names]
+            return digest_of(list(dict.fromkeys(parts)))
+
+        return digest
 
     @property
     def tokenizer_options(self) -> dict[str, Any]:
         if self.tokenizer == self.weights:
             return self.options
-        return {"trust_remote_code": self.options["trust_remote_code"]}
+        return self.options | {"revision": self.commits.get(self.tokenizer)}
 
 
 def is_on_master(name: str) -> bool:
@@ -74,7 +82,14 @@ def checkpoint_behind(name: str) -> str:
 
 
 def resolve(name: str) -> str:
-    """A name that `from_pretrained` understands."""
+    """A name that `from_pretrained` understands. A folder is held to its checksums."""
+    found = _follow(name)
+    if Path(found).is_dir():
+        refuse_damaged(Path(found))
+    return found
+
+
+def _follow(name: str) -> str:
     name = checkpoint_behind(name)
     if _UUID.fullmatch(name):
         from determined_llm.runtime.master import download_checkpoint
@@ -107,7 +122,49 @@ def is_tokenizer_alone(name: str) -> bool:
     return (folder / "tokenizer.json").is_file() and not _holds_model(folder)
 
 
-def locate(model: ModelConfig) -> Location:
+def locate(model: ModelConfig, resumed_from: Path | None = None) -> Location:
+    """Hub names lead to the commits that the resumed checkpoint, or an adapter, was trained on."""
+    location = _locate_unpinned(model)
+    revisions = {location.tokenizer: None, location.weights: location.options["revision"]}
+    revisions = {name: each for name, each in revisions.items() if name and not Path(name).is_dir()}
+    trained = resumed_from or location.adapter
+    recorded = read_job_file(trained).get("hub_commits", {}) if trained and revisions else {}
+    commits = {}
+    for name, revision in revisions.items():
+        is_base = name == location.weights
+        with loading("config" if is_base else "tokenizer", name):
+            file = "config.json" if is_base else "tokenizer_config.json"
+            if commit := hub.find_commit(name, file, revision, recorded.get(name)):
+                commits[name] = commit
+    if resumed_from and commits and not recorded:
+        commits = _recover_commits(location, commits, revisions, resumed_from)
+    revision = commits.get(location.weights, location.options["revision"])
+    options = location.options | {"revision": revision}
+    return dataclasses.replace(location, options=options, commits=commits)
+
+
+def _recover_commits(
+    location: Location, current: dict[str, str], revisions: dict[str, Any], checkpoint: Path
+) -> dict[str, str]:
+    """An older checkpoint holds only a digest of its commits, so try those that there have been."""
+    record = CheckpointRecord.read(checkpoint)
+    wanted = record.settings.get("base model (digest)") if record else None
+    digest = location.digest_function()
+    if wanted is None or digest(current) == wanted:
+        return current
+    known = {name: set(hub.list_cached_commits(name)) for name in current}
+    for asks_hub in (False, True):
+        for name in known if asks_hub else ():
+            known[name].update(hub.list_commits(name, revisions[name]))
+        for choice in itertools.product(*known.values()):
+            commits = dict(zip(current, choice, strict=True))
+            if digest(commits) == wanted:
+                log.info("Going on with the Hub commit that this run began on: %s.", commits)
+                return commits
+    return current  # The resume's own comparison refuses it.
+
+
+def _locate_unpinned(model: ModelConfig) -> Location:
     found = resolve(model.name) if model.name else ""
     tokenizer = resolve(model.tokenizer) if model.tokenizer else found
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
@@ -122,7 +179,9 @@ def locate(model: ModelConfig) -> Location:
     if Path(base).is_absolute() and not Path(base).is_dir():  # It lay there on another machine.
         downloaded = _UUID.fullmatch(Path(base).name)
         base = Path(base).name if downloaded else trained_on.get("name", base)
-        base = locate(ModelConfig(name=base)).weights
+        base = _locate_unpinned(ModelConfig(name=base)).weights
+    elif Path(base).is_dir():
+        refuse_damaged(Path(base))
     # The adapter has learned to correct its base's rounding too.
     quantization = model.quantization or trained_on.get("quantization")
     return Location(base, tokenizer, Path(found), options, quantization)
@@ -131,7 +190,8 @@ def locate(model: ModelConfig) -> Location:
 @contextlib.contextmanager
 def loading(what: str, name: str) -> Iterator[None]:
     try:
-        yield
+        with hub.refusing_gaps():
+            yield
     except (OSError, ValueError) as error:
         if isinstance(error, UserError):
             raise
@@ -140,4 +200,5 @@ def loading(what: str, name: str) -> Iterator[None]:
             remedy = "Check `model.config` and `model.attention`."
         if "trust_remote_code" in str(error):
             remedy = "If you trust its code, set `model.trust_remote_code: true`."
-        raise UserError(f"Cannot load the {what} of {name}: {first_line(error)} {remedy}") from None
+        problem = f"Cannot load the {what} of {name}: {first_line(error)}"
+        raise outages.explain(error, problem, remedy) from None

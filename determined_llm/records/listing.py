@@ -1,6 +1,7 @@
 """Folders that list their files with checksums: models, exports, prepared data, cache entries."""
 
 import contextlib
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -60,6 +61,16 @@ def refuse_damaged(folder: Path) -> None:
             f"{folder} is damaged: {damage}. Restore it, or make it again. If you changed it on "
             f"purpose, delete its {listing}."
         )
+
+
+def set_aside_if_damaged(folder: Path) -> bool:
+    """Make room for a new copy. The old one is kept, as the change may have been the user's."""
+    damage = find_damage(folder)
+    if damage:
+        aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=folder.parent), folder.name)
+        folder.rename(aside)
+        log.warning("%s is damaged: %s. It moves to %s, and is made again.", folder, damage, aside)
+    return damage is not None
 
 
 def build_unless_sound(folder: Path, build: Callable[[], None]) -> None:

@@ -14,12 +14,14 @@ from determined import core
 from determined.common import api
 from determined.common.api import authentication, bindings, certs
 
-from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.records.listing import refuse_damaged
+from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
+from determined_llm.runtime.master import retry_when_busy
 from determined_llm.runtime.reporter import Reporter
 from determined_llm.runtime.trial import Checkpoint, Trial
-from determined_llm.runtime.uploads import Uploader
+from determined_llm.runtime.uploads import METADATA_FILE, Upload, Uploader
 from determined_llm.utils import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import REFUSAL_PREFIX, Outage, UserError
@@ -28,7 +30,6 @@ T = TypeVar("T")
 
 _MOUNTED_STORAGE = ("shared_fs", "directory")
 _SECONDS_TO_SHIP_LOGS = 5
-_METADATA_FILE = "metadata.json"
 
 
 class ClusterTrial(Trial):
@@ -56,6 +57,7 @@ class ClusterTrial(Trial):
             chief_ip=os.environ.get("DET_CHIEF_IP") or info.container_addrs[0],
         )
         tensorboard = core.TensorboardMode.AUTO if ranks.is_chief else core.TensorboardMode.MANUAL
+        retry_when_busy(times=7)  # About a minute. After that the trial fails, and restarts.
         self._core = core.init(distributed=distributed, tensorboard_mode=tensorboard)
         self._core.start()
         self._reporter = Reporter(self._core)
@@ -72,7 +74,9 @@ class ClusterTrial(Trial):
             self._refuse_restart_without_checkpoint()
             return None
         if self._metadata(name).get("owner") != self.owner:
-            return Checkpoint(name, self.fetch(name), record=None)
+            weights = self.fetch(name)
+            refuse_damaged(weights)
+            return Checkpoint(name, weights, record=None)
         self._start = self._resumable(name, lambda damaged: self._metadata(damaged).get("previous"))
         return self._start
 
@@ -171,17 +175,14 @@ class ClusterTrial(Trial):
         metadata = record.model_dump(include={"owner", "finished", "previous"}, exclude_none=True)
         metadata["steps_completed"] = record.step
         if self.ranks.is_chief:
-            files.write_text(folder / RECORD_FILE, record.model_dump_json(indent=2))
-            files.write_json(folder / _METADATA_FILE, metadata)
-            mine |= {RECORD_FILE, _METADATA_FILE}
+            files.write_json(folder / METADATA_FILE, metadata)
 
-        def register() -> None:
-            sizes = record.files | files.file_sizes(folder)
+        def register(sizes: dict[str, int]) -> None:
             self._reporter.after_metrics(
                 upstream.report_checkpoint, self._core, name, sizes, metadata
             )
 
-        self._uploader.start(folder, mine, name, register)
+        self._uploader.start(Upload(folder, name, record, mine, register))
         return name
 
     def settle(self) -> None:

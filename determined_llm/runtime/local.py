@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import filelock
 
-from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import rungs
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
-from determined_llm.utils import files
+from determined_llm.utils import checksums, files
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Damage, UserError
 
 T = TypeVar("T")
 PAUSE_VARIABLE = "DETLLM_PAUSE_AFTER"
@@ -67,6 +67,12 @@ class LocalTrial(Trial):
         return values
 
     def starting_point(self) -> Checkpoint | None:
+        start = self._find_start()
+        if start and self.ranks.is_chief:
+            self.folder.mend_metrics(start.path)
+        return start
+
+    def _find_start(self) -> Checkpoint | None:
         state = self.folder.state()
         saved = self.folder.saved_checkpoints()
         # `latest_step` tells a deleted checkpoint from one that was never written.
@@ -85,7 +91,7 @@ class LocalTrial(Trial):
     def fetch(self, name: str) -> Path:
         path = self.folder.checkpoints / name  # An absolute name stands for itself.
         if not path.is_dir():
-            raise UserError(
+            raise Damage(
                 f"Checkpoint {path} is gone. Restore it, name another with `detllm run --resume`, "
                 f"or delete {self.workdir} to start again."
             )
@@ -134,13 +140,16 @@ class LocalTrial(Trial):
 
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
         name = self.folder.checkpoint_name(record.step)
+        if self.ranks.is_chief:
+            self.folder.copy_history(folder)
         self.allgather(None)  # Every rank has finished writing.
         for sizes in self.allgather(files.file_sizes(folder)):
             record.files.update(sizes)
         if self.ranks.is_chief:
             if damage := record.damage(folder):
                 raise UserError(f"{folder}: {damage}. Put output_dir on a disk all nodes share.")
-            files.write_text(folder / RECORD_FILE, record.model_dump_json(indent=2))
+            record.checksums = checksums.hash_files(folder, record.files)
+            record.write(folder)
             files.publish_folder(folder, self.folder.checkpoints / name)
             self.folder.update_state(latest_step=record.step)
             self._prune(record, keep)

@@ -8,6 +8,7 @@ from pathlib import Path
 from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, UserError, first_line, is_out_of_memory
 
 # torch.save and safetensors give no error number.
@@ -44,7 +45,7 @@ def open_trial(workdir: Path) -> Trial:
 def refusing_for_good() -> Iterator[None]:
     """On a cluster, a user's mistake inside this block ends the trial without restarts."""
     try:
-        with _out_of_memory_as_mistake(), _full_disk_as_outage():
+        with _out_of_memory_as_mistake(), _full_disk_as_outage(), outages.recognizing():
             yield
     except UserError as error:
         if info := cluster_info():

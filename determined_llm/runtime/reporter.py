@@ -64,6 +64,10 @@ class Reporter:
         while self._pending:
             self._pending.popleft().result()
 
+    def abandon(self) -> None:
+        """Drop what waits, or the exit would wait while each report is retried."""
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
     def close(self) -> None:
         try:
             self.flush()

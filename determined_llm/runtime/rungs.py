@@ -5,7 +5,7 @@ from pathlib import Path
 import filelock
 
 from determined_llm.config.searcher import Searcher
-from determined_llm.utils import files
+from determined_llm.records.run_folder import read_stored, write_stored
 
 
 def is_stopped(
@@ -18,7 +18,7 @@ def is_stopped(
     """
     rungs = searcher.rungs(searcher.rung_counts()[bracket])
     with filelock.FileLock(ledger.with_suffix(".lock")):
-        entries = files.read_json(ledger) if ledger.exists() else {}
+        entries = read_stored(ledger) if ledger.exists() else {}
         stopped = False
         for index, rung_time in enumerate(rungs):
             if stopped or time < rung_time:
@@ -30,5 +30,5 @@ def is_stopped(
                 is_top = index == len(rungs) - 1
                 seen[trial] = {"loss": searcher.loss(value), "stopped": is_top or better >= places}
             stopped = seen[trial]["stopped"]
-        files.write_json(ledger, entries)
+        write_stored(ledger, entries)
     return stopped

@@ -10,14 +10,13 @@ from typing import Any
 import determined
 from determined.common import constants, storage
 
-from determined_llm.records.run_folder import FORMAT_VERSION
+from determined_llm.records.listing import LISTING_FILE, building_listed_folder, listed_files
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils import files
 from determined_llm.utils.errors import Outage, UserError, first_line
 
-_LISTING = "detllm_result.json"
 _STORAGE_LIBRARIES = ("boto3", "botocore", "s3transfer", "google", "azure", "determined")
 Step = Callable[[Path], Any]
 
@@ -138,25 +137,22 @@ class Output(OutputStore):
             if not self.folder:
                 with self._failing():  # The listing goes last, and marks the folder as whole.
                     self._manager.upload(
-                        folder, self._key, files.file_sizes(folder).keys() - {_LISTING}
+                        folder, self._key, files.file_sizes(folder).keys() - {LISTING_FILE}
                     )
-                    self._manager.upload(folder, self._key, {_LISTING})
+                    self._manager.upload(folder, self._key, {LISTING_FILE})
             for step in afterwards:
                 step(folder)
 
 
 def refuse_foreign_folder(folder: Path) -> None:
     """A result replaces its whole folder, so that may hold nothing but an earlier result."""
-    listing = folder / _LISTING
-    ours = {_LISTING, *files.read_json(listing)["files"]} if listing.is_file() else set()
+    ours = listed_files(folder)
     held = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     if folder.is_file() or any(name not in ours for name in held):
         raise UserError(f"{folder} holds other files, which would be lost. Name a new folder.")
 
 
 def write_result(target: Path, fill: Callable[[Path], None]) -> None:
-    with files.building_folder(target.resolve()) as folder:
+    with building_listed_folder(target.resolve()) as folder:
         fill(folder)
-        listing = {"format_version": FORMAT_VERSION, "files": list(files.file_sizes(folder))}
-        files.write_json(folder / _LISTING, listing)
         refuse_foreign_folder(target)

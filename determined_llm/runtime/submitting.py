@@ -11,6 +11,7 @@ from determined.common.api import bindings
 from determined_llm.config.trees import to_yaml
 from determined_llm.runtime import upstream
 from determined_llm.runtime.master import connect
+from determined_llm.utils import outages
 
 UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
 
@@ -31,5 +32,7 @@ def masters_objection(config: dict[str, Any]) -> str | None:
     try:
         bindings.post_CreateExperiment(upstream.client_session(connect()), body=request)
     except api.errors.BadRequestException as error:
+        if outages.find_outage(error):
+            raise outages.explain(error, "The master did not check the file.") from None
         return " ".join(str(error).split())
     return None

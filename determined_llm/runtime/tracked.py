@@ -10,7 +10,7 @@ from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import LocalTrial
-from determined_llm.runtime.master import connect
+from determined_llm.runtime.master import connect, retry_when_busy
 from determined_llm.runtime.reporter import Reporter
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import first_line
@@ -35,6 +35,7 @@ class TrackedTrial(LocalTrial):
             external_experiment_id=external_id,
             external_trial_id=external_id,
         )
+        retry_when_busy(times=3)
         self._core = core_v2.init_context(
             config=config, client=connect(), tensorboard_mode=core.TensorboardMode.MANUAL
         )
@@ -64,6 +65,8 @@ class TrackedTrial(LocalTrial):
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
+        if self._reporter:
+            self._reporter.abandon()
         self._reporter = None
         log.warning(
             "Tracking stopped: %s. The run folder has every metric; the same command sends them.",

@@ -7,6 +7,7 @@ from determined import ClusterInfo, core
 from determined.common import api, detignore
 from determined.common.storage import StorageManager
 from determined.experimental import Determined
+from urllib3.util import Retry
 
 
 def experiment_config(info: ClusterInfo) -> dict[str, Any]:
@@ -33,6 +34,10 @@ def mounted_path(storage_manager: StorageManager) -> str | None:
 
 def client_session(client: Determined) -> api.Session:
     return client._session
+
+
+def set_client_retries(client: Determined, retries: Retry) -> None:
+    client._session = client._session.with_retry(retries)
 
 
 def storage_manager(context: core.Context) -> StorageManager:

@@ -1,31 +1,45 @@
 """The engine that asks an OpenAI-compatible server."""
 
 import concurrent.futures
+import contextlib
 import itertools
+import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import requests as http
+import urllib3
 
 from determined_llm.config import job
 from determined_llm.data.layouts import Chat
-from determined_llm.data.messages import as_openai
+from determined_llm.data.messages import as_openai, split_reasoning
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.utils.errors import Outage, UserError
+from determined_llm.utils.outages import BUSY_STATUSES
 
 _CONCURRENCY = 16
 _SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 10, 1800
-_LONGEST_PAUSE = 60
+_LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 60, 900
 _ROW_AT_FAULT = (400, 413, 422)
-_JOB_AT_FAULT = (401, 403, 404, 405)
+_WIRE_NAMES = {
+    "max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p",
+    "top_k": "top_k", "seed": "seed", "stop": "stop", "template_arguments": "chat_template_kwargs",
+}  # fmt: skip
+_RESUME = "Finished rows are kept, and the same command sends the others."
+
+
+class _RowCrashes(Outage):
+    """The server failed on every try of one row. It may still answer other rows."""
 
 
 class ServerEngine:
     def __init__(self, settings: job.EngineConfig, model: str) -> None:
         self._settings, self._model, self._key = settings, model, ""
         self._has_answered, self._closed = False, threading.Event()
+        self._quiet_until = 0.0
         self._url = str(settings.url).rstrip("/")
         if settings.key_variable:
             self._key = os.environ.get(settings.key_variable, "").strip()
@@ -36,94 +50,178 @@ class ServerEngine:
         most = self._settings.batch_size or _CONCURRENCY
         threads = concurrent.futures.ThreadPoolExecutor(most)
         running: set[concurrent.futures.Future[Answer]] = set()
+        crashes: list[_RowCrashes] = []
+        in_a_row = 0
         try:
-            while True:
+            # Once more rows crash in a row than run at a time, it is the server that is broken.
+            while in_a_row <= most:
                 more = itertools.islice(requests, most - len(running))
                 running |= {threads.submit(self._answer, request) for request in more}
                 if not running:
-                    return
+                    break
                 done, running = concurrent.futures.wait(running, 0.5, "FIRST_COMPLETED")
                 yield [future.result() for future in done if not future.exception()]
                 for future in done:
-                    future.result()
+                    try:
+                        future.result()
+                        in_a_row = 0
+                    except _RowCrashes as crash:
+                        crashes.append(crash)
+                        in_a_row += 1
         finally:
             self._closed.set()
             threads.shutdown(wait=False, cancel_futures=True)
+        if crashes:
+            raise Outage(
+                f"{self._url} kept failing on {len(crashes)} row(s), such as {crashes[0]} "
+                f"{_RESUME} If the rows are at fault, set `engine.server_errors: record`."
+            )
 
     def _answer(self, request: Request) -> Answer:
         if request.problem:
             return Answer(request, error=request.problem)
-        is_chat = isinstance(request.prompt, Chat)
-        response = self._post("chat/completions" if is_chat else "completions", self._body(request))
+        for attempt in range(self._settings.retries + 1):
+            self._wait(min(2**attempt - 1, _LONGEST_PAUSE))
+            try:
+                response = self._post(request)
+            except http.RequestException as error:
+                status, failure = None, type(error).__name__
+                continue
+            if answer := self._read(request, response):
+                return answer
+            status, failure = response.status_code, self._said(response)
+            self._note_retry_after(response)
+        if status not in (200, 500):
+            raise Outage(f"{self._url} failed {attempt + 1} times ({failure}). {_RESUME}")
+        refusal = self._refusal(request, response)
+        if self._settings.server_errors == "record":
+            return refusal
+        raise _RowCrashes(refusal.error)
+
+    def _wait(self, seconds: float) -> None:
+        """A pause of the job ends the wait."""
+        earliest = time.monotonic() + seconds
+        while not self._closed.is_set():
+            left = max(earliest, self._quiet_until) - time.monotonic()
+            if left <= 0:
+                return
+            self._closed.wait(left)
+        raise Outage("The job has ended.")
+
+    def _note_retry_after(self, response: http.Response) -> None:
+        """It holds for every row, as a rate limit does."""
+        with contextlib.suppress(urllib3.exceptions.InvalidHeader):
+            seconds = urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+            if seconds > _LONGEST_ASKED_PAUSE:
+                raise Outage(
+                    f"{self._url} asks for a wait of {seconds / 60:.0f} minutes. {_RESUME}"
+                )
+            self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
+
+    def _post(self, request: Request) -> http.Response:
+        path = "chat/completions" if isinstance(request.prompt, Chat) else "completions"
+        body = _batch_body(request) if request.body else _row_body(request)
+        return http.post(
+            f"{self._url}/{path}",
+            json=body | {"model": self._model},
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
+        )
+
+    def _read(self, request: Request, response: http.Response) -> Answer | None:
+        """Return None if the request is worth sending again."""
+        if response.status_code in BUSY_STATUSES:
+            return None
+        if response.status_code in _ROW_AT_FAULT:
+            return self._refusal(request, response)
         if not response.ok:
-            return Answer(request, error=f"row {request.number + 1}: {self._said(response)}")
+            raise UserError(
+                f"{self._url}: {self._said(response)} Check `engine.url`, "
+                "`engine.key_variable` and the model's name."
+            )
         try:
-            reply = response.json()
-            choice, usage = reply["choices"][0], reply.get("usage") or {}
-            text = (choice["message"]["content"] if is_chat else choice["text"]) or ""
-        except (ValueError, LookupError, TypeError):
+            answer = _parse_reply(request, response.json())
+        except (ValueError, LookupError, TypeError, AttributeError):
+            if self._has_answered or '"error"' in response.text:  # Gateways report errors so.
+                return None
             raise UserError(
                 f"{self._url} does not answer as OpenAI's API does. Check `engine.url`."
             ) from None
-        counts = (usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0))
+        self._has_answered = True
+        return answer
+
+    def _refusal(self, request: Request, response: http.Response) -> Answer:
+        text = self._without_key(response.text)
+        try:
+            reply = json.loads(text)
+        except ValueError:
+            reply = None
         return Answer(
             request,
-            text,
-            choice.get("finish_reason") or "stop",
-            *counts,
-            raw=reply,
-            tool_calls=choice.get("message", {}).get("tool_calls"),
-        )
-
-    def _body(self, request: Request) -> dict[str, Any]:
-        settings, prompt = request.settings, request.prompt
-        body: dict[str, Any] = {
-            "max_tokens": settings.max_new_tokens,
-            "temperature": settings.temperature,
-        }
-        if settings.temperature:
-            body |= {"top_p": settings.top_p, "seed": request.seed}
-        body |= {key: value for key in ("top_k", "stop") if (value := getattr(settings, key))}
-        if request.body:
-            body = request.body | body
-            body.pop("max_completion_tokens", None)
-        elif isinstance(prompt, Chat):
-            body["messages"] = [as_openai(turn) for turn in prompt.messages]
-            body |= {"tools": prompt.tools} if prompt.tools else {}
-        else:
-            body["prompt"] = prompt
-        return body | {"model": self._model, "stream": False}
-
-    def _post(self, path: str, body: dict[str, Any]) -> http.Response:
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        timeout = (_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER)
-        for attempt in range(self._settings.retries + 1):
-            if self._closed.wait(min(2**attempt - 1, _LONGEST_PAUSE)):
-                raise Outage("The job has ended.")
-            try:
-                response = http.post(
-                    f"{self._url}/{path}", json=body, headers=headers, timeout=timeout
-                )
-            except http.RequestException as error:
-                failure = type(error).__name__
-                continue
-            if response.status_code in _JOB_AT_FAULT:
-                raise UserError(
-                    f"{self._url}: {self._said(response)} Check `engine.url`, "
-                    "`engine.key_variable` and the model's name."
-                )
-            is_last = attempt == self._settings.retries
-            # Else one row that a sound server fails on would stop every resume.
-            crashes = is_last and response.status_code == 500 and self._has_answered
-            self._has_answered |= response.ok
-            if response.ok or response.status_code in _ROW_AT_FAULT or crashes:
-                return response
-            failure = self._said(response)
-        raise Outage(
-            f"{self._url} failed {attempt + 1} times ({failure}). Finished rows are kept. "
-            "Run again once the server is back."
+            error=f"row {request.number + 1}: {self._said(response)}",
+            status=response.status_code,
+            raw=reply if isinstance(reply, dict) else {"error": {"message": text}},
         )
 
     def _said(self, response: http.Response) -> str:
-        text = response.text.replace(self._key, "[key]") if self._key else response.text
-        return f"the server said {response.status_code}: {' '.join(text.split()):.300}"
+        text = " ".join(self._without_key(response.text).split())
+        return f"the server said {response.status_code}: {text:.300}"
+
+    def _without_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+def _wire_settings(request: Request, names: set[str]) -> dict[str, Any]:
+    """Those of the named settings that have a value, under a server's names for them."""
+    values = request.settings.model_dump(include=names & _WIRE_NAMES.keys())
+    if "seed" in values:
+        values["seed"] = request.seed
+    return {_WIRE_NAMES[name]: value for name, value in values.items() if value not in (None, [])}
+
+
+def _row_body(request: Request) -> dict[str, Any]:
+    names = set(_WIRE_NAMES)
+    if not request.settings.temperature:
+        names -= {"top_p", "seed"}
+    body = _wire_settings(request, names) | {"stream": False}
+    prompt = request.prompt
+    if not isinstance(prompt, Chat):
+        return body | {"prompt": prompt}
+    body["messages"] = [as_openai(turn) for turn in prompt.messages]
+    return body | ({"tools": prompt.tools} if prompt.tools else {})
+
+
+def _batch_body(request: Request) -> dict[str, Any]:
+    """The request as it was written. It gains only settings that the job sets and it lacks."""
+    added = _wire_settings(request, request.settings.model_fields_set)
+    if "max_completion_tokens" in request.body:
+        added.pop("max_tokens", None)
+    body = added | request.body
+    if body.get("stream"):  # A batch's result holds whole replies.
+        body["stream"] = False
+        body.pop("stream_options", None)
+    return body
+
+
+def _parse_reply(request: Request, reply: dict[str, Any]) -> Answer:
+    choice, usage = reply["choices"][0], reply.get("usage") or {}
+    answer = Answer(
+        request,
+        finish_reason=choice.get("finish_reason") or "stop",
+        prompt_tokens=int(usage.get("prompt_tokens") or 0),
+        completion_tokens=int(usage.get("completion_tokens") or 0),
+        raw=reply,
+    )
+    if not isinstance(request.prompt, Chat):
+        answer.text = choice["text"] or ""
+        return answer
+    message = choice["message"] or {}
+    content = message.get("content") or ""  # A reply of tool calls or of reasoning alone has none.
+    if isinstance(content, list):
+        content = "".join(part.get("text", "") for part in content)
+    answer.tool_calls = message.get("tool_calls")
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        answer.reasoning, answer.text = reasoning, content
+    else:
+        answer.reasoning, answer.text = split_reasoning(content)
+    return answer

@@ -1,0 +1,85 @@
+"""A model's commits on the Hub, and files that an outage keeps from arriving."""
+
+import contextlib
+import re
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from determined_llm.utils import outages
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import Outage, first_line
+
+if TYPE_CHECKING:
+    from httpx2 import Response
+
+_FILE_URL = re.compile(r"/(?P<name>.+?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
+
+
+def find_commit(name: str, file: str, revision: str | None, recorded: str | None) -> str | None:
+    """Return the recorded commit while it can be had, else the one that the revision leads to."""
+    from transformers.utils import cached_file
+
+    if recorded:
+        try:
+            cached_file(name, file, revision=recorded)
+            return recorded
+        except OSError as error:
+            if outages.find_outage(error):
+                raise
+            log.warning("Commit %s of %s, which was trained on, cannot be had.", recorded, name)
+    path = cached_file(name, file, revision=revision)
+    return Path(path).parent.name if path else None
+
+
+def list_cached_commits(name: str) -> list[str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    return [path.name for path in snapshots.glob("*")]
+
+
+def list_commits(name: str, revision: str | None) -> list[str]:
+    from huggingface_hub import list_repo_commits
+
+    try:
+        commits = outages.retry(lambda: list_repo_commits(name, revision=revision))
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        if outages.find_outage(error):
+            problem = f"Cannot list the commits of {name}: {first_line(error)}"
+            raise outages.explain(error, problem) from None
+        return []
+    return [commit.commit_id for commit in commits]
+
+
+@contextlib.contextmanager
+def refusing_gaps() -> Iterator[None]:
+    """Raise an `Outage` if the Hub was too busy to send a file that this block asked for.
+
+    transformers takes such a file for one that does not exist, and would load a model without its
+    chat template or its end tokens. It has no hook for that, so we watch its HTTP client.
+    """
+    from huggingface_hub import constants, get_session, try_to_load_from_cache
+
+    statuses: dict[str, int] = {}
+
+    def note(response: "Response") -> None:
+        statuses[str(response.url).removeprefix(constants.ENDPOINT)] = response.status_code
+
+    hooks = get_session().event_hooks["response"]
+    hooks.append(note)
+    try:
+        yield
+    finally:
+        hooks.remove(note)
+        for url, status in statuses.items():
+            asked = _FILE_URL.fullmatch(url)
+            if not asked or status not in outages.BUSY_STATUSES:
+                continue
+            name, revision, file = map(urllib.parse.unquote, asked.groups())
+            if try_to_load_from_cache(name, file, revision=revision) is None:
+                raise Outage(
+                    f"Cannot load {file} of {name}, as the Hub is busy or away (status {status}). "
+                    "Run again once it is back."
+                )
