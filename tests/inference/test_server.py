@@ -1,15 +1,20 @@
 """The server engine: against llama.cpp's real server, and against one that misbehaves."""
 
-import contextlib
-import http.server
+import email.utils
+import functools
 import json
 import shutil
-import threading
 import time
 
 import pytest
 
 from benchmarks import llama_cpp
+from determined_llm.config.job import EngineConfig, Generation
+from determined_llm.data.layouts import Chat
+from determined_llm.inference.engines.server import ServerEngine
+from determined_llm.inference.requests import Request
+from determined_llm.utils.errors import Outage
+from tests.runtime.servers import serving
 from tests.support import tiny
 from tests.support.processes import detllm
 from tests.tasks.test_infer import read
@@ -17,9 +22,10 @@ from tests.tasks.test_infer import read
 KEY = "not-a-real-key"
 
 
-def ask(tmp_path, url, rows, *overrides, output="out.jsonl"):
+def ask(tmp_path, url, rows, *overrides, output="out.jsonl", slots=1):
     engine = f"engine={{name: server, url: '{url}/v1', key_variable: SERVER_KEY, batch_size: 3}}"
     flags = [word for override in (engine, *overrides) for word in ("--config", override)]
+    flags += ["--slots", slots]
     files = (
         "--input",
         tiny.write_jsonl(tmp_path / "in.jsonl", rows),
@@ -50,41 +56,130 @@ def test_llama_cpp_answers_as_the_local_engine_does(run, tmp_path, wide_model):
     assert read(tmp_path / "out.jsonl")[:8] == read(tmp_path / "local.jsonl")[:8]
 
 
-class Moody(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        state = self.server.state
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        text = body["messages"][0]["content"]
-        state["asked"].append(text)
-        state["open"].append(text)
-        state["most"] = max(state["most"], len(state["open"]))
-        time.sleep(0.05)
-        state["open"].remove(text)
-        busy = (text == "3" and state["asked"].count(text) == 1) or text in state["failing"]
-        reply = {"choices": [{"message": {"content": f"re {text}"}, "finish_reason": "stop"}]}
-        self.send_response(503 if busy else 200)
-        self.end_headers()
-        self.wfile.write((self.headers["Authorization"] if busy else json.dumps(reply)).encode())
+def reply(text, **more):
+    return 200, {"choices": [{"message": {"content": text}, "finish_reason": "stop"}], **more}
 
-    def log_message(self, *args):
-        pass
+
+def prompt_of(request):
+    return json.loads(request.body)["messages"][0]["content"]
+
+
+def completions(tmp_path):
+    return [row.get("completion") for row in read(tmp_path / "out.jsonl")]
+
+
+NUMBERS = [{"prompt": str(number)} for number in range(12)]
 
 
 def test_retries_a_bound_on_requests_and_an_outage(tmp_path):
-    rows = [{"prompt": str(number)} for number in range(12)]
-    with (
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Moody) as server,
-        contextlib.ExitStack() as end,
-    ):
-        server.state = state = {"asked": [], "open": [], "most": 0, "failing": ["11"]}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        end.callback(server.shutdown)
-        url = f"http://127.0.0.1:{server.server_port}"
-        failed = ask(tmp_path, url, rows, "engine.retries=2").refused("failed 3 times", "said 503")
-        assert KEY not in failed.stderr and state["most"] == 3
-        state.update(asked=[], failing=[])
+    asked, open_, widths, failing = [], [], [], ["11"]
+
+    def respond(request):
+        text = prompt_of(request)
+        asked.append(text)
+        open_.append(text)
+        widths.append(len(open_))
+        time.sleep(0.05)
+        open_.remove(text)
+        if (text == "3" and asked.count(text) == 1) or text in failing:
+            return 503, request.headers["Authorization"]
+        return reply(f"re {text}")
+
+    with serving(respond) as url:
+        failed = ask(tmp_path, url, NUMBERS, "engine.retries=2").refused("failed 3 times", "503")
+        assert KEY not in failed.stderr and max(widths) == 3
+        asked[:], failing[:] = [], []
+        ask(tmp_path, url, NUMBERS).ok()
+    assert asked == ["11"]
+    assert completions(tmp_path) == [f"re {n}" for n in range(12)]
+
+
+@pytest.mark.parametrize("slots", tiny.slow_except([1], [1, 2]))
+def test_a_row_that_always_crashes_the_server(tmp_path, slots):
+    asked, crashing = [], {"2", "7"}
+
+    def respond(request):
+        asked.append(text := prompt_of(request))
+        return (500, {"error": "crash"}) if text in crashing else reply(f"re {text}")
+
+    with serving(respond) as url:
+        start = functools.partial(ask, tmp_path, url, NUMBERS, "engine.retries=0", slots=slots)
+        start().refused("said 500", "server_errors")
+        assert len(asked) == 12 and not (tmp_path / "out.jsonl").exists()
+        asked.clear()
+        crashing.remove("2")
+        assert "of which 1 failed" in start("engine.server_errors=record").ok().stderr
+    assert sorted(asked) == ["2", "7"]
+    assert completions(tmp_path) == [None if n == 7 else f"re {n}" for n in range(12)]
+
+
+def answers(respond, count=1, generation=None, **settings):
+    chat = Chat([{"role": "user", "content": "hi"}])
+    requests = (Request(n, chat, Generation(**generation or {})) for n in range(count))
+    with serving(respond) as url:
+        engine = ServerEngine(EngineConfig(name="server", url=url, **settings), "served")
+        return [answer for batch in engine.answers(requests) for answer in batch]
+
+
+def test_a_server_that_crashes_on_every_row_is_soon_left_alone():
+    asked = []
+    with pytest.raises(Outage, match="said 500"):
+        answers(lambda _: asked.append(1) or (500, {}), count=1000, retries=0, batch_size=2)
+    assert len(asked) < 8
+
+
+def test_retry_after_is_honoured():
+    times = []
+
+    def respond(_):
+        times.append(time.monotonic())
+        return (429, {}, {"Retry-After": 2}) if len(times) == 1 else reply("late")
+
+    assert answers(respond)[0].text == "late" and times[1] - times[0] >= 2
+    tomorrow = email.utils.formatdate(time.time() + 86400, usegmt=True)
+    with pytest.raises(Outage, match="asks for a wait of"):
+        answers(lambda _: (503, {}, {"Retry-After": tomorrow}))
+
+
+@pytest.mark.parametrize(
+    ("message", "text", "reasoning"),
+    [
+        ({"tool_calls": [{"id": "1"}]}, "", None),
+        ({"content": None, "reasoning_content": "hm"}, "", "hm"),
+        ({"content": "blue", "reasoning": "hm"}, "blue", "hm"),
+        ({"content": "<think>hm</think>blue"}, "blue", "hm"),
+        ({"content": [{"type": "text", "text": "blue"}]}, "blue", None),
+    ],
+)
+def test_replies_as_servers_really_give_them(message, text, reasoning):
+    usage = {"prompt_tokens": None, "completion_tokens": None}
+    (answer,) = answers(lambda _: (200, {"choices": [{"message": message}], "usage": usage}))
+    assert (answer.text, answer.reasoning, answer.completion_tokens) == (text, reasoning, 0)
+    assert answer.error is None and answer.tool_calls == message.get("tool_calls")
+
+
+def test_template_arguments_reach_the_server():
+    generation = {"template_arguments": {"enable_thinking": False}}
+    (answer,) = answers(lambda request: reply(request.body.decode()), generation=generation)
+    assert json.loads(answer.text)["chat_template_kwargs"] == {"enable_thinking": False}
+
+
+def test_a_batch_request_is_sent_as_it_is_and_a_refusal_keeps_its_status(tmp_path):
+    def body(text, **more):
+        return {"model": "served", "messages": [{"role": "user", "content": text}], **more}
+
+    bodies = [body("a", max_completion_tokens=5), body("b", temperature=0.5), body("bad")]
+    rows = [{"custom_id": str(n), "body": each} for n, each in enumerate(bodies)]
+    sent, refusal = {}, {"error": {"message": "too long"}}
+
+    def respond(request):
+        sent[prompt_of(request)] = json.loads(request.body)
+        return (400, refusal) if prompt_of(request) == "bad" else reply("fine")
+
+    with serving(respond) as url:
         ask(tmp_path, url, rows).ok()
-    assert state["asked"] == ["11"]
-    assert [row["completion"] for row in read(tmp_path / "out.jsonl")] == [
-        f"re {n}" for n in range(12)
-    ]
+    # The job itself sets a length, which serves the request that has none.
+    assert (sent["a"], sent["b"]) == (bodies[0], bodies[1] | {"max_tokens": 8})
+    responses = [row["response"] for row in read(tmp_path / "out.jsonl")]
+    assert [response["status_code"] for response in responses] == [200, 200, 400]
+    assert responses[2]["body"] == refusal

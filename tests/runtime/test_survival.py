@@ -3,17 +3,22 @@
 import os
 import random
 import resource
+import socket
 import time
 from pathlib import Path
 
 import pytest
 from determined.common.storage import DirectoryStorageManager
+from torch.distributed import TCPStore
 
 from determined_llm import worker
+from determined_llm.records.run_folder import CheckpointRecord
+from determined_llm.runtime.launch import Ranks
+from determined_llm.runtime.uploads import Upload, Uploader
 from tests.callback.test_on_a_cluster import POLICY, master, settled, stored, values  # noqa: F401
 from tests.parallel.test_deepspeed import CONFIGS
 from tests.support import faults, tiny
-from tests.support.processes import until
+from tests.support.processes import free_port, until
 
 
 def slow_worker(folder, upload_seconds=0.0, fails_from=None):
@@ -177,3 +182,42 @@ def test_saving_by_time(run, tmp_path):
     run("run", *job, slots=2, fault=(take_long_over, 4)).ok()
     saved = {path.name for path in tmp_path.glob("run/checkpoints/*")}
     assert {"checkpoint-4", "checkpoint-6"} <= saved and "checkpoint-5" not in saved
+
+
+def test_nodes_that_share_a_disk_register_every_file(tmp_path, monkeypatch):
+    """The other node removes the folder as soon as it may, while the chief is slow to register."""
+    port, folder, registered = free_port(), tmp_path / "checkpoint-1", {}
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(port))
+    listener = socket.create_server(("127.0.0.1", port))
+    store = TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    folder.mkdir()
+    for name in ("shard0", "shard1", "metadata.json"):
+        (folder / name).write_text(name)
+
+    def register(sizes):
+        until(lambda: not folder.exists(), 20)
+        registered.update(sizes)
+
+    uploaders = []
+    for rank in range(2):
+        record = CheckpointRecord(
+            step=1, owner="", finished=False, settings={}, length={}, tokens=0, unlogged_loss=0,
+            last_logged_step=0, previous=None, best=None, files={"shard0": 6, "shard1": 6},
+        )  # fmt: skip
+        storage = DirectoryStorageManager(str(tmp_path / "storage"))
+        uploaders.append(Uploader(storage, Ranks(rank, size=2, node=rank, nodes=2)))
+        uploaders[-1].start(Upload(folder, "uuid", record, {f"shard{rank}"}, register))
+    for uploader in uploaders:
+        uploader.wait()
+    del store
+    saved = tmp_path / "storage/uuid"
+    assert registered == {path.name: path.stat().st_size for path in saved.iterdir()}
+    (saved / "shard1").write_text("shard2")
+    assert CheckpointRecord.read(saved).damage(saved) == "shard1 does not match its checksum"
