@@ -13,6 +13,7 @@ import numpy as np
 
 from determined_llm.config.trees import differences
 from determined_llm.data.digests import digest_of
+from determined_llm.data.json_rows import TypedNumber
 from determined_llm.inference.formats import write_rows
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
@@ -147,7 +148,7 @@ def _read(part: Path) -> list[Record]:
     records = []
     with contextlib.suppress(ValueError), part.open("rb") as stream:
         for line in stream:
-            records.append(json.loads(line))
+            records.append(json.loads(line, parse_float=TypedNumber))
     return records
 
 

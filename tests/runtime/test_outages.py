@@ -182,3 +182,13 @@ def test_a_download_from_a_busy_master(tmp_path, monkeypatch, status, kind):
         with pytest.raises(UserError, match="Cannot download checkpoint") as raised:
             download_checkpoint("0" * 32)
     assert type(raised.value) is kind and (len(asked) > 1) == (kind is Outage)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("status", "phrase"), [(503, "busy or away"), (401, "Set WANDB_API_KEY")])
+def test_a_busy_wandb_is_an_outage_and_a_wrong_key_is_not(run, tmp_path, status, phrase):
+    with serving(lambda _: (status, {"errors": [{"message": "no"}]})) as url:
+        variables = [f"WANDB_BASE_URL={url}", f"WANDB_API_KEY={'a' * 40}", "WANDB_INIT_TIMEOUT=2"]
+        variables += [f"WANDB_{kind}_DIR={tmp_path}" for kind in ("CONFIG", "CACHE", "DATA")]
+        environment = f"environment.environment_variables={variables}"
+        run("run", "training.report_to=wandb", environment).refused(phrase)
