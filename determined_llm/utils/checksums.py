@@ -22,7 +22,7 @@ def hash_file(path: Path) -> str:
     if stamp in _remembered:
         return _remembered[stamp]
     with path.open("rb") as stream:
-        checksum = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        checksum = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
     if status.st_size >= _REMEMBER_FROM_BYTES:
         _remembered[stamp] = checksum
     return checksum
