@@ -16,6 +16,8 @@ from determined_llm.config.resume import FIXED_ARGUMENTS
 from determined_llm.runtime.trial import Checkpoint
 from determined_llm.utils.errors import UserError
 
+_VALIDATION_ROWS_COMPARED = 2000
+
 
 def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) -> dict[str, Any]:
     args = trainer.args
@@ -27,7 +29,12 @@ def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) 
         settings["examples_per_step"] = trainer.get_total_train_batch_size(args)
         if hasattr(trainer.train_dataset, "__len__"):
             settings["training_examples"] = len(trainer.train_dataset)
-        settings["training data (sample)"] = _sample_digest(trainer.train_dataset)
+        settings["training data (sample)"] = _sample_digest(trainer.train_dataset, most=32)
+        sets = trainer.eval_dataset
+        sets = sets if isinstance(sets, dict) else {"": sets}
+        settings["validation data (sample)"] = [
+            _sample_digest(each, most=_VALIDATION_ROWS_COMPARED) for each in sets.values()
+        ]
         name = getattr(trainer.model, "name_or_path", "")
         # A folder may be a fresh download with a new name at each start.
         settings["model"] = None if Path(name).is_dir() else name
@@ -35,13 +42,13 @@ def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) 
     return dict(json.loads(json.dumps(settings, default=str)))
 
 
-def _sample_digest(dataset: Any) -> str | None:
+def _sample_digest(dataset: Any, most: int) -> str | None:
     """Only of stored tokens: any other kind of data set may draw random numbers when read."""
     if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
         dataset = dataset.with_format(None).select_columns("input_ids")
     elif not (isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping)):
         return None
-    rows = [dataset[index] for index in range(0, len(dataset), max(1, len(dataset) // 32))]
+    rows = [dataset[index] for index in range(0, len(dataset), max(1, len(dataset) // most))]
     return xxhash.xxh3_64_hexdigest(repr([row.get("input_ids") for row in rows]).encode())
 
 

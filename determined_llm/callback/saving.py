@@ -16,7 +16,7 @@ from determined_llm.callback import resuming, upstream
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Damage
 
 _UNFINISHED_MARK = ".unfinished"
 
@@ -98,5 +98,5 @@ class Checkpoints:
         record = CheckpointRecord.read(path)
         if damage := record.damage(path) if record else "its record is missing":
             where = self._trial.describe(self.best)
-            raise UserError(f"The best checkpoint, {where}, is damaged: {damage}. Restore it.")
+            raise Damage(f"The best checkpoint, {where}, is damaged: {damage}. Restore it.")
         self._trainer.state.best_model_checkpoint = str(path)

@@ -9,6 +9,7 @@ from determined_llm.config.resume import fixed_changes
 from determined_llm.config.trees import differences
 from determined_llm.models.location import resolve
 from determined_llm.records.job_file import read_job_file
+from determined_llm.records.listing import set_aside_if_damaged
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, RunFolder
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -28,6 +29,7 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
             raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
         return  # Nothing was learned here, so nothing can be mixed up.
     _compare(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
+    set_aside_if_damaged(folder.model)  # The last checkpoint gives it again.
 
 
 def _compare(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
@@ -40,7 +42,7 @@ def _compare(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy:
 
 def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, CheckpointRecord]:
     saved = RunFolder(Path(name)).saved_checkpoints()
-    path = saved[max(saved)].resolve() if saved else Path(resolve(name))
+    path = _newest_sound(list(saved.values())).resolve() if saved else Path(resolve(name))
     record = CheckpointRecord.read(path)
     if record is None:
         raise UserError(
@@ -52,6 +54,17 @@ def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, Checkpoin
     remedy = "Undo that, or start from its weights with `model.name`."
     _compare(path, hparams, any_length=True, remedy=remedy)
     return path, record
+
+
+def _newest_sound(checkpoints: list[Path]) -> Path:
+    """The oldest if none is sound, which the caller then refuses."""
+    for path in reversed(checkpoints[1:]):
+        record = CheckpointRecord.read(path)
+        damage = record.damage(path) if record else f"{RECORD_FILE} is missing or unreadable"
+        if damage is None:
+            return path
+        log.warning("Checkpoint %s is damaged: %s. Trying the one before.", path, damage)
+    return checkpoints[0]
 
 
 def rewind(folder: RunFolder, checkpoint: Path, record: CheckpointRecord) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,8 +39,8 @@ class ModelSpec:
     config: PreTrainedConfig
 
     @classmethod
-    def of(cls, settings: ModelConfig) -> "ModelSpec":
-        location = locate(settings)
+    def of(cls, settings: ModelConfig, resumed_from: Path | None = None) -> "ModelSpec":
+        location = locate(settings, resumed_from)
         stored = None if settings.architecture else load_config(settings, location, None)
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
         return cls(

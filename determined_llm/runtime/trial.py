@@ -11,7 +11,7 @@ from determined_llm.config.searcher import Searcher
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.launch import Ranks
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Damage
 
 T = TypeVar("T")
 
@@ -148,4 +148,4 @@ class Trial(abc.ABC):
                 return Checkpoint(candidate, path, record)
             damages.append(f"Checkpoint {self.describe(candidate)} is damaged: {damage}")
             candidate = earlier(candidate)
-        raise UserError(f"{damages[0]}. No earlier one is whole. Restore it, or start a new run.")
+        raise Damage(f"{damages[0]}. No earlier one is whole. Restore it, or start a new run.")

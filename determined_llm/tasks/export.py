@@ -16,7 +16,7 @@ from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import files
+from determined_llm.utils import files, outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
 
@@ -106,13 +106,18 @@ def _add_to_dvc(folder: Path) -> None:
 def _push_to_hub(folder: Path, repository: str) -> None:
     from huggingface_hub import HfApi
 
-    hub = HfApi()
-    try:
+    def push() -> str:
+        hub = HfApi()
         name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
         hub.upload_folder(repo_id=name, folder_path=folder)
+        return name
+
+    try:
+        name = outages.retry(push)
     except Exception as error:  # Its HTTP client's errors share no base with its own.
-        raise UserError(
-            f"hyperparameters.export.hub: cannot push to {repository}: {first_line(error)} "
-            "Check the name, and that HF_TOKEN may write."
+        raise outages.explain(
+            error,
+            f"hyperparameters.export.hub: cannot push to {repository}: {first_line(error)}",
+            "Check the name, and that HF_TOKEN may write.",
         ) from None
     log.info("Pushed it to %s on the Hub.", name)

@@ -1,14 +1,18 @@
 """Mirrors a trial's metrics to one Weights & Biases run, however often the trial is resumed."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from determined_llm.callback.metrics import Mirror
 from determined_llm.config.job import Job
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import files
-from determined_llm.utils.errors import UserError, first_line
+from determined_llm.utils import files, outages
+from determined_llm.utils.errors import Outage, first_line
+
+# Its client retries by itself for 90 seconds, and then tells the cause only as text.
+_OUTAGE = re.compile(r"while retrying|deadline exceeded|timed out|(HTTP|error) (429|5\d\d)", re.I)
 
 
 @contextlib.contextmanager
@@ -28,10 +32,13 @@ def mirroring(job: Job, trial: Trial) -> Iterator[Mirror | None]:
             dir=trial.workdir,
         )
     except wandb.Error as error:
-        raise UserError(
-            f"hyperparameters.training.report_to: W&B did not start: {first_line(error)} "
-            "Set WANDB_API_KEY, or WANDB_MODE=offline."
-        ) from None
+        problem = f"hyperparameters.training.report_to: W&B did not start: {first_line(error)}"
+        if _OUTAGE.search(str(error)):
+            raise Outage(
+                f"{problem} It is busy or away. Run again once it is back, or set "
+                "WANDB_MODE=offline."
+            ) from None
+        raise outages.explain(error, problem, "Set WANDB_API_KEY, or WANDB_MODE=offline.") from None
     # Steps after the last checkpoint run again after a kill. Offline, no server knows of them.
     note = trial.workdir / "wandb" / "next_step.json"
     next_step = max(run.step, files.read_json(note) if note.exists() else 0)
