@@ -1,6 +1,7 @@
 """A job's tokenizer and data, which come before its model."""
 
 import dataclasses
+from pathlib import Path
 
 from determined_llm.config.job import Job
 from determined_llm.data.chat import ChatFormat
@@ -37,9 +38,11 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     return EncodingConfig(model.tokenizer, chat, max_length, overlong, job.rows == "pairs")
 
 
-def load_inputs(job: Job, labelling: int = EncodingConfig.version) -> Inputs:
-    """A run that is resumed passes the `labelling` that it began with."""
-    model = ModelSpec.of(job.base_model)
+def load_inputs(
+    job: Job, labelling: int = EncodingConfig.version, resumed_from: Path | None = None
+) -> Inputs:
+    """A run that is resumed passes the `labelling` that it began with, and its checkpoint."""
+    model = ModelSpec.of(job.base_model, resumed_from)
     recipe = current = encoding_config(job, model)
     if labelling == Version1Config.version:
         recipe = Version1Config.like(current)

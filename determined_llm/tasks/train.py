@@ -18,6 +18,7 @@ from determined_llm.inference.model import InferenceModel
 from determined_llm.models.own_code import OwnCode
 from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file, write_job_file
+from determined_llm.records.listing import building_listed_folder
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
@@ -26,7 +27,6 @@ from determined_llm.training import build, wandb_log
 from determined_llm.training.progress import Progress
 from determined_llm.training.samples import HeldOut, Samples
 from determined_llm.training.trainer import StepTrainer
-from determined_llm.utils import files
 from determined_llm.utils.console import log
 
 _METHOD_STATE = "method.pt"
@@ -40,7 +40,7 @@ def run(plan: Plan, trial: Trial) -> None:
 
     # Data comes before the arguments: they start the process group, and with it a timeout.
     labelling = resumed.settings.get("labelling", 1) if resumed else EncodingConfig.version
-    inputs = load_inputs(job, labelling=labelling)
+    inputs = load_inputs(job, labelling, resumed_from=start.path if start and resumed else None)
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
@@ -75,6 +75,7 @@ def run(plan: Plan, trial: Trial) -> None:
     described = {
         "hyperparameters": _resolved(plan, inputs, training),
         "data": summary,
+        "hub_commits": inputs.model.location.commits,
         "hub_base": inputs.model.location.hub_name,
         "paths": trial.paths,
         "fallbacks": trial.fallbacks,
@@ -105,6 +106,7 @@ def _recorded_settings(plan: Plan, inputs: Inputs) -> dict[str, object]:
         "ZeRO stage": plan.dims.stage,
         "autotp_size": None if plan.dims.stage is None else plan.dims.tensor,
         "training data (fingerprint)": inputs.data.fingerprint(),
+        "validation data (fingerprint)": inputs.data.validation_fingerprint(),
         "labelling": inputs.labelling,
     }
 
@@ -205,7 +207,7 @@ class _Training(transformers.TrainerCallback):
         self._describe(folder.root)
         log.info("The report is %s", write_report(folder))
         # A checkpoint holds whole weights, however they were split for training.
-        with files.building_folder(folder.model) as partial:
+        with building_listed_folder(folder.model) as partial:
             for path in without_training_state(self._trial.fetch(checkpoint)):
                 shutil.copyfile(path, partial / path.name)
         log.info("Finished. The model is in %s", folder.model)
