@@ -93,6 +93,7 @@ def _mend_ended(folder: RunFolder) -> None:
 def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list[_Trial]:
     hyperparameters = experiment.section("hyperparameters")
     space = SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid")
+    space.count_trials(searcher.max_trials)  # It refuses a search that is too large to lay out.
     seed = experiment.section("reproducibility").get("experiment_seed")
     given = {
         "hyperparameters": hyperparameters,

@@ -114,9 +114,7 @@ def work_with_hub(url, cache):
 
 
 @pytest.mark.parametrize(("name", "state"), [(NAME, "COMPLETED"), ("team/absent", "ERROR")])
-def test_a_cluster_retries_an_outage_and_no_mistake(
-    master, hub, tmp_path, monkeypatch, name, state
-):  # noqa: F811
+def test_a_cluster_retries_only_outages(master, hub, tmp_path, monkeypatch, name, state):  # noqa: F811
     answer, refused = standin_api._answer, []
 
     def busy_master(master_, method, path, *rest):
