@@ -9,6 +9,7 @@ from typing import Any
 
 import ruamel.yaml
 
+from determined_llm.config.tasks import TASKS
 from determined_llm.utils import files
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError, near_match
