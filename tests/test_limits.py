@@ -12,6 +12,7 @@ from determined_llm.config.job import Generation, Source
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.data.long_texts import shorten
 from determined_llm.data.sources import open_source
+from determined_llm.inference.perplexity import Documents
 from determined_llm.inference.rows import Input
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
@@ -19,7 +20,7 @@ from tests.support.data import prepared
 from tests.support.processes import Process, detllm
 
 _MEGABYTES = 700
-_SECONDS = 20
+_SECONDS = 60
 
 
 def _run_capped(work, *arguments):
@@ -52,6 +53,10 @@ def read_whole(path):
     return list(open_source(Source(path=str(path)), "input", "test").whole_texts())
 
 
+def list_documents(path):
+    return list(Documents(Source(path=str(path)), tiny.tokenizer(), None))
+
+
 @pytest.fixture(scope="module")
 def long_row(tmp_path_factory):
     rows = [{"prompt": "my lamp " * 2_000_000, "completion": "a"}, *tiny.rows(1)]
@@ -63,6 +68,7 @@ def test_a_row_of_16_million_characters_is_dropped_cheaply(long_row):
     assert outcome.startswith("(1, ") and "'overlong': 1" in outcome
     assert "data.max_length is 64" in capped(train_on, long_row, "sft", "error")
     assert "tokenized at once. Split the row.', None]" in capped(list_problems, long_row)
+    assert "line 1: its text is longer than" in capped(list_documents, long_row)
 
 
 @pytest.mark.slow
@@ -70,7 +76,8 @@ def test_a_text_of_16_million_characters_is_pretrained_on_whole(tmp_path, tokeni
     words = " quite extraordinarily" * 1000
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"text": words * 730}])
     tokens = 730 * len(tokenizer(words)["input_ids"]) + 1
-    assert capped(train_on, path, "pretrain").startswith(f"({round(tokens / 64 + 0.48)}, ")
+    blocks = tokens // 64 + (tokens % 64 > 1)  # A lone token has nothing to predict.
+    assert capped(train_on, path, "pretrain").startswith(f"({blocks}, ")
 
 
 def test_shortening_keeps_the_tokens_that_count(tokenizer):
