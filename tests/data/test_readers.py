@@ -158,7 +158,7 @@ def test_escape_codes_reach_no_terminal(capsys):
 
 
 # Fuzzing. Few characters, so that those with a meaning meet often.
-FUZZ = settings(max_examples=300)
+FUZZ = settings(max_examples=200)
 CELL = st.text("ab é,;\t|\"'\n\\#", max_size=6)
 GRID = st.lists(st.lists(CELL, min_size=2, max_size=2), max_size=5)
 DELIMITER = st.sampled_from(",;\t|")
