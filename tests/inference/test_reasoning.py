@@ -76,7 +76,7 @@ def train(tmp_path, family, rows, data):
         "data": {"train": "fruit.jsonl", "validation": "fruit.jsonl"} | data,
         "evaluation": {"metrics": "exact_match"},
         "generation": {"max_new_tokens": 48},
-        "training": {"learning_rate": 1e-2, "max_steps": 80, "eval_steps": 80, "save_steps": 80},
+        "training": {"learning_rate": 1e-2, "max_steps": 150, "save_steps": 150, "eval_steps": 150},
     }
     tiny.write_experiment(tmp_path / "job.yaml", job)
     detllm("run", "job.yaml", "--out", "run", cwd=tmp_path).ok()
