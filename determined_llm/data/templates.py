@@ -107,6 +107,8 @@ _SCHEMA = {"name": OFFERED, "description": "d", "parameters": {"type": "object",
 TOOLS = [{"type": "function", "function": _SCHEMA}]
 TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError)
 
+Tools = list[Any] | None
+
 
 def calling_turn(calls: int) -> Message:
     function = {"name": CALLED, "arguments": {}}
@@ -195,11 +197,7 @@ class Template:
         return prelude + self.text, ["it writes tools, calls and results as tagged text"]
 
     def render(
-        self,
-        text: str,
-        turns: list[Message],
-        tools: list[Any] | None = None,
-        to_reply: bool = False,
+        self, text: str, turns: list[Message], tools: Tools = None, to_reply: bool = False
     ) -> str:
         return str(
             self._tokenizer.apply_chat_template(
@@ -212,11 +210,7 @@ class Template:
         )
 
     def try_render(
-        self,
-        text: str,
-        turns: list[Message],
-        tools: list[Any] | None = None,
-        to_reply: bool = False,
+        self, text: str, turns: list[Message], tools: Tools = None, to_reply: bool = False
     ) -> str:
         """Return nothing where the template refuses these turns."""
         try:
