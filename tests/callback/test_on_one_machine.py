@@ -145,6 +145,7 @@ def test_the_best_model_survives_a_resume_and_the_limit(train, tmp_path):
 def test_missing_damaged_and_changed_checkpoints(train, tmp_path):
     train("run", interrupt=(4, "SIGTERM")).ok()
     assert "learning_rate was 0.01 and is now 0.5" in train("run", learning_rate=0.5).stderr
+    assert "validation data (sample) was" in train("run", eval_sets=2).stderr
     latest = tmp_path / "run" / "checkpoints" / "checkpoint-4"
     latest.rename(tmp_path / "aside")
     gone = train("run")

@@ -13,7 +13,9 @@ from determined_llm.config.searcher import Searcher
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import prepare
 from determined_llm.inference.ledger import Ledger
+from determined_llm.local.folder import find_checkpoint
 from determined_llm.models.location import resolve
+from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.rungs import is_stopped
@@ -221,3 +223,13 @@ def test_a_record_without_checksums_still_opens(finished, tmp_path):
     with contextlib.closing(LocalTrial(folder, launch=None)) as trial:
         assert trial.starting_point().record.step == 6
     assert RunFolder(folder).read_metrics() == RunFolder(finished).read_metrics()
+
+
+def test_resume_of_a_run_folder_takes_its_newest_sound_checkpoint(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    given = read_job_file(folder)["given"]
+    assert find_checkpoint(str(folder), given)[1].step == 6
+    flip(folder / "checkpoints/checkpoint-6/scheduler.pt", random.Random(0))
+    assert find_checkpoint(str(folder), given)[1].step == 4
+    with pytest.raises(UserError, match=r"scheduler\.pt does not match"):
+        find_checkpoint(str(folder / "checkpoints/checkpoint-6"), given)

@@ -7,7 +7,9 @@ import time
 
 import pytest
 
+from determined_llm.config.job import Source
 from determined_llm.config.trees import read_yaml
+from determined_llm.data.sources import open_source
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.run_folder import CheckpointRecord
 from determined_llm.runtime.master import download_checkpoint
@@ -190,3 +192,19 @@ def test_a_busy_wandb_is_an_outage_and_a_wrong_key_is_not(run, tmp_path, status,
         variables += [f"WANDB_{kind}_DIR={tmp_path}" for kind in ("CONFIG", "CACHE", "DATA")]
         environment = f"environment.environment_variables={variables}"
         run("run", "training.report_to=wandb", environment).refused(phrase)
+
+
+@pytest.mark.parametrize(("status", "kind"), [(429, Outage), (503, Outage), (404, UserError)])
+def test_a_data_set_on_a_busy_hub(tmp_path, monkeypatch, status, kind):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    with serving(
+        lambda _: (status, b"", {"X-Error-Code": "RepoNotFound"} if status == 404 else {})
+    ) as url:
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        with pytest.raises(UserError, match="team/notes") as raised:
+            open_source(Source(path="team/notes"), "data.train", "train")
+    assert type(raised.value) is kind
