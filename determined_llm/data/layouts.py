@@ -59,6 +59,8 @@ _PROMPT_LAYOUTS = _LAYOUTS | {
 }
 # Columns that describe a text, and are not what a model should answer to it.
 _METADATA = re.compile(r"(.*_)?(id|idx|index|url)|source|meta(data)?|timestamp|unnamed:_\d+|")
+# A column that is first filled later than this holds no answers, and `check` would not see it.
+_ROWS_THAT_SHOW_A_TABLE = 100
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
@@ -159,7 +161,8 @@ class Layouts:
         self.unused_columns.update(set(filled).difference(*columns.values()))
         cells = {role: _only_cell(row, role, names) for role, names in columns.items()}
         record = _build(layout, cells)
-        if isinstance(record, Text) and self._text_alone and not as_pair:
+        is_early = self.counts.total() <= _ROWS_THAT_SHOW_A_TABLE
+        if isinstance(record, Text) and self._text_alone and is_early and not as_pair:
             self._check_text_is_alone(row)
         if not as_pair:
             return record
