@@ -7,7 +7,7 @@ import dataclasses
 import importlib.util
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,10 @@ from transformers.utils import is_torch_xla_available
 
 from determined_llm.config.conflicts import unused_settings
 from determined_llm.config.job import Job
+from determined_llm.config.no_effect import without_effect
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
-from determined_llm.config.training_options import ON_PLATEAU, ONEBIT_ADAM
+from determined_llm.config.training_options import ON_PLATEAU, ONEBIT_ADAM, follows_a_metric
 from determined_llm.data.order import epoch_counts
 from determined_llm.data.prepared import PreparedData
 from determined_llm.models.traits import ModelTraits
@@ -90,6 +91,14 @@ class Plan:
     compile_options: dict[str, str] | None
     optimizer: str
     recomputes_activations: bool
+    is_resumed: bool
+
+    def refuse_unapplied(self, problems: Iterable[str]) -> None:
+        """A run that an earlier release began with such settings keeps them, and is warned."""
+        if not self.is_resumed:
+            raise_problems(list(problems))
+        for problem in problems:
+            log.warning("%s", problem.removesuffix(" Remove it."))
 
     def total_steps(self, data: PreparedData) -> int:
         given = self.job.training
@@ -164,6 +173,7 @@ class Plan:
                 f"{_PATH}.save_total_limit: a cluster keeps checkpoints by its own rule. "
                 "Set `checkpoint_storage.save_trial_latest` instead."
             )
+        self.refuse_unapplied(without_effect(self.job, validates=bool(reported)))
         interval = min(math.ceil(steps / 4), _MAX_STEPS_BETWEEN_SAVES)
         evaluates = bool(reported) and given.get("eval_strategy") != "no"
         values: dict[str, Any] = {
@@ -187,16 +197,14 @@ class Plan:
             values["eval_steps"] = given.get("eval_steps") or given.get("save_steps") or interval
         if values.get("save_strategy", "steps") == "steps":
             values.setdefault("save_steps", values.get("eval_steps") or interval)
-        on_plateau = given.get("lr_scheduler_type") in ON_PLATEAU
-        follows_metric = keeps_best or on_plateau or given.get("save_strategy") == "best"
-        if given.get("metric_for_best_model") or follows_metric:
+        if follows_a_metric(given):
             metric = values.setdefault("metric_for_best_model", "eval_loss")
             name = f"eval_{metric.removeprefix('eval_')}"
             if name not in (names := [name for name in reported if "perplexity" not in name]):
                 listed = ", ".join(names)
                 raise UserError(f"{_PATH}.metric_for_best_model: expected one of {listed}.")
             values.setdefault("greater_is_better", not reported[name])
-            if on_plateau and values["greater_is_better"]:
+            if given.get("lr_scheduler_type") in ON_PLATEAU and values["greater_is_better"]:
                 options = given.get("lr_scheduler_kwargs", {})
                 values["lr_scheduler_kwargs"] = {"mode": "max"} | options
         return values
@@ -240,6 +248,7 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
         compile_options=options if given.get("torch_compile") else None,
         optimizer=given.get("optim", "adamw_torch_fused"),
         recomputes_activations=bool(recomputes),
+        is_resumed=step_size is not None,
     )
 
 

@@ -133,6 +133,13 @@ def _contradictions(training: Mapping[str, object]) -> Iterator[str]:
         )
 
 
+def follows_a_metric(training: Mapping[str, object]) -> bool:
+    """Whether anything compares one validation with another."""
+    named = training.get("metric_for_best_model") or training.get("load_best_model_at_end")
+    on_plateau = training.get("lr_scheduler_type") in ON_PLATEAU
+    return bool(named) or on_plateau or training.get("save_strategy") == "best"
+
+
 def freeze_step(training: Mapping[str, object]) -> int | None:
     found = re.fullmatch(r"freeze_step=(\d+)", str(training.get("optim_args")).replace(" ", ""))
     return int(found[1]) if found else None

@@ -15,6 +15,7 @@ from determined_llm.config.tasks import TASKS
 from determined_llm.config.upstream_fields import check_fields
 from determined_llm.utils.errors import UserError, raise_problems
 
+_OF_WEIGHTS = ("dtype", "quantization", "attention", "own_class", "modules")
 _TRIAL_CLASS_KEYS = {
     "min_checkpoint_period": "save_steps",
     "min_validation_period": "eval_steps",
@@ -122,6 +123,10 @@ def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
     for key, value in values.items():
         if key in Job.model_fields.keys() - {"task", *required, *optional} and value is not None:
             yield f"hyperparameters.{key}: task {task} does not use it. Remove it."
+    model = values.get("model")
+    for key in _OF_WEIGHTS if task == "prepare" and isinstance(model, dict) else ():
+        if values["model"].get(key):
+            yield f"hyperparameters.model.{key}: task prepare loads no weights. Remove it."
     for key in required:
         if values.get(key) is None:
             yield f"hyperparameters.{key}: task {task} needs it. Add it."

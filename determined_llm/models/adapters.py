@@ -1,5 +1,7 @@
 """LoRA adapters, new and stored."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -8,6 +10,8 @@ from determined_llm.config.job import Job
 from determined_llm.models.location import Location, loading
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match, raise_problems
+
+_BY_PATTERN = ("rank_pattern", "alpha_pattern")
 
 
 def with_stored_adapter(
@@ -66,8 +70,33 @@ def with_new_adapter(model: PreTrainedModel, job: Job, new_tokens: list[int]) ->
         defaults["trainable_token_indices"] = dict.fromkeys(frozen, new_tokens)
     try:
         return get_peft_model(model, LoraConfig(**defaults | job.lora))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, re.error) as error:
         raise UserError(f"hyperparameters.lora: {first_line(error)}") from None
+
+
+def unmatched_settings(adapted: PreTrainedModel, job: Job) -> Iterator[str]:
+    """What `lora` names and the adapter did not find. peft would train on without it."""
+    lora, tuner = job.lora or {}, adapted.base_model
+    names = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
+    layers = lora.get("layers_to_transform")
+    layers = [layers] if isinstance(layers, int) else layers or []
+    wanted = [
+        *((key, entry, entry) for key in _BY_PATTERN for entry in lora.get(key) or ()),
+        *(
+            ("target_parameters", each, re.escape(each))
+            for each in _listed(lora, "target_parameters")
+        ),
+        *(("layers_to_transform", number, rf"{number}\..*") for number in layers),
+    ]
+    for key, entry, pattern in wanted:
+        if not any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
+            yield f"hyperparameters.lora.{key}: `{entry}` matches no adapted layer. Correct it."
+    is_transposed = any(getattr(layer, "fan_in_fan_out", False) for layer in adapted.modules())
+    if lora.get("fan_in_fan_out") and not is_transposed:
+        yield "hyperparameters.lora.fan_in_fan_out: no layer is stored that way. Remove it."
+    is_tied = getattr(adapted.config.get_text_config(), "tie_word_embeddings", False)
+    if lora.get("ensure_weight_tying") and not is_tied:
+        yield "hyperparameters.lora.ensure_weight_tying: the model has no tied weights. Remove it."
 
 
 def _listed(lora: Any, key: str) -> list[str]:

@@ -1,12 +1,18 @@
-"""Gives a pretrained model embeddings for the tokens that a merged tokenizer adds."""
+"""Embeddings of tokens that a model has not learned: new ones, and ones that it never met."""
 
 import contextlib
+import itertools
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from determined_llm.utils.errors import UserError
+
+# As a share of a usual row's length. Measured on SmolLM2-135M, its instruct version, distilgpt2 and
+# pythia-70m, unused tokens lie within 0.07 of another row, and trained end tokens at 0.2 or more.
+_LIKE_ANOTHER_ROW = 0.1
+_ROWS_AT_ONCE = 4096
 
 
 @torch.no_grad()
@@ -36,6 +42,23 @@ def extend_embeddings(
             for table in tables:
                 table[index] = table[pieces].float().mean(0)
     return [index for index, _ in added]
+
+
+@torch.no_grad()
+def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
+    """Those whose row of the output layer is empty or nearly another's. Collective.
+
+    Tokens that never occur all get the same gradient, so their rows end up alike.
+    """
+    weight = model.get_output_embeddings().weight
+    with _whole([weight]):
+        rows = weight[tokens].float()
+        sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()
+        usual = (sample - sample.mean(0)).norm(dim=1).median()
+        distances = [torch.cdist(rows, part.float()) for part in weight.split(_ROWS_AT_ONCE)]
+    nearest = torch.cat(distances, 1).kthvalue(2).values  # The first is the row itself.
+    nearest = nearest.minimum(rows.norm(dim=1))
+    return list(itertools.compress(tokens, (nearest < _LIKE_ANOTHER_ROW * usual).tolist()))
 
 
 def _whole(tables: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -15,11 +15,11 @@ from determined_llm.config.trees import merged
 from determined_llm.config.validation import examine_job
 from determined_llm.forward.heads import chunk_rows
 from determined_llm.models import upstream
-from determined_llm.models.adapters import with_new_adapter
+from determined_llm.models.adapters import unmatched_settings, with_new_adapter
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.traits import ModelTraits
 from determined_llm.plan import Plan, make_plan
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import UserError, raise_problems
 
 _GB = 1e9
 # The interpreter and its libraries on a CPU; the driver's context and workspaces on a GPU.
@@ -34,7 +34,9 @@ def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
     """To a model without weights, which can be initialized only in the plain way."""
     plain = job.model_copy(update={"lora": (job.lora or {}) | {"init_lora_weights": True}})
     with torch.device("meta"):
-        return with_new_adapter(model, plain, [])
+        adapted = with_new_adapter(model, plain, [])
+    raise_problems(list(unmatched_settings(adapted, job)))
+    return adapted
 
 
 class Shape:
@@ -56,7 +58,9 @@ class Shape:
         # A token is copied to each of its experts, and passes through all their layers.
         names = ("num_experts_per_tok", "top_k_experts")
         per_token = next(filter(None, (getattr(config, name, None) for name in names)), 1)
-        self.outputs = sum(map(len, linears)) + per_token * sum(max(w.shape[1:]) for w in experts)
+        # Whichever way they are stored, this is twice the inner width, the outer one and the copy.
+        widths = sum(sum(w.shape[1:]) for w in experts) * 2 / 3
+        self.outputs = sum(map(len, linears)) + per_token * widths
         adapted = add_empty_adapter(model, job)
         self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
         self.adapts_experts = bool(adapted.active_peft_config.target_parameters)

@@ -6,18 +6,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
+from determined_llm.data.encoding import IGNORE
 from determined_llm.data.prepared import PreparedData
 from determined_llm.forward import kernels
 from determined_llm.forward.fast_layers import speed_up
 from determined_llm.forward.flat import FlatForward, make_flat
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.loading import ModelSpec, causal_lm_of
 from determined_llm.models.traits import ModelTraits
+from determined_llm.models.vocabulary import untrained_tokens
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
 from determined_llm.runtime.trial import Trial
@@ -97,6 +101,8 @@ def build_trainer(
     spec.check_trainable(job, dims.splits_weights)
     transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
     model = spec.for_training(job, plan.precision.weights, args.device)
+    if job.lora is not None and not spec.location.adapter:
+        plan.refuse_unapplied(unmatched_settings(model, job))
     parallelism.place(model, args.device)
     if not dims.splits_weights and plan.compile_options is None:
         trial.note_path("fast_layers", *speed_up(model))
@@ -114,9 +120,33 @@ def build_trainer(
         eval_dataset=eval_sets.get("") or eval_sets or None,
     )
     trainer.method = method(job, trainer)
+    _warn_of_untrained_tokens(plan, trainer)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.remove_callback(transformers.ProgressCallback)
     return trainer
+
+
+def _warn_of_untrained_tokens(plan: Plan, trainer: StepTrainer) -> None:
+    """A frozen output layer cannot single such a token out, so the model would never stop."""
+    model, tokenizer = trainer.model, trainer.processing_class
+    head = model.get_output_embeddings()
+    if any(weight.requires_grad for weight in head.parameters()):
+        return
+    sequences = [each for group in trainer.train_dataset[0].groups for each in group.sequences]
+    learned = [sequence.labels[sequence.labels != IGNORE].tolist() for sequence in sequences]
+    special = tokenizer.added_tokens_decoder.keys()
+    untrained = set(untrained_tokens(model, sorted(special & set().union(*learned))))
+    if plan.job.dataset.chat_template:  # The base was not tuned with it.
+        own_ends = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
+        untrained |= (special & {tokens[-1] for tokens in learned}) - own_ends
+    if untrained and trainer.is_world_process_zero():
+        log.warning(
+            "The base model seems never to have learned %s, and LoRA leaves its output layer "
+            "frozen, so answers may never end. Add `lora.modules_to_save: [%s]`, or start from "
+            "the model's instruct version.",
+            " and ".join(tokenizer.convert_ids_to_tokens(sorted(untrained))),
+            next(name for name, layer in causal_lm_of(model).named_modules() if layer is head),
+        )
 
 
 def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: int) -> None:

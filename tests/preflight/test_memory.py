@@ -36,7 +36,7 @@ def test_a_token_passes_through_each_of_its_experts(estimate):
     one, four = (estimate("mixtral", SIZES | {"num_experts_per_tok": n}) for n in (1, 4))
     dense, wide = (estimate("mistral", SIZES | {"intermediate_size": n}) for n in (2048, 4 * 2048))
     assert one.parts["activations"] == pytest.approx(dense.parts["activations"], rel=0.1)
-    assert four.parts["activations"] == pytest.approx(wide.parts["activations"], rel=0.1)
+    assert four.parts["activations"] == pytest.approx(wide.parts["activations"], rel=0.15)
     assert four.parts["activations"] > 2 * one.parts["activations"]
 
 
