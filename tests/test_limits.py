@@ -8,12 +8,13 @@ import psutil
 import pytest
 
 from determined_llm.config.experiment import load_experiment
-from determined_llm.config.job import Generation, Source
+from determined_llm.config.job import Data, Generation, Source, Tokenizer
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.data.long_texts import shorten
 from determined_llm.data.sources import open_source
 from determined_llm.inference.perplexity import Documents
 from determined_llm.inference.rows import Input
+from determined_llm.tokenizer.training import train_tokenizer
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import prepared
@@ -61,6 +62,14 @@ def list_documents(path):
 def long_row(tmp_path_factory):
     rows = [{"prompt": "my lamp " * 2_000_000, "completion": "a"}, *tiny.rows(1)]
     return tiny.write_jsonl(tmp_path_factory.mktemp("long") / "a.jsonl", rows)
+
+
+def train_tokenizer_on(path):
+    return len(train_tokenizer(Data(train=str(path)), Tokenizer(vocab_size=300)))
+
+
+def test_a_tokenizer_learns_from_a_huge_row_in_pieces(long_row):
+    assert 256 < int(capped(train_tokenizer_on, long_row)) <= 300
 
 
 def test_a_row_of_16_million_characters_is_dropped_cheaply(long_row):

@@ -69,7 +69,7 @@ class Source(Section):
     columns: dict[ColumnRole, str] | None = None
     """`{role: your column}`, in place of `data.columns`."""
     encoding: str | None = None
-    """For text files that are not UTF-8, such as `cp1252` or `utf-16`."""
+    """For text files that are not UTF-8 and have no byte-order mark, such as `cp1252`."""
     subset: str | None = None
     """A Hub data set's configuration."""
     split: str | None = None

@@ -1,13 +1,13 @@
 """Finds a source's files, or its Hub data set, and streams their rows."""
 
 import bz2
-import codecs
 import contextlib
 import dataclasses
 import functools
 import glob
 import gzip
 import io
+import json
 import lzma
 import math
 import os
@@ -45,6 +45,7 @@ _COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 _BINARY_FORMATS = ("parquet", "arrow")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)", re.IGNORECASE)
 _TOOLS_OWN = re.compile(r"\..*|_temporary|_delta_log|__\w+__|__MACOSX|dataset_infos?\.json")
+_BY_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _HUB_KEYS = ("subset", "split", "revision", "files")
 _BAD_BYTE = re.compile(r"[\udc80-\udcff]")
@@ -285,9 +286,11 @@ def _open_bytes(path: Path) -> Any:
 def _decode(
     path: Path, encoding: str | None, newline: str | None = None, errors: str = "strict"
 ) -> TextIO:
-    if codecs.lookup(encoding or "utf-8").name == "utf-8":
-        encoding = "utf-8-sig"  # It also reads UTF-8 that has no byte-order mark.
-    return io.TextIOWrapper(_open_bytes(path), encoding, errors, newline)
+    with _open_bytes(path) as raw:
+        marked = json.detect_encoding(raw.read(4))
+    if marked in _BY_BYTE_ORDER_MARK:  # Its other answers are guesses.
+        encoding = marked
+    return io.TextIOWrapper(_open_bytes(path), encoding or "utf-8", errors, newline)
 
 
 def _open_text(path: Path, encoding: str | None, newline: str | None = None) -> TextIO:
@@ -302,7 +305,7 @@ def _undecodable(path: Path, encoding: str | None, error: UnicodeError) -> UserE
     return UserError(
         f"{path}{f', line {line}' if line else ''}: not {encoding or 'UTF-8'} text "
         f"({getattr(error, 'reason', error)}). Save it as UTF-8, or name its encoding, as in "
-        f'`{{path: {path}, encoding: cp1252}}`. Windows\' "Unicode" is `encoding: utf-16`.'
+        f"`{{path: {path}, encoding: cp1252}}`."
     )
 
 

@@ -1,5 +1,6 @@
 """Trains a byte-level BPE or a unigram tokenizer on a job's sources, streaming."""
 
+import io
 import json
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config import job
 from determined_llm.data.layouts import Chat, Layouts, Text
+from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.rows import TextPiece, sample
 from determined_llm.data.sources import open_source
 from determined_llm.utils.console import log
@@ -49,14 +51,20 @@ def _texts(data: job.Data) -> Iterator[str]:
         for item in filter(None, sample(items, source.fraction)):
             record = Text(item.text) if isinstance(item, TextPiece) else layouts.record(item)
             if isinstance(record, Text):
-                yield record.text
+                yield from _cut(record.text, item.where)
             elif isinstance(record, Chat):
-                yield from (message["content"] for message in record.messages)
+                for message in record.messages:
+                    yield from _cut(message["content"], item.where)
             elif record is not None:
                 raise UserError(f"{item.where}: this row holds tokens. A tokenizer needs text.")
             found = found or record is not None
         if not found:
             raise UserError(f"{key}: {source.path} holds no text. Name another source.")
+
+
+def _cut(text: str, where: str) -> Iterator[str]:
+    """Between words, as the trainer needs far more memory than a text's own size."""
+    return (piece.text for piece in text_pieces(io.StringIO(text, newline=""), where))
 
 
 def _words() -> pre_tokenizers.PreTokenizer:

@@ -1,5 +1,6 @@
 """Puts a plan, a model and data together as a Trainer."""
 
+import datetime
 import functools
 import pkgutil
 from collections.abc import Iterable
@@ -24,6 +25,7 @@ from determined_llm.models.traits import ModelTraits
 from determined_llm.models.vocabulary import untrained_tokens
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
+from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.trial import Trial
 from determined_llm.training.steps import Split, Steps
 from determined_llm.training.trainer import StepTrainer
@@ -51,6 +53,10 @@ def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> Traini
     if plan.job.wandb_names:  # The Trainer's own reporter starts a new run at each resume.
         given = values["report_to"]
         values["report_to"] = [] if given == "wandb" else [r for r in given if r != "wandb"]
+    if plan.hardware.is_cpu and "ddp_timeout" in values and Ranks.from_launcher().size > 1:
+        # On CPUs the Trainer would start the group without it.
+        timeout = datetime.timedelta(seconds=values["ddp_timeout"])
+        torch.distributed.init_process_group("gloo", timeout=timeout)
     try:
         args = TrainingArguments(**values)
     except (ValueError, ImportError) as error:

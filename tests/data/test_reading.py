@@ -118,7 +118,7 @@ def test_arrow_files_folders_and_globs(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("saved", "named"), [("cp874", "cp874"), ("utf-16", "utf-16"), ("utf-8-sig", "UTF8")]
+    ("saved", "named"), [("cp874", "cp874"), ("utf-16", None), ("utf-8-sig", "cp1252")]
 )
 def test_columns_and_encoding(tokenizer, tmp_path, saved, named):
     path = write(tmp_path / "a.csv", table(("Ask", "text")).encode(saved))
@@ -181,7 +181,6 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", r"line 3: 3 cell\(s\) under 2"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
         ("a.csv", "prompt,completion\na,b\nc,é\n".encode("cp1252"), "line 3: not UTF-8"),
-        ("a.tsv", table(delimiter="\t").encode("utf-16"), "`encoding: utf-16`"),
         ("a.txt", "no mark".encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "Check that it is whole"),
         (

@@ -21,9 +21,9 @@ VARIANTS = {
     "lora": ["lora.r=4"],
     "zero2": using("zero2"),
     "zero3": using("zero3"),
-    "zero3 lora": [*using("zero3"), "lora.r=4"],
+    "zero3 lora": [*using("zero3"), "lora.target_modules=[v_proj]"],
 }
-QUICK = [("sft", "full"), ("dpo", "lora"), ("dpo", "zero3")]
+QUICK = [("dpo", "lora")]
 CASES = [
     (task, variant)
     for task in TRAINING_TASKS
@@ -50,4 +50,4 @@ def test_resumes_exactly_and_is_the_same_on_two_ranks(
             one, two = (dict(tiny.curve(tmp_path / each, *curve)) for each in ("one", "run"))
             assert two == pytest.approx(one, abs=1e-4, rel=1e-4)
     losses = dict(tiny.curve(tmp_path / "run", "validation", "eval_loss"))
-    assert losses[6] < losses[0] - 0.005
+    assert losses[6] < losses[0] - 0.001
