@@ -31,7 +31,7 @@ class Cache:
 
     def tokenized(self, source: Source, key: str, split: str) -> tuple[Store, dict[str, Any]]:
         """The source's examples, and the account of its rows."""
-        opened = open_source(source, key, split)
+        opened = open_source(source, key, split, self._recipe.version)
         try:
             self._root.mkdir(parents=True, exist_ok=True)
             entry = self._root / self._entry_name(opened)

@@ -197,10 +197,14 @@ class Encoder:
         record = self.layouts.record(row, self._recipe.pairs)
         if record is None:
             self._note("empty", row.where)
-        elif isinstance(record, Chat | Tokens) and self.layouts.is_bad_example(row):
+        elif self._learns_whole(record) and self.layouts.is_bad_example(row):
             self._note("bad_example", row.where)
             return None
         return record
+
+    def _learns_whole(self, record: Record) -> bool:
+        """A pair holds its own preference, and in pretraining a label is a text's class."""
+        return bool(self._recipe.chat) if isinstance(record, Text) else not isinstance(record, Pair)
 
     def _check_tokens(self, record: Tokens, where: str) -> None:
         labelled = (label for label in record.labels if label != IGNORE)

@@ -58,7 +58,8 @@ _PROMPT_LAYOUTS = _LAYOUTS | {
     "input and output": (("context",), ("completion", "system")),
 }
 # Columns that describe a text, and are not what a model should answer to it.
-_METADATA = re.compile(r"(.*_)?(id|idx|index|url)|source|meta(data)?|timestamp|unnamed:_\d+|")
+ID_COLUMN = r"(?!.*(label|class|categor|target|intent|topic|answer))(.*_)?(id|idx|index|uuid|key)"
+_METADATA = re.compile(rf"{ID_COLUMN}|(.*_)?url|source|meta(data)?|timestamp|unnamed:_\d+|")
 # A column that is first filled later than this holds no answers, and `check` would not see it.
 _ROWS_THAT_SHOW_A_TABLE = 100
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")

@@ -102,7 +102,8 @@ def _manifest(source: Source) -> dict[str, Any]:
 
 
 def prepare(data: Data, recipe: EncodingConfig) -> PreparedData:
-    _refuse_unused_columns(data)
+    if recipe.version > 1:  # An older run could not shed the key, and goes on.
+        _refuse_unused_columns(data)
     cache = Cache(cache_folder(data.cache), recipe)
     prepared = PreparedData([], [], cache.recipe_description)
 

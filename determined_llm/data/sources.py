@@ -127,8 +127,8 @@ def is_on_hub(name: str) -> bool:
     )
 
 
-def open_source(source: Source, key: str, default_split: str) -> OpenSource:
-    """`key` is the source's place in the config, for messages."""
+def open_source(source: Source, key: str, default_split: str, version: int = 2) -> OpenSource:
+    """`key` is the source's place in the config. A run of `version` 1 keeps the files it had."""
     path = Path(source.path).expanduser()
     if (path / "dataset_dict.json").is_file():
         splits = files.read_json(path / "dataset_dict.json")["splits"]
@@ -145,10 +145,11 @@ def open_source(source: Source, key: str, default_split: str) -> OpenSource:
     elif path.is_file():
         paths = [path]
     elif path.is_dir():
-        paths = _find_in_folder(path)
+        paths = _find_as_version_1(path) if version == 1 else _find_in_folder(path)
     elif glob.has_magic(str(path)):
         paths = _find_by_pattern(path)
     elif is_on_hub(source.path):
+        _check_encoding(source, key, has_text_files=version == 1)
         return _open_hub(source, key, default_split)
     else:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
@@ -164,7 +165,8 @@ def open_source(source: Source, key: str, default_split: str) -> OpenSource:
         )
     if unused := [name for name in _HUB_KEYS if getattr(source, name)]:
         raise UserError(f"{key}.{unused[0]}: it has no effect on local files. Remove it.")
-    _check_encoding(source, key, any(format_of(path) not in _BINARY_FORMATS for path in paths))
+    has_text_files = any(format_of(path) not in _BINARY_FORMATS for path in paths)
+    _check_encoding(source, key, has_text_files or version == 1)
     return OpenSource(source, paths)
 
 
@@ -207,6 +209,17 @@ def _find_in_folder(root: Path) -> list[Path]:
     return sorted(found)
 
 
+def _find_as_version_1(root: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.is_file()
+        and not _ABOUT_THE_DATA.match(path.name)
+        and not _TOOLS_OWN.fullmatch(path.name)
+        and not any(part.startswith((".", "_")) for part in path.relative_to(root).parts)
+    ]
+
+
 def _is_data(path: Path) -> bool:
     if _TOOLS_OWN.fullmatch(path.name):
         return False
@@ -238,7 +251,6 @@ def _name_skipped(source: Path, skipped: list[Path]) -> None:
 def _open_hub(source: Source, key: str, default_split: str) -> OpenSource:
     import datasets
 
-    _check_encoding(source, key, has_text_files=False)
     load = functools.partial(
         datasets.load_dataset,
         source.path,

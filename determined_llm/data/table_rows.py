@@ -148,7 +148,7 @@ def _check_joined_lines(joined: list[str], header: _Line, name: str, where: str)
     width = len(header.cells)
     if width == 1 or not all(len(line.cells) == width for line in lines):
         return
-    if any(not line.cells[0].strip() or len(line.names) < 2 for line in lines):
+    if any(not line.cells[0].strip() for line in lines):
         return  # As in indented code.
     remedy = "If the quote is part of the text, put its cell in quotes and double the quote."
     if header.delimiter == "\t":  # Many programs write TSV with no quoting at all.
@@ -156,7 +156,8 @@ def _check_joined_lines(joined: list[str], header: _Line, name: str, where: str)
             f"{where}: it is ambiguous whether a quote joins {len(joined)} lines into one row, as "
             f"each is a whole row too. {remedy} Otherwise save the file as CSV or JSON Lines."
         )
-    if header.is_spaced or not any(line.is_spaced for line in lines):  # Else it is prose.
+    is_prose = not header.is_spaced and any(line.is_spaced for line in lines)
+    if not is_prose and all(len(line.names) > 1 for line in lines):
         joins = f"a quote joins {len(joined)} lines into one row, though each looks like a row"
         warn_once(f"{where}: {joins}. {remedy}", topic=f"{name}: quotes")
 

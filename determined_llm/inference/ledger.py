@@ -25,6 +25,7 @@ Record = dict[str, Any]
 """`row`, its number; `out`, what is written for it; `tokens`; and `failed`."""
 Batches = Generator[list[Record], None, None]
 _CHECKSUM_PREFIX = "xxh3_"
+_ROWS_VERSION = 2
 
 
 class Ledger:
@@ -36,6 +37,7 @@ class Ledger:
         self._manifest, self._rows = f"{name}.parts/job.json", f"{name}.parts/rows"
         # In each part's name, so that two jobs which start on one output are never mixed.
         self._mark = digest_of(self._job)[:12]
+        self._version = _ROWS_VERSION
         self.where = f"{place.where}/{name}"
 
     def open(self) -> dict[str, int] | None:
@@ -50,6 +52,13 @@ class Ledger:
                 raise UserError(
                     f"{self.where} was begun by a different job: {listed:.600}. "
                     f"Undo that, name another output, or delete it and {self._name}.parts."
+                )
+            self._version = (stored or {}).get("rows_version", 1)
+            if self._version < _ROWS_VERSION:
+                log.warning(
+                    "%s keeps rows from an earlier release, which left reasoning in answers and "
+                    "misread some files and chats. Name another output to have them done again.",
+                    self.where,
                 )
         if stored and has_result and "summary" in stored:
             if "result" in stored and stored["result"] != self._hash_result():
@@ -71,9 +80,11 @@ class Ledger:
         if self._place.has(self._name):
             raise Damage(f"{problem}. Move {self.where} away, and run again.")
         log.warning("%s. It is written again.", problem)
-        return {"job": self._job}  # The parts bear their job's mark, so none is mistaken.
+        # The parts bear their job's mark, so none is mistaken.
+        return {"job": self._job, "rows_version": _ROWS_VERSION}
 
     def _note(self, **more: object) -> None:
+        more["rows_version"] = self._version
         with self._place.writing(self._manifest) as path:
             write_stored(path, {"job": self._job, **more})
 

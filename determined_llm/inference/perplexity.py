@@ -48,7 +48,7 @@ class Documents:
         self._has_warned = False
 
     def __iter__(self) -> Iterator[Example]:
-        return itertools.islice(itertools.chain(self._texts(), self._rows()), self.most)
+        return itertools.chain(self._texts(), self._rows())
 
     def _texts(self) -> Iterator[Example]:
         for text in self.opened.whole_texts():
@@ -57,7 +57,7 @@ class Documents:
 
     def _rows(self) -> Iterator[Example]:
         layouts = Layouts(self.source.columns, prefer_text=False)
-        rows = self.opened.rows(layouts.is_header, texts=False)
+        rows = itertools.islice(self.opened.rows(layouts.is_header, texts=False), self.most)
         if first := next(rows, None):
             recipe = EncodingConfig(self.tokenizer, ChatFormat(self.tokenizer, None), 2**31, "drop")
             encoder = Encoder(recipe, layouts)

@@ -55,6 +55,10 @@ class Answer:
     status: int | None = None
     """The HTTP status with which a server refused the row. `raw` then holds its reply."""
 
+    @property
+    def is_cut_in_reasoning(self) -> bool:
+        return self.finish_reason == "length" and bool(self.reasoning) and not self.text
+
 
 class Engine(Protocol):
     def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:

@@ -12,7 +12,7 @@ import pydantic
 
 from determined_llm.config.job import Generation, Source
 from determined_llm.data import long_texts, messages
-from determined_llm.data.layouts import Chat, Layouts, Text, Tokens, normal_name
+from determined_llm.data.layouts import ID_COLUMN, Chat, Layouts, Text, Tokens, normal_name
 from determined_llm.data.rows import Row
 from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.inference.requests import Answer, Prompt, Request
@@ -21,7 +21,7 @@ from determined_llm.utils.errors import UserError, near_match
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ROWS_TO_TRY = 100
 _UNUSABLE = "unusable"
-_ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uuid|key)")
+_ID_COLUMN = re.compile(ID_COLUMN)
 _OWN_FIELDS = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}

@@ -14,10 +14,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment
+from determined_llm.config.job import Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
+from determined_llm.data.digests import files_digest
+from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.local import ranks
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.listing import set_aside_if_damaged
@@ -119,7 +122,13 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
     points = space.sample(count, seed) if count else space.grid()
     raise_problems(experiment.problems)
     if experiment.command == WORKER:
-        _refuse_if_no_point_is_valid(experiment, points)
+        digest = _digest_data(_first_valid_job(experiment, points))
+        if has_progress and folder.state().get("data", digest) != digest:
+            raise UserError(
+                f"The data of the search in {folder.root} has changed, so its trials would not "
+                "compare. Restore the files, or start a new search with --out."
+            )
+        folder.update_state(data=digest)
     trials = [
         _Trial(number, folder.trial(number), point, brackets[number - 1] if brackets else None)
         for number, point in enumerate(points, 1)
@@ -136,15 +145,24 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
     return trials
 
 
-def _refuse_if_no_point_is_valid(experiment: Experiment, points: list[dict[str, Any]]) -> None:
+def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Job:
     errors = []
     for point in points:
         try:
-            validate_job(point, experiment.config, experiment.slots)
-            return
+            return validate_job(point, experiment.config, experiment.slots)
         except UserError as error:
             errors.append(error)
     raise errors[0]
+
+
+def _digest_data(job: Job) -> str:
+    """Of its files on this machine. A trial that has ended can no longer notice a change itself."""
+    sources = [*job.data.train.values(), *(job.data.validation or {}).values()] if job.data else []
+    paths = []
+    for source in filter(None, [*sources, job.input]):
+        with contextlib.suppress(UserError):  # The trials tell of it.
+            paths += [] if is_on_hub(source.path) else open_source(source, "data", "train").paths
+    return files_digest(paths)
 
 
 @contextlib.contextmanager

@@ -183,11 +183,12 @@ class _Scoring:
 
     def _on_answers(self, metrics: Metrics, rows: Input, total: int) -> dict[str, float]:
         def output(answer: Answer) -> dict[str, Any]:
-            row = {
+            row: dict[str, object] = {
                 "answer": None if answer.error else answer.text,
                 "reference": answer.request.reference,
                 "error": answer.error,
             }
+            row |= {"cut": True} if answer.is_cut_in_reasoning else {}
             return row if answer.reasoning is None else row | {"reasoning": answer.reasoning}
 
         work = infer.answering(self._model, rows, output)
@@ -198,7 +199,13 @@ class _Scoring:
         if errors and self._sharding.trial.ranks.is_chief:
             share = f"{len(errors):,} of {total:,} rows"
             log.warning("%s failed, and have no answer to score. The first: %s", share, errors[0])
+        if (cut := sum("cut" in row for row in results)) and self._sharding.trial.ranks.is_chief:
+            log.warning(
+                "In %d rows the reasoning left no room for an answer, so they count as errors. "
+                "Raise `generation.max_new_tokens`.",
+                cut,
+            )
         # Parts that an earlier release stored hold an empty answer for a failure.
-        answers = [None if row["error"] else row["answer"] for row in results]
+        answers = [None if row["error"] or "cut" in row else row["answer"] for row in results]
         references = [row["reference"] or "" for row in results]
-        return metrics(answers, references) | {"rows": total, "errors": len(errors)}
+        return metrics(answers, references) | {"rows": total, "errors": len(errors) + cut}

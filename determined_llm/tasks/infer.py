@@ -24,7 +24,7 @@ def run(plan: Plan, trial: Trial) -> None:
     reading = rows.survey()
     total = reading.rows
     log.info("%s", reading.describe())
-    if not store.has(f"{name}.parts"):  # A job that has begun goes on as it began.
+    if not (store.has(name) or store.has(f"{name}.parts/rows")):  # Else it goes on as it began.
         reading.check(needs_answers=False)
     ledger = Ledger(store, name, identity(model, rows))
     work = answering(model, rows, lambda answer: rows.output_row(answer, str(job.base_model.name)))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -70,7 +71,12 @@ class HeldOut:
         weights.eval()
         with self.autocast():
             batches = self.model.open_engine().answers(iter(requests))
-            texts = {a.request.number: None if a.error else a.text for b in batches for a in b}
+            texts = {
+                answer.request.number: None
+                if answer.error or answer.is_cut_in_reasoning
+                else answer.text
+                for answer in itertools.chain.from_iterable(batches)
+            }
         weights.train(was_training)
         for others in trial.allgather(texts):
             texts |= others

@@ -42,6 +42,8 @@ def test_two_stray_quotes_do_not_join_rows_unsaid(read, capsys):
     text = 'prompt\tanswer\n"Open the\tdoor\nSum?\t4\nA 7"\tnail\nEnd\tnow\n'
     with pytest.raises(UserError, match="line 2: it is ambiguous whether a quote joins 3 lines"):
         read("a.tsv", text)
+    with pytest.raises(UserError, match="ambiguous whether a quote joins"):
+        read("a.tsv", text.replace("\t4", "\t"))
     assert len(read("a.csv", text.replace("\t", ","))) == 2
     assert "a.csv, line 2: a quote joins 3 lines" in capsys.readouterr().err
 
@@ -294,3 +296,11 @@ def test_an_array_that_was_cut_short_is_refused(records, size, data):
     text = json.dumps(records, indent=1)
     with pytest.raises(UserError, match=r"f\.json, line \d+"):
         our_json(text[: data.draw(st.integers(1, len(text) - 1))], "f.json", size)
+
+
+def test_a_run_of_the_first_release_keeps_its_files_and_its_unused_encoding(tmp_path):
+    for name in ("a.parquet", "_b.parquet", "changelog.parquet"):
+        pyarrow.parquet.write_table(pa.table({"text": ["a"]}), tmp_path / name)
+    source = Source(path=str(tmp_path), encoding="cp1252")
+    assert open_source(source, "data", "train", version=1).paths == [tmp_path / "a.parquet"]
+    assert len(open_source(Source(path=str(tmp_path)), "data", "train").paths) == 3

@@ -204,6 +204,8 @@ def test_a_row_labelled_false_is_not_learned_unless_the_label_is_the_answer(enco
     assert "warning: dropped 1 of 2 rows: marked `label: false`" in said
     examples, _ = encode(tokenizer, *rows, columns={"completion": "label"})
     assert replies(tokenizer, examples) == ["true<|im_end|>", "false<|im_end|>"]
+    texts = [{"text": str(good), "label": good} for good in (True, False)]
+    assert len(encode(tokenizer, *texts, columns={"text": "text"})[0]) == 1
 
 
 def test_a_content_part_may_call_its_text_value(encode, tokenizer):
@@ -225,6 +227,9 @@ def test_sft_refuses_text_beside_a_column_that_may_be_its_answer(encode, tokeniz
     row = {"text": "my lamp is late", "queue": "shipping"}
     with pytest.raises(UserError, match=r"columns: \{prompt: text, completion: queue\}"):
         encode(tokenizer, row)
+    for name in ("label_id", "Class Index"):
+        with pytest.raises(UserError, match=name):
+            encode(tokenizer, {"text": "my lamp", name: 3})
     for settings in ({"columns": {"text": "text"}}, {"task": "pretrain"}):
         assert "columns not used: queue" in encode(tokenizer, row, **settings)[1]
     assert "columns not used: id, url" in encode(tokenizer, {"text": "a", "id": 1, "url": "b"})[1]

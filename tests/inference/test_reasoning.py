@@ -104,6 +104,18 @@ def test_answers_learned_by_heart_score_one(tmp_path, family, reasoning, argumen
     assert [row.get("reasoning") for row in answers] == [reasoning] * 3
     if arguments:  # The empty reasoning block came with the prompt.
         assert answers[0]["completion_tokens"] == len("sour") + 1
+    if reasoning:
+        short = (
+            "--data",
+            "fruit.jsonl",
+            "--metric",
+            "exact_match",
+            "--max-new-tokens",
+            4,
+            "--json",
+        )
+        cut = detllm("evaluate", "--model", "run", *short, cwd=tmp_path).ok()
+        assert json.loads(cut.stdout)["errors"] == 3 and "max_new_tokens" in cut.stderr
 
 
 def fail_the_first_row():

@@ -286,3 +286,14 @@ def test_a_search_in_progress_is_not_called_a_failure(capsys):
         winner([running], Searcher(metric="eval_loss"))
     assert winner([running, done], Searcher(metric="eval_loss")) is done
     assert "only the best so far" in capsys.readouterr().err
+
+
+def edit_validation(folder):
+    tiny.write_jsonl(folder / "valid.jsonl", tiny.rows(5, seed=2))
+
+
+def test_trials_are_never_ranked_across_two_validation_sets(search, tmp_path):
+    one = {"name": "random", "metric": "eval_loss", "max_trials": 1}
+    search(one).ok()
+    search(one, before=functools.partial(edit_validation, tmp_path)).refused("would not compare")
+    search(one).ok()

@@ -69,7 +69,8 @@ def test_paused_inference_keeps_its_parts(stored):
     record = json.loads(parts[0].read_text())
     record["out"]["completion"] = "kept"
     tiny.write_jsonl(parts[0], [record])
-    detllm(*INFER, "--output", "paused.jsonl", cwd=stored).ok()
+    resumed = detllm(*INFER, "--output", "paused.jsonl", cwd=stored).ok()
+    assert "keeps rows from an earlier release" in resumed.stderr
     ours, expected = (
         [json.loads(line)["completion"] for line in (stored / name).read_text().splitlines()]
         for name in ("paused.jsonl", "answers.jsonl")

@@ -120,6 +120,8 @@ def test_a_table_of_texts_and_labels_needs_its_roles(infer, tmp_path):
     assert list(tmp_path.glob("out*")) == []
     log = infer(tmp_path / "in.csv", "--column", "prompt=text").ok().stderr
     assert "1 as chats. Unused columns: `topic`." in log
+    (tmp_path / "out.jsonl").unlink()  # The folder of its parts stays.
+    infer(tmp_path / "in.csv").refused("--column prompt=text")
 
 
 def test_batch_requests_have_their_own_settings(infer, tmp_path):
