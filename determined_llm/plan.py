@@ -184,6 +184,7 @@ class Plan:
             "logging_nan_inf_filter": False,  # It would report a diverged loss as a healthy one.
             # Else DDP regroups gradients after its first step, and a resume rounds differently.
             "ddp_find_unused_parameters": True,
+            **self.job.spec.training,
         }
         values |= {"use_cpu": True} if self.hardware.is_cpu else {}
         values |= {self.precision.mixed: True} if self.precision.mixed else {}

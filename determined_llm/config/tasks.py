@@ -16,6 +16,8 @@ class TaskSpec:
     """For training: `module:Class` in `training/methods/`."""
     metrics: dict[str, bool] = dataclasses.field(default_factory=dict)
     """Those of each validation set, each with whether smaller is better."""
+    training: dict[str, object] = dataclasses.field(default_factory=dict)
+    """Its own defaults for the Trainer's arguments."""
     has_reference: bool = False
     """Whether the model that the job began with is needed beside the one in training."""
     balances_experts: bool = False
@@ -43,6 +45,7 @@ TASKS = {
     "pretrain": TaskSpec("train", _BOTH, _TRAINING, "text", *_NEXT_TOKEN),
     "dpo": TaskSpec(
         *("train", _BOTH, {*_TRAINING, *_ANSWERS, "dpo"}, "pairs", "dpo:DPO", _REWARDS),
+        training={"learning_rate": 1e-6},  # As in TRL.
         has_reference=True,
         balances_experts=True,
     ),

@@ -1,6 +1,7 @@
 """How a model's family differs from a plain decoder, as far as shows without its weights."""
 
 import dataclasses
+import math
 
 import torch
 from transformers import PreTrainedModel
@@ -16,8 +17,8 @@ _LOGIT_CHANGES = (
 
 @dataclasses.dataclass(frozen=True)
 class ModelTraits:
-    is_plain: bool
-    """Whether the probe is expected to prove the flat pass. A run still asks the probe."""
+    flat_length: float
+    """Up to which the probe is expected to prove the flat pass. A run still asks the probe."""
     router_coefficient: float
     adds_router_loss: bool
 
@@ -27,10 +28,20 @@ class ModelTraits:
         changes_logits = {getattr(config, name, None) for name in _LOGIT_CHANGES} - {None, 1}
         caps_attention = getattr(config, "attn_logit_softcapping", None)
         carries_state = any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules())
-        is_odd = changes_logits or caps_attention or carries_state
+        rope = getattr(config, "rope_parameters", None) or {}
+        length = getattr(config, "attention_chunk_size", None) or math.inf
+        if rope.get("rope_type") == "longrope":
+            length = min(length, rope.get("original_max_position_embeddings", 0))
+        if (
+            changes_logits
+            or caps_attention
+            or carries_state
+            or not upstream.can_swap_sdpa_in(model)
+        ):
+            length = 0
         router = getattr(config, "output_router_logits", None)
         coefficient = 0.0 if router is None else getattr(config, "router_aux_loss_coef", 0.0)
-        return cls(upstream.can_swap_sdpa_in(model) and not is_odd, coefficient, bool(router))
+        return cls(length, coefficient, bool(router))
 
     def router_weight(self, task: TaskSpec) -> float:
         """Of the loss that spreads tokens over a mixture's experts, or 0."""

@@ -56,7 +56,7 @@ def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
         sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()
         usual = (sample - sample.mean(0)).norm(dim=1).median()
         distances = [torch.cdist(rows, part.float()) for part in weight.split(_ROWS_AT_ONCE)]
-    nearest = torch.cat(distances, 1).kthvalue(2).values  # The first is the row itself.
+    nearest = torch.cat(distances, 1).topk(2, largest=False).values[:, 1]  # After the row itself.
     nearest = nearest.minimum(rows.norm(dim=1))
     return list(itertools.compress(tokens, (nearest < _LIKE_ANOTHER_ROW * usual).tolist()))
 

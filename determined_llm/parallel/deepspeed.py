@@ -38,7 +38,9 @@ class ZeRO(Parallelism):
         if self.dims.shards_weights:
             # An adapter is made whole. The engine would shard it too, but only as it starts.
             first = next(weight for weight in model.parameters() if hasattr(weight, "ds_tensor"))
-            first.convert_to_zero_parameters(param_list=list(model.to(first.dtype).parameters()))
+            for weight in model.parameters():  # Not buffers: rotary frequencies must stay in fp32.
+                weight.data = weight.data.to(first.dtype)
+            first.convert_to_zero_parameters(param_list=list(model.parameters()))
         elif not getattr(model, "is_quantized", False):
             model.to(device)
 

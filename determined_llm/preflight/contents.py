@@ -38,6 +38,7 @@ from determined_llm.utils.errors import UserError
 _SAMPLE_ROWS = 300
 _SAMPLE_TEXT_PIECES = 4
 _USUAL_STEPS = 100
+_OF_EXAMPLES = {"model", "data"}
 
 
 def maker_of(path: str) -> Path | None:
@@ -72,8 +73,8 @@ class Inspector:
         self._hardware = (Hardware.detect if local else Hardware.of_cluster)(experiment.slots)
         self._specs: dict[str, ModelSpec | UserError | None] = {}
         self._seen: set[str] = set()
-        self._lengths: dict[str, list[int]] = {}
-        """Of the examples in the sample of each source, by its key."""
+        self._lengths: dict[tuple[str, str], list[int]] = {}
+        """Of the examples in the sample of each source, by the job's point and its key."""
         self.estimates: list[Estimate] = []
 
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
@@ -83,7 +84,6 @@ class Inspector:
         if self._is_new(job, "model", "lora", "deepspeed", "evaluation", "data"):
             yield from self._model_steps(job)
         if self._is_new(job, "model", "data", "input", "generation"):
-            self._lengths = {}
             for key, split, source in sources_of(job):
                 yield functools.partial(self._source, job, key, split, source)
         if job.spec.method:
@@ -180,7 +180,8 @@ class Inspector:
             self._notes += [f"{key}: {line}." for line in layouts.describe()]
         if (spec := self._sound_spec(job)) and job.data:
             sample = rows or items[:_SAMPLE_TEXT_PIECES]
-            self._encode(key, encoding_config(job, spec), source, sample)
+            lengths = self._encode(key, encoding_config(job, spec), source, sample)
+            self._lengths[job.model_dump_json(include=_OF_EXAMPLES), key] = lengths
 
     def _survey_input(self, job: Job, key: str, source: Source) -> None:
         generation, served, spec = job.generation, job.engine.spec.is_remote, self._sound_spec(job)
@@ -195,16 +196,16 @@ class Inspector:
 
     def _encode(
         self, key: str, config: EncodingConfig, source: Source, items: Sequence[Row | TextPiece]
-    ) -> None:
+    ) -> list[int]:
+        """Returns the lengths of the examples, or none if they are full blocks of text."""
         encoder = config.build_encoder(source.columns)
         lengths = [len(example.input_ids) for _, example in encoder.encode(items)]
         if not lengths:
             raise UserError(f"{key}: it begins with no usable row. {why_empty(encoder.account())}")
-        if not encoder.counts["text_characters"] and config.chat:  # Else they are full blocks.
-            self._lengths[key] = lengths
         notes, warnings = row_remarks(encoder.account(), "the first ")
         self._notes += [f"{key}: {note}." for note in notes]
         self._notes += [f"{key}: warning: {warning}." for warning in warnings]
+        return lengths if config.chat and not encoder.counts["text_characters"] else []
 
     def _training_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         # The arguments are built here, where there may be no GPU and no process group.
@@ -237,6 +238,7 @@ class Inspector:
         plan, shape = make_plan(job, self._hardware), Shape(spec, job)
         self._notes += plan.warnings(shape.traits)
         keys = (key for key, split, _ in sources_of(job) if split == "train")
-        samples = [self._lengths.get(key, []) for key in keys]
+        point = job.model_dump_json(include=_OF_EXAMPLES)
+        samples = [self._lengths.get((point, key), []) for key in keys]
         lengths = list(itertools.chain(*samples)) if all(samples) else []
         self.estimates.append(Estimate(plan, shape, encoding_config(job, spec).max_length, lengths))

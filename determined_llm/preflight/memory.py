@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from determined_llm.config.conflicts import conflicts
 from determined_llm.config.job import Job
 from determined_llm.config.trees import merged
 from determined_llm.config.validation import examine_job
@@ -27,6 +28,7 @@ _RUNTIME = 1.0 * _GB
 # What an allocator loses to gaps between short-lived tensors.
 _SLACK = 1.25
 _QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
+_USUAL_RANK = 8
 _FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1}
 
 
@@ -61,9 +63,12 @@ class Shape:
         # Whichever way they are stored, this is twice the inner width, the outer one and the copy.
         widths = sum(sum(w.shape[1:]) for w in experts) * 2 / 3
         self.outputs = sum(map(len, linears)) + per_token * widths
-        adapted = add_empty_adapter(model, job)
-        self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
-        self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
+        self.in_adapter = _USUAL_RANK * sum(sum(weight.shape) for weight in linears)
+        self.adapts_experts = False
+        if job.lora is not None and not spec.location.adapter:
+            adapted = add_empty_adapter(model, job)
+            self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
+            self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
 
 
 @dataclasses.dataclass
@@ -76,7 +81,7 @@ class Estimate:
 
     def __post_init__(self) -> None:
         plan, job, traits = self.plan, self.plan.job, self.shape.traits
-        is_flat = traits.is_plain and not traits.router_weight(job.spec)
+        is_flat = self.max_length <= traits.flat_length and not traits.router_weight(job.spec)
         self.is_padded = plan.padding not in (None, "none") or not is_flat
         rows, lengths = plan.batch.max_examples, sorted(self.lengths, reverse=True)
         if not lengths or plan.padding == "max_length":
@@ -167,7 +172,7 @@ class Estimate:
             section, _, name = key.rpartition(".")
             values = merged(values, {section: {name: value}} if section else {name: value})
         job, problems = examine_job(values, {}, self.plan.hardware.slots)
-        if problems or not job:
+        if not job or set(problems) - set(conflicts(self.plan.job)):
             return None
         return dataclasses.replace(self, plan=make_plan(job, self.plan.hardware))
 

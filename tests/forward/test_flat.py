@@ -17,6 +17,8 @@ from tests.support import tiny
 from tests.support.passes import flat_loss, random_examples
 from tests.support.processes import start_ranks
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+
 
 @pytest.mark.parametrize("lengths", [(30, 2, 17), (20, 20)])
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ from tests.support.processes import start_ranks
 )
 def test_flat_forward_equals_the_models_own(architecture, options, lengths):
     model, reference = (tiny.model(architecture, **options) for _ in range(2))
-    assert ModelTraits.of(model).is_plain and make_flat(model, 256) is None
+    assert ModelTraits.of(model).flat_length >= 256 and make_flat(model, 256) is None
     examples = random_examples(lengths)
     losses = [flat_loss(model, examples), reference(**padded_inputs(examples)).loss]
     torch.testing.assert_close(*losses, rtol=0, atol=1e-5)
@@ -50,6 +52,7 @@ def test_flat_forward_equals_the_models_own(architecture, options, lengths):
         ("mpt", {}, "cannot be replaced"),
         ("mamba", {}, "cannot be replaced"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "one example reaches into the next"),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}, "rotary"),
         ("cohere", {}, "scales or caps"),
         ("gemma2", {"final_logit_softcapping": None}, "attention"),
         ("gpt_oss", {"num_local_experts": 4}, "cannot be replaced"),
@@ -62,7 +65,7 @@ def test_unsuitable_models_fall_back_and_say_so(architecture, options, reason):
     model = tiny.model(architecture, **options)
     attention = model.config._attn_implementation
     traits = ModelTraits.of(model)  # What the memory estimate expects of the probe.
-    assert not traits.is_plain or traits.router_weight(TASKS["sft"])
+    assert traits.flat_length < 256 or traits.router_weight(TASKS["sft"])
     assert reason in make_flat(model, 256)
     assert model.config._attn_implementation == attention and model.training
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from determined_llm.training.trainer import StepTrainer
 from tests.support import faults, tiny
 
 CONFIGS = tiny.ROOT / "deepspeed_configs"
@@ -124,6 +125,23 @@ def test_zero3_from_scratch_in_bf16_keeping_the_best(run, tmp_path, model_dir):
     run("run", *job, slots=1).ok()
     tiny.assert_same_weights(tmp_path / "run/model", tmp_path / "run/checkpoints/checkpoint-2")
     assert all(weight.numel() for weight in tiny.weights(tmp_path / "run/model").values())
+
+
+def show_frequency_type():
+    original = StepTrainer.training_step
+
+    def training_step(self, *args):
+        print(self.model.get_decoder().rotary_emb.inv_freq.dtype)
+        return original(self, *args)
+
+    StepTrainer.training_step = training_step
+
+
+@pytest.mark.slow
+def test_zero3_in_bf16_keeps_rotary_frequencies_in_fp32(run):
+    job = (*using("zero3"), "training.bf16=true", "lora.target_modules=[v_proj]")
+    shown = run("run", *job, "training.max_steps=1", fault=(show_frequency_type,)).ok().stdout
+    assert "torch.float32" in shown
 
 
 def test_8_bit_state_stays_on_its_slots(run, plain):

@@ -45,3 +45,7 @@ def test_short_rows_fill_no_micro_batch(estimate):
     assert (full.tokens, short.tokens) == (8192, 8 * 60)
     assert short.parts["activations"] == pytest.approx(full.parts["activations"] * 480 / 8192)
     assert f"full length need {full.gigabytes:.2f} GB" in short.verdict(None)
+
+
+def test_a_model_that_lora_cannot_adapt_is_estimated_for_full_training(estimate):
+    assert estimate("mamba", {"hidden_size": 64, "num_hidden_layers": 2}).is_padded

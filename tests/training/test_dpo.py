@@ -17,6 +17,7 @@ from determined_llm.data.prepared import prepare
 from determined_llm.forward.flat import FlatForward, make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.traits import ModelTraits
+from determined_llm.plan import Hardware, make_plan
 from determined_llm.training.methods.dpo import DPO
 from tests.support import faults, tiny
 from tests.support.processes import detllm
@@ -157,3 +158,11 @@ def test_a_mixture_of_experts_says_that_its_loss_depends_on_the_slots(run, tmp_p
     assert "auxiliary loss" in tiny.paths(tmp_path / "run")["fallbacks"]["forward"]
     settings = [word for override in job for word in ("--config", override)]
     assert warning in detllm("check", tmp_path / "job.yaml", "--local", *settings).ok().stdout
+
+
+def test_the_default_learning_rate_is_trls():
+    from trl import DPOConfig
+
+    job = validate_job({"task": "dpo", "model": "any", "data": {"train": "pairs.jsonl"}}, {}, 1)
+    arguments = make_plan(job, Hardware(1)).trainer_arguments(1, {}, on_cluster=False)
+    assert arguments["learning_rate"] == DPOConfig.learning_rate == 1e-6
