@@ -123,9 +123,8 @@ def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
     for key, value in values.items():
         if key in Job.model_fields.keys() - {"task", *required, *optional} and value is not None:
             yield f"hyperparameters.{key}: task {task} does not use it. Remove it."
-    model = values.get("model")
-    for key in _OF_WEIGHTS if task == "prepare" and isinstance(model, dict) else ():
-        if values["model"].get(key):
+    if task == "prepare" and isinstance(model := values.get("model"), dict):
+        for key in filter(model.get, _OF_WEIGHTS):
             yield f"hyperparameters.model.{key}: task prepare loads no weights. Remove it."
     for key in required:
         if values.get(key) is None:
