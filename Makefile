@@ -24,10 +24,10 @@ demo: install
 	$(BIN)/detllm run const.yaml
 
 test: dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: dev
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-long: dev
 	$(BIN)/pytest -n 2 -rP -m long $(ARGS)

@@ -36,7 +36,7 @@ def test_the_demo_learns_to_write_tickets(tmp_path):
     assert tokenizer.decode(answer) == ticket["content"] + "<|im_end|>"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_smollm2_on_gsm8k(shared_data, tmp_path):
     rows = (shared_data / "gsm8k_test.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "train.jsonl").write_text("".join(rows[:24]))
@@ -52,7 +52,7 @@ def test_smollm2_on_gsm8k(shared_data, tmp_path):
     assert run("const.yaml", tmp_path / "run", data, *steps) < 0.97
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_distilgpt2_on_shakespeare(shared_data, tmp_path):
     data = f"data={{train: {shared_data}/tiny_shakespeare.txt, max_length: 128, holdout: 0.004}}"
     steps = ("global_batch_size=4", "training.max_steps=8", "training.eval_steps=8")
@@ -60,7 +60,7 @@ def test_distilgpt2_on_shakespeare(shared_data, tmp_path):
     assert run("experiments/gpt2_wikitext.yaml", tmp_path, model, data, *steps) < 0.97
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_qlora_exports_within_1_percent(tmp_path):
     steps = ("training.max_steps=6", "training.eval_steps=6", "global_batch_size=4")
     assert run("experiments/qlora.yaml", tmp_path / "run", *steps) < 0.8

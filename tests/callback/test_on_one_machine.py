@@ -64,6 +64,7 @@ def test_reports_and_checkpoints_without_changing_the_training(train, tmp_path, 
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_a_signal_at_every_step_changes_nothing(train, tmp_path, ranks):
     options = {"ranks": ranks, "logging_steps": 3, "eval_strategy": "epoch"}
     options["lr_scheduler_type"] = "reduce_lr_on_plateau"

@@ -230,6 +230,7 @@ def test_every_public_row_is_used_or_accounted_for(tokenizer, shared_data, name,
     assert summary["examples"] > 0.9 * count
 
 
+@pytest.mark.slow
 def test_public_text_is_tokenized_exactly_as_it_stands(tokenizer, shared_data):
     for path in shared_data.glob("*.txt"):
         blocks = examples(tokenizer, path, task="pretrain")

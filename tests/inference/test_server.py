@@ -71,6 +71,7 @@ def completions(tmp_path):
 NUMBERS = [{"prompt": str(number)} for number in range(12)]
 
 
+@pytest.mark.slow
 def test_retries_a_bound_on_requests_and_an_outage(tmp_path):
     asked, open_, widths, failing = [], [], [], ["11"]
 

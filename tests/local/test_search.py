@@ -105,6 +105,7 @@ def test_asha_stops_trials_on_rungs_and_its_winner_runs_alone(search, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_an_interrupted_search_ends_as_an_unbroken_one(search, tmp_path, number):
     search(ASHA, out="unbroken").ok()
     running = search(ASHA, launch=start_detllm)
@@ -169,6 +170,7 @@ def test_mix_weights_and_the_layer_count_can_be_searched(search, tmp_path, model
     assert seen == {(0.5, 1), (0.5, 2), (0.75, 1), (0.75, 2)}
 
 
+@pytest.mark.slow
 def test_time_in_epochs_and_tokens_on_two_ranks(search, tmp_path):
     short = ASHA | {"max_trials": 2, "num_rungs": 2}
     job = {"training": {"max_steps": -1, "num_train_epochs": 3}, "global_batch_size": choice(4, 6)}

@@ -79,8 +79,13 @@ def test_changing_one_example_never_moves_anothers_logits(architecture):
     assert last_examples_states(first).equal(last_examples_states(changed))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["gptj", "llama", "falcon"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param("llama", marks=pytest.mark.slow),
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("gptj", "falcon")),
+    ],
+)
 def test_compiled(resumes_exactly, run, tmp_path, architecture):
     model = f"model={tiny.save_model(tmp_path / 'model', architecture)}"
     common = (model, "lora.r=4", "training.activation_checkpointing=true", "samples=1")

@@ -68,7 +68,8 @@ def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, 
 
 
 @pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
-@pytest.mark.parametrize("name", tiny.slow_except(["zero3"], ["ddp", "zero1", "zero2", "zero3"]))
+@pytest.mark.parametrize("name", ["ddp", "zero1", "zero2", "zero3"])
+@pytest.mark.slow
 def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
     run("unbroken", *plain, lora).ok()
     job = (*plain, lora, *([] if name == "ddp" else using(name)))

@@ -33,6 +33,7 @@ def bytes_in_each_step(path):
     return [after - before for before, after in itertools.pairwise(totals)]
 
 
+@pytest.mark.slow
 def test_warms_up_as_adamw_and_resumes_exactly(resumes_exactly, run, tmp_path):
     job = (ONEBIT, "training.optim_args=freeze_step=2")
     assert resumes_exactly(*job, slots=2)["optimizer"] == "OneBitAdam"

@@ -252,6 +252,7 @@ def test_parts_merge_in_order_however_they_overlap(tmp_path_factory, parts):
     assert merged == sorted(row for rows in parts for row in rows)
 
 
+@pytest.mark.slow
 def test_parts_and_the_result_on_s3(infer, tmp_path, lively):
     import boto3
     from moto.server import ThreadedMotoServer
