@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
@@ -88,7 +87,7 @@ class DeterminedCallback(SessionEvents):
         original = trainer.train
 
         @functools.wraps(original)
-        def train(resume_from_checkpoint: object = None, *args: object, **kwargs: object) -> Any:
+        def train(resume_from_checkpoint: object = None, *args: object, **kwargs: object) -> object:
             kwargs.update(zip(("trial", "ignore_keys_for_eval"), args, strict=False))
             return self._train(trainer, original, resume_from_checkpoint, kwargs)
 

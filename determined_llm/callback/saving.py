@@ -8,7 +8,6 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from transformers import Trainer
 
@@ -22,7 +21,7 @@ _UNFINISHED_MARK = ".unfinished"
 
 
 class Checkpoints:
-    def __init__(self, trainer: Trainer, trial: Trial, settings: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, trial: Trial, settings: dict[str, object]) -> None:
         self.latest: str | None = None
         self.best: str | None = None
         self._trainer = trainer

@@ -6,7 +6,6 @@ import functools
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
@@ -28,7 +27,7 @@ Housekeeping = Callable[[], None]
 class JobHooks:
     """What a job adds to its checkpoints."""
 
-    settings: Mapping[str, Any]
+    settings: Mapping[str, object]
     add_files: Callable[[Path, bool], None]
     """Called on every rank with the folder, and with whether training is over."""
     tokens_in: Callable[[int], int]

@@ -4,7 +4,6 @@ A key is free, or sets the length, or else is fixed. So a new key is fixed until
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from determined_llm.config.training_options import INCIDENTAL, SUPPORTED
 from determined_llm.config.trees import differences
@@ -26,7 +25,9 @@ FIXED_ARGUMENTS = sorted(
 """The Trainer's arguments that a checkpoint records."""
 
 
-def fixed_changes(old: Mapping[str, Any], new: Mapping[str, Any], any_length: bool) -> list[str]:
+def fixed_changes(
+    old: Mapping[str, object], new: Mapping[str, object], any_length: bool
+) -> list[str]:
     """The changes between two jobs, as they were written, that rule a resume out."""
     free = _FREE | (_MICRO_BATCH if new.get("global_batch_size") else set())
     free |= set(LENGTH_KEYS if any_length else ())

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -106,7 +105,7 @@ def _score_batch(
     return records
 
 
-def summarize(scored: list[dict[str, Any]]) -> dict[str, float]:
+def summarize(scored: list[dict[str, float]]) -> dict[str, float]:
     loss, tokens, size = (
         sum(window[key] for window in scored) for key in ("loss", "tokens", "bytes")
     )

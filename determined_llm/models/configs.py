@@ -1,7 +1,6 @@
 """A model's config: a stored one with overrides, or a new one for an architecture."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -82,7 +81,7 @@ def _new_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTr
     return config
 
 
-def _typed(values: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+def _typed(values: dict[str, object], config: PreTrainedConfig) -> dict[str, object]:
     """The master sends 0.0 as 0, and configs check their types."""
     return {
         key: float(value)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import (
@@ -98,7 +97,7 @@ class ModelSpec:
             log.warning("The tokenizer has tokens that the model has no embedding for.")
         return model, new_tokens
 
-    def _options(self, dtype: torch.dtype) -> dict[str, Any]:
+    def _options(self, dtype: torch.dtype) -> dict[str, object]:
         # Flash attention is ours to call, on unpadded batches. See forward/attention.py.
         attention = "sdpa" if self.settings.attention == "flash" else self.settings.attention
         return {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})

@@ -3,7 +3,6 @@
 import contextlib
 import typing
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
@@ -26,7 +25,7 @@ def stored_quantization(config: PreTrainedConfig) -> str | None:
 
 def loading_options(
     kind: str | None, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
-) -> dict[str, Any]:
+) -> dict[str, object]:
     stored = stored_quantization(config)
     if stored and kind not in (None, stored):
         raise UserError(
@@ -36,7 +35,7 @@ def loading_options(
         return {}
     if (stored or kind) in typing.get_args(Quantization):
         require("bitsandbytes", f"A model in {stored or kind}")
-    options: dict[str, Any] = {"device_map": {"": "cpu" if device.type == "cpu" else device}}
+    options: dict[str, object] = {"device_map": {"": "cpu" if device.type == "cpu" else device}}
     if not stored and kind == "int8":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     elif not stored:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ def can_swap_sdpa_in(model: PreTrainedModel) -> bool:
 
 
 def from_config(
-    kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, Any]
+    kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, object]
 ) -> PreTrainedModel:
     return kind._from_config(config, **options)
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from determined.common import api, constants
 from determined.common.api import bindings
@@ -27,7 +26,7 @@ def uploaded_files(root: Path) -> Iterator[Path]:
                 yield path
 
 
-def masters_objection(config: dict[str, Any]) -> str | None:
+def masters_objection(config: dict[str, object]) -> str | None:
     request = bindings.v1CreateExperimentRequest(config=to_yaml(config), validateOnly=True)
     try:
         bindings.post_CreateExperiment(upstream.client_session(connect()), body=request)

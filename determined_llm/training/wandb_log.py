@@ -3,10 +3,10 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from determined_llm.callback.metrics import Mirror
 from determined_llm.config.job import Job
+from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils import files, outages
 from determined_llm.utils.errors import Outage, first_line
@@ -43,7 +43,7 @@ def mirroring(job: Job, trial: Trial) -> Iterator[Mirror | None]:
     note = trial.workdir / "wandb" / "next_step.json"
     next_step = max(run.step, files.read_json(note) if note.exists() else 0)
 
-    def mirror(step: int, reports: dict[str, dict[str, Any]]) -> None:
+    def mirror(step: int, reports: dict[str, Metrics]) -> None:
         if step >= next_step:
             row = {
                 f"{group}/{k}": v for group, values in reports.items() for k, v in values.items()

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +29,7 @@ class SequentialDecoder:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._states: dict[Context, dict[str, Any]] = {}
+        self._states: dict[Context, dict[str, object]] = {}
 
     def start(self, row: Context, others: Sequence[Context]) -> None:
         self._states[row] = {}
@@ -64,7 +63,7 @@ class PagedDecoder:
     def reset(self) -> None:
         self.cache = Cache()
         self._lender: Context | None = None  # The newest row to finish, kept for its prefix.
-        self.calls: list[dict[str, Any]] = []
+        self.calls: list[dict[str, object]] = []
 
     def start(self, row: Context, others: Sequence[Context]) -> None:
         """Tokens that begin another row too are copied from it, not computed."""
