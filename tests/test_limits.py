@@ -7,8 +7,10 @@ import time
 import psutil
 import pytest
 
+from determined_llm.config.data_settings import Data, Source
 from determined_llm.config.experiment import load_experiment
-from determined_llm.config.job import Data, Generation, Source, Tokenizer
+from determined_llm.config.inference_settings import Generation
+from determined_llm.config.job import Tokenizer
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.data.long_texts import shorten
 from determined_llm.data.sources import open_source

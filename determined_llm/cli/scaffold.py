@@ -94,7 +94,8 @@ def create(
 
 def _say_what_is_learned(job: Any, data: Path, columns: dict[str, str]) -> None:
     """A problem is only a warning here, since the new file is where it is corrected."""
-    from determined_llm.config.job import Job, Source
+    from determined_llm.config.data_settings import Source
+    from determined_llm.config.job import Job
     from determined_llm.data.layouts import Layouts
     from determined_llm.data.rows import Row
     from determined_llm.data.sources import open_source

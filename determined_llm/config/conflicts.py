@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from determined_llm.config.engines import ENGINES
-from determined_llm.config.job import Dpo, Job, ModelConfig
+from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.method_settings import Dpo
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import pydantic
 
+from determined_llm.config.data_settings import Data
 from determined_llm.config.explaining import explain
-from determined_llm.config.job import Data, Job
+from determined_llm.config.job import Job
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.sections import ExperimentFile
 from determined_llm.config.trees import MAX_DEPTH, parse_yaml, read_yaml

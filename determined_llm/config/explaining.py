@@ -5,7 +5,7 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.config.job import ColumnRole
+from determined_llm.config.data_settings import ColumnRole
 from determined_llm.config.training_options import SUPPORTED
 from determined_llm.utils.errors import near_match
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import pydantic
 
-from determined_llm.config.job import Section
+from determined_llm.config.fields import Section
 from determined_llm.utils.errors import UserError, raise_problems
 
 Path = tuple[str, ...]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pydantic
 from pydantic import Field
 
-from determined_llm.config.job import Section
+from determined_llm.config.fields import Section
 from determined_llm.utils.errors import near_match, raise_problems
 
 _ASHA_KEYS = {

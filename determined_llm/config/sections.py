@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from determined_llm.config.job import Section
+from determined_llm.config.fields import Section
 
 _AbsolutePath = Annotated[str, Field(pattern="^/")]
 _Free = dict[str, Any] | None

@@ -8,9 +8,10 @@ import pydantic
 
 from determined_llm.config import training_options
 from determined_llm.config.conflicts import conflicts
+from determined_llm.config.data_settings import Data
 from determined_llm.config.deepspeed_config import DeepSpeed, without_deepspeed
 from determined_llm.config.explaining import explain
-from determined_llm.config.job import Data, Job
+from determined_llm.config.job import Job
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.upstream_fields import check_fields
 from determined_llm.utils.errors import UserError, raise_problems

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.job import Source
+from determined_llm.config.data_settings import Source
 from determined_llm.data.digests import SOURCE_SETTINGS, digest_of, file_digest, tokenizer_digest
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.rows import sample

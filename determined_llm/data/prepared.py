@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm.config.job import Data, Source
+from determined_llm.config.data_settings import Data, Source
 from determined_llm.data.cache import Cache
 from determined_llm.data.digests import cache_folder, digest_of
 from determined_llm.data.encoding import EncodingConfig, Example

@@ -20,7 +20,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from determined_llm.config.job import Source
+from determined_llm.config.data_settings import Source
 from determined_llm.data import rows
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.long_texts import text_pieces

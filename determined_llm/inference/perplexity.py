@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from determined_llm.config.job import Source
+from determined_llm.config.data_settings import Source
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Encoder, EncodingConfig, Example
 from determined_llm.data.layouts import Layouts

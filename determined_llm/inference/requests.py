@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from determined_llm.config.job import Generation
+from determined_llm.config.inference_settings import Generation
 from determined_llm.data.layouts import Chat
 
 Prompt = Chat | str | list[int]

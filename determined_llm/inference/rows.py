@@ -10,7 +10,8 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.config.job import Generation, Source
+from determined_llm.config.data_settings import Source
+from determined_llm.config.inference_settings import Generation
 from determined_llm.data import long_texts, messages
 from determined_llm.data.layouts import ID_COLUMN, Chat, Layouts, Text, Tokens, normal_name
 from determined_llm.data.rows import Row

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from determined_llm.callback.searching import RungTracker
+from determined_llm.config.data_settings import Source
 from determined_llm.config.deepspeed_config import without_deepspeed
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, Source
+from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.chat import ChatFormat

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from determined_llm.config.job import Generation
+from determined_llm.config.inference_settings import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData

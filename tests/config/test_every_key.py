@@ -9,8 +9,10 @@ import torch
 import transformers
 
 from determined_llm.config import training_options
+from determined_llm.config.data_settings import Source
 from determined_llm.config.explaining import section_in
-from determined_llm.config.job import Dpo, Job, Source
+from determined_llm.config.job import Job
+from determined_llm.config.method_settings import Dpo
 from determined_llm.training import progress
 from determined_llm.training.trainer import StepTrainer
 from tests.support import tiny

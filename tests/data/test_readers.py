@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from determined_llm.config.job import Source
+from determined_llm.config.data_settings import Source
 from determined_llm.data import json_rows
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.sources import open_source

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from determined_llm.config.job import Generation
+from determined_llm.config.inference_settings import Generation
 from determined_llm.inference.engines.decoders import PagedDecoder
 from determined_llm.inference.engines.local import LocalEngine, _perturb
 from determined_llm.inference.requests import Request

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from determined_llm.config.job import Generation
+from determined_llm.config.inference_settings import Generation
 from determined_llm.data.layouts import Chat
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.config.job import Generation, Source
+from determined_llm.config.data_settings import Source
+from determined_llm.config.inference_settings import Generation
 from determined_llm.inference.formats import to_json, write_rows
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.rows import Input

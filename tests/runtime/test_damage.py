@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from determined_llm.config.job import Data
+from determined_llm.config.data_settings import Data
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import prepare

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from determined_llm.config.job import Source
+from determined_llm.config.data_settings import Source
 from determined_llm.config.trees import read_yaml
 from determined_llm.data.sources import open_source
 from determined_llm.records.job_file import write_job_file

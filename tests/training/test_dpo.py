@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from determined_llm.config.job import DpoLoss
+from determined_llm.config.method_settings import DpoLoss
 from determined_llm.config.validation import validate_job
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig, split_pair

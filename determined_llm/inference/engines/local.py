@@ -10,7 +10,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from determined_llm.config.job import Generation
+from determined_llm.config.inference_settings import Generation
 from determined_llm.data.chat import ChatFormat, check_characters
 from determined_llm.data.layouts import Chat
 from determined_llm.forward import probe

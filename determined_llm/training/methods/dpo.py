@@ -9,7 +9,8 @@ import xxhash
 from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
-from determined_llm.config.job import Dpo, Job
+from determined_llm.config.job import Job
+from determined_llm.config.method_settings import Dpo
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities

@@ -1,0 +1,80 @@
+"""The sections of a job that say where rows come from."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from determined_llm.config.fields import Count, Section, SpecialTokens
+
+ColumnRole = Literal[
+    "text", "prompt", "context", "completion", "system", "history",
+    "messages", "tools", "chosen", "rejected", "input_ids", "labels",
+]  # fmt: skip
+
+
+class Source(Section):
+    """Where rows come from."""
+
+    path: str = Field(min_length=1)
+    """A file, folder, glob, `save_to_disk` folder or Hub data set."""
+    weight: float | None = Field(default=None, ge=0)
+    """Its share of each epoch's examples. Give it for all sources or none."""
+    fraction: float = Field(default=1.0, gt=0, le=1)
+    """Use this share of the rows, evenly spread. The rest is read but not tokenized."""
+    columns: dict[ColumnRole, str] | None = None
+    """`{role: your column}`, in place of `data.columns`."""
+    encoding: str | None = None
+    """For text files that are not UTF-8 and have no byte-order mark, such as `cp1252`."""
+    subset: str | None = None
+    """A Hub data set's configuration."""
+    split: str | None = None
+    """By default `train`, or `validation` under that key. A Hub split is downloaded whole."""
+    revision: str | None = None
+    """A Hub data set's branch, tag or commit."""
+    files: str | None = None
+    """A pattern that narrows a Hub data set to some of its files."""
+
+
+def _named_sources(value: object) -> object:
+    """Expand the short forms of a source into `{name: {path: ...}}`."""
+    if isinstance(value, str):
+        return {"": {"path": value}}
+    if isinstance(value, list):
+        return {str(item): {"path": item} for item in value}
+    if isinstance(value, dict):
+        if "path" in value or (value and set(value) <= set(Source.model_fields)):
+            return {"": value}
+        return {
+            name: {"path": source} if isinstance(source, str) else source
+            for name, source in value.items()
+        }
+    raise ValueError("expected a path, a list of paths, or a mapping of named sources")
+
+
+Sources = Annotated[dict[str, Source], BeforeValidator(_named_sources), Field(min_length=1)]
+
+
+class Data(Section):
+    """What is trained on."""
+
+    train: Sources
+    """A source, a list of paths, or named sources."""
+    validation: Sources | None = None
+    """The same forms, or `false`. By default it is held out of `train`."""
+    holdout: float | None = Field(default=None, ge=0, lt=1)
+    """The share of each source to hold out. By default 5%, at most 200 examples."""
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    """Tokens in an example or block. By default the model's limit, at most 2,048."""
+    columns: dict[ColumnRole, str] | None = None
+    """`{role: your column}`, where the layout is not recognised."""
+    chat_template: str | None = None
+    """Jinja text, or a file. By default the model's."""
+    template_arguments: dict[str, Any] = {}
+    """The chat template's switches, such as `enable_thinking`. They are saved with the model."""
+    special_tokens: SpecialTokens | None = None
+    """What a special token's spelling becomes in a user, system or tool turn. By default `text`.
+    It is saved with the model."""
+    overlong: Literal["drop", "truncate", "error"] = "drop"
+    """What becomes of a longer example. Truncating loses its end token."""
+    cache: str | None = None
+    """Where tokens are kept. By default `$DETLLM_CACHE`, else `$HF_HOME/detllm`."""

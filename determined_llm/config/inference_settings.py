@@ -1,0 +1,98 @@
+"""The sections of a job that put a trained model to use."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
+
+from determined_llm.config.engines import ENGINES, EngineSpec
+from determined_llm.config.fields import Count, Names, Section, SpecialTokens
+
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[*ENGINES]
+
+
+class Export(Section):
+    """Where an export goes besides `output`."""
+
+    registry: str | None = Field(default=None, min_length=1)
+    """A name in Determined's model registry, which gains a version."""
+    dvc: bool = False
+    """Add it to the DVC project that `output` lies in, and push it to the default remote."""
+    hub: str | None = Field(default=None, min_length=1)
+    """A repository on the Hub. A new one is private."""
+
+
+class Generation(Section):
+    """How rows become prompts, and prompts answers."""
+
+    max_new_tokens: Count = 256
+    """The longest answer."""
+    temperature: float = Field(default=0.0, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that make up this share."""
+    top_k: Count | None = None
+    """Sample among this many of the likeliest tokens."""
+    seed: int = 0
+    """A row's random numbers follow from this and the row's number."""
+    stop: Names = []
+    """Texts that end an answer, and are cut from it."""
+    prompt_template: str | None = None
+    """Makes the prompt from a row's columns, as in `Translate: {sentence}`."""
+    chat: bool | None = None
+    """Whether a plain prompt is put in the chat template. By default, if the model has one."""
+    template_arguments: dict[str, Any] | None = None
+    """The chat template's switches, over those that the model was trained with."""
+    special_tokens: SpecialTokens | None = None
+    """As `data.special_tokens`. By default what the model was trained with, else `text`."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_later_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stored inference parts are known by these settings, and older ones lack these keys."""
+        later = ("template_arguments", "special_tokens")
+        return {k: v for k, v in dump(self).items() if v is not None or k not in later}
+
+
+class EngineConfig(Section):
+    """What generates."""
+
+    name: EngineName = "local"
+    """A model on each slot, one model split over all slots, or an OpenAI-compatible server."""
+    batch_size: Count | None = None
+    """Rows in progress on each engine. By default 64 on a CPU, 256 on a GPU, 16 for a server."""
+    url: str | None = None
+    """The server's address, such as `http://localhost:8000/v1`."""
+    key_variable: str | None = None
+    """The environment variable that holds the server's key."""
+    retries: int = Field(default=5, ge=0)
+    """How often a request is sent again to a server that is busy or away."""
+    server_errors: Literal["stop", "record"] = "stop"
+    """For a row that still gets a 500 after its retries: end the job so that it can resume, or
+    write an error row."""
+
+    @property
+    def spec(self) -> EngineSpec:
+        return ENGINES[self.name]
+
+
+class Evaluation(Section):
+    """What is scored. In a training job, only `metrics` and `rows` apply."""
+
+    metrics: Names = []
+    """On generated answers: `exact_match`, `token_f1`, `rouge`, or an `evaluate` module."""
+    rows: Count | None = None
+    """Score only the first rows. During training, 64 of the first validation set by default."""
+    window: Annotated[Count, Field(ge=2)] | None = None
+    """Tokens in a perplexity window. By default the model's limit, at most 2,048."""
+    stride: Count | None = None
+    """Tokens from one window to the next. By default the window."""
+    lm_eval: Names = []
+    """Tasks of lm-eval, by name or by YAML file."""
+    against: str | None = None
+    """A second model to score, or `base` for the one that training began with."""
