@@ -1,153 +1,20 @@
-"""Estimates a training job's peak memory on each device, and finds a change that makes it fit."""
+"""Says whether a job fits its devices, and finds a change that makes it fit."""
 
 import dataclasses
-import functools
 import itertools
-import math
-from collections.abc import Sequence
 
-import torch
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
-
+from determined_llm import memory
 from determined_llm.config.conflicts import conflicts
-from determined_llm.config.job import Job
 from determined_llm.config.trees import merged
 from determined_llm.config.validation import examine_job
-from determined_llm.forward.heads import chunk_rows
-from determined_llm.models import upstream
-from determined_llm.models.adapters import unmatched_settings, with_new_adapter
-from determined_llm.models.loading import ModelSpec
-from determined_llm.models.traits import ModelTraits
-from determined_llm.plan import Plan, make_plan
-from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.memory import GB, Shape, add_empty_adapter
+from determined_llm.plan import make_plan
+from determined_llm.utils.errors import UserError
 
-_GB = 1e9
-# The interpreter and its libraries on a CPU; the driver's context and workspaces on a GPU.
-_RUNTIME = 1.0 * _GB
-# What an allocator loses to gaps between short-lived tensors.
-_SLACK = 1.25
-_QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
-_USUAL_RANK = 8
-_FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1}
+__all__ = ["Estimate", "Shape", "add_empty_adapter"]
 
 
-def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
-    """To a model without weights, which can be initialized only in the plain way."""
-    plain = job.model_copy(update={"lora": (job.lora or {}) | {"init_lora_weights": True}})
-    with torch.device("meta"):
-        adapted = with_new_adapter(model, plain, [])
-    raise_problems(list(unmatched_settings(adapted, job)))
-    return adapted
-
-
-class Shape:
-    """The sizes of a model that memory depends on."""
-
-    def __init__(self, spec: ModelSpec, job: Job) -> None:
-        model = spec.without_weights()
-        self.config = config = model.config.get_text_config()
-        self.quantization, self.traits = spec.quantization, ModelTraits.of(model)
-        self.is_eager = upstream.attention_name(model) == "eager"
-        self.parameters = model.num_parameters()
-        linears = [
-            layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            for layer in model.base_model.modules()
-            if isinstance(layer, torch.nn.Linear | Conv1D)
-        ]
-        experts = [w for name, w in model.named_parameters() if "experts" in name and w.ndim == 3]
-        self.in_linears, self.in_experts = (sum(w.numel() for w in x) for x in (linears, experts))
-        # A token is copied to each of its experts, and passes through all their layers.
-        names = ("num_experts_per_tok", "top_k_experts")
-        per_token = next(filter(None, (getattr(config, name, None) for name in names)), 1)
-        # Whichever way they are stored, this is twice the inner width, the outer one and the copy.
-        widths = sum(sum(w.shape[1:]) for w in experts) * 2 / 3
-        self.outputs = sum(map(len, linears)) + per_token * widths
-        self.in_adapter = _USUAL_RANK * sum(sum(weight.shape) for weight in linears)
-        self.adapts_experts = False
-        if job.lora is not None and not spec.location.adapter:
-            adapted = add_empty_adapter(model, job)
-            self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
-            self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
-
-
-@dataclasses.dataclass
-class Estimate:
-    plan: Plan
-    shape: Shape
-    max_length: int
-    lengths: Sequence[int] = ()
-    """Of some examples. Without them, every example counts as long as it may be."""
-
-    def __post_init__(self) -> None:
-        plan, job, traits = self.plan, self.plan.job, self.shape.traits
-        is_flat = self.max_length <= traits.flat_length and not traits.router_weight(job.spec)
-        self.is_padded = plan.padding not in (None, "none") or not is_flat
-        rows, lengths = plan.batch.max_examples, sorted(self.lengths, reverse=True)
-        if not lengths or plan.padding == "max_length":
-            lengths = [self.max_length * job.spec.sequences] * rows
-        self.longest = lengths[0]
-        most = self.longest * rows if self.is_padded else sum(lengths[:rows])
-        self.tokens = max(min(most, plan.batch.max_tokens), self.longest)
-
-    @functools.cached_property
-    def parts(self) -> dict[str, float]:
-        """In bytes."""
-        return self._state() | self._passing() | {"runtime": _RUNTIME}
-
-    @property
-    def gigabytes(self) -> float:
-        return sum(self.parts.values()) / _GB
-
-    def _state(self) -> dict[str, float]:
-        plan, shape, dims, job = self.plan, self.shape, self.plan.dims, self.plan.job
-        stage, in_blocks = dims.stage or 0, shape.in_linears + shape.in_experts
-        offloaded = () if plan.hardware.is_cpu else dims.offloaded
-        trained = shape.parameters if job.lora is None else shape.in_adapter
-        trained -= in_blocks * (1 - 1 / dims.tensor)
-        loaded = plan.precision.weights.itemsize
-        width = loaded if job.lora is None or dims.stage is not None else 4
-        weights = trained * width * (1 + job.spec.has_reference)
-        if job.lora is not None:  # Only linear layers are quantized, and experts are not such.
-            kind = job.base_model.quantization or shape.quantization
-            each = _QUANTIZED_BYTES.get(str(kind), loaded)
-            weights += shape.in_linears * each + (shape.parameters - shape.in_linears) * loaded
-        moments = next((n for name, n in _FEWER_MOMENTS.items() if name in plan.optimizer), 2)
-        optimizer = trained * moments * (1 if "8bit" in plan.optimizer else 4)
-        gradients = trained * width / (dims.data if stage >= 2 else 1)
-        if dims.stage is not None:  # It keeps fp32 weights, and makes fp32 gradients for a step.
-            optimizer = (optimizer + trained * 8) / (dims.data if stage else 1)
-        if plan.hardware.slots > 1:  # They are copied into buckets for sending.
-            gradients += min(trained, 5e8 if stage else math.inf) * width
-        if dims.shards_weights:
-            config = shape.config
-            table = config.vocab_size * config.hidden_size
-            in_use = table + 2 * in_blocks / config.num_hidden_layers
-            weights = (0 if "param" in offloaded else weights / dims.data) + in_use * width
-        optimizer *= "optimizer" not in offloaded
-        return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
-
-    def _passing(self) -> dict[str, float]:
-        plan, shape, config = self.plan, self.shape, self.shape.config
-        layers, is_full = config.num_hidden_layers, plan.job.lora is None
-        width = 2 if plan.precision.mixed else 4
-        outputs = shape.outputs / layers / plan.dims.tensor
-        # A block keeps about two tensors for each linear layer's output, and its norms keep more.
-        kept = 2 * outputs * width + (3 if is_full else 1) * config.hidden_size * 4
-        if getattr(config, "activation_function", None) == "gelu_new":  # It is not one kernel.
-            kept += 3 * 4 * config.hidden_size * width
-        if shape.is_eager:
-            kept += getattr(config, "num_attention_heads", 0) * self.longest * (4 + width)
-        block = self.tokens * kept * _SLACK
-        if not is_full and shape.adapts_experts:  # peft adds the adapter to a copy of them.
-            block += shape.in_experts / layers * width
-        inputs = self.tokens * layers * config.hidden_size * 4 * _SLACK
-        activations = inputs + 2 * block if plan.recomputes_activations else (layers + 1) * block
-        chunk = chunk_rows(config.vocab_size, "cpu" if plan.hardware.is_cpu else "cuda")
-        rows = 4 * self.tokens if self.is_padded else 2 * min(self.tokens, chunk)
-        rows += 2 * config.hidden_size * (is_full and not self.is_padded)  # The head's gradient.
-        return {"activations": activations, "loss": rows * config.vocab_size * 4}
-
+class Estimate(memory.Estimate):
     def offers(self) -> list[tuple[str, object]]:
         """From those that keep the result and the speed, to those that change what is learned."""
         plan, job, stage = self.plan, self.plan.job, self.plan.dims.stage or 0
@@ -178,7 +45,7 @@ class Estimate:
 
     def verdict(self, device_gb: float | None) -> str:
         """Raises if it does not fit."""
-        parts = ", ".join(f"{name} {size / _GB:.2f}" for name, size in self.parts.items())
+        parts = ", ".join(f"{name} {size / GB:.2f}" for name, size in self.parts.items())
         device = "CPU rank" if self.plan.hardware.is_cpu else "GPU"
         text = f"About {self.gigabytes:.2f} GB on each {device} ({parts}), with {self.tokens:,} "
         text += f"tokens in a {'padded' if self.is_padded else 'flat'} micro-batch."
