@@ -18,7 +18,7 @@ from tests.support import tiny
 
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
-    "models/upstream.py": [PreTrainedModel, PreTrainedConfig],
+    "models/upstream.py": [PreTrainedModel, PreTrainedConfig, torch._C],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,

@@ -1,95 +1,93 @@
-"""Attention over examples laid end to end in one row, each of which sees only itself."""
+"""The attention function of a flat row, in which each example sees only itself."""
 
 import functools
-import importlib.util
-import itertools
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from determined_llm.utils.errors import UserError
+from determined_llm.forward import probe
+from determined_llm.forward.attention_kernels import KERNELS, Options, per_example, prove_kernel
+from determined_llm.forward.layout import current_layout
+from determined_llm.forward.reach import AttentionLayer, correct_temperature, reach_of
 
-NAMES = {False: "detllm_per_example", True: "detllm_one_kernel"}
-"""By whether one flash kernel serves all examples."""
-
-
-def lengths_as_mask(lengths: list[int]) -> torch.Tensor:
-    """The lengths travel in the mask's place, since every model hands a 4D mask on untouched.
-
-    Its integer type tells it from a real mask. It stays on the CPU, so reading it never waits.
-    """
-    return torch.tensor(lengths, device="cpu").view(1, 1, 1, -1)
+NAMES = {"sdpa": "detllm_or_sdpa", "eager": "detllm_or_eager"}
+"""By the implementation that serves the model's ordinary passes."""
 
 
-def holds_lengths(mask: object) -> bool:
-    return isinstance(mask, torch.Tensor) and mask.dtype == torch.int64
+def placeholder_mask(device: torch.device) -> torch.Tensor:
+    """Every model hands a 4D mask on untouched, and builds none of its own."""
+    return torch.zeros(1, 1, 1, 1, dtype=torch.int64, device=device)
 
 
 @torch.compiler.disable  # The lengths change with every batch.
-def per_example_attention(
+def _attention(
+    own: str,
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
-    flash: bool = False,
-    **kwargs: Any,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """With an ordinary mask this is plain SDPA, so generation works as ever."""
-    if attention_mask is None or not holds_lengths(attention_mask):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    example_lengths = attention_mask.flatten().tolist()
-    window = kwargs.get("sliding_window")
-    if flash:
-        return _flash(query, key, value, example_lengths, window, kwargs), None
+    if (layout := current_layout()) is None:
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        plain = AttentionInterface().get_interface(own, eager)
+        return plain(module, query, key, value, attention_mask, **options)
+    kernel, dtype = vars(module).get("proved_kernel", (per_example, value.dtype))
+    scale, cap, dropout = (options.get(name) for name in ("scaling", "softcap", "dropout"))
+    settings = Options(layout, reach_of(module), scale, cap, dropout or 0.0)
 
-    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        length, mask = query.shape[2], None
-        if window and length > window:
-            mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - window)
-        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)[0]
+    def attend(*tensors: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+        return kernel(*tensors, settings._replace(sinks=sinks))
 
-    if len(set(example_lengths)) == 1:  # Blocks of pretraining text make an ordinary batch.
-        count = len(example_lengths)
-        batched = (x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in (query, key, value))
-        return attend(*batched).flatten(0, 1)[None], None
-    pieces = (x.split(example_lengths, dim=2) for x in (query, key, value))
-    return torch.cat([attend(*example) for example in zip(*pieces, strict=True)], dim=1), None
+    query = correct_temperature(module, query, layout.position_ids)
+    tensors, sinks = [x.to(dtype) for x in (query, key, value)], options.get("s_aux")
+    if layout.group:
+        return layout.group.attend(attend, tensors, sinks).to(value.dtype), None
+    return attend(*tensors, sinks=sinks).to(value.dtype), None
 
 
-def _flash(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    lengths: list[int],
-    window: int | None,
-    kwargs: dict[str, Any],
-) -> torch.Tensor:
-    """One variable-length kernel for all examples: FlashAttention's own, or PyTorch's build."""
-    half = torch.get_autocast_dtype("cuda") if value.dtype == torch.float32 else value.dtype
-    tensors = [x[0].transpose(0, 1).to(half) for x in (query, key, value)]
-    ends = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    ends = ends.to(query.device, non_blocking=True)
-    shapes: Any = (*tensors, ends, ends, max(lengths), max(lengths))
-    reach, scale = (window - 1 if window else -1, 0), kwargs.get("scaling")
-    dropout = kwargs.get("dropout", 0.0)
-    if importlib.util.find_spec("flash_attn"):
-        from flash_attn import flash_attn_varlen_func
+def choose_kernels(
+    model: PreTrainedModel,
+    layers: Mapping[torch.nn.Module, AttentionLayer],
+    candidates: Sequence[str],
+    dtype: torch.dtype,
+) -> tuple[list[str], str | None]:
+    """Each kind of layer takes the first that is proved for it. Collective.
 
-        output = flash_attn_varlen_func(*shapes, dropout, scale, causal=True, window_size=reach)
-    elif dropout:
-        raise UserError("PyTorch's flash kernel has no dropout. Install flash-attn, or use sdpa.")
-    else:
-        from torch.nn.attention import varlen
+    Returns the kernels in use, and why layers that took none of them attend per example.
+    """
 
-        grouped = query.shape[1] != key.shape[1]
-        output = varlen.varlen_attn(*shapes, scale=scale, window_size=reach, enable_gqa=grouped)
-    return torch.as_tensor(output)[None].to(value.dtype)
+    @functools.cache
+    def choose(layer: AttentionLayer, dropout: float) -> tuple[str, str | None]:
+        reasons = []
+        for name in candidates:
+            proof = functools.partial(
+                prove_kernel, KERNELS[name], layer, dropout, dtype, model.device
+            )
+            if not (reason := probe.why_not(model, proof, together=True)):
+                return name, None
+            reasons.append(f"{name}: {reason}")
+        return "per example", "; ".join(reasons)
+
+    verdicts = {module: choose(layer, _dropout(module)) for module, layer in layers.items()}
+    for module, (name, _) in verdicts.items():
+        if name in candidates:
+            vars(module)["proved_kernel"] = KERNELS[name], dtype
+    names = sorted({name for name, _ in verdicts.values()})
+    return names, next((reason for _, reason in verdicts.values() if reason), None)
 
 
-for _is_flash, _name in NAMES.items():
-    AttentionInterface.register(_name, functools.partial(per_example_attention, flash=_is_flash))
-    AttentionMaskInterface.register(_name, sdpa_mask)
+def _dropout(module: torch.nn.Module) -> float:
+    """The highest rate that it holds. Models name attention's own in many ways."""
+    rates = [value for name, value in vars(module).items() if "dropout" in name]
+    rates += [child.p for child in module.children() if isinstance(child, torch.nn.Dropout)]
+    return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
+
+
+for _own, _name in NAMES.items():
+    AttentionInterface.register(_name, functools.partial(_attention, _own))
+    AttentionMaskInterface.register(_name, AttentionMaskInterface()[_own])

@@ -35,7 +35,7 @@ def product(
     rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`F.linear`, without a gradient."""
-    if _is_plain(rows) and _suits_onednn(weight):
+    if _is_plain(rows) and _suits_onednn(weight) and rows.numel():
         return upstream.onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)
 

@@ -1,25 +1,20 @@
-"""The padding-free pass, with sequences end to end, and its proof for the model at hand."""
+"""The padding-free pass, with sequences end to end."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from accelerate.utils import send_to_device
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from determined_llm.data.encoding import IGNORE, Example
-from determined_llm.forward import attention, probe
-from determined_llm.forward.heads import Head, OutputLayer, chunk_rows
-from determined_llm.forward.probe import Unsuitable
-from determined_llm.models import upstream
-from determined_llm.models.loading import causal_lm_of
-
-_PROBE_LENGTHS = (7, 12, 5)
+from determined_llm.forward.attention import placeholder_mask
+from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
+from determined_llm.forward.layout import Layout, forget_layout, to_device
+from determined_llm.forward.sequence import SequenceGroup
+from determined_llm.models.loading import output_layer_of
 
 
 @dataclasses.dataclass
@@ -28,122 +23,112 @@ class FlatForward:
 
     model: torch.nn.Module
     device: torch.device
+    router_weight: float = 0.0
+    group: SequenceGroup | None = None
 
-    def __call__(self, sequences: Sequence[Example], head: Head) -> tuple[torch.Tensor, float]:
-        return self.model(**_flat_inputs(sequences, self.device), head=head)["values"], 0.0
-
-
-def _flat_inputs(sequences: Sequence[Example], device: torch.device) -> dict[str, object]:
-    lengths = [len(example.input_ids) for example in sequences]
-    targets = np.concatenate([np.append(example.labels[1:], IGNORE) for example in sequences])
-    predicting = np.flatnonzero(targets != IGNORE)
-    arrays = {
-        "input_ids": np.concatenate([example.input_ids for example in sequences])[None],
-        "position_ids": np.concatenate([np.arange(length) for length in lengths])[None],
-        "predicting": predicting,
-        "targets": targets[predicting],
-    }
-    tensors = {name: torch.from_numpy(array).long() for name, array in arrays.items()}
-    return {**send_to_device(tensors, device, non_blocking=True), "lengths": lengths}
+    def __call__(
+        self, sequences: Sequence[Example], head: Head
+    ) -> tuple[torch.Tensor, torch.Tensor | float]:
+        batch = FlatBatch(sequences, head, self.device, self.group, bool(self.router_weight))
+        output = self.model(flat=batch)
+        values = output["values"]
+        if self.group:
+            values = self.group.join_values(values, batch.counts)
+        return values, self.router_weight * output.get("aux_loss", 0.0)
 
 
-def _hidden_states(causal_lm: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
-    output = causal_lm.base_model(
-        input_ids=inputs["input_ids"],
-        position_ids=inputs["position_ids"],
-        attention_mask=attention.lengths_as_mask(inputs["lengths"]),
-        use_cache=False,
-    )
-    return output[0][0]
+class FlatBatch:
+    """This rank's stretch of the row, and the tokens in it that predict a label."""
+
+    def __init__(
+        self,
+        sequences: Sequence[Example],
+        head: Head,
+        device: torch.device,
+        group: SequenceGroup | None = None,
+        with_router_loss: bool = False,
+    ) -> None:
+        ranks, rank = (group.size, group.rank) if group else (1, 0)
+        if spare := -sum(len(example.input_ids) for example in sequences) % ranks:
+            sequences = [*sequences, Example(np.zeros(spare, int), np.full(spare, IGNORE))]
+        ids = np.concatenate([example.input_ids for example in sequences]).reshape(ranks, -1)
+        targets = np.concatenate([np.append(each.labels[1:], IGNORE) for each in sequences])
+        targets = targets.reshape(ranks, -1)
+        predicting = np.flatnonzero(targets[rank] != IGNORE)
+        self.head, self.with_router_loss = head, with_router_loss
+        self.layout = Layout([len(example.input_ids) for example in sequences], device, group)
+        self.counts: list[int] = (targets != IGNORE).sum(1).tolist()
+        self.span = slice(sum(self.counts[:rank]), sum(self.counts[: rank + 1]))
+        self.input_ids = to_device(ids[rank, None], device)
+        self.predicting, self.targets = to_device(
+            np.stack([predicting, targets[rank, predicting]]), device
+        )
 
 
-def make_flat(
-    model: PreTrainedModel, max_length: int, flash: bool = False, sharded: bool = False
-) -> str | None:
-    """Let the model take flat inputs if that equals its own pass, or say why not. Collective."""
-    causal_lm = causal_lm_of(model)
-    own, ours = upstream.attention_name(causal_lm), attention.NAMES[flash]
-    if reason := probe.why_not(model, lambda: _prove(causal_lm, max_length, ours), together=True):
-        causal_lm.set_attn_implementation(own)
-        return reason
-    # Heads run inside forward(), where autocast and the hooks of a parallel wrapper see them.
-    layer = causal_lm.get_output_embeddings()
-    own_forward, project = causal_lm.forward, layer.forward
+class FlatPass:
+    """Takes the place of a model's `forward`, so that autocast and a wrapper's hooks see the head.
 
-    @functools.wraps(own_forward)
-    def forward(*args: object, head: Head | None = None, **inputs: Any) -> object:
-        if head is None:
-            return own_forward(*args, **inputs)
-        hidden = _hidden_states(causal_lm, inputs)[inputs["predicting"]]
-        run = layer if causal_lm.get_output_embeddings() is layer else layer_forward
-        return {"values": run(hidden, inputs["targets"], head)}
+    The model's own code runs up to its output layer, where the head takes over.
+    """
 
-    def layer_forward(
-        hidden: torch.Tensor, targets: torch.Tensor | None = None, head: Head | None = None
+    def __init__(self, causal_lm: PreTrainedModel, change: LogitChange, sharded: bool) -> None:
+        self._causal_lm, self._own = causal_lm, causal_lm.forward
+        self._change, self._sharded = change, sharded
+
+    def install(self) -> None:
+        @functools.wraps(self._own)
+        def forward(*args: object, flat: FlatBatch | None = None, **inputs: object) -> object:
+            if flat is None:
+                forget_layout()
+                return self._own(*args, **inputs)
+            return self(flat)
+
+        self._causal_lm.forward = forward
+
+    def __call__(self, batch: FlatBatch) -> dict[str, torch.Tensor]:
+        layout, causal_lm, results = batch.layout, self._causal_lm, {}
+        layer = output_layer_of(causal_lm)  # Tensor parallelism may have replaced it.
+        mask = {"attention_mask": placeholder_mask(layout.device)}
+        inputs = {"input_ids": batch.input_ids, "position_ids": layout.position_ids}
+
+        def keep(_: object, hidden: tuple[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+            results["values"] = values  # After a wrapper's own hooks have marked them.
+            return hidden[0][..., :0]
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(layout.in_force())
+            stack.enter_context(_running(layer, functools.partial(self._run_head, layer, batch)))
+            stack.enter_context(layer.register_forward_hook(keep))
+            if batch.with_router_loss:  # That loss would take the mask for one of padding.
+                add_mask = causal_lm.base_model.register_forward_pre_hook
+                stack.enter_context(add_mask(lambda _, a, kw: (a, kw | mask), with_kwargs=True))
+                output = self._own(**inputs, output_router_logits=True, use_cache=False)
+                results["aux_loss"] = output["aux_loss"]
+            else:
+                has_router = getattr(causal_lm.config, "output_router_logits", False)
+                router = {"output_router_logits": False} if has_router else {}
+                self._own(**inputs, **mask, **router, use_cache=False)
+        layout.restore_for_backward(results["values"])
+        return results
+
+    def _run_head(
+        self, layer: torch.nn.Module, batch: FlatBatch, project: Callable, hidden: torch.Tensor
     ) -> torch.Tensor:
-        if head is None or targets is None:
-            return project(hidden)
-        current = causal_lm.get_output_embeddings()  # Tensor parallelism may have replaced it.
-        rows = chunk_rows(current.weight.shape[0], hidden.device.type)
-        linear = current if type(current) is torch.nn.Linear else None
-        if sharded and linear is None:  # All ranks must call its parts equally often.
-            rows = len(hidden)
-        output = OutputLayer(project if current is layer else current, rows, linear)
-        return head(output, hidden, targets)
-
-    causal_lm.forward, layer.forward = forward, layer_forward
-    return None
-
-
-def _prove(causal_lm: PreTrainedModel, max_length: int, name: str) -> None:
-    probe.check_attention_is_replaceable(causal_lm)
-    device = causal_lm.device
-    lengths = [min(length, max_length) for length in (*_PROBE_LENGTHS, _PROBE_LENGTHS[0])]
-    tokens = np.split(probe.random_tokens(causal_lm, sum(lengths)), np.cumsum(lengths[:-1]))
-    *examples, other_first = (Example(row, row) for row in tokens)
-    rows = [torch.tensor(e.input_ids[None], device=device) for e in examples]
-    _check_head(causal_lm, rows[0])
-    own_logits = torch.cat([causal_lm(input_ids=row, use_cache=False).logits[0] for row in rows])
-
-    causal_lm.set_attn_implementation(name)
-    with _record_attention_calls(name) as calls:
-        hidden = _hidden_states(causal_lm, _flat_inputs(examples, device))
-    probe.check_attention_calls(causal_lm.config, calls, max_length)
-    if not all(call["per_example"] for call in calls):
-        raise Unsuitable("the model changes the mask on the way to its attention")
-    changed = _hidden_states(causal_lm, _flat_inputs([other_first, *examples[1:]], device))
-    logits = causal_lm.get_output_embeddings()(hidden)
-    # The same shapes give the same rounding, so this can be strict in any precision.
-    if probe.gap(changed[lengths[0] :], hidden[lengths[0] :]) > 1e-5:
-        raise Unsuitable("one example reaches into the next, as in recurrent layers")
-    probe.check_logits(causal_lm, logits, own_logits)
-
-
-def _check_head(causal_lm: PreTrainedModel, row: torch.Tensor) -> None:
-    output = causal_lm(input_ids=row, labels=row, use_cache=False)
-    plain = F.cross_entropy(output.logits[0, :-1].float(), row[0, 1:])
-    if not torch.isclose(output.loss.float(), plain, rtol=1e-5):
-        raise Unsuitable("the model adds an auxiliary loss")
-    # A soft cap hides while logits are small, so large ones are put in the head's place.
-    large = torch.linspace(-200, 200, output.logits.numel()).view_as(output.logits)
-    large = large.to(output.logits.device, torch.bfloat16).to(output.logits.dtype)
-    head = causal_lm.get_output_embeddings()
-    with head.register_forward_hook(lambda _, __, logits: large.to(logits.dtype, copy=True)):
-        if not torch.equal(causal_lm(input_ids=row, use_cache=False).logits, large):
-            raise Unsuitable("the model scales or caps its logits")
+        rows = chunk_rows(len(layer.weight), hidden.device.type)  # type: ignore[arg-type]
+        linear = layer if type(layer) is torch.nn.Linear else None
+        if self._sharded and linear is None:  # All ranks must call its parts equally often.
+            rows = hidden.shape[1]
+        output = OutputLayer(project, rows, linear, self._change, batch.span)
+        return batch.head(output, hidden[0, batch.predicting], batch.targets)
 
 
 @contextlib.contextmanager
-def _record_attention_calls(name: str) -> Iterator[list[dict[str, object]]]:
-    calls, attend = [], AttentionInterface()[name]
-
-    def recording(*args: object, **kwargs: object) -> object:
-        mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
-        calls.append(kwargs | {"per_example": attention.holds_lengths(mask)})
-        return attend(*args, **kwargs)
-
-    AttentionInterface.register(name, recording)
+def _running(layer: torch.nn.Module, replacement: Callable) -> Iterator[None]:
+    """The replacement gets the layer's own `forward` first."""
+    own = vars(layer).get("forward")
+    layer.forward = functools.partial(replacement, layer.forward)
     try:
-        yield calls
+        yield
     finally:
-        AttentionInterface.register(name, attend)
+        del layer.forward
+        vars(layer).update({"forward": own} if own else {})

@@ -1,6 +1,7 @@
 """Heads turn hidden states into values a few rows at a time, so that full logits never exist."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from determined_llm.forward.fast_layers import product, weight_gradient
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # About what the last cache level holds.
-_LOGITS_PER_CHUNK_ELSEWHERE = 2**27
+_LOGITS_PER_CHUNK_ELSEWHERE = 2**28
 _TILE_ROWS = 128  # Matrix products are quickest on whole tiles.
 
 
@@ -19,12 +20,33 @@ def chunk_rows(vocabulary: int, device: str) -> int:
     return _TILE_ROWS * max(1, logits // max(vocabulary, 1) // _TILE_ROWS)
 
 
+class LogitChange(NamedTuple):
+    """What some models do to the output layer's result."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh() * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+    def slope(self, changed: torch.Tensor) -> torch.Tensor | float:
+        return self.scale * (1 - (changed / self.cap).square()) if self.cap else self.scale
+
+
 class OutputLayer(NamedTuple):
     project: Callable[[torch.Tensor], torch.Tensor]
     rows: int
     """In a chunk."""
     linear: torch.nn.Linear | None = None
     """The layer itself, if it does nothing but multiply."""
+    change: LogitChange = LogitChange()
+    span: slice = slice(None)
+    """Which of the micro-batch's labelled tokens this rank has."""
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.change(self.project(hidden).float())
 
 
 Head = Callable[[OutputLayer, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -34,7 +56,7 @@ Head = Callable[[OutputLayer, torch.Tensor, torch.Tensor], torch.Tensor]
 def cross_entropy(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The sum over the tokens."""
     if (linear := layer.linear) is not None and torch.is_grad_enabled():
-        return _LinearLoss.apply(hidden, linear.weight, linear.bias, targets, layer.rows)
+        return _LinearLoss.apply(hidden, linear.weight, linear.bias, targets, layer)
     return -log_probabilities(layer, hidden, targets).sum()
 
 
@@ -44,7 +66,7 @@ def log_probabilities(
     """Of each target, `(tokens, 1)`. `collisions` adds a column: the log of the sum of p²."""
 
     def score(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        scores = F.log_softmax(layer.project(hidden).float(), dim=1)
+        scores = F.log_softmax(layer.logits(hidden), dim=1)
         more = [(2 * scores.detach()).logsumexp(1, keepdim=True)] if collisions else []
         return torch.cat([scores.gather(1, targets[:, None]), *more], dim=1)
 
@@ -53,6 +75,51 @@ def log_probabilities(
     # Each chunk's logits are made again in the backward pass.
     chunks = zip(hidden.split(layer.rows), targets.split(layer.rows), strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _softmax_loss_in_place(
+    logits: torch.Tensor, wanted: torch.Tensor, change: LogitChange
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed loss and the logits' gradient, with few passes over memory."""
+    scores = change(logits.float())
+    slope = change.slope(scores)
+    # Through the likeliest token, whose share cannot underflow as the target's can.
+    loss = (scores.amax(1, keepdim=True) - scores.gather(1, wanted)).sum()
+    torch.softmax(scores, dim=1, out=scores)
+    loss -= scores.amax(1).log().sum()
+    scores.scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
+    return loss, (scores if change == LogitChange() else scores.mul_(slope)).to(logits.dtype)
+
+
+def _softmax_loss(
+    logits: torch.Tensor, wanted: torch.Tensor, change: LogitChange
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same, in a form that compiles to one kernel with no copy in fp32."""
+    scores = change(logits.float())
+    total = scores.logsumexp(1, keepdim=True)
+    is_wanted = torch.arange(scores.shape[1], device=scores.device) == wanted
+    gradient = ((scores - total).exp() - is_wanted.float()) * change.slope(scores)
+    return (total - change(logits.gather(1, wanted).float())).sum(), gradient.to(logits.dtype)
+
+
+_fused: dict[str, Callable] = {}
+
+
+@contextlib.contextmanager
+def fusing_loss(device: str, compile: Callable[[Callable], Callable]) -> Iterator[None]:
+    """It stays fused unless the block raises."""
+    compiled = compile(_softmax_loss)
+
+    def run(logits: torch.Tensor, *rest: Any) -> object:
+        # A compiler treats the sizes 0 and 1 as new cases.
+        return (compiled if len(logits) > 1 else _softmax_loss_in_place)(logits, *rest)
+
+    _fused[device] = run
+    try:
+        yield
+    except BaseException:
+        del _fused[device]
+        raise
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -65,7 +132,7 @@ class _LinearLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        rows: int,
+        layer: OutputLayer,
     ) -> torch.Tensor:
         device = hidden.device.type
         mixed = torch.is_autocast_enabled(device)
@@ -79,26 +146,22 @@ class _LinearLoss(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
+        softmax_loss = _fused.get(device, _softmax_loss_in_place)
         with torch.autocast(device, enabled=False):
-            for start in range(0, len(hidden), rows):
-                chunk = slice(start, start + rows)
-                wanted = targets[chunk, None]
-                scores = product(hidden[chunk], weight, bias).float()
-                # Through the likeliest token, whose share cannot underflow as the target's can.
-                loss += (scores.amax(1, keepdim=True) - scores.gather(1, wanted)).sum()
-                torch.softmax(scores, dim=1, out=scores)
-                loss -= scores.amax(1).log().sum()
-                scores.scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
-                d_logits = scores.to(dtype)
+            for start in range(0, max(len(hidden), 1), layer.rows):
+                chunk = slice(start, start + layer.rows)
+                logits = product(hidden[chunk], weight, bias)
+                part, d_logits = softmax_loss(logits, targets[chunk, None], layer.change)
+                loss += part
                 if d_hidden is not None:
                     d_hidden[chunk] = product(d_logits, weight.T)
                 if d_weight is not None:
-                    part = weight_gradient(d_logits, hidden[chunk]).float()
-                    d_weight = d_weight.add_(part) if start else part  # In the layout of `part`.
-                    del part
+                    part = weight_gradient(d_logits, hidden[chunk])
+                    d_weight = d_weight.add_(part) if start else part.float()  # In its layout.
                 if d_bias is not None:
-                    d_bias = d_bias.add_(scores.sum(0)) if start else scores.sum(0)
-                del scores, d_logits  # Or they would last while the next chunk's are made.
+                    part = d_logits.sum(0, dtype=torch.float32)
+                    d_bias = d_bias.add_(part) if start else part
+                del logits, d_logits, part  # Or they would last while the next chunk's are made.
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return loss
 

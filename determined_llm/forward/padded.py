@@ -8,6 +8,7 @@ import torch
 
 from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.forward.heads import Head, OutputLayer, chunk_rows, cross_entropy
+from determined_llm.forward.layout import to_device
 
 
 @dataclasses.dataclass
@@ -23,7 +24,7 @@ class PaddedForward:
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
         inputs = padded_inputs(sequences, self.shape)
         rows, places = torch.where(inputs["labels"][:, 1:] != IGNORE)
-        inputs = {name: x.to(self.device, non_blocking=True) for name, x in inputs.items()}
+        inputs = {name: to_device(x, self.device) for name, x in inputs.items()}
         if head is cross_entropy:  # The model's own loss, with whatever it adds to it.
             return self.model(**inputs, use_cache=False)["loss"] * len(rows), 0.0
         targets = inputs.pop("labels")[rows, places + 1]

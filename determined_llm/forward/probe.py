@@ -11,6 +11,8 @@ from determined_llm.models import upstream
 from determined_llm.models.quantization import without_outliers
 from determined_llm.utils.errors import first_line, is_out_of_memory
 
+_NOISE_FACTOR = 3
+
 
 class Unsuitable(Exception):
     """The message is the reason, as a clause."""
@@ -74,5 +76,40 @@ def check_logits(causal_lm: PreTrainedModel, ours: torch.Tensor, own: torch.Tens
         raise Unsuitable("its logits differ from the model's own")
 
 
+def check_against(
+    causal_lm: PreTrainedModel, ours: torch.Tensor, own_pass: Callable[[], torch.Tensor]
+) -> None:
+    """Both are logits, `(tokens, vocabulary)`. They may differ as much as rounding makes them.
+
+    That depends on the depth and the precision, so it is measured: the model's own pass runs
+    again with its embeddings moved in their last bit.
+    """
+    device, generator = causal_lm.device.type, torch.Generator().manual_seed(0)
+    is_int8 = getattr(causal_lm, "is_loaded_in_8bit", False)
+    mixed = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    def shake(_: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
+        last_bit = torch.finfo(torch.bfloat16 if is_int8 else mixed or embedded.dtype).eps
+        signs = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded.device)
+        return (embedded * (1 + last_bit * signs)).to(embedded.dtype)
+
+    own = own_pass()
+    with causal_lm.get_input_embeddings().register_forward_hook(shake):
+        noise = _distance(own_pass(), own)
+    least = 1e-4 if device == "cpu" else 2e-3  # A GPU may multiply fp32 as TF32.
+    if not _distance(ours, own) <= max(_NOISE_FACTOR * noise, least):
+        raise Unsuitable("its logits differ from the model's own")
+
+
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """The mean over tokens. Centred, since a shift of all logits changes no probability."""
+    pair = [x.float().to(expected.device) for x in (logits, expected)]
+    if expected.shape[1] == 1:  # Scores.
+        return gap(*pair)
+    logits, expected = (x - x.mean(1, keepdim=True) for x in pair)
+    return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).mean())
+
+
 def gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+    actual, expected = actual.detach().float(), expected.detach().float()
+    return float((actual - expected).norm() / expected.norm())

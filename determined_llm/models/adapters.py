@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job
 from determined_llm.models.location import Location, loading
+from determined_llm.models.lora_targets import choose_targets, stored_targets
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match, raise_problems
 
@@ -36,13 +38,14 @@ def with_stored_adapter(
     return tuned
 
 
-def with_new_adapter(model: PreTrainedModel, job: Job, new_tokens: list[int]) -> PreTrainedModel:
+def with_new_adapter(
+    model: PreTrainedModel, job: Job, new_tokens: list[int], resumed_from: Path | None = None
+) -> PreTrainedModel:
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
     defaults: dict[str, Any] = {
         "task_type": "CAUSAL_LM",
-        "target_modules": "all-linear",
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
         "revision": job.base_model.revision,
     }
@@ -69,7 +72,8 @@ def with_new_adapter(model: PreTrainedModel, job: Job, new_tokens: list[int]) ->
     if new_tokens and frozen:
         defaults["trainable_token_indices"] = dict.fromkeys(frozen, new_tokens)
     try:
-        return get_peft_model(model, LoraConfig(**defaults | job.lora))
+        targets = stored_targets(resumed_from) if resumed_from else choose_targets(model, job.lora)
+        return get_peft_model(model, LoraConfig(**defaults | job.lora | targets))
     except (ValueError, TypeError, re.error) as error:
         raise UserError(f"hyperparameters.lora: {first_line(error)}") from None
 

@@ -49,10 +49,12 @@ def _stored_config(model: ModelConfig, location: Location) -> PreTrainedConfig:
             f"{location.weights} has model code of its own. If you trust it, set "
             "`model.trust_remote_code: true`."
         )
-    _refuse_unknown(model.config, config, model)
-    for key, value in _typed(model.config, config).items():
+    text = config.get_text_config()  # The same object, unless the model is multimodal.
+    _refuse_unknown([key for key in model.config if key not in text.to_dict()], config, model)
+    for key, value in _typed(model.config, text).items():
         try:
-            setattr(config, key, value)
+            for each in [c for c in (config, text) if hasattr(c, key)] or [config]:
+                setattr(each, key, value)
         except Exception as error:  # The validator's error class is private to huggingface_hub.
             raise UserError(f"{_PATH}.config.{key}: {' '.join(str(error).split())}") from None
     return config

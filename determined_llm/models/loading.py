@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -16,7 +17,7 @@ from transformers import (
 )
 
 from determined_llm.config.job import Job, ModelConfig
-from determined_llm.models import quantization, upstream
+from determined_llm.models import multimodal, quantization, upstream
 from determined_llm.models.adapters import with_new_adapter, with_stored_adapter
 from determined_llm.models.configs import load_config
 from determined_llm.models.location import Location, loading, locate
@@ -36,15 +37,28 @@ class ModelSpec:
     location: Location
     tokenizer: PreTrainedTokenizerBase
     config: PreTrainedConfig
+    resumed_from: Path | None = None
 
     @classmethod
     def of(cls, settings: ModelConfig, resumed_from: Path | None = None) -> "ModelSpec":
         location = locate(settings, resumed_from)
         stored = None if settings.architecture else load_config(settings, location, None)
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
-        return cls(
-            settings, location, tokenizer, stored or load_config(settings, location, tokenizer)
+        config = stored or load_config(settings, location, tokenizer)
+        return cls(settings, location, tokenizer, config, resumed_from)
+
+    @property
+    def auto_class(self) -> type:
+        trained = self.resumed_from or self.location.adapter
+        keeps_towers = not self.settings.architecture and multimodal.keeps_towers(
+            self.config, trained
         )
+        return AutoModelForImageTextToText if keeps_towers else AutoModelForCausalLM
+
+    def save_processor(self, folder: Path) -> None:
+        """A multimodal model is of no use without the files that prepare its other inputs."""
+        if self.auto_class is AutoModelForImageTextToText:
+            multimodal.copy_processor(self.location, folder)
 
     @property
     def quantization(self) -> str | None:
@@ -60,8 +74,12 @@ class ModelSpec:
     def for_training(self, job: Job, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         model, new_tokens = self._base(dtype, device)
         if self.location.adapter:
-            return with_stored_adapter(model, self.location, job.lora)
-        return model if job.lora is None else with_new_adapter(model, job, new_tokens)
+            model = with_stored_adapter(model, self.location, job.lora)
+        elif job.lora is not None:
+            model = with_new_adapter(model, job, new_tokens, self.resumed_from)
+        if job.lora is None:
+            multimodal.freeze_towers(model, self.resumed_from)
+        return model
 
     def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
         """With `merge`, a plain model. Quantized weights would round a merged change away."""
@@ -108,19 +126,18 @@ class ModelSpec:
             if code:
                 return upstream.from_config(code.model_class(self.config), self.config, options)
             trusted = self.settings.trust_remote_code
-            return AutoModelForCausalLM.from_config(
-                self.config, trust_remote_code=trusted, **options
-            )
+            return self.auto_class.from_config(self.config, trust_remote_code=trusted, **options)
 
     def _from_weights(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         location, code = self.location, OwnCode.of(self.settings)
-        kind = code.model_class(self.config) if code else AutoModelForCausalLM
+        kind = code.model_class(self.config) if code else self.auto_class
         with _explain_unmatched_pattern(), loading("weights", location.weights):
             model, report = kind.from_pretrained(
                 location.weights,
                 config=self.config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                use_kernels=False,  # They would be unpinned code, fetched from the Hub in mid-run.
                 **self._options(dtype),
                 **quantization.loading_options(location.quantization, self.config, dtype, device),
                 **location.options,
@@ -151,6 +168,11 @@ def _explain_unmatched_pattern() -> Iterator[None]:
 def causal_lm_of(model: PreTrainedModel) -> PreTrainedModel:
     """The transformers model inside any adapter."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def output_layer_of(causal_lm: PreTrainedModel) -> torch.nn.Module:
+    """That of the logits, or of a reward model's scores."""
+    return causal_lm.get_output_embeddings() or causal_lm.score
 
 
 def load_tokenizer(name: str, **options: object) -> PreTrainedTokenizerBase:

@@ -9,10 +9,20 @@ from transformers import PreTrainedModel
 from determined_llm.config.tasks import TaskSpec
 from determined_llm.models import upstream
 
-_LOGIT_CHANGES = (
-    "logit_scale", "logits_scaling", "lm_head_multiplier", "final_logit_softcapping",
-    "logits_soft_cap",
-)  # fmt: skip
+
+def mixers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """The convolution and recurrent layers, which carry a state from token to token."""
+    return [
+        module
+        for module in model.get_decoder().modules()
+        if any(isinstance(child, torch.nn.Conv1d) for child in module.children())
+        or "LightningAttention" in type(module).__name__
+    ]
+
+
+def experts_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The modules that hold all of a layer's experts, by name."""
+    return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,27 +31,18 @@ class ModelTraits:
     """Up to which the probe is expected to prove the flat pass. A run still asks the probe."""
     router_coefficient: float
     adds_router_loss: bool
+    has_experts: bool
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "ModelTraits":
         config = model.config.get_text_config()
-        changes_logits = {getattr(config, name, None) for name in _LOGIT_CHANGES} - {None, 1}
-        caps_attention = getattr(config, "attn_logit_softcapping", None)
-        carries_state = any(isinstance(layer, torch.nn.Conv1d) for layer in model.modules())
         rope = getattr(config, "rope_parameters", None) or {}
-        length = getattr(config, "attention_chunk_size", None) or math.inf
+        length = math.inf if upstream.can_replace_attention(model) else 0
         if rope.get("rope_type") == "longrope":
             length = min(length, rope.get("original_max_position_embeddings", 0))
-        if (
-            changes_logits
-            or caps_attention
-            or carries_state
-            or not upstream.can_swap_sdpa_in(model)
-        ):
-            length = 0
         router = getattr(config, "output_router_logits", None)
         coefficient = 0.0 if router is None else getattr(config, "router_aux_loss_coef", 0.0)
-        return cls(length, coefficient, bool(router))
+        return cls(length, coefficient, bool(router), bool(experts_of(model)))
 
     def router_weight(self, task: TaskSpec) -> float:
         """Of the loss that spreads tokens over a mixture's experts, or 0."""

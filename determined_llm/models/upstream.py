@@ -9,7 +9,20 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def attention_name(model: PreTrainedModel) -> str:
-    return str(model.config._attn_implementation)
+    return str(model.config.get_text_config()._attn_implementation)
+
+
+def name_attention(model: PreTrainedModel, name: str) -> None:
+    """For the text layers. The public setter inspects every module's source each time."""
+    model.config.get_text_config()._attn_implementation = name
+
+
+def can_replace_attention(model: PreTrainedModel) -> bool:
+    return bool(model._can_set_attn_implementation())
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def can_swap_sdpa_in(model: PreTrainedModel) -> bool:
@@ -24,13 +37,12 @@ def from_config(
 
 @contextlib.contextmanager
 def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
-    """For one pass. The public setter inspects every module's source each time."""
-    own = model.config._attn_implementation
-    model.config._attn_implementation = name
+    own = attention_name(model)
+    name_attention(model, name)
     try:
         yield
     finally:
-        model.config._attn_implementation = own
+        name_attention(model, own)
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,7 +17,8 @@ from determined_llm.data.encoding import IGNORE
 from determined_llm.data.prepared import PreparedData
 from determined_llm.forward import kernels
 from determined_llm.forward.fast_layers import speed_up
-from determined_llm.forward.flat import FlatForward, make_flat
+from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.loading import ModelSpec, causal_lm_of
@@ -163,8 +164,7 @@ def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: i
         log.warning("%s", warning)
     reason, shape, router = None, None, traits.router_weight(job.spec)
     if plan.padding in (None, "none"):
-        reason = "the model adds an auxiliary loss" if router else None
-        reason = reason or make_flat(model, max_length, plan.flash, plan.dims.shards_weights)
+        reason, _ = make_flat(model, max_length, plan.dims.shards_weights)
     if reason and plan.padding:
         key = "padding" if job.padding else "model.attention"
         raise UserError(f"hyperparameters.{key}: this model needs padding, as {reason}. Remove it.")
@@ -177,7 +177,7 @@ def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: i
         eval_rows, shape = min(rows, eval_rows), (rows * job.spec.sequences, max_length)
     split = Split(args.process_index // plan.dims.tensor, plan.dims.data, rows, max_tokens, padded)
     trainer.splits = {True: split, False: split._replace(max_examples=eval_rows)}
-    trainer.forward = FlatForward(model, args.device)
+    trainer.forward = FlatForward(model, args.device, router)
     if padded:
         trainer.forward = PaddedForward(model, args.device, router, shape)
     if job.fp8:  # After the proof, whose tolerance it would exceed.

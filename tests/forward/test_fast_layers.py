@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from determined_llm.forward import fast_layers
-from determined_llm.forward.flat import make_flat
+from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import padded_inputs
 from determined_llm.models import upstream
 from tests.inference.test_local_engine import generated
@@ -36,7 +36,7 @@ def test_loss_gradients_and_tokens_are_the_models_own(monkeypatch, architecture,
         reference = get_peft_model(reference, settings)
     model, examples = copy.deepcopy(reference), random_examples((30, 2, 17))
     assert fast_layers.speed_up(model)[0]
-    assert make_flat(model, 256) is None
+    assert make_flat(model, 256).reason is None
     if lora and "lora_dropout" in lora:
         assert flat_loss(model, examples) != flat_loss(model, examples)
     losses = [

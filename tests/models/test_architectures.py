@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from determined_llm.data.encoding import Example
 from determined_llm.forward import kernels
-from determined_llm.forward.flat import FlatForward, make_flat
+from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward, padded_inputs
 from determined_llm.training.trainer import StepTrainer
@@ -66,7 +67,9 @@ def test_trains_from_scratch_then_with_lora(
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_changing_one_example_never_moves_anothers_logits(architecture):
     model = tiny.model(architecture).eval()
-    forward = (PaddedForward if make_flat(model, 256) else FlatForward)(model, torch.device("cpu"))
+    forward = (PaddedForward if make_flat(model, 256).reason else FlatForward)(
+        model, torch.device("cpu")
+    )
     first, *others = random_examples((9, 9, 6))
 
     def last_examples_states(first):

@@ -1,7 +1,6 @@
 """Runs a model on random examples, flat or through its own padded pass."""
 
 import numpy as np
-import torch
 
 from determined_llm.data.encoding import Example
 from determined_llm.forward.flat import FlatForward
@@ -14,6 +13,6 @@ def random_examples(lengths):
     return [Example(row, np.where(np.arange(len(row)) < len(row) // 2, -100, row)) for row in rows]
 
 
-def flat_loss(model, examples):
-    total, _ = FlatForward(model, torch.device("cpu"))(examples, cross_entropy)
-    return total / sum((example.labels[1:] != -100).sum() for example in examples)
+def flat_loss(model, examples, **options):
+    total, router_loss = FlatForward(model, model.device, **options)(examples, cross_entropy)
+    return total / sum((example.labels[1:] != -100).sum() for example in examples) + router_loss

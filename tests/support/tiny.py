@@ -73,8 +73,7 @@ def model(architecture="llama", vocab_size=320, **overrides):
         max_position_embeddings=256,
         bos_token_id=0,
         eos_token_id=1,
-        pad_token_id=None,
-        **shape(architecture) | overrides,
+        **{"pad_token_id": None} | shape(architecture) | overrides,
     )
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config)

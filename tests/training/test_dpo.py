@@ -14,7 +14,8 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig, split_pair
 from determined_llm.data.prepared import prepare
-from determined_llm.forward.flat import FlatForward, make_flat
+from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.traits import ModelTraits
 from determined_llm.plan import Hardware, make_plan
@@ -71,7 +72,7 @@ def test_loss_gradients_and_metrics_are_trls(tmp_path, tokenizer, architecture, 
     if router := ModelTraits.of(ours).router_weight(job.spec):
         forward = PaddedForward(ours, CPU, router)
     else:
-        assert make_flat(ours, 256) is None
+        assert make_flat(ours, 256).reason is None
         forward = FlatForward(ours, CPU)
     parallelism = types.SimpleNamespace(stored=lambda weight: weight)
     method = DPO(job, types.SimpleNamespace(model=ours, parallelism=parallelism))

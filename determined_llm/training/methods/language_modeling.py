@@ -13,5 +13,5 @@ class LanguageModeling(Method):
         return Group([example], weight=labelled)
 
     def loss(self, groups: list[Group], forward: Forward) -> LossSums:
-        loss, _ = forward([group.sequences[0] for group in groups], cross_entropy)
-        return LossSums(loss, {})
+        loss, router_loss = forward([group.sequences[0] for group in groups], cross_entropy)
+        return LossSums(loss + router_loss * sum(group.weight for group in groups), {})

@@ -1,0 +1,60 @@
+"""Checkpoints that also see or hear. They are tuned on text, and keep their towers as they are."""
+
+import shutil
+from pathlib import Path
+
+from safetensors import safe_open
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.utils import cached_file
+
+from determined_llm.models.location import Location
+from determined_llm.records.job_file import read_job_file
+from determined_llm.utils import files
+
+_PROCESSOR_FILES = (
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
+)  # fmt: skip
+
+
+def keeps_towers(config: PreTrainedConfig, trained: Path | None) -> bool:
+    """`trained` is a checkpoint or an adapter. The first release made some without the towers."""
+    if config.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return False
+    if trained and (trained / "config.json").exists():
+        return "text_config" in files.read_json(trained / "config.json")
+    if trained and (trained / "adapter_model.safetensors").exists():
+        with safe_open(trained / "adapter_model.safetensors", "pt") as adapter:
+            names = adapter.keys()
+        return not any(name.startswith("base_model.model.model.layers.") for name in names)
+    return config.get_text_config() is not config
+
+
+def towers_of(model: PreTrainedModel) -> list[str]:
+    """The names of the outermost modules that text does not pass through."""
+    if model.config.get_text_config() is model.config:
+        return []
+    of_text = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    apart = [
+        name
+        for name, module in model.named_modules()
+        if of_text.isdisjoint(module.modules()) and name != "score"
+    ]
+    return [name for name in apart if name.rpartition(".")[0] not in apart]
+
+
+def freeze_towers(model: PreTrainedModel, resumed_from: Path | None) -> None:
+    """The first release gave them to the optimizer, whose stored state must still fit."""
+    if not resumed_from or read_job_file(resumed_from).get("paths", {}).get("frozen_towers"):
+        for name in towers_of(model):
+            model.get_submodule(name).requires_grad_(False)
+
+
+def copy_processor(location: Location, folder: Path) -> None:
+    for name in _PROCESSOR_FILES:
+        try:
+            source = cached_file(location.weights, name, revision=location.options["revision"])
+        except OSError:  # No model has them all.
+            continue
+        if source:
+            shutil.copyfile(source, folder / name)
