@@ -4,13 +4,13 @@ Making a plan reads no model and no data, and starts no process group.
 """
 
 import dataclasses
-import importlib.util
 import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import PartialState
 from transformers.utils import is_torch_xla_available
 
 from determined_llm.config.conflicts import unused_settings
@@ -22,8 +22,9 @@ from determined_llm.config.training_options import ON_PLATEAU, ONEBIT_ADAM, foll
 from determined_llm.data.order import epoch_counts
 from determined_llm.data.prepared import PreparedData
 from determined_llm.models.traits import ModelTraits
+from determined_llm.runtime.launch import Ranks, cluster_info
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError, near_match, raise_problems
+from determined_llm.utils.errors import Outage, UserError, near_match, raise_problems
 
 _PATH = "hyperparameters.training"
 _FP8_CAPABILITY, _FLASH_CAPABILITY = (8, 9), (8, 0)
@@ -33,6 +34,10 @@ _MICRO_BATCH_TOKENS_ON_CPU, _MICRO_BATCH_TOKENS_ELSEWHERE = 1024, 8192
 _MAX_STEPS_BETWEEN_SAVES = 500
 # Of an `evaluate` module's metrics, only the user knows the direction.
 _GAINS = ("margins", "accuracies", "exact_match", "token_f1", "rouge1", "rouge2", "rougeL")
+_UNQUANTIZED_EXPERTS = (
+    "bitsandbytes quantizes linear layers only, so the experts, which are most of this model, stay "
+    "unquantized."
+)
 _NEED_VALIDATION = (
     "eval_strategy", "eval_steps", "eval_on_start", "load_best_model_at_end",
     "metric_for_best_model",
@@ -44,19 +49,26 @@ class Hardware(NamedTuple):
     is_cpu: bool = True
     has_bf16: bool = False
     cuda_capability: tuple[int, int] = (0, 0)
-    has_flash_attn: bool = False
     is_xla: bool = False
+    memory_gb: float = 0.0
+    """Of the card, where that can be seen."""
+    unseen_gpus: int = 0
+    """Those that a cluster gave the trial, if torch finds none."""
 
     @classmethod
     def detect(cls, slots: int) -> "Hardware":
         if not torch.accelerator.is_available():
-            xla = is_torch_xla_available()
-            return cls(slots, is_cpu=not xla, has_bf16=xla, is_xla=xla)
+            xla, info = is_torch_xla_available(), cluster_info()
+            given = len(info.gpu_uuids) if info else 0
+            return cls(slots, is_cpu=not xla, has_bf16=xla, is_xla=xla, unseen_gpus=given)
         device = torch.get_device_module(torch.accelerator.current_accelerator())
         has_bf16 = getattr(device, "is_bf16_supported", lambda **_: False)
-        capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-        flash = importlib.util.find_spec("flash_attn") is not None
-        return cls(slots, False, has_bf16(including_emulation=False), capability, flash)
+        found = cls(slots, is_cpu=False, has_bf16=has_bf16(including_emulation=False))
+        if not torch.cuda.is_available():
+            return found
+        card = torch.cuda.get_device_properties(Ranks.from_launcher().local_rank)
+        capability = card.major, card.minor
+        return found._replace(cuda_capability=capability, memory_gb=card.total_memory / 1e9)
 
     @classmethod
     def of_cluster(cls, slots: int) -> "Hardware":
@@ -69,6 +81,10 @@ class Precision(NamedTuple):
     """`bf16` or `fp16`, if products are taken in it."""
     weights: torch.dtype
     """As they are loaded."""
+
+    @property
+    def products(self) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(self.mixed), self.weights)
 
 
 class BatchSizes(NamedTuple):
@@ -87,11 +103,24 @@ class Plan:
     batch: BatchSizes
     padding: str | None
     """None leaves it to the probe."""
-    flash: bool
+    attention_kernels: tuple[str, ...]
+    """Those to try on the flat path, in this order."""
     compile_options: dict[str, str] | None
+    """If the job asks for compiled blocks."""
+    fuses_by_default: bool
+    """Whether the blocks and the loss are compiled where that is proved."""
     optimizer: str
     recomputes_activations: bool
     is_resumed: bool
+
+    @property
+    def device(self) -> torch.device:
+        """Once the training arguments exist."""
+        return torch.device("cpu") if self.hardware.is_cpu else PartialState().device
+
+    def autocast(self) -> torch.autocast:
+        mixed = bool(self.precision.mixed) and not self.hardware.is_xla
+        return torch.autocast(self.device.type, self.precision.products, enabled=mixed)
 
     def refuse_unapplied(self, problems: Iterable[str]) -> None:
         """A run that an earlier release began with such settings keeps them, and is warned."""
@@ -125,7 +154,8 @@ class Plan:
             "The router loss of a mixture of experts": traits.router_weight(job.spec),
             "The DPO loss": set(job.dpo.loss_type) & {"aot", "aot_unpaired", "sft"},
         }
-        return [*unused_settings(job)] + [
+        quantized = traits.has_experts and job.base_model.quantization
+        return [*unused_settings(job), *[_UNQUANTIZED_EXPERTS] * bool(quantized)] + [
             f"{cause} is taken over each micro-batch, so the result depends on the number of "
             "slots and on `micro_batch_tokens`."
             for cause, applies in causes.items()
@@ -215,17 +245,28 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
     """Refuses what the hardware cannot do. `step_size` is the one that an earlier start fixed."""
     given, model = job.training, job.model
     hardware = Hardware(hardware.slots) if job.uses_cpu else hardware
+    runs_model = job.spec.method or (
+        "engine" in job.spec.optional and not job.engine.spec.is_remote
+    )
+    if hardware.unseen_gpus and runs_model:  # Another agent may be sound, so the cluster retries.
+        raise Outage(
+            f"This trial holds {hardware.unseen_gpus} GPUs here, and torch {torch.__version__} "
+            "sees none. The agent's driver may be too old for the image. Update it, or use a "
+            "resource pool of CPUs."
+        )
     dims = ParallelDims.of(job, hardware.slots)
+    is_cuda = hardware.cuda_capability > (0, 0)
     bf16 = given.get("bf16", hardware.has_bf16)
-    mixed = "fp16" if given.get("fp16") else "bf16" if bf16 else None
+    fp16 = given.get("fp16", is_cuda and not hardware.has_bf16 and "bf16" not in given)
+    mixed = "fp16" if fp16 else "bf16" if bf16 else None
     can_flash = bool(mixed) and hardware.cuda_capability >= _FLASH_CAPABILITY
     attention = model and model.attention
     raise_problems([f"hyperparameters.{p}" for p in _hardware_problems(job, hardware, can_flash)])
 
     # Weights that are trained stay in fp32, since small updates vanish in half precision.
     is_frozen = job.lora is not None or not job.spec.method
-    weights = "bfloat16" if mixed == "bf16" and is_frozen else "float32"
-    if mixed and dims.stage is not None:  # ZeRO keeps its own fp32 copy of what is trained.
+    weights = "float32"
+    if mixed and (is_frozen or dims.stage is not None):  # ZeRO keeps its own fp32 copy.
         weights = "bfloat16" if mixed == "bf16" else "float16"
 
     per_device = given.get("per_device_train_batch_size")
@@ -236,6 +277,7 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
     tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.is_cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
 
     padding = "max_length" if hardware.is_xla else "longest" if attention == "eager" else None
+    kernels = ("varlen", "flex") if can_flash else ("flex",) if is_cuda else ()
     options = {k: v for k in ("backend", "mode") if (v := given.get(f"torch_compile_{k}"))}
     recomputes = given.get("activation_checkpointing") or given.get("gradient_checkpointing")
     return Plan(
@@ -244,9 +286,10 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
         dims,
         Precision(mixed, getattr(torch, (model and model.dtype) or weights)),
         BatchSizes(per_step, max_examples, max_eval_examples, job.micro_batch_tokens or tokens),
-        padding=job.padding or ("none" if attention == "flash" else padding),
-        flash=attention == "flash" or (not attention and can_flash and hardware.has_flash_attn),
+        padding=job.padding or ("none" if attention == "flash" or dims.sequence > 1 else padding),
+        attention_kernels=("varlen",) if attention == "flash" else () if attention else kernels,
         compile_options=options if given.get("torch_compile") else None,
+        fuses_by_default=is_cuda and given.get("torch_compile", True) and dims.stage is None,
         optimizer=given.get("optim", "adamw_torch_fused"),
         recomputes_activations=bool(recomputes),
         is_resumed=step_size is not None,

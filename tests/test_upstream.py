@@ -13,12 +13,13 @@ from determined import core
 from determined.common import detignore, storage
 from determined.experimental import Determined
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from tests.support import tiny
 
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
-    "models/upstream.py": [PreTrainedModel, PreTrainedConfig, torch._C],
+    "models/upstream.py": [PreTrainedModel, PreTrainedConfig, torch, torch._C, GptOssExperts],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,

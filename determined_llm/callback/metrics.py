@@ -1,5 +1,6 @@
 """Gathers what the Trainer logs during a step into one report for each group."""
 
+import functools
 import math
 import numbers
 import resource
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from transformers import TrainerState
 
+from determined_llm.forward.fast_layers import product
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 
@@ -47,6 +49,8 @@ class StepMetrics:
 
     def stop_clock(self) -> None:
         """Only training counts toward the speed, not evaluating or saving."""
+        if synchronize := getattr(torch.get_device_module(self._device), "synchronize", None):
+            synchronize()  # The host runs ahead of the device.
         self._window_seconds += time.perf_counter() - self._step_started
         self.start_clock()
 
@@ -74,8 +78,11 @@ class StepMetrics:
         reports = {}
         if with_training:
             seconds = max(self._window_seconds, 1e-9)
+            speed = (tokens - self._window_start_tokens) / seconds
+            flops = speed * state.total_flos / max(tokens, 1) / self._trial.ranks.size
             reports["training"] = self.training | {
-                "tokens_per_second": (tokens - self._window_start_tokens) / seconds,
+                "tokens_per_second": speed,
+                "mfu": flops / peak_flops(self._device),
                 "peak_memory_gb": max(self._trial.allgather(_peak_bytes(self._device))) / 1e9,
                 "progress": min(state.global_step / state.max_steps, 1.0),
             }
@@ -107,6 +114,23 @@ def _perplexities(metrics: Metrics) -> Metrics:
         if name in ("loss", "eval_loss")
         or (name.endswith("_loss") and f"{name.removesuffix('loss')}runtime" in metrics)
     }
+
+
+@functools.cache
+@torch.no_grad()
+def peak_flops(device: torch.device) -> float:
+    """The best of a few large matrix products, since no table would know every device."""
+    size, count, dtype = (512, 2, torch.float32) if device.type == "cpu" else (4096, 40, torch.half)
+    # Not zeros, on which a card draws less power and runs faster. No random state is touched.
+    matrix = torch.arange(size * size, device=device).sin().view(size, size).to(dtype) / size**0.5
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        for _ in range(count):
+            result = product(matrix, matrix)
+        result[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return count * 2 * size**3 / min(times)
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -44,9 +44,9 @@ class ModelConfig(Section):
     quantization: Quantization | None = None
     """How frozen weights are held. An adapter's base is quantized as it was in training."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """By default float32; on a GPU that has it, bfloat16 for frozen weights."""
+    """By default float32; on a GPU, half precision for frozen weights."""
     attention: Literal["flash", "sdpa", "eager"] | None = None
-    """By default FlashAttention where it is installed and fits, else SDPA, else eager."""
+    """By default on a GPU, one flash or flex kernel for all examples. Else SDPA."""
     trust_remote_code: bool = False
     """Whether code that comes with the model may run."""
 
@@ -78,10 +78,12 @@ class Job(Section):
     global_batch_size: Count | None = None
     """Examples, blocks or pairs in one optimizer step, on any number of slots."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass: by default 1,024 on a CPU, else 8,192. A longer example goes
-    alone."""
+    """Tokens in one forward pass: by default 1,024 on a CPU, and on a GPU what fits, up to
+    16,384. A longer example goes alone."""
     padding: Literal["none", "longest", "max_length"] | None = None
     """By default none where the model allows it, and `max_length` on a TPU."""
+    mlp_tile_tokens: Count | None = None
+    """Run feed-forward layers on this many tokens at a time, which saves memory on long rows."""
     fp8: bool = False
     """Multiply in 8-bit floats, through torchao. It needs compute capability 8.9."""
     deepspeed: dict[str, Any] | None = None

@@ -11,6 +11,7 @@ from determined_llm.utils.errors import UserError
 
 _FREE = {
     "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",
+    "mlp_tile_tokens",
     *(f"training.{name}" for name in INCIDENTAL),
 }  # fmt: skip
 # Free only beside `global_batch_size`. Without it, they make the step's size.

@@ -25,11 +25,13 @@ class FlatForward:
     device: torch.device
     router_weight: float = 0.0
     group: SequenceGroup | None = None
+    fused_loss: Callable | None = None
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
         batch = FlatBatch(sequences, head, self.device, self.group, bool(self.router_weight))
+        batch.fused_loss = self.fused_loss
         output = self.model(flat=batch)
         values = output["values"]
         if self.group:
@@ -39,6 +41,8 @@ class FlatForward:
 
 class FlatBatch:
     """This rank's stretch of the row, and the tokens in it that predict a label."""
+
+    fused_loss: Callable | None = None
 
     def __init__(
         self,
@@ -118,7 +122,7 @@ class FlatPass:
         linear = layer if type(layer) is torch.nn.Linear else None
         if self._sharded and linear is None:  # All ranks must call its parts equally often.
             rows = hidden.shape[1]
-        output = OutputLayer(project, rows, linear, self._change, batch.span)
+        output = OutputLayer(project, rows, linear, self._change, batch.span, batch.fused_loss)
         return batch.head(output, hidden[0, batch.predicting], batch.targets)
 
 

@@ -1,7 +1,6 @@
 """Heads turn hidden states into values a few rows at a time, so that full logits never exist."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +43,8 @@ class OutputLayer(NamedTuple):
     change: LogitChange = LogitChange()
     span: slice = slice(None)
     """Which of the micro-batch's labelled tokens this rank has."""
+    fused_loss: Callable | None = None
+    """`softmax_loss`, compiled."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.change(self.project(hidden).float())
@@ -77,7 +78,7 @@ def log_probabilities(
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def _softmax_loss_in_place(
+def softmax_loss_in_place(
     logits: torch.Tensor, wanted: torch.Tensor, change: LogitChange
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The summed loss and the logits' gradient, with few passes over memory."""
@@ -91,7 +92,7 @@ def _softmax_loss_in_place(
     return loss, (scores if change == LogitChange() else scores.mul_(slope)).to(logits.dtype)
 
 
-def _softmax_loss(
+def softmax_loss(
     logits: torch.Tensor, wanted: torch.Tensor, change: LogitChange
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same, in a form that compiles to one kernel with no copy in fp32."""
@@ -100,26 +101,6 @@ def _softmax_loss(
     is_wanted = torch.arange(scores.shape[1], device=scores.device) == wanted
     gradient = ((scores - total).exp() - is_wanted.float()) * change.slope(scores)
     return (total - change(logits.gather(1, wanted).float())).sum(), gradient.to(logits.dtype)
-
-
-_fused: dict[str, Callable] = {}
-
-
-@contextlib.contextmanager
-def fusing_loss(device: str, compile: Callable[[Callable], Callable]) -> Iterator[None]:
-    """It stays fused unless the block raises."""
-    compiled = compile(_softmax_loss)
-
-    def run(logits: torch.Tensor, *rest: Any) -> object:
-        # A compiler treats the sizes 0 and 1 as new cases.
-        return (compiled if len(logits) > 1 else _softmax_loss_in_place)(logits, *rest)
-
-    _fused[device] = run
-    try:
-        yield
-    except BaseException:
-        del _fused[device]
-        raise
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -146,12 +127,13 @@ class _LinearLoss(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
-        softmax_loss = _fused.get(device, _softmax_loss_in_place)
         with torch.autocast(device, enabled=False):
             for start in range(0, max(len(hidden), 1), layer.rows):
                 chunk = slice(start, start + layer.rows)
                 logits = product(hidden[chunk], weight, bias)
-                part, d_logits = softmax_loss(logits, targets[chunk, None], layer.change)
+                # A compiler would treat the sizes 0 and 1 as new cases.
+                take = (len(logits) > 1 and layer.fused_loss) or softmax_loss_in_place
+                part, d_logits = take(logits, targets[chunk, None], layer.change)
                 loss += part
                 if d_hidden is not None:
                     d_hidden[chunk] = product(d_logits, weight.T)

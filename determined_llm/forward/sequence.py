@@ -4,6 +4,7 @@ Each rank of a group holds a stretch of the flat row. For attention they trade t
 tokens of a few heads.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -32,6 +33,12 @@ class SequenceGroup:
     def __init__(self, size: int) -> None:
         self.size, self.rank = size, dist.get_rank() % size
         self._group, _ = dist.new_subgroups(size)
+
+    @classmethod
+    @functools.cache
+    def of(cls, size: int) -> "SequenceGroup":
+        """One for all of a job's models."""
+        return cls(size)
 
     def share(self, count: int) -> slice:
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)

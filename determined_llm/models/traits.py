@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from determined_llm.config.tasks import TaskSpec
 from determined_llm.models import upstream
@@ -23,6 +23,11 @@ def mixers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 def experts_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """The modules that hold all of a layer's experts, by name."""
     return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
+
+
+def experts_per_token(config: PreTrainedConfig) -> int:
+    names = ("num_experts_per_tok", "top_k_experts")
+    return next(filter(None, (getattr(config, name, None) for name in names)), 1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,17 @@ def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
         name_attention(model, own)
 
 
+def gate(experts: torch.nn.Module, gate_and_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_and_up)  # type: ignore[operator]
+
+
+def prepare_compiler() -> None:
+    config = torch._dynamo.config
+    # Kinds of layer, with and without gradients, share one function. Past 8 it would run plain.
+    config.recompile_limit = max(config.recompile_limit, 64)
+    config.optimize_ddp = False  # A block is smaller than a bucket, and needs no cutting.
+
+
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 

@@ -15,6 +15,7 @@ from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
+from determined_llm.memory import Estimate, Shape
 from determined_llm.models.own_code import OwnCode
 from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file, write_job_file
@@ -23,7 +24,7 @@ from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
-from determined_llm.training import build, wandb_log
+from determined_llm.training import build, paths, wandb_log
 from determined_llm.training.progress import Progress
 from determined_llm.training.samples import HeldOut, Samples
 from determined_llm.training.trainer import StepTrainer
@@ -56,6 +57,9 @@ def run(plan: Plan, trial: Trial) -> None:
             "goes on with those, so that it stays one run. `detllm data` shows the right labels. "
             "To train on them, start a new run."
         )
+
+    if memory := plan.hardware.memory_gb:
+        plan = Estimate(plan, Shape(inputs.model, job), inputs.max_length).fitted(memory).plan
 
     steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics)
     reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
@@ -134,7 +138,7 @@ class _Training(transformers.TrainerCallback):
     def run(self, start: Checkpoint | None, settings: dict[str, object]) -> None:
         job, trainer, trial, progress = self._plan.job, self._trainer, self._trial, Progress()
         if not self._plan.dims.shards_weights:
-            build.choose_forward(self._plan, trial, trainer, self._inputs.max_length)
+            paths.choose_forward(self._plan, trial, trainer, self._inputs.max_length)
         self._resumed_from = start.path if start and start.record else None
         perplexity = "perplexity" in job.spec.metrics
         hooks = JobHooks(settings, self._add_files, trainer.train_dataset.tokens_in, perplexity)
@@ -157,8 +161,8 @@ class _Training(transformers.TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         trainer, checkpoint = self._trainer, self._resumed_from
         if self._plan.dims.shards_weights:  # They can be used only once they are wrapped.
-            build.choose_forward(self._plan, self._trial, trainer, self._inputs.max_length)
-        build.note_what_is_in_force(self._trial, trainer)
+            paths.choose_forward(self._plan, self._trial, trainer, self._inputs.max_length)
+        paths.note_what_is_in_force(self._trial, trainer)
         if checkpoint is None:
             return self._samples.answer("before")
         self._samples.restore(checkpoint)
@@ -186,6 +190,7 @@ class _Training(transformers.TrainerCallback):
             for folder in (checkpoint, self._trial.workdir):
                 self._samples.save(folder)
             trainer.model.generation_config.save_pretrained(checkpoint)
+            self._inputs.model.save_processor(checkpoint)
             if trainer.method.state:
                 torch.save(trainer.method.state, checkpoint / _METHOD_STATE)
 

@@ -15,20 +15,16 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from determined_llm.data.encoding import IGNORE
 from determined_llm.data.prepared import PreparedData
-from determined_llm.forward import kernels
 from determined_llm.forward.fast_layers import speed_up
-from determined_llm.forward.flat import FlatForward
-from determined_llm.forward.flat_proof import make_flat
-from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.loading import ModelSpec, causal_lm_of
-from determined_llm.models.traits import ModelTraits
 from determined_llm.models.vocabulary import untrained_tokens
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
 from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.trial import Trial
-from determined_llm.training.steps import Split, Steps
+from determined_llm.training.flops import FlopCounter
+from determined_llm.training.steps import Steps
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
@@ -126,6 +122,7 @@ def build_trainer(
         train_dataset=in_steps(data.train, plan.batch.per_step, args),
         eval_dataset=eval_sets.get("") or eval_sets or None,
     )
+    trainer.count_flops = FlopCounter(spec.without_weights(), is_frozen=job.lora is not None)
     trainer.method = method(job, trainer)
     _warn_of_untrained_tokens(plan, trainer)
     trainer.remove_callback(transformers.PrinterCallback)
@@ -154,48 +151,3 @@ def _warn_of_untrained_tokens(plan: Plan, trainer: StepTrainer) -> None:
             " and ".join(tokenizer.convert_ids_to_tokens(sorted(untrained))),
             next(name for name, layer in causal_lm_of(model).named_modules() if layer is head),
         )
-
-
-def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: int) -> None:
-    """Flat if that is proved, else padded; then the kernels that the job asks for. Collective."""
-    job, model, args = plan.job, trainer.model, trainer.args
-    traits = ModelTraits.of(causal_lm_of(model))
-    for warning in plan.warnings(traits) if trial.ranks.is_chief else ():
-        log.warning("%s", warning)
-    reason, shape, router = None, None, traits.router_weight(job.spec)
-    if plan.padding in (None, "none"):
-        reason, _ = make_flat(model, max_length, plan.dims.shards_weights)
-    if reason and plan.padding:
-        key = "padding" if job.padding else "model.attention"
-        raise UserError(f"hyperparameters.{key}: this model needs padding, as {reason}. Remove it.")
-    padded = bool(reason) or plan.padding not in (None, "none")
-    trial.note_path("forward", "padded" if padded else "flat", reason)
-
-    _, rows, eval_rows, max_tokens = plan.batch
-    if plan.padding == "max_length":
-        rows = max(1, min(rows, max_tokens // (max_length * job.spec.sequences)))
-        eval_rows, shape = min(rows, eval_rows), (rows * job.spec.sequences, max_length)
-    split = Split(args.process_index // plan.dims.tensor, plan.dims.data, rows, max_tokens, padded)
-    trainer.splits = {True: split, False: split._replace(max_examples=eval_rows)}
-    trainer.forward = FlatForward(model, args.device, router)
-    if padded:
-        trainer.forward = PaddedForward(model, args.device, router, shape)
-    if job.fp8:  # After the proof, whose tolerance it would exceed.
-        trial.note_path("fp8_layers", kernels.multiply_in_fp8(model))
-    if plan.compile_options is not None:
-        trial.note_path("compiled_blocks", kernels.compile_blocks(model, plan.compile_options))
-
-
-def note_what_is_in_force(trial: Trial, trainer: StepTrainer) -> None:
-    """Once the wrapper and the optimizer exist."""
-    args, model = trainer.args, trainer.model
-    mixed = next((name for name in ("bf16", "fp16") if getattr(args, name)), None)
-    trial.note_paths(
-        device=args.device.type,
-        slots=args.world_size,
-        precision=mixed or str(model.dtype).removeprefix("torch."),
-        **trainer.parallelism.describe(trainer),
-    )
-    steps, size = trainer.state.max_steps, trainer.train_dataset.batch_size
-    log.info("Training for %d steps of %d examples.", steps, size)
-    log.info("In force: %s.", ", ".join(f"{name} {value}" for name, value in trial.paths.items()))

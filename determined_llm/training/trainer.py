@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 from accelerate.utils import gather_object
+from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
@@ -19,6 +20,7 @@ from determined_llm.forward import Forward
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.training.methods import Method
 from determined_llm.training.steps import Group, Split, Step, Steps, deal
+from determined_llm.utils.errors import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -66,6 +68,9 @@ class StepTrainer(Trainer):
     forward: Forward
     splits: dict[bool, Split]
     """By whether a step is for training."""
+    count_flops: Callable[[Step], float]
+    on_smaller_batches: Callable[[int], None] | None = None
+    """Without it, running out of memory ends the job."""
     score_answers: Callable[[], dict[str, float]] | None = None
 
     def __init__(self, parallelism: Parallelism, **kwargs: object) -> None:
@@ -76,17 +81,20 @@ class StepTrainer(Trainer):
         self._weights: collections.Counter[bool] = collections.Counter()
 
     def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
-        args, split = self.args, self.splits[True]
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
         step = self.method.prepare(step)
-        # Dropout then depends on the step alone, not on what ran before it.
-        entropy = np.random.SeedSequence([args.seed, self.state.global_step, split.rank])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
-        model.train()
-        self.forward.model = model
+        self.forward.model = model.train()
         self._weights[True] += step.weight
-        total, batches = torch.zeros((), device=args.device), deal(step, split)
+        return self._within_memory(step, functools.partial(self._accumulate, step))
+
+    def _accumulate(self, step: Step, batches: list[list[int]]) -> torch.Tensor:
+        args, split = self.args, self.splits[True]
+        # Dropout then depends on the step alone, not on what ran before it.
+        stream = args.process_index // self.parallelism.dims.tensor
+        entropy = np.random.SeedSequence([args.seed, self.state.global_step, stream])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+        total = torch.zeros((), device=args.device)
         for members in batches:
             with self.parallelism.accumulate(self, last=members is batches[-1]):
                 # Gradients and the logged loss are averaged over ranks, and we want their sum.
@@ -94,6 +102,25 @@ class StepTrainer(Trainer):
                 self.accelerator.backward(loss)
             total += loss.detach()
         return total
+
+    def _within_memory(self, step: Step, work: Callable[[list[list[int]]], T]) -> T:
+        """Deals the step. If memory runs out, it is dealt again in smaller micro-batches."""
+        sums = self._sums[step.is_training].copy()
+        while True:
+            batches = deal(step, self.splits[step.is_training])
+            try:
+                return work(batches)
+            except (MemoryError, RuntimeError) as error:
+                sizes = [sum(g.length for g in step.select(m)) for m in batches if len(m) > 1]
+                if not (self.on_smaller_batches and is_out_of_memory(error) and sizes):
+                    raise
+            # Outside that block, where the traceback holds no tensors.
+            self._sums[step.is_training] = sums.copy()
+            self.model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            tokens = max(sizes) // 2
+            self.splits = {kind: s._replace(max_tokens=tokens) for kind, s in self.splits.items()}
+            self.on_smaller_batches(tokens)
 
     def _loss(self, step: Step, members: list[int]) -> torch.Tensor:
         loss, metrics = self.method.loss(step.select(members), self.forward)
@@ -107,18 +134,20 @@ class StepTrainer(Trainer):
         if not sums:
             return {}
         totals = self.accelerator.reduce(torch.stack([*sums.values()]), "sum")  # type: ignore[list-item]
-        means = (
-            totals / self.parallelism.dims.tensor / weight
-        )  # A group's ranks all count the same.
+        # The ranks that share a micro-batch have all counted it.
+        means = totals * (self.parallelism.dims.data / self.args.world_size) / weight
         return dict(zip(sums, means.tolist(), strict=True))
 
     @torch.no_grad()
     def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:
         """A value for each group, without dropout or gradients. The ranks share the work."""
         self.forward.model = self.model.eval()
-        batches = deal(step, self.splits[step.is_training])
-        mine = (zip(m, compute(step.select(m), self.forward), strict=False) for m in batches)
-        values = dict(gather_object(list(itertools.chain(*mine))))
+
+        def work(batches: list[list[int]]) -> list[tuple[int, T]]:
+            each = (zip(m, compute(step.select(m), self.forward), strict=False) for m in batches)
+            return list(itertools.chain(*each))
+
+        values = dict(gather_object(self._within_memory(step, work)))
         return [values[index] for index in range(len(step.groups))]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -149,11 +178,14 @@ class StepTrainer(Trainer):
         self.callback_handler.eval_dataloader = dataloader
         for step in map(self.method.prepare, dataloader):
             self._weights[False] += step.weight
-            for members in deal(step, self.splits[False]):
-                self._sums[False].update({"loss": self._loss(step, members)})
+            self._within_memory(step, functools.partial(self._add_losses, step))
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {f"{metric_key_prefix}_{k}": v for k, v in self._take_means(False).items()}
         return EvalLoopOutput(None, None, metrics, dataloader.dataset.examples)
+
+    def _add_losses(self, step: Step, batches: list[list[int]]) -> None:
+        for members in batches:
+            self._sums[False].update({"loss": self._loss(step, members)})
 
     # The rest tells the Trainer how to read and count our steps.
 
@@ -173,9 +205,5 @@ class StepTrainer(Trainer):
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return int(self.train_dataset.batch_size)
 
-    @functools.cached_property
-    def _parameter_count(self) -> int:
-        return int(self.model.num_parameters(exclude_embeddings=True))
-
-    def floating_point_ops(self, step: Step) -> int:
-        return int(6 * step.token_count * self._parameter_count / self.args.world_size)
+    def floating_point_ops(self, step: Step) -> float:
+        return self.count_flops(step) / self.args.world_size

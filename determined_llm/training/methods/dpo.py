@@ -14,6 +14,7 @@ from determined_llm.config.method_settings import Dpo
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities
+from determined_llm.forward.layout import to_device
 from determined_llm.training.methods import LossSums, Method
 from determined_llm.training.steps import Group, Step
 from determined_llm.training.trainer import StepTrainer
@@ -60,7 +61,7 @@ class DPO(Method):
         values, router_loss = forward(sequences, head)
         counts = [int((side.labels[1:] != IGNORE).sum()) for side in sequences]
         tokens = pad_sequence(list(values.split(counts)), batch_first=True).unflatten(0, (-1, 2))
-        lengths = torch.tensor(counts).view(-1, 2).to(values.device, non_blocking=True)
+        lengths = to_device(counts, values.device).view(-1, 2)
         logps = tokens[..., 0]
         if dpo.ld_alpha is not None:
             places = torch.arange(logps.shape[2], device=values.device)
@@ -71,7 +72,7 @@ class DPO(Method):
     def loss(self, groups: list[Group], forward: Forward) -> LossSums:
         dpo = self.job.dpo
         logps, sums, lengths, router_loss = self._score(groups, forward)
-        reference = logps.new_tensor([group.prepared for group in groups])
+        reference = to_device([group.prepared for group in groups], logps.device, logps.dtype)
         cross_entropy = -sums[:, 0, 0].sum() / lengths[:, 0].sum()
         losses = torch.zeros_like(logps[:, 0])
         weights = dpo.loss_weights or [1] * len(dpo.loss_type)
