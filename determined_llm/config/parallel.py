@@ -15,6 +15,7 @@ class ParallelDims:
     """Slots in a group, each of which holds a part of every layer."""
     backend: str = "ddp:Parallelism"
     """`module:Class` in `parallel/`."""
+    sequence = 1
     stage: int | None = None
     """ZeRO's: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
     offloaded: tuple[str, ...] = ()

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
+from transformers.activations import SiLUActivation
 from transformers.models.falcon.modeling_falcon import FalconLinear
+from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.forward import probe
@@ -56,61 +58,84 @@ def _is_plain(rows: torch.Tensor) -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """`rows @ (weight + scale * up @ down).T + bias`, with LoRA's part added in place."""
+    """`rows @ (weight + scale * up @ down).T + bias`, with LoRA's part added in place.
+
+    With a gate, the rows are first multiplied by its SiLU. That is done again in the backward
+    pass, since keeping it would take over a quarter of a block's memory.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        rows: torch.Tensor,
+        given: torch.Tensor,
+        gate: torch.Tensor | None,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         down: torch.Tensor | None,
         up: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
+        rows = given if gate is None else F.silu(gate).mul_(given)
         output, narrow = product(rows, weight, bias), None
         if down is not None:
             narrow = (rows @ down.T).mul_(scale)
             output.addmm_(narrow, up.T)
         ctx.scale = scale
-        needs_rows = down is not None or ctx.needs_input_grad[1]
-        ctx.save_for_backward(rows if needs_rows else None, weight, down, up, narrow)
+        needs_rows = down is not None or gate is not None or ctx.needs_input_grad[2]
+        ctx.save_for_backward(given if needs_rows else None, gate, weight, down, up, narrow)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (d_output,), (rows, weight, down, up, narrow) = gradients, ctx.saved_tensors
-        for_rows, for_weight, for_bias, *_ = ctx.needs_input_grad
-        d_rows = product(d_output, weight.T) if for_rows else None
-        d_down = d_up = None
+        (d_output,), (given, gate, weight, down, up, narrow) = gradients, ctx.saved_tensors
+        for_given, for_gate, for_weight, for_bias, *_ = ctx.needs_input_grad
+        opening = None if gate is None else F.silu(gate)
+        rows = given if opening is None else opening * given
+        d_rows = product(d_output, weight.T) if for_given or for_gate else None
+        d_gate = d_down = d_up = None
         if down is not None:
             d_narrow = (d_output @ up).mul_(ctx.scale)
             d_down, d_up = d_narrow.T @ rows, d_output.T @ narrow
             if d_rows is not None:
                 d_rows.addmm_(d_narrow, down)
         d_weight = weight_gradient(d_output, rows) if for_weight else None
-        return d_rows, d_weight, d_output.sum(0) if for_bias else None, d_down, d_up, None
+        if opening is not None and d_rows is not None:
+            d_gate = torch.mul(d_rows, given, out=rows)
+            torch.ops.aten.silu_backward(d_gate, gate, grad_input=d_gate)
+            d_rows.mul_(opening)
+        return d_rows, d_gate, d_weight, d_output.sum(0) if for_bias else None, d_down, d_up, None
 
 
 def _weight(layer: Any) -> torch.Tensor:
     return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
-def _linear(layer: Any, hidden: torch.Tensor, *lora: object) -> torch.Tensor:
-    weight = _weight(layer)
+def _linear(
+    layer: Any, hidden: torch.Tensor, gate: torch.Tensor | None, *lora: object
+) -> torch.Tensor:
+    weight, gate = _weight(layer), None if gate is None else gate.flatten(0, -2)
     if not lora and not torch.is_grad_enabled():
         return product(hidden, weight, layer.bias)
-    output = _Linear.apply(hidden.flatten(0, -2), weight, layer.bias, *(lora or (None, None, 1.0)))
+    lora = lora or (None, None, 1.0)
+    output = _Linear.apply(hidden.flatten(0, -2), gate, weight, layer.bias, *lora)
     return output.unflatten(0, hidden.shape[:-1])
 
 
-def _plain_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _own_forward(layer: Any, hidden: torch.Tensor, gate: torch.Tensor | None) -> torch.Tensor:
+    return type(layer).forward(layer, hidden if gate is None else F.silu(gate) * hidden)
+
+
+def _plain_forward(
+    layer: Any, hidden: torch.Tensor, gate: torch.Tensor | None = None
+) -> torch.Tensor:
     if _is_plain(hidden) and hidden.ndim > 1:
-        return _linear(layer, hidden)
-    return type(layer).forward(layer, hidden)
+        return _linear(layer, hidden, gate)
+    return _own_forward(layer, hidden, gate)
 
 
-def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _lora_forward(
+    layer: Any, hidden: torch.Tensor, gate: torch.Tensor | None = None
+) -> torch.Tensor:
     (name,) = layer.active_adapters
     is_changed = layer.disable_adapters or layer.merged or layer.lora_variant
     is_simple = name in layer.lora_A and not is_changed
@@ -118,8 +143,23 @@ def _lora_forward(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
         drops = layer.training and getattr(layer.lora_dropout[name], "p", 0)
         if not drops:
             down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-            return _linear(layer.base_layer, hidden, down, up, layer.scaling[name])
-    return type(layer).forward(layer, hidden)
+            return _linear(layer.base_layer, hidden, gate, down, up, layer.scaling[name])
+    return _own_forward(layer, hidden, gate)
+
+
+def _gated_forward(mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
+    if not torch.is_grad_enabled():
+        return type(mlp).forward(mlp, hidden)
+    return mlp.down_proj(gate=mlp.gate_proj(hidden), hidden=mlp.up_proj(hidden))
+
+
+def _is_like_llamas(module: torch.nn.Module) -> bool:
+    """By its code, since a clamp or a multiplier might not show in the proof."""
+    own, llamas = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
+    same = all(
+        getattr(own, part, None) == getattr(llamas, part) for part in ("co_code", "co_names")
+    )
+    return same and isinstance(module.act_fn, torch.nn.SiLU | SiLUActivation)
 
 
 def speed_up(model: PreTrainedModel) -> tuple[int, str | None]:
@@ -168,4 +208,7 @@ def _quick_forwards(model: PreTrainedModel) -> dict[torch.nn.Module, Callable]:
             quick[layer] = _lora_forward
         elif type(layer) in plain and _suits_onednn(layer.weight):
             quick[layer] = _plain_forward
+    for module in filter(_is_like_llamas, model.modules()):
+        if module.down_proj in quick:
+            quick[module] = _gated_forward
     return quick

@@ -59,7 +59,7 @@ def test_packed_weights_give_the_models_own_logits_within_their_budget(monkeypat
     model, ids = copy.deepcopy(reference), torch.arange(5, 45).view(2, -1)
     quick, _ = fast_layers.speed_up(model)
     assert fast_layers.pack_weights(model, 64 * 64 * 4) == 1
-    assert fast_layers.pack_weights(model, 1e9) == quick - 1
+    assert fast_layers.pack_weights(model, 1e9) == quick - 1 - 2 * (architecture == "llama")
     with torch.no_grad():
         torch.testing.assert_close(model(ids).logits, reference(ids).logits, rtol=0, atol=1e-5)
     assert generated(model, [5, 6, 7], 12) == generated(reference, [5, 6, 7], 12)

@@ -186,7 +186,13 @@ def test_the_loss_that_is_compiled_equals_autograds(change):
         torch.testing.assert_close(function(logits.detach().clone(), wanted, change), expected)
 
 
-@pytest.mark.parametrize("name", [pytest.param("gemma3_text", marks=pytest.mark.slow), pytest.param("qwen3_moe", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("gemma3_text", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", marks=pytest.mark.long),
+    ],
+)
 def test_nothing_is_compiled_again_after_the_first_step(name):
     torch.compiler.reset()
     model, counter = with_lora(families.model(name)), CompileCounterWithBackend("aot_eager")
