@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     EngineName = str
 else:
     EngineName = Literal[*ENGINES]
+_FIRST_KEYS = (
+    "max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop", "prompt_template", "chat",
+)  # fmt: skip
 
 
 class Export(Section):
@@ -39,10 +42,22 @@ class Generation(Section):
     """Sample among the likeliest tokens that make up this share."""
     top_k: Count | None = None
     """Sample among this many of the likeliest tokens."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Sample among the tokens that have at least this share of the likeliest one's probability."""
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    """Over 1, it lowers the tokens that the prompt or the answer holds, as in transformers."""
+    n: Count = 1
+    """Sampled answers for each row, listed in `completions`."""
     seed: int = 0
     """A row's random numbers follow from this and the row's number."""
     stop: Names = []
     """Texts that end an answer, and are cut from it."""
+    choices: str | Annotated[Names, Field(min_length=2)] | None = None
+    """Answer with the likeliest of these, or of a file's lines, and give each one's probability."""
+    json_schema: str | dict[str, Any] | None = None
+    """A JSON Schema, or its file. Every finished answer follows it."""
+    logprobs: bool = False
+    """Add `logprob`, the sum of the log-probabilities of an answer's tokens."""
     prompt_template: str | None = None
     """Makes the prompt from a row's columns, as in `Translate: {sentence}`."""
     chat: bool | None = None
@@ -55,8 +70,8 @@ class Generation(Section):
     @model_serializer(mode="wrap")
     def _without_unset_later_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Stored inference parts are known by these settings, and older ones lack these keys."""
-        later = ("template_arguments", "special_tokens")
-        return {k: v for k, v in dump(self).items() if v is not None or k not in later}
+        fields = type(self).model_fields
+        return {k: v for k, v in dump(self).items() if k in _FIRST_KEYS or v != fields[k].default}
 
 
 class EngineConfig(Section):

@@ -7,6 +7,7 @@ dropping their reasoning, a reply gets a sequence of its own.
 
 import collections
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -78,6 +79,27 @@ class ChatFormat:
         if QUOTE in text:
             return list(self.quoter.backend.encode(text, add_special_tokens=False).ids)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def encode_reply(self, answer: str) -> list[int]:
+        """Return the tokens that training would teach for this answer, with its end."""
+        return self._encode_after(*self._reply_with(answer)[:2])
+
+    @functools.cached_property
+    def answer_opening(self) -> list[int]:
+        """The tokens between a prompt and an answer that has no reasoning. Often there are none."""
+        prompt, text, _ = self._reply_with(SAID)
+        opening = text.partition(SAID)[0]
+        return self._encode_after(prompt, opening) if opening.strip() else []
+
+    def _reply_with(self, answer: str) -> _Reply:
+        chat = Chat([QUESTION, {"role": "assistant", "content": answer}])
+        return self._generate(chat, 1, self._render(chat, chat.messages))
+
+    def _encode_after(self, prompt: str, text: str) -> list[int]:
+        """In its place, since some tokenizers put a space before a text of its own."""
+        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False)
+        before, whole = encode(prompt), encode(prompt + text)
+        return list(whole[len(before) :] if whole[: len(before)] == before else encode(text))
 
     def render(self, chat: Chat, where: str, shorten: Callable[[str], str]) -> Rendering:
         """Return at least one sequence. It has no spans if the row has no reply to learn.

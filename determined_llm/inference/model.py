@@ -68,6 +68,9 @@ class InferenceModel:
             return kind(settings, str(self.settings.name))
         share = None if self.plan.dims.splits_weights else 1 / self.trial.ranks.local_size
         engine = kind(self.weights, self.spec.tokenizer, settings.batch_size, share)
-        reason = engine.why_separately
-        self.trial.note_path("decoding", "row by row" if reason else "paged", reason)
+        self.note_paths(engine)
         return engine
+
+    def note_paths(self, engine: Engine) -> None:
+        for name, (taken, reason) in engine.paths.items():
+            self.trial.note_path(name, taken, reason)

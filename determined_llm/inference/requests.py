@@ -1,7 +1,7 @@
 """What engines take and give."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from determined_llm.config.inference_settings import Generation
@@ -25,6 +25,14 @@ class Request:
     """That of a batch request."""
     templated: bool = False
     """Whether a prompt of tokens ends where a chat template's reply begins."""
+    seed: int | None = None
+    """For its random numbers. By default it follows from the settings' seed and `number`."""
+    listener: Callable[[str | None, str], None] | None = None
+    """The local engine gives it the reasoning and the answer so far, after each token."""
+
+    @property
+    def where(self) -> str:
+        return f"row {self.number + 1}"
 
     @property
     def wants_reply(self) -> bool:
@@ -32,7 +40,9 @@ class Request:
         return self.templated or isinstance(self.prompt, Chat)
 
     @property
-    def seed(self) -> int:
+    def row_seed(self) -> int:
+        if self.seed is not None:
+            return self.seed
         if "seed" in self.body:
             return self.settings.seed
         return (self.settings.seed * 1_000_003 + self.number) % 2**31
@@ -47,6 +57,7 @@ class Answer:
     completion_tokens: int = 0
     error: str | None = None
     tokens: list[int] | None = None
+    """From the local engine: all that it generated, with any token that ended the answer."""
     raw: dict[str, Any] | None = None
     """A server's whole reply."""
     tool_calls: Any = None
@@ -54,6 +65,11 @@ class Answer:
     """What the model thought first. `text` is then the answer alone."""
     status: int | None = None
     """The HTTP status with which a server refused the row. `raw` then holds its reply."""
+    logprob: float | None = None
+    probabilities: dict[str, float] | None = None
+    """Each choice's share."""
+    samples: "list[Answer] | None" = None
+    """All of them, if several were asked for. This answer is then the first."""
 
     @property
     def is_cut_in_reasoning(self) -> bool:
@@ -61,5 +77,8 @@ class Answer:
 
 
 class Engine(Protocol):
+    paths: dict[str, tuple[object, str | None]]
+    """The ways that it took, each with the reason if that is not the fastest."""
+
     def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
         """Takes requests as it has room, and yields those it finished, often and in any order."""

@@ -1,6 +1,5 @@
 """The engines, against one-at-a-time `generate`."""
 
-import collections
 import json
 import random
 
@@ -10,12 +9,13 @@ from transformers import AutoTokenizer
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.inference.engines.decoders import PagedDecoder
-from determined_llm.inference.engines.local import LocalEngine, _perturb
+from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.processes import detllm
 
 LIVELY = {"initializer_range": 0.3}  # Or a random model repeats one token whatever it is given.
+SIX = Generation(max_new_tokens=6)
 
 
 def prompts(count):
@@ -41,28 +41,91 @@ def answered(engine, requests):
     return sorted(answers, key=lambda answer: answer.request.number)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "options", "together"),
-    [
-        *((name, {}, name != "mpt") for name in tiny.ARCHITECTURES),
-        ("mistral", {"sliding_window": 20}, True),
-        ("granite", {"logits_scaling": 2.0}, True),
-        ("mixtral", {}, True),
-        ("gemma2", {}, False),
-        ("mamba", {}, False),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-    ],
-)
-def test_greedy_equals_generate(tokenizer, architecture, options, together):
-    model = tiny.model(architecture, **LIVELY, **options).eval()
-    rows = prompts(24 if together else 4)
-    requests = [
-        Request(n, row, Generation(max_new_tokens=(1, 7, 40)[n % 3])) for n, row in enumerate(rows)
-    ]
+def assert_greedy_is_the_plain_pass(engine, model, count):
+    """Each token is the likeliest in the model's own pass, with no cache, over the whole row."""
+    lengths = (1, 7, 40)
+    settings = [Generation(max_new_tokens=length, logprobs=True) for length in lengths]
+    requests = [Request(n, row, settings[n % 3]) for n, row in enumerate(prompts(count))]
+    answers = answered(engine, requests)
+    assert len(answers) == count and len({t for answer in answers for t in answer.tokens}) > 3
+    for answer in answers:
+        ids = torch.tensor([answer.request.prompt + answer.tokens[:-1]], device=model.device)
+        with torch.no_grad():
+            logits = model(input_ids=ids, use_cache=False).logits[0, -len(answer.tokens) :]
+        best = logits.log_softmax(1).max(1)
+        assert answer.tokens == best.indices.tolist()
+        assert answer.logprob == pytest.approx(float(best.values.sum()), abs=1e-4, rel=1e-5)
+        assert len(answer.tokens) == lengths[answer.request.number % 3] or answer.tokens[-1] == 1
+
+
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+def test_greedy_of_older_architectures(tokenizer, name):
+    model = tiny.model(name, **LIVELY).eval()
     engine = LocalEngine(model, tokenizer, 5, 1.0)
-    assert (engine.why_separately is None) == together
-    expected = [generated(model, r.prompt, r.settings.max_new_tokens) for r in requests]
-    assert [answer.tokens for answer in answered(engine, requests)] == expected
+    assert engine.paths["decoding"][0] == ("row by row" if name == "mpt" else "paged")
+    assert_greedy_is_the_plain_pass(engine, model, 4 if name == "mpt" else 15)
+
+
+def family(name, **overrides):
+    """On its eager attention, since SDPA leaves a soft cap out."""
+    model = families.model(name, **overrides).eval()
+    model.set_attn_implementation("eager")
+    return model
+
+
+KINDS = [*families.FAMILIES, *families.MULTIMODAL, *families.RELATIVES]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_families_generate_in_batches(tokenizer, name):
+    model = family(name)
+    engine, widths = LocalEngine(model, tokenizer, 5, 1.0), set()
+    assert engine.paths == {"decoding": ("paged", None)}
+    head = model.get_output_embeddings()
+    head.register_forward_hook(lambda _, __, logits: widths.add(logits.shape[1]))
+    assert_greedy_is_the_plain_pass(engine, model, 12)
+    assert 5 in widths
+
+
+def test_rows_past_a_switch_of_the_rotary_embedding_go_alone(tokenizer):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, **factors}
+    model = family("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    engine = LocalEngine(model, tokenizer, 5, 1.0)
+    assert engine.why_separately is None
+    for answer in answered(engine, [Request(n, [9] * n, SIX) for n in (5, 8, 61, 70, 9)]):
+        tokens = list(answer.request.prompt)
+        for _ in answer.tokens:
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+        assert answer.tokens == tokens[answer.request.number :]
+
+
+def test_scores_are_not_rounded_before_their_softmax(tokenizer):
+    """A bias on the keys adds one large number to all of a query's scores, as Pythia's do."""
+    model = tiny.model("gpt2", **LIVELY).eval()
+    for block in model.transformer.h:
+        block.attn.c_attn.bias.data[32:64] = 200
+    model.bfloat16()
+    engine = LocalEngine(model, tokenizer, 8, 1.0)
+    assert engine.why_separately is None
+    answers = answered(engine, [Request(n, row, SIX) for n, row in enumerate(prompts(16))])
+    assert sum(a.tokens == generated(model, a.request.prompt, 6) for a in answers) >= 12
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_equal_prompts_are_computed_once_and_changed_weights_count(tokenizer, name):
+    model, sizes = family(name), []
+    engine, prompt = LocalEngine(model, tokenizer, 8, 1.0), list(range(10, 50))
+    settings = Generation(max_new_tokens=3, temperature=1)
+    requests = [Request(n, prompt, settings, seed=n % 4) for n in range(8)]
+    model.get_input_embeddings().register_forward_hook(lambda _, x, __: sizes.append(x[0].numel()))
+    before = [answer.tokens for answer in answered(engine, requests)]
+    assert sizes == [40, 8, 8] and before[:4] == before[4:] and len(set(map(tuple, before))) == 4
+    for weight in model.parameters():
+        weight.data.mul_(1.5)
+    after = [answer.tokens for answer in answered(engine, requests)]
+    fresh = answered(LocalEngine(model, tokenizer, 1, 1.0), requests)
+    assert before != after == [answer.tokens for answer in fresh]
 
 
 def test_no_padding_no_idle_place_and_a_prefix_computed_once(tokenizer):
@@ -95,24 +158,6 @@ def test_a_rows_sample_depends_on_the_row_alone(tokenizer):
     assert len(set(map(tuple, everyone + samples(8, range(8), seed=1)))) == 16
 
 
-@pytest.mark.parametrize(
-    ("settings", "weights"),
-    [
-        ({"temperature": 1}, [4, 3, 2, 1]),
-        ({"temperature": 0.5}, [16, 9, 4, 1]),
-        ({"temperature": 1, "top_k": 2}, [4, 3, 0, 0]),
-        ({"temperature": 1, "top_p": 0.75}, [4, 3, 2, 0]),
-    ],
-)
-def test_samples_follow_the_distribution(settings, weights):
-    generator, draws = torch.Generator().manual_seed(0), collections.Counter()
-    for scores in torch.tensor([0.4, 0.3, 0.2, 0.1]).log().repeat(3000, 1):
-        _perturb(scores, Generation(**settings), generator)
-        draws[int(scores.argmax())] += 1
-    expected = [weight / sum(weights) for weight in weights]
-    assert [draws[token] / 3000 for token in range(4)] == pytest.approx(expected, abs=0.025)
-
-
 def test_stop_strings_end_an_answer_and_are_cut(tokenizer):
     engine = LocalEngine(tiny.model(**LIVELY).eval(), tokenizer, 1, 1.0)
     (whole,) = answered(engine, [Request(0, "my lamp", Generation(max_new_tokens=40))])
@@ -132,17 +177,19 @@ def test_out_of_memory_shrinks_the_batch_and_fails_only_the_row_that_cannot_fit(
     requests = [Request(n, [n + 5] * (200 if n == 7 else 30), settings) for n in range(12)]
     engine = LocalEngine(model, tokenizer, 8, 1.0)
     expected = [answer.tokens for answer in answered(engine, requests)]
-    original = PagedDecoder.logits
+    original, steps = PagedDecoder.logits, []
 
     def logits(self, answering, starting):
         if sum(len(row.tokens) for row in (*answering, *starting)) > 130:
             torch.empty(2**60, dtype=torch.uint8)
+        steps.append(len(answering) + len(starting))
         return original(self, answering, starting)
 
     monkeypatch.setattr(PagedDecoder, "logits", logits)
     answers = answered(engine, requests)
     assert "out of memory" in answers.pop(7).error and engine._max_rows > 1
     assert [answer.tokens for answer in answers] == expected[:7] + expected[8:]
+    assert sum(steps) == sum(answer.completion_tokens for answer in answers)  # None was made twice.
 
 
 def through_the_command(tmp_path, name, rows, most, *flags):

@@ -1,21 +1,28 @@
-"""Keys and values in blocks, and attention over them for rows of any lengths.
+"""Keys and values in blocks, and a pass over them for rows of any lengths.
 
 The model gets the new tokens of all rows end to end: first one for each row that is answering,
-then the prompts of rows that are starting.
+then the prompts of rows that are starting. `blocks.py` lays them out for a CPU, and `spans.py` for
+an accelerator.
 """
 
+import abc
 import dataclasses
-import heapq
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-_BLOCK = 32
-_GROWTH = 1.5
+from determined_llm.forward.reach import Reach
+from determined_llm.inference.engines.attention import Kind, attend, first_seen
+from determined_llm.inference.engines.choices import Tree
+
+BLOCK = 32
+Address = tuple[Tensor | slice, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,14 +30,35 @@ class Context:
     """One row's tokens. The first `known` have their keys and values in `blocks`."""
 
     tokens: list[int]
+    end: int
+    """The most tokens that it will hold."""
+    tree: Tree | None = None
+    """If its last tokens are those of a tree."""
     known: int = 0
     blocks: list[int] = dataclasses.field(default_factory=list)
+    slot: int = 0
+    """Where the state of its recurrent layers lies."""
     borrowed: np.ndarray | None = None
     """For a starting row, where another's equal first tokens lie."""
+    twin: "Context | None" = None
+    """For a starting row, an equal one in the same pass, whose results it takes."""
+
+    @property
+    def trunk(self) -> int:
+        """The number of tokens before any tree."""
+        return len(self.tokens) - (len(self.tree.tokens) if self.tree else 0)
+
+    @property
+    def blocks_needed(self) -> int:
+        return math.ceil(self.end / BLOCK)
+
+    def positions(self) -> np.ndarray:
+        depths = self.tree.depths if self.tree else np.arange(0)
+        return np.concatenate([np.arange(self.trunk), self.trunk - 1 + depths])
 
     def places(self, start: int, end: int) -> np.ndarray:
         at = np.arange(start, end)
-        return np.asarray(np.asarray(self.blocks)[at // _BLOCK] * _BLOCK + at % _BLOCK)
+        return np.asarray(np.asarray(self.blocks)[at // BLOCK] * BLOCK + at % BLOCK)
 
     def sources(self, count: int) -> np.ndarray:
         """Where its first tokens can be copied from in the coming pass."""
@@ -39,171 +67,154 @@ class Context:
         return np.concatenate([self.borrowed[:count], self.places(self.known, count)])
 
 
-class Cache:
-    def __init__(self) -> None:
-        self._layers: list[list[torch.Tensor]] = []
-        self._free: list[int] = []
-        self._size = 0
+def table_of(answering: Sequence[Context]) -> np.ndarray:
+    """Four lines with a column for each row: its new token, position, place and slot."""
+    columns = [
+        (row.tokens[-1], row.known, row.blocks[row.known // BLOCK], row.slot) for row in answering
+    ]
+    table = np.array(columns, np.int64).reshape(-1, 4).T.copy()
+    table[2] = table[2] * BLOCK + table[1] % BLOCK
+    return table
 
-    def make_room(self, row: Context) -> None:
-        while len(row.blocks) * _BLOCK < len(row.tokens):
-            if not self._free:
-                self._free.append(self._size)
-                self._size += 1
-            row.blocks.append(heapq.heappop(self._free))  # The lowest, to keep those in use dense.
 
-    def release(self, row: Context) -> None:
-        for block in row.blocks:
-            heapq.heappush(self._free, block)
-        row.blocks = []
+def upload(values: np.ndarray | list[int], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
 
-    def bytes_per_token(self) -> int:
-        return sum(pool[0].nbytes // _BLOCK for layer in self._layers for pool in layer)
 
-    def pools(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
-        """Each is [blocks, heads, tokens, width]. In memory, a block's keys lie transposed."""
+class Cache(abc.ABC):
+    """It grows as rows need it. `has_room` keeps it within `max_blocks`."""
+
+    def __init__(self, max_blocks: float) -> None:
+        self.max_blocks = max_blocks
+        self.capacity = 0
+        self._layers: list[list[Tensor]] = []
+
+    @abc.abstractmethod
+    def has_room(self, row: Context) -> bool:
+        """For all the tokens that it may come to hold."""
+
+    @abc.abstractmethod
+    def make_room(self, row: Context) -> None: ...
+
+    @abc.abstractmethod
+    def release(self, row: Context) -> None: ...
+
+    @abc.abstractmethod
+    def address(self, places: Tensor) -> Address:
+        """An index that makes a pool [places, heads, width]."""
+
+    @abc.abstractmethod
+    def _new_pools(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """For `capacity` blocks, which are their first dimension."""
+
+    def _grow_to(self, blocks: int, factor: float) -> None:
+        if blocks > self.capacity:
+            self.capacity = int(max(blocks, min(blocks * factor, self.max_blocks)))
+
+    def block_bytes(self) -> int:
+        return sum(pool[0].nbytes for layer in self._layers for pool in layer)
+
+    def pools(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if layer == len(self._layers):
-            self._layers.append(
-                [x.new_empty(0, x.shape[1], _BLOCK, x.shape[2]) for x in (key, value)]
-            )
-        pools = self._layers[layer]
-        if len(pools[0]) < self._size:
-            size, heads = int(self._size * _GROWTH), key.shape[1]
-            # Zeros, because a masked place still enters a product.
-            keys = key.new_zeros(size, heads, key.shape[2], _BLOCK).mT
-            values = value.new_zeros(size, heads, _BLOCK, value.shape[2])
-            keys[: len(pools[0])], values[: len(pools[1])] = pools
-            pools[:] = keys, values
-        return pools
+            self._layers.append(self._new_pools(key, value))
+        elif len((old := self._layers[layer])[0]) < self.capacity:
+            keys, values = self._layers[layer] = self._new_pools(key, value)
+            keys[: len(old[0])], values[: len(old[1])] = old
+        return self._layers[layer]
 
 
-class Pass:
+class Pass(abc.ABC):
     """One forward pass. It is the attention function of every layer, in their order."""
 
-    def __init__(
-        self,
-        cache: Cache,
-        answering: Sequence[Context],
-        starting: Sequence[Context],
-        device: torch.device,
-    ) -> None:
-        self._cache, self._device, self._starting = cache, device, starting
-        self._answering = answering
-        self._layer = itertools.count()
-        self.calls: list[dict[str, Any]] = []
-        rows = [*answering, *starting]
-        for row in rows:
-            cache.make_room(row)
-        spans = [(row.known, len(row.tokens)) for row in rows]
-        self.input_ids = self._tensor([t for row in rows for t in row.tokens[row.known :]])[None]
-        self.position_ids = self._tensor(np.concatenate([np.arange(*span) for span in spans]))[None]
-        self.last = self._tensor(np.cumsum([end - start for start, end in spans]) - 1)
-        self._new = self._address(
-            [row.places(*span) for row, span in zip(rows, spans, strict=True)]
-        )
+    def __init__(self, cache: Cache, table: Tensor, starting: Sequence[Context]) -> None:
+        """`table` is that of the answering rows. With no others, nothing is read from the host."""
+        self._cache, self._table, self._device = cache, table, table.device
+        self._layer, self._stored = itertools.count(), WeakIdKeyDictionary()
+        self._visible: dict[tuple[Context, Reach], Tensor] = {}
+        self._whole: dict[Context, Address] = {}
+        self.answering = at = table.shape[1]
+        self.prompts: dict[Context, slice] = {}
+        """Where each starting row's new tokens lie in the pass. A twin has none."""
+        for row in starting:
+            if not row.twin:
+                self.prompts[row] = slice(at, at := at + len(row.tokens) - row.known)
+        lines = table[:3]
+        self.wanted: Tensor | int = 0
+        """The tokens whose logits are needed: each row's last, and a tree's. 0 stands for all."""
+        if starting:
+            new = np.concatenate([_lines_of(row) for row in self.prompts], 1)
+            lines = torch.cat([lines, upload(new, self._device)], 1)
+            self.wanted = upload(self._list_wanted(starting), self._device)
+        self.input_ids, self.position_ids = lines[0][None], lines[1][None]
+        self._new = cache.address(lines[2])
         borrowers = [row for row in starting if row.known]
         self._lent = self._address([row.sources(row.known) for row in borrowers])
         self._copies = self._address([row.places(0, row.known) for row in borrowers])
-        self._whole = {row: self._address([row.places(0, len(row.tokens))]) for row in borrowers}
-        self._masks: dict[int | None, torch.Tensor] = {}
-        self._bags: dict[torch.Size, torch.Tensor] = {}
-        if answering:
-            self._plan_answering()
 
-    def _tensor(self, values: object) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=torch.int64).to(self._device, non_blocking=True)
+    def _list_wanted(self, starting: Sequence[Context]) -> list[int]:
+        wanted = list(range(self.answering))
+        for row in starting:
+            end = self.prompts[row.twin or row].stop
+            wanted += range(end - 1 - len(row.tokens) + row.trunk, end)
+        return wanted
 
-    def _address(self, places: list[np.ndarray]) -> tuple[Any, ...]:
-        if not places:
-            return ()
-        joined = np.concatenate(places)
-        return self._tensor(joined // _BLOCK), slice(None), self._tensor(joined % _BLOCK)
+    def _address(self, places: list[np.ndarray]) -> Address:
+        return self._cache.address(upload(np.concatenate(places), self._device)) if places else ()
 
-    def _plan_answering(self) -> None:
-        rows = self._answering
-        blocks = np.concatenate([row.blocks for row in rows])
-        owners = np.repeat(np.arange(len(rows)), [len(row.blocks) for row in rows])
-        newest = np.concatenate([row.known - _BLOCK * np.arange(len(row.blocks)) for row in rows])
-        self._blocks: Any = self._tensor(blocks)
-        if (span := int(blocks.max()) + 1) < 3 * len(blocks):
-            # Reading a few idle blocks in place costs less than gathering the others.
-            self._blocks, dense = slice(span), np.array([[0], [-1]]).repeat(span, 1)
-            dense[:, blocks] = owners, newest
-            owners, newest = dense
-        self._owners = self._tensor(owners)
-        self._ages = self._tensor(newest[:, None] - np.arange(_BLOCK))
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> Tensor:
+        query, *new = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        if key not in self._stored:  # Later layers may share an earlier one's keys and values.
+            self._stored[key] = self._store(*new)
+        return self._attend(query, new, self._stored[key], kind)[None]
 
-    def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
-    ) -> torch.Tensor:
-        self.calls.append(options)
-        query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-        scale = options.get("scaling") or query.shape[2] ** -0.5
-        window = options.get("sliding_window")
+    def _store(self, key: Tensor, value: Tensor) -> list[Tensor]:
         pools = self._cache.pools(next(self._layer), key, value)
         for pool, new in zip(pools, (key, value), strict=True):
-            pool[self._new] = new
+            pool[self._new] = new.to(pool.dtype)
             if self._copies:
                 pool[self._copies] = pool[self._lent]
-        at = len(self._answering)
-        outputs = [self._attend_blocks(query[:at] * scale, pools, window)] if at else []
-        for row in self._starting:
-            mine = slice(at, at := at + len(row.tokens) - row.known)
-            seen = (
-                [pool[self._whole[row]] for pool in pools]
-                if row.known
-                else [key[mine], value[mine]]
-            )
-            outputs.append(_attend_prompt(query[mine], seen, scale, window))
-        return torch.cat(outputs)[None]
+        return pools
 
-    def _attend_blocks(
-        self, query: torch.Tensor, pools: list[torch.Tensor], window: int | None
-    ) -> torch.Tensor:
-        """Each block is attended by its owner, and a row's blocks share one softmax."""
-        keys, values = (pool[self._blocks] for pool in pools)
-        if window not in self._masks:
-            hidden = (self._ages < 0) | (self._ages >= (window or 2**62))
-            self._masks[window] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
-        owners = self._owners
-        grouped = query.unflatten(1, (keys.shape[1], -1))  # Heads that share keys read them once.
-        scores = self._product(grouped[owners], keys.mT).float().add_(self._masks[window])
-        peaks = scores.amax(3)
-        top = peaks.new_full(grouped.shape[:3], -torch.inf)
-        top.scatter_reduce_(0, owners[:, None, None].expand_as(peaks), peaks, "amax")
-        weights = scores.sub_(top[owners, ..., None]).exp_()
-        totals = torch.zeros_like(top).index_add_(0, owners, weights.sum(3))
-        parts = self._product(weights.to(values.dtype), values).float()
-        sums = parts.new_zeros(len(query), *parts.shape[1:]).index_add_(0, owners, parts)
-        return (sums / totals[..., None]).flatten(1, 2).to(query.dtype)
+    def _attend(self, query: Tensor, new: list[Tensor], pools: list[Tensor], kind: Kind) -> Tensor:
+        outputs = []
+        if self.answering:
+            outputs.append(self._attend_answering(query[: self.answering], pools, kind))
+        for row, mine in self.prompts.items():
+            seen = [x[mine] for x in new]
+            if row.known:
+                if row not in self._whole:
+                    self._whole[row] = self._address([row.places(0, len(row.tokens))])
+                seen = [pool[self._whole[row]].to(query.dtype) for pool in pools]
+            outputs.append(self._attend_prompt(row, query[mine], seen, kind))
+        return torch.cat(outputs) if self.prompts else outputs[0]
 
-    def _product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        """`left @ right`. A CPU is far quicker at weighted sums of rows than at tiny products."""
-        if not (left.is_cpu and left.dtype == right.dtype == torch.float32):
-            return left @ right
-        rows, inner = right.flatten(0, 2), left.shape[3]
-        if left.shape not in self._bags:
-            indices = torch.arange(len(rows), dtype=torch.int32).view(*left.shape[:2], 1, inner)
-            self._bags[left.shape] = indices.expand_as(left).reshape(-1, inner)
-        sums = F.embedding_bag(
-            self._bags[left.shape], rows, mode="sum", per_sample_weights=left.reshape(-1, inner)
-        )
-        return sums.view(*left.shape[:3], -1)
+    @abc.abstractmethod
+    def _attend_answering(self, query: Tensor, pools: list[Tensor], kind: Kind) -> Tensor:
+        """All answering rows at once."""
+
+    def _attend_prompt(self, row: Context, query: Tensor, seen: list[Tensor], kind: Kind) -> Tensor:
+        count, length, visible = len(query), len(row.tokens), None
+        sees_all = not any(0 < limit < length for limit in kind.reach)
+        if kind.suits_sdpa and sees_all and not row.tree and count > length / 2:
+            # With idle queries for the borrowed tokens, the causal kernel skips half the work.
+            query = F.pad(query, (0, 0, 0, 0, row.known, 0)) if row.known else query
+        else:
+            visible = self._visibility(row, kind.reach)
+        query, key, value = (x.transpose(0, 1)[None] for x in (query, *seen))
+        return attend(query, key, value, visible, kind)[0].transpose(0, 1)[-count:]
+
+    def _visibility(self, row: Context, reach: Reach) -> Tensor:
+        if (row, reach) not in self._visible:
+            seen = upload(row.positions(), self._device)
+            asking = seen[row.known :, None]
+            visible = (seen <= asking) & (seen >= first_seen(reach, asking))
+            if row.tree:
+                nodes = len(row.tree.ancestry)
+                visible[-nodes:, -nodes:] &= upload(row.tree.ancestry, self._device)
+            self._visible[row, reach] = visible[None, None]
+        return self._visible[row, reach]
 
 
-def _attend_prompt(
-    query: torch.Tensor, seen: list[torch.Tensor], scale: float, window: int | None
-) -> torch.Tensor:
-    new, length, mask = len(query), len(seen[0]), None
-    windowed = window and window < length
-    if length > new > length / 2 and not windowed:
-        # With idle queries for the borrowed tokens, the causal kernel skips half the work.
-        return _attend_prompt(F.pad(query, (0, 0, 0, 0, length - new, 0)), seen, scale, None)[-new:]
-    if new < length or windowed:
-        mask = query.new_ones(new, length, dtype=torch.bool).tril(length - new)
-        mask = mask.triu(length - new + 1 - (window or length))
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, *seen))
-    output = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-    )
-    return output[0].transpose(0, 1)
+def _lines_of(row: Context) -> np.ndarray:
+    new = slice(row.known, None)
+    return np.array([row.tokens[new], row.positions()[new], row.places(row.known, len(row.tokens))])

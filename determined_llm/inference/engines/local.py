@@ -1,45 +1,46 @@
 """The in-process engine: a finished row's place goes to the next at once."""
 
 import collections
-import dataclasses
-import json
+import functools
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from determined_llm.config.inference_settings import Generation
-from determined_llm.data.chat import ChatFormat, check_characters
-from determined_llm.data.layouts import Chat
-from determined_llm.forward import probe
-from determined_llm.inference.engines.decoders import PagedDecoder, SequentialDecoder, prove_paged
-from determined_llm.inference.engines.kv_cache import Context
-from determined_llm.inference.requests import Answer, Prompt, Request
-from determined_llm.models.configs import position_limit
+from determined_llm.inference.engines import proofs, sampling
+from determined_llm.inference.engines.choices import Tree, trees_of
+from determined_llm.inference.engines.codec import Codec
+from determined_llm.inference.engines.decoders import PagedDecoder, SequentialDecoder, rotary_switch
+from determined_llm.inference.engines.questions import Question, Row
+from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.schemas import Matchers
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError, is_out_of_memory
-
-_ROWS = {"cpu": 64}
-_ROWS_ELSEWHERE = 256
-_PROMPT_TOKENS_IN_A_PASS = {"cpu": 1024}
-_PROMPT_TOKENS_ELSEWHERE = 8192
-_ROWS_SEPARATELY = 1
-_NUCLEUS_GUESS = 512
+from determined_llm.utils.errors import UserError, first_line, is_out_of_memory
 
 
-@dataclasses.dataclass(eq=False)
-class _Row(Context):
-    request: Any = None
-    prompt_length: int = 0
-    end: int = 0
-    generator: torch.Generator | None = None
-    chat: ChatFormat | None = None
+class _Limits(NamedTuple):
+    rows: int
+    prompt_tokens: int
+    """In one pass."""
+    memory_share: float
+    """Of what is free, for the cache."""
+
+
+# A host that runs out kills the process, where a GPU raises an error.
+_ON_CPU, _ELSEWHERE = _Limits(64, 1024, 1 / 3), _Limits(256, 8192, 0.7)
+_TOKENS_IN_A_TREE, _TREE_TOKENS_IN_A_PASS = 256, 1024  # Each has a line of logits.
+# A pass with a prompt cannot be replayed, so prompts wait until this share of the places is free.
+_FREE_BEFORE_PROMPTS = 1 / 8
 
 
 class LocalEngine:
-    """With no `memory_share`, several ranks run this in step, and must decide all things alike."""
+    """With no `memory_share`, several ranks run this in step, and must decide all things alike.
+
+    Between calls of `answers` it holds no cache and no graph, so the weights may change.
+    """
 
     def __init__(
         self,
@@ -48,206 +49,203 @@ class LocalEngine:
         batch_size: int | None,
         memory_share: float | None,
     ) -> None:
-        self._model, self._tokenizer = model, tokenizer
-        self._chats: dict[str, ChatFormat] = {}
-        self._in_step = memory_share is None
-        self._limit = position_limit(model.config) or 2**31
-        stops = model.generation_config.eos_token_id
-        stops = tokenizer.eos_token_id if stops is None else stops
-        self._end_tokens = {stops} if isinstance(stops, int) else set(stops)
-        self._special = {index: text for text, index in tokenizer.get_added_vocab().items()}
-        self._vocabulary = model.config.get_text_config().vocab_size
-        device = model.device.type
-        paged = PagedDecoder(model)
-        self.why_separately = probe.why_not(
-            model, lambda: prove_paged(paged, model, self._limit), together=self._in_step
-        )
-        token_bytes = 0 if self.why_separately else paged.cache.bytes_per_token()
-        self._decoder = (SequentialDecoder if self.why_separately else PagedDecoder)(model)
-        usual = _ROWS_SEPARATELY if self.why_separately else _ROWS.get(device, _ROWS_ELSEWHERE)
-        self._max_rows = self._asked_rows = batch_size or usual
-        self._failed_alone: int | None = None
-        self._max_prompt_tokens = _PROMPT_TOKENS_IN_A_PASS.get(device, _PROMPT_TOKENS_ELSEWHERE)
-        self._max_tokens = float("inf")
-        if device == "cpu" and memory_share and token_bytes:
-            # A host that runs out kills the process, where a GPU raises an error.
-            self._max_tokens = psutil.virtual_memory().available * memory_share / 3 / token_bytes
+        self._model, self._memory_share, self._in_step = model, memory_share, memory_share is None
+        self._codec = Codec(model, tokenizer)
+        self._matchers = Matchers(tokenizer, self._codec.vocabulary)
+        self._paged_limit = min(self._codec.limit, rotary_switch(model))
+        self._proved = proofs.fastest_decoder(model, int(self._paged_limit), self._in_step)
+        self._paged, self.paths = self._proved.decoder, self._proved.paths
+        self._sequential = SequentialDecoder(model)
+        self._limits = _ON_CPU if proofs.device_kind(model) == "cpu" else _ELSEWHERE
+        self._max_rows = self._asked_rows = batch_size or self._limits.rows
+        self._max_blocks = math.inf
+        self._failed_alone: Row | None = None
+        self._trees = functools.cache(self._make_trees)
+
+    @property
+    def why_separately(self) -> str | None:
+        return self.paths["decoding"][1]
 
     @torch.no_grad()
     def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        again: collections.deque[Request] = collections.deque()
-        rows: list[_Row] = []
+        waiting: collections.deque[Row] = collections.deque()
+        rows: list[Row] = []
+        torch.clear_autocast_cache()  # Its copies of the weights may be stale.
+        self._size_to_free_memory()
         try:
             while True:
-                starting, refused = self._admit(rows, requests, again)
-                if not rows and not starting:
-                    if not refused:
-                        return
-                    yield refused
-                    continue
-                everyone = [*rows, *starting]
-                try:
-                    chosen = self._choose(self._decoder.logits(rows, starting), everyone)
-                except (MemoryError, RuntimeError) as error:
-                    if self._in_step or not is_out_of_memory(error):
-                        raise
-                    chosen = None  # Outside this block, where the traceback holds no tensors.
-                if chosen is None:
-                    rows = []
-                    yield refused + self._shrink(everyone, again)
-                    continue
-                ended = [
-                    self._advance(row, token) for row, token in zip(everyone, chosen, strict=True)
-                ]
-                rows = [row for row, answer in zip(everyone, ended, strict=True) if not answer]
-                yield refused + [answer for answer in ended if answer]
+                starting, ended = self._admit(rows, requests, waiting)
+                if not rows and not starting and not ended:
+                    return
+                if (everyone := [*rows, *starting]) and not self._try_pass(rows, starting):
+                    ended += self._shrink(everyone, waiting)
+                    everyone = []
+                rows = [row for row in everyone if not self._settle(row, ended)]
+                yield ended
         finally:
-            self._decoder.reset()
+            self._reset()
+
+    def _size_to_free_memory(self) -> None:
+        self._max_rows, self._max_blocks = self._asked_rows, math.inf
+        if self._memory_share:
+            room = _free_bytes(self._model, self._memory_share) * self._limits.memory_share
+            if row_bytes := self._proved.row_bytes:
+                self._max_rows = max(min(self._max_rows, int(room / 4 / row_bytes)), 1)
+                room -= 2 * self._max_rows * row_bytes  # Their pools grow by doubling.
+            self._max_blocks = room / max(self._proved.block_bytes, 1)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._sequential.reset()
+        if self._paged:
+            self._paged.reset()
+            self._paged.cache.max_blocks = self._max_blocks
+
+    def _decoder_for(self, row: Row) -> PagedDecoder | SequentialDecoder:
+        is_paged = row.end <= self._paged_limit or self._paged_limit == self._codec.limit
+        if self._paged and is_paged and (not row.tree or self._scores_trees):
+            return self._paged
+        return self._sequential
 
     def _admit(
-        self, rows: list[_Row], requests: Iterator[Request], again: collections.deque[Request]
-    ) -> tuple[list[_Row], list[Answer]]:
-        starting: list[_Row] = []
+        self, rows: list[Row], requests: Iterator[Request], waiting: collections.deque[Row]
+    ) -> tuple[list[Row], list[Answer]]:
+        starting: list[Row] = []
         refused: list[Answer] = []
-        new_tokens, reserved = 0, sum(row.end for row in rows)
-        while (
-            len(rows) + len(starting) < self._max_rows
-            and len(refused) < self._max_rows
-            and new_tokens < self._max_prompt_tokens
-            and reserved < self._max_tokens
-            and (request := again.popleft() if again else next(requests, None))
-        ):
-            if not request.body:  # A mistake in the job's own settings fails the job, not a row.
-                self._chat_for(request)
-            try:
-                row = self._row(request)
-            except UserError as error:
-                refused.append(Answer(request, error=str(error)))
-                continue
-            self._decoder.start(row, [*rows, *starting])
-            starting.append(row)
-            new_tokens += len(row.tokens) - row.known
-            reserved += row.end
+        replays = self._paged and self._paged.speedups.graphs
+        if replays and len(rows) > self._max_rows * (1 - _FREE_BEFORE_PROMPTS):
+            return starting, refused
+        while len(rows) + len(starting) < self._max_rows and len(refused) < self._max_rows:
+            if not waiting:
+                if (request := next(requests, None)) is None:
+                    break
+                if not request.body:  # A mistake in the job's own settings fails the job.
+                    self._check_settings(request)
+                try:
+                    waiting.extend(self._row(request).rows)
+                except UserError as error:
+                    refused.append(Answer(request, error=str(error)))
+            elif waiting[0].question.has_failed:
+                waiting.popleft()
+            elif self._fits(waiting[0], rows, starting):
+                self._decoder_for(row := waiting.popleft()).start(row, rows, starting)
+                starting.append(row)
+            else:
+                break
         return starting, refused
 
-    def _chat_for(self, request: Request) -> ChatFormat | None:
-        settings = request.settings.template_arguments, request.settings.special_tokens
-        if not request.wants_reply and not any(settings):
-            return None
-        key = json.dumps(settings, sort_keys=True)
-        if key not in self._chats:
-            self._chats[key] = ChatFormat(self._tokenizer, None, *settings, section="generation")
-        return self._chats[key] if request.wants_reply else None
+    def _fits(self, row: Row, rows: list[Row], starting: list[Row]) -> bool:
+        if not (other := next(iter(rows or starting), None)):
+            return True
+        decoder = self._decoder_for(row)
+        if not (decoder is self._decoder_for(other) is self._paged and decoder.has_room(row)):
+            return False
+        if bool(row.tree) != bool(other.tree):
+            return False
+        if starting and starting[-1].tokens == row.tokens and not row.tree:
+            return True  # A twin adds no token to the pass.
+        return (
+            sum(len(each.tokens) - each.known for each in starting) < self._limits.prompt_tokens
+            and sum(len(each.tokens) - each.trunk for each in starting) < _TREE_TOKENS_IN_A_PASS
+        )
 
-    def _row(self, request: Request) -> _Row:
+    def _check_settings(self, request: Request) -> None:
+        chat = self._codec.chat_for(request)
+        if request.settings.choices:
+            self._codec.choice_tokens(tuple(request.settings.choices), chat)
+
+    def _row(self, request: Request) -> Question:
         if request.problem:
             raise UserError(request.problem)
-        chat, where = self._chat_for(request), f"row {request.number + 1}"
-        tokens = self._tokens(request.prompt, chat, where)
-        if not tokens:
-            raise UserError(f"{where}: the prompt is empty.")
-        if len(tokens) >= self._limit:
-            raise UserError(
-                f"{where}: the prompt has {len(tokens):,} tokens, and the model has "
-                f"{self._limit:,} positions. Shorten it."
-            )
-        if not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
-            raise UserError(f"{where}: the prompt holds a token that the model does not have.")
-        generator = None
-        if request.settings.temperature:
-            generator = torch.Generator(self._model.device).manual_seed(request.seed % 2**63)
-        end = min(len(tokens) + request.settings.max_new_tokens, self._limit)
-        return _Row(
-            tokens,
-            request=request,
-            prompt_length=len(tokens),
-            end=end,
-            generator=generator,
-            chat=chat,
-        )
+        codec, settings = self._codec, request.settings
+        chat = codec.chat_for(request)
+        question = Question(request, codec.prompt_tokens(request, chat), chat, codec)
+        if settings.choices:
+            choices = tuple(map(tuple, codec.choice_tokens(tuple(settings.choices), chat)))
+            codec.check_length(request, question.prompt, max(map(len, choices)))
+            too_long = len(question.prompt) + _TOKENS_IN_A_TREE > self._paged_limit
+            shares = self._scores_trees and not (too_long and self._paged_limit < codec.limit)
+            question.add_trees(self._trees(choices, _TOKENS_IN_A_TREE if shares else 0))
+        else:
+            codec.check_length(request, question.prompt, 1)
+            schema = settings.json_schema
+            question.add_samples(self._matchers(schema, question.end_tokens) if schema else None)
+        return question
 
-    def _tokens(self, prompt: Prompt, chat: ChatFormat | None, where: str) -> list[int]:
-        if isinstance(prompt, list):
-            return list(prompt)
-        if isinstance(prompt, Chat):
-            assert chat is not None
-            return chat.encode_prompt(prompt, where)
-        check_characters(prompt, where)
-        return list(self._tokenizer(prompt, verbose=False)["input_ids"])
+    def _make_trees(self, choices: tuple[tuple[int, ...], ...], max_tokens: int) -> list[Tree]:
+        return list(trees_of(choices, max_tokens))
 
-    def _choose(self, logits: torch.Tensor, rows: list[_Row]) -> list[int]:
-        for scores, row in zip(logits, rows, strict=True):
-            if row.generator:
-                _perturb(scores, row.request.settings, row.generator)
-        chosen = logits.argmax(1)
+    @functools.cached_property
+    def _scores_trees(self) -> bool:
+        reason = self.why_separately
+        if self._paged and self._paged.mixers:
+            reason = proofs.why_no_trees(self._paged, self._model, self._in_step)
+        self.paths["choices"] = "one by one" if reason else "in one pass", reason
+        return not reason
+
+    def _try_pass(self, rows: list[Row], starting: list[Row]) -> bool:
+        """Returns whether memory sufficed. If not, no row has gained a token."""
+        everyone = [*rows, *starting]
+        try:
+            logits = self._decoder_for(everyone[0]).logits(rows, starting)
+            (self._score if everyone[0].tree else self._sample)(logits, everyone)
+        except (MemoryError, RuntimeError) as error:
+            if self._in_step or not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _sample(self, logits: torch.Tensor, rows: list[Row]) -> None:
+        tokens, logprobs = sampling.choose(logits, [row.draw() for row in rows])
         if self._in_step and torch.distributed.is_initialized():
-            torch.distributed.broadcast(chosen, 0)  # Ranks may round a near tie differently.
-        return list(chosen.tolist())
+            torch.distributed.broadcast(tokens, 0)  # Ranks may round a near tie differently.
+        chosen = tokens.tolist()  # A step's one wait for the device.
+        values = [0.0] * len(rows) if logprobs is None else logprobs.tolist()
+        for row, token, logprob in zip(rows, chosen, values, strict=True):
+            row.advance(token, logprob)
 
-    def _advance(self, row: _Row, token: int) -> Answer | None:
-        row.tokens.append(token)
-        stops = row.request.settings.stop
-        end_texts = [*stops, *(row.chat.stop_tokens if row.chat else ())]
-        is_end = token in self._end_tokens or self._special.get(token) in end_texts
-        stopped = is_end or self._has_stop_text(row)
-        if not stopped and len(row.tokens) < row.end:
-            return None
-        self._decoder.finish(row)
-        new = row.tokens[row.prompt_length :]
-        reasoning, text = self._read(row, new[:-1] if is_end else new, finished=is_end)
-        text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
-        reason = "stop" if stopped else "length"
-        return Answer(
-            row.request, text, reason, row.prompt_length, len(new), tokens=new, reasoning=reasoning
-        )
+    def _score(self, logits: torch.Tensor, rows: list[Row]) -> None:
+        trees = [row.tree for row in rows if row.tree]
+        parts = logits.split([len(tree.ancestry) for tree in trees])
+        scores = [tree.log_probabilities(part) for tree, part in zip(trees, parts, strict=True)]
+        for row, values in zip(rows, scores, strict=True):
+            row.scores, row.answer = values.tolist(), Answer(row.question.request)
 
-    def _has_stop_text(self, row: _Row) -> bool:
-        if not (stops := row.request.settings.stop):
+    def _settle(self, row: Row, ended: list[Answer]) -> bool:
+        """Returns whether the row has ended. Its request's answer joins `ended` when complete."""
+        if row.matcher and row.matcher.is_error():
+            problem = first_line(ValueError(row.matcher.get_error()))
+            answer = row.question.fail(f"the schema cannot be followed: {problem:.200}")
+        elif row.answer:
+            answer = row.question.answer() if row.question.rows else None
+        else:
             return False
-        new = row.tokens[row.prompt_length :]
-        tail = self._text(new[-max(len(stop.encode()) for stop in stops) - 1 :])
-        if not any(stop in tail for stop in stops):
-            return False
-        _, answer = self._read(row, new, finished=False)  # In the reasoning, it ends nothing.
-        return any(stop in answer for stop in stops)
+        ended += filter(None, [answer])
+        self._decoder_for(row).finish(row)
+        return True
 
-    def _read(self, row: _Row, said: list[int], finished: bool) -> tuple[str | None, str]:
-        """Return the reasoning and the answer."""
-        prompt = row.tokens[: row.prompt_length]
-        if row.chat:
-            return row.chat.reply_format.read(prompt, said, finished)
-        # Some tokenizers drop the space before a text's first word, which a continuation needs.
-        opening, text = self._text(prompt[-4:]), self._text(prompt[-4:] + said)
-        return None, text.removeprefix(opening) if text.startswith(opening) else self._text(said)
-
-    def _text(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
-
-    def _shrink(self, rows: list[_Row], again: collections.deque[Request]) -> list[Answer]:
-        """The rows start over, which gives the same answers, since each has its own seed."""
-        self._decoder.reset()
-        number = rows[0].request.number
-        if len(rows) == 1 and self._failed_alone == number:  # Also with an empty cache.
-            self._max_rows = self._asked_rows
-            return [Answer(rows[0].request, error=f"row {number + 1}: out of memory, even alone.")]
-        self._failed_alone = number if len(rows) == 1 else None
-        again.extendleft(row.request for row in reversed(rows))
+    def _shrink(self, rows: list[Row], waiting: collections.deque[Row]) -> list[Answer]:
+        """The rows keep their tokens, and fewer at a time fill a smaller cache with them."""
+        first = rows[0]
+        if len(rows) == 1 and self._failed_alone is first:  # Also with an empty cache.
+            self._reset()
+            self._size_to_free_memory()
+            return list(filter(None, [first.question.fail("out of memory, even alone.")]))
+        self._failed_alone = first if len(rows) == 1 else None
         self._max_rows = max(len(rows) // 2, 1)
+        self._max_blocks = min(self._max_blocks, sum(row.blocks_needed for row in rows))
+        self._reset()
+        for row in reversed(rows):
+            row.set_aside()
+            waiting.appendleft(row)
         log.warning("Out of memory. Going on with %d rows at a time.", self._max_rows)
         return []
 
 
-def _perturb(scores: torch.Tensor, settings: Generation, generator: torch.Generator) -> None:
-    """Makes the largest score a sample. Rounding can then change a draw only at a near tie."""
-    scores /= settings.temperature
-    if settings.top_k:
-        least = scores.topk(min(settings.top_k, len(scores))).values[-1]
-        scores.masked_fill_(scores < least, -torch.inf)
-    if settings.top_p < 1:
-        shares = scores.softmax(0)
-        best = shares.topk(min(_NUCLEUS_GUESS, len(scores))).values
-        if best.sum() < settings.top_p:
-            best = shares.sort(descending=True).values
-        kept = int((best.cumsum(0) < settings.top_p).sum())
-        scores.masked_fill_(shares < best[min(kept, len(best) - 1)], -torch.inf)
-    scores -= torch.empty_like(scores).exponential_(generator=generator).log_()
+def _free_bytes(model: PreTrainedModel, host_share: float) -> float:
+    """A GPU is this rank's alone. torch may reuse what it has reserved."""
+    if proofs.device_kind(model) == "cuda":
+        device = model.device
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return float(psutil.virtual_memory().available * host_share)

@@ -40,6 +40,7 @@ class ServerEngine:
         self._settings, self._model, self._key = settings, model, ""
         self._has_answered, self._closed = False, threading.Event()
         self._quiet_until = 0.0
+        self.paths: dict[str, tuple[object, str | None]] = {}
         self._url = str(settings.url).rstrip("/")
         if settings.key_variable:
             self._key = os.environ.get(settings.key_variable, "").strip()
@@ -175,7 +176,7 @@ def _wire_settings(request: Request, names: set[str]) -> dict[str, Any]:
     """Those of the named settings that have a value, under a server's names for them."""
     values = request.settings.model_dump(include=names & _WIRE_NAMES.keys())
     if "seed" in values:
-        values["seed"] = request.seed
+        values["seed"] = request.row_seed
     return {_WIRE_NAMES[name]: value for name, value in values.items() if value not in (None, [])}
 
 

@@ -1,0 +1,64 @@
+"""JSON schemas as grammars, which say what tokens may come next."""
+
+import functools
+import json
+from typing import TYPE_CHECKING
+
+from transformers import PreTrainedTokenizerBase
+
+from determined_llm.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# Any layout that a model may have learned, but no endless run of blanks.
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
+
+
+def grammar_of(schema: object, where: str) -> str:
+    """Refuses a schema that could be followed only in part."""
+    grammar, problem = _compile(json.dumps(schema))
+    if problem:
+        raise UserError(f"{where}: this schema cannot be enforced ({problem:.300}). Simplify it.")
+    return grammar
+
+
+@functools.lru_cache
+def _compile(schema: str) -> tuple[str, str]:
+    from llguidance import LLMatcher
+
+    strict = {"lenient": False, "coerce_one_of": False}
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(
+            schema,
+            {"whitespace_pattern": _WHITESPACE},
+            strict,  # type: ignore[arg-type]
+        )
+    except ValueError as error:
+        return "", str(error)
+    return grammar, " ".join(LLMatcher.validate_grammar(grammar).split())
+
+
+class Matchers:
+    """Gives a matcher at a schema's start, which is to be copied for each row."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
+        self._tokenizer, self._size = tokenizer, max(vocabulary, len(tokenizer))
+        self._vocabulary = functools.cache(self._read_vocabulary)  # It takes a second.
+        self._matcher = functools.lru_cache(self._make_matcher)
+
+    def __call__(self, schema: object, end_tokens: set[int]) -> "LLMatcher":
+        return self._matcher(grammar_of(schema, "json_schema"), tuple(sorted(end_tokens)))
+
+    def _read_vocabulary(self, end_tokens: tuple[int, ...]) -> "LLTokenizer":
+        from llguidance.hf import from_tokenizer
+
+        try:
+            return from_tokenizer(self._tokenizer, self._size, list(end_tokens))
+        except ValueError as error:
+            raise UserError(f"json_schema: llguidance cannot read this tokenizer: {error}") from None
+
+    def _make_matcher(self, grammar: str, end_tokens: tuple[int, ...]) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        return LLMatcher(self._vocabulary(end_tokens), grammar, log_level=0)

@@ -1,0 +1,144 @@
+"""The GPU's decoding: its values with stand-ins on a CPU, and its operations on the meta device."""
+
+import numpy as np
+import pytest
+import torch
+
+from determined_llm.config.inference_settings import Generation
+from determined_llm.forward.reach import measure_attention
+from determined_llm.inference.engines import sampling, spans
+from determined_llm.inference.engines.decoders import PagedDecoder, Speedups
+from determined_llm.inference.engines.kv_cache import Context
+from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.requests import Request
+from tests.inference import cuda_standins
+from tests.inference.cuda_standins import Graph, as_on_a_gpu
+from tests.inference.test_local_engine import (
+    KINDS,
+    answered,
+    assert_greedy_is_the_plain_pass,
+    family,
+    prompts,
+)
+from tests.support import dispatch, families, tiny
+
+QUICK = ["llama", "gemma2", "gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
+GATHERED = {"gemma2", "llama4_text"}
+# Their experts pick tokens by a mask, which waits for the device.
+UNCAPTURED = {"phimoe"}
+
+
+@pytest.mark.parametrize("name", tiny.slow_except(QUICK, KINDS))
+def test_families_through_the_flash_kernel_and_graphs(tokenizer, name):
+    model = family(name)
+    with as_on_a_gpu():
+        engine = LocalEngine(model, tokenizer, 5, 1.0)
+        taken = {path: value for path, (value, _) in engine.paths.items()}
+        assert taken == {
+            "decoding": "paged",
+            "decoding_attention": "gathered" if name in GATHERED else "flash",
+            "decoding_graphs": name not in UNCAPTURED,
+        }, engine.paths
+        assert_greedy_is_the_plain_pass(engine, model, 9)
+    assert Graph.replays > 10 or name in UNCAPTURED
+
+
+def lacking(*_, **__):
+    raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+
+
+def blind(*arguments, **options):
+    return cuda_standins.flash(*arguments, **options | {"window_size_left": 2})
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "reason"),
+    [("llama", blind, "logits differ"), ("gpt_oss", lacking, "Ampere")],
+)
+def test_a_kernel_that_fails_its_proof_is_left_out(tokenizer, name, kernel, reason):
+    model = family(name)
+    with as_on_a_gpu(kernel=kernel):
+        engine = LocalEngine(model, tokenizer, 5, 1.0)
+        taken, why = engine.paths["decoding_attention"]
+        assert taken == "gathered" and reason in why and engine.paths["decoding_graphs"][0]
+        assert_greedy_is_the_plain_pass(engine, model, 6)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda ids, out: out * (int(ids[0, 0]) >= 0), "not permitted"),
+        (lambda ids, out: out + torch.tensor(ids.tolist())[..., None] % 3, "logits differ"),
+    ],
+    ids=["reads a value", "holds a value from the host"],
+)
+def test_a_step_that_cannot_be_replayed_is_not(tokenizer, fault, reason):
+    model = family("llama")
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, out: fault(ids[0], out))
+    with as_on_a_gpu():
+        engine = LocalEngine(model, tokenizer, 5, 1.0)
+        taken, why = engine.paths["decoding_graphs"]
+        assert not taken and reason in why
+        assert_greedy_is_the_plain_pass(engine, model, 6)
+
+
+def test_the_cache_stays_within_free_memory_and_samples_are_the_cpus(tokenizer):
+    model, settings = family("llama"), Generation(max_new_tokens=9, temperature=1, top_p=0.9)
+    requests = [Request(n, row, settings) for n, row in enumerate(prompts(30))]
+    expected = [a.tokens for a in answered(LocalEngine(model, tokenizer, 3, 1.0), requests)]
+    free, held, answers = 150_000, [], []
+    with as_on_a_gpu(free):
+        engine = LocalEngine(model, tokenizer, 30, 1.0)
+        for batch in engine.answers(iter(requests)):
+            answers += batch
+            held.append(sum(pool.nbytes for pools in engine._paged.cache._layers for pool in pools))
+    assert free / 2 < max(held) <= 0.7 * free and engine._paged.cache._layers == []
+    assert [a.tokens for a in sorted(answers, key=lambda a: a.request.number)] == expected
+
+
+def step_operations(name, rows, flash=True, change=lambda model: None):
+    """Of one decoded token for each row, with every kind of sampling."""
+    model = family(name)
+    reaches = {module: layer.reach for module, layer in measure_attention(model, 256).items()}
+    change(model.to(dispatch.META, torch.bfloat16))
+    decoder = PagedDecoder(model, reaches, Speedups(spans=True, flash=flash))
+    contexts = [Context(list(range(n, 2 * n + 5)), 64) for n in range(rows)]
+    settings = Generation(temperature=1, top_p=0.9, min_p=0.1, repetition_penalty=2, logprobs=True)
+    draw = sampling.Draw(settings, 1, 0, np.arange(3), b"\x0f" * 40)
+    for n, row in enumerate(contexts):
+        decoder.start(row, [], contexts[:n])
+    with torch.no_grad(), dispatch.watching() as operations:
+        decoder.logits([], contexts)
+        prompt_calls = operations["_flash_attention_forward"]
+        operations.clear()
+        for row in contexts:
+            row.tokens.append(7)
+        sampling.choose(decoder.logits(contexts, []), [draw] * rows)
+    assert prompt_calls == operations["_flash_attention_forward"]
+    return operations
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_tokens_operations_do_not_grow_with_the_rows(name):
+    few, many = (step_operations(name, rows) for rows in (2, 9))
+    layers = {"gemma2": 0, "lfm2": 1, "qwen3_5_text": 1, "gemma4_text": 4}.get(name, 2)
+    assert few == many and few["_flash_attention_forward"] == layers
+    assert not few.keys() & {"index_add_", "scatter_add_"}  # On CUDA they add in any order.
+
+
+def test_nor_do_they_without_the_flash_kernel():
+    assert step_operations("gpt_oss", 2, flash=False) == step_operations("gpt_oss", 9, flash=False)
+
+
+def planted(fault):
+    return lambda model: model.model.norm.register_forward_hook(lambda _, __, out: fault(out))
+
+
+def test_the_checks_see_planted_faults(monkeypatch):
+    by_row = planted(lambda out: torch.stack([row * 1 for row in out[0]])[None])
+    assert step_operations("llama", 2, change=by_row) != step_operations("llama", 9, change=by_row)
+    with pytest.raises(AssertionError, match="reads a value back"):
+        step_operations("llama", 2, change=planted(lambda out: out * out.max().item()))
+    monkeypatch.setattr(spans, "upload", lambda values, _: torch.tensor(values))
+    with pytest.raises(AssertionError, match="mixes devices"):
+        step_operations("llama", 2)
