@@ -12,6 +12,7 @@ from determined_llm.plan import Hardware, make_plan
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
 from determined_llm.runtime.opening import open_trial, refusing_for_good
 from determined_llm.utils.allocator import tune_allocator
+from determined_llm.utils.buckets import use_checkpoint_storage
 from determined_llm.utils.console import log, quiet_libraries
 from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
 
@@ -23,6 +24,7 @@ def run_trial() -> None:
     # Only a cluster trial writes here. The place is the same for all ranks of a container.
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
     with refusing_for_good(), open_trial(scratch) as trial:
+        use_checkpoint_storage(trial.config)
         job = validate_job(trial.hparams, trial.config, trial.ranks.size)
         if job.spec.method and not DeepSpeed.of(job):
             # accelerate would import it wherever it is installed, at a cost in time and memory.

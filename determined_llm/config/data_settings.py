@@ -16,7 +16,8 @@ class Source(Section):
     """Where rows come from."""
 
     path: str = Field(min_length=1)
-    """A file, folder, glob, `save_to_disk` folder or Hub data set."""
+    """A file, folder, glob or `save_to_disk` folder, on a disk or in object storage, or a Hub
+    data set."""
     weight: float | None = Field(default=None, ge=0)
     """Its share of each epoch's examples. Give it for all sources or none."""
     fraction: float = Field(default=1.0, gt=0, le=1)
@@ -28,7 +29,7 @@ class Source(Section):
     subset: str | None = None
     """A Hub data set's configuration."""
     split: str | None = None
-    """By default `train`, or `validation` under that key. A Hub split is downloaded whole."""
+    """By default `train`, or `validation` under that key. `train[:N]` is its first N rows."""
     revision: str | None = None
     """A Hub data set's branch, tag or commit."""
     files: str | None = None
@@ -76,5 +77,11 @@ class Data(Section):
     It is saved with the model."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What becomes of a longer example. Truncating loses its end token."""
+    shard_mb: float = Field(default=32, ge=0.001)
+    """A larger source is tokenized in shards of about so many megabytes of text."""
     cache: str | None = None
     """Where tokens are kept. By default `$DETLLM_CACHE`, else `$HF_HOME/detllm`."""
+
+    @property
+    def shard_bytes(self) -> int:
+        return round(self.shard_mb * 1e6)

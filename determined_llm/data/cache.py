@@ -1,27 +1,41 @@
 """Tokenizes a source once, for every rank, node and trial that sees the same cache folder."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.data_settings import Source
-from determined_llm.data.digests import SOURCE_SETTINGS, digest_of, file_digest, tokenizer_digest
+import filelock
+
+from determined_llm.config.data_settings import Data
+from determined_llm.data import preparing
+from determined_llm.data.cache_entries import hold, naming_cache
+from determined_llm.data.digests import (
+    SOURCE_SETTINGS,
+    cache_folder,
+    content_digests,
+    digest_of,
+    tokenizer_digest,
+)
 from determined_llm.data.encoding import EncodingConfig
+from determined_llm.data.order import WINDOW_SHARDS
 from determined_llm.data.rows import sample
-from determined_llm.data.sources import OpenSource, format_of, open_source
-from determined_llm.data.store import Store, write_examples
-from determined_llm.records.listing import build_unless_sound, building_listed_folder
+from determined_llm.data.sharding import ShardWriter, Stretch
+from determined_llm.data.sources import OpenSource
+from determined_llm.data.store import DATA_FILE, Store, write_examples
+from determined_llm.data.workers import Workers
+from determined_llm.records.listing import build_unless_sound, building_listed_folder, find_damage
 from determined_llm.records.run_folder import FORMAT_VERSION
-from determined_llm.utils import files
+from determined_llm.utils import files, objects
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.objects import AnyPath
 
 _ACCOUNT_FILE = "account.json"
 
 
 class Cache:
-    def __init__(self, root: Path, recipe: EncodingConfig) -> None:
-        self._root = root
-        self._recipe = recipe
+    def __init__(self, data: Data, recipe: EncodingConfig) -> None:
+        self.root = cache_folder(data.cache)
+        self._data, self._recipe = data, recipe
         self.recipe_description = {
             "tokenizer": tokenizer_digest(recipe.tokenizer),
             "chat_template": recipe.chat.template if recipe.chat else None,
@@ -29,24 +43,49 @@ class Cache:
             "overlong": recipe.overlong,
         } | ({"pairs": True} if recipe.pairs else {})
 
-    def tokenized(self, source: Source, key: str, split: str) -> tuple[Store, dict[str, Any]]:
-        """The source's examples, and the account of its rows."""
-        opened = open_source(source, key, split, self._recipe.version)
-        try:
-            self._root.mkdir(parents=True, exist_ok=True)
-            entry = self._root / self._entry_name(opened)
+    def tokenized(self, opened: OpenSource, key: str) -> tuple[Store, dict[str, Any]]:
+        """The source's examples in one file, and the account of its rows."""
+        with naming_cache(self.root, f"{key}: cannot prepare it"):
+            self.root.mkdir(parents=True, exist_ok=True)
+            entry = self.root / self._entry_name(opened)
             build_unless_sound(entry, lambda: self._build(opened, entry))
-            account = files.read_json(entry / _ACCOUNT_FILE)
-            store = Store(entry)
-        except OSError as error:
-            raise UserError(
-                f"{key}: cannot prepare it in the cache {self._root}: {error}. Free space there, "
-                "or point `data.cache` at another folder."
-            ) from None
-        return store, account
+            hold(entry)
+            return Store(entry / DATA_FILE), files.read_json(entry / _ACCOUNT_FILE)
+
+    def shard_writer(self, folder: AnyPath, stretches: list[Stretch]) -> ShardWriter:
+        settings = self._recipe, self.recipe_description, self._data.shard_bytes, self._data.holdout
+        return ShardWriter(folder, self.root, *settings, stretches)
+
+    def sharded(self, stretches: list[Stretch]) -> Path:
+        """A prepared folder of one source."""
+        writer, first = self.shard_writer(self.root, stretches), stretches[0]
+        with naming_cache(self.root, f"{first.key}: cannot prepare it"):
+            self.root.mkdir(parents=True, exist_ok=True)
+            writer.names = objects.in_parallel(writer.name_stretch, range(len(stretches)))
+            job = preparing.job_digest(writer, None)
+            entry = self.root / job
+            writer.folder = preparing.work_folder(entry)
+            if not _is_sound(entry, job):
+                with filelock.FileLock(entry.with_suffix(".lock")):
+                    if not _is_sound(entry, job):
+                        log.info("Tokenizing %s into %s", first.opened.source.path, entry)
+                        self._build_shards(writer, job, entry)
+            hold(entry)
+        return entry
+
+    def _build_shards(self, writer: ShardWriter, job: str, entry: Path) -> None:
+        if not preparing.find_written(entry, job):
+            preparing.begin(writer.folder)
+            splits = preparing.write_shards(writer, Workers())
+            named = {
+                split: [each | {"name": "", "weight": None} for each in entries.values()]
+                for split, entries in splits.items()
+            }
+            preparing.write_manifest(writer, named, job)
+        preparing.publish(writer.folder, entry)
 
     def _entry_name(self, opened: OpenSource) -> str:
-        content = [(format_of(path), file_digest(path, self._root)) for path in opened.paths]
+        content = content_digests(opened, self.root)
         settings = opened.source.model_dump(include=SOURCE_SETTINGS)
         versions = [FORMAT_VERSION, self._recipe.version]
         return digest_of([versions, content, settings, self.recipe_description])
@@ -64,3 +103,11 @@ class Cache:
                 account["first_dropped"][reason] = where.removeprefix(f"{source.path}, ")
             account |= {"format_version": FORMAT_VERSION, "digest": digest}
             files.write_json(folder / _ACCOUNT_FILE, account)
+
+
+def _is_sound(entry: Path, job: str) -> bool:
+    """Reading all of a large one would slow each start. Its shards are checked as they are used."""
+    if not preparing.is_written(entry, job):
+        return False
+    shards = itertools.islice(entry.glob("*/*.arrow"), WINDOW_SHARDS + 1)
+    return len(list(shards)) > WINDOW_SHARDS or not find_damage(entry)

@@ -10,10 +10,11 @@ from typing import Any
 
 import xxhash
 
-from determined_llm.data.sources import OpenSource
+from determined_llm.data.sources import OpenSource, format_of
 from determined_llm.records.run_folder import read_stored, write_stored
-from determined_llm.utils import checksums
-from determined_llm.utils.errors import Damage
+from determined_llm.utils import checksums, objects
+from determined_llm.utils.errors import Damage, UserError
+from determined_llm.utils.objects import AnyPath, RemotePath
 
 SOURCE_SETTINGS = {"fraction", "columns", "encoding", "split"}
 _REMEMBER_DIGESTS_FROM_BYTES = 2**24
@@ -23,7 +24,13 @@ _SECONDS_FOR_TIMESTAMPS_TO_SETTLE = 2
 def cache_folder(given: str | None) -> Path:
     from huggingface_hub.constants import HF_HOME
 
-    return Path(given or os.environ.get("DETLLM_CACHE") or Path(HF_HOME, "detllm")).expanduser()
+    name = given or os.environ.get("DETLLM_CACHE") or ""
+    if objects.is_url(name):
+        raise UserError(
+            "The cache (`data.cache` or DETLLM_CACHE) must be on a disk. To keep tokens in object "
+            "storage, use the task `prepare`."
+        )
+    return Path(name or Path(HF_HOME, "detllm")).expanduser()
 
 
 def digest_of(value: object) -> str:
@@ -36,8 +43,10 @@ def tokenizer_digest(tokenizer: Any) -> str:
     return digest_of([description, tokenizer.bos_token, tokenizer.eos_token])
 
 
-def file_digest(path: Path, cache: Path) -> str:
+def file_digest(path: AnyPath, cache: Path) -> str:
     """A large file's digest is kept, so that a resume need not read the file again."""
+    if isinstance(path, RemotePath):
+        return digest_of(path.version())
     status = path.stat()
     stamp = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     note = cache / "digests" / f"{digest_of(stamp)}.json"
@@ -51,8 +60,15 @@ def file_digest(path: Path, cache: Path) -> str:
     return digest
 
 
-def files_digest(paths: Iterable[Path]) -> str:
-    return digest_of([file_digest(path, cache_folder(None)) for path in paths])
+def files_digest(paths: Iterable[AnyPath]) -> str:
+    cache = cache_folder(None)
+    return digest_of(objects.in_parallel(lambda path: file_digest(path, cache), paths))
+
+
+def content_digests(opened: OpenSource, cache: Path) -> list[object]:
+    if opened.hub:
+        return [opened.hub.urls, opened.source.subset]
+    return objects.in_parallel(lambda p: (format_of(p), file_digest(p, cache)), opened.paths)
 
 
 def source_identity(opened: OpenSource) -> dict[str, Any]:

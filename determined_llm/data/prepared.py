@@ -1,7 +1,6 @@
 """A job's data, ready to train on: its sources tokenized, split and weighted."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from determined_llm.config.data_settings import Data, Source
+from determined_llm.data import sharding
 from determined_llm.data.cache import Cache
 from determined_llm.data.digests import cache_folder, digest_of
 from determined_llm.data.encoding import EncodingConfig, Example
-from determined_llm.data.store import Part, Store, write_examples
-from determined_llm.records.listing import refuse_damaged
-from determined_llm.records.run_folder import FORMAT_VERSION, check_format
-from determined_llm.utils import files
+from determined_llm.data.holdout import held_out
+from determined_llm.data.manifest import MANIFEST_FILE, local_copy, read_manifest
+from determined_llm.data.preparing import Entry
+from determined_llm.data.shards import Shard, ShardedPart
+from determined_llm.data.sources import OpenSource, open_source
+from determined_llm.data.store import DATA_FILE, Part, Store, write_examples
+from determined_llm.records.run_folder import FORMAT_VERSION
+from determined_llm.utils import buckets, files, objects
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.objects import AnyPath
 
-MANIFEST_FILE = "prepared.json"
-_HOLDOUT_SHARE = 0.05
-_HOLDOUT_MOST = 200
 _PATH = "hyperparameters.data"
 
 DROP_REASONS = {
@@ -38,7 +40,7 @@ class NamedPart:
     name: str
     """Empty for an only source."""
     path: str
-    part: Part
+    part: Part | ShardedPart
     account: dict[str, Any]
     weight: float | None = None
 
@@ -85,63 +87,117 @@ def _keyed_examples(sources: list[NamedPart]) -> Iterator[tuple[int, Example]]:
 
 
 def is_prepared(source: Source) -> bool:
-    return Path(source.path, MANIFEST_FILE).expanduser().is_file()
+    if buckets.is_out_of_reach(source.path):
+        return False
+    return (objects.path_of(source.path) / MANIFEST_FILE).is_file()
 
 
 def prepared_recipe(data: Data) -> dict[str, Any]:
     """How the first prepared folder among the sources was made, which sets a job's defaults."""
-    folders = [source for source in data.train.values() if is_prepared(source)]
-    return dict(_manifest(folders[0])["recipe"]) if folders else {}
+    first = next(filter(is_prepared, data.train.values()), None)
+    return dict(read_manifest(objects.path_of(first.path))["recipe"]) if first else {}
 
 
-def _manifest(source: Source) -> dict[str, Any]:
-    refuse_damaged(Path(source.path).expanduser())
-    manifest: dict[str, Any] = files.read_json(Path(source.path, MANIFEST_FILE).expanduser())
-    check_format(manifest.get("format_version"), source.path)
-    return manifest
+def _key(split: str, name: str) -> str:
+    return f"{_PATH}.{split}" + (f".{name}" if name else "")
 
 
-def prepare(data: Data, recipe: EncodingConfig) -> PreparedData:
+def _sources(data: Data) -> Iterator[tuple[str, str, Source]]:
+    for split, sources in {"train": data.train, "validation": data.validation or {}}.items():
+        yield from ((split, name, source) for name, source in sources.items())
+
+
+def _open(data: Data, split: str, name: str, version: int, streams: bool) -> OpenSource:
+    source = getattr(data, split)[name]
+    if source.columns is None:
+        source = source.model_copy(update={"columns": data.columns})
+    streams_for = cache_folder(data.cache) if streams else None
+    return open_source(source, _key(split, name), split, version, streams_for)
+
+
+def _holds_out(data: Data) -> bool:
+    return data.validation is None and data.holdout != 0
+
+
+def _stretches(data: Data, split: str, name: str, opened: OpenSource) -> list[sharding.Stretch]:
+    return sharding.stretches(opened, _key(split, name), split, data.shard_bytes, _holds_out(data))
+
+
+def stretches_to_shard(data: Data) -> list[sharding.Stretch]:
+    """Those of all its sources, or none if they are small or some are prepared already."""
+    if any(is_prepared(source) for *_, source in _sources(data)):
+        return []
+    opened = {
+        (split, name): _open(data, split, name, EncodingConfig.version, streams=True)
+        for split, name, _ in _sources(data)
+    }
+    if not any(sharding.is_many_shards(each, data.shard_bytes) for each in opened.values()):
+        return []
+    return [s for place, each in opened.items() for s in _stretches(data, *place, each)]
+
+
+def name_entries(data: Data, entries: dict[str, dict[str, Entry]]) -> dict[str, list[Entry]]:
+    """For the manifest, with the names and weights of their sources."""
+    splits: dict[str, list[Entry]] = {"train": [], "validation": []}
+    for given_in, name, source in _sources(data):
+        key = _key(given_in, name)
+        _refuse_empty(key, source, entries[given_in][key])
+        for split in (split for split in splits if key in entries[split]):
+            weight = source.weight if split == "train" else None
+            splits[split].append({"name": name, "weight": weight} | entries[split][key])
+    return splits
+
+
+def _refuse_empty(key: str, source: Source, entry: Entry) -> None:
+    if not entry["examples"]:
+        raise UserError(f"{key}: {source.path} has no usable row. {why_empty(entry['account'])}")
+
+
+def prepare(data: Data, recipe: EncodingConfig, in_shards: bool = True) -> PreparedData:
     if recipe.version > 1:  # An older run could not shed the key, and goes on.
         _refuse_unused_columns(data)
-    cache = Cache(cache_folder(data.cache), recipe)
+    in_shards &= recipe.version > 1
+    cache = Cache(data, recipe)
     prepared = PreparedData([], [], cache.recipe_description)
-
-    def load(name: str, source: Source, split: str) -> list[NamedPart]:
-        key = f"{_PATH}.{split}" + (f".{name}" if name else "")
+    for split, name, source in _sources(data):
+        key = _key(split, name)
         if is_prepared(source):
-            return _from_folder(name, source, split, key, cache.recipe_description)
-        if source.columns is None:
-            source = source.model_copy(update={"columns": data.columns})
-        store, account = cache.tokenized(source, key, split)
-        if not len(store):
-            raise UserError(f"{key}: {source.path} has no usable row. {why_empty(account)}")
-        return [NamedPart(name, source.path, Part(store), account, source.weight)]
-
-    holds_out = data.validation is None and data.holdout != 0
-    for name, source in data.train.items():
-        parts = load(name, source, "train")
-        if holds_out and is_prepared(source) and data.holdout is None:
-            prepared.validation += load(name, source, "validation")
-        elif holds_out:
-            for whole in parts:
-                held = held_out(whole.part.content_keys(), data.holdout)
-                if held.any():
-                    part = whole.part.select(held)
-                    prepared.validation.append(dataclasses.replace(whole, part=part, weight=None))
-                    whole.part = whole.part.select(~held)
-        prepared.train += parts
-        if len(data.train) > 1 and source.weight is None and parts[0].weight is not None:
-            raise UserError(
-                f"{_PATH}.train.{name}: {source.path} is a weighted mix. To mix it with other "
-                "sources, give each a `weight`."
-            )
-    for name, source in (data.validation or {}).items():
-        parts = load(name, source, "validation")
+            parts, held = _from_folder(data, split, name, cache)
+        else:
+            opened = _open(data, split, name, recipe.version, in_shards)
+            if in_shards and sharding.is_many_shards(opened, data.shard_bytes):
+                folder = cache.sharded(_stretches(data, split, name, opened))
+                parts, held = _from_cached_shards(folder, split, name, source, cache.root)
+            else:
+                store, account = cache.tokenized(opened, key)
+                _refuse_empty(key, source, {"examples": len(store), "account": account})
+                parts = [NamedPart(name, source.path, Part(store), account, source.weight)]
+                held = _hold_out(parts, data, key)
         if not parts:
             raise UserError(f"{_PATH}.validation: {source.path} has no validation split.")
-        prepared.validation += parts
+        if len(data.train) > 1 and source.weight is None and parts[0].weight is not None:
+            raise UserError(
+                f"{key}: {source.path} is a weighted mix. To mix it with other sources, give each "
+                "a `weight`."
+            )
+        getattr(prepared, split).extend(parts)
+        prepared.validation += held
     return prepared
+
+
+def _hold_out(parts: list[NamedPart], data: Data, key: str) -> list[NamedPart]:
+    """Takes the validation rows out of these parts, and returns them."""
+    taken = []
+    for whole in parts if _holds_out(data) else ():
+        if not isinstance(part := whole.part, Part):
+            raise UserError(
+                f"{_PATH}.holdout: {whole.path}, in {key}, was split when it was prepared. Remove "
+                "it here, and set it in the job that prepares."
+            )
+        if (held := held_out(part.content_keys(), data.holdout)).any():
+            taken.append(dataclasses.replace(whole, part=part.select(held), weight=None))
+            whole.part = part.select(~held)
+    return taken
 
 
 def _refuse_unused_columns(data: Data) -> None:
@@ -152,22 +208,23 @@ def _refuse_unused_columns(data: Data) -> None:
         raise UserError(f"{_PATH}.columns: {folders[0]} is prepared already. Remove it.")
 
 
-def held_out(keys: np.ndarray, share: float | None) -> np.ndarray:
-    """Marks the rows with the smallest content keys.
-
-    So the split survives reordering and new seeds, and copies of a row stay on one side.
-    """
-    wanted = len(keys) * share if share else min(len(keys) * _HOLDOUT_SHARE, _HOLDOUT_MOST)
-    unique, copies = np.unique(keys, return_counts=True)
-    taken = int(np.searchsorted(np.cumsum(copies), round(wanted), side="right"))
-    taken = min(max(taken, 1), len(unique) - 1)
-    return np.asarray(keys < unique[taken])
+def _from_cached_shards(
+    folder: Path, split: str, name: str, source: Source, cache: Path
+) -> tuple[list[NamedPart], list[NamedPart]]:
+    """The source's part, and what was held out of it."""
+    manifest = read_manifest(folder)
+    _refuse_empty(_key(split, name), source, manifest["splits"][split][0])
+    held = _parts(folder, manifest, "validation", name, source, cache) if split == "train" else []
+    return _parts(folder, manifest, split, name, source, cache), held
 
 
 def _from_folder(
-    name: str, source: Source, split: str, key: str, recipe: dict[str, Any]
-) -> list[NamedPart]:
-    manifest = _manifest(source)
+    data: Data, split: str, name: str, cache: Cache
+) -> tuple[list[NamedPart], list[NamedPart]]:
+    """A prepared source's parts, and those that it adds to validation."""
+    source, key, recipe = getattr(data, split)[name], _key(split, name), cache.recipe_description
+    folder = objects.path_of(source.path)
+    manifest = read_manifest(folder)
     stored = manifest["recipe"]
     if changed := [item for item in recipe | stored if stored.get(item) != recipe.get(item)]:
         raise UserError(
@@ -176,22 +233,40 @@ def _from_folder(
         )
     if unused := sorted(source.model_fields_set - {"path", "weight"}):
         raise UserError(f"{key}.{unused[0]}: {source.path} is prepared already. Remove it.")
-    listing = manifest["splits"].get(split)
-    if not listing:
-        return []
-    store = Store(Path(source.path, split).expanduser())
-    ends = list(itertools.accumulate(entry["examples"] for entry in listing))
-    shares = [
-        entry["examples"] if entry["weight"] is None else entry["weight"] for entry in listing
-    ]
-    parts = []
-    for entry, end, share in zip(listing, ends, shares, strict=True):
+    parts = _parts(folder, manifest, split, name, source, cache.root)
+    if _holds_out(data) and data.holdout is None:
+        return parts, _parts(folder, manifest, "validation", name, source, cache.root)
+    return parts, _hold_out(parts, data, key)
+
+
+def open_folder(folder: AnyPath, cache: Path) -> PreparedData:
+    manifest, source = read_manifest(folder), Source(path=str(folder))
+    train, held = (_parts(folder, manifest, s, "", source, cache) for s in ("train", "validation"))
+    return PreparedData(train, held, manifest["recipe"])
+
+
+def _parts(
+    folder: AnyPath, manifest: dict[str, Any], split: str, name: str, source: Source, cache: Path
+) -> list[NamedPart]:
+    listing = manifest["splits"].get(split, [])
+    shares = [each["examples"] if each["weight"] is None else each["weight"] for each in listing]
+    # What was held out of a source shares its account, and the summary tells of that once.
+    trained = [each["account"] for each in manifest["splits"].get("train", [])]
+    parts, start, store = [], 0, None
+    for entry, share in zip(listing, shares, strict=True):
+        part: Part | ShardedPart
+        if "shards" in entry:
+            shards = [Shard(*shard) for shard in entry["shards"]]
+            part = ShardedPart(folder, shards, entry["sizes"], cache)
+        else:
+            store = store or Store(local_copy(folder, cache) / split / DATA_FILE)
+            part = Part(store, np.arange(start, start := start + entry["examples"]))
         weight = entry["weight"]
         if source.weight is not None and split == "train":
             weight = source.weight * share / sum(shares)
-        part = Part(store, np.arange(end - entry["examples"], end))
+        account = next((each for each in trained if each == entry["account"]), entry["account"])
         label = "_".join(filter(None, [name, entry["name"]]))
-        parts.append(NamedPart(label, source.path, part, entry["account"], weight))
+        parts.append(NamedPart(label, source.path, part, account, weight))
     return parts
 
 

@@ -3,7 +3,6 @@
 import bz2
 import contextlib
 import dataclasses
-import functools
 import glob
 import gzip
 import io
@@ -13,34 +12,36 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.utils import glob_translate
 
 from determined_llm.config.data_settings import Source
-from determined_llm.data import rows
+from determined_llm.data import hub_rows, rows
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
 from determined_llm.data.table_rows import read_table
-from determined_llm.utils import files, outages
+from determined_llm.utils import files, objects
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError, first_line, near_match
+from determined_llm.utils.objects import AnyPath, RemotePath
 
 _FORMATS = {
     ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv",
     ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow",
     ".txt": "text", ".text": "text", ".md": "text", ".raw": "text",
 }  # fmt: skip
-_COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
+_COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     # Arrow's reader notices a file that was cut short. The zstandard package does not.
-    ".zst": lambda path: pa.input_stream(str(path), compression="zstd"),
+    ".zst": lambda raw: pa.input_stream(raw, compression="zstd"),
 }
 _BINARY_FORMATS = ("parquet", "arrow")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)", re.IGNORECASE)
@@ -57,8 +58,11 @@ _ReadText = Callable[[TextIO, str], Iterator[Row | TextPiece]]
 @dataclasses.dataclass
 class OpenSource:
     source: Source
-    paths: list[Path]
+    paths: Sequence[AnyPath]
     hub_dataset: Any = None
+    """One that was downloaded, into `paths`."""
+    hub: hub_rows.HubFiles | None = None
+    """One that is streamed."""
 
     def read(self, is_header: IsHeader) -> Iterator[Row | TextPiece]:
         """For training, where a bad row stops the job."""
@@ -88,6 +92,9 @@ class OpenSource:
                 yield text
 
     def _items(self, is_header: IsHeader, read_text: _ReadText) -> Iterator[Row | TextPiece]:
+        if self.hub:
+            name = self.source.path if self.hub.rows is not None else self.hub.name
+            yield from _arrow_rows(self.hub.tables(), name)
         if self.hub_dataset is not None:
             tables = self.hub_dataset.with_format("arrow").iter(256)
             yield from _arrow_rows(tables, self.source.path)
@@ -97,7 +104,7 @@ class OpenSource:
                 yield from _read_file(path, self.source.encoding, is_header, read_text)
 
     @contextlib.contextmanager
-    def _naming(self, path: Path) -> Iterator[None]:
+    def _naming(self, path: AnyPath) -> Iterator[None]:
         try:
             yield
         except UnicodeError as error:
@@ -115,7 +122,7 @@ def _prompt_lines(stream: TextIO, name: str) -> Iterator[Row]:
             yield Row(f"{name}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: AnyPath) -> str | None:
     name = path.stem if path.suffix.lower() in _COMPRESSIONS else path.name
     return _FORMATS.get(Path(name).suffix.lower())
 
@@ -127,9 +134,15 @@ def is_on_hub(name: str) -> bool:
     )
 
 
-def open_source(source: Source, key: str, default_split: str, version: int = 2) -> OpenSource:
-    """`key` is the source's place in the config. A run of `version` 1 keeps the files it had."""
-    path = Path(source.path).expanduser()
+def open_source(
+    source: Source, key: str, default_split: str, version: int = 2, streams_for: Path | None = None
+) -> OpenSource:
+    """`key` is the source's place in the config. A run of `version` 1 keeps the files it had.
+
+    With a cache in `streams_for`, a Hub data set is streamed and not downloaded.
+    """
+    path = objects.path_of(source.path)
+    paths: Sequence[AnyPath]
     if (path / "dataset_dict.json").is_file():
         splits = files.read_json(path / "dataset_dict.json")["splits"]
         split = source.split or default_split
@@ -144,13 +157,15 @@ def open_source(source: Source, key: str, default_split: str, version: int = 2) 
         ]
     elif path.is_file():
         paths = [path]
+    elif isinstance(path, RemotePath):
+        paths = _find_in_bucket(path)
     elif path.is_dir():
         paths = _find_as_version_1(path) if version == 1 else _find_in_folder(path)
     elif glob.has_magic(str(path)):
         paths = _find_by_pattern(path)
     elif is_on_hub(source.path):
         _check_encoding(source, key, has_text_files=version == 1)
-        return _open_hub(source, key, default_split)
+        return _open_hub(source, key, source.split or default_split, streams_for)
     else:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
         hint = near_match(str(path), siblings) or f" Relative paths start at {Path.cwd()}."
@@ -164,7 +179,7 @@ def open_source(source: Source, key: str, default_split: str, version: int = 2) 
             f"{', '.join(_FORMATS)}, alone or before {', '.join(_COMPRESSIONS)}."
         )
     if unused := [name for name in _HUB_KEYS if getattr(source, name)]:
-        raise UserError(f"{key}.{unused[0]}: it has no effect on local files. Remove it.")
+        raise UserError(f"{key}.{unused[0]}: it has no effect on files. Remove it.")
     has_text_files = any(format_of(path) not in _BINARY_FORMATS for path in paths)
     _check_encoding(source, key, has_text_files or version == 1)
     return OpenSource(source, paths)
@@ -220,7 +235,7 @@ def _find_as_version_1(root: Path) -> list[Path]:
     ]
 
 
-def _is_data(path: Path) -> bool:
+def _is_data(path: AnyPath) -> bool:
     if _TOOLS_OWN.fullmatch(path.name):
         return False
     if _ABOUT_THE_DATA.match(path.name):
@@ -240,7 +255,7 @@ def _find_by_pattern(pattern: Path) -> list[Path]:
     return found
 
 
-def _name_skipped(source: Path, skipped: list[Path]) -> None:
+def _name_skipped(source: AnyPath, skipped: list[Path]) -> None:
     if skipped:
         # Hidden files come last, as they are the least likely to be missed.
         names = sorted(map(str, skipped), key=lambda name: (Path(name).name[:1] == ".", name))
@@ -248,32 +263,35 @@ def _name_skipped(source: Path, skipped: list[Path]) -> None:
         warn_once(f"{source}: skipped {', '.join(names[:20])}{more}.")
 
 
-def _open_hub(source: Source, key: str, default_split: str) -> OpenSource:
-    import datasets
+def _find_in_bucket(place: RemotePath) -> list[RemotePath]:
+    """By the rules for a folder or a pattern on a disk."""
+    parts = place.key.parts
+    fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    root, pattern = RemotePath(place.scheme, PurePosixPath(*parts[:fixed])), "/".join(parts[fixed:])
+    objects.refuse_unfinished(root)
+    listed = root.files(recursive=not pattern or "/" in pattern or "**" in pattern)
+    if pattern:
+        matches = re.compile(glob_translate(pattern)).match
+        return [path for name, path in listed.items() if matches(name) and "/." not in f"/{name}"]
+    found, skipped = [], []
+    for name, path in listed.items():
+        if _is_data(path) and not any(map(_TOOLS_OWN.fullmatch, name.split("/"))):
+            found.append(path)
+        else:
+            skipped.append(Path(name))
+    _name_skipped(root, skipped)
+    return found
 
-    load = functools.partial(
-        datasets.load_dataset,
-        source.path,
-        source.subset,
-        split=source.split or default_split,
-        revision=source.revision,
-        data_files=source.files,
-    )
-    try:
-        dataset = outages.retry(load)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        problem = (
-            f"{key}: {source.path} is not a file or folder, and the Hub did not supply it: "
-            f"{' '.join(str(error).split()):.400}"
-        )
-        remedy = "Check the name, `subset`, `split` and HF_TOKEN."
-        raise outages.explain(error, problem, remedy) from None
-    paths = [Path(part["filename"]) for part in dataset.cache_files]
+
+def _open_hub(source: Source, key: str, split: str, streams_for: Path | None) -> OpenSource:
+    if streams_for and (found := hub_rows.find_files(source, key, split, streams_for)):
+        return OpenSource(source, [], hub=found)
+    dataset, paths = hub_rows.download(source, key, split)
     return OpenSource(source, paths, hub_dataset=dataset)
 
 
 def _read_file(
-    path: Path, encoding: str | None, is_header: IsHeader, read_text: _ReadText
+    path: AnyPath, encoding: str | None, is_header: IsHeader, read_text: _ReadText
 ) -> Iterator[Row | TextPiece]:
     kind, name = format_of(path), str(path)
     if kind == "parquet":
@@ -291,12 +309,15 @@ def _read_file(
                 yield from read_table(stream, name, is_header, "\t" if kind == "tsv" else ",")
 
 
-def _open_bytes(path: Path) -> Any:
-    return _COMPRESSIONS.get(path.suffix.lower(), lambda path: path.open("rb"))(path)
+def _open_bytes(path: AnyPath) -> Any:
+    if path.suffix.lower() not in _COMPRESSIONS:
+        return path.open("rb")
+    # Given a path, they close the file with their stream.
+    return _COMPRESSIONS[path.suffix.lower()](path if isinstance(path, Path) else path.open("rb"))
 
 
 def _decode(
-    path: Path, encoding: str | None, newline: str | None = None, errors: str = "strict"
+    path: AnyPath, encoding: str | None, newline: str | None = None, errors: str = "strict"
 ) -> TextIO:
     with _open_bytes(path) as raw:
         marked = json.detect_encoding(raw.read(4))
@@ -305,14 +326,14 @@ def _decode(
     return io.TextIOWrapper(_open_bytes(path), encoding or "utf-8", errors, newline)
 
 
-def _open_text(path: Path, encoding: str | None, newline: str | None = None) -> TextIO:
+def _open_text(path: AnyPath, encoding: str | None, newline: str | None = None) -> TextIO:
     with _decode(path, encoding) as stream:
         if "\0" in stream.read(4):  # Valid in any encoding, and yet not text.
             raise UnicodeError("it begins with NUL characters")
     return _decode(path, encoding, newline)
 
 
-def _undecodable(path: Path, encoding: str | None, error: UnicodeError) -> UserError:
+def _undecodable(path: AnyPath, encoding: str | None, error: UnicodeError) -> UserError:
     line = _find_bad_line(path, encoding) if isinstance(error, UnicodeDecodeError) else None
     return UserError(
         f"{path}{f', line {line}' if line else ''}: not {encoding or 'UTF-8'} text "
@@ -321,7 +342,7 @@ def _undecodable(path: Path, encoding: str | None, error: UnicodeError) -> UserE
     )
 
 
-def _find_bad_line(path: Path, encoding: str | None) -> int | None:
+def _find_bad_line(path: AnyPath, encoding: str | None) -> int | None:
     line = 1
     with (
         contextlib.suppress(UnicodeError, *_UNREADABLE),
@@ -334,7 +355,7 @@ def _find_bad_line(path: Path, encoding: str | None) -> int | None:
     return None
 
 
-def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+def _arrow_batches(path: AnyPath) -> Iterator[pa.RecordBatch]:
     with _open_bytes(path) as raw:
         is_file_format = raw.read(6) == b"ARROW1"
     with _open_bytes(path) as raw:

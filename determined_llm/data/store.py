@@ -2,8 +2,10 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,7 @@ from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.utils import files
 from determined_llm.utils.errors import Damage
 
-_DATA_FILE = "data-00000-of-00001.arrow"
+DATA_FILE = "data-00000-of-00001.arrow"
 _BATCH_TOKENS = 2**20
 _SCHEMA = pa.schema(
     {
@@ -27,10 +29,18 @@ _SCHEMA = pa.schema(
 
 
 def write_examples(folder: Path, examples: Iterable[tuple[int, Example]]) -> str:
-    """Write them in constant memory, and return a digest of their tokens and labels."""
+    """As a folder of one file."""
     folder.mkdir(parents=True, exist_ok=True)
+    digest = write_arrow(folder / DATA_FILE, examples)
+    for name, content in dataset_files([DATA_FILE], digest).items():
+        files.write_json(folder / name, content)
+    return digest
+
+
+def write_arrow(path: Path, examples: Iterable[tuple[int, Example]]) -> str:
+    """Write them in constant memory, and return a digest of their tokens and labels."""
     digest = xxhash.xxh3_128()
-    with pa.ipc.new_stream(str(folder / _DATA_FILE), _SCHEMA) as writer:
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         batch, tokens = [], 0
         for key, example in examples:
             digest.update(example.input_ids.tobytes() + example.labels.tobytes() + b"|")
@@ -41,19 +51,39 @@ def write_examples(folder: Path, examples: Iterable[tuple[int, Example]]) -> str
                 batch, tokens = [], 0
         if batch:
             writer.write_batch(_record_batch(batch))
-    # What `save_to_disk` would write. Calling it would copy all the tokens once more.
-    files.write_json(folder / "dataset_info.json", {})
+    return digest.hexdigest()
+
+
+def dataset_files(names: list[str], digest: str) -> dict[str, object]:
+    """What `save_to_disk` would write beside them. Calling it would copy all the tokens."""
     state: dict[str, object] = {
-        "_data_files": [{"filename": _DATA_FILE}],
-        "_fingerprint": digest.hexdigest()[:16],
+        "_data_files": [{"filename": name} for name in names],
+        "_fingerprint": digest[:16],
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": None,
         "_output_all_columns": False,
         "_split": None,
     }
-    files.write_json(folder / "state.json", state)
-    return digest.hexdigest()
+    return {"dataset_info.json": {}, "state.json": state}
+
+
+def describe_sizes(lengths: Mapping[int, int], labelled: int) -> dict[str, Any]:
+    """`lengths` says how many examples have each length, in rising order."""
+    values, ends = [*lengths] or [0], np.cumsum([*lengths.values()] or [0])
+
+    def percentile(point: int) -> int:
+        place = max(ends[-1] - 1, 0) * point / 100
+        low, high = np.searchsorted(ends[:-1], [math.floor(place), math.ceil(place)], side="right")
+        return int(values[low] + (values[high] - values[low]) * (place % 1))
+
+    points = {"min": 0, "median": 50, "p95": 95, "max": 100}
+    return {
+        "examples": int(ends[-1]),
+        "tokens": sum(length * count for length, count in lengths.items()),
+        "labelled_tokens": labelled,
+        "length": {name: percentile(point) for name, point in points.items()},
+    }
 
 
 def _record_batch(batch: list[tuple[int, Example]]) -> pa.RecordBatch:
@@ -70,17 +100,17 @@ def _record_batch(batch: list[tuple[int, Example]]) -> pa.RecordBatch:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        mapped = pa.memory_map(str(folder / _DATA_FILE))
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        mapped = pa.memory_map(str(path))
         try:
             self._batches = list(pa.ipc.open_stream(mapped))
         except (OSError, pa.ArrowException):
-            raise Damage(f"{folder / _DATA_FILE} is damaged. Prepare the data again.") from None
+            raise Damage(f"{path} is damaged. Prepare the data again.") from None
         self._starts = [0, *itertools.accumulate(len(batch) for batch in self._batches)]
 
     def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        return Store, (self._folder,)  # A loader process maps the file, and copies nothing.
+        return Store, (self._path,)  # A loader process maps the file, and copies nothing.
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -103,14 +133,25 @@ class Part:
     def __init__(self, store: Store, rows: np.ndarray | None = None) -> None:
         self.store = store
         self.rows = np.arange(len(store)) if rows is None else rows
-        self.lengths = store.column("length")[self.rows]
-        self.labelled = store.column("labelled")[self.rows]
+        self.shard_sizes = [len(self.rows)]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
         return self.store[int(self.rows[index])]
+
+    def fetch(self, indices: Iterable[int], coming_shard: int) -> None:
+        """They are all here."""
+
+    def sizes(self) -> dict[str, Any]:
+        lengths, counts = np.unique(self.lengths, return_counts=True)
+        labelled = int(self.store.column("labelled")[self.rows].sum())
+        return describe_sizes(dict(zip(lengths.tolist(), counts.tolist(), strict=True)), labelled)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.asarray(self.store.column("length")[self.rows])
 
     def content_keys(self) -> np.ndarray:
         return np.asarray(self.store.column("key")[self.rows])

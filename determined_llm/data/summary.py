@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm.data.order import epoch_counts
+from determined_llm.data.order import epoch_counts, is_large
 from determined_llm.data.prepared import DROP_REASONS, NamedPart, PreparedData
 from determined_llm.utils.console import log
 
@@ -29,10 +29,17 @@ _WARNINGS = {
 }
 
 
-def summarize(data: PreparedData) -> dict[str, Any]:
+def summarize(data: PreparedData, finds_overlap: bool = True) -> dict[str, Any]:
+    """`also_in_training` is None where finding it would read a whole large corpus."""
     counts = epoch_counts([len(s.part) for s in data.train], [s.weight for s in data.train])
-    train_keys = np.concatenate([source.part.content_keys() for source in data.train])
-    held_out_from = {source.part.store for source in data.train}
+    finds_overlap &= not is_large(s.part.shard_sizes for s in data.train + data.validation)
+    train_keys = [s.part.content_keys() for s in data.train if finds_overlap and data.validation]
+
+    def overlap(source: NamedPart) -> int | None:
+        if not finds_overlap:
+            return None
+        return int(np.isin(source.part.content_keys(), np.concatenate(train_keys)).sum())
+
     return {
         "fingerprint": data.fingerprint(),
         "train": [
@@ -41,24 +48,15 @@ def summarize(data: PreparedData) -> dict[str, Any]:
         ],
         "validation": [
             _sizes(source)
-            | ({} if source.part.store in held_out_from else _rows(source))
-            | {"also_in_training": int(np.isin(source.part.content_keys(), train_keys).sum())}
+            | ({} if any(source.account is s.account for s in data.train) else _rows(source))
+            | {"also_in_training": overlap(source)}
             for source in data.validation
         ],
     }
 
 
 def _sizes(source: NamedPart) -> dict[str, Any]:
-    lengths = source.part.lengths
-    points = {"min": 0, "median": 50, "p95": 95, "max": 100}
-    return {
-        "name": source.name,
-        "path": source.path,
-        "examples": len(lengths),
-        "tokens": int(lengths.sum()),
-        "labelled_tokens": int(source.part.labelled.sum()),
-        "length": {name: int(np.percentile(lengths, point)) for name, point in points.items()},
-    }
+    return {"name": source.name, "path": source.path} | source.part.sizes()
 
 
 def _rows(source: NamedPart) -> dict[str, Any]:
@@ -83,6 +81,8 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
         notes.append(f"columns not used: {', '.join(source['unused_columns'])}")
     row_notes, warnings = row_remarks(source)
     notes += row_notes
+    if source.get("also_in_training", 0) is None:
+        notes.append("not compared with the training data")
     if source.get("also_in_training"):
         warnings.append(f"{source['also_in_training']:,} examples are in the training data too")
     return notes, warnings

@@ -21,12 +21,14 @@ from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
+from determined_llm.utils.buckets import use_checkpoint_storage
 from determined_llm.utils.console import quiet_libraries
 from determined_llm.utils.errors import UserError, raise_problems
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
     """Of a search, one point's."""
+    use_checkpoint_storage(experiment.config)
     hparams = experiment.section("hyperparameters")
     if Searcher.parse(experiment.section("searcher")).is_search:
         hparams = SearchSpace.parse(hparams).sample(1, seed=0)[0]
@@ -46,6 +48,8 @@ def run_experiment(
     for key in ("source_trial_id", "source_checkpoint_uuid"):
         if getattr(searcher, key):
             raise UserError(f"searcher.{key}: only a master applies it. Set `model.name` instead.")
+    if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
+        raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
     folder = RunFolder(out or Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip(".")))
     if not searcher.is_search:
         return _run_single(experiment, folder, slots or experiment.slots, resume, track)

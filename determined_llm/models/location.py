@@ -1,4 +1,4 @@
-"""Finds what a model's name stands for: a Hub name, a folder, a run folder or a checkpoint UUID."""
+"""Finds what a model's name stands for: a Hub name, a folder, a URL, a run or a checkpoint."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import ModelConfig
-from determined_llm.data.digests import digest_of, files_digest
+from determined_llm.data.cache_entries import downloaded
+from determined_llm.data.digests import cache_folder, digest_of, files_digest
 from determined_llm.models import hub
 from determined_llm.records.job_file import read_job_file
-from determined_llm.records.listing import refuse_damaged
-from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
-from determined_llm.utils import files, outages
+from determined_llm.records.listing import LISTING_FILE, refuse_damaged
+from determined_llm.records.run_folder import (
+    RECORD_FILE,
+    CheckpointRecord,
+    RunFolder,
+    is_training_state,
+    without_training_state,
+)
+from determined_llm.utils import files, objects, outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
+from determined_llm.utils.objects import AnyPath, RemotePath
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -95,7 +103,8 @@ def _follow(name: str) -> str:
         from determined_llm.runtime.master import download_checkpoint
 
         return str(download_checkpoint(name))
-    path = Path(name).expanduser()
+    if isinstance(path := objects.path_of(name), RemotePath):
+        return str(_download(path))
     if not path.is_dir():
         if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1 or path.exists():
             raise UserError(f"There is no folder {name}. Name a folder, or a model on the Hub.")
@@ -113,8 +122,23 @@ def _follow(name: str) -> str:
     return str(path.resolve())
 
 
-def _holds_model(folder: Path) -> bool:
-    return (folder / "config.json").exists() or (folder / _ADAPTER_CONFIG).exists()
+def _download(place: RemotePath) -> Path:
+    """A model, tokenizer or checkpoint, or the result in a copy of a run folder."""
+    objects.refuse_unfinished(place)
+    for folder in (place, place / "model", place / "tokenizer"):
+        if _holds_model(folder) or (folder / "tokenizer.json").is_file():
+            has_listing = (folder / LISTING_FILE).is_file()
+            named = {
+                name: path
+                for name, path in folder.files(recursive=has_listing).items()
+                if has_listing or not is_training_state(name) or name == RECORD_FILE
+            }
+            return downloaded(folder, named, cache_folder(None))
+    raise UserError(f"{place} holds no model or tokenizer. Name the folder with its config.json.")
+
+
+def _holds_model(folder: AnyPath) -> bool:
+    return (folder / "config.json").is_file() or (folder / _ADAPTER_CONFIG).is_file()
 
 
 def is_tokenizer_alone(name: str) -> bool:

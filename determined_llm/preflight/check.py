@@ -13,6 +13,7 @@ from determined_llm.config.searcher import Searcher
 from determined_llm.config.validation import examine_job
 from determined_llm.preflight import cluster, contents
 from determined_llm.runtime.submitting import masters_objection
+from determined_llm.utils import buckets
 from determined_llm.utils.errors import UserError
 
 
@@ -31,6 +32,12 @@ class Findings:
 
 def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findings:
     """With `local`, for this machine and not for a cluster."""
+    buckets.use_checkpoint_storage(experiment.config)
+    with contextlib.nullcontext() if local else buckets.with_named_credentials_only():
+        return _check(experiment, local, device_gb)
+
+
+def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Findings:
     found = Findings(list(experiment.problems))
     searcher, jobs = Searcher(), []
     with found.catching():

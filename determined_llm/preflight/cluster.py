@@ -10,6 +10,7 @@ from determined_llm.config.job import Job
 from determined_llm.models.location import is_on_master
 from determined_llm.preflight.contents import sources_of
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
+from determined_llm.utils.objects import is_url
 
 _STORAGE_NEEDS = {
     "shared_fs": "host_path",
@@ -81,7 +82,7 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
 
 
 def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[str]:
-    for key, name in _named_paths(job):
+    for key, name in (each for each in _named_paths(job) if not is_url(each[1])):
         path = Path(name).expanduser()
         if path.is_absolute() and not experiment.is_mounted(path):
             yield (
@@ -96,8 +97,8 @@ def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[st
                     f"{key}: {name} is not uploaded: it is outside this folder, in .detignore, or "
                     "behind a linked folder. Move it, or mount it."
                 )
-    if job.output and "://" not in job.output and not experiment.is_mounted(Path(job.output)):
-        yield f"hyperparameters.output: {job.output} is on no mount. Use one, or S3."
+    if job.output and not is_url(job.output) and not experiment.is_mounted(Path(job.output)):
+        yield f"hyperparameters.output: {job.output} is on no mount. Use one, or object storage."
 
 
 def _named_paths(job: Job) -> Iterator[tuple[str, str]]:

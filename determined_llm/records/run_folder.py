@@ -13,6 +13,7 @@ import pydantic
 from determined_llm.utils import checksums, files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
+from determined_llm.utils.objects import AnyPath
 
 FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"
@@ -32,11 +33,11 @@ _TRAINING_STATE = (
 Metrics = dict[str, Any]
 
 
-def check_format(version: object, path: Path | str) -> None:
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+def check_format(version: object, path: object, newest: int = FORMAT_VERSION) -> None:
+    if not isinstance(version, int) or version > newest:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade determined-llm."
+            f"{newest}. Upgrade determined-llm."
         )
 
 
@@ -45,7 +46,7 @@ def write_stored(path: Path, content: dict[str, Any]) -> None:
     files.write_json(path, checksums.seal({"format_version": FORMAT_VERSION, **content}))
 
 
-def read_stored(path: Path) -> dict[str, Any]:
+def read_stored(path: AnyPath) -> dict[str, Any]:
     """Read such a file, or an older one that has no checksum. Raises `Damage`."""
     stored = files.read_json(path)
     if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):

@@ -27,9 +27,9 @@ def replace_metrics_sender(context: core.Context, sender: Any) -> None:
     context.train._metrics = sender
 
 
-def mounted_path(storage_manager: StorageManager) -> str | None:
-    """Where this container sees the storage, if it is a folder."""
-    return storage_manager._base_path if storage_manager.store_path_is_direct_access() else None
+def mounted_path(storage_manager: StorageManager) -> str:
+    """Where this container sees storage that is a folder."""
+    return str(storage_manager._base_path)
 
 
 def client_session(client: Determined) -> api.Session:

@@ -1,19 +1,51 @@
 """The task `prepare`: tokenize a job's data ahead of training."""
 
+from determined_llm.config.data_settings import Data
+from determined_llm.data import prepared, preparing
+from determined_llm.data.cache import Cache
+from determined_llm.data.sharding import ShardWriter
 from determined_llm.data.summary import log_summary, summarize
+from determined_llm.data.workers import Workers
+from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Plan
-from determined_llm.runtime.storage import Output
+from determined_llm.runtime.storage import Output, OutputStore, refuse_foreign_folder
 from determined_llm.runtime.trial import Trial
-from determined_llm.tasks.inputs import load_inputs
+from determined_llm.tasks.inputs import encoding_config
 from determined_llm.utils.console import log
 
 
 def run(plan: Plan, trial: Trial) -> None:
-    if not trial.ranks.is_chief:
-        return  # The tokenizer already uses every core.
-    output = Output(trial, plan.job.output, "data")
-    data = load_inputs(plan.job).data
-    log_summary(summarize(data))
-    output.write(data.save)
-    trial.report_progress(1.0)
-    log.info("Finished. The prepared data is in %s", output.where)
+    job, data = plan.job, plan.job.dataset
+    recipe = encoding_config(job, ModelSpec.of(job.base_model))
+    output = OutputStore(trial, job.output, "data")
+    if stretches := prepared.stretches_to_shard(data):
+        writer = Cache(data, recipe).shard_writer(preparing.work_folder(output.path), stretches)
+        _write_in_shards(data, writer, output, trial)
+    elif trial.ranks.is_chief:  # One tokenizer uses every core, and is done in a moment.
+        whole, examples = Output(trial, job.output, "data"), prepared.prepare(data, recipe)
+        log_summary(summarize(examples))
+        whole.write(examples.save)
+    if trial.ranks.is_chief:
+        trial.report_progress(1.0)
+        log.info("Finished. The prepared data is in %s", output.where)
+
+
+def _write_in_shards(data: Data, writer: ShardWriter, output: OutputStore, trial: Trial) -> None:
+    trial.begin(None)
+    workers, target = Workers(trial), output.path
+    writer.names = workers.map(writer.name_stretch, range(len(writer.stretches)))
+    job = preparing.job_digest(writer, [(name, s.weight) for name, s in data.train.items()])
+    found = None
+    if workers.is_chief and not (found := preparing.find_written(target, job)):
+        refuse_foreign_folder(target)
+        preparing.begin(writer.folder)
+    if not workers.allgather(found)[0]:
+        splits = prepared.name_entries(data, preparing.write_shards(writer, workers))
+        if workers.is_chief:
+            preparing.write_manifest(writer, splits, job)
+    if not workers.is_chief:
+        return
+    if output.folder:  # It may have been written to meanwhile.
+        refuse_foreign_folder(target)
+    preparing.publish(found or writer.folder, target)
+    log_summary(summarize(prepared.open_folder(target, writer.cache), finds_overlap=False))

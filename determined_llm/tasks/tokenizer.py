@@ -14,6 +14,7 @@ from determined_llm.runtime.trial import Trial
 from determined_llm.tokenizer.merging import merge_tokenizers
 from determined_llm.tokenizer.training import train_tokenizer
 from determined_llm.utils.console import log
+from determined_llm.utils.objects import path_of
 
 
 def run(plan: Plan, trial: Trial) -> None:
@@ -37,8 +38,9 @@ def merge(base: str, extra: str) -> PreTrainedTokenizerBase:
     return merge_tokenizers(load_tokenizer(resolve(base)), load_tokenizer(resolve(extra)))
 
 
-def write_folder(out: Path, make: Callable[[], PreTrainedTokenizerBase]) -> None:
+def write_folder(name: str | Path, make: Callable[[], PreTrainedTokenizerBase]) -> None:
     """For the `detllm tokenizer` shortcuts, which need no run folder."""
+    out = path_of(str(name))
     refuse_foreign_folder(out)
     tokenizer = make()
     write_result(out, tokenizer.save_pretrained)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
-from determined_llm.data.encoding import Example
-from determined_llm.data.order import epoch_counts, epoch_order
+from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.order import WindowedOrder, epoch_counts, epoch_order, is_large
 from determined_llm.data.prepared import NamedPart
 
 
@@ -128,16 +128,25 @@ class Steps(torch.utils.data.Dataset[Step]):
         self.batch_size, self.examples = batch_size, sum(self._counts)
         rounded = math.floor if args and args.dataloader_drop_last else math.ceil
         self._steps = rounded(self.examples / batch_size)
+        shards, self._windowed = [part.shard_sizes for part in self._parts], None
+        if is_large(shards):
+            self._windowed = WindowedOrder(shards, self._counts, self._seed, self._shuffle)
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
-        self._order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
+        self._epoch = epoch
+        if not self._windowed:
+            self._order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
 
     def __len__(self) -> int:
         return self._steps
 
     def tokens_in(self, steps: int) -> int:
-        """How many tokens the first `steps` steps hold."""
+        """How many tokens the first `steps` steps hold. Of a large corpus, how many on average."""
+        if self._windowed:
+            sources = zip(self._parts, self._counts, strict=True)
+            epoch_tokens = sum(part.sizes()["tokens"] * n / len(part) for part, n in sources)
+            return round(epoch_tokens * steps / self._steps)
         total, lengths = 0, np.concatenate([part.lengths for part in self._parts])
         for epoch in range(math.ceil(steps / self._steps)):
             order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
@@ -146,9 +155,17 @@ class Steps(torch.utils.data.Dataset[Step]):
         return total
 
     def __getitem__(self, step: int) -> Step:
-        groups = []
-        for index in self._order[step * self.batch_size : (step + 1) * self.batch_size]:
-            source = int(np.searchsorted(self._starts, index, side="right")) - 1
-            part, row = self._parts[source], int(index - self._starts[source])
-            groups.append(self._group(part[row], int(part.labelled[row])))
+        places = range(self.examples)[step * self.batch_size : (step + 1) * self.batch_size]
+        found = [self._find(place) for place in places]
+        for source, coming_shard in {source: coming for source, _, coming in found}.items():
+            self._parts[source].fetch((row for s, row, _ in found if s == source), coming_shard)
+        examples = (self._parts[source][row] for source, row, _ in found)
+        groups = [self._group(e, int(np.count_nonzero(e.labels[1:] != IGNORE))) for e in examples]
         return Step(groups, self._is_training)
+
+    def _find(self, place: int) -> tuple[int, int, int]:
+        if self._windowed:
+            return self._windowed.find(self._epoch, place)
+        index = self._order[place]
+        source = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return source, int(index - self._starts[source]), 0

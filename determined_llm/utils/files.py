@@ -7,9 +7,12 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from determined_llm.utils.errors import Damage
+
+if TYPE_CHECKING:
+    from determined_llm.utils.objects import AnyPath
 
 
 @contextlib.contextmanager
@@ -34,7 +37,7 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: "AnyPath") -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except ValueError:

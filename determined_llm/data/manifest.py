@@ -1,0 +1,34 @@
+"""`prepared.json`, which says what a prepared folder holds. Format 1 has one file for a split."""
+
+from pathlib import Path
+from typing import Any
+
+from determined_llm.data import cache_entries
+from determined_llm.records.listing import refuse_damaged
+from determined_llm.records.run_folder import check_format
+from determined_llm.utils import checksums, files, objects
+from determined_llm.utils.errors import Damage
+from determined_llm.utils.objects import AnyPath
+
+MANIFEST_FILE = "prepared.json"
+SHARDED_FORMAT = 2
+
+
+def read_manifest(folder: AnyPath) -> dict[str, Any]:
+    objects.refuse_unfinished(folder)
+    path = folder / MANIFEST_FILE
+    stored = files.read_json(path)
+    if isinstance(stored, dict) and "checksum" not in stored and isinstance(folder, Path):
+        refuse_damaged(folder)  # Format 1. Shards are checked one by one, when they are needed.
+    if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
+        check_format(stored["format_version"], folder, SHARDED_FORMAT)
+    if (manifest := checksums.unseal(stored)) is None:
+        raise Damage(f"{path} is damaged: it does not match its checksum. Prepare the data again.")
+    return manifest
+
+
+def local_copy(folder: AnyPath, cache: Path) -> Path:
+    """Of a folder in format 1."""
+    if isinstance(folder, Path):
+        return folder
+    return cache_entries.downloaded(folder, folder.files(), cache)

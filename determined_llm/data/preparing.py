@@ -1,0 +1,187 @@
+"""Writes a prepared folder shard by shard, going on from whatever an earlier try has finished."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from determined_llm.data.digests import digest_of
+from determined_llm.data.holdout import first_kept_key, wanted_rows
+from determined_llm.data.manifest import MANIFEST_FILE, SHARDED_FORMAT
+from determined_llm.data.sharding import RECORDS, Lane, ShardWriter, Tokenized, Written, as_shard
+from determined_llm.data.store import dataset_files, describe_sizes
+from determined_llm.data.workers import Workers
+from determined_llm.records.listing import LISTING_FILE, find_damage
+from determined_llm.records.run_folder import write_stored
+from determined_llm.utils import checksums, files, objects
+from determined_llm.utils.errors import Damage, UserError
+from determined_llm.utils.objects import AnyPath, RemotePath
+
+Entry = dict[str, Any]
+"""One source of one split in the manifest."""
+
+
+def write_shards(writer: ShardWriter, workers: Workers) -> dict[str, dict[str, Entry]]:
+    """Collective. Returns each split's entries, by the keys of their sources."""
+    tokenized = _tokenize(writer, workers)
+    stretches = {stretch.key: stretch for stretch in writer.stretches}
+    limits = {
+        key: _first_kept_key(shards, writer.holdout)
+        for key, shards in tokenized.items()
+        if stretches[key].holds_out
+    }
+    to_split = [
+        (shard["written"], below)
+        for key, below in limits.items()
+        for shard in tokenized[key]
+        if shard["smallest_keys"] and shard["smallest_keys"][0][0] < below
+    ]
+
+    def hold_out(item: tuple[Written, int]) -> tuple[str, tuple[Written, Written]]:
+        halves = writer.hold_out(*item)
+        workers.advance(1 / len(to_split))
+        return item[0]["file"], halves
+
+    halves = dict(workers.map(hold_out, to_split, "Held out"))
+    splits: dict[str, dict[str, Entry]] = {"train": {}, "validation": {}}
+    for key, shards in tokenized.items():
+        account, wholes = _join_accounts(shards), [shard["written"] for shard in shards]
+        kept = [halves.get(whole["file"], [whole])[0] for whole in wholes]
+        splits[stretches[key].split][key] = _entry(kept, account)
+        if held := [halves[whole["file"]][1] for whole in wholes if whole["file"] in halves]:
+            splits["validation"][key] = _entry(workers.map(writer.join, [held]), account)
+    return splits
+
+
+def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[Tokenized]]:
+    lanes, total = writer.lanes(workers.count), sum(stretch.size for stretch in writer.stretches)
+
+    def work(lane: Lane) -> list[Tokenized]:
+        shards, left = [], writer.size_of(lane)
+        for shard, was_there in writer.tokenize(lane, workers.check):
+            shards.append(shard)
+            step = min(writer.shard_bytes, left / 2)  # A compressed file has more than it seems.
+            left -= step
+            tokens = sum(length * count for length, count in shard["written"]["lengths"])
+            workers.advance(step / total, 1, was_there, tokens)
+        workers.advance(left / total)
+        return shards
+
+    found = {
+        (lane.stretch, lane.index + turn * lane.count): shard
+        for lane, shards in zip(lanes, workers.map(work, lanes, "Tokenized"), strict=True)
+        for turn, shard in enumerate(shards)
+    }
+    by_source = collections.defaultdict(list)
+    for place in sorted(found):
+        by_source[writer.stretches[place[0]].key].append(found[place])
+    return by_source
+
+
+def _add_up(counts: Iterable[Iterable[tuple[Any, int]]]) -> dict[Any, int]:
+    total: dict[Any, int] = collections.defaultdict(int)
+    for name, count in itertools.chain.from_iterable(counts):
+        total[name] += count
+    return dict(sorted(total.items()))
+
+
+def _first_kept_key(shards: list[Tokenized], share: float | None) -> int:
+    copies = _add_up(shard["smallest_keys"] for shard in shards) or {0: 0}
+    wanted = wanted_rows(sum(shard["written"]["examples"] for shard in shards), share)
+    return first_kept_key(np.array([*copies], np.uint64), np.array([*copies.values()]), wanted)
+
+
+def _join_accounts(shards: list[Tokenized]) -> dict[str, Any]:
+    accounts = [shard["account"] for shard in shards]
+    digests = [shard["written"]["digest"] for shard in shards]
+    joined: dict[str, Any] = {"digest": digests[0] if len(shards) == 1 else digest_of(digests)}
+    for name in ("counts", "layouts"):
+        joined[name] = _add_up(account[name].items() for account in accounts)
+    for name in ("unused_columns", "template_changes"):
+        joined[name] = list(dict.fromkeys(item for account in accounts for item in account[name]))
+    firsts = collections.ChainMap(*(account["first_dropped"] for account in accounts))
+    return joined | {"first_dropped": dict(sorted(firsts.items()))}
+
+
+def _entry(written: list[Written], account: dict[str, Any]) -> Entry:
+    lengths = _add_up(each["lengths"] for each in written)
+    sizes = describe_sizes(lengths, sum(each["labelled"] for each in written))
+    shards = [as_shard(each) for each in written if each["examples"]]
+    return {"examples": sizes["examples"], "account": account, "sizes": sizes, "shards": shards}
+
+
+def job_digest(writer: ShardWriter, weights: object) -> str:
+    return digest_of([writer.names, weights])
+
+
+def is_written(folder: AnyPath, job: str) -> bool:
+    """Whether it has all the files of this job, and perhaps others."""
+    with contextlib.suppress(Damage):
+        if (folder / LISTING_FILE).is_file() and (folder / MANIFEST_FILE).is_file():
+            manifest = checksums.unseal(files.read_json(folder / MANIFEST_FILE)) or {}
+            return bool(manifest.get("job") == job)
+    return False
+
+
+def work_folder(target: AnyPath) -> AnyPath:
+    """Object storage cannot rename a folder, so there the shards go straight to their place."""
+    if isinstance(target, RemotePath):
+        return target
+    return target.resolve().with_name(f".{target.resolve().name}.shards")
+
+
+def find_written(target: AnyPath, job: str) -> AnyPath | None:
+    """The result, or a work folder that needs only to be published."""
+    for folder in (target, work_folder(target)):
+        if is_written(folder, job) and not (isinstance(folder, Path) and find_damage(folder)):
+            return folder
+    return None
+
+
+def begin(folder: AnyPath) -> None:
+    if isinstance(folder, RemotePath):
+        objects.mark_unfinished(folder)
+    if (folder / LISTING_FILE).is_file():  # Another job's, or one of damaged files.
+        (folder / LISTING_FILE).unlink()
+
+
+def write_manifest(writer: ShardWriter, splits: dict[str, list[Entry]], job: str) -> None:
+    """With the files by which `datasets` opens the folder, and last of all its listing."""
+    splits = {split: entries for split, entries in splits.items() if entries}
+    manifest = {"format_version": SHARDED_FORMAT, "recipe": writer.recipe_description, "job": job}
+    described: dict[str, object] = {"dataset_dict.json": {"splits": list(splits)}}
+    listed = {}
+    for split, entries in splits.items():
+        shards = {shard.file: shard.checksum for entry in entries for shard in entry["shards"]}
+        names = [Path(file).name for file in shards]
+        about = dataset_files(names, digest_of(shards))
+        described |= {f"{split}/{name}": content for name, content in about.items()}
+        listed |= shards
+    if missing := listed.keys() - objects.names_in(writer.folder):
+        raise UserError(
+            f"{writer.folder} lacks {min(missing)}. Put the output where all nodes see it, and "
+            "run again."
+        )
+    described[MANIFEST_FILE] = checksums.seal(manifest | {"splits": splits})
+    for name, content in described.items():
+        with objects.writing(writer.folder / name) as path:
+            files.write_json(path, content)
+            listed[name] = checksums.hash_file(path)
+    with objects.writing(writer.folder / LISTING_FILE) as path:
+        write_stored(path, {"files": list(listed), "checksums": listed})
+
+
+def publish(folder: AnyPath, target: AnyPath) -> None:
+    """Remove what served only the work, and let jobs read the rest."""
+    listed = {LISTING_FILE, objects.UNFINISHED, *files.read_json(folder / LISTING_FILE)["files"]}
+    objects.remove_folder(folder / RECORDS)
+    strays = set(objects.names_in(folder)) - listed
+    objects.in_parallel(lambda name: (folder / name).unlink(), strays)
+    if isinstance(folder, RemotePath):
+        (folder / objects.UNFINISHED).unlink()
+    elif isinstance(target, Path) and folder != target:
+        files.publish_folder(folder, target.resolve())

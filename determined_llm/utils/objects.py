@@ -1,0 +1,259 @@
+"""Files and folders in object storage, with as much of `Path` as the rest needs."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import io
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from determined_llm.utils import buckets, files
+from determined_llm.utils.errors import Outage, UserError
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileInfo, FileSystem
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_URL = re.compile(r"(s3|gs|az)://([^/@:?*\[]+)(?:/(.*))?", re.DOTALL)
+_ANY_URL = re.compile(r"[A-Za-z][\w+]+://")
+_REFUSED = re.compile(
+    "ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH|PERMISSION_DENIED|"
+    "UNAUTHENTICATED|Auth(oriz|entic)ation(Fail|Permission)|ContainerNotFound"
+)
+UNFINISHED = "detllm_unfinished"
+"""The file that marks a folder in object storage until all its other files are there."""
+_READ_BYTES = 2**22
+_AT_ONCE = 16
+
+
+def is_url(name: str) -> bool:
+    return bool(_ANY_URL.match(name))
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class RemotePath:
+    scheme: str
+    key: PurePosixPath
+    """It begins with the bucket."""
+    listed_size: int | None = dataclasses.field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.key}"
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return RemotePath(self.scheme, self.key / name)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def stem(self) -> str:
+        return self.key.stem
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator["FileSystem"]:
+        """The clients have retried by the time that they raise."""
+        try:
+            yield buckets.client(self.scheme, self.key.parts[0])
+        except OSError as error:
+            reason = re.sub(r"\?\S*sig=\S*", "", " ".join(str(error).split()))  # A SAS token.
+            problem = f"Cannot use {self}: {reason:.300}."
+            if isinstance(error, FileNotFoundError) or _REFUSED.search(reason):
+                raise UserError(f"{problem} Check the name and the credentials.") from None
+            raise Outage(
+                f"{problem} What it holds is unharmed. Check its address, space and access, and "
+                "run again."
+            ) from None
+
+    def _info(self) -> "FileInfo":
+        with self._using() as client:
+            return client.get_file_info(str(self.key))
+
+    def is_file(self) -> bool:
+        return bool(self._info().is_file)
+
+    def is_dir(self) -> bool:
+        return bool(self._info().type.name == "Directory")
+
+    def lacks_bucket(self) -> bool:
+        with contextlib.suppress(UserError):  # A login may serve one folder of it alone.
+            return not RemotePath(self.scheme, PurePosixPath(self.key.parts[0])).is_dir()
+        return False
+
+    def size(self) -> int:
+        return int(self._info().size) if self.listed_size is None else self.listed_size
+
+    def version(self) -> list[object]:
+        """What changes whenever the content does, found without reading it."""
+        with self._using() as client, client.open_input_file(str(self.key)) as stream:
+            size, metadata = stream.size(), {k.lower(): v for k, v in stream.metadata().items()}
+        tag = metadata.get("md5hash") or metadata.get("etag")
+        return [size, tag.decode() if tag else self._info().mtime_ns]
+
+    def files(self, recursive: bool = True) -> dict[str, "RemotePath"]:
+        """Those below this folder, by relative path. There are none if it does not exist."""
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(str(self.key), allow_not_found=True, recursive=recursive)
+        with self._using() as client:
+            found = [info for info in client.get_file_info(selector) if info.is_file]
+        paths = sorted(RemotePath(self.scheme, PurePosixPath(i.path), i.size) for i in found)
+        return {str(path.key.relative_to(self.key)): path for path in paths}
+
+    def open(self, mode: str = "rb") -> io.BufferedReader:
+        assert mode == "rb"
+        return io.BufferedReader(_Ranges(self), _READ_BYTES)
+
+    def read_text(self, encoding: str) -> str:
+        with self._using() as client, client.open_input_stream(str(self.key), None) as stream:
+            return str(stream.read().decode(encoding))
+
+    def download(self, target: Path) -> None:
+        from pyarrow import fs
+
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self._using() as client:
+            fs.copy_files(
+                *(str(self.key), str(target.resolve())),
+                source_filesystem=client,
+                destination_filesystem=fs.LocalFileSystem(),
+                chunk_size=4 * _READ_BYTES,
+                use_threads=False,
+            )
+
+    def upload(self, source: Path) -> None:
+        """The file appears whole, or not at all."""
+        from pyarrow import fs
+
+        first = self.key
+        if self.scheme == "az":  # There an upload begins by writing an empty file.
+            first = first.with_name(f".partial-{uuid.uuid4().hex}")
+        with self._using() as client:
+            fs.copy_files(
+                *(str(source.resolve()), str(first)),
+                source_filesystem=fs.LocalFileSystem(),
+                destination_filesystem=client,
+                use_threads=False,
+            )
+            if first != self.key:
+                client.copy_file(str(first), str(self.key))
+                client.delete_file(str(first))
+
+    def unlink(self) -> None:
+        with self._using() as client, contextlib.suppress(FileNotFoundError):
+            client.delete_file(str(self.key))
+
+    def remove_folder(self) -> None:
+        with self._using() as client, contextlib.suppress(FileNotFoundError):
+            client.delete_dir(str(self.key))
+
+
+class _Ranges(io.RawIOBase):
+    """Reads on demand, and tells a failure of the storage from a fault in the file."""
+
+    def __init__(self, path: RemotePath) -> None:
+        self._using = path._using
+        with self._using() as client:
+            self._stream = client.open_input_file(str(path.key))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._stream.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        with self._using():
+            return int(self._stream.readinto(buffer))
+
+
+AnyPath = Path | RemotePath
+
+
+def path_of(name: str) -> AnyPath:
+    if not is_url(name):
+        return Path(name).expanduser()
+    found = _URL.fullmatch(name)
+    if not found or ".." in name.split("/"):
+        shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", name)  # Without any login.
+        raise UserError(
+            f"Cannot use {shown}. Write s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, "
+            "and keep credentials in the environment."
+        )
+    return RemotePath(found[1], PurePosixPath(found[2], (found[3] or "").lstrip("/")))
+
+
+def size_of(path: AnyPath) -> int:
+    return path.stat().st_size if isinstance(path, Path) else path.size()
+
+
+def names_in(folder: AnyPath) -> list[str]:
+    """The relative paths of all the files below it."""
+    return list(files.file_sizes(folder) if isinstance(folder, Path) else folder.files())
+
+
+def remove_folder(folder: AnyPath) -> None:
+    files.remove_folder(folder) if isinstance(folder, Path) else folder.remove_folder()
+
+
+@contextlib.contextmanager
+def writing(target: AnyPath) -> Iterator[Path]:
+    """Fill this local file. It appears as `target` whole, or not at all."""
+    if isinstance(target, Path):
+        with files.building_file(target) as path:
+            yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch, target.name)
+        target.upload(Path(scratch, target.name))
+
+
+@contextlib.contextmanager
+def reading(source: AnyPath) -> Iterator[Path]:
+    """A local file or folder with its content. It does not exist if the source does not."""
+    if isinstance(source, Path):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, source.name)
+        if source.is_file():
+            source.download(copy)
+        else:
+            download_all(source.files(), copy)
+        yield copy
+
+
+def mark_unfinished(folder: RemotePath) -> None:
+    with writing(folder / UNFINISHED) as note:
+        note.write_text("This result is not whole yet. Running its job again completes it.\n")
+
+
+def refuse_unfinished(folder: AnyPath) -> None:
+    if (folder / UNFINISHED).is_file():
+        raise UserError(f"{folder} is not whole yet. Wait for its job, or run that job again.")
+
+
+def download_all(named: dict[str, RemotePath], folder: Path) -> None:
+    if strays := [name for name in named if ".." in name.split("/")]:
+        raise UserError(f"{named[strays[0]]} would lie outside its folder. Remove it.")
+    in_parallel(lambda name: named[name].download(folder / name), named)
+
+
+def in_parallel(call: Callable[[S], T], items: Iterable[S]) -> list[T]:
+    """For requests, each of which mostly waits."""
+    with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as threads:
+        return list(threads.map(call, items))
