@@ -11,7 +11,7 @@ import sys
 
 def refuse(found):
     sys.exit(
-        "detllm: error: this image has %s, and determined-llm needs Python 3.11 and torch 2.13 or "
+        "detllm: error: this image has %s, and determined-llm needs Python 3.11 and torch 2.11 or "
         "later. Set environment.image to pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime, or to an "
         "image built from the Dockerfile." % found
     )
@@ -30,7 +30,7 @@ try:
 except importlib.metadata.PackageNotFoundError:
     pass
 else:
-    if tuple(map(int, torch.split(".")[:2])) < (2, 13):
+    if tuple(map(int, torch.split(".")[:2])) < (2, 11):
         refuse("torch " + torch)
     # The image's own build matches its CUDA libraries.
     requirements = [line for line in requirements if not line.startswith("torch==")]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from transformers import PreTrainedModel
@@ -14,7 +15,7 @@ from determined_llm.forward.heads import chunk_rows
 from determined_llm.models import upstream
 from determined_llm.models.adapters import unmatched_settings, with_new_adapter
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.traits import ModelTraits
+from determined_llm.models.traits import ModelTraits, experts_per_token
 from determined_llm.plan import Plan
 from determined_llm.utils.errors import raise_problems
 
@@ -25,7 +26,10 @@ _RUNTIME = 1.0 * GB
 _SLACK = 1.25
 _QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
 _USUAL_RANK = 8
-_FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1}
+_FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1, "muon": 1}
+# A GPU gains little past the first, and loses much below the last.
+_MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
+_SHARE_TO_FILL = 0.85
 
 
 def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
@@ -54,11 +58,13 @@ class Shape:
         experts = [w for name, w in model.named_parameters() if "experts" in name and w.ndim == 3]
         self.in_linears, self.in_experts = (sum(w.numel() for w in x) for x in (linears, experts))
         # A token is copied to each of its experts, and passes through all their layers.
-        names = ("num_experts_per_tok", "top_k_experts")
-        per_token = next(filter(None, (getattr(config, name, None) for name in names)), 1)
+        per_token = experts_per_token(config)
         # Whichever way they are stored, this is twice the inner width, the outer one and the copy.
         widths = sum(sum(w.shape[1:]) for w in experts) * 2 / 3
         self.outputs = sum(map(len, linears)) + per_token * widths
+        narrow = (len(weight) for weight in linears if max(weight.shape) <= 2 * config.hidden_size)
+        self.attention_outputs = sum(narrow)
+        self.in_tables = self.parameters - self.in_linears - self.in_experts
         self.in_adapter = _USUAL_RANK * sum(sum(weight.shape) for weight in linears)
         self.adapts_experts = False
         if job.lora is not None and not spec.location.adapter:
@@ -76,15 +82,25 @@ class Estimate:
     """Of some examples. Without them, every example counts as long as it may be."""
 
     def __post_init__(self) -> None:
-        plan, job, traits = self.plan, self.plan.job, self.shape.traits
-        is_flat = self.max_length <= traits.flat_length and not traits.router_weight(job.spec)
+        plan, job = self.plan, self.plan.job
+        is_flat = self.max_length <= self.shape.traits.flat_length
         self.is_padded = plan.padding not in (None, "none") or not is_flat
         rows, lengths = plan.batch.max_examples, sorted(self.lengths, reverse=True)
         if not lengths or plan.padding == "max_length":
             lengths = [self.max_length * job.spec.sequences] * rows
-        self.longest = lengths[0]
+        self.longest, sharing = lengths[0], plan.dims.sequence
         most = self.longest * rows if self.is_padded else sum(lengths[:rows])
-        self.tokens = max(min(most, plan.batch.max_tokens), self.longest)
+        self.tokens = max(min(most, plan.batch.max_tokens * sharing), self.longest) // sharing
+
+    def fitted(self, device_gb: float) -> Self:
+        """With the largest micro-batch that a card has room for, unless the job sets its size."""
+        plan, fitted = self.plan, self
+        for tokens in () if plan.job.micro_batch_tokens else _MICRO_BATCH_TOKENS:
+            batch = plan.batch._replace(max_tokens=tokens)
+            fitted = dataclasses.replace(self, plan=dataclasses.replace(plan, batch=batch))
+            if fitted.gigabytes <= _SHARE_TO_FILL * device_gb:
+                break
+        return fitted
 
     @functools.cached_property
     def parts(self) -> dict[str, float]:
@@ -113,12 +129,17 @@ class Estimate:
         gradients = trained * width / (dims.data if stage >= 2 else 1)
         if dims.stage is not None:  # It keeps fp32 weights, and makes fp32 gradients for a step.
             optimizer = (optimizer + trained * 8) / (dims.data if stage else 1)
-        if plan.hardware.slots > 1:  # They are copied into buckets for sending.
+        block = in_blocks / shape.config.num_hidden_layers
+        if dims.shard:
+            # Gathered at a time: the weights outside the blocks, and two blocks.
+            block -= shape.in_experts / shape.config.num_hidden_layers * (1 - 1 / dims.expert)
+            in_use, gathered = shape.in_tables + 2 * block, plan.precision.products.itemsize
+            weights, optimizer = weights / dims.shard + in_use * gathered, optimizer / dims.shard
+            gradients = gradients / dims.shard + (job.lora is None) * in_use * (gathered + 4)
+        elif plan.hardware.slots > 1:  # They are copied into buckets for sending.
             gradients += min(trained, 5e8 if stage else math.inf) * width
-        if dims.shards_weights:
-            config = shape.config
-            table = config.vocab_size * config.hidden_size
-            in_use = table + 2 * in_blocks / config.num_hidden_layers
+        if stage == 3:
+            in_use = shape.config.vocab_size * shape.config.hidden_size + 2 * block
             weights = (0 if "param" in offloaded else weights / dims.data) + in_use * width
         optimizer *= "optimizer" not in offloaded
         return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
@@ -132,12 +153,19 @@ class Estimate:
         kept = 2 * outputs * width + (3 if is_full else 1) * config.hidden_size * 4
         if getattr(config, "activation_function", None) == "gelu_new":  # It is not one kernel.
             kept += 3 * 4 * config.hidden_size * width
-        if shape.is_eager:
+        has_kernel = "flex" in plan.attention_kernels and not self.is_padded
+        if shape.is_eager and not has_kernel:  # All of attention's scores are kept.
             kept += getattr(config, "num_attention_heads", 0) * self.longest * (4 + width)
         block = self.tokens * kept * _SLACK
-        if not is_full and shape.adapts_experts:  # peft adds the adapter to a copy of them.
-            block += shape.in_experts / layers * width
-        inputs = self.tokens * layers * config.hidden_size * 4 * _SLACK
+        if tile := plan.job.mlp_tile_tokens:
+            in_mlp = 2 * (outputs - shape.attention_outputs / layers) * width
+            block -= max(self.tokens - tile, 0) * in_mlp * _SLACK
+        if not is_full and shape.adapts_experts and (self.is_padded or plan.dims.splits_weights):
+            block += shape.in_experts / layers * width  # peft adds the adapter to a copy of them.
+        stored = 2 if plan.offloads_activations and not plan.hardware.is_cpu else layers
+        inputs = (
+            self.tokens * stored * config.hidden_size * plan.precision.weights.itemsize * _SLACK
+        )
         activations = inputs + 2 * block if plan.recomputes_activations else (layers + 1) * block
         chunk = chunk_rows(config.vocab_size, "cpu" if plan.hardware.is_cpu else "cuda")
         rows = 4 * self.tokens if self.is_padded else 2 * min(self.tokens, chunk)

@@ -111,6 +111,7 @@ class Plan:
     """Whether the blocks and the loss are compiled where that is proved."""
     optimizer: str
     recomputes_activations: bool
+    offloads_activations: bool
     is_resumed: bool
 
     @property
@@ -272,14 +273,19 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
     per_device = given.get("per_device_train_batch_size")
     passes = given.get("gradient_accumulation_steps", 1) * hardware.slots
     per_step = job.global_batch_size or step_size or (per_device or _UPSTREAM_BATCH_SIZE) * passes
-    max_examples = per_device or math.ceil(per_step / passes)
-    max_eval_examples = given.get("per_device_eval_batch_size") or max_examples
+    max_examples = (per_device or math.ceil(per_step / passes)) * dims.sequence
+    max_eval_examples = (
+        given.get("per_device_eval_batch_size") or 0
+    ) * dims.sequence or max_examples
     tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.is_cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
 
     padding = "max_length" if hardware.is_xla else "longest" if attention == "eager" else None
     kernels = ("varlen", "flex") if can_flash else ("flex",) if is_cuda else ()
     options = {k: v for k in ("backend", "mode") if (v := given.get(f"torch_compile_{k}"))}
     recomputes = given.get("activation_checkpointing") or given.get("gradient_checkpointing")
+    recomputing = given.get("activation_checkpointing_kwargs") or given.get(
+        "gradient_checkpointing_kwargs"
+    )
     return Plan(
         job,
         hardware,
@@ -292,6 +298,7 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
         fuses_by_default=is_cuda and given.get("torch_compile", True) and dims.stage is None,
         optimizer=given.get("optim", "adamw_torch_fused"),
         recomputes_activations=bool(recomputes),
+        offloads_activations=bool((recomputing or {}).get("offload")),
         is_resumed=step_size is not None,
     )
 

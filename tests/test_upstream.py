@@ -12,7 +12,11 @@ from deepspeed import DeepSpeedEngine
 from determined import core
 from determined.common import detignore, storage
 from determined.experimental import Determined
+from torch._ops import OpOverload
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPParamGroup, FSDPState
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
+from transformers.integrations import deepspeed
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from tests.support import tiny
@@ -20,6 +24,8 @@ from tests.support import tiny
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
     "models/upstream.py": [PreTrainedModel, PreTrainedConfig, torch, torch._C, GptOssExperts],
+    "parallel/upstream.py": [Trainer, OpOverload, FSDPModule, FSDPState, FSDPParamGroup, deepspeed],
+    "inference/engines/upstream.py": [torch],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,
@@ -46,7 +52,10 @@ def defined_in(owner):
 def test_private_names_still_exist(module):
     text = (PACKAGE / module).read_text()
     names = {*PRIVATE_ATTRIBUTE.findall(text), *re.findall(r'"(_\w+)"', text)}
-    operators = {name for name in names if hasattr(torch.ops.mkldnn, name)}
+    operators = {
+        name for name in names if hasattr(torch.ops.mkldnn, name) or hasattr(torch.ops.aten, name)
+    }
+    names -= {"_python_dispatch"}  # A module, whose import would fail.
     assert names
     assert names - operators - set().union(*map(defined_in, OWNERS[module])) == set()
 

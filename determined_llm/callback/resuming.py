@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 import safetensors
 import xxhash
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -58,13 +59,18 @@ def asked_length(args: TrainingArguments) -> dict[str, float]:
     return {"num_train_epochs": args.num_train_epochs}
 
 
+def _uses_fsdp(trainer: Trainer) -> bool:
+    """The Trainer's own, or a job's."""
+    return trainer.is_fsdp_enabled or isinstance(trainer.model, FSDPModule)
+
+
 def load_renamed(trainer: Trainer, checkpoint: Path) -> bool:
     """Some models, such as GPT-NeoX and Mixtral, are saved under other names than they have.
 
     The Trainer would skip those weights and train on. Returns whether this was such a model.
     """
     model = trainer.model
-    is_wrapped = trainer.deepspeed is not None or trainer.is_fsdp_enabled
+    is_wrapped = trainer.deepspeed is not None or _uses_fsdp(trainer)
     if is_wrapped or not isinstance(model, PreTrainedModel) or not _stray(model, checkpoint):
         return False
     stored, report = type(model).from_pretrained(
@@ -83,7 +89,7 @@ def load_renamed(trainer: Trainer, checkpoint: Path) -> bool:
 def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Load the weights alone. The Trainer by itself would skip those that do not fit."""
     problem = None
-    if trainer.model_init is not None or is_deepspeed_zero3_enabled() or trainer.is_fsdp_enabled:
+    if trainer.model_init is not None or is_deepspeed_zero3_enabled() or _uses_fsdp(trainer):
         problem = "the Trainer would replace them, as it uses model_init, ZeRO-3 or FSDP"
     elif load_renamed(trainer, checkpoint.path):
         return

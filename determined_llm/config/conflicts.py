@@ -165,7 +165,9 @@ def _generation_conflicts(job: Job) -> Iterator[str]:
 def _evaluation_conflicts(job: Job) -> Iterator[str]:
     evaluation, path = job.evaluation, "hyperparameters.evaluation"
     given = evaluation.model_fields_set
-    if job.task != "infer" and job.generation.model_fields_set and not evaluation.metrics:
+    for_lm_eval = {"chat", "template_arguments"} if job.generation.chat else {"chat"}
+    unread = job.generation.model_fields_set - (for_lm_eval if evaluation.lm_eval else set())
+    if job.task != "infer" and unread and not evaluation.metrics:
         yield f"hyperparameters.generation: nothing is generated. Add `{path}.metrics`."
     if job.spec.method:
         for key in sorted(given - ({"metrics", "rows"} if evaluation.metrics else {"metrics"})):

@@ -12,6 +12,7 @@ from determined_llm.config.data_settings import Data, Source
 from determined_llm.config.fields import Count, Section
 from determined_llm.config.inference_settings import EngineConfig, Evaluation, Export, Generation
 from determined_llm.config.method_settings import Dpo
+from determined_llm.config.parallel_settings import Parallel
 from determined_llm.config.tasks import TASKS, TaskSpec
 
 TRAINING_TASKS = tuple(name for name, spec in TASKS.items() if spec.method)
@@ -88,6 +89,8 @@ class Job(Section):
     """Multiply in 8-bit floats, through torchao. It needs compute capability 8.9."""
     deepspeed: dict[str, Any] | None = None
     """Values that override those of `training.deepspeed`."""
+    parallel: Parallel = Parallel()
+    """How the slots of a training job are grouped."""
     dpo: Dpo = Dpo()
     """For the task `dpo`."""
     save_minutes: float | None = Field(default=None, gt=0)

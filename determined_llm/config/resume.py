@@ -12,6 +12,7 @@ from determined_llm.utils.errors import UserError
 _FREE = {
     "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",
     "mlp_tile_tokens",
+    "parallel", "parallel.sequence", "parallel.expert", "parallel.shard",
     *(f"training.{name}" for name in INCIDENTAL),
 }  # fmt: skip
 # Free only beside `global_batch_size`. Without it, they make the step's size.

@@ -44,7 +44,9 @@ def json_schema() -> str:
     schema, of_job = ExperimentFile.model_json_schema(), job.Job.model_json_schema()
     sections = of_job.pop("$defs")
     training = _keys(TrainingArguments, training_options.SUPPORTED)
-    training["properties"]["optim"]["anyOf"].append({"const": training_options.ONEBIT_ADAM})
+    ours = [training_options.ONEBIT_ADAM, training_options.MUON]
+    training["properties"]["optim"]["anyOf"].append({"enum": ours})
+    training["properties"]["fsdp"] = {"type": "boolean"}
     of_job["properties"]["training"].update(training)
     of_job["properties"]["lora"]["anyOf"][0] = _keys(LoraConfig, field_types(LoraConfig))
     for section in (of_job, *sections.values()):

@@ -30,10 +30,11 @@ SUPPORTED = INCIDENTAL | {
     "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
     "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
     "max_grad_norm", "bf16", "fp16", "tf32", "full_determinism",
-    "load_best_model_at_end", "metric_for_best_model", "greater_is_better", "deepspeed",
+    "load_best_model_at_end", "metric_for_best_model", "greater_is_better", "deepspeed", "fsdp",
 }  # fmt: skip
 
 _REMEDIES = {
+    "fsdp_config": "Jobs need only `fsdp: true`; `parallel` says how the slots are grouped.",
     "output_dir": "Use `detllm run --out`; on a cluster, results go to checkpoint storage.",
     "resume_from_checkpoint": "A run resumes by itself; `detllm run --resume` names another start.",
     "hub_token": "The config is logged. Put the token in the HF_TOKEN variable.",
@@ -56,7 +57,7 @@ _AT_LEAST = {
 }  # fmt: skip
 _ABOVE_ZERO = ("num_train_epochs", "logging_steps", "eval_steps", "save_steps")
 _PATH = "hyperparameters.training"
-ONEBIT_ADAM = "onebit_adam"
+ONEBIT_ADAM, MUON = "onebit_adam", "muon"
 ON_PLATEAU = ("reduce_lr_on_plateau", "greedy")
 
 
@@ -64,7 +65,8 @@ def check(values: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
     """The usable arguments, and a problem for each of the others."""
     from transformers import TrainingArguments
 
-    ours = {"optim": ONEBIT_ADAM} if values.get("optim") == ONEBIT_ADAM else {}
+    ours = {"optim": values["optim"]} if values.get("optim") in (ONEBIT_ADAM, MUON) else {}
+    ours |= {"fsdp": values["fsdp"]} if "fsdp" in values else {}  # Upstream types it as text.
     slips = [name for name in values if name in _USUAL_SLIPS]
     theirs = {name: value for name, value in values.items() if name not in (*ours, *slips)}
     checked, problems = check_fields(theirs, TrainingArguments, _PATH)
@@ -83,6 +85,8 @@ def _problem(name: str, value: Any) -> str | None:
         return f"jobs do not support this argument. {remedy}"
     if value is None:
         return None
+    if name == "fsdp" and not isinstance(value, bool):
+        return f"expected true or false, got {value!r}. For hybrid sharding, add `parallel.shard`."
     if name in _AT_LEAST and value < _AT_LEAST[name]:
         return f"expected at least {_AT_LEAST[name]}, got {value}."
     if name in _ABOVE_ZERO and value <= 0:
@@ -125,6 +129,8 @@ def _contradictions(training: Mapping[str, object]) -> Iterator[str]:
         yield f"{_PATH}.fp16: under 1-bit Adam, ranks would skip different steps. Use bf16."
     if is_onebit and training.get("optim_args") and not freeze_step(training):
         yield f"{_PATH}.optim_args: {ONEBIT_ADAM} takes only `freeze_step=N`."
+    if training.get("optim") == MUON and muon_options(training) is None:
+        yield f"{_PATH}.optim_args: {MUON} takes only `momentum=0.N` and `ns_steps=N`."
     schedule = training.get("lr_scheduler_type")
     if training.get("warmup_steps") and schedule in ("constant", *ON_PLATEAU):
         yield (
@@ -143,6 +149,15 @@ def follows_a_metric(training: Mapping[str, object]) -> bool:
 def freeze_step(training: Mapping[str, object]) -> int | None:
     found = re.fullmatch(r"freeze_step=(\d+)", str(training.get("optim_args")).replace(" ", ""))
     return int(found[1]) if found else None
+
+
+def muon_options(training: Mapping[str, object]) -> dict[str, float] | None:
+    """None if they are malformed."""
+    given = str(training.get("optim_args") or "").replace(" ", "").split(",")
+    pairs = [text.split("=") for text in given if text]
+    if all(re.fullmatch(r"(momentum=0(\.\d+)?|ns_steps=[1-9]\d?)?", text) for text in given):
+        return {name: (int if name == "ns_steps" else float)(value) for name, value in pairs}
+    return None
 
 
 def batch_conflicts(training: Mapping[str, Any], global_batch_size: Any, slots: int) -> list[str]:

@@ -12,6 +12,7 @@ from determined_llm.config.data_settings import Data
 from determined_llm.config.deepspeed_config import DeepSpeed, without_deepspeed
 from determined_llm.config.explaining import explain
 from determined_llm.config.job import Job
+from determined_llm.config.parallel import parallel_problems
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.upstream_fields import check_fields
 from determined_llm.utils.errors import UserError, raise_problems
@@ -62,7 +63,7 @@ def examine_job(
         job = _salvage(values)
     if job is None:
         return None, problems
-    problems += conflicts(job)
+    problems += conflicts(job) + parallel_problems(job, slots)
     try:
         if deepspeed := DeepSpeed.of(job):
             deepspeed.check(slots)

@@ -1,13 +1,12 @@
 """Proves a speed-up against the model's own pass, or says why the model keeps that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from determined_llm.models import upstream
 from determined_llm.models.quantization import without_outliers
 from determined_llm.utils.errors import first_line, is_out_of_memory
 
@@ -42,44 +41,16 @@ def random_tokens(model: PreTrainedModel, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=count)
 
 
-def check_attention_is_replaceable(causal_lm: PreTrainedModel) -> None:
-    if not upstream.can_swap_sdpa_in(causal_lm):
-        raise Unsuitable("the model's attention cannot be replaced")
-
-
-def check_attention_calls(
-    config: PreTrainedConfig, calls: Sequence[Mapping[str, object]], max_length: int
-) -> None:
-    """Short rows cannot show a window, so look at what the layers ask for."""
-    if not calls:
-        raise Unsuitable("the model's attention cannot be replaced")
-    if any(call.get(name) is not None for call in calls for name in ("softcap", "s_aux")):
-        raise Unsuitable("its attention has a soft cap or sinks")
-    config = config.get_text_config()
-    layers = getattr(config, "layer_types", None) or ["sliding_attention"]
-    window = getattr(config, "sliding_window", None) if "sliding_attention" in layers else None
-    hidden_window = window and not any(call.get("sliding_window") for call in calls)
-    reach = window if hidden_window else getattr(config, "attention_chunk_size", None)
-    if reach and reach < max_length:
-        raise Unsuitable("its attention window is known only to its mask")
-    rope = getattr(config, "rope_parameters", None) or {}
-    switches_at = rope.get("original_max_position_embeddings", 0)
-    if rope.get("rope_type") == "longrope" and switches_at < max_length:
-        raise Unsuitable("its rotary embedding depends on the longest row")
-
-
-def check_logits(causal_lm: PreTrainedModel, ours: torch.Tensor, own: torch.Tensor) -> None:
-    head = causal_lm.get_output_embeddings().weight
-    precise = head.dtype == torch.float32 and head.device.type == "cpu"
-    rounded = getattr(causal_lm, "is_loaded_in_8bit", False) or torch.is_autocast_enabled("cpu")
-    if not gap(ours, own) <= (1e-4 if precise and not rounded else 3e-2):
-        raise Unsuitable("its logits differ from the model's own")
-
-
 def check_against(
     causal_lm: PreTrainedModel, ours: torch.Tensor, own_pass: Callable[[], torch.Tensor]
 ) -> None:
-    """Both are logits, `(tokens, vocabulary)`. They may differ as much as rounding makes them.
+    expecting(causal_lm, own_pass)(ours)
+
+
+def expecting(
+    causal_lm: PreTrainedModel, own_pass: Callable[[], torch.Tensor]
+) -> Callable[[torch.Tensor], None]:
+    """A check of logits, `(tokens, vocabulary)`. They may differ as much as rounding makes them.
 
     That depends on the depth and the precision, so it is measured: the model's own pass runs
     again with its embeddings moved in their last bit.
@@ -96,9 +67,13 @@ def check_against(
     own = own_pass()
     with causal_lm.get_input_embeddings().register_forward_hook(shake):
         noise = _distance(own_pass(), own)
-    least = 1e-4 if device == "cpu" else 2e-3  # A GPU may multiply fp32 as TF32.
-    if not _distance(ours, own) <= max(_NOISE_FACTOR * noise, least):
-        raise Unsuitable("its logits differ from the model's own")
+
+    def check(ours: torch.Tensor) -> None:
+        least = 1e-4 if ours.is_cpu else 2e-3  # A GPU may multiply fp32 as TF32.
+        if not _distance(ours, own) <= max(_NOISE_FACTOR * noise, least):
+            raise Unsuitable("its logits differ from the model's own")
+
+    return check
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:

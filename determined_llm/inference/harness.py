@@ -15,6 +15,7 @@ from determined_llm.data.digests import digest_of
 from determined_llm.inference.ledger import Batches
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.sharding import Work
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 Complete = Callable[[str, dict[str, Any], int, Work], list[Any]]
@@ -37,6 +38,22 @@ class _Shared(LM):
     def generate_until(self, requests: list[Instance]) -> list[Any]:
         return self._run("generate_until", requests)
 
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self._model.settings.name)
+
+    def chat_template(self, _: object = False) -> str:
+        return str(self._model.spec.tokenizer.get_chat_template())
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        arguments = self._model.job.generation.template_arguments or {}
+        options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        options["continue_final_message"] = not add_generation_prompt
+        text = self._model.spec.tokenizer.apply_chat_template(chat_history, **options | arguments)
+        return str(text)
+
     def _run(self, kind: str, requests: list[Instance]) -> list[Any]:
         size, model = _REQUESTS_IN_A_ROW, self._model
         chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
@@ -45,7 +62,8 @@ class _Shared(LM):
             scorer = HFLM(
                 model.weights,
                 tokenizer=model.spec.tokenizer,
-                batch_size=model.job.engine.batch_size or 1,
+                batch_size=model.job.engine.batch_size
+                or (4 if model.plan.hardware.is_cpu else size),
             )
             for number in filter(wanted, range(len(chunks))):
                 yield [
@@ -65,12 +83,21 @@ def score(
     for task in set(named) - set(manager.all_tasks):
         hint = near_match(task, manager.all_tasks) or " Check the name or the path."
         raise UserError(f"{_PATH}: lm-eval has no task {task}.{hint}")
+    as_chat, has_template = bool(model.job.generation.chat), model.spec.tokenizer.chat_template
+    if as_chat and not has_template:
+        raise UserError("hyperparameters.generation.chat: the model has no template. Remove it.")
+    if has_template and model.job.generation.chat is None:
+        log.warning(
+            "lm-eval's prompts are plain text, as for most published scores. This is a chat model: "
+            "`generation.chat: true` puts them in its template."
+        )
     try:
         outcome = lm_eval.simple_evaluate(
             _Shared(model, complete),
             tasks=tasks,
             task_manager=manager,
             limit=limit,
+            apply_chat_template=as_chat,
             log_samples=False,
             bootstrap_iters=0,
         )

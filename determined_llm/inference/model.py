@@ -53,8 +53,8 @@ class InferenceModel:
             if quantized:
                 name = self.settings.name
                 raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
-            whole = self.spec.for_use(plan.precision.weights, CPU, merge=True)
-            return split_model(whole, plan.dims.tensor)
+            load = functools.partial(self.spec.for_use, plan.precision.weights, CPU, merge=True)
+            return split_model(load, plan.dims.tensor)
         model = self.spec.for_use(plan.precision.weights, device, merge=not quantized)
         self.trial.note_path("fast_layers", *speed_up(model))
         pack_weights(model, psutil.virtual_memory().available / 4 / self.trial.ranks.local_size)

@@ -56,7 +56,9 @@ class Matchers:
         try:
             return from_tokenizer(self._tokenizer, self._size, list(end_tokens))
         except ValueError as error:
-            raise UserError(f"json_schema: llguidance cannot read this tokenizer: {error}") from None
+            raise UserError(
+                f"json_schema: llguidance cannot read this tokenizer: {error}"
+            ) from None
 
     def _make_matcher(self, grammar: str, end_tokens: tuple[int, ...]) -> "LLMatcher":
         from llguidance import LLMatcher

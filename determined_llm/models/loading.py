@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.parallel import ParallelDims
 from determined_llm.models import multimodal, quantization, upstream
 from determined_llm.models.adapters import with_new_adapter, with_stored_adapter
 from determined_llm.models.configs import load_config
@@ -64,8 +65,8 @@ class ModelSpec:
     def quantization(self) -> str | None:
         return self.location.quantization or quantization.stored_quantization(self.config)
 
-    def check_trainable(self, job: Job, splits_weights: bool) -> None:
-        if self.quantization and (job.lora is None or splits_weights):
+    def check_trainable(self, job: Job, dims: ParallelDims) -> None:
+        if self.quantization and (job.lora is None or not dims.can_hold(self.quantization)):
             raise UserError(
                 f"The weights of {self.settings.name} are {self.quantization}. Train them with "
                 "`lora` and at most ZeRO-2, or make plain ones with `detllm export`."

@@ -25,10 +25,6 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def can_swap_sdpa_in(model: PreTrainedModel) -> bool:
-    return bool(model._supports_sdpa and model._can_set_attn_implementation())
-
-
 def from_config(
     kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, object]
 ) -> PreTrainedModel:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
@@ -51,6 +52,7 @@ def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
     Tokens that never occur all get the same gradient, so their rows end up alike.
     """
     weight = model.get_output_embeddings().weight
+    weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
     with _whole([weight]):
         rows = weight[tokens].float()
         sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()

@@ -2,17 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import deepspeed
 import torch
-from deepspeed.module_inject.layers import LinearAllreduce, LinearLayer
-from transformers import PreTrainedModel, Trainer
+from deepspeed.module_inject.layers import GatherReplacedLayerParams, LinearAllreduce, LinearLayer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.forward import probe
-from determined_llm.parallel.ddp import Parallelism
+from determined_llm.parallel import upstream
+from determined_llm.parallel.ddp import Parallelism, on_device
+from determined_llm.parallel.fsdp import load_sharded
+from determined_llm.parallel.parking import Parking, over_ranks
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -34,15 +38,52 @@ class ZeRO(Parallelism):
             torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         return {"deepspeed": DeepSpeed(self.job).complete()}
 
-    def place(self, model: PreTrainedModel, device: torch.device) -> None:
-        if self.dims.shards_weights:
-            # An adapter is made whole. The engine would shard it too, but only as it starts.
-            first = next(weight for weight in model.parameters() if hasattr(weight, "ds_tensor"))
+    def load(self, make: Callable[[], PreTrainedModel], args: TrainingArguments) -> PreTrainedModel:
+        if not self.dims.splits_weights:
+            self.model = on_device(make(), args.device)
+            return self.model
+        self._parking = Parking(over_ranks(args.device))
+        with self._parking.loading():
+            self.model = model = make()
+            dtype = model.dtype
             for weight in model.parameters():  # Not buffers: rotary frequencies must stay in fp32.
-                weight.data = weight.data.to(first.dtype)
-            first.convert_to_zero_parameters(param_list=list(model.parameters()))
-        elif not getattr(model, "is_quantized", False):
-            model.to(device)
+                weight.data = weight.data.to(dtype)
+        if self.dims.shards_weights:  # Tensor parallelism cuts them only as the engine starts.
+            with self._parking.lending(model):
+                config = args.hf_deepspeed_config.config
+                deepspeed.zero.Init(model, config_dict_or_path=config, dtype=dtype)
+        return model
+
+    def load_frozen(
+        self, make: Callable[[], PreTrainedModel], args: TrainingArguments
+    ) -> PreTrainedModel:
+        if self.dims.shards_weights:  # A second engine would do no better, and not in 4 bits.
+            return load_sharded(make, args, self.dims)
+        return super().load_frozen(make, args)
+
+    def attach(self, trainer: Trainer) -> None:
+        if self.dims.splits_weights:
+            self._save_file_by_file(trainer)
+        if self.dims.tensor > 1:
+            upstream.wrap_within(trainer, lambda: self._parking.lending(self.model))
+        if "optimizer" in self.dims.offloaded and "TORCHELASTIC_RUN_ID" in os.environ:
+            # torchrun leaves a rank one thread, and this optimizer runs on the CPU.
+            cores = len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])
+            torch.set_num_threads(max(cores, torch.get_num_threads()))
+
+    def whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        if self.dims.shards_weights:
+            gathering = deepspeed.zero.GatheredParameters([weight])
+        else:
+            layer = self.model.get_submodule(name.rpartition(".")[0])
+            gathering = GatherReplacedLayerParams(list(layer.parameters(recurse=False)), layer)
+        with gathering:
+            return weight.detach().clone()
+
+    def save_model(self, trainer: Trainer, folder: Path) -> None:
+        self._drop_gathered_weights(trainer)
+        super().save_model(trainer, folder)
+        self._drop_gathered_weights(trainer)
 
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
         trainer.accelerator.sync_gradients = last  # The engine steps on the last pass.
@@ -75,20 +116,28 @@ class ZeRO(Parallelism):
         return facts | {"zero_stage": stage, "tensor_parallel": tensor}
 
 
-def split_model(model: PreTrainedModel, ranks: int) -> PreTrainedModel:
+def split_model(load: Callable[[], PreTrainedModel], ranks: int) -> PreTrainedModel:
     """DeepSpeed guesses how to cut a layer from its name, so the result is proved. Collective."""
+    deepspeed.init_distributed(verbose=False)
+    device = torch.device(deepspeed.get_accelerator().current_device_name())
+    parking = Parking(over_ranks(device))
+    with parking.loading():
+        model = load()
     tokens, whole = torch.arange(8)[None], model.num_parameters()
 
+    def logits() -> torch.Tensor:
+        return model(input_ids=tokens.to(model.device), use_cache=False).logits[0]
+
     def prove() -> None:
-        expected = model(input_ids=tokens, use_cache=False).logits
-        if names := _FEED_FORWARD.get(model.config.model_type):
-            deepspeed.init_distributed(verbose=False)
-            _split_feed_forward(model, *names)
-            model.to(deepspeed.get_accelerator().current_device_name())
-        else:
-            deepspeed.init_inference(model, tensor_parallel={"tp_size": ranks}, dtype=model.dtype)
-        logits = model(input_ids=tokens.to(model.device), use_cache=False).logits
-        probe.check_logits(model, logits.cpu(), expected)
+        with parking.lending(model):
+            check = probe.expecting(model, logits)
+            if names := _FEED_FORWARD.get(model.config.model_type):
+                _split_feed_forward(model, *names)
+                model.to(device)
+            else:
+                split = {"tp_size": ranks}
+                deepspeed.init_inference(model, tensor_parallel=split, dtype=model.dtype)
+        check(logits())
 
     if reason := probe.why_not(model, prove, together=True):
         raise UserError(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
 from determined_llm.callback.resharding import innermost
-from determined_llm.parallel.ddp import Parallelism
+from determined_llm.parallel.ddp import AS_ADAMW, Parallelism
 
 _BLOCK = 256  # Numbers that share a scale, which makes 1.125 bits for each.
 # A weight that had next to no gradient in the warm-up would later take huge steps. So its frozen
@@ -27,7 +27,7 @@ _WARM_UP_SHARE = 0.2
 
 class OneBit(Parallelism):
     def trainer_arguments(self) -> dict[str, object]:
-        return {"optim": "adamw_torch_fused", "optim_args": None}  # It starts from those options.
+        return AS_ADAMW
 
     def optimizer(self, args: TrainingArguments, steps: int) -> tuple[type, dict]:
         freeze_step = self.dims.freeze_step or math.ceil(steps * _WARM_UP_SHARE)

@@ -62,7 +62,7 @@ def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Find
             step()
     if largest := max(inspector.estimates, key=lambda each: each.gigabytes, default=None):
         with found.catching():
-            found.notes.append(largest.verdict(device_gb))
+            found.notes.append(largest.on(device_gb).verdict(device_gb))
 
     if not local:
         found.problems += cluster.problems(experiment, jobs)

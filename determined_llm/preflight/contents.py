@@ -153,7 +153,7 @@ class Inspector:
         yield lambda: fitting_length("evaluation.window", job.evaluation.window, spec.config)
         yield lambda: fitting_length("data.max_length", max_length, spec.config)
         if job.spec.method and not job.base_model.quantization:  # That key has its own messages.
-            yield lambda: spec.check_trainable(job, ParallelDims.of(job, 1).shards_weights)
+            yield lambda: spec.check_trainable(job, ParallelDims.of(job, 1))
         if job.lora is not None and not spec.location.adapter:
             yield lambda: add_empty_adapter(spec.without_weights(), job)
 

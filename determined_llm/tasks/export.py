@@ -1,17 +1,22 @@
 """The task `export`: one folder that plain transformers loads, and copies of it elsewhere."""
 
+import functools
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job
 from determined_llm.models.card import model_card
 from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
+from determined_llm.parallel import saving
+from determined_llm.parallel.parking import Parking, in_file
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.runtime.storage import Output
@@ -34,40 +39,40 @@ def run(plan: Plan, trial: Trial) -> None:
     destinations = _destinations(job, trial, output)  # First, so that a bad one fails early.
     source = Path(resolve(str(job.base_model.name)))
     if is_tokenizer_alone(str(source)):
-        fill = load_tokenizer(str(source)).save_pretrained
+        output.write(load_tokenizer(str(source)).save_pretrained, destinations)
     else:
-        fill = _model_writer(job, read_job_file(source))
-    output.write(fill, destinations)
+        output.write(functools.partial(_write_model, job, read_job_file(source)), destinations)
     trial.report_progress(1.0)
     log.info("Finished. The export is in %s", output.where)
 
 
-def _model_writer(job: Job, trained: dict[str, Any]) -> Callable[[Path], None]:
+def _write_model(job: Job, trained: dict[str, Any], folder: Path) -> None:
+    """The weights wait in a file beside the result, and pass through memory a few at a time."""
     spec = ModelSpec.of(job.base_model)
-    dtype = getattr(torch, job.base_model.dtype or "float32")
+    with tempfile.TemporaryFile(dir=folder) as spare, Parking(in_file(spare)).loading():
+        model, notes = _merged(spec, getattr(torch, job.base_model.dtype or "float32"))
+        saving.save_model(model, folder, lambda _, weight: weight.detach().clone())
+    spec.tokenizer.save_pretrained(folder)
+    spec.save_processor(folder)
+    files.write_text(folder / "README.md", model_card(trained, spec.location, model.config, notes))
+
+
+@torch.no_grad()
+def _merged(spec: ModelSpec, dtype: torch.dtype) -> tuple[PreTrainedModel, list[str]]:
+    if not spec.location.adapter:
+        return spec.for_use(dtype, CPU, merge=True), []
     probe = spec.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, :64]
-    apart = None
-    if spec.location.adapter:
-        apart = spec.for_use(dtype, CPU, merge=False)(input_ids=probe, labels=probe)
+    apart = spec.for_use(dtype, CPU, merge=False)(input_ids=probe, labels=probe)
     model = spec.for_use(dtype, CPU, merge=True)
-    notes = []
-    if apart is not None:
-        merged = model(input_ids=probe, labels=probe)
-        agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
-        notes.append(
-            f"On a sample text the merged model's loss is {merged.loss:.4f}, and the unmerged "
-            f"adapter's {apart.loss:.4f}: a gap of {abs(merged.loss / apart.loss - 1):.3%}. "
-            f"They predict the same token at {agreement:.0%} of its places."
-        )
-        print(notes[-1], flush=True)
-
-    def fill(folder: Path) -> None:
-        model.save_pretrained(folder)
-        spec.tokenizer.save_pretrained(folder)
-        card = model_card(trained, spec.location, model.config, notes)
-        files.write_text(folder / "README.md", card)
-
-    return fill
+    merged = model(input_ids=probe, labels=probe)
+    agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
+    note = (
+        f"On a sample text the merged model's loss is {merged.loss:.4f}, and the unmerged "
+        f"adapter's {apart.loss:.4f}: a gap of {abs(merged.loss / apart.loss - 1):.3%}. "
+        f"They predict the same token at {agreement:.0%} of its places."
+    )
+    print(note, flush=True)
+    return model, [note]
 
 
 def _destinations(job: Job, trial: Trial, output: Output) -> list[Callable[[Path], None]]:

@@ -58,9 +58,6 @@ def run(plan: Plan, trial: Trial) -> None:
             "To train on them, start a new run."
         )
 
-    if memory := plan.hardware.memory_gb:
-        plan = Estimate(plan, Shape(inputs.model, job), inputs.max_length).fitted(memory).plan
-
     steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics)
     reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
     plan.check_searcher_metric(trial.searcher, reported)
@@ -72,6 +69,9 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
+    if plan.hardware.memory_gb:  # All ranks must cut a step alike, whatever their cards.
+        memory = min(trial.allgather(plan.hardware.memory_gb))
+        plan = Estimate(plan, Shape(inputs.model, job), inputs.max_length).fitted(memory).plan
     trainer = build.build_trainer(plan, trial, args, inputs.model, data)
     trainer.optimizer_cls_and_kwargs = trainer.parallelism.optimizer(args, steps)
     check_trainer(trainer)
@@ -137,7 +137,7 @@ class _Training(transformers.TrainerCallback):
 
     def run(self, start: Checkpoint | None, settings: dict[str, object]) -> None:
         job, trainer, trial, progress = self._plan.job, self._trainer, self._trial, Progress()
-        if not self._plan.dims.shards_weights:
+        if not self._plan.dims.splits_weights:
             paths.choose_forward(self._plan, trial, trainer, self._inputs.max_length)
         self._resumed_from = start.path if start and start.record else None
         perplexity = "perplexity" in job.spec.metrics
@@ -160,7 +160,7 @@ class _Training(transformers.TrainerCallback):
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         trainer, checkpoint = self._trainer, self._resumed_from
-        if self._plan.dims.shards_weights:  # They can be used only once they are wrapped.
+        if self._plan.dims.splits_weights:  # They can be used only once they are wrapped.
             paths.choose_forward(self._plan, self._trial, trainer, self._inputs.max_length)
         paths.note_what_is_in_force(self._trial, trainer)
         if checkpoint is None:

@@ -101,12 +101,13 @@ def build_trainer(
             f"One process sees {args.n_gpu} GPUs. Start it with `detllm run` or Determined's "
             "torch_distributed launcher, or set CUDA_VISIBLE_DEVICES."
         )
-    spec.check_trainable(job, dims.splits_weights)
+    spec.check_trainable(job, dims)
     transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
-    model = spec.for_training(job, plan.precision.weights, args.device)
+    model = parallelism.load(
+        lambda: spec.for_training(job, plan.precision.weights, args.device), args
+    )
     if job.lora is not None and not spec.location.adapter:
         plan.refuse_unapplied(unmatched_settings(model, job))
-    parallelism.place(model, args.device)
     if not dims.splits_weights and plan.compile_options is None:
         trial.note_path("fast_layers", *speed_up(model))
 
@@ -123,6 +124,7 @@ def build_trainer(
         eval_dataset=eval_sets.get("") or eval_sets or None,
     )
     trainer.count_flops = FlopCounter(spec.without_weights(), is_frozen=job.lora is not None)
+    parallelism.attach(trainer)
     trainer.method = method(job, trainer)
     _warn_of_untrained_tokens(plan, trainer)
     trainer.remove_callback(transformers.PrinterCallback)

@@ -16,7 +16,9 @@ def flash(query, key, value, query_starts, key_starts, max_queries, max_keys, *f
     """By the kernel's documented rules, and with its checks."""
     counts, left = options["seqused_k"], options["window_size_left"]
     assert flags == (0.0, True, False) and key.shape == value.shape
-    assert all(x.dtype == torch.int32 and x.is_contiguous() for x in (query_starts, key_starts, counts))
+    assert all(
+        x.dtype == torch.int32 and x.is_contiguous() for x in (query_starts, key_starts, counts)
+    )
     assert len(query_starts) == len(key_starts) == len(counts) + 1
     outputs, totals = [], []
     for row, count in enumerate(counts.tolist()):

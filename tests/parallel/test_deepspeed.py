@@ -24,17 +24,6 @@ def assert_close_runs(ours, expected, tolerance):
         assert dict(tiny.curve(ours, *curve)) == pytest.approx(wanted, abs=tolerance)
 
 
-@pytest.fixture
-def plain(wide_model):
-    """Several passes in a step, some of them with a filler."""
-    return (
-        f"model={wide_model}",
-        "micro_batch_tokens=90",
-        "training.learning_rate=1e-3",
-        "training.weight_decay=0.1",
-    )
-
-
 @pytest.mark.parametrize(
     "name",
     tiny.slow_except(["zero3", "tensor_parallel"], sorted(path.stem for path in CONFIGS.iterdir())),

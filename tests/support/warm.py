@@ -23,6 +23,7 @@ for name in (
     "tests.support.scripts",
     "bitsandbytes",
     "determined_llm.parallel.deepspeed",
+    "determined_llm.parallel.fsdp",
     "determined_llm.training.methods.dpo",
 ):
     importlib.import_module(name)

@@ -52,7 +52,9 @@ class SequentialDecoder:
     def has_room(self, row: Context) -> bool:
         return True
 
-    def start(self, row: Context, answering: Sequence[Context], starting: Sequence[Context]) -> None:
+    def start(
+        self, row: Context, answering: Sequence[Context], starting: Sequence[Context]
+    ) -> None:
         self._states[row] = {}
 
     def finish(self, row: Context) -> None:
@@ -103,7 +105,9 @@ class PagedDecoder:
     def has_room(self, row: Context) -> bool:
         return self.cache.has_room(row)
 
-    def start(self, row: Context, answering: Sequence[Context], starting: Sequence[Context]) -> None:
+    def start(
+        self, row: Context, answering: Sequence[Context], starting: Sequence[Context]
+    ) -> None:
         """Tokens that begin another row too are copied from it, not computed."""
         if not self.cache.has_room(row) and not answering and not starting:
             self._keep(None)
@@ -178,7 +182,9 @@ class PagedDecoder:
             layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Mapping
         ) -> Tensor:
             kind = Kind.of(self.reaches[layer], options, query.shape[3])
-            return current(correct_temperature(layer, query, current.position_ids), key, value, kind)
+            return current(
+                correct_temperature(layer, query, current.position_ids), key, value, kind
+            )
 
         _current.append(attend)
         try:
