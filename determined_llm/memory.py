@@ -44,7 +44,8 @@ def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
 class Shape:
     """The sizes of a model that memory depends on."""
 
-    def __init__(self, spec: ModelSpec, job: Job) -> None:
+    def __init__(self, spec: ModelSpec, job: Job | None = None) -> None:
+        """Without a job, the model is frozen."""
         model = spec.without_weights()
         self.config = config = model.config.get_text_config()
         self.quantization, self.traits = spec.quantization, ModelTraits.of(model)
@@ -67,10 +68,15 @@ class Shape:
         self.in_tables = self.parameters - self.in_linears - self.in_experts
         self.in_adapter = _USUAL_RANK * sum(sum(weight.shape) for weight in linears)
         self.adapts_experts = False
-        if job.lora is not None and not spec.location.adapter:
+        if job and job.lora is not None and not spec.location.adapter:
             adapted = add_empty_adapter(model, job)
             self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
             self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
+
+    def frozen_bytes(self, width: int) -> float:
+        """Only linear layers are quantized, and experts are not such."""
+        each = _QUANTIZED_BYTES.get(str(self.quantization), width)
+        return float(self.in_linears * each + (self.parameters - self.in_linears) * width)
 
 
 @dataclasses.dataclass
@@ -80,6 +86,8 @@ class Estimate:
     max_length: int
     lengths: Sequence[int] = ()
     """Of some examples. Without them, every example counts as long as it may be."""
+    frozen: Sequence[Shape] = ()
+    """A teacher, or reward models."""
 
     def __post_init__(self) -> None:
         plan, job = self.plan, self.plan.job
@@ -88,6 +96,11 @@ class Estimate:
         rows, lengths = plan.batch.max_examples, sorted(self.lengths, reverse=True)
         if not lengths or plan.padding == "max_length":
             lengths = [self.max_length * job.spec.sequences] * rows
+        if added := job.answer_tokens:  # Each prompt becomes a group of answers.
+            rows *= job.grpo.num_generations
+            lengths = [
+                length + added for length in lengths for _ in range(job.grpo.num_generations)
+            ]
         self.longest, sharing = lengths[0], plan.dims.sequence
         most = self.longest * rows if self.is_padded else sum(lengths[:rows])
         self.tokens = max(min(most, plan.batch.max_tokens * sharing), self.longest) // sharing
@@ -105,7 +118,7 @@ class Estimate:
     @functools.cached_property
     def parts(self) -> dict[str, float]:
         """In bytes."""
-        return self._state() | self._passing() | {"runtime": _RUNTIME}
+        return self._state() | self._passing() | self._beside() | {"runtime": _RUNTIME}
 
     @property
     def gigabytes(self) -> float:
@@ -119,11 +132,9 @@ class Estimate:
         trained -= in_blocks * (1 - 1 / dims.tensor)
         loaded = plan.precision.weights.itemsize
         width = loaded if job.lora is None or dims.stage is not None else 4
-        weights = trained * width * (1 + job.spec.has_reference)
-        if job.lora is not None:  # Only linear layers are quantized, and experts are not such.
-            kind = job.base_model.quantization or shape.quantization
-            each = _QUANTIZED_BYTES.get(str(kind), loaded)
-            weights += shape.in_linears * each + (shape.parameters - shape.in_linears) * loaded
+        weights = trained * width * (1 + job.has_reference)
+        if job.lora is not None:
+            weights += shape.frozen_bytes(loaded)
         moments = next((n for name, n in _FEWER_MOMENTS.items() if name in plan.optimizer), 2)
         optimizer = trained * moments * (1 if "8bit" in plan.optimizer else 4)
         gradients = trained * width / (dims.data if stage >= 2 else 1)
@@ -143,6 +154,26 @@ class Estimate:
             weights = (0 if "param" in offloaded else weights / dims.data) + in_use * width
         optimizer *= "optimizer" not in offloaded
         return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
+
+    def _beside(self) -> dict[str, float]:
+        plan, config, parts = self.plan, self.shape.config, {}
+        width, dims = plan.precision.products.itemsize, plan.dims
+        if self.frozen:
+            shards = dims.shard or (dims.data if dims.shards_weights else 1)
+            tables = sum(each.in_tables for each in self.frozen) * width * (shards > 1)
+            parts["frozen models"] = (
+                sum(s.frozen_bytes(width) for s in self.frozen) / shards + tables
+            )
+        if plan.job.answer_tokens:  # The cache takes what is free, but needs room for one group.
+            heads = getattr(config, "num_attention_heads", 1)
+            keys = (
+                config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
+            )
+            tokens = self.longest * plan.job.grpo.num_generations
+            parts["rollouts"] = 2 * keys * config.num_hidden_layers * tokens * width
+            if dims.shard and dims.expert == 1:  # The weights are gathered for them.
+                parts["rollouts"] += self.shape.frozen_bytes(width)
+        return parts
 
     def _passing(self) -> dict[str, float]:
         plan, shape, config = self.plan, self.shape, self.shape.config

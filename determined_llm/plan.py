@@ -13,8 +13,8 @@ import torch
 from accelerate import PartialState
 from transformers.utils import is_torch_xla_available
 
-from determined_llm.config.conflicts import unused_settings
 from determined_llm.config.job import Job
+from determined_llm.config.method_conflicts import unused_settings
 from determined_llm.config.no_effect import without_effect
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
@@ -22,7 +22,7 @@ from determined_llm.config.training_options import ON_PLATEAU, ONEBIT_ADAM, foll
 from determined_llm.data.order import epoch_counts
 from determined_llm.data.prepared import PreparedData
 from determined_llm.models.traits import ModelTraits
-from determined_llm.runtime.launch import Ranks, cluster_info
+from determined_llm.runtime.launch import Ranks, gpus_given
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError, near_match, raise_problems
 
@@ -33,7 +33,10 @@ _UPSTREAM_BATCH_SIZE = 8
 _MICRO_BATCH_TOKENS_ON_CPU, _MICRO_BATCH_TOKENS_ELSEWHERE = 1024, 8192
 _MAX_STEPS_BETWEEN_SAVES = 500
 # Of an `evaluate` module's metrics, only the user knows the direction.
-_GAINS = ("margins", "accuracies", "exact_match", "token_f1", "rouge1", "rouge2", "rougeL")
+_GAINS = (
+    "margins", "margin", "accuracies", "accuracy", "reward", "exact_match", "numeric_match",
+    "token_f1", "macro_f1", "rouge1", "rouge2", "rougeL",
+)  # fmt: skip
 _UNQUANTIZED_EXPERTS = (
     "bitsandbytes quantizes linear layers only, so the experts, which are most of this model, stay "
     "unquantized."
@@ -58,8 +61,7 @@ class Hardware(NamedTuple):
     @classmethod
     def detect(cls, slots: int) -> "Hardware":
         if not torch.accelerator.is_available():
-            xla, info = is_torch_xla_available(), cluster_info()
-            given = len(info.gpu_uuids) if info else 0
+            xla, given = is_torch_xla_available(), gpus_given()
             return cls(slots, is_cpu=not xla, has_bf16=xla, is_xla=xla, unseen_gpus=given)
         device = torch.get_device_module(torch.accelerator.current_accelerator())
         has_bf16 = getattr(device, "is_bf16_supported", lambda **_: False)
@@ -142,6 +144,7 @@ class Plan:
             )
         if self.max_steps and "num_train_epochs" in given:
             log.info("training.max_steps sets the length, in place of num_train_epochs.")
+        per_epoch *= self.job.grpo.num_iterations
         return self.max_steps or math.ceil(given.get("num_train_epochs", 3) * per_epoch)
 
     @property
@@ -165,8 +168,8 @@ class Plan:
 
     def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
         """Each one's name, and whether smaller is better. An only set has an empty name."""
-        each = self.job.spec.metrics
-        overall: dict[str, bool] = {name: True for name in ("loss", "perplexity") if name in each}
+        each = self.job.metrics
+        overall = {name: each[name] for name in ("loss", "perplexity", "reward") if name in each}
         overall |= dict.fromkeys(on_answers, False)
         named = {f"{name}_{k}".lstrip("_"): v for name in eval_sets for k, v in each.items()}
         return {f"eval_{name}": smaller for name, smaller in (overall | named).items() if eval_sets}
@@ -176,11 +179,12 @@ class Plan:
         metric = searcher.metric
         if metric is None or not (reported or searcher.is_search):
             return
-        reported = reported or self.job.spec.metrics
+        reported = reported or self.job.metrics
         if metric not in reported:
             hint = near_match(metric, reported) or f" Use one of {', '.join(reported)}."
             raise UserError(f"searcher.metric: this job never reports {metric!r}.{hint}")
-        if searcher.smaller_is_better and not reported[metric] and metric.endswith(_GAINS):
+        gains = (*_GAINS, *(f"rewards/{name}" for name in self.job.rewards))
+        if searcher.smaller_is_better and not reported[metric] and metric.endswith(gains):
             raise UserError(
                 f"searcher.smaller_is_better: a larger {metric} is better. Set it to false."
             )
@@ -230,7 +234,9 @@ class Plan:
         if values.get("save_strategy", "steps") == "steps":
             values.setdefault("save_steps", values.get("eval_steps") or interval)
         if follows_a_metric(given):
-            metric = values.setdefault("metric_for_best_model", "eval_loss")
+            metric = values.setdefault(
+                "metric_for_best_model", f"eval_{next(iter(self.job.metrics))}"
+            )
             name = f"eval_{metric.removeprefix('eval_')}"
             if name not in (names := [name for name in reported if "perplexity" not in name]):
                 listed = ", ".join(names)

@@ -11,7 +11,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from determined_llm import plan
+from determined_llm import memory, plan
 from determined_llm.config import schema
 from determined_llm.config.trees import read_yaml
 from determined_llm.inference.engines import local, server
@@ -43,9 +43,9 @@ def test_the_schema_takes_every_recipe_and_refuses_mistakes():
 
 def test_documented_defaults(run, tmp_path):
     reference = schema.reference()
-    cpu, gpu = plan._MICRO_BATCH_TOKENS_ON_CPU, plan._MICRO_BATCH_TOKENS_ELSEWHERE
-    assert f"{cpu:,} on a CPU, else {gpu:,}" in reference
-    rows = (local._ROWS["cpu"], local._ROWS_ELSEWHERE, server._CONCURRENCY)
+    cpu, gpu = plan._MICRO_BATCH_TOKENS_ON_CPU, memory._MICRO_BATCH_TOKENS[0]
+    assert f"{cpu:,} on a CPU, and on a GPU what fits, up to {gpu:,}" in reference
+    rows = (local._ON_CPU.rows, local._ELSEWHERE.rows, server._CONCURRENCY)
     assert "{} on a CPU, {} on a GPU, {} for a server".format(*rows) in reference
     run("run").ok()
     in_force = read_yaml(tmp_path / "run/job.yaml")["hyperparameters"]["training"]

@@ -24,7 +24,14 @@ from tests.support import tiny
 OWNERS = {
     "callback/upstream.py": [Trainer, TrainingArguments, DeepSpeedEngine],
     "models/upstream.py": [PreTrainedModel, PreTrainedConfig, torch, torch._C, GptOssExperts],
-    "parallel/upstream.py": [Trainer, OpOverload, FSDPModule, FSDPState, FSDPParamGroup, deepspeed],
+    "parallel/upstream.py": [
+        Trainer,
+        OpOverload,
+        FSDPState,
+        FSDPParamGroup,
+        deepspeed,
+        object.__new__(FSDPModule),
+    ],
     "inference/engines/upstream.py": [torch],
     "runtime/upstream.py": [
         determined.TrialInfo,
@@ -37,7 +44,7 @@ OWNERS = {
     ],
 }
 PACKAGE = tiny.ROOT / "determined_llm"
-PRIVATE_ATTRIBUTE = re.compile(r"(?<!self)\.(_[a-z]\w*)")
+PRIVATE_ATTRIBUTE = re.compile(r"(?<!self)(?<!super\(\))\.(_[a-z]\w*)")
 NOT_UPSTREAMS = {"_replace", "_exit", "_callback"}
 
 

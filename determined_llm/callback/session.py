@@ -30,8 +30,8 @@ class JobHooks:
     settings: Mapping[str, object]
     add_files: Callable[[Path, bool], None]
     """Called on every rank with the folder, and with whether training is over."""
-    tokens_in: Callable[[int], int]
-    """The first so many steps."""
+    tokens_in: Callable[[int], int] | None
+    """The first so many steps, where that is known beforehand."""
     has_perplexity: bool
 
 
@@ -143,8 +143,8 @@ class Session:
             self.checkpoints.best = self.checkpoints.latest if is_best else self._resumed.best
             self.checkpoints.offer_best()
         if self._search:
-            counts_tokens = self.job and self.trial.searcher.time_metric == "tokens"
-            planned = self.job.tokens_in(state.max_steps) if self.job and counts_tokens else None
+            count = self.job and self.trial.searcher.time_metric == "tokens" and self.job.tokens_in
+            planned = count(state.max_steps) if count else None
             self._search.check_length(trainer.args, state.max_steps, planned)
             self._search.reaches_rung(state)  # Those before a resume were judged already.
         self.metrics.start_clock()

@@ -4,21 +4,16 @@ from collections.abc import Iterator
 
 from determined_llm.config.engines import ENGINES
 from determined_llm.config.job import Job, ModelConfig
-from determined_llm.config.method_settings import Dpo
+from determined_llm.config.method_conflicts import method_conflicts
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 
 _MODEL = "hyperparameters.model"
 _TEMPLATE_KEYS = {"template_arguments", "special_tokens"}
-_SMOOTHED = {"robust", "udpo", "exo_pair", "aot", "aot_unpaired"}
-# Another divergence cancels out only in the difference of a pair's two rewards.
-_BY_SINGLE_REWARDS = {
-    "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down",
-}  # fmt: skip
 
 
 def conflicts(job: Job) -> list[str]:
-    problems = [*_generation_conflicts(job), *_evaluation_conflicts(job), *_dpo_conflicts(job.dpo)]
+    problems = [*_generation_conflicts(job), *_evaluation_conflicts(job), *method_conflicts(job)]
     if job.data:
         problems += _data_conflicts(job)
     if job.model:
@@ -37,6 +32,7 @@ def _require_extras(job: Job) -> None:
     in_bitsandbytes = optimizer.startswith(("lion", "paged", "adamw_8bit", "adamw_bnb"))
     needs = [
         ("bitsandbytes", "model.quantization", job.model and job.model.quantization),
+        ("bitsandbytes", "teacher.quantization", job.teacher and job.teacher.quantization),
         ("bitsandbytes", "training.optim", in_bitsandbytes),
         ("deepspeed", "engine.name", job.engine.name == "deepspeed"),
         ("dvc", "export.dvc", job.export.dvc),
@@ -90,43 +86,17 @@ def _training_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
                     f"{_MODEL}.config.{key}: an adapter is loaded on the base's own config, so "
                     "this would be lost. Remove it, or train without `lora`."
                 )
-    if job.fp8 and (job.lora is not None or job.task == "dpo" or job.training.get("fp16")):
-        yield "hyperparameters.fp8: it works with neither LoRA, DPO nor fp16. Remove one."
+    if job.fp8 and (job.lora is not None or job.has_reference or job.training.get("fp16")):
+        yield (
+            "hyperparameters.fp8: it works with neither LoRA, fp16 nor a reference model, as in "
+            "DPO. Remove one."
+        )
     if job.padding == "none" and model.attention == "eager":
         yield "hyperparameters.padding: eager attention needs padding. Remove one of the two."
     if model.attention == "flash" and job.padding not in (None, "none"):
         yield f"{_MODEL}.attention: flash serves unpadded batches, and these are padded. Use sdpa."
     if "project" in job.training and not job.wandb_names:
         yield "hyperparameters.training.project: only W&B reads it. Add `report_to: wandb`."
-
-
-def _dpo_conflicts(dpo: Dpo) -> Iterator[str]:
-    path, losses = "hyperparameters.dpo", set(dpo.loss_type)
-    if dpo.loss_weights is not None and len(dpo.loss_weights) != len(dpo.loss_type):
-        yield f"{path}.loss_weights: expected {len(dpo.loss_type)}, one for each loss."
-    if dpo.f_divergence_type != "reverse_kl" and (others := losses & _BY_SINGLE_REWARDS):
-        yield f"{path}.f_divergence_type: {min(others)} works only with reverse_kl. Remove it."
-    if dpo.use_weighting and losses & {"aot", "aot_unpaired"}:
-        yield f"{path}.use_weighting: the aot losses sort pairs apart. Remove it."
-    if dpo.label_smoothing >= 0.5 and losses & {"robust", "udpo"}:
-        yield f"{path}.label_smoothing: this loss needs less than 0.5. Lower it."
-    if not dpo.label_smoothing and "exo_pair" in losses:
-        yield f"{path}.label_smoothing: exo_pair needs some. Set it, to 1e-3 for example."
-
-
-def unused_settings(job: Job) -> Iterator[str]:
-    """Not refused, since a search may hold them while it varies the loss."""
-    dpo, path = job.dpo, "hyperparameters"
-    readers = {
-        "label_smoothing": _SMOOTHED & set(dpo.loss_type),
-        "discopop_tau": "discopop" in dpo.loss_type,
-        "f_alpha_divergence_coef": dpo.f_divergence_type == "alpha_divergence",
-    }
-    for key in dpo.model_dump(exclude_defaults=True):
-        if not readers.get(key, True):
-            yield f"{path}.dpo.{key} has no effect, as this loss does not use it."
-    if job.task == "dpo" and dpo.disable_dropout and (job.lora or {}).get("lora_dropout"):
-        yield f"{path}.lora.lora_dropout has no effect without `dpo.disable_dropout: false`."
 
 
 def _generation_conflicts(job: Job) -> Iterator[str]:
@@ -206,5 +176,10 @@ def _data_conflicts(job: Job) -> Iterator[str]:
     if job.rows == "text":
         for key in sorted(data.model_fields_set & {"overlong", "chat_template", *_TEMPLATE_KEYS}):
             yield f"{path}.{key}: pretraining cuts plain text into blocks. Remove it."
-    if job.rows == "pairs" and data.overlong == "truncate":
-        yield f"{path}.overlong: a cut reply is not the one that was preferred. Use drop."
+    if job.rows not in ("replies", "text", None) and data.overlong == "truncate":
+        yield f"{path}.overlong: a cut row is not the one that was preferred or asked. Use drop."
+    sources = [*data.train.values(), *(data.validation or {}).values()]
+    roles = {role for each in (data, *sources) for role in each.columns or ()}
+    for role, rows in {"label": "labelled", "margin": "ranked"}.items():
+        if role in roles and job.rows != rows:
+            yield f"{path}.columns.{role}: task {job.task} does not read it. Remove it."

@@ -8,7 +8,7 @@ from determined_llm.config.fields import Count, Section, SpecialTokens
 
 ColumnRole = Literal[
     "text", "prompt", "context", "completion", "system", "history",
-    "messages", "tools", "chosen", "rejected", "input_ids", "labels",
+    "messages", "tools", "chosen", "rejected", "input_ids", "labels", "label", "margin",
 ]  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from pydantic import (
 from determined_llm.config.data_settings import Data, Source
 from determined_llm.config.fields import Count, Section
 from determined_llm.config.inference_settings import EngineConfig, Evaluation, Export, Generation
-from determined_llm.config.method_settings import Dpo
+from determined_llm.config.method_settings import Distill, Dpo, Grpo, Kto, Reward, RewardSource
 from determined_llm.config.parallel_settings import Parallel
 from determined_llm.config.tasks import TASKS, TaskSpec
 
@@ -93,6 +93,18 @@ class Job(Section):
     """How the slots of a training job are grouped."""
     dpo: Dpo = Dpo()
     """For the task `dpo`."""
+    kto: Kto = Kto()
+    """For the task `kto`."""
+    reward: Reward = Reward()
+    """For the task `reward`."""
+    teacher: ModelConfig | None = None
+    """For the task `distill`: the model to learn from, with the keys of `model`."""
+    distill: Distill = Distill()
+    """For the task `distill`."""
+    grpo: Grpo = Grpo()
+    """For the task `grpo`."""
+    rewards: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], RewardSource] = {}
+    """For the task `grpo`: its rewards, by name."""
     save_minutes: float | None = Field(default=None, gt=0)
     """Also save a checkpoint whenever the last one is this old."""
     samples: int = Field(default=0, ge=0)
@@ -115,7 +127,7 @@ class Job(Section):
     """A folder or `s3://BUCKET/PATH`; for `infer`, a `.jsonl` or `.parquet` file. By default in
     the run folder, or in a cluster's checkpoint storage."""
 
-    @field_validator("input", "model", mode="before")
+    @field_validator("input", "model", "teacher", mode="before")
     @classmethod
     def _short_form(cls, value: object, info: ValidationInfo) -> object:
         key = "path" if info.field_name == "input" else "name"
@@ -143,6 +155,40 @@ class Job(Section):
     @property
     def spec(self) -> TaskSpec:
         return TASKS[self.task]
+
+    @property
+    def method(self) -> str | None:
+        """`module:Class` in `training/methods/`."""
+        return self.spec.method if self.dpo.needs_reference else "reference_free:ReferenceFree"
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the model that the job began with is needed beside the one in training."""
+        return (self.spec.has_reference and self.dpo.needs_reference) or self.grpo.beta > 0
+
+    @property
+    def disables_dropout(self) -> bool:
+        return bool(getattr(getattr(self, self.task, None), "disable_dropout", False))
+
+    @property
+    def metrics(self) -> dict[str, bool]:
+        """Those of each validation set, each with whether smaller is better."""
+        return self.spec.metrics | {f"rewards/{name}": False for name in self.rewards}
+
+    @property
+    def answer_tokens(self) -> int:
+        """The most that training adds to a stored example."""
+        return self.grpo.max_completion_length if self.spec.rows == "prompts" else 0
+
+    @property
+    def frozen_models(self) -> dict[str, ModelConfig]:
+        """Those that run beside the one in training, by their keys."""
+        models = {
+            f"rewards.{n}.model": ModelConfig(name=r.model)
+            for n, r in self.rewards.items()
+            if r.model
+        }
+        return models | ({"teacher": self.teacher} if self.teacher else {})
 
     @property
     def rows(self) -> str | None:

@@ -89,6 +89,8 @@ def _group_problems(job: Job, slots: int) -> Iterator[str]:
         yield f"parallel.expert: it must divide `parallel.shard`, {parallel.shard}. Change one."
     if "sequence" in sizes and (_uses_deepspeed(job) or job.training.get("optim") == ONEBIT_ADAM):
         yield "parallel.sequence: it works with DDP or FSDP2, not DeepSpeed or 1-bit Adam."
+    if job.teacher and job.teacher.quantization == "int8" and _uses_fsdp(job):
+        yield "teacher.quantization: int8 weights cannot be sharded. Use nf4."
     if "sequence" in sizes and job.padding not in (None, "none"):
         yield "parallel.sequence: it splits unpadded batches. Remove it, or `padding`."
     if job.mlp_tile_tokens and ("expert" in sizes or _uses_deepspeed(job)):

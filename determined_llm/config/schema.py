@@ -30,6 +30,8 @@ _SOURCES = [
 _SHORT_FORMS: dict[str, list[Any]] = {
     "model": [_TEXT],
     "input": [_TEXT],
+    "teacher": [_TEXT],
+    "scale_rewards": [{"type": "boolean"}],
     "lora": [{"type": "boolean"}],
     "train": _SOURCES,
     "validation": [*_SOURCES, {"const": False}],
@@ -83,7 +85,7 @@ def reference() -> str:
     ]
     sections = {"hyperparameters": job.Job}
     for name, field in job.Job.model_fields.items():
-        if section := section_in(field.annotation):
+        if (section := section_in(field.annotation)) and section not in sections.values():
             sections["input, and each source of data" if section is job.Source else name] = section
     for title, section in sections.items():
         rows = ["| Key | Default | Meaning |", "|---|---|---|"]

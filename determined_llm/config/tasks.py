@@ -10,12 +10,12 @@ class TaskSpec:
     """In `tasks/`."""
     required: tuple[str, ...]
     optional: set[str]
-    rows: Literal["replies", "text", "pairs"] | None = None
-    """What the rows of `data` become."""
+    rows: Literal["replies", "text", "pairs", "ranked", "labelled", "prompts"] | None = None
+    """What the rows of `data` become. `ranked` is a pair of whole chats, for a model of scores."""
     method: str | None = None
     """For training: `module:Class` in `training/methods/`."""
     metrics: dict[str, bool] = dataclasses.field(default_factory=dict)
-    """Those of each validation set, each with whether smaller is better."""
+    """Those of each validation set, each with whether smaller is better. The first ranks models."""
     training: dict[str, object] = dataclasses.field(default_factory=dict)
     """Its own defaults for the Trainer's arguments."""
     has_reference: bool = False
@@ -28,7 +28,7 @@ class TaskSpec:
     @property
     def sequences(self) -> int:
         """In one example."""
-        return 2 if self.rows == "pairs" else 1
+        return 2 if self.rows in ("pairs", "ranked") else 1
 
 
 _TRAINING = {
@@ -47,6 +47,28 @@ TASKS = {
         *("train", _BOTH, {*_TRAINING, *_ANSWERS, "dpo"}, "pairs", "dpo:DPO", _REWARDS),
         training={"learning_rate": 1e-6},  # As in TRL.
         has_reference=True,
+        balances_experts=True,
+    ),
+    "kto": TaskSpec(
+        *("train", _BOTH, {*_TRAINING, *_ANSWERS, "kto"}, "labelled", "kto:KTO"),
+        {"loss": True, "rewards/margins": False},
+        training={"learning_rate": 1e-6},
+        has_reference=True,
+        balances_experts=True,
+    ),
+    "reward": TaskSpec(
+        *("train", _BOTH, _TRAINING - {"samples"} | {"reward"}, "ranked", "reward:RewardModeling"),
+        {"loss": True, "accuracy": False, "margin": False},
+        training={"learning_rate": 1e-4},
+    ),
+    "distill": TaskSpec(
+        *("train", (*_BOTH, "teacher"), {*_TRAINING, *_ANSWERS, "distill"}, "replies"),
+        *("distill:Distillation", {"loss": True, "divergence": True}),
+    ),
+    "grpo": TaskSpec(
+        *("train", (*_BOTH, "rewards"), {*_TRAINING, "grpo"}, "prompts", "grpo:GRPO"),
+        {"reward": False, "loss": True},
+        training={"learning_rate": 1e-6},
         balances_experts=True,
     ),
     "prepare": TaskSpec("prepare", _BOTH, {"prepare_for", "output"}),

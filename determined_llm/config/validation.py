@@ -112,7 +112,7 @@ def _check_lora(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if not 0 <= checked.get("lora_dropout", 0) < 1:
         problems.append("hyperparameters.lora.lora_dropout: expected a share from 0 to below 1.")
     for name in ("inference_mode", "peft_type", "task_type", "base_model_name_or_path"):
-        if checked.get(name) and checked[name] not in ("CAUSAL_LM", "LORA"):
+        if checked.get(name) and checked[name] not in ("CAUSAL_LM", "SEQ_CLS", "LORA"):
             problems.append(f"hyperparameters.lora.{name}: the job sets this. Remove it.")
     return checked, problems
 
@@ -129,5 +129,5 @@ def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
         for key in filter(model.get, _OF_WEIGHTS):
             yield f"hyperparameters.model.{key}: task prepare loads no weights. Remove it."
     for key in required:
-        if values.get(key) is None:
+        if values.get(key) is None or (key == "rewards" and not values[key]):
             yield f"hyperparameters.{key}: task {task} needs it. Add it."

@@ -30,6 +30,8 @@ from determined_llm.utils.console import log
 from determined_llm.utils.objects import AnyPath
 
 _ACCOUNT_FILE = "account.json"
+# As the first release described them.
+_KINDS_OF_ROWS: dict[str, dict[str, object]] = {"text": {}, "replies": {}, "pairs": {"pairs": True}}
 
 
 class Cache:
@@ -41,7 +43,7 @@ class Cache:
             "chat_template": recipe.chat.template if recipe.chat else None,
             "max_length": recipe.max_length,
             "overlong": recipe.overlong,
-        } | ({"pairs": True} if recipe.pairs else {})
+        } | _KINDS_OF_ROWS.get(recipe.rows, {"rows": recipe.rows})
 
     def tokenized(self, opened: OpenSource, key: str) -> tuple[Store, dict[str, Any]]:
         """The source's examples in one file, and the account of its rows."""

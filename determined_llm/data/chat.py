@@ -72,9 +72,12 @@ class ChatFormat:
 
     def encode_prompt(self, chat: Chat, where: str) -> list[int]:
         """Return the tokens up to where the assistant's next reply begins."""
+        return self.encode_whole(chat, where, to_reply=True)
+
+    def encode_whole(self, chat: Chat, where: str, to_reply: bool = False) -> list[int]:
         with naming_row(where):
             chat, _ = self._normalize(chat, where)
-            text = self._render(chat, chat.messages, to_reply=True)
+            text = self._render(chat, chat.messages, to_reply=to_reply)
         check_characters(text, where)
         if QUOTE in text:
             return list(self.quoter.backend.encode(text, add_special_tokens=False).ids)

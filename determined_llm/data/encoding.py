@@ -18,6 +18,12 @@ from transformers import PreTrainedTokenizerBase
 from determined_llm.data.chat import ChatFormat, Span, check_characters, uses_tools
 from determined_llm.data.layouts import IGNORE, Chat, Layouts, Pair, Record, Text, Tokens
 from determined_llm.data.long_texts import shorten, text_pieces
+from determined_llm.data.method_rows import (
+    NEEDED_COLUMNS,
+    last_reply_alone,
+    method_fields,
+    without_reply,
+)
 from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.special_tokens import QUOTE, build_backend
 from determined_llm.data.templates import adds_bos
@@ -31,6 +37,8 @@ class Example(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
     """Unshifted, with IGNORE where masked. The first is never predicted."""
+    fields: str | None = None
+    """As JSON, what else a method needs of the row."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,15 +50,19 @@ class EncodingConfig:
     """None when pretraining."""
     max_length: int
     overlong: str
-    pairs: bool = False
+    rows: str = "replies"
+    """What they become, as in the table of tasks."""
 
     version: ClassVar[int] = 2
     """Raise this with any change that gives a row other tokens or labels."""
 
+    @property
+    def pairs(self) -> bool:
+        return self.rows in ("pairs", "ranked")
+
     def build_encoder(self, columns: Mapping[Any, str] | None) -> "Encoder":
         """Return an encoder for one source of training data."""
-        for_text = self.chat is None
-        return Encoder(self, Layouts(columns, prefer_text=for_text, text_alone=not for_text))
+        return Encoder(self, Layouts.for_training(columns, self.rows if self.chat else "text"))
 
 
 @dataclasses.dataclass
@@ -66,6 +78,7 @@ class _Rendered:
     others: "list[_Rendered]" = dataclasses.field(default_factory=list)
     """A pair's rejected side, or a conversation's further sequences."""
     remarks: set[str] = dataclasses.field(default_factory=set)
+    fields: dict[str, object] | None = None
 
 
 def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -74,6 +87,14 @@ def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         pair.input_ids, np.flatnonzero(np.diff(pair.labels == IGNORE)) + 1
     )
     return prompt, chosen, rejected
+
+
+def pair_sides(pair: Example) -> list[Example]:
+    prompt, chosen, _ = split_pair(pair)
+    halves = (
+        np.split(array, [len(prompt) + len(chosen)]) for array in (pair.input_ids, pair.labels)
+    )
+    return list(map(Example, *halves))
 
 
 class Encoder:
@@ -154,14 +175,16 @@ class Encoder:
 
     def _render(self, item: Row | TextPiece) -> _Rendered | None:
         if isinstance(item, TextPiece):
-            if self._recipe.pairs:
-                raise UserError(f"{item.where}: DPO needs rows with `chosen` and `rejected`.")
+            if needed := NEEDED_COLUMNS.get(self._recipe.rows):
+                raise UserError(f"{item.where}: this task needs rows with {needed}.")
             text = item.text.removeprefix(" ") if self._adds_space and not item.first else item.text
             return _Rendered(item.where, 0, text, in_blocks=True, first=item.first, last=item.last)
         record, chat = self._read(item), self._recipe.chat
         if record is None:
             return None
         key = _content_key(record, item.where)
+        if isinstance(record, Text | Tokens) and (needed := NEEDED_COLUMNS.get(self._recipe.rows)):
+            raise UserError(f"{item.where}: this task needs {needed}. Map yours in `data.columns`.")
         if isinstance(record, Text):
             return _Rendered(item.where, key, record.text, in_blocks=chat is None)
         if isinstance(record, Tokens):
@@ -178,19 +201,34 @@ class Encoder:
         if not any(turn["role"] == "user" for turn in conversation.messages):
             self._note("no_prompt", item.where)
             return None
-        cut = functools.partial(self._shorten, where=item.where)
-        sequences, remarks = chat.render(conversation, item.where, cut)
-        if isinstance(record, Pair):
-            if (
-                record.rejected is None
-                or record.rejected.messages[:-1] != conversation.messages[:-1]
-            ):
-                self._note("no_pair", item.where)
-                return None
-            rejected = chat.render(record.rejected, item.where, cut)
-            sequences, remarks = sequences + rejected.sequences, remarks | rejected.remarks
-        first, *others = (_Rendered(item.where, key, *sequence) for sequence in sequences)
-        return dataclasses.replace(first, others=others, remarks=remarks)
+        if isinstance(record, Pair) and (
+            record.rejected is None or record.rejected.messages[:-1] != conversation.messages[:-1]
+        ):
+            self._note("no_pair", item.where)
+            return None
+        sides = [record.chosen, record.rejected] if isinstance(record, Pair) else [record]
+        first, *others = self._render_chats(chat, list(filter(None, sides)), item, key)
+        return dataclasses.replace(first, others=others)
+
+    def _render_chats(
+        self, chat: ChatFormat, sides: list[Chat], row: Row, key: int
+    ) -> list[_Rendered]:
+        where, rows = row.where, self._recipe.rows
+        fields = method_fields(rows, self.layouts, row, sides[0])
+        if rows == "prompts":
+            prompt = without_reply(sides[0])
+            whole = [Tokens(ids := chat.encode_prompt(prompt, where), [IGNORE] * len(ids))]
+        elif rows == "ranked":  # The score is read at the last token.
+            each = (chat.encode_whole(side, where) for side in sides)
+            whole = [Tokens(ids, [IGNORE] * (len(ids) - 1) + ids[-1:]) for ids in each]
+        else:
+            sides = [last_reply_alone(side) for side in sides] if rows == "labelled" else sides
+            cut = functools.partial(self._shorten, where=where)
+            renderings = [chat.render(side, where, cut) for side in sides]
+            remarks = {remark for each in renderings for remark in each.remarks}
+            sequences = (sequence for each in renderings for sequence in each.sequences)
+            return [_Rendered(where, key, *s, remarks=remarks, fields=fields) for s in sequences]
+        return [_Rendered(where, key, tokens=tokens, fields=fields) for tokens in whole]
 
     def _read(self, row: Row) -> Record | None:
         """Return None for a row that is dropped."""
@@ -204,6 +242,8 @@ class Encoder:
 
     def _learns_whole(self, record: Record) -> bool:
         """A pair holds its own preference, and in pretraining a label is a text's class."""
+        if self._recipe.rows in NEEDED_COLUMNS:
+            return False
         return bool(self._recipe.chat) if isinstance(record, Text) else not isinstance(record, Pair)
 
     def _check_tokens(self, record: Tokens, where: str) -> None:
@@ -236,6 +276,11 @@ class Encoder:
             kept = self._pair(sides, rendered.where) if pairs else self._fit(sides, rendered.where)
             for remark in rendered.remarks if kept else ():
                 self._note(remark, rendered.where)
+            if kept and rendered.fields:
+                if "is_good" in rendered.fields:
+                    self.counts["good" if rendered.fields["is_good"] else "bad"] += 1
+                fields = json.dumps(rendered.fields, default=str)
+                kept = [example._replace(fields=fields) for example in kept]
             yield from ((rendered.key, example) for example in kept)
         stream, size = np.concatenate(documents), self._recipe.max_length
         whole = len(stream) - len(stream) % size
@@ -296,7 +341,7 @@ class Encoder:
         kept = [
             Example(example.input_ids[:limit], example.labels[:limit])
             for example in examples
-            if (example.labels[1:limit] != IGNORE).any()
+            if (example.labels[1:limit] != IGNORE).any() or self._recipe.rows == "prompts"
         ]
         if not kept:
             self._note("no_labels", where)
@@ -314,6 +359,8 @@ class Encoder:
         self.counts["pairs"] += 1
         start = min(at[0] for at in learned)  # A token may straddle the prompt's end in one.
         labels = [np.where(np.arange(len(reply)) < start, IGNORE, reply) for reply in replies]
+        if self._recipe.rows == "ranked":
+            labels = [side.labels for side in sides]
         return [Example(np.concatenate(replies), np.concatenate(labels).astype(np.int32))]
 
     def _note(self, what: str, where: str) -> None:

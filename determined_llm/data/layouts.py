@@ -111,11 +111,17 @@ class Layouts:
         self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
         self._text_alone = text_alone
         self._columns = dict(columns or {})
+        self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
         self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
         self._matches: dict[tuple[str, ...], tuple[str, dict[str, list[str]]] | None] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.unused_columns: set[str] = set()
         self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
+
+    @classmethod
+    def for_training(cls, columns: Mapping[Any, str] | None, rows: str | None) -> "Layouts":
+        """`rows` is what they become, as in the table of tasks."""
+        return cls(columns, rows == "text", rows == "prompts", text_alone=rows == "replies")
 
     def is_header(self, names: Collection[str]) -> bool:
         return self._match(tuple(names)) is not None
@@ -169,8 +175,8 @@ class Layouts:
             return record
         if layout != "preference":
             raise UserError(
-                f"{row.where}: DPO needs a `chosen` and a `rejected` reply, and this row is read "
-                f"as {layout}. Map your columns in `data.columns`, or use `task: sft`."
+                f"{row.where}: this task needs a `chosen` and a `rejected` reply, and this row "
+                f"is read as {layout}. Map your columns in `data.columns`, or use `task: sft`."
             )
         rejected = _build(layout, cells | {"chosen": cells["rejected"]})
         if not isinstance(record, Chat):
@@ -181,6 +187,18 @@ class Layouts:
         """Whether it has `label: false`, by which KTO's data marks a reply to avoid."""
         names = [name for name in self._unused(row) if normal_name(name) == "label"]
         return any(str(row.fields[name]).strip().lower() == "false" for name in names)
+
+    def extra(self, row: Row, role: str) -> object:
+        """The value of a role that no layout has, or None."""
+        names = [n for n in row.fields if normal_name(n) == normal_name(self._extras[role])]
+        if not names and self._extras[role] != role:
+            raise UserError(f"{row.where}: no column `{self._extras[role]}` for `columns.{role}`.")
+        self.unused_columns.difference_update(names)
+        return _only_cell(row, role, names).value if names else None
+
+    def prompt_columns(self, row: Row) -> list[str]:
+        roles = self._roles(row)
+        return [*roles.get("prompt", ()), *roles.get("messages", ())]
 
     def _check_text_is_alone(self, row: Row) -> None:
         others = [name for name in self._unused(row) if not _METADATA.fullmatch(normal_name(name))]
@@ -195,11 +213,16 @@ class Layouts:
             f"text itself, write `columns: {{text: {text}}}`."
         )
 
-    def _unused(self, row: Row) -> list[str]:
+    def _roles(self, row: Row) -> dict[str, list[str]]:
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         match = self._match(filled) or self._match(tuple(row.fields))
-        used = {name for names in match[1].values() for name in names} if match else set()
-        return [name for name in filled if name not in used]
+        return match[1] if match else {}
+
+    def _unused(self, row: Row) -> list[str]:
+        used = {name for names in self._roles(row).values() for name in names}
+        return [
+            name for name, value in row.fields.items() if value is not None and name not in used
+        ]
 
     def describe(self) -> list[str]:
         """Say what is learned from the rows that were read so far."""

@@ -19,8 +19,9 @@ _SHOWN_TOKENS = 400
 def print_json_lines(data: PreparedData) -> None:
     for source in data.train:
         for index in range(len(source.part)):
-            input_ids, labels = source.part[index]
-            print(json.dumps({"input_ids": input_ids.tolist(), "labels": labels.tolist()}))
+            input_ids, labels, fields = source.part[index]
+            tokens = {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
+            print(json.dumps(tokens | json.loads(fields or "{}")))
 
 
 def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, examples: int) -> None:
@@ -29,7 +30,13 @@ def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, exampl
         for index in range(min(examples, len(source.part))):
             title = f"{source.path}, example {index + 1} (⟦learned⟧)"
             console.print(printable(title), style="bold")
-            console.print(_highlighted(source.part[index], tokenizer), end="\n\n")
+            console.print(_highlighted(example := source.part[index], tokenizer), end="\n\n")
+            fields = json.loads(example.fields or "{}")
+            for name in filter(fields.__contains__, ("is_good", "margin", "columns")):
+                console.print(
+                    printable(f"{name}: {json.dumps(fields[name], ensure_ascii=False):.400}"),
+                    end="\n\n",
+                )
 
     summary = summarize(data)
     sources = [(split, source) for split in ("train", "validation") for source in summary[split]]

@@ -24,6 +24,7 @@ _SCHEMA = pa.schema(
         "length": pa.int32(),
         "labelled": pa.int32(),
         "key": pa.uint64(),
+        "fields": pa.string(),  # The first release's files lack it.
     }
 )
 
@@ -43,9 +44,10 @@ def write_arrow(path: Path, examples: Iterable[tuple[int, Example]]) -> str:
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         batch, tokens = [], 0
         for key, example in examples:
-            digest.update(example.input_ids.tobytes() + example.labels.tobytes() + b"|")
+            fields = (example.fields or "").encode()
+            digest.update(example.input_ids.tobytes() + example.labels.tobytes() + fields + b"|")
             batch.append((key, example))
-            tokens += len(example.input_ids) + 64
+            tokens += len(example.input_ids) + len(fields) // 4 + 64
             if tokens >= _BATCH_TOKENS:
                 writer.write_batch(_record_batch(batch))
                 batch, tokens = [], 0
@@ -94,6 +96,7 @@ def _record_batch(batch: list[tuple[int, Example]]) -> pa.RecordBatch:
         [len(example.input_ids) for example in examples],
         [np.count_nonzero(example.labels[1:] != IGNORE) for example in examples],
         [key for key, _ in batch],
+        [example.fields for example in examples],
     ]
     arrays = [pa.array(values, field.type) for values, field in zip(columns, _SCHEMA, strict=True)]
     return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)
@@ -120,7 +123,10 @@ class Store:
         batch, row = self._batches[number], index - self._starts[number]
         input_ids = batch["input_ids"][row].values.to_numpy()
         labels = batch["labels"][row]
-        return Example(input_ids, labels.values.to_numpy() if labels.is_valid else input_ids)
+        fields = batch["fields"][row].as_py() if batch.num_columns == len(_SCHEMA) else None
+        return Example(
+            input_ids, labels.values.to_numpy() if labels.is_valid else input_ids, fields
+        )
 
     def column(self, name: str) -> np.ndarray:
         parts = [batch[name] for batch in self._batches]

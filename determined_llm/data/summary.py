@@ -70,6 +70,10 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
     notes = [f"{count:,} rows read as {name}" for name, count in source.get("layouts", {}).items()]
     if "preference" in source.get("layouts", {}) and "pairs" not in counts:
         notes.append("only the chosen reply of each pair is learned")
+    if counts.keys() & {"good", "bad"}:
+        notes.append(
+            f"{counts.get('good', 0):,} rows are labelled good, and {counts.get('bad', 0):,} bad"
+        )
     if "text_characters" in counts:
         notes.append(f"{counts['text_characters']:,} characters of plain text cut into blocks")
     if "not_sampled" in counts:

@@ -39,7 +39,7 @@ class Version1Config(EncodingConfig):
     @classmethod
     def like(cls, recipe: EncodingConfig) -> "Version1Config":
         chat = _ChatFormat(recipe.tokenizer, recipe.chat.template) if recipe.chat else None
-        return cls(recipe.tokenizer, chat, recipe.max_length, recipe.overlong, recipe.pairs)
+        return cls(recipe.tokenizer, chat, recipe.max_length, recipe.overlong, recipe.rows)
 
     def build_encoder(self, columns: Mapping[Any, str] | None) -> Encoder:
         return _Encoder(self, Layouts(columns, prefer_text=self.chat is None))

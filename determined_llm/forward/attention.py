@@ -47,7 +47,8 @@ def _attention(
     tensors, sinks = [x.to(dtype) for x in (query, key, value)], options.get("s_aux")
     if layout.group:
         return layout.group.attend(attend, tensors, sinks).to(value.dtype), None
-    return attend(*tensors, sinks=sinks).to(value.dtype), None
+    output = attend(*(layout.spread(x, 2) for x in tensors), sinks=sinks)
+    return layout.collect(output, 1).to(value.dtype), None
 
 
 def choose_kernels(

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.forward.attention import placeholder_mask
 from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
-from determined_llm.forward.layout import Layout, forget_layout, to_device
+from determined_llm.forward.layout import Layout, forget_layout, take, to_device
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.loading import output_layer_of
 
@@ -26,11 +26,13 @@ class FlatForward:
     router_weight: float = 0.0
     group: SequenceGroup | None = None
     fused_loss: Callable | None = None
+    shares_prefixes: bool = False
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        batch = FlatBatch(sequences, head, self.device, self.group, bool(self.router_weight))
+        routes = bool(self.router_weight)
+        batch = FlatBatch(sequences, head, self.device, self.group, routes, self.shares_prefixes)
         batch.fused_loss = self.fused_loss
         output = self.model(flat=batch)
         values = output["values"]
@@ -51,6 +53,7 @@ class FlatBatch:
         device: torch.device,
         group: SequenceGroup | None = None,
         with_router_loss: bool = False,
+        shares_prefixes: bool = False,
     ) -> None:
         ranks, rank = (group.size, group.rank) if group else (1, 0)
         if spare := -sum(len(example.input_ids) for example in sequences) % ranks:
@@ -63,10 +66,12 @@ class FlatBatch:
         self.layout = Layout([len(example.input_ids) for example in sequences], device, group)
         self.counts: list[int] = (targets != IGNORE).sum(1).tolist()
         self.span = slice(sum(self.counts[:rank]), sum(self.counts[: rank + 1]))
+        places = np.stack([predicting, targets[rank, predicting]])
+        if shares_prefixes:
+            self.layout.share_prefixes([example.input_ids for example in sequences])
+            ids, places[0] = ids[:, self.layout.kept], self.layout.sources[predicting]
         self.input_ids = to_device(ids[rank, None], device)
-        self.predicting, self.targets = to_device(
-            np.stack([predicting, targets[rank, predicting]]), device
-        )
+        self.predicting, self.targets = to_device(places, device)
 
 
 class FlatPass:
@@ -123,7 +128,7 @@ class FlatPass:
         if self._sharded and linear is None:  # All ranks must call its parts equally often.
             rows = hidden.shape[1]
         output = OutputLayer(project, rows, linear, self._change, batch.span, batch.fused_loss)
-        return batch.head(output, hidden[0, batch.predicting], batch.targets)
+        return batch.head(output, take(hidden[0], 0, batch.predicting), batch.targets)
 
 
 @contextlib.contextmanager

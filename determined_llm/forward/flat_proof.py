@@ -1,5 +1,6 @@
 """Gives a model the flat pass, if that equals its own."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 
 from determined_llm.data.encoding import Example
 from determined_llm.forward import attention, probe
-from determined_llm.forward.flat import FlatBatch, FlatPass
+from determined_llm.forward.flat import FlatBatch, FlatForward, FlatPass
 from determined_llm.forward.heads import LogitChange, OutputLayer
 from determined_llm.forward.mixers import separate_examples
 from determined_llm.forward.probe import Unsuitable
@@ -30,8 +31,10 @@ class Verdict(NamedTuple):
     layers: dict[torch.nn.Module, AttentionLayer]
 
 
-def make_flat(model: PreTrainedModel, max_length: int, sharded: bool = False) -> Verdict:
-    """Collective."""
+def make_flat(
+    model: PreTrainedModel, max_length: int, sharded: bool = False, together: bool = True
+) -> Verdict:
+    """With `together`, it is collective."""
     causal_lm, layers = causal_lm_of(model), {}
     own, passes = upstream.attention_name(causal_lm), []
 
@@ -43,11 +46,28 @@ def make_flat(model: PreTrainedModel, max_length: int, sharded: bool = False) ->
         upstream.name_attention(causal_lm, attention.NAMES.get(own, attention.NAMES["sdpa"]))
         _compare(causal_lm, passes[0], max_length)
 
-    if reason := probe.why_not(model, prove, together=True):
+    if reason := probe.why_not(model, prove, together):
         upstream.name_attention(causal_lm, own)
         return Verdict(reason, {})
     passes[0].install()
     return Verdict(None, layers)
+
+
+def share_prefixes(flat: FlatForward) -> str | None:
+    """Or say why not. Collective."""
+    if flat.group or flat.router_weight:
+        return "sequences are split over slots, or a router loss counts every token"
+    causal_lm = causal_lm_of(flat.model)
+    opening, *endings = (each.input_ids for each in probe_examples(causal_lm, (11, 5, 3, 7)))
+    examples = [Example(row, row) for row in (np.append(opening, ending) for ending in endings)]
+
+    def prove() -> None:
+        ours = dataclasses.replace(flat, shares_prefixes=True)(examples, _projected)[0]
+        probe.check_against(causal_lm, ours, lambda: flat(examples, _projected)[0])
+
+    reason = probe.why_not(flat.model, prove, together=True)
+    flat.shares_prefixes = not reason
+    return reason
 
 
 def probe_examples(model: PreTrainedModel, lengths: tuple[int, ...]) -> list[Example]:
@@ -91,7 +111,7 @@ def _compare(causal_lm: PreTrainedModel, flat: FlatPass, max_length: int) -> Non
         seen: list[torch.Tensor] = []
         keep: Callable = lambda _, __, logits: seen.append(logits[0, :-1].clone())  # noqa: E731
         with output_layer_of(causal_lm).register_forward_hook(keep):
-            for ids, _ in examples:
+            for ids, *_ in examples:
                 causal_lm(input_ids=torch.tensor(ids[None], device=device), use_cache=False)
         return torch.cat(seen)
 

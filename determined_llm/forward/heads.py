@@ -62,20 +62,38 @@ def cross_entropy(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tenso
 
 
 def log_probabilities(
-    layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor, collisions: bool = False
+    layer: OutputLayer,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    statistic: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    temperature: float = 1.0,
 ) -> torch.Tensor:
-    """Of each target, `(tokens, 1)`. `collisions` adds a column: the log of the sum of p²."""
+    """Of each target, `(tokens, 1)`. A `statistic` of all its log-probabilities adds a column."""
 
-    def score(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        scores = F.log_softmax(layer.logits(hidden), dim=1)
-        more = [(2 * scores.detach()).logsumexp(1, keepdim=True)] if collisions else []
-        return torch.cat([scores.gather(1, targets[:, None]), *more], dim=1)
+    def score(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
+        scores = F.log_softmax(logits if temperature == 1 else logits / temperature, dim=1)
+        more = [statistic(scores.detach())[:, None]] if statistic else []
+        return torch.cat([scores.gather(1, targets[chunk, None]), *more], dim=1)
+
+    return in_chunks(layer, hidden, score)
+
+
+def entropy(scores: torch.Tensor) -> torch.Tensor:
+    return -torch.linalg.vecdot(scores.exp(), scores)
+
+
+def in_chunks(
+    layer: OutputLayer, hidden: torch.Tensor, score: Callable[[torch.Tensor, slice], torch.Tensor]
+) -> torch.Tensor:
+    """`score` makes a row for each token from a chunk's logits, and again in the backward pass."""
+
+    def run(part: torch.Tensor, start: int) -> torch.Tensor:
+        return score(layer.logits(part), slice(start, start + len(part)))
 
     if len(hidden) <= layer.rows:
-        return score(hidden, targets)
-    # Each chunk's logits are made again in the backward pass.
-    chunks = zip(hidden.split(layer.rows), targets.split(layer.rows), strict=True)
-    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+        return run(hidden, 0)
+    parts = enumerate(hidden.split(layer.rows))
+    return torch.cat([checkpoint(run, x, n * layer.rows, use_reentrant=False) for n, x in parts])
 
 
 def softmax_loss_in_place(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models import upstream
 
 T = TypeVar("T")
+_LEAST_SHARED = 8
 
 
 def to_device(
@@ -20,6 +22,17 @@ def to_device(
     """From pinned memory, so that the host does not wait for the device."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def take(tensor: torch.Tensor, dim: int, places: torch.Tensor) -> torch.Tensor:
+    """By the operation whose gradient adds in a fixed order on the device."""
+    if tensor.is_cpu:
+        return tensor.index_select(dim, places)
+    return tensor[(*[slice(None)] * dim, places)]
+
+
+def _on_device(layout: "Layout", name: str) -> torch.Tensor:
+    return to_device(getattr(layout, name), layout.device)
 
 
 class Layout:
@@ -31,6 +44,27 @@ class Layout:
         self.lengths, self.device, self.group = list(lengths), device, group
         self.positions = np.concatenate([np.arange(length) for length in lengths])
         self._derived: dict[Hashable, object] = {}
+        self.kept = self.sources = np.arange(len(self.positions))
+        """The tokens that are computed, and for each token its place among those."""
+
+    def share_prefixes(self, tokens: Sequence[np.ndarray]) -> None:
+        """Tokens that also begin the example before are computed once, outside the mixing."""
+        sources, starts = self.sources.copy(), np.cumsum([0, *self.lengths])
+        for number, (before, row) in enumerate(itertools.pairwise(tokens)):
+            most = min(len(before), len(row))
+            if (count := np.argmin(np.append(before[:most] == row[:most], False))) >= _LEAST_SHARED:
+                sources[starts[number + 1] :][:count] = sources[starts[number] :][:count]
+        self.kept, self.sources = np.unique(sources, return_inverse=True)
+
+    def spread(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        """From the tokens that are computed to all."""
+        is_shared = len(self.kept) < len(self.sources)
+        return take(tensor, dim, self.derive(_on_device, "sources")) if is_shared else tensor
+
+    def collect(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+        """The inverse."""
+        is_shared = len(self.kept) < len(self.sources)
+        return take(tensor, dim, self.derive(_on_device, "kept")) if is_shared else tensor
 
     def derive(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """`make(self, *arguments)`, once for all layers."""
@@ -41,7 +75,7 @@ class Layout:
     @functools.cached_property
     def position_ids(self) -> torch.Tensor:
         """Of this rank's tokens."""
-        mine = self.group.share(len(self.positions)) if self.group else slice(None)
+        mine = self.group.share(len(self.positions)) if self.group else self.kept
         return to_device(self.positions[None, mine], self.device)
 
     @contextlib.contextmanager

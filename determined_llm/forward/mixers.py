@@ -52,7 +52,7 @@ def _forward(own: Callable, one_batch: bool, /, *args: object, **kwargs: object)
 
     def in_batches(value: object) -> list[object]:
         if isinstance(value, torch.Tensor) and value.shape[:2] == shape and value.ndim < 4:
-            tokens = group.gather(value[0]).flatten(0, 1) if group else value[0]
+            tokens = group.gather(value[0]).flatten(0, 1) if group else layout.spread(value[0], 0)
             return [tokens[places] for places in batches]
         is_placeholder = isinstance(value, torch.Tensor) and value.ndim == 4
         return [None if is_placeholder else value] * len(batches)
@@ -61,5 +61,5 @@ def _forward(own: Callable, one_batch: bool, /, *args: object, **kwargs: object)
     outputs = [own(*v[: len(args)], **dict(zip(kwargs, v[len(args) :], strict=True))) for v in each]
     is_tuple = isinstance(outputs[0], tuple)
     joined = torch.cat([(output[0] if is_tuple else output).flatten(0, 1) for output in outputs])
-    hidden = joined[back[group.share(len(back))] if group else back][None]
+    hidden = joined[back[group.share(len(back))] if group else layout.collect(back, 0)][None]
     return (hidden, *outputs[0][1:]) if is_tuple else hidden

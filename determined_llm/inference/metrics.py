@@ -1,6 +1,8 @@
 """Scores of generated answers against references. All are means over rows, from 0 to 1."""
 
 import collections
+import contextlib
+import fractions
 import functools
 import math
 import numbers
@@ -39,6 +41,10 @@ _WORD = regex.compile(
     """,
     regex.VERBOSE,
 )
+_NUMBER = regex.compile(
+    r"(?:(?<![\w)])[-\u2212])?(?:\d+/\d+|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)"
+)
+_MARKED_ANSWER = regex.compile(r"(?:####|\\boxed\{)([^\n}]*)")
 
 
 class _Words:
@@ -68,7 +74,33 @@ def _rouge(answer: str, reference: str) -> dict[str, float]:
     return {name: score.fmeasure for name, score in scores.items()}
 
 
-_BY_ROW = {"exact_match": _exact_match, "token_f1": _token_f1, "rouge": _rouge}
+def _last_number(text: str) -> fractions.Fraction | None:
+    """The one that is marked as the answer, else the last. Commas group thousands."""
+    marked = _MARKED_ANSWER.findall(text)
+    found = _NUMBER.findall(marked[-1])[:1] if marked else []
+    found = found or _NUMBER.findall(text)[-1:]
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        return (
+            fractions.Fraction(found[0].replace(",", "").replace("\u2212", "-")) if found else None
+        )
+    return None
+
+
+def _numeric_match(answer: str, reference: str) -> dict[str, float]:
+    given, wanted = _last_number(answer), _last_number(reference)
+    return {"numeric_match": float(given is not None and given == wanted)}
+
+
+_BY_ROW = {
+    "exact_match": _exact_match,
+    "numeric_match": _numeric_match,
+    "token_f1": _token_f1,
+    "rouge": _rouge,
+}
+
+
+def row_score(name: str, answer: str, reference: str) -> float:
+    return _BY_ROW.get(name, _rouge)(answer, reference)[name]
 
 
 def _means(

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.forward.fast_layers import pack_weights, speed_up
+from determined_llm.inference.engines.scoring import ScoreEngine
 from determined_llm.inference.requests import Engine
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Plan
@@ -60,13 +61,16 @@ class InferenceModel:
         pack_weights(model, psutil.virtual_memory().available / 4 / self.trial.ranks.local_size)
         return model
 
-    def open_engine(self) -> Engine:
+    def open_engine(self, is_gathered: bool = False) -> Engine:
         """Where weights are split, this is collective, and all ranks must get the same requests."""
         settings = self.job.engine
         kind = pkgutil.resolve_name(f"determined_llm.inference.engines.{settings.spec.engine}")
         if self.is_served:
             return kind(settings, str(self.settings.name))
-        share = None if self.plan.dims.splits_weights else 1 / self.trial.ranks.local_size
+        in_step = self.plan.dims.splits_weights and not is_gathered
+        if self.spec.gives_scores:
+            return ScoreEngine(self.plan, self.weights, self.spec.tokenizer)
+        share = None if in_step else 1 / self.trial.ranks.local_size
         engine = kind(self.weights, self.spec.tokenizer, settings.batch_size, share)
         self.note_paths(engine)
         return engine

@@ -25,6 +25,8 @@ class Request:
     """That of a batch request."""
     templated: bool = False
     """Whether a prompt of tokens ends where a chat template's reply begins."""
+    rejected: Chat | None = None
+    """For a reward model, the other side of a pair."""
     seed: int | None = None
     """For its random numbers. By default it follows from the settings' seed and `number`."""
     listener: Callable[[str | None, str], None] | None = None
@@ -68,6 +70,8 @@ class Answer:
     logprob: float | None = None
     probabilities: dict[str, float] | None = None
     """Each choice's share."""
+    scores: list[float] | None = None
+    """A reward model's, of the prompt and of any rejected side."""
     samples: "list[Answer] | None" = None
     """All of them, if several were asked for. This answer is then the first."""
 

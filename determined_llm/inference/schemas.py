@@ -2,17 +2,66 @@
 
 import functools
 import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # Any layout that a model may have learned, but no endless run of blanks.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
+
+
+def read_schema(given: str | Mapping[str, object], key: str) -> dict[str, object]:
+    """From a file, or as it stands in the job."""
+    import jsonschema
+
+    try:
+        schema = json.loads(Path(given).read_bytes()) if isinstance(given, str) else dict(given)
+        if not isinstance(schema, dict):
+            raise ValueError("it is no JSON object")
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except (OSError, ValueError, jsonschema.SchemaError) as error:
+        named = given if isinstance(given, str) else "it"
+        raise UserError(
+            f"{key}: {named} is no JSON Schema ({first_line(error)}). Mend it."
+        ) from None
+    return schema
+
+
+def parsed(text: str) -> object:
+    """Raises ValueError unless it is JSON, alone or in a Markdown code block."""
+
+    def refuse(name: str) -> None:
+        raise ValueError(f"JSON has no {name}")
+
+    fenced = re.fullmatch(r"\s*```(?:json)?\s(.*)```\s*", text, re.DOTALL)
+    try:
+        return json.loads(fenced[1] if fenced else text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
+
+
+def follows(schema: Mapping[str, object], text: str) -> bool:
+    import jsonschema
+    import referencing
+
+    # With a registry of its own, it fetches no address that a schema names.
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        return bool(kind(schema, registry=referencing.Registry()).is_valid(parsed(text)))
+    except ValueError:
+        return False
+    except referencing.exceptions.Unresolvable as error:
+        raise UserError(
+            f"json_schema: `{error.ref}` is not in the schema. Put it in `$defs`."
+        ) from None
 
 
 def grammar_of(schema: object, where: str) -> str:

@@ -44,8 +44,8 @@ def with_new_adapter(
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
+    kind = {"task_type": "SEQ_CLS" if job.rows == "ranked" else "CAUSAL_LM"}
     defaults: dict[str, Any] = {
-        "task_type": "CAUSAL_LM",
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
         "revision": job.base_model.revision,
     }
@@ -65,7 +65,7 @@ def with_new_adapter(
         ]
     )
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    tables = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
     frozen = [
         n for n, module in modules.items() if module in tables and not named(n, "modules_to_save")
     ]
@@ -73,7 +73,7 @@ def with_new_adapter(
         defaults["trainable_token_indices"] = dict.fromkeys(frozen, new_tokens)
     try:
         targets = stored_targets(resumed_from) if resumed_from else choose_targets(model, job.lora)
-        return get_peft_model(model, LoraConfig(**defaults | job.lora | targets))
+        return get_peft_model(model, LoraConfig(**defaults | job.lora | targets | kind))
     except (ValueError, TypeError, re.error) as error:
         raise UserError(f"hyperparameters.lora: {first_line(error)}") from None
 

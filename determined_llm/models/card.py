@@ -6,10 +6,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
 from determined_llm.records.run_folder import TIMINGS
+
+_OF_SCORES = [name for name, spec in TASKS.items() if spec.rows == "ranked"]
 
 
 def model_card(
@@ -19,7 +22,8 @@ def model_card(
     job = trained.get("hyperparameters", {})
     model = job.get("model", {})
     base = model.get("name", "") if model else location.weights
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    kind = "text-classification" if job.get("task") in _OF_SCORES else "text-generation"
+    header = {"library_name": "transformers", "pipeline_tag": kind}
     if on_hub := trained.get("hub_base") or location.hub_name:
         header["base_model"] = on_hub
     origin = (

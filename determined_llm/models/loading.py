@@ -9,6 +9,7 @@ import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -24,6 +25,7 @@ from determined_llm.models.configs import load_config
 from determined_llm.models.location import Location, loading, locate
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.vocabulary import extend_embeddings
+from determined_llm.utils import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -39,6 +41,25 @@ class ModelSpec:
     tokenizer: PreTrainedTokenizerBase
     config: PreTrainedConfig
     resumed_from: Path | None = None
+    gains_score: bool = False
+    """Whether a language model is being made into a reward model."""
+
+    @classmethod
+    def for_job(cls, job: Job, resumed_from: Path | None = None) -> "ModelSpec":
+        spec = cls.of(job.base_model, resumed_from)
+        if job.rows == "ranked" and not spec.gives_scores:
+            if spec.location.adapter:
+                raise UserError(
+                    f"hyperparameters.model: {spec.settings.name} is the adapter of a language "
+                    "model. Merge it with `detllm export`, and name the result."
+                )
+            spec.gains_score, spec.config.num_labels = True, 1
+        if job.rows not in ("ranked", None) and spec.gives_scores:
+            raise UserError(
+                f"hyperparameters.model: {spec.settings.name} is a reward model, and writes no "
+                "text. Name a language model, or use `task: reward`."
+            )
+        return spec
 
     @classmethod
     def of(cls, settings: ModelConfig, resumed_from: Path | None = None) -> "ModelSpec":
@@ -46,10 +67,23 @@ class ModelSpec:
         stored = None if settings.architecture else load_config(settings, location, None)
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
         config = stored or load_config(settings, location, tokenizer)
-        return cls(settings, location, tokenizer, config, resumed_from)
+        spec = cls(settings, location, tokenizer, config, resumed_from)
+        if spec.gives_scores and location.adapter:  # The config is its base's.
+            config.num_labels = 1
+        return spec
+
+    @property
+    def gives_scores(self) -> bool:
+        """Whether it is a reward model."""
+        if adapter := self.location.adapter:
+            return bool(files.read_json(adapter / "adapter_config.json")["task_type"] == "SEQ_CLS")
+        named = "".join(self.config.architectures or ())
+        return self.gains_score or named.endswith("ForSequenceClassification")
 
     @property
     def auto_class(self) -> type:
+        if self.gives_scores:
+            return AutoModelForSequenceClassification
         trained = self.resumed_from or self.location.adapter
         keeps_towers = not self.settings.architecture and multimodal.keeps_towers(
             self.config, trained
@@ -69,7 +103,8 @@ class ModelSpec:
         if self.quantization and (job.lora is None or not dims.can_hold(self.quantization)):
             raise UserError(
                 f"The weights of {self.settings.name} are {self.quantization}. Train them with "
-                "`lora` and at most ZeRO-2, or make plain ones with `detllm export`."
+                "`lora`, under DDP, ZeRO-2 or (in 4 bits) FSDP2, or make plain ones with "
+                "`detllm export`."
             )
 
     def for_training(self, job: Job, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
@@ -102,10 +137,11 @@ class ModelSpec:
         """The model, and the ids of the tokens that it has just gained."""
         location = self.location
         if self.settings.architecture:
-            return self._from_config(dtype), []
-        model = self._from_weights(dtype, device)
+            return self._with_padding(self._from_config(dtype)), []
+        model = self._with_padding(self._from_weights(dtype, device))
         try:
-            model.generation_config.validate(strict=True)
+            if model.can_generate():
+                model.generation_config.validate(strict=True)
         except ValueError:  # Older models set a temperature without sampling, and cannot be saved.
             model.generation_config.do_sample = True
         new_tokens = []
@@ -115,6 +151,15 @@ class ModelSpec:
         if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
             log.warning("The tokenizer has tokens that the model has no embedding for.")
         return model, new_tokens
+
+    def _with_padding(self, model: PreTrainedModel) -> PreTrainedModel:
+        """A reward model finds a row's last token by it."""
+        config, tokenizer = model.config.get_text_config(), self.tokenizer
+        is_new = self.gains_score or self.location.adapter
+        if self.gives_scores and (is_new or config.pad_token_id is None):
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            config.pad_token_id = tokenizer.pad_token_id
+        return model
 
     def _options(self, dtype: torch.dtype) -> dict[str, object]:
         # Flash attention is ours to call, on unpadded batches. See forward/attention.py.
@@ -144,6 +189,8 @@ class ModelSpec:
                 **location.options,
             )
         unfilled = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]
+        if self.gains_score or (self.gives_scores and location.adapter):
+            unfilled = [name for name in unfilled if not name.startswith("score.")]
         if unfilled := [name for name in unfilled if not (code and code.replaces(name))]:
             raise UserError(
                 f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} "

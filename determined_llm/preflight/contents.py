@@ -14,26 +14,31 @@ from determined_llm.callback.searching import RungTracker
 from determined_llm.config.data_settings import Source
 from determined_llm.config.deepspeed_config import without_deepspeed
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job
+from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
-from determined_llm.data.layouts import Layouts
+from determined_llm.data.layouts import Chat, Layouts
+from determined_llm.data.method_rows import method_fields
 from determined_llm.data.prepared import is_prepared, why_empty
 from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.data.summary import row_remarks
+from determined_llm.forward.kernels import tiled_feed_forwards
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
 from determined_llm.models import location
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
+from determined_llm.parallel.experts import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
 from determined_llm.preflight.memory import Estimate, Shape, add_empty_adapter
 from determined_llm.tasks.evaluate import check_searcher_metric
 from determined_llm.tasks.inputs import encoding_config
 from determined_llm.training.build import build_arguments
+from determined_llm.training.frozen import check_frozen
+from determined_llm.training.rewards import try_rewards
 from determined_llm.utils.errors import UserError
 
 _SAMPLE_ROWS = 300
@@ -76,13 +81,14 @@ class Inspector:
         self._seen: set[str] = set()
         self._lengths: dict[tuple[str, str], list[int]] = {}
         """Of the examples in the sample of each source, by the job's point and its key."""
+        self._first_fields: dict[str, dict[str, object] | None] = {}
         self.estimates: list[Estimate] = []
 
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
         """Each runs even if an earlier one failed."""
         yield lambda: make_plan(job, self._hardware)
         yield lambda: Metrics(job.evaluation.metrics)
-        if self._is_new(job, "model", "lora", "deepspeed", "evaluation", "data"):
+        if self._is_new(job, "model", "lora", "deepspeed", "evaluation", "data", "parallel"):
             yield from self._model_steps(job)
         if self._is_new(job, "model", "data", "input", "generation"):
             for key, split, source in sources_of(job):
@@ -104,7 +110,7 @@ class Inspector:
         model = job.model
         if not model or job.engine.spec.is_remote or not (model.name or model.tokenizer):
             return None
-        key = model.model_dump_json()
+        key = f"{model.model_dump_json()} {job.rows == 'ranked'}"
         if key not in self._specs:
             try:
                 self._specs[key] = self._load(job)
@@ -131,7 +137,7 @@ class Inspector:
                 return None
         if job.spec.takes_tokenizer and location.is_tokenizer_alone(str(job.base_model.name)):
             return None
-        return ModelSpec.of(job.base_model)
+        return ModelSpec.for_job(job)
 
     def _is_elsewhere(self, name: str) -> bool:
         """Whether it is on a mount that this machine lacks."""
@@ -154,6 +160,10 @@ class Inspector:
         yield lambda: fitting_length("data.max_length", max_length, spec.config)
         if job.spec.method and not job.base_model.quantization:  # That key has its own messages.
             yield lambda: spec.check_trainable(job, ParallelDims.of(job, 1))
+        if job.parallel.expert > 1:
+            yield lambda: expert_layers(spec.without_weights(), job.parallel.expert)
+        if job.mlp_tile_tokens:
+            yield lambda: tiled_feed_forwards(spec.without_weights(), 1)
         if job.lora is not None and not spec.location.adapter:
             yield lambda: add_empty_adapter(spec.without_weights(), job)
 
@@ -170,13 +180,14 @@ class Inspector:
         opened = open_source(source, key, split)
         if job.input and job.generates:
             return self._survey_input(job, key, source)
-        layouts = Layouts(
-            source.columns, prefer_text=job.rows == "text", text_alone=job.rows == "replies"
-        )
+        layouts = Layouts.for_training(source.columns, job.rows)
         items = list(itertools.islice(opened.read(layouts.is_header), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
         for row in rows:  # Before the model is needed, whose mistakes would hide these.
-            layouts.record(row, as_pair=job.rows == "pairs")
+            record = layouts.record(row, as_pair=job.rows in ("pairs", "ranked"))
+            if isinstance(chat := getattr(record, "chosen", record), Chat):
+                fields = method_fields(str(job.rows), layouts, row, chat)
+                self._first_fields.setdefault(job.model_dump_json(include={"data"}), fields)
         if job.data and job.rows:
             self._notes += [f"{key}: {line}." for line in layouts.describe()]
         if (spec := self._sound_spec(job)) and job.data:
@@ -221,7 +232,24 @@ class Inspector:
 
         yield lambda: self._check_metric(*plan())
         yield lambda: self._build_arguments(*plan())
+        for key, settings in job.frozen_models.items():
+            yield functools.partial(self._check_frozen, job, key, settings)
+        if job.rewards and self._is_new(job, "rewards", "data"):
+            row = self._first_fields.get(job.model_dump_json(include={"data"}))
+            yield lambda: self._notes.extend(try_rewards(job.rewards, row))
         yield lambda: self._estimate(job)
+
+    def _frozen_spec(self, settings: ModelConfig) -> ModelSpec | None:
+        return self.spec(Job(task="infer", model=settings))
+
+    def _check_frozen(self, job: Job, key: str, settings: ModelConfig) -> None:
+        try:
+            frozen = self._frozen_spec(settings)
+        except UserError as error:
+            problem = str(error).removeprefix("hyperparameters.model")
+            raise UserError(f"hyperparameters.{key}{problem}") from None
+        if frozen and (trained := self._sound_spec(job)):
+            check_frozen(key, frozen, trained)
 
     def _check_metric(self, plan: Plan, reported: dict[str, bool]) -> None:
         plan.check_searcher_metric(self._searcher, reported)
@@ -238,8 +266,19 @@ class Inspector:
             return
         plan, shape = make_plan(job, self._hardware), Shape(spec, job)
         self._notes += plan.warnings(shape.traits)
+        if (
+            plan.dims.sequence > 1
+            and shape.traits.flat_length < encoding_config(job, spec).max_length
+        ):
+            raise UserError(
+                "hyperparameters.parallel.sequence: this model needs padding. Remove it."
+            )
         keys = (key for key, split, _ in sources_of(job) if split == "train")
         point = job.model_dump_json(include=_OF_EXAMPLES)
         samples = [self._lengths.get((point, key), []) for key in keys]
         lengths = list(itertools.chain(*samples)) if all(samples) else []
-        self.estimates.append(Estimate(plan, shape, encoding_config(job, spec).max_length, lengths))
+        frozen = []
+        with contextlib.suppress(UserError):  # Their own steps tell of it.
+            frozen = list(filter(None, map(self._frozen_spec, job.frozen_models.values())))
+        max_length, shapes = encoding_config(job, spec).max_length, list(map(Shape, frozen))
+        self.estimates.append(Estimate(plan, shape, max_length, lengths, shapes))

@@ -12,7 +12,7 @@ from determined_llm.config.trees import to_yaml
 from determined_llm.records import charts
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.results import TrialResult, ranked, ranking_table, value_at
-from determined_llm.records.run_folder import SAMPLES_FILE, TIMINGS, RunFolder
+from determined_llm.records.run_folder import ROLLOUTS_FILE, SAMPLES_FILE, TIMINGS, RunFolder
 from determined_llm.utils import files
 
 _NOT_SCORES = ("loss", "perplexity", *TIMINGS)
@@ -82,12 +82,13 @@ def _run_content(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any]
     names = [n for n in last if not n.endswith(TIMINGS) and n not in ("epoch", "batches", "tokens")]
     results = [["", *(f"step {row['step']}" for row in ends)]]
     results += [[name, *(row["metrics"].get(name, "") for row in ends)] for name in names]
-    samples = folder.root / SAMPLES_FILE
+    samples, rollouts = folder.root / SAMPLES_FILE, folder.root / ROLLOUTS_FILE
     return {
         "status": status,
         "charts": drawn,
         "tables": {"Results": results, "Data": _data_table(described.get("data") or {})},
         "samples": files.read_json(samples) if samples.exists() else [],
+        "rollouts": files.read_json(rollouts) if rollouts.exists() else [],
         "job": described.get("hyperparameters") or described.get("given"),
     }
 

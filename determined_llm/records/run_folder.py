@@ -20,6 +20,7 @@ RECORD_FILE = "detllm.json"
 JOB_FILE = "job.yaml"
 SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
+ROLLOUTS_FILE = "rollouts.json"
 
 TIMINGS = ("_runtime", "_second")
 """The endings of the Trainer's metrics that tell its speed, and nothing of the model."""
@@ -29,6 +30,7 @@ WORST_SCORE = 1e38
 _TRAINING_STATE = (
     "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
     "README.md", "report.html", "metrics.jsonl", "resumes.json", RECORD_FILE, SAMPLES_FILE,
+    ROLLOUTS_FILE,
 )  # fmt: skip
 Metrics = dict[str, Any]
 

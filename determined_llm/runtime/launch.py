@@ -1,5 +1,6 @@
 """What the launcher, Determined's or ours, has told this process."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -42,6 +43,13 @@ def cluster_info() -> Any:
     info = determined.get_cluster_info()
     # In a notebook or shell on a cluster we behave as on any other single machine.
     return info if info is not None and info.task_type == "TRIAL" else None
+
+
+def gpus_given() -> int:
+    """To this container, by a cluster."""
+    with contextlib.suppress(AssertionError):  # Determined's launch script has not looked yet.
+        return len(info.gpu_uuids) if (info := cluster_info()) else 0
+    return 0
 
 
 def trial_hyperparameters() -> dict[str, Any]:

@@ -62,15 +62,22 @@ def _merged(spec: ModelSpec, dtype: torch.dtype) -> tuple[PreTrainedModel, list[
     if not spec.location.adapter:
         return spec.for_use(dtype, CPU, merge=True), []
     probe = spec.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, :64]
-    apart = spec.for_use(dtype, CPU, merge=False)(input_ids=probe, labels=probe)
+    inputs = {"input_ids": probe} | ({} if spec.gives_scores else {"labels": probe})
+    apart = spec.for_use(dtype, CPU, merge=False)(**inputs)
     model = spec.for_use(dtype, CPU, merge=True)
-    merged = model(input_ids=probe, labels=probe)
-    agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
-    note = (
-        f"On a sample text the merged model's loss is {merged.loss:.4f}, and the unmerged "
-        f"adapter's {apart.loss:.4f}: a gap of {abs(merged.loss / apart.loss - 1):.3%}. "
-        f"They predict the same token at {agreement:.0%} of its places."
-    )
+    merged = model(**inputs)
+    if spec.gives_scores:
+        note = (
+            f"The merged model gives a sample text the score {merged.logits.item():.4f}, and the "
+            f"unmerged adapter {apart.logits.item():.4f}."
+        )
+    else:
+        agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
+        note = (
+            f"On a sample text the merged model's loss is {merged.loss:.4f}, and the unmerged "
+            f"adapter's {apart.loss:.4f}: a gap of {abs(merged.loss / apart.loss - 1):.3%}. "
+            f"They predict the same token at {agreement:.0%} of its places."
+        )
     print(note, flush=True)
     return model, [note]
 

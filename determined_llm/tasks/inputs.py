@@ -35,14 +35,14 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
         template = data.chat_template or inherited.get("chat_template")
         chat = ChatFormat(model.tokenizer, template, data.template_arguments, data.special_tokens)
     max_length = fitting_length("data.max_length", given_length, model.config)
-    return EncodingConfig(model.tokenizer, chat, max_length, overlong, job.rows == "pairs")
+    return EncodingConfig(model.tokenizer, chat, max_length, overlong, str(job.rows))
 
 
 def load_inputs(
     job: Job, labelling: int = EncodingConfig.version, resumed_from: Path | None = None
 ) -> Inputs:
     """A run that is resumed passes the `labelling` that it began with, and its checkpoint."""
-    model = ModelSpec.of(job.base_model, resumed_from)
+    model = ModelSpec.for_job(job, resumed_from)
     recipe = current = encoding_config(job, model)
     if labelling == Version1Config.version:
         recipe = Version1Config.like(current)

@@ -16,6 +16,8 @@ from determined_llm.data.summary import log_summary, summarize
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.memory import Estimate, Shape
+from determined_llm.models.configs import position_limit
+from determined_llm.models.loading import ModelSpec
 from determined_llm.models.own_code import OwnCode
 from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file, write_job_file
@@ -25,7 +27,11 @@ from determined_llm.records.run_folder import RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
 from determined_llm.training import build, paths, wandb_log
+from determined_llm.training.flops import FlopCounter
+from determined_llm.training.frozen import check_frozen
+from determined_llm.training.methods.kto import imbalance
 from determined_llm.training.progress import Progress
+from determined_llm.training.rewards import open_functions
 from determined_llm.training.samples import HeldOut, Samples
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log
@@ -45,7 +51,13 @@ def run(plan: Plan, trial: Trial) -> None:
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
-    settings = _recorded_settings(plan, inputs)
+        if job.rows == "labelled" and (warning := imbalance(job.kto, data.train)):
+            log.warning("%s", warning)
+    frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
+    for key, spec in frozen.items():
+        check_frozen(key, spec, inputs.model)
+    open_functions(job.rewards)  # So that a mistake shows before any weights are read.
+    settings = _recorded_settings(plan, inputs, frozen)
     if start and resumed:
         given = read_job_file(start.path).get("given", trial.hparams)
         changes = fixed_changes(given, trial.hparams, any_length=True)
@@ -62,6 +74,10 @@ def run(plan: Plan, trial: Trial) -> None:
     reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
     plan.check_searcher_metric(trial.searcher, reported)
     training = plan.trainer_arguments(steps, reported, on_cluster=trial.ephemeral)
+    # Before the arguments, after which a sharding library would step into building any model.
+    flops = FlopCounter(inputs.model.without_weights(), is_frozen=job.lora is not None)
+    memory, shapes = plan.hardware.memory_gb, map(Shape, frozen.values())
+    estimate = memory and Estimate(plan, Shape(inputs.model, job), inputs.max_length, (), [*shapes])
     args = build.build_arguments(plan, training, trial.workdir)
 
     folder = RunFolder(trial.workdir)
@@ -69,13 +85,14 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
-    if plan.hardware.memory_gb:  # All ranks must cut a step alike, whatever their cards.
-        memory = min(trial.allgather(plan.hardware.memory_gb))
-        plan = Estimate(plan, Shape(inputs.model, job), inputs.max_length).fitted(memory).plan
+    if estimate:  # All ranks must cut a step alike, whatever their cards.
+        plan = estimate.fitted(min(trial.allgather(memory))).plan
     trainer = build.build_trainer(plan, trial, args, inputs.model, data)
+    trainer.count_flops = flops
     trainer.optimizer_cls_and_kwargs = trainer.parallelism.optimizer(args, steps)
     check_trainer(trainer)
-    _stop_generation_at(trainer.model, inputs.stop_tokens)
+    if not inputs.model.gives_scores:
+        _stop_generation_at(trainer.model, inputs.stop_tokens)
     described = {
         "hyperparameters": _resolved(plan, inputs, training),
         "data": summary,
@@ -99,14 +116,17 @@ def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str,
     return resolved | {"global_batch_size": plan.batch.per_step, "training": training}
 
 
-def _recorded_settings(plan: Plan, inputs: Inputs) -> dict[str, object]:
+def _recorded_settings(
+    plan: Plan, inputs: Inputs, frozen: dict[str, ModelSpec]
+) -> dict[str, object]:
     """What a resume must not change, and the job's text does not show."""
     job, code = plan.job, OwnCode.of(plan.job.base_model)
-    needs_base = job.lora is not None or job.spec.has_reference  # No checkpoint holds that.
+    needs_base = job.lora is not None or job.has_reference  # No checkpoint holds that.
     return {
         "global_batch_size": plan.batch.per_step,
         "model code (digest)": code and code.digest,
         "base model (digest)": inputs.model.location.digest() if needs_base else None,
+        **{f"{key} (digest)": spec.location.digest() for key, spec in frozen.items()},
         "ZeRO stage": plan.dims.stage,
         "autotp_size": None if plan.dims.stage is None else plan.dims.tensor,
         "training data (fingerprint)": inputs.data.fingerprint(),
@@ -127,7 +147,7 @@ class _Training(transformers.TrainerCallback):
     ) -> None:
         self._plan, self._trial, self._inputs, self._trainer = plan, trial, inputs, trainer
         self._described, self._metrics = described, metrics
-        model = InferenceModel(plan, trial, plan.job.base_model)
+        self._model = model = InferenceModel(plan, trial, plan.job.base_model)
         model.spec, model.weights = inputs.model, trainer.model
         held_out = HeldOut(model, inputs.data, trainer.accelerator.autocast)
         self._samples = Samples(held_out)
@@ -138,10 +158,11 @@ class _Training(transformers.TrainerCallback):
     def run(self, start: Checkpoint | None, settings: dict[str, object]) -> None:
         job, trainer, trial, progress = self._plan.job, self._trainer, self._trial, Progress()
         if not self._plan.dims.splits_weights:
-            paths.choose_forward(self._plan, trial, trainer, self._inputs.max_length)
+            self._open_models()
         self._resumed_from = start.path if start and start.record else None
         perplexity = "perplexity" in job.spec.metrics
-        hooks = JobHooks(settings, self._add_files, trainer.train_dataset.tokens_in, perplexity)
+        tokens_in = None if job.answer_tokens else trainer.train_dataset.tokens_in
+        hooks = JobHooks(settings, self._add_files, tokens_in, perplexity)
         session = Session(trainer, trial, start, hooks, job.save_minutes)
         for callback in (self, SessionEvents(session), progress):
             trainer.add_callback(callback)
@@ -158,10 +179,16 @@ class _Training(transformers.TrainerCallback):
         if trial.ranks.is_chief:
             self._deliver(str(keeps_best or session.checkpoints.latest))
 
+    def _open_models(self) -> None:
+        max_length = self._inputs.max_length + self._plan.job.answer_tokens
+        max_length = min(max_length, position_limit(self._inputs.model.config) or max_length)
+        paths.choose_forward(self._plan, self._trial, self._trainer, max_length)
+        self._trainer.method.open(self._model, max_length)
+
     def on_train_begin(self, *_: object, **__: object) -> None:
         trainer, checkpoint = self._trainer, self._resumed_from
         if self._plan.dims.splits_weights:  # They can be used only once they are wrapped.
-            paths.choose_forward(self._plan, self._trial, trainer, self._inputs.max_length)
+            self._open_models()
         paths.note_what_is_in_force(self._trial, trainer)
         if checkpoint is None:
             return self._samples.answer("before")
@@ -189,7 +216,9 @@ class _Training(transformers.TrainerCallback):
             self._describe(checkpoint)
             for folder in (checkpoint, self._trial.workdir):
                 self._samples.save(folder)
-            trainer.model.generation_config.save_pretrained(checkpoint)
+                trainer.method.save(folder)
+            if not self._inputs.model.gives_scores:
+                trainer.model.generation_config.save_pretrained(checkpoint)
             self._inputs.model.save_processor(checkpoint)
             if trainer.method.state:
                 torch.save(trainer.method.state, checkpoint / _METHOD_STATE)

@@ -13,6 +13,7 @@ import transformers
 from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
+from determined_llm.config.job import Job
 from determined_llm.data.encoding import IGNORE
 from determined_llm.data.prepared import PreparedData
 from determined_llm.forward.fast_layers import speed_up
@@ -23,7 +24,7 @@ from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
 from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.trial import Trial
-from determined_llm.training.flops import FlopCounter
+from determined_llm.training.methods import Method
 from determined_llm.training.steps import Steps
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log
@@ -36,6 +37,10 @@ _ADAM_OPTIONS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "
 def open_parallelism(plan: Plan) -> Parallelism:
     kind = pkgutil.resolve_name(f"determined_llm.parallel.{plan.dims.backend}")
     return kind(plan.job, plan.dims)
+
+
+def method_of(job: Job) -> type[Method]:
+    return pkgutil.resolve_name(f"determined_llm.training.methods.{job.method}")
 
 
 def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> TrainingArguments:
@@ -111,19 +116,19 @@ def build_trainer(
     if not dims.splits_weights and plan.compile_options is None:
         trial.note_path("fast_layers", *speed_up(model))
 
-    method = pkgutil.resolve_name(f"determined_llm.training.methods.{job.spec.method}")
+    method = method_of(job)
     in_steps = functools.partial(Steps, method.group)
     eval_size = plan.batch.max_eval_examples * dims.data
+    eval_size = plan.batch.per_step if method.needs_whole_steps else eval_size
     eval_sets = {source.name: in_steps([source], eval_size) for source in data.validation}
     trainer = StepTrainer(
         parallelism,
         model=model,
         args=args,
         processing_class=spec.tokenizer,
-        train_dataset=in_steps(data.train, plan.batch.per_step, args),
+        train_dataset=in_steps(data.train, plan.batch.per_step, args, job.grpo.num_iterations),
         eval_dataset=eval_sets.get("") or eval_sets or None,
     )
-    trainer.count_flops = FlopCounter(spec.without_weights(), is_frozen=job.lora is not None)
     parallelism.attach(trainer)
     trainer.method = method(job, trainer)
     _warn_of_untrained_tokens(plan, trainer)
@@ -136,7 +141,7 @@ def _warn_of_untrained_tokens(plan: Plan, trainer: StepTrainer) -> None:
     """A frozen output layer cannot single such a token out, so the model would never stop."""
     model, tokenizer = trainer.model, trainer.processing_class
     head = model.get_output_embeddings()
-    if any(weight.requires_grad for weight in head.parameters()):
+    if head is None or any(weight.requires_grad for weight in head.parameters()):
         return
     sequences = [each for group in trainer.train_dataset[0].groups for each in group.sequences]
     learned = [sequence.labels[sequence.labels != IGNORE].tolist() for sequence in sequences]
@@ -144,7 +149,7 @@ def _warn_of_untrained_tokens(plan: Plan, trainer: StepTrainer) -> None:
     untrained = set(untrained_tokens(model, sorted(special & set().union(*learned))))
     if plan.job.dataset.chat_template:  # The base was not tuned with it.
         own_ends = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
-        untrained |= (special & {tokens[-1] for tokens in learned}) - own_ends
+        untrained |= (special & {tokens[-1] for tokens in learned if tokens}) - own_ends
     if untrained and trainer.is_world_process_zero():
         log.warning(
             "The base model seems never to have learned %s, and LoRA leaves its output layer "

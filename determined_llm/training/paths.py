@@ -8,7 +8,7 @@ from determined_llm.forward import Forward, kernels
 from determined_llm.forward.attention import choose_kernels
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
-from determined_llm.forward.flat_proof import make_flat
+from determined_llm.forward.flat_proof import make_flat, share_prefixes
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.loading import causal_lm_of
@@ -33,14 +33,20 @@ def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: i
     forward = open_forward(plan, model, max_length, trial.note_path, traits.router_weight(job.spec))
     _, rows, eval_rows, max_tokens = plan.batch
     if isinstance(forward, PaddedForward) and plan.padding == "max_length":
+        max_length += job.rows == "ranked"  # A token follows the one that is scored.
         rows = max(1, min(rows, max_tokens // (max_length * job.spec.sequences)))
         eval_rows, forward.shape = min(rows, eval_rows), (rows * job.spec.sequences, max_length)
+    if job.answer_tokens and plan.padding != "max_length":  # A prompt becomes several answers.
+        rows, eval_rows = (count * job.grpo.num_generations for count in (rows, eval_rows))
     rank = args.process_index // (args.world_size // dims.data)
     split = Split(
         rank, dims.data, rows, max_tokens * dims.sequence, isinstance(forward, PaddedForward)
     )
     trainer.splits = {True: split, False: split._replace(max_examples=eval_rows)}
     trainer.forward = forward
+    if trainer.method.shares_prompts and isinstance(forward, FlatForward):
+        reason = share_prefixes(forward)
+        trial.note_path("shared_prompts", not reason, reason)
     # Other ranks would be waiting in a collective, and a sharded optimizer keeps its own gradients.
     if args.world_size == 1 and dims.stage is None and plan.padding != "max_length":
         trainer.on_smaller_batches = lambda tokens: trial.note_path(

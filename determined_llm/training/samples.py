@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,10 +37,18 @@ class HeldOut:
     def questions(self, count: int) -> list[tuple[list[int], list[int]]]:
         """Prompts, with the replies that the data holds."""
         part = (self.data.validation or self.data.train)[0].part
-        examples = (part[index] for index in range(min(count, len(part))))
-        is_pair = self.model.job.rows == "pairs"
-        halves = (split_pair(e)[:2] if is_pair else _last_reply(e) for e in examples)
+        examples = (part[index] for index in range(len(part)))
+        good = (each for each in examples if json.loads(each.fields or "{}").get("is_good", True))
+        halves = map(self._halves, itertools.islice(good, count))
         return [(prompt.tolist(), reply.tolist()) for prompt, reply in halves]
+
+    def _halves(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
+        if self.model.job.rows == "prompts":
+            reply = json.loads(str(example.fields))["reference"] or ""
+            return example.input_ids, np.array(
+                self.model.spec.tokenizer.encode(reply, add_special_tokens=False), int
+            )
+        return split_pair(example)[:2] if self.model.job.rows == "pairs" else _last_reply(example)
 
     def text(self, tokens: list[int]) -> str:
         return str(self.model.spec.tokenizer.decode(tokens, skip_special_tokens=True))
@@ -54,7 +63,7 @@ class HeldOut:
         if self._chat is None:
             return self.text(reply)
         stops = self.model.spec.tokenizer.convert_tokens_to_ids(self._chat.stop_tokens)
-        said = reply[:-1] if reply[-1] in stops else reply
+        said = reply[:-1] if reply and reply[-1] in stops else reply
         return self._chat.reply_format.read(prompt, said, finished=True)[1]
 
     @torch.compiler.set_stance("force_eager")

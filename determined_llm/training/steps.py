@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +21,13 @@ class Group(NamedTuple):
     weight: int
     """What it adds to the divisor of the step's loss."""
     prepared: object = None
-    """Whatever `Method.prepare` found out about it."""
+    """Whatever `Method.group` or `Method.prepare` found out about it."""
+    shared: int = 0
+    """Tokens that its sequences repeat, and that are computed once."""
 
     @property
     def length(self) -> int:
-        return sum(len(sequence.input_ids) for sequence in self.sequences)
+        return sum(len(sequence.input_ids) for sequence in self.sequences) - self.shared
 
 
 class Step(NamedTuple):
@@ -33,14 +35,18 @@ class Step(NamedTuple):
 
     groups: list[Group]
     is_training: bool
+    skipped: Sequence[Group] = ()
+    """Those that count, but add nothing to the loss, and so are not run."""
+    sums: Mapping[str, float] = {}
+    """Metrics that `Method.prepare` has added up."""
 
     @property
     def weight(self) -> int:
-        return sum(group.weight for group in self.groups)
+        return max(sum(group.weight for group in (*self.groups, *self.skipped)), 1)
 
     @property
     def token_count(self) -> int:
-        return sum(group.length for group in self.groups)
+        return sum(group.length for group in (*self.groups, *self.skipped))
 
     def select(self, members: list[int]) -> list[Group]:
         """A rank with nothing to do must join the pass all the same, so it gets a filler."""
@@ -117,7 +123,10 @@ class Steps(torch.utils.data.Dataset[Step]):
         sources: Sequence[NamedPart],
         batch_size: int,
         args: TrainingArguments | None = None,
+        repeats: int = 1,
     ) -> None:
+        """With `repeats`, so many steps in a row hold the same examples."""
+        self._repeats = repeats
         self._group, self._parts = group, [source.part for source in sources]
         self._sizes = [len(part) for part in self._parts]
         self._starts = np.cumsum([0, *self._sizes])
@@ -139,7 +148,7 @@ class Steps(torch.utils.data.Dataset[Step]):
             self._order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
 
     def __len__(self) -> int:
-        return self._steps
+        return self._steps * self._repeats
 
     def tokens_in(self, steps: int) -> int:
         """How many tokens the first `steps` steps hold. Of a large corpus, how many on average."""
@@ -155,6 +164,7 @@ class Steps(torch.utils.data.Dataset[Step]):
         return total
 
     def __getitem__(self, step: int) -> Step:
+        step //= self._repeats
         places = range(self.examples)[step * self.batch_size : (step + 1) * self.batch_size]
         found = [self._find(place) for place in places]
         for source, coming_shard in {source: coming for source, _, coming in found}.items():

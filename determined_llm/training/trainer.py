@@ -78,14 +78,23 @@ class StepTrainer(Trainer):
         self.parallelism = parallelism
         self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
         self._sums: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
-        self._weights: collections.Counter[bool] = collections.Counter()
+        self._known: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
+        """Sums over whole steps, which every rank has."""
 
-    def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
+    def get_batch_samples(self, steps: Iterator[Step], *_: object) -> tuple[list[Step], None]:
+        """It is prepared here, so that tokens and FLOPs are counted on what is really run."""
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
+        return [self._prepare(step) for step in itertools.islice(steps, 1)], None
+
+    def _prepare(self, step: Step) -> Step:
         step = self.method.prepare(step)
-        self.forward.model = model.train()
-        self._weights[True] += step.weight
+        self._known[step.is_training].update({"weight": step.weight, **step.sums})
+        return step
+
+    def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
+        model.train()
+        self.forward.model = model
         return self._within_memory(step, functools.partial(self._accumulate, step))
 
     def _accumulate(self, step: Step, batches: list[list[int]]) -> torch.Tensor:
@@ -130,13 +139,13 @@ class StepTrainer(Trainer):
 
     def _take_means(self, is_training: bool) -> dict[str, float]:
         """Of the sums since the last call. Collective."""
-        sums, weight = self._sums.pop(is_training, None), self._weights.pop(is_training, 0)
-        if not sums:
-            return {}
-        totals = self.accelerator.reduce(torch.stack([*sums.values()]), "sum")  # type: ignore[list-item]
-        # The ranks that share a micro-batch have all counted it.
-        means = totals * (self.parallelism.dims.data / self.args.world_size) / weight
-        return dict(zip(sums, means.tolist(), strict=True))
+        sums, known = self._sums.pop(is_training, None), dict(self._known.pop(is_training, {}))
+        if sums:
+            totals = self.accelerator.reduce(torch.stack([*sums.values()]), "sum")  # type: ignore[list-item]
+            # The ranks that share a micro-batch have all counted it.
+            totals = totals * (self.parallelism.dims.data / self.args.world_size)
+            known |= dict(zip(sums, totals.tolist(), strict=True))
+        return self.method.means(known, known.pop("weight")) if known else {}
 
     @torch.no_grad()
     def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:
@@ -156,14 +165,15 @@ class StepTrainer(Trainer):
     def evaluate(
         self, eval_dataset: object = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """With several sets, `eval_loss` is the mean of their losses."""
+        """With several sets, `eval_loss` and `eval_reward` are means over them."""
         metrics: dict[str, float] = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         if eval_dataset is not None:
             return metrics
         overall = self.score_answers() if self.score_answers else {}
         if isinstance(self.eval_dataset, dict):
-            losses = [metrics[f"{metric_key_prefix}_{name}_loss"] for name in self.eval_dataset]
-            overall[f"{metric_key_prefix}_loss"] = sum(losses) / len(losses)
+            for kind in self.method.job.metrics.keys() & {"loss", "reward"}:
+                each = [metrics[f"{metric_key_prefix}_{name}_{kind}"] for name in self.eval_dataset]
+                overall[f"{metric_key_prefix}_{kind}"] = sum(each) / len(each)
         if overall:
             self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
         return metrics | overall
@@ -176,8 +186,7 @@ class StepTrainer(Trainer):
         if hasattr(self.optimizer, "eval"):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
-        for step in map(self.method.prepare, dataloader):
-            self._weights[False] += step.weight
+        for step in map(self._prepare, dataloader):
             self._within_memory(step, functools.partial(self._add_losses, step))
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {f"{metric_key_prefix}_{k}": v for k, v in self._take_means(False).items()}

@@ -62,7 +62,7 @@ class RemotePath:
         return self.key.suffix
 
     @contextlib.contextmanager
-    def _using(self) -> Iterator["FileSystem"]:
+    def connected(self) -> Iterator["FileSystem"]:
         """The clients have retried by the time that they raise."""
         try:
             yield buckets.client(self.scheme, self.key.parts[0])
@@ -77,7 +77,7 @@ class RemotePath:
             ) from None
 
     def _info(self) -> "FileInfo":
-        with self._using() as client:
+        with self.connected() as client:
             return client.get_file_info(str(self.key))
 
     def is_file(self) -> bool:
@@ -96,7 +96,7 @@ class RemotePath:
 
     def version(self) -> list[object]:
         """What changes whenever the content does, found without reading it."""
-        with self._using() as client, client.open_input_file(str(self.key)) as stream:
+        with self.connected() as client, client.open_input_file(str(self.key)) as stream:
             size, metadata = stream.size(), {k.lower(): v for k, v in stream.metadata().items()}
         tag = metadata.get("md5hash") or metadata.get("etag")
         return [size, tag.decode() if tag else self._info().mtime_ns]
@@ -106,7 +106,7 @@ class RemotePath:
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(str(self.key), allow_not_found=True, recursive=recursive)
-        with self._using() as client:
+        with self.connected() as client:
             found = [info for info in client.get_file_info(selector) if info.is_file]
         paths = sorted(RemotePath(self.scheme, PurePosixPath(i.path), i.size) for i in found)
         return {str(path.key.relative_to(self.key)): path for path in paths}
@@ -116,14 +116,14 @@ class RemotePath:
         return io.BufferedReader(_Ranges(self), _READ_BYTES)
 
     def read_text(self, encoding: str) -> str:
-        with self._using() as client, client.open_input_stream(str(self.key), None) as stream:
+        with self.connected() as client, client.open_input_stream(str(self.key), None) as stream:
             return str(stream.read().decode(encoding))
 
     def download(self, target: Path) -> None:
         from pyarrow import fs
 
         target.parent.mkdir(parents=True, exist_ok=True)
-        with self._using() as client:
+        with self.connected() as client:
             fs.copy_files(
                 *(str(self.key), str(target.resolve())),
                 source_filesystem=client,
@@ -139,7 +139,7 @@ class RemotePath:
         first = self.key
         if self.scheme == "az":  # There an upload begins by writing an empty file.
             first = first.with_name(f".partial-{uuid.uuid4().hex}")
-        with self._using() as client:
+        with self.connected() as client:
             fs.copy_files(
                 *(str(source.resolve()), str(first)),
                 source_filesystem=fs.LocalFileSystem(),
@@ -151,11 +151,11 @@ class RemotePath:
                 client.delete_file(str(first))
 
     def unlink(self) -> None:
-        with self._using() as client, contextlib.suppress(FileNotFoundError):
+        with self.connected() as client, contextlib.suppress(FileNotFoundError):
             client.delete_file(str(self.key))
 
     def remove_folder(self) -> None:
-        with self._using() as client, contextlib.suppress(FileNotFoundError):
+        with self.connected() as client, contextlib.suppress(FileNotFoundError):
             client.delete_dir(str(self.key))
 
 
@@ -163,8 +163,8 @@ class _Ranges(io.RawIOBase):
     """Reads on demand, and tells a failure of the storage from a fault in the file."""
 
     def __init__(self, path: RemotePath) -> None:
-        self._using = path._using
-        with self._using() as client:
+        self.connected = path.connected
+        with self.connected() as client:
             self._stream = client.open_input_file(str(path.key))
 
     def readable(self) -> bool:
@@ -177,7 +177,7 @@ class _Ranges(io.RawIOBase):
         return int(self._stream.seek(offset, whence))
 
     def readinto(self, buffer: Any) -> int:
-        with self._using():
+        with self.connected():
             return int(self._stream.readinto(buffer))
 
 

@@ -5,8 +5,9 @@ import re
 import shutil
 
 import pytest
+from ruamel.yaml import YAML
 
-from determined_llm.config.trees import read_yaml
+from determined_llm.config.trees import flatten, read_yaml
 from determined_llm.preflight import rehearsal
 from tests.support import tiny
 from tests.support.processes import detllm
@@ -177,8 +178,9 @@ def test_the_cheapest_change_that_fits(project):
     message = (
         check(project, *job, flags=("--device-memory", 60)).refused("does not fit in 60 GB").stderr
     )
-    changes = [change.replace(": ", "=") for change in re.findall("`(.*?)`", message)]
-    assert changes and not any("lora" in change for change in changes)
+    lines = YAML(typ="safe").load(message.partition("these lines:")[2])["hyperparameters"]
+    changes = [f"{key}={json.dumps(value)}" for key, value in flatten(lines).items()]
+    assert changes == ["training.fsdp=true"]
     check(project, *job, *changes, flags=("--device-memory", 60)).ok()
     check(project, *job, flags=("--device-memory", 1)).refused("No setting makes it fit")
 

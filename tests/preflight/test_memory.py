@@ -10,12 +10,12 @@ from determined_llm.preflight.memory import Estimate, Shape
 
 @pytest.fixture
 def estimate(model_dir):
-    def of(architecture, config, lengths=(), **changes):
+    def of(architecture, config, lengths=(), slots=1, max_length=2048, **changes):
         model = {"architecture": architecture, "tokenizer": str(model_dir), "config": config}
         values = {"task": "sft", "model": model, "data": {"train": "rows.jsonl"}} | changes
-        job = validate_job(values, {}, 1)
+        job = validate_job(values, {}, slots)
         shape = Shape(ModelSpec.of(job.base_model), job)
-        return Estimate(make_plan(job, Hardware.of_cluster(1)), shape, 2048, lengths)
+        return Estimate(make_plan(job, Hardware.of_cluster(slots)), shape, max_length, lengths)
 
     return of
 
@@ -26,10 +26,10 @@ SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 8, "vocab_size": 256_
 
 def test_a_model_that_will_be_padded_is_estimated_so(estimate):
     flat, asked = estimate("llama", SIZES), estimate("llama", SIZES, padding="longest")
-    cohere = estimate("cohere", SIZES)
+    mpt = estimate("mpt", {"hidden_size": 512, "num_hidden_layers": 2, "vocab_size": 256_000})
     logits = 8192 * 256_000 * 4
-    assert cohere.parts["loss"] == asked.parts["loss"] > logits > flat.parts["loss"]
-    assert "padded micro-batch" in cohere.verdict(None)
+    assert mpt.parts["loss"] == asked.parts["loss"] > logits > flat.parts["loss"]
+    assert "padded micro-batch" in mpt.verdict(None)
 
 
 def test_a_token_passes_through_each_of_its_experts(estimate):
@@ -48,4 +48,29 @@ def test_short_rows_fill_no_micro_batch(estimate):
 
 
 def test_a_model_that_lora_cannot_adapt_is_estimated_for_full_training(estimate):
-    assert estimate("mamba", {"hidden_size": 64, "num_hidden_layers": 2}).is_padded
+    assert estimate("mamba", {"hidden_size": 64, "num_hidden_layers": 2}).parts["optimizer"]
+
+
+def test_the_micro_batch_follows_the_card_unless_the_job_sets_it(estimate):
+    deep = SIZES | {"num_hidden_layers": 32, "hidden_size": 1024}
+    free, fixed = estimate("llama", deep), estimate("llama", deep, micro_batch_tokens=3000)
+    sizes = [free.fitted(card).plan.batch.max_tokens for card in (24, 40, 80)]
+    assert sizes == sorted(set(sizes)) and sizes[-1] == 16384
+    assert all(free.fitted(card).gigabytes < card for card in (24, 40, 80))
+    assert fixed.fitted(80).plan.batch.max_tokens == 3000
+
+
+def test_each_saving_for_long_rows_lowers_the_activations(estimate):
+    changes, sizes = {"slots": 4, "max_length": 2**16}, []
+    recomputing = {"activation_checkpointing": True}
+    for more in (
+        {"training": recomputing},
+        {"mlp_tile_tokens": 2048},
+        {"training": recomputing | {"activation_checkpointing_kwargs": {"offload": True}}},
+        {"parallel": {"sequence": 4}},
+    ):
+        changes |= more
+        sizes.append(
+            estimate("llama", SIZES | {"num_hidden_layers": 8}, **changes).parts["activations"]
+        )
+    assert sizes == sorted(set(sizes), reverse=True)

@@ -54,12 +54,12 @@ def test_loss_gradients_and_metrics_are_trls(tmp_path, tokenizer, architecture, 
     data = {"train": str(tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(5))), "holdout": 0}
     settings = settings | {"beta": 0.3}
     job = validate_job({"task": "dpo", "model": "any", "data": data, "dpo": settings}, {}, 1)
-    config = EncodingConfig(tokenizer, ChatFormat(tokenizer, None), 256, "drop", pairs=True)
+    config = EncodingConfig(tokenizer, ChatFormat(tokenizer, None), 256, "drop", "pairs")
     part = prepare(job.dataset, config).train[0].part
     pairs = [part[index] for index in range(5)]
 
     def summed(model, sequence):
-        ids, labels = (torch.tensor(array[None]).long() for array in sequence)
+        ids, labels = (torch.tensor(array[None]).long() for array in sequence[:2])
         scores = -F.cross_entropy(model(ids).logits[0, :-1], labels[0, 1:], reduction="none")
         return scores[labels[0, 1:] != -100].detach()
 
@@ -73,7 +73,7 @@ def test_loss_gradients_and_metrics_are_trls(tmp_path, tokenizer, architecture, 
         forward = PaddedForward(ours, CPU, router)
     else:
         assert make_flat(ours, 256).reason is None
-        forward = FlatForward(ours, CPU)
+        forward = FlatForward(ours, CPU, shares_prefixes=True)
     parallelism = types.SimpleNamespace(stored=lambda weight: weight)
     method = DPO(job, types.SimpleNamespace(model=ours, parallelism=parallelism))
     loss, metrics = method.loss(groups, forward)
@@ -156,7 +156,7 @@ def test_a_mixture_of_experts_says_that_its_loss_depends_on_the_slots(run, tmp_p
     job = (*dpo, f"model={tiny.save_model(tmp_path / 'experts', 'mixtral', **EXPERTS)}")
     warning = "depends on the number of slots"
     assert warning in run("run", *job, "training.max_steps=1").ok().stderr
-    assert "auxiliary loss" in tiny.paths(tmp_path / "run")["fallbacks"]["forward"]
+    assert "router loss" in tiny.paths(tmp_path / "run")["fallbacks"]["shared_prompts"]
     settings = [word for override in job for word in ("--config", override)]
     assert warning in detllm("check", tmp_path / "job.yaml", "--local", *settings).ok().stdout
 

@@ -3,53 +3,29 @@
 import functools
 import math
 
-import numpy as np
 import torch
-import xxhash
 from torch.nn.functional import logsigmoid
-from torch.nn.utils.rnn import pad_sequence
 
-from determined_llm.config.job import Job
 from determined_llm.config.method_settings import Dpo
-from determined_llm.data.encoding import IGNORE, Example, split_pair
+from determined_llm.data.encoding import Example, pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.layout import to_device
-from determined_llm.training.methods import LossSums, Method
+from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.steps import Group, Step
-from determined_llm.training.trainer import StepTrainer
 
 
 class DPO(Method):
-    """The reference is this very model on its first weights, and scores each pair only once."""
-
-    def __init__(self, job: Job, trainer: StepTrainer) -> None:
-        super().__init__(job, trainer)
-        trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
-        self._first_weights = {w: trainer.parallelism.stored(w).detach().clone() for w in trained}
-        for module in trainer.model.modules() if job.dpo.disable_dropout else ():
-            for name, value in vars(module).items():  # Attention keeps its rate as a number.
-                is_rate = "drop" in name or (name == "p" and isinstance(module, torch.nn.Dropout))
-                if is_rate and isinstance(value, float):
-                    setattr(module, name, 0.0)
+    shares_prompts = True
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group:
-        prompt, chosen, _ = split_pair(example)
-        halves = (np.split(array, [len(prompt) + len(chosen)]) for array in example)
-        return Group(list(map(Example, *halves)), weight=1)
+        return Group(pair_sides(example), weight=1)
 
     def prepare(self, step: Step) -> Step:
-        keys = [_key(group, step.is_training) for group in step.groups]
-        if new := [(k, g) for k, g in zip(keys, step.groups, strict=True) if k not in self.state]:
-            with self.trainer.parallelism.swap_weights(self.trainer, self._first_weights):
-                scores = self.trainer.map_groups(
-                    step._replace(groups=[group for _, group in new]),
-                    lambda groups, forward: self._score(groups, forward)[0].tolist(),
-                )
-            self.state.update(zip((key for key, _ in new), scores, strict=True))
-        known = (g._replace(prepared=self.state[k]) for k, g in zip(keys, step.groups, strict=True))
-        return step._replace(groups=list(known))
+        scores = self.remembered(step, lambda *batch: self._score(*batch)[0].tolist())
+        known = zip(step.groups, scores, strict=True)
+        return step._replace(groups=[group._replace(prepared=each) for group, each in known])
 
     def _score(self, groups: list[Group], forward: Forward) -> tuple[torch.Tensor, ...]:
         """Each reply's log-probability, its tokens' values and its length, and the router loss.
@@ -57,11 +33,10 @@ class DPO(Method):
         The first two dimensions are the pair and the side, of which chosen comes first.
         """
         dpo, sequences = self.job.dpo, [side for group in groups for side in group.sequences]
-        head = functools.partial(log_probabilities, collisions=dpo.use_weighting)
-        values, router_loss = forward(sequences, head)
-        counts = [int((side.labels[1:] != IGNORE).sum()) for side in sequences]
-        tokens = pad_sequence(list(values.split(counts)), batch_first=True).unflatten(0, (-1, 2))
-        lengths = to_device(counts, values.device).view(-1, 2)
+        statistic = _collisions if dpo.use_weighting else None
+        head = functools.partial(log_probabilities, statistic=statistic)
+        values, lengths, router_loss = per_sequence(forward, sequences, head)
+        tokens, lengths = values.unflatten(0, (-1, 2)), lengths.view(-1, 2)
         logps = tokens[..., 0]
         if dpo.ld_alpha is not None:
             places = torch.arange(logps.shape[2], device=values.device)
@@ -82,21 +57,27 @@ class DPO(Method):
         if dpo.use_weighting:  # Weighted preference optimization.
             losses = losses * ((sums[..., 0] - sums[..., 1]) / lengths).sum(1).exp().detach()
         chosen, rejected = (dpo.beta * (logps - reference)).T
-        metrics = {
-            "rewards/chosen": chosen,
-            "rewards/rejected": rejected,
-            "rewards/accuracies": chosen > rejected,
-            "rewards/margins": chosen - rejected,
-            "logps/chosen": logps[:, 0],
-            "logps/rejected": logps[:, 1],
-        }
-        return LossSums((losses + router_loss).sum(), {k: v.sum() for k, v in metrics.items()})
+        return LossSums((losses + router_loss).sum(), pair_metrics(chosen, rejected, logps))
 
 
-def _key(group: Group, is_training: bool) -> int:
-    """Validation keeps its own scores, as its other batches would round a tie into a preference."""
-    content = b"".join(array.tobytes() for side in group.sequences for array in side)
-    return xxhash.xxh3_64_intdigest(content, seed=is_training)
+def pair_metrics(
+    chosen: torch.Tensor, rejected: torch.Tensor, logps: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """From the two sides' rewards."""
+    metrics = {
+        "rewards/chosen": chosen,
+        "rewards/rejected": rejected,
+        "rewards/accuracies": chosen > rejected,
+        "rewards/margins": chosen - rejected,
+        "logps/chosen": logps[:, 0],
+        "logps/rejected": logps[:, 1],
+    }
+    return {name: values.sum() for name, values in metrics.items()}
+
+
+def _collisions(scores: torch.Tensor) -> torch.Tensor:
+    """The log of the sum of p²."""
+    return (2 * scores).logsumexp(1)
 
 
 def _rewards(dpo: Dpo, log_ratios: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,72 @@
+"""What some methods read from a row besides its conversation."""
+
+import math
+
+from determined_llm.data.layouts import Chat, Layouts, normal_name
+from determined_llm.data.messages import as_text, is_conversation, split_reasoning
+from determined_llm.data.rows import Row
+from determined_llm.utils.errors import UserError
+
+NEEDED_COLUMNS = {
+    **dict.fromkeys(("pairs", "ranked"), "`chosen` and `rejected`"),
+    "labelled": "a `prompt`, a `completion` and a `label`",
+    "prompts": "a `prompt`",
+}
+_LABELS = {
+    **dict.fromkeys(("true", "t", "1", "1.0", "yes", "y", "good", "desirable"), True),
+    **dict.fromkeys(("false", "f", "0", "0.0", "no", "n", "bad", "undesirable"), False),
+}
+
+
+def method_fields(rows: str, layouts: Layouts, row: Row, chat: Chat) -> dict[str, object] | None:
+    if rows == "labelled":
+        return {"is_good": _label(layouts.extra(row, "label"), row.where)}
+    if rows == "ranked" and (margin := _margin(layouts.extra(row, "margin"), row.where)):
+        return {"margin": margin}
+    return _for_rewards(layouts, row, chat) if rows == "prompts" else None
+
+
+def _label(value: object, where: str) -> bool:
+    if (label := _LABELS.get(str(value).strip().lower())) is None:
+        found = "none" if value in (None, "") else f"{value!r:.40}"
+        raise UserError(
+            f"{where}: expected a `label` of true, 1 or yes, or of false, 0 or no, and found "
+            f"{found}. Correct it, or name its column in `data.columns.label`."
+        )
+    return label
+
+
+def _margin(value: object, where: str) -> float:
+    try:
+        if math.isfinite(margin := float(as_text(value, where).strip() or 0)):
+            return margin
+    except ValueError:
+        pass
+    raise UserError(f"{where}: `margin` is {value!r:.40}. Write a number, such as 0.5.")
+
+
+def _for_rewards(layouts: Layouts, row: Row, chat: Chat) -> dict[str, object]:
+    turns, reply = without_reply(chat).messages, chat.messages[-1]
+    turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
+    given = layouts.prompt_columns(row)
+    is_chat = any(is_conversation(row.fields[name]) for name in given)
+    reference = split_reasoning(reply["content"])[1] if reply["role"] == "assistant" else ""
+    columns = {name: value for name, value in row.fields.items() if normal_name(name) != "prompt"}
+    layouts.unused_columns.clear()  # Rewards get them all.
+    return {
+        "where": row.where.rpartition(", ")[2],  # Without the file's name, which may change.
+        "turns": turns,
+        "is_chat": is_chat,
+        "reference": reference or None,
+        "columns": columns,
+    }
+
+
+def without_reply(chat: Chat) -> Chat:
+    has_reply = chat.messages[-1]["role"] == "assistant"
+    return Chat(chat.messages[: -1 if has_reply else None], chat.tools)
+
+
+def last_reply_alone(chat: Chat) -> Chat:
+    *earlier, last = chat.messages
+    return Chat([*({**turn, "weight": 0} for turn in earlier), last], chat.tools)

@@ -1,0 +1,36 @@
+"""A reward model: the chosen conversation should score above the rejected one (Bradley-Terry)."""
+
+import json
+
+from torch.nn.functional import logsigmoid
+
+from determined_llm.data.encoding import Example, pair_sides
+from determined_llm.forward import Forward
+from determined_llm.forward.layout import to_device
+from determined_llm.forward.scores import score
+from determined_llm.training.methods import LossSums, Method
+from determined_llm.training.steps import Group
+
+
+class RewardModeling(Method):
+    shares_prompts = True
+
+    @staticmethod
+    def group(example: Example, labelled: int) -> Group:
+        margin = json.loads(example.fields or "{}").get("margin", 0.0)
+        return Group(pair_sides(example), weight=1, prepared=margin)
+
+    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
+        rows = [side.input_ids for group in groups for side in group.sequences]
+        padding = self.trainer.model.config.get_text_config().pad_token_id
+        chosen, rejected = score(forward, rows, padding).view(-1, 2).T
+        margins = to_device([group.prepared for group in groups], chosen.device, chosen.dtype)
+        losses = -logsigmoid(chosen - rejected - margins)
+        if centering := self.job.reward.center_rewards_coefficient:
+            losses = losses + centering * (chosen + rejected).square()
+        metrics = {
+            "accuracy": chosen > rejected,
+            "margin": chosen - rejected,
+            "mean_reward": (chosen + rejected) / 2,
+        }
+        return LossSums(losses.sum(), {name: values.sum() for name, values in metrics.items()})
