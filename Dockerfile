@@ -7,3 +7,13 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1
 
 COPY requirements.txt /tmp/requirements.txt
 RUN python3 -m pip install --no-cache-dir -r /tmp/requirements.txt
+
+# vLLM needs other versions than Determined does, so it gets an environment of its own. For
+# `engine.name: vllm`, build with `--build-arg VLLM=0.35.0`.
+ARG VLLM=""
+RUN if [ -n "$VLLM" ]; then \
+      python3 -m pip install --no-cache-dir uv \
+      && python3 -m uv venv /opt/vllm \
+      && python3 -m uv pip install --no-cache --python /opt/vllm/bin/python "vllm==$VLLM" \
+      && ln -s /opt/vllm/bin/vllm /usr/local/bin/vllm; \
+    fi

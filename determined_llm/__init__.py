@@ -7,17 +7,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from determined_llm.api import run
     from determined_llm.callback.events import DeterminedCallback
     from determined_llm.runtime.launch import hyperparameters
     from determined_llm.utils.errors import UserError
 
 __version__ = "0.1.0"
-__all__ = ["DeterminedCallback", "UserError", "hyperparameters"]
+__all__ = ["DeterminedCallback", "UserError", "hyperparameters", "run"]
 
 _HOMES = {
     "DeterminedCallback": "callback.events",
     "UserError": "utils.errors",
     "hyperparameters": "runtime.launch",
+    "run": "api",
 }
 
 

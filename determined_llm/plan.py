@@ -35,7 +35,7 @@ _MAX_STEPS_BETWEEN_SAVES = 500
 # Of an `evaluate` module's metrics, only the user knows the direction.
 _GAINS = (
     "margins", "margin", "accuracies", "accuracy", "reward", "exact_match", "numeric_match",
-    "token_f1", "macro_f1", "rouge1", "rouge2", "rougeL",
+    "token_f1", "macro_f1", "json_valid", "rouge1", "rouge2", "rougeL",
 )  # fmt: skip
 _UNQUANTIZED_EXPERTS = (
     "bitsandbytes quantizes linear layers only, so the experts, which are most of this model, stay "
@@ -169,7 +169,9 @@ class Plan:
     def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
         """Each one's name, and whether smaller is better. An only set has an empty name."""
         each = self.job.metrics
-        overall = {name: each[name] for name in ("loss", "perplexity", "reward") if name in each}
+        overall: dict[str, bool] = {
+            name: each[name] for name in ("loss", "perplexity", "reward") if name in each
+        }
         overall |= dict.fromkeys(on_answers, False)
         named = {f"{name}_{k}".lstrip("_"): v for name in eval_sets for k, v in each.items()}
         return {f"eval_{name}": smaller for name, smaller in (overall | named).items() if eval_sets}
@@ -197,6 +199,9 @@ class Plan:
         """The job's `training` over our defaults. `reported` is from `validation_metrics`."""
         given = self.job.training
         asked = [f"training.{n}" for n in _NEED_VALIDATION if given.get(n) not in (None, 0, "no")]
+        if self.job.early_stopping:
+            asked, first = [*asked, "early_stopping"], f"eval_{next(iter(self.job.metrics))}"
+            given = {"load_best_model_at_end": True, "metric_for_best_model": first} | given
         asked += ["evaluation.metrics"] if self.job.evaluation.metrics else []
         if asked and not reported:
             raise UserError(
@@ -252,9 +257,7 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
     """Refuses what the hardware cannot do. `step_size` is the one that an earlier start fixed."""
     given, model = job.training, job.model
     hardware = Hardware(hardware.slots) if job.uses_cpu else hardware
-    runs_model = job.spec.method or (
-        "engine" in job.spec.optional and not job.engine.spec.is_remote
-    )
+    runs_model = job.spec.method or ("engine" in job.spec.optional and job.engine.spec.knows_model)
     if hardware.unseen_gpus and runs_model:  # Another agent may be sound, so the cluster retries.
         raise Outage(
             f"This trial holds {hardware.unseen_gpus} GPUs here, and torch {torch.__version__} "

@@ -8,13 +8,16 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
+from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.forward import attention
+from determined_llm.forward.flat_proof import make_flat
+from determined_llm.inference.engines.local import LocalEngine
 from tests.support import tiny
 from tests.support.processes import detllm
 
 
 def run(file, out, *overrides):
-    settings = [word for override in overrides for word in ("--config", override)]
-    detllm("run", file, "--out", out, *settings, cwd=tiny.ROOT).ok()
+    tune(file, out, *overrides)
     assert tiny.paths(out)["forward"] == "flat"
     losses = [loss for _, loss in tiny.curve(out, "validation", "eval_loss")]
     print(f"validation loss {losses[0]:.3f}, then {losses[-1]:.3f}")
@@ -139,3 +142,96 @@ def test_a_llama_from_scratch_writes_a_play(shared_data, tmp_path):
     print(f"unigram {unigram:.3f}\n{play}")
     assert tiny.curve(tmp_path / "run", "validation", "eval_loss")[-1][1] < unigram - 1
     assert re.search(r"\n\n[A-Z][\w ]+:\n[A-Z]", play)
+
+
+def held_out(out, name):
+    values = [value for _, value in tiny.curve(out, "validation", f"eval_{name}")]
+    print(f"held-out {name} {values[0]:.3f}, then {values[-1]:.3f}")
+    return values[0], values[-1]
+
+
+def tune(file, out, *overrides):
+    settings = [word for override in overrides for word in ("--config", override)]
+    detllm("run", file, "--out", out, *settings, cwd=tiny.ROOT).ok()
+    return out
+
+
+@pytest.mark.long
+def test_grpo_doubles_its_reward(tmp_path):
+    before, after = held_out(tune("experiments/grpo.yaml", tmp_path), "rewards/correct")
+    assert after >= 2 * before > 0
+
+
+@pytest.mark.long
+def test_the_reward_model_beats_chance(tmp_path):
+    assert held_out(tune("experiments/reward.yaml", tmp_path), "accuracy")[1] >= 0.75
+
+
+@pytest.mark.long
+def test_kto_raises_good_replies_above_bad_ones(tmp_path):
+    held_out(tune("experiments/kto.yaml", tmp_path), "rewards/margins")
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "model", dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+
+    @torch.no_grad()
+    def gain(prompt, reply):
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        start = len(tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True).input_ids)
+        ids = tokenizer.apply_chat_template(turns, return_tensors="pt").input_ids[:, :-1]
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)
+        with model.disable_adapter():
+            before = model(ids, labels=labels).loss
+        return (before - model(ids, labels=labels).loss) * (ids.shape[1] - start)
+
+    lines = (tiny.ROOT / "experiments/support/pairs_validation.jsonl").read_text().splitlines()
+    wins = [
+        gain(p["prompt"], p["chosen"]) > gain(p["prompt"], p["rejected"])
+        for p in map(json.loads, lines)
+    ]
+    print(f"the good reply gained more in {sum(wins)} of {len(wins)} held-out pairs")
+    assert sum(wins) >= 0.75 * len(wins)
+
+
+@pytest.mark.long
+def test_distilling_comes_closer_to_the_teacher_than_fine_tuning(shared_data, tmp_path):
+    lines = (shared_data / "dolly_sample.jsonl").read_text().splitlines(keepends=True)
+    short = [line for line in lines if len(line) < 600]
+    (tmp_path / "train.jsonl").write_text("".join(short[:48]))
+    (tmp_path / "valid.jsonl").write_text("".join(short[48:64]))
+    job = [f"data={{train: {tmp_path}/train.jsonl, validation: {tmp_path}/valid.jsonl}}"]
+    job += ["global_batch_size=4", "training.eval_steps=12"]
+    before, distilled = held_out(
+        tune("experiments/distill.yaml", tmp_path / "a", *job), "divergence"
+    )
+    config = read_yaml(tiny.ROOT / "experiments/distill.yaml")
+    for key in ("teacher", "distill"):
+        del config["hyperparameters"][key]
+    (tmp_path / "sft.yaml").write_text(to_yaml(config))
+    tune(tmp_path / "sft.yaml", tmp_path / "b", *job, "task=sft", "searcher.metric=eval_loss")
+    still = (
+        f"model.name={tmp_path / 'b'}",
+        "training={learning_rate: 0, max_steps: 1, eval_on_start: false}",
+    )
+    tuned = held_out(tune("experiments/distill.yaml", tmp_path / "c", *job, *still), "divergence")[
+        1
+    ]
+    assert distilled < min(before, tuned)
+
+
+@pytest.mark.slow
+def test_the_probes_take_bf16_rounding_and_refuse_a_wrong_path(monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16"),
+        AutoTokenizer.from_pretrained(name),
+    )
+    assert LocalEngine(model, tokenizer, 4, 1.0).paths == {"decoding": ("paged", None)}
+    right = attention.per_example
+
+    def wrong(query, key, value, options):
+        return right(query, key, value, options._replace(scale=options.scale * 0.8))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "per_example", wrong)
+        assert "logits differ" in make_flat(model, 512).reason
+    assert make_flat(model, 512).reason is None

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import read_yaml
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.processes import detllm
+from tests.training.test_methods import ROWS
 
 JOBS = [path for path in tiny.RECIPES if path.parent.name != "examples"]
 
@@ -22,13 +24,16 @@ def shrinking(config, tmp_path, model_dir):
     elif model:
         changes["model.name"] = str(model_dir)
     texts = [{"text": f"{row['prompt']} ตะเกียง เสีย"} for row in tiny.rows(60)]
-    rows = (
-        tiny.pairs(20)
-        if task == "dpo"
-        else texts
-        if task in ("pretrain", "tokenizer")
-        else tiny.rows(20)
-    )
+    rows = ROWS.get(TASKS[task].rows, texts if task == "tokenizer" else tiny.rows(20)) * 2
+    if "prompt_template" in job.get("data", {}):
+        rows = [
+            {"text": row["prompt"], "category": "ab"[n % 2]} for n, row in enumerate(tiny.rows(40))
+        ]
+    if "expert" in job.get("parallel", {}):
+        changes["model.name"] = str(families.save(tmp_path / "experts", "qwen3_moe"))
+    changes |= {f"parallel.{key}": 2 for key in job.get("parallel", {})}
+    if "teacher" in job:
+        changes["teacher.name"] = str(model_dir)
     file = str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
     if "name" in model and "tokenizer" in model:
         detllm(
@@ -54,7 +59,7 @@ def shrinking(config, tmp_path, model_dir):
         changes |= {"global_batch_size": 4, "training.max_steps": 2, "training.fp16": False}
     if "input" in job:
         changes["input"] = file
-    if "generation" in job:
+    if "max_new_tokens" in job.get("generation", {}):
         changes["generation.max_new_tokens"] = 4
     if "against" in job.get("evaluation", {}):
         changes["evaluation.against"] = str(model_dir)

@@ -2,6 +2,7 @@
 
 import enum
 import io
+import json
 import os
 import sys
 import tempfile
@@ -34,6 +35,14 @@ Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="ROLE=NAME", help="A column's role, as in prompt=Subject."),
 ]
+Choices = Annotated[str | None, typer.Option(metavar="FILE", help="Answer with one of its lines.")]
+Classify = Annotated[
+    bool, typer.Option("--classify", help="Answer with a label that it was trained on.")
+]
+Schema = Annotated[str | None, typer.Option(metavar="FILE", help="Answer in JSON of this schema.")]
+System = Annotated[str | None, typer.Option(help="A system prompt, in place of the model's own.")]
+Temperature = Annotated[float | None, typer.Option(help="0, the default, is greedy.")]
+Against = Annotated[str | None, typer.Option(help="Another model, or `base`.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 
 
@@ -225,16 +234,21 @@ def _run_job(job: dict[str, Any], overrides: list[str] | None, slots: int = 1) -
 def infer(
     model: ModelName,
     source: Annotated[str, typer.Option("--input", help="Prompts, chats or batch requests.")],
-    output: Annotated[str, typer.Option(help="A .jsonl or .parquet file.")],
+    output: Annotated[str, typer.Option(help="A .jsonl, .csv or .parquet file.")],
     columns: Columns = None,
     max_new_tokens: MaxNewTokens = None,
-    temperature: Annotated[float | None, typer.Option(help="0, the default, is greedy.")] = None,
+    temperature: Temperature = None,
+    classify: Classify = False,
+    choices: Choices = None,
+    json_schema: Schema = None,
+    system: System = None,
     stop: Annotated[list[str] | None, typer.Option(help="A text that ends an answer.")] = None,
     slots: Slots = 1,
     overrides: Overrides = None,
 ) -> None:
     """Answer every row of a file. Ctrl-C pauses; the same command resumes."""
     generation = _given(max_new_tokens=max_new_tokens, temperature=temperature, stop=stop)
+    generation |= _given(choices=choices or classify, json_schema=json_schema, system=system)
     rows = _given(path=source, columns=_roles(columns))
     job = _given(task="infer", model=model, input=rows, output=output, generation=generation)
     _run_job(job, overrides, slots)
@@ -247,10 +261,20 @@ def evaluate(
     window: Annotated[int | None, typer.Option(help="Tokens in a perplexity window.")] = None,
     stride: Annotated[int | None, typer.Option(help="Tokens between windows.")] = None,
     metric: Annotated[
-        list[str] | None, typer.Option(help="exact_match, token_f1, rouge, or a module.")
+        list[str] | None,
+        typer.Option(
+            help="labels, json, numeric_match, exact_match, rouge, FILE.py:NAME and more."
+        ),
     ] = None,
     lm_eval: Annotated[list[str] | None, typer.Option(help="A task of lm-eval.")] = None,
-    against: Annotated[str | None, typer.Option(help="Another model, or `base`.")] = None,
+    against: Against = None,
+    no_perplexity: Annotated[
+        bool, typer.Option("--no-perplexity", help="Score only the answers.")
+    ] = False,
+    classify: Classify = False,
+    choices: Choices = None,
+    json_schema: Schema = None,
+    system: System = None,
     columns: Columns = None,
     max_new_tokens: MaxNewTokens = None,
     output: Annotated[str | None, typer.Option(help="A folder that keeps every answer.")] = None,
@@ -263,7 +287,9 @@ def evaluate(
     from determined_llm.utils import files
 
     scored = _given(window=window, stride=stride, metrics=metric, lm_eval=lm_eval, against=against)
-    generation = _given(max_new_tokens=max_new_tokens)
+    scored |= {"perplexity": False} if no_perplexity else {}
+    generation = _given(max_new_tokens=max_new_tokens, json_schema=json_schema, system=system)
+    generation |= _given(choices=choices or classify)
     rows = _given(path=data, columns=_roles(columns))
     job = _given(task="evaluate", model=model, input=rows, evaluation=scored, generation=generation)
     until_finished = (
@@ -273,9 +299,9 @@ def evaluate(
     with stdout_to_stderr():  # lm-eval and DeepSpeed print there.
         scores = _run_job(job, overrides, slots)
     if scores:  # There are none after a pause.
-        from determined_llm.tasks.evaluate import show
+        from determined_llm.records.scores import print_scores
 
-        show(scores, as_json)
+        print(json.dumps(scores)) if as_json else print_scores(scores)
         files.remove_folder(until_finished)
 
 
@@ -287,12 +313,81 @@ def export(
     registry: Annotated[str | None, typer.Option(help="Also register it under this name.")] = None,
     dvc: Annotated[bool, typer.Option("--dvc", help="Also add it to DVC, and push.")] = False,
     hub: Annotated[str | None, typer.Option(help="Also push it to this Hub repository.")] = None,
+    gguf: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Add model.gguf, such as q8_0.")
+    ] = None,
+    llama_cpp: Annotated[
+        str | None, typer.Option(metavar="DIR", help="llama.cpp's source.")
+    ] = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Write one folder that plain transformers loads, with any adapter merged."""
     settings = _given(name=model, dtype=dtype, trust_remote_code=trust_remote_code)
-    where = _given(registry=registry, dvc=dvc, hub=hub)
+    where = _given(registry=registry, dvc=dvc, hub=hub, gguf=gguf, llama_cpp=llama_cpp)
     _run_job(_given(task="export", model=settings, export=where, output=to), None)
+
+
+@app.command()
+def chat(
+    model: Annotated[str, typer.Argument(help="A Hub name, folder, run folder or checkpoint.")],
+    against: Against = None,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    classify: Classify = False,
+    overrides: Overrides = None,
+) -> None:
+    """Talk to a model. Each line of the terminal, or of a pipe, is a turn."""
+    quiet_libraries()
+    from determined_llm.cli.conversation import chat
+    from determined_llm.local.run import checked_job, shortcut
+
+    generation = _given(system=system, max_new_tokens=max_new_tokens, temperature=temperature)
+    job = _given(
+        task="infer", model=model, input="-", generation=generation | _given(choices=classify)
+    )
+    chat(checked_job(shortcut(job, overrides or []), 1), against)
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of scores.")
+    ],
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("compare.html"),
+) -> None:
+    """Set runs side by side: the settings that differ, and the results."""
+    from determined_llm.records import comparison
+
+    comparison.compare(runs, out)
+    log.info("The page is %s", out)
+
+
+@app.command()
+def cache(
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove what no running job uses.")
+    ] = False,
+    keep_gb: Annotated[
+        float, typer.Option(min=0, help="When pruning, keep so much of the newest.")
+    ] = 0,
+    folder: Annotated[
+        str | None, typer.Option(help="A job's `data.cache`, if it names one.")
+    ] = None,
+) -> None:
+    """List or prune the cache of tokens and downloads."""
+    from determined_llm.data import cache_entries
+    from determined_llm.data.digests import cache_folder
+
+    if keep_gb and not prune:
+        raise UserError("--keep-gb: nothing is removed without --prune. Add that.")
+    if prune:
+        removed = cache_entries.prune(
+            cache_entries.list_entries(cache_folder(folder)), keep_gb * 1e9
+        )
+        freed = sum(each.size for each in removed) / 1e9
+        print(f"Removed {len(removed):,} entries, of {freed:.3f} GB.")
+    cache_entries.print_entries(cache_folder(folder))
 
 
 @tokenizer_app.command("train")

@@ -89,10 +89,10 @@ def create(
         path.rename(target / path.name)
     (target / ".new").rmdir()
     if data and "data" in config["hyperparameters"]:
-        _say_what_is_learned(config["hyperparameters"], data, columns)
+        _say_what_is_learned(config["hyperparameters"], data)
 
 
-def _say_what_is_learned(job: Any, data: Path, columns: dict[str, str]) -> None:
+def _say_what_is_learned(job: Any, data: Path) -> None:
     """A problem is only a warning here, since the new file is where it is corrected."""
     from determined_llm.config.data_settings import Source
     from determined_llm.config.job import Job
@@ -103,12 +103,14 @@ def _say_what_is_learned(job: Any, data: Path, columns: dict[str, str]) -> None:
     kind = Job.model_construct(task=job["task"], prepare_for=job.get("prepare_for")).rows
     if kind is None:
         return
-    layouts = Layouts(columns, prefer_text=kind == "text", text_alone=kind == "replies")
+    layouts = Layouts.for_training(
+        job["data"].get("columns"), kind, job["data"].get("prompt_template")
+    )
     try:
         items = open_source(Source(path=str(data)), "--data", "train").read(layouts.is_header)
         for row in itertools.islice(items, _SAMPLE_ROWS):
             if isinstance(row, Row):
-                layouts.record(row, as_pair=kind == "pairs")
+                layouts.record(row, as_pair=kind in ("pairs", "ranked"))
     except UserError as error:
         log.warning("The job will be refused as it stands. %s", error)
         return
@@ -152,10 +154,13 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
         raise UserError("--data: this recipe reads no data. Leave it out, or choose another.")
     job["data"]["train"] = path
     job["data"].pop("validation", None)
-    job["data"].pop("columns", None)
+    if columns or "prompt_template" not in job["data"]:  # A recipe's template needs its columns.
+        job["data"].pop("columns", None)
+        job["data"].pop("prompt_template", None)
     if columns:
         job["data"]["columns"] = columns
-    if TASKS[job["task"]].rows == "replies":  # These suit the sample data alone.
+    suits_any_data = job.get("generation", {}).get("choices") is True
+    if TASKS[job["task"]].rows == "replies" and not suits_any_data:  # They suit the sample alone.
         job["data"].pop("max_length", None)
         job.pop("evaluation", None)
         job.pop("generation", None)

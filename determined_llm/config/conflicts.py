@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 
-from determined_llm.config.engines import ENGINES
+from determined_llm.config.inference_conflicts import TEMPLATE_KEYS, inference_conflicts
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.method_conflicts import method_conflicts
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 
 _MODEL = "hyperparameters.model"
-_TEMPLATE_KEYS = {"template_arguments", "special_tokens"}
 
 
 def conflicts(job: Job) -> list[str]:
-    problems = [*_generation_conflicts(job), *_evaluation_conflicts(job), *method_conflicts(job)]
+    problems = [*inference_conflicts(job), *method_conflicts(job)]
     if job.data:
         problems += _data_conflicts(job)
     if job.model:
@@ -36,6 +35,7 @@ def _require_extras(job: Job) -> None:
         ("bitsandbytes", "training.optim", in_bitsandbytes),
         ("deepspeed", "engine.name", job.engine.name == "deepspeed"),
         ("dvc", "export.dvc", job.export.dvc),
+        ("sentencepiece", "export.gguf", job.export.gguf),
         ("lm_eval", "evaluation.lm_eval", job.evaluation.lm_eval),
         ("torchao", "fp8", job.fp8),
         ("wandb", "training.report_to", job.wandb_names),
@@ -56,6 +56,8 @@ def _model_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
                 yield f"{_MODEL}.{key}: task {job.task} takes a trained model as it is. Remove it."
         if model.attention == "flash":
             yield f"{_MODEL}.attention: flash serves training alone. Remove it."
+    if job.export.llama_cpp and not job.export.gguf:
+        yield "hyperparameters.export.llama_cpp: only `gguf` uses it. Add that."
     if job.task == "export" and model.quantization:
         yield f"{_MODEL}.quantization: an export has plain weights. Quantize when loading it."
     for key in ("revision", "quantization") if model.architecture else ():
@@ -95,66 +97,12 @@ def _training_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
         yield "hyperparameters.padding: eager attention needs padding. Remove one of the two."
     if model.attention == "flash" and job.padding not in (None, "none"):
         yield f"{_MODEL}.attention: flash serves unpadded batches, and these are padded. Use sdpa."
+    if job.training.get("neftune_noise_alpha") and job.rows not in ("replies", "text"):
+        yield f"hyperparameters.training.neftune_noise_alpha: task {job.task} has none. Remove it."
+    if job.early_stopping and job.training.get("eval_strategy") == "no":
+        yield "hyperparameters.early_stopping: nothing is validated. Remove it, or `eval_strategy`."
     if "project" in job.training and not job.wandb_names:
         yield "hyperparameters.training.project: only W&B reads it. Add `report_to: wandb`."
-
-
-def _generation_conflicts(job: Job) -> Iterator[str]:
-    generation, engine = job.generation, job.engine
-    if generation.temperature == 0:
-        for key in sorted(generation.model_fields_set & {"top_p", "top_k", "seed"}):
-            yield f"hyperparameters.generation.{key}: greedy answers ignore it. Set `temperature`."
-    for key in sorted(generation.model_fields_set & _TEMPLATE_KEYS):
-        path = f"hyperparameters.generation.{key}"
-        if job.spec.method:
-            yield f"{path}: training uses its own prompts. Set `data.{key}` instead."
-        elif generation.chat is False:
-            yield f"{path}: `chat: false` uses no chat template. Remove one of the two."
-        elif key == "special_tokens" and engine.spec.is_remote:
-            yield f"{path}: the server tokenizes the prompts. Remove it."
-    if engine.name == "server" and not str(engine.url).startswith(("http://", "https://")):
-        yield "hyperparameters.engine.url: expected an address such as http://localhost:8000/v1."
-    if "@" in (engine.url or ""):
-        yield "hyperparameters.engine.url: the config is logged. Use `key_variable` for a login."
-    for name, other in ENGINES.items():
-        for key in sorted(engine.model_fields_set & {*other.keys} - {*engine.spec.keys}):
-            yield f"hyperparameters.engine.{key}: only `name: {name}` uses it. Add that."
-    if engine.spec.is_remote and job.model:
-        for key in sorted(job.model.model_fields_set - {"name"}):
-            yield f"{_MODEL}.{key}: the server loads the model. Set it there."
-    if engine.name == "deepspeed" and job.model and job.model.quantization:
-        yield f"{_MODEL}.quantization: DeepSpeed cannot split quantized weights. Remove one."
-    if generation.prompt_template and job.input and set(job.input.columns or {}) - {"completion"}:
-        yield "hyperparameters.input.columns: with a template, name only `completion`."
-    if job.input and job.input.weight is not None:
-        yield "hyperparameters.input.weight: there is one input, and it is read once. Remove it."
-    if job.task == "infer" and job.output and not job.output.endswith((".jsonl", ".parquet")):
-        yield f"hyperparameters.output: expected a .jsonl or .parquet file, got {job.output!r}."
-
-
-def _evaluation_conflicts(job: Job) -> Iterator[str]:
-    evaluation, path = job.evaluation, "hyperparameters.evaluation"
-    given = evaluation.model_fields_set
-    for_lm_eval = {"chat", "template_arguments"} if job.generation.chat else {"chat"}
-    unread = job.generation.model_fields_set - (for_lm_eval if evaluation.lm_eval else set())
-    if job.task != "infer" and unread and not evaluation.metrics:
-        yield f"hyperparameters.generation: nothing is generated. Add `{path}.metrics`."
-    if job.spec.method:
-        for key in sorted(given - ({"metrics", "rows"} if evaluation.metrics else {"metrics"})):
-            yield f"{path}.{key}: training computes only `metrics`, on `rows` rows. Remove it."
-        for key in sorted(job.generation.model_fields_set & {"prompt_template", "chat"}):
-            yield f"hyperparameters.generation.{key}: training uses its own prompts. Remove it."
-    if job.task != "evaluate":
-        return
-    if not job.input and (evaluation.metrics or not evaluation.lm_eval):
-        yield "hyperparameters.input: there is nothing to score. Name a file."
-    if given & {"window", "stride"} and (not job.input or job.generation.prompt_template):
-        yield f"{path}: `window` and `stride` need an `input` without a template. Remove them."
-    if job.engine.batch_size and not (evaluation.metrics or evaluation.lm_eval):
-        yield "hyperparameters.engine.batch_size: perplexity does not use it. Remove it."
-    needs_logits = evaluation.lm_eval or given & {"window", "stride"} or not evaluation.metrics
-    if job.engine.spec.is_remote and needs_logits:
-        yield "hyperparameters.engine.name: a server gives only answers. Score with `metrics`."
 
 
 def _data_conflicts(job: Job) -> Iterator[str]:
@@ -174,12 +122,17 @@ def _data_conflicts(job: Job) -> Iterator[str]:
         if any(weights):
             yield f"{path}.train: task tokenizer reads sources whole. Use `fraction`, not `weight`."
     if job.rows == "text":
-        for key in sorted(data.model_fields_set & {"overlong", "chat_template", *_TEMPLATE_KEYS}):
+        of_chats = {"overlong", "chat_template", "system", "prompt_template", *TEMPLATE_KEYS}
+        for key in sorted(data.model_fields_set & of_chats):
             yield f"{path}.{key}: pretraining cuts plain text into blocks. Remove it."
     if job.rows not in ("replies", "text", None) and data.overlong == "truncate":
         yield f"{path}.overlong: a cut row is not the one that was preferred or asked. Use drop."
     sources = [*data.train.values(), *(data.validation or {}).values()]
-    roles = {role for each in (data, *sources) for role in each.columns or ()}
+    roles = {role for each in [data.columns, *(s.columns for s in sources)] for role in each or ()}
+    for role in (
+        sorted(roles & {"prompt", "context", "messages", "text"}) if data.prompt_template else ()
+    ):
+        yield f"{path}.columns.{role}: `prompt_template` makes the prompt. Name the column there."
     for role, rows in {"label": "labelled", "margin": "ranked"}.items():
         if role in roles and job.rows != rows:
             yield f"{path}.columns.{role}: task {job.task} does not read it. Remove it."

@@ -67,7 +67,11 @@ class Data(Section):
     max_length: Annotated[Count, Field(ge=2)] | None = None
     """Tokens in an example or block. By default the model's limit, at most 2,048."""
     columns: dict[ColumnRole, str] | None = None
-    """`{role: your column}`, where the layout is not recognised."""
+    """`{role: your column}`, where the layout is not recognised. It is saved with the model."""
+    system: str | None = Field(default=None, min_length=1)
+    """The system prompt of rows that have none. It is saved with the model."""
+    prompt_template: str | None = None
+    """Makes the prompt from a row's columns, as in `Ticket: {text}`. It is saved with the model."""
     chat_template: str | None = None
     """Jinja text, or a file. By default the model's."""
     template_arguments: dict[str, Any] = {}

@@ -63,6 +63,15 @@ class Tokenizer(Section):
     """A model or tokenizer whose vocabulary is extended."""
 
 
+class EarlyStopping(Section):
+    """It follows `training.metric_for_best_model`, and keeps the best model."""
+
+    patience: Count
+    """Stop after so many validations without a better value."""
+    threshold: float = Field(default=0.0, ge=0)
+    """How much better a value must be to count."""
+
+
 class Job(Section):
     """Everything under `hyperparameters`."""
 
@@ -105,6 +114,8 @@ class Job(Section):
     """For the task `grpo`."""
     rewards: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], RewardSource] = {}
     """For the task `grpo`: its rewards, by name."""
+    early_stopping: EarlyStopping | None = None
+    """End training once validation stops improving."""
     save_minutes: float | None = Field(default=None, gt=0)
     """Also save a checkpoint whenever the last one is this old."""
     samples: int = Field(default=0, ge=0)
@@ -124,8 +135,8 @@ class Job(Section):
     export: Export = Export()
     """For `export`."""
     output: str | None = None
-    """A folder or `s3://BUCKET/PATH`; for `infer`, a `.jsonl` or `.parquet` file. By default in
-    the run folder, or in a cluster's checkpoint storage."""
+    """A folder, on a disk or in object storage; for `infer`, a `.jsonl`, `.csv` or `.parquet` file.
+    By default in the run folder, or in a cluster's checkpoint storage."""
 
     @field_validator("input", "model", "teacher", mode="before")
     @classmethod
@@ -197,7 +208,14 @@ class Job(Section):
 
     @property
     def generates(self) -> bool:
-        return self.task == "infer" or bool(self.evaluation.metrics)
+        return self.task == "infer" or self.evaluation.needs_answers
+
+    @property
+    def scores_perplexity(self) -> bool:
+        if self.evaluation.perplexity is not None:
+            return self.evaluation.perplexity
+        has_template = self.generation.prompt_template and self.evaluation.needs_answers
+        return bool(self.input) and not (self.engine.spec.is_remote or has_template)
 
     @property
     def uses_cpu(self) -> bool:

@@ -30,7 +30,7 @@ def _training_keys(job: Job, validates: bool) -> Iterator[tuple[str, str]]:
         yield "eval_delay", "without validations during training"
     if "per_device_eval_batch_size" in given and not validates:
         yield "per_device_eval_batch_size", "without validation data"
-    if "greater_is_better" in given and not follows_a_metric(given):
+    if "greater_is_better" in given and not (follows_a_metric(given) or job.early_stopping):
         yield "greater_is_better", "without `metric_for_best_model`"
     if "data_seed" in given and given.get("train_sampling_strategy") == "sequential":
         yield "data_seed", "on data that is not shuffled"

@@ -33,7 +33,7 @@ class TaskSpec:
 
 _TRAINING = {
     "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "deepspeed",
-    "save_minutes", "samples", "fp8", "mlp_tile_tokens", "parallel",
+    "save_minutes", "samples", "fp8", "mlp_tile_tokens", "parallel", "early_stopping",
 }  # fmt: skip
 _ANSWERS = {"evaluation", "generation"}
 _BOTH = ("model", "data")

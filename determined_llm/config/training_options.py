@@ -29,7 +29,7 @@ SUPPORTED = INCIDENTAL | {
     "num_train_epochs", "max_steps", "seed", "data_seed", "train_sampling_strategy",
     "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps",
     "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
-    "max_grad_norm", "bf16", "fp16", "tf32", "full_determinism",
+    "max_grad_norm", "bf16", "fp16", "tf32", "full_determinism", "neftune_noise_alpha",
     "load_best_model_at_end", "metric_for_best_model", "greater_is_better", "deepspeed", "fsdp",
 }  # fmt: skip
 
@@ -40,7 +40,6 @@ _REMEDIES = {
     "hub_token": "The config is logged. Put the token in the HF_TOKEN variable.",
     "auto_find_batch_size": "Lower `micro_batch_tokens` instead, which keeps the result.",
     "save_only_model": "A resume needs the optimizer; `model/` holds the weights alone.",
-    "neftune_noise_alpha": "Its noise would depend on the micro-batch's length. Remove it.",
     "remove_unused_columns": "Unused columns never reach the model. Remove it.",
 }
 _USUAL_SLIPS = {
@@ -53,7 +52,7 @@ _AT_LEAST = {
     "per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "save_total_limit": 1,
     "gradient_accumulation_steps": 1, "learning_rate": 0, "weight_decay": 0, "warmup_steps": 0,
     "adam_epsilon": 0, "adam_beta1": 0, "adam_beta2": 0, "seed": 0, "data_seed": 0,
-    "dataloader_num_workers": 0, "max_grad_norm": 0,
+    "dataloader_num_workers": 0, "max_grad_norm": 0, "neftune_noise_alpha": 0,
 }  # fmt: skip
 _ABOVE_ZERO = ("num_train_epochs", "logging_steps", "eval_steps", "save_steps")
 _PATH = "hyperparameters.training"

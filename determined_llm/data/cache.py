@@ -44,6 +44,8 @@ class Cache:
             "max_length": recipe.max_length,
             "overlong": recipe.overlong,
         } | _KINDS_OF_ROWS.get(recipe.rows, {"rows": recipe.rows})
+        if recipe.prompt_template:
+            self.recipe_description["prompt_template"] = recipe.prompt_template
 
     def tokenized(self, opened: OpenSource, key: str) -> tuple[Store, dict[str, Any]]:
         """The source's examples in one file, and the account of its rows."""

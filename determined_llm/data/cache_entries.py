@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import filelock
 from determined_llm.data.digests import digest_of
 from determined_llm.records.listing import find_damage
 from determined_llm.utils import files, objects
-from determined_llm.utils.console import log
+from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.objects import RemotePath
 
@@ -54,6 +55,21 @@ def list_entries(root: Path, kinds: tuple[str, ...] = tuple(_KINDS)) -> list[Ent
                     size = sum(files.file_sizes(path).values()) if path.is_dir() else status.st_size
                     entries.append(Entry(kind, path, size, status.st_mtime))
     return sorted(entries, key=lambda entry: entry.last_used)
+
+
+def print_entries(root: Path) -> None:
+    entries, table = list_entries(root), [["kind", "GB", "last used", "where"]]
+    shards = [entry for entry in entries if entry.kind == "shard"]
+    listed = [entry for entry in entries if entry.kind != "shard"]
+    if shards:
+        size = sum(shard.size for shard in shards)
+        listed.append(Entry(f"{len(shards):,} shards", root / SHARDS, size, shards[-1].last_used))
+    for entry in listed:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
+        table.append([entry.kind, f"{entry.size / 1e9:.3f}", when, entry.path.name])
+    if listed:
+        print_table(table)
+    print(f"{root} holds {sum(entry.size for entry in entries) / 1e9:.3f} GB.")
 
 
 def prune(entries: list[Entry], keep_bytes: float) -> list[Entry]:

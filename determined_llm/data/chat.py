@@ -58,9 +58,12 @@ class ChatFormat:
         arguments: Mapping[str, object] | None = None,
         special_tokens: str | None = None,
         section: str = "data",
+        system: str | None = None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._template = Template(tokenizer, given, arguments or {}, special_tokens, section)
+        self._template = Template(
+            tokenizer, given, arguments or {}, special_tokens, section, system
+        )
         self.template = self._template.text
         self.template_for_tools = self._template.text_for_tools
         self.reply_format = ReplyFormat(tokenizer, self._template)

@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from determined_llm.data.chat import ChatFormat, Span, check_characters, uses_tools
 from determined_llm.data.layouts import IGNORE, Chat, Layouts, Pair, Record, Text, Tokens
 from determined_llm.data.long_texts import shorten, text_pieces
+from determined_llm.data.messages import Message
 from determined_llm.data.method_rows import (
     NEEDED_COLUMNS,
     last_reply_alone,
@@ -31,6 +32,7 @@ from determined_llm.utils.errors import UserError
 
 _LONGEST_DOCUMENT = 2**20
 _BATCH_CHARACTERS = 2**19
+_MOST_LABELS, _LONGEST_LABEL = 1000, 100
 
 
 class Example(NamedTuple):
@@ -52,6 +54,7 @@ class EncodingConfig:
     overlong: str
     rows: str = "replies"
     """What they become, as in the table of tasks."""
+    prompt_template: str | None = None
 
     version: ClassVar[int] = 2
     """Raise this with any change that gives a row other tokens or labels."""
@@ -62,7 +65,8 @@ class EncodingConfig:
 
     def build_encoder(self, columns: Mapping[Any, str] | None) -> "Encoder":
         """Return an encoder for one source of training data."""
-        return Encoder(self, Layouts.for_training(columns, self.rows if self.chat else "text"))
+        rows = self.rows if self.chat else "text"
+        return Encoder(self, Layouts.for_training(columns, rows, self.prompt_template))
 
 
 @dataclasses.dataclass
@@ -113,6 +117,8 @@ class Encoder:
         self._stream = np.empty(0, np.int32)
         self.counts: collections.Counter[str] = collections.Counter()
         self.first_dropped: dict[str, str] = {}
+        self._systems: set[str] = set()
+        self._replies: set[str] = set()
 
     def account(self) -> dict[str, Any]:
         """Say what became of the rows so far."""
@@ -124,7 +130,22 @@ class Encoder:
             "unused_columns": sorted(self.layouts.unused_columns),
             "first_dropped": dict(self.first_dropped),
             "template_changes": chat.template_changes(with_tools) if chat and has_chats else [],
+            "systems": sorted(self._systems),
+            "replies": sorted(self._replies),
         }
+
+    def _watch(self, turns: list[Message]) -> None:
+        """Whether all rows share a system turn, and whether their replies are a few labels.
+
+        An empty text among them says no.
+        """
+        if len(self._systems) < 2:
+            self._systems.add(turns[0]["content"] if turns[0]["role"] == "system" else "")
+        reply = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
+        if len(reply) > _LONGEST_LABEL or len(self._replies) > _MOST_LABELS or "" in self._replies:
+            self._replies = {""}
+        elif reply.strip():
+            self._replies.add(reply.strip())
 
     def _ids(self, text: str) -> list[int]:
         return list(self._backend.encode(text, add_special_tokens=False).ids)
@@ -206,6 +227,7 @@ class Encoder:
         ):
             self._note("no_pair", item.where)
             return None
+        self._watch(conversation.messages)
         sides = [record.chosen, record.rejected] if isinstance(record, Pair) else [record]
         first, *others = self._render_chats(chat, list(filter(None, sides)), item, key)
         return dataclasses.replace(first, others=others)

@@ -9,7 +9,8 @@ from typing import Any
 
 from determined_llm.data import messages as chat
 from determined_llm.data.messages import Message, as_text, decoded
-from determined_llm.data.rows import Row
+from determined_llm.data.prompts import PromptTemplate
+from determined_llm.data.rows import Row, normal_name
 from determined_llm.utils.errors import UserError, near_match
 
 IGNORE = -100
@@ -91,10 +92,6 @@ class Pair:
 Record = Text | Chat | Tokens | Pair
 
 
-def normal_name(column: str) -> str:
-    return re.sub(r"[\s-]+", "_", column.strip().lower())
-
-
 class Layouts:
     """Reads the rows of one source, and counts the layouts and the unused columns it met.
 
@@ -107,7 +104,9 @@ class Layouts:
         prefer_text: bool,
         for_prompts: bool = False,
         text_alone: bool = False,
+        template: PromptTemplate | None = None,
     ) -> None:
+        self._template = template
         self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
         self._text_alone = text_alone
         self._columns = dict(columns or {})
@@ -119,9 +118,16 @@ class Layouts:
         self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
 
     @classmethod
-    def for_training(cls, columns: Mapping[Any, str] | None, rows: str | None) -> "Layouts":
+    def for_training(
+        cls, columns: Mapping[Any, str] | None, rows: str | None, prompt_template: str | None = None
+    ) -> "Layouts":
         """`rows` is what they become, as in the table of tasks."""
-        return cls(columns, rows == "text", rows == "prompts", text_alone=rows == "replies")
+        template = (
+            None
+            if prompt_template is None
+            else PromptTemplate(prompt_template, "data.prompt_template")
+        )
+        return cls(columns, rows == "text", rows == "prompts", rows == "replies", template)
 
     def is_header(self, names: Collection[str]) -> bool:
         return self._match(tuple(names)) is not None
@@ -135,8 +141,18 @@ class Layouts:
 
     def _find_layout(self, names: tuple[str, ...]) -> tuple[str, dict[str, list[str]]] | None:
         taken = {normal_name(column) for column in self._columns.values()}
-        found = {}
+        found: dict[str, list[str]] = {}
+        if self._template:  # It is given all the columns that it names.
+            taken |= self._template.columns
+            found = {role: [] for role in ("input_ids", "messages", "context", "text")}
+            found["prompt"] = [
+                name for name in names if normal_name(name) in self._template.columns
+            ]
+            if not self._template.columns <= set(map(normal_name, names)):
+                return None
         for role, usual in _NAMES.items():
+            if role in found:
+                continue
             if self._columns.get(role) in names:
                 found[role] = [self._columns[role]]
                 continue
@@ -166,7 +182,7 @@ class Layouts:
         self.counts[layout] += 1
         self._learned_columns[layout].update(columns.get(_LEARNED[layout][0], ()))
         self.unused_columns.update(set(filled).difference(*columns.values()))
-        cells = {role: _only_cell(row, role, names) for role, names in columns.items()}
+        cells = {role: self._cell(row, role, names) for role, names in columns.items()}
         record = _build(layout, cells)
         is_early = self.counts.total() <= _ROWS_THAT_SHOW_A_TABLE
         if isinstance(record, Text) and self._text_alone and is_early and not as_pair:
@@ -182,6 +198,12 @@ class Layouts:
         if not isinstance(record, Chat):
             return None
         return Pair(record, rejected if isinstance(rejected, Chat) else None)
+
+    def _cell(self, row: Row, role: str, names: list[str]) -> "_Cell":
+        if role != "prompt" or not self._template:
+            return _only_cell(row, role, names)
+        is_empty = all(row.fields[name] in (None, "") for name in names)
+        return _Cell(None if is_empty else _Filled(self._template.fill(row)), row.where)
 
     def is_bad_example(self, row: Row) -> bool:
         """Whether it has `label: false`, by which KTO's data marks a reply to avoid."""
@@ -245,6 +267,8 @@ class Layouts:
     def _unrecognised(self, row: Row) -> UserError:
         found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
         present = set(map(normal_name, row.fields))
+        if self._template:
+            self._template.fill(row)  # It names a column that is missing.
         for role, column in self._columns.items():
             if normal_name(column) not in present:
                 return UserError(
@@ -257,6 +281,10 @@ class Layouts:
             "completion: COLUMN}` under the job's `data` or `input`, or give `init`, `infer` or "
             "`evaluate` a `--column ROLE=COLUMN` for each."
         )
+
+
+class _Filled(str):
+    """A template's result is one user turn, whatever it looks like."""
 
 
 @dataclasses.dataclass
@@ -316,9 +344,10 @@ def _prompt_turns(cells: Mapping[str, _Cell]) -> list[Message]:
     if not cells["messages"].is_empty:
         return chat.conversation(cells["messages"].value, cells["messages"].where)
     prompt, history = cells["prompt"], cells["history"]
-    if chat.is_conversation(prompt.value):
+    is_filled = isinstance(prompt.value, _Filled)
+    if chat.is_conversation(prompt.value) and not is_filled:
         return chat.conversation(prompt.value, prompt.where)
-    if _HH_TURN.match(prompt.text):
+    if _HH_TURN.match(prompt.text) and not is_filled:
         return _transcript(prompt.text)
     turns: list[Message] = []
     for pair in [] if history.is_empty else decoded(history.value, list, history.where):

@@ -2,9 +2,9 @@
 
 import math
 
-from determined_llm.data.layouts import Chat, Layouts, normal_name
+from determined_llm.data.layouts import Chat, Layouts
 from determined_llm.data.messages import as_text, is_conversation, split_reasoning
-from determined_llm.data.rows import Row
+from determined_llm.data.rows import Row, normal_name
 from determined_llm.utils.errors import UserError
 
 NEEDED_COLUMNS = {

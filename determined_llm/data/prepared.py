@@ -62,6 +62,17 @@ class PreparedData:
     def uses_tools(self) -> bool:
         return any(s.account["counts"].get("with_tools") for s in self.train + self.validation)
 
+    def shared_system(self) -> str | None:
+        """The system turn of all training rows, if they have one and the same."""
+        systems = {text for s in self.train for text in s.account.get("systems") or [""]}
+        return systems.pop() or None if len(systems) == 1 else None
+
+    def labels(self) -> list[str] | None:
+        """The replies of the training rows, if they are few and recur."""
+        replies = {text for s in self.train for text in s.account.get("replies") or [""]}
+        recur = 2 <= len(replies) <= sum(len(s.part) for s in self.train) / 2
+        return sorted(replies) if recur and "" not in replies else None
+
     def save(self, folder: Path) -> None:
         """Write a `DatasetDict` that can also be named as `data.train`."""
         splits = {"train": self.train, "validation": self.validation}

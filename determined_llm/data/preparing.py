@@ -72,7 +72,7 @@ def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[Tokenized
         return shards
 
     found = {
-        (lane.stretch, lane.index + turn * lane.count): shard
+        (lane.stretch, lane.first + turn * lane.stride): shard
         for lane, shards in zip(lanes, workers.map(work, lanes, "Tokenized"), strict=True)
         for turn, shard in enumerate(shards)
     }
@@ -101,7 +101,7 @@ def _join_accounts(shards: list[Tokenized]) -> dict[str, Any]:
     joined: dict[str, Any] = {"digest": digests[0] if len(shards) == 1 else digest_of(digests)}
     for name in ("counts", "layouts"):
         joined[name] = _add_up(account[name].items() for account in accounts)
-    for name in ("unused_columns", "template_changes"):
+    for name in ("unused_columns", "template_changes", "systems", "replies"):
         joined[name] = list(dict.fromkeys(item for account in accounts for item in account[name]))
     firsts = collections.ChainMap(*(account["first_dropped"] for account in accounts))
     return joined | {"first_dropped": dict(sorted(firsts.items()))}
@@ -154,7 +154,7 @@ def write_manifest(writer: ShardWriter, splits: dict[str, list[Entry]], job: str
     splits = {split: entries for split, entries in splits.items() if entries}
     manifest = {"format_version": SHARDED_FORMAT, "recipe": writer.recipe_description, "job": job}
     described: dict[str, object] = {"dataset_dict.json": {"splits": list(splits)}}
-    listed = {}
+    listed: dict[str, str] = {}
     for split, entries in splits.items():
         shards = {shard.file: shard.checksum for entry in entries for shard in entry["shards"]}
         names = [Path(file).name for file in shards]

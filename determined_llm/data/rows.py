@@ -1,6 +1,7 @@
 """What every reader yields, and the limits that all of them keep."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
@@ -30,6 +31,10 @@ class TextPiece(NamedTuple):
     text: str
     first: bool
     last: bool
+
+
+def normal_name(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
 def too_large(where: str) -> UserError:

@@ -66,11 +66,11 @@ class Stretch:
 
 
 class Lane(NamedTuple):
-    """Every `count`th shard of a stretch. Reading the others costs little beside tokenizing."""
+    """Every `stride`th shard of a stretch. Reading the others costs little beside tokenizing."""
 
     stretch: int
-    index: int
-    count: int
+    first: int
+    stride: int
 
 
 def stretches(
@@ -140,13 +140,13 @@ class ShardWriter:
         return sorted(lanes, key=lambda lane: -self.size_of(lane))
 
     def size_of(self, lane: Lane) -> float:
-        return self.stretches[lane.stretch].size / lane.count
+        return self.stretches[lane.stretch].size / lane.stride
 
     def tokenize(self, lane: Lane, check: Callable[[], None]) -> Iterator[tuple[Tokenized, bool]]:
         """Yields the lane's shards, and whether each was there already. `check` may raise."""
         stretch, name = self.stretches[lane.stretch], self.names[lane.stretch]
         cuts = _Cuts(self._items(stretch, check), self.shard_bytes if stretch.is_cut else math.inf)
-        for number in itertools.count(lane.index, lane.count):
+        for number in itertools.count(lane.first, lane.stride):
             shard = f"{name}-{number:05d}"
             found: Tokenized | None = self._finished(shard)
             if found is None and not cuts.skip_to(number):

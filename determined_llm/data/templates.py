@@ -6,6 +6,7 @@ entries, so whoever serves the model gets the prompts that it was trained on.
 
 import datetime
 import functools
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -95,6 +96,11 @@ _CALLS_ALONE = _ARGUMENTS_AS_TEXT.replace("=own.calls)", "=own.calls, content=no
 _PARSES_SPECIAL_TOKENS = "{#- special_tokens: parse #}{{- '' }}"
 _DEFAULT = "{{%- set {name} = {name} if {name} is defined else {value} %}}{{{{- '' }}}}"
 _DEFAULTS = re.compile(r"\{%- set (\w+) = \1 if \1 is defined else [^\n]*? %\}\{\{- '' \}\}")
+_SYSTEM = (
+    "{%- if messages[0]['role'] != 'system' %}{%- set messages = [{'role': 'system', 'content': ",
+    "}] + messages %}{%- endif %}{{- '' }}",
+)
+_SAVED_SYSTEM = re.compile(r'("(?:[^"\\]|\\.)*")'.join(map(re.escape, _SYSTEM)))
 _NOT_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 # Some templates print the date. With the real one, a resume on another day would find other data.
 _TODAY = datetime.datetime(2026, 1, 1)
@@ -121,6 +127,16 @@ def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
 
 
+def default_system(template: str) -> str | None:
+    found = _SAVED_SYSTEM.search(template)
+    return json.loads(found[1]) if found else None
+
+
+def with_default_system(template: str, system: str) -> str:
+    """For conversations that have no system turn."""
+    return json.dumps(system, ensure_ascii=False).join(_SYSTEM) + _SAVED_SYSTEM.sub("", template)
+
+
 class Template:
     """`text` renders rows without tools, and `text_for_tools` renders any row."""
 
@@ -131,10 +147,12 @@ class Template:
         arguments: Mapping[str, object],
         special_tokens: str | None,
         section: str,
+        system: str | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self.changes: list[str] = []
         chosen = self._choose(given)
+        system, chosen = system or default_system(chosen), _SAVED_SYSTEM.sub("", chosen)
         settings, body = _split_settings(chosen, arguments, special_tokens, section)
         probe = self._check(settings + body, section)
         if adds_bos(tokenizer) and not probe.startswith(tokenizer.bos_token):
@@ -143,6 +161,13 @@ class Template:
         if arguments:
             self.changes.append(f"it sets {', '.join(sorted(arguments))}")
         self.text = settings + body
+        if system:
+            self.text = with_default_system(self.text, system)
+            if system.strip() not in self.try_render(self.text, [QUESTION, REPLY]):
+                raise UserError(
+                    f"hyperparameters.{section}.system: this chat template takes no system turn. "
+                    "Put the text in `prompt_template`."
+                )
         self.has_arguments = bool(_DEFAULTS.search(settings))
         self.parses_special_tokens = _PARSES_SPECIAL_TOKENS in settings
         self.text_for_tools, self.changes_for_tools = self._adapt_to_tools()

@@ -15,9 +15,9 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.chat import ChatFormat, Rendering, Sequence, Span, naming_row
 from determined_llm.data.encoding import Encoder, EncodingConfig, overlaps
-from determined_llm.data.layouts import LOSS_MASKS, Chat, Layouts, Pair, Record, normal_name
+from determined_llm.data.layouts import LOSS_MASKS, Chat, Layouts, Pair, Record
 from determined_llm.data.messages import Message
-from determined_llm.data.rows import Row
+from determined_llm.data.rows import Row, normal_name
 from determined_llm.data.templates import (
     CALLED,
     OFFERED,

@@ -72,7 +72,7 @@ class Workers:
             log.info("Paused. The finished shards are kept.")
             self._trial.confirm_pause()
             raise EndedEarly
-        by_rank = self.allgather([future.result() for future in futures])
+        by_rank: list[list[Any]] = self.allgather([future.result() for future in futures])
         return [by_rank[n % self._ranks][n // self._ranks] for n in range(len(items))]
 
     def _pool(self, size: int) -> concurrent.futures.Executor:

@@ -156,7 +156,7 @@ def _block_mask(layout: Layout, reach: Reach, size: int) -> object:
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first_keys[query])
 
-    return BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=sees)  # type: ignore[misc]
+    return BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=sees)  # type: ignore[misc, arg-type]
 
 
 @functools.cache
@@ -166,7 +166,7 @@ def _flex_function(cap: float | None, compiled: bool) -> Callable:
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return (score / cap).tanh() * cap  # type: ignore[operator]
 
-    function = torch.compile(flex_attention) if compiled else flex_attention
+    function: Callable = torch.compile(flex_attention) if compiled else flex_attention
     change = capped if cap else None
     return functools.partial(function, score_mod=change, return_aux=AuxRequest(lse=True))
 
@@ -209,14 +209,15 @@ def prove_kernel(
         *inputs, d_output = (torch.randn(s, generator=generator).to(device, dtype) for s in sizes)
         results = []
         for function, precision in ((kernel, dtype), (per_example, torch.float32)):
-            *tensors, sinks = (x.detach().to(precision).requires_grad_() for x in inputs)
-            used = [*tensors, sinks] if layer.has_sinks else tensors
+            query, key, value, sinks = (x.detach().to(precision).requires_grad_() for x in inputs)
+            tensors = query, key, value
+            used = (*tensors, sinks) if layer.has_sinks else tensors
             options = Options(Layout(lengths, device), reach, None, layer.cap)
             options = options._replace(sinks=sinks if layer.has_sinks else None)
             with torch.autocast(device.type, enabled=False):
-                output = function(*tensors, options)  # type: ignore[call-arg]
+                output = function(*tensors, options)
                 if dropout:  # It only has to run.
-                    function(*tensors, options._replace(dropout=dropout))  # type: ignore[call-arg]
+                    function(*tensors, options._replace(dropout=dropout))
             results.append([output, *torch.autograd.grad(output, used, d_output.to(precision))])
         if not max(map(probe.gap, *results)) <= max(4 * torch.finfo(dtype).eps, 2e-3):
             raise Unsuitable("its results differ from plain attention's")

@@ -28,7 +28,7 @@ def take(tensor: torch.Tensor, dim: int, places: torch.Tensor) -> torch.Tensor:
     """By the operation whose gradient adds in a fixed order on the device."""
     if tensor.is_cpu:
         return tensor.index_select(dim, places)
-    return tensor[(*[slice(None)] * dim, places)]
+    return tensor.movedim(dim, 0)[places].movedim(0, dim)
 
 
 def _on_device(layout: "Layout", name: str) -> torch.Tensor:

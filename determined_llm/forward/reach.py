@@ -93,7 +93,7 @@ def _reach(rule: Callable, length: int) -> Reach:
         is_chunk = len(seen_by(first)) == 1
         reach = Reach(chunk=len(seen_by(first - 1))) if is_chunk else Reach(window=length - first)
     for query in np.linspace(0, length - 1, 7).astype(int):
-        if not np.array_equal(seen_by(query), np.arange(reach.first_seen(query), query + 1)):
+        if not np.array_equal(seen_by(query), np.arange(int(reach.first_seen(query)), query + 1)):
             raise Unsuitable("its attention is not causal with a plain window or chunks")
     return reach
 

@@ -1,10 +1,12 @@
-"""Writes a stream of rows as JSON Lines or Parquet, in constant memory."""
+"""Writes a stream of rows as JSON Lines, CSV or Parquet, in constant memory."""
 
 import base64
+import csv
 import decimal
 import itertools
 import json
 import math
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ from determined_llm.data.json_rows import TypedNumber
 
 _ROWS_IN_A_GROUP = 4096
 _NOT_ARROWS = (pa.ArrowException, OverflowError, UnicodeError)
+_FORMULA = re.compile(r"(?![-+]?[\d.]+([eE][-+]?\d+)?\Z)(\s*[=+@-]|[\t\r])")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
@@ -39,10 +42,32 @@ def to_json(value: object) -> str:
 def write_rows(path: Path, rows: Iterable[object]) -> None:
     if path.suffix == ".parquet":
         return _write_parquet(path, rows)
+    if path.suffix == ".csv":
+        return _write_csv(path, rows)
     # Half a character is written as its JSON escape.
     with path.open("w", encoding="utf-8", errors="backslashreplace") as stream:
         for row in rows:
             stream.write(to_json(row) + "\n")
+
+
+def _write_csv(path: Path, rows: Iterable[object]) -> None:
+    """With the mark by which Excel knows UTF-8. Lists and objects become JSON text."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write_rows(lines := Path(scratch, "rows.jsonl"), rows)
+        names = list(dict.fromkeys(name for columns in _groups(lines) for name in columns))
+        with path.open("w", encoding="utf-8-sig", newline="") as stream:
+            writer = csv.writer(stream)
+            writer.writerow(map(_as_cell, names))
+            for columns in _groups(lines):
+                absent = [None] * len(next(iter(columns.values())))
+                cells = (map(_as_cell, columns.get(name, absent)) for name in names)
+                writer.writerows(zip(*cells, strict=True))
+
+
+def _as_cell(value: object) -> str:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    text = _as_text(value) or ""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _write_parquet(path: Path, rows: Iterable[object]) -> None:

@@ -1,6 +1,8 @@
 """Runs lm-eval's tasks, with the model's work shared out and kept like any other rows."""
 
+import math
 import numbers
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from determined_llm.data.digests import digest_of
+from determined_llm.inference.breakdowns import Scored
+from determined_llm.inference.intervals import Score
 from determined_llm.inference.ledger import Batches
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.sharding import Work
@@ -75,9 +79,7 @@ class _Shared(LM):
         return [result for chunk in results for result in chunk]
 
 
-def score(
-    model: InferenceModel, tasks: list[str], limit: int | None, complete: Complete
-) -> dict[str, float]:
+def score(model: InferenceModel, tasks: list[str], limit: int | None, complete: Complete) -> Scored:
     named = [task for task in tasks if not Path(task).is_file()]
     manager = TaskManager(include_defaults=bool(named))
     for task in set(named) - set(manager.all_tasks):
@@ -91,6 +93,7 @@ def score(
             "lm-eval's prompts are plain text, as for most published scores. This is a chat model: "
             "`generation.chat: true` puts them in its template."
         )
+    os.environ["DISABLE_MULTIPROC"] = "1"  # Its bootstrap would fork beside a running model.
     try:
         outcome = lm_eval.simple_evaluate(
             _Shared(model, complete),
@@ -99,13 +102,17 @@ def score(
             limit=limit,
             apply_chat_template=as_chat,
             log_samples=False,
-            bootstrap_iters=0,
+            bootstrap_iters=200,
         )
     except (FileNotFoundError, ConnectionError) as error:
         raise UserError(f"{_PATH}: cannot load a task's data: {first_line(error)}") from None
-    return {
-        f"{task}/{name.removesuffix(',none')}": float(value)
-        for task, values in (outcome["results"] if outcome else {}).items()  # The chief has them.
-        for name, value in values.items()
-        if isinstance(value, numbers.Real) and "," in name
-    }
+    scored = Scored()
+    for task, values in (outcome["results"] if outcome else {}).items():  # The chief has them.
+        rows = outcome["n-samples"].get(task, {}).get("effective") or values.get("sample_len", 0)
+        for name, value in values.items():
+            if isinstance(value, numbers.Real) and "," in name and "_stderr," not in name:
+                stderr = values.get(name.replace(",", "_stderr,"))
+                half = 1.96 * stderr if isinstance(stderr, float) else math.nan
+                score = Score(float(value), float(value) - half, float(value) + half, rows)
+                scored.scores[f"{task}/{name.removesuffix(',none')}"] = score
+    return scored

@@ -144,7 +144,19 @@ class Ledger:
 
     def results(self) -> list[Any]:
         with self._place.reading(self._name) as path, path.open(encoding="utf-8") as stream:
-            return [json.loads(line) for line in stream]
+            return [json.loads(line, parse_float=TypedNumber) for line in stream]
+
+    def rewrite(self, rows: Iterable[object]) -> None:
+        """Chief only. Replaces a finished result with the same rows, which have gained fields."""
+        stored = self._stored() or {}
+        self._version = stored.get("rows_version", 1)
+        self._note(
+            summary=stored["summary"]
+        )  # Without a checksum, a kill leaves either file sound.
+        with self._place.writing(self._name) as path:
+            write_rows(path, rows)
+            checksum = checksums.hash_file(path)
+        self._note(summary=stored["summary"], result=checksum)
 
 
 def _is_damaged(part: Path) -> bool:

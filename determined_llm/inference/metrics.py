@@ -1,23 +1,25 @@
-"""Scores of generated answers against references. All are means over rows, from 0 to 1."""
+"""Scores of generated answers against references."""
 
 import collections
 import contextlib
 import fractions
-import functools
+import inspect
 import math
 import numbers
-import statistics
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import regex
 
+from determined_llm.inference.breakdowns import Answers, Scored, by_class, by_field
+from determined_llm.inference.intervals import Score, jackknife, mean_of
 from determined_llm.utils.errors import UserError, first_line, near_match
 from determined_llm.utils.extras import require
+from determined_llm.utils.own_functions import load_function
 
-Answers = Sequence[str | None]
-"""None stands for a generation that failed."""
-Scorer = Callable[[Answers, Sequence[str]], dict[str, float]]
+Fields = Sequence[Mapping[str, object]]
+Scorer = Callable[[Answers, Sequence[str], Fields], Scored]
 _PATH = "hyperparameters.evaluation.metrics"
 
 # In scripts without spaces, a character or a syllable stands in for a word.
@@ -99,23 +101,53 @@ _BY_ROW = {
 }
 
 
+_OF_LABELS = ("labels", "accuracy", "macro_f1")
+_OURS = ("labels", "json", *_BY_ROW)
+
+
 def row_score(name: str, answer: str, reference: str) -> float:
     return _BY_ROW.get(name, _rouge)(answer, reference)[name]
 
 
-def _means(
-    score: Callable[[str, str], dict[str, float]], answers: Answers, references: Sequence[str]
-) -> dict[str, float]:
+def _means(score: Callable[[str, str], dict[str, float]]) -> tuple[list[str], Scorer]:
     failure = dict.fromkeys(score("", ""), 0.0)
-    rows = [
-        failure if answer is None else score(answer, reference)
-        for answer, reference in zip(answers, references, strict=True)
-    ]
-    return {name: statistics.fmean(row[name] for row in rows) for name in failure}
+
+    def means(answers: Answers, references: Sequence[str], _: Fields) -> Scored:
+        pairs = zip(answers, references, strict=True)
+        rows = [failure if answer is None else score(answer, wanted) for answer, wanted in pairs]
+        return Scored({name: mean_of([row[name] for row in rows]) for name in failure})
+
+    return list(failure), means
 
 
-def _module(name: str) -> Scorer:
-    hint = near_match(name, _BY_ROW)
+def _own(text: str) -> tuple[list[str], Scorer]:
+    function, name = load_function(text, _PATH), text.rpartition(":")[2]
+    takes_row = "row" in inspect.signature(function).parameters
+
+    def score(number: int, answer: str, reference: str, row: Mapping[str, object]) -> float:
+        try:
+            value = function(answer, reference, **({"row": dict(row)} if takes_row else {}))
+            if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
+                return float(value)
+            problem = f"returned {value!r:.40}"
+        except Exception as error:  # It is the user's code.
+            problem = f"raised {type(error).__name__}: {first_line(error)}"
+        raise UserError(
+            f"{_PATH}: on row {number + 1}, {name} {problem}. It is called as "
+            f"`{name}(answer, reference)`, and must return a number."
+        )
+
+    def means(answers: Answers, references: Sequence[str], rows: Fields) -> Scored:
+        each = enumerate(zip(answers, references, rows, strict=True))
+        return Scored(
+            {name: mean_of([0.0 if a is None else score(n, a, r, row) for n, (a, r, row) in each])}
+        )
+
+    return [name], means
+
+
+def _module(name: str) -> tuple[list[str], Scorer]:
+    hint = near_match(name, _OURS)
     if not hint:
         require("evaluate", f"{_PATH}: {name}")
     try:
@@ -123,7 +155,7 @@ def _module(name: str) -> Scorer:
 
         module = evaluate.load(name, keep_in_memory=True)
     except (ImportError, OSError, ValueError, SyntaxError) as error:
-        remedy = hint or f" Name {', '.join(_BY_ROW)}, or a module's folder."
+        remedy = hint or f" Name {', '.join(_OURS)}, or a module's folder."
         raise UserError(f"{_PATH}: cannot load {name}: {first_line(error):.200}{remedy}") from None
 
     def score(answers: Answers, references: Sequence[str]) -> dict[str, float]:
@@ -138,20 +170,42 @@ def _module(name: str) -> Scorer:
             raise UserError(f"{_PATH}: {name} cannot score texts: {first_line(error)}") from None
         return {key: float(v) for key, v in values.items() if isinstance(v, numbers.Real)}
 
-    return score
+    def with_intervals(answers: Answers, references: Sequence[str], _: Fields) -> Scored:
+        def compute(rows: np.ndarray) -> dict[str, float]:
+            return score([answers[row] for row in rows], [references[row] for row in rows])
+
+        return Scored(jackknife(compute, len(answers)))
+
+    return list(score(["one two three four"], ["one two three four"])), with_intervals
 
 
 class Metrics:
     def __init__(self, names: Sequence[str]) -> None:
-        self._scorers = [
-            functools.partial(_means, _BY_ROW[name]) if name in _BY_ROW else _module(name)
-            for name in names
-        ]
-        self.names = list(self._score(["one two three four"], ["one two three four"]))
+        self.labels: Sequence[str] = ()
+        """Those that the model may answer with, if they are known."""
+        unique = dict.fromkeys("labels" if name in _OF_LABELS else name for name in names)
+        found = list(map(self._find, unique))
+        self.names = [name for given, _ in found for name in given]
+        self.needs_references = any(".py:" not in name for name in unique)
+        self._scorers = [scorer for _, scorer in found]
+
+    def _find(self, name: str) -> tuple[list[str], Scorer]:
+        if name == "labels":
+            return ["accuracy", "macro_f1"], lambda said, wanted, _: by_class(
+                said, wanted, self.labels
+            )
+        if name == "json":
+            return ["json_accuracy", "json_valid"], lambda said, wanted, _: by_field(said, wanted)
+        if name in _BY_ROW:
+            return _means(_BY_ROW[name])
+        return _own(name) if ".py:" in name else _module(name)
+
+    def score(self, answers: Answers, references: Sequence[str], rows: Fields = ()) -> Scored:
+        """A failure scores 0 in our own metrics, and a module does not see it."""
+        scored = Scored(dict.fromkeys(self.names, Score(math.nan, math.nan, math.nan, 0)))
+        for scorer in self._scorers:
+            scored.add(scorer(answers, references, rows or [{}] * len(answers)))
+        return scored
 
     def __call__(self, answers: Answers, references: Sequence[str]) -> dict[str, float]:
-        """A failure scores 0 in our own metrics, and a module does not see it."""
-        return dict.fromkeys(self.names, math.nan) | self._score(answers, references)
-
-    def _score(self, answers: Answers, references: Sequence[str]) -> dict[str, float]:
-        return {k: v for score in self._scorers for k, v in score(answers, references).items()}
+        return self.score(answers, references).values()

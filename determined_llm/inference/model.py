@@ -6,12 +6,14 @@ import pkgutil
 
 import accelerate
 import psutil
+from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.forward.fast_layers import pack_weights, speed_up
 from determined_llm.inference.engines.scoring import ScoreEngine
 from determined_llm.inference.requests import Engine
+from determined_llm.inference.settings import completed
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Plan
 from determined_llm.runtime.trial import Trial
@@ -27,7 +29,20 @@ class InferenceModel:
     settings: ModelConfig
 
     def __post_init__(self) -> None:
-        self.job, self.is_served = self.plan.job, self.plan.job.engine.spec.is_remote
+        self.job, self.is_served = self.plan.job, not self.plan.job.engine.spec.knows_model
+
+    @classmethod
+    def of_job(cls, plan: Plan, trial: Trial) -> "InferenceModel":
+        """Its job is completed by the prompt that the model has saved."""
+        settings = plan.job.base_model
+        spec = ModelSpec.of(settings) if plan.job.engine.spec.knows_model else None
+        model = cls(dataclasses.replace(plan, job=completed(plan.job, spec)), trial, settings)
+        vars(model).update({"spec": spec} if spec else {})
+        return model
+
+    @property
+    def gives_scores(self) -> bool:
+        return not self.is_served and self.spec.gives_scores
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
@@ -61,17 +76,26 @@ class InferenceModel:
         pack_weights(model, psutil.virtual_memory().available / 4 / self.trial.ranks.local_size)
         return model
 
+    def release(self) -> None:
+        """Make room for another model."""
+        vars(self).pop("weights", None)
+        clear_device_cache(garbage_collection=True)
+
     def open_engine(self, is_gathered: bool = False) -> Engine:
         """Where weights are split, this is collective, and all ranks must get the same requests."""
         settings = self.job.engine
         kind = pkgutil.resolve_name(f"determined_llm.inference.engines.{settings.spec.engine}")
         if self.is_served:
             return kind(settings, str(self.settings.name))
+        if settings.spec.starts_server:
+            return kind(settings, self.spec, self.trial.ranks)
         in_step = self.plan.dims.splits_weights and not is_gathered
-        if self.spec.gives_scores:
-            return ScoreEngine(self.plan, self.weights, self.spec.tokenizer)
         share = None if in_step else 1 / self.trial.ranks.local_size
-        engine = kind(self.weights, self.spec.tokenizer, settings.batch_size, share)
+        engine: Engine
+        if self.gives_scores:
+            engine = ScoreEngine(self.plan, self.weights, self.spec.tokenizer)
+        else:
+            engine = kind(self.weights, self.spec.tokenizer, settings.batch_size, share)
         self.note_paths(engine)
         return engine
 

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.config.data_settings import Source
+from determined_llm.config.inference_settings import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Encoder, EncodingConfig, Example
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.sources import open_source
 from determined_llm.data.summary import row_remarks
 from determined_llm.inference.ledger import Batches, Record
+from determined_llm.inference.rows import template_of
 from determined_llm.utils.console import log
 
 _TOKENS_IN_A_PASS = {"cpu": 1024}
@@ -41,6 +43,7 @@ class Documents:
     source: Source
     tokenizer: PreTrainedTokenizerBase
     most: int | None
+    settings: Generation
 
     def __post_init__(self) -> None:
         self.opened = open_source(self.source, "hyperparameters.input", "test")
@@ -54,11 +57,17 @@ class Documents:
             tokens = np.array(self.tokenizer(text, verbose=False)["input_ids"], np.int32)
             yield Example(tokens, tokens)
 
+    def layouts(self) -> Layouts:
+        return Layouts(self.source.columns, prefer_text=False, template=template_of(self.settings))
+
     def _rows(self) -> Iterator[Example]:
-        layouts = Layouts(self.source.columns, prefer_text=False)
+        layouts = self.layouts()
         rows = itertools.islice(self.opened.rows(layouts.is_header, texts=False), self.most)
         if first := next(rows, None):
-            recipe = EncodingConfig(self.tokenizer, ChatFormat(self.tokenizer, None), 2**31, "drop")
+            chat = ChatFormat(
+                self.tokenizer, None, section="generation", system=self.settings.system
+            )
+            recipe = EncodingConfig(self.tokenizer, chat, 2**31, "drop")
             encoder = Encoder(recipe, layouts)
             yield from (example for _, example in encoder.encode(itertools.chain([first], rows)))
             for warning in [] if self._has_warned else row_remarks(encoder.account())[1]:

@@ -37,6 +37,12 @@ class Request:
         return f"row {self.number + 1}"
 
     @property
+    def choices(self) -> tuple[str, ...]:
+        listed = self.settings.choices or []
+        assert isinstance(listed, list), "`inference/settings.py` reads any other form"
+        return tuple(listed)
+
+    @property
     def wants_reply(self) -> bool:
         """Whether the answer is an assistant's turn, and not the continuation of a text."""
         return self.templated or isinstance(self.prompt, Chat)
@@ -68,6 +74,7 @@ class Answer:
     status: int | None = None
     """The HTTP status with which a server refused the row. `raw` then holds its reply."""
     logprob: float | None = None
+    token_logprobs: list[tuple[str, float]] | None = None
     probabilities: dict[str, float] | None = None
     """Each choice's share."""
     scores: list[float] | None = None

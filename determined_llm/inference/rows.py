@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -13,29 +12,38 @@ import pydantic
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.data import long_texts, messages
-from determined_llm.data.layouts import ID_COLUMN, Chat, Layouts, Text, Tokens, normal_name
-from determined_llm.data.rows import Row
+from determined_llm.data.layouts import ID_COLUMN, Chat, Layouts, Pair, Text, Tokens
+from determined_llm.data.prompts import PromptTemplate
+from determined_llm.data.rows import Row, normal_name
 from determined_llm.data.sources import OpenSource, format_of, open_source
+from determined_llm.inference import outputs
 from determined_llm.inference.requests import Answer, Prompt, Request
-from determined_llm.utils.errors import UserError, near_match
+from determined_llm.inference.schemas import grammar_of
+from determined_llm.utils.errors import UserError
 
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _ROWS_TO_TRY = 100
 _UNUSABLE = "unusable"
 _ID_COLUMN = re.compile(ID_COLUMN)
-_OWN_FIELDS = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _SETTINGS = {
     "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens",
     "temperature": "temperature", "top_p": "top_p", "top_k": "top_k",
     "stop": "stop", "seed": "seed", "chat_template_kwargs": "template_arguments",
+    "n": "n", "logprobs": "logprobs", "min_p": "min_p", "repetition_penalty": "repetition_penalty",
 }  # fmt: skip
 _WITHOUT_EFFECT = {
-    "n": 1, "stream": False, "frequency_penalty": 0, "presence_penalty": 0, "logprobs": False,
+    "stream": False, "frequency_penalty": 0, "presence_penalty": 0, "top_logprobs": 0,
     "tool_choice": "auto",
 }  # fmt: skip
-_READ_ELSEWHERE = ("model", "messages", "prompt", "tools", "user", "metadata", "store")
+_READ_ELSEWHERE = (
+    "model", "messages", "prompt", "tools", "user", "metadata", "store", "response_format",
+)  # fmt: skip
+
+
+def template_of(settings: Generation) -> PromptTemplate | None:
+    text = settings.prompt_template
+    return None if text is None else PromptTemplate(text, "generation.prompt_template")
 
 
 def is_batch_request(fields: Collection[str]) -> bool:
@@ -53,6 +61,7 @@ class Reading:
     unused_columns: list[str] = dataclasses.field(default_factory=list)
     first_unanswered: str | None = None
     """The place of the first usable row that holds no answer of its own."""
+    first_prompt: Prompt | None = None
     is_ambiguous: bool = False
     """Whether `text` may be meant as the prompt of a chat model, and not as text to continue."""
 
@@ -80,12 +89,9 @@ class Reading:
             )
 
 
-def describe_documents(opened: OpenSource, most: int | None) -> str:
+def describe_documents(opened: OpenSource, layouts: Layouts, most: int | None) -> str:
     """How an input is read for perplexity, which scores what training would learn."""
-    layouts, reading = (
-        Layouts(opened.source.columns, prefer_text=False),
-        Reading(opened.source.path),
-    )
+    reading = Reading(opened.source.path)
     for row in itertools.islice(opened.rows(layouts.is_header, texts=False), most):
         record = layouts.record(row)
         kind = {Text: "as raw text", Tokens: "as tokens"}.get(type(record), _UNUSABLE)
@@ -107,26 +113,33 @@ def describe_documents(opened: OpenSource, most: int | None) -> str:
 
 
 class Input:
-    """`chat` says whether a plain prompt is a user's turn. A server gets `whole_bodies`."""
+    """`chat` says whether a plain prompt is a user's turn. A server gets `whole_bodies`.
+
+    For a reward model, `to_score` leaves the reply in the prompt.
+    """
 
     def __init__(
-        self, source: Source, settings: Generation, chat: bool, whole_bodies: bool
+        self,
+        source: Source,
+        settings: Generation,
+        chat: bool,
+        whole_bodies: bool,
+        to_score: bool = False,
     ) -> None:
         self.opened = open_source(source, "hyperparameters.input", "test")
         self._settings, self._chat, self._whole_bodies = settings, chat, whole_bodies
-        self._layouts = Layouts(source.columns, prefer_text=False, for_prompts=True)
-        self._named = set(filter(None, _PLACEHOLDER.findall(settings.prompt_template or "")))
+        self._template, self._to_score = template_of(settings), to_score
+        self._named = self._template.columns if self._template else set()
+        self._layouts = Layouts(
+            source.columns, False, True, template=self._template if to_score else None
+        )
         self._holds_requests = False
         self._unused: set[str] = set()
         self._has_bare_text = False
-        if settings.prompt_template is not None:
+        if self._template and not to_score:
             self._check_template(source)
 
     def _check_template(self, source: Source) -> None:
-        if not self._named:
-            raise UserError(
-                "hyperparameters.generation.prompt_template: it names no column. Write {column}."
-            )
         if unused := sorted(set(source.columns or ()) - {"system", "completion"}):
             raise UserError(
                 f"hyperparameters.input.columns.{unused[0]}: it has no effect beside "
@@ -142,6 +155,7 @@ class Input:
             reading.rows += 1
             reading.kinds[self._name_kind(request)] += 1
             first_problem = first_problem or request.problem
+            reading.first_prompt = reading.first_prompt or request.prompt
             if request.reference is None and not request.problem:
                 reading.first_unanswered = reading.first_unanswered or row.where
             if reading.rows == reading.kinds.get(_UNUSABLE) == _ROWS_TO_TRY:
@@ -183,7 +197,9 @@ class Input:
         fields = row.fields if is_batch_request(row.fields) else row.as_saved or row.fields
         request = Request(number, "", self._settings, fields, problem=row.problem)
         try:
-            if is_batch_request(row.fields):
+            if self._to_score and not row.problem:
+                self._read_to_score(request, row)
+            elif is_batch_request(row.fields):
                 self._read_body(request, row.where)
             elif not row.problem:
                 request.prompt, reference = self._question(row)
@@ -195,8 +211,8 @@ class Input:
         return request
 
     def _question(self, row: Row) -> tuple[Prompt, str | None]:
-        if self._named:
-            return self._question_by_template(row)
+        if self._template:
+            return self._question_by_template(row, self._template)
         record = self._layouts.record(row)
         if isinstance(record, Tokens):
             return record.input_ids, None
@@ -204,15 +220,39 @@ class Input:
             others = (name for name in map(normal_name, row.fields) if name != "text")
             self._has_bare_text |= not all(map(_ID_COLUMN.fullmatch, others))
             as_turn = Chat([{"role": "user", "content": record.text}])
-            return (as_turn if self._settings.chat else record.text), None
+            return (self._with_system(as_turn) if self._settings.chat else record.text), None
         turns = list(record.messages) if isinstance(record, Chat) else []
         reference = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
         if not isinstance(record, Chat) or not any(turn["role"] != "system" for turn in turns):
             raise UserError(f"{row.where}: the row has no prompt.")
         return self._plain(Chat(turns, record.tools)), reference
 
-    def _question_by_template(self, row: Row) -> tuple[Prompt, str | None]:
-        turns = [{"role": "user", "content": self._filled(row)}]
+    def _read_to_score(self, request: Request, row: Row) -> None:
+        is_pair = "rejected" in map(normal_name, [*row.fields, *(self.opened.source.columns or ())])
+        record = self._layouts.record(row, as_pair=is_pair)
+        if isinstance(record, Pair):
+            request.rejected = record.rejected and self._with_system(record.rejected)
+            record = record.chosen
+        if isinstance(record, Text | Tokens):
+            request.prompt = record.text if isinstance(record, Text) else record.input_ids
+        elif (
+            record and record.messages[-1]["role"] == "assistant" and record.messages[-1]["content"]
+        ):
+            request.prompt = self._with_system(record)
+        else:
+            raise UserError(f"{row.where}: a reward model scores a reply, and the row has none.")
+
+    def _with_system(self, chat: Chat) -> Chat:
+        if self._settings.system is None or chat.messages[0]["role"] == "system":
+            return chat
+        return Chat(
+            [{"role": "system", "content": self._settings.system}, *chat.messages], chat.tools
+        )
+
+    def _question_by_template(
+        self, row: Row, template: PromptTemplate
+    ) -> tuple[Prompt, str | None]:
+        turns = [{"role": "user", "content": template.fill(row)}]
         used = set(map(normal_name, self._named))
         others = [name for name in row.fields if normal_name(name) not in used]
         systems = [name for name in others if normal_name(name) in _SYSTEM_COLUMNS]
@@ -230,22 +270,9 @@ class Input:
         return self._plain(Chat(turns)), self._layouts.completion(row)
 
     def _plain(self, chat: Chat) -> Prompt:
+        chat = self._with_system(chat)
         is_plain = len(chat.messages) == 1 and not chat.tools
         return str(chat.messages[0]["content"]) if is_plain and not self._chat else chat
-
-    def _filled(self, row: Row) -> str:
-        cells = {normal_name(name): value for name, value in row.fields.items()} | row.fields
-
-        def fill(found: re.Match[str]) -> str:
-            if found[1] is None:
-                return found[0][0]
-            name = found[1] if found[1] in cells else normal_name(found[1])
-            if name not in cells:
-                hint = near_match(found[1], row.fields)
-                raise UserError(f"{row.where}: no column `{found[1]}` for the template.{hint}")
-            return messages.as_text(cells[name], row.where)
-
-        return _PLACEHOLDER.sub(fill, str(self._settings.prompt_template))
 
     def _read_body(self, request: Request, where: str) -> None:
         body = messages.decoded(request.fields["body"], dict, where)
@@ -261,7 +288,9 @@ class Input:
             request.prompt = messages.as_text(body["prompt"], where)
         else:
             turns = messages.conversation(body["messages"], where)
-            request.prompt = Chat(turns, messages.tools(body.get("tools"), where))
+            request.prompt = self._with_system(
+                Chat(turns, messages.tools(body.get("tools"), where))
+            )
         for key, value in body.items():
             applied = key in _SETTINGS or key in _READ_ELSEWHERE or self._whole_bodies
             if not applied and _WITHOUT_EFFECT.get(key) != value:
@@ -269,6 +298,12 @@ class Input:
                     f"{where}: `{key}` cannot be applied here. Remove it, or use a server."
                 )
         own = {_SETTINGS[key]: value for key, value in body.items() if key in _SETTINGS}
+        if type(count := own.get("logprobs")) is int and (count == 0 or self._whole_bodies):
+            own["logprobs"] = True  # Beside a plain prompt, it counts the alternatives to list.
+        if "response_format" in body and not self._whole_bodies:
+            own["json_schema"] = _schema_in(body["response_format"], where)
+        if self._settings.choices:
+            raise UserError(f"{where}: a batch request has no `choices`. Remove them from the job.")
         try:
             request.settings = Generation.model_validate(
                 self._settings.model_dump(exclude_unset=True) | own
@@ -280,22 +315,19 @@ class Input:
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
         fields = answer.request.fields
         if is_batch_request(fields) or (self._holds_requests and not fields):
-            return _batch_response(answer, model)
-        own: dict[str, Any] = {"error": answer.error}
-        if not answer.error:
-            own = _list_extras(answer) | {
-                "completion": answer.text,
-                "finish_reason": answer.finish_reason,
-                "prompt_tokens": answer.prompt_tokens,
-                "completion_tokens": answer.completion_tokens,
-            }
-        row = {}
-        for name, value in fields.items():
-            if name in _OWN_FIELDS or name in own:
-                while name in fields:
-                    name = f"input_{name}"
-            row[name] = _replace_nan(value)
-        return row | own
+            return outputs.batch_response(answer, model)
+        return outputs.beside(fields, outputs.own_fields(answer))
+
+
+def _schema_in(wanted: Any, where: str) -> dict[str, Any] | None:
+    kind = wanted.get("type") if isinstance(wanted, dict) else None
+    if kind in ("text", "json_object"):
+        return None if kind == "text" else {"type": "object"}
+    named = wanted.get("json_schema") if kind == "json_schema" else None
+    if not isinstance(schema := isinstance(named, dict) and named.get("schema"), dict):
+        raise UserError(f"{where}: `response_format` needs `json_schema.schema`, or `json_object`.")
+    grammar_of(schema, f"{where}, `response_format`")
+    return schema
 
 
 def _check_length(prompt: Prompt, where: str) -> None:
@@ -305,49 +337,3 @@ def _check_length(prompt: Prompt, where: str) -> None:
         size += len(str(prompt.tools))
     if size > long_texts.MAX_TOKENIZED_CHARACTERS:
         raise long_texts.too_long_to_tokenize(where)
-
-
-def _replace_nan(value: object) -> object:
-    """Parquet may hold NaN, and JSON may not."""
-    if isinstance(value, dict):
-        return {key: _replace_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_replace_nan, value))
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
-def _list_extras(answer: Answer) -> dict[str, Any]:
-    """What only some answers have."""
-    extras = {"reasoning": answer.reasoning, "tool_calls": answer.tool_calls or None}
-    return {name: value for name, value in extras.items() if value is not None}
-
-
-def _batch_response(answer: Answer, model: str) -> dict[str, Any]:
-    request = answer.request
-    row = {"id": f"batch_req_{request.number}", "custom_id": request.fields.get("custom_id")}
-    response = {"status_code": answer.status or 200, "request_id": f"req_{request.number}"}
-    if answer.error:
-        return row | {
-            "response": response | {"body": answer.raw} if answer.status else None,
-            "error": {"code": "invalid_request", "message": answer.error},
-        }
-    choice: dict[str, Any] = {"index": 0, "finish_reason": answer.finish_reason}
-    is_chat = isinstance(request.prompt, Chat)
-    choice |= (
-        {"message": {"role": "assistant", "content": answer.text} | _list_extras(answer)}
-        if is_chat
-        else {"text": answer.text}
-    )
-    body = answer.raw or {
-        "id": f"cmpl-{request.number}",
-        "object": "chat.completion" if is_chat else "text_completion",
-        "created": 0,  # So that a resumed job's output equals an unbroken one's.
-        "model": model,
-        "choices": [choice],
-        "usage": {
-            "prompt_tokens": answer.prompt_tokens,
-            "completion_tokens": answer.completion_tokens,
-            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-        },
-    }
-    return row | {"response": response | {"body": body}, "error": None}

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from determined_llm.inference.ledger import Batches, Ledger, Record
+from determined_llm.inference.model import InferenceModel
 from determined_llm.runtime.trial import EndedEarly, Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
@@ -30,8 +31,15 @@ class Sharding:
     trial: Trial
     in_step: bool
     """Whether all ranks work on each row together."""
+    chief_alone: bool = False
+    """Whether one rank's engine uses all the slots."""
     rows_before: int = 0
     """Those of a job's earlier stages, so that the steps of its metrics keep rising."""
+
+    @classmethod
+    def of(cls, model: InferenceModel, rows_before: int = 0) -> "Sharding":
+        in_step, alone = model.plan.dims.splits_weights, model.job.engine.tensor_parallel
+        return cls(model.trial, in_step, alone, rows_before)
 
     def complete(self, ledger: Ledger, total: int, work: Work) -> dict[str, int]:
         """Collective. Returns the summary, or pauses."""
@@ -62,9 +70,11 @@ class Sharding:
 
     def _work(self, ledger: Ledger, done: np.ndarray, work: Work) -> None:
         trial, ranks = self.trial, self.trial.ranks
-        workers, me = (1, 0) if self.in_step else (ranks.size, ranks.rank)
+        workers, me = (1, 0) if self.in_step or self.chief_alone else (ranks.size, ranks.rank)
         meter = _Meter(trial, self.rows_before, int(done.sum()), len(done))
         batches = work(lambda row: row < len(done) and row % workers == me and not done[row])
+        if self.chief_alone and not ranks.is_chief:
+            batches.close()
         outage: Outage | None = None
         with contextlib.closing(_Unstored(ledger)) as unstored, contextlib.closing(batches):
             while True:

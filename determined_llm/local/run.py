@@ -37,6 +37,10 @@ def checked_job(experiment: Experiment, slots: int) -> Job:
     return validate_job(hparams, experiment.config, slots, experiment.problems)
 
 
+def default_folder(experiment: Experiment) -> Path:
+    return Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip("."))
+
+
 def run_experiment(
     experiment: Experiment, slots: int | None, out: Path | None, resume: str | None, track: bool
 ) -> int:
@@ -50,7 +54,7 @@ def run_experiment(
             raise UserError(f"searcher.{key}: only a master applies it. Set `model.name` instead.")
     if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
         raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
-    folder = RunFolder(out or Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip(".")))
+    folder = RunFolder(out or default_folder(experiment))
     if not searcher.is_search:
         return _run_single(experiment, folder, slots or experiment.slots, resume, track)
     if resume or track:
@@ -90,6 +94,9 @@ def _run_single(
         return run_ranks(experiment.command, slots, bool(job and job.uses_cpu))
 
 
+def shortcut(job: dict[str, Any], overrides: list[str]) -> Experiment:
+    return experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)
+
+
 def run_shortcut(job: dict[str, Any], overrides: list[str], slots: int, folder: Path) -> int:
-    experiment = experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)
-    return run_experiment(experiment, slots, folder, resume=None, track=False)
+    return run_experiment(shortcut(job, overrides), slots, folder, resume=None, track=False)

@@ -32,6 +32,7 @@ from determined_llm.runtime.local import lock_run_folder
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserError, raise_problems
+from determined_llm.utils.objects import AnyPath
 
 _DEFAULT_RESTARTS = 5
 _MOST_SECONDS_BEFORE_A_RETRY = 60
@@ -158,7 +159,7 @@ def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Jo
 def _digest_data(job: Job) -> str:
     """Of its files on this machine. A trial that has ended can no longer notice a change itself."""
     sources = [*job.data.train.values(), *(job.data.validation or {}).values()] if job.data else []
-    paths = []
+    paths: list[AnyPath] = []
     for source in filter(None, [*sources, job.input]):
         with contextlib.suppress(UserError):  # The trials tell of it.
             paths += [] if is_on_hub(source.path) else open_source(source, "data", "train").paths

@@ -1,5 +1,6 @@
 """The model card of an export."""
 
+import json
 import re
 from pathlib import PurePath
 from typing import Any
@@ -10,7 +11,7 @@ from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
-from determined_llm.records.run_folder import TIMINGS
+from determined_llm.records.scores import score_cells
 
 _OF_SCORES = [name for name, spec in TASKS.items() if spec.rows == "ranked"]
 
@@ -42,6 +43,10 @@ def model_card(
     if getattr(config, own_code.MARK, False):
         notes = [*notes, "It has model code of its own. Load it with `trust_remote_code=True`."]
     lines += notes
+    if template := job.get("data", {}).get("prompt_template"):
+        lines.append(
+            f"It expects prompts of the form {_code(json.dumps(template, ensure_ascii=False))}."
+        )
     if sources := [
         (split, s)
         for split in ("train", "validation")
@@ -57,18 +62,16 @@ def model_card(
         ]
     if results := trained.get("results"):
         first, last = results
+        before, after = score_cells(first), score_cells(last)
         rows = [
-            f"| {_code(name)} | {_number(first.get(name))} | {_number(value)} |"
-            for name, value in last.items()
-            if name.startswith("eval_") and not name.endswith(TIMINGS)
+            f"| {_code(name)} | {before.get(name, '')} | {text} |"
+            for name, text in after.items()
+            if name.startswith("eval_")
         ]
         top = [f"| Metric | Step {first['step']} | Step {last['step']} |", "|---|---|---|"]
         lines += ["## Results", "\n".join(top + rows)]
+        lines += ["In brackets are 95% intervals, over `eval_rows` rows."] * ("eval_rows" in last)
     return "\n\n".join(lines) + "\n"
-
-
-def _number(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, int | float) else ""
 
 
 def _code(text: object) -> str:

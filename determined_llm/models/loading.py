@@ -81,7 +81,7 @@ class ModelSpec:
         return self.gains_score or named.endswith("ForSequenceClassification")
 
     @property
-    def auto_class(self) -> type:
+    def auto_class(self) -> type[AutoModelForCausalLM]:
         if self.gives_scores:
             return AutoModelForSequenceClassification
         trained = self.resumed_from or self.location.adapter

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch.distributed import DeviceMesh
@@ -16,7 +17,7 @@ _PATH = "hyperparameters.parallel.expert"
 _DISPATCH, _SPLIT = "ep_dispatch_experts", "grouped_gemm"
 
 
-def expert_layers(model: PreTrainedModel, ranks: int) -> list[torch.nn.Module]:
+def expert_layers(model: PreTrainedModel, ranks: int) -> list[Any]:
     """Those that transformers can spread, each inside its adapter if it has one."""
     causal_lm = causal_lm_of(model)
     patterns = [name for name, style in (causal_lm.ep_plan or {}).items() if style == _DISPATCH]
@@ -33,7 +34,7 @@ def expert_layers(model: PreTrainedModel, ranks: int) -> list[torch.nn.Module]:
     return layers
 
 
-def _experts_in(layer: torch.nn.Module) -> torch.nn.Module:
+def _experts_in(layer: Any) -> Any:
     return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
@@ -53,7 +54,7 @@ def spread(layer: torch.nn.Module, mesh: DeviceMesh) -> list[torch.nn.Parameter]
     for adapter in layer.modules():
         if factors := getattr(adapter, "get_delta_factors", None):
             mine = slice(first, first + experts.num_experts)
-            adapter.get_delta_factors = functools.partial(_own_factors, factors, mine)
+            vars(adapter)["get_delta_factors"] = functools.partial(_own_factors, factors, mine)
     return [getattr(experts, name) for name in frozen]
 
 

@@ -87,7 +87,7 @@ class FSDP(Parallelism):
         return contextlib.nullcontext()
 
     def stored(self, weight: nn.Parameter) -> torch.Tensor:
-        return weight.detach().to_local() if isinstance(weight, DTensor) else weight
+        return weight.to_local().detach() if isinstance(weight, DTensor) else weight
 
     @contextlib.contextmanager
     def swap_weights(

@@ -22,14 +22,19 @@ from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.layouts import Chat, Layouts
 from determined_llm.data.method_rows import method_fields
 from determined_llm.data.prepared import is_prepared, why_empty
+from determined_llm.data.prompts import SavedPrompt
 from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.data.summary import row_remarks
 from determined_llm.forward.kernels import tiled_feed_forwards
+from determined_llm.inference import judging
+from determined_llm.inference.engines import vllm
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
+from determined_llm.inference.settings import completed, with_files_read
 from determined_llm.models import location
 from determined_llm.models.configs import fitting_length
+from determined_llm.models.gguf import Gguf
 from determined_llm.models.loading import ModelSpec
 from determined_llm.parallel.experts import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
@@ -39,6 +44,7 @@ from determined_llm.tasks.inputs import encoding_config
 from determined_llm.training.build import build_arguments
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.rewards import try_rewards
+from determined_llm.utils.buckets import is_out_of_reach
 from determined_llm.utils.errors import UserError
 
 _SAMPLE_ROWS = 300
@@ -96,8 +102,20 @@ class Inspector:
         if job.spec.method:
             yield from self._training_steps(job)
         elif "evaluation" in job.spec.optional:
-            metric = self._searcher.metric
-            yield lambda: check_searcher_metric(job, metric, Metrics(job.evaluation.metrics))
+            metric, spec = self._searcher.metric, self._sound_spec(job)
+            of_pairs = bool(spec and spec.gives_scores) or (
+                not spec and metric in ("accuracy", "margin")
+            )
+            yield lambda: check_searcher_metric(
+                job, metric, Metrics(job.evaluation.metrics), of_pairs
+            )
+        if judge := job.evaluation.judge:
+            yield lambda: self.spec(judging.job_of(judge))
+        if job.engine.spec.starts_server and (spec := self._sound_spec(job)):
+            yield lambda: vllm.model_arguments(spec)
+        if self._local:  # A cluster's programs and folders cannot be seen from here.
+            yield lambda: job.engine.spec.starts_server and vllm.find_program(job.engine)
+            yield lambda: job.export.gguf and Gguf(job.export)
 
     def _is_new(self, job: Job, *keys: str) -> bool:
         text = job.model_dump_json(include=set(keys))
@@ -108,7 +126,7 @@ class Inspector:
     def spec(self, job: Job) -> ModelSpec | None:
         """None for a model that cannot be looked at from here."""
         model = job.model
-        if not model or job.engine.spec.is_remote or not (model.name or model.tokenizer):
+        if not model or not job.engine.spec.knows_model or not (model.name or model.tokenizer):
             return None
         key = f"{model.model_dump_json()} {job.rows == 'ranked'}"
         if key not in self._specs:
@@ -140,7 +158,10 @@ class Inspector:
         return ModelSpec.for_job(job)
 
     def _is_elsewhere(self, name: str) -> bool:
-        """Whether it is on a mount that this machine lacks."""
+        """Whether it is on a mount that this machine lacks, or in a bucket that it cannot reach."""
+        if is_out_of_reach(name):
+            self._notes.append(f"{name} is not checked, as no credentials for it are set here.")
+            return True
         if self._local or not self._experiment.is_mounted(Path(name)) or glob.glob(name):  # noqa: PTH207
             return False
         self._notes.append(f"{name} is not checked, as this machine does not see that mount.")
@@ -149,7 +170,7 @@ class Inspector:
     def _model_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         other = job.evaluation.against
         is_here = other and not (location.is_on_master(other) or maker_of(other))
-        if is_here and not job.engine.spec.is_remote and not self._is_elsewhere(str(other)):
+        if is_here and job.engine.spec.knows_model and not self._is_elsewhere(str(other)):
             yield lambda: location.resolve(str(other))
         yield lambda: self.spec(job)
         if not (spec := self._sound_spec(job)):
@@ -175,12 +196,18 @@ class Inspector:
     def _source(self, job: Job, key: str, split: str, source: Source) -> None:
         if is_on_hub(source.path):
             return self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
-        if is_prepared(source) or self._is_elsewhere(source.path):
+        if self._is_elsewhere(source.path) or is_prepared(source):
             return None
-        opened = open_source(source, key, split)
-        if job.input and job.generates:
-            return self._survey_input(job, key, source)
-        layouts = Layouts.for_training(source.columns, job.rows)
+        opened, spec = open_source(source, key, split), self._sound_spec(job)
+        template = job.data.prompt_template if job.data else None
+        if job.input:
+            if not spec and job.generation.choices is True:  # The model's labels are out of sight.
+                return None
+            job = completed(job, spec)
+            source, template = job.input or source, job.generation.prompt_template
+            if job.generates or (spec and spec.gives_scores):
+                return self._survey_input(job, key, source)
+        layouts = Layouts.for_training(source.columns, job.rows, template)
         items = list(itertools.islice(opened.read(layouts.is_header), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
         for row in rows:  # Before the model is needed, whose mistakes would hide these.
@@ -190,7 +217,7 @@ class Inspector:
                 self._first_fields.setdefault(job.model_dump_json(include={"data"}), fields)
         if job.data and job.rows:
             self._notes += [f"{key}: {line}." for line in layouts.describe()]
-        if (spec := self._sound_spec(job)) and job.data:
+        if spec and job.data:
             sample = rows or items[:_SAMPLE_TEXT_PIECES]
             lengths = self._encode(key, encoding_config(job, spec), source, sample)
             self._lengths[job.model_dump_json(include=_OF_EXAMPLES), key] = lengths
@@ -200,8 +227,9 @@ class Inspector:
         chat = generation.chat
         if chat is None:
             chat = served or spec is None or bool(spec.tokenizer.chat_template)
-        reading = Input(source, generation, chat, served).survey(_SAMPLE_ROWS)
-        reading.check(needs_answers=bool(job.evaluation.metrics))
+        rows = Input(source, generation, chat, served, bool(spec and spec.gives_scores))
+        reading = rows.survey(_SAMPLE_ROWS)
+        reading.check(needs_answers=Metrics(job.evaluation.metrics).needs_references)
         self._notes.append(f"{key}: {reading.describe()}")
         if spec and generation.template_arguments:
             ChatFormat(spec.tokenizer, None, generation.template_arguments, section="generation")
@@ -230,6 +258,8 @@ class Inspector:
             plan = make_plan(plain, self._hardware)
             return plan, plan.validation_metrics(eval_sets, Metrics(job.evaluation.metrics).names)
 
+        if job.generation.choices is not True:
+            yield lambda: with_files_read(job.generation, SavedPrompt())
         yield lambda: self._check_metric(*plan())
         yield lambda: self._build_arguments(*plan())
         for key, settings in job.frozen_models.items():

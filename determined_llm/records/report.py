@@ -1,6 +1,8 @@
 """`report.html`. It only reads a run folder, so it works on a run in progress."""
 
+import base64
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,30 @@ from determined_llm.config.trees import to_yaml
 from determined_llm.records import charts
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.results import TrialResult, ranked, ranking_table, value_at
-from determined_llm.records.run_folder import ROLLOUTS_FILE, SAMPLES_FILE, TIMINGS, RunFolder
+from determined_llm.records.run_folder import (
+    ROLLOUTS_FILE,
+    SAMPLES_FILE,
+    SCORES_FILE,
+    SHOWN_ANSWERS_FILE,
+    TIMINGS,
+    RunFolder,
+)
+from determined_llm.records.scores import score_cells, score_tables
 from determined_llm.utils import files
 
-_NOT_SCORES = ("loss", "perplexity", *TIMINGS)
+_NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", *TIMINGS)
+# The page runs this script and no other, whatever its rows hold.
+_FILTER = """
+const [words, kind] = document.querySelectorAll("#filter input, #filter select");
+const rows = [...document.querySelectorAll("#answers tr[class]")];
+(words.oninput = kind.onchange = () => {
+  for (const row of rows) {
+    const found = row.textContent.toLowerCase().includes(words.value.toLowerCase());
+    row.hidden = !(found && row.classList.contains(kind.value));
+  }
+  document.querySelector("#filter output").value = rows.filter(row => !row.hidden).length;
+})();
+"""
 
 
 def write_report(folder: RunFolder) -> Path:
@@ -32,6 +54,10 @@ def write_report(folder: RunFolder) -> Path:
             for n, t in trials.items()
         }
         write_search_report(folder.report, given | {"name": described.get("name")}, results, curves)
+    elif (scores := folder.root / SCORES_FILE).exists():
+        shown = folder.root / SHOWN_ANSWERS_FILE
+        answers = files.read_json(shown) if shown.exists() else []
+        write_scores_report(folder.report, files.read_json(scores), answers, described.get("given"))
     else:
         _render(
             folder.report,
@@ -39,6 +65,38 @@ def write_report(folder: RunFolder) -> Path:
             **_run_content(folder, described),
         )
     return folder.report
+
+
+def write_scores_report(
+    path: Path, result: dict[str, Any], answers: list[dict[str, Any]], job: object = None
+) -> None:
+    digest = base64.b64encode(hashlib.sha256(_FILTER.encode()).digest()).decode()
+    script = {"script": _FILTER, "script_hash": digest} if answers else {}
+    status = (
+        f"Of {result['rows']:,} answers, the worst are listed."
+        if result.get("rows", 0) > len(answers) > 0
+        else ""
+    )
+    _render(
+        path,
+        f"Scores of {result['model']}",
+        job,
+        status=status,
+        tables=score_tables(result),
+        answers=answers,
+        **script,
+    )
+
+
+def write_comparison(
+    path: Path, tables: dict[str, list[list[str]]], runs: dict[str, RunFolder], names: list[str]
+) -> None:
+    rows = {name: run.read_metrics() for name, run in runs.items()}
+    drawn = [
+        charts.chart(metric, {name: _curve(each, group, metric) for name, each in rows.items()})
+        for group, metric in [("training", "loss"), *(("validation", name) for name in names)]
+    ]
+    _render(path, "Runs side by side", None, charts=drawn, tables=tables)
 
 
 def _curve(rows: list[dict[str, Any]], group: str, name: str) -> list[tuple[int, Any]]:
@@ -79,9 +137,10 @@ def _run_content(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any]
     if resumes:
         status += f" It resumed at step {', '.join(map(str, resumes))} (dashed lines)."
     ends = validations[:1] + validations[1:][-1:]
-    names = [n for n in last if not n.endswith(TIMINGS) and n not in ("epoch", "batches", "tokens")]
+    cells = [score_cells(row["metrics"]) for row in ends]
+    names = [name for name in score_cells(last) if name not in ("epoch", "batches", "tokens")]
     results = [["", *(f"step {row['step']}" for row in ends)]]
-    results += [[name, *(row["metrics"].get(name, "") for row in ends)] for name in names]
+    results += [[name, *(each.get(name, "") for each in cells)] for name in names]
     samples, rollouts = folder.root / SAMPLES_FILE, folder.root / ROLLOUTS_FILE
     return {
         "status": status,

@@ -21,6 +21,8 @@ JOB_FILE = "job.yaml"
 SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
 ROLLOUTS_FILE = "rollouts.json"
+STOPPING_FILE = "early_stopping.json"
+SHOWN_ANSWERS_FILE = "shown_answers.json"
 
 TIMINGS = ("_runtime", "_second")
 """The endings of the Trainer's metrics that tell its speed, and nothing of the model."""
@@ -30,7 +32,7 @@ WORST_SCORE = 1e38
 _TRAINING_STATE = (
     "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
     "README.md", "report.html", "metrics.jsonl", "resumes.json", RECORD_FILE, SAMPLES_FILE,
-    ROLLOUTS_FILE,
+    ROLLOUTS_FILE, STOPPING_FILE,
 )  # fmt: skip
 Metrics = dict[str, Any]
 
@@ -159,6 +161,13 @@ class RunFolder:
             if (step := path.name.removeprefix("checkpoint-")).isdigit()
         }
         return dict(sorted(found.items()))
+
+    def final_metrics(self) -> Metrics:
+        """The last step's, with those of the last validation."""
+        last = {row["group"]: row for row in self.read_metrics()}
+        training, validation = (last.get(group, {}) for group in ("training", "validation"))
+        step = {"step": (training or validation)["step"]} if training or validation else {}
+        return step | training.get("metrics", {}) | validation.get("metrics", {})
 
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():

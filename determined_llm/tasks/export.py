@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job
 from determined_llm.models.card import model_card
+from determined_llm.models.gguf import Gguf
 from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
 from determined_llm.parallel import saving
@@ -38,15 +39,20 @@ def run(plan: Plan, trial: Trial) -> None:
     job, output = plan.job, Output(trial, plan.job.output, "export")
     destinations = _destinations(job, trial, output)  # First, so that a bad one fails early.
     source = Path(resolve(str(job.base_model.name)))
+    gguf = Gguf(job.export) if job.export.gguf else None
     if is_tokenizer_alone(str(source)):
+        if gguf:
+            raise UserError(f"hyperparameters.export.gguf: {source} is a tokenizer. Remove it.")
         output.write(load_tokenizer(str(source)).save_pretrained, destinations)
     else:
-        output.write(functools.partial(_write_model, job, read_job_file(source)), destinations)
+        output.write(
+            functools.partial(_write_model, job, read_job_file(source), gguf), destinations
+        )
     trial.report_progress(1.0)
     log.info("Finished. The export is in %s", output.where)
 
 
-def _write_model(job: Job, trained: dict[str, Any], folder: Path) -> None:
+def _write_model(job: Job, trained: dict[str, Any], gguf: Gguf | None, folder: Path) -> None:
     """The weights wait in a file beside the result, and pass through memory a few at a time."""
     spec = ModelSpec.of(job.base_model)
     with tempfile.TemporaryFile(dir=folder) as spare, Parking(in_file(spare)).loading():
@@ -54,6 +60,8 @@ def _write_model(job: Job, trained: dict[str, Any], folder: Path) -> None:
         saving.save_model(model, folder, lambda _, weight: weight.detach().clone())
     spec.tokenizer.save_pretrained(folder)
     spec.save_processor(folder)
+    if gguf:
+        gguf.add_to(folder, spec)
     files.write_text(folder / "README.md", model_card(trained, spec.location, model.config, notes))
 
 

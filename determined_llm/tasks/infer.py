@@ -1,34 +1,37 @@
 """The task `infer`: every input row is answered exactly once, into one file."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from determined_llm.data.chat import ChatFormat
 from determined_llm.data.digests import source_identity
+from determined_llm.data.layouts import Chat
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
-from determined_llm.inference.rows import Input
+from determined_llm.inference.rows import Input, Reading
 from determined_llm.inference.sharding import Sharding, Work
 from determined_llm.plan import Plan
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils.console import log
+from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 
 
 def run(plan: Plan, trial: Trial) -> None:
     job = plan.job
     store, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
-    model = InferenceModel(plan, trial, job.base_model)
+    model = InferenceModel.of_job(plan, trial)
     rows = open_input(model)
     reading = rows.survey()
     total = reading.rows
-    log.info("%s", reading.describe())
+    describe(model, reading)
     if not (store.has(name) or store.has(f"{name}.parts/rows")):  # Else it goes on as it began.
         reading.check(needs_answers=False)
     ledger = Ledger(store, name, identity(model, rows))
     work = answering(model, rows, lambda answer: rows.output_row(answer, str(job.base_model.name)))
-    summary = Sharding(trial, plan.dims.splits_weights).complete(ledger, total, work)
+    summary = Sharding.of(model).complete(ledger, total, work)
     if summary["rows"] != total:  # An earlier release lost some rows of broken files.
         raise UserError(
             f"{ledger.where} holds {summary['rows']:,} rows, and the input has {total:,}. "
@@ -46,7 +49,24 @@ def run(plan: Plan, trial: Trial) -> None:
 def open_input(model: InferenceModel) -> Input:
     job = model.job
     assert job.input is not None
-    return Input(job.input, job.generation, model.takes_chat(), model.is_served)
+    is_remote = job.engine.spec.is_remote
+    return Input(job.input, job.generation, model.takes_chat(), is_remote, model.gives_scores)
+
+
+def describe(model: InferenceModel, reading: Reading) -> None:
+    log.info("%s", reading.describe())
+    prompt, generation = reading.first_prompt, model.job.generation
+    if isinstance(prompt, Chat) and not model.is_served:
+        tokenizer, switches = (
+            model.spec.tokenizer,
+            (generation.template_arguments, generation.special_tokens),
+        )
+        chat = ChatFormat(tokenizer, None, *switches, section="generation")
+        with contextlib.suppress(UserError):  # The row's own answer tells of it.
+            prompt = tokenizer.decode(chat.encode_whole(prompt, "", not model.gives_scores))
+    if prompt and not isinstance(prompt, list):
+        shown = str(prompt.messages) if isinstance(prompt, Chat) else prompt
+        log.info("The first prompt: %r", shortened(shown))
 
 
 def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
@@ -60,7 +80,14 @@ def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
 
 def answering(model: InferenceModel, rows: Input, output: Callable[[Answer], object]) -> Work:
     def work(wanted: Callable[[int], bool]) -> Batches:
-        for answers in model.open_engine().answers(rows.requests(wanted)):
+        yield from recorded(model.open_engine().answers(rows.requests(wanted)), output)
+
+    return work
+
+
+def recorded(batches: Iterator[list[Answer]], output: Callable[[Answer], object]) -> Batches:
+    with contextlib.closing(batches):  # type: ignore[type-var]  # It may have a server to stop.
+        for answers in batches:
             yield [
                 {
                     "row": answer.request.number,
@@ -70,5 +97,3 @@ def answering(model: InferenceModel, rows: Input, output: Callable[[Answer], obj
                 }
                 for answer in answers
             ]
-
-    return work

@@ -7,6 +7,8 @@ from determined_llm.config.job import Job
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import PreparedData, prepare, prepared_recipe
+from determined_llm.data.prompts import SavedPrompt
+from determined_llm.data.templates import default_system, with_default_system
 from determined_llm.data.version1 import Version1Config
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
@@ -33,9 +35,12 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     chat = None
     if job.rows != "text":
         template = data.chat_template or inherited.get("chat_template")
-        chat = ChatFormat(model.tokenizer, template, data.template_arguments, data.special_tokens)
+        switches = data.template_arguments, data.special_tokens
+        chat = ChatFormat(model.tokenizer, template, *switches, system=data.system)
+    prompt = data.prompt_template
+    prompt = inherited.get("prompt_template") if prompt is None else prompt
     max_length = fitting_length("data.max_length", given_length, model.config)
-    return EncodingConfig(model.tokenizer, chat, max_length, overlong, str(job.rows))
+    return EncodingConfig(model.tokenizer, chat, max_length, overlong, str(job.rows), prompt)
 
 
 def load_inputs(
@@ -53,7 +58,25 @@ def load_inputs(
     if chat:  # Saved with the result, so that inference renders prompts as training did.
         tokenizer.chat_template = chat.template_for_tools if data.uses_tools() else chat.template
         stop_tokens = tokenizer.convert_tokens_to_ids(chat.stop_tokens)
+        _save_prompt(job, data, recipe)
     return Inputs(model, data, recipe.max_length, stop_tokens, recipe.version, outdated)
+
+
+def _save_prompt(job: Job, data: PreparedData, recipe: EncodingConfig) -> None:
+    tokenizer = recipe.tokenizer
+    if system := data.shared_system():
+        tokenizer.chat_template = with_default_system(tokenizer.chat_template, system)
+    first = next(iter(job.dataset.train.values()))
+    columns: dict[str, str] = {
+        role: name
+        for role, name in (first.columns or job.dataset.columns or {}).items()
+        if role not in ("label", "margin")
+    }
+    labels = data.labels() if job.rows == "replies" else None
+    saved = SavedPrompt(
+        default_system(tokenizer.chat_template), recipe.prompt_template, columns, labels
+    )
+    saved.keep_in(tokenizer)
 
 
 def _would_change(job: Job, data: PreparedData, current: EncodingConfig) -> bool:

@@ -5,16 +5,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from determined_llm.callback.events import SessionEvents, check_trainer
 from determined_llm.callback.session import JobHooks, Session
 from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
-from determined_llm.data.encoding import EncodingConfig
+from determined_llm.data.encoding import IGNORE, EncodingConfig
+from determined_llm.data.prompts import SavedPrompt
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.settings import with_files_read
 from determined_llm.memory import Estimate, Shape
 from determined_llm.models.configs import position_limit
 from determined_llm.models.loading import ModelSpec
@@ -27,6 +30,7 @@ from determined_llm.records.run_folder import RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
 from determined_llm.training import build, paths, wandb_log
+from determined_llm.training.early_stopping import Patience
 from determined_llm.training.flops import FlopCounter
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.methods.kto import imbalance
@@ -34,7 +38,7 @@ from determined_llm.training.progress import Progress
 from determined_llm.training.rewards import open_functions
 from determined_llm.training.samples import HeldOut, Samples
 from determined_llm.training.trainer import StepTrainer
-from determined_llm.utils.console import log
+from determined_llm.utils.console import log, shortened
 
 _METHOD_STATE = "method.pt"
 
@@ -51,12 +55,17 @@ def run(plan: Plan, trial: Trial) -> None:
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
+        if job.rows != "text":
+            first = data.train[0].part[0]
+            prompt = first.input_ids[: np.argmax(np.append(first.labels, 0) != IGNORE)]
+            log.info("The first prompt: %r", shortened(inputs.model.tokenizer.decode(prompt)))
         if job.rows == "labelled" and (warning := imbalance(job.kto, data.train)):
             log.warning("%s", warning)
     frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
     for key, spec in frozen.items():
         check_frozen(key, spec, inputs.model)
     open_functions(job.rewards)  # So that a mistake shows before any weights are read.
+    with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
     settings = _recorded_settings(plan, inputs, frozen)
     if start and resumed:
         given = read_job_file(start.path).get("given", trial.hparams)
@@ -164,7 +173,8 @@ class _Training(transformers.TrainerCallback):
         tokens_in = None if job.answer_tokens else trainer.train_dataset.tokens_in
         hooks = JobHooks(settings, self._add_files, tokens_in, perplexity)
         session = Session(trainer, trial, start, hooks, job.save_minutes)
-        for callback in (self, SessionEvents(session), progress):
+        self._patience = job.early_stopping and Patience(job.early_stopping, self._resumed_from)
+        for callback in filter(None, (self, self._patience, SessionEvents(session), progress)):
             trainer.add_callback(callback)
         if trial.ranks.is_chief:
             self._describe(trial.workdir)
@@ -220,6 +230,8 @@ class _Training(transformers.TrainerCallback):
             if not self._inputs.model.gives_scores:
                 trainer.model.generation_config.save_pretrained(checkpoint)
             self._inputs.model.save_processor(checkpoint)
+            if self._patience:
+                self._patience.save(checkpoint)
             if trainer.method.state:
                 torch.save(trainer.method.state, checkpoint / _METHOD_STATE)
 

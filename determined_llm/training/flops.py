@@ -26,7 +26,7 @@ class FlopCounter:
             and not any(part in name for part in ("embed", "wte", "wpe", "lm_head"))
         )
         self._per_token = per_weight * weights
-        self._per_label = per_weight * output_layer_of(model).weight.numel()
+        self._per_label = per_weight * output_layer_of(model).get_parameter("weight").numel()
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
         self._per_pair = 12 * width

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from determined_llm.forward import Forward
 from determined_llm.forward.fast_layers import speed_up
@@ -58,7 +59,9 @@ class Frozen:
             trained.trial.note_path(f"{key.removesuffix('.model')}_{name}", taken, reason)
 
         self._forward = open_forward(plan, self.model, max_length or self.limit, note)
-        held = sum(trainer.parallelism.stored(weight).numel() for weight in self.model.parameters())
+        held = sum(
+            (w.to_local() if isinstance(w, DTensor) else w).numel() for w in self.model.parameters()
+        )
         note("parameters_held", held, None)
 
     @contextlib.contextmanager

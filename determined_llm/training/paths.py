@@ -8,7 +8,7 @@ from determined_llm.forward import Forward, kernels
 from determined_llm.forward.attention import choose_kernels
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
-from determined_llm.forward.flat_proof import make_flat, share_prefixes
+from determined_llm.forward.flat_proof import Verdict, make_flat, share_prefixes
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.loading import causal_lm_of
@@ -72,7 +72,7 @@ def open_forward(
 ) -> Forward:
     """For a trained or a frozen model. Collective."""
     job, dims, device = plan.job, plan.dims, plan.device
-    reason, layers = None, {}
+    reason, layers = Verdict(None, {})
     if plan.padding in (None, "none"):
         reason, layers = make_flat(model, max_length, dims.shards_weights)
     if reason and plan.padding:
@@ -134,6 +134,8 @@ def note_what_is_in_force(trial: Trial, trainer: StepTrainer) -> None:
         precision=mixed or str(model.dtype).removeprefix("torch."),
         **trainer.parallelism.describe(trainer),
     )
+    if trainer.noise_alpha:
+        trial.note_paths(neftune=trainer.noise_alpha)
     causal_lm = causal_lm_of(model)
     towers = [causal_lm.get_submodule(name) for name in towers_of(causal_lm)]
     if towers and not any(w.requires_grad for tower in towers for w in tower.parameters()):

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,9 +16,11 @@ from determined_llm.config.inference_settings import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData
+from determined_llm.data.prompts import SavedPrompt
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request
+from determined_llm.inference.settings import with_files_read
 from determined_llm.records.run_folder import SAMPLES_FILE
 from determined_llm.utils import files
 from determined_llm.utils.console import printable
@@ -95,9 +98,14 @@ class HeldOut:
         """Collective."""
         job = self.model.job
         prompts, replies = zip(*self.questions(job.evaluation.rows or _SCORED_ROWS), strict=True)
-        answers = self.answer(list(prompts), job.generation)
-        scores = metrics(answers, list(map(self.expected, prompts, replies)))
-        scores["errors"] = answers.count(None)
+        saved = SavedPrompt.of(self.model.spec.tokenizer)
+        answers = self.answer(list(prompts), with_files_read(job.generation, saved))
+        metrics.labels = saved.labels or ()
+        scored = metrics.score(answers, list(map(self.expected, prompts, replies)))
+        scores = scored.values() | {"rows": len(answers), "errors": answers.count(None)}
+        for name, score in scored.scores.items():
+            if math.isfinite(score.low):
+                scores |= {f"{name}_low": score.low, f"{name}_high": score.high}
         return {f"eval_{name}": value for name, value in scores.items()}
 
 

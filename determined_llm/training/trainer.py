@@ -17,6 +17,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from determined_llm.forward import Forward
+from determined_llm.forward.noise import noisy
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.training.methods import Method
 from determined_llm.training.steps import Group, Split, Step, Steps, deal
@@ -76,6 +77,8 @@ class StepTrainer(Trainer):
     def __init__(self, parallelism: Parallelism, **kwargs: object) -> None:
         super().__init__(data_collator=_unchanged, **kwargs)
         self.parallelism = parallelism
+        # The Trainer's own would scale the noise by the whole micro-batch's length.
+        self.noise_alpha, self.neftune_noise_alpha = self.args.neftune_noise_alpha or 0.0, None
         self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
         self._sums: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
         self._known: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
@@ -132,7 +135,9 @@ class StepTrainer(Trainer):
             self.on_smaller_batches(tokens)
 
     def _loss(self, step: Step, members: list[int]) -> torch.Tensor:
-        loss, metrics = self.method.loss(step.select(members), self.forward)
+        groups, alpha = step.select(members), self.noise_alpha * step.is_training
+        with noisy(self.model.get_input_embeddings(), alpha, [group.length for group in groups]):
+            loss, metrics = self.method.loss(groups, self.forward)
         counts = bool(members)  # A filler does not.
         self._sums[step.is_training].update({k: v.detach() * counts for k, v in metrics.items()})
         return loss * counts

@@ -56,6 +56,10 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
+def shortened(text: str, most: int = 500) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
 def print_table(rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Table

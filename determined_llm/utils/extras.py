@@ -12,6 +12,7 @@ EXTRAS = {
     "dvc": "dvc",
     "evaluate": "evaluation",
     "lm_eval": "evaluation",
+    "sentencepiece": "gguf",
     "torchao": "fp8",
     "wandb": "wandb",
 }

@@ -4,6 +4,7 @@ The sentences are model-written templates, and the order numbers are random. The
 uses wordings and products that the training file lacks.
 """
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -63,7 +64,32 @@ def write(path: Path, count: int, held_out: bool, rng: random.Random) -> None:
             stream.write(json.dumps({"messages": messages}) + "\n")
 
 
+def write_judged(split: str, rng: random.Random) -> None:
+    """Each ticket beside a faulty one: as pairs, and as single rows with a label."""
+    folder, pairs = Path(__file__).parent, []
+    for line in (folder / f"{split}.jsonl").read_text(encoding="utf-8").splitlines():
+        _, prompt, right = (turn["content"] for turn in json.loads(line)["messages"])
+        ticket = json.loads(right)
+        faults = [
+            {"item": rng.choice([item for item in PRODUCTS if item != ticket["item"]])},
+            {"order": rng.randrange(1000, 10000)},
+            {"intent": "unknown"},
+        ]
+        pairs.append(
+            {"prompt": prompt, "chosen": right, "rejected": json.dumps(ticket | rng.choice(faults))}
+        )
+    lines = (json.dumps({"system": INSTRUCTION} | pair) + "\n" for pair in pairs)
+    (folder / f"pairs_{split}.jsonl").write_text("".join(lines), encoding="utf-8")
+    rows = [["prompt", "completion", "label"]]
+    for pair in pairs[:80]:
+        rows += [[pair["prompt"], pair["chosen"], "yes"], [pair["prompt"], pair["rejected"], "no"]]
+    with (folder / f"labelled_{split}.csv").open("w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream, lineterminator="\n").writerows(rows)
+
+
 if __name__ == "__main__":
     rng = random.Random(0)
     write(Path(__file__).with_name("train.jsonl"), 160, held_out=False, rng=rng)
     write(Path(__file__).with_name("validation.jsonl"), 24, held_out=True, rng=rng)
+    for split in ("train", "validation"):
+        write_judged(split, rng)

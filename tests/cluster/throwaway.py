@@ -90,11 +90,12 @@ def main(command):
         os.execvp(command[0], command)
     if os.geteuid() != 0:
         sys.exit("The throwaway cluster needs root, for its namespaces and PostgreSQL's own user.")
-    from huggingface_hub import snapshot_download
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # The namespace has no way out, so the demo's model must be in the cache.
     model = read_yaml(Path("const.yaml"))["hyperparameters"]["model"]["name"]
-    snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    for kind in (AutoTokenizer, AutoModelForCausalLM):
+        kind.from_pretrained(model)
     os.environ.update(
         HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", DETLLM_PRIVATE_NETWORK="1"
     )

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from ruamel.yaml import YAML
+from transformers import AutoConfig
 
 from determined_llm.config.trees import flatten, read_yaml
 from determined_llm.preflight import rehearsal
@@ -201,9 +202,28 @@ def test_rehearsal_uses_the_uploaded_files_alone(project, tmp_path):
     )
 
 
+_LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+LARGE = {
+    "qlora_70b": (24, "llama", _LLAMA | {
+        "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    }),
+    "long_context_8b": (80, "llama", _LLAMA | {"intermediate_size": 14336}),
+    "experts_30b": (40, "qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128}),
+}  # fmt: skip
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", tiny.RECIPES, ids=lambda path: path.stem)
 def test_no_recipe_gets_a_false_alarm(path, tmp_path):
     detllm("init", tmp_path / "work", "--recipe", path.stem).ok()
     assert read_yaml(tmp_path / "work/const.yaml") == read_yaml(path)
-    check(tmp_path / "work").ok()
+    if path.stem not in LARGE:
+        check(tmp_path / "work").ok()
+        return
+    card, architecture, shape = LARGE[path.stem]  # The Hub is not asked for these.
+    AutoConfig.for_model(architecture, **shape).save_pretrained(tmp_path / "work/large")
+    tiny.tokenizer().save_pretrained(tmp_path / "work/large")
+    (tmp_path / "work/large/model.safetensors").touch()
+    result = check(tmp_path / "work", "model.name=large", flags=("--device-memory", card))
+    assert f"It fits in {card} GB" in result.ok().stdout

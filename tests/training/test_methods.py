@@ -75,7 +75,7 @@ def test_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, wide_model,
     for name in TASKS[task].metrics.keys() - {"rewards/accuracies"}:  # A tie may round either way.
         for group, key in (("training", name), ("validation", f"eval_{name}")):
             one, two = (
-                {step: row.get(key) for step, row in tiny.metric_rows(tmp_path / each, group)}
+                {step: row.get(key, 0) for step, row in tiny.metric_rows(tmp_path / each, group)}
                 for each in ("one", "run")
             )
             assert two == pytest.approx(one, abs=1e-4, rel=1e-4) and any(one.values())

@@ -290,6 +290,8 @@ def test_grpo_on_the_same_rollouts(tmp_path, tokenizer, settings):
         ours.take_step()
         assert ours.metrics["clip_ratio/region_mean"] > 0
     metrics = theirs._metrics["train"]
+    del metrics["frac_reward_zero_std"]  # With batch scaling, theirs is not about groups.
+    assert ours.metrics["frac_reward_zero_std"] == pytest.approx(1 / 3)
     loss = theirs.compute_loss(model, batch)
     # We take these two over the answers that are run.
     ours.assert_equals(

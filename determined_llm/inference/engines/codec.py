@@ -47,7 +47,9 @@ class Codec:
             raise UserError(f"{where}: the prompt is empty.")
         if not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
             raise UserError(f"{where}: the prompt holds a token that the model does not have.")
-        return tokens + (chat.answer_opening if chat and request.settings.json_schema else [])
+        return tokens + (
+            chat.answer_opening if chat and request.settings.json_schema is not None else []
+        )
 
     def check_length(self, request: Request, prompt: list[int], least_new: int) -> None:
         if len(prompt) + least_new > self.limit:

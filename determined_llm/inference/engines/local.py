@@ -151,8 +151,8 @@ class LocalEngine:
 
     def _check_settings(self, request: Request) -> None:
         chat = self._codec.chat_for(request)
-        if request.settings.choices:
-            self._codec.choice_tokens(tuple(request.settings.choices), chat)
+        if request.choices:
+            self._codec.choice_tokens(request.choices, chat)
 
     def _row(self, request: Request) -> Question:
         if request.problem:
@@ -161,7 +161,7 @@ class LocalEngine:
         chat = codec.chat_for(request)
         question = Question(request, codec.prompt_tokens(request, chat), chat, codec)
         if settings.choices:
-            choices = tuple(map(tuple, codec.choice_tokens(tuple(settings.choices), chat)))
+            choices = tuple(map(tuple, codec.choice_tokens(request.choices, chat)))
             codec.check_length(request, question.prompt, max(map(len, choices)))
             too_long = len(question.prompt) + _TOKENS_IN_A_TREE > self._paged_limit
             shares = self._scores_trees and not (too_long and self._paged_limit < codec.limit)
@@ -169,7 +169,8 @@ class LocalEngine:
         else:
             codec.check_length(request, question.prompt, 1)
             schema = settings.json_schema
-            question.add_samples(self._matchers(schema, question.end_tokens) if schema else None)
+            matcher = None if schema is None else self._matchers(schema, question.end_tokens)
+            question.add_samples(matcher)
         return question
 
     def _make_trees(self, choices: tuple[tuple[int, ...], ...], max_tokens: int) -> list[Tree]:

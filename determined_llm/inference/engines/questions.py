@@ -1,6 +1,7 @@
 """A request in progress. It has a row for each of its samples, or for each tree of its choices."""
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -62,7 +63,7 @@ class Question:
         return dataclasses.replace(samples[0], samples=samples, completion_tokens=tokens)
 
     def _likeliest(self, scores: np.ndarray) -> Answer:
-        choices, best = tuple(self.request.settings.choices or ()), int(scores.argmax())
+        choices, best = self.request.choices, int(scores.argmax())
         if not np.isfinite(scores[best]):
             return Answer(self.request, error=f"{self.request.where}: the logits are not finite.")
         shares = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
@@ -81,7 +82,7 @@ class Row(Context):
     key: int = 0
     seen: np.ndarray | None = None
     matcher: "LLMatcher | None" = None
-    logprob: float = 0.0
+    logprobs: list[float] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     """The log-probabilities of its tree's choices."""
     answer: Answer | None = None
@@ -91,7 +92,7 @@ class Row(Context):
         self.known, self.blocks, self.slot, self.borrowed, self.twin = 0, [], 0, None, None
 
     def draw(self) -> Draw:
-        question, allowed = self.question, self.matcher and self.matcher.compute_bitmask()
+        question, allowed = self.question, self.matcher.compute_bitmask() if self.matcher else None
         step = len(self.tokens) - len(question.prompt)
         return Draw(question.request.settings, self.key, step, self.seen, allowed)
 
@@ -99,7 +100,7 @@ class Row(Context):
         """Sets `answer` if the token ends the row."""
         question, request = self.question, self.question.request
         self.tokens.append(token)
-        self.logprob += logprob
+        self.logprobs.append(logprob)
         if self.seen is not None:
             self.seen = np.append(self.seen, token)
         if self.matcher:
@@ -118,8 +119,11 @@ class Row(Context):
             *(request, text, "stop" if stopped else "length", len(question.prompt), len(new)),
             tokens=new,
             reasoning=reasoning,
-            logprob=self.logprob if request.settings.logprobs else None,
         )
+        if request.settings.logprobs:
+            texts = question.codec.tokenizer.batch_decode([[token] for token in new])
+            self.answer.token_logprobs = list(zip(texts, self.logprobs, strict=True))
+            self.answer.logprob = math.fsum(self.logprobs)
 
     def _has_stop_text(self) -> bool:
         if not (stops := self.question.request.settings.stop):

@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import itertools
 import json
+import math
 import os
 import threading
 import time
@@ -17,6 +19,7 @@ from determined_llm.config import job
 from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import as_openai, split_reasoning
 from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.schemas import follows
 from determined_llm.utils.errors import Outage, UserError
 from determined_llm.utils.outages import BUSY_STATUSES
 
@@ -27,6 +30,8 @@ _ROW_AT_FAULT = (400, 413, 422)
 _WIRE_NAMES = {
     "max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p",
     "top_k": "top_k", "seed": "seed", "stop": "stop", "template_arguments": "chat_template_kwargs",
+    "n": "n", "min_p": "min_p", "repetition_penalty": "repetition_penalty", "logprobs": "logprobs",
+    "json_schema": "response_format",
 }  # fmt: skip
 _RESUME = "Finished rows are kept, and the same command sends the others."
 
@@ -36,19 +41,25 @@ class _RowCrashes(Outage):
 
 
 class ServerEngine:
+    concurrency = _CONCURRENCY
+
     def __init__(self, settings: job.EngineConfig, model: str) -> None:
         self._settings, self._model, self._key = settings, model, ""
         self._has_answered, self._closed = False, threading.Event()
         self._quiet_until = 0.0
         self.paths: dict[str, tuple[object, str | None]] = {}
         self._url = str(settings.url).rstrip("/")
+        self._session = http.Session()  # Its threads share one pool of open connections.
+        pool = http.adapters.HTTPAdapter(pool_maxsize=settings.batch_size or self.concurrency)
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, pool)
         if settings.key_variable:
             self._key = os.environ.get(settings.key_variable, "").strip()
             if not self._key:
                 raise UserError("hyperparameters.engine.key_variable: that variable is not set.")
 
     def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        most = self._settings.batch_size or _CONCURRENCY
+        most = self._settings.batch_size or self.concurrency
         threads = concurrent.futures.ThreadPoolExecutor(most)
         running: set[concurrent.futures.Future[Answer]] = set()
         crashes: list[_RowCrashes] = []
@@ -72,6 +83,7 @@ class ServerEngine:
         finally:
             self._closed.set()
             threads.shutdown(wait=False, cancel_futures=True)
+            self._session.close()
         if crashes:
             raise Outage(
                 f"{self._url} kept failing on {len(crashes)} row(s), such as {crashes[0]} "
@@ -122,12 +134,15 @@ class ServerEngine:
     def _post(self, request: Request) -> http.Response:
         path = "chat/completions" if isinstance(request.prompt, Chat) else "completions"
         body = _batch_body(request) if request.body else _row_body(request)
-        return http.post(
+        return self._session.post(
             f"{self._url}/{path}",
-            json=body | {"model": self._model},
+            json=self._complete(body),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
         )
+
+    def _complete(self, body: dict[str, Any]) -> dict[str, Any]:
+        return body | {"model": self._model}
 
     def _read(self, request: Request, response: http.Response) -> Answer | None:
         """Return None if the request is worth sending again."""
@@ -149,6 +164,21 @@ class ServerEngine:
                 f"{self._url} does not answer as OpenAI's API does. Check `engine.url`."
             ) from None
         self._has_answered = True
+        return self._checked(answer)
+
+    def _checked(self, answer: Answer) -> Answer:
+        """Servers pass over what they do not know, without a word."""
+        settings, samples = answer.request.settings, answer.samples or [answer]
+        if answer.request.body:  # Its reply is handed on as it is.
+            return answer
+        unscored = settings.logprobs and any(s.logprob is None and s.text for s in samples)
+        if key := "n" if len(samples) != settings.n else "logprobs" if unscored else None:
+            raise UserError(f"hyperparameters.generation.{key}: {self._url} ignores it. Remove it.")
+        if isinstance(schema := settings.json_schema, dict):
+            finished = (sample.text for sample in samples if sample.finish_reason != "length")
+            if not all(follows(schema, text) for text in finished):
+                problem = f"{answer.request.where}: the server's answer does not follow the schema."
+                return Answer(answer.request, error=problem)
         return answer
 
     def _refusal(self, request: Request, response: http.Response) -> Answer:
@@ -177,7 +207,17 @@ def _wire_settings(request: Request, names: set[str]) -> dict[str, Any]:
     values = request.settings.model_dump(include=names & _WIRE_NAMES.keys())
     if "seed" in values:
         values["seed"] = request.row_seed
-    return {_WIRE_NAMES[name]: value for name, value in values.items() if value not in (None, [])}
+    if (schema := values.get("json_schema")) is not None:
+        values["json_schema"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "schema": schema},
+        }
+    if values.get("logprobs") and not isinstance(request.prompt, Chat):
+        values["logprobs"] = 1
+    wire = {_WIRE_NAMES[name]: value for name, value in values.items() if value not in (None, [])}
+    if "repetition_penalty" in wire:  # That is vLLM's name, and this is llama.cpp's.
+        wire["repeat_penalty"] = wire["repetition_penalty"]
+    return wire
 
 
 def _row_body(request: Request) -> dict[str, Any]:
@@ -198,6 +238,13 @@ def _batch_body(request: Request) -> dict[str, Any]:
     if "max_completion_tokens" in request.body:
         added.pop("max_tokens", None)
     body = added | request.body
+    system, turns = request.settings.system, body.get("messages")
+    if (
+        system is not None
+        and isinstance(turns, list)
+        and turns[0].get("role") not in ("system", "developer")
+    ):
+        body["messages"] = [{"role": "system", "content": system}, *turns]
     if body.get("stream"):  # A batch's result holds whole replies.
         body["stream"] = False
         body.pop("stream_options", None)
@@ -205,14 +252,26 @@ def _batch_body(request: Request) -> dict[str, Any]:
 
 
 def _parse_reply(request: Request, reply: dict[str, Any]) -> Answer:
-    choice, usage = reply["choices"][0], reply.get("usage") or {}
-    answer = Answer(
-        request,
-        finish_reason=choice.get("finish_reason") or "stop",
+    samples, usage = (
+        [_parse_choice(request, each) for each in reply["choices"]],
+        reply.get("usage") or {},
+    )
+    return dataclasses.replace(
+        samples[0],
         prompt_tokens=int(usage.get("prompt_tokens") or 0),
         completion_tokens=int(usage.get("completion_tokens") or 0),
         raw=reply,
+        samples=samples if len(samples) > 1 else None,
     )
+
+
+def _parse_choice(request: Request, choice: dict[str, Any]) -> Answer:
+    answer = Answer(request, finish_reason=choice.get("finish_reason") or "stop")
+    if scored := request.settings.logprobs and choice.get("logprobs"):
+        values = scored.get("token_logprobs") or [
+            each["logprob"] for each in scored["content"] or ()
+        ]
+        answer.logprob = math.fsum(filter(None, values))
     if not isinstance(request.prompt, Chat):
         answer.text = choice["text"] or ""
         return answer

@@ -83,7 +83,7 @@ class GRPO(Method):
         by_answer["completions/mean_length"] = np.array([len(a.tokens) for a in answers])
         by_answer["completions/clipped_ratio"] = np.array([group.are_cut for group in groups])
         if rewards.shape[1] > 1:
-            by_answer["frac_reward_zero_std"] = ~gains.any(1)
+            by_answer["frac_reward_zero_std"] = np.asarray(~gains.any(1))
         sums = {name: float(np.nansum(values)) for name, values in by_answer.items()}
         sums |= {f"{name} count": int((~np.isnan(v)).sum()) for name, v in by_answer.items()}
         if step.is_training:

@@ -1,0 +1,118 @@
+"""`detllm chat`: a conversation with a model in the terminal, or from a pipe."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from determined_llm.config.inference_settings import Generation
+from determined_llm.config.job import Job
+from determined_llm.data.layouts import Chat
+from determined_llm.data.messages import Message
+from determined_llm.data.prompts import PromptTemplate, SavedPrompt
+from determined_llm.data.rows import Row
+from determined_llm.forward.fast_layers import speed_up
+from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.requests import Request
+from determined_llm.inference.rows import template_of
+from determined_llm.inference.settings import completed
+from determined_llm.models.bases import other_model
+from determined_llm.models.loading import CPU, ModelSpec
+from determined_llm.plan import Hardware, make_plan
+from determined_llm.utils.console import log, printable
+from determined_llm.utils.errors import UserError
+
+
+class _Speaker:
+    """A model, with its own side of the history."""
+
+    def __init__(self, spec: ModelSpec, job: Job, label: str) -> None:
+        if spec.gives_scores:
+            raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
+        plan, self._label, self._settings = (
+            make_plan(job, Hardware.detect(1)),
+            label,
+            job.generation,
+        )
+        device = CPU if plan.hardware.is_cpu else torch.accelerator.current_accelerator() or CPU
+        model = spec.for_use(plan.precision.weights, device, merge=not spec.quantization)
+        speed_up(model)
+        self._engine = LocalEngine(model, spec.tokenizer, 1, memory_share=1.0)
+        self.reset()
+
+    def reset(self) -> None:
+        system = self._settings.system
+        self._turns: list[Message] = (
+            [] if system is None else [{"role": "system", "content": system}]
+        )
+
+    def answer(self, text: str, number: int) -> None:
+        turns, stream = [*self._turns, {"role": "user", "content": text}], _Stream(self._settings)
+        print(self._label, end="", flush=True)
+        request = Request(number, Chat(turns), self._settings, listener=stream.show)
+        (answer,) = (each for batch in self._engine.answers(iter([request])) for each in batch)
+        stream.show(answer.reasoning, answer.text, is_last=True)
+        print(flush=True)
+        if answer.error:
+            log.warning("%s Type /reset to begin anew.", answer.error.partition(": ")[2])
+        else:
+            self._turns = [*turns, {"role": "assistant", "content": answer.text}]
+
+
+class _Stream:
+    """Prints what is new of an answer. Reasoning goes to the log's stream."""
+
+    def __init__(self, settings: Generation) -> None:
+        self._shown, self._unsure = [0, 0], max(map(len, settings.stop), default=1) - 1
+
+    def show(self, reasoning: str | None, text: str, is_last: bool = False) -> None:
+        if not is_last:  # The end may be half a character, or the start of a stop text.
+            reasoning, text = (
+                (reasoning or "").rstrip("\ufffd"),
+                text[: max(len(text) - self._unsure, 0)].rstrip("\ufffd"),
+            )
+        for number, (said, stream) in enumerate(
+            [(reasoning or "", sys.stderr), (text, sys.stdout)]
+        ):
+            print(printable(said[self._shown[number] :]), end="", flush=True, file=stream)
+            self._shown[number] = max(self._shown[number], len(said))
+
+
+def _lines(template: PromptTemplate | None) -> Iterator[str]:
+    """A template of several columns takes a line for each."""
+    names = template.names if template else ["you"]
+    with contextlib.suppress(EOFError):
+        while True:
+            cells: dict[str, str] = {}
+            while len(cells) < len(names):
+                name = names[len(cells)]
+                line = input(f"{name}> " if sys.stdin.isatty() else "")
+                if line.strip() in ("/reset", "/quit"):
+                    yield line.strip()
+                elif line.strip() or cells:
+                    cells[name] = line
+            yield template.fill(Row("the turn", cells)) if template else cells["you"]
+
+
+def chat(job: Job, against: str | None) -> None:
+    if job.generation.n > 1 or job.generation.logprobs or job.generation.chat is False:
+        raise UserError(
+            "A chat shows one answer, in the chat template. Remove `n`, `logprobs` and `chat`."
+        )
+    if job.engine.model_fields_set:
+        raise UserError("A chat runs the model in this process. Remove `engine`.")
+    spec = ModelSpec.of(job.base_model)
+    job = completed(job.model_copy(update={"input": None}), spec)
+    saved = SavedPrompt.of(spec.tokenizer).prompt_template
+    template = template_of(job.generation) or (PromptTemplate(saved, "data") if saved else None)
+    speakers = [_Speaker(spec, job, "[tuned] " if against else "")]
+    if against:
+        other = other_model(job.base_model, spec, against, "--against")
+        speakers.append(_Speaker(ModelSpec.of(other), job, f"[{printable(against)}] "))
+    log.info("Type /reset to forget the history, and /quit or Ctrl-D to leave.")
+    for number, line in enumerate(_lines(template)):
+        if line == "/quit":
+            return
+        for speaker in speakers:
+            speaker.reset() if line == "/reset" else speaker.answer(line, number)

@@ -1,0 +1,113 @@
+"""Scores that say where answers go wrong: by class for labels, and by field for JSON."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from determined_llm.inference.intervals import Score, jackknife, mean_of
+from determined_llm.inference.schemas import parsed
+from determined_llm.utils.errors import UserError
+
+Answers = Sequence[str | None]
+"""None stands for a generation that failed."""
+_CONFUSIONS = 10
+
+
+@dataclasses.dataclass
+class Scored:
+    scores: dict[str, Score] = dataclasses.field(default_factory=dict)
+    counts: dict[str, float] = dataclasses.field(default_factory=dict)
+    tables: dict[str, list[list[object]]] = dataclasses.field(default_factory=dict)
+    """Each begins with its headings."""
+
+    def add(self, other: "Scored") -> None:
+        for name, values in vars(other).items():
+            getattr(self, name).update(values)
+
+    def values(self) -> dict[str, float]:
+        return {name: score.value for name, score in self.scores.items()} | self.counts
+
+
+def by_class(answers: Answers, references: Sequence[str], known: Sequence[str] = ()) -> Scored:
+    """The classes are those of the references. `known` are other labels that the model has."""
+    given, wanted = [(answer or "").strip() for answer in answers], [r.strip() for r in references]
+    classes = {name: number for number, name in enumerate(sorted(set(wanted)))}
+    said, truth = (
+        np.array([classes.get(text, len(classes)) for text in x]) for x in (given, wanted)
+    )
+
+    def measure(rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        sets = truth[rows], said[rows], truth[rows][truth[rows] == said[rows]]
+        support, chosen, right = (np.bincount(x, minlength=len(classes) + 1)[:-1] for x in sets)
+        shares = right / chosen.clip(1), right / support.clip(1)
+        return support, *shares, 2 * right / (support + chosen).clip(1)
+
+    def macro_f1(rows: np.ndarray) -> dict[str, float]:
+        support, *_, f1 = measure(rows)
+        return {"macro_f1": float(f1[support > 0].mean())}
+
+    scores = {"accuracy": mean_of((said == truth).astype(float).tolist())} | jackknife(
+        macro_f1, len(truth)
+    )
+    f1 = scores["macro_f1"]
+    scores["macro_f1"] = f1._replace(low=max(f1.low, 0.0), high=min(f1.high, 1.0))
+    each = zip(classes, *(x.tolist() for x in measure(np.arange(len(truth)))), strict=True)
+    wrong = collections.Counter((w, g[:100]) for w, g in zip(wanted, given, strict=True) if w != g)
+    tables: dict[str, list[list[object]]] = {
+        "By class": [
+            ["class", "rows", "precision", "recall", "F1"],
+            *map(list, sorted(each, key=lambda row: row[4])),
+        ],
+        "Commonest confusions": [
+            ["reference", "answer", "rows"],
+            *([*pair, n] for pair, n in wrong.most_common(_CONFUSIONS)),
+        ],
+    }
+    return Scored(
+        scores,
+        {"no_label": sum(text not in classes and text not in known for text in given)},
+        tables,
+    )
+
+
+def by_field(answers: Answers, references: Sequence[str]) -> Scored:
+    """Each field of a reference must have the same value in the answer."""
+    valid, shares, fields = [], [], collections.defaultdict[str, list[float]](list)
+    for number, (answer, reference) in enumerate(zip(answers, references, strict=True)):
+        if (wanted := _fields(reference)) is None:
+            raise UserError(
+                f"hyperparameters.evaluation.metrics: the reference of row {number + 1} is not "
+                f"JSON ({reference!r:.60}). Correct it, or remove `json`."
+            )
+        given = _fields(answer or "")
+        hits = {path: float((given or {}).get(path) == value) for path, value in wanted.items()}
+        for path, hit in hits.items():
+            fields[path].append(hit)
+        valid.append(float(given is not None))
+        shares.append(sum(hits.values()) / len(hits))
+    each = sorted(
+        ((path, mean_of(hits)) for path, hits in fields.items()), key=lambda item: item[1].value
+    )
+    table: list[list[object]] = [["field", "rows", "accuracy", "low", "high"]]
+    table += [[path, score.rows, score.value, score.low, score.high] for path, score in each]
+    return Scored(
+        {"json_accuracy": mean_of(shares), "json_valid": mean_of(valid)}, tables={"By field": table}
+    )
+
+
+def _fields(text: str) -> dict[str, str] | None:
+    def walk(value: object, path: str) -> Iterator[tuple[str, str]]:
+        if isinstance(value, dict) and value:
+            for key, item in value.items():
+                yield from walk(item, f"{path}.{key}" if path else key)
+        else:  # As text, since to Python true equals 1.
+            is_whole = isinstance(value, float) and value.is_integer()
+            yield path or "(all)", json.dumps(int(value) if is_whole else value, sort_keys=True)  # type: ignore[call-overload]
+
+    try:
+        return dict(walk(parsed(text), ""))
+    except ValueError:
+        return None

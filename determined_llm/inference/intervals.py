@@ -1,0 +1,70 @@
+"""95% intervals of scores, and of the difference between two models' on the same rows."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_GROUPS = 20
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+class Score(NamedTuple):
+    value: float
+    low: float
+    high: float
+    rows: int
+    by_row: Sequence[float] = ()
+    """If it is their mean."""
+    left_out: Sequence[float] = ()
+    """Else its value without each of a few groups of rows."""
+
+    def interval(self) -> dict[str, float | None]:
+        ends = {"low": self.low, "high": self.high}
+        return {k: v if math.isfinite(v) else None for k, v in ends.items()} | {"rows": self.rows}
+
+
+def _half_width(variance: float, count: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(count - 1, 0.975)) * math.sqrt(variance) if count > 1 else math.nan
+
+
+def mean_of(values: Sequence[float], is_difference: bool = False) -> Score:
+    """Wilson's interval for a share, and else Student's."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0, 1} and not is_difference:
+        spread = _Z**2 / count
+        centre = (mean + spread / 2) / (1 + spread)
+        half = math.sqrt(spread * (mean * (1 - mean) + spread / 4)) / (1 + spread)
+        return Score(mean, max(centre - half, 0), min(centre + half, 1), count, values)
+    half = _half_width(float(np.var(values)) / max(count - 1, 1), count)
+    return Score(mean, mean - half, mean + half, count, values)
+
+
+def _from_jackknife(value: float, left_out: Sequence[float], rows: int) -> Score:
+    variance = float(np.var(left_out)) * (len(left_out) - 1) if left_out else math.nan
+    half = _half_width(variance, len(left_out))
+    return Score(value, value - half, value + half, rows, left_out=left_out)
+
+
+def jackknife(compute: Callable[[np.ndarray], dict[str, float]], rows: int) -> dict[str, Score]:
+    """For scores that are no means. `compute` takes the numbers of the rows to use."""
+    groups = np.random.default_rng(0).permutation(rows) % _GROUPS
+    others = [compute(np.flatnonzero(groups != each)) for each in np.unique(groups) if rows > 1]
+    return {
+        name: _from_jackknife(value, [other.get(name, math.nan) for other in others], rows)
+        for name, value in compute(np.arange(rows)).items()
+    }
+
+
+def difference(ours: Score, theirs: Score) -> Score | None:
+    """None unless both are of the same rows."""
+    if ours.rows != theirs.rows or not (ours.by_row or ours.left_out):
+        return None
+    if ours.by_row:
+        return mean_of(np.subtract(ours.by_row, theirs.by_row).tolist(), is_difference=True)
+    left_out = np.subtract(ours.left_out, theirs.left_out).tolist()
+    return _from_jackknife(ours.value - theirs.value, left_out, ours.rows)

@@ -1,0 +1,142 @@
+"""Completes a job's settings for generation: from their files, and from what a model has saved."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from determined_llm.config.data_settings import Source
+from determined_llm.config.inference_settings import Generation
+from determined_llm.config.job import Job
+from determined_llm.data.layouts import Layouts
+from determined_llm.data.prompts import PromptTemplate, SavedPrompt
+from determined_llm.data.rows import normal_name
+from determined_llm.data.sources import open_source
+from determined_llm.inference.rows import is_batch_request
+from determined_llm.inference.schemas import grammar_of, read_schema
+from determined_llm.models.loading import ModelSpec
+from determined_llm.utils.errors import UserError, first_line
+
+_PATH = "hyperparameters.generation"
+
+
+def completed(job: Job, model: ModelSpec | None) -> Job:
+    """`model` is None where only a server knows it."""
+    saved = SavedPrompt.of(model.tokenizer) if model else SavedPrompt()
+    generation, source = (
+        with_files_read(job.generation, saved, job.engine.spec.is_remote),
+        job.input,
+    )
+    if model and model.gives_scores:
+        _check_for_scores(job)
+    if generation.system is None and saved.system and generation.chat is not False:
+        generation = generation.model_copy(update={"system": saved.system})
+    if source and (saved.columns or saved.prompt_template):
+        source, template = _as_trained(source, generation.prompt_template, saved)
+        if template:
+            generation = generation.model_copy(update={"prompt_template": template})
+    return job.model_copy(update={"generation": generation, "input": source})
+
+
+def _check_for_scores(job: Job) -> None:
+    keys = [
+        f"generation.{key}"
+        for key in job.generation.model_fields_set - {"system", "prompt_template"}
+    ]
+    keys += [f"evaluation.{key}" for key in job.evaluation.model_fields_set - {"rows", "against"}]
+    keys += ["engine.name"] * (job.engine.spec.is_remote or job.engine.spec.splits_model)
+    if keys:
+        raise UserError(
+            f"hyperparameters.{min(keys)}: a reward model only gives scores. Remove it."
+        )
+
+
+def with_files_read(
+    generation: Generation, saved: SavedPrompt, is_remote: bool = False
+) -> Generation:
+    read: dict[str, object] = {}
+    if generation.choices:
+        read["choices"] = _choices(generation.choices, saved)
+    if generation.json_schema is not None:
+        read["json_schema"] = read_schema(generation.json_schema, f"{_PATH}.json_schema")
+        if not is_remote:
+            grammar_of(read["json_schema"], f"{_PATH}.json_schema")
+    return generation.model_copy(update=read)
+
+
+def _choices(given: bool | str | list[str], saved: SavedPrompt) -> list[str]:
+    if isinstance(given, bool):
+        if not saved.labels:
+            raise UserError(
+                f"{_PATH}.choices: this model was not trained on a few labels. List the choices, "
+                "or name a file of them."
+            )
+        return saved.labels
+    choices = given
+    if isinstance(given, str):
+        try:
+            lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            raise UserError(
+                f"{_PATH}.choices: cannot read {given} ({first_line(error)}). Name a UTF-8 file "
+                "with one choice to a line, or write a list."
+            ) from None
+        choices = [line.strip() for line in lines if line.strip()]
+    if len(unique := list(dict.fromkeys(choices))) < 2:
+        raise UserError(f"{_PATH}.choices: expected at least two different ones, got {unique}.")
+    return unique
+
+
+def _as_trained(
+    source: Source, template: str | None, saved: SavedPrompt
+) -> tuple[Source, str | None]:
+    """The saved names serve wherever the input has them, and the job names no other."""
+    given: dict = dict(source.columns or {})
+    own = PromptTemplate(saved.prompt_template, "data") if saved.prompt_template else None
+    wanted = {*map(normal_name, [*(saved.columns or {}).values(), *given.values()])}
+    wanted |= own.columns if own else set()
+    wanted |= PromptTemplate(template, "generation.prompt_template").columns if template else set()
+    usual = Layouts(None, prefer_text=False, for_prompts=True)
+
+    def is_header(names: Collection[str]) -> bool:
+        return (
+            bool(wanted & {*map(normal_name, names)})
+            or usual.is_header(names)
+            or is_batch_request(names)
+        )
+
+    rows = open_source(source, "hyperparameters.input", "test").rows(is_header)
+    first = next((row for row in rows if row.fields), None)
+    if first is None or is_batch_request(first.fields):
+        return source, None
+    present, taken = set(map(normal_name, first.fields)), set(map(normal_name, given.values()))
+    columns = {
+        role: name
+        for role, name in (saved.columns or {}).items()
+        if normal_name(name) in present - taken
+    }
+    columns |= given
+    if own and not template:
+        template = _fitted(own, columns, present, first.where)
+    if template:
+        columns = {
+            role: name
+            for role, name in columns.items()
+            if role not in ("prompt", "context", "text", "messages")
+        }
+    return source.model_copy(update={"columns": columns or None}), template
+
+
+def _fitted(
+    template: PromptTemplate, columns: dict[str, str], present: set[str], where: str
+) -> str | None:
+    """A template of one column takes any plain prompt. Chats and tokens are prompts already."""
+    if template.columns <= present and "prompt" not in columns:
+        return template.text
+    if "messages" in columns or present & {"messages", "conversations", "input_ids"}:
+        return None
+    plain = columns.get("prompt") or ("prompt" if "prompt" in present else None)
+    if plain and len(template.names) == 1:
+        return template.on_column(plain)
+    raise UserError(
+        f"{where}: the model's prompt template, {template.text!r:.100}, needs the columns "
+        f"{', '.join(template.names)}. Add them, or set `generation.prompt_template`."
+    )

@@ -1,0 +1,76 @@
+"""Adds a GGUF file to an export, through llama.cpp's own converter and quantizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from determined_llm.config.inference_settings import Export
+from determined_llm.data.prompts import SavedPrompt
+from determined_llm.models.loading import ModelSpec
+from determined_llm.utils import files
+from determined_llm.utils.errors import UserError
+
+_PATH = "hyperparameters.export"
+_CONVERTER, _FILE = "convert_hf_to_gguf.py", "model.gguf"
+_WITHOUT_QUANTIZER = ("f32", "f16", "bf16", "q8_0")
+
+
+class Gguf:
+    """Making it finds the programs, so that their absence shows before any work."""
+
+    def __init__(self, settings: Export) -> None:
+        self._kind = str(settings.gguf).lower()
+        named = settings.llama_cpp or os.environ.get("LLAMA_CPP")
+        self._source = Path(named or "").expanduser()
+        if not named or not (self._source / _CONVERTER).is_file():
+            found = f"{named} has no {_CONVERTER}" if named else "it needs llama.cpp's source"
+            raise UserError(
+                f"{_PATH}.gguf: {found}. Run `git clone --depth 1 "
+                "https://github.com/ggml-org/llama.cpp`, and name that folder with `--llama-cpp`, "
+                "`export.llama_cpp` or LLAMA_CPP."
+            )
+        places = [str(self._source / each) for each in ("build/bin", "bin", "")]
+        self._quantizer = shutil.which(
+            "llama-quantize", path=os.pathsep.join([*places, *os.get_exec_path()])
+        )
+        if self._kind not in _WITHOUT_QUANTIZER:
+            self._check_quantizer()
+
+    def _check_quantizer(self) -> None:
+        if not self._quantizer:
+            raise UserError(
+                f"{_PATH}.gguf: {self._kind} needs llama-quantize, in {self._source}/build/bin or "
+                f"on the PATH. Build or install llama.cpp, or use {', '.join(_WITHOUT_QUANTIZER)}."
+            )
+        usage = subprocess.run([self._quantizer, "--help"], capture_output=True, text=True)
+        if self._kind.upper() not in (usage.stdout + usage.stderr).split():
+            raise UserError(f"{_PATH}.gguf: llama-quantize has no type {self._kind}. Try q4_k_m.")
+
+    def add_to(self, folder: Path, spec: ModelSpec) -> None:
+        is_direct, target = self._kind in _WITHOUT_QUANTIZER, folder / _FILE
+        whole = target if is_direct else folder / "whole.gguf"
+        options = ["--outfile", whole, "--outtype", self._kind if is_direct else "bf16"]
+        _run([sys.executable, self._source / _CONVERTER, folder, *options, "--model-name", "model"])
+        if not is_direct:
+            _run([self._quantizer, whole, target, self._kind.upper()])
+            whole.unlink()
+        lines, system = (
+            [f"FROM ./{_FILE}", "PARAMETER temperature 0"],
+            SavedPrompt.of(spec.tokenizer).system,
+        )
+        if (
+            system and '"""' not in system and not system.endswith('"')
+        ):  # A Modelfile has no escapes.
+            lines.append(f'SYSTEM """{system}"""')
+        files.write_text(folder / "Modelfile", "\n".join(lines) + "\n")
+
+
+def _run(command: list[object]) -> None:
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace"
+    )
+    if result.returncode:
+        said = " ".join(result.stderr.strip().splitlines()[-2:])
+        raise UserError(f"{_PATH}.gguf: llama.cpp failed: {said[-500:]} Try a newer copy of it.")

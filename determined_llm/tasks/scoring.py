@@ -1,0 +1,251 @@
+"""The stages of one model's evaluation. Each keeps its rows in a ledger of its own."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from determined_llm.config.inference_settings import Judge
+from determined_llm.data.digests import digest_of, source_identity
+from determined_llm.data.encoding import Example
+from determined_llm.data.prompts import SavedPrompt
+from determined_llm.data.sources import format_of
+from determined_llm.inference import judging, outputs, perplexity
+from determined_llm.inference.breakdowns import Scored
+from determined_llm.inference.formats import write_rows
+from determined_llm.inference.intervals import jackknife, mean_of
+from determined_llm.inference.ledger import Batches, Ledger
+from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.overlap import count_in_training
+from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.rows import Input, describe_documents
+from determined_llm.inference.sharding import Sharding, Work
+from determined_llm.models.configs import fitting_length
+from determined_llm.plan import make_plan
+from determined_llm.runtime.storage import OutputStore
+from determined_llm.tasks import infer
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
+
+_KEPT = ("answer", "reference", "error", "cut", "reasoning", "probabilities", "logprob", "rewards")
+
+
+class Scoring:
+    def __init__(
+        self, model: InferenceModel, store: OutputStore, prefix: str, rows_before: int
+    ) -> None:
+        self._model, self._store, self._prefix = model, store, prefix
+        self._job, self._settings = model.job, model.job.evaluation
+        self._is_chief, self.sharding = model.trial.ranks.is_chief, Sharding.of(model, rows_before)
+        self.scored = Scored()
+        self.answers: list[dict[str, Any]] = []
+        self.prompts: list[object] = []
+
+    def run(self, metrics: Metrics) -> None:
+        needs_rows = self._settings.needs_answers or self._model.gives_scores
+        questions = self._open_questions(metrics) if needs_rows else None
+        if self._job.scores_perplexity and not self._model.gives_scores:
+            self._perplexity()
+        if questions:
+            self._on_answers(metrics, *questions)
+        if self._settings.lm_eval:
+            from determined_llm.inference import harness
+
+            tasks, limit = self._settings.lm_eval, self._settings.rows
+            self.scored.add(harness.score(self._model, tasks, limit, self._complete))
+
+    def _ledger(self, stage: str, identity: dict[str, Any], total: int) -> Ledger:
+        identity = identity | {"model": self._model.identity(), "rows": total}
+        log.info("Scoring %s: %s.", self._model.settings.name, stage.replace("_", " "))
+        return Ledger(self._store, f"{self._prefix}{stage}.jsonl", identity)
+
+    def _complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
+        self.sharding.complete(ledger := self._ledger(stage, identity, total), total, work)
+        return self.sharding.by_chief(ledger.results)
+
+    def _perplexity(self) -> None:
+        assert self._job.input is not None
+        model, tokenizer = self._model, self._model.spec.tokenizer
+        size = fitting_length("evaluation.window", self._settings.window, model.spec.config)
+        stride = self._settings.stride or size
+        if stride > size:
+            raise UserError(
+                f"hyperparameters.evaluation.stride: {stride} would skip text between windows of "
+                f"{size}. Use {size} or less."
+            )
+        documents = perplexity.Documents(
+            self._job.input, tokenizer, self._settings.rows, self._job.generation
+        )
+
+        def windows() -> Iterator[Example]:
+            return (w for document in documents for w in perplexity.windows(document, size, stride))
+
+        def work(wanted: Callable[[int], bool]) -> Batches:
+            mine = (item for item in enumerate(windows()) if wanted(item[0]))
+            return perplexity.score(model.weights, tokenizer, mine)
+
+        if self._settings.rows and next(documents.opened.whole_texts(), None) is not None:
+            raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
+        if not self._settings.needs_answers:  # Else the questions have been described.
+            log.info(
+                "%s", describe_documents(documents.opened, documents.layouts(), self._settings.rows)
+            )
+        total = sum(1 for _ in windows())
+        if not total:
+            raise UserError(
+                f"{self._job.input.path} has no text or reply to score. Check its columns."
+            )
+        identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
+        identity |= self._job.generation.model_dump(
+            include={"system", "prompt_template"}, exclude_none=True
+        )
+        results = self._complete("windows", identity, total, work)
+        scores = jackknife(lambda rows: perplexity.summarize([results[n] for n in rows]), total)
+        self.scored.add(Scored(scores, {"tokens": scores.pop("tokens").value}))
+
+    def _open_questions(self, metrics: Metrics) -> tuple[Input, list[Request]]:
+        """A missing answer is refused before any scoring."""
+        rows = infer.open_input(self._model)
+        reading = rows.survey(self._settings.rows)
+        infer.describe(self._model, reading)
+        reading.check(needs_answers=metrics.needs_references)
+        asked = list(itertools.islice(rows.requests(lambda _: True), reading.rows))
+        if self._model.gives_scores and (
+            lone := next((r for r in asked if not (r.rejected or r.problem)), None)
+        ):
+            raise UserError(
+                f"{rows.opened.source.path}, {lone.where}: a reward model is scored on pairs. Add "
+                "`chosen` and `rejected`, or use `infer` to score single replies."
+            )
+        return rows, asked
+
+    def _on_answers(self, metrics: Metrics, rows: Input, asked: list[Request]) -> None:
+        total, work = len(asked), infer.answering(self._model, rows, _stored_answer)
+        ledger = self._ledger("answers", infer.identity(self._model, rows), total)
+        self.sharding.complete(ledger, total, work)
+        results = [
+            {k: v for k, v in row.items() if k in _KEPT}
+            for row in self.sharding.by_chief(ledger.results)
+        ]
+        self.scored.counts |= {"rows": total, "errors": self._count_failures(results)}
+        if self._model.gives_scores:
+            margins = [np.subtract(*row.get("rewards", (0, 0))).item() for row in results]
+            scored = Scored(
+                {"accuracy": mean_of([float(m > 0) for m in margins]), "margin": mean_of(margins)}
+            )
+        else:
+            # Parts that an earlier release stored hold an empty answer for a failure.
+            answers = [None if row["error"] or "cut" in row else row["answer"] for row in results]
+            saved = (
+                SavedPrompt()
+                if self._model.is_served
+                else SavedPrompt.of(self._model.spec.tokenizer)
+            )
+            metrics.labels = asked[0].choices or saved.labels or ()
+            references = [row["reference"] or "" for row in results]
+            scored = metrics.score(answers, references, [request.fields for request in asked])
+        if judge := self._settings.judge:
+            scored.add(self._judged(judge, asked, results))
+        self.scored.add(scored)
+        self.prompts = [request.prompt for request in asked]
+        self.answers = list(_saved_answers(asked, results, scored))
+        self.sharding.by_chief(lambda: self._save(ledger, rows))
+
+    def _save(self, ledger: Ledger, rows: Input) -> None:
+        ledger.rewrite(self.answers)
+        if any(format_of(path) in ("csv", "tsv") for path in rows.opened.paths):
+            with self._store.writing(f"{self._prefix}answers.csv") as path:
+                write_rows(path, self.answers)
+        if self._model.is_served:
+            return
+        location = self._model.spec.location
+        if count := count_in_training(Path(location.adapter or location.weights), self.prompts):
+            self.scored.counts["rows_in_training"] = count
+            log.warning(
+                "%s of %s rows also stand in the data that %s was trained on, so the scores "
+                "flatter it. Remove them from one of the two.",
+                *(f"{count:,}", f"{len(self.prompts):,}", self._model.settings.name),
+            )
+
+    def _count_failures(self, results: list[dict[str, Any]]) -> int:
+        errors = [row["error"] for row in results if row["error"]]
+        if len(errors) == len(results):
+            raise UserError(f"Every row failed, so there is no score. The first: {errors[0]}")
+        if errors and self._is_chief:
+            share = f"{len(errors):,} of {len(results):,} rows"
+            log.warning("%s failed, and have no answer to score. The first: %s", share, errors[0])
+        if (cut := sum("cut" in row for row in results)) and self._is_chief:
+            log.warning(
+                "In %d rows the reasoning left no room for an answer, so they count as errors. "
+                "Raise `generation.max_new_tokens`.",
+                cut,
+            )
+        return len(errors) + cut
+
+    def _judged(self, judge: Judge, asked: list[Request], results: list[dict[str, Any]]) -> Scored:
+        self._model.release()
+        job = judging.job_of(judge)
+        model = InferenceModel(
+            make_plan(job, self._model.plan.hardware), self._model.trial, job.base_model
+        )
+
+        def work(wanted: Callable[[int], bool]) -> Batches:
+            mine = (r for r in asked if wanted(r.number))
+            requests = (judging.request_for(job, judge.rubric, r, results[r.number]) for r in mine)
+            yield from infer.recorded(model.open_engine().answers(requests), judging.grade_in)
+
+        # In its name, so that another rubric needs no other folder.
+        case = digest_of([model.identity(), judge.rubric, [row["answer"] for row in results]])
+        ledger = self._ledger(f"grades_{case[:8]}", {"case": case}, len(asked))
+        sharding = Sharding.of(model, self.sharding.rows_before)
+        sharding.complete(ledger, len(asked), work)
+        grades, self.sharding.rows_before = sharding.by_chief(ledger.results), sharding.rows_before
+        failures = [
+            g["error"]
+            for g, row in zip(grades, results, strict=True)
+            if "error" in g and not row["error"]
+        ]
+        if not any("grade" in grade for grade in grades):
+            raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {failures[0]}")
+        if failures and self._is_chief:
+            log.warning(
+                "The judge failed on %d rows, which count as 0. The first: %s",
+                len(failures),
+                failures[0],
+            )
+        return Scored(
+            {"judge": mean_of([grade.get("grade", 0.0) for grade in grades])},
+            {"judge_errors": len(failures)},
+        )
+
+
+def _stored_answer(answer: Answer) -> dict[str, Any]:
+    text = None if answer.error or answer.scores else answer.text
+    optional = {
+        "cut": answer.is_cut_in_reasoning or None,
+        "reasoning": answer.reasoning,
+        "probabilities": answer.probabilities,
+        "logprob": answer.logprob,
+        "rewards": answer.scores,
+    }
+    row = {"answer": text, "reference": answer.request.reference, "error": answer.error}
+    return row | {name: value for name, value in optional.items() if value is not None}
+
+
+def _saved_answers(
+    asked: list[Request], results: list[dict[str, Any]], scored: Scored
+) -> Iterator[dict[str, Any]]:
+    """`answer` is the first release's name for `completion`."""
+    by_row = {name: score.by_row for name, score in scored.scores.items() if score.by_row}
+    for request, row in zip(asked, results, strict=True):
+        scores = {name: values[request.number] for name, values in by_row.items()}
+        own = {"row": request.number + 1, "completion": row["answer"], **row}
+        own |= {"score": next(iter(scores.values()), None), "scores": scores}
+        reserved = dict.fromkeys(_KEPT) | own  # An input's field must never be read back as ours.
+        saved = outputs.beside(request.fields, reserved)
+        yield {"row": own["row"]} | {
+            k: v for k, v in saved.items() if k in own or k not in reserved
+        }

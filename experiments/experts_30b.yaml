@@ -1,0 +1,23 @@
+# LoRA on a 30B mixture of experts, whose 128 experts are spread over 8 cards of 40 GB or more.
+name: experts-30b
+entrypoint: python3 -m determined.launch.torch_distributed python3 -m determined_llm.worker
+resources: {slots_per_trial: 8}
+searcher: {name: single, metric: eval_loss}
+hyperparameters:
+  task: sft
+  global_batch_size: 64
+  model: {name: Qwen/Qwen3-30B-A3B}
+  lora: {r: 8, lora_alpha: 16}
+  data:
+    train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
+    max_length: 4096
+  parallel: {expert: 8}
+  training: {fsdp: true, activation_checkpointing: true, learning_rate: 1e-4, max_steps: 1000}
+  save_minutes: 30
+
+# The rest matters only on a cluster. See docs/cluster.md.
+environment:
+  image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+  environment_variables: [PIP_BREAK_SYSTEM_PACKAGES=1]
+log_policies:
+  - {name: refused, pattern: "detllm: error:", action: cancel_retries}

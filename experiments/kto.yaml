@@ -1,0 +1,22 @@
+# Learns from single tickets that are labelled good or bad.
+name: support-kto
+entrypoint: python3 -m determined.launch.torch_distributed python3 -m determined_llm.worker
+resources: {slots_per_trial: 1}
+searcher: {name: single, metric: eval_loss}
+hyperparameters:
+  task: kto
+  global_batch_size: 8
+  model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+  lora: {r: 16, lora_alpha: 32}
+  data:
+    train: experiments/support/labelled_train.csv
+    validation: experiments/support/labelled_validation.csv
+    system: Write a JSON ticket for this message.
+  training: {learning_rate: 3e-4, num_train_epochs: 1, warmup_steps: 0.1, eval_steps: 10}
+
+# The rest matters only on a cluster. See docs/cluster.md.
+environment:
+  image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+  environment_variables: [PIP_BREAK_SYSTEM_PACKAGES=1]
+log_policies:
+  - {name: refused, pattern: "detllm: error:", action: cancel_retries}
