@@ -43,6 +43,7 @@ class Progress(TrainerCallback):
         if "loss" not in logs:
             return
         text = f"loss {logs['loss']:.4f}, learning rate {logs['learning_rate']:.2e}"
+        text += f", reward {logs['reward']:.4f}" if "reward" in logs else ""
         if self._bar:
             self._bar.update(self._task, description=text)
         elif time.monotonic() >= self._line_due or state.global_step == state.max_steps:
@@ -55,7 +56,7 @@ class Progress(TrainerCallback):
         shown = [
             f"{name} {value:.4f}"
             for name, value in metrics.items()
-            if name.startswith("eval_") and not name.endswith(TIMINGS)
+            if name.startswith("eval_") and not name.endswith((*TIMINGS, "_low", "_high"))
         ]
         log.info("step %d: %s", state.global_step, ", ".join(shown))
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -9,10 +10,12 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+from determined_llm.config.trees import read_yaml
 from tests.cluster.test_contract import held_in_step, pause
-from tests.cluster.test_real_master import NO_DROPOUT
+from tests.cluster.test_real_master import NO_DROPOUT, logged_in
 from tests.support import tiny
 from tests.support.processes import detllm, until
+from tests.training.test_methods import LETTERS
 
 pytestmark = pytest.mark.cluster
 NO_METRIC = {"name": "single", "metric": "none"}
@@ -156,3 +159,41 @@ def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
     assert scores["perplexity"] < scores["against"]["perplexity"]
     assert AutoModelForCausalLM.from_pretrained(results["export"] / "export")
     assert (results["infer"] / "answers.jsonl").read_text().count("\n") == 44
+
+
+def test_fsdp_over_two_agents_is_paused_and_resumed(real_cluster, trained):
+    sharded = ("hyperparameters.training.fsdp=true", "hyperparameters.parallel.shard=2")
+    experiment, gate = held_in_step(
+        real_cluster, 3, NO_DROPOUT, *sharded, "resources.slots_per_trial=4"
+    )
+    pause(experiment, gate)
+    real_cluster.det("experiment", "activate", experiment.id)
+    assert dict(experiment.wait().curve()) == pytest.approx(dict(trained.curve()), abs=1e-5)
+    assert "shards 2, replicas 2" in experiment.log() and "Resuming at step 3" in experiment.log()
+    assert_ran_on_both(real_cluster, experiment)
+    assert AutoModelForCausalLM.from_pretrained(experiment.download()).num_parameters()
+
+
+def test_grpo_is_paused_and_resumed_with_its_rewards_in_the_web_ui(real_cluster, tmp_path):
+    (real_cluster.context / "own.py").write_text(LETTERS)
+    job = read_yaml(real_cluster.tiny_file())["hyperparameters"] | {"task": "grpo"}
+    job |= {
+        "grpo": {"max_completion_length": 6},
+        "rewards": {"letters": {"function": "own.py:letters"}},
+    }
+    searcher = {"name": "single", "metric": "eval_reward", "smaller_is_better": False}
+    sections = {"hyperparameters": job, "searcher": searcher}
+    unbroken = real_cluster.create(real_cluster.tiny_file(**sections)).wait()
+    experiment, gate = held_in_step(real_cluster, 3, **sections)
+    pause(experiment, gate)
+    real_cluster.det("experiment", "activate", experiment.id)
+    rewards = experiment.wait().curve(name="rewards/letters")
+    assert rewards == unbroken.curve(name="rewards/letters") and len(rewards) == 8
+    with logged_in(real_cluster) as page:
+        page.goto(
+            f"{real_cluster.url}/det/experiments/{experiment.id}/trials/{experiment.trial['id']}/metrics"
+        )
+        page.locator(".uplot canvas").first.wait_for()
+        page.wait_for_timeout(3000)
+        page.screenshot(path=Path(os.environ.get("DETLLM_SCREENSHOTS", tmp_path), "rewards.png"))
+        assert "rewards/letters" in page.locator("body").inner_text()

@@ -1,5 +1,6 @@
 """What only a real master can show: several agents, other storage, tracking and the Web UI."""
 
+import contextlib
 import functools
 import os
 import re
@@ -50,12 +51,25 @@ def test_const_yaml_unchanged(demo):
     assert AutoPeftModelForCausalLM.from_pretrained(demo.download(best)).active_peft_config.r == 16
 
 
-def test_web_ui_shows_the_run(real_cluster, demo, tmp_path):
+@contextlib.contextmanager
+def logged_in(real_cluster):
     from playwright.sync_api import sync_playwright
 
     browser_path = shutil.which("chromium")
     if not browser_path or "DET_PASS" not in real_cluster.variables:
         pytest.skip("this needs chromium on PATH, and the throwaway cluster's login")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=browser_path)
+        page = browser.new_page(viewport={"width": 1400, "height": 2400})
+        page.goto(f"{real_cluster.url}/det/login")
+        page.get_by_placeholder("username").fill(real_cluster.variables["DET_USER"])
+        page.get_by_placeholder("password").fill(real_cluster.variables["DET_PASS"])
+        page.keyboard.press("Enter")
+        page.wait_for_url(re.compile("dashboard"))
+        yield page
+
+
+def test_web_ui_shows_the_run(real_cluster, demo, tmp_path):
     pictures = Path(os.environ.get("DETLLM_SCREENSHOTS", tmp_path))
     trial = demo.trial["id"]
     expected = {
@@ -64,14 +78,7 @@ def test_web_ui_shows_the_run(real_cluster, demo, tmp_path):
         "logs": "The model is in checkpoint",
     }
     shown = {}
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=browser_path)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.goto(f"{real_cluster.url}/det/login")
-        page.get_by_placeholder("username").fill(real_cluster.variables["DET_USER"])
-        page.get_by_placeholder("password").fill(real_cluster.variables["DET_PASS"])
-        page.keyboard.press("Enter")
-        page.wait_for_url(re.compile("dashboard"))
+    with logged_in(real_cluster) as page:
         for tab in expected:
             page.goto(f"{real_cluster.url}/det/experiments/{demo.id}/trials/{trial}/{tab}")
             page.wait_for_timeout(5000)

@@ -12,15 +12,19 @@ from determined_llm.config import training_options
 from determined_llm.config.data_settings import Source
 from determined_llm.config.explaining import section_in
 from determined_llm.config.job import Job
-from determined_llm.config.method_settings import Dpo
+from determined_llm.config.method_settings import Distill, Dpo, Grpo
 from determined_llm.training import progress
 from determined_llm.training.trainer import StepTrainer
 from tests.support import tiny
 from tests.support.processes import detllm
+from tests.training.test_methods import LETTERS, ROWS
 
 TWO = "resources.slots_per_trial=2"
 INFER, EVALUATE, SAMPLED = "task=infer", "task=evaluate", "generation.temperature=1"
 PAIRS = ("data.train=pairs.jsonl", "data.validation=pairs.jsonl")
+KTO = ("task=kto", "data.train=labelled.jsonl", "data.validation=labelled.jsonl")
+GRPO = ("task=grpo", "rewards.own.function=own.py:letters", "grpo.max_completion_length=4")
+DROPOUT = "model.config={attention_dropout: 0.5}"
 NAN_FILTER = "training.logging_nan_inf_filter"
 TOKENIZER = "task=tokenizer"
 # Each key's value, and what else the job needs for it to matter.
@@ -32,6 +36,11 @@ APPLIED = {
     "padding": ["longest"],
     "save_minutes": ["1e-9", "training.save_total_limit=9"],
     "samples": ["1"],
+    "mlp_tile_tokens": ["8"],
+    "data.shard_mb": ["0.001", "task=prepare", "data.train=long.jsonl"],
+    "generation.min_p": ["0.5", INFER, SAMPLED],
+    "generation.repetition_penalty": ["0.5", INFER],
+    "generation.system": ["Be brief.", INFER],
     "model.name": ["other"],
     "model.config": ["{rms_norm_eps: 0.1}"],
     "model.dtype": ["bfloat16"],
@@ -48,6 +57,16 @@ APPLIED = {
     "tokenizer.vocab_size": ["300", TOKENIZER, "data.train=plain.txt"],
     "prepare_for": ["dpo", "task=prepare", "data.train=pairs.jsonl"],
     "dpo.disable_dropout": ["false", *PAIRS, "task=dpo", "model.config={attention_dropout: 0.5}"],
+    "kto.disable_dropout": ["false", *KTO, DROPOUT],
+    "reward.disable_dropout": ["false", *PAIRS, "task=reward", DROPOUT],
+    "grpo.disable_dropout": ["true", *GRPO, DROPOUT],
+    "grpo.num_generations_eval": ["1", *GRPO, DROPOUT],
+    "grpo.top_p": ["0.5", *GRPO, DROPOUT],
+    "grpo.top_k": ["5", *GRPO, DROPOUT],
+    "grpo.min_p": ["0.5", *GRPO, DROPOUT],
+    "grpo.repetition_penalty": ["0.3", *GRPO, DROPOUT],
+    "teacher.dtype": ["bfloat16", "task=distill", "teacher.name=other"],
+    "teacher.config": ["{rms_norm_eps: 0.1}", "task=distill", "teacher.name=other"],
     "output": ["out/elsewhere.jsonl", INFER],
     "input.path": ["train.jsonl", INFER],
     "input.fraction": ["0.5", INFER],
@@ -133,6 +152,17 @@ REFUSED = {
     "training.data_seed": ["1", "training.train_sampling_strategy=sequential"],
     "training.run_name": ["mine"],
     "model.revision": ["main"],
+    **{
+        f"teacher.{key}": [value, "task=distill", "teacher.name=other"]
+        for key, value in {
+            "revision": "main",
+            "architecture": "llama",
+            "tokenizer": "base",
+            "own_class": "a.py:A",
+            "modules": "{a: 'a.py:A'}",
+            "attention": "eager",
+        }.items()
+    },
     "model.dtype": ["bfloat16", "task=prepare"],
 }
 # Keys that need a server, a Hub, a master or a model of their own have their own tests.
@@ -158,7 +188,35 @@ SHOWN_BY = {
     ],
     "tokenizer/test_tokenizers.py": ["tokenizer.merge_into"],
     "training/test_options.py": ["model.quantization", "training.report_to", "training.project"],
-    "training/test_dpo.py": [f"dpo.{key}" for key in Dpo.model_fields if key != "disable_dropout"],
+    "training/test_dpo.py": [
+        f"dpo.{key}"
+        for key in Dpo.model_fields
+        if key not in ("disable_dropout", "simpo_gamma", "cpo_alpha")
+    ],
+    "training/test_post_training.py": [
+        *(f"kto.{key}" for key in ("beta", "loss_type", "undesirable_weight")),
+        *(f"distill.{key}" for key in Distill.model_fields),
+        *(f"grpo.{key}" for key in Grpo.model_fields if f"grpo.{key}" not in APPLIED),
+        *("dpo.simpo_gamma", "dpo.cpo_alpha", "reward.center_rewards_coefficient"),
+        *("kto.desirable_weight", "rewards.metric", "rewards.weight"),
+    ],
+    "training/test_method_jobs.py": [
+        *(f"rewards.{key}" for key in ("function", "model", "json_schema")),
+        *("teacher.name", "teacher.quantization"),
+    ],
+    "parallel/test_fsdp.py": [
+        "training.fsdp",
+        *(f"parallel.{key}" for key in ("sequence", "expert", "shard")),
+    ],
+    "inference/test_constraints.py": [
+        f"generation.{key}" for key in ("choices", "json_schema", "logprobs", "n")
+    ],
+    "inference/test_vllm.py": ["engine.command", "engine.arguments", "engine.tensor_parallel"],
+    "tasks/test_journey.py": [
+        *("data.system", "data.prompt_template", "evaluation.judge", "evaluation.perplexity"),
+        *("early_stopping.patience", "early_stopping.threshold", "training.neftune_noise_alpha"),
+        *("export.gguf", "export.llama_cpp"),
+    ],
     "tasks/test_evaluate.py": ["evaluation.lm_eval"],
     "tasks/test_export.py": ["export.dvc", "export.hub"],
     "cluster/test_real_jobs.py": ["export.registry"],
@@ -179,6 +237,7 @@ def test_no_key_is_left_out():
         section_in(Job.model_fields["input"].annotation) is Source
     )  # So it stands for all sources.
     elsewhere = {key for keys in SHOWN_BY.values() for key in keys}
+    elsewhere.add("teacher.trust_remote_code")  # A teacher is loaded as any model is.
     assert set(reference_keys()) == {*APPLIED, *REFUSED, *elsewhere, NAN_FILTER}
 
 
@@ -232,6 +291,9 @@ def start(tmp_path_factory):
     tiny.save_model(inputs / "base", initializer_range=0.2)
     tiny.save_model(inputs / "other", initializer_range=0.1)
     tiny.write_jsonl(inputs / "pairs.jsonl", tiny.pairs(6))
+    tiny.write_jsonl(inputs / "long.jsonl", tiny.rows(40))
+    tiny.write_jsonl(inputs / "labelled.jsonl", ROWS["labelled"])
+    (inputs / "own.py").write_text(LETTERS)
     (inputs / "plain.txt").write_text((tiny.ROOT / "LICENSE").read_text())
     (inputs / "plain.jinja").write_text(tiny.CHATML.replace("{{ m.role }}", "{{ m.role }}:"))
     training = tiny.job(inputs, "base", training={"num_train_epochs": 1})

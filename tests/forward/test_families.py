@@ -1,8 +1,10 @@
 """Today's families on the flat path, against their own plain pass."""
 
+import numpy as np
 import pytest
 import torch
 
+from determined_llm.data.encoding import Example
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import padded_inputs
 from determined_llm.forward.reach import Reach
@@ -77,3 +79,16 @@ def test_the_router_loss_is_the_models_own(name):
 def test_windows_and_chunks_are_read_from_the_masks(name, reaches):
     layers = make_flat(families.model(name), 256).layers
     assert [layer.reach for layer in layers.values()] == reaches
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "qwen3_5_text", "gpt_oss", "llama4_text"])
+def test_a_shared_prompt_is_computed_once(name):
+    model, reference = (families.model(name).eval() for _ in range(2))
+    assert make_flat(model, 256).reason is None
+    opening, *endings = (each.input_ids for each in random_examples((20, 7, 1, 13)))
+    rows = [*(np.append(opening, ending) for ending in endings), opening[:12], endings[2]]
+    examples, widths = [Example(row, row) for row in rows], []
+    model.get_input_embeddings().register_forward_hook(lambda _, x, __: widths.append(x[0].numel()))
+    losses = flat_loss(model, examples, shares_prefixes=True), own_loss(reference, examples)
+    assert widths == [20 + 7 + 1 + 13 + 13]
+    assert_same_loss_and_gradients(losses, (model, reference))

@@ -1,14 +1,23 @@
 """Real FSDP2 on CPU ranks, against one plain process."""
 
 import json
+import os
+import random
+import signal
 
 import pytest
 import torch
+import transformers
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from determined_llm import DeterminedCallback
+from determined_llm.parallel.checkpoints import ShardedState
+from determined_llm.parallel.muon import Muon, hidden_matrices
+from determined_llm.runtime.local import PAUSE_VARIABLE
 from tests.parallel.test_deepspeed import assert_close_runs
-from tests.support import faults, tiny
+from tests.support import families, faults, tiny
+from tests.support.processes import start_ranks, wait_for_ranks
 
 FSDP = "training.fsdp=true"
 SLOW = pytest.mark.slow
@@ -49,8 +58,8 @@ def test_it_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plai
 @pytest.mark.parametrize(
     ("slots", "overrides"),
     [
-        (2, ["lora.r=4"]),
-        pytest.param(4, [], marks=SLOW),
+        pytest.param(2, ["lora.r=4"], marks=SLOW),
+        pytest.param(4, [], marks=pytest.mark.long),
         pytest.param(4, ["lora={r: 4, use_dora: true, modules_to_save: [lm_head]}"], marks=SLOW),
         pytest.param(2, ["lora={r: 4, init_lora_weights: pissa}"], marks=pytest.mark.long),
         pytest.param(2, ["padding=longest", "training.activation_checkpointing=true"], marks=SLOW),
@@ -65,7 +74,9 @@ def test_variants_match_one_process(run, tmp_path, plain, slots, overrides):
     assert_same_result(tmp_path / "run", tmp_path / "one")
 
 
-@pytest.mark.parametrize("bf16", tiny.slow_except([False], [False, True]))
+@pytest.mark.parametrize(
+    "bf16", [pytest.param(False, marks=pytest.mark.long), pytest.param(True, marks=SLOW)]
+)
 def test_qlora_shards_the_packed_weights(run, tmp_path, plain, wide_model, bf16):
     job = (*plain, "lora.r=4", "model.quantization=nf4", f"training.bf16={bf16}")
     run("one", *job).ok()
@@ -109,7 +120,7 @@ def test_a_run_saved_on_two_slots_resumes_on_one_and_on_four(run, tmp_path, plai
 @pytest.mark.parametrize(
     ("slots", "lora"),
     [
-        (2, "lora=false"),
+        pytest.param(2, "lora=false", marks=pytest.mark.long),
         pytest.param(4, "lora=false", marks=SLOW),
         pytest.param(2, ON_EXPERTS, marks=SLOW),
         pytest.param(4, ON_EXPERTS, marks=pytest.mark.long),
@@ -143,3 +154,119 @@ def test_spread_experts_match_one_process(run, tmp_path, plain, slots, lora):
 )
 def test_refusals(run, overrides, phrase):
     run("run", *overrides, slots=2).refused(phrase)
+
+
+@pytest.mark.parametrize(
+    ("slots", "name", "overrides"),
+    [
+        pytest.param(2, "qwen3_5_text", ["parallel.sequence=2"], marks=SLOW),
+        pytest.param(4, "llama", ["parallel.sequence=2", FSDP, "lora.r=4"], marks=SLOW),
+        pytest.param(4, "gpt_oss", ["parallel.sequence=4", FSDP], marks=pytest.mark.long),
+        pytest.param(3, "gemma3_text", ["parallel.sequence=3", "lora.r=4"], marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_split_sequences_match_one_process(run, tmp_path, plain, slots, name, overrides):
+    """The models have 4 heads and 2 for keys, which 3 and 4 slots do not divide."""
+    job = (*plain, f"model={families.save(tmp_path / 'model', name, initializer_range=0.05)}")
+    run("one", *job, *(word for word in overrides if "lora" in word)).ok()
+    run("run", *job, *overrides, slots=slots).ok()
+    assert f"parallel.sequence={tiny.paths(tmp_path / 'run')['sequence_slots']}" in overrides
+    assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-4)
+
+
+@SLOW
+def test_the_savings_for_long_rows_keep_the_result(run, tmp_path, plain):
+    recomputing = [
+        "training.activation_checkpointing=true",
+        "training.activation_checkpointing_kwargs={offload: true}",
+    ]
+    run("one", *plain).ok()
+    run("run", *plain, *recomputing, "mlp_tile_tokens=16", FSDP, slots=2).ok()
+    assert tiny.paths(tmp_path / "run")["tiled_layers"] == 2
+    assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-5)
+
+
+@SLOW
+def test_muon_under_fsdp_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plain):
+    run("one", *plain, "training.optim=muon").ok()
+    assert resumes_exactly(*plain, "training.optim=muon", FSDP, slots=2)["optimizer"] == "Muon"
+    assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-2)  # It orthogonalizes in bf16.
+
+
+def test_muon_is_torchs_for_matrices_and_adamw_for_the_rest():
+    ours, theirs = tiny.model(), tiny.model()
+    matrices = hidden_matrices(theirs)
+    assert len(matrices) == 14
+    options = {"lr": 0.01, "weight_decay": 0.1}
+    optimizers = [
+        Muon(ours.parameters(), hidden_matrices(ours), {}, **options),
+        torch.optim.Muon(list(matrices), adjust_lr_fn="match_rms_adamw", **options),
+        torch.optim.AdamW([w for w in theirs.parameters() if w not in matrices], **options),
+    ]
+    for row in torch.arange(5, 65).view(3, 1, -1):
+        for model in (ours, theirs):
+            model(row, labels=row).loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_twenty_kills_end_on_identical_weights(run, tmp_path, plain):
+    job, rng = (*plain, FSDP, "training.max_steps=44", "training.eval_steps=44"), random.Random(0)
+    run("unbroken", *job, slots=2).ok()
+    for number in range(20):
+        step = 2 * number + 4
+        fault = rng.choice([(faults.kill_last_rank, step - rng.randrange(2)), (kill_in_save, step)])
+        assert run("run", *job, slots=2, fault=fault).status == 137
+    run("run", *job, slots=2).ok()
+    assert_sharded(tmp_path / "run", 2)
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def kill_in_save(step):
+    """With the shards written, and the checkpoint not yet whole."""
+    original = ShardedState.save
+
+    def save(self, checkpoint):
+        original(self, checkpoint)
+        if self.trainer.state.global_step == step and self.trainer.args.should_save:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    ShardedState.save = save
+
+
+def own_fsdp_trainer(out, model_dir, pause_at=None):
+    """accelerate turns FSDP on only for accelerators, so on CPUs its state is set by hand."""
+    from accelerate import DistributedType, FullyShardedDataParallelPlugin
+    from accelerate.state import AcceleratorState
+
+    original = AcceleratorState.__init__
+
+    def initialize(self, *args, fsdp_plugin=None, **kwargs):
+        original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if isinstance(fsdp_plugin, FullyShardedDataParallelPlugin):
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = initialize
+    if pause_at:
+        os.environ[PAUSE_VARIABLE] = str(pause_at)
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(5, 245).view(24, -1)]
+    settings = {"max_steps": 6, "logging_steps": 1, "per_device_train_batch_size": 2, "fsdp": True}
+    args = transformers.TrainingArguments(out, use_cpu=True, learning_rate=1e-2, **settings)
+    model = AutoModelForCausalLM.from_pretrained(model_dir)
+    trainer = transformers.Trainer(
+        model, args, train_dataset=rows, callbacks=[DeterminedCallback()]
+    )
+    trainer.train()
+    assert isinstance(next(model.parameters()), torch.distributed.tensor.DTensor)
+
+
+@SLOW
+def test_the_callback_serves_a_users_own_fsdp_trainer(tmp_path, wide_model):
+    for name, pause_at in (("unbroken", None), ("run", 3), ("run", None)):
+        wait_for_ranks(start_ranks(2, own_fsdp_trainer, tmp_path / name, wide_model, pause_at)).ok()
+    assert tiny.resumes(tmp_path / "run") == [3]
+    assert tiny.curve(tmp_path / "run") == tiny.curve(tmp_path / "unbroken")

@@ -25,6 +25,8 @@ for name in (
     "determined_llm.parallel.deepspeed",
     "determined_llm.parallel.fsdp",
     "determined_llm.training.methods.dpo",
+    "determined_llm.training.methods.grpo",
+    "scipy.special",
 ):
     importlib.import_module(name)
 gc.freeze()  # The Trainer collects garbage at each start, which would walk all these modules.

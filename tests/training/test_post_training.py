@@ -130,7 +130,12 @@ def test_kto(tmp_path, tokenizer, loss_type):
 
     labels = ["TRUE", 0, "yes ", False, 1.0]
     rows = [row | {"label": label} for row, label in zip(tiny.rows(5), labels, strict=True)]
-    settings = {"loss_type": loss_type, "beta": 0.3, "undesirable_weight": 1.5}
+    settings = {
+        "loss_type": loss_type,
+        "beta": 0.3,
+        "undesirable_weight": 1.5,
+        "desirable_weight": 0.8,
+    }
     model = moved(new_model(), -0.9)  # So that the baseline is positive, and not clamped.
     reference = copy.deepcopy(model)
     ours = Ours(tmp_path, rows, model, task="kto", kto=settings)
@@ -156,7 +161,10 @@ def test_kto(tmp_path, tokenizer, loss_type):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"loss_type": "orpo"}, {"loss_type": "simpo", "cpo_alpha": 0.5, "label_smoothing": 0.1}],
+    [
+        {"loss_type": "orpo"},
+        {"loss_type": "simpo", "cpo_alpha": 0.5, "simpo_gamma": 0.2, "label_smoothing": 0.1},
+    ],
     ids=str,
 )
 def test_preferences_without_a_reference(tmp_path, tokenizer, settings):

@@ -1,0 +1,77 @@
+"""Scores and their intervals, against scikit-learn and scipy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics as sklearn
+
+from determined_llm.inference.intervals import difference, mean_of
+from determined_llm.inference.metrics import Metrics
+from determined_llm.utils.errors import UserError
+
+PAIRS = st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from([*"abcx", None])), min_size=2)
+
+
+@given(PAIRS)
+def test_labels(pairs):
+    wanted, answers = map(list, zip(*pairs, strict=True))
+    said, classes = [answer or "" for answer in answers], sorted(set(wanted))
+    scored, options = (
+        Metrics(["labels"]).score(answers, wanted),
+        {"labels": classes, "zero_division": 0},
+    )
+    assert scored.values() == pytest.approx(
+        {
+            "accuracy": sklearn.accuracy_score(wanted, said),
+            "macro_f1": sklearn.f1_score(wanted, said, average="macro", **options),
+            "no_label": sum(answer not in classes for answer in said),
+        }
+    )
+    *shares, rows = sklearn.precision_recall_fscore_support(wanted, said, **options)
+    table = [row[1:] for row in sorted(scored.tables["By class"][1:])]
+    np.testing.assert_allclose(table, np.stack([rows, *shares], 1))
+    right = sum(a == b for a, b in zip(said, wanted, strict=True))
+    wilson = stats.binomtest(right, len(wanted)).proportion_ci(method="wilson")
+    assert scored.scores["accuracy"][1:4] == pytest.approx((*wilson, len(wanted)), abs=1e-9)
+
+
+def test_means_and_paired_differences():
+    ours, theirs = np.random.default_rng(0).random((2, 30)).tolist()
+    assert mean_of(ours)[1:3] == pytest.approx(stats.ttest_1samp(ours, 0).confidence_interval())
+    gap = difference(mean_of(ours), mean_of(theirs))
+    assert gap[1:3] == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval())
+
+
+def test_the_interval_of_macro_f1_is_near_a_bootstraps():
+    rng = np.random.default_rng(0)
+    wanted = rng.integers(5, size=400)
+    said = np.where(rng.random(400) < 0.7, wanted, rng.integers(5, size=400))
+    ours = Metrics(["macro_f1"]).score(*([*map(str, x)] for x in (said, wanted))).scores["macro_f1"]
+    f1 = lambda a, b: sklearn.f1_score(a, b, average="macro")  # noqa: E731
+    theirs = stats.bootstrap(
+        (wanted, said), f1, paired=True, n_resamples=200, method="percentile", rng=0
+    )
+    assert ours[1:3] == pytest.approx(theirs.confidence_interval, abs=0.02)
+
+
+def test_json_by_field():
+    wanted = ['{"a": 1, "b": {"c": true}}'] * 4
+    scored = Metrics(["json"]).score(
+        ['{"b": {"c": true}, "a": 1.0}', '{"a": 1, "b": {"c": 1}}', "{", None], wanted
+    )
+    assert scored.values() == {"json_accuracy": 0.375, "json_valid": 0.5}
+    assert [row[:3] for row in scored.tables["By field"][1:]] == [["b.c", 4, 0.25], ["a", 4, 0.5]]
+    with pytest.raises(UserError, match="reference of row 2 is not JSON"):
+        Metrics(["json"])(["1", "1"], ["1", "one"])
+
+
+def test_a_metric_of_ones_own(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def share(answer, reference, row): return len(answer) / row['n']"
+    )
+    metrics = Metrics([f"{tmp_path}/own.py:share"])
+    assert metrics.score(["ab", None], ["", ""], [{"n": 4}, {}]).values() == {"share": 0.25}
+    with pytest.raises(UserError, match="on row 1, share raised ZeroDivisionError"):
+        metrics.score(["ab"], [""], [{"n": 0}])
