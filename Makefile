@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ROUNDS = $(REPEATS:%=--repeats %)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs lint bench bench-more
+.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs lint bench bench-gpu bench-more
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -33,7 +34,7 @@ test-long: dev
 	$(BIN)/pytest -n 2 -rP -m long $(ARGS)
 
 test-gpu: dev
-	DETLLM_TEST_GPU=1 $(BIN)/pytest -rs -m gpu $(ARGS)
+	DETLLM_TEST_GPU=1 $(BIN)/pytest -rs tests/test_gpu.py -m gpu $(ARGS)
 
 test-cluster: dev
 	$(BIN)/python -m tests.cluster.throwaway $(BIN)/pytest -rs -m cluster $(ARGS)
@@ -48,16 +49,23 @@ lint: dev
 
 # INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file. LLAMA_SERVER
 # (llama.cpp's program), LLAMA_FACTORY (the Python of its environment) and PAIRS (JSON rows with
-# `prompt`, `chosen` and `rejected`) are optional.
+# `prompt`, `chosen` and `rejected`) are optional. REPEATS=1 runs each peer once.
 bench: dev
-	$(BIN)/python -m benchmarks.training pretrain $(TEXT) $(SHAPE:%=--shape %)
-	$(BIN)/python -m benchmarks.generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %)
-	$(BIN)/python -m benchmarks.training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %)
-	$(BIN)/python -m benchmarks.training dpo $(or $(PAIRS),$(INSTRUCTIONS))
+	$(BIN)/python -m benchmarks.training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %) $(ROUNDS)
+	$(BIN)/python -m benchmarks.training pretrain $(TEXT) $(SHAPE:%=--shape %) $(ROUNDS)
+	$(BIN)/python -m benchmarks.generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %) $(ROUNDS)
+	$(BIN)/python -m benchmarks.training dpo $(or $(PAIRS),$(INSTRUCTIONS)) $(ROUNDS)
+	$(BIN)/python -m benchmarks.methods $(INSTRUCTIONS) $(or $(PAIRS),$(INSTRUCTIONS)) $(ROUNDS)
 	$(BIN)/python -m benchmarks.callback
 
+bench-gpu: dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 bench-more: dev
+	$(BIN)/python -m benchmarks.answers
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.memory $(TEXT)
+	$(BIN)/python -m benchmarks.sharding $(TEXT)
+	$(BIN)/python -m benchmarks.corpus
 	$(BIN)/python -m benchmarks.prepare $(TEXT)
 	$(BIN)/python -m benchmarks.search $(TEXT)

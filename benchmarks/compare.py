@@ -78,7 +78,7 @@ def compare(
             ", ".join(f"{value:.1f}" for value in own),
             spread(ratios) if peer is not us else "",
             f"{peaks[peer.name]:.2f} GB",
-            f"{flops / statistics.median(own) / max(limits):.0%}",
+            f"{flops / statistics.median(own) / max(limits):.0%}" if flops else "",
             peer.agrees(results["detllm"], results[peer.name]),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)

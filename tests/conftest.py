@@ -6,6 +6,7 @@ import tempfile
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 if not os.environ.get("DETLLM_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else a fork could not use CUDA after a look.
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DVC_NO_ANALYTICS="1", WANDB_ERROR_REPORTING="false")
 _cache = tempfile.TemporaryDirectory(prefix="detllm-test-cache-")
 os.environ["DETLLM_CACHE"] = _cache.name

@@ -157,8 +157,13 @@ def az(folder):
         yield variables
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("storage", [s3, gs, az])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        pytest.param(s3, marks=pytest.mark.slow),
+        *(pytest.param(each, marks=pytest.mark.long) for each in (gs, az)),
+    ],
+)
 def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model_dir, storage):
     with storage(tmp_path) as variables, mock.patch.dict(os.environ, variables):
         bucket = objects.path_of(f"{storage.__name__}://bucket")

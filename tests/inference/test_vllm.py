@@ -45,10 +45,9 @@ def assert_none_is_left(folder):
 @pytest.mark.parametrize("over_all", [False, True])
 def test_its_arguments_and_requests(run, tmp_path, over_all):
     run("run", "lora.r=12", "data.system=Be brief.", "training.max_steps=1").ok()
-    sampling = (
-        "generation={temperature: 1, n: 2, logprobs: true, min_p: 0.1, json_schema: {type: object}}"
-    )
-    overrides = (sampling, f"engine.tensor_parallel={over_all}")
+    sampling = "generation={temperature: 1, n: 2, logprobs: true, min_p: 0.1, json_schema: %s}"
+    (schema := tmp_path / "schema.json").write_text('{"type": "object"}')
+    overrides = (sampling % schema, f"engine.tensor_parallel={over_all}")
     start(tmp_path, tmp_path / "run", 12, *overrides, slots=2).wait().ok()
     devices = sorted(each["variables"]["CUDA_VISIBLE_DEVICES"] for each in starts(tmp_path))
     first = starts(tmp_path)[0]

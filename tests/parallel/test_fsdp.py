@@ -240,15 +240,16 @@ def kill_in_save(step):
 
 def own_fsdp_trainer(out, model_dir, pause_at=None):
     """accelerate turns FSDP on only for accelerators, so on CPUs its state is set by hand."""
-    from accelerate import DistributedType, FullyShardedDataParallelPlugin
+    from accelerate import DistributedType
     from accelerate.state import AcceleratorState
 
-    original = AcceleratorState.__init__
+    original, plugins = AcceleratorState.__init__, []
 
     def initialize(self, *args, fsdp_plugin=None, **kwargs):
         original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if isinstance(fsdp_plugin, FullyShardedDataParallelPlugin):
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        plugins.extend(filter(None, [fsdp_plugin]))
+        if plugins:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, plugins[0]
 
     AcceleratorState.__init__ = initialize
     if pause_at:

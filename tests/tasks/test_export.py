@@ -37,7 +37,7 @@ def test_an_adapter_becomes_one_plain_folder_with_a_card(run, tmp_path):
 
     card = ModelCard.load(tmp_path / "out/README.md").text
     loss = tiny.curve(tmp_path / "run", "validation", "eval_loss")[-1][1]
-    for part in ("Base: `llama`", "| `train.jsonl` | 11 |", f"{loss:.4g} |", "# `<b>mine</b>`"):
+    for part in ("Base: `llama`", "| `train.jsonl` | 11 |", f"{loss:.4f} |", "# `<b>mine</b>`"):
         assert part in card
     assert str(tmp_path.parent) not in card
     detllm("export", tmp_path / "run", "--to", tmp_path / "run").refused("holds other files")

@@ -27,7 +27,7 @@ ATTACK = "<img src=x onerror=alert(1)> {text}"
 
 
 def write_csv(path, numbers, *more):
-    rows = [[f"{n} my {LABELS[n % 3]}", LABELS[n % 3]] for n in numbers]
+    rows = [[f"{n}" + f" {LABELS[n % 3]}" * 4, LABELS[n % 3]] for n in numbers]
     with path.open("w", newline="") as stream:
         csv.writer(stream).writerows([["Text", "category"], *rows, *more])
     return path
@@ -39,9 +39,9 @@ def trained(tmp_path_factory, wide_model):
     data = {"train": write_csv(folder / "train.csv", range(60)), "system": SYSTEM, "holdout": 0.1}
     data |= {"prompt_template": "Ticket {{1}}: {text}", "columns": {"completion": "category"}}
     job = {"task": "sft", "model": wide_model, "data": data, "evaluation": {"metrics": "labels"}}
-    overrides = {"training": {"learning_rate": 4e-3, "max_steps": 70}, "generation.choices": True}
+    overrides = {"training": {"learning_rate": 3e-3, "max_steps": 120}, "generation.choices": True}
     result = determined_llm.run({"hyperparameters": job}, overrides, out=folder / "run")
-    assert result.metrics["step"] == 70 and result.metrics["eval_accuracy"] == 1
+    assert result.metrics["step"] == 120 and result.metrics["eval_accuracy"] == 1
     write_csv(folder / "test.csv", range(58, 70), [ATTACK, "other"])
     return result.folder
 
@@ -50,7 +50,7 @@ def trained(tmp_path_factory, wide_model):
 def test_infer_chat_and_the_export_ask_as_training_did(trained, tmp_path):
     flags = ("--input", trained.parent / "test.csv", "--output", tmp_path / "out.jsonl")
     log = detllm("infer", "--model", trained, *flags, "--max-new-tokens", 6).ok().stderr
-    assert "Ticket {1}: 58 my lamp" in log
+    assert "Ticket {1}: 58 lamp" in log
     rows = read(tmp_path / "out.jsonl")
     assert sum(row["completion"] == row["category"] for row in rows) >= 11
 
@@ -68,7 +68,7 @@ def test_infer_chat_and_the_export_ask_as_training_did(trained, tmp_path):
         assert tokenizer.decode(answer, skip_special_tokens=True) == row["completion"]
     assert "95% intervals" in (tmp_path / "export/README.md").read_text()
 
-    (tmp_path / "turns").write_text("3 my box\n/reset\n\n5 my tent\n")
+    (tmp_path / "turns").write_text("3 box box box box\n/reset\n\n5 tent tent tent tent\n")
     piped = functools.partial(read_from, tmp_path / "turns")
     assert detllm("chat", tmp_path / "export", before=piped).ok().stdout == "box\ntent\n"
     beside = (
@@ -98,7 +98,7 @@ def test_evaluation_explains(trained, scored, tmp_path):
     scores, folder = json.loads(scored.stdout), trained.parent / "scores"
     rows, others = (read(folder / f"{prefix}answers.jsonl") for prefix in ("", "against_"))
     assert [(row["row"], row["Text"], row["reference"]) for row in rows[:1]] == [
-        (1, "58 my lamp", "lamp")
+        (1, "58" + " lamp" * 4, "lamp")
     ]
     assert {row["completion"] for row in rows + others} <= set(
         LABELS
@@ -141,7 +141,7 @@ def test_the_report_filters_answers_in_a_browser(trained, scored):
         page.locator("#filter select").select_option("wrong")
         assert 0 < visible.count() < 4 and ATTACK in visible.last.inner_text()
         page.locator("#filter select").select_option("all")
-        page.locator("#filter input").fill("61 MY")
+        page.locator("#filter input").fill("61 LAMP")
         assert visible.count() == 1
 
 
