@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CARRIED := accelerate annotated-types appdirs charset-normalizer datasets determined dill httpcore2 \
+  httpx2 huggingface-hub hypothesis multiprocess peft pydantic pydantic-core pytest-timeout requests \
+  ruamel-yaml safetensors sortedcontainers tokenizers transformers trl truststore typing-inspection \
+  urllib3 xxhash
 ROUNDS = $(REPEATS:%=--repeats %)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs lint bench bench-gpu bench-more
+.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs lint bench bench-gpu bench-more gpu-bundle
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -60,6 +64,10 @@ bench: dev
 
 bench-gpu: dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# For a host with no network, which has torch and accelerate's other needs. See contributing.md.
+gpu-bundle: dev
+	$(BIN)/uv pip install --quiet --no-deps --python-version $(or $(HOST_PYTHON),3.12) --target runs/gpu-bundle -c constraints.txt $(CARRIED)
 
 bench-more: dev
 	$(BIN)/python -m benchmarks.answers

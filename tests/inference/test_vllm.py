@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import llama_cpp
 from tests.support import tiny
@@ -74,13 +75,18 @@ def test_a_server_that_cannot_start_is_quoted_without_its_key(tmp_path, model_di
     "is_real",
     [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.long)],
 )
-def test_kills_of_the_job_and_of_the_server_lose_and_double_no_row(tmp_path, is_real):
-    model, env, count = tiny.save_model(tmp_path / "model"), {}, 300
+def test_kills_of_the_job_and_of_the_server_lose_and_double_no_row(
+    run, tmp_path, wide_model, is_real
+):
+    model, env, count = wide_model, {}, 300
     if is_real:
         if not (program := shutil.which("llama-server")):
             pytest.skip("llama.cpp's llama-server is not on PATH")
-        llama_cpp.write_gguf(tiny.model(), tiny.tokenizer(), model / "model.gguf")
-        env, count = {"LLAMA_SERVER": program}, 1500
+        # It fails on the broken characters of an untrained model.
+        run("run", f"model={model}", "training.num_train_epochs=20", "training.save_steps=99").ok()
+        model, env, count = tmp_path / "run/model", {"LLAMA_SERVER": program}, 1500
+        parts = (kind.from_pretrained(model) for kind in (AutoModelForCausalLM, AutoTokenizer))
+        llama_cpp.write_gguf(*parts, model / "model.gguf")
 
     def await_more_rows():
         parts = set(tmp_path.glob("out.jsonl.parts/rows/[0-9]*"))
@@ -99,5 +105,5 @@ def test_kills_of_the_job_and_of_the_server_lose_and_double_no_row(tmp_path, is_
     assert "Resuming" in start(tmp_path, model, count, env=env).wait().ok().stderr
     rows = read(tmp_path / "out.jsonl")
     assert [row["prompt"] for row in rows] == [row["prompt"] for row in tiny.rows(count)]
-    assert is_real or all("completion" in row for row in rows)
+    assert all("completion" in row for row in rows)
     assert_none_is_left(tmp_path)

@@ -9,7 +9,7 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import determined_llm
@@ -86,9 +86,11 @@ def read_from(path):
 
 
 @pytest.fixture(scope="module")
-def scored(trained, wide_model):
+def scored(trained):
+    judge = tiny.save_model(trained.parent / "judge")
+    AutoConfig.from_pretrained(judge, max_position_embeddings=1024).save_pretrained(judge)
     flags = ("--metric", "labels", "--classify", "--against", "base", "--no-perplexity", "--json")
-    flags += ("--config", f"evaluation.judge={{model: {wide_model}, rubric: Is it right?}}")
+    flags += ("--config", f"evaluation.judge={{model: {judge}, rubric: Is it right?}}")
     files = ("--data", trained.parent / "test.csv", "--output", trained.parent / "scores")
     return detllm("evaluate", "--model", trained, *files, *flags).ok()
 
