@@ -13,11 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from determined_llm.config.job import Job
 from determined_llm.forward.heads import chunk_rows
 from determined_llm.models import upstream
-from determined_llm.models.adapters import unmatched_settings, with_new_adapter
+from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.traits import ModelTraits, experts_per_token
 from determined_llm.plan import Plan
-from determined_llm.utils.errors import raise_problems
 
 GB = 1e9
 # The interpreter and its libraries on a CPU; the driver's context and workspaces on a GPU.
@@ -36,9 +35,7 @@ def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
     """To a model without weights, which can be initialized only in the plain way."""
     plain = job.model_copy(update={"lora": (job.lora or {}) | {"init_lora_weights": True}})
     with torch.device("meta"):
-        adapted = with_new_adapter(model, plain, [])
-    raise_problems(list(unmatched_settings(adapted, job)))
-    return adapted
+        return with_new_adapter(model, plain, [])
 
 
 class Shape:
@@ -201,4 +198,5 @@ class Estimate:
         chunk = chunk_rows(config.vocab_size, "cpu" if plan.hardware.is_cpu else "cuda")
         rows = 4 * self.tokens if self.is_padded else 2 * min(self.tokens, chunk)
         rows += 2 * config.hidden_size * (is_full and not self.is_padded)  # The head's gradient.
+        rows += 2 * self.tokens * bool(self.is_padded and plan.job.teacher)
         return {"activations": activations, "loss": rows * config.vocab_size * 4}

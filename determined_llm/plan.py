@@ -185,6 +185,8 @@ class Plan:
         if metric not in reported:
             hint = near_match(metric, reported) or f" Use one of {', '.join(reported)}."
             raise UserError(f"searcher.metric: this job never reports {metric!r}.{hint}")
+        if searcher.is_search:
+            self._refuse_policy_loss("searcher.metric", metric)
         gains = (*_GAINS, *(f"rewards/{name}" for name in self.job.rewards))
         if searcher.smaller_is_better and not reported[metric] and metric.endswith(gains):
             raise UserError(
@@ -192,6 +194,10 @@ class Plan:
             )
         if reported[metric] and not searcher.smaller_is_better:
             raise UserError(f"searcher.smaller_is_better: a smaller {metric} is better. Remove it.")
+
+    def _refuse_policy_loss(self, key: str, metric: str) -> None:
+        if self.job.answer_tokens and metric.endswith("loss"):
+            raise UserError(f"{key}: GRPO's loss says nothing of a model. Use eval_reward.")
 
     def trainer_arguments(
         self, steps: int, reported: dict[str, bool], on_cluster: bool
@@ -246,6 +252,7 @@ class Plan:
             if name not in (names := [name for name in reported if "perplexity" not in name]):
                 listed = ", ".join(names)
                 raise UserError(f"{_PATH}.metric_for_best_model: expected one of {listed}.")
+            self._refuse_policy_loss(f"{_PATH}.metric_for_best_model", name)
             values.setdefault("greater_is_better", not reported[name])
             if given.get("lr_scheduler_type") in ON_PLATEAU and values["greater_is_better"]:
                 options = given.get("lr_scheduler_kwargs", {})
@@ -287,6 +294,10 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
         given.get("per_device_eval_batch_size") or 0
     ) * dims.sequence or max_examples
     tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.is_cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
+    if hardware.is_cpu and job.lora is not None:  # No large gradient is added up after each pass.
+        tokens //= 2
+    if job.spec.rows == "labelled" and job.kto.loss_type == "kto" and per_step == 1:
+        raise UserError("hyperparameters.global_batch_size: KTO's baseline needs 2 rows. Raise it.")
 
     padding = "max_length" if hardware.is_xla else "longest" if attention == "eager" else None
     kernels = ("varlen", "flex") if can_flash else ("flex",) if is_cuda else ()

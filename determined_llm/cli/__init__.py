@@ -26,7 +26,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--config", metavar="KEY=VALUE", help="Set a value, as in training.max_steps=10."),
 ]
-OutFolder = Annotated[Path, typer.Option(help="The folder to write.")]
+OutFolder = Annotated[str, typer.Option(help="The folder to write.")]
 ModelName = Annotated[str, typer.Option(help="A Hub name, folder, run folder or checkpoint.")]
 Slots = Annotated[int, typer.Option(min=1, help="GPUs or CPU processes to use.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer. Default: 256.")]

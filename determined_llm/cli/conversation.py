@@ -27,7 +27,9 @@ from determined_llm.utils.errors import UserError
 class _Speaker:
     """A model, with its own side of the history."""
 
-    def __init__(self, spec: ModelSpec, job: Job, label: str) -> None:
+    def __init__(self, spec: ModelSpec, asked_as: ModelSpec, job: Job, label: str) -> None:
+        job, saved = completed(job, asked_as), SavedPrompt.of(asked_as.tokenizer).prompt_template
+        self.template = template_of(job.generation) or PromptTemplate(saved or "{you}", "data")
         if spec.gives_scores:
             raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
         plan, self._label, self._settings = (
@@ -47,7 +49,10 @@ class _Speaker:
             [] if system is None else [{"role": "system", "content": system}]
         )
 
-    def answer(self, text: str, number: int) -> None:
+    def answer(self, cells: dict[str, str], number: int) -> None:
+        if len(self.template.names) == len(cells) == 1:
+            cells = dict(zip(self.template.names, cells.values(), strict=True))
+        text = self.template.fill(Row("the turn", cells))
         turns, stream = [*self._turns, {"role": "user", "content": text}], _Stream(self._settings)
         print(self._label, end="", flush=True)
         request = Request(number, Chat(turns), self._settings, listener=stream.show)
@@ -79,9 +84,8 @@ class _Stream:
             self._shown[number] = max(self._shown[number], len(said))
 
 
-def _lines(template: PromptTemplate | None) -> Iterator[str]:
-    """A template of several columns takes a line for each."""
-    names = template.names if template else ["you"]
+def _turns(names: list[str]) -> Iterator[dict[str, str] | str]:
+    """A line for each of a template's columns, or a command."""
     with contextlib.suppress(EOFError):
         while True:
             cells: dict[str, str] = {}
@@ -92,7 +96,7 @@ def _lines(template: PromptTemplate | None) -> Iterator[str]:
                     yield line.strip()
                 elif line.strip() or cells:
                     cells[name] = line
-            yield template.fill(Row("the turn", cells)) if template else cells["you"]
+            yield cells
 
 
 def chat(job: Job, against: str | None) -> None:
@@ -103,16 +107,18 @@ def chat(job: Job, against: str | None) -> None:
     if job.engine.model_fields_set:
         raise UserError("A chat runs the model in this process. Remove `engine`.")
     spec = ModelSpec.of(job.base_model)
-    job = completed(job.model_copy(update={"input": None}), spec)
-    saved = SavedPrompt.of(spec.tokenizer).prompt_template
-    template = template_of(job.generation) or (PromptTemplate(saved, "data") if saved else None)
-    speakers = [_Speaker(spec, job, "[tuned] " if against else "")]
+    job = job.model_copy(update={"input": None})
+    speakers = [_Speaker(spec, spec, job, "[tuned] " if against else "")]
     if against:
-        other = other_model(job.base_model, spec, against, "--against")
-        speakers.append(_Speaker(ModelSpec.of(other), job, f"[{printable(against)}] "))
+        other = ModelSpec.of(other_model(job.base_model, spec, against, "--against"))
+        has_own = against != "base" and SavedPrompt.of(other.tokenizer) != SavedPrompt()
+        speakers.append(
+            _Speaker(other, other if has_own else spec, job, f"[{printable(against)}] ")
+        )
     log.info("Type /reset to forget the history, and /quit or Ctrl-D to leave.")
-    for number, line in enumerate(_lines(template)):
-        if line == "/quit":
+    names = max((each.template.names for each in speakers), key=len)
+    for number, turn in enumerate(_turns(names)):
+        if turn == "/quit":
             return
         for speaker in speakers:
-            speaker.reset() if line == "/reset" else speaker.answer(line, number)
+            speaker.reset() if isinstance(turn, str) else speaker.answer(turn, number)

@@ -159,6 +159,11 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
         job["data"].pop("prompt_template", None)
     if columns:
         job["data"]["columns"] = columns
+    if "prompt_template" not in job["data"]:
+        job["data"].pop("system", None)
+    job.get("grpo", {}).pop("max_completion_length", None)
+    for name in [name for name, reward in job.get("rewards", {}).items() if "function" in reward]:
+        del job["rewards"][name]
     suits_any_data = job.get("generation", {}).get("choices") is True
     if TASKS[job["task"]].rows == "replies" and not suits_any_data:  # They suit the sample alone.
         job["data"].pop("max_length", None)

@@ -1,5 +1,6 @@
 """Settings that are each well formed, and do not work together."""
 
+import re
 from collections.abc import Iterator
 
 from determined_llm.config.inference_conflicts import TEMPLATE_KEYS, inference_conflicts
@@ -7,6 +8,7 @@ from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.method_conflicts import method_conflicts
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
+from determined_llm.utils.objects import path_of
 
 _MODEL = "hyperparameters.model"
 
@@ -20,10 +22,20 @@ def conflicts(job: Job) -> list[str]:
     if job.model and job.spec.method:
         problems += _training_conflicts(job, job.model)
     try:
+        for name in _names_in(job):  # Before a login in one can reach a log or a job's record.
+            if re.match("(s3|gs|az)://", name):
+                path_of(name)
         _require_extras(job)
     except UserError as error:
         problems += error.problems
     return problems
+
+
+def _names_in(job: Job) -> list[str]:
+    data = [*job.data.train.values(), *(job.data.validation or {}).values()] if job.data else []
+    names = [source.path for source in filter(None, [*data, job.input])]
+    models = filter(None, [job.model, *job.frozen_models.values()])
+    return [*names, *filter(None, [job.output, *(model.name for model in models)])]
 
 
 def _require_extras(job: Job) -> None:
@@ -130,7 +142,9 @@ def _data_conflicts(job: Job) -> Iterator[str]:
     sources = [*data.train.values(), *(data.validation or {}).values()]
     roles = {role for each in [data.columns, *(s.columns for s in sources)] for role in each or ()}
     for role in (
-        sorted(roles & {"prompt", "context", "messages", "text"}) if data.prompt_template else ()
+        sorted(roles & {"prompt", "context", "messages", "text", "history", "tools"})
+        if data.prompt_template
+        else ()
     ):
         yield f"{path}.columns.{role}: `prompt_template` makes the prompt. Name the column there."
     for role, rows in {"label": "labelled", "margin": "ranked"}.items():

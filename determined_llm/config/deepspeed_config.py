@@ -121,7 +121,9 @@ class DeepSpeed:
         optimizer = job.training.get("optim", "adamw_torch")
         if optimizer == "onebit_adam":
             yield "1-bit Adam needs the whole momentum on each rank, and ZeRO splits it. Keep one."
-        elif (self.stage or parallel) and not optimizer.startswith(_ELEMENTWISE):
+        elif (self.stage or parallel or optimizer == "muon") and not optimizer.startswith(
+            _ELEMENTWISE
+        ):
             yield f"{optimizer} needs whole matrices, and would get slices. Use AdamW or Lion."
         if self.offloads("optimizer") and ("8bit" in optimizer or "paged" in optimizer):
             yield f"offload_optimizer holds fp32 state, which {optimizer} lacks. Keep one."
@@ -132,10 +134,14 @@ class DeepSpeed:
                 yield f"offload_{what}.device: state on NVMe is not checkpointed. Use cpu."
         if slots % self.tensor_parallel:
             yield f"autotp_size {self.tensor_parallel} does not divide {slots} slot(s). Change one."
-        if parallel and (self.stage == 3 or job.lora is not None or job.spec.has_reference):
-            yield "tensor parallelism works neither with ZeRO-3 nor with LoRA or DPO. Remove one."
+        if parallel and (self.stage == 3 or job.lora is not None or job.has_reference):
+            yield (
+                "tensor parallelism works neither with ZeRO-3 nor with LoRA or a reference model, "
+                "as in DPO. Remove one."
+            )
         whole_weights = {
             "`model.quantization`": job.model and job.model.quantization,
+            "an int8 `teacher`": job.teacher and job.teacher.quantization == "int8",
             "`training.torch_compile`": job.training.get("torch_compile"),
         }
         for name, used in whole_weights.items():

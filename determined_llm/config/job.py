@@ -89,7 +89,7 @@ class Job(Section):
     """Examples, blocks or pairs in one optimizer step, on any number of slots."""
     micro_batch_tokens: Count | None = None
     """Tokens in one forward pass: by default 1,024 on a CPU, and on a GPU what fits, up to
-    16,384. A longer example goes alone."""
+    16,384. LoRA on a CPU takes 512. A longer example goes alone."""
     padding: Literal["none", "longest", "max_length"] | None = None
     """By default none where the model allows it, and `max_length` on a TPU."""
     mlp_tile_tokens: Count | None = None

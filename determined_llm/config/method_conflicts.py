@@ -15,8 +15,8 @@ _WITH_REFERENCE = {"loss_weights", "f_divergence_type", "ld_alpha", "use_weighti
 
 def method_conflicts(job: Job) -> Iterator[str]:
     yield from _dpo_conflicts(job.dpo)
-    if job.spec.rows == "labelled" and job.kto.loss_type == "kto" and job.global_batch_size == 1:
-        yield "hyperparameters.global_batch_size: KTO's baseline needs 2 rows or more. Raise it."
+    if job.rows == "ranked" and job.model and job.model.config.get("output_router_logits"):
+        yield "hyperparameters.model.config: a reward model has no router loss. Remove it."
     if teacher := job.teacher:
         if not teacher.name:
             yield "hyperparameters.teacher.name: a teacher is a trained model. Name one."

@@ -114,7 +114,9 @@ def find_files(source: Source, key: str, split: str, cache: Path) -> HubFiles | 
             raise
         return HubFiles(source, key, name, read_stored(note)["urls"], rows)
     if not (splits := builder.config.data_files):  # It is a copy that was downloaded whole.
-        return None
+        return (
+            HubFiles(source, key, name, read_stored(note)["urls"], rows) if note.is_file() else None
+        )
     if name not in splits:
         choices = [str(each) for each in splits]
         raise UserError(

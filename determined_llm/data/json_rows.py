@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from determined_llm.data import rows
 from determined_llm.data.rows import IsHeader, Row
 from determined_llm.utils.console import warn_once
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError
 
 _READ_CHARACTERS = 2**18
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte-order marks.
@@ -156,6 +156,8 @@ def _row_or_problem(scanner: _Scanner) -> Row:
     where, first_line = scanner.where, scanner.line
     try:
         value = scanner.value()
+    except Outage:
+        raise
     except UserError as error:
         last_line = scanner.skip_broken_row()
         extent = f" It is taken to end on line {last_line}." if last_line > first_line else ""

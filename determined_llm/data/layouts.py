@@ -34,6 +34,7 @@ _NAMES = {
     "rejected": ("rejected",),
     "text": ("text",),
 }
+_BESIDE_NO_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
 _AROUND_PROMPT = ("context", "system", "history", "tools")
 # Each layout's required and optional roles. The first that fits wins.
 _LAYOUTS = {
@@ -144,7 +145,7 @@ class Layouts:
         found: dict[str, list[str]] = {}
         if self._template:  # It is given all the columns that it names.
             taken |= self._template.columns
-            found = {role: [] for role in ("input_ids", "messages", "context", "text")}
+            found = {role: [] for role in _BESIDE_NO_TEMPLATE}
             found["prompt"] = [
                 name for name in names if normal_name(name) in self._template.columns
             ]

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from determined_llm.utils import checksums, files, objects
 from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.objects import AnyPath, RemotePath
 
+_OURS = re.compile(r"((train|validation)/)?([0-9a-f]{32}[-0-9a-f]*\.arrow|\.partial-.*)")
 Entry = dict[str, Any]
 """One source of one split in the manifest."""
 
@@ -179,7 +181,7 @@ def publish(folder: AnyPath, target: AnyPath) -> None:
     """Remove what served only the work, and let jobs read the rest."""
     listed = {LISTING_FILE, objects.UNFINISHED, *files.read_json(folder / LISTING_FILE)["files"]}
     objects.remove_folder(folder / RECORDS)
-    strays = set(objects.names_in(folder)) - listed
+    strays = [name for name in set(objects.names_in(folder)) - listed if _OURS.fullmatch(name)]
     objects.in_parallel(lambda name: (folder / name).unlink(), strays)
     if isinstance(folder, RemotePath):
         (folder / objects.UNFINISHED).unlink()

@@ -60,7 +60,7 @@ def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, exampl
         for warning in warnings:
             line = f"{split}: {source['path']}: warning: {warning}"
             console.print(printable(line), style="yellow")
-    if data.validation and not any(s["also_in_training"] for s in summary["validation"]):
+    if data.validation and all(s["also_in_training"] == 0 for s in summary["validation"]):
         console.print("No overlap between training and validation.")
 
 

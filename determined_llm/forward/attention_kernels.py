@@ -179,7 +179,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     # Whole blocks, and at least two, so that one compilation serves every length.
     size = max(-(-tokens // _FLEX_BLOCK), 2) * _FLEX_BLOCK
     output, extra = _flex_function(options.cap, query.is_cuda)(
-        *(F.pad(x, (0, 0, 0, size - tokens)) for x in (query, key, value)),
+        *(F.pad(x, (0, 0, 0, size - tokens)).contiguous() for x in (query, key, value)),
         block_mask=options.layout.derive(_block_mask, options.reach, size),
         scale=options.scale,
         enable_gqa=True,
@@ -219,5 +219,6 @@ def prove_kernel(
                 if dropout:  # It only has to run.
                     function(*tensors, options._replace(dropout=dropout))
             results.append([output, *torch.autograd.grad(output, used, d_output.to(precision))])
-        if not max(map(probe.gap, *results)) <= max(4 * torch.finfo(dtype).eps, 2e-3):
+        limit = max(4 * torch.finfo(dtype).eps, 2e-3)
+        if not all(gap <= limit for gap in map(probe.gap, *results)):  # NaN fails too.
             raise Unsuitable("its results differ from plain attention's")

@@ -110,7 +110,7 @@ def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str])
         wanted, change = torch.arange(53, device=flat.device)[:, None], heads.LogitChange(0.5, 3.0)
         plain = heads.softmax_loss_in_place(logits.clone(), wanted, change)
         gaps = map(probe.gap, fused(logits, wanted, change), plain)
-        if not max(gaps) <= max(torch.finfo(dtype).eps, 1e-5):
+        if not all(gap <= max(torch.finfo(dtype).eps, 1e-5) for gap in gaps):
             raise probe.Unsuitable("its results differ from the plain loss")
 
     if not (reason := probe.why_not(flat.model, prove, together=True)):

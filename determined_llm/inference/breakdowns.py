@@ -34,20 +34,19 @@ class Scored:
 def by_class(answers: Answers, references: Sequence[str], known: Sequence[str] = ()) -> Scored:
     """The classes are those of the references. `known` are other labels that the model has."""
     given, wanted = [(answer or "").strip() for answer in answers], [r.strip() for r in references]
-    classes = {name: number for number, name in enumerate(sorted(set(wanted)))}
-    said, truth = (
-        np.array([classes.get(text, len(classes)) for text in x]) for x in (given, wanted)
-    )
+    classes = {name: number for number, name in enumerate(sorted(set(wanted) - {""}))}
+    said = np.array([classes.get(text, len(classes)) for text in given])
+    truth = np.array([classes.get(text, len(classes) + 1) for text in wanted])  # An unusable row.
 
     def measure(rows: np.ndarray) -> tuple[np.ndarray, ...]:
         sets = truth[rows], said[rows], truth[rows][truth[rows] == said[rows]]
-        support, chosen, right = (np.bincount(x, minlength=len(classes) + 1)[:-1] for x in sets)
+        support, chosen, right = (np.bincount(x, minlength=len(classes) + 2)[:-2] for x in sets)
         shares = right / chosen.clip(1), right / support.clip(1)
         return support, *shares, 2 * right / (support + chosen).clip(1)
 
     def macro_f1(rows: np.ndarray) -> dict[str, float]:
         support, *_, f1 = measure(rows)
-        return {"macro_f1": float(f1[support > 0].mean())}
+        return {"macro_f1": float(f1.sum() / max(np.count_nonzero(support), 1))}
 
     scores = {"accuracy": mean_of((said == truth).astype(float).tolist())} | jackknife(
         macro_f1, len(truth)
@@ -77,6 +76,10 @@ def by_field(answers: Answers, references: Sequence[str]) -> Scored:
     """Each field of a reference must have the same value in the answer."""
     valid, shares, fields = [], [], collections.defaultdict[str, list[float]](list)
     for number, (answer, reference) in enumerate(zip(answers, references, strict=True)):
+        if not reference:  # The row could not be read.
+            valid.append(0.0)
+            shares.append(0.0)
+            continue
         if (wanted := _fields(reference)) is None:
             raise UserError(
                 f"hyperparameters.evaluation.metrics: the reference of row {number + 1} is not "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lm_eval
+from accelerate.utils import find_executable_batch_size
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.models.huggingface import HFLM
@@ -63,16 +64,16 @@ class _Shared(LM):
         chunks = [requests[start : start + size] for start in range(0, len(requests), size)]
 
         def work(wanted: Callable[[int], bool]) -> Batches:
-            scorer = HFLM(
-                model.weights,
-                tokenizer=model.spec.tokenizer,
-                batch_size=model.job.engine.batch_size
-                or (4 if model.plan.hardware.is_cpu else size),
-            )
+            asked = model.job.engine.batch_size or (4 if model.plan.hardware.is_cpu else size)
+            scorer = HFLM(model.weights, tokenizer=model.spec.tokenizer, batch_size=asked)
+
+            @find_executable_batch_size(starting_batch_size=asked)
+            def answer(batch_size: int, chunk: list[Instance]) -> list[Any]:
+                scorer.batch_size_per_gpu = batch_size
+                return list(getattr(scorer, kind)(chunk, disable_tqdm=True))
+
             for number in filter(wanted, range(len(chunks))):
-                yield [
-                    {"row": number, "out": getattr(scorer, kind)(chunks[number], disable_tqdm=True)}
-                ]
+                yield [{"row": number, "out": answer(chunks[number])}]
 
         identity = {"requests (digest)": digest_of([repr(request.args) for request in requests])}
         results = self._complete(f"lm_eval_{kind}", identity, len(chunks), work)

@@ -146,6 +146,10 @@ class Ledger:
         with self._place.reading(self._name) as path, path.open(encoding="utf-8") as stream:
             return [json.loads(line, parse_float=TypedNumber) for line in stream]
 
+    def discard(self) -> None:
+        (self._place.path / self._name).unlink()
+        self._place.remove(f"{self._name}.parts")
+
     def rewrite(self, rows: Iterable[object]) -> None:
         """Chief only. Replaces a finished result with the same rows, which have gained fields."""
         stored = self._stored() or {}

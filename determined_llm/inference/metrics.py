@@ -101,6 +101,7 @@ _BY_ROW = {
 }
 
 
+_OTHER_SCORES = ("loss", "perplexity", "tokens", "rows", "errors", "judge", "model", "against")
 _OF_LABELS = ("labels", "accuracy", "macro_f1")
 _OURS = ("labels", "json", *_BY_ROW)
 
@@ -120,9 +121,11 @@ def _means(score: Callable[[str, str], dict[str, float]]) -> tuple[list[str], Sc
     return list(failure), means
 
 
-def _own(text: str) -> tuple[list[str], Scorer]:
+def _own(text: str, in_training: bool) -> tuple[list[str], Scorer]:
     function, name = load_function(text, _PATH), text.rpartition(":")[2]
     takes_row = "row" in inspect.signature(function).parameters
+    if takes_row and in_training:
+        raise UserError(f"{_PATH}: training has no `row` to give {name}. Use it in `evaluate`.")
 
     def score(number: int, answer: str, reference: str, row: Mapping[str, object]) -> float:
         try:
@@ -180,7 +183,8 @@ def _module(name: str) -> tuple[list[str], Scorer]:
 
 
 class Metrics:
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], in_training: bool = False) -> None:
+        self._in_training = in_training
         self.labels: Sequence[str] = ()
         """Those that the model may answer with, if they are known."""
         unique = dict.fromkeys("labels" if name in _OF_LABELS else name for name in names)
@@ -188,6 +192,15 @@ class Metrics:
         self.names = [name for given, _ in found for name in given]
         self.needs_references = any(".py:" not in name for name in unique)
         self._scorers = [scorer for _, scorer in found]
+        own = [name.rpartition(":")[2] for name in unique if ".py:" in name]
+        if taken := [name for name in own if [*self.names, *_OTHER_SCORES].count(name) > 1]:
+            raise UserError(
+                f"{_PATH}: another score is called {taken[0]} too. Rename your function."
+            )
+
+    def check_references(self, references: Sequence[str]) -> None:
+        if "json_accuracy" in self.names:
+            by_field(references, references)
 
     def _find(self, name: str) -> tuple[list[str], Scorer]:
         if name == "labels":
@@ -198,7 +211,7 @@ class Metrics:
             return ["json_accuracy", "json_valid"], lambda said, wanted, _: by_field(said, wanted)
         if name in _BY_ROW:
             return _means(_BY_ROW[name])
-        return _own(name) if ".py:" in name else _module(name)
+        return _own(name, self._in_training) if ".py:" in name else _module(name)
 
     def score(self, answers: Answers, references: Sequence[str], rows: Fields = ()) -> Scored:
         """A failure scores 0 in our own metrics, and a module does not see it."""

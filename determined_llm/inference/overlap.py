@@ -27,6 +27,10 @@ def _key(record: object) -> int:
 def count_in_training(model: Path, prompts: Iterable[object]) -> int | None:
     """None where the training data is not at hand."""
     if not (trained := read_job_file(model).get("hyperparameters", {}).get("data")):
+        if model.is_dir():
+            log.info(
+                "The rows were not compared with training data, as only a run folder names it."
+            )
         return None
     keys = list(map(_key, prompts))
     try:

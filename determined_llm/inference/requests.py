@@ -29,6 +29,7 @@ class Request:
     """For a reward model, the other side of a pair."""
     seed: int | None = None
     """For its random numbers. By default it follows from the settings' seed and `number`."""
+    wants_entropy: bool = False
     listener: Callable[[str | None, str], None] | None = None
     """The local engine gives it the reasoning and the answer so far, after each token."""
 
@@ -74,6 +75,8 @@ class Answer:
     status: int | None = None
     """The HTTP status with which a server refused the row. `raw` then holds its reply."""
     logprob: float | None = None
+    entropy: float = 0.0
+    """If it was asked for: the sum over its tokens, at the temperature."""
     token_logprobs: list[tuple[str, float]] | None = None
     probabilities: dict[str, float] | None = None
     """Each choice's share."""

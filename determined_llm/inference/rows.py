@@ -204,6 +204,12 @@ class Input:
             elif not row.problem:
                 request.prompt, reference = self._question(row)
                 request.reference = messages.split_reasoning(reference or "")[1] or None
+            is_raw = not (isinstance(request.prompt, Chat) or row.problem)
+            if is_raw and "system" in self._settings.model_fields_set:
+                raise UserError(
+                    f"{row.where}: raw text has no place for `generation.system`. Remove that, or "
+                    "give `--column prompt=COLUMN`."
+                )
             if not self._whole_bodies:
                 _check_length(request.prompt, row.where)
         except UserError as error:

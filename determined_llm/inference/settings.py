@@ -29,8 +29,9 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
         _check_for_scores(job)
     if generation.system is None and saved.system and generation.chat is not False:
         generation = generation.model_copy(update={"system": saved.system})
+        generation.model_fields_set.discard("system")  # Raw text may do without it.
     if source and (saved.columns or saved.prompt_template):
-        source, template = _as_trained(source, generation.prompt_template, saved)
+        source, template = _as_trained(source, job, saved, bool(model and model.gives_scores))
         if template:
             generation = generation.model_copy(update={"prompt_template": template})
     return job.model_copy(update={"generation": generation, "input": source})
@@ -86,9 +87,10 @@ def _choices(given: bool | str | list[str], saved: SavedPrompt) -> list[str]:
 
 
 def _as_trained(
-    source: Source, template: str | None, saved: SavedPrompt
+    source: Source, job: Job, saved: SavedPrompt, to_score: bool
 ) -> tuple[Source, str | None]:
     """The saved names serve wherever the input has them, and the job names no other."""
+    template = job.generation.prompt_template
     given: dict = dict(source.columns or {})
     own = PromptTemplate(saved.prompt_template, "data") if saved.prompt_template else None
     wanted = {*map(normal_name, [*(saved.columns or {}).values(), *given.values()])}
@@ -103,26 +105,30 @@ def _as_trained(
             or is_batch_request(names)
         )
 
-    rows = open_source(source, "hyperparameters.input", "test").rows(is_header)
+    rows = open_source(source, "hyperparameters.input", "test").rows(is_header, texts=job.generates)
     first = next((row for row in rows if row.fields), None)
     if first is None or is_batch_request(first.fields):
         return source, None
+    if given.keys() & {"text", "messages", "input_ids"}:  # The job says what the rows are.
+        return source, template
     present, taken = set(map(normal_name, first.fields)), set(map(normal_name, given.values()))
-    columns = {
-        role: name
-        for role, name in (saved.columns or {}).items()
-        if normal_name(name) in present - taken
-    }
-    columns |= given
+    trained = dict(saved.columns or {})
+    if not to_score and "chosen" in trained:  # The preferred reply is the reference.
+        trained["completion"], _ = trained.pop("chosen"), trained.pop("rejected", None)
+    columns = {role: name for role, name in trained.items() if normal_name(name) in present - taken}
+    lacking = {"context", "system", "history"} & trained.keys() - columns.keys() - given.keys()
+    if lacking and (own or "prompt" in columns):
+        raise UserError(
+            f"{first.where}: the model was trained with the column `{trained[min(lacking)]}` as "
+            f"its {min(lacking)}. Add it, or name another with `--column {min(lacking)}=COLUMN`."
+        )
     if own and not template:
-        template = _fitted(own, columns, present, first.where)
+        template = _fitted(own, columns | given, present, first.where)
+        given = {role: name for role, name in given.items() if role != "prompt" or not template}
     if template:
-        columns = {
-            role: name
-            for role, name in columns.items()
-            if role not in ("prompt", "context", "text", "messages")
-        }
-    return source.model_copy(update={"columns": columns or None}), template
+        kept = {"completion", "system", "chosen", "rejected"}
+        columns = {role: name for role, name in columns.items() if role in kept}
+    return source.model_copy(update={"columns": columns | given or None}), template
 
 
 def _fitted(

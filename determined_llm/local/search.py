@@ -161,7 +161,7 @@ def _digest_data(job: Job) -> str:
     sources = [*job.data.train.values(), *(job.data.validation or {}).values()] if job.data else []
     paths: list[AnyPath] = []
     for source in filter(None, [*sources, job.input]):
-        with contextlib.suppress(UserError):  # The trials tell of it.
+        with _unless_mistaken():
             paths += [] if is_on_hub(source.path) else open_source(source, "data", "train").paths
     return files_digest(paths)
 
@@ -273,3 +273,13 @@ class _Pool:
             sys.exit(blameless.get(type(error), EXIT_USER_ERROR))
         finally:
             lock.release()
+
+
+@contextlib.contextmanager
+def _unless_mistaken() -> Iterator[None]:
+    """The trials tell of a mistake. An outage would leave a digest that no resume could match."""
+    try:
+        yield
+    except UserError as error:
+        if isinstance(error, Outage):
+            raise

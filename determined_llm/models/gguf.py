@@ -10,6 +10,7 @@ from determined_llm.config.inference_settings import Export
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.models.loading import ModelSpec
 from determined_llm.utils import files
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 _PATH = "hyperparameters.export"
@@ -64,6 +65,8 @@ class Gguf:
             system and '"""' not in system and not system.endswith('"')
         ):  # A Modelfile has no escapes.
             lines.append(f'SYSTEM """{system}"""')
+        elif system:
+            log.warning("A Modelfile cannot quote this system prompt, so only the template has it.")
         files.write_text(folder / "Modelfile", "\n".join(lines) + "\n")
 
 

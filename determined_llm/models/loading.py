@@ -54,6 +54,7 @@ class ModelSpec:
                     "model. Merge it with `detllm export`, and name the result."
                 )
             spec.gains_score, spec.config.num_labels = True, 1
+            spec.check_scorer()
         if job.rows not in ("ranked", None) and spec.gives_scores:
             raise UserError(
                 f"hyperparameters.model: {spec.settings.name} is a reward model, and writes no "
@@ -70,7 +71,16 @@ class ModelSpec:
         spec = cls(settings, location, tokenizer, config, resumed_from)
         if spec.gives_scores and location.adapter:  # The config is its base's.
             config.num_labels = 1
+        if spec.gives_scores:
+            spec.check_scorer()
         return spec
+
+    def check_scorer(self) -> None:
+        if self.config.num_labels != 1 or not hasattr(self.without_weights(), "score"):
+            raise UserError(
+                f"{self.settings.name} cannot serve as a reward model. That is a decoder, such as "
+                "a Llama, with one score. Name another."
+            )
 
     @property
     def gives_scores(self) -> bool:

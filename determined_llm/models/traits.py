@@ -51,4 +51,6 @@ class ModelTraits:
 
     def router_weight(self, task: TaskSpec) -> float:
         """Of the loss that spreads tokens over a mixture's experts, or 0."""
+        if task.rows == "ranked":  # A model of scores computes none.
+            return 0.0
         return self.router_coefficient if self.adds_router_loss or task.balances_experts else 0.0

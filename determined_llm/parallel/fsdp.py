@@ -19,6 +19,7 @@ from determined_llm.parallel import experts, upstream
 from determined_llm.parallel.checkpoints import ShardedState
 from determined_llm.parallel.ddp import Parallelism, leave_unwrapped
 from determined_llm.parallel.parking import Parking, over_ranks
+from determined_llm.utils.errors import UserError
 
 
 class FSDP(Parallelism):
@@ -181,7 +182,9 @@ def _shard(model: PreTrainedModel, args: TrainingArguments, shards: int, expert_
         names, shape = ("replica", *sizes), (replicas, *sizes.values())
         return dist.init_device_mesh(args.device.type, shape, mesh_dim_names=names)
 
-    _disguise_4_bit_weights(model, mixed or torch.float32)
+    # Packed weights stay bytes, since a GPU's copy of floats changes those that are no numbers.
+    if getattr(model, "is_quantized", False) and torch.__version__ < "2.13":
+        raise UserError("Sharding 4-bit weights needs torch 2.13 or later. Upgrade it.")
     own_experts: set[nn.Parameter] = set()
     if expert_ranks > 1:
         copies = shards // expert_ranks
@@ -222,13 +225,3 @@ def _gather_for_inner_calls(model: PreTrainedModel) -> None:
 
     for module in set(model.modules()) - in_blocks - {model}:
         module.register_forward_pre_hook(gather)
-
-
-def _disguise_4_bit_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """As floats of the type that is gathered, which FSDP2 then moves without changing a bit."""
-    for layer in model.modules():
-        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
-            packed = layer.weight.data.view(-1).view(dtype).view(-1, 1)
-            # The layer makes a quantized weight of it again at each pass.
-            layer.quant_state, layer.quant_storage = state, dtype
-            layer.weight.data = packed

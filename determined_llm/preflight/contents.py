@@ -33,6 +33,7 @@ from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
 from determined_llm.inference.settings import completed, with_files_read
 from determined_llm.models import location
+from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.gguf import Gguf
 from determined_llm.models.loading import ModelSpec
@@ -45,7 +46,8 @@ from determined_llm.training.build import build_arguments
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.rewards import try_rewards
 from determined_llm.utils.buckets import is_out_of_reach
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.objects import is_url
 
 _SAMPLE_ROWS = 300
 _SAMPLE_TEXT_PIECES = 4
@@ -93,7 +95,7 @@ class Inspector:
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
         """Each runs even if an earlier one failed."""
         yield lambda: make_plan(job, self._hardware)
-        yield lambda: Metrics(job.evaluation.metrics)
+        yield lambda: Metrics(job.evaluation.metrics, in_training=bool(job.spec.method))
         if self._is_new(job, "model", "lora", "deepspeed", "evaluation", "data", "parallel"):
             yield from self._model_steps(job)
         if self._is_new(job, "model", "data", "input", "generation"):
@@ -141,7 +143,7 @@ class Inspector:
 
     def _load(self, job: Job) -> ModelSpec | None:
         for name in filter(None, [job.base_model.name, job.base_model.tokenizer]):
-            if location.is_on_master(name):
+            if location.is_on_master(name) or is_url(name):
                 if os.environ.get("DET_MASTER"):
                     location.checkpoint_behind(name)
                 self._notes.append(
@@ -169,7 +171,7 @@ class Inspector:
 
     def _model_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         other = job.evaluation.against
-        is_here = other and not (location.is_on_master(other) or maker_of(other))
+        is_here = other and not (location.is_on_master(other) or is_url(other) or maker_of(other))
         if is_here and job.engine.spec.knows_model and not self._is_elsewhere(str(other)):
             yield lambda: location.resolve(str(other))
         yield lambda: self.spec(job)
@@ -186,7 +188,14 @@ class Inspector:
         if job.mlp_tile_tokens:
             yield lambda: tiled_feed_forwards(spec.without_weights(), 1)
         if job.lora is not None and not spec.location.adapter:
-            yield lambda: add_empty_adapter(spec.without_weights(), job)
+            yield lambda: raise_problems(
+                list(unmatched_settings(add_empty_adapter(spec.without_weights(), job), job))
+            )
+
+    def _is_out_of_sight(self, job: Job) -> bool:
+        with contextlib.suppress(UserError):
+            return bool(job.model and job.engine.spec.knows_model and self.spec(job) is None)
+        return False
 
     def _sound_spec(self, job: Job) -> ModelSpec | None:
         with contextlib.suppress(UserError):  # The model's own step tells of it.
@@ -200,6 +209,8 @@ class Inspector:
             return None
         opened, spec = open_source(source, key, split), self._sound_spec(job)
         template = job.data.prompt_template if job.data else None
+        if job.input and not spec and self._is_out_of_sight(job) and not source.columns:
+            return self._notes.append(f"{key} is not checked, as its model may name the columns.")
         if job.input:
             if not spec and job.generation.choices is True:  # The model's labels are out of sight.
                 return None
@@ -279,7 +290,10 @@ class Inspector:
             problem = str(error).removeprefix("hyperparameters.model")
             raise UserError(f"hyperparameters.{key}{problem}") from None
         if frozen and (trained := self._sound_spec(job)):
-            check_frozen(key, frozen, trained)
+            given = job.data.max_length if job.data else None
+            check_frozen(
+                key, frozen, trained, fitting_length("data.max_length", given, trained.config)
+            )
 
     def _check_metric(self, plan: Plan, reported: dict[str, bool]) -> None:
         plan.check_searcher_metric(self._searcher, reported)

@@ -6,7 +6,7 @@ from pathlib import Path
 from determined_llm.config.trees import flatten
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_comparison
-from determined_llm.records.run_folder import SCORES_FILE, RunFolder
+from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
 from determined_llm.records.scores import score_cells
 from determined_llm.utils import files
 from determined_llm.utils.console import print_table, shortened
@@ -60,6 +60,8 @@ def _read(run: RunFolder) -> tuple[dict[str, str], dict[str, str]]:
     if "seed" in run.state():
         raise UserError(f"{run.root} is a search. Name its trials, or see its own report.")
     job = described.get("hyperparameters") or described.get("given") or {}
+    if not job and (run.root / SCORED_JOB_FILE).exists():
+        job = files.read_json(run.root / SCORED_JOB_FILE)
     settings = {
         k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
         for k, v in flatten(job).items()

@@ -22,6 +22,7 @@ SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
 ROLLOUTS_FILE = "rollouts.json"
 STOPPING_FILE = "early_stopping.json"
+SCORED_JOB_FILE = "scores_job.json"
 SHOWN_ANSWERS_FILE = "shown_answers.json"
 
 TIMINGS = ("_runtime", "_second")

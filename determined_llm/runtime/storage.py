@@ -93,11 +93,12 @@ class Output(OutputStore):
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:
         super().__init__(trial, given, name)
-        if given or self.folder:  # A trial that restarts may replace its own.
+        self._is_own = not (given or self.folder)  # A trial that restarts may replace that.
+        if not self._is_own:
             refuse_foreign_folder(self.path)
 
     def write(self, fill: Step, afterwards: Sequence[Step] = ()) -> None:
-        write_result(self.path, fill, afterwards)
+        write_result(self.path, fill, afterwards, self._is_own)
 
 
 def refuse_foreign_folder(folder: AnyPath) -> None:
@@ -118,16 +119,22 @@ def refuse_foreign_folder(folder: AnyPath) -> None:
         raise UserError(f"{folder} holds other files, which would be lost. Name a new folder.")
 
 
-def write_result(target: AnyPath, fill: Step, afterwards: Sequence[Step] = ()) -> None:
+def write_result(
+    target: AnyPath, fill: Step, afterwards: Sequence[Step] = (), is_own: bool = False
+) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         local = target.resolve() if isinstance(target, Path) else Path(scratch, "result")
         with building_listed_folder(local) as folder:
             fill(folder)
             refuse_foreign_folder(local)
         if isinstance(target, RemotePath):
+            if not is_own:  # It may have been written to meanwhile.
+                refuse_foreign_folder(target)
             _upload(local, target)
         for step in afterwards:
             step(local)
+        if isinstance(target, RemotePath):  # Last, so that the job can run again if a step fails.
+            (target / UNFINISHED).unlink()
 
 
 def _upload(folder: Path, target: RemotePath) -> None:
@@ -141,4 +148,3 @@ def _upload(folder: Path, target: RemotePath) -> None:
         batch = [name for name in names if name.endswith(".json") == is_small]
         objects.in_parallel(lambda name: (target / name).upload(folder / name), batch)
     (target / LISTING_FILE).upload(folder / LISTING_FILE)
-    (target / UNFINISHED).unlink()

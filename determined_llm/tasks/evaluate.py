@@ -1,11 +1,13 @@
 """The task `evaluate`: a model's scores, beside another's if asked."""
 
+import dataclasses
 import filecmp
 from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.layouts import Chat
+from determined_llm.data.prompts import SavedPrompt
 from determined_llm.inference.intervals import difference
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
@@ -14,7 +16,7 @@ from determined_llm.models.location import resolve
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_scores_report
-from determined_llm.records.run_folder import SCORES_FILE, SHOWN_ANSWERS_FILE
+from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, SHOWN_ANSWERS_FILE
 from determined_llm.records.scores import print_scores
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
@@ -29,10 +31,8 @@ _SHOWN_ROWS = 2000
 def run(plan: Plan, trial: Trial) -> None:
     job = plan.job
     store, metrics = OutputStore(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
-    model = InferenceModel.of_job(plan, trial)
+    model = _asked(plan, trial, job.base_model)
     check_searcher_metric(job, trial.searcher.metric, metrics, model.gives_scores)
-    # A template that the model brought along changes nothing about what is scored.
-    model.job.evaluation = job.evaluation.model_copy(update={"perplexity": job.scores_perplexity})
     other = None
     if job.evaluation.against:
         spec = None if model.is_served else model.spec
@@ -44,11 +44,13 @@ def run(plan: Plan, trial: Trial) -> None:
     last = ours = Scoring(model, store, "", rows_before=0)
     ours.run(metrics)
     theirs = None
-    if other:  # It is asked with the same prompts.
+    if other:
         model.release()
-        last = theirs = Scoring(
-            InferenceModel(model.plan, trial, other), store, "against_", ours.sharding.rows_before
-        )
+        second = InferenceModel(model.plan, trial, other)  # It is asked with the same prompts.
+        is_tuned = job.evaluation.against != "base" and not model.is_served
+        if is_tuned and SavedPrompt.of(second.spec.tokenizer) != SavedPrompt():
+            second = _asked(plan, trial, other)  # Unless it has its own.
+        last = theirs = Scoring(second, store, "against_", ours.sharding.rows_before)
         theirs.run(metrics)
     if not trial.ranks.is_chief:
         return
@@ -56,6 +58,8 @@ def run(plan: Plan, trial: Trial) -> None:
     if other and theirs:
         result["against"] = _result(other, theirs) | _paired(ours, theirs)
     _write(result, _shown(ours, theirs), store, trial.workdir)
+    with store.writing(SCORED_JOB_FILE) as path:  # For `detllm compare`.
+        files.write_json(path, job.model_dump(exclude_defaults=True, exclude={"output", "model"}))
     if trial.searcher.metric not in (None, "none", *scores):  # Only lm-eval knows its names.
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", last.sharding.rows_before, scores)
@@ -63,6 +67,15 @@ def run(plan: Plan, trial: Trial) -> None:
     if "searcher" in trial.config:  # The shortcut has none, and prints the file itself.
         print_scores(result)
         log.info("Finished. The scores are in %s/%s", store.where, SCORES_FILE)
+
+
+def _asked(plan: Plan, trial: Trial, settings: ModelConfig) -> InferenceModel:
+    """A template that the model brings along changes nothing about what is scored."""
+    scored = plan.job.evaluation.model_copy(update={"perplexity": plan.job.scores_perplexity})
+    job = plan.job.model_copy(update={"model": settings})
+    model = InferenceModel.of_job(dataclasses.replace(plan, job=job), trial)
+    model.job.evaluation = scored
+    return model
 
 
 def _result(model: ModelConfig, scoring: Scoring) -> dict[str, Any]:
@@ -117,7 +130,7 @@ def _write(
 ) -> None:
     with store.writing(SCORES_FILE) as path:
         files.write_json(path, result)
-    with store.writing("report.html") as path:
+    with store.writing("scores.html") as path:
         write_scores_report(path, result, shown)
     files.write_json(workdir / SCORES_FILE, result)
     files.write_json(workdir / SHOWN_ANSWERS_FILE, shown)

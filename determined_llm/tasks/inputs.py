@@ -10,7 +10,7 @@ from determined_llm.data.prepared import PreparedData, prepare, prepared_recipe
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.data.templates import default_system, with_default_system
 from determined_llm.data.version1 import Version1Config
-from determined_llm.models.configs import fitting_length
+from determined_llm.models.configs import fitting_length, position_limit
 from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.errors import UserError
 
@@ -40,6 +40,8 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     prompt = data.prompt_template
     prompt = inherited.get("prompt_template") if prompt is None else prompt
     max_length = fitting_length("data.max_length", given_length, model.config)
+    if job.rows == "ranked" and max_length == position_limit(model.config):
+        max_length -= 1  # A token follows the one that is scored.
     return EncodingConfig(model.tokenizer, chat, max_length, overlong, str(job.rows), prompt)
 
 

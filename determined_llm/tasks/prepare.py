@@ -12,6 +12,7 @@ from determined_llm.runtime.storage import Output, OutputStore, refuse_foreign_f
 from determined_llm.runtime.trial import Trial
 from determined_llm.tasks.inputs import encoding_config
 from determined_llm.utils.console import log
+from determined_llm.utils.objects import UNFINISHED
 
 
 def run(plan: Plan, trial: Trial) -> None:
@@ -47,5 +48,6 @@ def _write_in_shards(data: Data, writer: ShardWriter, output: OutputStore, trial
         return
     if output.folder:  # It may have been written to meanwhile.
         refuse_foreign_folder(target)
-    preparing.publish(found or writer.folder, target)
+    if output.folder or (target / UNFINISHED).is_file():
+        preparing.publish(found or writer.folder, target)
     log_summary(summarize(prepared.open_folder(target, writer.cache), finds_overlap=False))

@@ -120,6 +120,7 @@ class Scoring:
                 f"{rows.opened.source.path}, {lone.where}: a reward model is scored on pairs. Add "
                 "`chosen` and `rejected`, or use `infer` to score single replies."
             )
+        metrics.check_references([request.reference or "" for request in asked])
         return rows, asked
 
     def _on_answers(self, metrics: Metrics, rows: Input, asked: list[Request]) -> None:
@@ -209,6 +210,7 @@ class Scoring:
             if "error" in g and not row["error"]
         ]
         if not any("grade" in grade for grade in grades):
+            sharding.by_chief(ledger.discard)  # So that the same command asks it again.
             raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {failures[0]}")
         if failures and self._is_chief:
             log.warning(

@@ -63,7 +63,7 @@ def run(plan: Plan, trial: Trial) -> None:
             log.warning("%s", warning)
     frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
     for key, spec in frozen.items():
-        check_frozen(key, spec, inputs.model)
+        check_frozen(key, spec, inputs.model, inputs.max_length)
     open_functions(job.rewards)  # So that a mistake shows before any weights are read.
     with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
     settings = _recorded_settings(plan, inputs, frozen)
@@ -79,7 +79,7 @@ def run(plan: Plan, trial: Trial) -> None:
             "To train on them, start a new run."
         )
 
-    steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics)
+    steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics, in_training=True)
     reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
     plan.check_searcher_metric(trial.searcher, reported)
     training = plan.trainer_arguments(steps, reported, on_cluster=trial.ephemeral)

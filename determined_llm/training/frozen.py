@@ -16,14 +16,16 @@ from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.errors import UserError
 
 
-def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec) -> None:
+def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: int) -> None:
     path, name = f"hyperparameters.{key}", frozen.settings.name
     if key != "teacher":
-        if not frozen.gives_scores or frozen.config.num_labels != 1:
+        if not frozen.gives_scores:
             raise UserError(f"{path}: {name} gives no single score. Name a run of `task: reward`.")
         return
     if frozen.gives_scores:
         raise UserError(f"{path}: {name} is a reward model. Name a language model.")
+    if (limit := position_limit(frozen.config)) and limit < max_length:
+        raise UserError(f"{path}: {name} has {limit:,} positions. Lower `data.max_length`.")
     ours, theirs = trained.tokenizer.get_vocab(), frozen.tokenizer.get_vocab()
     if others := [token for token, number in ours.items() if theirs.get(token) != number]:
         raise UserError(
@@ -41,12 +43,7 @@ class Frozen:
         """Without `max_length`, rows may be as long as the model allows."""
         self._plan = plan = trained.plan
         self.spec = spec = ModelSpec.of(plan.job.frozen_models[key])
-        check_frozen(key, spec, trained.spec)
         self.limit = position_limit(spec.config) or 2**17
-        if max_length and max_length > self.limit:
-            raise UserError(
-                f"hyperparameters.{key}: it has {self.limit:,} positions. Lower `data.max_length`."
-            )
         dtype = getattr(torch, spec.settings.dtype or "", plan.precision.products)
         device = plan.device if spec.quantization or not plan.dims.shards_weights else CPU
         self.model = trainer.parallelism.load_frozen(

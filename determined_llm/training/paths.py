@@ -1,6 +1,8 @@
 """Chooses how a trainer runs its model, and notes each choice in `run.json`."""
 
+import contextlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -45,7 +47,8 @@ def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: i
     trainer.splits = {True: split, False: split._replace(max_examples=eval_rows)}
     trainer.forward = forward
     if trainer.method.shares_prompts and isinstance(forward, FlatForward):
-        reason = share_prefixes(forward)
+        with _as_it_will_run(plan, model):
+            reason = share_prefixes(forward)
         trial.note_path("shared_prompts", not reason, reason)
     # Other ranks would be waiting in a collective, and a sharded optimizer keeps its own gradients.
     if args.world_size == 1 and dims.stage is None and plan.padding != "max_length":
@@ -74,7 +77,8 @@ def open_forward(
     job, dims, device = plan.job, plan.dims, plan.device
     reason, layers = Verdict(None, {})
     if plan.padding in (None, "none"):
-        reason, layers = make_flat(model, max_length, dims.shards_weights)
+        with _as_it_will_run(plan, model):
+            reason, layers = make_flat(model, max_length, dims.shards_weights)
     if reason and plan.padding:
         key = (
             "padding"
@@ -101,6 +105,12 @@ def open_forward(
         flat.group = SequenceGroup.of(dims.sequence)
         note("sequence_slots", dims.sequence, None)
     return flat
+
+
+def _as_it_will_run(plan: Plan, model: torch.nn.Module) -> AbstractContextManager[object]:
+    """A trained head on half-precision weights needs autocast. Without it a proof is stricter."""
+    is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
+    return plan.autocast() if is_mixed else contextlib.nullcontext()
 
 
 def _compile(plan: Plan, note: Note, forward: Forward) -> None:

@@ -24,6 +24,8 @@ class Rollouts(NamedTuple):
     answers: list[str]
     tokens: list[list[int]]
     are_cut: list[bool]
+    entropy: float = 0.0
+    """The sum over all their tokens."""
 
     @property
     def where(self) -> str:

@@ -65,7 +65,8 @@ class Sampler:
         entropy = np.random.SeedSequence([self._trainer.args.seed, moment, content, repeats])
         seed = int(entropy.generate_state(1, np.uint64)[0])
         row = json.loads(str(prompt.fields))
-        return Request(number, prompt.input_ids.tolist(), settings, row, templated=True, seed=seed)
+        tokens = prompt.input_ids.tolist()
+        return Request(number, tokens, settings, row, templated=True, seed=seed, wants_entropy=True)
 
     def _read(self, answer: Answer) -> Rollouts | UserError:
         if answer.error:
@@ -80,7 +81,8 @@ class Sampler:
             for s, each in zip(samples, tokens, strict=True)
         ]
         are_cut = [sample.finish_reason == "length" for sample in samples]
-        return Rollouts(answer.request.fields, texts, [s.text for s in samples], tokens, are_cut)
+        said, entropy = [s.text for s in samples], sum(s.entropy for s in samples)
+        return Rollouts(answer.request.fields, texts, said, tokens, are_cut, entropy)
 
     def _from_all_ranks(self, found: dict[int, Any]) -> list[Any]:
         """A failure on one rank ends them all."""

@@ -40,7 +40,7 @@ def write_json(path: Path, value: object) -> None:
 def read_json(path: "AnyPath") -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
-    except ValueError:
+    except (json.JSONDecodeError, UnicodeError):
         raise Damage(f"{path} is damaged: it is not valid JSON. Restore or delete it.") from None
 
 

@@ -188,8 +188,8 @@ def path_of(name: str) -> AnyPath:
     if not is_url(name):
         return Path(name).expanduser()
     found = _URL.fullmatch(name)
-    if not found or ".." in name.split("/"):
-        shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", name)  # Without any login.
+    if not found or ".." in name.split("/") or re.search(r"\?[\w-]+=", name):
+        shown = re.sub(r"(?<=://).*@|\?.*", "", name)  # Without any login.
         raise UserError(
             f"Cannot use {shown}. Write s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH, "
             "and keep credentials in the environment."

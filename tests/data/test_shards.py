@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import functools
+import io
 import json
 import os
 import shutil
@@ -18,9 +19,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from determined_llm.config.validation import validate_job
+from determined_llm.data.json_rows import read_json
 from determined_llm.data.order import WindowedOrder
 from determined_llm.data.sharding import ShardWriter
 from determined_llm.utils import buckets, objects
+from determined_llm.utils.errors import Outage, UserError
 from tests.support import faults, tiny
 from tests.support.processes import detllm, free_port, until
 
@@ -184,6 +188,10 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
         run("early", *job, launch=launch).refused("not whole yet")
         assert "finished before" in preparing(*places, slots=2, env=env).ok().stderr
 
+        (bucket / "tokens/mine.json").upload(model_dir / "config.json")
+        preparing(*places, slots=2, env=env).ok()
+        assert (bucket / "tokens/mine.json").is_file()
+
         run("run", *job, launch=launch, fault=faults.pause_at(3)).ok()
         log = run("run", *job, launch=launch).ok().stderr
         assert 0 < sum(p.stat().st_size for p in tmp_path.glob("cache/shards/*.arrow")) <= 2e4
@@ -200,3 +208,22 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
     (tmp_path / "cache/mine.txt").write_text("It is not ours.")
     assert "holds 0.000 GB" in launch("cache", "--prune").ok().stdout
     assert not [*tmp_path.glob("cache/**/*.arrow")] and (tmp_path / "cache/mine.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["s3://id:hid/den@bucket/a.jsonl", "az://c/a.jsonl?sv=1&sig=hid"])
+def test_a_login_in_an_address_is_refused_and_not_shown(name):
+    with pytest.raises(UserError, match="keep credentials in the environment") as raised:
+        validate_job({"task": "sft", "model": "any", "data": {"train": name}}, {}, 1)
+    assert "hid" not in str(raised.value)
+
+
+def test_an_outage_in_mid_file_is_no_bad_row():
+    class Failing(io.StringIO):
+        def read(self, size=-1):
+            if self.tell() > 2**20:
+                raise Outage("503")
+            return super().read(size)
+
+    stream = Failing((json.dumps({"text": "a" * 999}) + "\n") * 5000)
+    with pytest.raises(Outage):
+        assert not any(row.problem for row in read_json(stream, "rows.jsonl", lambda _: True))

@@ -119,3 +119,13 @@ def test_batch_requests_and_a_csv_get_them_too(tmp_path, model_dir):
         "+a",
         "-b",
     ]
+
+
+@torch.no_grad()
+def test_an_answers_entropy_is_that_of_its_tempered_logits(tokenizer):
+    model, settings = family("llama"), Generation(temperature=0.7, max_new_tokens=5)
+    request = Request(0, [5, 6, 7], settings, wants_entropy=True)
+    (answer,) = answered(LocalEngine(model, tokenizer, 8, 1.0), [request])
+    logits = model(torch.tensor([request.prompt + answer.tokens])).logits[0, 2:-1] / 0.7
+    expected = torch.distributions.Categorical(logits=logits).entropy().sum()
+    assert answer.entropy == pytest.approx(expected.item(), abs=1e-4)

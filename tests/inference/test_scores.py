@@ -37,6 +37,11 @@ def test_labels(pairs):
     assert scored.scores["accuracy"][1:4] == pytest.approx((*wilson, len(wanted)), abs=1e-9)
 
 
+def test_a_row_that_could_not_be_read_is_never_right():
+    scores = Metrics(["labels", "json"])(["1", None, "2"], ["2", "", "1"])
+    assert (scores["accuracy"], scores["macro_f1"], scores["json_accuracy"]) == (0, 0, 0)
+
+
 def test_means_and_paired_differences():
     ours, theirs = np.random.default_rng(0).random((2, 30)).tolist()
     assert mean_of(ours)[1:3] == pytest.approx(stats.ttest_1samp(ours, 0).confidence_interval())

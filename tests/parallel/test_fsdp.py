@@ -85,7 +85,7 @@ def test_qlora_shards_the_packed_weights(run, tmp_path, plain, wide_model, bf16)
     assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-2 if bf16 else 1e-5)
     paths = tiny.paths(tmp_path / "run")
     assert paths["parameters"] == tiny.paths(tmp_path / "one")["parameters"]
-    assert paths["parameters_held"] < 0.35 * paths["parameters"]
+    assert paths["parameters_held"] < 0.4 * paths["parameters"]
     PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(wide_model), tmp_path / "run/model"
     )

@@ -137,7 +137,7 @@ def test_the_report_filters_answers_in_a_browser(trained, scored):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program).new_page()
-        page.goto((trained.parent / "scores/report.html").as_uri())
+        page.goto((trained.parent / "scores/scores.html").as_uri())
         visible = page.locator("#answers tr.all:visible")
         assert visible.count() == 13 and page.locator("img").count() == 0
         page.locator("#filter select").select_option("wrong")

@@ -11,7 +11,7 @@ from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.processes import detllm
 from tests.tasks.test_infer import read
-from tests.training.test_methods import ROWS, job_for
+from tests.training.test_methods import LETTERS, ROWS, job_for
 
 ROW = {
     "where": "line 7",
@@ -82,6 +82,9 @@ def test_grpo_warns_of_rewards_that_never_differ_and_stops_on_a_failure(run, tmp
     assert "got the same reward" in run("flat", *job).ok().stderr
     assert {value for _, value in tiny.curve(tmp_path / "flat", name="frac_reward_zero_std")} == {1}
     assert "Sampled answers and their rewards" in (tmp_path / "flat/report.html").read_text()
+    (tmp_path / "own.py").write_text(LETTERS)
+    masked = run("masked", *job, "grpo.mask_truncated_completions=true", "grpo.top_k=5").ok()
+    assert "were cut and masked" in masked.stderr
     (tmp_path / "own.py").write_text(
         "def letters(prompts, **_): return [1 / (not p.startswith('3 ')) for p in prompts]"
     )
@@ -134,6 +137,20 @@ def test_a_reward_model_serves_everywhere(run, tmp_path, wide_model, lora):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "options", "overrides", "forward"),
+    [
+        ("mixtral", {"output_router_logits": True}, ["lora=true", "training.bf16=true"], "flat"),
+        ("gpt2", {}, ["padding=max_length", "data.max_length=256"], "padded"),
+    ],
+)
+def test_reward_models_of_other_kinds(run, tmp_path, architecture, options, overrides, forward):
+    model = tiny.save_model(tmp_path / "base", architecture, **options)
+    run("run", *job_for("reward", tmp_path, model), *overrides, "training.max_steps=1").ok()
+    assert tiny.paths(tmp_path / "run")["forward"] == forward
+
+
+@pytest.mark.slow
 def test_kto_warns_of_unbalanced_classes_and_a_teacher_may_be_quantized(run, tmp_path, wide_model):
     job = [*job_for("kto", tmp_path, wide_model), "training.max_steps=1"]
     (tmp_path / "rows.csv").write_text(
@@ -156,6 +173,7 @@ def test_kto_warns_of_unbalanced_classes_and_a_teacher_may_be_quantized(run, tmp
         ("grpo", "rewards.letters.function=own.py:leters", "Did you mean `letters`"),
         ("grpo", "rewards={own: {model: teacher}}", "gives no single score"),
         ("grpo", "searcher.metric=eval_reward", "a larger eval_reward is better"),
+        ("grpo", "training.metric_for_best_model=loss", "says nothing of a model"),
         ("kto", "data.train=train.jsonl", "line 1: expected a `label`"),
         ("kto", "global_batch_size=1", "baseline needs 2 rows"),
         ("reward", "samples=1", "task reward does not use it"),

@@ -301,13 +301,7 @@ def test_grpo_on_the_same_rollouts(tmp_path, tokenizer, settings):
     del metrics["frac_reward_zero_std"]  # With batch scaling, theirs is not about groups.
     assert ours.metrics["frac_reward_zero_std"] == pytest.approx(1 / 3)
     loss = theirs.compute_loss(model, batch)
-    # We take these two over the answers that are run.
-    ours.assert_equals(
-        loss,
-        model,
-        {
-            k: v
-            for k, v in metrics.items()
-            if k not in ("entropy", "clip_ratio/region_mean") or not skipped
-        },
-    )
+    del metrics["entropy"]  # Ours comes from the sampler.
+    if skipped:  # We count only the answers that are run.
+        del metrics["clip_ratio/region_mean"]
+    ours.assert_equals(loss, model, metrics)

@@ -26,7 +26,9 @@ class Graphs:
     def run(self, step: Callable[[Tensor], Tensor], table: np.ndarray, longest: int) -> Tensor:
         """`step` takes a table of rows. Its result is valid until the next call."""
         rows = table.shape[1]
-        table = np.pad(table, ((0, 0), (0, power_of_two(rows) - rows)))
+        # As rows finish, idle ones in a larger graph cost less than capturing another.
+        larger = [size for size, bound in self._captured if size >= rows and bound == longest]
+        table = np.pad(table, ((0, 0), (0, min(larger, default=power_of_two(rows)) - rows)))
         if captured := self._captured.get(shape := (table.shape[1], longest)):
             graph, inputs, outputs = captured
             inputs.copy_(torch.from_numpy(table), non_blocking=True)

@@ -10,6 +10,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from determined_llm.forward.heads import entropy
 from determined_llm.inference.engines import proofs, sampling
 from determined_llm.inference.engines.choices import Tree, trees_of
 from determined_llm.inference.engines.codec import Codec
@@ -197,11 +198,16 @@ class LocalEngine:
         return True
 
     def _sample(self, logits: torch.Tensor, rows: list[Row]) -> None:
+        request, entropies = rows[0].question.request, None
+        if request.wants_entropy:  # Such requests come together, with one temperature.
+            entropies = entropy((logits / request.settings.temperature).log_softmax(1))
         tokens, logprobs = sampling.choose(logits, [row.draw() for row in rows])
         if self._in_step and torch.distributed.is_initialized():
             torch.distributed.broadcast(tokens, 0)  # Ranks may round a near tie differently.
         chosen = tokens.tolist()  # A step's one wait for the device.
         values = [0.0] * len(rows) if logprobs is None else logprobs.tolist()
+        for row, value in zip(rows, [] if entropies is None else entropies.tolist(), strict=False):
+            row.entropy += value
         for row, token, logprob in zip(rows, chosen, values, strict=True):
             row.advance(token, logprob)
 

@@ -83,6 +83,7 @@ class Row(Context):
     seen: np.ndarray | None = None
     matcher: "LLMatcher | None" = None
     logprobs: list[float] = dataclasses.field(default_factory=list)
+    entropy: float = 0.0
     scores: list[float] = dataclasses.field(default_factory=list)
     """The log-probabilities of its tree's choices."""
     answer: Answer | None = None
@@ -119,6 +120,7 @@ class Row(Context):
             *(request, text, "stop" if stopped else "length", len(question.prompt), len(new)),
             tokens=new,
             reasoning=reasoning,
+            entropy=self.entropy,
         )
         if request.settings.logprobs:
             texts = question.codec.tokenizer.batch_decode([[token] for token in new])

@@ -12,7 +12,7 @@ import torch
 
 from determined_llm.data.encoding import Example
 from determined_llm.forward import Forward
-from determined_llm.forward.heads import entropy, log_probabilities
+from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.layout import to_device
 from determined_llm.inference.model import InferenceModel
 from determined_llm.records.run_folder import ROLLOUTS_FILE
@@ -86,8 +86,12 @@ class GRPO(Method):
             by_answer["frac_reward_zero_std"] = np.asarray(~gains.any(1))
         sums = {name: float(np.nansum(values)) for name, values in by_answer.items()}
         sums |= {f"{name} count": int((~np.isnan(v)).sum()) for name, v in by_answer.items()}
+        sums["entropy"] = math.fsum(group.entropy for group in groups)
+        sums["entropy count"] = sums["completions/mean_length"]
         if step.is_training:
-            self._watch(groups[0], rewards[0], has_signal=bool(gains.any()))
+            self._watch(
+                groups[0], rewards[0], any(a.advantage and not a.is_masked for a in answers)
+            )
         return answers, sums
 
     def _watch(self, group: Rollouts, rewards: np.ndarray, has_signal: bool) -> None:
@@ -95,12 +99,12 @@ class GRPO(Method):
         idle = self.state["idle"] = 0 if has_signal else self._stored("idle", 0) + 1
         rounds = math.ceil(state.max_steps / self.job.grpo.num_iterations)
         if idle == min(_STEPS_BEFORE_WARNING, rounds) and chief:
-            log.warning(
-                "For %d steps, all answers to a prompt got the same reward, so nothing is being "
-                "learned. Check the rewards, or use easier prompts, partial credit or a higher "
-                "`grpo.num_generations`.",
-                idle,
-            )
+            causes = "all answers to a prompt got the same reward"
+            remedy = "Check the rewards, or use easier prompts or a higher `grpo.num_generations`."
+            if self.job.grpo.mask_truncated_completions:
+                causes += ", or were cut and masked"
+                remedy += " If most are cut, raise `grpo.max_completion_length`."
+            log.warning("For %d steps, %s, so nothing is being learned. %s", idle, causes, remedy)
         number = state.global_step // self.job.grpo.num_iterations
         if number % math.ceil(rounds / _SHOWN_GROUPS) == 0 or number == rounds - 1:
             answers = [
@@ -116,7 +120,7 @@ class GRPO(Method):
 
     def _with_scores(self, step: Step, answers: list[Judged], name: str) -> list[Judged]:
         def compute(groups: list[Group], forward: Forward) -> list[list[list[float]]]:
-            rows = iter(self._score(groups, forward, None)[0][..., 0].tolist())
+            rows = iter(self._score(groups, forward)[0][..., 0].tolist())
             return [[next(rows)[: len(a.tokens)] for a in _answers([group])] for group in groups]
 
         dealt = self.deal(step, answers)
@@ -169,16 +173,15 @@ class GRPO(Method):
         return {"grpo": 1, "dapo": tokens, "dr_grpo": grpo.max_completion_length}[grpo.loss_type]
 
     def _score(
-        self, groups: list[Group], forward: Forward, statistic: Any
+        self, groups: list[Group], forward: Forward
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]:
-        temperature = self.job.grpo.temperature
-        head = functools.partial(log_probabilities, statistic=statistic, temperature=temperature)
+        head = functools.partial(log_probabilities, temperature=self.job.grpo.temperature)
         return per_sequence(forward, [each for group in groups for each in group.sequences], head)
 
     def loss(self, groups: list[Group], forward: Forward) -> LossSums:
         grpo, answers = self.job.grpo, _answers(groups)
-        values, lengths, router_loss = self._score(groups, forward, entropy)
-        logps, entropies = values.unbind(2)
+        values, lengths, router_loss = self._score(groups, forward)
+        logps = values[..., 0]
 
         def table(rows: list[Any]) -> torch.Tensor:
             padded = [row + [0.0] * (logps.shape[1] - len(row)) for row in rows]
@@ -193,7 +196,6 @@ class GRPO(Method):
         bounded = ratios.clamp(max=grpo.delta) if grpo.delta else ratios
         losses = -torch.min(bounded * gains, clipped * gains)
         by_tokens = {
-            "entropy": entropies,
             "clip_ratio/region_mean": clipped * gains < ratios * gains,
         }
         if grpo.beta:

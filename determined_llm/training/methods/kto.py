@@ -84,8 +84,9 @@ class KTO(Method):
                 f"{kind}/{side}": sums[f"{kind}/{side}"] / sums[side]
                 for kind in ("rewards", "logps")
             }
-        if sums["chosen"] and sums["rejected"]:
-            means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
+        if (sums["chosen"] and sums["rejected"]) or "loss" in sums:  # A search may rank by it.
+            chosen, rejected = (means.get(f"rewards/{side}", 0) for side in ("chosen", "rejected"))
+            means["rewards/margins"] = chosen - rejected
         return means
 
 
