@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import load_experiment
-from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import to_yaml
 from determined_llm.local.run import default_folder
-from determined_llm.records.results import TrialResult, ranked
 from determined_llm.records.run_folder import RunFolder
-from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
+from determined_llm.utils.errors import EXIT_USER_ERROR, Stopped, UserError
 
 _ERROR = "detllm: error: "
 
@@ -25,7 +23,7 @@ _ERROR = "detllm: error: "
 class Result:
     folder: Path
     metrics: dict[str, Any]
-    """Those of the last step and the last validation. Of a search, the best trial's."""
+    """Those of the last step and of the model's validation. Of a search, the best trial's."""
 
 
 def run(
@@ -65,12 +63,7 @@ def run(
                 *flags,
             ]
         )
-    searcher, best = Searcher.parse(experiment.section("searcher")), folder
-    if searcher.is_search:
-        trials = {n: trial for n, trial in folder.trials().items() if "hparams" in trial.state()}
-        results = [TrialResult.read(n, trial, searcher.metric) for n, trial in trials.items()]
-        best = trials[ranked(results, searcher)[0].number]
-    return Result(folder.root, best.final_metrics())
+    return Result(folder.root, folder.winner().final_metrics())
 
 
 def _call(command: list[str]) -> None:
@@ -89,5 +82,7 @@ def _call(command: list[str]) -> None:
             raise
     if job.returncode == EXIT_USER_ERROR:
         raise UserError(message.removeprefix(_ERROR).strip() or "The job was refused. See its log.")
+    if job.returncode == Stopped.status and message:
+        raise Stopped(message.removeprefix(_ERROR).strip())
     if job.returncode:
         raise RuntimeError(f"The job ended with status {job.returncode}. Its log is above.")

@@ -166,16 +166,6 @@ class Plan:
             if applies
         ]
 
-    def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
-        """Each one's name, and whether smaller is better. An only set has an empty name."""
-        each = self.job.metrics
-        overall: dict[str, bool] = {
-            name: each[name] for name in ("loss", "perplexity", "reward") if name in each
-        }
-        overall |= dict.fromkeys(on_answers, False)
-        named = {f"{name}_{k}".lstrip("_"): v for name in eval_sets for k, v in each.items()}
-        return {f"eval_{name}": smaller for name, smaller in (overall | named).items() if eval_sets}
-
     def check_searcher_metric(self, searcher: Searcher, reported: dict[str, bool]) -> None:
         """A single trial without validation has nothing to rank, whatever the metric is called."""
         metric = searcher.metric

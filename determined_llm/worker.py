@@ -14,7 +14,7 @@ from determined_llm.runtime.opening import open_trial, refusing_for_good
 from determined_llm.utils.allocator import tune_allocator
 from determined_llm.utils.buckets import use_checkpoint_storage
 from determined_llm.utils.console import log, quiet_libraries
-from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
+from determined_llm.utils.errors import UserError
 
 
 def run_trial() -> None:
@@ -26,6 +26,10 @@ def run_trial() -> None:
     with refusing_for_good(), open_trial(scratch) as trial:
         use_checkpoint_storage(trial.config)
         job = validate_job(trial.hparams, trial.config, trial.ranks.size)
+        if job.stages:
+            from determined_llm.pipeline.cluster import run_pipeline
+
+            return run_pipeline(job.stages, trial)
         if job.spec.method and not DeepSpeed.of(job):
             # accelerate would import it wherever it is installed, at a cost in time and memory.
             sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
@@ -42,7 +46,7 @@ def main() -> None:
             raise  # The launcher shows it once for all ranks.
         if not cluster_info():  # A cluster trial has logged it already.
             log.error("error: %s", error)
-        sys.exit(EXIT_USER_ERROR)
+        sys.exit(error.status)
 
 
 if __name__ == "__main__":

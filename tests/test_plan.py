@@ -12,16 +12,13 @@ import pytest
 from determined_llm import worker
 from determined_llm.config import resume
 from determined_llm.config.experiment import WORKER, load_experiment
-from determined_llm.config.searcher import Searcher
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.preflight import check, contents
 from determined_llm.runtime.launch import Ranks
 from tests.support import tiny
 
-JOBS = [path for path in tiny.RECIPES if "callback_only" not in path.name]
 
-
-@pytest.mark.parametrize("path", JOBS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", tiny.JOBS, ids=lambda path: path.stem)
 def test_check_and_run_build_equal_plans(path, monkeypatch):
     monkeypatch.chdir(tiny.ROOT)
     monkeypatch.setattr(Hardware, "detect", Hardware.of_cluster)
@@ -35,7 +32,7 @@ def test_check_and_run_build_equal_plans(path, monkeypatch):
     monkeypatch.setattr(contents.Inspector, "steps", first_step)
     assert check.check(experiment, local=True, device_gb=None).problems == []
 
-    points = check.points_to_try(experiment, Searcher.parse(experiment.section("searcher")))
+    points = experiment.points()
     ranks, task = (
         Ranks(size=experiment.slots),
         types.SimpleNamespace(run=lambda p, _: ran.append(p)),

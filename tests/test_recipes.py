@@ -10,8 +10,6 @@ from tests.support import families, tiny
 from tests.support.processes import detllm
 from tests.training.test_methods import ROWS
 
-JOBS = [path for path in tiny.RECIPES if path.parent.name != "examples"]
-
 
 def shrinking(config, tmp_path, model_dir):
     job, changes = config["hyperparameters"], {}
@@ -89,7 +87,7 @@ def shrinking(config, tmp_path, model_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", JOBS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", tiny.JOBS, ids=lambda path: path.stem)
 def test_recipe_runs(path, tmp_path, model_dir):
     config = read_yaml(path)
     slots = min(max(config["resources"]["slots_per_trial"], 1), 2)

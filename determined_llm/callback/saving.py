@@ -77,6 +77,7 @@ class Checkpoints:
             last_logged_step=last_logged_step,
             previous=self.latest,
             best=None if is_best else self.best,
+            keeps_best=trainer.args.load_best_model_at_end,
         )
         if trial.ranks.is_chief:
             report = write_report(RunFolder(trial.workdir))

@@ -9,6 +9,8 @@ from typing import Any
 
 import ruamel.yaml
 
+from determined_llm.cli.starter_pipeline import write_pipeline
+from determined_llm.config.experiment import read_config
 from determined_llm.config.tasks import TASKS
 from determined_llm.utils import files
 from determined_llm.utils.console import log, printable
@@ -16,7 +18,8 @@ from determined_llm.utils.errors import UserError, near_match
 
 _PACKAGE = Path(__file__).parents[1]
 _SCHEMA = "experiment.schema.json"
-_ALWAYS = ("startup-hook.sh", "requirements.txt", ".detignore", "deepspeed_configs", _SCHEMA)
+_ALWAYS = (".detignore", "deepspeed_configs", _SCHEMA)
+_SHIPPED_PATH = re.compile(r"(?<=[ \"])(?:experiments|examples|searchers)/[\w/.-]+")
 _SAMPLE_ROWS = 300
 _MOST_BYTES_TO_COPY = 80 * 2**20  # What is left of Determined's upload limit.
 
@@ -57,8 +60,7 @@ def create(
     yaml.indent(mapping=2, sequence=4, offset=2)
     config = yaml.load(known[name].read_text(encoding="utf-8"))
 
-    # Built apart and then moved in, since `target` may be the folder that the user is in.
-    with files.building_folder(target.resolve() / ".new") as folder:
+    with files.filling_folder(target) as folder:
         if model or data:
             config["name"] = target.resolve().name
             config.ca.comment = None  # It describes the recipe's own model and data.
@@ -78,18 +80,32 @@ def create(
             is_named = other != "const" and f" {other}.yaml" in text
             is_needed = is_named or (makes and f" runs/{makes[1]}" in text)
             if is_needed and other != name:
-                _copy(path, folder / f"{'demo' if other == 'const' else other}.yaml")
-        texts = " ".join(path.read_text(encoding="utf-8") for path in folder.glob("*.yaml"))
-        for needed in {*_ALWAYS, *re.findall(r"(?<= )(?:experiments|examples)/[\w/.-]+", texts)}:
-            _copy(root / needed, folder / needed)
+                copy(path, folder / f"{'demo' if other == 'const' else other}.yaml")
+        for needed in _ALWAYS:
+            copy(root / needed, folder / needed)
+        _copy_named(list(folder.glob("*.yaml")), root, folder)
         if name == "callback_only":
-            _copy(root / "experiments/support", folder / "experiments/support")
-        _copy(_PACKAGE, folder / _PACKAGE.name)
-    for path in (target / ".new").iterdir():
-        path.rename(target / path.name)
-    (target / ".new").rmdir()
+            copy(root / "experiments/support", folder / "experiments/support")
+        copy_program(folder)
+        write_pipeline(read_config(folder / "const.yaml"), known, folder)
     if data and "data" in config["hyperparameters"]:
         _say_what_is_learned(config["hyperparameters"], data)
+
+
+def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
+    """The shipped files that they name, and those that a pipeline's stages name in turn."""
+    for config in configs:
+        for needed in _SHIPPED_PATH.findall(config.read_text(encoding="utf-8")):
+            if not (folder / needed).exists():
+                copy(root / needed, folder / needed)
+                _copy_named([folder / needed] * needed.endswith(".yaml"), root, folder)
+
+
+def copy_program(folder: Path) -> None:
+    """What a container needs to run any job."""
+    copy(_PACKAGE, folder / _PACKAGE.name)
+    for name in ("startup-hook.sh", "requirements.txt"):
+        copy(_shipped() / name, folder / name)
 
 
 def _say_what_is_learned(job: Any, data: Path) -> None:
@@ -118,7 +134,7 @@ def _say_what_is_learned(job: Any, data: Path) -> None:
         print(printable(f"{data}: {line}."))
 
 
-def _copy(source: Path, target: Path) -> None:
+def copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
         skipped = shutil.ignore_patterns("__pycache__", *["recipes"] * (source == _PACKAGE))
@@ -130,9 +146,9 @@ def _copy(source: Path, target: Path) -> None:
 def _placed(source: Path, folder: Path, under: str) -> str:
     """Copied into the folder if it can be uploaded. Else it stays, and a cluster must mount it."""
     size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
-    if size > _MOST_BYTES_TO_COPY or folder.is_relative_to(source.resolve()):
+    if size > _MOST_BYTES_TO_COPY or folder.resolve().is_relative_to(source.resolve()):
         return str(source.resolve())
-    _copy(source, folder / under / source.resolve().name)
+    copy(source, folder / under / source.resolve().name)
     return f"{under}/{source.resolve().name}"
 
 

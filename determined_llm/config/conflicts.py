@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from determined_llm.config.inference_conflicts import TEMPLATE_KEYS, inference_conflicts
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.method_conflicts import method_conflicts
+from determined_llm.config.paths import named_inputs
+from determined_llm.config.stages import stage_conflicts
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
 from determined_llm.utils.objects import path_of
@@ -14,7 +16,7 @@ _MODEL = "hyperparameters.model"
 
 
 def conflicts(job: Job) -> list[str]:
-    problems = [*inference_conflicts(job), *method_conflicts(job)]
+    problems = [*inference_conflicts(job), *method_conflicts(job), *stage_conflicts(job.stages)]
     if job.data:
         problems += _data_conflicts(job)
     if job.model:
@@ -22,20 +24,14 @@ def conflicts(job: Job) -> list[str]:
     if job.model and job.spec.method:
         problems += _training_conflicts(job, job.model)
     try:
-        for name in _names_in(job):  # Before a login in one can reach a log or a job's record.
+        # Before a login in one can reach a log or a job's record.
+        for name in [job.output or "", *(each.name for each in named_inputs(job))]:
             if re.match("(s3|gs|az)://", name):
                 path_of(name)
         _require_extras(job)
     except UserError as error:
         problems += error.problems
     return problems
-
-
-def _names_in(job: Job) -> list[str]:
-    data = [*job.data.train.values(), *(job.data.validation or {}).values()] if job.data else []
-    names = [source.path for source in filter(None, [*data, job.input])]
-    models = filter(None, [job.model, *job.frozen_models.values()])
-    return [*names, *filter(None, [job.output, *(model.name for model in models)])]
 
 
 def _require_extras(job: Job) -> None:
@@ -147,6 +143,6 @@ def _data_conflicts(job: Job) -> Iterator[str]:
         else ()
     ):
         yield f"{path}.columns.{role}: `prompt_template` makes the prompt. Name the column there."
-    for role, rows in {"label": "labelled", "margin": "ranked"}.items():
-        if role in roles and job.rows != rows:
-            yield f"{path}.columns.{role}: task {job.task} does not read it. Remove it."
+    for name, rows in {"label": "labelled", "margin": "ranked"}.items():
+        if name in roles and job.rows != rows:
+            yield f"{path}.columns.{name}: task {job.task} does not read it. Remove it."

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from determined_llm.config.fields import Count, Section, SpecialTokens
 
@@ -10,6 +10,12 @@ ColumnRole = Literal[
     "text", "prompt", "context", "completion", "system", "history",
     "messages", "tools", "chosen", "rejected", "input_ids", "labels", "label", "margin",
 ]  # fmt: skip
+
+
+def _not_zero(share: float) -> float:
+    if share == 0:
+        raise ValueError("0 would leave no rows")
+    return share
 
 
 class Source(Section):
@@ -20,8 +26,8 @@ class Source(Section):
     data set."""
     weight: float | None = Field(default=None, ge=0)
     """Its share of each epoch's examples. Give it for all sources or none."""
-    fraction: float = Field(default=1.0, gt=0, le=1)
-    """Use this share of the rows, evenly spread. The rest is read but not tokenized."""
+    fraction: Annotated[float, AfterValidator(_not_zero)] = Field(default=1.0, gt=-1, le=1)
+    """Use this share of the rows, evenly spread. `-0.1` uses the rows that `0.1` leaves out."""
     columns: dict[ColumnRole, str] | None = None
     """`{role: your column}`, in place of `data.columns`."""
     encoding: str | None = None

@@ -24,6 +24,11 @@ _READ_SECTIONS = (
     "hyperparameters", "searcher", "resources", "environment", "data", "checkpoint_storage",
     "reproducibility",
 )  # fmt: skip
+_OTHER_TOOLS = {
+    "Axolotl": {"base_model", "sequence_len"},
+    "LLaMA-Factory": {"finetuning_type", "cutoff_len", "stage"},
+    "TRL": {"model_name_or_path", "dataset_name"},
+}
 _NULLS = ("", "null", "Null", "NULL", "~")
 _QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*"|[|>][+-]?\n.*""", re.DOTALL)
 _RANGE = re.compile(r"""\{\s*["']?(type|vals?)["']?\s*:""")
@@ -37,6 +42,8 @@ class Experiment:
     config: dict[str, Any]
     problems: list[str]
     """Mistakes outside the job, to be shown together with the job's own."""
+    awaited: dict[str, str] = dataclasses.field(default_factory=dict)
+    """In a pipeline, the inputs that do not exist yet, each with the stage that makes it."""
 
     def section(self, name: str) -> dict[str, Any]:
         return self.config.get(name) or {}
@@ -48,6 +55,19 @@ class Experiment:
     @property
     def is_single(self) -> bool:
         return bool(self.section("searcher").get("name", "single") == "single")
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.section("hyperparameters").get("task") == "pipeline"
+
+    @property
+    def runs_worker(self) -> bool:
+        """Else it runs a script of the user's own."""
+        return WORKER[-1] in str(self.config.get("entrypoint") or WORKER)
+
+    @property
+    def needs_slots(self) -> bool:
+        return bool(self.section("resources").get("slots_per_trial") != 0)
 
     @property
     def slots(self) -> int:
@@ -74,6 +94,13 @@ class Experiment:
             )
         return words[1:]
 
+    def points(self) -> list[dict[str, Any]]:
+        """The trial's hyperparameters. Of a search, enough points to show each choice and end."""
+        given = self.section("hyperparameters")
+        if self.is_single:
+            return [constant_values(given)]
+        return SearchSpace.parse(given, self.section("searcher").get("name") == "grid").extremes()
+
     def is_mounted(self, path: Path) -> bool:
         """Whether a container sees this path on a disk that outlasts it."""
         listed = self.config.get("bind_mounts")
@@ -94,11 +121,26 @@ class Experiment:
         return dict(str(variable).partition("=")[::2] for variable in variables)
 
 
-def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
+def read_config(path: Path) -> dict[str, Any]:
     config = read_yaml(path)
     if not isinstance(config, dict):
         raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
-    return experiment_of(config, path, overrides)
+    if tool := _other_tool(config):
+        raise UserError(
+            f"{path} looks like a config of {tool}, which has other keys. Begin with `detllm init`, "
+            "and see docs/migrating.md for our key for each of yours."
+        )
+    return config
+
+
+def _other_tool(config: dict[str, Any]) -> str | None:
+    if "hyperparameters" in config or "entrypoint" in config:
+        return None
+    return next((tool for tool, keys in _OTHER_TOOLS.items() if keys & config.keys()), None)
+
+
+def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
+    return experiment_of(read_config(path), path, overrides)
 
 
 def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) -> Experiment:
@@ -131,18 +173,27 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not key or not equals:
         raise UserError(f"--config {override}: expected KEY=VALUE, as in training.max_steps=10.")
-    *parents, leaf = path = key.split(".")
+    path = _full_path(config, key)
+    # A script's hyperparameters are its own, whatever they are called.
+    is_scripts = path[0] == "hyperparameters" and len(path) > 1 and not _names_task(config)
+    types = [] if is_scripts else _find_types(path)
+    set_value(config, key, _parse_value(text, types, f"--config {key}"))
+
+
+def _full_path(config: dict[str, Any], key: str) -> list[str]:
+    """A job's key needs no `hyperparameters.` before it."""
+    path = key.split(".")
     if len(path) > MAX_DEPTH:
         raise UserError(f"--config {key:.60}: it nests deeper than {MAX_DEPTH} levels. Flatten it.")
     job_data = path[0] == "data" and (
         "data" not in config or (len(path) > 1 and path[1] in Data.model_fields)
     )
-    if path[0] not in ExperimentFile.model_fields or job_data:
-        parents.insert(0, "hyperparameters")
-    # A script's hyperparameters are its own, whatever they are called.
-    is_scripts = parents[:1] == ["hyperparameters"] and not _names_task(config)
-    types = [] if is_scripts else _find_types([*parents, leaf])
-    value = _parse_value(text, types, f"--config {key}")
+    is_jobs = path[0] not in ExperimentFile.model_fields or job_data
+    return ["hyperparameters", *path] if is_jobs else path
+
+
+def set_value(config: dict[str, Any], key: str, value: object) -> None:
+    *parents, leaf = _full_path(config, key)
     node = config
     for parent in parents:
         child = node.get(parent)
@@ -150,7 +201,7 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
             node[parent] = dict(child)  # A YAML alias may share it with another key.
         else:
             # Keep what the short forms `model: NAME` and `train: PATH` said.
-            short_key = "name" if parent == "model" else "path"
+            short_key = "name" if parent in ("model", "teacher") else "path"
             node[parent] = {short_key: child} if isinstance(child, str) else {}
         node = node[parent]
     node[leaf] = value

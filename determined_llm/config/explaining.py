@@ -29,7 +29,13 @@ def _sentence(error: Any, root: type, prefix: list[str]) -> str:
         roles = typing.get_args(ColumnRole)
         return f"{path}: unknown role. Write `role: your column`, with one of {', '.join(roles)}."
     message = error["msg"].replace("Input should be", "expected").removeprefix("Value error, ")
-    plainer = {"model_type": "a mapping", "string_pattern_mismatch": "an absolute path"}
+    is_path = error.get("ctx", {}).get("pattern") == "^/"
+    plainer = {
+        "model_type": "a mapping",
+        "string_pattern_mismatch": "an absolute path"
+        if is_path
+        else "a name of letters and digits",
+    }
     if error["type"] in plainer:
         message = f"expected {plainer[error['type']]}"
     hint = ""

@@ -13,6 +13,7 @@ from determined_llm.config.fields import Count, Section
 from determined_llm.config.inference_settings import EngineConfig, Evaluation, Export, Generation
 from determined_llm.config.method_settings import Distill, Dpo, Grpo, Kto, Reward, RewardSource
 from determined_llm.config.parallel_settings import Parallel
+from determined_llm.config.stages import Stage
 from determined_llm.config.tasks import TASKS, TaskSpec
 
 TRAINING_TASKS = tuple(name for name, spec in TASKS.items() if spec.method)
@@ -134,6 +135,8 @@ class Job(Section):
     """For `evaluate`, and for metrics during training."""
     export: Export = Export()
     """For `export`."""
+    stages: list[Stage] = []
+    """For the task `pipeline`."""
     output: str | None = None
     """A folder, on a disk or in object storage; for `infer`, a `.jsonl`, `.csv` or `.parquet` file.
     By default in the run folder, or in a cluster's checkpoint storage."""
@@ -185,6 +188,23 @@ class Job(Section):
     def metrics(self) -> dict[str, bool]:
         """Those of each validation set, each with whether smaller is better."""
         return self.spec.metrics | {f"rewards/{name}": False for name in self.rewards}
+
+    def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
+        """Each one's name, and whether smaller is better. An only set has an empty name."""
+        each = self.metrics
+        overall: dict[str, bool] = {
+            name: each[name] for name in ("loss", "perplexity", "reward") if name in each
+        }
+        overall |= dict.fromkeys(on_answers, False)
+        named = {f"{name}_{k}".lstrip("_"): v for name in eval_sets for k, v in each.items()}
+        return {f"eval_{name}": smaller for name, smaller in (overall | named).items() if eval_sets}
+
+    @property
+    def expected_eval_sets(self) -> list[str]:
+        """Their names, before any data is read."""
+        if self.data is None:  # As most jobs have, if a mistake hides this one's.
+            return [""]
+        return list(self.data.validation or (self.data.train if self.data.holdout != 0 else []))
 
     @property
     def answer_tokens(self) -> int:

@@ -7,7 +7,7 @@ from typing import Literal
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
     module: str
-    """In `tasks/`."""
+    """In `tasks/`. A pipeline has none, since it only starts other jobs."""
     required: tuple[str, ...]
     optional: set[str]
     rows: Literal["replies", "text", "pairs", "ranked", "labelled", "prompts"] | None = None
@@ -24,6 +24,8 @@ class TaskSpec:
     """Whether a router loss is added even if the model's config does not ask for it."""
     takes_tokenizer: bool = False
     """Whether `model` may name a tokenizer alone."""
+    makes: Literal["model", "data", "file", "scores", "stages"] = "model"
+    """Its result. A tokenizer counts as a model."""
 
     @property
     def sequences(self) -> int:
@@ -71,9 +73,18 @@ TASKS = {
         training={"learning_rate": 1e-6},
         balances_experts=True,
     ),
-    "prepare": TaskSpec("prepare", _BOTH, {"prepare_for", "output"}),
+    "prepare": TaskSpec("prepare", _BOTH, {"prepare_for", "output"}, makes="data"),
     "tokenizer": TaskSpec("tokenizer", ("tokenizer", "data"), {"output"}),
-    "infer": TaskSpec("infer", ("model", "input"), {"generation", "engine", "output"}),
-    "evaluate": TaskSpec("evaluate", ("model",), {*_ANSWERS, "input", "engine", "output"}),
+    "infer": TaskSpec(
+        "infer",
+        ("model", "input"),
+        {"generation", "engine", "output"},
+        metrics={"rows": False, "errors": True, "tokens": False},
+        makes="file",
+    ),
+    "evaluate": TaskSpec(
+        "evaluate", ("model",), {*_ANSWERS, "input", "engine", "output"}, makes="scores"
+    ),
     "export": TaskSpec("export", ("model",), {"export", "output"}, takes_tokenizer=True),
+    "pipeline": TaskSpec("", ("stages",), set(), makes="stages"),
 }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -127,3 +127,12 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         if isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
     }
     return {**base, **changes, **nested}
+
+
+def map_texts(tree: Any, change: Callable[[str], str]) -> Any:
+    """A copy in which each value that is a text is changed."""
+    if isinstance(tree, Mapping):
+        return {key: map_texts(value, change) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_texts(item, change) for item in tree]
+    return change(tree) if isinstance(tree, str) else tree

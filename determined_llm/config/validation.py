@@ -50,7 +50,7 @@ def examine_job(
             values["training"], values.get("global_batch_size"), slots
         )
     if isinstance(values.get("lora"), dict):
-        values["lora"], found = _check_lora(values["lora"])
+        values["lora"], found = _check_lora(values["lora"], values.get("task") == "reward")
         problems += found
     problems += _keys_for_task(values)
     is_search = (experiment.get("searcher") or {}).get("name", "single") != "single"
@@ -103,7 +103,7 @@ def _misplaced_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
             )
 
 
-def _check_lora(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _check_lora(values: dict[str, Any], gives_scores: bool) -> tuple[dict[str, Any], list[str]]:
     from peft import LoraConfig
 
     checked, problems = check_fields(values, LoraConfig, "hyperparameters.lora")
@@ -111,8 +111,9 @@ def _check_lora(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         problems.append(f"hyperparameters.lora.r: expected at least 1, got {checked['r']}.")
     if not 0 <= checked.get("lora_dropout", 0) < 1:
         problems.append("hyperparameters.lora.lora_dropout: expected a share from 0 to below 1.")
+    ours = ("LORA", "SEQ_CLS" if gives_scores else "CAUSAL_LM")
     for name in ("inference_mode", "peft_type", "task_type", "base_model_name_or_path"):
-        if checked.get(name) and checked[name] not in ("CAUSAL_LM", "SEQ_CLS", "LORA"):
+        if checked.get(name) and checked[name] not in ours:
             problems.append(f"hyperparameters.lora.{name}: the job sets this. Remove it.")
     return checked, problems
 
@@ -129,5 +130,5 @@ def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
         for key in filter(model.get, _OF_WEIGHTS):
             yield f"hyperparameters.model.{key}: task prepare loads no weights. Remove it."
     for key in required:
-        if values.get(key) is None or (key == "rewards" and not values[key]):
+        if values.get(key) is None or (key in ("rewards", "stages") and not values[key]):
             yield f"hyperparameters.{key}: task {task} needs it. Add it."

@@ -72,11 +72,13 @@ def check_nesting(value: Any, where: str) -> None:
 
 
 def sample(items: Iterable[Row | TextPiece], fraction: float) -> Iterator[Row | TextPiece | None]:
-    """An evenly spread share of the items, with None in place of each of the others."""
+    """An evenly spread share of the items, or if it is negative the rest. None marks the others."""
+    share = abs(fraction)
     for index, item in enumerate(items):
+        is_picked = math.ceil((index + 1) * share - 1e-9) != math.ceil(index * share - 1e-9)
         if fraction == 1:
             yield item
-        elif math.ceil((index + 1) * fraction - 1e-9) == math.ceil(index * fraction - 1e-9):
+        elif is_picked == (fraction < 0):
             yield None
         else:  # Sampled pieces are not neighbours, so each is a document.
             yield item._replace(first=True, last=True) if isinstance(item, TextPiece) else item

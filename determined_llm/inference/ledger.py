@@ -17,7 +17,7 @@ from determined_llm.data.json_rows import TypedNumber
 from determined_llm.inference.formats import write_rows
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
-from determined_llm.utils import checksums
+from determined_llm.utils import checksums, objects
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 
@@ -161,6 +161,12 @@ class Ledger:
             write_rows(path, rows)
             checksum = checksums.hash_file(path)
         self._note(summary=stored["summary"], result=checksum)
+
+
+def finished_files(place: OutputStore) -> list[str]:
+    """Those that ledgers wrote in a folder, which may hold the user's own files too."""
+    names = objects.names_in(place.path)
+    return [name for name in names if "/" not in name and f"{name}.parts/job.json" in names]
 
 
 def _is_damaged(part: Path) -> bool:

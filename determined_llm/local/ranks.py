@@ -104,6 +104,12 @@ def become_child(share_of_cores: float) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
+def write_output_to(path: Path) -> None:
+    with path.open("a") as stream:
+        for descriptor in (1, 2):
+            os.dup2(stream.fileno(), descriptor)
+
+
 def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -> None:
     become_child(share_of_cores=1 / slots)
     if slots > 1:

@@ -41,20 +41,27 @@ def default_folder(experiment: Experiment) -> Path:
     return Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip("."))
 
 
-def run_experiment(
-    experiment: Experiment, slots: int | None, out: Path | None, resume: str | None, track: bool
-) -> int:
+def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
+    """Also gives this process the experiment's environment."""
     has_gpu = Path("/dev/nvidiactl").exists()  # Known before torch reads these variables.
     os.environ.update(experiment.environment("cuda" if has_gpu else "cpu"))
     quiet_libraries()
+    if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
+        raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
+    return RunFolder(out or default_folder(experiment))
+
+
+def run_experiment(
+    experiment: Experiment, slots: int | None, out: Path | None, resume: str | None, track: bool
+) -> int:
+    folder = open_run_folder(experiment, out)
     searcher = Searcher.parse(experiment.section("searcher"))
     searcher.check_complete()
     for key in ("source_trial_id", "source_checkpoint_uuid"):
         if getattr(searcher, key):
             raise UserError(f"searcher.{key}: only a master applies it. Set `model.name` instead.")
-    if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
-        raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
-    folder = RunFolder(out or default_folder(experiment))
+    if "stages" in folder.state():
+        raise UserError(f"{folder.root} holds a pipeline. Use another --out.")
     if not searcher.is_search:
         return _run_single(experiment, folder, slots or experiment.slots, resume, track)
     if resume or track:
@@ -96,7 +103,3 @@ def _run_single(
 
 def shortcut(job: dict[str, Any], overrides: list[str]) -> Experiment:
     return experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)
-
-
-def run_shortcut(job: dict[str, Any], overrides: list[str], slots: int, folder: Path) -> int:
-    return run_experiment(shortcut(job, overrides), slots, folder, resume=None, track=False)

@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import importlib
 import multiprocessing.connection
-import os
 import secrets
 import sys
 import time
@@ -257,9 +256,7 @@ class _Pool:
         ranks.show_devices(lane * slots, slots)
         time.sleep(min(2**trial.outages - 1, _MOST_SECONDS_BEFORE_A_RETRY))
         lock = lock_run_folder(trial.folder.root)
-        with trial.folder.log.open("a") as stream:
-            for descriptor in (1, 2):
-                os.dup2(stream.fileno(), descriptor)
+        ranks.write_output_to(trial.folder.log)
         config = self._experiment.config
         LocalLaunch(str(trial.folder.root), config, trial.hparams, bracket=trial.bracket).export()
         try:

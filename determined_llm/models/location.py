@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.objects import AnyPath, RemotePath
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+BASE_FOLDER = "base"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +81,9 @@ def is_on_master(name: str) -> bool:
 def checkpoint_behind(name: str) -> str:
     """The UUID that an experiment or a registry version stands for. Other names pass through."""
     if experiment := re.fullmatch(r"experiment:(\d+)", name):
-        from determined_llm.runtime.experiments import best_checkpoint
+        from determined_llm.runtime.experiments import model_of
 
-        return best_checkpoint(int(experiment[1]))
+        return model_of(int(experiment[1]))
     if registered := re.fullmatch(r"registry:(.+?)(?:/(\d+))?", name):
         from determined_llm.runtime.registry import registered_checkpoint
 
@@ -112,9 +114,8 @@ def _follow(name: str) -> str:
     run = RunFolder(path)
     if _holds_model(path):
         return str(path.resolve())
-    if best := run.state().get("best_trial"):
-        run = run.trial(best)
-    for result in (run.model, path / "tokenizer"):
+    run = run.winner()
+    for result in (run.model, path / "tokenizer", path / "export"):
         if result.is_dir():
             return str(result.resolve())
     if run.job.exists():
@@ -138,7 +139,7 @@ def _download(place: RemotePath) -> Path:
 
 
 def _holds_model(folder: AnyPath) -> bool:
-    return (folder / "config.json").is_file() or (folder / _ADAPTER_CONFIG).is_file()
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
 
 
 def is_tokenizer_alone(name: str) -> bool:
@@ -194,21 +195,58 @@ def _locate_unpinned(model: ModelConfig) -> Location:
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     if model.revision and Path(found).is_dir():
         raise UserError("hyperparameters.model.revision: a folder has no revisions. Remove it.")
-    if not found or not Path(found, _ADAPTER_CONFIG).is_file():
+    if not found or not Path(found, ADAPTER_CONFIG).is_file():
         return Location(found, tokenizer, None, options, model.quantization)
-    adapter = files.read_json(Path(found, _ADAPTER_CONFIG))
+    adapter = files.read_json(Path(found, ADAPTER_CONFIG))
     options["revision"] = adapter.get("revision")
     base = adapter["base_model_name_or_path"]
     trained_on = read_job_file(Path(found)).get("hyperparameters", {}).get("model", {})
-    if Path(base).is_absolute() and not Path(base).is_dir():  # It lay there on another machine.
-        downloaded = _UUID.fullmatch(Path(base).name)
-        base = Path(base).name if downloaded else trained_on.get("name", base)
-        base = _locate_unpinned(ModelConfig(name=base)).weights
-    elif Path(base).is_dir():
-        refuse_damaged(Path(base))
+    base = _find_base(Path(found), base, trained_on.get("name", base))
     # The adapter has learned to correct its base's rounding too.
     quantization = model.quantization or trained_on.get("quantization")
     return Location(base, tokenizer, Path(found), options, quantization)
+
+
+def _find_base(adapter: Path, base: str, given: str) -> str:
+    """`base` is where training found it, and `given` what its job called it."""
+    if carried := _carried_base(adapter, base, given):
+        return _locate_unpinned(ModelConfig(name=str(carried))).weights
+    if Path(base).is_absolute() and not Path(base).is_dir():  # It lay there on another machine.
+        name = Path(base).name if _UUID.fullmatch(Path(base).name) else given
+        return _locate_unpinned(ModelConfig(name=name)).weights
+    if Path(base).is_dir():
+        refuse_damaged(Path(base))
+    return base
+
+
+def _carried_base(adapter: Path, base: str, given: str) -> Path | None:
+    """One that lies in the adapter's folder, or was uploaded with the job that trained it."""
+    if (adapter / BASE_FOLDER).is_dir():
+        return adapter / BASE_FOLDER
+    is_relative = not (Path(given).is_absolute() or objects.is_url(given) or is_on_master(given))
+    if not (Path(base).is_absolute() and is_relative and _UUID.fullmatch(adapter.name)):
+        return None
+    from determined_llm.runtime import master
+
+    if not master.is_download(adapter):
+        return None
+    uploaded = master.download_upload(master.experiment_of_checkpoint(adapter.name)) / given
+    return uploaded if uploaded.is_dir() else None
+
+
+def carry_base(adapter: Path, copy: Path) -> None:
+    """Make an adapter's copy usable elsewhere: give it its base, unless that is on the Hub."""
+    if (adapter / ADAPTER_CONFIG).is_file() and not (copy / BASE_FOLDER).exists():
+        base = Path(_locate_unpinned(ModelConfig(name=str(adapter))).weights)
+        if base.is_dir():
+            copy_model(base, copy / BASE_FOLDER)
+
+
+def copy_model(folder: Path, copy: Path) -> None:
+    copy.mkdir(parents=True)
+    for path in without_training_state(folder):
+        if path.name != LISTING_FILE:
+            shutil.copyfile(path, copy / path.name)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,8 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Iterator
-from typing import Any
 
-from determined_llm.config.experiment import WORKER, Experiment, constant_values
+from determined_llm.config.experiment import WORKER, Experiment
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.validation import examine_job
@@ -49,8 +48,8 @@ def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Find
         if searcher.name == "grid" or searcher.max_trials:
             found.notes.append(f"The search has {_count_trials(experiment, searcher):,} trials.")
     with found.catching():
-        points = points_to_try(experiment, searcher)
-        if _runs_worker(experiment, local):
+        points = experiment.points()
+        if experiment.command == WORKER if local else experiment.runs_worker:
             for point in points:
                 job, problems = examine_job(point, experiment.config, experiment.slots)
                 found.problems += problems
@@ -76,19 +75,6 @@ def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Find
     return Findings(list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.notes)))
 
 
-def _runs_worker(experiment: Experiment, local: bool) -> bool:
-    if local:
-        return experiment.command == WORKER
-    return WORKER[-1] in str(experiment.config.get("entrypoint", WORKER))
-
-
 def _count_trials(experiment: Experiment, searcher: Searcher) -> int:
     space = SearchSpace.parse(experiment.section("hyperparameters"), searcher.name == "grid")
     return space.count_trials(searcher.max_trials)
-
-
-def points_to_try(experiment: Experiment, searcher: Searcher) -> list[dict[str, Any]]:
-    hyperparameters = experiment.section("hyperparameters")
-    if experiment.is_single:
-        return [constant_values(hyperparameters)]
-    return SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid").extremes()

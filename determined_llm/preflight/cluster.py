@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.config import secrets
-from determined_llm.config.experiment import WORKER, Experiment
+from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job
+from determined_llm.config.paths import named_inputs
 from determined_llm.models.location import is_on_master
-from determined_llm.preflight.contents import sources_of
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
 from determined_llm.utils.objects import is_url
 
@@ -73,8 +73,7 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
                 yield f"{path} would be uploaded, and holds {kind}. Name it in .detignore."
     has_package = Path("determined_llm/worker.py") in uploaded
     image = str(experiment.section("environment").get("image", "pytorch/"))
-    runs_worker = WORKER[-1] in str(experiment.config.get("entrypoint"))
-    if runs_worker and not has_package and image.startswith("pytorch/"):
+    if experiment.runs_worker and not has_package and image.startswith("pytorch/"):
         yield (
             f"{Path.cwd()} has no determined_llm/ to upload, and the image has none. Work in a "
             "folder from `detllm init`. For a run on this machine, add --local."
@@ -82,7 +81,9 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
 
 
 def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[str]:
-    for key, name in (each for each in _named_paths(job) if not is_url(each[1])):
+    for key, name, _ in named_inputs(job):
+        if is_url(name) or is_on_master(name):
+            continue
         path = Path(name).expanduser()
         if path.is_absolute() and not experiment.is_mounted(path):
             yield (
@@ -97,24 +98,7 @@ def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[st
                     f"{key}: {name} is not uploaded: it is outside this folder, in .detignore, or "
                     "behind a linked folder. Move it, or mount it."
                 )
-    if job.output and not is_url(job.output) and not experiment.is_mounted(Path(job.output)):
-        yield f"hyperparameters.output: {job.output} is on no mount. Use one, or object storage."
-
-
-def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
-    yield from ((key, source.path) for key, _, source in sources_of(job))
-    named: dict[str, object] = {"training.deepspeed": job.deepspeed_file}
-    named |= {f"evaluation.lm_eval.{n}": task for n, task in enumerate(job.evaluation.lm_eval)}
-    named["tokenizer.merge_into"] = job.tokenizer and job.tokenizer.merge_into
-    if job.data and not set("{}\n") & set(job.data.chat_template or ""):
-        named["data.chat_template"] = job.data.chat_template
-    if job.model and not job.engine.spec.is_remote:
-        named |= {"model.name": job.model.name, "model.tokenizer": job.model.tokenizer}
-        named["evaluation.against"] = job.evaluation.against
-        code = {"own_class": job.model.own_class or ""} | {
-            f"modules.{k}": v for k, v in job.model.modules.items()
-        }
-        named |= {f"model.{key}": text.rpartition(":")[0] for key, text in code.items()}
-    for key, name in named.items():
-        if isinstance(name, str) and name and not is_on_master(name):
-            yield f"hyperparameters.{key}", name
+    output = job.output or ""
+    is_name_alone = job.spec.makes == "file" and "/" not in output
+    if output and not (is_url(output) or is_name_alone or experiment.is_mounted(Path(output))):
+        yield f"hyperparameters.output: {output} is on no mount. Use one, or object storage."

@@ -16,6 +16,7 @@ from determined_llm.config.deepspeed_config import without_deepspeed
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.parallel import ParallelDims
+from determined_llm.config.paths import sources_of
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
@@ -63,17 +64,6 @@ def maker_of(path: str) -> Path | None:
     files = itertools.chain(Path().glob("*.yaml"), Path().glob("*/*.yaml"))
     line = f"name: {found[1]}"
     return next((f for f in files if line in f.read_text(errors="replace").splitlines()), None)
-
-
-def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
-    """Each one's key, default split and settings."""
-    for split in ("train", "validation") if job.data else ():
-        for name, source in (getattr(job.data, split) or {}).items():
-            columns = source.columns or job.dataset.columns
-            key = f"hyperparameters.data.{split}" + (f".{name}" if name else "")
-            yield key, split, source.model_copy(update={"columns": columns})
-    if job.input:
-        yield "hyperparameters.input", "test", job.input
 
 
 class Inspector:
@@ -143,6 +133,8 @@ class Inspector:
 
     def _load(self, job: Job) -> ModelSpec | None:
         for name in filter(None, [job.base_model.name, job.base_model.tokenizer]):
+            if name in self._experiment.awaited and self._is_elsewhere(name):
+                return None
             if location.is_on_master(name) or is_url(name):
                 if os.environ.get("DET_MASTER"):
                     location.checkpoint_behind(name)
@@ -160,7 +152,10 @@ class Inspector:
         return ModelSpec.for_job(job)
 
     def _is_elsewhere(self, name: str) -> bool:
-        """Whether it is on a mount that this machine lacks, or in a bucket that it cannot reach."""
+        """Whether it is yet to be made, or on a mount or in a bucket that is out of reach."""
+        if stage := self._experiment.awaited.get(name):
+            self._notes.append(f"{name} is not checked, as the stage {stage} makes it.")
+            return True
         if is_out_of_reach(name):
             self._notes.append(f"{name} is not checked, as no credentials for it are set here.")
             return True
@@ -203,10 +198,10 @@ class Inspector:
         return None
 
     def _source(self, job: Job, key: str, split: str, source: Source) -> None:
-        if is_on_hub(source.path):
-            return self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
         if self._is_elsewhere(source.path) or is_prepared(source):
             return None
+        if is_on_hub(source.path):
+            return self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
         opened, spec = open_source(source, key, split), self._sound_spec(job)
         template = job.data.prompt_template if job.data else None
         if job.input and not spec and self._is_out_of_sight(job) and not source.columns:
@@ -260,14 +255,11 @@ class Inspector:
 
     def _training_steps(self, job: Job) -> Iterator[Callable[[], object]]:
         # The arguments are built here, where there may be no GPU and no process group.
-        plain, data = without_deepspeed(without_gpu_settings(job)), job.data
-        eval_sets = [""]  # As most jobs have, if a mistake hides this one's.
-        if data:
-            eval_sets = list(data.validation or (data.train if data.holdout != 0 else []))
+        plain, eval_sets = without_deepspeed(without_gpu_settings(job)), job.expected_eval_sets
 
         def plan() -> tuple[Plan, dict[str, bool]]:
             plan = make_plan(plain, self._hardware)
-            return plan, plan.validation_metrics(eval_sets, Metrics(job.evaluation.metrics).names)
+            return plan, job.validation_metrics(eval_sets, Metrics(job.evaluation.metrics).names)
 
         if job.generation.choices is not True:
             yield lambda: with_files_read(job.generation, SavedPrompt())

@@ -18,7 +18,6 @@ from determined_llm.config.trees import merged, to_yaml
 from determined_llm.config.validation import validate_job
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, without_gpu_settings
-from determined_llm.preflight.check import points_to_try
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.local import PAUSE_VARIABLE
 from determined_llm.runtime.submitting import uploaded_files
@@ -33,7 +32,7 @@ _INTERVALS = ("eval_steps", "save_steps", "logging_steps", "num_train_epochs")
 
 def rehearse(experiment: Experiment) -> None:
     searcher = Searcher.parse(experiment.section("searcher"))
-    point = points_to_try(experiment, searcher)[0]
+    point = experiment.points()[0]
     with tempfile.TemporaryDirectory(prefix="detllm-rehearsal-") as scratch:
         context, run = Path(scratch, "context"), RunFolder(Path(scratch, "run"))
         for path in uploaded_files(Path()):
@@ -82,7 +81,7 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
         for source in values["data"].get(split, {}).values():
             if (path := Path(source["path"])).is_file() and path.stat().st_size > _MOST_BYTES:
                 source["fraction"] = min(
-                    source.get("fraction", 1), _MOST_BYTES / path.stat().st_size
+                    abs(source.get("fraction", 1)), _MOST_BYTES / path.stat().st_size
                 )
     spec = ModelSpec.of(job.base_model)
     if spec.without_weights().num_parameters() > _MOST_PARAMETERS:

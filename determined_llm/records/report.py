@@ -23,6 +23,7 @@ from determined_llm.records.run_folder import (
     RunFolder,
 )
 from determined_llm.records.scores import score_cells, score_tables
+from determined_llm.records.stages import StageRecord, stage_graph, stage_tables
 from determined_llm.utils import files
 
 _NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", *TIMINGS)
@@ -42,7 +43,9 @@ const rows = [...document.querySelectorAll("#answers tr[class]")];
 
 def write_report(folder: RunFolder) -> Path:
     described, state = read_job_file(folder.root), folder.state()
-    if "seed" in state:
+    if "stages" in state:
+        write_pipeline_report(folder.report, described.get("name"), state["stages"])
+    elif "seed" in state:
         given = described["given"]
         trials = {n: trial for n, trial in folder.trials().items() if "hparams" in trial.state()}
         results = [
@@ -86,6 +89,15 @@ def write_scores_report(
         answers=answers,
         **script,
     )
+
+
+def write_pipeline_report(path: Path, name: str | None, stored: list[dict[str, Any]]) -> None:
+    stages = [StageRecord(**each) for each in stored]
+    finished = sum(stage.state == "finished" for stage in stages)
+    hours = sum(stage.slot_hours for stage in stages)
+    status = f"{finished} of {len(stages)} stages have finished, in {hours:.3f} slot-hours."
+    content = {"graph": stage_graph(stages), "tables": stage_tables(stages)}
+    _render(path, name or "pipeline", None, status=status, **content)
 
 
 def write_comparison(

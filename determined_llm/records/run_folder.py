@@ -13,13 +13,14 @@ import pydantic
 from determined_llm.utils import checksums, files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
-from determined_llm.utils.objects import AnyPath
+from determined_llm.utils.objects import AnyPath, is_url
 
 FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"
 JOB_FILE = "job.yaml"
 SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
+SCORES_PAGE = "scores.html"
 ROLLOUTS_FILE = "rollouts.json"
 STOPPING_FILE = "early_stopping.json"
 SCORED_JOB_FILE = "scores_job.json"
@@ -92,6 +93,8 @@ class CheckpointRecord(pydantic.BaseModel):
     previous: str | None
     best: str | None
     """The best model's checkpoint, when that is an earlier one."""
+    keeps_best: bool = False
+    """Whether that, and not the last checkpoint, is the run's result."""
     files: dict[str, int] = {}
     checksums: dict[str, str] = {}
     """Empty in older checkpoints, of which only the sizes are known."""
@@ -140,6 +143,21 @@ class RunFolder:
         numbers = (int(path.name) for path in self.root.glob("trials/*") if path.name.isdigit())
         return {number: self.trial(number) for number in sorted(numbers)}
 
+    def stage(self, name: str) -> "RunFolder":
+        return RunFolder(self.root / "stages" / name)
+
+    def winner(self) -> "RunFolder":
+        """A finished search's best trial. Any other run is its own."""
+        best = self.state().get("best_trial")
+        return self.trial(best) if best else self
+
+    def result(self) -> str:
+        """Where the run's result is, or will be."""
+        noted = self.state().get("result")
+        if noted is None:
+            return str(self.winner().model)
+        return str(noted) if is_url(noted) else str(self.root / noted)
+
     def state(self) -> dict[str, Any]:
         return read_stored(self._state) if self._state.exists() else {}
 
@@ -164,8 +182,13 @@ class RunFolder:
         return dict(sorted(found.items()))
 
     def final_metrics(self) -> Metrics:
-        """The last step's, with those of the last validation."""
-        last = {row["group"]: row for row in self.read_metrics()}
+        """The last step's, with the validation of the model that was kept."""
+        kept = self.state().get("model_step", math.inf)
+        last = {
+            row["group"]: row
+            for row in self.read_metrics()
+            if row["group"] != "validation" or row["step"] <= kept
+        }
         training, validation = (last.get(group, {}) for group in ("training", "validation"))
         step = {"step": (training or validation)["step"]} if training or validation else {}
         return step | training.get("metrics", {}) | validation.get("metrics", {})

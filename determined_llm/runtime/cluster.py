@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -174,6 +175,8 @@ class ClusterTrial(Trial):
             record.files = sizes | record.files
         metadata = record.model_dump(include={"owner", "finished", "previous"}, exclude_none=True)
         metadata["steps_completed"] = record.step
+        if record.keeps_best and record.best:
+            metadata["best"] = record.best
         if self.ranks.is_chief:
             files.write_json(folder / METADATA_FILE, metadata)
 
@@ -195,6 +198,15 @@ class ClusterTrial(Trial):
     def store_result(self, folder: Path) -> str:
         """Chief only. Keep a folder as a checkpoint, which is what the model registry holds."""
         return self._core.checkpoint.upload(folder, {"steps_completed": 0, "owner": "result"})
+
+    @contextlib.contextmanager
+    def storing(self, metadata: dict[str, Any]) -> Iterator[Path]:
+        """Chief only. Fill the trial's latest checkpoint, which is what a master can hand out."""
+        session, trial_id = upstream.session(self._core), self._info.trial.trial_id
+        earlier = bindings.get_GetTrialCheckpoints(session, id=trial_id).checkpoints
+        metadata.update(steps_completed=len(earlier) + 1, owner="result", finished=True)
+        with self._core.checkpoint.store_path(metadata) as (folder, _):
+            yield folder
 
     def confirm_pause(self) -> None:
         if self.ranks.is_chief:

@@ -1,43 +1,121 @@
-"""Reads an experiment's results from a master."""
+"""Reads an experiment's state and results from a master."""
 
-import typing
+import dataclasses
+import functools
 from typing import Any
 
 from determined.common import api
 from determined.common.api import bindings
 
-from determined_llm.config.job import TRAINING_TASKS, Task
 from determined_llm.config.searcher import Searcher
+from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import parse_yaml
 from determined_llm.records.results import TrialResult, winner
-from determined_llm.records.run_folder import WORST_SCORE
+from determined_llm.records.run_folder import WORST_SCORE, Metrics
 from determined_llm.runtime import upstream
 from determined_llm.runtime.master import connect
 from determined_llm.utils.errors import UserError
 
 
-def read_experiment(number: int) -> tuple[dict[str, Any], list[TrialResult], dict[int, str]]:
-    """Its config as submitted, its trials, and each trial's last stored checkpoint."""
-    session = upstream.client_session(connect())
-    try:
-        experiment = bindings.get_GetExperiment(session, experimentId=number).experiment
-    except api.errors.NotFoundException:
-        raise UserError(f"The master has no experiment {number}. Check the id.") from None
-    config = parse_yaml(experiment.originalConfig, f"experiment {number}")
-    # The stored config has the defaults of a template, which the submitted text lacks.
-    config["searcher"] = {"metric": experiment.searcherMetric} | config.get("searcher", {})
-    results, checkpoints = [], {}
-    for trial in bindings.get_GetExperimentTrials(session, experimentId=number).trials:
-        saved = bindings.get_GetTrialCheckpoints(session, id=trial.id).checkpoints
-        last = max(saved, key=lambda each: each.metadata["steps_completed"], default=None)
-        if last and last.state == bindings.checkpointv1State.COMPLETED:
-            checkpoints[trial.id] = last.uuid
-        finished = bool(last and last.metadata.get("finished"))
-        results.append(_result(trial, config["searcher"]["metric"], finished))
-    return config, results, checkpoints
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """The checkpoint that holds, or points to, an experiment's result."""
+
+    trial: int
+    uuid: str
+    metadata: dict[str, Any]
+    is_stored: bool
+
+    @property
+    def output(self) -> dict[str, Any]:
+        """Of a task that does not train: `path`, `where`, and whether it was `copied` here."""
+        return dict(self.metadata.get("result") or {})
 
 
-def _result(trial: bindings.trialv1Trial, metric: str, finished: bool) -> TrialResult:
+class RemoteExperiment:
+    """As it was when first asked about."""
+
+    def __init__(self, number: int, session: api.Session | None = None) -> None:
+        self.number = number
+        self.session = session or upstream.client_session(connect())
+        try:
+            self.details = bindings.get_GetExperiment(self.session, experimentId=number).experiment
+        except api.errors.NotFoundException:
+            raise UserError(f"The master has no experiment {number}. Check the id.") from None
+        self.state = str(self.details.state.name)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """As it was submitted."""
+        config = parse_yaml(self.details.originalConfig, f"experiment {self.number}")
+        # The stored config has the defaults of a template, which the submitted text lacks.
+        config["searcher"] = {"metric": self.details.searcherMetric} | config.get("searcher", {})
+        return dict(config)
+
+    @property
+    def is_search(self) -> bool:
+        return Searcher.parse(self.config["searcher"]).is_search
+
+    @property
+    def makes(self) -> str:
+        """As in `TaskSpec`. A user's own script makes a model."""
+        task = TASKS.get(str((self.config.get("hyperparameters") or {}).get("task")))
+        return task.makes if task else "model"
+
+    @functools.cached_property
+    def trials(self) -> list[bindings.trialv1Trial]:
+        return list(bindings.get_GetExperimentTrials(self.session, experimentId=self.number).trials)
+
+    @functools.cached_property
+    def _checkpoints(self) -> dict[int, list[bindings.v1Checkpoint]]:
+        """Each trial's, oldest first."""
+        return {
+            trial.id: sorted(
+                bindings.get_GetTrialCheckpoints(self.session, id=trial.id).checkpoints,
+                key=lambda each: each.metadata["steps_completed"],
+            )
+            for trial in self.trials
+        }
+
+    def results(self) -> list[TrialResult]:
+        metric = self.config["searcher"]["metric"]
+        return [_result(trial, metric, self._checkpoints[trial.id]) for trial in self.trials]
+
+    def metrics(self, trial: int, group: str) -> list[tuple[int, Metrics]]:
+        key = "validation_metrics" if group == "validation" else "avg_metrics"
+        pages = bindings.get_GetMetrics(self.session, trialIds=[trial], group=group)
+        rows = [(row.totalBatches, row.metrics[key]) for page in pages for row in page.metrics]
+        return sorted(rows, key=lambda row: row[0])
+
+    def latest(self, trial: int) -> Delivery | None:
+        """Its last checkpoint, or its best if the job keeps that."""
+        if not (saved := self._checkpoints[trial]):
+            return None
+        best = (each for each in saved if each.uuid == saved[-1].metadata.get("best"))
+        kept = next(best, saved[-1])
+        is_stored = kept.state == bindings.checkpointv1State.COMPLETED
+        return Delivery(trial, kept.uuid, kept.metadata, is_stored)
+
+    def delivery(self) -> Delivery:
+        if self.is_search:
+            trial = winner(self.results(), Searcher.parse(self.config["searcher"])).number
+        elif self.state == "COMPLETED":
+            trial = self.trials[0].id
+        else:
+            raise UserError(
+                f"Experiment {self.number} has not completed: it is {self.state.lower()}. Wait for "
+                "it, or name a checkpoint's UUID."
+            )
+        if found := self.latest(trial):
+            return found
+        raise UserError(
+            f"Experiment {self.number} stored no checkpoint. Use the folder that ends its log."
+        )
+
+
+def _result(
+    trial: bindings.trialv1Trial, metric: str, saved: list[bindings.v1Checkpoint]
+) -> TrialResult:
     validation = trial.latestValidation
     score = validation.metrics.avgMetrics.get(metric) if validation else None
     score = score if isinstance(score, int | float) else None
@@ -48,19 +126,21 @@ def _result(trial: bindings.trialv1Trial, metric: str, finished: bool) -> TrialR
     elif score is not None and abs(score) >= WORST_SCORE:
         outcome = "diverged"
     else:
-        outcome = "completed" if finished else "stopped"
+        outcome = "completed" if saved and saved[-1].metadata.get("finished") else "stopped"
     return TrialResult(trial.id, trial.hparams, outcome, trial.totalBatchesProcessed, score)
 
 
-def best_checkpoint(number: int) -> str:
-    config, results, checkpoints = read_experiment(number)
-    task = results[0].hparams.get("task") if results else None
-    if task in typing.get_args(Task) and task not in TRAINING_TASKS:
+def model_of(number: int) -> str:
+    """A checkpoint's UUID, or the place of an export that has no copy in one."""
+    experiment = RemoteExperiment(number)
+    if experiment.makes != "model":
         raise UserError(
-            f"Experiment {number} ran the task {task}, which makes no checkpoint. Name a training "
-            "experiment, `registry:MODEL`, or the folder that ends its log."
+            f"Experiment {number} made no model. Name one that trains or exports, or "
+            "`registry:MODEL`."
         )
-    best = winner(results, Searcher.parse(config["searcher"])).number
-    if best not in checkpoints:
-        raise UserError(f"The last checkpoint of trial {best} was deleted. Name another's UUID.")
-    return checkpoints[best]
+    found = experiment.delivery()
+    if found.output and not (found.output["copied"] and found.is_stored):
+        return str(found.output["path"])
+    if not found.is_stored:
+        raise UserError(f"The checkpoint of trial {found.trial} was deleted. Name another's UUID.")
+    return found.uuid

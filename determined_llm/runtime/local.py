@@ -106,6 +106,7 @@ class LocalTrial(Trial):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
         if self.ranks.is_chief:
             self.folder.forget("ending")
+            self.folder.forget("model_step")
             self.folder.go_on_from(-1 if resumed_step is None else resumed_step)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from determined.common import constants, storage
 
 from determined_llm.records.listing import LISTING_FILE, building_listed_folder, listed_files
+from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime import upstream
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
@@ -17,6 +18,7 @@ from determined_llm.utils.errors import Outage, UserError, first_line
 from determined_llm.utils.objects import UNFINISHED, AnyPath, RemotePath
 
 Step = Callable[[Path], Any]
+_MOST_BYTES_TO_COPY = 10**10
 
 
 class OutputStore:
@@ -24,6 +26,7 @@ class OutputStore:
 
     def __init__(self, trial: Trial, given: str | None, name: str) -> None:
         self.path: AnyPath
+        self._trial, self._is_given = trial, bool(given)
         if given or not trial.ephemeral:
             self.path = objects.path_of(given) if given else trial.workdir / name
             self.where = str(self.path)
@@ -39,8 +42,8 @@ class OutputStore:
 
     @classmethod
     def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["OutputStore", str]:
-        if not given:
-            return cls(trial, None, ""), default
+        if not given or (trial.ephemeral and "/" not in given):
+            return cls(trial, None, ""), given or default
         parent, slash, name = given.rpartition("/")
         return cls(trial, parent or slash or ".", ""), name
 
@@ -61,6 +64,25 @@ class OutputStore:
     def remove(self, folder: str) -> None:
         with self._failing():
             objects.remove_folder(self.path / folder)
+
+    def deliver(self, file: str = "", only: Sequence[str] = ()) -> None:
+        """Chief only. Say where the result is, for pipelines and for `detllm fetch`.
+
+        It is one file, or the folder: with `only`, those of its files.
+        """
+        trial, place = self._trial, self.path / file if file else self.path
+        if not trial.ephemeral:
+            if isinstance(place, Path):  # Relative inside the run folder, so that this may move.
+                place = place.resolve() if self._is_given else place.relative_to(trial.workdir)
+            return RunFolder(trial.workdir).update_state(result=str(place))
+        names = [file] if file else list(only) or objects.names_in(self.path)
+        is_linked = self.folder and not self._is_given  # Hard links cost no space.
+        sizes = (objects.size_of(self.path / name) for name in names)
+        is_copied = bool(is_linked) or sum(sizes) <= _MOST_BYTES_TO_COPY
+        result = {"path": str(place), "where": f"{self.where}/{file}".rstrip("/")}
+        with self._failing(), trial.storing({"result": result | {"copied": is_copied}}) as copy:
+            for name in names if is_copied else ():
+                objects.link_or_copy(self.path / name, copy / name)
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:

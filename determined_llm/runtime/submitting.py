@@ -1,6 +1,10 @@
 """What `det experiment create` would send, and what a master would say to it."""
 
+import contextlib
+import io
+import json
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,3 +39,15 @@ def masters_objection(config: dict[str, object]) -> str | None:
             raise outages.explain(error, "The master did not check the file.") from None
         return " ".join(str(error).split())
     return None
+
+
+def submit(config: dict[str, object], folder: Path, project: int | None = None) -> int:
+    """Create an experiment that runs from the folder's files, and return its id."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        file = Path(scratch, "config.json")  # In the SDK's YAML, a master reads "no" as false.
+        file.write_text(json.dumps(config, default=str, ensure_ascii=False), encoding="utf-8")
+        try:
+            return int(connect().create_experiment(file, folder, project_id=project).id)
+        except api.errors.BadRequestException as error:
+            problem = f"The master did not take the experiment: {' '.join(str(error).split())}"
+            raise outages.explain(error, problem) from None

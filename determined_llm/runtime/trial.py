@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -102,6 +103,10 @@ class Trial(abc.ABC):
     @abc.abstractmethod
     def describe(self, name: str) -> str:
         """A checkpoint's name as the user would look for it."""
+
+    def storing(self, metadata: dict[str, Any]) -> AbstractContextManager[Path]:
+        """Only for a trial that is `ephemeral`."""
+        raise NotImplementedError
 
     def __enter__(self) -> "Trial":
         return self

@@ -5,10 +5,12 @@ import filecmp
 from pathlib import Path
 from typing import Any
 
+from determined_llm.config.data_settings import Source
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.layouts import Chat
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.inference.intervals import difference
+from determined_llm.inference.ledger import finished_files
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.models.bases import other_model
@@ -16,7 +18,12 @@ from determined_llm.models.location import resolve
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_scores_report
-from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, SHOWN_ANSWERS_FILE
+from determined_llm.records.run_folder import (
+    SCORED_JOB_FILE,
+    SCORES_FILE,
+    SCORES_PAGE,
+    SHOWN_ANSWERS_FILE,
+)
 from determined_llm.records.scores import print_scores
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
@@ -40,7 +47,7 @@ def run(plan: Plan, trial: Trial) -> None:
             job.base_model, spec, job.evaluation.against, "hyperparameters.evaluation.against"
         )
     if trial.ranks.is_chief and job.input and not (model.is_served or job.generates):
-        _warn_of_training_data(str(job.base_model.name), Path(job.input.path))
+        _warn_of_training_data(str(job.base_model.name), job.input)
     last = ours = Scoring(model, store, "", rows_before=0)
     ours.run(metrics)
     theirs = None
@@ -63,6 +70,7 @@ def run(plan: Plan, trial: Trial) -> None:
     if trial.searcher.metric not in (None, "none", *scores):  # Only lm-eval knows its names.
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", last.sharding.rows_before, scores)
+    store.deliver(only=[SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE, *finished_files(store)])
     trial.report_progress(1.0)
     if "searcher" in trial.config:  # The shortcut has none, and prints the file itself.
         print_scores(result)
@@ -130,25 +138,33 @@ def _write(
 ) -> None:
     with store.writing(SCORES_FILE) as path:
         files.write_json(path, result)
-    with store.writing("scores.html") as path:
+    with store.writing(SCORES_PAGE) as path:
         write_scores_report(path, result, shown)
     files.write_json(workdir / SCORES_FILE, result)
     files.write_json(workdir / SHOWN_ANSWERS_FILE, shown)
 
 
-def check_searcher_metric(job: Job, metric: str | None, metrics: Metrics, of_pairs: bool) -> None:
+def score_names(job: Job, metrics: Metrics, of_pairs: bool) -> list[str]:
+    """Without those of lm-eval, which only it knows."""
     names = ["perplexity", "loss", "bits_per_byte", "tokens"] if job.scores_perplexity else []
     names = ["accuracy", "margin"] if of_pairs else names + metrics.names
     names += ["judge"] if job.evaluation.judge else []
-    names += ["rows", "errors"] if job.generates or of_pairs else []
+    return names + (["rows", "errors"] if job.generates or of_pairs else [])
+
+
+def check_searcher_metric(job: Job, metric: str | None, metrics: Metrics, of_pairs: bool) -> None:
+    names = score_names(job, metrics, of_pairs)
     if metric not in (None, "none", *names) and not (job.evaluation.lm_eval and "/" in str(metric)):
         names += ["TASK/METRIC"] if job.evaluation.lm_eval else []
         raise UserError(f"searcher.metric: expected one of {', '.join(names)}.")
 
 
-def _warn_of_training_data(model: str, scored: Path) -> None:
-    trained = read_job_file(Path(resolve(model))).get("data", {}).get("train", [])
-    for path in (Path(source["path"]) for source in trained):
+def _warn_of_training_data(model: str, rows: Source) -> None:
+    described, scored = read_job_file(Path(resolve(model))), Path(rows.path)
+    given = described.get("hyperparameters", {}).get("data", {}).get("train", {})
+    if given.get("fraction") == -rows.fraction:  # It was trained on the other rows.
+        return
+    for path in (Path(source["path"]) for source in described.get("data", {}).get("train", [])):
         if path.is_file() and scored.is_file() and filecmp.cmp(path, scored):
             log.warning(
                 "%s was trained on the rows of %s, so these scores flatter it. Score other rows, "

@@ -48,6 +48,7 @@ def run(plan: Plan, trial: Trial) -> None:
         output.write(
             functools.partial(_write_model, job, read_job_file(source), gguf), destinations
         )
+    output.deliver()
     trial.report_progress(1.0)
     log.info("Finished. The export is in %s", output.where)
 

@@ -39,6 +39,7 @@ def run(plan: Plan, trial: Trial) -> None:
         )
     if trial.ranks.is_chief:
         trial.report("validation", total, summary)
+        store.deliver(name)
         trial.report_progress(1.0)
         counts = "{rows:,} rows, of which {errors:,} failed; {tokens:,} new tokens".format(
             **summary

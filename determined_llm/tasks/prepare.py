@@ -27,6 +27,7 @@ def run(plan: Plan, trial: Trial) -> None:
         log_summary(summarize(examples))
         whole.write(examples.save)
     if trial.ranks.is_chief:
+        output.deliver()
         trial.report_progress(1.0)
         log.info("Finished. The prepared data is in %s", output.where)
 

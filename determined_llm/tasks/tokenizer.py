@@ -23,6 +23,7 @@ def run(plan: Plan, trial: Trial) -> None:
     output = Output(trial, plan.job.output, "tokenizer")
     tokenizer = build(plan.job)
     output.write(tokenizer.save_pretrained)
+    output.deliver()
     trial.report_progress(1.0)
     log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.where)
 

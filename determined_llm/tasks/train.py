@@ -26,7 +26,7 @@ from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.listing import building_listed_folder
 from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import RunFolder, without_training_state
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs, load_inputs
 from determined_llm.training import build, paths, wandb_log
@@ -80,7 +80,7 @@ def run(plan: Plan, trial: Trial) -> None:
         )
 
     steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics, in_training=True)
-    reported = plan.validation_metrics([source.name for source in data.validation], metrics.names)
+    reported = job.validation_metrics([source.name for source in data.validation], metrics.names)
     plan.check_searcher_metric(trial.searcher, reported)
     training = plan.trainer_arguments(steps, reported, on_cluster=trial.ephemeral)
     # Before the arguments, after which a sharding library would step into building any model.
@@ -253,8 +253,11 @@ class _Training(transformers.TrainerCallback):
         self._describe(folder.root)
         log.info("The report is %s", write_report(folder))
         # A checkpoint holds whole weights, however they were split for training.
+        kept = self._trial.fetch(checkpoint)
+        if record := CheckpointRecord.read(kept):
+            folder.update_state(model_step=record.step)
         with building_listed_folder(folder.model) as partial:
-            for path in without_training_state(self._trial.fetch(checkpoint)):
+            for path in without_training_state(kept):
                 shutil.copyfile(path, partial / path.name)
         log.info("Finished. The model is in %s", folder.model)
 

@@ -12,6 +12,8 @@ _NEXT_PROBLEM = "\n  - "
 class UserError(ValueError):
     """A setting, file or row that cannot be used. The message names it and a remedy."""
 
+    status = EXIT_USER_ERROR
+
     @property
     def problems(self) -> list[str]:
         first, *others = str(self).split(_NEXT_PROBLEM)
@@ -24,6 +26,12 @@ class Outage(UserError):
 
 class Damage(UserError):
     """A stored file is not as it was written. The job is not at fault, and no retry helps."""
+
+
+class Stopped(UserError):
+    """A pipeline did not reach its end, since a stage failed or did not meet its `require`."""
+
+    status = 1
 
 
 def raise_problems(problems: Sequence[str]) -> None:

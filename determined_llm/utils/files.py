@@ -94,6 +94,20 @@ def building_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def filling_folder(target: Path) -> Iterator[Path]:
+    """As `building_folder`, for an empty one that must stay: the user's shell may be in it."""
+    if not target.exists():
+        with building_folder(target) as folder:
+            yield folder
+        return
+    with building_folder(target.resolve() / ".new") as folder:
+        yield folder
+    for path in (target / ".new").iterdir():
+        path.rename(target / path.name)
+    (target / ".new").rmdir()
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import io
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -235,6 +236,16 @@ def reading(source: AnyPath) -> Iterator[Path]:
         else:
             download_all(source.files(), copy)
         yield copy
+
+
+def link_or_copy(source: AnyPath, target: Path) -> None:
+    if isinstance(source, RemotePath):
+        return source.download(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # It lies on another disk.
+        shutil.copyfile(source, target)
 
 
 def mark_unfinished(folder: RemotePath) -> None:

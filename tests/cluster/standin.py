@@ -10,6 +10,7 @@ import re
 import shutil
 import tarfile
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -45,8 +46,10 @@ def _merged(base, changes):
 class Trial:
     """An experiment and its only trial, which share an id."""
 
-    def __init__(self, master, number, config, files):
+    def __init__(self, master, number, config, files, text):
         self.master, self.id, self.config, self.files = master, number, config, files
+        self.text, self.labels = text, list(config.get("labels") or [])
+        self.seconds = 0
         self.state = "ACTIVE"
         self.run_id = self.restarts = 0
         self.progress = 0.0
@@ -118,7 +121,9 @@ class Trial:
         return self.config.get("resources", {}).get("slots_per_trial", 1)
 
     def _await_exit(self):
+        began = time.monotonic()
         status, output = self.task.wait()
+        self.seconds += time.monotonic() - began
         lines = [line for line in output.splitlines() if '"log_policies":' not in line]
         no_retry = [
             line
@@ -128,7 +133,7 @@ class Trial:
         ]
         with self.master.lock:
             self.log += output
-            if self.killed:
+            if self.killed or self.state == "STOPPING_CANCELED":
                 self._end("CANCELED")
             elif status == 0 and not self.acknowledged:
                 self._end("COMPLETED")
@@ -189,17 +194,27 @@ class Master:
         self.checkpoints = {}
 
     def create(self, config, files=()):
+        text = config if isinstance(config, str) else json.dumps(config)
         if isinstance(config, str):
             config = yaml.safe_load(config)  # YAML 1.1, like the master: a bare no is false.
         if "entrypoint" not in config or "metric" not in config.get("searcher", {}):
             raise Refusal(400, "invalid experiment configuration")
         storage = {"type": "shared_fs", "host_path": str(self.storage)}
         number = len(self.trials) + 1
-        self.trials[number] = Trial(self, number, {"checkpoint_storage": storage} | config, files)
+        self.trials[number] = Trial(
+            self, number, {"checkpoint_storage": storage} | config, files, text
+        )
         self.trials[number].start()
         return self.trials[number]
 
+    def cancel(self, trial):
+        if trial.state not in ENDED:
+            trial.state = "STOPPING_CANCELED" if trial.task else "CANCELED"
+            trial.preempt.set()
+
     def pause(self, trial):
+        if trial.state in ENDED:
+            raise Refusal(400, f"experiment in incompatible state {trial.state}")
         trial.state = "PAUSED"
         trial.preempt.set()
 
@@ -209,6 +224,8 @@ class Master:
             trial.start()
 
     def continue_(self, trial, overrides):
+        if trial.state not in ENDED:
+            raise Refusal(400, f"experiment in non terminal state '{trial.state}'")
         trial.config = _merged(trial.config, overrides)
         trial.restarts = 0
         trial.start()

@@ -4,9 +4,11 @@ import contextlib
 import enum
 import http.server
 import inspect
+import io
 import json
 import os
 import re
+import tarfile
 import threading
 import time
 import urllib.parse
@@ -97,8 +99,37 @@ def _message(kind, **given):
 
 def _experiment(trial):
     return _message(
-        "v1Experiment", id=trial.id, state=f"STATE_{trial.state}", progress=trial.progress
+        "v1Experiment",
+        id=trial.id,
+        state=f"STATE_{trial.state}",
+        progress=trial.progress,
+        name=trial.config.get("name", ""),
+        labels=trial.labels,
+        originalConfig=trial.text,
+        searcherMetric=trial.config["searcher"]["metric"],
+        username="determined",
+        projectId=1,
     )
+
+
+def _trial(trial):
+    return _message(
+        "trialv1Trial",
+        id=trial.id,
+        state=f"STATE_{trial.state}",
+        restarts=trial.restarts,
+        taskId=str(trial.id),
+        totalBatchesProcessed=max((row["totalBatches"] for row in trial.metrics), default=0),
+        wallClockTime=trial.seconds,
+    )
+
+
+def _archive(folder):
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for path in folder.iterdir():
+            archive.add(path, path.name)
+    return packed.getvalue()
 
 
 def _answer(master, method, path, query, body):
@@ -113,28 +144,34 @@ def _answer(master, method, path, query, body):
         case ["POST", "auth", "login"] | ["GET", "me"] | ["GET", "auth", "user"]:
             return {"token": "user-token", "user": user}
         case ["POST", "experiments"]:
+            if body.get("validateOnly"):
+                return {"experiment": _message("v1Experiment"), "config": {}}
             created = master.create(body["config"], body["modelDefinition"])
             return {"experiment": _experiment(created), "config": created.config}
         case ["POST", "experiments", "continue"]:
             trial = master.trials[body["id"]]
             master.continue_(trial, yaml.safe_load(body["overrideConfig"]))
             return {"experiment": _experiment(trial)}
+        case ["GET", "experiments"]:
+            wanted = {query["labels"]} if "labels" in query else set()
+            listed = [_experiment(t) for t in master.trials.values() if wanted <= set(t.labels)]
+            return {"experiments": listed, "pagination": {}}
+        case ["PUT", "experiments", _, "labels", label]:
+            trial.labels = sorted({*trial.labels, label})
+            return {"labels": trial.labels}
+        case ["GET", "experiments", _, "model_def"]:
+            return {"b64Tgz": trial.context_archive()}
         case ["GET", "experiments", _]:
             return {"experiment": _experiment(trial), "config": trial.config}
-        case ["POST", "experiments" | "trials", _, "pause" | "activate" | "kill" as action]:
+        case [
+            "POST",
+            "experiments" | "trials",
+            _,
+            "pause" | "activate" | "cancel" | "kill" as action,
+        ]:
             getattr(master, action)(trial)
         case ["GET", "experiments", _, "trials"]:
-            state = f"STATE_{trial.state}"
-            return {
-                "trials": [
-                    {
-                        "id": trial.id,
-                        "state": state,
-                        "restarts": trial.restarts,
-                        "taskId": str(trial.id),
-                    }
-                ]
-            }
+            return {"trials": [_trial(trial)], "pagination": {}}
         case ["GET", "tasks", _]:
             ended = "STATE_RUNNING" if trial.task else "STATE_TERMINATED"
             return {"task": {"allocations": [{"state": ended}]}}
@@ -144,7 +181,8 @@ def _answer(master, method, path, query, body):
             rows = master.trials[int(query["trialIds"])].metrics
             key = "validation_metrics" if query["group"] == "validation" else "avg_metrics"
             chosen = [row for row in rows if row["group"] == query["group"]]
-            return [{"metrics": [row | {"metrics": {key: row["metrics"]}} for row in chosen]}]
+            listed = [row | {"metrics": {key: row["metrics"]}} for row in chosen]
+            return [{"metrics": [_message("v1MetricsReport", **row) for row in listed]}]
         case ["GET", "trials", _, "checkpoints"]:
             return {"checkpoints": trial.checkpoints, "pagination": {}}
         case ["POST", "trials", _, "metrics"]:
@@ -172,6 +210,8 @@ def _answer(master, method, path, query, body):
             }
             master.checkpoints[body["uuid"]] = body
         case ["GET", "checkpoints", name] if name in master.checkpoints:
+            if not path.startswith("/api"):
+                return _archive(master.storage / name)
             return {"checkpoint": master.checkpoints[name]}
         case _:
             raise Refusal(404, f"{method} {path} not found")
@@ -199,9 +239,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # The task may have been killed.
             self.send_response(status)
             self.end_headers()
-            self.wfile.write("\n".join(map(json.dumps, messages)).encode())
+            is_file = isinstance(reply, bytes)
+            self.wfile.write(reply if is_file else "\n".join(map(json.dumps, messages)).encode())
 
-    do_POST = do_GET
+    do_POST = do_PUT = do_GET
 
     def log_message(self, *args):
         pass

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -146,15 +145,14 @@ def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
         cluster.context = tmp_path / recipe
         data = ("--data", tmp_path / "mine.csv") if recipe != "export" else ()
         detllm("init", cluster.context, "--recipe", recipe, *data).ok()
-        shutil.copytree(folder / "models", cluster.context / "models")  # The adapter's base.
         others[recipe] = cluster.create("const.yaml", winner)
     results = {
         name: Path(cluster.shared, f"storage/detllm-outputs/trial-{e.wait().trial['id']}")
         for name, e in others.items()
     }
     assert all(str(results[name]) in experiment.log() for name, experiment in others.items())
-    exported = ("--model", f"experiment:{others['export'].id}", "--data", "data/mine.csv")
-    detllm("evaluate", *exported, **here).refused("which makes no checkpoint")
+    answers = ("--model", f"experiment:{others['infer'].id}", "--data", "data/mine.csv")
+    detllm("evaluate", *answers, **here).refused("made no model")
     scores = json.loads((results["evaluate"] / "scores/scores.json").read_text())
     assert scores["perplexity"] < scores["against"]["perplexity"]
     assert AutoModelForCausalLM.from_pretrained(results["export"] / "export")

@@ -62,7 +62,7 @@ MISTAKES = {
     "broken.jsonl, line 2": ["data.validation=data/broken.jsonl"],
     "found the columns `ticket`, `reply`": ["data.train=data/odd.csv"],
     "pretraining reads plain text": ["task=pretrain"],
-    "DPO needs a `chosen`": ["task=dpo"],
+    "this task needs a `chosen`": ["task=dpo"],
     "Did you mean `sigmoid`?": ["task=dpo", "dpo.loss_type=sigmod"],
     "exo_pair needs some": ["task=dpo", "dpo.loss_type=exo_pair"],
     "does not write the assistant's": ["data.chat_template='{{ bos_token }}'"],
@@ -220,6 +220,8 @@ def test_no_recipe_gets_a_false_alarm(path, tmp_path):
     assert read_yaml(tmp_path / "work/const.yaml") == read_yaml(path)
     if path.stem not in LARGE:
         check(tmp_path / "work").ok()
+        if (tmp_path / "work/pipeline.yaml").exists():
+            detllm("check", "pipeline.yaml", cwd=tmp_path / "work").ok()
         return
     card, architecture, shape = LARGE[path.stem]  # The Hub is not asked for these.
     AutoConfig.for_model(architecture, **shape).save_pretrained(tmp_path / "work/large")

@@ -9,6 +9,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config.job import Job
+from determined_llm.config.tasks import TASKS
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.prepared import prepare
@@ -50,12 +51,12 @@ def encoding_config(tokenizer, data, task="sft", max_length=2048):
     if task != "pretrain":
         settings = data.chat_template, data.template_arguments, data.special_tokens
         chat = ChatFormat(tokenizer, *settings)
-    return EncodingConfig(tokenizer, chat, max_length, data.overlong, pairs=task == "dpo")
+    return EncodingConfig(tokenizer, chat, max_length, data.overlong, TASKS[task].rows)
 
 
 def listed(sources):
     return [
-        tuple(array.tolist() for array in source.part[index])
+        tuple(array.tolist() for array in source.part[index][:2])
         for source in sources
         for index in range(len(source.part))
     ]
@@ -67,7 +68,7 @@ def examples(tokenizer, train, **settings):
 
 def learned_runs(example):
     """Each stretch of learned tokens, with all the tokens before it."""
-    ids, labels = map(list, example)
+    ids, labels = map(list, example[:2])
     runs, start = [], 0
     for is_learned, run in itertools.groupby(labels, lambda label: label != -100):
         end = start + len(list(run))

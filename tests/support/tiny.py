@@ -14,6 +14,7 @@ from determined_llm.config.trees import to_yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 RECIPES = [ROOT / "const.yaml", *sorted([*ROOT.glob("ex*/**/*.yaml"), *ROOT.glob("searchers/*")])]
+JOBS = [path for path in RECIPES if path.parent.name not in ("examples", "pipelines")]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

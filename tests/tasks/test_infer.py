@@ -141,7 +141,7 @@ def test_batch_requests_have_their_own_settings(infer, tmp_path):
             request("x", **sampled),
             request("w", "/v1/completions"),
             request("v"),
-            request("u", n=3),
+            request("u", logit_bias={"5": 1}),
             request("t", temperature=-1),
         ]
     ).ok()
@@ -151,7 +151,10 @@ def test_batch_requests_have_their_own_settings(infer, tmp_path):
     assert (short["usage"]["completion_tokens"], short["object"]) == (2, "chat.completion")
     assert first["choices"] == second["choices"] != greedy["choices"]
     assert "text" in plain["choices"][0]
-    assert "`n` cannot be applied" in rows[5]["error"]["message"] and rows[6]["response"] is None
+    assert (
+        "`logit_bias` cannot be applied" in rows[5]["error"]["message"]
+        and rows[6]["response"] is None
+    )
 
 
 def test_public_batch_file(infer, tmp_path, shared_data):

@@ -1,0 +1,101 @@
+"""The commands that show and gather results."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from determined_llm.cli import options
+from determined_llm.cli.options import argument, option, switch
+from determined_llm.utils.console import log, quiet_libraries
+from determined_llm.utils.errors import UserError
+
+app = typer.Typer()
+command = functools.partial(options.command, app, "Look at results")
+
+
+@command("detllm report runs/support-sft")
+def report(
+    run: Annotated[str, argument("RUN", "A run folder, a checkpoint, or experiment:ID.")],
+) -> None:
+    """Write report.html, also for a run in progress."""
+    from determined_llm.records.report import write_report
+    from determined_llm.records.run_folder import RunFolder
+
+    folder = RunFolder(Path(run))
+    if run.startswith("experiment:"):
+        from determined_llm.cli import fetching
+
+        experiment = fetching.open_experiment(run)
+        fetching.write_report(experiment, page := Path(f"report-{experiment.number}.html"))
+        print(page)
+    elif folder.job.exists() or folder.metrics.exists():
+        print(write_report(folder))
+    else:
+        raise UserError(f"{run} is not a run folder, as it has no {folder.job.name}. Name one.")
+
+
+@command("detllm compare runs/first runs/second")
+def compare(
+    runs: Annotated[list[Path], argument("RUN...", "Run folders, or folders of scores.")],
+    out: Annotated[Path, option("FILE", "The page to write. Default: compare.html.")] = Path(
+        "compare.html"
+    ),
+) -> None:
+    """Set runs side by side: the settings that differ, and the results."""
+    from determined_llm.records import comparison
+
+    comparison.compare(runs, out)
+    log.info("The page is %s", out)
+
+
+@command("detllm best 12")
+def best(
+    experiment: Annotated[int, argument("ID", "An experiment's id on DET_MASTER.")],
+    out: Annotated[Path, option("FILE", "The winner's file. Default: best.yaml.")] = Path(
+        "best.yaml"
+    ),
+) -> None:
+    """Rank the trials of a search that ran on a cluster, and write the winner as one trial."""
+    from determined_llm.records.report import write_search_report
+    from determined_llm.records.results import conclude
+    from determined_llm.runtime.experiments import RemoteExperiment
+
+    search = RemoteExperiment(experiment)
+    write_search_report(page := out.with_name("report.html"), search.config, search.results())
+    log.info("The report is %s", page)
+    conclude(search.config, search.results(), out)
+
+
+@command("detllm fetch experiment:12 --to results")
+def fetch(
+    experiment: Annotated[str, argument("experiment:ID", "An experiment on DET_MASTER.")],
+    to: Annotated[Path, option("DIR", "A new or empty folder.")],
+) -> None:
+    """Download the result of any job that ran on a cluster."""
+    from determined_llm.cli import fetching
+
+    quiet_libraries()
+    fetching.fetch(fetching.open_experiment(experiment), to)
+    log.info("The result is in %s", to)
+
+
+@command("detllm cache --prune --keep-gb 50")
+def cache(
+    prune: Annotated[bool, switch("--prune", "Remove what no running job uses.")] = False,
+    keep_gb: Annotated[float, option("GB", "When pruning, keep so much of the newest.", min=0)] = 0,
+    folder: Annotated[str | None, option("DIR", "A job's `data.cache`, if it names one.")] = None,
+) -> None:
+    """List or prune the cache of tokens and downloads."""
+    from determined_llm.data import cache_entries
+    from determined_llm.data.digests import cache_folder
+
+    if keep_gb and not prune:
+        raise UserError("--keep-gb: nothing is removed without --prune. Add that.")
+    if prune:
+        entries = cache_entries.list_entries(cache_folder(folder))
+        removed = cache_entries.prune(entries, keep_gb * 1e9)
+        freed = sum(each.size for each in removed) / 1e9
+        print(f"Removed {len(removed):,} entries, of {freed:.3f} GB.")
+    cache_entries.print_entries(cache_folder(folder))

@@ -1,0 +1,63 @@
+"""What the commands share: their help, and the options that several take."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from determined_llm.utils.errors import UserError
+
+
+def _without_types(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # Else the help shows <bool>, as if it took a value.
+    return parameters
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
+def command(app: typer.Typer, panel: str | None, example: str, name: str | None = None) -> Callable:
+    return app.command(name, cls=_Command, rich_help_panel=panel, epilog=f"Example: {example}")
+
+
+def option(metavar: str, meaning: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=meaning, show_default=False, **more)
+
+
+def switch(name: str, meaning: str) -> Any:
+    return typer.Option(name, help=meaning)
+
+
+def argument(metavar: str, meaning: str) -> Any:
+    return typer.Argument(metavar=metavar, help=meaning, show_default=False)
+
+
+MODEL = "A Hub name, a folder, a run folder, or experiment:ID."
+ConfigFile = Annotated[Path, argument("CONFIG", "An experiment file.")]
+Overrides = Annotated[
+    list[str] | None, option("KEY=VALUE", "Set a value, as in training.max_steps=10.", "--config")
+]
+Columns = Annotated[
+    list[str] | None, option("ROLE=NAME", "A column's role, as in prompt=Subject.", "--column")
+]
+
+
+def roles(columns: list[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for column in columns or []:
+        role, _, name = column.partition("=")
+        if not name or role in found:
+            raise UserError(f"--column {column}: expected ROLE=NAME, once for each role.")
+        found[role] = name
+    return found

@@ -1,0 +1,120 @@
+"""The commands that write, check and run an experiment file."""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from determined_llm.cli import options
+from determined_llm.cli.options import Columns, ConfigFile, Overrides, argument, option, switch
+from determined_llm.utils.console import printable, quiet_libraries
+from determined_llm.utils.errors import UserError, raise_problems
+
+PANEL = "Train"
+app = typer.Typer()
+command = functools.partial(options.command, app, PANEL)
+
+
+@command("detllm init work --recipe qlora --data chats.jsonl")
+def init(
+    folder: Annotated[Path, argument("DIR", "A new or empty folder.")],
+    recipe: Annotated[str, option("NAME", "A shipped recipe, such as classifier.")] = "const",
+    model: Annotated[str | None, option("MODEL", "Your own model.")] = None,
+    data: Annotated[Path | None, option("FILE", "Your own data.")] = None,
+    columns: Columns = None,
+) -> None:
+    """Write an experiment folder that runs here and on a cluster."""
+    from determined_llm.cli import scaffold
+
+    scaffold.create(folder, recipe, model, data, options.roles(columns))
+    print(f"Wrote {folder}. In it, run one of these:")
+    print("  detllm run const.yaml               # on this machine")
+    print("  det experiment create const.yaml .  # on a cluster")
+
+
+@command("detllm data const.yaml --examples 5")
+def data(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    examples: Annotated[
+        int, option("N", "How many to show of each source. Default: 2.", min=0)
+    ] = 2,
+    as_json: Annotated[
+        bool, switch("--json", "Print each training example's tokens and labels.")
+    ] = False,
+) -> None:
+    """Show what a job will train on."""
+    from determined_llm.config.experiment import load_experiment
+    from determined_llm.data import preview, summary
+    from determined_llm.local.run import checked_job
+    from determined_llm.tasks.inputs import load_inputs
+
+    experiment = load_experiment(file, overrides or ())
+    quiet_libraries()
+    job = checked_job(experiment, experiment.slots)
+    if job.model is None or job.data is None:
+        raise UserError(f"Task {job.task} makes no examples. Name a training or prepare job.")
+    inputs = load_inputs(job)
+    if as_json:
+        summary.log_summary(summary.summarize(inputs.data))
+        preview.print_json_lines(inputs.data)
+    else:
+        preview.print_preview(inputs.data, inputs.model.tokenizer, examples)
+
+
+@command("detllm check const.yaml --device-memory 24")
+def check(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    local: Annotated[
+        bool, switch("--local", "Check it for this machine, not for a cluster.")
+    ] = False,
+    device_memory: Annotated[
+        float | None, option("GB", "Also say whether it fits a device.", min=0)
+    ] = None,
+    rehearse: Annotated[
+        bool, switch("--rehearse", "Also run a few steps, with a pause and a resume.")
+    ] = False,
+) -> None:
+    """Find a file's mistakes before it queues, and estimate its memory."""
+    from determined_llm.config.experiment import load_experiment
+
+    experiment = load_experiment(file, overrides or ())
+    quiet_libraries()
+    from determined_llm.pipeline.checking import check_pipeline
+    from determined_llm.preflight import check, rehearsal
+
+    examine = check_pipeline if experiment.is_pipeline else check.check
+    findings = examine(experiment, local, device_memory)
+    for note in findings.notes:
+        print(printable(note), flush=True)
+    raise_problems(findings.problems)
+    if rehearse:
+        rehearsal.rehearse(experiment)
+    print(f"Found no problem in {file}.")
+
+
+@command("detllm run const.yaml --config training.learning_rate=2e-4")
+def run(
+    file: ConfigFile,
+    overrides: Overrides = None,
+    slots: Annotated[
+        int | None, option("N", "GPUs or CPU processes to use; in a search, for all trials.", min=1)
+    ] = None,
+    out: Annotated[Path | None, option("DIR", "The run folder. Default: runs/NAME.")] = None,
+    resume: Annotated[str | None, option("CHECKPOINT", "Go on from this folder or UUID.")] = None,
+    track: Annotated[bool, switch("--track", "Show the run in the Web UI of DET_MASTER.")] = False,
+) -> None:
+    """Run an experiment file on this machine. Ctrl-C pauses; the same command resumes."""
+    from determined_llm.config.experiment import load_experiment
+    from determined_llm.local.run import run_experiment
+
+    experiment = load_experiment(file, overrides or ())
+    if not experiment.is_pipeline:
+        raise typer.Exit(run_experiment(experiment, slots, out, resume, track))
+    if resume or track:
+        raise UserError(f"{'--resume' if resume else '--track'} serves a single trial. Remove it.")
+    from determined_llm.pipeline.local import run_pipeline
+
+    run_pipeline(experiment, slots, out)

@@ -1,0 +1,77 @@
+"""The pipeline that `detllm init` writes beside a training job: search, evaluate, export."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from determined_llm.config.experiment import read_config
+from determined_llm.config.tasks import TASKS
+from determined_llm.config.trees import to_yaml
+from determined_llm.data.sources import format_of
+
+_TEST_SHARE = 0.1
+_TRIALS = 4
+_NOTE = """\
+# Searches, scores the best model beside its base, and exports it.
+#   On this machine: detllm run pipeline.yaml
+#   On a cluster:    det experiment create pipeline.yaml .
+# To export only a good model, add a gate to the stage `score`, as in
+#   require: {perplexity: {max: 3}}
+"""
+
+
+def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Path) -> None:
+    job = config["hyperparameters"]
+    if job.get("task") not in TASKS or not TASKS[job["task"]].method:
+        return
+    tune = {"name": "tune", "config": "const.yaml", "set": _search(config)}
+    publish = {"name": "publish", "config": "stages/export.yaml", "set": {"model.name": "${tune}"}}
+    stages: list[dict[str, Any]] = [tune, publish]
+    (folder / "stages").mkdir()
+    _write_stage(folder / "stages/export.yaml", recipes["export"], {"task": "export"})
+    if scoring := _scoring(job, tune["set"], folder):  # type: ignore[arg-type]
+        _write_stage(folder / "stages/evaluate.yaml", recipes["evaluate"], scoring)
+        stages.insert(1, publish | {"name": "score", "config": "stages/evaluate.yaml"})
+        publish["after"] = ["score"]
+    pipeline = read_config(recipes["release"]) | {"name": f"{config['name']}-pipeline"}
+    pipeline |= {key: config[key] for key in ("bind_mounts", "environment") if key in config}
+    pipeline["hyperparameters"]["stages"] = stages
+    (folder / "pipeline.yaml").write_text(_NOTE + to_yaml(pipeline), encoding="utf-8")
+
+
+def _search(config: dict[str, Any]) -> dict[str, Any]:
+    """Of the learning rate, from a third to three times the job's own."""
+    if config["searcher"]["name"] != "single":
+        return {}
+    job = config["hyperparameters"]
+    rate = (TASKS[job["task"]].training | job.get("training", {})).get("learning_rate", 5e-5)
+    middle = round(math.log10(rate), 1)
+    ends = {"minval": round(middle - 0.5, 1), "maxval": round(middle + 0.5, 1), "count": _TRIALS}
+    return {"searcher.name": "grid", "training.learning_rate": {"type": "log", "base": 10} | ends}
+
+
+def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[str, Any] | None:
+    """None if no rows suit `evaluate`. Without a validation file, it takes a share of `train`."""
+    spec, data = TASKS[job["task"]], job["data"]
+    rows = data.get("validation") or data["train"]
+    is_file = isinstance(rows, str) and (folder / rows).is_file()
+    if spec.rows in ("labelled", "prompts") or not is_file:
+        return None
+    source: dict[str, Any] = {"path": rows}
+    if not data.get("validation"):
+        if format_of(Path(rows)) == "text":
+            return None
+        tuning["data.train"] = source | {"fraction": -_TEST_SHARE}
+        source["fraction"] = _TEST_SHARE
+    has_base = spec.rows != "ranked" and "architecture" not in job["model"]
+    evaluation = {"against": "base"} if has_base else {}
+    evaluation |= {k: v for k, v in job.get("evaluation", {}).items() if k == "metrics"}
+    generation = {"generation": job["generation"]} if "generation" in job else {}
+    return {"task": "evaluate", "input": source, "evaluation": evaluation} | generation
+
+
+def _write_stage(path: Path, recipe: Path, job: dict[str, Any]) -> None:
+    config = read_config(recipe) | {"name": job["task"], "hyperparameters": job}
+    config["searcher"]["metric"] = "none"
+    note = "# A stage of pipeline.yaml, which names the model.\n"
+    path.write_text(note + to_yaml(config), encoding="utf-8")

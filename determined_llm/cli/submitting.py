@@ -1,0 +1,81 @@
+"""`--cluster`: submits a job from a folder that is put together for it."""
+
+import contextlib
+import glob
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from determined_llm.cli import scaffold
+from determined_llm.config.experiment import Experiment, experiment_of, read_config
+from determined_llm.config.paths import Named, named_inputs
+from determined_llm.config.search_space import as_constants
+from determined_llm.config.trees import map_texts
+from determined_llm.local.run import checked_job
+from determined_llm.models import location
+from determined_llm.preflight.check import check
+from determined_llm.runtime import master
+from determined_llm.runtime.submitting import UPLOAD_LIMIT, submit
+from determined_llm.utils import files, objects
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, raise_problems
+
+
+def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> None:
+    """The task's recipe gives all but the job. With `slots` of None it gives those too."""
+    master.connect()  # First, so that a missing login shows before any copying.
+    task = job["task"]
+    config = read_config(scaffold.recipes()[task]) | {"name": task}
+    config |= {
+        "hyperparameters": as_constants(job),
+        "searcher": {"name": "single", "metric": "none"},
+    }
+    config["resources"] |= {"slots_per_trial": slots} if slots else {}
+    experiment = experiment_of(config, Path(task), overrides)
+    with tempfile.TemporaryDirectory(prefix="detllm-upload-") as scratch:
+        folder = Path(scratch)
+        scaffold.copy_program(folder)
+        _add_inputs(experiment, folder)
+        with contextlib.chdir(folder):
+            raise_problems(check(experiment, local=False, device_gb=None).problems)
+        number = submit(experiment.config, folder)
+    log.info(
+        "Once it has finished, get its result with: detllm fetch experiment:%d --to DIR", number
+    )
+    print(master.link_to(number))
+
+
+def _add_inputs(experiment: Experiment, folder: Path) -> None:
+    """Copy the job's local files into the folder, and have the job name the copies."""
+    copies: dict[str, str] = {}
+    for number, named in enumerate(named_inputs(checked_job(experiment, experiment.slots))):
+        path = Path(named.name).expanduser()
+        if named.name in copies or experiment.is_mounted(path):
+            continue
+        if named.kind == "rows" and not path.exists() and glob.glob(str(path)):  # noqa: PTH207
+            raise UserError(f"{named.key}: a pattern is not uploaded. Name a file or a folder.")
+        if path.exists():
+            copies[named.name] = f"inputs/{number}/{path.resolve().name}"
+            _copy(named, path, folder / copies[named.name])
+
+    def renamed(text: str) -> str:
+        file, colon, function = text.rpartition(":")
+        return copies[file] + colon + function if file in copies else copies.get(text, text)
+
+    experiment.config["hyperparameters"] = map_texts(experiment.config["hyperparameters"], renamed)
+
+
+def _copy(named: Named, path: Path, copy: Path) -> None:
+    if named.kind == "model":
+        path = Path(location.resolve(named.name))
+    size = sum(files.file_sizes(path).values()) if path.is_dir() else objects.size_of(path)
+    if size > UPLOAD_LIMIT:
+        raise UserError(
+            f"{named.key}: {named.name} has {size / 2**20:.0f} MiB, which is too much to upload. "
+            "Put it in object storage, or name its mount with --config bind_mounts=..."
+        )
+    if named.kind == "model":
+        location.copy_model(path, copy)
+        location.carry_base(path, copy)
+    else:
+        scaffold.copy(path, copy)

@@ -1,0 +1,181 @@
+"""The commands that put a trained model to use. Each is a job that flags describe."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from determined_llm.cli import options
+from determined_llm.cli.flags import FlagJob
+from determined_llm.cli.options import MODEL, Columns, Overrides, argument, option, switch
+from determined_llm.utils.console import quiet_libraries, stdout_to_stderr
+from determined_llm.utils.errors import UserError
+
+app = typer.Typer()
+command = functools.partial(options.command, app, "Use a model")
+
+ModelName = Annotated[str, option("MODEL", MODEL)]
+Slots = Annotated[int, option("N", "GPUs or CPU processes to use. Default: 1.", min=1)]
+MaxNewTokens = Annotated[int | None, option("N", "The longest answer. Default: 256.")]
+Choices = Annotated[str | None, option("FILE", "Answer with one of its lines.")]
+Classify = Annotated[bool, switch("--classify", "Answer with a label that it was trained on.")]
+Schema = Annotated[str | None, option("FILE", "Answer in JSON of this schema.")]
+System = Annotated[str | None, option("TEXT", "A system prompt, in place of the model's own.")]
+Temperature = Annotated[float | None, option("T", "0, the default, is greedy.")]
+Against = Annotated[str | None, option("MODEL", "Another model, or `base`.")]
+Cluster = Annotated[bool, switch("--cluster", "Submit it to DET_MASTER, and print its link.")]
+
+
+def _run(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
+    """In a run folder that does not last. Returns the job's scores, if it has any."""
+    from determined_llm.local.run import run_experiment, shortcut
+    from determined_llm.records.run_folder import SCORES_FILE
+    from determined_llm.utils import files
+
+    with tempfile.TemporaryDirectory(prefix="detllm-") as scratch, job.naming_flags():
+        experiment = shortcut(job.values, overrides or [])
+        if status := run_experiment(experiment, slots, Path(scratch), resume=None, track=False):
+            raise typer.Exit(status)
+        scores = Path(scratch, SCORES_FILE)
+        return files.read_json(scores) if scores.exists() else None
+
+
+def _submit(job: FlagJob, overrides: list[str] | None, slots: int | None) -> None:
+    quiet_libraries()
+    from determined_llm.cli.submitting import submit_job
+
+    with job.naming_flags():
+        submit_job(job.values, overrides or [], slots)
+
+
+@command("detllm evaluate --model runs/tickets --data test.csv --metric labels --against base")
+def evaluate(
+    model: ModelName,
+    data: Annotated[str | None, option("FILE", "A text file, or rows with answers.")] = None,
+    metric: Annotated[
+        list[str] | None,
+        option("NAME", "labels, json, numeric_match, exact_match, rouge, FILE.py:NAME."),
+    ] = None,
+    against: Against = None,
+    lm_eval: Annotated[list[str] | None, option("TASK", "A task of lm-eval.")] = None,
+    no_perplexity: Annotated[bool, switch("--no-perplexity", "Score only the answers.")] = False,
+    window: Annotated[int | None, option("N", "Tokens in a perplexity window.")] = None,
+    stride: Annotated[int | None, option("N", "Tokens between windows.")] = None,
+    classify: Classify = False,
+    choices: Choices = None,
+    json_schema: Schema = None,
+    system: System = None,
+    columns: Columns = None,
+    max_new_tokens: MaxNewTokens = None,
+    output: Annotated[str | None, option("DIR", "A folder that keeps every answer.")] = None,
+    as_json: Annotated[bool, switch("--json", "Print one JSON object.")] = False,
+    slots: Slots = 1,
+    cluster: Cluster = False,
+    overrides: Overrides = None,
+) -> None:
+    """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
+    from determined_llm.data.digests import cache_folder, digest_of
+    from determined_llm.utils import files
+
+    job = FlagJob(
+        "evaluate", model=model, data=data, column=options.roles(columns), output=output,
+        metric=metric, against=against, lm_eval=lm_eval, no_perplexity=no_perplexity,
+        window=window, stride=stride, classify=classify, choices=choices,
+        json_schema=json_schema, system=system, max_new_tokens=max_new_tokens,
+    )  # fmt: skip
+    if cluster and as_json:
+        raise UserError("--json: with --cluster there are no scores yet. Remove it.")
+    if cluster:
+        return _submit(job, overrides, slots)
+    name = digest_of([job.values, overrides, str(Path.cwd())])
+    until_finished = cache_folder(None) / "evaluations" / name
+    job.values["output"] = output or str(until_finished)
+    with stdout_to_stderr():  # lm-eval and DeepSpeed print there.
+        scores = _run(job, overrides, slots)
+    if scores:  # There are none after a pause.
+        from determined_llm.records.scores import print_scores
+
+        print(json.dumps(scores)) if as_json else print_scores(scores)
+        files.remove_folder(until_finished)
+
+
+@command("detllm infer --model runs/tickets --input new.csv --output answers.csv")
+def infer(
+    model: ModelName,
+    source: Annotated[str, option("FILE", "Prompts, chats or batch requests.", "--input")],
+    output: Annotated[str | None, option("FILE", "A .jsonl, .csv or .parquet file.")] = None,
+    columns: Columns = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    classify: Classify = False,
+    choices: Choices = None,
+    json_schema: Schema = None,
+    system: System = None,
+    stop: Annotated[list[str] | None, option("TEXT", "A text that ends an answer.")] = None,
+    slots: Slots = 1,
+    cluster: Cluster = False,
+    overrides: Overrides = None,
+) -> None:
+    """Answer every row of a file. Ctrl-C pauses; the same command resumes."""
+    if not (output or cluster):
+        raise UserError("--output: name the file to write, such as answers.jsonl.")
+    job = FlagJob(
+        "infer", model=model, input=source, column=options.roles(columns), output=output,
+        max_new_tokens=max_new_tokens, temperature=temperature, stop=stop, classify=classify,
+        choices=choices, json_schema=json_schema, system=system,
+    )  # fmt: skip
+    (_submit if cluster else _run)(job, overrides, slots)
+
+
+@command("detllm chat runs/tickets --against base")
+def chat(
+    model: Annotated[str, argument("MODEL", MODEL)],
+    against: Against = None,
+    system: System = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    classify: Classify = False,
+    overrides: Overrides = None,
+) -> None:
+    """Talk to a model. Each line of the terminal, or of a pipe, is a turn."""
+    quiet_libraries()
+    from determined_llm.cli.conversation import chat
+    from determined_llm.local.run import checked_job, shortcut
+
+    job = FlagJob(
+        "infer", system=system, max_new_tokens=max_new_tokens, temperature=temperature,
+        classify=classify,
+    )  # fmt: skip
+    with job.naming_flags():
+        values = job.values | {"model": model, "input": "-"}
+        chat(checked_job(shortcut(values, overrides or []), 1), against)
+
+
+@command("detllm export runs/tickets --to tickets-model --gguf q8_0")
+def export(
+    model: Annotated[str, argument("RUN", "A run, model or tokenizer, or experiment:ID.")],
+    to: Annotated[str | None, option("DIR", "The folder to write.")] = None,
+    dtype: Annotated[str | None, option("TYPE", "float32, bfloat16 or float16.")] = None,
+    registry: Annotated[str | None, option("NAME", "Also register it under this name.")] = None,
+    dvc: Annotated[bool, switch("--dvc", "Also add it to DVC, and push.")] = False,
+    hub: Annotated[str | None, option("NAME", "Also push it to this Hub repository.")] = None,
+    gguf: Annotated[str | None, option("TYPE", "Add model.gguf, such as q8_0.")] = None,
+    llama_cpp: Annotated[str | None, option("DIR", "llama.cpp's source, for --gguf.")] = None,
+    trust_remote_code: Annotated[
+        bool, switch("--trust-remote-code", "Run the model's own code.")
+    ] = False,
+    cluster: Cluster = False,
+    overrides: Overrides = None,
+) -> None:
+    """Write one folder that plain transformers loads, with any adapter merged."""
+    if not (to or cluster):
+        raise UserError("--to: name the folder to write.")
+    job = FlagJob(
+        "export", to=to, dtype=dtype, trust_remote_code=trust_remote_code, registry=registry,
+        dvc=dvc, hub=hub, gguf=gguf, llama_cpp=llama_cpp,
+    )  # fmt: skip
+    job.values.setdefault("model", {})["name"] = model
+    _submit(job, overrides, None) if cluster else _run(job, overrides, 1)

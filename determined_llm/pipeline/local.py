@@ -1,0 +1,217 @@
+"""A pipeline on one machine. The stages run in turn, each in the run folder `stages/NAME`."""
+
+import codecs
+import contextlib
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from determined_llm.config.experiment import Experiment
+from determined_llm.config.resume import fixed_changes
+from determined_llm.config.trees import differences
+from determined_llm.config.validation import validate_job
+from determined_llm.local import ranks
+from determined_llm.local.run import open_run_folder, run_experiment
+from determined_llm.models.location import ADAPTER_CONFIG, BASE_FOLDER
+from determined_llm.pipeline.checking import Review
+from determined_llm.pipeline.driver import Driver, Runner
+from determined_llm.records.job_file import write_job_file
+from determined_llm.records.listing import LISTING_FILE
+from determined_llm.records.report import write_report
+from determined_llm.records.run_folder import RunFolder
+from determined_llm.records.stages import StageRecord
+from determined_llm.runtime.local import lock_run_folder
+from determined_llm.utils import files, objects, outages
+from determined_llm.utils.buckets import use_checkpoint_storage
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, raise_problems
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_NOTES = 30
+
+
+def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> None:
+    folder, hparams = open_run_folder(pipeline, out), pipeline.points()[0]
+    stages = validate_job(hparams, pipeline.config, 1, pipeline.problems).stages
+    use_checkpoint_storage(pipeline.config)
+    raise_problems(Review(pipeline, stages, on_cluster=False).problems)
+    with contextlib.ExitStack() as held:
+        held.callback(lock_run_folder(folder.root).release)
+        if folder.job.exists() and "stages" not in folder.state():
+            raise UserError(f"{folder.root} holds another kind of run. Use another --out.")
+        folder.update_state(stages=folder.state().get("stages", []))
+        write_job_file(folder.root, pipeline.config, hparams)
+        runner = _InTurn(folder, slots)
+        runner.signals = held.enter_context(ranks.passing_signals(runner.processes))
+        metrics = Driver(stages, pipeline.config, runner).run()
+        if metrics is None:
+            log.info("Paused. Run the same command again to resume.")
+        else:
+            folder.go_on_from(-1)
+            folder.append_metrics("validation", len(stages), metrics)
+            log.info("Finished. The report is %s", folder.report)
+
+
+class _InTurn(Runner):
+    def __init__(self, folder: RunFolder, slots: int | None) -> None:
+        self._folder, self._slots = folder, slots
+        self._running: _Process | None = None
+        self.signals: list[int] = []
+
+    def processes(self) -> list[multiprocessing.Process]:
+        return [self._running.process] if self._running else []
+
+    def has_room(self) -> bool:
+        return not (self._running or self.signals)
+
+    def start(self, record: StageRecord, experiment: Experiment, known_by: dict[str, Any]) -> None:
+        folder = self._folder.stage(record.name)
+        known_by = json.loads(json.dumps(known_by, default=str))
+        if folder.root.exists() and (changes := _changes(folder, known_by)):
+            aside = _set_aside(folder, self._folder.root, known_by)
+            log.info(
+                "Stage %s runs anew, as %.300s. The old run is in %s", record.name, changes, aside
+            )
+        run = folder.state().get("stage_run") or uuid.uuid4().hex
+        folder.update_state(stage=known_by, stage_run=run)
+        record.run, record.log = run, str(folder.log)
+        if not _is_done(folder):
+            slots = self._slots if experiment.needs_slots else None
+            self._running = _Process(experiment, folder, slots, self._folder)
+
+    def update(self, record: StageRecord) -> None:
+        folder, running = self._folder.stage(record.name), self._running
+        status = running.look() if running else 0
+        record.slot_hours = self._folder.state().get("slot_hours", {}).get(record.run, 0.0)
+        if status is None:
+            record.state = "running"
+            return
+        self._running = None
+        if _is_done(folder):
+            record.state, record.metrics = "finished", folder.winner().final_metrics()
+            result = record.where = folder.result()
+            record.result = result if objects.is_url(result) else str(Path(result).resolve())
+        elif self.signals or status == 0:
+            record.state = "paused"
+        else:
+            record.state = "failed"
+            record.problem = folder.state().get("error") or f"it ended with status {status}."
+
+    def wait(self, records: list[StageRecord]) -> bool:
+        if self._running:
+            self._running.process.join(_SECONDS_BETWEEN_LOOKS)
+        return self._running is not None
+
+    def publish(self, stages: list[dict[str, Any]]) -> None:
+        self._folder.update_state(stages=stages)
+        write_report(self._folder)
+
+
+class _Process:
+    """One stage's. It writes to its log, which is shown here as it grows."""
+
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder, slots: int | None, pipeline: RunFolder
+    ) -> None:
+        devices = ranks.accelerator_count()
+        usual = experiment.slots if experiment.is_single else devices or experiment.slots
+        self._slots = (slots or usual) if experiment.needs_slots else 0
+        self._pipeline, self._run = pipeline, folder.state()["stage_run"]
+        for key in ("error", "ending", "stage_done"):
+            folder.forget(key)
+        folder.log.touch()
+        self._log, self._shown = folder.log, folder.log.stat().st_size
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._noted = time.monotonic()
+        context = ranks.process_context(devices)
+        self.process = context.Process(target=_run_stage, args=(experiment, folder, slots))
+        self.process.start()
+
+    def look(self) -> int | None:
+        """Its exit status, once it has one."""
+        status, now = self.process.exitcode, time.monotonic()
+        with self._log.open("rb") as stream:
+            stream.seek(self._shown)
+            print(self._decode(stream.read()), end="", file=sys.stderr, flush=True)
+            self._shown = stream.tell()
+        if status is not None or now - self._noted > _SECONDS_BETWEEN_NOTES:
+            hours = self._pipeline.state().get("slot_hours", {})
+            hours[self._run] = hours.get(self._run, 0) + (now - self._noted) * self._slots / 3600
+            self._pipeline.update_state(slot_hours=hours)
+            self._noted = now
+        return status
+
+
+def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> None:
+    ranks.become_child(share_of_cores=1)
+    ranks.write_output_to(folder.log)
+    try:
+        with outages.recognizing():
+            status = run_experiment(experiment, slots, folder.root, resume=None, track=False)
+    except UserError as error:
+        log.error("error: %s", error)
+        folder.update_state(error=" ".join(str(error).split()))
+        sys.exit(error.status)
+    except SystemExit as ending:  # As after a pause, or at the end of a script.
+        status = ending.code or 0  # type: ignore[assignment]
+    state = folder.state()
+    has_ended = state.get("ending") != "paused" if experiment.is_single else "best_trial" in state
+    if status == 0 and has_ended:  # Noted here, since the driver may be killed before it looks.
+        folder.update_state(stage_done=True, stage_has_result=_has_result(folder))
+    sys.exit(status)
+
+
+def _has_result(folder: RunFolder) -> bool:
+    result = objects.path_of(folder.result())
+    return result.is_file() or result.is_dir()
+
+
+def _is_done(folder: RunFolder) -> bool:
+    """A result that was deleted is made again. A script may have stored none."""
+    state = folder.state()
+    return "stage_done" in state and (not state["stage_has_result"] or _has_result(folder))
+
+
+def _changes(folder: RunFolder, new: dict[str, Any]) -> str:
+    """Why the folder's run does not serve. One that is unfinished takes what a resume takes."""
+    state = folder.state()
+    old = state.get("stage", {})
+    if not old:
+        return "its folder held other files" if any(folder.root.iterdir()) else ""
+    jobs = old["hyperparameters"], new["hyperparameters"]
+    is_resumable = "stage_done" not in state and "seed" not in state  # A search takes no change.
+    changes = fixed_changes(*jobs, False) if is_resumable else list(differences(*jobs).values())
+    for section in ("searcher", "reproducibility", "data"):
+        changes += differences({section: old[section]}, {section: new[section]}).values()
+    changes += [f"{name} has changed" for name in differences(old["inputs"], new["inputs"])]
+    changes += [f"it follows another run of {n}" for n in differences(old["after"], new["after"])]
+    return "; ".join(changes)
+
+
+def _set_aside(folder: RunFolder, root: Path, new: dict[str, Any]) -> Path:
+    places = (root / "superseded" / f"{folder.root.name}-{n}" for n in itertools.count(1))
+    aside = next(place for place in places if not place.exists())
+    aside.parent.mkdir(exist_ok=True)
+    output, result = new["hyperparameters"].get("output"), Path(folder.result())
+    is_replaced = isinstance(output, str) and Path(output).expanduser().resolve() == result
+    if is_replaced and (result.is_file() or (result / LISTING_FILE).is_file()):
+        (folder.root / "output").mkdir(exist_ok=True)
+        for path in filter(Path.exists, [result.with_name(f"{result.name}.parts"), result]):
+            shutil.move(path, folder.root / "output")
+    # An old adapter must keep the base that it was trained on, and not get the new one.
+    for config in root.glob(f"**/model/{ADAPTER_CONFIG}"):
+        base, link = (
+            Path(files.read_json(config)["base_model_name_or_path"]),
+            config.parent / BASE_FOLDER,
+        )
+        if base.is_relative_to(folder.root.resolve()) and not os.path.lexists(link):
+            link.symlink_to(aside.resolve() / base.relative_to(folder.root.resolve()))
+    folder.root.rename(aside)
+    return aside

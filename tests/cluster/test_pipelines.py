@@ -1,0 +1,169 @@
+"""Pipelines and their results, with the same expectations of the stand-in master and a real one."""
+
+import json
+import random
+import shutil
+import time
+
+import pytest
+from determined.common.experimental.checkpoint import Checkpoint
+from determined.errors import NoDirectStorageAccess
+from transformers import AutoModelForCausalLM
+
+from determined_llm.config.trees import to_yaml
+from tests.cluster.client import Experiment, Gate
+from tests.pipeline import shrunk
+from tests.support import tiny
+from tests.support.processes import detllm, until
+
+
+def submit(cluster, config):
+    (cluster.shared / "pipeline.yaml").write_text(to_yaml(config))
+    return cluster.create(cluster.shared / "pipeline.yaml")
+
+
+def stages_of(cluster, config):
+    """The name and the experiment of each stage that was ever created, oldest first."""
+    listed = cluster.get("experiments", labels=f"pipeline-{config['name']}", limit=-1)[
+        "experiments"
+    ]
+    return [
+        (each["name"].partition("/")[2], Experiment(cluster, each["id"]))
+        for each in sorted(listed, key=lambda each: each["id"])
+        if "/" in each["name"]
+    ]
+
+
+def without_the_mount():
+    def refuse(*_):
+        raise NoDirectStorageAccess
+
+    Checkpoint._download_direct = refuse
+
+
+def on_a_laptop(cluster, folder, *arguments):
+    """With a temporary folder of its own, so that no earlier download serves."""
+    variables = cluster.variables | {"TMPDIR": str(folder)}
+    return detllm(*arguments, env=variables, cwd=folder, before=without_the_mount)
+
+
+def release(cluster, name, searches=False):
+    return shrunk.recipe("release", cluster.context, "tiny", searches) | {"name": name}
+
+
+def test_a_gate_and_a_second_submission(cluster, tmp_path):
+    config = release(cluster, "gated")
+    del config["hyperparameters"]["stages"][-1]
+    shrunk.stage(config, "score")["require"] = {"perplexity": {"max": 2}}
+    stopped = submit(cluster, config).wait("ERROR")
+    assert stopped.trial["restarts"] == 0
+    (_, tune), (_, score) = stages_of(cluster, config)
+    assert "Stage score did not meet its `require`: perplexity is " in stopped.log()
+    assert f"experiment {score.id} in the Web UI. Not run: publish." in stopped.log()
+
+    shrunk.stage(config, "score")["require"] = {"perplexity": {"max": 1000}}
+    driver = submit(cluster, config).wait()
+    assert [name for name, _ in stages_of(cluster, config)] == ["tune", "score", "publish"]
+    assert driver.metrics("validation")[-1][1]["stages"] == 3
+
+    on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{driver.id}", "--to", "all").ok()
+    assert "3 of 3 stages have finished" in (tmp_path / "all/report.html").read_text()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "all/publish")
+    tiny.assert_same_weights(tmp_path / "all/tune/base", cluster.context / "tiny")
+    scored = ("evaluate", "--model", "all/tune", "--data", cluster.context / "test.jsonl", "--json")
+    stored = json.loads((tmp_path / "all/score/scores.json").read_text())["perplexity"]
+    here = json.loads(detllm(*scored, cwd=tmp_path).ok().stdout)["perplexity"]
+    assert here == pytest.approx(stored, rel=1e-5)
+    for experiment, phrase in ((tune, "eval_loss"), (score, "Scores of"), (driver, "<svg")):
+        page = on_a_laptop(cluster, tmp_path, "report", f"experiment:{experiment.id}").ok().stdout
+        assert phrase in (tmp_path / page.strip()).read_text()
+
+    # This job's upload has no base for the adapter. That came with the pipeline.
+    shutil.copy(cluster.context / "test.jsonl", tmp_path)
+    rows = ("--input", tmp_path / "test.jsonl", "--output", "answers.csv", "--max-new-tokens", 2)
+    model = ("--model", f"experiment:{tune.id}")
+    link = on_a_laptop(cluster, tmp_path, "infer", *model, *rows, "--cluster").ok().stdout.strip()
+    assert link.startswith(f"{cluster.url}/det/experiments/")
+    answers = Experiment(cluster, int(link.rpartition("/")[2])).wait()
+    on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{answers.id}", "--to", "rows").ok()
+    assert [path.name for path in (tmp_path / "rows").iterdir()] == ["answers.csv"]
+
+
+def test_pausing_and_cancelling_reach_the_stage(cluster):
+    shutil.copy(cluster.tiny_file(), cluster.context / "stage.yaml")
+    config = release(cluster, "steered")
+    config["hyperparameters"]["stages"] = [{"name": "tune", "config": "stage.yaml"}]
+    first, second = Gate(cluster, 3), Gate(cluster, 6)
+    driver = submit(cluster, config)
+    first.wait()
+    ((_, stage),) = stages_of(cluster, config)
+
+    def steer(action, gate, state):
+        cluster.det("experiment", action, driver.id)
+        until(lambda: stage.state == state, 60, pause=0.3)
+        time.sleep(1)  # For the signal to reach the task within the held step.
+        gate.open()
+        for experiment in (stage, driver):
+            experiment.wait_until_stopped()
+
+    steer("pause", first, "PAUSED")
+    cluster.det("experiment", "activate", driver.id)
+    second.wait()
+    steer("cancel", second, "STOPPING_CANCELED")
+    for experiment in (stage, driver):
+        experiment.wait("CANCELED")
+
+    submit(cluster, config).wait()
+    assert len(stages_of(cluster, config)) == 1
+    assert [step for step, _ in stage.curve()] == list(range(1, 9))
+    assert "Resuming at step 3" in stage.log() and "Resuming at step 6" in stage.log()
+
+
+@pytest.mark.cluster
+def test_a_new_language(real_cluster, tmp_path):
+    config = shrunk.recipe("thai", real_cluster.context, "tiny")
+    driver = submit(real_cluster, config).wait()
+    on_a_laptop(real_cluster, tmp_path, "fetch", f"experiment:{driver.id}", "--to", "all").ok()
+    assert (tmp_path / "all/prepare/prepared.json").is_file()
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "all/publish")
+    assert model.config.vocab_size > 320
+
+
+@pytest.mark.cluster
+@pytest.mark.timeout(1800)
+def test_ten_kills_of_the_driver_create_no_stage_twice(throwaway_cluster, tmp_path):
+    cluster, rng = throwaway_cluster, random.Random(0)
+    config = release(cluster, "killed", searches=True)
+    # The master's draws vary, so the search is a grid.
+    shrunk.stage(config, "tune")["set"] = {
+        key: value
+        for key, value in shrunk.stage(config, "tune")["set"].items()
+        if not key.startswith("searcher")
+    } | {
+        "searcher": {"name": "grid", "metric": "eval_loss"},
+        "lora.r": 4,
+        "training.learning_rate.count": 2,
+    }
+    driver = submit(cluster, config)
+    for kills in range(10):
+        until(lambda kills=kills: driver.log().count("detllm: Stage tune") > kills, 300, pause=0.5)
+        time.sleep(rng.uniform(0, 3))
+        for agent in cluster.agents:
+            agent.kill_tasks(of_experiment=driver.id)
+        until(lambda kills=kills: driver.trial["restarts"] > kills or driver.state == "COMPLETED")
+        if driver.state == "COMPLETED":
+            break
+    assert driver.wait().trial["restarts"] == 10
+    stages = stages_of(cluster, config)
+    assert [name for name, _ in stages] == ["tune", "score", "publish", "answer"]
+    assert all(experiment.trial["restarts"] == 0 for _, experiment in stages)
+
+    on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{driver.id}", "--to", "all").ok()
+    detllm(
+        "run", cluster.shared / "pipeline.yaml", "--out", tmp_path / "run", cwd=cluster.context
+    ).ok()
+    tiny.assert_same_weights(tmp_path / "all/publish", tmp_path / "run/stages/publish/export")
+
+    shrunk.stage(config, "answer")["set"]["generation.max_new_tokens"] = 2
+    submit(cluster, config).wait()
+    assert [name for name, _ in stages_of(cluster, config)][4:] == ["answer"]

@@ -1,0 +1,52 @@
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from determined_llm.cli import app
+from tests.support import tiny
+from tests.support.processes import detllm
+
+COMMANDS = [[name] for name in typer.main.get_command(app).commands if name != "tokenizer"]
+
+
+@pytest.mark.parametrize(
+    "words", [*COMMANDS, ["tokenizer", "train"], ["tokenizer", "merge"]], ids=" ".join
+)
+def test_each_command_has_an_example_and_no_python_types(words):
+    shown = CliRunner().invoke(app, [*words, "-h"]).output
+    assert f"Example: detllm {' '.join(words)} " in shown and "<" not in shown
+
+
+def test_the_commands_are_grouped_by_job():
+    shown = CliRunner().invoke(app, ["-h"]).output
+    assert shown.index("Train ─") < shown.index("Use a model") < shown.index("Look at results")
+    assert "<" not in shown and "Commands" not in shown
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--temperature", "-1"),
+        ("--column", "question=a"),
+        ("--choices", "absent.txt"),
+        ("--input", "absent.csv"),
+    ],
+    ids=lambda flags: flags[0],
+)
+def test_a_mistake_is_told_under_its_flag(tmp_path, model_dir, flags):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(1))
+    job = ("infer", "--model", model_dir, "--input", rows, "--output", "out.jsonl")
+    assert "hyperparameters" not in detllm(*job, *flags).refused(f"error: {flags[0]}:").stderr
+
+
+@pytest.mark.parametrize(
+    ("tool", "text"),
+    [
+        ("Axolotl", "base_model: a/b\nadapter: lora"),
+        ("LLaMA-Factory", "model_name_or_path: a/b\nstage: sft"),
+        ("TRL", "model_name_or_path: a/b\ndataset_name: c/d"),
+    ],
+)
+def test_another_tools_file_is_recognised(tmp_path, tool, text):
+    (tmp_path / "job.yaml").write_text(text)
+    detllm("check", tmp_path / "job.yaml").refused(f"a config of {tool},", "docs/migrating.md")
