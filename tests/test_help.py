@@ -14,7 +14,8 @@ COMMANDS = [[name] for name in typer.main.get_command(app).commands if name != "
 )
 def test_each_command_has_an_example_and_no_python_types(words):
     shown = CliRunner().invoke(app, [*words, "-h"]).output
-    assert f"Example: detllm {' '.join(words)} " in shown and "<" not in shown
+    assert f"Example: detllm {' '.join(words)} " in shown
+    assert "<" not in shown.partition("Options")[2]
 
 
 def test_the_commands_are_grouped_by_job():

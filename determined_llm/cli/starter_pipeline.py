@@ -25,7 +25,11 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
     if job.get("task") not in TASKS or not TASKS[job["task"]].method:
         return
     tune = {"name": "tune", "config": "const.yaml", "set": _search(config)}
-    publish = {"name": "publish", "config": "stages/export.yaml", "set": {"model.name": "${tune}"}}
+    publish: dict[str, Any] = {
+        "name": "publish",
+        "config": "stages/export.yaml",
+        "set": {"model.name": "${tune}"},
+    }
     stages: list[dict[str, Any]] = [tune, publish]
     (folder / "stages").mkdir()
     _write_stage(folder / "stages/export.yaml", recipes["export"], {"task": "export"})

@@ -127,8 +127,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
     if tool := _other_tool(config):
         raise UserError(
-            f"{path} looks like a config of {tool}, which has other keys. Begin with `detllm init`, "
-            "and see docs/migrating.md for our key for each of yours."
+            f"{path} looks like a config of {tool}, which has other keys. Begin with "
+            "`detllm init`, and see docs/migrating.md for our key for each of yours."
         )
     return config
 

@@ -95,7 +95,10 @@ class _InTurn(Runner):
             return
         self._running = None
         if _is_done(folder):
-            record.state, record.metrics = "finished", folder.winner().final_metrics()
+            record.state, record.metrics = (
+                "finished",
+                folder.winner().final_metrics(with_training=False),
+            )
             result = record.where = folder.result()
             record.result = result if objects.is_url(result) else str(Path(result).resolve())
         elif self.signals or status == 0:

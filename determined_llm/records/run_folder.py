@@ -181,7 +181,7 @@ class RunFolder:
         }
         return dict(sorted(found.items()))
 
-    def final_metrics(self) -> Metrics:
+    def final_metrics(self, with_training: bool = True) -> Metrics:
         """The last step's, with the validation of the model that was kept."""
         kept = self.state().get("model_step", math.inf)
         last = {
@@ -190,6 +190,8 @@ class RunFolder:
             if row["group"] != "validation" or row["step"] <= kept
         }
         training, validation = (last.get(group, {}) for group in ("training", "validation"))
+        if not with_training:
+            return dict(validation.get("metrics", {}))
         step = {"step": (training or validation)["step"]} if training or validation else {}
         return step | training.get("metrics", {}) | validation.get("metrics", {})
 

@@ -39,9 +39,10 @@ class Agent:
     def is_training(self):
         return any(name in self._containers for name in self._trials)
 
-    def kill_tasks(self):
+    def kill_tasks(self, of_experiment=None):
         for container in list(self._containers.values()):
-            container.kill()
+            if of_experiment is None or container.experiment == str(of_experiment):
+                container.kill()
 
     def vanish(self):
         """As when the machine loses power: the master hears nothing more."""
@@ -96,6 +97,7 @@ class Agent:
             mounts,
             config["WorkingDir"],
         )
+        container.experiment = env.get("DET_EXPERIMENT_ID")
         self._containers[description["id"]] = container
         if "DET_TRIAL_ID" in env:
             self._trials.add(description["id"])

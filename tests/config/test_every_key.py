@@ -217,6 +217,9 @@ SHOWN_BY = {
         *("early_stopping.patience", "early_stopping.threshold", "training.neftune_noise_alpha"),
         *("export.gguf", "export.llama_cpp"),
     ],
+    "pipeline/test_on_one_machine.py": [
+        f"stages.{key}" for key in ("name", "config", "set", "after", "require")
+    ],
     "tasks/test_evaluate.py": ["evaluation.lm_eval"],
     "tasks/test_export.py": ["export.dvc", "export.hub"],
     "cluster/test_real_jobs.py": ["export.registry"],
