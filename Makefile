@@ -7,7 +7,7 @@ CARRIED := accelerate annotated-types appdirs charset-normalizer datasets determ
 ROUNDS = $(REPEATS:%=--repeats %)
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs lint bench bench-gpu bench-more gpu-bundle
+.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs site lint bench bench-gpu bench-more gpu-bundle
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -45,6 +45,9 @@ test-cluster: dev
 
 docs: dev
 	$(BIN)/python -m determined_llm.config.schema
+
+site: dev
+	$(BIN)/mkdocs build --strict
 
 lint: dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 # Routes tickets to 24 queues, from a CSV. The prompt is saved with the model.
+# Test it on experiments/routing/test.csv afterwards.
 name: routing
 entrypoint: python3 -m determined.launch.torch_distributed python3 -m determined_llm.worker
 resources: {slots_per_trial: 1}

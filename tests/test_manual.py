@@ -1,8 +1,8 @@
 """Holds the schema and the docs to the code, and installs the package as users do."""
 
+import csv
 import json
 import re
-import shlex
 import subprocess
 import sys
 import sysconfig
@@ -13,11 +13,13 @@ import pytest
 
 from determined_llm import memory, plan
 from determined_llm.config import schema
+from determined_llm.config.combinations import combinations
 from determined_llm.config.trees import read_yaml
 from determined_llm.inference.engines import local, server
 from determined_llm.utils import extras
 from tests.support import tiny
-from tests.support.processes import detllm
+from tests.support.processes import Process, detllm
+from tests.support.walks import follow
 
 
 def test_generated_files_are_current():
@@ -67,27 +69,43 @@ def test_a_missing_extra_names_its_install_command(run):
     )
 
 
+def print_combinations():
+    print(combinations(), end="")
+
+
+@pytest.mark.slow
+def test_the_table_of_combinations_is_current():
+    page = Process(print_combinations).wait().ok().stdout  # It imports DeepSpeed.
+    assert page.endswith((tiny.ROOT / "docs/combinations.md").read_text()), "run `make docs`"
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=tiny.ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert "GRPO" in (tmp_path / "search/search_index.json").read_text()
+
+
 def test_the_readmes_commands(tmp_path, model_dir):
-    lines = re.findall(
-        r"^(detllm .*?|cd \w+)(?: +#.*)?$", (tiny.ROOT / "README.md").read_text(), re.M
-    )
-    assert len(lines) > 6
-    (tmp_path / "tickets.csv").write_text(
-        "question,answer\n" + "".join(f"{word},my {word}\n" for word in tiny.WORDS)
-    )
-    (tmp_path / "test.csv").write_text("question,answer\nlate order,my order\n")
-    folder, short = tmp_path, ["--max-new-tokens", 4]
-    for program, *words in map(shlex.split, lines):
-        if program == "cd":
-            folder /= words[0]
-            continue
-        small = {"init": ["--model", model_dir], "infer": short, "evaluate": short}.get(
-            words[0], []
-        )
-        assert "warning" not in detllm(*words, *small, cwd=folder).ok().stderr
-    assert (folder / "answers.jsonl").read_text().count("\n") == 1
-    leaked = detllm("evaluate", "--model", "runs/tickets", "--data", "../tickets.csv", cwd=folder)
-    assert "was trained on the rows of ../tickets.csv" in leaked.ok().stderr
+    rows = [f"{n} my {word},{word}\n" for n in range(3) for word in tiny.WORDS]
+    (tmp_path / "tickets.csv").write_text("text,category\n" + "".join(rows))
+    (tmp_path / "test.csv").write_text("text,category\nlate order,order\nmy box,box\n")
+    text = (tiny.ROOT / "README.md").read_text().partition("## Your own data")[2]
+    said = follow(text, tmp_path, model_dir)
+    assert not re.search("warning|GPU|mount", said)
+    answers = csv.DictReader((tmp_path / "tickets/answers.csv").read_text("utf-8-sig").splitlines())
+    assert [row["completion"] in tiny.WORDS for row in answers] == [True, True]
+    scored = ("evaluate", "--model", "runs/tickets", "--data", "../tickets.csv")
+    assert "was trained on the rows of" in detllm(*scored, cwd=tmp_path / "tickets").ok().stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "phrase"), [("classifier", "Commonest confusions"), ("reward", "difference")]
+)
+def test_a_tutorials_commands(tmp_path, model_dir, name, phrase):
+    text = (tiny.ROOT / f"docs/tutorial-{name}.md").read_text()
+    assert phrase in follow(text, tmp_path, model_dir)
 
 
 def test_columns_of_other_names_are_mapped_on_the_command_line(tmp_path, model_dir):

@@ -8,6 +8,7 @@ from typing import Any
 import pydantic
 
 from determined_llm.config import job, training_options
+from determined_llm.config.combinations import combinations
 from determined_llm.config.explaining import section_in
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.sections import ExperimentFile
@@ -113,3 +114,4 @@ def _choices(annotation: object) -> str:
 if __name__ == "__main__":
     Path(SCHEMA_FILE).write_text(json_schema(), encoding="utf-8")
     Path("docs/reference.md").write_text(reference(), encoding="utf-8")
+    Path("docs/combinations.md").write_text(combinations(), encoding="utf-8")

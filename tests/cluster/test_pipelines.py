@@ -1,5 +1,6 @@
 """Pipelines and their results, with the same expectations of the stand-in master and a real one."""
 
+import copy
 import json
 import random
 import shutil
@@ -15,6 +16,7 @@ from tests.cluster.client import Experiment, Gate
 from tests.pipeline import shrunk
 from tests.support import tiny
 from tests.support.processes import detllm, until
+from tests.support.walks import follow
 
 
 def submit(cluster, config):
@@ -167,3 +169,11 @@ def test_ten_kills_of_the_driver_create_no_stage_twice(throwaway_cluster, tmp_pa
     shrunk.stage(config, "answer")["set"]["generation.max_new_tokens"] = 2
     submit(cluster, config).wait()
     assert [name for name, _ in stages_of(cluster, config)][4:] == ["answer"]
+
+
+@pytest.mark.cluster
+def test_the_tutorial(real_cluster, tmp_path, model_dir):
+    text = (tiny.ROOT / "docs/tutorial-cluster.md").read_text()
+    print(follow(text, tmp_path, model_dir, copy.copy(real_cluster)))
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "tickets/results/publish")
+    assert "difference" in (tmp_path / "tickets/results/score/scores.html").read_text()
