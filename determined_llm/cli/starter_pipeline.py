@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import read_config
+from determined_llm.config.stages import INHERITED
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import to_yaml
 from determined_llm.data.sources import format_of
@@ -38,7 +39,7 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
         stages.insert(1, publish | {"name": "score", "config": "stages/evaluate.yaml"})
         publish["after"] = ["score"]
     pipeline = read_config(recipes["release"]) | {"name": f"{config['name']}-pipeline"}
-    pipeline |= {key: config[key] for key in ("bind_mounts", "environment") if key in config}
+    pipeline |= {key: config[key] for key in INHERITED if key in config}
     pipeline["hyperparameters"]["stages"] = stages
     (folder / "pipeline.yaml").write_text(_NOTE + to_yaml(pipeline), encoding="utf-8")
 
@@ -76,6 +77,7 @@ def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[
 
 def _write_stage(path: Path, recipe: Path, job: dict[str, Any]) -> None:
     config = read_config(recipe) | {"name": job["task"], "hyperparameters": job}
+    config = {key: value for key, value in config.items() if key not in INHERITED}
     config["searcher"]["metric"] = "none"
     note = "# A stage of pipeline.yaml, which names the model.\n"
     path.write_text(note + to_yaml(config), encoding="utf-8")

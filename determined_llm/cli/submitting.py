@@ -48,7 +48,8 @@ def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> 
 def _add_inputs(experiment: Experiment, folder: Path) -> None:
     """Copy the job's local files into the folder, and have the job name the copies."""
     copies: dict[str, str] = {}
-    for number, named in enumerate(named_inputs(checked_job(experiment, experiment.slots))):
+    inputs = list(named_inputs(checked_job(experiment, experiment.slots)))
+    for number, named in enumerate(inputs):
         path = Path(named.name).expanduser()
         if named.name in copies or experiment.is_mounted(path):
             continue
@@ -62,7 +63,14 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
         file, colon, function = text.rpartition(":")
         return copies[file] + colon + function if file in copies else copies.get(text, text)
 
-    experiment.config["hyperparameters"] = map_texts(experiment.config["hyperparameters"], renamed)
+    def renamed_at(tree: object, keys: list[str]) -> Any:
+        """Elsewhere the same text may be a column or a prompt."""
+        if keys and isinstance(tree, dict) and keys[0] in tree:
+            return tree | {keys[0]: renamed_at(tree[keys[0]], keys[1:])}
+        return map_texts(tree, renamed)
+
+    for named in inputs:
+        experiment.config = renamed_at(experiment.config, [*named.key.split("."), "path"])
 
 
 def _copy(named: Named, path: Path, copy: Path) -> None:

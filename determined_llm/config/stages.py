@@ -12,6 +12,11 @@ from determined_llm.config.fields import Names, Section
 from determined_llm.config.trees import map_texts
 from determined_llm.utils.errors import near_match
 
+INHERITED = (
+    "workspace", "project", "environment", "bind_mounts", "checkpoint_storage", "log_policies",
+)  # fmt: skip
+"""The sections that a stage takes from its pipeline."""
+
 # Only at the start of a value, so that "costs ${price}" in a prompt stays text.
 _REFERENCE = re.compile(r"\$\{([^}]*)\}(/.*)?")
 

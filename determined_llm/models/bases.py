@@ -4,8 +4,9 @@ from pathlib import Path
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.models.loading import ModelSpec
+from determined_llm.models.location import ADAPTER_CONFIG, resolve, uploaded_with
 from determined_llm.records.job_file import read_job_file
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError
 
 
 def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str) -> ModelConfig:
@@ -17,10 +18,22 @@ def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str)
         location = spec.location
         trained = read_job_file(Path(location.adapter or location.weights))
         began = trained.get("hyperparameters", {}).get("model", {})
-        if location.adapter and not began:
+        # The job's own name for it may lead nowhere here, or to another model.
+        if location.adapter and not _is_adapter(began.get("name")):
             began = {"name": location.weights, "revision": location.options["revision"]}
+        elif "name" in began and (found := uploaded_with(Path(location.weights), began["name"])):
+            began = {"name": str(found)}
         if "name" not in began or spec.gives_scores:
             raise UserError(f"{key}: {model.name} names no base of its kind. Name the other model.")
     return model.model_copy(
         update={"name": began["name"], "revision": began.get("revision"), "config": {}}
     )
+
+
+def _is_adapter(name: str | None) -> bool:
+    try:
+        return name is not None and Path(resolve(name), ADAPTER_CONFIG).is_file()
+    except Outage:
+        raise
+    except UserError:
+        return False

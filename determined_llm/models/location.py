@@ -223,14 +223,19 @@ def _carried_base(adapter: Path, base: str, given: str) -> Path | None:
     """One that lies in the adapter's folder, or was uploaded with the job that trained it."""
     if (adapter / BASE_FOLDER).is_dir():
         return adapter / BASE_FOLDER
-    is_relative = not (Path(given).is_absolute() or objects.is_url(given) or is_on_master(given))
-    if not (Path(base).is_absolute() and is_relative and _UUID.fullmatch(adapter.name)):
+    return uploaded_with(adapter, given) if Path(base).is_absolute() else None
+
+
+def uploaded_with(checkpoint: Path, name: str) -> Path | None:
+    """The folder of that name among the files of the experiment that saved the checkpoint."""
+    is_relative = not (Path(name).is_absolute() or objects.is_url(name) or is_on_master(name))
+    if not (is_relative and _UUID.fullmatch(checkpoint.name)):
         return None
     from determined_llm.runtime import master
 
-    if not master.is_download(adapter):
+    if not master.is_download(checkpoint):
         return None
-    uploaded = master.download_upload(master.experiment_of_checkpoint(adapter.name)) / given
+    uploaded = master.download_upload(master.experiment_of_checkpoint(checkpoint.name)) / name
     return uploaded if uploaded.is_dir() else None
 
 

@@ -58,7 +58,9 @@ class Review:
             if not (maker := referenced_stage(name) or outputs.get(name)):
                 continue
             self.experiments[stage.name].awaited[name] = maker
-            if maker in self._stages and maker not in self._ancestors(stage):
+            if referenced_stage(name) and repr(name) not in repr(stage.set):
+                yield f"{key}: {name} is filled in only under the stage's `set`. Move it there."
+            elif maker in self._stages and maker not in self._ancestors(stage):
                 yield f"{key}: the stage {maker} makes {name}. Write `${{{maker}}}` under `set`."
             for made in {each.spec.makes for each in self._jobs.get(maker, [])}:
                 is_whole = name.endswith("}")

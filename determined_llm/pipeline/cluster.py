@@ -13,7 +13,7 @@ from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.report import write_pipeline_report
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime import master, steering
-from determined_llm.runtime.experiments import RemoteExperiment
+from determined_llm.runtime.experiments import Delivery, RemoteExperiment
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.submitting import submit
 from determined_llm.runtime.trial import Trial
@@ -60,7 +60,11 @@ class _OnMaster(Runner):
         labels = [*(experiment.config.get("labels") or ()), self._label, label]
         config = experiment.config | {"name": f"{self._name}/{record.name}", "labels": labels}
         found = steering.labelled(self._own, label)
-        if found and self._takes_up(found[-1].id, config):
+        if (
+            found
+            and not self._is_overwritten(found[-1].id, config)
+            and self._takes_up(found[-1].id, config)
+        ):
             number = found[-1].id
         else:
             project = None if config.get("project") else self._own.details.projectId
@@ -68,22 +72,34 @@ class _OnMaster(Runner):
         record.run, record.log = str(number), f"experiment {number} in the Web UI"
         self._slots[record.name] = experiment.slots if experiment.needs_slots else 0
 
+    def _is_overwritten(self, number: int, config: dict[str, Any]) -> bool:
+        """An `output` that the user names holds what the stage's latest experiment wrote."""
+        if not config.get("hyperparameters", {}).get("output"):
+            return False
+        others = steering.labelled(self._own, self._label)
+        return any(each.name == config["name"] and each.id > number for each in others)
+
     def _takes_up(self, number: int, config: dict[str, Any]) -> bool:
         """Have an earlier experiment go on. False if a new one must take its place."""
         while (earlier := self._read(number)).state.startswith("STOPPING"):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-        changed = {
-            k: config[k] for k in _PLACEMENT if config.get(k) not in (None, earlier.config.get(k))
-        }
+        if earlier.state == "COMPLETED":
+            found = _delivery(earlier)
+            return not found or found.is_stored or "path" in found.output
+        placement = {key: config[key] for key in _PLACEMENT if config.get(key) is not None}
         if earlier.state in steering.BROKEN_OFF:
             # One that did no work is begun anew, since the mistake may have been in its upload.
-            has_worked = any(trial.totalBatchesProcessed for trial in earlier.trials)
-            return has_worked and steering.continue_(earlier, changed)
-        if changed and earlier.state != "COMPLETED":
+            if not any(trial.totalBatchesProcessed for trial in earlier.trials):
+                return False
+            if not earlier.is_search:
+                return steering.continue_(earlier, placement)
+            if not steering.continue_(earlier, {}):
+                return False
+        if changed := [key for key in placement if placement[key] != earlier.config.get(key)]:
             log.warning(
-                "Experiment %d was created with another `%s`. If it still runs with that, cancel "
-                "it and submit the pipeline again.",
-                *(number, next(iter(changed))),
+                "Experiment %d was created with another `%s`. A search keeps that. Any other job "
+                "takes the new one once you cancel it and submit the pipeline again.",
+                *(number, changed[0]),
             )
         if earlier.state == "PAUSED":
             steering.activate(earlier.session, number)
@@ -124,10 +140,18 @@ class _OnMaster(Runner):
         self._trial.report_progress(finished / len(stages))
 
 
+def _delivery(experiment: RemoteExperiment) -> Delivery | None:
+    """A script may store nothing."""
+    return (
+        experiment.delivery()
+        if experiment.is_search
+        else experiment.latest(experiment.trials[0].id)
+    )
+
+
 def _read_result(experiment: RemoteExperiment, record: StageRecord) -> None:
     trial, step = experiment.trials[0].id, None
-    if experiment.is_search or experiment.latest(trial):  # A script may store nothing.
-        found = experiment.delivery()
+    if found := _delivery(experiment):
         record.result = found.output.get("path", found.uuid)
         record.where = f"experiment:{experiment.number}"
         trial, step = found.trial, None if found.output else found.metadata["steps_completed"]

@@ -79,10 +79,12 @@ class _InTurn(Runner):
             log.info(
                 "Stage %s runs anew, as %.300s. The old run is in %s", record.name, changes, aside
             )
-        run = folder.state().get("stage_run") or uuid.uuid4().hex
+        state, is_done = folder.state(), _is_done(folder)
+        is_remade = "stage_done" in state and not is_done  # It may come out differently.
+        run = uuid.uuid4().hex if is_remade or "stage_run" not in state else state["stage_run"]
         folder.update_state(stage=known_by, stage_run=run)
         record.run, record.log = run, str(folder.log)
-        if not _is_done(folder):
+        if not (is_done or self.signals):
             slots = self._slots if experiment.needs_slots else None
             self._running = _Process(experiment, folder, slots, self._folder)
 
@@ -127,7 +129,7 @@ class _Process:
         usual = experiment.slots if experiment.is_single else devices or experiment.slots
         self._slots = (slots or usual) if experiment.needs_slots else 0
         self._pipeline, self._run = pipeline, folder.state()["stage_run"]
-        for key in ("error", "ending", "stage_done"):
+        for key in ("error", "ending", "stage_done", "best_trial"):
             folder.forget(key)
         folder.log.touch()
         self._log, self._shown = folder.log, folder.log.stat().st_size
@@ -167,6 +169,9 @@ def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> 
     state = folder.state()
     has_ended = state.get("ending") != "paused" if experiment.is_single else "best_trial" in state
     if status == 0 and has_ended:  # Noted here, since the driver may be killed before it looks.
+        if experiment.runs_worker and not _has_result(folder):
+            folder.update_state(error=f"its result is gone. Delete {folder.root} to run it anew.")
+            sys.exit(1)
         folder.update_state(stage_done=True, stage_has_result=_has_result(folder))
     sys.exit(status)
 
@@ -202,12 +207,11 @@ def _set_aside(folder: RunFolder, root: Path, new: dict[str, Any]) -> Path:
     places = (root / "superseded" / f"{folder.root.name}-{n}" for n in itertools.count(1))
     aside = next(place for place in places if not place.exists())
     aside.parent.mkdir(exist_ok=True)
-    output, result = new["hyperparameters"].get("output"), Path(folder.result())
-    is_replaced = isinstance(output, str) and Path(output).expanduser().resolve() == result
-    if is_replaced and (result.is_file() or (result / LISTING_FILE).is_file()):
-        (folder.root / "output").mkdir(exist_ok=True)
-        for path in filter(Path.exists, [result.with_name(f"{result.name}.parts"), result]):
-            shutil.move(path, folder.root / "output")
+    old = folder.state().get("stage", {}).get("hyperparameters", {})
+    if isinstance(output := old.get("output"), str) and output == new["hyperparameters"].get(
+        "output"
+    ):
+        _take_in_output(folder, Path(output).expanduser().resolve())
     # An old adapter must keep the base that it was trained on, and not get the new one.
     for config in root.glob(f"**/model/{ADAPTER_CONFIG}"):
         base, link = (
@@ -218,3 +222,13 @@ def _set_aside(folder: RunFolder, root: Path, new: dict[str, Any]) -> Path:
             link.symlink_to(aside.resolve() / base.relative_to(folder.root.resolve()))
     folder.root.rename(aside)
     return aside
+
+
+def _take_in_output(folder: RunFolder, output: Path) -> None:
+    """Only what the stage surely wrote. Another folder may hold the user's own files too."""
+    is_own = str(output) == folder.result() and (
+        output.is_file() or (output / LISTING_FILE).is_file()
+    )
+    for path in filter(Path.exists, [Path(f"{output}.parts"), *[output] * is_own]):
+        (folder.root / "output").mkdir(exist_ok=True)
+        shutil.move(path, folder.root / "output")

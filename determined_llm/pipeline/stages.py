@@ -11,7 +11,7 @@ from determined_llm.config.experiment import Experiment, experiment_of, read_con
 from determined_llm.config.job import Job
 from determined_llm.config.paths import named_inputs, sources_of
 from determined_llm.config.searcher import Searcher
-from determined_llm.config.stages import Stage, referenced_stage
+from determined_llm.config.stages import INHERITED, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.data.digests import files_digest
 from determined_llm.data.manifest import MANIFEST_FILE
@@ -22,9 +22,6 @@ from determined_llm.records.run_folder import without_training_state
 from determined_llm.utils import objects
 from determined_llm.utils.errors import UserError, raise_problems
 
-_INHERITED = (
-    "workspace", "project", "environment", "bind_mounts", "checkpoint_storage", "log_policies",
-)  # fmt: skip
 _DECIDING = ("hyperparameters", "searcher", "reproducibility", "data")
 """The sections that a result depends on. The others say where it runs, and how fast."""
 
@@ -36,7 +33,7 @@ def stage_experiment(
     config = read_config(Path(stage.config))
     for key, value in stage.settings(result_of).items():
         set_value(config, key, value)
-    for section in _INHERITED:
+    for section in INHERITED:
         if (value := _inherit(config.get(section), pipeline.get(section))) is not None:
             config[section] = value
     return experiment_of(config, Path(stage.config), ())
@@ -88,7 +85,7 @@ def identity(written: Experiment, runs: dict[str, str]) -> dict[str, Any]:
     if not written.runs_worker:
         words = written.config["entrypoint"]
         words = words.split() if isinstance(words, str) else words
-        inputs |= {word: _digest(word, "file") for word in words}
+        inputs |= {"entrypoint": words} | {word: _digest(word, "file") for word in words}
     return settings | {"inputs": inputs, "after": runs}
 
 

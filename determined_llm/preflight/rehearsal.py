@@ -24,7 +24,7 @@ from determined_llm.runtime.submitting import uploaded_files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-_STEPS, _PAUSE_AFTER = 4, 2
+_STEPS, _PAUSE_AFTER, _SLOTS = 4, 2, 2
 _MOST_PARAMETERS = 4e8
 _MOST_BYTES = 2**22
 _INTERVALS = ("eval_steps", "save_steps", "logging_steps", "num_train_epochs")
@@ -48,7 +48,7 @@ def rehearse(experiment: Experiment) -> None:
         file = Path(scratch, "rehearsal.yaml")
         file.write_text(to_yaml(config), encoding="utf-8")
         command = [sys.executable, "-m", "determined_llm", "run", str(file), "--out", str(run.root)]
-        command += ["--slots", str(min(experiment.slots, 2))]
+        command += ["--slots", str(min(experiment.slots, _SLOTS))]
         quiet = {"WANDB_MODE": "disabled"}
         for variables, step in (({PAUSE_VARIABLE: str(_PAUSE_AFTER)}, _PAUSE_AFTER), ({}, _STEPS)):
             status = subprocess.call(
@@ -71,6 +71,8 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
         "global_batch_size": 2,
         "samples": 0,
     }
+    if "parallel" in values:
+        values["parallel"] = {key: min(size, _SLOTS) for key, size in values["parallel"].items()}
     dropped = (*_INTERVALS, "gradient_accumulation_steps")
     values["training"] = {k: v for k, v in values.get("training", {}).items() if k not in dropped}
     if values["training"].get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:

@@ -153,10 +153,9 @@ class RunFolder:
 
     def result(self) -> str:
         """Where the run's result is, or will be."""
-        noted = self.state().get("result")
-        if noted is None:
-            return str(self.winner().model)
-        return str(noted) if is_url(noted) else str(self.root / noted)
+        run = self.winner()
+        noted = run.state().get("result", run.model.name)
+        return str(noted) if is_url(noted) else str(run.root / noted)
 
     def state(self) -> dict[str, Any]:
         return read_stored(self._state) if self._state.exists() else {}

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from determined_llm.config.experiment import experiment_of
 from determined_llm.config.stages import Bounds, Stage
-from determined_llm.config.trees import to_yaml
+from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.data.rows import sample
 from determined_llm.pipeline import local
 from determined_llm.pipeline.checking import Review
-from determined_llm.pipeline.stages import stage_experiment
+from determined_llm.pipeline.stages import identity, stage_experiment
 from determined_llm.records.run_folder import RunFolder
 from tests.pipeline import shrunk
 from tests.support import faults, tiny
@@ -103,7 +103,7 @@ def test_a_changed_input_runs_its_stage_and_those_after_it(project):
         project.folder / "released", project.out.root / "superseded/publish-1/output/released"
     )
     shutil.rmtree(project.folder / "released")
-    assert project.run() == ["publish"]
+    assert project.run() == ["publish", "answer"]
 
 
 @pytest.mark.slow
@@ -229,6 +229,22 @@ def test_a_mistake_is_refused_before_any_stage_runs(project, phrase):
     project.stage(name).update(changes)
     project.start().wait().refused(phrase)
     assert project.started() == []
+
+
+def test_a_reference_in_a_stages_own_file_is_refused(project):
+    config = read_yaml(tiny.ROOT / "experiments/export.yaml")
+    config["hyperparameters"]["model"]["name"] = "${tune}"
+    (project.folder / "export.yaml").write_text(to_yaml(config))
+    project.stage("publish").update(config="export.yaml", set={})
+    project.start().wait().refused("${tune} is filled in only under the stage's `set`")
+
+
+def test_a_scripts_arguments_count_in_their_order(tmp_path):
+    def known_by(words):
+        config = {"entrypoint": f"python3 own.py {words}", "searcher": {"metric": "loss"}}
+        return identity(experiment_of(config, tmp_path, ()), {})
+
+    assert known_by("--a 1 --b 2") == known_by("--a 1 --b 2") != known_by("--a 2 --b 1")
 
 
 def test_check_looks_into_every_stage(project):
