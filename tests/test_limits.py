@@ -57,7 +57,7 @@ def read_whole(path):
 
 
 def list_documents(path):
-    return list(Documents(Source(path=str(path)), tiny.tokenizer(), None))
+    return list(Documents(Source(path=str(path)), tiny.tokenizer(), None, Generation()))
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ def run(plan: Plan, trial: Trial) -> None:
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
-        if job.rows != "text":
+        if job.rows != "text" and not resumed:
             first = data.train[0].part[0]
             prompt = first.input_ids[: np.argmax(np.append(first.labels, 0) != IGNORE)]
             log.info("The first prompt: %r", shortened(inputs.model.tokenizer.decode(prompt)))

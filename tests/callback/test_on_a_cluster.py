@@ -63,7 +63,7 @@ def values(trial, group, name):
     return {r["totalBatches"]: r["metrics"][name] for r in trial.metrics if r["group"] == group}
 
 
-@pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.parametrize("slots", tiny.slow_except([2], [1, 2]))
 def test_pause_between_logs_and_kill(submit, slots):
     unbroken = submit(slots=slots, logging_steps=4)
     assert (unbroken.state, unbroken.progress) == ("COMPLETED", 1), unbroken.log

@@ -37,6 +37,7 @@ def ask(tmp_path, url, rows, *overrides, output="out.jsonl", slots=1):
     )
 
 
+@pytest.mark.long
 def test_llama_cpp_answers_as_the_local_engine_does(run, tmp_path, wide_model):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

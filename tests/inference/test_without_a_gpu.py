@@ -22,10 +22,8 @@ from tests.inference.test_local_engine import (
 )
 from tests.support import dispatch, families, tiny
 
-QUICK = ["llama", "gemma2", "gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
+QUICK = ["llama", "gemma2", "gpt_oss", "qwen3_5_text"]
 GATHERED = {"gemma2", "llama4_text"}
-# Their experts pick tokens by a mask, which waits for the device.
-UNCAPTURED = {"phimoe"}
 
 
 @pytest.mark.parametrize("name", tiny.slow_except(QUICK, KINDS))
@@ -37,10 +35,10 @@ def test_families_through_the_flash_kernel_and_graphs(tokenizer, name):
         assert taken == {
             "decoding": "paged",
             "decoding_attention": "gathered" if name in GATHERED else "flash",
-            "decoding_graphs": name not in UNCAPTURED,
+            "decoding_graphs": True,
         }, engine.paths
         assert_greedy_is_the_plain_pass(engine, model, 9)
-    assert Graph.replays > 10 or name in UNCAPTURED
+    assert Graph.replays > 10
 
 
 def lacking(*_, **__):

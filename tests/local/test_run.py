@@ -30,7 +30,7 @@ def test_pause_at_every_step(run, tmp_path, slots, lora):
     assert [step for step, _ in tiny.curve(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("slots", [1, 2, 3])
+@pytest.mark.parametrize("slots", tiny.slow_except([2], [1, 2, 3]))
 def test_sigkill_in_a_step_and_in_a_save(run, tmp_path, slots):
     run("unbroken", slots=slots).ok()
     for fault in [

@@ -26,7 +26,7 @@ def assert_close_runs(ours, expected, tolerance):
 
 @pytest.mark.parametrize(
     "name",
-    tiny.slow_except(["zero3", "tensor_parallel"], sorted(path.stem for path in CONFIGS.iterdir())),
+    tiny.slow_except(["zero3"], sorted(path.stem for path in CONFIGS.iterdir())),
 )
 def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plain, name):
     run("one", *plain, "samples=1").ok()

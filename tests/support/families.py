@@ -52,7 +52,7 @@ RELATIVES = {
         "intermediate_size_mlp": 64,
     },
     "phimoe": _EXPERTS | {"sliding_window": WINDOW, "router_jitter_noise": 0.0},
-    "minicpm3": _LATENT | {"dim_model_base": 16},
+    "minicpm3": _LATENT | {"dim_model_base": 16, "scale_emb": 2, "tie_word_embeddings": False},
     "granitemoehybrid": _EXPERTS | _MAMBA | {
         "layer_types": ["mamba", "attention"], "shared_intermediate_size": 32,
     },
