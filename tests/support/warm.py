@@ -4,6 +4,8 @@ import gc
 import importlib
 import os
 
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
 from determined_llm.utils.console import quiet_libraries
 
 quiet_libraries()
@@ -37,4 +39,5 @@ for name in (
     )
 ):
     importlib.import_module(name)
+get_checkpoint_conversion_mapping("llama")  # Its first call is a fifth of a tiny run.
 gc.freeze()  # The Trainer collects garbage at each start, which would walk all these modules.
