@@ -32,10 +32,10 @@ test: dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: dev
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not long' $(ARGS)
 
 test-long: dev
-	$(BIN)/pytest -n 2 -rP -m long $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -rP -m 'long and not cluster' $(ARGS)
 
 test-gpu: dev
 	DETLLM_TEST_GPU=1 $(BIN)/pytest -rs tests/test_gpu.py -m gpu $(ARGS)

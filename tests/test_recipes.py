@@ -86,8 +86,11 @@ def shrinking(config, tmp_path, model_dir):
     ]
 
 
+IN_CI = ["distill", "evaluate", "experts_30b", "hybrid", "infer", "kto", "new_language", "prepare"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", tiny.JOBS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", tiny.long_except(IN_CI, tiny.JOBS), ids=lambda path: path.stem)
 def test_recipe_runs(path, tmp_path, model_dir):
     config = read_yaml(path)
     slots = min(max(config["resources"]["slots_per_trial"], 1), 2)

@@ -25,7 +25,7 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
     job = config["hyperparameters"]
     if job.get("task") not in TASKS or not TASKS[job["task"]].method:
         return
-    tune = {"name": "tune", "config": "const.yaml", "set": _search(config)}
+    tune: dict[str, Any] = {"name": "tune", "config": "const.yaml", "set": _search(config)}
     publish: dict[str, Any] = {
         "name": "publish",
         "config": "stages/export.yaml",
@@ -34,7 +34,7 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
     stages: list[dict[str, Any]] = [tune, publish]
     (folder / "stages").mkdir()
     _write_stage(folder / "stages/export.yaml", recipes["export"], {"task": "export"})
-    if scoring := _scoring(job, tune["set"], folder):  # type: ignore[arg-type]
+    if scoring := _scoring(job, tune["set"], folder):
         _write_stage(folder / "stages/evaluate.yaml", recipes["evaluate"], scoring)
         stages.insert(1, publish | {"name": "score", "config": "stages/evaluate.yaml"})
         publish["after"] = ["score"]

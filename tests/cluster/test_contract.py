@@ -42,6 +42,7 @@ def test_master_holds_each_step_once_and_full_progress(unbroken):
     assert unbroken.details["progress"] == 1
 
 
+@pytest.mark.long
 def test_clean_up_keeps_the_best_and_the_last_checkpoint(cluster):
     experiment = cluster.create(
         cluster.tiny_file(),
@@ -104,6 +105,7 @@ def test_killed_task(cluster, unbroken):
     assert "Resuming at step 4" in experiment.log()
 
 
+@pytest.mark.long
 def test_continue_after_the_experiment_was_killed(cluster, unbroken):
     experiment, gate = held_in_step(cluster, 6)
     cluster.det("experiment", "kill", experiment.id)
@@ -115,6 +117,7 @@ def test_continue_after_the_experiment_was_killed(cluster, unbroken):
     assert "Resuming at step 4" in experiment.log()
 
 
+@pytest.mark.long
 def test_continue_for_more_steps(cluster):
     experiment = cluster.create(cluster.tiny_file(), "hyperparameters.training.max_steps=3").wait()
     longer = "hyperparameters.training.max_steps=5"
@@ -131,6 +134,7 @@ def test_continue_in_another_precision_is_refused(cluster):
     assert [step for step, _ in experiment.curve()] == [1, 2, 3]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("key", ["searcher.source_checkpoint_uuid", "hyperparameters.model.name"])
 def test_another_experiments_checkpoint_starts_at_step_zero(cluster, unbroken, key):
     warm = cluster.create(cluster.tiny_file(), f"{key}={unbroken.checkpoints()[8]}").wait()
@@ -147,7 +151,7 @@ def test_two_slots_under_the_real_launcher_match_one(cluster):
     assert (two.download() / "rng_state_1.pth").exists()
 
 
-@pytest.mark.parametrize("with_log_policy", [True, False])
+@pytest.mark.parametrize("with_log_policy", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_wrong_config_fails_once_with_our_message_last(cluster, with_log_policy):
     file = cluster.tiny_file(**{} if with_log_policy else {"log_policies": None})
     experiment = cluster.create(file, "hyperparameters.training.learning_rat=1", "data.train=x")
@@ -159,6 +163,7 @@ def test_wrong_config_fails_once_with_our_message_last(cluster, with_log_policy)
     assert "Write hyperparameters.data.train" in ending
 
 
+@pytest.mark.long
 def test_prepared_data_outlasts_its_trial_and_feeds_another(cluster, unbroken):
     job = {"task": "prepare", "model": {"name": "tiny"}, "data": {"train": "train.jsonl"}}
     file = cluster.tiny_file(
@@ -171,6 +176,7 @@ def test_prepared_data_outlasts_its_trial_and_feeds_another(cluster, unbroken):
     assert_as_unbroken(trained, unbroken)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("launcher", ["torch_distributed", "deepspeed"])
 def test_callback_only_example_on_two_slots(cluster, launcher):
     experiment = cluster.create(

@@ -91,6 +91,7 @@ def test_a_gate_and_a_second_submission(cluster, tmp_path):
     assert [path.name for path in (tmp_path / "rows").iterdir()] == ["answers.csv"]
 
 
+@pytest.mark.long
 def test_pausing_and_cancelling_reach_the_stage(cluster):
     shutil.copy(cluster.tiny_file(), cluster.context / "stage.yaml")
     config = release(cluster, "steered")

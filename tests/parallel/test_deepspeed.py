@@ -56,8 +56,10 @@ def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, 
     ).read_text()
 
 
-@pytest.mark.parametrize("lora", ["lora=false", "lora.r=4"])
-@pytest.mark.parametrize("name", ["ddp", "zero1", "zero2", "zero3"])
+@pytest.mark.parametrize("lora", tiny.long_except(["lora.r=4"], ["lora=false", "lora.r=4"]))
+@pytest.mark.parametrize(
+    "name", tiny.long_except(["ddp", "zero3"], ["ddp", "zero1", "zero2", "zero3"])
+)
 @pytest.mark.slow
 def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
     run("unbroken", *plain, lora).ok()
@@ -76,7 +78,7 @@ def test_resume_on_other_slots(run, tmp_path, plain, name, lora):
     ("architecture", "overrides", "optimizer"),
     [
         pytest.param(
-            architecture, overrides, optimizer, marks=[pytest.mark.slow] * (row + column > 0)
+            architecture, overrides, optimizer, marks=[pytest.mark.long] * (row + column > 0)
         )
         for row, architecture in enumerate(["gptj", "llama", "falcon"])
         for column, (overrides, optimizer) in enumerate(
@@ -163,7 +165,7 @@ def test_refusals(run, name, overrides, phrase):
     run("run", *using(name), *overrides, slots=2).refused(phrase)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "override"),
     [

@@ -60,7 +60,9 @@ def test_it_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, plai
     [
         pytest.param(2, ["lora.r=4"], marks=SLOW),
         pytest.param(4, [], marks=pytest.mark.long),
-        pytest.param(4, ["lora={r: 4, use_dora: true, modules_to_save: [lm_head]}"], marks=SLOW),
+        pytest.param(
+            4, ["lora={r: 4, use_dora: true, modules_to_save: [lm_head]}"], marks=pytest.mark.long
+        ),
         pytest.param(2, ["lora={r: 4, init_lora_weights: pissa}"], marks=pytest.mark.long),
         pytest.param(2, ["padding=longest", "training.activation_checkpointing=true"], marks=SLOW),
         pytest.param(2, ["training.optim=sgd"], marks=pytest.mark.long),
@@ -160,7 +162,7 @@ def test_refusals(run, overrides, phrase):
     ("slots", "name", "overrides"),
     [
         pytest.param(2, "qwen3_5_text", ["parallel.sequence=2"], marks=SLOW),
-        pytest.param(4, "llama", ["parallel.sequence=2", FSDP, "lora.r=4"], marks=SLOW),
+        pytest.param(4, "llama", ["parallel.sequence=2", FSDP, "lora.r=4"], marks=pytest.mark.long),
         pytest.param(4, "gpt_oss", ["parallel.sequence=4", FSDP], marks=pytest.mark.long),
         pytest.param(3, "gemma3_text", ["parallel.sequence=3", "lora.r=4"], marks=pytest.mark.long),
     ],

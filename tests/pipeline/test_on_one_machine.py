@@ -185,7 +185,7 @@ def test_a_new_language(tmp_path, model_dir):
     assert model.get_input_embeddings().num_embeddings >= len(tokenizer)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ten_kills_run_no_stage_twice_and_change_nothing(tmp_path, model_dir):
     unbroken, killed = (Project(tmp_path / name, model_dir, searches=True) for name in "ab")
     began = time.monotonic()

@@ -214,7 +214,9 @@ LARGE = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", tiny.RECIPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", tiny.long_except([*LARGE, "const", "release"], tiny.RECIPES), ids=lambda path: path.stem
+)
 def test_no_recipe_gets_a_false_alarm(path, tmp_path):
     detllm("init", tmp_path / "work", "--recipe", path.stem).ok()
     assert read_yaml(tmp_path / "work/const.yaml") == read_yaml(path)

@@ -170,3 +170,11 @@ def slow_except(quick, values):
     return [
         pytest.param(value, marks=[] if value in quick else pytest.mark.slow) for value in values
     ]
+
+
+def long_except(kept, values):
+    """Parameters, of which CI takes only a few. A file goes by its stem."""
+    return [
+        pytest.param(value, marks=[] if getattr(value, "stem", value) in kept else pytest.mark.long)
+        for value in values
+    ]
