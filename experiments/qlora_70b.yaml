@@ -10,7 +10,7 @@ hyperparameters:
   lora: {r: 16, lora_alpha: 32}
   data:
     train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
-    max_length: 4096
+    max_length: 2048
   training: {fsdp: true, activation_checkpointing: true, learning_rate: 1e-4, max_steps: 1000}
   save_minutes: 30
 

@@ -70,19 +70,23 @@ def expecting(
 
     def check(ours: torch.Tensor) -> None:
         least = 1e-4 if ours.is_cpu else 2e-3  # A GPU may multiply fp32 as TF32.
-        if not _distance(ours, own) <= max(_NOISE_FACTOR * noise, least):
+        if not (_distance(ours, own) <= (_NOISE_FACTOR * noise).clamp(min=least)).all():
             raise Unsuitable("its logits differ from the model's own")
 
     return check
 
 
-def _distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """The mean over tokens. Centred, since a shift of all logits changes no probability."""
+def _distance(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The mean over tokens, and their median, which one unstable token cannot inflate.
+
+    Centred, since a shift of all logits changes no probability.
+    """
     pair = [x.float().to(expected.device) for x in (logits, expected)]
     if expected.shape[1] == 1:  # Scores.
-        return gap(*pair)
+        return torch.tensor(gap(*pair))
     logits, expected = (x - x.mean(1, keepdim=True) for x in pair)
-    return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).mean())
+    distances = (logits - expected).norm(dim=1) / expected.norm(dim=1)
+    return torch.stack([distances.mean(), distances.quantile(0.5)])
 
 
 def gap(actual: torch.Tensor, expected: torch.Tensor) -> float:

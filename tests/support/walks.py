@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 from determined_llm.config.trees import read_yaml, to_yaml
 from tests.support.processes import detllm
@@ -26,17 +27,18 @@ def follow(text, folder, model, cluster=None):
             created += re.findall(r"Created experiment (\d+)", printed)
         elif program == "detllm":
             words = [re.sub(r"(?<=experiment:)\d+", really, word) for word in words]
-            more = ["--model", model] * (words[0] == "init")
-            result = detllm(*words, *more, cwd=folder, env=cluster and cluster.variables).ok()
+            result = detllm(*words, cwd=folder, env=cluster and cluster.variables).ok()
             said += result.stdout + result.stderr
             if words[0] == "init":
-                _shorten(folder / words[1] / "const.yaml")
+                _shorten(folder / words[1] / "const.yaml", model)
     return said
 
 
-def _shorten(file):
+def _shorten(file, model):
+    shutil.copytree(model, file.parent / "tiny")
     config = read_yaml(file)
     job = config["hyperparameters"]
     job["training"] |= {"max_steps": 2, "eval_steps": 2}
+    job["model"]["name"] = "tiny"
     job["data"]["max_length"] = 200
     file.write_text(to_yaml(config))

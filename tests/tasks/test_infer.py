@@ -289,7 +289,8 @@ def test_parts_and_the_result_on_s3(infer, tmp_path, lively):
             "Cannot use s3://absent/day"
         )
         keys = [item["Key"] for item in client.list_objects(Bucket="runs")["Contents"]]
-        assert keys == ["day/out.jsonl", "day/out.jsonl.parts/job.json"]
+        files = [key for key in keys if not key.endswith("/")]  # pyarrow marks an emptied folder.
+        assert files == ["day/out.jsonl", "day/out.jsonl.parts/job.json"]
         assert (
             client.get_object(Bucket="runs", Key=keys[0])["Body"].read()
             == (tmp_path / "out.jsonl").read_bytes()

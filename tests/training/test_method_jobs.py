@@ -83,7 +83,7 @@ def test_grpo_warns_of_rewards_that_never_differ_and_stops_on_a_failure(run, tmp
     assert {value for _, value in tiny.curve(tmp_path / "flat", name="frac_reward_zero_std")} == {1}
     assert "Sampled answers and their rewards" in (tmp_path / "flat/report.html").read_text()
     (tmp_path / "own.py").write_text(LETTERS)
-    masked = run("masked", *job, "grpo.mask_truncated_completions=true", "grpo.top_k=5").ok()
+    masked = run("masked", *job, "grpo.mask_truncated_completions=true", "grpo.top_k=2").ok()
     assert "were cut and masked" in masked.stderr
     (tmp_path / "own.py").write_text(
         "def letters(prompts, **_): return [1 / (not p.startswith('3 ')) for p in prompts]"
