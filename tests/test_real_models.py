@@ -1,13 +1,18 @@
 """Published models on public data."""
 
+import csv
 import json
+import os
 import re
+import shutil
 
 import pytest
+import requests
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
+from benchmarks import llama_cpp
 from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.forward import attention
 from determined_llm.forward.flat_proof import make_flat
@@ -154,6 +159,43 @@ def tune(file, out, *overrides):
     settings = [word for override in overrides for word in ("--config", override)]
     detllm("run", file, "--out", out, *settings, cwd=tiny.ROOT).ok()
     return out
+
+
+@pytest.mark.long
+def test_a_classifier_answers_alike_in_transformers_and_llama_cpp(tmp_path):
+    if not (program := shutil.which("llama-server")) or not os.environ.get("LLAMA_CPP"):
+        pytest.skip("this needs llama-server on PATH, and llama.cpp's source in LLAMA_CPP")
+    table, export = tiny.ROOT / "experiments/routing/test.csv", tmp_path / "export"
+    tuned = tune("experiments/classifier.yaml", tmp_path / "run")
+    detllm("export", tuned, "--to", export, "--gguf", "q8_0").ok()
+    files = ("--input", table, "--output", tmp_path / "out.jsonl")
+    detllm("infer", "--model", export, *files, "--max-new-tokens", 6).ok()
+    ours = [
+        json.loads(line)["completion"] for line in (tmp_path / "out.jsonl").read_text().splitlines()
+    ]
+
+    rows = csv.DictReader(table.read_text().splitlines())
+    chats = [[{"role": "user", "content": f"Ticket: {row['text']}"}] for row in rows]
+    tokenizer = AutoTokenizer.from_pretrained(export, padding_side="left")
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    made = AutoModelForCausalLM.from_pretrained(export, dtype="float32").generate(
+        **inputs, max_new_tokens=6
+    )
+    assert (
+        tokenizer.batch_decode(made[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        == ours
+    )
+
+    same = 0
+    with llama_cpp.serving(program, export / "model.gguf", "--jinja", "-t", 1) as (url, _):
+        for chat, answer in zip(chats, ours, strict=True):
+            body = {"messages": chat, "temperature": 0, "max_tokens": 6}
+            reply = requests.post(f"{url}/chat/completions", json=body, timeout=60).json()
+            same += reply["choices"][0]["message"]["content"] == answer
+    print(f"llama.cpp gave the same answer for {same} of {len(ours)} rows")
+    assert same >= 0.95 * len(ours)
 
 
 @pytest.mark.long

@@ -249,6 +249,8 @@ class Layouts:
 
     def describe(self) -> list[str]:
         """Say what is learned from the rows that were read so far."""
+        if self._layouts is _PROMPT_LAYOUTS:
+            return ["rows are read as prompts, and the rewards get their other columns"]
         lines = []
         for layout, columns in self._learned_columns.items():
             named = " and ".join(f"`{name}`" for name in sorted(columns))

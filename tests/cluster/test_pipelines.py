@@ -132,34 +132,42 @@ def test_a_new_language(real_cluster, tmp_path):
     assert model.config.vocab_size > 320
 
 
-@pytest.mark.cluster
-@pytest.mark.timeout(1800)
-def test_ten_kills_of_the_driver_create_no_stage_twice(throwaway_cluster, tmp_path):
-    cluster, rng = throwaway_cluster, random.Random(0)
-    config = release(cluster, "killed", searches=True)
-    # The master's draws vary, so the search is a grid.
-    shrunk.stage(config, "tune")["set"] = {
-        key: value
-        for key, value in shrunk.stage(config, "tune")["set"].items()
-        if not key.startswith("searcher")
-    } | {
+def gridded(cluster, name):
+    """The master's draws vary, so the search is a grid."""
+    config = release(cluster, name, searches=True)
+    tune = shrunk.stage(config, "tune")
+    tune["set"] = {k: v for k, v in tune["set"].items() if not k.startswith("searcher")} | {
         "searcher": {"name": "grid", "metric": "eval_loss"},
         "lora.r": 4,
         "training.learning_rate.count": 2,
     }
-    driver = submit(cluster, config)
-    for kills in range(10):
-        until(lambda kills=kills: driver.log().count("detllm: Stage tune") > kills, 300, pause=0.5)
+    return config
+
+
+def kill_until_finished(cluster, driver, rng):
+    """Returns the number of kills."""
+    kills = 0
+    while driver.state != "COMPLETED":
+        until(lambda n=kills: driver.log().count("detllm: Stage tune") > n, 300, pause=0.5)
         time.sleep(rng.uniform(0, 3))
         for agent in cluster.agents:
             agent.kill_tasks(of_experiment=driver.id)
-        until(lambda kills=kills: driver.trial["restarts"] > kills or driver.state == "COMPLETED")
-        if driver.state == "COMPLETED":
-            break
-    assert driver.wait().trial["restarts"] == 10
-    stages = stages_of(cluster, config)
-    assert [name for name, _ in stages] == ["tune", "score", "publish", "answer"]
-    assert all(experiment.trial["restarts"] == 0 for _, experiment in stages)
+        until(lambda n=kills: driver.trial["restarts"] > n or driver.state == "COMPLETED")
+        kills = driver.trial["restarts"]
+    return kills
+
+
+@pytest.mark.cluster
+@pytest.mark.timeout(1800)
+def test_ten_kills_of_the_driver_create_no_stage_twice(throwaway_cluster, tmp_path):
+    cluster, rng, kills = throwaway_cluster, random.Random(0), 0
+    while kills < 10:  # The stages go on while the driver is down, so one pipeline may not last.
+        config = gridded(cluster, f"killed{kills}")
+        driver = submit(cluster, config)
+        kills += kill_until_finished(cluster, driver, rng)
+        stages = stages_of(cluster, config)
+        assert [name for name, _ in stages] == ["tune", "score", "publish", "answer"]
+        assert all(experiment.trial["restarts"] == 0 for _, experiment in stages)
 
     on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{driver.id}", "--to", "all").ok()
     detllm(

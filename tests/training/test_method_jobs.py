@@ -78,7 +78,8 @@ def check(tmp_path, *job):
 def test_grpo_warns_of_rewards_that_never_differ_and_stops_on_a_failure(run, tmp_path, wide_model):
     job = [*job_for("grpo", tmp_path, wide_model), "grpo={max_completion_length: 3}", "samples=1"]
     (tmp_path / "own.py").write_text("def letters(completions): return [0.1] * len(completions)")
-    assert "gives 0.1 for" in check(tmp_path, *job).ok().stdout
+    said = check(tmp_path, *job).ok().stdout
+    assert "gives 0.1 for" in said and "read as prompts" in said and "is learned" not in said
     assert "got the same reward" in run("flat", *job).ok().stderr
     assert {value for _, value in tiny.curve(tmp_path / "flat", name="frac_reward_zero_std")} == {1}
     assert "Sampled answers and their rewards" in (tmp_path / "flat/report.html").read_text()
