@@ -188,6 +188,7 @@ def test_grpo_is_paused_and_resumed_with_its_rewards_in_the_web_ui(real_cluster,
     rewards = experiment.wait().curve(name="rewards/letters")
     assert rewards == unbroken.curve(name="rewards/letters") and len(rewards) == 8
     with logged_in(real_cluster) as page:
+        page.set_viewport_size({"width": 1400, "height": 13000})  # It draws only charts in view.
         page.goto(
             f"{real_cluster.url}/det/experiments/{experiment.id}/trials/{experiment.trial['id']}/metrics"
         )
