@@ -23,6 +23,11 @@ SHAPES = {  # Width, feed-forward width, layers, heads, key and value heads.
     "small": (256, 896, 4, 8, 2),
     "1b": (2048, 5632, 20, 32, 4),
 }
+_SAVE_IN_FP32 = """
+import sys, transformers as t
+t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="float32").save_pretrained(sys.argv[2])
+t.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+"""
 
 
 def written(examples: list[dict], folder: Path) -> Path:
@@ -68,6 +73,8 @@ def trainer(model: str, *flags: Any) -> Any:
 
 def llama_factory(python: Path, model: str, examples: list[dict], folder: Path) -> tuple:
     """In its quickest setting that we found: no padding, and no gradient checkpointing."""
+    if not ON_GPU:  # It keeps a checkpoint's bf16, which many CPUs only emulate.
+        measure("-c", _SAVE_IN_FP32, model, model := str(folder / "model"))
     rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in examples]
     datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(folder / "tokens")
     # The two environments' `datasets` describe features differently, and both can infer them.
