@@ -38,7 +38,8 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
         _write_stage(folder / "stages/evaluate.yaml", recipes["evaluate"], scoring)
         stages.insert(1, publish | {"name": "score", "config": "stages/evaluate.yaml"})
         publish["after"] = ["score"]
-    pipeline = read_config(recipes["release"]) | {"name": f"{config['name']}-pipeline"}
+    pipeline = read_config(recipes["release"])
+    pipeline["name"] = f"{config['name']}-pipeline"
     pipeline |= {key: config[key] for key in INHERITED if key in config}
     pipeline["hyperparameters"]["stages"] = stages
     (folder / "pipeline.yaml").write_text(_NOTE + to_yaml(pipeline), encoding="utf-8")
