@@ -25,7 +25,7 @@ from determined_llm.data import hub_rows, rows
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
-from determined_llm.data.table_rows import read_table
+from determined_llm.data.table_rows import read_table, read_table_as_version_1
 from determined_llm.utils import files, objects
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError, first_line, near_match
@@ -46,6 +46,9 @@ _COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
 _BINARY_FORMATS = ("parquet", "arrow")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)", re.IGNORECASE)
 _TOOLS_OWN = re.compile(r"\..*|_temporary|_delta_log|__\w+__|__MACOSX|dataset_infos?\.json")
+_SKIPPED_BY_VERSION_1 = re.compile(
+    rf"{_ABOUT_THE_DATA.pattern}|dataset_infos?\.json", re.IGNORECASE
+)
 _BY_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _HUB_KEYS = ("subset", "split", "revision", "files")
@@ -63,6 +66,8 @@ class OpenSource:
     """One that was downloaded, into `paths`."""
     hub: hub_rows.HubFiles | None = None
     """One that is streamed."""
+    version: int = 2
+    """Of the rules by which its files are read."""
 
     def read(self, is_header: IsHeader) -> Iterator[Row | TextPiece]:
         """For training, where a bad row stops the job."""
@@ -101,7 +106,9 @@ class OpenSource:
             return
         for path in self.paths:
             with self._naming(path):
-                yield from _read_file(path, self.source.encoding, is_header, read_text)
+                yield from _read_file(
+                    path, self.source.encoding, is_header, read_text, self.version
+                )
 
     @contextlib.contextmanager
     def _naming(self, path: AnyPath) -> Iterator[None]:
@@ -137,7 +144,7 @@ def is_on_hub(name: str) -> bool:
 def open_source(
     source: Source, key: str, default_split: str, version: int = 2, streams_for: Path | None = None
 ) -> OpenSource:
-    """`key` is the source's place in the config. A run of `version` 1 keeps the files it had.
+    """`key` is the source's place in the config. A run of `version` 1 keeps the rows it had.
 
     With a cache in `streams_for`, a Hub data set is streamed and not downloaded.
     """
@@ -182,7 +189,7 @@ def open_source(
         raise UserError(f"{key}.{unused[0]}: it has no effect on files. Remove it.")
     has_text_files = any(format_of(path) not in _BINARY_FORMATS for path in paths)
     _check_encoding(source, key, has_text_files or version == 1)
-    return OpenSource(source, paths)
+    return OpenSource(source, paths, version=version)
 
 
 def _check_encoding(source: Source, key: str, has_text_files: bool) -> None:
@@ -229,8 +236,7 @@ def _find_as_version_1(root: Path) -> list[Path]:
         path
         for path in sorted(root.rglob("*"))
         if path.is_file()
-        and not _ABOUT_THE_DATA.match(path.name)
-        and not _TOOLS_OWN.fullmatch(path.name)
+        and not _SKIPPED_BY_VERSION_1.match(path.name)
         and not any(part.startswith((".", "_")) for part in path.relative_to(root).parts)
     ]
 
@@ -291,7 +297,7 @@ def _open_hub(source: Source, key: str, split: str, streams_for: Path | None) ->
 
 
 def _read_file(
-    path: AnyPath, encoding: str | None, is_header: IsHeader, read_text: _ReadText
+    path: AnyPath, encoding: str | None, is_header: IsHeader, read_text: _ReadText, version: int
 ) -> Iterator[Row | TextPiece]:
     kind, name = format_of(path), str(path)
     if kind == "parquet":
@@ -302,11 +308,12 @@ def _read_file(
     else:
         with _open_text(path, encoding) as stream:
             if kind == "json":
-                yield from read_json(stream, name, is_header)
+                yield from read_json(stream, name, is_header, version)
             elif kind == "text":
                 yield from read_text(stream, name)
             else:
-                yield from read_table(stream, name, is_header, "\t" if kind == "tsv" else ",")
+                read = read_table_as_version_1 if version == 1 else read_table
+                yield from read(stream, name, is_header, "\t" if kind == "tsv" else ",")
 
 
 def _open_bytes(path: AnyPath) -> Any:

@@ -42,12 +42,42 @@ def read_table(stream: TextIO, name: str, is_header: IsHeader, usual: str) -> It
         return
     if is_header(first.names):  # Else the caller names the columns that it misses.
         _check_titles(top[: first.number - 1], first, name, usual)
-    records = _read_records(itertools.chain(top[first.number - 1 :], lines), first, name)
+    rest = itertools.chain(top[first.number - 1 :], lines)
+    records = _read_records(rest, first, name, first.is_spaced, checks_joins=True)
     header = _checked_header(*next(records))
     for cells, where in records:
         if [cell.strip() for cell in cells] == header:
             warn_once(f"{name}: lines that repeat the header are skipped.")
         elif any(map(str.strip, cells)):
+            yield _row(header, cells, where, first.delimiter)
+
+
+def read_table_as_version_1(
+    stream: TextIO, name: str, is_header: IsHeader, usual: str
+) -> Iterator[Row]:
+    """For runs that the first release paused, which need its rows, faults included."""
+
+    def split(number: int, text: str) -> _Line:
+        opening = text[:_HEADER_CHARACTERS]
+        splits = (
+            _Line(number, delimiter, [cell.strip(' "\n') for cell in opening.split(delimiter)])
+            for delimiter in usual + _DELIMITERS
+        )
+        return max(splits, key=lambda line: len(line.cells))
+
+    csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
+    lines = rows.read_lines(stream, name)
+    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    named = [line for line in itertools.starmap(split, enumerate(top, 1)) if line.names]
+    first = max(named, key=lambda line: (is_header(line.names), len(line.names) > 1), default=None)
+    if first is None:
+        return
+    is_spaced = f"{first.delimiter} " in top[first.number - 1].strip()
+    rest = itertools.chain(top[first.number - 1 :], lines)
+    records = _read_records(rest, first, name, is_spaced, checks_joins=False)
+    header = _checked_header(*next(records))
+    for cells, where in records:
+        if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
             yield _row(header, cells, where, first.delimiter)
 
 
@@ -106,7 +136,7 @@ def _check_titles(above: list[str], header: _Line, name: str, usual: str) -> Non
 
 
 def _read_records(
-    lines: Iterator[str], header: _Line, name: str
+    lines: Iterator[str], header: _Line, name: str, is_spaced: bool, checks_joins: bool
 ) -> Iterator[tuple[list[str], str]]:
     """The cells of the header and of each row, with their place."""
     taken: list[str] = []
@@ -120,9 +150,7 @@ def _read_records(
             taken.append(line)
             yield line
 
-    reader = csv.reader(
-        take(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
-    )
+    reader = csv.reader(take(), delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         where = f"{name}, line {header.number + reader.line_num}"
         taken.clear()
@@ -135,7 +163,7 @@ def _read_records(
             ) from None
         if cells is None:
             return
-        if len(taken) > 1:
+        if checks_joins and len(taken) > 1:
             _check_joined_lines(taken, header, name, where)
         yield cells, where
 

@@ -12,13 +12,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data_settings import Data, Source
 from determined_llm.data import json_rows
 from determined_llm.data.layouts import Layouts
+from determined_llm.data.prepared import prepare
 from determined_llm.data.sources import open_source
 from determined_llm.data.table_rows import read_table
+from determined_llm.data.version1 import Version1Config
 from determined_llm.utils import console
 from determined_llm.utils.errors import UserError
+from tests.support.data import encoding_config
 
 
 def rows_of(path, **source):
@@ -161,7 +164,7 @@ def test_escape_codes_reach_no_terminal(capsys):
 
 # Fuzzing. Few characters, so that those with a meaning meet often.
 FUZZ = settings(max_examples=200)
-CELL = st.text("ab é,;\t|\"'\n\\#", max_size=6)
+CELL = st.text("ab é\u2028,;\t|\"'\n\\#", max_size=6)
 GRID = st.lists(st.lists(CELL, min_size=2, max_size=2), max_size=5)
 DELIMITER = st.sampled_from(",;\t|")
 HEADER = ["k1", "k2"]
@@ -299,8 +302,27 @@ def test_an_array_that_was_cut_short_is_refused(records, size, data):
 
 
 def test_a_run_of_the_first_release_keeps_its_files_and_its_unused_encoding(tmp_path):
-    for name in ("a.parquet", "_b.parquet", "changelog.parquet"):
+    for name in ("a.parquet", "_b.parquet", "changelog.parquet", "dataset_info.jsonl"):
         pyarrow.parquet.write_table(pa.table({"text": ["a"]}), tmp_path / name)
     source = Source(path=str(tmp_path), encoding="cp1252")
     assert open_source(source, "data", "train", version=1).paths == [tmp_path / "a.parquet"]
-    assert len(open_source(Source(path=str(tmp_path)), "data", "train").paths) == 3
+    assert len(open_source(Source(path=str(tmp_path)), "data", "train").paths) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "Ask,Say\nOne?,Yes\nprompt,response\nq,a\n", [["q", "a"]]),
+        ("a.tsv", 'prompt\tanswer\n"Open\tit\nA 7"\tnail\n', [["Open\tit\nA 7", "nail"]]),
+        ("a.csv", 'prompt,answer,"size, in cm"\n q, a, 1\n', [["q", "a", "1"]]),
+        ("a.jsonl", '{"page": 1, "rows": [{"text": "a"}, {"text": "b"}]}', [["a"], ["b"]]),
+    ],
+)
+def test_a_run_of_the_first_release_keeps_its_rows(tmp_path, tokenizer, name, text, expected):
+    (tmp_path / name).write_text(text)
+    opened = open_source(Source(path=str(tmp_path / name)), "data", "train", version=1)
+    found = opened.read(Layouts(None, False).is_header)
+    assert [list(row.fields.values()) for row in found] == expected
+    data = Data(train=str(tmp_path / name), holdout=0, cache=str(tmp_path / "cache"))
+    recipe = Version1Config.like(encoding_config(tokenizer, data))
+    assert len(prepare(data, recipe).train[0].part) == len(expected)
