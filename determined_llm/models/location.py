@@ -30,6 +30,7 @@ from determined_llm.utils.objects import AnyPath, RemotePath
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_FOLDER = "base"
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +124,14 @@ def _follow(name: str) -> str:
     return str(path.resolve())
 
 
-def _download(place: RemotePath) -> Path:
+def fetch_without_weights(name: str | None) -> str | None:
+    """A copy of a bucket's model that gives its config and tokenizer. Other names pass through."""
+    if name and isinstance(place := objects.path_of(name), RemotePath):
+        return str(_download(place, with_weights=False))
+    return name
+
+
+def _download(place: RemotePath, with_weights: bool = True) -> Path:
     """A model, tokenizer or checkpoint, or the result in a copy of a run folder."""
     objects.refuse_unfinished(place)
     for folder in (place, place / "model", place / "tokenizer"):
@@ -134,6 +142,9 @@ def _download(place: RemotePath) -> Path:
                 for name, path in folder.files(recursive=has_listing).items()
                 if has_listing or not is_training_state(name) or name == RECORD_FILE
             }
+            if not with_weights:  # By its checksums, the copy would then count as damaged.
+                left_out = (*_WEIGHT_ENDINGS, LISTING_FILE, RECORD_FILE)
+                named = {name: path for name, path in named.items() if not name.endswith(left_out)}
             return downloaded(folder, named, cache_folder(None))
     raise UserError(f"{place} holds no model or tokenizer. Name the folder with its config.json.")
 

@@ -7,6 +7,7 @@ from determined_llm.data.sharding import ShardWriter
 from determined_llm.data.summary import log_summary, summarize
 from determined_llm.data.workers import Workers
 from determined_llm.models.loading import ModelSpec
+from determined_llm.models.location import fetch_without_weights
 from determined_llm.plan import Plan
 from determined_llm.runtime.storage import Output, OutputStore, refuse_foreign_folder
 from determined_llm.runtime.trial import Trial
@@ -17,7 +18,12 @@ from determined_llm.utils.objects import UNFINISHED
 
 def run(plan: Plan, trial: Trial) -> None:
     job, data = plan.job, plan.job.dataset
-    recipe = encoding_config(job, ModelSpec.of(job.base_model))
+    model = job.base_model
+    names = {
+        "name": fetch_without_weights(model.name),
+        "tokenizer": fetch_without_weights(model.tokenizer),
+    }
+    recipe = encoding_config(job, ModelSpec.of(model.model_copy(update=names)))
     output = OutputStore(trial, job.output, "data")
     if stretches := prepared.stretches_to_shard(data):
         writer = Cache(data, recipe).shard_writer(preparing.work_folder(output.path), stretches)

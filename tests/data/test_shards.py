@@ -23,6 +23,7 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.order import WindowedOrder
 from determined_llm.data.sharding import ShardWriter
+from determined_llm.records.listing import building_listed_folder
 from determined_llm.utils import buckets, objects
 from determined_llm.utils.errors import Outage, UserError
 from tests.support import faults, tiny
@@ -208,6 +209,21 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
     (tmp_path / "cache/mine.txt").write_text("It is not ours.")
     assert "holds 0.000 GB" in launch("cache", "--prune").ok().stdout
     assert not [*tmp_path.glob("cache/**/*.arrow")] and (tmp_path / "cache/mine.txt").exists()
+
+
+@pytest.mark.slow
+def test_preparing_leaves_a_models_weights_in_their_bucket(tmp_path, model_dir):
+    with building_listed_folder(tmp_path / "base") as folder:
+        shutil.copytree(model_dir, folder, dirs_exist_ok=True)
+    with s3(tmp_path) as variables, mock.patch.dict(os.environ, variables):
+        base = objects.path_of("s3://bucket/base")
+        for path in (tmp_path / "base").iterdir():
+            (base / path.name).upload(path)
+        env = variables | {"DETLLM_CACHE": str(tmp_path / "cache")}
+        source = corpus(tmp_path / "corpus")
+        preparing(tmp_path, base, source, tmp_path / "tokens", slots=1, env=env).ok()
+    fetched = {path.name for path in tmp_path.glob("cache/downloads/*/*")}
+    assert fetched == {path.name for path in model_dir.iterdir()} - {"model.safetensors"}
 
 
 @pytest.mark.parametrize("name", ["s3://id:hid/den@bucket/a.jsonl", "az://c/a.jsonl?sv=1&sig=hid"])
