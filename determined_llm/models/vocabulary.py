@@ -35,7 +35,8 @@ def extend_embeddings(
     if added[-1][0] >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(added[-1][0] + 1, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = list(dict.fromkeys([embedding.weight, *head.parameters()]))
+    of_head = () if head is None else head.parameters()  # A reward model has none.
+    tables = list(dict.fromkeys([embedding.weight, *of_head]))
     split = old_tokenizer.backend_tokenizer.model.tokenize
     with _whole(tables):
         for index, token in added:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 from determined_llm.config import job
 from determined_llm.models.vocabulary import extend_embeddings
@@ -138,6 +138,16 @@ def test_new_embeddings_start_at_the_mean_of_their_pieces(merged):
         torch.testing.assert_close(after.weight[token[0]], before[pieces].mean(0))
     with pytest.raises(UserError, match="other ids"):
         extend_embeddings(model, tiny.tokenizer(), tokenizer)
+
+
+def test_a_reward_model_gains_embeddings_too(merged):
+    base, tokenizer = merged
+    config = tiny.model(vocab_size=len(base), num_labels=1).config
+    model = AutoModelForSequenceClassification.from_config(config)
+    extend_embeddings(model, base, tokenizer)
+    token, pieces = (each("the ผู้ใช้")["input_ids"][1:] for each in (tokenizer, base))
+    table = model.get_input_embeddings().weight
+    torch.testing.assert_close(table[token[0]], table[pieces].mean(0))
 
 
 def keep_final_logits(path):
