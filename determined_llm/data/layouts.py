@@ -377,7 +377,7 @@ def _with_preferred(turns: list[Message], chosen: _Cell) -> list[Message]:
         value = chosen.value if isinstance(chosen.value, list) else [chosen.value]
         reply = chat.conversation(value, chosen.where)
     elif _HH_TURN.match(chosen.text):
-        reply = _transcript(chosen.text)
+        reply = _transcript(chosen.text) or [{"role": "assistant", "content": ""}]
     else:
         reply = [{"role": "assistant", "content": chosen.text.strip()}]
     repeats_prompt = reply[0]["role"] != "assistant"

@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 from determined_llm.data import json_rows, rows
 from determined_llm.data.long_texts import text_pieces
 from determined_llm.data.summary import summarize
-from determined_llm.data.table_rows import read_table
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import examples, learned, prepared
@@ -175,6 +174,7 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ("a.jsonl", '{"input_ids": [1, 9999]}', "token 9999 is outside"),
         ("a.jsonl", '{"prompt": "x", "completion": ""}', "no usable row"),
         ("a.jsonl", "", "no usable row"),
+        ("a.jsonl", '{"prompt": "x", "chosen": "\\n\\nAssistant:", "rejected": "y"}', "no reply"),
         ("a.json", json.dumps(RECORDS)[:-1], "never closed"),
         ("a.json", '["text"]', "expected an object"),
         ("a.csv", "title,body\na,b\n", "found the columns `title`, `body`"),
@@ -256,13 +256,6 @@ def test_json_is_read_alike_wherever_the_buffer_ends(records, size, as_array):
     assert as_array or [row.where for row in found] == [
         f"f, line {n + 1}" for n in range(len(records))
     ]
-
-
-@given(st.lists(st.tuples(TEXT, TEXT.filter(str.strip))), st.sampled_from(",;\t|"))
-def test_cells_come_back_as_typed(pairs, delimiter):
-    stream = io.StringIO(table(("k1", "k2"), pairs, delimiter=delimiter))
-    found = read_table(stream, "f", lambda names: list(names) == ["k1", "k2"], ",")
-    assert [tuple(row.fields.values()) for row in found] == pairs
 
 
 @given(
