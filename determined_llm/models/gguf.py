@@ -57,13 +57,10 @@ class Gguf:
         if not is_direct:
             _run([self._quantizer, whole, target, self._kind.upper()])
             whole.unlink()
-        lines, system = (
-            [f"FROM ./{_FILE}", "PARAMETER temperature 0"],
-            SavedPrompt.of(spec.tokenizer).system,
-        )
-        if (
-            system and '"""' not in system and not system.endswith('"')
-        ):  # A Modelfile has no escapes.
+        lines = [f"FROM ./{_FILE}", "PARAMETER temperature 0"]
+        system = SavedPrompt.of(spec.tokenizer).system
+        # A Modelfile has no escapes.
+        if system and '"""' not in system and not system.endswith('"'):
             lines.append(f'SYSTEM """{system}"""')
         elif system:
             log.warning("A Modelfile cannot quote this system prompt, so only the template has it.")

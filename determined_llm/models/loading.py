@@ -22,7 +22,7 @@ from determined_llm.config.parallel import ParallelDims
 from determined_llm.models import multimodal, quantization, upstream
 from determined_llm.models.adapters import with_new_adapter, with_stored_adapter
 from determined_llm.models.configs import load_config
-from determined_llm.models.location import Location, loading, locate
+from determined_llm.models.location import ADAPTER_CONFIG, Location, loading, locate
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.vocabulary import extend_embeddings
 from determined_llm.utils import files
@@ -86,7 +86,7 @@ class ModelSpec:
     def gives_scores(self) -> bool:
         """Whether it is a reward model."""
         if adapter := self.location.adapter:
-            return bool(files.read_json(adapter / "adapter_config.json")["task_type"] == "SEQ_CLS")
+            return bool(files.read_json(adapter / ADAPTER_CONFIG)["task_type"] == "SEQ_CLS")
         named = "".join(self.config.architectures or ())
         return self.gains_score or named.endswith("ForSequenceClassification")
 
@@ -206,7 +206,7 @@ class ModelSpec:
                 f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} "
                 "in all), which would start at random. Check `model.name` and `model.config`."
             )
-        quantization.keep_weights_trainable_through(model)
+        quantization.forbid_repacking(model)
         return model
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from determined_llm.models.location import ADAPTER_CONFIG
 from determined_llm.models.multimodal import towers_of
 from determined_llm.models.traits import experts_of
 from determined_llm.utils import files
@@ -21,7 +22,7 @@ _ALL = "all-linear"
 
 def stored_targets(checkpoint: Path) -> dict[str, object]:
     """A run keeps the targets that it began with, whatever the default has become."""
-    stored = files.read_json(checkpoint / "adapter_config.json")
+    stored = files.read_json(checkpoint / ADAPTER_CONFIG)
     return {key: stored[key] for key in _TARGETS if key in stored}
 
 

@@ -48,7 +48,7 @@ def loading_options(
     return options
 
 
-def keep_weights_trainable_through(model: PreTrainedModel) -> None:
+def forbid_repacking(model: PreTrainedModel) -> None:
     """On some CPUs, a pass in eval mode would repack the weights for a kernel with no backward."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

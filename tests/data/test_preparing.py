@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.data import digests, encoding
+from determined_llm.data.holdout import held_out
 from determined_llm.data.order import epoch_counts, epoch_order
-from determined_llm.data.prepared import held_out
 from determined_llm.data.store import Part
 from tests.support import tiny
 from tests.support.data import examples, listed, prepared
