@@ -6,6 +6,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any
 
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.resume import fixed_changes
+from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
 from determined_llm.local import ranks
@@ -25,7 +27,7 @@ from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import RunFolder
+from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, SCORES_PAGE, RunFolder
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.utils import files, objects, outages
@@ -35,6 +37,7 @@ from determined_llm.utils.errors import UserError, raise_problems
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_NOTES = 30
+_SCORING_LEDGER = re.compile(r"(against_)?(windows|answers|grades_\w+|lm_eval_\w+)\.jsonl\.parts")
 
 
 def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> None:
@@ -208,10 +211,9 @@ def _set_aside(folder: RunFolder, root: Path, new: dict[str, Any]) -> Path:
     aside = next(place for place in places if not place.exists())
     aside.parent.mkdir(exist_ok=True)
     old = folder.state().get("stage", {}).get("hyperparameters", {})
-    if isinstance(output := old.get("output"), str) and output == new["hyperparameters"].get(
-        "output"
-    ):
-        _take_in_output(folder, Path(output).expanduser().resolve())
+    output = old.get("output")
+    if isinstance(output, str) and output == new["hyperparameters"].get("output"):
+        _take_in_output(folder, Path(output).expanduser().resolve(), str(old.get("task")))
     # An old adapter must keep the base that it was trained on, and not get the new one.
     for config in root.glob(f"**/model/{ADAPTER_CONFIG}"):
         base, link = (
@@ -224,11 +226,25 @@ def _set_aside(folder: RunFolder, root: Path, new: dict[str, Any]) -> Path:
     return aside
 
 
-def _take_in_output(folder: RunFolder, output: Path) -> None:
+def _take_in_output(folder: RunFolder, output: Path, task: str) -> None:
     """Only what the stage surely wrote. Another folder may hold the user's own files too."""
-    is_own = str(output) == folder.result() and (
-        output.is_file() or (output / LISTING_FILE).is_file()
-    )
-    for path in filter(Path.exists, [Path(f"{output}.parts"), *[output] * is_own]):
+    if task in TASKS and TASKS[task].makes == "scores":
+        written = _scoring_files(output)
+    else:
+        is_whole = output.is_file() or (output / LISTING_FILE).is_file()
+        written = [
+            Path(f"{output}.parts"),
+            *[output] * (is_whole and str(output) == folder.result()),
+        ]
+    for path in filter(Path.exists, written):
         (folder.root / "output").mkdir(exist_ok=True)
         shutil.move(path, folder.root / "output")
+
+
+def _scoring_files(output: Path) -> list[Path]:
+    """A ledger's parts come after its rows, so that a kill leaves none that cannot be found."""
+    found = [output / name for name in (SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE)]
+    for parts in output.glob("*.parts"):
+        if _SCORING_LEDGER.fullmatch(parts.name):
+            found += [parts.with_suffix(""), parts]
+    return found

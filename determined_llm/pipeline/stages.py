@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.run_folder import without_training_state
 from determined_llm.utils import objects
 from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.own_functions import imported_files, module_files
 
 _DECIDING = ("hyperparameters", "searcher", "reproducibility", "data")
 """The sections that a result depends on. The others say where it runs, and how fast."""
@@ -76,6 +78,7 @@ def identity(written: Experiment, runs: dict[str, str]) -> dict[str, Any]:
         exclude={"max_concurrent_trials"}, exclude_defaults=True
     )
     inputs: dict[str, object] = {}
+    code: list[Path] = []
     for job in jobs_of(written):
         sources = {key: (split, source) for key, split, source in sources_of(job)}
         for key, name, kind in named_inputs(job):
@@ -86,6 +89,10 @@ def identity(written: Experiment, runs: dict[str, str]) -> dict[str, Any]:
         words = written.config["entrypoint"]
         words = words.split() if isinstance(words, str) else words
         inputs |= {"entrypoint": words} | {word: _digest(word, "file") for word in words}
+        for flag, module in itertools.pairwise(words):
+            code += module_files(Path(), f"{module}.__main__") if flag == "-m" else []
+    code += [Path(name) for name in inputs if name.endswith(".py")]
+    inputs |= {str(path): files_digest([path]) for path in imported_files(code)}
     return settings | {"inputs": inputs, "after": runs}
 
 

@@ -18,6 +18,7 @@ from determined_llm.pipeline import local
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.stages import identity, stage_experiment
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.utils import files
 from tests.pipeline import shrunk
 from tests.support import faults, tiny
 from tests.support.processes import detllm, start_detllm, until
@@ -104,6 +105,23 @@ def test_a_changed_input_runs_its_stage_and_those_after_it(project):
     )
     shutil.rmtree(project.folder / "released")
     assert project.run() == ["publish", "answer"]
+
+
+def test_a_changed_evaluation_sets_aside_only_its_own_files(project, model_dir):
+    score, output = project.stage("score"), project.folder / "results"
+    project.config["hyperparameters"]["stages"] = [score]
+    score["set"] |= {"model.name": str(model_dir), "output": "results"}
+    score["set"]["evaluation.against"] = str(tiny.save_model(project.folder / "other"))
+    project.run()
+    first = {path.name: path.is_file() and path.read_text() for path in output.iterdir()}
+    (output / "notes.txt").write_text("mine")
+    (output / "mine.jsonl.parts").mkdir()
+
+    tiny.write_jsonl(project.folder / "test.jsonl", tiny.rows(3, seed=2))
+    assert project.run() == ["score"]
+    aside = project.out.root / "superseded/score-1/output"
+    assert {path.name: path.is_file() and path.read_text() for path in aside.iterdir()} == first
+    assert json.loads((output / "scores.json").read_text())["rows"] == 3
 
 
 @pytest.mark.slow
@@ -245,6 +263,28 @@ def test_a_scripts_arguments_count_in_their_order(tmp_path):
         return identity(experiment_of(config, tmp_path, ()), {})
 
     assert known_by("--a 1 --b 2") == known_by("--a 1 --b 2") != known_by("--a 2 --b 1")
+
+
+@pytest.mark.parametrize("start", ["code/own.py", "-m code.own"])
+def test_the_modules_that_a_script_imports_count(tmp_path, monkeypatch, start):
+    monkeypatch.chdir(tmp_path)
+    used = {
+        "code/own.py": "import json, determined_llm, beside\ndef f(): from tools.text import clean",
+        "code/beside.py": "import own",
+        "tools/__init__.py": "",
+        "tools/text.py": "from . import marks\nfrom .deep.words import *",
+        "tools/marks.py": "not Python at all",
+        "tools/deep/words.py": "from .. import lists",
+        "tools/lists.py": "",
+    }
+    texts = used | {"tools/unused.py": "", "determined_llm/__init__.py": ""}
+    for name, text in texts.items():
+        files.write_text(tmp_path / name, text)
+    config = {"entrypoint": f"python3 {start}", "searcher": {"metric": "loss"}}
+    for name, text in texts.items():
+        before = identity(experiment_of(config, tmp_path, ()), {})
+        files.write_text(tmp_path / name, f"{text}\n# edited")
+        assert (identity(experiment_of(config, tmp_path, ()), {}) != before) == (name in used), name
 
 
 def test_check_looks_into_every_stage(project):
