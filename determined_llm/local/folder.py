@@ -21,10 +21,7 @@ _NEW_RUN_OR_UNDO = (
 
 
 def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
-    state = folder.state()
-    if "seed" in state:
-        raise UserError(f"{folder.root} holds a search. Use another --out.")
-    if not (folder.saved_checkpoints() or state.get("latest_step")):
+    if not (folder.saved_checkpoints() or folder.state().get("latest_step")):
         if folder.model.exists():
             raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
         return  # Nothing was learned here, so nothing can be mixed up.

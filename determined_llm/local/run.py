@@ -86,6 +86,8 @@ def _run_single(
 
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
+        if "seed" in folder.state():
+            raise UserError(f"{folder.root} holds a search. Use another --out.")
         # The same command again goes on from the run's own newest checkpoint.
         request = [resume, *(flatten(hparams).get(name) for name in LENGTH_KEYS)]
         if resume and folder.state().get("resume_request") != request:

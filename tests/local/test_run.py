@@ -11,6 +11,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from determined_llm.config.trees import read_yaml
+from determined_llm.records.run_folder import RunFolder
 from tests.support import faults, tiny
 from tests.support.faults import pause_at
 from tests.support.processes import detllm, start_detllm, until
@@ -118,8 +119,13 @@ def test_resume_flag(run, tmp_path):
     run("first").ok()
     flags = ("--resume", tmp_path / "first" / "checkpoints" / "checkpoint-4")
     run("copy", flags=flags, fault=pause_at(5)).ok()
-    assert "Resuming at step 5" in run("copy", flags=flags).ok().stderr
+    run("copy", flags=flags).ok()
+    assert tiny.resumes(tmp_path / "copy") == [4, 5]
     assert_same_run(tmp_path / "copy", tmp_path / "first")
+
+    RunFolder(tmp_path / "search").update_state(seed=0)
+    run("search", flags=flags).refused("holds a search")
+    assert not (tmp_path / "search/job.yaml").exists()
 
     run("first", "training.learning_rate=0.5", flags=flags).refused("learning_rate was 0.01")
     assert_same_run(tmp_path / "copy", tmp_path / "first")  # A refusal moves nothing.
