@@ -85,8 +85,11 @@ def run_search(
 
 def _mend_ended(folder: RunFolder) -> None:
     """The ranking rests on an ended trial's metrics, and the search's result is its model."""
-    if "outcome" not in folder.state():
-        return
+    state = folder.state()
+    if "outcome" not in state:
+        if state.get("ending") not in ("stopped", "diverged"):
+            return
+        folder.update_state(outcome=state["ending"])  # The search was killed before it saw that.
     for checkpoint in list(folder.saved_checkpoints().values())[-1:]:
         folder.mend_metrics(checkpoint)
     if set_aside_if_damaged(folder.model):
@@ -123,7 +126,11 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
     raise_problems(experiment.problems)
     if experiment.command == WORKER:
         digest = _digest_data(_first_valid_job(experiment, points))
-        if has_progress and folder.state().get("data", digest) != digest:
+        # A task that does not train has results without checkpoints.
+        outcomes = [] if changes else [t.state().get("outcome") for t in folder.trials().values()]
+        if (has_progress or "completed" in outcomes) and folder.state().get(
+            "data", digest
+        ) != digest:
             raise UserError(
                 f"The data of the search in {folder.root} has changed, so its trials would not "
                 "compare. Restore the files, or start a new search with --out."
@@ -135,9 +142,10 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
     ]
     if changes:
         folder.rungs.unlink(missing_ok=True)
+        folder.forget("best_trial")
         for stale in folder.trials().values():
-            stale.forget("outcome")
-            stale.forget("hparams")
+            for key in ("outcome", "ending", "hparams"):
+                stale.forget(key)
     for trial in trials:
         trial.folder.update_state(hparams=trial.hparams)
     write_job_file(folder.root, experiment.config, given)
@@ -236,7 +244,8 @@ class _Pool:
         error = f"exit status {status}; see {trial.folder.log}" if status and not error else error
         trial.folder.update_state(outcome=outcome, error=error)
         result = trial.result(self._searcher.metric)
-        detail = error or f"{self._searcher.metric} {result.score or 0:.5g}"
+        score = "has no value" if result.score is None else f"{result.score:.5g}"
+        detail = error or f"{self._searcher.metric} {score}"
         log.info("Trial %d %s at step %d: %s", trial.number, outcome, result.steps, detail)
         return True
 

@@ -210,7 +210,6 @@ def write_search_report(
         status=f"{ended} of {len(results)} trials have ended. Each has its last step's score.",
         charts=drawn,
         tables={"Ranking": ranking_table(config, results)},
-        samples=[],
         job={"searcher": config["searcher"], "hyperparameters": job},
     )
 

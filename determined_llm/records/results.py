@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 import operator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ class TrialResult:
     outcome: str
     steps: int = 0
     score: float | None = None
-    """The searcher's metric at the last validation."""
+    """The searcher's metric at the last validation, if that was a number."""
 
     @classmethod
     def read(cls, number: int, folder: RunFolder, metric: str | None) -> "TrialResult":
@@ -38,7 +39,7 @@ class TrialResult:
             state.get("hparams", {}),
             state.get("outcome", "unfinished"),
             max((row["step"] for row in rows), default=0),
-            scores[-1] if scores else None,
+            scores[-1] if scores and isinstance(scores[-1], int | float) else None,
         )
 
 
@@ -51,7 +52,8 @@ def ranked(results: list[TrialResult], searcher: Searcher) -> list[TrialResult]:
 
     def place(result: TrialResult) -> tuple[int, int, float]:
         steps = result.steps if result.outcome == "stopped" else 0
-        return _OUTCOMES.index(result.outcome), -steps, searcher.loss(result.score or 0)
+        loss = math.inf if result.score is None else searcher.loss(result.score)
+        return _OUTCOMES.index(result.outcome), -steps, loss
 
     return sorted(results, key=place)
 

@@ -299,3 +299,36 @@ def test_trials_are_never_ranked_across_two_validation_sets(search, tmp_path):
     search(one).ok()
     search(one, before=functools.partial(edit_validation, tmp_path)).refused("would not compare")
     search(one).ok()
+
+
+def test_a_search_that_only_scores_is_held_to_its_data_too(tmp_path, model_dir):
+    rows = tiny.write_jsonl(tmp_path / "valid.jsonl", tiny.rows(3))
+    job = {"task": "evaluate", "model": {"name": str(model_dir)}, "input": str(rows)}
+    file = tiny.write_experiment(
+        tmp_path / "search.yaml",
+        job | {"evaluation": {"window": choice(64)}},
+        searcher={"name": "grid", "metric": "perplexity"},
+    )
+    detllm("run", file, "--out", tmp_path / "search").ok()
+    edit_validation(tmp_path)
+    detllm("run", file, "--out", tmp_path / "search").refused("would not compare")
+
+
+def test_a_trial_stays_stopped_if_the_search_was_killed_before_it_looked(search, tmp_path):
+    search(ASHA | {"max_trials": 3}).ok()
+    stopped = trials(tmp_path / "search")[outcomes(tmp_path / "search").index("stopped")]
+    metrics = stopped.read_metrics()
+    stopped.forget("outcome")
+    search(ASHA | {"max_trials": 3}).ok()
+    assert (stopped.state()["outcome"], stopped.read_metrics()) == ("stopped", metrics)
+
+
+def test_a_trial_whose_score_is_no_number_ranks_last(tmp_path):
+    results = []
+    for number, score in enumerate([float("nan"), 2.0, float("inf")], 1):
+        folder = RunFolder(tmp_path).trial(number)
+        folder.update_state(outcome="completed")
+        folder.append_metrics("validation", 4, {"perplexity": score})
+        results.append(TrialResult.read(number, folder, "perplexity"))
+    for smaller in (True, False):
+        assert winner(results, Searcher(metric="perplexity", smaller_is_better=smaller)).number == 2
