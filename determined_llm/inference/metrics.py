@@ -7,7 +7,8 @@ import inspect
 import math
 import numbers
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import regex
@@ -48,6 +49,8 @@ _NUMBER = regex.compile(
 )
 _MARKED_ANSWER = regex.compile(r"(?:####|\\boxed\{)([^\n}]*)")
 
+_LATEX_FRACTION = regex.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+
 
 class _Words:
     @staticmethod
@@ -78,6 +81,7 @@ def _rouge(answer: str, reference: str) -> dict[str, float]:
 
 def _last_number(text: str) -> fractions.Fraction | None:
     """The one that is marked as the answer, else the last. Commas group thousands."""
+    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")
     marked = _MARKED_ANSWER.findall(text)
     found = _NUMBER.findall(marked[-1])[:1] if marked else []
     found = found or _NUMBER.findall(text)[-1:]
@@ -149,7 +153,8 @@ def _own(text: str, in_training: bool) -> tuple[list[str], Scorer]:
     return [name], means
 
 
-def _module(name: str) -> tuple[list[str], Scorer]:
+def _module(name: str, taken: Collection[str]) -> tuple[list[str], Scorer]:
+    """A score whose name is `taken` gets the module's name before it."""
     hint = near_match(name, _OURS)
     if not hint:
         require("evaluate", f"{_PATH}: {name}")
@@ -171,7 +176,11 @@ def _module(name: str) -> tuple[list[str], Scorer]:
             values = module.compute(predictions=list(predictions), references=list(wanted))
         except (TypeError, ValueError) as error:
             raise UserError(f"{_PATH}: {name} cannot score texts: {first_line(error)}") from None
-        return {key: float(v) for key, v in values.items() if isinstance(v, numbers.Real)}
+        return {
+            f"{Path(name).stem}_{key}" if key in taken else key: float(value)
+            for key, value in values.items()
+            if isinstance(value, numbers.Real)
+        }
 
     def with_intervals(answers: Answers, references: Sequence[str], _: Fields) -> Scored:
         def compute(rows: np.ndarray) -> dict[str, float]:
@@ -188,10 +197,12 @@ class Metrics:
         self.labels: Sequence[str] = ()
         """Those that the model may answer with, if they are known."""
         unique = dict.fromkeys("labels" if name in _OF_LABELS else name for name in names)
-        found = list(map(self._find, unique))
-        self.names = [name for given, _ in found for name in given]
+        self.names: list[str] = []
+        self._scorers: list[Scorer] = []
+        for name in reversed(unique):  # Of two scores with one name, the later one keeps it.
+            given, scorer = self._find(name)
+            self.names, self._scorers = [*given, *self.names], [scorer, *self._scorers]
         self.needs_references = any(".py:" not in name for name in unique)
-        self._scorers = [scorer for _, scorer in found]
         own = [name.rpartition(":")[2] for name in unique if ".py:" in name]
         if taken := [name for name in own if [*self.names, *_OTHER_SCORES].count(name) > 1]:
             raise UserError(
@@ -211,7 +222,7 @@ class Metrics:
             return ["json_accuracy", "json_valid"], lambda said, wanted, _: by_field(said, wanted)
         if name in _BY_ROW:
             return _means(_BY_ROW[name])
-        return _own(name, self._in_training) if ".py:" in name else _module(name)
+        return _own(name, self._in_training) if ".py:" in name else _module(name, self.names)
 
     def score(self, answers: Answers, references: Sequence[str], rows: Fields = ()) -> Scored:
         """A failure scores 0 in our own metrics, and a module does not see it."""

@@ -1,5 +1,6 @@
 """Scores in any script, and of generations that failed."""
 
+import types
 import unicodedata
 
 import pytest
@@ -42,6 +43,27 @@ def test_english_scores_as_in_rouge_score_itself(metrics):
     theirs = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(reference, answer)
     ours = metrics([answer], [reference])
     assert {name: ours[name] for name in theirs} == {n: s.fmeasure for n, s in theirs.items()}
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "score"),
+    [
+        (r"\boxed{\frac{1}{3}}", r"\boxed{\frac{1}{2}}", 0),
+        (r"So it is $\boxed{-\dfrac{1}{2}}$.", "-0.5", 1),
+        (r"It is \frac{1}{4}", "4", 0),
+        (r"\boxed{12{,}000}", "#### 12000", 1),
+    ],
+)
+def test_numbers_in_latex(answer, reference, score):
+    assert Metrics(["numeric_match"])([answer], [reference]) == {"numeric_match": score}
+
+
+def test_two_modules_whose_scores_have_one_name_both_count(monkeypatch):
+    def load(name, **_):
+        return types.SimpleNamespace(compute=lambda **_: {"score": len(name)})
+
+    monkeypatch.setattr("evaluate.load", load)
+    assert Metrics(["sacrebleu", "chrf"])(["a"], ["a"]) == {"sacrebleu_score": 9, "score": 4}
 
 
 def test_a_failure_is_not_an_empty_answer(metrics):
