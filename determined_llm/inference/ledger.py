@@ -26,6 +26,7 @@ Record = dict[str, Any]
 Batches = Generator[list[Record], None, None]
 _CHECKSUM_PREFIX = "xxh3_"
 _ROWS_VERSION = 2
+_NEW_COMMIT = " If a Hub model has a new commit, set `model.revision` to the earlier one."
 
 
 class Ledger:
@@ -52,6 +53,7 @@ class Ledger:
                 raise UserError(
                     f"{self.where} was begun by a different job: {listed:.600}. "
                     f"Undo that, name another output, or delete it and {self._name}.parts."
+                    + (_NEW_COMMIT if "model.files (digest)" in changes else "")
                 )
             self._version = (stored or {}).get("rows_version", 1)
             if self._version < _ROWS_VERSION:
@@ -161,6 +163,17 @@ class Ledger:
             write_rows(path, rows)
             checksum = checksums.hash_file(path)
         self._note(summary=stored["summary"], result=checksum)
+
+
+def begun_version(place: OutputStore, name: str) -> int | None:
+    """That of the rules by which the result was begun. None if no row of it is stored."""
+    if not (place.has(name) or place.has(f"{name}.parts/rows")):
+        return None
+    # `Ledger.open` tells of a file that is missing or damaged.
+    with place.reading(f"{name}.parts/job.json") as path, contextlib.suppress(Damage):
+        if path.exists():
+            return int(read_stored(path).get("rows_version", 1))
+    return _ROWS_VERSION
 
 
 def finished_files(place: OutputStore) -> list[str]:

@@ -115,7 +115,8 @@ def describe_documents(opened: OpenSource, layouts: Layouts, most: int | None) -
 class Input:
     """`chat` says whether a plain prompt is a user's turn. A server gets `whole_bodies`.
 
-    For a reward model, `to_score` leaves the reply in the prompt.
+    For a reward model, `to_score` leaves the reply in the prompt. With `is_version1`, the source
+    is opened as the first release opened it.
     """
 
     def __init__(
@@ -125,8 +126,9 @@ class Input:
         chat: bool,
         whole_bodies: bool,
         to_score: bool = False,
+        is_version1: bool = False,
     ) -> None:
-        self.opened = open_source(source, "hyperparameters.input", "test")
+        self.opened = open_source(source, "hyperparameters.input", "test", 1 if is_version1 else 2)
         self._settings, self._chat, self._whole_bodies = settings, chat, whole_bodies
         self._template, self._to_score = template_of(settings), to_score
         self._named = self._template.columns if self._template else set()

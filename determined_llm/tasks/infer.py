@@ -7,7 +7,7 @@ from typing import Any
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.digests import source_identity
 from determined_llm.data.layouts import Chat
-from determined_llm.inference.ledger import Batches, Ledger
+from determined_llm.inference.ledger import Batches, Ledger, begun_version
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.rows import Input, Reading
@@ -23,11 +23,12 @@ def run(plan: Plan, trial: Trial) -> None:
     job = plan.job
     store, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
     model = InferenceModel.of_job(plan, trial)
-    rows = open_input(model)
+    version = begun_version(store, name)
+    rows = open_input(model, is_version1=version == 1)
     reading = rows.survey()
     total = reading.rows
     describe(model, reading)
-    if not (store.has(name) or store.has(f"{name}.parts/rows")):  # Else it goes on as it began.
+    if version is None:  # Else it goes on as it began.
         reading.check(needs_answers=False)
     ledger = Ledger(store, name, identity(model, rows))
     work = answering(model, rows, lambda answer: rows.output_row(answer, str(job.base_model.name)))
@@ -47,11 +48,11 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
 
 
-def open_input(model: InferenceModel) -> Input:
+def open_input(model: InferenceModel, is_version1: bool = False) -> Input:
     job = model.job
     assert job.input is not None
-    is_remote = job.engine.spec.is_remote
-    return Input(job.input, job.generation, model.takes_chat(), is_remote, model.gives_scores)
+    chat, is_remote = model.takes_chat(), job.engine.spec.is_remote
+    return Input(job.input, job.generation, chat, is_remote, model.gives_scores, is_version1)
 
 
 def describe(model: InferenceModel, reading: Reading) -> None:
@@ -81,7 +82,9 @@ def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
 
 def answering(model: InferenceModel, rows: Input, output: Callable[[Answer], object]) -> Work:
     def work(wanted: Callable[[int], bool]) -> Batches:
-        yield from recorded(model.open_engine().answers(rows.requests(wanted)), output)
+        engine = model.open_engine()
+        yield from recorded(engine.answers(rows.requests(wanted)), output)
+        model.note_paths(engine)  # That of choices is known only once it has scored some.
 
     return work
 

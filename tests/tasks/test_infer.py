@@ -8,18 +8,22 @@ import signal
 import time
 import types
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 
+from determined_llm.data.digests import digest_of
 from determined_llm.inference import ledger, sharding
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.formats import write_rows
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.utils.errors import UserError
 from tests.inference.test_local_engine import LIVELY, generated
+from tests.runtime.servers import serving
+from tests.runtime.test_outages import NAME, Hub, use_hub
 from tests.support import tiny
 from tests.support.processes import detllm, start_detllm, until
 
@@ -242,6 +246,42 @@ def test_after_a_pause_only_unfinished_rows_run_and_changes_are_noticed(infer, t
     assert "Finished: 150 rows" in infer(source).ok().stderr
     assert (tmp_path / "out.jsonl").stat().st_mtime_ns == written
     infer(source, output="other.jsonl").refused("exists, and would be lost")
+
+
+def test_only_a_job_of_the_first_release_may_have_an_encoding_on_parquet(infer, tmp_path):
+    pq.write_table(pa.table({"prompt": ["a", "b"]}), source := tmp_path / "in.parquet")
+    flags = (source, "--config", "input.encoding=cp1252")
+    infer(*flags).refused("no effect on Parquet")
+    infer(source).ok()
+    _, second = read(tmp_path / "out.jsonl")
+    (tmp_path / "out.jsonl").unlink()
+    parts = tmp_path / "out.jsonl.parts"
+    job = json.loads((parts / "job.json").read_text())["job"]
+    job["input"]["encoding"] = "cp1252"
+    (parts / "job.json").write_text(json.dumps({"format_version": 1, "job": job}))
+    (parts / "rows").mkdir()
+    kept = {"completion": "kept"}
+    write_rows(parts / f"rows/{0:012d}-{digest_of(job)[:12]}-a.jsonl", [{"row": 0, "out": kept}])
+    infer(*flags).ok()
+    assert read(tmp_path / "out.jsonl") == [kept, second]
+
+
+def test_a_new_commit_on_the_hub_is_another_model(infer, tmp_path, lively):
+    with serving(hub := Hub(lively)) as url:
+        flags = ([{"prompt": "lamp"}], "--config", f"model.name={NAME}")
+        infer = functools.partial(infer, before=functools.partial(use_hub, url, tmp_path / "hub"))
+        infer(*flags).ok()
+        hub.push({"README.md": b"New"})
+        infer(*flags).refused("model.files", "`model.revision`")
+        infer(*flags, "--config", f"model.revision={hub.first}").ok()
+
+
+def test_a_slower_way_to_score_choices_is_recorded(tmp_path):
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "lamp"}])
+    job = {"task": "infer", "model": str(tiny.save_model(tmp_path / "model", "mpt"))}
+    job |= {"input": str(source), "generation": {"choices": ["yes", "no"]}}
+    detllm("run", tiny.write_experiment(tmp_path / "job.yaml", job), "--out", tmp_path / "run").ok()
+    assert tiny.paths(tmp_path / "run")["choices"] == "one by one"
 
 
 @given(st.lists(st.sets(st.integers(0, 40), min_size=1), max_size=8))
