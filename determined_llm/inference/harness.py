@@ -1,9 +1,10 @@
 """Runs lm-eval's tasks, with the model's work shared out and kept like any other rows."""
 
+import fnmatch
 import math
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import lm_eval
 from accelerate.utils import find_executable_batch_size
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
+from lm_eval.api.task import ConfigurableTask, Task
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
@@ -80,9 +82,44 @@ class _Shared(LM):
         return [result for chunk in results for result in chunk]
 
 
-def score(model: InferenceModel, tasks: list[str], limit: int | None, complete: Complete) -> Scored:
+class _CheckingManager(TaskManager):
+    """It checks while lm-eval loads the tasks, since some shuffle their rows by lm-eval's seed."""
+
+    searcher_metric: str | None = None
+
+    def load(self, task_list: Any) -> Any:
+        loaded = super().load(task_list)
+        if metric := self.searcher_metric:
+            _check_metric(metric, loaded["tasks"], loaded["groups"])
+        return loaded
+
+
+def _check_metric(metric: str, tasks: Mapping[str, Task], groups: Collection[str]) -> None:
+    """`*` stands where only the results tell the name."""
+    patterns = [f"{group}/*" for group in groups]
+    for name, task in tasks.items():
+        filters = [each["name"] for each in task.get_config("filter_list") or [{"name": "none"}]]
+        listed = [f"{name}/{key},{each}" for key in task.aggregation() for each in filters]
+        patterns += [each.removesuffix(",none") for each in listed]
+        is_stock = type(task) is ConfigurableTask and not task.get_config("process_results")
+        if not is_stock or task.OUTPUT_TYPE == "generate_until":  # Its code may add scores.
+            patterns += [f"{name}/*,{each}".removesuffix(",none") for each in filters]
+    if not any(fnmatch.fnmatchcase(metric, each) or metric == each for each in patterns):
+        hint = near_match(metric, patterns) or f" Use one of {', '.join(patterns[:20])}."
+        raise UserError(f"searcher.metric: lm-eval's tasks give no {metric}.{hint}")
+
+
+def score(
+    model: InferenceModel,
+    tasks: list[str],
+    limit: int | None,
+    complete: Complete,
+    searcher_metric: str | None,
+) -> Scored:
+    """A `searcher_metric` that the tasks cannot give is refused before they run."""
     named = [task for task in tasks if not Path(task).is_file()]
-    manager = TaskManager(include_defaults=bool(named))
+    manager = _CheckingManager(include_defaults=bool(named))
+    manager.searcher_metric = searcher_metric
     for task in set(named) - set(manager.all_tasks):
         hint = near_match(task, manager.all_tasks) or " Check the name or the path."
         raise UserError(f"{_PATH}: lm-eval has no task {task}.{hint}")

@@ -45,7 +45,8 @@ def request_for(job: Job, rubric: str, asked: Request, row: Mapping[str, Any]) -
     )
     # One user turn, since not every template takes a system turn.
     turns = [{"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}]
-    return Request(asked.number, Chat(turns), job.generation, problem=row["error"])
+    problem = "the reasoning left no room for an answer" if "cut" in row else row["error"]
+    return Request(asked.number, Chat(turns), job.generation, problem=problem)
 
 
 def grade_in(answer: Answer) -> dict[str, object]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from determined_llm.config.data_settings import Data
 from determined_llm.data.layouts import Chat, Layouts, Text
 from determined_llm.data.prepared import is_prepared
-from determined_llm.data.rows import Row
+from determined_llm.data.rows import Row, sample
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.records.job_file import read_job_file
 from determined_llm.utils import objects
@@ -51,6 +51,5 @@ def _records(data: Data) -> Iterator[object]:
         layouts = Layouts.for_training(
             source.columns or data.columns, "prompts", data.prompt_template
         )
-        yield from (
-            layouts.record(row) for row in opened.read(layouts.is_header) if isinstance(row, Row)
-        )
+        items = sample(opened.read(layouts.is_header), source.fraction)
+        yield from (layouts.record(row) for row in items if isinstance(row, Row))

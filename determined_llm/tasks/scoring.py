@@ -55,7 +55,9 @@ class Scoring:
             from determined_llm.inference import harness
 
             tasks, limit = self._settings.lm_eval, self._settings.rows
-            self.scored.add(harness.score(self._model, tasks, limit, self._complete))
+            metric = self._model.trial.searcher.metric
+            lacking = None if metric in ("none", *self.scored.values()) else metric
+            self.scored.add(harness.score(self._model, tasks, limit, self._complete, lacking))
 
     def _ledger(self, stage: str, identity: dict[str, Any], total: int) -> Ledger:
         identity = identity | {"model": self._model.identity(), "rows": total}
@@ -193,23 +195,24 @@ class Scoring:
             make_plan(job, self._model.plan.hardware), self._model.trial, job.base_model
         )
 
+        requests = [judging.request_for(job, judge.rubric, r, results[r.number]) for r in asked]
+
         def work(wanted: Callable[[int], bool]) -> Batches:
-            mine = (r for r in asked if wanted(r.number))
-            requests = (judging.request_for(job, judge.rubric, r, results[r.number]) for r in mine)
-            yield from infer.recorded(model.open_engine().answers(requests), judging.grade_in)
+            mine = (request for request in requests if wanted(request.number))
+            yield from infer.recorded(model.open_engine().answers(mine), judging.grade_in)
 
         # In its name, so that another rubric needs no other folder.
-        case = digest_of([model.identity(), judge.rubric, [row["answer"] for row in results]])
+        case = digest_of([model.identity(), [repr(request.prompt) for request in requests]])
         ledger = self._ledger(f"grades_{case[:8]}", {"case": case}, len(asked))
         sharding = Sharding.of(model, self.sharding.rows_before)
         sharding.complete(ledger, len(asked), work)
         grades, self.sharding.rows_before = sharding.by_chief(ledger.results), sharding.rows_before
         failures = [
-            g["error"]
-            for g, row in zip(grades, results, strict=True)
-            if "error" in g and not row["error"]
+            grade["error"]
+            for grade, request in zip(grades, requests, strict=True)
+            if "error" in grade and not request.problem
         ]
-        if not any("grade" in grade for grade in grades):
+        if failures and not any("grade" in grade for grade in grades):
             sharding.by_chief(ledger.discard)  # So that the same command asks it again.
             raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {failures[0]}")
         if failures and self._is_chief:

@@ -10,8 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.data.encoding import Example
+from determined_llm.data.layouts import Chat
 from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.overlap import count_in_training
 from determined_llm.inference.perplexity import windows
+from determined_llm.records.run_folder import FORMAT_VERSION
+from tests.runtime.servers import serving
 from tests.support import tiny
 from tests.support.processes import Process, detllm
 
@@ -161,6 +165,59 @@ def test_failed_rows_are_counted_and_have_no_answer(tmp_path, wide_model):
     failed, answered = map(json.loads, (tmp_path / "out/answers.jsonl").read_text().splitlines())
     assert failed["answer"] is None and answered["answer"] is not None
     detllm(*command, "--config", "evaluation.rows=1").refused("Every row failed", "256 positions")
+
+
+def test_rows_that_a_fraction_left_out_were_not_trained_on(tmp_path):
+    rows = [{"prompt": str(number), "completion": "a"} for number in range(8)]
+    source = {"path": str(tiny.write_jsonl(tmp_path / "a.jsonl", rows)), "fraction": 0.25}
+    job = {"format_version": FORMAT_VERSION, "hyperparameters": {"data": {"train": source}}}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    prompts = [Chat([{"role": "user", "content": row["prompt"]}]) for row in rows]
+    assert count_in_training(tmp_path, prompts) == 2
+
+
+def test_the_judge_sees_no_cut_answer_and_grades_new_references_anew(tmp_path):
+    def respond(request):
+        body = json.loads(request.body)
+        asked = body["messages"][0]["content"]
+        choice = {"message": {"content": "blue"}}
+        if body["model"] == "judge":
+            choice = {"message": {"content": json.dumps({"grade": 1 if "pink" in asked else 5})}}
+        elif asked == "hard":
+            choice = {"message": {"reasoning": "hm"}, "finish_reason": "length"}
+        return 200, {"choices": [choice]}
+
+    def judged(url, reference):
+        rows = [{"prompt": prompt, "completion": reference} for prompt in ("sky", "hard")]
+        engine = f"{{name: server, url: '{url}'}}"
+        flags = ("--data", tiny.write_jsonl(tmp_path / "a.jsonl", rows), "--output", tmp_path / "o")
+        flags += ("--config", f"evaluation.judge={{model: judge, rubric: Good, engine: {engine}}}")
+        scores = evaluate("served", *flags, "--config", f"engine={engine}")
+        return scores["judge"], scores["errors"], scores["judge_errors"]
+
+    with serving(respond) as url:
+        assert judged(url, "blue") == (0.5, 1, 0)
+        (tmp_path / "o/answers.jsonl").unlink()
+        assert judged(url, "pink") == (0, 1, 0)
+
+
+def test_a_searchers_metric_that_lm_eval_lacks_is_refused_before_its_work(tmp_path, model_dir):
+    rows = str(tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(2)))
+    task = {"task": "mine", "dataset_path": "json", "dataset_kwargs": {"data_files": rows}}
+    task |= {"test_split": "train", "output_type": "loglikelihood"}
+    task |= {"doc_to_text": "prompt", "doc_to_target": "completion"}
+    (tmp_path / "task.yaml").write_text(json.dumps(task))
+    job = {"task": "evaluate", "model": str(model_dir), "evaluation": {"lm_eval": "task.yaml"}}
+    tiny.write_experiment(tmp_path / "job.yaml", job)
+
+    def start(metric):
+        command = ("run", "job.yaml", "--out", metric, "--config", f"searcher.metric=mine/{metric}")
+        return detllm(*command, cwd=tmp_path, env={"HF_UPDATE_DOWNLOAD_COUNTS": "0"})
+
+    start("acc_norm").refused("searcher.metric", "give no mine/acc_norm")
+    assert not list(tmp_path.rglob("lm_eval_*"))
+    start("acc").ok()
+    assert "mine/acc" in tiny.metric_rows(tmp_path / "acc", "validation")[-1][1]
 
 
 def lm_eval_itself(name, tasks):
