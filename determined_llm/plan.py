@@ -4,6 +4,7 @@ Making a plan reads no model and no data, and starts no process group.
 """
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -41,10 +42,15 @@ _UNQUANTIZED_EXPERTS = (
     "bitsandbytes quantizes linear layers only, so the experts, which are most of this model, stay "
     "unquantized."
 )
+_EVAL_STEPS_BY_EPOCH = (
+    f"{_PATH}.eval_steps: it has no effect, as keeping the best model with `save_strategy: epoch` "
+    "validates once in an epoch. Remove it."
+)
 _NEED_VALIDATION = (
     "eval_strategy", "eval_steps", "eval_on_start", "load_best_model_at_end",
     "metric_for_best_model",
 )  # fmt: skip
+_DERIVED_IF_NULL = ("metric_for_best_model", "greater_is_better", "lr_scheduler_kwargs")
 
 
 class Hardware(NamedTuple):
@@ -193,7 +199,11 @@ class Plan:
         self, steps: int, reported: dict[str, bool], on_cluster: bool
     ) -> dict[str, object]:
         """The job's `training` over our defaults. `reported` is from `validation_metrics`."""
-        given = self.job.training
+        given = {
+            name: value
+            for name, value in self.job.training.items()
+            if value is not None or name not in _DERIVED_IF_NULL
+        }
         asked = [f"training.{n}" for n in _NEED_VALIDATION if given.get(n) not in (None, 0, "no")]
         if self.job.early_stopping:
             asked, first = [*asked, "early_stopping"], f"eval_{next(iter(self.job.metrics))}"
@@ -227,6 +237,8 @@ class Plan:
         keeps_best = given.get("load_best_model_at_end")
         if keeps_best and evaluates and given.get("save_strategy") == "epoch":
             values["eval_strategy"] = "epoch"
+            if given.get("eval_steps") and "eval_strategy" not in given:
+                self.refuse_unapplied([_EVAL_STEPS_BY_EPOCH])
         if given.get("eval_strategy") == "epoch" and "save_steps" not in given:
             values["save_strategy"] = "epoch"
         values |= given
@@ -245,9 +257,20 @@ class Plan:
             self._refuse_policy_loss(f"{_PATH}.metric_for_best_model", name)
             values.setdefault("greater_is_better", not reported[name])
             if given.get("lr_scheduler_type") in ON_PLATEAU and values["greater_is_better"]:
-                options = given.get("lr_scheduler_kwargs", {})
-                values["lr_scheduler_kwargs"] = {"mode": "max"} | options
+                values["lr_scheduler_kwargs"] = {"mode": "max"} | _scheduler_options(given)
         return values
+
+
+def _scheduler_options(given: dict[str, Any]) -> dict[str, object]:
+    """The Trainer also takes them as JSON text."""
+    options = given.get("lr_scheduler_kwargs", {})
+    try:
+        return dict(json.loads(options) if isinstance(options, str) else options)
+    except (ValueError, TypeError):
+        raise UserError(
+            f"{_PATH}.lr_scheduler_kwargs: expected a mapping, got {options!r}. Write one, such "
+            "as `{patience: 2}`."
+        ) from None
 
 
 def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Plan:

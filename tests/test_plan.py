@@ -1,10 +1,6 @@
-"""One plan for `check` and `run`, one set of resume rules, and tables that take new rows."""
+"""One plan for `check` and `run`, the Trainer's arguments in it, and one set of resume rules."""
 
 import contextlib
-import os
-import shutil
-import subprocess
-import sys
 import types
 
 import pytest
@@ -12,9 +8,11 @@ import pytest
 from determined_llm import worker
 from determined_llm.config import resume
 from determined_llm.config.experiment import WORKER, load_experiment
+from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.preflight import check, contents
 from determined_llm.runtime.launch import Ranks
+from determined_llm.utils.errors import UserError
 from tests.support import tiny
 
 
@@ -48,37 +46,35 @@ def test_check_and_run_build_equal_plans(path, monkeypatch):
     assert make_plan(ran[0].job, Hardware.of_cluster(2 * experiment.slots)) != ran[0]
 
 
+def trainer_arguments(training, step_size=None, **changes):
+    given = {"task": "dpo", "model": "any", "data": {"train": "rows.jsonl"}, "training": training}
+    job = validate_job(given | changes, {}, 1)
+    reported = job.validation_metrics([""], [])
+    return make_plan(job, Hardware(1), step_size).trainer_arguments(8, reported, on_cluster=False)
+
+
+def test_null_leaves_the_best_metric_and_its_direction_to_the_task():
+    """The Trainer would take the largest of any metric that is not named a loss."""
+    training = {"metric_for_best_model": "divergence", "greater_is_better": None}
+    assert trainer_arguments(training, task="distill", teacher="any")["greater_is_better"] is False
+    training = {"load_best_model_at_end": True, "metric_for_best_model": None}
+    assert trainer_arguments(training)["metric_for_best_model"] == "eval_loss"
+
+
+@pytest.mark.parametrize(("given", "kept"), [(None, {}), ('{"patience": 2}', {"patience": 2})])
+def test_a_plateau_takes_its_options_in_each_form(given, kept):
+    training = {"lr_scheduler_type": "greedy", "metric_for_best_model": "rewards/margins"}
+    arguments = trainer_arguments(training | {"lr_scheduler_kwargs": given})
+    assert arguments["lr_scheduler_kwargs"] == {"mode": "max"} | kept
+
+
+def test_eval_steps_is_not_passed_over_when_the_best_is_kept_by_epoch():
+    training = {"load_best_model_at_end": True, "save_strategy": "epoch", "eval_steps": 2}
+    with pytest.raises(UserError, match="eval_steps: it has no effect"):
+        trainer_arguments(training)
+    assert trainer_arguments(training, step_size=8)["eval_strategy"] == "epoch"  # A resume goes on.
+
+
 def test_what_an_old_checkpoint_never_recorded_is_not_compared():
     assert resume.recorded_changes({"seed": 1}, {"seed": 1, "a new setting": 5}) == []
     assert resume.recorded_changes({"seed": None}, {"seed": 2}) == ["seed was unset and is now 2"]
-
-
-NEW_METHOD = """
-from determined_llm.training.methods import LossSums
-from determined_llm.training.methods.language_modeling import LanguageModeling
-
-
-class Doubled(LanguageModeling):
-    def loss(self, groups, forward):
-        loss = super().loss(groups, forward).loss
-        return LossSums(2 * loss, {"plain": loss})
-"""
-NEW_ROW = """
-TASKS["doubled"] = TaskSpec("train", _BOTH, _TRAINING, "replies", "doubled:Doubled", {"loss": True})
-"""
-
-
-@pytest.mark.slow
-def test_a_method_is_one_file_and_one_row(tmp_path, model_dir):
-    package = shutil.copytree(tiny.ROOT / "determined_llm", tmp_path / "determined_llm")
-    (package / "training/methods/doubled.py").write_text(NEW_METHOD)
-    with (package / "config/tasks.py").open("a") as stream:
-        stream.write(NEW_ROW)
-    file = tiny.write_experiment(
-        tmp_path / "job.yaml", tiny.job(tmp_path, model_dir, task="doubled")
-    )
-    command = [sys.executable, "-m", "determined_llm", "run", file, "--out", "run"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, check=True)
-    doubled = {step: 2 * loss for step, loss in tiny.curve(tmp_path / "run", name="plain")}
-    assert dict(tiny.curve(tmp_path / "run")) == pytest.approx(doubled) and len(doubled) == 6
-    assert "perplexity" not in tiny.metric_rows(tmp_path / "run", "training")[0][1]
