@@ -24,6 +24,7 @@ from determined_llm.inference.settings import with_files_read
 from determined_llm.records.run_folder import SAMPLES_FILE
 from determined_llm.utils import files
 from determined_llm.utils.console import printable
+from determined_llm.utils.errors import UserError
 
 _SAMPLE_SETTINGS = Generation(max_new_tokens=64)
 _TEXT_PROMPT_TOKENS = 24
@@ -97,7 +98,12 @@ class HeldOut:
     def score(self, metrics: Metrics) -> dict[str, float]:
         """Collective."""
         job = self.model.job
-        prompts, replies = zip(*self.questions(job.evaluation.rows or _SCORED_ROWS), strict=True)
+        if not (questions := self.questions(job.evaluation.rows or _SCORED_ROWS)):
+            raise UserError(
+                "hyperparameters.evaluation.metrics: the first validation set has no reply that is "
+                "labelled good to compare with. Add some, or remove it."
+            )
+        prompts, replies = zip(*questions, strict=True)
         saved = SavedPrompt.of(self.model.spec.tokenizer)
         answers = self.answer(list(prompts), with_files_read(job.generation, saved))
         metrics.labels = saved.labels or ()

@@ -164,6 +164,13 @@ def test_kto_warns_of_unbalanced_classes_and_a_teacher_may_be_quantized(run, tmp
     assert 0 < tiny.curve(tmp_path / "student", name="divergence")[0][1] < 0.01
 
 
+@pytest.mark.slow
+def test_kto_scores_no_answers_against_replies_that_are_all_bad(run, tmp_path, wide_model):
+    bad = tiny.write_jsonl(tmp_path / "bad.jsonl", [row | {"label": 0} for row in tiny.rows(3)])
+    job = [*job_for("kto", tmp_path, wide_model), "evaluation.metrics=[exact_match]"]
+    run("run", *job, f"data.validation={bad}").refused("no reply that is labelled good")
+
+
 @pytest.mark.parametrize(
     ("task", "override", "phrase"),
     [
