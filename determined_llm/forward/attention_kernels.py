@@ -188,7 +188,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     return output[:, :, :tokens].transpose(1, 2).contiguous()
 
 
-KERNELS: dict[str, Kernel] = {"varlen": varlen, "flex": flex, "per example": per_example}
+KERNELS: dict[str, Kernel] = {"varlen": varlen, "flex": flex}
 
 
 @torch.enable_grad()

@@ -3,10 +3,9 @@
 import numpy as np
 from transformers import PreTrainedModel
 
-from determined_llm.data.encoding import IGNORE
 from determined_llm.models.loading import output_layer_of
 from determined_llm.models.traits import experts_per_token
-from determined_llm.training.steps import Step
+from determined_llm.training.steps import Step, count_labelled
 
 
 class FlopCounter:
@@ -41,7 +40,7 @@ class FlopCounter:
     def __call__(self, step: Step) -> float:
         sequences = [each for group in step.groups for each in group.sequences]
         lengths = np.array([len(each.input_ids) for each in sequences], float)
-        labels = sum(np.count_nonzero(each.labels[1:] != IGNORE) for each in sequences)
+        labels = sum(map(count_labelled, sequences))
         pairs = sum(
             layers * (lengths**2 - np.maximum(lengths - reach, 0) ** 2).sum() / 2
             for reach, layers in self._layers_by_reach.items()

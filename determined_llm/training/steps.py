@@ -14,6 +14,11 @@ from determined_llm.data.order import WindowedOrder, epoch_counts, epoch_order, 
 from determined_llm.data.prepared import NamedPart
 
 
+def count_labelled(example: Example) -> int:
+    """The tokens that are predicted, which the first never is."""
+    return int(np.count_nonzero(example.labels[1:] != IGNORE))
+
+
 class Group(NamedTuple):
     """Sequences that must share a micro-batch: one example, or a pair."""
 
@@ -170,7 +175,7 @@ class Steps(torch.utils.data.Dataset[Step]):
         for source, coming_shard in {source: coming for source, _, coming in found}.items():
             self._parts[source].fetch((row for s, row, _ in found if s == source), coming_shard)
         examples = (self._parts[source][row] for source, row, _ in found)
-        groups = [self._group(e, int(np.count_nonzero(e.labels[1:] != IGNORE))) for e in examples]
+        groups = [self._group(example, count_labelled(example)) for example in examples]
         return Step(groups, self._is_training)
 
     def _find(self, place: int) -> tuple[int, int, int]:

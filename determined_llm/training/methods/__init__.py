@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import xxhash
 
 from determined_llm.config.job import Job
-from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.encoding import Example
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import Head, log_probabilities
 from determined_llm.forward.layout import to_device
-from determined_llm.training.steps import Group, Step
+from determined_llm.training.steps import Group, Step, count_labelled
 
 if TYPE_CHECKING:
     from determined_llm.inference.model import InferenceModel
@@ -114,7 +114,7 @@ def per_sequence(
     Also how many each has, and the router loss.
     """
     values, router_loss = forward(sequences, head)
-    counts = np.array([np.count_nonzero(each.labels[1:] != IGNORE) for each in sequences])
+    counts = np.array([count_labelled(each) for each in sequences])
     columns = np.arange(counts.max())
     places = np.where(columns < counts[:, None], (counts.cumsum() - counts)[:, None] + columns, -1)
     padded = F.pad(values, (0, 0, 0, 1))[to_device(places, values.device)]

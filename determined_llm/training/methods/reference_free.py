@@ -1,15 +1,14 @@
 """Preferences with no reference: ORPO (Hong and others, 2024), SimPO (Meng and others, 2024)."""
 
-import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
-from determined_llm.data.encoding import IGNORE, Example, pair_sides
+from determined_llm.data.encoding import Example, pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.layout import to_device
 from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.methods.dpo import pair_metrics
-from determined_llm.training.steps import Group, Step
+from determined_llm.training.steps import Group, Step, count_labelled
 
 
 class ReferenceFree(Method):
@@ -26,7 +25,7 @@ class ReferenceFree(Method):
 
     def prepare(self, step: Step) -> Step:
         """The cross-entropy is a mean over the whole step's tokens, and the rest over its pairs."""
-        tokens = sum(_count(self._learned(group.sequences[0])) for group in step.groups)
+        tokens = sum(count_labelled(self._learned(group.sequences[0])) for group in step.groups)
         share = len(step.groups) / tokens
         return step._replace(groups=[group._replace(prepared=share) for group in step.groups])
 
@@ -34,7 +33,9 @@ class ReferenceFree(Method):
         dpo, pairs = self.job.dpo, [group.sequences for group in groups]
         sequences = [side for chosen, other in pairs for side in (self._learned(chosen), other)]
         values, lengths, router_loss = per_sequence(forward, sequences)
-        replies = to_device([_count(side) for pair in pairs for side in pair], values.device)
+        replies = to_device(
+            [count_labelled(side) for pair in pairs for side in pair], values.device
+        )
         in_reply = (
             torch.arange(values.shape[1], device=values.device) >= (lengths - replies)[:, None]
         )
@@ -49,7 +50,3 @@ class ReferenceFree(Method):
             loss = dpo.cpo_alpha * cross_entropy - wins.sum()
         chosen, rejected = dpo.beta * logps.T
         return LossSums(loss + router_loss * len(groups), pair_metrics(chosen, rejected, logps))
-
-
-def _count(side: Example) -> int:
-    return int(np.count_nonzero(side.labels[1:] != IGNORE))
