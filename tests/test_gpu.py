@@ -19,6 +19,7 @@ from determined_llm.inference.requests import Request
 from tests.support import families, faults, tiny
 from tests.support.passes import random_examples
 from tests.support.processes import detllm
+from tests.tasks.test_infer import read
 
 pytestmark = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
@@ -126,4 +127,6 @@ def test_grpo_and_inference(run, tmp_path, wide_model):
     assert tiny.paths(tmp_path / "run")["shared_prompts"]
     files = ("--input", tmp_path / "valid.jsonl", "--output", tmp_path / "out.jsonl")
     log = detllm("infer", "--model", tmp_path / "run", *files, "--max-new-tokens", 8).ok().stderr
-    assert "5 rows, of which 0 failed" in log and "row by row" not in log
+    rows = read(tmp_path / "out.jsonl")
+    assert len(rows) == 5 and not any(row.get("error") for row in rows)
+    assert "row by row" not in log

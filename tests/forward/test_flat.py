@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from determined_llm.config.tasks import TASKS
 from determined_llm.forward import probe
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
@@ -57,8 +56,7 @@ def test_flat_forward_equals_the_models_own(architecture, options, lengths):
 def test_unsuitable_models_fall_back_and_say_so(architecture, options, reason):
     model = tiny.model(architecture, **options)
     attention = model.config._attn_implementation
-    traits = ModelTraits.of(model)  # What the memory estimate expects of the probe.
-    assert traits.flat_length < 256 or traits.router_weight(TASKS["sft"])
+    assert ModelTraits.of(model).flat_length < 256  # What the memory estimate expects of the probe.
     assert reason in make_flat(model, 256).reason
     assert model.config._attn_implementation == attention and model.training
 

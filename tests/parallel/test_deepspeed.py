@@ -24,6 +24,12 @@ def assert_close_runs(ours, expected, tolerance):
         assert dict(tiny.curve(ours, *curve)) == pytest.approx(wanted, abs=tolerance)
 
 
+def assert_close_gradient_norms(ours, expected, tolerance):
+    """Under Adam, the losses would not show gradients that are too large by a factor."""
+    found, wanted = (dict(tiny.curve(run, name="grad_norm")) for run in (ours, expected))
+    assert wanted and found == pytest.approx(wanted, rel=tolerance)
+
+
 @pytest.mark.parametrize(
     "name",
     tiny.slow_except(["zero3"], sorted(path.stem for path in CONFIGS.iterdir())),
@@ -33,6 +39,7 @@ def test_config_matches_one_process_and_resumes(resumes_exactly, run, tmp_path, 
     whole = tiny.paths(tmp_path / "one")["parameters"]
     paths = resumes_exactly(*plain, *using(name), "samples=1", slots=2)
     assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-5)
+    assert_close_gradient_norms(tmp_path / "run", tmp_path / "one", 1e-3)
     assert tiny.curve(tmp_path / "run", name="tokens") == tiny.curve(
         tmp_path / "one", name="tokens"
     )

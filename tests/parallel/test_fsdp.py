@@ -15,7 +15,7 @@ from determined_llm import DeterminedCallback
 from determined_llm.parallel.checkpoints import ShardedState
 from determined_llm.parallel.muon import Muon, hidden_matrices
 from determined_llm.runtime.local import PAUSE_VARIABLE
-from tests.parallel.test_deepspeed import assert_close_runs
+from tests.parallel.test_deepspeed import assert_close_gradient_norms, assert_close_runs
 from tests.support import families, faults, tiny
 from tests.support.processes import start_ranks, wait_for_ranks
 
@@ -27,8 +27,7 @@ ON_EXPERTS = "lora={r: 2, target_modules: [q_proj], target_parameters: [gate_up_
 
 def assert_same_result(ours, expected, tolerance=1e-5):
     assert_close_runs(ours, expected, tolerance)
-    norms = [dict(tiny.curve(run, name="grad_norm")) for run in (ours, expected)]
-    assert norms[0] == pytest.approx(norms[1], rel=10 * tolerance)
+    assert_close_gradient_norms(ours, expected, 10 * tolerance)
     weights = [tiny.weights(run / "model") for run in (ours, expected)]
     torch.testing.assert_close(*weights, atol=50 * tolerance, rtol=0)
 
@@ -175,6 +174,7 @@ def test_split_sequences_match_one_process(run, tmp_path, plain, slots, name, ov
     run("run", *job, *overrides, slots=slots).ok()
     assert f"parallel.sequence={tiny.paths(tmp_path / 'run')['sequence_slots']}" in overrides
     assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-4)
+    assert_close_gradient_norms(tmp_path / "run", tmp_path / "one", 1e-3)
 
 
 @SLOW
