@@ -1,7 +1,9 @@
 """The table of tasks. Validation reads it without importing the code that a row names."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
+
+Rows = Literal["replies", "text", "pairs", "ranked", "labelled", "prompts"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -9,8 +11,10 @@ class TaskSpec:
     module: str
     """In `tasks/`. A pipeline has none, since it only starts other jobs."""
     required: tuple[str, ...]
+    """The job's keys that it needs."""
     optional: set[str]
-    rows: Literal["replies", "text", "pairs", "ranked", "labelled", "prompts"] | None = None
+    """The job's other keys that it reads. The rest are refused."""
+    rows: Rows | None = None
     """What the rows of `data` become. `ranked` is a pair of whole chats, for a model of scores."""
     method: str | None = None
     """For training: `module:Class` in `training/methods/`."""
@@ -38,42 +42,68 @@ _TRAINING = {
     "save_minutes", "samples", "fp8", "mlp_tile_tokens", "parallel", "early_stopping",
 }  # fmt: skip
 _ANSWERS = {"evaluation", "generation"}
-_BOTH = ("model", "data")
-_NEXT_TOKEN = "language_modeling:LanguageModeling", {"loss": True, "perplexity": True}
-_REWARDS = {"loss": True, "rewards/margins": False, "rewards/accuracies": False}
+_MODEL_AND_DATA = ("model", "data")
+_NEXT_TOKEN = {"loss": True, "perplexity": True}
+
+
+def _training(
+    method: str,
+    rows: Rows,
+    metrics: dict[str, bool],
+    optional: set[str] = _TRAINING,
+    required: tuple[str, ...] = (),
+    **more: Any,
+) -> TaskSpec:
+    return TaskSpec("train", (*_MODEL_AND_DATA, *required), optional, rows, method, metrics, **more)
+
 
 TASKS = {
-    "sft": TaskSpec("train", _BOTH, {*_TRAINING, *_ANSWERS}, "replies", *_NEXT_TOKEN),
-    "pretrain": TaskSpec("train", _BOTH, _TRAINING, "text", *_NEXT_TOKEN),
-    "dpo": TaskSpec(
-        *("train", _BOTH, {*_TRAINING, *_ANSWERS, "dpo"}, "pairs", "dpo:DPO", _REWARDS),
+    "sft": _training(
+        "language_modeling:LanguageModeling", "replies", _NEXT_TOKEN, optional=_TRAINING | _ANSWERS
+    ),
+    "pretrain": _training("language_modeling:LanguageModeling", "text", _NEXT_TOKEN),
+    "dpo": _training(
+        "dpo:DPO",
+        "pairs",
+        {"loss": True, "rewards/margins": False, "rewards/accuracies": False},
+        optional=_TRAINING | _ANSWERS | {"dpo"},
         training={"learning_rate": 1e-6},  # As in TRL.
         has_reference=True,
         balances_experts=True,
     ),
-    "kto": TaskSpec(
-        *("train", _BOTH, {*_TRAINING, *_ANSWERS, "kto"}, "labelled", "kto:KTO"),
+    "kto": _training(
+        "kto:KTO",
+        "labelled",
         {"loss": True, "rewards/margins": False},
+        optional=_TRAINING | _ANSWERS | {"kto"},
         training={"learning_rate": 1e-6},
         has_reference=True,
         balances_experts=True,
     ),
-    "reward": TaskSpec(
-        *("train", _BOTH, _TRAINING - {"samples"} | {"reward"}, "ranked", "reward:RewardModeling"),
+    "reward": _training(
+        "reward:RewardModeling",
+        "ranked",
         {"loss": True, "accuracy": False, "margin": False},
+        optional=_TRAINING - {"samples"} | {"reward"},
         training={"learning_rate": 1e-4},
     ),
-    "distill": TaskSpec(
-        *("train", (*_BOTH, "teacher"), {*_TRAINING, *_ANSWERS, "distill"}, "replies"),
-        *("distill:Distillation", {"loss": True, "divergence": True}),
+    "distill": _training(
+        "distill:Distillation",
+        "replies",
+        {"loss": True, "divergence": True},
+        optional=_TRAINING | _ANSWERS | {"distill"},
+        required=("teacher",),
     ),
-    "grpo": TaskSpec(
-        *("train", (*_BOTH, "rewards"), {*_TRAINING, "grpo"}, "prompts", "grpo:GRPO"),
+    "grpo": _training(
+        "grpo:GRPO",
+        "prompts",
         {"reward": False, "loss": True},
+        optional=_TRAINING | {"grpo"},
+        required=("rewards",),
         training={"learning_rate": 1e-6},
         balances_experts=True,
     ),
-    "prepare": TaskSpec("prepare", _BOTH, {"prepare_for", "output"}, makes="data"),
+    "prepare": TaskSpec("prepare", _MODEL_AND_DATA, {"prepare_for", "output"}, makes="data"),
     "tokenizer": TaskSpec("tokenizer", ("tokenizer", "data"), {"output"}),
     "infer": TaskSpec(
         "infer",
