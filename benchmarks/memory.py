@@ -8,9 +8,10 @@ import typer
 from benchmarks.measure import measure_job
 from determined_llm.config.trees import merged
 from determined_llm.config.validation import validate_job
+from determined_llm.memory import Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.preflight.memory import Estimate, Shape
+from determined_llm.preflight.memory import Estimate
 from determined_llm.records.run_folder import RunFolder
 
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m-deduped"

@@ -32,11 +32,8 @@ class _Speaker:
         self.template = template_of(job.generation) or PromptTemplate(saved or "{you}", "data")
         if spec.gives_scores:
             raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
-        plan, self._label, self._settings = (
-            make_plan(job, Hardware.detect(1)),
-            label,
-            job.generation,
-        )
+        self._label, self._settings = label, job.generation
+        plan = make_plan(job, Hardware.detect(1))
         device = CPU if plan.hardware.is_cpu else torch.accelerator.current_accelerator() or CPU
         model = spec.for_use(plan.precision.weights, device, merge=not spec.quantization)
         speed_up(model)
@@ -73,13 +70,10 @@ class _Stream:
 
     def show(self, reasoning: str | None, text: str, is_last: bool = False) -> None:
         if not is_last:  # The end may be half a character, or the start of a stop text.
-            reasoning, text = (
-                (reasoning or "").rstrip("\ufffd"),
-                text[: max(len(text) - self._unsure, 0)].rstrip("\ufffd"),
-            )
-        for number, (said, stream) in enumerate(
-            [(reasoning or "", sys.stderr), (text, sys.stdout)]
-        ):
+            reasoning = (reasoning or "").rstrip("\ufffd")
+            text = text[: max(len(text) - self._unsure, 0)].rstrip("\ufffd")
+        parts = [(reasoning or "", sys.stderr), (text, sys.stdout)]
+        for number, (said, stream) in enumerate(parts):
             print(printable(said[self._shown[number] :]), end="", flush=True, file=stream)
             self._shown[number] = max(self._shown[number], len(said))
 
@@ -121,4 +115,7 @@ def chat(job: Job, against: str | None) -> None:
         if turn == "/quit":
             return
         for speaker in speakers:
-            speaker.reset() if isinstance(turn, str) else speaker.answer(turn, number)
+            if isinstance(turn, str):
+                speaker.reset()
+            else:
+                speaker.answer(turn, number)

@@ -98,7 +98,8 @@ def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
         for needed in _SHIPPED_PATH.findall(config.read_text(encoding="utf-8")):
             if not (folder / needed).exists():
                 copy(root / needed, folder / needed)
-                _copy_named([folder / needed] * needed.endswith(".yaml"), root, folder)
+                if needed.endswith(".yaml"):
+                    _copy_named([folder / needed], root, folder)
 
 
 def copy_program(folder: Path) -> None:
@@ -137,8 +138,8 @@ def _say_what_is_learned(job: Any, data: Path) -> None:
 def copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
-        skipped = shutil.ignore_patterns("__pycache__", *["recipes"] * (source == _PACKAGE))
-        shutil.copytree(source, target, ignore=skipped, dirs_exist_ok=True)
+        skipped = ("__pycache__", "recipes") if source == _PACKAGE else ("__pycache__",)
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True)
     else:
         shutil.copyfile(source, target)
 

@@ -98,7 +98,10 @@ def evaluate(
     if scores:  # There are none after a pause.
         from determined_llm.records.scores import print_scores
 
-        print(json.dumps(scores)) if as_json else print_scores(scores)
+        if as_json:
+            print(json.dumps(scores))
+        else:
+            print_scores(scores)
         files.remove_folder(until_finished)
 
 
@@ -127,7 +130,9 @@ def infer(
         max_new_tokens=max_new_tokens, temperature=temperature, stop=stop, classify=classify,
         choices=choices, json_schema=json_schema, system=system,
     )  # fmt: skip
-    (_submit if cluster else _run)(job, overrides, slots)
+    if cluster:
+        return _submit(job, overrides, slots)
+    _run(job, overrides, slots)
 
 
 @command("detllm chat runs/tickets --against base")
@@ -178,4 +183,6 @@ def export(
         dvc=dvc, hub=hub, gguf=gguf, llama_cpp=llama_cpp,
     )  # fmt: skip
     job.values.setdefault("model", {})["name"] = model
-    _submit(job, overrides, None) if cluster else _run(job, overrides, 1)
+    if cluster:
+        return _submit(job, overrides, None)
+    _run(job, overrides, 1)

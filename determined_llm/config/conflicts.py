@@ -68,8 +68,8 @@ def _model_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
         yield "hyperparameters.export.llama_cpp: only `gguf` uses it. Add that."
     if job.task == "export" and model.quantization:
         yield f"{_MODEL}.quantization: an export has plain weights. Quantize when loading it."
-    for key in ("revision", "quantization") if model.architecture else ():
-        if getattr(model, key):
+    for key in ("revision", "quantization"):
+        if model.architecture and getattr(model, key):
             yield f"{_MODEL}.{key}: a model from scratch has no stored weights. Remove it."
 
 
@@ -90,8 +90,8 @@ def _training_conflicts(job: Job, model: ModelConfig) -> Iterator[str]:
                     f"{_MODEL}.{key}: an adapter is loaded on a stored base, and this model is "
                     "not stored. Train it without `lora` first, and name that run."
                 )
-        for key in model.config if model.name else ():
-            if "drop" not in key:  # Dropout acts only while training.
+        for key in model.config:
+            if model.name and "drop" not in key:  # Dropout acts only while training.
                 yield (
                     f"{_MODEL}.config.{key}: an adapter is loaded on the base's own config, so "
                     "this would be lost. Remove it, or train without `lora`."
@@ -137,12 +137,11 @@ def _data_conflicts(job: Job) -> Iterator[str]:
         yield f"{path}.overlong: a cut row is not the one that was preferred or asked. Use drop."
     sources = [*data.train.values(), *(data.validation or {}).values()]
     roles = {role for each in [data.columns, *(s.columns for s in sources)] for role in each or ()}
-    for role in (
-        sorted(roles & {"prompt", "context", "messages", "text", "history", "tools"})
-        if data.prompt_template
-        else ()
-    ):
-        yield f"{path}.columns.{role}: `prompt_template` makes the prompt. Name the column there."
+    if data.prompt_template:
+        for role in sorted(roles & {"prompt", "context", "messages", "text", "history", "tools"}):
+            yield (
+                f"{path}.columns.{role}: `prompt_template` makes the prompt. Name the column there."
+            )
     for name, rows in {"label": "labelled", "margin": "ranked"}.items():
         if name in roles and job.rows != rows:
             yield f"{path}.columns.{name}: task {job.task} does not read it. Remove it."

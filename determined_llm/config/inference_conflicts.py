@@ -66,10 +66,9 @@ def _prompt_conflicts(job: Job) -> Iterator[str]:
             yield f"{_PATH}.{key}: `chat: false` uses no chat template. Remove one of the two."
         elif key == "special_tokens" and job.engine.spec.is_remote:
             yield f"{_PATH}.{key}: the server tokenizes the prompts. Remove it."
-    for key in (
-        sorted(generation.model_fields_set & {"prompt_template", "chat"}) if job.spec.method else ()
-    ):
-        yield f"{_PATH}.{key}: training uses its own prompts. Remove it."
+    if job.spec.method:
+        for key in sorted(generation.model_fields_set & {"prompt_template", "chat"}):
+            yield f"{_PATH}.{key}: training uses its own prompts. Remove it."
     roles = set(job.input.columns or {}) if job.input else set()
     if generation.prompt_template and roles - {"completion", "system", "chosen", "rejected"}:
         yield "hyperparameters.input.columns: with a template, name only `completion`."

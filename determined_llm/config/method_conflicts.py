@@ -56,8 +56,8 @@ def unused_settings(job: Job) -> Iterator[str]:
     for key in dpo.model_dump(exclude_defaults=True):
         if not readers.get(key, True):
             yield f"{path}.dpo.{key} has no effect, as this loss does not use it."
-    for key in ("epsilon", "epsilon_high", "delta") if job.grpo.num_iterations == 1 else ():
-        if key in job.grpo.model_dump(exclude_defaults=True):
+    for key in ("epsilon", "epsilon_high", "delta"):
+        if job.grpo.num_iterations == 1 and key in job.grpo.model_dump(exclude_defaults=True):
             yield f"{path}.grpo.{key} has no effect, as every ratio is 1 with `num_iterations: 1`."
     if not job.grpo.beta and not job.grpo.use_bias_correction_kl:
         yield f"{path}.grpo.use_bias_correction_kl has no effect without `beta`."

@@ -16,8 +16,8 @@ class Named(NamedTuple):
 
 def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
     """Each one's key, default split and settings."""
-    for split in ("train", "validation") if job.data else ():
-        for name, source in (getattr(job.data, split) or {}).items():
+    for split in ("train", "validation"):
+        for name, source in (getattr(job.data, split, None) or {}).items():
             columns = source.columns or job.dataset.columns
             key = f"hyperparameters.data.{split}" + (f".{name}" if name else "")
             yield key, split, source.model_copy(update={"columns": columns})

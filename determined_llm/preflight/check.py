@@ -49,7 +49,8 @@ def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Find
             found.notes.append(f"The search has {_count_trials(experiment, searcher):,} trials.")
     with found.catching():
         points = experiment.points()
-        if experiment.command == WORKER if local else experiment.runs_worker:
+        is_job = (experiment.command == WORKER) if local else experiment.runs_worker
+        if is_job:
             for point in points:
                 job, problems = examine_job(point, experiment.config, experiment.slots)
                 found.problems += problems

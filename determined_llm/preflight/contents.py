@@ -33,6 +33,7 @@ from determined_llm.inference.engines import vllm
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.rows import Input
 from determined_llm.inference.settings import completed, with_files_read
+from determined_llm.memory import Shape, add_empty_adapter
 from determined_llm.models import location
 from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.configs import fitting_length
@@ -40,7 +41,7 @@ from determined_llm.models.gguf import Gguf
 from determined_llm.models.loading import ModelSpec
 from determined_llm.parallel.experts import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
-from determined_llm.preflight.memory import Estimate, Shape, add_empty_adapter
+from determined_llm.preflight.memory import Estimate
 from determined_llm.tasks.evaluate import check_searcher_metric
 from determined_llm.tasks.inputs import encoding_config
 from determined_llm.training.build import build_arguments

@@ -7,11 +7,10 @@ from determined_llm import memory
 from determined_llm.config.conflicts import conflicts
 from determined_llm.config.trees import merged, to_yaml
 from determined_llm.config.validation import examine_job
-from determined_llm.memory import GB, Shape, add_empty_adapter
+from determined_llm.memory import GB
 from determined_llm.plan import make_plan
 from determined_llm.utils.errors import UserError
 
-__all__ = ["Estimate", "Shape", "add_empty_adapter"]
 _TILE, _OFFLOAD = 2048, "training.activation_checkpointing_kwargs"
 
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from determined_llm.config.experiment import WORKER, Experiment
 from determined_llm.config.job import Job
+from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.search_space import as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import merged, to_yaml
@@ -73,6 +74,9 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
     }
     if "parallel" in values:
         values["parallel"] = {key: min(size, _SLOTS) for key, size in values["parallel"].items()}
+    if ParallelDims.of(job, _SLOTS).tensor > _SLOTS:
+        smaller = {"tensor_parallel": {"autotp_size": _SLOTS}}
+        values["deepspeed"] = merged(job.deepspeed or {}, smaller)
     dropped = (*_INTERVALS, "gradient_accumulation_steps")
     values["training"] = {k: v for k, v in values.get("training", {}).items() if k not in dropped}
     if values["training"].get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:

@@ -202,6 +202,13 @@ def test_rehearsal_uses_the_uploaded_files_alone(project, tmp_path):
     )
 
 
+@pytest.mark.long
+def test_a_rehearsal_splits_layers_over_two_slots_at_most(project):
+    split = ("deepspeed.tensor_parallel.autotp_size=4", "resources.slots_per_trial=4")
+    result = check(project, *split, "lora=false", "samples=0", flags=["--rehearse"]).ok()
+    assert "Rehearsed 4 steps" in result.stdout
+
+
 _LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 LARGE = {
     "qlora_70b": (24, "llama", _LLAMA | {

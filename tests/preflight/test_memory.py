@@ -3,9 +3,10 @@
 import pytest
 
 from determined_llm.config.validation import validate_job
+from determined_llm.memory import Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.preflight.memory import Estimate, Shape
+from determined_llm.preflight.memory import Estimate
 
 
 @pytest.fixture
