@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.experiment import load_experiment
+from determined_llm.config.experiment import Experiment, load_experiment
 from determined_llm.config.trees import to_yaml
 from determined_llm.local.run import default_folder
 from determined_llm.records.run_folder import RunFolder
@@ -37,7 +37,7 @@ def run(
 
     `overrides` is `{"training.max_steps": 10}` or `["training.max_steps=10"]`. The job runs in a
     process of its own, so it leaves nothing on a GPU. A mistake raises `UserError`. An interrupt
-    pauses the job, and the same call resumes it.
+    pauses the job and raises, and the same call resumes it.
     """
     if isinstance(overrides, Mapping):
         overrides = [
@@ -51,19 +51,20 @@ def run(
             file.write_text(to_yaml(json.loads(json.dumps(config, default=os.fspath))), "utf-8")
         experiment = load_experiment(file, listed)
         folder = RunFolder(Path(out) if out else default_folder(experiment))
-        flags = [f"--config={each}" for each in listed] + [f"--slots={slots}"] * (slots is not None)
-        _call(
-            [
-                sys.executable,
-                "-m",
-                "determined_llm",
-                "run",
-                str(file),
-                f"--out={folder.root}",
-                *flags,
-            ]
-        )
+        flags = [f"--out={folder.root}", *(f"--config={each}" for each in listed)]
+        if slots is not None:
+            flags.append(f"--slots={slots}")
+        _call([sys.executable, "-m", "determined_llm", "run", str(file), *flags])
+    if _is_paused(experiment, folder.state()):
+        raise InterruptedError(f"The job in {folder.root} was paused. The same call resumes it.")
     return Result(folder.root, folder.winner().final_metrics())
+
+
+def _is_paused(experiment: Experiment, state: dict[str, Any]) -> bool:
+    """A signal may reach the job alone, which then ends with status 0."""
+    if experiment.is_pipeline:
+        return any(stage["state"] != "finished" for stage in state["stages"])
+    return state.get("ending") == "paused" if experiment.is_single else "best_trial" not in state
 
 
 def _call(command: list[str]) -> None:

@@ -164,8 +164,10 @@ class Plan:
             "The router loss of a mixture of experts": traits.router_weight(job.spec),
             "The DPO loss": set(job.dpo.loss_type) & {"aot", "aot_unpaired", "sft"},
         }
-        quantized = traits.has_experts and job.base_model.quantization
-        return [*unused_settings(job), *[_UNQUANTIZED_EXPERTS] * bool(quantized)] + [
+        found = list(unused_settings(job))
+        if traits.has_experts and job.base_model.quantization:
+            found.append(_UNQUANTIZED_EXPERTS)
+        return found + [
             f"{cause} is taken over each micro-batch, so the result depends on the number of "
             "slots and on `micro_batch_tokens`."
             for cause, applies in causes.items()
@@ -261,7 +263,7 @@ class Plan:
         return values
 
 
-def _scheduler_options(given: dict[str, Any]) -> dict[str, object]:
+def _scheduler_options(given: dict[str, object]) -> dict[str, object]:
     """The Trainer also takes them as JSON text."""
     options = given.get("lr_scheduler_kwargs", {})
     try:

@@ -7,7 +7,8 @@ from determined_llm.config.inference_settings import EngineConfig
 from determined_llm.config.job import Job
 
 TEMPLATE_KEYS = {"template_arguments", "special_tokens"}
-PROMPT_KEYS = {"system", "prompt_template", "chat", *TEMPLATE_KEYS}
+PERPLEXITY_KEYS = {"system", "prompt_template", *TEMPLATE_KEYS}
+PROMPT_KEYS = {"chat", *PERPLEXITY_KEYS}
 _PATH, _MODEL = "hyperparameters.generation", "hyperparameters.model"
 _OUTPUTS = (".jsonl", ".csv", ".parquet")
 _SET_BY_THE_JOB = ("--host", "--port", "--api-key", "--uds", "--served-model-name", "--model")
@@ -92,7 +93,7 @@ def _engine_conflicts(engine: EngineConfig, path: str) -> Iterator[str]:
 def _evaluation_conflicts(job: Job) -> Iterator[str]:
     evaluation, path = job.evaluation, "hyperparameters.evaluation"
     given, answers = evaluation.model_fields_set, evaluation.needs_answers
-    read = {"system", "prompt_template"} if job.scores_perplexity else set()
+    read = set(PERPLEXITY_KEYS) if job.scores_perplexity else set()
     if evaluation.lm_eval:
         read |= {"chat", "template_arguments"} if job.generation.chat else {"chat"}
     if job.task != "infer" and job.generation.model_fields_set - read and not answers:

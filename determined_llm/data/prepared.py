@@ -198,8 +198,10 @@ def prepare(data: Data, recipe: EncodingConfig, in_shards: bool = True) -> Prepa
 
 def _hold_out(parts: list[NamedPart], data: Data, key: str) -> list[NamedPart]:
     """Takes the validation rows out of these parts, and returns them."""
+    if not _holds_out(data):
+        return []
     taken = []
-    for whole in parts if _holds_out(data) else ():
+    for whole in parts:
         if not isinstance(part := whole.part, Part):
             raise UserError(
                 f"{_PATH}.holdout: {whole.path}, in {key}, was split when it was prepared. Remove "

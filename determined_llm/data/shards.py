@@ -128,6 +128,9 @@ def _fetched(source: RemotePath, checksum: str, cache: Path) -> Store | None:
             return store
         source.download(partial)
         store = _if_sound(partial, checksum)  # Mapped before another process can evict it.
-        partial.replace(copy) if store else partial.unlink()
+        if store:
+            partial.replace(copy)
+        else:
+            partial.unlink()
     cache_entries.prune(cache_entries.list_entries(cache, ("shard",)), limit)
     return store

@@ -21,7 +21,7 @@ from determined_llm.forward.probe import Unsuitable
 from determined_llm.forward.reach import AttentionLayer, Reach
 
 # Without cuDNN's, which builds a graph for each new length.
-_SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FLEX_BLOCK = 128
 _PROOF_LENGTHS, _PROOF_REACH = (150, 3, 70, 1, 200), 48
 
@@ -73,9 +73,14 @@ def _attend(*tensors: Tensor, options: Options) -> Tensor:
     if mask is not None or not query.is_cpu:  # Or SDPA would keep all the scores.
         key, value = _repeated(query, key, value)
     if is_plain:
-        with sdpa_kernel(_SDPA_BACKENDS):
+        with sdpa_kernel(SDPA_BACKENDS):
             output = F.scaled_dot_product_attention(
-                *(query, key, value, mask, options.dropout, mask is None),
+                query,
+                key,
+                value,
+                attn_mask=mask,
+                dropout_p=options.dropout,
+                is_causal=mask is None,
                 scale=options.scale,
                 enable_gqa=key.shape[1] != query.shape[1],
             )

@@ -47,8 +47,8 @@ _WORD = regex.compile(
 _NUMBER = regex.compile(
     r"(?:(?<![\w)])[-\u2212])?(?:\d+/\d+|(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)"
 )
-_MARKED_ANSWER = regex.compile(r"(?:####|\\boxed\{)([^\n}]*)")
-
+# Markdown's headings begin with #### too, as in `#### Step 3` and `#### 1. Add them`.
+_MARKED_ANSWER = regex.compile(r"(?:####(?![ \t]*(?:\**\p{L}|\**\d+[.):] ))|\\boxed\{)([^\n}]*)")
 _LATEX_FRACTION = regex.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 

@@ -64,8 +64,14 @@ class Documents:
         layouts = self.layouts()
         rows = itertools.islice(self.opened.rows(layouts.is_header, texts=False), self.most)
         if first := next(rows, None):
+            settings = self.settings
             chat = ChatFormat(
-                self.tokenizer, None, section="generation", system=self.settings.system
+                self.tokenizer,
+                None,
+                settings.template_arguments,
+                settings.special_tokens,
+                section="generation",
+                system=settings.system,
             )
             recipe = EncodingConfig(self.tokenizer, chat, 2**31, "drop")
             encoder = Encoder(recipe, layouts)

@@ -43,7 +43,8 @@ def _check_for_scores(job: Job) -> None:
         for key in job.generation.model_fields_set - {"system", "prompt_template"}
     ]
     keys += [f"evaluation.{key}" for key in job.evaluation.model_fields_set - {"rows", "against"}]
-    keys += ["engine.name"] * (job.engine.spec.is_remote or job.engine.spec.splits_model)
+    if job.engine.spec.is_remote or job.engine.spec.splits_model:
+        keys.append("engine.name")
     if keys:
         raise UserError(
             f"hyperparameters.{min(keys)}: a reward model only gives scores. Remove it."

@@ -147,7 +147,10 @@ def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> It
         insists = number == signal.SIGINT and number in received
         received.append(number)
         for process in children():
-            process.kill() if insists else process.terminate()
+            if insists:
+                process.kill()
+            else:
+                process.terminate()
 
     previous = {
         number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)

@@ -70,7 +70,8 @@ def model_card(
         ]
         top = [f"| Metric | Step {first['step']} | Step {last['step']} |", "|---|---|---|"]
         lines += ["## Results", "\n".join(top + rows)]
-        lines += ["In brackets are 95% intervals, over `eval_rows` rows."] * ("eval_rows" in last)
+        if "eval_rows" in last:
+            lines.append("In brackets are 95% intervals, over `eval_rows` rows.")
     return "\n\n".join(lines) + "\n"
 
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import itertools
 import shutil
 import sys
 import tempfile
@@ -55,6 +56,12 @@ class OwnCode:
         named = [path for path, _ in filter(None, [self._base, *self._swaps.values()])]
         imported = [Path(other) for path in named for other in get_relative_import_files(str(path))]
         self._paths = sorted({*named, *imported})
+        for first, second in itertools.combinations(self._paths, 2):
+            if first.name == second.name and not first.samefile(second):
+                raise UserError(
+                    f"hyperparameters.model: {first} and {second} would be saved under one name. "
+                    "Rename one."
+                )
         self.text = "".join(path.read_text(encoding="utf-8") for path in self._paths)
         self.digest = xxhash.xxh3_64_hexdigest(self.text.encode())
 

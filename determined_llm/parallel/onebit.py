@@ -60,7 +60,10 @@ class OneBitAdam(torch.optim.AdamW):
         return bool(self.param_groups[0]["steps_taken"] >= self.param_groups[0]["freeze_step"])
 
     def step(self, closure: object = None) -> None:  # type: ignore[override]
-        self._compressed_step() if self.compresses else super().step()
+        if self.compresses:
+            self._compressed_step()
+        else:
+            super().step()
         for group in self.param_groups:
             group["steps_taken"] += 1
 

@@ -99,7 +99,8 @@ class _OnMaster(Runner):
             log.warning(
                 "Experiment %d was created with another `%s`. A search keeps that. Any other job "
                 "takes the new one once you cancel it and submit the pipeline again.",
-                *(number, changed[0]),
+                number,
+                changed[0],
             )
         if earlier.state == "PAUSED":
             steering.activate(earlier.session, number)

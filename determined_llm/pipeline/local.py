@@ -232,10 +232,9 @@ def _take_in_output(folder: RunFolder, output: Path, task: str) -> None:
         written = _scoring_files(output)
     else:
         is_whole = output.is_file() or (output / LISTING_FILE).is_file()
-        written = [
-            Path(f"{output}.parts"),
-            *[output] * (is_whole and str(output) == folder.result()),
-        ]
+        written = [Path(f"{output}.parts")]
+        if is_whole and str(output) == folder.result():
+            written.append(output)
     for path in filter(Path.exists, written):
         (folder.root / "output").mkdir(exist_ok=True)
         shutil.move(path, folder.root / "output")
@@ -246,5 +245,6 @@ def _scoring_files(output: Path) -> list[Path]:
     found = [output / name for name in (SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE)]
     for parts in output.glob("*.parts"):
         if _SCORING_LEDGER.fullmatch(parts.name):
-            found += [parts.with_suffix(""), parts]
+            rows = parts.with_suffix("")
+            found += [rows.with_suffix(".csv"), rows, parts]
     return found

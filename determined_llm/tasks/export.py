@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from determined_llm.config.job import Job
 from determined_llm.models.card import model_card
 from determined_llm.models.gguf import Gguf
+from determined_llm.models.hub import refusing_gaps
 from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
 from determined_llm.parallel import saving
@@ -60,7 +61,8 @@ def _write_model(job: Job, trained: dict[str, Any], gguf: Gguf | None, folder: P
         model, notes = _merged(spec, getattr(torch, job.base_model.dtype or "float32"))
         saving.save_model(model, folder, lambda _, weight: weight.detach().clone())
     spec.tokenizer.save_pretrained(folder)
-    spec.save_processor(folder)
+    with refusing_gaps():
+        spec.save_processor(folder)
     if gguf:
         gguf.add_to(folder, spec)
     files.write_text(folder / "README.md", model_card(trained, spec.location, model.config, notes))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from determined_llm.config.inference_conflicts import PERPLEXITY_KEYS, TEMPLATE_KEYS
 from determined_llm.config.inference_settings import Judge
 from determined_llm.data.digests import digest_of, source_identity
 from determined_llm.data.encoding import Example
@@ -89,8 +90,8 @@ class Scoring:
             mine = (item for item in enumerate(windows()) if wanted(item[0]))
             return perplexity.score(model.weights, tokenizer, mine)
 
-        if self._settings.rows and next(documents.opened.whole_texts(), None) is not None:
-            raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
+        if next(documents.opened.whole_texts(), None) is not None:
+            self._refuse_settings_for_rows()
         if not self._settings.needs_answers:  # Else the questions have been described.
             log.info(
                 "%s", describe_documents(documents.opened, documents.layouts(), self._settings.rows)
@@ -101,12 +102,19 @@ class Scoring:
                 f"{self._job.input.path} has no text or reply to score. Check its columns."
             )
         identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
-        identity |= self._job.generation.model_dump(
-            include={"system", "prompt_template"}, exclude_none=True
-        )
+        identity |= self._job.generation.model_dump(include=PERPLEXITY_KEYS, exclude_defaults=True)
         results = self._complete("windows", identity, total, work)
         scores = jackknife(lambda rows: perplexity.summarize([results[n] for n in rows]), total)
         self.scored.add(Scored(scores, {"tokens": scores.pop("tokens").value}))
+
+    def _refuse_settings_for_rows(self) -> None:
+        if self._settings.rows:
+            raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
+        of_chats = self._job.generation.model_fields_set & {"system", *TEMPLATE_KEYS}
+        if of_chats and not (self._settings.needs_answers or self._settings.lm_eval):
+            raise UserError(
+                f"hyperparameters.generation.{min(of_chats)}: a text file is no chat. Remove it."
+            )
 
     def _open_questions(self, metrics: Metrics) -> tuple[Input, list[Request]]:
         """A missing answer is refused before any scoring."""
@@ -128,6 +136,7 @@ class Scoring:
     def _on_answers(self, metrics: Metrics, rows: Input, asked: list[Request]) -> None:
         total, work = len(asked), infer.answering(self._model, rows, _stored_answer)
         ledger = self._ledger("answers", infer.identity(self._model, rows), total)
+        self.sharding.by_chief(lambda: self._refuse_to_lose_table(rows))
         self.sharding.complete(ledger, total, work)
         results = [
             {k: v for k, v in row.items() if k in _KEPT}
@@ -157,10 +166,23 @@ class Scoring:
         self.answers = list(_saved_answers(asked, results, scored))
         self.sharding.by_chief(lambda: self._save(ledger, rows))
 
+    def _table_name(self, rows: Input) -> str | None:
+        """Those who give a table get the answers as one too."""
+        is_table = any(format_of(path) in ("csv", "tsv") for path in rows.opened.paths)
+        return f"{self._prefix}answers.csv" if is_table else None
+
+    def _refuse_to_lose_table(self, rows: Input) -> None:
+        name, has_begun = (
+            self._table_name(rows),
+            self._store.has(f"{self._prefix}answers.jsonl.parts"),
+        )
+        if name and self._store.has(name) and not has_begun:
+            raise UserError(f"{self._store.where}/{name} exists, and would be lost. Move it away.")
+
     def _save(self, ledger: Ledger, rows: Input) -> None:
         ledger.rewrite(self.answers)
-        if any(format_of(path) in ("csv", "tsv") for path in rows.opened.paths):
-            with self._store.writing(f"{self._prefix}answers.csv") as path:
+        if name := self._table_name(rows):
+            with self._store.writing(name) as path:
                 write_rows(path, self.answers)
         if self._model.is_served:
             return
@@ -170,7 +192,9 @@ class Scoring:
             log.warning(
                 "%s of %s rows also stand in the data that %s was trained on, so the scores "
                 "flatter it. Remove them from one of the two.",
-                *(f"{count:,}", f"{len(self.prompts):,}", self._model.settings.name),
+                f"{count:,}",
+                f"{len(self.prompts):,}",
+                self._model.settings.name,
             )
 
     def _count_failures(self, results: list[dict[str, Any]]) -> int:

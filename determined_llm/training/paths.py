@@ -30,8 +30,9 @@ def choose_forward(plan: Plan, trial: Trial, trainer: StepTrainer, max_length: i
     """Flat if that is proved, else padded; then the kernels. Collective."""
     job, model, args, dims = plan.job, trainer.model, trainer.args, plan.dims
     traits = ModelTraits.of(causal_lm_of(model))
-    for warning in plan.warnings(traits) if trial.ranks.is_chief else ():
-        log.warning("%s", warning)
+    if trial.ranks.is_chief:
+        for warning in plan.warnings(traits):
+            log.warning("%s", warning)
     forward = open_forward(plan, model, max_length, trial.note_path, traits.router_weight(job.spec))
     _, rows, eval_rows, max_tokens = plan.batch
     if isinstance(forward, PaddedForward) and plan.padding == "max_length":

@@ -126,7 +126,8 @@ class RemotePath:
         target.parent.mkdir(parents=True, exist_ok=True)
         with self.connected() as client:
             fs.copy_files(
-                *(str(self.key), str(target.resolve())),
+                str(self.key),
+                str(target.resolve()),
                 source_filesystem=client,
                 destination_filesystem=fs.LocalFileSystem(),
                 chunk_size=4 * _READ_BYTES,
@@ -142,7 +143,8 @@ class RemotePath:
             first = first.with_name(f".partial-{uuid.uuid4().hex}")
         with self.connected() as client:
             fs.copy_files(
-                *(str(source.resolve()), str(first)),
+                str(source.resolve()),
+                str(first),
                 source_filesystem=fs.LocalFileSystem(),
                 destination_filesystem=client,
                 use_threads=False,
@@ -208,7 +210,10 @@ def names_in(folder: AnyPath) -> list[str]:
 
 
 def remove_folder(folder: AnyPath) -> None:
-    files.remove_folder(folder) if isinstance(folder, Path) else folder.remove_folder()
+    if isinstance(folder, Path):
+        files.remove_folder(folder)
+    else:
+        folder.remove_folder()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import json
+import math
 import os
 import shutil
 import signal
@@ -19,10 +20,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from determined_llm.config.data_settings import Source
 from determined_llm.config.validation import validate_job
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.order import WindowedOrder
-from determined_llm.data.sharding import ShardWriter
+from determined_llm.data.sharding import ShardWriter, stretches
+from determined_llm.data.sources import open_source
 from determined_llm.records.listing import building_listed_folder
 from determined_llm.utils import buckets, objects
 from determined_llm.utils.errors import Outage, UserError
@@ -97,6 +100,17 @@ def test_the_result_is_one_on_any_slots_and_after_a_kill(tmp_path, model_dir):
     tokens = sum(len(tokenizer.encode(text)) + 1 for text in texts)
     kept = sum(sum(split["length"]) for split in stored.values())
     assert tokens - len(one) <= kept <= tokens and len(stored["validation"])
+
+
+@pytest.mark.parametrize("fraction", [0.3, -0.3])
+def test_a_fraction_picks_the_same_rows_in_shards(tmp_path, fraction):
+    source = Source(path=str(corpus(tmp_path / "corpus")), fraction=fraction)
+    opened = open_source(source, "data.train", "train")
+    cut = stretches(opened, "data.train", "train", 1000, holds_out=False)
+    rows = [row.fields for each in cut for row in each.opened.rows(lambda _: True)]
+    texts = [json.loads(line) for path in sorted(opened.paths) for line in path.open()]
+    picked = {math.floor(n * 10 / 3 + 1e-9) for n in range(len(texts))}
+    assert rows == [row for n, row in enumerate(texts) if (n in picked) == (fraction > 0)]
 
 
 @contextlib.contextmanager

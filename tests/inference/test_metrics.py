@@ -52,9 +52,12 @@ def test_english_scores_as_in_rouge_score_itself(metrics):
         (r"So it is $\boxed{-\dfrac{1}{2}}$.", "-0.5", 1),
         (r"It is \frac{1}{4}", "4", 0),
         (r"\boxed{12{,}000}", "#### 12000", 1),
+        ("#### Step 3\nSo there are 18.", "#### 18", 1),
+        ("#### 1. Add them\nThat makes 18.", "18", 1),
+        ("#### $18 for 3 days", "18", 1),
     ],
 )
-def test_numbers_in_latex(answer, reference, score):
+def test_numbers_in_latex_and_markdown(answer, reference, score):
     assert Metrics(["numeric_match"])([answer], [reference]) == {"numeric_match": score}
 
 

@@ -142,6 +142,9 @@ def test_own_class_and_its_own_config_key(run, tmp_path, model_dir):
     assert tiny.curve(tmp_path / "a") != tiny.curve(tmp_path / "stock")
     assert (tmp_path / "a/model/mine.py").exists()
     run("b", mine, "model.config.gian=9").refused("no such setting")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/mine.py").write_text("class Layer: ...")
+    run("b", mine, "model.modules={mlp: 'other/mine.py:Layer'}").refused("under one name")
     (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text() + "# changed")
     run("a", mine, "model.config.gain=9", "training.max_steps=1").refused("model code")
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -53,6 +54,25 @@ def test_windows_score_no_token_twice(length, size, stride):
     scored = [int(label) for window in cut for label in window.labels if label >= 0]
     assert scored == [at for at in range(1, length) if stride < size or at % size]
     assert all(len(window.input_ids) <= size for window in cut)
+
+
+def test_perplexity_takes_the_templates_arguments(tmp_path, wide_model):
+    model = shutil.copytree(wide_model, tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text("{{ lead }}" + template.read_text())
+    flags = ("--data", tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(3)))
+    given = evaluate(model, *flags, "--config", "generation.template_arguments={lead: my box}")
+    template.write_text(template.read_text().replace("{{ lead }}", "my box"))
+    assert given["loss"] == evaluate(model, *flags)["loss"] != evaluate(wide_model, *flags)["loss"]
+    (text := tmp_path / "text.txt").write_text("my box is late")
+    detllm("evaluate", "--model", model, "--data", text, "--system", "Hi").refused("is no chat")
+
+
+def test_a_table_of_the_users_in_the_output_is_not_overwritten(tmp_path, wide_model):
+    (table := tmp_path / "answers.csv").write_text(text := "prompt,completion\nmy box,late\n")
+    flags = ("--data", table, "--metric", "exact_match", "--output", tmp_path)
+    detllm("evaluate", "--model", wide_model, *flags).refused("answers.csv exists")
+    assert table.read_text() == text
 
 
 def test_built_in_metrics():

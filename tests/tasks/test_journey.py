@@ -16,6 +16,7 @@ import determined_llm
 from determined_llm.data.templates import default_system, with_default_system
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.noise import noisy
+from determined_llm.runtime.local import PAUSE_VARIABLE
 from tests.support import faults, tiny
 from tests.support.passes import flat_loss, random_examples
 from tests.support.processes import detllm
@@ -215,3 +216,10 @@ def test_a_mistake_reaches_python_as_a_user_error(tmp_path):
         determined_llm.UserError, match=r"^hyperparameters.model: task export needs"
     ):
         determined_llm.run({"hyperparameters": {"task": "export"}}, out=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_paused_job_gives_python_no_result(tmp_path, model_dir, monkeypatch):
+    monkeypatch.setenv(PAUSE_VARIABLE, "1")
+    with pytest.raises(InterruptedError, match="paused"):
+        determined_llm.run({"hyperparameters": tiny.job(tmp_path, model_dir)}, out=tmp_path / "a")

@@ -69,7 +69,10 @@ class Question:
         shares = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
         tokens = self.codec.choice_tokens(choices, self.chat)[best]
         return Answer(
-            *(self.request, choices[best], "stop", len(self.prompt), len(tokens)),
+            self.request,
+            choices[best],
+            prompt_tokens=len(self.prompt),
+            completion_tokens=len(tokens),
             tokens=tokens,
             logprob=float(scores[best]) if self.request.settings.logprobs else None,
             probabilities=dict(zip(choices, shares, strict=True)),
@@ -117,7 +120,11 @@ class Row(Context):
         text = text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
         new = self.tokens[len(question.prompt) :]
         self.answer = Answer(
-            *(request, text, "stop" if stopped else "length", len(question.prompt), len(new)),
+            request,
+            text,
+            finish_reason="stop" if stopped else "length",
+            prompt_tokens=len(question.prompt),
+            completion_tokens=len(new),
             tokens=new,
             reasoning=reasoning,
             entropy=self.entropy,

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
+from determined_llm.forward.attention_kernels import SDPA_BACKENDS
 from determined_llm.forward.reach import Reach
 from determined_llm.inference.engines import upstream
 from determined_llm.inference.engines.attention import Kind, attend, first_seen
@@ -22,7 +23,6 @@ _GROWTH = 2
 FLASH_TYPES = (torch.bfloat16, torch.float16)
 _FLASH_WIDTHS = range(8, 257, 8)
 # Not cuDNN's, which builds a graph for each new length.
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class SpanCache(Cache):
@@ -83,7 +83,7 @@ class SpanPass(Pass):
         width = new[1].shape[2]
         if not self._fits_flash(*new) or kind.cap or kind.reach.chunk or self._has_trees:
             self.gathering_layers += 1
-            with sdpa_kernel(_SDPA_KERNELS):
+            with sdpa_kernel(SDPA_BACKENDS):
                 return super()._attend(query, new, [pools[0], pools[1][..., :width]], kind)
         keys, values = (pool.flatten(0, 1) for pool in pools)
         output, totals = upstream.flash_attention(

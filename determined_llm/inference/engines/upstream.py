@@ -25,8 +25,13 @@ def flash_attention(
     In torch 2.11, the public `varlen_attn` does not take grouped heads.
     """
     output, totals, *_ = torch.ops.aten._flash_attention_forward(
-        *(query, key, value, extents.query_starts, extents.key_starts),
-        *(extents.max_queries, extents.max_keys),
+        query,
+        key,
+        value,
+        extents.query_starts,
+        extents.key_starts,
+        extents.max_queries,
+        extents.max_keys,
         dropout_p=0.0,
         is_causal=True,
         return_debug_mask=False,
