@@ -265,7 +265,7 @@ class Plan:
 
 def _scheduler_options(given: dict[str, object]) -> dict[str, object]:
     """The Trainer also takes them as JSON text."""
-    options = given.get("lr_scheduler_kwargs", {})
+    options: Any = given.get("lr_scheduler_kwargs", {})
     try:
         return dict(json.loads(options) if isinstance(options, str) else options)
     except (ValueError, TypeError):
