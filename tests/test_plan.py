@@ -4,6 +4,7 @@ import contextlib
 import types
 
 import pytest
+import torch
 
 from determined_llm import worker
 from determined_llm.config import resume
@@ -12,7 +13,7 @@ from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.preflight import check, contents
 from determined_llm.runtime.launch import Ranks
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError
 from tests.support import tiny
 
 
@@ -78,3 +79,26 @@ def test_eval_steps_is_not_passed_over_when_the_best_is_kept_by_epoch():
 def test_what_an_old_checkpoint_never_recorded_is_not_compared():
     assert resume.recorded_changes({"seed": 1}, {"seed": 1, "a new setting": 5}) == []
     assert resume.recorded_changes({"seed": None}, {"seed": 2}) == ["seed was unset and is now 2"]
+
+
+def job_with(**changes):
+    return validate_job(
+        {"task": "sft", "model": "any", "data": {"train": "a.txt"}} | changes, {}, 1
+    )
+
+
+def test_a_card_without_bf16_gets_fp16_also_for_a_frozen_base():
+    t4 = Hardware(1, is_cpu=False, cuda_capability=(7, 5))
+    assert make_plan(job_with(), t4).precision == ("fp16", torch.float32)
+    assert make_plan(job_with(lora=True), t4).precision == ("fp16", torch.float16)
+    h100 = make_plan(job_with(), Hardware.of_cluster(1))
+    assert h100.attention_kernels[0] == "varlen" and h100.fuses_by_default
+    assert h100.optimizer == "adamw_torch_fused"
+
+
+def test_a_trial_with_gpus_that_torch_cannot_see_does_not_train_on_cpus(monkeypatch):
+    info = types.SimpleNamespace(gpu_uuids=["a", "b"])
+    monkeypatch.setattr("determined_llm.runtime.launch.cluster_info", lambda: info)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    with pytest.raises(Outage, match="holds 2 GPUs"):
+        make_plan(job_with(), Hardware.detect(2))

@@ -128,9 +128,8 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
         digest = _digest_data(_first_valid_job(experiment, points))
         # A task that does not train has results without checkpoints.
         outcomes = [] if changes else [t.state().get("outcome") for t in folder.trials().values()]
-        if (has_progress or "completed" in outcomes) and folder.state().get(
-            "data", digest
-        ) != digest:
+        has_results = has_progress or "completed" in outcomes
+        if has_results and folder.state().get("data", digest) != digest:
             raise UserError(
                 f"The data of the search in {folder.root} has changed, so its trials would not "
                 "compare. Restore the files, or start a new search with --out."

@@ -1,19 +1,12 @@
-"""Jobs on multimodal checkpoints and mixtures of experts, and what a GPU changes in a job."""
+"""Jobs on multimodal checkpoints and mixtures of experts, and running out of memory."""
 
-import types
 
 import pytest
 import torch
 from peft import PeftModel
 
-from determined_llm.config.validation import validate_job
 from determined_llm.forward.flat import FlatForward
-from determined_llm.plan import Hardware, make_plan
-from determined_llm.training.flops import FlopCounter
-from determined_llm.training.steps import Group, Step
-from determined_llm.utils.errors import Outage
 from tests.support import families, tiny
-from tests.support.passes import random_examples
 from tests.support.processes import detllm
 
 ROW = torch.arange(5, 30)[None]
@@ -84,37 +77,3 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(
     assert curves[0] == pytest.approx(curves[1], abs=1e-5)
     assert all(0 < value < 1 for _, value in tiny.curve(tmp_path / "roomy", name="mfu"))
     run("alone", *job, fault=(run_out_of_memory_past, 5)).refused("micro_batch_tokens")
-
-
-def test_flops_are_those_that_torch_counts():
-    from torch.utils.flop_counter import FlopCounterMode
-
-    model, (example,) = tiny.model(attn_implementation="eager"), random_examples([40])
-    example = example._replace(labels=example.input_ids)
-    with FlopCounterMode(display=False) as counted:
-        model(torch.tensor(example.input_ids[None])).logits.sum().backward()
-    ours = FlopCounter(model, is_frozen=False)(Step([Group([example], 1)], True))
-    assert 0.85 < ours / counted.get_total_flops() <= 1  # It counts masked pairs too.
-
-
-def job_with(**changes):
-    return validate_job(
-        {"task": "sft", "model": "any", "data": {"train": "a.txt"}} | changes, {}, 1
-    )
-
-
-def test_a_card_without_bf16_gets_fp16_also_for_a_frozen_base():
-    t4 = Hardware(1, is_cpu=False, cuda_capability=(7, 5))
-    assert make_plan(job_with(), t4).precision == ("fp16", torch.float32)
-    assert make_plan(job_with(lora=True), t4).precision == ("fp16", torch.float16)
-    h100 = make_plan(job_with(), Hardware.of_cluster(1))
-    assert h100.attention_kernels[0] == "varlen" and h100.fuses_by_default
-    assert h100.optimizer == "adamw_torch_fused"
-
-
-def test_a_trial_with_gpus_that_torch_cannot_see_does_not_train_on_cpus(monkeypatch):
-    info = types.SimpleNamespace(gpu_uuids=["a", "b"])
-    monkeypatch.setattr("determined_llm.runtime.launch.cluster_info", lambda: info)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-    with pytest.raises(Outage, match="holds 2 GPUs"):
-        make_plan(job_with(), Hardware.detect(2))

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
     AutoModelForCausalLM,
     DataCollatorForSeq2Seq,
@@ -16,8 +17,10 @@ from transformers import (
     set_seed,
 )
 
-from determined_llm.training.steps import Split, split_step
+from determined_llm.training.flops import FlopCounter
+from determined_llm.training.steps import Group, Split, Step, split_step
 from tests.support import faults, tiny
+from tests.support.passes import random_examples
 from tests.support.processes import Process, detllm
 
 
@@ -110,3 +113,12 @@ def test_a_split_holds_each_example_once_within_the_limits(lengths, split):
         tokens = max(sizes, default=0) * len(sizes) if split.padded else sum(sizes)
         assert len(batch) <= split.max_examples
         assert tokens <= split.max_tokens or len(batch) == 1
+
+
+def test_flops_are_those_that_torch_counts():
+    model, (example,) = tiny.model(attn_implementation="eager"), random_examples([40])
+    example = example._replace(labels=example.input_ids)
+    with FlopCounterMode(display=False) as counted:
+        model(torch.tensor(example.input_ids[None])).logits.sum().backward()
+    ours = FlopCounter(model, is_frozen=False)(Step([Group([example], 1)], True))
+    assert 0.85 < ours / counted.get_total_flops() <= 1  # It counts masked pairs too.

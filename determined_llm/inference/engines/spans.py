@@ -22,7 +22,6 @@ from determined_llm.inference.engines.kv_cache import BLOCK, Address, Cache, Con
 _GROWTH = 2
 FLASH_TYPES = (torch.bfloat16, torch.float16)
 _FLASH_WIDTHS = range(8, 257, 8)
-# Not cuDNN's, which builds a graph for each new length.
 
 
 class SpanCache(Cache):
