@@ -119,6 +119,9 @@ def test_columns_of_other_names_are_mapped_on_the_command_line(tmp_path, model_d
     assert (tmp_path / "out.jsonl").read_text().count('"completion_tokens"') == 2
     scored = ("evaluate", *rows, "--data", "mail.csv", "--metric", "token_f1", "--json")
     assert json.loads(detllm(*scored, *columns, cwd=tmp_path).ok().stdout)["rows"] == 2
+    bare = detllm("init", "bare", "--recipe", "classifier", "--data", "mail.csv", cwd=tmp_path).ok()
+    assert "`Sub ject`" in bare.stderr and "--column" in bare.stdout
+    assert "detllm run" not in bare.stdout
     detllm("init", "work", *rows[:2], "--data", "mail.csv", *columns, cwd=tmp_path).ok()
     shown = detllm("data", "const.yaml", cwd=tmp_path / "work").ok().stdout
     assert "2 rows read as prompt and completion" in shown

@@ -19,7 +19,9 @@ command = functools.partial(options.command, app, PANEL)
 @command("detllm init work --recipe qlora --data chats.jsonl")
 def init(
     folder: Annotated[Path, argument("DIR", "A new or empty folder.")],
-    recipe: Annotated[str, option("NAME", "A shipped recipe, such as classifier.")] = "const",
+    recipe: Annotated[
+        str, option("NAME", "Such as classifier, qlora, dpo, grpo or evaluate.")
+    ] = "const",
     model: Annotated[str | None, option("MODEL", "Your own model.")] = None,
     data: Annotated[Path | None, option("FILE", "Your own data.")] = None,
     columns: Columns = None,
@@ -27,7 +29,10 @@ def init(
     """Write an experiment folder that runs here and on a cluster."""
     from determined_llm.cli import scaffold
 
-    scaffold.create(folder, recipe, model, data, options.roles(columns))
+    if not scaffold.create(folder, recipe, model, data, options.roles(columns)):
+        print(f"Wrote {folder}. Correct `data` in its const.yaml, or delete it and run this again")
+        print("with your columns, as in --column prompt=Subject --column completion=Queue.")
+        return
     print(f"Wrote {folder}. In it, run one of these:")
     print("  detllm run const.yaml               # on this machine")
     print("  det experiment create const.yaml .  # on a cluster")

@@ -44,7 +44,8 @@ def recipes() -> dict[str, Path]:
 
 def create(
     target: Path, recipe: str, model: str | None, data: Path | None, columns: dict[str, str]
-) -> None:
+) -> bool:
+    """Returns whether the job can read the user's data as it stands."""
     known, root = recipes(), _shipped()
     if (name := Path(recipe).stem) not in known:
         hint = near_match(name, known) or f" The recipes are {', '.join(known)}."
@@ -89,7 +90,8 @@ def create(
         copy_program(folder)
         write_pipeline(read_config(folder / "const.yaml"), known, folder)
     if data and "data" in config["hyperparameters"]:
-        _say_what_is_learned(config["hyperparameters"], data)
+        return _say_what_is_learned(config["hyperparameters"], data)
+    return True
 
 
 def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
@@ -109,7 +111,7 @@ def copy_program(folder: Path) -> None:
         copy(_shipped() / name, folder / name)
 
 
-def _say_what_is_learned(job: Any, data: Path) -> None:
+def _say_what_is_learned(job: Any, data: Path) -> bool:
     """A problem is only a warning here, since the new file is where it is corrected."""
     from determined_llm.config.data_settings import Source
     from determined_llm.config.job import Job
@@ -119,7 +121,7 @@ def _say_what_is_learned(job: Any, data: Path) -> None:
 
     kind = Job.model_construct(task=job["task"], prepare_for=job.get("prepare_for")).rows
     if kind is None:
-        return
+        return True
     layouts = Layouts.for_training(
         job["data"].get("columns"), kind, job["data"].get("prompt_template")
     )
@@ -130,9 +132,14 @@ def _say_what_is_learned(job: Any, data: Path) -> None:
                 layouts.record(row, as_pair=kind in ("pairs", "ranked"))
     except UserError as error:
         log.warning("The job will be refused as it stands. %s", error)
-        return
+        return False
     for line in layouts.describe():
         print(printable(f"{data}: {line}."))
+    if template := job["data"].get("prompt_template"):
+        print(
+            f"The recipe's prompt is {str(template)!r}. Change it, and `system`, to suit your rows."
+        )
+    return True
 
 
 def copy(source: Path, target: Path) -> None:

@@ -16,8 +16,8 @@ _NOTE = """\
 # Searches, scores the best model beside its base, and exports it.
 #   On this machine: detllm run pipeline.yaml
 #   On a cluster:    det experiment create pipeline.yaml .
-# To export only a good model, add a gate to the stage `score`, as in
-#   require: {perplexity: {max: 3}}
+# To export only a good model, give the stage `score` a bound on one of its scores, as in
+#   require: {exact_match: {min: 0.7}}    or    require: {perplexity: {max: 3}}
 """
 
 

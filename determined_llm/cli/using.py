@@ -11,7 +11,7 @@ import typer
 from determined_llm.cli import options
 from determined_llm.cli.flags import FlagJob
 from determined_llm.cli.options import MODEL, Columns, Overrides, argument, option, switch
-from determined_llm.utils.console import quiet_libraries, stdout_to_stderr
+from determined_llm.utils.console import log, quiet_libraries, stdout_to_stderr
 from determined_llm.utils.errors import UserError
 
 app = typer.Typer()
@@ -78,6 +78,7 @@ def evaluate(
 ) -> None:
     """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
     from determined_llm.data.digests import cache_folder, digest_of
+    from determined_llm.records.run_folder import SCORES_PAGE
     from determined_llm.utils import files
 
     job = FlagJob(
@@ -102,6 +103,8 @@ def evaluate(
             print(json.dumps(scores))
         else:
             print_scores(scores)
+        if output:
+            log.info("The answers and the report, %s, are in %s", SCORES_PAGE, output)
         files.remove_folder(until_finished)
 
 

@@ -32,7 +32,10 @@ class PromptTemplate:
                 return found[0][0]
             name = found[1] if found[1] in cells else normal_name(found[1])
             if name not in cells:
-                hint = near_match(found[1], row.fields)
+                listed = ", ".join(f"`{column:.40}`" for column in row.fields)
+                hint = near_match(found[1], row.fields) or (
+                    f" The columns are {listed}. Name one of them in `prompt_template`."
+                )
                 raise UserError(f"{row.where}: no column `{found[1]}` for the template.{hint}")
             return as_text(cells[name], row.where)
 

@@ -114,10 +114,11 @@ def log_summary(summary: dict[str, Any]) -> None:
     for split in ("train", "validation"):
         for source in summary[split]:
             notes, warnings = remarks(source)
-            sizes = (
-                f"{source['examples']:,} examples, {source['tokens']:,} tokens, "
-                f"{source['labelled_tokens']:,} labelled"
-            )
+            sizes = f"{source['examples']:,} examples, {source['tokens']:,} tokens"
+            if source["labelled_tokens"]:
+                sizes += f", {source['labelled_tokens']:,} of them to learn"
+            else:  # As for GRPO, which learns from its own answers.
+                sizes += ", all of them in prompts"
             log.info("%s: %s: %s", split, source["path"], "; ".join([sizes, *notes]))
             for warning in warnings:
                 log.warning("%s: %s: %s", split, source["path"], warning)

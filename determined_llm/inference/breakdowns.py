@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from determined_llm.inference.intervals import Score, jackknife, mean_of
+from determined_llm.inference.intervals import Score, jackknife, mean_of, wilson
 from determined_llm.inference.schemas import parsed
 from determined_llm.utils.errors import UserError
 
@@ -52,7 +52,9 @@ def by_class(answers: Answers, references: Sequence[str], known: Sequence[str] =
         macro_f1, len(truth)
     )
     f1 = scores["macro_f1"]
-    scores["macro_f1"] = f1._replace(low=max(f1.low, 0.0), high=min(f1.high, 1.0))
+    # A jackknife sees no doubt where each class is all right or all wrong, however few the rows.
+    low, high = wilson(f1.value, len(truth))
+    scores["macro_f1"] = f1._replace(low=max(min(low, f1.low), 0), high=min(max(high, f1.high), 1))
     each = zip(classes, *(x.tolist() for x in measure(np.arange(len(truth)))), strict=True)
     wrong = collections.Counter((w, g[:100]) for w, g in zip(wanted, given, strict=True) if w != g)
     tables: dict[str, list[list[object]]] = {

@@ -32,14 +32,18 @@ def _half_width(variance: float, count: int) -> float:
     return float(stdtrit(count - 1, 0.975)) * math.sqrt(variance) if count > 1 else math.nan
 
 
+def wilson(share: float, count: int) -> tuple[float, float]:
+    spread = _Z**2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
+    return max(centre - half, 0), min(centre + half, 1)
+
+
 def mean_of(values: Sequence[float], is_difference: bool = False) -> Score:
     """Wilson's interval for a share, and else Student's."""
     count, mean = len(values), statistics.fmean(values)
     if set(values) <= {0, 1} and not is_difference:
-        spread = _Z**2 / count
-        centre = (mean + spread / 2) / (1 + spread)
-        half = math.sqrt(spread * (mean * (1 - mean) + spread / 4)) / (1 + spread)
-        return Score(mean, max(centre - half, 0), min(centre + half, 1), count, values)
+        return Score(mean, *wilson(mean, count), count, values)
     half = _half_width(float(np.var(values)) / max(count - 1, 1), count)
     return Score(mean, mean - half, mean + half, count, values)
 

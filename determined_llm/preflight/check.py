@@ -70,7 +70,7 @@ def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Find
             with found.catching():
                 if objection := masters_objection(experiment.config):
                     raise UserError(f"The master refuses it: {objection}")
-                found.notes.append("The master accepts its own sections.")
+                found.notes.append("The master accepts the sections outside `hyperparameters`.")
         else:
             found.notes.append("No master was asked. Set DET_MASTER to ask one.")
     return Findings(list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.notes)))

@@ -206,7 +206,9 @@ class Inspector:
         opened, spec = open_source(source, key, split), self._sound_spec(job)
         template = job.data.prompt_template if job.data else None
         if job.input and not spec and self._is_out_of_sight(job) and not source.columns:
-            return self._notes.append(f"{key} is not checked, as its model may name the columns.")
+            return self._notes.append(
+                f"{key} is not checked, as the model that says how to read it is not here."
+            )
         if job.input:
             if not spec and job.generation.choices is True:  # The model's labels are out of sight.
                 return None

@@ -11,13 +11,9 @@ _LISTED_ROWS, _PRINTED_LINES = 30, 40
 
 
 def cell(value: object, interval: Mapping[str, Any] | None = None) -> str:
-    text = (
-        f"{value:.4f}"
-        if isinstance(value, float) and abs(value) < 1e6
-        else ""
-        if value is None
-        else str(value)
-    )
+    text = "" if value is None else str(value)
+    if isinstance(value, float) and abs(value) < 1e6:
+        text = f"{value:.4f}"
     if interval and interval.get("low") is not None:
         text += f" ({interval['low']:.4g} to {interval['high']:.4g})"
     return text
@@ -38,7 +34,7 @@ def score_cells(result: Mapping[str, Any]) -> dict[str, str]:
 def score_tables(result: Mapping[str, Any]) -> dict[str, list[list[str]]]:
     other = result.get("against")
     columns = [score_cells(each) for each in filter(None, [result, other])]
-    top = ["", result["model"], *([other["model"], "difference"] if other else []), "over"]
+    top = ["", result["model"], *([other["model"], "difference"] if other else []), "n"]
     rows = [top]
     for name in columns[0]:
         gap = (other or {}).get("differences", {}).get(name, {})

@@ -85,9 +85,9 @@ def _merged(spec: ModelSpec, dtype: torch.dtype) -> tuple[PreTrainedModel, list[
     else:
         agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
         note = (
-            f"On a sample text the merged model's loss is {merged.loss:.4f}, and the unmerged "
-            f"adapter's {apart.loss:.4f}: a gap of {abs(merged.loss / apart.loss - 1):.3%}. "
-            f"They predict the same token at {agreement:.0%} of its places."
+            f"Merging the adapter changed the loss by {abs(merged.loss / apart.loss - 1):.3%} on "
+            f"a built-in text ({apart.loss:.4f} to {merged.loss:.4f}), and kept {agreement:.0%} "
+            "of the predicted tokens."
         )
     print(note, flush=True)
     return model, [note]

@@ -62,7 +62,8 @@ class Scoring:
 
     def _ledger(self, stage: str, identity: dict[str, Any], total: int) -> Ledger:
         identity = identity | {"model": self._model.identity(), "rows": total}
-        log.info("Scoring %s: %s.", self._model.settings.name, stage.replace("_", " "))
+        what = "perplexity" if stage == "windows" else stage.replace("_", " ")
+        log.info("Scoring %s: %s.", self._model.settings.name, what)
         return Ledger(self._store, f"{self._prefix}{stage}.jsonl", identity)
 
     def _complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:

@@ -153,4 +153,5 @@ def note_what_is_in_force(trial: Trial, trainer: StepTrainer) -> None:
         trial.note_paths(frozen_towers=len(towers))
     steps, size = trainer.state.max_steps, trainer.train_dataset.batch_size
     log.info("Training for %d steps of %d examples.", steps, size)
-    log.info("In force: %s.", ", ".join(f"{name} {value}" for name, value in trial.paths.items()))
+    taken = (f"{name}={value}" for name, value in trial.paths.items() if value is not None)
+    log.info("For the record, it runs with %s.", ", ".join(taken))

@@ -72,3 +72,12 @@ def test_two_modules_whose_scores_have_one_name_both_count(monkeypatch):
 def test_a_failure_is_not_an_empty_answer(metrics):
     assert metrics([""], [" "])["exact_match"] == 1
     assert set(metrics([None, "a b"], [" ", "a b"]).values()) == {0.5}
+
+
+def test_macro_f1_is_not_certain_on_a_few_rows():
+    from scipy.stats import binomtest
+
+    labels = ["box", "lamp"] * 7
+    score = Metrics(["labels"]).score(labels, labels).scores["macro_f1"]
+    expected = binomtest(14, 14).proportion_ci(method="wilson")
+    assert (score.low, score.high) == pytest.approx(tuple(expected))

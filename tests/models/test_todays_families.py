@@ -1,6 +1,5 @@
 """Jobs on multimodal checkpoints and mixtures of experts, and running out of memory."""
 
-
 import pytest
 import torch
 from peft import PeftModel

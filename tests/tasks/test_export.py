@@ -22,7 +22,7 @@ from tests.support.processes import detllm
 def test_an_adapter_becomes_one_plain_folder_with_a_card(run, tmp_path):
     run("run", "lora.r=4", "name=<b>mine</b>").ok()
     assert (
-        "a gap of 0.000%"
+        "changed the loss by 0.000%"
         in detllm("export", tmp_path / "run", "--to", tmp_path / "out").ok().stdout
     )
     stored = [*tmp_path.glob("out/*"), *tmp_path.glob("run/checkpoints/*/*.safetensors")]

@@ -94,7 +94,10 @@ def test_quantized_base(resumes_exactly, run, tmp_path, wide_model, kind):
     assert f"torch.{'int8' if kind == 'int8' else 'uint8'} {kind}" in shown
     run("full", *more).refused(f"are {kind}", "detllm export")
 
-    assert "a gap of" in detllm("export", tmp_path / "run", "--to", tmp_path / "out").ok().stdout
+    assert (
+        "Merging the adapter changed"
+        in detllm("export", tmp_path / "run", "--to", tmp_path / "out").ok().stdout
+    )
     assert {w.dtype for w in tiny.weights(tmp_path / "out").values()} == {torch.float32}
     run("exported", f"model={tmp_path}/out", "training.max_steps=1").ok()
     merged = tiny.curve(tmp_path / "exported", "validation", "eval_loss")[0][1]
