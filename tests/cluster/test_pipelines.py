@@ -144,16 +144,17 @@ def gridded(cluster, name):
     return config
 
 
-def kill_until_finished(cluster, driver, rng):
-    """Returns the number of kills."""
+def kill_until_finished(cluster, driver, rng, most):
+    """Returns the number of kills. Without a limit, a slow driver would use up its restarts."""
     kills = 0
-    while driver.state != "COMPLETED":
+    while driver.state != "COMPLETED" and kills < most:
         until(lambda n=kills: driver.log().count("detllm: Stage tune") > n, 300, pause=0.5)
         time.sleep(rng.uniform(0, 3))
         for agent in cluster.agents:
             agent.kill_tasks(of_experiment=driver.id)
         until(lambda n=kills: driver.trial["restarts"] > n or driver.state == "COMPLETED")
         kills = driver.trial["restarts"]
+    driver.wait()
     return kills
 
 
@@ -164,7 +165,7 @@ def test_ten_kills_of_the_driver_create_no_stage_twice(throwaway_cluster, tmp_pa
     while kills < 10:  # The stages go on while the driver is down, so one pipeline may not last.
         config = gridded(cluster, f"killed{kills}")
         driver = submit(cluster, config)
-        kills += kill_until_finished(cluster, driver, rng)
+        kills += kill_until_finished(cluster, driver, rng, 10 - kills)
         stages = stages_of(cluster, config)
         assert [name for name, _ in stages] == ["tune", "score", "publish", "answer"]
         assert all(experiment.trial["restarts"] == 0 for _, experiment in stages)
