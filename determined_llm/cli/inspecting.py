@@ -68,7 +68,7 @@ def best(
     conclude(search.config, search.results(), out)
 
 
-@command("detllm fetch experiment:12 --to results")
+@command("detllm fetch experiment:12 --to runs/results")
 def fetch(
     experiment: Annotated[str, argument("experiment:ID", "An experiment on DET_MASTER.")],
     to: Annotated[Path, option("DIR", "A new or empty folder.")],

@@ -33,9 +33,7 @@ class PromptTemplate:
             name = found[1] if found[1] in cells else normal_name(found[1])
             if name not in cells:
                 listed = ", ".join(f"`{column:.40}`" for column in row.fields)
-                hint = near_match(found[1], row.fields) or (
-                    f" The columns are {listed}. Name one of them in `prompt_template`."
-                )
+                hint = near_match(found[1], row.fields) or f" Use one of {listed}."
                 raise UserError(f"{row.where}: no column `{found[1]}` for the template.{hint}")
             return as_text(cells[name], row.where)
 

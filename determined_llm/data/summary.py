@@ -68,6 +68,8 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Notes and warnings on one source of a summary."""
     counts = source.get("counts", {})
     notes = [f"{count:,} rows read as {name}" for name, count in source.get("layouts", {}).items()]
+    if source.get("labelled_tokens") == 0:  # Only the rewards read a reply.
+        notes = [f"{sum(source['layouts'].values()):,} rows read as prompts"] if notes else []
     if "preference" in source.get("layouts", {}) and "pairs" not in counts:
         notes.append("only the chosen reply of each pair is learned")
     if counts.keys() & {"good", "bad"}:
@@ -117,8 +119,6 @@ def log_summary(summary: dict[str, Any]) -> None:
             sizes = f"{source['examples']:,} examples, {source['tokens']:,} tokens"
             if source["labelled_tokens"]:
                 sizes += f", {source['labelled_tokens']:,} of them to learn"
-            else:  # As for GRPO, which learns from its own answers.
-                sizes += ", all of them in prompts"
             log.info("%s: %s: %s", split, source["path"], "; ".join([sizes, *notes]))
             for warning in warnings:
                 log.warning("%s: %s: %s", split, source["path"], warning)

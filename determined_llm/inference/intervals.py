@@ -64,11 +64,21 @@ def jackknife(compute: Callable[[np.ndarray], dict[str, float]], rows: int) -> d
     }
 
 
+def _difference_of_shares(gaps: list[float]) -> Score:
+    """Agresti and Min's (2005): each of the four outcomes of a pair gains half a row."""
+    count, net, changed = len(gaps) + 2, sum(gaps), np.count_nonzero(gaps) + 1
+    centre, half = net / count, _Z * math.sqrt(changed - net**2 / count) / count
+    return Score(net / len(gaps), max(centre - half, -1), min(centre + half, 1), len(gaps), gaps)
+
+
 def difference(ours: Score, theirs: Score) -> Score | None:
     """None unless both are of the same rows."""
     if ours.rows != theirs.rows or not (ours.by_row or ours.left_out):
         return None
     if ours.by_row:
-        return mean_of(np.subtract(ours.by_row, theirs.by_row).tolist(), is_difference=True)
+        gaps = np.subtract(ours.by_row, theirs.by_row).tolist()
+        if {*ours.by_row, *theirs.by_row} <= {0, 1}:
+            return _difference_of_shares(gaps)
+        return mean_of(gaps, is_difference=True)
     left_out = np.subtract(ours.left_out, theirs.left_out).tolist()
     return _from_jackknife(ours.value - theirs.value, left_out, ours.rows)

@@ -243,7 +243,7 @@ class _Training(transformers.TrainerCallback):
                 + (f" ({r['eval_errors']:.0f} failed)" if r.get("eval_errors") else "")
                 for r in self._results()
             )
-            print(f"\nHeld-out {name}: {', '.join(shown)}", flush=True)
+            print(f"\nHeld-out {name}: {', '.join(dict.fromkeys(shown))}", flush=True)
         if self._trial.ephemeral:
             command = f"det checkpoint download {checkpoint}"
             log.info("Finished. The model is in checkpoint %s: %s", checkpoint, command)

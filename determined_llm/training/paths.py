@@ -154,4 +154,4 @@ def note_what_is_in_force(trial: Trial, trainer: StepTrainer) -> None:
     steps, size = trainer.state.max_steps, trainer.train_dataset.batch_size
     log.info("Training for %d steps of %d examples.", steps, size)
     taken = (f"{name}={value}" for name, value in trial.paths.items() if value is not None)
-    log.info("For the record, it runs with %s.", ", ".join(taken))
+    log.info("Details: %s.", ", ".join(taken))

@@ -12,6 +12,7 @@ from determined.errors import NoDirectStorageAccess
 from transformers import AutoModelForCausalLM
 
 from determined_llm.config.trees import to_yaml
+from determined_llm.runtime.submitting import uploaded_files
 from tests.cluster.client import Experiment, Gate
 from tests.pipeline import shrunk
 from tests.support import tiny
@@ -185,5 +186,7 @@ def test_ten_kills_of_the_driver_create_no_stage_twice(throwaway_cluster, tmp_pa
 def test_the_tutorial(real_cluster, tmp_path, model_dir):
     text = (tiny.ROOT / "docs/tutorial-cluster.md").read_text()
     print(follow(text, tmp_path, model_dir, copy.copy(real_cluster)))
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "tickets/results/publish")
-    assert "difference" in (tmp_path / "tickets/results/score/scores.html").read_text()
+    results = tmp_path / "tickets/runs/results"
+    assert AutoModelForCausalLM.from_pretrained(results / "publish")
+    assert "difference" in (results / "score/scores.html").read_text()
+    assert not [path for path in uploaded_files(tmp_path / "tickets") if "results" in path.parts]

@@ -49,6 +49,17 @@ def test_means_and_paired_differences():
     assert gap[1:3] == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval())
 
 
+@pytest.mark.parametrize("rows", [4, 30])
+@pytest.mark.parametrize(("better", "worse"), [(0.5, 0.05), (0.1, 0.02), (0.2, 0.2)])
+def test_a_difference_of_shares_holds_the_true_one_about_95_times_in_100(rows, better, worse):
+    chances, held = [better, worse, 1 - better - worse], 0
+    for gaps in np.random.default_rng(0).choice([1, -1, 0], (1000, rows), p=chances):
+        gap = difference(mean_of((gaps.clip(0)).tolist()), mean_of((-gaps).clip(0).tolist()))
+        assert -1 <= gap.low < gap.high <= 1
+        held += gap.low <= better - worse <= gap.high
+    assert held > 910
+
+
 def test_the_interval_of_macro_f1_is_near_a_bootstraps():
     rng = np.random.default_rng(0)
     wanted = rng.integers(5, size=400)
