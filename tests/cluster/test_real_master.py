@@ -15,7 +15,7 @@ from peft import AutoPeftModelForCausalLM
 
 from determined_llm.config.trees import read_yaml, to_yaml
 from tests.cluster.agent import Agent
-from tests.cluster.client import Experiment
+from tests.cluster.client import Experiment, Gate
 from tests.cluster.test_contract import assert_as_unbroken, held_in_step, pause
 from tests.support import faults, tiny
 from tests.support.processes import detllm, until
@@ -193,16 +193,19 @@ def test_profiler_tensorboard_and_a_mounted_hub_token(throwaway_cluster):
     ]
     check = "import huggingface_hub as hub; print('token length', len(hub.get_token()))"
     config["entrypoint"] = f'python3 -c "{check}" && {config["entrypoint"]}'
-    config["hyperparameters"]["training"] |= {"max_steps": 150, "save_steps": 150}
     file = cluster.shared / "profiled.yaml"
     file.write_text(to_yaml(config))
+    gate = Gate(cluster, 2)  # The profiler reports only after ten seconds.
     experiments = [cluster.create(file), cluster.create(file)]
+    gate.wait()
+    trial = experiments[0].trial["id"]
+    series = f"trials/{trial}/profiler/available_series"
+    until(lambda: cluster.stream(series)[0]["labels"], 120, pause=1)
+    gate.open()
     logs = "".join(experiment.wait().log() for experiment in experiments)
 
     assert "token length 16" in logs and "hf_notARealToken" not in logs
     assert logs.count("Tokenizing train.jsonl") == 1
-    trial = experiments[0].trial["id"]
-    assert cluster.stream(f"trials/{trial}/profiler/available_series")[0]["labels"]
     assert list(
         (cluster.shared / "storage").glob(f"*/tensorboard/experiment/*/trial/{trial}/events*")
     )
