@@ -55,16 +55,16 @@ def run(
         if slots is not None:
             flags.append(f"--slots={slots}")
         _call([sys.executable, "-m", "determined_llm", "run", str(file), *flags])
-    if _is_paused(experiment, folder.state()):
+    if _is_paused(experiment, folder):
         raise InterruptedError(f"The job in {folder.root} was paused. The same call resumes it.")
     return Result(folder.root, folder.winner().final_metrics())
 
 
-def _is_paused(experiment: Experiment, state: dict[str, Any]) -> bool:
+def _is_paused(experiment: Experiment, folder: RunFolder) -> bool:
     """A signal may reach the job alone, which then ends with status 0."""
     if experiment.is_pipeline:
-        return any(stage["state"] != "finished" for stage in state["stages"])
-    return state.get("ending") == "paused" if experiment.is_single else "best_trial" not in state
+        return any(stage["state"] != "finished" for stage in folder.state()["stages"])
+    return not folder.has_ended(experiment.is_single)
 
 
 def _call(command: list[str]) -> None:

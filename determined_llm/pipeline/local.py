@@ -169,9 +169,8 @@ def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> 
         sys.exit(error.status)
     except SystemExit as ending:  # As after a pause, or at the end of a script.
         status = ending.code or 0  # type: ignore[assignment]
-    state = folder.state()
-    has_ended = state.get("ending") != "paused" if experiment.is_single else "best_trial" in state
-    if status == 0 and has_ended:  # Noted here, since the driver may be killed before it looks.
+    # Noted here, since the driver may be killed before it looks.
+    if status == 0 and folder.has_ended(experiment.is_single):
         if experiment.runs_worker and not _has_result(folder):
             folder.update_state(error=f"its result is gone. Delete {folder.root} to run it anew.")
             sys.exit(1)

@@ -146,6 +146,11 @@ class RunFolder:
     def stage(self, name: str) -> "RunFolder":
         return RunFolder(self.root / "stages" / name)
 
+    def has_ended(self, is_single: bool) -> bool:
+        """Of a job that exited with status 0, which it also does after a pause."""
+        state = self.state()
+        return state.get("ending") != "paused" if is_single else "best_trial" in state
+
     def winner(self) -> "RunFolder":
         """A finished search's best trial. Any other run is its own."""
         best = self.state().get("best_trial")
