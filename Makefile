@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CARRIED := accelerate annotated-types appdirs charset-normalizer datasets determined dill httpcore2 \
-  httpx2 huggingface-hub hypothesis multiprocess peft pydantic pydantic-core pytest-timeout requests \
+  httpx2 huggingface-hub hypothesis liger-kernel multiprocess peft pydantic pydantic-core pytest-timeout requests \
   ruamel-yaml safetensors sortedcontainers tokenizers transformers trl truststore typing-inspection \
   urllib3 xxhash
 ROUNDS = $(REPEATS:%=--repeats %)
@@ -38,7 +38,7 @@ test-long: dev
 	$(BIN)/pytest -n 2 --dist worksteal -rP -m 'long and not cluster' $(ARGS)
 
 test-gpu: dev
-	DETLLM_TEST_GPU=1 $(BIN)/pytest -rs tests/test_gpu.py -m gpu $(ARGS)
+	DETLLM_TEST_GPU=1 $(BIN)/pytest -n auto --maxprocesses 12 -rs tests/gpu -m gpu $(ARGS)
 
 test-cluster: dev
 	$(BIN)/python -m tests.cluster.throwaway $(BIN)/pytest -rs -m cluster $(ARGS)

@@ -3,9 +3,9 @@
 Each figure is added to a file as soon as it is known. `--tiny` rehearses them on any machine.
 """
 
-import importlib.util
-import itertools
+import functools
 import json
+import shutil
 import statistics
 import tempfile
 import time
@@ -19,12 +19,19 @@ import transformers
 import typer
 from accelerate.utils.memory import clear_device_cache
 
-from benchmarks.measure import measure_job
+from benchmarks.measure import measure, measure_job
 from benchmarks.random_models import TOKENS, save_llama
 from determined_llm.config.inference_settings import Generation
+from determined_llm.config.validation import validate_job
+from determined_llm.data.encoding import Example
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
+from determined_llm.memory import Estimate, Shape
+from determined_llm.models.loading import ModelSpec
+from determined_llm.plan import Hardware, make_plan
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.training.flops import FlopCounter
+from determined_llm.training.steps import Group, Step
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -39,98 +46,72 @@ def uneven(count: int, longest: int) -> list[list[int]]:
     return [rng.integers(TOKENS, size=length).tolist() for length in lengths]
 
 
-def train(job: dict, rows: list[dict], folder: Path) -> dict[str, Any]:
+def train(job: dict, rows: list[dict], folder: Path, *trl_flags: object) -> Figures:
+    """Ours, and then TRL's on the same rows."""
     (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     job["data"] |= {"train": str(file), "validation": False}
-    training = {"max_steps": STEPS, "save_steps": STEPS, "learning_rate": 1e-4}
-    measure_job(job | {"training": training | job.get("training", {})}, folder / "job")
-    run = RunFolder(folder / "job/run")
-    steps = [row["metrics"] for row in run.read_metrics()][WARM_UP:]
-    figures = {
-        name: statistics.median(s[name] for s in steps) for name in ("tokens_per_second", "mfu")
-    }
-    taken = {name: run.state()[name] for name in ("paths", "fallbacks")}
-    return figures | {"peak_memory_gb": steps[-1]["peak_memory_gb"]} | taken
+    job["training"] = {"max_steps": STEPS, "save_steps": STEPS, "learning_rate": 1e-4}
+    measured, run = measure_job(job, folder / "job"), RunFolder(folder / "job/run")
+    steps = [row["metrics"] for row in run.read_metrics()]
+    speeds = [step["tokens_per_second"] for step in steps[WARM_UP:]]
+    speed, (flops, estimated_gb) = statistics.median(speeds), foreseen(job, rows)
+    yield {
+        "who": "detllm",
+        "tokens_per_second": speed,
+        "slowest_and_fastest": [min(speeds), max(speeds)],
+        "teraflops": speed * flops / 1e12,
+        "mfu": statistics.median(step["mfu"] for step in steps[WARM_UP:]),
+        "peak_memory_gb": steps[-1]["peak_memory_gb"],
+        "estimated_gb": estimated_gb,
+        "first_loss": steps[0]["loss"],
+        "seconds": measured.seconds,
+    } | {name: run.state()[name] for name in ("paths", "fallbacks")}
+    shutil.rmtree(folder / "job")
+    arguments = job["model"], file, job["data"]["max_length"], STEPS, *trl_flags
+    measured = measure("-m", "benchmarks.peer_gpu", *arguments)
+    theirs = json.loads(measured.stdout.splitlines()[-1])
+    their_speed = statistics.median(theirs.pop("speeds")[WARM_UP:])
+    yield (
+        {"who": "TRL", "tokens_per_second": their_speed}
+        | theirs
+        | {
+            "seconds": measured.seconds,
+            "ours_is_faster_by": speed / their_speed,
+        }
+    )
+
+
+def foreseen(values: dict, rows: list[dict]) -> tuple[float, float]:
+    """The FLOPs for a token, and the memory estimate in GB."""
+    job = validate_job(values, {}, 1)
+    spec, hardware = ModelSpec.of(job.base_model), Hardware.detect(1)
+    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+    step = Step([Group(examples, 1)], is_training=True)
+    flops = FlopCounter(spec.without_weights(), job.lora is not None)(step) / step.token_count
+    estimate = Estimate(make_plan(job, hardware), Shape(spec, job), values["data"]["max_length"])
+    return flops, estimate.fitted(hardware.memory_gb).gigabytes
 
 
 def lora(folder: Path, tiny: bool) -> Figures:
-    model, longest = (
-        save_llama(folder / "model", "tiny" if tiny else "8b", DTYPE),
-        64 if tiny else 2048,
-    )
+    model = save_llama(folder / "model", "tiny" if tiny else "8b", DTYPE)
+    longest = 64 if tiny else 2048
     rows = [
         {"input_ids": row, "labels": [-100] * (len(row) // 3) + row[len(row) // 3 :]}
         for row in uneven(STEPS * CHATS_IN_A_STEP, longest)
     ]
-    job = {
-        "task": "sft",
-        "model": str(model),
-        "lora": {"r": 16},
-        "global_batch_size": CHATS_IN_A_STEP,
-    }
-    job |= {
-        "data": {"max_length": longest},
-        "micro_batch_tokens": 2 * longest,
-    }  # As TRL's two rows.
-    yield {"who": "detllm"} | (ours := train(job, rows, folder))
-    theirs = lora_with_trl(model, rows, longest, folder)
-    yield theirs | {"ours_is_faster_by": ours["tokens_per_second"] / theirs["tokens_per_second"]}
-
-
-def lora_with_trl(model: Path, rows: list[dict], longest: int, folder: Path) -> dict[str, Any]:
-    import datasets
-    import trl
-    from peft import LoraConfig
-
-    has_liger, has_flash = (
-        ON_GPU and bool(importlib.util.find_spec(n)) for n in ("liger_kernel", "flash_attn")
-    )
-    loading = {
-        "dtype": DTYPE,
-        "attn_implementation": "flash_attention_2" if has_flash else "sdpa",
-        "use_kernels": False,
-    }
-    args = trl.SFTConfig(
-        folder / "trl", packing=True, max_length=longest, use_liger_kernel=has_liger, bf16=ON_GPU,
-        per_device_train_batch_size=2, gradient_accumulation_steps=4, max_steps=STEPS,
-        activation_checkpointing=False, logging_steps=1, save_strategy="no", use_cpu=not ON_GPU,
-    )  # fmt: skip
-    marks = []
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-
-    class Clock(transformers.TrainerCallback):
-        def on_log(self, *_: object, logs: dict, **__: object) -> None:
-            marks.extend([(time.perf_counter(), logs["num_tokens"])] if "loss" in logs else [])
-
-    trl.SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(model, **loading).to(DEVICE),
-        args,
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=transformers.AutoTokenizer.from_pretrained(model),
-        peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[Clock()],
-    ).train()
-    speeds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(marks[WARM_UP - 1 :])]
-    return {
-        "who": "TRL with packing",
-        "liger": has_liger,
-        "attention": loading["attn_implementation"],
-        "tokens_per_second": statistics.median(speeds),
-        "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9 if ON_GPU else None,
-    }
+    job = {"task": "sft", "model": str(model), "lora": {"r": 16}, "data": {"max_length": longest}}
+    job |= {"global_batch_size": CHATS_IN_A_STEP, "micro_batch_tokens": 2 * longest}
+    # Eight packed rows hold about as many tokens as our step.
+    yield from train(job, rows, folder, "--lora", "--rows", 2, "--passes", 4)
 
 
 def pretraining(folder: Path, tiny: bool) -> Figures:
     model, length = save_llama(folder / "model", "tiny" if tiny else "1b"), 32 if tiny else 2048
-    blocks = np.random.default_rng(0).integers(TOKENS, size=(64 * STEPS, length)).tolist()
-    job = {
-        "task": "pretrain",
-        "model": str(model),
-        "global_batch_size": 64,
-        "data": {"max_length": length},
-    }
-    yield {"who": "detllm"} | train(job, [{"input_ids": block} for block in blocks], folder)
+    blocks = np.random.default_rng(0).integers(TOKENS, size=(32 * STEPS, length)).tolist()
+    rows = [{"input_ids": block, "labels": block} for block in blocks]
+    job = {"task": "pretrain", "model": str(model), "global_batch_size": 32}
+    job["data"] = {"max_length": length}
+    yield from train(job, rows, folder, "--rows", 8, "--passes", 4)
 
 
 @torch.no_grad()
@@ -148,23 +129,24 @@ def generation(folder: Path, tiny: bool) -> Figures:
         batches = engine.answers(Request(n, prompt, settings) for n, prompt in enumerate(prompts))
         return sum(answer.completion_tokens for batch in batches for answer in batch)
 
-    def theirs(prompts: list[list[int]]) -> int:
+    def theirs(size: int, prompts: list[list[int]]) -> int:
         ordered, total = sorted(prompts, key=len), 0
-        for start in range(0, len(ordered), 64):
-            batch = tokenizer.pad({"input_ids": ordered[start : start + 64]}, return_tensors="pt")
+        for start in range(0, len(ordered), size):
+            batch = tokenizer.pad({"input_ids": ordered[start : start + size]}, return_tensors="pt")
             output = model.generate(**batch.to(DEVICE), max_new_tokens=new_tokens, do_sample=False)
             total += output[:, batch["input_ids"].shape[1] :].cpu().numel()
         return total
 
+    peers = {f"generate, sorted, {n} at a time": functools.partial(theirs, n) for n in (64, 256)}
     speeds = []
-    for who, answer in {"detllm": ours, "generate, sorted, 64 at a time": theirs}.items():
+    for who, answer in ({"detllm": ours} | peers).items():
         answer(prompts[:8])
         started = time.perf_counter()
         speeds.append(answer(prompts) / (time.perf_counter() - started))
         more = (
             {"paths": engine.paths}
             if answer is ours
-            else {"ours_is_faster_by": speeds[0] / speeds[1]}
+            else {"ours_is_faster_by": speeds[0] / speeds[-1]}
         )
         yield {"who": who, "tokens_per_second": speeds[-1]} | more
 

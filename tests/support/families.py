@@ -90,6 +90,13 @@ def model(name, **overrides):
     return built
 
 
+def for_kernels(name):
+    """Overrides. A GPU's kernels want heads of at least 16, and round more than a CPU does."""
+    latent = ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "head_dim")
+    widths = dict.fromkeys(latent, 16) if name == "deepseek_v3" else {"head_dim": 32}
+    return widths | {"initializer_range": 0.05}
+
+
 def save(folder, name, **overrides):
     model(name, **overrides).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)

@@ -3,11 +3,12 @@
 import gc
 import importlib
 import os
-
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+import sys
 
 from determined_llm.utils.console import quiet_libraries
 
+# transformers would import it, and it starts CUDA, which does not survive a fork.
+sys.modules["torchao"] = None
 quiet_libraries()
 for name in (
     "determined_llm.cli",
@@ -23,7 +24,7 @@ for name in (
     "determined_llm.training.methods.grpo",
 ):
     importlib.import_module(name)
-# A GPU host may lack these, and some would start CUDA, which does not survive a fork.
+# A GPU host may lack these, and some would start CUDA too.
 for name in (
     ()
     if os.environ.get("DETLLM_TEST_GPU")
@@ -39,5 +40,9 @@ for name in (
     )
 ):
     importlib.import_module(name)
-get_checkpoint_conversion_mapping("llama")  # Its first call is a fifth of a tiny run.
+# Its first call is a fifth of a tiny run.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(
+    "llama"
+)
+del sys.modules["torchao"]
 gc.freeze()  # The Trainer collects garbage at each start, which would walk all these modules.

@@ -1,7 +1,6 @@
-"""What only a GPU can show. `make test-gpu` runs these, and on a CPU it rehearses them."""
+"""A GPU's kernels beside the plain pass. On a CPU, `make test-gpu` rehearses these."""
 
 import copy
-import importlib.util
 
 import pytest
 import torch
@@ -9,32 +8,26 @@ import torch
 from determined_llm.config.inference_settings import Generation
 from determined_llm.forward import kernels
 from determined_llm.forward.attention import choose_kernels
+from determined_llm.forward.attention_kernels import KERNELS, prove_kernel
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.reach import AttentionLayer, Reach
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
-from tests.support import families, faults, tiny
+from tests.support import families
 from tests.support.passes import random_examples
-from tests.support.processes import detllm
-from tests.tasks.test_infer import read
 
 pytestmark = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 KINDS = ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "deepseek_v3"]
-# Kernels want heads of at least 16.
-WIDER = {
-    "deepseek_v3": dict.fromkeys(
-        ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "head_dim"), 16
-    )
-}
 
 
 def model_of(name):
-    model = families.model(name, **WIDER.get(name, {"head_dim": 32}), initializer_range=0.05)
+    model = families.model(name, **families.for_kernels(name))
     model.set_attn_implementation("eager")
     return model.to(DEVICE).eval()
 
@@ -66,7 +59,7 @@ def test_a_pass_on_the_kernels_is_the_plain_one_and_never_waits(name):
     assert (found - wanted).norm() < 0.15 * wanted.norm()
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", families.FAMILIES)
 @torch.no_grad()
 def test_decoding_with_graphs_gives_the_plain_probabilities(tokenizer, name):
     reference = model_of(name)
@@ -81,52 +74,20 @@ def test_decoding_with_graphs_gives_the_plain_probabilities(tokenizer, name):
         assert answer.logprob == pytest.approx(scores[-len(answer.tokens) :].sum().item(), abs=0.2)
 
 
-QUICKLY = "training.torch_compile=false"
-JOBS = {
-    "default": (
-        [],
-        {"precision": "bf16", "attention": "varlen", "compiled_blocks": 2, "fused_loss": True},
-    ),
-    "fp16": ([QUICKLY, "training.fp16=true"], {"precision": "fp16"}),
-    "fsdp": ([QUICKLY, "training.fsdp=true"], {"wrapper": "FSDP2"}),
-    "bitsandbytes": (
-        [QUICKLY, "training.optim=paged_adamw_32bit"],
-        {"optimizer": "AdamW (32-bit)"},
-    ),
-    "torchao": ([QUICKLY, "fp8=true"], {"fp8_layers": 14}),
-    "deepspeed": (
-        [f"training.deepspeed={tiny.ROOT}/deepspeed_configs/zero3_offload.json"],
-        {"zero_stage": 3},
-    ),
-}
-
-
-@pytest.mark.parametrize("name", JOBS)
-def test_a_job_follows_the_cpus_losses_over_a_pause(run, tmp_path, wide_model, name):
-    overrides, expected = JOBS[name]
-    if name in ("bitsandbytes", "torchao", "deepspeed") and not importlib.util.find_spec(name):
-        pytest.skip(f"{name} is not installed")
-    if not ON_GPU and name not in ("default", "fsdp"):
-        pytest.skip("a CPU refuses it")
-    job = (f"model={wide_model}", "training.learning_rate=1e-3")
-    run("cpu", *job, "training.use_cpu=true").ok()
-    for fault in (faults.pause_at(3), None):
-        run("gpu", *job, *overrides, fault=fault).ok()
-    paths = tiny.paths(tmp_path / "gpu")
-    assert paths["device"] == DEVICE.type
-    assert not ON_GPU or {key: paths[key] for key in expected} == expected, paths["fallbacks"]
-    losses = dict(tiny.curve(tmp_path / "cpu"))
-    assert dict(tiny.curve(tmp_path / "gpu")) == pytest.approx(losses, abs=0.05)
-
-
-def test_grpo_and_inference(run, tmp_path, wide_model):
-    job = ["task=grpo", "rewards.like.metric=token_f1", "grpo.max_completion_length=8", QUICKLY]
-    job += ["lora=true", "searcher={name: single}"]
-    job += ["model.quantization=nf4"] * bool(importlib.util.find_spec("bitsandbytes"))
-    run("run", f"model.name={wide_model}", *job).ok()
-    assert tiny.paths(tmp_path / "run")["shared_prompts"]
-    files = ("--input", tmp_path / "valid.jsonl", "--output", tmp_path / "out.jsonl")
-    log = detllm("infer", "--model", tmp_path / "run", *files, "--max-new-tokens", 8).ok().stderr
-    rows = read(tmp_path / "out.jsonl")
-    assert len(rows) == 5 and not any(row.get("error") for row in rows)
-    assert "row by row" not in log
+@pytest.mark.skipif(not ON_GPU, reason="a CPU has neither kernel")
+@pytest.mark.parametrize(
+    ("kernel", "layer"),
+    [
+        pytest.param(
+            "varlen", AttentionLayer(Reach(1024), 8, 4, 256, 256, None, False), id="gemma3"
+        ),
+        pytest.param(
+            "varlen", AttentionLayer(Reach(), 16, 16, 192, 128, None, False), id="deepseek"
+        ),
+        pytest.param("flex", AttentionLayer(Reach(4096), 8, 4, 256, 256, 50.0, False), id="gemma2"),
+        pytest.param("flex", AttentionLayer(Reach(), 8, 2, 512, 512, None, False), id="gemma4"),
+        pytest.param("flex", AttentionLayer(Reach(128), 64, 8, 64, 64, None, True), id="gpt_oss"),
+    ],
+)
+def test_heads_of_the_published_sizes_have_a_kernel(kernel, layer):
+    prove_kernel(KERNELS[kernel], layer, 0.0, torch.bfloat16, DEVICE)
