@@ -15,7 +15,7 @@ from determined_llm.forward.heads import chunk_rows
 from determined_llm.models import upstream
 from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.traits import ModelTraits, experts_per_token
+from determined_llm.models.traits import ModelTraits, experts_per_token, head_width
 from determined_llm.plan import Plan
 
 GB = 1e9
@@ -163,11 +163,12 @@ class Estimate:
             )
         if plan.job.answer_tokens:  # The cache takes what is free, but needs room for one group.
             heads = getattr(config, "num_attention_heads", 1)
-            keys = (
-                config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
+            keys = sum(
+                head_width(layer) * (getattr(layer, "num_key_value_heads", None) or heads)
+                for layer in config.per_layer_config
             )
             tokens = self.longest * plan.job.grpo.num_generations
-            parts["rollouts"] = 2 * keys * config.num_hidden_layers * tokens * width
+            parts["rollouts"] = 2 * keys * tokens * width
             if dims.shard and dims.expert == 1:  # The weights are gathered for them.
                 parts["rollouts"] += self.shape.frozen_bytes(width)
         return parts

@@ -51,6 +51,12 @@ def _stored_config(model: ModelConfig, location: Location) -> PreTrainedConfig:
         )
     text = config.get_text_config()  # The same object, unless the model is multimodal.
     _refuse_unknown([key for key in model.config if key not in text.to_dict()], config, model)
+    raise_problems(
+        [
+            f"{_PATH}.config.{key}: this model's layers differ in it. Remove it."
+            for key in model.config.keys() & (text.per_layer_attributes or set())
+        ]
+    )
     for key, value in _typed(model.config, text).items():
         try:
             for each in [c for c in (config, text) if hasattr(c, key)] or [config]:
@@ -85,9 +91,10 @@ def _new_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTr
 
 def _typed(values: dict[str, object], config: PreTrainedConfig) -> dict[str, object]:
     """The master sends 0.0 as 0, and configs check their types."""
+    own, aliases = config.to_dict(), config.attribute_map
     return {
         key: float(value)
-        if type(value) is int and isinstance(getattr(config, key, None), float)
+        if type(value) is int and isinstance(own.get(aliases.get(key, key)), float)
         else value
         for key, value in values.items()
     }
@@ -109,6 +116,8 @@ def _refuse_unknown(keys: Iterable[str], config: PreTrainedConfig, model: ModelC
 def _shape_problems(config: PreTrainedConfig, tokens: int) -> Iterator[str]:
     if config.vocab_size < tokens:
         yield f"vocab_size: {config.vocab_size} is below the tokenizer's {tokens}. Remove it."
+    if config.is_heterogeneous:  # Then only a layer has these sizes.
+        config = config.per_layer_config[0]
     heads, width = getattr(config, "num_attention_heads", 1), getattr(config, "hidden_size", 0)
     if heads < 1 or (width % heads and not getattr(config, "head_dim", None)):
         yield f"num_attention_heads: {heads} heads do not divide a width of {width}. Change one."

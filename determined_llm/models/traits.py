@@ -25,6 +25,12 @@ def experts_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
 
 
+def head_width(layer: PreTrainedConfig) -> int:
+    """Takes one of a config's `per_layer_config`, since Gemma 4's layers differ in it."""
+    heads = max(getattr(layer, "num_attention_heads", 1), 1)
+    return int(getattr(layer, "head_dim", None) or layer.hidden_size // heads)
+
+
 def experts_per_token(config: PreTrainedConfig) -> int:
     names = ("num_experts_per_tok", "top_k_experts")
     return next(filter(None, (getattr(config, name, None) for name in names)), 1)

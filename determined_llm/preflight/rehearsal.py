@@ -101,11 +101,15 @@ def _shrunken(model: dict[str, Any], spec: ModelSpec, folder: Path) -> dict[str,
     small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
     optional: dict[str, Any] = {
         "head_dim": 16,
+        "qk_rope_head_dim": 16,  # Latent attention rotates a part of that size.
         "rotary_dim": 8,
         "intermediate_size": 128,
         "ffn_hidden_size": 128,
+        "num_kv_shared_layers": 0,
+        "per_layer_config": {},
     }
-    optional |= {"layer_types": (getattr(config, "layer_types", None) or [])[:2]}
+    if kinds := getattr(config, "layer_types", None):  # The first, and one of another kind.
+        optional["layer_types"] = [kinds[0], next((k for k in kinds if k != kinds[0]), kinds[0])]
     small |= {key: value for key, value in optional.items() if config.to_dict().get(key)}
     if "architecture" in model:
         return model | {"config": model.get("config", {}) | small}

@@ -4,8 +4,18 @@ import pytest
 import torch
 from peft import PeftModel
 
+from determined_llm.config.job import ModelConfig
+from determined_llm.config.validation import validate_job
 from determined_llm.forward.flat import FlatForward
+from determined_llm.memory import Estimate, Shape
+from determined_llm.models.loading import ModelSpec
+from determined_llm.plan import Hardware, make_plan
+from determined_llm.preflight.rehearsal import _shrunken
+from determined_llm.training.flops import FlopCounter
+from determined_llm.training.steps import Group, Step
+from determined_llm.utils.errors import UserError
 from tests.support import families, tiny
+from tests.support.passes import random_examples
 from tests.support.processes import detllm
 
 ROW = torch.arange(5, 30)[None]
@@ -76,3 +86,34 @@ def test_running_out_of_memory_halves_the_micro_batch_and_keeps_the_result(
     assert curves[0] == pytest.approx(curves[1], abs=1e-5)
     assert all(0 < value < 1 for _, value in tiny.curve(tmp_path / "roomy", name="mfu"))
     run("alone", *job, fault=(run_out_of_memory_past, 5)).refused("micro_batch_tokens")
+
+
+@pytest.mark.parametrize("name", [*families.FAMILIES, "gemma4"])
+def test_each_family_is_estimated_counted_and_shrunk(tmp_path, name):
+    base = families.save(tmp_path / "base", name)
+    values = {"task": "grpo", "model": str(base), "data": {"train": "rows.jsonl"}}
+    job = validate_job(values | {"rewards": {"mine": {"function": "own.py:mine"}}}, {}, 1)
+    spec = ModelSpec.of(job.base_model)
+    assert Estimate(make_plan(job, Hardware(1)), Shape(spec, job), 32).parts["rollouts"] > 0
+    step = Step([Group(random_examples([9]), 1)], is_training=True)
+    assert FlopCounter(spec.without_weights(), is_frozen=False)(step) > 0
+    small = families.load(_shrunken({}, spec, tmp_path / "small")["name"], "llama")
+    assert small.config.get_text_config().num_hidden_layers == 2
+    assert small(ROW).logits.isfinite().all()
+
+
+def test_layers_of_different_sizes_count_each_by_its_own(tmp_path):
+    step = Step([Group(random_examples([9]), 1)], is_training=True)
+    model = families.model("gemma4_text")
+    before = FlopCounter(model, is_frozen=False)(step)
+    model.config.per_layer_config = None
+    # Two layers had heads of 16 in place of 8.
+    assert before - FlopCounter(model, is_frozen=False)(step) == 12 * 2 * (4 * 8) * 9**2 / 2
+
+
+def test_a_size_in_which_layers_differ_is_set_only_for_a_new_model(tmp_path, tokenizer):
+    base = families.save(tmp_path, "gemma4_text")
+    with pytest.raises(UserError, match="head_dim: this model's layers differ"):
+        ModelSpec.of(ModelConfig(name=str(base), config={"head_dim": 4})).without_weights()
+    new = ModelConfig(architecture="gemma4_text", tokenizer=str(base), config={"head_dim": 4})
+    assert ModelSpec.of(new).config.per_layer_config[0].head_dim == 4
