@@ -110,7 +110,7 @@ def test_each_option(follows_the_cpu, wide_model, name):
 
 def long_rows(folder, count, length):
     """A job on them. Their keys fill several of the attention kernel's blocks."""
-    blocks = np.random.default_rng(0).integers(320, size=(count, length)).tolist()
+    blocks = np.random.default_rng(0).integers(300, size=(count, length)).tolist()
     rows = [{"input_ids": block[number:]} for number, block in enumerate(blocks)]
     data = {"train": str(tiny.write_jsonl(folder / "long.jsonl", rows)), "validation": False}
     model = tiny.model(hidden_size=256, intermediate_size=1024, head_dim=64)
@@ -181,15 +181,17 @@ def test_a_tuned_model_is_scored_exported_and_asked(run, tmp_path, wide_model):
     last = tiny.curve(tmp_path / "run", "validation", "eval_loss")[-1][1]
     assert scores["loss"] == pytest.approx(last, abs=0.01)
 
-    def infer(name, *flags):
+    def infer(name, *flags, env=None):
         output = tmp_path / f"{name}.jsonl"
-        log = detllm("infer", "--model", merged, "--input", rows, "--output", output, *flags)
+        log = detllm(
+            "infer", "--model", merged, "--input", rows, "--output", output, *flags, env=env
+        )
         assert "row by row" not in log.ok().stderr and len(read(output)) == 5
         return read(output)
 
     (choices := tmp_path / "choices.txt").write_text("my box\nmy lamp\nlate\n")
     here = infer("here", "--choices", choices)
-    on_cpu = infer("cpu", "--choices", choices, "--config", ON_CPU)
+    on_cpu = infer("cpu", "--choices", choices, env={"CUDA_VISIBLE_DEVICES": ""})
     for row, expected in zip(here, on_cpu, strict=True):
         assert row["probabilities"] == pytest.approx(expected["probabilities"], abs=0.02)
     (schema := tmp_path / "schema.json").write_text('{"enum": ["late", "broken"]}')
