@@ -18,12 +18,14 @@ import torch
 import transformers
 import typer
 from accelerate.utils.memory import clear_device_cache
+from torch.nn.attention import sdpa_kernel
 
 from benchmarks.measure import measure, measure_job
 from benchmarks.random_models import TOKENS, save_llama
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.validation import validate_job
 from determined_llm.data.encoding import Example
+from determined_llm.forward.attention_kernels import SDPA_BACKENDS
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
 from determined_llm.memory import Estimate, Shape
@@ -133,11 +135,16 @@ def generation(folder: Path, tiny: bool) -> Figures:
         ordered, total = sorted(prompts, key=len), 0
         for start in range(0, len(ordered), size):
             batch = tokenizer.pad({"input_ids": ordered[start : start + size]}, return_tensors="pt")
-            output = model.generate(**batch.to(DEVICE), max_new_tokens=new_tokens, do_sample=False)
+            with sdpa_kernel(SDPA_BACKENDS):
+                output = model.generate(
+                    **batch.to(DEVICE), max_new_tokens=new_tokens, do_sample=False
+                )
             total += output[:, batch["input_ids"].shape[1] :].cpu().numel()
         return total
 
-    peers = {f"generate, sorted, {n} at a time": functools.partial(theirs, n) for n in (64, 256)}
+    peers = {
+        f"generate, sorted, {n} at a time": functools.partial(theirs, n) for n in (128, 256, 512)
+    }
     speeds = []
     for who, answer in ({"detllm": ours} | peers).items():
         answer(prompts[:8])

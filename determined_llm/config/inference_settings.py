@@ -89,7 +89,7 @@ class EngineConfig(Section):
     """A model on each slot, one model split over all slots, an OpenAI-compatible server, or a vLLM
     server that the job starts."""
     batch_size: Count | None = None
-    """Rows in progress on each engine. By default 64 on a CPU, 256 on a GPU, 16 for a server,
+    """Rows in progress on each engine. By default 64 on a CPU, 1024 on a GPU, 16 for a server,
     256 for vLLM."""
     url: str | None = None
     """The server's address, such as `http://localhost:8000/v1`."""

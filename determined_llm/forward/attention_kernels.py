@@ -23,7 +23,9 @@ from determined_llm.forward.reach import AttentionLayer, Reach
 # Without cuDNN's, which builds a graph for each new length.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FLEX_BLOCK = 128
-_PROOF_LENGTHS, _PROOF_REACH = (150, 3, 70, 1, 200), 48
+_CUDNN_MULTIPLE = 128  # Few examples have such a length by chance.
+# The second row makes shapes dynamic, and the third is one of blocks.
+_PROOF_ROWS, _PROOF_REACH = ((150, 3, 70, 1, 200), (150, 3, 70), (128, 128)), 48
 
 
 class Options(NamedTuple):
@@ -53,12 +55,16 @@ def _repeated(query: Tensor, *shared: Tensor) -> list[Tensor]:
     return [x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in shared]
 
 
+def _as_batch(count: int, *rows: Tensor) -> list[Tensor]:
+    """Blocks of pretraining text have one length, and so make an ordinary batch."""
+    return [x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in rows]
+
+
 def per_example(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     """The quickest on a CPU, and what serves when nothing else does."""
     lengths = options.layout.derive(_pieces, options.reach.chunk)
-    if len(set(lengths)) == 1:  # Blocks of pretraining text make an ordinary batch.
-        count = len(lengths)
-        batch = (x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in (query, key, value))
+    if len(set(lengths)) == 1:
+        batch = _as_batch(len(lengths), query, key, value)
         return _attend(*batch, options=options).flatten(0, 1)[None]
     pieces = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
     return torch.cat([_attend(*piece, options=options) for piece in pieces], dim=1)
@@ -117,6 +123,9 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
     window, width = (options.reach.window - 1, 0), value.shape[3]
     if width < query.shape[3]:  # As in latent attention.
         value = F.pad(value, (0, query.shape[3] - width))
+    is_even = longest * (len(ends) - 1) == query.shape[2] and not longest % _CUDNN_MULTIPLE
+    if is_even and not options.reach.window and not options.dropout:
+        return _even_blocks(_as_batch(len(ends) - 1, query, key, value), options.scale)[..., :width]
     if importlib.util.find_spec("flash_attn"):
         from flash_attn import flash_attn_varlen_func
 
@@ -134,6 +143,16 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tenso
             key, value = _repeated(query, key, value)
     rows = (x[0].transpose(0, 1) for x in (query, key, value))
     return kernel(*rows, ends, ends, longest, longest, window_size=window)[None, ..., :width]
+
+
+def _even_blocks(batch: list[Tensor], scale: float | None) -> Tensor:
+    """Their shapes recur, so cuDNN's kernel repays its graph."""
+    query, key, value = batch
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *SDPA_BACKENDS], set_priority=True):
+        output = F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=True
+        )
+    return output.transpose(1, 2).flatten(0, 1)[None]
 
 
 @functools.cache
@@ -202,7 +221,7 @@ def prove_kernel(
 ) -> None:
     """Its output and gradients against `per_example` in fp32, past a window and a block."""
     reach = Reach(*(min(limit, _PROOF_REACH) for limit in layer.reach))
-    for lengths in (_PROOF_LENGTHS, _PROOF_LENGTHS[:3]):  # The second length makes shapes dynamic.
+    for lengths in _PROOF_ROWS:
         generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
         sizes = [
             (1, layer.heads, tokens, layer.width),

@@ -153,13 +153,16 @@ def _gated_forward(mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
     return mlp.down_proj(gate=mlp.gate_proj(hidden), hidden=mlp.up_proj(hidden))
 
 
+def has_forward_of(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
+    """By its code, since a clamp or a multiplier might not show in a proof."""
+    own, known = (getattr(each.forward, "__code__", None) for each in (type(module), kind))
+    parts = ("co_code", "co_names", "co_consts")
+    return all(getattr(own, part, None) == getattr(known, part) for part in parts)
+
+
 def _is_like_llamas(module: torch.nn.Module) -> bool:
-    """By its code, since a clamp or a multiplier might not show in the proof."""
-    own, llamas = (getattr(kind.forward, "__code__", None) for kind in (type(module), LlamaMLP))
-    same = all(
-        getattr(own, part, None) == getattr(llamas, part) for part in ("co_code", "co_names")
-    )
-    return same and isinstance(module.act_fn, torch.nn.SiLU | SiLUActivation)
+    is_gated = has_forward_of(module, LlamaMLP)
+    return is_gated and isinstance(module.act_fn, torch.nn.SiLU | SiLUActivation)
 
 
 def speed_up(model: PreTrainedModel) -> tuple[int, str | None]:

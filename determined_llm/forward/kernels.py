@@ -33,12 +33,15 @@ def install(forwards: Forwards) -> None:
 
 
 @contextlib.contextmanager
-def _trying(forwards: Forwards) -> Iterator[None]:
-    own = {module: module.forward for module in forwards}
+def using(forwards: Forwards) -> Iterator[None]:
+    """Leaves no trace, which a compiled block would take for a change."""
+    own = {module: module.forward for module in forwards if "forward" in vars(module)}
     install(forwards)
     try:
         yield
     finally:
+        for module in forwards:
+            del module.forward
         install(own)
 
 
@@ -62,7 +65,7 @@ def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: boo
         return gradient[0][gradient[0].any(1)]  # An example's last token predicts nothing.
 
     def prove() -> None:
-        with _trying(forwards):
+        with using(forwards):
             ours = run()
         probe.check_against(causal_lm, ours, run)
 

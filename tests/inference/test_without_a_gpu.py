@@ -1,8 +1,11 @@
 """The GPU's decoding: its values with stand-ins on a CPU, and its operations on the meta device."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.forward.reach import measure_attention
@@ -140,3 +143,26 @@ def test_the_checks_see_planted_faults(monkeypatch):
     monkeypatch.setattr(spans, "upload", lambda values, _: torch.tensor(values))
     with pytest.raises(AssertionError, match="mixes devices"):
         step_operations("llama", 2)
+
+
+def test_norms_are_fused_only_inside_a_pass():
+    model = family("qwen3")
+    reaches = {module: layer.reach for module, layer in measure_attention(model, 256).items()}
+    decoder, row = PagedDecoder(model, reaches, Speedups(spans=True)), Context([5, 6, 7], 8)
+    decoder.start(row, [], [])
+    with torch.no_grad(), mock.patch.object(F, "rms_norm", wraps=F.rms_norm) as fused:
+        ours, own = decoder.logits([], [row]), model(torch.tensor([row.tokens])).logits[0, -1:]
+    assert fused.call_count == 2 * 4 + 1
+    torch.testing.assert_close(ours, own)
+
+
+def test_prompts_go_on_starting_until_every_place_is_taken(tokenizer):
+    settings = Generation(max_new_tokens=40)
+    requests = [Request(n, [5 + n] * 20, settings) for n in range(32)]
+    model = family("llama")
+    model.generation_config.eos_token_id = None
+    with as_on_a_gpu():
+        engine = LocalEngine(model, tokenizer, 32, 1.0)
+        engine._limits = engine._limits._replace(prompt_tokens=20)
+        passes = list(engine.answers(iter(requests)))
+    assert sum(map(len, passes)) == 32 and len(passes) <= 31 + 40

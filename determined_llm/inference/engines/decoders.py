@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
+from determined_llm.forward import kernels
 from determined_llm.forward.reach import Reach, correct_temperature
 from determined_llm.inference.engines.attention import Kind
 from determined_llm.inference.engines.blocks import BlockCache, BlockPass
 from determined_llm.inference.engines.graphs import Graphs, power_of_two
 from determined_llm.inference.engines.kv_cache import Cache, Context, Pass, table_of, upload
+from determined_llm.inference.engines.norms import fused_norms
 from determined_llm.inference.engines.recurrent import States
 from determined_llm.inference.engines.spans import SpanCache, SpanPass
 from determined_llm.models import upstream
@@ -92,6 +94,7 @@ class PagedDecoder:
     ) -> None:
         self._model, self._causal_lm, self.speedups = model, causal_lm_of(model), speedups
         self._device, self.reaches, self.mixers = model.device, reaches, mixers_of(self._causal_lm)
+        self._norms = fused_norms(self._causal_lm) if speedups.spans else {}
         self.reset()
 
     def reset(self) -> None:
@@ -121,13 +124,16 @@ class PagedDecoder:
         self.states.make_room(row)
 
     def _borrow(self, row: Context, others: Sequence[Context]) -> None:
-        for other in others:
-            # A row that is answering has a last token that no pass has seen.
-            most, least = min(row.trunk, other.trunk) - 1, max(row.known + 1, _LEAST_SHARED)
-            if least <= most and other.tokens[least - 1] == row.tokens[least - 1]:
-                same = np.equal(row.tokens[:most], other.tokens[:most])
+        tokens, trunk, least = row.tokens, row.trunk, _LEAST_SHARED
+        for other in others:  # There may be a thousand, and one token rules most of them out.
+            if least >= trunk:
+                return
+            if len(other.tokens) > least and other.tokens[least - 1] == tokens[least - 1]:
+                # A row that is answering has a last token that no pass has seen.
+                most = min(trunk, other.trunk) - 1
+                same = np.equal(tokens[:most], other.tokens[:most])
                 if (shared := int(np.argmin(np.append(same, False)))) >= least:
-                    row.known, row.borrowed = shared, other.sources(shared)
+                    row.known, row.borrowed, least = shared, other.sources(shared), shared + 1
 
     def finish(self, row: Context) -> None:
         self.states.release(row)
@@ -188,7 +194,7 @@ class PagedDecoder:
 
         _current.append(attend)
         try:
-            with upstream.attention_named(self._causal_lm, _NAME):
+            with upstream.attention_named(self._causal_lm, _NAME), kernels.using(self._norms):
                 yield
         finally:
             _current.pop()

@@ -31,7 +31,7 @@ class _Limits(NamedTuple):
 
 
 # A host that runs out kills the process, where a GPU raises an error.
-_ON_CPU, _ELSEWHERE = _Limits(64, 1024, 1 / 3), _Limits(256, 8192, 0.7)
+_ON_CPU, _ELSEWHERE = _Limits(64, 1024, 1 / 3), _Limits(1024, 8192, 0.7)
 _TOKENS_IN_A_TREE, _TREE_TOKENS_IN_A_PASS = 256, 1024  # Each has a line of logits.
 # A pass with a prompt cannot be replayed, so prompts wait until this share of the places is free.
 _FREE_BEFORE_PROMPTS = 1 / 8
@@ -61,6 +61,7 @@ class LocalEngine:
         self._max_rows = self._asked_rows = batch_size or self._limits.rows
         self._max_blocks = math.inf
         self._failed_alone: Row | None = None
+        self._is_filling = False  # The last pass started rows, and left places free.
         self._trees = functools.cache(self._make_trees)
 
     @property
@@ -113,7 +114,7 @@ class LocalEngine:
     ) -> tuple[list[Row], list[Answer]]:
         starting: list[Row] = []
         refused: list[Answer] = []
-        replays = self._paged and self._paged.speedups.graphs
+        replays = self._paged and self._paged.speedups.graphs and not self._is_filling
         if replays and len(rows) > self._max_rows * (1 - _FREE_BEFORE_PROMPTS):
             return starting, refused
         while len(rows) + len(starting) < self._max_rows and len(refused) < self._max_rows:
@@ -133,6 +134,7 @@ class LocalEngine:
                 starting.append(row)
             else:
                 break
+        self._is_filling = bool(starting) and len(rows) + len(starting) < self._max_rows
         return starting, refused
 
     def _fits(self, row: Row, rows: list[Row], starting: list[Row]) -> bool:
