@@ -167,6 +167,7 @@ def test_a_classifier_answers_alike_in_transformers_and_llama_cpp(tmp_path):
         pytest.skip("this needs llama-server on PATH, and llama.cpp's source in LLAMA_CPP")
     table, export = tiny.ROOT / "experiments/routing/test.csv", tmp_path / "export"
     tuned = tune("experiments/classifier.yaml", tmp_path / "run")
+    assert held_out(tmp_path / "run", "accuracy")[1] >= 0.9
     detllm("export", tuned, "--to", export, "--gguf", "q8_0").ok()
     files = ("--input", table, "--output", tmp_path / "out.jsonl")
     detllm("infer", "--model", export, *files, "--max-new-tokens", 6).ok()
