@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import os
@@ -19,6 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from determined_llm.forward import Forward
 from determined_llm.forward.noise import noisy
 from determined_llm.parallel.ddp import Parallelism
+from determined_llm.training import dropout
 from determined_llm.training.methods import Method
 from determined_llm.training.steps import Group, Split, Step, Steps, deal
 from determined_llm.utils.errors import is_out_of_memory
@@ -98,7 +100,9 @@ class StepTrainer(Trainer):
     def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
         model.train()
         self.forward.model = model
-        return self._within_memory(step, functools.partial(self._accumulate, step))
+        is_off = self.method.job.disables_dropout
+        with dropout.disabled_in_config(self.model.config) if is_off else contextlib.nullcontext():
+            return self._within_memory(step, functools.partial(self._accumulate, step))
 
     def _accumulate(self, step: Step, batches: list[list[int]]) -> torch.Tensor:
         args, split = self.args, self.splits[True]

@@ -7,7 +7,7 @@ import datasets
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from determined_llm.config.method_settings import DpoLoss
 from determined_llm.config.validation import validate_job
@@ -19,6 +19,7 @@ from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.traits import ModelTraits
 from determined_llm.plan import Hardware, make_plan
+from determined_llm.records.run_folder import RunFolder
 from determined_llm.training.methods.dpo import DPO
 from tests.support import faults, tiny
 from tests.support.processes import detllm
@@ -140,6 +141,18 @@ def test_the_reference_scores_each_pair_once_also_over_a_pause(run, tmp_path, dp
     more = ("--resume", tmp_path / "run")
     again = run("run", *job, "training.max_steps=6", flags=more, fault=(count_reference_pairs,))
     assert again.ok().stdout == "" and len(tiny.curve(tmp_path / "run")) == 6
+
+
+def test_dropout_that_a_model_reads_from_its_config_is_off_and_still_saved(run, tmp_path, dpo):
+    rates = {"hidden_dropout": 0.5, "attention_dropout": 0.25}
+    model = tiny.save_model(tmp_path / "falcon", "falcon", parallel_attn=False, **rates)
+    for off in (True, False):
+        job = (*dpo, f"model={model}", "training.max_steps=1", f"dpo.disable_dropout={off}")
+        run(f"{off}", *job).ok()
+        (_, margin), *_ = tiny.curve(tmp_path / f"{off}", name="rewards/margins")
+        assert (abs(margin) < 1e-6) == off  # Without dropout the model begins as its reference.
+    saved = AutoConfig.from_pretrained(RunFolder(tmp_path / "True").result())
+    assert {name: getattr(saved, name) for name in rates} == rates
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from determined_llm.data.encoding import Example
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import Head, log_probabilities
 from determined_llm.forward.layout import to_device
+from determined_llm.training import dropout
 from determined_llm.training.steps import Group, Step, count_labelled
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Method(abc.ABC):
             trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
             self._first = {w: trainer.parallelism.stored(w).detach().clone() for w in trained}
         if job.disables_dropout:
-            _disable_dropout(trainer.model)
+            dropout.disable_in_modules(trainer.model)
 
     def open(self, model: "InferenceModel", max_length: int) -> None:  # noqa: B027
         """Load what else it needs, once the trainer's model can run. Collective."""
@@ -96,14 +97,6 @@ def _key(group: Group, is_training: bool) -> int:
     """Validation keeps its own scores, as its other batches would round a tie into a preference."""
     content = b"".join(side.input_ids.tobytes() + side.labels.tobytes() for side in group.sequences)
     return xxhash.xxh3_64_intdigest(content, seed=is_training)
-
-
-def _disable_dropout(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        for name, value in vars(module).items():  # Attention keeps its rate as a number.
-            is_rate = "drop" in name or (name == "p" and isinstance(module, torch.nn.Dropout))
-            if is_rate and isinstance(value, float):
-                setattr(module, name, 0.0)
 
 
 def per_sequence(
