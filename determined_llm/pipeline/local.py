@@ -66,13 +66,14 @@ class _InTurn(Runner):
     def __init__(self, folder: RunFolder, slots: int | None) -> None:
         self._folder, self._slots = folder, slots
         self._running: _Process | None = None
+        self._has_paused_stage = False  # A signal may reach the stage alone.
         self.signals: list[int] = []
 
     def processes(self) -> list[multiprocessing.Process]:
         return [self._running.process] if self._running else []
 
     def has_room(self) -> bool:
-        return not (self._running or self.signals)
+        return not (self._running or self.signals or self._has_paused_stage)
 
     def start(self, record: StageRecord, experiment: Experiment, known_by: dict[str, Any]) -> None:
         folder = self._folder.stage(record.name)
@@ -107,7 +108,7 @@ class _InTurn(Runner):
             result = record.where = folder.result()
             record.result = result if objects.is_url(result) else str(Path(result).resolve())
         elif self.signals or status == 0:
-            record.state = "paused"
+            record.state, self._has_paused_stage = "paused", True
         else:
             record.state = "failed"
             record.problem = folder.state().get("error") or f"it ended with status {status}."

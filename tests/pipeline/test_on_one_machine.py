@@ -149,6 +149,27 @@ def test_a_pause_reaches_the_stage_and_a_resume_takes_a_free_change(project):
     assert not (project.out.root / "superseded").exists()
 
 
+def pause_only_the_stage(step):
+    original = local._run_stage
+
+    def run_stage(*arguments):
+        faults.signal_launcher(step, signal.SIGTERM)
+        original(*arguments)
+
+    local._run_stage = run_stage
+
+
+@pytest.mark.slow
+def test_a_stage_that_is_paused_by_itself_pauses_the_pipeline(project, model_dir):
+    project.config["hyperparameters"]["stages"] = [project.stage("tune"), project.stage("score")]
+    project.stage("tune")["set"]["training.max_steps"] = 4
+    project.stage("score")["set"] |= {"model.name": str(model_dir), "evaluation.against": None}
+    paused = project.start(functools.partial(pause_only_the_stage, 2)).wait().ok()
+    assert "Paused" in paused.stderr
+    assert project.states() == {"tune": "paused", "score": "waiting"}
+    assert project.run() == ["tune", "score"]
+
+
 @pytest.mark.slow
 def test_the_gate_judges_the_model_that_is_kept(project):
     project.config["hyperparameters"]["stages"] = [project.stage("tune")]
