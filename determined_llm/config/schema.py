@@ -63,7 +63,13 @@ def json_schema() -> str:
     # A script of the user's own has no `task`, and any keys.
     schema["properties"]["hyperparameters"] = {"if": {"required": ["task"]}, "then": of_job}
     draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(draft | schema, separators=(",", ":")) + "\n"
+    ordered = json.loads(json.dumps(draft | schema), object_hook=_with_sorted_forms)
+    return json.dumps(ordered, separators=(",", ":")) + "\n"
+
+
+def _with_sorted_forms(node: dict[str, Any]) -> dict[str, Any]:
+    """`typing` caches equal unions as one, so their order depends on what was imported first."""
+    return node | {"anyOf": sorted(node["anyOf"], key=json.dumps)} if "anyOf" in node else node
 
 
 def _keys(dataclass: type, names: Any) -> dict[str, Any]:
