@@ -2,17 +2,15 @@
 
 import collections
 import dataclasses
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from determined_llm.inference.intervals import Score, jackknife, mean_of, wilson
-from determined_llm.inference.schemas import parsed
-from determined_llm.utils.errors import UserError
+from determined_llm.inference.intervals import SHARE, Score, jackknife, mean_of, wilson
+from determined_llm.inference.schemas import comparable, parsed
 
 Answers = Sequence[str | None]
-"""None stands for a generation that failed."""
+"""None stands for an answer that earns nothing, as when its generation failed."""
 _CONFUSIONS = 10
 
 
@@ -54,7 +52,7 @@ def by_class(answers: Answers, references: Sequence[str], known: Sequence[str] =
     f1 = scores["macro_f1"]
     # A jackknife sees no doubt where each class is all right or all wrong, however few the rows.
     low, high = wilson(f1.value, len(truth))
-    scores["macro_f1"] = f1._replace(low=max(min(low, f1.low), 0), high=min(max(high, f1.high), 1))
+    scores["macro_f1"] = f1._replace(low=min(low, f1.low), high=max(high, f1.high)).within(SHARE)
     each = zip(classes, *(x.tolist() for x in measure(np.arange(len(truth)))), strict=True)
     wrong = collections.Counter((w, g[:100]) for w, g in zip(wanted, given, strict=True) if w != g)
     tables: dict[str, list[list[object]]] = {
@@ -67,30 +65,22 @@ def by_class(answers: Answers, references: Sequence[str], known: Sequence[str] =
             *([*pair, n] for pair, n in wrong.most_common(_CONFUSIONS)),
         ],
     }
-    return Scored(
-        scores,
-        {"no_label": sum(text not in classes and text not in known for text in given)},
-        tables,
-    )
+    labels = {*classes, *(label.strip() for label in known)}
+    return Scored(scores, {"no_label": sum(text not in labels for text in given)}, tables)
 
 
 def by_field(answers: Answers, references: Sequence[str]) -> Scored:
     """Each field of a reference must have the same value in the answer."""
     valid, shares, fields = [], [], collections.defaultdict[str, list[float]](list)
-    for number, (answer, reference) in enumerate(zip(answers, references, strict=True)):
-        if not reference:  # The row could not be read.
+    for answer, reference in zip(answers, references, strict=True):
+        if (wanted := json_fields(reference)) is None:  # The row could not be read.
             valid.append(0.0)
             shares.append(0.0)
             continue
-        if (wanted := _fields(reference)) is None:
-            raise UserError(
-                f"hyperparameters.evaluation.metrics: the reference of row {number + 1} is not "
-                f"JSON ({reference!r:.60}). Correct it, or remove `json`."
-            )
-        given = _fields(answer or "")
+        given = json_fields(answer or "")
         hits = {path: float((given or {}).get(path) == value) for path, value in wanted.items()}
         for path, hit in hits.items():
-            fields[path].append(hit)
+            fields[".".join(path) or "(all)"].append(hit)
         valid.append(float(given is not None))
         shares.append(sum(hits.values()) / len(hits))
     each = sorted(
@@ -103,16 +93,17 @@ def by_field(answers: Answers, references: Sequence[str]) -> Scored:
     )
 
 
-def _fields(text: str) -> dict[str, str] | None:
-    def walk(value: object, path: str) -> Iterator[tuple[str, str]]:
+def json_fields(text: str) -> dict[tuple[str, ...], Hashable] | None:
+    """Return the value at each path of keys, or None if the text is not JSON."""
+
+    def walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Hashable]]:
         if isinstance(value, dict) and value:
             for key, item in value.items():
-                yield from walk(item, f"{path}.{key}" if path else key)
-        else:  # As text, since to Python true equals 1.
-            is_whole = isinstance(value, float) and value.is_integer()
-            yield path or "(all)", json.dumps(int(value) if is_whole else value, sort_keys=True)  # type: ignore[call-overload]
+                yield from walk(item, (*path, key))
+        else:
+            yield path, comparable(value)
 
     try:
-        return dict(walk(parsed(text), ""))
-    except ValueError:
+        return dict(walk(parsed(text, exactly=True), ()))
+    except (ValueError, RecursionError):
         return None

@@ -18,7 +18,7 @@ from lm_eval.tasks import TaskManager
 
 from determined_llm.data.digests import digest_of
 from determined_llm.inference.breakdowns import Scored
-from determined_llm.inference.intervals import Score
+from determined_llm.inference.intervals import SHARE, UNBOUNDED, Bounds, Score
 from determined_llm.inference.ledger import Batches
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.sharding import Work
@@ -29,6 +29,12 @@ Complete = Callable[[str, dict[str, Any], int, Work], list[Any]]
 """Given a stage's name, what identifies it, its size and its work, returns all its results."""
 _PATH = "hyperparameters.evaluation.lm_eval"
 _REQUESTS_IN_A_ROW = 32
+_BOUNDS = {
+    **dict.fromkeys(("perplexity", "word_perplexity", "byte_perplexity"), Bounds(1, math.inf)),
+    **dict.fromkeys(("bits_per_byte", "ter", "brier_score"), Bounds(0, math.inf)),
+    **dict.fromkeys(("bleu", "chrf"), Bounds(0, 100)),
+    "mcc": Bounds(-1, 1),
+}
 
 
 class _Shared(LM):
@@ -152,5 +158,18 @@ def score(
                 stderr = values.get(name.replace(",", "_stderr,"))
                 half = 1.96 * stderr if isinstance(stderr, float) else math.nan
                 score = Score(float(value), float(value) - half, float(value) + half, rows)
-                scored.scores[f"{task}/{name.removesuffix(',none')}"] = score
+                bounds = _bounds(name.partition(",")[0], score.value)
+                scored.scores[f"{task}/{name.removesuffix(',none')}"] = score.within(bounds)
     return scored
+
+
+def _bounds(metric: str, value: float) -> Bounds:
+    """Most of lm-eval's other scores are shares, which some tasks give in percent."""
+    if metric in _BOUNDS:
+        return _BOUNDS[metric]
+    if value < 0 or metric.endswith("diff"):
+        return UNBOUNDED
+    if value <= 1:
+        return SHARE
+    is_percent = value <= 100 and metric.startswith(("acc", "exact", "em", "f1", "rouge", "bleu"))
+    return Bounds(0, 100 if is_percent else math.inf)

@@ -11,6 +11,24 @@ _GROUPS = 20
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
+class Bounds(NamedTuple):
+    """The least and the most that a score can be."""
+
+    least: float
+    most: float
+
+
+SHARE = Bounds(0, 1)
+UNBOUNDED = Bounds(-math.inf, math.inf)
+
+
+def bounds_of(values: Sequence[float]) -> Bounds:
+    """Where a score's range is not known, its values tell whether it is a share, or has a sign."""
+    if min(values) < 0:
+        return Bounds(-1, 1) if min(values) >= -1 and max(values) <= 1 else UNBOUNDED
+    return SHARE if max(values) <= 1 else Bounds(0, math.inf)
+
+
 class Score(NamedTuple):
     value: float
     low: float
@@ -20,6 +38,12 @@ class Score(NamedTuple):
     """If it is their mean."""
     left_out: Sequence[float] = ()
     """Else its value without each of a few groups of rows."""
+    bounds: Bounds = UNBOUNDED
+
+    def within(self, bounds: Bounds) -> "Score":
+        """Return it with an interval that ends where the score's range does."""
+        low, high = np.clip([self.low, self.high], *bounds).tolist()
+        return self._replace(low=low, high=high, bounds=bounds)
 
     def interval(self) -> dict[str, float | None]:
         ends = {"low": self.low, "high": self.high}
@@ -39,13 +63,14 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     return max(centre - half, 0), min(centre + half, 1)
 
 
-def mean_of(values: Sequence[float], is_difference: bool = False) -> Score:
-    """Wilson's interval for a share, and else Student's."""
+def mean_of(values: Sequence[float], bounds: Bounds | None = None) -> Score:
+    """Give Wilson's interval for a share of rows, and Student's for any other mean."""
     count, mean = len(values), statistics.fmean(values)
-    if set(values) <= {0, 1} and not is_difference:
-        return Score(mean, *wilson(mean, count), count, values)
+    bounds = bounds or bounds_of(values)
+    if bounds == SHARE and set(values) <= {0, 1}:
+        return Score(mean, *wilson(mean, count), count, values, bounds=SHARE)
     half = _half_width(float(np.var(values)) / max(count - 1, 1), count)
-    return Score(mean, mean - half, mean + half, count, values)
+    return Score(mean, mean - half, mean + half, count, values).within(bounds)
 
 
 def _from_jackknife(value: float, left_out: Sequence[float], rows: int) -> Score:
@@ -75,10 +100,12 @@ def difference(ours: Score, theirs: Score) -> Score | None:
     """None unless both are of the same rows."""
     if ours.rows != theirs.rows or not (ours.by_row or ours.left_out):
         return None
+    span = max(ours.bounds.most, theirs.bounds.most) - min(ours.bounds.least, theirs.bounds.least)
+    bounds = Bounds(-span, span)
     if ours.by_row:
         gaps = np.subtract(ours.by_row, theirs.by_row).tolist()
-        if {*ours.by_row, *theirs.by_row} <= {0, 1}:
+        if span == 1 and {*ours.by_row, *theirs.by_row} <= {0, 1}:
             return _difference_of_shares(gaps)
-        return mean_of(gaps, is_difference=True)
+        return mean_of(gaps, bounds)
     left_out = np.subtract(ours.left_out, theirs.left_out).tolist()
-    return _from_jackknife(ours.value - theirs.value, left_out, ours.rows)
+    return _from_jackknife(ours.value - theirs.value, left_out, ours.rows).within(bounds)

@@ -1,12 +1,11 @@
 """A model grades another's answers by a rubric."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from determined_llm.config.inference_settings import Generation, Judge
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.layouts import Chat
+from determined_llm.inference.cases import Case
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import parsed
 
@@ -36,16 +35,23 @@ def job_of(judge: Judge) -> Job:
     )
 
 
-def request_for(job: Job, rubric: str, asked: Request, row: Mapping[str, Any]) -> Request:
+def request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
+    """A row that earns nothing under any metric is not put to the judge."""
     prompt = asked.prompt
     question = [turn["content"] for turn in prompt.messages] if isinstance(prompt, Chat) else prompt
-    case = {"question": question, "answer": row["answer"], "reference": row["reference"]}
+    shown: dict[str, object] = {
+        "question": question,
+        "answer": case.answer,
+        "reference": asked.reference,
+    }
+    if case.calls:
+        shown["answer_tool_calls"] = case.calls
     text = json.dumps(
-        {key: value for key, value in case.items() if value is not None}, ensure_ascii=False
+        {key: value for key, value in shown.items() if value is not None}, ensure_ascii=False
     )
     # One user turn, since not every template takes a system turn.
     turns = [{"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}]
-    problem = "the reasoning left no room for an answer" if "cut" in row else row["error"]
+    problem = "it has no answer to grade" if case.scored_text is None else None
     return Request(asked.number, Chat(turns), job.generation, problem=problem)
 
 

@@ -19,6 +19,8 @@ class Request:
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     reference: str | None = None
     """The answer that the row itself holds."""
+    reference_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, kw_only=True)
+    """The tool calls of that answer."""
     problem: str | None = None
     """Why the row cannot be answered."""
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -86,8 +88,13 @@ class Answer:
     """All of them, if several were asked for. This answer is then the first."""
 
     @property
+    def is_cut(self) -> bool:
+        """Whether it ran out of tokens."""
+        return self.finish_reason == "length"
+
+    @property
     def is_cut_in_reasoning(self) -> bool:
-        return self.finish_reason == "length" and bool(self.reasoning) and not self.text
+        return self.is_cut and bool(self.reasoning) and not self.text
 
 
 class Engine(Protocol):

@@ -17,8 +17,9 @@ from determined_llm.data.prompts import PromptTemplate
 from determined_llm.data.rows import Row, normal_name
 from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.inference import outputs
+from determined_llm.inference.cases import Case
 from determined_llm.inference.requests import Answer, Prompt, Request
-from determined_llm.inference.schemas import grammar_of
+from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.utils.errors import UserError
 
 _ROWS_TO_TRY = 100
@@ -158,7 +159,7 @@ class Input:
             reading.kinds[self._name_kind(request)] += 1
             first_problem = first_problem or request.problem
             reading.first_prompt = reading.first_prompt or request.prompt
-            if request.reference is None and not request.problem:
+            if not (request.reference or request.reference_calls or request.problem):
                 reading.first_unanswered = reading.first_unanswered or row.where
             if reading.rows == reading.kinds.get(_UNUSABLE) == _ROWS_TO_TRY:
                 self._refuse_unless_requests(first_problem)
@@ -204,8 +205,9 @@ class Input:
             elif is_batch_request(row.fields):
                 self._read_body(request, row.where)
             elif not row.problem:
-                request.prompt, reference = self._question(row)
-                request.reference = messages.split_reasoning(reference or "")[1] or None
+                request.prompt, reply = self._question(row)
+                request.reference = messages.split_reasoning(reply.get("content") or "")[1] or None
+                request.reference_calls = reply.get("tool_calls")
             is_raw = not (isinstance(request.prompt, Chat) or row.problem)
             if is_raw and "system" in self._settings.model_fields_set:
                 raise UserError(
@@ -218,22 +220,24 @@ class Input:
             request.problem = str(error)
         return request
 
-    def _question(self, row: Row) -> tuple[Prompt, str | None]:
+    def _question(self, row: Row) -> tuple[Prompt, messages.Message]:
+        """Return the prompt and the row's own reply, which is empty if it has none."""
         if self._template:
-            return self._question_by_template(row, self._template)
+            prompt, reference = self._question_by_template(row, self._template)
+            return prompt, {"content": reference}
         record = self._layouts.record(row)
         if isinstance(record, Tokens):
-            return record.input_ids, None
+            return record.input_ids, {}
         if isinstance(record, Text):
             others = (name for name in map(normal_name, row.fields) if name != "text")
             self._has_bare_text |= not all(map(_ID_COLUMN.fullmatch, others))
             as_turn = Chat([{"role": "user", "content": record.text}])
-            return (self._with_system(as_turn) if self._settings.chat else record.text), None
+            return (self._with_system(as_turn) if self._settings.chat else record.text), {}
         turns = list(record.messages) if isinstance(record, Chat) else []
-        reference = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
+        reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
         if not isinstance(record, Chat) or not any(turn["role"] != "system" for turn in turns):
             raise UserError(f"{row.where}: the row has no prompt.")
-        return self._plain(Chat(turns, record.tools)), reference
+        return self._plain(Chat(turns, record.tools)), reply
 
     def _read_to_score(self, request: Request, row: Row) -> None:
         is_pair = "rejected" in map(normal_name, [*row.fields, *(self.opened.source.columns or ())])
@@ -310,6 +314,8 @@ class Input:
             own["logprobs"] = True  # Beside a plain prompt, it counts the alternatives to list.
         if "response_format" in body and not self._whole_bodies:
             own["json_schema"] = _schema_in(body["response_format"], where)
+        elif "response_format" in body:
+            body["response_format"] = _for_server(body["response_format"], where)
         if self._settings.choices:
             raise UserError(f"{where}: a batch request has no `choices`. Remove them from the job.")
         try:
@@ -319,6 +325,16 @@ class Input:
         except pydantic.ValidationError as error:
             found = error.errors()[0]
             raise UserError(f"{where}: {found['loc'][0]}: {found['msg']}.") from None
+
+    def case_of(self, request: Request) -> Case:
+        """Return what is known of a row to score before it is answered."""
+        return Case(
+            answer=None,
+            reference=request.reference or "",
+            where=request.where,
+            reference_calls=request.reference_calls,
+            fields=request.fields,
+        )
 
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
         fields = answer.request.fields
@@ -334,8 +350,18 @@ def _schema_in(wanted: Any, where: str) -> dict[str, Any] | None:
     named = wanted.get("json_schema") if kind == "json_schema" else None
     if not isinstance(schema := isinstance(named, dict) and named.get("schema"), dict):
         raise UserError(f"{where}: `response_format` needs `json_schema.schema`, or `json_object`.")
+    schema = read_schema(schema, f"{where}, `response_format`")
     grammar_of(schema, f"{where}, `response_format`")
     return schema
+
+
+def _for_server(wanted: Any, where: str) -> Any:
+    """A server would take a wrapper in the schema's place for a schema that allows anything."""
+    match wanted:
+        case {"type": "json_schema", "json_schema": {"schema": dict(given)} as named}:
+            schema = read_schema(given, f"{where}, `response_format`")
+            return wanted | {"json_schema": named | {"schema": schema}}
+    return wanted
 
 
 def _check_length(prompt: Prompt, where: str) -> None:

@@ -1,11 +1,12 @@
-"""JSON schemas as grammars, which say what tokens may come next."""
+"""JSON and its schemas: reading both, and the grammars that say what tokens may come next."""
 
+import decimal
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -17,35 +18,128 @@ if TYPE_CHECKING:
 # Any layout that a model may have learned, but no endless run of blanks.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 
+# The keys under which APIs and tool definitions hold a schema, or another wrapper.
+_OF_ARGUMENTS = ("parameters", "input_schema", "inputSchema")
+_WRAPPER_KEYS = ("response_format", "json_schema", "schema", "function", *_OF_ARGUMENTS)
+_WRAPPER_TYPES = ("json_schema", "function")
+_EVERY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
+_OF_ONE_SCHEMA = (
+    "items", "additionalItems", "unevaluatedItems", "additionalProperties",
+    "unevaluatedProperties", "propertyNames",
+)  # fmt: skip
+_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+_OFF_WHEN_EMPTY = (
+    "required", "dependentRequired", "dependencies", "minItems", "minLength", "minProperties",
+    "uniqueItems", "pattern",
+)  # fmt: skip
+_ALWAYS_ON = (
+    "const", "enum", "not", "oneOf", "contains", "multipleOf", "minimum", "maximum",
+    "exclusiveMinimum", "exclusiveMaximum", "maxItems", "maxLength", "maxProperties",
+    "$dynamicRef", "$recursiveRef",
+)  # fmt: skip
+
 
 def read_schema(given: str | Mapping[str, object], key: str) -> dict[str, object]:
-    """From a file, or as it stands in the job."""
+    """Read a schema from its file or from the job, and take it out of any wrapper."""
     import jsonschema
 
+    named = given if isinstance(given, str) else "it"
     try:
-        schema = json.loads(Path(given).read_bytes()) if isinstance(given, str) else dict(given)
+        read = json.loads(Path(given).read_bytes()) if isinstance(given, str) else dict(given)
+        schema = _unwrapped(read)
         if not isinstance(schema, dict):
             raise ValueError("it is no JSON object")
         jsonschema.validators.validator_for(schema).check_schema(schema)
-    except (OSError, ValueError, jsonschema.SchemaError) as error:
-        named = given if isinstance(given, str) else "it"
+    except (OSError, ValueError, RecursionError, jsonschema.SchemaError) as error:
         raise UserError(
             f"{key}: {named} is no JSON Schema ({first_line(error)}). Mend it."
         ) from None
+    if not _constrains(schema, schema):
+        raise UserError(
+            f"{key}: {named} constrains nothing, so any JSON would pass. Describe the answer with "
+            'a JSON Schema, such as {"type": "object", "required": ["name"]}.'
+        )
     return schema
 
 
-def parsed(text: str) -> object:
-    """Raises ValueError unless it is JSON, alone or in a Markdown code block."""
+def _unwrapped(given: Any) -> Any:
+    """Return the schema inside OpenAI's `response_format`, or inside a tool's definition."""
+    if isinstance(given, list) and len(given) == 1:  # A request's `tools`.
+        return _unwrapped(given[0])
+    if not isinstance(given, dict):
+        return given
+    if given.get("type") == "json_object":
+        return _unwrapped(given.get("schema") or {"type": "object"})
+    key = next((key for key in _WRAPPER_KEYS if isinstance(given.get(key), dict)), None)
+    if key is None or (given.get("type") not in _WRAPPER_TYPES and _constrains(given, given)):
+        return given
+    if key in _OF_ARGUMENTS and given[key]:  # A call's arguments are always an object.
+        return {"type": "object"} | given[key]
+    return _unwrapped(given[key])
+
+
+def _constrains(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> bool:
+    """Whether it has a rule that some JSON breaks. A validator ignores keys that it lacks."""
+    if isinstance(schema, list):
+        return any(_constrains(each, root, followed) for each in schema)
+    if not isinstance(schema, dict):
+        return schema is False
+
+    def is_rule(key: str, value: Any) -> bool:
+        if key == "type":
+            return not (isinstance(value, list) and set(map(str, value)) >= _EVERY_TYPE)
+        if key == "anyOf" and isinstance(value, list):
+            return all(_constrains(each, root, followed) for each in value)
+        if key in ("allOf", "prefixItems", *_OF_ONE_SCHEMA):
+            return _constrains(value, root, followed)
+        if key in _OF_NAMED_SCHEMAS and isinstance(value, dict):
+            return _constrains(list(value.values()), root, followed)
+        if key == "if":
+            return _constrains([schema.get("then"), schema.get("else")], root, followed)
+        if key == "$ref" and value not in followed:
+            return _constrains(_referred(root, str(value)), root, (*followed, value))
+        return key in _ALWAYS_ON or (key in _OFF_WHEN_EMPTY and bool(value))
+
+    return any(is_rule(key, value) for key, value in schema.items())
+
+
+def _referred(root: Any, reference: str) -> Any:
+    """A reference that leads nowhere counts as a rule. Using the schema tells of it."""
+    import referencing.jsonschema
+
+    resource = referencing.jsonschema.DRAFT202012.create_resource(root)
+    try:
+        return referencing.Registry().resolver_with_root(resource).lookup(reference).contents
+    except referencing.exceptions.Unresolvable:
+        return False
+
+
+def parsed(text: str, *, exactly: bool = False) -> object:
+    """Raise ValueError unless it is JSON, alone or in a Markdown code block.
+
+    With `exactly`, decimals keep all their digits.
+    """
 
     def refuse(name: str) -> None:
         raise ValueError(f"JSON has no {name}")
 
     fenced = re.fullmatch(r"\s*```(?:json)?\s(.*)```\s*", text, re.DOTALL)
+    as_decimal = decimal.Decimal if exactly else float
     try:
-        return json.loads(fenced[1] if fenced else text, parse_constant=refuse)
-    except RecursionError:
-        raise ValueError("it nests too deeply") from None
+        return json.loads(
+            fenced[1] if fenced else text, parse_constant=refuse, parse_float=as_decimal
+        )
+    except (RecursionError, decimal.InvalidOperation):
+        raise ValueError("it nests too deeply, or has too large a number") from None
+
+
+def comparable(value: Any) -> Hashable:
+    """Return a form in which equal JSON values are equal: 1.0 is 1, and true is not."""
+    if isinstance(value, dict):
+        return frozenset((key, comparable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return "list", tuple(map(comparable, value))
+    return "truth" if isinstance(value, bool) else "plain", value
 
 
 def follows(schema: Mapping[str, object], text: str) -> bool:

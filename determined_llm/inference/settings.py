@@ -75,13 +75,14 @@ def _choices(given: bool | str | list[str], saved: SavedPrompt) -> list[str]:
     choices = given
     if isinstance(given, str):
         try:
-            lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
+            lines = Path(given).read_text(encoding="utf-8-sig").split("\n")
         except (OSError, UnicodeError) as error:
             raise UserError(
                 f"{_PATH}.choices: cannot read {given} ({first_line(error)}). Name a UTF-8 file "
                 "with one choice to a line, or write a list."
             ) from None
-        choices = [line.strip() for line in lines if line.strip()]
+        # A space before a word makes it another token, and often the likelier one.
+        choices = [line for line in lines if line.strip()]
     if len(unique := list(dict.fromkeys(choices))) < 2:
         raise UserError(f"{_PATH}.choices: expected at least two different ones, got {unique}.")
     return unique

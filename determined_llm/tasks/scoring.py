@@ -1,6 +1,8 @@
 """The stages of one model's evaluation. Each keeps its rows in a ledger of its own."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,16 @@ from determined_llm.data.prompts import SavedPrompt
 from determined_llm.data.sources import format_of
 from determined_llm.inference import judging, outputs, perplexity
 from determined_llm.inference.breakdowns import Scored
+from determined_llm.inference.cases import Case
 from determined_llm.inference.formats import write_rows
-from determined_llm.inference.intervals import jackknife, mean_of
+from determined_llm.inference.intervals import SHARE, UNBOUNDED, Bounds, jackknife, mean_of
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.overlap import count_in_training
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.rows import Input, describe_documents
+from determined_llm.inference.served_ledger import ledger_for
 from determined_llm.inference.sharding import Sharding, Work
 from determined_llm.models.configs import fitting_length
 from determined_llm.plan import make_plan
@@ -31,7 +35,10 @@ from determined_llm.tasks import infer
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-_KEPT = ("answer", "reference", "error", "cut", "reasoning", "probabilities", "logprob", "rewards")
+_KEPT = (
+    "answer", "reference", "error", "cut", "tool_calls", "reasoning", "probabilities", "logprob",
+    "rewards",
+)  # fmt: skip
 
 
 class Scoring:
@@ -60,11 +67,15 @@ class Scoring:
             lacking = None if metric in ("none", *self.scored.values()) else metric
             self.scored.add(harness.score(self._model, tasks, limit, self._complete, lacking))
 
-    def _ledger(self, stage: str, identity: dict[str, Any], total: int) -> Ledger:
+    def _ledger(
+        self, stage: str, identity: dict[str, Any], total: int, judge: InferenceModel | None = None
+    ) -> Ledger:
         identity = identity | {"model": self._model.identity(), "rows": total}
         what = "perplexity" if stage == "windows" else stage.replace("_", " ")
         log.info("Scoring %s: %s.", self._model.settings.name, what)
-        return Ledger(self._store, f"{self._prefix}{stage}.jsonl", identity)
+        return ledger_for(
+            judge or self._model, self._store, f"{self._prefix}{stage}.jsonl", identity
+        )
 
     def _complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
         self.sharding.complete(ledger := self._ledger(stage, identity, total), total, work)
@@ -106,7 +117,10 @@ class Scoring:
         identity |= self._job.generation.model_dump(include=PERPLEXITY_KEYS, exclude_defaults=True)
         results = self._complete("windows", identity, total, work)
         scores = jackknife(lambda rows: perplexity.summarize([results[n] for n in rows]), total)
-        self.scored.add(Scored(scores, {"tokens": scores.pop("tokens").value}))
+        tokens = scores.pop("tokens").value
+        for name, score in scores.items():
+            scores[name] = score.within(Bounds(1 if name == "perplexity" else 0, math.inf))
+        self.scored.add(Scored(scores, {"tokens": tokens}))
 
     def _refuse_settings_for_rows(self) -> None:
         if self._settings.rows:
@@ -118,7 +132,7 @@ class Scoring:
             )
 
     def _open_questions(self, metrics: Metrics) -> tuple[Input, list[Request]]:
-        """A missing answer is refused before any scoring."""
+        """A reference that is missing, or that a metric cannot read, is refused before scoring."""
         rows = infer.open_input(self._model)
         reading = rows.survey(self._settings.rows)
         infer.describe(self._model, reading)
@@ -131,7 +145,7 @@ class Scoring:
                 f"{rows.opened.source.path}, {lone.where}: a reward model is scored on pairs. Add "
                 "`chosen` and `rejected`, or use `infer` to score single replies."
             )
-        metrics.check_references([request.reference or "" for request in asked])
+        metrics.check_references([rows.case_of(request) for request in asked])
         return rows, asked
 
     def _on_answers(self, metrics: Metrics, rows: Input, asked: list[Request]) -> None:
@@ -139,29 +153,30 @@ class Scoring:
         ledger = self._ledger("answers", infer.identity(self._model, rows), total)
         self.sharding.by_chief(lambda: self._refuse_to_lose_table(rows))
         self.sharding.complete(ledger, total, work)
-        results = [
-            {k: v for k, v in row.items() if k in _KEPT}
-            for row in self.sharding.by_chief(ledger.results)
-        ]
+        stored = self.sharding.by_chief(ledger.results)
+        results = [_result_in(row, request) for row, request in zip(stored, asked, strict=True)]
+        cases = [_answered(rows.case_of(request), results[request.number]) for request in asked]
         self.scored.counts |= {"rows": total, "errors": self._count_failures(results)}
         if self._model.gives_scores:
             margins = [np.subtract(*row.get("rewards", (0, 0))).item() for row in results]
             scored = Scored(
-                {"accuracy": mean_of([float(m > 0) for m in margins]), "margin": mean_of(margins)}
+                {
+                    "accuracy": mean_of([float(m > 0) for m in margins]),
+                    "margin": mean_of(margins, UNBOUNDED),
+                }
             )
         else:
-            # Parts that an earlier release stored hold an empty answer for a failure.
-            answers = [None if row["error"] or "cut" in row else row["answer"] for row in results]
+            self.scored.counts["cut"] = sum(case.is_cut for case in cases)
+            self._tell_of_lost_marks(cases, results, ledger)
             saved = (
                 SavedPrompt()
                 if self._model.is_served
                 else SavedPrompt.of(self._model.spec.tokenizer)
             )
             metrics.labels = asked[0].choices or saved.labels or ()
-            references = [row["reference"] or "" for row in results]
-            scored = metrics.score(answers, references, [request.fields for request in asked])
+            scored = metrics.score_cases(cases)
         if judge := self._settings.judge:
-            scored.add(self._judged(judge, asked, results))
+            scored.add(self._judged(judge, asked, cases, results))
         self.scored.add(scored)
         self.prompts = [request.prompt for request in asked]
         self.answers = list(_saved_answers(asked, results, scored))
@@ -205,7 +220,7 @@ class Scoring:
         if errors and self._is_chief:
             share = f"{len(errors):,} of {len(results):,} rows"
             log.warning("%s failed, and have no answer to score. The first: %s", share, errors[0])
-        if (cut := sum("cut" in row for row in results)) and self._is_chief:
+        if (cut := sum(map(_is_cut_in_reasoning, results))) and self._is_chief:
             log.warning(
                 "In %d rows the reasoning left no room for an answer, so they count as errors. "
                 "Raise `generation.max_new_tokens`.",
@@ -213,14 +228,42 @@ class Scoring:
             )
         return len(errors) + cut
 
-    def _judged(self, judge: Judge, asked: list[Request], results: list[dict[str, Any]]) -> Scored:
+    def _tell_of_lost_marks(
+        self, cases: list[Case], results: list[dict[str, Any]], ledger: Ledger
+    ) -> None:
+        if not self._is_chief:
+            return
+        answered = [case for case in cases if case.answer is not None]
+        if cut := sum(case.is_cut for case in answered):
+            log.warning(
+                "%d answer(s) ran out of tokens, and earn nothing from a number that they end on. "
+                "Raise `generation.max_new_tokens`.",
+                cut,
+            )
+        if wrong := [case for case in answered if case.has_wrong_calls]:
+            log.warning(
+                "%d answer(s) differ from their reference in tool calls, and score 0. First: %s.",
+                len(wrong),
+                wrong[0].where,
+            )
+        if any("cut" not in row for row in results):
+            log.warning(
+                "%s keeps answers from an earlier release, which did not note their tool calls or "
+                "whether they were cut. Name another output to have them done again.",
+                ledger.where,
+            )
+
+    def _judged(
+        self, judge: Judge, asked: list[Request], cases: list[Case], results: list[dict[str, Any]]
+    ) -> Scored:
+        """A row that the judge fails on scores 0, and gains `judge_error` in `results`."""
         self._model.release()
         job = judging.job_of(judge)
         model = InferenceModel(
             make_plan(job, self._model.plan.hardware), self._model.trial, job.base_model
         )
 
-        requests = [judging.request_for(job, judge.rubric, r, results[r.number]) for r in asked]
+        requests = [judging.request_for(job, judge.rubric, r, cases[r.number]) for r in asked]
 
         def work(wanted: Callable[[int], bool]) -> Batches:
             mine = (request for request in requests if wanted(request.number))
@@ -228,16 +271,18 @@ class Scoring:
 
         # In its name, so that another rubric needs no other folder.
         case = digest_of([model.identity(), [repr(request.prompt) for request in requests]])
-        ledger = self._ledger(f"grades_{case[:8]}", {"case": case}, len(asked))
+        ledger = self._ledger(f"grades_{case[:8]}", {"case": case}, len(asked), model)
         sharding = Sharding.of(model, self.sharding.rows_before)
         sharding.complete(ledger, len(asked), work)
         grades, self.sharding.rows_before = sharding.by_chief(ledger.results), sharding.rows_before
-        failures = [
-            grade["error"]
-            for grade, request in zip(grades, requests, strict=True)
-            if "error" in grade and not request.problem
-        ]
-        if failures and not any("grade" in grade for grade in grades):
+        failures = []
+        for grade, request, row in zip(grades, requests, results, strict=True):
+            if request.problem:
+                grade["grade"] = 0.0  # An earlier release graded answers with wrong calls.
+            elif "error" in grade:
+                row["judge_error"] = grade["error"]
+                failures.append(grade["error"])
+        if failures and len(failures) == sum(not request.problem for request in requests):
             sharding.by_chief(ledger.discard)  # So that the same command asks it again.
             raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {failures[0]}")
         if failures and self._is_chief:
@@ -247,7 +292,7 @@ class Scoring:
                 failures[0],
             )
         return Scored(
-            {"judge": mean_of([grade.get("grade", 0.0) for grade in grades])},
+            {"judge": mean_of([grade.get("grade", 0.0) for grade in grades], SHARE)},
             {"judge_errors": len(failures)},
         )
 
@@ -255,7 +300,8 @@ class Scoring:
 def _stored_answer(answer: Answer) -> dict[str, Any]:
     text = None if answer.error or answer.scores else answer.text
     optional = {
-        "cut": answer.is_cut_in_reasoning or None,
+        "cut": answer.is_cut,
+        "tool_calls": answer.tool_calls or None,
         "reasoning": answer.reasoning,
         "probabilities": answer.probabilities,
         "logprob": answer.logprob,
@@ -263,6 +309,32 @@ def _stored_answer(answer: Answer) -> dict[str, Any]:
     }
     row = {"answer": text, "reference": answer.request.reference, "error": answer.error}
     return row | {name: value for name, value in optional.items() if value is not None}
+
+
+def _result_in(stored: dict[str, Any], request: Request) -> dict[str, Any]:
+    """In a row without `cut`, which an earlier release stored, `tool_calls` is the input's."""
+    result = {name: value for name, value in stored.items() if name in _KEPT}
+    if "cut" not in result:
+        result.pop("tool_calls", None)
+    result["reference"] = request.reference
+    if request.reference_calls:
+        result["reference_calls"] = request.reference_calls
+    return result
+
+
+def _is_cut_in_reasoning(result: dict[str, Any]) -> bool:
+    return bool(result.get("cut") and result.get("reasoning") and not result["answer"])
+
+
+def _answered(case: Case, result: dict[str, Any]) -> Case:
+    # Parts that an earlier release stored hold an empty answer for a failure.
+    has_failed = result["error"] or _is_cut_in_reasoning(result)
+    return dataclasses.replace(
+        case,
+        answer=None if has_failed else result["answer"],
+        calls=result.get("tool_calls"),
+        is_cut=bool(result.get("cut")),
+    )
 
 
 def _saved_answers(

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +18,10 @@ from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData
 from determined_llm.data.prompts import SavedPrompt
+from determined_llm.inference.cases import Case
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.requests import Request
+from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.settings import with_files_read
 from determined_llm.records.run_folder import SAMPLES_FILE
 from determined_llm.utils import files
@@ -30,6 +32,19 @@ _SAMPLE_SETTINGS = Generation(max_new_tokens=64)
 _TEXT_PROMPT_TOKENS = 24
 _SCORED_ROWS = 64
 _SHOWN_CHARACTERS = 256
+
+
+class Generated(NamedTuple):
+    """One answer of the model in training."""
+
+    text: str | None
+    """It has no reasoning, and is None if generation failed."""
+    is_cut: bool
+
+    @classmethod
+    def of(cls, answer: Answer) -> "Generated":
+        has_failed = answer.error or answer.is_cut_in_reasoning
+        return cls(None if has_failed else answer.text, answer.is_cut)
 
 
 @dataclasses.dataclass
@@ -71,8 +86,8 @@ class HeldOut:
         return self._chat.reply_format.read(prompt, said, finished=True)[1]
 
     @torch.compiler.set_stance("force_eager")
-    def answer(self, prompts: list[list[int]], settings: Generation) -> list[str | None]:
-        """Return each answer without its reasoning, or None where generation failed. Collective."""
+    def answer(self, prompts: list[list[int]], settings: Generation) -> list[Generated]:
+        """Return the answer to each prompt. Collective."""
         trial, weights = self.model.trial, self.model.weights
         was_training = weights.training
         requests = [
@@ -85,9 +100,7 @@ class HeldOut:
         with self.autocast():
             batches = self.model.open_engine().answers(iter(requests))
             texts = {
-                answer.request.number: None
-                if answer.error or answer.is_cut_in_reasoning
-                else answer.text
+                answer.request.number: Generated.of(answer)
                 for answer in itertools.chain.from_iterable(batches)
             }
         weights.train(was_training)
@@ -103,16 +116,33 @@ class HeldOut:
                 "hyperparameters.evaluation.metrics: the first validation set has no reply that is "
                 "labelled good to compare with. Add some, or remove it."
             )
-        prompts, replies = zip(*questions, strict=True)
+        unanswered = [
+            Case(None, self.expected(prompt, reply), self._where(number, prompt))
+            for number, (prompt, reply) in enumerate(questions)
+        ]
+        metrics.check_references(unanswered)
         saved = SavedPrompt.of(self.model.spec.tokenizer)
-        answers = self.answer(list(prompts), with_files_read(job.generation, saved))
+        prompts = [prompt for prompt, _ in questions]
+        answers = self.answer(prompts, with_files_read(job.generation, saved))
+        cases = [
+            dataclasses.replace(case, answer=answer.text, is_cut=answer.is_cut)
+            for case, answer in zip(unanswered, answers, strict=True)
+        ]
         metrics.labels = saved.labels or ()
-        scored = metrics.score(answers, list(map(self.expected, prompts, replies)))
-        scores = scored.values() | {"rows": len(answers), "errors": answers.count(None)}
+        scored = metrics.score_cases(cases)
+        scores = scored.values() | {
+            "rows": len(cases),
+            "errors": sum(case.answer is None for case in cases),
+            "cut": sum(case.is_cut for case in cases),
+        }
         for name, score in scored.scores.items():
             if math.isfinite(score.low):
                 scores |= {f"{name}_low": score.low, f"{name}_high": score.high}
         return {f"eval_{name}": value for name, value in scores.items()}
+
+    def _where(self, number: int, prompt: list[int]) -> str:
+        """Prepared data has no line numbers, so the prompt's end helps to find the row."""
+        return f"held-out row {number + 1} ({self.text(prompt)[-80:]!r})"
 
 
 def _last_reply(example: Example) -> tuple[np.ndarray, np.ndarray]:
@@ -139,9 +169,9 @@ class Samples:
         """Collective."""
         if self.rows:
             prompts = [prompt for prompt, _ in self._questions]
-            texts = self._held_out.answer(prompts, _SAMPLE_SETTINGS)
-            for row, text in zip(self.rows, texts, strict=True):
-                row[moment] = "(generation failed)" if text is None else text
+            answers = self._held_out.answer(prompts, _SAMPLE_SETTINGS)
+            for row, answer in zip(self.rows, answers, strict=True):
+                row[moment] = "(generation failed)" if answer.text is None else answer.text
 
     def restore(self, checkpoint: Path) -> None:
         """Take the answers from before training, which a resumed model cannot give."""

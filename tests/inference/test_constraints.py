@@ -115,8 +115,8 @@ def test_batch_requests_and_a_csv_get_them_too(tmp_path, model_dir):
     detllm(*infer, tmp_path / "in.csv", *flags).ok()
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
     assert (row["prompt"], row["note"], row["n"]) == ("'=1+1", '\'@a, "b"', "-5")
-    assert row["completion"] in ("'+a", "'-b") and [*json.loads(row["probabilities"])] == [
-        "+a",
+    assert row["completion"] in ("'+a ", "'-b") and [*json.loads(row["probabilities"])] == [
+        "+a ",
         "-b",
     ]
 

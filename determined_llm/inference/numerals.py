@@ -1,0 +1,282 @@
+r"""Reads the number that a text gives as its answer, as people and LaTeX write it.
+
+math-verify cannot do this part. It takes `6.1e20` for 6.1 * e * 20, `3 1/2` for 2 and `1\,000`
+for 0, and it rounds decimals before it compares them. Here every value is an exact fraction.
+"""
+
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+import regex
+
+# A policy in training can write a power that would take hours to work out.
+_MOST_DIGITS = 4000
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "k": 3, "bn": 9}
+_MONEY_SCALES = {"K": "thousand", "M": "million", "B": "billion"}
+
+_BOX = regex.compile(r"\\(?:boxed|fbox)\s*(?<box>\{(?:[^{}]++|(?&box))*+\})")
+_BETWEEN_BOXES = regex.compile(
+    r"(?:[ $,;]|\\[()\[\], ]|\\q?quad|\\text\{|\}|\b(?:and|or)\b|\b\w ?=)*"
+)
+# Markdown's headings begin with #### too, as in `#### Step 3` and `#### 1. Add them`.
+_HASHES = regex.compile(r"#{4,}+(?![ \t]*(?:\**\p{L}{2}|\**\d+[.):] ))(?<line>[^\n]*)(?<end>\n)?")
+STATED_ANSWER = regex.compile(r"\banswer(?:\s+is\b|\**:)[\s:*]*", regex.IGNORECASE)
+
+# These spell a number in one way, and leave the mathematics around it as it is.
+_SPELLINGS = [
+    (r"[\u2212\uff0d]|(?<![\w%] ?)\u2013", "-"),
+    (r"(?<!\d )\b(?i:negative|minus) (?=\\?\p{Sc}?\d)", "-"),
+    (r"\{([,.])\}|(,)\\! ?", r"\1\2"),
+    (r"(?<=\d)(?:\\[,;:! ]|[~\u00a0\u2009\u202f])(?=\d)", " "),
+    (r"\\[dtc]frac|\\[ns](?:ice)?frac", r"\\frac"),
+    (r"\\frac ?(\d)", r"\\frac{\1}"),
+    (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),
+    (r"(?<=\d)\*\*(?=[-(]?\d)", "^"),
+    (r"\\text\{ ?(thousand|[mb]illion|trillion)\b", r" \1 \\text{"),
+    (r"\\text\{\}|\*\*", ""),
+    (r"\\\$|\\(?:pounds|euro)\b|(?!\$)\p{Sc}|\b(?:USD|EUR|GBP|Rs\.?)(?= ?\d)", ""),
+    # A unit's power, as in cm^2.
+    (r"(?<=(?:\b|\d)(?:[cdkm]?m|s|ft|in|yd|mi|units?|meters?|feet|inches) ?\}?)\^\{?-?\d\}?", ""),
+]
+# These drop what only sets the type, or wraps the answer.
+_DECORATIONS = [
+    (r"<<[^<>]*>>|</?[a-z]\w*>|\\(?:begin|end)\{\w+\*?\}", " "),
+    (r"\\(?:text\w*|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm|num|boxed|fbox) ?\{([^{}]*)\}", r"\1"),
+    (r"\^ ?\{?\\circ\}?|\\(?:degree|mu|Omega|left|right|displaystyle|q?quad)\b", " "),
+    (r"\\(?:approx|[Rr]ightarrow|implies|therefore)\b|≈", "="),
+    (r"(?<=(?:=|\$|\\[(\[]) ?)- +|- +(?=\\frac|\$)", "-"),
+    (r"\\!|\$|\\(?=%)", ""),
+    (r"\\[,;: \\()\[\]]|[~&\u00a0\u2009\u202f]", " "),
+    (r"(?<=\p{L})_(?:\d+|\{\w+\})", ""),
+    (r"(\\[A-Za-z]+)(?=\d)", r"\1 "),
+    (r"[ \t]+", " "),
+]
+_SUPERSCRIPT = regex.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
+_VULGAR_FRACTION = regex.compile("[¼-¾⅐-⅞]")
+_MONEY_SCALE = regex.compile(r"(?<=\p{Sc}[\d.,]+)[KMB]\b")
+
+_NUMBER = regex.compile(
+    r"""
+    (?: (?<! [A-Za-z\d)}%] ) (?<sign> [-+] ) | (?<! [A-Za-z\d] ) )
+    (?:
+        (?: (?<whole> \d+ ) [ ]? )?
+        \\frac \{ [ ]? (?<top> -? (?&decimal) ) [ ]? \} \{ [ ]? (?<bottom> -? (?&decimal) ) [ ]? \}
+      | (?<whole> \d+ ) (?: [ ] | [ ]and[ ] ) (?<top> \d{1,2} ) / (?<bottom> \d+ )
+      | (?<top> (?&decimal) ) [ ]? / [ ]? (?<bottom> (?&decimal) )
+      | (?<base> \d+ ) [ ]? \^ [ ]? (?<power> (?&exponent) )
+      | (?<top> \d* \. \d* ) \\(?: overline | bar ) \{ (?<repeated> \d+ ) \}
+      | (?<top> (?&decimal) )
+    )
+    (?:
+        \.? [eE] (?<tens> [-+]? \d+ )
+      | [ ]? (?: \\times | \\cdot | [x*\u00d7\u00b7\u22c5] )
+        [ ]? 10 [ ]? \^ [ ]? (?<tens> (?&exponent) )
+    )?
+    (?: (?<scale> k | bn ) \b | [ ]* (?<scale> (?i: thousand | [mb]illion | trillion ) ) \b )?
+    (?<percent> [ ]? (?: \\?% | percent \b ) )?
+    (?(DEFINE)
+        (?<decimal>
+            (?: (?&grouped) (?! ,? \d ) | \d++ ) (?: \. \d++ )? | (?<! [\w.] ) \. \d++
+        )
+        (?<grouped>
+            (?! 0 ) \d{1,3} (?: (?: , \d{3} )+ | (?: [ _'\u2019] \d{3} )+ | (?: , \d\d )+ , \d{3} )
+        )
+        (?<exponent> [-+]? \d++ (?! \. \d ) | [{(] [ ]? [-+]? \d+ [ ]? [})] )
+    )
+    """,
+    regex.VERBOSE,
+)
+# What makes a number a part of something else, such as a sum, a root, a pair or a time.
+_JOINED_BEFORE = regex.compile(
+    r"""
+    (?<=
+        (?: [\^/√∛±≤≥≠\u00d7\u00f7\u00b7] | \\[A-Za-z]+ | \b (?: sqrt | log | ln | sin | cos | tan )
+          | (?: [\d%}] | \b [b-zB-HJ-Zπ] | \\[a-z]+ ) \)? [ ]? [-+*x<>] =?
+        ) [ ]? [({\[]*
+      | [}\]] \{ | \d [.,:_(] | \d \) \(
+      | [(\[{] [^()\[\]{}\n\p{L}]{0,80} \d [ ]? [,;] [ ]?
+    )
+    | (?<= (?: [\d}] | \b [b-z] ) [ ] ) [-+]
+    """,
+    regex.VERBOSE,
+)
+_JOINED_AFTER = regex.compile(
+    r"""
+    [)}]* [ ]? (?: [\^√∛π±] | \\[A-Za-z] | (?: pi | sqrt | [xyz] ) \b
+      | [-+*/<>\u00d7\u00f7\u00b7] [ ]? [({]* (?: [\d\\√π] | [bcefijknp-rt-z] \b ) )
+    | [.,:_] \{? \d | \( [\d\\a-z] \b | [a-fijnp-rt-w] \b
+    """,
+    regex.VERBOSE,
+)
+_LIST_JOINT = regex.compile(r"\W*(?:and|or|to)?\W*(?:\w ?=\W*)?")
+_NEXT_EQUATION = regex.compile(r",(?!\d)|[;\n]|\b(?:and|or)\b")
+
+
+class Number(NamedTuple):
+    """A number as it was written. `50%` has the value 50."""
+
+    value: Fraction
+    is_percent: bool = False
+
+    def matches(self, other: "Number") -> bool:
+        """`50%` answers both "how many percent?" and "what share?", so it is 50 and 0.5."""
+        if self.value == other.value:
+            return True
+        if self.is_percent == other.is_percent:
+            return False
+        percent, plain = (self, other) if self.is_percent else (other, self)
+        return percent.value / 100 == plain.value
+
+
+class Mark(NamedTuple):
+    """The part of a text that is marked as its answer."""
+
+    text: str
+    is_box: bool
+
+
+def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
+    r"""Find the last `\boxed{}` or `####`. Boxes that stand side by side make one list."""
+    boxes = [box for box in _BOX.finditer(text) if box["box"][1:-1].strip()]
+    lines = [
+        line
+        for line in _HASHES.finditer(text)
+        if line["line"].strip() and (line["end"] or not is_cut)
+    ]
+    if lines and (not boxes or lines[-1].start() >= boxes[-1].end()):
+        return Mark(lines[-1]["line"].strip(), is_box=False)
+    if not boxes:
+        return None
+    listed = [boxes.pop()]
+    while boxes and _BETWEEN_BOXES.fullmatch(text, boxes[-1].end(), listed[0].start()):
+        listed.insert(0, boxes.pop())
+    contents = dict.fromkeys(box["box"][1:-1].strip() for box in listed)
+    return Mark(", ".join(contents), is_box=True)
+
+
+def answered_number(answer: str, *, is_cut: bool = False) -> Number | None:
+    """Return the marked number, or else the last. An answer that was cut has no last number."""
+    mark = marked_answer(answer, is_cut=is_cut)
+    if mark and mark.is_box:
+        return _only_number(mark)
+    if mark and (found := _find(line := _result_of(_plain(mark.text)))):
+        # A remark may follow, as in `#### $18 for 3 days`.
+        is_list = found[1:] and _LIST_JOINT.fullmatch(line, found[0].end(), found[1].start())
+        return None if is_list else _standing_alone(found[0])
+    found = [] if is_cut else _find(_plain(answer))
+    return _standing_alone(found[-1]) if found else None
+
+
+def reference_number(reference: str) -> Number | None:
+    """Return the one number that a reference holds or marks, or None if there is any doubt."""
+    last_statement = STATED_ANSWER.split(reference)[-1]
+    return _only_number(marked_answer(reference) or Mark(last_statement, is_box=False))
+
+
+def lone_number(text: str) -> Number | None:
+    """Return the number if the text is that and nothing else."""
+    found = _NUMBER.fullmatch(_plain(text).strip())
+    return _read(found) if found else None
+
+
+def respelled(text: str) -> str:
+    """Write each number of a text in a form that math-verify reads as it was meant."""
+
+    def in_latex(found: regex.Match[str]) -> str:
+        number = _read(found)
+        is_digits = regex.fullmatch(r"[-+]?[0-9.]+(?: ?\\?%)?", found[0])
+        # In `x^2/3` and `(1,200)`, the digits are not one number.
+        is_ambiguous = _JOINED_BEFORE.match(found.string, found.start()) or "," in found[0]
+        is_odd = found["tens"] or found["scale"] or found["whole"] or found["repeated"]
+        if number is None or is_digits or found["base"] or (is_ambiguous and not is_odd):
+            return found[0]
+        if found["bottom"] and not is_odd:
+            return found[0]
+        size = abs(number.value)
+        digits = rf"\frac{{{size.numerator}}}{{{size.denominator}}}"
+        sign = "-" if number.value < 0 else found["sign"] or ""
+        return sign + (str(size) if size.denominator == 1 else digits) + (found["percent"] or "")
+
+    return _NUMBER.sub(in_latex, _spelled_alike(text))
+
+
+def _spelled_alike(text: str) -> str:
+    def decomposed(found: regex.Match[str]) -> str:
+        return unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/")
+
+    text = _SUPERSCRIPT.sub(lambda found: f"^{{{decomposed(found)}}}", text)
+    text = _VULGAR_FRACTION.sub(lambda found: f" {decomposed(found)}", text)
+    text = regex.sub(r"(?<=[- ]) (?=\d/)", "", text).replace("\u2044", "/")
+    text = _MONEY_SCALE.sub(lambda found: f" {_MONEY_SCALES[found[0]]}", text)
+    for pattern, replacement in _SPELLINGS:
+        text = regex.sub(pattern, replacement, text)
+    return text
+
+
+def _plain(text: str) -> str:
+    text = _spelled_alike(text)
+    for pattern, replacement in _DECORATIONS:
+        text = regex.sub(pattern, replacement, text)
+    return text
+
+
+def _find(text: str) -> list[regex.Match[str]]:
+    return list(_NUMBER.finditer(text))
+
+
+def _result_of(text: str) -> str:
+    """Return what follows the last `=`, unless the text lists equations, as `x = 3, y = 4` does."""
+    *steps, result = text.split("=")
+    is_list = any(_NEXT_EQUATION.search(step) for step in steps[1:])
+    return text if is_list else result
+
+
+def _only_number(mark: Mark) -> Number | None:
+    text = _result_of(_plain(mark.text)).strip()
+    if mark.is_box and regex.search(r"\d!|[<>]", text):  # In prose, these are punctuation.
+        return None
+    if mark.is_box:  # In prose, this begins an item of a list.
+        text = regex.sub(r"^- ", "-", text)
+    numbers = {_standing_alone(found) for found in _find(text)}
+    is_tuple = regex.search(r"\d ?[,;] ?-?\d", _NUMBER.sub("0", text))
+    return numbers.pop() if len(numbers) == 1 and not is_tuple else None
+
+
+def _standing_alone(found: regex.Match[str]) -> Number | None:
+    text = found.string
+    if _JOINED_BEFORE.match(text, found.start()) or _JOINED_AFTER.match(text, found.end()):
+        return None
+    return _read(found)
+
+
+def _read(found: regex.Match[str]) -> Number | None:
+    """Return None for what has no value, such as `1/0`, or is too long to work out."""
+    if len(found[0]) > _MOST_DIGITS / 4:
+        return None
+    power = _exponent(found["power"])
+    tens = _exponent(found["tens"]) + _SCALES.get((found["scale"] or "").lower(), 0)
+    if abs(tens) + abs(power) * len(found["base"] or "") > _MOST_DIGITS / 2:
+        return None
+    try:
+        value = _decimal(found["base"]) ** power if found["base"] else _decimal(found["top"])
+        if found["bottom"]:
+            value /= _decimal(found["bottom"])
+    except ZeroDivisionError:
+        return None
+    if repeated := found["repeated"]:
+        places = len(found["top"].partition(".")[2])
+        value += Fraction(int(repeated), (10 ** len(repeated) - 1) * 10**places)
+    if found["whole"]:
+        value += int(found["whole"])
+    value *= Fraction(10) ** tens
+    return Number(-value if found["sign"] == "-" else value, bool(found["percent"]))
+
+
+def _decimal(text: str) -> Fraction:
+    digits = regex.sub(r"[^-.\d]", "", text)
+    return Fraction(0 if digits == "." else digits)
+
+
+def _exponent(text: str | None) -> int:
+    return int(text.strip("{}() ")) if text else 0

@@ -1,0 +1,41 @@
+"""Splits a text into words, in any script. rouge_score's own tokenizer keeps only a to z."""
+
+import unicodedata
+
+import regex
+
+# In scripts without spaces, a character or a syllable stands in for a word.
+_WORD = regex.compile(
+    r"""
+    (?&ideograph) \p{M}*
+    | (?&leading_vowel)? (?&unspaced) (?:
+        [\u17d2\u1039] (?&unspaced)                       # A consonant stacked below.
+        | (?&vowel)
+        | (?&unspaced) (?= [\u0e4c\u103a] )               # One that is marked as having no vowel.
+        | (?! (?&leading_vowel) ) (?&unspaced) (?! (?&vowel) )  # One that closes the syllable.
+    )*
+    | (?&number_opening)? (?&spaced) (?: (?&spaced) | \p{M} | (?&inside_number) )*
+    (?(DEFINE)
+        (?<ideograph> (?= [\p{L}\p{N}] ) [\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Yi}] )
+        (?<unspaced> (?= \p{L} ) \p{Line_Break=Complex_Context} )  # Thai, Lao, Khmer, Burmese.
+        (?<leading_vowel> \p{Logical_Order_Exception} )
+        (?<vowel> [\p{M}\u0e30\u0e32\u0e33\u0e45\u0eb0\u0eb2\u0eb3] )
+        (?<spaced> (?! (?&ideograph) | (?&unspaced) ) [\p{L}\p{N}_] )
+        (?<number_opening> (?<! (?&spaced) | [-.)%] ) (?: - \p{Sc}? \.? | \. ) (?= \d ) )
+        (?<inside_number>
+            (?<= \d ) [.:/] (?= \d )
+            | (?<= \d e ) [-+] (?= \d )
+            | (?<= \d ) (?<! \d , \d+ ) , (?= \d++ (?! , \d ) )  # One comma makes no list.
+        )
+    )
+    """,
+    regex.VERBOSE,
+)
+_GROUPED_DIGITS = regex.compile(r"(?<!\d[.,]?)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+
+
+def tokenize(text: str) -> list[str]:
+    """A word keeps its combining marks, and a number its sign and its point."""
+    folded = unicodedata.normalize("NFC", text.casefold()).replace("\u2212", "-")
+    folded = _GROUPED_DIGITS.sub(lambda found: found[0].replace(",", ""), folded)
+    return [regex.sub(r"\p{Sc}", "", found[0]) for found in _WORD.finditer(folded)]
