@@ -43,9 +43,8 @@ _PROSE = regex.compile(
     """,
     regex.VERBOSE | regex.DOTALL,
 )
-_LOOSE_ENDS = regex.compile(
-    r"^(?:[\s,;=]|(?:and|or)\b|\)|- (?=\d+$))+|(?:[-/\s,;(]|\b(?:and|or))+$",
-)
+_LOOSE_START = regex.compile(r"\A(?:[\s,;=)]|(?:and|or)\b|- (?=\d+$))+")
+_LOOSE_END = regex.compile(r"(?r)(?:[-/\s,;(]|\b(?:and|or))+\Z")
 _SIGN_OF_MATHEMATICS = regex.compile(r"[\d^=+√π∞]|\\[A-Za-z]")
 _SYMBOLS = [
     (r"√ ?(?:\(([^()]*)\)|([\d.]+|\w))", r"\\sqrt{\1\2}"),
@@ -53,7 +52,10 @@ _SYMBOLS = [
     (r"\^\(([^()]*)\)", r"^{\1}"),
     (r"[\u00d7\u00b7\u22c5]", r"\\cdot "),
     (r"\s+", " "),
-    (r"\$", ""),
+    (r"\$|(?<!\\right)\. ?$", ""),
+    # A unit at the end.
+    (r"(?<=[\d})]|\\pi)(?:\\[,;! ]|[ ~])*\\(?:text|mbox|mathrm)\{(?![ei]\})[^{}]*\} ?$", ""),
+    (r"(?<=[\d}]) ?(?:°|[ckm]m|[km]g|m[lL]|ft|mph|st|nd|rd|th)$|(?<=\d )(?:[ghms]|[a-z]{4,})$", ""),
 ]
 
 
@@ -105,7 +107,7 @@ def _pieces(text: str) -> list[str]:
 
 
 def _bare_pieces(text: str) -> list[str]:
-    stretches = (_LOOSE_ENDS.sub("", stretch) for stretch in _PROSE.split(text))
+    stretches = (_LOOSE_END.sub("", _LOOSE_START.sub("", part)) for part in _PROSE.split(text))
     return [stretch for stretch in stretches if _SIGN_OF_MATHEMATICS.search(stretch)]
 
 

@@ -13,6 +13,8 @@ import regex
 # A policy in training can write a power that would take hours to work out.
 _MOST_DIGITS = 4000
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "k": 3, "bn": 9}
+_LENGTHS = "[cdkm]m|ft|in|yd|mi|units?|miles?|yards?|meters?|metres?|feet|inches"
+_POWER = r"\^(?:\{-?\d\}|-?\d(?!\d))"
 _MONEY_SCALES = {"K": "thousand", "M": "million", "B": "billion"}
 
 _BOX = regex.compile(r"\\(?:boxed|fbox)\s*(?<box>\{(?:[^{}]++|(?&box))*+\})")
@@ -36,14 +38,19 @@ _SPELLINGS = [
     (r"\\text\{ ?(thousand|[mb]illion|trillion)\b", r" \1 \\text{"),
     (r"\\text\{\}|\*\*", ""),
     (r"\\\$|\\(?:pounds|euro)\b|(?!\$)\p{Sc}|\b(?:USD|EUR|GBP|Rs\.?)(?= ?\d)", ""),
-    # A unit's power, as in cm^2.
-    (r"(?<=(?:\b|\d)(?:[cdkm]?m|s|ft|in|yd|mi|units?|meters?|feet|inches) ?\}?)\^\{?-?\d\}?", ""),
+    (r"(?<=°) ?[CF]\b", ""),
+    # A unit's power, as in cm^2. Without a space, as in 4m^2, one letter may be a variable.
+    (
+        rf"(?<=(?:(?<![\\A-Za-z])(?:{_LENGTHS}|m/s)|(?:\d |\\text\{{ ?)(?:m|m ?s|s))\}}?){_POWER}",
+        "",
+    ),
 ]
 # These drop what only sets the type, or wraps the answer.
 _DECORATIONS = [
+    (rf"(?<=\dm){_POWER}", ""),
     (r"<<[^<>]*>>|</?[a-z]\w*>|\\(?:begin|end)\{\w+\*?\}", " "),
     (r"\\(?:text\w*|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm|num|boxed|fbox) ?\{([^{}]*)\}", r"\1"),
-    (r"\^ ?\{?\\circ\}?|\\(?:degree|mu|Omega|left|right|displaystyle|q?quad)\b", " "),
+    (r"\^ ?\{?\\circ\}?|\\(?:degree|mu|Omega|left|right|displaystyle|boxed(?= )|q?quad)\b", " "),
     (r"\\(?:approx|[Rr]ightarrow|implies|therefore)\b|≈", "="),
     (r"(?<=(?:=|\$|\\[(\[]) ?)- +|- +(?=\\frac|\$)", "-"),
     (r"\\!|\$|\\(?=%)", ""),
@@ -191,7 +198,7 @@ def respelled(text: str) -> str:
         is_odd = found["tens"] or found["scale"] or found["whole"] or found["repeated"]
         if number is None or is_digits or found["base"] or (is_ambiguous and not is_odd):
             return found[0]
-        if found["bottom"] and not is_odd:
+        if found["scale"] == "k" or (found["bottom"] and not is_odd):
             return found[0]
         size = abs(number.value)
         digits = rf"\frac{{{size.numerator}}}{{{size.denominator}}}"

@@ -18,12 +18,13 @@ from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import IGNORE, Example, split_pair
 from determined_llm.data.prepared import PreparedData
 from determined_llm.data.prompts import SavedPrompt
-from determined_llm.inference.cases import Case
+from determined_llm.inference.cases import Calls, Case
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.settings import with_files_read
 from determined_llm.records.run_folder import SAMPLES_FILE
+from determined_llm.training import call_texts
 from determined_llm.utils import files
 from determined_llm.utils.console import printable
 from determined_llm.utils.errors import UserError
@@ -40,11 +41,12 @@ class Generated(NamedTuple):
     text: str | None
     """It has no reasoning, and is None if generation failed."""
     is_cut: bool
+    tokens: list[int]
 
     @classmethod
     def of(cls, answer: Answer) -> "Generated":
         has_failed = answer.error or answer.is_cut_in_reasoning
-        return cls(None if has_failed else answer.text, answer.is_cut)
+        return cls(None if has_failed else answer.text, answer.is_cut, answer.tokens or [])
 
 
 @dataclasses.dataclass
@@ -81,9 +83,21 @@ class HeldOut:
         """The answer in a reply of the data, without its reasoning."""
         if self._chat is None:
             return self.text(reply)
-        stops = self.model.spec.tokenizer.convert_tokens_to_ids(self._chat.stop_tokens)
-        said = reply[:-1] if reply and reply[-1] in stops else reply
-        return self._chat.reply_format.read(prompt, said, finished=True)[1]
+        return self._chat.reply_format.read(prompt, self._without_end(reply), finished=True)[1]
+
+    def _without_end(self, reply: list[int]) -> list[int]:
+        stop_tokens = self._chat.stop_tokens if self._chat else []
+        stops = self.model.spec.tokenizer.convert_tokens_to_ids(stop_tokens)
+        return reply[:-1] if reply and reply[-1] in stops else reply
+
+    @functools.cached_property
+    def _call_tag(self) -> str | None:
+        return call_texts.opening_tag(self._chat) if self._chat else None
+
+    def _calls(self, reply: list[int]) -> Calls:
+        """Prepared data holds a reply's calls only as tokens, and so does a local answer."""
+        text = self.model.spec.tokenizer.decode(self._without_end(reply))
+        return call_texts.calls_in(text, self._call_tag)
 
     @torch.compiler.set_stance("force_eager")
     def answer(self, prompts: list[list[int]], settings: Generation) -> list[Generated]:
@@ -116,16 +130,15 @@ class HeldOut:
                 "hyperparameters.evaluation.metrics: the first validation set has no reply that is "
                 "labelled good to compare with. Add some, or remove it."
             )
-        unanswered = [
-            Case(None, self.expected(prompt, reply), self._where(number, prompt))
-            for number, (prompt, reply) in enumerate(questions)
-        ]
+        unanswered = [self._case(number, *question) for number, question in enumerate(questions)]
         metrics.check_references(unanswered)
         saved = SavedPrompt.of(self.model.spec.tokenizer)
         prompts = [prompt for prompt, _ in questions]
         answers = self.answer(prompts, with_files_read(job.generation, saved))
         cases = [
-            dataclasses.replace(case, answer=answer.text, is_cut=answer.is_cut)
+            dataclasses.replace(
+                case, answer=answer.text, calls=self._calls(answer.tokens), is_cut=answer.is_cut
+            )
             for case, answer in zip(unanswered, answers, strict=True)
         ]
         metrics.labels = saved.labels or ()
@@ -140,9 +153,10 @@ class HeldOut:
                 scores |= {f"{name}_low": score.low, f"{name}_high": score.high}
         return {f"eval_{name}": value for name, value in scores.items()}
 
-    def _where(self, number: int, prompt: list[int]) -> str:
-        """Prepared data has no line numbers, so the prompt's end helps to find the row."""
-        return f"held-out row {number + 1} ({self.text(prompt)[-80:]!r})"
+    def _case(self, number: int, prompt: list[int], reply: list[int]) -> Case:
+        # Prepared data has no line numbers, so the prompt's end helps to find the row.
+        where = f"held-out row {number + 1} ({self.text(prompt)[-80:]!r})"
+        return Case(None, self.expected(prompt, reply), where, reference_calls=self._calls(reply))
 
 
 def _last_reply(example: Example) -> tuple[np.ndarray, np.ndarray]:

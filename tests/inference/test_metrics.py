@@ -1,11 +1,12 @@
-"""Scores in any script, and of generations that failed."""
+"""Scores in any script, of tool calls, and of generations that failed or were cut."""
 
 import types
 import unicodedata
 
 import pytest
 
-from determined_llm.inference.metrics import Metrics
+from determined_llm.inference.cases import Case
+from determined_llm.inference.metrics import Metrics, row_score
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,14 @@ def metrics():
         ("ខ្ញុំញ៉ាំបាយ", "ខ្ញុំញ៉ាំនំ", 2 / 3),
         ("나는 학교에 간다", "나는 집에 간다", 2 / 3),
         (unicodedata.normalize("NFD", "Phở bò"), "phở bò", 1),
+        ("2.75", "75.2", 0),
+        ("It is -4.", "It is 4.", 2 / 3),
+        ("-$4", "$4", 0),
+        ("1/8 at 9:15", "8/1 at 15:9", 1 / 3),
+        ("2e-5 or .5", "5-2e or 5", 2 / 7),
+        ("2,5", "5,2", 0),
+        ("12,500 in 3-4 days.", "12500 in 3 - 4 days", 1),
+        ("1,2,3", "1, 2, 3", 1),
     ],
 )
 def test_words_in_any_script(metrics, answer, reference, f1):
@@ -72,6 +81,72 @@ def test_two_modules_whose_scores_have_one_name_both_count(monkeypatch):
 def test_a_failure_is_not_an_empty_answer(metrics):
     assert metrics([""], [" "])["exact_match"] == 1
     assert set(metrics([None, "a b"], [" ", "a b"]).values()) == {0.5}
+
+
+def call(name, arguments):
+    return {"id": "any", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+BOOK, PAY = call("book", {"seats": [1, 2], "window": True}), call("pay", {})
+
+
+@pytest.fixture
+def every_metric(tmp_path, monkeypatch):
+    def compute(predictions, references):
+        pairs = zip(predictions, references, strict=True)
+        return {"same": sum(ours == theirs for ours, theirs in pairs) / len(references)}
+
+    monkeypatch.setattr("evaluate.load", lambda *_, **__: types.SimpleNamespace(compute=compute))
+    (tmp_path / "own.py").write_text("def equal(answer, reference): return answer == reference")
+    names = ["exact_match", "numeric_match", "math", "token_f1", "rouge", "labels", "json"]
+    metrics = Metrics([*names, f"{tmp_path}/own.py:equal", "a_module"])
+
+    def score(*cases):
+        scores = metrics.score_cases(cases).values()
+        # One word has no pair of words, and the others are no means over rows.
+        return {k: v for k, v in scores.items() if k not in ("rouge2", "macro_f1", "no_label")}
+
+    return score
+
+
+@pytest.mark.parametrize(
+    ("calls", "reference_calls", "score"),
+    [
+        ([call("pay", ""), call("book", '{"window":true,"seats":[1.0,2]}')], [BOOK, PAY], 1),
+        (None, [BOOK], 0),
+        ([BOOK], None, 0),
+        ([BOOK], [BOOK, PAY], 0),
+        ([BOOK, BOOK], [BOOK], 0),
+        ([call("cancel", BOOK["function"]["arguments"])], [BOOK], 0),
+        ([call("book", '{"seats": [2, 1], "window": true}')], [BOOK], 0),
+        ([call("book", '{"seats": [1, 2], "window": 1}')], [BOOK], 0),
+        ([call("book", '{"seats": [1,')], [BOOK], 0),
+        ([{"id": "1"}], [PAY], 0),
+    ],
+)
+def test_no_metric_gives_marks_for_other_calls(every_metric, calls, reference_calls, score):
+    assert set(every_metric(Case("42", "42", "row 1", calls, reference_calls)).values()) == {score}
+    for name in ("exact_match", "numeric_match", "math", "token_f1", "rougeL"):
+        assert row_score(name, "42", "42", calls=calls, reference_calls=reference_calls) == score
+
+
+@pytest.mark.parametrize("name", ["exact_match", "token_f1", "rougeL"])
+def test_a_reference_may_be_calls_alone(name):
+    assert row_score(name, "", None, calls=[PAY], reference_calls=[PAY]) == 1
+    assert row_score(name, "", None, reference_calls=[PAY]) == 0
+
+
+@pytest.mark.parametrize("reference", ["7", ""])
+def test_a_failed_row_counts_alike_under_every_metric(every_metric, reference):
+    scores = every_metric(Case("42", "42", "row 1"), Case(None, reference, "row 2"))
+    assert len(scores) == 11 and set(scores.values()) == {0.5}
+
+
+def test_a_cut_answer_earns_nothing_from_the_number_that_it_ends_on(every_metric):
+    scores = every_metric(Case("42", "42", "row 1", is_cut=True))
+    assert {name for name, score in scores.items() if score} == {"equal"}
+    assert row_score("token_f1", "It is 42", "It is 42", is_cut=True) == pytest.approx(2 / 3)
+    assert row_score("exact_match", "B", "B", is_cut=True) == 1
 
 
 def test_macro_f1_is_not_certain_on_a_few_rows():

@@ -1,5 +1,7 @@
 """Scores and their intervals, against scikit-learn and scipy."""
 
+import types
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sklearn
 
-from determined_llm.inference.intervals import difference, mean_of
+from determined_llm.inference.intervals import UNBOUNDED, difference, mean_of
 from determined_llm.inference.metrics import Metrics
 from determined_llm.utils.errors import UserError
 
@@ -81,6 +83,51 @@ def test_json_by_field():
     assert [row[:3] for row in scored.tables["By field"][1:]] == [["b.c", 4, 0.25], ["a", 4, 0.5]]
     with pytest.raises(UserError, match="reference of row 2 is not JSON"):
         Metrics(["json"])(["1", "1"], ["1", "one"])
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "score"),
+    [
+        ('{"a": [3.0, {"b": 1e2, "c": null}]}', '{"a": [3, {"c": null, "b": 100}]}', 1),
+        ('{"a": 1e23}', '{"a": 100000000000000000000000}', 1),
+        ('{"a": 0.10000000000000000001}', '{"a": 0.1}', 0),
+        ('{"a": [1]}', '{"a": [true]}', 0),
+        ('{"a": ["1"]}', '{"a": [1]}', 0),
+        ('{"a": [1, 2]}', '{"a": [2, 1]}', 0),
+        ('{"a.b": 1}', '{"a": {"b": 1}}', 0),
+        ("{}", '{"a": null}', 0),
+    ],
+)
+def test_json_compares_values(answer, reference, score):
+    assert Metrics(["json"])([answer], [reference])["json_accuracy"] == score
+
+
+TEXTS = st.sampled_from(['{"a": 1, "b": 2}', '{"a": 1, "b": 3}', '{"c": 4}'])
+
+
+@given(st.lists(st.tuples(TEXTS, st.none() | TEXTS, st.none() | TEXTS), min_size=2, max_size=6))
+def test_no_interval_leaves_its_scores_range(rows):
+    wanted, *answers = zip(*rows, strict=True)
+    ours, theirs = (Metrics(["token_f1", "json", "labels"]).score(x, wanted) for x in answers)
+    for name, score in ours.scores.items():
+        gap = difference(score, theirs.scores[name])
+        assert 0 <= score.low <= score.high <= 1 and -1 <= gap.low <= gap.high <= 1
+
+
+def test_an_unknown_range_is_taken_from_the_values():
+    assert mean_of([0.1, 0.9])[1:3] == (0, 1)
+    plain = stats.ttest_1samp([1, 9], 0).confidence_interval()
+    assert mean_of([1, 9])[1:3] == pytest.approx((0, plain.high))
+    assert mean_of([1, 9], UNBOUNDED)[1:3] == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("top", [1, 100])
+def test_a_modules_interval_ends_at_its_perfect_score(monkeypatch, top):
+    def compute(predictions, references):
+        return {"same": top * np.mean(np.equal(predictions, references))}
+
+    monkeypatch.setattr("evaluate.load", lambda *_, **__: types.SimpleNamespace(compute=compute))
+    assert Metrics(["a_module"]).score(["a", "b"], ["a", "c"]).scores["same"][1:3] == (0, top)
 
 
 def test_a_metric_of_ones_own(tmp_path):

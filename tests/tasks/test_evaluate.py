@@ -311,3 +311,26 @@ def test_gpt2_scores_its_published_perplexity(shared_data, tmp_path):
     print(scores)
     assert scores["tokens"] == 287_644 - 281  # Less each window's first.
     assert scores["perplexity"] == pytest.approx(29.94, abs=0.05)
+
+
+def test_training_counts_cut_answers_and_compares_calls(run, tmp_path, wide_model):
+    def chat(prompt, content, **more):
+        reply = {"role": "assistant", "content": content, **more}
+        return {"messages": [{"role": "user", "content": prompt}, reply]}
+
+    # The model learns to say 7, and never the call that the second reference makes.
+    calls = [{"function": {"name": "count", "arguments": {"boxes": 7}}}]
+    learned = [chat("box", "7"), chat("lamp", "7"), chat("order", "7 " * 20)]
+    held_out = [chat("box", "7"), chat("lamp", "7", tool_calls=calls), chat("order", "7")]
+    tiny.write_jsonl(tmp_path / "train.jsonl", learned)
+    tiny.write_jsonl(tmp_path / "valid.jsonl", held_out)
+    job = (f"model={wide_model}", "training={max_steps: 60, learning_rate: 5e-3, save_steps: 60}")
+    job += ("evaluation.metrics=[numeric_match]", "generation.max_new_tokens=5")
+    run("run", *job).ok()
+    _, last = tiny.metric_rows(tmp_path / "run", "validation")[-1]
+    assert (last["eval_cut"], last["eval_errors"]) == (1, 0)
+    assert last["eval_numeric_match"] == pytest.approx(1 / 3)
+
+    tiny.write_jsonl(tmp_path / "valid.jsonl", [chat("box", "7"), chat("lamp", "7 or 8")])
+    run("refused", *job).refused("held-out row 2", "is not one number")
+    assert not tiny.metric_rows(tmp_path / "refused", "training")
