@@ -12,6 +12,7 @@ from typing import Any
 
 from determined_llm.config.experiment import Experiment, load_experiment
 from determined_llm.config.trees import to_yaml
+from determined_llm.local.ranks import describe_exit
 from determined_llm.local.run import default_folder
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.utils.errors import EXIT_USER_ERROR, Stopped, UserError
@@ -86,4 +87,5 @@ def _call(command: list[str]) -> None:
     if job.returncode == Stopped.status and message:
         raise Stopped(message.removeprefix(_ERROR).strip())
     if job.returncode:
-        raise RuntimeError(f"The job ended with status {job.returncode}. Its log is above.")
+        cause = message.removeprefix(_ERROR).strip() or f"It {describe_exit(job.returncode)}."
+        raise RuntimeError(f"The job ended with status {job.returncode}. {cause} Its log is above.")

@@ -1,5 +1,6 @@
 """One rank of one trial. Determined or `detllm run` starts it, and nothing here asks which."""
 
+import faulthandler
 import importlib
 import os
 import sys
@@ -11,10 +12,12 @@ from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
 from determined_llm.runtime.opening import open_trial, refusing_for_good
+from determined_llm.runtime.trial import EndedEarly
 from determined_llm.utils.allocator import tune_allocator
 from determined_llm.utils.buckets import use_checkpoint_storage
 from determined_llm.utils.console import log, quiet_libraries
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.own_functions import refusing_exits
 
 
 def run_trial() -> None:
@@ -23,7 +26,7 @@ def run_trial() -> None:
     quiet_libraries()
     # Only a cluster trial writes here. The place is the same for all ranks of a container.
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
-    with refusing_for_good(), open_trial(scratch) as trial:
+    with refusing_for_good(), open_trial(scratch) as trial, refusing_exits(EndedEarly):
         use_checkpoint_storage(trial.config)
         job = validate_job(trial.hparams, trial.config, trial.ranks.size)
         if job.stages:
@@ -39,6 +42,7 @@ def run_trial() -> None:
 
 def main() -> None:
     tune_allocator()
+    faulthandler.enable(file=2)  # A crash in native code then names its signal and its line.
     try:
         run_trial()
     except UserError as error:

@@ -60,7 +60,8 @@ class _Loader:
         if trial.ranks.local_rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
             _convert(shards[0].parent, scratch / _TAG)
-        trial.allgather(None)
+        with trial.waiting_at_most(None):
+            trial.allgather(None)
         decays = [group["weight_decay"] for group in optimizer.param_groups]
         with upstream.loading_universal(engine):
             loaded = self._load(str(scratch), tag=_TAG, **options)

@@ -71,16 +71,3 @@ class RungTracker:
             # ASHA replaces only the trials that it stops, and its top rung stops every one.
             least = searcher.max_time if last or diverged else 0
             validation[searcher.time_metric] = max(self._time(state), least)
-
-
-def divergence(
-    training: Metrics, validation: Metrics, metric: str | None, fp16: bool
-) -> str | None:
-    """The first value that is not finite, as a phrase."""
-    # fp16's loss scaler overflows on purpose now and then, and skips that step.
-    watched = {} if fp16 else {name: training.get(name) for name in ("loss", "grad_norm")}
-    watched |= {name: validation.get(name) for name in ("eval_loss", metric) if name}
-    for name, value in watched.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            return f"{name} is {value}"
-    return None

@@ -7,20 +7,27 @@ import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
-from determined_llm.callback import resharding, resuming, upstream
+from determined_llm.callback import divergence, resharding, resuming, upstream
 from determined_llm.callback.metrics import StepMetrics
-from determined_llm.callback.saving import Checkpoints
-from determined_llm.callback.searching import RungTracker, divergence
+from determined_llm.callback.saving import Checkpoints, Ranking
+from determined_llm.callback.schedule import NewSchedule
+from determined_llm.callback.searching import RungTracker
 from determined_llm.config.resume import recorded_changes, refuse_resume
+from determined_llm.records.run_folder import Metrics
+from determined_llm.runtime.local import GROUP_NAME
 from determined_llm.runtime.trial import Checkpoint, EndedEarly, Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 Housekeeping = Callable[[], None]
 """The Trainer's "log, evaluate, save", each done if its flag in `trainer.control` is set."""
+
+
+class Diverged(UserError):
+    """A step or a validation met values that are not finite. All ranks must raise it together."""
 
 
 @dataclasses.dataclass
@@ -51,7 +58,8 @@ class Session:
         self._save_minutes = save_minutes
         self._resumed = start.record if start else None
         self._settings = resuming.fixed_settings(trainer, job.settings if job else None)
-        self.checkpoints = Checkpoints(trainer, trial, self._settings)
+        ranking = Ranking(*trainer.main_metric()) if job else None
+        self.checkpoints = Checkpoints(trainer, trial, self._settings, ranking)
         self.checkpoints.latest = start.name if start and self._resumed else None
         tokens = self._resumed.tokens if self._resumed else 0
         searcher = trial.searcher
@@ -68,6 +76,8 @@ class Session:
         self._save_wanted = False
         self._saved_state_is_current = False
         self._validated_step = -1
+        self._checked_step = -1
+        self._new_schedule = NewSchedule(trainer)
 
     def run(self, train: Callable, resume_from_checkpoint: object, **kwargs: object) -> TrainOutput:
         trainer, resumed = self.trainer, self._resumed
@@ -93,6 +103,10 @@ class Session:
 
         with self._overrides as overrides:
             overrides.enter_context(upstream.around_housekeeping(trainer, self._housekeeping))
+            overrides.enter_context(upstream.around_saving(trainer, self._save_if_sound))
+            overrides.enter_context(self.trial.waiting_at_most(trainer.args.ddp_timeout))
+            if resumed and resumed.length != resuming.asked_length(trainer.args):
+                overrides.enter_context(self._new_schedule.remembering())
             overrides.enter_context(self._counting_tokens())
             load = functools.partial(resuming.load_renamed, trainer)
             overrides.enter_context(upstream.loading_through(trainer, load))
@@ -105,7 +119,15 @@ class Session:
                 trainer.args.eval_on_start = False
             elif self._search and trainer.eval_dataset is not None:
                 trainer.args.eval_on_start = True  # It shows whether the searcher's metric exists.
-            output = train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+            try:
+                output = train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+            except Diverged as error:
+                if not self._step_open:  # The step under way has not been counted.
+                    trainer.state.global_step += 1
+                self._report(with_training=False, diverged=str(error))
+                raise
+        if self.trial.ranks.is_chief:
+            self.checkpoints.announce_best()
         return self._with_past_loss(output) if finished else output
 
     def _counting_tokens(self) -> contextlib.AbstractContextManager[None]:
@@ -126,6 +148,8 @@ class Session:
 
     def train_began(self) -> None:
         trainer, state = self.trainer, self.trainer.state
+        if trainer.args.ddp_timeout != TrainingArguments.ddp_timeout:
+            upstream.limit_collectives(trainer.args.ddp_timeout, except_named=GROUP_NAME)
         if self._resumed:
             if self._resumed.step > state.max_steps:
                 raise UserError(
@@ -134,6 +158,7 @@ class Session:
                 )
             if self._resumed.step == state.max_steps:
                 self._overrides.enter_context(upstream.without_steps(trainer))
+            self._new_schedule.catch_up()
             # The restored state holds the old intervals, which would override the arguments.
             state.compute_steps(trainer.args, state.max_steps)
             upstream.restore_loss_window(
@@ -191,12 +216,16 @@ class Session:
             self._validate(housekeeping)
         over = trainer.control.should_training_stop
         pause = trial.should_pause() and not over
+        is_due = self._save_minutes and self.checkpoints.older_than(self._save_minutes)
+        if over or pause or is_due or self.metrics.validation:
+            self._end_if_unsound()  # A save may follow the report, which must hold the verdict.
         # Reported first, so that no checkpoint is ahead of the metrics.
-        stopped = self._report(upstream.loss_window(trainer)[1] == state.global_step, over)
+        stopped = self._report(self._has_logged_step(), over)
+        if over and self.job:
+            trainer.method.check_result()  # Before the checkpoint that marks the run as finished.
         if trial.ranks.is_chief:
             trial.report_progress(1.0 if over else state.global_step / state.max_steps)
         is_best = state.best_global_step == state.global_step
-        is_due = self._save_minutes and self.checkpoints.older_than(self._save_minutes)
         ends = over or pause or stopped
         if ends or is_due or (is_best and trainer.args.load_best_model_at_end):
             self._save_wanted = True
@@ -244,14 +273,38 @@ class Session:
         ):
             self.metrics.add_validation(self.metrics.training)
 
-    def _report(self, with_training: bool, last: bool = False) -> bool:
+    def _has_logged_step(self) -> bool:
+        return bool(upstream.loss_window(self.trainer)[1] == self.trainer.state.global_step)
+
+    def _save_if_sound(self, save: Callable[[], None]) -> None:
+        self._end_if_unsound()
+        save()
+        with self.trial.waiting_at_most(None):  # The chief may write for long, and alone.
+            self.trial.allgather(None)
+
+    def _end_if_unsound(self) -> None:
+        """Collective. The logs may be far apart, so this looks at the weights themselves."""
+        trainer = self.trainer
+        if self._checked_step == trainer.state.global_step:
+            return
+        self._checked_step = trainer.state.global_step
+        unlogged = {"loss": upstream.loss_window(trainer)[0]}
+        found = self._diverged_metric(unlogged) or divergence.in_weights(trainer.model)
+        found = next(filter(None, self.trial.allgather(found)), None)
+        if found := self._diverged_metric(self.metrics.training) or found:
+            self._report(self._has_logged_step(), diverged=found)
+
+    def _diverged_metric(self, training: Metrics) -> str | None:
+        if not (self._search or self.job):  # A script that runs alone may log what it likes.
+            return None
+        metric, fp16 = self.trial.searcher.metric, self.trainer.args.fp16
+        return divergence.in_metrics(training, self.metrics.validation, metric, fp16)
+
+    def _report(self, with_training: bool, last: bool = False, diverged: str | None = None) -> bool:
         """Collective. Returns whether the searcher stops the trial here."""
         metrics, trial, state = self.metrics, self.trial, self.trainer.state
         training = metrics.training if with_training else {}
-        diverged = None
-        if self._search or self.job:  # A script that runs alone keeps the Trainer's own behaviour.
-            fp16 = self.trainer.args.fp16
-            diverged = divergence(training, metrics.validation, trial.searcher.metric, fp16)
+        diverged = diverged or self._diverged_metric(training)
         validation = metrics.validation
         if self._search and (validation or diverged):
             self._search.complete(validation, state, last, bool(diverged))

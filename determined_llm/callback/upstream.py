@@ -1,10 +1,12 @@
 """Every private name of the Trainer's or DeepSpeed's that we use. A test watches them."""
 
 import contextlib
+import datetime
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch.distributed.distributed_c10d import _set_pg_timeout, _world
 from transformers import Trainer
 
 
@@ -36,6 +38,25 @@ def around_housekeeping(
         wrapper(lambda: original(*args, **kwargs))
 
     return overriding(trainer, "_maybe_log_save_evaluate", housekeeping)
+
+
+def around_saving(
+    trainer: Trainer, wrapper: Callable[[Callable[[], None]], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Route the writing of each checkpoint, which also removes older ones, through `wrapper`."""
+    original = trainer._save_checkpoint
+
+    def save(*args: object, **kwargs: object) -> None:
+        wrapper(lambda: original(*args, **kwargs))
+
+    return overriding(trainer, "_save_checkpoint", save)
+
+
+def limit_collectives(seconds: float, except_named: str) -> None:
+    """Give every process group this timeout. DeepSpeed and FSDP2 make theirs without it."""
+    for group in _world.pg_map:
+        if group.group_desc != except_named:
+            _set_pg_timeout(datetime.timedelta(seconds=seconds), group)
 
 
 def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from determined_llm.data.messages import Message
 from determined_llm.data.prompts import PromptTemplate, SavedPrompt
 from determined_llm.data.rows import Row
 from determined_llm.forward.fast_layers import speed_up
+from determined_llm.inference.engines.finite import refuse_broken
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
 from determined_llm.inference.rows import template_of
@@ -22,6 +23,7 @@ from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.own_functions import refusing_exits
 
 
 class _Speaker:
@@ -56,6 +58,7 @@ class _Speaker:
         (answer,) = (each for batch in self._engine.answers(iter([request])) for each in batch)
         stream.show(answer.reasoning, answer.text, is_last=True)
         print(flush=True)
+        refuse_broken(answer)
         if answer.error:
             log.warning("%s Type /reset to begin anew.", answer.error.partition(": ")[2])
         else:
@@ -93,6 +96,7 @@ def _turns(names: list[str]) -> Iterator[dict[str, str] | str]:
             yield cells
 
 
+@refusing_exits()
 def chat(job: Job, against: str | None) -> None:
     if job.generation.n > 1 or job.generation.logprobs or job.generation.chat is False:
         raise UserError(

@@ -17,6 +17,7 @@ from determined_llm.data.encoding import IGNORE, Encoder, EncodingConfig, Exampl
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.sources import open_source
 from determined_llm.data.summary import row_remarks
+from determined_llm.inference.engines.finite import NOT_FINITE, broken_model
 from determined_llm.inference.ledger import Batches, Record
 from determined_llm.inference.rows import template_of
 from determined_llm.utils.console import log
@@ -111,6 +112,8 @@ def _score_batch(
     ):
         targets = torch.tensor(window.labels[1:], dtype=torch.int64, device=model.device)
         loss = F.cross_entropy(logits[: len(targets)].float(), targets, reduction="sum")
+        if not loss.isfinite():
+            raise broken_model(f"Cannot score window {number + 1}: {NOT_FINITE}")
         scored = window.labels[window.labels != IGNORE].tolist()
         text = tokenizer.decode(
             scored, skip_special_tokens=True, clean_up_tokenization_spaces=False

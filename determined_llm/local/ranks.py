@@ -17,8 +17,25 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
+from determined_llm.utils.own_functions import end_process
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+
+class RankDied(UserError):
+    """A rank was killed or crashed. The error's `status` is the one that a shell would give."""
+
+
+def describe_exit(status: int) -> str:
+    """Say how a process ended, from its exit code. That is negative after a signal."""
+    if status >= 0:
+        return f"crashed with exit status {status}"
+    causes = {
+        signal.SIGKILL: ", which is also how the system ends a process when memory runs out",
+        signal.SIGABRT: ", as after a failure in a library, or a wait past NCCL's `ddp_timeout`",
+    }
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}{causes.get(-status, '')}"  # type: ignore[call-overload]
 
 
 def run_command(command: list[str]) -> None:
@@ -56,7 +73,7 @@ def show_devices(first: int, count: int) -> None:
 
 
 def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
-    """Run the command once for each slot, and return the exit status."""
+    """Run the command once for each slot, and return the exit status. A rank's failure raises."""
     import torch
 
     devices = 0 if use_cpu else accelerator_count()
@@ -85,11 +102,23 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    status = _supervise(processes)
+    with passing_signals(lambda: processes) as signals:
+        failed = _first_failure(processes)
     del store
     if not mistakes.empty():
         raise mistakes.get()
-    return status
+    if failed is None:
+        return 0
+    code = processes[failed].exitcode
+    status = code if code > 0 else 128 - code
+    if signals and -code in (signal.SIGTERM, signal.SIGKILL):  # We passed that on ourselves.
+        return int(status)
+    death = RankDied(
+        f"Rank {failed} of {slots} {describe_exit(code)}. The same command goes on from what was "
+        "last saved."
+    )
+    death.status = status
+    raise death
 
 
 def become_child(share_of_cores: float) -> None:
@@ -135,7 +164,7 @@ def _end_with_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()
-    os._exit(1)
+    end_process(1)
 
 
 @contextlib.contextmanager
@@ -165,12 +194,13 @@ def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> It
             signal.signal(number, handler)
 
 
-def _supervise(processes: list[multiprocessing.Process]) -> int:
-    with passing_signals(lambda: processes):
-        while True:
-            running = [process for process in processes if process.exitcode is None]
-            if failed := next((process.exitcode for process in processes if process.exitcode), 0):
-                return int(failed if failed > 0 else 128 - failed)
-            if not running:
-                return 0
-            multiprocessing.connection.wait([process.sentinel for process in running], timeout=1)
+def _first_failure(processes: list[multiprocessing.Process]) -> int | None:
+    """Wait until a rank fails, and return it, or until all have ended well."""
+    while True:
+        codes = [process.exitcode for process in processes]
+        if failures := [(code, rank) for rank, code in enumerate(codes) if code]:
+            return min(failures)[1]  # A rank that a signal ended is the likelier cause.
+        if None not in codes:
+            return None
+        running = [p.sentinel for p, code in zip(processes, codes, strict=True) if code is None]
+        multiprocessing.connection.wait(running, timeout=1)

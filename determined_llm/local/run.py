@@ -18,7 +18,7 @@ from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import RunFolder
+from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.utils.buckets import use_checkpoint_storage
@@ -100,7 +100,10 @@ def _run_single(
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         if not job or not job.spec.method:  # Training writes one at each checkpoint.
             held.callback(write_report, folder)
-        return run_ranks(experiment.command, slots, bool(job and job.uses_cpu))
+        status = run_ranks(experiment.command, slots, bool(job and job.uses_cpu))
+        if job and not status and folder.has_ended(is_single=True) and not folder.has_result():
+            raise UserError(f"The job in {folder.root} {NO_RESULT}")
+        return status
 
 
 def shortcut(job: dict[str, Any], overrides: list[str]) -> Experiment:

@@ -25,7 +25,7 @@ from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.listing import set_aside_if_damaged
 from determined_llm.records.report import write_report
 from determined_llm.records.results import BEST_FILE, TrialResult, conclude
-from determined_llm.records.run_folder import RunFolder
+from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.utils import outages
@@ -92,7 +92,10 @@ def _mend_ended(folder: RunFolder) -> None:
         folder.update_state(outcome=state["ending"])  # The search was killed before it saw that.
     for checkpoint in list(folder.saved_checkpoints().values())[-1:]:
         folder.mend_metrics(checkpoint)
-    if set_aside_if_damaged(folder.model):
+    # An earlier release called a trial completed whenever it exited with status 0.
+    never_delivered = not (folder.has_result() or "model_step" in state)
+    is_empty = state.get("outcome") == "completed" and never_delivered
+    if is_empty or set_aside_if_damaged(folder.model):
         folder.forget("outcome")
 
 
@@ -143,7 +146,7 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
         folder.rungs.unlink(missing_ok=True)
         folder.forget("best_trial")
         for stale in folder.trials().values():
-            for key in ("outcome", "ending", "hparams"):
+            for key in ("outcome", "ending", "hparams", "result"):
                 stale.forget(key)
     for trial in trials:
         trial.folder.update_state(hparams=trial.hparams)
@@ -213,6 +216,8 @@ class _Pool:
                 for lane in set(range(self._lanes)) - running.keys():
                     if waiting and not signals:
                         trial = waiting.popleft()
+                        for key in ("error", "ending"):  # They tell of an earlier start.
+                            trial.folder.forget(key)
                         process = context.Process(target=self._run_trial, args=(trial, lane))
                         process.start()
                         running[lane] = trial, process
@@ -236,11 +241,18 @@ class _Pool:
         crashed = status not in (0, EXIT_USER_ERROR)
         trial.restarts += crashed
         may_restart = interrupted or trial.restarts <= self._max_restarts
+        if crashed and may_restart and not interrupted:
+            cause = state.get("error") or f"Rank 0 {ranks.describe_exit(status)}."
+            log.warning("Trial %d restarts. %s", trial.number, cause)
         if (crashed and may_restart) or (status == 0 and state.get("ending") == "paused"):
             return False
         outcome = "failed" if status else state.get("ending") or "completed"
-        error = state.get("error") if status == EXIT_USER_ERROR else None
-        error = f"exit status {status}; see {trial.folder.log}" if status and not error else error
+        error = None
+        if status:
+            crash = f"Rank 0 {ranks.describe_exit(status)}. See {trial.folder.log}"
+            error = state.get("error") or crash
+        elif outcome == "completed" and not trial.folder.has_result():
+            outcome, error = "failed", f"It {NO_RESULT}"
         trial.folder.update_state(outcome=outcome, error=error)
         result = trial.result(self._searcher.metric)
         score = "has no value" if result.score is None else f"{result.score:.5g}"
@@ -275,7 +287,7 @@ class _Pool:
             log.error("error: %s", error)
             trial.folder.update_state(error=str(error))
             blameless = {Outage: _EXIT_OUTAGE, Damage: _EXIT_DAMAGE}
-            sys.exit(blameless.get(type(error), EXIT_USER_ERROR))
+            sys.exit(blameless.get(type(error), error.status))
         finally:
             lock.release()
 

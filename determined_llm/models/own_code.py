@@ -16,6 +16,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.utils.errors import UserError, first_line
+from determined_llm.utils.own_functions import refusing_exits
 
 MARK = "needs_own_code"
 """In the config, since transformers would load the stock class without a word."""
@@ -83,12 +84,14 @@ class OwnCode:
         sys.modules[package.name] = importlib.util.module_from_spec(package)
         names = ", ".join(map(str, self._paths))
         try:
-            kind = importlib.import_module(f"{package.name}.{_MODULE}").OwnModelForCausalLM
+            with refusing_exits():
+                kind = importlib.import_module(f"{package.name}.{_MODULE}").OwnModelForCausalLM
         except (ImportError, SyntaxError, NameError) as error:
             reason = first_line(error).partition(f" from '{package.name}")[0]
             raise UserError(f"Cannot import {names}: {reason}. Correct the code.") from None
         if not issubclass(kind, PreTrainedModel):
             raise UserError(f"{names}: `model.own_class` must derive from PreTrainedModel.")
+        kind.__init__ = refusing_exits()(kind.__init__)  # `check` builds it outside any worker.
         kind.register_for_auto_class("AutoModelForCausalLM")
         return kind
 

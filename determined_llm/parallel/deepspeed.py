@@ -11,6 +11,7 @@ from deepspeed.module_inject.layers import GatherReplacedLayerParams, LinearAllr
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from transformers.pytorch_utils import Conv1D
 
+from determined_llm.callback.resharding import innermost
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.forward import probe
 from determined_llm.parallel import upstream
@@ -62,6 +63,14 @@ class ZeRO(Parallelism):
         return super().load_frozen(make, args)
 
     def attach(self, trainer: Trainer) -> None:
+        create_scheduler = trainer.create_scheduler
+
+        def with_defaults(**options: object) -> object:
+            # Some schedules read the first rate there, and ZeRO's optimizers do not pass it on.
+            trainer.optimizer.defaults = innermost(trainer.optimizer).defaults
+            return create_scheduler(**options)
+
+        trainer.create_scheduler = with_defaults
         if self.dims.splits_weights:
             self._save_file_by_file(trainer)
         if self.dims.tensor > 1:

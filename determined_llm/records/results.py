@@ -28,12 +28,14 @@ class TrialResult:
     outcome: str
     steps: int = 0
     score: float | None = None
-    """The searcher's metric at the last validation, if that was a number."""
+    """The searcher's metric for the model that the trial delivers, if that is a number."""
 
     @classmethod
     def read(cls, number: int, folder: RunFolder, metric: str | None) -> "TrialResult":
         rows, state = folder.read_metrics(), folder.state()
-        scores = [row["metrics"].get(metric) for row in rows if row["group"] == "validation"]
+        delivered = folder.delivered_step()
+        validations = [r for r in rows if r["group"] == "validation" and r["step"] <= delivered]
+        scores = [row["metrics"].get(metric) for row in validations]
         return cls(
             number,
             state.get("hparams", {}),

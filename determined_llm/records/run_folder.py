@@ -30,6 +30,7 @@ TIMINGS = ("_runtime", "_second")
 """The endings of the Trainer's metrics that tell its speed, and nothing of the model."""
 WORST_SCORE = 1e38
 """What a diverged trial reports. It is finite in single precision too."""
+NO_RESULT = "exited before it had a result. Look for a call that ends the process in your code."
 
 _TRAINING_STATE = (
     "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
@@ -151,6 +152,28 @@ class RunFolder:
         state = self.state()
         return state.get("ending") != "paused" if is_single else "best_trial" in state
 
+    def has_result(self) -> bool:
+        """Whether a job delivered its result, or a user's script trained to its end."""
+        if self.model.is_dir() or "result" in self.state():
+            return True
+        record = self._last_record()
+        if record is None or "global_batch_size" in record.settings:  # Only a job records that.
+            return False
+        return record.finished
+
+    def _last_record(self) -> CheckpointRecord | None:
+        saved = list(self.saved_checkpoints().values())
+        return CheckpointRecord.read(saved[-1]) if saved else None
+
+    def delivered_step(self) -> float:
+        """Return the step of the model that the run ends with. Infinity stands for the last."""
+        if step := self.state().get("model_step"):
+            return int(step)
+        record = self._last_record()  # A script writes no `model/`.
+        if record and record.finished and record.keeps_best and record.best:
+            return int(record.best.rpartition("-")[2])
+        return math.inf
+
     def winner(self) -> "RunFolder":
         """A finished search's best trial. Any other run is its own."""
         best = self.state().get("best_trial")
@@ -187,7 +210,7 @@ class RunFolder:
 
     def final_metrics(self, with_training: bool = True) -> Metrics:
         """The last step's, with the validation of the model that was kept."""
-        kept = self.state().get("model_step", math.inf)
+        kept = self.delivered_step()
         last = {
             row["group"]: row
             for row in self.read_metrics()

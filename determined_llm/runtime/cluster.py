@@ -17,7 +17,7 @@ from determined.common.api import authentication, bindings, certs
 
 from determined_llm.records.listing import refuse_damaged
 from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
-from determined_llm.runtime import upstream
+from determined_llm.runtime import hangs, upstream
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
 from determined_llm.runtime.master import retry_when_busy
 from determined_llm.runtime.reporter import Reporter
@@ -67,7 +67,8 @@ class ClusterTrial(Trial):
         self._start: Checkpoint | None = None
 
     def allgather(self, value: T) -> list[T]:
-        return self._core.distributed.allgather(value)
+        with hangs.waiting_at_most(self.timeout if self.ranks.size > 1 else None):
+            return self._core.distributed.allgather(value)
 
     def starting_point(self) -> Checkpoint | None:
         name = self._info.latest_checkpoint
@@ -126,6 +127,14 @@ class ClusterTrial(Trial):
         except determined.errors.CheckpointNotFound:
             return None
 
+    def stored_checkpoints(self) -> dict[int, str]:
+        session, trial_id = upstream.session(self._core), self._info.trial.trial_id
+        return {
+            each.metadata["steps_completed"]: each.uuid
+            for each in bindings.get_GetTrialCheckpoints(session, id=trial_id).checkpoints
+            if each.state == bindings.checkpointv1State.COMPLETED
+        }
+
     def describe(self, name: str) -> str:
         return name
 
@@ -148,7 +157,8 @@ class ClusterTrial(Trial):
     def should_pause(self) -> bool:
         self._uploader.raise_failure()
         # After an acknowledgement even a crash counts as a pause, so it waits for the save.
-        return self._core.preempt.should_preempt(auto_ack=False)
+        with hangs.waiting_at_most(self.timeout if self.ranks.size > 1 else None):
+            return self._core.preempt.should_preempt(auto_ack=False)
 
     def is_stopped(self, validation: Metrics) -> bool:
         if not self.searcher.rung_counts():
@@ -189,8 +199,10 @@ class ClusterTrial(Trial):
         return name
 
     def settle(self) -> None:
+        self.allgather(None)  # A rank that hangs shows here, and not in a wait without a limit.
         self._uploader.wait()
-        self.allgather(None)
+        with self.waiting_at_most(None):
+            self.allgather(None)
 
     def lasting_id(self) -> str:
         return self.owner.replace("/", "-")
@@ -217,7 +229,10 @@ class ClusterTrial(Trial):
         with contextlib.ExitStack() as closing:
             closing.callback(self._core.close)
             closing.callback(self._reporter.close)
-            self._uploader.wait()
+            if isinstance(error, hangs.MissingRank):
+                self._uploader.abandon()
+            else:
+                self._uploader.wait()
 
 
 def log_failure(info: determined.ClusterInfo, error: UserError) -> None:

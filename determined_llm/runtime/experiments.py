@@ -78,8 +78,34 @@ class RemoteExperiment:
         }
 
     def results(self) -> list[TrialResult]:
-        metric = self.config["searcher"]["metric"]
-        return [_result(trial, metric, self._checkpoints[trial.id]) for trial in self.trials]
+        return [self._result(trial) for trial in self.trials]
+
+    def _result(self, trial: bindings.trialv1Trial) -> TrialResult:
+        saved = self._checkpoints[trial.id]
+        is_finished = bool(saved and saved[-1].metadata.get("finished"))
+        score = self._score(trial, is_finished)
+        if trial.state in (bindings.trialv1State.ERROR, bindings.trialv1State.CANCELED):
+            outcome = "failed"
+        elif trial.state != bindings.trialv1State.COMPLETED:
+            outcome = "unfinished"
+        elif score is not None and abs(score) >= WORST_SCORE:
+            outcome = "diverged"
+        elif is_finished:
+            outcome = "completed"
+        else:  # The master calls any clean exit completed. A trial that is stopped saves first.
+            can_stop = Searcher.parse(self.config["searcher"]).rung_counts()
+            outcome = "stopped" if saved and can_stop else "failed"
+        return TrialResult(trial.id, trial.hparams, outcome, trial.totalBatchesProcessed, score)
+
+    def _score(self, trial: bindings.trialv1Trial, is_finished: bool) -> float | None:
+        """Return the searcher's metric for the model that the trial delivers."""
+        validation = trial.latestValidation.metrics.avgMetrics if trial.latestValidation else {}
+        delivered = self.latest(trial.id)
+        if is_finished and delivered and delivered.uuid != self._checkpoints[trial.id][-1].uuid:
+            by_step = dict(self.metrics(trial.id, "validation"))
+            validation = by_step.get(delivered.metadata["steps_completed"], {})
+        score = validation.get(self.config["searcher"]["metric"])
+        return score if isinstance(score, int | float) else None
 
     def metrics(self, trial: int, group: str) -> list[tuple[int, Metrics]]:
         key = "validation_metrics" if group == "validation" else "avg_metrics"
@@ -101,6 +127,12 @@ class RemoteExperiment:
             trial = winner(self.results(), Searcher.parse(self.config["searcher"])).number
         elif self.state == "COMPLETED":
             trial = self.trials[0].id
+            saved = self._checkpoints[trial]
+            if saved and saved[-1].metadata.get("finished") is False:
+                raise UserError(
+                    f"Experiment {self.number} exited before it had trained to its end. See its "
+                    "log, or name a checkpoint's UUID."
+                )
         else:
             raise UserError(
                 f"Experiment {self.number} has not completed: it is {self.state.lower()}. Wait for "
@@ -111,23 +143,6 @@ class RemoteExperiment:
         raise UserError(
             f"Experiment {self.number} stored no checkpoint. Use the folder that ends its log."
         )
-
-
-def _result(
-    trial: bindings.trialv1Trial, metric: str, saved: list[bindings.v1Checkpoint]
-) -> TrialResult:
-    validation = trial.latestValidation
-    score = validation.metrics.avgMetrics.get(metric) if validation else None
-    score = score if isinstance(score, int | float) else None
-    if trial.state in (bindings.trialv1State.ERROR, bindings.trialv1State.CANCELED):
-        outcome = "failed"
-    elif trial.state != bindings.trialv1State.COMPLETED:
-        outcome = "unfinished"
-    elif score is not None and abs(score) >= WORST_SCORE:
-        outcome = "diverged"
-    else:
-        outcome = "completed" if saved and saved[-1].metadata.get("finished") else "stopped"
-    return TrialResult(trial.id, trial.hparams, outcome, trial.totalBatchesProcessed, score)
 
 
 def model_of(number: int) -> str:

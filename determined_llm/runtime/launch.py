@@ -10,6 +10,8 @@ from typing import Any
 from determined_llm.utils.errors import UserError
 
 LOCAL_LAUNCH_VARIABLE = "DETLLM_LOCAL_LAUNCH"
+REHEARSAL_VARIABLE = "DETLLM_REHEARSAL"
+"""Set for a rehearsal, whose few steps need not learn anything."""
 
 _script_read_hyperparameters = False
 

@@ -1,5 +1,6 @@
 """A trial on one machine: it writes a run folder, and takes a signal as a request to pause."""
 
+import datetime
 import os
 import signal
 import threading
@@ -21,6 +22,9 @@ from determined_llm.utils.errors import Damage, UserError
 T = TypeVar("T")
 PAUSE_VARIABLE = "DETLLM_PAUSE_AFTER"
 """For a rehearsal, whose steps may be over before a signal arrives."""
+GROUP_NAME = "detllm"
+"""Marks the process groups whose timeouts are set here."""
+_LONGEST_WAIT = datetime.timedelta(days=20)  # gloo needs some limit.
 
 
 def lock_run_folder(root: Path) -> filelock.BaseFileLock:
@@ -47,7 +51,7 @@ class LocalTrial(Trial):
         self.folder = RunFolder(root)
         self._lock = lock_run_folder(root) if self.ranks.is_chief and not launch else None
         self._bracket = launch.bracket if launch else None
-        self._group: Any = None
+        self._groups: dict[float | None, Any] = {}
         self._signalled = False
         self._steps = 0
         self._previous_handlers: dict[int, Any] = {}
@@ -57,13 +61,15 @@ class LocalTrial(Trial):
             return [value]
         import torch.distributed as dist
 
-        if self._group is None:
+        if self.timeout not in self._groups:
             if not dist.is_initialized():  # No Trainer has started it.
                 dist.init_process_group()
             # Our own CPU group: on the GPU's group each call would wait for the device.
-            self._group = dist.new_group(backend="gloo")
+            limit = datetime.timedelta(seconds=self.timeout) if self.timeout else _LONGEST_WAIT
+            group = dist.new_group(backend="gloo", timeout=limit, group_desc=GROUP_NAME)
+            self._groups[self.timeout] = group
         values: list[Any] = [None] * self.ranks.size
-        dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=self._groups[self.timeout])
         return values
 
     def starting_point(self) -> Checkpoint | None:
@@ -96,6 +102,14 @@ class LocalTrial(Trial):
                 f"or delete {self.workdir} to start again."
             )
         return path
+
+    def stored_checkpoints(self) -> dict[int, str]:
+        stored = {}
+        if start := self.folder.state().get("resumed_from"):  # It may lie in another run.
+            saved = RunFolder(Path(start).parent.parent).saved_checkpoints()
+            last = next((step for step, path in saved.items() if path == Path(start)), 0)
+            stored = {step: str(path) for step, path in saved.items() if step <= last}
+        return stored | {n: path.name for n, path in self.folder.saved_checkpoints().items()}
 
     def describe(self, name: str) -> str:
         return str(self.folder.checkpoints / name)

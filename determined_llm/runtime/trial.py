@@ -1,15 +1,17 @@
 """One trial's services, the same on a cluster and on one machine."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from determined_llm.config.searcher import Searcher
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
+from determined_llm.runtime.hangs import missing_rank
 from determined_llm.runtime.launch import Ranks
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage
@@ -44,6 +46,8 @@ class Trial(abc.ABC):
     """Where the Trainer writes."""
     ephemeral: bool
     """Whether `workdir` vanishes with the process, so that only checkpoints last."""
+    timeout: float | None = None
+    """The seconds for which a rank now waits for the others. None is no limit."""
 
     @abc.abstractmethod
     def allgather(self, value: T) -> list[T]:
@@ -56,6 +60,10 @@ class Trial(abc.ABC):
     @abc.abstractmethod
     def fetch(self, name: str) -> Path:
         """A readable copy of a checkpoint. All ranks must call it."""
+
+    @abc.abstractmethod
+    def stored_checkpoints(self) -> dict[int, str]:
+        """Chief only. Return the names of this run's checkpoints that still exist, by step."""
 
     @abc.abstractmethod
     def begin(self, resumed_step: int | None) -> None:
@@ -112,7 +120,19 @@ class Trial(abc.ABC):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close(error)
+        missing = missing_rank(error, self.ranks)
+        self.close(missing or error)
+        if missing:
+            raise missing from None
+
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
+        """Collective. Set `timeout` for a block. None suits work that the chief does alone."""
+        outer, self.timeout = self.timeout, seconds
+        try:
+            yield
+        finally:
+            self.timeout = outer
 
     @functools.cached_property
     def searcher(self) -> Searcher:

@@ -49,6 +49,7 @@ class Uploader:
         self._storage, self._ranks = storage, ranks
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "uploader")
         self._current: concurrent.futures.Future[None] | None = None
+        self._is_abandoned = False
 
     def start(self, upload: Upload) -> None:
         """Collective."""
@@ -63,6 +64,10 @@ class Uploader:
         current, self._current = self._current, None
         if current:
             current.result()
+
+    def abandon(self) -> None:
+        """Stop waiting for the other ranks, of which one will never answer."""
+        self._is_abandoned = True
 
     def _run(self, upload: Upload) -> None:
         hash_mine = functools.partial(checksums.hash_files, upload.folder, upload.mine)
@@ -116,5 +121,7 @@ class Uploader:
         keys = [f"detllm/{name}/{rank}" for rank in range(self._ranks.size)]
         self._store.set(keys[self._ranks.rank], outcome)
         while not self._store.check(keys):
+            if self._is_abandoned:
+                raise concurrent.futures.CancelledError
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         return [value.decode() for value in self._store.multi_get(keys)]

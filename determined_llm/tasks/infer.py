@@ -1,12 +1,14 @@
 """The task `infer`: every input row is answered exactly once, into one file."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.digests import source_identity
 from determined_llm.data.layouts import Chat
+from determined_llm.inference.engines.finite import refuse_broken
 from determined_llm.inference.ledger import Batches, Ledger, begun_version
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
@@ -31,8 +33,7 @@ def run(plan: Plan, trial: Trial) -> None:
     if version is None:  # Else it goes on as it began.
         reading.check(needs_answers=False)
     ledger = Ledger(store, name, identity(model, rows))
-    work = answering(model, rows, lambda answer: rows.output_row(answer, str(job.base_model.name)))
-    summary = Sharding.of(model).complete(ledger, total, work)
+    summary = _answer_some(model, rows, ledger, total)
     if summary["rows"] != total:  # An earlier release lost some rows of broken files.
         raise UserError(
             f"{ledger.where} holds {summary['rows']:,} rows, and the input has {total:,}. "
@@ -46,6 +47,26 @@ def run(plan: Plan, trial: Trial) -> None:
             **summary
         )
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
+
+
+def _answer_some(model: InferenceModel, rows: Input, ledger: Ledger, total: int) -> dict[str, int]:
+    """Collective. Return the summary. If every row fails, keep nothing and raise."""
+    errors: list[str] = []
+
+    def output(answer: Answer) -> object:
+        if answer.error and not errors:
+            errors.append(answer.error)
+        return rows.output_row(answer, str(model.job.base_model.name))
+
+    while True:
+        sharding = Sharding.of(model)
+        summary = sharding.complete(ledger, total, answering(model, rows, output))
+        if summary["errors"] < summary["rows"] or not summary["rows"]:
+            return summary
+        sharding.by_chief(ledger.discard)  # So that the same command asks the rows again.
+        # Without an error of this start's, they were all stored by an earlier one.
+        if first := next(itertools.chain(*model.trial.allgather(errors)), None):
+            raise UserError(f"Every row failed, so there is no output. The first: {first}")
 
 
 def open_input(model: InferenceModel, is_version1: bool = False) -> Input:
@@ -92,6 +113,8 @@ def answering(model: InferenceModel, rows: Input, output: Callable[[Answer], obj
 def recorded(batches: Iterator[list[Answer]], output: Callable[[Answer], object]) -> Batches:
     with contextlib.closing(batches):  # type: ignore[type-var]  # It may have a server to stop.
         for answers in batches:
+            for answer in answers:
+                refuse_broken(answer)
             yield [
                 {
                     "row": answer.request.number,

@@ -11,7 +11,7 @@ from determined_llm.config.method_settings import RewardSource
 from determined_llm.inference.metrics import row_score
 from determined_llm.inference.schemas import follows, read_schema
 from determined_llm.utils.errors import UserError, first_line
-from determined_llm.utils.own_functions import load_function
+from determined_llm.utils.own_functions import Exited, load_function
 
 
 class Rollouts(NamedTuple):
@@ -84,6 +84,8 @@ class RewardFunction:
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         try:
             return self._function(**arguments)
+        except Exited as error:
+            raise Exited(f"{self._key}: on {group.where}, {error}") from None
         except Exception as error:  # It is the user's code.
             problem = f"raised {type(error).__name__}: {first_line(error)}"
             raise self._failure(group, problem) from None

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 import xxhash
 
+from determined_llm.callback.session import Diverged
 from determined_llm.config.inference_settings import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import Example
 from determined_llm.data.layouts import Chat
 from determined_llm.forward.scores import score
+from determined_llm.inference.engines.finite import is_broken
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Engine, Request
 from determined_llm.training.frozen import Frozen
@@ -69,6 +71,8 @@ class Sampler:
         return Request(number, tokens, settings, row, templated=True, seed=seed, wants_entropy=True)
 
     def _read(self, answer: Answer) -> Rollouts | UserError:
+        if is_broken(answer) and self._trainer.state.global_step:
+            return Diverged("the model's logits are not finite")
         if answer.error:
             where = answer.request.fields["where"]
             return UserError(

@@ -86,6 +86,13 @@ class StepTrainer(Trainer):
         self._known: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
         """Sums over whole steps, which every rank has."""
 
+    def main_metric(self) -> tuple[str, bool]:
+        """Return the validation metric that ranks checkpoints, and whether smaller is better."""
+        if named := self.args.metric_for_best_model:
+            return f"eval_{named.removeprefix('eval_')}", not self.args.greater_is_better
+        name, smaller_is_better = next(iter(self.method.job.metrics.items()))
+        return f"eval_{name}", smaller_is_better
+
     def get_batch_samples(self, steps: Iterator[Step], *_: object) -> tuple[list[Step], None]:
         """It is prepared here, so that tokens and FLOPs are counted on what is really run."""
         if hasattr(self.optimizer, "train"):

@@ -1,31 +1,79 @@
 """A function of the user's, named as `FILE.py:NAME`, and the files that such code imports."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import itertools
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
+
+end_process = os._exit
+"""The real `os._exit`, which `refusing_exits` replaces for a while."""
+
+
+class Exited(UserError):
+    """The user's code tried to end the process, which would pass for a finished job."""
+
+
+@contextlib.contextmanager
+def refusing_exits(*allowed: type[BaseException]) -> Iterator[None]:
+    """Turn `sys.exit`, `os._exit` and their like into an error that names the calling line."""
+    outer, is_main = os._exit, threading.current_thread() is threading.main_thread()
+    if is_main:
+        os._exit = functools.partial(_exit_by_raising, os.getpid())  # type: ignore[assignment]
+    try:
+        yield
+    except (Exception, KeyboardInterrupt, *allowed):
+        raise
+    except BaseException as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        # Past our stand-in for `os._exit`, and Python's own `exit`.
+        caller = [f for f in frames if f.filename not in (__file__, "<frozen _sitebuiltins>")][-1]
+        raise Exited(
+            f"{caller.filename}, line {caller.lineno} ended the job before it had a result, with "
+            f"{error!r:.200}. Return a value there, or raise an ordinary exception."
+        ) from None
+    finally:
+        if is_main:
+            os._exit = outer
+
+
+def _exit_by_raising(process: int, status: int) -> NoReturn:
+    if os.getpid() != process:  # A forked child ends in this way.
+        end_process(status)
+    if threading.current_thread() is threading.main_thread():
+        raise SystemExit(status)
+    log.error("error: A thread called os._exit(%d) before the job had a result.", status)
+    end_process(status or 1)
 
 
 def load_function(text: str, key: str) -> Callable:
+    """Return the function, guarded by `refusing_exits`."""
     file, _, name = text.rpartition(":")
     if not file.endswith(".py") or not Path(file).is_file():
         raise UserError(f"{key}: expected FILE.py:NAME with a file that exists, got {text!r}.")
     try:
-        module = _import(Path(file).resolve())
+        with refusing_exits():
+            module = _import(Path(file).resolve())
+    except Exited as error:
+        raise Exited(f"{key}: {error}") from None
     except Exception as error:  # It is the user's code.
         problem = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"{key}: importing {file} failed ({problem}). Mend it.") from None
     if not callable(function := getattr(module, name, None)):
         hint = near_match(name, vars(module)) or " Define it."
         raise UserError(f"{key}: {file} has no function `{name}`.{hint}")
-    return function
+    return refusing_exits()(function)
 
 
 @functools.cache

@@ -4,18 +4,25 @@ import os
 import random
 import resource
 import socket
+import sys
 import time
 from pathlib import Path
 
 import pytest
+from determined.common import api
 from determined.common.storage import DirectoryStorageManager
 from torch.distributed import TCPStore
 
 from determined_llm import worker
 from determined_llm.records.run_folder import CheckpointRecord
+from determined_llm.runtime.experiments import RemoteExperiment
 from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.uploads import Upload, Uploader
+from determined_llm.training.trainer import StepTrainer
+from determined_llm.utils.errors import UserError
 from tests.callback.test_on_a_cluster import POLICY, master, settled, stored, values  # noqa: F401
+from tests.local.test_best import give_losses
+from tests.local.test_failures import exit_natively
 from tests.parallel.test_deepspeed import CONFIGS
 from tests.support import faults, tiny
 from tests.support.processes import free_port, until
@@ -24,7 +31,6 @@ from tests.support.processes import free_port, until
 def slow_worker(folder, upload_seconds=0.0, fails_from=None):
     """Leaves a note of each step that begins, and of each file that starts to go up."""
     from determined_llm.runtime import uploads
-    from determined_llm.training.trainer import StepTrainer
 
     train, upload = StepTrainer.training_step, DirectoryStorageManager.upload
 
@@ -221,3 +227,75 @@ def test_nodes_that_share_a_disk_register_every_file(tmp_path, monkeypatch):
     assert registered == {path.name: path.stat().st_size for path in saved.iterdir()}
     (saved / "shard1").write_text("shard2")
     assert CheckpointRecord.read(saved).damage(saved) == "shard1 does not match its checksum"
+
+
+def faulty_worker(fault):
+    faults.together(fault)
+    worker.main()
+
+
+@pytest.fixture
+def start_faulty(master, tmp_path, model_dir):  # noqa: F811
+    def create(fault, slots=1, **job):
+        master.function = (faulty_worker, (fault,), {})
+        config = {
+            "entrypoint": "unused",
+            "searcher": {"name": "single", "metric": "eval_loss"},
+            "resources": {"slots_per_trial": slots},
+            "checkpoint_storage": {"type": "directory", "container_path": str(master.storage)},
+            "hyperparameters": tiny.job(tmp_path, model_dir, **job),
+            "log_policies": [POLICY],
+            "max_restarts": 0,
+        }
+        return settled(master.create(config))
+
+    return create
+
+
+def as_the_master_has_it(trial):
+    session = api.UnauthSession(trial.master.url, cert=None)
+    experiment = RemoteExperiment(trial.id, session)
+    experiment.config = trial.config
+    return experiment
+
+
+def hang_in_a_validation():
+    """The others then wait in Determined's own channel, and not in one of torch's."""
+    original = StepTrainer.evaluate
+
+    def evaluate(self, *args, **kwargs):
+        metrics = original(self, *args, **kwargs)
+        time.sleep(99 * (self.args.process_index == 1 and self.state.global_step > 0))
+        return metrics
+
+    StepTrainer.evaluate = evaluate
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_ends_the_trial(start_faulty):
+    trial = start_faulty((hang_in_a_validation,), slots=2, training={"ddp_timeout": 5})
+    assert trial.state == "ERROR" and "failure: Rank 1 of 2 hung" in trial.log
+
+
+@pytest.mark.slow
+def test_a_trial_without_a_result_is_not_completed(start_faulty):
+    trial = start_faulty((faults.on_last_rank, 4, sys.exit))
+    assert trial.state == "ERROR" and "before it had a result" in trial.log
+
+    trial = start_faulty((faults.on_last_rank, 5, exit_natively))
+    experiment = as_the_master_has_it(trial)
+    assert trial.state == "COMPLETED" and experiment.results()[0].outcome == "failed"
+    with pytest.raises(UserError, match="exited before it had trained to its end"):
+        experiment.delivery()
+
+
+def test_a_trial_ranks_by_the_model_that_it_delivers(start_faulty):
+    trial = start_faulty((give_losses,), training={"load_best_model_at_end": True})
+    (result,) = as_the_master_has_it(trial).results()
+    assert (result.outcome, result.score) == ("completed", 1)
+
+
+@pytest.mark.slow
+def test_the_best_checkpoint_is_named_on_a_cluster(start_faulty):
+    trial = start_faulty((give_losses,))
+    assert f"The best checkpoint is {stored(trial, 2).name}" in trial.log

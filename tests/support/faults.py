@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import torch
 import transformers
 
 from determined_llm.training.trainer import StepTrainer
@@ -41,6 +42,34 @@ def kill_last_rank(step):
     _in_step(step, kill)
 
 
+def on_last_rank(step, action, *arguments):
+    def act():
+        if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+            action(*arguments)
+
+    _in_step(step, act)
+
+
+def spoil_weights(step):
+    """After this step's update, one number of the last rank's is NaN. Its loss was sound."""
+    original = transformers.DefaultFlowCallback.on_step_end
+
+    @torch.no_grad()
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == step and args.process_index == args.world_size - 1:
+            weight = [each for each in model.parameters() if each.requires_grad][-1]
+            part = weight.to_local() if hasattr(weight, "to_local") else weight
+            getattr(part, "ds_tensor", part).view(-1)[0] = float("nan")
+        return original(self, args, state, control, **kwargs)
+
+    transformers.DefaultFlowCallback.on_step_end = on_step_end
+
+
+def together(*faults):
+    for plant, *arguments in faults:
+        plant(*arguments)
+
+
 def kill_during_save(step):
     """After the weights are written, and before the optimizer is."""
     original = transformers.Trainer.save_model
@@ -55,8 +84,6 @@ def kill_during_save(step):
 
 def record_gradients(path):
     """Save the first step's gradients, after the ranks have combined them."""
-    import torch
-
     original = transformers.DefaultFlowCallback.on_pre_optimizer_step
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):

@@ -355,3 +355,18 @@ def test_two_jobs_on_one_output_are_not_mixed(tmp_path):
     assert not second.done(1).any()
     with pytest.raises(UserError, match="Another job"):
         first.finish(1)
+
+
+def refuse_every_row():
+    def refuse(self, request):
+        raise UserError(f"{request.where}: the engine is out of order.")
+
+    LocalEngine._row = refuse
+
+
+@pytest.mark.parametrize("slots", tiny.slow_except([1], [1, 2]))
+def test_no_answered_row_is_an_error_and_is_asked_again(infer, tmp_path, slots):
+    rows, flags = tiny.rows(3), ("--slots", slots)
+    infer(rows, *flags, before=refuse_every_row).refused("Every row failed", "out of order")
+    assert not (tmp_path / "out.jsonl").exists()
+    assert "3 rows, of which 0 failed" in infer(rows, *flags).ok().stderr

@@ -80,12 +80,12 @@ def test_grpo_warns_of_rewards_that_never_differ_and_stops_on_a_failure(run, tmp
     (tmp_path / "own.py").write_text("def letters(completions): return [0.1] * len(completions)")
     said = check(tmp_path, *job).ok().stdout
     assert "gives 0.1 for" in said and "read as prompts" in said and "is learned" not in said
-    assert "got the same reward" in run("flat", *job).ok().stderr
+    run("flat", *job).refused("nothing is being learned", "never had a signal")
     assert {value for _, value in tiny.curve(tmp_path / "flat", name="frac_reward_zero_std")} == {1}
     assert "Sampled answers and their rewards" in (tmp_path / "flat/report.html").read_text()
     (tmp_path / "own.py").write_text(LETTERS)
-    masked = run("masked", *job, "grpo.mask_truncated_completions=true", "grpo.top_k=2").ok()
-    assert "were cut and masked" in masked.stderr
+    masked = run("masked", *job, "grpo.mask_truncated_completions=true", "grpo.top_k=2")
+    masked.refused("were cut and masked")
     (tmp_path / "own.py").write_text(
         "def letters(prompts, **_): return [1 / (not p.startswith('3 ')) for p in prompts]"
     )

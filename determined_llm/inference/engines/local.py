@@ -15,6 +15,7 @@ from determined_llm.inference.engines import proofs, sampling
 from determined_llm.inference.engines.choices import Tree, trees_of
 from determined_llm.inference.engines.codec import Codec
 from determined_llm.inference.engines.decoders import PagedDecoder, SequentialDecoder, rotary_switch
+from determined_llm.inference.engines.finite import NOT_FINITE
 from determined_llm.inference.engines.questions import Question, Row
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import Matchers
@@ -35,6 +36,7 @@ _ON_CPU, _ELSEWHERE = _Limits(64, 1024, 1 / 3), _Limits(1024, 8192, 0.7)
 _TOKENS_IN_A_TREE, _TREE_TOKENS_IN_A_PASS = 256, 1024  # Each has a line of logits.
 # A pass with a prompt cannot be replayed, so prompts wait until this share of the places is free.
 _FREE_BEFORE_PROMPTS = 1 / 8
+_NO_TOKEN = -1
 
 
 class LocalEngine:
@@ -203,7 +205,9 @@ class LocalEngine:
         request, entropies = rows[0].question.request, None
         if request.wants_entropy:  # Such requests come together, with one temperature.
             entropies = entropy((logits / request.settings.temperature).log_softmax(1))
+        is_finite = logits.amax(1).isfinite()  # A model may bar some tokens with -inf.
         tokens, logprobs = sampling.choose(logits, [row.draw() for row in rows])
+        tokens = torch.where(is_finite, tokens, _NO_TOKEN)
         if self._in_step and torch.distributed.is_initialized():
             torch.distributed.broadcast(tokens, 0)  # Ranks may round a near tie differently.
         chosen = tokens.tolist()  # A step's one wait for the device.
@@ -211,7 +215,10 @@ class LocalEngine:
         for row, value in zip(rows, [] if entropies is None else entropies.tolist(), strict=False):
             row.entropy += value
         for row, token, logprob in zip(rows, chosen, values, strict=True):
-            row.advance(token, logprob)
+            if token == _NO_TOKEN:
+                row.problem = NOT_FINITE
+            else:
+                row.advance(token, logprob)
 
     def _score(self, logits: torch.Tensor, rows: list[Row]) -> None:
         trees = [row.tree for row in rows if row.tree]
@@ -222,7 +229,9 @@ class LocalEngine:
 
     def _settle(self, row: Row, ended: list[Answer]) -> bool:
         """Returns whether the row has ended. Its request's answer joins `ended` when complete."""
-        if row.matcher and row.matcher.is_error():
+        if row.problem:
+            answer = row.question.fail(row.problem)
+        elif row.matcher and row.matcher.is_error():
             problem = first_line(ValueError(row.matcher.get_error()))
             answer = row.question.fail(f"the schema cannot be followed: {problem:.200}")
         elif row.answer:

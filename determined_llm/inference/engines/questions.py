@@ -9,6 +9,7 @@ import numpy as np
 from determined_llm.data.chat import ChatFormat
 from determined_llm.inference.engines.choices import Tree
 from determined_llm.inference.engines.codec import Codec
+from determined_llm.inference.engines.finite import NOT_FINITE
 from determined_llm.inference.engines.kv_cache import Context
 from determined_llm.inference.engines.sampling import Draw, random_key
 from determined_llm.inference.requests import Answer, Request
@@ -65,7 +66,7 @@ class Question:
     def _likeliest(self, scores: np.ndarray) -> Answer:
         choices, best = self.request.choices, int(scores.argmax())
         if not np.isfinite(scores[best]):
-            return Answer(self.request, error=f"{self.request.where}: the logits are not finite.")
+            return Answer(self.request, error=f"{self.request.where}: {NOT_FINITE}")
         shares = np.exp(scores - np.logaddexp.reduce(scores)).tolist()
         tokens = self.codec.choice_tokens(choices, self.chat)[best]
         return Answer(
@@ -90,6 +91,8 @@ class Row(Context):
     scores: list[float] = dataclasses.field(default_factory=list)
     """The log-probabilities of its tree's choices."""
     answer: Answer | None = None
+    problem: str | None = None
+    """Why it cannot go on."""
 
     def set_aside(self) -> None:
         """It keeps its tokens, and loses its place in a cache."""

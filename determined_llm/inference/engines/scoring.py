@@ -14,6 +14,7 @@ from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.scores import score
+from determined_llm.inference.engines.finite import NOT_FINITE
 from determined_llm.inference.requests import Answer, Prompt, Request
 from determined_llm.models.configs import position_limit
 from determined_llm.plan import Plan
@@ -69,4 +70,6 @@ class ScoreEngine:
             scores = iter(score(self._forward, rows, self._padding).tolist() if rows else ())
             for answer in (answer for answer in answers if not answer.error):
                 answer.scores = list(itertools.islice(scores, 2 if answer.request.rejected else 1))
+                if not np.isfinite(answer.scores).all():
+                    answer.scores, answer.error = None, f"{answer.request.where}: {NOT_FINITE}"
             yield answers

@@ -69,6 +69,9 @@ class Method(abc.ABC):
         """The metrics, from the sums over some steps."""
         return {name: value / weight for name, value in sums.items()}
 
+    def check_result(self) -> None:  # noqa: B027
+        """Raise if the run, which has taken its last step, has no model to deliver."""
+
     def save(self, folder: Path) -> None:  # noqa: B027
         """What the report should show. Only the chief calls it."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,12 +17,14 @@ from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.layout import to_device
 from determined_llm.inference.model import InferenceModel
 from determined_llm.records.run_folder import ROLLOUTS_FILE
+from determined_llm.runtime.launch import REHEARSAL_VARIABLE
 from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.rewards import Rollouts
 from determined_llm.training.rollouts import Sampler
 from determined_llm.training.steps import Group, Step
 from determined_llm.utils import files
 from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 _STEPS_BEFORE_WARNING = 5
 _SHOWN_GROUPS, _SHOWN_CHARACTERS = 12, 600
@@ -99,11 +102,7 @@ class GRPO(Method):
         idle = self.state["idle"] = 0 if has_signal else self._stored("idle", 0) + 1
         rounds = math.ceil(state.max_steps / self.job.grpo.num_iterations)
         if idle == min(_STEPS_BEFORE_WARNING, rounds) and chief:
-            causes = "all answers to a prompt got the same reward"
-            remedy = "Check the rewards, or use easier prompts or a higher `grpo.num_generations`."
-            if self.job.grpo.mask_truncated_completions:
-                causes += ", or were cut and masked"
-                remedy += " If most are cut, raise `grpo.max_completion_length`."
+            causes, remedy = self._why_idle()
             log.warning("For %d steps, %s, so nothing is being learned. %s", idle, causes, remedy)
         number = state.global_step // self.job.grpo.num_iterations
         if number % math.ceil(rounds / _SHOWN_GROUPS) == 0 or number == rounds - 1:
@@ -114,6 +113,23 @@ class GRPO(Method):
             prompt = group.row["turns"][-1]["content"][-_SHOWN_CHARACTERS:]
             shown = {"step": state.global_step + 1, "prompt": prompt, "answers": answers}
             self._stored("shown", []).append(shown)
+
+    def _why_idle(self) -> tuple[str, str]:
+        causes = "all answers to a prompt got the same reward"
+        remedy = "Check the rewards, or use easier prompts or a higher `grpo.num_generations`."
+        if self.job.grpo.mask_truncated_completions:
+            causes += ", or were cut and masked"
+            remedy += " If most are cut, raise `grpo.max_completion_length`."
+        return causes, remedy
+
+    def check_result(self) -> None:
+        """Checkpoints count the rounds since the last signal, so that may be all there were."""
+        rounds = math.ceil(self.trainer.state.global_step / self.job.grpo.num_iterations)
+        if self._stored("idle", 0) >= rounds and not os.environ.get(REHEARSAL_VARIABLE):
+            causes, remedy = self._why_idle()
+            raise UserError(
+                f"GRPO never had a signal, so there is no model. At every step, {causes}. {remedy}"
+            )
 
     def save(self, folder: Path) -> None:
         files.write_json(folder / ROLLOUTS_FILE, self._stored("shown", []))

@@ -1,0 +1,86 @@
+"""Names the rank that the others waited for in vain.
+
+A collective that fails does not say who was missing. So each rank that meets such a failure enters
+itself in the launcher's key-value store, and the ranks that never do are the cause.
+"""
+
+import contextlib
+import datetime
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from determined_llm.runtime.launch import Ranks
+from determined_llm.utils.errors import Outage
+
+_SECONDS_TO_ANSWER = 2
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|Timed out after \d+ seconds|wait timeout after")
+_DISCONNECTED = re.compile(r"gloo.*(by peer|Broken pipe|timeout caused pair closure)", re.DOTALL)
+
+
+class MissingRank(Outage):
+    """A rank hung or vanished. Its machine may be at fault, so a cluster tries again."""
+
+
+class _WaitedTooLong(RuntimeError):
+    """A wait under `waiting_at_most` ran out of time."""
+
+
+@contextlib.contextmanager
+def waiting_at_most(seconds: float | None) -> Iterator[None]:
+    """Interrupt a wait that has no timeout of its own. A script's own alarm is left alone."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if seconds is None or not is_main or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _WaitedTooLong
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def missing_rank(error: BaseException | None, ranks: Ranks) -> MissingRank | None:
+    """Return the error to raise in place of a collective's failure, or None for any other."""
+    if ranks.size == 1 or not isinstance(error, RuntimeError):
+        return None
+    timed_out = isinstance(error, _WaitedTooLong) or bool(_TIMED_OUT.search(str(error)))
+    if not (timed_out or _DISCONNECTED.search(str(error))):
+        return None
+    absent, timed_out = _call_the_roll(ranks, timed_out)
+    culprit = f"Rank {' and rank '.join(map(str, absent))}" if absent else "A rank"
+    if timed_out:
+        return MissingRank(
+            f"{culprit} of {ranks.size} hung: the others waited for it for longer than "
+            "`ddp_timeout`. Look for code that blocks, as in a reward or a metric, or raise "
+            "`training.ddp_timeout`. The run goes on from its last checkpoint."
+        )
+    return MissingRank(
+        f"{culprit} of {ranks.size} has died: the others lost their connection to it. It crashed, "
+        "or was killed, as when memory runs out. The run goes on from its last checkpoint."
+    )
+
+
+def _call_the_roll(ranks: Ranks, timed_out: bool) -> tuple[list[int], bool]:
+    """Return the ranks that do not answer, and whether the wait of any other ran out of time."""
+    from torch.distributed import DistError, TCPStore
+
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    try:
+        store = TCPStore(address, port, timeout=datetime.timedelta(seconds=_SECONDS_TO_ANSWER))
+        store.set(f"detllm/present/{ranks.rank}", "")
+        store.add("detllm/timeouts", int(timed_out))
+        time.sleep(_SECONDS_TO_ANSWER)
+        absent = [n for n in range(ranks.size) if not store.check([f"detllm/present/{n}"])]
+        return absent, store.add("detllm/timeouts", 0) > 0
+    except DistError:  # The store went with the machine that died.
+        return [], timed_out
