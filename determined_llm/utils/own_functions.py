@@ -30,12 +30,12 @@ def refusing_exits(*allowed: type[BaseException]) -> Iterator[None]:
     """Turn `sys.exit`, `os._exit` and their like into an error that names the calling line."""
     outer, is_main = os._exit, threading.current_thread() is threading.main_thread()
     if is_main:
-        os._exit = functools.partial(_exit_by_raising, os.getpid())  # type: ignore[assignment]
+        os._exit = functools.partial(_exit_by_raising, os.getpid())
     try:
         yield
-    except (Exception, KeyboardInterrupt, *allowed):
-        raise
     except BaseException as error:
+        if isinstance(error, (Exception, KeyboardInterrupt, *allowed)):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         # Past our stand-in for `os._exit`, and Python's own `exit`.
         caller = [f for f in frames if f.filename not in (__file__, "<frozen _sitebuiltins>")][-1]
