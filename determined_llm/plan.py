@@ -36,7 +36,7 @@ _MAX_STEPS_BETWEEN_SAVES = 500
 # Of an `evaluate` module's metrics, only the user knows the direction.
 _GAINS = (
     "margins", "margin", "accuracies", "accuracy", "reward", "exact_match", "numeric_match",
-    "token_f1", "macro_f1", "json_valid", "rouge1", "rouge2", "rougeL",
+    "math", "token_f1", "macro_f1", "json_valid", "rouge1", "rouge2", "rougeL",
 )  # fmt: skip
 _UNQUANTIZED_EXPERTS = (
     "bitsandbytes quantizes linear layers only, so the experts, which are most of this model, stay "

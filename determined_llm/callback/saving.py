@@ -41,6 +41,8 @@ class Checkpoints:
         self._ranking = ranking
         self.latest: str | None = None
         self.best: str | None = None
+        self.compares_after = 0
+        """Validations up to this step were on other rows, and rank no checkpoint."""
         self._trainer = trainer
         self._trial = trial
         self._settings = settings
@@ -116,7 +118,8 @@ class Checkpoints:
         rows = RunFolder(self._trial.workdir).read_metrics()
         metric = self._ranking.metric
         values = {r["step"]: r["metrics"].get(metric) for r in rows if r["group"] == "validation"}
-        return {step: value for step, value in values.items() if isinstance(value, int | float)}
+        comparable = {step: value for step, value in values.items() if step > self.compares_after}
+        return {step: value for step, value in comparable.items() if isinstance(value, int | float)}
 
     def _best_earlier(self) -> str | None:
         """Chief only. Name the best stored checkpoint, unless this step's is as good."""

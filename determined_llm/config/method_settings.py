@@ -128,7 +128,7 @@ class Grpo(Section):
     """Multiply that divergence by the ratio."""
     mask_truncated_completions: bool = False
     """Learn nothing from answers that were cut at their longest."""
-    disable_dropout: bool = False
+    disable_dropout: bool = True
     """Switch all dropout off, LoRA's too."""
 
 
@@ -139,7 +139,7 @@ class RewardSource(Section):
     """`FILE.py:NAME`, called as `f(prompts, completions, **columns)`."""
     model: str | None = None
     """A reward model, named as in `model.name`."""
-    metric: Literal["exact_match", "numeric_match", "token_f1", "rougeL"] | None = None
+    metric: Literal["exact_match", "numeric_match", "math", "token_f1", "rougeL"] | None = None
     """It compares an answer with the row's own."""
     json_schema: str | dict[str, object] | None = None
     """A JSON Schema, or its file. An answer that follows it gets 1, and any other 0."""

@@ -18,9 +18,10 @@ from determined_llm.inference.engines.finite import is_broken
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Engine, Request
 from determined_llm.training.frozen import Frozen
-from determined_llm.training.rewards import Rollouts, open_functions
+from determined_llm.training.rewards import Rollouts, as_shown, open_functions
 from determined_llm.training.steps import Group, Step
 from determined_llm.training.trainer import StepTrainer
+from determined_llm.training.transcripts import Transcriber
 from determined_llm.utils.errors import UserError
 
 
@@ -30,11 +31,34 @@ class Sampler:
     def __init__(self, model: InferenceModel, trainer: StepTrainer) -> None:
         self._model, self._trainer, self._job = model, trainer, model.job
         self._functions = open_functions(self._job.rewards)
+        self._columns = self._survey_rows()
+        self._transcriber = Transcriber(model.spec.tokenizer, self._job.dataset.system)
         self._judges = {
             key.split(".", 1)[1].removesuffix(".model"): _Judge(key, model, trainer)
             for key in self._job.frozen_models
         }
         self._engine: Engine | None = None
+
+    def _survey_rows(self) -> list[str]:
+        """Check every row's reference before the first step, and return all the rows' columns."""
+        trainer, ranks = self._trainer, self._model.trial.ranks
+        held_out = trainer.eval_dataset or {}
+        sets = [trainer.train_dataset]
+        sets += held_out.values() if isinstance(held_out, dict) else [held_out]
+        # A resumed run's rows were checked when it began.
+        checking = () if self._model.plan.is_resumed else self._functions.values()
+        columns: set[str] = set()
+        failure = None
+        try:
+            for steps in sets:
+                for example in steps.stored_examples(ranks.rank, ranks.size):
+                    row = json.loads(str(example.fields))
+                    columns.update(row["columns"])
+                    for function in checking:
+                        function.check_row(row)
+        except UserError as error:
+            failure = error
+        return sorted(set().union(*self._from_all_ranks({ranks.rank: failure or columns})))
 
     @torch.compiler.set_stance("force_eager")
     def sample(self, step: Step) -> list[Rollouts]:
@@ -66,8 +90,9 @@ class Sampler:
         )
         entropy = np.random.SeedSequence([self._trainer.args.seed, moment, content, repeats])
         seed = int(entropy.generate_state(1, np.uint64)[0])
-        row = json.loads(str(prompt.fields))
         tokens = prompt.input_ids.tolist()
+        system = self._transcriber.system_of(tokens)
+        row = as_shown(json.loads(str(prompt.fields)), system, self._columns)
         return Request(number, tokens, settings, row, templated=True, seed=seed, wants_entropy=True)
 
     def _read(self, answer: Answer) -> Rollouts | UserError:
@@ -78,15 +103,24 @@ class Sampler:
             return UserError(
                 f"Cannot answer {where} of the data: {answer.error.partition(': ')[2]}"
             )
-        samples, decode = answer.samples or [answer], self._model.spec.tokenizer.decode
+        row, prompt, samples = answer.request.fields, answer.request.prompt, answer.samples
+        assert isinstance(prompt, list)
+        samples = samples or [answer]
         tokens = [list(sample.tokens or ()) for sample in samples]
-        texts = [
-            decode(each, skip_special_tokens=True) if s.reasoning is not None else s.text
-            for s, each in zip(samples, tokens, strict=True)
+        are_cut = [sample.is_cut for sample in samples]
+        written = [
+            self._transcriber.read(row, prompt, reply, is_cut)
+            for reply, is_cut in zip(tokens, are_cut, strict=True)
         ]
-        are_cut = [sample.finish_reason == "length" for sample in samples]
-        said, entropy = [s.text for s in samples], sum(s.entropy for s in samples)
-        return Rollouts(answer.request.fields, texts, said, tokens, are_cut, entropy)
+        return Rollouts(
+            row,
+            texts=[each.text for each in written],
+            answers=[each.answer for each in written],
+            tokens=tokens,
+            are_cut=are_cut,
+            entropy=sum(sample.entropy for sample in samples),
+            calls=[each.calls for each in written],
+        )
 
     def _from_all_ranks(self, found: dict[int, Any]) -> list[Any]:
         """A failure on one rank ends them all."""
@@ -98,14 +132,24 @@ class Sampler:
         return values
 
     def reward(self, groups: list[Rollouts]) -> dict[str, np.ndarray]:
-        """For each reward, `(prompts, answers)`, with NaN where it gave none."""
-        ranks, state, found = self._model.trial.ranks, self._trainer.state, dict[int, Any]()
-        for number in range(ranks.rank, len(groups), ranks.size):
-            try:
-                found[number] = {n: f(groups[number], state) for n, f in self._functions.items()}
-            except UserError as error:
-                found[number] = error
-        rows = self._from_all_ranks(found)
+        """Return each reward as `(prompts, answers)`, with NaN where it gave none.
+
+        The groups gain what the functions logged.
+        """
+        ranks, state = self._model.trial.ranks, self._trainer.state
+        numbers = range(ranks.rank, len(groups), ranks.size)
+        mine = [groups[number] for number in numbers]
+        found: dict[int, Any] = {}
+        try:
+            scores = {name: each.score(mine, state) for name, each in self._functions.items()}
+            for place, number in enumerate(numbers):
+                found[number] = {name: scores[name][place] for name in scores}, mine[place].logs
+        except UserError as error:
+            found[ranks.rank] = error
+        rows = []
+        for group, (row, logs) in zip(groups, self._from_all_ranks(found), strict=True):
+            group.logs = logs
+            rows.append(row)
         rewards = {name: np.array([row[name] for row in rows]) for name in self._functions}
         rewards |= {name: judge(groups) for name, judge in self._judges.items()}
         return {name: rewards[name] for name in self._job.rewards}
@@ -120,9 +164,7 @@ class _Judge:
 
     def __call__(self, groups: list[Rollouts]) -> np.ndarray:
         chats = [
-            Group([self._encode(group, answer)], weight=1)
-            for group in groups
-            for answer in group.answers
+            Group([self._encode(group, text)], weight=1) for group in groups for text in group.texts
         ]
         padding = self._frozen.model.config.get_text_config().pad_token_id
 
@@ -140,7 +182,9 @@ class _Judge:
                 )
         return scores
 
-    def _encode(self, group: Rollouts, answer: str) -> Example:
+    def _encode(self, group: Rollouts, text: str) -> Example:
+        # The template trusts a reply, in which the policy could spell a turn of its own.
+        answer = self._chat.quoter.quote(text)
         turns = [*group.row["turns"], {"role": "assistant", "content": answer}]
         tokens = np.array(self._chat.encode_whole(Chat(turns), group.where))
         if len(tokens) >= self._frozen.limit:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -154,6 +154,11 @@ class Steps(torch.utils.data.Dataset[Step]):
 
     def __len__(self) -> int:
         return self._steps * self._repeats
+
+    def stored_examples(self, first: int, stride: int) -> Iterator[Example]:
+        """Yield every `stride`th example of each source, in the order in which they are stored."""
+        for part in self._parts:
+            yield from (part[index] for index in range(first, len(part), stride))
 
     def tokens_in(self, steps: int) -> int:
         """How many tokens the first `steps` steps hold. Of a large corpus, how many on average."""

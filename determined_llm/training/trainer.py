@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -109,7 +108,7 @@ class StepTrainer(Trainer):
         self.forward.model = model
         is_off = self.method.job.disables_dropout
         with dropout.disabled_in_config(self.model.config) if is_off else contextlib.nullcontext():
-            return self._within_memory(step, functools.partial(self._accumulate, step))
+            return self._within_memory(step, self._accumulate)
 
     def _accumulate(self, step: Step, batches: list[list[int]]) -> torch.Tensor:
         args, split = self.args, self.splits[True]
@@ -126,15 +125,16 @@ class StepTrainer(Trainer):
             total += loss.detach()
         return total
 
-    def _within_memory(self, step: Step, work: Callable[[list[list[int]]], T]) -> T:
+    def _within_memory(self, step: Step, work: Callable[[Step, list[list[int]]], T]) -> T:
         """Deals the step. If memory runs out, it is dealt again in smaller micro-batches."""
         sums = self._sums[step.is_training].copy()
         while True:
             batches = deal(step, self.splits[step.is_training])
             try:
-                return work(batches)
+                return work(step, batches)
             except (MemoryError, RuntimeError) as error:
-                sizes = [sum(g.length for g in step.select(m)) for m in batches if len(m) > 1]
+                divisible = filter(self._is_divisible, map(step.select, batches))
+                sizes = [sum(group.length for group in groups) for groups in divisible]
                 if not (self.on_smaller_batches and is_out_of_memory(error) and sizes):
                     raise
             # Outside that block, where the traceback holds no tensors.
@@ -143,7 +143,12 @@ class StepTrainer(Trainer):
             clear_device_cache(garbage_collection=True)
             tokens = max(sizes) // 2
             self.splits = {kind: s._replace(max_tokens=tokens) for kind, s in self.splits.items()}
+            parts = [part for group in step.groups for part in self.method.split(group, tokens)]
+            step = step._replace(groups=parts)
             self.on_smaller_batches(tokens)
+
+    def _is_divisible(self, groups: list[Group]) -> bool:
+        return len(groups) > 1 or len(self.method.split(groups[0], 0)) > 1
 
     def _loss(self, step: Step, members: list[int]) -> torch.Tensor:
         groups, alpha = step.select(members), self.noise_alpha * step.is_training
@@ -165,15 +170,18 @@ class StepTrainer(Trainer):
 
     @torch.no_grad()
     def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:
-        """A value for each group, without dropout or gradients. The ranks share the work."""
+        """Return a value for each group, without dropout or gradients. The ranks share the work.
+
+        A group that the method splits for lack of memory gives a value for each of its parts.
+        """
         self.forward.model = self.model.eval()
 
-        def work(batches: list[list[int]]) -> list[tuple[int, T]]:
+        def work(step: Step, batches: list[list[int]]) -> list[tuple[int, T]]:
             each = (zip(m, compute(step.select(m), self.forward), strict=False) for m in batches)
             return list(itertools.chain(*each))
 
         values = dict(gather_object(self._within_memory(step, work)))
-        return [values[index] for index in range(len(step.groups))]
+        return [values[index] for index in sorted(values)]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs | (self._take_means(True) if "loss" in logs else {}), start_time)
@@ -203,7 +211,7 @@ class StepTrainer(Trainer):
             self.optimizer.eval()
         self.callback_handler.eval_dataloader = dataloader
         for step in map(self._prepare, dataloader):
-            self._within_memory(step, functools.partial(self._add_losses, step))
+            self._within_memory(step, self._add_losses)
             self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         metrics = {f"{metric_key_prefix}_{k}": v for k, v in self._take_means(False).items()}
         return EvalLoopOutput(None, None, metrics, dataloader.dataset.examples)

@@ -22,7 +22,7 @@ from determined_llm.forward.flat_proof import make_flat, share_prefixes
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.training import build
-from determined_llm.training.methods.grpo import advantages
+from determined_llm.training.methods.grpo import GRPO, advantages
 from determined_llm.training.rewards import Rollouts
 from determined_llm.training.steps import Split, Steps
 from determined_llm.training.trainer import StepTrainer
@@ -252,6 +252,26 @@ REWARDS = np.array([[1, 0, 0.5, np.nan], [0.3, 0.3, 0.3, 0.3], [0, 2, 0, 0]])
     ids=str,
 )
 def test_grpo_on_the_same_rollouts(tmp_path, tokenizer, settings):
+    assert_grpo_equals_trls(tmp_path, tokenizer, settings)
+
+
+def test_running_out_of_memory_splits_one_prompts_answers(tmp_path, tokenizer, monkeypatch):
+    score, counts = GRPO._score, []
+
+    def with_room_for_one_answer(self, groups, forward):
+        counts.append(sum(len(group.sequences) for group in groups))
+        if counts[-1] > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return score(self, groups, forward)
+
+    monkeypatch.setattr(GRPO, "_score", with_room_for_one_answer)
+    monkeypatch.setattr(StepTrainer, "on_smaller_batches", lambda *_: None)
+    for settings in ({}, {"num_iterations": 2, "epsilon": 0.02, "beta": 0.1}):
+        assert_grpo_equals_trls(tmp_path, tokenizer, settings)
+    assert max(counts) >= 3
+
+
+def assert_grpo_equals_trls(tmp_path, tokenizer, settings):
     import trl
 
     rng = np.random.default_rng(0)

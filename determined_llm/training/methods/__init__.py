@@ -61,6 +61,10 @@ class Method(abc.ABC):
         """Work on the whole step, before it is dealt to the ranks. Collective."""
         return step
 
+    def split(self, group: Group, max_tokens: int) -> list[Group]:
+        """Return a group in parts of at most this size, as far as the loss allows, and in order."""
+        return [group]
+
     @abc.abstractmethod
     def loss(self, groups: list[Group], forward: Forward) -> LossSums:
         """Of one micro-batch."""

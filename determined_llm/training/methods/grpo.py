@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,12 @@ from determined_llm.utils.errors import UserError
 
 _STEPS_BEFORE_WARNING = 5
 _SHOWN_GROUPS, _SHOWN_CHARACTERS = 12, 600
+# The endings of the keys of sums. A reward function may log a metric under any name.
+_COUNT, _LOGGED = " count", " logged"
+_OUR_METRICS = re.compile(
+    r"loss|reward|kl|entropy|grad_norm|learning_rate|epochs?|batches|tokens|progress|step|mfu"
+    r"|runtime|peak_memory_gb|frac_reward_zero_std|.*_per_second|(rewards|completions|clip_ratio)/.*"
+)
 
 
 class Judged(NamedTuple):
@@ -91,6 +98,10 @@ class GRPO(Method):
         sums |= {f"{name} count": int((~np.isnan(v)).sum()) for name, v in by_answer.items()}
         sums["entropy"] = math.fsum(group.entropy for group in groups)
         sums["entropy count"] = sums["completions/mean_length"]
+        for name, value in (metric for group in groups for metric in group.logs.metrics):
+            key = (f"logged/{name}" if _OUR_METRICS.fullmatch(name) else name) + _LOGGED
+            sums[key] = sums.get(key, 0.0) + value
+            sums[key + _COUNT] = sums.get(key + _COUNT, 0) + 1
         if step.is_training:
             self._watch(
                 groups[0], rewards[0], any(a.advantage and not a.is_masked for a in answers)
@@ -112,6 +123,8 @@ class GRPO(Method):
             ]
             prompt = group.row["turns"][-1]["content"][-_SHOWN_CHARACTERS:]
             shown = {"step": state.global_step + 1, "prompt": prompt, "answers": answers}
+            for column, values in group.logs.extra.items():
+                shown.setdefault("extra", {})[column] = [v[:_SHOWN_CHARACTERS] for v in values]
             self._stored("shown", []).append(shown)
 
     def _why_idle(self) -> tuple[str, str]:
@@ -119,6 +132,9 @@ class GRPO(Method):
         remedy = "Check the rewards, or use easier prompts or a higher `grpo.num_generations`."
         if self.job.grpo.mask_truncated_completions:
             causes += ", or were cut and masked"
+        if self.job.grpo.mask_truncated_completions or any(
+            source.metric for source in self.job.rewards.values()
+        ):
             remedy += " If most are cut, raise `grpo.max_completion_length`."
         return causes, remedy
 
@@ -184,6 +200,21 @@ class GRPO(Method):
                 sequences, sum(map(self._weight, pack)), pack, len(prompt) * (len(pack) - 1)
             )
 
+    def split(self, group: Group, max_tokens: int) -> list[Group]:
+        """Each part computes the prompt again."""
+        if len(group.sequences) == 1:
+            return [group]
+        answers, parts = _answers([group]), list[Group]()
+        prompt = group.shared // (len(answers) - 1)
+        for sequence, answer in zip(group.sequences, answers, strict=True):
+            part = Group([sequence], self._weight(answer), [answer])
+            if parts and parts[-1].length + len(answer.tokens) <= max_tokens:
+                last = parts.pop()
+                sequences, weight = [*last.sequences, sequence], last.weight + part.weight
+                part = Group(sequences, weight, _answers([last, part]), last.shared + prompt)
+            parts.append(part)
+        return parts
+
     def _weight(self, answer: Judged) -> int:
         grpo, tokens = self.job.grpo, len(answer.tokens) * (not answer.is_masked)
         return {"grpo": 1, "dapo": tokens, "dr_grpo": grpo.max_completion_length}[grpo.loss_type]
@@ -226,8 +257,8 @@ class GRPO(Method):
         return LossSums(totals.sum() + router_loss * sum(group.weight for group in groups), sums)
 
     def means(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
-        counts = {name: sums.get(f"{name} count", weight) for name in sums if " " not in name}
-        return {name: sums[name] / count for name, count in counts.items() if count}
+        counts = {key: sums.get(key + _COUNT, weight) for key in sums if not key.endswith(_COUNT)}
+        return {key.removesuffix(_LOGGED): sums[key] / n for key, n in counts.items() if n}
 
 
 def _answers(groups: list[Group]) -> list[Judged]:
