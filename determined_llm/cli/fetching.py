@@ -9,9 +9,10 @@ from determined_llm.models.location import ADAPTER_CONFIG, carry_base
 from determined_llm.records import report
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.listing import refuse_damaged
+from determined_llm.records.places import refuse_taken_place
 from determined_llm.records.run_folder import SCORES_PAGE, RunFolder
 from determined_llm.records.stages import StageRecord
-from determined_llm.runtime import master
+from determined_llm.runtime import detignore, master
 from determined_llm.runtime.experiments import Delivery, RemoteExperiment
 from determined_llm.runtime.uploads import METADATA_FILE
 from determined_llm.utils import files, objects
@@ -26,17 +27,22 @@ def open_experiment(name: str) -> RemoteExperiment:
 
 
 def fetch(experiment: RemoteExperiment, target: Path) -> None:
-    if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise UserError(f"--to: {target} is not empty. Name a new folder.")
+    refuse_taken_place(target)
     with files.filling_folder(target) as folder:
-        if experiment.makes != "stages":
-            return _fetch_result(experiment.delivery(), folder)
-        for stage in (StageRecord(**each) for each in _stages(experiment)):
-            if stage.result:
-                _fetch_result(RemoteExperiment(int(stage.run)).delivery(), folder / stage.name)
-            else:
-                log.warning("The stage %s has no result, as it is %s.", stage.name, stage.state)
-        write_report(experiment, folder / "report.html")
+        if experiment.makes == "stages":
+            _fetch_stages(experiment, folder)
+        else:
+            _fetch_result(experiment.delivery(), folder)
+        detignore.leave_out(target)
+
+
+def _fetch_stages(pipeline: RemoteExperiment, folder: Path) -> None:
+    for stage in (StageRecord(**each) for each in _stages(pipeline)):
+        if stage.result:
+            _fetch_result(RemoteExperiment(int(stage.run)).delivery(), folder / stage.name)
+        else:
+            log.warning("The stage %s has no result, as it is %s.", stage.name, stage.state)
+    write_report(pipeline, folder / "report.html")
 
 
 def _fetch_result(found: Delivery, folder: Path) -> None:
@@ -58,6 +64,7 @@ def _copy_output(where: str, folder: Path) -> None:
     source = objects.path_of(where)
     if source.is_file():
         return objects.link_or_copy(source, folder / source.name)
+    objects.refuse_unfinished(source)
     if not (names := objects.names_in(source)):
         raise UserError(
             f"The master holds no copy of {where}, and this machine does not see it. Copy it from "

@@ -24,7 +24,7 @@ _KEYS = {
     for section, keys in {
         "generation": "max_new_tokens temperature stop choices json_schema system",
         "evaluation": "window stride lm_eval against",
-        "export": "registry dvc hub gguf llama_cpp",
+        "export": "registry dvc hub public gguf llama_cpp",
     }.items()
     for key in keys.split()
 }

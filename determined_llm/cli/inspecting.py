@@ -1,6 +1,8 @@
 """The commands that show and gather results."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +10,27 @@ import typer
 
 from determined_llm.cli import options
 from determined_llm.cli.options import argument, option, switch
+from determined_llm.records.stamps import FileKind, refuse_other_file, stamped
+from determined_llm.utils import files, locks
 from determined_llm.utils.console import log, quiet_libraries
 from determined_llm.utils.errors import UserError
 
 app = typer.Typer()
 command = functools.partial(options.command, app, "Look at results")
+
+
+@contextlib.contextmanager
+def _replacing(file: Path, *kinds: FileKind) -> Iterator[None]:
+    """Be the only writer of a file that may replace an earlier one of these kinds, and no other."""
+    from determined_llm.records.places import refuse_taken_file
+    from determined_llm.runtime import detignore
+
+    refuse_taken_file(file)
+    with locks.writing_alone(file.resolve(), file):
+        refuse_other_file(file, *kinds)
+        yield
+    if "best trial" not in kinds:  # That is a job, which a pipeline's stage may name.
+        detignore.leave_out(file)
 
 
 @command("detllm report runs/support-sft")
@@ -21,16 +39,21 @@ def report(
 ) -> None:
     """Write report.html, also for a run in progress."""
     from determined_llm.records.report import write_report
-    from determined_llm.records.run_folder import RunFolder
+    from determined_llm.records.run_folder import RECORD_FILE, RunFolder
 
     folder = RunFolder(Path(run))
     if run.startswith("experiment:"):
         from determined_llm.cli import fetching
 
         experiment = fetching.open_experiment(run)
-        fetching.write_report(experiment, page := Path(f"report-{experiment.number}.html"))
+        page = Path(f"report-{experiment.number}.html")
+        with _replacing(page, "report", "scores page"):
+            fetching.write_report(experiment, page)
         print(page)
+    elif (folder.root / RECORD_FILE).is_file() and folder.report.is_file():
+        print(folder.report)  # A checkpoint's checksums cover the page that it was saved with.
     elif folder.job.exists() or folder.metrics.exists():
+        refuse_other_file(folder.report, "report", "scores page")
         print(write_report(folder))
     else:
         raise UserError(f"{run} is not a run folder, as it has no {folder.job.name}. Name one.")
@@ -46,7 +69,8 @@ def compare(
     """Set runs side by side: the settings that differ, and the results."""
     from determined_llm.records import comparison
 
-    comparison.compare(runs, out)
+    with _replacing(out, "comparison"):
+        comparison.compare(runs, out)
     log.info("The page is %s", out)
 
 
@@ -62,10 +86,16 @@ def best(
     from determined_llm.records.results import conclude
     from determined_llm.runtime.experiments import RemoteExperiment
 
-    search = RemoteExperiment(experiment)
-    write_search_report(page := out.with_name("report.html"), search.config, search.results())
-    log.info("The report is %s", page)
-    conclude(search.config, search.results(), out)
+    page = out.with_name("report.html")
+    if page == out:
+        raise UserError(f"--out: the search's report goes to {page}. Name a .yaml file.")
+    with _replacing(out, "best trial"):
+        search = RemoteExperiment(experiment)
+        with _replacing(page, "report"):
+            write_search_report(page, search.config, search.results())
+        log.info("The report is %s", page)
+        conclude(search.config, search.results(), out)
+        files.write_text(out, stamped(out.read_text(encoding="utf-8"), "best trial"))
 
 
 @command("detllm fetch experiment:12 --to runs/results")

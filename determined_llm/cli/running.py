@@ -8,6 +8,7 @@ import typer
 
 from determined_llm.cli import options
 from determined_llm.cli.options import Columns, ConfigFile, Overrides, argument, option, switch
+from determined_llm.utils import disks
 from determined_llm.utils.console import printable, quiet_libraries
 from determined_llm.utils.errors import UserError, raise_problems
 
@@ -113,13 +114,19 @@ def run(
 ) -> None:
     """Run an experiment file on this machine. Ctrl-C pauses; the same command resumes."""
     from determined_llm.config.experiment import load_experiment
-    from determined_llm.local.run import run_experiment
+    from determined_llm.local.run import default_folder, run_experiment
+    from determined_llm.records.places import refuse_taken_file
+    from determined_llm.runtime.detignore import leave_out_run
 
     experiment = load_experiment(file, overrides or ())
-    if not experiment.is_pipeline:
-        raise typer.Exit(run_experiment(experiment, slots, out, resume, track))
-    if resume or track:
+    if experiment.is_pipeline and (resume or track):
         raise UserError(f"{'--resume' if resume else '--track'} serves a single trial. Remove it.")
-    from determined_llm.pipeline.local import run_pipeline
+    folder = out or default_folder(experiment)
+    refuse_taken_file(folder / "run.json", own_run=folder)
+    leave_out_run(folder)
+    with disks.writing_to(folder):
+        if not experiment.is_pipeline:
+            raise typer.Exit(run_experiment(experiment, slots, out, resume, track))
+        from determined_llm.pipeline.local import run_pipeline
 
-    run_pipeline(experiment, slots, out)
+        run_pipeline(experiment, slots, out)

@@ -12,13 +12,16 @@ import ruamel.yaml
 from determined_llm.cli.starter_pipeline import write_pipeline
 from determined_llm.config.experiment import read_config
 from determined_llm.config.tasks import TASKS
+from determined_llm.records.listing import LISTING_FILE
+from determined_llm.records.places import is_run_folder, refuse_taken_place
+from determined_llm.runtime.detignore import IGNORE_FILE, pattern_for
 from determined_llm.utils import files
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError, near_match
 
 _PACKAGE = Path(__file__).parents[1]
 _SCHEMA = "experiment.schema.json"
-_ALWAYS = (".detignore", "deepspeed_configs", _SCHEMA)
+_ALWAYS = (IGNORE_FILE, "deepspeed_configs", _SCHEMA)
 _SHIPPED_PATH = re.compile(r"(?<=[ \"])(?:experiments|examples|searchers)/[\w/.-]+")
 _SAMPLE_ROWS = 300
 _MOST_BYTES_TO_COPY = 80 * 2**20  # What is left of Determined's upload limit.
@@ -50,8 +53,7 @@ def create(
     if (name := Path(recipe).stem) not in known:
         hint = near_match(name, known) or f" The recipes are {', '.join(known)}."
         raise UserError(f"--recipe: there is none called {recipe}.{hint}")
-    if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise UserError(f"{target} is not empty. Name a new folder.")
+    refuse_taken_place(target)
     if data and not data.exists():
         raise UserError(f"--data: there is no file or folder {data}.")
     if columns and not data:
@@ -87,11 +89,24 @@ def create(
         _copy_named(list(folder.glob("*.yaml")), root, folder)
         if name == "callback_only":
             copy(root / "experiments/support", folder / "experiments/support")
+        _mark_as_wanted(folder)
         copy_program(folder)
         write_pipeline(read_config(folder / "const.yaml"), known, folder)
     if data and "data" in config["hyperparameters"]:
         return _say_what_is_learned(config["hyperparameters"], data)
     return True
+
+
+def _mark_as_wanted(folder: Path) -> None:
+    """The user's data and model are to be uploaded, even if they are earlier results.
+
+    These lines come first, so that those for credentials overrule them.
+    """
+    copies = [*folder.glob("data/*"), *folder.glob("models/*")]
+    results = [path for path in copies if (path / LISTING_FILE).is_file() or is_run_folder(path)]
+    wanted = "".join(f"!{pattern_for(path.relative_to(folder))}\n" for path in results)
+    rules = folder / IGNORE_FILE
+    files.write_text(rules, wanted + rules.read_text(encoding="utf-8"))
 
 
 def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
@@ -151,12 +166,24 @@ def copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def copy_input(source: Path, target: Path) -> None:
+    """Copy a user's file or folder with its permissions, so that what is private stays so."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        target.mkdir(mode=0o700)
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, target, ignore=ignore, dirs_exist_ok=True)
+    else:
+        target.touch(mode=0o600)
+        shutil.copy2(source, target)
+
+
 def _placed(source: Path, folder: Path, under: str) -> str:
     """Copied into the folder if it can be uploaded. Else it stays, and a cluster must mount it."""
     size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
     if size > _MOST_BYTES_TO_COPY or folder.resolve().is_relative_to(source.resolve()):
         return str(source.resolve())
-    copy(source, folder / under / source.resolve().name)
+    copy_input(source, folder / under / source.resolve().name)
     return f"{under}/{source.resolve().name}"
 
 

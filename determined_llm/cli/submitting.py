@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from determined_llm.config.trees import map_texts
 from determined_llm.local.run import checked_job
 from determined_llm.models import location
 from determined_llm.preflight.check import check
-from determined_llm.runtime import master
+from determined_llm.runtime import detignore, master
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, submit
 from determined_llm.utils import files, objects
 from determined_llm.utils.console import log
@@ -35,6 +36,7 @@ def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> 
     with tempfile.TemporaryDirectory(prefix="detllm-upload-") as scratch:
         folder = Path(scratch)
         scaffold.copy_program(folder)
+        files.write_text(folder / detignore.IGNORE_FILE, "\n".join(detignore.CREDENTIALS))
         _add_inputs(experiment, folder)
         with contextlib.chdir(folder):
             raise_problems(check(experiment, local=False, device_gb=None).problems)
@@ -85,5 +87,15 @@ def _copy(named: Named, path: Path, copy: Path) -> None:
     if named.kind == "model":
         location.copy_model(path, copy)
         location.carry_base(path, copy)
+        _keep_permissions(path, copy)
     else:
-        scaffold.copy(path, copy)
+        scaffold.copy_input(path, copy)
+
+
+def _keep_permissions(model: Path, copy: Path) -> None:
+    for name in files.file_sizes(copy):
+        if (model / name).is_file():
+            shutil.copymode(model / name, copy / name)
+        else:  # It is a file of the adapter's base.
+            (copy / name).chmod(0o600)
+    shutil.copymode(model, copy)

@@ -37,7 +37,7 @@ def train(
     with naming_flags({"data.train": "--data", "tokenizer.vocab_size": "--vocab-size"}):
         given = {"task": "tokenizer", "data": {"train": data}, "tokenizer": settings}
         job = validate_job(given, {}, 1)
-        tokenizer.write_folder(out, lambda: tokenizer.build(job))
+        tokenizer.write_folder(out, lambda: tokenizer.build(job), sources=data)
 
 
 @command("detllm tokenizer merge HuggingFaceTB/SmolLM2-135M thai --out merged")
@@ -47,6 +47,8 @@ def merge(
     out: OutFolder,
 ) -> None:
     """Add one tokenizer's vocabulary to another's."""
+    from determined_llm.models.location import resolve
     from determined_llm.tasks import tokenizer
 
-    tokenizer.write_folder(out, lambda: tokenizer.merge(base, extra))
+    sources = [resolve(base), resolve(extra)]
+    tokenizer.write_folder(out, lambda: tokenizer.merge(*sources), sources)

@@ -1,7 +1,6 @@
 """The commands that put a trained model to use. Each is a job that flags describe."""
 
 import functools
-import json
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +10,7 @@ import typer
 from determined_llm.cli import options
 from determined_llm.cli.flags import FlagJob
 from determined_llm.cli.options import MODEL, Columns, Overrides, argument, option, switch
+from determined_llm.utils import strict_json
 from determined_llm.utils.console import log, quiet_libraries, stdout_to_stderr
 from determined_llm.utils.errors import UserError
 
@@ -100,7 +100,7 @@ def evaluate(
         from determined_llm.records.scores import print_scores
 
         if as_json:
-            print(json.dumps(scores))
+            print(strict_json.dumps(scores))
         else:
             print_scores(scores)
         if output:
@@ -170,6 +170,7 @@ def export(
     registry: Annotated[str | None, option("NAME", "Also register it under this name.")] = None,
     dvc: Annotated[bool, switch("--dvc", "Also add it to DVC, and push.")] = False,
     hub: Annotated[str | None, option("NAME", "Also push it to this Hub repository.")] = None,
+    public: Annotated[bool, switch("--public", "Let that repository be public.")] = False,
     gguf: Annotated[str | None, option("TYPE", "Add model.gguf, such as q8_0.")] = None,
     llama_cpp: Annotated[str | None, option("DIR", "llama.cpp's source, for --gguf.")] = None,
     trust_remote_code: Annotated[
@@ -183,7 +184,7 @@ def export(
         raise UserError("--to: name the folder to write.")
     job = FlagJob(
         "export", to=to, dtype=dtype, trust_remote_code=trust_remote_code, registry=registry,
-        dvc=dvc, hub=hub, gguf=gguf, llama_cpp=llama_cpp,
+        dvc=dvc, hub=hub, public=public, gguf=gguf, llama_cpp=llama_cpp,
     )  # fmt: skip
     job.values.setdefault("model", {})["name"] = model
     if cluster:

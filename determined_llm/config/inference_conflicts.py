@@ -29,6 +29,8 @@ def inference_conflicts(job: Job) -> Iterator[str]:
             yield f"{_MODEL}.{key}: the server loads the model. Set it there."
     if job.engine.spec.splits_model and job.model and job.model.quantization:
         yield f"{_MODEL}.quantization: DeepSpeed cannot split quantized weights. Remove one."
+    if job.export.public and not job.export.hub:
+        yield "hyperparameters.export.public: only `hub` uses it. Add that."
     if job.input and job.input.weight is not None:
         yield "hyperparameters.input.weight: there is one input, and it is read once. Remove it."
     if job.task == "infer" and job.output and not job.output.endswith(_OUTPUTS):

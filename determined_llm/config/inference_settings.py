@@ -28,7 +28,9 @@ class Export(Section):
     dvc: bool = False
     """Add it to the DVC project that `output` lies in, and push it to the default remote."""
     hub: str | None = Field(default=None, min_length=1)
-    """A repository on the Hub. A new one is private."""
+    """A repository on the Hub. It must be private or new, unless `public` is true."""
+    public: bool = False
+    """For `hub`: push to a public repository too, and make a new one public."""
     gguf: str | None = Field(default=None, pattern=r"^[A-Za-z]\w+$")
     """Add `model.gguf` of this type, such as `q8_0` or `q4_k_m`, and a `Modelfile` for Ollama."""
     llama_cpp: str | None = None

@@ -146,7 +146,7 @@ def find_written(target: AnyPath, job: str) -> AnyPath | None:
 
 def begin(folder: AnyPath) -> None:
     if isinstance(folder, RemotePath):
-        objects.mark_unfinished(folder)
+        objects.mark_unfinished(folder, kind="prepared data")
     if (folder / LISTING_FILE).is_file():  # Another job's, or one of damaged files.
         (folder / LISTING_FILE).unlink()
 

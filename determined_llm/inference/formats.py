@@ -34,6 +34,8 @@ def to_json(value: object) -> str:
         return value.text
     if isinstance(value, float) and math.isinf(value):  # JSON has no word for it.
         return "1e999" if value > 0 else "-1e999"
+    if isinstance(value, float) and math.isnan(value):
+        return "null"
     if isinstance(value, bytes):
         return _ENCODER.encode(base64.b64encode(value).decode())
     return _ENCODER.encode(value)

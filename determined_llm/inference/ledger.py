@@ -17,7 +17,7 @@ from determined_llm.data.json_rows import TypedNumber
 from determined_llm.inference.formats import write_rows
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
-from determined_llm.utils import checksums, objects
+from determined_llm.utils import checksums
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 
@@ -92,7 +92,7 @@ class Ledger:
 
     def _hash_result(self) -> str:
         with self._place.reading(self._name) as path:
-            return checksums.hash_file(path)
+            return checksums.hash_file(path) if path.is_file() else ""
 
     def add(self, records: list[Record]) -> None:
         if not records:
@@ -140,6 +140,12 @@ class Ledger:
         with self._place.reading(self._rows) as folder, self._place.writing(self._name) as path:
             write_rows(path, outputs(_in_order(self._parts(folder))))
             checksum = checksums.hash_file(path)
+            # Ours may be there already, if a kill came before it was noted.
+            if self._place.has(self._name) and self._hash_result() != checksum:
+                raise UserError(
+                    f"{self.where} exists, and would be lost. Move it away, and the same command "
+                    "writes the finished rows."
+                )
         self._note(summary=summary, result=checksum)
         self._place.remove(self._rows)
         return summary
@@ -174,12 +180,6 @@ def begun_version(place: OutputStore, name: str) -> int | None:
         if path.exists():
             return int(read_stored(path).get("rows_version", 1))
     return _ROWS_VERSION
-
-
-def finished_files(place: OutputStore) -> list[str]:
-    """Those that ledgers wrote in a folder, which may hold the user's own files too."""
-    names = objects.names_in(place.path)
-    return [name for name in names if "/" not in name and f"{name}.parts/job.json" in names]
 
 
 def _is_damaged(part: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from determined_llm.config.inference_settings import Export
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.models.loading import ModelSpec
-from determined_llm.utils import files
+from determined_llm.utils import files, outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -53,9 +53,10 @@ class Gguf:
         is_direct, target = self._kind in _WITHOUT_QUANTIZER, folder / _FILE
         whole = target if is_direct else folder / "whole.gguf"
         options = ["--outfile", whole, "--outtype", self._kind if is_direct else "bf16"]
-        _run([sys.executable, self._source / _CONVERTER, folder, *options, "--model-name", "model"])
+        options += ["--model-name", "model"]
+        _run([sys.executable, self._source / _CONVERTER, folder, *options], folder)
         if not is_direct:
-            _run([self._quantizer, whole, target, self._kind.upper()])
+            _run([self._quantizer, whole, target, self._kind.upper()], folder)
             whole.unlink()
         lines = [f"FROM ./{_FILE}", "PARAMETER temperature 0"]
         system = SavedPrompt.of(spec.tokenizer).system
@@ -67,10 +68,12 @@ class Gguf:
         files.write_text(folder / "Modelfile", "\n".join(lines) + "\n")
 
 
-def _run(command: list[object]) -> None:
+def _run(command: list[object], folder: Path) -> None:
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, errors="replace"
     )
     if result.returncode:
         said = " ".join(result.stderr.strip().splitlines()[-2:])
-        raise UserError(f"{_PATH}.gguf: llama.cpp failed: {said[-500:]} Try a newer copy of it.")
+        problem = f"{_PATH}.gguf: llama.cpp failed: {said[-500:]}"
+        failure = OSError(None, said, str(folder))
+        raise outages.explain(failure, problem, "Try a newer copy of it.")

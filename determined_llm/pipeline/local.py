@@ -11,6 +11,7 @@ import shutil
 import sys
 import time
 import uuid
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,11 @@ from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, SCORES_PAGE, RunFolder
+from determined_llm.records.run_folder import RunFolder
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.utils import files, objects, outages
+from determined_llm.runtime.scores_store import SCORES_RECORD, SUMMARIES
+from determined_llm.utils import disks, files, objects, outages
 from determined_llm.utils.buckets import use_checkpoint_storage
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
@@ -111,7 +113,8 @@ class _InTurn(Runner):
             record.state, self._has_paused_stage = "paused", True
         else:
             record.state = "failed"
-            record.problem = folder.state().get("error") or f"it ended with status {status}."
+            error = running.error() if running else None
+            record.problem = error or f"it ended with status {status}."
 
     def wait(self, records: list[StageRecord]) -> bool:
         if self._running:
@@ -140,8 +143,14 @@ class _Process:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._noted = time.monotonic()
         context = ranks.process_context(devices)
-        self.process = context.Process(target=_run_stage, args=(experiment, folder, slots))
+        self._errors, errors = context.Pipe(duplex=False)  # The disk may be what has failed.
+        self.process = context.Process(target=_be_stage, args=(experiment, folder, slots, errors))
         self.process.start()
+
+    def error(self) -> str | None:
+        with contextlib.suppress(EOFError):
+            return self._errors.recv() if self._errors.poll() else None
+        return None
 
     def look(self) -> int | None:
         """Its exit status, once it has one."""
@@ -158,23 +167,30 @@ class _Process:
         return status
 
 
-def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> None:
+def _be_stage(
+    experiment: Experiment, folder: RunFolder, slots: int | None, errors: Connection
+) -> None:
     ranks.become_child(share_of_cores=1)
     ranks.write_output_to(folder.log)
     try:
-        with outages.recognizing():
-            status = run_experiment(experiment, slots, folder.root, resume=None, track=False)
+        with outages.recognizing(), disks.writing_to(folder.root):
+            _run_stage(experiment, folder, slots)
     except UserError as error:
-        log.error("error: %s", error)
-        folder.update_state(error=" ".join(str(error).split()))
+        errors.send(" ".join(str(error).split())[:4000])  # Short, so that the pipe holds it.
+        with contextlib.suppress(OSError):
+            log.error("error: %s", error)
         sys.exit(error.status)
+
+
+def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> None:
+    try:
+        status = run_experiment(experiment, slots, folder.root, resume=None, track=False)
     except SystemExit as ending:  # As after a pause, or at the end of a script.
         status = ending.code or 0  # type: ignore[assignment]
     # Noted here, since the driver may be killed before it looks.
     if status == 0 and folder.has_ended(experiment.is_single):
         if experiment.runs_worker and not _has_result(folder):
-            folder.update_state(error=f"its result is gone. Delete {folder.root} to run it anew.")
-            sys.exit(1)
+            raise UserError(f"its result is gone. Delete {folder.root} to run it anew.")
         folder.update_state(stage_done=True, stage_has_result=_has_result(folder))
     sys.exit(status)
 
@@ -242,7 +258,7 @@ def _take_in_output(folder: RunFolder, output: Path, task: str) -> None:
 
 def _scoring_files(output: Path) -> list[Path]:
     """A ledger's parts come after its rows, so that a kill leaves none that cannot be found."""
-    found = [output / name for name in (SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE)]
+    found = [output / name for name in (*SUMMARIES, SCORES_RECORD)]
     for parts in output.glob("*.parts"):
         if _SCORING_LEDGER.fullmatch(parts.name):
             rows = parts.with_suffix("")

@@ -1,6 +1,5 @@
 """What would fail only on a cluster: the launch, paths that are not there, and the upload."""
 
-import glob
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job
 from determined_llm.config.paths import named_inputs
 from determined_llm.models.location import is_on_master
+from determined_llm.preflight import leaks
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
 from determined_llm.utils.objects import is_url
 
@@ -19,12 +19,11 @@ _STORAGE_NEEDS = {
     "gcs": "bucket",
     "azure": "container",
 }
-_SEARCHED_BYTES = 2**22
 
 
 def problems(experiment: Experiment, jobs: list[Job]) -> list[str]:
     uploaded = {path: path.stat().st_size for path in uploaded_files(Path())}
-    found = [*_launch(experiment), *_upload(experiment, uploaded)]
+    found = [*_launch(experiment), *_upload(experiment, uploaded, jobs)]
     for job in jobs:
         found += _paths(experiment, job, set(uploaded))
     return found
@@ -58,7 +57,7 @@ def _launch(experiment: Experiment) -> Iterator[str]:
         )
 
 
-def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
+def _upload(experiment: Experiment, uploaded: dict[Path, int], jobs: list[Job]) -> Iterator[str]:
     if (size := sum(uploaded.values())) > UPLOAD_LIMIT:
         largest = sorted(uploaded, key=lambda path: -uploaded[path])[:3]
         listing = ", ".join(f"{path} ({uploaded[path] / 2**20:.0f} MiB)" for path in largest)
@@ -67,10 +66,7 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
             f"The largest files are {listing}. Name them in .detignore, and mount large data."
         )
         return  # This folder may hold any number of files.
-    for path in uploaded:
-        with path.open("rb") as stream:
-            if kind := secrets.secret_in_file(path.name, stream.read(_SEARCHED_BYTES)):
-                yield f"{path} would be uploaded, and holds {kind}. Name it in .detignore."
+    yield from leaks.find(list(uploaded), jobs)
     has_package = Path("determined_llm/worker.py") in uploaded
     image = str(experiment.section("environment").get("image", "pytorch/"))
     if experiment.runs_worker and not has_package and image.startswith("pytorch/"):
@@ -81,7 +77,8 @@ def _upload(experiment: Experiment, uploaded: dict[Path, int]) -> Iterator[str]:
 
 
 def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[str]:
-    for key, name, _ in named_inputs(job):
+    for named in named_inputs(job):
+        key, name = named.key, named.name
         if is_url(name) or is_on_master(name):
             continue
         path = Path(name).expanduser()
@@ -91,12 +88,13 @@ def _paths(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[st
                 "`bind_mounts`, or move it into this folder."
             )
         elif not path.is_absolute():
-            matches = map(Path, glob.glob(name, recursive=True))  # noqa: PTH207 - may begin with ..
-            held = [f for match in matches for f in (match, *match.rglob("*")) if f.is_file()]
-            if held and not uploaded.intersection(held):
+            needed = leaks.files_read(named)
+            if missing := sorted(needed - uploaded):
+                what = name if len(missing) == len(needed) else f"{missing[0]}, of {name},"
                 yield (
-                    f"{key}: {name} is not uploaded: it is outside this folder, in .detignore, or "
-                    "behind a linked folder. Move it, or mount it."
+                    f"{key}: {what} is not uploaded: it is outside this folder, in .detignore, or "
+                    "behind a linked folder. Move it, mount it, or put a ! before its line in "
+                    ".detignore."
                 )
     output = job.output or ""
     is_name_alone = job.spec.makes == "file" and "/" not in output

@@ -1,13 +1,16 @@
 """Folders that list their files with checksums: models, exports, prepared data, cache entries."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import filelock
 
 from determined_llm.records.run_folder import (
+    JOB_FILE,
     RECORD_FILE,
     CheckpointRecord,
     is_training_state,
@@ -19,17 +22,67 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage
 
 LISTING_FILE = "detllm_result.json"
-_MODEL_CARD = "README.md"
+MODEL_CARD = "README.md"
+FolderKind = Literal["an export", "an exported tokenizer", "a tokenizer", "prepared data"]
 
 
 @contextlib.contextmanager
-def building_listed_folder(target: Path) -> Iterator[Path]:
-    """As `files.building_folder`, with a listing of what the block wrote."""
+def building_listed_folder(target: Path, kind: FolderKind | None = None) -> Iterator[Path]:
+    """As `files.building_folder`, with a listing of what the block wrote.
+
+    A model card is for editing. So no checksum binds it, and an edited one in `target` is kept.
+    """
     with files.building_folder(target) as folder:
         yield folder
         names = list(files.file_sizes(folder))
-        checked = checksums.hash_files(folder, set(names) - {_MODEL_CARD})  # A card is for editing.
-        write_stored(folder / LISTING_FILE, {"files": names, "checksums": checked})
+        checked = checksums.hash_files(folder, names)
+        about: dict[str, str] = {"kind": kind} if kind else {}
+        if MODEL_CARD in checked:
+            about["generated_card"] = checked.pop(MODEL_CARD)
+            _keep_edited_card(target, folder)
+        write_stored(folder / LISTING_FILE, {"files": names, "checksums": checked, **about})
+
+
+def _keep_edited_card(earlier: Path, folder: Path) -> None:
+    card = earlier / MODEL_CARD
+    if has_edited_card(earlier) and card.read_bytes() != (folder / MODEL_CARD).read_bytes():
+        shutil.copyfile(card, folder / MODEL_CARD)
+        log.info("%s is kept, as it may have been edited. Delete it to get a new one.", card)
+
+
+def has_edited_card(folder: Path) -> bool:
+    """A card whose checksum was not recorded counts as edited."""
+    if not (folder / MODEL_CARD).is_file():
+        return False
+    generated = read_stored(folder / LISTING_FILE).get("generated_card")
+    return bool(checksums.hash_file(folder / MODEL_CARD) != generated)
+
+
+def kinds_of(folder: Path) -> list[str]:
+    """What a listed folder may be. Where its listing does not say, its files do."""
+    if not (folder / LISTING_FILE).is_file():
+        return []
+    stored = read_stored(folder / LISTING_FILE)
+    names = stored.get("files", [])
+    if "kind" in stored:
+        return [stored["kind"]]
+    if JOB_FILE in names:
+        return ["a run's model"]
+    if "prepared.json" in names:
+        return ["prepared data"]
+    if "config.json" in names:
+        return ["an export"]
+    if "tokenizer_config.json" in names:
+        return ["a tokenizer", "an exported tokenizer"]
+    return ["another result"]
+
+
+def find_edited(folder: Path) -> str | None:
+    """Name a listed file that has changed. Nobody edits tokens, so a changed shard is damaged."""
+    expected = read_stored(folder / LISTING_FILE).get("checksums", {})
+    names = [n for n in expected if (folder / n).is_file() and not n.endswith(".arrow")]
+    found = checksums.hash_files(folder, names)
+    return next((name for name in found if found[name] != expected[name]), None)
 
 
 def listed_files(folder: Path) -> set[str]:

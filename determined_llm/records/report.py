@@ -24,6 +24,7 @@ from determined_llm.records.run_folder import (
 )
 from determined_llm.records.scores import score_cells, score_tables
 from determined_llm.records.stages import StageRecord, stage_graph, stage_tables
+from determined_llm.records.stamps import FileKind, stamped
 from determined_llm.utils import files
 
 _NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", *TIMINGS)
@@ -84,6 +85,7 @@ def write_scores_report(
         path,
         f"Scores of {result['model']}",
         job,
+        kind="scores page",
         status=status,
         tables=score_tables(result),
         answers=answers,
@@ -96,8 +98,8 @@ def write_pipeline_report(path: Path, name: str | None, stored: list[dict[str, A
     finished = sum(stage.state == "finished" for stage in stages)
     hours = sum(stage.slot_hours for stage in stages)
     status = f"{finished} of {len(stages)} stages have finished, in {hours:.3f} slot-hours."
-    content = {"graph": stage_graph(stages), "tables": stage_tables(stages)}
-    _render(path, name or "pipeline", None, status=status, **content)
+    graph, tables = stage_graph(stages), stage_tables(stages)
+    _render(path, name or "pipeline", None, status=status, graph=graph, tables=tables)
 
 
 def write_comparison(
@@ -108,7 +110,7 @@ def write_comparison(
         charts.chart(metric, {name: _curve(each, group, metric) for name, each in rows.items()})
         for group, metric in [("training", "loss"), *(("validation", name) for name in names)]
     ]
-    _render(path, "Runs side by side", None, charts=drawn, tables=tables)
+    _render(path, "Runs side by side", None, kind="comparison", charts=drawn, tables=tables)
 
 
 def _curve(rows: list[dict[str, Any]], group: str, name: str) -> list[tuple[int, Any]]:
@@ -220,6 +222,8 @@ def _template() -> jinja2.Template:
     return jinja2.Environment(autoescape=True, trim_blocks=True).from_string(text)
 
 
-def _render(path: Path, title: str, job: object, **content: object) -> None:
+def _render(
+    path: Path, title: str, job: object, kind: FileKind = "report", **content: object
+) -> None:
     page = _template().render(title=title, job=job and to_yaml(job), box=charts, **content)
-    files.write_text(path, page)
+    files.write_text(path, stamped(page, kind))

@@ -33,7 +33,7 @@ def score_cells(result: Mapping[str, Any]) -> dict[str, str]:
 
 def score_tables(result: Mapping[str, Any]) -> dict[str, list[list[str]]]:
     other = result.get("against")
-    columns = [score_cells(each) for each in filter(None, [result, other])]
+    columns = [_not_finite(each) | score_cells(each) for each in filter(None, [result, other])]
     top = ["", result["model"], *([other["model"], "difference"] if other else []), "n"]
     rows = [top]
     for name in columns[0]:
@@ -55,6 +55,11 @@ def score_tables(result: Mapping[str, Any]) -> dict[str, list[list[str]]]:
             for kind in ("better", "worse")
         ]
     return {title: [list(map(cell, row)) for row in table] for title, table in tables.items()}
+
+
+def _not_finite(result: Mapping[str, Any]) -> dict[str, str]:
+    """`scores.json` has null for such a score."""
+    return {name: "not finite" for name in result.get("intervals", {}) if result.get(name) is None}
 
 
 def print_scores(result: Mapping[str, Any]) -> None:

@@ -1,20 +1,16 @@
 """Chooses the kind of trial that this process is part of."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from determined_llm.runtime import detignore
 from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import outages
-from determined_llm.utils.errors import Outage, UserError, first_line, is_out_of_memory
+from determined_llm.utils import disks, locks, outages
+from determined_llm.utils.errors import UserError, first_line, is_out_of_memory
 
-# torch.save and safetensors give no error number.
-_WRITE_FAILED = re.compile(
-    "No space left|quota exceeded|File too large|file write failed|unexpected pos [0-9]+ vs"
-)
 _launched_trial_taken = False
 
 
@@ -23,6 +19,8 @@ def open_trial(workdir: Path) -> Trial:
     global _launched_trial_taken
     info, launch = cluster_info(), LocalLaunch.current()
     if not info and not launch:
+        if Ranks.from_launcher().is_chief:
+            detignore.leave_out_run(workdir)
         return LocalTrial(workdir, launch=None)
     if _launched_trial_taken:
         raise UserError(
@@ -43,9 +41,14 @@ def open_trial(workdir: Path) -> Trial:
 
 @contextlib.contextmanager
 def refusing_for_good() -> Iterator[None]:
-    """On a cluster, a user's mistake inside this block ends the trial without restarts."""
+    """On a cluster, a user's mistake inside this block ends the trial without restarts.
+
+    The outputs that a job claims in it are freed at its end.
+    """
+    launch = LocalLaunch.current()
+    in_run_folder = disks.writing_to(Path(launch.folder)) if launch else contextlib.nullcontext()
     try:
-        with _out_of_memory_as_mistake(), _full_disk_as_outage(), outages.recognizing():
+        with _out_of_memory_as_mistake(), outages.recognizing(), in_run_folder, locks.job_scope():
             yield
     except UserError as error:
         if info := cluster_info():
@@ -68,16 +71,3 @@ def _out_of_memory_as_mistake() -> Iterator[None]:
             "`micro_batch_tokens`), activation_checkpointing, or LoRA; for inference, a lower "
             "`engine.batch_size`."
         ) from error
-
-
-@contextlib.contextmanager
-def _full_disk_as_outage() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, UserError) or not _WRITE_FAILED.search(f"{error} {error.__context__}"):
-            raise
-        raise Outage(
-            f"Cannot write a file, as the disk is full ({first_line(error):.200}). Earlier "
-            "checkpoints are unharmed. Free some space, and the run goes on from the last one."
-        ) from None

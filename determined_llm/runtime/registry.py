@@ -14,7 +14,7 @@ from determined_llm.runtime.cluster import ClusterTrial
 from determined_llm.runtime.master import connect
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError, first_line
 
 
 def registered_checkpoint(name: str, version: int) -> str:
@@ -33,15 +33,24 @@ def registrar(trial: Trial, name: str) -> Callable[[Path], None]:
     client = connect()
     storage = None if isinstance(trial, ClusterTrial) else _storage(client, trial)
 
-    def register(folder: Path) -> None:
+    def store(folder: Path) -> str:
         if isinstance(trial, ClusterTrial):
-            checkpoint = trial.store_result(folder)
-        else:
-            config = core_v2.Config(name=f"export of {name}", checkpoint_storage=storage)
-            manual = core.TensorboardMode.MANUAL
-            with core_v2.init_context(config=config, client=client, tensorboard_mode=manual) as run:
-                checkpoint = run.checkpoint.upload(folder, {"steps_completed": 0})
-        (folder / "metadata.json").unlink(missing_ok=True)  # The upload put it there.
+            return trial.store_result(folder)
+        config = core_v2.Config(name=f"export of {name}", checkpoint_storage=storage)
+        manual = core.TensorboardMode.MANUAL
+        with core_v2.init_context(config=config, client=client, tensorboard_mode=manual) as run:
+            return str(run.checkpoint.upload(folder, {"steps_completed": 0}))
+
+    def register(folder: Path) -> None:
+        try:
+            checkpoint = store(folder)
+        except Exception as error:  # Each cloud's client has error classes of its own.
+            raise Outage(
+                f"Cannot store the export in checkpoint storage: {first_line(error):.300}. Check "
+                "its space and access, and run again."
+            ) from None
+        finally:
+            (folder / "metadata.json").unlink(missing_ok=True)  # The upload put it there.
         try:
             model = client.get_model(name)
         except api.errors.NotFoundException:

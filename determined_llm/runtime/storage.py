@@ -1,23 +1,28 @@
 """Stores results that are not checkpoints."""
 
 import contextlib
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from determined.common import constants, storage
 
-from determined_llm.records.listing import LISTING_FILE, building_listed_folder, listed_files
+from determined_llm.records import places
+from determined_llm.records.listing import LISTING_FILE, FolderKind
 from determined_llm.records.run_folder import RunFolder
-from determined_llm.runtime import upstream
+from determined_llm.runtime import detignore, upstream
+from determined_llm.runtime.folders import (
+    Step,
+    claiming_folder,
+    refuse_foreign_folder,
+    write_result,
+)
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import buckets, files, objects
+from determined_llm.utils import buckets, disks, locks, objects
 from determined_llm.utils.errors import Outage, UserError, first_line
-from determined_llm.utils.objects import UNFINISHED, AnyPath, RemotePath
+from determined_llm.utils.objects import AnyPath
 
-Step = Callable[[Path], Any]
 _MOST_BYTES_TO_COPY = 10**10
 
 
@@ -42,16 +47,31 @@ class OutputStore:
 
     @classmethod
     def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["OutputStore", str]:
+        """The folder and the name of a result that is one file, which this job then holds."""
         if not given or (trial.ephemeral and "/" not in given):
-            return cls(trial, None, ""), given or default
-        parent, slash, name = given.rpartition("/")
-        return cls(trial, parent or slash or ".", ""), name
+            store, name = cls(trial, None, ""), given or default
+        else:
+            parent, slash, name = given.rpartition("/")
+            store = cls(trial, parent or slash or ".", "")
+        store.claim_file(name)
+        return store, name
+
+    def claim_file(self, name: str) -> None:
+        """Be its only writer until the job ends, unless it belongs to a run or another result."""
+        if self.folder:
+            places.refuse_taken_file(self.folder / name, self._trial.workdir)
+        elif (self.path / LISTING_FILE).is_file():
+            raise UserError(f"{self.where} holds a whole result already. Name another place.")
+        if self._trial.ranks.is_chief:
+            locks.keep_for_job(objects.writing_alone(self.path / name))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Fill this file. It appears under its name whole, or not at all."""
-        with self._failing(), objects.writing(self.path / name) as path:
+        with self._failing(OSError), objects.writing(self.path / name) as path:
             yield path
+            if self.folder:
+                detignore.leave_out(self.folder / Path(name).parts[0])
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """A file or folder, which may not exist."""
@@ -61,8 +81,16 @@ class OutputStore:
         path = self.path / name
         return path.exists() if isinstance(path, Path) else path.is_file() or bool(path.files())
 
+    def finished_files(self) -> list[str]:
+        """Those that ledgers wrote in the folder, which may hold the user's own files too."""
+        if isinstance(self.path, Path):
+            names = [path.name for path in self.path.glob("*")]
+        else:
+            names = list(self.path.files(recursive=False))
+        return sorted(name for name in names if (self.path / f"{name}.parts/job.json").is_file())
+
     def remove(self, folder: str) -> None:
-        with self._failing():
+        with self._failing(OSError):
             objects.remove_folder(self.path / folder)
 
     def deliver(self, file: str = "", only: Sequence[str] = ()) -> None:
@@ -80,18 +108,23 @@ class OutputStore:
         sizes = (objects.size_of(self.path / name) for name in names)
         is_copied = bool(is_linked) or sum(sizes) <= _MOST_BYTES_TO_COPY
         result = {"path": str(place), "where": f"{self.where}/{file}".rstrip("/")}
-        with self._failing(), trial.storing({"result": result | {"copied": is_copied}}) as copy:
+        metadata = {"result": result | {"copied": is_copied}}
+        # Each cloud's client has error classes of its own.
+        with self._failing(Exception), trial.storing(metadata) as copy:
             for name in names if is_copied else ():
                 objects.link_or_copy(self.path / name, copy / name)
 
     @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _failing(self, kind: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except UserError:
+            raise
+        except kind as error:
             raise Outage(
-                f"Cannot use {self.where}: {first_line(error):.300}. What it holds is unharmed. "
-                "Check its space and access, and run again."
+                disks.describe_failure(error)
+                or f"Cannot use {self.where}: {first_line(error):.300}. What it holds is "
+                "unharmed. Check its space and access, and run again."
             ) from None
 
 
@@ -111,62 +144,28 @@ def default_output(config: dict[str, Any], trial_id: int, name: str) -> tuple[An
 
 
 class Output(OutputStore):
-    """A result that is one whole folder. Built before the work, so that a bad place fails early."""
+    """A result that is one whole folder, and is made from `sources`.
 
-    def __init__(self, trial: Trial, given: str | None, name: str) -> None:
+    Making it claims the folder until the job ends.
+    """
+
+    def __init__(
+        self,
+        trial: Trial,
+        given: str | None,
+        name: str,
+        kind: FolderKind,
+        sources: Iterable[str | Path],
+    ) -> None:
         super().__init__(trial, given, name)
+        self._kind = kind
         self._is_own = not (given or self.folder)  # A trial that restarts may replace that.
+        if trial.ranks.is_chief:
+            locks.keep_for_job(claiming_folder(self.path, sources, trial.workdir))
+
+    def refuse_if_foreign(self) -> None:
         if not self._is_own:
-            refuse_foreign_folder(self.path)
+            refuse_foreign_folder(self.path, self._kind)
 
     def write(self, fill: Step, afterwards: Sequence[Step] = ()) -> None:
-        write_result(self.path, fill, afterwards, self._is_own)
-
-
-def refuse_foreign_folder(folder: AnyPath) -> None:
-    """A result replaces its whole folder, so that may hold nothing but an earlier result.
-
-    Object storage cannot swap one folder for another, so there it may hold only an unfinished one.
-    """
-    if isinstance(folder, RemotePath):
-        names = folder.files()
-        if folder.is_file() or (names and UNFINISHED not in names):
-            raise UserError(f"{folder} holds files already. Delete them, or name a new folder.")
-        if not names and folder.lacks_bucket():
-            raise UserError(f"Cannot use {folder}: there is no such bucket. Create it.")
-        return
-    ours = listed_files(folder)
-    held = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    if folder.is_file() or any(name not in ours for name in held):
-        raise UserError(f"{folder} holds other files, which would be lost. Name a new folder.")
-
-
-def write_result(
-    target: AnyPath, fill: Step, afterwards: Sequence[Step] = (), is_own: bool = False
-) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        local = target.resolve() if isinstance(target, Path) else Path(scratch, "result")
-        with building_listed_folder(local) as folder:
-            fill(folder)
-            refuse_foreign_folder(local)
-        if isinstance(target, RemotePath):
-            if not is_own:  # It may have been written to meanwhile.
-                refuse_foreign_folder(target)
-            _upload(local, target)
-        for step in afterwards:
-            step(local)
-        if isinstance(target, RemotePath):  # Last, so that the job can run again if a step fails.
-            (target / UNFINISHED).unlink()
-
-
-def _upload(folder: Path, target: RemotePath) -> None:
-    """While it bears the mark, no job reads the folder, and one may write it."""
-    names = files.file_sizes(folder).keys() - {LISTING_FILE}
-    objects.mark_unfinished(target)
-    for name in target.files().keys() - names - {UNFINISHED}:
-        (target / name).unlink()
-    # Other programs know a model by its small files, so those come after the weights.
-    for is_small in (False, True):
-        batch = [name for name in names if name.endswith(".json") == is_small]
-        objects.in_parallel(lambda name: (target / name).upload(folder / name), batch)
-    (target / LISTING_FILE).upload(folder / LISTING_FILE)
+        write_result(self.path, self._kind, fill, afterwards, self._is_own)

@@ -10,7 +10,6 @@ from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.layouts import Chat
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.inference.intervals import difference
-from determined_llm.inference.ledger import finished_files
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.models.bases import other_model
@@ -25,10 +24,10 @@ from determined_llm.records.run_folder import (
     SHOWN_ANSWERS_FILE,
 )
 from determined_llm.records.scores import print_scores
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.scores_store import SUMMARIES, ScoresStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.tasks.scoring import Scoring
-from determined_llm.utils import files
+from determined_llm.utils import files, strict_json
 from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 
@@ -37,7 +36,7 @@ _SHOWN_ROWS = 2000
 
 def run(plan: Plan, trial: Trial) -> None:
     job = plan.job
-    store, metrics = OutputStore(trial, job.output, "scores"), Metrics(job.evaluation.metrics)
+    store, metrics = ScoresStore(trial, job.output), Metrics(job.evaluation.metrics)
     model = _asked(plan, trial, job.base_model)
     check_searcher_metric(job, trial.searcher.metric, metrics, model.gives_scores)
     other = None
@@ -64,13 +63,12 @@ def run(plan: Plan, trial: Trial) -> None:
     result, scores = _result(job.base_model, ours), ours.scored.values()
     if other and theirs:
         result["against"] = _result(other, theirs) | _paired(ours, theirs)
-    _write(result, _shown(ours, theirs), store, trial.workdir)
-    with store.writing(SCORED_JOB_FILE) as path:  # For `detllm compare`.
-        files.write_json(path, job.model_dump(exclude_defaults=True, exclude={"output", "model"}))
+    result = strict_json.only_finite(result)
+    _write(job, result, _shown(ours, theirs), store, trial.workdir)
     if trial.searcher.metric not in (None, "none", *scores):  # Only lm-eval knows its names.
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", last.sharding.rows_before, scores)
-    store.deliver(only=[SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE, *finished_files(store)])
+    store.deliver(only=[*SUMMARIES, *store.finished_files()])
     trial.report_progress(1.0)
     if "searcher" in trial.config:  # The shortcut has none, and prints the file itself.
         print_scores(result)
@@ -134,12 +132,18 @@ def _shown(ours: Scoring, theirs: Scoring | None) -> list[dict[str, Any]]:
 
 
 def _write(
-    result: dict[str, Any], shown: list[dict[str, Any]], store: OutputStore, workdir: Path
+    job: Job, result: dict[str, Any], shown: list[dict[str, Any]], store: ScoresStore, workdir: Path
 ) -> None:
-    with store.writing(SCORES_FILE) as path:
-        files.write_json(path, result)
-    with store.writing(SCORES_PAGE) as path:
-        write_scores_report(path, result, shown)
+    """All three files are filled before one replaces an earlier evaluation's."""
+    settings = job.model_dump(exclude_defaults=True, exclude={"output", "model"})
+    with (
+        store.writing(SCORES_FILE) as scores_file,
+        store.writing(SCORES_PAGE) as page,
+        store.writing(SCORED_JOB_FILE) as job_file,
+    ):
+        files.write_json(scores_file, result)
+        write_scores_report(page, result, shown)
+        files.write_json(job_file, settings)  # For `detllm compare`.
     files.write_json(workdir / SCORES_FILE, result)
     files.write_json(workdir / SHOWN_ANSWERS_FILE, shown)
 

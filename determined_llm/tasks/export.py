@@ -4,7 +4,6 @@ import functools
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,17 @@ from determined_llm.models.gguf import Gguf
 from determined_llm.models.hub import refusing_gaps
 from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
+from determined_llm.models.publishing import HubRepository
 from determined_llm.parallel import saving
 from determined_llm.parallel.parking import Parking, in_file
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
+from determined_llm.runtime.folders import Step
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import files, outages
+from determined_llm.utils import files
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError, first_line
+from determined_llm.utils.errors import UserError
 
 _PROBE_TEXT = (
     "The parcel left the warehouse on Monday and reached the harbour two days later. Nobody had "
@@ -37,35 +38,54 @@ _PROBE_TEXT = (
 def run(plan: Plan, trial: Trial) -> None:
     if not trial.ranks.is_chief:
         return
-    job, output = plan.job, Output(trial, plan.job.output, "export")
-    destinations = _destinations(job, trial, output)  # First, so that a bad one fails early.
-    source = Path(resolve(str(job.base_model.name)))
+    job = plan.job
+    # First, so that a bad one fails early.
+    hub = HubRepository(job.export.hub, job.export.public) if job.export.hub else None
     gguf = Gguf(job.export) if job.export.gguf else None
-    if is_tokenizer_alone(str(source)):
+    source = resolve(str(job.base_model.name))
+    fill: Step
+    if is_tokenizer_alone(source):
         if gguf:
             raise UserError(f"hyperparameters.export.gguf: {source} is a tokenizer. Remove it.")
-        output.write(load_tokenizer(str(source)).save_pretrained, destinations)
+        output = Output(trial, job.output, "export", "an exported tokenizer", [source])
+        fill = load_tokenizer(source).save_pretrained
     else:
-        output.write(
-            functools.partial(_write_model, job, read_job_file(source), gguf), destinations
-        )
+        spec = ModelSpec.of(job.base_model)
+        sources = [source, spec.location.weights, spec.location.tokenizer]
+        output = Output(trial, job.output, "export", "an export", sources)
+        fill = functools.partial(_write_model, job, spec, read_job_file(Path(source)), gguf)
+    output.refuse_if_foreign()
+    output.write(fill, _destinations(job, trial, output, hub))
     output.deliver()
     trial.report_progress(1.0)
     log.info("Finished. The export is in %s", output.where)
 
 
-def _write_model(job: Job, trained: dict[str, Any], gguf: Gguf | None, folder: Path) -> None:
+def _write_model(
+    job: Job, spec: ModelSpec, trained: dict[str, Any], gguf: Gguf | None, folder: Path
+) -> None:
     """The weights wait in a file beside the result, and pass through memory a few at a time."""
-    spec = ModelSpec.of(job.base_model)
     with tempfile.TemporaryFile(dir=folder) as spare, Parking(in_file(spare)).loading():
         model, notes = _merged(spec, getattr(torch, job.base_model.dtype or "float32"))
-        saving.save_model(model, folder, lambda _, weight: weight.detach().clone())
+        saving.save_model(model, folder, functools.partial(_finite_copy, job))
     spec.tokenizer.save_pretrained(folder)
     with refusing_gaps():
         spec.save_processor(folder)
     if gguf:
         gguf.add_to(folder, spec)
     files.write_text(folder / "README.md", model_card(trained, spec.location, model.config, notes))
+
+
+def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
+    copy = weight.detach().clone()
+    narrowest = copy.half() if str(job.export.gguf).lower() == "f16" else copy
+    if copy.is_floating_point() and not narrowest.isfinite().all():
+        if narrowest.dtype == torch.float16 and not copy.isnan().any():
+            remedy = "float16 holds nothing over 65,504. Export it as bfloat16 or float32."
+        else:
+            remedy = "Its training diverged. Export an earlier checkpoint, or train it again."
+        raise UserError(f"{job.base_model.name} is not exported, as {name} is not finite. {remedy}")
+    return copy
 
 
 @torch.no_grad()
@@ -93,8 +113,8 @@ def _merged(spec: ModelSpec, dtype: torch.dtype) -> tuple[PreTrainedModel, list[
     return model, [note]
 
 
-def _destinations(job: Job, trial: Trial, output: Output) -> list[Callable[[Path], None]]:
-    export, destinations = job.export, []
+def _destinations(job: Job, trial: Trial, output: Output, hub: HubRepository | None) -> list[Step]:
+    export, destinations = job.export, list[Step]()
     if export.registry:
         from determined_llm.runtime.registry import registrar
 
@@ -107,8 +127,8 @@ def _destinations(job: Job, trial: Trial, output: Output) -> list[Callable[[Path
                 "Run `dvc init` in a folder above it."
             )
         destinations.append(_add_to_dvc)
-    if repository := export.hub:
-        destinations.append(lambda folder: _push_to_hub(folder, repository))
+    if hub:
+        destinations.append(hub.push)
     return destinations
 
 
@@ -124,23 +144,3 @@ def _add_to_dvc(folder: Path) -> None:
             raise UserError(f"The export is in {folder}, but `dvc {action}` failed: {reason:.400}")
     pushed = "and pushed it" if has_remote else "which has no default remote to push to"
     log.info("Added it to DVC, %s. Commit %s.dvc to git.", pushed, folder.name)
-
-
-def _push_to_hub(folder: Path, repository: str) -> None:
-    from huggingface_hub import HfApi
-
-    def push() -> str:
-        hub = HfApi()
-        name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
-        hub.upload_folder(repo_id=name, folder_path=folder)
-        return name
-
-    try:
-        name = outages.retry(push)
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
-        raise outages.explain(
-            error,
-            f"hyperparameters.export.hub: cannot push to {repository}: {first_line(error)}",
-            "Check the name, and that HF_TOKEN may write.",
-        ) from None
-    log.info("Pushed it to %s on the Hub.", name)

@@ -6,10 +6,12 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.job import Job
+from determined_llm.config.paths import named_inputs
 from determined_llm.models.loading import load_tokenizer
 from determined_llm.models.location import resolve
 from determined_llm.plan import Plan
-from determined_llm.runtime.storage import Output, refuse_foreign_folder, write_result
+from determined_llm.runtime.folders import claiming_folder, refuse_foreign_folder, write_result
+from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
 from determined_llm.tokenizer.merging import merge_tokenizers
 from determined_llm.tokenizer.training import train_tokenizer
@@ -20,12 +22,17 @@ from determined_llm.utils.objects import path_of
 def run(plan: Plan, trial: Trial) -> None:
     if not trial.ranks.is_chief:
         return  # The trainer already uses every core.
-    output = Output(trial, plan.job.output, "tokenizer")
+    output = Output(trial, plan.job.output, "tokenizer", "a tokenizer", sources_of(plan.job))
+    output.refuse_if_foreign()
     tokenizer = build(plan.job)
     output.write(tokenizer.save_pretrained)
     output.deliver()
     trial.report_progress(1.0)
     log.info("Finished. The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", output.where)
+
+
+def sources_of(job: Job) -> list[str]:
+    return [resolve(name) if kind == "model" else name for _, name, kind in named_inputs(job)]
 
 
 def build(job: Job) -> PreTrainedTokenizerBase:
@@ -39,10 +46,13 @@ def merge(base: str, extra: str) -> PreTrainedTokenizerBase:
     return merge_tokenizers(load_tokenizer(resolve(base)), load_tokenizer(resolve(extra)))
 
 
-def write_folder(name: str | Path, make: Callable[[], PreTrainedTokenizerBase]) -> None:
+def write_folder(
+    name: str | Path, make: Callable[[], PreTrainedTokenizerBase], sources: list[str]
+) -> None:
     """For the `detllm tokenizer` shortcuts, which need no run folder."""
     out = path_of(str(name))
-    refuse_foreign_folder(out)
-    tokenizer = make()
-    write_result(out, tokenizer.save_pretrained)
+    with claiming_folder(out, sources):
+        refuse_foreign_folder(out, "a tokenizer")
+        tokenizer = make()
+        write_result(out, "a tokenizer", tokenizer.save_pretrained)
     log.info("The tokenizer, of %s tokens, is in %s", f"{len(tokenizer):,}", out)

@@ -58,12 +58,22 @@ def is_out_of_reach(name: str) -> bool:
     return not (keys or has_login or any(map(os.environ.get, _NAMED_BY[scheme])))
 
 
+def server_of(scheme: str) -> str:
+    """What tells two servers apart that have a bucket of the same name."""
+    options = _options(scheme)
+    names = ("endpoint_override", "account_name", "blob_storage_authority")
+    return " ".join(str(options[name]) for name in names if name in options)
+
+
 def client(scheme: str, bucket: str) -> "FileSystem":
     if is_out_of_reach(url := f"{scheme}://{bucket}"):
         raise UserError(f"{url} cannot be checked from here. Set {_NAMED_BY[scheme][0]}.")
-    options = {"s3": _s3_options, "gs": _gcs_options, "az": _azure_options}[scheme]
-    given = options(_storage.get(scheme, {}))
-    return _connect(os.getpid(), scheme, bucket, **{k: v for k, v in given.items() if v})
+    return _connect(os.getpid(), scheme, bucket, **_options(scheme))
+
+
+def _options(scheme: str) -> dict[str, object]:
+    read = {"s3": _s3_options, "gs": _gcs_options, "az": _azure_options}[scheme]
+    return {name: value for name, value in read(_storage.get(scheme, {})).items() if value}
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from typing import Any
 
 import xxhash
 
+from determined_llm.utils import strict_json
+
 _OWN_KEY, _OWN_PREFIX = "checksum", "xxh3:"
 _READERS = 8
 _REMEMBER_FROM_BYTES = 2**24
@@ -52,9 +54,11 @@ def find_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
 
 def seal(content: Mapping[str, Any]) -> dict[str, Any]:
     """Add a checksum of its own values to a JSON object."""
-    as_read = json.loads(json.dumps(content))
-    checksum = xxhash.xxh3_64_hexdigest(json.dumps(as_read, sort_keys=True).encode())
-    return {**content, _OWN_KEY: _OWN_PREFIX + checksum}
+    return {**content, _OWN_KEY: _checksum_of(json.loads(strict_json.dumps(content)))}
+
+
+def _checksum_of(as_read: Mapping[str, Any]) -> str:
+    return _OWN_PREFIX + xxhash.xxh3_64_hexdigest(json.dumps(as_read, sort_keys=True).encode())
 
 
 def unseal(stored: object) -> dict[str, Any] | None:
@@ -66,4 +70,4 @@ def unseal(stored: object) -> dict[str, Any] | None:
     has_prefix = any(str(value).startswith(_OWN_PREFIX) for value in stored.values())
     if _OWN_KEY not in stored and not has_prefix:
         return content
-    return content if seal(content)[_OWN_KEY] == stored.get(_OWN_KEY) else None
+    return content if _checksum_of(content) == stored.get(_OWN_KEY) else None

@@ -52,6 +52,14 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The error, and those that led to it."""
+    chain = [error]
+    for link in chain:  # It grows. `raise ... from None` hides a context, but keeps it.
+        chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
+    return chain
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory")
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import io
+import os
 import re
 import shutil
 import tempfile
@@ -12,7 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from determined_llm.utils import buckets, files
+import xxhash
+
+from determined_llm.utils import buckets, disks, files, locks
 from determined_llm.utils.errors import Outage, UserError
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ UNFINISHED = "detllm_unfinished"
 """The file that marks a folder in object storage until all its other files are there."""
 _READ_BYTES = 2**22
 _AT_ONCE = 16
+_UPLOAD_WINDOW_BYTES = 30 * 2**20
+"""What one upload has under way at most: three of S3's parts."""
 
 
 def is_url(name: str) -> bool:
@@ -63,14 +68,18 @@ class RemotePath:
         return self.key.suffix
 
     @contextlib.contextmanager
-    def connected(self) -> Iterator["FileSystem"]:
-        """The clients have retried by the time that they raise."""
+    def connected(self, has_begun: bool = False) -> Iterator["FileSystem"]:
+        """The clients have retried by the time that they raise.
+
+        Once an upload `has_begun`, its name and credentials were right, so a failure is an outage.
+        """
         try:
             yield buckets.client(self.scheme, self.key.parts[0])
         except OSError as error:
             reason = re.sub(r"\?\S*sig=\S*", "", " ".join(str(error).split()))  # A SAS token.
             problem = f"Cannot use {self}: {reason:.300}."
-            if isinstance(error, FileNotFoundError) or _REFUSED.search(reason):
+            is_refused = isinstance(error, FileNotFoundError) or _REFUSED.search(reason)
+            if is_refused and not has_begun:
                 raise UserError(f"{problem} Check the name and the credentials.") from None
             raise Outage(
                 f"{problem} What it holds is unharmed. Check its address, space and access, and "
@@ -121,37 +130,53 @@ class RemotePath:
             return str(stream.read().decode(encoding))
 
     def download(self, target: Path) -> None:
-        from pyarrow import fs
-
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with self.connected() as client:
-            fs.copy_files(
-                str(self.key),
-                str(target.resolve()),
-                source_filesystem=client,
-                destination_filesystem=fs.LocalFileSystem(),
-                chunk_size=4 * _READ_BYTES,
-                use_threads=False,
-            )
+        """The file appears whole, or not at all."""
+        with files.building_file(target) as partial, self.open() as stream:
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(0)
+            with partial.open("wb") as copy:
+                shutil.copyfileobj(stream, copy, 4 * _READ_BYTES)
+            self._check_size(partial.stat().st_size, size)
 
     def upload(self, source: Path) -> None:
-        """The file appears whole, or not at all."""
-        from pyarrow import fs
+        """When this returns the file is stored, with the right size."""
+        if self.scheme != "az":
+            return self._send(source)
+        # There an upload begins by writing an empty file, and shows each part as it arrives.
+        first = RemotePath(self.scheme, self.key.with_name(f".partial-{uuid.uuid4().hex}"))
+        try:
+            first._send(source)
+            with self.connected(has_begun=True) as client:
+                client.copy_file(str(first.key), str(self.key))
+            self._check_size(self._info().size, source.stat().st_size)
+        finally:
+            with contextlib.suppress(UserError):
+                first.unlink()
 
-        first = self.key
-        if self.scheme == "az":  # There an upload begins by writing an empty file.
-            first = first.with_name(f".partial-{uuid.uuid4().hex}")
-        with self.connected() as client:
-            fs.copy_files(
-                str(source.resolve()),
-                str(first),
-                source_filesystem=fs.LocalFileSystem(),
-                destination_filesystem=client,
-                use_threads=False,
+    def _send(self, source: Path) -> None:
+        """Arrow's `copy_files` would drop the error of closing, where an upload is completed."""
+        size, earlier_size = source.stat().st_size, self._info().size
+        with source.open("rb") as content:
+            with self.connected() as client:
+                stream = client.open_output_stream(str(self.key), compression=None)
+            try:
+                with self.connected(has_begun=True), stream:
+                    while window := content.read(_UPLOAD_WINDOW_BYTES):
+                        stream.write(window)
+                        stream.flush()  # Else Arrow queues the whole file in memory.
+                self._check_size(self._info().size, size)
+            except BaseException:
+                # Arrow cannot abort an upload, so closing may have stored the start of the file.
+                with contextlib.suppress(UserError):
+                    if self._info().size not in (None, earlier_size, size):
+                        self.unlink()
+                raise
+
+    def _check_size(self, arrived: int | None, expected: int) -> None:
+        if arrived != expected:
+            raise Outage(
+                f"Cannot use {self}: {arrived or 0:,} of its {expected:,} bytes arrived. Run again."
             )
-            if first != self.key:
-                client.copy_file(str(first), str(self.key))
-                client.delete_file(str(first))
 
     def unlink(self) -> None:
         with self.connected() as client, contextlib.suppress(FileNotFoundError):
@@ -223,9 +248,17 @@ def writing(target: AnyPath) -> Iterator[Path]:
         with files.building_file(target) as path:
             yield path
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, disks.writing_to(Path(scratch)):
         yield Path(scratch, target.name)
         target.upload(Path(scratch, target.name))
+
+
+def writing_alone(target: AnyPath) -> contextlib.AbstractContextManager[None]:
+    """Lock an output. Object storage has no locks, so there it binds this machine alone."""
+    if isinstance(target, Path):
+        return locks.writing_alone(target.resolve(), target)
+    name = xxhash.xxh3_64_hexdigest(f"{buckets.server_of(target.scheme)} {target}".encode())
+    return locks.writing_alone(Path(tempfile.gettempdir(), f"detllm-{os.getuid()}-{name}"), target)
 
 
 @contextlib.contextmanager
@@ -253,9 +286,10 @@ def link_or_copy(source: AnyPath, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def mark_unfinished(folder: RemotePath) -> None:
-    with writing(folder / UNFINISHED) as note:
-        note.write_text("This result is not whole yet. Running its job again completes it.\n")
+def mark_unfinished(folder: RemotePath, **about: object) -> None:
+    note = "This result is not whole yet. Running its job again completes it."
+    with writing(folder / UNFINISHED) as mark:
+        files.write_json(mark, {"note": note, **about})
 
 
 def refuse_unfinished(folder: AnyPath) -> None:
@@ -269,7 +303,7 @@ def download_all(named: dict[str, RemotePath], folder: Path) -> None:
     in_parallel(lambda name: named[name].download(folder / name), named)
 
 
-def in_parallel(call: Callable[[S], T], items: Iterable[S]) -> list[T]:
+def in_parallel(call: Callable[[S], T], items: Iterable[S], at_once: int = _AT_ONCE) -> list[T]:
     """For requests, each of which mostly waits."""
-    with concurrent.futures.ThreadPoolExecutor(_AT_ONCE) as threads:
+    with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(call, items))

@@ -1,11 +1,12 @@
-"""Tells a service that is busy or away from a mistake of the user's, whichever client met it."""
+"""Tells a service that is away, or a disk that is full, from a mistake of the user's."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from determined_llm.utils.errors import Outage, UserError, first_line
+from determined_llm.utils import disks
+from determined_llm.utils.errors import Outage, UserError, chain_of, first_line
 
 T = TypeVar("T")
 
@@ -22,12 +23,7 @@ _SECONDS_TO_RETRY = 15
 
 def find_outage(error: BaseException) -> str | None:
     """Name the sign of an outage, such as `status 503`, in an error or in one that led to it."""
-    chain = [error]
-    for link in chain:  # It grows. `raise ... from None` hides a context, but keeps it.
-        if sign := _find_sign(link):
-            return sign
-        chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
-    return None
+    return next(filter(None, map(_find_sign, chain_of(error))), None)
 
 
 def _find_sign(error: BaseException) -> str | None:
@@ -51,7 +47,8 @@ def explain(error: BaseException, problem: str, remedy: str = "") -> UserError:
     """Return an `Outage` if the error shows one, else a plain error that ends with the remedy."""
     sign = find_outage(error)
     if sign is None:
-        return UserError(f"{problem} {remedy}")
+        failure = disks.describe_failure(error) or disks.describe_denial(error)
+        return Outage(failure) if failure else UserError(f"{problem} {remedy}")
     advice = f"The service is busy or away ({sign}). Run again once it is back."
     # No reply may also mean a wrong address, or a name that was meant for a local file.
     return Outage(" ".join(filter(None, [problem, advice, remedy if sign == _NO_REPLY else ""])))
@@ -59,11 +56,15 @@ def explain(error: BaseException, problem: str, remedy: str = "") -> UserError:
 
 @contextlib.contextmanager
 def recognizing() -> Iterator[None]:
-    """Turn every error that an outage caused in this block into an `Outage`."""
+    """Turn every error that a service or a disk caused in this block into an `Outage`."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, Outage) or not find_outage(error):
+        if isinstance(error, Outage):
+            raise
+        # Our own errors explain a file that may not be read.
+        is_denied = not isinstance(error, UserError) and disks.describe_denial(error)
+        if not (find_outage(error) or disks.describe_failure(error) or is_denied):
             raise
         problem = str(error) if isinstance(error, UserError) else f"{first_line(error):.300}"
         raise explain(error, problem) from None

@@ -11,18 +11,31 @@ def serving(respond):
     """Yields the address. `respond(request)` returns a status, a body, and perhaps headers."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # Else a client waits a second for "100 Continue".
+
         def do_GET(self):
-            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.body = self.read_body()
             status, body, *headers = respond(self)
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
-            for name, value in {"Content-Length": len(body), **dict(*headers)}.items():
+            usual = {"Content-Length": len(body), "Connection": "close"}
+            for name, value in (usual | dict(*headers)).items():
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command != "HEAD":
                 self.wfile.write(body)
 
-        do_HEAD = do_POST = do_GET
+        def read_body(self):
+            if self.headers.get("Transfer-Encoding") != "chunked":
+                return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            chunks = []
+            while size := int(self.rfile.readline().partition(b";")[0], 16):
+                chunks.append(self.rfile.read(size))
+                self.rfile.readline()
+            self.rfile.readline()
+            return b"".join(chunks)
+
+        do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
         def log_message(self, *args):
             pass

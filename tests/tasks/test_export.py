@@ -1,20 +1,23 @@
 """`detllm export`, to a folder, to DVC and to a small hub on loopback."""
 
 import base64
-import http.server
+import functools
+import hashlib
 import json
-import os
+import math
 import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.runtime.servers import serving
+from tests.runtime.test_outages import use_hub
 from tests.support import tiny
 from tests.support.processes import detllm
 
@@ -66,54 +69,104 @@ def test_dvc_with_a_local_remote(tmp_path, model_dir, tokenizer):
     assert AutoTokenizer.from_pretrained(project / "tokenizer").get_vocab() == tokenizer.get_vocab()
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        raw, reply = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
-        url = f"http://127.0.0.1:{self.server.server_port}/team/mine"
-        if self.path.endswith("repos/create"):
-            self.server.created, reply = json.loads(raw), {"url": url}
-        elif "/preupload/" in self.path:
+class Hub:
+    """One repository, as the real client sees it. `private` is None until it exists."""
+
+    def __init__(self, private=None, files=()):
+        self.private, self.files, self.commits = private, dict(files), 0
+
+    def __call__(self, request):
+        path, commit = request.path.partition("?")[0], f"{self.commits:040}"
+        url = f"http://{request.headers['Host']}/team/mine"
+        if path.endswith("repos/create"):
+            if self.private is not None:
+                return 409, {"url": url, "error": "It exists."}
+            asked = json.loads(request.body)
+            self.private = bool(asked.get("private") or asked.get("visibility") == "private")
+            return 200, {"url": url}
+        if path.endswith("validate-yaml"):
+            return 200, {}
+        if path.endswith("whoami-v2"):
+            return 200, {"name": "team"}
+        if self.private is None or "team/mine" not in path:
+            return 404, b"", {"X-Error-Code": "RepoNotFound"}
+        if "/tree/" in path:
+            return 200, [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in self.files]
+        if "/resolve/" in path:
+            content = self.files[path.rpartition("/")[2]]
+            return (
+                200,
+                content,
+                {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()},
+            )
+        if "/preupload/" in path:
             plain = {"uploadMode": "regular", "shouldIgnore": False}
-            reply = {"files": [file | plain for file in json.loads(raw)["files"]]}
-        elif "/commit/" in self.path:
-            for line in map(json.loads, raw.splitlines()):
-                if line["key"] == "file":
-                    self.server.files[line["value"]["path"]] = base64.b64decode(
-                        line["value"]["content"]
-                    )
-            reply = {"commitUrl": f"{url}/commit/{'a' * 40}", "commitOid": "a" * 40}
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+            return 200, {"files": [file | plain for file in json.loads(request.body)["files"]]}
+        if "/commit/" in path:
+            self._commit(map(json.loads, request.body.splitlines()))
+            return 200, {"commitUrl": f"{url}/commit/{commit}", "commitOid": commit}
+        return 200, {"id": "team/mine", "private": self.private, "sha": commit}
 
-    def log_message(self, *args):
-        pass
+    def _commit(self, lines):
+        self.commits += 1
+        for line in lines:
+            if line["key"] == "file":
+                self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del self.files[line["value"]["path"]]
 
 
-@pytest.mark.slow
-def test_push_to_a_hub(tmp_path, model_dir):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_TOKEN": "hf_notReal",
-            "HF_HUB_DISABLE_XET": "1",
-        }
-        command = [
-            "-m",
-            "determined_llm",
-            "export",
-            model_dir,
-            "--to",
-            tmp_path / "out",
-            "--hub",
-            "team/mine",
-        ]
-        result = subprocess.run(
-            [sys.executable, *command], env=os.environ | env, capture_output=True, text=True
+def push(hub, source, folder, *flags, name="team/mine"):
+    with serving(hub) as url:
+        before = functools.partial(use_hub, url, folder.parent / "hub-cache")
+        env = {"HF_TOKEN": "hf_notReal"}
+        result = detllm(
+            "export", source, "--to", folder, "--hub", name, *flags, before=before, env=env
         )
-        server.shutdown()
-    assert result.returncode == 0 and "hf_notReal" not in result.stderr, result.stderr
-    assert server.files == {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
-    assert server.created.get("private") or server.created["visibility"] == "private"
+    assert "hf_notReal" not in result.stderr
+    return result
+
+
+def test_a_new_repository_is_private_and_a_card_edited_there_stays(tmp_path, model_dir):
+    hub, out = Hub(), tmp_path / "out"
+    push(hub, model_dir, out, name="mine").ok()
+    assert hub.private and hub.files == {path.name: path.read_bytes() for path in out.iterdir()}
+    push(hub, shutil.copytree(model_dir, tmp_path / "other"), out).ok()
+    assert b"Base: `other`" in hub.files["README.md"]
+    hub.files["README.md"] += b"Edited on the Hub."
+    push(hub, model_dir, out).ok()
+    assert hub.files["README.md"].endswith(b"Edited on the Hub.")
+
+
+def test_a_public_repository_is_refused_unless_told(tmp_path, model_dir):
+    hub = Hub(private=False)
+    push(hub, model_dir, tmp_path / "out").refused("team/mine is public", "--public")
+    assert not hub.files and not (tmp_path / "out").exists()
+    push(hub, model_dir, tmp_path / "out", "--public").ok()
+    assert "model.safetensors" in hub.files
+    detllm("export", model_dir, "--to", tmp_path / "out", "--public").refused("--public: only")
+
+
+def test_one_commit_removes_stale_weights_and_nothing_else(tmp_path, model_dir, tokenizer):
+    stale = ["adapter_config.json", "adapter_model.safetensors", "model.safetensors.index.json"]
+    stale += ["model-00001-of-00002.safetensors", "pytorch_model.bin", "model.gguf", "Modelfile"]
+    users = dict.fromkeys(
+        [".gitattributes", "README.md", "notes.bin", "v1/model.safetensors"], b"1"
+    )
+    hub = Hub(private=True, files=dict.fromkeys(stale, b"old") | users)
+    push(hub, model_dir, tmp_path / "out").ok()
+    exported = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    assert hub.commits == 1 and hub.files == exported | users
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    push(hub, tmp_path / "tokenizer", tmp_path / "words").ok()
+    assert hub.files["model.safetensors"] == exported["model.safetensors"]
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(math.nan, "float32"), (1e5, "float16")])
+def test_weights_that_are_not_finite_are_not_exported(tmp_path, model_dir, value, dtype):
+    source = shutil.copytree(model_dir, tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    weights["model.norm.weight"][3] = value
+    save_file(weights, source / "model.safetensors", metadata={"format": "pt"})
+    detllm("export", source, "--to", tmp_path / "new/out", "--dtype", dtype).refused("not finite")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]

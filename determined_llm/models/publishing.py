@@ -1,0 +1,92 @@
+"""Pushes an export to the Hub in one commit, after which the repository loads as that export."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
+
+from determined_llm.records.listing import LISTING_FILE, MODEL_CARD, has_edited_card, listed_files
+from determined_llm.utils import outages
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError, first_line
+
+_KEY = "hyperparameters.export.hub"
+# What a loader would find at the top of a repository, and mix with the new files.
+_OF_A_TOKENIZER = re.compile(
+    r"chat_template\.(jinja|json)|(added_tokens|special_tokens_map)\.json|tokenizer\.model"
+)
+_OF_A_MODEL = re.compile(
+    r"(adapter_model|model|pytorch_model|consolidated|tf_model|flax_model)(-\d+-of-\d+|\.\w+)?"
+    r"\.(safetensors|bin|pth|h5|msgpack)(\.index\.json)?"
+    r"|(adapter|generation)_config\.json|[^/]+\.gguf"
+)
+
+
+class HubRepository:
+    """Making it asks the Hub, so that a public repository is refused before any work."""
+
+    def __init__(self, name: str, is_public: bool) -> None:
+        self._name, self._is_public, self._hub = name, is_public, HfApi()
+        with self._explaining():
+            if "/" not in name:
+                self._name = f"{outages.retry(self._hub.whoami)['name']}/{name}"
+            with contextlib.suppress(RepositoryNotFoundError):
+                outages.retry(self._refuse_if_public)
+
+    def push(self, folder: Path) -> None:
+        with self._explaining():
+            outages.retry(lambda: self._commit(folder))
+        log.info("Pushed it to %s on the Hub.", self._name)
+
+    def _refuse_if_public(self) -> None:
+        if not self._hub.model_info(self._name).private and not self._is_public:
+            raise UserError(
+                f"{_KEY}: {self._name} is public, so anyone could download the model. Name a "
+                "private repository, or add --public (in a job, `export.public: true`)."
+            )
+
+    def _commit(self, folder: Path) -> None:
+        self._hub.create_repo(self._name, private=not self._is_public, exist_ok=True)
+        self._refuse_if_public()  # It may have been made, or opened, meanwhile.
+        held, new = set(self._hub.list_repo_files(self._name)), listed_files(folder)
+        stale = _stale_files(held, new)
+        if MODEL_CARD in held & new and not has_edited_card(folder) and self._has_own_card(held):
+            new.remove(MODEL_CARD)
+            log.info("%s keeps its own %s. Delete that to get ours.", self._name, MODEL_CARD)
+        additions = [CommitOperationAdd(name, folder / name) for name in sorted(new)]
+        deletions = [CommitOperationDelete(name) for name in sorted(stale)]
+        self._hub.create_commit(self._name, [*deletions, *additions], commit_message="Export")
+
+    def _has_own_card(self, held: set[str]) -> bool:
+        """Whether someone wrote or edited the card that is on the Hub."""
+        if LISTING_FILE not in held:
+            return True
+        with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(EntryNotFoundError):
+            for name in (LISTING_FILE, MODEL_CARD):
+                self._hub.hf_hub_download(self._name, name, local_dir=scratch)
+            return has_edited_card(Path(scratch))
+        return True
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # Its HTTP client's errors share no base with its own.
+            problem = f"{_KEY}: cannot push to {self._name}: {first_line(error)}"
+            remedy = "Check the name, and that HF_TOKEN may write."
+            raise outages.explain(error, problem, remedy) from None
+
+
+def _stale_files(held: set[str], new: set[str]) -> set[str]:
+    """A tokenizer alone replaces no weights."""
+    patterns = [_OF_A_TOKENIZER, _OF_A_MODEL] if "config.json" in new else [_OF_A_TOKENIZER]
+    stale = {name for name in held - new if any(each.fullmatch(name) for each in patterns)}
+    if "model.gguf" in stale:  # Our Modelfile names it.
+        stale |= held & {"Modelfile"}
+    return stale

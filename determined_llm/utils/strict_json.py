@@ -1,0 +1,26 @@
+"""JSON that every parser reads. Python's own writer spells `NaN` and `Infinity`, which are none."""
+
+import json
+import math
+import re
+from typing import Any
+
+_TEXT_OR_CONSTANT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|Infinity|NaN')
+_SPELLINGS = {"Infinity": "1e999", "NaN": "null"}
+
+
+def dumps(value: object, **options: Any) -> str:
+    """As `json.dumps`. NaN becomes null, and infinity a number that reads back as infinity."""
+    text = json.dumps(value, **options)
+    if not any(constant in text for constant in _SPELLINGS):
+        return text
+    return _TEXT_OR_CONSTANT.sub(lambda found: _SPELLINGS.get(found[0], found[0]), text)
+
+
+def only_finite(value: Any) -> Any:
+    """Return a copy with None for each number that is not finite."""
+    if isinstance(value, dict):
+        return {key: only_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [only_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
