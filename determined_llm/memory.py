@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -31,11 +32,12 @@ _MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
 _SHARE_TO_FILL = 0.85
 
 
-def add_empty_adapter(model: PreTrainedModel, job: Job) -> PreTrainedModel:
-    """To a model without weights, which can be initialized only in the plain way."""
-    plain = job.model_copy(update={"lora": (job.lora or {}) | {"init_lora_weights": True}})
+def add_empty_adapter(
+    model: PreTrainedModel, job: Job, resumed_from: Path | None = None
+) -> PreTrainedModel:
+    """Give a model without weights the job's adapter, or refuse that as training would."""
     with torch.device("meta"):
-        return with_new_adapter(model, plain, [])
+        return with_new_adapter(model, job, [], resumed_from)
 
 
 class Shape:
@@ -66,7 +68,7 @@ class Shape:
         self.in_adapter = _USUAL_RANK * sum(sum(weight.shape) for weight in linears)
         self.adapts_experts = False
         if job and job.lora is not None and not spec.location.adapter:
-            adapted = add_empty_adapter(model, job)
+            adapted = add_empty_adapter(model, job, spec.resumed_from)
             self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
             self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
 

@@ -1,6 +1,7 @@
 """Turns hyperparameters into a `Job`, or into one error that lists every problem."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -106,7 +107,23 @@ def _misplaced_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
 def _check_lora(values: dict[str, Any], gives_scores: bool) -> tuple[dict[str, Any], list[str]]:
     from peft import LoraConfig
 
+    values = dict(values)
+    replicates = values.pop("layer_replication", None)
+    # peft's own type for these has a placeholder where the number stands.
+    is_fast_pissa = re.fullmatch(r"pissa_niter_\d+", str(values.get("init_lora_weights")))
+    start = {"init_lora_weights": values.pop("init_lora_weights")} if is_fast_pissa else {}
     checked, problems = check_fields(values, LoraConfig, "hyperparameters.lora")
+    checked |= start
+    if checked.get("init_lora_weights") == "pissa_niter_[number of iters]":
+        problems.append("hyperparameters.lora.init_lora_weights: write a number: pissa_niter_4.")
+    if replicates:
+        problems.append(
+            "hyperparameters.lora.layer_replication: copied layers share their weights, so the "
+            "adapter could not be merged into them. Remove it."
+        )
+    if checked.get("loftq_config"):
+        checked["loftq_config"], found = _check_loftq(checked["loftq_config"])
+        problems += found
     if checked.get("r", 1) < 1:
         problems.append(f"hyperparameters.lora.r: expected at least 1, got {checked['r']}.")
     if not 0 <= checked.get("lora_dropout", 0) < 1:
@@ -115,6 +132,18 @@ def _check_lora(values: dict[str, Any], gives_scores: bool) -> tuple[dict[str, A
     for name in ("inference_mode", "peft_type", "task_type", "base_model_name_or_path"):
         if checked.get(name) and checked[name] not in ours:
             problems.append(f"hyperparameters.lora.{name}: the job sets this. Remove it.")
+    return checked, problems
+
+
+def _check_loftq(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """peft fills in no defaults for a mapping, and looks at the values only with the weights."""
+    from peft import LoftQConfig
+
+    path = "hyperparameters.lora.loftq_config"
+    checked, problems = check_fields(values, LoftQConfig, path)
+    checked = vars(LoftQConfig(**checked))
+    if checked["loftq_bits"] not in (4, 8) or checked["loftq_iter"] < 1:
+        problems.append(f"{path}: expected `loftq_bits` of 4 or 8, and `loftq_iter` of 1 or more.")
     return checked, problems
 
 

@@ -15,6 +15,8 @@ from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_r
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.loading import output_layer_of
+from determined_llm.models.merging import innermost
+from determined_llm.models.token_rows import rows_of
 
 
 @dataclasses.dataclass
@@ -123,11 +125,17 @@ class FlatPass:
     def _run_head(
         self, layer: torch.nn.Module, batch: FlatBatch, project: Callable, hidden: torch.Tensor
     ) -> torch.Tensor:
-        rows = chunk_rows(len(layer.weight), hidden.device.type)  # type: ignore[arg-type]
-        linear = layer if type(layer) is torch.nn.Linear else None
+        trained_rows = rows_of(layer)
+        table = layer
+        if trained_rows:
+            table, project = trained_rows.table, trained_rows
+        linear = table if type(table) is torch.nn.Linear else None
+        rows = chunk_rows(len(innermost(layer).weight), hidden.device.type)
         if self._sharded and linear is None:  # All ranks must call its parts equally often.
             rows = hidden.shape[1]
-        output = OutputLayer(project, rows, linear, self._change, batch.span, batch.fused_loss)
+        output = OutputLayer(
+            project, rows, linear, self._change, batch.span, batch.fused_loss, trained_rows
+        )
         return batch.head(output, take(hidden[0], 0, batch.predicting), batch.targets)
 
 

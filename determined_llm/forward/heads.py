@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from determined_llm.forward.fast_layers import product, weight_gradient
+from determined_llm.models.token_rows import TokenRows
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # About what the last cache level holds.
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**28
@@ -39,12 +40,14 @@ class OutputLayer(NamedTuple):
     rows: int
     """In a chunk."""
     linear: torch.nn.Linear | None = None
-    """The layer itself, if it does nothing but multiply."""
+    """The layer itself, if it does nothing but multiply, apart from `trained_rows`."""
     change: LogitChange = LogitChange()
     span: slice = slice(None)
     """Which of the micro-batch's labelled tokens this rank has."""
     fused_loss: Callable | None = None
     """`softmax_loss`, compiled."""
+    trained_rows: TokenRows | None = None
+    """Those that an adapter puts in the place of some of `linear`'s."""
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.change(self.project(hidden).float())
@@ -56,9 +59,12 @@ Head = Callable[[OutputLayer, torch.Tensor, torch.Tensor], torch.Tensor]
 
 def cross_entropy(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The sum over the tokens."""
-    if (linear := layer.linear) is not None and torch.is_grad_enabled():
-        return _LinearLoss.apply(hidden, linear.weight, linear.bias, targets, layer)
-    return -log_probabilities(layer, hidden, targets).sum()
+    linear, moves = layer.linear, None
+    if linear is None or not torch.is_grad_enabled():
+        return -log_probabilities(layer, hidden, targets).sum()
+    if rows := layer.trained_rows:
+        moves = rows.values.float() - linear.weight[rows.ids(hidden.device)]
+    return _LinearLoss.apply(hidden, linear.weight, linear.bias, moves, targets, layer)
 
 
 def log_probabilities(
@@ -122,7 +128,10 @@ def softmax_loss(
 
 
 class _LinearLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, while each chunk's logits are at hand."""
+    """Takes the gradients in the forward pass, while each chunk's logits are at hand.
+
+    `moves` is what the layer's trained rows add to the weight's own.
+    """
 
     @staticmethod
     def forward(
@@ -130,31 +139,43 @@ class _LinearLoss(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        moves: torch.Tensor | None,
         targets: torch.Tensor,
         layer: OutputLayer,
     ) -> torch.Tensor:
         device = hidden.device.type
         mixed = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
-        inputs = (hidden, weight, bias)
+        inputs = (hidden, weight, bias, moves)
         ctx.dtypes = [None if x is None else x.dtype for x in inputs]
-        d_hidden, d_weight, d_bias = [
+        d_hidden, d_weight, d_bias, d_moves = [
             torch.empty_like(x, dtype=torch.float32) if needed and x is not None else None
             for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
+        moves = None if moves is None else moves.to(dtype)
+        moved = layer.trained_rows.ids(hidden.device) if layer.trained_rows else None
         loss = hidden.new_zeros((), dtype=torch.float32)
         with torch.autocast(device, enabled=False):
             for start in range(0, max(len(hidden), 1), layer.rows):
                 chunk = slice(start, start + layer.rows)
                 logits = product(hidden[chunk], weight, bias)
+                if moves is not None and moved is not None:
+                    logits.index_add_(1, moved, hidden[chunk] @ moves.T)
                 # A compiler would treat the sizes 0 and 1 as new cases.
                 take = (len(logits) > 1 and layer.fused_loss) or softmax_loss_in_place
                 part, d_logits = take(logits, targets[chunk, None], layer.change)
                 loss += part
                 if d_hidden is not None:
                     d_hidden[chunk] = product(d_logits, weight.T)
+                if moves is not None:
+                    d_moved = d_logits[:, moved]
+                    if d_hidden is not None:
+                        d_hidden[chunk] += d_moved @ moves
+                    if d_moves is not None:
+                        part = (d_moved.T @ hidden[chunk]).float()
+                        d_moves = d_moves.add_(part) if start else part
                 if d_weight is not None:
                     part = weight_gradient(d_logits, hidden[chunk])
                     d_weight = d_weight.add_(part) if start else part.float()  # In its layout.
@@ -162,7 +183,7 @@ class _LinearLoss(torch.autograd.Function):
                     part = d_logits.sum(0, dtype=torch.float32)
                     d_bias = d_bias.add_(part) if start else part
                 del logits, d_logits, part  # Or they would last while the next chunk's are made.
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        ctx.save_for_backward(d_hidden, d_weight, d_bias, d_moves)
         return loss
 
     @staticmethod

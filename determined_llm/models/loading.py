@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -19,17 +20,29 @@ from transformers import (
 
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.parallel import ParallelDims
-from determined_llm.models import multimodal, quantization, upstream
-from determined_llm.models.adapters import with_new_adapter, with_stored_adapter
+from determined_llm.models import merging, multimodal, quantization, upstream, vocabulary
+from determined_llm.models.adapters import (
+    refuse_other_settings,
+    with_new_adapter,
+    with_stored_adapter,
+)
 from determined_llm.models.configs import load_config
 from determined_llm.models.location import ADAPTER_CONFIG, Location, loading, locate
 from determined_llm.models.own_code import OwnCode
-from determined_llm.models.vocabulary import extend_embeddings
+from determined_llm.models.token_rows import has_tied_tables
+from determined_llm.models.vocabulary import TaughtTokens
 from determined_llm.utils import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 CPU = torch.device("cpu")
+
+
+class _GivenGeneration(GenerationConfig):
+    """Older models set a temperature without sampling, which transformers would refuse to save."""
+
+    def validate(self, strict: bool = False, **options: Any) -> None:
+        super().validate(strict=False, **options)
 
 
 @dataclasses.dataclass
@@ -117,27 +130,71 @@ class ModelSpec:
                 "`detllm export`."
             )
 
-    def for_training(self, job: Job, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    def for_training(
+        self, job: Job, dtype: torch.dtype, device: torch.device, taught: TaughtTokens
+    ) -> PreTrainedModel:
         model, new_tokens = self._base(dtype, device)
-        if self.location.adapter:
-            model = with_stored_adapter(model, self.location, job.lora)
-        elif job.lora is not None:
-            model = with_new_adapter(model, job, new_tokens, self.resumed_from)
+        vocabulary.refuse_missing_embeddings(model, self.tokenizer, taught.special)
         if job.lora is None:
+            model = self._merged_for_training(model) if self.location.adapter else model
             multimodal.freeze_towers(model, self.resumed_from)
-        return model
+            return model
+        if adapter := self.location.adapter:
+            model = self._with_adapter(model)
+            refuse_other_settings(model, adapter, job.lora)
+            if not self.resumed_from:
+                self._refuse_frozen_tokens(vocabulary.tokens_out_of_reach(model, taught))
+            return model
+        unlearned = vocabulary.tokens_to_learn(model, self.tokenizer, taught)
+        return with_new_adapter(model, job, new_tokens, self.resumed_from, unlearned)
+
+    def _refuse_frozen_tokens(self, tokens: list[int]) -> None:
+        if tokens:
+            spelled = " and ".join(self.tokenizer.convert_ids_to_tokens(tokens))
+            raise UserError(
+                f"hyperparameters.model: the base of {self.settings.name} never learned {spelled}, "
+                "and this adapter cannot teach that, so answers may never end. Merge it with "
+                "`detllm export` and name the result, or remove `lora` to train all weights."
+            )
+
+    def _merged_for_training(self, model: PreTrainedModel) -> PreTrainedModel:
+        was_tied = has_tied_tables(model)
+        model = self.merge(self._with_adapter(model))
+        log.info("Merged the adapter into its base, to train all weights.")
+        if was_tied and self.resumed_from:  # A run keeps the weights that its checkpoint has.
+            stored = files.read_json(self.resumed_from / "config.json")
+            merging.set_tied(model, stored.get("tie_word_embeddings", True))
+        return model.requires_grad_(True)
 
     def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
-        """With `merge`, a plain model. Quantized weights would round a merged change away."""
+        """With `merge`, a plain model, unless it has an adapter that cannot be merged."""
         model, _ = self._base(dtype, device)
-        if merge and self.quantization:
+        vocabulary.refuse_missing_embeddings(model, self.tokenizer)
+        if merge and self.quantization:  # Quantized weights would round a merged change away.
             model = model.dequantize(dtype=dtype)
-        if adapter := self.location.adapter:
-            if (adapter / "generation_config.json").exists():  # It has the tuned end tokens.
-                model.generation_config = GenerationConfig.from_pretrained(adapter)
-            model = with_stored_adapter(model, self.location, {})
-            model = model.merge_and_unload() if merge else model
+        if self.location.adapter:
+            model = self._with_adapter(model)
+            if merge and not merging.why_unmergeable(model):
+                model = merging.merge(model)
         return (model if self.quantization else model.to(device)).eval().requires_grad_(False)
+
+    def merge(self, adapted: PreTrainedModel) -> PreTrainedModel:
+        """Return the plain model, or refuse."""
+        if reason := merging.why_unmergeable(adapted):
+            raise UserError(
+                f"The adapter of {self.settings.name} cannot be merged, as {reason}. Use it as "
+                "it is, or train one without that."
+            )
+        return merging.merge(adapted)
+
+    def _with_adapter(self, model: PreTrainedModel) -> PreTrainedModel:
+        assert self.location.adapter
+        if (self.location.adapter / "generation_config.json").exists() and model.can_generate():
+            tuned = _GivenGeneration.from_pretrained(self.location.adapter)  # With its end tokens.
+            if isinstance(model.generation_config, _GivenGeneration):
+                tuned.do_sample = model.generation_config.do_sample  # Stored runs may have it on.
+            model.generation_config = tuned
+        return with_stored_adapter(model, self.location.adapter)
 
     def without_weights(self) -> PreTrainedModel:
         with torch.device("meta"):
@@ -152,14 +209,12 @@ class ModelSpec:
         try:
             if model.can_generate():
                 model.generation_config.validate(strict=True)
-        except ValueError:  # Older models set a temperature without sampling, and cannot be saved.
-            model.generation_config.do_sample = True
+        except ValueError:
+            model.generation_config = _GivenGeneration.from_dict(model.generation_config.to_dict())
         new_tokens = []
         if location.tokenizer != location.weights:
             own_tokenizer = load_tokenizer(location.weights, **location.options)
-            new_tokens = extend_embeddings(model, own_tokenizer, self.tokenizer)
-        if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
-            log.warning("The tokenizer has tokens that the model has no embedding for.")
+            new_tokens = vocabulary.extend_embeddings(model, own_tokenizer, self.tokenizer)
         return model, new_tokens
 
     def _with_padding(self, model: PreTrainedModel) -> PreTrainedModel:

@@ -11,10 +11,11 @@ from determined_llm.models.location import ADAPTER_CONFIG
 from determined_llm.models.multimodal import towers_of
 from determined_llm.models.traits import experts_of
 from determined_llm.utils import files
-from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 _TARGETS = (
     "target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern",
+    "trainable_token_indices",
 )  # fmt: skip
 _NOT_FOR_EXPERTS = ("lora_dropout", "use_dora", "lora_bias", "velora_config", "kasa_config")
 _ALL = "all-linear"
@@ -76,9 +77,8 @@ def _expert_weights(
     if lora.get("init_lora_weights", True) not in (True, False, "gaussian"):
         unsuited.append("init_lora_weights")
     if names and unsuited:
-        log.warning(
-            "The adapter leaves the experts as they are, since peft cannot adapt them with "
-            "`lora.%s`. Remove that to tune them too.",
-            unsuited[0],
+        raise UserError(
+            f"hyperparameters.lora.{unsuited[0]}: peft cannot adapt this model's experts with it. "
+            "Remove it, or leave the experts as they are with `lora.target_parameters: []`."
         )
-    return None if unsuited else sorted(names) or None
+    return sorted(names) or None

@@ -2,18 +2,30 @@
 
 import contextlib
 import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from determined_llm.models.merging import innermost
+from determined_llm.models.token_rows import rows_of
 from determined_llm.utils.errors import UserError
 
 # As a share of a usual row's length. Measured on SmolLM2-135M, its instruct version, distilgpt2 and
 # pythia-70m, unused tokens lie within 0.07 of another row, and trained end tokens at 0.2 or more.
 _LIKE_ANOTHER_ROW = 0.1
 _ROWS_AT_ONCE = 4096
+
+
+class TaughtTokens(NamedTuple):
+    """The special tokens that a job teaches the model to write."""
+
+    special: Sequence[int] = ()
+    new_ends: Sequence[int] = ()
+    """Those of them that end a reply in a chat template that the job brings."""
 
 
 @torch.no_grad()
@@ -46,19 +58,58 @@ def extend_embeddings(
     return [index for index, _ in added]
 
 
+def refuse_missing_embeddings(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, taught: Sequence[int] = ()
+) -> None:
+    """Some models have a spare special token without one. No text or template leads to that."""
+    size = model.get_input_embeddings().num_embeddings
+    if len(tokenizer) <= size:
+        return
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    spare = special - {tokenizer.bos_token_id, tokenizer.eos_token_id, *taught}
+    for token, index in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        if index >= size and (index not in spare or token in str(tokenizer.chat_template)):
+            raise UserError(
+                f"{model.name_or_path} has {size:,} embeddings, and none for its tokenizer's "
+                f"{token!r}. Give it back the tokenizer that it was made with, and name the larger "
+                "one in `model.tokenizer` to train the new tokens."
+            )
+
+
+def tokens_to_learn(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, taught: TaughtTokens
+) -> list[int]:
+    """Return those that a base with a frozen output layer could not be taught to write."""
+    if not taught.special:
+        return []
+    own_ends = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
+    new_ends = set(taught.new_ends) - own_ends  # The base was not tuned to stop at them.
+    return sorted(new_ends.union(untrained_tokens(model, list(taught.special))))
+
+
+def tokens_out_of_reach(adapted: PreTrainedModel, taught: TaughtTokens) -> list[int]:
+    """Return those that the base never learned, and whose rows this adapter leaves frozen."""
+    head = adapted.get_output_embeddings()
+    rows = rows_of(head)
+    if head is not innermost(head) and not rows:  # The adapter changes every row.
+        return []
+    frozen = [token for token in taught.special if not rows or token not in rows.tokens]
+    return untrained_tokens(adapted, frozen) if frozen else []
+
+
 @torch.no_grad()
 def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
-    """Those whose row of the output layer is empty or nearly another's. Collective.
+    """Return those whose row of the output layer is empty or nearly another's.
 
     Tokens that never occur all get the same gradient, so their rows end up alike.
     """
-    weight = model.get_output_embeddings().weight
-    weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
-    with _whole([weight]):
-        rows = weight[tokens].float()
-        sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()
-        usual = (sample - sample.mean(0)).norm(dim=1).median()
-        distances = [torch.cdist(rows, part.float()) for part in weight.split(_ROWS_AT_ONCE)]
+    from peft.utils.integrations import dequantize_module_weight
+
+    weight = dequantize_module_weight(innermost(model.get_output_embeddings()))
+    rows = weight[tokens].float()
+    sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()
+    usual = (sample - sample.mean(0)).norm(dim=1).median()
+    distances = [torch.cdist(rows, part.float()) for part in weight.split(_ROWS_AT_ONCE)]
     nearest = torch.cat(distances, 1).topk(2, largest=False).values[:, 1]  # After the row itself.
     nearest = nearest.minimum(rows.norm(dim=1))
     return list(itertools.compress(tokens, (nearest < _LIKE_ANOTHER_ROW * usual).tolist()))

@@ -7,30 +7,32 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from determined_llm.config.job import Job
-from determined_llm.data.encoding import IGNORE
 from determined_llm.data.prepared import PreparedData
 from determined_llm.forward.fast_layers import speed_up
 from determined_llm.models.adapters import unmatched_settings
-from determined_llm.models.loading import ModelSpec, causal_lm_of
-from determined_llm.models.vocabulary import untrained_tokens
+from determined_llm.models.loading import ModelSpec
+from determined_llm.models.tied_factors import tie_factors
+from determined_llm.models.token_rows import gather_rows_with_tables, rows_of
+from determined_llm.models.vocabulary import TaughtTokens
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
 from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.trial import Trial
 from determined_llm.training.methods import Method
 from determined_llm.training.steps import Steps
+from determined_llm.training.taught_tokens import taught_tokens
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
 
 _PATH = "hyperparameters.training"
+_NAMED_TOKENS = 5
 _ADAM_OPTIONS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
 
 
@@ -108,11 +110,12 @@ def build_trainer(
         )
     spec.check_trainable(job, dims)
     transformers.set_seed(args.seed)  # New weights, such as an adapter's, depend on it.
+    taught = TaughtTokens() if job.lora is None else taught_tokens(job, spec.tokenizer, data)
     model = parallelism.load(
-        lambda: spec.for_training(job, plan.precision.weights, args.device), args
+        lambda: spec.for_training(job, plan.precision.weights, args.device, taught), args
     )
-    if job.lora is not None and not spec.location.adapter:
-        plan.refuse_unapplied(unmatched_settings(model, job))
+    if job.lora is not None:
+        _prepare_adapter(plan, trial, spec, model)
     if not dims.splits_weights and plan.compile_options is None:
         trial.note_path("fast_layers", *speed_up(model))
 
@@ -131,30 +134,23 @@ def build_trainer(
     )
     parallelism.attach(trainer)
     trainer.method = method(job, trainer)
-    _warn_of_untrained_tokens(plan, trainer)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.remove_callback(transformers.ProgressCallback)
     return trainer
 
 
-def _warn_of_untrained_tokens(plan: Plan, trainer: StepTrainer) -> None:
-    """A frozen output layer cannot single such a token out, so the model would never stop."""
-    model, tokenizer = trainer.model, trainer.processing_class
-    head = model.get_output_embeddings()
-    if head is None or any(weight.requires_grad for weight in head.parameters()):
-        return
-    sequences = [each for group in trainer.train_dataset[0].groups for each in group.sequences]
-    learned = [sequence.labels[sequence.labels != IGNORE].tolist() for sequence in sequences]
-    special = tokenizer.added_tokens_decoder.keys()
-    untrained = set(untrained_tokens(model, sorted(special & set().union(*learned))))
-    if plan.job.dataset.chat_template:  # The base was not tuned with it.
-        own_ends = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
-        untrained |= (special & {tokens[-1] for tokens in learned if tokens}) - own_ends
-    if untrained and trainer.is_world_process_zero():
-        log.warning(
-            "The base model seems never to have learned %s, and LoRA leaves its output layer "
-            "frozen, so answers may never end. Add `lora.modules_to_save: [%s]`, or start from "
-            "the model's instruct version.",
-            " and ".join(tokenizer.convert_ids_to_tokens(sorted(untrained))),
-            next(name for name, layer in causal_lm_of(model).named_modules() if layer is head),
-        )
+def _prepare_adapter(
+    plan: Plan, trial: Trial, spec: ModelSpec, model: transformers.PreTrainedModel
+) -> None:
+    """Finish an adapter whose weights are where they will be trained."""
+    if not spec.location.adapter:
+        plan.refuse_unapplied(unmatched_settings(model, plan.job))
+    if not plan.dims.splits_weights:
+        tie_factors(model, spec.resumed_from or spec.location.adapter)
+    gather_rows_with_tables(model)
+    if rows := rows_of(model.get_output_embeddings()):
+        trial.note_path("trained_tokens", len(rows.tokens))
+        if trial.ranks.is_chief:
+            first = spec.tokenizer.convert_ids_to_tokens(rows.tokens[:_NAMED_TOKENS])
+            more = " and others" if len(rows.tokens) > _NAMED_TOKENS else ""
+            log.info("The adapter also trains the rows of %s%s.", ", ".join(map(str, first)), more)

@@ -1,4 +1,4 @@
-"""Each of peft's settings changes the adapter or is refused, and LoRA's blind spot is named."""
+"""Each of peft's settings changes the adapter or is refused."""
 
 import functools
 import warnings
@@ -6,13 +6,12 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from determined_llm.config.no_effect import without_effect
 from determined_llm.config.upstream_fields import field_types
 from determined_llm.config.validation import validate_job
 from determined_llm.models.adapters import unmatched_settings, with_new_adapter
-from determined_llm.models.vocabulary import untrained_tokens
+from determined_llm.models.lora_limits import is_plain_lora
 from determined_llm.utils.errors import UserError, raise_problems
 from tests.support import faults, tiny
 
@@ -33,7 +32,7 @@ APPLIED = {
     "alpha_pattern": ({"layers.1.mlp.up_proj": 2}, {}),
     "trainable_token_indices": ([3], {}),
     "use_dora": (True, {}),
-    "lora_bias": (True, {}),
+    "lora_bias": (True, ATTENTION),
     "target_parameters": (["up_proj.weight"], ATTENTION),
     "velora_config": ({"num_groups": 2}, {}),
     "ensure_weight_tying": (True, {"modules_to_save": ["embed_tokens"]}),
@@ -46,6 +45,14 @@ REFUSED = [
     ("target_parameters", ["experts.up"], ATTENTION),
     ("init_lora_weights", "eva", {}),
     ("loftq_config", {"loftq_bits": 4}, {}),
+    ("loftq_config", {"loftq_bits": 3}, {"init_lora_weights": "loftq"}),
+    ("init_lora_weights", "pissa_niter_[number of iters]", {}),
+    ("init_lora_weights", "pissa", {"target_modules": ["lm_head"]}),
+    ("lora_bias", True, {}),
+    ("trainable_token_indices", [320], {}),
+    ("trainable_token_indices", {"norm": [3]}, {}),
+    ("modules_to_save", ["lm_head"], {"trainable_token_indices": [3]}),
+    ("ensure_weight_tying", True, {"target_modules": ["lm_head"], "use_dora": True}),
     ("use_qalora", True, {}),
     ("qalora_group_size", 8, {}),
     ("alora_invocation_tokens", [5], {}),
@@ -96,6 +103,25 @@ def test_refused(key, value, others):
         adapter(others | {key: value})
 
 
+@pytest.mark.parametrize(
+    ("lora", "is_plain"),
+    [
+        ({"use_rslora": True, "init_lora_weights": "gaussian"}, True),
+        ({"init_lora_weights": "pissa_niter_4"}, False),
+        ({"init_lora_weights": "olora"}, False),
+        ({"bias": "all"}, False),
+        ({"trainable_token_indices": [3]}, False),
+        ({"target_modules": ".*(q_proj|lm_head)"}, False),
+    ],
+    ids=str,
+)
+def test_which_adapters_are_plain_lora(tmp_path, lora, is_plain):
+    job = validate_job({"task": "sft", "model": "any", "data": {"train": "x"}, "lora": lora}, {}, 1)
+    with warnings.catch_warnings(action="ignore"):
+        with_new_adapter(tiny.model(attention_bias=True), job, []).save_pretrained(tmp_path)
+    assert is_plain_lora(tmp_path) == is_plain
+
+
 def accept_unapplied_settings():
     from determined_llm.plan import Plan
 
@@ -112,25 +138,3 @@ def test_a_run_that_began_with_an_unapplied_setting_still_resumes(run):
     run("new", *job).refused("use_qalora", "greater_is_better")
     run("old", *job, fault=(accept_unapplied_settings,)).ok()
     assert "`query` matches no adapted layer" in run("old", *job).ok().stderr
-
-
-def test_an_end_token_that_the_base_never_learned_is_named(run, tmp_path, tokenizer):
-    model = tiny.model()
-    model.lm_head.weight.data[[2, 3]] = model.lm_head.weight.data[2] + 1e-4 * torch.randn(2, 32)
-    model.lm_head.weight.data[7] = 0
-    assert untrained_tokens(model, [1, 3, 7, 8]) == [3, 7]
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path / "base")
-    job = (f"model={tmp_path}/base", "training.max_steps=1")
-    log = run("frozen", *job, "lora=true").ok().stderr
-    assert "never to have learned <|im_end|>" in log and "modules_to_save: [lm_head]" in log
-    assert "never to" not in run("trained", *job, "lora.modules_to_save=[lm_head]").ok().stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["SmolLM2-135M", "SmolLM2-135M-Instruct"])
-def test_only_the_published_base_lacks_the_chat_end_token(name):
-    model = AutoModelForCausalLM.from_pretrained(f"HuggingFaceTB/{name}")
-    tokenizer = AutoTokenizer.from_pretrained(f"HuggingFaceTB/{name}")
-    ends = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
-    assert untrained_tokens(model, ends) == ([] if "Instruct" in name else ends[1:])

@@ -1,0 +1,112 @@
+"""LoRA settings with which the model that is used would not be the model that was trained."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from determined_llm.config.job import Job
+from determined_llm.config.parallel import ParallelDims
+from determined_llm.models.location import ADAPTER_CONFIG
+from determined_llm.models.quantization import stored_quantization
+from determined_llm.models.token_rows import ends_with, has_tied_tables, is_target, table_names
+from determined_llm.utils import files
+
+_PATH = "hyperparameters.lora"
+_TABLES = ("embed_tokens", "lm_head", "embed_in", "embed_out", "wte", "word_embeddings")
+_BEYOND_PLAIN_LORA = (
+    "use_dora", "modules_to_save", "trainable_token_indices", "rank_pattern", "alpha_pattern",
+    "lora_bias", "alora_invocation_tokens", "layer_replication", "kasa_config", "use_bdlora",
+)  # fmt: skip
+
+
+def rewrites_base(start: object) -> bool:
+    """Say whether this `init_lora_weights` takes the adapter's first values out of the base."""
+    return str(start).lower().startswith(("pissa", "olora", "loftq"))
+
+
+def is_plain_lora(adapter: Path) -> bool:
+    """Say whether a stored adapter only adds one low-rank product to layers of the blocks."""
+    from peft import load_peft_weights
+
+    stored = files.read_json(adapter / ADAPTER_CONFIG)
+    weight_names = load_peft_weights(str(adapter), device="cpu").keys()
+    in_blocks = all(
+        name.endswith((".lora_A.weight", ".lora_B.weight"))
+        and not ends_with(name.rpartition(".lora_")[0], _TABLES)
+        for name in weight_names
+    )
+    has_extras = any(stored.get(key) for key in _BEYOND_PLAIN_LORA)
+    return in_blocks and not has_extras and not rewrites_base(stored.get("init_lora_weights"))
+
+
+def unusable_settings(model: PreTrainedModel, config: Any, job: Job) -> Iterator[str]:
+    """`config` is the `LoraConfig` that the model is about to get."""
+    if config.alora_invocation_tokens:
+        yield (
+            f"{_PATH}.alora_invocation_tokens: such an adapter cannot be merged, so it could be "
+            "neither evaluated nor exported. Remove it."
+        )
+    is_quantized = bool(job.base_model.quantization or stored_quantization(model.config))
+    if is_quantized:
+        yield from _for_quantized_layers(model, config)
+    yield from _for_initialization(model, config, job, is_quantized)
+    yield from _for_tied_factors(model, config, job)
+
+
+def _for_quantized_layers(model: PreTrainedModel, config: Any) -> Iterator[str]:
+    head = model.get_output_embeddings()
+    quantized = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D)
+        and ((layer is not head and name != "score") or not layer.weight.is_floating_point())
+    ]
+    for key in ("modules_to_save", "trainable_token_indices"):
+        for ending in getattr(config, key) or ():
+            if any(f".{ending}." in f".{name}." for name in quantized):
+                yield (
+                    f"{_PATH}.{key}: the weights of `{ending}` are quantized, and cannot be "
+                    "trained. Name it in `target_modules` instead."
+                )
+
+
+def _for_initialization(
+    model: PreTrainedModel, config: Any, job: Job, is_quantized: bool
+) -> Iterator[str]:
+    start, head = config.init_lora_weights, table_names(model)[1]
+    if rewrites_base(start) and is_quantized:
+        yield (
+            f"{_PATH}.init_lora_weights: {start} rewrites the base's weights, and these are "
+            "quantized. Remove it."
+        )
+    if rewrites_base(start) and head and has_tied_tables(model) and is_target(head, config):
+        yield (
+            f"{_PATH}.init_lora_weights: {start} rewrites `{head}`, which would also change the "
+            "embedding that is tied to it. Remove it, or take that layer out of `target_modules`."
+        )
+    if job.has_reference and start in (False, "loftq"):
+        yield (
+            f"{_PATH}.init_lora_weights: with it, training starts from another model than the "
+            "base, and that would become the reference. Remove it."
+        )
+
+
+def _for_tied_factors(model: PreTrainedModel, config: Any, job: Job) -> Iterator[str]:
+    tables = filter(None, table_names(model))
+    if not config.ensure_weight_tying or not any(is_target(name, config) for name in tables):
+        return
+    if config.use_dora:
+        yield (
+            f"{_PATH}.ensure_weight_tying: DoRA scales each table in its own way, so they would "
+            "not stay tied. Remove one of the two."
+        )
+    dims = ParallelDims.of(job, 1)
+    if dims.stage is not None or dims.shard:
+        yield (
+            f"{_PATH}.ensure_weight_tying: FSDP2 and DeepSpeed would give each table LoRA weights "
+            "of its own. Remove it, or name the tables in `modules_to_save` instead."
+        )
