@@ -9,8 +9,9 @@ import datasets
 import safetensors
 import xxhash
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.trainer import TRAINER_STATE_NAME
 
 from determined_llm.callback import upstream
 from determined_llm.config.resume import FIXED_ARGUMENTS
@@ -57,6 +58,11 @@ def asked_length(args: TrainingArguments) -> dict[str, float]:
     if args.max_steps > 0:
         return {"max_steps": args.max_steps}
     return {"num_train_epochs": args.num_train_epochs}
+
+
+def planned_steps(checkpoint: Checkpoint) -> int:
+    """Return the length in steps that the run had when it saved the checkpoint."""
+    return int(TrainerState.load_from_json(checkpoint.path / TRAINER_STATE_NAME).max_steps)
 
 
 def _uses_fsdp(trainer: Trainer) -> bool:

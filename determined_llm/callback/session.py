@@ -105,7 +105,7 @@ class Session:
             overrides.enter_context(upstream.around_housekeeping(trainer, self._housekeeping))
             overrides.enter_context(upstream.around_saving(trainer, self._save_if_sound))
             overrides.enter_context(self.trial.waiting_at_most(trainer.args.ddp_timeout))
-            if resumed and resumed.length != resuming.asked_length(trainer.args):
+            if resumed:
                 overrides.enter_context(self._new_schedule.remembering())
             overrides.enter_context(self._counting_tokens())
             load = functools.partial(resuming.load_renamed, trainer)
@@ -158,7 +158,8 @@ class Session:
                 )
             if self._resumed.step == state.max_steps:
                 self._overrides.enter_context(upstream.without_steps(trainer))
-            self._new_schedule.catch_up()
+            if self._start and resuming.planned_steps(self._start) != state.max_steps:
+                self._new_schedule.catch_up()
             # The restored state holds the old intervals, which would override the arguments.
             state.compute_steps(trainer.args, state.max_steps)
             upstream.restore_loss_window(
