@@ -136,7 +136,7 @@ class _Process:
         usual = experiment.slots if experiment.is_single else devices or experiment.slots
         self._slots = (slots or usual) if experiment.needs_slots else 0
         self._pipeline, self._run = pipeline, folder.state()["stage_run"]
-        for key in ("error", "ending", "stage_done", "best_trial"):
+        for key in ("ending", "stage_done", "best_trial"):
             folder.forget(key)
         folder.log.touch()
         self._log, self._shown = folder.log, folder.log.stat().st_size

@@ -73,9 +73,11 @@ class RemotePath:
 
         Once an upload `has_begun`, its name and credentials were right, so a failure is an outage.
         """
+        from pyarrow import ArrowException
+
         try:
             yield buckets.client(self.scheme, self.key.parts[0])
-        except OSError as error:
+        except (OSError, ArrowException) as error:  # GCS's status 400 is an `ArrowInvalid`.
             reason = re.sub(r"\?\S*sig=\S*", "", " ".join(str(error).split()))  # A SAS token.
             problem = f"Cannot use {self}: {reason:.300}."
             is_refused = isinstance(error, FileNotFoundError) or _REFUSED.search(reason)
@@ -131,21 +133,27 @@ class RemotePath:
 
     def download(self, target: Path) -> None:
         """The file appears whole, or not at all."""
-        with files.building_file(target) as partial, self.open() as stream:
-            size = stream.seek(0, os.SEEK_END)
-            stream.seek(0)
+        with self.connected() as client:
+            size = client.get_file_info(str(self.key)).size
+            stream = client.open_input_stream(str(self.key), compression=None)
+
+        def read() -> bytes:
+            with self.connected():  # Around the read alone, so that a full disk is told as one.
+                return bytes(stream.read(4 * _READ_BYTES))
+
+        with stream, files.building_file(target) as partial:
             with partial.open("wb") as copy:
-                shutil.copyfileobj(stream, copy, 4 * _READ_BYTES)
+                copy.writelines(iter(read, b""))
             self._check_size(partial.stat().st_size, size)
 
     def upload(self, source: Path) -> None:
         """When this returns the file is stored, with the right size."""
         if self.scheme != "az":
-            return self._send(source)
+            return self.upload_in_place(source)
         # There an upload begins by writing an empty file, and shows each part as it arrives.
         first = RemotePath(self.scheme, self.key.with_name(f".partial-{uuid.uuid4().hex}"))
         try:
-            first._send(source)
+            first.upload_in_place(source)
             with self.connected(has_begun=True) as client:
                 client.copy_file(str(first.key), str(self.key))
             self._check_size(self._info().size, source.stat().st_size)
@@ -153,8 +161,8 @@ class RemotePath:
             with contextlib.suppress(UserError):
                 first.unlink()
 
-    def _send(self, source: Path) -> None:
-        """Arrow's `copy_files` would drop the error of closing, where an upload is completed."""
+    def upload_in_place(self, source: Path) -> None:
+        """Arrow's `copy_files` would drop the error of closing, which completes an upload."""
         size, earlier_size = source.stat().st_size, self._info().size
         with source.open("rb") as content:
             with self.connected() as client:

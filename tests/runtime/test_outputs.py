@@ -7,11 +7,13 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from determined_llm.config.trees import read_yaml
 from determined_llm.inference.formats import to_json
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
@@ -196,6 +198,28 @@ def test_scores_and_pages_replace_their_own_kind(work, has_record):
     detllm(*compare, cwd=work).ok()
     assert "token_f1" in (work / "compare.html").read_text()
     assert (work / "scores/notes.txt").read_text() == "Mine."
+
+
+def know_one_search():
+    from determined_llm.records.results import TrialResult
+    from determined_llm.runtime import experiments
+
+    search = SimpleNamespace(config={"searcher": {"name": "grid", "metric": "eval_loss"}})
+    search.results = lambda: [TrialResult(1, {"rate": 0.1}, "completed", 2, 1.5)]
+    experiments.RemoteExperiment = lambda _: search
+
+
+def test_best_replaces_its_own_files_until_they_are_edited(tmp_path):
+    best = functools.partial(detllm, "best", 1, cwd=tmp_path, before=know_one_search)
+    best().ok()
+    best().ok()
+    file = tmp_path / "best.yaml"
+    assert read_yaml(file)["hyperparameters"] == {"rate": 0.1}
+    file.write_text(edited := file.read_text().replace("rate: 0.1", "rate: 0.2"))
+    best().refused("best.yaml exists")
+    (tmp_path / "report.html").write_text("Mine.")
+    best("--out", "other.yaml").refused("report.html exists")
+    assert contents(tmp_path) == {"best.yaml": edited.encode(), "report.html": b"Mine."}
 
 
 def wait_before_writing(signals):

@@ -85,8 +85,9 @@ def test_a_rejected_upload_is_an_outage_and_keeps_the_earlier_file(tmp_path, sto
         target.upload(old)
         for answer in (REJECTION, DENIAL):
             proxy.reject(stage[scheme], answer)
-            with pytest.raises(Outage if scheme != "az" or answer is REJECTION else UserError):
-                target.upload(new)
+            # Elsewhere, since Arrow's Azure stream tries to close once more while it holds the GIL.
+            error = Process(target.upload, new, env=proxy.env).wait(100).stderr
+            assert "errors.Outage: Cannot use" in error, error
             assert proxy.failed and target.read_text("ascii") == "old"
         proxy.fault = None
         target.upload(new)
