@@ -14,7 +14,7 @@ import transformers
 import typer
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
 

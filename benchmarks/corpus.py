@@ -16,7 +16,8 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data import prepared
 from determined_llm.data.cache import Cache
 from determined_llm.data.encoding import Example
-from determined_llm.data.manifest import MANIFEST_FILE, SHARDED_FORMAT
+from determined_llm.data.manifest import MANIFEST_FILE, PREPARED_FORMAT
+from determined_llm.data.origins import Origin
 from determined_llm.data.store import describe_sizes, write_arrow
 from determined_llm.models.loading import ModelSpec
 from determined_llm.tasks.inputs import encoding_config
@@ -33,7 +34,8 @@ def write_store(folder: Path, tokens: float, recipe: dict) -> None:
     (folder / "train").mkdir(parents=True)
     rows = np.random.default_rng(0).integers(TOKENS, size=(blocks, BLOCK), dtype=np.int32)
     digest = write_arrow(
-        first := folder / "first.arrow", ((n, Example(row, row)) for n, row in enumerate(rows))
+        first := folder / "first.arrow",
+        ((Origin(n), Example(row, row)) for n, row in enumerate(rows)),
     )
     names = [
         f"train/{number:032x}-00000.arrow"
@@ -50,7 +52,7 @@ def write_store(folder: Path, tokens: float, recipe: dict) -> None:
     }
     entry["sizes"] = describe_sizes({BLOCK: count}, count * (BLOCK - 1))
     entry["shards"] = [[name, blocks, checksum] for name in names]
-    manifest = {"format_version": SHARDED_FORMAT, "recipe": recipe, "splits": {"train": [entry]}}
+    manifest = {"format_version": PREPARED_FORMAT, "recipe": recipe, "splits": {"train": [entry]}}
     files.write_json(folder / MANIFEST_FILE, checksums.seal(manifest))
 
 

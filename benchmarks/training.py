@@ -41,7 +41,7 @@ def job_of(task: str, model: str, data: Path, **more: Any) -> dict:
         "task": task,
         "global_batch_size": 8,
         "model": model,
-        "data": {"train": str(data), "validation": False, "max_length": 512},
+        "data": {"train": str(data), "validation": False, "max_length": 512, "overlong": "drop"},
         "training": {"learning_rate": 2e-4, "num_train_epochs": 1, "save_steps": 500},
     } | more
 

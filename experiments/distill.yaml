@@ -10,7 +10,7 @@ hyperparameters:
   lora: {r: 16, lora_alpha: 32}
   teacher: {name: HuggingFaceTB/SmolLM2-360M-Instruct}
   distill: {temperature: 1, alpha: 1}
-  data: {train: databricks/databricks-dolly-15k, max_length: 512}
+  data: {train: databricks/databricks-dolly-15k, max_length: 512, overlong: drop}
   training: {learning_rate: 3e-4, num_train_epochs: 1, warmup_steps: 0.1}
 
 # The rest matters only on a cluster. See docs/cluster.md.

@@ -11,6 +11,7 @@ hyperparameters:
   data:
     train: {path: HuggingFaceH4/ultrachat_200k, split: train_sft}
     max_length: 2048
+    overlong: drop
   training: {fsdp: true, activation_checkpointing: true, learning_rate: 1e-4, max_steps: 1000}
   save_minutes: 30
 

@@ -96,7 +96,7 @@ def test_the_readmes_commands(tmp_path, model_dir):
     answers = csv.DictReader((tmp_path / "tickets/answers.csv").read_text("utf-8-sig").splitlines())
     assert [row["completion"] in tiny.WORDS for row in answers] == [True, True]
     scored = ("evaluate", "--model", "runs/tickets", "--data", "../tickets.csv")
-    assert "was trained on the rows of" in detllm(*scored, cwd=tmp_path / "tickets").ok().stderr
+    assert "rows also stand in the data" in detllm(*scored, cwd=tmp_path / "tickets").ok().stderr
 
 
 @pytest.mark.slow

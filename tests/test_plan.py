@@ -36,7 +36,7 @@ def test_check_and_run_build_equal_plans(path, monkeypatch):
         Ranks(size=experiment.slots),
         types.SimpleNamespace(run=lambda p, _: ran.append(p)),
     )
-    monkeypatch.setattr(worker.LocalLaunch, "current", lambda: True)
+    monkeypatch.setattr(worker.LocalLaunch, "current", lambda: types.SimpleNamespace(folder="runs"))
     monkeypatch.setattr(worker, "importlib", types.SimpleNamespace(import_module=lambda _: task))
     monkeypatch.setattr(worker, "sys", types.SimpleNamespace(modules={}))
     for point in points:

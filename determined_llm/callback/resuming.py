@@ -103,12 +103,23 @@ def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
         problem = "it holds no safetensors file"
     elif stray := _stray(trainer.model, checkpoint.path):
         problem = f"this model has no place for {stray}"
+    elif _lacks_rows(trainer.model, checkpoint.path):
+        problem = "its adapter lacks the rows of tokens that this one trains"
     if problem:
         raise UserError(
             f"Cannot start from the weights of checkpoint {checkpoint.name}: {problem}. Use the "
             "same model and LoRA settings, or load the checkpoint as the model (`model.name`)."
         )
     upstream.load_weights(trainer, checkpoint.path)
+
+
+def _lacks_rows(model: PreTrainedModel, checkpoint: Path) -> bool:
+    if not hasattr(model, "peft_config"):
+        return False
+    from peft import get_peft_model_state_dict, load_peft_weights
+
+    missing = get_peft_model_state_dict(model).keys() - load_peft_weights(str(checkpoint)).keys()
+    return any("trainable_tokens" in name for name in missing)
 
 
 def _stray(model: PreTrainedModel, checkpoint: Path) -> str | None:

@@ -8,9 +8,9 @@ import torch
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.job import Job
-from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import Message
 from determined_llm.data.prompts import PromptTemplate, SavedPrompt
+from determined_llm.data.records import Chat
 from determined_llm.data.rows import Row
 from determined_llm.forward.fast_layers import speed_up
 from determined_llm.inference.engines.finite import refuse_broken
@@ -37,7 +37,8 @@ class _Speaker:
         self._label, self._settings = label, job.generation
         plan = make_plan(job, Hardware.detect(1))
         device = CPU if plan.hardware.is_cpu else torch.accelerator.current_accelerator() or CPU
-        model = spec.for_use(plan.precision.weights, device, merge=not spec.quantization)
+        dtype = plan.precision.weights
+        model = spec.for_use(dtype, device, merge=spec.merges_without_loss(dtype))
         speed_up(model)
         self._engine = LocalEngine(model, spec.tokenizer, 1, memory_share=1.0)
         self.reset()

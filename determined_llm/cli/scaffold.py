@@ -12,6 +12,7 @@ import ruamel.yaml
 from determined_llm.cli.starter_pipeline import write_pipeline
 from determined_llm.config.experiment import read_config
 from determined_llm.config.tasks import TASKS
+from determined_llm.data.prompts import PromptTemplate
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.places import is_run_folder, refuse_taken_place
 from determined_llm.runtime.detignore import IGNORE_FILE, pattern_for
@@ -150,10 +151,6 @@ def _say_what_is_learned(job: Any, data: Path) -> bool:
         return False
     for line in layouts.describe():
         print(printable(f"{data}: {line}."))
-    if template := job["data"].get("prompt_template"):
-        print(
-            f"The recipe's prompt is {str(template)!r}. Change it, and `system`, to suit your rows."
-        )
     return True
 
 
@@ -205,13 +202,15 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
         raise UserError("--data: this recipe reads no data. Leave it out, or choose another.")
     job["data"]["train"] = path
     job["data"].pop("validation", None)
-    if columns or "prompt_template" not in job["data"]:  # A recipe's template needs its columns.
-        job["data"].pop("columns", None)
-        job["data"].pop("prompt_template", None)
+    # The recipe's prompt, and what it accepts to lose, were chosen for its own rows.
+    for key in ("system", "overlong"):
+        job["data"].pop(key, None)
+    template, own_columns = job["data"].pop("prompt_template", None), job["data"].pop("columns", {})
+    if template and not columns:  # The user's table is taken to have the sample's columns.
+        (prompt,) = PromptTemplate(template, "data.prompt_template").names
+        columns = {"prompt": prompt, **own_columns}
     if columns:
         job["data"]["columns"] = columns
-    if "prompt_template" not in job["data"]:
-        job["data"].pop("system", None)
     job.get("grpo", {}).pop("max_completion_length", None)
     for name in [name for name, reward in job.get("rewards", {}).items() if "function" in reward]:
         del job["rewards"][name]

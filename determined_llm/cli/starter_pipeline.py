@@ -1,17 +1,24 @@
 """The pipeline that `detllm init` writes beside a training job: search, evaluate, export."""
 
+import contextlib
+import itertools
 import math
 from pathlib import Path
 from typing import Any
 
+from determined_llm.config.data_settings import Source
 from determined_llm.config.experiment import read_config
 from determined_llm.config.stages import INHERITED
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import to_yaml
-from determined_llm.data.sources import format_of
+from determined_llm.data.layouts import Layouts
+from determined_llm.data.sources import format_of, open_source
+from determined_llm.utils.errors import UserError
 
 _TEST_SHARE = 0.1
 _TRIALS = 4
+_SAMPLE_ROWS = 300
+_PROMPT_ROLES = ("prompt", "context", "messages", "text", "input_ids")
 _NOTE = """\
 # Searches, scores the best model beside its base, and exports it.
 #   On this machine: detllm run pipeline.yaml
@@ -67,13 +74,27 @@ def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[
     if not data.get("validation"):
         if format_of(Path(rows)) == "text":
             return None
-        tuning["data.train"] = source | {"fraction": -_TEST_SHARE}
-        source["fraction"] = _TEST_SHARE
+        by = _prompt_columns(folder / rows, data, spec.rows)
+        tuning["data.train"] = source | {"fraction": -_TEST_SHARE, "by": by}
+        source |= {"fraction": _TEST_SHARE, "by": list(by)}
     has_base = spec.rows != "ranked" and "architecture" not in job["model"]
     evaluation = {"against": "base"} if has_base else {}
     evaluation |= {k: v for k, v in job.get("evaluation", {}).items() if k == "metrics"}
     generation = {"generation": job["generation"]} if "generation" in job else {}
     return {"task": "evaluate", "input": source, "evaluation": evaluation} | generation
+
+
+def _prompt_columns(path: Path, data: dict[str, Any], kind: str | None) -> list[str]:
+    """Those that make a row's prompt, as far as the job can read the file yet."""
+    layouts = Layouts.for_training(data.get("columns"), kind, data.get("prompt_template"))
+    columns: list[str] = []
+    with contextlib.suppress(UserError):  # `init` tells of that itself.
+        rows = open_source(Source(path=str(path)), "--data", "train").rows(layouts.is_header)
+        for row in itertools.islice(rows, _SAMPLE_ROWS):
+            roles = layouts.read(row).roles
+            asked = [name for role in _PROMPT_ROLES for name in roles.get(role, ())]
+            columns += asked or roles.get("chosen", [])  # A pair's chats may hold their prompt.
+    return list(dict.fromkeys(columns))
 
 
 def _write_stage(path: Path, recipe: Path, job: dict[str, Any]) -> None:

@@ -57,7 +57,7 @@ def evaluate(
     data: Annotated[str | None, option("FILE", "A text file, or rows with answers.")] = None,
     metric: Annotated[
         list[str] | None,
-        option("NAME", "labels, json, numeric_match, exact_match, rouge, FILE.py:NAME."),
+        option("NAME", "labels, json, numeric_match, math, exact_match, rouge, FILE.py:NAME."),
     ] = None,
     against: Against = None,
     lm_eval: Annotated[list[str] | None, option("TASK", "A task of lm-eval.")] = None,

@@ -28,14 +28,20 @@ class Source(Section):
     """Its share of each epoch's examples. Give it for all sources or none."""
     fraction: Annotated[float, AfterValidator(_not_zero)] = Field(default=1.0, gt=-1, le=1)
     """Use this share of the rows, evenly spread. `-0.1` uses the rows that `0.1` leaves out."""
+    by: list[str] | None = None
+    """With `fraction`: rows that agree in these columns are used or left out together. `[]` means
+    all columns."""
     columns: dict[ColumnRole, str] | None = None
     """`{role: your column}`, in place of `data.columns`."""
     encoding: str | None = None
     """For text files that are not UTF-8 and have no byte-order mark, such as `cp1252`."""
+    multiline: bool = False
+    """Whether a table's quoted cell may hold lines that each look like a row."""
     subset: str | None = None
     """A Hub data set's configuration."""
     split: str | None = None
-    """By default `train`, or `validation` under that key. `train[:N]` is its first N rows."""
+    """By default `train`, or `validation` under that key. On the Hub, `train[:N]` is its first N
+    rows. Of a folder, `all` is every file."""
     revision: str | None = None
     """A Hub data set's branch, tag or commit."""
     files: str | None = None
@@ -85,8 +91,11 @@ class Data(Section):
     special_tokens: SpecialTokens | None = None
     """What a special token's spelling becomes in a user, system or tool turn. By default `text`.
     It is saved with the model."""
-    overlong: Literal["drop", "truncate", "error"] = "drop"
-    """What becomes of a longer example. Truncating loses its end token."""
+    overlong: Literal["drop", "truncate", "error"] | None = None
+    """What becomes of a longer example. By default it is dropped, and a source that would lose over
+    5% of its rows is refused. Truncating loses the end token."""
+    may_drop: list[Literal["text", "calls", "reasoning"]] = []
+    """The parts of a reply that the chat template may leave out. By default that is refused."""
     shard_mb: float = Field(default=32, ge=0.001)
     """A larger source is tokenized in shards of about so many megabytes of text."""
     cache: str | None = None

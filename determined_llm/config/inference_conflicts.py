@@ -82,8 +82,8 @@ def _prompt_conflicts(job: Job) -> Iterator[str]:
 def _engine_conflicts(engine: EngineConfig, path: str) -> Iterator[str]:
     if engine.name == "server" and not str(engine.url).startswith(("http://", "https://")):
         yield f"{path}.url: expected an address such as http://localhost:8000/v1."
-    if "@" in (engine.url or ""):
-        yield f"{path}.url: the config is logged. Use `key_variable` for a login."
+    if {"@", "?", "#"} & set(engine.url or ""):
+        yield f"{path}.url: the config is logged. Use `key_variable` for a login or a query."
     for key in sorted(engine.model_fields_set - {*engine.spec.keys}):
         if owner := next((name for name, other in ENGINES.items() if key in other.keys), None):
             yield f"{path}.{key}: only `name: {owner}` uses it. Add that."

@@ -129,8 +129,8 @@ class Evaluation(Section):
     """What is scored. In a training job, only `metrics` and `rows` apply."""
 
     metrics: Names = []
-    """On generated answers: `labels`, `json`, `numeric_match`, `exact_match`, `token_f1`, `rouge`,
-    your own `FILE.py:NAME`, or an `evaluate` module."""
+    """On generated answers: `labels`, `json`, `numeric_match`, `math`, `exact_match`, `token_f1`,
+    `rouge`, your own `FILE.py:NAME`, or an `evaluate` module."""
     judge: Judge | None = None
     """`{model, rubric, engine}`: a model that grades the answers."""
     perplexity: bool | None = None

@@ -227,6 +227,11 @@ class Job(Section):
         return (TASKS[self.prepare_for or "sft"] if self.task == "prepare" else self.spec).rows
 
     @property
+    def is_classifier(self) -> bool:
+        """Whether the job says that its replies are labels."""
+        return bool(self.generation.choices) or "labels" in self.evaluation.metrics
+
+    @property
     def generates(self) -> bool:
         return self.task == "infer" or self.evaluation.needs_answers
 

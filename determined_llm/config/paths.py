@@ -1,10 +1,12 @@
 """The files, folders and models that a job reads."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.job import Job
+from determined_llm.utils.own_functions import imported_files
 
 
 class Named(NamedTuple):
@@ -33,6 +35,20 @@ def named_inputs(job: Job) -> Iterator[Named]:
     for key, file in _files(job).items():
         if file and isinstance(file, str):  # The others are given in the job itself.
             yield Named(f"hyperparameters.{key}", file, "file")
+
+
+def own_files(job: Job) -> list[Path]:
+    """The user's code that shapes a result, with all that it imports, and schemas and choices."""
+    shaping = ("rewards.", "evaluation.metrics.", "model.", "generation.")
+    named = [
+        Path(file)
+        for key, file in _files(job).items()
+        if key.startswith(shaping) and file and isinstance(file, str)
+    ]
+    for module in map(Path, job.evaluation.metrics):  # Those of the `evaluate` library.
+        named += [module] if module.suffix == ".py" else [module / f"{module.name}.py"]
+    code = imported_files(path for path in named if path.suffix == ".py")
+    return [*code, *(path for path in named if path.suffix != ".py" and path.is_file())]
 
 
 def _models(job: Job) -> dict[str, str | None]:

@@ -17,6 +17,13 @@ INHERITED = (
 )  # fmt: skip
 """The sections that a stage takes from its pipeline."""
 
+_OVERLAPS = {
+    "rows_in_training": "were trained on",
+    "rows_unchecked": "could not be compared with all that was trained on",
+}
+OVERLAP_METRICS = _OVERLAPS | {f"eval_{name}": meaning for name, meaning in _OVERLAPS.items()}
+"""`evaluate` and validations report these unless they are 0. Each has what it says of the rows."""
+
 # Only at the start of a value, so that "costs ${price}" in a prompt stays text.
 _REFERENCE = re.compile(r"\$\{([^}]*)\}(/.*)?")
 
@@ -73,8 +80,18 @@ class Stage(Section):
         return dict(sorted(map_texts(self.set, filled).items()))
 
     def objections(self, metrics: Mapping[str, object]) -> list[str]:
-        found = {name: each.objection(metrics.get(name)) for name, each in self.require.items()}
-        return [f"{name} {objection}" for name, objection in found.items() if objection]
+        """A gate also holds the rows behind its scores to be new to the model."""
+        objections = []
+        for name, bounds in self.require.items():
+            is_count_of_none = name in OVERLAP_METRICS and name not in metrics
+            if objection := bounds.objection(0 if is_count_of_none else metrics.get(name)):
+                objections.append(f"{name} {objection}")
+        for name, meaning in OVERLAP_METRICS.items():
+            if self.require and metrics.get(name) and name not in self.require:
+                objections.append(
+                    f"{metrics[name]} of its rows {meaning} (to allow that, give `{name}` a bound)"
+                )
+        return objections
 
 
 def referenced_stage(text: str) -> str | None:

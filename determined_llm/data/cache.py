@@ -10,15 +10,14 @@ from determined_llm.config.data_settings import Data
 from determined_llm.data import preparing
 from determined_llm.data.cache_entries import hold, naming_cache
 from determined_llm.data.digests import (
-    SOURCE_SETTINGS,
     cache_folder,
     content_digests,
     digest_of,
+    source_settings,
     tokenizer_digest,
 )
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.order import WINDOW_SHARDS
-from determined_llm.data.rows import sample
 from determined_llm.data.sharding import ShardWriter, Stretch
 from determined_llm.data.sources import OpenSource
 from determined_llm.data.store import DATA_FILE, Store, write_examples
@@ -30,7 +29,7 @@ from determined_llm.utils.console import log
 from determined_llm.utils.objects import AnyPath
 
 _ACCOUNT_FILE = "account.json"
-# As the first release described them.
+# As prepared folders describe them.
 _KINDS_OF_ROWS: dict[str, dict[str, object]] = {"text": {}, "replies": {}, "pairs": {"pairs": True}}
 
 
@@ -51,10 +50,15 @@ class Cache:
         """The source's examples in one file, and the account of its rows."""
         with naming_cache(self.root, f"{key}: cannot prepare it"):
             self.root.mkdir(parents=True, exist_ok=True)
-            entry = self.root / self._entry_name(opened)
+            entry = self.root / self._entry_name(opened, self._recipe.version)
             build_unless_sound(entry, lambda: self._build(opened, entry))
             hold(entry)
             return Store(entry / DATA_FILE), files.read_json(entry / _ACCOUNT_FILE)
+
+    def earlier_digest(self, opened: OpenSource, version: int) -> str | None:
+        """That of the tokens which these very files had by earlier rules, if they are here."""
+        account = self.root / self._entry_name(opened, version) / _ACCOUNT_FILE
+        return str(files.read_json(account)["digest"]) if account.is_file() else None
 
     def shard_writer(self, folder: AnyPath, stretches: list[Stretch]) -> ShardWriter:
         settings = self._recipe, self.recipe_description, self._data.shard_bytes, self._data.holdout
@@ -88,24 +92,18 @@ class Cache:
             preparing.write_manifest(writer, named, job)
         preparing.publish(writer.folder, entry)
 
-    def _entry_name(self, opened: OpenSource) -> str:
+    def _entry_name(self, opened: OpenSource, version: int) -> str:
         content = content_digests(opened, self.root)
-        settings = opened.source.model_dump(include=SOURCE_SETTINGS)
-        versions = [FORMAT_VERSION, self._recipe.version]
-        return digest_of([versions, content, settings, self.recipe_description])
+        settings = source_settings(opened.source)
+        return digest_of([[FORMAT_VERSION, version], content, settings, self.recipe_description])
 
     def _build(self, opened: OpenSource, entry: Path) -> None:
-        source = opened.source
-        log.info("Tokenizing %s into %s", source.path, entry)
-        encoder = self._recipe.build_encoder(source.columns)
-        items = sample(opened.read(encoder.layouts.is_header), source.fraction)
+        log.info("Tokenizing %s into %s", opened.source.path, entry)
+        encoder = self._recipe.build_encoder(opened.source)
+        items = opened.read(encoder.layouts.is_header)
         with building_listed_folder(entry) as folder:
             digest = write_examples(folder, encoder.encode(items))
-            account = encoder.account()
-            # Without the file's name: another file with this content shares the entry.
-            for reason, where in encoder.first_dropped.items():
-                account["first_dropped"][reason] = where.removeprefix(f"{source.path}, ")
-            account |= {"format_version": FORMAT_VERSION, "digest": digest}
+            account = encoder.account() | {"format_version": FORMAT_VERSION, "digest": digest}
             files.write_json(folder / _ACCOUNT_FILE, account)
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import REASONING_KEYS, Message, as_text, split_reasoning
+from determined_llm.data.records import Chat
 from determined_llm.data.replies import ReplyFormat, with_reasoning
 from determined_llm.data.special_tokens import QUOTE, Quoter
 from determined_llm.data.templates import QUESTION, SAID, TEMPLATE_ERRORS, Template
@@ -144,7 +144,8 @@ class ChatFormat:
             if index in replies:
                 losses |= _losses(turn, replies[index].text)
             elif turn["role"] in ("assistant", "tool"):
-                losses |= _losses(turn, everything)
+                # Inference leaves out the reasoning of earlier turns too.
+                losses |= _losses(turn, everything) - {"lost_reasoning"}
             elif turn["content"].strip() not in everything:
                 self._refuse_if_dropped(chat, index, where)
         return losses
@@ -159,6 +160,12 @@ class ChatFormat:
         for turn in chat.messages:
             if turn["role"] == "assistant":
                 turn = self._normalize_reasoning(turn, where)
+            elif turn["role"] == "user" and self.reply_format.is_rendered(turn["content"]):
+                raise UserError(
+                    f"{where}: the prompt is in the chat template's form already, and would be "
+                    "wrapped in it again. Give the plain prompt or its turns. To continue the "
+                    "text as it stands, make it a `text` row."
+                )
             if turns and self.reply_format.joins_calls and _adds_calls(turns[-1], turn):
                 calls = turns[-1]["tool_calls"] + turn["tool_calls"]
                 turns[-1] = turns[-1] | {"tool_calls": calls}

@@ -10,13 +10,13 @@ from typing import Any
 
 import xxhash
 
+from determined_llm.config.data_settings import Source
 from determined_llm.data.sources import OpenSource, format_of
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.utils import checksums, objects
 from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.objects import AnyPath, RemotePath
 
-SOURCE_SETTINGS = {"fraction", "columns", "encoding", "split"}
 _REMEMBER_DIGESTS_FROM_BYTES = 2**24
 _SECONDS_FOR_TIMESTAMPS_TO_SETTLE = 2
 
@@ -71,6 +71,13 @@ def content_digests(opened: OpenSource, cache: Path) -> list[object]:
     return objects.in_parallel(lambda p: (format_of(p), file_digest(p, cache)), opened.paths)
 
 
+def source_settings(source: Source) -> dict[str, Any]:
+    """Those that decide which rows a source gives, and how they are read."""
+    settings = source.model_dump(include={"fraction", "columns", "encoding", "split"})
+    if source.split == "all":  # The files' digests tell that from the default.
+        settings["split"] = None
+    return settings if source.by is None else settings | {"by": source.by}
+
+
 def source_identity(opened: OpenSource) -> dict[str, Any]:
-    settings = opened.source.model_dump(include=SOURCE_SETTINGS)
-    return settings | {"content (digest)": files_digest(opened.paths)}
+    return source_settings(opened.source) | {"content (digest)": files_digest(opened.paths)}

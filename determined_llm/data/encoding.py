@@ -7,7 +7,7 @@ import functools
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,8 +15,9 @@ import tokenizers
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.data.chat import ChatFormat, Span, check_characters, uses_tools
-from determined_llm.data.layouts import IGNORE, Chat, Layouts, Pair, Record, Text, Tokens
+from determined_llm.config.data_settings import Source
+from determined_llm.data.chat import ChatFormat, Span, uses_tools
+from determined_llm.data.layouts import Layouts, ReadRow
 from determined_llm.data.long_texts import shorten, text_pieces
 from determined_llm.data.messages import Message
 from determined_llm.data.method_rows import (
@@ -25,14 +26,16 @@ from determined_llm.data.method_rows import (
     method_fields,
     without_reply,
 )
+from determined_llm.data.origins import Origin, content_key, prompt_keys
+from determined_llm.data.records import IGNORE, Chat, Pair, Record, Text, Tokens
 from determined_llm.data.rows import Row, TextPiece
+from determined_llm.data.short_replies import ShortReplies
 from determined_llm.data.special_tokens import QUOTE, build_backend
 from determined_llm.data.templates import adds_bos
 from determined_llm.utils.errors import UserError
 
 _LONGEST_DOCUMENT = 2**20
 _BATCH_CHARACTERS = 2**19
-_MOST_LABELS, _LONGEST_LABEL = 1000, 100
 
 
 class Example(NamedTuple):
@@ -56,23 +59,24 @@ class EncodingConfig:
     """What they become, as in the table of tasks."""
     prompt_template: str | None = None
 
-    version: ClassVar[int] = 2
-    """Raise this with any change that gives a row other tokens or labels."""
+    version: ClassVar[int] = 3
+    """Raise this with any change that gives a row other tokens, other labels or another split."""
 
     @property
     def pairs(self) -> bool:
         return self.rows in ("pairs", "ranked")
 
-    def build_encoder(self, columns: Mapping[Any, str] | None) -> "Encoder":
+    def build_encoder(self, source: Source) -> "Encoder":
         """Return an encoder for one source of training data."""
         rows = self.rows if self.chat else "text"
-        return Encoder(self, Layouts.for_training(columns, rows, self.prompt_template))
+        layouts = Layouts.for_training(source.columns, rows, self.prompt_template)
+        return Encoder(self, layouts, source.path)
 
 
 @dataclasses.dataclass
 class _Rendered:
     where: str
-    key: int
+    origin: Origin
     text: str = ""
     spans: list[Span] | None = None
     tokens: Tokens | None = None
@@ -83,6 +87,8 @@ class _Rendered:
     """A pair's rejected side, or a conversation's further sequences."""
     remarks: set[str] = dataclasses.field(default_factory=set)
     fields: dict[str, object] | None = None
+    shared_prompt: list[int] | None = None
+    """The tokens before a pair's chats part, if they do so before their last turn."""
 
 
 def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -102,10 +108,14 @@ def pair_sides(pair: Example) -> list[Example]:
 
 
 class Encoder:
-    """Encodes one source. Each example comes with a key that depends on its content alone."""
+    """Encodes one source. Each example comes with its origin.
 
-    def __init__(self, recipe: EncodingConfig, layouts: Layouts) -> None:
+    Places are noted without the source's `path`, as another file may share the cache's entry.
+    """
+
+    def __init__(self, recipe: EncodingConfig, layouts: Layouts, path: str = "") -> None:
         self._recipe = recipe
+        self._path = path
         self.layouts = layouts
         tokenizer = recipe.tokenizer
         self._backend = build_backend(tokenizer.backend_tokenizer.to_str())
@@ -114,11 +124,12 @@ class Encoder:
         self._vocabulary = len(tokenizer)
         # Some tokenizers put a space before every text, and so before every piece of a file.
         self._adds_space = self._ids("a") + self._ids("b") == self._ids("a b") != self._ids("ab")
-        self._stream = np.empty(0, np.int32)
+        self._blocks = _Blocks(recipe.max_length)
+        self._longest = 0
         self.counts: collections.Counter[str] = collections.Counter()
         self.first_dropped: dict[str, str] = {}
         self._systems: set[str] = set()
-        self._replies: set[str] = set()
+        self._replies = ShortReplies()
 
     def account(self) -> dict[str, Any]:
         """Say what became of the rows so far."""
@@ -131,26 +142,24 @@ class Encoder:
             "first_dropped": dict(self.first_dropped),
             "template_changes": chat.template_changes(with_tools) if chat and has_chats else [],
             "systems": sorted(self._systems),
-            "replies": sorted(self._replies),
+            "short_replies": self._replies.prompts,
+            "longest": self._longest,
         }
 
-    def _watch(self, turns: list[Message]) -> None:
-        """Whether all rows share a system turn, and whether their replies are a few labels.
-
-        An empty text among them says no.
-        """
+    def _watch(self, turns: list[Message], origin: Origin) -> None:
+        """Note whether all rows share a system turn, and whether their replies are a few labels."""
         if len(self._systems) < 2:
             self._systems.add(turns[0]["content"] if turns[0]["role"] == "system" else "")
         reply = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
-        if len(reply) > _LONGEST_LABEL or len(self._replies) > _MOST_LABELS or "" in self._replies:
-            self._replies = {""}
-        elif reply.strip():
-            self._replies.add(reply.strip())
+        self._replies.add(reply, prompts=[origin.prompts[-1]])
+
+    def _place(self, where: str) -> str:
+        return where.removeprefix(f"{self._path}, ")
 
     def _ids(self, text: str) -> list[int]:
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
-    def encode(self, items: Iterable[Row | TextPiece | None]) -> Iterator[tuple[int, Example]]:
+    def encode(self, items: Iterable[Row | TextPiece | None]) -> Iterator[tuple[Origin, Example]]:
         # The tokenizer works on all cores and frees the GIL, so the next batch is read meanwhile.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             pending: collections.deque[Any] = collections.deque()
@@ -160,8 +169,7 @@ class Encoder:
                     yield from self._examples(*pending.popleft())
             while pending:
                 yield from self._examples(*pending.popleft())
-        if len(self._stream) > 1:
-            yield _block(self._stream)
+        yield from self._blocks.take_last()
 
     def _batches(self, items: Iterable[Row | TextPiece | None]) -> Iterator[list[_Rendered]]:
         batch, size = [], 0
@@ -184,7 +192,9 @@ class Encoder:
         """A very long text is cut into pieces, or to an opening that is overlong already."""
         if not rendered.in_blocks:
             for side in (rendered, *rendered.others):
-                side.text = self._shorten(side.text, side.where)
+                opening = self._shorten(side.text, side.where)
+                self.counts["measured_in_part"] += len(opening) < len(side.text)
+                side.text = opening
         elif len(rendered.text) > _LONGEST_DOCUMENT and rendered.first and rendered.last:
             pieces = text_pieces(io.StringIO(rendered.text, newline=""), rendered.where)
             yield from filter(None, map(self._render, pieces))
@@ -199,19 +209,30 @@ class Encoder:
             if needed := NEEDED_COLUMNS.get(self._recipe.rows):
                 raise UserError(f"{item.where}: this task needs rows with {needed}.")
             text = item.text.removeprefix(" ") if self._adds_space and not item.first else item.text
-            return _Rendered(item.where, 0, text, in_blocks=True, first=item.first, last=item.last)
-        record, chat = self._read(item), self._recipe.chat
+            origin = Origin(0, prompt_keys(Text(item.text)), (item.where.rpartition("/")[2],))
+            return _Rendered(
+                item.where, origin, text, in_blocks=True, first=item.first, last=item.last
+            )
+        read, chat = self.layouts.read(item, self._recipe.pairs), self._recipe.chat
+        record = read.record
+        if item.joins_lines:
+            self._note("joined_lines", item.where)
         if record is None:
+            self._note("empty", item.where)
             return None
-        key = _content_key(record, item.where)
+        if reason := self._reason_to_drop(read, record):
+            self._note(reason, item.where)
+            return None
+        keys = content_key(record, item.where), prompt_keys(record, read.bare_prompt)
+        origin = Origin(*keys, places=(self._place(item.where),))
         if isinstance(record, Text | Tokens) and (needed := NEEDED_COLUMNS.get(self._recipe.rows)):
             raise UserError(f"{item.where}: this task needs {needed}. Map yours in `data.columns`.")
         if isinstance(record, Text):
-            return _Rendered(item.where, key, record.text, in_blocks=chat is None)
+            return _Rendered(item.where, origin, record.text, in_blocks=chat is None)
         if isinstance(record, Tokens):
             self._check_tokens(record, item.where)
             in_blocks = chat is None and record.labels[1:] == record.input_ids[1:]
-            return _Rendered(item.where, key, tokens=record, in_blocks=in_blocks)
+            return _Rendered(item.where, origin, tokens=record, in_blocks=in_blocks)
         if chat is None:
             raise UserError(
                 f"{item.where}: this row is a conversation, and pretraining reads plain text. "
@@ -222,21 +243,25 @@ class Encoder:
         if not any(turn["role"] == "user" for turn in conversation.messages):
             self._note("no_prompt", item.where)
             return None
-        if isinstance(record, Pair) and (
-            record.rejected is None or record.rejected.messages[:-1] != conversation.messages[:-1]
-        ):
+        if isinstance(record, Pair) and not _is_pair(record):
             self._note("no_pair", item.where)
             return None
-        self._watch(conversation.messages)
+        self._watch(conversation.messages, origin)
         sides = [record.chosen, record.rejected] if isinstance(record, Pair) else [record]
-        first, *others = self._render_chats(chat, list(filter(None, sides)), item, key)
-        return dataclasses.replace(first, others=others)
+        fields = method_fields(self._recipe.rows, self.layouts, item, read, conversation)
+        first, *others = self._render_chats(chat, list(filter(None, sides)), item.where, origin)
+        rendered = dataclasses.replace(first, others=others, fields=fields)
+        if isinstance(record, Pair) and self._recipe.rows == "pairs":
+            shared = _shared_turns(record)
+            if any(len(side.messages) > len(shared) + 1 for side in filter(None, sides)):
+                prompt = Chat(shared, conversation.tools)
+                rendered.shared_prompt = chat.encode_prompt(prompt, item.where)
+        return rendered
 
     def _render_chats(
-        self, chat: ChatFormat, sides: list[Chat], row: Row, key: int
+        self, chat: ChatFormat, sides: list[Chat], where: str, origin: Origin
     ) -> list[_Rendered]:
-        where, rows = row.where, self._recipe.rows
-        fields = method_fields(rows, self.layouts, row, sides[0])
+        rows = self._recipe.rows
         if rows == "prompts":
             prompt = without_reply(sides[0])
             whole = [Tokens(ids := chat.encode_prompt(prompt, where), [IGNORE] * len(ids))]
@@ -249,18 +274,15 @@ class Encoder:
             renderings = [chat.render(side, where, cut) for side in sides]
             remarks = {remark for each in renderings for remark in each.remarks}
             sequences = (sequence for each in renderings for sequence in each.sequences)
-            return [_Rendered(where, key, *s, remarks=remarks, fields=fields) for s in sequences]
-        return [_Rendered(where, key, tokens=tokens, fields=fields) for tokens in whole]
+            return [_Rendered(where, origin, *sequence, remarks=remarks) for sequence in sequences]
+        return [_Rendered(where, origin, tokens=tokens) for tokens in whole]
 
-    def _read(self, row: Row) -> Record | None:
-        """Return None for a row that is dropped."""
-        record = self.layouts.record(row, self._recipe.pairs)
-        if record is None:
-            self._note("empty", row.where)
-        elif self._learns_whole(record) and self.layouts.is_bad_example(row):
-            self._note("bad_example", row.where)
-            return None
-        return record
+    def _reason_to_drop(self, read: ReadRow, record: Record) -> str | None:
+        """A row may mark its own reply as one that must not be learned."""
+        if self._learns_whole(record) and read.is_bad_example:
+            return "bad_example"
+        learns_reply = isinstance(record, Chat | Pair) and self._recipe.rows != "prompts"
+        return "cut" if learns_reply and read.is_cut else None
 
     def _learns_whole(self, record: Record) -> bool:
         """A pair holds its own preference, and in pretraining a label is a text's class."""
@@ -287,15 +309,15 @@ class Encoder:
 
     def _examples(
         self, batch: list[_Rendered], future: concurrent.futures.Future
-    ) -> Iterator[tuple[int, Example]]:
-        documents, pairs = [self._stream], self._recipe.pairs
+    ) -> Iterator[tuple[Origin, Example]]:
+        pairs = self._recipe.pairs
         for rendered, encoding in zip(batch, future.result(), strict=True):
             sides = [self._labelled(rendered, encoding)]
             if rendered.in_blocks:
-                documents.append(sides[0].input_ids)
+                self._blocks.add(sides[0].input_ids, rendered.origin)
                 continue
             sides += map(self._labelled, rendered.others, self._tokenize_others(rendered))
-            kept = self._pair(sides, rendered.where) if pairs else self._fit(sides, rendered.where)
+            kept = self._pair(sides, rendered) if pairs else self._fit(sides, rendered.where)
             for remark in rendered.remarks if kept else ():
                 self._note(remark, rendered.where)
             if kept and rendered.fields:
@@ -303,11 +325,8 @@ class Encoder:
                     self.counts["good" if rendered.fields["is_good"] else "bad"] += 1
                 fields = json.dumps(rendered.fields, default=str)
                 kept = [example._replace(fields=fields) for example in kept]
-            yield from ((rendered.key, example) for example in kept)
-        stream, size = np.concatenate(documents), self._recipe.max_length
-        whole = len(stream) - len(stream) % size
-        yield from map(_block, stream[:whole].reshape(-1, size))
-        self._stream = stream[whole:]
+            yield from ((rendered.origin, example) for example in kept)
+        yield from self._blocks.take_full()
 
     def _labelled(self, rendered: _Rendered, encoding: tokenizers.Encoding) -> Example:
         if rendered.tokens:
@@ -352,6 +371,7 @@ class Encoder:
     def _fit(self, examples: list[Example], where: str) -> list[Example]:
         """Apply `data.max_length` to the examples of one row, which is kept or dropped whole."""
         limit, length = self._recipe.max_length, max(len(e.input_ids) for e in examples)
+        self._longest = max(self._longest, length)
         if length > limit and self._recipe.overlong == "error":
             raise UserError(
                 f"{where}: {length} tokens or more, and data.max_length is {limit}. Raise it, or "
@@ -370,7 +390,9 @@ class Encoder:
         self.counts["truncated"] += bool(kept) and length > limit
         return kept
 
-    def _pair(self, sides: list[Example], where: str) -> list[Example]:
+    def _pair(self, sides: list[Example], rendered: _Rendered) -> list[Example]:
+        where = rendered.where
+        self._longest = max(self._longest, *(len(side.input_ids) for side in sides))
         if not all(self._fit([side], where) for side in sides):
             return []
         learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
@@ -380,6 +402,8 @@ class Encoder:
             return []
         self.counts["pairs"] += 1
         start = min(at[0] for at in learned)  # A token may straddle the prompt's end in one.
+        if rendered.shared_prompt:  # As in TRL, all that follows it counts as the reply.
+            start = _shared_length([rendered.shared_prompt, *replies])
         labels = [np.where(np.arange(len(reply)) < start, IGNORE, reply) for reply in replies]
         if self._recipe.rows == "ranked":
             labels = [side.labels for side in sides]
@@ -387,7 +411,7 @@ class Encoder:
 
     def _note(self, what: str, where: str) -> None:
         self.counts[what] += 1
-        self.first_dropped.setdefault(what, where)
+        self.first_dropped.setdefault(what, self._place(where))
 
 
 def _offsets(encoding: tokenizers.Encoding) -> np.ndarray:
@@ -402,18 +426,62 @@ def overlaps(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
     return marked
 
 
-def _block(tokens: np.ndarray) -> tuple[int, Example]:
-    return xxhash.xxh3_64_intdigest(tokens.tobytes()), Example(tokens, tokens)
+def _shared_length(sequences: list[Any]) -> int:
+    """How many tokens they all begin with."""
+    columns = zip(*sequences, strict=False)
+    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
 
 
-def _content_key(record: Record, where: str) -> int:
-    text = record.text if isinstance(record, Text) else _as_json(record)
-    check_characters(text, where)
-    if isinstance(record, Pair):  # Its key holds the chats' `repr`, which escapes such halves.
-        for side in filter(None, [record.chosen, record.rejected]):
-            check_characters(_as_json(side), where)
-    return xxhash.xxh3_64_intdigest(text.encode())
+def _shared_turns(pair: Pair) -> list[Message]:
+    """The turns with which both chats begin, before their last."""
+    assert pair.rejected is not None
+    both = zip(pair.chosen.messages[:-1], pair.rejected.messages[:-1], strict=False)
+    return [turn for turn, _ in itertools.takewhile(lambda turns: turns[0] == turns[1], both)]
 
 
-def _as_json(record: Chat | Tokens | Pair) -> str:
-    return json.dumps(vars(record), ensure_ascii=False, sort_keys=True, default=str)
+def _is_pair(pair: Pair) -> bool:
+    """Whether the chats answer one prompt."""
+    if pair.rejected is None:
+        return False
+    return any(turn["role"] == "user" for turn in _shared_turns(pair))
+
+
+class _Blocks:
+    """Joins documents end to end, and cuts them into blocks of one size."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._documents: list[np.ndarray] = []
+        self._origins: collections.deque[tuple[int, Origin]] = collections.deque()
+        """Each waiting document's, with the position of its first token."""
+        self._added = self._taken = 0
+
+    def add(self, tokens: np.ndarray, origin: Origin) -> None:
+        self._documents.append(tokens)
+        self._origins.append((self._added, origin))
+        self._added += len(tokens)
+
+    def take_full(self) -> Iterator[tuple[Origin, Example]]:
+        if not self._documents:
+            return
+        stream = np.concatenate(self._documents)
+        whole = len(stream) - len(stream) % self._size
+        self._documents = [stream[whole:]]
+        yield from map(self._block, stream[:whole].reshape(-1, self._size))
+
+    def take_last(self) -> Iterator[tuple[Origin, Example]]:
+        """A single token gives nothing to predict."""
+        if self._added - self._taken > 1:
+            yield self._block(np.concatenate(self._documents))
+
+    def _block(self, tokens: np.ndarray) -> tuple[Origin, Example]:
+        self._taken += len(tokens)
+        begun = []
+        while self._origins and self._origins[0][0] < self._taken:
+            begun.append(self._origins.popleft()[1])
+        origin = Origin(
+            content=xxhash.xxh3_64_intdigest(tokens.tobytes()),
+            prompts=tuple(key for each in begun for key in each.prompts),
+            places=tuple(place for each in begun for place in each.places),
+        )
+        return origin, Example(tokens, tokens)

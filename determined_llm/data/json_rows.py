@@ -137,8 +137,7 @@ class _Scanner:
             return value
 
 
-def read_json(stream: TextIO, name: str, is_header: IsHeader, version: int = 2) -> Iterator[Row]:
-    """A run of `version` 1 takes the rows out of every object that holds a list of them."""
+def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
     scanner = _Scanner(stream, name)
     may_be_document = not _JSON_LINES.search(name)
     while scanner.peek():
@@ -148,7 +147,7 @@ def read_json(stream: TextIO, name: str, is_header: IsHeader, version: int = 2) 
         else:
             row = _row_or_problem(scanner)
             scanner.skip(",")
-            is_document = version == 1 or (may_be_document and not scanner.peek())
+            is_document = may_be_document and not scanner.peek()
             yield from _unwrap(row, is_header, name, is_document)
         may_be_document = False
 

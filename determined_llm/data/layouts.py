@@ -1,37 +1,38 @@
-"""Recognises which column plays which role, and turns a row into text, a chat or tokens."""
+"""Recognises which column plays which role, and reads a source's rows as records."""
 
 import collections
 import dataclasses
-import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from determined_llm.data import messages as chat
-from determined_llm.data.messages import Message, as_text, decoded
+from determined_llm.data.columns import outer_names, refuse_pictures, with_nested_fields
 from determined_llm.data.prompts import PromptTemplate
+from determined_llm.data.records import Chat, Pair, Record, Text
+from determined_llm.data.roles import (
+    LOSS_MASKS,
+    Cell,
+    FilledTemplate,
+    RecordBuilder,
+    repeats_prompt,
+)
 from determined_llm.data.rows import Row, normal_name
 from determined_llm.utils.errors import UserError, near_match
 
-IGNORE = -100
-LOSS_MASKS = (
-    "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask",
-    "label_mask",
-)  # fmt: skip
 _NAMES = {
     "input_ids": ("input_ids",),
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
     **{name: (name,) for name in LOSS_MASKS},
-    "messages": ("messages", "conversations", "conversation"),
-    "tools": ("tools", "functions"),
+    "messages": ("messages", "conversations", "conversation", "input.messages"),
+    "tools": ("tools", "functions", "input.tools"),
     "prompt": ("prompt", "instruction", "question"),
     "context": ("context", "input"),
     "completion": ("completion", "response", "output", "answer"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
     "text": ("text",),
 }
 _BESIDE_NO_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
@@ -64,39 +65,54 @@ ID_COLUMN = r"(?!.*(label|class|categor|target|intent|topic|answer))(.*_)?(id|id
 _METADATA = re.compile(rf"{ID_COLUMN}|(.*_)?url|source|meta(data)?|timestamp|unnamed:_\d+|")
 # A column that is first filled later than this holds no answers, and `check` would not see it.
 _ROWS_THAT_SHOW_A_TABLE = 100
-_HH_TURN = re.compile(r"\n\n(Human|Assistant):")
+
+_Match = tuple[str, dict[str, list[str]]]
+"""A layout, and the columns that play each of its roles."""
 
 
 @dataclasses.dataclass
-class Text:
-    text: str
+class ReadRow:
+    """One row, as its layout reads it."""
 
+    row: Row
+    """It has a field of its own for each nested field that the job names."""
+    record: Record | None = None
+    """None if the row holds nothing."""
+    roles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """The columns that went into the record, by role."""
+    bare_prompt: str | None = None
+    """What the row put into the prompt template, if there is one."""
 
-@dataclasses.dataclass
-class Chat:
-    messages: list[Message]
-    tools: list[Any] | None = None
+    @property
+    def unused(self) -> list[str]:
+        used = {name for names in self.roles.values() for name in names}
+        filled = (name for name, value in self.row.fields.items() if value is not None)
+        return [name for name in filled if name not in used]
 
+    def unused_text(self, column: str) -> str | None:
+        """The value of an unused column, in lower case."""
+        for name in self.unused:
+            if normal_name(name) == column:
+                return str(self.row.fields[name]).strip().lower()
+        return None
 
-@dataclasses.dataclass
-class Tokens:
-    input_ids: list[int]
-    labels: list[int]
+    @property
+    def is_bad_example(self) -> bool:
+        """KTO's data marks a reply to avoid with `label: false`."""
+        return self.unused_text("label") == "false"
 
-
-@dataclasses.dataclass
-class Pair:
-    chosen: Chat
-    rejected: Chat | None
-
-
-Record = Text | Chat | Tokens | Pair
+    @property
+    def is_cut(self) -> bool:
+        """`infer` marks a `completion` that ran out of tokens with `finish_reason: length`."""
+        learns_another_column = self.unused_text("completion") is not None
+        return self.unused_text("finish_reason") == "length" and not learns_another_column
 
 
 class Layouts:
     """Reads the rows of one source, and counts the layouts and the unused columns it met.
 
-    With `text_alone`, a `text` row is refused if it has other columns that may hold an answer.
+    With `for_prompts`, a reply is optional. With `text_alone`, a `text` row is refused if it has
+    other columns that may hold an answer. With `prefer_prompt`, `prompt` wins over `messages`.
     """
 
     def __init__(
@@ -106,14 +122,18 @@ class Layouts:
         for_prompts: bool = False,
         text_alone: bool = False,
         template: PromptTemplate | None = None,
+        prefer_prompt: bool = False,
     ) -> None:
         self._template = template
+        self._for_prompts = for_prompts
         self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
         self._text_alone = text_alone
+        self._prefer_prompt = prefer_prompt
         self._columns = dict(columns or {})
+        self._paths = [column for column in self._columns.values() if "." in column]
         self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
         self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
-        self._matches: dict[tuple[str, ...], tuple[str, dict[str, list[str]]] | None] = {}
+        self._matches: dict[tuple[str, ...], _Match | None] = {}
         self.counts: collections.Counter[str] = collections.Counter()
         self.unused_columns: set[str] = set()
         self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
@@ -123,44 +143,35 @@ class Layouts:
         cls, columns: Mapping[Any, str] | None, rows: str | None, prompt_template: str | None = None
     ) -> "Layouts":
         """`rows` is what they become, as in the table of tasks."""
-        template = (
-            None
-            if prompt_template is None
-            else PromptTemplate(prompt_template, "data.prompt_template")
+        template = None
+        if prompt_template is not None:
+            template = PromptTemplate(prompt_template, "data.prompt_template")
+        return cls(
+            columns,
+            prefer_text=rows == "text",
+            for_prompts=rows == "prompts",
+            text_alone=rows == "replies",
+            template=template,
+            prefer_prompt=rows == "prompts",  # As in TRL.
         )
-        return cls(columns, rows == "text", rows == "prompts", rows == "replies", template)
 
     def is_header(self, names: Collection[str]) -> bool:
-        return self._match(tuple(names)) is not None
+        return self._match((*names, *outer_names(self._paths, names))) is not None
 
-    def _match(self, names: tuple[str, ...]) -> tuple[str, dict[str, list[str]]] | None:
+    def _match(self, names: tuple[str, ...]) -> _Match | None:
         if names not in self._matches:
             if len(self._matches) > 1000:
                 self._matches.clear()
             self._matches[names] = self._find_layout(names)
         return self._matches[names]
 
-    def _find_layout(self, names: tuple[str, ...]) -> tuple[str, dict[str, list[str]]] | None:
-        taken = {normal_name(column) for column in self._columns.values()}
-        found: dict[str, list[str]] = {}
-        if self._template:  # It is given all the columns that it names.
-            taken |= self._template.columns
-            found = {role: [] for role in _BESIDE_NO_TEMPLATE}
-            found["prompt"] = [
-                name for name in names if normal_name(name) in self._template.columns
-            ]
-            if not self._template.columns <= set(map(normal_name, names)):
-                return None
-        for role, usual in _NAMES.items():
-            if role in found:
-                continue
-            if self._columns.get(role) in names:
-                found[role] = [self._columns[role]]
-                continue
-            accepted = (
-                {normal_name(self._columns[role])} if role in self._columns else set(usual) - taken
-            )
-            found[role] = [name for name in names if normal_name(name) in accepted]
+    def _find_layout(self, names: tuple[str, ...]) -> _Match | None:
+        if self._template and not self._template.columns <= set(map(normal_name, names)):
+            return None
+        found = self._find_roles(names)
+        has_prompt = "prompt" in map(normal_name, found["prompt"])
+        if self._prefer_prompt and has_prompt and "messages" not in self._columns:
+            found["messages"] = []
         for layout in self._order:
             required, optional = self._layouts[layout]
             uses_mapped = self._columns.keys() <= {*required, *optional}
@@ -168,103 +179,160 @@ class Layouts:
                 return layout, {role: found[role] for role in required + optional if found[role]}
         return None
 
+    def _find_roles(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        """The columns that could play each role."""
+        taken = {normal_name(column) for column in self._columns.values()}
+        found: dict[str, list[str]] = {}
+        if template := self._template:  # It is given all the columns that it names.
+            taken |= template.columns
+            found = {role: [] for role in _BESIDE_NO_TEMPLATE}
+            found["prompt"] = [name for name in names if normal_name(name) in template.columns]
+        for role, usual in _NAMES.items():
+            if role in found:
+                continue
+            if self._columns.get(role) in names:
+                found[role] = [self._columns[role]]
+                continue
+            accepted = set(usual) - taken
+            if role in self._columns:
+                accepted = {normal_name(self._columns[role])}
+            found[role] = [name for name in names if normal_name(name) in accepted]
+        return found
+
     def record(self, row: Row, as_pair: bool = False) -> Record | None:
-        """None for a row that holds nothing."""
-        if row.problem:
-            raise UserError(row.problem)
+        """Return None for a row that holds nothing."""
+        return self.read(row, as_pair).record
+
+    def read(self, given: Row, as_pair: bool = False) -> ReadRow:
+        if given.problem:
+            raise UserError(given.problem)
+        row = with_nested_fields(given, self._paths)
         filled = tuple(name for name, value in row.fields.items() if value is not None)
+        if not filled:
+            return ReadRow(row)
         # Arrow gives each row the columns of all rows, so the empty ones count last.
         match = self._match(filled) or self._match(tuple(row.fields))
-        if not filled:
-            return None
         if match is None:
             raise self._unrecognised(row)
         layout, columns = match
         self.counts[layout] += 1
         self._learned_columns[layout].update(columns.get(_LEARNED[layout][0], ()))
-        self.unused_columns.update(set(filled).difference(*columns.values()))
-        cells = {role: self._cell(row, role, names) for role, names in columns.items()}
-        record = _build(layout, cells)
+        read = self._build(row, layout, columns, as_pair)
+        if self._template:
+            read.bare_prompt = self._template.bare(row)
+        unused = read.unused
+        self.unused_columns.update(unused)
+        refuse_pictures(row, unused)
+        if layout == "messages" and isinstance(read.record, Chat):
+            self._refuse_rivals_of_chat(read, read.record)
         is_early = self.counts.total() <= _ROWS_THAT_SHOW_A_TABLE
-        if isinstance(record, Text) and self._text_alone and is_early and not as_pair:
-            self._check_text_is_alone(row)
-        if not as_pair:
-            return record
-        if layout != "preference":
+        if isinstance(read.record, Text) and self._text_alone and is_early:
+            self._check_text_is_alone(read)
+        return read
+
+    def _build(
+        self, row: Row, layout: str, columns: dict[str, list[str]], as_pair: bool
+    ) -> ReadRow:
+        if as_pair and layout != "preference":
             raise UserError(
                 f"{row.where}: this task needs a `chosen` and a `rejected` reply, and this row "
                 f"is read as {layout}. Map your columns in `data.columns`, or use `task: sft`."
             )
-        rejected = _build(layout, cells | {"chosen": cells["rejected"]})
-        if not isinstance(record, Chat):
-            return None
-        return Pair(record, rejected if isinstance(rejected, Chat) else None)
+        cells = {role: self._cell(row, role, names) for role, names in columns.items()}
+        named = {*self._columns, *(["prompt"] if self._template else [])}
+        builder = RecordBuilder(
+            layout,
+            cells,
+            named,
+            for_prompts=self._for_prompts,
+            may_share_prompt=layout == "preference" and not _has_stray_prose(row, columns),
+        )
+        record = builder.build()
+        if as_pair and isinstance(record, Chat):
+            rejected = builder.build("rejected")
+            record = Pair(record, rejected if isinstance(rejected, Chat) else None)
+        unused = builder.unused_roles() if record else []
+        for role in unused:
+            if role in self._columns and role not in ("rejected", "completion"):
+                raise UserError(
+                    f"{cells[role].where}: `columns.{role}` names it, but the row's prompt is a "
+                    "whole chat, which has no place for it. Remove that, or put it in the chat."
+                )
+        return ReadRow(row, record, {r: names for r, names in columns.items() if r not in unused})
 
-    def _cell(self, row: Row, role: str, names: list[str]) -> "_Cell":
+    def _cell(self, row: Row, role: str, names: list[str]) -> Cell:
         if role != "prompt" or not self._template:
             return _only_cell(row, role, names)
         is_empty = all(row.fields[name] in (None, "") for name in names)
-        return _Cell(None if is_empty else _Filled(self._template.fill(row)), row.where)
+        return Cell(None if is_empty else FilledTemplate(self._template.fill(row)), row.where)
 
-    def is_bad_example(self, row: Row) -> bool:
-        """Whether it has `label: false`, by which KTO's data marks a reply to avoid."""
-        names = [name for name in self._unused(row) if normal_name(name) == "label"]
-        return any(str(row.fields[name]).strip().lower() == "false" for name in names)
+    def _refuse_rivals_of_chat(self, read: ReadRow, chat: Chat) -> None:
+        """A `prompt` or `completion` that differs from the chat may be what is meant."""
+        if "messages" in self._columns:
+            return
+        chat_column = read.roles["messages"][0]
+        for name in read.unused:
+            role, cell = normal_name(name), Cell(read.row.fields[name], read.row.where)
+            if cell.is_empty:
+                continue
+            if role == "prompt":
+                is_rival = not repeats_prompt(chat.messages, cell)
+            else:
+                is_learned = role == "completion" and not self._for_prompts
+                is_rival = is_learned and role not in self._columns and not _is_reply(cell, chat)
+            if is_rival:
+                raise UserError(
+                    f"{read.row.where}: it is ambiguous whether `{name}` or `{chat_column}` holds "
+                    f"the {role}, as they differ. Choose with `columns: {{{role}: {name}}}` or "
+                    f"`columns: {{messages: {chat_column}}}`."
+                )
 
-    def extra(self, row: Row, role: str) -> object:
+    def extra(self, read: ReadRow, role: str) -> object:
         """The value of a role that no layout has, or None."""
-        names = [n for n in row.fields if normal_name(n) == normal_name(self._extras[role])]
-        if not names and self._extras[role] != role:
-            raise UserError(f"{row.where}: no column `{self._extras[role]}` for `columns.{role}`.")
+        row, column = read.row, self._extras[role]
+        names = [name for name in row.fields if normal_name(name) == normal_name(column)]
+        if not names and column != role:
+            raise UserError(f"{row.where}: no column `{column}` for `columns.{role}`.")
         self.unused_columns.difference_update(names)
         return _only_cell(row, role, names).value if names else None
 
-    def prompt_columns(self, row: Row) -> list[str]:
-        roles = self._roles(row)
-        return [*roles.get("prompt", ()), *roles.get("messages", ())]
-
-    def _check_text_is_alone(self, row: Row) -> None:
-        others = [name for name in self._unused(row) if not _METADATA.fullmatch(normal_name(name))]
+    def _check_text_is_alone(self, read: ReadRow) -> None:
+        others = [name for name in read.unused if not _METADATA.fullmatch(normal_name(name))]
         if not others or "text" in self._columns:
             return
-        text = next(name for name in row.fields if normal_name(name) == "text")
+        text = read.roles["text"][0]
         raise UserError(
-            f"{row.where}: `sft` would learn to write the column `{text}`, and would not use "
+            f"{read.row.where}: `sft` would learn to write the column `{text}`, and would not use "
             f"{', '.join(f'`{name:.40}`' for name in others)}. To learn an answer to it, write "
             f"`columns: {{prompt: {text}, completion: {others[-1]:.40}}}` under `data`, or give "
             f"`init` `--column prompt={text} --column completion={others[-1]:.40}`. To learn the "
             f"text itself, write `columns: {{text: {text}}}`."
         )
 
-    def _roles(self, row: Row) -> dict[str, list[str]]:
-        filled = tuple(name for name, value in row.fields.items() if value is not None)
-        match = self._match(filled) or self._match(tuple(row.fields))
-        return match[1] if match else {}
-
-    def _unused(self, row: Row) -> list[str]:
-        used = {name for names in self._roles(row).values() for name in names}
-        return [
-            name for name, value in row.fields.items() if value is not None and name not in used
-        ]
-
     def describe(self) -> list[str]:
         """Say what is learned from the rows that were read so far."""
-        if self._layouts is _PROMPT_LAYOUTS:
-            return ["rows are read as prompts, and the rewards get their other columns"]
         lines = []
-        for layout, columns in self._learned_columns.items():
+        if self._for_prompts:
+            lines.append("rows are read as prompts, and the rewards get their other columns")
+        for layout, columns in () if self._for_prompts else self._learned_columns.items():
             named = " and ".join(f"`{name}`" for name in sorted(columns))
             lines.append(f"rows are read as {layout}, and {_LEARNED[layout][1].format(named)}")
         if self.unused_columns:
             lines.append(f"columns not used: {', '.join(sorted(self.unused_columns))}")
         return lines
 
-    def completion(self, row: Row) -> str | None:
-        """The reply of a row whose prompt comes from a template."""
-        accepted = (
-            [self._columns["completion"]] if "completion" in self._columns else _NAMES["completion"]
-        )
-        names = [name for name in row.fields if normal_name(name) in map(normal_name, accepted)]
+    def completion_columns(self, row: Row) -> list[str]:
+        """Those that hold the reply of a row whose prompt comes from a template."""
+        accepted = _NAMES["completion"]
+        if column := self._columns.get("completion"):
+            accepted = (normal_name(column),)
+        names = [name for name in row.fields if normal_name(name) in accepted]
+        return names or list(outer_names(accepted, row.fields).values())
+
+    def completion(self, given: Row) -> str | None:
+        """The reply in those columns."""
+        row = with_nested_fields(given, self._paths)
+        names = self.completion_columns(row)
         return _only_cell(row, "completion", names).text if names else None
 
     def _unrecognised(self, row: Row) -> UserError:
@@ -286,29 +354,8 @@ class Layouts:
         )
 
 
-class _Filled(str):
-    """A template's result is one user turn, whatever it looks like."""
-
-
-@dataclasses.dataclass
-class _Cell:
-    value: Any
-    where: str
-
-    @property
-    def text(self) -> str:
-        return as_text(self.value, self.where)
-
-    @property
-    def is_empty(self) -> bool:
-        return self.value is None or self.value == "" or self.value == []
-
-
-_ABSENT = _Cell(None, "")
-
-
-def _only_cell(row: Row, role: str, names: list[str]) -> _Cell:
-    cells = [_Cell(row.fields[name], f"{row.where}, field `{name}`") for name in names]
+def _only_cell(row: Row, role: str, names: list[str]) -> Cell:
+    cells = [Cell(row.fields[name], f"{row.where}, field `{name}`") for name in names]
     filled = [cell for cell in cells if not cell.is_empty] or cells[:1]
     if any(cell.value != filled[0].value for cell in filled[1:]):
         raise UserError(
@@ -318,99 +365,19 @@ def _only_cell(row: Row, role: str, names: list[str]) -> _Cell:
     return filled[0]
 
 
-def _build(layout: str, given: dict[str, _Cell]) -> Record | None:
-    cells = collections.defaultdict(lambda: _ABSENT, given)
-    if layout == "text":
-        text = cells["text"].text
-        return Text(text) if text.strip() else None
-    if layout == "tokenized":
-        masks = [cells[name] for name in LOSS_MASKS if not cells[name].is_empty]
-        return _tokens(cells["input_ids"], cells["labels"], cells["attention_mask"], masks)
-    turns = _prompt_turns(cells)
-    # Supervised training learns from the preferred reply of a pair.
-    reply = cells["chosen"] if layout == "preference" else cells["completion"]
-    if layout == "preference":
-        turns = _with_preferred(turns, reply)
-    elif layout != "messages" or (turns and turns[-1]["role"] != "assistant"):
-        turns = _with_reply(turns, reply)
-    if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
-        return None
-    if not cells["system"].is_empty:
-        system = {"role": "system", "content": cells["system"].text}
-        if turns[0]["role"] == "system" and turns[0] != system:
-            raise UserError(f"{cells['system'].where}: the chat has another system turn. Keep one.")
-        turns = turns if turns[0] == system else [system, *turns]
-    return Chat(turns, chat.tools(cells["tools"].value, cells["tools"].where))
+def _is_reply(cell: Cell, chat: Chat) -> bool:
+    """Whether the cell is a copy of the chat's last reply."""
+    last = chat.messages[-1:]
+    if isinstance(cell.value, str):
+        return bool(cell.value.strip() == last[0]["content"].strip())
+    return repeats_prompt(last, cell)
 
 
-def _prompt_turns(cells: Mapping[str, _Cell]) -> list[Message]:
-    if not cells["messages"].is_empty:
-        return chat.conversation(cells["messages"].value, cells["messages"].where)
-    prompt, history = cells["prompt"], cells["history"]
-    is_filled = isinstance(prompt.value, _Filled)
-    if chat.is_conversation(prompt.value) and not is_filled:
-        return chat.conversation(prompt.value, prompt.where)
-    if _HH_TURN.match(prompt.text) and not is_filled:
-        return _transcript(prompt.text)
-    turns: list[Message] = []
-    for pair in [] if history.is_empty else decoded(history.value, list, history.where):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise UserError(f"{history.where}: expected [prompt, reply] pairs, got {pair!r:.60}.")
-        turns += [
-            {"role": role, "content": as_text(text, history.where)}
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-    parts = [text for text in (prompt.text, cells["context"].text) if text.strip()]
-    return [*turns, {"role": "user", "content": "\n\n".join(parts)}] if parts else turns
-
-
-def _with_reply(turns: list[Message], reply: _Cell) -> list[Message]:
-    if chat.is_conversation(reply.value):
-        # Only the completion is learned, even where the prompt holds earlier replies.
-        context = [{**turn, "weight": 0} for turn in turns]
-        return context + chat.conversation(reply.value, reply.where)
-    return [*turns, {"role": "assistant", "content": reply.text}]
-
-
-def _with_preferred(turns: list[Message], chosen: _Cell) -> list[Message]:
-    if chat.is_conversation(chosen.value) or isinstance(chosen.value, dict):
-        value = chosen.value if isinstance(chosen.value, list) else [chosen.value]
-        reply = chat.conversation(value, chosen.where)
-    elif _HH_TURN.match(chosen.text):
-        reply = _transcript(chosen.text) or [{"role": "assistant", "content": ""}]
-    else:
-        reply = [{"role": "assistant", "content": chosen.text.strip()}]
-    repeats_prompt = reply[0]["role"] != "assistant"
-    *context, last = reply if repeats_prompt else turns + reply
-    return [*({**turn, "weight": 0} for turn in context), last]
-
-
-def _transcript(text: str) -> list[Message]:
-    """Anthropic's "Human: ... Assistant: ..." form."""
-    pieces = _HH_TURN.split(text)[1:]
-    return [
-        {"role": "user" if speaker == "Human" else "assistant", "content": said.strip()}
-        for speaker, said in zip(pieces[::2], pieces[1::2], strict=True)
-        if said.strip()
-    ]
-
-
-def _tokens(ids: _Cell, labels: _Cell, attention: _Cell, loss_masks: list[_Cell]) -> Tokens | None:
-    if ids.is_empty:
-        return None
-    length = len(decoded(ids.value, list, ids.where))
-
-    def numbers(cell: _Cell) -> list[int]:
-        values = decoded(cell.value, list, cell.where)
-        if len(values) != length or not all(type(value) is int for value in values):
-            raise UserError(f"{cell.where}: expected {length} whole numbers, one for each token.")
-        return values
-
-    tokens, targets = numbers(ids), numbers(ids if labels.is_empty else labels)
-    for cell in loss_masks:
-        mask = decoded(cell.value, list, cell.where)
-        if len(mask) != length or not all(value in (0, 1) for value in mask):
-            raise UserError(f"{cell.where}: expected {length} zeros and ones, one for each token.")
-        targets = [target if on else IGNORE for target, on in zip(targets, mask, strict=True)]
-    real = [True] * length if attention.is_empty else numbers(attention)
-    return Tokens(list(itertools.compress(tokens, real)), list(itertools.compress(targets, real)))
+def _has_stray_prose(row: Row, columns: dict[str, list[str]]) -> bool:
+    """Whether a column with no role holds words, which may be a prompt under an unknown name."""
+    with_role = {name for names in columns.values() for name in names}
+    return any(
+        isinstance(value, str) and len(value.split(maxsplit=1)) > 1
+        for name, value in row.fields.items()
+        if name not in with_role and not _METADATA.fullmatch(normal_name(name))
+    )

@@ -1,4 +1,4 @@
-"""`prepared.json`, which says what a prepared folder holds. Format 1 has one file for a split."""
+"""`prepared.json`, which says what a prepared folder holds: shards, or one file for a split."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from determined_llm.utils.errors import Damage
 from determined_llm.utils.objects import AnyPath
 
 MANIFEST_FILE = "prepared.json"
-SHARDED_FORMAT = 2
+PREPARED_FORMAT = 3
+"""Format 1 had no shards, and formats 1 and 2 had no keys of prompts."""
 
 
 def read_manifest(folder: AnyPath) -> dict[str, Any]:
@@ -19,16 +20,16 @@ def read_manifest(folder: AnyPath) -> dict[str, Any]:
     path = folder / MANIFEST_FILE
     stored = files.read_json(path)
     if isinstance(stored, dict) and "checksum" not in stored and isinstance(folder, Path):
-        refuse_damaged(folder)  # Format 1. Shards are checked one by one, when they are needed.
+        refuse_damaged(folder)  # It has no shards, which are checked when they are needed.
     if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
-        check_format(stored["format_version"], folder, SHARDED_FORMAT)
+        check_format(stored["format_version"], folder, PREPARED_FORMAT)
     if (manifest := checksums.unseal(stored)) is None:
         raise Damage(f"{path} is damaged: it does not match its checksum. Prepare the data again.")
     return manifest
 
 
 def local_copy(folder: AnyPath, cache: Path) -> Path:
-    """Of a folder in format 1."""
+    """Return a folder without shards on a disk."""
     if isinstance(folder, Path):
         return folder
     return cache_entries.downloaded(folder, folder.files(), cache)

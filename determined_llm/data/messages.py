@@ -118,6 +118,9 @@ def _message(turn: object, where: str) -> Message:
     if not calls and not given.keys() & {"content", "value"}:
         raise UserError(f"{where}: no `content` among {', '.join(given)}. Add or rename it.")
 
+    if fields.get("images") or fields.get("image"):
+        raise UserError(f"{where}: it holds a picture, and only text can be used. Remove the row.")
+
     message: Message = {"role": _ROLES[speaker], "content": _content(content, where)}
     if calls:
         message["tool_calls"] = [_tool_call(call, where) for call in decoded(calls, list, where)]
@@ -133,6 +136,8 @@ def _message(turn: object, where: str) -> Message:
 
 def _train_mark(fields: dict[str, Any], content: object) -> bool | str:
     """Whether other tools' marks let the turn be learned, or "partly" if they say neither."""
+    if fields.get("finish_reason") == "length":  # It would be learned as a whole reply.
+        return False
     if False in (verdicts := _verdicts(fields, _MARKS)):
         return False
     parts = content if isinstance(content, list) else []
@@ -164,10 +169,11 @@ def _content(value: object, where: str) -> str:
             text = part.get("text")
             if text is None and part.get("type", "text") == "text":
                 text = part.get("value")
-            if text is None:
+            is_text = str(part.get("type", "text")).endswith("text")
+            if text is None or not (text or is_text):
                 raise UserError(
                     f"{where}: a content part of type `{part.get('type')}` has no text. "
-                    "Only text can be trained on; remove the part or the row."
+                    "Only text can be used; remove the part or the row."
                 )
             part = text
         texts.append(as_text(part, where))

@@ -2,8 +2,9 @@
 
 import math
 
-from determined_llm.data.layouts import Chat, Layouts
+from determined_llm.data.layouts import Layouts, ReadRow
 from determined_llm.data.messages import as_text, is_conversation, split_reasoning
+from determined_llm.data.records import Chat
 from determined_llm.data.rows import Row, normal_name
 from determined_llm.utils.errors import UserError
 
@@ -12,18 +13,24 @@ NEEDED_COLUMNS = {
     "labelled": "a `prompt`, a `completion` and a `label`",
     "prompts": "a `prompt`",
 }
+_ARGUMENTS_OF_REWARDS = (
+    "prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra",
+)  # fmt: skip
 _LABELS = {
     **dict.fromkeys(("true", "t", "1", "1.0", "yes", "y", "good", "desirable"), True),
     **dict.fromkeys(("false", "f", "0", "0.0", "no", "n", "bad", "undesirable"), False),
 }
 
 
-def method_fields(rows: str, layouts: Layouts, row: Row, chat: Chat) -> dict[str, object] | None:
+def method_fields(
+    rows: str, layouts: Layouts, row: Row, read: ReadRow, chat: Chat
+) -> dict[str, object] | None:
+    """`row` is the row as the file has it, `read` its reading, and `chat` its conversation."""
     if rows == "labelled":
-        return {"is_good": _label(layouts.extra(row, "label"), row.where)}
-    if rows == "ranked" and (margin := _margin(layouts.extra(row, "margin"), row.where)):
+        return {"is_good": _label(layouts.extra(read, "label"), row.where)}
+    if rows == "ranked" and (margin := _margin(layouts.extra(read, "margin"), row.where)):
         return {"margin": margin}
-    return _for_rewards(layouts, row, chat) if rows == "prompts" else None
+    return _for_rewards(layouts, row, read, chat) if rows == "prompts" else None
 
 
 def _label(value: object, where: str) -> bool:
@@ -45,21 +52,33 @@ def _margin(value: object, where: str) -> float:
     raise UserError(f"{where}: `margin` is {value!r:.40}. Write a number, such as 0.5.")
 
 
-def _for_rewards(layouts: Layouts, row: Row, chat: Chat) -> dict[str, object]:
-    turns, reply = without_reply(chat).messages, chat.messages[-1]
-    turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
-    given = layouts.prompt_columns(row)
-    is_chat = any(is_conversation(row.fields[name]) for name in given)
-    reference = split_reasoning(reply["content"])[1] if reply["role"] == "assistant" else ""
+def _for_rewards(layouts: Layouts, row: Row, read: ReadRow, chat: Chat) -> dict[str, object]:
+    turns = [
+        {key: value for key, value in turn.items() if key != "weight"}
+        for turn in without_reply(chat).messages
+    ]
+    prompt_columns = [*read.roles.get("prompt", ()), *read.roles.get("messages", ())]
+    last = chat.messages[-1]
+    reply = last if last["role"] == "assistant" and not read.is_cut else {"content": ""}
     columns = {name: value for name, value in row.fields.items() if normal_name(name) != "prompt"}
-    layouts.unused_columns.clear()  # Rewards get them all.
-    return {
+    # Rewards get every column, unless one of their own arguments has its name.
+    layouts.unused_columns = {
+        name
+        for name in layouts.unused_columns
+        if normal_name(name) == "prompt" or name in _ARGUMENTS_OF_REWARDS
+    }
+    fields = {
         "where": row.where.rpartition(", ")[2],  # Without the file's name, which may change.
         "turns": turns,
-        "is_chat": is_chat,
-        "reference": reference or None,
+        "is_chat": any(is_conversation(read.row.fields[name]) for name in prompt_columns),
+        "reference": split_reasoning(reply["content"])[1] or None,
         "columns": columns,
     }
+    if chat.tools:
+        fields["tools"] = chat.tools
+    if calls := reply.get("tool_calls"):
+        fields["reference_calls"] = calls
+    return fields
 
 
 def without_reply(chat: Chat) -> Chat:

@@ -50,7 +50,7 @@ def _draw(size: int, count: int, epoch: int, seed: list[int], shuffle: bool) -> 
 
 
 def is_large(shard_sizes: Iterable[Sequence[int]]) -> bool:
-    """Whether some source is too large to shuffle whole. None that the first release read is."""
+    """Whether some source is too large to shuffle whole."""
     return any(len(sizes) > WINDOW_SHARDS for sizes in shard_sizes)
 
 

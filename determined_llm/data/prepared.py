@@ -1,9 +1,8 @@
 """A job's data, ready to train on: its sources tokenized, split and weighted."""
 
 import dataclasses
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +10,19 @@ from determined_llm.config.data_settings import Data, Source
 from determined_llm.data import sharding
 from determined_llm.data.cache import Cache
 from determined_llm.data.digests import cache_folder, digest_of
-from determined_llm.data.encoding import EncodingConfig, Example
+from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.holdout import held_out
-from determined_llm.data.manifest import MANIFEST_FILE, local_copy, read_manifest
+from determined_llm.data.losses import describe_needed_length, refuse_losses
+from determined_llm.data.manifest import MANIFEST_FILE, PREPARED_FORMAT, local_copy, read_manifest
+from determined_llm.data.order import is_large
+from determined_llm.data.overlap import TrainedPrompts
 from determined_llm.data.preparing import Entry
 from determined_llm.data.shards import Shard, ShardedPart
-from determined_llm.data.sources import OpenSource, open_source
+from determined_llm.data.short_replies import ShortReplies
+from determined_llm.data.sources import OpenSource, is_on_hub, open_source
 from determined_llm.data.store import DATA_FILE, Part, Store, write_examples
-from determined_llm.records.run_folder import FORMAT_VERSION
 from determined_llm.utils import buckets, files, objects
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.objects import AnyPath
 
@@ -30,6 +33,7 @@ DROP_REASONS = {
     "no_labels": "no reply to learn from",
     "no_prompt": "no prompt",
     "bad_example": "marked `label: false`",
+    "cut": "marked `finish_reason: length`, so the reply is not whole",
     "no_pair": "not two different replies to one prompt",
     "empty": "empty",
 }
@@ -44,12 +48,29 @@ class NamedPart:
     account: dict[str, Any]
     weight: float | None = None
 
+    def trained_prompts(self) -> TrainedPrompts:
+        """Those of a large corpus are not listed, since that would read all of it at each start."""
+        keys = None if is_large([self.part.shard_sizes]) else self.part.prompt_keys()
+        if keys is None:
+            return TrainedPrompts(unlisted=frozenset([PurePath(self.path).name]))
+        return TrainedPrompts(keys)
+
 
 @dataclasses.dataclass
 class PreparedData:
     train: list[NamedPart]
     validation: list[NamedPart]
     recipe: dict[str, Any]
+    learned_before: TrainedPrompts = dataclasses.field(default_factory=TrainedPrompts)
+    """What the model had been trained on before this job."""
+
+    def trained_prompts(self) -> TrainedPrompts:
+        """Those of this job alone."""
+        return _prompts_of(self.train)
+
+    def is_held_out(self, source: NamedPart) -> bool:
+        """Whether a validation set was taken out of a training source."""
+        return any(source.account is each.account for each in self.train)
 
     def fingerprint(self) -> str:
         """Equal fingerprints mean the same training examples, in the same order and mix."""
@@ -67,18 +88,17 @@ class PreparedData:
         systems = {text for s in self.train for text in s.account.get("systems") or [""]}
         return systems.pop() or None if len(systems) == 1 else None
 
-    def labels(self) -> list[str] | None:
-        """The replies of the training rows, if they are few and recur."""
-        replies = {text for s in self.train for text in s.account.get("replies") or [""]}
-        recur = 2 <= len(replies) <= sum(len(s.part) for s in self.train) / 2
-        return sorted(replies) if recur and "" not in replies else None
+    def labels(self, is_classifier: bool) -> list[str] | None:
+        """The replies of the training rows, if they are labels that may be saved with a model."""
+        replies = ShortReplies.joined(_short_replies(source.account) for source in self.train)
+        return replies.labels(sum(len(source.part) for source in self.train), is_classifier)
 
     def save(self, folder: Path) -> None:
         """Write a `DatasetDict` that can also be named as `data.train`."""
         splits = {"train": self.train, "validation": self.validation}
         splits = {split: sources for split, sources in splits.items() if sources}
         for split, sources in splits.items():
-            write_examples(folder / split, _keyed_examples(sources))
+            write_examples(folder / split, (each for s in sources for each in s.part.examples()))
         files.write_json(folder / "dataset_dict.json", {"splits": list(splits)})
         listing = {
             split: [
@@ -87,14 +107,23 @@ class PreparedData:
             ]
             for split, sources in splits.items()
         }
-        manifest = {"format_version": FORMAT_VERSION, "recipe": self.recipe, "splits": listing}
+        manifest = {"format_version": PREPARED_FORMAT, "recipe": self.recipe, "splits": listing}
         files.write_json(folder / MANIFEST_FILE, manifest)
 
 
-def _keyed_examples(sources: list[NamedPart]) -> Iterator[tuple[int, Example]]:
+def _prompts_of(sources: list[NamedPart]) -> TrainedPrompts:
+    trained = TrainedPrompts()
     for source in sources:
-        for index, key in enumerate(source.part.content_keys()):
-            yield int(key), source.part[index]
+        trained |= source.trained_prompts()
+    return trained
+
+
+def _short_replies(account: dict[str, Any]) -> dict[str, list[int]] | None:
+    if "replies" not in account:
+        return account.get("short_replies")
+    # Formats 1 and 2 do not say which of them recur. An empty one means that they are no labels.
+    replies = account["replies"]
+    return None if "" in replies else {reply: [] for reply in replies}
 
 
 def is_prepared(source: Source) -> bool:
@@ -113,104 +142,187 @@ def _key(split: str, name: str) -> str:
     return f"{_PATH}.{split}" + (f".{name}" if name else "")
 
 
-def _sources(data: Data) -> Iterator[tuple[str, str, Source]]:
-    for split, sources in {"train": data.train, "validation": data.validation or {}}.items():
-        yield from ((split, name, source) for name, source in sources.items())
+class _Use(NamedTuple):
+    """A source, and what the job uses it for."""
+
+    split: str
+    name: str
+    source: Source
+    holds_out: bool
+
+    @property
+    def key(self) -> str:
+        return _key(self.split, self.name)
 
 
-def _open(data: Data, split: str, name: str, version: int, streams: bool) -> OpenSource:
-    source = getattr(data, split)[name]
+def _uses(data: Data) -> list[_Use]:
+    """Training sources come first. One that has validation files of its own holds nothing out."""
+    training, validation = [], []
+    for name, source in data.train.items():
+        has_files = _has_validation_files(data, name)
+        holds_out = data.validation is None and data.holdout != 0 and not has_files
+        training.append(_Use("train", name, source, holds_out))
+        if has_files:
+            changes = {"split": "validation", "fraction": 1.0, "by": None, "weight": None}
+            validation.append(_Use("validation", name, source.model_copy(update=changes), False))
+    for name, source in (data.validation or {}).items():
+        validation.append(_Use("validation", name, source, False))
+    return training + validation
+
+
+def _has_validation_files(data: Data, name: str) -> bool:
+    source = data.train[name]
+    is_decided = data.validation is not None or data.holdout is not None
+    if is_decided or is_on_hub(source.path) or is_prepared(source):
+        return False
+    return open_in_job(data, "train", name).has_other_split("validation")
+
+
+def open_in_job(data: Data, split: str, name: str) -> OpenSource:
+    return _open(data, _Use(split, name, getattr(data, split)[name], False), streams=False)
+
+
+def _open(data: Data, use: _Use, streams: bool) -> OpenSource:
+    source = use.source
     if source.columns is None:
         source = source.model_copy(update={"columns": data.columns})
     streams_for = cache_folder(data.cache) if streams else None
-    return open_source(source, _key(split, name), split, version, streams_for)
+    return open_source(source, use.key, use.split, streams_for)
 
 
-def _holds_out(data: Data) -> bool:
-    return data.validation is None and data.holdout != 0
-
-
-def _stretches(data: Data, split: str, name: str, opened: OpenSource) -> list[sharding.Stretch]:
-    return sharding.stretches(opened, _key(split, name), split, data.shard_bytes, _holds_out(data))
+def _stretches(data: Data, use: _Use, opened: OpenSource) -> list[sharding.Stretch]:
+    return sharding.stretches(opened, use.key, use.split, data.shard_bytes, use.holds_out)
 
 
 def stretches_to_shard(data: Data) -> list[sharding.Stretch]:
     """Those of all its sources, or none if they are small or some are prepared already."""
-    if any(is_prepared(source) for *_, source in _sources(data)):
+    uses = _uses(data)
+    if any(is_prepared(use.source) for use in uses):
         return []
-    opened = {
-        (split, name): _open(data, split, name, EncodingConfig.version, streams=True)
-        for split, name, _ in _sources(data)
-    }
-    if not any(sharding.is_many_shards(each, data.shard_bytes) for each in opened.values()):
+    opened = [(use, _open(data, use, streams=True)) for use in uses]
+    if not any(sharding.is_many_shards(each, data.shard_bytes) for _, each in opened):
         return []
-    return [s for place, each in opened.items() for s in _stretches(data, *place, each)]
+    return [stretch for use, each in opened for stretch in _stretches(data, use, each)]
 
 
 def name_entries(data: Data, entries: dict[str, dict[str, Entry]]) -> dict[str, list[Entry]]:
     """For the manifest, with the names and weights of their sources."""
     splits: dict[str, list[Entry]] = {"train": [], "validation": []}
-    for given_in, name, source in _sources(data):
-        key = _key(given_in, name)
-        _refuse_empty(key, source, entries[given_in][key])
-        for split in (split for split in splits if key in entries[split]):
-            weight = source.weight if split == "train" else None
-            splits[split].append({"name": name, "weight": weight} | entries[split][key])
+    for use in _uses(data):
+        entry = entries[use.split][use.key]
+        _refuse_empty(use, entry)
+        refuse_losses(use.key, use.source, entry["account"], data)
+        for split in (split for split in splits if use.key in entries[split]):
+            weight = use.source.weight if split == "train" else None
+            splits[split].append({"name": use.name, "weight": weight} | entries[split][use.key])
     return splits
 
 
-def _refuse_empty(key: str, source: Source, entry: Entry) -> None:
+def _refuse_empty(use: _Use, entry: Entry) -> None:
     if not entry["examples"]:
-        raise UserError(f"{key}: {source.path} has no usable row. {why_empty(entry['account'])}")
+        reason = why_empty(entry["account"])
+        raise UserError(f"{use.key}: {use.source.path} has no usable row. {reason}")
 
 
-def prepare(data: Data, recipe: EncodingConfig, in_shards: bool = True) -> PreparedData:
-    if recipe.version > 1:  # An older run could not shed the key, and goes on.
+class _Loaded(NamedTuple):
+    """What one source gives."""
+
+    parts: list[NamedPart]
+    held: list[NamedPart] | None
+    """What was held out of them when they were written, or None if that is still to do."""
+
+
+def prepare(
+    data: Data, recipe: EncodingConfig, in_shards: bool = True, is_resumed: bool = False
+) -> PreparedData:
+    """A run that `is_resumed` can no longer change its job, so what it began with is accepted."""
+    if not is_resumed:
         _refuse_unused_columns(data)
-    in_shards &= recipe.version > 1
     cache = Cache(data, recipe)
     prepared = PreparedData([], [], cache.recipe_description)
-    for split, name, source in _sources(data):
-        key = _key(split, name)
-        if is_prepared(source):
-            parts, held = _from_folder(data, split, name, cache)
+    unsplit: list[NamedPart] = []
+    held: list[NamedPart] = []
+    for use in _uses(data):
+        if is_prepared(use.source):
+            loaded = _from_folder(data, use, cache)
         else:
-            opened = _open(data, split, name, recipe.version, in_shards)
-            if in_shards and sharding.is_many_shards(opened, data.shard_bytes):
-                folder = cache.sharded(_stretches(data, split, name, opened))
-                parts, held = _from_cached_shards(folder, split, name, source, cache.root)
-            else:
-                store, account = cache.tokenized(opened, key)
-                _refuse_empty(key, source, {"examples": len(store), "account": account})
-                parts = [NamedPart(name, source.path, Part(store), account, source.weight)]
-                held = _hold_out(parts, data, key)
-        if not parts:
-            raise UserError(f"{_PATH}.validation: {source.path} has no validation split.")
-        if len(data.train) > 1 and source.weight is None and parts[0].weight is not None:
+            loaded = _from_rows(data, use, cache, in_shards)
+            if not is_resumed:
+                refuse_losses(use.key, use.source, loaded.parts[0].account, data)
+        if len(data.train) > 1 and use.source.weight is None and loaded.parts[0].weight is not None:
             raise UserError(
-                f"{key}: {source.path} is a weighted mix. To mix it with other sources, give each "
-                "a `weight`."
+                f"{use.key}: {use.source.path} is a weighted mix. To mix it with other sources, "
+                "give each a `weight`."
             )
-        getattr(prepared, split).extend(parts)
-        prepared.validation += held
+        getattr(prepared, use.split).extend(loaded.parts)
+        if use.holds_out:
+            unsplit += loaded.parts if loaded.held is None else []
+            held += loaded.held or []
+    held += _hold_out(unsplit, data.holdout)
+    if recipe.chat and len(unsplit) < len(prepared.train) and len(data.train) > 1:
+        held = _without_trained(held, prepared.train)
+    if held:
+        order = [source.name for source in prepared.train]
+        prepared.validation = sorted(
+            [*prepared.validation, *held],
+            key=lambda source: order.index(source.name) if source.name in order else len(order),
+        )
     return prepared
 
 
-def _hold_out(parts: list[NamedPart], data: Data, key: str) -> list[NamedPart]:
-    """Takes the validation rows out of these parts, and returns them."""
-    if not _holds_out(data):
-        return []
-    taken = []
-    for whole in parts:
-        if not isinstance(part := whole.part, Part):
+def _from_rows(data: Data, use: _Use, cache: Cache, in_shards: bool) -> _Loaded:
+    name, source, opened = use.name, use.source, _open(data, use, in_shards)
+    if not (in_shards and sharding.is_many_shards(opened, data.shard_bytes)):
+        store, account = cache.tokenized(opened, use.key)
+        _refuse_empty(use, {"examples": len(store), "account": account})
+        return _Loaded([NamedPart(name, source.path, Part(store), account, source.weight)], None)
+    folder = cache.sharded(_stretches(data, use, opened))
+    manifest = read_manifest(folder)
+    _refuse_empty(use, manifest["splits"][use.split][0])
+    return _Loaded(
+        _parts(folder, manifest, use.split, name, source, cache.root),
+        _parts(folder, manifest, "validation", name, source, cache.root),
+    )
+
+
+def _hold_out(sources: list[NamedPart], share: float | None) -> list[NamedPart]:
+    """Takes the validation rows out of these sources, and returns them."""
+    parts = []
+    for source in sources:
+        if not isinstance(source.part, Part):
             raise UserError(
-                f"{_PATH}.holdout: {whole.path}, in {key}, was split when it was prepared. Remove "
-                "it here, and set it in the job that prepares."
+                f"{_PATH}.holdout: {source.path} was split when it was prepared. Remove it here, "
+                "and set it in the job that prepares."
             )
-        if (held := held_out(part.content_keys(), data.holdout)).any():
-            taken.append(dataclasses.replace(whole, part=part.select(held), weight=None))
-            whole.part = part.select(~held)
+        parts.append(source.part)
+    taken = []
+    marks = held_out([part.groups() for part in parts], share)
+    for source, part, is_held in zip(sources, parts, marks, strict=True):
+        if is_held.any():
+            taken.append(dataclasses.replace(source, part=part.select(is_held), weight=None))
+            source.part = part.select(~is_held)
     return taken
+
+
+def _without_trained(held: list[NamedPart], train: list[NamedPart]) -> list[NamedPart]:
+    """A source that was split by itself may have held out a prompt that another one trains on."""
+    kept = []
+    for source in held:
+        others = _prompts_of([each for each in train if each.account is not source.account])
+        origins = source.part.origins()
+        is_trained = others.include(each.prompts[-1] if each.prompts else 0 for each in origins)
+        if is_trained.any():
+            log.info(
+                "%d examples of %s are not held out, as another source trains on their prompts.",
+                is_trained.sum(),
+                source.path,
+            )
+            # What is held out of one source lies in one file.
+            whole = source.part if isinstance(source.part, Part) else next(source.part.parts())
+            source = dataclasses.replace(source, part=whole.select(~is_trained))
+        if len(source.part):
+            kept.append(source)
+    return kept
 
 
 def _refuse_unused_columns(data: Data) -> None:
@@ -221,21 +333,9 @@ def _refuse_unused_columns(data: Data) -> None:
         raise UserError(f"{_PATH}.columns: {folders[0]} is prepared already. Remove it.")
 
 
-def _from_cached_shards(
-    folder: Path, split: str, name: str, source: Source, cache: Path
-) -> tuple[list[NamedPart], list[NamedPart]]:
-    """The source's part, and what was held out of it."""
-    manifest = read_manifest(folder)
-    _refuse_empty(_key(split, name), source, manifest["splits"][split][0])
-    held = _parts(folder, manifest, "validation", name, source, cache) if split == "train" else []
-    return _parts(folder, manifest, split, name, source, cache), held
-
-
-def _from_folder(
-    data: Data, split: str, name: str, cache: Cache
-) -> tuple[list[NamedPart], list[NamedPart]]:
-    """A prepared source's parts, and those that it adds to validation."""
-    source, key, recipe = getattr(data, split)[name], _key(split, name), cache.recipe_description
+def _from_folder(data: Data, use: _Use, cache: Cache) -> _Loaded:
+    split, name, source, _ = use
+    key, recipe = use.key, cache.recipe_description
     folder = objects.path_of(source.path)
     manifest = read_manifest(folder)
     stored = manifest["recipe"]
@@ -247,9 +347,11 @@ def _from_folder(
     if unused := sorted(source.model_fields_set - {"path", "weight"}):
         raise UserError(f"{key}.{unused[0]}: {source.path} is prepared already. Remove it.")
     parts = _parts(folder, manifest, split, name, source, cache.root)
-    if _holds_out(data) and data.holdout is None:
-        return parts, _parts(folder, manifest, "validation", name, source, cache.root)
-    return parts, _hold_out(parts, data, key)
+    if not parts:
+        raise UserError(f"{_PATH}.validation: {source.path} has no validation split.")
+    if data.holdout is not None:
+        return _Loaded(parts, None)
+    return _Loaded(parts, _parts(folder, manifest, "validation", name, source, cache.root))
 
 
 def open_folder(folder: AnyPath, cache: Path) -> PreparedData:
@@ -291,4 +393,7 @@ def why_empty(account: dict[str, Any]) -> str:
     ]
     if not reasons:
         return "It is empty."
-    return f"Dropped: {'; '.join(reasons)}. Check `data.max_length` and `data.columns`."
+    remedy = "Check `data.max_length` and `data.columns`."
+    if "overlong" in account["counts"]:
+        remedy = describe_needed_length(account)
+    return f"Dropped: {'; '.join(reasons)}. {remedy}"

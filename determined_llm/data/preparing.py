@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from determined_llm.data.digests import digest_of
-from determined_llm.data.holdout import first_kept_key, wanted_rows
-from determined_llm.data.manifest import MANIFEST_FILE, SHARDED_FORMAT
+from determined_llm.data.holdout import Pool, choose_groups
+from determined_llm.data.manifest import MANIFEST_FILE, PREPARED_FORMAT
 from determined_llm.data.sharding import RECORDS, Lane, ShardWriter, Tokenized, Written, as_shard
+from determined_llm.data.short_replies import ShortReplies
 from determined_llm.data.store import dataset_files, describe_sizes
 from determined_llm.data.workers import Workers
 from determined_llm.records.listing import LISTING_FILE, find_damage
@@ -31,19 +30,10 @@ def write_shards(writer: ShardWriter, workers: Workers) -> dict[str, dict[str, E
     """Collective. Returns each split's entries, by the keys of their sources."""
     tokenized = _tokenize(writer, workers)
     stretches = {stretch.key: stretch for stretch in writer.stretches}
-    limits = {
-        key: _first_kept_key(shards, writer.holdout)
-        for key, shards in tokenized.items()
-        if stretches[key].holds_out
-    }
-    to_split = [
-        (shard["written"], below)
-        for key, below in limits.items()
-        for shard in tokenized[key]
-        if shard["smallest_keys"] and shard["smallest_keys"][0][0] < below
-    ]
+    to_choose_from = [shards for key, shards in tokenized.items() if stretches[key].holds_out]
+    to_split = _plan_holdout(to_choose_from, writer, workers)
 
-    def hold_out(item: tuple[Written, int]) -> tuple[str, tuple[Written, Written]]:
+    def hold_out(item: tuple[Written, set[int]]) -> tuple[str, tuple[Written, Written]]:
         halves = writer.hold_out(*item)
         workers.advance(1 / len(to_split))
         return item[0]["file"], halves
@@ -91,10 +81,34 @@ def _add_up(counts: Iterable[Iterable[tuple[Any, int]]]) -> dict[Any, int]:
     return dict(sorted(total.items()))
 
 
-def _first_kept_key(shards: list[Tokenized], share: float | None) -> int:
-    copies = _add_up(shard["smallest_keys"] for shard in shards) or {0: 0}
-    wanted = wanted_rows(sum(shard["written"]["examples"] for shard in shards), share)
-    return first_kept_key(np.array([*copies], np.uint64), np.array([*copies.values()]), wanted)
+def _plan_holdout(
+    sources: list[list[Tokenized]], writer: ShardWriter, workers: Workers
+) -> list[tuple[Written, set[int]]]:
+    """Return the shards that have validation rows, each with the keys of their groups."""
+    shards = [shard for source in sources for shard in source]
+    candidates = [candidate for shard in shards for candidate in shard["candidates"]]
+    keys = {key for candidate in candidates for key in candidate}
+
+    def count(shard: Tokenized) -> dict[int, int]:
+        return writer.open(shard["written"]).groups().sizes(keys)
+
+    # A prompt may recur in any shard. Blocks of text have none, so no corpus is read again.
+    if any(len(candidate) > 1 for candidate in candidates):
+        counted = workers.map(count, shards)
+    else:
+        counted = [dict(shard["copies"]) for shard in shards]
+    sizes = {shard["written"]["file"]: each for shard, each in zip(shards, counted, strict=True)}
+    pools = [
+        Pool(
+            examples=sum(shard["written"]["examples"] for shard in source),
+            candidates=[candidate for shard in source for candidate in shard["candidates"]],
+            sizes=_add_up(sizes[shard["written"]["file"]].items() for shard in source),
+        )
+        for source in sources
+    ]
+    held = choose_groups(pools, writer.holdout)
+    found = ((shard["written"], held & sizes[shard["written"]["file"]].keys()) for shard in shards)
+    return [(written, groups) for written, groups in found if groups]
 
 
 def _join_accounts(shards: list[Tokenized]) -> dict[str, Any]:
@@ -103,8 +117,12 @@ def _join_accounts(shards: list[Tokenized]) -> dict[str, Any]:
     joined: dict[str, Any] = {"digest": digests[0] if len(shards) == 1 else digest_of(digests)}
     for name in ("counts", "layouts"):
         joined[name] = _add_up(account[name].items() for account in accounts)
-    for name in ("unused_columns", "template_changes", "systems", "replies"):
+    for name in ("unused_columns", "template_changes", "systems"):
         joined[name] = list(dict.fromkeys(item for account in accounts for item in account[name]))
+    joined["short_replies"] = ShortReplies.joined(
+        each["short_replies"] for each in accounts
+    ).prompts
+    joined["longest"] = max(account["longest"] for account in accounts)
     firsts = collections.ChainMap(*(account["first_dropped"] for account in accounts))
     return joined | {"first_dropped": dict(sorted(firsts.items()))}
 
@@ -154,7 +172,7 @@ def begin(folder: AnyPath) -> None:
 def write_manifest(writer: ShardWriter, splits: dict[str, list[Entry]], job: str) -> None:
     """With the files by which `datasets` opens the folder, and last of all its listing."""
     splits = {split: entries for split, entries in splits.items() if entries}
-    manifest = {"format_version": SHARDED_FORMAT, "recipe": writer.recipe_description, "job": job}
+    manifest = {"format_version": PREPARED_FORMAT, "recipe": writer.recipe_description, "job": job}
     described: dict[str, object] = {"dataset_dict.json": {"splits": list(splits)}}
     listed: dict[str, str] = {}
     for split, entries in splits.items():

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from determined_llm.data.encoding import IGNORE, Example
 from determined_llm.data.prepared import PreparedData
 from determined_llm.data.summary import remarks, summarize
+from determined_llm.utils import strict_json
 from determined_llm.utils.console import printable
 
 _SHOWN_TOKENS = 400
@@ -21,7 +22,7 @@ def print_json_lines(data: PreparedData) -> None:
         for index in range(len(source.part)):
             input_ids, labels, fields = source.part[index]
             tokens = {"input_ids": input_ids.tolist(), "labels": labels.tolist()}
-            print(json.dumps(tokens | json.loads(fields or "{}")))
+            print(strict_json.dumps(tokens | json.loads(fields or "{}")))
 
 
 def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, examples: int) -> None:

@@ -25,23 +25,31 @@ class PromptTemplate:
             raise UserError(f"hyperparameters.{key}: it names no column. Write {{column}}.")
 
     def fill(self, row: Row) -> str:
-        cells = {normal_name(name): value for name, value in row.fields.items()} | row.fields
+        return _fill(self.text, row)
 
-        def cell(found: re.Match[str]) -> str:
-            if found[1] is None:
-                return found[0][0]
-            name = found[1] if found[1] in cells else normal_name(found[1])
-            if name not in cells:
-                listed = ", ".join(f"`{column:.40}`" for column in row.fields)
-                hint = near_match(found[1], row.fields) or f" Use one of {listed}."
-                raise UserError(f"{row.where}: no column `{found[1]}` for the template.{hint}")
-            return as_text(cells[name], row.where)
-
-        return _PLACEHOLDER.sub(cell, self.text)
+    def bare(self, row: Row) -> str:
+        """The row's own words, without the template's."""
+        return _fill(" ".join(f"{{{name}}}" for name in self.names), row)
 
     def on_column(self, name: str) -> str:
         """Its text, with its only column under another name."""
         return _PLACEHOLDER.sub(lambda found: f"{{{name}}}" if found[1] else found[0], self.text)
+
+
+def _fill(template: str, row: Row) -> str:
+    cells = {normal_name(name): value for name, value in row.fields.items()} | row.fields
+
+    def cell(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0][0]
+        name = found[1] if found[1] in cells else normal_name(found[1])
+        if name not in cells:
+            listed = ", ".join(f"`{column:.40}`" for column in row.fields)
+            hint = near_match(found[1], row.fields) or f" Use one of {listed}."
+            raise UserError(f"{row.where}: no column `{found[1]}` for the template.{hint}")
+        return as_text(cells[name], row.where)
+
+    return _PLACEHOLDER.sub(cell, template)
 
 
 @dataclasses.dataclass
@@ -53,6 +61,8 @@ class SavedPrompt:
     columns: dict[str, str] | None = None
     labels: list[str] | None = None
     """The replies of the training rows, if they are few and recur."""
+    labels_may_travel: bool | None = None
+    """Each label recurs, or the job was a classifier. Earlier releases checked neither."""
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "SavedPrompt":

@@ -112,6 +112,23 @@ class ReplyFormat:
         # DeepSeek's role markers are added tokens that are not flagged as special.
         role_markers = set(self._added.findall(followed)) - self._structure
         self.control_tokens = self._special | role_markers | set(stops)
+        self._turn_openers = self._find_turn_openers(prompt)
+        self._after_question = "".join(self.head.partition(ASKED)[2].split())
+
+    def is_rendered(self, prompt: str) -> bool:
+        """Whether a text opens with a turn's marker, and goes on to where a reply begins."""
+        if not prompt.lstrip().startswith(self._turn_openers) or not self._after_question:
+            return False
+        return self._after_question in "".join(prompt.split())
+
+    def _find_turn_openers(self, prompt: str) -> tuple[str, ...]:
+        """The special tokens before a question, or else the headings that stand for them."""
+        with_system = self._render([{"role": "system", "content": SAID}, QUESTION])
+        before = prompt.partition(ASKED)[0]
+        if tokens := self._added.findall(before + with_system.partition(SAID)[0]):
+            return tuple(set(tokens) - set(self.stop_tokens) or tokens)
+        headings = (before.strip(), with_system.partition(SAID)[0].strip())
+        return tuple(filter(None, headings))
 
     def _render(self, turns: list[Message], to_reply: bool = False) -> str:
         return self._template.try_render(self._template.text, turns, to_reply=to_reply)

@@ -1,8 +1,7 @@
 """What every reader yields, and the limits that all of them keep."""
 
-import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from determined_llm.utils.errors import UserError
@@ -22,6 +21,8 @@ class Row(NamedTuple):
     """Why it could not be read, if the rows after it can."""
     as_saved: dict[str, Any] | None = None
     """All that the file holds for the row, where that is more than `fields`."""
+    joins_lines: bool = False
+    """Whether quotes made it of several lines of a table, each of which looks like a row."""
 
 
 class TextPiece(NamedTuple):
@@ -69,16 +70,3 @@ def check_nesting(value: Any, where: str) -> None:
         if not level:
             return
     raise too_deep(where)
-
-
-def sample(items: Iterable[Row | TextPiece], fraction: float) -> Iterator[Row | TextPiece | None]:
-    """An evenly spread share of the items, or if it is negative the rest. None marks the others."""
-    share = abs(fraction)
-    for index, item in enumerate(items):
-        is_picked = math.ceil((index + 1) * share - 1e-9) != math.ceil(index * share - 1e-9)
-        if fraction == 1:
-            yield item
-        elif is_picked == (fraction < 0):
-            yield None
-        else:  # Sampled pieces are not neighbours, so each is a document.
-            yield item._replace(first=True, last=True) if isinstance(item, TextPiece) else item

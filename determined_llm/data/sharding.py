@@ -5,19 +5,20 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from determined_llm.data.digests import SOURCE_SETTINGS, content_digests, digest_of
+from determined_llm.data.digests import content_digests, digest_of, source_settings
 from determined_llm.data.encoding import EncodingConfig, Example
-from determined_llm.data.holdout import wanted_rows
-from determined_llm.data.rows import Row, TextPiece, sample
+from determined_llm.data.holdout import Candidate, Groups
+from determined_llm.data.origins import Origin
+from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.shards import Shard, open_shard
 from determined_llm.data.sources import OpenSource
-from determined_llm.data.store import Store, write_arrow
+from determined_llm.data.store import Part, Store, write_arrow
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.utils import checksums, objects
 from determined_llm.utils.errors import Damage
@@ -45,8 +46,10 @@ class Written(TypedDict):
 class Tokenized(TypedDict):
     written: Written
     account: dict[str, Any]
-    smallest_keys: list[tuple[int, int]]
-    """With their numbers of copies. The validation rows are among them."""
+    candidates: list[Candidate]
+    """The examples that the choice of validation rows asks first."""
+    copies: list[tuple[int, int]]
+    """Their content keys, each with how many of the shard's examples have it."""
     is_last: bool
 
 
@@ -126,7 +129,7 @@ class ShardWriter:
 
     def name_stretch(self, number: int) -> str:
         stretch = self.stretches[number]
-        settings = stretch.opened.source.model_dump(include=SOURCE_SETTINGS)
+        settings = source_settings(stretch.opened.source)
         content = content_digests(stretch.opened, self.cache)
         rules = [self.recipe.version, self.recipe_description, self.shard_bytes]
         place = [stretch.key, stretch.number, stretch.holds_out and [self.holdout]]
@@ -159,46 +162,43 @@ class ShardWriter:
                 return
 
     def _items(self, stretch: Stretch, check: Callable[[], None]) -> Iterator[Item]:
-        source = stretch.opened.source
-        is_header = self.recipe.build_encoder(source.columns).layouts.is_header
-        for item in sample(stretch.opened.read(is_header), source.fraction):
+        is_header = self.recipe.build_encoder(stretch.opened.source).layouts.is_header
+        for item in stretch.opened.read(is_header):
             check()
             yield item
 
     def _tokenize(self, stretch: Stretch, name: str, cuts: "_Cuts") -> Tokenized:
-        source = stretch.opened.source
-        encoder = self.recipe.build_encoder(source.columns)
-        written, keys = self._write(f"{stretch.split}/{name}.arrow", encoder.encode(cuts.take()))
-        unique, copies = np.unique(keys, return_counts=True)
-        # Keys are spread evenly, so a shard holds hardly more than its share of the smallest.
-        most = int(1.1 * wanted_rows(len(keys), self.holdout)) + 256 if stretch.holds_out else 0
-        account = encoder.account()
-        for reason, where in account["first_dropped"].items():
-            account["first_dropped"][reason] = where.removeprefix(f"{source.path}, ")
+        encoder = self.recipe.build_encoder(stretch.opened.source)
+        written, groups = self._write(f"{stretch.split}/{name}.arrow", encoder.encode(cuts.take()))
+        candidates = groups.candidates(self.holdout) if stretch.holds_out else []
         return {
             "written": written,
-            "account": account,
-            "smallest_keys": list(zip(unique[:most].tolist(), copies[:most].tolist(), strict=True)),
+            "account": encoder.account(),
+            "candidates": candidates,
+            "copies": list(groups.sizes([candidate[-1] for candidate in candidates]).items()),
             "is_last": cuts.is_over,
         }
 
-    def hold_out(self, whole: Written, below: int) -> tuple[Written, Written]:
-        """A shard's examples with a key from `below` up, and its others."""
-        name = f"{Path(whole['file']).stem}-{below:016x}"
-        kept = (each for each in self._read([whole]) if each[0] >= below)
-        held = (each for each in self._read([whole]) if each[0] < below)
-        return self._once("train", name, kept), self._once(RECORDS, f"{name}-held", held)
+    def open(self, written: Written) -> Part:
+        return Part(open_shard(self.folder, as_shard(written), self.cache))
+
+    def hold_out(self, whole: Written, groups: Collection[int]) -> tuple[Written, Written]:
+        """Write a shard's examples that are in none of these groups, and its others."""
+        name = f"{Path(whole['file']).stem}-{digest_of(sorted(groups))[:16]}"
+
+        def examples(are_held: bool) -> Iterator[tuple[Origin, Example]]:
+            part = self.open(whole)
+            yield from part.select(part.groups().are_in(groups) == are_held).examples()
+
+        kept = self._once("train", name, examples(are_held=False))
+        return kept, self._once(RECORDS, f"{name}-held", examples(are_held=True))
 
     def join(self, pieces: list[Written]) -> Written:
         name = digest_of([piece["file"] for piece in pieces])
-        return self._once("validation", name, self._read(pieces))
+        examples = (example for piece in pieces for example in self.open(piece).examples())
+        return self._once("validation", name, examples)
 
-    def _read(self, shards: list[Written]) -> Iterator[tuple[int, Example]]:
-        for written in shards:
-            store = open_shard(self.folder, as_shard(written), self.cache)
-            yield from ((int(key), store[row]) for row, key in enumerate(store.column("key")))
-
-    def _once(self, split: str, name: str, examples: Iterable[tuple[int, Example]]) -> Written:
+    def _once(self, split: str, name: str, examples: Iterable[tuple[Origin, Example]]) -> Written:
         record = self._finished(name)
         if record is None:
             record = self._note(
@@ -208,8 +208,8 @@ class ShardWriter:
         return written
 
     def _write(
-        self, file: str, examples: Iterable[tuple[int, Example]]
-    ) -> tuple[Written, np.ndarray]:
+        self, file: str, examples: Iterable[tuple[Origin, Example]]
+    ) -> tuple[Written, Groups]:
         with objects.writing(self.folder / file) as path:
             digest, store = write_arrow(path, examples), Store(path)
             lengths, counts = np.unique(store.column("length"), return_counts=True)
@@ -221,7 +221,7 @@ class ShardWriter:
                 "labelled": int(store.column("labelled").sum()),
                 "lengths": list(zip(lengths.tolist(), counts.tolist(), strict=True)),
             }
-            return written, store.column("key").copy()
+            return written, Part(store).groups()
 
     def _finished(self, name: str) -> Any:
         path = self.folder / RECORDS / f"{name}.json"

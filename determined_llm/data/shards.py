@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ import numpy as np
 from determined_llm.data import cache_entries
 from determined_llm.data.encoding import Example
 from determined_llm.data.order import WINDOW_SHARDS
-from determined_llm.data.store import Store
+from determined_llm.data.origins import Origin
+from determined_llm.data.store import Part, Store
 from determined_llm.utils import checksums, objects
 from determined_llm.utils.errors import Damage
 from determined_llm.utils.objects import AnyPath, RemotePath
@@ -80,13 +81,22 @@ class ShardedPart:
 
     @property
     def lengths(self) -> np.ndarray:
-        return self._column("length")
+        return np.concatenate([part.lengths for part in self.parts()])
 
-    def content_keys(self) -> np.ndarray:
-        return self._column("key")
+    def parts(self) -> Iterator[Part]:
+        """Each shard in turn. So this, and all that uses it, reads the whole source."""
+        return (Part(self._store(number)) for number in range(len(self._shards)))
 
-    def _column(self, name: str) -> np.ndarray:
-        return np.concatenate([self._store(n).column(name) for n in range(len(self._shards))])
+    def origins(self) -> Iterator[Origin]:
+        return (origin for part in self.parts() for origin in part.origins())
+
+    def examples(self) -> Iterator[tuple[Origin, Example]]:
+        return (example for part in self.parts() for example in part.examples())
+
+    def prompt_keys(self) -> np.ndarray | None:
+        keys = [part.prompt_keys() for part in self.parts()]
+        known = [each for each in keys if each is not None]
+        return np.concatenate(known) if len(known) == len(keys) else None
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import dataclasses
+import functools
 import glob
 import gzip
 import io
@@ -24,10 +25,12 @@ from determined_llm.config.data_settings import Source
 from determined_llm.data import hub_rows, rows
 from determined_llm.data.json_rows import read_json
 from determined_llm.data.long_texts import text_pieces
-from determined_llm.data.rows import IsHeader, Row, TextPiece, sample
-from determined_llm.data.table_rows import read_table, read_table_as_version_1
+from determined_llm.data.rows import IsHeader, Row, TextPiece
+from determined_llm.data.sampling import sample, sample_groups
+from determined_llm.data.splits import splits_of
+from determined_llm.data.table_rows import describe_joined_lines, read_table
 from determined_llm.utils import files, objects
-from determined_llm.utils.console import warn_once
+from determined_llm.utils.console import log, warn_once
 from determined_llm.utils.errors import UserError, first_line, near_match
 from determined_llm.utils.objects import AnyPath, RemotePath
 
@@ -46,12 +49,9 @@ _COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
 _BINARY_FORMATS = ("parquet", "arrow")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog)(\.|$)", re.IGNORECASE)
 _TOOLS_OWN = re.compile(r"\..*|_temporary|_delta_log|__\w+__|__MACOSX|dataset_infos?\.json")
-_SKIPPED_BY_VERSION_1 = re.compile(
-    rf"{_ABOUT_THE_DATA.pattern}|dataset_infos?\.json", re.IGNORECASE
-)
 _BY_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
-_HUB_KEYS = ("subset", "split", "revision", "files")
+_HUB_KEYS = ("subset", "revision", "files")
 _BAD_BYTE = re.compile(r"[\udc80-\udcff]")
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
@@ -66,20 +66,47 @@ class OpenSource:
     """One that was downloaded, into `paths`."""
     hub: hub_rows.HubFiles | None = None
     """One that is streamed."""
-    version: int = 2
-    """Of the rules by which its files are read."""
+    splits: dict[AnyPath, str | None] = dataclasses.field(default_factory=dict)
+    """All the files of a folder or pattern, each with the split that its name says."""
 
-    def read(self, is_header: IsHeader) -> Iterator[Row | TextPiece]:
-        """For training, where a bad row stops the job."""
-        for item in self._items(is_header, text_pieces):
-            if isinstance(item, Row) and item.problem:
-                raise UserError(item.problem)
-            yield item
+    @property
+    def found(self) -> Sequence[AnyPath]:
+        """Its files, with those of the other splits."""
+        return list(self.splits) or self.paths
+
+    def with_all_files(self) -> "OpenSource":
+        return dataclasses.replace(self, paths=self.found)
+
+    def has_other_split(self, split: str) -> bool:
+        read = set(self.paths)
+        return any(name == split and path not in read for path, name in self.splits.items())
+
+    def read(self, is_header: IsHeader, skip_bad: bool = False) -> Iterator[Row | TextPiece | None]:
+        """For training, where a bad row stops the job. None marks what `fraction` leaves out."""
+
+        def sound_items() -> Iterator[Row | TextPiece]:
+            for item in self._items(is_header, text_pieces):
+                if isinstance(item, Row) and item.problem and not skip_bad:
+                    raise UserError(item.problem)
+                yield item
+
+        return self._sample(sound_items)
 
     def rows(self, is_header: IsHeader, texts: bool = True) -> Iterator[Row]:
         """Bad rows too, within `fraction`. Each line of a text file is a prompt."""
-        items = self._items(is_header, _prompt_lines if texts else lambda *_: iter(()))
-        return (row for row in sample(items, self.source.fraction) if isinstance(row, Row))
+        read_text = _prompt_lines if texts else lambda *_: iter(())
+        for row in self._sample(lambda: self._items(is_header, read_text)):
+            if isinstance(row, Row):
+                if row.joins_lines and not self.source.multiline:
+                    raise UserError(describe_joined_lines(row.where))
+                yield row
+
+    def _sample(
+        self, items: Callable[[], Iterator[Row | TextPiece]]
+    ) -> Iterator[Row | TextPiece | None]:
+        if self.source.by is None:
+            return sample(items(), self.source.fraction)
+        return sample_groups(items, self.source.fraction, self.source.by)
 
     def whole_texts(self) -> Iterator[str]:
         """Each text file, with its line endings as they are."""
@@ -106,9 +133,7 @@ class OpenSource:
             return
         for path in self.paths:
             with self._naming(path):
-                yield from _read_file(
-                    path, self.source.encoding, is_header, read_text, self.version
-                )
+                yield from _read_file(path, self.source.encoding, is_header, read_text)
 
     @contextlib.contextmanager
     def _naming(self, path: AnyPath) -> Iterator[None]:
@@ -142,14 +167,16 @@ def is_on_hub(name: str) -> bool:
 
 
 def open_source(
-    source: Source, key: str, default_split: str, version: int = 2, streams_for: Path | None = None
+    source: Source, key: str, default_split: str, streams_for: Path | None = None
 ) -> OpenSource:
-    """`key` is the source's place in the config. A run of `version` 1 keeps the rows it had.
+    """`key` is the source's place in the config.
 
     With a cache in `streams_for`, a Hub data set is streamed and not downloaded.
     """
     path = objects.path_of(source.path)
     paths: Sequence[AnyPath]
+    if source.by is not None and source.fraction == 1:
+        raise UserError(f"{key}.by: it has no effect without `fraction`. Remove it.")
     if (path / "dataset_dict.json").is_file():
         splits = files.read_json(path / "dataset_dict.json")["splits"]
         split = source.split or default_split
@@ -167,11 +194,11 @@ def open_source(
     elif isinstance(path, RemotePath):
         paths = _find_in_bucket(path)
     elif path.is_dir():
-        paths = _find_as_version_1(path) if version == 1 else _find_in_folder(path)
+        paths = _find_in_folder(path)
     elif glob.has_magic(str(path)):
         paths = _find_by_pattern(path)
     elif is_on_hub(source.path):
-        _check_encoding(source, key, has_text_files=version == 1)
+        _check_encoding(source, key, has_text_files=False)
         return _open_hub(source, key, source.split or default_split, streams_for)
     else:
         siblings = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
@@ -187,9 +214,65 @@ def open_source(
         )
     if unused := [name for name in _HUB_KEYS if getattr(source, name)]:
         raise UserError(f"{key}.{unused[0]}: it has no effect on files. Remove it.")
+    splits = _name_splits(paths)
+    paths = _choose_split(source, key, default_split, splits)
     has_text_files = any(format_of(path) not in _BINARY_FORMATS for path in paths)
-    _check_encoding(source, key, has_text_files or version == 1)
-    return OpenSource(source, paths, version=version)
+    _check_encoding(source, key, has_text_files)
+    if source.multiline and not any(format_of(path) in ("csv", "tsv") for path in paths):
+        raise UserError(f"{key}.multiline: it has an effect only on CSV and TSV. Remove it.")
+    return OpenSource(source, paths, splits=splits)
+
+
+def _name_splits(paths: Sequence[AnyPath]) -> dict[AnyPath, str | None]:
+    names = [PurePosixPath(str(path)) for path in paths]
+    top = os.path.commonpath([name.parent for name in names])
+    below_top = [str(name.relative_to(top)) for name in names]
+    return dict(zip(paths, splits_of(below_top), strict=True))
+
+
+def _choose_split(
+    source: Source, key: str, default_split: str, splits: dict[AnyPath, str | None]
+) -> list[AnyPath]:
+    """A file whose name says no split is for training."""
+    named, wanted = set(filter(None, splits.values())), source.split or default_split
+    if source.split and not named:
+        raise UserError(f"{key}.split: it has no effect on files not named for one. Remove it.")
+    if wanted == "all" or not (source.split or _needs_choice(source, wanted, splits)):
+        return list(splits)
+    chosen = [path for path, split in splits.items() if (split or "train") == wanted]
+    if not chosen:
+        raise UserError(
+            f"{key}: {source.path} has no `{wanted}` files. Set `split` to one of "
+            f"{', '.join(sorted(named))}, or to `all`."
+        )
+    if len(chosen) < len(splits):
+        names = ", ".join(path.name for path in chosen[:5]) + (", ..." if len(chosen) > 5 else "")
+        _say_once(f"Of the {len(splits):,} files in {source.path}, `{wanted}` is {names}.")
+    return chosen
+
+
+def _needs_choice(source: Source, wanted: str, splits: dict[AnyPath, str | None]) -> bool:
+    kinds = set(splits.values())
+    if kinds <= {None, wanted}:
+        return False
+    if wanted != "train":
+        return len(kinds) > 1
+    # A file or a pattern that leads to one split alone was chosen by the user.
+    return len(kinds) > 1 or objects.path_of(source.path).is_dir()
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
+
+
+def without_unused_encoding(source: Source, split: str) -> Source:
+    """For a job that the first release began. It took that key on any source, and we refuse it."""
+    if not source.encoding:
+        return source
+    plain = source.model_copy(update={"encoding": None})
+    paths = [] if is_on_hub(source.path) else open_source(plain, "encoding", split).paths
+    return plain if all(format_of(path) in _BINARY_FORMATS for path in paths) else source
 
 
 def _check_encoding(source: Source, key: str, has_text_files: bool) -> None:
@@ -229,16 +312,6 @@ def _find_in_folder(root: Path) -> list[Path]:
                 raise UserError(f"{path} is a broken link, or not a file. Mend or remove it.")
     _name_skipped(root, [path.relative_to(root) for path in skipped])
     return sorted(found)
-
-
-def _find_as_version_1(root: Path) -> list[Path]:
-    return [
-        path
-        for path in sorted(root.rglob("*"))
-        if path.is_file()
-        and not _SKIPPED_BY_VERSION_1.match(path.name)
-        and not any(part.startswith((".", "_")) for part in path.relative_to(root).parts)
-    ]
 
 
 def _is_data(path: AnyPath) -> bool:
@@ -297,7 +370,7 @@ def _open_hub(source: Source, key: str, split: str, streams_for: Path | None) ->
 
 
 def _read_file(
-    path: AnyPath, encoding: str | None, is_header: IsHeader, read_text: _ReadText, version: int
+    path: AnyPath, encoding: str | None, is_header: IsHeader, read_text: _ReadText
 ) -> Iterator[Row | TextPiece]:
     kind, name = format_of(path), str(path)
     if kind == "parquet":
@@ -308,12 +381,11 @@ def _read_file(
     else:
         with _open_text(path, encoding) as stream:
             if kind == "json":
-                yield from read_json(stream, name, is_header, version)
+                yield from read_json(stream, name, is_header)
             elif kind == "text":
                 yield from read_text(stream, name)
             else:
-                read = read_table_as_version_1 if version == 1 else read_table
-                yield from read(stream, name, is_header, "\t" if kind == "tsv" else ",")
+                yield from read_table(stream, name, is_header, "\t" if kind == "tsv" else ",")
 
 
 def _open_bytes(path: AnyPath) -> Any:

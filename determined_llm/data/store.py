@@ -3,15 +3,18 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.holdout import Groups
+from determined_llm.data.origins import Origin
 from determined_llm.utils import files
 from determined_llm.utils.errors import Damage
 
@@ -24,12 +27,14 @@ _SCHEMA = pa.schema(
         "length": pa.int32(),
         "labelled": pa.int32(),
         "key": pa.uint64(),
-        "fields": pa.string(),  # The first release's files lack it.
+        "fields": pa.string(),  # Format 1 may lack it.
+        "prompts": pa.list_(pa.uint64()),  # Formats 1 and 2 lack these two.
+        "places": pa.list_(pa.string()),
     }
 )
 
 
-def write_examples(folder: Path, examples: Iterable[tuple[int, Example]]) -> str:
+def write_examples(folder: Path, examples: Iterable[tuple[Origin, Example]]) -> str:
     """As a folder of one file."""
     folder.mkdir(parents=True, exist_ok=True)
     digest = write_arrow(folder / DATA_FILE, examples)
@@ -38,15 +43,15 @@ def write_examples(folder: Path, examples: Iterable[tuple[int, Example]]) -> str
     return digest
 
 
-def write_arrow(path: Path, examples: Iterable[tuple[int, Example]]) -> str:
+def write_arrow(path: Path, examples: Iterable[tuple[Origin, Example]]) -> str:
     """Write them in constant memory, and return a digest of their tokens and labels."""
     digest = xxhash.xxh3_128()
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         batch, tokens = [], 0
-        for key, example in examples:
+        for origin, example in examples:
             fields = (example.fields or "").encode()
             digest.update(example.input_ids.tobytes() + example.labels.tobytes() + fields + b"|")
-            batch.append((key, example))
+            batch.append((origin, example))
             tokens += len(example.input_ids) + len(fields) // 4 + 64
             if tokens >= _BATCH_TOKENS:
                 writer.write_batch(_record_batch(batch))
@@ -88,15 +93,17 @@ def describe_sizes(lengths: Mapping[int, int], labelled: int) -> dict[str, Any]:
     }
 
 
-def _record_batch(batch: list[tuple[int, Example]]) -> pa.RecordBatch:
+def _record_batch(batch: list[tuple[Origin, Example]]) -> pa.RecordBatch:
     examples = [example for _, example in batch]
     columns = [
         [example.input_ids for example in examples],
         [None if e.labels is e.input_ids else e.labels for e in examples],
         [len(example.input_ids) for example in examples],
         [np.count_nonzero(example.labels[1:] != IGNORE) for example in examples],
-        [key for key, _ in batch],
+        [origin.content for origin, _ in batch],
         [example.fields for example in examples],
+        [origin.prompts for origin, _ in batch],
+        [origin.places for origin, _ in batch],
     ]
     arrays = [pa.array(values, field.type) for values, field in zip(columns, _SCHEMA, strict=True)]
     return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)
@@ -107,9 +114,12 @@ class Store:
         self._path = path
         mapped = pa.memory_map(str(path))
         try:
-            self._batches = list(pa.ipc.open_stream(mapped))
+            reader = pa.ipc.open_stream(mapped)
+            self._batches = list(reader)
         except (OSError, pa.ArrowException):
             raise Damage(f"{path} is damaged. Prepare the data again.") from None
+        self._columns = set(reader.schema.names)
+        self.knows_prompts = "prompts" in self._columns
         self._starts = [0, *itertools.accumulate(len(batch) for batch in self._batches)]
 
     def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
@@ -123,14 +133,20 @@ class Store:
         batch, row = self._batches[number], index - self._starts[number]
         input_ids = batch["input_ids"][row].values.to_numpy()
         labels = batch["labels"][row]
-        fields = batch["fields"][row].as_py() if batch.num_columns == len(_SCHEMA) else None
+        fields = batch["fields"][row].as_py() if "fields" in self._columns else None
         return Example(
             input_ids, labels.values.to_numpy() if labels.is_valid else input_ids, fields
         )
 
     def column(self, name: str) -> np.ndarray:
-        parts = [batch[name] for batch in self._batches]
-        return np.asarray(pa.chunked_array(parts, _SCHEMA.field(name).type).to_numpy())
+        return np.asarray(self.arrow_column(name).to_numpy())
+
+    def arrow_column(self, name: str) -> pa.ChunkedArray:
+        """One that the file lacks is all null."""
+        kind = _SCHEMA.field(name).type
+        if name not in self._columns:
+            return pa.chunked_array([pa.nulls(len(self), kind)])
+        return pa.chunked_array([batch[name] for batch in self._batches], kind)
 
 
 class Part:
@@ -159,8 +175,31 @@ class Part:
     def lengths(self) -> np.ndarray:
         return np.asarray(self.store.column("length")[self.rows])
 
-    def content_keys(self) -> np.ndarray:
-        return np.asarray(self.store.column("key")[self.rows])
+    def _take(self, name: str) -> pa.Array:
+        return self.store.arrow_column(name).take(self.rows).combine_chunks()
+
+    def origins(self) -> Iterator[Origin]:
+        columns = (self._take(name).to_pylist() for name in ("key", "prompts", "places"))
+        for content, prompts, places in zip(*columns, strict=True):
+            yield Origin(content, tuple(prompts or ()), tuple(places or ()))
+
+    def examples(self) -> Iterator[tuple[Origin, Example]]:
+        return ((origin, self[index]) for index, origin in enumerate(self.origins()))
+
+    def prompt_keys(self) -> np.ndarray | None:
+        """Return None if the file's format has none."""
+        if not self.store.knows_prompts:
+            return None
+        return np.asarray(pc.list_flatten(self._take("prompts")).to_numpy())
+
+    def groups(self) -> Groups:
+        prompts = self._take("prompts")
+        owners = pc.list_parent_indices(prompts).to_numpy()
+        # Plain text has no prompt, so the documents in a block do not tie it to other blocks.
+        has_prompt = self.store.arrow_column("labels").is_valid().to_numpy()[self.rows]
+        is_tie = has_prompt[owners]
+        keys = pc.list_flatten(prompts).to_numpy()
+        return Groups(self.store.column("key")[self.rows], keys[is_tie], owners[is_tie])
 
     def select(self, mask: np.ndarray) -> "Part":
         return Part(self.store, self.rows[mask])

@@ -1,10 +1,10 @@
 """An account of a job's data: sizes, the mix, what was dropped, and overlap with validation."""
 
+import itertools
 from typing import Any
 
-import numpy as np
-
 from determined_llm.data.order import epoch_counts, is_large
+from determined_llm.data.overlap import TrainedPrompts, find_trained, name_rows
 from determined_llm.data.prepared import DROP_REASONS, NamedPart, PreparedData
 from determined_llm.utils.console import log
 
@@ -30,16 +30,9 @@ _WARNINGS = {
 
 
 def summarize(data: PreparedData, finds_overlap: bool = True) -> dict[str, Any]:
-    """`also_in_training` is None where finding it would read a whole large corpus."""
+    """`also_in_training` counts rows. It is None where they were not compared with all sources."""
     counts = epoch_counts([len(s.part) for s in data.train], [s.weight for s in data.train])
-    finds_overlap &= not is_large(s.part.shard_sizes for s in data.train + data.validation)
-    train_keys = [s.part.content_keys() for s in data.train if finds_overlap and data.validation]
-
-    def overlap(source: NamedPart) -> int | None:
-        if not finds_overlap:
-            return None
-        return int(np.isin(source.part.content_keys(), np.concatenate(train_keys)).sum())
-
+    own = data.trained_prompts() if finds_overlap and data.validation else None
     return {
         "fingerprint": data.fingerprint(),
         "train": [
@@ -48,11 +41,40 @@ def summarize(data: PreparedData, finds_overlap: bool = True) -> dict[str, Any]:
         ],
         "validation": [
             _sizes(source)
-            | ({} if any(source.account is s.account for s in data.train) else _rows(source))
-            | {"also_in_training": overlap(source)}
+            | ({} if data.is_held_out(source) else _rows(source))
+            | _overlap(source, data, own)
             for source in data.validation
         ],
     }
+
+
+def _overlap(source: NamedPart, data: PreparedData, own: TrainedPrompts | None) -> dict[str, Any]:
+    """`own` holds the prompts that this job trains on."""
+    if own is None or is_large([source.part.shard_sizes]):
+        return {"also_in_training": None}
+    questions = [question for origin in source.part.origins() for question in origin.questions()]
+    if data.is_held_out(source):
+        # The split has judged which prompts are the same, so here only an exact copy counts.
+        trained = data.learned_before
+        is_copy = own.include(question.exact for question in questions)
+        copies = [question.place for question in itertools.compress(questions, is_copy)]
+    else:
+        trained, copies = own | data.learned_before, []
+    places = list(dict.fromkeys([*find_trained(questions, trained), *copies]))
+    if places:
+        return {"also_in_training": len(places), "rows_in_training": name_rows(places)}
+    is_known = not trained.unlisted and bool(questions or data.is_held_out(source))
+    return {"also_in_training": 0 if is_known else None}
+
+
+def overlap_metrics(summary: dict[str, Any]) -> dict[str, float]:
+    """For each validation, so that a pipeline's gate sees what its scores rest on."""
+    sets = summary["validation"]
+    counts = {
+        "eval_rows_in_training": sum(each["also_in_training"] or 0 for each in sets),
+        "eval_rows_unchecked": sum(s["examples"] for s in sets if s["also_in_training"] is None),
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def _sizes(source: NamedPart) -> dict[str, Any]:
@@ -90,7 +112,10 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
     if source.get("also_in_training", 0) is None:
         notes.append("not compared with the training data")
     if source.get("also_in_training"):
-        warnings.append(f"{source['also_in_training']:,} examples are in the training data too")
+        warnings.append(
+            f"the prompts of {source['also_in_training']:,} rows are in the training data too, "
+            f"of this job or of one before it: {source['rows_in_training']}"
+        )
     return notes, warnings
 
 

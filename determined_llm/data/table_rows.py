@@ -43,42 +43,14 @@ def read_table(stream: TextIO, name: str, is_header: IsHeader, usual: str) -> It
     if is_header(first.names):  # Else the caller names the columns that it misses.
         _check_titles(top[: first.number - 1], first, name, usual)
     rest = itertools.chain(top[first.number - 1 :], lines)
-    records = _read_records(rest, first, name, first.is_spaced, checks_joins=True)
-    header = _checked_header(*next(records))
-    for cells, where in records:
+    records = _read_records(rest, first, name)
+    cells, where, _ = next(records)
+    header = _checked_header(cells, where)
+    for cells, where, joins_lines in records:
         if [cell.strip() for cell in cells] == header:
             warn_once(f"{name}: lines that repeat the header are skipped.")
         elif any(map(str.strip, cells)):
-            yield _row(header, cells, where, first.delimiter)
-
-
-def read_table_as_version_1(
-    stream: TextIO, name: str, is_header: IsHeader, usual: str
-) -> Iterator[Row]:
-    """For runs that the first release paused, which need its rows, faults included."""
-
-    def split(number: int, text: str) -> _Line:
-        opening = text[:_HEADER_CHARACTERS]
-        splits = (
-            _Line(number, delimiter, [cell.strip(' "\n') for cell in opening.split(delimiter)])
-            for delimiter in usual + _DELIMITERS
-        )
-        return max(splits, key=lambda line: len(line.cells))
-
-    csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
-    lines = rows.read_lines(stream, name)
-    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    named = [line for line in itertools.starmap(split, enumerate(top, 1)) if line.names]
-    first = max(named, key=lambda line: (is_header(line.names), len(line.names) > 1), default=None)
-    if first is None:
-        return
-    is_spaced = f"{first.delimiter} " in top[first.number - 1].strip()
-    rest = itertools.chain(top[first.number - 1 :], lines)
-    records = _read_records(rest, first, name, is_spaced, checks_joins=False)
-    header = _checked_header(*next(records))
-    for cells, where in records:
-        if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-            yield _row(header, cells, where, first.delimiter)
+            yield _row(header, cells, where, first.delimiter)._replace(joins_lines=joins_lines)
 
 
 def _read_top(lines: Iterator[str]) -> list[str]:
@@ -136,9 +108,9 @@ def _check_titles(above: list[str], header: _Line, name: str, usual: str) -> Non
 
 
 def _read_records(
-    lines: Iterator[str], header: _Line, name: str, is_spaced: bool, checks_joins: bool
-) -> Iterator[tuple[list[str], str]]:
-    """The cells of the header and of each row, with their place."""
+    lines: Iterator[str], header: _Line, name: str
+) -> Iterator[tuple[list[str], str, bool]]:
+    """Yields the cells of the header and of each row, their place, and `Row.joins_lines`."""
     taken: list[str] = []
 
     def take() -> Iterator[str]:
@@ -150,7 +122,9 @@ def _read_records(
             taken.append(line)
             yield line
 
-    reader = csv.reader(take(), delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
+    reader = csv.reader(
+        take(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+    )
     while True:
         where = f"{name}, line {header.number + reader.line_num}"
         taken.clear()
@@ -163,31 +137,30 @@ def _read_records(
             ) from None
         if cells is None:
             return
-        if checks_joins and len(taken) > 1:
-            _check_joined_lines(taken, header, name, where)
-        yield cells, where
+        yield cells, where, len(taken) > 1 and _look_like_rows(taken, header)
 
 
-def _check_joined_lines(joined: list[str], header: _Line, name: str, where: str) -> None:
+def _look_like_rows(joined: list[str], header: _Line) -> bool:
     """Two stray quotes make one row of all the lines between them."""
-    lines = [
-        _Line(0, header.delimiter, text.split(header.delimiter)) for text in joined if text.strip()
-    ]
-    width = len(header.cells)
+    delimiter, width = header.delimiter, len(header.cells)
+    lines = [_Line(0, delimiter, text.split(delimiter)) for text in joined if text.strip()]
     if width == 1 or not all(len(line.cells) == width for line in lines):
-        return
-    if any(not line.cells[0].strip() for line in lines):
-        return  # As in indented code.
-    remedy = "If the quote is part of the text, put its cell in quotes and double the quote."
-    if header.delimiter == "\t":  # Many programs write TSV with no quoting at all.
-        raise UserError(
-            f"{where}: it is ambiguous whether a quote joins {len(joined)} lines into one row, as "
-            f"each is a whole row too. {remedy} Otherwise save the file as CSV or JSON Lines."
-        )
-    is_prose = not header.is_spaced and any(line.is_spaced for line in lines)
-    if not is_prose and all(len(line.names) > 1 for line in lines):
-        joins = f"a quote joins {len(joined)} lines into one row, though each looks like a row"
-        warn_once(f"{where}: {joins}. {remedy}", topic=f"{name}: quotes")
+        return False
+    if delimiter == "\t":  # Many programs write TSV with no quoting at all.
+        return all(line.cells[0].strip() for line in lines)  # Code is indented with tabs.
+    # Prose has a space after its commas, and may end a line with one.
+    like_prose = sum(
+        len(line.names) == 1 or (line.is_spaced and not header.is_spaced) for line in lines
+    )
+    return like_prose < len(lines) / 2
+
+
+def describe_joined_lines(where: str) -> str:
+    return (
+        f"{where}: a quote joins several lines into one row, though each looks like a row. If the "
+        "quote is part of the text, put its cell in quotes and double the quote. If the cell does "
+        "hold those lines, give the source `multiline: true`."
+    )
 
 
 def _checked_header(cells: list[str], where: str) -> list[str]:

@@ -18,6 +18,7 @@ from lm_eval.tasks import TaskManager
 
 from determined_llm.data.digests import digest_of
 from determined_llm.inference.breakdowns import Scored
+from determined_llm.inference.engines.finite import NOT_FINITE, broken_model
 from determined_llm.inference.intervals import SHARE, UNBOUNDED, Bounds, Score
 from determined_llm.inference.ledger import Batches
 from determined_llm.inference.model import InferenceModel
@@ -35,6 +36,11 @@ _BOUNDS = {
     **dict.fromkeys(("bleu", "chrf"), Bounds(0, 100)),
     "mcc": Bounds(-1, 1),
 }
+
+
+def _refuse_broken_logits(_: object, __: object, output: Any) -> None:
+    if not output.logits.amax(-1).isfinite().all():
+        raise broken_model(f"Cannot run lm-eval's tasks: {NOT_FINITE}")
 
 
 class _Shared(LM):
@@ -78,7 +84,8 @@ class _Shared(LM):
             @find_executable_batch_size(starting_batch_size=asked)
             def answer(batch_size: int, chunk: list[Instance]) -> list[Any]:
                 scorer.batch_size_per_gpu = batch_size
-                return list(getattr(scorer, kind)(chunk, disable_tqdm=True))
+                with model.weights.register_forward_hook(_refuse_broken_logits):
+                    return list(getattr(scorer, kind)(chunk, disable_tqdm=True))
 
             for number in filter(wanted, range(len(chunks))):
                 yield [{"row": number, "out": answer(chunks[number])}]

@@ -4,7 +4,7 @@ import json
 
 from determined_llm.config.inference_settings import Generation, Judge
 from determined_llm.config.job import Job, ModelConfig
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.cases import Case
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import parsed

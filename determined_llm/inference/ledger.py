@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import itertools
 import json
 import shutil
 import tempfile
@@ -58,8 +59,8 @@ class Ledger:
             self._version = (stored or {}).get("rows_version", 1)
             if self._version < _ROWS_VERSION:
                 log.warning(
-                    "%s keeps rows from an earlier release, which left reasoning in answers and "
-                    "misread some files and chats. Name another output to have them done again.",
+                    "%s keeps rows from an earlier release, which gave some chats other "
+                    "prompts than today's. Name another output to have them done again.",
                     self.where,
                 )
         if stored and has_result and "summary" in stored:
@@ -118,6 +119,15 @@ class Ledger:
                 flags[[record["row"] for record in _read(part)]] = True
         return flags
 
+    def unfinished(self) -> Iterator[Record]:
+        """The stored rows of a result that is not written yet, once each and in order."""
+        if self._place.has(self._name):
+            return
+        with self._place.reading(self._rows) as folder:
+            records = _in_order(self._parts(folder))
+            for _, copies in itertools.groupby(records, key=lambda record: record["row"]):
+                yield next(copies)
+
     def finish(self, total: int) -> dict[str, int]:
         """Chief only."""
         if (self._stored() or {}).get("job") != self._job:
@@ -155,8 +165,10 @@ class Ledger:
             return [json.loads(line, parse_float=TypedNumber) for line in stream]
 
     def discard(self) -> None:
-        (self._place.path / self._name).unlink()
+        if self._place.has(self._name):
+            (self._place.path / self._name).unlink()
         self._place.remove(f"{self._name}.parts")
+        self._version = _ROWS_VERSION
 
     def rewrite(self, rows: Iterable[object]) -> None:
         """Chief only. Replaces a finished result with the same rows, which have gained fields."""

@@ -71,7 +71,8 @@ class InferenceModel:
                 raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
             load = functools.partial(self.spec.for_use, plan.precision.weights, CPU, merge=True)
             return split_model(load, plan.dims.tensor)
-        model = self.spec.for_use(plan.precision.weights, device, merge=not quantized)
+        dtype = plan.precision.weights
+        model = self.spec.for_use(dtype, device, merge=self.spec.merges_without_loss(dtype))
         self.trial.note_path("fast_layers", *speed_up(model))
         pack_weights(model, psutil.virtual_memory().available / 4 / self.trial.ranks.local_size)
         return model

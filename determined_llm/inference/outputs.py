@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.requests import Answer
 
 _OWN_FIELDS = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")

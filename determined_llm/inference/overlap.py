@@ -1,55 +1,56 @@
-"""Finds the rows of a test that also stand in a model's training data."""
+"""Compares the rows that a model is scored on with those that it was trained on."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import dataclasses
+import itertools
 
-from determined_llm.config.data_settings import Data
-from determined_llm.data.layouts import Chat, Layouts, Text
-from determined_llm.data.prepared import is_prepared
-from determined_llm.data.rows import Row, sample
-from determined_llm.data.sources import is_on_hub, open_source
-from determined_llm.records.job_file import read_job_file
-from determined_llm.utils import objects
+from determined_llm.data.layouts import Layouts
+from determined_llm.data.overlap import find_trained, name_rows, read_origins
+from determined_llm.data.sources import open_source
+from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.rows import template_of
+from determined_llm.models.lineage import trained_prompts
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
-
-_MOST_BYTES = 5e8
 
 
-def _key(record: object) -> int:
-    """What is asked, whatever its letter case and spacing."""
-    if isinstance(record, Chat):
-        record = " ".join(turn["content"] for turn in record.messages if turn["role"] == "user")
-    text = record.text if isinstance(record, Text) else str(record)
-    return hash(" ".join(text.casefold().split()))
+@dataclasses.dataclass
+class Overlap:
+    """What the comparison found."""
 
+    rows: int = 0
+    places: list[str] = dataclasses.field(default_factory=list)
+    """Those of the rows that were trained on."""
+    unlisted: frozenset[str] = frozenset()
+    """The training sources with which the rows could not be compared."""
 
-def count_in_training(model: Path, prompts: Iterable[object]) -> int | None:
-    """None where the training data is not at hand."""
-    if not (trained := read_job_file(model).get("hyperparameters", {}).get("data")):
-        if model.is_dir():
-            log.info(
-                "The rows were not compared with training data, as only a run folder names it."
+    def counts(self) -> dict[str, int]:
+        unchecked = self.rows - len(self.places) if self.unlisted else 0
+        counts = {"rows_in_training": len(self.places), "rows_unchecked": unchecked}
+        return {name: count for name, count in counts.items() if count}
+
+    def tell(self, model: str) -> None:
+        if self.places:
+            log.warning(
+                "%s of %s rows also stand in the data that %s was trained on, so the scores "
+                "flatter it. Remove them from one of the two: %s.",
+                f"{len(self.places):,}",
+                f"{self.rows:,}",
+                model,
+                name_rows(self.places),
             )
-        return None
-    keys = list(map(_key, prompts))
-    try:
-        shared = set(keys).intersection(map(_key, _records(Data.model_validate(trained))))
-    except (UserError, ValueError) as error:
-        log.info("The rows were not compared with the model's training data: %s", error)
-        return None
-    return sum(key in shared for key in keys)
+        if self.unlisted:
+            sources = ", ".join(sorted(self.unlisted))
+            log.info("The rows were not compared with %s, which %s learned from.", sources, model)
 
 
-def _records(data: Data) -> Iterator[object]:
-    for source in data.train.values():
-        if is_on_hub(source.path) or is_prepared(source):
-            raise UserError(f"{source.path} has no rows here.")
-        opened = open_source(source, "data.train", "train")
-        if sum(map(objects.size_of, opened.paths)) > _MOST_BYTES:
-            raise UserError(f"{source.path} is too large.")
-        layouts = Layouts.for_training(
-            source.columns or data.columns, "prompts", data.prompt_template
-        )
-        items = sample(opened.read(layouts.is_header), source.fraction)
-        yield from (layouts.record(row) for row in items if isinstance(row, Row))
+def find_in_input(model: InferenceModel) -> Overlap:
+    job, trained = model.job, trained_prompts(model.spec.location)
+    if not (trained and job.input):
+        return Overlap()
+    opened = open_source(job.input, "hyperparameters.input", "test")
+    template = template_of(job.generation)
+    layouts = Layouts(job.input.columns, prefer_text=False, for_prompts=True, template=template)
+    origins = read_origins(opened, layouts, lines_are_prompts=job.generates)
+    scored = itertools.islice(origins, job.evaluation.rows)
+    questions = [question for origin, _ in scored for question in origin.questions()]
+    rows = len({question.place for question in questions})
+    return Overlap(rows, find_trained(questions, trained), trained.unlisted)

@@ -12,8 +12,10 @@ import pydantic
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.data import long_texts, messages
-from determined_llm.data.layouts import ID_COLUMN, Chat, Layouts, Pair, Text, Tokens
+from determined_llm.data.columns import refuse_pictures
+from determined_llm.data.layouts import ID_COLUMN, Layouts
 from determined_llm.data.prompts import PromptTemplate
+from determined_llm.data.records import Chat, Pair, Text, Tokens
 from determined_llm.data.rows import Row, normal_name
 from determined_llm.data.sources import OpenSource, format_of, open_source
 from determined_llm.inference import outputs
@@ -116,8 +118,7 @@ def describe_documents(opened: OpenSource, layouts: Layouts, most: int | None) -
 class Input:
     """`chat` says whether a plain prompt is a user's turn. A server gets `whole_bodies`.
 
-    For a reward model, `to_score` leaves the reply in the prompt. With `is_version1`, the source
-    is opened as the first release opened it.
+    For a reward model, `to_score` leaves the reply in the prompt.
     """
 
     def __init__(
@@ -127,9 +128,8 @@ class Input:
         chat: bool,
         whole_bodies: bool,
         to_score: bool = False,
-        is_version1: bool = False,
     ) -> None:
-        self.opened = open_source(source, "hyperparameters.input", "test", 1 if is_version1 else 2)
+        self.opened = open_source(source, "hyperparameters.input", "test")
         self._settings, self._chat, self._whole_bodies = settings, chat, whole_bodies
         self._template, self._to_score = template_of(settings), to_score
         self._named = self._template.columns if self._template else set()
@@ -240,7 +240,8 @@ class Input:
         return self._plain(Chat(turns, record.tools)), reply
 
     def _read_to_score(self, request: Request, row: Row) -> None:
-        is_pair = "rejected" in map(normal_name, [*row.fields, *(self.opened.source.columns or ())])
+        names = map(normal_name, [*row.fields, *(self.opened.source.columns or ())])
+        is_pair = not {"rejected", "non_preferred_output"}.isdisjoint(names)
         record = self._layouts.record(row, as_pair=is_pair)
         if isinstance(record, Pair):
             request.rejected = record.rejected and self._with_system(record.rejected)
@@ -276,9 +277,9 @@ class Input:
         if len(texts) > 1:
             raise UserError(f"{row.where}: {' and '.join(systems)} differ. Set `columns.system`.")
         turns[:0] = [{"role": "system", "content": text} for text in texts]
-        for name in set(others).difference(systems, self._unused):
-            if self._layouts.completion(Row(row.where, {name: ""})) is None:
-                self._unused.add(name)
+        unused = set(others).difference(systems, self._layouts.completion_columns(row))
+        self._unused |= unused
+        refuse_pictures(row, unused)
         return self._plain(Chat(turns)), self._layouts.completion(row)
 
     def _plain(self, chat: Chat) -> Prompt:

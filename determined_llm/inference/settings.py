@@ -6,6 +6,7 @@ from pathlib import Path
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.job import Job
+from determined_llm.data.columns import with_nested_fields
 from determined_llm.data.layouts import Layouts
 from determined_llm.data.prompts import PromptTemplate, SavedPrompt
 from determined_llm.data.rows import normal_name
@@ -68,8 +69,8 @@ def _choices(given: bool | str | list[str], saved: SavedPrompt) -> list[str]:
     if isinstance(given, bool):
         if not saved.labels:
             raise UserError(
-                f"{_PATH}.choices: this model was not trained on a few labels. List the choices, "
-                "or name a file of them."
+                f"{_PATH}.choices: this model has no saved labels. List the choices, name a file "
+                "of them, or train it as a classifier, with `generation.choices: true`."
             )
         return saved.labels
     choices = given
@@ -96,6 +97,7 @@ def _as_trained(
     given: dict = dict(source.columns or {})
     own = PromptTemplate(saved.prompt_template, "data") if saved.prompt_template else None
     wanted = {*map(normal_name, [*(saved.columns or {}).values(), *given.values()])}
+    wanted |= {name.partition(".")[0] for name in wanted}
     wanted |= own.columns if own else set()
     wanted |= PromptTemplate(template, "generation.prompt_template").columns if template else set()
     usual = Layouts(None, prefer_text=False, for_prompts=True)
@@ -113,8 +115,9 @@ def _as_trained(
         return source, None
     if given.keys() & {"text", "messages", "input_ids"}:  # The job says what the rows are.
         return source, template
-    present, taken = set(map(normal_name, first.fields)), set(map(normal_name, given.values()))
     trained = dict(saved.columns or {})
+    present = {*first.fields, *with_nested_fields(first, trained.values()).fields}
+    present, taken = set(map(normal_name, present)), set(map(normal_name, given.values()))
     if not to_score and "chosen" in trained:  # The preferred reply is the reference.
         trained["completion"], _ = trained.pop("chosen"), trained.pop("rejected", None)
     columns = {role: name for role, name in trained.items() if normal_name(name) in present - taken}

@@ -9,7 +9,8 @@ from determined_llm.config.resume import fixed_changes
 from determined_llm.config.trees import differences
 from determined_llm.models.location import resolve
 from determined_llm.records.job_file import read_job_file
-from determined_llm.records.listing import set_aside_if_damaged
+from determined_llm.records.listing import kinds_of, set_aside_if_damaged
+from determined_llm.records.places import RUN_ENTRIES, is_run_folder
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, RunFolder
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -18,6 +19,20 @@ _NEW_RUN_OR_UNDO = (
     "Start a new run with --out, or undo the change to resume. "
     "To train for longer, add --resume with the run's folder."
 )
+
+
+def refuse_foreign_folder(folder: RunFolder) -> None:
+    """A new run may begin in a folder of the user's, but never over one of its files."""
+    if kinds := kinds_of(folder.root):
+        raise UserError(f"{folder.root} holds {kinds[0]}, and no run. Use another --out.")
+    if CheckpointRecord.read(folder.root):
+        raise UserError(f"{folder.root} is a checkpoint. Name it in --resume, and not in --out.")
+    has_job_file = folder.job.is_file() and folder.job.read_bytes().startswith(b"format_version:")
+    if is_run_folder(folder.root) or has_job_file or "format_version" in folder.state():
+        return
+    for path in (folder.root / name for name in RUN_ENTRIES if name != ".lock"):
+        if path.exists():
+            raise UserError(f"{path} exists, and would be replaced. Use another --out.")
 
 
 def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:

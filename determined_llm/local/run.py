@@ -13,7 +13,12 @@ from determined_llm.config.search_space import SearchSpace, as_constants
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import flatten
 from determined_llm.config.validation import validate_job
-from determined_llm.local.folder import find_checkpoint, refuse_changed_job, rewind
+from determined_llm.local.folder import (
+    find_checkpoint,
+    refuse_changed_job,
+    refuse_foreign_folder,
+    rewind,
+)
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.search import run_search
 from determined_llm.records.job_file import read_job_file, write_job_file
@@ -48,7 +53,9 @@ def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
     quiet_libraries()
     if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
         raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
-    return RunFolder(out or default_folder(experiment))
+    folder = RunFolder(out or default_folder(experiment))
+    refuse_foreign_folder(folder)
+    return folder
 
 
 def run_experiment(

@@ -10,10 +10,12 @@ import secrets
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment
 from determined_llm.config.job import Job
+from determined_llm.config.paths import own_files, sources_of
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import differences
@@ -34,6 +36,7 @@ from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserErr
 from determined_llm.utils.objects import AnyPath
 
 _DEFAULT_RESTARTS = 5
+_POINTS_TO_LOOK_AT = 100
 _MOST_SECONDS_BEFORE_A_RETRY = 60
 # How a trial tells the pool that it is not at fault. These are sysexits.h's numbers.
 _EXIT_OUTAGE, _EXIT_DAMAGE = 75, 74
@@ -129,6 +132,7 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
     raise_problems(experiment.problems)
     if experiment.command == WORKER:
         digest = _digest_data(_first_valid_job(experiment, points))
+        code = _digest_code(experiment, points)
         # A task that does not train has results without checkpoints.
         outcomes = [] if changes else [t.state().get("outcome") for t in folder.trials().values()]
         has_results = has_progress or "completed" in outcomes
@@ -137,7 +141,12 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
                 f"The data of the search in {folder.root} has changed, so its trials would not "
                 "compare. Restore the files, or start a new search with --out."
             )
-        folder.update_state(data=digest)
+        if has_results and (edited := differences(folder.state().get("code", code), code)):
+            raise UserError(
+                f"{', '.join(edited)} has changed since the search in {folder.root} began, so its "
+                "trials would not compare. Undo that, or start a new search with --out."
+            )
+        folder.update_state(data=digest, code=code)
     trials = [
         _Trial(number, folder.trial(number), point, brackets[number - 1] if brackets else None)
         for number, point in enumerate(points, 1)
@@ -167,12 +176,21 @@ def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Jo
 
 def _digest_data(job: Job) -> str:
     """Of its files on this machine. A trial that has ended can no longer notice a change itself."""
-    sources = [*job.data.train.values(), *(job.data.validation or {}).values()] if job.data else []
     paths: list[AnyPath] = []
-    for source in filter(None, [*sources, job.input]):
+    for key, split, source in sources_of(job):
         with _unless_mistaken():
-            paths += [] if is_on_hub(source.path) else open_source(source, "data", "train").paths
+            if not is_on_hub(source.path):
+                paths += open_source(source, key, split).found
     return files_digest(paths)
+
+
+def _digest_code(experiment: Experiment, points: list[dict[str, Any]]) -> dict[str, str]:
+    """For each of the user's files that shapes a trial's result, its digest."""
+    paths: set[Path] = set()
+    for point in points[:_POINTS_TO_LOOK_AT]:
+        with _unless_mistaken():
+            paths.update(own_files(validate_job(point, experiment.config, experiment.slots)))
+    return {str(path): files_digest([path]) for path in sorted(paths)}
 
 
 @contextlib.contextmanager

@@ -166,6 +166,10 @@ class ModelSpec:
             merging.set_tied(model, stored.get("tie_word_embeddings", True))
         return model.requires_grad_(True)
 
+    def merges_without_loss(self, dtype: torch.dtype) -> bool:
+        """Quantized weights, and those in half precision, would round a small tuning away."""
+        return not self.quantization and dtype == torch.float32
+
     def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
         """With `merge`, a plain model, unless it has an adapter that cannot be merged."""
         model, _ = self._base(dtype, device)

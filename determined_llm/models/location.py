@@ -12,7 +12,7 @@ from typing import Any
 from determined_llm.config.job import ModelConfig
 from determined_llm.data.cache_entries import downloaded
 from determined_llm.data.digests import cache_folder, digest_of, files_digest
-from determined_llm.models import hub
+from determined_llm.models import hub, originals
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.listing import LISTING_FILE, refuse_damaged
 from determined_llm.records.run_folder import (
@@ -160,7 +160,7 @@ def is_tokenizer_alone(name: str) -> bool:
 
 def locate(model: ModelConfig, resumed_from: Path | None = None) -> Location:
     """Hub names lead to the commits that the resumed checkpoint, or an adapter, was trained on."""
-    location = _locate_unpinned(model)
+    location = _locate_unpinned(_as_begun(model, resumed_from) if resumed_from else model)
     revisions = {location.tokenizer: None, location.weights: location.options["revision"]}
     revisions = {name: each for name, each in revisions.items() if name and not Path(name).is_dir()}
     trained = resumed_from or location.adapter
@@ -172,11 +172,30 @@ def locate(model: ModelConfig, resumed_from: Path | None = None) -> Location:
             file = "config.json" if is_base else "tokenizer_config.json"
             if commit := hub.find_commit(name, file, revision, recorded.get(name)):
                 commits[name] = commit
+        if is_base and location.adapter and recorded.get(name, commit) != commit:
+            raise UserError(
+                f"The adapter in {location.adapter} was trained on commit {recorded[name]} of "
+                f"{name}, which is no longer there. Put a copy of it in the adapter's folder as "
+                f"`{BASE_FOLDER}/`, or train the adapter again."
+            )
     if resumed_from and commits and not recorded:
         commits = _recover_commits(location, commits, revisions, resumed_from)
     revision = commits.get(location.weights, location.options["revision"])
     options = location.options | {"revision": revision}
     return dataclasses.replace(location, options=options, commits=commits)
+
+
+def _as_begun(model: ModelConfig, checkpoint: Path) -> ModelConfig:
+    """A paused adapter goes on with its own base, even if that run has been trained further."""
+    is_base = originals.base_test(checkpoint)
+    if not (is_base and (checkpoint / ADAPTER_CONFIG).is_file()):
+        return model
+    began_with_adapter = read_job_file(checkpoint).get("began_with_adapter")
+    place = Path(files.read_json(checkpoint / ADAPTER_CONFIG)["base_model_name_or_path"])
+    original = None if began_with_adapter else originals.find_original(place, is_base)
+    if original in (None, place):
+        return model  # If it has changed, the resume's own comparison refuses it.
+    return model.model_copy(update={"name": str(original)})
 
 
 def _recover_commits(
@@ -219,15 +238,35 @@ def _locate_unpinned(model: ModelConfig) -> Location:
 
 
 def _find_base(adapter: Path, base: str, given: str) -> str:
-    """`base` is where training found it, and `given` what its job called it."""
-    if carried := _carried_base(adapter, base, given):
-        return _locate_unpinned(ModelConfig(name=str(carried))).weights
-    if Path(base).is_absolute() and not Path(base).is_dir():  # It lay there on another machine.
-        name = Path(base).name if _UUID.fullmatch(Path(base).name) else given
-        return _locate_unpinned(ModelConfig(name=name)).weights
-    if Path(base).is_dir():
-        refuse_damaged(Path(base))
-    return base
+    """Return the very base that the adapter was trained on.
+
+    `base` is where training found it, and `given` what its job called it.
+    """
+    is_base, place = originals.base_test(adapter), Path(base)
+    carried = _carried_base(adapter, base, given)
+    if is_base and not carried and (original := originals.find_original(place, is_base)):
+        refuse_damaged(original)
+        return str(original)
+    if carried:
+        found = _locate_unpinned(ModelConfig(name=str(carried))).weights
+    elif place.is_absolute() and not place.is_dir():  # It lay there on another machine.
+        name = place.name if _UUID.fullmatch(place.name) else given
+        found = _locate_unpinned(ModelConfig(name=name)).weights
+    else:
+        found = base
+    if not Path(found).is_dir():
+        return found
+    refuse_damaged(Path(found))
+    # An earlier release's digest also covers files that a carried copy lacks.
+    if is_base is None or (carried and originals.BASE_DIGEST not in read_job_file(adapter)):
+        return found
+    if original := originals.find_original(Path(found), is_base):
+        return str(original)
+    raise UserError(
+        f"The adapter in {adapter} was trained on other weights than {found} holds now, so its "
+        f"answers would be wrong. Restore that base, put it in the adapter's folder as "
+        f"`{BASE_FOLDER}/`, or train the adapter again."
+    )
 
 
 def _carried_base(adapter: Path, base: str, given: str) -> Path | None:

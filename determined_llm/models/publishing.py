@@ -10,6 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
 
 from determined_llm.records.listing import LISTING_FILE, MODEL_CARD, has_edited_card, listed_files
+from determined_llm.records.run_folder import PROMPTS_FILE
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
@@ -53,6 +54,7 @@ class HubRepository:
         self._hub.create_repo(self._name, private=not self._is_public, exist_ok=True)
         self._refuse_if_public()  # It may have been made, or opened, meanwhile.
         held, new = set(self._hub.list_repo_files(self._name)), listed_files(folder)
+        new.discard(PROMPTS_FILE)  # With it, anyone could test whether a prompt was trained on.
         stale = _stale_files(held, new)
         if MODEL_CARD in held & new and not has_edited_card(folder) and self._has_own_card(held):
             new.remove(MODEL_CARD)

@@ -6,7 +6,7 @@ from pathlib import Path
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job
 from determined_llm.config.paths import named_inputs
-from determined_llm.config.stages import Stage, referenced_stage
+from determined_llm.config.stages import OVERLAP_METRICS, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.inference.metrics import Metrics
 from determined_llm.pipeline.stages import jobs_of, naming, stage_experiment
@@ -104,6 +104,9 @@ def _unseen(pipeline: Experiment, job: Job) -> Iterator[str]:
 
 def _gate_problems(stage: Stage, job: Job) -> Iterator[str]:
     names = _metric_names(job) if stage.require else []
+    prefix = "eval_" if job.spec.method else ""
+    if job.spec.method or job.spec.makes == "scores":
+        names += [name for name in OVERLAP_METRICS if name.startswith(f"{prefix}rows_")]
     for name in stage.require:
         if name not in names and not (job.evaluation.lm_eval and "/" in name):
             known = f" Use one of {', '.join(names)}." if names else " It reports none."

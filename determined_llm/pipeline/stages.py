@@ -104,7 +104,7 @@ def _digest_rows(key: str, split: str, source: Source) -> str | None:
         return files_digest(
             p for p in (folder / MANIFEST_FILE, folder / LISTING_FILE) if p.is_file()
         )
-    return files_digest(open_source(source, key, split).paths)
+    return files_digest(open_source(source, key, split).found)
 
 
 def _digest(name: str, kind: str) -> str | None:

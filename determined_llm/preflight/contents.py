@@ -19,11 +19,12 @@ from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.paths import sources_of
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import EncodingConfig
-from determined_llm.data.layouts import Chat, Layouts
+from determined_llm.data.layouts import Layouts
+from determined_llm.data.losses import refuse_losses
 from determined_llm.data.method_rows import method_fields
 from determined_llm.data.prepared import is_prepared, why_empty
 from determined_llm.data.prompts import SavedPrompt
+from determined_llm.data.records import Chat
 from determined_llm.data.rows import Row, TextPiece
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.data.summary import row_remarks
@@ -80,7 +81,7 @@ class Inspector:
         self._seen: set[str] = set()
         self._lengths: dict[tuple[str, str], list[int]] = {}
         """Of the examples in the sample of each source, by the job's point and its key."""
-        self._first_fields: dict[str, dict[str, object] | None] = {}
+        self._first_fields: dict[str, list[dict[str, object]]] = {}
         self.estimates: list[Estimate] = []
 
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
@@ -217,18 +218,19 @@ class Inspector:
             if job.generates or (spec and spec.gives_scores):
                 return self._survey_input(job, key, source)
         layouts = Layouts.for_training(source.columns, job.rows, template)
-        items = list(itertools.islice(opened.read(layouts.is_header), _SAMPLE_ROWS))
+        items = list(itertools.islice(filter(None, opened.read(layouts.is_header)), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
         for row in rows:  # Before the model is needed, whose mistakes would hide these.
-            record = layouts.record(row, as_pair=job.rows in ("pairs", "ranked"))
-            if isinstance(chat := getattr(record, "chosen", record), Chat):
-                fields = method_fields(str(job.rows), layouts, row, chat)
-                self._first_fields.setdefault(job.model_dump_json(include={"data"}), fields)
+            read = layouts.read(row, as_pair=job.rows in ("pairs", "ranked"))
+            if isinstance(chat := getattr(read.record, "chosen", read.record), Chat):
+                fields = method_fields(str(job.rows), layouts, row, read, chat)
+                stored = self._first_fields.setdefault(job.model_dump_json(include={"data"}), [])
+                stored += [fields] if fields else []
         if job.data and job.rows:
             self._notes += [f"{key}: {line}." for line in layouts.describe()]
         if spec and job.data:
             sample = rows or items[:_SAMPLE_TEXT_PIECES]
-            lengths = self._encode(key, encoding_config(job, spec), source, sample)
+            lengths = self._encode(key, job, spec, source, sample)
             self._lengths[job.model_dump_json(include=_OF_EXAMPLES), key] = lengths
 
     def _survey_input(self, job: Job, key: str, source: Source) -> None:
@@ -238,19 +240,24 @@ class Inspector:
             chat = served or spec is None or bool(spec.tokenizer.chat_template)
         rows = Input(source, generation, chat, served, bool(spec and spec.gives_scores))
         reading = rows.survey(_SAMPLE_ROWS)
-        reading.check(needs_answers=Metrics(job.evaluation.metrics).needs_references)
+        metrics = Metrics(job.evaluation.metrics)
+        reading.check(needs_answers=metrics.needs_references)
+        sample = itertools.islice(rows.requests(lambda _: True), reading.rows)
+        metrics.check_references([rows.case_of(request) for request in sample])
         self._notes.append(f"{key}: {reading.describe()}")
         if spec and generation.template_arguments:
             ChatFormat(spec.tokenizer, None, generation.template_arguments, section="generation")
 
     def _encode(
-        self, key: str, config: EncodingConfig, source: Source, items: Sequence[Row | TextPiece]
+        self, key: str, job: Job, spec: ModelSpec, source: Source, items: Sequence[Row | TextPiece]
     ) -> list[int]:
         """Returns the lengths of the examples, or none if they are full blocks of text."""
-        encoder = config.build_encoder(source.columns)
+        config = encoding_config(job, spec)
+        encoder = config.build_encoder(source)
         lengths = [len(example.input_ids) for _, example in encoder.encode(items)]
         if not lengths:
             raise UserError(f"{key}: it begins with no usable row. {why_empty(encoder.account())}")
+        refuse_losses(key, source, encoder.account(), job.dataset)
         notes, warnings = row_remarks(encoder.account(), "the first ")
         self._notes += [f"{key}: {note}." for note in notes]
         self._notes += [f"{key}: warning: {warning}." for warning in warnings]
@@ -271,8 +278,9 @@ class Inspector:
         for key, settings in job.frozen_models.items():
             yield functools.partial(self._check_frozen, job, key, settings)
         if job.rewards and self._is_new(job, "rewards", "data"):
-            row = self._first_fields.get(job.model_dump_json(include={"data"}))
-            yield lambda: self._notes.extend(try_rewards(job.rewards, row))
+            stored = self._first_fields.get(job.model_dump_json(include={"data"}), [])
+            first, system = next(iter(stored), None), job.data.system if job.data else None
+            yield lambda: self._notes.extend(try_rewards(job.rewards, first, stored, system))
         yield lambda: self._estimate(job)
 
     def _frozen_spec(self, settings: ModelConfig) -> ModelSpec | None:

@@ -20,6 +20,7 @@ from determined_llm.config.validation import validate_job
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, without_gpu_settings
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.runtime.launch import REHEARSAL_VARIABLE
 from determined_llm.runtime.local import PAUSE_VARIABLE
 from determined_llm.runtime.submitting import uploaded_files
 from determined_llm.utils.console import log
@@ -50,7 +51,7 @@ def rehearse(experiment: Experiment) -> None:
         file.write_text(to_yaml(config), encoding="utf-8")
         command = [sys.executable, "-m", "determined_llm", "run", str(file), "--out", str(run.root)]
         command += ["--slots", str(min(experiment.slots, _SLOTS))]
-        quiet = {"WANDB_MODE": "disabled"}
+        quiet = {"WANDB_MODE": "disabled", REHEARSAL_VARIABLE: "1"}
         for variables, step in (({PAUSE_VARIABLE: str(_PAUSE_AFTER)}, _PAUSE_AFTER), ({}, _STEPS)):
             status = subprocess.call(
                 command, cwd=context, env=os.environ | quiet | variables, stdout=sys.stderr

@@ -48,7 +48,7 @@ def compare(folders: list[Path], page: Path) -> None:
         [
             name
             for name in names
-            if name.startswith("eval_") and not name.endswith(("rows", "errors"))
+            if name.startswith("eval_") and not name.endswith(("rows", "errors", "eval_cut"))
         ],
     )
 

@@ -11,6 +11,7 @@ import filelock
 
 from determined_llm.records.run_folder import (
     JOB_FILE,
+    PROMPTS_FILE,
     RECORD_FILE,
     CheckpointRecord,
     is_training_state,
@@ -104,6 +105,8 @@ def find_damage(folder: Path) -> str | None:
         record = CheckpointRecord.read(folder)
         saved = record.checksums if record else {}
         expected = {name: saved[name] for name in saved if not is_training_state(name)}
+    if not (folder / PROMPTS_FILE).exists():  # A model is published without it.
+        expected.pop(PROMPTS_FILE, None)
     return checksums.find_damage(folder, expected)
 
 

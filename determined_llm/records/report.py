@@ -27,7 +27,7 @@ from determined_llm.records.stages import StageRecord, stage_graph, stage_tables
 from determined_llm.records.stamps import FileKind, stamped
 from determined_llm.utils import files
 
-_NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", *TIMINGS)
+_NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", "eval_cut", *TIMINGS)
 # The page runs this script and no other, whatever its rows hold.
 _FILTER = """
 const [words, kind] = document.querySelectorAll("#filter input, #filter select");
@@ -150,6 +150,7 @@ def _run_content(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any]
     status = f"At step {progress[-1][0]:,}, {progress[-1][1]:.0%} of the run." if progress else ""
     if resumes:
         status += f" It resumed at step {', '.join(map(str, resumes))} (dashed lines)."
+    status = " ".join(filter(None, [status, described.get("note")]))
     ends = validations[:1] + validations[1:][-1:]
     cells = [score_cells(row["metrics"]) for row in ends]
     names = [name for name in score_cells(last) if name not in ("epoch", "batches", "tokens")]

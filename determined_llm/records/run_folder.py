@@ -18,6 +18,7 @@ from determined_llm.utils.objects import AnyPath, is_url
 FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"
 JOB_FILE = "job.yaml"
+PROMPTS_FILE = "trained_prompts.npz"
 SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
 SCORES_PAGE = "scores.html"

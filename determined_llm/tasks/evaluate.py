@@ -1,21 +1,17 @@
 """The task `evaluate`: a model's scores, beside another's if asked."""
 
 import dataclasses
-import filecmp
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.data_settings import Source
 from determined_llm.config.job import Job, ModelConfig
-from determined_llm.data.layouts import Chat
 from determined_llm.data.prompts import SavedPrompt
+from determined_llm.data.records import Chat
 from determined_llm.inference.intervals import difference
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.models.bases import other_model
-from determined_llm.models.location import resolve
 from determined_llm.plan import Plan
-from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_scores_report
 from determined_llm.records.run_folder import (
     SCORED_JOB_FILE,
@@ -32,6 +28,13 @@ from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 
 _SHOWN_ROWS = 2000
+# A server's address may hold a secret.
+_NOT_COMPARED: dict[str, Any] = {
+    "output": True,
+    "model": True,
+    "engine": {"url"},
+    "evaluation": {"judge": {"engine": {"url"}}},
+}
 
 
 def run(plan: Plan, trial: Trial) -> None:
@@ -45,8 +48,6 @@ def run(plan: Plan, trial: Trial) -> None:
         other = other_model(
             job.base_model, spec, job.evaluation.against, "hyperparameters.evaluation.against"
         )
-    if trial.ranks.is_chief and job.input and not (model.is_served or job.generates):
-        _warn_of_training_data(str(job.base_model.name), job.input)
     last = ours = Scoring(model, store, "", rows_before=0)
     ours.run(metrics)
     theirs = None
@@ -88,7 +89,8 @@ def _result(model: ModelConfig, scoring: Scoring) -> dict[str, Any]:
     scored = scoring.scored
     intervals = {name: score.interval() for name, score in scored.scores.items()}
     tables = {"tables": scored.tables} if scored.tables else {}
-    return {"model": model.name, **scored.values(), "intervals": intervals, **tables}
+    trained = {"trained_rows": scoring.trained_rows} if scoring.trained_rows else {}
+    return {"model": model.name, **scored.values(), "intervals": intervals, **tables, **trained}
 
 
 def _paired(ours: Scoring, theirs: Scoring) -> dict[str, Any]:
@@ -135,7 +137,7 @@ def _write(
     job: Job, result: dict[str, Any], shown: list[dict[str, Any]], store: ScoresStore, workdir: Path
 ) -> None:
     """All three files are filled before one replaces an earlier evaluation's."""
-    settings = job.model_dump(exclude_defaults=True, exclude={"output", "model"})
+    settings = job.model_dump(exclude_defaults=True, exclude=_NOT_COMPARED)
     with (
         store.writing(SCORES_FILE) as scores_file,
         store.writing(SCORES_PAGE) as page,
@@ -153,6 +155,7 @@ def score_names(job: Job, metrics: Metrics, of_pairs: bool) -> list[str]:
     names = ["perplexity", "loss", "bits_per_byte", "tokens"] if job.scores_perplexity else []
     names = ["accuracy", "margin"] if of_pairs else names + metrics.names
     names += ["judge"] if job.evaluation.judge else []
+    names += ["cut"] if job.generates and not of_pairs else []
     return names + (["rows", "errors"] if job.generates or of_pairs else [])
 
 
@@ -161,18 +164,3 @@ def check_searcher_metric(job: Job, metric: str | None, metrics: Metrics, of_pai
     if metric not in (None, "none", *names) and not (job.evaluation.lm_eval and "/" in str(metric)):
         names += ["TASK/METRIC"] if job.evaluation.lm_eval else []
         raise UserError(f"searcher.metric: expected one of {', '.join(names)}.")
-
-
-def _warn_of_training_data(model: str, rows: Source) -> None:
-    described, scored = read_job_file(Path(resolve(model))), Path(rows.path)
-    given = described.get("hyperparameters", {}).get("data", {}).get("train", {})
-    if given.get("fraction") == -rows.fraction:  # It was trained on the other rows.
-        return
-    for path in (Path(source["path"]) for source in described.get("data", {}).get("train", [])):
-        if path.is_file() and scored.is_file() and filecmp.cmp(path, scored):
-            log.warning(
-                "%s was trained on the rows of %s, so these scores flatter it. Score other rows, "
-                "or see the held-out results in its report.",
-                model,
-                scored,
-            )

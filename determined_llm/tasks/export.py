@@ -3,36 +3,28 @@
 import functools
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job
+from determined_llm.models import lineage
 from determined_llm.models.card import model_card
 from determined_llm.models.gguf import Gguf
 from determined_llm.models.hub import refusing_gaps
-from determined_llm.models.loading import CPU, ModelSpec, load_tokenizer
+from determined_llm.models.loading import ModelSpec, load_tokenizer
 from determined_llm.models.location import is_tokenizer_alone, resolve
 from determined_llm.models.publishing import HubRepository
-from determined_llm.parallel import saving
-from determined_llm.parallel.parking import Parking, in_file
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.runtime.folders import Step
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
+from determined_llm.tasks.export_proof import require_gguf_head, write_proved
 from determined_llm.utils import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
-
-_PROBE_TEXT = (
-    "The parcel left the warehouse on Monday and reached the harbour two days later. Nobody had "
-    "ordered it. Inside were a lamp, 12 candles and a note: please return these by Friday. "
-    "What should we do? First, write to the sender. Then wait a week, and count the candles again."
-)
 
 
 def run(plan: Plan, trial: Trial) -> None:
@@ -48,7 +40,9 @@ def run(plan: Plan, trial: Trial) -> None:
         if gguf:
             raise UserError(f"hyperparameters.export.gguf: {source} is a tokenizer. Remove it.")
         output = Output(trial, job.output, "export", "an exported tokenizer", [source])
-        fill = load_tokenizer(source).save_pretrained
+        tokenizer = load_tokenizer(source)
+        lineage.drop_private_labels(tokenizer, source)
+        fill = tokenizer.save_pretrained
     else:
         spec = ModelSpec.of(job.base_model)
         sources = [source, spec.location.weights, spec.location.tokenizer]
@@ -64,16 +58,15 @@ def run(plan: Plan, trial: Trial) -> None:
 def _write_model(
     job: Job, spec: ModelSpec, trained: dict[str, Any], gguf: Gguf | None, folder: Path
 ) -> None:
-    """The weights wait in a file beside the result, and pass through memory a few at a time."""
-    with tempfile.TemporaryFile(dir=folder) as spare, Parking(in_file(spare)).loading():
-        model, notes = _merged(spec, getattr(torch, job.base_model.dtype or "float32"))
-        saving.save_model(model, folder, functools.partial(_finite_copy, job))
-    spec.tokenizer.save_pretrained(folder)
+    lineage.drop_private_labels(spec.tokenizer, spec.location.tokenizer)
+    config, notes = write_proved(spec, folder, functools.partial(_finite_copy, job))
+    lineage.copy_prompts(spec.location, folder)
     with refusing_gaps():
         spec.save_processor(folder)
     if gguf:
         gguf.add_to(folder, spec)
-    files.write_text(folder / "README.md", model_card(trained, spec.location, model.config, notes))
+        require_gguf_head(spec, config, folder)
+    files.write_text(folder / "README.md", model_card(trained, spec.location, config, notes))
 
 
 def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -86,31 +79,6 @@ def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
             remedy = "Its training diverged. Export an earlier checkpoint, or train it again."
         raise UserError(f"{job.base_model.name} is not exported, as {name} is not finite. {remedy}")
     return copy
-
-
-@torch.no_grad()
-def _merged(spec: ModelSpec, dtype: torch.dtype) -> tuple[PreTrainedModel, list[str]]:
-    if not spec.location.adapter:
-        return spec.for_use(dtype, CPU, merge=True), []
-    probe = spec.tokenizer(_PROBE_TEXT, return_tensors="pt")["input_ids"][:, :64]
-    inputs = {"input_ids": probe} | ({} if spec.gives_scores else {"labels": probe})
-    apart = spec.for_use(dtype, CPU, merge=False)(**inputs)
-    model = spec.for_use(dtype, CPU, merge=True)
-    merged = model(**inputs)
-    if spec.gives_scores:
-        note = (
-            f"The merged model gives a sample text the score {merged.logits.item():.4f}, and the "
-            f"unmerged adapter {apart.logits.item():.4f}."
-        )
-    else:
-        agreement = (merged.logits.argmax(-1) == apart.logits.argmax(-1)).float().mean()
-        note = (
-            f"Merging the adapter changed the loss by {abs(merged.loss / apart.loss - 1):.3%} on "
-            f"a built-in text ({apart.loss:.4f} to {merged.loss:.4f}), and kept {agreement:.0%} "
-            "of the predicted tokens."
-        )
-    print(note, flush=True)
-    return model, [note]
 
 
 def _destinations(job: Job, trial: Trial, output: Output, hub: HubRepository | None) -> list[Step]:

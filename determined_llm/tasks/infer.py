@@ -5,14 +5,17 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from determined_llm.config.data_settings import Source
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.digests import source_identity
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
+from determined_llm.data.sources import without_unused_encoding
 from determined_llm.inference.engines.finite import refuse_broken
 from determined_llm.inference.ledger import Batches, Ledger, begun_version
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
 from determined_llm.inference.rows import Input, Reading
+from determined_llm.inference.served_ledger import ledger_for
 from determined_llm.inference.sharding import Sharding, Work
 from determined_llm.plan import Plan
 from determined_llm.runtime.storage import OutputStore
@@ -26,13 +29,15 @@ def run(plan: Plan, trial: Trial) -> None:
     store, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
     model = InferenceModel.of_job(plan, trial)
     version = begun_version(store, name)
-    rows = open_input(model, is_version1=version == 1)
+    rows = _open_first_releases_input(model) if version == 1 else open_input(model)
     reading = rows.survey()
     total = reading.rows
     describe(model, reading)
     if version is None:  # Else it goes on as it began.
         reading.check(needs_answers=False)
-    ledger = Ledger(store, name, identity(model, rows))
+    ledger = ledger_for(model, store, name, identity(model, rows))
+    if version == 1:
+        Sharding.of(model).by_chief(lambda: _drop_misplaced_rows(ledger, rows))
     summary = _answer_some(model, rows, ledger, total)
     if summary["rows"] != total:  # An earlier release lost some rows of broken files.
         raise UserError(
@@ -47,6 +52,31 @@ def run(plan: Plan, trial: Trial) -> None:
             **summary
         )
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
+
+
+def _open_first_releases_input(model: InferenceModel) -> Input:
+    given = model.job.input
+    assert given is not None
+    rows = open_input(model, without_unused_encoding(given, "test"))
+    rows.opened.source.encoding = given.encoding  # The ledger knows its job by that too.
+    return rows
+
+
+def _drop_misplaced_rows(ledger: Ledger, rows: Input) -> None:
+    """The first release read some files into other rows, and left reasoning in its answers."""
+    requests = rows.requests(lambda _: True)
+    for record in ledger.unfinished():
+        request = next((each for each in requests if each.number >= record["row"]), None)
+        has_reasoning = "</think>" in str(record["out"].get("completion"))
+        if has_reasoning or not (request and _echoes(record["out"], request.fields)):
+            log.info("The rows that an earlier release stored do not fit today's, and run again.")
+            ledger.discard()
+            return
+
+
+def _echoes(output: dict[str, Any], fields: dict[str, Any]) -> bool:
+    """An output row repeats its input's fields, though one that has our names gets another."""
+    return all(value in output.values() for name, value in fields.items() if name in output)
 
 
 def _answer_some(model: InferenceModel, rows: Input, ledger: Ledger, total: int) -> dict[str, int]:
@@ -69,11 +99,12 @@ def _answer_some(model: InferenceModel, rows: Input, ledger: Ledger, total: int)
             raise UserError(f"Every row failed, so there is no output. The first: {first}")
 
 
-def open_input(model: InferenceModel, is_version1: bool = False) -> Input:
+def open_input(model: InferenceModel, source: Source | None = None) -> Input:
     job = model.job
-    assert job.input is not None
+    source = source or job.input
+    assert source is not None
     chat, is_remote = model.takes_chat(), job.engine.spec.is_remote
-    return Input(job.input, job.generation, chat, is_remote, model.gives_scores, is_version1)
+    return Input(source, job.generation, chat, is_remote, model.gives_scores)
 
 
 def describe(model: InferenceModel, reading: Reading) -> None:

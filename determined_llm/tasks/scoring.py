@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from determined_llm.data.digests import digest_of, source_identity
 from determined_llm.data.encoding import Example
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.data.sources import format_of
-from determined_llm.inference import judging, outputs, perplexity
+from determined_llm.inference import judging, outputs, overlap, perplexity
 from determined_llm.inference.breakdowns import Scored
 from determined_llm.inference.cases import Case
 from determined_llm.inference.formats import write_rows
@@ -23,7 +22,6 @@ from determined_llm.inference.intervals import SHARE, UNBOUNDED, Bounds, jackkni
 from determined_llm.inference.ledger import Batches, Ledger
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.overlap import count_in_training
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.rows import Input, describe_documents
 from determined_llm.inference.served_ledger import ledger_for
@@ -51,6 +49,8 @@ class Scoring:
         self.scored = Scored()
         self.answers: list[dict[str, Any]] = []
         self.prompts: list[object] = []
+        self.trained_rows: list[str] = []
+        """The places of the input's rows that the model was trained on."""
 
     def run(self, metrics: Metrics) -> None:
         needs_rows = self._settings.needs_answers or self._model.gives_scores
@@ -59,6 +59,8 @@ class Scoring:
             self._perplexity()
         if questions:
             self._on_answers(metrics, *questions)
+        if self._is_chief and self._job.input and not self._model.is_served:
+            self._compare_with_training()
         if self._settings.lm_eval:
             from determined_llm.inference import harness
 
@@ -154,9 +156,14 @@ class Scoring:
         self.sharding.by_chief(lambda: self._refuse_to_lose_table(rows))
         self.sharding.complete(ledger, total, work)
         stored = self.sharding.by_chief(ledger.results)
+        if _lacks_marks(stored, asked):
+            log.info("An earlier release did not note cuts or calls, so the rows are asked again.")
+            self.sharding.by_chief(ledger.discard)
+            self.sharding.complete(ledger, total, work)
+            stored = self.sharding.by_chief(ledger.results)
         results = [_result_in(row, request) for row, request in zip(stored, asked, strict=True)]
         cases = [_answered(rows.case_of(request), results[request.number]) for request in asked]
-        self.scored.counts |= {"rows": total, "errors": self._count_failures(results)}
+        self.scored.counts |= {"rows": total, "errors": self._count_failures(results, ledger)}
         if self._model.gives_scores:
             margins = [np.subtract(*row.get("rewards", (0, 0))).item() for row in results]
             scored = Scored(
@@ -166,8 +173,9 @@ class Scoring:
                 }
             )
         else:
-            self.scored.counts["cut"] = sum(case.is_cut for case in cases)
-            self._tell_of_lost_marks(cases, results, ledger)
+            if all("cut" in row for row in results):  # An earlier release did not note it.
+                self.scored.counts["cut"] = sum(case.is_cut for case in cases)
+            self._tell_of_lost_marks(cases)
             saved = (
                 SavedPrompt()
                 if self._model.is_served
@@ -200,22 +208,17 @@ class Scoring:
         if name := self._table_name(rows):
             with self._store.writing(name) as path:
                 write_rows(path, self.answers)
-        if self._model.is_served:
-            return
-        location = self._model.spec.location
-        if count := count_in_training(Path(location.adapter or location.weights), self.prompts):
-            self.scored.counts["rows_in_training"] = count
-            log.warning(
-                "%s of %s rows also stand in the data that %s was trained on, so the scores "
-                "flatter it. Remove them from one of the two.",
-                f"{count:,}",
-                f"{len(self.prompts):,}",
-                self._model.settings.name,
-            )
 
-    def _count_failures(self, results: list[dict[str, Any]]) -> int:
+    def _compare_with_training(self) -> None:
+        found = overlap.find_in_input(self._model)
+        self.trained_rows = found.places
+        self.scored.counts |= found.counts()
+        found.tell(str(self._model.settings.name))
+
+    def _count_failures(self, results: list[dict[str, Any]], ledger: Ledger) -> int:
         errors = [row["error"] for row in results if row["error"]]
         if len(errors) == len(results):
+            self.sharding.by_chief(ledger.discard)  # So that the same command asks them again.
             raise UserError(f"Every row failed, so there is no score. The first: {errors[0]}")
         if errors and self._is_chief:
             share = f"{len(errors):,} of {len(results):,} rows"
@@ -228,9 +231,7 @@ class Scoring:
             )
         return len(errors) + cut
 
-    def _tell_of_lost_marks(
-        self, cases: list[Case], results: list[dict[str, Any]], ledger: Ledger
-    ) -> None:
+    def _tell_of_lost_marks(self, cases: list[Case]) -> None:
         if not self._is_chief:
             return
         answered = [case for case in cases if case.answer is not None]
@@ -245,12 +246,6 @@ class Scoring:
                 "%d answer(s) differ from their reference in tool calls, and score 0. First: %s.",
                 len(wrong),
                 wrong[0].where,
-            )
-        if any("cut" not in row for row in results):
-            log.warning(
-                "%s keeps answers from an earlier release, which did not note their tool calls or "
-                "whether they were cut. Name another output to have them done again.",
-                ledger.where,
             )
 
     def _judged(
@@ -309,6 +304,17 @@ def _stored_answer(answer: Answer) -> dict[str, Any]:
     }
     row = {"answer": text, "reference": answer.request.reference, "error": answer.error}
     return row | {name: value for name, value in optional.items() if value is not None}
+
+
+def _lacks_marks(stored: list[dict[str, Any]], asked: list[Request]) -> bool:
+    """Whether a score could depend on a cut or a call that was not noted with its answer."""
+    for row, request in zip(stored, asked, strict=True):
+        has_number = any(character.isdigit() for character in row["answer"] or "")
+        if "cut" not in row and request.reference and has_number:
+            return True
+        if "cut" not in row and request.reference_calls:
+            return True
+    return False
 
 
 def _result_in(stored: dict[str, Any], request: Request) -> dict[str, Any]:

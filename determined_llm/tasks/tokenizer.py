@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.job import Job
 from determined_llm.config.paths import named_inputs
+from determined_llm.models.lineage import drop_private_labels
 from determined_llm.models.loading import load_tokenizer
 from determined_llm.models.location import resolve
 from determined_llm.plan import Plan
@@ -37,13 +38,21 @@ def sources_of(job: Job) -> list[str]:
 
 def build(job: Job) -> PreTrainedTokenizerBase:
     assert job.tokenizer is not None
-    base = load_tokenizer(resolve(job.tokenizer.merge_into)) if job.tokenizer.merge_into else None
+    base = _load_base(job.tokenizer.merge_into) if job.tokenizer.merge_into else None
     trained = train_tokenizer(job.dataset, job.tokenizer)
     return trained if base is None else merge_tokenizers(base, trained)
 
 
 def merge(base: str, extra: str) -> PreTrainedTokenizerBase:
-    return merge_tokenizers(load_tokenizer(resolve(base)), load_tokenizer(resolve(extra)))
+    return merge_tokenizers(_load_base(base), load_tokenizer(resolve(extra)))
+
+
+def _load_base(name: str) -> PreTrainedTokenizerBase:
+    """The merged tokenizer takes over its settings."""
+    found = resolve(name)
+    tokenizer = load_tokenizer(found)
+    drop_private_labels(tokenizer, found)
+    return tokenizer
 
 
 def write_folder(

@@ -1,5 +1,6 @@
 """Every task that trains."""
 
+import functools
 import math
 import shutil
 from pathlib import Path
@@ -11,23 +12,26 @@ import transformers
 
 from determined_llm.callback.events import SessionEvents, check_trainer
 from determined_llm.callback.session import JobHooks, Session
-from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
-from determined_llm.data.encoding import IGNORE, EncodingConfig
+from determined_llm.data.encoding import IGNORE
+from determined_llm.data.migration import Migration
+from determined_llm.data.overlap import TrainedPrompts
 from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.summary import log_summary, summarize
+from determined_llm.data.summary import log_summary, overlap_metrics, summarize
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.settings import with_files_read
 from determined_llm.memory import Estimate, Shape
+from determined_llm.models import lineage, originals
 from determined_llm.models.configs import position_limit
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.own_code import OwnCode
+from determined_llm.models.location import Location
 from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.listing import building_listed_folder
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
+from determined_llm.tasks import resuming
 from determined_llm.tasks.inputs import Inputs, load_inputs
 from determined_llm.training import build, paths, wandb_log
 from determined_llm.training.early_stopping import Patience
@@ -50,8 +54,12 @@ def run(plan: Plan, trial: Trial) -> None:
         plan = make_plan(job, plan.hardware, resumed.settings.get("global_batch_size"))
 
     # Data comes before the arguments: they start the process group, and with it a timeout.
-    labelling = resumed.settings.get("labelling", 1) if resumed else EncodingConfig.version
-    inputs = load_inputs(job, labelling, resumed_from=start.path if start and resumed else None)
+    inputs = load_inputs(job, resumed_from=start.path if start and resumed else None)
+    frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
+    settings, migration = resuming.recorded_settings(plan, inputs, frozen), None
+    if start and resumed:
+        migration = resuming.check_resume(plan, trial, start, inputs, settings)
+        inputs.data.learned_before = resuming.learned_before(start, inputs, migration)
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
@@ -61,28 +69,18 @@ def run(plan: Plan, trial: Trial) -> None:
             log.info("The first prompt: %r", shortened(inputs.model.tokenizer.decode(prompt)))
         if job.rows == "labelled" and (warning := imbalance(job.kto, data.train)):
             log.warning("%s", warning)
-    frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
     for key, spec in frozen.items():
         check_frozen(key, spec, inputs.model, inputs.max_length)
     open_functions(job.rewards)  # So that a mistake shows before any weights are read.
     with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
-    settings = _recorded_settings(plan, inputs, frozen)
-    if start and resumed:
-        given = read_job_file(start.path).get("given", trial.hparams)
-        changes = fixed_changes(given, trial.hparams, any_length=True)
-        changes += recorded_changes(resumed.settings, settings)
-        refuse_resume(changes, trial.describe(start.name))
-    if inputs.has_outdated_labels and trial.ranks.is_chief:
-        log.warning(
-            "An earlier release began this run, and gave some of its rows wrong labels. The run "
-            "goes on with those, so that it stays one run. `detllm data` shows the right labels. "
-            "To train on them, start a new run."
-        )
 
     steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics, in_training=True)
     reported = job.validation_metrics([source.name for source in data.validation], metrics.names)
     plan.check_searcher_metric(trial.searcher, reported)
     training = plan.trainer_arguments(steps, reported, on_cluster=trial.ephemeral)
+    # Today's rows may make a run's epochs shorter than the steps that it has taken already.
+    if resumed and migration and not plan.max_steps and steps < migration.step == resumed.step:
+        steps = training["max_steps"] = resumed.step
     # Before the arguments, after which a sharding library would step into building any model.
     flops = FlopCounter(inputs.model.without_weights(), is_frozen=job.lora is not None)
     memory, shapes = plan.hardware.memory_gb, map(Shape, frozen.values())
@@ -107,10 +105,12 @@ def run(plan: Plan, trial: Trial) -> None:
         "data": summary,
         "hub_commits": inputs.model.location.commits,
         "hub_base": inputs.model.location.hub_name,
+        **_describe_base(inputs.model.location, start if resumed else None),
+        **resuming.describe_migration(migration),
         "paths": trial.paths,
         "fallbacks": trial.fallbacks,
     }
-    _Training(plan, trial, inputs, trainer, described, metrics).run(start, settings)
+    _Training(plan, trial, inputs, trainer, described, metrics).run(start, settings, migration)
 
 
 def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str, Any]:
@@ -125,23 +125,13 @@ def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str,
     return resolved | {"global_batch_size": plan.batch.per_step, "training": training}
 
 
-def _recorded_settings(
-    plan: Plan, inputs: Inputs, frozen: dict[str, ModelSpec]
-) -> dict[str, object]:
-    """What a resume must not change, and the job's text does not show."""
-    job, code = plan.job, OwnCode.of(plan.job.base_model)
-    needs_base = job.lora is not None or job.has_reference  # No checkpoint holds that.
-    return {
-        "global_batch_size": plan.batch.per_step,
-        "model code (digest)": code and code.digest,
-        "base model (digest)": inputs.model.location.digest() if needs_base else None,
-        **{f"{key} (digest)": spec.location.digest() for key, spec in frozen.items()},
-        "ZeRO stage": plan.dims.stage,
-        "autotp_size": None if plan.dims.stage is None else plan.dims.tensor,
-        "training data (fingerprint)": inputs.data.fingerprint(),
-        "validation data (fingerprint)": inputs.data.validation_fingerprint(),
-        "labelling": inputs.labelling,
-    }
+def _describe_base(location: Location, resumed: Checkpoint | None) -> dict[str, object]:
+    """What the run began with. A Hub model is known by its commit instead of a digest."""
+    if resumed and originals.BASE_DIGEST in (earlier := read_job_file(resumed.path)):
+        return {key: earlier[key] for key in (originals.BASE_DIGEST, "began_with_adapter")}
+    is_folder = bool(location.weights) and Path(location.weights).is_dir()
+    digest = originals.weights_digest(Path(location.weights)) if is_folder else None
+    return {originals.BASE_DIGEST: digest, "began_with_adapter": location.adapter is not None}
 
 
 class _Training(transformers.TrainerCallback):
@@ -160,11 +150,22 @@ class _Training(transformers.TrainerCallback):
         model.spec, model.weights = inputs.model, trainer.model
         held_out = HeldOut(model, inputs.data, trainer.accelerator.autocast)
         self._samples = Samples(held_out)
-        if metrics.names:
-            trainer.score_answers = lambda: held_out.score(metrics)
+        self._held_out = held_out
+        trainer.score_answers = self._further_scores
         self._resumed_from: Path | None = None
+        self._forgets_best = self._forgets_rows = False
 
-    def run(self, start: Checkpoint | None, settings: dict[str, object]) -> None:
+    def _further_scores(self) -> dict[str, float]:
+        scores = self._held_out.score(self._metrics) if self._metrics.names else {}
+        return scores | overlap_metrics(self._described["data"])
+
+    @functools.cached_property
+    def _trained_prompts(self) -> TrainedPrompts:
+        return self._inputs.data.learned_before | self._inputs.data.trained_prompts()
+
+    def run(
+        self, start: Checkpoint | None, settings: dict[str, object], migration: Migration | None
+    ) -> None:
         job, trainer, trial, progress = self._plan.job, self._trainer, self._trial, Progress()
         if not self._plan.dims.splits_weights:
             self._open_models()
@@ -173,7 +174,14 @@ class _Training(transformers.TrainerCallback):
         tokens_in = None if job.answer_tokens else trainer.train_dataset.tokens_in
         hooks = JobHooks(settings, self._add_files, tokens_in, perplexity)
         session = Session(trainer, trial, start, hooks, job.save_minutes)
-        self._patience = job.early_stopping and Patience(job.early_stopping, self._resumed_from)
+        if migration and migration.validation_rows_differ:
+            session.checkpoints.compares_after = migration.step
+        # Only the checkpoint that an earlier release saved knows other rows than today's.
+        is_first = migration and start and start.record and migration.step == start.record.step
+        self._forgets_best = bool(is_first and migration and migration.validation_rows_differ)
+        self._forgets_rows = bool(is_first and migration and migration.training_rows_differ)
+        remembered = None if self._forgets_best else self._resumed_from
+        self._patience = job.early_stopping and Patience(job.early_stopping, remembered)
         for callback in filter(None, (self, self._patience, SessionEvents(session), progress)):
             trainer.add_callback(callback)
         if trial.ranks.is_chief:
@@ -202,10 +210,16 @@ class _Training(transformers.TrainerCallback):
         paths.note_what_is_in_force(self._trial, trainer)
         if checkpoint is None:
             return self._samples.answer("before")
-        self._samples.restore(checkpoint)
+        if self._forgets_best:
+            state = trainer.state
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        else:
+            self._samples.restore(checkpoint)
         trainer.parallelism.restore(trainer, checkpoint)
         if (checkpoint / _METHOD_STATE).exists():
             trainer.method.state = torch.load(checkpoint / _METHOD_STATE)
+        if self._forgets_rows:
+            trainer.method.forget_rows()
 
     def _results(self) -> list[dict[str, Any]]:
         """The first validation and the last."""
@@ -224,6 +238,7 @@ class _Training(transformers.TrainerCallback):
             self._samples.answer("after")
         if self._trial.ranks.is_chief:
             self._describe(checkpoint)
+            lineage.save_prompts(self._trained_prompts, checkpoint)
             for folder in (checkpoint, self._trial.workdir):
                 self._samples.save(folder)
                 trainer.method.save(folder)

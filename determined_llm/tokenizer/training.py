@@ -8,9 +8,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config import job
-from determined_llm.data.layouts import Chat, Layouts, Text
+from determined_llm.data.layouts import Layouts
 from determined_llm.data.long_texts import text_pieces
-from determined_llm.data.rows import TextPiece, sample
+from determined_llm.data.records import Chat, Text
+from determined_llm.data.rows import TextPiece
 from determined_llm.data.sources import open_source
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -48,7 +49,7 @@ def _texts(data: job.Data) -> Iterator[str]:
         layouts = Layouts(source.columns or data.columns, prefer_text=True)
         items = open_source(source, key, "train").read(layouts.is_header)
         found = False
-        for item in filter(None, sample(items, source.fraction)):
+        for item in filter(None, items):
             record = Text(item.text) if isinstance(item, TextPiece) else layouts.record(item)
             if isinstance(record, Text):
                 yield from _cut(record.text, item.where)

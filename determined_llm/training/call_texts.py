@@ -3,7 +3,7 @@
 import re
 
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.data.replies import with_reasoning
 from determined_llm.data.templates import CALLED, QUESTION, REPLY, TOOLS, calling_turn
 from determined_llm.inference.cases import Calls

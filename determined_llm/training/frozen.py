@@ -47,7 +47,7 @@ class Frozen:
         dtype = getattr(torch, spec.settings.dtype or "", plan.precision.products)
         device = plan.device if spec.quantization or not plan.dims.shards_weights else CPU
         self.model = trainer.parallelism.load_frozen(
-            lambda: spec.for_use(dtype, device, merge=not spec.quantization), trainer.args
+            lambda: spec.for_use(dtype, device, merge=spec.merges_without_loss(dtype)), trainer.args
         )
         if not plan.dims.shards_weights:
             speed_up(self.model)

@@ -124,7 +124,7 @@ class RewardFunction:
         )
         calls = group.calls or [None] * len(group.answers)
         each = zip(group.answers, calls, group.are_cut, strict=True)
-        return [0.0 if is_cut else score(answer, calls=made) for answer, made, is_cut in each]
+        return [score(answer, calls=made, is_cut=is_cut) for answer, made, is_cut in each]
 
     def _arguments(self, group: Rollouts, trainer_state: object) -> dict[str, object]:
         """Return those of TRL's arguments that the function takes."""

@@ -12,7 +12,7 @@ from determined_llm.callback.session import Diverged
 from determined_llm.config.inference_settings import Generation
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import Example
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.forward.scores import score
 from determined_llm.inference.engines.finite import is_broken
 from determined_llm.inference.model import InferenceModel
@@ -186,7 +186,7 @@ class _Judge:
         # The template trusts a reply, in which the policy could spell a turn of its own.
         answer = self._chat.quoter.quote(text)
         turns = [*group.row["turns"], {"role": "assistant", "content": answer}]
-        tokens = np.array(self._chat.encode_whole(Chat(turns), group.where))
+        tokens = np.array(self._chat.encode_whole(Chat(turns, group.row.get("tools")), group.where))
         if len(tokens) >= self._frozen.limit:
             raise UserError(
                 f"hyperparameters.{self._key}: an answer to {group.where} is longer than its "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.data.templates import QUESTION, TOOLS, default_system
 from determined_llm.inference.cases import Calls
 from determined_llm.training import call_texts

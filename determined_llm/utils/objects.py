@@ -106,6 +106,9 @@ class RemotePath:
     def size(self) -> int:
         return int(self._info().size) if self.listed_size is None else self.listed_size
 
+    def modified_at(self) -> float:
+        return float(self._info().mtime_ns / 1e9)
+
     def version(self) -> list[object]:
         """What changes whenever the content does, found without reading it."""
         with self.connected() as client, client.open_input_file(str(self.key)) as stream:
@@ -235,6 +238,10 @@ def path_of(name: str) -> AnyPath:
 
 def size_of(path: AnyPath) -> int:
     return path.stat().st_size if isinstance(path, Path) else path.size()
+
+
+def modified_at(path: AnyPath) -> float:
+    return path.stat().st_mtime if isinstance(path, Path) else path.modified_at()
 
 
 def names_in(folder: AnyPath) -> list[str]:

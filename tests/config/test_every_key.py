@@ -59,7 +59,7 @@ APPLIED = {
     "dpo.disable_dropout": ["false", *PAIRS, "task=dpo", "model.config={attention_dropout: 0.5}"],
     "kto.disable_dropout": ["false", *KTO, DROPOUT],
     "reward.disable_dropout": ["false", *PAIRS, "task=reward", DROPOUT],
-    "grpo.disable_dropout": ["true", *GRPO, DROPOUT],
+    "grpo.disable_dropout": ["false", *GRPO, DROPOUT],
     "grpo.num_generations_eval": ["1", *GRPO, DROPOUT],
     "grpo.top_p": ["0.5", *GRPO, DROPOUT],
     "grpo.top_k": ["5", *GRPO, DROPOUT],
@@ -220,8 +220,10 @@ SHOWN_BY = {
     "pipeline/test_on_one_machine.py": [
         f"stages.{key}" for key in ("name", "config", "set", "after", "require")
     ],
+    "data/test_meaning.py": ["data.may_drop", "input.multiline"],
+    "data/test_splitting.py": ["input.by"],
     "tasks/test_evaluate.py": ["evaluation.lm_eval"],
-    "tasks/test_export.py": ["export.dvc", "export.hub"],
+    "tasks/test_export.py": ["export.dvc", "export.hub", "export.public"],
     "cluster/test_real_jobs.py": ["export.registry"],
 }
 

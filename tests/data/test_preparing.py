@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.data import digests, encoding
-from determined_llm.data.holdout import held_out
 from determined_llm.data.order import epoch_counts, epoch_order
 from determined_llm.data.store import Part
 from tests.support import tiny
@@ -110,14 +109,6 @@ def test_the_default_split_is_small_and_survives_reordering(tokenizer, tmp_path)
     ]
     assert (len(listed(splits[0].train)), len(listed(splits[0].validation))) == (95, 5)
     assert listed(splits[0].validation) == listed(splits[1].validation)[::-1]
-
-
-@given(st.lists(st.integers(0, 40), min_size=1), st.none() | st.floats(0.01, 0.99))
-def test_copies_of_a_row_never_straddle_the_split(keys, share):
-    keys = np.array(keys, np.uint64)
-    held = held_out(keys, share)
-    assert not set(keys[held]) & set(keys[~held])
-    assert not held.all() and held.any() == (len(set(keys)) > 1)
 
 
 @given(

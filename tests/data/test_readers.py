@@ -12,16 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data_settings import Source
 from determined_llm.data import json_rows
 from determined_llm.data.layouts import Layouts
-from determined_llm.data.prepared import prepare
 from determined_llm.data.sources import open_source
 from determined_llm.data.table_rows import read_table
-from determined_llm.data.version1 import Version1Config
 from determined_llm.utils import console
 from determined_llm.utils.errors import UserError
-from tests.support.data import encoding_config
 
 
 def rows_of(path, **source):
@@ -41,14 +38,13 @@ def read(tmp_path):
     return values
 
 
-def test_two_stray_quotes_do_not_join_rows_unsaid(read, capsys):
+def test_two_stray_quotes_do_not_join_rows_unasked(read):
     text = 'prompt\tanswer\n"Open the\tdoor\nSum?\t4\nA 7"\tnail\nEnd\tnow\n'
-    with pytest.raises(UserError, match="line 2: it is ambiguous whether a quote joins 3 lines"):
-        read("a.tsv", text)
-    with pytest.raises(UserError, match="ambiguous whether a quote joins"):
-        read("a.tsv", text.replace("\t4", "\t"))
-    assert len(read("a.csv", text.replace("\t", ","))) == 2
-    assert "a.csv, line 2: a quote joins 3 lines" in capsys.readouterr().err
+    texts = {"a.tsv": text, "b.tsv": text.replace("\t4", "\t"), "a.csv": text.replace("\t", ",")}
+    for name, content in texts.items():
+        with pytest.raises(UserError, match=f"{name}, line 2: a quote joins several lines"):
+            read(name, content)
+        assert len(read(name, content, multiline=True)) == 2
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
@@ -299,30 +295,3 @@ def test_an_array_that_was_cut_short_is_refused(records, size, data):
     text = json.dumps(records, indent=1)
     with pytest.raises(UserError, match=r"f\.json, line \d+"):
         our_json(text[: data.draw(st.integers(1, len(text) - 1))], "f.json", size)
-
-
-def test_a_run_of_the_first_release_keeps_its_files_and_its_unused_encoding(tmp_path):
-    for name in ("a.parquet", "_b.parquet", "changelog.parquet", "dataset_info.jsonl"):
-        pyarrow.parquet.write_table(pa.table({"text": ["a"]}), tmp_path / name)
-    source = Source(path=str(tmp_path), encoding="cp1252")
-    assert open_source(source, "data", "train", version=1).paths == [tmp_path / "a.parquet"]
-    assert len(open_source(Source(path=str(tmp_path)), "data", "train").paths) == 4
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "expected"),
-    [
-        ("a.csv", "Ask,Say\nOne?,Yes\nprompt,response\nq,a\n", [["q", "a"]]),
-        ("a.tsv", 'prompt\tanswer\n"Open\tit\nA 7"\tnail\n', [["Open\tit\nA 7", "nail"]]),
-        ("a.csv", 'prompt,answer,"size, in cm"\n q, a, 1\n', [["q", "a", "1"]]),
-        ("a.jsonl", '{"page": 1, "rows": [{"text": "a"}, {"text": "b"}]}', [["a"], ["b"]]),
-    ],
-)
-def test_a_run_of_the_first_release_keeps_its_rows(tmp_path, tokenizer, name, text, expected):
-    (tmp_path / name).write_text(text)
-    opened = open_source(Source(path=str(tmp_path / name)), "data", "train", version=1)
-    found = opened.read(Layouts(None, False).is_header)
-    assert [list(row.fields.values()) for row in found] == expected
-    data = Data(train=str(tmp_path / name), holdout=0, cache=str(tmp_path / "cache"))
-    recipe = Version1Config.like(encoding_config(tokenizer, data))
-    assert len(prepare(data, recipe).train[0].part) == len(expected)

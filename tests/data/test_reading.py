@@ -224,7 +224,7 @@ def test_rows_past_the_limits_are_refused_quickly(tokenizer, tmp_path):
     ],
 )
 def test_every_public_row_is_used_or_accounted_for(tokenizer, shared_data, name, count):
-    (summary,) = summarize(prepared(tokenizer, shared_data / name))["train"]
+    (summary,) = summarize(prepared(tokenizer, shared_data / name, overlong="drop"))["train"]
     counts = summary["counts"]
     assert counts["rows"] == count == summary["examples"] + counts.get("overlong", 0)
     assert summary["examples"] > 0.9 * count

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import split_reasoning
 from determined_llm.data.preview import print_preview
+from determined_llm.data.records import Chat
 from determined_llm.data.summary import remarks, summarize
 from determined_llm.utils.errors import UserError
 from tests.data.test_templates import CALLS, FUNCTION, RESULT, TOOLS
@@ -106,7 +106,9 @@ def test_a_conversation_stays_one_example_where_the_template_allows(encode, fami
 
 def test_a_split_row_is_counted_and_is_dropped_whole(encode):
     tokenizer, long = published("gptoss"), [*TWICE[:3], say("long " * 200)]
-    examples, said = encode(tokenizer, {"messages": TWICE}, {"messages": long}, max_length=800)
+    examples, said = encode(
+        tokenizer, {"messages": TWICE}, {"messages": long}, max_length=800, overlong="drop"
+    )
     assert len(examples) == 2
     assert "1 of 2 rows became several examples" in said and "dropped 1 of 2 rows" in said
 
@@ -114,7 +116,7 @@ def test_a_split_row_is_counted_and_is_dropped_whole(encode):
 def test_a_huge_conversation_is_dropped_without_a_prompt_for_each_reply(encode, tokenizer):
     huge = [ASK, say("lamp " * 400)] * 1000
     tracemalloc.start()
-    _, said = encode(tokenizer, {"messages": TWICE}, {"messages": huge})
+    _, said = encode(tokenizer, {"messages": TWICE}, {"messages": huge}, overlong="drop")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert "dropped 1 of 2 rows: longer than" in said
@@ -143,9 +145,9 @@ def test_deepseek_calls_use_its_own_tokens_and_the_change_is_told(encode):
         ("gptoss", say("", tool_calls=CALLS * 2), "tool calls"),
     ],
 )
-def test_what_a_template_drops_is_counted_in_a_warning(encode, family, turn, lost):
+def test_what_a_template_may_drop_is_counted_in_a_warning(encode, family, turn, lost):
     rows = {"messages": TWICE}, {"messages": [ASK, turn], "tools": TOOLS}
-    _, said = encode(published(family), *rows)
+    _, said = encode(published(family), *rows, may_drop=["text", "calls", "reasoning"])
     assert f"warning: 1 of 2 rows have {lost} that the chat template leaves out" in said
     assert "(first: line 2)" in said
 

@@ -8,6 +8,7 @@ import jinja2
 import pytest
 from transformers import AutoTokenizer
 
+from determined_llm.config.data_settings import Source
 from determined_llm.data.chat import ChatFormat
 from determined_llm.data.encoding import EncodingConfig
 from determined_llm.data.rows import Row
@@ -89,7 +90,9 @@ class Sweep:
     def __init__(self, family, vocabulary=None):
         self.family, self.tokenizer = family, published_tokenizer(family, vocabulary)
         self.chat = ChatFormat(self.tokenizer, None)
-        self.encoder = EncodingConfig(self.tokenizer, self.chat, 2**14, "error").build_encoder(None)
+        self.encoder = EncodingConfig(self.tokenizer, self.chat, 2**14, "error").build_encoder(
+            Source(path="rows")
+        )
 
     def check(self):
         for name, turns in ROWS.items():

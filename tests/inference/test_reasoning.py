@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.engines.local import LocalEngine
 from determined_llm.inference.requests import Request
 from determined_llm.utils.errors import UserError

@@ -129,7 +129,7 @@ def test_grades_know_their_judge_and_show_its_failures(evaluate, tmp_path):
         judged(second).refused("grades_", "another `engine.url`")
 
 
-def test_answers_without_a_note_of_cuts_calls_or_server_still_open(evaluate, tmp_path):
+def test_numbers_that_were_stored_without_a_note_of_cuts_are_asked_again(evaluate, tmp_path):
     rows = [row | {"tool_calls": "the input's own"} for row in NUMBERS]
     with serving(echo := Echo()) as url:
         evaluate(url, rows, *NUMERIC).ok()
@@ -141,5 +141,25 @@ def test_answers_without_a_note_of_cuts_calls_or_server_still_open(evaluate, tmp
         manifest = read_stored(parts / "job.json")
         write_stored(parts / "job.json", {k: v for k, v in manifest.items() if k != "result"})
         again = evaluate(url, rows, *NUMERIC)
-    assert scores_of(again)["numeric_match"] == 1 and len(echo.asked) == 3
-    assert "did not note their tool calls" in again.stderr
+    assert scores_of(again)["numeric_match"] == 1 and len(echo.asked) == 6
+    assert "did not note cuts or calls, so the rows are asked again" in again.stderr
+
+
+def test_infer_knows_its_server_too(tmp_path):
+    def infer(url):
+        files = ("--input", tiny.write_jsonl(tmp_path / "in.jsonl", NUMBERS), "--output", "o.jsonl")
+        server = ("--config", f"engine={engine(url)}")
+        return detllm("infer", "--model", "echo", *files, *server, cwd=tmp_path)
+
+    with serving(Echo()) as first, serving(Echo()) as second:
+        infer(first).ok()
+        infer(second).refused("another `engine.url`", "o.jsonl.parts/server.json")
+        infer(first).ok()
+
+
+def test_no_secret_in_an_address_is_stored(evaluate, tmp_path):
+    with serving(Echo()) as url:
+        evaluate(f"{url}/v1?key=s3cret", NUMBERS, *NUMERIC).refused("key_variable")
+        evaluate(f"{url}/s3cret/v1", NUMBERS, *NUMERIC).ok()
+    stored = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert stored and not any(b"s3cret" in path.read_bytes() for path in stored)

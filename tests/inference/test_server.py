@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import llama_cpp
 from determined_llm.config.inference_settings import EngineConfig, Generation
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.engines.server import ServerEngine
 from determined_llm.inference.requests import Request
 from determined_llm.utils.errors import Outage

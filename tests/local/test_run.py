@@ -157,7 +157,7 @@ def test_several_validation_sets_and_the_best_model(run, tmp_path):
     sets = "data.validation={a: valid.jsonl, b: train.jsonl}"
     best = ("training.load_best_model_at_end=true", "training.greater_is_better=true")
     result = run("run", sets, *best).ok()
-    assert "11 examples are in the training data too" in result.stderr
+    assert "the prompts of 11 rows are in the training data too" in result.stderr
     for _, row in tiny.metric_rows(tmp_path / "run", "validation"):
         assert row["eval_loss"] == (row["eval_a_loss"] + row["eval_b_loss"]) / 2
     tiny.assert_same_weights(tmp_path / "run/model", tmp_path / "run/checkpoints/checkpoint-2")
@@ -229,3 +229,11 @@ def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "determined_llm", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "tokenizer" in result.stdout and "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["report.html", "metrics.jsonl", "job.yaml"])
+def test_a_new_run_never_begins_over_a_file_of_the_users(run, tmp_path, name):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / name).write_text("mine")
+    run("mine").refused(f"{name} exists, and would be replaced")
+    assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["mine"]

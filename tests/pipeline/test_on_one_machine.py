@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from determined_llm.config.experiment import experiment_of
 from determined_llm.config.stages import Bounds, Stage
 from determined_llm.config.trees import read_yaml, to_yaml
-from determined_llm.data.rows import sample
+from determined_llm.data.sampling import sample
 from determined_llm.pipeline import local
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.stages import identity, stage_experiment

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from determined_llm.config.trees import read_yaml
 from tests.released.write import INFER, JOBS
 from tests.support import tiny
 from tests.support.processes import detllm
 
-NAMES = tiny.slow_except(["lora", "dpo", "prepared"], JOBS)
-UNREPEATABLE = ("_second", "_runtime", "peak_memory_gb")
+SAME_ROWS = [name for name in JOBS if name != "marked_turns"]
+UNREPEATABLE = ("_second", "_runtime", "peak_memory_gb", "mfu")
 
 
 @pytest.fixture
@@ -32,30 +33,34 @@ def assert_stored_curves(stored, name):
             assert actual == pytest.approx(expected, rel=1e-4, abs=1e-4), f"{group}, step {step}"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", tiny.slow_except(["lora", "dpo", "prepared"], SAME_ROWS))
 def test_a_paused_run_resumes_on_the_stored_curves(stored, name):
     log = detllm("run", f"{name}.yaml", "--out", f"runs/{name}", cwd=stored).ok().stderr
     assert tiny.resumes(stored / "runs" / name) == [2]
     assert_stored_curves(stored, name)
-    assert ("wrong labels" in log) == (name == "marked_turns")
+    assert "From step 2 it goes on with today's training rows, which are the same." in log
 
 
-def test_a_run_with_wrong_labels_keeps_them_over_two_pauses_but_not_over_an_edit(stored):
+def test_a_run_with_wrong_labels_goes_on_with_the_right_ones(stored):
     resume = ("run", "marked_turns.yaml", "--out", "runs/marked_turns")
-    detllm(*resume, cwd=stored, env={"DETLLM_PAUSE_AFTER": "2"}).ok()
+    log = detllm(*resume, cwd=stored, env={"DETLLM_PAUSE_AFTER": "2"}).ok().stderr
+    assert "From step 2 it goes on with today's rows, which are read, labelled or split" in log
     rows = (stored / "marked.jsonl").read_text()
     (stored / "marked.jsonl").write_text(rows.replace("broken box", "broken lamp"))
     detllm(*resume, cwd=stored).refused("training data")
     (stored / "marked.jsonl").write_text(rows)
-    assert "wrong labels" in detllm(*resume, cwd=stored).ok().stderr
-    assert tiny.resumes(stored / "runs" / "marked_turns") == [2, 4]
-    assert_stored_curves(stored, "marked_turns")
-    shown = detllm("data", "marked_turns.yaml", cwd=stored).ok().stdout
-    assert "broken box" in shown and "⟦broken box" not in shown
+    detllm(*resume, cwd=stored).ok()
+    run = stored / "runs" / "marked_turns"
+    assert tiny.resumes(run) == [2, 4]
+    # Of each row, only the last reply and its end token are learned now.
+    tokenizer = tiny.tokenizer()
+    replies = [json.loads(row)["messages"][-1]["content"] for row in rows.splitlines()]
+    expected = sum(len(tokenizer.encode(reply)) + 1 for reply in replies)
+    assert read_yaml(run / "job.yaml")["data"]["train"][0]["labelled_tokens"] == expected
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in JOBS if name != "marked_turns"])
+@pytest.mark.parametrize("name", SAME_ROWS)
 def test_a_new_run_reproduces_the_stored_curves(stored, name):
     shutil.rmtree(stored / "runs")
     detllm("run", f"{name}.yaml", "--out", f"runs/{name}", cwd=stored).ok()
@@ -76,3 +81,12 @@ def test_paused_inference_keeps_its_parts(stored):
         for name in ("paused.jsonl", "answers.jsonl")
     )
     assert ours == ["kept", *expected[1:]]
+
+
+def test_paused_inference_answers_again_where_the_rows_were_read_otherwise(stored):
+    part = min(stored.glob("paused.jsonl.parts/rows/*.jsonl"))
+    record = json.loads(part.read_text())
+    record["out"] |= {"prompt": "a row that today's readers do not find", "completion": "kept"}
+    tiny.write_jsonl(part, [record])
+    assert "run again" in detllm(*INFER, "--output", "paused.jsonl", cwd=stored).ok().stderr
+    assert "kept" not in (stored / "paused.jsonl").read_text()

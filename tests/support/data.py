@@ -51,7 +51,8 @@ def encoding_config(tokenizer, data, task="sft", max_length=2048):
     if task != "pretrain":
         settings = data.chat_template, data.template_arguments, data.special_tokens
         chat = ChatFormat(tokenizer, *settings)
-    return EncodingConfig(tokenizer, chat, max_length, data.overlong, TASKS[task].rows)
+    overlong, rows = data.overlong or "drop", TASKS[task].rows
+    return EncodingConfig(tokenizer, chat, max_length, overlong, rows, data.prompt_template)
 
 
 def listed(sources):

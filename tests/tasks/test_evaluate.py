@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.data.encoding import Example
-from determined_llm.data.layouts import Chat
+from determined_llm.data.origins import prompt_keys
+from determined_llm.data.records import Chat
 from determined_llm.inference.metrics import Metrics
-from determined_llm.inference.overlap import count_in_training
 from determined_llm.inference.perplexity import windows
+from determined_llm.models.lineage import prompts_in
 from determined_llm.records.run_folder import FORMAT_VERSION
 from tests.runtime.servers import serving
 from tests.support import tiny
@@ -190,10 +191,12 @@ def test_failed_rows_are_counted_and_have_no_answer(tmp_path, wide_model):
 def test_rows_that_a_fraction_left_out_were_not_trained_on(tmp_path):
     rows = [{"prompt": str(number), "completion": "a"} for number in range(8)]
     source = {"path": str(tiny.write_jsonl(tmp_path / "a.jsonl", rows)), "fraction": 0.25}
-    job = {"format_version": FORMAT_VERSION, "hyperparameters": {"data": {"train": source}}}
+    trained = {"task": "sft", "model": {"architecture": "llama"}, "data": {"train": source}}
+    job = {"format_version": FORMAT_VERSION, "hyperparameters": trained}
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     prompts = [Chat([{"role": "user", "content": row["prompt"]}]) for row in rows]
-    assert count_in_training(tmp_path, prompts) == 2
+    is_trained = prompts_in(tmp_path).include(prompt_keys(chat)[-1] for chat in prompts)
+    assert is_trained.tolist() == [True, False, False, False] * 2
 
 
 def test_the_judge_sees_no_cut_answer_and_grades_new_references_anew(tmp_path):

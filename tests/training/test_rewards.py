@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.method_settings import RewardSource
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.engines import sampling
 from determined_llm.training.rewards import RewardFunction, Rollouts, try_rewards
 from determined_llm.training.rollouts import _Judge
@@ -115,7 +115,7 @@ def test_trls_own_functions(tmp_path, made):
     assert bool(group.logs.extra) == ("accuracy" in made)
 
 
-def test_a_cut_answer_earns_nothing_from_a_metric():
+def test_a_cut_answer_earns_nothing_from_the_number_that_it_ends_on():
     function = RewardFunction("sum", RewardSource(metric="numeric_match"))
     assert function(group_of(["It is 6", "It is 6"], are_cut=[False, True])) == [1, 0]
 

@@ -6,7 +6,7 @@ import json
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.data.chat import ChatFormat, check_characters
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.inference.requests import Request
 from determined_llm.models.configs import position_limit
 from determined_llm.utils.errors import UserError

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.data.chat import ChatFormat
-from determined_llm.data.layouts import Chat
+from determined_llm.data.records import Chat
 from determined_llm.forward import Forward
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat

@@ -16,8 +16,8 @@ import requests as http
 import urllib3
 
 from determined_llm.config import job
-from determined_llm.data.layouts import Chat
 from determined_llm.data.messages import as_openai, split_reasoning
+from determined_llm.data.records import Chat
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import follows
 from determined_llm.utils.errors import Outage, UserError

@@ -21,6 +21,7 @@ from determined_llm.config.inference_settings import EngineConfig
 from determined_llm.inference.engines.server import ServerEngine
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.models.loading import ModelSpec
+from determined_llm.models.lora_limits import is_plain_lora
 from determined_llm.runtime.launch import Ranks
 from determined_llm.utils import files
 from determined_llm.utils.console import log
@@ -61,14 +62,7 @@ def model_arguments(spec: ModelSpec) -> list[str]:
         return arguments
     lora = files.read_json(location.adapter / "adapter_config.json")
     rank = max([lora["r"], *(lora.get("rank_pattern") or {}).values()])
-    unknown = (
-        "use_dora",
-        "modules_to_save",
-        "trainable_token_indices",
-        "rank_pattern",
-        "alpha_pattern",
-    )
-    if location.quantization or rank > _LORA_RANKS[-1] or any(map(lora.get, unknown)):
+    if location.quantization or rank > _LORA_RANKS[-1] or not is_plain_lora(location.adapter):
         raise UserError(
             f"{_PATH}.name: vLLM would not apply this adapter as it was trained. Merge it with "
             "`detllm export`, and name the result."

@@ -76,6 +76,9 @@ class Method(abc.ABC):
     def check_result(self) -> None:  # noqa: B027
         """Raise if the run, which has taken its last step, has no model to deliver."""
 
+    def forget_rows(self) -> None:  # noqa: B027
+        """Drop from `state` what belongs to a step's rows, since the run goes on with others."""
+
     def save(self, folder: Path) -> None:  # noqa: B027
         """What the report should show. Only the chief calls it."""
 

@@ -63,7 +63,8 @@ class GRPO(Method):
     def prepare(self, step: Step) -> Step:
         grpo = self.job.grpo
         is_reused = step.is_training and grpo.num_iterations > 1
-        if is_reused and self.trainer.state.global_step % grpo.num_iterations:
+        is_repeat = is_reused and self.trainer.state.global_step % grpo.num_iterations
+        if is_repeat and "answers" in self.state:
             stored, sums = self._stored("answers")
             return self.deal(step, [Judged(*each) for each in stored])._replace(sums=sums)
         answers, sums = self._answer(step)
@@ -74,6 +75,9 @@ class GRPO(Method):
         if is_reused:
             self.state["answers"] = [tuple(answer) for answer in answers], sums
         return self.deal(step, answers)._replace(sums=sums)
+
+    def forget_rows(self) -> None:
+        self.state.pop("answers", None)
 
     def _stored(self, name: str, default: object = None) -> Any:
         return self.state.setdefault(name, default)

@@ -1,0 +1,155 @@
+"""What a model has learned from: the prompts of its own run and of all that came before it.
+
+Each checkpoint and model holds their keys in one file. So they can be compared with a test on any
+machine, whatever has become of the training files.
+"""
+
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from determined_llm.config.data_settings import Source
+from determined_llm.config.job import Job
+from determined_llm.data.layouts import Layouts, ReadRow
+from determined_llm.data.origins import Origin
+from determined_llm.data.overlap import TrainedPrompts, read_origins
+from determined_llm.data.prepared import is_prepared
+from determined_llm.data.prompts import SavedPrompt
+from determined_llm.data.records import Chat
+from determined_llm.data.short_replies import ShortReplies
+from determined_llm.data.sources import is_on_hub, open_source
+from determined_llm.models.location import ADAPTER_CONFIG, Location, resolve
+from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import PROMPTS_FILE
+from determined_llm.utils import files, objects
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import Outage, UserError
+
+_MOST_BYTES_TO_READ = 5e8
+
+
+def save_prompts(trained: TrainedPrompts, folder: Path) -> None:
+    unlisted = np.array(sorted(trained.unlisted), str)
+    np.savez(folder / PROMPTS_FILE, keys=trained.keys, unlisted=unlisted)
+
+
+def copy_prompts(location: Location, folder: Path) -> None:
+    """An export knows what its source knew."""
+    source = Path(location.adapter or location.weights, PROMPTS_FILE)
+    if source.is_file():
+        shutil.copyfile(source, folder / PROMPTS_FILE)
+    elif trained := trained_prompts(location):
+        save_prompts(trained, folder)
+
+
+def trained_prompts(location: Location) -> TrainedPrompts:
+    """Nothing is known of a model that we did not train."""
+    if not location.weights:
+        return TrainedPrompts()
+    return prompts_in(Path(location.adapter or location.weights))
+
+
+def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPrompts:
+    """Of a model's folder or a checkpoint. One of an earlier release names its files instead."""
+    if (model / PROMPTS_FILE).is_file():
+        with np.load(model / PROMPTS_FILE) as stored:
+            return TrainedPrompts(stored["keys"], frozenset(stored["unlisted"].tolist()))
+    if model in seen or not (job := _job_of(model)):
+        return TrainedPrompts()
+    trained = TrainedPrompts()
+    for source in job.dataset.train.values():
+        try:
+            keys = [key for origin, _ in _read_again(model, job, source) for key in origin.prompts]
+            trained |= TrainedPrompts(np.array(keys, np.uint64))
+        except _OutOfReach:
+            trained |= TrainedPrompts(unlisted=frozenset([PurePath(source.path).name]))
+    for parent in _parents(model, job):
+        trained |= prompts_in(parent, seen | {model})
+    return trained
+
+
+def _parents(model: Path, job: Job) -> Iterator[Path]:
+    if (model / ADAPTER_CONFIG).is_file():
+        yield Path(files.read_json(model / ADAPTER_CONFIG)["base_model_name_or_path"])
+    try:
+        if job.base_model.name:
+            yield Path(resolve(job.base_model.name))
+    except Outage:
+        raise
+    except UserError as error:
+        log.info("What %s was trained on is not known: %s", job.base_model.name, error)
+
+
+def drop_private_labels(tokenizer: PreTrainedTokenizerBase, loaded_from: str) -> None:
+    """Call this before a tokenizer is saved anew.
+
+    An earlier release also saved replies that occur once as labels, so its rows are counted again.
+    """
+    saved, model = SavedPrompt.of(tokenizer), Path(loaded_from)
+    if saved.labels_may_travel or not saved.labels:
+        return
+    job = _job_of(model)
+    if job and (job.is_classifier or _all_recur(saved.labels, model, job)):
+        dataclasses.replace(saved, labels_may_travel=True).keep_in(tokenizer)
+        return
+    dataclasses.replace(saved, labels=None).keep_in(tokenizer)
+    log.info(
+        "The %d replies that an earlier release saved as labels are left out, since some may be "
+        "private. To classify, list the labels in `generation.choices` or `--choices`.",
+        len(saved.labels),
+    )
+
+
+def _all_recur(labels: list[str], model: Path, job: Job) -> bool:
+    replies = ShortReplies()
+    try:
+        for source in job.dataset.train.values():
+            for origin, read in _read_again(model, job, source):
+                if read and isinstance(read.record, Chat):
+                    replies.add(read.record.messages[-1]["content"], origin.prompts[-1:])
+    except _OutOfReach:
+        return False
+    return all(len((replies.prompts or {}).get(label, ())) > 1 for label in labels)
+
+
+class _OutOfReach(Exception):
+    """The rows that a model was trained on cannot be read again here."""
+
+
+def _job_of(model: Path) -> Job | None:
+    """The job that trained it, as far as its rows depend on it."""
+    resolved = read_job_file(model).get("hyperparameters", {}) if model.is_dir() else {}
+    if "data" not in resolved:
+        return None
+    wanted = ("task", "model", "data", "evaluation", "generation")
+    return Job.model_validate({key: resolved[key] for key in wanted if key in resolved})
+
+
+def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin, ReadRow | None]]:
+    data = job.dataset
+    described = read_job_file(model).get("data", {}).get("train", [])
+    counts = {each["path"]: each.get("counts", {}) for each in described}.get(source.path, {})
+    try:
+        if is_on_hub(source.path) or is_prepared(source):
+            raise _OutOfReach
+        # Earlier releases trained on all of a folder's files.
+        opened = open_source(source, "data.train", "train").with_all_files()
+        if sum(map(objects.size_of, opened.paths)) > _MOST_BYTES_TO_READ:
+            raise _OutOfReach
+        layouts = Layouts.for_training(
+            source.columns or data.columns, job.rows, data.prompt_template
+        )
+        items = 0
+        for item in read_origins(opened, layouts):
+            items += 1
+            yield item
+    except Outage:
+        raise
+    except UserError:
+        raise _OutOfReach from None
+    if items < counts.get("rows", 0) - counts.get("not_sampled", 0):  # It has lost some since.
+        raise _OutOfReach

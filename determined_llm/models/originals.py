@@ -1,0 +1,77 @@
+"""Finds the very weights that a run began with, also after their folder has got others."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from determined_llm.data.digests import digest_of, files_digest
+from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
+from determined_llm.utils import files
+from determined_llm.utils.console import log
+
+BASE_DIGEST = "base_digest"
+"""The key in `job.yaml`."""
+_DECIDING = ("*.safetensors", "*.bin", "config.json", "*.py")
+_SET_ASIDE = ("superseded-*/model", "damaged-*/model", "checkpoints/*", "superseded-*/checkpoint-*")
+
+IsBase = Callable[[Path], bool]
+
+
+def weights_digest(folder: Path) -> str:
+    """Of all that decides what the model computes. A copy or a checkpoint has the same one."""
+    paths = sorted(without_training_state(folder))
+    return files_digest(path for path in paths if any(map(path.match, _DECIDING)))
+
+
+def base_test(trained: Path) -> IsBase | None:
+    """Return what tells the base of a checkpoint or model, or None if it recorded no local one."""
+    described = read_job_file(trained)
+    if digest := described.get(BASE_DIGEST):
+        return lambda folder: weights_digest(folder) == digest
+    if described.get("hub_commits") or BASE_DIGEST in described:
+        return None
+    return _test_from_checkpoint(trained, described.get("hyperparameters", {}).get("model", {}))
+
+
+def _test_from_checkpoint(trained: Path, model: dict[str, object]) -> IsBase | None:
+    """Earlier releases noted a digest only in checkpoints, and of the whole folder."""
+    checkpoints = [trained, *RunFolder(trained.parent).saved_checkpoints().values()]
+    record = next(filter(None, map(CheckpointRecord.read, checkpoints)), None)
+    digest = record and record.settings.get("base model (digest)")
+    if not digest or model.get("tokenizer") or not _began_with_base(trained, model):
+        return None  # The digest also covers those, and they may be gone.
+    return lambda folder: (
+        digest == digest_of([files_digest(sorted(without_training_state(folder)))])
+    )
+
+
+def _began_with_base(trained: Path, model: dict[str, object]) -> bool:
+    """Whether an adapter's job named the base's own folder or run, and not another adapter."""
+    if not (trained / "adapter_config.json").is_file():
+        return False
+    base = files.read_json(trained / "adapter_config.json")["base_model_name_or_path"]
+    named = [part for part in Path(str(model.get("name"))).parts if part not in ("/", "..", "~")]
+    return f"/{'/'.join(named)}/" in f"{base}/"
+
+
+def find_original(place: Path, is_base: IsBase) -> Path | None:
+    """Return `place` if it still holds the base, or else the copy that its run has kept."""
+    for folder in itertools.chain([place], _kept_copies(place)):
+        if (folder / "config.json").is_file() and is_base(folder):
+            if folder != place:
+                log.info("%s has changed, so the original in %s is used.", place, folder)
+            return folder
+    return None
+
+
+def _kept_copies(place: Path) -> Iterator[Path]:
+    """`place` is a run's `model/` or one of its checkpoints, or lies in a pipeline's stage."""
+    for run in place.parents[:2]:
+        if RunFolder(run).job.is_file():
+            for pattern in ("model", *_SET_ASIDE):
+                yield from sorted(run.glob(pattern))
+    for stage in place.parents:
+        if stage.parent.name == "stages":
+            for old in sorted(stage.parent.parent.glob(f"superseded/{stage.name}-*")):
+                yield old / place.relative_to(stage)
