@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from determined_llm.runtime.launch import hyperparameters
     from determined_llm.utils.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DeterminedCallback", "UserError", "hyperparameters", "run"]
 
 _HOMES = {
