@@ -28,6 +28,9 @@ class TrainedPrompts:
     def __or__(self, other: "TrainedPrompts") -> "TrainedPrompts":
         return TrainedPrompts(np.union1d(self.keys, other.keys), self.unlisted | other.unlisted)
 
+    def __sub__(self, other: "TrainedPrompts") -> "TrainedPrompts":
+        return TrainedPrompts(np.setdiff1d(self.keys, other.keys), self.unlisted - other.unlisted)
+
     def __bool__(self) -> bool:
         return bool(len(self.keys) or self.unlisted)
 

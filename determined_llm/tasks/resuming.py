@@ -13,6 +13,7 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.models.own_code import OwnCode
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import PROMPTS_FILE
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.tasks.inputs import Inputs
 from determined_llm.utils.console import log
@@ -69,10 +70,15 @@ def check_resume(
 def learned_before(
     start: Checkpoint, inputs: Inputs, migration: Migration | None
 ) -> TrainedPrompts:
-    """A run whose rows were changed on the way has also seen those of its earlier split."""
-    if migration and migration.training_rows_differ:
-        return inputs.data.learned_before | lineage.prompts_in(start.path)
-    return inputs.data.learned_before
+    """Add what the starting checkpoint has learned, apart from the job's own training rows.
+
+    That matters after a warm start, and for a run whose rows were changed on the way.
+    """
+    data = inputs.data
+    has_other_rows = start.record is None or (migration and migration.training_rows_differ)
+    if not (has_other_rows or (start.path / PROMPTS_FILE).is_file()):
+        return data.learned_before
+    return data.learned_before | (lineage.prompts_in(start.path) - data.trained_prompts())
 
 
 def describe_migration(migration: Migration | None) -> dict[str, object]:

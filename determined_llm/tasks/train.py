@@ -59,6 +59,7 @@ def run(plan: Plan, trial: Trial) -> None:
     settings, migration = resuming.recorded_settings(plan, inputs, frozen), None
     if start and resumed:
         migration = resuming.check_resume(plan, trial, start, inputs, settings)
+    if start:
         inputs.data.learned_before = resuming.learned_before(start, inputs, migration)
     data, summary = inputs.data, summarize(inputs.data)
     if trial.ranks.is_chief:

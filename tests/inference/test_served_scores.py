@@ -145,6 +145,17 @@ def test_numbers_that_were_stored_without_a_note_of_cuts_are_asked_again(evaluat
     assert "did not note cuts or calls, so the rows are asked again" in again.stderr
 
 
+def test_scores_of_an_earlier_release_know_their_server_by_their_job(evaluate, tmp_path):
+    with serving(Echo()) as first, serving(Echo()) as second:
+        evaluate(first, NUMBERS, *NUMERIC).ok()
+        for name in ("answers.jsonl.parts/server.json", "detllm_scores.json"):
+            (tmp_path / "out" / name).unlink()
+        job = json.loads((file := tmp_path / "out/scores_job.json").read_text())
+        file.write_text(json.dumps(job | {"engine": {"name": "server", "url": first}}))
+        evaluate(second, NUMBERS, *NUMERIC).refused("another `engine.url`")
+        evaluate(first, NUMBERS, *NUMERIC).ok()
+
+
 def test_infer_knows_its_server_too(tmp_path):
     def infer(url):
         files = ("--input", tiny.write_jsonl(tmp_path / "in.jsonl", NUMBERS), "--output", "o.jsonl")
