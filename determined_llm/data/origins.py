@@ -6,6 +6,7 @@ words alone. The exact one is of all the turns before the reply.
 
 import itertools
 import json
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ def prompt_keys(record: Record, bare_prompt: str | None = None) -> tuple[int, ..
     """Return `Origin.prompts`. `bare_prompt` is what the row put into a prompt template."""
     if isinstance(record, Text):
         is_long = len(record.text) > _LONGEST_FOLDED_DOCUMENT
-        key = _hash(record.text if is_long else _fold(record.text))
+        key = _hash(record.text if is_long else fold(record.text))
         return key, key
     if isinstance(record, Tokens):
         learned = (n for n, label in enumerate(record.labels) if n and label != IGNORE)
@@ -87,7 +88,7 @@ class _RunningKey:
         self._digest, self._separator = xxhash.xxh3_64(), ""
 
     def add(self, text: str) -> None:
-        if folded := _fold(text):
+        if folded := fold(text):
             self._digest.update(f"{self._separator}{folded}".encode(errors="surrogatepass"))
             self._separator = " "
 
@@ -111,8 +112,9 @@ def _said(turn: Message) -> str:
     return f"{turn['content']} {calls}" if calls else str(turn["content"])
 
 
-def _fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+def fold(text: str) -> str:
+    """Remove what differs between copies of a text: case, spacing, and how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def _hash(text: str) -> int:

@@ -9,6 +9,7 @@ import xxhash
 
 from determined_llm.data import messages
 from determined_llm.data.columns import with_nested_fields
+from determined_llm.data.origins import fold
 from determined_llm.data.rows import Row, TextPiece, normal_name
 from determined_llm.utils.errors import UserError, near_match
 
@@ -54,8 +55,7 @@ def _group_key(item: Item, columns: Sequence[str]) -> int:
         texts = [item.text]
     else:
         texts = [_asked_in(value, item.where) for value in _values(item, columns)]
-    folded = " ".join(" ".join(texts).casefold().split())
-    return xxhash.xxh3_64_intdigest(folded.encode(errors="surrogatepass"))
+    return xxhash.xxh3_64_intdigest(fold(" ".join(texts)).encode(errors="surrogatepass"))
 
 
 def _values(row: Row, columns: Sequence[str]) -> list[object]:

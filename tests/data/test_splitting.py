@@ -195,7 +195,8 @@ def test_a_fraction_by_columns_and_its_rest_share_no_prompt(tmp_path_factory, ro
 
 def test_validation_rows_that_are_trained_on_are_named(tokenizer, tmp_path):
     rows = tiny.rows(10)
-    again = {"prompt": rows[4]["prompt"].upper(), "completion": "late", "system": "be brief"}
+    rows[4]["prompt"] = "caf\u00e9 order"
+    again = {"prompt": "CAFE\u0301  order", "completion": "late", "system": "be brief"}
     validation = tiny.write_jsonl(tmp_path / "valid.jsonl", [*tiny.rows(2, seed=9), again])
     data = prepared(
         tokenizer, tiny.write_jsonl(tmp_path / "a.jsonl", rows), validation=str(validation)
