@@ -254,6 +254,7 @@ class Encoder:
         if isinstance(record, Pair) and self._recipe.rows == "pairs":
             shared = _shared_turns(record)
             if any(len(side.messages) > len(shared) + 1 for side in filter(None, sides)):
+                _refuse_marks_after_parting(record, len(shared), item.where)
                 prompt = Chat(shared, conversation.tools)
                 rendered.shared_prompt = chat.encode_prompt(prompt, item.where)
         return rendered
@@ -436,7 +437,21 @@ def _shared_turns(pair: Pair) -> list[Message]:
     """The turns with which both chats begin, before their last."""
     assert pair.rejected is not None
     both = zip(pair.chosen.messages[:-1], pair.rejected.messages[:-1], strict=False)
-    return [turn for turn, _ in itertools.takewhile(lambda turns: turns[0] == turns[1], both)]
+    return [turn for turn, _ in itertools.takewhile(lambda turns: _say_the_same(*turns), both)]
+
+
+def _say_the_same(first: Message, second: Message) -> bool:
+    return first | {"train": False} == second | {"train": False}
+
+
+def _refuse_marks_after_parting(pair: Pair, shared: int, where: str) -> None:
+    assert pair.rejected is not None
+    for turn in (*pair.chosen.messages[shared:], *pair.rejected.messages[shared:]):
+        if turn["role"] == "assistant" and "train" in turn:
+            raise UserError(
+                f"{where}: a reply is marked not to be learned, but the two chats have parted by "
+                "then, and all that follows is compared. Remove the mark, or the row."
+            )
 
 
 def _is_pair(pair: Pair) -> bool:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from determined_llm.data import inferred, messages
 from determined_llm.data.columns import outer_names, refuse_pictures, with_nested_fields
 from determined_llm.data.prompts import PromptTemplate
 from determined_llm.data.records import Chat, Pair, Record, Text
@@ -212,6 +213,8 @@ class Layouts:
             return ReadRow(row)
         # Arrow gives each row the columns of all rows, so the empty ones count last.
         match = self._match(filled) or self._match(tuple(row.fields))
+        if match is None and row.fields.get("error") and self._match((*filled, "completion")):
+            return ReadRow(row)  # `infer` could not answer it.
         if match is None:
             raise self._unrecognised(row)
         layout, columns = match
@@ -239,6 +242,12 @@ class Layouts:
                 f"is read as {layout}. Map your columns in `data.columns`, or use `task: sft`."
             )
         cells = {role: self._cell(row, role, names) for role, names in columns.items()}
+        if columns.get("completion") == ["completion"] and (
+            parts := inferred.reply_parts(row.fields)
+        ):
+            reply = {"role": "assistant", "content": row.fields["completion"], **parts}
+            cells["completion"] = Cell([reply], row.where)
+            columns = columns | {"completion": ["completion", *parts]}
         named = {*self._columns, *(["prompt"] if self._template else [])}
         builder = RecordBuilder(
             layout,
@@ -262,7 +271,7 @@ class Layouts:
 
     def _cell(self, row: Row, role: str, names: list[str]) -> Cell:
         if role != "prompt" or not self._template:
-            return _only_cell(row, role, names)
+            return _with_chat_decoded(_only_cell(row, role, names), role)
         is_empty = all(row.fields[name] in (None, "") for name in names)
         return Cell(None if is_empty else FilledTemplate(self._template.fill(row)), row.where)
 
@@ -301,11 +310,13 @@ class Layouts:
         if not others or "text" in self._columns:
             return
         text = read.roles["text"][0]
+        usual = [name for name in others if normal_name(name) in _NAMES["completion"]]
+        answer = (usual or others)[-1]
         raise UserError(
             f"{read.row.where}: `sft` would learn to write the column `{text}`, and would not use "
             f"{', '.join(f'`{name:.40}`' for name in others)}. To learn an answer to it, write "
-            f"`columns: {{prompt: {text}, completion: {others[-1]:.40}}}` under `data`, or give "
-            f"`init` `--column prompt={text} --column completion={others[-1]:.40}`. To learn the "
+            f"`columns: {{prompt: {text}, completion: {answer:.40}}}` under `data`, or give "
+            f"`init` `--column prompt={text} --column completion={answer:.40}`. To learn the "
             f"text itself, write `columns: {{text: {text}}}`."
         )
 
@@ -363,6 +374,15 @@ def _only_cell(row: Row, role: str, names: list[str]) -> Cell:
             f"be the {role}. Choose with `data.columns: {{{role}: {names[0]}}}`."
         )
     return filled[0]
+
+
+def _with_chat_decoded(cell: Cell, role: str) -> Cell:
+    """A table holds a chat as JSON text. A completion that spells a whole dialogue stays text."""
+    speaker = messages.first_speaker(cell.value)
+    is_prompt_or_side = role in ("prompt", "chosen", "rejected") and speaker is not None
+    if is_prompt_or_side or (role == "completion" and speaker == "assistant"):
+        return Cell(messages.decoded(cell.value, list, cell.where), cell.where)
+    return cell
 
 
 def _is_reply(cell: Cell, chat: Chat) -> bool:

@@ -27,6 +27,8 @@ _MARKS = {
 }  # fmt: skip
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _INLINE_REASONING = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>\s*", re.DOTALL)
+_SPELLED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content|value)["']\s*:""")
+_SPELLED_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
 
 
 def as_text(value: object, where: str) -> str:
@@ -66,6 +68,14 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
+def first_speaker(value: object) -> str | None:
+    """Return the role that opens a chat which a table holds as text, or None for other values."""
+    if not (isinstance(value, str) and _SPELLED_CHAT.match(value)):
+        return None
+    speaker = _SPELLED_SPEAKER.search(value)
+    return _ROLES.get(speaker[1].lower()) if speaker else None
+
+
 def conversation(value: object, where: str) -> list[Message]:
     turns = decoded(value, list, where)
     return [_message(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1)]
@@ -85,6 +95,13 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
     if found is None:
         return None, text
     return found[1].strip() or None, text[found.end() :]
+
+
+def split_generated(text: str) -> tuple[str | None, str]:
+    """As `split_reasoning`, but a model that stopped inside its reasoning gave no answer."""
+    if text.lstrip().startswith("<think>") and "</think>" not in text:
+        return text.lstrip().removeprefix("<think>").strip() or None, ""
+    return split_reasoning(text)
 
 
 def as_openai(turn: Message) -> Message:

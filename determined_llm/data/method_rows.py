@@ -3,7 +3,7 @@
 import math
 
 from determined_llm.data.layouts import Layouts, ReadRow
-from determined_llm.data.messages import as_text, is_conversation, split_reasoning
+from determined_llm.data.messages import as_text, first_speaker, is_conversation, split_reasoning
 from determined_llm.data.records import Chat
 from determined_llm.data.rows import Row, normal_name
 from determined_llm.utils.errors import UserError
@@ -54,10 +54,11 @@ def _margin(value: object, where: str) -> float:
 
 def _for_rewards(layouts: Layouts, row: Row, read: ReadRow, chat: Chat) -> dict[str, object]:
     turns = [
-        {key: value for key, value in turn.items() if key != "weight"}
+        {key: value for key, value in turn.items() if key not in ("weight", "train")}
         for turn in without_reply(chat).messages
     ]
     prompt_columns = [*read.roles.get("prompt", ()), *read.roles.get("messages", ())]
+    prompts = [read.row.fields[name] for name in prompt_columns]
     last = chat.messages[-1]
     reply = last if last["role"] == "assistant" and not read.is_cut else {"content": ""}
     columns = {name: value for name, value in row.fields.items() if normal_name(name) != "prompt"}
@@ -70,7 +71,7 @@ def _for_rewards(layouts: Layouts, row: Row, read: ReadRow, chat: Chat) -> dict[
     fields = {
         "where": row.where.rpartition(", ")[2],  # Without the file's name, which may change.
         "turns": turns,
-        "is_chat": any(is_conversation(read.row.fields[name]) for name in prompt_columns),
+        "is_chat": any(is_conversation(value) or first_speaker(value) for value in prompts),
         "reference": split_reasoning(reply["content"])[1] or None,
         "columns": columns,
     }

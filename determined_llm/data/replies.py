@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.data.messages import REASONING_KEYS, Message, split_reasoning
+from determined_llm.data.messages import REASONING_KEYS, Message, split_generated
 from determined_llm.data.special_tokens import any_of
 from determined_llm.data.templates import (
     ASKED,
@@ -194,7 +194,7 @@ class ReplyFormat:
         tags, decode = self.tags, self._tokenizer.decode
         if tags is None:
             text = decode(reply, skip_special_tokens=True)
-            return split_reasoning(text) if text.lstrip().startswith("<think>") else (None, text)
+            return split_generated(text) if text.lstrip().startswith("<think>") else (None, text)
         # After a tool's result, a template may leave the turn's header to the model.
         header = self._tokenizer(self._header, add_special_tokens=False)["input_ids"]
         reply = reply[len(header) :] if reply[: len(header)] == header else reply

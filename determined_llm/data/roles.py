@@ -166,7 +166,9 @@ class RecordBuilder:
             prompt = self._prompt_turns()
             self._refuse_opened_reply(prompt, reply)
             turns = prompt + reply
-        return [*_unlearned(turns[:-1]), turns[-1]]
+        # The row's own weights become marks, which tells them from the weights given here.
+        earlier = [t | {"train": False} if t.get("weight") == 0 else t for t in turns[:-1]]
+        return [*_unlearned(earlier), turns[-1]]
 
     def _preferred_reply(self, cell: Cell) -> list[Message]:
         if isinstance(cell.value, dict):

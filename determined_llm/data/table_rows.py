@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO
 
-from determined_llm.data import rows
+from determined_llm.data import inferred, rows
 from determined_llm.data.rows import IsHeader, Row
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError
@@ -46,11 +46,13 @@ def read_table(stream: TextIO, name: str, is_header: IsHeader, usual: str) -> It
     records = _read_records(rest, first, name)
     cells, where, _ = next(records)
     header = _checked_header(cells, where)
+    is_guarded = inferred.guards_formulas(header)
     for cells, where, joins_lines in records:
         if [cell.strip() for cell in cells] == header:
             warn_once(f"{name}: lines that repeat the header are skipped.")
         elif any(map(str.strip, cells)):
-            yield _row(header, cells, where, first.delimiter)._replace(joins_lines=joins_lines)
+            texts = list(map(inferred.unguard_formula, cells)) if is_guarded else cells
+            yield _row(header, texts, where, first.delimiter)._replace(joins_lines=joins_lines)
 
 
 def _read_top(lines: Iterator[str]) -> list[str]:

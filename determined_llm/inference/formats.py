@@ -6,7 +6,6 @@ import decimal
 import itertools
 import json
 import math
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,11 +14,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from determined_llm.data.inferred import guard_formula
 from determined_llm.data.json_rows import TypedNumber
 
 _ROWS_IN_A_GROUP = 4096
 _NOT_ARROWS = (pa.ArrowException, OverflowError, UnicodeError)
-_FORMULA = re.compile(r"(?![-+]?[\d.]+([eE][-+]?\d+)?\Z)(\s*[=+@-]|[\t\r])")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
@@ -67,9 +66,7 @@ def _write_csv(path: Path, rows: Iterable[object]) -> None:
 
 
 def _as_cell(value: object) -> str:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    text = _as_text(value) or ""
-    return f"'{text}" if _FORMULA.match(text) else text
+    return guard_formula(_as_text(value) or "")
 
 
 def _write_parquet(path: Path, rows: Iterable[object]) -> None:

@@ -4,10 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from determined_llm.data.inferred import REPLY_PARTS
 from determined_llm.data.records import Chat
 from determined_llm.inference.requests import Answer
 
-_OWN_FIELDS = ("completion", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+# Not every answer has each of these, but none may be taken for the answer's own.
+_OWN_FIELDS = (
+    "completion", "finish_reason", "prompt_tokens", "completion_tokens", "error", *REPLY_PARTS,
+    "probabilities", "logprob", "completions", "finish_reasons", "logprobs",
+)  # fmt: skip
 
 
 def own_fields(answer: Answer) -> dict[str, Any]:

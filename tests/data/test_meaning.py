@@ -1,5 +1,6 @@
 """Every field of a row is learned, shown, passed on or listed as unused, or the row is refused."""
 
+import csv
 import json
 
 import pytest
@@ -268,6 +269,59 @@ def test_rows_that_stray_quotes_swallow_are_refused(tokenizer, tmp_path, name, d
     with pytest.raises(UserError, match=problem):
         Input(Source(path=str(path)), Generation(), True, False).survey()
     assert len(examples(tokenizer, {"path": str(path), "multiline": True})) == 10
+
+
+def write_table(path, row, spell=json.dumps):
+    with path.open("w", newline="") as stream:
+        csv.writer(stream).writerows([row, map(spell, row.values())])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        ("sft", {"prompt": [user("sky")], "completion": [assistant("blue")]}),
+        (
+            "dpo",
+            {"prompt": [user("sky")], "chosen": [assistant("a")], "rejected": [assistant("b")]},
+        ),
+        ("dpo", {side: [user("sky"), assistant(side)] for side in ("chosen", "rejected")}),
+    ],
+)
+def test_chats_in_a_tables_cells_are_chats(read, tokenizer, tmp_path, task, row):
+    table = prepared(tokenizer, write_table(tmp_path / "a.csv", row), task).train[0]
+    found, expected = table.part[0], read([row], task).part[0]
+    assert found.input_ids.tolist() == expected.input_ids.tolist()
+    assert found.labels.tolist() == expected.labels.tolist()
+
+    with pytest.raises(UserError, match=r"line 2, field .*not valid JSON"):
+        prepared(tokenizer, write_table(tmp_path / "pandas.csv", row, repr), task)
+
+
+def test_a_completion_that_spells_a_dialogue_stays_text(read, tokenizer):
+    dialogue = json.dumps([user("sky"), assistant("blue")])
+    example = read([{"prompt": "Write a dialogue", "completion": dialogue}]).part[0]
+    assert dialogue in learned(tokenizer, example)
+
+
+def test_infers_reasoning_is_learned_and_its_failed_rows_are_dropped(read):
+    tokenizer = published_tokenizer("qwen3")
+    marks = {"finish_reason": "stop", "prompt_tokens": 1, "completion_tokens": 1}
+    answered = {"prompt": "sky", "reasoning": "it scatters", "completion": "blue", **marks}
+    source = read([answered, {"prompt": "sea", "error": "too long"}], own=tokenizer)
+    assert "it scatters" in learned(tokenizer, source.part[0])
+    assert source.account["counts"]["empty"] == 1
+
+
+@pytest.mark.parametrize("marked", [{"weight": 0}, {"train": False}])
+def test_a_mark_that_a_pair_cannot_follow_is_refused(read, marked):
+    def chat(first, last, **marks):
+        return [user("sky"), assistant(first, **marks), user("sea"), assistant(last)]
+
+    with pytest.raises(UserError, match="the two chats have parted"):
+        read([{"chosen": chat("a", "b", **marked), "rejected": chat("c", "d")}], "dpo")
+    before_parting = {"chosen": chat("a", "b", **marked), "rejected": chat("a", "d")}
+    assert len(read([before_parting], "dpo").part) == 1
 
 
 def mark(name):

@@ -88,7 +88,21 @@ def test_reasoning_stays_apart_from_the_answer(open_input, tmp_path):
     assert requests(rows)[0].reference == "blue"
     found = strict(answered(rows, tmp_path / "out.jsonl", reasoning="its").read_text())
     assert (found["input_reasoning"], found["reasoning"]) == ("mine", "its")
-    assert strict(answered(rows, tmp_path / "out.jsonl").read_text())["reasoning"] == "mine"
+    found = strict(answered(rows, tmp_path / "out.jsonl").read_text())
+    assert (found["input_reasoning"], found.get("reasoning")) == ("mine", None)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
+def test_an_output_reads_back_as_the_answers_that_it_holds(open_input, tmp_path, ending):
+    prompts = ["=1+1", "- item", "'=1+1", "'-5", "'tis", "@you"]
+    rows = open_input("a.jsonl", "\n".join(json.dumps({"prompt": text}) for text in prompts))
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    answered(rows, tmp_path / f"out.{ending}", reasoning="why", tool_calls=[call])
+
+    again = requests(open_input(f"out.{ending}"))
+    assert [request.prompt.messages[0]["content"] for request in again] == prompts
+    assert again[0].reference == "new"
+    assert again[0].reference_calls[0]["function"] == {"name": "f", "arguments": {"a": 1}}
 
 
 def test_a_batch_response_has_the_reasoning_or_the_refusal(open_input, tmp_path):

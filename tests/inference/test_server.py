@@ -150,6 +150,7 @@ def test_retry_after_is_honoured():
         ({"content": None, "reasoning_content": "hm"}, "", "hm"),
         ({"content": "blue", "reasoning": "hm"}, "blue", "hm"),
         ({"content": "<think>hm</think>blue"}, "blue", "hm"),
+        ({"content": "<think>it may be blue"}, "", "it may be blue"),
         ({"content": [{"type": "text", "text": "blue"}]}, "blue", None),
     ],
 )

@@ -16,7 +16,7 @@ import requests as http
 import urllib3
 
 from determined_llm.config import job
-from determined_llm.data.messages import as_openai, split_reasoning
+from determined_llm.data.messages import as_openai, split_generated
 from determined_llm.data.records import Chat
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import follows
@@ -283,5 +283,5 @@ def _parse_choice(request: Request, choice: dict[str, Any]) -> Answer:
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         answer.reasoning, answer.text = reasoning, content
     else:
-        answer.reasoning, answer.text = split_reasoning(content)
+        answer.reasoning, answer.text = split_generated(content)
     return answer
