@@ -12,6 +12,10 @@ import sys
 from typing import Any
 
 import math_verify
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from latex2sympy2_extended.symbols import GREEK_LETTER_MAP, sympy_singleton_map
+from math_verify.grader import sympy_compare_symbols
+from sympy import Symbol
 
 # By default it rounds to 6 places, and takes any two expressions under 1e-15 for equal.
 _DECIMAL_PLACES = 12
@@ -23,6 +27,26 @@ _NORMALIZATION = dataclasses.replace(
 _EXTRACTION = math_verify.LatexExtractionConfig(
     boxed_match_priority=0, normalization_config=_NORMALIZATION
 )
+_CHOICES = set("abcde")
+_GREEK = {name.lower() for name in GREEK_LETTER_MAP.values()}
+
+
+def _are_one_symbol(reference: Any, answer: Any) -> bool:
+    """Two spellings of a word may differ in case. `R_1` and `r_1` are two variables."""
+    if not (isinstance(reference, Symbol) and isinstance(answer, Symbol)):
+        return bool(sympy_compare_symbols(reference, answer))
+    name = reference.name.lower()
+    if len(name) == 1 or name in _GREEK or "_" in name or "{" in name:
+        return bool(reference.name == answer.name)
+    return bool(name == answer.name.lower())
+
+
+def _keep_case() -> None:
+    """The library takes `R` for `r` as it reads and as it compares, and has no setting for it."""
+    config = ConversionConfig(lowercase_symbols=False)
+    math_verify.parser.latex2sympy = functools.partial(latex2sympy, conversion_config=config)
+    math_verify.grader.sympy_compare_symbols = _are_one_symbol
+    del sympy_singleton_map["Gamma"]  # It is Euler's constant there, as `gamma` is.
 
 
 @functools.lru_cache(maxsize=256)
@@ -32,8 +56,20 @@ def _parse(latex: str) -> list[Any]:
     return list(math_verify.parse(boxed, [_EXTRACTION], extraction_mode="first_match"))
 
 
+def _lone_name(latex: str) -> str:
+    parsed = _parse(latex)
+    return str(parsed[0].name).lower() if parsed and isinstance(parsed[0], Symbol) else ""
+
+
+def _is_same_choice(reference: str, answer: str) -> bool:
+    """The letter of a multiple choice is no variable, so `B` answers `b`."""
+    wanted = _lone_name(reference)
+    return wanted in _CHOICES and wanted == _lone_name(answer)
+
+
 def main() -> None:
     logging.disable()  # It logs each answer that it gives up on.
+    _keep_case()
     for line in sys.stdin:
         reference, answer = json.loads(line)
         is_equal = math_verify.verify(
@@ -42,7 +78,7 @@ def main() -> None:
             float_rounding=_DECIMAL_PLACES,
             numeric_precision=_DIGITS,
         )
-        print(json.dumps(is_equal), flush=True)
+        print(json.dumps(is_equal or _is_same_choice(reference, answer)), flush=True)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ _PROSE = regex.compile(
     """,
     regex.VERBOSE | regex.DOTALL,
 )
-_LOOSE_START = regex.compile(r"\A(?:[\s,;=)]|(?:and|or)\b|- (?=\d+$))+")
+_LOOSE_START = regex.compile(r"\A(?:[-=]>|[\s,;=)]|(?:and|or)\b|- (?=\d+$))+")
 _LOOSE_END = regex.compile(r"(?r)(?:[-/\s,;(]|\b(?:and|or))+\Z")
 _SIGN_OF_MATHEMATICS = regex.compile(r"[\d^=+√π∞]|\\[A-Za-z]")
 _SYMBOLS = [
@@ -85,6 +85,8 @@ def are_equal(answer: str, reference: str) -> bool:
     given, wanted = numerals.lone_number(answer), numerals.lone_number(reference)
     if given and wanted:
         return given.matches(wanted)
+    if wanted and (given := numerals.number_amid_punctuation(answer)) and given.matches(wanted):
+        return True
     return _verifier(os.getpid()).verify(reference, answer)
 
 

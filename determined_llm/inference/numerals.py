@@ -4,6 +4,7 @@ math-verify cannot do this part. It takes `6.1e20` for 6.1 * e * 20, `3 1/2` for
 for 0, and it rounds decimals before it compares them. Here every value is an exact fraction.
 """
 
+import math
 import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
@@ -12,7 +13,33 @@ import regex
 
 # A policy in training can write a power that would take hours to work out.
 _MOST_DIGITS = 4000
-_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "k": 3, "bn": 9}
+_SCALE_WORDS = {
+    "dozen": 12, "hundred": 100, "thousand": 1000, "lakh": 10**5, "million": 10**6,
+    "crore": 10**7, "billion": 10**9, "trillion": 10**12, "quadrillion": 10**15,
+}  # fmt: skip
+_SCALE_SIGNS = {
+    "十": 10, "百": 100, "千": 1000, "万": 10**4, "萬": 10**4, "亿": 10**8, "億": 10**8,
+    "兆": 10**12, "백": 100, "천": 1000, "만": 10**4, "억": 10**8,
+}  # fmt: skip
+_SCALES = {**_SCALE_WORDS, **_SCALE_SIGNS, "k": 1000, "bn": 10**9}
+# `(?i)` would also take a dotless i, which is in no key.
+_SCALE_CASES = "|".join(f"{word}|{word.title()}|{word.upper()}" for word in _SCALE_WORDS)
+_SCALE_WORD = f"(?:{_SCALE_CASES})"
+# 千克 and 千米 are units: the kilogram and the kilometre.
+_SCALE_SIGN = f"[{''.join(_SCALE_SIGNS)}](?![克瓦卡焦帕赫]|(?<=千)米|(?<=百)分)"
+_SCALE = rf"(?:{_SCALE_WORD}s?|{_SCALE_SIGN})"
+_COUNTS = {
+    "a": 1, "one": 1, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7,
+    "eight": 8, "nine": 9,
+}  # fmt: skip
+_PARTS = {
+    "half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "seventh": 7,
+    "eighth": 8, "ninth": 9, "tenth": 10, "hundredth": 100, "thousandth": 1000,
+}  # fmt: skip
+_NUMBER_WORD = (
+    r"(?:(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
+    r"|(?:twen|thir|four|for|fif|six|seven|eigh|nine)(?:teen|ty))\b|[一二两三四五六七八九])"
+)
 _LENGTHS = "[cdkm]m|ft|in|yd|mi|units?|miles?|yards?|meters?|metres?|feet|inches"
 _POWER = r"\^(?:\{-?\d\}|-?\d(?!\d))"
 _MONEY_SCALES = {"K": "thousand", "M": "million", "B": "billion"}
@@ -34,9 +61,15 @@ _SPELLINGS = [
     (r"\\[dtc]frac|\\[ns](?:ice)?frac", r"\\frac"),
     (r"\\frac ?(\d)", r"\\frac{\1}"),
     (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),
-    (r"(?<=\d)\*\*(?=[-(]?\d)", "^"),
-    (r"\\text\{ ?(thousand|[mb]illion|trillion)\b", r" \1 \\text{"),
+    (r"(?<=(?:\d|\b[a-z])\)?)\*\*(?=[-(]?\d)", "^"),
     (r"\\text\{\}|\*\*", ""),
+    # `5 hundred and 20` and `5万3千` are sums, and neither part is the answer.
+    (rf"(?<=\d *{_SCALE}+) ?(?=\d|{_NUMBER_WORD})", " + "),
+    (rf"(?<=\d *{_SCALE}) and (?=\d{{1,3}}\b(?![.,]\d| *{_SCALE})|{_NUMBER_WORD})", " + "),
+    (r"(?<=\d) squared\b", "^2"),
+    (r"(?<=\d) cubed\b", "^3"),
+    (r"(?<=\d) factorial\b", r"\\factorial"),
+    (r"(?<=\d) ?(?i:per ?cent)\b", "%"),
     (r"\\\$|\\(?:pounds|euro)\b|(?!\$)\p{Sc}|\b(?:USD|EUR|GBP|Rs\.?)(?= ?\d)", ""),
     (r"(?<=°) ?[CF]\b", ""),
     # A unit's power, as in cm^2. Without a space, as in 4m^2, one letter may be a variable.
@@ -47,6 +80,8 @@ _SPELLINGS = [
 ]
 # These drop what only sets the type, or wraps the answer.
 _DECORATIONS = [
+    # In a sentence `!` is punctuation. In a formula, or without any word, it is an operator.
+    (r"(?<=[\d)])!(?= ?(?:\$|\\[)\]]))|(?<=\A\P{L}*[\d)])!(?=\P{L}*\Z)", r"\\factorial"),
     (rf"(?<=\dm){_POWER}", ""),
     (r"<<[^<>]*>>|</?[a-z]\w*>|\\(?:begin|end)\{\w+\*?\}", " "),
     (r"\\(?:text\w*|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm|num|boxed|fbox) ?\{([^{}]*)\}", r"\1"),
@@ -59,6 +94,29 @@ _DECORATIONS = [
     (r"(\\[A-Za-z]+)(?=\d)", r"\1 "),
     (r"[ \t]+", " "),
 ]
+# Its bars make no absolute value, as those of `| -5 | + | 3 |` do.
+_TABLE_ROW = regex.compile(r"(?m)^(?!.*\| ?[-+*/=] ?\|) *\|(?= |\p{L}{2})[^|\n]*\|.*\| *$")
+# A unit in `\text{}` is dropped, so these words of the number have to come out first.
+_WORDS_IN_TEXT = regex.compile(
+    rf"""
+    (?: [ ~] | \\[,; ] ){{0,3}} \\ (?: text | mbox | mathrm ) \{{ [ ]?
+    (?<words> (?: [ ]? (?: {_SCALE} | per [ ]? cent | squared | cubed
+        | and [ ] \L<counts> [ -] \L<parts> s? | \L<parts> s ) (?! [a-z] ) ){{1,4}} )
+    """,
+    regex.VERBOSE,
+    counts=list(_COUNTS),
+    parts=list(_PARTS),
+)
+_FRACTION_IN_WORDS = regex.compile(
+    r"""
+    (?<= \d ) [ -] and [ -] (?<count> \L<counts> ) [ -] (?<part> \L<parts> ) s? \b
+    | (?<= \d ) (?<unit> [ ] \p{L}+ ) [ ] and [ ] (?<count> a ) [ ] (?<part> half ) (?! [ -]? \w )
+    | (?<= \d ) [ -] (?! quarters ) (?<part> \L<parts> ) s \b  # Quarters are coins too.
+    """,
+    regex.VERBOSE,
+    counts=list(_COUNTS),
+    parts=list(_PARTS),
+)
 _SUPERSCRIPT = regex.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = regex.compile("[¼-¾⅐-⅞]")
 _MONEY_SCALE = regex.compile(r"(?<=\p{Sc}[\d.,]+)[KMB]\b")
@@ -71,7 +129,8 @@ _NUMBER = regex.compile(
         \\frac \{ [ ]? (?<top> -? (?&decimal) ) [ ]? \} \{ [ ]? (?<bottom> -? (?&decimal) ) [ ]? \}
       | (?<whole> \d+ ) (?: [ ] | [ ]and[ ] ) (?<top> \d{1,2} ) / (?<bottom> \d+ )
       | (?<top> (?&decimal) ) [ ]? / [ ]? (?<bottom> (?&decimal) )
-      | (?<base> \d+ ) [ ]? \^ [ ]? (?<power> (?&exponent) )
+      | (?: (?<base> \d+ ) | (?<! [)}] ) \( [ ]? (?<base> -? \d+ ) [ ]? \) )
+        [ ]? \^ [ ]? (?<power> (?&exponent) )
       | (?<top> \d* \. \d* ) \\(?: overline | bar ) \{ (?<repeated> \d+ ) \}
       | (?<top> (?&decimal) )
     )
@@ -80,8 +139,14 @@ _NUMBER = regex.compile(
       | [ ]? (?: \\times | \\cdot | [x*\u00d7\u00b7\u22c5] )
         [ ]? 10 [ ]? \^ [ ]? (?<tens> (?&exponent) )
     )?
-    (?: (?<scale> k | bn ) \b | [ ]* (?<scale> (?i: thousand | [mb]illion | trillion ) ) \b )?
-    (?<percent> [ ]? (?: \\?% | percent \b ) )?
+    """
+    rf"""
+    (?: (?<scale> k | bn ) \b
+      | (?: (?: [ ]* | - ) (?<scale> {_SCALE_WORD} ) s? \b | [ ]* (?<scale> {_SCALE_SIGN} ) ){{1,3}}
+    )?
+    """
+    r"""
+    (?<percent> [ ]? \\?% )?
     (?(DEFINE)
         (?<decimal>
             (?: (?&grouped) (?! ,? \d ) | \d++ ) (?: \. \d++ )? | (?<! [\w.] ) \. \d++
@@ -98,14 +163,17 @@ _NUMBER = regex.compile(
 _JOINED_BEFORE = regex.compile(
     r"""
     (?<=
-        (?: [\^/√∛±≤≥≠\u00d7\u00f7\u00b7] | \\[A-Za-z]+ | \b (?: sqrt | log | ln | sin | cos | tan )
+        (?: [\^/√∛±≤≥≠⌊⌈\u00d7\u00f7\u00b7] | [<>] = | \D != | \\[A-Za-z]+
+          | \b (?: sqrt | log | ln | sin | cos | tan | abs )
           | (?: [\d%}] | \b [b-zB-HJ-Zπ] | \\[a-z]+ ) \)? [ ]? [-+*x<>] =?
         ) [ ]? [({\[]*
-      | [}\]] \{ | \d [.,:_(] | \d \) \(
+      | [}\]] \{ | \d [.,:_(] | \d \) \( | (?<! \w ) - \( [ ]?
       | [(\[{] [^()\[\]{}\n\p{L}]{0,80} \d [ ]? [,;] [ ]?
     )
     | (?<= (?: [\d}] | \b [b-z] ) [ ] ) [-+]
-    """,
+    | (?<= \| [ (]* ) [^|\n]{1,80} \|  # An absolute value.
+    """
+    rf"| (?<= {_SCALE} [ ] \+ [ ] )",
     regex.VERBOSE,
 )
 _JOINED_AFTER = regex.compile(
@@ -113,7 +181,8 @@ _JOINED_AFTER = regex.compile(
     [)}]* [ ]? (?: [\^√∛π±] | \\[A-Za-z] | (?: pi | sqrt | [xyz] ) \b
       | [-+*/<>\u00d7\u00f7\u00b7] [ ]? [({]* (?: [\d\\√π] | [bcefijknp-rt-z] \b ) )
     | [.,:_] \{? \d | \( [\d\\a-z] \b | [a-fijnp-rt-w] \b
-    """,
+    """
+    rf"| [ ] \+ [ ] {_NUMBER_WORD}",
     regex.VERBOSE,
 )
 _LIST_JOINT = regex.compile(r"\W*(?:and|or|to)?\W*(?:\w ?=\W*)?")
@@ -177,7 +246,8 @@ def answered_number(answer: str, *, is_cut: bool = False) -> Number | None:
 
 def reference_number(reference: str) -> Number | None:
     """Return the one number that a reference holds or marks, or None if there is any doubt."""
-    last_statement = STATED_ANSWER.split(reference)[-1]
+    start = max((found.start() for found in STATED_ANSWER.finditer(reference)), default=0)
+    last_statement = reference[start:]
     return _only_number(marked_answer(reference) or Mark(last_statement, is_box=False))
 
 
@@ -185,6 +255,14 @@ def lone_number(text: str) -> Number | None:
     """Return the number if the text is that and nothing else."""
     found = _NUMBER.fullmatch(_plain(text).strip())
     return _read(found) if found else None
+
+
+def number_amid_punctuation(latex: str) -> Number | None:
+    r"""Return the number of `"n": 18}` or `x \approx 3.14`. A letter beside it may be a factor."""
+    rest = _NUMBER.sub("", regex.split(r"[=≈→]|\\approx", latex)[-1])
+    if regex.search(r"[-^/\p{L}\p{Sm}]", rest):
+        return None
+    return _only_number(Mark(latex, is_box=True))
 
 
 def respelled(text: str) -> str:
@@ -212,6 +290,13 @@ def _spelled_alike(text: str) -> str:
     def decomposed(found: regex.Match[str]) -> str:
         return unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/")
 
+    def in_digits(found: regex.Match[str]) -> str:
+        top = f" {_COUNTS[found['count']]}" if found["count"] else ""
+        return f"{top}/{_PARTS[found['part']]}{found['unit'] or ''}"
+
+    text = _TABLE_ROW.sub(lambda row: row[0].replace("|", " ; "), text)
+    text = _WORDS_IN_TEXT.sub(r" \g<words> \\text{", text)
+    text = _FRACTION_IN_WORDS.sub(in_digits, text)
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{decomposed(found)}}}", text)
     text = _VULGAR_FRACTION.sub(lambda found: f" {decomposed(found)}", text)
     text = regex.sub(r"(?<=[- ]) (?=\d/)", "", text).replace("\u2044", "/")
@@ -234,7 +319,7 @@ def _find(text: str) -> list[regex.Match[str]]:
 
 def _result_of(text: str) -> str:
     """Return what follows the last `=`, unless the text lists equations, as `x = 3, y = 4` does."""
-    *steps, result = text.split("=")
+    *steps, result = regex.split(r"(?<![<>]|\D!)=", text)
     is_list = any(_NEXT_EQUATION.search(step) for step in steps[1:])
     return text if is_list else result
 
@@ -262,7 +347,7 @@ def _read(found: regex.Match[str]) -> Number | None:
     if len(found[0]) > _MOST_DIGITS / 4:
         return None
     power = _exponent(found["power"])
-    tens = _exponent(found["tens"]) + _SCALES.get((found["scale"] or "").lower(), 0)
+    tens = _exponent(found["tens"])
     if abs(tens) + abs(power) * len(found["base"] or "") > _MOST_DIGITS / 2:
         return None
     try:
@@ -277,6 +362,7 @@ def _read(found: regex.Match[str]) -> Number | None:
     if found["whole"]:
         value += int(found["whole"])
     value *= Fraction(10) ** tens
+    value *= math.prod(_SCALES[scale.lower()] for scale in found.captures("scale"))
     return Number(-value if found["sign"] == "-" else value, bool(found["percent"]))
 
 

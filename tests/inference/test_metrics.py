@@ -38,6 +38,16 @@ def metrics():
         ("2,5", "5,2", 0),
         ("12,500 in 3-4 days.", "12500 in 3 - 4 days", 1),
         ("1,2,3", "1, 2, 3", 1),
+        ("A+", "A-", 0),
+        ("Type AB-.", "type AB", 0.5),
+        ("C++", "C#", 0),
+        ("C#", "C", 0),
+        ("It is C++.", "it is c++", 1),
+        ("a+b, x-ray, pre- and post-war", "a + b x ray pre and post war", 1),
+        ("3.50", "3.5", 1),
+        ("$3.00 or -.50", "3 or -0.5", 1),
+        ("100", "1", 0),
+        ("1.20.3", "1.2.3", 0),
     ],
 )
 def test_words_in_any_script(metrics, answer, reference, f1):
