@@ -20,9 +20,11 @@ _TRIALS = 4
 _SAMPLE_ROWS = 300
 _PROMPT_ROLES = ("prompt", "context", "messages", "text", "input_ids")
 _NOTE = """\
-# Searches, scores the best model beside its base, and exports it.
+# {steps} the best model.
 #   On this machine: detllm run pipeline.yaml
 #   On a cluster:    det experiment create pipeline.yaml .
+"""
+_GATE_NOTE = """\
 # To export only a good model, give the stage `score` a bound on one of its scores, as in
 #   require: {exact_match: {min: 0.7}}    or    require: {perplexity: {max: 3}}
 """
@@ -49,7 +51,9 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
     pipeline["name"] = f"{config['name']}-pipeline"
     pipeline |= {key: config[key] for key in INHERITED if key in config}
     pipeline["hyperparameters"]["stages"] = stages
-    (folder / "pipeline.yaml").write_text(_NOTE + to_yaml(pipeline), encoding="utf-8")
+    steps = "Searches, and then scores and exports" if scoring else "Searches, and exports"
+    note = _NOTE.format(steps=steps) + (_GATE_NOTE if scoring else "")
+    (folder / "pipeline.yaml").write_text(note + to_yaml(pipeline), encoding="utf-8")
 
 
 def _search(config: dict[str, Any]) -> dict[str, Any]:
@@ -64,24 +68,39 @@ def _search(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    """None if no rows suit `evaluate`. Without a validation file, it takes a share of `train`."""
+    """Return the job of the stage `score`, or None if no rows suit `evaluate`."""
     spec, data = TASKS[job["task"]], job["data"]
-    rows = data.get("validation") or data["train"]
-    is_file = isinstance(rows, str) and (folder / rows).is_file()
-    if spec.rows in ("labelled", "prompts") or not is_file:
+    if spec.rows in ("labelled", "prompts"):
         return None
-    source: dict[str, Any] = {"path": rows}
-    if not data.get("validation"):
-        if format_of(Path(rows)) == "text":
-            return None
-        by = _prompt_columns(folder / rows, data, spec.rows)
-        tuning["data.train"] = source | {"fraction": -_TEST_SHARE, "by": by}
-        source |= {"fraction": _TEST_SHARE, "by": list(by)}
+    source = _test_rows(data, spec.rows, tuning, folder)
+    if source is None:
+        return None
     has_base = spec.rows != "ranked" and "architecture" not in job["model"]
     evaluation = {"against": "base"} if has_base else {}
     evaluation |= {k: v for k, v in job.get("evaluation", {}).items() if k == "metrics"}
     generation = {"generation": job["generation"]} if "generation" in job else {}
     return {"task": "evaluate", "input": source, "evaluation": evaluation} | generation
+
+
+def _test_rows(
+    data: dict[str, Any], kind: str | None, tuning: dict[str, Any], folder: Path
+) -> dict[str, Any] | None:
+    """Without files that are held out, it takes a share of `train` away from `tuning`."""
+    rows = data.get("validation") or data["train"]
+    if not (isinstance(rows, str) and (folder / rows).exists()):
+        return None
+    source: dict[str, Any] = {"path": rows}
+    if data.get("validation"):
+        return source
+    opened = open_source(Source(path=str(folder / rows)), "--data", "train")
+    for split in ("test", "validation"):
+        if opened.has_other_split(split):
+            return source | {"split": split}
+    if any(format_of(path) == "text" for path in opened.paths):
+        return None
+    by = _prompt_columns(folder / rows, data, kind)
+    tuning["data.train"] = source | {"fraction": -_TEST_SHARE, "by": by}
+    return source | {"fraction": _TEST_SHARE, "by": list(by)}
 
 
 def _prompt_columns(path: Path, data: dict[str, Any], kind: str | None) -> list[str]:

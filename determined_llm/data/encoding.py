@@ -151,7 +151,7 @@ class Encoder:
         if len(self._systems) < 2:
             self._systems.add(turns[0]["content"] if turns[0]["role"] == "system" else "")
         reply = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
-        self._replies.add(reply, prompts=[origin.prompts[-1]])
+        self._replies.add(reply, prompts=[origin.last_words])
 
     def _place(self, where: str) -> str:
         return where.removeprefix(f"{self._path}, ")
@@ -223,7 +223,9 @@ class Encoder:
         if reason := self._reason_to_drop(read, record):
             self._note(reason, item.where)
             return None
-        keys = content_key(record, item.where), prompt_keys(record, read.bare_prompt)
+        learns_last = self._recipe.rows in ("prompts", "labelled")
+        asked = last_reply_alone(record) if learns_last and isinstance(record, Chat) else record
+        keys = content_key(record, item.where), prompt_keys(asked, read.bare_prompt)
         origin = Origin(*keys, places=(self._place(item.where),))
         if isinstance(record, Text | Tokens) and (needed := NEEDED_COLUMNS.get(self._recipe.rows)):
             raise UserError(f"{item.where}: this task needs {needed}. Map yours in `data.columns`.")

@@ -38,10 +38,22 @@ class Origin(NamedTuple):
     places: tuple[str, ...] = ()
     """The row's place in its file. A block has one for each document that begins in it."""
 
-    def questions(self) -> Iterator[Question]:
-        """A chat asks its last prompt, so the places belong to the last keys."""
+    @property
+    def last_words(self) -> int:
+        """The loose key of the last prompt."""
+        return self.prompts[-2]
+
+    def questions(self, last_alone: bool = False) -> Iterator[Question]:
+        """A loss is of all a chat's learned replies. An answer is only to its last prompt."""
+        if len(self.places) == 1 and not last_alone:
+            return map(Question, itertools.repeat(self.places[0]), *_by_kind(self.prompts))
         keys = self.prompts[len(self.prompts) - 2 * len(self.places) :]
-        return map(Question, self.places, keys[::2], keys[1::2])
+        return map(Question, self.places, *_by_kind(keys))
+
+
+def _by_kind(keys: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the loose keys and the exact keys."""
+    return keys[::2], keys[1::2]
 
 
 def content_key(record: Record, where: str) -> int:

@@ -56,8 +56,9 @@ def _overlap(source: NamedPart, data: PreparedData, own: TrainedPrompts | None) 
     if data.is_held_out(source):
         # The split has judged which prompts are the same, so here only an exact copy counts.
         trained = data.learned_before
-        is_copy = own.include(question.exact for question in questions)
-        copies = [question.place for question in itertools.compress(questions, is_copy)]
+        last = [each for row in source.part.origins() for each in row.questions(last_alone=True)]
+        is_copy = own.include(question.exact for question in last)
+        copies = [question.place for question in itertools.compress(last, is_copy)]
     else:
         trained, copies = own | data.learned_before, []
     places = list(dict.fromkeys([*find_trained(questions, trained), *copies]))

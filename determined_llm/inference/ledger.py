@@ -220,3 +220,18 @@ def _in_order(parts: list[Path]) -> Iterator[Record]:
             heapq.heappush(held, (record["row"], index, record))
     while held:
         yield heapq.heappop(held)[2]
+
+
+def refuse_other_subject(place: OutputStore, name: str, subject: dict[str, Any]) -> None:
+    """Refuse a result whose job differs in these keys, even if this job would not touch it."""
+    with place.reading(f"{name}.parts/job.json") as path:
+        try:
+            earlier = read_stored(path)["job"] if path.is_file() else {}
+        except Damage:  # The job that needs it tells of that.
+            return
+    subject = json.loads(json.dumps(subject))
+    if other := [key for key in subject if earlier.get(key, subject[key]) != subject[key]]:
+        raise UserError(
+            f"{place.where}/{name} is of another {other[0]}, and would be taken for this job's. "
+            f"Name another output, or delete it and {name}.parts."
+        )

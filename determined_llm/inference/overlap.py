@@ -51,6 +51,7 @@ def find_in_input(model: InferenceModel) -> Overlap:
     layouts = Layouts(job.input.columns, prefer_text=False, for_prompts=True, template=template)
     origins = read_origins(opened, layouts, lines_are_prompts=job.generates)
     scored = itertools.islice(origins, job.evaluation.rows)
-    questions = [question for origin, _ in scored for question in origin.questions()]
+    last_alone = not job.scores_perplexity
+    questions = [question for origin, _ in scored for question in origin.questions(last_alone)]
     rows = len({question.place for question in questions})
     return Overlap(rows, find_trained(questions, trained), trained.unlisted)

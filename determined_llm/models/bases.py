@@ -1,48 +1,67 @@
 """The model that another is compared with."""
 
 from pathlib import Path
+from typing import Any
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.location import ADAPTER_CONFIG, resolve, uploaded_with
+from determined_llm.models.location import ADAPTER_CONFIG, Location, locate, resolve, uploaded_with
 from determined_llm.records.job_file import read_job_file
 from determined_llm.utils.errors import Outage, UserError
 
 
 def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str) -> ModelConfig:
     """`base` names the one that training began with. A server's model has no `spec`."""
-    began: dict = {"name": name}
+    began: dict[str, Any] = {"name": name}
     if name == "base":
         if spec is None:
             raise UserError(f"{key}: name the served base model.")
-        location = spec.location
-        trained = read_job_file(Path(location.adapter or location.weights))
-        began = trained.get("hyperparameters", {}).get("model", {})
-        # The job's own name for it may lead nowhere here, or to another model.
-        if location.adapter and not _is_adapter(began.get("name")):
-            began = {"name": location.weights, "revision": location.options["revision"]}
-        elif "name" in began and (found := uploaded_with(Path(location.weights), began["name"])):
-            began = {"name": str(found)}
-        elif "name" in began and not (location.adapter or trained.get("began_with_adapter")):
-            began = began | {"name": _original(Path(location.weights), began["name"], key)}
-        if "name" not in began or spec.gives_scores:
+        began = {} if spec.gives_scores else _began_with(spec.location, key)
+        if "name" not in began:
             raise UserError(f"{key}: {model.name} names no base of its kind. Name the other model.")
     return model.model_copy(
         update={"name": began["name"], "revision": began.get("revision"), "config": {}}
     )
 
 
-def _original(model: Path, name: str, key: str) -> str:
+def _began_with(location: Location, key: str) -> dict[str, Any]:
+    """The job's own name for its first model may lead nowhere here, or to another model."""
+    trained = Path(location.adapter or location.weights)
+    described = read_job_file(trained)
+    began: dict[str, Any] = described.get("hyperparameters", {}).get("model", {})
+    if originals.ADAPTER_DIGEST in described:
+        was_adapter = described[originals.ADAPTER_DIGEST] is not None
+    else:  # An earlier release did not note it.
+        was_adapter = _is_adapter(began.get("name"))
+    if location.adapter and not was_adapter:
+        return {"name": location.weights, "revision": location.options["revision"]}
+    if "name" not in began:
+        return {}
+    if found := uploaded_with(trained, began["name"]):
+        return {"name": str(found)}
+    if not Path(resolve(began["name"])).is_dir():
+        commit = described.get("hub_commits", {}).get(began["name"])
+        return began | {"revision": commit or began.get("revision")}
+    if original := _original(trained, began):
+        return {"name": original}
+    raise UserError(
+        f"{key}: {began['name']} has changed since training began. Name the other model."
+    )
+
+
+def _original(trained: Path, began: dict[str, Any]) -> str | None:
     """The folder that a model began with may hold other weights by now."""
-    is_base = originals.base_test(model)
-    if is_base is None:
-        return name
-    found = Path(resolve(name))
-    original = originals.find_original(found, is_base)
-    if original is None:
-        raise UserError(f"{key}: {name} has changed since training began. Name the other model.")
-    return name if original == found else str(original)
+    name: str = began["name"]
+    if is_start := originals.start_test(trained):
+        found = Path(resolve(name))
+        original = originals.find_original(found, is_start)
+        if original is None:
+            return None
+        return name if original == found else str(original)
+    digest = originals.digest_in_checkpoint(trained)
+    named = ModelConfig(name=name, tokenizer=began.get("tokenizer"))
+    return name if digest is None or locate(named).digest() == digest else None
 
 
 def _is_adapter(name: str | None) -> bool:

@@ -23,6 +23,7 @@ from determined_llm.data.records import Chat
 from determined_llm.data.short_replies import ShortReplies
 from determined_llm.data.sources import is_on_hub, open_source
 from determined_llm.models.location import ADAPTER_CONFIG, Location, resolve
+from determined_llm.records import listing
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import PROMPTS_FILE
 from determined_llm.utils import files, objects
@@ -42,8 +43,8 @@ def copy_prompts(location: Location, folder: Path) -> None:
     source = Path(location.adapter or location.weights, PROMPTS_FILE)
     if source.is_file():
         shutil.copyfile(source, folder / PROMPTS_FILE)
-    elif trained := trained_prompts(location):
-        save_prompts(trained, folder)
+    else:
+        save_prompts(trained_prompts(location), folder)
 
 
 def trained_prompts(location: Location) -> TrainedPrompts:
@@ -58,6 +59,8 @@ def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPromp
     if (model / PROMPTS_FILE).is_file():
         with np.load(model / PROMPTS_FILE) as stored:
             return TrainedPrompts(stored["keys"], frozenset(stored["unlisted"].tolist()))
+    if "an export" in listing.kinds_of(model):  # An older one, or the file was taken out.
+        return TrainedPrompts(unlisted=frozenset([f"the data of the export {model.name}"]))
     if model in seen or not (job := _job_of(model)):
         return TrainedPrompts()
     trained = TrainedPrompts()
@@ -110,7 +113,7 @@ def _all_recur(labels: list[str], model: Path, job: Job) -> bool:
         for source in job.dataset.train.values():
             for origin, read in _read_again(model, job, source):
                 if read and isinstance(read.record, Chat):
-                    replies.add(read.record.messages[-1]["content"], origin.prompts[-1:])
+                    replies.add(read.record.messages[-1]["content"], [origin.last_words])
     except _OutOfReach:
         return False
     return all(len((replies.prompts or {}).get(label, ())) > 1 for label in labels)

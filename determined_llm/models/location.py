@@ -190,7 +190,7 @@ def _as_begun(model: ModelConfig, checkpoint: Path) -> ModelConfig:
     is_base = originals.base_test(checkpoint)
     if not (is_base and (checkpoint / ADAPTER_CONFIG).is_file()):
         return model
-    began_with_adapter = read_job_file(checkpoint).get("began_with_adapter")
+    began_with_adapter = read_job_file(checkpoint).get(originals.ADAPTER_DIGEST)
     place = Path(files.read_json(checkpoint / ADAPTER_CONFIG)["base_model_name_or_path"])
     original = None if began_with_adapter else originals.find_original(place, is_base)
     if original in (None, place):

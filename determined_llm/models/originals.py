@@ -10,9 +10,10 @@ from determined_llm.records.run_folder import CheckpointRecord, RunFolder, witho
 from determined_llm.utils import files
 from determined_llm.utils.console import log
 
-BASE_DIGEST = "base_digest"
-"""The key in `job.yaml`."""
+BASE_DIGEST, ADAPTER_DIGEST = "base_digest", "adapter_digest"
+"""The keys in `job.yaml` of the weights, and of the adapter, that a run began with."""
 _DECIDING = ("*.safetensors", "*.bin", "config.json", "*.py")
+_CONFIGS = ("config.json", "adapter_config.json")
 _SET_ASIDE = ("superseded-*/model", "damaged-*/model", "checkpoints/*", "superseded-*/checkpoint-*")
 
 IsBase = Callable[[Path], bool]
@@ -34,11 +35,23 @@ def base_test(trained: Path) -> IsBase | None:
     return _test_from_checkpoint(trained, described.get("hyperparameters", {}).get("model", {}))
 
 
-def _test_from_checkpoint(trained: Path, model: dict[str, object]) -> IsBase | None:
-    """Earlier releases noted a digest only in checkpoints, and of the whole folder."""
+def start_test(trained: Path) -> IsBase | None:
+    """As `base_test`, but of a run that began with an adapter, it tells that adapter."""
+    if digest := read_job_file(trained).get(ADAPTER_DIGEST):
+        return lambda folder: weights_digest(folder) == digest
+    return base_test(trained)
+
+
+def digest_in_checkpoint(trained: Path) -> str | None:
+    """Return the `Location.digest` of the model that a run began with, if a checkpoint is left."""
     checkpoints = [trained, *RunFolder(trained.parent).saved_checkpoints().values()]
     record = next(filter(None, map(CheckpointRecord.read, checkpoints)), None)
-    digest = record and record.settings.get("base model (digest)")
+    return record.settings.get("base model (digest)") if record else None
+
+
+def _test_from_checkpoint(trained: Path, model: dict[str, object]) -> IsBase | None:
+    """Earlier releases noted a digest only in checkpoints, and of the whole folder."""
+    digest = digest_in_checkpoint(trained)
     if not digest or model.get("tokenizer") or not _began_with_base(trained, model):
         return None  # The digest also covers those, and they may be gone.
     return lambda folder: (
@@ -58,7 +71,8 @@ def _began_with_base(trained: Path, model: dict[str, object]) -> bool:
 def find_original(place: Path, is_base: IsBase) -> Path | None:
     """Return `place` if it still holds the base, or else the copy that its run has kept."""
     for folder in itertools.chain([place], _kept_copies(place)):
-        if (folder / "config.json").is_file() and is_base(folder):
+        has_model = any((folder / name).is_file() for name in _CONFIGS)
+        if has_model and is_base(folder):
             if folder != place:
                 log.info("%s has changed, so the original in %s is used.", place, folder)
             return folder

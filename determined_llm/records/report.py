@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,9 @@ from determined_llm.records.run_folder import (
 )
 from determined_llm.records.scores import score_cells, score_tables
 from determined_llm.records.stages import StageRecord, stage_graph, stage_tables
-from determined_llm.records.stamps import FileKind, stamped
+from determined_llm.records.stamps import FileKind, kind_of_file, stamped
 from determined_llm.utils import files
+from determined_llm.utils.console import log
 
 _NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", "eval_cut", *TIMINGS)
 # The page runs this script and no other, whatever its rows hold.
@@ -44,6 +46,7 @@ const rows = [...document.querySelectorAll("#answers tr[class]")];
 
 def write_report(folder: RunFolder) -> Path:
     described, state = read_job_file(folder.root), folder.state()
+    _set_aside_if_edited(folder.report)
     if "stages" in state:
         write_pipeline_report(folder.report, described.get("name"), state["stages"])
     elif "seed" in state:
@@ -69,6 +72,14 @@ def write_report(folder: RunFolder) -> Path:
             **_run_content(folder, described),
         )
     return folder.report
+
+
+def _set_aside_if_edited(page: Path) -> None:
+    """A run must not stop for its report, and must not lose what a user wrote in it."""
+    if page.is_file() and kind_of_file(page) is None:
+        names = (page.with_stem(f"{page.stem}-edited-{number}") for number in itertools.count(1))
+        kept = page.rename(next(name for name in names if not name.exists()))
+        log.info("%s was edited, so it is kept as %s.", page, kept.name)
 
 
 def write_scores_report(

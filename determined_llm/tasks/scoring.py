@@ -13,13 +13,13 @@ from determined_llm.config.inference_settings import Judge
 from determined_llm.data.digests import digest_of, source_identity
 from determined_llm.data.encoding import Example
 from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.sources import format_of
+from determined_llm.data.sources import format_of, open_source
 from determined_llm.inference import judging, outputs, overlap, perplexity
 from determined_llm.inference.breakdowns import Scored
 from determined_llm.inference.cases import Case
 from determined_llm.inference.formats import write_rows
 from determined_llm.inference.intervals import SHARE, UNBOUNDED, Bounds, jackknife, mean_of
-from determined_llm.inference.ledger import Batches, Ledger
+from determined_llm.inference.ledger import Batches, Ledger, refuse_other_subject
 from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
@@ -55,7 +55,10 @@ class Scoring:
     def run(self, metrics: Metrics) -> None:
         needs_rows = self._settings.needs_answers or self._model.gives_scores
         questions = self._open_questions(metrics) if needs_rows else None
-        if self._job.scores_perplexity and not self._model.gives_scores:
+        needs_windows = self._job.scores_perplexity and not self._model.gives_scores
+        stages = {"answers": needs_rows, "windows": needs_windows}
+        self._refuse_other_evaluation([name for name, is_run in stages.items() if not is_run])
+        if needs_windows:
             self._perplexity()
         if questions:
             self._on_answers(metrics, *questions)
@@ -68,6 +71,19 @@ class Scoring:
             metric = self._model.trial.searcher.metric
             lacking = None if metric in ("none", *self.scored.values()) else metric
             self.scored.add(harness.score(self._model, tasks, limit, self._complete, lacking))
+
+    def _refuse_other_evaluation(self, unused_stages: list[str]) -> None:
+        """Its rows would stay beside the new scores. The stages that run compare for themselves."""
+        names = [f"{self._prefix}{stage}.jsonl" for stage in unused_stages]
+        left = self.sharding.by_chief(lambda: list(filter(self._store.has, names)))
+        if not left:
+            return
+        subject: dict[str, Any] = {"model": self._model.identity()}
+        if self._job.input:
+            opened = open_source(self._job.input, "hyperparameters.input", "test")
+            subject["input"] = source_identity(opened)
+        for name in left:
+            refuse_other_subject(self._store, name, subject)
 
     def _ledger(
         self, stage: str, identity: dict[str, Any], total: int, judge: InferenceModel | None = None

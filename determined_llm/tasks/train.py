@@ -129,10 +129,11 @@ def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str,
 def _describe_base(location: Location, resumed: Checkpoint | None) -> dict[str, object]:
     """What the run began with. A Hub model is known by its commit instead of a digest."""
     if resumed and originals.BASE_DIGEST in (earlier := read_job_file(resumed.path)):
-        return {key: earlier[key] for key in (originals.BASE_DIGEST, "began_with_adapter")}
+        return {key: earlier[key] for key in (originals.BASE_DIGEST, originals.ADAPTER_DIGEST)}
     is_folder = bool(location.weights) and Path(location.weights).is_dir()
     digest = originals.weights_digest(Path(location.weights)) if is_folder else None
-    return {originals.BASE_DIGEST: digest, "began_with_adapter": location.adapter is not None}
+    of_adapter = originals.weights_digest(location.adapter) if location.adapter else None
+    return {originals.BASE_DIGEST: digest, originals.ADAPTER_DIGEST: of_adapter}
 
 
 class _Training(transformers.TrainerCallback):

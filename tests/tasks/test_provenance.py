@@ -8,8 +8,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from determined_llm.config.trees import read_yaml
 from determined_llm.data.short_replies import ShortReplies
 from tests.support import faults, tiny
+from tests.support.data import prepared
 from tests.support.processes import detllm
 
 
@@ -21,8 +23,8 @@ def scores(*arguments):
     return json.loads(evaluate(*arguments).ok().stdout)
 
 
-def extend(run, tmp_path, name):
-    run(name, "training.num_train_epochs=3", flags=("--resume", tmp_path / name)).ok()
+def extend(run, tmp_path, name, *job):
+    run(name, *job, "training.num_train_epochs=3", flags=("--resume", tmp_path / name)).ok()
 
 
 def test_an_adapter_keeps_the_base_that_it_was_trained_on(run, tmp_path):
@@ -69,6 +71,21 @@ def test_a_paused_adapter_and_a_comparison_use_the_original_base(run, tmp_path):
     assert (
         scores(tmp_path, "on_top", "valid.jsonl", "--against", "base")["against"]["loss"] == before
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("child", ["lora=true", "lora=false"])
+def test_a_comparison_uses_the_adapter_that_training_began_with(run, tmp_path, child):
+    run("first", "lora=true").ok()
+    run("second", "model=first", child).ok()
+    before = scores(tmp_path, "first")["loss"]
+    extend(run, tmp_path, "first", "lora=true")
+    compared = ("second", "valid.jsonl", "--against", "base")
+    assert scores(tmp_path, *compared)["against"]["loss"] == before
+
+    shutil.rmtree(tmp_path / "first")
+    run("first", "lora=true", "training.max_steps=1").ok()
+    evaluate(tmp_path, *compared).refused("first has changed since training began")
 
 
 REWARD = ("task=grpo", "rewards.own.function=own.py:score", "searcher.metric=eval_reward")
@@ -118,6 +135,61 @@ def test_overlap_follows_a_models_ancestors_without_their_files(run, tmp_path):
         found = json.loads(result.stdout)
         assert (found["rows_in_training"], found["trained_rows"]) == (2, ["line 3", "line 4"])
         assert "line 3; line 4" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_chat_counts_as_trained_on_if_a_reply_that_is_scored_was(run, tmp_path):
+    def longer(row):
+        texts = (row["prompt"], row["completion"], "and more", "no")
+        roles = ("user", "assistant") * 2
+        return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]}
+
+    tiny.write_jsonl(tmp_path / "longer.jsonl", list(map(longer, tiny.rows(3))))
+    run("run", "data.validation=longer.jsonl", "training.max_steps=1").ok()
+    assert tiny.metric_rows(tmp_path / "run", "validation")[-1][1]["eval_rows_in_training"] == 3
+    assert scores(tmp_path, "run", "longer.jsonl")["rows_in_training"] == 3
+    answers = ("--metric", "exact_match", "--max-new-tokens", 1, "--no-perplexity")
+    assert "rows_in_training" not in scores(tmp_path, "run", "longer.jsonl", *answers)
+
+
+@pytest.mark.slow
+def test_an_export_without_its_hashes_is_not_taken_for_unseen(run, tmp_path, model_dir):
+    run("run", "training.max_steps=1").ok()
+    detllm("export", "run", "--to", "exported", cwd=tmp_path).ok()
+    (tmp_path / "exported/trained_prompts.npz").unlink()
+    assert scores(tmp_path, "exported", "train.jsonl")["rows_unchecked"] == 11
+    detllm("export", model_dir, "--to", "untuned", cwd=tmp_path).ok()
+    assert "rows_unchecked" not in scores(tmp_path, "untuned", "train.jsonl")
+
+
+@pytest.mark.slow
+def test_scores_never_lie_beside_another_evaluations_answers(run, tmp_path, model_dir):
+    run("run", "training.max_steps=1").ok()
+    answers = ("--metric", "exact_match", "--max-new-tokens", 1, "--no-perplexity")
+    evaluate(tmp_path, "run", "valid.jsonl", *answers, "--output", "out").ok()
+    evaluate(tmp_path, model_dir, "valid.jsonl", "--output", "out").refused("of another model")
+    evaluate(tmp_path, "run", "train.jsonl", "--output", "out").refused("of another input")
+    evaluate(tmp_path, "run", "valid.jsonl", "--output", "out").ok()
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_an_edited_report(run, tmp_path):
+    run("run").ok()
+    with (tmp_path / "run/report.html").open("a") as page:
+        page.write("My remarks")
+    extend(run, tmp_path, "run")
+    [kept] = tmp_path.glob("run/report-*.html")
+    assert kept.read_text().endswith("My remarks")
+
+
+@pytest.mark.parametrize("held_out", [["test", "validation"], ["validation"], []])
+def test_inits_pipeline_scores_a_folders_held_out_rows(tmp_path, model_dir, held_out):
+    (tmp_path / "rows").mkdir()
+    for seed, name in enumerate(["train", *held_out]):
+        tiny.write_jsonl(tmp_path / f"rows/{name}.jsonl", tiny.rows(20, seed=seed))
+    detllm("init", "job", "--data", "rows", "--model", model_dir, cwd=tmp_path).ok()
+    scored = read_yaml(tmp_path / "job/stages/evaluate.yaml")["hyperparameters"]["input"]
+    assert scored["split"] == held_out[0] if held_out else scored["fraction"] == 0.1
 
 
 def test_rows_that_were_held_out_do_not_count_as_trained_on(run, tmp_path):
@@ -172,6 +244,13 @@ def test_a_reply_that_occurs_once_stays_out_of_the_models_files(run, tmp_path):
     run("classifier", *job, "generation.choices=true", "evaluation.metrics=[labels]").ok()
     saved = AutoTokenizer.from_pretrained(tmp_path / "classifier/model").init_kwargs
     assert saved["detllm_prompt"]["labels"] == sorted({row["completion"] for row in rows})
+
+
+def test_another_system_prompt_makes_no_reply_a_label(tokenizer, tmp_path):
+    rows = [row | {"completion": ("yes", "no")[n % 2]} for n, row in enumerate(tiny.rows(20))]
+    rows += [{"system": name, "prompt": "my pin", "completion": "1234"} for name in "ab"]
+    data = prepared(tokenizer, tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+    assert data.labels(is_classifier=False) is None
 
 
 def test_a_label_recurs_only_under_another_prompt():
