@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 from determined_llm.config.inference_settings import Export
-from determined_llm.data.prompts import SavedPrompt
 from determined_llm.models.loading import ModelSpec
-from determined_llm.utils import files, outages
-from determined_llm.utils.console import log
+from determined_llm.models.modelfile import write_modelfile
+from determined_llm.utils import outages
 from determined_llm.utils.errors import UserError
 
 _PATH = "hyperparameters.export"
@@ -58,14 +57,7 @@ class Gguf:
         if not is_direct:
             _run([self._quantizer, whole, target, self._kind.upper()], folder)
             whole.unlink()
-        lines = [f"FROM ./{_FILE}", "PARAMETER temperature 0"]
-        system = SavedPrompt.of(spec.tokenizer).system
-        # A Modelfile has no escapes.
-        if system and '"""' not in system and not system.endswith('"'):
-            lines.append(f'SYSTEM """{system}"""')
-        elif system:
-            log.warning("A Modelfile cannot quote this system prompt, so only the template has it.")
-        files.write_text(folder / "Modelfile", "\n".join(lines) + "\n")
+        write_modelfile(folder, _FILE, spec.tokenizer)
 
 
 def _run(command: list[object], folder: Path) -> None:

@@ -89,6 +89,6 @@ def _stale_files(held: set[str], new: set[str]) -> set[str]:
     """A tokenizer alone replaces no weights."""
     patterns = [_OF_A_TOKENIZER, _OF_A_MODEL] if "config.json" in new else [_OF_A_TOKENIZER]
     stale = {name for name in held - new if any(each.fullmatch(name) for each in patterns)}
-    if "model.gguf" in stale:  # Our Modelfile names it.
-        stale |= held & {"Modelfile"}
+    if "model.gguf" in stale | new:  # Our Modelfile was written for the old one.
+        stale |= (held - new) & {"Modelfile"}
     return stale

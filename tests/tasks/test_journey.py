@@ -162,7 +162,7 @@ def test_gguf(tmp_path, kind):
         tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
     }
     assert kind.upper() in kinds and len([*tmp_path.glob("out/*.gguf")]) == 1
-    assert (tmp_path / "out/Modelfile").read_text().startswith("FROM ./model.gguf")
+    assert (tmp_path / "out/Modelfile").read_text().startswith("FROM ./model.gguf\nTEMPLATE ")
 
 
 def test_gguf_says_how_to_get_llama_cpp(tmp_path, model_dir):
