@@ -56,12 +56,21 @@ class HubRepository:
         held, new = set(self._hub.list_repo_files(self._name)), listed_files(folder)
         new.discard(PROMPTS_FILE)  # With it, anyone could test whether a prompt was trained on.
         stale = _stale_files(held, new)
+        if "model.gguf" in new and "Modelfile" in held - new:  # Ours was for the old model.
+            stale |= {"Modelfile"} & self._files_pushed_before(held)
         if MODEL_CARD in held & new and not has_edited_card(folder) and self._has_own_card(held):
             new.remove(MODEL_CARD)
             log.info("%s keeps its own %s. Delete that to get ours.", self._name, MODEL_CARD)
         additions = [CommitOperationAdd(name, folder / name) for name in sorted(new)]
         deletions = [CommitOperationDelete(name) for name in sorted(stale)]
         self._hub.create_commit(self._name, [*deletions, *additions], commit_message="Export")
+
+    def _files_pushed_before(self, held: set[str]) -> set[str]:
+        if LISTING_FILE not in held:
+            return set()
+        with tempfile.TemporaryDirectory() as scratch:
+            self._hub.hf_hub_download(self._name, LISTING_FILE, local_dir=scratch)
+            return listed_files(Path(scratch))
 
     def _has_own_card(self, held: set[str]) -> bool:
         """Whether someone wrote or edited the card that is on the Hub."""
@@ -89,6 +98,6 @@ def _stale_files(held: set[str], new: set[str]) -> set[str]:
     """A tokenizer alone replaces no weights."""
     patterns = [_OF_A_TOKENIZER, _OF_A_MODEL] if "config.json" in new else [_OF_A_TOKENIZER]
     stale = {name for name in held - new if any(each.fullmatch(name) for each in patterns)}
-    if "model.gguf" in stale | new:  # Our Modelfile was written for the old one.
-        stale |= (held - new) & {"Modelfile"}
+    if "model.gguf" in stale:  # Our Modelfile names it.
+        stale |= held & {"Modelfile"}
     return stale
