@@ -15,7 +15,7 @@ from determined_llm.data.chat import ChatFormat
 from determined_llm.data.prompts import SavedPrompt
 from determined_llm.data.records import Chat
 from determined_llm.data.templates import Template
-from determined_llm.models import modelfile, publishing
+from determined_llm.models import modelfile
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES
 
@@ -108,12 +108,6 @@ def test_a_tokenizer_that_ends_every_text_gets_no_modelfile(tmp_path):
         "$A </s>", special_tokens=[("</s>", 1)]
     )
     assert written(tmp_path, tokenizer) is None
-
-
-def test_a_push_leaves_no_modelfile_of_an_earlier_export():
-    held = {"config.json", "model.gguf", "Modelfile"}
-    assert publishing._stale_files(held, held - {"Modelfile"}) == {"Modelfile"}
-    assert publishing._stale_files(held, held) == set()
 
 
 @pytest.fixture(scope="module")

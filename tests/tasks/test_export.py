@@ -16,6 +16,8 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from determined_llm.models import gguf
+from determined_llm.tasks import export
 from tests.runtime.servers import serving
 from tests.runtime.test_outages import use_hub
 from tests.support import tiny
@@ -116,9 +118,9 @@ class Hub:
                 del self.files[line["value"]["path"]]
 
 
-def push(hub, source, folder, *flags, name="team/mine"):
+def push(hub, source, folder, *flags, name="team/mine", prepare=use_hub):
     with serving(hub) as url:
-        before = functools.partial(use_hub, url, folder.parent / "hub-cache")
+        before = functools.partial(prepare, url, folder.parent / "hub-cache")
         env = {"HF_TOKEN": "hf_notReal"}
         result = detllm(
             "export", source, "--to", folder, "--hub", name, *flags, before=before, env=env
@@ -160,6 +162,31 @@ def test_one_commit_removes_stale_weights_and_nothing_else(tmp_path, model_dir, 
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     push(hub, tmp_path / "tokenizer", tmp_path / "words").ok()
     assert hub.files["model.safetensors"] == exported["model.safetensors"]
+
+
+def use_hub_and_converter(names, *hub):
+    """The converter is a stand-in, which writes files of these names."""
+    use_hub(*hub)
+    gguf.Gguf.__init__ = lambda *_: None
+    gguf.Gguf.add_to = lambda _, folder, spec: [(folder / name).write_text("1") for name in names]
+    export.require_gguf_head = lambda *_: None
+
+
+@pytest.mark.slow
+def test_a_new_gguf_file_loses_our_old_modelfile_and_keeps_the_users(tmp_path, model_dir):
+    hub = Hub(private=True)
+
+    def push_gguf(folder, *names):
+        prepare = functools.partial(use_hub_and_converter, ["model.gguf", *names])
+        push(hub, model_dir, tmp_path / folder, "--gguf", "f32", prepare=prepare).ok()
+
+    push_gguf("a", "Modelfile")
+    assert "Modelfile" in hub.files
+    push_gguf("b")
+    assert "Modelfile" not in hub.files
+    hub.files["Modelfile"] = b"mine"
+    push_gguf("c")
+    assert hub.files["Modelfile"] == b"mine"
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(math.nan, "float32"), (1e5, "float16")])
