@@ -130,6 +130,20 @@ def test_an_adapter_keeps_its_base_and_its_ancestors_rows(stored):
     scores("labels.jsonl").refused("was trained on other weights")
 
 
+@pytest.mark.slow
+def test_an_export_is_not_taken_for_one_that_saw_nothing(stored):
+    scored = ("evaluate", "--model", "exported", "--data", "private.jsonl", "--json")
+    assert json.loads(detllm(*scored, cwd=stored).ok().stdout)["rows_unchecked"] == 40
+
+
+@pytest.mark.slow
+def test_a_tuned_model_is_compared_only_with_the_base_that_it_began_with(stored):
+    compared = ("--model", "finished/private", "--data", "valid.jsonl", "--against", "base")
+    detllm("evaluate", *compared, cwd=stored).ok()
+    tiny.save_model(stored / "base", initializer_range=0.5)
+    detllm("evaluate", *compared, cwd=stored).refused("base has changed since training began")
+
+
 def test_paused_inference_and_finished_scores_keep_their_rows(stored):
     assert "Resuming: 2 of 5" in detllm(*INFER, "--output", "paused.jsonl", cwd=stored).ok().stderr
     assert (stored / "paused.jsonl").read_text() == (stored / "answers.jsonl").read_text()
