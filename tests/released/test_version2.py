@@ -138,7 +138,8 @@ def test_an_export_is_not_taken_for_one_that_saw_nothing(stored):
 
 @pytest.mark.slow
 def test_a_tuned_model_is_compared_only_with_the_base_that_it_began_with(stored):
-    compared = ("--model", "finished/private", "--data", "valid.jsonl", "--against", "base")
+    checkpoint = "runs/kto/checkpoints/checkpoint-2"  # Plain fine-tuning noted no digest.
+    compared = ("--model", checkpoint, "--data", "valid.jsonl", "--against", "base")
     detllm("evaluate", *compared, cwd=stored).ok()
     tiny.save_model(stored / "base", initializer_range=0.5)
     detllm("evaluate", *compared, cwd=stored).refused("base has changed since training began")

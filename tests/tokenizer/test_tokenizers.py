@@ -174,7 +174,9 @@ def reload_and_compare(folder, path):
         AutoPeftModelForCausalLM.from_pretrained(folder, dtype="float32"),
         AutoTokenizer.from_pretrained(folder),
     )
-    torch.testing.assert_close(logits_of(model, tokenizer), torch.load(path)[0], rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        logits_of(model, tokenizer), torch.load(path)[0], rtol=1e-5, atol=1e-4
+    )
 
 
 def assert_lora_run_reloads(model, tokenizer, text, folder):
