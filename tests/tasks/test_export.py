@@ -129,10 +129,15 @@ def push(hub, source, folder, *flags, name="team/mine", prepare=use_hub):
     return result
 
 
+def files_to_push(folder):
+    paths = set(folder.iterdir()) - {folder / "trained_prompts.npz"}
+    return {path.name: path.read_bytes() for path in paths}
+
+
 def test_a_new_repository_is_private_and_a_card_edited_there_stays(tmp_path, model_dir):
     hub, out = Hub(), tmp_path / "out"
     push(hub, model_dir, out, name="mine").ok()
-    assert hub.private and hub.files == {path.name: path.read_bytes() for path in out.iterdir()}
+    assert hub.private and hub.files == files_to_push(out)
     push(hub, shutil.copytree(model_dir, tmp_path / "other"), out).ok()
     assert b"Base: `other`" in hub.files["README.md"]
     hub.files["README.md"] += b"Edited on the Hub."
@@ -157,7 +162,7 @@ def test_one_commit_removes_stale_weights_and_nothing_else(tmp_path, model_dir, 
     )
     hub = Hub(private=True, files=dict.fromkeys(stale, b"old") | users)
     push(hub, model_dir, tmp_path / "out").ok()
-    exported = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    exported = files_to_push(tmp_path / "out")
     assert hub.commits == 1 and hub.files == exported | users
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     push(hub, tmp_path / "tokenizer", tmp_path / "words").ok()
