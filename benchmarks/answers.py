@@ -14,9 +14,9 @@ import transformers
 import typer
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.records import Chat
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
+from determined_llm.rendering.records import Chat
 
 _TEXT = {"type": "string", "maxLength": 30}
 

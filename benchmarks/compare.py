@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.measure import Measured
-from determined_llm.forward.fast_layers import product
+from determined_llm.forward.cpu_layers import product
 
 Run = Callable[[Any, Path], tuple[Measured, Any]]
 """Given the work and a new folder, returns the measurement and the result."""

@@ -13,17 +13,17 @@ import typer
 from benchmarks.measure import measure_job
 from benchmarks.random_models import TOKENS, save_llama
 from determined_llm.config.validation import validate_job
-from determined_llm.data import prepared
-from determined_llm.data.cache import Cache
-from determined_llm.data.encoding import Example
-from determined_llm.data.manifest import MANIFEST_FILE, PREPARED_FORMAT
-from determined_llm.data.origins import Origin
-from determined_llm.data.store import describe_sizes, write_arrow
+from determined_llm.data.tokens import prepared
+from determined_llm.data.tokens.cache import Cache
+from determined_llm.data.tokens.manifest import MANIFEST_FILE, PREPARED_FORMAT
+from determined_llm.data.tokens.origins import Origin
+from determined_llm.data.tokens.store import describe_sizes, write_arrow
 from determined_llm.models.loading import ModelSpec
-from determined_llm.tasks.inputs import encoding_config
+from determined_llm.rendering.example import Example
+from determined_llm.storage import checksums, files
+from determined_llm.training.inputs import encoding_config
 from determined_llm.training.methods.language_modeling import LanguageModeling
 from determined_llm.training.steps import Steps
-from determined_llm.utils import checksums, files
 
 BLOCK, BLOCKS_IN_A_SHARD = 1024, 8192  # About what `prepare` makes of 32 MB of text.
 

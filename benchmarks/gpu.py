@@ -24,14 +24,14 @@ from benchmarks.measure import measure, measure_job
 from benchmarks.random_models import TOKENS, save_llama
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.validation import validate_job
-from determined_llm.data.encoding import Example
 from determined_llm.forward.attention_kernels import SDPA_BACKENDS
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from determined_llm.memory import Estimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.rendering.example import Example
 from determined_llm.training.flops import FlopCounter
 from determined_llm.training.steps import Group, Step
 

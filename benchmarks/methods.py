@@ -11,8 +11,8 @@ import typer
 from benchmarks.compare import Peer, compare, like_losses
 from benchmarks.measure import Measured, measure, measure_job
 from benchmarks.training import job_of, read_pairs, written
-from determined_llm.data.layouts import Layouts
-from determined_llm.data.rows import Row
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.rows import Row
 from determined_llm.records.run_folder import RunFolder
 
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"

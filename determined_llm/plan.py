@@ -20,8 +20,8 @@ from determined_llm.config.no_effect import without_effect
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.training_options import ON_PLATEAU, ONEBIT_ADAM, follows_a_metric
-from determined_llm.data.order import epoch_counts
-from determined_llm.data.prepared import PreparedData
+from determined_llm.data.tokens.order import epoch_counts
+from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.models.traits import ModelTraits
 from determined_llm.runtime.launch import Ranks, gpus_given
 from determined_llm.utils.console import log

@@ -12,10 +12,10 @@ from determined_llm.config.experiment import load_experiment
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.job import Tokenizer
 from determined_llm.config.search_space import SearchSpace
-from determined_llm.data.long_texts import shorten
-from determined_llm.data.sources import open_source
-from determined_llm.inference.perplexity import Documents
-from determined_llm.inference.rows import Input
+from determined_llm.data.reading.long_texts import shorten
+from determined_llm.data.reading.sources import open_source
+from determined_llm.evaluation.perplexity import Documents
+from determined_llm.inference.inputs import Input
 from determined_llm.tokenizer.training import train_tokenizer
 from determined_llm.utils.errors import UserError
 from tests.support import tiny

@@ -15,7 +15,8 @@ from determined_llm import memory, plan
 from determined_llm.config import schema
 from determined_llm.config.combinations import combinations
 from determined_llm.config.trees import read_yaml
-from determined_llm.inference.engines import local, server
+from determined_llm.inference.engines import server
+from determined_llm.inference.engines.local import scheduler
 from determined_llm.utils import extras
 from tests.support import tiny
 from tests.support.processes import Process, detllm
@@ -47,7 +48,7 @@ def test_documented_defaults(run, tmp_path):
     reference = schema.reference()
     cpu, gpu = plan._MICRO_BATCH_TOKENS_ON_CPU, memory._MICRO_BATCH_TOKENS[0]
     assert f"{cpu:,} on a CPU, and on a GPU what fits, up to {gpu:,}" in reference
-    rows = (local._ON_CPU.rows, local._ELSEWHERE.rows, server._CONCURRENCY)
+    rows = (scheduler._ON_CPU.rows, scheduler._ELSEWHERE.rows, server._CONCURRENCY)
     assert "{} on a CPU, {} on a GPU, {} for a server".format(*rows) in reference
     run("run").ok()
     in_force = read_yaml(tmp_path / "run/job.yaml")["hyperparameters"]["training"]

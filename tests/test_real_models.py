@@ -16,7 +16,7 @@ from benchmarks import llama_cpp
 from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.forward import attention
 from determined_llm.forward.flat_proof import make_flat
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from tests.support import tiny
 from tests.support.processes import detllm
 

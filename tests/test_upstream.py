@@ -32,7 +32,7 @@ OWNERS = {
         deepspeed,
         object.__new__(FSDPModule),
     ],
-    "inference/engines/upstream.py": [torch],
+    "inference/engines/local/upstream.py": [torch],
     "runtime/upstream.py": [
         determined.TrialInfo,
         core.Context,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import TrainerState
 
-from determined_llm.forward.fast_layers import product
+from determined_llm.forward.cpu_layers import product
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 

@@ -8,19 +8,19 @@ import torch
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.job import Job
-from determined_llm.data.messages import Message
-from determined_llm.data.prompts import PromptTemplate, SavedPrompt
-from determined_llm.data.records import Chat
-from determined_llm.data.rows import Row
-from determined_llm.forward.fast_layers import speed_up
+from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
+from determined_llm.data.reading.rows import Row
+from determined_llm.forward.cpu_layers import speed_up
 from determined_llm.inference.engines.finite import refuse_broken
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
+from determined_llm.inference.inputs import template_of
 from determined_llm.inference.requests import Request
-from determined_llm.inference.rows import template_of
 from determined_llm.inference.settings import completed
 from determined_llm.models.bases import other_model
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Hardware, make_plan
+from determined_llm.rendering.messages import Message
+from determined_llm.rendering.records import Chat
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import refusing_exits

@@ -15,7 +15,7 @@ from determined_llm.records.stages import StageRecord
 from determined_llm.runtime import detignore, master
 from determined_llm.runtime.experiments import Delivery, RemoteExperiment
 from determined_llm.runtime.uploads import METADATA_FILE
-from determined_llm.utils import files, objects
+from determined_llm.storage import files, paths
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -61,17 +61,17 @@ def _fetch_result(found: Delivery, folder: Path) -> None:
 
 
 def _copy_output(where: str, folder: Path) -> None:
-    source = objects.path_of(where)
+    source = paths.path_of(where)
     if source.is_file():
-        return objects.link_or_copy(source, folder / source.name)
-    objects.refuse_unfinished(source)
-    if not (names := objects.names_in(source)):
+        return paths.link_or_copy(source, folder / source.name)
+    paths.refuse_unfinished(source)
+    if not (names := paths.names_in(source)):
         raise UserError(
             f"The master holds no copy of {where}, and this machine does not see it. Copy it from "
             "a machine that does."
         )
     for name in names:
-        objects.link_or_copy(source / name, folder / name)
+        paths.link_or_copy(source / name, folder / name)
 
 
 def _stages(pipeline: RemoteExperiment) -> list[dict]:

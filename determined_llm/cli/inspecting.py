@@ -11,7 +11,7 @@ import typer
 from determined_llm.cli import options
 from determined_llm.cli.options import argument, option, switch
 from determined_llm.records.stamps import FileKind, refuse_other_file, stamped
-from determined_llm.utils import files, locks
+from determined_llm.storage import files, locks
 from determined_llm.utils.console import log, quiet_libraries
 from determined_llm.utils.errors import UserError
 
@@ -118,8 +118,8 @@ def cache(
     folder: Annotated[str | None, option("DIR", "A job's `data.cache`, if it names one.")] = None,
 ) -> None:
     """List or prune the cache of tokens and downloads."""
-    from determined_llm.data import cache_entries
-    from determined_llm.data.digests import cache_folder
+    from determined_llm.data.tokens import cache_entries
+    from determined_llm.data.tokens.digests import cache_folder
 
     if keep_gb and not prune:
         raise UserError("--keep-gb: nothing is removed without --prune. Add that.")

@@ -52,9 +52,9 @@ def data(
 ) -> None:
     """Show what a job will train on."""
     from determined_llm.config.experiment import load_experiment
-    from determined_llm.data import preview, summary
+    from determined_llm.data.tokens import preview, summary
     from determined_llm.local.run import checked_job
-    from determined_llm.tasks.inputs import load_inputs
+    from determined_llm.training.inputs import load_inputs
 
     experiment = load_experiment(file, overrides or ())
     quiet_libraries()

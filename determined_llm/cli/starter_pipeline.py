@@ -11,8 +11,8 @@ from determined_llm.config.experiment import read_config
 from determined_llm.config.stages import INHERITED
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.trees import to_yaml
-from determined_llm.data.layouts import Layouts
-from determined_llm.data.sources import format_of, open_source
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.sources import format_of, open_source
 from determined_llm.utils.errors import UserError
 
 _TEST_SHARE = 0.1

@@ -17,7 +17,7 @@ from determined_llm.models import location
 from determined_llm.preflight.check import check
 from determined_llm.runtime import detignore, master
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, submit
-from determined_llm.utils import files, objects
+from determined_llm.storage import files, paths
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
 
@@ -78,7 +78,7 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
 def _copy(named: Named, path: Path, copy: Path) -> None:
     if named.kind == "model":
         path = Path(location.resolve(named.name))
-    size = sum(files.file_sizes(path).values()) if path.is_dir() else objects.size_of(path)
+    size = sum(files.file_sizes(path).values()) if path.is_dir() else paths.size_of(path)
     if size > UPLOAD_LIMIT:
         raise UserError(
             f"{named.key}: {named.name} has {size / 2**20:.0f} MiB, which is too much to upload. "

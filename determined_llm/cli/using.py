@@ -33,7 +33,7 @@ def _run(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
     """In a run folder that does not last. Returns the job's scores, if it has any."""
     from determined_llm.local.run import run_experiment, shortcut
     from determined_llm.records.run_folder import SCORES_FILE
-    from determined_llm.utils import files
+    from determined_llm.storage import files
 
     with tempfile.TemporaryDirectory(prefix="detllm-") as scratch, job.naming_flags():
         experiment = shortcut(job.values, overrides or [])
@@ -77,9 +77,9 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
-    from determined_llm.data.digests import cache_folder, digest_of
+    from determined_llm.data.tokens.digests import cache_folder, digest_of
     from determined_llm.records.run_folder import SCORES_PAGE
-    from determined_llm.utils import files
+    from determined_llm.storage import files
 
     job = FlagJob(
         "evaluate", model=model, data=data, column=options.roles(columns), output=output,

@@ -8,9 +8,9 @@ from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.method_conflicts import method_conflicts
 from determined_llm.config.paths import named_inputs
 from determined_llm.config.stages import stage_conflicts
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.extras import require
-from determined_llm.utils.objects import path_of
 
 _MODEL = "hyperparameters.model"
 

@@ -22,8 +22,8 @@ class EngineSpec(NamedTuple):
 _OF_SERVER = ("url", "key_variable", "retries", "server_errors")
 _OF_VLLM = ("command", "arguments", "tensor_parallel", "retries", "server_errors")
 ENGINES = {
-    "local": EngineSpec("local:LocalEngine"),
-    "deepspeed": EngineSpec("local:LocalEngine", splits_model=True),
+    "local": EngineSpec("local.scheduler:LocalEngine"),
+    "deepspeed": EngineSpec("local.scheduler:LocalEngine", splits_model=True),
     "server": EngineSpec("server:ServerEngine", _OF_SERVER, is_remote=True),
     "vllm": EngineSpec("vllm:VllmEngine", _OF_VLLM, is_remote=True, starts_server=True),
 }

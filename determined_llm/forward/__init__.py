@@ -5,8 +5,8 @@ from typing import Protocol
 
 import torch
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward.heads import Head
+from determined_llm.rendering.example import Example
 
 
 class Forward(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.forward.attention import placeholder_mask
 from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
@@ -17,6 +17,7 @@ from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.loading import output_layer_of
 from determined_llm.models.merging import innermost
 from determined_llm.models.token_rows import rows_of
+from determined_llm.rendering.example import Example
 
 
 @dataclasses.dataclass

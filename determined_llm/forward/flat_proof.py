@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward import attention, probe
 from determined_llm.forward.flat import FlatBatch, FlatForward, FlatPass
 from determined_llm.forward.heads import LogitChange, OutputLayer
@@ -20,6 +19,7 @@ from determined_llm.forward.reach import AttentionLayer, measure_attention
 from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of, output_layer_of
 from determined_llm.models.traits import ModelTraits, experts_of
+from determined_llm.rendering.example import Example
 
 _PROBE_LENGTHS = (7, 24, 5, 12)
 _HUGE = 2.0**14  # Far past any cap, and still within fp16.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from determined_llm.forward.fast_layers import product, weight_gradient
+from determined_llm.forward.cpu_layers import product, weight_gradient
 from determined_llm.models.token_rows import TokenRows
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # About what the last cache level holds.

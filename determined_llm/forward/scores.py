@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from determined_llm.data.encoding import IGNORE, Example
+from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import OutputLayer
+from determined_llm.rendering.example import Example
 
 
 def score(forward: Forward, rows: Sequence[np.ndarray], padding: int | None) -> torch.Tensor:

@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from determined_llm.data.inferred import guard_formula
-from determined_llm.data.json_rows import TypedNumber
+from determined_llm.data.reading.inferred import guard_formula
+from determined_llm.utils.strict_json import TypedNumber
 
 _ROWS_IN_A_GROUP = 4096
 _NOT_ARROWS = (pa.ArrowException, OverflowError, UnicodeError)

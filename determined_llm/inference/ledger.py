@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from determined_llm.config.trees import differences
-from determined_llm.data.digests import digest_of
-from determined_llm.data.json_rows import TypedNumber
+from determined_llm.data.tokens.digests import digest_of
 from determined_llm.inference.formats import write_rows
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
-from determined_llm.utils import checksums
+from determined_llm.storage import checksums
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
+from determined_llm.utils.strict_json import TypedNumber
 
 Record = dict[str, Any]
 """`row`, its number; `out`, what is written for it; `tokens`; and `failed`."""

@@ -10,8 +10,8 @@ from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel
 
 from determined_llm.config.job import ModelConfig
-from determined_llm.forward.fast_layers import pack_weights, speed_up
-from determined_llm.inference.engines.scoring import ScoreEngine
+from determined_llm.forward.cpu_layers import pack_weights, speed_up
+from determined_llm.inference.engines.reward import ScoreEngine
 from determined_llm.inference.requests import Engine
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import CPU, ModelSpec

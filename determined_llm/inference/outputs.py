@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from determined_llm.data.inferred import REPLY_PARTS
-from determined_llm.data.records import Chat
+from determined_llm.data.reading.inferred import REPLY_PARTS
 from determined_llm.inference.requests import Answer
+from determined_llm.rendering.records import Chat
 
 # Not every answer has each of these, but none may be taken for the answer's own.
 _OWN_FIELDS = (

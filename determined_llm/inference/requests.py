@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.records import Chat
+from determined_llm.rendering.records import Chat
 
 Prompt = Chat | str | list[int]
 

@@ -8,7 +8,7 @@ from determined_llm.inference.ledger import Ledger, begun_version
 from determined_llm.inference.model import InferenceModel
 from determined_llm.records.run_folder import SCORED_JOB_FILE, read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.job import Job
-from determined_llm.data.columns import with_nested_fields
-from determined_llm.data.layouts import Layouts
-from determined_llm.data.prompts import PromptTemplate, SavedPrompt
-from determined_llm.data.rows import normal_name
-from determined_llm.data.sources import open_source
-from determined_llm.inference.rows import is_batch_request
+from determined_llm.data.reading.columns import with_nested_fields
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
+from determined_llm.data.reading.rows import normal_name
+from determined_llm.data.reading.sources import open_source
+from determined_llm.inference.inputs import is_batch_request
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.errors import UserError, first_line

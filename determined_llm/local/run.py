@@ -26,7 +26,7 @@ from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.utils.buckets import use_checkpoint_storage
+from determined_llm.storage.buckets import use_checkpoint_storage
 from determined_llm.utils.console import quiet_libraries
 from determined_llm.utils.errors import UserError, raise_problems
 

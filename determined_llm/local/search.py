@@ -20,8 +20,8 @@ from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
-from determined_llm.data.digests import files_digest
-from determined_llm.data.sources import is_on_hub, open_source
+from determined_llm.data.reading.sources import is_on_hub, open_source
+from determined_llm.data.tokens.digests import files_digest
 from determined_llm.local import ranks
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.listing import set_aside_if_damaged
@@ -30,10 +30,10 @@ from determined_llm.records.results import BEST_FILE, TrialResult, conclude
 from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
+from determined_llm.storage.paths import AnyPath
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserError, raise_problems
-from determined_llm.utils.objects import AnyPath
 
 _DEFAULT_RESTARTS = 5
 _POINTS_TO_LOOK_AT = 100

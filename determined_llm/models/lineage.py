@@ -14,19 +14,19 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.job import Job
-from determined_llm.data.layouts import Layouts, ReadRow
-from determined_llm.data.origins import Origin
-from determined_llm.data.overlap import TrainedPrompts, read_origins
-from determined_llm.data.prepared import is_prepared
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.records import Chat
-from determined_llm.data.short_replies import ShortReplies
-from determined_llm.data.sources import is_on_hub, open_source
+from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.data.reading.sources import is_on_hub, open_source
+from determined_llm.data.tokens.origins import Origin
+from determined_llm.data.tokens.overlap import TrainedPrompts, read_origins
+from determined_llm.data.tokens.prepared import is_prepared
+from determined_llm.data.tokens.short_replies import ShortReplies
 from determined_llm.models.location import ADAPTER_CONFIG, Location, resolve
 from determined_llm.records import listing
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import PROMPTS_FILE
-from determined_llm.utils import files, objects
+from determined_llm.rendering.records import Chat
+from determined_llm.storage import files, paths
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
 
@@ -141,7 +141,7 @@ def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin,
             raise _OutOfReach
         # Earlier releases trained on all of a folder's files.
         opened = open_source(source, "data.train", "train").with_all_files()
-        if sum(map(objects.size_of, opened.paths)) > _MOST_BYTES_TO_READ:
+        if sum(map(paths.size_of, opened.paths)) > _MOST_BYTES_TO_READ:
             raise _OutOfReach
         layouts = Layouts.for_training(
             source.columns or data.columns, job.rows, data.prompt_template

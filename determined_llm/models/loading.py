@@ -31,7 +31,7 @@ from determined_llm.models.location import ADAPTER_CONFIG, Location, loading, lo
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.token_rows import has_tied_tables
 from determined_llm.models.vocabulary import TaughtTokens
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 

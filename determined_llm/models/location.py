@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import ModelConfig
-from determined_llm.data.cache_entries import downloaded
-from determined_llm.data.digests import cache_folder, digest_of, files_digest
+from determined_llm.data.tokens.cache_entries import downloaded
+from determined_llm.data.tokens.digests import cache_folder, digest_of, files_digest
 from determined_llm.models import hub, originals
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.listing import LISTING_FILE, refuse_damaged
@@ -22,10 +22,11 @@ from determined_llm.records.run_folder import (
     is_training_state,
     without_training_state,
 )
-from determined_llm.utils import files, objects, outages
+from determined_llm.storage import files, paths
+from determined_llm.storage.paths import AnyPath, RemotePath
+from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
-from determined_llm.utils.objects import AnyPath, RemotePath
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 ADAPTER_CONFIG = "adapter_config.json"
@@ -106,7 +107,7 @@ def _follow(name: str) -> str:
         from determined_llm.runtime.master import download_checkpoint
 
         return str(download_checkpoint(name))
-    if isinstance(path := objects.path_of(name), RemotePath):
+    if isinstance(path := paths.path_of(name), RemotePath):
         return str(_download(path))
     if not path.is_dir():
         if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1 or path.exists():
@@ -126,14 +127,14 @@ def _follow(name: str) -> str:
 
 def fetch_without_weights(name: str | None) -> str | None:
     """A copy of a bucket's model that gives its config and tokenizer. Other names pass through."""
-    if name and isinstance(place := objects.path_of(name), RemotePath):
+    if name and isinstance(place := paths.path_of(name), RemotePath):
         return str(_download(place, with_weights=False))
     return name
 
 
 def _download(place: RemotePath, with_weights: bool = True) -> Path:
     """A model, tokenizer or checkpoint, or the result in a copy of a run folder."""
-    objects.refuse_unfinished(place)
+    paths.refuse_unfinished(place)
     for folder in (place, place / "model", place / "tokenizer"):
         if _holds_model(folder) or (folder / "tokenizer.json").is_file():
             has_listing = (folder / LISTING_FILE).is_file()
@@ -278,7 +279,7 @@ def _carried_base(adapter: Path, base: str, given: str) -> Path | None:
 
 def uploaded_with(checkpoint: Path, name: str) -> Path | None:
     """The folder of that name among the files of the experiment that saved the checkpoint."""
-    is_relative = not (Path(name).is_absolute() or objects.is_url(name) or is_on_master(name))
+    is_relative = not (Path(name).is_absolute() or paths.is_url(name) or is_on_master(name))
     if not (is_relative and _UUID.fullmatch(checkpoint.name)):
         return None
     from determined_llm.runtime import master

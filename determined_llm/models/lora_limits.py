@@ -13,7 +13,7 @@ from determined_llm.config.parallel import ParallelDims
 from determined_llm.models.location import ADAPTER_CONFIG
 from determined_llm.models.quantization import stored_quantization
 from determined_llm.models.token_rows import ends_with, has_tied_tables, is_target, table_names
-from determined_llm.utils import files
+from determined_llm.storage import files
 
 _PATH = "hyperparameters.lora"
 _TABLES = ("embed_tokens", "lm_head", "embed_in", "embed_out", "wte", "word_embeddings")

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.replies import ReplyFormat
-from determined_llm.data.templates import Template, adds_bos
-from determined_llm.utils import files
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.rendering.replies import ReplyFormat
+from determined_llm.rendering.templates import Template, adds_bos
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 

@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 
 from determined_llm.models.location import Location
 from determined_llm.records.job_file import read_job_file
-from determined_llm.utils import files
+from determined_llm.storage import files
 
 _PROCESSOR_FILES = (
     "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",

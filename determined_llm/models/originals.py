@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from determined_llm.data.digests import digest_of, files_digest
+from determined_llm.data.tokens.digests import digest_of, files_digest
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 
 BASE_DIGEST, ADAPTER_DIGEST = "base_digest", "adapter_digest"

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from determined_llm.utils import files
+from determined_llm.storage import files
 
 FILE_BYTES = 6e8
 Weights = dict[str, torch.Tensor]

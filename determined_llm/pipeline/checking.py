@@ -8,7 +8,7 @@ from determined_llm.config.job import Job
 from determined_llm.config.paths import named_inputs
 from determined_llm.config.stages import OVERLAP_METRICS, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
-from determined_llm.inference.metrics import Metrics
+from determined_llm.evaluation.metrics import Metrics
 from determined_llm.pipeline.stages import jobs_of, naming, stage_experiment
 from determined_llm.preflight.check import Findings, check
 from determined_llm.tasks.evaluate import score_names

@@ -7,7 +7,7 @@ from typing import Any
 
 from determined_llm.config.experiment import Experiment, experiment_of
 from determined_llm.config.stages import Stage
-from determined_llm.data.digests import digest_of
+from determined_llm.data.tokens.digests import digest_of
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.report import write_pipeline_report

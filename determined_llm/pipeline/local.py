@@ -32,8 +32,9 @@ from determined_llm.records.run_folder import RunFolder
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.runtime.scores_store import SCORES_RECORD, SUMMARIES
-from determined_llm.utils import disks, files, objects, outages
-from determined_llm.utils.buckets import use_checkpoint_storage
+from determined_llm.storage import files, paths
+from determined_llm.storage.buckets import use_checkpoint_storage
+from determined_llm.utils import disks, outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
 
@@ -108,7 +109,7 @@ class _InTurn(Runner):
                 folder.winner().final_metrics(with_training=False),
             )
             result = record.where = folder.result()
-            record.result = result if objects.is_url(result) else str(Path(result).resolve())
+            record.result = result if paths.is_url(result) else str(Path(result).resolve())
         elif self.signals or status == 0:
             record.state, self._has_paused_stage = "paused", True
         else:
@@ -196,7 +197,7 @@ def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> 
 
 
 def _has_result(folder: RunFolder) -> bool:
-    result = objects.path_of(folder.result())
+    result = paths.path_of(folder.result())
     return result.is_file() or result.is_dir()
 
 

@@ -14,13 +14,13 @@ from determined_llm.config.paths import named_inputs, sources_of
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.stages import INHERITED, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
-from determined_llm.data.digests import files_digest
-from determined_llm.data.manifest import MANIFEST_FILE
-from determined_llm.data.sources import is_on_hub, open_source
+from determined_llm.data.reading.sources import is_on_hub, open_source
+from determined_llm.data.tokens.digests import files_digest
+from determined_llm.data.tokens.manifest import MANIFEST_FILE
 from determined_llm.models import location
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.run_folder import without_training_state
-from determined_llm.utils import objects
+from determined_llm.storage import paths
 from determined_llm.utils.errors import UserError, raise_problems
 from determined_llm.utils.own_functions import imported_files, module_files
 
@@ -99,7 +99,7 @@ def identity(written: Experiment, runs: dict[str, str]) -> dict[str, Any]:
 def _digest_rows(key: str, split: str, source: Source) -> str | None:
     if is_on_hub(source.path):
         return None
-    folder = objects.path_of(source.path)
+    folder = paths.path_of(source.path)
     if (folder / MANIFEST_FILE).is_file():  # These hold the checksums of the rest.
         return files_digest(
             p for p in (folder / MANIFEST_FILE, folder / LISTING_FILE) if p.is_file()
@@ -113,7 +113,7 @@ def _digest(name: str, kind: str) -> str | None:
         return files_digest([Path(name)]) if Path(name).is_file() else None
     if location.is_on_master(name):
         return location.checkpoint_behind(name)
-    if isinstance(place := objects.path_of(name), objects.RemotePath):
+    if isinstance(place := paths.path_of(name), paths.RemotePath):
         return files_digest(place.files().values())
     folder = Path(location.resolve(name))
     return files_digest(sorted(without_training_state(folder))) if folder.is_dir() else None

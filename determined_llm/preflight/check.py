@@ -12,7 +12,7 @@ from determined_llm.config.searcher import Searcher
 from determined_llm.config.validation import examine_job
 from determined_llm.preflight import cluster, contents
 from determined_llm.runtime.submitting import masters_objection
-from determined_llm.utils import buckets
+from determined_llm.storage import buckets
 from determined_llm.utils.errors import UserError
 
 

@@ -10,7 +10,7 @@ from determined_llm.config.paths import named_inputs
 from determined_llm.models.location import is_on_master
 from determined_llm.preflight import leaks
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
-from determined_llm.utils.objects import is_url
+from determined_llm.storage.paths import is_url
 
 _STORAGE_NEEDS = {
     "shared_fs": "host_path",

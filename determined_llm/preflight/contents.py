@@ -18,21 +18,19 @@ from determined_llm.config.job import Job, ModelConfig
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.paths import sources_of
 from determined_llm.config.searcher import Searcher
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.layouts import Layouts
-from determined_llm.data.losses import refuse_losses
-from determined_llm.data.method_rows import method_fields
-from determined_llm.data.prepared import is_prepared, why_empty
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.records import Chat
-from determined_llm.data.rows import Row, TextPiece
-from determined_llm.data.sources import is_on_hub, open_source
-from determined_llm.data.summary import row_remarks
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.data.reading.rows import Row, TextPiece
+from determined_llm.data.reading.sources import is_on_hub, open_source
+from determined_llm.data.tokens.losses import refuse_losses
+from determined_llm.data.tokens.method_rows import method_fields
+from determined_llm.data.tokens.prepared import is_prepared, why_empty
+from determined_llm.data.tokens.summary import row_remarks
+from determined_llm.evaluation import judge as judging
+from determined_llm.evaluation.metrics import Metrics
 from determined_llm.forward.kernels import tiled_feed_forwards
-from determined_llm.inference import judging
 from determined_llm.inference.engines import vllm
-from determined_llm.inference.metrics import Metrics
-from determined_llm.inference.rows import Input
+from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed, with_files_read
 from determined_llm.memory import Shape, add_empty_adapter
 from determined_llm.models import location
@@ -43,14 +41,16 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.parallel.experts import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
 from determined_llm.preflight.memory import Estimate
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.records import Chat
+from determined_llm.storage.buckets import is_out_of_reach
+from determined_llm.storage.paths import is_url
 from determined_llm.tasks.evaluate import check_searcher_metric
-from determined_llm.tasks.inputs import encoding_config
 from determined_llm.training.build import build_arguments
 from determined_llm.training.frozen import check_frozen
-from determined_llm.training.rewards import try_rewards
-from determined_llm.utils.buckets import is_out_of_reach
+from determined_llm.training.inputs import encoding_config
+from determined_llm.training.rollouts.rewards import try_rewards
 from determined_llm.utils.errors import UserError, raise_problems
-from determined_llm.utils.objects import is_url
 
 _SAMPLE_ROWS = 300
 _SAMPLE_TEXT_PIECES = 4

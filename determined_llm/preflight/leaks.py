@@ -9,7 +9,7 @@ import pathspec
 from determined_llm.config import secrets
 from determined_llm.config.job import Job
 from determined_llm.config.paths import Named, named_inputs
-from determined_llm.data.sources import format_of
+from determined_llm.data.reading.sources import format_of
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.places import RUN_ENTRIES, is_run_folder
 from determined_llm.records.run_folder import RECORD_FILE, RunFolder, is_training_state

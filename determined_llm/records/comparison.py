@@ -8,7 +8,7 @@ from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_comparison
 from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
 from determined_llm.records.scores import score_cells
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import print_table, shortened
 from determined_llm.utils.errors import UserError
 

@@ -8,7 +8,7 @@ from typing import Any
 from determined_llm import __version__
 from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.records.run_folder import FORMAT_VERSION, JOB_FILE, check_format
-from determined_llm.utils import files
+from determined_llm.storage import files
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "datasets", "determined")
 

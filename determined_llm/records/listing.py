@@ -18,7 +18,7 @@ from determined_llm.records.run_folder import (
     read_stored,
     write_stored,
 )
-from determined_llm.utils import checksums, files
+from determined_llm.storage import checksums, files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage
 

@@ -26,7 +26,7 @@ from determined_llm.records.run_folder import (
 from determined_llm.records.scores import score_cells, score_tables
 from determined_llm.records.stages import StageRecord, stage_graph, stage_tables
 from determined_llm.records.stamps import FileKind, kind_of_file, stamped
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 
 _NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", "eval_cut", *TIMINGS)

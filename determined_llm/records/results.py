@@ -13,7 +13,7 @@ from determined_llm.config.searcher import Searcher
 from determined_llm.config.secrets import SECRET_KEYS, secret_variable
 from determined_llm.config.trees import to_yaml
 from determined_llm.records.run_folder import RunFolder
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import UserError
 

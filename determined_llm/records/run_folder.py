@@ -10,10 +10,10 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.utils import checksums, files
+from determined_llm.storage import checksums, files
+from determined_llm.storage.paths import AnyPath, is_url
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
-from determined_llm.utils.objects import AnyPath, is_url
 
 FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"

@@ -23,7 +23,7 @@ from determined_llm.runtime.master import retry_when_busy
 from determined_llm.runtime.reporter import Reporter
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.runtime.uploads import METADATA_FILE, Upload, Uploader
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import REFUSAL_PREFIX, Outage, UserError
 

@@ -10,9 +10,9 @@ from typing import Any
 from determined_llm.records import listing, places
 from determined_llm.records.listing import LISTING_FILE, FolderKind
 from determined_llm.runtime import detignore
-from determined_llm.utils import files, objects
+from determined_llm.storage import files, paths
+from determined_llm.storage.paths import UNFINISHED, AnyPath, RemotePath
 from determined_llm.utils.errors import Damage, UserError
-from determined_llm.utils.objects import UNFINISHED, AnyPath, RemotePath
 
 Step = Callable[[Path], Any]
 _UPLOADS_AT_ONCE = 4
@@ -26,7 +26,7 @@ def claiming_folder(
     if isinstance(target, Path):
         places.refuse_taken_place(target, own_run)
         places.refuse_own_source(target, sources)
-    with objects.writing_alone(target):
+    with paths.writing_alone(target):
         if isinstance(target, Path):
             files.undo_broken_swap(target.resolve())
         yield
@@ -94,7 +94,7 @@ def _uploaded(folder: Path, target: RemotePath, kind: FolderKind, is_own: bool) 
     if others := (held - ours) & sizes.keys():
         raise UserError(f"{target / min(others)} exists, and would be lost. Name a new folder.")
     writer = uuid.uuid4().hex
-    objects.mark_unfinished(target, kind=kind, writer=writer, files=sorted(ours | sizes.keys()))
+    paths.mark_unfinished(target, kind=kind, writer=writer, files=sorted(ours | sizes.keys()))
 
     def refuse_if_overtaken() -> None:
         if _read_mark(target).get("writer") != writer:
@@ -108,7 +108,7 @@ def _uploaded(folder: Path, target: RemotePath, kind: FolderKind, is_own: bool) 
     small = [name for name in sizes if name.endswith(".json") and name != LISTING_FILE]
     large = [name for name in sizes if not name.endswith(".json")]
     for names in (large, small, [LISTING_FILE]):
-        objects.in_parallel(upload, names, _UPLOADS_AT_ONCE)
+        paths.in_parallel(upload, names, _UPLOADS_AT_ONCE)
     refuse_if_overtaken()
     broken_off = {name for name in held if Path(name).name.startswith(".partial-")}
     for name in (ours | broken_off) & held - sizes.keys():

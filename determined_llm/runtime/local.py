@@ -15,7 +15,7 @@ from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFold
 from determined_llm.runtime import rungs
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
-from determined_llm.utils import checksums, files
+from determined_llm.storage import checksums, files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 

@@ -22,7 +22,8 @@ from urllib3.util import Retry
 
 from determined_llm.records.listing import build_unless_sound
 from determined_llm.runtime import upstream
-from determined_llm.utils import files, outages
+from determined_llm.storage import files
+from determined_llm.utils import outages
 from determined_llm.utils.errors import UserError, first_line
 
 

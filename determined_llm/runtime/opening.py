@@ -8,7 +8,8 @@ from determined_llm.runtime import detignore
 from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import disks, locks, outages
+from determined_llm.storage import locks
+from determined_llm.utils import disks, outages
 from determined_llm.utils.errors import UserError, first_line, is_out_of_memory
 
 _launched_trial_taken = False

@@ -16,7 +16,7 @@ from determined_llm.records.stamps import kind_of_file
 from determined_llm.runtime import detignore
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import checksums, files
+from determined_llm.storage import checksums, files
 from determined_llm.utils.errors import Damage, UserError
 
 SCORES_RECORD = "detllm_scores.json"

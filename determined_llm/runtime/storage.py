@@ -19,9 +19,10 @@ from determined_llm.runtime.folders import (
 )
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import buckets, disks, locks, objects
+from determined_llm.storage import buckets, locks, paths
+from determined_llm.storage.paths import AnyPath
+from determined_llm.utils import disks
 from determined_llm.utils.errors import Outage, UserError, first_line
-from determined_llm.utils.objects import AnyPath
 
 _MOST_BYTES_TO_COPY = 10**10
 
@@ -33,7 +34,7 @@ class OutputStore:
         self.path: AnyPath
         self._trial, self._is_given = trial, bool(given)
         if given or not trial.ephemeral:
-            self.path = objects.path_of(given) if given else trial.workdir / name
+            self.path = paths.path_of(given) if given else trial.workdir / name
             self.where = str(self.path)
         else:
             trial_id = cluster_info().trial.trial_id
@@ -63,19 +64,19 @@ class OutputStore:
         elif (self.path / LISTING_FILE).is_file():
             raise UserError(f"{self.where} holds a whole result already. Name another place.")
         if self._trial.ranks.is_chief:
-            locks.keep_for_job(objects.writing_alone(self.path / name))
+            locks.keep_for_job(paths.writing_alone(self.path / name))
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Fill this file. It appears under its name whole, or not at all."""
-        with self._failing(OSError), objects.writing(self.path / name) as path:
+        with self._failing(OSError), paths.writing(self.path / name) as path:
             yield path
             if self.folder:
                 detignore.leave_out(self.folder / Path(name).parts[0])
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
         """A file or folder, which may not exist."""
-        return objects.reading(self.path / name)
+        return paths.reading(self.path / name)
 
     def has(self, name: str) -> bool:
         path = self.path / name
@@ -91,7 +92,7 @@ class OutputStore:
 
     def remove(self, folder: str) -> None:
         with self._failing(OSError):
-            objects.remove_folder(self.path / folder)
+            paths.remove_folder(self.path / folder)
 
     def deliver(self, file: str = "", only: Sequence[str] = ()) -> None:
         """Chief only. Say where the result is, for pipelines and for `detllm fetch`.
@@ -103,16 +104,16 @@ class OutputStore:
             if isinstance(place, Path):  # Relative inside the run folder, so that this may move.
                 place = place.resolve() if self._is_given else place.relative_to(trial.workdir)
             return RunFolder(trial.workdir).update_state(result=str(place))
-        names = [file] if file else list(only) or objects.names_in(self.path)
+        names = [file] if file else list(only) or paths.names_in(self.path)
         is_linked = self.folder and not self._is_given  # Hard links cost no space.
-        sizes = (objects.size_of(self.path / name) for name in names)
+        sizes = (paths.size_of(self.path / name) for name in names)
         is_copied = bool(is_linked) or sum(sizes) <= _MOST_BYTES_TO_COPY
         result = {"path": str(place), "where": f"{self.where}/{file}".rstrip("/")}
         metadata = {"result": result | {"copied": is_copied}}
         # Each cloud's client has error classes of its own.
         with self._failing(Exception), trial.storing(metadata) as copy:
             for name in names if is_copied else ():
-                objects.link_or_copy(self.path / name, copy / name)
+                paths.link_or_copy(self.path / name, copy / name)
 
     @contextlib.contextmanager
     def _failing(self, kind: type[Exception]) -> Iterator[None]:
@@ -135,7 +136,7 @@ def default_output(config: dict[str, Any], trial_id: int, name: str) -> tuple[An
     key = f"detllm-outputs/trial-{trial_id}/{name}"
     if scheme := buckets.SCHEMES.get(settings["type"]):
         bucket = settings.get("bucket") or settings["container"]
-        remote = objects.path_of(f"{scheme}://{bucket}/{settings.get('prefix') or ''}/{key}")
+        remote = paths.path_of(f"{scheme}://{bucket}/{settings.get('prefix') or ''}/{key}")
         return remote, str(remote)
     manager = storage.build(settings, container_path=constants.SHARED_FS_CONTAINER_PATH)
     mount, host = Path(upstream.mounted_path(manager)), settings.get("host_path")

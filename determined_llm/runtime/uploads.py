@@ -20,7 +20,7 @@ from torch.distributed import TCPStore
 
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord
 from determined_llm.runtime.launch import Ranks
-from determined_llm.utils import checksums
+from determined_llm.storage import checksums
 from determined_llm.utils.errors import Outage, first_line
 
 T = TypeVar("T")

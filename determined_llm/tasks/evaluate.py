@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.job import Job, ModelConfig
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.records import Chat
-from determined_llm.inference.intervals import difference
-from determined_llm.inference.metrics import Metrics
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.evaluation.intervals import difference
+from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.scoring import Scoring
 from determined_llm.inference.model import InferenceModel
 from determined_llm.models.bases import other_model
 from determined_llm.plan import Plan
@@ -20,10 +20,11 @@ from determined_llm.records.run_folder import (
     SHOWN_ANSWERS_FILE,
 )
 from determined_llm.records.scores import print_scores
+from determined_llm.rendering.records import Chat
 from determined_llm.runtime.scores_store import SUMMARIES, ScoresStore
 from determined_llm.runtime.trial import Trial
-from determined_llm.tasks.scoring import Scoring
-from determined_llm.utils import files, strict_json
+from determined_llm.storage import files
+from determined_llm.utils import strict_json
 from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 

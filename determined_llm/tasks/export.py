@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from determined_llm.config.job import Job
+from determined_llm.evaluation.export_proof import require_gguf_head, write_proved
 from determined_llm.models import lineage
 from determined_llm.models.card import model_card
 from determined_llm.models.gguf import Gguf
@@ -21,8 +22,7 @@ from determined_llm.records.job_file import read_job_file
 from determined_llm.runtime.folders import Step
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.tasks.export_proof import require_gguf_head, write_proved
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 

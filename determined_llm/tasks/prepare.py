@@ -2,20 +2,20 @@
 
 from determined_llm.config.data_settings import Data
 from determined_llm.config.paths import named_inputs
-from determined_llm.data import prepared, preparing
-from determined_llm.data.cache import Cache
-from determined_llm.data.sharding import ShardWriter
-from determined_llm.data.summary import log_summary, summarize
-from determined_llm.data.workers import Workers
+from determined_llm.data.tokens import prepared, preparing
+from determined_llm.data.tokens.cache import Cache
+from determined_llm.data.tokens.sharding import ShardWriter
+from determined_llm.data.tokens.summary import log_summary, summarize
+from determined_llm.data.tokens.workers import Workers
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import fetch_without_weights
 from determined_llm.plan import Plan
 from determined_llm.runtime import detignore
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.tasks.inputs import encoding_config
+from determined_llm.storage.paths import UNFINISHED
+from determined_llm.training.inputs import encoding_config
 from determined_llm.utils.console import log
-from determined_llm.utils.objects import UNFINISHED
 
 
 def run(plan: Plan, trial: Trial) -> None:

@@ -14,10 +14,10 @@ from determined_llm.plan import Plan
 from determined_llm.runtime.folders import claiming_folder, refuse_foreign_folder, write_result
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
+from determined_llm.storage.paths import path_of
 from determined_llm.tokenizer.merging import merge_tokenizers
 from determined_llm.tokenizer.training import train_tokenizer
 from determined_llm.utils.console import log
-from determined_llm.utils.objects import path_of
 
 
 def run(plan: Plan, trial: Trial) -> None:

@@ -12,12 +12,12 @@ import transformers
 
 from determined_llm.callback.events import SessionEvents, check_trainer
 from determined_llm.callback.session import JobHooks, Session
-from determined_llm.data.encoding import IGNORE
-from determined_llm.data.migration import Migration
-from determined_llm.data.overlap import TrainedPrompts
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.summary import log_summary, overlap_metrics, summarize
-from determined_llm.inference.metrics import Metrics
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.data.tokens.encoding import IGNORE
+from determined_llm.data.tokens.migration import Migration
+from determined_llm.data.tokens.overlap import TrainedPrompts
+from determined_llm.data.tokens.summary import log_summary, overlap_metrics, summarize
+from determined_llm.evaluation.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.settings import with_files_read
 from determined_llm.memory import Estimate, Shape
@@ -31,15 +31,14 @@ from determined_llm.records.listing import building_listed_folder
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
-from determined_llm.tasks import resuming
-from determined_llm.tasks.inputs import Inputs, load_inputs
-from determined_llm.training import build, paths, wandb_log
+from determined_llm.training import build, paths, resuming, wandb_log
 from determined_llm.training.early_stopping import Patience
 from determined_llm.training.flops import FlopCounter
 from determined_llm.training.frozen import check_frozen
+from determined_llm.training.inputs import Inputs, load_inputs
 from determined_llm.training.methods.kto import imbalance
 from determined_llm.training.progress import Progress
-from determined_llm.training.rewards import open_functions
+from determined_llm.training.rollouts.rewards import open_functions
 from determined_llm.training.samples import HeldOut, Samples
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log, shortened

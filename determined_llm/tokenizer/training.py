@@ -8,11 +8,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config import job
-from determined_llm.data.layouts import Layouts
-from determined_llm.data.long_texts import text_pieces
-from determined_llm.data.records import Chat, Text
-from determined_llm.data.rows import TextPiece
-from determined_llm.data.sources import open_source
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.long_texts import text_pieces
+from determined_llm.data.reading.rows import TextPiece
+from determined_llm.data.reading.sources import open_source
+from determined_llm.rendering.records import Chat, Text
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 

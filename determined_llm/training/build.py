@@ -13,8 +13,8 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 
 from determined_llm.config.job import Job
-from determined_llm.data.prepared import PreparedData
-from determined_llm.forward.fast_layers import speed_up
+from determined_llm.data.tokens.prepared import PreparedData
+from determined_llm.forward.cpu_layers import speed_up
 from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.tied_factors import tie_factors

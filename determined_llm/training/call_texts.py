@@ -2,11 +2,11 @@
 
 import re
 
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.records import Chat
-from determined_llm.data.replies import with_reasoning
-from determined_llm.data.templates import CALLED, QUESTION, REPLY, TOOLS, calling_turn
 from determined_llm.inference.cases import Calls
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.records import Chat
+from determined_llm.rendering.replies import with_reasoning
+from determined_llm.rendering.templates import CALLED, QUESTION, REPLY, TOOLS, calling_turn
 from determined_llm.utils.errors import UserError
 
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")

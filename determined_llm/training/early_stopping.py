@@ -7,7 +7,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from determined_llm.config.job import EarlyStopping
 from determined_llm.records.run_folder import STOPPING_FILE
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 
 

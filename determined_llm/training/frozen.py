@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from determined_llm.forward import Forward
-from determined_llm.forward.fast_layers import speed_up
+from determined_llm.forward.cpu_layers import speed_up
 from determined_llm.inference.model import InferenceModel
 from determined_llm.models.configs import position_limit
 from determined_llm.models.loading import CPU, ModelSpec

@@ -14,18 +14,19 @@ import numpy as np
 import torch
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import IGNORE, Example, split_pair
-from determined_llm.data.prepared import PreparedData
-from determined_llm.data.prompts import SavedPrompt
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.data.tokens.encoding import IGNORE, split_pair
+from determined_llm.data.tokens.prepared import PreparedData
+from determined_llm.evaluation.metrics import Metrics
 from determined_llm.inference.cases import Calls, Case
-from determined_llm.inference.metrics import Metrics
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.settings import with_files_read
 from determined_llm.records.run_folder import SAMPLES_FILE
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.example import Example
+from determined_llm.storage import files
 from determined_llm.training import call_texts
-from determined_llm.utils import files
 from determined_llm.utils.console import printable
 from determined_llm.utils.errors import UserError
 

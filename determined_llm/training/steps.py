@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
-from determined_llm.data.encoding import IGNORE, Example
-from determined_llm.data.order import WindowedOrder, epoch_counts, epoch_order, is_large
-from determined_llm.data.prepared import NamedPart
+from determined_llm.data.tokens.encoding import IGNORE
+from determined_llm.data.tokens.order import WindowedOrder, epoch_counts, epoch_order, is_large
+from determined_llm.data.tokens.prepared import NamedPart
+from determined_llm.rendering.example import Example
 
 
 def count_labelled(example: Example) -> int:

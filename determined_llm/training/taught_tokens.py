@@ -4,9 +4,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.job import Job
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.prepared import PreparedData
+from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.models.vocabulary import TaughtTokens
+from determined_llm.rendering.chat import ChatFormat
 
 _MOST_EXAMPLES = 100_000
 

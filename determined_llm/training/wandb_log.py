@@ -8,7 +8,8 @@ from determined_llm.callback.metrics import Mirror
 from determined_llm.config.job import Job
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
-from determined_llm.utils import files, outages
+from determined_llm.storage import files
+from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, first_line
 
 # Its client retries by itself for 90 seconds, and then tells the cause only as text.

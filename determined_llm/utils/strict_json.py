@@ -24,3 +24,14 @@ def only_finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [only_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class TypedNumber(float):
+    """A JSON decimal that remembers how it was written, so that 1.50 stays 1.50 as text."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "TypedNumber":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.summary import summarize
+from determined_llm.data.tokens.summary import summarize
+from determined_llm.rendering.chat import ChatFormat
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import examples, learned, learned_runs, prepared

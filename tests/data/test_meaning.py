@@ -11,11 +11,11 @@ from trl.data_utils import maybe_extract_prompt
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.tasks import TASKS
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import EncodingConfig, split_pair
-from determined_llm.data.records import Chat
-from determined_llm.data.rows import Row
-from determined_llm.inference.rows import Input
+from determined_llm.data.reading.rows import Row
+from determined_llm.data.tokens.encoding import EncodingConfig, split_pair
+from determined_llm.inference.inputs import Input
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import examples, learned, prepared, published_tokenizer

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.data import digests, encoding
-from determined_llm.data.order import epoch_counts, epoch_order
-from determined_llm.data.store import Part
+from determined_llm.data.tokens import digests, encoding
+from determined_llm.data.tokens.order import epoch_counts, epoch_order
+from determined_llm.data.tokens.store import Part
 from tests.support import tiny
 from tests.support.data import examples, listed, prepared
 from tests.support.processes import detllm, start_detllm

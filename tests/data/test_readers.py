@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from determined_llm.config.data_settings import Source
-from determined_llm.data import json_rows
-from determined_llm.data.layouts import Layouts
-from determined_llm.data.sources import open_source
-from determined_llm.data.table_rows import read_table
+from determined_llm.data.reading import json_rows
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.sources import open_source
+from determined_llm.data.reading.tables import read_table
 from determined_llm.utils import console
 from determined_llm.utils.errors import UserError
 

@@ -16,9 +16,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.data import json_rows, rows
-from determined_llm.data.long_texts import text_pieces
-from determined_llm.data.summary import summarize
+from determined_llm.data.reading import json_rows, rows
+from determined_llm.data.reading.long_texts import text_pieces
+from determined_llm.data.tokens.summary import summarize
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import examples, learned, prepared

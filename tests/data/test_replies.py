@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.messages import split_reasoning
-from determined_llm.data.preview import print_preview
-from determined_llm.data.records import Chat
-from determined_llm.data.summary import remarks, summarize
+from determined_llm.data.tokens.preview import print_preview
+from determined_llm.data.tokens.summary import remarks, summarize
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.messages import split_reasoning
+from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 from tests.data.test_templates import CALLS, FUNCTION, RESULT, TOOLS
 from tests.support import tiny

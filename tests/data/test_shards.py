@@ -22,12 +22,12 @@ from transformers import AutoModelForCausalLM
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.validation import validate_job
-from determined_llm.data.json_rows import read_json
-from determined_llm.data.order import WindowedOrder
-from determined_llm.data.sharding import ShardWriter, stretches
-from determined_llm.data.sources import open_source
+from determined_llm.data.reading.json_rows import read_json
+from determined_llm.data.reading.sources import open_source
+from determined_llm.data.tokens.order import WindowedOrder
+from determined_llm.data.tokens.sharding import ShardWriter, stretches
 from determined_llm.records.listing import building_listed_folder
-from determined_llm.utils import buckets, objects
+from determined_llm.storage import buckets, paths
 from determined_llm.utils.errors import Outage, UserError
 from tests.support import faults, tiny
 from tests.support.processes import detllm, free_port, until
@@ -185,7 +185,7 @@ def az(folder):
 )
 def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model_dir, storage):
     with storage(tmp_path) as variables, mock.patch.dict(os.environ, variables):
-        bucket = objects.path_of(f"{storage.__name__}://bucket")
+        bucket = paths.path_of(f"{storage.__name__}://bucket")
         for folder, name in ((corpus(tmp_path / "corpus"), "corpus"), (model_dir, "base")):
             for path in folder.iterdir():
                 (bucket / name / path.name).upload(path)
@@ -215,7 +215,7 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
         tiny.assert_same_run(tmp_path / "run", tmp_path / "local")
 
         log += launch("export", tmp_path / "run", "--to", bucket / "export").ok().stderr
-        with objects.reading(bucket / "export") as copy:
+        with paths.reading(bucket / "export") as copy:
             tiny.assert_same_weights(copy, tmp_path / "run/model")
             AutoModelForCausalLM.from_pretrained(copy)
         launch("export", tmp_path / "run", "--to", bucket / "export").refused("holds files")
@@ -230,7 +230,7 @@ def test_preparing_leaves_a_models_weights_in_their_bucket(tmp_path, model_dir):
     with building_listed_folder(tmp_path / "base") as folder:
         shutil.copytree(model_dir, folder, dirs_exist_ok=True)
     with s3(tmp_path) as variables, mock.patch.dict(os.environ, variables):
-        base = objects.path_of("s3://bucket/base")
+        base = paths.path_of("s3://bucket/base")
         for path in (tmp_path / "base").iterdir():
             (base / path.name).upload(path)
         env = variables | {"DETLLM_CACHE": str(tmp_path / "cache")}

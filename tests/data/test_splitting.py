@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.trees import read_yaml
-from determined_llm.data.holdout import Groups, held_out
-from determined_llm.data.sources import open_source
-from determined_llm.data.splits import splits_of
-from determined_llm.data.summary import summarize
+from determined_llm.data.reading.sources import open_source
+from determined_llm.data.reading.splits import splits_of
+from determined_llm.data.tokens.holdout import Groups, held_out
+from determined_llm.data.tokens.summary import summarize
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import listed, prepared

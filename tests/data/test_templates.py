@@ -9,9 +9,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from determined_llm.config.data_settings import Source
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import EncodingConfig
-from determined_llm.data.rows import Row
+from determined_llm.data.reading.rows import Row
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.rendering.chat import ChatFormat
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES, learned_runs, published_tokenizer
 

@@ -15,7 +15,7 @@ from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.reach import AttentionLayer, Reach
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from tests.support import families
 from tests.support.passes import random_examples

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from determined_llm.inference.engines import graphs, proofs, spans
+from determined_llm.inference.engines.local import cuda, graphs, probe
 
 _READS = ("_local_scalar_dense", "nonzero")
 
@@ -86,8 +86,8 @@ def as_on_a_gpu(free_bytes=2**30, kernel=flash):
     replaced |= {name: mock.create_autospec(getattr(torch.cuda, name)) for name in idle}
     with (
         mock.patch.multiple(torch.cuda, **replaced),
-        mock.patch.object(proofs, "device_kind", lambda _: "cuda"),
-        mock.patch.object(spans, "FLASH_TYPES", (torch.float32,)),
+        mock.patch.object(probe, "device_kind", lambda _: "cuda"),
+        mock.patch.object(cuda, "FLASH_TYPES", (torch.float32,)),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
         library.impl("_flash_attention_forward", kernel, "CPU")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.records import Chat
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
+from determined_llm.rendering.records import Chat
 from tests.inference.test_local_engine import answered, family
 from tests.support import tiny
 from tests.support.processes import detllm

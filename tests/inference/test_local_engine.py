@@ -8,8 +8,8 @@ import torch
 from transformers import AutoTokenizer
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.inference.engines.decoders import PagedDecoder
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.decoders import PagedDecoder
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from tests.support import families, tiny
 from tests.support.processes import detllm

@@ -5,8 +5,8 @@ import unicodedata
 
 import pytest
 
+from determined_llm.evaluation.metrics import Metrics, row_score
 from determined_llm.inference.cases import Case
-from determined_llm.inference.metrics import Metrics, row_score
 
 
 @pytest.fixture(scope="module")

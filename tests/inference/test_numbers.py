@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from determined_llm.inference.metrics import Metrics, check_reference, row_score
+from determined_llm.evaluation.metrics import Metrics, check_reference, row_score
 from determined_llm.utils.errors import UserError
 
 BOTH = pytest.mark.parametrize("metric", ["numeric_match", "math"])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.inference.engines import sampling
-from determined_llm.inference.engines.sampling import Draw, choose, random_key
+from determined_llm.inference.engines.local import sampling
+from determined_llm.inference.engines.local.sampling import Draw, choose, random_key
 
 SEEN = np.array([0, 3, 3, 7])
 SETTINGS = st.builds(

@@ -5,8 +5,8 @@ import types
 import pytest
 
 from determined_llm.config.validation import validate_job
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.inference.rows import Input
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed
 from determined_llm.utils.errors import UserError
 from tests.support import tiny

@@ -6,8 +6,8 @@ import pytest
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.inference.rows import Input
+from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.inference.inputs import Input
 from determined_llm.inference.schemas import follows, read_schema
 from determined_llm.inference.settings import with_files_read
 from determined_llm.utils.errors import UserError

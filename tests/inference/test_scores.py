@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sklearn
 
-from determined_llm.inference.intervals import UNBOUNDED, difference, mean_of
-from determined_llm.inference.metrics import Metrics
+from determined_llm.evaluation.intervals import UNBOUNDED, difference, mean_of
+from determined_llm.evaluation.metrics import Metrics
 from determined_llm.utils.errors import UserError
 
 PAIRS = st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from([*"abcx", None])), min_size=2)

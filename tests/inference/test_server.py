@@ -10,9 +10,9 @@ import pytest
 
 from benchmarks import llama_cpp
 from determined_llm.config.inference_settings import EngineConfig, Generation
-from determined_llm.data.records import Chat
 from determined_llm.inference.engines.server import ServerEngine
 from determined_llm.inference.requests import Request
+from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import Outage
 from tests.runtime.servers import serving
 from tests.support import tiny

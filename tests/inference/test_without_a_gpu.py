@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.forward.reach import measure_attention
-from determined_llm.inference.engines import sampling, spans
-from determined_llm.inference.engines.decoders import PagedDecoder, Speedups
-from determined_llm.inference.engines.kv_cache import Context
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local import cuda, sampling
+from determined_llm.inference.engines.local.decoders import PagedDecoder, Speedups
+from determined_llm.inference.engines.local.kv_cache import Context
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from tests.inference import cuda_standins
 from tests.inference.cuda_standins import Graph, as_on_a_gpu
@@ -140,7 +140,7 @@ def test_the_checks_see_planted_faults(monkeypatch):
     assert step_operations("llama", 2, change=by_row) != step_operations("llama", 9, change=by_row)
     with pytest.raises(AssertionError, match="reads a value back"):
         step_operations("llama", 2, change=planted(lambda out: out * out.max().item()))
-    monkeypatch.setattr(spans, "upload", lambda values, _: torch.tensor(values))
+    monkeypatch.setattr(cuda, "upload", lambda values, _: torch.tensor(values))
     with pytest.raises(AssertionError, match="mixes devices"):
         step_operations("llama", 2)
 

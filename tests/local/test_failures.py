@@ -10,7 +10,7 @@ import pytest
 
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.local import PAUSE_VARIABLE
-from determined_llm.utils import checksums
+from determined_llm.storage import checksums
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import load_function
 from tests.local.test_search import choice, outcomes, search  # noqa: F401

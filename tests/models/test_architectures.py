@@ -7,12 +7,12 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward import kernels
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward, padded_inputs
+from determined_llm.rendering.example import Example
 from determined_llm.training.trainer import StepTrainer
 from tests.support import faults, tiny
 from tests.support.passes import random_examples

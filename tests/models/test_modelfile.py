@@ -11,11 +11,11 @@ import requests
 from tokenizers import processors
 
 from benchmarks import llama_cpp
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.prompts import SavedPrompt
-from determined_llm.data.records import Chat
-from determined_llm.data.templates import Template
+from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.models import modelfile
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.records import Chat
+from determined_llm.rendering.templates import Template
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES
 

@@ -8,12 +8,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward import heads
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.models.token_rows import install_rows
 from determined_llm.models.vocabulary import untrained_tokens
+from determined_llm.rendering.example import Example
 from tests.models.test_same_model import SHORT, assert_four_equal_losses
 from tests.parallel.test_deepspeed import assert_close_gradient_norms, assert_close_runs, using
 from tests.support import faults, tiny

@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from determined_llm.config.experiment import experiment_of
 from determined_llm.config.stages import Bounds, Stage
 from determined_llm.config.trees import read_yaml, to_yaml
-from determined_llm.data.sampling import sample
+from determined_llm.data.reading.sampling import sample
 from determined_llm.pipeline import local
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.stages import identity, stage_experiment
 from determined_llm.records.run_folder import RunFolder
-from determined_llm.utils import files
+from determined_llm.storage import files
 from tests.pipeline import shrunk
 from tests.support import faults, tiny
 from tests.support.processes import detllm, start_detllm, until

@@ -10,8 +10,8 @@ import pytest
 
 from determined_llm.config.data_settings import Data
 from determined_llm.config.searcher import Searcher
-from determined_llm.data.encoding import EncodingConfig
-from determined_llm.data.prepared import prepare
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.data.tokens.prepared import prepare
 from determined_llm.inference.ledger import Ledger
 from determined_llm.local.folder import find_checkpoint
 from determined_llm.models.location import resolve

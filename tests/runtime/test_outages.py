@@ -9,7 +9,7 @@ import pytest
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.trees import read_yaml
-from determined_llm.data.sources import open_source
+from determined_llm.data.reading.sources import open_source
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.run_folder import CheckpointRecord
 from determined_llm.runtime.master import download_checkpoint

@@ -17,7 +17,8 @@ from determined_llm.config.trees import read_yaml
 from determined_llm.inference.formats import to_json
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
-from determined_llm.utils import files, strict_json
+from determined_llm.storage import files
+from determined_llm.utils import strict_json
 from tests.support import tiny
 from tests.support.processes import detllm, start_detllm, until
 
@@ -315,7 +316,7 @@ def test_stored_json_is_valid_and_loses_only_nan(tmp_path_factory, value):
 
 
 def overflow_perplexity():
-    from determined_llm.inference import perplexity
+    from determined_llm.evaluation import perplexity
 
     original = perplexity.summarize
     perplexity.summarize = lambda rows: original(rows) | {"perplexity": math.inf}

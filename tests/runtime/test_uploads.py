@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from determined_llm.runtime.folders import write_result
-from determined_llm.utils import objects
+from determined_llm.storage import paths
 from determined_llm.utils.errors import Outage, UserError
 from tests.data.test_shards import az, gs, s3
 from tests.runtime.servers import serving
@@ -81,7 +81,7 @@ def test_a_rejected_upload_is_an_outage_and_keeps_the_earlier_file(tmp_path, sto
     old.write_bytes(b"old")
     new.write_bytes(os.urandom(11 * 2**20))
     with behind_proxy(storage, tmp_path) as proxy:
-        target = objects.path_of(f"{scheme}://bucket/kept/rows.gz")
+        target = paths.path_of(f"{scheme}://bucket/kept/rows.gz")
         target.upload(old)
         for answer in (REJECTION, DENIAL):
             proxy.reject(stage[scheme], answer)
@@ -93,7 +93,7 @@ def test_a_rejected_upload_is_an_outage_and_keeps_the_earlier_file(tmp_path, sto
         target.upload(new)
         target.download(tmp_path / "copy")
         assert (tmp_path / "copy").read_bytes() == new.read_bytes()
-        assert list(objects.path_of(f"{scheme}://bucket/kept").files()) == ["rows.gz"]
+        assert list(paths.path_of(f"{scheme}://bucket/kept").files()) == ["rows.gz"]
 
 
 def test_a_completion_that_stores_too_little_is_seen(tmp_path, proxy):
@@ -102,7 +102,7 @@ def test_a_completion_that_stores_too_little_is_seen(tmp_path, proxy):
             request.body = request.body.rpartition(b"<Part>")[0] + b"</CompleteMultipartUpload>"
 
     (tmp_path / "file").write_bytes(bytes(11 * 2**20))
-    proxy.fault, target = drop_last_part, objects.path_of("s3://bucket/file")
+    proxy.fault, target = drop_last_part, paths.path_of("s3://bucket/file")
     with pytest.raises(Outage, match="10,485,760 of its 11,534,336 bytes"):
         target.upload(tmp_path / "file")
     assert not target.is_file()
@@ -110,7 +110,7 @@ def test_a_completion_that_stores_too_little_is_seen(tmp_path, proxy):
 
 def test_a_failed_download_leaves_no_file(tmp_path, proxy):
     (tmp_path / "file").write_bytes(b"content")
-    (source := objects.path_of("s3://bucket/file")).upload(tmp_path / "file")
+    (source := paths.path_of("s3://bucket/file")).upload(tmp_path / "file")
     proxy.reject("GET /bucket/file")
     with pytest.raises(Outage):
         source.download(tmp_path / "copies/file")
@@ -124,7 +124,7 @@ def test_an_export_and_answers_resume_after_a_rejected_upload(tmp_path, model_di
     export = ("export", model_dir, "--to", "s3://bucket/export")
     proxy.reject(stage.format("model.safetensors"))
     assert "Finished" not in run(*export).refused("model.safetensors").stderr
-    (mine := objects.path_of("s3://bucket/export/mine.json")).upload(model_dir / "config.json")
+    (mine := paths.path_of("s3://bucket/export/mine.json")).upload(model_dir / "config.json")
     words = ("tokenizer", "merge", model_dir, model_dir, "--out", "s3://bucket/export")
     run(*words).refused("holds an export that is not whole")
 
@@ -136,27 +136,27 @@ def test_an_export_and_answers_resume_after_a_rejected_upload(tmp_path, model_di
 
     proxy.fault = None
     run(*export).ok()
-    with objects.reading(objects.path_of("s3://bucket/export")) as copy:
+    with paths.reading(paths.path_of("s3://bucket/export")) as copy:
         tiny.assert_same_weights(copy, model_dir)
     assert mine.is_file() and "4 of 4 rows are done" in run(*infer).ok().stderr
-    assert objects.path_of("s3://bucket/day/out.jsonl").read_text("utf-8").count("\n") == 4
+    assert paths.path_of("s3://bucket/day/out.jsonl").read_text("utf-8").count("\n") == 4
 
 
 def test_a_writer_that_another_machine_overtook_does_not_finish(proxy):
-    target = objects.path_of("s3://bucket/out")
+    target = paths.path_of("s3://bucket/out")
 
     def overtake(_):
-        objects.mark_unfinished(target, writer="another")
+        paths.mark_unfinished(target, writer="another")
 
     with pytest.raises(UserError, match="Another job has begun"):
         write_result(target, "an export", lambda folder: (folder / "a").touch(), [overtake])
-    assert (target / objects.UNFINISHED).is_file()
+    assert (target / paths.UNFINISHED).is_file()
 
 
 def upload_and_print_growth(small, large):
-    objects.path_of("s3://bucket/small").upload(small)
+    paths.path_of("s3://bucket/small").upload(small)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    objects.path_of("s3://bucket/large").upload(large)
+    paths.path_of("s3://bucket/large").upload(large)
     print(json.dumps((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024))
 
 

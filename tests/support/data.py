@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from determined_llm.config.job import Job
 from determined_llm.config.tasks import TASKS
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import EncodingConfig
-from determined_llm.data.prepared import prepare
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.data.tokens.prepared import prepare
+from determined_llm.rendering.chat import ChatFormat
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 _CONTROL = re.compile(

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.heads import cross_entropy
+from determined_llm.rendering.example import Example
 
 
 def random_examples(lengths):

@@ -10,13 +10,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.data.encoding import Example
-from determined_llm.data.origins import prompt_keys
-from determined_llm.data.records import Chat
-from determined_llm.inference.metrics import Metrics
-from determined_llm.inference.perplexity import windows
+from determined_llm.data.tokens.origins import prompt_keys
+from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.perplexity import windows
 from determined_llm.models.lineage import prompts_in
 from determined_llm.records.run_folder import FORMAT_VERSION
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import Chat
 from tests.runtime.servers import serving
 from tests.support import tiny
 from tests.support.processes import Process, detllm

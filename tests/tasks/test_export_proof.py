@@ -9,8 +9,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from determined_llm.config.job import ModelConfig
+from determined_llm.evaluation import export_proof
 from determined_llm.models.loading import ModelSpec
-from determined_llm.tasks import export_proof
 from determined_llm.utils.errors import UserError
 from tests.models.test_adapters import accept_unapplied_settings
 from tests.support import tiny

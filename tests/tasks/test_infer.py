@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 
-from determined_llm.data.digests import digest_of
+from determined_llm.data.tokens.digests import digest_of
 from determined_llm.inference import ledger, sharding
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.formats import write_rows
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.utils.errors import UserError

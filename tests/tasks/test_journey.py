@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import determined_llm
-from determined_llm.data.templates import default_system, with_default_system
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.noise import noisy
+from determined_llm.rendering.templates import default_system, with_default_system
 from determined_llm.runtime.local import PAUSE_VARIABLE
 from tests.support import faults, tiny
 from tests.support.passes import flat_loss, random_examples

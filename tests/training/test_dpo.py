@@ -11,15 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from determined_llm.config.method_settings import DpoLoss
 from determined_llm.config.validation import validate_job
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import EncodingConfig, split_pair
-from determined_llm.data.prepared import prepare
+from determined_llm.data.tokens.encoding import EncodingConfig, split_pair
+from determined_llm.data.tokens.prepared import prepare
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.traits import ModelTraits
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.rendering.chat import ChatFormat
 from determined_llm.training.methods.dpo import DPO
 from tests.support import faults, tiny
 from tests.support.processes import detllm

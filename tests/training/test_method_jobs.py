@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from determined_llm.config.method_settings import RewardSource
-from determined_llm.training.rewards import RewardFunction, Rollouts
+from determined_llm.training.rollouts.rewards import RewardFunction, Rollouts
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.processes import detllm

@@ -13,17 +13,17 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from determined_llm.config.validation import validate_job
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.encoding import EncodingConfig, pair_sides
-from determined_llm.data.prepared import prepare
+from determined_llm.data.tokens.encoding import EncodingConfig, pair_sides
+from determined_llm.data.tokens.prepared import prepare
 from determined_llm.forward import heads
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat, share_prefixes
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.plan import Hardware, make_plan
+from determined_llm.rendering.chat import ChatFormat
 from determined_llm.training import build
 from determined_llm.training.methods.grpo import GRPO, advantages
-from determined_llm.training.rewards import Rollouts
+from determined_llm.training.rollouts.rewards import Rollouts
 from determined_llm.training.steps import Split, Steps
 from determined_llm.training.trainer import StepTrainer
 from tests.support import tiny

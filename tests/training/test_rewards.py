@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.method_settings import RewardSource
-from determined_llm.data.chat import ChatFormat
-from determined_llm.data.records import Chat
-from determined_llm.inference.engines import sampling
-from determined_llm.training.rewards import RewardFunction, Rollouts, try_rewards
-from determined_llm.training.rollouts import _Judge
-from determined_llm.training.transcripts import Transcriber
+from determined_llm.inference.engines.local import sampling
+from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.records import Chat
+from determined_llm.training.rollouts.rewards import RewardFunction, Rollouts, try_rewards
+from determined_llm.training.rollouts.sampler import _Judge
+from determined_llm.training.rollouts.transcripts import Transcriber
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 

@@ -16,10 +16,10 @@ import requests as http
 import urllib3
 
 from determined_llm.config import job
-from determined_llm.data.messages import as_openai, split_generated
-from determined_llm.data.records import Chat
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import follows
+from determined_llm.rendering.messages import as_openai, split_generated
+from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import Outage, UserError
 from determined_llm.utils.outages import BUSY_STATUSES
 

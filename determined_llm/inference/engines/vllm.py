@@ -23,7 +23,7 @@ from determined_llm.inference.requests import Answer, Request
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.lora_limits import is_plain_lora
 from determined_llm.runtime.launch import Ranks
-from determined_llm.utils import files
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
 

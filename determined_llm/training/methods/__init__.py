@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import xxhash
 
 from determined_llm.config.job import Job
-from determined_llm.data.encoding import Example
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import Head, log_probabilities
 from determined_llm.forward.layout import to_device
+from determined_llm.rendering.example import Example
 from determined_llm.training import dropout
 from determined_llm.training.steps import Group, Step, count_labelled
 

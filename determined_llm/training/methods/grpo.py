@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.layout import to_device
 from determined_llm.inference.model import InferenceModel
 from determined_llm.records.run_folder import ROLLOUTS_FILE
+from determined_llm.rendering.example import Example
 from determined_llm.runtime.launch import REHEARSAL_VARIABLE
+from determined_llm.storage import files
 from determined_llm.training.methods import LossSums, Method, per_sequence
-from determined_llm.training.rewards import Rollouts
-from determined_llm.training.rollouts import Sampler
+from determined_llm.training.rollouts.rewards import Rollouts
+from determined_llm.training.rollouts.sampler import Sampler
 from determined_llm.training.steps import Group, Step
-from determined_llm.utils import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 

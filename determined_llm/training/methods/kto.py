@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from determined_llm.config.method_settings import Kto
-from determined_llm.data.encoding import IGNORE, Example
-from determined_llm.data.prepared import NamedPart
+from determined_llm.data.tokens.encoding import IGNORE
+from determined_llm.data.tokens.prepared import NamedPart
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import entropy, log_probabilities
 from determined_llm.forward.layout import to_device
 from determined_llm.inference.model import InferenceModel
+from determined_llm.rendering.example import Example
 from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.steps import Group, Step
 

@@ -1,8 +1,8 @@
 """The cross-entropy of the next token, as a mean over a step's labelled tokens."""
 
-from determined_llm.data.encoding import Example
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import cross_entropy
+from determined_llm.rendering.example import Example
 from determined_llm.training.methods import LossSums, Method
 from determined_llm.training.steps import Group
 

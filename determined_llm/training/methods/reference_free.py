@@ -3,9 +3,10 @@
 import torch
 from torch.nn.functional import logsigmoid
 
-from determined_llm.data.encoding import Example, pair_sides
+from determined_llm.data.tokens.encoding import pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.layout import to_device
+from determined_llm.rendering.example import Example
 from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.methods.dpo import pair_metrics
 from determined_llm.training.steps import Group, Step, count_labelled

@@ -1,0 +1,208 @@
+"""Streams objects from JSON: one to a line, pretty-printed one after another, or in an array."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from determined_llm.data.reading import rows
+from determined_llm.data.reading.rows import IsHeader, Row
+from determined_llm.utils.console import warn_once
+from determined_llm.utils.errors import Outage, UserError
+from determined_llm.utils.strict_json import TypedNumber
+
+_READ_CHARACTERS = 2**18
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte-order marks.
+_JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_LONGEST_LITERAL = len("-Infinity") + 3
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        for key, item in pairs:
+            if item is not value[key] and item != value[key]:
+                raise ValueError(f"the field `{key}` appears twice with different values")
+    return value
+
+
+def _constant(name: str) -> float | None:
+    return None if name == "NaN" else float(name)  # pandas writes an empty cell as NaN.
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=TypedNumber, parse_constant=_constant, object_pairs_hook=_without_repeats
+)
+
+
+class _Scanner:
+    def __init__(self, stream: TextIO, name: str) -> None:
+        self._stream = stream
+        self._name = name
+        self._text = ""
+        self._position = 0
+        self.line = 1
+        self.column = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self._name}, line {self.line}"
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._position :]
+        more = self._stream.read(max(_READ_CHARACTERS, len(rest)))
+        if more:
+            self._text, self._position = rest + more, 0
+        return bool(more)
+
+    def _move_to(self, position: int) -> None:
+        if breaks := self._text.count("\n", self._position, position):
+            self.line += breaks
+            self.column = position - self._text.rindex("\n", self._position, position) - 1
+        else:
+            self.column += position - self._position
+        self._position = position
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            space = _BETWEEN_VALUES.match(self._text, self._position)
+            assert space is not None
+            self._move_to(space.end())
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._move_to(self._position + found)
+        return found
+
+    def skip_line(self) -> str:
+        """Returns the last character of it that is not white space."""
+        last, start = "", self.column
+        while True:
+            end = self._text.find("\n", self._position)
+            end = len(self._text) if end < 0 else end
+            last = self._text[self._position : end].rstrip()[-1:] or last
+            self._move_to(end)
+            if self.column - start > 4 * rows.MAX_ROW_CHARACTERS:  # It may have no end.
+                raise rows.too_large(self.where)
+            if end < len(self._text) or not self._read_more():
+                return last
+
+    def skip_broken_row(self) -> int:
+        """Returns the number of its last line."""
+        indent, last_line = self.column, self.line
+        goes_on = self.skip_line() in ("{", "[", ",")
+        # A pretty-printed row goes on while lines are further in, or are fields, or close it.
+        while goes_on and (first := self.peek()) and (self.column > indent or first in '"}]'):
+            last_line = self.line
+            self.skip_line()
+        return last_line
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                if len(self._text) - self._position > rows.MAX_ROW_CHARACTERS:
+                    raise rows.too_large(self.where) from None
+                cut_short = error.pos > len(self._text) - _LONGEST_LITERAL
+                if (cut_short or error.msg.startswith("Unterminated")) and self._read_more():
+                    continue
+                line = self.line + self._text.count("\n", self._position, error.pos)
+                later = f", seen on line {line}" if line != self.line else ""
+                opening = self._text[self._position : self._position + 20].partition("\n")[0]
+                raise UserError(
+                    f"{self.where}: not valid JSON ({error.msg.removesuffix(' at')}{later}). "
+                    f"Correct or remove the row that begins with {opening!r}."
+                ) from None
+            except RecursionError:
+                raise rows.too_deep(self.where) from None
+            except ValueError as error:
+                raise UserError(f"{self.where}: {error}. Correct the row.") from None
+            if end - self._position > rows.MAX_ROW_CHARACTERS:
+                raise rows.too_large(self.where)
+            self._move_to(end)
+            return value
+
+
+def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
+    scanner = _Scanner(stream, name)
+    may_be_document = not _JSON_LINES.search(name)
+    while scanner.peek():
+        if scanner.skip("["):
+            yield from _array(scanner, is_header)
+            scanner.skip(",")
+        else:
+            row = _row_or_problem(scanner)
+            scanner.skip(",")
+            is_document = may_be_document and not scanner.peek()
+            yield from _unwrap(row, is_header, name, is_document)
+        may_be_document = False
+
+
+def _row_or_problem(scanner: _Scanner) -> Row:
+    where, first_line = scanner.where, scanner.line
+    try:
+        value = scanner.value()
+    except Outage:
+        raise
+    except UserError as error:
+        last_line = scanner.skip_broken_row()
+        extent = f" It is taken to end on line {last_line}." if last_line > first_line else ""
+        return Row(where, {}, f"{error}{extent}")
+    try:
+        return _checked_row(value, where)
+    except UserError as error:
+        if not isinstance(value, dict):  # The line may be any text that begins with a number.
+            scanner.skip_line()
+        return Row(where, {}, str(error))
+
+
+def _unwrap(row: Row, is_header: IsHeader, name: str, is_document: bool) -> Iterator[Row]:
+    """The rows of `{"data": [rows]}`. Among other rows, an object with more fields is a row."""
+    keys = [key for key, value in row.fields.items() if _holds_rows(value, is_header)]
+    if len(keys) != 1 or is_header(row.fields) or not (is_document or len(row.fields) == 1):
+        yield row
+        return
+    if len(row.fields) > 1:
+        warn_once(f"{name}: the rows are those in `{keys[0]}`. The fields beside it are not read.")
+    for number, fields in enumerate(row.fields[keys[0]], 1):
+        yield Row(f"{row.where}, row {number}", fields)
+
+
+def _array(scanner: _Scanner, is_header: IsHeader) -> Iterator[Row]:
+    start, number, turns, size = scanner.where, 0, [], 0
+    while not scanner.skip("]"):
+        if not scanner.peek():
+            raise UserError(f"{start}: the array is never closed. Was the file cut short?")
+        number += 1
+        where = f"{scanner.where} (row {number})"
+        row = _checked_row(scanner.value(), where)
+        if {"role", "content"} <= row.fields.keys() and not is_header(row.fields):
+            turns.append(row.fields)  # The array is one conversation.
+            size += len(str(row.fields))
+            if size > rows.MAX_ROW_CHARACTERS:
+                raise rows.too_large(start)
+        else:
+            yield row
+        scanner.skip(",")
+    if turns:
+        yield Row(start, {"messages": turns})
+
+
+def _checked_row(value: object, where: str) -> Row:
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: expected an object with named fields, got {value!r:.60}.")
+    rows.check_nesting(value, where)
+    return Row(where, value)
+
+
+def _holds_rows(value: object, is_header: IsHeader) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, dict) for item in value)
+        and is_header(value[0])
+    )

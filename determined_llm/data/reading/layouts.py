@@ -1,0 +1,403 @@
+"""Recognises which column plays which role, and reads a source's rows as records."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from determined_llm.data.reading import inferred, turns
+from determined_llm.data.reading.columns import outer_names, refuse_pictures, with_nested_fields
+from determined_llm.data.reading.prompts import PromptTemplate
+from determined_llm.data.reading.roles import (
+    LOSS_MASKS,
+    Cell,
+    FilledTemplate,
+    RecordBuilder,
+    repeats_prompt,
+)
+from determined_llm.data.reading.rows import Row, normal_name
+from determined_llm.rendering.records import Chat, Pair, Record, Text
+from determined_llm.utils.errors import UserError, near_match
+
+_NAMES = {
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+    **{name: (name,) for name in LOSS_MASKS},
+    "messages": ("messages", "conversations", "conversation", "input.messages"),
+    "tools": ("tools", "functions", "input.tools"),
+    "prompt": ("prompt", "instruction", "question"),
+    "context": ("context", "input"),
+    "completion": ("completion", "response", "output", "answer"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+    "text": ("text",),
+}
+_BESIDE_NO_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
+_AROUND_PROMPT = ("context", "system", "history", "tools")
+# Each layout's required and optional roles. The first that fits wins.
+_LAYOUTS = {
+    "tokenized": (("input_ids",), ("labels", "attention_mask", *LOSS_MASKS)),
+    "preference": (("chosen", "rejected"), ("prompt", "messages", *_AROUND_PROMPT)),
+    "messages": (("messages",), ("system", "tools", "completion")),
+    "prompt and completion": (("prompt", "completion"), _AROUND_PROMPT),
+    "input and output": (("context", "completion"), ("system",)),
+    "text": (("text",), ()),
+}
+# The role that each layout learns from, and how to say so.
+_LEARNED = {
+    "tokenized": ("input_ids", "the labelled tokens of {} are learned"),
+    "preference": ("chosen", "the reply in {} is the one to learn"),
+    "messages": ("messages", "the assistant's turns in {} are learned"),
+    "prompt and completion": ("completion", "{} is learned"),
+    "input and output": ("completion", "{} is learned"),
+    "text": ("text", "all of {} is learned"),
+}
+# For inference, a reply is optional.
+_PROMPT_LAYOUTS = _LAYOUTS | {
+    "prompt and completion": (("prompt",), ("completion", *_AROUND_PROMPT)),
+    "input and output": (("context",), ("completion", "system")),
+}
+# Columns that describe a text, and are not what a model should answer to it.
+ID_COLUMN = r"(?!.*(label|class|categor|target|intent|topic|answer))(.*_)?(id|idx|index|uuid|key)"
+_METADATA = re.compile(rf"{ID_COLUMN}|(.*_)?url|source|meta(data)?|timestamp|unnamed:_\d+|")
+# A column that is first filled later than this holds no answers, and `check` would not see it.
+_ROWS_THAT_SHOW_A_TABLE = 100
+
+_Match = tuple[str, dict[str, list[str]]]
+"""A layout, and the columns that play each of its roles."""
+
+
+@dataclasses.dataclass
+class ReadRow:
+    """One row, as its layout reads it."""
+
+    row: Row
+    """It has a field of its own for each nested field that the job names."""
+    record: Record | None = None
+    """None if the row holds nothing."""
+    roles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """The columns that went into the record, by role."""
+    bare_prompt: str | None = None
+    """What the row put into the prompt template, if there is one."""
+
+    @property
+    def unused(self) -> list[str]:
+        used = {name for names in self.roles.values() for name in names}
+        filled = (name for name, value in self.row.fields.items() if value is not None)
+        return [name for name in filled if name not in used]
+
+    def unused_text(self, column: str) -> str | None:
+        """The value of an unused column, in lower case."""
+        for name in self.unused:
+            if normal_name(name) == column:
+                return str(self.row.fields[name]).strip().lower()
+        return None
+
+    @property
+    def is_bad_example(self) -> bool:
+        """KTO's data marks a reply to avoid with `label: false`."""
+        return self.unused_text("label") == "false"
+
+    @property
+    def is_cut(self) -> bool:
+        """`infer` marks a `completion` that ran out of tokens with `finish_reason: length`."""
+        learns_another_column = self.unused_text("completion") is not None
+        return self.unused_text("finish_reason") == "length" and not learns_another_column
+
+
+class Layouts:
+    """Reads the rows of one source, and counts the layouts and the unused columns it met.
+
+    With `for_prompts`, a reply is optional. With `text_alone`, a `text` row is refused if it has
+    other columns that may hold an answer. With `prefer_prompt`, `prompt` wins over `messages`.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[Any, str] | None,
+        prefer_text: bool,
+        for_prompts: bool = False,
+        text_alone: bool = False,
+        template: PromptTemplate | None = None,
+        prefer_prompt: bool = False,
+    ) -> None:
+        self._template = template
+        self._for_prompts = for_prompts
+        self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
+        self._text_alone = text_alone
+        self._prefer_prompt = prefer_prompt
+        self._columns = dict(columns or {})
+        self._paths = [column for column in self._columns.values() if "." in column]
+        self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
+        self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
+        self._matches: dict[tuple[str, ...], _Match | None] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.unused_columns: set[str] = set()
+        self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
+
+    @classmethod
+    def for_training(
+        cls, columns: Mapping[Any, str] | None, rows: str | None, prompt_template: str | None = None
+    ) -> "Layouts":
+        """`rows` is what they become, as in the table of tasks."""
+        template = None
+        if prompt_template is not None:
+            template = PromptTemplate(prompt_template, "data.prompt_template")
+        return cls(
+            columns,
+            prefer_text=rows == "text",
+            for_prompts=rows == "prompts",
+            text_alone=rows == "replies",
+            template=template,
+            prefer_prompt=rows == "prompts",  # As in TRL.
+        )
+
+    def is_header(self, names: Collection[str]) -> bool:
+        return self._match((*names, *outer_names(self._paths, names))) is not None
+
+    def _match(self, names: tuple[str, ...]) -> _Match | None:
+        if names not in self._matches:
+            if len(self._matches) > 1000:
+                self._matches.clear()
+            self._matches[names] = self._find_layout(names)
+        return self._matches[names]
+
+    def _find_layout(self, names: tuple[str, ...]) -> _Match | None:
+        if self._template and not self._template.columns <= set(map(normal_name, names)):
+            return None
+        found = self._find_roles(names)
+        has_prompt = "prompt" in map(normal_name, found["prompt"])
+        if self._prefer_prompt and has_prompt and "messages" not in self._columns:
+            found["messages"] = []
+        for layout in self._order:
+            required, optional = self._layouts[layout]
+            uses_mapped = self._columns.keys() <= {*required, *optional}
+            if uses_mapped and all(found[role] for role in (*required, *self._columns)):
+                return layout, {role: found[role] for role in required + optional if found[role]}
+        return None
+
+    def _find_roles(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        """The columns that could play each role."""
+        taken = {normal_name(column) for column in self._columns.values()}
+        found: dict[str, list[str]] = {}
+        if template := self._template:  # It is given all the columns that it names.
+            taken |= template.columns
+            found = {role: [] for role in _BESIDE_NO_TEMPLATE}
+            found["prompt"] = [name for name in names if normal_name(name) in template.columns]
+        for role, usual in _NAMES.items():
+            if role in found:
+                continue
+            if self._columns.get(role) in names:
+                found[role] = [self._columns[role]]
+                continue
+            accepted = set(usual) - taken
+            if role in self._columns:
+                accepted = {normal_name(self._columns[role])}
+            found[role] = [name for name in names if normal_name(name) in accepted]
+        return found
+
+    def record(self, row: Row, as_pair: bool = False) -> Record | None:
+        """Return None for a row that holds nothing."""
+        return self.read(row, as_pair).record
+
+    def read(self, given: Row, as_pair: bool = False) -> ReadRow:
+        if given.problem:
+            raise UserError(given.problem)
+        row = with_nested_fields(given, self._paths)
+        filled = tuple(name for name, value in row.fields.items() if value is not None)
+        if not filled:
+            return ReadRow(row)
+        # Arrow gives each row the columns of all rows, so the empty ones count last.
+        match = self._match(filled) or self._match(tuple(row.fields))
+        if match is None and row.fields.get("error") and self._match((*filled, "completion")):
+            return ReadRow(row)  # `infer` could not answer it.
+        if match is None:
+            raise self._unrecognised(row)
+        layout, columns = match
+        self.counts[layout] += 1
+        self._learned_columns[layout].update(columns.get(_LEARNED[layout][0], ()))
+        read = self._build(row, layout, columns, as_pair)
+        if self._template:
+            read.bare_prompt = self._template.bare(row)
+        unused = read.unused
+        self.unused_columns.update(unused)
+        refuse_pictures(row, unused)
+        if layout == "messages" and isinstance(read.record, Chat):
+            self._refuse_rivals_of_chat(read, read.record)
+        is_early = self.counts.total() <= _ROWS_THAT_SHOW_A_TABLE
+        if isinstance(read.record, Text) and self._text_alone and is_early:
+            self._check_text_is_alone(read)
+        return read
+
+    def _build(
+        self, row: Row, layout: str, columns: dict[str, list[str]], as_pair: bool
+    ) -> ReadRow:
+        if as_pair and layout != "preference":
+            raise UserError(
+                f"{row.where}: this task needs a `chosen` and a `rejected` reply, and this row "
+                f"is read as {layout}. Map your columns in `data.columns`, or use `task: sft`."
+            )
+        cells = {role: self._cell(row, role, names) for role, names in columns.items()}
+        if columns.get("completion") == ["completion"] and (
+            parts := inferred.reply_parts(row.fields)
+        ):
+            reply = {"role": "assistant", "content": row.fields["completion"], **parts}
+            cells["completion"] = Cell([reply], row.where)
+            columns = columns | {"completion": ["completion", *parts]}
+        named = {*self._columns, *(["prompt"] if self._template else [])}
+        builder = RecordBuilder(
+            layout,
+            cells,
+            named,
+            for_prompts=self._for_prompts,
+            may_share_prompt=layout == "preference" and not _has_stray_prose(row, columns),
+        )
+        record = builder.build()
+        if as_pair and isinstance(record, Chat):
+            rejected = builder.build("rejected")
+            record = Pair(record, rejected if isinstance(rejected, Chat) else None)
+        unused = builder.unused_roles() if record else []
+        for role in unused:
+            if role in self._columns and role not in ("rejected", "completion"):
+                raise UserError(
+                    f"{cells[role].where}: `columns.{role}` names it, but the row's prompt is a "
+                    "whole chat, which has no place for it. Remove that, or put it in the chat."
+                )
+        return ReadRow(row, record, {r: names for r, names in columns.items() if r not in unused})
+
+    def _cell(self, row: Row, role: str, names: list[str]) -> Cell:
+        if role != "prompt" or not self._template:
+            return _with_chat_decoded(_only_cell(row, role, names), role)
+        is_empty = all(row.fields[name] in (None, "") for name in names)
+        return Cell(None if is_empty else FilledTemplate(self._template.fill(row)), row.where)
+
+    def _refuse_rivals_of_chat(self, read: ReadRow, chat: Chat) -> None:
+        """A `prompt` or `completion` that differs from the chat may be what is meant."""
+        if "messages" in self._columns:
+            return
+        chat_column = read.roles["messages"][0]
+        for name in read.unused:
+            role, cell = normal_name(name), Cell(read.row.fields[name], read.row.where)
+            if cell.is_empty:
+                continue
+            if role == "prompt":
+                is_rival = not repeats_prompt(chat.messages, cell)
+            else:
+                is_learned = role == "completion" and not self._for_prompts
+                is_rival = is_learned and role not in self._columns and not _is_reply(cell, chat)
+            if is_rival:
+                raise UserError(
+                    f"{read.row.where}: it is ambiguous whether `{name}` or `{chat_column}` holds "
+                    f"the {role}, as they differ. Choose with `columns: {{{role}: {name}}}` or "
+                    f"`columns: {{messages: {chat_column}}}`."
+                )
+
+    def extra(self, read: ReadRow, role: str) -> object:
+        """The value of a role that no layout has, or None."""
+        row, column = read.row, self._extras[role]
+        names = [name for name in row.fields if normal_name(name) == normal_name(column)]
+        if not names and column != role:
+            raise UserError(f"{row.where}: no column `{column}` for `columns.{role}`.")
+        self.unused_columns.difference_update(names)
+        return _only_cell(row, role, names).value if names else None
+
+    def _check_text_is_alone(self, read: ReadRow) -> None:
+        others = [name for name in read.unused if not _METADATA.fullmatch(normal_name(name))]
+        if not others or "text" in self._columns:
+            return
+        text = read.roles["text"][0]
+        usual = [name for name in others if normal_name(name) in _NAMES["completion"]]
+        answer = (usual or others)[-1]
+        raise UserError(
+            f"{read.row.where}: `sft` would learn to write the column `{text}`, and would not use "
+            f"{', '.join(f'`{name:.40}`' for name in others)}. To learn an answer to it, write "
+            f"`columns: {{prompt: {text}, completion: {answer:.40}}}` under `data`, or give "
+            f"`init` `--column prompt={text} --column completion={answer:.40}`. To learn the "
+            f"text itself, write `columns: {{text: {text}}}`."
+        )
+
+    def describe(self) -> list[str]:
+        """Say what is learned from the rows that were read so far."""
+        lines = []
+        if self._for_prompts:
+            lines.append("rows are read as prompts, and the rewards get their other columns")
+        for layout, columns in () if self._for_prompts else self._learned_columns.items():
+            named = " and ".join(f"`{name}`" for name in sorted(columns))
+            lines.append(f"rows are read as {layout}, and {_LEARNED[layout][1].format(named)}")
+        if self.unused_columns:
+            lines.append(f"columns not used: {', '.join(sorted(self.unused_columns))}")
+        return lines
+
+    def completion_columns(self, row: Row) -> list[str]:
+        """Those that hold the reply of a row whose prompt comes from a template."""
+        accepted = _NAMES["completion"]
+        if column := self._columns.get("completion"):
+            accepted = (normal_name(column),)
+        names = [name for name in row.fields if normal_name(name) in accepted]
+        return names or list(outer_names(accepted, row.fields).values())
+
+    def completion(self, given: Row) -> str | None:
+        """The reply in those columns."""
+        row = with_nested_fields(given, self._paths)
+        names = self.completion_columns(row)
+        return _only_cell(row, "completion", names).text if names else None
+
+    def _unrecognised(self, row: Row) -> UserError:
+        found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
+        present = set(map(normal_name, row.fields))
+        if self._template:
+            self._template.fill(row)  # It names a column that is missing.
+        for role, column in self._columns.items():
+            if normal_name(column) not in present:
+                return UserError(
+                    f"{found}, but not `{column}`, which `columns.{role}` names."
+                    + (near_match(column, row.fields) or " Correct `columns`.")
+                )
+        return UserError(
+            f"{found}, which make no known layout. Add the missing column, or map yours to roles "
+            "such as prompt, completion, messages or text: write `columns: {prompt: COLUMN, "
+            "completion: COLUMN}` under the job's `data` or `input`, or give `init`, `infer` or "
+            "`evaluate` a `--column ROLE=COLUMN` for each."
+        )
+
+
+def _only_cell(row: Row, role: str, names: list[str]) -> Cell:
+    cells = [Cell(row.fields[name], f"{row.where}, field `{name}`") for name in names]
+    filled = [cell for cell in cells if not cell.is_empty] or cells[:1]
+    if any(cell.value != filled[0].value for cell in filled[1:]):
+        raise UserError(
+            f"{row.where}: the fields {' and '.join(f'`{name}`' for name in names)} could each "
+            f"be the {role}. Choose with `data.columns: {{{role}: {names[0]}}}`."
+        )
+    return filled[0]
+
+
+def _with_chat_decoded(cell: Cell, role: str) -> Cell:
+    """A table holds a chat as JSON text. A completion that spells a whole dialogue stays text."""
+    speaker = turns.first_speaker(cell.value)
+    is_prompt_or_side = role in ("prompt", "chosen", "rejected") and speaker is not None
+    if is_prompt_or_side or (role == "completion" and speaker == "assistant"):
+        return Cell(turns.decoded(cell.value, list, cell.where), cell.where)
+    return cell
+
+
+def _is_reply(cell: Cell, chat: Chat) -> bool:
+    """Whether the cell is a copy of the chat's last reply."""
+    last = chat.messages[-1:]
+    if isinstance(cell.value, str):
+        return bool(cell.value.strip() == last[0]["content"].strip())
+    return repeats_prompt(last, cell)
+
+
+def _has_stray_prose(row: Row, columns: dict[str, list[str]]) -> bool:
+    """Whether a column with no role holds words, which may be a prompt under an unknown name."""
+    with_role = {name for names in columns.values() for name in names}
+    return any(
+        isinstance(value, str) and len(value.split(maxsplit=1)) > 1
+        for name, value in row.fields.items()
+        if name not in with_role and not _METADATA.fullmatch(normal_name(name))
+    )

@@ -1,0 +1,163 @@
+"""Brings OpenAI and ShareGPT turns into the one form that chat templates expect."""
+
+import json
+import re
+from typing import Any
+
+from determined_llm.data.reading import rows
+from determined_llm.rendering.messages import (
+    REASONING_KEYS,
+    Message,
+    as_text,
+)
+from determined_llm.utils.errors import UserError
+
+_ROLES = {
+    "system": "system", "developer": "system",
+    "user": "user", "human": "user",
+    "assistant": "assistant", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant",
+    "model": "assistant", "ai": "assistant", "function_call": "assistant",
+    "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
+}  # fmt: skip
+_PASSED_ON = ("name", "tool_call_id", *REASONING_KEYS)
+# How Axolotl, ms-swift, torchtune and others mark a turn, with the value that says "learn it".
+_MARKS = {
+    "train": True, "training": True, "trainable": True, "loss": True, "loss_mask": True,
+    "step_loss_mask": True, "loss_weight": True, "masked": False, "mask": False,
+}  # fmt: skip
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_SPELLED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content|value)["']\s*:""")
+_SPELLED_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
+
+
+def decoded(value: object, kind: type, where: str) -> Any:
+    """A list or mapping, which tables and OpenAI's format hold as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except RecursionError:
+            raise rows.too_deep(where) from None
+        except ValueError as error:
+            raise UserError(f"{where}: not valid JSON ({error}). Correct the row.") from None
+    if not isinstance(value, kind):
+        name = "list" if kind is list else "object"
+        raise UserError(f"{where}: expected a JSON {name}, got {value!r:.60}. Correct the row.")
+    rows.check_nesting(value, where)
+    return value
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def first_speaker(value: object) -> str | None:
+    """Return the role that opens a chat which a table holds as text, or None for other values."""
+    if not (isinstance(value, str) and _SPELLED_CHAT.match(value)):
+        return None
+    speaker = _SPELLED_SPEAKER.search(value)
+    return _ROLES.get(speaker[1].lower()) if speaker else None
+
+
+def conversation(value: object, where: str) -> list[Message]:
+    turns = decoded(value, list, where)
+    return [_message(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1)]
+
+
+def tools(value: object, where: str) -> list[Any] | None:
+    if value is None or value == "":
+        return None
+    schemas = [decoded(tool, dict, where) for tool in decoded(value, list, where)]
+    wrapped = [s if "function" in s else {"type": "function", "function": s} for s in schemas]
+    return wrapped or None
+
+
+def _message(turn: object, where: str) -> Message:
+    if not isinstance(turn, dict):
+        raise UserError(f"{where}: expected an object with `role` and `content`, got {turn!r:.60}.")
+    given = {key.strip().lower(): value for key, value in turn.items()}
+    fields = {key: value for key, value in given.items() if value is not None}
+    speaker = str(fields.get("role", fields.get("from", ""))).strip().lower()
+    if speaker not in _ROLES:
+        raise UserError(f"{where}: unknown role `{speaker}`. Use system, user, assistant or tool.")
+    content = fields.get("content", fields.get("value"))
+    calls = fields.get("tool_calls") or []
+    if speaker == "function_call":
+        is_list = isinstance(content, list) or str(content).lstrip().startswith("[")
+        content, calls = "", content if is_list else [content]
+    elif "function_call" in fields:
+        calls = [fields["function_call"]]
+    if not calls and not given.keys() & {"content", "value"}:
+        raise UserError(f"{where}: no `content` among {', '.join(given)}. Add or rename it.")
+
+    if fields.get("images") or fields.get("image"):
+        raise UserError(f"{where}: it holds a picture, and only text can be used. Remove the row.")
+
+    message: Message = {"role": _ROLES[speaker], "content": _content(content, where)}
+    if calls:
+        message["tool_calls"] = [_tool_call(call, where) for call in decoded(calls, list, where)]
+    weight = fields.get("weight", 1)
+    if weight not in (0, 1, "0", "1"):
+        raise UserError(f"{where}: `weight` is {weight!r}. Use 1 to learn a turn, or 0 not to.")
+    if not int(weight):
+        message["weight"] = 0
+    if (train := _train_mark(fields, content)) is not True:
+        message["train"] = train
+    return message | {key: fields[key] for key in _PASSED_ON if key in fields}
+
+
+def _train_mark(fields: dict[str, Any], content: object) -> bool | str:
+    """Whether other tools' marks let the turn be learned, or "partly" if they say neither."""
+    if fields.get("finish_reason") == "length":  # It would be learned as a whole reply.
+        return False
+    if False in (verdicts := _verdicts(fields, _MARKS)):
+        return False
+    parts = content if isinstance(content, list) else []
+    spans = fields.get("train_detail")
+    pieces = [*parts, *(spans if isinstance(spans, list) else [])]
+    piece_marks = _MARKS | {"weight": True}
+    learned = [all(_verdicts(p, piece_marks)) if isinstance(p, dict) else True for p in pieces]
+    if parts and not any(learned):
+        return False
+    return True if all(verdicts) and all(learned) else "partly"
+
+
+def _verdicts(fields: dict[str, Any], marks: dict[str, bool]) -> list[bool | None]:
+    """For each mark, whether it says to learn, or None if it is neither true nor false."""
+    verdicts = []
+    for key in marks.keys() & fields.keys():
+        if fields[key] is not None:
+            value = _TRUTHS.get(str(fields[key]).strip().lower())
+            verdicts.append(None if value is None else value == marks[key])
+    return verdicts
+
+
+def _content(value: object, where: str) -> str:
+    if not isinstance(value, list):
+        return as_text(value, where)
+    texts = []
+    for part in value:
+        if isinstance(part, dict):
+            text = part.get("text")
+            if text is None and part.get("type", "text") == "text":
+                text = part.get("value")
+            is_text = str(part.get("type", "text")).endswith("text")
+            if text is None or not (text or is_text):
+                raise UserError(
+                    f"{where}: a content part of type `{part.get('type')}` has no text. "
+                    "Only text can be used; remove the part or the row."
+                )
+            part = text
+        texts.append(as_text(part, where))
+    return "".join(texts)
+
+
+def _tool_call(value: object, where: str) -> dict[str, Any]:
+    call = decoded(value, dict, where)
+    function = decoded(call.get("function") or call, dict, where)
+    if not function.get("name"):
+        raise UserError(f"{where}: a tool call has no `name`. Add it.")
+    # Templates encode the arguments themselves, so JSON text would be quoted twice.
+    arguments = decoded(function.get("arguments") or {}, dict, f"{where}, `arguments`")
+    identity = {"id": call["id"]} if call.get("id") else {}
+    function = {"name": function["name"], "arguments": arguments}
+    return {**identity, "type": "function", "function": function}

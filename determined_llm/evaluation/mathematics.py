@@ -1,0 +1,166 @@
+"""Finds the mathematics that a text gives as its answer, and has math-verify compare two such."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import regex
+
+from determined_llm.evaluation import numerals
+from determined_llm.utils.errors import UserError
+
+# The library gives up after 5 seconds on each of its steps. This is for when it cannot.
+_SECONDS_TO_ANSWER = 60
+
+_DELIMITED = regex.compile(
+    r"""
+    \$\$ (?<latex> [^$]+ ) \$\$ | \\\[ (?<latex> .+? ) \\\] | \\\( (?<latex> .+? ) \\\)
+    | \$ (?<latex> [^$\n]+ ) \$ (?! \d )  # A digit makes it the second of two prices.
+    """,
+    regex.VERBOSE | regex.DOTALL,
+)
+_PROSE = regex.compile(
+    r"""
+    (?: \\begin \{ .*? \\end \{ \w+ \} | \\ (?: text | math | operator | mbox ) \w* \{ [^{}]* \}
+      | \\ [A-Za-z]+ | \\ .
+      | (?<! [A-Za-z] ) (?: (?: arc )? (?: sin | cos | tan | cot | sec | csc ) | log | ln | exp
+          | sqrt | pi | and | or ) (?! [A-Za-z] )
+    ) (*SKIP) (*FAIL)
+    | </? [a-z]+ > | [A-Za-z]{4,} | [^\P{L}\p{Latin}\p{Greek}]+ | [\u3002\uff0c\uff1a]
+    | \p{L}+ ['\u2019] \p{L}+ | \b [aAI] (?= [ ] (?: \p{L}{2} | \d ) ) | [.:?] (?! \S ) | \n
+    | [A-Z]{2,} \d* | (?<= \p{L}{2} [ ] [^\n]{0,40} ) ! (?! \S )
+    | (?: [ckm]? m | km | mi | ft ) / (?: s | h | hr | min ) \b
+    | (?<! [\p{L}\d{_] ) \p{L}{3} (?! [\p{L}\d_({^] )
+    # Two letters beside an operator are a product, as in `xy + 1`.
+    | (?<! [\p{L}\d{_] | [-+*/=^] [ ]? ) \p{L}{2} (?! [\p{L}\d_({] | [-+*/=^] | [ ] [-+*/=] [ ] )
+    """,
+    regex.VERBOSE | regex.DOTALL,
+)
+_LOOSE_START = regex.compile(r"\A(?:[-=]>|[\s,;=)]|(?:and|or)\b|- (?=\d+$))+")
+_LOOSE_END = regex.compile(r"(?r)(?:[-/\s,;(]|\b(?:and|or))+\Z")
+_SIGN_OF_MATHEMATICS = regex.compile(r"[\d^=+√π∞]|\\[A-Za-z]")
+_SYMBOLS = [
+    (r"√ ?(?:\(([^()]*)\)|([\d.]+|\w))", r"\\sqrt{\1\2}"),
+    (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
+    (r"\^\(([^()]*)\)", r"^{\1}"),
+    (r"[\u00d7\u00b7\u22c5]", r"\\cdot "),
+    (r"\s+", " "),
+    (r"\$|(?<!\\right)\. ?$", ""),
+    # A unit at the end.
+    (r"(?<=[\d})]|\\pi)(?:\\[,;! ]|[ ~])*\\(?:text|mbox|mathrm)\{(?![ei]\})[^{}]*\} ?$", ""),
+    (r"(?<=[\d}]) ?(?:°|[ckm]m|[km]g|m[lL]|ft|mph|st|nd|rd|th)$|(?<=\d )(?:[ghms]|[a-z]{4,})$", ""),
+]
+
+
+def final_expression(text: str, *, is_cut: bool = False) -> str | None:
+    """Return the marked answer as LaTeX, or else the stated or last piece of mathematics.
+
+    math-verify's own search reads nothing outside `$`, but for plain numbers. So it would find no
+    answer in `\\sqrt{8}`, and the answer 5 in `It is 5\\sqrt{7}`.
+    """
+    mark = numerals.marked_answer(text, is_cut=is_cut)
+    if mark and mark.is_box:
+        return _with_latex_symbols(numerals.respelled(mark.text))
+    if mark and (pieces := _pieces(mark.text)):
+        return pieces[0]
+    if is_cut:
+        return None
+    statements = list(numerals.STATED_ANSWER.finditer(text))
+    is_stated = statements and not _PROSE.match(text, statements[-1].end())
+    if is_stated and (pieces := _pieces(text[statements[-1].start() :])):
+        return pieces[0]
+    pieces = _pieces(text)
+    return pieces[-1] if pieces else None
+
+
+def are_equal(answer: str, reference: str) -> bool:
+    """Compare two results of `final_expression`."""
+    given, wanted = numerals.lone_number(answer), numerals.lone_number(reference)
+    if given and wanted:
+        return given.matches(wanted)
+    if wanted and (given := numerals.number_amid_punctuation(answer)) and given.matches(wanted):
+        return True
+    return _verifier(os.getpid()).verify(reference, answer)
+
+
+def _pieces(text: str) -> list[str]:
+    """Return the stretches of mathematics between a text's words, in order."""
+    text = numerals.respelled(text.strip())
+    pieces: list[str] = []
+    start = 0
+    for found in _DELIMITED.finditer(text):
+        between = text[start : found.start()]
+        if pieces and regex.fullmatch(r"[ ,]*(?:and|or|,) *", between):
+            pieces[-1] += f", {found['latex']}"
+        else:
+            pieces += [*_bare_pieces(between), found["latex"]]
+        start = found.end()
+    pieces += _bare_pieces(text[start:])
+    if not pieces and regex.fullmatch(r"[-(]*\p{L}{1,2}(?: ?[-*/,<>] ?\p{L}{1,2})*\)?\.?", text):
+        pieces = [text.removesuffix(".")]
+    return list(map(_with_latex_symbols, pieces))
+
+
+def _bare_pieces(text: str) -> list[str]:
+    stretches = (_LOOSE_END.sub("", _LOOSE_START.sub("", part)) for part in _PROSE.split(text))
+    return [stretch for stretch in stretches if _SIGN_OF_MATHEMATICS.search(stretch)]
+
+
+def _with_latex_symbols(latex: str) -> str:
+    for pattern, replacement in _SYMBOLS:
+        latex = regex.sub(pattern, replacement, latex)
+    return latex.strip()
+
+
+class _Verifier:
+    """It starts `math_worker.py` when it is first needed, and asks it one question at a time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._worker: subprocess.Popen[str] | None = None
+        atexit.register(self._end_worker)
+
+    def verify(self, reference: str, answer: str) -> bool:
+        with self._lock:
+            worker = self._worker = self._worker or _start_worker()
+            assert worker.stdin and worker.stdout
+            with contextlib.suppress(BrokenPipeError):  # The empty verdict tells of it.
+                print(json.dumps([reference, answer]), file=worker.stdin, flush=True)
+            if not select.select([worker.stdout], [], [], _SECONDS_TO_ANSWER)[0]:
+                self._end_worker()
+                return False
+            if verdict := worker.stdout.readline():
+                return bool(json.loads(verdict))
+            self._end_worker()
+            raise UserError(
+                f"math: math-verify ended while it compared {answer!r:.60} with {reference!r:.60}. "
+                "Check that it is installed and has memory, and run again."
+            )
+
+    def _end_worker(self) -> None:
+        if worker := self._worker:
+            self._worker = None
+            worker.kill()
+            worker.communicate()
+
+
+def _start_worker() -> subprocess.Popen[str]:
+    # -P keeps our modules from hiding others of their names. In its own session it gets no Ctrl-C,
+    # which only pauses the job. It ends when its input does.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+
+
+@functools.cache
+def _verifier(process: int) -> _Verifier:
+    """A forked process must not share its parent's pipes."""
+    return _Verifier()

@@ -1,0 +1,57 @@
+"""Compares the rows that a model is scored on with those that it was trained on."""
+
+import dataclasses
+import itertools
+
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.sources import open_source
+from determined_llm.data.tokens.overlap import find_trained, name_rows, read_origins
+from determined_llm.inference.inputs import template_of
+from determined_llm.inference.model import InferenceModel
+from determined_llm.models.lineage import trained_prompts
+from determined_llm.utils.console import log
+
+
+@dataclasses.dataclass
+class Overlap:
+    """What the comparison found."""
+
+    rows: int = 0
+    places: list[str] = dataclasses.field(default_factory=list)
+    """Those of the rows that were trained on."""
+    unlisted: frozenset[str] = frozenset()
+    """The training sources with which the rows could not be compared."""
+
+    def counts(self) -> dict[str, int]:
+        unchecked = self.rows - len(self.places) if self.unlisted else 0
+        counts = {"rows_in_training": len(self.places), "rows_unchecked": unchecked}
+        return {name: count for name, count in counts.items() if count}
+
+    def tell(self, model: str) -> None:
+        if self.places:
+            log.warning(
+                "%s of %s rows also stand in the data that %s was trained on, so the scores "
+                "flatter it. Remove them from one of the two: %s.",
+                f"{len(self.places):,}",
+                f"{self.rows:,}",
+                model,
+                name_rows(self.places),
+            )
+        if self.unlisted:
+            sources = ", ".join(sorted(self.unlisted))
+            log.info("The rows were not compared with %s, which %s learned from.", sources, model)
+
+
+def find_in_input(model: InferenceModel) -> Overlap:
+    job, trained = model.job, trained_prompts(model.spec.location)
+    if not (trained and job.input):
+        return Overlap()
+    opened = open_source(job.input, "hyperparameters.input", "test")
+    template = template_of(job.generation)
+    layouts = Layouts(job.input.columns, prefer_text=False, for_prompts=True, template=template)
+    origins = read_origins(opened, layouts, lines_are_prompts=job.generates)
+    scored = itertools.islice(origins, job.evaluation.rows)
+    last_alone = not job.scores_perplexity
+    questions = [question for origin, _ in scored for question in origin.questions(last_alone)]
+    rows = len({question.place for question in questions})
+    return Overlap(rows, find_trained(questions, trained), trained.unlisted)

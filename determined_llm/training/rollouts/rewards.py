@@ -1,0 +1,228 @@
+"""The rewards of sampled answers: the user's functions, our metrics, and JSON schemas."""
+
+import asyncio
+import atexit
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from transformers import TrainerState
+
+from determined_llm.config.method_settings import RewardSource
+from determined_llm.evaluation.metrics import check_reference, row_score
+from determined_llm.inference.cases import Calls
+from determined_llm.inference.schemas import follows, read_schema
+from determined_llm.utils.errors import UserError, first_line
+from determined_llm.utils.own_functions import Exited, load_function, refusing_exits
+
+StoredRow = dict[str, Any]
+"""A row as `data/tokens/method_rows.py` stored it."""
+
+
+@dataclasses.dataclass
+class RewardLogs:
+    """What the functions passed to TRL's `log_metric` and `log_extra` for one prompt."""
+
+    metrics: list[tuple[str, float]] = dataclasses.field(default_factory=list)
+    extra: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Iterable[object]) -> None:
+        self.extra.setdefault(str(column), []).extend(map(str, values))
+
+
+@dataclasses.dataclass
+class Rollouts:
+    """The answers that were sampled for one prompt."""
+
+    row: StoredRow
+    texts: list[str]
+    """As the model wrote them, with any reasoning and calls."""
+    answers: list[str]
+    """The same without reasoning and calls."""
+    tokens: list[list[int]]
+    are_cut: list[bool]
+    entropy: float = 0.0
+    """The sum over all their tokens."""
+    calls: list[Calls] | None = None
+    logs: RewardLogs = dataclasses.field(default_factory=RewardLogs)
+
+    @property
+    def where(self) -> str:
+        return _where(self.row)
+
+
+def _where(row: StoredRow) -> str:
+    return f"{row['where']} of the data ({row['turns'][-1]['content']!r:.60})"
+
+
+def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> StoredRow:
+    """Add the system turn that the template gave the model, and None for each lacking column."""
+    turns = row["turns"]
+    if system and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    return row | {"turns": turns, "columns": dict.fromkeys(columns) | row["columns"]}
+
+
+class RewardFunction:
+    """Any reward but a model."""
+
+    def __init__(self, name: str, source: RewardSource) -> None:
+        self._key, self._source = f"hyperparameters.rewards.{name}", source
+        if source.function:
+            self._function = load_function(source.function, f"{self._key}.function")
+        elif source.json_schema is not None:
+            self._schema = read_schema(source.json_schema, f"{self._key}.json_schema")
+
+    def check_row(self, row: StoredRow) -> None:
+        """Refuse a row whose reference no answer could match."""
+        if metric := self._source.metric:
+            self._require_reference(row)
+            reference, calls = row["reference"], row.get("reference_calls")
+            check_reference(metric, reference, _where(row), reference_calls=calls, key=self._key)
+
+    def _require_reference(self, row: StoredRow) -> None:
+        if not (row["reference"] or row.get("reference_calls")):
+            raise UserError(
+                f"{self._key}: {_where(row)} holds no answer to compare with. Add one, or name "
+                "its column in `data.columns.completion`."
+            )
+
+    def __call__(self, group: Rollouts, trainer_state: object = None) -> list[float]:
+        return self.score([group], trainer_state)[0]
+
+    def score(self, groups: Sequence[Rollouts], trainer_state: object) -> list[list[float]]:
+        """Return each answer's reward. NaN stands for None, which leaves it to the others."""
+        if self._source.metric:
+            return [self._by_metric(group) for group in groups]
+        if not self._source.function:
+            return [[float(follows(self._schema, text)) for text in g.answers] for g in groups]
+        returned = []
+        for group in groups:
+            with self._naming(group):
+                returned.append(self._function(**self._arguments(group, trainer_state)))
+        if any(map(inspect.isawaitable, returned)):
+            with refusing_exits():
+                returned = _event_loop().run(self._await_all(groups, returned))
+        return [self._numbers(group, each) for group, each in zip(groups, returned, strict=True)]
+
+    def _by_metric(self, group: Rollouts) -> list[float]:
+        self._require_reference(group.row)
+        score = functools.partial(
+            row_score,
+            str(self._source.metric),
+            reference=group.row["reference"],
+            reference_calls=group.row.get("reference_calls"),
+        )
+        calls = group.calls or [None] * len(group.answers)
+        each = zip(group.answers, calls, group.are_cut, strict=True)
+        return [score(answer, calls=made, is_cut=is_cut) for answer, made, is_cut in each]
+
+    def _arguments(self, group: Rollouts, trainer_state: object) -> dict[str, object]:
+        """Return those of TRL's arguments that the function takes."""
+        row, count = copy.deepcopy(group.row), len(group.texts)
+        prompt, completions = row["turns"], list[object](group.texts)
+        if row["is_chat"]:
+            completions = [[{"role": "assistant", "content": text}] for text in group.texts]
+        else:
+            prompt = "\n\n".join(turn["content"] for turn in prompt)
+        arguments = {name: [value] * count for name, value in row["columns"].items()} | {
+            "prompts": [prompt] * count,
+            "completions": completions,
+            "completion_ids": copy.deepcopy(group.tokens),
+            "trainer_state": trainer_state,
+            "log_metric": group.logs.log_metric,
+            "log_extra": group.logs.log_extra,
+        }
+        parameters = inspect.signature(self._function).parameters
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return arguments
+        return {name: value for name, value in arguments.items() if name in parameters}
+
+    async def _await_all(self, groups: Sequence[Rollouts], returned: list[Any]) -> list[Any]:
+        """All prompts wait together, as they do in TRL's one call for the whole step."""
+
+        async def finish(group: Rollouts, value: Awaitable[object] | object) -> object:
+            with self._naming(group):
+                return await value if inspect.isawaitable(value) else value
+
+        return await asyncio.gather(*map(finish, groups, returned))
+
+    def _numbers(self, group: Rollouts, returned: object) -> list[float]:
+        with self._naming(group):  # A generator runs the user's code only now.
+            values = list(returned) if isinstance(returned, Iterator) else _plain(returned)
+        if not isinstance(values, Sequence) or len(values) != len(group.texts):
+            raise self._failure(group, f"returned {values!r:.80} for {len(group.texts)} answers")
+        rewards = []
+        for value in values:
+            value = value.item() if getattr(value, "shape", None) == (1,) else _plain(value)
+            if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+                raise self._failure(group, f"returned {value!r:.40} for an answer")
+            rewards.append(math.nan if value is None else float(value))
+        return rewards
+
+    @contextlib.contextmanager
+    def _naming(self, group: Rollouts) -> Iterator[None]:
+        try:
+            yield
+        except Exited as error:
+            raise Exited(f"{self._key}: on {group.where}, {error}") from None
+        except Exception as error:  # It is the user's code.
+            problem = f"raised {type(error).__name__}: {first_line(error)}"
+            raise self._failure(group, problem) from None
+
+    def _failure(self, group: Rollouts, problem: str) -> UserError:
+        return UserError(
+            f"{self._key}: on {group.where} it {problem}. It must return a finite number, or "
+            "None, for each answer."
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Return Python's own list or number for numpy's and torch's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@functools.cache
+def _event_loop() -> asyncio.Runner:
+    """One loop serves the whole run, since a client's connections belong to their loop."""
+    runner = asyncio.Runner()
+    atexit.register(runner.close)
+    return runner
+
+
+def open_functions(sources: Mapping[str, RewardSource]) -> dict[str, RewardFunction]:
+    return {name: RewardFunction(name, each) for name, each in sources.items() if not each.model}
+
+
+def try_rewards(
+    sources: Mapping[str, RewardSource],
+    row: StoredRow | None,
+    others: Sequence[StoredRow] = (),
+    system: str | None = None,
+) -> Iterator[str]:
+    """For `check`: each is called once, on the first row with two made-up answers.
+
+    The `others` have their references checked, and show which columns there are.
+    """
+    for name, function in open_functions(sources).items():
+        if row is None:
+            yield f"The reward `{name}` was not called, as no row could be read here."
+            continue
+        for each in (row, *others):
+            function.check_row(each)
+        columns = {column for each in others for column in each["columns"]}
+        texts = [row["reference"] or "42", "I do not know."]
+        group = Rollouts(as_shown(row, system, columns), texts, texts, [[0], [0]], [False, False])
+        group.calls = [row.get("reference_calls"), None]
+        values = function(group, TrainerState(max_steps=1))
+        shown = (f"{value:g} for {text!r:.40}" for value, text in zip(values, texts, strict=True))
+        yield f"On the first row, the reward `{name}` gives {' and '.join(shown)}."
