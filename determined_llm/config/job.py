@@ -11,7 +11,15 @@ from pydantic import (
 from determined_llm.config.data_settings import Data, Source
 from determined_llm.config.fields import Count, Section
 from determined_llm.config.inference_settings import EngineConfig, Evaluation, Export, Generation
-from determined_llm.config.method_settings import Distill, Dpo, Grpo, Kto, Reward, RewardSource
+from determined_llm.config.method_settings import (
+    Distill,
+    Dpo,
+    Grpo,
+    Kto,
+    MethodSettings,
+    Reward,
+    RewardSource,
+)
 from determined_llm.config.parallel_settings import Parallel
 from determined_llm.config.stages import Stage
 from determined_llm.config.tasks import TASKS, TaskSpec
@@ -171,6 +179,17 @@ class Job(Section):
         return TASKS[self.task]
 
     @property
+    def data_task(self) -> TaskSpec:
+        """Return the task that `data` is tokenized for: the job's own, or that of `prepare_for`."""
+        return TASKS[self.prepare_for or "sft"] if self.task == "prepare" else self.spec
+
+    @property
+    def method_settings(self) -> MethodSettings:
+        """Return the section that is named after the task, or the defaults if there is none."""
+        section = getattr(self, self.task, None)
+        return section if isinstance(section, MethodSettings) else MethodSettings()
+
+    @property
     def method(self) -> str | None:
         """`module:Class` in `training/methods/`."""
         return self.spec.method if self.dpo.needs_reference else "reference_free:ReferenceFree"
@@ -207,9 +226,9 @@ class Job(Section):
         return list(self.data.validation or (self.data.train if self.data.holdout != 0 else []))
 
     @property
-    def answer_tokens(self) -> int:
+    def answer_tokens(self) -> int:  # OLD: remove
         """The most that training adds to a stored example."""
-        return self.grpo.max_completion_length if self.spec.rows == "prompts" else 0
+        return self.method_settings.added_tokens
 
     @property
     def frozen_models(self) -> dict[str, ModelConfig]:
@@ -224,7 +243,7 @@ class Job(Section):
     @property
     def rows(self) -> str | None:
         """What the rows of `data` become."""
-        return (TASKS[self.prepare_for or "sft"] if self.task == "prepare" else self.spec).rows
+        return self.data_task.rows
 
     @property
     def is_classifier(self) -> bool:

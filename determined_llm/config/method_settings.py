@@ -21,7 +21,41 @@ def _scaling(value: object) -> object:
     return {True: "group", False: "none"}[value] if isinstance(value, bool) else value
 
 
-class Dpo(Section):
+class MethodSettings(Section):
+    """What the planner and the trainer need to know of a method, whichever method it is.
+
+    A method's section of the job is a subclass, and overrides the facts that differ for it. A
+    method without a section, such as `sft`, has these defaults. Read them from
+    `job.method_settings`. For example, `grpo: {num_generations: 4, num_iterations: 2}` gives
+    `sequences_per_row == 4`, `added_tokens == 512` and `step_repeats == 2`.
+    """
+
+    @property
+    def sequences_per_row(self) -> int:
+        """Return how many sequences the model is trained on for one row of data."""
+        return 1
+
+    @property
+    def added_tokens(self) -> int:
+        """Return the most tokens that the method appends to a stored example, by sampling them."""
+        return 0
+
+    @property
+    def step_repeats(self) -> int:
+        """Return how many optimizer steps in a row are taken on the same rows."""
+        return 1
+
+    @property
+    def loss_over_micro_batch(self) -> str | None:
+        """Return the loss's name if it is taken over each micro-batch and not over the step."""
+        return None
+
+    def step_size_problem(self, rows_per_step: int) -> str | None:
+        """Return an error message if the method cannot learn from steps of so few rows."""
+        return None
+
+
+class Dpo(MethodSettings):
     """The loss of the task `dpo`, under TRL's names."""
 
     beta: float = Field(default=0.1, gt=0)
@@ -53,8 +87,16 @@ class Dpo(Section):
     def needs_reference(self) -> bool:
         return not set(self.loss_type) & set(WITHOUT_REFERENCE)
 
+    @property
+    def sequences_per_row(self) -> int:
+        return 2
 
-class Kto(Section):
+    @property
+    def loss_over_micro_batch(self) -> str | None:
+        return "The DPO loss" if set(self.loss_type) & {"aot", "aot_unpaired", "sft"} else None
+
+
+class Kto(MethodSettings):
     """The loss of the task `kto`, under TRL's names."""
 
     beta: float = Field(default=0.1, gt=0)
@@ -68,8 +110,13 @@ class Kto(Section):
     disable_dropout: bool = True
     """Switch all dropout off, LoRA's too."""
 
+    def step_size_problem(self, rows_per_step: int) -> str | None:
+        if self.loss_type == "kto" and rows_per_step == 1:
+            return "hyperparameters.global_batch_size: KTO's baseline needs 2 rows. Raise it."
+        return None
 
-class Reward(Section):
+
+class Reward(MethodSettings):
     """The loss of the task `reward`, under TRL's names."""
 
     center_rewards_coefficient: float | None = Field(default=None, ge=0)
@@ -77,8 +124,12 @@ class Reward(Section):
     disable_dropout: bool = True
     """Switch all dropout off, LoRA's too."""
 
+    @property
+    def sequences_per_row(self) -> int:
+        return 2
 
-class Distill(Section):
+
+class Distill(MethodSettings):
     """The loss of the task `distill`."""
 
     temperature: float = Field(default=1.0, gt=0)
@@ -89,7 +140,7 @@ class Distill(Section):
     """KL(teacher, student), or KL(student, teacher)."""
 
 
-class Grpo(Section):
+class Grpo(MethodSettings):
     """The task `grpo`, under TRL's names."""
 
     num_generations: Annotated[Count, Field(ge=2)] = 8
@@ -130,6 +181,18 @@ class Grpo(Section):
     """Learn nothing from answers that were cut at their longest."""
     disable_dropout: bool = True
     """Switch all dropout off, LoRA's too."""
+
+    @property
+    def sequences_per_row(self) -> int:
+        return self.num_generations
+
+    @property
+    def added_tokens(self) -> int:
+        return self.max_completion_length
+
+    @property
+    def step_repeats(self) -> int:
+        return self.num_iterations
 
 
 class RewardSource(Section):

@@ -32,9 +32,44 @@ class TaskSpec:
     """Its result. A tokenizer counts as a model."""
 
     @property
+    def gives_scores(self) -> bool:
+        """Return whether the model in training gives a score to a chat, instead of writing text."""
+        return self.rows == "ranked"
+
+    @property
+    def writes_text(self) -> bool:
+        """Return whether the task trains a language model, and not a model of scores."""
+        return self.rows is not None and not self.gives_scores
+
+    @property
+    def reads_plain_text(self) -> bool:
+        """Return whether rows are plain text that is cut into blocks, with no chat template."""
+        return self.rows == "text"
+
+    @property
+    def reads_replies(self) -> bool:
+        """Return whether each row holds replies that the model learns to write as they are."""
+        return self.rows == "replies"
+
+    @property
+    def reads_pairs(self) -> bool:
+        """Return whether each row holds a chosen and a rejected reply."""
+        return self.rows in ("pairs", "ranked")
+
+    @property
+    def reads_good_or_bad(self) -> bool:
+        """Return whether each row holds one reply, with a label that calls it good or bad."""
+        return self.rows == "labelled"
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Return whether each row holds only a prompt, which the model answers while it trains."""
+        return self.rows == "prompts"
+
+    @property
     def sequences(self) -> int:
-        """In one example."""
-        return 2 if self.rows in ("pairs", "ranked") else 1
+        """Return how many sequences of tokens one stored example holds: two for a pair."""
+        return 2 if self.reads_pairs else 1
 
 
 _TRAINING = {
