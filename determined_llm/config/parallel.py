@@ -60,6 +60,11 @@ class ParallelDims:
         """Whether no rank can run the model alone."""
         return self.shards_weights or self.tensor > 1
 
+    def recorded_settings(self) -> dict[str, object]:
+        """Return the parallel settings that a resume must not change, under their stored keys."""
+        tensor = None if self.stage is None else self.tensor
+        return {"ZeRO stage": self.stage, "autotp_size": tensor}
+
     def can_hold(self, quantization: str) -> bool:
         return not self.splits_weights or bool(self.shard and quantization in ("nf4", "fp4"))
 
