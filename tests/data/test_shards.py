@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 from determined_llm.config.data_settings import Source
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.json_rows import read_json
-from determined_llm.data.reading.sources import open_source
+from determined_llm.data.reading.sources import OpenSource, open_source
 from determined_llm.data.tokens.order import WindowedOrder
 from determined_llm.data.tokens.sharding import ShardWriter, stretches
 from determined_llm.records.listing import building_listed_folder
@@ -111,6 +111,16 @@ def test_a_fraction_picks_the_same_rows_in_shards(tmp_path, fraction):
     texts = [json.loads(line) for path in sorted(opened.paths) for line in path.open()]
     picked = {math.floor(n * 10 / 3 + 1e-9) for n in range(len(texts))}
     assert rows == [row for n, row in enumerate(texts) if (n in picked) == (fraction > 0)]
+
+
+def test_a_download_of_several_files_gives_each_row_once(tmp_path):
+    records = tiny.rows(40)
+    datasets.Dataset.from_list(records).save_to_disk(tmp_path, num_shards=4)
+    half = datasets.load_from_disk(tmp_path).select(range(20))
+    source = Source(path="someone/rows", split="train[:50%]")
+    opened = OpenSource(source, sorted(tmp_path.glob("*.arrow")), hub_dataset=half)
+    cut = stretches(opened, "data.train", "train", 1000, holds_out=False)
+    assert [row.fields for each in cut for row in each.opened.rows(lambda _: True)] == records[:20]
 
 
 @contextlib.contextmanager

@@ -96,7 +96,8 @@ def stretches(
             sizes[-1] += size
         opened_groups = (dataclasses.replace(opened, paths=paths) for paths in groups)
         pieces = list(zip(opened_groups, sizes, strict=True))
-    if opened.source.fraction != 1:  # It picks rows by their place in the whole source.
+    # A fraction picks rows by their place in the whole source, and a download is read whole.
+    if opened.source.fraction != 1 or opened.hub_dataset is not None:
         pieces = [(opened, sum(size for _, size in pieces))]
     return [
         Stretch(key, split, number, piece, max(size, 1), size > shard_bytes, holds_out)
