@@ -11,7 +11,7 @@ from typing import Any
 import pydantic
 
 from determined_llm.storage import checksums, files
-from determined_llm.storage.paths import AnyPath, is_url
+from determined_llm.storage.paths import StoredPath, is_url
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 
@@ -54,7 +54,7 @@ def write_stored(path: Path, content: dict[str, Any]) -> None:
     files.write_json(path, checksums.seal({"format_version": FORMAT_VERSION, **content}))
 
 
-def read_stored(path: AnyPath) -> dict[str, Any]:
+def read_stored(path: Path | StoredPath) -> dict[str, Any]:
     """Read such a file, or an older one that has no checksum. Raises `Damage`."""
     stored = files.read_json(path)
     if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):

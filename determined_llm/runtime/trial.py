@@ -139,25 +139,42 @@ class Trial(abc.ABC):
         return Searcher.parse(self.config.get("searcher") or {})
 
     @functools.cached_property
-    def paths(self) -> dict[str, object]:
-        """How this start runs, as `run.json` records it."""
+    def choices(self) -> dict[str, object]:
+        """How this start of the trial runs, as in `{"forward": "flat", "precision": "bf16"}`.
+
+        `run.json` records it under the key `paths`.
+        """
         return {}
 
     @functools.cached_property
     def fallbacks(self) -> dict[str, str]:
-        """For each path that is not the quickest, the reason."""
+        """For each of the `choices` that is not the quickest, the reason why it was taken."""
         return {}
 
-    def note_path(self, name: str, taken: object, reason: str | None = None) -> None:
+    def note_choice(self, name: str, taken: object, reason: str | None = None) -> None:
+        """Record one of the `choices`. Give a `reason` only if `taken` is a slower fallback.
+
+        Any rank may call it. The chief warns of each fallback once, and writes `run.json`.
+
+            trial.note_choice("forward", "padded", "the model has no flat pass")
+        """
         if reason and name not in self.fallbacks and self.ranks.is_chief:
             log.warning("Falling back to `%s: %s`, which is slower, as %s.", name, taken, reason)
             self.fallbacks[name] = reason
-        self.note_paths(**{name: taken})
+        self.note_choices(**{name: taken})
 
-    def note_paths(self, **taken: object) -> None:
-        self.paths.update(taken)
+    def note_choices(self, **taken: object) -> None:
+        """Record several `choices`, none of which is a fallback. Any rank may call it."""
+        self.choices.update(taken)
         if self.ranks.is_chief:
-            RunFolder(self.workdir).update_state(paths=self.paths, fallbacks=self.fallbacks)
+            RunFolder(self.workdir).update_state(paths=self.choices, fallbacks=self.fallbacks)
+
+    note_path = note_choice  # OLD: remove
+    note_paths = note_choices  # OLD: remove
+
+    @property
+    def paths(self) -> dict[str, object]:  # OLD: remove
+        return self.choices
 
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
         """The newest whole checkpoint from `name` backwards."""

@@ -7,14 +7,12 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from determined_llm.storage import locks
+from determined_llm.storage.interface import StoredPath
 from determined_llm.utils import disks, strict_json
 from determined_llm.utils.errors import Damage, UserError
-
-if TYPE_CHECKING:
-    from determined_llm.storage.paths import AnyPath
 
 
 @contextlib.contextmanager
@@ -41,7 +39,7 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, strict_json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: "AnyPath") -> Any:
+def read_json(path: Path | StoredPath) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (json.JSONDecodeError, UnicodeError):

@@ -1,0 +1,200 @@
+"""`StoredPath`: one interface to a file or folder, whether it lies on a disk or in a bucket."""
+
+import abc
+import concurrent.futures
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO, Literal, Self, TypeVar
+
+from determined_llm.utils.errors import UserError
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+UNFINISHED = "detllm_unfinished"
+"""The name of the file that marks a folder in object storage until all its files are there."""
+_REQUESTS_AT_ONCE = 16
+
+
+class StoredPath(abc.ABC):
+    """A file or folder on a disk (`LocalPath`) or in object storage (`RemotePath`).
+
+    `paths.path_of` makes a path of the right kind from a name. The path need not exist. `str(path)`
+    gives the name back. Any rank may call any method, and no method waits for other ranks.
+
+        folder = path_of("s3://bucket/day")  # or path_of("out/day")
+        with (folder / "rows.jsonl").writing() as file:
+            file.write_text("{}")
+        sizes = {name: path.size() for name, path in folder.files().items()}
+
+    A disk that fails raises `OSError`. Object storage raises `UserError` for a wrong name or
+    login, and `Outage` for a failure that may pass.
+    """
+
+    # These members behave as those of `pathlib.Path` do.
+
+    @abc.abstractmethod
+    def __truediv__(self, name: str) -> Self:
+        """Return the path of `name` inside this folder."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """The last part of the path, as in `rows.jsonl.gz`."""
+
+    @property
+    @abc.abstractmethod
+    def stem(self) -> str:
+        """The name without its last ending, as in `rows.jsonl`."""
+
+    @property
+    @abc.abstractmethod
+    def suffix(self) -> str:
+        """The last ending of the name, as in `.gz`."""
+
+    @abc.abstractmethod
+    def is_file(self) -> bool:
+        """Return whether a file lies at this path."""
+
+    @abc.abstractmethod
+    def is_dir(self) -> bool:
+        """Return whether a folder lies at this path."""
+
+    @abc.abstractmethod
+    def exists(self) -> bool:
+        """Return whether a file or folder lies here. In a bucket, an empty folder does not."""
+
+    @abc.abstractmethod
+    def open(self, mode: Literal["rb"]) -> BinaryIO:
+        """Open the file for reading. The stream can seek, and fetches only what is read."""
+
+    @abc.abstractmethod
+    def read_text(self, encoding: str) -> str:
+        """Return the whole file as text."""
+
+    @abc.abstractmethod
+    def unlink(self) -> None:
+        """Delete the file, which should exist."""
+
+    # These members are ours.
+
+    @property
+    @abc.abstractmethod
+    def on_disk(self) -> Path | None:
+        """This path as a plain `Path`, or None if it lies in object storage.
+
+        Use it for what only a disk can do, such as mapping a file into memory or following links.
+        """
+
+    @abc.abstractmethod
+    def size(self) -> int:
+        """Return the file's size in bytes."""
+
+    @abc.abstractmethod
+    def modified_at(self) -> float:
+        """Return when the file was last written, in seconds since 1970."""
+
+    @abc.abstractmethod
+    def version(self) -> list[object]:
+        """Return JSON values that change whenever the file's content does, without reading it."""
+
+    @abc.abstractmethod
+    def is_intact(self, checksum: str) -> bool:
+        """Return whether the file exists, and on a disk whether it has this checksum.
+
+        Object storage checks its own files, and reading them back would cost a download.
+        """
+
+    @abc.abstractmethod
+    def files(self, recursive: bool = True) -> Mapping[str, Self]:
+        """Return the files below this folder by relative path, in sorted order.
+
+        A folder that does not exist has no files. Without `recursive`, subfolders are left out.
+        """
+
+    @abc.abstractmethod
+    def split_at_pattern(self) -> tuple[Self, str]:
+        """Return the folder before the first part that has a wildcard, and the rest of the path.
+
+        `data/2026-*/*.csv` gives `data` and `2026-*/*.csv`. Without a wildcard, the rest is empty.
+        """
+
+    @abc.abstractmethod
+    def reading(self) -> AbstractContextManager[Path]:
+        """Give a block this file or folder on a disk: the original, or a temporary download.
+
+        If nothing lies at this path, the block gets a path that does not exist.
+        """
+
+    @abc.abstractmethod
+    def copy_to(self, target: Path) -> None:
+        """Put this file at `target`, making its folders. On one disk, the copy is a hard link."""
+
+    @abc.abstractmethod
+    def writing(self) -> AbstractContextManager[Path]:
+        """Give a block a file on a disk to fill, which then appears at this path.
+
+        The file appears whole, or not at all if the block fails or the process is killed.
+        """
+
+    @abc.abstractmethod
+    def writing_alone(self) -> AbstractContextManager[None]:
+        """Lock this output for a block, or raise `UserError` if another process holds the lock.
+
+        Object storage has no locks, so there the lock binds only the processes of this machine.
+        """
+
+    @abc.abstractmethod
+    def remove_folder(self) -> None:
+        """Delete this folder with all its files, if it exists."""
+
+    # A folder that several processes fill, over several starts, takes these three steps:
+    #
+    #     work = target.work_folder("shards")
+    #     work.mark_unfinished(kind="prepared data")
+    #     ...  # Write the files into `work`.
+    #     work.publish_as(target)
+
+    @abc.abstractmethod
+    def work_folder(self, purpose: str) -> Self:
+        """Return the folder in which the files of this folder are written until all are there.
+
+        On a disk that is the hidden sibling `.NAME.PURPOSE`. Object storage cannot rename a folder,
+        so there it is this folder itself.
+        """
+
+    @abc.abstractmethod
+    def mark_unfinished(self, **about: object) -> None:
+        """Keep readers away from this work folder, by a mark that holds `about` as JSON.
+
+        A work folder on a disk needs no mark and gets none, since its name is hidden.
+        """
+
+    @abc.abstractmethod
+    def publish_as(self, target: "StoredPath") -> None:
+        """Let readers see this work folder as `target`, the folder whose `work_folder` it is.
+
+        On a disk it replaces any earlier `target`, unless it is `target` already.
+        """
+
+    def refuse_unfinished(self) -> None:
+        """Raise `UserError` if this folder is marked as unfinished. Readers call it first."""
+        if (self / UNFINISHED).is_file():
+            raise UserError(f"{self} is not whole yet. Wait for its job, or run that job again.")
+
+
+def in_parallel(
+    call: Callable[[Item], Outcome], items: Iterable[Item], at_once: int = _REQUESTS_AT_ONCE
+) -> list[Outcome]:
+    """Return `call(item)` for each item, in order. Threads do the calls, which suits requests."""
+    with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
+        return list(threads.map(call, items))
+
+
+def copy_all(files: Mapping[str, StoredPath], folder: Path) -> None:
+    """Copy `files` into `folder`, several at once. Each key is a copy's path inside `folder`."""
+    for name, path in files.items():
+        if ".." in name.split("/"):
+            raise UserError(f"{path} would lie outside its folder. Remove it.")
+    in_parallel(lambda name: files[name].copy_to(folder / name), files)

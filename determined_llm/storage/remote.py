@@ -1,0 +1,283 @@
+"""The `StoredPath` of a file or folder in object storage: S3, GCS or Azure, through Arrow."""
+
+import contextlib
+import dataclasses
+import glob
+import io
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Literal
+
+import xxhash
+
+from determined_llm.storage import buckets, files, locks
+from determined_llm.storage.interface import UNFINISHED, StoredPath, copy_all
+from determined_llm.utils import disks
+from determined_llm.utils.errors import Outage, UserError
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileInfo, FileSystem
+
+_REFUSED = re.compile(
+    "ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT_MATCH|PERMISSION_DENIED|"
+    "UNAUTHENTICATED|Auth(oriz|entic)ation(Fail|Permission)|ContainerNotFound"
+)
+"""Matches the errors by which a server rejects a name or a login, so that retrying is useless."""
+_SAS_TOKEN = re.compile(r"\?\S*sig=\S*")
+_READ_BYTES = 2**22
+_UPLOAD_WINDOW_BYTES = 30 * 2**20
+"""One upload has at most this many bytes under way: three of S3's parts."""
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class RemotePath(StoredPath):
+    """A path such as `s3://bucket/rows.jsonl`. `StoredPath` describes the inherited methods."""
+
+    scheme: str
+    """The kind of storage: `s3`, `gs` or `az`."""
+    key: PurePosixPath
+    """The path after `://`, which begins with the bucket."""
+    listed_size: int | None = dataclasses.field(default=None, compare=False)
+    """The file's size if the path came from `files()`. It saves `size()` a request."""
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.key}"
+
+    def __truediv__(self, name: str) -> "RemotePath":
+        return RemotePath(self.scheme, self.key / name)
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def stem(self) -> str:
+        return self.key.stem
+
+    @property
+    def suffix(self) -> str:
+        return self.key.suffix
+
+    @property
+    def on_disk(self) -> None:
+        return None
+
+    @contextlib.contextmanager
+    def connected(self, has_begun: bool = False) -> Iterator["FileSystem"]:
+        """Give a block the bucket's client, and turn its errors into `UserError` or `Outage`.
+
+        Nothing is retried here, since the clients have retried by the time that they raise. Once an
+        upload `has_begun`, its name and credentials were right, so any failure is an outage.
+        """
+        from pyarrow import ArrowException
+
+        try:
+            yield buckets.client(self.scheme, self.key.parts[0])
+        except (OSError, ArrowException) as error:  # GCS's status 400 is an `ArrowInvalid`.
+            one_line = " ".join(str(error).split())
+            reason = _SAS_TOKEN.sub("", one_line)
+            problem = f"Cannot use {self}: {reason:.300}."
+            is_refused = isinstance(error, FileNotFoundError) or _REFUSED.search(reason)
+            if is_refused and not has_begun:
+                raise UserError(f"{problem} Check the name and the credentials.") from None
+            raise Outage(
+                f"{problem} What it holds is unharmed. Check its address, space and access, and "
+                "run again."
+            ) from None
+
+    def _info(self) -> "FileInfo":
+        with self.connected() as client:
+            return client.get_file_info(str(self.key))
+
+    def is_file(self) -> bool:
+        return bool(self._info().is_file)
+
+    def is_dir(self) -> bool:
+        return bool(self._info().type.name == "Directory")
+
+    def exists(self) -> bool:
+        return self.is_file() or bool(self.files())
+
+    def lacks_bucket(self) -> bool:
+        """Return True only if the server says that this path's bucket does not exist."""
+        bucket = RemotePath(self.scheme, PurePosixPath(self.key.parts[0]))
+        with contextlib.suppress(UserError):  # A login may serve only one folder of the bucket.
+            return not bucket.is_dir()
+        return False
+
+    def size(self) -> int:
+        return int(self._info().size) if self.listed_size is None else self.listed_size
+
+    def modified_at(self) -> float:
+        return float(self._info().mtime_ns / 1e9)
+
+    def version(self) -> list[object]:
+        with self.connected() as client, client.open_input_file(str(self.key)) as stream:
+            size = stream.size()
+            metadata = {name.lower(): value for name, value in stream.metadata().items()}
+        tag = metadata.get("md5hash") or metadata.get("etag")
+        return [size, tag.decode() if tag else self._info().mtime_ns]
+
+    def is_intact(self, checksum: str) -> bool:
+        return self.is_file()
+
+    def files(self, recursive: bool = True) -> dict[str, "RemotePath"]:
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(str(self.key), allow_not_found=True, recursive=recursive)
+        with self.connected() as client:
+            found = [info for info in client.get_file_info(selector) if info.is_file]
+        paths = [RemotePath(self.scheme, PurePosixPath(info.path), info.size) for info in found]
+        return {str(path.key.relative_to(self.key)): path for path in sorted(paths)}
+
+    def split_at_pattern(self) -> tuple["RemotePath", str]:
+        parts = self.key.parts
+        for index, part in enumerate(parts):
+            if glob.has_magic(part):
+                folder = RemotePath(self.scheme, PurePosixPath(*parts[:index]))
+                return folder, "/".join(parts[index:])
+        return self, ""
+
+    def open(self, mode: Literal["rb"] = "rb") -> io.BufferedReader:
+        assert mode == "rb"
+        return io.BufferedReader(_RangeReader(self), _READ_BYTES)
+
+    def read_text(self, encoding: str) -> str:
+        with (
+            self.connected() as client,
+            client.open_input_stream(str(self.key), compression=None) as stream,
+        ):
+            return str(stream.read().decode(encoding))
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = Path(scratch, self.name)
+            if self.is_file():
+                self.copy_to(copy)
+            else:
+                copy_all(self.files(), copy)
+            yield copy
+
+    def copy_to(self, target: Path) -> None:
+        """Download this file. It appears at `target` whole, or not at all."""
+        with self.connected() as client:
+            size = client.get_file_info(str(self.key)).size
+            stream = client.open_input_stream(str(self.key), compression=None)
+
+        def read_chunk() -> bytes:
+            with self.connected():  # Around the read alone, so that a full disk is told as one.
+                return bytes(stream.read(4 * _READ_BYTES))
+
+        with stream, files.building_file(target) as partial:
+            with partial.open("wb") as copy:
+                copy.writelines(iter(read_chunk, b""))
+            self._check_size(partial.stat().st_size, size)
+
+    download = copy_to  # OLD: remove
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as scratch, disks.writing_to(Path(scratch)):
+            local_file = Path(scratch, self.name)
+            yield local_file
+            self.upload(local_file)
+
+    def writing_alone(self) -> AbstractContextManager[None]:
+        address = f"{buckets.server_of(self.scheme)} {self}"
+        digest = xxhash.xxh3_64_hexdigest(address.encode())
+        stand_in = Path(tempfile.gettempdir(), f"detllm-{os.getuid()}-{digest}")
+        return locks.writing_alone(stand_in, shown=self)
+
+    def upload(self, source: Path) -> None:
+        """Store the local file `source` at this path. Readers see it whole, or not at all."""
+        if self.scheme != "az":
+            self.upload_in_place(source)
+            return
+        # On Azure an upload begins by writing an empty file, and shows each part as it arrives.
+        hidden = RemotePath(self.scheme, self.key.with_name(f".partial-{uuid.uuid4().hex}"))
+        try:
+            hidden.upload_in_place(source)
+            with self.connected(has_begun=True) as client:
+                client.copy_file(str(hidden.key), str(self.key))
+            self._check_size(self._info().size, source.stat().st_size)
+        finally:
+            with contextlib.suppress(UserError):
+                hidden.unlink()
+
+    def upload_in_place(self, source: Path) -> None:
+        """Upload `source` straight to this path, in bounded memory, and check the stored size.
+
+        On Azure, readers see the file grow. Arrow's `copy_files` is not used, because it would drop
+        the error of closing, which is what completes an upload.
+        """
+        size = source.stat().st_size
+        earlier_size = self._info().size
+        with source.open("rb") as content:
+            with self.connected() as client:
+                stream = client.open_output_stream(str(self.key), compression=None)
+            try:
+                with self.connected(has_begun=True), stream:
+                    while window := content.read(_UPLOAD_WINDOW_BYTES):
+                        stream.write(window)
+                        stream.flush()  # Else Arrow queues the whole file in memory.
+                self._check_size(self._info().size, size)
+            except BaseException:
+                # Arrow cannot abort an upload, so closing may have stored the start of the file.
+                with contextlib.suppress(UserError):
+                    if self._info().size not in (None, earlier_size, size):
+                        self.unlink()
+                raise
+
+    def _check_size(self, arrived: int | None, expected: int) -> None:
+        if arrived != expected:
+            raise Outage(
+                f"Cannot use {self}: {arrived or 0:,} of its {expected:,} bytes arrived. Run again."
+            )
+
+    def unlink(self) -> None:
+        with self.connected() as client, contextlib.suppress(FileNotFoundError):
+            client.delete_file(str(self.key))
+
+    def remove_folder(self) -> None:
+        with self.connected() as client, contextlib.suppress(FileNotFoundError):
+            client.delete_dir(str(self.key))
+
+    def work_folder(self, purpose: str) -> "RemotePath":
+        return self
+
+    def mark_unfinished(self, **about: object) -> None:
+        note = "This result is not whole yet. Running its job again completes it."
+        with (self / UNFINISHED).writing() as mark:
+            files.write_json(mark, {"note": note, **about})
+
+    def publish_as(self, target: StoredPath) -> None:
+        assert target == self, "In object storage, a folder is its own work folder."
+        (self / UNFINISHED).unlink()
+
+
+class _RangeReader(io.RawIOBase):
+    """Reads a remote file on demand, and tells a failure of the storage from a fault in it."""
+
+    def __init__(self, path: RemotePath) -> None:
+        self._path = path
+        with path.connected() as client:
+            self._stream = client.open_input_file(str(path.key))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._stream.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.connected():
+            return int(self._stream.readinto(buffer))
