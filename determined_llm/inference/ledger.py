@@ -1,4 +1,5 @@
 """A result file in the making: finished rows are stored in parts, and merged in input order."""
+# OLD: remove
 
 import contextlib
 import heapq

@@ -1,4 +1,5 @@
 """A ledger that knows which server gave its rows, and takes none from another."""
+# OLD: remove
 
 import hashlib
 import urllib.parse

@@ -1,4 +1,5 @@
 """Shares numbered rows out over the ranks, until each is in the ledger exactly once."""
+# OLD: remove
 
 import contextlib
 import dataclasses

@@ -1,0 +1,403 @@
+"""The ledger: a result file in the making, which survives a kill and a change of slots.
+
+Finished rows are stored in small files called parts. When every row is done, the parts are merged
+in input order into the result. For a result NAME, the files are:
+
+    NAME                       the result, which appears at the end
+    NAME.parts/job.json        the manifest: the job, and at the end the summary and checksums
+    NAME.parts/rows/*.jsonl    the parts, which are removed at the end
+    NAME.parts/dropped.jsonl   the rows that gave no output, if there are any
+
+The chief is rank 0. `sharing.map_rows` calls a ledger's methods in the right order.
+"""
+
+import contextlib
+import dataclasses
+import heapq
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from determined_llm.batch.writers import write_rows
+from determined_llm.config.trees import differences
+from determined_llm.records.run_folder import read_stored, write_stored
+from determined_llm.runtime.storage import OutputStore
+from determined_llm.storage import checksums
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import Damage, UserError
+from determined_llm.utils.strict_json import TypedNumber
+
+ROWS_VERSION = 2
+"""The version of the rules by which today's jobs make their rows. The manifest stores it."""
+_CHECKSUM_PREFIX = "xxh3_"
+
+
+@dataclasses.dataclass(frozen=True)
+class RowResult:
+    """What the work made of one input row."""
+
+    row: int
+    """The input row's number, from 0."""
+    outputs: Sequence[Any]
+    """The rows to write into the result, as JSON values. CSV and Parquet need dicts."""
+    reason: str | None = None
+    """Why the row was dropped. It must be given exactly when `outputs` is empty."""
+    tokens: int = 0
+    """The tokens that the work produced or scored, for the summary and the reported speed."""
+    failed: bool = False
+    """Whether the summary counts the row as an error. Its outputs are written all the same."""
+
+    def __post_init__(self) -> None:
+        if bool(self.outputs) == bool(self.reason):
+            raise ValueError(f"Row {self.row} needs either outputs or a reason for having none.")
+
+
+class DroppedRow(NamedTuple):
+    """An input row that gave no output: its number from 0, and the work's reason."""
+
+    row: int
+    reason: str
+
+
+@dataclasses.dataclass
+class Summary:
+    """The totals of a finished result."""
+
+    rows: int = 0
+    """The number of input rows."""
+    errors: int = 0
+    """The number of input rows that were marked as failed."""
+    tokens: int = 0
+    outputs: int = 0
+    """The number of rows in the result file."""
+    dropped: int = 0
+    """The number of input rows that gave no output."""
+
+    def counts(self) -> dict[str, int]:
+        """Return the totals by name, without `outputs` and `dropped` if each row gave one row."""
+        counts = dataclasses.asdict(self)
+        if self.outputs == self.rows and not self.dropped:
+            del counts["outputs"], counts["dropped"]
+        return counts
+
+    @classmethod
+    def from_counts(cls, counts: Mapping[str, int]) -> "Summary":
+        """Return the summary whose `counts()` these are."""
+        return cls(**{"outputs": counts["rows"], **counts})
+
+
+class Ledger:
+    """Keeps the finished rows of the result file `name` in `store`.
+
+    `job` holds, as JSON values, everything that the rows depend on. Rows that were stored for a
+    different `job` are refused. The suffix of `name` chooses the result's format.
+    """
+
+    def __init__(self, store: OutputStore, name: str, job: dict[str, Any]) -> None:
+        self._store = store
+        self._name = name
+        self._job = _as_stored(job)
+        self._manifest_file = f"{name}.parts/job.json"
+        self._parts_folder = f"{name}.parts/rows"
+        self._dropped_file = f"{name}.parts/dropped.jsonl"
+        # It is in each part's name, so that two jobs which start on one output are never mixed.
+        job_text = json.dumps(self._job, sort_keys=True)
+        self._job_mark = xxhash.xxh3_128_hexdigest(job_text.encode())[:12]
+        self._version = ROWS_VERSION
+        self.where = f"{store.where}/{name}"
+        """The result's path or URL, as messages show it."""
+
+    def open(self) -> Summary | None:
+        """Begin or resume the job. Return its summary if it has already finished, else None.
+
+        A result or parts that another job left are refused. Only the chief calls it.
+        """
+        manifest = self._read_manifest()
+        has_result = self._store.has(self._name)
+        if has_result and not manifest:
+            raise UserError(f"{self.where} exists, and would be lost. Move it away.")
+        if has_result or self._store.has(self._parts_folder):
+            self._refuse_other_job(manifest.get("job", {}))
+            self._version = manifest.get("rows_version", 1)
+        if has_result and "summary" in manifest:
+            self._refuse_damaged_result(manifest)
+            self._store.remove(self._parts_folder)
+            return Summary.from_counts(manifest["summary"])
+        self._write_manifest()
+        return None
+
+    def add(self, results: Iterable[RowResult]) -> None:
+        """Store finished rows as one part. Any rank may call it, with rows in any order."""
+        results = sorted(results, key=lambda result: result.row)
+        if not results:
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            part = Path(scratch, "part.jsonl")
+            write_rows(part, map(_to_line, results))
+            checksum = _CHECKSUM_PREFIX + checksums.hash_file(part)
+            name = f"{results[0].row:012d}-{self._job_mark}-{checksum}.jsonl"
+            with self._store.writing(f"{self._parts_folder}/{name}") as path:
+                shutil.copyfile(part, path)
+
+    def done(self, total: int) -> np.ndarray:
+        """Return `total` booleans, which are true for the rows that an undamaged part holds."""
+        is_done = np.zeros(total, bool)
+        with self._store.reading(self._parts_folder) as folder:
+            for part in self._parts_in(folder):
+                if _is_damaged(part):
+                    log.warning("%s of %s is damaged. Its rows run again.", part.name, self.where)
+                is_done[[result.row for result in _read_part(part)]] = True
+        return is_done
+
+    def unfinished(self) -> Iterator[RowResult]:
+        """Yield the rows stored so far, once each and in order. A finished job yields none."""
+        if self._store.has(self._name):
+            return
+        with self._store.reading(self._parts_folder) as folder:
+            yield from merge_parts(self._parts_in(folder))
+
+    def finish(self, total: int) -> Summary:
+        """Merge the parts into the result, and remove them. Only the chief calls it.
+
+        It raises `UserError` unless the parts hold every row from 0 to `total - 1`.
+        """
+        if self._read_manifest().get("job") != self._job:
+            raise UserError(f"Another job has begun to write {self.where}. Name another output.")
+        summary = Summary()
+        with self._store.reading(self._parts_folder) as folder:
+            parts = self._parts_in(folder)
+            outputs = self._counted_outputs(parts, total, summary)
+            file_checksums = {"result": self._write_result(outputs)}
+            if summary.dropped:
+                file_checksums["dropped"] = self._write_dropped(parts)
+        self._write_manifest(summary=summary.counts(), **file_checksums)
+        self._store.remove(self._parts_folder)
+        return summary
+
+    def results(self) -> list[Any]:
+        """Return the rows of a finished result, which must be a JSON Lines file."""
+        with self._store.reading(self._name) as path, path.open(encoding="utf-8") as stream:
+            return [json.loads(line, parse_float=TypedNumber) for line in stream]
+
+    def dropped(self) -> Iterator[DroppedRow]:
+        """Yield the input rows of a finished job that gave no output, in input order."""
+        if not self._read_manifest()["summary"].get("dropped"):
+            return
+        with self._store.reading(self._dropped_file) as path, path.open(encoding="utf-8") as stream:
+            for line in stream:
+                yield DroppedRow(**json.loads(line))
+
+    def discard(self) -> None:
+        """Delete the result and its parts, so that all rows run again. Only the chief calls it."""
+        if self._store.has(self._name):
+            (self._store.path / self._name).unlink()
+        self._store.remove(f"{self._name}.parts")
+        self._version = ROWS_VERSION
+
+    def rewrite(self, rows: Iterable[object]) -> None:
+        """Replace a finished result with the same rows, which have gained fields.
+
+        Only the chief calls it.
+        """
+        manifest = self._read_manifest()
+        self._version = manifest.get("rows_version", 1)
+        unchanged = {key: manifest[key] for key in ("summary", "dropped") if key in manifest}
+        # While the manifest has no checksum, a kill leaves the old file or the new one valid.
+        self._write_manifest(**unchanged)
+        with self._store.writing(self._name) as path:
+            write_rows(path, rows)
+            checksum = checksums.hash_file(path)
+        self._write_manifest(**unchanged, result=checksum)
+
+    def _read_manifest(self) -> dict[str, Any]:
+        """Return the manifest, which is empty if no job has begun."""
+        with self._store.reading(self._manifest_file) as path:
+            try:
+                return read_stored(path) if path.exists() else {}
+            except Damage:
+                problem = f"{self._store.where}/{self._manifest_file} is damaged"
+        if self._store.has(self._name):
+            raise Damage(f"{problem}. Move {self.where} away, and run again.")
+        log.warning("%s. It is written again.", problem)
+        # The parts bear their job's mark, so another job's cannot be taken for ours.
+        return {"job": self._job, "rows_version": ROWS_VERSION}
+
+    def _write_manifest(self, **entries: object) -> None:
+        with self._store.writing(self._manifest_file) as path:
+            write_stored(path, {"job": self._job, **entries, "rows_version": self._version})
+
+    def _refuse_other_job(self, earlier_job: dict[str, Any]) -> None:
+        changes = differences(earlier_job, self._job)
+        if changes:
+            listed = "; ".join(changes.values())
+            raise UserError(
+                f"{self.where} was begun by a different job: {listed:.600}. "
+                f"Undo that, name another output, or delete it and {self._name}.parts."
+                + self._advice_on(changes)
+            )
+
+    def _advice_on(self, changed_keys: Iterable[str]) -> str:
+        """Return further sentences for the refusal of another job. A subclass may know some."""
+        return ""
+
+    def _refuse_damaged_result(self, manifest: dict[str, Any]) -> None:
+        if "result" in manifest and manifest["result"] != self._checksum_of(self._name):
+            raise Damage(
+                f"{self.where} is damaged, or was edited after it was written. Move it away, "
+                "and the same command writes it again."
+            )
+        if "dropped" in manifest and manifest["dropped"] != self._checksum_of(self._dropped_file):
+            raise Damage(
+                f"{self._store.where}/{self._dropped_file} is damaged. Move {self.where} away, "
+                "and the same command writes both again."
+            )
+
+    def _checksum_of(self, name: str) -> str:
+        with self._store.reading(name) as path:
+            return checksums.hash_file(path) if path.is_file() else ""
+
+    def _parts_in(self, folder: Path) -> list[Path]:
+        """Return this job's parts, in the order of their first rows."""
+        return sorted(folder.glob(f"[0-9]*-{self._job_mark}-*.jsonl"))
+
+    def _counted_outputs(self, parts: list[Path], total: int, summary: Summary) -> Iterator[Any]:
+        """Yield the outputs of all rows in order, and add each row to `summary` on the way."""
+        for result in merge_parts(parts):
+            if result.row != summary.rows:
+                break
+            summary.rows += 1
+            summary.errors += result.failed
+            summary.tokens += result.tokens
+            summary.outputs += len(result.outputs)
+            summary.dropped += not result.outputs
+            yield from result.outputs
+        if summary.rows != total:
+            raise UserError(
+                f"Row {summary.rows + 1} is missing from {self.where}.parts. Put the output "
+                "where all nodes see it, and run again."
+            )
+
+    def _write_result(self, outputs: Iterable[object]) -> str:
+        """Write the result, and return its checksum."""
+        with self._store.writing(self._name) as path:
+            write_rows(path, outputs)
+            checksum = checksums.hash_file(path)
+            # The same file may be there already, if a kill came before the manifest told of it.
+            if self._store.has(self._name) and self._checksum_of(self._name) != checksum:
+                raise UserError(
+                    f"{self.where} exists, and would be lost. Move it away, and the same command "
+                    "writes the finished rows."
+                )
+        return checksum
+
+    def _write_dropped(self, parts: list[Path]) -> str:
+        """Write the list of dropped rows, and return its checksum."""
+        dropped = (result for result in merge_parts(parts) if not result.outputs)
+        with self._store.writing(self._dropped_file) as path:
+            write_rows(path, ({"row": result.row, "reason": result.reason} for result in dropped))
+            return checksums.hash_file(path)
+
+
+def begun_version(store: OutputStore, name: str) -> int | None:
+    """Return the `ROWS_VERSION` under which the result `name` was begun.
+
+    Return None if neither the result nor any part of it is stored.
+    """
+    if not (store.has(name) or store.has(f"{name}.parts/rows")):
+        return None
+    # `Ledger.open` tells of a manifest that is missing or damaged.
+    with store.reading(f"{name}.parts/job.json") as path, contextlib.suppress(Damage):
+        if path.exists():
+            return int(read_stored(path).get("rows_version", 1))
+    return ROWS_VERSION
+
+
+def refuse_other_subject(store: OutputStore, name: str, subject: dict[str, Any]) -> None:
+    """Refuse a stored result `name` whose job differs from `subject` in a key that both have.
+
+    Call it for a result that this job does not write, but that would stay among its files.
+    """
+    with store.reading(f"{name}.parts/job.json") as path:
+        try:
+            earlier_job = read_stored(path)["job"] if path.is_file() else {}
+        except Damage:  # The job that needs the manifest tells of that.
+            return
+    for key, value in _as_stored(subject).items():
+        if key in earlier_job and earlier_job[key] != value:
+            raise UserError(
+                f"{store.where}/{name} is of another {key}, and would be taken for this job's. "
+                f"Name another output, or delete it and {name}.parts."
+            )
+
+
+def merge_parts(parts: list[Path]) -> Iterator[RowResult]:
+    """Yield the rows of `parts` in order, once each. `parts` must be sorted by name.
+
+    A row can be in two parts if a dying rank stored it after a new start had begun.
+    """
+    for _, copies in itertools.groupby(_in_order(parts), key=lambda result: result.row):
+        yield next(copies)
+
+
+def _in_order(parts: list[Path]) -> Iterator[RowResult]:
+    """Parts are named by their first row, so only those that overlap are in memory at once."""
+    waiting: list[tuple[int, int, RowResult]] = []
+    arrivals = itertools.count()  # It breaks the tie between copies of one row.
+    for part in parts:
+        first_row = int(part.name.partition("-")[0])
+        while waiting and waiting[0][2].row < first_row:
+            yield heapq.heappop(waiting)[2]
+        for result in _read_part(part):
+            heapq.heappush(waiting, (result.row, next(arrivals), result))
+    while waiting:
+        yield heapq.heappop(waiting)[2]
+
+
+def _as_stored(job: dict[str, Any]) -> dict[str, Any]:
+    """Return `job` as JSON gives it back, with lists for tuples, so that the two compare equal."""
+    return dict(json.loads(json.dumps(job)))
+
+
+def _is_damaged(part: Path) -> bool:
+    """Whether a part fails the checksum in its name. Older parts have none, and pass."""
+    _, has_checksum, checksum = part.stem.rpartition(_CHECKSUM_PREFIX)
+    return bool(has_checksum) and checksums.hash_file(part) != checksum
+
+
+def _read_part(part: Path) -> list[RowResult]:
+    """A damaged part has no rows. An older one, without a checksum, has those before the damage."""
+    if _is_damaged(part):
+        return []
+    results = []
+    with contextlib.suppress(ValueError), part.open("rb") as stream:
+        for line in stream:
+            results.append(_from_line(json.loads(line, parse_float=TypedNumber)))
+    return results
+
+
+def _to_line(result: RowResult) -> dict[str, Any]:
+    """Return a part's line. A single output is stored as `out`, which every release reads."""
+    line: dict[str, Any] = {"row": result.row}
+    if len(result.outputs) == 1:
+        line["out"] = result.outputs[0]
+    else:
+        line["outputs"] = list(result.outputs)
+        line["reason"] = result.reason
+    return line | {"tokens": result.tokens, "failed": result.failed}
+
+
+def _from_line(line: dict[str, Any]) -> RowResult:
+    return RowResult(
+        row=line["row"],
+        outputs=[line["out"]] if "out" in line else line["outputs"],
+        reason=line.get("reason"),
+        tokens=line.get("tokens", 0),
+        failed=line.get("failed", False),
+    )
