@@ -40,6 +40,9 @@ class JobHooks:
     tokens_in: Callable[[int], int] | None
     """The first so many steps, where that is known beforehand."""
     has_perplexity: bool
+    ranking: Ranking | None = None  # OLD: remove the three defaults
+    check_result: Callable[[], None] | None = None
+    load_weights: Callable[[Path], bool] | None = None
 
 
 class Session:
@@ -58,7 +61,7 @@ class Session:
         self._save_minutes = save_minutes
         self._resumed = start.record if start else None
         self._settings = resuming.fixed_settings(trainer, job.settings if job else None)
-        ranking = Ranking(*trainer.main_metric()) if job else None
+        ranking = (job.ranking or Ranking(*trainer.main_metric())) if job else None
         self.checkpoints = Checkpoints(trainer, trial, self._settings, ranking)
         self.checkpoints.latest = start.name if start and self._resumed else None
         tokens = self._resumed.tokens if self._resumed else 0
@@ -223,7 +226,8 @@ class Session:
         # Reported first, so that no checkpoint is ahead of the metrics.
         stopped = self._report(self._has_logged_step(), over)
         if over and self.job:
-            trainer.method.check_result()  # Before the checkpoint that marks the run as finished.
+            # Before the checkpoint that marks the run as finished.
+            (self.job.check_result or trainer.method.check_result)()
         if trial.ranks.is_chief:
             trial.report_progress(1.0 if over else state.global_step / state.max_steps)
         is_best = state.best_global_step == state.global_step

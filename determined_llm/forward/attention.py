@@ -1,4 +1,8 @@
-"""The attention function of a flat row, in which each example sees only itself."""
+"""The attention function of the flat pass, in which each example sees only itself.
+
+Importing this module registers the function with transformers. A model that uses it still serves
+ordinary padded passes, for which the function hands over to the model's previous attention.
+"""
 
 import functools
 import sys
@@ -6,49 +10,76 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from determined_llm.forward import probe
-from determined_llm.forward.attention_kernels import KERNELS, Options, per_example, prove_kernel
+from determined_llm.forward.attention_kernels import KERNELS, Kernel, per_example, prove_kernel
+from determined_llm.forward.attention_layers import (
+    AttentionLayer,
+    AttentionSettings,
+    correct_temperature,
+)
 from determined_llm.forward.layout import current_layout
-from determined_llm.forward.reach import AttentionLayer, correct_temperature, reach_of
+from determined_llm.forward.probe import why_not
+from determined_llm.models import upstream
 
 NAMES = {"sdpa": "detllm_or_sdpa", "eager": "detllm_or_eager"}
-"""By the implementation that serves the model's ordinary passes."""
+"""Our function's registered names, by the implementation that serves ordinary passes."""
+
+_PER_EXAMPLE = "per example"
 
 
-def placeholder_mask(device: torch.device) -> torch.Tensor:
-    """Every model hands a 4D mask on untouched, and builds none of its own."""
+def use_flat_attention(
+    causal_lm: PreTrainedModel, layers: Mapping[torch.nn.Module, AttentionLayer]
+) -> None:
+    """Make a model attend through our function. `layers` comes from `measure_attention`."""
+    for module, layer in layers.items():
+        module.measured_reach = layer.reach  # type: ignore[assignment]
+    previous = upstream.attention_name(causal_lm)
+    upstream.name_attention(causal_lm, NAMES.get(previous, NAMES["sdpa"]))
+
+
+def use_kernel(module: torch.nn.Module, kernel: Kernel, dtype: torch.dtype) -> None:
+    """Make one attention module run `kernel` in flat passes, on inputs cast to `dtype`."""
+    module.proved_kernel = (kernel, dtype)  # type: ignore[assignment]
+
+
+def placeholder_mask(device: torch.device) -> Tensor:
+    """Return a mask that nothing reads. Given any 4D mask, a model does not build a real one."""
     return torch.zeros(1, 1, 1, 1, dtype=torch.int64, device=device)
 
 
 @torch.compiler.disable  # The lengths change with every batch.
 def _attention(
-    own: str,
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    ordinary_name: str,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
-    if (layout := current_layout()) is None:
+) -> tuple[Tensor, None]:
+    """Take `(1, heads, tokens, width)` and return `(1, tokens, heads, width)`, as models expect."""
+    layout = current_layout()
+    if layout is None:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-        plain = AttentionInterface().get_interface(own, eager)
-        return plain(module, query, key, value, attention_mask, **options)
-    kernel, dtype = vars(module).get("proved_kernel", (per_example, value.dtype))
-    scale, cap, dropout = (options.get(name) for name in ("scaling", "softcap", "dropout"))
-    settings = Options(layout, reach_of(module), scale, cap, dropout or 0.0)
+        ordinary = AttentionInterface().get_interface(ordinary_name, eager)
+        return ordinary(module, query, key, value, attention_mask, **options)
 
-    def attend(*tensors: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
-        return kernel(*tensors, settings._replace(sinks=sinks))
-
+    kernel, dtype = getattr(module, "proved_kernel", (per_example, value.dtype))
+    settings = AttentionSettings.of(module.measured_reach, options, query.shape[3])
     query = correct_temperature(module, query, layout.position_ids)
-    tensors, sinks = [x.to(dtype) for x in (query, key, value)], options.get("s_aux")
+    tensors = [tensor.to(dtype) for tensor in (query, key, value)]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        return kernel(query, key, value, layout, settings._replace(sinks=sinks))
+
     if layout.group:
-        return layout.group.attend(attend, tensors, sinks).to(value.dtype), None
-    output = attend(*(layout.spread(x, 2) for x in tensors), sinks=sinks)
-    return layout.collect(output, 1).to(value.dtype), None
+        output = layout.group.attend(attend, tensors, settings.sinks)
+    else:
+        all_queries, all_keys, all_values = (layout.spread(tensor, 2) for tensor in tensors)
+        output = layout.collect(attend(all_queries, all_keys, all_values, settings.sinks), 1)
+    return output.to(value.dtype), None
 
 
 def choose_kernels(
@@ -57,38 +88,51 @@ def choose_kernels(
     candidates: Sequence[str],
     dtype: torch.dtype,
 ) -> tuple[list[str], str | None]:
-    """Each kind of layer takes the first that is proved for it. Collective.
+    """Give each attention layer the first candidate kernel that passes its proof on this device.
 
-    Returns the kernels in use, and why layers that took none of them attend per example.
+    A layer for which none passes attends to one example at a time. All ranks must call it.
+
+    Args:
+        model: A model that `make_flat` has changed.
+        layers: Its attention modules, from the verdict of `make_flat`.
+        candidates: Names in `KERNELS`, the preferred one first.
+        dtype: The type in which the kernels are proved, and later run.
+
+    Returns:
+        The names of the kernels in use, and why the first layer that took no candidate did not.
     """
 
-    @functools.cache
+    @functools.cache  # Layers that are alike share one proof.
     def choose(layer: AttentionLayer, dropout: float) -> tuple[str, str | None]:
         reasons = []
         for name in candidates:
-            proof = functools.partial(
-                prove_kernel, KERNELS[name], layer, dropout, dtype, model.device
-            )
-            if not (reason := probe.why_not(model, proof, together=True)):
+            kernel = KERNELS[name]
+            proof = functools.partial(prove_kernel, kernel, layer, dropout, dtype, model.device)
+            reason = why_not(model, proof, together=True)
+            if not reason:
                 return name, None
             reasons.append(f"{name}: {reason}")
-        return "per example", "; ".join(reasons)
+        return _PER_EXAMPLE, "; ".join(reasons)
 
-    verdicts = {module: choose(layer, _dropout(module)) for module, layer in layers.items()}
-    for module, (name, _) in verdicts.items():
-        if name in candidates:
-            vars(module)["proved_kernel"] = KERNELS[name], dtype
-    names = sorted({name for name, _ in verdicts.values()})
-    return names, next((reason for _, reason in verdicts.values() if reason), None)
+    in_use = set()
+    first_reason = None
+    for module, layer in layers.items():
+        name, reason = choose(layer, _dropout_rate(module))
+        in_use.add(name)
+        if name != _PER_EXAMPLE:
+            use_kernel(module, KERNELS[name], dtype)
+        elif reason and not first_reason:
+            first_reason = reason
+    return sorted(in_use), first_reason
 
 
-def _dropout(module: torch.nn.Module) -> float:
-    """The highest rate that it holds. Models name attention's own in many ways."""
+def _dropout_rate(module: torch.nn.Module) -> float:
+    """Return the highest dropout rate in a module, since models name attention's in many ways."""
     rates = [value for name, value in vars(module).items() if "dropout" in name]
     rates += [child.p for child in module.children() if isinstance(child, torch.nn.Dropout)]
     return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
 
 
-for _own, _name in NAMES.items():
-    AttentionInterface.register(_name, functools.partial(_attention, _own))
-    AttentionMaskInterface.register(_name, AttentionMaskInterface()[_own])
+for _ordinary, _ours in NAMES.items():
+    AttentionInterface.register(_ours, functools.partial(_attention, _ordinary))
+    AttentionMaskInterface.register(_ours, AttentionMaskInterface()[_ordinary])

@@ -1,13 +1,14 @@
-"""Three ways to attend within the examples of a flat row, and the proof that picks one.
+"""Three kernels that attend within the examples of a flat row, and the proof of a kernel.
 
-Each takes query, key and value as `(1, heads, tokens, width)`, and returns tokens before heads.
+A flat row holds the tokens of several examples end to end, and its `Layout` says where each begins.
+`per_example` runs anywhere. `varlen` and `flex` serve all examples in one call on a GPU.
 """
 
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,138 +16,155 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from determined_llm.forward import probe
+from determined_llm.forward.attention_layers import (
+    AttentionLayer,
+    AttentionSettings,
+    Reach,
+    plain_attention,
+    without_sinks_share,
+)
 from determined_llm.forward.layout import Layout, to_device
-from determined_llm.forward.probe import Unsuitable
-from determined_llm.forward.reach import AttentionLayer, Reach
+from determined_llm.forward.probe import Unsuitable, gap
 
-# Without cuDNN's, which builds a graph for each new length.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""torch's attention backends, without cuDNN's, which builds a graph for each new length."""
+
 _FLEX_BLOCK = 128
 _CUDNN_MULTIPLE = 128  # Few examples have such a length by chance.
-# The second row makes shapes dynamic, and the third is one of blocks.
-_PROOF_ROWS, _PROOF_REACH = ((150, 3, 70, 1, 200), (150, 3, 70), (128, 128)), 48
+# The lengths of the examples in each row of a proof. The second row makes a compiler's shapes
+# dynamic, and the third has blocks of one length, as in pretraining.
+_PROOF_ROWS = ((150, 3, 70, 1, 200), (150, 3, 70), (128, 128))
+_PROOF_REACH = 48
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Layout, AttentionSettings], Tensor]
+"""Takes query, key and value as `(1, heads, tokens, width)`. Returns `(1, tokens, heads, width)`.
+
+Key and value may have fewer heads than the query, and the value may have another width.
+"""
 
 
-class Options(NamedTuple):
-    layout: Layout
-    reach: Reach
-    scale: float | None = None
-    cap: float | None = None
-    dropout: float = 0.0
-    sinks: Tensor | None = None
-    """For each head, the score of a key that has no value."""
+def _piece_bounds(layout: Layout, chunk: int) -> np.ndarray:
+    """Return where each piece of the row begins, and where the last ends.
+
+    No token sees outside its piece, which is an example or, with chunked attention, a chunk of one.
+    """
+    positions = layout.positions % chunk if chunk else layout.positions
+    return np.append(np.flatnonzero(positions == 0), len(positions))
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
+def _piece_lengths(layout: Layout, chunk: int) -> list[int]:
+    return list(np.diff(_piece_bounds(layout, chunk)).tolist())
 
 
-def _starts(layout: Layout, chunk: int) -> np.ndarray:
-    """A chunk is as closed as an example."""
-    begins = layout.positions % chunk if chunk else layout.positions
-    return np.append(np.flatnonzero(begins == 0), len(begins))
-
-
-def _pieces(layout: Layout, chunk: int) -> list[int]:
-    return list(np.diff(_starts(layout, chunk)).tolist())
-
-
-def _repeated(query: Tensor, *shared: Tensor) -> list[Tensor]:
-    return [x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in shared]
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Repeat the heads of a key or a value, so that each head of the query has a copy."""
+    return shared.repeat_interleave(query.shape[1] // shared.shape[1], 1)
 
 
 def _as_batch(count: int, *rows: Tensor) -> list[Tensor]:
-    """Blocks of pretraining text have one length, and so make an ordinary batch."""
-    return [x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in rows]
+    """View flat rows of `count` pieces of one length as `(count, heads, length, width)`."""
+    return [row[0].unflatten(1, (count, -1)).transpose(0, 1) for row in rows]
 
 
-def per_example(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    """The quickest on a CPU, and what serves when nothing else does."""
-    lengths = options.layout.derive(_pieces, options.reach.chunk)
-    if len(set(lengths)) == 1:
-        batch = _as_batch(len(lengths), query, key, value)
-        return _attend(*batch, options=options).flatten(0, 1)[None]
-    pieces = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
-    return torch.cat([_attend(*piece, options=options) for piece in pieces], dim=1)
-
-
-def _attend(*tensors: Tensor, options: Options) -> Tensor:
-    query, key, value = tensors
-    length, window, mask = query.shape[2], options.reach.window, None
-    is_plain = not options.cap and options.sinks is None
-    if not is_plain or 0 < window < length:
-        mask = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
-    if mask is not None or not query.is_cpu:  # Or SDPA would keep all the scores.
-        key, value = _repeated(query, key, value)
-    if is_plain:
-        with sdpa_kernel(SDPA_BACKENDS):
-            output = F.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                attn_mask=mask,
-                dropout_p=options.dropout,
-                is_causal=mask is None,
-                scale=options.scale,
-                enable_gqa=key.shape[1] != query.shape[1],
-            )
-        return output.transpose(1, 2).contiguous()
-    with torch.autocast(query.device.type, enabled=False):
-        scores = query.float() @ key.float().mT * (options.scale or query.shape[3] ** -0.5)
-    if options.cap:
-        scores = (scores / options.cap).tanh() * options.cap
-    scores = torch.where(mask, scores, -torch.inf)  # type: ignore[arg-type]
-    shares = F.dropout(scores.softmax(3), options.dropout)
-    output = shares.to(value.dtype) @ value
-    return (
-        _with_sinks(output, lambda: scores.logsumexp(3), options.sinks).transpose(1, 2).contiguous()
+def per_example(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
+) -> Tensor:
+    """Attend to one example at a time. This `Kernel` serves any layer, and is quickest on a CPU."""
+    lengths = layout.derive(_piece_lengths, settings.reach.chunk)
+    if len(set(lengths)) == 1:  # As with blocks of pretraining text, which make an ordinary batch.
+        query, key, value = _as_batch(len(lengths), query, key, value)
+        return _attend_causally(query, key, value, settings).flatten(0, 1)[None]
+    pieces = zip(
+        query.split(lengths, 2), key.split(lengths, 2), value.split(lengths, 2), strict=True
     )
+    return torch.cat([_attend_causally(*piece, settings) for piece in pieces], dim=1)
 
 
-def _with_sinks(output: Tensor, log_total: Callable[[], Tensor], sinks: Tensor | None) -> Tensor:
-    """A sink only takes its share from the other keys."""
-    if sinks is None:
-        return output
-    return output * (log_total() - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
+def _attend_causally(
+    query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
+) -> Tensor:
+    """Attend within each row of an ordinary batch, and return `(rows, tokens, heads, width)`."""
+    window = settings.reach.window
+    if not settings.suits_sdpa:
+        output = plain_attention(query, key, value, _causal_mask(query, window), settings)
+        return output.transpose(1, 2).contiguous()
+    mask = _causal_mask(query, window) if 0 < window < query.shape[2] else None
+    if mask is not None or not query.is_cpu:  # With shared heads, SDPA would keep all the scores.
+        key = _for_each_head(key, query)
+        value = _for_each_head(value, query)
+    with sdpa_kernel(SDPA_BACKENDS):
+        output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            dropout_p=settings.dropout,
+            is_causal=mask is None,
+            scale=settings.scale,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+    return output.transpose(1, 2).contiguous()
 
 
-def _boundaries(layout: Layout, chunk: int) -> tuple[Tensor, int]:
-    starts = _starts(layout, chunk)
-    return to_device(starts, layout.device, torch.int32), int(np.diff(starts).max())
+def _causal_mask(query: Tensor, window: int) -> Tensor:
+    length = query.shape[2]
+    causal = query.new_ones(length, length, dtype=torch.bool).tril()
+    return causal.triu(1 - window) if window else causal
 
 
-def varlen(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    """One flash kernel for all examples: FlashAttention's own, or PyTorch's build."""
-    if options.cap or options.sinks is not None:
+def _bounds_and_longest(layout: Layout, chunk: int) -> tuple[Tensor, int]:
+    bounds = _piece_bounds(layout, chunk)
+    return to_device(bounds, layout.device, torch.int32), int(np.diff(bounds).max())
+
+
+def varlen(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
+) -> Tensor:
+    """Attend with one flash kernel for all examples. This `Kernel` has no soft cap and no sinks.
+
+    It uses the `flash_attn` package if that is installed, and otherwise PyTorch's build.
+    """
+    if not settings.suits_sdpa:
         raise Unsuitable("it has no soft cap or sinks")
-    ends, longest = options.layout.derive(_boundaries, options.reach.chunk)
-    window, width = (options.reach.window - 1, 0), value.shape[3]
-    if width < query.shape[3]:  # As in latent attention.
-        value = F.pad(value, (0, query.shape[3] - width))
-    is_even = longest * (len(ends) - 1) == query.shape[2] and not longest % _CUDNN_MULTIPLE
-    if is_even and not options.reach.window and not options.dropout:
-        return _even_blocks(_as_batch(len(ends) - 1, query, key, value), options.scale)[..., :width]
+    bounds, longest = layout.derive(_bounds_and_longest, settings.reach.chunk)
+    pieces = len(bounds) - 1
+    value_width = value.shape[3]
+    if value_width < query.shape[3]:  # As in latent attention. The kernel takes one width.
+        value = F.pad(value, (0, query.shape[3] - value_width))
+
+    has_even_blocks = longest * pieces == query.shape[2] and longest % _CUDNN_MULTIPLE == 0
+    if has_even_blocks and not settings.reach.window and not settings.dropout:
+        batch = _as_batch(pieces, query, key, value)
+        return _attend_even_blocks(batch, settings.scale)[..., :value_width]
+
     if importlib.util.find_spec("flash_attn"):
         from flash_attn import flash_attn_varlen_func
 
-        extra = {"dropout_p": options.dropout, "softmax_scale": options.scale, "causal": True}
-        kernel = functools.partial(flash_attn_varlen_func, **extra)
-    elif options.dropout:
+        kernel = functools.partial(
+            flash_attn_varlen_func,
+            dropout_p=settings.dropout,
+            softmax_scale=settings.scale,
+            causal=True,
+        )
+    elif settings.dropout:
         raise Unsuitable("PyTorch's has no dropout")
     else:
         from torch.nn.attention.varlen import varlen_attn
 
-        kernel = functools.partial(varlen_attn, scale=options.scale)
+        kernel = functools.partial(varlen_attn, scale=settings.scale)
         if _takes_grouped_heads(varlen_attn):
             kernel = functools.partial(kernel, enable_gqa=True)
         else:
-            key, value = _repeated(query, key, value)
-    rows = (x[0].transpose(0, 1) for x in (query, key, value))
-    return kernel(*rows, ends, ends, longest, longest, window_size=window)[None, ..., :width]
+            key = _for_each_head(key, query)
+            value = _for_each_head(value, query)
+    tokens_first = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+    window = (settings.reach.window - 1, 0)  # The keys seen before and after. -1 means all.
+    output = kernel(*tokens_first, bounds, bounds, longest, longest, window_size=window)
+    return output[None, ..., :value_width]
 
 
-def _even_blocks(batch: list[Tensor], scale: float | None) -> Tensor:
-    """Their shapes recur, so cuDNN's kernel repays its graph."""
+def _attend_even_blocks(batch: list[Tensor], scale: float) -> Tensor:
+    """Prefer cuDNN's kernel. The shapes of pretraining blocks recur, so it repays its graph."""
     query, key, value = batch
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *SDPA_BACKENDS], set_priority=True):
         output = F.scaled_dot_product_attention(
@@ -161,20 +179,30 @@ def _takes_grouped_heads(function: Callable) -> bool:
 
 
 def _block_mask(layout: Layout, reach: Reach, size: int) -> object:
-    """Built from each token's first key, so that no table of all pairs ever exists."""
+    """Build FlexAttention's mask for a row that is padded to `size` tokens.
+
+    It follows from the first key that each token sees, so no table of all pairs ever exists.
+    """
     from torch.nn.attention.flex_attention import BlockMask
 
-    first = np.arange(size)  # A token that pads the row sees itself.
-    first[: len(layout.positions)] += reach.first_seen(layout.positions) - layout.positions
-    by_block = first.reshape(-1, _FLEX_BLOCK)
-    blocks = np.arange(len(by_block))
-    is_full = (blocks * _FLEX_BLOCK >= by_block[:, -1:]) & (blocks < blocks[:, None])
-    is_cut = (blocks >= by_block[:, :1] // _FLEX_BLOCK) & (blocks <= blocks[:, None]) & ~is_full
-    tables = [
-        to_device(table, layout.device, torch.int32)[None, None]
-        for kind in (is_cut, is_full)
-        for table in (kind.sum(1), np.argsort(~kind, axis=1, kind="stable"))
-    ]
+    positions = layout.positions
+    first = np.arange(size)  # A token that pads the row sees only itself.
+    first[: len(positions)] += reach.first_seen(positions) - positions
+
+    # These tables have a row for each block of queries, and a column for each block of keys.
+    first_by_block = first.reshape(-1, _FLEX_BLOCK)
+    key_blocks = np.arange(len(first_by_block))
+    query_blocks = key_blocks[:, None]
+    is_full = (key_blocks * _FLEX_BLOCK >= first_by_block[:, -1:]) & (key_blocks < query_blocks)
+    is_seen = (key_blocks >= first_by_block[:, :1] // _FLEX_BLOCK) & (key_blocks <= query_blocks)
+    is_partial = is_seen & ~is_full
+
+    tables = []
+    for is_chosen in (is_partial, is_full):
+        counts = is_chosen.sum(1)
+        chosen_first = np.argsort(~is_chosen, axis=1, kind="stable")
+        for table in (counts, chosen_first):
+            tables.append(to_device(table, layout.device, torch.int32)[None, None])
     first_keys = to_device(first, layout.device, torch.int32)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -191,58 +219,91 @@ def _flex_function(cap: float | None, compiled: bool) -> Callable:
         return (score / cap).tanh() * cap  # type: ignore[operator]
 
     function: Callable = torch.compile(flex_attention) if compiled else flex_attention
-    change = capped if cap else None
-    return functools.partial(function, score_mod=change, return_aux=AuxRequest(lse=True))
+    score_mod = capped if cap else None
+    return functools.partial(function, score_mod=score_mod, return_aux=AuxRequest(lse=True))
 
 
-def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    """One FlexAttention kernel for all examples. It is compiled at its first call."""
-    if options.dropout:
+def flex(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
+) -> Tensor:
+    """Attend with one FlexAttention call for all examples. This `Kernel` has no dropout.
+
+    On a GPU it is compiled at its first call.
+    """
+    if settings.dropout:
         raise Unsuitable("it has no dropout")
     tokens = query.shape[2]
     # Whole blocks, and at least two, so that one compilation serves every length.
-    size = max(-(-tokens // _FLEX_BLOCK), 2) * _FLEX_BLOCK
-    output, extra = _flex_function(options.cap, query.is_cuda)(
-        *(F.pad(x, (0, 0, 0, size - tokens)).contiguous() for x in (query, key, value)),
-        block_mask=options.layout.derive(_block_mask, options.reach, size),
-        scale=options.scale,
+    size = max(math.ceil(tokens / _FLEX_BLOCK), 2) * _FLEX_BLOCK
+    padded = [
+        F.pad(tensor, (0, 0, 0, size - tokens)).contiguous() for tensor in (query, key, value)
+    ]
+    # The default is left unsaid. A compiler that met two numbers here would make the scale dynamic.
+    scale = None if settings.scale == query.shape[3] ** -0.5 else settings.scale
+    function = _flex_function(settings.cap, compiled=query.is_cuda)
+    output, extra = function(
+        *padded,
+        block_mask=layout.derive(_block_mask, settings.reach, size),
+        scale=scale,
         enable_gqa=True,
     )
-    output = _with_sinks(output, lambda: extra.lse, options.sinks)
+    if settings.sinks is not None:
+        output = without_sinks_share(output, extra.lse, settings.sinks)
     return output[:, :, :tokens].transpose(1, 2).contiguous()
 
 
 KERNELS: dict[str, Kernel] = {"varlen": varlen, "flex": flex}
+"""The kernels that must be proved before they are used, by the names that a plan gives them."""
 
 
 @torch.enable_grad()
 def prove_kernel(
     kernel: Kernel, layer: AttentionLayer, dropout: float, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Its output and gradients against `per_example` in fp32, past a window and a block."""
+    """Compare a kernel's output and gradients in `dtype` with those of `per_example` in fp32.
+
+    The inputs are random, in the sizes of `layer`. Its window or chunk is shortened, so that the
+    examples are longer than it. With `dropout`, the kernel only has to run.
+
+    Raises:
+        Unsuitable: The results differ by more than rounding, or the kernel lacks a feature.
+    """
     reach = Reach(*(min(limit, _PROOF_REACH) for limit in layer.reach))
+    tolerance = max(4 * torch.finfo(dtype).eps, 2e-3)
+
+    def results(function: Kernel, precision: torch.dtype, lengths: Sequence[int]) -> list[Tensor]:
+        *inputs, d_output = _random_inputs(layer, sum(lengths), dtype, device)
+        query, key, value, sinks = (tensor.to(precision).requires_grad_() for tensor in inputs)
+        settings = AttentionSettings(layer.width**-0.5, reach, layer.cap)
+        differentiated = [query, key, value]
+        if layer.has_sinks:
+            settings = settings._replace(sinks=sinks)
+            differentiated.append(sinks)
+        layout = Layout(lengths, device)
+        with torch.autocast(device.type, enabled=False):
+            output = function(query, key, value, layout, settings)
+            if dropout:
+                function(query, key, value, layout, settings._replace(dropout=dropout))
+        return [output, *torch.autograd.grad(output, differentiated, d_output.to(precision))]
+
     for lengths in _PROOF_ROWS:
-        generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
-        sizes = [
-            (1, layer.heads, tokens, layer.width),
-            (1, layer.key_heads, tokens, layer.width),
-            (1, layer.key_heads, tokens, layer.value_width),
-            (layer.heads,),
-            (1, tokens, layer.heads, layer.value_width),
-        ]
-        *inputs, d_output = (torch.randn(s, generator=generator).to(device, dtype) for s in sizes)
-        results = []
-        for function, precision in ((kernel, dtype), (per_example, torch.float32)):
-            query, key, value, sinks = (x.detach().to(precision).requires_grad_() for x in inputs)
-            tensors = query, key, value
-            used = (*tensors, sinks) if layer.has_sinks else tensors
-            options = Options(Layout(lengths, device), reach, None, layer.cap)
-            options = options._replace(sinks=sinks if layer.has_sinks else None)
-            with torch.autocast(device.type, enabled=False):
-                output = function(*tensors, options)
-                if dropout:  # It only has to run.
-                    function(*tensors, options._replace(dropout=dropout))
-            results.append([output, *torch.autograd.grad(output, used, d_output.to(precision))])
-        limit = max(4 * torch.finfo(dtype).eps, 2e-3)
-        if not all(gap <= limit for gap in map(probe.gap, *results)):  # NaN fails too.
+        gaps = map(
+            gap, results(kernel, dtype, lengths), results(per_example, torch.float32, lengths)
+        )
+        if not all(each <= tolerance for each in gaps):  # NaN fails too.
             raise Unsuitable("its results differ from plain attention's")
+
+
+def _random_inputs(
+    layer: AttentionLayer, tokens: int, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """Return a query, key, value, sinks and output's gradient, which are the same at each call."""
+    shapes = [
+        (1, layer.heads, tokens, layer.width),
+        (1, layer.key_heads, tokens, layer.width),
+        (1, layer.key_heads, tokens, layer.value_width),
+        (layer.heads,),
+        (1, tokens, layer.heads, layer.value_width),
+    ]
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]

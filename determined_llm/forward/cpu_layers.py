@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 from transformers.activations import SiLUActivation
 from transformers.models.falcon.modeling_falcon import FalconLinear
-from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.forward import probe
 from determined_llm.models import upstream
+from determined_llm.models.traits import is_llama_mlp
 
 _MAX_LOGIT_CHANGE = 1e-3
 _LEAST_FOR_ONEDNN = 64  # In either size of a weight. Below it, the call costs more than it saves.
@@ -153,7 +153,7 @@ def _gated_forward(mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
     return mlp.down_proj(gate=mlp.gate_proj(hidden), hidden=mlp.up_proj(hidden))
 
 
-def has_forward_of(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:
+def has_forward_of(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:  # OLD: remove
     """By its code, since a clamp or a multiplier might not show in a proof."""
     own, known = (getattr(each.forward, "__code__", None) for each in (type(module), kind))
     parts = ("co_code", "co_names", "co_consts")
@@ -161,7 +161,7 @@ def has_forward_of(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool
 
 
 def _is_like_llamas(module: torch.nn.Module) -> bool:
-    is_gated = has_forward_of(module, LlamaMLP)
+    is_gated = is_llama_mlp(module)
     return is_gated and isinstance(module.act_fn, torch.nn.SiLU | SiLUActivation)
 
 

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from determined_llm.forward import attention, probe
+from determined_llm.forward.attention_layers import AttentionLayer, measure_attention
 from determined_llm.forward.flat import FlatBatch, FlatForward, FlatPass
 from determined_llm.forward.heads import LogitChange, OutputLayer
 from determined_llm.forward.mixers import separate_examples
 from determined_llm.forward.probe import Unsuitable
-from determined_llm.forward.reach import AttentionLayer, measure_attention
 from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of, output_layer_of
 from determined_llm.models.traits import ModelTraits, experts_of
@@ -43,7 +43,7 @@ def make_flat(
         row = torch.tensor(probe.random_tokens(causal_lm, min(7, max_length))[None])
         passes.append(FlatPass(causal_lm, _logit_change(causal_lm, row.to(model.device)), sharded))
         separate_examples(causal_lm, set(layers), one_batch=sharded)
-        upstream.name_attention(causal_lm, attention.NAMES.get(own, attention.NAMES["sdpa"]))
+        attention.use_flat_attention(causal_lm, layers)
         _compare(causal_lm, passes[0], max_length)
 
     if reason := probe.why_not(model, prove, together):

@@ -1,9 +1,8 @@
 """Faster or leaner ways to run a model's blocks, and the proof that lets them be the default."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +13,7 @@ from determined_llm.forward import heads, probe
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import probe_examples
 from determined_llm.models import upstream
+from determined_llm.models.forwards import Forwards, replace_forwards, replacing_forwards
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.traits import experts_of
 from determined_llm.utils.errors import UserError
@@ -23,26 +23,8 @@ _FP8_MULTIPLE = 16
 _PROOF_LENGTHS = (7, 29, 17)  # A sum that is no size of a model's, or a compiler would tie the two.
 _FEED_FORWARD = ("mlp", "feed_forward", "shared_mlp", "block_sparse_moe", "ffn")
 
-Forwards = Mapping[torch.nn.Module, Callable]
-"""What takes the place of some modules' `forward`."""
-
-
-def install(forwards: Forwards) -> None:
-    for module, forward in forwards.items():
-        module.forward = forward
-
-
-@contextlib.contextmanager
-def using(forwards: Forwards) -> Iterator[None]:
-    """Leaves no trace, which a compiled block would take for a change."""
-    own = {module: module.forward for module in forwards if "forward" in vars(module)}
-    install(forwards)
-    try:
-        yield
-    finally:
-        for module in forwards:
-            del module.forward
-        install(own)
+install = replace_forwards  # MOVED
+using = replacing_forwards  # MOVED
 
 
 def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: bool) -> str | None:

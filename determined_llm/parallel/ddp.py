@@ -12,6 +12,7 @@ from determined_llm.callback.resharding import innermost
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.parallel import muon, saving
+from determined_llm.parallel.checkpoints import ShardedState
 
 AS_ADAMW: dict[str, object] = {"optim": "adamw_torch_fused", "optim_args": None}
 """The Trainer's arguments for an optimizer of ours, which starts from AdamW's options."""
@@ -99,6 +100,19 @@ class Parallelism:
         saving.save_model(trainer.model, folder, self.whole, trainer.args.should_save)
         if trainer.args.should_save:
             trainer.processing_class.save_pretrained(folder)
+
+    @property
+    def saves_file_by_file(self) -> bool:
+        return False
+
+    def sharded_state(self, trainer: Trainer) -> ShardedState | None:
+        return None
+
+    def wrapping(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def before_scheduler(self, trainer: Trainer) -> None:
+        """Prepare the wrapped optimizer for the building of its learning-rate scheduler."""
 
     def _save_file_by_file(self, trainer: Trainer) -> None:
         trainer.save_model = lambda folder, **_: self.save_model(trainer, Path(folder))

@@ -12,7 +12,61 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Trainer, modeling_utils
 from transformers.integrations import deepspeed
 
+from determined_llm.parallel.ddp import Parallelism
+
 __all__ = ["TorchDispatchMode"]
+
+
+class ParallelTrainer(Trainer):
+    """A Trainer that lets a `Parallelism` take part in wrapping, saving and restoring.
+
+    All ranks must call each of its methods.
+    """
+
+    def __init__(self, parallelism: Parallelism, **kwargs: object) -> None:
+        self.parallelism = parallelism
+        super().__init__(**kwargs)
+
+    def load_shards(self, checkpoint: Path) -> bool:
+        """Load the weights from a checkpoint's shards, or return False if this job writes none.
+
+        A job passes this method to the callback's session, which decides how weights are loaded.
+        """
+        state = self.parallelism.sharded_state(self)
+        if state is None:
+            return False
+        state.load_weights(checkpoint)
+        return True
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write a Hugging Face folder, one file at a time if no rank can hold the whole model."""
+        if self.parallelism.saves_file_by_file:
+            self.parallelism.save_model(self, Path(output_dir or self.args.output_dir))
+        else:
+            super().save_model(output_dir, _internal_call)
+
+    def create_scheduler(self, *args: object, **kwargs: object) -> object:
+        """Build the learning-rate scheduler, once the parallelism has prepared the optimizer."""
+        self.parallelism.before_scheduler(self)
+        return super().create_scheduler(*args, **kwargs)
+
+    def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
+        with self.parallelism.wrapping():
+            return super()._prepare_for_training(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        state = self.parallelism.sharded_state(self)
+        if state is None:
+            super()._save_optimizer_and_scheduler(output_dir)
+        else:
+            state.save(Path(output_dir))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        state = self.parallelism.sharded_state(self)
+        if state is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        else:
+            state.load_optimizer(Path(checkpoint))
 
 
 def mutates(operation: Callable[..., object]) -> bool:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from determined_llm.forward.attention_layers import Reach
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import padded_inputs
-from determined_llm.forward.reach import Reach
 from determined_llm.models.traits import ModelTraits
 from determined_llm.rendering.example import Example
 from tests.support import families

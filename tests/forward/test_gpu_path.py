@@ -14,12 +14,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention, varlen
 
 from determined_llm.forward import attention_kernels, flat, heads, kernels
-from determined_llm.forward.attention import choose_kernels
+from determined_llm.forward.attention import choose_kernels, use_kernel
+from determined_llm.forward.attention_layers import Reach
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.layout import Layout
-from determined_llm.forward.reach import Reach
+from determined_llm.models.forwards import replace_forwards
 from determined_llm.models.lora_targets import choose_targets
 from tests.forward.test_families import LENGTHS, assert_same_loss_and_gradients, own_loss
 from tests.support import dispatch, families, flash, tiny
@@ -67,8 +68,9 @@ def test_varlen_without_grouped_heads_as_in_torch_2_11(kernels_on_cpu, monkeypat
 
 
 def test_a_kernel_that_is_wrong_or_missing_falls_back_with_a_reason(monkeypatch):
-    def forgets_the_window(query, key, value, options):
-        return attention_kernels.per_example(query, key, value, options._replace(reach=Reach()))
+    def forgets_the_window(query, key, value, layout, settings):
+        settings = settings._replace(reach=Reach())
+        return attention_kernels.per_example(query, key, value, layout, settings)
 
     monkeypatch.setitem(attention_kernels.KERNELS, "flex", forgets_the_window)
     _, used, reason = with_kernels("gemma3_text")
@@ -129,8 +131,8 @@ def on_the_device(name):
     """Proved on the CPU, and then moved. The kernels' own proofs are above."""
     model = with_lora(families.model(name))
     for module in make_flat(model, 256).layers:
-        vars(module)["proved_kernel"] = attention_kernels.varlen, torch.bfloat16
-    kernels.install(grouped_forwards(model))
+        use_kernel(module, attention_kernels.varlen, torch.bfloat16)
+    replace_forwards(grouped_forwards(model))
     return model.to(dispatch.META, torch.bfloat16)
 
 
@@ -198,7 +200,7 @@ def test_nothing_is_compiled_again_after_the_first_step(name):
     model, counter = with_lora(families.model(name)), CompileCounterWithBackend("aot_eager")
     make_flat(model, 256)
     forward, options = FlatForward(model, CPU), {"backend": counter}
-    kernels.install(grouped_forwards(model))
+    replace_forwards(grouped_forwards(model))
     assert kernels.fuse_loss(forward, torch.float32, options) is None
     assert kernels.install_if_proved(forward, kernels.compiled_blocks(model, options), True) is None
 
@@ -219,7 +221,7 @@ def test_nothing_is_compiled_again_after_the_first_step(name):
 def test_tiled_feed_forward_layers_keep_less_and_give_the_same(name):
     model, reference = (families.model(name, intermediate_size=256) for _ in range(2))
     make_flat(model, 256), make_flat(reference, 256)
-    kernels.install(kernels.tiled_feed_forwards(model, 16))
+    replace_forwards(kernels.tiled_feed_forwards(model, 16))
     losses, kept = [], []
     for each in (model, reference):
         kept.append(sizes := [])

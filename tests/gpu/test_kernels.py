@@ -9,12 +9,12 @@ from determined_llm.config.inference_settings import Generation
 from determined_llm.forward import kernels
 from determined_llm.forward.attention import choose_kernels
 from determined_llm.forward.attention_kernels import KERNELS, prove_kernel
+from determined_llm.forward.attention_layers import AttentionLayer, Reach
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward
-from determined_llm.forward.reach import AttentionLayer, Reach
 from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from tests.support import families

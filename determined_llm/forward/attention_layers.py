@@ -1,0 +1,240 @@
+"""What a model's attention layers compute. Training and decoding both build on this module.
+
+`measure_attention` runs a model once to describe each layer as an `AttentionLayer`. During a pass,
+`AttentionSettings` holds what one call asks for. `plain_attention` computes any such call from all
+of its scores, for the layers that no quicker kernel serves.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.utils.generic import maybe_autocast
+
+from determined_llm.forward.probe import Unsuitable
+from determined_llm.models import upstream
+
+_MEASURING = "detllm_measuring"
+# A layer that hands its attention function any other tensor does something that we would omit.
+_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
+
+Positions = TypeVar("Positions", np.ndarray, Tensor)
+
+
+class Reach(NamedTuple):
+    """How far back a token sees. At most one field is set, and 0 means no limit."""
+
+    window: int = 0
+    """A token sees this many tokens, itself included."""
+    chunk: int = 0
+    """The sequence is cut into chunks of this many tokens, and a token sees only its chunk."""
+
+    def first_seen(self, positions: Positions) -> Positions:
+        """Return the earliest position that a token at each of `positions` sees."""
+        if self.window:
+            return (positions + (1 - self.window)).clip(min=0)
+        if self.chunk:
+            return positions - positions % self.chunk
+        return positions * 0
+
+
+class AttentionLayer(NamedTuple):
+    """The fixed facts about one attention layer, as `measure_attention` saw them."""
+
+    reach: Reach
+    heads: int
+    key_heads: int
+    """The number of key and value heads. Several query heads may share each."""
+    width: int
+    """The width of one query or key head."""
+    value_width: int
+    cap: float | None
+    has_sinks: bool
+
+
+class AttentionSettings(NamedTuple):
+    """What one call of an attention layer asks for, besides its query, key and value."""
+
+    scale: float
+    """The factor that turns the product of a query and a key into a score."""
+    reach: Reach
+    cap: float | None = None
+    """A soft cap, as in Gemma 2: tanh squeezes the scores to between `-cap` and `cap`."""
+    sinks: Tensor | None = None
+    """An extra score for each head, `(heads,)`. It joins the softmax, but has no value."""
+    dropout: float = 0.0
+
+    @classmethod
+    def of(cls, reach: Reach, options: Mapping[str, Any], width: int) -> "AttentionSettings":
+        """Read the keyword `options` that transformers passes to an attention function.
+
+        `width` is that of one query head, from which the default scale follows.
+        """
+        return cls(
+            scale=options.get("scaling") or width**-0.5,
+            reach=reach,
+            cap=options.get("softcap"),
+            sinks=options.get("s_aux"),
+            dropout=options.get("dropout") or 0.0,
+        )
+
+    @property
+    def suits_sdpa(self) -> bool:
+        """Whether torch's `scaled_dot_product_attention` serves. It has no cap and no sinks."""
+        return not self.cap and self.sinks is None
+
+    def capped(self, scores: Tensor) -> Tensor:
+        """Return `scores` under the soft cap, if there is one. The given tensor is overwritten."""
+        if not self.cap:
+            return scores
+        # The last product is not in place, because the gradient of tanh needs its result.
+        return scores.div_(self.cap).tanh_() * self.cap
+
+
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, settings: AttentionSettings
+) -> Tensor:
+    """Attend by the definition, with cap, sinks and dropout. It holds all scores at once, in fp32.
+
+    Args:
+        query: `(rows, heads, queries, width)`.
+        key: `(rows, key_heads, keys, width)`.
+        value: `(rows, key_heads, keys, value_width)`. The weighted sum is taken in its type.
+        visible: Whether each query sees each key. It must broadcast to
+            `(rows, heads, queries, keys)`, and give every query at least one key.
+        settings: Their `reach` is not read, since `visible` already expresses it.
+
+    Returns:
+        `(rows, heads, queries, value_width)`.
+    """
+    rows, heads, queries, width = query.shape
+    key_heads, keys = key.shape[1:3]
+    # The queries of heads that share a key head are stacked, so that no key is copied.
+    stacked = query.reshape(rows, key_heads, -1, width)
+    with maybe_autocast(query.device.type, enabled=False):
+        scores = (stacked.float() @ key.float().mT).mul_(settings.scale)
+    scores = settings.capped(scores).view(rows, heads, queries, keys)
+    scores = torch.where(visible, scores, -torch.inf)
+    shares = F.dropout(scores.softmax(3), settings.dropout).to(value.dtype)
+    output = (shares.view(rows, key_heads, -1, keys) @ value).view(rows, heads, queries, -1)
+    if settings.sinks is None:
+        return output
+    return without_sinks_share(output, scores.logsumexp(3), settings.sinks)
+
+
+def without_sinks_share(output: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
+    """Shrink an output that was computed without sinks by the share that the sinks take.
+
+    Args:
+        output: `(rows, heads, queries, value_width)`.
+        log_totals: The logsumexp of each query's scores, `(rows, heads, queries)`.
+        sinks: `(heads,)`.
+    """
+    share_of_keys = (log_totals - sinks[:, None]).sigmoid()
+    return output * share_of_keys[..., None].to(output.dtype)
+
+
+def measure_attention(
+    causal_lm: PreTrainedModel, max_length: int
+) -> dict[torch.nn.Module, AttentionLayer]:
+    """Describe each attention module of a model, for sequences of up to `max_length` tokens.
+
+    The model runs once on two tokens, with stand-ins for its mask builder and attention function.
+    So short a row cannot show a window, but the mask builder is given the rule of the mask, which
+    can be asked about any position. The reach then travels to each layer in the mask's place.
+
+    Raises:
+        Unsuitable: The model's attention does something that `AttentionLayer` cannot describe.
+    """
+    if not upstream.can_replace_attention(causal_lm):
+        raise Unsuitable("the model's attention cannot be replaced")
+    rope = getattr(causal_lm.config.get_text_config(), "rope_parameters", None) or {}
+    switches_at = rope.get("original_max_position_embeddings", 0)
+    if rope.get("rope_type") == "longrope" and switches_at < max_length:
+        raise Unsuitable("its rotary embedding depends on the longest row")
+    layers = {}
+
+    def build_mask(mask_function: Callable, **_: object) -> Tensor:
+        reach = _reach_of_rule(mask_function, max_length)
+        return torch.tensor(reach, device="cpu").view(1, 1, 1, 2)
+
+    def record(module: torch.nn.Module, *tensors: Tensor, **options: Any) -> tuple[Tensor, None]:
+        query, key, value, *rest = tensors
+        mask = rest[0] if rest else options.pop("attention_mask")
+        layers[module] = _describe_call(query, key, value, mask, options)
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+
+    AttentionInterface.register(_MEASURING, record)
+    AttentionMaskInterface.register(_MEASURING, build_mask)
+    row = torch.arange(5, 7, device=causal_lm.device)[None]
+    with upstream.attention_named(causal_lm, _MEASURING):
+        causal_lm(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False)
+    return layers
+
+
+def _describe_call(
+    query: Tensor, key: Tensor, value: Tensor, mask: object, options: Mapping[str, Any]
+) -> AttentionLayer:
+    """Describe a layer from its call in `measure_attention`, where the mask holds the reach."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.int64 or mask.numel() != 2:
+        raise Unsuitable("the model changes the mask on the way to its attention")
+    for name in options.keys() - _KNOWN_TENSORS:
+        if isinstance(options[name], Tensor):
+            raise Unsuitable(f"its attention takes `{name}`")
+    return AttentionLayer(
+        reach=Reach(*mask.flatten().tolist()),
+        heads=query.shape[1],
+        key_heads=key.shape[1],
+        width=query.shape[3],
+        value_width=value.shape[3],
+        cap=options.get("softcap"),
+        has_sinks=options.get("s_aux") is not None,
+    )
+
+
+def _reach_of_rule(rule: Callable, length: int) -> Reach:
+    """Find the reach of transformers' `rule(batch, head, query, key)`, which says what is seen."""
+    keys = torch.arange(length, device="cpu")
+    zero = torch.tensor(0, device="cpu")
+
+    def seen_by(query: int) -> np.ndarray:
+        return np.flatnonzero(rule(zero, zero, keys[query], keys).cpu().expand(length))
+
+    first = int(seen_by(length - 1)[0])
+    if first == 0:
+        reach = Reach()
+    elif len(seen_by(first)) == 1:  # That token sees only itself, so it begins a chunk.
+        reach = Reach(chunk=len(seen_by(first - 1)))
+    else:
+        reach = Reach(window=length - first)
+    queries = np.linspace(0, length - 1, 7).astype(int)
+    for query, start in zip(queries, reach.first_seen(queries), strict=True):
+        if not np.array_equal(seen_by(query), np.arange(start, query + 1)):
+            raise Unsuitable("its attention is not causal with a plain window or chunks")
+    return reach
+
+
+def correct_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+    """Rescale Llama 4's queries by their true `positions`, and return other models' unchanged.
+
+    Llama 4 scales a query by its index in the row. Where sequences lie end to end, that index is
+    not the token's position in its sequence.
+
+    Args:
+        module: The attention module that made the query.
+        query: `(1, heads, tokens, width)`.
+        positions: `(1, tokens)`.
+    """
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return query
+
+    def temperature(at: Tensor) -> Tensor:
+        return ((at + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+
+    right = temperature(positions.flatten())
+    applied = temperature(torch.arange(query.shape[2], device=query.device))
+    return (query * (right / applied)[:, None]).to(query.dtype)
