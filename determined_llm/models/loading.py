@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from determined_llm.models.location import ADAPTER_CONFIG, Location, loading, lo
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.token_rows import has_tied_tables
 from determined_llm.models.vocabulary import TaughtTokens
+from determined_llm.rendering.renderer import Renderer, RenderSettings, TextRenderer
 from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -56,6 +58,9 @@ class ModelSpec:
     resumed_from: Path | None = None
     gains_score: bool = False
     """Whether a language model is being made into a reward model."""
+    _renderers: dict[tuple[str, str], Renderer] = dataclasses.field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @classmethod
     def for_job(cls, job: Job, resumed_from: Path | None = None) -> "ModelSpec":
@@ -87,6 +92,23 @@ class ModelSpec:
         if spec.gives_scores:
             spec.check_scorer()
         return spec
+
+    def renderer(self, settings: RenderSettings | None = None) -> Renderer:
+        """Return the renderer for these settings, which is built once.
+
+        Without settings it uses the tokenizer's chat template as that is now. Training replaces
+        the tokenizer's template with the one that it used, so later callers get its prompts.
+        """
+        settings = settings or RenderSettings()
+        key = (repr(settings), str(self.tokenizer.chat_template))
+        if key not in self._renderers:
+            self._renderers[key] = Renderer(self.tokenizer, settings)
+        return self._renderers[key]
+
+    @functools.cached_property
+    def text_renderer(self) -> TextRenderer:
+        """The renderer for plain text that the model continues, which needs no chat template."""
+        return TextRenderer(self.tokenizer)
 
     def check_scorer(self) -> None:
         if self.config.num_labels != 1 or not hasattr(self.without_weights(), "score"):

@@ -1,13 +1,81 @@
 """A sequence of tokens, with the labels that say which of them are learned."""
 
-from typing import NamedTuple
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
+
+from determined_llm.rendering.records import IGNORE
+
+
+class Media(NamedTuple):
+    """An input that is not text, such as a picture, for which some tokens hold the place."""
+
+    address: str
+    """The file or URL that it is read from."""
+    digest: str
+    """A hash of its content. Keys use this and not the address, since a file may move or change."""
+    start: int
+    """The position of its first token in the example."""
+    end: int
+    """The position after its last token."""
 
 
 class Example(NamedTuple):
+    """One sequence that a model reads: a prompt, a chat with its replies, or a block of text."""
+
     input_ids: np.ndarray
+    """The token ids, with shape `(tokens,)`."""
     labels: np.ndarray
-    """Unshifted, with IGNORE where masked. The first is never predicted."""
+    """A token's id where it is learned and IGNORE elsewhere, with shape `(tokens,)`.
+
+    Labels are not shifted. The first token is never predicted, whatever its label.
+    """
     fields: str | None = None
-    """As JSON, what else a method needs of the row."""
+    """What else a training method needs of the row, such as KTO's label, as a JSON object."""
+
+    @property
+    def media(self) -> tuple[Media, ...]:  # OLD: a field once nobody unpacks an example.
+        """The inputs that are not text, in the order of their tokens."""
+        return ()
+
+    @classmethod
+    def of_prompt(cls, input_ids: Sequence[int] | np.ndarray) -> "Example":
+        """Return an example of these tokens in which nothing is learned."""
+        tokens = np.array(input_ids, np.int32)
+        return cls(tokens, np.full_like(tokens, IGNORE))
+
+    def row_fields(self) -> dict[str, Any]:
+        """Return `fields` as a dictionary, which is empty if the example has none."""
+        return json.loads(self.fields) if self.fields else {}
+
+    def key(self) -> int:
+        """Return a 64-bit hash of the tokens, the labels and the media."""
+        return key_of([self])
+
+    def media_key(self, start: int, end: int) -> bytes:
+        """Return bytes that identify the media with a token in `[start, end)`, or `b""` if none.
+
+        Two pictures have the same placeholder tokens. So whoever reuses the work done on equal
+        tokens, as a KV cache does, must compare this key as well.
+        """
+        if not self.media:
+            return b""
+        inside = [item for item in self.media if item.start < end and start < item.end]
+        return "".join(f"{item.digest} {item.start} {item.end};" for item in inside).encode()
+
+
+def key_of(examples: Iterable[Example], seed: int = 0) -> int:
+    """Return a 64-bit hash of the tokens, labels and media of several examples, in their order.
+
+    Checkpoints store reference scores under these keys, so a text's key must never change. It
+    depends on the arrays' dtype too.
+    """
+    parts = []
+    for example in examples:
+        parts.append(example.input_ids.tobytes())
+        parts.append(example.labels.tobytes())
+        parts.append(example.media_key(0, len(example.input_ids)))
+    return xxhash.xxh3_64_intdigest(b"".join(parts), seed=seed)

@@ -34,6 +34,21 @@ def as_text(value: object, where: str) -> str:
     return str(value)
 
 
+def check_characters(text: str, where: str) -> None:
+    """Refuse a text that holds a lone surrogate, which no tokenizer can encode."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{where}: {text[error.start]!r} is half a character, perhaps of an emoji. Remove it."
+        ) from None
+
+
+def with_reasoning(turn: Message, reasoning: str) -> Message:
+    """Return a copy of the turn with the reasoning under every key that a template may read."""
+    return turn | {"reasoning_content": reasoning, "thinking": reasoning, "reasoning": reasoning}
+
+
 def split_reasoning(text: str) -> tuple[str | None, str]:
     """Split `<think>why</think>answer` into its two parts. A prompt may hold the first tag."""
     found = _INLINE_REASONING.match(text) if "</think>" in text else None
@@ -47,6 +62,14 @@ def split_generated(text: str) -> tuple[str | None, str]:
     if text.lstrip().startswith("<think>") and "</think>" not in text:
         return text.lstrip().removeprefix("<think>").strip() or None, ""
     return split_reasoning(text)
+
+
+def without_marks(turn: Message) -> Message:
+    """Return a copy of the turn without the keys that say whether it is learned."""
+    unmarked = turn.copy()
+    unmarked.pop("weight", None)
+    unmarked.pop("train", None)
+    return unmarked
 
 
 def as_openai(turn: Message) -> Message:

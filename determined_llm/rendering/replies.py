@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.rendering.messages import REASONING_KEYS, Message, split_generated
+from determined_llm.rendering.messages import Message, split_generated, with_reasoning
 from determined_llm.rendering.special_tokens import any_of
 from determined_llm.rendering.templates import (
     ASKED,
@@ -69,11 +69,6 @@ class Ending(NamedTuple):
             return reply + self.missing
         said, found, _ = reply.rpartition(self.token)
         return (said if found else reply.rstrip()) + self.token
-
-
-def with_reasoning(turn: Message, reasoning: str) -> Message:
-    """Templates differ in the key that they read."""
-    return turn | dict.fromkeys(REASONING_KEYS, reasoning)
 
 
 class ReplyFormat:

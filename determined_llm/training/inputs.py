@@ -11,7 +11,7 @@ from determined_llm.data.tokens.prepared import PreparedData, prepare, prepared_
 from determined_llm.models import lineage
 from determined_llm.models.configs import fitting_length, position_limit
 from determined_llm.models.loading import ModelSpec
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.rendering.templates import default_system, with_default_system
 
 
@@ -33,9 +33,7 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     overlong = data.overlong or inherited.get("overlong", "drop")
     chat = None
     if job.rows != "text":
-        template = data.chat_template or inherited.get("chat_template")
-        switches = data.template_arguments, data.special_tokens
-        chat = ChatFormat(model.tokenizer, template, *switches, system=data.system)
+        chat = model.renderer(RenderSettings.for_data(data, inherited.get("chat_template")))
     prompt = data.prompt_template
     prompt = inherited.get("prompt_template") if prompt is None else prompt
     max_length = fitting_length("data.max_length", given_length, model.config)

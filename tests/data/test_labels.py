@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from determined_llm.data.tokens.summary import summarize
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.renderer import Renderer
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import examples, learned, learned_runs, prepared
@@ -107,7 +107,7 @@ def test_exactly_one_bos_and_the_same_prompt_at_inference(template):
         assert ids[0] == tokenizer.bos_token_id and ids.count(ids[0]) == 1
     assert [ids.count(tokenizer.eos_token_id) for ids, _ in found[1:]] == [1, 1]
 
-    tokenizer.chat_template = ChatFormat(tokenizer, None).template
+    tokenizer.chat_template = Renderer(tokenizer).template
     prompt = tokenizer.apply_chat_template(chat("q"), add_generation_prompt=True)["input_ids"]
     ids, labels = found[0]
     assert ids[: len(prompt)] == prompt and labels[len(prompt) - 1] == -100 != labels[len(prompt)]
@@ -142,7 +142,7 @@ def test_tools_are_not_lost_by_a_template_that_ignores_them(tokenizer):
     )
     text = tokenizer.decode(example[0])
     assert json.dumps(tools[0]) in text and "rain" in text
-    saved = {"chat_template": ChatFormat(tokenizer, None).template_for_tools, "tokenize": False}
+    saved = {"chat_template": Renderer(tokenizer).template_for_tools, "tokenize": False}
     assert text.startswith(tokenizer.apply_chat_template(messages[:1], tools, **saved))
     plain = chat("q", "a")
     assert tokenizer.apply_chat_template(plain, **saved) == tokenizer.apply_chat_template(

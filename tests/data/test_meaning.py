@@ -14,8 +14,8 @@ from determined_llm.config.tasks import TASKS
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.tokens.encoding import EncodingConfig, split_pair
 from determined_llm.inference.inputs import Input
-from determined_llm.rendering.chat import ChatFormat
 from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
 from tests.support.data import examples, learned, prepared, published_tokenizer
@@ -212,7 +212,7 @@ def test_a_rendered_prompt_is_never_templated_twice(read, tokenizer, family, tas
     own = {None: tokenizer, "plain": tiny.tokenizer(None)}.get(family) or published_tokenizer(
         family
     )
-    rendered = own.decode(ChatFormat(own, None).encode_prompt(Chat([user("half of 8")]), ""))
+    rendered = own.decode(Renderer(own).prompt(Chat([user("half of 8")])).input_ids.tolist())
     replies = {"chosen": "4", "rejected": "5"} if task == "reward" else {"answer": "4"}
     with pytest.raises(UserError, match="line 1: the prompt is in the chat template's form"):
         read([{"prompt": rendered} | replies], task, own)
@@ -367,7 +367,7 @@ def mixed_rows(draw, kind):
 
 @pytest.mark.parametrize("task", [name for name, spec in TASKS.items() if spec.method])
 def test_no_field_of_a_row_vanishes_unseen(tokenizer, task):
-    chat = None if task == "pretrain" else ChatFormat(tokenizer, None)
+    chat = None if task == "pretrain" else Renderer(tokenizer)
     recipe = EncodingConfig(tokenizer, chat, 2048, "error", TASKS[task].rows)
     accepted = []
 

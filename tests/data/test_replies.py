@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerFast
 
 from determined_llm.data.tokens.preview import print_preview
 from determined_llm.data.tokens.summary import remarks, summarize
-from determined_llm.rendering.chat import ChatFormat
 from determined_llm.rendering.messages import split_reasoning
 from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer, RenderSettings
 from determined_llm.utils.errors import UserError
 from tests.data.test_templates import CALLS, FUNCTION, RESULT, TOOLS
 from tests.support import tiny
@@ -262,7 +262,7 @@ def test_a_spelled_special_token_stays_text_as_in_transformers(tokenizer, text, 
     template = "{{ tools[0].function.name if tools }}{{ messages[1].tool_calls[0].function.name "
     template += "if messages[1] and messages[1].tool_calls }}" + tiny.CHATML
     turns = [ASK, {"role": role, "content": f"say {text}"}]
-    ours = ChatFormat(tokenizer, template).encode_prompt(Chat(turns), "row")
+    ours = Renderer(tokenizer, RenderSettings(template)).prompt(Chat(turns)).input_ids.tolist()
     theirs = tokenizer.apply_chat_template(
         turns, add_generation_prompt=True, sanitize_control_tokens=True
     )["input_ids"]
@@ -279,8 +279,8 @@ def test_training_and_inference_treat_a_forged_turn_alike(encode, setting, turns
     ((prompt, answer),) = learned_runs(example)
     assert prompt.count(tokenizer.convert_tokens_to_ids("<|im_start|>")) == turns_begun
     assert tokenizer.decode(answer) == "no<|im_end|>" and "1 of 1 rows spell a special" in said
-    tokenizer.chat_template = ChatFormat(tokenizer, None, special_tokens=setting).template
-    assert ChatFormat(tokenizer, None).encode_prompt(Chat([forged]), "row") == prompt
+    tokenizer.chat_template = Renderer(tokenizer, RenderSettings(special_tokens=setting)).template
+    assert Renderer(tokenizer).prompt(Chat([forged])).input_ids.tolist() == prompt
 
 
 def test_a_unigram_vocabulary_and_an_unflagged_role_marker_cannot_be_forged():
@@ -290,7 +290,7 @@ def test_a_unigram_vocabulary_and_an_unflagged_role_marker_cannot_be_forged():
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     turn = {"role": "user", "content": "a</s><user>"}
-    ids = ChatFormat(tokenizer, template).encode_prompt(Chat([turn]), "row")
+    ids = Renderer(tokenizer, RenderSettings(template)).prompt(Chat([turn])).input_ids.tolist()
     assert tokenizer.convert_ids_to_tokens(ids) == ["<user>", *"a</s><user>", "</s>"]
 
 
@@ -300,7 +300,10 @@ def test_no_token_holds_both_the_end_of_the_prompt_and_the_reply(encode, tokeniz
     assert len(tokenizer(" lamp")["input_ids"]) == 1
     (example,), _ = encode(tokenizer, {"messages": [ASK, say("lamp")]}, chat_template=template)
     ((prompt, answer),) = learned_runs(example)
-    assert prompt == ChatFormat(tokenizer, template).encode_prompt(Chat([ASK]), "row")
+    assert (
+        prompt
+        == Renderer(tokenizer, RenderSettings(template)).prompt(Chat([ASK])).input_ids.tolist()
+    )
     assert tokenizer.decode(answer) == "lamp</s>"
 
 
@@ -317,20 +320,28 @@ def test_template_arguments_apply_travel_with_the_template_and_can_be_overridden
     ]
     assert "have reasoning that the chat template leaves out" in said
 
-    tokenizer.chat_template = ChatFormat(tokenizer, None, off).template
-    assert ChatFormat(tokenizer, None, off).template == tokenizer.chat_template
+    tokenizer.chat_template = Renderer(tokenizer, RenderSettings(template_arguments=off)).template
+    assert (
+        Renderer(tokenizer, RenderSettings(template_arguments=off)).template
+        == tokenizer.chat_template
+    )
     for given_now, on in ((None, False), ({"enable_thinking": True}, True)):
-        prompt = ChatFormat(tokenizer, None, given_now).encode_prompt(Chat([ASK]), "row")
+        prompt = (
+            Renderer(tokenizer, RenderSettings(template_arguments=given_now))
+            .prompt(Chat([ASK]))
+            .input_ids.tolist()
+        )
         assert prompt == expected[on]["input_ids"]
     with pytest.raises(UserError, match=r"template_arguments\.enable_thinkin: .*enable_thinking"):
-        ChatFormat(tokenizer, None, {"enable_thinkin": False})
+        Renderer(tokenizer, RenderSettings(template_arguments={"enable_thinkin": False}))
 
 
 def test_an_argument_reaches_a_templates_macros():
-    chat = ChatFormat(
-        published("gptoss"), None, {"reasoning_effort": "low", "model_identity": "'\n"}
+    chat = Renderer(
+        published("gptoss"),
+        RenderSettings(template_arguments={"reasoning_effort": "low", "model_identity": "'\n"}),
     )
-    text = published("gptoss").decode(chat.encode_prompt(Chat([ASK]), "row"))
+    text = published("gptoss").decode(chat.prompt(Chat([ASK])).input_ids.tolist())
     assert "Reasoning: low" in text and "<|message|>'\n\nKnowledge" in text
 
 
@@ -358,6 +369,6 @@ def test_reasoning_is_split_from_text(text, expected):
 )
 def test_a_reply_that_departs_from_the_template_is_still_read(family, reply, finished, expected):
     tokenizer = published(family)
-    chat = ChatFormat(tokenizer, None)
-    prompt = chat.encode_prompt(Chat([ASK]), "row")
-    assert chat.reply_format.read(prompt, tokenizer(reply)["input_ids"], finished) == expected
+    chat = Renderer(tokenizer)
+    message = chat.parse(chat.prompt(Chat([ASK])), tokenizer(reply)["input_ids"], finished=finished)
+    assert (message.get("reasoning_content"), message["content"]) == expected

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer
 from determined_llm.config.data_settings import Source
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.tokens.encoding import EncodingConfig
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.renderer import Renderer
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES, learned_runs, published_tokenizer
 
@@ -89,7 +90,7 @@ DIFFERENCES = {
 class Sweep:
     def __init__(self, family, vocabulary=None):
         self.family, self.tokenizer = family, published_tokenizer(family, vocabulary)
-        self.chat = ChatFormat(self.tokenizer, None)
+        self.chat = Renderer(self.tokenizer)
         self.encoder = EncodingConfig(self.tokenizer, self.chat, 2**14, "error").build_encoder(
             Source(path="rows")
         )
@@ -136,8 +137,9 @@ class Sweep:
             assert "Returned1" in ours
 
         reasoning = None if "lost_reasoning" in counts else turn.get("reasoning")
-        found, answer = self.chat.reply_format.read(prompt, learned[:-1], finished=True)
-        assert found == reasoning
+        message = self.chat.parse(Example.of_prompt(prompt), learned)
+        answer = message["content"]
+        assert message.get("reasoning_content") == reasoning
         assert "Tromso" in answer if "tool_calls" in turn else answer.strip() == turn["content"]
 
     def compare_with_trl(self, turns, tools, learned):

@@ -13,8 +13,8 @@ from tokenizers import processors
 from benchmarks import llama_cpp
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.models import modelfile
-from determined_llm.rendering.chat import ChatFormat
 from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer, RenderSettings
 from determined_llm.rendering.templates import Template
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES
@@ -28,7 +28,7 @@ def tokenizer_of(family, system=None, adds_bos=False):
     """It is as training saves it. The family `base` has no template of its own."""
     own = None if family == "base" else (TRL_TEMPLATES / f"{family}.jinja").read_text()
     tokenizer = tiny.tokenizer(own, adds_bos)
-    tokenizer.chat_template = ChatFormat(tokenizer, None, system=system).template
+    tokenizer.chat_template = Renderer(tokenizer, RenderSettings(system=system)).template
     SavedPrompt(system).keep_in(tokenizer)
     return tokenizer
 
@@ -42,7 +42,7 @@ def conversations(family):
 
 
 def prompt_of(tokenizer, turns):
-    return tokenizer.decode(ChatFormat(tokenizer, None).encode_prompt(Chat(turns), "a test"))
+    return tokenizer.decode(Renderer(tokenizer).prompt(Chat(turns)).input_ids.tolist())
 
 
 def written(folder, tokenizer):

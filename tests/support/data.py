@@ -12,7 +12,7 @@ from determined_llm.config.job import Job
 from determined_llm.config.tasks import TASKS
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import prepare
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.renderer import Renderer, RenderSettings
 
 TRL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 _CONTROL = re.compile(
@@ -50,7 +50,7 @@ def encoding_config(tokenizer, data, task="sft", max_length=2048):
     chat = None
     if task != "pretrain":
         settings = data.chat_template, data.template_arguments, data.special_tokens
-        chat = ChatFormat(tokenizer, *settings)
+        chat = Renderer(tokenizer, RenderSettings(*settings))
     overlong, rows = data.overlong or "drop", TASKS[task].rows
     return EncodingConfig(tokenizer, chat, max_length, overlong, rows, data.prompt_template)
 

@@ -119,7 +119,7 @@ class Layouts:
     def __init__(
         self,
         columns: Mapping[Any, str] | None,
-        prefer_text: bool,
+        prefer_text: bool = False,
         for_prompts: bool = False,
         text_alone: bool = False,
         template: PromptTemplate | None = None,
@@ -140,7 +140,7 @@ class Layouts:
         self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
 
     @classmethod
-    def for_training(
+    def for_training(  # OLD: remove. Use `RowKind.layouts`.
         cls, columns: Mapping[Any, str] | None, rows: str | None, prompt_template: str | None = None
     ) -> "Layouts":
         """`rows` is what they become, as in the table of tasks."""

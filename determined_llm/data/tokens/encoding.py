@@ -1,4 +1,13 @@
-"""Turns rows into examples: tokens, their labels, and an account of every row."""
+"""Turns the rows of one source into examples, and keeps an account of what became of each row.
+
+    encoder = EncodingConfig(tokenizer, renderer, 2048, "drop").build_encoder(source)
+    for origin, example in encoder.encode(rows):
+        ...
+    encoder.account()   # {"counts": {"rows": 1000, "overlong": 3}, ...}
+
+A row is first rendered to text, then tokenized in a batch with others, and then fitted to
+`max_length`. `row_kinds` holds all that differs between the kinds of training.
+"""
 
 import collections
 import concurrent.futures
@@ -12,31 +21,34 @@ from typing import Any, ClassVar
 
 import numpy as np
 import tokenizers
-import xxhash
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data_settings import Source
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.long_texts import shorten, text_pieces
 from determined_llm.data.reading.rows import Row, TextPiece
-from determined_llm.data.tokens.method_rows import (
-    NEEDED_COLUMNS,
-    last_reply_alone,
-    method_fields,
-    without_reply,
-)
+from determined_llm.data.tokens.blocks import BlockPacker
 from determined_llm.data.tokens.origins import Origin, content_key, prompt_keys
+from determined_llm.data.tokens.pairs import answers_one_prompt
+from determined_llm.data.tokens.pairs import pair_sides as pair_sides  # MOVED
+from determined_llm.data.tokens.pairs import split_pair as split_pair  # MOVED
+from determined_llm.data.tokens.row_kinds import RowKind, row_kind
 from determined_llm.data.tokens.short_replies import ShortReplies
-from determined_llm.rendering.chat import ChatFormat, Span, uses_tools
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
-from determined_llm.rendering.records import IGNORE, Chat, Pair, Record, Text, Tokens
-from determined_llm.rendering.special_tokens import QUOTE, build_backend
-from determined_llm.rendering.templates import adds_bos
+from determined_llm.rendering.records import IGNORE as IGNORE  # MOVED
+from determined_llm.rendering.records import Chat, MarkedText, Pair, Text, Tokens
+from determined_llm.rendering.renderer import Renderer
+from determined_llm.rendering.tokenizing import BatchTokenizer
+from determined_llm.rendering.tokenizing import overlaps as overlaps  # MOVED
 from determined_llm.utils.errors import UserError
 
+# A longer document, in characters, is tokenized in pieces.
 _LONGEST_DOCUMENT = 2**20
 _BATCH_CHARACTERS = 2**19
+# What each row adds to a batch's size besides its text, so that tiny rows fill a batch too.
+_ROW_OVERHEAD = 64
+_BATCHES_AHEAD = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,100 +56,237 @@ class EncodingConfig:
     """All that decides which tokens a row becomes."""
 
     tokenizer: PreTrainedTokenizerBase
-    chat: ChatFormat | None
-    """None when pretraining."""
+    renderer: Renderer | None
+    """None when pretraining, which takes no chats and packs its documents into blocks."""
     max_length: int
     overlong: str
+    """What happens to a row that has more tokens: "drop", "truncate" or "error"."""
     rows: str = "replies"
-    """What they become, as in the table of tasks."""
+    """The name of the kind of rows, as in `TaskSpec.rows`."""
     prompt_template: str | None = None
+    """The job's `data.prompt_template`, which makes a prompt from a row's columns."""
 
     version: ClassVar[int] = 3
     """Raise this with any change that gives a row other tokens, other labels or another split."""
 
     @property
-    def pairs(self) -> bool:
-        return self.rows in ("pairs", "ranked")
+    def chat(self) -> Renderer | None:  # OLD: remove. Use `renderer`.
+        return self.renderer
+
+    @property
+    def kind(self) -> RowKind:
+        """What a row becomes. Without a renderer it can only be text."""
+        return row_kind(self.rows if self.renderer else "text")
 
     def build_encoder(self, source: Source) -> "Encoder":
         """Return an encoder for one source of training data."""
-        rows = self.rows if self.chat else "text"
-        layouts = Layouts.for_training(source.columns, rows, self.prompt_template)
+        layouts = self.kind.layouts(source.columns, self.prompt_template)
         return Encoder(self, layouts, source.path)
 
 
-@dataclasses.dataclass
-class _Rendered:
+_Untokenized = MarkedText | TextPiece | Example
+"""One sequence of a row: a rendered chat, plain text, or an example that has its tokens already."""
+
+
+def _text_of(sequence: _Untokenized) -> str:
+    return "" if isinstance(sequence, Example) else sequence.text
+
+
+@dataclasses.dataclass(slots=True)
+class _RenderedRow:
+    """A row, or a piece of a long document, that waits for the tokenizer."""
+
     where: str
     origin: Origin
-    text: str = ""
-    spans: list[Span] | None = None
-    tokens: Tokens | None = None
+    sequences: list[_Untokenized]
+    """There are several for a pair, and for a chat whose replies cannot share one."""
     in_blocks: bool = False
-    first: bool = True
-    last: bool = True
-    others: "list[_Rendered]" = dataclasses.field(default_factory=list)
-    """A pair's rejected side, or a conversation's further sequences."""
-    remarks: set[str] = dataclasses.field(default_factory=set)
+    """Whether its tokens join the stream that is cut into blocks."""
+    remarks: Iterable[str] = ()
     fields: dict[str, object] | None = None
     shared_prompt: list[int] | None = None
-    """The tokens before a pair's chats part, if they do so before their last turn."""
 
 
-def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A pair is stored as prompt, chosen, prompt, rejected, with the replies labelled."""
-    prompt, chosen, _, rejected = np.split(
-        pair.input_ids, np.flatnonzero(np.diff(pair.labels == IGNORE)) + 1
-    )
-    return prompt, chosen, rejected
-
-
-def pair_sides(pair: Example) -> list[Example]:
-    prompt, chosen, _ = split_pair(pair)
-    halves = (
-        np.split(array, [len(prompt) + len(chosen)]) for array in (pair.input_ids, pair.labels)
-    )
-    return list(map(Example, *halves))
+_Encodings = list[tokenizers.Encoding]
 
 
 class Encoder:
-    """Encodes one source. Each example comes with its origin.
+    """Encodes the rows of one source, which `layouts` reads.
 
-    Places are noted without the source's `path`, as another file may share the cache's entry.
+    The places of rows are noted without the source's `path`, because the result is cached by
+    content and another file may share the cache's entry.
     """
 
     def __init__(self, recipe: EncodingConfig, layouts: Layouts, path: str = "") -> None:
         self._recipe = recipe
+        self._kind = recipe.kind
         self._path = path
         self.layouts = layouts
-        tokenizer = recipe.tokenizer
-        self._backend = build_backend(tokenizer.backend_tokenizer.to_str())
-        self._bos = tokenizer.bos_token_id if adds_bos(tokenizer) else None
-        self._eos = tokenizer.eos_token_id
-        self._vocabulary = len(tokenizer)
-        # Some tokenizers put a space before every text, and so before every piece of a file.
-        self._adds_space = self._ids("a") + self._ids("b") == self._ids("a b") != self._ids("ab")
-        self._blocks = _Blocks(recipe.max_length)
-        self._longest = 0
+        if recipe.renderer:
+            self._tokenizer = recipe.renderer.batch_tokenizer
+        else:
+            self._tokenizer = BatchTokenizer(recipe.tokenizer)
+        self._vocabulary_size = len(recipe.tokenizer)
+        self._blocks = BlockPacker(recipe.max_length)
         self.counts: collections.Counter[str] = collections.Counter()
+        """How many rows were read, dropped or remarked on, by the keys of `summary`'s tables."""
         self.first_dropped: dict[str, str] = {}
+        """The place of the first row that each reason or remark applied to."""
+        self._longest = 0
         self._systems: set[str] = set()
         self._replies = ShortReplies()
 
+    def encode(self, items: Iterable[Row | TextPiece | None]) -> Iterator[tuple[Origin, Example]]:
+        """Yield the examples of the items in order, each with its origin.
+
+        An item is a row, a piece of a text file, or None for a row that sampling left out.
+        """
+        # The tokenizer works on all cores and frees the GIL, so the next batch is read meanwhile.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            pending: collections.deque[Any] = collections.deque()
+            for batch in self._batches(items):
+                first_sequences = [row.sequences[0] for row in batch]
+                pending.append((batch, thread.submit(self._tokenize, first_sequences)))
+                if len(pending) > _BATCHES_AHEAD:
+                    oldest, encodings = pending.popleft()
+                    yield from self._examples(oldest, encodings.result())
+            while pending:
+                oldest, encodings = pending.popleft()
+                yield from self._examples(oldest, encodings.result())
+        yield from self._blocks.take_last()
+
     def account(self) -> dict[str, Any]:
-        """Say what became of the rows so far."""
-        chat, has_chats = self._recipe.chat, self.layouts.counts.keys() - {"text", "tokenized"}
-        with_tools = self.counts["with_tools"] > 0
+        """Return what became of the rows so far. It is stored as JSON beside their examples."""
+        renderer = self._recipe.renderer
+        has_chats = bool(self.layouts.counts.keys() - {"text", "tokenized"})
+        template_changes = []
+        if renderer and has_chats:
+            template_changes = renderer.template_changes(with_tools=self.counts["with_tools"] > 0)
         return {
-            "counts": dict(+self.counts),
+            "counts": {name: count for name, count in self.counts.items() if count > 0},
             "layouts": dict(self.layouts.counts),
             "unused_columns": sorted(self.layouts.unused_columns),
             "first_dropped": dict(self.first_dropped),
-            "template_changes": chat.template_changes(with_tools) if chat and has_chats else [],
+            "template_changes": template_changes,
             "systems": sorted(self._systems),
             "short_replies": self._replies.prompts,
             "longest": self._longest,
         }
+
+    def _note(self, what: str, where: str) -> None:
+        """Count a reason for dropping a row, or a remark on a row that is kept."""
+        self.counts[what] += 1
+        self.first_dropped.setdefault(what, self._place(where))
+
+    def _place(self, where: str) -> str:
+        return where.removeprefix(f"{self._path}, ")
+
+    # From rows to text.
+
+    def _batches(self, items: Iterable[Row | TextPiece | None]) -> Iterator[list[_RenderedRow]]:
+        batch = []
+        size = 0
+        for item in items:
+            rendered = self._render(item)
+            if rendered is None:
+                continue
+            for piece in self._bound_length(rendered):
+                batch.append(piece)
+                first = piece.sequences[0]
+                size += _ROW_OVERHEAD
+                size += len(first.input_ids if isinstance(first, Example) else first.text)
+                if size >= _BATCH_CHARACTERS:
+                    yield batch
+                    batch = []
+                    size = 0
+        yield batch
+
+    def _render(self, item: Row | TextPiece | None) -> _RenderedRow | None:
+        """Count an item and render it. Return None if it gives no example."""
+        if isinstance(item, TextPiece):
+            self.counts["text_characters"] += len(item.text)
+            rendered: _RenderedRow | None = self._render_piece(item)
+        else:
+            self.counts["rows"] += 1
+            rendered = None if item is None else self._render_row(item)
+        self.counts["not_sampled"] += item is None
+        return rendered
+
+    def _render_piece(self, piece: TextPiece) -> _RenderedRow:
+        if self._kind.needed_columns:
+            raise UserError(
+                f"{piece.where}: this task needs rows with {self._kind.needed_columns}."
+            )
+        file_name = piece.where.rpartition("/")[2]
+        origin = Origin(0, prompt_keys(Text(piece.text)), places=(file_name,))
+        if self._tokenizer.adds_space and not piece.first:  # It would come before every piece.
+            piece = piece._replace(text=piece.text.removeprefix(" "))
+        return _RenderedRow(piece.where, origin, [piece], in_blocks=True)
+
+    def _render_row(self, row: Row) -> _RenderedRow | None:
+        where = row.where
+        read = self._kind.read(row, self.layouts)
+        record = read.record
+        if row.joins_lines:
+            self._note("joined_lines", where)
+        if record is None:
+            self._note("empty", where)
+            return None
+        reason = self._kind.reason_to_drop(read)
+        if reason:
+            self._note(reason, where)
+            return None
+        origin = Origin(
+            content=content_key(record, where),
+            prompts=prompt_keys(self._kind.learned_part(record), read.bare_prompt),
+            places=(self._place(where),),
+        )
+        if isinstance(record, Chat | Pair):
+            return self._render_chats(row, read, record, origin)
+        if self._kind.needed_columns:
+            raise UserError(
+                f"{where}: this task needs {self._kind.needed_columns}. "
+                "Map yours in `data.columns`."
+            )
+        is_pretraining = self._recipe.renderer is None
+        if isinstance(record, Text):
+            document = TextPiece(text=record.text, where=where, first=True, last=True)
+            return _RenderedRow(where, origin, [document], in_blocks=is_pretraining)
+        self._check_tokens(record, where)
+        example = Example(np.array(record.input_ids, np.int32), np.array(record.labels, np.int32))
+        in_blocks = is_pretraining and record.labels[1:] == record.input_ids[1:]
+        return _RenderedRow(where, origin, [example], in_blocks=in_blocks)
+
+    def _render_chats(
+        self, row: Row, read: ReadRow, record: Chat | Pair, origin: Origin
+    ) -> _RenderedRow | None:
+        where = row.where
+        renderer = self._recipe.renderer
+        if renderer is None:
+            raise UserError(
+                f"{where}: this row is a conversation, and pretraining reads plain text. "
+                "Use `task: sft`, or name a column in `data.columns: {text: COLUMN}`."
+            )
+        chats = record.chats if isinstance(record, Pair) else [record]
+        self.counts["with_tools"] += chats[0].uses_tools
+        if not any(turn["role"] == "user" for turn in chats[0].messages):
+            self._note("no_prompt", where)
+            return None
+        if isinstance(record, Pair) and not answers_one_prompt(record):
+            self._note("no_pair", where)
+            return None
+        self._watch(chats[0].messages, origin)
+        fields = self._kind.fields(row, read, self.layouts)
+        shorten_text = functools.partial(self._shorten, where=where)
+        rendered = self._kind.render(chats, renderer, where, shorten_text)
+        return _RenderedRow(
+            where,
+            origin,
+            list(rendered.sequences),
+            remarks=rendered.remarks,
+            fields=fields,
+            shared_prompt=rendered.shared_prompt,
+        )
 
     def _watch(self, turns: list[Message], origin: Origin) -> None:
         """Note whether all rows share a system turn, and whether their replies are a few labels."""
@@ -146,227 +295,91 @@ class Encoder:
         reply = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
         self._replies.add(reply, prompts=[origin.last_words])
 
-    def _place(self, where: str) -> str:
-        return where.removeprefix(f"{self._path}, ")
-
-    def _ids(self, text: str) -> list[int]:
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
-
-    def encode(self, items: Iterable[Row | TextPiece | None]) -> Iterator[tuple[Origin, Example]]:
-        # The tokenizer works on all cores and frees the GIL, so the next batch is read meanwhile.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            pending: collections.deque[Any] = collections.deque()
-            for batch in self._batches(items):
-                pending.append((batch, thread.submit(self._tokenize, batch)))
-                if len(pending) > 2:
-                    yield from self._examples(*pending.popleft())
-            while pending:
-                yield from self._examples(*pending.popleft())
-        yield from self._blocks.take_last()
-
-    def _batches(self, items: Iterable[Row | TextPiece | None]) -> Iterator[list[_Rendered]]:
-        batch, size = [], 0
-        for item in items:
-            if isinstance(item, TextPiece):
-                self.counts["text_characters"] += len(item.text)
-            else:
-                self.counts["rows"] += 1
-            rendered = None if item is None else self._render(item)
-            self.counts["not_sampled"] += item is None
-            for piece in self._bound(rendered) if rendered else ():
-                batch.append(piece)
-                size += 64 + len(piece.tokens.input_ids if piece.tokens else piece.text)
-                if size >= _BATCH_CHARACTERS:
-                    yield batch
-                    batch, size = [], 0
-        yield batch
-
-    def _bound(self, rendered: _Rendered) -> Iterator[_Rendered]:
-        """A very long text is cut into pieces, or to an opening that is overlong already."""
-        if not rendered.in_blocks:
-            for side in (rendered, *rendered.others):
-                opening = self._shorten(side.text, side.where)
-                self.counts["measured_in_part"] += len(opening) < len(side.text)
-                side.text = opening
-        elif len(rendered.text) > _LONGEST_DOCUMENT and rendered.first and rendered.last:
-            pieces = text_pieces(io.StringIO(rendered.text, newline=""), rendered.where)
-            yield from filter(None, map(self._render, pieces))
-            return
-        yield rendered
-
-    def _shorten(self, text: str, where: str) -> str:
-        return shorten(text, self._recipe.max_length, self._ids, where)
-
-    def _render(self, item: Row | TextPiece) -> _Rendered | None:
-        if isinstance(item, TextPiece):
-            if needed := NEEDED_COLUMNS.get(self._recipe.rows):
-                raise UserError(f"{item.where}: this task needs rows with {needed}.")
-            text = item.text.removeprefix(" ") if self._adds_space and not item.first else item.text
-            origin = Origin(0, prompt_keys(Text(item.text)), (item.where.rpartition("/")[2],))
-            return _Rendered(
-                item.where, origin, text, in_blocks=True, first=item.first, last=item.last
-            )
-        read, chat = self.layouts.read(item, self._recipe.pairs), self._recipe.chat
-        record = read.record
-        if item.joins_lines:
-            self._note("joined_lines", item.where)
-        if record is None:
-            self._note("empty", item.where)
-            return None
-        if reason := self._reason_to_drop(read, record):
-            self._note(reason, item.where)
-            return None
-        learns_last = self._recipe.rows in ("prompts", "labelled")
-        asked = last_reply_alone(record) if learns_last and isinstance(record, Chat) else record
-        keys = content_key(record, item.where), prompt_keys(asked, read.bare_prompt)
-        origin = Origin(*keys, places=(self._place(item.where),))
-        if isinstance(record, Text | Tokens) and (needed := NEEDED_COLUMNS.get(self._recipe.rows)):
-            raise UserError(f"{item.where}: this task needs {needed}. Map yours in `data.columns`.")
-        if isinstance(record, Text):
-            return _Rendered(item.where, origin, record.text, in_blocks=chat is None)
-        if isinstance(record, Tokens):
-            self._check_tokens(record, item.where)
-            in_blocks = chat is None and record.labels[1:] == record.input_ids[1:]
-            return _Rendered(item.where, origin, tokens=record, in_blocks=in_blocks)
-        if chat is None:
-            raise UserError(
-                f"{item.where}: this row is a conversation, and pretraining reads plain text. "
-                "Use `task: sft`, or name a column in `data.columns: {text: COLUMN}`."
-            )
-        conversation = record.chosen if isinstance(record, Pair) else record
-        self.counts["with_tools"] += uses_tools(conversation)
-        if not any(turn["role"] == "user" for turn in conversation.messages):
-            self._note("no_prompt", item.where)
-            return None
-        if isinstance(record, Pair) and not _is_pair(record):
-            self._note("no_pair", item.where)
-            return None
-        self._watch(conversation.messages, origin)
-        sides = [record.chosen, record.rejected] if isinstance(record, Pair) else [record]
-        fields = method_fields(self._recipe.rows, self.layouts, item, read, conversation)
-        first, *others = self._render_chats(chat, list(filter(None, sides)), item.where, origin)
-        rendered = dataclasses.replace(first, others=others, fields=fields)
-        if isinstance(record, Pair) and self._recipe.rows == "pairs":
-            shared = _shared_turns(record)
-            if any(len(side.messages) > len(shared) + 1 for side in filter(None, sides)):
-                _refuse_marks_after_parting(record, len(shared), item.where)
-                prompt = Chat(shared, conversation.tools)
-                rendered.shared_prompt = chat.encode_prompt(prompt, item.where)
-        return rendered
-
-    def _render_chats(
-        self, chat: ChatFormat, sides: list[Chat], where: str, origin: Origin
-    ) -> list[_Rendered]:
-        rows = self._recipe.rows
-        if rows == "prompts":
-            prompt = without_reply(sides[0])
-            whole = [Tokens(ids := chat.encode_prompt(prompt, where), [IGNORE] * len(ids))]
-        elif rows == "ranked":  # The score is read at the last token.
-            each = (chat.encode_whole(side, where) for side in sides)
-            whole = [Tokens(ids, [IGNORE] * (len(ids) - 1) + ids[-1:]) for ids in each]
-        else:
-            sides = [last_reply_alone(side) for side in sides] if rows == "labelled" else sides
-            cut = functools.partial(self._shorten, where=where)
-            renderings = [chat.render(side, where, cut) for side in sides]
-            remarks = {remark for each in renderings for remark in each.remarks}
-            sequences = (sequence for each in renderings for sequence in each.sequences)
-            return [_Rendered(where, origin, *sequence, remarks=remarks) for sequence in sequences]
-        return [_Rendered(where, origin, tokens=tokens) for tokens in whole]
-
-    def _reason_to_drop(self, read: ReadRow, record: Record) -> str | None:
-        """A row may mark its own reply as one that must not be learned."""
-        if self._learns_whole(record) and read.is_bad_example:
-            return "bad_example"
-        learns_reply = isinstance(record, Chat | Pair) and self._recipe.rows != "prompts"
-        return "cut" if learns_reply and read.is_cut else None
-
-    def _learns_whole(self, record: Record) -> bool:
-        """A pair holds its own preference, and in pretraining a label is a text's class."""
-        if self._recipe.rows in NEEDED_COLUMNS:
-            return False
-        return bool(self._recipe.chat) if isinstance(record, Text) else not isinstance(record, Pair)
-
     def _check_tokens(self, record: Tokens, where: str) -> None:
         labelled = (label for label in record.labels if label != IGNORE)
         for token in itertools.chain(record.input_ids, labelled):
-            if not 0 <= token < self._vocabulary:
+            if not 0 <= token < self._vocabulary_size:
                 raise UserError(
-                    f"{where}: token {token} is outside this tokenizer's {self._vocabulary:,} "
-                    "tokens. Tokenize the row with the model's own tokenizer."
+                    f"{where}: token {token} is outside this tokenizer's "
+                    f"{self._vocabulary_size:,} tokens. Tokenize the row with the model's own "
+                    "tokenizer."
                 )
 
-    def _tokenize(self, batch: list[_Rendered]) -> list[tokenizers.Encoding]:
-        needs_offsets = any(rendered.spans for rendered in batch)
-        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
-        return list(encode([rendered.text for rendered in batch], add_special_tokens=False))
+    def _bound_length(self, row: _RenderedRow) -> Iterable[_RenderedRow]:
+        """Cut a very long document into pieces, and any other long text to an overlong opening."""
+        if row.in_blocks:
+            document = row.sequences[0]
+            is_whole = isinstance(document, TextPiece) and document.first and document.last
+            text = _text_of(document)
+            if is_whole and len(text) > _LONGEST_DOCUMENT:
+                stream = io.StringIO(text, newline="")
+                return map(self._render_piece, text_pieces(stream, row.where))
+            return [row]
+        for index, sequence in enumerate(row.sequences):
+            text = _text_of(sequence)
+            opening = self._shorten(text, row.where)
+            is_cut = len(opening) < len(text)
+            self.counts["measured_in_part"] += is_cut
+            if is_cut and not isinstance(sequence, Example):
+                row.sequences[index] = sequence._replace(text=opening)
+        return [row]
 
-    def _tokenize_others(self, rendered: _Rendered) -> list[tokenizers.Encoding]:
-        return self._tokenize(rendered.others) if rendered.others else []
+    def _shorten(self, text: str, where: str) -> str:
+        return shorten(text, self._recipe.max_length, self._tokenizer.encode, where)
+
+    # From text to examples.
+
+    def _tokenize(self, sequences: list[_Untokenized]) -> _Encodings:
+        texts = [_text_of(each) for each in sequences]
+        has_spans = any(isinstance(each, MarkedText) and each.spans for each in sequences)
+        return self._tokenizer.encode_batch(texts, with_offsets=has_spans)
+
+    def _label(self, sequence: _Untokenized, encoding: tokenizers.Encoding) -> Example:
+        if isinstance(sequence, Example):
+            return sequence
+        if isinstance(sequence, MarkedText):
+            return self._tokenizer.chat_example(sequence, encoding)
+        return self._tokenizer.document_example(
+            sequence.text, encoding, is_first=sequence.first, is_last=sequence.last
+        )
 
     def _examples(
-        self, batch: list[_Rendered], future: concurrent.futures.Future
+        self, batch: list[_RenderedRow], encodings: _Encodings
     ) -> Iterator[tuple[Origin, Example]]:
-        pairs = self._recipe.pairs
-        for rendered, encoding in zip(batch, future.result(), strict=True):
-            sides = [self._labelled(rendered, encoding)]
-            if rendered.in_blocks:
-                self._blocks.add(sides[0].input_ids, rendered.origin)
+        """Yield the examples of a batch, given the encoding of each row's first sequence."""
+        for row, encoding in zip(batch, encodings, strict=True):
+            examples = [self._label(row.sequences[0], encoding)]
+            if row.in_blocks:
+                self._blocks.add(examples[0].input_ids, row.origin)
                 continue
-            sides += map(self._labelled, rendered.others, self._tokenize_others(rendered))
-            kept = self._pair(sides, rendered) if pairs else self._fit(sides, rendered.where)
-            for remark in rendered.remarks if kept else ():
-                self._note(remark, rendered.where)
-            if kept and rendered.fields:
-                if "is_good" in rendered.fields:
-                    self.counts["good" if rendered.fields["is_good"] else "bad"] += 1
-                fields = json.dumps(rendered.fields, default=str)
-                kept = [example._replace(fields=fields) for example in kept]
-            yield from ((rendered.origin, example) for example in kept)
+            others = row.sequences[1:]
+            if others:
+                examples += map(self._label, others, self._tokenize(others))
+            for example in self._keep(row, examples):
+                yield row.origin.with_media(example.media), example
         yield from self._blocks.take_full()
 
-    def _labelled(self, rendered: _Rendered, encoding: tokenizers.Encoding) -> Example:
-        if rendered.tokens:
-            ids, labels = rendered.tokens.input_ids, rendered.tokens.labels
-            return Example(np.array(ids, np.int32), np.array(labels, np.int32))
-        if rendered.spans is not None:
-            tokens, learned = self._label_spans(rendered.text, rendered.spans, encoding)
-            return Example(tokens, np.where(learned, tokens, IGNORE).astype(np.int32))
-        ids = encoding.ids
-        if rendered.first and self._bos is not None and ids[:1] != [self._bos]:
-            ids.insert(0, self._bos)
-        if rendered.last and ids[-1:] != [self._eos] and not self._spells_end(rendered.text):
-            ids.append(self._eos)
-        tokens = np.array(ids, np.int32)
-        return Example(tokens, tokens)
-
-    def _spells_end(self, text: str) -> bool:
-        """Text that a chat template rendered often has a newline after its end token."""
-        return text.rstrip().endswith(self._recipe.tokenizer.eos_token)
-
-    def _label_spans(
-        self, text: str, spans: list[Span], encoding: tokenizers.Encoding
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the tokens, and which of them are learned."""
-        backend = self._backend
-        if self._recipe.chat and QUOTE in text:
-            backend = self._recipe.chat.quoter.backend
-            encoding = backend.encode(text, add_special_tokens=False)
-        ids, offsets = encoding.ids, _offsets(encoding)
-        starts, ends = offsets.T
-        # At inference a prompt is tokenized alone, so no token holds both its end and the reply.
-        if cuts := [start for start, _ in spans if ((starts < start) & (start < ends)).any()]:
-            edges = list(itertools.pairwise([0, *cuts, len(text)]))
-            pieces = backend.encode_batch([text[a:b] for a, b in edges], add_special_tokens=False)
-            apart = [token for piece in pieces for token in piece.ids]
-            # Some tokenizers put a space before each piece, which would change the text.
-            if backend.decode(apart, False) == backend.decode(ids, False):
-                shifted = (_offsets(piece) + a for piece, (a, _) in zip(pieces, edges, strict=True))
-                ids, offsets = apart, np.concatenate(list(shifted))
-        return np.array(ids, np.int32), overlaps(offsets, spans)
+    def _keep(self, row: _RenderedRow, examples: list[Example]) -> list[Example]:
+        """Return the examples to store for a row, with its fields, or none if it is dropped."""
+        if self._kind.is_pair:
+            kept = self._fit_pair(examples, row)
+        else:
+            kept = self._fit(examples, row.where)
+        if not kept:
+            return []
+        for remark in row.remarks:
+            self._note(remark, row.where)
+        if not row.fields:
+            return kept
+        if "is_good" in row.fields:
+            self.counts["good" if row.fields["is_good"] else "bad"] += 1
+        fields = json.dumps(row.fields, default=str)
+        return [example._replace(fields=fields) for example in kept]
 
     def _fit(self, examples: list[Example], where: str) -> list[Example]:
         """Apply `data.max_length` to the examples of one row, which is kept or dropped whole."""
-        limit, length = self._recipe.max_length, max(len(e.input_ids) for e in examples)
+        limit = self._recipe.max_length
+        length = max(len(example.input_ids) for example in examples)
         self._longest = max(self._longest, length)
         if length > limit and self._recipe.overlong == "error":
             raise UserError(
@@ -376,122 +389,24 @@ class Encoder:
         if length > limit and self._recipe.overlong == "drop":
             self._note("overlong", where)
             return []
-        kept = [
-            Example(example.input_ids[:limit], example.labels[:limit])
-            for example in examples
-            if (example.labels[1:limit] != IGNORE).any() or self._recipe.rows == "prompts"
-        ]
+        kept = []
+        for example in examples:
+            labels = example.labels[:limit]
+            if (labels[1:] != IGNORE).any() or not self._kind.needs_labels:
+                kept.append(Example(example.input_ids[:limit], labels))
         if not kept:
             self._note("no_labels", where)
         self.counts["truncated"] += bool(kept) and length > limit
         return kept
 
-    def _pair(self, sides: list[Example], rendered: _Rendered) -> list[Example]:
-        where = rendered.where
+    def _fit_pair(self, sides: list[Example], row: _RenderedRow) -> list[Example]:
+        """Return the pair as one example, or nothing if a side does not fit or they are equal."""
         self._longest = max(self._longest, *(len(side.input_ids) for side in sides))
-        if not all(self._fit([side], where) for side in sides):
+        if not all(self._fit([side], row.where) for side in sides):
             return []
-        learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
-        replies = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
-        if np.array_equal(replies[0], replies[1]):
-            self._note("no_pair", where)
+        pair = self._kind.join(sides, row.shared_prompt)
+        if pair is None:
+            self._note("no_pair", row.where)
             return []
         self.counts["pairs"] += 1
-        start = min(at[0] for at in learned)  # A token may straddle the prompt's end in one.
-        if rendered.shared_prompt:  # As in TRL, all that follows it counts as the reply.
-            start = _shared_length([rendered.shared_prompt, *replies])
-        labels = [np.where(np.arange(len(reply)) < start, IGNORE, reply) for reply in replies]
-        if self._recipe.rows == "ranked":
-            labels = [side.labels for side in sides]
-        return [Example(np.concatenate(replies), np.concatenate(labels).astype(np.int32))]
-
-    def _note(self, what: str, where: str) -> None:
-        self.counts[what] += 1
-        self.first_dropped.setdefault(what, self._place(where))
-
-
-def _offsets(encoding: tokenizers.Encoding) -> np.ndarray:
-    return np.array(encoding.offsets, np.int64).reshape(-1, 2)
-
-
-def overlaps(offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
-    """Mark the tokens that have a character in a span. `offsets` has shape `(tokens, 2)`."""
-    marked = np.zeros(len(offsets), bool)
-    for start, end in spans:
-        marked |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
-    return marked
-
-
-def _shared_length(sequences: list[Any]) -> int:
-    """How many tokens they all begin with."""
-    columns = zip(*sequences, strict=False)
-    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
-
-
-def _shared_turns(pair: Pair) -> list[Message]:
-    """The turns with which both chats begin, before their last."""
-    assert pair.rejected is not None
-    both = zip(pair.chosen.messages[:-1], pair.rejected.messages[:-1], strict=False)
-    return [turn for turn, _ in itertools.takewhile(lambda turns: _say_the_same(*turns), both)]
-
-
-def _say_the_same(first: Message, second: Message) -> bool:
-    return first | {"train": False} == second | {"train": False}
-
-
-def _refuse_marks_after_parting(pair: Pair, shared: int, where: str) -> None:
-    assert pair.rejected is not None
-    for turn in (*pair.chosen.messages[shared:], *pair.rejected.messages[shared:]):
-        if turn["role"] == "assistant" and "train" in turn:
-            raise UserError(
-                f"{where}: a reply is marked not to be learned, but the two chats have parted by "
-                "then, and all that follows is compared. Remove the mark, or the row."
-            )
-
-
-def _is_pair(pair: Pair) -> bool:
-    """Whether the chats answer one prompt."""
-    if pair.rejected is None:
-        return False
-    return any(turn["role"] == "user" for turn in _shared_turns(pair))
-
-
-class _Blocks:
-    """Joins documents end to end, and cuts them into blocks of one size."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._documents: list[np.ndarray] = []
-        self._origins: collections.deque[tuple[int, Origin]] = collections.deque()
-        """Each waiting document's, with the position of its first token."""
-        self._added = self._taken = 0
-
-    def add(self, tokens: np.ndarray, origin: Origin) -> None:
-        self._documents.append(tokens)
-        self._origins.append((self._added, origin))
-        self._added += len(tokens)
-
-    def take_full(self) -> Iterator[tuple[Origin, Example]]:
-        if not self._documents:
-            return
-        stream = np.concatenate(self._documents)
-        whole = len(stream) - len(stream) % self._size
-        self._documents = [stream[whole:]]
-        yield from map(self._block, stream[:whole].reshape(-1, self._size))
-
-    def take_last(self) -> Iterator[tuple[Origin, Example]]:
-        """A single token gives nothing to predict."""
-        if self._added - self._taken > 1:
-            yield self._block(np.concatenate(self._documents))
-
-    def _block(self, tokens: np.ndarray) -> tuple[Origin, Example]:
-        self._taken += len(tokens)
-        begun = []
-        while self._origins and self._origins[0][0] < self._taken:
-            begun.append(self._origins.popleft()[1])
-        origin = Origin(
-            content=xxhash.xxh3_64_intdigest(tokens.tobytes()),
-            prompts=tuple(key for each in begun for key in each.prompts),
-            places=tuple(place for each in begun for place in each.places),
-        )
-        return origin, Example(tokens, tokens)
+        return [pair]

@@ -1,35 +1,41 @@
-"""Where an example came from, and the keys by which its row is known in other data.
+"""Where an example came from, and the keys by which its row is recognised in other data.
 
-A prompt has two keys, and neither depends on letter case or spacing. The loose one is of the user's
-words alone. The exact one is of all the turns before the reply.
+The holdout split and the overlap check compare these keys, and models carry them. So their values
+must not change.
+
+A prompt has two keys, and neither depends on letter case or spacing. The loose key is a hash of the
+user's words alone. The exact key is a hash of all the turns before the reply.
 """
 
 import itertools
 import json
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
 
-from determined_llm.rendering.chat import check_characters
-from determined_llm.rendering.messages import Message
+from determined_llm.rendering.example import Media
+from determined_llm.rendering.messages import Message, check_characters
 from determined_llm.rendering.records import IGNORE, Chat, Pair, Record, Text, Tokens
 
 # Folding a longer document would slow pretraining, and its copies are mostly exact.
 _LONGEST_FOLDED_DOCUMENT = 4096
 
 
-class Question(NamedTuple):
-    """What one row asks."""
+class PromptKeys(NamedTuple):
+    """The two keys of one prompt, with the place of the row that asks it."""
 
     place: str
     loose: int
     exact: int
 
 
+Question = PromptKeys  # MOVED
+
+
 class Origin(NamedTuple):
-    """What is stored beside an example's tokens."""
+    """What is stored beside an example's tokens to say which rows it came from."""
 
     content: int
     """The key of the row's whole content, or of a block's tokens."""
@@ -43,50 +49,68 @@ class Origin(NamedTuple):
         """The loose key of the last prompt."""
         return self.prompts[-2]
 
-    def questions(self, last_alone: bool = False) -> Iterator[Question]:
-        """A loss is of all a chat's learned replies. An answer is only to its last prompt."""
+    def questions(self, last_alone: bool = False) -> Iterator[PromptKeys]:
+        """Return the keys of each prompt in a chat, or of each document in a block.
+
+        With `last_alone`, a chat gives only its last prompt. That is the one that a model is asked
+        to answer, while a loss covers all of the chat's learned replies.
+        """
+        keys = self.prompts
         if len(self.places) == 1 and not last_alone:
-            return map(Question, itertools.repeat(self.places[0]), *_by_kind(self.prompts))
-        keys = self.prompts[len(self.prompts) - 2 * len(self.places) :]
-        return map(Question, self.places, *_by_kind(keys))
+            return map(PromptKeys, itertools.repeat(self.places[0]), keys[::2], keys[1::2])
+        keys = keys[len(keys) - 2 * len(self.places) :]
+        return map(PromptKeys, self.places, keys[::2], keys[1::2])
 
-
-def _by_kind(keys: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Return the loose keys and the exact keys."""
-    return keys[::2], keys[1::2]
+    def with_media(self, media: Sequence[Media]) -> "Origin":
+        """Return keys that also depend on the media, so that one text on two pictures differs."""
+        if not media:
+            return self
+        digests = " ".join(item.digest for item in media)
+        prompts = tuple(_hash(f"{key} {digests}") for key in self.prompts)
+        return Origin(_hash(f"{self.content} {digests}"), prompts, self.places)
 
 
 def content_key(record: Record, where: str) -> int:
+    """Return `Origin.content`, and refuse half a character. `where` is the row's place."""
     text = record.text if isinstance(record, Text) else _as_json(record)
     check_characters(text, where)
     if isinstance(record, Pair):  # Its key holds the chats' `repr`, which escapes such halves.
-        for side in filter(None, [record.chosen, record.rejected]):
-            check_characters(_as_json(side), where)
+        for chat in record.chats:
+            check_characters(_as_json(chat), where)
     return xxhash.xxh3_64_intdigest(text.encode())
 
 
 def _as_json(record: Chat | Tokens | Pair) -> str:
+    # Not `dataclasses.asdict`, which would copy every turn and spell a pair's chats otherwise.
     return json.dumps(vars(record), ensure_ascii=False, sort_keys=True, default=str)
 
 
 def prompt_keys(record: Record, bare_prompt: str | None = None) -> tuple[int, ...]:
-    """Return `Origin.prompts`. `bare_prompt` is what the row put into a prompt template."""
+    """Return `Origin.prompts`. `bare_prompt` is what the row put into a prompt template.
+
+    A document is its own prompt. The prompt of a tokenized row is what precedes its first label.
+    """
     if isinstance(record, Text):
         is_long = len(record.text) > _LONGEST_FOLDED_DOCUMENT
         key = _hash(record.text if is_long else fold(record.text))
         return key, key
     if isinstance(record, Tokens):
-        learned = (n for n, label in enumerate(record.labels) if n and label != IGNORE)
+        learned = (index for index, label in enumerate(record.labels) if index and label != IGNORE)
         start = next(learned, 0)
         key = _hash(str(record.input_ids[:start] if start > 1 else record.input_ids))
         return key, key
-    turns = (record.chosen if isinstance(record, Pair) else record).messages
-    loose, exact = _RunningKey(), _RunningKey()
+    chat = record.chosen if isinstance(record, Pair) else record
+    return _chat_keys(chat.messages, bare_prompt)
+
+
+def _chat_keys(turns: list[Message], bare_prompt: str | None) -> tuple[int, ...]:
+    loose = _RunningKey()
+    exact = _RunningKey()
     loose.add(bare_prompt or "")
     keys = []
     for start, end in itertools.pairwise([0, *_reply_positions(turns)]):
         for turn in turns[start:end]:
-            exact.add(_said(turn))
+            exact.add(_content_and_calls(turn))
             if turn["role"] == "user" and bare_prompt is None:
                 loose.add(turn["content"])
         keys += [loose.key(), exact.key()]
@@ -97,10 +121,12 @@ class _RunningKey:
     """The key of the texts so far, as if they were joined by spaces. Each is hashed only once."""
 
     def __init__(self) -> None:
-        self._digest, self._separator = xxhash.xxh3_64(), ""
+        self._digest = xxhash.xxh3_64()
+        self._separator = ""
 
     def add(self, text: str) -> None:
-        if folded := fold(text):
+        folded = fold(text)
+        if folded:
             self._digest.update(f"{self._separator}{folded}".encode(errors="surrogatepass"))
             self._separator = " "
 
@@ -109,17 +135,17 @@ class _RunningKey:
 
 
 def _reply_positions(turns: list[Message]) -> list[int]:
-    """Those of the earlier replies that are learned, and that of the last reply or the next."""
+    """Return the indices of the earlier replies that are learned, and of the last or next reply."""
     last = len(turns) - 1 if turns[-1]["role"] == "assistant" else len(turns)
-    earlier = [
-        number
-        for number, turn in enumerate(turns[:last])
-        if turn["role"] == "assistant" and turn.get("weight") != 0 and turn.get("train", True)
-    ]
-    return [*filter(None, earlier), last]
+    positions = []
+    for index in range(1, last):  # No prompt leads to a first turn.
+        turn = turns[index]
+        if turn["role"] == "assistant" and turn.get("weight") != 0 and turn.get("train", True):
+            positions.append(index)
+    return [*positions, last]
 
 
-def _said(turn: Message) -> str:
+def _content_and_calls(turn: Message) -> str:
     calls = [call["function"] for call in turn.get("tool_calls", ())]
     return f"{turn['content']} {calls}" if calls else str(turn["content"])
 

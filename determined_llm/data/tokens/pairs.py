@@ -1,0 +1,94 @@
+"""Stores the two sides of a preference pair as one example, and takes them apart again.
+
+The stored tokens are: prompt, chosen reply, prompt, rejected reply. Only the replies have labels,
+so the labels alone say where each part ends.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import Message
+from determined_llm.rendering.records import IGNORE, Chat, Pair
+from determined_llm.utils.errors import UserError
+
+
+def split_pair(pair: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the tokens of a stored pair's prompt, its chosen reply and its rejected reply."""
+    edges = np.flatnonzero(np.diff(pair.labels == IGNORE)) + 1
+    prompt, chosen, _, rejected = np.split(pair.input_ids, edges)
+    return prompt, chosen, rejected
+
+
+def pair_sides(pair: Example) -> list[Example]:
+    """Return a stored pair as two examples, chosen and then rejected, each with the prompt."""
+    prompt, chosen, _ = split_pair(pair)
+    middle = len(prompt) + len(chosen)
+    return [
+        Example(pair.input_ids[:middle], pair.labels[:middle]),
+        Example(pair.input_ids[middle:], pair.labels[middle:]),
+    ]
+
+
+def join_sides(sides: list[Example], shared_prompt: list[int] | None = None) -> Example | None:
+    """Return the chosen and the rejected example as one, or None if their tokens are the same.
+
+    Each side ends at its last label, and all its tokens after the prompt are labelled. The prompt
+    ends at the first label of either side, or with `shared_prompt` if that is given.
+    """
+    learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
+    tokens = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
+    if np.array_equal(tokens[0], tokens[1]):
+        return None
+    if shared_prompt:  # As in TRL, all that follows it counts as the reply.
+        start = _shared_length([shared_prompt, *tokens])
+    else:  # In one side, a token may straddle the prompt's end.
+        start = min(at[0] for at in learned)
+    labels = [np.where(np.arange(len(side)) < start, IGNORE, side) for side in tokens]
+    return Example(np.concatenate(tokens), np.concatenate(labels).astype(np.int32))
+
+
+def answers_one_prompt(pair: Pair) -> bool:
+    """Return whether the pair has both chats, and they begin with the same user's turn."""
+    if pair.rejected is None:
+        return False
+    return any(turn["role"] == "user" for turn in _shared_turns(pair.chosen, pair.rejected))
+
+
+def prompt_before_parting(chosen: Chat, rejected: Chat, where: str) -> Chat | None:
+    """Return the turns that two chats share, or None if they differ only in their last turn.
+
+    All that follows the shared turns is compared, so a later reply that is marked not to be
+    learned is refused. `where` is the row's place, for that message.
+    """
+    shared = _shared_turns(chosen, rejected)
+    if max(len(chosen.messages), len(rejected.messages)) <= len(shared) + 1:
+        return None
+    for turn in (*chosen.messages[len(shared) :], *rejected.messages[len(shared) :]):
+        if turn["role"] == "assistant" and "train" in turn:
+            raise UserError(
+                f"{where}: a reply is marked not to be learned, but the two chats have parted by "
+                "then, and all that follows is compared. Remove the mark, or the row."
+            )
+    return Chat(shared, chosen.tools)
+
+
+def _shared_turns(chosen: Chat, rejected: Chat) -> list[Message]:
+    """Return the turns with which both chats begin, before their last. Marks do not count."""
+    shared = []
+    for first, second in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False):
+        if first | {"train": False} != second | {"train": False}:
+            break
+        shared.append(first)
+    return shared
+
+
+def _shared_length(sequences: list[Sequence[int] | np.ndarray]) -> int:
+    """Return how many tokens all the sequences begin with."""
+    length = 0
+    for column in zip(*sequences, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length

@@ -1,0 +1,278 @@
+"""The renderer, which turns chats into tokens and generated tokens back into messages.
+
+Get one from `ModelSpec.renderer`, which keeps one for each choice of settings:
+
+    renderer = spec.renderer(RenderSettings.for_generation(job.generation))
+    chat = Chat([{"role": "user", "content": "Why is the sky blue?"}])
+    prompt = renderer.prompt(chat)            # The tokens to generate from.
+    reply = renderer.parse(prompt, sampled)   # {"role": "assistant", "content": "Because ..."}
+    examples = renderer.supervised(Chat([*chat.messages, reply]))   # What training would learn.
+
+A renderer needs only the tokenizer. Any rank may call any method by itself.
+
+Several methods take `where`, the place of the row, such as "train.jsonl, line 3". It opens the
+message of the `UserError` that is raised for a row that cannot be rendered.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+from transformers import PreTrainedTokenizerBase
+
+from determined_llm.config.data_settings import Data
+from determined_llm.config.inference_settings import Generation
+from determined_llm.rendering.conversations import ConversationWriter
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import Message, check_characters
+from determined_llm.rendering.records import Chat, MarkedChat
+from determined_llm.rendering.replies import ReplyFormat
+from determined_llm.rendering.special_tokens import QUOTE, Quoter
+from determined_llm.rendering.templates import SAID, Template
+from determined_llm.rendering.tokenizing import BatchTokenizer
+from determined_llm.utils.errors import UserError
+
+_UNKNOWN_PLACE = "the prompt"
+# How many of a prompt's last tokens are decoded together with its continuation.
+_CONTEXT_TOKENS = 4
+# How many of a prompt's last tokens are searched for a tag that opens the reasoning.
+_TAG_TOKENS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class RenderSettings:
+    """What a job changes about the model's chat template. The defaults change nothing.
+
+    Training writes its settings into the template that it saves. So the defaults render a trained
+    model's prompts as its training did.
+    """
+
+    chat_template: str | None = None
+    """Jinja text, or the path of a file with it, to use in place of the tokenizer's template."""
+    template_arguments: Mapping[str, object] | None = None
+    """Values for the template's own switches, such as `enable_thinking`."""
+    special_tokens: str | None = None
+    """With "text", a special token that a prompt spells stays text. With "parse", it counts."""
+    system: str | None = None
+    """The system turn that the template puts before a chat that has none."""
+    section: str = "data"
+    """The section of the job that these settings come from, which error messages name."""
+
+    @classmethod
+    def for_data(cls, data: Data, inherited_template: str | None = None) -> "RenderSettings":
+        """Return the settings of a job's `data` section.
+
+        `inherited_template` is the one that the data was prepared with, if it is prepared.
+        """
+        return cls(
+            chat_template=data.chat_template or inherited_template,
+            template_arguments=data.template_arguments,
+            special_tokens=data.special_tokens,
+            system=data.system,
+        )
+
+    @classmethod
+    def for_generation(
+        cls, generation: Generation, *, with_system: bool = False
+    ) -> "RenderSettings":
+        """Return the settings of a job's `generation` section.
+
+        Inference adds `generation.system` to each chat as a turn, because a server must get it
+        too. A caller that does not add the turn passes `with_system=True`.
+        """
+        return cls(
+            template_arguments=generation.template_arguments,
+            special_tokens=generation.special_tokens,
+            system=generation.system if with_system else None,
+            section="generation",
+        )
+
+
+class TextRenderer:
+    """Renders plain text that a model continues. It uses no chat template."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.stop_tokens: list[str] = []
+        """The spellings of the tokens with which the chat template ends a reply, if it has one."""
+        self._added_tokens = tokenizer.get_added_vocab()
+        self._choices: dict[tuple[str, ...], list[list[int]]] = {}
+
+    def text_prompt(self, text: str, where: str = _UNKNOWN_PLACE) -> Example:
+        """Return the tokens of a plain text, with those that the tokenizer adds, such as BOS."""
+        check_characters(text, where)
+        return Example.of_prompt(self.tokenizer(text, verbose=False)["input_ids"])
+
+    def parse(self, prompt: Example, tokens: list[int], *, finished: bool = True) -> Message:
+        """Return the tokens that were generated after a plain prompt, as an assistant's message.
+
+        `finished` matters only for chats: see `Renderer.parse`.
+        """
+        # Some tokenizers drop the space before a text's first word, which a continuation needs.
+        context = prompt.input_ids[-_CONTEXT_TOKENS:].tolist()
+        opening = self.decode(context)
+        text = self.decode(context + tokens)
+        content = text.removeprefix(opening) if text.startswith(opening) else self.decode(tokens)
+        return {"role": "assistant", "content": content}
+
+    def decode(self, tokens: list[int]) -> str:
+        """Return the text of the tokens, without the special ones."""
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def end_tokens(self, stop_texts: Iterable[str] = ()) -> set[int]:
+        """Return the ids of `stop_tokens`, and of each stop text that spells an added token."""
+        texts = [*stop_texts, *self.stop_tokens]
+        return {self._added_tokens[text] for text in texts if text in self._added_tokens}
+
+    def choice_tokens(self, choices: tuple[str, ...]) -> list[list[int]]:
+        """Return `answer_tokens` for each choice, and refuse choices that get the same or none."""
+        if choices not in self._choices:
+            tokens = [self.answer_tokens(choice) for choice in choices]
+            distinct = {tuple(each) for each in tokens if each}
+            if len(distinct) < len(choices):
+                raise UserError(
+                    "hyperparameters.generation.choices: the model cannot tell two of them apart. "
+                    "Remove one."
+                )
+            self._choices[choices] = tokens
+        return self._choices[choices]
+
+    def answer_tokens(self, answer: str) -> list[int]:
+        """Return the tokens with which the model would write this answer after a plain prompt."""
+        return self._encode(answer)
+
+    @functools.cached_property
+    def answer_opening(self) -> list[int]:
+        """The tokens that stand between a prompt and its answer. Plain text has none."""
+        return []
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+class Renderer(TextRenderer):
+    """Renders chats with the model's chat template, and reads the model's replies back."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, settings: RenderSettings | None = None
+    ) -> None:
+        super().__init__(tokenizer)
+        settings = settings or RenderSettings()
+        self._template = Template(
+            tokenizer,
+            given=settings.chat_template,
+            arguments=settings.template_arguments or {},
+            special_tokens=settings.special_tokens,
+            section=settings.section,
+            system=settings.system,
+        )
+        self._reply_format = ReplyFormat(tokenizer, self._template)
+        self._quoter = Quoter(tokenizer, self._reply_format.control_tokens)
+        self._writer = ConversationWriter(self._template, self._reply_format, self._quoter)
+        self.stop_tokens = self._reply_format.stop_tokens
+        self._stop_ids = self.end_tokens()
+        self.template = self._template.text
+        """The Jinja text for chats without tools, with the settings written into it."""
+        self.template_for_tools = self._template.text_for_tools
+        """The Jinja text for any chat. It differs where `template` could not write tools."""
+
+    def prompt(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
+        """Return the chat's tokens up to where the assistant's next reply begins, unlabelled."""
+        text = self._writer.write(chat, where, to_reply=True)
+        return Example.of_prompt(self._encode_chat(text))
+
+    def scored(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
+        """Return the whole chat for a reward model, with a label only on the scored last token."""
+        text = self._writer.write(chat, where, to_reply=False)
+        example = Example.of_prompt(self._encode_chat(text))
+        example.labels[-1:] = example.input_ids[-1:]
+        return example
+
+    def supervised(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> list[Example]:
+        """Return the examples that teach the chat's replies, each after its own prompt.
+
+        Most chats give one example. A reply gets an example of its own where the template
+        rewrites it once it is an earlier turn. A chat with no reply to learn gives one example
+        without labels. Training takes the same two steps, `mark` and `batch_tokenizer`, for many
+        chats at once.
+        """
+        sequences = self.mark(chat, where).sequences
+        texts = [sequence.text for sequence in sequences]
+        encodings = self.batch_tokenizer.encode_batch(texts, with_offsets=True)
+        return list(map(self.batch_tokenizer.chat_example, sequences, encodings))
+
+    def parse(self, prompt: Example, tokens: list[int], *, finished: bool = True) -> Message:
+        """Return the tokens that were generated after `prompt`, as an assistant's message.
+
+        The answer is its `content`. It has `reasoning_content` only if the model reasoned. A stop
+        token at the end of `tokens` is left out. Pass `finished=False` for a reply that was cut
+        off or is still being written, as its reasoning may then be unclosed.
+        """
+        if tokens and tokens[-1] in self._stop_ids:
+            tokens = tokens[:-1]
+        prompt_end = prompt.input_ids[-_TAG_TOKENS:].tolist()
+        reasoning, answer = self._reply_format.read(prompt_end, tokens, finished)
+        message: Message = {"role": "assistant", "content": answer}
+        if reasoning is not None:
+            message["reasoning_content"] = reasoning
+        return message
+
+    def mark(
+        self, chat: Chat, where: str = _UNKNOWN_PLACE, shorten: Callable[[str], str] | None = None
+    ) -> MarkedChat:
+        """Return the text of each of `supervised`'s examples, with its learned spans marked.
+
+        `shorten` may cut a huge text to an opening that is already too long to train on. Replies
+        beyond that opening are skipped, since each would hold a copy of all the text before it.
+        """
+        return self._writer.mark(chat, where, shorten)
+
+    @functools.cached_property
+    def batch_tokenizer(self) -> BatchTokenizer:
+        """The tokenizer that turns the texts of `mark` into examples."""
+        return BatchTokenizer(self.tokenizer, self._quoter)
+
+    def answer_tokens(self, answer: str) -> list[int]:
+        """Return the tokens that training would teach for this answer, with its stop token."""
+        reply = self._writer.sample_reply(answer)
+        return self._encode_after(reply.prompt, reply.text)
+
+    @functools.cached_property
+    def answer_opening(self) -> list[int]:
+        """The tokens between a prompt and an answer that has no reasoning. Often there are none."""
+        reply = self._writer.sample_reply(SAID)
+        opening = reply.text.partition(SAID)[0]
+        return self._encode_after(reply.prompt, opening) if opening.strip() else []
+
+    @property
+    def reasoning_tags(self) -> str:
+        """All the text that the template puts around reasoning, such as `<think></think>`."""
+        tags = self._reply_format.tags
+        return tags.before + tags.after if tags else ""
+
+    def quote(self, text: str) -> str:
+        """Return the text so that a special token that it spells is rendered as plain text.
+
+        Prompts are quoted without being asked. Replies are trusted, so quote a reply that a model
+        wrote before another model reads it.
+        """
+        return str(self._quoter.quote(text))
+
+    def template_changes(self, with_tools: bool) -> list[str]:
+        """Return a phrase for the log about each change that was made to the chat template."""
+        if with_tools:
+            return self._template.changes + self._template.changes_for_tools
+        return list(self._template.changes)
+
+    def _encode_chat(self, text: str) -> list[int]:
+        if QUOTE in text:
+            return list(self._quoter.backend.encode(text, add_special_tokens=False).ids)
+        return self._encode(text)
+
+    def _encode_after(self, prompt: str, text: str) -> list[int]:
+        """Tokenize the text after its prompt, as some tokenizers put a space before a lone text."""
+        before = self._encode(prompt)
+        whole = self._encode(prompt + text)
+        if whole[: len(before)] == before:
+            return whole[len(before) :]
+        return self._encode(text)
