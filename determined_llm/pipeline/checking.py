@@ -1,5 +1,6 @@
 """Finds a pipeline's mistakes before its first stage starts."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,14 +10,17 @@ from determined_llm.config.paths import named_inputs
 from determined_llm.config.stages import OVERLAP_METRICS, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.evaluation.metrics import Metrics
-from determined_llm.pipeline.stages import jobs_of, naming, stage_experiment
+from determined_llm.pipeline.stages import jobs_of, stage_experiment
 from determined_llm.preflight.check import Findings, check
 from determined_llm.tasks.evaluate import score_names
-from determined_llm.utils.errors import near_match, raise_problems
+from determined_llm.utils.errors import UserError, near_match, raise_problems
 
 
 def check_pipeline(pipeline: Experiment, local: bool, device_gb: float | None) -> Findings:
-    """`detllm check`: the driver's own file, then each stage as if it were checked alone."""
+    """Return what `detllm check` finds in the pipeline's own file, and then in each stage.
+
+    `local` leaves out what matters only on a cluster. `device_gb` is the memory of one device.
+    """
     found = check(pipeline, local, None)
     job = None
     with found.catching():
@@ -24,14 +28,21 @@ def check_pipeline(pipeline: Experiment, local: bool, device_gb: float | None) -
     review = Review(pipeline, job.stages if job else [], on_cluster=not local)
     found.problems += review.problems
     for name, experiment in review.experiments.items():
-        own = check(experiment, local, device_gb)
-        found.notes += [f"Stage {name}: {n}" for n in own.notes if n not in found.notes]
-        found.problems += [f"Stage {name}: {p}" for p in own.problems if p not in found.problems]
+        of_stage = check(experiment, local, device_gb)
+        # What a stage inherits from the pipeline is told only once.
+        notes = [note for note in of_stage.notes if note not in found.notes]
+        problems = [problem for problem in of_stage.problems if problem not in found.problems]
+        found.notes += [f"Stage {name}: {note}" for note in notes]
+        found.problems += [f"Stage {name}: {problem}" for problem in problems]
     return Findings(list(dict.fromkeys(found.problems)), found.notes)
 
 
 class Review:
-    """What shows without reading any model or data. A driver makes it too, at each start."""
+    """Finds the problems of a pipeline that show without reading any model or data.
+
+    Every start of a pipeline makes one, as does `detllm check`. `problems` holds the messages, and
+    `experiments` each stage's experiment, with `awaited` set to what earlier stages will make.
+    """
 
     def __init__(self, pipeline: Experiment, stages: list[Stage], on_cluster: bool) -> None:
         self.problems = list(_driver_problems(pipeline, on_cluster))
@@ -39,49 +50,67 @@ class Review:
         self._stages = {stage.name: stage for stage in stages}
         self._jobs: dict[str, list[Job]] = {}
         for stage in stages:
-            with naming(stage, self.problems):
+            with self._collecting_problems_of(stage):
                 experiment = stage_experiment(stage, pipeline.config)
                 if not experiment.is_pipeline:
                     self.experiments[stage.name] = experiment
                 self._jobs[stage.name] = jobs_of(experiment)
         for stage in stages:
             for job in self._jobs.get(stage.name, []):
-                with naming(stage, self.problems):
+                with self._collecting_problems_of(stage):
                     raise_problems([*self._input_problems(stage, job), *_gate_problems(stage, job)])
-                with naming(stage, self.problems):
-                    raise_problems(list(_unseen(pipeline, job)) if on_cluster else [])
+                if on_cluster:
+                    with self._collecting_problems_of(stage):
+                        raise_problems(list(_unmounted_inputs(pipeline, job)))
         self.problems = list(dict.fromkeys([*self.problems, *self._shared_outputs()]))
 
+    @contextlib.contextmanager
+    def _collecting_problems_of(self, stage: Stage) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.problems += [f"Stage {stage.name}: {problem}" for problem in error.problems]
+
     def _input_problems(self, stage: Stage, job: Job) -> Iterator[str]:
-        outputs = {jobs[0].output: name for name, jobs in self._jobs.items() if jobs}
+        """Note which of the job's inputs other stages make, and yield the mistakes in those."""
+        stage_by_output = {jobs[0].output: name for name, jobs in self._jobs.items() if jobs}
         for key, name, kind in named_inputs(job):
-            if not (maker := referenced_stage(name) or outputs.get(name)):
+            maker = referenced_stage(name) or stage_by_output.get(name)
+            if not maker:
                 continue
             self.experiments[stage.name].awaited[name] = maker
             if referenced_stage(name) and repr(name) not in repr(stage.set):
                 yield f"{key}: {name} is filled in only under the stage's `set`. Move it there."
             elif maker in self._stages and maker not in self._ancestors(stage):
                 yield f"{key}: the stage {maker} makes {name}. Write `${{{maker}}}` under `set`."
-            for made in {each.spec.makes for each in self._jobs.get(maker, [])}:
-                is_whole = name.endswith("}")
-                if is_whole and made not in (("model",) if kind == "model" else ("data", "file")):
-                    wanted = "model" if kind == "model" else "rows"
-                    yield f"{key}: the stage {maker} makes no {wanted}. Name another stage."
+
+            if not name.endswith("}"):  # It names one file in the result, which may be anything.
+                continue
+            wanted = "model" if kind == "model" else "rows"
+            fitting = {"model"} if kind == "model" else {"data", "file"}
+            if any(made.spec.makes not in fitting for made in self._jobs.get(maker, [])):
+                yield f"{key}: the stage {maker} makes no {wanted}. Name another stage."
 
     def _ancestors(self, stage: Stage) -> set[str]:
-        found, waiting = set(), list(stage.needs)
+        """Return the names of all stages that run before this one, directly or through others."""
+        found = set()
+        waiting = list(stage.needs)
         while waiting:
-            if (name := waiting.pop()) in self._stages and name not in found:
+            name = waiting.pop()
+            if name in self._stages and name not in found:
                 found.add(name)
                 waiting += self._stages[name].needs
         return found
 
     def _shared_outputs(self) -> Iterator[str]:
-        first: dict[str, str] = {}
+        writers: dict[str, str] = {}
         for name, jobs in self._jobs.items():
             output = jobs[0].output if jobs else None
-            if output and first.setdefault(output, name) != name:
-                yield f"Stage {name}: the stage {first[output]} writes {output} too. Name another."
+            if not output:
+                continue
+            first = writers.setdefault(output, name)
+            if first != name:
+                yield f"Stage {name}: the stage {first} writes {output} too. Name another."
 
 
 def _driver_problems(pipeline: Experiment, on_cluster: bool) -> Iterator[str]:
@@ -93,7 +122,7 @@ def _driver_problems(pipeline: Experiment, on_cluster: bool) -> Iterator[str]:
         yield "resources.slots_per_trial: each stage has slots of its own. Write 0 here."
 
 
-def _unseen(pipeline: Experiment, job: Job) -> Iterator[str]:
+def _unmounted_inputs(pipeline: Experiment, job: Job) -> Iterator[str]:
     for key, name, _ in named_inputs(job):
         if Path(name).is_absolute() and not pipeline.is_mounted(Path(name)):
             yield (
@@ -103,12 +132,14 @@ def _unseen(pipeline: Experiment, job: Job) -> Iterator[str]:
 
 
 def _gate_problems(stage: Stage, job: Job) -> Iterator[str]:
+    """Yield a problem for each metric under the stage's `require` that its job never reports."""
     names = _metric_names(job) if stage.require else []
     prefix = "eval_" if job.spec.method else ""
     if job.spec.method or job.spec.makes == "scores":
         names += [name for name in OVERLAP_METRICS if name.startswith(f"{prefix}rows_")]
     for name in stage.require:
-        if name not in names and not (job.evaluation.lm_eval and "/" in name):
+        may_be_from_lm_eval = job.evaluation.lm_eval and "/" in name
+        if name not in names and not may_be_from_lm_eval:
             known = f" Use one of {', '.join(names)}." if names else " It reports none."
             hint = near_match(name, names) or known
             yield f"require.{name}: the stage never reports that metric.{hint}"

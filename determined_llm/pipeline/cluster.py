@@ -1,5 +1,6 @@
 """A pipeline on a cluster. Each stage is an experiment, which a label ties to its identity."""
 
+import math
 import re
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from determined_llm.data.tokens.digests import digest_of
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.report import write_pipeline_report
+from determined_llm.records.results import searched_values
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime import master, steering
 from determined_llm.runtime.experiments import Delivery, RemoteExperiment
@@ -20,72 +22,88 @@ from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
 
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _STAGE_LABEL = "stage-"
 _PLACEMENT = ("entrypoint", "resources", "environment", "bind_mounts", "max_restarts")
-"""What a stage that is continued can take anew."""
+"""The sections of a stage's experiment that may change when the master continues it."""
 
 
 def run_pipeline(stages: list[Stage], trial: Trial) -> None:
-    own = RemoteExperiment(cluster_info().trial.experiment_id)
-    pipeline = experiment_of(own.config, Path("pipeline"), ())  # Without the master's defaults.
+    """Run the stages as experiments, from within the pipeline's own `trial`, which has no slots."""
+    driver = RemoteExperiment(cluster_info().trial.experiment_id)
+    # `config` is the file as it was submitted, so stages do not inherit the master's defaults.
+    pipeline = experiment_of(driver.config, Path("pipeline"), ())
     raise_problems(Review(pipeline, stages, on_cluster=True).problems)
     trial.begin(None)
-    metrics = Driver(stages, pipeline.config, _OnMaster(own, pipeline.name, trial)).run()
+    runner = _ClusterRunner(driver, pipeline.name, trial)
+    metrics = Driver(stages, pipeline.config, runner).run()
     if metrics is None:
-        return trial.confirm_pause()
+        trial.confirm_pause()
+        return
     trial.report("validation", len(stages), metrics)
-    log.info("Finished. Get the results with: detllm fetch experiment:%d --to DIR", own.number)
+    log.info("Finished. Get the results with: detllm fetch experiment:%d --to DIR", driver.number)
 
 
-class _OnMaster(Runner):
-    def __init__(self, own: RemoteExperiment, name: str, trial: Trial) -> None:
-        self._own, self._name, self._trial = own, name, trial
-        self._label = "pipeline-" + re.sub(r"[^\w.-]+", "-", name)
-        self._slots: dict[str, int] = {}
-        steering.add_label(own, self._label)
-        for other in steering.labelled(own, self._label):
+class _ClusterRunner(Runner):
+    """Runs each stage as an experiment. `driver` is the experiment of the pipeline itself."""
+
+    def __init__(self, driver: RemoteExperiment, name: str, trial: Trial) -> None:
+        self._driver = driver
+        self._name = name
+        self._trial = trial
+        self._pipeline_label = "pipeline-" + re.sub(r"[^\w.-]+", "-", name)
+        self._experiments: dict[str, Experiment] = {}
+        steering.add_label(driver, self._pipeline_label)
+        for other in steering.labelled(driver, self._pipeline_label):
             is_stage = any(label.startswith(_STAGE_LABEL) for label in other.labels or ())
-            if other.id != own.number and other.state.name in steering.ACTIVE and not is_stage:
+            if other.id != driver.number and other.state.name in steering.ACTIVE and not is_stage:
                 raise UserError(
                     f"Experiment {other.id} is running the pipeline {name} already. Wait for it, "
                     "cancel it, or give this one another `name`."
                 )
 
     def _read(self, number: int) -> RemoteExperiment:
-        return RemoteExperiment(number, self._own.session)
+        return RemoteExperiment(number, self._driver.session)
 
-    def start(self, record: StageRecord, experiment: Experiment, known_by: dict[str, Any]) -> None:
-        label = _STAGE_LABEL + digest_of([self._name, record.name, known_by])[:16]
-        labels = [*(experiment.config.get("labels") or ()), self._label, label]
+    def start(self, record: StageRecord, experiment: Experiment, identity: dict[str, Any]) -> None:
+        stage_label = _STAGE_LABEL + digest_of([self._name, record.name, identity])[:16]
+        labels = [*(experiment.config.get("labels") or ()), self._pipeline_label, stage_label]
         config = experiment.config | {"name": f"{self._name}/{record.name}", "labels": labels}
-        found = steering.labelled(self._own, label)
-        if (
-            found
-            and not self._is_overwritten(found[-1].id, config)
-            and self._takes_up(found[-1].id, config)
-        ):
-            number = found[-1].id
-        else:
-            project = None if config.get("project") else self._own.details.projectId
-            number = submit(config, master.download_upload(self._own.number), project)
-        record.run, record.log = str(number), f"experiment {number} in the Web UI"
-        self._slots[record.name] = experiment.slots if experiment.needs_slots else 0
+        number = self._continue_earlier(stage_label, config)
+        if number is None:
+            project = None if config.get("project") else self._driver.details.projectId
+            number = submit(config, master.download_upload(self._driver.number), project)
+        record.run = str(number)
+        record.log = f"experiment {number} in the Web UI"
+        self._experiments[record.name] = experiment
+
+    def _continue_earlier(self, stage_label: str, config: dict[str, Any]) -> int | None:
+        """Return the id of an earlier experiment that serves as this stage, and have it go on."""
+        found = steering.labelled(self._driver, stage_label)
+        if not found:
+            return None
+        number = found[-1].id
+        if self._is_overwritten(number, config) or not self._try_to_continue(number, config):
+            return None
+        return number
 
     def _is_overwritten(self, number: int, config: dict[str, Any]) -> bool:
-        """An `output` that the user names holds what the stage's latest experiment wrote."""
+        """Return whether a later experiment of this stage wrote to the same named `output`."""
         if not config.get("hyperparameters", {}).get("output"):
             return False
-        others = steering.labelled(self._own, self._label)
-        return any(each.name == config["name"] and each.id > number for each in others)
+        others = steering.labelled(self._driver, self._pipeline_label)
+        return any(other.name == config["name"] and other.id > number for other in others)
 
-    def _takes_up(self, number: int, config: dict[str, Any]) -> bool:
-        """Have an earlier experiment go on. False if a new one must take its place."""
-        while (earlier := self._read(number)).state.startswith("STOPPING"):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        if earlier.state == "COMPLETED":
-            found = _delivery(earlier)
-            return not found or found.is_stored or "path" in found.output
+    def _try_to_continue(self, number: int, config: dict[str, Any]) -> bool:
+        """Have an earlier experiment go on. Return False if a new one must take its place."""
+        earlier = self._read(number)
+        while earlier.state.startswith("STOPPING"):
+            time.sleep(_POLL_SECONDS)
+            earlier = self._read(number)
+        if earlier.state == "COMPLETED":  # It serves unless its result was deleted.
+            delivery = _delivery(earlier)
+            return not delivery or delivery.is_stored or "path" in delivery.output
+
         placement = {key: config[key] for key in _PLACEMENT if config.get(key) is not None}
         if earlier.state in steering.BROKEN_OFF:
             # One that did no work is begun anew, since the mistake may have been in its upload.
@@ -95,7 +113,8 @@ class _OnMaster(Runner):
                 return steering.continue_(earlier, placement)
             if not steering.continue_(earlier, {}):
                 return False
-        if changed := [key for key in placement if placement[key] != earlier.config.get(key)]:
+        changed = [key for key in placement if placement[key] != earlier.config.get(key)]
+        if changed:
             log.warning(
                 "Experiment %d was created with another `%s`. A search keeps that. Any other job "
                 "takes the new one once you cancel it and submit the pipeline again.",
@@ -108,30 +127,37 @@ class _OnMaster(Runner):
 
     def update(self, record: StageRecord) -> None:
         experiment = self._read(int(record.run))
+        submitted = self._experiments[record.name]
+        slots = submitted.slots if submitted.needs_slots else 0
         seconds = sum(trial.wallClockTime or 0 for trial in experiment.trials)
-        record.slot_hours = seconds * self._slots[record.name] / 3600
+        record.slot_hours = seconds * slots / 3600
         if experiment.state in steering.BROKEN_OFF:
+            was_cancelled = experiment.state == "CANCELED"
             record.state = "failed"
-            record.problem = (
-                "it was cancelled." if experiment.state == "CANCELED" else "it ended in an error."
-            )
+            record.problem = "it was cancelled." if was_cancelled else "it ended in an error."
         elif experiment.state == "COMPLETED":
             _read_result(experiment, record)
+        elif experiment.state == "PAUSED":
+            record.state = "paused"
         else:
-            record.state = "paused" if experiment.state == "PAUSED" else "running"
+            record.state = "running"
 
     def wait(self, records: list[StageRecord]) -> bool:
         if not self._trial.should_pause():
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
             return True
-        state, session = self._read(self._own.number).state, self._own.session
-        for record in (each for each in records if each.run and not each.has_ended):
-            if state == "PAUSED":
+        driver_state = self._read(self._driver.number).state
+        session = self._driver.session
+        for record in records:
+            if not record.run or record.has_ended:
+                continue
+            if driver_state == "PAUSED":
                 steering.pause(session, int(record.run))
                 record.state = "paused"
-            elif state not in steering.ACTIVE:  # Else only the driver is preempted.
+            elif driver_state not in steering.ACTIVE:  # Else only the driver is preempted.
                 steering.cancel(session, int(record.run))
-                record.state, record.problem = "failed", "it was cancelled with the pipeline."
+                record.state = "failed"
+                record.problem = "it was cancelled with the pipeline."
         return False
 
     def publish(self, stages: list[dict[str, Any]]) -> None:
@@ -142,20 +168,28 @@ class _OnMaster(Runner):
 
 
 def _delivery(experiment: RemoteExperiment) -> Delivery | None:
-    """A script may store nothing."""
-    return (
-        experiment.delivery()
-        if experiment.is_search
-        else experiment.latest(experiment.trials[0].id)
-    )
+    """Return the checkpoint with the experiment's result. A user's script may store none."""
+    if experiment.is_search:
+        return experiment.delivery()
+    return experiment.latest(experiment.trials[0].id)
 
 
 def _read_result(experiment: RemoteExperiment, record: StageRecord) -> None:
-    trial, step = experiment.trials[0].id, None
-    if found := _delivery(experiment):
-        record.result = found.output.get("path", found.uuid)
+    """Fill a completed experiment's result and metrics into its stage's record."""
+    trial_id = experiment.trials[0].id
+    model_step = math.inf
+    delivery = _delivery(experiment)
+    if delivery:
+        record.result = delivery.output.get("path", delivery.uuid)
         record.where = f"experiment:{experiment.number}"
-        trial, step = found.trial, None if found.output else found.metadata["steps_completed"]
-    rows = experiment.metrics(trial, "validation")
-    record.metrics = next((m for at, m in reversed(rows) if step is None or at <= step), {})
+        trial_id = delivery.trial
+        if not delivery.output:  # A run that keeps its best model may have validated later ones.
+            model_step = delivery.metadata["steps_completed"]
+    if experiment.is_search:
+        best = next(trial for trial in experiment.trials if trial.id == trial_id)
+        record.winning_values = searched_values(experiment.config, best.hparams)
+    record.metrics = {}
+    for step, metrics in experiment.metrics(trial_id, "validation"):
+        if step <= model_step:
+            record.metrics = metrics
     record.state = "finished"

@@ -8,90 +8,127 @@ from determined_llm.config.experiment import Experiment
 from determined_llm.config.stages import Stage
 from determined_llm.pipeline.stages import identity, stage_experiment
 from determined_llm.records.run_folder import Metrics
-from determined_llm.records.stages import StageRecord, stage_table
-from determined_llm.utils.console import log, print_table
+from determined_llm.records.scores import print_tables
+from determined_llm.records.stages import StageRecord, stage_tables
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, Stopped, UserError
 
 
 class Runner(abc.ABC):
-    """It keeps no list of its own. A stage's run is found by its identity, also after a kill."""
+    """Runs a pipeline's stages in one kind of place: on this machine, or on a cluster.
+
+    A runner keeps no list of what it started. It finds a stage's run by the stage's identity, so
+    a pipeline that was killed finds its runs again. For one stage, the driver does this:
+
+        runner.start(record, experiment, identity)
+        runner.update(record)
+        while record.state == "running" and runner.wait(records):
+            runner.update(record)
+    """
 
     def has_room(self) -> bool:
+        """Return whether another stage may start now."""
         return True
 
     @abc.abstractmethod
-    def start(self, record: StageRecord, experiment: Experiment, known_by: dict[str, Any]) -> None:
-        """Find the run with this identity and see that it goes on, or begin one."""
+    def start(self, record: StageRecord, experiment: Experiment, identity: dict[str, Any]) -> None:
+        """Resume the run with this identity, or begin one, and set the record's `run` and `log`.
+
+        `identity` holds all that the stage's result depends on. A run that has finished is only
+        found, and not started again.
+        """
 
     @abc.abstractmethod
     def update(self, record: StageRecord) -> None:
-        """Fill in how its run stands."""
+        """Write the present state of the stage's run into the record, with any result."""
 
     @abc.abstractmethod
     def wait(self, records: list[StageRecord]) -> bool:
-        """Let the running stages work for a moment. False once they are paused with us."""
+        """Let the running stages work for a moment. Return False if the pipeline is pausing."""
 
     @abc.abstractmethod
     def publish(self, stages: list[dict[str, Any]]) -> None:
-        """Store the records, for the report."""
+        """Store the fields of each stage's record, and write the report from them."""
 
 
 class Driver:
+    """Takes a pipeline's stages through their states. `config` is the pipeline's experiment."""
+
     def __init__(self, stages: list[Stage], config: dict[str, Any], runner: Runner) -> None:
-        self._stages, self._config, self._runner = stages, config, runner
+        self._stages = stages
+        self._config = config
+        self._runner = runner
         self._records = {stage.name: StageRecord(stage.name, stage.needs) for stage in stages}
 
     def run(self) -> Metrics | None:
-        """The stages' metrics, or None after a pause. Raises `Stopped` unless all have passed."""
-        records, goes_on = list(self._records.values()), True
-        while goes_on and not all(record.has_ended for record in records):
-            before = [record.state for record in records]
+        """Run the stages until all have ended, and print their states and scores.
+
+        Return their metrics as `STAGE/METRIC`, or None after a pause. Raise `Stopped` if a stage
+        failed or did not meet its `require`.
+        """
+        records = list(self._records.values())
+        is_paused = False
+        while not is_paused and not all(record.has_ended for record in records):
+            before = self._states()
             for stage in self._stages:
                 self._advance(stage, self._records[stage.name])
-            if before == [record.state for record in records]:
-                goes_on = self._runner.wait(records)
-            if before != [record.state for record in records]:
-                self._runner.publish(list(map(dataclasses.asdict, records)))
-        print_table(stage_table(records))
-        if not goes_on:
+            if self._states() == before:
+                is_paused = not self._runner.wait(records)
+            if self._states() != before:  # Waiting may change them too.
+                self._runner.publish([dataclasses.asdict(record) for record in records])
+        print_tables(stage_tables(records))
+        if is_paused:
             return None
-        if problems := [_describe(record) for record in records if record.problem]:
-            blocked = ", ".join(record.name for record in records if record.state == "blocked")
-            raise Stopped(" ".join(problems) + (f" Not run: {blocked}." if blocked else ""))
-        of_stages = {f"{r.name}/{name}": v for r in records for name, v in r.metrics.items()}
-        return {"stages": len(records)} | of_stages
+        _raise_if_stopped(records)
+
+        metrics: Metrics = {"stages": len(records)}
+        for record in records:
+            for name, value in record.metrics.items():
+                metrics[f"{record.name}/{name}"] = value
+        return metrics
+
+    def _states(self) -> list[str]:
+        return [record.state for record in self._records.values()]
 
     def _advance(self, stage: Stage, record: StageRecord) -> None:
+        """Start the stage if its turn has come, and bring its record up to date."""
         needed = [self._records[name] for name in stage.needs]
-        if any(each.stops_others for each in needed):
+        if any(earlier.stops_others for earlier in needed):
             record.state = "blocked"
-        if record.has_ended or any(each.state != "finished" for each in needed):
+        if record.has_ended or any(earlier.state != "finished" for earlier in needed):
             return
-        is_new = record.state == "waiting"
-        if is_new and not self._runner.has_room():
+        is_starting = record.state == "waiting"
+        if is_starting and not self._runner.has_room():
             return
+
         try:
-            if is_new:
+            if is_starting:
                 self._start(stage, record, needed)
             self._runner.update(record)
-        except Outage:
+        except Outage:  # A service is away, which is not the stage's fault.
             raise
         except UserError as error:
-            record.state, record.problem = "failed", " ".join(str(error).split())
+            record.state = "failed"
+            record.problem = " ".join(str(error).split())
         if record.state == "finished" and (objections := stage.objections(record.metrics)):
-            record.state, record.problem = "rejected", f"{' and '.join(objections)}."
+            record.state = "rejected"
+            record.problem = f"{' and '.join(objections)}."
+
         if record.problem:
-            log.warning("%s", _describe(record))
+            log.warning("%s", _describe_problem(record))
+        elif record.state == "finished" and is_starting:
+            log.info("Stage %s has finished already.", stage.name)
         elif record.state == "finished":
-            log.info("Stage %s has finished%s.", stage.name, " already" * is_new)
-        elif is_new:
+            log.info("Stage %s has finished.", stage.name)
+        elif is_starting:
             log.info("Stage %s is running. Its log is at %s", stage.name, record.log)
 
     def _start(self, stage: Stage, record: StageRecord, needed: list[StageRecord]) -> None:
-        runs = {each.name: each.run for each in needed}
-        known_by = identity(stage_experiment(stage, self._config), runs)
-        experiment = stage_experiment(stage, self._config, self._result_of)
-        self._runner.start(record, experiment, known_by)
+        earlier_runs = {earlier.name: earlier.run for earlier in needed}
+        as_written = stage_experiment(stage, self._config)
+        stage_identity = identity(as_written, earlier_runs)
+        filled_in = stage_experiment(stage, self._config, self._result_of)
+        self._runner.start(record, filled_in, stage_identity)
 
     def _result_of(self, name: str) -> str:
         if not self._records[name].result:
@@ -99,7 +136,17 @@ class Driver:
         return self._records[name].result
 
 
-def _describe(record: StageRecord) -> str:
-    what = "did not meet its `require`" if record.state == "rejected" else "failed"
-    where = f" Its log is at {record.log}." if record.log else ""
-    return f"Stage {record.name} {what}: {record.problem}{where}"
+def _raise_if_stopped(records: list[StageRecord]) -> None:
+    sentences = [_describe_problem(record) for record in records if record.problem]
+    if not sentences:
+        return
+    blocked = [record.name for record in records if record.state == "blocked"]
+    if blocked:
+        sentences.append(f"Not run: {', '.join(blocked)}.")
+    raise Stopped(" ".join(sentences))
+
+
+def _describe_problem(record: StageRecord) -> str:
+    verb = "did not meet its `require`" if record.state == "rejected" else "failed"
+    sentence = f"Stage {record.name} {verb}: {record.problem}"
+    return f"{sentence} Its log is at {record.log}." if record.log else sentence

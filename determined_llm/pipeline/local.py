@@ -28,6 +28,7 @@ from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.report import write_report
+from determined_llm.records.results import searched_values
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime.local import lock_run_folder
@@ -38,13 +39,15 @@ from determined_llm.utils import disks, outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
 
-_SECONDS_BETWEEN_LOOKS = 0.2
-_SECONDS_BETWEEN_NOTES = 30
+_POLL_SECONDS = 0.2
+_SECONDS_BETWEEN_SLOT_HOUR_UPDATES = 30
 _SCORING_LEDGER = re.compile(r"(against_)?(windows|answers|grades_\w+|lm_eval_\w+)\.jsonl\.parts")
 
 
 def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> None:
-    folder, hparams = open_run_folder(pipeline, out), pipeline.points()[0]
+    """Run or resume a pipeline in the run folder `out`. `slots` overrides each stage's count."""
+    folder = open_run_folder(pipeline, out)
+    hparams = pipeline.points()[0]
     stages = validate_job(hparams, pipeline.config, 1, pipeline.problems).stages
     use_checkpoint_storage(pipeline.config)
     raise_problems(Review(pipeline, stages, on_cluster=False).problems)
@@ -52,74 +55,95 @@ def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> N
         held.callback(lock_run_folder(folder.root).release)
         if folder.job.exists() and "stages" not in folder.state():
             raise UserError(f"{folder.root} holds another kind of run. Use another --out.")
+        # This key marks the folder as a pipeline's.
         folder.update_state(stages=folder.state().get("stages", []))
         write_job_file(folder.root, pipeline.config, hparams)
-        runner = _InTurn(folder, slots)
+        runner = _LocalRunner(folder, slots)
         runner.signals = held.enter_context(ranks.passing_signals(runner.processes))
         metrics = Driver(stages, pipeline.config, runner).run()
         if metrics is None:
             log.info("Paused. Run the same command again to resume.")
         else:
-            folder.go_on_from(-1)
+            folder.go_on_from(-1)  # This forgets the metrics of an earlier start.
             folder.append_metrics("validation", len(stages), metrics)
             log.info("Finished. The report is %s", folder.report)
 
 
-class _InTurn(Runner):
+class _LocalRunner(Runner):
+    """Runs one stage at a time, in a child process. `folder` is the pipeline's run folder."""
+
     def __init__(self, folder: RunFolder, slots: int | None) -> None:
-        self._folder, self._slots = folder, slots
-        self._running: _Process | None = None
+        self._folder = folder
+        self._slots = slots
+        self._experiments: dict[str, Experiment] = {}
+        self._running: _StageProcess | None = None
         self._has_paused_stage = False  # A signal may reach the stage alone.
         self.signals: list[int] = []
+        """The signals that this process has received. Any of them pauses the pipeline."""
 
     def processes(self) -> list[multiprocessing.Process]:
+        """Return the processes to which a signal must be passed on."""
         return [self._running.process] if self._running else []
 
     def has_room(self) -> bool:
         return not (self._running or self.signals or self._has_paused_stage)
 
-    def start(self, record: StageRecord, experiment: Experiment, known_by: dict[str, Any]) -> None:
+    def start(self, record: StageRecord, experiment: Experiment, identity: dict[str, Any]) -> None:
         folder = self._folder.stage(record.name)
-        known_by = json.loads(json.dumps(known_by, default=str))
-        if folder.root.exists() and (changes := _changes(folder, known_by)):
-            aside = _set_aside(folder, self._folder.root, known_by)
+        identity = json.loads(json.dumps(identity, default=str))  # It is compared as it is stored.
+        changes = _describe_changes(folder, identity) if folder.root.exists() else ""
+        if changes:
+            aside = _set_aside(folder, self._folder.root, identity)
             log.info(
                 "Stage %s runs anew, as %.300s. The old run is in %s", record.name, changes, aside
             )
-        state, is_done = folder.state(), _is_done(folder)
-        is_remade = "stage_done" in state and not is_done  # It may come out differently.
-        run = uuid.uuid4().hex if is_remade or "stage_run" not in state else state["stage_run"]
-        folder.update_state(stage=known_by, stage_run=run)
-        record.run, record.log = run, str(folder.log)
-        if not (is_done or self.signals):
+
+        state = folder.state()
+        is_done = _is_done(folder)
+        # A result that is made again may come out differently, so it counts as a new run.
+        is_remade = "stage_done" in state and not is_done
+        is_new_run = is_remade or "stage_run" not in state
+        record.run = uuid.uuid4().hex if is_new_run else state["stage_run"]
+        record.log = str(folder.log)
+        folder.update_state(stage=identity, stage_run=record.run)
+        self._experiments[record.name] = experiment
+        if not is_done and not self.signals:
             slots = self._slots if experiment.needs_slots else None
-            self._running = _Process(experiment, folder, slots, self._folder)
+            self._running = _StageProcess(experiment, folder, slots, self._folder)
 
     def update(self, record: StageRecord) -> None:
-        folder, running = self._folder.stage(record.name), self._running
-        status = running.look() if running else 0
+        folder = self._folder.stage(record.name)
+        process = self._running
+        status = process.poll() if process else 0
         record.slot_hours = self._folder.state().get("slot_hours", {}).get(record.run, 0.0)
         if status is None:
             record.state = "running"
             return
         self._running = None
         if _is_done(folder):
-            record.state, record.metrics = (
-                "finished",
-                folder.winner().final_metrics(with_training=False),
-            )
-            result = record.where = folder.result()
-            record.result = result if paths.is_url(result) else str(Path(result).resolve())
+            self._read_result(folder, record)
         elif self.signals or status == 0:
-            record.state, self._has_paused_stage = "paused", True
+            record.state = "paused"
+            self._has_paused_stage = True
         else:
+            error = process.error() if process else None
             record.state = "failed"
-            error = running.error() if running else None
             record.problem = error or f"it ended with status {status}."
+
+    def _read_result(self, folder: RunFolder, record: StageRecord) -> None:
+        record.state = "finished"
+        record.metrics = folder.winner().final_metrics(with_training=False)
+        record.where = folder.result()
+        is_url = paths.is_url(record.where)
+        record.result = record.where if is_url else str(Path(record.where).resolve())
+        experiment = self._experiments[record.name]
+        if not experiment.is_single:
+            hparams = folder.winner().state()["hparams"]
+            record.winning_values = searched_values(experiment.config, hparams)
 
     def wait(self, records: list[StageRecord]) -> bool:
         if self._running:
-            self._running.process.join(_SECONDS_BETWEEN_LOOKS)
+            self._running.process.join(_POLL_SECONDS)
         return self._running is not None
 
     def publish(self, stages: list[dict[str, Any]]) -> None:
@@ -127,68 +151,82 @@ class _InTurn(Runner):
         write_report(self._folder)
 
 
-class _Process:
-    """One stage's. It writes to its log, which is shown here as it grows."""
+class _StageProcess:
+    """Starts the child process that runs one stage, and shows the stage's log as it grows."""
 
     def __init__(
         self, experiment: Experiment, folder: RunFolder, slots: int | None, pipeline: RunFolder
     ) -> None:
         devices = ranks.accelerator_count()
-        usual = experiment.slots if experiment.is_single else devices or experiment.slots
-        self._slots = (slots or usual) if experiment.needs_slots else 0
-        self._pipeline, self._run = pipeline, folder.state()["stage_run"]
-        for key in ("ending", "stage_done", "best_trial"):
+        # Without --slots, a search spreads its trials over all devices.
+        default_slots = experiment.slots if experiment.is_single else devices or experiment.slots
+        self._slots = (slots or default_slots) if experiment.needs_slots else 0
+        self._pipeline = pipeline
+        self._run_id = folder.state()["stage_run"]
+        self._counted_until = time.monotonic()
+        for key in ("ending", "stage_done", "best_trial"):  # They tell of an earlier start.
             folder.forget(key)
+
         folder.log.touch()
-        self._log, self._shown = folder.log, folder.log.stat().st_size
+        self._log = folder.log
+        self._shown_bytes = folder.log.stat().st_size
+        # A read may end in the middle of a character.
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._noted = time.monotonic()
+
         context = ranks.process_context(devices)
-        self._errors, errors = context.Pipe(duplex=False)  # The disk may be what has failed.
-        self.process = context.Process(target=_be_stage, args=(experiment, folder, slots, errors))
+        # An error comes back through a pipe, since the disk may be what has failed.
+        self._errors, errors = context.Pipe(duplex=False)
+        arguments = (experiment, folder, slots, errors)
+        self.process = context.Process(target=_stage_main, args=arguments)
         self.process.start()
 
     def error(self) -> str | None:
+        """Return the message of the `UserError` that ended the stage, if one did."""
         with contextlib.suppress(EOFError):
             return self._errors.recv() if self._errors.poll() else None
         return None
 
-    def look(self) -> int | None:
-        """Its exit status, once it has one."""
-        status, now = self.process.exitcode, time.monotonic()
+    def poll(self) -> int | None:
+        """Show the log's new lines and count the time used. Return the exit status, if any yet."""
+        status = self.process.exitcode
         with self._log.open("rb") as stream:
-            stream.seek(self._shown)
+            stream.seek(self._shown_bytes)
             print(self._decode(stream.read()), end="", file=sys.stderr, flush=True)
-            self._shown = stream.tell()
-        if status is not None or now - self._noted > _SECONDS_BETWEEN_NOTES:
+            self._shown_bytes = stream.tell()
+        now = time.monotonic()
+        seconds = now - self._counted_until
+        if status is not None or seconds > _SECONDS_BETWEEN_SLOT_HOUR_UPDATES:
             hours = self._pipeline.state().get("slot_hours", {})
-            hours[self._run] = hours.get(self._run, 0) + (now - self._noted) * self._slots / 3600
+            hours[self._run_id] = hours.get(self._run_id, 0) + seconds * self._slots / 3600
             self._pipeline.update_state(slot_hours=hours)
-            self._noted = now
+            self._counted_until = now
         return status
 
 
-def _be_stage(
+def _stage_main(
     experiment: Experiment, folder: RunFolder, slots: int | None, errors: Connection
 ) -> None:
+    """Run a stage in the child process, and send any `UserError`'s message to `errors`."""
     ranks.become_child(share_of_cores=1)
     ranks.write_output_to(folder.log)
     try:
         with outages.recognizing(), disks.writing_to(folder.root):
             _run_stage(experiment, folder, slots)
     except UserError as error:
-        errors.send(" ".join(str(error).split())[:4000])  # Short, so that the pipe holds it.
+        one_line = " ".join(str(error).split())
+        errors.send(one_line[: ranks.LONGEST_ERROR])
         with contextlib.suppress(OSError):
             log.error("error: %s", error)
         sys.exit(error.status)
 
 
 def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> None:
+    status: int | str
     try:
         status = run_experiment(experiment, slots, folder.root, resume=None, track=False)
-    except SystemExit as ending:  # As after a pause, or at the end of a script.
-        status = ending.code or 0  # type: ignore[assignment]
-    # Noted here, since the driver may be killed before it looks.
+    except SystemExit as ending:  # A pause raises this, and so may the end of a script.
+        status = ending.code or 0
+    # The stage marks itself as done, since the driver may be killed before it looks.
     if status == 0 and folder.has_ended(experiment.is_single):
         if experiment.runs_worker and not _has_result(folder):
             raise UserError(f"its result is gone. Delete {folder.root} to run it anew.")
@@ -202,54 +240,71 @@ def _has_result(folder: RunFolder) -> bool:
 
 
 def _is_done(folder: RunFolder) -> bool:
-    """A result that was deleted is made again. A script may have stored none."""
+    """Return whether the stage has finished, and any result that it stored is still there."""
     state = folder.state()
-    return "stage_done" in state and (not state["stage_has_result"] or _has_result(folder))
+    if "stage_done" not in state:
+        return False
+    return not state["stage_has_result"] or _has_result(folder)
 
 
-def _changes(folder: RunFolder, new: dict[str, Any]) -> str:
-    """Why the folder's run does not serve. One that is unfinished takes what a resume takes."""
+def _describe_changes(folder: RunFolder, new: dict[str, Any]) -> str:
+    """Say why the folder's run cannot serve a stage with the identity `new`, or return "".
+
+    An unfinished single trial accepts the changes that any resume accepts.
+    """
     state = folder.state()
     old = state.get("stage", {})
     if not old:
         return "its folder held other files" if any(folder.root.iterdir()) else ""
-    jobs = old["hyperparameters"], new["hyperparameters"]
-    is_resumable = "stage_done" not in state and "seed" not in state  # A search takes no change.
-    changes = fixed_changes(*jobs, False) if is_resumable else list(differences(*jobs).values())
+    old_job = old["hyperparameters"]
+    new_job = new["hyperparameters"]
+    is_search = "seed" in state
+    if "stage_done" in state or is_search:
+        changes = list(differences(old_job, new_job).values())
+    else:
+        changes = fixed_changes(old_job, new_job, any_length=False)
     for section in ("searcher", "reproducibility", "data"):
         changes += differences({section: old[section]}, {section: new[section]}).values()
-    changes += [f"{name} has changed" for name in differences(old["inputs"], new["inputs"])]
-    changes += [f"it follows another run of {n}" for n in differences(old["after"], new["after"])]
+    for name in differences(old["inputs"], new["inputs"]):
+        changes.append(f"{name} has changed")
+    for stage in differences(old["after"], new["after"]):
+        changes.append(f"it follows another run of {stage}")
     return "; ".join(changes)
 
 
-def _set_aside(folder: RunFolder, root: Path, new: dict[str, Any]) -> Path:
-    places = (root / "superseded" / f"{folder.root.name}-{n}" for n in itertools.count(1))
+def _set_aside(folder: RunFolder, pipeline_root: Path, new: dict[str, Any]) -> Path:
+    """Move a stage's outdated run folder to `superseded/`, and return its new place."""
+    superseded = pipeline_root / "superseded"
+    superseded.mkdir(exist_ok=True)
+    places = (superseded / f"{folder.root.name}-{number}" for number in itertools.count(1))
     aside = next(place for place in places if not place.exists())
-    aside.parent.mkdir(exist_ok=True)
-    old = folder.state().get("stage", {}).get("hyperparameters", {})
-    output = old.get("output")
+
+    old_job = folder.state().get("stage", {}).get("hyperparameters", {})
+    output = old_job.get("output")
     if isinstance(output, str) and output == new["hyperparameters"].get("output"):
-        _take_in_output(folder, Path(output).expanduser().resolve(), str(old.get("task")))
+        _move_output_into(folder, Path(output).expanduser().resolve(), str(old_job.get("task")))
+
     # An old adapter must keep the base that it was trained on, and not get the new one.
-    for config in root.glob(f"**/model/{ADAPTER_CONFIG}"):
-        base, link = (
-            Path(files.read_json(config)["base_model_name_or_path"]),
-            config.parent / BASE_FOLDER,
-        )
-        if base.is_relative_to(folder.root.resolve()) and not os.path.lexists(link):
-            link.symlink_to(aside.resolve() / base.relative_to(folder.root.resolve()))
+    old_root = folder.root.resolve()
+    for config in pipeline_root.glob(f"**/model/{ADAPTER_CONFIG}"):
+        base = Path(files.read_json(config)["base_model_name_or_path"])
+        link = config.parent / BASE_FOLDER
+        if base.is_relative_to(old_root) and not os.path.lexists(link):
+            link.symlink_to(aside.resolve() / base.relative_to(old_root))
     folder.root.rename(aside)
     return aside
 
 
-def _take_in_output(folder: RunFolder, output: Path, task: str) -> None:
-    """Only what the stage surely wrote. Another folder may hold the user's own files too."""
+def _move_output_into(folder: RunFolder, output: Path, task: str) -> None:
+    """Move what the stage wrote to its `output` into its run folder, to free that place.
+
+    Only what the stage surely wrote is moved, as a folder may hold the user's own files too.
+    """
     if task in TASKS and TASKS[task].makes == "scores":
         written = _scoring_files(output)
     else:
-        is_whole = output.is_file() or (output / LISTING_FILE).is_file()
         written = [Path(f"{output}.parts")]
+        is_whole = output.is_file() or (output / LISTING_FILE).is_file()
         if is_whole and str(output) == folder.result():
             written.append(output)
     for path in filter(Path.exists, written):
@@ -258,7 +313,11 @@ def _take_in_output(folder: RunFolder, output: Path, task: str) -> None:
 
 
 def _scoring_files(output: Path) -> list[Path]:
-    """A ledger's parts come after its rows, so that a kill leaves none that cannot be found."""
+    """Return the files that an evaluation writes to this folder, in the order to move them.
+
+    A file of rows is found through its `.parts` folder. So that folder is moved last, and a kill
+    in between leaves no rows behind unnoticed.
+    """
     found = [output / name for name in (*SUMMARIES, SCORES_RECORD)]
     for parts in output.glob("*.parts"):
         if _SCORING_LEDGER.fullmatch(parts.name):

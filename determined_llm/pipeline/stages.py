@@ -1,9 +1,8 @@
 """Turns a stage into its experiment, and says what that experiment's result depends on."""
 
-import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,93 +23,124 @@ from determined_llm.storage import paths
 from determined_llm.utils.errors import UserError, raise_problems
 from determined_llm.utils.own_functions import imported_files, module_files
 
-_DECIDING = ("hyperparameters", "searcher", "reproducibility", "data")
+_DECIDING_SECTIONS = ("hyperparameters", "searcher", "reproducibility", "data")
 """The sections that a result depends on. The others say where it runs, and how fast."""
 
 
+def _as_reference(name: str) -> str:
+    return "${" + name + "}"
+
+
 def stage_experiment(
-    stage: Stage, pipeline: dict[str, Any], result_of: Callable[[str], str] = "${{{}}}".format
+    stage: Stage, pipeline: dict[str, Any], result_of: Callable[[str], str] = _as_reference
 ) -> Experiment:
-    """By default its references stay as they are written."""
+    """Read the stage's experiment file, and apply its `set` and what it inherits from `pipeline`.
+
+    `result_of(NAME)` gives the text that replaces `${NAME}`. By default references stay as written.
+    """
     config = read_config(Path(stage.config))
     for key, value in stage.settings(result_of).items():
         set_value(config, key, value)
     for section in INHERITED:
-        if (value := _inherit(config.get(section), pipeline.get(section))) is not None:
-            config[section] = value
+        joined = _inherit(config.get(section), pipeline.get(section))
+        if joined is not None:
+            config[section] = joined
     return experiment_of(config, Path(stage.config), ())
 
 
 def _inherit(own: Any, inherited: Any) -> Any:
+    """Join a stage's value with the pipeline's. The stage's wins, and lists are concatenated."""
+    if own is None:
+        return copy.deepcopy(inherited)
+    if isinstance(own, list) and isinstance(inherited, list):
+        return [item for item in inherited if item not in own] + own
     if isinstance(own, dict) and isinstance(inherited, dict):
-        if own.get("type") in (None, inherited.get("type")):  # Else another kind of storage.
+        is_other_storage = own.get("type") not in (None, inherited.get("type"))
+        if not is_other_storage:
             return {key: _inherit(own.get(key), inherited.get(key)) for key in inherited | own}
-    elif isinstance(own, list) and isinstance(inherited, list):
-        return [*(item for item in inherited if item not in own), *own]
-    return copy.deepcopy(inherited) if own is None else own
+    return own
 
 
 def jobs_of(experiment: Experiment) -> list[Job]:
-    """One, or for a search enough to show each choice. A user's own script has none."""
+    """Validate a stage's experiment and return its jobs, or raise all its problems together.
+
+    A single trial has one job, a search has enough to show each of its choices, and an experiment
+    that runs the user's own script has none.
+    """
     if experiment.is_pipeline:
         raise UserError(f"{experiment.path} is a pipeline itself. List its stages here instead.")
     Searcher.parse(experiment.section("searcher")).check_complete()
-    points = experiment.points() if experiment.runs_worker else []
-    examined = [examine_job(point, experiment.config, experiment.slots) for point in points]
-    found = [*experiment.problems, *(each for _, problems in examined for each in problems)]
-    raise_problems(list(dict.fromkeys(found)))
-    return [job for job, _ in examined if job]
+    jobs = []
+    problems = []
+    for point in experiment.points() if experiment.runs_worker else []:
+        job, job_problems = examine_job(point, experiment.config, experiment.slots)
+        problems += job_problems
+        if job:
+            jobs.append(job)
+    raise_problems(list(dict.fromkeys([*experiment.problems, *problems])))
+    return jobs
 
 
-@contextlib.contextmanager
-def naming(stage: Stage, problems: list[str]) -> Iterator[None]:
-    """Collects the block's problems, under the stage's name."""
-    try:
-        yield
-    except UserError as error:
-        problems += [f"Stage {stage.name}: {problem}" for problem in error.problems]
+def identity(experiment: Experiment, earlier_runs: dict[str, str]) -> dict[str, Any]:
+    """Return all that a stage's result depends on. A finished stage is skipped while it is equal.
 
-
-def identity(written: Experiment, runs: dict[str, str]) -> dict[str, Any]:
-    """A finished stage is skipped while this stays the same. `runs` are those that it needs."""
-    settings = {name: written.section(name) for name in _DECIDING}
+    `experiment` still has its `${NAME}` references. `earlier_runs` has the id of the run of each
+    stage that this one needs, so a stage runs anew when one before it did.
+    """
+    settings = {name: experiment.section(name) for name in _DECIDING_SECTIONS}
     settings["searcher"] = Searcher.parse(settings["searcher"]).model_dump(
         exclude={"max_concurrent_trials"}, exclude_defaults=True
     )
-    inputs: dict[str, object] = {}
-    code: list[Path] = []
-    for job in jobs_of(written):
+    return settings | {"inputs": _input_digests(experiment), "after": earlier_runs}
+
+
+def _input_digests(experiment: Experiment) -> dict[str, object]:
+    """Return a digest of each data source, model and file of code that the experiment reads."""
+    digests: dict[str, object] = {}
+    for job in jobs_of(experiment):
         sources = {key: (split, source) for key, split, source in sources_of(job)}
         for key, name, kind in named_inputs(job):
-            if name not in inputs and not referenced_stage(name):
-                is_rows = kind == "rows"
-                inputs[name] = _digest_rows(key, *sources[key]) if is_rows else _digest(name, kind)
-    if not written.runs_worker:
-        words = written.config["entrypoint"]
-        words = words.split() if isinstance(words, str) else words
-        inputs |= {"entrypoint": words} | {word: _digest(word, "file") for word in words}
+            if name in digests or referenced_stage(name):
+                continue
+            if kind == "rows":
+                digests[name] = _digest_rows(key, *sources[key])
+            elif kind == "file":
+                digests[name] = _digest_file(name)
+            else:
+                digests[name] = _digest_model(name)
+
+    code: list[Path] = []
+    if not experiment.runs_worker:
+        entrypoint = experiment.config["entrypoint"]
+        words = entrypoint.split() if isinstance(entrypoint, str) else entrypoint
+        digests["entrypoint"] = words
+        for word in words:
+            digests[word] = _digest_file(word)
         for flag, module in itertools.pairwise(words):
-            code += module_files(Path(), f"{module}.__main__") if flag == "-m" else []
-    code += [Path(name) for name in inputs if name.endswith(".py")]
-    inputs |= {str(path): files_digest([path]) for path in imported_files(code)}
-    return settings | {"inputs": inputs, "after": runs}
+            if flag == "-m":
+                code += module_files(Path(), f"{module}.__main__")
+    code += [Path(name) for name in digests if name.endswith(".py")]
+    for path in imported_files(code):
+        digests[str(path)] = files_digest([path])
+    return digests
 
 
 def _digest_rows(key: str, split: str, source: Source) -> str | None:
     if is_on_hub(source.path):
         return None
     folder = paths.path_of(source.path)
-    if (folder / MANIFEST_FILE).is_file():  # These hold the checksums of the rest.
-        return files_digest(
-            p for p in (folder / MANIFEST_FILE, folder / LISTING_FILE) if p.is_file()
-        )
+    if (folder / MANIFEST_FILE).is_file():  # Prepared data lists the checksums of its other files.
+        lists = [folder / MANIFEST_FILE, folder / LISTING_FILE]
+        return files_digest(path for path in lists if path.is_file())
     return files_digest(open_source(source, key, split).found)
 
 
-def _digest(name: str, kind: str) -> str | None:
-    """None for a name on the Hub, which stands for itself."""
-    if kind == "file":
-        return files_digest([Path(name)]) if Path(name).is_file() else None
+def _digest_file(name: str) -> str | None:
+    return files_digest([Path(name)]) if Path(name).is_file() else None
+
+
+def _digest_model(name: str) -> str | None:
+    """Return a digest of a model's files, or None for a Hub name, which stands for itself."""
     if location.is_on_master(name):
         return location.checkpoint_behind(name)
     if isinstance(place := paths.path_of(name), paths.RemotePath):

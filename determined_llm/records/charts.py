@@ -1,6 +1,8 @@
-"""Lays points out for the page's SVG charts. A plotting library would add a second to each save."""
+"""Lays points out for the SVG charts of `report.html`.
 
-import dataclasses
+A plotting library would add a second to each checkpoint, as the report is written with each.
+"""
+
 import math
 import statistics
 from collections.abc import Sequence
@@ -9,71 +11,113 @@ from typing import Any
 from determined_llm.records.run_folder import WORST_SCORE
 
 Point = tuple[float, float]
-LEFT, RIGHT, TOP, BOTTOM = 62, 448, 12, 196
+
+# The edges of the plotting area, in pixels from the top left corner. The template reads them too.
+LEFT = 62
+RIGHT = 448
+TOP = 12
+BOTTOM = 196
+
 _MOST_POINTS = 400
 _RATIO_FOR_LOG = 30
+_ABOUT_TICKS = 5
+_LONGEST_LABEL = 18
 
 
-@dataclasses.dataclass
 class Axis:
-    values: Sequence[float]
-    start: int
-    end: int
-    may_be_log: bool = False
-    labels: Sequence[str] = ()
-    """For categories, whose values are indices."""
+    """Maps values to pixels between `start` and `end`, so that all of `values` fit.
 
-    def __post_init__(self) -> None:
-        low, high = min(self.values), max(self.values)
-        self._log = self.may_be_log and low > 0 and high / low > _RATIO_FOR_LOG
-        low, high = self._scaled(low), self._scaled(high)
-        margin = 0.5 if self.labels else (high - low) * 0.04 or abs(low) * 0.1 or 1
-        self._low, self._high = low - margin, high + margin
+    With `may_be_log`, the scale is logarithmic if the values are positive and far apart. With
+    `labels`, the axis shows categories, and a value is the index of its label.
+    """
+
+    def __init__(
+        self,
+        values: Sequence[float],
+        start: int,
+        end: int,
+        *,
+        may_be_log: bool = False,
+        labels: Sequence[str] = (),
+    ) -> None:
+        self._start = start
+        self._end = end
+        self._labels = labels
+        least = min(values)
+        most = max(values)
+        self._is_log = may_be_log and least > 0 and most / least > _RATIO_FOR_LOG
+        low = self._scaled(least)
+        high = self._scaled(most)
+        if labels:
+            margin = 0.5
+        elif high > low:
+            margin = (high - low) * 0.04
+        else:
+            margin = abs(low) * 0.1 or 1
+        self._low = low - margin
+        self._high = high + margin
 
     def _scaled(self, value: float) -> float:
-        return math.log10(value) if self._log else value
+        return math.log10(value) if self._is_log else value
 
-    def place(self, value: float) -> float:
+    def pixel(self, value: float) -> float:
+        """Return the coordinate at which this value is drawn."""
         share = (self._scaled(value) - self._low) / (self._high - self._low)
-        return round(self.start + share * (self.end - self.start), 1)
+        return round(self._start + share * (self._end - self._start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
-        if self.labels:
-            return [(self.place(index), label[:18]) for index, label in enumerate(self.labels)]
-        rough = (self._high - self._low) / 5
-        unit = 10 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        step = max(step, 1) if self._log else step
-        spots = range(math.ceil(self._low / step), math.floor(self._high / step) + 1)
-        values = [10.0 ** (n * step) if self._log else n * step for n in spots]
-        return [(self.place(value), f"{value:.6g}") for value in values]
+        """Return the coordinate and text of each tick: the labels, or else a few round numbers."""
+        if self._labels:
+            numbered = enumerate(self._labels)
+            return [(self.pixel(index), label[:_LONGEST_LABEL]) for index, label in numbered]
+        rough_gap = (self._high - self._low) / _ABOUT_TICKS
+        unit = 10 ** math.floor(math.log10(rough_gap))
+        gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough_gap)
+        if self._is_log:
+            gap = max(gap, 1)  # Only whole powers of ten are round numbers.
+        ticks = []
+        for multiple in range(math.ceil(self._low / gap), math.floor(self._high / gap) + 1):
+            value = 10.0 ** (multiple * gap) if self._is_log else multiple * gap
+            ticks.append((self.pixel(value), f"{value:.6g}"))
+        return ticks
 
 
 def chart(
     title: str,
     series: dict[str, list[tuple[Any, Any]]],
-    marks: Sequence[int] = (),
+    *,
+    resumes: Sequence[int] = (),
     scatter: bool = False,
     log_y: bool = False,
     labels: Sequence[str] = (),
 ) -> dict[str, Any] | None:
-    drawn = {
-        name: _thinned([p for p in points if _is_drawable(p[1])]) for name, points in series.items()
-    }
-    drawn = {name: points for name, points in drawn.items() if points}
+    """Return what the template needs to draw one chart, or None if no point can be drawn.
+
+    `series` maps each line's name to its (x, y) points. `resumes` are steps to mark with dashed
+    lines. A scatter chart has dots and no lines. `labels` name the categories of the x axis.
+    """
+    drawn = {}
+    for name, points in series.items():
+        drawable = [(x, y) for x, y in points if _is_drawable(y)]
+        if drawable:
+            drawn[name] = _thinned(drawable)
     if not drawn:
         return None
-    xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
-    x, y = Axis(xs, LEFT, RIGHT, scatter, labels), Axis(ys, BOTTOM, TOP, log_y)
+
+    xs = [x for line in drawn.values() for x, _ in line]
+    ys = [y for line in drawn.values() for _, y in line]
+    x_axis = Axis(xs, LEFT, RIGHT, may_be_log=scatter, labels=labels)
+    y_axis = Axis(ys, BOTTOM, TOP, may_be_log=log_y)
+    in_pixels = {}
+    for name, line in drawn.items():
+        in_pixels[name] = [(x_axis.pixel(x), y_axis.pixel(y)) for x, y in line]
     return {
         "title": title,
         "scatter": scatter,
-        "x_ticks": x.ticks(),
-        "y_ticks": y.ticks(),
-        "marks": [(x.place(step), step) for step in marks if min(xs) <= step <= max(xs)],
-        "series": {
-            name: [(x.place(a), y.place(b)) for a, b in points] for name, points in drawn.items()
-        },
+        "x_ticks": x_axis.ticks(),
+        "y_ticks": y_axis.ticks(),
+        "marks": [(x_axis.pixel(step), step) for step in resumes if min(xs) <= step <= max(xs)],
+        "series": in_pixels,
     }
 
 
@@ -82,7 +126,11 @@ def _is_drawable(value: object) -> bool:
 
 
 def _thinned(points: list[Point]) -> list[Point]:
-    """A long curve is drawn as the means of neighbouring steps."""
-    size = math.ceil(len(points) / _MOST_POINTS) or 1
-    groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [(group[-1][0], statistics.fmean(y for _, y in group)) for group in groups]
+    """Shorten a long curve by replacing each group of neighbouring points with its mean."""
+    group_size = math.ceil(len(points) / _MOST_POINTS)
+    thinned = []
+    for start in range(0, len(points), group_size):
+        group = points[start : start + group_size]
+        last_x = group[-1][0]
+        thinned.append((last_x, statistics.fmean(y for _, y in group)))
+    return thinned

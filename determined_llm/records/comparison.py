@@ -2,71 +2,80 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from determined_llm.config.trees import flatten
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_comparison
 from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
-from determined_llm.records.scores import score_cells
+from determined_llm.records.scores import Table, print_tables, score_cells
 from determined_llm.storage import files
-from determined_llm.utils.console import print_table, shortened
+from determined_llm.utils.console import shortened
 from determined_llm.utils.errors import UserError
+
+_LONGEST_SETTING = 80
+_COUNT_ENDINGS = ("rows", "errors", "eval_cut")
+
+
+class _Column(NamedTuple):
+    """One run's part of the comparison: its settings and its results as text, by name."""
+
+    settings: dict[str, str]
+    results: dict[str, str]
 
 
 def compare(folders: list[Path], page: Path) -> None:
+    """Print the runs' differing settings and their results, and write both to the HTML `page`.
+
+    Each of `folders` is a run folder or an evaluation's folder.
+    """
     runs = {str(folder): RunFolder(folder) for folder in folders}
     if len(runs) < 2:
         raise UserError("Name at least two runs to compare.")
-    settings, results = zip(*map(_read, runs.values()), strict=True)
-    keys = dict.fromkeys(key for each in settings for key in each)
-    differing = [
-        row
-        for key in keys
-        for row in [[key, *(each.get(key, "") for each in settings)]]
-        if len(set(row[1:])) > 1
-    ]
-    names = list(dict.fromkeys(name for each in results for name in each))
-    tables = {
-        "Settings that differ": [
-            ["", *runs],
-            *([shortened(cell, 80) for cell in row] for row in differing),
-        ],
-        "Results": [
-            ["", *runs],
-            *([name, *(each.get(name, "") for each in results)] for name in names),
-        ],
-    }
+    columns = [_read_column(run) for run in runs.values()]
+
+    differing = []
+    for row in _side_by_side([column.settings for column in columns]):
+        if len(set(row[1:])) > 1:
+            differing.append([shortened(cell, _LONGEST_SETTING) for cell in row])
+    results = _side_by_side([column.results for column in columns])
+    header = ["", *runs]
+    tables = {"Settings that differ": [header, *differing], "Results": [header, *results]}
     for title, table in tables.items():
-        print(f"{title}:" + " none" * (len(table) == 1), flush=True)
         if len(table) > 1:
-            print_table(table)
-        print()
-    write_comparison(
-        page,
-        tables,
-        runs,
-        [
-            name
-            for name in names
-            if name.startswith("eval_") and not name.endswith(("rows", "errors", "eval_cut"))
-        ],
-    )
+            print_tables({title: table})
+        else:
+            print(f"{title}: none\n", flush=True)
+
+    names = [row[0] for row in results]
+    charted = [n for n in names if n.startswith("eval_") and not n.endswith(_COUNT_ENDINGS)]
+    write_comparison(page, tables, runs, charted)
 
 
-def _read(run: RunFolder) -> tuple[dict[str, str], dict[str, str]]:
-    described, scores = read_job_file(run.root), run.root / SCORES_FILE
-    if not described and not scores.exists():
+def _side_by_side(columns: list[dict[str, str]]) -> Table:
+    """Return a row for each name that any column has: the name, then each column's text."""
+    names: dict[str, str] = {}
+    for column in columns:
+        names.update(column)
+    return [[name, *(column.get(name, "") for column in columns)] for name in names]
+
+
+def _read_column(run: RunFolder) -> _Column:
+    job_file = read_job_file(run.root)
+    scores_file = run.root / SCORES_FILE
+    if not job_file and not scores_file.exists():
         raise UserError(f"{run.root} is no run folder, and holds no scores. Name one.")
-    if "seed" in run.state():
+    if "seed" in run.state():  # Only a search stores a seed there.
         raise UserError(f"{run.root} is a search. Name its trials, or see its own report.")
-    job = described.get("hyperparameters") or described.get("given") or {}
+
+    job = job_file.get("hyperparameters") or job_file.get("given") or {}
     if not job and (run.root / SCORED_JOB_FILE).exists():
         job = files.read_json(run.root / SCORED_JOB_FILE)
-    settings = {
-        k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
-        for k, v in flatten(job).items()
-    }
-    if scores.exists():
-        result = files.read_json(scores)
-        return {"model": str(result["model"])} | settings, score_cells(result)
-    return settings, score_cells(run.final_metrics())
+    settings = {}
+    for key, value in flatten(job).items():
+        settings[key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    if scores_file.exists():
+        scores = files.read_json(scores_file)
+        return _Column({"model": str(scores["model"])} | settings, score_cells(scores))
+    return _Column(settings, score_cells(run.final_metrics()))

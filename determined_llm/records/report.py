@@ -1,4 +1,8 @@
-"""`report.html`. It only reads a run folder, so it works on a run in progress."""
+"""Writes the HTML pages of a run, a search, a pipeline, an evaluation and a comparison.
+
+All of them come from the template `report.html`. A report is made from what a run folder holds,
+so it can be written while the run goes on.
+"""
 
 import base64
 import functools
@@ -9,12 +13,18 @@ from typing import Any
 
 import jinja2
 
-from determined_llm.config.search_space import SearchSpace
 from determined_llm.config.searcher import Searcher
 from determined_llm.config.trees import to_yaml
 from determined_llm.records import charts
+from determined_llm.records.data_table import data_table
 from determined_llm.records.job_file import read_job_file
-from determined_llm.records.results import TrialResult, ranked, ranking_table, value_at
+from determined_llm.records.results import (
+    TrialResult,
+    ranked,
+    ranking_table,
+    searched_settings,
+    searched_values,
+)
 from determined_llm.records.run_folder import (
     ROLLOUTS_FILE,
     SAMPLES_FILE,
@@ -23,12 +33,16 @@ from determined_llm.records.run_folder import (
     TIMINGS,
     RunFolder,
 )
-from determined_llm.records.scores import score_cells, score_tables
-from determined_llm.records.stages import StageRecord, stage_graph, stage_tables
+from determined_llm.records.scores import POSITION_METRICS, Table, score_cells, score_tables
+from determined_llm.records.stages import StageRecord, problem_table, stage_graph, stage_tables
 from determined_llm.records.stamps import FileKind, kind_of_file, stamped
 from determined_llm.storage import files
 from determined_llm.utils.console import log
 
+Curve = list[tuple[int, Any]]
+"""A metric's value at each step where it was reported."""
+
+# The endings of validation metrics that get no chart of their own.
 _NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", "eval_cut", *TIMINGS)
 # The page runs this script and no other, whatever its rows hold.
 _FILTER = """
@@ -45,57 +59,182 @@ const rows = [...document.querySelectorAll("#answers tr[class]")];
 
 
 def write_report(folder: RunFolder) -> Path:
-    described, state = read_job_file(folder.root), folder.state()
+    """Write the report that fits the kind of run in this folder, and return its path."""
+    job_file = read_job_file(folder.root)
+    state = folder.state()
     _set_aside_if_edited(folder.report)
     if "stages" in state:
-        write_pipeline_report(folder.report, described.get("name"), state["stages"])
-    elif "seed" in state:
-        given = described["given"]
-        trials = {n: trial for n, trial in folder.trials().items() if "hparams" in trial.state()}
-        results = [
-            TrialResult.read(n, trial, given["searcher"].get("metric"))
-            for n, trial in trials.items()
-        ]
-        curves = {
-            f"trial {n}": _curve(t.read_metrics(), "validation", given["searcher"].get("metric"))
-            for n, t in trials.items()
-        }
-        write_search_report(folder.report, given | {"name": described.get("name")}, results, curves)
-    elif (scores := folder.root / SCORES_FILE).exists():
-        shown = folder.root / SHOWN_ANSWERS_FILE
-        answers = files.read_json(shown) if shown.exists() else []
-        write_scores_report(folder.report, files.read_json(scores), answers, described.get("given"))
+        write_pipeline_report(folder.report, job_file.get("name"), state["stages"])
+    elif "seed" in state:  # Only a search stores a seed there.
+        _write_local_search_report(folder, job_file)
+    elif (folder.root / SCORES_FILE).exists():
+        scores = files.read_json(folder.root / SCORES_FILE)
+        answers = _read_list(folder.root / SHOWN_ANSWERS_FILE)
+        write_scores_report(folder.report, scores, answers, job_file.get("given"))
     else:
-        _render(
-            folder.report,
-            described.get("name") or folder.root.name,
-            **_run_content(folder, described),
-        )
+        _write_run_report(folder, job_file)
     return folder.report
 
 
 def _set_aside_if_edited(page: Path) -> None:
-    """A run must not stop for its report, and must not lose what a user wrote in it."""
+    """Rename a page that the user changed, so that the run neither stops nor loses their edit."""
     if page.is_file() and kind_of_file(page) is None:
         names = (page.with_stem(f"{page.stem}-edited-{number}") for number in itertools.count(1))
-        kept = page.rename(next(name for name in names if not name.exists()))
-        log.info("%s was edited, so it is kept as %s.", page, kept.name)
+        free_name = next(name for name in names if not name.exists())
+        page.rename(free_name)
+        log.info("%s was edited, so it is kept as %s.", page, free_name.name)
+
+
+def _read_list(path: Path) -> list[Any]:
+    return files.read_json(path) if path.exists() else []
+
+
+def _curve(rows: list[dict[str, Any]], group: str, name: str) -> Curve:
+    return [
+        (row["step"], row["metrics"][name])
+        for row in rows
+        if row["group"] == group and name in row["metrics"]
+    ]
+
+
+def _write_run_report(folder: RunFolder, job_file: dict[str, Any]) -> None:
+    rows = folder.read_metrics()
+    resumes = folder.resumed_steps()
+    validations = [row for row in rows if row["group"] == "validation"]
+
+    sentences = []
+    if progress := _curve(rows, "training", "progress"):
+        step, share = progress[-1]
+        sentences.append(f"At step {step:,}, {share:.0%} of the run.")
+    if resumes:
+        sentences.append(f"It resumed at step {', '.join(map(str, resumes))} (dashed lines).")
+    if job_file.get("note"):
+        sentences.append(job_file["note"])
+
+    last_validation = validations[-1]["metrics"] if validations else {}
+    _render(
+        folder.report,
+        job_file.get("name") or folder.root.name,
+        job=job_file.get("hyperparameters") or job_file.get("given"),
+        status=" ".join(sentences),
+        charts=_run_charts(rows, list(last_validation), resumes),
+        tables={
+            "Results": _results_table(validations),
+            "Data": data_table(job_file.get("data") or {}),
+        },
+        samples=_read_list(folder.root / SAMPLES_FILE),
+        rollouts=_read_list(folder.root / ROLLOUTS_FILE),
+    )
+
+
+def _run_charts(
+    rows: list[dict[str, Any]], validation_keys: list[str], resumes: list[int]
+) -> list[dict[str, Any] | None]:
+    """Return a chart for each metric, with its curves from training and from validation."""
+    scores = [
+        key.removeprefix("eval_")
+        for key in validation_keys
+        if key.startswith("eval_") and not key.endswith(_NOT_SCORES)
+    ]
+    drawn = []
+    for name in ("loss", "perplexity", *scores, "learning_rate", "tokens_per_second"):
+        series = {group: _curve(rows, group, name) for group in ("training", "inference")}
+        # With several validation sets, each has its own loss, as in `eval_news_loss`.
+        is_per_set = name in ("loss", "perplexity")
+        for key in validation_keys:
+            if key == f"eval_{name}" or (is_per_set and key.endswith(f"_{name}")):
+                series[key] = _curve(rows, "validation", key)
+        title = name.replace("_", " ")
+        drawn.append(charts.chart(title, series, resumes=resumes, log_y=name == "perplexity"))
+    return drawn
+
+
+def _results_table(validations: list[dict[str, Any]]) -> Table:
+    """Return the first and the last validation side by side."""
+    shown = validations if len(validations) < 2 else [validations[0], validations[-1]]
+    columns = [score_cells(row["metrics"]) for row in shown]
+    table = [["", *(f"step {row['step']}" for row in shown)]]
+    for name in columns[-1] if columns else ():
+        if name not in POSITION_METRICS:
+            table.append([name, *(column.get(name, "") for column in columns)])
+    return table
+
+
+def _write_local_search_report(folder: RunFolder, job_file: dict[str, Any]) -> None:
+    config = job_file["given"] | {"name": job_file.get("name")}
+    metric = config["searcher"].get("metric")
+    results = []
+    curves = {}
+    for number, trial in folder.trials().items():
+        if "hparams" in trial.state():  # Else the folder is left from an earlier, larger search.
+            results.append(TrialResult.read(number, trial, metric))
+            curves[number] = _curve(trial.read_metrics(), "validation", metric)
+    write_search_report(folder.report, config, results, curves)
+
+
+def write_search_report(
+    path: Path,
+    config: dict[str, Any],
+    results: list[TrialResult],
+    curves: dict[int, Curve] | None = None,
+) -> None:
+    """Write a search's page: the ranking, and the score against each searched setting.
+
+    `config` is the experiment's. `curves` holds the searcher's metric for each trial, by number.
+    """
+    searcher = Searcher.parse(config["searcher"])
+    results = ranked(results, searcher)
+    curves = curves or {}
+    series = {f"trial {result.number}": curves.get(result.number, []) for result in results}
+    drawn = [charts.chart(f"{searcher.metric} by step", series, log_y=True)]
+
+    values_by_trial = [searched_values(config, result.hparams) for result in results]
+    for setting in searched_settings(config):
+        values = [trial_values[setting] for trial_values in values_by_trial]
+        drawn.append(_scatter_chart(f"{searcher.metric} against {setting}", results, values))
+
+    ended = sum(result.outcome != "unfinished" for result in results)
+    _render(
+        path,
+        config.get("name") or "search",
+        job={
+            "searcher": config["searcher"],
+            "hyperparameters": config.get("hyperparameters") or {},
+        },
+        status=f"{ended} of {len(results)} trials have ended. Each has its last step's score.",
+        charts=drawn,
+        tables={"Ranking": ranking_table(config, results)},
+    )
+
+
+def _scatter_chart(
+    title: str, results: list[TrialResult], values: list[Any]
+) -> dict[str, Any] | None:
+    """Plot each trial's score against its value of one setting, coloured by the trial's outcome."""
+    is_numeric = all(type(value) in (int, float) for value in values)
+    labels = [] if is_numeric else sorted(set(map(str, values)))
+    series: dict[str, list[tuple[Any, Any]]] = {}
+    for result, value in zip(results, values, strict=True):
+        x = value if is_numeric else labels.index(str(value))
+        series.setdefault(result.outcome, []).append((x, result.score))
+    return charts.chart(title, series, scatter=True, log_y=True, labels=labels)
 
 
 def write_scores_report(
     path: Path, result: dict[str, Any], answers: list[dict[str, Any]], job: object = None
 ) -> None:
-    digest = base64.b64encode(hashlib.sha256(_FILTER.encode()).digest()).decode()
-    script = {"script": _FILTER, "script_hash": digest} if answers else {}
-    status = (
-        f"Of {result['rows']:,} answers, the worst are listed."
-        if result.get("rows", 0) > len(answers) > 0
-        else ""
-    )
+    """Write an evaluation's page from its `scores.json`, with `answers` in a list to filter."""
+    script = {}
+    if answers:
+        digest = hashlib.sha256(_FILTER.encode()).digest()
+        script = {"script": _FILTER, "script_hash": base64.b64encode(digest).decode()}
+    status = ""
+    if result.get("rows", 0) > len(answers) > 0:
+        status = f"Of {result['rows']:,} answers, the worst are listed."
     _render(
         path,
         f"Scores of {result['model']}",
-        job,
+        job=job,
         kind="scores page",
         status=status,
         tables=score_tables(result),
@@ -105,127 +244,31 @@ def write_scores_report(
 
 
 def write_pipeline_report(path: Path, name: str | None, stored: list[dict[str, Any]]) -> None:
-    stages = [StageRecord(**each) for each in stored]
+    """Write a pipeline's page. `stored` holds the fields of each stage's `StageRecord`."""
+    stages = [StageRecord(**fields) for fields in stored]
     finished = sum(stage.state == "finished" for stage in stages)
     hours = sum(stage.slot_hours for stage in stages)
-    status = f"{finished} of {len(stages)} stages have finished, in {hours:.3f} slot-hours."
-    graph, tables = stage_graph(stages), stage_tables(stages)
-    _render(path, name or "pipeline", None, status=status, graph=graph, tables=tables)
+    _render(
+        path,
+        name or "pipeline",
+        status=f"{finished} of {len(stages)} stages have finished, in {hours:.3f} slot-hours.",
+        graph=stage_graph(stages),
+        tables={"Problems": problem_table(stages)} | stage_tables(stages),
+    )
 
 
 def write_comparison(
-    path: Path, tables: dict[str, list[list[str]]], runs: dict[str, RunFolder], names: list[str]
+    path: Path, tables: dict[str, Table], runs: dict[str, RunFolder], metrics: list[str]
 ) -> None:
-    rows = {name: run.read_metrics() for name, run in runs.items()}
-    drawn = [
-        charts.chart(metric, {name: _curve(each, group, metric) for name, each in rows.items()})
-        for group, metric in [("training", "loss"), *(("validation", name) for name in names)]
-    ]
-    _render(path, "Runs side by side", None, kind="comparison", charts=drawn, tables=tables)
-
-
-def _curve(rows: list[dict[str, Any]], group: str, name: str) -> list[tuple[int, Any]]:
-    return [
-        (r["step"], r["metrics"][name])
-        for r in rows
-        if r["group"] == group and name in r["metrics"]
-    ]
-
-
-def _run_content(folder: RunFolder, described: dict[str, Any]) -> dict[str, Any]:
-    rows, resumes = folder.read_metrics(), folder.resumed_steps()
-    validations = [row for row in rows if row["group"] == "validation"]
-    last = validations[-1]["metrics"] if validations else {}
-    scores = [name for name in last if name.startswith("eval_") and not name.endswith(_NOT_SCORES)]
+    """Write the page of `detllm compare`, with charts of the loss and these validation metrics."""
+    rows_by_run = {name: run.read_metrics() for name, run in runs.items()}
+    charted = [("training", "loss")]
+    charted += [("validation", metric) for metric in metrics]
     drawn = []
-    for name in (
-        "loss",
-        "perplexity",
-        *(score.removeprefix("eval_") for score in scores),
-        "learning_rate",
-        "tokens_per_second",
-    ):
-        held_out = [
-            key
-            for key in last
-            if key == f"eval_{name}"
-            or (name in ("loss", "perplexity") and key.endswith(f"_{name}"))
-        ]
-        series = {group: _curve(rows, group, name) for group in ("training", "inference")}
-        series |= {key: _curve(rows, "validation", key) for key in held_out}
-        drawn.append(
-            charts.chart(name.replace("_", " "), series, resumes, log_y=name == "perplexity")
-        )
-
-    progress = _curve(rows, "training", "progress")
-    status = f"At step {progress[-1][0]:,}, {progress[-1][1]:.0%} of the run." if progress else ""
-    if resumes:
-        status += f" It resumed at step {', '.join(map(str, resumes))} (dashed lines)."
-    status = " ".join(filter(None, [status, described.get("note")]))
-    ends = validations[:1] + validations[1:][-1:]
-    cells = [score_cells(row["metrics"]) for row in ends]
-    names = [name for name in score_cells(last) if name not in ("epoch", "batches", "tokens")]
-    results = [["", *(f"step {row['step']}" for row in ends)]]
-    results += [[name, *(each.get(name, "") for each in cells)] for name in names]
-    samples, rollouts = folder.root / SAMPLES_FILE, folder.root / ROLLOUTS_FILE
-    return {
-        "status": status,
-        "charts": drawn,
-        "tables": {"Results": results, "Data": _data_table(described.get("data") or {})},
-        "samples": files.read_json(samples) if samples.exists() else [],
-        "rollouts": files.read_json(rollouts) if rollouts.exists() else [],
-        "job": described.get("hyperparameters") or described.get("given"),
-    }
-
-
-def _data_table(summary: dict[str, Any]) -> list[list[Any]]:
-    table: list[list[Any]] = [
-        ["split", "source", "examples", "tokens", "labelled", "median length", "dropped"]
-    ]
-    for split in ("train", "validation"):
-        for source in summary.get(split, []):
-            dropped = (f"{source['counts'][why]} {why}" for why in source.get("first_dropped", {}))
-            sizes = (source[key] for key in ("examples", "tokens", "labelled_tokens"))
-            table.append(
-                [split, source["path"], *sizes, source["length"]["median"], ", ".join(dropped)]
-            )
-    return table
-
-
-def write_search_report(
-    path: Path,
-    config: dict[str, Any],
-    results: list[TrialResult],
-    curves: dict[str, Any] | None = None,
-) -> None:
-    searcher, job = Searcher.parse(config["searcher"]), config.get("hyperparameters") or {}
-    results = ranked(results, searcher)
-    drawn = [
-        charts.chart(
-            f"{searcher.metric} by step",
-            {f"trial {r.number}": (curves or {}).get(f"trial {r.number}", []) for r in results},
-            log_y=True,
-        )
-    ]
-    for key in SearchSpace.parse(job).ranges:
-        values = [value_at(result.hparams, key) for result in results]
-        is_numeric = all(type(value) in (int, float) for value in values)
-        labels = [] if is_numeric else sorted(set(map(str, values)))
-        series: dict[str, list[tuple[Any, Any]]] = {}
-        for result, value in zip(results, values, strict=True):
-            place = value if is_numeric else labels.index(str(value))
-            series.setdefault(result.outcome, []).append((place, result.score))
-        title = f"{searcher.metric} against {'.'.join(key)}"
-        drawn.append(charts.chart(title, series, scatter=True, log_y=True, labels=labels))
-    ended = sum(result.outcome != "unfinished" for result in results)
-    _render(
-        path,
-        config.get("name") or "search",
-        status=f"{ended} of {len(results)} trials have ended. Each has its last step's score.",
-        charts=drawn,
-        tables={"Ranking": ranking_table(config, results)},
-        job={"searcher": config["searcher"], "hyperparameters": job},
-    )
+    for group, metric in charted:
+        series = {name: _curve(rows, group, metric) for name, rows in rows_by_run.items()}
+        drawn.append(charts.chart(metric, series))
+    _render(path, "Runs side by side", kind="comparison", charts=drawn, tables=tables)
 
 
 @functools.cache
@@ -235,7 +278,9 @@ def _template() -> jinja2.Template:
 
 
 def _render(
-    path: Path, title: str, job: object, kind: FileKind = "report", **content: object
+    path: Path, title: str, *, job: object = None, kind: FileKind = "report", **content: object
 ) -> None:
-    page = _template().render(title=title, job=job and to_yaml(job), box=charts, **content)
+    """Fill in the template, and write the page with a stamp that marks it as ours and unedited."""
+    job_text = to_yaml(job) if job else None
+    page = _template().render(title=title, job=job_text, box=charts, **content)
     files.write_text(path, stamped(page, kind))

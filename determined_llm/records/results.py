@@ -19,107 +19,142 @@ from determined_llm.utils.errors import UserError
 
 BEST_FILE = "best.yaml"
 _OUTCOMES = ("completed", "stopped", "unfinished", "diverged", "failed")
+"""How a trial can stand, from the best to the worst. `stopped` means that ASHA ended it early."""
+_KEPT_SEARCHER_KEYS = ("metric", "smaller_is_better", "source_trial_id", "source_checkpoint_uuid")
 
 
 @dataclasses.dataclass
 class TrialResult:
+    """How one trial of a search stands, whether it runs here or on a cluster."""
+
     number: int
     hparams: dict[str, Any]
     outcome: str
+    """One of completed, stopped, unfinished, diverged and failed."""
     steps: int = 0
     score: float | None = None
     """The searcher's metric for the model that the trial delivers, if that is a number."""
 
     @classmethod
     def read(cls, number: int, folder: RunFolder, metric: str | None) -> "TrialResult":
-        rows, state = folder.read_metrics(), folder.state()
-        delivered = folder.delivered_step()
-        validations = [r for r in rows if r["group"] == "validation" and r["step"] <= delivered]
-        scores = [row["metrics"].get(metric) for row in validations]
+        """Read a local trial's result from its run folder. `metric` is the searcher's."""
+        rows = folder.read_metrics()
+        delivered_step = folder.delivered_step()
+        score = None
+        for row in rows:
+            if row["group"] == "validation" and row["step"] <= delivered_step:
+                score = row["metrics"].get(metric)
+        state = folder.state()
         return cls(
             number,
-            state.get("hparams", {}),
-            state.get("outcome", "unfinished"),
-            max((row["step"] for row in rows), default=0),
-            scores[-1] if scores and isinstance(scores[-1], int | float) else None,
+            hparams=state.get("hparams", {}),
+            outcome=state.get("outcome", "unfinished"),
+            steps=max((row["step"] for row in rows), default=0),
+            score=score if isinstance(score, int | float) else None,
         )
 
 
-def value_at(hparams: dict[str, Any], path: tuple[str, ...]) -> Any:
-    return functools.reduce(operator.getitem, path, hparams)
+def searched_settings(config: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    """Return the settings that an experiment searches: each dotted name, with its nested keys."""
+    space = SearchSpace.parse(config.get("hyperparameters") or {})
+    return {".".join(keys): keys for keys in space.ranges}
+
+
+def searched_values(config: dict[str, Any], hparams: dict[str, Any]) -> dict[str, Any]:
+    """Return one trial's value of each setting that the experiment searches, by dotted name."""
+    return {
+        name: functools.reduce(operator.getitem, keys, hparams)
+        for name, keys in searched_settings(config).items()
+    }
+
+
+def show_value(value: object) -> str:
+    """Return a score or a setting's value as text, with five digits for a fraction."""
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def ranked(results: list[TrialResult], searcher: Searcher) -> list[TrialResult]:
-    """Scores taken at different steps do not compare, so completed trials come first."""
+    """Return the trials from the best to the worst.
 
-    def place(result: TrialResult) -> tuple[int, int, float]:
+    Scores taken at different steps do not compare. So completed trials come first, by their score,
+    and trials that were stopped follow by how far they came.
+    """
+
+    def sort_key(result: TrialResult) -> tuple[int, int, float]:
         steps = result.steps if result.outcome == "stopped" else 0
         loss = math.inf if result.score is None else searcher.loss(result.score)
         return _OUTCOMES.index(result.outcome), -steps, loss
 
-    return sorted(results, key=place)
-
-
-def _is_running(results: list[TrialResult]) -> bool:
-    return not results or any(result.outcome == "unfinished" for result in results)
+    return sorted(results, key=sort_key)
 
 
 def winner(results: list[TrialResult], searcher: Searcher) -> TrialResult:
-    best = next(iter(ranked(results, searcher)), None)
-    if all(result.outcome != "completed" for result in results) and _is_running(results):
+    """Return the completed trial with the best score, or raise `UserError` if there is none."""
+    is_running = not results or any(result.outcome == "unfinished" for result in results)
+    completed = [result for result in ranked(results, searcher) if result.outcome == "completed"]
+    if not completed and is_running:
         raise UserError("No trial has completed yet. Wait for one, or resume the search.")
-    if best is None or best.outcome != "completed" or best.score is None:
+    if not completed or completed[0].score is None:
         raise UserError(
             f"No trial has completed with a value of {searcher.metric}. See their logs."
         )
-    if _is_running(results):
+    best = completed[0]
+    if is_running:
         log.warning("The search has not ended, so trial %d is only the best so far.", best.number)
     return best
 
 
 def ranking_table(config: dict[str, Any], results: list[TrialResult]) -> list[list[str]]:
+    """Return a header and a row for each trial, the best first, with its searched values."""
     searcher = Searcher.parse(config["searcher"])
-    paths = list(SearchSpace.parse(config.get("hyperparameters") or {}).ranges)
-    table = [["trial", "outcome", "steps", str(searcher.metric), *map(".".join, paths)]]
+    table = [["trial", "outcome", "steps", str(searcher.metric), *searched_settings(config)]]
     for result in ranked(results, searcher):
-        score = "" if result.score is None or result.outcome == "diverged" else result.score
-        values = (value_at(result.hparams, path) for path in paths)
+        has_score = result.score is not None and result.outcome != "diverged"
+        score = result.score if has_score else ""
+        values = searched_values(config, result.hparams).values()
         cells = [result.number, result.outcome, result.steps, score, *values]
-        table.append([f"{c:.5g}" if isinstance(c, float) else str(c) for c in cells])
+        table.append([show_value(cell) for cell in cells])
     return table
 
 
 def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path) -> TrialResult:
-    """Print the ranking, and write the winner's experiment file."""
-    searcher = Searcher.parse(config["searcher"])
+    """Print the ranking, write an experiment file that runs the winner alone, and return it."""
     print_table(ranking_table(config, results))
-    best = winner(results, searcher)
-    kept = ("metric", "smaller_is_better", "source_trial_id", "source_checkpoint_uuid")
-    single = copy.deepcopy(config) | {
-        "name": f"{config.get('name', 'search')}-best",
-        "searcher": {"name": "single"} | {k: v for k, v in config["searcher"].items() if k in kept},
-    }
-    if "task" in best.hparams:  # It seeded the search, and a single job refuses it.
+    best = winner(results, Searcher.parse(config["searcher"]))
+
+    single = copy.deepcopy(config)
+    single["name"] = f"{config.get('name', 'search')}-best"
+    single["searcher"] = {"name": "single"}
+    for key, value in config["searcher"].items():
+        if key in _KEPT_SEARCHER_KEYS:
+            single["searcher"][key] = value
+    if "task" in best.hparams:  # The section seeded the search, and a single job refuses it.
         single.pop("reproducibility", None)
-    _remove_secrets(single, "hyperparameters")
-    files.write_text(best_file, to_yaml(single | {"hyperparameters": as_constants(best.hparams)}))
+    _remove_secrets(single, except_under="hyperparameters")
+    single["hyperparameters"] = as_constants(best.hparams)
+
+    files.write_text(best_file, to_yaml(single))
     log.info("Trial %d is the best. %s runs it alone.", best.number, best_file)
     return best
 
 
-def _remove_secrets(node: dict[str, Any], skip: str | None = None) -> None:
-    for key, value in list(node.items()):
-        secrets = []
+def _remove_secrets(section: dict[str, Any], except_under: str | None = None) -> None:
+    """Remove secret keys and `NAME=secret` variables in place, with a warning for each."""
+    for key, value in list(section.items()):
+        removed = []
         if key in SECRET_KEYS:
-            secrets = [key]
-            del node[key]
-        elif isinstance(value, dict) and key != skip:
+            removed.append(key)
+            del section[key]
+        elif isinstance(value, dict) and key != except_under:
             _remove_secrets(value)
         elif isinstance(value, list):
-            secrets = list(filter(None, map(secret_variable, value)))
-            node[key] = [item for item in value if not secret_variable(item)]
-            for item in node[key]:
+            section[key] = []
+            for item in value:
+                if variable := secret_variable(item):
+                    removed.append(variable)
+                    continue
                 if isinstance(item, dict):
                     _remove_secrets(item)
-        for name in secrets:
+                section[key].append(item)
+        for name in removed:
             log.warning("%s is left out of %s, as it may be a secret.", name, BEST_FILE)

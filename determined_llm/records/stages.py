@@ -1,78 +1,104 @@
-"""What is known of each stage of a pipeline, and the stages as a table and a graph."""
+"""What is known of each stage of a pipeline, and the stages as tables and as a graph."""
 
 import dataclasses
 import functools
 from typing import Any, Literal
 
-from determined_llm.records.scores import score_cells
+from determined_llm.records.results import show_value
+from determined_llm.records.scores import POSITION_METRICS, Table, score_cells
 
 State = Literal["waiting", "running", "paused", "finished", "failed", "rejected", "blocked"]
 """A stage is `rejected` by its `require`, and `blocked` by a stage that it depends on."""
-BOX_WIDTH, BOX_HEIGHT = 150, 48
-_COLUMN, _ROW = 196, 68
+
+# The graph's measures, in pixels.
+_BOX_WIDTH = 150
+_BOX_HEIGHT = 48
+_COLUMN_WIDTH = 196
+_ROW_HEIGHT = 68
 
 
 @dataclasses.dataclass
 class StageRecord:
+    """How one stage of a pipeline stands. The pipeline stores these records for its report."""
+
     name: str
     needs: list[str]
+    """The names of the stages that must finish before this one starts."""
     state: State = "waiting"
     run: str = ""
-    """Changes whenever the stage is run anew. On a cluster it is the experiment's id."""
+    """The id of the stage's run, which is new whenever the stage runs anew."""
     result: str = ""
-    """As a later stage names it."""
+    """The path or checkpoint UUID that `${NAME}` stands for in later stages."""
     where: str = ""
-    """As the user finds it."""
+    """The result's place as it is shown to the user, such as `experiment:12`."""
     log: str = ""
+    """Where the user finds the stage's log."""
     problem: str = ""
+    """Why the stage failed or was rejected."""
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The metrics of the validation that belongs to the stage's result."""
+    winning_values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """If the stage is a search, the best trial's value of each searched setting."""
     slot_hours: float = 0.0
 
     @property
     def stops_others(self) -> bool:
+        """Whether the stages that depend on this one cannot run."""
         return self.state in ("failed", "rejected", "blocked")
 
     @property
     def has_ended(self) -> bool:
+        """Whether the stage will do no more in this start of the pipeline."""
         return self.state == "finished" or self.stops_others
 
 
-def stage_table(stages: list[StageRecord]) -> list[list[str]]:
-    rows = [[each.name, each.state, f"{each.slot_hours:.3f}", each.where] for each in stages]
-    return [["stage", "state", "slot-hours", "result"], *rows]
+def stage_tables(stages: list[StageRecord]) -> dict[str, Table]:
+    """Return, by title, the tables of the stages' states, winning values and scores."""
+    states = [["stage", "state", "slot-hours", "result"]]
+    winners = [["stage", "setting", "value"]]
+    scores = [["stage", "metric", "value"]]
+    for stage in stages:
+        states.append([stage.name, stage.state, f"{stage.slot_hours:.3f}", stage.where])
+        for setting, value in stage.winning_values.items():
+            winners.append([stage.name, setting, show_value(value)])
+        has_trained = "epoch" in stage.metrics
+        for metric, text in score_cells(stage.metrics).items():
+            if not (has_trained and metric in POSITION_METRICS):
+                scores.append([stage.name, metric, text])
+    return {"Stages": states, "Winning values": winners, "Scores": scores}
 
 
-def stage_tables(stages: list[StageRecord]) -> dict[str, list[list[str]]]:
-    problems = [[each.name, each.problem, each.log] for each in stages if each.problem]
-    scores = [
-        [each.name, name, cell]
-        for each in stages
-        for name, cell in score_cells(each.metrics).items()
-        if name not in ("epoch", "batches")
-    ]
-    return {
-        "Problems": [["stage", "problem", "log"], *problems],
-        "Stages": stage_table(stages),
-        "Metrics": [["stage", "metric", "value"], *scores],
-    }
+def problem_table(stages: list[StageRecord]) -> Table:
+    """Return a table of the stages that failed or were rejected, with the reason and the log."""
+    rows = [[stage.name, stage.problem, stage.log] for stage in stages if stage.problem]
+    return [["stage", "problem", "log"], *rows]
 
 
 def stage_graph(stages: list[StageRecord]) -> dict[str, Any]:
-    """Each stage stands one column after the last one that it needs."""
+    """Lay the stages out as the boxes and arrows that `report.html` draws.
+
+    Each stage stands one column to the right of the last stage that it needs.
+    """
     needs = {stage.name: stage.needs for stage in stages}
 
     @functools.cache
-    def column(name: str) -> int:
-        return max((column(each) + 1 for each in needs[name]), default=0)
+    def column_of(name: str) -> int:
+        return max((column_of(needed) + 1 for needed in needs[name]), default=0)
 
-    places: dict[str, tuple[int, int]] = {}
+    corners: dict[str, tuple[int, int]] = {}
     for name in needs:
-        row = sum(column(other) == column(name) for other in places)
-        places[name] = column(name) * _COLUMN, row * _ROW
+        column = column_of(name)
+        row = sum(column_of(placed) == column for placed in corners)
+        corners[name] = (column * _COLUMN_WIDTH, row * _ROW_HEIGHT)
+
+    arrows = []
+    for stage in stages:
+        for needed in stage.needs:
+            arrows.append((*corners[needed], *corners[stage.name]))
     return {
-        "boxes": [(stage, *places[stage.name]) for stage in stages],
-        "arrows": [(*places[each], *places[name]) for name in needs for each in needs[name]],
-        "box": (BOX_WIDTH, BOX_HEIGHT),
-        "width": max(x for x, _ in places.values()) + BOX_WIDTH,
-        "height": max(y for _, y in places.values()) + BOX_HEIGHT,
+        "boxes": [(stage, *corners[stage.name]) for stage in stages],
+        "arrows": arrows,
+        "box": (_BOX_WIDTH, _BOX_HEIGHT),
+        "width": max(x for x, _ in corners.values()) + _BOX_WIDTH,
+        "height": max(y for _, y in corners.values()) + _BOX_HEIGHT,
     }
