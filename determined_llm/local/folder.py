@@ -22,7 +22,10 @@ _NEW_RUN_OR_UNDO = (
 
 
 def refuse_foreign_folder(folder: RunFolder) -> None:
-    """A new run may begin in a folder of the user's, but never over one of its files."""
+    """Raise `UserError` if a run in this folder would replace something that is not a run's.
+
+    A new run may begin in a folder of the user's, but never over one of their files.
+    """
     if kinds := kinds_of(folder.root):
         raise UserError(f"{folder.root} holds {kinds[0]}, and no run. Use another --out.")
     if CheckpointRecord.read(folder.root):
@@ -30,21 +33,28 @@ def refuse_foreign_folder(folder: RunFolder) -> None:
     has_job_file = folder.job.is_file() and folder.job.read_bytes().startswith(b"format_version:")
     if is_run_folder(folder.root) or has_job_file or "format_version" in folder.state():
         return
-    for path in (folder.root / name for name in RUN_ENTRIES if name != ".lock"):
-        if path.exists():
+    for name in RUN_ENTRIES:
+        path = folder.root / name
+        if name != ".lock" and path.exists():
             raise UserError(f"{path} exists, and would be replaced. Use another --out.")
 
 
 def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
-    if not (folder.saved_checkpoints() or folder.state().get("latest_step")):
+    """Raise `UserError` if the folder holds progress of a job that `hparams` may not continue.
+
+    If the job may go on, a damaged `model/` is set aside, as the last checkpoint gives it again.
+    """
+    has_progress = folder.saved_checkpoints() or folder.state().get("latest_step")
+    if not has_progress:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
         return  # Nothing was learned here, so nothing can be mixed up.
-    _compare(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
-    set_aside_if_damaged(folder.model)  # The last checkpoint gives it again.
+    _compare_jobs(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
+    set_aside_if_damaged(folder.model)
 
 
-def _compare(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
+def _compare_jobs(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
+    """Refuse the differences from the stored job that a resume cannot take, and log the others."""
     given = read_job_file(stored_in).get("given", hparams)
     if refused := fixed_changes(given, hparams, any_length):
         raise UserError(f"{stored_in} holds a different job: {'; '.join(refused)}. {remedy}")
@@ -53,6 +63,10 @@ def _compare(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy:
 
 
 def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, CheckpointRecord]:
+    """Return the checkpoint that `--resume NAME` stands for, if the job `hparams` may continue it.
+
+    A run folder stands for its newest undamaged checkpoint. Anything unfit raises `UserError`.
+    """
     saved = RunFolder(Path(name)).saved_checkpoints()
     path = _newest_sound(list(saved.values())).resolve() if saved else Path(resolve(name))
     record = CheckpointRecord.read(path)
@@ -64,12 +78,12 @@ def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, Checkpoin
     if damage := record.damage(path):
         raise UserError(f"--resume: {name} is damaged: {damage}. Name another checkpoint.")
     remedy = "Undo that, or start from its weights with `model.name`."
-    _compare(path, hparams, any_length=True, remedy=remedy)
+    _compare_jobs(path, hparams, any_length=True, remedy=remedy)
     return path, record
 
 
 def _newest_sound(checkpoints: list[Path]) -> Path:
-    """The oldest if none is sound, which the caller then refuses."""
+    """Return the newest undamaged checkpoint, or else the oldest, which the caller checks."""
     for path in reversed(checkpoints[1:]):
         record = CheckpointRecord.read(path)
         damage = record.damage(path) if record else f"{RECORD_FILE} is missing or unreadable"
@@ -80,12 +94,17 @@ def _newest_sound(checkpoints: list[Path]) -> Path:
 
 
 def rewind(folder: RunFolder, checkpoint: Path, record: CheckpointRecord) -> None:
-    """Make the checkpoint this run's newest. What it supersedes is set aside, not deleted."""
+    """Make the run in `folder` go on from this checkpoint, which may be another run's.
+
+    The folder's later checkpoints and its model are moved to `superseded-*`, and not deleted.
+    """
     is_own = checkpoint.parent == folder.checkpoints.resolve()
-    later = [
-        p for step, p in folder.saved_checkpoints().items() if step > record.step or not is_own
-    ]
-    superseded = [*later, *filter(Path.exists, [folder.model])]
+    superseded = []
+    for step, path in folder.saved_checkpoints().items():
+        if step > record.step or not is_own:
+            superseded.append(path)
+    if folder.model.exists():
+        superseded.append(folder.model)
     if superseded:
         aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=folder.root))
         for path in filter(Path.exists, [folder.metrics, folder.job]):

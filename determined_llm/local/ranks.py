@@ -20,6 +20,11 @@ from determined_llm.utils.errors import EXIT_USER_ERROR, UserError
 from determined_llm.utils.own_functions import end_process
 
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+LONGEST_ERROR = 4000  # A longer message could fill the pipe, and block a child's exit.
+_SIGNAL_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ", which is also how the system ends a process when memory runs out",
+    signal.SIGABRT: ", as after a failure in a library, or a wait past NCCL's `ddp_timeout`",
+}
 
 
 class RankDied(UserError):
@@ -30,16 +35,14 @@ def describe_exit(status: int) -> str:
     """Say how a process ended, from its exit code. That is negative after a signal."""
     if status >= 0:
         return f"crashed with exit status {status}"
-    causes = {
-        signal.SIGKILL: ", which is also how the system ends a process when memory runs out",
-        signal.SIGABRT: ", as after a failure in a library, or a wait past NCCL's `ddp_timeout`",
-    }
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}{causes.get(-status, '')}"  # type: ignore[call-overload]
+    number = -status
+    names = {known.value: known.name for known in signal.Signals}
+    name = names.get(number, f"signal {number}")
+    return f"was killed by {name}{_SIGNAL_CAUSES.get(number, '')}"
 
 
 def run_command(command: list[str]) -> None:
-    """What `python COMMAND` does, in this process."""
+    """Run a script, or `-m MODULE`, in this process, as `python` would with these arguments."""
     while command[0] == "-u":
         command = command[1:]
     if command[0] == "-m":
@@ -55,25 +58,36 @@ def run_command(command: list[str]) -> None:
 
 
 def accelerator_count() -> int:
+    """Return the number of GPUs or other accelerators that torch can use here."""
     import torch
 
     return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
 
 
 def process_context(accelerators: int) -> Any:
-    """Forking shares our imports with a child, but an accelerator's driver does not survive it."""
+    """Return the multiprocessing context for children on a machine with so many accelerators.
+
+    Forking shares our imports with a child, but an accelerator's driver does not survive it.
+    """
     return multiprocessing.get_context("spawn" if accelerators else "fork")
 
 
 def show_devices(first: int, count: int) -> None:
-    """Leave only these accelerators visible. It acts on processes that have not used one yet."""
+    """Leave visible only `count` of the visible accelerators, starting at the index `first`.
+
+    This sets environment variables, so it acts only on processes that have not used a device yet.
+    """
     for name in _VISIBLE_DEVICES:
         visible = os.environ.get(name, ",".join(map(str, range(first + count))))
         os.environ[name] = ",".join(visible.split(",")[first : first + count])
 
 
 def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
-    """Run the command once for each slot, and return the exit status. A rank's failure raises."""
+    """Run the Python command once for each slot, and return the exit status for the shell.
+
+    A single rank runs in this process, unless it must be kept to one of several devices. A rank's
+    `UserError` is raised again here, and a rank that crashed or was killed raises `RankDied`.
+    """
     import torch
 
     devices = 0 if use_cpu else accelerator_count()
@@ -87,14 +101,14 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     context = process_context(devices)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
-    mistakes = context.SimpleQueue()
+    errors = context.SimpleQueue()
     processes = [
-        context.Process(target=_rank, args=(command, rank, slots, port, mistakes))
+        context.Process(target=_rank_main, args=(command, rank, slots, port, errors))
         for rank in range(slots)
     ]
     for process in processes:
         process.start()
-    # Served from our socket, since torch's own would listen on every interface.
+    # The ranks meet at this store. It gets our socket, as its own would listen on every interface.
     store = torch.distributed.TCPStore(
         "127.0.0.1",
         port,
@@ -105,8 +119,8 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     with passing_signals(lambda: processes) as signals:
         failed = _first_failure(processes)
     del store
-    if not mistakes.empty():
-        raise mistakes.get()
+    if not errors.empty():
+        raise errors.get()
     if failed is None:
         return 0
     code = processes[failed].exitcode
@@ -122,7 +136,10 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
 
 
 def become_child(share_of_cores: float) -> None:
-    """Take signals from the launcher alone, and never outlive it."""
+    """Set up a new child process to take signals from its launcher alone, and never to outlive it.
+
+    `share_of_cores`, from 0 to 1, is the part of the launcher's threads that torch may use here.
+    """
     import torch
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher passes Ctrl-C on as SIGTERM.
@@ -134,12 +151,14 @@ def become_child(share_of_cores: float) -> None:
 
 
 def write_output_to(path: Path) -> None:
+    """Append all further stdout and stderr of this process, and of its children, to a file."""
     with path.open("a") as stream:
         for descriptor in (1, 2):
             os.dup2(stream.fileno(), descriptor)
 
 
-def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -> None:
+def _rank_main(command: list[str], rank: int, slots: int, port: int, errors: Any) -> None:
+    """Run the command as one rank, and put any `UserError` into the queue `errors`."""
     become_child(share_of_cores=1 / slots)
     if slots > 1:
         os.environ.update(
@@ -156,7 +175,7 @@ def _rank(command: list[str], rank: int, slots: int, port: int, mistakes: Any) -
     try:
         run_command(command)
     except UserError as error:
-        mistakes.put(type(error)(str(error)[:4000]))  # Short, so that no pipe blocks the exit.
+        errors.put(type(error)(str(error)[:LONGEST_ERROR]))
         sys.exit(EXIT_USER_ERROR)
 
 
@@ -169,7 +188,11 @@ def _end_with_launcher() -> None:
 
 @contextlib.contextmanager
 def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> Iterator[list[int]]:
-    """A signal asks the children to pause, and a second Ctrl-C kills them. Yields a record."""
+    """Pass SIGTERM and Ctrl-C on to the children as a request to pause. A second Ctrl-C kills them.
+
+    `children` returns the processes that run at that moment. The list that is yielded grows by
+    each signal received. Children that are still alive when the block ends are killed.
+    """
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
@@ -195,12 +218,15 @@ def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> It
 
 
 def _first_failure(processes: list[multiprocessing.Process]) -> int | None:
-    """Wait until a rank fails, and return it, or until all have ended well."""
+    """Wait for the ranks. Return the number of the first that fails, or None if all end well."""
     while True:
         codes = [process.exitcode for process in processes]
-        if failures := [(code, rank) for rank, code in enumerate(codes) if code]:
-            return min(failures)[1]  # A rank that a signal ended is the likelier cause.
+        failures = [(code, rank) for rank, code in enumerate(codes) if code]
+        if failures:
+            # A rank that a signal ended has a negative code, and is the likelier cause.
+            _, rank = min(failures)
+            return rank
         if None not in codes:
             return None
-        running = [p.sentinel for p, code in zip(processes, codes, strict=True) if code is None]
+        running = [processes[rank].sentinel for rank, code in enumerate(codes) if code is None]
         multiprocessing.connection.wait(running, timeout=1)

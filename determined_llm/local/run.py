@@ -32,7 +32,11 @@ from determined_llm.utils.errors import UserError, raise_problems
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
-    """Of a search, one point's."""
+    """Validate the experiment for so many slots, and return its job.
+
+    For a search, this is the job of one sampled trial. The credentials under `checkpoint_storage`
+    become this process's too.
+    """
     use_checkpoint_storage(experiment.config)
     hparams = experiment.section("hyperparameters")
     if Searcher.parse(experiment.section("searcher")).is_search:
@@ -43,11 +47,15 @@ def checked_job(experiment: Experiment, slots: int) -> Job:
 
 
 def default_folder(experiment: Experiment) -> Path:
+    """Return the run folder that is used without `--out`: `runs/` and the experiment's name."""
     return Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip("."))
 
 
 def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
-    """Also gives this process the experiment's environment."""
+    """Return the run folder, once it is known that a run there replaces nothing of the user's.
+
+    This also sets the experiment's environment variables in this process.
+    """
     has_gpu = Path("/dev/nvidiactl").exists()  # Known before torch reads these variables.
     os.environ.update(experiment.environment("cuda" if has_gpu else "cpu"))
     quiet_libraries()
@@ -61,6 +69,11 @@ def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
 def run_experiment(
     experiment: Experiment, slots: int | None, out: Path | None, resume: str | None, track: bool
 ) -> int:
+    """Run or resume a single trial or a search, and return the exit status.
+
+    The arguments are the flags of `detllm run`. `resume` names a checkpoint to go on from, and
+    `track` also shows the run in a master's Web UI.
+    """
     folder = open_run_folder(experiment, out)
     searcher = Searcher.parse(experiment.section("searcher"))
     searcher.check_complete()
@@ -72,7 +85,8 @@ def run_experiment(
     if not searcher.is_search:
         return _run_single(experiment, folder, slots or experiment.slots, resume, track)
     if resume or track:
-        raise UserError(f"{'--resume' if resume else '--track'} serves a single trial. Remove it.")
+        flag = "--resume" if resume else "--track"
+        raise UserError(f"{flag} serves a single trial. Remove it.")
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
         return run_search(experiment, searcher, folder, slots)
@@ -89,7 +103,7 @@ def _run_single(
     if track:
         from determined_llm.runtime.master import connect
 
-        connect()
+        connect()  # A missing login should show before the run folder is touched.
 
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
@@ -98,7 +112,8 @@ def _run_single(
         # The same command again goes on from the run's own newest checkpoint.
         request = [resume, *(flatten(hparams).get(name) for name in LENGTH_KEYS)]
         if resume and folder.state().get("resume_request") != request:
-            rewind(folder, *find_checkpoint(resume, hparams))
+            checkpoint, record = find_checkpoint(resume, hparams)
+            rewind(folder, checkpoint, record)
             folder.update_state(resume_request=request)
         else:
             refuse_changed_job(folder, hparams)
@@ -107,11 +122,12 @@ def _run_single(
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         if not job or not job.spec.method:  # Training writes one at each checkpoint.
             held.callback(write_report, folder)
-        status = run_ranks(experiment.command, slots, bool(job and job.uses_cpu))
+        status = run_ranks(experiment.command, slots, use_cpu=bool(job and job.uses_cpu))
         if job and not status and folder.has_ended(is_single=True) and not folder.has_result():
             raise UserError(f"The job in {folder.root} {NO_RESULT}")
         return status
 
 
 def shortcut(job: dict[str, Any], overrides: list[str]) -> Experiment:
+    """Wrap a job that a command's flags describe as an experiment, with `--config` applied."""
     return experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)

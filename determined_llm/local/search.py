@@ -36,18 +36,22 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserError, raise_problems
 
 _DEFAULT_RESTARTS = 5
-_POINTS_TO_LOOK_AT = 100
+_MOST_POINTS_TO_DIGEST = 100
 _MOST_SECONDS_BEFORE_A_RETRY = 60
 # How a trial tells the pool that it is not at fault. These are sysexits.h's numbers.
-_EXIT_OUTAGE, _EXIT_DAMAGE = 75, 74
+_EXIT_OUTAGE = 75
+_EXIT_DAMAGE = 74
 
 
 @dataclasses.dataclass
-class _Trial:
+class _SearchTrial:
+    """One trial of the search, with how often it was restarted in this start of the search."""
+
     number: int
     folder: RunFolder
     hparams: dict[str, Any]
     bracket: int | None
+    """The ASHA bracket whose rungs decide whether the trial goes on."""
     restarts: int = 0
     outages: int = 0
 
@@ -58,7 +62,12 @@ class _Trial:
 def run_search(
     experiment: Experiment, searcher: Searcher, folder: RunFolder, slots: int | None
 ) -> int:
-    trials = _plan(experiment, searcher, folder)
+    """Run or resume a search in `folder`, then print its ranking and write `best.yaml`.
+
+    `slots` is the number that all trials share. Return 0, also after a pause. Raise if every trial
+    failed, or if an outage or a damaged file holds some of them up.
+    """
+    trials = _lay_out_trials(experiment, searcher, folder)
     for trial in trials:
         _mend_ended(trial.folder)
     waiting = [trial for trial in trials if "outcome" not in trial.folder.state()]
@@ -69,9 +78,11 @@ def run_search(
     if not finished:
         log.info("Paused. Run the same command again to resume.")
         return 0
-    if held_up := [trial for trial in trials if "outcome" not in trial.folder.state()]:
+    held_up = [trial for trial in trials if "outcome" not in trial.folder.state()]
+    if held_up:
         first = held_up[0]
-        raise (Outage if first.outages else Damage)(
+        error_type = Outage if first.outages else Damage
+        raise error_type(
             f"{len(held_up)} of {len(trials)} trials could not go on, and the same command resumes "
             f"them. Trial {first.number}: {first.folder.state().get('error')}"
         )
@@ -87,14 +98,18 @@ def run_search(
 
 
 def _mend_ended(folder: RunFolder) -> None:
-    """The ranking rests on an ended trial's metrics, and the search's result is its model."""
+    """Repair the metrics of a trial that has ended, and have it run again if its model is gone.
+
+    The ranking rests on those metrics, and the search's result may be that model.
+    """
     state = folder.state()
     if "outcome" not in state:
         if state.get("ending") not in ("stopped", "diverged"):
             return
         folder.update_state(outcome=state["ending"])  # The search was killed before it saw that.
-    for checkpoint in list(folder.saved_checkpoints().values())[-1:]:
-        folder.mend_metrics(checkpoint)
+    checkpoints = list(folder.saved_checkpoints().values())
+    if checkpoints:
+        folder.mend_metrics(checkpoints[-1])
     # An earlier release called a trial completed whenever it exited with status 0.
     never_delivered = not (folder.has_result() or "model_step" in state)
     is_empty = state.get("outcome") == "completed" and never_delivered
@@ -102,7 +117,10 @@ def _mend_ended(folder: RunFolder) -> None:
         folder.forget("outcome")
 
 
-def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list[_Trial]:
+def _lay_out_trials(
+    experiment: Experiment, searcher: Searcher, folder: RunFolder
+) -> list[_SearchTrial]:
+    """Give each trial its values and its folder, which are the same at each start of the search."""
     hyperparameters = experiment.section("hyperparameters")
     space = SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid")
     space.count_trials(searcher.max_trials)  # It refuses a search that is too large to lay out.
@@ -112,56 +130,77 @@ def _plan(experiment: Experiment, searcher: Searcher, folder: RunFolder) -> list
         "searcher": searcher.model_dump(exclude={"max_concurrent_trials"}, exclude_defaults=True),
         "experiment_seed": seed,
     }
-    has_progress = any(folder.root.glob("**/checkpoints/*"))
+    has_checkpoints = any(folder.root.glob("**/checkpoints/*"))
     changes = differences(read_job_file(folder.root).get("given", given), given)
-    if has_progress and changes:
+    if has_checkpoints and changes:
         raise UserError(
             f"{folder.root} holds a different job: {'; '.join(changes.values())}. "
             "Start a new search with --out, or undo the change to resume."
         )
     if seed is None:
-        if has_progress and searcher.name != "grid" and "seed" not in folder.state():
+        if has_checkpoints and searcher.name != "grid" and "seed" not in folder.state():
             raise Damage(
                 f"{folder.root} has checkpoints, but no run.json with a search's seed. Restore "
                 "that, or start a new search with --out."
             )
         seed = folder.state().get("seed", secrets.randbelow(2**31))
+
     brackets: list[Any] = searcher.trial_brackets() if searcher.rung_counts() else []
     count = len(brackets) or searcher.max_trials
     points = space.sample(count, seed) if count else space.grid()
     raise_problems(experiment.problems)
     if experiment.command == WORKER:
-        digest = _digest_data(_first_valid_job(experiment, points))
-        code = _digest_code(experiment, points)
         # A task that does not train has results without checkpoints.
-        outcomes = [] if changes else [t.state().get("outcome") for t in folder.trials().values()]
-        has_results = has_progress or "completed" in outcomes
-        if has_results and folder.state().get("data", digest) != digest:
+        has_results = has_checkpoints or (not changes and _has_completed_trial(folder))
+        _record_inputs(experiment, points, folder, must_be_unchanged=has_results)
+    if changes:
+        _forget_trials(folder)
+
+    trials = []
+    for index, point in enumerate(points):
+        number = index + 1
+        bracket = brackets[index] if brackets else None
+        folder.trial(number).update_state(hparams=point)
+        trials.append(_SearchTrial(number, folder.trial(number), point, bracket))
+    write_job_file(folder.root, experiment.config, given)
+    folder.update_state(seed=seed)
+    return trials
+
+
+def _has_completed_trial(folder: RunFolder) -> bool:
+    outcomes = [trial.state().get("outcome") for trial in folder.trials().values()]
+    return "completed" in outcomes
+
+
+def _record_inputs(
+    experiment: Experiment, points: list[dict[str, Any]], folder: RunFolder, must_be_unchanged: bool
+) -> None:
+    """Store digests of the search's data and code, so that all its trials are known to compare."""
+    data = _digest_data(_first_valid_job(experiment, points))
+    code = _digest_code(experiment, points)
+    if must_be_unchanged:
+        state = folder.state()
+        if state.get("data", data) != data:
             raise UserError(
                 f"The data of the search in {folder.root} has changed, so its trials would not "
                 "compare. Restore the files, or start a new search with --out."
             )
-        if has_results and (edited := differences(folder.state().get("code", code), code)):
+        edited = differences(state.get("code", code), code)
+        if edited:
             raise UserError(
                 f"{', '.join(edited)} has changed since the search in {folder.root} began, so its "
                 "trials would not compare. Undo that, or start a new search with --out."
             )
-        folder.update_state(data=digest, code=code)
-    trials = [
-        _Trial(number, folder.trial(number), point, brackets[number - 1] if brackets else None)
-        for number, point in enumerate(points, 1)
-    ]
-    if changes:
-        folder.rungs.unlink(missing_ok=True)
-        folder.forget("best_trial")
-        for stale in folder.trials().values():
-            for key in ("outcome", "ending", "hparams", "result"):
-                stale.forget(key)
-    for trial in trials:
-        trial.folder.update_state(hparams=trial.hparams)
-    write_job_file(folder.root, experiment.config, given)
-    folder.update_state(seed=seed)
-    return trials
+    folder.update_state(data=data, code=code)
+
+
+def _forget_trials(folder: RunFolder) -> None:
+    """Forget how the trials of another search in this folder ended. None of them has trained."""
+    folder.rungs.unlink(missing_ok=True)
+    folder.forget("best_trial")
+    for stale in folder.trials().values():
+        for key in ("outcome", "ending", "hparams", "result"):
+            stale.forget(key)
 
 
 def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Job:
@@ -175,26 +214,27 @@ def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Jo
 
 
 def _digest_data(job: Job) -> str:
-    """Of its files on this machine. A trial that has ended can no longer notice a change itself."""
+    """Return a digest of the job's data files, whose change an ended trial could not notice."""
     paths: list[AnyPath] = []
     for key, split, source in sources_of(job):
-        with _unless_mistaken():
+        with _ignoring_mistakes():
             if not is_on_hub(source.path):
                 paths += open_source(source, key, split).found
     return files_digest(paths)
 
 
 def _digest_code(experiment: Experiment, points: list[dict[str, Any]]) -> dict[str, str]:
-    """For each of the user's files that shapes a trial's result, its digest."""
+    """Return the digest of each of the user's own files that shapes a trial's result."""
     paths: set[Path] = set()
-    for point in points[:_POINTS_TO_LOOK_AT]:
-        with _unless_mistaken():
+    for point in points[:_MOST_POINTS_TO_DIGEST]:
+        with _ignoring_mistakes():
             paths.update(own_files(validate_job(point, experiment.config, experiment.slots)))
     return {str(path): files_digest([path]) for path in sorted(paths)}
 
 
 @contextlib.contextmanager
 def _warm_for_forking() -> Iterator[None]:
+    """Import the training code once, so that the forked trials need not."""
     for module in ("determined_llm.tasks.train", "peft"):
         importlib.import_module(module)
     gc.freeze()  # Or each trial's collections would walk, and so copy, all those modules.
@@ -205,10 +245,11 @@ def _warm_for_forking() -> Iterator[None]:
 
 
 class _Pool:
-    """Runs trials side by side, each on its own share of the slots."""
+    """Runs trials side by side. Each runs in a lane, which is one trial's share of the slots."""
 
     def __init__(self, experiment: Experiment, searcher: Searcher, slots: int | None) -> None:
-        self._experiment, self._searcher = experiment, searcher
+        self._experiment = experiment
+        self._searcher = searcher
         self._devices = ranks.accelerator_count()
         slots = slots or self._devices or experiment.slots
         if slots < experiment.slots or 0 < self._devices < slots:
@@ -221,34 +262,42 @@ class _Pool:
         self._max_restarts = _DEFAULT_RESTARTS if given is None else given
         self._outages_in_a_row = 0
 
-    def run(self, trials: list[_Trial]) -> bool:
-        """False if a signal paused the search."""
-        context = ranks.process_context(self._devices)
+    def run(self, trials: list[_SearchTrial]) -> bool:
+        """Run each trial until it has ended. Return False if a signal paused the search first."""
         waiting = collections.deque(trials)
-        running: dict[int, tuple[_Trial, multiprocessing.Process]] = {}
-        with (
-            _warm_for_forking() if trials and not self._devices else contextlib.nullcontext(),
-            ranks.passing_signals(lambda: [process for _, process in running.values()]) as signals,
-        ):
+        running: dict[int, tuple[_SearchTrial, multiprocessing.Process]] = {}
+
+        def processes() -> list[multiprocessing.Process]:
+            return [process for _, process in running.values()]
+
+        will_fork = trials and not self._devices
+        warming = _warm_for_forking() if will_fork else contextlib.nullcontext()
+        with warming, ranks.passing_signals(processes) as signals:
             while running or (waiting and not signals):
-                for lane in set(range(self._lanes)) - running.keys():
-                    if waiting and not signals:
+                for lane in range(self._lanes):
+                    if lane not in running and waiting and not signals:
                         trial = waiting.popleft()
-                        for key in ("error", "ending"):  # They tell of an earlier start.
-                            trial.folder.forget(key)
-                        process = context.Process(target=self._run_trial, args=(trial, lane))
-                        process.start()
-                        running[lane] = trial, process
-                multiprocessing.connection.wait([p.sentinel for _, p in running.values()], 1)
+                        running[lane] = (trial, self._start(trial, lane))
+                sentinels = [process.sentinel for process in processes()]
+                multiprocessing.connection.wait(sentinels, timeout=1)
                 for lane, (trial, process) in list(running.items()):
-                    if process.exitcode is not None:
-                        del running[lane]
-                        if not self._settle(trial, process.exitcode, bool(signals)):
-                            waiting.appendleft(trial)
+                    if process.exitcode is None:
+                        continue
+                    del running[lane]
+                    if not self._settle(trial, process.exitcode, interrupted=bool(signals)):
+                        waiting.appendleft(trial)
         return not waiting
 
-    def _settle(self, trial: _Trial, status: int, interrupted: bool) -> bool:
-        """Record how the trial ended. False if it must run again."""
+    def _start(self, trial: _SearchTrial, lane: int) -> multiprocessing.Process:
+        for key in ("error", "ending"):  # They tell of an earlier start.
+            trial.folder.forget(key)
+        context = ranks.process_context(self._devices)
+        process = context.Process(target=self._run_trial, args=(trial, lane))
+        process.start()
+        return process
+
+    def _settle(self, trial: _SearchTrial, status: int, interrupted: bool) -> bool:
+        """Act on a trial's exit status. Return False if the trial must be started again."""
         state = trial.folder.state()
         if status == _EXIT_OUTAGE and self._retries_after_outage(trial):
             return False
@@ -256,39 +305,53 @@ class _Pool:
             log.warning("Trial %d cannot go on for now: %s", trial.number, state.get("error"))
             return True
         self._outages_in_a_row = 0
-        crashed = status not in (0, EXIT_USER_ERROR)
-        trial.restarts += crashed
-        may_restart = interrupted or trial.restarts <= self._max_restarts
-        if crashed and may_restart and not interrupted:
-            cause = state.get("error") or f"Rank 0 {ranks.describe_exit(status)}."
-            log.warning("Trial %d restarts. %s", trial.number, cause)
-        if (crashed and may_restart) or (status == 0 and state.get("ending") == "paused"):
+        if status == 0 and state.get("ending") == "paused":
             return False
-        outcome = "failed" if status else state.get("ending") or "completed"
+
+        has_crashed = status not in (0, EXIT_USER_ERROR)
+        if has_crashed:
+            trial.restarts += 1
+            if interrupted:
+                return False
+            if trial.restarts <= self._max_restarts:
+                cause = state.get("error") or f"Rank 0 {ranks.describe_exit(status)}."
+                log.warning("Trial %d restarts. %s", trial.number, cause)
+                return False
+        self._record_outcome(trial, status, state)
+        return True
+
+    def _record_outcome(self, trial: _SearchTrial, status: int, state: dict[str, Any]) -> None:
+        outcome = state.get("ending") or "completed"
         error = None
-        if status:
+        if status != 0:
             crash = f"Rank 0 {ranks.describe_exit(status)}. See {trial.folder.log}"
+            outcome = "failed"
             error = state.get("error") or crash
         elif outcome == "completed" and not trial.folder.has_result():
-            outcome, error = "failed", f"It {NO_RESULT}"
+            outcome = "failed"
+            error = f"It {NO_RESULT}"
         trial.folder.update_state(outcome=outcome, error=error)
+
         result = trial.result(self._searcher.metric)
         score = "has no value" if result.score is None else f"{result.score:.5g}"
         detail = error or f"{self._searcher.metric} {score}"
         log.info("Trial %d %s at step %d: %s", trial.number, outcome, result.steps, detail)
-        return True
 
-    def _retries_after_outage(self, trial: _Trial) -> bool:
-        """Once an outage has outlasted one trial's restarts, each other trial gets one try."""
+    def _retries_after_outage(self, trial: _SearchTrial) -> bool:
+        """Count an outage that ended this trial, and return whether the trial may try again.
+
+        Once an outage has outlasted one trial's restarts, each other trial gets only one try.
+        """
         trial.outages += 1
         self._outages_in_a_row += 1
-        lasts = self._outages_in_a_row > self._max_restarts * self._lanes
-        if lasts or trial.outages > self._max_restarts:
+        is_lasting = self._outages_in_a_row > self._max_restarts * self._lanes
+        if is_lasting or trial.outages > self._max_restarts:
             return False
         log.info("Trial %d met an outage, and will try again.", trial.number)
         return True
 
-    def _run_trial(self, trial: _Trial, lane: int) -> None:
+    def _run_trial(self, trial: _SearchTrial, lane: int) -> None:
+        """Run one trial in this child process, and exit with a status that `_settle` reads."""
         slots = self._experiment.slots
         ranks.become_child(share_of_cores=1 / self._lanes)
         ranks.show_devices(lane * slots, slots)
@@ -311,8 +374,11 @@ class _Pool:
 
 
 @contextlib.contextmanager
-def _unless_mistaken() -> Iterator[None]:
-    """The trials tell of a mistake. An outage would leave a digest that no resume could match."""
+def _ignoring_mistakes() -> Iterator[None]:
+    """Ignore a mistake in the job, which its trials will report.
+
+    An outage is raised, since it would leave a digest that no resume could match.
+    """
     try:
         yield
     except UserError as error:
