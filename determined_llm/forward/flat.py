@@ -1,9 +1,12 @@
-"""The padding-free pass, with sequences end to end."""
+"""The flat pass: the sequences of a micro-batch lie end to end in one row, with no padding.
 
-import contextlib
+`FlatForward` lays them out as a `FlatBatch`, and calls the wrapped model with it. Inside the
+wrappers, `FlatPass` runs the model's own code up to the output layer, where the head takes over.
+"""
+
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +17,7 @@ from determined_llm.forward.attention import placeholder_mask
 from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
 from determined_llm.forward.sequence import SequenceGroup
+from determined_llm.models.forwards import replace_forwards, replacing_forwards
 from determined_llm.models.loading import output_layer_of
 from determined_llm.models.merging import innermost
 from determined_llm.models.token_rows import rows_of
@@ -22,21 +26,32 @@ from determined_llm.rendering.example import Example
 
 @dataclasses.dataclass
 class FlatForward:
-    """For a model that `make_flat` has changed."""
+    """A `Forward` without padding, for a model that `flat_proof.make_flat` has changed."""
 
     model: torch.nn.Module
     device: torch.device
     router_weight: float = 0.0
+    """The factor of the loss that spreads tokens over a mixture's experts."""
     group: SequenceGroup | None = None
+    """The ranks that share each row, under sequence parallelism."""
     fused_loss: Callable | None = None
+    """`heads.softmax_loss` compiled, once that is proved."""
     shares_prefixes: bool = False
+    """Whether tokens that begin consecutive sequences alike, such as a prompt, are computed once."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        routes = bool(self.router_weight)
-        batch = FlatBatch(sequences, head, self.device, self.group, routes, self.shares_prefixes)
-        batch.fused_loss = self.fused_loss
+        """Return the head's result for all labelled tokens, and the weighted router loss."""
+        batch = FlatBatch(
+            sequences,
+            head,
+            self.device,
+            group=self.group,
+            with_router_loss=bool(self.router_weight),
+            shares_prefixes=self.shares_prefixes,
+            fused_loss=self.fused_loss,
+        )
         output = self.model(flat=batch)
         values = output["values"]
         if self.group:
@@ -45,108 +60,142 @@ class FlatForward:
 
 
 class FlatBatch:
-    """This rank's stretch of the row, and the tokens in it that predict a label."""
+    """What one flat pass needs: this rank's stretch of the row, its targets, and the head.
 
-    fused_loss: Callable | None = None
+    Without a `group`, the stretch is the whole row. The options are those of `FlatForward`.
+    """
 
     def __init__(
         self,
         sequences: Sequence[Example],
         head: Head,
         device: torch.device,
+        *,
         group: SequenceGroup | None = None,
         with_router_loss: bool = False,
         shares_prefixes: bool = False,
+        fused_loss: Callable | None = None,
     ) -> None:
-        ranks, rank = (group.size, group.rank) if group else (1, 0)
-        if spare := -sum(len(example.input_ids) for example in sequences) % ranks:
+        self.head = head
+        self.with_router_loss = with_router_loss
+        self.fused_loss = fused_loss
+        ranks = group.size if group else 1
+        rank = group.rank if group else 0
+        spare = -sum(len(example.input_ids) for example in sequences) % ranks
+        if spare:  # An unlabelled filler gives all ranks equally many tokens.
             sequences = [*sequences, Example(np.zeros(spare, int), np.full(spare, IGNORE))]
-        ids = np.concatenate([example.input_ids for example in sequences]).reshape(ranks, -1)
-        targets = np.concatenate([np.append(each.labels[1:], IGNORE) for each in sequences])
-        targets = targets.reshape(ranks, -1)
-        predicting = np.flatnonzero(targets[rank] != IGNORE)
-        self.head, self.with_router_loss = head, with_router_loss
         self.layout = Layout([len(example.input_ids) for example in sequences], device, group)
-        self.counts: list[int] = (targets != IGNORE).sum(1).tolist()
+
+        # A token's target is the next token's label. These two arrays have a line for each rank.
+        shifted = [np.append(example.labels[1:], IGNORE) for example in sequences]
+        all_targets = np.concatenate(shifted).reshape(ranks, -1)
+        all_ids = np.concatenate([example.input_ids for example in sequences]).reshape(ranks, -1)
+        self.counts: list[int] = (all_targets != IGNORE).sum(1).tolist()
+        """The number of targets on each rank."""
         self.span = slice(sum(self.counts[:rank]), sum(self.counts[: rank + 1]))
-        places = np.stack([predicting, targets[rank, predicting]])
+        """Which of the whole row's targets this rank has."""
+
+        ids = all_ids[rank]
+        predicting = np.flatnonzero(all_targets[rank] != IGNORE)
+        targets = all_targets[rank, predicting]
         if shares_prefixes:
-            self.layout.share_prefixes([example.input_ids for example in sequences])
-            ids, places[0] = ids[:, self.layout.kept], self.layout.sources[predicting]
-        self.input_ids = to_device(ids[rank, None], device)
-        self.predicting, self.targets = to_device(places, device)
+            self.layout.share_prefixes(sequences)
+            ids = ids[self.layout.kept]
+            predicting = self.layout.sources[predicting]
+        self.input_ids = to_device(ids[None], device)
+        both = to_device(np.stack([predicting, targets]), device)  # One copy serves the two.
+        self.predicting = both[0]
+        """For each target, the index in `input_ids` of the token that predicts it."""
+        self.targets = both[1]
 
 
 class FlatPass:
-    """Takes the place of a model's `forward`, so that autocast and a wrapper's hooks see the head.
+    """Runs a `FlatBatch` in place of a model's `forward`, so that its wrappers see the head too.
 
-    The model's own code runs up to its output layer, where the head takes over.
+    Autocast, DDP and FSDP2 act around a model's `forward`, and would miss a head that ran after it.
+
+    Args:
+        causal_lm: The transformers model, inside any adapter.
+        change: What the model does to the result of its output layer.
+        sharded: Whether the weights are split over ranks, which must then make the same calls.
     """
 
     def __init__(self, causal_lm: PreTrainedModel, change: LogitChange, sharded: bool) -> None:
-        self._causal_lm, self._own = causal_lm, causal_lm.forward
-        self._change, self._sharded = change, sharded
+        self._causal_lm = causal_lm
+        self._original_forward = causal_lm.forward
+        self._change = change
+        self._sharded = sharded
 
     def install(self) -> None:
-        @functools.wraps(self._own)
+        """Make `model(flat=batch)` run this pass. Any other call of the model works as before."""
+
+        @functools.wraps(self._original_forward)
         def forward(*args: object, flat: FlatBatch | None = None, **inputs: object) -> object:
             if flat is None:
                 forget_layout()
-                return self._own(*args, **inputs)
+                return self._original_forward(*args, **inputs)
             return self(flat)
 
-        self._causal_lm.forward = forward
+        replace_forwards({self._causal_lm: forward})
 
     def __call__(self, batch: FlatBatch) -> dict[str, torch.Tensor]:
-        layout, causal_lm, results = batch.layout, self._causal_lm, {}
-        layer = output_layer_of(causal_lm)  # Tensor parallelism may have replaced it.
-        mask = {"attention_mask": placeholder_mask(layout.device)}
-        inputs = {"input_ids": batch.input_ids, "position_ids": layout.position_ids}
+        """Return the head's result as `values`, and the router loss as `aux_loss` if it is asked."""
+        layer = output_layer_of(self._causal_lm)  # Tensor parallelism may have replaced it.
+        run_head = functools.partial(self._run_head, layer, layer.forward, batch)
+        results = {}
 
-        def keep(_: object, hidden: tuple[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
-            results["values"] = values  # After a wrapper's own hooks have marked them.
-            return hidden[0][..., :0]
+        def keep(_: object, inputs: tuple[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+            results["values"] = values  # This hook runs last, after a wrapper's have marked them.
+            return inputs[0][..., :0]  # The rest of the model's code gets empty logits.
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(layout.in_force())
-            stack.enter_context(_running(layer, functools.partial(self._run_head, layer, batch)))
-            stack.enter_context(layer.register_forward_hook(keep))
-            if batch.with_router_loss:  # That loss would take the mask for one of padding.
-                add_mask = causal_lm.base_model.register_forward_pre_hook
-                stack.enter_context(add_mask(lambda _, a, kw: (a, kw | mask), with_kwargs=True))
-                output = self._own(**inputs, output_router_logits=True, use_cache=False)
-                results["aux_loss"] = output["aux_loss"]
-            else:
-                has_router = getattr(causal_lm.config, "output_router_logits", False)
-                router = {"output_router_logits": False} if has_router else {}
-                self._own(**inputs, **mask, **router, use_cache=False)
-        layout.restore_for_backward(results["values"])
+        with (
+            batch.layout.in_force(),
+            replacing_forwards({layer: run_head}),
+            layer.register_forward_hook(keep),
+        ):
+            output = self._run_model(batch)
+        if batch.with_router_loss:
+            results["aux_loss"] = output["aux_loss"]
+        batch.layout.restore_for_backward(results["values"])
         return results
 
+    def _run_model(self, batch: FlatBatch) -> dict[str, torch.Tensor]:
+        causal_lm = self._causal_lm
+        mask = {"attention_mask": placeholder_mask(batch.layout.device)}
+        run = functools.partial(
+            self._original_forward,
+            input_ids=batch.input_ids,
+            position_ids=batch.layout.position_ids,
+            use_cache=False,
+        )
+        if batch.with_router_loss:
+            # That loss would take the placeholder for padding, so only the decoder gets it.
+            def add_mask(_: object, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+                return args, kwargs | mask
+
+            with causal_lm.base_model.register_forward_pre_hook(add_mask, with_kwargs=True):
+                return run(output_router_logits=True)
+        if getattr(causal_lm.config, "output_router_logits", False):
+            return run(**mask, output_router_logits=False)
+        return run(**mask)
+
     def _run_head(
-        self, layer: torch.nn.Module, batch: FlatBatch, project: Callable, hidden: torch.Tensor
+        self, layer: torch.nn.Module, project: Callable, batch: FlatBatch, hidden: torch.Tensor
     ) -> torch.Tensor:
+        """Stand in for the output `layer`, whose real `forward` is `project`."""
         trained_rows = rows_of(layer)
-        table = layer
-        if trained_rows:
-            table, project = trained_rows.table, trained_rows
+        table = trained_rows.table if trained_rows else layer
         linear = table if type(table) is torch.nn.Linear else None
         rows = chunk_rows(len(innermost(layer).weight), hidden.device.type)
-        if self._sharded and linear is None:  # All ranks must call its parts equally often.
+        if self._sharded and linear is None:  # All ranks must call the layer's parts equally often.
             rows = hidden.shape[1]
-        output = OutputLayer(
-            project, rows, linear, self._change, batch.span, batch.fused_loss, trained_rows
+        output_layer = OutputLayer(
+            project=trained_rows or project,
+            rows=rows,
+            linear=linear,
+            change=self._change,
+            span=batch.span,
+            fused_loss=batch.fused_loss,
+            trained_rows=trained_rows,
         )
-        return batch.head(output, take(hidden[0], 0, batch.predicting), batch.targets)
-
-
-@contextlib.contextmanager
-def _running(layer: torch.nn.Module, replacement: Callable) -> Iterator[None]:
-    """The replacement gets the layer's own `forward` first."""
-    own = vars(layer).get("forward")
-    layer.forward = functools.partial(replacement, layer.forward)
-    try:
-        yield
-    finally:
-        del layer.forward
-        vars(layer).update({"forward": own} if own else {})
+        return batch.head(output_layer, take(hidden[0], 0, batch.predicting), batch.targets)

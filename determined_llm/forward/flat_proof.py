@@ -1,8 +1,12 @@
-"""Gives a model the flat pass, if that equals its own."""
+"""Gives a model the flat pass, if a probe shows that it equals the model's own pass.
+
+The flat pass lays the examples end to end in one row. The probe runs a few random examples both
+ways, and also checks that changing one example leaves the results of the others alone.
+"""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
-from determined_llm.forward import attention, probe
+from determined_llm.forward import probe
+from determined_llm.forward.attention import use_flat_attention
 from determined_llm.forward.attention_layers import AttentionLayer, measure_attention
 from determined_llm.forward.flat import FlatBatch, FlatForward, FlatPass
 from determined_llm.forward.heads import LogitChange, OutputLayer
@@ -26,43 +31,64 @@ _HUGE = 2.0**14  # Far past any cap, and still within fp16.
 
 
 class Verdict(NamedTuple):
+    """The outcome of `make_flat`."""
+
     reason: str | None
-    """Why the model keeps its own pass."""
+    """Why the model must keep its padded pass, or None if it now has the flat pass."""
     layers: dict[torch.nn.Module, AttentionLayer]
+    """The description of each attention module, for choosing kernels. It is empty on failure."""
 
 
 def make_flat(
     model: PreTrainedModel, max_length: int, sharded: bool = False, together: bool = True
 ) -> Verdict:
-    """With `together`, it is collective."""
-    causal_lm, layers = causal_lm_of(model), {}
-    own, passes = upstream.attention_name(causal_lm), []
+    """Change a model so that `FlatForward` can run it, or say why that would give wrong results.
+
+    Either way, the model's ordinary passes work as before.
+
+    Args:
+        model: The model, with or without an adapter.
+        max_length: The length of the longest sequence that it will be given.
+        sharded: Whether its weights are split over ranks, which must then make the same calls.
+        together: Whether all ranks call this function, and all fall back if any of them must.
+    """
+    causal_lm = causal_lm_of(model)
+    previous_attention = upstream.attention_name(causal_lm)
+    layers: dict[torch.nn.Module, AttentionLayer] = {}
+    flat: FlatPass | None = None
 
     def prove() -> None:
-        layers.update(measure_attention(causal_lm, max_length))
-        row = torch.tensor(probe.random_tokens(causal_lm, min(7, max_length))[None])
-        passes.append(FlatPass(causal_lm, _logit_change(causal_lm, row.to(model.device)), sharded))
+        nonlocal layers, flat
+        layers = measure_attention(causal_lm, max_length)
+        flat = FlatPass(causal_lm, _measure_logit_change(causal_lm, max_length), sharded)
         separate_examples(causal_lm, set(layers), one_batch=sharded)
-        attention.use_flat_attention(causal_lm, layers)
-        _compare(causal_lm, passes[0], max_length)
+        use_flat_attention(causal_lm, layers)
+        _compare(causal_lm, flat, max_length)
 
-    if reason := probe.why_not(model, prove, together):
-        upstream.name_attention(causal_lm, own)
+    reason = probe.why_not(model, prove, together)
+    if reason:
+        upstream.name_attention(causal_lm, previous_attention)
         return Verdict(reason, {})
-    passes[0].install()
+    assert flat is not None
+    flat.install()
     return Verdict(None, layers)
 
 
 def share_prefixes(flat: FlatForward) -> str | None:
-    """Or say why not. Collective."""
+    """Make `flat` compute the common opening of consecutive sequences once, if a probe allows it.
+
+    Return None on success, and otherwise the reason why not. All ranks must call it.
+    """
     if flat.group or flat.router_weight:
         return "sequences are split over slots, or a router loss counts every token"
     causal_lm = causal_lm_of(flat.model)
-    opening, *endings = (each.input_ids for each in probe_examples(causal_lm, (11, 5, 3, 7)))
-    examples = [Example(row, row) for row in (np.append(opening, ending) for ending in endings)]
+    opening, *endings = probe_examples(causal_lm, (11, 5, 3, 7))
+    rows = [np.append(opening.input_ids, ending.input_ids) for ending in endings]
+    examples = [Example(row, row) for row in rows]
 
     def prove() -> None:
-        ours = dataclasses.replace(flat, shares_prefixes=True)(examples, _projected)[0]
+        sharing = dataclasses.replace(flat, shares_prefixes=True)
+        ours, _ = sharing(examples, _projected)
         probe.check_against(causal_lm, ours, lambda: flat(examples, _projected)[0])
 
     reason = probe.why_not(flat.model, prove, together=True)
@@ -70,28 +96,33 @@ def share_prefixes(flat: FlatForward) -> str | None:
     return reason
 
 
-def probe_examples(model: PreTrainedModel, lengths: tuple[int, ...]) -> list[Example]:
-    tokens = np.split(probe.random_tokens(model, sum(lengths)), np.cumsum(lengths[:-1]))
-    return [Example(row, row) for row in tokens]
+def probe_examples(model: PreTrainedModel, lengths: Sequence[int]) -> list[Example]:
+    """Return fully labelled examples of these lengths, whose random tokens are always the same."""
+    rows = np.split(probe.random_tokens(model, sum(lengths)), np.cumsum(lengths[:-1]))
+    return [Example(row, row) for row in rows]
 
 
-def _logit_change(causal_lm: PreTrainedModel, row: torch.Tensor) -> LogitChange:
-    """What the model does after its output layer, seen by putting values in that layer's place."""
+def _measure_logit_change(causal_lm: PreTrainedModel, max_length: int) -> LogitChange:
+    """Find what the model does after its output layer, by putting known values in that place."""
     layer = causal_lm.get_output_embeddings()
-    if layer is None:  # It gives scores.
+    if layer is None:  # A reward model.
         return LogitChange()
+    tokens = probe.random_tokens(causal_lm, min(7, max_length))
+    row = torch.tensor(tokens[None]).to(causal_lm.device)
     output = causal_lm(input_ids=row, labels=row, use_cache=False)
     expected = F.cross_entropy(output.logits[0, :-1].float(), row[0, 1:])
-    if (router_loss := output.get("aux_loss")) is not None:
-        expected += ModelTraits.of(causal_lm).router_coefficient * router_loss
+    if output.get("aux_loss") is not None:
+        expected += ModelTraits.of(causal_lm).router_coefficient * output["aux_loss"]
     if not torch.isclose(output.loss.float(), expected, rtol=1e-5):
         raise Unsuitable("the model adds an auxiliary loss")
 
+    # The tiny first value shows the scale, the huge second one the cap, and the rest check both.
     given = torch.linspace(-200, 200, output.logits.numel(), device=row.device)
     given[:2] = given.new_tensor([1 / _HUGE, _HUGE])
     with layer.register_forward_hook(lambda _, __, logits: given.view_as(logits).clone()):
         changed = causal_lm(input_ids=row, use_cache=False).logits.flatten().float()
-    scale, largest = float(changed[0]) * _HUGE, float(changed[1])
+    scale = float(changed[0]) * _HUGE
+    largest = float(changed[1])
     is_capped = not math.isclose(largest, scale * _HUGE, rel_tol=1e-4)
     change = LogitChange(scale, largest if is_capped else None)
     if not torch.allclose(change(given), changed, rtol=1e-5, atol=1e-5):
@@ -100,33 +131,44 @@ def _logit_change(causal_lm: PreTrainedModel, row: torch.Tensor) -> LogitChange:
 
 
 def _compare(causal_lm: PreTrainedModel, flat: FlatPass, max_length: int) -> None:
-    lengths = tuple(min(length, max_length) for length in (*_PROBE_LENGTHS, _PROBE_LENGTHS[0]))
+    """Raise `Unsuitable` unless `flat` keeps examples apart and gives the model's own logits."""
+    lengths = [min(length, max_length) for length in (*_PROBE_LENGTHS, _PROBE_LENGTHS[0])]
     *examples, other_first = probe_examples(causal_lm, lengths)
-    first, device = lengths[0], causal_lm.device
+    device = causal_lm.device
+    after_first = slice(lengths[0] - 1, None)  # An example's last token has no logits.
 
-    def ours(sequences: list[Example]) -> torch.Tensor:
+    def flat_logits(sequences: list[Example]) -> torch.Tensor:
         return flat(FlatBatch(sequences, _projected, device))["values"]
 
-    def own() -> torch.Tensor:
-        seen: list[torch.Tensor] = []
-        keep: Callable = lambda _, __, logits: seen.append(logits[0, :-1].clone())  # noqa: E731
-        with output_layer_of(causal_lm).register_forward_hook(keep):
-            for ids, *_ in examples:
-                causal_lm(input_ids=torch.tensor(ids[None], device=device), use_cache=False)
-        return torch.cat(seen)
+    def poison_first(_: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
+        return embedded.index_fill(1, torch.arange(lengths[0], device=device), math.nan)
 
-    logits = ours(examples)
+    logits = flat_logits(examples)
+    with_other_first = flat_logits([other_first, *examples[1:]])
     # The same shapes give the same rounding, so this can be strict in any precision.
-    leaks = probe.gap(ours([other_first, *examples[1:]])[first - 1 :], logits[first - 1 :]) > 1e-5
+    leaks = probe.gap(with_other_first[after_first], logits[after_first]) > 1e-5
     if leaks and experts_of(causal_lm):  # Their shapes follow the tokens, so see where NaN gets to.
-        places = torch.arange(first, device=device)
-        embedding = causal_lm.get_input_embeddings()
-        with embedding.register_forward_hook(lambda _, __, x: x.index_fill(1, places, math.nan)):
-            leaks = bool(ours(examples)[first - 1 :].isnan().any())
+        with causal_lm.get_input_embeddings().register_forward_hook(poison_first):
+            leaks = bool(flat_logits(examples)[after_first].isnan().any())
     if leaks:
         raise Unsuitable("one example reaches into the next, as in recurrent layers")
-    probe.check_against(causal_lm, logits, own)
+    probe.check_against(causal_lm, logits, lambda: _own_logits(causal_lm, examples))
+
+
+def _own_logits(causal_lm: PreTrainedModel, examples: Sequence[Example]) -> torch.Tensor:
+    """Return the output layer's results in the model's own pass, run on one example at a time."""
+    seen = []
+
+    def keep(_: object, __: object, logits: torch.Tensor) -> None:
+        seen.append(logits[0, :-1].clone())
+
+    with output_layer_of(causal_lm).register_forward_hook(keep):
+        for example in examples:
+            ids = torch.tensor(example.input_ids[None], device=causal_lm.device)
+            causal_lm(input_ids=ids, use_cache=False)
+    return torch.cat(seen)
 
 
 def _projected(layer: OutputLayer, hidden: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    """A head that gives the output layer's result, before any scale or cap."""
     return layer.project(hidden)

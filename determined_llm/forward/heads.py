@@ -1,10 +1,14 @@
-"""Heads turn hidden states into values a few rows at a time, so that full logits never exist."""
+"""Heads turn hidden states into a loss or log-probabilities.
+
+They work on one chunk of tokens at a time, so the logits of a whole micro-batch never exist.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from determined_llm.forward.cpu_layers import product, weight_gradient
@@ -16,180 +20,243 @@ _TILE_ROWS = 128  # Matrix products are quickest on whole tiles.
 
 
 def chunk_rows(vocabulary: int, device: str) -> int:
+    """Return how many tokens make a chunk, for a vocabulary of this size on this type of device."""
     logits = _LOGITS_PER_CHUNK.get(device, _LOGITS_PER_CHUNK_ELSEWHERE)
-    return _TILE_ROWS * max(1, logits // max(vocabulary, 1) // _TILE_ROWS)
+    tiles = logits // max(vocabulary, 1) // _TILE_ROWS
+    return _TILE_ROWS * max(1, tiles)
 
 
 class LogitChange(NamedTuple):
-    """What some models do to the output layer's result."""
+    """What some models do to the output layer's result: a scale, and then a soft cap by tanh."""
 
     scale: float = 1.0
     cap: float | None = None
 
-    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Return the logits, scaled and capped."""
         if self.cap:
             return (logits * (self.scale / self.cap)).tanh() * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
-    def slope(self, changed: torch.Tensor) -> torch.Tensor | float:
-        return self.scale * (1 - (changed / self.cap).square()) if self.cap else self.scale
+    def slope(self, changed: Tensor) -> Tensor | float:
+        """Return the derivative of this change at each logit, given the changed logits."""
+        if self.cap:
+            return self.scale * (1 - (changed / self.cap).square())
+        return self.scale
 
 
 class OutputLayer(NamedTuple):
-    project: Callable[[torch.Tensor], torch.Tensor]
+    """A model's output layer as a `Head` gets it. Most heads need only `logits` or `in_chunks`."""
+
+    project: Callable[[Tensor], Tensor]
+    """Turns `(tokens, width)` into `(tokens, vocabulary)`, before `change`."""
     rows: int
-    """In a chunk."""
+    """The number of tokens in a chunk."""
     linear: torch.nn.Linear | None = None
-    """The layer itself, if it does nothing but multiply, apart from `trained_rows`."""
+    """The module itself, if `project` is no more than this product and `trained_rows`."""
     change: LogitChange = LogitChange()
     span: slice = slice(None)
-    """Which of the micro-batch's labelled tokens this rank has."""
+    """Which of the micro-batch's labelled tokens this rank has, under sequence parallelism."""
     fused_loss: Callable | None = None
-    """`softmax_loss`, compiled."""
+    """`softmax_loss` compiled, once that is proved."""
     trained_rows: TokenRows | None = None
-    """Those that an adapter puts in the place of some of `linear`'s."""
+    """The rows of single tokens that an adapter trains in place of those in `linear`'s weight."""
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return the model's logits in fp32, `(tokens, vocabulary)`, for all of `hidden` at once."""
         return self.change(self.project(hidden).float())
 
 
-Head = Callable[[OutputLayer, torch.Tensor, torch.Tensor], torch.Tensor]
-"""Takes hidden states `(tokens, width)` and the tokens that follow them, `(tokens,)`."""
+Head = Callable[[OutputLayer, Tensor, Tensor], Tensor]
+"""A function `head(layer, hidden, targets)`, which a `Forward` calls once in each pass.
+
+`hidden` is `(tokens, width)`, for the tokens that predict a label, and `targets` holds those
+labels, `(tokens,)`. Read `hidden` only through `layer`: the padded pass gives logits in its place.
+A head returns either a scalar sum over the tokens, or `(tokens, columns)`. For example:
+
+    def is_likeliest(layer, hidden, targets):
+        def score(logits, chunk):
+            return (logits.argmax(1) == targets[chunk]).float()[:, None]
+
+        return in_chunks(layer, hidden, score)
+
+Under sequence parallelism each rank's head gets only the tokens in `layer.span`, which may be none,
+and the `Forward` adds or joins the ranks' results.
+"""
 
 
-def cross_entropy(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The sum over the tokens."""
-    linear, moves = layer.linear, None
+def all_logits(layer: OutputLayer, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Return all logits at once. This `Head` is for probes and for a reward model's scores."""
+    return layer.logits(hidden)
+
+
+def cross_entropy(layer: OutputLayer, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Return the cross-entropy of the targets, summed over the tokens. This is a `Head`."""
+    linear = layer.linear
     if linear is None or not torch.is_grad_enabled():
         return -log_probabilities(layer, hidden, targets).sum()
-    if rows := layer.trained_rows:
-        moves = rows.values.float() - linear.weight[rows.ids(hidden.device)]
-    return _LinearLoss.apply(hidden, linear.weight, linear.bias, moves, targets, layer)
+    row_changes = None
+    if layer.trained_rows:
+        frozen_rows = linear.weight[layer.trained_rows.ids(hidden.device)]
+        row_changes = layer.trained_rows.values.float() - frozen_rows
+    return _LinearLoss.apply(hidden, linear.weight, linear.bias, row_changes, targets, layer)
 
 
 def log_probabilities(
     layer: OutputLayer,
-    hidden: torch.Tensor,
-    targets: torch.Tensor,
-    statistic: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    hidden: Tensor,
+    targets: Tensor,
+    statistic: Callable[[Tensor], Tensor] | None = None,
     temperature: float = 1.0,
-) -> torch.Tensor:
-    """Of each target, `(tokens, 1)`. A `statistic` of all its log-probabilities adds a column."""
+) -> Tensor:
+    """Return the log-probability of each target, `(tokens, 1)`. This is a `Head`.
 
-    def score(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
-        scores = F.log_softmax(logits if temperature == 1 else logits / temperature, dim=1)
-        more = [statistic(scores.detach())[:, None]] if statistic else []
-        return torch.cat([scores.gather(1, targets[chunk, None]), *more], dim=1)
+    The logits are first divided by `temperature`. A `statistic`, such as `entropy`, maps the
+    log-probabilities of the whole vocabulary to `(tokens,)`. Its values become a second column,
+    which has no gradient.
+    """
+
+    def score(logits: Tensor, chunk: slice) -> Tensor:
+        if temperature != 1:
+            logits = logits / temperature
+        scores = F.log_softmax(logits, dim=1)
+        extra_columns = [statistic(scores.detach())[:, None]] if statistic else []
+        return torch.cat([scores.gather(1, targets[chunk, None]), *extra_columns], dim=1)
 
     return in_chunks(layer, hidden, score)
 
 
-def entropy(scores: torch.Tensor) -> torch.Tensor:
+def entropy(scores: Tensor) -> Tensor:
+    """Return each token's entropy in nats, from log-probabilities `(tokens, vocabulary)`."""
     return -torch.linalg.vecdot(scores.exp(), scores)
 
 
 def in_chunks(
-    layer: OutputLayer, hidden: torch.Tensor, score: Callable[[torch.Tensor, slice], torch.Tensor]
-) -> torch.Tensor:
-    """`score` makes a row for each token from a chunk's logits, and again in the backward pass."""
+    layer: OutputLayer, hidden: Tensor, score: Callable[[Tensor, slice], Tensor]
+) -> Tensor:
+    """Apply `score(logits, chunk)` to each chunk of tokens, and join the results.
 
-    def run(part: torch.Tensor, start: int) -> torch.Tensor:
+    `score` gets a chunk's logits, `(tokens, vocabulary)`, and the slice of `hidden` that they
+    belong to, and returns `(tokens, columns)`. Where there are several chunks, their logits are not
+    kept, so `score` runs again in the backward pass.
+    """
+
+    def run(part: Tensor, start: int) -> Tensor:
         return score(layer.logits(part), slice(start, start + len(part)))
 
     if len(hidden) <= layer.rows:
         return run(hidden, 0)
-    parts = enumerate(hidden.split(layer.rows))
-    return torch.cat([checkpoint(run, x, n * layer.rows, use_reentrant=False) for n, x in parts])
+    results = []
+    for number, part in enumerate(hidden.split(layer.rows)):
+        results.append(checkpoint(run, part, number * layer.rows, use_reentrant=False))
+    return torch.cat(results)
 
 
 def softmax_loss_in_place(
-    logits: torch.Tensor, wanted: torch.Tensor, change: LogitChange
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss and the logits' gradient, with few passes over memory."""
+    logits: Tensor, targets: Tensor, change: LogitChange
+) -> tuple[Tensor, Tensor]:
+    """Return the summed cross-entropy and its gradient at `logits`, in few passes over memory.
+
+    `logits` is `(tokens, vocabulary)`, before `change`, and may be overwritten. `targets` is
+    `(tokens, 1)`.
+    """
     scores = change(logits.float())
     slope = change.slope(scores)
-    # Through the likeliest token, whose share cannot underflow as the target's can.
-    loss = (scores.amax(1, keepdim=True) - scores.gather(1, wanted)).sum()
-    torch.softmax(scores, dim=1, out=scores)
-    loss -= scores.amax(1).log().sum()
-    scores.scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
-    return loss, (scores if change == LogitChange() else scores.mul_(slope)).to(logits.dtype)
+    # The loss is found through the likeliest token, whose share cannot underflow as a target's can.
+    loss = (scores.amax(1, keepdim=True) - scores.gather(1, targets)).sum()
+    shares = torch.softmax(scores, dim=1, out=scores)
+    loss -= shares.amax(1).log().sum()
+    gradient = shares.scatter_add_(1, targets, shares.new_full(targets.shape, -1))
+    if change != LogitChange():
+        gradient.mul_(slope)
+    return loss, gradient.to(logits.dtype)
 
 
-def softmax_loss(
-    logits: torch.Tensor, wanted: torch.Tensor, change: LogitChange
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same, in a form that compiles to one kernel with no copy in fp32."""
+def softmax_loss(logits: Tensor, targets: Tensor, change: LogitChange) -> tuple[Tensor, Tensor]:
+    """Return what `softmax_loss_in_place` does, in a form that compiles to one kernel.
+
+    That kernel makes no copy of the logits in fp32.
+    """
     scores = change(logits.float())
     total = scores.logsumexp(1, keepdim=True)
-    is_wanted = torch.arange(scores.shape[1], device=scores.device) == wanted
-    gradient = ((scores - total).exp() - is_wanted.float()) * change.slope(scores)
-    return (total - change(logits.gather(1, wanted).float())).sum(), gradient.to(logits.dtype)
+    is_target = torch.arange(scores.shape[1], device=scores.device) == targets
+    gradient = ((scores - total).exp() - is_target.float()) * change.slope(scores)
+    loss = (total - change(logits.gather(1, targets).float())).sum()
+    return loss, gradient.to(logits.dtype)
 
 
 class _LinearLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, while each chunk's logits are at hand.
+    """The summed cross-entropy of a linear output layer, with no logits kept or computed twice.
 
-    `moves` is what the layer's trained rows add to the weight's own.
+    It takes the gradients in the forward pass, while each chunk's logits are at hand.
+    `row_changes` is what the layer's trained rows add to the same rows of `weight`.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        moves: torch.Tensor | None,
-        targets: torch.Tensor,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        row_changes: Tensor | None,
+        targets: Tensor,
         layer: OutputLayer,
-    ) -> torch.Tensor:
+    ) -> Tensor:
         device = hidden.device.type
-        mixed = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
-        inputs = (hidden, weight, bias, moves)
-        ctx.dtypes = [None if x is None else x.dtype for x in inputs]
-        d_hidden, d_weight, d_bias, d_moves = [
-            torch.empty_like(x, dtype=torch.float32) if needed and x is not None else None
-            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        ]
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
+        is_mixed = torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_mixed else weight.dtype
+        inputs = (hidden, weight, bias, row_changes)
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
+        needs_hidden, needs_weight, needs_bias, needs_changes = ctx.needs_input_grad[:4]
+        d_hidden = torch.empty_like(hidden, dtype=torch.float32) if needs_hidden else None
+        d_weight = None
+        d_bias = None
+        d_changes = None
+        hidden = hidden.to(dtype)
+        weight = weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
-        moves = None if moves is None else moves.to(dtype)
-        moved = layer.trained_rows.ids(hidden.device) if layer.trained_rows else None
+        if row_changes is not None:
+            assert layer.trained_rows is not None
+            row_changes = row_changes.to(dtype)
+            changed_ids = layer.trained_rows.ids(hidden.device)
         loss = hidden.new_zeros((), dtype=torch.float32)
         with torch.autocast(device, enabled=False):
+            # With no tokens, one empty chunk still gives gradients of zero.
             for start in range(0, max(len(hidden), 1), layer.rows):
                 chunk = slice(start, start + layer.rows)
                 logits = product(hidden[chunk], weight, bias)
-                if moves is not None and moved is not None:
-                    logits.index_add_(1, moved, hidden[chunk] @ moves.T)
-                # A compiler would treat the sizes 0 and 1 as new cases.
-                take = (len(logits) > 1 and layer.fused_loss) or softmax_loss_in_place
-                part, d_logits = take(logits, targets[chunk, None], layer.change)
-                loss += part
+                if row_changes is not None:
+                    logits.index_add_(1, changed_ids, hidden[chunk] @ row_changes.T)
+                take_loss: Callable = softmax_loss_in_place
+                if layer.fused_loss and len(logits) > 1:  # Sizes 0 and 1 would be compiled anew.
+                    take_loss = layer.fused_loss
+                chunk_loss, d_logits = take_loss(logits, targets[chunk, None], layer.change)
+                loss += chunk_loss
                 if d_hidden is not None:
                     d_hidden[chunk] = product(d_logits, weight.T)
-                if moves is not None:
-                    d_moved = d_logits[:, moved]
+                if row_changes is not None:
+                    d_changed = d_logits[:, changed_ids]
                     if d_hidden is not None:
-                        d_hidden[chunk] += d_moved @ moves
-                    if d_moves is not None:
-                        part = (d_moved.T @ hidden[chunk]).float()
-                        d_moves = d_moves.add_(part) if start else part
-                if d_weight is not None:
-                    part = weight_gradient(d_logits, hidden[chunk])
-                    d_weight = d_weight.add_(part) if start else part.float()  # In its layout.
-                if d_bias is not None:
-                    part = d_logits.sum(0, dtype=torch.float32)
-                    d_bias = d_bias.add_(part) if start else part
-                del logits, d_logits, part  # Or they would last while the next chunk's are made.
-        ctx.save_for_backward(d_hidden, d_weight, d_bias, d_moves)
+                        d_hidden[chunk] += d_changed @ row_changes
+                    if needs_changes:
+                        d_changes = _accumulated(d_changes, d_changed.T @ hidden[chunk])
+                if needs_weight:
+                    d_weight = _accumulated(d_weight, weight_gradient(d_logits, hidden[chunk]))
+                if needs_bias:
+                    d_bias = _accumulated(d_bias, d_logits.sum(0, dtype=torch.float32))
+                del logits, d_logits  # Or they would last while the next chunk's are made.
+        ctx.save_for_backward(d_hidden, d_weight, d_bias, d_changes)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, *d_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [
             None if gradient is None else gradient.mul_(d_loss[0]).to(dtype)
             for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
         return *gradients, None, None
+
+
+def _accumulated(total: Tensor | None, part: Tensor) -> Tensor:
+    """Add `part` to an fp32 total. The first part becomes the total, and so sets its layout."""
+    return part.float() if total is None else total.add_(part)

@@ -1,4 +1,8 @@
-"""Faster or leaner ways to run a model's blocks, and the proof that lets them be the default."""
+"""Quicker or leaner ways to run a model's blocks and its loss: compiled, in tiles, or in fp8.
+
+Most functions here only return replacements for some modules' `forward`. `install_if_proved` puts
+replacements in place after comparing them with the model's own, which lets them be a default.
+"""
 
 import functools
 import inspect
@@ -18,42 +22,51 @@ from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.traits import experts_of
 from determined_llm.utils.errors import UserError
 
-_PATH = "hyperparameters.training.torch_compile"
 _FP8_MULTIPLE = 16
 _PROOF_LENGTHS = (7, 29, 17)  # A sum that is no size of a model's, or a compiler would tie the two.
-_FEED_FORWARD = ("mlp", "feed_forward", "shared_mlp", "block_sparse_moe", "ffn")
+_FEED_FORWARD_NAMES = ("mlp", "feed_forward", "shared_mlp", "block_sparse_moe", "ffn")
 
 install = replace_forwards  # MOVED
 using = replacing_forwards  # MOVED
 
 
 def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: bool) -> str | None:
-    """Or say why not. Collective. Sharded weights allow no backward pass outside a step."""
+    """Install `forwards` in the model of `flat` if they change its results no more than rounding.
+
+    Return None if they were installed, and otherwise the reason why not. All ranks must call it.
+    With `with_gradients` the proof compares the gradient at the embeddings, which depends on every
+    block. Without it, the proof compares logits: sharded weights allow no backward pass outside a
+    step.
+    """
     causal_lm = causal_lm_of(flat.model)
     examples = probe_examples(causal_lm, _PROOF_LENGTHS)
+    is_reward_model = causal_lm.get_output_embeddings() is None
 
-    def run() -> torch.Tensor:
-        """The logits, or their gradient at the embeddings, which depends on every block."""
-        if not with_gradients:
-            return flat(examples, lambda layer, hidden, _: layer.logits(hidden))[0]
-        embedded: list[torch.Tensor] = []
+    def logits() -> torch.Tensor:
+        values, _ = flat(examples, heads.all_logits)
+        return values
+
+    def gradient_at_embeddings() -> torch.Tensor:
+        embedded = []
 
         def keep(_: object, __: object, output: torch.Tensor) -> None:
             embedded.append(output.requires_grad_())
 
         with torch.enable_grad(), causal_lm.get_input_embeddings().register_forward_hook(keep):
-            loss, _ = flat(examples, heads.cross_entropy if has_logits else _sum_of_scores)
+            loss, _ = flat(examples, _sum_of_scores if is_reward_model else heads.cross_entropy)
             (gradient,) = torch.autograd.grad(loss, embedded[0])
-        return gradient[0][gradient[0].any(1)]  # An example's last token predicts nothing.
+        by_token = gradient[0]
+        return by_token[by_token.any(1)]  # An example's last token predicts nothing, and has none.
 
     def prove() -> None:
-        with using(forwards):
+        run = gradient_at_embeddings if with_gradients else logits
+        with replacing_forwards(forwards):
             ours = run()
         probe.check_against(causal_lm, ours, run)
 
-    has_logits = causal_lm.get_output_embeddings() is not None
-    if not (reason := probe.why_not(flat.model, prove, together=True)):
-        install(forwards)
+    reason = probe.why_not(flat.model, prove, together=True)
+    if not reason:
+        replace_forwards(forwards)
     return reason
 
 
@@ -66,77 +79,94 @@ def _blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
     return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
-def compile_function(function: Callable, options: Mapping[str, str]) -> Callable:
+def _compile(function: Callable, options: Mapping[str, str]) -> Callable:
     upstream.prepare_compiler()
     try:
         # Dynamic from the start, so that a resume runs the same kernels as an unbroken run.
         return torch.compile(function, dynamic=True, **options)  # type: ignore[call-overload]
     except RuntimeError as error:
-        raise UserError(f"{_PATH}_mode: {error}") from None
+        raise UserError(f"hyperparameters.training.torch_compile_mode: {error}") from None
 
 
 def compiled_blocks(model: PreTrainedModel, options: Mapping[str, str]) -> Forwards:
-    """Block by block: they share one compilation, and weights keep their names.
+    """Return a compiled `forward` for each decoder block. `options` go to `torch.compile`.
 
-    That fuses their norms, activations, rotary embeddings and LoRA's sums.
+    Compiling fuses a block's norms, activations, rotary embeddings and LoRA's sums. It is done for
+    blocks and not for the model, because blocks share one compilation and weights keep their names.
+    The model's experts are excluded from compilation at once, even if the result is not installed.
     """
-    for experts in experts_of(model).values():  # peft rebuilds these for each pass.
-        experts.forward = torch.compiler.disable(experts.forward)
-    return {block: compile_function(block.forward, options) for block in _blocks(model)}
+    all_experts = experts_of(model).values()  # peft rebuilds their weights for each pass.
+    replace_forwards({experts: torch.compiler.disable(experts.forward) for experts in all_experts})
+    return {block: _compile(block.forward, options) for block in _blocks(model)}
 
 
 def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str]) -> str | None:
-    """Compile the softmax with its loss and gradient, or say why not. Collective."""
-    fused = compile_function(heads.softmax_loss, options)
+    """Give `flat` one compiled kernel for the softmax, the loss and its gradient, if it is proved.
+
+    Return None on success, and otherwise the reason why not. The proof runs on logits in `dtype`,
+    and `options` go to `torch.compile`. All ranks must call it.
+    """
+    fused = _compile(heads.softmax_loss, options)
 
     def prove() -> None:
         generator = torch.Generator().manual_seed(0)
         logits = (4 * torch.randn(53, 1024, generator=generator)).to(flat.device, dtype)
-        wanted, change = torch.arange(53, device=flat.device)[:, None], heads.LogitChange(0.5, 3.0)
-        plain = heads.softmax_loss_in_place(logits.clone(), wanted, change)
-        gaps = map(probe.gap, fused(logits, wanted, change), plain)
+        targets = torch.arange(53, device=flat.device)[:, None]
+        change = heads.LogitChange(scale=0.5, cap=3.0)
+        plain = heads.softmax_loss_in_place(logits.clone(), targets, change)
+        gaps = map(probe.gap, fused(logits, targets, change), plain)
         if not all(gap <= max(torch.finfo(dtype).eps, 1e-5) for gap in gaps):
             raise probe.Unsuitable("its results differ from the plain loss")
 
-    if not (reason := probe.why_not(flat.model, prove, together=True)):
+    reason = probe.why_not(flat.model, prove, together=True)
+    if not reason:
         flat.fused_loss = fused
     return reason
 
 
 def tiled_feed_forwards(model: PreTrainedModel, tokens: int) -> Forwards:
-    """Each runs on so many tokens at a time, and again in the backward pass."""
+    """Return a `forward` for each feed-forward layer that runs it on `tokens` tokens at a time.
 
-    def forward(own: Callable, hidden: torch.Tensor) -> object:
-        if hidden.shape[-2] <= tokens or not torch.is_grad_enabled():
-            own_tile = own
-        else:
-            own_tile = functools.partial(checkpoint, own, use_reentrant=False)
-        tiles = [own_tile(tile.contiguous()) for tile in hidden.split(tokens, dim=-2)]
-        if isinstance(tiles[0], tuple):  # With a router's scores.
-            return tuple(torch.cat(parts, dim=-2) for parts in zip(*tiles, strict=True))
-        return torch.cat(tiles, dim=-2)
-
-    layers = [
-        layer
-        for block in _blocks(model)
-        for name, layer in block.named_children()
-        if name in _FEED_FORWARD and list(inspect.signature(layer.forward).parameters)[1:] == []
-    ]
-    if not layers:
+    This saves memory, since a tile's activations are not kept but computed again in the backward
+    pass. It raises `UserError` if the model has no such layer that can run apart.
+    """
+    forwards = {}
+    for block in _blocks(model):
+        for name, layer in block.named_children():
+            if name not in _FEED_FORWARD_NAMES:
+                continue
+            if len(inspect.signature(layer.forward).parameters) <= 1:  # Only the hidden states.
+                tiled = functools.partial(_run_in_tiles, layer.forward, tokens)
+                # A compiled loop would be unrolled anew for each count of tiles.
+                forwards[layer] = torch.compiler.disable(tiled)
+    if not forwards:
         raise UserError(
             "hyperparameters.mlp_tile_tokens: this model's feed-forward layers cannot be run "
             "apart. Remove it."
         )
-    # Not compiled as a loop, which would be unrolled anew for each count of tiles.
-    return {
-        each: torch.compiler.disable(functools.partial(forward, each.forward)) for each in layers
-    }
+    return forwards
+
+
+def _run_in_tiles(original: Callable, tokens: int, hidden: torch.Tensor) -> object:
+    run = original
+    if hidden.shape[-2] > tokens and torch.is_grad_enabled():
+        run = functools.partial(checkpoint, original, use_reentrant=False)
+    tiles = [run(tile.contiguous()) for tile in hidden.split(tokens, dim=-2)]
+    if isinstance(tiles[0], tuple):  # The layer also returns a router's scores.
+        return tuple(torch.cat(parts, dim=-2) for parts in zip(*tiles, strict=True))
+    return torch.cat(tiles, dim=-2)
 
 
 def multiply_in_fp8(model: PreTrainedModel, emulate: bool = False) -> int:
+    """Swap the model's linear layers for torchao's that multiply in fp8, and return their number.
+
+    The output layer stays, and so does a layer whose sizes are not multiples of 16. If that leaves
+    none, it raises `UserError`. With `emulate`, the products run on a device without fp8.
+    """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    head, converted = model.get_output_embeddings(), []
+    head = model.get_output_embeddings()
+    converted = []
 
     def suits(layer: torch.nn.Linear, name: str) -> bool:
         if layer is head or layer.in_features % _FP8_MULTIPLE or layer.out_features % _FP8_MULTIPLE:
@@ -144,7 +174,7 @@ def multiply_in_fp8(model: PreTrainedModel, emulate: bool = False) -> int:
         converted.append(name)
         return True
 
-    # Padded, because an unpadded batch has any number of tokens.
+    # The kernel pads, because a flat row may have any number of tokens.
     config = Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
     convert_to_float8_training(model, module_filter_fn=suits, config=config)
     if not converted:

@@ -1,10 +1,12 @@
-"""Convolution and recurrent layers on a flat row. Each example gets a row of its own there.
+"""Keeps the examples of a flat row apart in mixers, which are convolution and recurrent layers.
 
-These layers are causal, so padding at a row's end changes nothing before it.
+A mixer carries a state from token to token, so each example gets a row of its own there, in a
+padded batch. Mixers are causal, so padding at a row's end changes nothing before it.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,54 +14,95 @@ from transformers import PreTrainedModel
 
 from determined_llm.forward.layout import Layout, current_layout, to_device
 from determined_llm.forward.probe import Unsuitable
+from determined_llm.models.forwards import replace_forwards
 from determined_llm.models.traits import mixers_of
 
 _SHORTEST_CLASS = 64
 
 
-def separate_examples(causal_lm: PreTrainedModel, attention: set, one_batch: bool) -> None:
-    """With `one_batch`, each layer runs once whatever the lengths, as sharded weights need."""
+def separate_examples(
+    causal_lm: PreTrainedModel, attention: set[torch.nn.Module], one_batch: bool
+) -> None:
+    """Make each mixer of a model treat the examples of a flat row as separate rows.
+
+    Args:
+        causal_lm: The model to change. Its ordinary passes are not affected.
+        attention: The model's attention modules.
+        one_batch: Whether a mixer must run exactly once in a pass, as sharded weights need.
+            Otherwise it runs once for each group of examples with similar lengths.
+
+    Raises:
+        Unsuitable: A mixer is or holds an attention module.
+    """
     for mixer in mixers_of(causal_lm):
         if attention & set(mixer.modules()):
             raise Unsuitable("its attention holds a convolution")
-        mixer.forward = functools.partial(_forward, mixer.forward, one_batch)
+        replace_forwards({mixer: functools.partial(_run_mixer, mixer.forward, one_batch)})
 
 
-def _batches(layout: Layout, one_batch: bool) -> tuple[list[torch.Tensor], torch.Tensor]:
-    """The flat places of each batch's tokens, and where each flat token lies in all batches.
+class _Regrouping(NamedTuple):
+    """How the tokens of a flat row become padded batches, and return."""
 
-    Lengths within a factor of two share a batch, which bounds both the padding and the calls.
-    """
+    batches: list[torch.Tensor]
+    """For each batch, the index in the flat row of every token, `(examples, longest)`."""
+    back: torch.Tensor
+    """For each token of the flat row, its index in all batches, flattened and joined."""
+
+
+def _regroup(layout: Layout, one_batch: bool) -> _Regrouping:
+    """Batch the lengths within a factor of two, which bounds both the padding and the calls."""
     lengths = np.array(layout.lengths)
     starts = lengths.cumsum() - lengths
-    classes = np.ceil(np.log2(np.maximum(lengths, _SHORTEST_CLASS))) * (not one_batch)
-    batches, back, taken = [], np.empty(lengths.sum(), np.int64), 0
-    for members in (classes == each for each in np.unique(classes)):
-        columns, last = np.arange(lengths[members].max()), lengths[members, None] - 1
-        places = starts[members, None] + np.minimum(columns, last)
-        back[places[columns <= last]] = taken + np.flatnonzero(columns <= last)
-        batches.append(to_device(places, layout.device))
-        taken += places.size
-    return batches, to_device(back, layout.device)
+    if one_batch:
+        classes = np.zeros(len(lengths))
+    else:
+        classes = np.ceil(np.log2(np.maximum(lengths, _SHORTEST_CLASS)))
+    batches = []
+    back = np.empty(lengths.sum(), np.int64)
+    taken = 0
+    for length_class in np.unique(classes):
+        members = classes == length_class
+        columns = np.arange(lengths[members].max())
+        last = lengths[members, None] - 1
+        indices = starts[members, None] + np.minimum(columns, last)  # The last token pads its row.
+        is_real = columns <= last
+        back[indices[is_real]] = taken + np.flatnonzero(is_real)
+        batches.append(to_device(indices, layout.device))
+        taken += indices.size
+    return _Regrouping(batches, to_device(back, layout.device))
 
 
 @torch.compiler.disable
-def _forward(own: Callable, one_batch: bool, /, *args: object, **kwargs: object) -> object:
-    if (layout := current_layout()) is None:
-        return own(*args, **kwargs)
-    batches, back = layout.derive(_batches, one_batch)
-    group, shape = layout.group, layout.position_ids.shape
+def _run_mixer(original: Callable, one_batch: bool, /, *args: object, **kwargs: object) -> object:
+    layout = current_layout()
+    if layout is None:
+        return original(*args, **kwargs)
+    batches, back = layout.derive(_regroup, one_batch)
+    batched_args = [_in_batches(value, layout, batches) for value in args]
+    batched_kwargs = {name: _in_batches(value, layout, batches) for name, value in kwargs.items()}
+    outputs: list[Any] = []
+    for number in range(len(batches)):
+        positional = [values[number] for values in batched_args]
+        named = {name: values[number] for name, values in batched_kwargs.items()}
+        outputs.append(original(*positional, **named))
 
-    def in_batches(value: object) -> list[object]:
-        if isinstance(value, torch.Tensor) and value.shape[:2] == shape and value.ndim < 4:
-            tokens = group.gather(value[0]).flatten(0, 1) if group else layout.spread(value[0], 0)
-            return [tokens[places] for places in batches]
-        is_placeholder = isinstance(value, torch.Tensor) and value.ndim == 4
-        return [None if is_placeholder else value] * len(batches)
+    returns_tuple = isinstance(outputs[0], tuple)
+    states = [output[0] for output in outputs] if returns_tuple else outputs
+    joined = torch.cat([state.flatten(0, 1) for state in states])
+    mine = back[layout.group.share(len(back))] if layout.group else layout.collect(back, 0)
+    hidden = joined[mine][None]
+    return (hidden, *outputs[0][1:]) if returns_tuple else hidden
 
-    each = zip(*map(in_batches, (*args, *kwargs.values())), strict=True)
-    outputs = [own(*v[: len(args)], **dict(zip(kwargs, v[len(args) :], strict=True))) for v in each]
-    is_tuple = isinstance(outputs[0], tuple)
-    joined = torch.cat([(output[0] if is_tuple else output).flatten(0, 1) for output in outputs])
-    hidden = joined[back[group.share(len(back))] if group else layout.collect(back, 0)][None]
-    return (hidden, *outputs[0][1:]) if is_tuple else hidden
+
+def _in_batches(argument: object, layout: Layout, batches: list[torch.Tensor]) -> list[object]:
+    """Return the value that one of a mixer's arguments takes in each batch."""
+    if isinstance(argument, torch.Tensor):
+        if argument.ndim == 4:  # The placeholder for an attention mask.
+            return [None] * len(batches)
+        if argument.ndim < 4 and argument.shape[:2] == layout.position_ids.shape:
+            if layout.group:
+                tokens = layout.group.gather(argument[0]).flatten(0, 1)
+            else:
+                tokens = layout.spread(argument[0], 0)
+            return [tokens[indices] for indices in batches]
+    return [argument] * len(batches)

@@ -1,4 +1,4 @@
-"""The model's own pass, on rows of one length. It serves every model."""
+"""The padded pass: the model's own `forward`, on rows of one length. It serves every model."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -15,46 +15,68 @@ from determined_llm.rendering.example import Example
 
 @dataclasses.dataclass
 class PaddedForward:
+    """A `Forward` that gives each sequence a row, and lets the model compute all logits."""
+
     model: torch.nn.Module
     device: torch.device
     router_weight: float = 0.0
+    """The factor of the loss that spreads tokens over a mixture's experts."""
     shape: tuple[int, int] | None = None
-    """That of every batch. Without it, the longest row sets the length."""
+    """The rows and the length of every batch. Without it, a batch just fits its sequences."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """Return the head's result for all labelled tokens, and the weighted router loss.
+
+        With the head `cross_entropy`, the result is the model's own loss summed over the tokens.
+        That includes whatever the model adds to its loss, so no router loss is returned beside it.
+        """
         inputs = padded_inputs(sequences, self.shape)
-        rows, places = torch.where(inputs["labels"][:, 1:] != IGNORE)
-        inputs = {name: to_device(x, self.device) for name, x in inputs.items()}
-        if head is cross_entropy:  # The model's own loss, with whatever it adds to it.
-            return self.model(**inputs, use_cache=False)["loss"] * len(rows), 0.0
-        targets = inputs.pop("labels")[rows, places + 1]
+        rows, columns = torch.where(inputs["labels"][:, 1:] != IGNORE)
+        inputs = {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
+        if head is cross_entropy:
+            mean_loss = self.model(**inputs, use_cache=False)["loss"]
+            return mean_loss * len(rows), 0.0
+        targets = inputs.pop("labels")[rows, columns + 1]
         router = {"output_router_logits": True} if self.router_weight else {}
         output, logits = self._run(inputs | router)
-        logits = logits[rows, places]
+        logits = logits[rows, columns]
+        # The output layer has run already, so the head gets logits in place of hidden states.
         layer = OutputLayer(torch.nn.Identity(), chunk_rows(logits.shape[1], self.device.type))
         return head(layer, logits, targets), self.router_weight * output.get("aux_loss", 0.0)
 
     def _run(self, inputs: Mapping[str, object]) -> tuple[dict, torch.Tensor]:
-        """The output, and every token's logits. A reward model would give only its last score."""
-        causal_lm, scores = causal_lm_of(getattr(self.model, "module", self.model)), []
+        """Return the model's output, and the logits or a reward model's score of every token."""
+        causal_lm = causal_lm_of(getattr(self.model, "module", self.model))
         if causal_lm.get_output_embeddings() is not None:
-            return (output := self.model(**inputs, use_cache=False)), output["logits"]
-        with causal_lm.score.register_forward_hook(lambda _, __, output: scores.append(output)):
             output = self.model(**inputs, use_cache=False)
-        return output, scores[0] + 0 * output["logits"].sum()  # A wrapper watches that output.
+            return output, output["logits"]
+        # A reward model returns only each row's last score, so a hook takes all of them.
+        seen = []
+        with causal_lm.score.register_forward_hook(lambda _, __, scores: seen.append(scores)):
+            output = self.model(**inputs, use_cache=False)
+        # A wrapper such as DDP watches the model's output, so the backward pass must reach that.
+        return output, seen[0] + 0 * output["logits"].sum()
 
 
 def padded_inputs(
     sequences: Sequence[Example], shape: tuple[int, int] | None = None
 ) -> dict[str, torch.Tensor]:
-    shape = shape or (len(sequences), max(len(example.input_ids) for example in sequences))
-    ids, mask, labels = (np.full(shape, value, np.int64) for value in (0, 0, IGNORE))
+    """Return a model's `input_ids`, `attention_mask` and `labels` on the CPU, padded on the right.
+
+    Each is `shape`, or else `(len(sequences), longest)`.
+    """
+    if shape is None:
+        shape = (len(sequences), max(len(example.input_ids) for example in sequences))
+    ids = np.zeros(shape, np.int64)
+    mask = np.zeros(shape, np.int64)
+    labels = np.full(shape, IGNORE, np.int64)
     mask[:, 0] = 1  # A spare row must attend to something.
     for row, example in enumerate(sequences):
-        filled = slice(len(example.input_ids))
-        ids[row, filled], labels[row, filled] = example.input_ids, example.labels
-        mask[row, filled] = 1
+        length = len(example.input_ids)
+        ids[row, :length] = example.input_ids
+        mask[row, :length] = 1
+        labels[row, :length] = example.labels
     arrays = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}

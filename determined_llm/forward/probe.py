@@ -1,4 +1,9 @@
-"""Proves a speed-up against the model's own pass, or says why the model keeps that."""
+"""What all probes share. A probe runs at start-up, and proves that a speed-up changes no result.
+
+A proof is a function that raises `Unsuitable` if the speed-up is wrong for this model or device.
+`why_not` runs a proof and turns its failure into a reason for the log, so that the job can go on
+without the speed-up.
+"""
 
 from collections.abc import Callable
 
@@ -14,81 +19,105 @@ _NOISE_FACTOR = 3
 
 
 class Unsuitable(Exception):
-    """The message is the reason, as a clause."""
+    """A proof failed. The message is the reason, as a clause that can follow "because"."""
 
 
 def why_not(model: PreTrainedModel, prove: Callable[[], None], together: bool) -> str | None:
-    """Run a proof, which raises if it fails. With `together`, all ranks take any one's refusal."""
-    reasons: list[str | None] = [None]
+    """Call `prove` with `model` in eval mode and without gradients, and return why it failed.
+
+    Return None if it passed. With `together`, all ranks must call this function, and if the proof
+    fails on any rank, all get the same reason. Running out of memory is raised, not returned.
+    """
+    reason = None
     was_training = model.training
     try:
         with torch.no_grad(), without_outliers(model.eval()):
             prove()
-    except Exception as error:  # Whatever a strange model raises, its own path still works.
-        if is_out_of_memory(error):  # That path would need even more.
+    except Unsuitable as error:
+        reason = str(error)
+    except Exception as error:  # Whatever a strange model raises, its own pass still works.
+        if is_out_of_memory(error):  # That pass would need even more.
             raise
-        reason = str(error) if isinstance(error, Unsuitable) else f"it failed: {first_line(error)}"
-        reasons = [reason]
+        reason = f"it failed: {first_line(error)}"
     finally:
         model.train(was_training)
+    reasons = [reason]
     if together and dist.is_initialized():
-        reasons *= dist.get_world_size()
-        dist.all_gather_object(reasons, reasons[0])
+        reasons = [None] * dist.get_world_size()
+        dist.all_gather_object(reasons, reason)
     return next(filter(None, reasons), None)
 
 
 def random_tokens(model: PreTrainedModel, count: int) -> np.ndarray:
+    """Return `count` ids from the model's vocabulary, the same on every rank and at every call."""
     return np.random.default_rng(0).integers(model.config.get_text_config().vocab_size, size=count)
 
 
 def check_against(
     causal_lm: PreTrainedModel, ours: torch.Tensor, own_pass: Callable[[], torch.Tensor]
 ) -> None:
-    expecting(causal_lm, own_pass)(ours)
+    """Raise `Unsuitable` unless `ours` equals the result of `own_pass()`, up to rounding.
+
+    Both are logits, `(tokens, vocabulary)`. `own_pass` runs `causal_lm`, and is called twice.
+    """
+    check = expecting(causal_lm, own_pass)
+    check(ours)
 
 
 def expecting(
     causal_lm: PreTrainedModel, own_pass: Callable[[], torch.Tensor]
 ) -> Callable[[torch.Tensor], None]:
-    """A check of logits, `(tokens, vocabulary)`. They may differ as much as rounding makes them.
+    """Run `own_pass` now, and return a check of other logits, for use after the model has changed.
 
-    That depends on the depth and the precision, so it is measured: the model's own pass runs
-    again with its embeddings moved in their last bit.
+    The check takes `(tokens, vocabulary)`, and raises `Unsuitable` if that differs from the result
+    of `own_pass` by more than three times what rounding does. Rounding's effect depends on the
+    depth and the precision, so it is measured: `own_pass` runs a second time, with the embeddings
+    of `causal_lm` moved in their last bit.
     """
-    device, generator = causal_lm.device.type, torch.Generator().manual_seed(0)
-    is_int8 = getattr(causal_lm, "is_loaded_in_8bit", False)
-    mixed = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    device = causal_lm.device.type
+    generator = torch.Generator().manual_seed(0)
+    precision = None
+    if getattr(causal_lm, "is_loaded_in_8bit", False):
+        precision = torch.bfloat16
+    elif torch.is_autocast_enabled(device):
+        precision = torch.get_autocast_dtype(device)
 
     def shake(_: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
-        last_bit = torch.finfo(torch.bfloat16 if is_int8 else mixed or embedded.dtype).eps
+        last_bit = torch.finfo(precision or embedded.dtype).eps
         signs = torch.randint(-1, 2, embedded.shape, generator=generator).to(embedded.device)
         return (embedded * (1 + last_bit * signs)).to(embedded.dtype)
 
-    own = own_pass()
+    expected = own_pass()
     with causal_lm.get_input_embeddings().register_forward_hook(shake):
-        noise = _distance(own_pass(), own)
+        noise = _distance(own_pass(), expected)
 
     def check(ours: torch.Tensor) -> None:
         least = 1e-4 if ours.is_cpu else 2e-3  # A GPU may multiply fp32 as TF32.
-        if not (_distance(ours, own) <= (_NOISE_FACTOR * noise).clamp(min=least)).all():
+        tolerance = (_NOISE_FACTOR * noise).clamp(min=least)
+        if not (_distance(ours, expected) <= tolerance).all():  # NaN fails too.
             raise Unsuitable("its logits differ from the model's own")
 
     return check
 
 
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """The mean over tokens, and their median, which one unstable token cannot inflate.
+    """Return the mean of the tokens' relative errors, and their median.
 
-    Centred, since a shift of all logits changes no probability.
+    One unstable token cannot inflate the median.
     """
-    pair = [x.float().to(expected.device) for x in (logits, expected)]
-    if expected.shape[1] == 1:  # Scores.
-        return torch.tensor(gap(*pair))
-    logits, expected = (x - x.mean(1, keepdim=True) for x in pair)
+    logits = logits.float().to(expected.device)
+    expected = expected.float()
+    if expected.shape[1] == 1:  # A reward model's scores.
+        return torch.tensor(gap(logits, expected))
+    # Centred, since a shift of all of a token's logits changes no probability.
+    logits = logits - logits.mean(1, keepdim=True)
+    expected = expected - expected.mean(1, keepdim=True)
     distances = (logits - expected).norm(dim=1) / expected.norm(dim=1)
     return torch.stack([distances.mean(), distances.quantile(0.5)])
 
 
 def gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    actual, expected = actual.detach().float(), expected.detach().float()
+    """Return the relative error of `actual`: the norm of the difference over that of `expected`."""
+    actual = actual.detach().float()
+    expected = expected.detach().float()
     return float((actual - expected).norm() / expected.norm())

@@ -1,81 +1,110 @@
 """Sequence parallelism (Ulysses; Jacobs and others, 2023).
 
-Each rank of a group holds a stretch of the flat row. For attention they trade that for all the
-tokens of a few heads.
+The ranks of a group share one flat row, in which the examples lie end to end, and each rank holds
+an equal stretch of its tokens. For attention they trade that for all the tokens of a few heads.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.autograd.function import FunctionCtx
+from torch import Tensor
 
 
 class _AllToAll(torch.autograd.Function):
+    """Sends `parts[n]` to rank n, and returns what each rank sent here. Gradients travel back."""
+
     @staticmethod
-    def forward(ctx: FunctionCtx, parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-        vars(ctx)["group"] = group
+    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
         received = parts.new_empty(parts.shape)
         dist.all_to_all_single(received, parts.contiguous(), group=group)
         return received
 
     @staticmethod
-    def backward(ctx: FunctionCtx, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _AllToAll.apply(gradients[0], vars(ctx)["group"]), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(gradients[0], ctx.group), None
 
 
 class SequenceGroup:
-    """Consecutive ranks that get the same micro-batches. Making it is collective."""
+    """`size` consecutive ranks that get the same micro-batches, and each compute a stretch of them.
+
+    All ranks of the job must make their groups together. After that, all ranks of one group must
+    call `gather`, `join_values` and `attend` together.
+    """
 
     def __init__(self, size: int) -> None:
-        self.size, self.rank = size, dist.get_rank() % size
+        self.size = size
+        self.rank = dist.get_rank() % size
+        """This process's rank within the group."""
         self._group, _ = dist.new_subgroups(size)
 
     @classmethod
     @functools.cache
     def of(cls, size: int) -> "SequenceGroup":
-        """One for all of a job's models."""
+        """Return this rank's group, which is made at the first call and serves all of its models."""
         return cls(size)
 
     def share(self, count: int) -> slice:
+        """Return which of `count` tokens or heads belong to this rank."""
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
-    def _trade(self, tensor: torch.Tensor, cut: int, join: int) -> torch.Tensor:
-        parts = tensor.unflatten(cut, (self.size, -1)).movedim(cut, 0)
-        return _AllToAll.apply(parts, self._group).movedim(0, join).flatten(join, join + 1)
-
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Each rank's tensor, stacked. The gradient is the sum of all ranks'."""
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Return each rank's `tensor`, stacked on a new first axis. Gradients sum over the ranks."""
         return _AllToAll.apply(tensor.expand(self.size, *tensor.shape), self._group)
 
-    def join_values(self, values: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
-        """A head's sums or rows, as one rank would have them.
+    def join_values(self, values: Tensor, counts: Sequence[int]) -> Tensor:
+        """Combine the ranks' results of a head into what one rank would have got for the whole row.
 
-        All ranks then take the same loss, so a gradient counts once for each. The mean over the
-        ranks undoes that.
+        All ranks then take the same loss, so a gradient counts once for each of them. Averaging
+        the gradients over the ranks undoes that.
+
+        Args:
+            values: This rank's scalar sum, or its `(labelled tokens, columns)`.
+            counts: The number of labelled tokens on each rank.
         """
         if values.ndim == 0:
             return self.gather(values).sum()
-        stacked = self.gather(F.pad(values, (0, 0, 0, max(counts) - len(values))))
+        padded = F.pad(values, (0, 0, 0, max(counts) - len(values)))
+        stacked = self.gather(padded)
         return torch.cat([rows[:count] for rows, count in zip(stacked, counts, strict=True)])
 
     def attend(
-        self,
-        kernel: Callable[..., torch.Tensor],
-        tensors: Sequence[torch.Tensor],
-        sinks: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """Query, key and value are `(1, heads, tokens, width)`. The result has tokens first."""
-        query, *shared = tensors
-        heads, key_heads = query.shape[1], shared[0].shape[1]
+        self, kernel: Callable[..., Tensor], tensors: Sequence[Tensor], sinks: Tensor | None
+    ) -> Tensor:
+        """Attend over the whole row, although each rank holds only a stretch of it.
+
+        Args:
+            kernel: Is called as `kernel(query, key, value, sinks=sinks)` with all tokens of this
+                rank's heads, and returns `(1, tokens, heads, width)`.
+            tensors: The query, key and value of this rank's tokens, `(1, heads, tokens, width)`.
+            sinks: The sink score of each head, `(heads,)`, if the layer has any.
+
+        Returns:
+            All heads of this rank's tokens, `(1, tokens, heads, width)`.
+        """
+        query, key, value = tensors
+        heads = query.shape[1]
+        key_heads = key.shape[1]
         spare = -heads % self.size  # Heads of zeros make up a count that the ranks do not divide.
-        wanted = heads if spare else math.lcm(key_heads, self.size)
-        shared = [x.repeat_interleave(wanted // key_heads, 1) for x in shared]
-        padded = (F.pad(x, (0, 0, 0, 0, 0, spare)) if spare else x for x in (query, *shared))
+        # Key heads are repeated until each rank can get those that its query heads use.
+        wanted_key_heads = heads if spare else math.lcm(key_heads, self.size)
+        key = key.repeat_interleave(wanted_key_heads // key_heads, 1)
+        value = value.repeat_interleave(wanted_key_heads // key_heads, 1)
+        traded = []
+        for tensor in (query, key, value):
+            padded = F.pad(tensor, (0, 0, 0, 0, 0, spare)) if spare else tensor
+            traded.append(self._trade(padded, cut=1, join=2))
         if sinks is not None:
             sinks = F.pad(sinks, (0, spare))[self.share(heads + spare)]
-        output = kernel(*(self._trade(x, cut=1, join=2) for x in padded), sinks=sinks)
+        output = kernel(*traded, sinks=sinks)
         return self._trade(output, cut=1, join=2)[:, :, :heads].contiguous()
+
+    def _trade(self, tensor: Tensor, cut: int, join: int) -> Tensor:
+        """Send each rank its share of axis `cut`, and join the parts received along axis `join`."""
+        parts = tensor.unflatten(cut, (self.size, -1)).movedim(cut, 0)
+        return _AllToAll.apply(parts, self._group).movedim(0, join).flatten(join, join + 1)

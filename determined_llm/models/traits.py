@@ -1,4 +1,4 @@
-"""How a model's family differs from a plain decoder, as far as shows without its weights."""
+"""How a model's family differs from a plain decoder. Nothing here reads a weight's values."""
 
 import dataclasses
 import inspect
@@ -17,7 +17,7 @@ _SAMPLE_WIDTH = 32
 
 
 def mixers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
-    """The convolution and recurrent layers, which carry a state from token to token."""
+    """Return the convolution and recurrent layers, which carry a state from token to token."""
     return [
         module
         for module in model.get_decoder().modules()
@@ -27,43 +27,59 @@ def mixers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 
 
 def experts_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The modules that hold all of a layer's experts, by name."""
+    """Return the modules that each hold all experts of one layer of a mixture, by name."""
     return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
 
 
 def head_width(layer: PreTrainedConfig) -> int:
-    """Takes one of a config's `per_layer_config`, since Gemma 4's layers differ in it."""
+    """Return the width of one attention head.
+
+    `layer` is an entry of a config's `per_layer_config`, since Gemma 4's layers differ in it.
+    """
     heads = max(getattr(layer, "num_attention_heads", 1), 1)
     return int(getattr(layer, "head_dim", None) or layer.hidden_size // heads)
 
 
 def experts_per_token(config: PreTrainedConfig) -> int:
-    names = ("num_experts_per_tok", "top_k_experts")
-    return next(filter(None, (getattr(config, name, None) for name in names)), 1)
+    """Return how many experts a mixture runs for each token, or 1 for a model without experts."""
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0) or 1
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelTraits:
+    """What planning and the memory estimate need to know about a model before it is loaded."""
+
     flat_length: float
-    """Up to which the probe is expected to prove the flat pass. A run still asks the probe."""
+    """The greatest sequence length at which the model is expected to train without padding.
+
+    It is 0 if the model never can. This is a prediction: a run still probes the loaded model.
+    """
     router_coefficient: float
+    """The config's factor for the router loss, which spreads tokens over a mixture's experts."""
     adds_router_loss: bool
+    """Whether the config asks the model to add the router loss to its own loss."""
     has_experts: bool
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "ModelTraits":
+        """Read the traits of a model, which may be on the meta device."""
         config = model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
-        length = math.inf if upstream.can_replace_attention(model) else 0
-        if rope.get("rope_type") == "longrope":
-            length = min(length, rope.get("original_max_position_embeddings", 0))
-        router = getattr(config, "output_router_logits", None)
-        coefficient = 0.0 if router is None else getattr(config, "router_aux_loss_coef", 0.0)
-        return cls(length, coefficient, bool(router), bool(experts_of(model)))
+        flat_length = math.inf if upstream.can_replace_attention(model) else 0
+        if rope.get("rope_type") == "longrope":  # Past this length, a row's length changes results.
+            flat_length = min(flat_length, rope.get("original_max_position_embeddings", 0))
+        outputs_router_logits = getattr(config, "output_router_logits", None)
+        has_router = outputs_router_logits is not None
+        return cls(
+            flat_length=flat_length,
+            router_coefficient=getattr(config, "router_aux_loss_coef", 0.0) if has_router else 0.0,
+            adds_router_loss=bool(outputs_router_logits),
+            has_experts=bool(experts_of(model)),
+        )
 
     def router_weight(self, task: TaskSpec) -> float:
-        """Of the loss that spreads tokens over a mixture's experts, or 0."""
-        if task.rows == "ranked":  # A model of scores computes none.
+        """Return the factor of the router loss when this model trains on `task`, or 0 for none."""
+        if task.gives_scores:  # A reward model computes no router loss.
             return 0.0
         return self.router_coefficient if self.adds_router_loss or task.balances_experts else 0.0
 

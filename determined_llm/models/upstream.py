@@ -1,4 +1,4 @@
-"""Every private name of a model's or torch's that we use. A test watches them."""
+"""Every private name of a transformers model or of torch that we use. A test watches them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,52 +9,65 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def attention_name(model: PreTrainedModel) -> str:
+    """Return the registered name of the text layers' attention function, such as `sdpa`."""
     return str(model.config.get_text_config()._attn_implementation)
 
 
 def name_attention(model: PreTrainedModel, name: str) -> None:
-    """For the text layers. The public setter inspects every module's source each time."""
+    """Make the text layers use the attention function that is registered under `name`.
+
+    The public setter is too slow to call for each pass, since it inspects every module's source.
+    """
     model.config.get_text_config()._attn_implementation = name
 
 
+@contextlib.contextmanager
+def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
+    """Make the text layers use the attention function `name` within this block only."""
+    previous = attention_name(model)
+    name_attention(model, name)
+    try:
+        yield
+    finally:
+        name_attention(model, previous)
+
+
 def can_replace_attention(model: PreTrainedModel) -> bool:
+    """Say whether the model's layers look their attention function up by its registered name."""
     return bool(model._can_set_attn_implementation())
 
 
 def is_in_backward() -> bool:
+    """Say whether this thread is in a backward pass, as when a checkpointed block runs again."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 def from_config(
     kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, object]
 ) -> PreTrainedModel:
+    """Build a model of the class `kind` with new weights. `options` are such as `dtype`."""
     return kind._from_config(config, **options)
 
 
-@contextlib.contextmanager
-def attention_named(model: PreTrainedModel, name: str) -> Iterator[None]:
-    own = attention_name(model)
-    name_attention(model, name)
-    try:
-        yield
-    finally:
-        name_attention(model, own)
-
-
 def gate(experts: torch.nn.Module, gate_and_up: Tensor) -> Tensor:
+    """Apply the experts' gated activation to the result of their `gate_up_proj`."""
     return experts._apply_gate(gate_and_up)  # type: ignore[operator]
 
 
 def prepare_compiler() -> None:
+    """Set torch's compiler up, for this whole process, to compile a model block by block."""
     config = torch._dynamo.config
-    # Kinds of layer, with and without gradients, share one function. Past 8 it would run plain.
+    # All kinds of layer, with and without gradients, share one function. Past the default of 8
+    # variants, it would run uncompiled.
     config.recompile_limit = max(config.recompile_limit, 64)
-    config.optimize_ddp = False  # A block is smaller than a bucket, and needs no cutting.
+    config.optimize_ddp = False  # A block is smaller than DDP's bucket, and needs no cutting.
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `rows @ weight.T + bias` by oneDNN, without a gradient. The weight may be packed."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 def onednn_packed(weight: Tensor) -> Tensor:
+    """Return a copy of a linear layer's weight in the layout that `onednn_linear` reads fastest."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # The usual number of rows.
