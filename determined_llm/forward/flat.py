@@ -37,7 +37,7 @@ class FlatForward:
     fused_loss: Callable | None = None
     """`heads.softmax_loss` compiled, once that is proved."""
     shares_prefixes: bool = False
-    """Whether tokens that begin consecutive sequences alike, such as a prompt, are computed once."""
+    """Whether the common opening of consecutive sequences, such as a prompt, is computed once."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
@@ -139,7 +139,7 @@ class FlatPass:
         replace_forwards({self._causal_lm: forward})
 
     def __call__(self, batch: FlatBatch) -> dict[str, torch.Tensor]:
-        """Return the head's result as `values`, and the router loss as `aux_loss` if it is asked."""
+        """Return the head's result as `values`, and the router loss as `aux_loss` if wanted."""
         layer = output_layer_of(self._causal_lm)  # Tensor parallelism may have replaced it.
         run_head = functools.partial(self._run_head, layer, layer.forward, batch)
         results = {}

@@ -63,7 +63,7 @@ class OutputLayer(NamedTuple):
     """The rows of single tokens that an adapter trains in place of those in `linear`'s weight."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Return the model's logits in fp32, `(tokens, vocabulary)`, for all of `hidden` at once."""
+        """Return the logits for all of `hidden` at once, in fp32, as `(tokens, vocabulary)`."""
         return self.change(self.project(hidden).float())
 
 

@@ -139,7 +139,11 @@ def _common_prefix(first: Example, second: Example) -> int:
     """Count the opening tokens for which a model computes the same in both examples."""
     most = min(len(first.input_ids), len(second.input_ids))
     differences = np.flatnonzero(first.input_ids[:most] != second.input_ids[:most])
-    return int(differences[0]) if len(differences) else most
+    count = int(differences[0]) if len(differences) else most
+    if first.media_key(0, count) == second.media_key(0, count):
+        return count
+    # Different pictures have equal placeholder tokens, so only the text before them is common.
+    return min(item.start for item in (*first.media, *second.media))
 
 
 @dataclasses.dataclass

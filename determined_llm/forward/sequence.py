@@ -46,7 +46,7 @@ class SequenceGroup:
     @classmethod
     @functools.cache
     def of(cls, size: int) -> "SequenceGroup":
-        """Return this rank's group, which is made at the first call and serves all of its models."""
+        """Return this rank's group, which is made at the first call and serves all models."""
         return cls(size)
 
     def share(self, count: int) -> slice:
@@ -54,7 +54,7 @@ class SequenceGroup:
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """Return each rank's `tensor`, stacked on a new first axis. Gradients sum over the ranks."""
+        """Return each rank's `tensor`, stacked on a new first axis. Gradients sum over ranks."""
         return _AllToAll.apply(tensor.expand(self.size, *tensor.shape), self._group)
 
     def join_values(self, values: Tensor, counts: Sequence[int]) -> Tensor:

@@ -90,7 +90,8 @@ def test_chunked_loss_equals_cross_entropy(kind, mixed):
 def test_log_probabilities_are_those_of_the_models_logits(kind):
     model, examples = tiny.model(initializer_range=0.2), random_examples((30, 2, 17))
     expected = []
-    for ids, labels, _ in examples:
+    for example in examples:
+        ids, labels = example.input_ids, example.labels
         scores = model(torch.tensor(ids[None])).logits[0, :-1].log_softmax(1)
         expected.append(scores[range(len(ids) - 1), ids[1:]][labels[1:] != -100])
     assert make_flat(model, 256).reason is None
