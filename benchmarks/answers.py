@@ -1,7 +1,6 @@
 """What `choices` saves beside a sequence for each choice, and what a schema costs."""
 
 import csv
-import itertools
 import json
 import time
 from collections.abc import Callable
@@ -14,8 +13,11 @@ import transformers
 import typer
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.inference.engines.local.scheduler import LocalEngine
+from determined_llm.config.job import ModelConfig
+from determined_llm.inference.engines import answer_all
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.requests import Request
+from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.records import Chat
 
 _TEXT = {"type": "string", "maxLength": 30}
@@ -72,17 +74,17 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rows: int = 200) -> 
         Chat([{"role": "user", "content": f"Describe this ticket in JSON: {t['text']}"}])
         for t in tickets
     ]
-    engine = LocalEngine(model, tokenizer, None, 1.0)
+    engine = Scheduler(model, ModelSpec.of(ModelConfig(name=name)), None, memory_share=1.0)
 
     def answer(count: int, settings: list[Generation]) -> list:
-        requests = (Request(n, chats[n], settings[n % len(settings)]) for n in range(count))
-        return sorted(itertools.chain(*engine.answers(requests)), key=lambda a: a.request.number)
+        requests = [Request(n, chats[n], settings[n % len(settings)]) for n in range(count)]
+        return answer_all(engine, requests)
 
     choices = sorted({ticket["category"] for ticket in tickets})[:20]
     ours, answers = timed(lambda: answer(8, [Generation(choices=choices)]))
     theirs, shares = timed(lambda: [one_by_one(model, tokenizer, c, choices) for c in chats[:8]])
     gap = (
-        (torch.tensor([[*a.probabilities.values()] for a in answers]) - torch.stack(shares))
+        (torch.tensor([[*a.first.probabilities.values()] for a in answers]) - torch.stack(shares))
         .abs()
         .max()
     )
@@ -96,9 +98,9 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rows: int = 200) -> 
         len(held), [each.model_copy(update={"max_new_tokens": 1}) for each in held]
     )  # Its set-up.
     seconds, answers = timed(lambda: answer(rows, held))
-    finished = [each for each in answers if each.finish_reason == "stop"]
+    finished = [each for each in answers if each.first.finish_reason == "stop"]
     for each in finished:
-        jsonschema.validate(json.loads(each.text), each.request.settings.json_schema)
+        jsonschema.validate(json.loads(each.first.text), each.request.settings.json_schema)
     free = [Generation(temperature=1, max_new_tokens=each.completion_tokens) for each in answers]
     free_seconds, free_answers = timed(lambda: answer(rows, free))
     speed, free_speed = (

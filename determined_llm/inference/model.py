@@ -1,5 +1,6 @@
-"""A model to answer with: its weights on this rank's device, and the engine that the job names."""
+"""A model to answer with: its files, its weights on this rank's device, and the job that asks."""
 
+import copy
 import dataclasses
 import functools
 import pkgutil
@@ -11,95 +12,141 @@ from transformers import PreTrainedModel
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.forward.cpu_layers import pack_weights, speed_up
-from determined_llm.inference.engines.reward import ScoreEngine
 from determined_llm.inference.requests import Engine
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Plan
+from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.errors import UserError
 
+# On a CPU, copies of weights in a quicker layout may take this share of the free memory.
+_SHARE_FOR_PACKED_WEIGHTS = 1 / 4
 
-@dataclasses.dataclass
+
 class InferenceModel:
-    """Its weights are read only if there is work for them. Training assigns its own instead."""
+    """What an engine is opened from. The model's files are read only once they are needed.
 
-    plan: Plan
-    trial: Trial
-    settings: ModelConfig
+    `plan` holds the job, with its `engine` and `generation` sections. `settings` names the model,
+    which need not be the job's own: a judge is another. `trial` is None in a terminal chat.
+    """
 
-    def __post_init__(self) -> None:
-        self.job, self.is_served = self.plan.job, not self.plan.job.engine.spec.knows_model
+    def __init__(self, plan: Plan, trial: Trial | None, settings: ModelConfig) -> None:
+        self.plan = plan
+        self.job = plan.job
+        self.settings = settings
+        self.ranks = trial.ranks if trial else Ranks()
+        self.is_served = not plan.job.engine.spec.knows_model
+        """Whether only a server knows the model, so that there is no `spec` and no `weights`."""
+        self.runs_in_step = plan.dims.splits_weights
+        """Whether each rank holds a part of the weights, so that all must make the same passes."""
+        self._trial = trial
+        self._spec: ModelSpec | None = None
+        self._weights: PreTrainedModel | None = None
 
     @classmethod
     def of_job(cls, plan: Plan, trial: Trial) -> "InferenceModel":
-        """Its job is completed by the prompt that the model has saved."""
+        """Return the job's own model. Its `job` gains the prompt that was saved with the model."""
         settings = plan.job.base_model
         spec = ModelSpec.of(settings) if plan.job.engine.spec.knows_model else None
-        model = cls(dataclasses.replace(plan, job=completed(plan.job, spec)), trial, settings)
-        vars(model).update({"spec": spec} if spec else {})
+        completed_plan = dataclasses.replace(plan, job=completed(plan.job, spec))
+        model = cls(completed_plan, trial, settings)
+        model._spec = spec
         return model
+
+    @classmethod
+    def of_weights(
+        cls, plan: Plan, trial: Trial | None, spec: ModelSpec, weights: PreTrainedModel
+    ) -> "InferenceModel":
+        """Wrap weights that are loaded already, such as those in training, without a copy."""
+        model = cls(plan, trial, spec.settings)
+        model._spec = spec
+        model._weights = weights
+        return model
+
+    def gathered(self) -> "InferenceModel":
+        """Return this model for use while each rank holds all its weights, and can answer alone."""
+        whole = copy.copy(self)
+        whole.runs_in_step = False
+        return whole
+
+    @property
+    def trial(self) -> Trial:
+        """Return the trial that this model works for."""
+        assert self._trial is not None, "A terminal chat has no trial."
+        return self._trial
+
+    @property
+    def spec(self) -> ModelSpec:
+        """Return the model's location, config and tokenizer, which are read on first use."""
+        if self._spec is None:
+            self._spec = ModelSpec.of(self.settings)
+        return self._spec
+
+    @spec.setter  # OLD: remove. Use `of_weights`.
+    def spec(self, spec: ModelSpec) -> None:
+        self._spec = spec
+
+    @property
+    def weights(self) -> PreTrainedModel:
+        """Return the torch model. The first use loads it, on all ranks if it `runs_in_step`."""
+        if self._weights is None:
+            is_split = self.plan.dims.splits_weights
+            self._weights = self._load_split() if is_split else self._load_whole()
+        return self._weights
+
+    @weights.setter  # OLD: remove. Use `of_weights`.
+    def weights(self, weights: PreTrainedModel) -> None:
+        self._weights = weights
 
     @property
     def gives_scores(self) -> bool:
+        """Return whether this is a reward model, which scores conversations and writes nothing."""
         return not self.is_served and self.spec.gives_scores
 
-    @functools.cached_property
-    def spec(self) -> ModelSpec:
-        return ModelSpec.of(self.settings)
-
     def identity(self) -> dict[str, object]:
+        """Return what tells this model from any other, so that a resume can refuse a change."""
         if self.is_served:
             return {"served": self.settings.name}
         settings = self.settings.model_dump(include={"config", "dtype", "quantization"})
         return settings | {"files (digest)": self.spec.location.digest()}
 
     def takes_chat(self) -> bool:
+        """Return whether a plain prompt is a user's turn, and not a text to continue."""
         if self.job.generation.chat is not None:
             return self.job.generation.chat
         return self.is_served or bool(self.spec.tokenizer.chat_template)
 
-    @functools.cached_property
-    def weights(self) -> PreTrainedModel:
-        plan, quantized = self.plan, bool(self.spec.quantization)
-        device = CPU if plan.hardware.is_cpu else accelerate.PartialState().device
-        if plan.dims.splits_weights:
-            from determined_llm.parallel.deepspeed import split_model
-
-            if quantized:
-                name = self.settings.name
-                raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
-            load = functools.partial(self.spec.for_use, plan.precision.weights, CPU, merge=True)
-            return split_model(load, plan.dims.tensor)
-        dtype = plan.precision.weights
-        model = self.spec.for_use(dtype, device, merge=self.spec.merges_without_loss(dtype))
-        self.trial.note_path("fast_layers", *speed_up(model))
-        pack_weights(model, psutil.virtual_memory().available / 4 / self.trial.ranks.local_size)
-        return model
-
     def release(self) -> None:
-        """Make room for another model."""
-        vars(self).pop("weights", None)
+        """Free the weights, to make room for another model. A later use loads them again."""
+        self._weights = None
         clear_device_cache(garbage_collection=True)
 
-    def open_engine(self, is_gathered: bool = False) -> Engine:
-        """Where weights are split, this is collective, and all ranks must get the same requests."""
-        settings = self.job.engine
-        kind = pkgutil.resolve_name(f"determined_llm.inference.engines.{settings.spec.engine}")
-        if self.is_served:
-            return kind(settings, str(self.settings.name))
-        if settings.spec.starts_server:
-            return kind(settings, self.spec, self.trial.ranks)
-        in_step = self.plan.dims.splits_weights and not is_gathered
-        share = None if in_step else 1 / self.trial.ranks.local_size
-        engine: Engine
-        if self.gives_scores:
-            engine = ScoreEngine(self.plan, self.weights, self.spec.tokenizer)
-        else:
-            engine = kind(self.weights, self.spec.tokenizer, settings.batch_size, share)
-        self.note_paths(engine)
-        return engine
+    def note_optimization(self, name: str, taken: object, why_slower: str | None) -> None:
+        """Record in the run, if there is one, how a part of the work is done."""
+        if self._trial:
+            self._trial.note_choice(name, taken, why_slower)
 
-    def note_paths(self, engine: Engine) -> None:
-        for name, (taken, reason) in engine.paths.items():
-            self.trial.note_path(name, taken, reason)
+    def _load_whole(self) -> PreTrainedModel:
+        device = CPU if self.plan.hardware.is_cpu else accelerate.PartialState().device
+        dtype = self.plan.precision.weights
+        weights = self.spec.for_use(dtype, device, merge=self.spec.merges_without_loss(dtype))
+        self.note_optimization("fast_layers", *speed_up(weights))
+        free_bytes = psutil.virtual_memory().available / self.ranks.local_size
+        pack_weights(weights, free_bytes * _SHARE_FOR_PACKED_WEIGHTS)
+        return weights
+
+    def _load_split(self) -> PreTrainedModel:
+        from determined_llm.parallel.deepspeed import split_model
+
+        if not self.plan.hardware.is_cpu:
+            accelerate.PartialState()  # It selects this rank's device.
+        if self.spec.quantization:
+            name = self.settings.name
+            raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
+        load = functools.partial(self.spec.for_use, self.plan.precision.weights, CPU, merge=True)
+        return split_model(load, self.plan.dims.tensor)
+
+    def open_engine(self, is_gathered: bool = False) -> Engine:  # OLD: remove. Use `open_engine`.
+        single_use = pkgutil.resolve_name("determined_llm.inference.engines:SingleUse")
+        return single_use(self.gathered() if is_gathered else self)

@@ -1,14 +1,14 @@
-"""Answers as output rows: beside their input's fields, or as OpenAI's batch responses."""
+"""Turns answers into output rows: beside their input's fields, or as OpenAI's batch responses."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from determined_llm.data.reading.inferred import REPLY_PARTS
-from determined_llm.inference.requests import Answer
+from determined_llm.inference.requests import Answer, Sample
 from determined_llm.rendering.records import Chat
 
-# Not every answer has each of these, but none may be taken for the answer's own.
+# Not every answer has each of these, but an input's field must never be taken for one of them.
 _OWN_FIELDS = (
     "completion", "finish_reason", "prompt_tokens", "completion_tokens", "error", *REPLY_PARTS,
     "probabilities", "logprob", "completions", "finish_reasons", "logprobs",
@@ -16,32 +16,44 @@ _OWN_FIELDS = (
 
 
 def own_fields(answer: Answer) -> dict[str, Any]:
+    """Return the fields that an answer adds to its row: an error, scores, or a completion.
+
+    `completion` and its like describe the first sample. Lists of all are added if there are more.
+    """
     if answer.error:
         return {"error": answer.error}
     if answer.scores:
         return dict(zip(("score", "rejected_score"), answer.scores, strict=False))
-    samples = answer.samples or []
-    optional = {
-        "probabilities": answer.probabilities,
-        "logprob": answer.logprob,
-        "completions": [sample.text for sample in samples] or None,
-        "finish_reasons": [sample.finish_reason for sample in samples] or None,
-        "logprobs": [s.logprob for s in samples if s.logprob is not None] or None,
-    }
-    return _list_extras(answer) | {
-        "completion": answer.text,
-        "finish_reason": answer.finish_reason,
+    first = answer.first
+    fields = _reasoning_and_calls(first) | {
+        "completion": first.text,
+        "finish_reason": first.finish_reason,
         "prompt_tokens": answer.prompt_tokens,
         "completion_tokens": answer.completion_tokens,
-        **{name: value for name, value in optional.items() if value is not None},
     }
+    if first.probabilities is not None:
+        fields["probabilities"] = first.probabilities
+    if first.logprob is not None:
+        fields["logprob"] = first.logprob
+    if len(answer.samples) > 1:
+        fields["completions"] = [sample.text for sample in answer.samples]
+        fields["finish_reasons"] = [sample.finish_reason for sample in answer.samples]
+        logprobs = [sample.logprob for sample in answer.samples if sample.logprob is not None]
+        if logprobs:
+            fields["logprobs"] = logprobs
+    return fields
 
 
 def beside(fields: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """An input's field that bears one of our names gets `input_` before it."""
+    """Return an output row: an input row's `fields`, followed by the answer's `own` fields.
+
+    An input field whose name an answer could have is renamed, as `completion` to
+    `input_completion`. Beside a reward model's score, only names that really clash are changed.
+    """
+    is_scored = "score" in own
     row = {}
     for name, value in fields.items():
-        if name in own or (name in _OWN_FIELDS and "score" not in own):
+        if name in own or (name in _OWN_FIELDS and not is_scored):
             while name in fields:
                 name = f"input_{name}"
         row[name] = _replace_nan(value)
@@ -49,57 +61,84 @@ def beside(fields: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _replace_nan(value: object) -> object:
-    """Parquet may hold NaN, and JSON may not."""
+    """Replace each NaN by None. Parquet may hold NaN, and JSON may not."""
     if isinstance(value, dict):
         return {key: _replace_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_replace_nan, value))
+        return [_replace_nan(item) for item in value]
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def _list_extras(answer: Answer) -> dict[str, Any]:
-    """What only some answers have."""
-    extras = {"reasoning": answer.reasoning, "tool_calls": answer.tool_calls or None}
-    return {name: value for name, value in extras.items() if value is not None}
+def _reasoning_and_calls(sample: Sample) -> dict[str, Any]:
+    """Return the fields `reasoning` and `tool_calls`, each only if the sample has it."""
+    fields: dict[str, Any] = {}
+    if sample.reasoning is not None:
+        fields["reasoning"] = sample.reasoning
+    if sample.tool_calls:
+        fields["tool_calls"] = sample.tool_calls
+    return fields
 
 
 def batch_response(answer: Answer, model: str) -> dict[str, Any]:
+    """Return an answer as a line of OpenAI's batch output. `model` is the name to report.
+
+    A server's reply is handed on as it came. For a local answer, one is written in that form.
+    """
     request = answer.request
-    row = {"id": f"batch_req_{request.number}", "custom_id": request.fields.get("custom_id")}
-    response = {"status_code": answer.status or 200, "request_id": f"req_{request.number}"}
-    if answer.error:
-        return row | {
-            "response": response | {"body": answer.raw} if answer.status else None,
-            "error": {"code": "invalid_request", "message": answer.error},
-        }
-    is_chat, samples = isinstance(request.prompt, Chat), answer.samples or [answer]
-    body = answer.raw or {
-        "id": f"cmpl-{request.number}",
+    reply = answer.server_reply
+    if reply:
+        status, body = reply
+    else:
+        status = 200
+        body = _completion_body(answer, model)
+    response = {"status_code": status, "request_id": f"req_{request.number}", "body": body}
+    error = {"code": "invalid_request", "message": answer.error} if answer.error else None
+    return {
+        "id": f"batch_req_{request.number}",
+        "custom_id": request.fields.get("custom_id"),
+        "response": None if error and not reply else response,
+        "error": error,
+    }
+
+
+def _completion_body(answer: Answer, model: str) -> dict[str, Any]:
+    """Return the body that OpenAI's API would give for a local answer."""
+    is_chat = isinstance(answer.request.prompt, Chat)
+    write_choice = _chat_choice if is_chat else _text_choice
+    return {
+        "id": f"cmpl-{answer.request.number}",
         "object": "chat.completion" if is_chat else "text_completion",
         "created": 0,  # So that a resumed job's output equals an unbroken one's.
         "model": model,
-        "choices": [{"index": n} | _choice(each, is_chat) for n, each in enumerate(samples)],
+        "choices": [
+            {"index": index} | write_choice(sample)
+            for index, sample in enumerate(answer.samples or [answer.first])
+        ],
         "usage": {
             "prompt_tokens": answer.prompt_tokens,
             "completion_tokens": answer.completion_tokens,
             "total_tokens": answer.prompt_tokens + answer.completion_tokens,
         },
     }
-    return row | {"response": response | {"body": body}, "error": None}
 
 
-def _choice(answer: Answer, is_chat: bool) -> dict[str, Any]:
-    choice: dict[str, Any] = {"finish_reason": answer.finish_reason}
-    if is_chat:
-        choice["message"] = {"role": "assistant", "content": answer.text} | _list_extras(answer)
-    else:
-        choice["text"] = answer.text
-    if (pairs := answer.token_logprobs) and is_chat:
-        listed: list[object] = [
-            {"token": t, "logprob": value, "bytes": None, "top_logprobs": []} for t, value in pairs
+def _chat_choice(sample: Sample) -> dict[str, Any]:
+    message = {"role": "assistant", "content": sample.text} | _reasoning_and_calls(sample)
+    choice: dict[str, Any] = {"finish_reason": sample.finish_reason, "message": message}
+    if sample.token_logprobs:
+        content: list[object] = [
+            {"token": token, "logprob": logprob, "bytes": None, "top_logprobs": []}
+            for token, logprob in sample.token_logprobs
         ]
-        choice["logprobs"] = {"content": listed}
-    elif pairs:
-        tokens, values = map(list, zip(*pairs, strict=True))
-        choice["logprobs"] = {"tokens": tokens, "token_logprobs": values}
+        choice["logprobs"] = {"content": content}
+    return choice
+
+
+def _text_choice(sample: Sample) -> dict[str, Any]:
+    choice: dict[str, Any] = {"finish_reason": sample.finish_reason, "text": sample.text}
+    if sample.token_logprobs:
+        choice["logprobs"] = {
+            "tokens": [token for token, _ in sample.token_logprobs],
+            "token_logprobs": [logprob for _, logprob in sample.token_logprobs],
+        }
     return choice

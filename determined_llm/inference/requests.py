@@ -1,57 +1,75 @@
-"""What engines take and give."""
+"""What an engine takes and gives: a `Request` goes in, and an `Answer` of `Sample`s comes out."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from determined_llm.config.inference_settings import Generation
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat
+from determined_llm.utils.errors import UserError
 
-Prompt = Chat | str | list[int]
+Prompt = Chat | str | list[int] | Example
+"""A conversation to reply to, or a text or tokens to continue. An example is tokens with media."""
+
+NOT_FINITE = "the model's logits are not finite."
+"""An engine ends a request's error with these words if the model gave NaN or infinity.
+
+The engine does not raise, because other ranks may be waiting for it. Its caller ends the job.
+"""
 
 
 @dataclasses.dataclass
 class Request:
+    """One prompt for an engine to answer, with what its caller wants back beside the answer."""
+
     number: int
-    """The row's place in the input, from 0."""
+    """The row's place in the input, counted from 0."""
     prompt: Prompt
     settings: Generation
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The columns of the input row. No engine reads them."""
     reference: str | None = None
-    """The answer that the row itself holds."""
+    """The answer that the input row holds, to compare the model's with."""
     reference_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, kw_only=True)
-    """The tool calls of that answer."""
+    """The tool calls of the reference answer."""
     problem: str | None = None
-    """Why the row cannot be answered."""
+    """Why the row cannot be answered. An engine gives this text back as the answer's error."""
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """That of a batch request."""
+    """The HTTP body that the row holds, if the row is in OpenAI's format for batch requests."""
     templated: bool = False
     """Whether a prompt of tokens ends where a chat template's reply begins."""
     rejected: Chat | None = None
-    """For a reward model, the other side of a pair."""
+    """The worse conversation of a pair, which a reward model scores as well as the prompt."""
     seed: int | None = None
-    """For its random numbers. By default it follows from the settings' seed and `number`."""
+    """The seed for sampling. By default it follows from the settings' seed and `number`."""
     wants_entropy: bool = False
+    """Whether to fill in `Sample.entropy`. Requests that run together must agree on this, and
+    must then have one temperature."""
     listener: Callable[[str | None, str], None] | None = None
-    """The local engine gives it the reasoning and the answer so far, after each token."""
+    """The local engine calls this after each token, with the reasoning and the text so far."""
 
     @property
     def where(self) -> str:
+        """Return the row's name in an error message, such as "row 3"."""
         return f"row {self.number + 1}"
 
     @property
     def choices(self) -> tuple[str, ...]:
+        """Return the texts that the answer must be one of, or none if the answer is free."""
         listed = self.settings.choices or []
         assert isinstance(listed, list), "`inference/settings.py` reads any other form"
         return tuple(listed)
 
     @property
     def wants_reply(self) -> bool:
-        """Whether the answer is an assistant's turn, and not the continuation of a text."""
+        """Return whether the answer is an assistant's turn, and not the continuation of a text."""
         return self.templated or isinstance(self.prompt, Chat)
 
     @property
     def row_seed(self) -> int:
+        """Return the seed to sample with. Rows differ in it, unless a row brings its own."""
         if self.seed is not None:
             return self.seed
         if "seed" in self.body:
@@ -59,47 +77,119 @@ class Request:
         return (self.settings.seed * 1_000_003 + self.number) % 2**31
 
 
+def assistant_message(text: str, reasoning: str | None = None, tool_calls: Any = None) -> Message:
+    """Return an assistant's turn. It has reasoning and tool calls only where they are given."""
+    message: Message = {"role": "assistant", "content": text}
+    if reasoning is not None:
+        message["reasoning_content"] = reasoning
+    if tool_calls is not None:
+        message["tool_calls"] = tool_calls
+    return message
+
+
 @dataclasses.dataclass
-class Answer:
-    request: Request
-    text: str = ""
+class Sample:
+    """One reply that a model wrote or chose. A request asks for `settings.n` of them."""
+
+    message: Message
+    """The reply as an assistant's turn. The continuation of a raw text is its `content` too."""
     finish_reason: str = "stop"
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    error: str | None = None
+    """OpenAI's word for why the reply ended. It is "length" if the tokens ran out."""
     tokens: list[int] | None = None
-    """From the local engine: all that it generated, with any token that ended the answer."""
-    raw: dict[str, Any] | None = None
-    """A server's whole reply."""
-    tool_calls: Any = None
-    reasoning: str | None = None
-    """What the model thought first. `text` is then the answer alone."""
-    status: int | None = None
-    """The HTTP status with which a server refused the row. `raw` then holds its reply."""
+    """The generated tokens, with any token that ended the reply. Only the local engine has them."""
     logprob: float | None = None
-    entropy: float = 0.0
-    """If it was asked for: the sum over its tokens, at the temperature."""
+    """The log-probability of the whole reply, if `settings.logprobs` asks for it."""
     token_logprobs: list[tuple[str, float]] | None = None
+    """Each token's text and log-probability, if the local engine was asked for `logprobs`."""
+    entropy: float = 0.0
+    """The sum of the tokens' entropies at the temperature, if the request `wants_entropy`."""
     probabilities: dict[str, float] | None = None
-    """Each choice's share."""
-    scores: list[float] | None = None
-    """A reward model's, of the prompt and of any rejected side."""
-    samples: "list[Answer] | None" = None
-    """All of them, if several were asked for. This answer is then the first."""
+    """Each choice's share of the probability, if the reply was picked among `settings.choices`."""
+
+    @property
+    def text(self) -> str:
+        """Return what the model said, without its reasoning."""
+        return str(self.message["content"])
+
+    @property
+    def reasoning(self) -> str | None:
+        """Return what the model thought before it answered, if anything."""
+        return self.message.get("reasoning_content")
+
+    @property
+    def tool_calls(self) -> Any:
+        """Return the tool calls that a server reported, in OpenAI's form, or None."""
+        return self.message.get("tool_calls")
 
     @property
     def is_cut(self) -> bool:
-        """Whether it ran out of tokens."""
+        """Return whether the reply ran out of tokens."""
         return self.finish_reason == "length"
 
     @property
     def is_cut_in_reasoning(self) -> bool:
+        """Return whether the tokens ran out while the model was still reasoning."""
         return self.is_cut and bool(self.reasoning) and not self.text
 
 
-class Engine(Protocol):
-    paths: dict[str, tuple[object, str | None]]
-    """The ways that it took, each with the reason if that is not the fastest."""
+class ServerReply(NamedTuple):
+    """What a server sent, which the output of a batch request hands on unchanged."""
 
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        """Takes requests as it has room, and yields those it finished, often and in any order."""
+    status: int
+    body: dict[str, Any]
+
+
+@dataclasses.dataclass
+class Answer:
+    """An engine's result for one request: samples, or a reward model's scores, or an error."""
+
+    request: Request
+    samples: list[Any] = dataclasses.field(default_factory=list)  # OLD: list[Sample]
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """The number of tokens in all the samples together."""
+    scores: list[float] | None = None
+    """A reward model's score of the prompt, and then of `request.rejected` if there is one."""
+    error: str | None = None
+    """Why the request failed, after the name of its row."""
+    server_reply: ServerReply | None = None
+
+    @property
+    def first(self) -> Sample:
+        """Return the first sample, or an empty one if the request failed or was only scored."""
+        return self.samples[0] if self.samples else Sample(assistant_message(""))
+
+    # OLD: remove, from here to the end of the class. Use `answer.first`.
+    text = property(lambda self: self.first.text)
+    tokens = property(lambda self: self.first.tokens)
+    reasoning = property(lambda self: self.first.reasoning)
+    tool_calls = property(lambda self: self.first.tool_calls)
+    logprob = property(lambda self: self.first.logprob)
+    entropy = property(lambda self: self.first.entropy)
+    probabilities = property(lambda self: self.first.probabilities)
+    finish_reason = property(lambda self: self.first.finish_reason)
+    is_cut = property(lambda self: self.first.is_cut)
+    is_cut_in_reasoning = property(lambda self: self.first.is_cut_in_reasoning)
+
+
+def broken_model(problem: str) -> UserError:
+    """Return the error that ends a job whose model gave logits that are not finite."""
+    return UserError(
+        f"{problem} Its weights are damaged or diverged, or they overflow in this precision. Use "
+        "an earlier checkpoint, or set `model.dtype: float32`."
+    )
+
+
+def is_broken(answer: Answer) -> bool:
+    """Return whether the answer failed because the model's logits were not finite."""
+    return bool(answer.error and answer.error.endswith(NOT_FINITE))
+
+
+def refuse_broken(answer: Answer) -> None:
+    """Raise if the logits were not finite, which is a fault of the model and not of one row."""
+    if is_broken(answer):
+        raise broken_model(f"Cannot answer {answer.error}")
+
+
+class Engine(Protocol):  # OLD: remove. Use `inference.engines.Engine`.
+    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]: ...

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from determined_llm.inference.engines.local import cuda, graphs, probe
+from determined_llm.inference.engines.local import cuda, probe
 
 _READS = ("_local_scalar_dense", "nonzero")
 
@@ -93,4 +93,4 @@ def as_on_a_gpu(free_bytes=2**30, kernel=flash):
         library.impl("_flash_attention_forward", kernel, "CPU")
         Graph.replays = 0
         yield
-    graphs._side_stream.cache_clear()
+    cuda._side_stream.cache_clear()

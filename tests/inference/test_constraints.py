@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.records import Chat
+from tests.inference.schedulers import scheduler
 from tests.inference.test_local_engine import answered, family
 from tests.support import tiny
 from tests.support.processes import detllm
@@ -55,7 +55,7 @@ def prompt_of(tokenizer, request):
 def test_choices_have_their_shares_of_a_plain_pass_and_take_one_pass(tokenizer, name):
     model, passes = family(name, initializer_range=0.05), []
     engine, settings = (
-        LocalEngine(model, tokenizer, 8, 1.0),
+        scheduler(model, tokenizer, 8),
         Generation(choices=CHOICES, logprobs=True),
     )
     answered(engine, [Request(0, chat(9), settings)])
@@ -66,16 +66,16 @@ def test_choices_have_their_shares_of_a_plain_pass_and_take_one_pass(tokenizer, 
         replies = [tokenizer.encode(f"{choice}<|im_end|>") for choice in CHOICES]
         prompt = prompt_of(tokenizer, answer.request)
         scores = torch.stack([log_probability(model, prompt, reply) for reply in replies])
-        assert answer.text == CHOICES[scores.argmax()]
-        assert answer.logprob == pytest.approx(scores.max().item(), abs=1e-4)
-        found = torch.tensor(list(answer.probabilities.values())).log()
+        assert answer.first.text == CHOICES[scores.argmax()]
+        assert answer.first.logprob == pytest.approx(scores.max().item(), abs=1e-4)
+        found = torch.tensor(list(answer.first.probabilities.values())).log()
         torch.testing.assert_close(found, scores.log_softmax(0), atol=1e-4, rtol=1e-5)
 
 
 def test_the_logprob_of_each_sample_is_the_models_own(tokenizer):
     model = family("llama")
     settings = Generation(temperature=0.7, top_k=50, n=3, logprobs=True, max_new_tokens=6)
-    (answer,) = answered(LocalEngine(model, tokenizer, 8, 1.0), [Request(0, chat(0), settings)])
+    (answer,) = answered(scheduler(model, tokenizer, 8), [Request(0, chat(0), settings)])
     assert len({sample.text for sample in answer.samples}) == 3
     for sample in answer.samples:
         expected = log_probability(model, prompt_of(tokenizer, answer.request), sample.tokens)
@@ -83,13 +83,13 @@ def test_the_logprob_of_each_sample_is_the_models_own(tokenizer):
 
 
 def test_every_finished_answer_follows_its_schema(tokenizer):
-    engine = LocalEngine(family("llama"), tokenizer, 64, 1.0)
+    engine = scheduler(family("llama"), tokenizer, 64)
     settings = [Generation(temperature=1, max_new_tokens=120, json_schema=each) for each in SCHEMAS]
     answers = answered(engine, [Request(n, chat(n % 9), settings[n % 5]) for n in range(200)])
-    finished = [answer for answer in answers if answer.finish_reason == "stop"]
+    finished = [answer for answer in answers if answer.first.finish_reason == "stop"]
     for answer in finished:
-        jsonschema.validate(json.loads(answer.text), answer.request.settings.json_schema)
-    assert len(finished) > 180 and len({answer.text for answer in finished}) > 80
+        jsonschema.validate(json.loads(answer.first.text), answer.request.settings.json_schema)
+    assert len(finished) > 180 and len({answer.first.text for answer in finished}) > 80
 
 
 def test_batch_requests_and_a_csv_get_them_too(tmp_path, model_dir):
@@ -125,7 +125,7 @@ def test_batch_requests_and_a_csv_get_them_too(tmp_path, model_dir):
 def test_an_answers_entropy_is_that_of_its_tempered_logits(tokenizer):
     model, settings = family("llama"), Generation(temperature=0.7, max_new_tokens=5)
     request = Request(0, [5, 6, 7], settings, wants_entropy=True)
-    (answer,) = answered(LocalEngine(model, tokenizer, 8, 1.0), [request])
-    logits = model(torch.tensor([request.prompt + answer.tokens])).logits[0, 2:-1] / 0.7
+    (answer,) = answered(scheduler(model, tokenizer, 8), [request])
+    logits = model(torch.tensor([request.prompt + answer.first.tokens])).logits[0, 2:-1] / 0.7
     expected = torch.distributions.Categorical(logits=logits).entropy().sum()
-    assert answer.entropy == pytest.approx(expected.item(), abs=1e-4)
+    assert answer.first.entropy == pytest.approx(expected.item(), abs=1e-4)

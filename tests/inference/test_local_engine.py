@@ -8,9 +8,10 @@ import torch
 from transformers import AutoTokenizer
 
 from determined_llm.config.inference_settings import Generation
+from determined_llm.inference import engines
 from determined_llm.inference.engines.local.decoders import PagedDecoder
-from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
+from tests.inference.schedulers import scheduler
 from tests.support import families, tiny
 from tests.support.processes import detllm
 
@@ -37,8 +38,7 @@ def generated(model, prompt, most):
 
 
 def answered(engine, requests):
-    answers = [answer for batch in engine.answers(iter(requests)) for answer in batch]
-    return sorted(answers, key=lambda answer: answer.request.number)
+    return sorted(engines.answer_all(engine, requests), key=lambda answer: answer.request.number)
 
 
 def assert_greedy_is_the_plain_pass(engine, model, count):
@@ -47,22 +47,25 @@ def assert_greedy_is_the_plain_pass(engine, model, count):
     settings = [Generation(max_new_tokens=length, logprobs=True) for length in lengths]
     requests = [Request(n, row, settings[n % 3]) for n, row in enumerate(prompts(count))]
     answers = answered(engine, requests)
-    assert len(answers) == count and len({t for answer in answers for t in answer.tokens}) > 3
+    assert len(answers) == count and len({t for answer in answers for t in answer.first.tokens}) > 3
     for answer in answers:
-        ids = torch.tensor([answer.request.prompt + answer.tokens[:-1]], device=model.device)
+        ids = torch.tensor([answer.request.prompt + answer.first.tokens[:-1]], device=model.device)
         with torch.no_grad():
-            logits = model(input_ids=ids, use_cache=False).logits[0, -len(answer.tokens) :]
+            logits = model(input_ids=ids, use_cache=False).logits[0, -len(answer.first.tokens) :]
         best = logits.log_softmax(1).max(1)
-        assert answer.tokens == best.indices.tolist()
-        assert answer.logprob == pytest.approx(float(best.values.sum()), abs=1e-4, rel=1e-5)
-        assert len(answer.tokens) == lengths[answer.request.number % 3] or answer.tokens[-1] == 1
+        assert answer.first.tokens == best.indices.tolist()
+        assert answer.first.logprob == pytest.approx(float(best.values.sum()), abs=1e-4, rel=1e-5)
+        assert (
+            len(answer.first.tokens) == lengths[answer.request.number % 3]
+            or answer.first.tokens[-1] == 1
+        )
 
 
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 def test_greedy_of_older_architectures(tokenizer, name):
     model = tiny.model(name, **LIVELY).eval()
-    engine = LocalEngine(model, tokenizer, 5, 1.0)
-    assert engine.paths["decoding"][0] == ("row by row" if name == "mpt" else "paged")
+    engine = scheduler(model, tokenizer, 5)
+    assert engine.optimizations["decoding"][0] == ("row by row" if name == "mpt" else "paged")
     assert_greedy_is_the_plain_pass(engine, model, 4 if name == "mpt" else 15)
 
 
@@ -79,8 +82,8 @@ KINDS = [*families.FAMILIES, *families.MULTIMODAL, *families.RELATIVES]
 @pytest.mark.parametrize("name", KINDS)
 def test_families_generate_in_batches(tokenizer, name):
     model = family(name)
-    engine, widths = LocalEngine(model, tokenizer, 5, 1.0), set()
-    assert engine.paths == {"decoding": ("paged", None)}
+    engine, widths = scheduler(model, tokenizer, 5), set()
+    assert engine.optimizations == {"decoding": ("paged", None)}
     head = model.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: widths.add(logits.shape[1]))
     assert_greedy_is_the_plain_pass(engine, model, 12)
@@ -91,13 +94,13 @@ def test_rows_past_a_switch_of_the_rotary_embedding_go_alone(tokenizer):
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, **factors}
     model = family("phi3", rope_parameters=rope, original_max_position_embeddings=64)
-    engine = LocalEngine(model, tokenizer, 5, 1.0)
-    assert engine.why_separately is None
+    engine = scheduler(model, tokenizer, 5)
+    assert engine.optimizations["decoding"].why_slower is None
     for answer in answered(engine, [Request(n, [9] * n, SIX) for n in (5, 8, 61, 70, 9)]):
         tokens = list(answer.request.prompt)
-        for _ in answer.tokens:
+        for _ in answer.first.tokens:
             tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
-        assert answer.tokens == tokens[answer.request.number :]
+        assert answer.first.tokens == tokens[answer.request.number :]
 
 
 def test_scores_are_not_rounded_before_their_softmax(tokenizer):
@@ -106,32 +109,32 @@ def test_scores_are_not_rounded_before_their_softmax(tokenizer):
     for block in model.transformer.h:
         block.attn.c_attn.bias.data[32:64] = 200
     model.bfloat16()
-    engine = LocalEngine(model, tokenizer, 8, 1.0)
-    assert engine.why_separately is None
+    engine = scheduler(model, tokenizer, 8)
+    assert engine.optimizations["decoding"].why_slower is None
     answers = answered(engine, [Request(n, row, SIX) for n, row in enumerate(prompts(16))])
-    assert sum(a.tokens == generated(model, a.request.prompt, 6) for a in answers) >= 12
+    assert sum(a.first.tokens == generated(model, a.request.prompt, 6) for a in answers) >= 12
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
 def test_equal_prompts_are_computed_once_and_changed_weights_count(tokenizer, name):
     model, sizes = family(name), []
-    engine, prompt = LocalEngine(model, tokenizer, 8, 1.0), list(range(10, 50))
+    engine, prompt = scheduler(model, tokenizer, 8), list(range(10, 50))
     settings = Generation(max_new_tokens=3, temperature=1)
     requests = [Request(n, prompt, settings, seed=n % 4) for n in range(8)]
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: sizes.append(x[0].numel()))
-    before = [answer.tokens for answer in answered(engine, requests)]
+    before = [answer.first.tokens for answer in answered(engine, requests)]
     assert sizes == [40, 8, 8] and before[:4] == before[4:] and len(set(map(tuple, before))) == 4
     for weight in model.parameters():
         weight.data.mul_(1.5)
-    after = [answer.tokens for answer in answered(engine, requests)]
-    fresh = answered(LocalEngine(model, tokenizer, 1, 1.0), requests)
-    assert before != after == [answer.tokens for answer in fresh]
+    after = [answer.first.tokens for answer in answered(engine, requests)]
+    fresh = answered(scheduler(model, tokenizer, 1), requests)
+    assert before != after == [answer.first.tokens for answer in fresh]
 
 
 def test_no_padding_no_idle_place_and_a_prefix_computed_once(tokenizer):
     model = tiny.model(**LIVELY).eval()
     model.generation_config.eos_token_id = 319
-    engine, sizes = LocalEngine(model, tokenizer, 4, 1.0), []
+    engine, sizes = scheduler(model, tokenizer, 4), []
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
     lengths = [30, *[3] * 15]
     stem = list(range(10, 110))
@@ -149,9 +152,7 @@ def test_a_rows_sample_depends_on_the_row_alone(tokenizer):
     def samples(batch_size, numbers, seed=0):
         settings = Generation(max_new_tokens=8, temperature=0.9, top_p=0.9, top_k=50, seed=seed)
         requests = [Request(number, [5, 6, 7], settings) for number in numbers]
-        return [
-            a.tokens for a in answered(LocalEngine(model, tokenizer, batch_size, 1.0), requests)
-        ]
+        return [a.first.tokens for a in answered(scheduler(model, tokenizer, batch_size), requests)]
 
     everyone = samples(8, range(8))
     assert samples(1, [6, 2]) == [everyone[2], everyone[6]]
@@ -159,13 +160,16 @@ def test_a_rows_sample_depends_on_the_row_alone(tokenizer):
 
 
 def test_stop_strings_end_an_answer_and_are_cut(tokenizer):
-    engine = LocalEngine(tiny.model(**LIVELY).eval(), tokenizer, 1, 1.0)
+    engine = scheduler(tiny.model(**LIVELY).eval(), tokenizer, 1)
     (whole,) = answered(engine, [Request(0, "my lamp", Generation(max_new_tokens=40))])
-    stop = next(text for at in range(6, 30) if (text := whole.text[at : at + 2]).isascii())
+    stop = next(text for at in range(6, 30) if (text := whole.first.text[at : at + 2]).isascii())
     (cut,) = answered(
         engine, [Request(0, "my lamp", Generation(max_new_tokens=40, stop=["zzz", stop]))]
     )
-    assert (cut.text, cut.finish_reason) == (whole.text.partition(stop)[0], "stop")
+    assert (cut.first.text, cut.first.finish_reason) == (
+        whole.first.text.partition(stop)[0],
+        "stop",
+    )
     assert cut.completion_tokens < whole.completion_tokens
 
 
@@ -175,8 +179,8 @@ def test_out_of_memory_shrinks_the_batch_and_fails_only_the_row_that_cannot_fit(
     model = tiny.model(**LIVELY).eval()
     settings = Generation(max_new_tokens=6, temperature=1)
     requests = [Request(n, [n + 5] * (200 if n == 7 else 30), settings) for n in range(12)]
-    engine = LocalEngine(model, tokenizer, 8, 1.0)
-    expected = [answer.tokens for answer in answered(engine, requests)]
+    engine = scheduler(model, tokenizer, 8)
+    expected = [answer.first.tokens for answer in answered(engine, requests)]
     original, steps = PagedDecoder.logits, []
 
     def logits(self, answering, starting):
@@ -188,7 +192,7 @@ def test_out_of_memory_shrinks_the_batch_and_fails_only_the_row_that_cannot_fit(
     monkeypatch.setattr(PagedDecoder, "logits", logits)
     answers = answered(engine, requests)
     assert "out of memory" in answers.pop(7).error and engine._max_rows > 1
-    assert [answer.tokens for answer in answers] == expected[:7] + expected[8:]
+    assert [answer.first.tokens for answer in answers] == expected[:7] + expected[8:]
     assert sum(steps) == sum(answer.completion_tokens for answer in answers)  # None was made twice.
 
 
@@ -240,9 +244,9 @@ def test_published_model(tmp_path, name):
     requests = [
         Request(number, row, Generation(max_new_tokens=16)) for number, row in enumerate(rows)
     ]
-    engine = LocalEngine(model, tokenizer, 4, 1.0)
-    assert engine.why_separately is None
-    assert [answer.tokens for answer in answered(engine, requests)] == expected
+    engine = scheduler(model, tokenizer, 4)
+    assert engine.optimizations["decoding"].why_slower is None
+    assert [answer.first.tokens for answer in answered(engine, requests)] == expected
     texts = [
         (tokenizer.decode(tokens, skip_special_tokens=True), len(tokens)) for tokens in expected
     ]
@@ -261,9 +265,9 @@ def test_a_special_token_as_a_stop_and_a_continuations_first_space():
     )
     model = tiny.model(**LIVELY).eval()
     request = Request(0, "w1 w2", Generation(max_new_tokens=3, stop=["<end>"]))
-    assert answered(LocalEngine(model, tokenizer, 1, 1.0), [request])[0].text.startswith(" w")
+    assert answered(scheduler(model, tokenizer, 1), [request])[0].first.text.startswith(" w")
     model.lm_head.register_forward_hook(
         lambda _, __, logits: logits.index_fill(-1, torch.tensor(2), 99)
     )
-    (answer,) = answered(LocalEngine(model, tokenizer, 1, 1.0), [request])
-    assert (answer.tokens, answer.finish_reason) == ([2], "stop")
+    (answer,) = answered(scheduler(model, tokenizer, 1), [request])
+    assert (answer.first.tokens, answer.first.finish_reason) == ([2], "stop")

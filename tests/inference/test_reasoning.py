@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.inference.engines.local.scheduler import LocalEngine
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
+from tests.inference.schedulers import scheduler
 from tests.inference.test_local_engine import answered
 from tests.support import tiny
 from tests.support.data import published_tokenizer
@@ -24,7 +25,7 @@ def scripted(family, reply, text="ask", **settings):
     model = tiny.model(vocab_size=len(tokenizer)).eval()
     model.config.max_position_embeddings = 1024
     model.generation_config.eos_token_id = tokenizer.eos_token_id
-    engine, script = LocalEngine(model, tokenizer, 1, 1.0), iter(tokenizer(reply)["input_ids"])
+    engine, script = scheduler(model, tokenizer, 1), iter(tokenizer(reply)["input_ids"])
     model.lm_head.register_forward_hook(
         lambda _, __, logits: torch.zeros_like(logits).index_fill(-1, torch.tensor(next(script)), 1)
     )
@@ -47,7 +48,11 @@ def scripted(family, reply, text="ask", **settings):
 )
 def test_the_engine_splits_a_reply_and_stops_at_its_end(family, reply):
     answer = scripted(family, reply + " more", stop=["\n"])
-    assert (answer.reasoning, answer.text, answer.finish_reason) == ("why\nso", "blue", "stop")
+    assert (answer.first.reasoning, answer.first.text, answer.first.finish_reason) == (
+        "why\nso",
+        "blue",
+        "stop",
+    )
 
 
 def test_generation_settings_change_the_prompt_or_fail_the_job():
@@ -119,14 +124,14 @@ def test_answers_learned_by_heart_score_one(tmp_path, family, reasoning, argumen
 
 
 def fail_the_first_row():
-    original = LocalEngine._row
+    original = Scheduler._open
 
     def row(self, request):
         if request.number == 0:
             raise UserError("no room")
         return original(self, request)
 
-    LocalEngine._row = row
+    Scheduler._open = row
 
 
 def test_training_counts_failed_generations_and_prints_samples_safely(tmp_path, model_dir):

@@ -13,7 +13,7 @@ from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.inference.formats import to_json, write_rows
 from determined_llm.inference.inputs import Input
-from determined_llm.inference.requests import Answer
+from determined_llm.inference.requests import Answer, Sample, ServerReply, assistant_message
 from determined_llm.utils.errors import UserError
 
 
@@ -32,8 +32,10 @@ def requests(rows):
     return list(rows.requests(lambda _: True))
 
 
-def answered(rows, path, **answer):
-    write_rows(path, [rows.output_row(Answer(r, "new", **answer), "m") for r in requests(rows)])
+def answered(rows, path, error=None, server_reply=None, **parts):
+    samples = [Sample(assistant_message("new", **parts))]
+    answers = [Answer(r, samples, error=error, server_reply=server_reply) for r in requests(rows)]
+    write_rows(path, [rows.output_row(answer, "m") for answer in answers])
     return path
 
 
@@ -111,7 +113,9 @@ def test_a_batch_response_has_the_reasoning_or_the_refusal(open_input, tmp_path)
     assert requests(rows)[0].settings.template_arguments == {"x": False}
     response = strict(answered(rows, out, reasoning="its").read_text())["response"]
     assert response["body"]["choices"][0]["message"]["reasoning"] == "its"
-    response = strict(answered(rows, out, error="no", status=400, raw={"a": 1}).read_text())
+    response = strict(
+        answered(rows, out, error="no", server_reply=ServerReply(400, {"a": 1})).read_text()
+    )
     assert response["response"] == {"status_code": 400, "request_id": "req_0", "body": {"a": 1}}
 
 

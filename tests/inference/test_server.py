@@ -1,5 +1,6 @@
 """The server engine: against llama.cpp's real server, and against one that misbehaves."""
 
+import contextlib
 import email.utils
 import functools
 import json
@@ -10,8 +11,11 @@ import pytest
 
 from benchmarks import llama_cpp
 from determined_llm.config.inference_settings import EngineConfig, Generation
-from determined_llm.inference.engines.server import ServerEngine
+from determined_llm.config.job import Job, ModelConfig
+from determined_llm.inference import engines
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request
+from determined_llm.plan import Hardware, make_plan
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import Outage
 from tests.runtime.servers import serving
@@ -115,12 +119,18 @@ def test_a_row_that_always_crashes_the_server(tmp_path, slots):
     assert completions(tmp_path) == [None if n == 7 else f"re {n}" for n in range(12)]
 
 
+def served_model(**engine):
+    job = Job(task="infer", model=ModelConfig(name="served"), engine=EngineConfig(**engine))
+    return InferenceModel(make_plan(job, Hardware.detect(1)), None, job.base_model)
+
+
 def answers(respond, count=1, generation=None, **settings):
     chat = Chat([{"role": "user", "content": "hi"}])
     requests = (Request(n, chat, Generation(**generation or {})) for n in range(count))
     with serving(respond) as url:
-        engine = ServerEngine(EngineConfig(name="server", url=url, **settings), "served")
-        return [answer for batch in engine.answers(requests) for answer in batch]
+        model = served_model(name="server", url=url, **settings)
+        with contextlib.closing(engines.open_engine(model)) as engine:
+            return [answer for batch in engines.answers(engine, requests) for answer in batch]
 
 
 def test_a_server_that_crashes_on_every_row_is_soon_left_alone():
@@ -137,7 +147,7 @@ def test_retry_after_is_honoured():
         times.append(time.monotonic())
         return (429, {}, {"Retry-After": 2}) if len(times) == 1 else reply("late")
 
-    assert answers(respond)[0].text == "late" and times[1] - times[0] >= 2
+    assert answers(respond)[0].first.text == "late" and times[1] - times[0] >= 2
     tomorrow = email.utils.formatdate(time.time() + 86400, usegmt=True)
     with pytest.raises(Outage, match="asks for a wait of"):
         answers(lambda _: (503, {}, {"Retry-After": tomorrow}))
@@ -157,14 +167,18 @@ def test_retry_after_is_honoured():
 def test_replies_as_servers_really_give_them(message, text, reasoning):
     usage = {"prompt_tokens": None, "completion_tokens": None}
     (answer,) = answers(lambda _: (200, {"choices": [{"message": message}], "usage": usage}))
-    assert (answer.text, answer.reasoning, answer.completion_tokens) == (text, reasoning, 0)
-    assert answer.error is None and answer.tool_calls == message.get("tool_calls")
+    assert (answer.first.text, answer.first.reasoning, answer.completion_tokens) == (
+        text,
+        reasoning,
+        0,
+    )
+    assert answer.error is None and answer.first.tool_calls == message.get("tool_calls")
 
 
 def test_template_arguments_reach_the_server():
     generation = {"template_arguments": {"enable_thinking": False}}
     (answer,) = answers(lambda request: reply(request.body.decode()), generation=generation)
-    assert json.loads(answer.text)["chat_template_kwargs"] == {"enable_thinking": False}
+    assert json.loads(answer.first.text)["chat_template_kwargs"] == {"enable_thinking": False}
 
 
 def test_a_batch_request_is_sent_as_it_is_and_a_refusal_keeps_its_status(tmp_path):

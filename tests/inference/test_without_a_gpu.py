@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from determined_llm.config.inference_settings import Generation
-from determined_llm.forward.reach import measure_attention
+from determined_llm.forward.attention_layers import measure_attention
+from determined_llm.inference import engines
 from determined_llm.inference.engines.local import cuda, sampling
 from determined_llm.inference.engines.local.decoders import PagedDecoder, Speedups
 from determined_llm.inference.engines.local.kv_cache import Context
-from determined_llm.inference.engines.local.scheduler import LocalEngine
 from determined_llm.inference.requests import Request
 from tests.inference import cuda_standins
 from tests.inference.cuda_standins import Graph, as_on_a_gpu
+from tests.inference.schedulers import scheduler
 from tests.inference.test_local_engine import (
     KINDS,
     answered,
@@ -33,13 +34,13 @@ GATHERED = {"gemma2", "llama4_text"}
 def test_families_through_the_flash_kernel_and_graphs(tokenizer, name):
     model = family(name)
     with as_on_a_gpu():
-        engine = LocalEngine(model, tokenizer, 5, 1.0)
-        taken = {path: value for path, (value, _) in engine.paths.items()}
+        engine = scheduler(model, tokenizer, 5)
+        taken = {path: value for path, (value, _) in engine.optimizations.items()}
         assert taken == {
             "decoding": "paged",
             "decoding_attention": "gathered" if name in GATHERED else "flash",
             "decoding_graphs": True,
-        }, engine.paths
+        }, engine.optimizations
         assert_greedy_is_the_plain_pass(engine, model, 9)
     assert Graph.replays > 10
 
@@ -59,9 +60,9 @@ def blind(*arguments, **options):
 def test_a_kernel_that_fails_its_proof_is_left_out(tokenizer, name, kernel, reason):
     model = family(name)
     with as_on_a_gpu(kernel=kernel):
-        engine = LocalEngine(model, tokenizer, 5, 1.0)
-        taken, why = engine.paths["decoding_attention"]
-        assert taken == "gathered" and reason in why and engine.paths["decoding_graphs"][0]
+        engine = scheduler(model, tokenizer, 5)
+        taken, why = engine.optimizations["decoding_attention"]
+        assert taken == "gathered" and reason in why and engine.optimizations["decoding_graphs"][0]
         assert_greedy_is_the_plain_pass(engine, model, 6)
 
 
@@ -77,8 +78,8 @@ def test_a_step_that_cannot_be_replayed_is_not(tokenizer, fault, reason):
     model = family("llama")
     model.model.embed_tokens.register_forward_hook(lambda _, ids, out: fault(ids[0], out))
     with as_on_a_gpu():
-        engine = LocalEngine(model, tokenizer, 5, 1.0)
-        taken, why = engine.paths["decoding_graphs"]
+        engine = scheduler(model, tokenizer, 5)
+        taken, why = engine.optimizations["decoding_graphs"]
         assert not taken and reason in why
         assert_greedy_is_the_plain_pass(engine, model, 6)
 
@@ -86,15 +87,15 @@ def test_a_step_that_cannot_be_replayed_is_not(tokenizer, fault, reason):
 def test_the_cache_stays_within_free_memory_and_samples_are_the_cpus(tokenizer):
     model, settings = family("llama"), Generation(max_new_tokens=9, temperature=1, top_p=0.9)
     requests = [Request(n, row, settings) for n, row in enumerate(prompts(30))]
-    expected = [a.tokens for a in answered(LocalEngine(model, tokenizer, 3, 1.0), requests)]
+    expected = [a.first.tokens for a in answered(scheduler(model, tokenizer, 3), requests)]
     free, held, answers = 150_000, [], []
     with as_on_a_gpu(free):
-        engine = LocalEngine(model, tokenizer, 30, 1.0)
-        for batch in engine.answers(iter(requests)):
+        engine = scheduler(model, tokenizer, 30)
+        for batch in engines.answers(engine, requests):
             answers += batch
             held.append(sum(pool.nbytes for pools in engine._paged.cache._layers for pool in pools))
     assert free / 2 < max(held) <= 0.7 * free and engine._paged.cache._layers == []
-    assert [a.tokens for a in sorted(answers, key=lambda a: a.request.number)] == expected
+    assert [a.first.tokens for a in sorted(answers, key=lambda a: a.request.number)] == expected
 
 
 def step_operations(name, rows, flash=True, change=lambda model: None):
@@ -162,7 +163,7 @@ def test_prompts_go_on_starting_until_every_place_is_taken(tokenizer):
     model = family("llama")
     model.generation_config.eos_token_id = None
     with as_on_a_gpu():
-        engine = LocalEngine(model, tokenizer, 32, 1.0)
+        engine = scheduler(model, tokenizer, 32)
         engine._limits = engine._limits._replace(prompt_tokens=20)
-        passes = list(engine.answers(iter(requests)))
+        passes = list(engines.answers(engine, requests))
     assert sum(map(len, passes)) == 32 and len(passes) <= 31 + 40

@@ -17,7 +17,7 @@ from peft import AutoPeftModelForCausalLM
 
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.inference import ledger, sharding
-from determined_llm.inference.engines.local.scheduler import LocalEngine
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.formats import write_rows
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.utils.errors import UserError
@@ -192,7 +192,7 @@ def test_an_adapter_on_a_plain_and_on_a_quantized_base(run, tmp_path, wide_model
 def slowly(started):
     """Notes each row that starts, and leaves time for a signal."""
     sharding._SECONDS_IN_A_ROUND = 0.05
-    original = LocalEngine._row
+    original = Scheduler._open
 
     def row(self, request):
         time.sleep(0.01)
@@ -200,7 +200,7 @@ def slowly(started):
             print(request.number, file=stream)
         return original(self, request)
 
-    LocalEngine._row = row
+    Scheduler._open = row
 
 
 def interrupted(infer, started, rows, flags, number):
@@ -361,7 +361,7 @@ def refuse_every_row():
     def refuse(self, request):
         raise UserError(f"{request.where}: the engine is out of order.")
 
-    LocalEngine._row = refuse
+    Scheduler._open = refuse
 
 
 @pytest.mark.parametrize("slots", tiny.slow_except([1], [1, 2]))

@@ -1,36 +1,40 @@
-"""Runs a server, and ends all its processes once the job has gone, however that went.
+"""Runs a server, and ends all its processes once the job has gone, however the job ended.
 
-It is a script of its own. The job holds the other end of its standard input, which even a kill
-closes.
+This is a script, whose arguments are the server's command. The job holds the other end of the
+script's standard input, and even a kill closes that end.
 """
 
 import contextlib
-import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 
 _SECONDS_TO_END = 10
 
 
 def main(command: list[str]) -> None:
+    """Run the server until it ends, standard input closes or SIGTERM comes. Then kill its group."""
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-    ends = threading.Event()
+    must_end = threading.Event()
 
-    def watch(wait: "functools.partial[object]") -> None:
+    def end_after(wait: Callable[[], object]) -> None:
         wait()
-        ends.set()
+        must_end.set()
 
-    signal.signal(signal.SIGTERM, lambda *_: ends.set())
-    for wait in (functools.partial(os.read, 0, 1), functools.partial(server.wait)):
-        threading.Thread(target=watch, args=[wait], daemon=True).start()
-    ends.wait()
+    def wait_for_the_job_to_go() -> None:
+        os.read(0, 1)  # The job writes nothing, so this returns only when the pipe closes.
+
+    signal.signal(signal.SIGTERM, lambda *_: must_end.set())
+    for wait in (wait_for_the_job_to_go, server.wait):
+        threading.Thread(target=end_after, args=[wait], daemon=True).start()
+    must_end.wait()
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(server.pid, signal.SIGTERM)
         server.wait(_SECONDS_TO_END)
-    with contextlib.suppress(ProcessLookupError):  # Its workers may outlive it.
+    with contextlib.suppress(ProcessLookupError):  # The server's workers may outlive it.
         os.killpg(server.pid, signal.SIGKILL)
     server.wait()
 

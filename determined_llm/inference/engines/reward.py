@@ -1,75 +1,106 @@
 """The engine of a reward model, whose answer to a conversation is a score."""
 
-import itertools
-from collections.abc import Iterator
+import collections
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from determined_llm.config.inference_settings import EngineConfig
 from determined_llm.forward import Forward
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.scores import score
-from determined_llm.inference.engines.finite import NOT_FINITE
-from determined_llm.inference.requests import Answer, Prompt, Request
+from determined_llm.inference.engines import Optimization
+from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.requests import NOT_FINITE, Answer, Prompt, Request
 from determined_llm.models.configs import position_limit
-from determined_llm.plan import Plan
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
+_REQUESTS_IN_A_PASS = 64
+_LIMIT_IF_NONE_IS_STATED = 2**17
+
 
 class ScoreEngine:
-    def __init__(
-        self, plan: Plan, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-    ) -> None:
-        self._tokenizer, self._chat = tokenizer, ChatFormat(tokenizer, None)
-        self._padding = model.config.get_text_config().pad_token_id
-        self._limit = position_limit(model.config) or 2**17
-        self._rows, self._tokens = plan.job.engine.batch_size or 64, plan.batch.max_tokens
-        reason, _ = make_flat(model, self._limit, together=plan.dims.splits_weights)
-        self._forward: Forward = (PaddedForward if reason else FlatForward)(model, model.device)
-        self.paths: dict[str, tuple[object, str | None]] = {
-            "forward": ("padded" if reason else "flat", reason)
-        }
+    """An `Engine` that scores the oldest requests in one forward pass at each poll."""
+
+    def __init__(self, settings: EngineConfig, model: InferenceModel) -> None:
+        weights = model.weights
+        self._renderer = model.spec.renderer()
+        self._pad_token = weights.config.get_text_config().pad_token_id
+        self._position_limit = position_limit(weights.config) or _LIMIT_IF_NONE_IS_STATED
+        self._max_requests = settings.batch_size or _REQUESTS_IN_A_PASS
+        self._max_tokens = model.plan.batch.max_tokens
+        self._submitted: collections.deque[Request] = collections.deque()
+
+        why_padded, _ = make_flat(weights, self._position_limit, together=model.runs_in_step)
+        forward_class = PaddedForward if why_padded else FlatForward
+        self._forward: Forward = forward_class(weights, weights.device)
+        taken = "padded" if why_padded else "flat"
+        self.optimizations = {"forward": Optimization(taken, why_padded)}
+
+    def has_room(self) -> bool:
+        """Return whether fewer requests are waiting than one pass may take."""
+        return len(self._submitted) < self._max_requests
+
+    def submit(self, request: Request) -> None:
+        """Queue a request for a later poll."""
+        self._submitted.append(request)
+
+    @torch.no_grad()
+    def poll(self) -> list[Answer]:
+        """Score the oldest requests, as many as fit one pass, and return their answers."""
+        answers, sequences = self._next_batch()
+        if not sequences:
+            return answers
+        scores = iter(score(self._forward, sequences, self._pad_token).tolist())
+        for answer in answers:
+            if answer.error:
+                continue
+            own_scores = [next(scores) for _ in _sides(answer.request)]
+            if np.isfinite(own_scores).all():
+                answer.scores = own_scores
+            else:
+                answer.error = f"{answer.request.where}: {NOT_FINITE}"
+        return answers
+
+    def close(self) -> None:
+        """Drop the requests that are still waiting."""
+        self._submitted.clear()
+
+    def _next_batch(self) -> tuple[list[Answer], list[np.ndarray]]:
+        """Return answers that lack their scores, and the tokens of those that have no error."""
+        answers: list[Answer] = []
+        sequences: list[np.ndarray] = []
+        while self._submitted and len(answers) < self._max_requests:
+            request = self._submitted.popleft()
+            error = request.problem
+            if not error:
+                try:
+                    sequences += [self._encode(side, request.where) for side in _sides(request)]
+                except UserError as refusal:
+                    error = str(refusal)
+            answers.append(Answer(request, error=error))
+            if sum(map(len, sequences)) >= self._max_tokens:
+                break
+        return answers, sequences
 
     def _encode(self, prompt: Prompt, where: str) -> np.ndarray:
         if isinstance(prompt, Chat):
-            prompt = self._chat.encode_whole(prompt, where)
-        tokens = (
-            self._tokenizer(prompt, verbose=False)["input_ids"]
-            if isinstance(prompt, str)
-            else prompt
-        )
-        if not 0 < len(tokens) < self._limit:
+            prompt = self._renderer.scored(prompt, where)
+        elif isinstance(prompt, str):
+            prompt = self._renderer.text_prompt(prompt, where)
+        tokens = prompt.input_ids.tolist() if isinstance(prompt, Example) else prompt
+        if not 0 < len(tokens) < self._position_limit:
             raise UserError(
                 f"{where}: it has {len(tokens):,} tokens, and the model takes 1 to "
-                f"{self._limit - 1:,}. Shorten it."
+                f"{self._position_limit - 1:,}. Shorten it."
             )
         return np.array(tokens)
 
-    @torch.no_grad()
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        while first := next(requests, None):
-            answers, rows = [], list[np.ndarray]()
-            for request in itertools.chain([first], itertools.islice(requests, self._rows - 1)):
-                answers.append(answer := Answer(request, error=request.problem))
-                try:
-                    prompts = (
-                        []
-                        if request.problem
-                        else [request.prompt, *filter(None, [request.rejected])]
-                    )
-                    rows += [self._encode(prompt, request.where) for prompt in prompts]
-                except UserError as error:
-                    answer.error = str(error)
-                if sum(map(len, rows)) >= self._tokens:
-                    break
-            scores = iter(score(self._forward, rows, self._padding).tolist() if rows else ())
-            for answer in (answer for answer in answers if not answer.error):
-                answer.scores = list(itertools.islice(scores, 2 if answer.request.rejected else 1))
-                if not np.isfinite(answer.scores).all():
-                    answer.scores, answer.error = None, f"{answer.request.where}: {NOT_FINITE}"
-            yield answers
+
+def _sides(request: Request) -> list[Prompt]:
+    """Return what is to be scored: the prompt, and the rejected side if the row is a pair."""
+    return [request.prompt, request.rejected] if request.rejected else [request.prompt]

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ import requests as http
 
 from determined_llm.config.inference_settings import EngineConfig
 from determined_llm.inference.engines.server import ServerEngine
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.lora_limits import is_plain_lora
@@ -27,131 +27,132 @@ from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
 
-_PATH = "hyperparameters.engine"
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_SECTION = "hyperparameters.engine"
+_SERVED_NAME = "model"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's `--max-lora-rank` takes only these.
 _STARTS_WITHOUT_AN_ANSWER = 4
-# They describe this job's processes and packages, and would mislead the server's.
+_QUOTED_LOG_BYTES = 2000
+# These describe this job's processes and packages, and would mislead the server's.
 _OUR_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+|PYTHON(PATH|USERBASE)|DET_\w+"
 )
 
 
 def find_program(settings: EngineConfig) -> list[str]:
-    command = (
-        [settings.command] if shutil.which(settings.command) else shlex.split(settings.command)
-    )
+    """Return `engine.command` as a list of words. Raise UserError if no such program exists."""
+    # A program's path may hold spaces, so it is tried whole first.
+    is_one_word = shutil.which(settings.command)
+    command = [settings.command] if is_one_word else shlex.split(settings.command)
     if not command or not shutil.which(command[0]):
         raise UserError(
-            f"{_PATH}.command: there is no program {settings.command}. Install vLLM in an "
+            f"{_SECTION}.command: there is no program {settings.command}. Install vLLM in an "
             "environment of its own, and name its `bin/vllm`."
         )
     return command
 
 
 def model_arguments(spec: ModelSpec) -> list[str]:
-    location, settings = spec.location, spec.settings
-    arguments = [location.weights, "--generation-config", "vllm"]  # No sampling of the model's own.
-    arguments += ["--served-model-name", "base" if location.adapter else "model"]
+    """Return the arguments of `vllm serve` that load this model, with its adapter if it has one.
+
+    Raises UserError for an adapter that vLLM would apply wrongly.
+    """
+    location = spec.location
+    # vLLM's defaults for sampling hold, and not those that the model has saved.
+    arguments = [location.weights, "--generation-config", "vllm"]
+    arguments += ["--served-model-name", "base" if location.adapter else _SERVED_NAME]
     if location.tokenizer != location.weights:
         arguments += ["--tokenizer", location.tokenizer]
     if commit := location.commits.get(location.weights):
         arguments += ["--revision", commit]
-    arguments += ["--dtype", settings.dtype] if settings.dtype else []
-    arguments += ["--trust-remote-code"] * settings.trust_remote_code
+    if spec.settings.dtype:
+        arguments += ["--dtype", spec.settings.dtype]
+    if spec.settings.trust_remote_code:
+        arguments.append("--trust-remote-code")
     if not location.adapter:
         return arguments
+
     lora = files.read_json(location.adapter / "adapter_config.json")
     rank = max([lora["r"], *(lora.get("rank_pattern") or {}).values()])
     if location.quantization or rank > _LORA_RANKS[-1] or not is_plain_lora(location.adapter):
         raise UserError(
-            f"{_PATH}.name: vLLM would not apply this adapter as it was trained. Merge it with "
+            f"{_SECTION}.name: vLLM would not apply this adapter as it was trained. Merge it with "
             "`detllm export`, and name the result."
         )
-    arguments += [
-        "--enable-lora",
-        "--max-lora-rank",
-        str(next(r for r in _LORA_RANKS if r >= rank)),
-    ]
-    return [
-        *arguments,
-        "--lora-modules",
-        json.dumps({"name": "model", "path": str(location.adapter)}),
-    ]
+    max_rank = min(allowed for allowed in _LORA_RANKS if allowed >= rank)
+    module = json.dumps({"name": _SERVED_NAME, "path": str(location.adapter)})
+    return [*arguments, "--enable-lora", "--max-lora-rank", str(max_rank), "--lora-modules", module]
 
 
 class VllmEngine(ServerEngine):
-    concurrency = 256
+    """A `ServerEngine` whose first request starts the server, and whose `close` ends it.
 
-    def __init__(self, settings: EngineConfig, spec: ModelSpec, ranks: Ranks) -> None:
-        super().__init__(settings, "model")
-        self._key, self._session.trust_env = secrets.token_hex(16), False  # No proxy for loopback.
-        self._command = [*find_program(settings), "serve", *model_arguments(spec)]
-        self._variables = {k: v for k, v in os.environ.items() if not _OUR_VARIABLES.fullmatch(k)}
-        self._variables |= {
-            "VLLM_API_KEY": self._key,
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_NO_USAGE_STATS": "1",
-        }
+    A server that dies is started again. It runs under the script `guard.py`, which ends it even
+    if this process is killed. Each rank has a server on its own GPU, unless
+    `engine.tensor_parallel` is set: then only rank 0 may submit, and its server takes all GPUs.
+    """
+
+    default_concurrency = 256
+
+    def __init__(self, settings: EngineConfig, model: InferenceModel) -> None:
+        super().__init__(settings, model)
+        self._model_name = _SERVED_NAME
+        self._key = secrets.token_hex(16)
+        self._session.trust_env = False  # No proxy is to be used for loopback.
+        self._command = [*find_program(settings), "serve", *model_arguments(model.spec)]
+        self._variables = _server_variables(self._key)
+        ranks = model.ranks
         if not settings.tensor_parallel:
-            visible = os.environ.get(
-                "CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks.local_size)))
-            )
-            self._variables["CUDA_VISIBLE_DEVICES"] = "".join(
-                visible.split(",")[ranks.local_rank :][:1]
-            )
+            self._variables["CUDA_VISIBLE_DEVICES"] = _own_gpu(ranks)
         elif ranks.local_size < ranks.size:
-            raise UserError(f"{_PATH}.tensor_parallel: it serves the slots of one node. Remove it.")
+            raise UserError(
+                f"{_SECTION}.tensor_parallel: it serves the slots of one node. Remove it."
+            )
         else:
             self._command += ["--tensor-parallel-size", str(ranks.size)]
-        tuned = spec.location.adapter and spec.location.adapter / "generation_config.json"
-        stops = files.read_json(tuned).get("eos_token_id") if tuned and tuned.exists() else None
-        self._stops = {"stop_token_ids": stops} if isinstance(stops, list) else {}
+        self._adapters_stops = _adapters_stops(model.spec)
         self._guard: subprocess.Popen | None = None
-        self._lock, self._starts = threading.Lock(), 0
+        self._guard_lock = threading.Lock()
+        self._starts_since_an_answer = 0
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It is open as long as the engine.
 
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        with tempfile.TemporaryFile() as self._log:
-            try:
-                for answers in super().answers(requests):
-                    self._starts = 0 if answers else self._starts
-                    yield answers
-            finally:
-                self._closed.set()
-                with self._lock:
-                    self._stop()
+    def poll(self) -> list[Answer]:
+        """Wait a moment for answers, as `ServerEngine.poll` does."""
+        answers = super().poll()
+        if answers:
+            self._starts_since_an_answer = 0
+        return answers
 
-    def _complete(self, body: dict[str, Any]) -> dict[str, Any]:
-        return self._stops | super()._complete(body)
+    def close(self) -> None:
+        """Send nothing more, and wait until the server has ended."""
+        super().close()
+        with self._guard_lock:
+            self._stop_server()
+        self._log.close()
+
+    def _body_of(self, request: Request) -> dict[str, Any]:
+        return self._adapters_stops | super()._body_of(request)
 
     def _post(self, request: Request) -> http.Response:
-        with self._lock:  # The job's own thread goes on meanwhile, and can be paused.
+        # A request's thread starts the server, so that the job can be paused meanwhile.
+        with self._guard_lock:
             while not self._guard or self._guard.poll() is not None:
-                self._start()
+                self._start_server()
         return super()._post(request)
 
-    def _start(self) -> None:
-        self._wait(0)
-        if self._guard and (not self._has_answered or self._starts >= _STARTS_WITHOUT_AN_ANSWER):
-            self._log.seek(max(self._log.seek(0, os.SEEK_END) - 2000, 0))
-            said = self._without_key(self._log.read().decode(errors="replace"))
-            raise (Outage if self._has_answered else UserError)(
-                f"{_PATH}: the vLLM server has ended. Finished rows are kept. Check "
-                f"`engine.arguments` and the card's memory. Its last lines:\n{said}"
-            )
+    def _start_server(self) -> None:
+        """Start the server, and wait until it is healthy or has died."""
+        self._wait(0)  # This raises if the engine has been closed.
+        if self._guard:
+            self._refuse_hopeless_restart()
         log.info("The server has ended. Starting it again." if self._guard else "Starting vLLM.")
-        self._stop()
+        self._stop_server()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-        command = [
-            *self._command,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            *self._settings.arguments,
-        ]
-        self._url, self._starts = f"http://127.0.0.1:{port}/v1", self._starts + 1
-        self._guard = guard = subprocess.Popen(
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        command = [*self._command, *address, *self._settings.arguments]
+        self._url = f"http://127.0.0.1:{port}/v1"
+        self._starts_since_an_answer += 1
+        self._guard = subprocess.Popen(
             [sys.executable, "-I", Path(__file__).with_name("guard.py"), *command],
             stdin=subprocess.PIPE,
             stdout=self._log,
@@ -159,8 +160,21 @@ class VllmEngine(ServerEngine):
             env=self._variables,
             start_new_session=True,  # Ctrl-C is for the job, which pauses first.
         )
-        while guard.poll() is None and not self._is_healthy(port):
+        while self._guard.poll() is None and not self._is_healthy(port):
             self._wait(0.2)
+
+    def _refuse_hopeless_restart(self) -> None:
+        """Raise, quoting the server's log, if it never answered or keeps dying before it does."""
+        if self._has_answered and self._starts_since_an_answer < _STARTS_WITHOUT_AN_ANSWER:
+            return
+        size = self._log.seek(0, os.SEEK_END)
+        self._log.seek(max(size - _QUOTED_LOG_BYTES, 0))
+        last_lines = self._without_key(self._log.read().decode(errors="replace"))
+        error_class = Outage if self._has_answered else UserError
+        raise error_class(
+            f"{_SECTION}: the vLLM server has ended. Finished rows are kept. Check "
+            f"`engine.arguments` and the card's memory. Its last lines:\n{last_lines}"
+        )
 
     def _is_healthy(self, port: int) -> bool:
         try:
@@ -168,7 +182,37 @@ class VllmEngine(ServerEngine):
         except http.RequestException:
             return False
 
-    def _stop(self) -> None:
+    def _stop_server(self) -> None:
         if self._guard and self._guard.stdin:
-            self._guard.stdin.close()
+            self._guard.stdin.close()  # This tells the guard to end the server.
             self._guard.wait()
+
+
+def _server_variables(key: str) -> dict[str, str]:
+    """Return the server's environment, in which it demands `key` and listens on loopback only."""
+    inherited = {
+        name: value for name, value in os.environ.items() if not _OUR_VARIABLES.fullmatch(name)
+    }
+    return inherited | {
+        "VLLM_API_KEY": key,
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+
+
+def _own_gpu(ranks: Ranks) -> str:
+    """Return this rank's entry of CUDA_VISIBLE_DEVICES, or "" if that lists too few."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return str(ranks.local_rank)
+    gpus = visible.split(",")
+    return gpus[ranks.local_rank] if ranks.local_rank < len(gpus) else ""
+
+
+def _adapters_stops(spec: ModelSpec) -> dict[str, Any]:
+    """Return the part of a request that names an adapter's end tokens. vLLM knows the base's."""
+    if not spec.location.adapter:
+        return {}
+    path = spec.location.adapter / "generation_config.json"
+    tokens = files.read_json(path).get("eos_token_id") if path.exists() else None
+    return {"stop_token_ids": tokens} if isinstance(tokens, list) else {}

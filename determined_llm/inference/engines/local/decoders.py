@@ -1,4 +1,13 @@
-"""Two ways to each row's next logits: all rows in one pass, or each on the model's own cache."""
+"""Two ways to get each row's next logits: all rows in one pass, or each on the model's own cache.
+
+Both decoders are used alike. A row is `start`ed, passed to `logits` once as *starting* and then as
+*answering*, with one new token each time, and at last `finish`ed:
+
+    decoder.start(row, answering=[], starting=[])
+    row.tokens.append(int(decoder.logits([], [row]).argmax()))
+    row.tokens.append(int(decoder.logits([row], []).argmax()))
+    decoder.finish(row)
+"""
 
 import contextlib
 import dataclasses
@@ -6,177 +15,222 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from determined_llm.forward import kernels
-from determined_llm.forward.reach import Reach, correct_temperature
-from determined_llm.inference.engines.local.attention import Kind
+from determined_llm.forward.attention_layers import AttentionSettings, Reach, correct_temperature
 from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
-from determined_llm.inference.engines.local.cuda import SpanCache, SpanPass
-from determined_llm.inference.engines.local.graphs import Graphs, power_of_two
-from determined_llm.inference.engines.local.kv_cache import Cache, Context, Pass, table_of, upload
-from determined_llm.inference.engines.local.norms import fused_norms
-from determined_llm.inference.engines.local.recurrent import States
+from determined_llm.inference.engines.local.cuda import Graphs, SpanCache, SpanPass, power_of_two
+from determined_llm.inference.engines.local.kv_cache import (
+    SLOTS,
+    Context,
+    KVCache,
+    table_of,
+    upload,
+)
+from determined_llm.inference.engines.local.passes import Pass
+from determined_llm.inference.engines.local.recurrent import RecurrentStates
 from determined_llm.models import upstream
+from determined_llm.models.forwards import Forwards, replacing_forwards
 from determined_llm.models.loading import causal_lm_of
-from determined_llm.models.traits import mixers_of
+from determined_llm.models.traits import is_llama_norm, mixers_of
 
-_NAME = "detllm_blocks"
-_LEAST_SHARED = 4
-_LEAST_BOUND = 256
-_current: list[Callable[..., Tensor]] = []
+_ATTENTION_NAME = "detllm_blocks"
+_LEAST_BORROWED_TOKENS = 4
+_LEAST_BOUND_ON_LENGTHS = 256  # Each higher bound is twice the last, and has graphs of its own.
+# The names under which transformers' models return their cache, and take it back.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# transformers calls attention by a registered name. This stack holds what that name stands for.
+_attention_functions: list[Callable[..., Tensor]] = []
 
 
 def _attention(module: torch.nn.Module, *tensors: Tensor, **options: object) -> tuple[Tensor, None]:
-    return _current[-1](module, tensors[0], tensors[1], tensors[2], options), None
+    query, key, value = tensors[:3]
+    return _attention_functions[-1](module, query, key, value, options), None
 
 
-AttentionInterface.register(_NAME, _attention)
+AttentionInterface.register(_ATTENTION_NAME, _attention)
 
 
 def rotary_switch(model: PreTrainedModel) -> float:
-    """The length past which the rotary embedding changes, for all tokens of a pass."""
+    """Return the length past which the rotary embedding changes for all tokens of a pass.
+
+    For most models it never does, and the result is infinity.
+    """
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     is_long = rope.get("rope_type") == "longrope"
     return rope["original_max_position_embeddings"] if is_long else math.inf
 
 
 class SequentialDecoder:
-    """For any model. A tree must have a single path."""
+    """Runs one row at a time, on the model's own cache. It suits any model, and is slow.
+
+    A row's tree must hold a single choice, since the model applies its usual causal mask.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._model, self._switch = model, rotary_switch(model)
-        self._states: dict[Context, dict[str, object]] = {}
+        self._model = model
+        self._rotary_switch = rotary_switch(model)
+        self._caches: dict[Context, dict[str, object]] = {}
 
     def has_room(self, row: Context) -> bool:
+        """Return True, since each row has a cache of its own."""
         return True
 
     def start(
         self, row: Context, answering: Sequence[Context], starting: Sequence[Context]
     ) -> None:
-        self._states[row] = {}
+        """Begin a row with an empty cache. Nothing is shared with the other rows."""
+        self._caches[row] = {}
 
     def finish(self, row: Context) -> None:
-        del self._states[row]
+        """Free the row's cache."""
+        del self._caches[row]
 
     def reset(self) -> None:
-        self._states.clear()
+        """Free the caches of all rows."""
+        self._caches.clear()
 
     def logits(self, answering: Sequence[Context], starting: Sequence[Context]) -> Tensor:
-        return torch.cat([self._next(row) for row in (*answering, *starting)])
+        """Return the next logits of all the rows, as `PagedDecoder.logits` does."""
+        return torch.cat([self._logits_of(row) for row in (*answering, *starting)])
 
-    def _next(self, row: Context) -> Tensor:
-        state = {} if row.known == self._switch else self._states[row]
-        ids = torch.tensor([row.tokens[row.known if state else 0 :]], device=self._model.device)
-        output = self._model(input_ids=ids, use_cache=True, **state)
-        names = ("cache", "past_key_values", "cache_params")
-        self._states[row] = {name: output[name] for name in names if name in output}
-        row.known = len(row.tokens)
-        return output.logits[0, row.trunk - 1 - len(row.tokens) :].float()
+    def _logits_of(self, row: Context) -> Tensor:
+        # At the switch, all earlier keys are stale, and the whole row is computed again.
+        cache = {} if row.cached == self._rotary_switch else self._caches[row]
+        new_tokens = row.tokens[row.cached :] if cache else row.tokens
+        input_ids = torch.tensor([new_tokens], device=self._model.device)
+        output = self._model(input_ids=input_ids, use_cache=True, **cache)
+        self._caches[row] = {name: output[name] for name in _CACHE_NAMES if name in output}
+        row.cached = len(row.tokens)
+        tree_tokens = len(row.tokens) - row.trunk
+        return output.logits[0, -1 - tree_tokens :].float()
 
 
 @dataclasses.dataclass(frozen=True)
 class Speedups:
+    """The techniques of `cuda.py` that a `PagedDecoder` uses. On a CPU, it uses none."""
+
     spans: bool = False
-    """Whether the cache is an accelerator's. The others need that."""
+    """Whether the cache is a `SpanCache`, and norms are fused. The other two need this."""
     flash: bool = False
+    """Whether the flash kernel attends, in the layers that it suits."""
     graphs: bool = False
+    """Whether passes in which no row starts are replayed as CUDA graphs."""
 
 
 class PagedDecoder:
-    """For a model whose layers mix tokens only in ways that we can keep apart for each row."""
+    """Runs all rows in one pass, with our attention over a shared KV cache in blocks.
+
+    It suits a model whose layers mix tokens only through attention and through *mixers*, the
+    recurrent and convolution layers whose state we can keep for each row. `reaches` says how far
+    back each attention module sees.
+    """
 
     def __init__(
         self, model: PreTrainedModel, reaches: Mapping[torch.nn.Module, Reach], speedups: Speedups
     ) -> None:
-        self._model, self._causal_lm, self.speedups = model, causal_lm_of(model), speedups
-        self._device, self.reaches, self.mixers = model.device, reaches, mixers_of(self._causal_lm)
-        self._norms = fused_norms(self._causal_lm) if speedups.spans else {}
+        self._model = model
+        self._causal_lm = causal_lm_of(model)
+        self._device = model.device
+        self.reaches = reaches
+        self.speedups = speedups
+        self.mixers = mixers_of(self._causal_lm)
+        self._norms = _fused_norms(self._causal_lm) if speedups.spans else {}
         self.reset()
 
     def reset(self) -> None:
-        """Frees all memory, and keeps nothing that depends on the weights."""
-        self.cache: Cache = (SpanCache if self.speedups.spans else BlockCache)(math.inf)
-        self.states = States(self.mixers)
+        """Forget all rows, free all memory, and keep nothing that depends on the weights."""
+        self.cache: KVCache = SpanCache(math.inf) if self.speedups.spans else BlockCache(math.inf)
+        self.states = RecurrentStates(self.mixers)
         self.last_pass: Pass | None = None
-        self._lender: Context | None = None  # The newest row to finish, kept for its prefix.
-        self._graphs: dict[tuple[int, int], Graphs] = {}
+        self._lender: Context | None = None  # The last row to finish, kept for its prefix.
+        self._graphs: Graphs | None = None
+        self._capacities_of_graphs = (0, 0)
 
     def has_room(self, row: Context) -> bool:
+        """Return whether the cache can take this new row, however long the row grows."""
         return self.cache.has_room(row)
 
     def start(
         self, row: Context, answering: Sequence[Context], starting: Sequence[Context]
     ) -> None:
-        """Tokens that begin another row too are copied from it, not computed."""
-        if not self.cache.has_room(row) and not answering and not starting:
-            self._keep(None)
-        equal = (other for other in starting if other.tokens == row.tokens and not other.tree)
-        row.twin = None if row.tree else next(equal, None)
+        """Give a new row its place, beside the rows that the coming pass has so far.
+
+        First tokens that the row shares with another row will be copied, not computed.
+        """
+        if not answering and not starting and not self.cache.has_room(row):
+            self._replace_lender(None)
+        twins = (other for other in starting if not other.tree and row.is_twin_of(other))
+        row.twin = None if row.tree else next(twins, None)
         if row.twin:
-            row.known, row.borrowed = len(row.tokens), row.twin.sources(len(row.tokens))
-        elif not self.mixers:  # Their state is known only at a row's end.
-            self._borrow(row, [*answering, *starting, *filter(None, [self._lender])])
+            row.cached = len(row.tokens)
+            row.borrowed = row.twin.sources(row.cached)
+        elif not self.mixers:  # A mixer's state is known only at a row's end.
+            finished = [self._lender] if self._lender else []
+            _borrow_longest_prefix(row, [*answering, *starting, *finished])
         self.cache.make_room(row)
         self.states.make_room(row)
 
-    def _borrow(self, row: Context, others: Sequence[Context]) -> None:
-        tokens, trunk, least = row.tokens, row.trunk, _LEAST_SHARED
-        for other in others:  # There may be a thousand, and one token rules most of them out.
-            if least >= trunk:
-                return
-            if len(other.tokens) > least and other.tokens[least - 1] == tokens[least - 1]:
-                # A row that is answering has a last token that no pass has seen.
-                most = min(trunk, other.trunk) - 1
-                same = np.equal(tokens[:most], other.tokens[:most])
-                if (shared := int(np.argmin(np.append(same, False)))) >= least:
-                    row.known, row.borrowed, least = shared, other.sources(shared), shared + 1
-
     def finish(self, row: Context) -> None:
+        """End a row. It keeps its blocks until the next row ends, so that others can borrow."""
         self.states.release(row)
-        self._keep(row)
+        self._replace_lender(row)
 
-    def _keep(self, lender: Context | None) -> None:
+    def _replace_lender(self, lender: Context | None) -> None:
         if self._lender:
             self.cache.release(self._lender)
         self._lender = lender
 
     def logits(self, answering: Sequence[Context], starting: Sequence[Context]) -> Tensor:
-        """In fp32: a line for each row, and one more for each token of its tree."""
+        """Run one pass, and return fp32 logits of shape (lines, vocabulary).
+
+        Each row has a line for its next token, the answering rows first. A row with a tree has a
+        line for each node instead.
+        """
         rows = [*answering, *starting]
         for row in answering:
             self.cache.make_room(row)
         table = table_of(answering)
-        longest = power_of_two(max(_LEAST_BOUND, *(len(row.tokens) for row in rows)))
+        longest = power_of_two(max(_LEAST_BOUND_ON_LENGTHS, *(len(row.tokens) for row in rows)))
         step = functools.partial(self._step, answering, starting, longest)
         if self.speedups.graphs and not starting:
-            if (sizes := (self.cache.capacity, self.states.capacity)) not in self._graphs:
-                self._graphs = {sizes: Graphs(self._device)}
-            logits = self._graphs[sizes].run(step, table, longest)
+            logits = self._current_graphs().run(step, table, longest)
         else:
             logits = step(upload(table, self._device))
         for row in rows:
-            row.known, row.borrowed, row.twin = len(row.tokens), None, None
+            row.cached = len(row.tokens)
+            row.borrowed = None
+            row.twin = None
         return logits.float()
+
+    def _current_graphs(self) -> Graphs:
+        """Return the graphs so far, or a new set if a pool has grown and so moved."""
+        capacities = (self.cache.capacity, self.states.capacity)
+        if self._graphs is None or capacities != self._capacities_of_graphs:
+            self._graphs = Graphs(self._device)
+            self._capacities_of_graphs = capacities
+        return self._graphs
 
     def _step(
         self, answering: Sequence[Context], starting: Sequence[Context], longest: int, table: Tensor
     ) -> Tensor:
+        """Call the model once. This is what a CUDA graph captures."""
         current: Pass
         if self.speedups.spans:
-            current = SpanPass(self.cache, table, starting, longest, self.speedups.flash)
+            current = SpanPass(self.cache, table, starting, longest, flash=self.speedups.flash)
         else:
             current = BlockPass(self.cache, table, starting, answering)
-        with self._attending(current), self.states.serving(current, table[3], starting):
+        with self._attending(current), self.states.serving(current, table[SLOTS], starting):
             output = self._model(
                 input_ids=current.input_ids,
                 position_ids=current.position_ids,
-                # Or the model would build one.
+                # Nothing reads this mask. Without it, the model would build one.
                 attention_mask=torch.zeros(1, 1, 1, 1, device=self._device),
-                logits_to_keep=current.wanted,
+                logits_to_keep=current.logits_to_keep,
                 use_cache=False,
             )
         self.last_pass = current
@@ -184,17 +238,50 @@ class PagedDecoder:
 
     @contextlib.contextmanager
     def _attending(self, current: Pass) -> Iterator[None]:
+        """Within this block, the model's attention goes through `current`."""
+
         def attend(
             layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Mapping
         ) -> Tensor:
-            kind = Kind.of(self.reaches[layer], options, query.shape[3])
-            return current(
-                correct_temperature(layer, query, current.position_ids), key, value, kind
-            )
+            settings = AttentionSettings.of(self.reaches[layer], options, query.shape[3])
+            query = correct_temperature(layer, query, current.position_ids)
+            return current(query, key, value, settings)
 
-        _current.append(attend)
+        _attention_functions.append(attend)
         try:
-            with upstream.attention_named(self._causal_lm, _NAME), kernels.using(self._norms):
+            with (
+                upstream.attention_named(self._causal_lm, _ATTENTION_NAME),
+                replacing_forwards(self._norms),
+            ):
                 yield
         finally:
-            _current.pop()
+            _attention_functions.pop()
+
+
+def _borrow_longest_prefix(row: Context, others: Sequence[Context]) -> None:
+    """Arrange for a new row to copy its first tokens from the row that shares the most of them."""
+    tokens = row.tokens
+    trunk = row.trunk
+    to_beat = _LEAST_BORROWED_TOKENS - 1
+    for other in others:
+        if to_beat + 1 >= trunk:
+            return
+        # There may be a thousand others, and one token rules most of them out.
+        if len(other.tokens) > to_beat + 1 and other.tokens[to_beat] == tokens[to_beat]:
+            shared = row.shared_length(other)
+            if shared > to_beat:
+                row.cached = shared
+                row.borrowed = other.sources(shared)
+                to_beat = shared
+
+
+def _fused_norms(model: torch.nn.Module) -> Forwards:
+    """Return a `forward` of one kernel for each RMS norm. Written out, a norm takes eight."""
+    norms = [module for module in model.modules() if is_llama_norm(module)]
+    return {norm: functools.partial(_fused_norm, norm) for norm in norms}
+
+
+def _fused_norm(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
+    if hidden.dtype != norm.weight.dtype:  # The kernel takes one type.
+        return type(norm).forward(norm, hidden)
+    return F.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)

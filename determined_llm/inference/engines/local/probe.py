@@ -1,4 +1,7 @@
-"""Finds the fastest way to decode that gives the model's own logits, on the device at hand."""
+"""Finds the fastest way to decode that gives the model's own logits, on the device at hand.
+
+Each way is tried on a few random tokens, and compared with the model's plain forward pass.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -6,8 +9,9 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.forward import probe
-from determined_llm.forward.reach import Reach, measure_attention
+from determined_llm.forward.attention_layers import Reach, measure_attention
+from determined_llm.forward.probe import check_against, random_tokens, why_not
+from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local.choices import Tree
 from determined_llm.inference.engines.local.cuda import SpanPass
 from determined_llm.inference.engines.local.decoders import PagedDecoder, Speedups
@@ -20,92 +24,132 @@ _LONGEST_MEASURED = 2**18  # No window or chunk is nearly as long.
 
 
 class Proved(NamedTuple):
+    """What the probe found out about decoding one model."""
+
     decoder: PagedDecoder | None
-    paths: dict[str, tuple[object, str | None]]
-    """Those taken, each with the reason if it is not the fastest."""
+    """The fastest paged decoder that is right, or None if rows must run one at a time."""
+    optimizations: dict[str, Optimization]
     block_bytes: int = 0
+    """The size of one block of the KV cache, over all layers."""
     row_bytes: int = 0
+    """The size of the state that recurrent layers keep for one row."""
 
 
 def device_kind(model: PreTrainedModel) -> str:
+    """Return the type of the model's device, such as "cpu" or "cuda"."""
     return str(model.device.type)
 
 
 def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> Proved:
-    causal_lm, reaches = causal_lm_of(model), dict[torch.nn.Module, Reach]()
+    """Try the paged decoder with each speed-up that the device has, for rows up to `max_length`.
+
+    `in_step` says that the ranks hold parts of one model. All must then call this function, and
+    all get the same verdict.
+    """
+    causal_lm = causal_lm_of(model)
+    reaches: dict[torch.nn.Module, Reach] = {}
 
     def prove(decoder: PagedDecoder) -> None:
-        # A model of recurrent layers alone has no attention to replace.
-        if not reaches and (upstream.can_replace_attention(causal_lm) or not mixers_of(causal_lm)):
+        # The measuring is part of the first proof, because it too may refuse the model. A model of
+        # recurrent layers alone has no attention to measure.
+        has_attention = upstream.can_replace_attention(causal_lm) or not mixers_of(causal_lm)
+        if has_attention and not reaches:
             layers = measure_attention(causal_lm, min(max_length, _LONGEST_MEASURED))
             reaches.update({module: layer.reach for module, layer in layers.items()})
-        _prove(decoder, model)
+        _prove_decoding(decoder, model)
 
     def attempt(speedups: Speedups) -> tuple[PagedDecoder, str | None]:
+        """Return a decoder, and why it must not be used if it must not."""
         decoder = PagedDecoder(model, reaches, speedups)
-        return decoder, probe.why_not(model, lambda: prove(decoder), in_step)
+        return decoder, why_not(model, lambda: prove(decoder), in_step)
 
-    kind, why_gathered = device_kind(model), None
-    decoder, reason = attempt(Speedups(spans=kind != "cpu", flash=kind == "cuda"))
-    if reason and kind == "cuda":
-        why_gathered, (decoder, reason) = reason, attempt(Speedups(spans=True))
-    if reason:
-        return Proved(None, {"decoding": ("row by row", reason)})
-    paths: dict[str, tuple[object, str | None]] = {"decoding": ("paged", None)}
-    sizes, last = (decoder.cache.block_bytes(), decoder.states.row_bytes()), decoder.last_pass
-    if kind == "cuda" and isinstance(last, SpanPass):
-        if not why_gathered and last.gathering_layers:
-            why_gathered = (
-                f"{last.gathering_layers} of {len(reaches)} layers have fp32 values, a soft "
-                "cap, chunks or a head size that the flash kernel lacks"
-            )
-        paths["decoding_attention"] = "gathered" if why_gathered else "flash", why_gathered
-        reason = "the ranks exchange values in each layer"
+    is_cuda = device_kind(model) == "cuda"
+    decoder, why_not_paged = attempt(Speedups(spans=device_kind(model) != "cpu", flash=is_cuda))
+    why_no_flash = None
+    if why_not_paged and is_cuda:
+        why_no_flash = why_not_paged
+        decoder, why_not_paged = attempt(Speedups(spans=True))
+    if why_not_paged:
+        return Proved(None, {"decoding": Optimization("row by row", why_not_paged)})
+
+    optimizations = {"decoding": Optimization("paged", None)}
+    block_bytes = decoder.cache.block_bytes()
+    row_bytes = decoder.states.row_bytes()
+    if is_cuda:
+        why_no_flash = why_no_flash or _why_layers_gather(decoder)
+        attention = "gathered" if why_no_flash else "flash"
+        optimizations["decoding_attention"] = Optimization(attention, why_no_flash)
+        why_no_graphs: str | None = "the ranks exchange values in each layer"
         if not in_step:
-            replaying, reason = attempt(dataclasses.replace(decoder.speedups, graphs=True))
-            decoder = decoder if reason else replaying
-        paths["decoding_graphs"] = not reason, reason
+            replaying, why_no_graphs = attempt(dataclasses.replace(decoder.speedups, graphs=True))
+            if not why_no_graphs:
+                decoder = replaying
+        optimizations["decoding_graphs"] = Optimization(not why_no_graphs, why_no_graphs)
     decoder.reset()
-    return Proved(decoder, paths, *sizes)
+    return Proved(decoder, optimizations, block_bytes, row_bytes)
 
 
-def _prove(decoder: PagedDecoder, model: PreTrainedModel) -> None:
+def _why_layers_gather(decoder: PagedDecoder) -> str | None:
+    """Return why some layers went without the flash kernel in the last pass, if some did."""
+    last_pass = decoder.last_pass
+    assert isinstance(last_pass, SpanPass)
+    if not last_pass.gathering_layers:
+        return None
+    return (
+        f"{last_pass.gathering_layers} of {len(decoder.reaches)} layers have fp32 values, a soft "
+        "cap, chunks or a head size that the flash kernel lacks"
+    )
+
+
+def _prove_decoding(decoder: PagedDecoder, model: PreTrainedModel) -> None:
+    """Raise unless the decoder is right while one row answers and another starts on its prefix."""
     causal_lm = causal_lm_of(model)
-    tokens = probe.random_tokens(causal_lm, 32).tolist()
-    first, second = Context(tokens[:7], 32), Context(tokens[:5] + tokens[10:20], 32)
+    tokens = random_tokens(causal_lm, 32).tolist()
+    first = Context(tokens[:7], max_length=32)
+    second = Context(tokens[:5] + tokens[10:20], max_length=32)
     decoder.start(first, [], [])
     decoder.logits([], [first])
     first.tokens.append(tokens.pop())
     decoder.start(second, [first], [])
     ours = decoder.logits([first], [second])
     # An accelerator takes another kernel where no row starts. The last step replays any graph.
-    orders = [(second, first), (first, second)] if decoder.speedups.spans else []
-    for rows in orders:
+    further_steps = [(second, first), (first, second)] if decoder.speedups.spans else []
+    for rows in further_steps:
         for row in rows:
             row.tokens.append(tokens.pop())
-        ours = torch.cat([ours, decoder.logits(rows, [])[[rows.index(first), rows.index(second)]]])
+        logits = decoder.logits(rows, [])
+        ours = torch.cat([ours, logits[[rows.index(first), rows.index(second)]]])
 
     def own() -> torch.Tensor:
-        each = [_own_logits(model, row.tokens)[-1 - len(orders) :] for row in (first, second)]
-        return torch.stack(each, 1).flatten(0, 1)
+        steps = 1 + len(further_steps)
+        by_row = [_own_logits(model, row.tokens)[-steps:] for row in (first, second)]
+        return torch.stack(by_row, 1).flatten(0, 1)
 
-    probe.check_against(causal_lm, ours, own)
+    check_against(causal_lm, ours, own)
 
 
 def why_no_trees(decoder: PagedDecoder, model: PreTrainedModel, in_step: bool) -> str | None:
-    """A recurrent layer may be unable to go on from a state with several tokens at once."""
-    trial = PagedDecoder(model, decoder.reaches, decoder.speedups)
+    """Return why the decoder cannot score a tree of choices in one pass, or None if it can.
+
+    A recurrent layer may be unable to go on from a state with several tokens at once. The test runs
+    on a new decoder like the given one. With `in_step`, all ranks must call this function.
+    """
+    causal_lm = causal_lm_of(model)
+    fresh = PagedDecoder(model, decoder.reaches, decoder.speedups)
 
     def prove() -> None:
-        tokens = probe.random_tokens(causal_lm_of(model), 12).tolist()
-        prompt, tree = tokens[:6], Tree([tokens[6:8], tokens[8:]])
+        tokens = random_tokens(causal_lm, 12).tolist()
+        prompt = tokens[:6]
+        last_choice = tokens[8:]
+        tree = Tree([tokens[6:8], last_choice])
         row = Context(prompt + tree.tokens, len(tokens), tree)
-        trial.start(row, [], [])
-        ours, path = trial.logits([], [row])[-3:], prompt + tokens[8:-1]
-        probe.check_against(causal_lm_of(model), ours, lambda: _own_logits(model, path)[-3:])
+        fresh.start(row, [], [])
+        ours = fresh.logits([], [row])[-3:]
+        check_against(causal_lm, ours, lambda: _own_logits(model, prompt + last_choice[:-1])[-3:])
 
-    return probe.why_not(model, prove, in_step)
+    return why_not(model, prove, in_step)
 
 
 def _own_logits(model: PreTrainedModel, tokens: list[int]) -> torch.Tensor:
+    """Return the logits of the model's plain pass, of shape (tokens, vocabulary)."""
     return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]

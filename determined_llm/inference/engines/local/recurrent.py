@@ -1,28 +1,31 @@
-"""The state of recurrent and convolution layers, kept for each row.
+"""The state of recurrent and convolution layers, which we call mixers, kept for each row.
 
-Such a layer runs as its family wrote it: once for all answering rows, as a batch, and once for each
-starting row. What it takes for transformers' cache is our `_Memory`.
+A mixer runs as its family wrote it: once for all answering rows, as a batch, and once for each
+starting row. In place of transformers' cache, it is given a `_MixerCache`.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from determined_llm.inference.engines.local.kv_cache import Context, Pass, upload
+from determined_llm.inference.engines.local.kv_cache import Context, upload
+from determined_llm.inference.engines.local.passes import Pass
+from determined_llm.models.forwards import replacing_forwards
 
-_Key = tuple[str, int]
-_Forward = Callable[..., Tensor]
+_StateName = tuple[str, int]
+"""The kind of a mixer's state, "conv" or "recurrent", and its index among those of that kind."""
+_MixerForward = Callable[..., Tensor]
 
 
-class _Memory:
-    """One layer's states for a batch. The methods are those that the layers call on a cache."""
+class _MixerCache:
+    """One mixer's states for a batch. The methods are those that mixers call on their cache."""
 
-    def __init__(self, states: dict[_Key, Tensor]) -> None:
+    def __init__(self, states: dict[_StateName, Tensor]) -> None:
         self.states = states
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
@@ -34,7 +37,9 @@ class _Memory:
     def update_conv_state(
         self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
     ) -> Tensor:
-        if (earlier := self.get_conv_state(layer_idx, state_idx)) is None:
+        """Return the inputs after the earlier ones, and keep the last for the next call."""
+        earlier = self.get_conv_state(layer_idx, state_idx)
+        if earlier is None:
             inputs = F.pad(inputs, (max(conv_kernel_size - inputs.shape[-1], 0), 0))
         else:
             inputs = torch.cat([earlier, inputs], -1)
@@ -52,48 +57,58 @@ class _Memory:
         return 0
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
-        """Rows know their own lengths."""
+        """Do nothing, since the rows know their own lengths."""
 
 
-class States:
-    """Each row has a slot in them. Slot 0 is for the idle rows that fill a graph's batch."""
+class RecurrentStates:
+    """Holds the mixers' states in pools: tensors whose first index is a row's `slot`.
+
+    Slot 0 is nobody's. The idle rows that fill up a CUDA graph's batch write there.
+    """
 
     def __init__(self, mixers: Sequence[torch.nn.Module]) -> None:
-        self._pools: dict[torch.nn.Module, dict[_Key, Tensor]] = {mixer: {} for mixer in mixers}
-        self._taken = bytearray([1])
+        self._pools: dict[torch.nn.Module, dict[_StateName, Tensor]] = {m: {} for m in mixers}
+        self._taken = bytearray([1])  # A byte for each slot, which is 0 if the slot is free.
         self.capacity = 0
+        """The number of slots that each pool has, or will have in the coming pass."""
 
     def make_room(self, row: Context) -> None:
-        if self._pools:
-            row.slot = (self._taken + b"\0").index(0)
-            self._taken[row.slot : row.slot + 1] = [1]
-            self.capacity = max(self.capacity, 1 + (1 << (row.slot - 1).bit_length()))
+        """Give a new row the lowest free slot, if the model has mixers."""
+        if not self._pools:
+            return
+        if 0 not in self._taken:
+            self._taken.append(0)
+        row.slot = self._taken.index(0)
+        self._taken[row.slot] = 1
+        next_power_of_two = 1 << (row.slot - 1).bit_length()
+        self.capacity = max(self.capacity, 1 + next_power_of_two)
 
     def release(self, row: Context) -> None:
-        self._taken[row.slot] = not row.slot
+        """Take the row's slot back, if it has one."""
+        if row.slot:
+            self._taken[row.slot] = 0
 
     def row_bytes(self) -> int:
+        """Return the size of one row's states. It is known only after a pass."""
         return sum(pool[0].nbytes for pools in self._pools.values() for pool in pools.values())
 
-    @contextlib.contextmanager
-    def serving(self, current: Pass, slots: Tensor, starting: Sequence[Context]) -> Iterator[None]:
-        """For one pass. `slots` are those of the answering rows."""
-        own = {mixer: vars(mixer).get("forward") for mixer in self._pools}
-        for mixer in own:
-            mixer.forward = functools.partial(
-                self._mix, mixer, mixer.forward, current, slots, starting
-            )
-        try:
-            yield
-        finally:
-            for mixer, forward in own.items():
-                del mixer.forward
-                vars(mixer).update({"forward": forward} if forward else {})
+    def serving(
+        self, current: Pass, slots: Tensor, starting: Sequence[Context]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context within which each mixer keeps the rows of the pass `current` apart.
+
+        `slots` holds the slot of each answering row.
+        """
+        forwards = {
+            mixer: functools.partial(self._mix, mixer, mixer.forward, current, slots, starting)
+            for mixer in self._pools
+        }
+        return replacing_forwards(forwards)
 
     def _mix(
         self,
         mixer: torch.nn.Module,
-        forward: _Forward,
+        forward: _MixerForward,
         current: Pass,
         slots: Tensor,
         starting: Sequence[Context],
@@ -101,35 +116,51 @@ class States:
         hidden_states: Tensor,
         **_: object,
     ) -> Tensor:
-        pools, outputs = self._pools[mixer], []
+        """Stand in for a mixer's `forward`, on hidden states of shape (1, tokens, width)."""
+        pools = self._pools[mixer]
+        outputs = []
         if current.answering:
-            memory = _Memory({key: pool[slots] for key, pool in pools.items()})
-            outputs.append(forward(hidden_states[0, : current.answering, None], cache=memory)[:, 0])
-            for key, pool in pools.items():
-                pool[slots] = memory.states[key].to(pool.dtype)
-        memories = {row: _Memory({}) for row in current.prompts}
-        for row, mine in current.prompts.items():
-            hidden = hidden_states[:, mine]
-            outputs.append(forward(hidden[:, : row.trunk], cache=memories[row])[0])
+            cache = _MixerCache({name: pool[slots] for name, pool in pools.items()})
+            as_batch = hidden_states[0, : current.answering, None]
+            outputs.append(forward(as_batch, cache=cache)[:, 0])
+            for name, pool in pools.items():
+                pool[slots] = cache.states[name].to(pool.dtype)
+
+        caches = {row: _MixerCache({}) for row in current.prompts}
+        for row, span in current.prompts.items():
+            hidden = hidden_states[:, span]
+            outputs.append(forward(hidden[:, : row.trunk], cache=caches[row])[0])
             if row.tree and row.tree.tokens:
-                branches = hidden[0, row.trunk :]
-                outputs.append(_mix_tree(forward, branches, row.tree.paths, memories[row]))
+                of_tree = hidden[0, row.trunk :]
+                outputs.append(_mix_tree(forward, of_tree, row.tree.branches, caches[row]))
         for row in starting:
-            for key, state in memories[row.twin or row].states.items():
-                self._pool(pools, key, state)[row.slot] = state[0]
+            for name, state in caches[row.twin or row].states.items():
+                self._grown_pool(pools, name, state)[row.slot] = state[0]
         return torch.cat(outputs)[None]
 
-    def _pool(self, pools: dict[_Key, Tensor], key: _Key, like: Tensor) -> Tensor:
-        if len(old := pools.get(key, like[:0])) < self.capacity:
-            pools[key] = like.new_zeros(self.capacity, *like.shape[1:])
-            pools[key][: len(old)] = old
-        return pools[key]
+    def _grown_pool(
+        self, pools: dict[_StateName, Tensor], name: _StateName, like: Tensor
+    ) -> Tensor:
+        """Return the named pool, after making it or growing it to `capacity` if need be."""
+        old = pools.get(name, like[:0])
+        if len(old) < self.capacity:
+            pools[name] = like.new_zeros(self.capacity, *like.shape[1:])
+            pools[name][: len(old)] = old
+        return pools[name]
 
 
-def _mix_tree(forward: _Forward, hidden: Tensor, paths: np.ndarray, trunk: _Memory) -> Tensor:
-    """Each path goes on from the trunk's state. Padding follows its tokens, and changes none."""
-    paths = paths[:, 1:] - 1
-    states = {k: state.repeat_interleave(len(paths), 0) for k, state in trunk.states.items()}
-    output = forward(hidden[upload(paths.clip(0), hidden.device)], cache=_Memory(states))
-    nodes, found_at = np.unique(paths, return_index=True)
-    return output.flatten(0, 1)[upload(found_at[nodes >= 0], hidden.device)]
+def _mix_tree(
+    forward: _MixerForward, hidden: Tensor, branches: np.ndarray, trunk: _MixerCache
+) -> Tensor:
+    """Run a mixer on a tree's tokens, as a batch of branches that go on from the trunk's state.
+
+    `hidden` and the result have the shape (tree tokens, width). Padding follows a branch's tokens,
+    and so changes none of them.
+    """
+    # Node 0 is the trunk's last token, so node n is line n - 1 of `hidden`. Padding is negative.
+    lines = branches[:, 1:] - 1
+    states = {name: state.repeat_interleave(len(lines), 0) for name, state in trunk.states.items()}
+    output = forward(hidden[upload(lines.clip(0), hidden.device)], cache=_MixerCache(states))
+    # A node on several branches has the same output on each, and the first is taken.
+    unique_lines, first_found = np.unique(lines, return_index=True)
+    return output.flatten(0, 1)[upload(first_found[unique_lines >= 0], hidden.device)]

@@ -1,7 +1,7 @@
 """Chooses the next token of all rows at once, each by its own settings and random numbers.
 
 The numbers are a hash of the row's seed and its step. So they are the same on any device, beside
-any other rows, and after the row has been set aside.
+any other rows, and after a lack of memory has made the row start again.
 """
 
 import math
@@ -16,124 +16,170 @@ from torch import Tensor
 from determined_llm.config.inference_settings import Generation
 from determined_llm.inference.engines.local.kv_cache import upload
 
+# The nucleus is the set of the likeliest tokens that `top_k` and `top_p` keep. It is seldom larger.
 _NUCLEUS_GUESS = 512
 _NUMBERS_IN_A_STEP = 1 << 16
-# SplitMix64's constants, as signed integers.
-_STRIDE, *_MULTIPLIERS = (
-    value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
+# These are the constants of the hash SplitMix64, as the signed integers that torch has.
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_SHIFTS_AND_MULTIPLIERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 class Draw(NamedTuple):
-    """What decides one row's next token, beside its logits."""
+    """What decides one row's next token, apart from its logits."""
 
     settings: Generation
     key: int
-    """From `random_key`."""
+    """The row's key, from `random_key`."""
     step: int
-    seen: np.ndarray | None = None
+    """The number of tokens that the row has generated so far."""
+    penalized: np.ndarray | None = None
     """The tokens that a repetition penalty applies to."""
     allowed: bytes | None = None
-    """A bit for each token, if only some may follow."""
+    """A bit for each token of the vocabulary, if only some tokens may follow."""
 
 
 def random_key(seed: int, sample: int) -> int:
+    """Return the key of the random numbers for a request's sample with the index `sample`."""
     state = np.random.SeedSequence([seed % 2**64, sample]).generate_state(1, np.uint64)
     return int(state.view(np.int64)[0])
 
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor | None]:
-    """The tokens, and if a row asks, the model's own log-probabilities of them. Spoils `logits`."""
-    own = logits.log_softmax(1) if any(draw.settings.logprobs for draw in draws) else None
-    _penalize(logits, draws)
-    _restrict(logits, draws)
-    if any(draw.settings.temperature for draw in draws):
-        tokens = _sample(logits, draws)
-    else:
-        tokens = logits.argmax(1)
-    return tokens, None if own is None else own.gather(1, tokens[:, None])[:, 0]
+    """Return each row's next token, and their log-probabilities if any row asks for `logprobs`.
+
+    `logits` has the shape (rows, vocabulary), and is overwritten. The log-probabilities are the
+    model's own, before any temperature, penalty or restriction.
+    """
+    wants_logprobs = any(draw.settings.logprobs for draw in draws)
+    logprobs = logits.log_softmax(1) if wants_logprobs else None
+    _penalize_repeats(logits, draws)
+    _bar_tokens(logits, draws)
+    is_any_sampled = any(draw.settings.temperature for draw in draws)
+    tokens = _sample(logits, draws) if is_any_sampled else logits.argmax(1)
+    if logprobs is None:
+        return tokens, None
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def _penalize(logits: Tensor, draws: Sequence[Draw]) -> None:
-    seen = {row: draw.seen for row, draw in enumerate(draws) if draw.seen is not None}
-    if seen:
-        rows = np.repeat(list(seen), [len(tokens) for tokens in seen.values()])
-        penalties = np.array([draw.settings.repetition_penalty for draw in draws], np.float32)
-        at = tuple(upload(np.stack([rows, np.concatenate(list(seen.values()))]), logits.device))
-        scores, penalty = logits[at], upload(penalties[rows], logits.device)
-        logits[at] = torch.where(scores < 0, scores * penalty, scores / penalty)
+def _penalize_repeats(logits: Tensor, draws: Sequence[Draw]) -> None:
+    """Lower the logits of each row's `penalized` tokens, as transformers does."""
+    by_row = {row: draw.penalized for row, draw in enumerate(draws) if draw.penalized is not None}
+    if not by_row:
+        return
+    rows = np.repeat(list(by_row), [len(tokens) for tokens in by_row.values()])
+    tokens = np.concatenate(list(by_row.values()))
+    index = tuple(upload(np.stack([rows, tokens]), logits.device))
+    row_penalties = np.array([draw.settings.repetition_penalty for draw in draws], np.float32)
+    penalties = upload(row_penalties[rows], logits.device)
+    scores = logits[index]
+    logits[index] = torch.where(scores < 0, scores * penalties, scores / penalties)
 
 
-def _restrict(logits: Tensor, draws: Sequence[Draw]) -> None:
-    if size := max(len(draw.allowed or b"") for draw in draws):
-        joined = b"".join(draw.allowed or b"\xff" * size for draw in draws)
-        barred = ~np.frombuffer(joined, np.uint8).reshape(len(draws), size)
-        if logits.is_cpu:
-            bits = torch.from_numpy(np.unpackbits(barred, 1, bitorder="little").view(bool))
-        else:  # An eighth of the bytes to send.
-            masks = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
-            bits = (upload(barred, logits.device)[..., None] & masks).flatten(1).bool()
-        logits.masked_fill_(bits[:, : logits.shape[1]], -torch.inf)
+def _bar_tokens(logits: Tensor, draws: Sequence[Draw]) -> None:
+    """Set to -inf the logits of the tokens that a row's `allowed` bits leave out."""
+    size = max(len(draw.allowed or b"") for draw in draws)
+    if not size:
+        return
+    allows_all = b"\xff" * size
+    joined = b"".join(draw.allowed or allows_all for draw in draws)
+    packed = ~np.frombuffer(joined, np.uint8).reshape(len(draws), size)
+    if logits.is_cpu:
+        is_barred = torch.from_numpy(np.unpackbits(packed, 1, bitorder="little").view(bool))
+    else:  # Unpacking on the device leaves an eighth of the bytes to send.
+        bits = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
+        is_barred = (upload(packed, logits.device)[..., None] & bits).flatten(1).bool()
+    logits.masked_fill_(is_barred[:, : logits.shape[1]], -torch.inf)
 
 
 def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    size, settings = logits.shape[1], [draw.settings for draw in draws]
-    values = [(s.temperature, s.top_p, min(s.top_k or size, size), s.min_p) for s in settings]
+    """Draw each row's token from its nucleus. A row without a temperature takes its likeliest."""
+    vocabulary = logits.shape[1]
+    values = []
+    nucleus_bounds = []
+    for draw in draws:
+        settings = draw.settings
+        most_kept = min(settings.top_k or vocabulary, vocabulary)
+        values.append((settings.temperature, settings.top_p, most_kept, settings.min_p))
+        if settings.temperature and (settings.top_p < 1 or most_kept < vocabulary):
+            nucleus_bounds.append(most_kept)
+    # Each of the four has the shape (rows, 1).
     columns = upload(np.array(values, np.float32).T[..., None], logits.device)
-    temperature, top_p, top_k, floor = columns
+    temperature, top_p, top_k, min_p = columns
+
     peak, likeliest = logits.max(1, keepdim=True)
-    weights = logits.sub_(peak).div_(temperature.clamp(min=1e-30)).exp_()  # The largest is 1.
-    widths = [k for t, p, k, _ in values if t and (p < 1 or k < size)]
-    if widths:
-        floor = floor.maximum(_least_kept(weights, top_p, top_k.long(), int(max(widths))))
-    if widths or any(s.min_p for s in settings):
+    # The weights are proportional to the probabilities, and each row's largest is 1.
+    weights = logits.sub_(peak).div_(temperature.clamp(min=1e-30)).exp_()
+    floor = min_p
+    if nucleus_bounds:
+        floor = floor.maximum(_least_kept(weights, top_p, top_k.long(), max(nucleus_bounds)))
+    if nucleus_bounds or any(draw.settings.min_p for draw in draws):
         weights.masked_fill_(weights < floor, 0)
     return torch.where(temperature > 0, _race(weights, draws), likeliest)[:, 0]
 
 
-def _least_kept(weights: Tensor, top_p: Tensor, top_k: Tensor, width: int) -> Tensor:
-    """The smallest weight in each row's nucleus, which holds at most `width` tokens."""
-    size = weights.shape[1]
-    # A CPU sorts slowly, and can ask for nothing whether a guess was enough.
-    guess = weights.is_cpu and width == size > _NUCLEUS_GUESS
-    width = _NUCLEUS_GUESS if guess else width
-    least, is_sure = _search(weights, top_p, top_k, width)
-    if guess and not is_sure.all():
-        rows = ~is_sure[:, 0]
-        least[rows] = _search(weights[rows], top_p[rows], top_k[rows], size)[0]
+def _least_kept(weights: Tensor, top_p: Tensor, top_k: Tensor, bound: int) -> Tensor:
+    """Return the smallest weight in each row's nucleus, which holds at most `bound` tokens."""
+    vocabulary = weights.shape[1]
+    # A CPU sorts slowly, and pays nothing to ask whether a guess was enough. A GPU would wait.
+    guesses = weights.is_cpu and bound == vocabulary and vocabulary > _NUCLEUS_GUESS
+    least, is_sure = _search_nucleus(weights, top_p, top_k, _NUCLEUS_GUESS if guesses else bound)
+    if guesses and not is_sure.all():
+        unsure = ~is_sure[:, 0]
+        found, _ = _search_nucleus(weights[unsure], top_p[unsure], top_k[unsure], vocabulary)
+        least[unsure] = found
     return least
 
 
-def _search(weights: Tensor, top_p: Tensor, top_k: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    size = weights.shape[1]
-    best = (weights.sort(1, descending=True) if width == size else weights.topk(width)).values
-    sums, last = best.cumsum(1), top_k.clamp(max=width) - 1
-    total = torch.where(top_k == size, weights.sum(1, keepdim=True), sums.gather(1, last))
-    within_share = torch.where(top_p < 1, torch.searchsorted(sums, top_p * total), size)
-    least = best.gather(1, within_share.minimum(last))
-    keeps_all = (top_p == 1) & (top_k == size)
-    is_sure = keeps_all | (top_k <= width) | ((top_k == size) & (within_share < width))
+def _search_nucleus(
+    weights: Tensor, top_p: Tensor, top_k: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """Look for the end of each row's nucleus among its `count` largest weights.
+
+    Returns the smallest weight that is kept, and whether the nucleus does end among those.
+    """
+    vocabulary = weights.shape[1]
+    ranked = weights.sort(1, descending=True) if count == vocabulary else weights.topk(count)
+    largest = ranked.values
+    sums = largest.cumsum(1)
+    has_no_top_k = top_k == vocabulary
+    last_by_top_k = top_k.clamp(max=count) - 1
+    # `top_p` is a share of what `top_k` keeps.
+    total = torch.where(has_no_top_k, weights.sum(1, keepdim=True), sums.gather(1, last_by_top_k))
+    last_by_top_p = torch.where(top_p < 1, torch.searchsorted(sums, top_p * total), vocabulary)
+    least = largest.gather(1, last_by_top_p.minimum(last_by_top_k))
+    keeps_all = (top_p == 1) & has_no_top_k
+    is_sure = keeps_all | (top_k <= count) | (has_no_top_k & (last_by_top_p < count))
     return least.masked_fill(keeps_all, 0), is_sure
 
 
 def _race(weights: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """A sample by the exponential race, first among groups of tokens and then within the winner.
+    """Draw a token for each row in proportion to its weights, as a tensor of shape (rows, 1).
 
-    That takes few random numbers, and rounding can change a draw only at a near tie.
+    In an exponential race, the largest weight divided by a random exponential number wins. One race
+    is run among groups of tokens, and another within the winning group. That takes few random
+    numbers, and rounding can change a draw only at a near tie.
     """
-    side = math.isqrt(weights.shape[1] - 1) + 1
-    groups = F.pad(weights, (0, side * side - weights.shape[1])).view(-1, side, side)
+    vocabulary = weights.shape[1]
+    side = math.isqrt(vocabulary - 1) + 1
+    groups = F.pad(weights, (0, side * side - vocabulary)).view(-1, side, side)
     times = _exponentials(draws, 2 * side, weights.device)
     group = (groups.sum(2) / times[:, :side]).argmax(1, keepdim=True)
     members = groups.gather(1, group[..., None].expand(-1, 1, side))[:, 0]
-    return group * side + (members / times[:, side:]).argmax(1, keepdim=True)
+    member = (members / times[:, side:]).argmax(1, keepdim=True)
+    return group * side + member
 
 
 def _exponentials(draws: Sequence[Draw], count: int, device: torch.device) -> Tensor:
+    """Return `count` exponential random numbers for each row, hashed from its key and step."""
     pairs = np.array([(draw.key, draw.step * _NUMBERS_IN_A_STEP) for draw in draws], np.int64)
     keys, counters = upload(pairs.T[..., None], device)
     bits = keys + (counters + torch.arange(count, device=device)) * _STRIDE
-    for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
-        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * multiplier
-    uniform = ((bits >> 1) & (2**63 - 1)).float() / 2.0**63
+    for shift, multiplier in _SHIFTS_AND_MULTIPLIERS:
+        bits = (bits ^ _unsigned_shift(bits, shift)) * multiplier
+    uniform = _unsigned_shift(bits, 1).float() / 2.0**63
     return -(-uniform.clamp(2.0**-63, 1 - 2.0**-24)).log1p()
+
+
+def _unsigned_shift(bits: Tensor, shift: int) -> Tensor:
+    """Shift 64-bit integers to the right, filling with zeros. torch's `>>` copies the sign."""
+    return (bits >> shift) & (2 ** (64 - shift) - 1)

@@ -1,212 +1,302 @@
-"""The in-process engine: a finished row's place goes to the next at once."""
+"""The local engine's main loop. It batches continuously, and refills each free place at once.
+
+A row is one sequence in the batch. Each poll makes one forward pass, in which every answering row
+gains a token and the prompts of starting rows are computed. A request is first `_submitted`, then
+its rows are `_waiting` for room, and then they are `_answering`.
+"""
 
 import collections
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from determined_llm.config.inference_settings import EngineConfig
 from determined_llm.forward.heads import entropy
-from determined_llm.inference.engines.finite import NOT_FINITE
+from determined_llm.inference.engines import Optimization, answers
 from determined_llm.inference.engines.local import probe, sampling
 from determined_llm.inference.engines.local.choices import Tree, trees_of
-from determined_llm.inference.engines.local.codec import Codec
 from determined_llm.inference.engines.local.decoders import (
     PagedDecoder,
     SequentialDecoder,
     rotary_switch,
 )
-from determined_llm.inference.engines.local.questions import Question, Row
-from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.engines.local.prompts import PromptEncoder
+from determined_llm.inference.engines.local.rows import BatchRow, OpenRequest
+from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.requests import NOT_FINITE, Answer, Request
 from determined_llm.inference.schemas import Matchers
+from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError, first_line, is_out_of_memory
+from determined_llm.utils.errors import UserError, is_out_of_memory
 
 
 class _Limits(NamedTuple):
+    """How much the engine takes on at a time, on one kind of device."""
+
     rows: int
+    """The batch size, unless the job sets one."""
     prompt_tokens: int
-    """In one pass."""
+    """No further prompt joins a pass that has this many tokens of prompts."""
     memory_share: float
-    """Of what is free, for the cache."""
+    """The share of the free memory that the cache may take."""
 
 
-# A host that runs out kills the process, where a GPU raises an error.
-_ON_CPU, _ELSEWHERE = _Limits(64, 1024, 1 / 3), _Limits(1024, 8192, 0.7)
-_TOKENS_IN_A_TREE, _TREE_TOKENS_IN_A_PASS = 256, 1024  # Each has a line of logits.
-# A pass with a prompt cannot be replayed, so prompts wait until this share of the places is free.
+# A host that runs out of memory kills the process, where a GPU raises an error.
+_ON_CPU = _Limits(rows=64, prompt_tokens=1024, memory_share=1 / 3)
+_ELSEWHERE = _Limits(rows=1024, prompt_tokens=8192, memory_share=0.7)
+# Each token of a tree of choices needs logits over the whole vocabulary.
+_TOKENS_IN_A_TREE = 256
+_TREE_TOKENS_IN_A_PASS = 1024
+# No CUDA graph replays a pass with a prompt, so prompts wait until this share of places is free.
 _FREE_BEFORE_PROMPTS = 1 / 8
 _NO_TOKEN = -1
 
 
-class LocalEngine:
-    """With no `memory_share`, several ranks run this in step, and must decide all things alike.
+class Scheduler:
+    """An `Engine` that generates with the given weights, at most `batch_size` rows at a time.
 
-    Between calls of `answers` it holds no cache and no graph, so the weights may change.
+    `spec` gives the tokenizer and the renderers.
+
+    `memory_share` is this process's share of the host's free memory. None means that several ranks
+    hold parts of the weights and run this scheduler in step. They must then decide all things
+    alike, so nothing depends on free memory.
+
+    Whenever all requests are answered, it holds no cache and no graph, and the weights may change.
     """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
+        spec: ModelSpec,
         batch_size: int | None,
         memory_share: float | None,
     ) -> None:
-        self._model, self._memory_share, self._in_step = model, memory_share, memory_share is None
-        self._codec = Codec(model, tokenizer)
-        self._matchers = Matchers(tokenizer, self._codec.vocabulary)
-        self._paged_limit = min(self._codec.limit, rotary_switch(model))
-        self._proved = probe.fastest_decoder(model, int(self._paged_limit), self._in_step)
-        self._paged, self.paths = self._proved.decoder, self._proved.paths
-        self._sequential = SequentialDecoder(model)
-        self._limits = _ON_CPU if probe.device_kind(model) == "cpu" else _ELSEWHERE
-        self._max_rows = self._asked_rows = batch_size or self._limits.rows
-        self._max_blocks = math.inf
-        self._failed_alone: Row | None = None
-        self._is_filling = False  # The last pass started rows, and left places free.
-        self._trees = functools.cache(self._make_trees)
+        self._model = model
+        self._memory_share = memory_share
+        self._in_step = memory_share is None
+        self._encoder = PromptEncoder(model, spec)
+        self._matchers = Matchers(spec.tokenizer, self._encoder.vocabulary)
+        self._trees_of = functools.cache(trees_of)
 
-    @property
-    def why_separately(self) -> str | None:
-        return self.paths["decoding"][1]
+        # Longer rows need another rotary embedding than the rest, and so cannot share their pass.
+        self._longest_paged = min(self._encoder.position_limit, rotary_switch(model))
+        self._proved = probe.fastest_decoder(model, int(self._longest_paged), self._in_step)
+        self._paged = self._proved.decoder
+        self._sequential = SequentialDecoder(model)
+        self.optimizations = self._proved.optimizations
+
+        self._limits = _ON_CPU if probe.device_kind(model) == "cpu" else _ELSEWHERE
+        self._batch_size = batch_size or self._limits.rows
+        self._max_rows = self._batch_size  # It is lowered where memory is short.
+        self._max_blocks = math.inf
+
+        self._submitted: collections.deque[Request] = collections.deque()
+        self._waiting: collections.deque[BatchRow] = collections.deque()
+        self._answering: list[BatchRow] = []
+        self._unanswered = 0
+        self._is_idle = True
+        self._is_filling = False  # Whether the last pass started rows, and left places free.
+        self._failed_alone: BatchRow | None = None
+
+    def has_room(self) -> bool:
+        """Return whether the next pass could use more requests than are queued.
+
+        It may fill every free place, refuse as many requests again, and look at one more.
+        """
+        return len(self._submitted) + len(self._answering) <= 2 * self._batch_size
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. It is tokenized once the batch has a place for it."""
+        self._submitted.append(request)
+        self._unanswered += 1
 
     @torch.no_grad()
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        waiting: collections.deque[Row] = collections.deque()
-        rows: list[Row] = []
-        torch.clear_autocast_cache()  # Its copies of the weights may be stale.
-        self._size_to_free_memory()
-        try:
-            while True:
-                starting, ended = self._admit(rows, requests, waiting)
-                if not rows and not starting and not ended:
-                    return
-                if (everyone := [*rows, *starting]) and not self._try_pass(rows, starting):
-                    ended += self._shrink(everyone, waiting)
-                    everyone = []
-                rows = [row for row in everyone if not self._settle(row, ended)]
-                yield ended
-        finally:
-            self._reset()
+    def poll(self) -> list[Answer]:
+        """Make one forward pass, and return the answers that it completed."""
+        if not self._unanswered:
+            return []
+        if self._is_idle:
+            self._is_idle = False
+            torch.clear_autocast_cache()  # Its copies of the weights may be stale.
+            self._size_to_free_memory()
+        starting, finished = self._admit()
+        rows = [*self._answering, *starting]
+        if rows and not self._try_pass(starting):
+            finished += self._shrink(rows)
+            rows = []
+        self._answering = []
+        for row in rows:
+            if row.problem or row.has_ended:
+                finished += self._retire(row)
+            else:
+                self._answering.append(row)
+        self._unanswered -= len(finished)
+        if not self._unanswered:
+            self._become_idle()
+        return finished
+
+    def close(self) -> None:
+        """Drop all unanswered requests, and free the cache."""
+        self._become_idle()
+
+    # OLD: remove. Use `optimizations`, and the function `answers`.
+    paths = property(lambda self: self.optimizations)
+
+    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:  # OLD: remove
+        return answers(self, requests)
+
+    def _become_idle(self) -> None:
+        """Forget all rows, also any that still run for a request that has failed."""
+        self._submitted.clear()
+        self._waiting.clear()
+        self._answering = []
+        self._unanswered = 0
+        self._is_idle = True
+        self._is_filling = False
+        self._empty_caches()
 
     def _size_to_free_memory(self) -> None:
-        self._max_rows, self._max_blocks = self._asked_rows, math.inf
+        """Set how many rows, and how many blocks of the cache, the free memory allows."""
+        self._max_rows = self._batch_size
+        self._max_blocks = math.inf
         if self._memory_share:
             room = _free_bytes(self._model, self._memory_share) * self._limits.memory_share
-            if row_bytes := self._proved.row_bytes:
+            row_bytes = self._proved.row_bytes
+            if row_bytes:  # Recurrent layers keep a state of this size for each row.
                 self._max_rows = max(min(self._max_rows, int(room / 4 / row_bytes)), 1)
-                room -= 2 * self._max_rows * row_bytes  # Their pools grow by doubling.
+                room -= 2 * self._max_rows * row_bytes  # The pools of states grow by doubling.
             self._max_blocks = room / max(self._proved.block_bytes, 1)
-        self._reset()
+        self._empty_caches()
 
-    def _reset(self) -> None:
+    def _empty_caches(self) -> None:
         self._sequential.reset()
         if self._paged:
             self._paged.reset()
             self._paged.cache.max_blocks = self._max_blocks
 
-    def _decoder_for(self, row: Row) -> PagedDecoder | SequentialDecoder:
-        is_paged = row.end <= self._paged_limit or self._paged_limit == self._codec.limit
-        if self._paged and is_paged and (not row.tree or self._scores_trees):
+    def _decoder_for(self, row: BatchRow) -> PagedDecoder | SequentialDecoder:
+        is_short_enough = self._is_short_enough(row.max_length)
+        if self._paged and is_short_enough and (not row.tree or self._scores_trees):
             return self._paged
         return self._sequential
 
-    def _admit(
-        self, rows: list[Row], requests: Iterator[Request], waiting: collections.deque[Row]
-    ) -> tuple[list[Row], list[Answer]]:
-        starting: list[Row] = []
+    def _is_short_enough(self, length: int) -> bool:
+        """Return whether a row of this length has the rotary embedding of a paged pass."""
+        never_switches = self._longest_paged == self._encoder.position_limit
+        return never_switches or length <= self._longest_paged
+
+    def _admit(self) -> tuple[list[BatchRow], list[Answer]]:
+        """Start as many rows as fit. Return them, and the answers to requests that are refused."""
+        starting: list[BatchRow] = []
         refused: list[Answer] = []
-        replays = self._paged and self._paged.speedups.graphs and not self._is_filling
-        if replays and len(rows) > self._max_rows * (1 - _FREE_BEFORE_PROMPTS):
+        if self._prompts_must_wait():
             return starting, refused
-        while len(rows) + len(starting) < self._max_rows and len(refused) < self._max_rows:
-            if not waiting:
-                if (request := next(requests, None)) is None:
+        free_places = self._max_rows - len(self._answering)
+        while len(starting) < free_places and len(refused) < self._max_rows:
+            if not self._waiting:
+                if not self._submitted:
                     break
+                request = self._submitted.popleft()
                 if not request.body:  # A mistake in the job's own settings fails the job.
                     self._check_settings(request)
                 try:
-                    waiting.extend(self._row(request).rows)
+                    self._waiting.extend(self._open(request).rows)
                 except UserError as error:
                     refused.append(Answer(request, error=str(error)))
-            elif waiting[0].question.has_failed:
-                waiting.popleft()
-            elif self._fits(waiting[0], rows, starting):
-                self._decoder_for(row := waiting.popleft()).start(row, rows, starting)
+            elif self._waiting[0].owner.has_failed:
+                self._waiting.popleft()
+            elif self._fits(self._waiting[0], starting):
+                row = self._waiting.popleft()
+                self._decoder_for(row).start(row, self._answering, starting)
                 starting.append(row)
             else:
                 break
-        self._is_filling = bool(starting) and len(rows) + len(starting) < self._max_rows
+        self._is_filling = 0 < len(starting) < free_places
         return starting, refused
 
-    def _fits(self, row: Row, rows: list[Row], starting: list[Row]) -> bool:
-        if not (other := next(iter(rows or starting), None)):
+    def _prompts_must_wait(self) -> bool:
+        """Return whether so few places are free that replaying a graph is worth more."""
+        replays = self._paged is not None and self._paged.speedups.graphs
+        is_nearly_full = len(self._answering) > self._max_rows * (1 - _FREE_BEFORE_PROMPTS)
+        return replays and is_nearly_full and not self._is_filling
+
+    def _fits(self, row: BatchRow, starting: list[BatchRow]) -> bool:
+        """Return whether a waiting row may join the coming pass. A row alone always may."""
+        others = self._answering or starting
+        if not others:
             return True
         decoder = self._decoder_for(row)
-        if not (decoder is self._decoder_for(other) is self._paged and decoder.has_room(row)):
+        are_both_paged = decoder is self._paged and self._decoder_for(others[0]) is self._paged
+        if not are_both_paged or not decoder.has_room(row):
             return False
-        if bool(row.tree) != bool(other.tree):
+        if bool(row.tree) != bool(others[0].tree):  # A pass either samples or scores choices.
             return False
-        if starting and starting[-1].tokens == row.tokens and not row.tree:
-            return True  # A twin adds no token to the pass.
-        return (
-            sum(len(each.tokens) - each.known for each in starting) < self._limits.prompt_tokens
-            and sum(len(each.tokens) - each.trunk for each in starting) < _TREE_TOKENS_IN_A_PASS
-        )
+        if starting and not row.tree and row.is_twin_of(starting[-1]):
+            return True  # It adds no token to the pass.
+        prompt_tokens = sum(len(each.tokens) - each.cached for each in starting)
+        tree_tokens = sum(len(each.tokens) - each.trunk for each in starting)
+        return prompt_tokens < self._limits.prompt_tokens and tree_tokens < _TREE_TOKENS_IN_A_PASS
 
     def _check_settings(self, request: Request) -> None:
-        chat = self._codec.chat_for(request)
+        """Raise UserError if the chat template or the tokenizer cannot follow the settings."""
+        renderer = self._encoder.renderer_for(request)
         if request.choices:
-            self._codec.choice_tokens(request.choices, chat)
+            renderer.choice_tokens(request.choices)
 
-    def _row(self, request: Request) -> Question:
+    def _open(self, request: Request) -> OpenRequest:
+        """Tokenize a request and make its rows. Raise UserError if it cannot be answered."""
         if request.problem:
             raise UserError(request.problem)
-        codec, settings = self._codec, request.settings
-        chat = codec.chat_for(request)
-        question = Question(request, codec.prompt_tokens(request, chat), chat, codec)
-        if settings.choices:
-            choices = tuple(map(tuple, codec.choice_tokens(request.choices, chat)))
-            codec.check_length(request, question.prompt, max(map(len, choices)))
-            too_long = len(question.prompt) + _TOKENS_IN_A_TREE > self._paged_limit
-            shares = self._scores_trees and not (too_long and self._paged_limit < codec.limit)
-            question.add_trees(self._trees(choices, _TOKENS_IN_A_TREE if shares else 0))
+        encoder = self._encoder
+        renderer = encoder.renderer_for(request)
+        opened = OpenRequest(request, encoder.encode(request), renderer, encoder.end_tokens)
+        if request.choices:
+            choices = tuple(tuple(tokens) for tokens in renderer.choice_tokens(request.choices))
+            encoder.check_room(request, opened.prompt, max(map(len, choices)))
+            longest = opened.prompt_length + _TOKENS_IN_A_TREE
+            can_share = self._scores_trees and self._is_short_enough(longest)
+            opened.add_tree_rows(self._trees_of(choices, _TOKENS_IN_A_TREE if can_share else 0))
         else:
-            codec.check_length(request, question.prompt, 1)
-            schema = settings.json_schema
-            matcher = None if schema is None else self._matchers(schema, question.end_tokens)
-            question.add_samples(matcher)
-        return question
-
-    def _make_trees(self, choices: tuple[tuple[int, ...], ...], max_tokens: int) -> list[Tree]:
-        return list(trees_of(choices, max_tokens))
+            encoder.check_room(request, opened.prompt, 1)
+            schema = request.settings.json_schema
+            matcher = None if schema is None else self._matchers(schema, opened.end_tokens)
+            opened.add_sample_rows(encoder.position_limit, matcher)
+        return opened
 
     @functools.cached_property
     def _scores_trees(self) -> bool:
-        reason = self.why_separately
+        """Return whether one pass can score many choices. It is proved when first needed."""
+        why_not = self.optimizations["decoding"].why_slower
         if self._paged and self._paged.mixers:
-            reason = probe.why_no_trees(self._paged, self._model, self._in_step)
-        self.paths["choices"] = "one by one" if reason else "in one pass", reason
-        return not reason
+            why_not = probe.why_no_trees(self._paged, self._model, self._in_step)
+        taken = "one by one" if why_not else "in one pass"
+        self.optimizations["choices"] = Optimization(taken, why_not)
+        return not why_not
 
-    def _try_pass(self, rows: list[Row], starting: list[Row]) -> bool:
-        """Returns whether memory sufficed. If not, no row has gained a token."""
-        everyone = [*rows, *starting]
+    def _try_pass(self, starting: list[BatchRow]) -> bool:
+        """Run one pass, and return whether memory sufficed. If not, no row has gained a token."""
+        rows = [*self._answering, *starting]
         try:
-            logits = self._decoder_for(everyone[0]).logits(rows, starting)
-            (self._score if everyone[0].tree else self._sample)(logits, everyone)
+            logits = self._decoder_for(rows[0]).logits(self._answering, starting)
+            if rows[0].tree:
+                self._score_choices(logits, rows)
+            else:
+                self._sample(logits, rows)
         except (MemoryError, RuntimeError) as error:
             if self._in_step or not is_out_of_memory(error):
                 raise
             return False
         return True
 
-    def _sample(self, logits: torch.Tensor, rows: list[Row]) -> None:
-        request, entropies = rows[0].question.request, None
+    def _sample(self, logits: torch.Tensor, rows: list[BatchRow]) -> None:
+        """Give each row its next token, from logits of shape (rows, vocabulary)."""
+        request = rows[0].owner.request
+        entropies = None
         if request.wants_entropy:  # Such requests come together, with one temperature.
             entropies = entropy((logits / request.settings.temperature).log_softmax(1))
         is_finite = logits.amax(1).isfinite()  # A model may bar some tokens with -inf.
@@ -214,58 +304,71 @@ class LocalEngine:
         tokens = torch.where(is_finite, tokens, _NO_TOKEN)
         if self._in_step and torch.distributed.is_initialized():
             torch.distributed.broadcast(tokens, 0)  # Ranks may round a near tie differently.
-        chosen = tokens.tolist()  # A step's one wait for the device.
-        values = [0.0] * len(rows) if logprobs is None else logprobs.tolist()
-        for row, value in zip(rows, [] if entropies is None else entropies.tolist(), strict=False):
-            row.entropy += value
-        for row, token, logprob in zip(rows, chosen, values, strict=True):
+        chosen = tokens.tolist()  # This is the step's only wait for the device.
+        chosen_logprobs = [0.0] * len(rows) if logprobs is None else logprobs.tolist()
+        if entropies is not None:
+            for row, value in zip(rows, entropies.tolist(), strict=True):
+                row.entropy += value
+        for row, token, logprob in zip(rows, chosen, chosen_logprobs, strict=True):
             if token == _NO_TOKEN:
                 row.problem = NOT_FINITE
             else:
                 row.advance(token, logprob)
 
-    def _score(self, logits: torch.Tensor, rows: list[Row]) -> None:
-        trees = [row.tree for row in rows if row.tree]
-        parts = logits.split([len(tree.ancestry) for tree in trees])
-        scores = [tree.log_probabilities(part) for tree, part in zip(trees, parts, strict=True)]
-        for row, values in zip(rows, scores, strict=True):
-            row.scores, row.answer = values.tolist(), Answer(row.question.request)
+    def _score_choices(self, logits: torch.Tensor, rows: list[BatchRow]) -> None:
+        """Give each row the log-probabilities of its choices, from the logits at all nodes."""
+        trees: list[Tree] = [row.tree for row in rows if row.tree]
+        parts = logits.split([tree.size for tree in trees])
+        # All are computed before any row changes, since memory may still run out.
+        logprobs = [tree.log_probabilities(part) for tree, part in zip(trees, parts, strict=True)]
+        for row, values in zip(rows, logprobs, strict=True):
+            row.choice_logprobs = values.tolist()
 
-    def _settle(self, row: Row, ended: list[Answer]) -> bool:
-        """Returns whether the row has ended. Its request's answer joins `ended` when complete."""
-        if row.problem:
-            answer = row.question.fail(row.problem)
-        elif row.matcher and row.matcher.is_error():
-            problem = first_line(ValueError(row.matcher.get_error()))
-            answer = row.question.fail(f"the schema cannot be followed: {problem:.200}")
-        elif row.answer:
-            answer = row.question.answer() if row.question.rows else None
-        else:
-            return False
-        ended += filter(None, [answer])
+    def _retire(self, row: BatchRow) -> list[Answer]:
+        """Free the place of a row that has ended or failed. Return any answer that this settles."""
+        answer = row.owner.fail(row.problem) if row.problem else row.owner.take_answer()
         self._decoder_for(row).finish(row)
-        return True
+        return [answer] if answer else []
 
-    def _shrink(self, rows: list[Row], waiting: collections.deque[Row]) -> list[Answer]:
-        """The rows keep their tokens, and fewer at a time fill a smaller cache with them."""
-        first = rows[0]
-        if len(rows) == 1 and self._failed_alone is first:  # Also with an empty cache.
-            self._reset()
+    def _shrink(self, rows: list[BatchRow]) -> list[Answer]:
+        """Recover from a pass that ran out of memory, and return the answer of a hopeless row.
+
+        The rows keep their tokens and wait again. Half as many at a time refill a smaller cache.
+        """
+        is_alone = len(rows) == 1
+        if is_alone and self._failed_alone is rows[0]:  # This time, the cache was empty.
+            self._empty_caches()
             self._size_to_free_memory()
-            return list(filter(None, [first.question.fail("out of memory, even alone.")]))
-        self._failed_alone = first if len(rows) == 1 else None
+            answer = rows[0].owner.fail("out of memory, even alone.")
+            return [answer] if answer else []
+        self._failed_alone = rows[0] if is_alone else None
         self._max_rows = max(len(rows) // 2, 1)
         self._max_blocks = min(self._max_blocks, sum(row.blocks_needed for row in rows))
-        self._reset()
+        self._empty_caches()
         for row in reversed(rows):
-            row.set_aside()
-            waiting.appendleft(row)
+            row.leave_cache()
+            self._waiting.appendleft(row)
         log.warning("Out of memory. Going on with %d rows at a time.", self._max_rows)
         return []
 
 
+class LocalEngine(Scheduler):
+    """The `Engine` that generates in this process: a `Scheduler` on a job's model."""
+
+    def __init__(self, settings: EngineConfig, model: InferenceModel, *old: Any) -> None:
+        if old:  # OLD: remove, with `old`. Use `Scheduler`.
+            given: Any = (None, None, model, None)
+            super().__init__(settings, ModelSpec(*given), *old)
+            return
+        memory_share = None if model.runs_in_step else 1 / model.ranks.local_size
+        super().__init__(model.weights, model.spec, settings.batch_size, memory_share)
+
+
 def _free_bytes(model: PreTrainedModel, host_share: float) -> float:
-    """A GPU is this rank's alone. torch may reuse what it has reserved."""
+    """Return the memory that this process may yet take on the model's device.
+
+    A GPU is this rank's alone, and torch may reuse what it has reserved there.
+    """
     if probe.device_kind(model) == "cuda":
         device = model.device
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,4 +1,4 @@
-"""The private name of torch's that decoding uses. A test calls it as we do."""
+"""Wraps the one private function of torch that decoding uses. A test calls it as we do."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,11 @@ class Extents(NamedTuple):
     """Where each row's queries and keys lie. The tensors hold int32."""
 
     query_starts: Tensor
+    """The index of each row's first query, and then the number of all queries."""
     key_starts: Tensor
-    """In any order. Like `query_starts`, it has one more entry than there are rows."""
+    """The index of each row's first key, in any order, and then one entry that is not used."""
     key_counts: Tensor
+    """The number of each row's keys."""
     max_queries: int
     max_keys: int
 
@@ -20,11 +22,14 @@ class Extents(NamedTuple):
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, extents: Extents, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
-    """Causal, with a row's queries as its last tokens. Also returns each log-sum-exp.
+    """Attend causally for many rows in one call. A row's queries are its last tokens.
+
+    The tensors have the shape (tokens, heads, width), and `window` is 0 for no limit. Returns the
+    output, and the logsumexp of each query's scores in the shape (tokens, heads).
 
     In torch 2.11, the public `varlen_attn` does not take grouped heads.
     """
-    output, totals, *_ = torch.ops.aten._flash_attention_forward(
+    output, log_totals, *_ = torch.ops.aten._flash_attention_forward(
         query,
         key,
         value,
@@ -40,4 +45,4 @@ def flash_attention(
         window_size_right=0 if window else -1,
         seqused_k=extents.key_counts,
     )
-    return output, totals.T
+    return output, log_totals.T

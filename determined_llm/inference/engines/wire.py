@@ -1,0 +1,141 @@
+"""OpenAI's JSON, as a server speaks it: the body for a request, and the answer in a reply."""
+
+import math
+from typing import Any
+
+from determined_llm.inference.requests import (
+    Answer,
+    Request,
+    Sample,
+    ServerReply,
+    assistant_message,
+)
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import Message, as_openai, split_generated
+from determined_llm.rendering.records import Chat
+
+# A server's name for each key of `generation` that it can apply.
+_WIRE_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "seed": "seed",
+    "stop": "stop",
+    "template_arguments": "chat_template_kwargs",
+    "n": "n",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "logprobs": "logprobs",
+    "json_schema": "response_format",
+}
+
+
+def endpoint_of(request: Request) -> str:
+    """Return the part of the address, after the server's `url`, that takes this request."""
+    return "chat/completions" if isinstance(request.prompt, Chat) else "completions"
+
+
+def body_of(request: Request) -> dict[str, Any]:
+    """Return the JSON to post for a request. The caller adds the model's name."""
+    return _batch_body(request) if request.body else _row_body(request)
+
+
+def _row_body(request: Request) -> dict[str, Any]:
+    """Return the body for an ordinary row, from its prompt and the job's settings."""
+    keys = set(_WIRE_NAMES)
+    if not request.settings.temperature:
+        keys -= {"top_p", "seed"}
+    body = _wire_settings(request, keys) | {"stream": False}
+    prompt = request.prompt
+    if isinstance(prompt, Example):
+        prompt = prompt.input_ids.tolist()
+    if not isinstance(prompt, Chat):
+        return body | {"prompt": prompt}
+    body["messages"] = [as_openai(turn) for turn in prompt.messages]
+    if prompt.tools:
+        body["tools"] = prompt.tools
+    return body
+
+
+def _batch_body(request: Request) -> dict[str, Any]:
+    """Return the body that the row holds. It gains only the settings of the job that it lacks."""
+    added = _wire_settings(request, request.settings.model_fields_set)
+    if "max_completion_tokens" in request.body:
+        added.pop("max_tokens", None)
+    body = added | request.body
+    system = request.settings.system
+    turns = body.get("messages")
+    if system is not None and isinstance(turns, list):
+        has_system = turns[0].get("role") in ("system", "developer")
+        if not has_system:
+            body["messages"] = [{"role": "system", "content": system}, *turns]
+    if body.get("stream"):  # A batch's result holds whole replies.
+        body["stream"] = False
+        body.pop("stream_options", None)
+    return body
+
+
+def _wire_settings(request: Request, keys: set[str]) -> dict[str, Any]:
+    """Return the settings among `keys` that have a value, under a server's names for them."""
+    values = request.settings.model_dump(include=keys & _WIRE_NAMES.keys())
+    if "seed" in values:
+        values["seed"] = request.row_seed
+    schema = values.get("json_schema")
+    if schema is not None:
+        values["json_schema"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "schema": schema},
+        }
+    if values.get("logprobs") and not isinstance(request.prompt, Chat):
+        values["logprobs"] = 1  # For a plain prompt, it is the number of alternatives to list.
+    wire = {_WIRE_NAMES[key]: value for key, value in values.items() if value not in (None, [])}
+    if "repetition_penalty" in wire:  # That is vLLM's name, and this is llama.cpp's.
+        wire["repeat_penalty"] = wire["repetition_penalty"]
+    return wire
+
+
+def answer_in(request: Request, reply: dict[str, Any]) -> Answer:
+    """Read a server's successful reply.
+
+    A reply of another shape raises ValueError, LookupError, TypeError or AttributeError.
+    """
+    samples = [_sample_in(request, choice) for choice in reply["choices"]]
+    if not samples:
+        raise ValueError("the reply has no choices")
+    usage = reply.get("usage") or {}
+    return Answer(
+        request,
+        samples,
+        prompt_tokens=int(usage.get("prompt_tokens") or 0),
+        completion_tokens=int(usage.get("completion_tokens") or 0),
+        server_reply=ServerReply(200, reply),
+    )
+
+
+def _sample_in(request: Request, choice: dict[str, Any]) -> Sample:
+    """Read one entry of a reply's `choices`."""
+    if isinstance(request.prompt, Chat):
+        message = _message_in(choice["message"] or {})
+    else:
+        message = assistant_message(choice["text"] or "")
+    sample = Sample(message, choice.get("finish_reason") or "stop")
+    scored = choice.get("logprobs")
+    if request.settings.logprobs and scored:
+        # The first form is that for a plain prompt, and the second that for a chat.
+        values = scored.get("token_logprobs")
+        if not values:
+            values = [token["logprob"] for token in scored["content"] or ()]
+        sample.logprob = math.fsum(value for value in values if value)
+    return sample
+
+
+def _message_in(sent: dict[str, Any]) -> Message:
+    """Read a server's message. Its reasoning may have a key, or stand in the content in tags."""
+    text = sent.get("content") or ""  # A reply of tool calls or of reasoning alone has none.
+    if isinstance(text, list):
+        text = "".join(part.get("text", "") for part in text)
+    reasoning = sent.get("reasoning") or sent.get("reasoning_content")
+    if not reasoning:
+        reasoning, text = split_generated(text)
+    return assistant_message(text, reasoning, sent.get("tool_calls"))
