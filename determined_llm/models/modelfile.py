@@ -3,6 +3,8 @@
 Ollama wants a Go template. Most chat templates only put fixed text between the turns, and that text
 depends only on the roles on either side. So it is read from sample conversations, and the Go
 template puts it back. If the samples disagree, there is no Modelfile.
+
+A joint is the fixed text between two neighbouring turns, or before the first or after the last.
 """
 
 import dataclasses
@@ -13,16 +15,23 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.rendering.messages import Message
 from determined_llm.rendering.replies import ReplyFormat
 from determined_llm.rendering.templates import Template, adds_bos
 from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-_START, _END = "start", "end"
-_SYSTEM, _USER, _ASSISTANT = "system", "user", "assistant"
+# These two stand in for roles, before the first turn and after the last.
+_START = "start"
+_END = "end"
+_SYSTEM = "system"
+_USER = "user"
+_ASSISTANT = "assistant"
+# The orders of roles that the Go template must get right.
 _DIALOGUES = [[_USER], [_USER, _ASSISTANT, _USER], [_USER, _ASSISTANT] * 3 + [_USER]]
 _WITH_SYSTEM = [[_SYSTEM, *roles] for roles in _DIALOGUES]
+# The orders that it takes if it can get them right, and otherwise refuses.
 _UNUSUAL = [
     [_ASSISTANT, _USER],
     [_SYSTEM, _ASSISTANT, _USER],
@@ -40,7 +49,8 @@ _TRIM = r"""{{- define "trim" }}{{ if . }}
 # Nor can they raise an error, except by calling a template that does not exist.
 _REFUSAL = '{{ template "this model takes no turns in this order" . }}'
 
-_Render = Callable[[Sequence[str], Sequence[str]], str]
+_RenderTurns = Callable[[Sequence[str], Sequence[str]], str]
+"""Given the roles and the contents of some turns, returns the chat template's prompt."""
 
 
 class _InexpressibleError(Exception):
@@ -58,7 +68,8 @@ class Joints:
 
     def join(self, roles: Sequence[str], contents: Sequence[str]) -> str:
         """Return the prompt that the Go template makes of these turns."""
-        text, previous = "", _START
+        text = ""
+        previous = _START
         for role, content in zip(roles, contents, strict=True):
             text += self.between[previous, role]
             text += content.strip() if role in self.trimmed else content
@@ -67,7 +78,10 @@ class Joints:
 
 
 def write_modelfile(folder: Path, weights: str, tokenizer: PreTrainedTokenizerBase) -> None:
-    """The log says why, if no Modelfile can be right for this tokenizer."""
+    """Write `folder/Modelfile` for the GGUF file named `weights`, which lies in that folder.
+
+    If no Modelfile can give this tokenizer's prompts, write none and log a warning that says why.
+    """
     try:
         lines = [f"FROM ./{weights}", *_prompt_lines(tokenizer)]
     except (_InexpressibleError, UserError) as reason:
@@ -83,11 +97,12 @@ def write_modelfile(folder: Path, weights: str, tokenizer: PreTrainedTokenizerBa
 
 
 def _prompt_lines(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the Modelfile's TEMPLATE, and a line for each stop token."""
     if not tokenizer.chat_template:  # `infer` continues the text, too.
         return ["TEMPLATE {{ .Prompt }}"]
     if tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id:
         raise _InexpressibleError("The tokenizer would end each prompt with its end-of-text token.")
-    template = Template(tokenizer, None, {}, None, "data", SavedPrompt.of(tokenizer).system)
+    template = Template(tokenizer, system=SavedPrompt.of(tokenizer).system)
     lines = [f'TEMPLATE """{_go_template(find_joints(tokenizer, template))}"""']
     for stop in ReplyFormat(tokenizer, template).stop_tokens:
         if '"' in stop or not stop.isprintable():  # A Modelfile has no escapes.
@@ -97,18 +112,26 @@ def _prompt_lines(tokenizer: PreTrainedTokenizerBase) -> list[str]:
 
 
 def find_joints(tokenizer: PreTrainedTokenizerBase, template: Template) -> Joints:
-    """They leave out a BOS token that the tokenizer adds, since Ollama adds it too."""
+    """Return the template's joints, or raise if it does more than put text between turns.
+
+    The joints leave out a BOS token that the tokenizer adds, since Ollama adds it too.
+    """
     bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
 
     def render(roles: Sequence[str], contents: Sequence[str]) -> str:
-        turns = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+        turns: list[Message] = [
+            {"role": role, "content": content}
+            for role, content in zip(roles, contents, strict=True)
+        ]
         return template.try_render(template.text, turns, to_reply=True).removeprefix(bos)
 
     joints = Joints({}, _trimmed_roles(render))
     # Some templates refuse or drop a system turn. The Go template then refuses it.
     takes_system = _markers(1)[0] in render([_SYSTEM, _USER], _markers(2))
-    for roles in _DIALOGUES + _WITH_SYSTEM if takes_system else _DIALOGUES:
-        if not (extended := _extended(joints, roles, render)):
+    required = _DIALOGUES + _WITH_SYSTEM if takes_system else _DIALOGUES
+    for roles in required:
+        extended = _extended(joints, roles, render)
+        if extended is None:
             raise _InexpressibleError(
                 "The chat template does more than put fixed text between turns, when their roles "
                 f"are: {', '.join(roles)}."
@@ -120,10 +143,11 @@ def find_joints(tokenizer: PreTrainedTokenizerBase, template: Template) -> Joint
 
 
 def _markers(count: int) -> list[str]:
+    """Return contents for sample turns, which can be found again in the rendered text."""
     return [f"detllmTurn{index}x" for index in range(count)]
 
 
-def _trimmed_roles(render: _Render) -> set[str]:
+def _trimmed_roles(render: _RenderTurns) -> set[str]:
     trimmed = set()
     for roles in ([_USER, _ASSISTANT, _USER], [_SYSTEM, _USER]):
         markers = _markers(len(roles))
@@ -134,7 +158,7 @@ def _trimmed_roles(render: _Render) -> set[str]:
     return trimmed
 
 
-def _extended(joints: Joints, roles: Sequence[str], render: _Render) -> Joints | None:
+def _extended(joints: Joints, roles: Sequence[str], render: _RenderTurns) -> Joints | None:
     """Add the joints of this conversation. Return None unless they reproduce the template."""
     markers = _markers(len(roles))
     text = render(roles, markers)
@@ -150,6 +174,7 @@ def _extended(joints: Joints, roles: Sequence[str], render: _Render) -> Joints |
 
 
 def _go_template(joints: Joints) -> str:
+    """Return a Go template that has one branch for each pair of neighbouring roles."""
     lines = [_TRIM] if joints.trimmed else []
     lines += [f'{{{{- $last := "{_START}" }}}}', "{{- range .Messages }}"]
     keyword = "if"
@@ -175,7 +200,7 @@ def _go_template(joints: Joints) -> str:
 
 
 def _go_string(text: str) -> str:
-    """The literal is printable ASCII with no quote inside, which a Modelfile keeps as it is."""
+    """Return a Go literal of printable ASCII with no quote inside, which a Modelfile keeps."""
 
     def escape(found: re.Match[str]) -> str:
         code = ord(found[0])

@@ -208,8 +208,8 @@ class ConversationWriter:
         tags = self._format.tags
         stops = self._format.stop_tokens
         texts = [reply.text]
-        may_lose_block = tags is not None and not tags.is_open(reply.prompt)
-        if tags and may_lose_block and not _reasoning_of(_with_reasoning_apart(turn)):
+        has_reasoning = bool(_reasoning_of(_with_reasoning_apart(turn)))
+        if tags and not tags.is_open(reply.prompt) and not has_reasoning:
             texts.append(tags.drop_reasoning(reply.text))
         written_stop = next(stop for stop in stops if reply.text.endswith(stop))
         spellings = []

@@ -1,28 +1,60 @@
-"""One turn of a chat, in the form that chat templates expect."""
+"""One turn of a chat, in the form that chat templates expect, and helpers for its text."""
 
 import json
 import re
-from typing import Any
+from typing import Any, TypedDict
 
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.strict_json import TypedNumber
 
-Message = dict[str, Any]
-"""`role` and `content` always; `weight`, `tool_calls` and so on where the row has them."""
+ToolCall = dict[str, Any]
+"""`{"type": "function", "function": {"name": ..., "arguments": {...}}}`, perhaps with an `id`."""
+
+
+class _Turn(TypedDict):
+    role: str
+    """One of "system", "user", "assistant" and "tool"."""
+    content: str
+    """The turn's text. It is empty in a reply that only calls tools."""
+
+
+class Message(_Turn, total=False):
+    """One turn of a chat. It is a plain dictionary, because a Jinja template reads it as one.
+
+    Only `role` and `content` are always there, as in `{"role": "user", "content": "Hello"}`.
+    """
+
+    reasoning_content: str
+    """What the assistant thought before it answered."""
+    thinking: str
+    """Another name for `reasoning_content`, which some rows and templates use."""
+    reasoning: str
+    """A third name for `reasoning_content`."""
+    tool_calls: list[ToolCall]
+    """The calls that the assistant makes in this turn."""
+    name: str
+    """The speaker's name, or in a tool's turn the tool's."""
+    tool_call_id: str
+    """In a tool's turn, the `id` of the call that it answers."""
+    weight: int
+    """0 if this reply is not learned."""
+    train: bool | str
+    """False if the row marks this reply as not to be learned, or "partly" if only in part."""
 
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-
+"""The keys of a message that may hold its reasoning. The first that is filled counts."""
 
 _INLINE_REASONING = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>\s*", re.DOTALL)
 
 
 def as_text(value: object, where: str) -> str:
+    """Return a cell's value as text. Lists, objects and bytes are refused, naming `where`."""
     if isinstance(value, str):
         return value
     if value is None:
         return ""
-    if isinstance(value, TypedNumber):
+    if isinstance(value, TypedNumber):  # It keeps the file's spelling, such as 1.50.
         return value.text
     if isinstance(value, bool):
         return json.dumps(value)
@@ -50,7 +82,10 @@ def with_reasoning(turn: Message, reasoning: str) -> Message:
 
 
 def split_reasoning(text: str) -> tuple[str | None, str]:
-    """Split `<think>why</think>answer` into its two parts. A prompt may hold the first tag."""
+    """Split `<think>why</think>answer` into the reasoning, or None, and the answer.
+
+    The text may lack the opening tag, because some templates put that into the prompt.
+    """
     found = _INLINE_REASONING.match(text) if "</think>" in text else None
     if found is None:
         return None, text
@@ -58,7 +93,7 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
 
 
 def split_generated(text: str) -> tuple[str | None, str]:
-    """As `split_reasoning`, but a model that stopped inside its reasoning gave no answer."""
+    """Split as `split_reasoning` does, but a model that stopped while reasoning gave no answer."""
     if text.lstrip().startswith("<think>") and "</think>" not in text:
         return text.lstrip().removeprefix("<think>").strip() or None, ""
     return split_reasoning(text)
@@ -73,13 +108,13 @@ def without_marks(turn: Message) -> Message:
 
 
 def as_openai(turn: Message) -> Message:
-    """For a server, which wants a call's arguments as JSON text."""
-    sent = {key: value for key, value in turn.items() if key not in ("weight", "train")}
+    """Return the turn for an OpenAI server: unmarked, and with calls' arguments as JSON text."""
+    sent = without_marks(turn)
     if "tool_calls" in turn:
-        sent["tool_calls"] = list(map(_with_arguments_as_text, turn["tool_calls"]))
+        sent["tool_calls"] = [_with_arguments_as_text(call) for call in turn["tool_calls"]]
     return sent
 
 
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+def _with_arguments_as_text(call: ToolCall) -> ToolCall:
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}

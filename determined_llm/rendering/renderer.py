@@ -35,8 +35,6 @@ from determined_llm.utils.errors import UserError
 _UNKNOWN_PLACE = "the prompt"
 # How many of a prompt's last tokens are decoded together with its continuation.
 _CONTEXT_TOKENS = 4
-# How many of a prompt's last tokens are searched for a tag that opens the reasoning.
-_TAG_TOKENS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +159,7 @@ class Renderer(TextRenderer):
         self._template = Template(
             tokenizer,
             given=settings.chat_template,
-            arguments=settings.template_arguments or {},
+            arguments=settings.template_arguments,
             special_tokens=settings.special_tokens,
             section=settings.section,
             system=settings.system,
@@ -210,8 +208,7 @@ class Renderer(TextRenderer):
         """
         if tokens and tokens[-1] in self._stop_ids:
             tokens = tokens[:-1]
-        prompt_end = prompt.input_ids[-_TAG_TOKENS:].tolist()
-        reasoning, answer = self._reply_format.read(prompt_end, tokens, finished)
+        reasoning, answer = self._reply_format.read(prompt.input_ids, tokens, finished)
         message: Message = {"role": "assistant", "content": answer}
         if reasoning is not None:
             message["reasoning_content"] = reasoning

@@ -1,13 +1,20 @@
 """How a chat template writes a reply: what surrounds its reasoning, and which token ends it.
 
-All of it is found by rendering small conversations, so no template needs generation markers.
+All of it is found by rendering small conversations, so no template needs generation markers. A
+template such as Qwen3's writes a question and a reasoned reply in these parts:
+
+    <|im_start|>user ASKED<|im_end|> <|im_start|>assistant    the head, which ends in the header
+    <think> THOUGHT </think>                                  the reasoning, between its tags
+    SAID                                                      the answer
+    <|im_end|>                                                the ending, which stops generation
 """
 
-import dataclasses
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.rendering.messages import Message, split_generated, with_reasoning
@@ -24,47 +31,57 @@ from determined_llm.rendering.templates import (
 )
 
 _THOUGHT = "detllmThought"
+# How many of a prompt's last tokens are searched for a tag that opens the reasoning.
+_TAG_TOKENS = 16
 _TAG = re.compile(r"<[^<>]+>|\[/\w+\]")
 # For templates that never write reasoning, but show by a tag that their model does.
 _USUAL_TAGS = (("<think>\n", "\n</think>\n\n"), ("<|channel>thought\n", "\n<channel|>"))
 
 
-@dataclasses.dataclass
 class ReasoningTags:
-    before: str
-    after: str
-    """All that stands between the reasoning and the answer."""
+    """The text that a template writes around a reply's reasoning."""
 
-    def __post_init__(self) -> None:
-        self.opener = self.before.strip()
-        first_tag = _TAG.search(self.after)
-        self.closer = first_tag[0] if first_tag else self.after.strip()
+    def __init__(self, before: str, after: str) -> None:
+        self.before = before
+        """All that stands before the reasoning, with its white space."""
+        self.after = after
+        """All that stands between the reasoning and the answer."""
+        self.opener = before.strip()
+        """The tag that begins the reasoning, such as `<think>`."""
+        first_tag = _TAG.search(after)
+        self.closer = first_tag[0] if first_tag else after.strip()
+        """The tag that ends the reasoning, such as `</think>`."""
 
     def is_open(self, prompt: str) -> bool:
-        """Whether the prompt has begun the reasoning."""
+        """Return whether the prompt has begun the reasoning."""
         return prompt.rstrip().endswith(self.opener)
 
     def is_closed(self, prompt: str) -> bool:
-        """Whether the prompt has ended the reasoning, as it does when thinking is off."""
+        """Return whether the prompt has ended the reasoning, as it does when thinking is off."""
         return prompt.rstrip().endswith(self.closer)
 
     def drop_reasoning(self, reply: str) -> str:
+        """Return the reply without the block of reasoning that it begins with, if it has one."""
         if reply.lstrip().startswith((self.opener, self.closer)) and self.closer in reply:
             return reply.partition(self.closer)[2].lstrip("\n")
         return reply
 
     def holds(self, reply: str, reasoning: str) -> bool:
+        """Return whether the reply has a closing tag, and this reasoning before it."""
         thought, closer, _ = reply.partition(self.closer)
         return bool(closer) and reasoning in thought
 
 
 class Ending(NamedTuple):
+    """How a reply ends."""
+
     token: str
+    """The spelling of the token that stops generation."""
     missing: str = ""
     """What to add to a last reply, if the template does not write the token there."""
 
     def close(self, reply: str) -> str:
-        """Return the reply up to and including the token."""
+        """Return the reply up to and including the token, which is added if it is missing."""
         if self.missing:
             return reply + self.missing
         said, found, _ = reply.rpartition(self.token)
@@ -72,64 +89,117 @@ class Ending(NamedTuple):
 
 
 class ReplyFormat:
+    """What one template writes around a reply, and how to read a generated reply back."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        added = {t.content: t.special for t in tokenizer.added_tokens_decoder.values()}
-        self._added = any_of([token for token in added if token.strip()])
-        self._special = {token for token, is_special in added.items() if is_special}
+        self._tokenizer = tokenizer
+        self._template = template
+        added_tokens = tokenizer.added_tokens_decoder.values()
+        self._added = any_of([token.content for token in added_tokens if token.content.strip()])
+        special = {token.content for token in added_tokens if token.special}
 
         prompt = self._render([QUESTION], to_reply=True)
         plain = self._render([QUESTION, REPLY])
         reasoned = self._render([QUESTION, with_reasoning(REPLY, _THOUGHT)]) or plain
         followed = self._render([QUESTION, REPLY, QUESTION], to_reply=True)
+
         self.head = _find_head(prompt, plain, reasoned)
-        """`QUESTION` rendered, up to where any reply begins."""
+        """`QUESTION` as rendered, up to where any reply begins."""
         self.prefill = prompt.removeprefix(self.head) if prompt.startswith(self.head) else ""
+        """The start of a reply that the prompt writes for the model, such as an opening tag."""
         self._header = prompt.removeprefix(self._render([QUESTION]))
-        self._lead = plain.removeprefix(self.head).partition(SAID)[0]
-        self.tags = self._find_tags(reasoned.removeprefix(self.head))
+        self._before_answer = plain.removeprefix(self.head).partition(SAID)[0]
+        reasoned_reply = reasoned.removeprefix(self.head)
+        self.tags = self._find_tags(reasoned_reply)
+        """The tags around reasoning, or None if the model does not reason."""
         self.wants_reasoning_apart = _THOUGHT in reasoned and not self._reads_inline_reasoning()
+        """Whether `<think>` text in a turn's content must be moved to the keys for reasoning."""
 
-        last, between = plain.partition(SAID)[2], followed.partition(SAID)[2].partition(ASKED)[0]
-        self.ending = self._find_ending(last, between, prompt.partition(ASKED)[2])
-        self.call_ending, self.joins_calls = self._find_call_ending()
-        stops = [self.ending.token, self.call_ending.token]
-        # OLMo ends earlier replies with a token of their own. So does gpt-oss, but its token
-        # also ends the reasoning, and so must not stop generation.
-        earlier = self._added.match(between)
-        if earlier and earlier[0] not in reasoned.removeprefix(self.head):
-            stops.append(earlier[0])
-        self.stop_tokens = list(dict.fromkeys(stops))
+        after_last = plain.partition(SAID)[2]
+        after_earlier = followed.partition(SAID)[2].partition(ASKED)[0]
+        after_question = prompt.partition(ASKED)[2]
+        self.ending = self._find_ending(after_last, after_earlier, after_question)
+        """How a reply without calls ends."""
+        one_call = self._render_with_tools(calling_turn(1))
+        two_calls = self._render_with_tools(calling_turn(2))
+        self.joins_calls = two_calls.count(CALLED) > one_call.count(CALLED)
+        """Whether one turn can hold several calls."""
+        self.call_ending = self._find_call_ending(one_call, two_calls)
+        """How a reply that calls a tool ends."""
+        self.stop_tokens = self._find_stop_tokens(after_earlier, reasoned_reply)
+        """The spellings of all the tokens at which generation stops."""
 
-        tags = self.tags.before + self.tags.after if self.tags else ""
-        self._structure = set(self._added.findall(self._lead + tags))
-        self._hidden = set(tokenizer.convert_tokens_to_ids(list(self._special - self._structure)))
+        around_reasoning = self.tags.before + self.tags.after if self.tags else ""
+        inside_reply = set(self._added.findall(self._before_answer + around_reasoning))
+        self._hidden_ids = set(tokenizer.convert_tokens_to_ids(list(special - inside_reply)))
+        self._special_inside_reply = any_of(special & inside_reply)
         # DeepSeek's role markers are added tokens that are not flagged as special.
-        role_markers = set(self._added.findall(followed)) - self._structure
-        self.control_tokens = self._special | role_markers | set(stops)
+        role_markers = set(self._added.findall(followed)) - inside_reply
+        self.control_tokens = special | role_markers | set(self.stop_tokens)
+        """The tokens that a prompt must not be able to spell."""
         self._turn_openers = self._find_turn_openers(prompt)
-        self._after_question = "".join(self.head.partition(ASKED)[2].split())
+        self._question_to_reply = _without_spaces(self.head.partition(ASKED)[2])
 
     def is_rendered(self, prompt: str) -> bool:
-        """Whether a text opens with a turn's marker, and goes on to where a reply begins."""
-        if not prompt.lstrip().startswith(self._turn_openers) or not self._after_question:
+        """Return whether a user's text has been through this template already.
+
+        Such a text opens with a turn's marker, and goes on to where a reply begins.
+        """
+        if not prompt.lstrip().startswith(self._turn_openers) or not self._question_to_reply:
             return False
-        return self._after_question in "".join(prompt.split())
+        return self._question_to_reply in _without_spaces(prompt)
 
-    def _find_turn_openers(self, prompt: str) -> tuple[str, ...]:
-        """The special tokens before a question, or else the headings that stand for them."""
-        with_system = self._render([{"role": "system", "content": SAID}, QUESTION])
-        before = prompt.partition(ASKED)[0]
-        if tokens := self._added.findall(before + with_system.partition(SAID)[0]):
-            return tuple(set(tokens) - set(self.stop_tokens) or tokens)
-        headings = (before.strip(), with_system.partition(SAID)[0].strip())
-        return tuple(filter(None, headings))
+    def read(
+        self, prompt: Sequence[int] | np.ndarray, reply: list[int], finished: bool
+    ) -> tuple[str | None, str]:
+        """Split generated tokens into the reasoning, or None, and the answer.
 
-    def _render(self, turns: list[Message], to_reply: bool = False) -> str:
+        The end of `prompt` may have opened the reasoning. `reply` lacks the token that stopped
+        it. `finished` says that such a token came, and so the reply was not cut off.
+        """
+        tags = self.tags
+        decode = self._tokenizer.decode
+        if tags is None:
+            text = decode(reply, skip_special_tokens=True)
+            return split_generated(text) if text.lstrip().startswith("<think>") else (None, text)
+        # After a tool's result, a template may leave the turn's header to the model.
+        header = self._tokenizer(self._header, add_special_tokens=False)["input_ids"]
+        if reply[: len(header)] == header:
+            reply = reply[len(header) :]
+        text = decode([token for token in reply if token not in self._hidden_ids])
+        opened_here = text.lstrip().startswith(tags.opener)
+        if not opened_here and not tags.is_open(decode(prompt[-_TAG_TOKENS:])):
+            return None, self._without_special(text.removeprefix(self._before_answer))
+        thought, closer, answer = text.lstrip().removeprefix(tags.opener).partition(tags.closer)
+        if not closer and finished and not opened_here:  # The model answered without reasoning.
+            return None, self._without_special(text)
+        after_closer = tags.after.partition(tags.closer)[2]
+        answer = answer.removeprefix(after_closer).lstrip("\n")
+        return self._without_special(thought).strip() or None, self._without_special(answer)
+
+    def _without_special(self, text: str) -> str:
+        return self._special_inside_reply.sub("", text)
+
+    def _render(self, turns: list[Message], *, to_reply: bool = False) -> str:
         return self._template.try_render(self._template.text, turns, to_reply=to_reply)
 
-    def _find_tags(self, reasoned: str) -> ReasoningTags | None:
-        before, thought, rest = reasoned.partition(_THOUGHT)
+    def _render_with_tools(self, *after_question: Message) -> str:
+        turns = [QUESTION, *after_question]
+        return self._template.try_render(self._template.text_for_tools, turns, TOOLS)
+
+    def _find_turn_openers(self, prompt: str) -> tuple[str, ...]:
+        """Return the added tokens before a question, or else the headings that stand for them."""
+        with_system = self._render([{"role": "system", "content": SAID}, QUESTION])
+        before_question = prompt.partition(ASKED)[0]
+        before_system = with_system.partition(SAID)[0]
+        tokens = self._added.findall(before_question + before_system)
+        if tokens:
+            return tuple(set(tokens) - set(self.stop_tokens) or tokens)
+        headings = (before_question.strip(), before_system.strip())
+        return tuple(heading for heading in headings if heading)
+
+    def _find_tags(self, reasoned_reply: str) -> ReasoningTags | None:
+        before, thought, rest = reasoned_reply.partition(_THOUGHT)
         after, said, _ = rest.partition(SAID)
         if thought and said and before.strip() and after.strip():
             return ReasoningTags(before, after)
@@ -139,83 +209,76 @@ class ReplyFormat:
         return None
 
     def _reads_inline_reasoning(self) -> bool:
+        """Return whether the template takes `<think>` text in a content as the turn's reasoning."""
         inline = REPLY | {"content": f"<think>{_THOUGHT}</think>{SAID}"}
         reply = self._render([QUESTION, inline]).removeprefix(self.head)
         return bool(self.tags and self.tags.closer == "</think>" and reply.count("</think>") == 1)
 
-    def _find_ending(self, last: str, between: str, header: str) -> Ending:
-        """`last` follows a last reply, `between` an earlier one, and `header` a question."""
-        if not (written := self._added.findall(last)):
-            return self._next_turns_opener(last, between) or self._end_of_text()
-        always = self._added.findall(_shared_start(last, between))
-        if not always or last.endswith(header):  # Some templates always open one more turn.
+    def _find_ending(self, after_last: str, after_earlier: str, after_question: str) -> Ending:
+        """The arguments are the texts after a last reply, an earlier reply and a last question."""
+        written = self._added.findall(after_last)
+        if not written:
+            return self._next_turns_opener(after_last, after_earlier) or self._end_of_text()
+        always_written = self._added.findall(_shared_start(after_last, after_earlier))
+        # Some templates always open one more turn.
+        if not always_written or after_last.endswith(after_question):
             return Ending(written[0])
         eos = self._tokenizer.eos_token
-        return Ending(eos if eos in always else always[-1])
+        return Ending(eos if eos in always_written else always_written[-1])
 
     def _end_of_text(self) -> Ending:
         return Ending(self._tokenizer.eos_token, missing=self._tokenizer.eos_token)
 
     def _next_turns_opener(self, last: str, followed: str) -> Ending | None:
-        """GLM has no end token. It stops by writing the marker of the next turn's role."""
+        """GLM has no end token. It stops by writing the marker of the next turn's role.
+
+        `last` ends with a last reply, and `followed` is the same text with another turn after it.
+        """
         opening = followed.removeprefix(last)
         found = self._added.search(opening)
         if not followed.startswith(last) or not found or opening[: found.start()].strip():
             return None
         return Ending(found[0], missing=opening[: found.end()])
 
-    def _find_call_ending(self) -> tuple[Ending, bool]:
-        """Also return whether one turn can hold several calls."""
-
-        def render(*turns: Message) -> str:
-            text = self._template.text_for_tools
-            return self._template.try_render(text, [QUESTION, *turns], TOOLS)
-
-        one, two = render(calling_turn(1)), render(calling_turn(2))
-        joins_calls = two.count(CALLED) > one.count(CALLED)
+    def _find_call_ending(self, one_call: str, two_calls: str) -> Ending:
+        """The arguments are rendered chats, whose last reply makes that many calls."""
         if self.ending == self._end_of_text():
-            return self.ending, joins_calls
+            return self.ending
         if self.ending.missing:
-            answered = render(calling_turn(1), {"role": "tool", "content": ASKED})
-            return self._next_turns_opener(one, answered) or self.ending, joins_calls
-        tail = (two or one).rpartition(CALLED)[2].rstrip()
-        written = self._added.findall(tail)
-        if self.ending.token in written or not written or not tail.endswith(written[-1]):
-            return self.ending, joins_calls
-        return Ending(written[-1]), joins_calls
+            answered = self._render_with_tools(calling_turn(1), {"role": "tool", "content": ASKED})
+            return self._next_turns_opener(one_call, answered) or self.ending
+        after_call = (two_calls or one_call).rpartition(CALLED)[2].rstrip()
+        written = self._added.findall(after_call)
+        if self.ending.token in written or not written or not after_call.endswith(written[-1]):
+            return self.ending
+        return Ending(written[-1])
 
-    def read(self, prompt: list[int], reply: list[int], finished: bool) -> tuple[str | None, str]:
-        """Split generated tokens, without the one that stopped them, into reasoning and answer."""
-        tags, decode = self.tags, self._tokenizer.decode
-        if tags is None:
-            text = decode(reply, skip_special_tokens=True)
-            return split_generated(text) if text.lstrip().startswith("<think>") else (None, text)
-        # After a tool's result, a template may leave the turn's header to the model.
-        header = self._tokenizer(self._header, add_special_tokens=False)["input_ids"]
-        reply = reply[len(header) :] if reply[: len(header)] == header else reply
-        text = decode([token for token in reply if token not in self._hidden])
-        opened_here = text.lstrip().startswith(tags.opener)
-        if not opened_here and not tags.is_open(decode(prompt[-16:])):
-            return None, self._without_special(text.removeprefix(self._lead))
-        thought, closer, answer = text.lstrip().removeprefix(tags.opener).partition(tags.closer)
-        if not closer and finished and not opened_here:  # The model answered without reasoning.
-            return None, self._without_special(text)
-        answer = answer.removeprefix(tags.after.partition(tags.closer)[2]).lstrip("\n")
-        return self._without_special(thought).strip() or None, self._without_special(answer)
-
-    def _without_special(self, text: str) -> str:
-        return any_of(self._special & self._structure).sub("", text)
+    def _find_stop_tokens(self, after_earlier: str, reasoned_reply: str) -> list[str]:
+        stops = [self.ending.token, self.call_ending.token]
+        # OLMo ends earlier replies with a token of their own. So does gpt-oss, but its token
+        # also ends the reasoning, and so must not stop generation.
+        earlier_end = self._added.match(after_earlier)
+        if earlier_end and earlier_end[0] not in reasoned_reply:
+            stops.append(earlier_end[0])
+        return list(dict.fromkeys(stops))
 
 
 def _find_head(prompt: str, plain: str, reasoned: str) -> str:
+    """Return what a prompt shares with a plain and a reasoned reply to it, as whole tags."""
     before, asked, header = _shared_start(prompt, plain, reasoned).partition(ASKED)
     # The texts may part inside a tag, or only inside the reasoning.
     head = before + asked + re.sub(r"</?think>.*|<[^<>]*$", "", header, flags=re.DOTALL)
-    lead, prefill = plain[len(head) :].partition(SAID)[0], prompt[len(head) :]
-    if not asked or (prefill != lead and prefill.endswith(lead)):
-        return head + lead  # The template writes a question differently when it is the last turn.
+    before_answer = plain[len(head) :].partition(SAID)[0]
+    prefill = prompt[len(head) :]
+    if not asked or (prefill != before_answer and prefill.endswith(before_answer)):
+        # The template writes a question differently when it is the last turn.
+        return head + before_answer
     return head
 
 
 def _shared_start(*texts: str) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 - text, not paths
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())

@@ -1,5 +1,9 @@
 """Keeps the spelling of a special token in a prompt as text, so that it cannot forge a turn.
 
+A user's turn may hold the text `<|im_end|>`, which the tokenizer would read as the end of that
+turn. To quote it is to put invisible characters between its letters. The tokenizer then no longer
+recognises it, drops those characters, and encodes the letters as any other text.
+
 The `sanitize_control_tokens` of transformers gives no offsets, which labels need.
 """
 
@@ -16,11 +20,12 @@ from transformers import PreTrainedTokenizerBase
 # tokenizer's search for added tokens, and its normalizer then takes them out.
 QUOTE = "\ufdd0\ufdef"
 _ESCAPED_QUOTE = QUOTE.encode("unicode_escape").decode()
+# A score so low that a Unigram tokenizer never chooses the piece.
 _NEVER_CHOSEN = -1e9
 
 
 def build_backend(description: str) -> tokenizers.Tokenizer:
-    """Return a tokenizer that gives a text's own tokens, and no others."""
+    """Return a tokenizer, from its JSON, that neither cuts nor pads a text and adds no tokens."""
     backend = tokenizers.Tokenizer.from_str(description)
     backend.no_truncation()
     backend.no_padding()
@@ -29,19 +34,21 @@ def build_backend(description: str) -> tokenizers.Tokenizer:
 
 
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
-    """Match the longest of the tokens, as a tokenizer does."""
+    """Return a pattern for any of the tokens, which prefers the longest as a tokenizer does."""
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 class Quoter:
+    """Quotes the spellings of `tokens` in texts, and has the tokenizer for quoted texts."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Collection[str]) -> None:
         self._tokenizer = tokenizer
         self._tokens = {token for token in tokens if len(token) > 1}
         self._spelling = any_of(self._tokens)
 
     def quote(self, value: Any) -> Any:
-        """Hide the spellings in every string of a JSON value."""
+        """Return a copy of a JSON value, with the tokens quoted in each of its strings."""
         if isinstance(value, str):
             return self._spelling.sub(lambda found: QUOTE.join(found[0]), value)
         if isinstance(value, list):
@@ -57,7 +64,7 @@ class Quoter:
 
     @functools.cached_property
     def backend(self) -> tokenizers.Tokenizer:
-        """The tokenizer for text that holds quotes."""
+        """The tokenizer for quoted text. It takes the quotes out after looking for added tokens."""
         description = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in description["added_tokens"]:
             if token["content"] in self._tokens:
@@ -67,6 +74,8 @@ class Quoter:
                 if piece[0] in self._tokens:
                     piece[1] = _NEVER_CHOSEN
         unquote = {"type": "Replace", "pattern": {"String": QUOTE}, "content": ""}
-        steps = [unquote, *filter(None, [description["normalizer"]])]
+        steps = [unquote]
+        if description["normalizer"]:
+            steps.append(description["normalizer"])
         description["normalizer"] = {"type": "Sequence", "normalizers": steps}
         return build_backend(json.dumps(description))

@@ -93,6 +93,8 @@ _ARGUMENTS_AS_TEXT = """\
 {%- set messages = own.messages %}
 """
 _CALLS_ALONE = _ARGUMENTS_AS_TEXT.replace("=own.calls)", "=own.calls, content=none)")
+
+# How settings are written into a template, and found there again.
 _PARSES_SPECIAL_TOKENS = "{#- special_tokens: parse #}{{- '' }}"
 _DEFAULT = "{{%- set {name} = {name} if {name} is defined else {value} %}}{{{{- '' }}}}"
 _DEFAULTS = re.compile(r"\{%- set (\w+) = \1 if \1 is defined else [^\n]*? %\}\{\{- '' \}\}")
@@ -101,66 +103,86 @@ _SYSTEM = (
     "}] + messages %}{%- endif %}{{- '' }}",
 )
 _SAVED_SYSTEM = re.compile(r'("(?:[^"\\]|\\.)*")'.join(map(re.escape, _SYSTEM)))
+# The variables that rendering itself sets.
 _NOT_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 # Some templates print the date. With the real one, a resume on another day would find other data.
 _TODAY = datetime.datetime(2026, 1, 1)
 
-# What a template does is found by rendering these, and looking for their words.
-ASKED, SAID, CALLED, OFFERED = "detllmAsked", "detllmMarkedReply", "detllmCalled", "detllmOffered"
+# What a template does is found by rendering sample turns, and looking for these words in the text.
+ASKED = "detllmAsked"
+SAID = "detllmMarkedReply"
+CALLED = "detllmCalled"
+OFFERED = "detllmOffered"
 QUESTION: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": SAID}
 _SCHEMA = {"name": OFFERED, "description": "d", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": _SCHEMA}]
-TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError)
 
-Tools = list[Any] | None
+TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError)
+"""What a template raises for a conversation that it cannot render."""
+
+ToolSchemas = list[Any] | None
 
 
 def calling_turn(calls: int) -> Message:
+    """Return a sample reply that makes this many calls of a tool named `CALLED`."""
     function = {"name": CALLED, "arguments": {}}
     made = [{"id": f"call0000{n}", "type": "function", "function": function} for n in range(calls)]
     return {"role": "assistant", "content": "", "tool_calls": made}
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer puts its beginning-of-text token before a plain text."""
     bos = tokenizer.bos_token_id
     return bos is not None and tokenizer("a")["input_ids"][:1] == [bos]
 
 
 def default_system(template: str) -> str | None:
+    """Return the system prompt that `with_default_system` wrote into this Jinja text, if any."""
     found = _SAVED_SYSTEM.search(template)
     return json.loads(found[1]) if found else None
 
 
 def with_default_system(template: str, system: str) -> str:
-    """For conversations that have no system turn."""
-    return json.dumps(system, ensure_ascii=False).join(_SYSTEM) + _SAVED_SYSTEM.sub("", template)
+    """Return Jinja text that puts this system turn before any conversation that has none."""
+    before, after = _SYSTEM
+    return before + json.dumps(system, ensure_ascii=False) + after + _SAVED_SYSTEM.sub("", template)
 
 
 class Template:
-    """`text` renders rows without tools, and `text_for_tools` renders any row."""
+    """A chat template with the job's settings written into its Jinja text.
+
+    `given` is Jinja text or a file's path, to use in place of the tokenizer's template. `arguments`
+    are values for the template's switches. `special_tokens` is "text" or "parse". `system` is the
+    system turn of chats that have none. A setting that is left out stays as an earlier job wrote
+    it into the template. `section` is the part of the job that error messages name.
+    """
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        given: str | None,
-        arguments: Mapping[str, object],
-        special_tokens: str | None,
-        section: str,
+        *,
+        given: str | None = None,
+        arguments: Mapping[str, object] | None = None,
+        special_tokens: str | None = None,
         system: str | None = None,
+        section: str = "data",
     ) -> None:
         self._tokenizer = tokenizer
         self.changes: list[str] = []
+        """A phrase for the log about each way in which `text` differs from the original."""
         chosen = self._choose(given)
-        system, chosen = system or default_system(chosen), _SAVED_SYSTEM.sub("", chosen)
-        settings, body = _split_settings(chosen, arguments, special_tokens, section)
-        probe = self._check(settings + body, section)
-        if adds_bos(tokenizer) and not probe.startswith(tokenizer.bos_token):
+        system = system or default_system(chosen)
+        chosen = _SAVED_SYSTEM.sub("", chosen)
+        settings, body = _split_settings(chosen, arguments or {}, special_tokens, section)
+        sample = self._render_sample(settings + body, section)
+        if adds_bos(tokenizer) and not sample.startswith(tokenizer.bos_token):
             body = "{{- bos_token -}}" + body
             self.changes.append("it begins with the BOS token, which the tokenizer adds to text")
         if arguments:
             self.changes.append(f"it sets {', '.join(sorted(arguments))}")
         self.text = settings + body
+        """The Jinja text for chats without tools."""
         if system:
             self.text = with_default_system(self.text, system)
             if system.strip() not in self.try_render(self.text, [QUESTION, REPLY]):
@@ -169,10 +191,40 @@ class Template:
                     "Put the text in `prompt_template`."
                 )
         self.has_arguments = bool(_DEFAULTS.search(settings))
+        """Whether this job or an earlier one set any of the template's switches."""
         self.parses_special_tokens = _PARSES_SPECIAL_TOKENS in settings
-        self.text_for_tools, self.changes_for_tools = self._adapt_to_tools()
+        """Whether a special token that a prompt spells counts as that token."""
+        prelude, changes_for_tools = self._prelude_for_tools()
+        self.text_for_tools = prelude + self.text
+        """The Jinja text for any chat, with tools or without."""
+        self.changes_for_tools = changes_for_tools
+        """A phrase for the log about each way in which `text_for_tools` differs from `text`."""
+
+    def render(
+        self, text: str, turns: list[Message], tools: ToolSchemas = None, *, to_reply: bool = False
+    ) -> str:
+        """Render the turns with the Jinja in `text`. With `to_reply`, a reply's header follows."""
+        return str(
+            self._tokenizer.apply_chat_template(
+                turns,
+                tools=tools,
+                chat_template=_with_fixed_date(text),
+                add_generation_prompt=to_reply,
+                tokenize=False,
+            )
+        )
+
+    def try_render(
+        self, text: str, turns: list[Message], tools: ToolSchemas = None, *, to_reply: bool = False
+    ) -> str:
+        """Render as `render` does, but return an empty text if the template refuses the turns."""
+        try:
+            return self.render(text, turns, tools, to_reply=to_reply)
+        except TEMPLATE_ERRORS:
+            return ""
 
     def _choose(self, given: str | None) -> str:
+        """Return the Jinja text to start from."""
         if given is None and not self._tokenizer.chat_template:
             self.changes.append("the model has none, so `### User:` headings are used")
             return _PLAIN_TEMPLATE
@@ -188,66 +240,48 @@ class Template:
                 "readable UTF-8 file. Check the path."
             ) from None
 
-    def _check(self, text: str, section: str) -> str:
+    def _render_sample(self, text: str, section: str) -> str:
+        """Return a sample question and answer as rendered, and refuse a template that cannot."""
         remedy = (
             "Correct or set hyperparameters.data.chat_template, and check "
             f"`{section}.template_arguments`."
         )
         try:
-            probe = self.render(text, [QUESTION, REPLY])
+            sample = self.render(text, [QUESTION, REPLY])
         except TEMPLATE_ERRORS as error:
             raise UserError(
                 f"The chat template cannot render a question and an answer: {first_line(error)}. "
                 + remedy
             ) from None
-        if probe.count(SAID) != 1:
+        if sample.count(SAID) != 1:
             raise UserError(
                 f"The chat template does not write the assistant's `content` exactly once. {remedy}"
             )
-        return probe
+        return sample
 
-    def _adapt_to_tools(self) -> tuple[str, list[str]]:
-        """Keep the template's own form of a call wherever it has one."""
+    def _prelude_for_tools(self) -> tuple[str, list[str]]:
+        """Return the Jinja to put first so that tools are written, and phrases on what it changes.
+
+        The template's own form of a call is kept wherever it has one.
+        """
         for prelude in ("", _ARGUMENTS_AS_TEXT, _CALLS_ALONE):
-            probe = self.try_render(prelude + self.text, [QUESTION, calling_turn(1)], TOOLS)
-            if CALLED not in probe:
+            sample = self.try_render(prelude + self.text, [QUESTION, calling_turn(1)], TOOLS)
+            if CALLED not in sample:
                 continue
             changes = ["it is given a call's arguments as JSON text"] if prelude else []
-            if OFFERED not in probe:
+            if OFFERED not in sample:
                 prelude += _LISTING_AS_TEXT
                 changes.append("it lists the tools as text before the first prompt")
-            return prelude + self.text, changes
-        alternates = not self.try_render(self.text, [QUESTION, QUESTION, REPLY])
-        prelude = TOOLS_AS_TEXT + (_RESULTS_TOGETHER if alternates else "")
-        return prelude + self.text, ["it writes tools, calls and results as tagged text"]
-
-    def render(
-        self, text: str, turns: list[Message], tools: Tools = None, to_reply: bool = False
-    ) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(
-                turns,
-                tools=tools,
-                chat_template=_with_fixed_date(text),
-                add_generation_prompt=to_reply,
-                tokenize=False,
-            )
-        )
-
-    def try_render(
-        self, text: str, turns: list[Message], tools: Tools = None, to_reply: bool = False
-    ) -> str:
-        """Return nothing where the template refuses these turns."""
-        try:
-            return self.render(text, turns, tools, to_reply)
-        except TEMPLATE_ERRORS:
-            return ""
+            return prelude, changes
+        roles_must_alternate = not self.try_render(self.text, [QUESTION, QUESTION, REPLY])
+        prelude = TOOLS_AS_TEXT + (_RESULTS_TOGETHER if roles_must_alternate else "")
+        return prelude, ["it writes tools, calls and results as tagged text"]
 
 
 def _split_settings(
     text: str, arguments: Mapping[str, object], special_tokens: str | None, section: str
 ) -> tuple[str, str]:
-    """Return the Jinja that holds the settings, with those saved earlier, and the rest."""
+    """Return Jinja that sets these settings and those saved in `text`, and the rest of `text`."""
     defaults = {found[1]: found[0] for found in _DEFAULTS.finditer(text)}
     parses = special_tokens == "parse" if special_tokens else _PARSES_SPECIAL_TOKENS in text
     body = _DEFAULTS.sub("", text).replace(_PARSES_SPECIAL_TOKENS, "")
@@ -264,7 +298,7 @@ def _split_settings(
 
 
 def _variables(text: str) -> set[str]:
-    """The names that the template reads, and that a caller may set."""
+    """Return the names that the template reads, and that a caller may set."""
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     without_markers = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", text)
     try:
@@ -276,5 +310,6 @@ def _variables(text: str) -> set[str]:
 
 @functools.cache
 def _with_fixed_date(template: str) -> str:
+    """Replace each call of `strftime_now` by the text that it would give on `_TODAY`."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(call, lambda found: repr(_TODAY.strftime(found[2])), template)

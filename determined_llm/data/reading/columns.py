@@ -1,4 +1,7 @@
-"""Looks inside a row's columns: for nested fields that a job names, and for pictures."""
+"""Looks inside a row's columns: for nested fields that a job names, and for pictures.
+
+A job names a nested field with dots, as in `columns: {completion: meta.answer}`.
+"""
 
 import contextlib
 import json
@@ -15,38 +18,47 @@ _PICTURE_COLUMNS = ("image", "images")
 _PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)(\?\S*)?$", re.IGNORECASE)
 
 
-def outer_names(paths: Collection[str], names: Collection[str]) -> dict[str, str]:
-    """For each path such as `meta.answer` that leads into one of the columns, that column."""
+def outer_names(dotted_names: Collection[str], names: Collection[str]) -> dict[str, str]:
+    """Return the column that each dotted name leads into, as in `{"meta.answer": "meta"}`.
+
+    `names` are a row's columns. A dotted name that is itself a column, or leads into none, is
+    left out.
+    """
     columns = {normal_name(name): name for name in names}
     found = {}
-    for path in paths:
-        outer = normal_name(path.partition(".")[0])
-        if normal_name(path) not in columns and outer in columns:
-            found[path] = columns[outer]
+    for dotted in dotted_names:
+        outer = normal_name(dotted.partition(".")[0])
+        if normal_name(dotted) not in columns and outer in columns:
+            found[dotted] = columns[outer]
     return found
 
 
-def with_nested_fields(row: Row, paths: Collection[str]) -> Row:
-    """Return the row with each object that a path leads into replaced by its own fields.
+def with_nested_fields(row: Row, dotted_names: Collection[str]) -> Row:
+    """Return the row with each object that a dotted name leads into replaced by its fields.
 
-    So `{"meta": {"answer": 4, "level": 1}}` gains `meta.answer` and `meta.level`.
+    Given `meta.answer`, the column `{"meta": {"answer": 4, "level": 1}}` becomes the columns
+    `meta.answer` and `meta.level`.
     """
     fields = row.fields
-    if isinstance(given := fields.get("input"), dict) and "messages" in given:
-        paths = [*paths, *OPENAI_INPUT]
-    for path in paths:
-        fields = _opened_along(fields, normal_name(path))
+    given = fields.get("input")
+    if isinstance(given, dict) and "messages" in given:
+        dotted_names = [*dotted_names, *OPENAI_INPUT]
+    for dotted in dotted_names:
+        fields = _opened_along(fields, normal_name(dotted))
     return row if fields is row.fields else row._replace(fields=fields)
 
 
-def _opened_along(fields: dict[str, Any], path: str) -> dict[str, Any]:
-    if "." not in path or path in map(normal_name, fields):
+def _opened_along(fields: dict[str, Any], dotted: str) -> dict[str, Any]:
+    if "." not in dotted or dotted in map(normal_name, fields):
         return fields
     for name, value in fields.items():
-        if path.startswith(f"{normal_name(name)}.") and (inner := _inner_fields(value)):
+        if not dotted.startswith(f"{normal_name(name)}."):
+            continue
+        inner = _inner_fields(value)
+        if inner:
             others = {key: item for key, item in fields.items() if key != name}
             opened = {f"{name}.{key}": item for key, item in inner.items()}
-            return _opened_along(others | opened, path)
+            return _opened_along(others | opened, dotted)
     return fields
 
 
@@ -60,7 +72,10 @@ def _inner_fields(value: object) -> dict[Any, Any]:
 
 
 def refuse_pictures(row: Row, unused: Collection[str]) -> None:
-    """A model that got the text alone would learn, or answer, about a picture that it never saw."""
+    """Refuse the row if one of its `unused` columns holds a picture.
+
+    A model that got the text alone would learn, or answer, about a picture that it never saw.
+    """
     for name in unused:
         if _holds_picture(row, name):
             raise UserError(

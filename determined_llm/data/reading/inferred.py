@@ -4,12 +4,11 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from determined_llm.rendering.messages import Message
-
 REPLY_PARTS = ("reasoning", "tool_calls")
 """What `infer` writes beside `completion`, where an answer has it."""
 
-_MARKS = {"finish_reason", "prompt_tokens", "completion_tokens"}
+# The columns by which a row is recognised as one that `infer` answered.
+_COLUMNS_OF_INFER = {"finish_reason", "prompt_tokens", "completion_tokens"}
 _SCORES = ("score", "rejected_score")
 # A text's own apostrophes count as part of the formula, so that the guard can be taken off again.
 _FORMULA = re.compile(r"'*(?![-+]?[\d.]+([eE][-+]?\d+)?\Z)(\s*[=+@-]|[\t\r])")
@@ -26,16 +25,20 @@ def unguard_formula(cell: str) -> str:
 
 
 def guards_formulas(header: list[str]) -> bool:
-    """Whether a table has the columns that `infer` adds, for answers or for scores."""
-    return _has_marks(header) or (bool(header) and header[-1] in _SCORES)
+    """Return whether `infer` wrote this table, judging by its columns for answers or for scores.
+
+    `infer` puts an apostrophe before a cell that a spreadsheet would run as a formula, so whoever
+    reads such a table must take it off again.
+    """
+    return _is_from_infer(header) or (bool(header) and header[-1] in _SCORES)
 
 
-def reply_parts(fields: Mapping[str, Any]) -> Message:
-    """Return the reasoning and the calls that belong to a row's `completion`."""
-    if not _has_marks(fields):
+def reply_parts(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the reasoning and calls that `infer` wrote beside a row's `completion`, if any."""
+    if not _is_from_infer(fields):
         return {}
     return {name: fields[name] for name in REPLY_PARTS if fields.get(name)}
 
 
-def _has_marks(names: Collection[str]) -> bool:
-    return all(mark in names for mark in _MARKS)
+def _is_from_infer(names: Collection[str]) -> bool:
+    return all(column in names for column in _COLUMNS_OF_INFER)

@@ -1,10 +1,20 @@
-"""Recognises which column plays which role, and reads a source's rows as records."""
+"""Recognises which column plays which role, and reads a source's rows as records.
+
+A role is what a column means, such as `prompt` or `completion`. A column gets its role from its
+name, or from the job's `columns`. A layout is a set of roles that together make a row:
+
+    layouts = Layouts(columns={"prompt": "q"})
+    read = layouts.read(Row("a.csv, row 2", {"q": "2 + 2?", "answer": "4", "id": 7}))
+    read.record   # A Chat of two turns, by the layout "prompt and completion".
+    read.roles    # {"prompt": ["q"], "completion": ["answer"]}
+    read.unused   # ["id"]
+"""
 
 import collections
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from determined_llm.data.reading import inferred, turns
 from determined_llm.data.reading.columns import outer_names, refuse_pictures, with_nested_fields
@@ -20,6 +30,7 @@ from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.rendering.records import Chat, Pair, Record, Text
 from determined_llm.utils.errors import UserError, near_match
 
+# The usual names of the columns that play each role.
 _NAMES = {
     "input_ids": ("input_ids",),
     "labels": ("labels",),
@@ -36,7 +47,8 @@ _NAMES = {
     "rejected": ("rejected", "non_preferred_output"),
     "text": ("text",),
 }
-_BESIDE_NO_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
+# The roles that no column plays when a prompt template makes the prompt.
+_REPLACED_BY_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
 _AROUND_PROMPT = ("context", "system", "history", "tools")
 # Each layout's required and optional roles. The first that fits wins.
 _LAYOUTS = {
@@ -61,14 +73,19 @@ _PROMPT_LAYOUTS = _LAYOUTS | {
     "prompt and completion": (("prompt",), ("completion", *_AROUND_PROMPT)),
     "input and output": (("context",), ("completion", "system")),
 }
-# Columns that describe a text, and are not what a model should answer to it.
 ID_COLUMN = r"(?!.*(label|class|categor|target|intent|topic|answer))(.*_)?(id|idx|index|uuid|key)"
+"""A pattern for a column's name that identifies a row, such as `doc_id` but not `label_id`."""
+# Columns that describe a text, and are not what a model should answer to it.
 _METADATA = re.compile(rf"{ID_COLUMN}|(.*_)?url|source|meta(data)?|timestamp|unnamed:_\d+|")
 # A column that is first filled later than this holds no answers, and `check` would not see it.
 _ROWS_THAT_SHOW_A_TABLE = 100
+_MOST_REMEMBERED_MATCHES = 1000
 
-_Match = tuple[str, dict[str, list[str]]]
-"""A layout, and the columns that play each of its roles."""
+
+class _LayoutMatch(NamedTuple):
+    layout: str
+    columns: dict[str, list[str]]
+    """The columns that play each of the layout's roles."""
 
 
 @dataclasses.dataclass
@@ -76,7 +93,7 @@ class ReadRow:
     """One row, as its layout reads it."""
 
     row: Row
-    """It has a field of its own for each nested field that the job names."""
+    """The row, with a column of its own for each nested field that the job names."""
     record: Record | None = None
     """None if the row holds nothing."""
     roles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -86,12 +103,13 @@ class ReadRow:
 
     @property
     def unused(self) -> list[str]:
+        """The columns that have a value but did not go into the record."""
         used = {name for names in self.roles.values() for name in names}
         filled = (name for name, value in self.row.fields.items() if value is not None)
         return [name for name in filled if name not in used]
 
     def unused_text(self, column: str) -> str | None:
-        """The value of an unused column, in lower case."""
+        """Return the value of an unused column in lower case, or None if there is no such one."""
         for name in self.unused:
             if normal_name(name) == column:
                 return str(self.row.fields[name]).strip().lower()
@@ -99,12 +117,12 @@ class ReadRow:
 
     @property
     def is_bad_example(self) -> bool:
-        """KTO's data marks a reply to avoid with `label: false`."""
+        """Whether the row has `label: false`, with which KTO's data marks a reply to avoid."""
         return self.unused_text("label") == "false"
 
     @property
     def is_cut(self) -> bool:
-        """`infer` marks a `completion` that ran out of tokens with `finish_reason: length`."""
+        """Whether the reply ran out of tokens, which `infer` marks by `finish_reason: length`."""
         learns_another_column = self.unused_text("completion") is not None
         return self.unused_text("finish_reason") == "length" and not learns_another_column
 
@@ -112,8 +130,13 @@ class ReadRow:
 class Layouts:
     """Reads the rows of one source, and counts the layouts and the unused columns it met.
 
-    With `for_prompts`, a reply is optional. With `text_alone`, a `text` row is refused if it has
-    other columns that may hold an answer. With `prefer_prompt`, `prompt` wins over `messages`.
+    `columns` is the job's mapping from roles to column names. `template` makes the prompt from a
+    row's columns. The flags are:
+
+    - `prefer_text`: a row with a `text` column is a document, whatever else it has.
+    - `for_prompts`: a reply is optional.
+    - `text_alone`: a `text` row is refused if it has other columns that may hold an answer.
+    - `prefer_prompt`: a `prompt` column wins over a `messages` column.
     """
 
     def __init__(
@@ -131,12 +154,18 @@ class Layouts:
         self._text_alone = text_alone
         self._prefer_prompt = prefer_prompt
         self._columns = dict(columns or {})
-        self._paths = [column for column in self._columns.values() if "." in column]
+        self._dotted_names = [column for column in self._columns.values() if "." in column]
+        # No layout has these two roles. `extra` reads them.
         self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
-        self._order = sorted(_LAYOUTS, key=lambda name: not (prefer_text and name == "text"))
-        self._matches: dict[tuple[str, ...], _Match | None] = {}
+        self._order = list(_LAYOUTS)
+        if prefer_text:
+            self._order.remove("text")
+            self._order.insert(0, "text")
+        self._matches: dict[tuple[str, ...], _LayoutMatch | None] = {}
         self.counts: collections.Counter[str] = collections.Counter()
+        """How many rows were read by each layout."""
         self.unused_columns: set[str] = set()
+        """The columns that had a value in some row, and did not go into its record."""
         self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
 
     @classmethod
@@ -157,16 +186,17 @@ class Layouts:
         )
 
     def is_header(self, names: Collection[str]) -> bool:
-        return self._match((*names, *outer_names(self._paths, names))) is not None
+        """Return whether these column names make a layout, as a table's first line should."""
+        return self._match((*names, *outer_names(self._dotted_names, names))) is not None
 
-    def _match(self, names: tuple[str, ...]) -> _Match | None:
+    def _match(self, names: tuple[str, ...]) -> _LayoutMatch | None:
         if names not in self._matches:
-            if len(self._matches) > 1000:
+            if len(self._matches) > _MOST_REMEMBERED_MATCHES:
                 self._matches.clear()
             self._matches[names] = self._find_layout(names)
         return self._matches[names]
 
-    def _find_layout(self, names: tuple[str, ...]) -> _Match | None:
+    def _find_layout(self, names: tuple[str, ...]) -> _LayoutMatch | None:
         if self._template and not self._template.columns <= set(map(normal_name, names)):
             return None
         found = self._find_roles(names)
@@ -177,16 +207,18 @@ class Layouts:
             required, optional = self._layouts[layout]
             uses_mapped = self._columns.keys() <= {*required, *optional}
             if uses_mapped and all(found[role] for role in (*required, *self._columns)):
-                return layout, {role: found[role] for role in required + optional if found[role]}
+                columns = {role: found[role] for role in required + optional if found[role]}
+                return _LayoutMatch(layout, columns)
         return None
 
     def _find_roles(self, names: tuple[str, ...]) -> dict[str, list[str]]:
-        """The columns that could play each role."""
+        """Return the columns that could play each role."""
         taken = {normal_name(column) for column in self._columns.values()}
         found: dict[str, list[str]] = {}
-        if template := self._template:  # It is given all the columns that it names.
+        template = self._template
+        if template:  # It is given all the columns that it names.
             taken |= template.columns
-            found = {role: [] for role in _BESIDE_NO_TEMPLATE}
+            found = {role: [] for role in _REPLACED_BY_TEMPLATE}
             found["prompt"] = [name for name in names if normal_name(name) in template.columns]
         for role, usual in _NAMES.items():
             if role in found:
@@ -201,13 +233,18 @@ class Layouts:
         return found
 
     def record(self, row: Row, as_pair: bool = False) -> Record | None:
-        """Return None for a row that holds nothing."""
+        """Return only the record that `read` makes, which is None for a row that holds nothing."""
         return self.read(row, as_pair).record
 
     def read(self, given: Row, as_pair: bool = False) -> ReadRow:
+        """Return the row as a record, with the columns that went into it, and count its layout.
+
+        A preference row gives its chosen chat, or with `as_pair` both chats. With `as_pair`, any
+        other layout is refused. So is a row that fits no layout, or is ambiguous.
+        """
         if given.problem:
             raise UserError(given.problem)
-        row = with_nested_fields(given, self._paths)
+        row = with_nested_fields(given, self._dotted_names)
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         if not filled:
             return ReadRow(row)
@@ -219,7 +256,8 @@ class Layouts:
             raise self._unrecognised(row)
         layout, columns = match
         self.counts[layout] += 1
-        self._learned_columns[layout].update(columns.get(_LEARNED[layout][0], ()))
+        learned_role, _ = _LEARNED[layout]
+        self._learned_columns[layout].update(columns.get(learned_role, ()))
         read = self._build(row, layout, columns, as_pair)
         if self._template:
             read.bare_prompt = self._template.bare(row)
@@ -242,13 +280,15 @@ class Layouts:
                 f"is read as {layout}. Map your columns in `data.columns`, or use `task: sft`."
             )
         cells = {role: self._cell(row, role, names) for role, names in columns.items()}
-        if columns.get("completion") == ["completion"] and (
-            parts := inferred.reply_parts(row.fields)
-        ):
+        may_be_from_infer = columns.get("completion") == ["completion"]
+        parts = inferred.reply_parts(row.fields) if may_be_from_infer else {}
+        if parts:
             reply = {"role": "assistant", "content": row.fields["completion"], **parts}
             cells["completion"] = Cell([reply], row.where)
             columns = columns | {"completion": ["completion", *parts]}
-        named = {*self._columns, *(["prompt"] if self._template else [])}
+        named = set(self._columns)
+        if self._template:
+            named.add("prompt")
         builder = RecordBuilder(
             layout,
             cells,
@@ -267,7 +307,8 @@ class Layouts:
                     f"{cells[role].where}: `columns.{role}` names it, but the row's prompt is a "
                     "whole chat, which has no place for it. Remove that, or put it in the chat."
                 )
-        return ReadRow(row, record, {r: names for r, names in columns.items() if r not in unused})
+        used = {role: names for role, names in columns.items() if role not in unused}
+        return ReadRow(row, record, used)
 
     def _cell(self, row: Row, role: str, names: list[str]) -> Cell:
         if role != "prompt" or not self._template:
@@ -276,12 +317,13 @@ class Layouts:
         return Cell(None if is_empty else FilledTemplate(self._template.fill(row)), row.where)
 
     def _refuse_rivals_of_chat(self, read: ReadRow, chat: Chat) -> None:
-        """A `prompt` or `completion` that differs from the chat may be what is meant."""
+        """Refuse a `prompt` or `completion` that differs from the chat, as either may be meant."""
         if "messages" in self._columns:
             return
         chat_column = read.roles["messages"][0]
         for name in read.unused:
-            role, cell = normal_name(name), Cell(read.row.fields[name], read.row.where)
+            role = normal_name(name)
+            cell = Cell(read.row.fields[name], read.row.where)
             if cell.is_empty:
                 continue
             if role == "prompt":
@@ -297,8 +339,9 @@ class Layouts:
                 )
 
     def extra(self, read: ReadRow, role: str) -> object:
-        """The value of a role that no layout has, or None."""
-        row, column = read.row, self._extras[role]
+        """Return the row's "label" or "margin", or None, and count that column as used."""
+        row = read.row
+        column = self._extras[role]
         names = [name for name in row.fields if normal_name(name) == normal_name(column)]
         if not names and column != role:
             raise UserError(f"{row.where}: no column `{column}` for `columns.{role}`.")
@@ -306,6 +349,7 @@ class Layouts:
         return _only_cell(row, role, names).value if names else None
 
     def _check_text_is_alone(self, read: ReadRow) -> None:
+        """Refuse a `text` row with other columns, since the user may mean to learn one of them."""
         others = [name for name in read.unused if not _METADATA.fullmatch(normal_name(name))]
         if not others or "text" in self._columns:
             return
@@ -321,32 +365,36 @@ class Layouts:
         )
 
     def describe(self) -> list[str]:
-        """Say what is learned from the rows that were read so far."""
+        """Return lines for the log that say what is learned from the rows read so far."""
         lines = []
         if self._for_prompts:
             lines.append("rows are read as prompts, and the rewards get their other columns")
-        for layout, columns in () if self._for_prompts else self._learned_columns.items():
-            named = " and ".join(f"`{name}`" for name in sorted(columns))
-            lines.append(f"rows are read as {layout}, and {_LEARNED[layout][1].format(named)}")
+        else:
+            for layout, columns in self._learned_columns.items():
+                _, sentence = _LEARNED[layout]
+                named = " and ".join(f"`{name}`" for name in sorted(columns))
+                lines.append(f"rows are read as {layout}, and {sentence.format(named)}")
         if self.unused_columns:
             lines.append(f"columns not used: {', '.join(sorted(self.unused_columns))}")
         return lines
 
     def completion_columns(self, row: Row) -> list[str]:
-        """Those that hold the reply of a row whose prompt comes from a template."""
+        """Return the columns that hold the reply, for a row whose prompt comes from a template."""
         accepted = _NAMES["completion"]
-        if column := self._columns.get("completion"):
+        column = self._columns.get("completion")
+        if column:
             accepted = (normal_name(column),)
         names = [name for name in row.fields if normal_name(name) in accepted]
         return names or list(outer_names(accepted, row.fields).values())
 
     def completion(self, given: Row) -> str | None:
-        """The reply in those columns."""
-        row = with_nested_fields(given, self._paths)
+        """Return the text in the row's `completion_columns`, or None if it has no such column."""
+        row = with_nested_fields(given, self._dotted_names)
         names = self.completion_columns(row)
         return _only_cell(row, "completion", names).text if names else None
 
     def _unrecognised(self, row: Row) -> UserError:
+        """Return the error to raise for a row that fits no layout."""
         found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
         present = set(map(normal_name, row.fields))
         if self._template:
@@ -366,6 +414,7 @@ class Layouts:
 
 
 def _only_cell(row: Row, role: str, names: list[str]) -> Cell:
+    """Return the value of a role that several columns may play. They must not disagree."""
     cells = [Cell(row.fields[name], f"{row.where}, field `{name}`") for name in names]
     filled = [cell for cell in cells if not cell.is_empty] or cells[:1]
     if any(cell.value != filled[0].value for cell in filled[1:]):
@@ -377,7 +426,7 @@ def _only_cell(row: Row, role: str, names: list[str]) -> Cell:
 
 
 def _with_chat_decoded(cell: Cell, role: str) -> Cell:
-    """A table holds a chat as JSON text. A completion that spells a whole dialogue stays text."""
+    """Decode a chat that a table holds as JSON. A completion that is a whole dialogue stays."""
     speaker = turns.first_speaker(cell.value)
     is_prompt_or_side = role in ("prompt", "chosen", "rejected") and speaker is not None
     if is_prompt_or_side or (role == "completion" and speaker == "assistant"):
@@ -386,7 +435,7 @@ def _with_chat_decoded(cell: Cell, role: str) -> Cell:
 
 
 def _is_reply(cell: Cell, chat: Chat) -> bool:
-    """Whether the cell is a copy of the chat's last reply."""
+    """Return whether the cell is a copy of the chat's last reply."""
     last = chat.messages[-1:]
     if isinstance(cell.value, str):
         return bool(cell.value.strip() == last[0]["content"].strip())
@@ -394,7 +443,7 @@ def _is_reply(cell: Cell, chat: Chat) -> bool:
 
 
 def _has_stray_prose(row: Row, columns: dict[str, list[str]]) -> bool:
-    """Whether a column with no role holds words, which may be a prompt under an unknown name."""
+    """Return whether a column with no role holds words, which may be an unrecognised prompt."""
     with_role = {name for names in columns.values() for name in names}
     return any(
         isinstance(value, str) and len(value.split(maxsplit=1)) > 1

@@ -16,23 +16,32 @@ _KEY = "detllm_prompt"
 
 
 class PromptTemplate:
-    """Text with `{column}` in it. Doubled braces are plain ones, as are those in a cell."""
+    """Makes a prompt from a row's columns, by a text such as `Translate: {sentence}`.
+
+    Doubled braces stand for plain ones, and braces in a cell stay as they are. `key` is the job's
+    key that gave the text, for error messages.
+    """
 
     def __init__(self, text: str, key: str) -> None:
-        self.text, self.names = text, list(dict.fromkeys(filter(None, _PLACEHOLDER.findall(text))))
-        self.columns = set(map(normal_name, self.names))
+        self.text = text
+        found = [name for name in _PLACEHOLDER.findall(text) if name]
+        self.names = list(dict.fromkeys(found))
+        """The columns as the text spells them, in order and each once."""
+        self.columns = {normal_name(name) for name in self.names}
+        """The same columns in the form of `normal_name`, for comparing."""
         if not self.names:
             raise UserError(f"hyperparameters.{key}: it names no column. Write {{column}}.")
 
     def fill(self, row: Row) -> str:
+        """Return the row's prompt. A row that lacks one of the columns is refused."""
         return _fill(self.text, row)
 
     def bare(self, row: Row) -> str:
-        """The row's own words, without the template's."""
+        """Return the cells that `fill` puts in, joined by spaces, without the template's words."""
         return _fill(" ".join(f"{{{name}}}" for name in self.names), row)
 
     def on_column(self, name: str) -> str:
-        """Its text, with its only column under another name."""
+        """Return the text of a template with one column, so that it reads the column `name`."""
         return _PLACEHOLDER.sub(lambda found: f"{{{name}}}" if found[1] else found[0], self.text)
 
 
@@ -40,7 +49,7 @@ def _fill(template: str, row: Row) -> str:
     cells = {normal_name(name): value for name, value in row.fields.items()} | row.fields
 
     def cell(found: re.Match[str]) -> str:
-        if found[1] is None:
+        if found[1] is None:  # A doubled brace.
             return found[0][0]
         name = found[1] if found[1] in cells else normal_name(found[1])
         if name not in cells:
@@ -54,22 +63,34 @@ def _fill(template: str, row: Row) -> str:
 
 @dataclasses.dataclass
 class SavedPrompt:
-    """It lies in `tokenizer_config.json`, and so goes wherever the model's tokenizer goes."""
+    """How a model's training made its prompts, so that inference can make them the same way.
+
+    It is stored in `tokenizer_config.json`, and so goes wherever the model's tokenizer goes.
+    """
 
     system: str | None = None
+    """The system prompt of rows that have none."""
     prompt_template: str | None = None
+    """The text of the `PromptTemplate` that training used."""
     columns: dict[str, str] | None = None
+    """The column that training read for each role, where the job named it."""
     labels: list[str] | None = None
     """The replies of the training rows, if they are few and recur."""
     labels_may_travel: bool | None = None
-    """Each label recurs, or the job was a classifier. Earlier releases checked neither."""
+    """True if the labels are known to be no private answers, and may be passed on with the model.
+
+    That is so if each label recurs, or the job was a classifier. Earlier releases checked neither.
+    """
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "SavedPrompt":
+        """Return what was saved with this tokenizer. All fields are None if nothing was."""
         saved = tokenizer.init_kwargs.get(_KEY) or {}
-        return cls(*(saved.get(field.name) for field in dataclasses.fields(cls)))
+        return cls(**{field.name: saved.get(field.name) for field in dataclasses.fields(cls)})
 
     def keep_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        """Replace the tokenizer's saved prompt by this one, which `save_pretrained` then writes."""
         tokenizer.init_kwargs.pop(_KEY, None)
-        if saved := {name: value for name, value in vars(self).items() if value}:
+        saved = {name: value for name, value in dataclasses.asdict(self).items() if value}
+        if saved:
             tokenizer.init_kwargs[_KEY] = saved

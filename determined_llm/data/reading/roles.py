@@ -1,4 +1,8 @@
-"""Builds a record from a row's cells, once each cell's role is known."""
+"""Builds a record from a row's cells, once each cell's role is known.
+
+A role is what a column means, such as `prompt` or `completion`. A layout is a set of roles that
+together make a row, such as "prompt and completion". `layouts` finds both from the columns' names.
+"""
 
 import dataclasses
 import itertools
@@ -7,8 +11,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from determined_llm.data.reading import turns as messages
-from determined_llm.data.reading.turns import decoded
+from determined_llm.data.reading.turns import conversation, decoded, is_conversation, tools
 from determined_llm.rendering.messages import Message, as_text
 from determined_llm.rendering.records import IGNORE, Chat, Record, Text, Tokens
 from determined_llm.utils.errors import UserError
@@ -17,12 +20,13 @@ LOSS_MASKS = (
     "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask",
     "label_mask",
 )  # fmt: skip
+"""The columns with which other tools mark the learned tokens of a tokenized row."""
 _PROMPT_ROLES = ("messages", "prompt", "context", "history")
 _HH_TURN = re.compile(r"\n\n(Human|Assistant):")
 
 
 class FilledTemplate(str):
-    """A template's result is one user turn, whatever it looks like."""
+    """The text that a prompt template made. It is one user's turn, whatever it looks like."""
 
 
 @dataclasses.dataclass
@@ -31,18 +35,22 @@ class Cell:
 
     value: Any
     where: str
+    """The cell's place in its file, for error messages."""
 
     @property
     def text(self) -> str:
+        """The value as text. A list or an object is refused."""
         return as_text(self.value, self.where)
 
     @property
     def is_empty(self) -> bool:
+        """Whether the value is null, an empty text or an empty list. Zero is not empty."""
         return self.value is None or self.value == "" or self.value == []
 
     @property
     def is_transcript(self) -> bool:
-        """Whether it is in Anthropic's "Human: ... Assistant: ..." form."""
+        """Whether the value is a whole chat in Anthropic's "Human: ... Assistant: ..." form."""
+        # The exact type leaves out a `FilledTemplate`.
         return type(self.value) is str and bool(_HH_TURN.match(self.value))
 
 
@@ -52,8 +60,9 @@ _ABSENT = Cell(None, "")
 class RecordBuilder:
     """Builds one row's record, and remembers which roles went into it.
 
-    `named` holds the roles whose columns the job names. With `for_prompts`, a reply is only a
-    reference, so it is optional. With `may_share_prompt`, two texts may hold their own prompt.
+    `cells` holds the row's value for each role of the layout. `named` holds the roles whose columns
+    the job names. With `for_prompts`, a reply is only a reference, so it is optional. With
+    `may_share_prompt`, a chosen and a rejected text may both begin with their prompt.
     """
 
     def __init__(
@@ -65,11 +74,15 @@ class RecordBuilder:
         for_prompts: bool,
         may_share_prompt: bool,
     ) -> None:
-        self._layout, self._cells, self._named = layout, cells, named
-        self._for_prompts, self._may_share_prompt = for_prompts, may_share_prompt
+        self._layout = layout
+        self._cells = cells
+        self._named = named
+        self._for_prompts = for_prompts
+        self._may_share_prompt = may_share_prompt
         self._taken: set[str] = set()
 
     def unused_roles(self) -> list[str]:
+        """Return the roles that have a value which no call of `build` has used."""
         return [
             role
             for role, cell in self._cells.items()
@@ -77,7 +90,10 @@ class RecordBuilder:
         ]
 
     def build(self, side: str = "chosen") -> Record | None:
-        """Return None for a row that holds nothing. Of a pair, `side` names the reply to take."""
+        """Return the row's record, or None if the row holds nothing.
+
+        In a preference row, `side` says whether to take the "chosen" or the "rejected" reply.
+        """
         if self._layout == "text":
             text = self._take("text").text
             return Text(text) if text.strip() else None
@@ -86,13 +102,14 @@ class RecordBuilder:
         turns = self._preference_turns(side) if self._layout == "preference" else self._turns()
         if not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns):
             return None
-        tools = self._take("tools")
-        return Chat(self._with_system(turns), messages.tools(tools.value, tools.where))
+        offered = self._take("tools")
+        return Chat(self._with_system(turns), tools(offered.value, offered.where))
 
     def _peek(self, role: str) -> Cell:
         return self._cells.get(role, _ABSENT)
 
     def _take(self, role: str) -> Cell:
+        """Return a role's cell as `_peek` does, and count the role as used."""
         self._taken.add(role)
         return self._peek(role)
 
@@ -100,7 +117,7 @@ class RecordBuilder:
         cell = self._take("system")
         if cell.is_empty:
             return turns
-        system = {"role": "system", "content": cell.text}
+        system: Message = {"role": "system", "content": cell.text}
         if turns[0] == system:
             return turns
         if turns[0]["role"] == "system":
@@ -108,20 +125,24 @@ class RecordBuilder:
         return [system, *turns]
 
     def _prompt_turns(self) -> list[Message]:
+        """Return the turns from `messages`, or else from `history`, `prompt` and `context`."""
         has_named_prompt = "prompt" in self._named and "messages" not in self._named
         if not (self._peek("messages").is_empty or has_named_prompt):
             chat = self._take("messages")
-            return messages.conversation(chat.value, chat.where)
+            return conversation(chat.value, chat.where)
         prompt = self._take("prompt")
-        if messages.is_conversation(prompt.value):
-            return messages.conversation(prompt.value, prompt.where)
+        if is_conversation(prompt.value):
+            return conversation(prompt.value, prompt.where)
         if prompt.is_transcript:
             return _transcript(prompt.text)
         turns = _history(self._take("history"))
         parts = [text for text in (prompt.text, self._take("context").text) if text.strip()]
-        return [*turns, {"role": "user", "content": "\n\n".join(parts)}] if parts else turns
+        if parts:
+            turns.append({"role": "user", "content": "\n\n".join(parts)})
+        return turns
 
     def _turns(self) -> list[Message]:
+        """Return a chat that is no preference. A named `completion` replaces its last reply."""
         turns = self._prompt_turns()
         if self._layout != "messages":
             return self._with_completion(turns)
@@ -133,11 +154,12 @@ class RecordBuilder:
 
     def _with_completion(self, turns: list[Message]) -> list[Message]:
         value = self._peek("completion").value
+        reply: list[Message]
         if self._for_prompts and isinstance(value, list | dict) and not _has_turns(value):
             # Such as several right answers, which only a reward function can read.
             reply = [{"role": "assistant", "content": ""}]
-        elif messages.is_conversation(value):
-            reply = messages.conversation(value, self._take("completion").where)
+        elif is_conversation(value):
+            reply = conversation(value, self._take("completion").where)
             turns = _unlearned(turns)  # Even where the prompt holds earlier replies.
         else:
             reply = [{"role": "assistant", "content": self._take("completion").text}]
@@ -156,8 +178,8 @@ class RecordBuilder:
             )
 
     def _preference_turns(self, side: str) -> list[Message]:
-        """Only the last turn is learned, which in `sft` is the preferred reply."""
-        reply = self._preferred_reply(self._take(side))
+        """Return one side's chat. Only its last turn is learned, also when `sft` reads the row."""
+        reply = self._turns_of_side(self._take(side))
         if reply[0]["role"] != "assistant":
             turns = self._whole_chat(reply)
         elif opening := self._shared_opening():
@@ -168,14 +190,17 @@ class RecordBuilder:
             self._refuse_opened_reply(prompt, reply)
             turns = prompt + reply
         # The row's own weights become marks, which tells them from the weights given here.
-        earlier = [t | {"train": False} if t.get("weight") == 0 else t for t in turns[:-1]]
+        earlier = []
+        for turn in turns[:-1]:
+            earlier.append(turn | {"train": False} if turn.get("weight") == 0 else turn)
         return [*_unlearned(earlier), turns[-1]]
 
-    def _preferred_reply(self, cell: Cell) -> list[Message]:
+    def _turns_of_side(self, cell: Cell) -> list[Message]:
+        """Return the turns in a `chosen` or `rejected` cell: one reply, or a whole chat."""
         if isinstance(cell.value, dict):
-            return messages.conversation([cell.value], cell.where)
-        if messages.is_conversation(cell.value):
-            return messages.conversation(cell.value, cell.where)
+            return conversation([cell.value], cell.where)
+        if is_conversation(cell.value):
+            return conversation(cell.value, cell.where)
         if cell.is_transcript:
             return _transcript(cell.text) or [{"role": "assistant", "content": ""}]
         # After a transcript's "Assistant:", the space belongs to the form and not to the reply.
@@ -183,7 +208,10 @@ class RecordBuilder:
         return [{"role": "assistant", "content": text}]
 
     def _whole_chat(self, chat: list[Message]) -> list[Message]:
-        """A side that holds its own prompt. A prompt column beside it is mostly a copy."""
+        """Return the turns of a side that holds its own prompt.
+
+        A prompt column beside it is mostly a copy, and replaces that prompt only if it is named.
+        """
         prompt = self._peek("prompt")
         if "messages" in self._named:
             turns = self._prompt_turns()
@@ -196,7 +224,7 @@ class RecordBuilder:
             return chat
         if "prompt" in self._named:
             return [*self._prompt_turns(), chat[-1]]
-        if messages.is_conversation(prompt.value):
+        if is_conversation(prompt.value):
             raise UserError(
                 f"{prompt.where}: the chosen or rejected chat begins with another prompt. To use "
                 "this one, name its column in `columns.prompt`. Otherwise remove it."
@@ -204,8 +232,9 @@ class RecordBuilder:
         return chat  # As in TRL.
 
     def _shared_opening(self) -> str:
-        """Two plain texts with no prompt beside them hold it themselves, as in TRL."""
-        chosen, rejected = self._peek("chosen").value, self._peek("rejected").value
+        """Return the prompt that two plain texts begin with if no column holds one, as in TRL."""
+        chosen = self._peek("chosen").value
+        rejected = self._peek("rejected").value
         if not self._may_share_prompt or self._cells.keys() & set(_PROMPT_ROLES):
             return ""
         if not (isinstance(chosen, str) and isinstance(rejected, str)):
@@ -217,22 +246,17 @@ class RecordBuilder:
         return shared.removesuffix(" ")
 
     def _tokens(self) -> Tokens | None:
-        ids, labels, attention = map(self._take, ("input_ids", "labels", "attention_mask"))
+        """Return a tokenized row, with its loss masks applied and its padding removed."""
+        ids = self._take("input_ids")
+        labels = self._take("labels")
+        attention = self._take("attention_mask")
         if ids.is_empty:
             return None
         length = len(decoded(ids.value, list, ids.where))
-
-        def numbers(cell: Cell) -> list[int]:
-            values = decoded(cell.value, list, cell.where)
-            if len(values) != length or not all(type(value) is int for value in values):
-                raise UserError(
-                    f"{cell.where}: expected {length} whole numbers, one for each token."
-                )
-            return values
-
-        tokens = numbers(ids)
-        targets = numbers(ids if labels.is_empty else labels)
-        for cell in map(self._take, LOSS_MASKS):
+        tokens = _whole_numbers(ids, length)
+        targets = _whole_numbers(ids if labels.is_empty else labels, length)
+        for role in LOSS_MASKS:
+            cell = self._take(role)
             if cell.is_empty:
                 continue
             mask = decoded(cell.value, list, cell.where)
@@ -241,16 +265,23 @@ class RecordBuilder:
                     f"{cell.where}: expected {length} zeros and ones, one for each token."
                 )
             targets = [target if on else IGNORE for target, on in zip(targets, mask, strict=True)]
-        is_real = [True] * length if attention.is_empty else numbers(attention)
+        is_real = [1] * length if attention.is_empty else _whole_numbers(attention, length)
         return Tokens(
             list(itertools.compress(tokens, is_real)), list(itertools.compress(targets, is_real))
         )
 
 
+def _whole_numbers(cell: Cell, length: int) -> list[int]:
+    values: list[int] = decoded(cell.value, list, cell.where)
+    if len(values) != length or not all(type(value) is int for value in values):
+        raise UserError(f"{cell.where}: expected {length} whole numbers, one for each token.")
+    return values
+
+
 def repeats_prompt(chat: list[Message], prompt: Cell) -> bool:
-    """Whether the chat says all that the prompt does, so that nothing is lost without it."""
-    if messages.is_conversation(prompt.value):
-        texts = [turn["content"] for turn in messages.conversation(prompt.value, prompt.where)]
+    """Return whether the chat holds all the prompt's text, so that the prompt adds nothing."""
+    if is_conversation(prompt.value):
+        texts = [turn["content"] for turn in conversation(prompt.value, prompt.where)]
     elif prompt.is_transcript:
         texts = [turn["content"] for turn in _transcript(prompt.text)]
     else:
@@ -260,18 +291,22 @@ def repeats_prompt(chat: list[Message], prompt: Cell) -> bool:
 
 
 def _has_turns(value: Any) -> bool:
-    if not messages.is_conversation(value):
+    """Return whether the value is a list of objects, of which the first names a speaker."""
+    if not is_conversation(value):
         return False
     return any(key.strip().lower() in ("role", "from") for key in value[0])
 
 
 def _unlearned(turns: list[Message]) -> list[Message]:
-    return [{**turn, "weight": 0} for turn in turns]
+    return [turn | {"weight": 0} for turn in turns]
 
 
 def _history(cell: Cell) -> list[Message]:
-    turns = []
-    for pair in [] if cell.is_empty else decoded(cell.value, list, cell.where):
+    """Return the turns of Alpaca's `history`, which is a list of [prompt, reply] pairs."""
+    if cell.is_empty:
+        return []
+    turns: list[Message] = []
+    for pair in decoded(cell.value, list, cell.where):
         if not isinstance(pair, list) or len(pair) != 2:
             raise UserError(f"{cell.where}: expected [prompt, reply] pairs, got {pair!r:.60}.")
         turns.append({"role": "user", "content": as_text(pair[0], cell.where)})
@@ -280,6 +315,7 @@ def _history(cell: Cell) -> list[Message]:
 
 
 def _transcript(text: str) -> list[Message]:
+    """Return the turns of a "Human: ... Assistant: ..." text, without the empty ones."""
     pieces = _HH_TURN.split(text)[1:]
     return [
         {"role": "user" if speaker == "Human" else "assistant", "content": said.strip()}

@@ -1,15 +1,16 @@
-"""Brings OpenAI and ShareGPT turns into the one form that chat templates expect."""
+"""Brings OpenAI and ShareGPT turns into the one form that chat templates expect.
+
+    conversation([{"from": "human", "value": "Hi"}], where) == [{"role": "user", "content": "Hi"}]
+
+Throughout, `where` is the place of the value in its file, with which error messages begin.
+"""
 
 import json
 import re
-from typing import Any
+from typing import Any, cast
 
 from determined_llm.data.reading import rows
-from determined_llm.rendering.messages import (
-    REASONING_KEYS,
-    Message,
-    as_text,
-)
+from determined_llm.rendering.messages import REASONING_KEYS, Message, ToolCall, as_text
 from determined_llm.utils.errors import UserError
 
 _ROLES = {
@@ -19,6 +20,7 @@ _ROLES = {
     "model": "assistant", "ai": "assistant", "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
 }  # fmt: skip
+# The keys of a turn that go to the chat template as they are.
 _PASSED_ON = ("name", "tool_call_id", *REASONING_KEYS)
 # How Axolotl, ms-swift, torchtune and others mark a turn, with the value that says "learn it".
 _MARKS = {
@@ -31,7 +33,10 @@ _SPELLED_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
 
 
 def decoded(value: object, kind: type, where: str) -> Any:
-    """A list or mapping, which tables and OpenAI's format hold as JSON text."""
+    """Return the value as a `kind`, which is `list` or `dict`, or refuse it.
+
+    Text is decoded first, because tables and OpenAI's format hold such values as JSON.
+    """
     if isinstance(value, str):
         try:
             value = json.loads(value)
@@ -47,6 +52,7 @@ def decoded(value: object, kind: type, where: str) -> Any:
 
 
 def is_conversation(value: object) -> bool:
+    """Return whether the value is a list that begins with an object, as a list of turns does."""
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
@@ -59,16 +65,22 @@ def first_speaker(value: object) -> str | None:
 
 
 def conversation(value: object, where: str) -> list[Message]:
+    """Return a list of turns, or the JSON text of one, as messages. Faulty turns are refused."""
     turns = decoded(value, list, where)
     return [_message(turn, f"{where}, turn {number}") for number, turn in enumerate(turns, 1)]
 
 
 def tools(value: object, where: str) -> list[Any] | None:
+    """Return a row's tool schemas in OpenAI's form, or None if it offers no tools."""
     if value is None or value == "":
         return None
-    schemas = [decoded(tool, dict, where) for tool in decoded(value, list, where)]
-    wrapped = [s if "function" in s else {"type": "function", "function": s} for s in schemas]
-    return wrapped or None
+    schemas = []
+    for tool in decoded(value, list, where):
+        schema = decoded(tool, dict, where)
+        if "function" not in schema:
+            schema = {"type": "function", "function": schema}
+        schemas.append(schema)
+    return schemas or None
 
 
 def _message(turn: object, where: str) -> Message:
@@ -81,9 +93,10 @@ def _message(turn: object, where: str) -> Message:
         raise UserError(f"{where}: unknown role `{speaker}`. Use system, user, assistant or tool.")
     content = fields.get("content", fields.get("value"))
     calls = fields.get("tool_calls") or []
-    if speaker == "function_call":
+    if speaker == "function_call":  # In ShareGPT, such a turn's content is the call.
         is_list = isinstance(content, list) or str(content).lstrip().startswith("[")
-        content, calls = "", content if is_list else [content]
+        calls = content if is_list else [content]
+        content = ""
     elif "function_call" in fields:
         calls = [fields["function_call"]]
     if not calls and not given.keys() & {"content", "value"}:
@@ -100,29 +113,38 @@ def _message(turn: object, where: str) -> Message:
         raise UserError(f"{where}: `weight` is {weight!r}. Use 1 to learn a turn, or 0 not to.")
     if not int(weight):
         message["weight"] = 0
-    if (train := _train_mark(fields, content)) is not True:
+    train = _train_mark(fields, content)
+    if train is not True:
         message["train"] = train
-    return message | {key: fields[key] for key in _PASSED_ON if key in fields}
+    passed_on = {key: fields[key] for key in _PASSED_ON if key in fields}
+    return cast(Message, {**message, **passed_on})
 
 
 def _train_mark(fields: dict[str, Any], content: object) -> bool | str:
-    """Whether other tools' marks let the turn be learned, or "partly" if they say neither."""
+    """Return whether other tools' marks let the turn be learned, or "partly" if they say neither.
+
+    Marks may stand on the turn, on the parts of its content, or on the spans of `train_detail`.
+    """
     if fields.get("finish_reason") == "length":  # It would be learned as a whole reply.
         return False
-    if False in (verdicts := _verdicts(fields, _MARKS)):
+    verdicts = _verdicts(fields, _MARKS)
+    if False in verdicts:
         return False
     parts = content if isinstance(content, list) else []
     spans = fields.get("train_detail")
-    pieces = [*parts, *(spans if isinstance(spans, list) else [])]
-    piece_marks = _MARKS | {"weight": True}
-    learned = [all(_verdicts(p, piece_marks)) if isinstance(p, dict) else True for p in pieces]
+    pieces = parts + spans if isinstance(spans, list) else parts
+    learned = [_is_piece_learned(piece) for piece in pieces]
     if parts and not any(learned):
         return False
     return True if all(verdicts) and all(learned) else "partly"
 
 
+def _is_piece_learned(piece: object) -> bool:
+    return not isinstance(piece, dict) or all(_verdicts(piece, _MARKS | {"weight": True}))
+
+
 def _verdicts(fields: dict[str, Any], marks: dict[str, bool]) -> list[bool | None]:
-    """For each mark, whether it says to learn, or None if it is neither true nor false."""
+    """Return for each mark whether it says to learn, or None if it is neither true nor false."""
     verdicts = []
     for key in marks.keys() & fields.keys():
         if fields[key] is not None:
@@ -132,6 +154,7 @@ def _verdicts(fields: dict[str, Any], marks: dict[str, bool]) -> list[bool | Non
 
 
 def _content(value: object, where: str) -> str:
+    """Return a turn's text, which may be given as a list of parts."""
     if not isinstance(value, list):
         return as_text(value, where)
     texts = []
@@ -151,7 +174,7 @@ def _content(value: object, where: str) -> str:
     return "".join(texts)
 
 
-def _tool_call(value: object, where: str) -> dict[str, Any]:
+def _tool_call(value: object, where: str) -> ToolCall:
     call = decoded(value, dict, where)
     function = decoded(call.get("function") or call, dict, where)
     if not function.get("name"):

@@ -1,8 +1,12 @@
-"""Finds out whether a source's replies are a few labels."""
+"""Finds out whether a source's replies are a few labels, such as "yes" and "no".
+
+Such labels are saved with the model, so that inference can choose among them.
+"""
 
 from collections.abc import Iterable, Mapping
 
-_MOST_LABELS, _LONGEST_LABEL = 1000, 100
+_MOST_LABELS = 1000
+_LONGEST_LABEL = 100
 
 
 class ShortReplies:
@@ -10,9 +14,13 @@ class ShortReplies:
 
     def __init__(self) -> None:
         self.prompts: dict[str, list[int]] | None = {}
-        """For each reply, the keys of up to two prompts that got it. None if they are no labels."""
+        """For each reply, the keys of up to two prompts that got it.
+
+        It is None once the replies have proved too many or too long to be labels.
+        """
 
     def add(self, reply: str, prompts: Iterable[int]) -> None:
+        """Note a reply, with the keys of the prompts that got it."""
         if self.prompts is None or not reply.strip():
             return
         if len(reply) > _LONGEST_LABEL or len(self.prompts) > _MOST_LABELS:
@@ -23,7 +31,7 @@ class ShortReplies:
 
     @classmethod
     def joined(cls, several: Iterable[Mapping[str, list[int]] | None]) -> "ShortReplies":
-        """Join the `prompts` of several shards or sources."""
+        """Return the replies of several shards or sources together, given `prompts` of each."""
         whole = cls()
         for each in several:
             if each is None:
@@ -33,7 +41,7 @@ class ShortReplies:
         return whole
 
     def labels(self, rows: int, is_classifier: bool) -> list[str] | None:
-        """Return the replies if they may be saved with a model.
+        """Return the sorted replies if they may be saved with a model. `rows` counts the data.
 
         A reply that only one prompt got may be somebody's private answer, even if its row has
         copies. It is a label only if the job says that it trains a classifier.
