@@ -1,4 +1,11 @@
-"""Loads or builds a model, for training or for use."""
+"""Loads or builds a model, for training or for use.
+
+    spec = ModelSpec.of(job.model)          # Reads the config and the tokenizer, but no weights.
+    model = spec.for_use(torch.float32, CPU, merge=True)
+    renderer = spec.renderer()
+
+A model's folder may hold a LoRA adapter. Its base model is then loaded first.
+"""
 
 import contextlib
 import dataclasses
@@ -49,13 +56,15 @@ class _GivenGeneration(GenerationConfig):
 
 @dataclasses.dataclass
 class ModelSpec:
-    """All that is known of a model before its weights are read."""
+    """All that is known of a model before its weights are read, and the ways to load it."""
 
     settings: ModelConfig
     location: Location
+    """Where its weights, its tokenizer and any adapter are."""
     tokenizer: PreTrainedTokenizerBase
     config: PreTrainedConfig
     resumed_from: Path | None = None
+    """The checkpoint of a run that is resumed."""
     gains_score: bool = False
     """Whether a language model is being made into a reward model."""
     _renderers: dict[tuple[str, str], Renderer] = dataclasses.field(
@@ -64,16 +73,21 @@ class ModelSpec:
 
     @classmethod
     def for_job(cls, job: Job, resumed_from: Path | None = None) -> "ModelSpec":
+        """Return the model that a job starts from, and refuse one of the wrong kind for its task.
+
+        A job that trains a reward model may name a language model, which then gains a score head.
+        """
         spec = cls.of(job.base_model, resumed_from)
-        if job.rows == "ranked" and not spec.gives_scores:
+        if job.data_task.gives_scores and not spec.gives_scores:
             if spec.location.adapter:
                 raise UserError(
                     f"hyperparameters.model: {spec.settings.name} is the adapter of a language "
                     "model. Merge it with `detllm export`, and name the result."
                 )
-            spec.gains_score, spec.config.num_labels = True, 1
+            spec.gains_score = True
+            spec.config.num_labels = 1
             spec.check_scorer()
-        if job.rows not in ("ranked", None) and spec.gives_scores:
+        if job.data_task.writes_text and spec.gives_scores:
             raise UserError(
                 f"hyperparameters.model: {spec.settings.name} is a reward model, and writes no "
                 "text. Name a language model, or use `task: reward`."
@@ -82,7 +96,9 @@ class ModelSpec:
 
     @classmethod
     def of(cls, settings: ModelConfig, resumed_from: Path | None = None) -> "ModelSpec":
+        """Find the model that a `model` section names, and read its config and its tokenizer."""
         location = locate(settings, resumed_from)
+        # A new architecture takes its vocabulary from the tokenizer, so its config comes second.
         stored = None if settings.architecture else load_config(settings, location, None)
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
         config = stored or load_config(settings, location, tokenizer)
@@ -111,6 +127,7 @@ class ModelSpec:
         return TextRenderer(self.tokenizer)
 
     def check_scorer(self) -> None:
+        """Refuse a model that cannot be a reward model, with one score from a `score` layer."""
         if self.config.num_labels != 1 or not hasattr(self.without_weights(), "score"):
             raise UserError(
                 f"{self.settings.name} cannot serve as a reward model. That is a decoder, such as "
@@ -119,14 +136,19 @@ class ModelSpec:
 
     @property
     def gives_scores(self) -> bool:
-        """Whether it is a reward model."""
-        if adapter := self.location.adapter:
+        """Whether this is a reward model, which gives a text a score and writes nothing."""
+        adapter = self.location.adapter
+        if adapter:
             return bool(files.read_json(adapter / ADAPTER_CONFIG)["task_type"] == "SEQ_CLS")
         named = "".join(self.config.architectures or ())
         return self.gains_score or named.endswith("ForSequenceClassification")
 
     @property
     def auto_class(self) -> type[AutoModelForCausalLM]:
+        """The class of transformers that loads this model.
+
+        A multimodal model may be loaded with its towers, the parts that read pictures or sound.
+        """
         if self.gives_scores:
             return AutoModelForSequenceClassification
         trained = self.resumed_from or self.location.adapter
@@ -136,15 +158,20 @@ class ModelSpec:
         return AutoModelForImageTextToText if keeps_towers else AutoModelForCausalLM
 
     def save_processor(self, folder: Path) -> None:
-        """A multimodal model is of no use without the files that prepare its other inputs."""
+        """Copy a multimodal model's files for preparing pictures or sound into `folder`.
+
+        Such a model is of no use without them. For any other model, this does nothing.
+        """
         if self.auto_class is AutoModelForImageTextToText:
             multimodal.copy_processor(self.location, folder)
 
     @property
     def quantization(self) -> str | None:
+        """The name of the quantization that the loaded weights will have, or None if plain."""
         return self.location.quantization or quantization.stored_quantization(self.config)
 
     def check_trainable(self, job: Job, dims: ParallelDims) -> None:
+        """Refuse quantized weights without LoRA, or under a parallelism that cannot hold them."""
         if self.quantization and (job.lora is None or not dims.can_hold(self.quantization)):
             raise UserError(
                 f"The weights of {self.settings.name} are {self.quantization}. Train them with "
@@ -155,13 +182,20 @@ class ModelSpec:
     def for_training(
         self, job: Job, dtype: torch.dtype, device: torch.device, taught: TaughtTokens
     ) -> PreTrainedModel:
+        """Load the model with the weights that the job trains set to require gradients.
+
+        Without `job.lora` all weights are trained, after any adapter has been merged into them.
+        With it, the model's own adapter is trained further, or else a new one is added. `taught`
+        holds the special tokens that the data teaches. `device` matters only to quantized weights.
+        """
         model, new_tokens = self._base(dtype, device)
         vocabulary.refuse_missing_embeddings(model, self.tokenizer, taught.special)
         if job.lora is None:
             model = self._merged_for_training(model) if self.location.adapter else model
             multimodal.freeze_towers(model, self.resumed_from)
             return model
-        if adapter := self.location.adapter:
+        adapter = self.location.adapter
+        if adapter:
             model = self._with_adapter(model)
             refuse_other_settings(model, adapter, job.lora)
             if not self.resumed_from:
@@ -189,11 +223,18 @@ class ModelSpec:
         return model.requires_grad_(True)
 
     def merges_without_loss(self, dtype: torch.dtype) -> bool:
-        """Quantized weights, and those in half precision, would round a small tuning away."""
+        """Return whether an adapter can be merged into weights of this type and lose nothing.
+
+        Quantized weights, and those in half precision, would round a small tuning away.
+        """
         return not self.quantization and dtype == torch.float32
 
     def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
-        """With `merge`, a plain model, unless it has an adapter that cannot be merged."""
+        """Load the model onto `device`, frozen and in evaluation mode.
+
+        With `merge`, quantized weights are made plain and an adapter is merged into its base. An
+        adapter that cannot be merged stays beside it.
+        """
         model, _ = self._base(dtype, device)
         vocabulary.refuse_missing_embeddings(model, self.tokenizer)
         if merge and self.quantization:  # Quantized weights would round a merged change away.
@@ -205,8 +246,9 @@ class ModelSpec:
         return (model if self.quantization else model.to(device)).eval().requires_grad_(False)
 
     def merge(self, adapted: PreTrainedModel) -> PreTrainedModel:
-        """Return the plain model, or refuse."""
-        if reason := merging.why_unmergeable(adapted):
+        """Merge a loaded model's adapter into its base, and refuse one that cannot be merged."""
+        reason = merging.why_unmergeable(adapted)
+        if reason:
             raise UserError(
                 f"The adapter of {self.settings.name} cannot be merged, as {reason}. Use it as "
                 "it is, or train one without that."
@@ -223,11 +265,12 @@ class ModelSpec:
         return with_stored_adapter(model, self.location.adapter)
 
     def without_weights(self) -> PreTrainedModel:
+        """Build the model on the meta device, where it has its shapes and takes no memory."""
         with torch.device("meta"):
             return self._from_config(torch.float32)
 
     def _base(self, dtype: torch.dtype, device: torch.device) -> tuple[PreTrainedModel, list[int]]:
-        """The model, and the ids of the tokens that it has just gained."""
+        """Return the model without any adapter, and the ids of the tokens that it just gained."""
         location = self.location
         if self.settings.architecture:
             return self._with_padding(self._from_config(dtype)), []
@@ -244,8 +287,9 @@ class ModelSpec:
         return model, new_tokens
 
     def _with_padding(self, model: PreTrainedModel) -> PreTrainedModel:
-        """A reward model finds a row's last token by it."""
-        config, tokenizer = model.config.get_text_config(), self.tokenizer
+        """Give a reward model a padding token, by which it finds each row's last token."""
+        config = model.config.get_text_config()
+        tokenizer = self.tokenizer
         is_new = self.gains_score or self.location.adapter
         if self.gives_scores and (is_new or config.pad_token_id is None):
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -255,10 +299,14 @@ class ModelSpec:
     def _options(self, dtype: torch.dtype) -> dict[str, object]:
         # Flash attention is ours to call, on unpadded batches. See forward/attention.py.
         attention = "sdpa" if self.settings.attention == "flash" else self.settings.attention
-        return {"dtype": dtype} | ({"attn_implementation": attention} if attention else {})
+        options: dict[str, object] = {"dtype": dtype}
+        if attention:
+            options["attn_implementation"] = attention
+        return options
 
     def _from_config(self, dtype: torch.dtype) -> PreTrainedModel:
-        options, code = self._options(dtype), OwnCode.of(self.settings)
+        options = self._options(dtype)
+        code = OwnCode.of(self.settings)
         with _explain_unmatched_pattern(), loading("architecture", self.config.model_type):
             if code:
                 return upstream.from_config(code.model_class(self.config), self.config, options)
@@ -266,10 +314,11 @@ class ModelSpec:
             return self.auto_class.from_config(self.config, trust_remote_code=trusted, **options)
 
     def _from_weights(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        location, code = self.location, OwnCode.of(self.settings)
-        kind = code.model_class(self.config) if code else self.auto_class
+        location = self.location
+        code = OwnCode.of(self.settings)
+        model_class = code.model_class(self.config) if code else self.auto_class
         with _explain_unmatched_pattern(), loading("weights", location.weights):
-            model, report = kind.from_pretrained(
+            model, report = model_class.from_pretrained(
                 location.weights,
                 config=self.config,
                 output_loading_info=True,
@@ -282,7 +331,9 @@ class ModelSpec:
         unfilled = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]
         if self.gains_score or (self.gives_scores and location.adapter):
             unfilled = [name for name in unfilled if not name.startswith("score.")]
-        if unfilled := [name for name in unfilled if not (code and code.replaces(name))]:
+        if code:
+            unfilled = [name for name in unfilled if not code.replaces(name)]
+        if unfilled:
             raise UserError(
                 f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} "
                 "in all), which would start at random. Check `model.name` and `model.config`."
@@ -293,6 +344,7 @@ class ModelSpec:
 
 @contextlib.contextmanager
 def _explain_unmatched_pattern() -> Iterator[None]:
+    """Explain the bare `LookupError` that is raised for a pattern in `model.modules`."""
     try:
         yield
     except LookupError as error:
@@ -305,16 +357,20 @@ def _explain_unmatched_pattern() -> Iterator[None]:
 
 
 def causal_lm_of(model: PreTrainedModel) -> PreTrainedModel:
-    """The transformers model inside any adapter."""
+    """Return the transformers model inside peft's wrapper, or the model itself if it has none."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def output_layer_of(causal_lm: PreTrainedModel) -> torch.nn.Module:
-    """That of the logits, or of a reward model's scores."""
+    """Return the layer that computes the logits, or a reward model's scores."""
     return causal_lm.get_output_embeddings() or causal_lm.score
 
 
 def load_tokenizer(name: str, **options: object) -> PreTrainedTokenizerBase:
+    """Load a tokenizer from a folder or the Hub, and refuse one that is slow or has no EOS token.
+
+    `options` go to `AutoTokenizer.from_pretrained`.
+    """
     with loading("tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     if not tokenizer.is_fast or tokenizer.eos_token is None or len(tokenizer) < 8:

@@ -1,4 +1,4 @@
-"""A job's tokenizer and data, which come before its model."""
+"""Prepares a training job's tokenizer and data, which come before its model's weights."""
 
 import dataclasses
 from pathlib import Path
@@ -17,60 +17,91 @@ from determined_llm.rendering.templates import default_system, with_default_syst
 
 @dataclasses.dataclass
 class Inputs:
+    """What a training job has in hand before it loads any weights."""
+
     model: ModelSpec
     data: PreparedData
     recipe: EncodingConfig
+    """The settings with which the data was tokenized."""
     stop_tokens: list[int]
+    """The ids of the tokens at which the trained model should stop generating."""
 
     @property
     def max_length(self) -> int:
+        """The most tokens that one sequence of the data may have."""
         return self.recipe.max_length
 
 
 def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
-    data, inherited = job.dataset, prepared_recipe(job.dataset)
+    """Return the settings with which this job tokenizes its rows for this model.
+
+    If the job trains on a prepared folder, a setting that it leaves out is taken from that folder.
+    """
+    data = job.dataset
+    inherited = prepared_recipe(data)
+    renderer = None
+    if not job.data_task.reads_plain_text:
+        renderer = model.renderer(RenderSettings.for_data(data, inherited.get("chat_template")))
+    prompt_template = data.prompt_template
+    if prompt_template is None:
+        prompt_template = inherited.get("prompt_template")
     given_length = data.max_length or inherited.get("max_length")
-    overlong = data.overlong or inherited.get("overlong", "drop")
-    chat = None
-    if job.rows != "text":
-        chat = model.renderer(RenderSettings.for_data(data, inherited.get("chat_template")))
-    prompt = data.prompt_template
-    prompt = inherited.get("prompt_template") if prompt is None else prompt
     max_length = fitting_length("data.max_length", given_length, model.config)
-    if job.rows == "ranked" and max_length == position_limit(model.config):
+    if job.data_task.gives_scores and max_length == position_limit(model.config):
         max_length -= 1  # A token follows the one that is scored.
-    return EncodingConfig(model.tokenizer, chat, max_length, overlong, str(job.rows), prompt)
+    return EncodingConfig(
+        tokenizer=model.tokenizer,
+        renderer=renderer,
+        max_length=max_length,
+        overlong=data.overlong or inherited.get("overlong", "drop"),
+        rows=str(job.rows),
+        prompt_template=prompt_template,
+    )
 
 
 def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
-    """A run that is resumed passes its checkpoint."""
+    """Find the job's model, and tokenize its data unless the cache has it.
+
+    This also gives the model's tokenizer the chat template and the prompt settings that the data
+    was rendered with. They are saved with the result, so that inference prompts as training did.
+    `resumed_from` is the checkpoint of a run that is resumed. Every rank calls this, and one
+    tokenizes while the others wait on a file lock.
+    """
     model = ModelSpec.for_job(job, resumed_from)
     recipe = encoding_config(job, model)
     settings = as_it_can_be_read(job.dataset) if resumed_from else job.dataset
     data = prepare(settings, recipe, is_resumed=resumed_from is not None)
     data.learned_before = lineage.trained_prompts(model.location)
-    tokenizer, chat = model.tokenizer, recipe.chat
-    stop_tokens = [tokenizer.eos_token_id]
-    if chat:  # Saved with the result, so that inference renders prompts as training did.
-        tokenizer.chat_template = chat.template_for_tools if data.uses_tools() else chat.template
-        stop_tokens = tokenizer.convert_tokens_to_ids(chat.stop_tokens)
-        _save_prompt(job, data, recipe)
-    else:
+    tokenizer = model.tokenizer
+    renderer = recipe.renderer
+    if renderer is None:
         lineage.drop_private_labels(tokenizer, model.location.tokenizer)
+        return Inputs(model, data, recipe, stop_tokens=[tokenizer.eos_token_id])
+    uses_tools = data.uses_tools()
+    tokenizer.chat_template = renderer.template_for_tools if uses_tools else renderer.template
+    _save_prompt(job, data, recipe)
+    stop_tokens = tokenizer.convert_tokens_to_ids(renderer.stop_tokens)
     return Inputs(model, data, recipe, stop_tokens)
 
 
 def _save_prompt(job: Job, data: PreparedData, recipe: EncodingConfig) -> None:
+    """Keep in the tokenizer how prompts were made, with a system turn that all rows share."""
     tokenizer = recipe.tokenizer
-    if system := data.shared_system():
-        tokenizer.chat_template = with_default_system(tokenizer.chat_template, system)
-    first = next(iter(job.dataset.train.values()))
+    shared_system = data.shared_system()
+    if shared_system:
+        tokenizer.chat_template = with_default_system(tokenizer.chat_template, shared_system)
+    first_source = next(iter(job.dataset.train.values()))
     columns: dict[str, str] = {
         role: name
-        for role, name in (first.columns or job.dataset.columns or {}).items()
+        for role, name in (first_source.columns or job.dataset.columns or {}).items()
         if role not in ("label", "margin")
     }
-    labels = data.labels(job.is_classifier) if job.rows == "replies" else None
-    system = default_system(tokenizer.chat_template)
-    saved = SavedPrompt(system, recipe.prompt_template, columns, labels, bool(labels))
+    labels = data.labels(job.is_classifier) if job.data_task.reads_replies else None
+    saved = SavedPrompt(
+        system=default_system(tokenizer.chat_template),
+        prompt_template=recipe.prompt_template,
+        columns=columns,
+        labels=labels,
+        labels_may_travel=bool(labels),
+    )
     saved.keep_in(tokenizer)

@@ -53,7 +53,7 @@ def written(folder, tokenizer):
 @pytest.mark.parametrize("family", ["base", *FAMILIES])
 def test_the_joints_give_the_prompt_of_infer(family):
     tokenizer = tokenizer_of(family)
-    joints = modelfile.find_joints(tokenizer, Template(tokenizer, None, {}, None, "data"))
+    joints = modelfile.find_joints(tokenizer, Template(tokenizer))
     for turns in conversations(family):
         roles, contents = [t["role"] for t in turns], [t["content"] for t in turns]
         assert joints.join(roles, contents) == prompt_of(tokenizer, turns)
