@@ -1,4 +1,11 @@
-"""Estimates a training job's peak memory on each device."""
+"""Estimates a training job's peak memory on each device, without loading any weights.
+
+    estimate = MemoryEstimate(plan, Shape(model_spec, job), max_length=2048)
+    estimate.parts  # Bytes, by part: {"weights": ..., "gradients": ..., "optimizer": ..., ...}
+    estimate.gigabytes  # Their sum.
+
+A block is one of the model's repeated layers, with its attention and its feed-forward part.
+"""
 
 import dataclasses
 import functools
@@ -20,14 +27,17 @@ from determined_llm.models.traits import ModelTraits, experts_per_token, head_wi
 from determined_llm.plan import Plan
 
 GB = 1e9
-# The interpreter and its libraries on a CPU; the driver's context and workspaces on a GPU.
-_RUNTIME = 1.0 * GB
-# What an allocator loses to gaps between short-lived tensors.
+_FP32_BYTES = 4
+# This holds the interpreter and its libraries on a CPU, and the driver's workspaces on a GPU.
+_RUNTIME_BYTES = 1.0 * GB
+# This factor adds what an allocator loses to gaps between short-lived tensors.
 _SLACK = 1.25
 _QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
-_USUAL_RANK = 8
+_USUAL_LORA_RANK = 8
+# An optimizer keeps so many numbers for each weight. Those that are not listed keep two, as Adam.
 _FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1, "muon": 1}
-# A GPU gains little past the first, and loses much below the last.
+_ZERO_BUCKET_NUMBERS = 5e8
+# A GPU gains little speed past the first of these sizes, and loses much below the last.
 _MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
 _SHARE_TO_FILL = 0.85
 
@@ -35,171 +45,285 @@ _SHARE_TO_FILL = 0.85
 def add_empty_adapter(
     model: PreTrainedModel, job: Job, resumed_from: Path | None = None
 ) -> PreTrainedModel:
-    """Give a model without weights the job's adapter, or refuse that as training would."""
+    """Return a model that has no weights with the job's LoRA adapter added, also without weights.
+
+    Settings of `lora` that do not suit the model raise UserError, as they would in training.
+    """
     with torch.device("meta"):
         return with_new_adapter(model, job, [], resumed_from)
 
 
 class Shape:
-    """The sizes of a model that memory depends on."""
+    """The sizes of a model that its memory depends on.
+
+    Pass the `job` for the model that it trains, so that the job's adapter is counted exactly. A
+    frozen model needs none. Each attribute named `in_...` is a number of parameters.
+    """
 
     def __init__(self, spec: ModelSpec, job: Job | None = None) -> None:
-        """Without a job, the model is frozen."""
         model = spec.without_weights()
-        self.config = config = model.config.get_text_config()
-        self.quantization, self.traits = spec.quantization, ModelTraits.of(model)
+        self.config = model.config.get_text_config()
+        self.quantization = spec.quantization
+        self.traits = ModelTraits.of(model)
         self.is_eager = upstream.attention_name(model) == "eager"
-        self.parameters = model.num_parameters()
-        linears = [
+
+        linears = [  # Each has the shape (outputs, inputs).
             layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             for layer in model.base_model.modules()
             if isinstance(layer, torch.nn.Linear | Conv1D)
         ]
-        experts = [w for name, w in model.named_parameters() if "experts" in name and w.ndim == 3]
-        self.in_linears, self.in_experts = (sum(w.numel() for w in x) for x in (linears, experts))
-        # A token is copied to each of its experts, and passes through all their layers.
-        per_token = experts_per_token(config)
-        # Whichever way they are stored, this is twice the inner width, the outer one and the copy.
-        widths = sum(sum(w.shape[1:]) for w in experts) * 2 / 3
-        self.outputs = sum(map(len, linears)) + per_token * widths
-        narrow = (len(weight) for weight in linears if max(weight.shape) <= 2 * config.hidden_size)
-        self.attention_outputs = sum(narrow)
+        experts = [  # Each stacks one matrix for every expert.
+            weight
+            for name, weight in model.named_parameters()
+            if "experts" in name and weight.ndim == 3
+        ]
+        self.parameters = model.num_parameters()
+        self.in_linears = sum(weight.numel() for weight in linears)
+        self.in_experts = sum(weight.numel() for weight in experts)
         self.in_tables = self.parameters - self.in_linears - self.in_experts
-        self.in_adapter = _USUAL_RANK * sum(sum(weight.shape) for weight in linears)
+        """The parameters of the embeddings, the output head and the norms."""
+
+        # A token is copied to each of its experts, and passes through all their layers. Whichever
+        # way they are stored, this is twice the inner width, the outer one and the copy.
+        expert_outputs = sum(sum(weight.shape[1:]) for weight in experts) * 2 / 3
+        linear_outputs = sum(weight.shape[0] for weight in linears)
+        self.outputs = linear_outputs + experts_per_token(self.config) * expert_outputs
+        """How many numbers the linear layers and experts of all blocks put out for one token."""
+        self.attention_outputs = sum(
+            weight.shape[0]
+            for weight in linears
+            if max(weight.shape) <= 2 * self.config.hidden_size
+        )
+        """The part of `outputs` from attention, whose layers are told apart by being narrow."""
+
+        self.in_adapter = _USUAL_LORA_RANK * sum(sum(weight.shape) for weight in linears)
+        """The parameters of the LoRA adapter. For a stored adapter, this is a guess."""
         self.adapts_experts = False
         if job and job.lora is not None and not spec.location.adapter:
             adapted = add_empty_adapter(model, job, spec.resumed_from)
-            self.in_adapter = sum(w.numel() for w in adapted.parameters() if w.requires_grad)
+            trained = (weight for weight in adapted.parameters() if weight.requires_grad)
+            self.in_adapter = sum(weight.numel() for weight in trained)
             self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
 
     def frozen_bytes(self, width: int) -> float:
-        """Only linear layers are quantized, and experts are not such."""
-        each = _QUANTIZED_BYTES.get(str(self.quantization), width)
-        return float(self.in_linears * each + (self.parameters - self.in_linears) * width)
+        """Return the size of the model's weights, at `width` bytes for each that is not quantized.
+
+        Only linear layers are ever quantized, and stacked experts are not among them.
+        """
+        linear_width = _QUANTIZED_BYTES.get(str(self.quantization), width)
+        return float(self.in_linears * linear_width + (self.parameters - self.in_linears) * width)
 
 
 @dataclasses.dataclass
-class Estimate:
+class MemoryEstimate:
+    """The peak memory on one device, while a plan trains a model of the given shape."""
+
     plan: Plan
     shape: Shape
     max_length: int
+    """The most tokens that a sequence may have."""
     lengths: Sequence[int] = ()
-    """Of some examples. Without them, every example counts as long as it may be."""
+    """The tokens in some of the examples. Without them, every example counts as `max_length`."""
     frozen: Sequence[Shape] = ()
-    """A teacher, or reward models."""
+    """The shapes of the teacher or the reward models, which run beside the model in training."""
+
+    is_padded: bool = dataclasses.field(init=False)
+    """Whether the examples of a micro-batch are expected to be padded, and not laid end to end."""
+    longest: int = dataclasses.field(init=False)
+    """The tokens in the longest example, with any answer that the method samples for it."""
+    tokens: int = dataclasses.field(init=False)
+    """The tokens that one device runs in the largest micro-batch."""
 
     def __post_init__(self) -> None:
-        plan, job = self.plan, self.plan.job
-        is_flat = self.max_length <= self.shape.traits.flat_length
-        self.is_padded = plan.padding not in (None, "none") or not is_flat
-        rows, lengths = plan.batch.max_examples, sorted(self.lengths, reverse=True)
+        plan = self.plan
+        method = plan.job.method_settings
+        can_be_flat = self.max_length <= self.shape.traits.flat_length
+        self.is_padded = plan.padding not in (None, "none") or not can_be_flat
+
+        rows = plan.batch.max_examples
+        lengths = sorted(self.lengths, reverse=True)
         if not lengths or plan.padding == "max_length":
-            lengths = [self.max_length * job.spec.sequences] * rows
-        if added := job.answer_tokens:  # Each prompt becomes a group of answers.
-            rows *= job.grpo.num_generations
-            lengths = [
-                length + added for length in lengths for _ in range(job.grpo.num_generations)
-            ]
-        self.longest, sharing = lengths[0], plan.dims.sequence
-        most = self.longest * rows if self.is_padded else sum(lengths[:rows])
-        self.tokens = max(min(most, plan.batch.max_tokens * sharing), self.longest) // sharing
+            lengths = [self.max_length * plan.job.spec.sequences] * rows
+        if method.added_tokens:  # Each prompt becomes a group of answers.
+            rows *= method.sequences_per_row
+            prompt_lengths = lengths
+            lengths = []
+            for length in prompt_lengths:
+                lengths += [length + method.added_tokens] * method.sequences_per_row
+        self.longest = lengths[0]
+
+        sharing_slots = plan.dims.sequence
+        in_longest_rows = self.longest * rows if self.is_padded else sum(lengths[:rows])
+        within_limit = min(in_longest_rows, plan.batch.max_tokens * sharing_slots)
+        self.tokens = max(within_limit, self.longest) // sharing_slots
 
     def fitted(self, device_gb: float) -> Self:
-        """With the largest micro-batch that a card has room for, unless the job sets its size."""
-        plan, fitted = self.plan, self
-        for tokens in () if plan.job.micro_batch_tokens else _MICRO_BATCH_TOKENS:
-            batch = plan.batch._replace(max_tokens=tokens)
-            fitted = dataclasses.replace(self, plan=dataclasses.replace(plan, batch=batch))
+        """Return the estimate whose plan has the largest micro-batch that such a GPU has room for.
+
+        If no size fits, the smallest is taken. A job that sets `micro_batch_tokens` keeps that.
+        """
+        if self.plan.job.micro_batch_tokens:
+            return self
+        for tokens in _MICRO_BATCH_TOKENS:
+            batch = self.plan.batch._replace(max_tokens=tokens)
+            fitted = dataclasses.replace(self, plan=dataclasses.replace(self.plan, batch=batch))
             if fitted.gigabytes <= _SHARE_TO_FILL * device_gb:
                 break
         return fitted
 
     @functools.cached_property
     def parts(self) -> dict[str, float]:
-        """In bytes."""
-        return self._state() | self._passing() | self._beside() | {"runtime": _RUNTIME}
+        """Return the bytes on one device for each part, under the name that users see."""
+        parts = self._training_state()
+        parts["activations"] = self._activations()
+        parts["loss"] = self._logits()
+        if self.frozen:
+            parts["frozen models"] = self._frozen_models()
+        if self.plan.job.method_settings.added_tokens:
+            parts["rollouts"] = self._rollouts()
+        parts["runtime"] = _RUNTIME_BYTES
+        return parts
 
     @property
     def gigabytes(self) -> float:
+        """Return the peak memory on one device, which is the sum of all parts."""
         return sum(self.parts.values()) / GB
 
-    def _state(self) -> dict[str, float]:
-        plan, shape, dims, job = self.plan, self.shape, self.plan.dims, self.plan.job
-        stage, in_blocks = dims.stage or 0, shape.in_linears + shape.in_experts
+    @property
+    def _trains_all_weights(self) -> bool:
+        return self.plan.job.lora is None
+
+    def _training_state(self) -> dict[str, float]:
+        """Return the bytes of the weights, their gradients and the optimizer's state."""
+        plan = self.plan
+        shape = self.shape
+        dims = plan.dims
+        stage = dims.stage or 0
         offloaded = () if plan.hardware.is_cpu else dims.offloaded
-        trained = shape.parameters if job.lora is None else shape.in_adapter
-        trained -= in_blocks * (1 - 1 / dims.tensor)
-        loaded = plan.precision.weights.itemsize
-        width = loaded if job.lora is None or dims.stage is not None else 4
-        weights = trained * width * (1 + job.has_reference)
-        if job.lora is not None:
-            weights += shape.frozen_bytes(loaded)
-        moments = next((n for name, n in _FEWER_MOMENTS.items() if name in plan.optimizer), 2)
-        optimizer = trained * moments * (1 if "8bit" in plan.optimizer else 4)
+        in_blocks = shape.in_linears + shape.in_experts
+        in_one_block = in_blocks / shape.config.num_hidden_layers
+
+        trained = shape.parameters if self._trains_all_weights else shape.in_adapter
+        trained -= in_blocks * (1 - 1 / dims.tensor)  # The other slots of its group hold these.
+        loaded_width = plan.precision.weights.itemsize
+        is_fp32_adapter = not self._trains_all_weights and dims.stage is None
+        width = _FP32_BYTES if is_fp32_adapter else loaded_width
+
+        copies = 2 if plan.job.has_reference else 1
+        weights = trained * width * copies
+        if not self._trains_all_weights:
+            weights += shape.frozen_bytes(loaded_width)
         gradients = trained * width / (dims.data if stage >= 2 else 1)
-        if dims.stage is not None:  # It keeps fp32 weights, and makes fp32 gradients for a step.
-            optimizer = (optimizer + trained * 8) / (dims.data if stage else 1)
-        block = in_blocks / shape.config.num_hidden_layers
+        optimizer = trained * _optimizer_bytes_per_weight(plan.optimizer)
+        if dims.stage is not None:  # ZeRO keeps fp32 weights, and makes fp32 gradients for a step.
+            optimizer = (optimizer + trained * 2 * _FP32_BYTES) / (dims.data if stage else 1)
+
         if dims.shard:
-            # Gathered at a time: the weights outside the blocks, and two blocks.
-            block -= shape.in_experts / shape.config.num_hidden_layers * (1 - 1 / dims.expert)
-            in_use, gathered = shape.in_tables + 2 * block, plan.precision.products.itemsize
-            weights, optimizer = weights / dims.shard + in_use * gathered, optimizer / dims.shard
-            gradients = gradients / dims.shard + (job.lora is None) * in_use * (gathered + 4)
-        elif plan.hardware.slots > 1:  # They are copied into buckets for sending.
-            gradients += min(trained, 5e8 if stage else math.inf) * width
-        if stage == 3:
-            in_use = shape.config.vocab_size * shape.config.hidden_size + 2 * block
-            weights = (0 if "param" in offloaded else weights / dims.data) + in_use * width
-        optimizer *= "optimizer" not in offloaded
+            # FSDP2 gathers the weights outside the blocks, and two blocks at a time.
+            experts_in_block = shape.in_experts / shape.config.num_hidden_layers
+            gathered_block = in_one_block - experts_in_block * (1 - 1 / dims.expert)
+            gathered = shape.in_tables + 2 * gathered_block
+            gathered_width = plan.precision.products.itemsize
+            weights = weights / dims.shard + gathered * gathered_width
+            optimizer /= dims.shard
+            gradients /= dims.shard
+            if self._trains_all_weights:
+                gradients += gathered * (gathered_width + _FP32_BYTES)
+        elif plan.hardware.slots > 1:  # The gradients are copied into buckets for sending.
+            gradients += min(trained, _ZERO_BUCKET_NUMBERS if stage else math.inf) * width
+        if stage == 3:  # ZeRO-3 gathers one table of embeddings, and two blocks at a time.
+            gathered = shape.config.vocab_size * shape.config.hidden_size + 2 * in_one_block
+            own_shard = 0 if "param" in offloaded else weights / dims.data
+            weights = own_shard + gathered * width
+        if "optimizer" in offloaded:
+            optimizer = 0
         return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
-    def _beside(self) -> dict[str, float]:
-        plan, config, parts = self.plan, self.shape.config, {}
-        width, dims = plan.precision.products.itemsize, plan.dims
-        if self.frozen:
-            shards = dims.shard or (dims.data if dims.shards_weights else 1)
-            tables = sum(each.in_tables for each in self.frozen) * width * (shards > 1)
-            parts["frozen models"] = (
-                sum(s.frozen_bytes(width) for s in self.frozen) / shards + tables
-            )
-        if plan.job.answer_tokens:  # The cache takes what is free, but needs room for one group.
-            heads = getattr(config, "num_attention_heads", 1)
-            keys = sum(
-                head_width(layer) * (getattr(layer, "num_key_value_heads", None) or heads)
-                for layer in config.per_layer_config
-            )
-            tokens = self.longest * plan.job.grpo.num_generations
-            parts["rollouts"] = 2 * keys * tokens * width
-            if dims.shard and dims.expert == 1:  # The weights are gathered for them.
-                parts["rollouts"] += self.shape.frozen_bytes(width)
-        return parts
+    def _frozen_models(self) -> float:
+        dims = self.plan.dims
+        width = self.plan.precision.products.itemsize
+        shards = dims.shard or (dims.data if dims.shards_weights else 1)
+        size = sum(shape.frozen_bytes(width) for shape in self.frozen) / shards
+        if shards > 1:  # The weights outside the blocks are gathered.
+            size += sum(shape.in_tables for shape in self.frozen) * width
+        return size
 
-    def _passing(self) -> dict[str, float]:
-        plan, shape, config = self.plan, self.shape, self.shape.config
-        layers, is_full = config.num_hidden_layers, plan.job.lora is None
-        width = 2 if plan.precision.mixed else 4
+    def _rollouts(self) -> float:
+        """Return the bytes that sampling needs. Its KV cache must have room for one group."""
+        plan = self.plan
+        config = self.shape.config
+        width = plan.precision.products.itemsize
+        heads = getattr(config, "num_attention_heads", 1)
+        keys_per_token = sum(
+            head_width(layer) * (getattr(layer, "num_key_value_heads", None) or heads)
+            for layer in config.per_layer_config
+        )
+        tokens = self.longest * plan.job.method_settings.sequences_per_row
+        size: float = 2 * keys_per_token * tokens * width  # There are as many values as keys.
+        if plan.dims.shard and plan.dims.expert == 1:  # The weights are gathered for sampling.
+            size += self.shape.frozen_bytes(width)
+        return size
+
+    def _activations(self) -> float:
+        """Return the bytes that the forward pass keeps for the backward pass."""
+        plan = self.plan
+        config = self.shape.config
+        block = self._activations_of_one_block()
+        if not plan.recomputes_activations:
+            return (config.num_hidden_layers + 1) * block
+        is_offloaded = plan.offloads_activations and not plan.hardware.is_cpu
+        inputs_kept = 2 if is_offloaded else config.num_hidden_layers
+        input_bytes = self.tokens * config.hidden_size * plan.precision.weights.itemsize
+        return inputs_kept * input_bytes * _SLACK + 2 * block
+
+    def _activations_of_one_block(self) -> float:
+        plan = self.plan
+        shape = self.shape
+        config = shape.config
+        layers = config.num_hidden_layers
+        width = 2 if plan.precision.mixed else _FP32_BYTES
         outputs = shape.outputs / layers / plan.dims.tensor
+
         # A block keeps about two tensors for each linear layer's output, and its norms keep more.
-        kept = 2 * outputs * width + (3 if is_full else 1) * config.hidden_size * 4
-        if getattr(config, "activation_function", None) == "gelu_new":  # It is not one kernel.
-            kept += 3 * 4 * config.hidden_size * width
+        kept_by_norms = (3 if self._trains_all_weights else 1) * config.hidden_size * _FP32_BYTES
+        per_token = 2 * outputs * width + kept_by_norms
+        if getattr(config, "activation_function", None) == "gelu_new":
+            # It is not one kernel, and keeps three more tensors of four times the hidden size.
+            per_token += 3 * 4 * config.hidden_size * width
         has_kernel = "flex" in plan.attention_kernels and not self.is_padded
         if shape.is_eager and not has_kernel:  # All of attention's scores are kept.
-            kept += getattr(config, "num_attention_heads", 0) * self.longest * (4 + width)
-        block = self.tokens * kept * _SLACK
-        if tile := plan.job.mlp_tile_tokens:
-            in_mlp = 2 * (outputs - shape.attention_outputs / layers) * width
-            block -= max(self.tokens - tile, 0) * in_mlp * _SLACK
-        if not is_full and shape.adapts_experts and (self.is_padded or plan.dims.splits_weights):
-            block += shape.in_experts / layers * width  # peft adds the adapter to a copy of them.
-        stored = 2 if plan.offloads_activations and not plan.hardware.is_cpu else layers
-        inputs = (
-            self.tokens * stored * config.hidden_size * plan.precision.weights.itemsize * _SLACK
-        )
-        activations = inputs + 2 * block if plan.recomputes_activations else (layers + 1) * block
-        chunk = chunk_rows(config.vocab_size, "cpu" if plan.hardware.is_cpu else "cuda")
-        rows = 4 * self.tokens if self.is_padded else 2 * min(self.tokens, chunk)
-        rows += 2 * config.hidden_size * (is_full and not self.is_padded)  # The head's gradient.
-        rows += 2 * self.tokens * bool(self.is_padded and plan.job.teacher)
-        return {"activations": activations, "loss": rows * config.vocab_size * 4}
+            heads = getattr(config, "num_attention_heads", 0)
+            per_token += heads * self.longest * (_FP32_BYTES + width)
+        size = self.tokens * per_token * _SLACK
+
+        if tile := plan.job.mlp_tile_tokens:  # The feed-forward layers keep only one tile.
+            per_token_in_mlp = 2 * (outputs - shape.attention_outputs / layers) * width
+            size -= max(self.tokens - tile, 0) * per_token_in_mlp * _SLACK
+        runs_peft_experts = self.is_padded or plan.dims.splits_weights
+        if not self._trains_all_weights and shape.adapts_experts and runs_peft_experts:
+            size += shape.in_experts / layers * width  # peft adds the adapter to a copy of them.
+        return size
+
+    def _logits(self) -> float:
+        """Return the bytes that the loss needs, counted in fp32 rows of the vocabulary's size."""
+        config = self.shape.config
+        if self.is_padded:  # The logits of all tokens exist at once, in several copies.
+            copies = 6 if self.plan.job.teacher else 4
+            rows = copies * self.tokens
+        else:
+            chunk = chunk_rows(config.vocab_size, "cpu" if self.plan.hardware.is_cpu else "cuda")
+            rows = 2 * min(self.tokens, chunk)
+            if self._trains_all_weights:
+                rows += 2 * config.hidden_size  # These hold the output head's gradient.
+        return rows * config.vocab_size * _FP32_BYTES
+
+
+Estimate = MemoryEstimate  # MOVED
+
+
+def _optimizer_bytes_per_weight(optimizer: str) -> int:
+    width = 1 if "8bit" in optimizer else _FP32_BYTES
+    for name, moments in _FEWER_MOMENTS.items():
+        if name in optimizer:
+            return moments * width
+    return 2 * width

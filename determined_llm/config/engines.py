@@ -1,29 +1,113 @@
-"""The table of engines, by which `check` refuses what one cannot do."""
+"""The table of engines, which generate text, and the section `engine` with its problems."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from pydantic import Field
+
+from determined_llm.config.fields import Count, Section
+from determined_llm.config.model import ModelConfig
 
 
 class EngineSpec(NamedTuple):
+    """What is known of an engine without importing it. `ENGINES` holds one for each engine."""
+
     engine: str
-    """`module:Class` in `inference/engines/`."""
+    """The engine's class, as `module:Class` in `inference/engines/`."""
     keys: tuple[str, ...] = ()
-    """The keys under `engine` that only it reads."""
+    """The keys under `engine` that this engine reads, apart from those that all engines read."""
     is_remote: bool = False
     """Whether another process holds the model, so that there are answers and no logits."""
     splits_model: bool = False
+    """Whether one copy of the model is spread over all slots."""
     starts_server: bool = False
-    """Whether the job finds the model's files, and hands them to that process."""
+    """Whether the job starts that other process itself, and hands it the model's files."""
 
     @property
     def knows_model(self) -> bool:
+        """Return whether the job reads the model's files, and does not only pass on its name."""
         return self.starts_server or not self.is_remote
 
 
-_OF_SERVER = ("url", "key_variable", "retries", "server_errors")
-_OF_VLLM = ("command", "arguments", "tensor_parallel", "retries", "server_errors")
+_SERVER_KEYS = ("url", "key_variable", "retries", "server_errors")
+_VLLM_KEYS = ("command", "arguments", "tensor_parallel", "retries", "server_errors")
 ENGINES = {
     "local": EngineSpec("local.scheduler:LocalEngine"),
     "deepspeed": EngineSpec("local.scheduler:LocalEngine", splits_model=True),
-    "server": EngineSpec("server:ServerEngine", _OF_SERVER, is_remote=True),
-    "vllm": EngineSpec("vllm:VllmEngine", _OF_VLLM, is_remote=True, starts_server=True),
+    "server": EngineSpec("server:ServerEngine", _SERVER_KEYS, is_remote=True),
+    "vllm": EngineSpec("vllm:VllmEngine", _VLLM_KEYS, is_remote=True, starts_server=True),
 }
+
+if TYPE_CHECKING:  # mypy cannot read a Literal that is built from a table.
+    EngineName = str
+else:
+    EngineName = Literal[*ENGINES]
+
+_FLAGS_THE_JOB_SETS = ("--host", "--port", "--api-key", "--uds", "--served-model-name", "--model")
+
+
+class EngineConfig(Section):
+    """Which engine generates the answers, and how it is run."""
+
+    name: EngineName = "local"
+    """`local` runs a copy of the model on each slot, and `deepspeed` splits one copy over all
+    slots. `server` asks an OpenAI-compatible server, and `vllm` starts a vLLM server and asks
+    it."""
+    batch_size: Count | None = None
+    """The most rows that each engine works on at a time. By default it is 64 on a CPU, 1024 on a
+    GPU, 16 for a server, and 256 for vLLM."""
+    url: str | None = None
+    """For `server`, this is the address, such as `http://localhost:8000/v1`."""
+    key_variable: str | None = None
+    """For `server`, this names the environment variable that holds the API key."""
+    retries: int = Field(default=5, ge=0)
+    """A request is sent again up to this many times, while a server is busy or unreachable."""
+    server_errors: Literal["stop", "record"] = "stop"
+    """When a row still gets the status 500 after its retries, `stop` ends the job so that it can be
+    resumed, and `record` writes the error into that row and goes on."""
+    command: str = Field(default="vllm", min_length=1)
+    """For `vllm`, this is the program to start. It may be in another Python environment."""
+    arguments: list[str] = []
+    """For `vllm`, these arguments are added to `vllm serve`, as in `[--max-model-len, "8192"]`."""
+    tensor_parallel: bool = False
+    """For `vllm`, start one server that spans all slots, and not one server on each slot."""
+
+    @property
+    def spec(self) -> EngineSpec:
+        """Return this engine's row of `ENGINES`."""
+        return ENGINES[self.name]
+
+
+def problems(engine: EngineConfig, path: str, model: ModelConfig | None = None) -> Iterator[str]:
+    """Yield an error message for each key of `engine` or `model` that this engine cannot apply.
+
+    `path` is the engine's dotted key in the file. A judge's engine has no `model` section.
+    """
+    if engine.name == "server" and not str(engine.url).startswith(("http://", "https://")):
+        yield f"{path}.url: expected an address such as http://localhost:8000/v1."
+    if {"@", "?", "#"} & set(engine.url or ""):
+        yield f"{path}.url: the config is logged. Use `key_variable` for a login or a query."
+    for key in sorted(engine.model_fields_set - set(engine.spec.keys)):
+        readers = [name for name, other in ENGINES.items() if key in other.keys]
+        if readers:
+            yield f"{path}.{key}: only `name: {readers[0]}` uses it. Add that."
+    for argument in engine.arguments:
+        flag = argument.partition("=")[0].replace("_", "-")
+        if flag in _FLAGS_THE_JOB_SETS:
+            yield f"{path}.arguments: the job sets {flag}. Remove it."
+    if model:
+        yield from _model_problems(engine.spec, model)
+
+
+def _model_problems(engine: EngineSpec, model: ModelConfig) -> Iterator[str]:
+    if engine.is_remote:
+        passed_on = {"name"}
+        if engine.knows_model:
+            passed_on |= {"revision", "dtype", "trust_remote_code"}
+        for key in sorted(model.model_fields_set - passed_on):
+            yield f"hyperparameters.model.{key}: the server loads the model. Set it there."
+    if engine.splits_model and model.quantization:
+        yield (
+            "hyperparameters.model.quantization: DeepSpeed cannot split quantized weights. "
+            "Remove one."
+        )

@@ -1,4 +1,8 @@
-"""Reads an experiment file as `det experiment create` would, for a local run."""
+"""Reads an experiment file, and applies `--config` overrides, as `det experiment create` would.
+
+An experiment file holds a job under `hyperparameters`. Its other sections are Determined's, and
+`ExperimentFile` has the master's rules for those.
+"""
 
 import dataclasses
 import re
@@ -6,77 +10,209 @@ import shlex
 import typing
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Literal
 
 import pydantic
+from pydantic import Field
 
-from determined_llm.config.data_settings import Data
-from determined_llm.config.explaining import explain
+from determined_llm.config.data import Data
+from determined_llm.config.fields import Section
 from determined_llm.config.job import Job
-from determined_llm.config.search_space import SearchSpace
-from determined_llm.config.sections import ExperimentFile
-from determined_llm.config.trees import MAX_DEPTH, parse_yaml, read_yaml
+from determined_llm.config.search import SearchSpace
+from determined_llm.config.validation import explain
 from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.trees import MAX_DEPTH, parse_yaml, read_yaml
 
 WORKER = ["-m", "determined_llm.worker"]
+"""The arguments to Python that run a job, as opposed to a script of the user's."""
 
 _READ_SECTIONS = (
     "hyperparameters", "searcher", "resources", "environment", "data", "checkpoint_storage",
     "reproducibility",
 )  # fmt: skip
+# A file with one of these keys was probably written for that tool.
 _OTHER_TOOLS = {
     "Axolotl": {"base_model", "sequence_len"},
     "LLaMA-Factory": {"finetuning_type", "cutoff_len", "stage"},
     "TRL": {"model_name_or_path", "dataset_name"},
 }
+# Even for a key that takes text, these three forms of an override are read as YAML.
 _NULLS = ("", "null", "Null", "NULL", "~")
 _QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*"|[|>][+-]?\n.*""", re.DOTALL)
 _RANGE = re.compile(r"""\{\s*["']?(type|vals?)["']?\s*:""")
 _STORAGE_MOUNT = "/determined_shared_fs"
 _LAUNCH_LAYERS = ("determined.launch.torch_distributed", "determined.launch.deepspeed")
 
+_AbsolutePath = Annotated[str, Field(pattern="^/")]
+_AnyMapping = dict[str, Any] | None
+
+
+class _ResourcesSection(Section):
+    slots_per_trial: int | None = Field(default=None, ge=0)
+    resource_pool: str | None = None
+    priority: int | None = Field(default=None, ge=1, le=99)
+    weight: float | None = None
+    max_slots: int | None = None
+    is_single_node: bool | None = None
+    shm_size: Any = None
+    devices: list[Any] | None = None
+    agent_label: str | None = None
+    native_parallel: bool | None = None
+    slots: int | None = None
+
+
+class _EnvironmentSection(Section):
+    image: Any = None
+    environment_variables: Any = None
+    force_pull_image: bool | None = None
+    add_capabilities: list[str] | None = None
+    drop_capabilities: list[str] | None = None
+    proxy_ports: list[Any] | None = None
+    registry_auth: _AnyMapping = None
+    pod_spec: _AnyMapping = None
+    ports: _AnyMapping = None
+
+
+class _BindMountSection(Section):
+    host_path: _AbsolutePath
+    container_path: str
+    read_only: bool | None = None
+    propagation: str | None = None
+
+
+class _StorageSection(Section):
+    type: Literal["shared_fs", "directory", "s3", "gcs", "azure"] | None = None
+    save_experiment_best: int | None = Field(default=None, ge=0)
+    save_trial_best: int | None = Field(default=None, ge=0)
+    save_trial_latest: int | None = Field(default=None, ge=0)
+    host_path: _AbsolutePath | None = None
+    storage_path: str | None = None
+    container_path: str | None = None
+    checkpoint_path: str | None = None
+    tensorboard_path: str | None = None
+    propagation: str | None = None
+    bucket: str | None = None
+    prefix: str | None = None
+    endpoint_url: str | None = None
+    access_key: Any = None
+    secret_key: Any = None
+    container: str | None = None
+    connection_string: Any = None
+    account_url: str | None = None
+    credential: Any = None
+
+
+class _LogPolicySection(Section):
+    name: str | None = None
+    pattern: str | None = None
+    action: Any = None
+
+
+class _ProfilingSection(Section):
+    enabled: bool | None = None
+    begin_on_batch: int | None = None
+    end_after_batch: int | None = None
+    sync_timings: bool | None = None
+
+
+class _ReproducibilitySection(Section):
+    experiment_seed: int | None = Field(default=None, ge=0)
+
+
+class ExperimentFile(Section):
+    """An experiment for Determined 0.38.1, with a determined-llm job under `hyperparameters`."""
+
+    name: str | None = None
+    description: str | None = None
+    labels: list[str] | None = None
+    workspace: str | None = None
+    project: str | None = None
+    entrypoint: Any = None
+    hyperparameters: _AnyMapping = None
+    searcher: _AnyMapping = None
+    resources: _ResourcesSection | None = None
+    environment: _EnvironmentSection | None = None
+    bind_mounts: list[_BindMountSection] | None = None
+    checkpoint_storage: _StorageSection | None = None
+    log_policies: list[_LogPolicySection] | None = None
+    profiling: _ProfilingSection | None = None
+    reproducibility: _ReproducibilitySection | None = None
+    max_restarts: int | None = Field(default=None, ge=0)
+    preemption_timeout: int | None = None
+    debug: bool | None = None
+    checkpoint_policy: Literal["best", "all", "none"] | None = None
+    perform_initial_validation: bool | None = None
+    records_per_epoch: int | None = None
+    scheduling_unit: int | None = Field(default=None, ge=1)
+    min_checkpoint_period: _AnyMapping = None
+    min_validation_period: _AnyMapping = None
+    data: _AnyMapping = None
+    data_layer: _AnyMapping = None
+    integrations: _AnyMapping = None
+    internal: None = None
+    optimizations: _AnyMapping = None
+    pbs: _AnyMapping = None
+    retention_policy: _AnyMapping = None
+    security: _AnyMapping = None
+    slurm: _AnyMapping = None
+    tensorboard_storage: _AnyMapping = None
+
 
 @dataclasses.dataclass
 class Experiment:
+    """An experiment file that has been read, with its overrides applied."""
+
     path: Path
     config: dict[str, Any]
+    """The whole content of the file. The job in it has not been checked yet."""
     problems: list[str]
-    """Mistakes outside the job, to be shown together with the job's own."""
+    """The mistakes outside the job. They are kept to be shown together with the job's own."""
     awaited: dict[str, str] = dataclasses.field(default_factory=dict)
     """In a pipeline, the inputs that do not exist yet, each with the stage that makes it."""
 
     def section(self, name: str) -> dict[str, Any]:
+        """Return the top-level section of this name, or an empty mapping if it is missing."""
         return self.config.get(name) or {}
 
     @property
     def name(self) -> str:
+        """Return the experiment's `name`, or else its file's name without the suffix."""
         return str(self.config.get("name") or self.path.stem)
 
     @property
     def is_single(self) -> bool:
+        """Return whether the experiment is one trial, and not a search."""
         return bool(self.section("searcher").get("name", "single") == "single")
 
     @property
     def is_pipeline(self) -> bool:
+        """Return whether the job's task is `pipeline`."""
         return self.section("hyperparameters").get("task") == "pipeline"
 
     @property
     def runs_worker(self) -> bool:
-        """Else it runs a script of the user's own."""
+        """Return whether the entrypoint runs a job, and not a script of the user's."""
         return WORKER[-1] in str(self.config.get("entrypoint") or WORKER)
 
     @property
     def needs_slots(self) -> bool:
+        """Return False if the file asks for zero slots, which on a cluster means no device."""
         return bool(self.section("resources").get("slots_per_trial") != 0)
 
     @property
     def slots(self) -> int:
+        """Return the number of processes in a trial: `slots_per_trial`, but at least 1."""
         slots = self.section("resources").get("slots_per_trial", 1)
-        return max(slots, 1) if type(slots) is int else 1  # Else it is among the problems.
+        return max(slots, 1) if type(slots) is int else 1  # Another type is among `problems`.
 
     @property
     def command(self) -> list[str]:
-        """The entrypoint's arguments to Python, without Determined's launch layer."""
+        """Return the entrypoint's arguments to Python, without Determined's launch layer.
+
+        For `python3 -m determined.launch.torch_distributed -- python3 a.py`, that is `["a.py"]`.
+        Raise UserError if the entrypoint is anything but one call of Python.
+        """
         entrypoint = self.config.get("entrypoint")
         if entrypoint is None:
             return WORKER
@@ -95,33 +231,46 @@ class Experiment:
         return words[1:]
 
     def points(self) -> list[dict[str, Any]]:
-        """The trial's hyperparameters. Of a search, enough points to show each choice and end."""
+        """Return the sets of hyperparameters that a check should validate.
+
+        A single trial has one. For a search, they show each listed value and each end of a range.
+        """
         given = self.section("hyperparameters")
         if self.is_single:
             return [constant_values(given)]
-        return SearchSpace.parse(given, self.section("searcher").get("name") == "grid").extremes()
+        is_grid = self.section("searcher").get("name") == "grid"
+        return SearchSpace.parse(given, for_grid=is_grid).extremes()
 
     def is_mounted(self, path: Path) -> bool:
-        """Whether a container sees this path on a disk that outlasts it."""
-        listed = self.config.get("bind_mounts")
-        mounts = [*(listed if isinstance(listed, list) else []), self.section("checkpoint_storage")]
-        places = [mount.get("container_path") for mount in mounts if isinstance(mount, dict)]
+        """Return whether a path in the trial's container may lie on a disk that outlasts it."""
+        bind_mounts = self.config.get("bind_mounts")
+        mounts = [self.section("checkpoint_storage")]
+        if isinstance(bind_mounts, list):
+            mounts += [mount for mount in bind_mounts if isinstance(mount, dict)]
+        places = [_STORAGE_MOUNT, *(mount.get("container_path") for mount in mounts)]
         if self.section("environment").get("pod_spec"):  # It may mount anything.
             places.append("/")
-        return any(path.is_relative_to(str(place)) for place in [_STORAGE_MOUNT, *places] if place)
+        return any(path.is_relative_to(str(place)) for place in places if place)
 
     def environment(self, device: str) -> dict[str, str]:
+        """Return the environment variables that the file sets for a trial on `cpu` or `cuda`."""
         variables = self.section("environment").get("environment_variables") or []
         if isinstance(variables, dict) and variables.keys() <= {"cpu", "cuda", "gpu", "rocm"}:
-            variables = (
-                variables.get(device, variables.get("gpu") if device == "cuda" else []) or []
-            )
-        if not isinstance(variables, list) or not all(str(v).find("=") > 0 for v in variables):
+            if device == "cuda" and "cuda" not in variables:
+                device = "gpu"  # This is Determined's older name for it.
+            variables = variables.get(device) or []
+        if not isinstance(variables, list) or not all(map(_is_assignment, variables)):
             raise UserError("environment.environment_variables: expected a list of NAME=value.")
-        return dict(str(variable).partition("=")[::2] for variable in variables)
+        return dict(str(variable).split("=", 1) for variable in variables)
+
+
+def _is_assignment(variable: object) -> bool:
+    name, equals, _ = str(variable).partition("=")
+    return bool(name and equals)
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Return a YAML file's content, unchecked. Refuse what is plainly no experiment file."""
     config = read_yaml(path)
     if not isinstance(config, dict):
         raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
@@ -136,26 +285,37 @@ def read_config(path: Path) -> dict[str, Any]:
 def _other_tool(config: dict[str, Any]) -> str | None:
     if "hyperparameters" in config or "entrypoint" in config:
         return None
-    return next((tool for tool, keys in _OTHER_TOOLS.items() if keys & config.keys()), None)
+    for tool, keys in _OTHER_TOOLS.items():
+        if keys & config.keys():
+            return tool
+    return None
 
 
 def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
+    """Read an experiment file, and apply overrides such as `training.max_steps=10`."""
     return experiment_of(read_config(path), path, overrides)
 
 
 def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) -> Experiment:
+    """Apply `KEY=VALUE` overrides to `config` in place, and return it as an experiment.
+
+    `path` is the file that `config` came from. Most mistakes outside the job are not raised, but
+    kept in the experiment's `problems`.
+    """
     for override in overrides:
         _apply_override(config, override)
     for name in _READ_SECTIONS:
         if not isinstance(config.get(name) or {}, dict):
             raise UserError(f"{path}: {name}: expected a mapping, got {config[name]!r}.")
-    misplaced = config.keys() & Job.model_fields.keys() - {"data"}
+    job_keys = Job.model_fields.keys() - {"data"}  # Determined has a section `data` too.
+    misplaced = config.keys() & job_keys
     problems = [
         f"{key}: this belongs to the job. Move it under `hyperparameters`."
         for key in sorted(misplaced)
     ]
+    well_placed = {key: value for key, value in config.items() if key not in misplaced}
     try:
-        ExperimentFile.model_validate({k: v for k, v in config.items() if k not in misplaced})
+        ExperimentFile.model_validate(well_placed)
     except pydantic.ValidationError as error:
         problems += explain(error, ExperimentFile, [])
     experiment = Experiment(path, config, problems)
@@ -175,24 +335,29 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
         raise UserError(f"--config {override}: expected KEY=VALUE, as in training.max_steps=10.")
     path = _full_path(config, key)
     # A script's hyperparameters are its own, whatever they are called.
-    is_scripts = path[0] == "hyperparameters" and len(path) > 1 and not _names_task(config)
-    types = [] if is_scripts else _find_types(path)
+    is_for_script = path[0] == "hyperparameters" and len(path) > 1 and not _names_task(config)
+    types = [] if is_for_script else _find_types(path)
     set_value(config, key, _parse_value(text, types, f"--config {key}"))
 
 
 def _full_path(config: dict[str, Any], key: str) -> list[str]:
-    """A job's key needs no `hyperparameters.` before it."""
+    """Split a dotted key, and put `hyperparameters` before it if it is a key of the job."""
     path = key.split(".")
     if len(path) > MAX_DEPTH:
         raise UserError(f"--config {key:.60}: it nests deeper than {MAX_DEPTH} levels. Flatten it.")
-    job_data = path[0] == "data" and (
-        "data" not in config or (len(path) > 1 and path[1] in Data.model_fields)
-    )
-    is_jobs = path[0] not in ExperimentFile.model_fields or job_data
-    return ["hyperparameters", *path] if is_jobs else path
+    if path[0] == "data":  # Both the job and Determined have a section of this name.
+        names_job_key = len(path) > 1 and path[1] in Data.model_fields
+        is_in_job = names_job_key or "data" not in config
+    else:
+        is_in_job = path[0] not in ExperimentFile.model_fields
+    return ["hyperparameters", *path] if is_in_job else path
 
 
 def set_value(config: dict[str, Any], key: str, value: object) -> None:
+    """Set a dotted key in an experiment's `config`, in place, adding the mappings above it.
+
+    A job's key needs no `hyperparameters.` before it.
+    """
     *parents, leaf = _full_path(config, key)
     node = config
     for parent in parents:
@@ -213,9 +378,10 @@ def _names_task(config: dict[str, Any]) -> bool:
 
 
 def _find_types(path: list[str]) -> list[Any]:
-    """The types that a key of the experiment file takes, where the schema says."""
-    root, keys = (Job, path[1:]) if path[0] == "hyperparameters" else (ExperimentFile, path)
-    types: list[Any] = [root]
+    """Return the types that a key of the experiment file takes, or [] if they are not known."""
+    is_in_job = path[0] == "hyperparameters"
+    types: list[Any] = [Job if is_in_job else ExperimentFile]
+    keys = path[1:] if is_in_job else path
     for key in keys:
         inner = []
         for kind in types:
@@ -228,22 +394,30 @@ def _find_types(path: list[str]) -> list[Any]:
 
 
 def _list_alternatives(annotation: Any) -> list[Any]:
-    """The members of a union, without None and without constraints."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
+    """Return the members of a union, without None and without constraints."""
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
+    if origin is Annotated:
         return _list_alternatives(arguments[0])
-    if origin in (typing.Union, type(int | None)):
-        return [kind for argument in arguments for kind in _list_alternatives(argument)]
+    if origin in (typing.Union, UnionType):
+        members = []
+        for argument in arguments:
+            members += _list_alternatives(argument)
+        return members
     if origin is list and _list_alternatives(arguments[0]) == [str]:
         return [list[str]]
     return [] if annotation is type(None) else [annotation]
 
 
 def _parse_value(text: str, types: list[Any], source: str) -> Any:
-    """YAML, or a list of values between commas. But a key that takes text gets it as typed."""
+    """Read an override's value as YAML, or as a list of values between commas.
+
+    A key whose `types` say that it takes text gets the text as it was typed.
+    """
     if types == [str]:
         return _parse_text(text, source)
-    parse = _parse_text if types == [list[str]] and text[:1] != "[" else parse_yaml
+    holds_plain_texts = types == [list[str]] and not text.startswith("[")
+    parse = _parse_text if holds_plain_texts else parse_yaml
     if "," in text and not text.startswith(("[", "{")) and not _QUOTED.fullmatch(text):
         return [parse(part.strip(), source) for part in text.split(",")]
     return parse(text, source)
@@ -255,7 +429,7 @@ def _parse_text(text: str, source: str) -> Any:
 
 
 def constant_values(hyperparameters: dict[str, Any]) -> dict[str, Any]:
-    """The values that a single trial receives."""
+    """Return the values that a single trial receives. Raise UserError if any is a range."""
     space = SearchSpace.parse(hyperparameters)
     raise_problems(
         [

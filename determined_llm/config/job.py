@@ -1,17 +1,16 @@
-"""The job: everything under `hyperparameters` in an experiment file."""
+"""The job, which is everything under `hyperparameters` in an experiment file, and what it reads."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import (
-    Field,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data import Data, Source
+from determined_llm.config.engines import EngineConfig
 from determined_llm.config.fields import Count, Section
-from determined_llm.config.inference_settings import EngineConfig, Evaluation, Export, Generation
-from determined_llm.config.method_settings import (
+from determined_llm.config.inference import Evaluation, Export, Generation
+from determined_llm.config.methods import (
     Distill,
     Dpo,
     Grpo,
@@ -20,149 +19,113 @@ from determined_llm.config.method_settings import (
     Reward,
     RewardSource,
 )
-from determined_llm.config.parallel_settings import Parallel
+from determined_llm.config.model import ModelConfig, Tokenizer
+from determined_llm.config.parallel import Parallel
 from determined_llm.config.stages import Stage
-from determined_llm.config.tasks import TASKS, TaskSpec
+from determined_llm.config.tasks import TASKS, Task, TaskSpec, TrainingTask
+from determined_llm.config.training import EarlyStopping, Padding, reports_to_wandb
+from determined_llm.utils.own_functions import imported_files
 
-TRAINING_TASKS = tuple(name for name, spec in TASKS.items() if spec.method)
-if TYPE_CHECKING:
-    Task = str
-    TrainingTask = str
-else:
-    Task, TrainingTask = Literal[*TASKS], Literal[*TRAINING_TASKS]
-Quantization = Literal["nf4", "fp4", "int8"]
-
-
-class ModelConfig(Section):
-    """`model: NAME` is short for `model: {name: NAME}`."""
-
-    name: str | None = Field(default=None, min_length=1)
-    """A Hub name, a folder, a run or search folder, a checkpoint UUID, `experiment:ID` for its
-    best trial, or `registry:MODEL[/VERSION]`."""
-    architecture: str | None = None
-    """To train from scratch instead: a model type of transformers, such as `llama`."""
-    revision: str | None = None
-    """A Hub branch, tag or commit."""
-    tokenizer: str | None = None
-    """Any tokenizer for an `architecture`, or a merged one for a `name`."""
-    config: dict[str, Any] = {}
-    """Values for the model's config. Under LoRA, dropout only."""
-    own_class: str | None = None
-    """`FILE.py:CLASS`, a model class of your own."""
-    modules: dict[str, str] = {}
-    """`{pattern of module names: FILE.py:CLASS}`, modules of your own to swap in."""
-    quantization: Quantization | None = None
-    """How frozen weights are held. An adapter's base is quantized as it was in training."""
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """By default float32; on a GPU, half precision for frozen weights."""
-    attention: Literal["flash", "sdpa", "eager"] | None = None
-    """By default on a GPU, one flash or flex kernel for all examples. Else SDPA."""
-    trust_remote_code: bool = False
-    """Whether code that comes with the model may run."""
-
-
-class Tokenizer(Section):
-    """For the task `tokenizer`."""
-
-    algorithm: Literal["bpe", "unigram"] = "bpe"
-    """Byte-level BPE, or unigram with a fallback to bytes."""
-    vocab_size: Annotated[Count, Field(ge=300)]
-    """The number of tokens."""
-    merge_into: str | None = None
-    """A model or tokenizer whose vocabulary is extended."""
-
-
-class EarlyStopping(Section):
-    """It follows `training.metric_for_best_model`, and keeps the best model."""
-
-    patience: Count
-    """Stop after so many validations without a better value."""
-    threshold: float = Field(default=0.0, ge=0)
-    """How much better a value must be to count."""
+# isort: split
+from determined_llm.config.model import Quantization  # noqa: F401  # MOVED
+from determined_llm.config.tasks import TRAINING_TASKS  # noqa: F401  # MOVED
 
 
 class Job(Section):
-    """Everything under `hyperparameters`."""
+    """A job is everything under `hyperparameters`. Each task reads some of these keys, and refuses
+    the others."""
 
     task: Task
-    """What the job does."""
+    """The task says what the job does."""
     model: ModelConfig | None = None
-    """The model."""
+    """The model to train or to use. Every task but `tokenizer` and `pipeline` needs one."""
     data: Data | None = None
-    """For training, `prepare` and `tokenizer`."""
+    """The rows to learn from. The tasks that train need them, as do `prepare` and `tokenizer`."""
     lora: dict[str, Any] | None = None
-    """peft's `LoraConfig` names, or `true`. All linear layers by default."""
+    """Train a LoRA adapter, and not the model's own weights. Write `true`, or values under the
+    names of peft's `LoraConfig`. Unless they say otherwise, all linear layers are adapted."""
     training: dict[str, Any] = {}
-    """`TrainingArguments` names."""
+    """Settings of the Trainer, such as `learning_rate`, under the names of `TrainingArguments`."""
     global_batch_size: Count | None = None
-    """Examples, blocks or pairs in one optimizer step, on any number of slots."""
+    """One optimizer step takes this many examples, blocks, pairs or prompts, on any number of
+    slots. By default it is `training.per_device_train_batch_size` times
+    `training.gradient_accumulation_steps` times the number of slots."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass: by default 1,024 on a CPU, and on a GPU what fits, up to
-    16,384. LoRA on a CPU takes 512. A longer example goes alone."""
-    padding: Literal["none", "longest", "max_length"] | None = None
-    """By default none where the model allows it, and `max_length` on a TPU."""
+    """One forward pass takes at most this many tokens, and a longer example goes alone. By default
+    it is 1,024 on a CPU, and on a GPU what fits, up to 16,384. With LoRA on a CPU it is 512."""
+    padding: Padding | None = None
+    """`none` lays the examples of a batch end to end. `longest` pads them to the longest, and
+    `max_length` to `data.max_length`. By default it is `none` where the model allows that, and
+    `max_length` on a TPU."""
     mlp_tile_tokens: Count | None = None
-    """Run feed-forward layers on this many tokens at a time, which saves memory on long rows."""
+    """Run the feed-forward layers on this many tokens at a time, which saves memory on long
+    examples."""
     fp8: bool = False
-    """Multiply in 8-bit floats, through torchao. It needs compute capability 8.9."""
+    """Multiply matrices in 8-bit floats, through torchao. It needs a GPU of compute capability 8.9
+    or more."""
     deepspeed: dict[str, Any] | None = None
-    """Values that override those of `training.deepspeed`."""
+    """These values of a DeepSpeed config override those in `training.deepspeed`. Either of the two
+    keys turns DeepSpeed on."""
     parallel: Parallel = Parallel()
-    """How the slots of a training job are grouped."""
+    """This section says how the slots of a training job are grouped."""
     dpo: Dpo = Dpo()
-    """For the task `dpo`."""
+    """This section sets up the loss of the task `dpo`."""
     kto: Kto = Kto()
-    """For the task `kto`."""
+    """This section sets up the loss of the task `kto`."""
     reward: Reward = Reward()
-    """For the task `reward`."""
+    """This section sets up the loss of the task `reward`."""
     teacher: ModelConfig | None = None
-    """For the task `distill`: the model to learn from, with the keys of `model`."""
+    """The task `distill` learns from this model, which is given like `model`."""
     distill: Distill = Distill()
-    """For the task `distill`."""
+    """This section sets up the loss of the task `distill`."""
     grpo: Grpo = Grpo()
-    """For the task `grpo`."""
+    """This section sets up the sampling and the loss of the task `grpo`."""
     rewards: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], RewardSource] = {}
-    """For the task `grpo`: its rewards, by name."""
+    """The task `grpo` adds up these rewards for each answer. Give each a name of your choice."""
     early_stopping: EarlyStopping | None = None
     """End training once validation stops improving."""
     save_minutes: float | None = Field(default=None, gt=0)
-    """Also save a checkpoint whenever the last one is this old."""
+    """Also save a checkpoint whenever the last one is this many minutes old."""
     samples: int = Field(default=0, ge=0)
-    """Held-out prompts to answer before and after training."""
+    """Answer this many held-out prompts before and after training, so that you can compare."""
     prepare_for: TrainingTask | None = None
-    """The task that `prepare` tokenizes for. By default `sft`."""
+    """The task `prepare` tokenizes the data for this task. By default it is `sft`."""
     tokenizer: Tokenizer | None = None
-    """For the task `tokenizer`."""
+    """This section says what the task `tokenizer` trains."""
     input: Source | None = None
-    """The rows or text for `infer` and `evaluate`."""
+    """The tasks `infer` and `evaluate` read their rows or text from here."""
     generation: Generation = Generation()
-    """For `infer`, and for metrics on generated answers."""
+    """This section says how answers are generated, for `infer` and for metrics on answers."""
     engine: EngineConfig = EngineConfig()
-    """For `infer` and `evaluate`."""
+    """This section says what generates the answers for `infer` and `evaluate`."""
     evaluation: Evaluation = Evaluation()
-    """For `evaluate`, and for metrics during training."""
+    """This section says what `evaluate` scores, and which metrics are computed in training."""
     export: Export = Export()
-    """For `export`."""
+    """This section says what the task `export` writes, and where it is sent."""
     stages: list[Stage] = []
-    """For the task `pipeline`."""
+    """The task `pipeline` runs these experiments, each after those that it depends on."""
     output: str | None = None
-    """A folder, on a disk or in object storage; for `infer`, a `.jsonl`, `.csv` or `.parquet` file.
-    By default in the run folder, or in a cluster's checkpoint storage."""
+    """The result goes into this folder, on a disk or in object storage. For `infer` it is a
+    `.jsonl`, `.csv` or `.parquet` file. By default the result goes into the run folder, or into a
+    cluster's checkpoint storage."""
 
     @field_validator("input", "model", "teacher", mode="before")
     @classmethod
-    def _short_form(cls, value: object, info: ValidationInfo) -> object:
+    def _expand_short_form(cls, value: object, info: ValidationInfo) -> object:
         key = "path" if info.field_name == "input" else "name"
         return {key: value} if isinstance(value, str) else value
 
     @field_validator("lora", mode="before")
     @classmethod
-    def _lora_switch(cls, value: object) -> object:
-        return ({} if value else None) if isinstance(value, bool) else value
+    def _expand_lora_switch(cls, value: object) -> object:
+        if isinstance(value, bool):
+            return {} if value else None
+        return value
 
     @field_validator("data", mode="before")
     @classmethod
-    def _validation_switch(cls, value: object) -> object:
+    def _expand_validation_switch(cls, value: object) -> object:
+        """Read `validation: false` as no validation source, and no rows held out."""
         if isinstance(value, dict) and value.get("validation") is False:
             if value.get("holdout"):
                 raise ValueError("`holdout` needs validation. Remove it, or `validation: false`")
@@ -170,12 +133,8 @@ class Job(Section):
         return value
 
     @property
-    def base_model(self) -> ModelConfig:
-        assert self.model is not None, "validation requires a model for this task"
-        return self.model
-
-    @property
     def spec(self) -> TaskSpec:
+        """Return this job's row of the table of tasks."""
         return TASKS[self.task]
 
     @property
@@ -184,100 +143,241 @@ class Job(Section):
         return TASKS[self.prepare_for or "sft"] if self.task == "prepare" else self.spec
 
     @property
+    def rows(self) -> str | None:
+        """Return the name of the kind of example that `data` becomes, or None if it becomes none.
+
+        Use it to look up or to store that kind. For facts about it, ask `data_task`.
+        """
+        return self.data_task.rows
+
+    @property
+    def base_model(self) -> ModelConfig:
+        """Return the section `model`, for code that runs only in tasks that require it."""
+        assert self.model is not None, "validation requires a model for this task"
+        return self.model
+
+    @property
+    def dataset(self) -> Data:
+        """Return the section `data`, for code that runs only in tasks that require it."""
+        assert self.data is not None, "validation requires data for this task"
+        return self.data
+
+    @property
+    def method(self) -> str | None:
+        """Return the training method as `module:Class` in `training/methods/`, if there is one."""
+        return self.spec.method if self.dpo.needs_reference else "reference_free:ReferenceFree"
+
+    @property
     def method_settings(self) -> MethodSettings:
         """Return the section that is named after the task, or the defaults if there is none."""
         section = getattr(self, self.task, None)
         return section if isinstance(section, MethodSettings) else MethodSettings()
 
     @property
-    def method(self) -> str | None:
-        """`module:Class` in `training/methods/`."""
-        return self.spec.method if self.dpo.needs_reference else "reference_free:ReferenceFree"
-
-    @property
     def has_reference(self) -> bool:
-        """Whether the model that the job began with is needed beside the one in training."""
+        """Return whether the model that the job began with is needed beside the one in training."""
         return (self.spec.has_reference and self.dpo.needs_reference) or self.grpo.beta > 0
 
     @property
     def disables_dropout(self) -> bool:
-        return bool(getattr(getattr(self, self.task, None), "disable_dropout", False))
-
-    @property
-    def metrics(self) -> dict[str, bool]:
-        """Those of each validation set, each with whether smaller is better."""
-        return self.spec.metrics | {f"rewards/{name}": False for name in self.rewards}
-
-    def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
-        """Each one's name, and whether smaller is better. An only set has an empty name."""
-        each = self.metrics
-        overall: dict[str, bool] = {
-            name: each[name] for name in ("loss", "perplexity", "reward") if name in each
-        }
-        overall |= dict.fromkeys(on_answers, False)
-        named = {f"{name}_{k}".lstrip("_"): v for name in eval_sets for k, v in each.items()}
-        return {f"eval_{name}": smaller for name, smaller in (overall | named).items() if eval_sets}
-
-    @property
-    def expected_eval_sets(self) -> list[str]:
-        """Their names, before any data is read."""
-        if self.data is None:  # As most jobs have, if a mistake hides this one's.
-            return [""]
-        return list(self.data.validation or (self.data.train if self.data.holdout != 0 else []))
+        """Return whether the method has the key `disable_dropout`, and it is true."""
+        return bool(getattr(self.method_settings, "disable_dropout", False))
 
     @property
     def answer_tokens(self) -> int:  # OLD: remove
-        """The most that training adds to a stored example."""
         return self.method_settings.added_tokens
 
     @property
     def frozen_models(self) -> dict[str, ModelConfig]:
-        """Those that run beside the one in training, by their keys."""
-        models = {
-            f"rewards.{n}.model": ModelConfig(name=r.model)
-            for n, r in self.rewards.items()
-            if r.model
-        }
-        return models | ({"teacher": self.teacher} if self.teacher else {})
+        """Return the reward models and the teacher that run beside the model in training.
+
+        Each stands under its key in the job, such as `teacher` or `rewards.helpful.model`.
+        """
+        models = {}
+        for name, reward in self.rewards.items():
+            if reward.model:
+                models[f"rewards.{name}.model"] = ModelConfig(name=reward.model)
+        if self.teacher:
+            models["teacher"] = self.teacher
+        return models
 
     @property
-    def rows(self) -> str | None:
-        """What the rows of `data` become."""
-        return self.data_task.rows
+    def metrics(self) -> dict[str, bool]:
+        """Return the metrics of each validation set, each with True if smaller is better."""
+        return self.spec.metrics | {f"rewards/{name}": False for name in self.rewards}
+
+    def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
+        """Return every name that a validation reports, each with True if smaller is better.
+
+        `eval_sets` are the names of the validation sets, where an only set is named "". Without a
+        set, nothing is reported. `on_answers` are the metrics on generated answers. For example,
+        `sft` with the sets `a` and `b` reports `eval_loss`, `eval_a_loss`, `eval_b_loss` and more.
+        """
+        if not eval_sets:
+            return {}
+        of_each_set = self.metrics
+        reported = {}
+        for metric in ("loss", "perplexity", "reward"):  # These are also reported over all sets.
+            if metric in of_each_set:
+                reported[f"eval_{metric}"] = of_each_set[metric]
+        for metric in on_answers:
+            reported[f"eval_{metric}"] = False
+        for set_name in eval_sets:
+            for metric, smaller_is_better in of_each_set.items():
+                name = f"{set_name}_{metric}".lstrip("_")
+                reported[f"eval_{name}"] = smaller_is_better
+        return reported
+
+    @property
+    def expected_eval_sets(self) -> list[str]:
+        """Return the names that the validation sets will have, as far as the settings show."""
+        if self.data is None:  # A mistake hides this job's data. Most jobs have one unnamed set.
+            return [""]
+        if self.data.validation:
+            return list(self.data.validation)
+        return [] if self.data.holdout == 0 else list(self.data.train)
 
     @property
     def is_classifier(self) -> bool:
-        """Whether the job says that its replies are labels."""
+        """Return whether the job treats its replies as labels, by `choices` or by a metric."""
         return bool(self.generation.choices) or "labels" in self.evaluation.metrics
 
     @property
     def generates(self) -> bool:
+        """Return whether the job generates answers to be written out or scored."""
         return self.task == "infer" or self.evaluation.needs_answers
 
     @property
     def scores_perplexity(self) -> bool:
+        """Return `evaluation.perplexity`, or its default if it is not set."""
         if self.evaluation.perplexity is not None:
             return self.evaluation.perplexity
-        has_template = self.generation.prompt_template and self.evaluation.needs_answers
-        return bool(self.input) and not (self.engine.spec.is_remote or has_template)
+        answers_from_template = self.generation.prompt_template and self.evaluation.needs_answers
+        return bool(self.input) and not (self.engine.spec.is_remote or answers_from_template)
 
     @property
     def uses_cpu(self) -> bool:
+        """Return whether the job asks to run on CPUs even where there is an accelerator."""
         return bool(self.training.get("use_cpu"))
 
     @property
     def deepspeed_file(self) -> str | None:
-        return given if isinstance(given := self.training.get("deepspeed"), str) else None
+        """Return the path in `training.deepspeed`, or None if that is a mapping or is not set."""
+        given = self.training.get("deepspeed")
+        return given if isinstance(given, str) else None
 
     @property
     def wandb_names(self) -> dict[str, str | None] | None:
-        """Of the project and the run, if the job reports to W&B."""
-        reporters = self.training.get("report_to") or []
-        if "wandb" not in ([reporters] if isinstance(reporters, str) else reporters):
+        """Return the `project` and the run's `name` for W&B, or None if W&B is not reported to."""
+        if not reports_to_wandb(self.training):
             return None
         return {"project": self.training.get("project"), "name": self.training.get("run_name")}
 
-    @property
-    def dataset(self) -> Data:
-        assert self.data is not None, "validation requires data for this task"
-        return self.data
+
+def without_deepspeed(job: Job) -> Job:
+    """Return a copy of the job without either of the two keys that turn DeepSpeed on."""
+    training = {name: value for name, value in job.training.items() if name != "deepspeed"}
+    return job.model_copy(update={"training": training, "deepspeed": None})
+
+
+class NamedInput(NamedTuple):
+    """A source of rows, a model or a file that a job names."""
+
+    key: str
+    """Where the job names it, such as `hyperparameters.model.name`."""
+    name: str
+    """A path or URL, or a name on the Hub or on a master."""
+    kind: Literal["rows", "model", "file"]
+
+
+def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
+    """Yield the dotted key, the default split and the settings of each source of the job's rows.
+
+    A source under `data` that has no `columns` of its own gets those of `data.columns`.
+    """
+    if job.data:
+        by_split = {"train": job.data.train, "validation": job.data.validation or {}}
+        for split, sources in by_split.items():
+            for name, source in sources.items():
+                key = f"hyperparameters.data.{split}" + (f".{name}" if name else "")
+                columns = source.columns or job.data.columns
+                yield key, split, source.model_copy(update={"columns": columns})
+    if job.input:
+        yield "hyperparameters.input", "test", job.input
+
+
+def named_inputs(job: Job) -> Iterator[NamedInput]:
+    """Yield each source of rows, each model and each other file that the job names.
+
+    The tasks of lm-eval are among the files, although a task's name need not be a path.
+    """
+    for key, _, source in sources_of(job):
+        yield NamedInput(key, source.path, "rows")
+    for key, name in _named_models(job).items():
+        yield NamedInput(f"hyperparameters.{key}", name, "model")
+    for key, file in _named_files(job).items():
+        yield NamedInput(f"hyperparameters.{key}", file, "file")
+
+
+def own_files(job: Job) -> list[Path]:
+    """Return the user's local files that shape a result.
+
+    Those are the code of rewards, metrics and models, with the files that this code imports, and
+    the files that hold JSON Schemas or choices.
+    """
+    shaping_keys = ("rewards.", "evaluation.metrics.", "model.", "generation.")
+    named = [Path(file) for key, file in _named_files(job).items() if key.startswith(shaping_keys)]
+    for metric in map(Path, job.evaluation.metrics):
+        # A module of the `evaluate` library is a script, or a folder with a script of its name.
+        named.append(metric if metric.suffix == ".py" else metric / f"{metric.name}.py")
+    code = imported_files(path for path in named if path.suffix == ".py")
+    others = [path for path in named if path.suffix != ".py" and path.is_file()]
+    return [*code, *others]
+
+
+def _named_models(job: Job) -> dict[str, str]:
+    """Return the models and tokenizers whose files the job reads, by their keys."""
+    named = {key: model.name for key, model in job.frozen_models.items()}
+    if job.tokenizer:
+        named["tokenizer.merge_into"] = job.tokenizer.merge_into
+    judge = job.evaluation.judge
+    if judge and judge.engine.spec.knows_model:
+        named["evaluation.judge.model"] = judge.model
+    if job.model and job.engine.spec.knows_model:
+        named["model.name"] = job.model.name
+        named["model.tokenizer"] = job.model.tokenizer
+        if job.evaluation.against != "base":
+            named["evaluation.against"] = job.evaluation.against
+    return {key: name for key, name in named.items() if name}
+
+
+def _named_files(job: Job) -> dict[str, str]:
+    """Return the files that the job names, apart from rows and models, by their keys."""
+    named: dict[str, object] = {
+        "training.deepspeed": job.deepspeed_file,
+        "generation.choices": job.generation.choices,
+        "generation.json_schema": job.generation.json_schema,
+    }
+    for name, reward in job.rewards.items():
+        named[f"rewards.{name}.json_schema"] = reward.json_schema
+    for index, task in enumerate(job.evaluation.lm_eval):
+        named[f"evaluation.lm_eval.{index}"] = task
+    template = job.data.chat_template if job.data else None
+    if template and not set("{}\n") & set(template):  # With those characters it is Jinja text.
+        named["data.chat_template"] = template
+    for key, reference in _named_code(job).items():
+        named[key] = (reference or "").rpartition(":")[0]
+    # A value that is no text is written out in the job itself, as a list of choices is.
+    return {key: file for key, file in named.items() if file and isinstance(file, str)}
+
+
+def _named_code(job: Job) -> dict[str, str | None]:
+    """Return the settings that may hold `FILE.py:NAME`, by their keys."""
+    named = {f"rewards.{name}.function": reward.function for name, reward in job.rewards.items()}
+    for index, metric in enumerate(job.evaluation.metrics):
+        named[f"evaluation.metrics.{index}"] = metric
+    if job.model:
+        named["model.own_class"] = job.model.own_class
+        for pattern, reference in job.model.modules.items():
+            named[f"model.modules.{pattern}"] = reference
+    return named

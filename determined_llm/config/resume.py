@@ -1,13 +1,14 @@
 """What a resume may change, on one machine, on a cluster and in a user's script alike.
 
-A key is free, or sets the length, or else is fixed. So a new key is fixed until it is listed here.
+A key is free to change, or sets the run's length, or else is fixed. So a new key is fixed until it
+is listed here.
 """
 
 from collections.abc import Mapping
 
-from determined_llm.config.training_options import INCIDENTAL, SUPPORTED
-from determined_llm.config.trees import differences
+from determined_llm.config.training import INCIDENTAL, SUPPORTED
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import differences
 
 _FREE = {
     "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",
@@ -15,34 +16,47 @@ _FREE = {
     "parallel", "parallel.sequence", "parallel.expert", "parallel.shard",
     *(f"training.{name}" for name in INCIDENTAL),
 }  # fmt: skip
-# Free only beside `global_batch_size`. Without it, they make the step's size.
+# These are free only beside `global_batch_size`. Without it, they make the step's size.
 _MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
 LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 
 FIXED_ARGUMENTS = sorted(
     name
-    for name in SUPPORTED - {"deepspeed"}  # Of that, a job records the stage.
+    for name in SUPPORTED - {"deepspeed"}  # Of DeepSpeed's config, a job records only the stage.
     if f"training.{name}" not in {*_FREE, *_MICRO_BATCH, *LENGTH_KEYS}
 )
-"""The Trainer's arguments that a checkpoint records."""
+"""The Trainer's arguments that a checkpoint records, since a resume must not change them."""
 
 
 def fixed_changes(
     old: Mapping[str, object], new: Mapping[str, object], any_length: bool
 ) -> list[str]:
-    """The changes between two jobs, as they were written, that rule a resume out."""
-    free = _FREE | (_MICRO_BATCH if new.get("global_batch_size") else set())
-    free |= set(LENGTH_KEYS if any_length else ())
-    return [text for key, text in differences(old, new).items() if key not in free]
+    """Return a phrase for each change between two jobs that rules a resume out.
+
+    `old` and `new` are hyperparameters as the user wrote them. With `any_length`, the number of
+    steps or epochs may change too. A phrase reads like `training.seed was 1 and is now 2`.
+    """
+    free = set(_FREE)
+    if new.get("global_batch_size"):
+        free.update(_MICRO_BATCH)
+    if any_length:
+        free.update(LENGTH_KEYS)
+    return [phrase for key, phrase in differences(old, new).items() if key not in free]
 
 
 def recorded_changes(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    """The same for a checkpoint's record. What an older one never recorded is not compared."""
+    """Return a phrase for each setting that differs between a checkpoint's record and this run's.
+
+    Only keys that both records hold are compared, since older checkpoints recorded fewer settings.
+    """
     shared = [key for key in new if key in old]
-    return list(differences({k: old[k] for k in shared}, {k: new[k] for k in shared}).values())
+    old_values = {key: old[key] for key in shared}
+    new_values = {key: new[key] for key in shared}
+    return list(differences(old_values, new_values).values())
 
 
 def refuse_resume(changes: list[str], checkpoint: str) -> None:
+    """Raise UserError if there are any `changes`, naming them and the checkpoint."""
     if changes:
         raise UserError(
             f"Cannot resume from checkpoint {checkpoint}, because the run has changed: "

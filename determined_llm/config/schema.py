@@ -1,33 +1,48 @@
-"""The JSON Schema of an experiment file, and docs/reference.md. `make docs` writes both."""
+"""Writes the JSON Schema of an experiment file, docs/reference.md and docs/combinations.md.
 
+`make docs` runs this module. The first two come from the section classes and their docstrings, and
+the third from asking the validation about each pair of settings.
+"""
+
+import dataclasses
+import functools
 import json
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import pydantic
+from pydantic.fields import FieldInfo
 
-from determined_llm.config import job, training_options
-from determined_llm.config.combinations import combinations
-from determined_llm.config.explaining import section_in
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.sections import ExperimentFile
-from determined_llm.config.upstream_fields import enum_of, field_types
+from determined_llm.config.experiment import ExperimentFile
+from determined_llm.config.fields import enum_of, field_types, section_in
+from determined_llm.config.job import Job
+from determined_llm.config.search import Searcher
+from determined_llm.config.tasks import TASKS, TRAINING_TASKS
+from determined_llm.config.trainer_arguments import FIXED_DEFAULTS
+from determined_llm.config.training import MUON, ONEBIT_ADAM, SUPPORTED
+from determined_llm.config.validation import examine_job
+from determined_llm.utils.trees import merged
 
 SCHEMA_FILE = "experiment.schema.json"
+
 _RANGE = {
     "description": "A value to search over.",
     "type": "object",
     "required": ["type"],
     "properties": {"type": {"enum": ["const", "int", "double", "log", "categorical"]}},
 }
-_TEXT, _SOURCE = {"type": "string"}, {"$ref": "#/$defs/Source"}
+_RANGE_REFERENCE = {"$ref": "#/$defs/Range"}
+_TEXT = {"type": "string"}
+_SOURCE = {"$ref": "#/$defs/Source"}
 _SOURCES = [
     _TEXT,
     _SOURCE,
     {"type": "array"},
     {"type": "object", "additionalProperties": {"anyOf": [_TEXT, _SOURCE]}},
 ]
+# Validators expand these forms of a key, so pydantic's own schema does not know them.
 _SHORT_FORMS: dict[str, list[Any]] = {
     "model": [_TEXT],
     "input": [_TEXT],
@@ -41,80 +56,263 @@ _SHORT_FORMS: dict[str, list[Any]] = {
 
 
 def json_schema() -> str:
+    """Return the text of `experiment.schema.json`, with which editors complete and check a file."""
     from peft import LoraConfig
     from transformers import TrainingArguments
 
-    schema, of_job = ExperimentFile.model_json_schema(), job.Job.model_json_schema()
-    sections = of_job.pop("$defs")
-    training = _keys(TrainingArguments, training_options.SUPPORTED)
-    ours = [training_options.ONEBIT_ADAM, training_options.MUON]
-    training["properties"]["optim"]["anyOf"].append({"enum": ours})
+    job = Job.model_json_schema()
+    sections = job.pop("$defs")
+    training = _dataclass_schema(TrainingArguments, SUPPORTED)
+    training["properties"]["optim"]["anyOf"].append({"enum": [ONEBIT_ADAM, MUON]})
     training["properties"]["fsdp"] = {"type": "boolean"}
-    of_job["properties"]["training"].update(training)
-    of_job["properties"]["lora"]["anyOf"][0] = _keys(LoraConfig, field_types(LoraConfig))
-    for section in (of_job, *sections.values()):
-        for name, field in section["properties"].items():
-            notes = {key: field.pop(key) for key in ("description", "default") if key in field}
-            field.pop("title", None)
-            forms = [field, *_SHORT_FORMS.get(name, []), {"$ref": "#/$defs/Range"}]
-            section["properties"][name] = notes | {"anyOf": forms}
+    job["properties"]["training"].update(training)
+    job["properties"]["lora"]["anyOf"][0] = _dataclass_schema(LoraConfig, field_types(LoraConfig))
+    for section in (job, *sections.values()):
+        _allow_short_forms_and_ranges(section)
+
+    schema = ExperimentFile.model_json_schema()
     schema["$defs"] |= sections | {"Range": _RANGE}
     schema["properties"]["searcher"] = Searcher.model_json_schema()
     # A script of the user's own has no `task`, and any keys.
-    schema["properties"]["hyperparameters"] = {"if": {"required": ["task"]}, "then": of_job}
+    schema["properties"]["hyperparameters"] = {"if": {"required": ["task"]}, "then": job}
     draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     ordered = json.loads(json.dumps(draft | schema), object_hook=_with_sorted_forms)
     return json.dumps(ordered, separators=(",", ":")) + "\n"
 
 
+def _allow_short_forms_and_ranges(section: dict[str, Any]) -> None:
+    for name, field in section["properties"].items():
+        notes = {key: field.pop(key) for key in ("description", "default") if key in field}
+        field.pop("title", None)
+        forms = [field, *_SHORT_FORMS.get(name, []), _RANGE_REFERENCE]
+        section["properties"][name] = notes | {"anyOf": forms}
+
+
 def _with_sorted_forms(node: dict[str, Any]) -> dict[str, Any]:
-    """`typing` caches equal unions as one, so their order depends on what was imported first."""
+    """Sort `anyOf`. `typing` caches equal unions as one, so their order depends on the imports."""
     return node | {"anyOf": sorted(node["anyOf"], key=json.dumps)} if "anyOf" in node else node
 
 
-def _keys(dataclass: type, names: Any) -> dict[str, Any]:
-    types, properties = field_types(dataclass), {}
-    for name in sorted(names):
-        try:
-            choices = enum_of(types[name])
-            form = pydantic.TypeAdapter(types[name]).json_schema()
-        except pydantic.PydanticUserError:
-            form = {}
-        form = {"enum": [choice.value for choice in choices]} if choices else form
-        properties[name] = {"anyOf": [{} if "$defs" in form else form, {"$ref": "#/$defs/Range"}]}
+def _dataclass_schema(dataclass: type, names: Iterable[str]) -> dict[str, Any]:
+    """Return the schema of a mapping that takes these fields of another library's dataclass."""
+    types = field_types(dataclass)
+    properties = {
+        name: {"anyOf": [_type_schema(types[name]), _RANGE_REFERENCE]} for name in sorted(names)
+    }
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
+def _type_schema(annotation: Any) -> dict[str, Any]:
+    """Return the schema of a type. For a type that has no simple schema, allow any value."""
+    if choices := enum_of(annotation):
+        return {"enum": [choice.value for choice in choices]}
+    try:
+        schema = pydantic.TypeAdapter(annotation).json_schema()
+    except pydantic.PydanticUserError:
+        return {}
+    return {} if "$defs" in schema else schema
+
+
+_REFERENCE_INTRODUCTION = """# Reference
+
+This page lists every key of a job. A dotted name such as `data.max_length` is the key `max_length`
+in the section `data`. Where the default is "unset", the feature is off, or else the meaning says
+what happens by default. `make docs` writes this page from the config classes."""
+_TRAINING_INTRODUCTION = """A job takes these names of transformers' `TrainingArguments`, with the
+meanings that they have there. `optim` also takes `muon` and `onebit_adam`, and `fsdp` takes only
+`true` or `false`."""
+_SECTION_TITLES = {"data.train": "input, and each source of data"}
+# `trainer_arguments` and the plan work these out from the job, its data and its hardware.
+_DERIVED_DEFAULTS = {
+    "bf16": "`true` on a device that has it",
+    "fp16": "`true` on a GPU without bf16, unless the job sets `bf16`",
+    "use_cpu": "`true` where there is no accelerator",
+    "torch_compile": "On a GPU without DeepSpeed, blocks are compiled if that changes no result",
+    "eval_strategy": "`steps` with validation data, else `no`",
+    "eval_on_start": "`true` if the job validates",
+    "eval_steps": "`save_steps` if that is set, else a quarter of the run, at most 500",
+    "save_strategy": "`steps`, or `epoch` with `eval_strategy: epoch`",
+    "save_steps": "`eval_steps`, else a quarter of the run, at most 500",
+    "save_total_limit": "`2`. A cluster keeps checkpoints by its own rule",
+    "load_best_model_at_end": "`true` with `early_stopping`",
+    "metric_for_best_model": "`eval_loss`, or for `grpo` `eval_reward`",
+    "greater_is_better": "The direction of `metric_for_best_model`",
+    "per_device_train_batch_size": "It follows from `global_batch_size`. Without that it is `8`",
+    "gradient_accumulation_steps": "It follows from `global_batch_size`. Without that it is `1`",
+    "per_device_eval_batch_size": "As many examples as in a micro-batch of training",
+}
+
+
 def reference() -> str:
-    parts = [
-        "# Reference",
-        "Every key of a job. `make docs` writes this page from the config classes.",
-    ]
-    sections = {"hyperparameters": job.Job}
-    for name, field in job.Job.model_fields.items():
-        if (section := section_in(field.annotation)) and section not in sections.values():
-            sections["input, and each source of data" if section is job.Source else name] = section
-    for title, section in sections.items():
-        rows = ["| Key | Default | Meaning |", "|---|---|---|"]
+    """Return the text of docs/reference.md, which has a table of keys for each section."""
+    parts = [_REFERENCE_INTRODUCTION]
+    titles = _section_titles(Job, prefix="", titles={Job: "hyperparameters"})
+    for section, title in titles.items():
+        rows = [["Key", "Default", "Meaning"]]
         for name, field in section.model_fields.items():
-            is_plain = isinstance(field.default, str | int | float)
-            default = f"`{json.dumps(field.default).strip(chr(34))}`" if is_plain else ""
-            meaning = " ".join(str(field.description).split()) + _choices(field.annotation)
-            rows.append(
-                f"| `{name}` | {'required' if field.is_required() else default} | {meaning} |"
-            )
-        parts += [f"## {title}", "\n".join(rows)]
-    names = ", ".join(f"`{name}`" for name in sorted(training_options.SUPPORTED))
-    return (
-        "\n\n".join([*parts, "## training", f"These names of `TrainingArguments`: {names}."]) + "\n"
-    )
+            rows.append([f"`{name}`", _default_of(field), _meaning_of(field, titles)])
+        parts += [f"## {title}", _on_one_line(section.__doc__), _markdown_table(rows)]
+    parts += ["## training", _on_one_line(_TRAINING_INTRODUCTION), _training_table()]
+    return "\n\n".join(parts) + "\n"
 
 
-def _choices(annotation: object) -> str:
-    for member in (annotation, *typing.get_args(annotation)):
-        if typing.get_origin(member) is typing.Literal:
-            return f" One of {', '.join(f'`{value}`' for value in typing.get_args(member))}."
-    return ""
+def _section_titles(section: Any, prefix: str, titles: dict[Any, str]) -> dict[Any, str]:
+    """Add each section class below `section` to `titles`, with the first key that holds it."""
+    inner_sections = {}
+    for name, field in section.model_fields.items():
+        inner = section_in(field.annotation)
+        if inner and inner not in titles and inner not in inner_sections:
+            inner_sections[inner] = prefix + name
+    for inner, key in inner_sections.items():
+        if inner not in titles:
+            titles[inner] = _SECTION_TITLES.get(key, key)
+            _section_titles(inner, f"{key}.", titles)
+    return titles
+
+
+def _default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if isinstance(field.default, pydantic.BaseModel):
+        return "`{}`"  # Each of the section's keys then has its own default.
+    return _as_written(field.default)
+
+
+def _as_written(value: object) -> str:
+    """Return a value as a user would write it in YAML."""
+    if value is None:
+        return "unset"
+    text = json.dumps(value).replace('"', "")
+    return f"`{text}`"
+
+
+def _meaning_of(field: FieldInfo, titles: dict[Any, str]) -> str:
+    sentences = [_on_one_line(field.description)]
+    if choices := _choices_of(field.annotation):
+        listed = ", ".join(f"`{choice}`" for choice in choices)
+        sentences.append(f"The choices are {listed}.")
+    if section := section_in(field.annotation):
+        title = titles[section]
+        anchor = title.replace(",", "").replace(".", "").replace(" ", "-")
+        sentences.append(f"See [its keys](#{anchor}).")
+    return " ".join(sentences)
+
+
+def _choices_of(annotation: object) -> list[str]:
+    """Return the texts that a type allows, as its values, a list's items or a mapping's keys."""
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return [choice for choice in arguments if isinstance(choice, str)]
+    choices = []
+    for argument in arguments:
+        choices += _choices_of(argument)
+    return choices
+
+
+def _training_table() -> str:
+    from transformers import TrainingArguments
+
+    upstream = {}
+    for field in dataclasses.fields(TrainingArguments):
+        factory = field.default_factory
+        upstream[field.name] = field.default if factory is dataclasses.MISSING else factory()
+    rows = [["Key", "Default"]]
+    for name in sorted(SUPPORTED):
+        default = _as_written(FIXED_DEFAULTS.get(name, upstream[name]))
+        for task, spec in TASKS.items():
+            if name in spec.training:
+                default += f", for `{task}` {_as_written(spec.training[name])}"
+        rows.append([f"`{name}`", _DERIVED_DEFAULTS.get(name, default)])
+    return _markdown_table(rows)
+
+
+def _on_one_line(text: str | None) -> str:
+    assert text, "every section and key of a job needs a docstring"
+    return " ".join(text.split())
+
+
+def _markdown_table(rows: list[list[str]]) -> str:
+    """Return a table whose header is the first row."""
+    header, *body = (f"| {' | '.join(cells)} |" for cells in rows)
+    rule = "|" + "---|" * len(rows[0])
+    return "\n".join([header, rule, *body])
+
+
+_JobVariants = dict[str, dict[str, Any]]
+"""The rows or columns of a table. Each has its label, and the changes that it makes to a job."""
+
+_PLAIN_JOB = {"task": "sft", "model": {"name": "model"}, "data": {"train": "rows.jsonl"}}
+_REQUIRED_VALUES = {"teacher": "teacher", "rewards": {"right": {"metric": "exact_match"}}}
+_PARALLELISMS: _JobVariants = {
+    "DDP": {},
+    "FSDP2": {"training": {"fsdp": True}},
+    "Sequence": {"parallel": {"sequence": 2}},
+    "Expert": {"training": {"fsdp": True}, "parallel": {"expert": 2}},
+    "ZeRO-2": {"deepspeed": {"zero_optimization": {"stage": 2}}},
+    "ZeRO-3": {"deepspeed": {"zero_optimization": {"stage": 3}}},
+    "Tensor": {"deepspeed": {"tensor_parallel": {"autotp_size": 2}}},
+}
+_WEIGHTS: _JobVariants = {
+    "Full": {},
+    "LoRA": {"lora": True},
+    "QLoRA, 4 bits": {"lora": True, "model": {"quantization": "nf4"}},
+    "QLoRA, 8 bits": {"lora": True, "model": {"quantization": "int8"}},
+    "fp8": {"fp8": True},
+}
+_OPTIMIZERS_AND_KERNELS: _JobVariants = {
+    **{
+        f"`{name}`": {"training": {"optim": name}}
+        for name in ("muon", "adafactor", "adamw_8bit", "lion_32bit", "onebit_adam")
+    },
+    "`torch_compile`": {"training": {"torch_compile": True}},
+    "`mlp_tile_tokens`": {"mlp_tile_tokens": 1024},
+}
+_COMBINATIONS_INTRODUCTION = """# What combines
+
+To see whether a method works with a kind of parallelism or quantization, find their cell.
+`detllm check` refuses each "no" with its reason. `make docs` writes this page by asking the same
+validation about each pair. [What has run where](status.md) says how far they have been tried."""
+
+
+def combinations() -> str:
+    """Return the text of docs/combinations.md. Checking the pairs imports DeepSpeed."""
+    methods = _method_variants()
+    tables = {
+        "Methods and parallelism": _pair_table(methods, _PARALLELISMS),
+        "Methods and weights": _pair_table(methods, _WEIGHTS),
+        "Weights, optimizers and parallelism": _pair_table(
+            _WEIGHTS | _OPTIMIZERS_AND_KERNELS, _PARALLELISMS
+        ),
+    }
+    parts = [_COMBINATIONS_INTRODUCTION]
+    for title, table in tables.items():
+        parts += [f"## {title}", table]
+    return "\n\n".join(parts) + "\n"
+
+
+def _method_variants() -> _JobVariants:
+    variants: _JobVariants = {}
+    for task in TRAINING_TASKS:
+        required = TASKS[task].required
+        values = {key: value for key, value in _REQUIRED_VALUES.items() if key in required}
+        variants[f"`{task}`"] = {"task": task, **values}
+    variants["ORPO and SimPO"] = {"task": "dpo", "dpo": {"loss_type": "orpo"}}
+    variants["`grpo` with `beta`"] = variants["`grpo`"] | {"grpo": {"beta": 0.1}}
+    return variants
+
+
+def _pair_table(rows: _JobVariants, columns: _JobVariants) -> str:
+    table = [["", *columns]]
+    for label, row in rows.items():
+        cells = ["yes" if _is_accepted(row, column) else "**no**" for column in columns.values()]
+        table.append([label, *cells])
+    return _markdown_table(table)
+
+
+def _is_accepted(*changes: dict[str, Any]) -> bool:
+    _, problems = examine_job(functools.reduce(merged, changes, _PLAIN_JOB), {}, slots=2)
+    # Whether an optional library is installed here says nothing about the pair.
+    return all("pip install" in problem for problem in problems)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,46 @@
-"""A pipeline's stages, and how they depend on each other."""
+"""The section `stages` of a pipeline, and how its stages depend on each other.
+
+A stage uses an earlier stage's result through a reference: `${NAME}` or `${NAME}/some/file`.
+"""
 
 import graphlib
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from determined_llm.config.fields import Names, Section
-from determined_llm.config.trees import map_texts
 from determined_llm.utils.errors import near_match
+from determined_llm.utils.trees import map_texts
 
 INHERITED = (
     "workspace", "project", "environment", "bind_mounts", "checkpoint_storage", "log_policies",
 )  # fmt: skip
-"""The sections that a stage takes from its pipeline."""
+"""The sections that a stage takes from its pipeline's experiment file."""
 
 _OVERLAPS = {
     "rows_in_training": "were trained on",
     "rows_unchecked": "could not be compared with all that was trained on",
 }
 OVERLAP_METRICS = _OVERLAPS | {f"eval_{name}": meaning for name, meaning in _OVERLAPS.items()}
-"""`evaluate` and validations report these unless they are 0. Each has what it says of the rows."""
+"""The counts of scored rows that may not be new to the model, each with what it says of the rows.
 
-# Only at the start of a value, so that "costs ${price}" in a prompt stays text.
-_REFERENCE = re.compile(r"\$\{([^}]*)\}(/.*)?")
+`evaluate` and validations report a count only if it is above 0."""
+
+# A reference counts only at the start of a value, so that "costs ${price}" in a prompt stays text.
+_REFERENCE = re.compile(r"\$\{(?P<stage>[^}]*)\}(?P<subpath>/.*)?")
 
 
-class Bounds(Section):
+class MetricBounds(Section):
+    """The range that one metric of a stage must lie in. Give `min`, `max` or both."""
+
     min: float | None = None
+    """The metric must be at least this."""
     max: float | None = None
+    """The metric must be at most this."""
 
     @model_validator(mode="after")
     def _can_hold(self) -> Self:
@@ -41,6 +51,7 @@ class Bounds(Section):
         return self
 
     def objection(self, value: object) -> str | None:
+        """Return None for a number in range, and else a phrase to follow the metric's name."""
         if not isinstance(value, int | float) or math.isnan(value):
             return "was not reported as a number"
         if self.min is not None and value < self.min:
@@ -50,41 +61,60 @@ class Bounds(Section):
         return None
 
 
+Bounds = MetricBounds  # MOVED
+
+
 class Stage(Section):
     """One experiment of a pipeline."""
 
     name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
-    """Later stages name its result as `${NAME}`."""
+    """The stage's name. Later stages refer to its result as `${NAME}`."""
     config: str = Field(min_length=1)
-    """Its experiment file."""
+    """The stage runs this experiment file."""
     set: dict[str, Any] = {}
-    """Values to change in that file, with keys as for `--config`."""
+    """These values replace those in the experiment file. The keys are as for `--config`."""
     after: Names = []
-    """Stages to wait for, besides those whose results it uses."""
-    require: dict[str, Bounds] = {}
-    """`{metric: {min, max}}`. If a metric is outside, what depends on this stage does not run."""
+    """The stage waits for these stages, besides those whose results it uses."""
+    require: dict[str, MetricBounds] = {}
+    """Each entry `METRIC: {min: A, max: B}` is a condition on this stage's result. If one fails,
+    the stages that depend on this one do not run."""
 
     @property
     def needs(self) -> list[str]:
-        used: list[str] = []
-        self.settings(lambda name: used.append(name) or "")  # type: ignore[func-returns-value]
-        return list(dict.fromkeys([*used, *self.after]))
+        """Return the stages that must finish first: those that `set` refers to, then `after`."""
+        referenced: list[str] = []
+
+        def note(stage_name: str) -> str:
+            referenced.append(stage_name)
+            return ""
+
+        self.settings(note)
+        return list(dict.fromkeys([*referenced, *self.after]))
 
     def settings(self, result_of: Callable[[str], str]) -> dict[str, Any]:
-        """`set` with its references filled in. A master sorts the keys, so they are sorted here."""
+        """Return `set` with each `${NAME}` replaced by `result_of(NAME)`.
+
+        The keys are sorted, since a master sorts them, and a local run should not differ.
+        """
 
         def filled(text: str) -> str:
-            found = _REFERENCE.fullmatch(text)
-            return result_of(found[1]) + (found[2] or "") if found else text
+            reference = _REFERENCE.fullmatch(text)
+            if not reference:
+                return text
+            return result_of(reference["stage"]) + (reference["subpath"] or "")
 
         return dict(sorted(map_texts(self.set, filled).items()))
 
     def objections(self, metrics: Mapping[str, object]) -> list[str]:
-        """A gate also holds the rows behind its scores to be new to the model."""
+        """Return a phrase for each way in which the stage's final metrics fail its `require`.
+
+        A stage with any `require` also fails if the scored rows may not be new to the model, unless
+        it gives that count of `OVERLAP_METRICS` a bound.
+        """
         objections = []
         for name, bounds in self.require.items():
-            is_count_of_none = name in OVERLAP_METRICS and name not in metrics
-            if objection := bounds.objection(0 if is_count_of_none else metrics.get(name)):
+            unreported = 0 if name in OVERLAP_METRICS else None
+            if objection := bounds.objection(metrics.get(name, unreported)):
                 objections.append(f"{name} {objection}")
         for name, meaning in OVERLAP_METRICS.items():
             if self.require and metrics.get(name) and name not in self.require:
@@ -95,22 +125,28 @@ class Stage(Section):
 
 
 def referenced_stage(text: str) -> str | None:
-    return found[1] if (found := _REFERENCE.fullmatch(text)) else None
+    """Return NAME if the text is `${NAME}` or `${NAME}/some/file`, and otherwise None."""
+    reference = _REFERENCE.fullmatch(text)
+    return reference["stage"] if reference else None
 
 
-def stage_conflicts(stages: list[Stage]) -> Iterator[str]:
+def problems(stages: list[Stage]) -> Iterator[str]:
+    """Yield an error message for each name that is used twice or is unknown, and for a cycle."""
     names = [stage.name for stage in stages]
-    folded = [name.lower() for name in names]  # They name folders.
-    for name in dict.fromkeys(name for name in folded if folded.count(name) > 1):
-        yield f"hyperparameters.stages: two stages are called {name}. Rename one."
+    # Stages name folders, and some file systems ignore case.
+    for name, count in Counter(name.lower() for name in names).items():
+        if count > 1:
+            yield f"hyperparameters.stages: two stages are called {name}. Rename one."
     for stage in stages:
-        for name in (name for name in stage.needs if name not in names):
-            hint = near_match(name, names) or f" The stages are {', '.join(names)}."
-            yield f"Stage {stage.name}: there is no stage `{name}`.{hint}"
+        for needed in stage.needs:
+            if needed not in names:
+                hint = near_match(needed, names) or f" The stages are {', '.join(names)}."
+                yield f"Stage {stage.name}: there is no stage `{needed}`.{hint}"
     try:
         graphlib.TopologicalSorter({stage.name: stage.needs for stage in stages}).prepare()
     except graphlib.CycleError as error:
+        cycle = " waits for ".join(reversed(error.args[1]))
         yield (
-            f"hyperparameters.stages: {' waits for '.join(reversed(error.args[1]))}, so none can "
-            "start. Remove a reference, or an `after`."
+            f"hyperparameters.stages: {cycle}, so none can start. "
+            "Remove a reference, or an `after`."
         )

@@ -1,35 +1,42 @@
 """The table of tasks. Validation reads it without importing the code that a row names."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 Rows = Literal["replies", "text", "pairs", "ranked", "labelled", "prompts"]
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
+    """What the rest of the package needs to know of a task. `TASKS` holds one for each task."""
+
     module: str
-    """In `tasks/`. A pipeline has none, since it only starts other jobs."""
+    """The module in `tasks/` that runs the task. A pipeline has none: it only starts other jobs."""
     required: tuple[str, ...]
-    """The job's keys that it needs."""
+    """The keys that a job of this task must have."""
     optional: set[str]
-    """The job's other keys that it reads. The rest are refused."""
+    """The other keys that the task reads. All further keys are refused."""
     rows: Rows | None = None
-    """What the rows of `data` become. `ranked` is a pair of whole chats, for a model of scores."""
+    """The name of the kind of example that the rows of `data` become, if the task trains.
+
+    `pairs` are two replies to one prompt, and `ranked` two whole chats for a model that gives
+    scores. Code outside `config/` asks the properties below, and does not compare this name."""
     method: str | None = None
-    """For training: `module:Class` in `training/methods/`."""
+    """The training method, as `module:Class` in `training/methods/`. Other tasks have None."""
     metrics: dict[str, bool] = dataclasses.field(default_factory=dict)
-    """Those of each validation set, each with whether smaller is better. The first ranks models."""
+    """The metrics of each validation set, each with True if a smaller value is better.
+
+    The first metric decides which checkpoint is the best, unless the job names another."""
     training: dict[str, object] = dataclasses.field(default_factory=dict)
-    """Its own defaults for the Trainer's arguments."""
+    """The task's defaults for the Trainer's arguments."""
     has_reference: bool = False
-    """Whether the model that the job began with is needed beside the one in training."""
+    """Whether the model that the job began with is needed beside the model in training."""
     balances_experts: bool = False
     """Whether a router loss is added even if the model's config does not ask for it."""
     takes_tokenizer: bool = False
-    """Whether `model` may name a tokenizer alone."""
+    """Whether `model` may name a tokenizer without a model."""
     makes: Literal["model", "data", "file", "scores", "stages"] = "model"
-    """Its result. A tokenizer counts as a model."""
+    """The kind of result that the task makes. A tokenizer counts as a model."""
 
     @property
     def gives_scores(self) -> bool:
@@ -72,36 +79,48 @@ class TaskSpec:
         return 2 if self.reads_pairs else 1
 
 
-_TRAINING = {
+_TRAINING_KEYS = {
     "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "deepspeed",
     "save_minutes", "samples", "fp8", "mlp_tile_tokens", "parallel", "early_stopping",
 }  # fmt: skip
-_ANSWERS = {"evaluation", "generation"}
+_ANSWER_KEYS = {"evaluation", "generation"}
 _MODEL_AND_DATA = ("model", "data")
-_NEXT_TOKEN = {"loss": True, "perplexity": True}
+_NEXT_TOKEN_METRICS = {"loss": True, "perplexity": True}
 
 
 def _training(
     method: str,
     rows: Rows,
     metrics: dict[str, bool],
-    optional: set[str] = _TRAINING,
+    optional: set[str] = _TRAINING_KEYS,
     required: tuple[str, ...] = (),
     **more: Any,
 ) -> TaskSpec:
-    return TaskSpec("train", (*_MODEL_AND_DATA, *required), optional, rows, method, metrics, **more)
+    """Return the row of a task that trains. `required` adds keys to `model` and `data`."""
+    return TaskSpec(
+        module="train",
+        required=(*_MODEL_AND_DATA, *required),
+        optional=optional,
+        rows=rows,
+        method=method,
+        metrics=metrics,
+        **more,
+    )
 
 
 TASKS = {
     "sft": _training(
-        "language_modeling:LanguageModeling", "replies", _NEXT_TOKEN, optional=_TRAINING | _ANSWERS
+        "language_modeling:LanguageModeling",
+        "replies",
+        _NEXT_TOKEN_METRICS,
+        optional=_TRAINING_KEYS | _ANSWER_KEYS,
     ),
-    "pretrain": _training("language_modeling:LanguageModeling", "text", _NEXT_TOKEN),
+    "pretrain": _training("language_modeling:LanguageModeling", "text", _NEXT_TOKEN_METRICS),
     "dpo": _training(
         "dpo:DPO",
         "pairs",
         {"loss": True, "rewards/margins": False, "rewards/accuracies": False},
-        optional=_TRAINING | _ANSWERS | {"dpo"},
+        optional=_TRAINING_KEYS | _ANSWER_KEYS | {"dpo"},
         training={"learning_rate": 1e-6},  # As in TRL.
         has_reference=True,
         balances_experts=True,
@@ -110,7 +129,7 @@ TASKS = {
         "kto:KTO",
         "labelled",
         {"loss": True, "rewards/margins": False},
-        optional=_TRAINING | _ANSWERS | {"kto"},
+        optional=_TRAINING_KEYS | _ANSWER_KEYS | {"kto"},
         training={"learning_rate": 1e-6},
         has_reference=True,
         balances_experts=True,
@@ -119,21 +138,21 @@ TASKS = {
         "reward:RewardModeling",
         "ranked",
         {"loss": True, "accuracy": False, "margin": False},
-        optional=_TRAINING - {"samples"} | {"reward"},
+        optional=_TRAINING_KEYS - {"samples"} | {"reward"},
         training={"learning_rate": 1e-4},
     ),
     "distill": _training(
         "distill:Distillation",
         "replies",
         {"loss": True, "divergence": True},
-        optional=_TRAINING | _ANSWERS | {"distill"},
+        optional=_TRAINING_KEYS | _ANSWER_KEYS | {"distill"},
         required=("teacher",),
     ),
     "grpo": _training(
         "grpo:GRPO",
         "prompts",
         {"reward": False, "loss": True},
-        optional=_TRAINING | {"grpo"},
+        optional=_TRAINING_KEYS | {"grpo"},
         required=("rewards",),
         training={"learning_rate": 1e-6},
         balances_experts=True,
@@ -148,8 +167,16 @@ TASKS = {
         makes="file",
     ),
     "evaluate": TaskSpec(
-        "evaluate", ("model",), {*_ANSWERS, "input", "engine", "output"}, makes="scores"
+        "evaluate", ("model",), {*_ANSWER_KEYS, "input", "engine", "output"}, makes="scores"
     ),
     "export": TaskSpec("export", ("model",), {"export", "output"}, takes_tokenizer=True),
     "pipeline": TaskSpec("", ("stages",), set(), makes="stages"),
 }
+TRAINING_TASKS = tuple(name for name, spec in TASKS.items() if spec.method)
+
+if TYPE_CHECKING:  # mypy cannot read a Literal that is built from a table.
+    Task = str
+    TrainingTask = str
+else:
+    Task = Literal[*TASKS]
+    TrainingTask = Literal[*TRAINING_TASKS]

@@ -1,24 +1,27 @@
-"""Turns hyperparameters into a `Job`, or into one error that lists every problem."""
+"""Turns hyperparameters into a `Job`, or into one error that lists every problem.
+
+A problem is a sentence that names the key, says what is wrong and gives a remedy. Those that need
+the hardware come later, from `plan.py`, and those that need the data from `trainer_arguments.py`.
+"""
 
 import copy
 import re
+import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pydantic
 
-from determined_llm.config import training_options
-from determined_llm.config.conflicts import conflicts
-from determined_llm.config.data_settings import Data
-from determined_llm.config.deepspeed_config import DeepSpeed, without_deepspeed
-from determined_llm.config.explaining import explain
-from determined_llm.config.job import Job
-from determined_llm.config.parallel import parallel_problems
+from determined_llm.config import data, engines, inference, model, parallel, stages, training
+from determined_llm.config.fields import section_in
+from determined_llm.config.job import Job, named_inputs, without_deepspeed
 from determined_llm.config.tasks import TASKS
-from determined_llm.config.upstream_fields import check_fields
-from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.storage.paths import path_of
+from determined_llm.utils.errors import UserError, near_match, raise_problems
+from determined_llm.utils.extras import require
 
-_OF_WEIGHTS = ("dtype", "quantization", "attention", "own_class", "modules")
+_KEYS_ABOUT_WEIGHTS = ("dtype", "quantization", "attention", "own_class", "modules")
+# Each of these keys of Determined's has the Trainer's argument that a job uses in its place.
 _TRIAL_CLASS_KEYS = {
     "min_checkpoint_period": "save_steps",
     "min_validation_period": "eval_steps",
@@ -32,6 +35,11 @@ def validate_job(
     slots: int,
     found_earlier: Iterable[str] = (),
 ) -> Job:
+    """Return the job that one trial's hyperparameters describe, or raise all its problems.
+
+    `experiment` is the whole experiment file, or `{}`, and `slots` the number of the trial's slots.
+    The problems in `found_earlier` come first in the UserError.
+    """
     job, problems = examine_job(hparams, experiment, slots)
     raise_problems([*found_earlier, *problems])
     assert job is not None
@@ -41,32 +49,39 @@ def validate_job(
 def examine_job(
     hparams: Mapping[str, Any], experiment: Mapping[str, Any], slots: int
 ) -> tuple[Job | None, list[str]]:
-    """The job without its faulty keys, so that `check` can look further, and the problems."""
+    """Return the job and its problems, without raising. The arguments are as for `validate_job`.
+
+    Malformed keys are left out of the job, so that `detllm check` can look further. The job is None
+    if it has no valid task.
+    """
     values = copy.deepcopy(dict(hparams))
-    problems = list(_misplaced_keys(experiment))
+    problems = list(_ignored_experiment_keys(experiment))
     if isinstance(values.get("training"), dict):
-        values["training"], found = training_options.check(values["training"])
+        values["training"], found = training.check_arguments(values["training"])
         problems += found
-        problems += training_options.batch_conflicts(
-            values["training"], values.get("global_batch_size"), slots
-        )
+        step_size = values.get("global_batch_size")
+        problems += training.batch_size_problems(values["training"], step_size, slots)
     if isinstance(values.get("lora"), dict):
-        values["lora"], found = _check_lora(values["lora"], values.get("task") == "reward")
+        gives_scores = values.get("task") == "reward"
+        values["lora"], found = model.check_lora(values["lora"], gives_scores)
         problems += found
-    problems += _keys_for_task(values)
+    problems += _missing_and_unused_keys(values)
     is_search = (experiment.get("searcher") or {}).get("name", "single") != "single"
     if values.get("output") and is_search:
         problems.append("hyperparameters.output: all trials would write there. Remove it.")
+
     try:
         job: Job | None = Job.model_validate(values)
     except pydantic.ValidationError as error:
         problems = [*explain(error, Job, ["hyperparameters"]), *problems]
-        job = _salvage(values)
+        job = _without_malformed_keys(values)
     if job is None:
         return None, problems
-    problems += conflicts(job) + parallel_problems(job, slots)
+
+    problems += conflicts(job)
+    problems += parallel.problems(job, slots)
     try:
-        if deepspeed := DeepSpeed.of(job):
+        if deepspeed := parallel.DeepSpeed.of(job):
             deepspeed.check(slots)
     except UserError as error:
         job = without_deepspeed(job)
@@ -74,90 +89,168 @@ def examine_job(
     return job, problems
 
 
-def _salvage(values: dict) -> Job | None:
-    """Remove the innermost key of each mistake, until what is left is valid."""
+def conflicts(job: Job) -> list[str]:
+    """Return the problems of a well-formed job that do not depend on its number of slots.
+
+    Those are settings that do not work together, unusable addresses and missing libraries.
+    """
+    problems = list(inference.problems(job))
+    problems += engines.problems(job.engine, "hyperparameters.engine", job.model)
+    if judge := job.evaluation.judge:
+        problems += engines.problems(judge.engine, "hyperparameters.evaluation.judge.engine")
+    problems += job.method_settings.problems()
+    if job.teacher:
+        problems += model.teacher_problems(job.teacher)
+    problems += stages.problems(job.stages)
+    if job.data:
+        problems += data.problems(job.data, job.task, job.data_task)
+    if job.model:
+        problems += model.problems(job.model, job.task, job.data_task)
+    problems += training.problems(job)
+    try:
+        _check_bucket_addresses(job)
+        _require_optional_libraries(job)
+    except UserError as error:
+        problems += error.problems
+    return problems
+
+
+def _check_bucket_addresses(job: Job) -> None:
+    """Refuse an address that holds a login, before that can reach a log or a job's record."""
+    names = [job.output or "", *(named.name for named in named_inputs(job))]
+    for name in names:
+        if re.match("(s3|gs|az)://", name):
+            path_of(name)  # It raises UserError for such an address.
+
+
+def _require_optional_libraries(job: Job) -> None:
+    optimizer = job.training.get("optim", "")
+    in_bitsandbytes = optimizer.startswith(("lion", "paged", "adamw_8bit", "adamw_bnb"))
+    needs = [
+        ("bitsandbytes", "model.quantization", job.model and job.model.quantization),
+        ("bitsandbytes", "teacher.quantization", job.teacher and job.teacher.quantization),
+        ("bitsandbytes", "training.optim", in_bitsandbytes),
+        ("deepspeed", "engine.name", job.engine.name == "deepspeed"),
+        ("dvc", "export.dvc", job.export.dvc),
+        ("sentencepiece", "export.gguf", job.export.gguf),
+        ("lm_eval", "evaluation.lm_eval", job.evaluation.lm_eval),
+        ("torchao", "fp8", job.fp8),
+        ("wandb", "training.report_to", job.wandb_names),
+    ]
+    for library, key, is_used in needs:
+        if is_used:
+            require(library, f"hyperparameters.{key}")
+
+
+def _without_malformed_keys(values: dict[str, Any]) -> Job | None:
+    """Remove the innermost key of each mistake from `values`, until what is left is a job."""
     while "task" in values:
         try:
             return Job.model_validate(values)
         except pydantic.ValidationError as error:
-            key, *inner = error.errors()[0]["loc"]
-            node, inner = values, [part for part in inner if part != ""]  # An only source's name.
-            while inner and isinstance(node[key], dict) and inner[0] in node[key]:
-                node, key = node[key], inner.pop(0)
-            del node[key]
+            key, *inner_keys = error.errors()[0]["loc"]
+            # The name "" of an only source is in the error's location, and not in the user's text.
+            inner_keys = [part for part in inner_keys if part != ""]
+            mapping: dict[Any, Any] = values
+            for inner_key in inner_keys:
+                if not isinstance(mapping[key], dict) or inner_key not in mapping[key]:
+                    break
+                mapping = mapping[key]
+                key = inner_key
+            del mapping[key]
     return None
 
 
-def _misplaced_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
+def _ignored_experiment_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a problem for each key outside `hyperparameters` that a job would pass over."""
     if (experiment.get("searcher") or {}).get("max_length"):
         yield "searcher.max_length: Determined does not apply it. Set `training.max_steps`."
     for key, argument in _TRIAL_CLASS_KEYS.items():
         value = experiment.get(key)
-        if any(value.values()) if isinstance(value, dict) else value:
+        is_set = any(value.values()) if isinstance(value, dict) else value
+        if is_set:
             yield f"{key}: only Determined's Trial classes read it. Set `training.{argument}`."
     # Determined's own `data` section is free-form, so a forgotten prefix would pass unseen.
     for key in experiment.get("data") or {}:
-        if key in Data.model_fields:
+        if key in data.Data.model_fields:
             yield (
                 f"data.{key}: this is Determined's own `data` section, which the job does not "
                 f"read. Write hyperparameters.data.{key}."
             )
 
 
-def _check_lora(values: dict[str, Any], gives_scores: bool) -> tuple[dict[str, Any], list[str]]:
-    from peft import LoraConfig
-
-    values = dict(values)
-    replicates = values.pop("layer_replication", None)
-    # peft's own type for these has a placeholder where the number stands.
-    is_fast_pissa = re.fullmatch(r"pissa_niter_\d+", str(values.get("init_lora_weights")))
-    start = {"init_lora_weights": values.pop("init_lora_weights")} if is_fast_pissa else {}
-    checked, problems = check_fields(values, LoraConfig, "hyperparameters.lora")
-    checked |= start
-    if checked.get("init_lora_weights") == "pissa_niter_[number of iters]":
-        problems.append("hyperparameters.lora.init_lora_weights: write a number: pissa_niter_4.")
-    if replicates:
-        problems.append(
-            "hyperparameters.lora.layer_replication: copied layers share their weights, so the "
-            "adapter could not be merged into them. Remove it."
-        )
-    if checked.get("loftq_config"):
-        checked["loftq_config"], found = _check_loftq(checked["loftq_config"])
-        problems += found
-    if checked.get("r", 1) < 1:
-        problems.append(f"hyperparameters.lora.r: expected at least 1, got {checked['r']}.")
-    if not 0 <= checked.get("lora_dropout", 0) < 1:
-        problems.append("hyperparameters.lora.lora_dropout: expected a share from 0 to below 1.")
-    ours = ("LORA", "SEQ_CLS" if gives_scores else "CAUSAL_LM")
-    for name in ("inference_mode", "peft_type", "task_type", "base_model_name_or_path"):
-        if checked.get(name) and checked[name] not in ours:
-            problems.append(f"hyperparameters.lora.{name}: the job sets this. Remove it.")
-    return checked, problems
-
-
-def _check_loftq(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """peft fills in no defaults for a mapping, and looks at the values only with the weights."""
-    from peft import LoftQConfig
-
-    path = "hyperparameters.lora.loftq_config"
-    checked, problems = check_fields(values, LoftQConfig, path)
-    checked = vars(LoftQConfig(**checked))
-    if checked["loftq_bits"] not in (4, 8) or checked["loftq_iter"] < 1:
-        problems.append(f"{path}: expected `loftq_bits` of 4 or 8, and `loftq_iter` of 1 or more.")
-    return checked, problems
-
-
-def _keys_for_task(values: Mapping[str, object]) -> Iterator[str]:
+def _missing_and_unused_keys(values: Mapping[str, object]) -> Iterator[str]:
     task = values.get("task")
     if not isinstance(task, str) or task not in TASKS:
         return
-    required, optional = TASKS[task].required, TASKS[task].optional
+    spec = TASKS[task]
+    unused = Job.model_fields.keys() - {"task", *spec.required, *spec.optional}
     for key, value in values.items():
-        if key in Job.model_fields.keys() - {"task", *required, *optional} and value is not None:
+        if key in unused and value is not None:
             yield f"hyperparameters.{key}: task {task} does not use it. Remove it."
-    if task == "prepare" and isinstance(model := values.get("model"), dict):
-        for key in filter(model.get, _OF_WEIGHTS):
+    model_values = values.get("model")
+    if task == "prepare" and isinstance(model_values, dict):
+        for key in filter(model_values.get, _KEYS_ABOUT_WEIGHTS):
             yield f"hyperparameters.model.{key}: task prepare loads no weights. Remove it."
-    for key in required:
+    for key in spec.required:
         if values.get(key) is None or (key in ("rewards", "stages") and not values[key]):
             yield f"hyperparameters.{key}: task {task} needs it. Add it."
+
+
+def explain(error: pydantic.ValidationError, root: type, prefix: list[str]) -> list[str]:
+    """Return each of pydantic's findings as a sentence with the key, the value and a remedy.
+
+    `root` is the section class that was validated, and `prefix` holds the keys that lead to that
+    section in the file: `["hyperparameters"]` for a job, and `[]` for the whole file.
+    """
+    return [_sentence_for(finding, root, prefix) for finding in error.errors()]
+
+
+def _sentence_for(finding: Any, root: type, prefix: list[str]) -> str:
+    location = [str(part) for part in finding["loc"] if part not in ("", "[key]")]
+    path = ".".join([*prefix, *location])
+    kind = finding["type"]
+    if kind == "extra_forbidden":
+        return f"{path}: unknown key.{_hint_for_unknown_key(root, prefix, location)}"
+    if kind == "missing":
+        return f"{path}: required. Add it."
+    if finding["loc"][-1] == "[key]" and "columns" in location:
+        roles = ", ".join(typing.get_args(data.ColumnRole))
+        return f"{path}: unknown role. Write `role: your column`, with one of {roles}."
+
+    message = finding["msg"].replace("Input should be", "expected").removeprefix("Value error, ")
+    hint = ""
+    if kind == "model_type":
+        message = "expected a mapping"
+    elif kind == "string_pattern_mismatch":
+        is_path = finding["ctx"]["pattern"] == "^/"
+        message = f"expected {'an absolute path' if is_path else 'a name of letters and digits'}"
+    elif kind == "literal_error":
+        choices = finding["ctx"]["expected"].split("'")[1::2]  # It reads "'a', 'b' or 'c'".
+        hint = near_match(str(finding["input"]), choices)
+    return f"{path}: {message}, got {finding['input']!r}.{hint}"
+
+
+def _hint_for_unknown_key(root: Any, prefix: list[str], location: list[str]) -> str:
+    *parents, key = location
+    if prefix and not parents:  # It stands directly in the job, and may belong in a section.
+        homes = _sections_with_key(root, key)
+        if homes:
+            return f" Move it under {' or '.join(f'`{name}`' for name in homes)}."
+    section = root
+    for parent in parents:
+        if field := section.model_fields.get(parent):  # Else it is an index, or a source's name.
+            section = section_in(field.annotation) or section
+    keys = list(section.model_fields)
+    return near_match(key, keys) or f" The keys here are {', '.join(keys)}."
+
+
+def _sections_with_key(job_class: Any, key: str) -> list[str]:
+    names = []
+    for name, field in job_class.model_fields.items():
+        section = section_in(field.annotation)
+        if section and key in section.model_fields:
+            names.append(name)
+    if key in training.SUPPORTED:
+        names.append("training")
+    return names

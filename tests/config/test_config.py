@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from determined_llm.config.experiment import WORKER, load_experiment
-from determined_llm.config.secrets import secret_variable
 from determined_llm.local.run import checked_job
 from determined_llm.utils.errors import REFUSAL_PREFIX, UserError
+from determined_llm.utils.secrets import secret_variable
 from tests.support import tiny
 
 CONST = tiny.ROOT / "const.yaml"

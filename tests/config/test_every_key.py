@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from determined_llm.config import training_options
-from determined_llm.config.data_settings import Source
-from determined_llm.config.explaining import section_in
+from determined_llm.config.data import Source
+from determined_llm.config.fields import section_in
 from determined_llm.config.job import Job
-from determined_llm.config.method_settings import Distill, Dpo, Grpo
+from determined_llm.config.methods import Distill, Dpo, Grpo
+from determined_llm.config.training import SUPPORTED
 from determined_llm.training import progress
 from determined_llm.training.trainer import StepTrainer
 from tests.support import tiny
@@ -234,7 +234,7 @@ def reference_keys():
             yield from (f"{name}.{key}" for key in section.model_fields)
         elif name != "training":
             yield name
-    yield from (f"training.{name}" for name in training_options.SUPPORTED)
+    yield from (f"training.{name}" for name in SUPPORTED)
 
 
 def test_no_key_is_left_out():
