@@ -14,7 +14,7 @@ from benchmarks.measure import measure_job
 from benchmarks.random_models import TOKENS, save_llama
 from determined_llm.config.validation import validate_job
 from determined_llm.data.tokens import prepared
-from determined_llm.data.tokens.cache import Cache
+from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.manifest import MANIFEST_FILE, PREPARED_FORMAT
 from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.store import describe_sizes, write_arrow
@@ -71,7 +71,7 @@ def main() -> None:
             values["data"] = {"train": str(store), "validation": False, "max_length": BLOCK}
             job = validate_job(values, {}, 1)
             config = encoding_config(job, ModelSpec.of(job.base_model))
-            write_store(store, tokens, Cache(job.dataset, config).recipe_description)
+            write_store(store, tokens, TokenCache(job.dataset, config).recipe_description)
             runs = [measure_job(values, Path(scratch, f"{tokens:.0f}-{n}")) for n in range(2)]
             seconds, peak = min(run.seconds for run in runs), max(run.peak_gb for run in runs)
             print(f"| {tokens:,.0f} | {seconds:.1f} | {peak:.3f} GB |", flush=True)

@@ -1,11 +1,16 @@
 """The task `prepare`: tokenize a job's data ahead of training."""
 
 from determined_llm.config.data_settings import Data
+from determined_llm.config.job import Job
 from determined_llm.config.paths import named_inputs
-from determined_llm.data.tokens import prepared, preparing
-from determined_llm.data.tokens.cache import Cache
-from determined_llm.data.tokens.sharding import ShardWriter
+from determined_llm.data.tokens import preparing
+from determined_llm.data.tokens.cache import TokenCache
+from determined_llm.data.tokens.digests import digest_of
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.data.tokens.prepared import open_folder, prepare
+from determined_llm.data.tokens.shard_writer import Stretch
 from determined_llm.data.tokens.summary import log_summary, summarize
+from determined_llm.data.tokens.uses import name_entries, stretches_to_shard
 from determined_llm.data.tokens.workers import Workers
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import fetch_without_weights
@@ -13,27 +18,28 @@ from determined_llm.plan import Plan
 from determined_llm.runtime import detignore
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.storage.paths import UNFINISHED
+from determined_llm.storage.paths import UNFINISHED, path_of
 from determined_llm.training.inputs import encoding_config
 from determined_llm.utils.console import log
 
 
 def run(plan: Plan, trial: Trial) -> None:
-    job, data = plan.job, plan.job.dataset
-    model = job.base_model
-    names = {
-        "name": fetch_without_weights(model.name),
-        "tokenizer": fetch_without_weights(model.tokenizer),
-    }
-    recipe = encoding_config(job, ModelSpec.of(model.model_copy(update=names)))
+    """Write the job's data as a prepared folder at its `output`. All ranks must call it.
+
+    The ranks share the work on large sources, and a later start goes on where this one stopped.
+    Small or prepared sources are left to rank 0, the chief.
+    """
+    job = plan.job
+    data = job.dataset
+    recipe = _recipe_without_weights(job)
     sources = [each.name for each in named_inputs(job)]
     output = Output(trial, job.output, "data", "prepared data", sources)
-    if stretches := prepared.stretches_to_shard(data):
-        writer = Cache(data, recipe).shard_writer(preparing.work_folder(output.path), stretches)
-        _write_in_shards(data, writer, output, trial)
+    stretches = stretches_to_shard(data)
+    if stretches:
+        _write_on_all_ranks(data, TokenCache(data, recipe), stretches, output, trial)
     elif trial.ranks.is_chief:  # One tokenizer uses every core, and is done in a moment.
         output.refuse_if_foreign()
-        examples = prepared.prepare(data, recipe)
+        examples = prepare(data, recipe)
         log_summary(summarize(examples))
         output.write(examples.save)
     if trial.ranks.is_chief:
@@ -42,24 +48,45 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("Finished. The prepared data is in %s", output.where)
 
 
-def _write_in_shards(data: Data, writer: ShardWriter, output: Output, trial: Trial) -> None:
+def _recipe_without_weights(job: Job) -> EncodingConfig:
+    """Return the job's rules for tokenizing, without downloading its model's weights."""
+    model = job.base_model
+    names = {
+        "name": fetch_without_weights(model.name),
+        "tokenizer": fetch_without_weights(model.tokenizer),
+    }
+    return encoding_config(job, ModelSpec.of(model.model_copy(update=names)))
+
+
+def _write_on_all_ranks(
+    data: Data, cache: TokenCache, stretches: list[Stretch], output: Output, trial: Trial
+) -> None:
     trial.begin(None)
-    workers, target = Workers(trial), output.path
-    writer.names = workers.map(writer.name_stretch, range(len(writer.stretches)))
-    job = preparing.job_digest(writer, [(name, s.weight) for name, s in data.train.items()])
-    found = None
-    if workers.is_chief and not (found := preparing.find_written(target, job)):
-        output.refuse_if_foreign()
-        preparing.begin(writer.folder)
-    if not workers.allgather(found)[0]:
-        splits = prepared.name_entries(data, preparing.write_shards(writer, workers))
+    workers = Workers(trial)
+    target = path_of(output.path)
+    # Workers get indices, since they inherit the stretches and need no copies.
+    names = workers.map(lambda index: cache.name_stretch(stretches[index]), range(len(stretches)))
+    writer = cache.shard_writer(preparing.work_folder(target), stretches, names)
+    weights = [(name, source.weight) for name, source in data.train.items()]
+    job_digest = digest_of([names, weights])
+
+    finished = None
+    if workers.is_chief:
+        finished = preparing.find_written(target, job_digest)
+        if finished is None:
+            output.refuse_if_foreign()
+            preparing.begin(writer.folder)
+    was_finished = workers.allgather(finished is not None)[0]  # Only the chief has looked.
+    if not was_finished:
+        splits = name_entries(data, preparing.write_shards(writer, workers))
         if workers.is_chief:
-            preparing.write_manifest(writer, splits, job)
+            preparing.finish(writer, splits, job_digest)
     if not workers.is_chief:
         return
-    if output.folder:  # It may have been written to meanwhile.
-        output.refuse_if_foreign()
-        detignore.leave_out(output.folder)
-    if output.folder or (target / UNFINISHED).is_file():
-        preparing.publish(found or writer.folder, target)
-    log_summary(summarize(prepared.open_folder(target, writer.cache), finds_overlap=False))
+
+    if target.on_disk:
+        output.refuse_if_foreign()  # The folder may have been written to meanwhile.
+        detignore.leave_out(target.on_disk)
+    if target.on_disk or (target / UNFINISHED).is_file():
+        preparing.publish(finished or writer.folder, target)
+    log_summary(summarize(open_folder(target, cache.root), finds_overlap=False))

@@ -4,7 +4,7 @@ import dataclasses
 
 from determined_llm.config.paths import own_files
 from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
-from determined_llm.data.tokens.cache import Cache
+from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.data.tokens.migration import FINGERPRINTS, RULES, Migration, migrate, rules_of
 from determined_llm.data.tokens.overlap import TrainedPrompts
@@ -22,9 +22,14 @@ from determined_llm.utils.console import log
 def recorded_settings(
     plan: Plan, inputs: Inputs, frozen: dict[str, ModelSpec]
 ) -> dict[str, object]:
-    """What a resume must not change, and the job's text does not show."""
-    job, code = plan.job, OwnCode.of(plan.job.base_model)
-    needs_base = job.lora is not None or job.has_reference  # No checkpoint holds that.
+    """Return what a resume must not change and the job's text does not show, for checkpoints.
+
+    `frozen` holds the job's other models, such as a teacher, by their keys in the job.
+    """
+    job = plan.job
+    code = OwnCode.of(job.base_model)
+    # Such a run needs the base model's weights again, and no checkpoint holds them.
+    needs_base = job.lora is not None or job.has_reference
     return {
         "global_batch_size": plan.batch.per_step,
         "model code (digest)": code and code.digest,
@@ -41,24 +46,31 @@ def recorded_settings(
 def check_resume(
     plan: Plan, trial: Trial, start: Checkpoint, inputs: Inputs, settings: dict[str, object]
 ) -> Migration | None:
-    """Refuse a run that has changed. Return its migration, if it has one now or had one before.
+    """Raise `UserError` if the job differs from the one that saved the checkpoint `start`.
 
-    A run is migrated by bringing the checkpoint's record up to date in memory. Its files stay as
-    they are.
+    `settings` comes from `recorded_settings`. A run that an earlier release began may go on with
+    rows that are read differently today, which is called a migration. Return the run's migration,
+    whether it happens now or happened at an earlier start, or None. A migration updates
+    `start.record` in memory, and leaves the checkpoint's files as they are.
     """
-    record, described = start.record, read_job_file(start.path)
+    record = start.record
     assert record is not None
-    is_earlier = rules_of(record) < inputs.recipe.version
-    of_rows = {name: settings[name] for name in (*FINGERPRINTS.values(), RULES) if is_earlier}
+    described = read_job_file(start.path)
+    has_earlier_rules = rules_of(record) < inputs.recipe.version
+    # Under earlier rules the data's fingerprints may differ rightly. `migrate` judges that.
+    todays_rows = {}
+    if has_earlier_rules:
+        todays_rows = {name: settings[name] for name in (*FINGERPRINTS.values(), RULES)}
     changes = fixed_changes(described.get("given", trial.hparams), trial.hparams, any_length=True)
-    changes += recorded_changes(record.settings | of_rows, settings)
+    changes += recorded_changes(record.settings | todays_rows, settings)
     refuse_resume(changes, trial.describe(start.name))
-    if not is_earlier:
+    if not has_earlier_rules:
         return Migration(**described["migration"]) if described.get("migration") else None
 
-    job, cache = plan.job, Cache(plan.job.dataset, inputs.recipe)
+    job = plan.job
+    cache = TokenCache(job.dataset, inputs.recipe)
     migration = migrate(start.path, job.dataset, inputs.data, cache, own_files(job))
-    record.settings |= of_rows
+    record.settings |= todays_rows
     if migration.validation_rows_differ:
         record.best = None
     if trial.ranks.is_chief:
@@ -69,9 +81,10 @@ def check_resume(
 def learned_before(
     start: Checkpoint, inputs: Inputs, migration: Migration | None
 ) -> TrainedPrompts:
-    """Add what the starting checkpoint has learned, apart from the job's own training rows.
+    """Return the prompts that the model has learned, apart from the job's own training rows.
 
-    That matters after a warm start, and for a run whose rows were changed on the way.
+    They are those of the base model and of the checkpoint `start`. The checkpoint adds some after a
+    warm start from another run's weights, and in a run whose rows were changed by a migration.
     """
     data = inputs.data
     has_other_rows = start.record is None or (migration and migration.training_rows_differ)
@@ -81,7 +94,7 @@ def learned_before(
 
 
 def describe_migration(migration: Migration | None) -> dict[str, object]:
-    """For `job.yaml`, from which later starts and the report read it."""
+    """Return the keys of `job.yaml` from which later starts and the report learn of a migration."""
     if migration is None:
         return {}
     return {"migration": dataclasses.asdict(migration), "note": migration.describe()}

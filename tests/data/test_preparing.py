@@ -55,10 +55,10 @@ def test_a_kill_while_preparing_leaves_no_bad_cache(tmp_path, model_dir, tokeniz
     file = experiment(tmp_path, model_dir)
     dying = functools.partial(note_tokenized, tmp_path / "seen", die=True)
     assert detllm("data", file, before=dying).status == -9
-    assert list((tmp_path / "cache").glob(".*.partial"))
+    assert list((tmp_path / "cache").glob(".*.shards/train/.partial-*"))
     rows = map(json.loads, detllm("data", file, "--json").ok().stdout.splitlines())
     assert [tuple(row.values()) for row in rows] == examples(tokenizer, tmp_path / "train.jsonl")
-    assert not list((tmp_path / "cache").glob(".*.partial"))
+    assert not list((tmp_path / "cache").rglob(".*"))
 
 
 def test_the_cache_follows_content_and_settings_but_not_names(tokenizer, tmp_path, monkeypatch):
@@ -67,7 +67,7 @@ def test_the_cache_follows_content_and_settings_but_not_names(tokenizer, tmp_pat
 
     def entries(path, using=tokenizer, **settings):
         prepared(using, path, cache=str(tmp_path / "cache"), **settings)
-        return len(list((tmp_path / "cache").glob("*/account.json")))
+        return len(list((tmp_path / "cache").glob("*/prepared.json")))
 
     first, copy = (
         tiny.write_jsonl(tmp_path / name, tiny.rows(4)) for name in ("a.jsonl", "b.jsonl")
@@ -80,9 +80,31 @@ def test_the_cache_follows_content_and_settings_but_not_names(tokenizer, tmp_pat
     first.write_text(first.read_text().replace("0", "9"))
     os.utime(first, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert entries(first) == 5
-    assert (
-        len(datasets.load_from_disk(next((tmp_path / "cache").glob("*/account.json")).parent)) == 4
+    entry = next((tmp_path / "cache").glob("*/prepared.json")).parent
+    assert len(datasets.load_from_disk(entry)["train"]) == 4
+
+
+def test_one_entry_serves_a_small_file_under_any_key_and_split(tokenizer, tmp_path):
+    path = str(tiny.write_jsonl(tmp_path / "a.jsonl", tiny.rows(40)))
+    cache = str(tmp_path / "cache")
+    both = prepared(tokenizer, {"rows": path}, validation=path, cache=cache)
+    split = prepared(tokenizer, path, validation=None, holdout=0.25, cache=cache)
+    assert sorted(listed(split.train + split.validation)) == sorted(listed(both.validation))
+    assert len(list((tmp_path / "cache").rglob("*.arrow"))) == 1
+
+
+def test_a_small_prepared_folder_has_shards_and_can_still_be_split(tokenizer, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", tiny.rows(40))
+    prepared(tokenizer, path).save(tmp_path / "tokens")
+    (entry,) = json.loads((tmp_path / "tokens/prepared.json").read_text())["splits"]["train"]
+    assert [examples for _, examples, _ in entry["shards"]] == [40]
+    direct, indirect = (
+        prepared(tokenizer, source, validation=None, holdout=0.25)
+        for source in (path, tmp_path / "tokens")
     )
+    assert len(listed(direct.validation)) == 10
+    assert listed(indirect.train) == listed(direct.train)
+    assert listed(indirect.validation) == listed(direct.validation)
 
 
 def test_a_fraction_tokenizes_nothing_else(tokenizer, tmp_path, monkeypatch):

@@ -133,11 +133,21 @@ def test_a_folder_gives_all_its_data_once_and_names_the_rest(tmp_path, capsys):
         rows_of(folder)
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_a_bad_byte_is_reported_on_its_own_line(read, ending):
+def test_a_late_bad_byte_is_refused_with_the_file_and_a_remedy(read):
     lines = ["prompt", "a real \ufffd", *["fine"] * 3000, ""]
-    with pytest.raises(UserError, match="line 3003: not UTF-8"):
-        read("a.csv", ending.join(lines).encode() + b"caf\xe9" + ending.encode())
+    with pytest.raises(UserError, match=r"a\.csv: not UTF-8 text .* encoding: cp1252"):
+        read("a.csv", "\n".join(lines).encode() + b"caf\xe9\n")
+
+
+@pytest.mark.parametrize("saved", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["the lamp", "добрый день", "กา กา"])
+def test_utf_16_without_a_mark_is_read_only_under_its_name(tmp_path, saved, text):
+    path = tmp_path / "a.txt"
+    path.write_bytes(text.encode(saved))
+    for named in (None, "utf-8", "cp1252"):
+        with pytest.raises(UserError, match=r"a\.txt: not .* text"):
+            rows_of(path, encoding=named)
+    assert [row.fields["prompt"] for row in rows_of(path, encoding=saved)] == [text]
 
 
 def test_encoding_is_refused_where_it_has_no_effect(tmp_path):

@@ -180,7 +180,7 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ("a.csv", "title,body\na,b\n", "found the columns `title`, `body`"),
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", r"line 3: 3 cell\(s\) under 2"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: the quotes do not pair up"),
-        ("a.csv", "prompt,completion\na,b\nc,é\n".encode("cp1252"), "line 3: not UTF-8"),
+        ("a.csv", "prompt,completion\na,b\nc,é\n".encode("cp1252"), r"a\.csv: not UTF-8"),
         ("a.txt", "no mark".encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "Check that it is whole"),
         (

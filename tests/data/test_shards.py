@@ -25,7 +25,7 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.json_rows import read_json
 from determined_llm.data.reading.sources import OpenSource, open_source
 from determined_llm.data.tokens.order import WindowedOrder
-from determined_llm.data.tokens.sharding import ShardWriter, stretches
+from determined_llm.data.tokens.shard_writer import ShardWriter, cut_into_stretches
 from determined_llm.records.listing import building_listed_folder
 from determined_llm.storage import buckets, paths
 from determined_llm.utils.errors import Outage, UserError
@@ -67,7 +67,7 @@ def preparing(folder, model, source, output, **options):
 
 
 def kill_after_shards(count):
-    original, done = ShardWriter._note, []
+    original, done = ShardWriter._write_record, []
 
     def note(self, *args):
         if os.environ.get("RANK") == "1" and len(done) == count:
@@ -75,7 +75,7 @@ def kill_after_shards(count):
         done.append(1)
         return original(self, *args)
 
-    ShardWriter._note = note
+    ShardWriter._write_record = note
 
 
 def test_the_result_is_one_on_any_slots_and_after_a_kill(tmp_path, model_dir):
@@ -106,7 +106,7 @@ def test_the_result_is_one_on_any_slots_and_after_a_kill(tmp_path, model_dir):
 def test_a_fraction_picks_the_same_rows_in_shards(tmp_path, fraction):
     source = Source(path=str(corpus(tmp_path / "corpus")), fraction=fraction)
     opened = open_source(source, "data.train", "train")
-    cut = stretches(opened, "data.train", "train", 1000, holds_out=False)
+    cut = cut_into_stretches(opened, "data.train", "train", 1000, holds_out=False)
     rows = [row.fields for each in cut for row in each.opened.rows(lambda _: True)]
     texts = [json.loads(line) for path in sorted(opened.paths) for line in path.open()]
     picked = {math.floor(n * 10 / 3 + 1e-9) for n in range(len(texts))}
@@ -118,8 +118,8 @@ def test_a_download_of_several_files_gives_each_row_once(tmp_path):
     datasets.Dataset.from_list(records).save_to_disk(tmp_path, num_shards=4)
     half = datasets.load_from_disk(tmp_path).select(range(20))
     source = Source(path="someone/rows", split="train[:50%]")
-    opened = OpenSource(source, sorted(tmp_path.glob("*.arrow")), hub_dataset=half)
-    cut = stretches(opened, "data.train", "train", 1000, holds_out=False)
+    opened = OpenSource(source, list(paths.path_of(tmp_path).glob("*.arrow")), hub_dataset=half)
+    cut = cut_into_stretches(opened, "data.train", "train", 1000, holds_out=False)
     assert [row.fields for each in cut for row in each.opened.rows(lambda _: True)] == records[:20]
 
 

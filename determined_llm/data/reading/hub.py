@@ -1,4 +1,4 @@
-"""A data set on the Hub: streamed file by file, or downloaded whole."""
+"""Reads a data set on the Hugging Face Hub: streamed file by file, or downloaded whole."""
 
 import contextlib
 import copy
@@ -22,16 +22,17 @@ _STREAMED_SPLIT = re.compile(r"(?P<name>[\w.]+)(\[0?:(?P<rows>\d+)\])?")
 
 
 @contextlib.contextmanager
-def _asking(source: Source, key: str) -> Iterator[None]:
+def _explaining_failures(source: Source, key: str) -> Iterator[None]:
+    """Turn a failure of `datasets` into an outage or a user's error that names the source."""
     import datasets
 
     try:
         yield
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
+    except UserError:
+        raise
+    except Exception as error:  # The errors of its HTTP client share no base with its own.
         known = OSError | ValueError | pa.ArrowException | datasets.exceptions.DatasetsError
-        if isinstance(error, UserError) or not (
-            isinstance(error, known) or outages.find_outage(error)
-        ):
+        if not (isinstance(error, known) or outages.find_outage(error)):
             raise
         problem = (
             f"{key}: {source.path} is not a file or folder, and the Hub did not supply it: "
@@ -41,87 +42,111 @@ def _asking(source: Source, key: str) -> Iterator[None]:
         raise outages.explain(error, problem, remedy) from None
 
 
-def _call(function: Any, source: Source, **options: object) -> Any:
+def _load(loader: Any, source: Source, **options: object) -> Any:
+    """Call `load_dataset` or `load_dataset_builder` for a source, and retry during an outage."""
     given = {"revision": source.revision, "data_files": source.files} | options
-    return outages.retry(functools.partial(function, source.path, source.subset, **given))
+    return outages.retry(functools.partial(loader, source.path, source.subset, **given))
 
 
-def download(source: Source, key: str, split: str) -> tuple[Any, list[Path]]:
+def download_split(source: Source, key: str, split: str) -> tuple[Any, list[Path]]:
+    """Download a split, and return it as a `datasets.Dataset` with the local files that hold it.
+
+    `key` is the source's place in the job, for messages.
+    """
     import datasets
 
-    with _asking(source, key):
-        dataset = _call(datasets.load_dataset, source, split=split)
+    with _explaining_failures(source, key):
+        dataset = _load(datasets.load_dataset, source, split=split)
     return dataset, [Path(part["filename"]) for part in dataset.cache_files]
 
 
 @dataclasses.dataclass
 class HubFiles:
-    """Some files of a split. Their addresses hold the commit."""
+    """Some or all files of one split on the Hub, which are streamed when they are read."""
 
     source: Source
     key: str
+    """The source's place in the job, for messages."""
     split: str
     urls: list[str]
-    rows: int | None
-    """Only so many are read."""
+    """The files' addresses. Each holds the commit, so it also identifies the file's content."""
+    most_rows: int | None
+    """The N of `train[:N]`, or None if all rows are read."""
     builder: Any = None
+    """The `datasets` builder. It is None if the addresses came from the cache."""
 
     @property
     def name(self) -> str:
-        """For messages."""
-        return f"{self.source.path}, {self.urls[0].partition('@')[2].partition('/')[2]}"
+        """The data set's name and the first file's path in it, for messages."""
+        after_repository = self.urls[0].partition("@")[2]  # COMMIT/PATH
+        return f"{self.source.path}, {after_repository.partition('/')[2]}"
 
     def pieces(self) -> list["HubFiles"]:
-        """Those that can be read apart."""
-        groups = [self.urls] if self.rows is not None else [[url] for url in self.urls]
+        """Return parts that workers can read independently: one for each file.
+
+        With `most_rows` there is only one part, since the rows are counted across the files.
+        """
+        groups = [self.urls] if self.most_rows is not None else [[url] for url in self.urls]
         return [dataclasses.replace(self, urls=urls) for urls in groups]
 
     def tables(self) -> Iterator[pa.Table]:
+        """Stream the files' rows as small Arrow tables, and stop after `most_rows` rows."""
         import datasets
 
-        left = self.rows
-        with _asking(self.source, self.key):
-            whole = self.builder or _call(datasets.load_dataset_builder, self.source)
+        rows_left = self.most_rows
+        with _explaining_failures(self.source, self.key):
+            builder = self.builder or _load(datasets.load_dataset_builder, self.source)
             for url in self.urls:
-                builder = copy.copy(whole)
-                builder.config, builder.info = copy.copy(whole.config), copy.deepcopy(whole.info)
-                builder.config.data_files = {self.split: [url]}
-                for table in (
-                    builder.as_streaming_dataset(self.split).with_format("arrow").iter(256)
-                ):
-                    yield table.slice(0, left)
-                    if left is not None and (left := left - len(table)) <= 0:
-                        return
+                for table in self._stream_file(builder, url):
+                    yield table.slice(0, rows_left)
+                    if rows_left is not None:
+                        rows_left -= len(table)
+                        if rows_left <= 0:
+                            return
+
+    def _stream_file(self, builder: Any, url: str) -> Iterator[pa.Table]:
+        narrowed = copy.copy(builder)
+        narrowed.config = copy.copy(builder.config)
+        narrowed.info = copy.deepcopy(builder.info)
+        narrowed.config.data_files = {self.split: [url]}
+        yield from narrowed.as_streaming_dataset(self.split).with_format("arrow").iter(256)
 
 
-def find_files(source: Source, key: str, split: str, cache: Path) -> HubFiles | None:
-    """None for a split that only a whole download can give, such as `train[:10%]`.
+def find_hub_files(source: Source, key: str, split: str, cache: Path) -> HubFiles | None:
+    """List a split's files for streaming, or return None if the split must be downloaded.
 
-    Without the Hub they are those of the last time, whose tokens may be in the cache.
+    Only a download can give a split such as `train[:10%]`. The list is noted in the `cache` folder.
+    Without the Hub that note is used, since the tokens of those files may be in the cache too.
     """
     import datasets
 
-    if not (asked := _STREAMED_SPLIT.fullmatch(split)) or asked["name"] == "all":
+    asked = _STREAMED_SPLIT.fullmatch(split)
+    if not asked or asked["name"] == "all":
         return None
-    name, rows = asked["name"], None if asked["rows"] is None else int(asked["rows"])
+    name = asked["name"]
+    most_rows = None if asked["rows"] is None else int(asked["rows"])
     request = json.dumps([source.path, source.subset, source.revision, source.files, name])
     note = cache / "digests" / f"{xxhash.xxh3_128_hexdigest(request.encode())}.json"
+
+    def noted_files() -> HubFiles:
+        return HubFiles(source, key, name, read_stored(note)["urls"], most_rows)
+
     try:
-        with _asking(source, key):
-            builder = _call(datasets.load_dataset_builder, source)
+        with _explaining_failures(source, key):
+            builder = _load(datasets.load_dataset_builder, source)
     except Outage:
         if not note.is_file():
             raise
-        return HubFiles(source, key, name, read_stored(note)["urls"], rows)
-    if not (splits := builder.config.data_files):  # It is a copy that was downloaded whole.
-        return (
-            HubFiles(source, key, name, read_stored(note)["urls"], rows) if note.is_file() else None
-        )
-    if name not in splits:
-        choices = [str(each) for each in splits]
+        return noted_files()
+    urls_by_split = builder.config.data_files
+    if not urls_by_split:  # `datasets` has fallen back on a copy that was downloaded whole.
+        return noted_files() if note.is_file() else None
+    if name not in urls_by_split:
+        choices = [str(each) for each in urls_by_split]
         raise UserError(
             f"{key}: {source.path} has no split `{name}`. Set `split` to one of {choices}."
         )
+    urls = list(urls_by_split[name])
     with contextlib.suppress(OSError):
-        write_stored(note, {"urls": list(splits[name])})
-    return HubFiles(source, key, name, list(splits[name]), rows, builder)
+        write_stored(note, {"urls": urls})
+    return HubFiles(source, key, name, urls, most_rows, builder)

@@ -18,6 +18,7 @@ _LONGEST_LITERAL = len("-Infinity") + 3
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, Any]:
+    """Make an object of its fields, and refuse a name that has two different values."""
     value = dict(pairs)
     if len(value) < len(pairs):
         for key, item in pairs:
@@ -36,6 +37,8 @@ _DECODER = json.JSONDecoder(
 
 
 class _Scanner:
+    """Moves through a JSON file, holding only a window of its text, and counts lines on the way."""
+
     def __init__(self, stream: TextIO, name: str) -> None:
         self._stream = stream
         self._name = name
@@ -52,11 +55,13 @@ class _Scanner:
         rest = self._text[self._position :]
         more = self._stream.read(max(_READ_CHARACTERS, len(rest)))
         if more:
-            self._text, self._position = rest + more, 0
+            self._text = rest + more
+            self._position = 0
         return bool(more)
 
     def _move_to(self, position: int) -> None:
-        if breaks := self._text.count("\n", self._position, position):
+        breaks = self._text.count("\n", self._position, position)
+        if breaks:
             self.line += breaks
             self.column = position - self._text.rindex("\n", self._position, position) - 1
         else:
@@ -64,7 +69,7 @@ class _Scanner:
         self._position = position
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Move past white space, and return the next character, or "" at the file's end."""
         while True:
             space = _BETWEEN_VALUES.match(self._text, self._position)
             assert space is not None
@@ -73,50 +78,51 @@ class _Scanner:
                 return self._text[self._position : self._position + 1]
 
     def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self._move_to(self._position + found)
-        return found
+        """Move past `character` if it comes next, and return whether it did."""
+        if self.peek() != character:
+            return False
+        self._move_to(self._position + 1)
+        return True
 
     def skip_line(self) -> str:
-        """Returns the last character of it that is not white space."""
-        last, start = "", self.column
+        """Move to the line's end, and return its last character that is not white space."""
+        last = ""
+        start = self.column
         while True:
             end = self._text.find("\n", self._position)
             end = len(self._text) if end < 0 else end
             last = self._text[self._position : end].rstrip()[-1:] or last
             self._move_to(end)
-            if self.column - start > 4 * rows.MAX_ROW_CHARACTERS:  # It may have no end.
+            if self.column - start > 4 * rows.MAX_ROW_CHARACTERS:  # The line may be endless.
                 raise rows.too_large(self.where)
             if end < len(self._text) or not self._read_more():
                 return last
 
     def skip_broken_row(self) -> int:
-        """Returns the number of its last line."""
-        indent, last_line = self.column, self.line
-        goes_on = self.skip_line() in ("{", "[", ",")
+        """Move past a row that is not valid JSON, and return the number of its last line."""
+        indent = self.column
+        last_line = self.line
+        if self.skip_line() not in ("{", "[", ","):
+            return last_line
         # A pretty-printed row goes on while lines are further in, or are fields, or close it.
-        while goes_on and (first := self.peek()) and (self.column > indent or first in '"}]'):
+        while (first := self.peek()) and (self.column > indent or first in '"}]'):
             last_line = self.line
             self.skip_line()
         return last_line
 
     def value(self) -> Any:
+        """Decode the next value and move past it. If it is invalid, raise and stay before it."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 if len(self._text) - self._position > rows.MAX_ROW_CHARACTERS:
                     raise rows.too_large(self.where) from None
-                cut_short = error.pos > len(self._text) - _LONGEST_LITERAL
-                if (cut_short or error.msg.startswith("Unterminated")) and self._read_more():
+                is_at_windows_end = error.pos > len(self._text) - _LONGEST_LITERAL
+                may_go_on = is_at_windows_end or error.msg.startswith("Unterminated")
+                if may_go_on and self._read_more():
                     continue
-                line = self.line + self._text.count("\n", self._position, error.pos)
-                later = f", seen on line {line}" if line != self.line else ""
-                opening = self._text[self._position : self._position + 20].partition("\n")[0]
-                raise UserError(
-                    f"{self.where}: not valid JSON ({error.msg.removesuffix(' at')}{later}). "
-                    f"Correct or remove the row that begins with {opening!r}."
-                ) from None
+                raise UserError(self._describe_invalid(error)) from None
             except RecursionError:
                 raise rows.too_deep(self.where) from None
             except ValueError as error:
@@ -126,10 +132,25 @@ class _Scanner:
             self._move_to(end)
             return value
 
+    def _describe_invalid(self, error: json.JSONDecodeError) -> str:
+        line = self.line + self._text.count("\n", self._position, error.pos)
+        later = f", seen on line {line}" if line != self.line else ""
+        opening = self._text[self._position : self._position + 20].partition("\n")[0]
+        return (
+            f"{self.where}: not valid JSON ({error.msg.removesuffix(' at')}{later}). "
+            f"Correct or remove the row that begins with {opening!r}."
+        )
+
 
 def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
+    """Yield the rows of the JSON or JSON Lines file `name`, without holding all of its text.
+
+    The file holds objects one after another, arrays of objects, or an object that wraps its rows,
+    as in `{"data": [...]}`. `is_header` recognises a row by its field names. A broken object at the
+    top level is yielded as a row with a `problem`. One inside an array raises `UserError`.
+    """
     scanner = _Scanner(stream, name)
-    may_be_document = not _JSON_LINES.search(name)
+    may_be_whole_file = not _JSON_LINES.search(name)
     while scanner.peek():
         if scanner.skip("["):
             yield from _array(scanner, is_header)
@@ -137,13 +158,14 @@ def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
         else:
             row = _row_or_problem(scanner)
             scanner.skip(",")
-            is_document = may_be_document and not scanner.peek()
-            yield from _unwrap(row, is_header, name, is_document)
-        may_be_document = False
+            is_whole_file = may_be_whole_file and not scanner.peek()
+            yield from _unwrap(row, is_header, name, is_whole_file)
+        may_be_whole_file = False
 
 
 def _row_or_problem(scanner: _Scanner) -> Row:
-    where, first_line = scanner.where, scanner.line
+    where = scanner.where
+    first_line = scanner.line
     try:
         value = scanner.value()
     except Outage:
@@ -151,19 +173,22 @@ def _row_or_problem(scanner: _Scanner) -> Row:
     except UserError as error:
         last_line = scanner.skip_broken_row()
         extent = f" It is taken to end on line {last_line}." if last_line > first_line else ""
-        return Row(where, {}, f"{error}{extent}")
+        return Row(where, {}, problem=f"{error}{extent}")
     try:
         return _checked_row(value, where)
     except UserError as error:
         if not isinstance(value, dict):  # The line may be any text that begins with a number.
             scanner.skip_line()
-        return Row(where, {}, str(error))
+        return Row(where, {}, problem=str(error))
 
 
-def _unwrap(row: Row, is_header: IsHeader, name: str, is_document: bool) -> Iterator[Row]:
-    """The rows of `{"data": [rows]}`. Among other rows, an object with more fields is a row."""
+def _unwrap(row: Row, is_header: IsHeader, name: str, is_whole_file: bool) -> Iterator[Row]:
+    """Yield the rows inside an object like `{"data": [rows]}`, or else the object itself.
+
+    An object with further fields is unwrapped only if it is the whole file.
+    """
     keys = [key for key, value in row.fields.items() if _holds_rows(value, is_header)]
-    if len(keys) != 1 or is_header(row.fields) or not (is_document or len(row.fields) == 1):
+    if len(keys) != 1 or is_header(row.fields) or not (is_whole_file or len(row.fields) == 1):
         yield row
         return
     if len(row.fields) > 1:
@@ -173,7 +198,11 @@ def _unwrap(row: Row, is_header: IsHeader, name: str, is_document: bool) -> Iter
 
 
 def _array(scanner: _Scanner, is_header: IsHeader) -> Iterator[Row]:
-    start, number, turns, size = scanner.where, 0, [], 0
+    """Yield the rows of an array whose `[` has been read. An array of chat turns is one row."""
+    start = scanner.where
+    number = 0
+    turns = []
+    turn_characters = 0
     while not scanner.skip("]"):
         if not scanner.peek():
             raise UserError(f"{start}: the array is never closed. Was the file cut short?")
@@ -182,8 +211,8 @@ def _array(scanner: _Scanner, is_header: IsHeader) -> Iterator[Row]:
         row = _checked_row(scanner.value(), where)
         if {"role", "content"} <= row.fields.keys() and not is_header(row.fields):
             turns.append(row.fields)  # The array is one conversation.
-            size += len(str(row.fields))
-            if size > rows.MAX_ROW_CHARACTERS:
+            turn_characters += len(str(row.fields))
+            if turn_characters > rows.MAX_ROW_CHARACTERS:
                 raise rows.too_large(start)
         else:
             yield row

@@ -19,7 +19,10 @@ _LAST_LINE_START = re.compile(r".*\S\n(?=\S)", re.DOTALL)
 
 
 def shorten(text: str, max_tokens: int, tokenize: Callable[[str], Sized], where: str) -> str:
-    """Return an opening of `text` that already has over `max_tokens` tokens, or else all of it."""
+    """Return an opening of `text` that already has over `max_tokens` tokens, or else all of it.
+
+    So a huge row is found to be overlong without being tokenized whole. `where` names the row.
+    """
     size = _FIRST_OPENING_CHARACTERS
     while size < len(text):
         if size > max_tokens and len(tokenize(text[:size])) > max_tokens + _SPARE_TOKENS:
@@ -31,6 +34,7 @@ def shorten(text: str, max_tokens: int, tokenize: Callable[[str], Sized], where:
 
 
 def too_long_to_tokenize(where: str) -> UserError:
+    """Build the error to raise for a text of over `MAX_TOKENIZED_CHARACTERS`."""
     return UserError(
         f"{where}: its text is longer than the {MAX_TOKENIZED_CHARACTERS:,} characters that are "
         "tokenized at once. Split the row."
@@ -38,24 +42,31 @@ def too_long_to_tokenize(where: str) -> UserError:
 
 
 def text_pieces(stream: TextIO, name: str, size: int = _PIECE_CHARACTERS) -> Iterator[TextPiece]:
-    """Cut one document where that changes no token."""
+    """Yield one document in pieces of about `size` characters, cut where no token changes.
+
+    A cut falls before a word, or else at a line's start. Text with neither is cut anywhere, once
+    16 times `size` has gathered. `name` becomes each piece's `where`.
+    """
     chunks = _read_chunks(stream, name, size)
-    text, first = next(chunks, ""), True
+    text = next(chunks, "")
+    is_first = True
     while text:
         more = next(chunks, "")
         cut = len(text)
         if more:
             gap = _LAST_WORD_GAP.match(text) or _LAST_LINE_START.match(text)
-            if gap is None and len(text) < 16 * size:
+            if gap:
+                cut = gap.end()
+            elif len(text) < 16 * size:
                 text += more
                 continue
-            cut = gap.end() if gap else cut
-        yield TextPiece(name, text[:cut], first, last=not more)
-        text, first = text[cut:] + more, False
+        yield TextPiece(name, text[:cut], first=is_first, last=not more)
+        text = text[cut:] + more
+        is_first = False
 
 
 def _read_chunks(stream: TextIO, name: str, size: int) -> Iterator[str]:
-    """A run without words is held back, so that an endless one is refused before any work."""
+    """Hold back chunks that have no gap, so that an endless word is refused before any work."""
     held = []
     while chunk := stream.read(size):
         held.append(chunk)

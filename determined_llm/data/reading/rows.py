@@ -1,6 +1,7 @@
-"""What every reader yields, and the limits that all of them keep."""
+"""What every reader yields, and the limits that all readers keep."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TextIO
 
@@ -10,35 +11,52 @@ MAX_ROW_CHARACTERS = 32 * 2**20
 MAX_NESTING = 64
 
 IsHeader = Callable[[Collection[str]], bool]
-"""Tells whether some column names make a layout that can be used."""
+"""A function that tells whether some column names are ones that the job can use.
+
+Readers ask it to find a table's header, and to find the list of rows in a JSON document.
+"""
 
 
 class Row(NamedTuple):
+    """One row of a file, as named values, before anything is known of their meaning."""
+
     where: str
-    """The file and the line or row, for messages."""
+    """The file and the line or row, for messages, as in `chats.jsonl, line 7`."""
     fields: dict[str, Any]
     problem: str | None = None
-    """Why it could not be read, if the rows after it can."""
+    """Why the row could not be read. It is set, not raised, if the later rows can still be read."""
     as_saved: dict[str, Any] | None = None
     """All that the file holds for the row, where that is more than `fields`."""
     joins_lines: bool = False
-    """Whether quotes made it of several lines of a table, each of which looks like a row."""
+    """Whether quotes made this row of several lines of a table, each of which looks like a row."""
 
 
 class TextPiece(NamedTuple):
-    """Part of a plain text file, which is one document however long it is."""
+    """Part of a plain text file. The file is one document, however long it is."""
 
     where: str
     text: str
     first: bool
+    """Whether the document begins with this piece."""
     last: bool
+    """Whether the document ends with this piece."""
+
+
+RowOrText = Row | TextPiece
 
 
 def normal_name(column: str) -> str:
+    """Return the form in which column names are compared: `User Name` becomes `user_name`."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
+def fold(text: str) -> str:
+    """Remove what differs between copies of a text: case, spacing, and how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
 def too_large(where: str) -> UserError:
+    """Build the error to raise for a row of over `MAX_ROW_CHARACTERS`."""
     return UserError(
         f"{where}: this row is longer than {MAX_ROW_CHARACTERS:,} characters. "
         "Look for an unclosed quote or bracket, or split the row."
@@ -46,11 +64,12 @@ def too_large(where: str) -> UserError:
 
 
 def too_deep(where: str) -> UserError:
+    """Build the error to raise for a row that nests deeper than `MAX_NESTING`."""
     return UserError(f"{where}: this row nests deeper than {MAX_NESTING} levels. Flatten it.")
 
 
 def read_lines(stream: TextIO, name: str) -> Iterator[str]:
-    """As iterating does, but an endless line is refused before it fills the memory."""
+    """Yield the lines of the file `name`, and refuse an endless one before it fills the memory."""
     lines = iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), "")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_CHARACTERS:
@@ -59,14 +78,16 @@ def read_lines(stream: TextIO, name: str) -> Iterator[str]:
 
 
 def check_nesting(value: Any, where: str) -> None:
+    """Refuse a dict or list that holds dicts and lists more than `MAX_NESTING` levels deep."""
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
+        next_level = []
+        for parent in level:
+            children = parent.values() if isinstance(parent, dict) else parent
+            for child in children:
+                if isinstance(child, dict | list):
+                    next_level.append(child)
+        if not next_level:
             return
+        level = next_level
     raise too_deep(where)

@@ -7,54 +7,62 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import xxhash
 
-from determined_llm.data.reading import turns as messages
 from determined_llm.data.reading.columns import with_nested_fields
-from determined_llm.data.reading.rows import Row, TextPiece, normal_name
-from determined_llm.data.tokens.origins import fold
+from determined_llm.data.reading.rows import Row, RowOrText, TextPiece, fold, normal_name
+from determined_llm.data.reading.turns import conversation
 from determined_llm.utils.errors import UserError, near_match
 
-Item = Row | TextPiece
 
+def sample(items: Iterable[RowOrText], fraction: float) -> Iterator[RowOrText | None]:
+    """Yield an evenly spread `fraction` of the items, and None in place of each other item.
 
-def sample(items: Iterable[Item], fraction: float) -> Iterator[Item | None]:
-    """An evenly spread share of the items, or if it is negative the rest. None marks the others."""
+    A negative fraction takes the rest: -0.1 yields exactly the items that 0.1 leaves out.
+    """
+    if fraction == 1:
+        yield from items
+        return
     share = abs(fraction)
     for index, item in enumerate(items):
-        is_picked = math.ceil((index + 1) * share - 1e-9) != math.ceil(index * share - 1e-9)
-        yield item if fraction == 1 else _if_wanted(item, is_picked, fraction)
+        picked_before = math.ceil(index * share - 1e-9)
+        picked_through = math.ceil((index + 1) * share - 1e-9)
+        yield _if_wanted(item, picked_through > picked_before, fraction)
 
 
 def sample_groups(
-    read: Callable[[], Iterator[Item]], fraction: float, columns: Sequence[str]
-) -> Iterator[Item | None]:
-    """As `sample`, but rows that agree in these columns are taken or left together.
+    read: Callable[[], Iterator[RowOrText]], fraction: float, columns: Sequence[str]
+) -> Iterator[RowOrText | None]:
+    """Do as `sample` does, but take or leave together the rows that agree in `columns`.
 
-    The items are read twice, since the groups with the smallest keys are the ones to pick.
+    An empty `columns` means all columns. `read` is called twice: the groups with the smallest
+    hashes are the ones to pick, and those are known only after a first pass.
     """
     keys = np.fromiter((_group_key(item, columns) for item in read()), np.uint64)
     groups, sizes = np.unique(keys, return_counts=True)
     wanted = math.ceil(len(keys) * abs(fraction) - 1e-9)
     # A group that is larger than the whole share would crowd out all the others.
     fits = sizes <= max(wanted, sizes.min(initial=len(keys)))
-    groups, sizes = groups[fits], sizes[fits]
-    picked = groups[np.cumsum(sizes) - sizes < wanted]
+    groups = groups[fits]
+    sizes = sizes[fits]
+    rows_before = np.cumsum(sizes) - sizes
+    picked = groups[rows_before < wanted]
     for item, is_picked in zip(read(), np.isin(keys, picked), strict=True):
         yield _if_wanted(item, bool(is_picked), fraction)
 
 
-def _if_wanted(item: Item, is_picked: bool, fraction: float) -> Item | None:
-    if is_picked == (fraction < 0):
+def _if_wanted(item: RowOrText, is_picked: bool, fraction: float) -> RowOrText | None:
+    is_wanted = is_picked if fraction > 0 else not is_picked
+    if not is_wanted:
         return None
     if isinstance(item, TextPiece):  # Sampled pieces are not neighbours, so each is a document.
         return item._replace(first=True, last=True)
     return item
 
 
-def _group_key(item: Item, columns: Sequence[str]) -> int:
+def _group_key(item: RowOrText, columns: Sequence[str]) -> int:
     if isinstance(item, TextPiece):
         texts = [item.text]
     else:
-        texts = [_asked_in(value, item.where) for value in _values(item, columns)]
+        texts = [_compared_text(value, item.where) for value in _values(item, columns)]
     return xxhash.xxh3_64_intdigest(fold(" ".join(texts)).encode(errors="surrogatepass"))
 
 
@@ -70,11 +78,11 @@ def _values(row: Row, columns: Sequence[str]) -> list[object]:
     return [fields[name] for name in names]
 
 
-def _asked_in(value: object, where: str) -> str:
-    """Of a chat, only what the user said counts, so other replies to it are in its group."""
+def _compared_text(value: object, where: str) -> str:
+    """Return a cell as text. Of a chat only the user's words count, so its replies may differ."""
     try:
-        turns = messages.conversation(value, where)
-    except UserError:  # It is no chat, or a broken one, which its reader will tell of.
+        turns = conversation(value, where)
+    except UserError:  # The cell is no chat, or a broken one, which the row's reader will report.
         is_nested = isinstance(value, list | dict)
         return json.dumps(value, sort_keys=True, default=str) if is_nested else str(value or "")
     return " ".join(turn["content"] for turn in turns if turn["role"] == "user")

@@ -19,97 +19,113 @@ from determined_llm.data.tokens.digests import (
 )
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.order import WINDOW_SHARDS
-from determined_llm.data.tokens.sharding import ShardWriter, Stretch
-from determined_llm.data.tokens.store import DATA_FILE, Store, write_examples
+from determined_llm.data.tokens.shard_writer import ShardWriter, Stretch
 from determined_llm.data.tokens.workers import Workers
-from determined_llm.records.listing import build_unless_sound, building_listed_folder, find_damage
+from determined_llm.records.listing import find_damage
 from determined_llm.records.run_folder import FORMAT_VERSION
-from determined_llm.storage import files, paths
-from determined_llm.storage.paths import AnyPath
+from determined_llm.storage import files
+from determined_llm.storage.paths import StoredPath, in_parallel, path_of
 from determined_llm.utils.console import log
 
-_ACCOUNT_FILE = "account.json"
-# As prepared folders describe them.
-_KINDS_OF_ROWS: dict[str, dict[str, object]] = {"text": {}, "replies": {}, "pairs": {"pairs": True}}
 
+class TokenCache:
+    """The cache as one job sees it. `recipe` holds all that decides which tokens a row becomes.
 
-class Cache:
+    Each entry is a prepared folder of one source, named by a digest of its content and settings.
+    """
+
     def __init__(self, data: Data, recipe: EncodingConfig) -> None:
         self.root = cache_folder(data.cache)
-        self._data, self._recipe = data, recipe
-        self.recipe_description = {
-            "tokenizer": tokenizer_digest(recipe.tokenizer),
-            "chat_template": recipe.chat.template if recipe.chat else None,
-            "max_length": recipe.max_length,
-            "overlong": recipe.overlong,
-        } | _KINDS_OF_ROWS.get(recipe.rows, {"rows": recipe.rows})
-        if recipe.prompt_template:
-            self.recipe_description["prompt_template"] = recipe.prompt_template
+        self.recipe_description = _describe(recipe)
+        self._data = data
+        self._recipe = recipe
 
-    def tokenized(self, opened: OpenSource, key: str) -> tuple[Store, dict[str, Any]]:
-        """The source's examples in one file, and the account of its rows."""
+    def tokenized(self, stretches: list[Stretch], key: str) -> StoredPath:
+        """Return the entry of the source that has these stretches, making it if need be.
+
+        Any number of processes may ask at once: one does the work, and the others wait. A damaged
+        entry is made again. `key` is the source's place in the job, for messages.
+        """
         with naming_cache(self.root, f"{key}: cannot prepare it"):
             self.root.mkdir(parents=True, exist_ok=True)
-            entry = self.root / self._entry_name(opened, self._recipe.version)
-            build_unless_sound(entry, lambda: self._build(opened, entry))
-            hold(entry)
-            return Store(entry / DATA_FILE), files.read_json(entry / _ACCOUNT_FILE)
-
-    def earlier_digest(self, opened: OpenSource, version: int) -> str | None:
-        """That of the tokens which these very files had by earlier rules, if they are here."""
-        account = self.root / self._entry_name(opened, version) / _ACCOUNT_FILE
-        return str(files.read_json(account)["digest"]) if account.is_file() else None
-
-    def shard_writer(self, folder: AnyPath, stretches: list[Stretch]) -> ShardWriter:
-        settings = self._recipe, self.recipe_description, self._data.shard_bytes, self._data.holdout
-        return ShardWriter(folder, self.root, *settings, stretches)
-
-    def sharded(self, stretches: list[Stretch]) -> Path:
-        """A prepared folder of one source."""
-        writer, first = self.shard_writer(self.root, stretches), stretches[0]
-        with naming_cache(self.root, f"{first.key}: cannot prepare it"):
-            self.root.mkdir(parents=True, exist_ok=True)
-            writer.names = paths.in_parallel(writer.name_stretch, range(len(stretches)))
-            job = preparing.job_digest(writer, None)
+            names = in_parallel(self.name_stretch, stretches)
+            job = digest_of([names, None])  # The task `prepare` has weights in place of None.
             entry = self.root / job
-            writer.folder = preparing.work_folder(entry)
             if not _is_sound(entry, job):
+                # The lock dies with its holder, and has no timeout for slow work to trip.
                 with filelock.FileLock(entry.with_suffix(".lock")):
                     if not _is_sound(entry, job):
-                        log.info("Tokenizing %s into %s", first.opened.source.path, entry)
-                        self._build_shards(writer, job, entry)
+                        self._build(entry, stretches, names, job)
             hold(entry)
-        return entry
+        return path_of(entry)
 
-    def _build_shards(self, writer: ShardWriter, job: str, entry: Path) -> None:
-        if not preparing.find_written(entry, job):
+    def _build(self, entry: Path, stretches: list[Stretch], names: list[str], job: str) -> None:
+        if entry.is_dir():
+            damage = find_damage(entry) or "it is not whole"
+            log.warning("The cache entry %s is damaged: %s. It is made again.", entry, damage)
+        log.info("Tokenizing %s into %s", stretches[0].opened.source.path, entry)
+        target = path_of(entry)
+        writer = self.shard_writer(preparing.work_folder(target), stretches, names)
+        if not preparing.find_written(target, job):
             preparing.begin(writer.folder)
-            splits = preparing.write_shards(writer, Workers())
-            named = {
-                split: [each | {"name": "", "weight": None} for each in entries.values()]
-                for split, entries in splits.items()
-            }
-            preparing.write_manifest(writer, named, job)
-        preparing.publish(writer.folder, entry)
+            splits = {}
+            for split, by_key in preparing.write_shards(writer, Workers()).items():
+                splits[split] = [each | {"name": "", "weight": None} for each in by_key.values()]
+            preparing.finish(writer, splits, job)
+        preparing.publish(writer.folder, target)
 
-    def _entry_name(self, opened: OpenSource, version: int) -> str:
+    def name_stretch(self, stretch: Stretch) -> str:
+        """Return a digest of all that decides a stretch's shards. This may read all its files."""
+        content = content_digests(stretch.opened, self.root)
+        settings = source_settings(stretch.opened.source)
+        rules = [self._recipe.version, self.recipe_description, self._data.shard_bytes]
+        holdout = [self._data.holdout] if stretch.holds_out else False
+        return digest_of([content, settings, rules, [stretch.key, stretch.number, holdout]])
+
+    def shard_writer(
+        self, folder: StoredPath, stretches: list[Stretch], names: list[str]
+    ) -> ShardWriter:
+        """Return a writer into `folder` with this job's settings. `name_stretch` gives `names`."""
+        return ShardWriter(
+            folder=folder,
+            cache=self.root,
+            recipe=self._recipe,
+            recipe_description=self.recipe_description,
+            shard_bytes=self._data.shard_bytes,
+            holdout=self._data.holdout,
+            stretches=stretches,
+            names=names,
+        )
+
+    def earlier_digest(self, opened: OpenSource, version: int) -> str | None:
+        """Return the digest of the tokens that an earlier release made of these very files.
+
+        `version` is that release's `EncodingConfig.version`. Return None if its entry is not here.
+        """
         content = content_digests(opened, self.root)
         settings = source_settings(opened.source)
-        return digest_of([[FORMAT_VERSION, version], content, settings, self.recipe_description])
+        name = digest_of([[FORMAT_VERSION, version], content, settings, self.recipe_description])
+        account = self.root / name / "account.json"
+        return str(files.read_json(account)["digest"]) if account.is_file() else None
 
-    def _build(self, opened: OpenSource, entry: Path) -> None:
-        log.info("Tokenizing %s into %s", opened.source.path, entry)
-        encoder = self._recipe.build_encoder(opened.source)
-        items = opened.read(encoder.layouts.is_header)
-        with building_listed_folder(entry) as folder:
-            digest = write_examples(folder, encoder.encode(items))
-            account = encoder.account() | {"format_version": FORMAT_VERSION, "digest": digest}
-            files.write_json(folder / _ACCOUNT_FILE, account)
+
+def _describe(recipe: EncodingConfig) -> dict[str, Any]:
+    """Return the recipe as JSON values, as a manifest holds it."""
+    description: dict[str, Any] = {
+        "tokenizer": tokenizer_digest(recipe.tokenizer),
+        "chat_template": recipe.renderer.template if recipe.renderer else None,
+        "max_length": recipe.max_length,
+        "overlong": recipe.overlong,
+    }
+    description |= recipe.kind.description
+    if recipe.prompt_template:
+        description["prompt_template"] = recipe.prompt_template
+    return description
 
 
 def _is_sound(entry: Path, job: str) -> bool:
-    """Reading all of a large one would slow each start. Its shards are checked as they are used."""
-    if not preparing.is_written(entry, job):
+    if not preparing.is_written(path_of(entry), job):
         return False
-    shards = itertools.islice(entry.glob("*/*.arrow"), WINDOW_SHARDS + 1)
-    return len(list(shards)) > WINDOW_SHARDS or not find_damage(entry)
+    # Reading all of a large entry would slow each start. Its shards are checked as they are used.
+    first_shards = list(itertools.islice(entry.glob("*/*.arrow"), WINDOW_SHARDS + 1))
+    return len(first_shards) > WINDOW_SHARDS or not find_damage(entry)

@@ -1,4 +1,8 @@
-"""The cache's folder: copies of what lies in object storage, its size limit, and pruning."""
+"""Manages the cache's folder: copies of what lies in object storage, its size limit, and pruning.
+
+Tokenized sources lie at the folder's top, whole folders from object storage in `downloads/`, and
+single shards from there in `shards/`.
+"""
 
 import contextlib
 import dataclasses
@@ -8,35 +12,41 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
 
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.records.listing import find_damage
-from determined_llm.storage import files, paths
-from determined_llm.storage.paths import RemotePath
+from determined_llm.storage import files
+from determined_llm.storage.paths import StoredPath, copy_all, in_parallel
 from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import Damage, UserError
 
 SHARDS = "shards"
-_LIMIT_VARIABLE, _USUAL_LIMIT_GB = "DETLLM_CACHE_GB", 20
+_SUBFOLDERS = {"tokens": "", "download": "downloads", "shard": SHARDS}
+_LIMIT_VARIABLE = "DETLLM_CACHE_GB"
+_USUAL_LIMIT_GB = 20
 # Only what bears such a name is ever removed, as the folder may hold a user's files too.
-_ENTRY = re.compile(r"\.?(?P<digest>[0-9a-f]{32})(\.arrow|\.partial|\.shards)?")
-_KINDS = {"tokens": "", "download": "downloads", "shard": SHARDS}
+_ENTRY_NAME = re.compile(r"\.?[0-9a-f]{32}(\.arrow|\.partial|\.shards)?")
 
 
 @dataclasses.dataclass
-class Entry:
+class CacheEntry:
+    """A file or folder in the cache, which is kept or removed as a whole."""
+
     kind: str
+    """`tokens`, `download` or `shard`."""
     path: Path
     size: int
+    """The size in bytes."""
     last_used: float
+    """When a job last used the entry, in seconds since 1970."""
 
 
 def shard_limit() -> float:
-    """In bytes."""
+    """Return how many bytes the copies of shards may take, as DETLLM_CACHE_GB says."""
     given = os.environ.get(_LIMIT_VARIABLE) or _USUAL_LIMIT_GB
     with contextlib.suppress(ValueError):
         if 0 < float(given) < math.inf:
@@ -44,52 +54,62 @@ def shard_limit() -> float:
     raise UserError(f"{_LIMIT_VARIABLE}: expected gigabytes, such as 20, got {given!r}.")
 
 
-def list_entries(root: Path, kinds: tuple[str, ...] = tuple(_KINDS)) -> list[Entry]:
-    """The longest unused first."""
+def list_entries(root: Path, kinds: tuple[str, ...] = tuple(_SUBFOLDERS)) -> list[CacheEntry]:
+    """Return the entries of these kinds in the cache at `root`, the least recently used first."""
     entries = []
     for kind in kinds:
-        for path in (root / _KINDS[kind]).glob("*"):
+        for path in (root / _SUBFOLDERS[kind]).glob("*"):
+            if not _ENTRY_NAME.fullmatch(path.name):
+                continue
             with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
-                if _ENTRY.fullmatch(path.name):
-                    status = path.stat()
-                    size = sum(files.file_sizes(path).values()) if path.is_dir() else status.st_size
-                    entries.append(Entry(kind, path, size, status.st_mtime))
+                status = path.stat()
+                size = sum(files.file_sizes(path).values()) if path.is_dir() else status.st_size
+                entries.append(CacheEntry(kind, path, size, status.st_mtime))
     return sorted(entries, key=lambda entry: entry.last_used)
 
 
 def print_entries(root: Path) -> None:
-    entries, table = list_entries(root), [["kind", "GB", "last used", "where"]]
+    """Print the table of `detllm cache`, in which all copies of shards share one line."""
+    entries = list_entries(root)
     shards = [entry for entry in entries if entry.kind == "shard"]
-    listed = [entry for entry in entries if entry.kind != "shard"]
+    lines = [entry for entry in entries if entry.kind != "shard"]
     if shards:
         size = sum(shard.size for shard in shards)
-        listed.append(Entry(f"{len(shards):,} shards", root / SHARDS, size, shards[-1].last_used))
-    for entry in listed:
+        lines.append(
+            CacheEntry(f"{len(shards):,} shards", root / SHARDS, size, shards[-1].last_used)
+        )
+    table = [["kind", "GB", "last used", "where"]]
+    for entry in lines:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         table.append([entry.kind, f"{entry.size / 1e9:.3f}", when, entry.path.name])
-    if listed:
+    if lines:
         print_table(table)
     print(f"{root} holds {sum(entry.size for entry in entries) / 1e9:.3f} GB.")
 
 
-def prune(entries: list[Entry], keep_bytes: float) -> list[Entry]:
-    """Remove the first ones until the rest fit, but none that a job holds. Returns them."""
-    excess, removed = sum(entry.size for entry in entries) - keep_bytes, []
+def prune(entries: list[CacheEntry], keep_bytes: float) -> list[CacheEntry]:
+    """Remove entries in the given order until the rest fit `keep_bytes`. Return the removed ones.
+
+    A folder that a running job holds or is writing is spared.
+    """
+    excess = sum(entry.size for entry in entries) - keep_bytes
+    removed = []
     for entry in entries:
-        if excess > 0 and _remove(entry.path):
+        if excess > 0 and _remove_unless_held(entry.path):
             excess -= entry.size
             removed.append(entry)
     return removed
 
 
-def _remove(path: Path) -> bool:
+def _remove_unless_held(path: Path) -> bool:
     if not path.is_dir():  # A job that has mapped a shard goes on reading it.
         path.unlink(missing_ok=True)
         return True
     digest = path.name.lstrip(".").partition(".")[0]
+    writers_lock = filelock.FileLock(path.with_name(f"{digest}.lock"), timeout=0)
     try:
-        with filelock.FileLock(path.with_name(f"{digest}.lock"), timeout=0), _opened(path) as held:
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with writers_lock, _descriptor_of(path) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This fails if a job holds it.
             files.remove_folder(path)
     except (filelock.Timeout, BlockingIOError):
         return False
@@ -97,7 +117,7 @@ def _remove(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
+def _descriptor_of(folder: Path) -> Iterator[int]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield descriptor
@@ -115,6 +135,10 @@ def hold(folder: Path) -> None:
 
 @contextlib.contextmanager
 def naming_cache(root: Path, what: str) -> Iterator[None]:
+    """Turn a disk's error in the block into a `UserError` that names the cache, with a remedy.
+
+    `what` opens the message, as in "Cannot keep s3://bucket/model".
+    """
     try:
         yield
     except OSError as error:
@@ -124,21 +148,28 @@ def naming_cache(root: Path, what: str) -> Iterator[None]:
         ) from None
 
 
-def downloaded(folder: RemotePath, named: dict[str, RemotePath], root: Path) -> Path:
-    """A copy of these files of a folder. One download serves all who share the cache."""
-    paths.refuse_unfinished(folder)
-    versions = paths.in_parallel(RemotePath.version, named.values())
-    entry = root / _KINDS["download"] / digest_of([list(named), versions])
+def downloaded(folder: StoredPath, named: Mapping[str, StoredPath], root: Path) -> Path:
+    """Return a folder in the cache at `root` that holds copies of some files of `folder`.
+
+    `named` maps each copy's relative path to its original. One download serves all who share the
+    cache, until an original changes or the copy is damaged.
+    """
+    folder.refuse_unfinished()
+    versions = in_parallel(lambda path: path.version(), named.values())
+    entry = root / _SUBFOLDERS["download"] / digest_of([list(named), versions])
     with naming_cache(root, f"Cannot keep {folder}"):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(entry.with_suffix(".lock")):
             if not entry.is_dir() or find_damage(entry):
-                log.info("Downloading %s into %s", folder, entry)
-                with files.building_folder(entry) as partial:
-                    paths.download_all(named, partial)
-                    if damage := find_damage(partial):
-                        raise Damage(
-                            f"{folder} is damaged: {damage}. Restore it, or make it again."
-                        )
+                _download(folder, named, entry)
             hold(entry)
     return entry
+
+
+def _download(folder: StoredPath, named: Mapping[str, StoredPath], entry: Path) -> None:
+    log.info("Downloading %s into %s", folder, entry)
+    with files.building_folder(entry) as partial:
+        copy_all(named, partial)
+        damage = find_damage(partial)
+        if damage:
+            raise Damage(f"{folder} is damaged: {damage}. Restore it, or make it again.")

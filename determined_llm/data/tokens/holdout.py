@@ -1,8 +1,11 @@
 """Chooses the validation rows. Rows that share a prompt stay on one side, in all sources.
 
-The rows with the smallest content keys are asked first, so the choice survives reordering and new
-seeds. Each takes along the widest group of rows that shares a prompt with it and still fits. So a
-greeting with which most chats open does not hold them together, and their next turn does.
+An example has a *key*, a hash, for each of its prompts and for its whole content. The examples
+that share a key are a *group*, and only whole groups are held out.
+
+The rows with the smallest content keys are tried first, so the choice survives reordering and new
+seeds. Each takes along the widest of its groups that still fits. So a greeting with which most
+chats open does not hold them together, and their next turn does.
 """
 
 import dataclasses
@@ -15,26 +18,30 @@ _USUAL_MOST = 200
 _SPARE_CANDIDATES = 256
 
 Candidate = Sequence[int]
-"""The keys of an example's groups, from the widest to that of its exact copies."""
+"""An example that may be held out, as its groups' keys: the widest first, its content last."""
 
 
 def wanted_rows(rows: int, share: float | None) -> int:
+    """Return how many of a source's rows to hold out: `share`, or else 5% and at most 200."""
     return round(rows * share if share else min(rows * _USUAL_SHARE, _USUAL_MOST))
 
 
 @dataclasses.dataclass
 class Groups:
-    """The groups to which some examples belong."""
+    """The keys of some examples, which say to which groups each belongs."""
 
     content: np.ndarray
     """Each example's content key."""
     prompts: np.ndarray
     """The prompt keys of all the examples, one example after another."""
     owners: np.ndarray
-    """For each of those keys, its example's number."""
+    """For each entry of `prompts`, the number of its example."""
 
     def candidates(self, share: float | None) -> list[Candidate]:
-        """The examples to ask first. Keys are spread evenly, so each shard needs few of them."""
+        """Return the examples with the smallest content keys, somewhat more than `share` needs.
+
+        Keys are spread evenly, so the shards' candidates together include those of their source.
+        """
         most = int(1.1 * wanted_rows(len(self.content), share)) + _SPARE_CANDIDATES
         keys, examples = np.unique(self.content, return_index=True)
         starts = np.searchsorted(self.owners, examples[:most], side="left")
@@ -45,19 +52,22 @@ class Groups:
         ]
 
     def sizes(self, keys: Collection[int]) -> dict[int, int]:
-        """How many of the examples are in each of these groups, where any are."""
+        """Return how many examples have each of these keys. Keys that none has are left out."""
         members, groups = self._members(keys)
-        once_each = np.unique(np.stack([groups, members.astype(np.uint64)]), axis=1)
-        found, counts = np.unique(once_each[0], return_counts=True)
+        # An example may have one key twice, and counts once.
+        distinct_pairs = np.unique(np.stack([groups, members.astype(np.uint64)]), axis=1)
+        found, counts = np.unique(distinct_pairs[0], return_counts=True)
         return dict(zip(found.tolist(), counts.tolist(), strict=True))
 
     def are_in(self, keys: Collection[int]) -> np.ndarray:
-        """Mark the examples that are in any of these groups."""
+        """Return a boolean for each example, which says whether it has any of these keys."""
+        members, _ = self._members(keys)
         marked = np.zeros(len(self.content), bool)
-        marked[self._members(keys)[0]] = True
+        marked[members] = True
         return marked
 
     def _members(self, keys: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the example's number and the key, for each time that one of these keys occurs."""
         groups = np.concatenate([self.prompts, self.content])
         owners = np.concatenate([self.owners, np.arange(len(self.content))])
         is_asked = np.isin(groups, np.fromiter(keys, np.uint64))
@@ -71,7 +81,7 @@ class Pool:
     examples: int
     candidates: list[Candidate]
     sizes: Mapping[int, int]
-    """How many examples each group has here, for the candidates of all sources."""
+    """How many of this source's examples have each key, for the candidates of all sources."""
 
 
 def choose_groups(pools: Sequence[Pool], share: float | None) -> set[int]:
@@ -82,11 +92,17 @@ def choose_groups(pools: Sequence[Pool], share: float | None) -> set[int]:
     for pool in pools:
         is_emptied = all(held.intersection(candidate) for candidate in pool.candidates)
         if is_emptied and pool.candidates:
-            held.difference_update(max(pool.candidates, key=lambda candidate: candidate[-1]))
+            held.difference_update(max(pool.candidates, key=_content_key))
     return held
 
 
+def _content_key(candidate: Candidate) -> int:
+    return candidate[-1]
+
+
 def _choose_for(pool: Pool, pools: Sequence[Pool], share: float | None) -> set[int]:
+    """Choose groups for one source's share. If none is small enough, take the smallest."""
+
     def size(key: int) -> int:
         return max(each.sizes.get(key, 0) for each in pools)
 
@@ -97,9 +113,10 @@ def _choose_for(pool: Pool, pools: Sequence[Pool], share: float | None) -> set[i
     held: set[int] = set()
     too_large: list[int] = []
     taken = 0
-    for *prompts, content in sorted(pool.candidates, key=lambda candidate: candidate[-1]):
-        if held.intersection([*prompts, content]):
+    for candidate in sorted(pool.candidates, key=_content_key):
+        if held.intersection(candidate):
             continue
+        *prompts, content = candidate
         # Rows that all have one prompt can only be told apart by their replies.
         keys = [key for key in prompts if not is_whole_source(key)] or [content]
         fitting = next((key for key in keys if size(key) <= wanted), None)
@@ -116,12 +133,17 @@ def _choose_for(pool: Pool, pools: Sequence[Pool], share: float | None) -> set[i
 
 
 def held_out(sources: Sequence[Groups], share: float | None) -> list[np.ndarray]:
-    """Mark the validation examples of each source."""
-    candidates = [source.candidates(share) for source in sources]
-    keys = {key for each in candidates for candidate in each for key in candidate}
+    """Return, for each source, a boolean for each example that says whether it is held out.
+
+    `share` is the job's `data.holdout`. None means 5%, and at most 200 examples of a source.
+    """
+    candidates_by_source = [source.candidates(share) for source in sources]
+    keys: set[int] = set()
+    for candidates in candidates_by_source:
+        keys.update(*candidates)
     pools = [
-        Pool(len(source.content), each, source.sizes(keys))
-        for source, each in zip(sources, candidates, strict=True)
+        Pool(len(source.content), candidates, source.sizes(keys))
+        for source, candidates in zip(sources, candidates_by_source, strict=True)
     ]
     held = choose_groups(pools, share)
     return [source.are_in(held) for source in sources]

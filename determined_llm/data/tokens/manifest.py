@@ -1,35 +1,102 @@
-"""`prepared.json`, which says what a prepared folder holds: shards, or one file for a split."""
+"""Reads and writes `prepared.json`, the manifest that says what a prepared folder holds.
 
-from pathlib import Path
+    {"format_version": 3, "recipe": {...}, "splits": {"train": [ENTRY, ...], "validation": [...]}}
+
+`recipe` holds the settings that made the tokens, and each ENTRY is a `SourceEntry`.
+"""
+
+from pathlib import PurePosixPath
 from typing import Any
 
-from determined_llm.data.tokens import cache_entries
+from determined_llm.data.tokens.accounts import Account, add_up
+from determined_llm.data.tokens.digests import digest_of
+from determined_llm.data.tokens.shards import WrittenShard, as_listed
+from determined_llm.data.tokens.store import describe_sizes
 from determined_llm.records.listing import refuse_damaged
 from determined_llm.records.run_folder import check_format
-from determined_llm.storage import checksums, files, paths
-from determined_llm.storage.paths import AnyPath
-from determined_llm.utils.errors import Damage
+from determined_llm.storage import checksums, files
+from determined_llm.storage.paths import StoredPath
+from determined_llm.utils.errors import Damage, UserError
 
 MANIFEST_FILE = "prepared.json"
 PREPARED_FORMAT = 3
 """Format 1 had no shards, and formats 1 and 2 had no keys of prompts."""
 
+SourceEntry = dict[str, Any]
+"""One source in one split: its `name`, `weight`, `examples`, `account`, `sizes` and `shards`.
 
-def read_manifest(folder: AnyPath) -> dict[str, Any]:
-    paths.refuse_unfinished(folder)
+Earlier releases wrote entries without the last two, and kept a whole split in one file.
+"""
+
+
+def describe_source(shards: list[WrittenShard], account: Account) -> SourceEntry:
+    """Return a source's entry, to which the caller adds `name` and `weight`."""
+    lengths = add_up(dict(shard["lengths"]) for shard in shards)
+    sizes = describe_sizes(lengths, sum(shard["labelled"] for shard in shards))
+    listed = [as_listed(shard) for shard in shards if shard["examples"]]
+    return {"examples": sizes["examples"], "account": account, "sizes": sizes, "shards": listed}
+
+
+def write_manifest(
+    folder: StoredPath,
+    recipe: dict[str, Any],
+    splits: dict[str, list[SourceEntry]],
+    job: str | None = None,
+) -> dict[str, str]:
+    """Describe the shards that lie in `folder`, for us and for `datasets.load_from_disk`.
+
+    `job` is a digest by which a later start can tell that its work is done. Return the checksums of
+    the shards and of the files written here, by their paths inside the folder.
+    """
+    splits = {split: entries for split, entries in splits.items() if entries}
+    contents: dict[str, object] = {"dataset_dict.json": {"splits": list(splits)}}
+    listed: dict[str, str] = {}
+    for split, entries in splits.items():
+        of_split = {}
+        for entry in entries:
+            of_split.update({shard.file: shard.checksum for shard in entry["shards"]})
+        contents[f"{split}/dataset_info.json"] = {}
+        contents[f"{split}/state.json"] = _dataset_state(of_split)
+        listed |= of_split
+    missing = listed.keys() - folder.files().keys()
+    if missing:
+        raise UserError(
+            f"{folder} lacks {min(missing)}. Put the output where all nodes see it, and run again."
+        )
+    manifest = {"format_version": PREPARED_FORMAT, "recipe": recipe, "job": job, "splits": splits}
+    contents[MANIFEST_FILE] = checksums.seal(manifest)
+    for name, content in contents.items():
+        with (folder / name).writing() as path:
+            files.write_json(path, content)
+            listed[name] = checksums.hash_file(path)
+    return listed
+
+
+def _dataset_state(shard_checksums: dict[str, str]) -> dict[str, object]:
+    """Return the `state.json` that `save_to_disk` would write. Calling it would copy all tokens."""
+    return {
+        "_data_files": [{"filename": PurePosixPath(file).name} for file in shard_checksums],
+        "_fingerprint": digest_of(shard_checksums)[:16],
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+
+
+def read_manifest(folder: StoredPath) -> dict[str, Any]:
+    """Return a prepared folder's manifest. Refuse one that is unfinished, damaged or too new."""
+    folder.refuse_unfinished()
     path = folder / MANIFEST_FILE
     stored = files.read_json(path)
-    if isinstance(stored, dict) and "checksum" not in stored and isinstance(folder, Path):
-        refuse_damaged(folder)  # It has no shards, which are checked when they are needed.
-    if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
-        check_format(stored["format_version"], folder, PREPARED_FORMAT)
-    if (manifest := checksums.unseal(stored)) is None:
+    if isinstance(stored, dict):
+        # An earlier release's folder without shards has its checksums only in its listing of files.
+        if "checksum" not in stored and folder.on_disk:
+            refuse_damaged(folder.on_disk)
+        if isinstance(stored.get("format_version"), int):
+            check_format(stored["format_version"], folder, PREPARED_FORMAT)
+    manifest = checksums.unseal(stored)
+    if manifest is None:
         raise Damage(f"{path} is damaged: it does not match its checksum. Prepare the data again.")
     return manifest
-
-
-def local_copy(folder: AnyPath, cache: Path) -> Path:
-    """Return a folder without shards on a disk."""
-    if isinstance(folder, Path):
-        return folder
-    return cache_entries.downloaded(folder, folder.files(), cache)

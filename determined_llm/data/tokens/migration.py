@@ -1,7 +1,8 @@
 """Carries a run that an earlier release paused over to today's rules for rows.
 
-Its checkpoint knows its data only by a fingerprint of the tokens, and today's rules may make other
-tokens of the same files. So here we make sure that it is the rules that changed, and not the files.
+The *rules* say which tokens, labels and split a row gets, and `EncodingConfig.version` numbers
+them. A checkpoint knows its data only by a fingerprint of the tokens, and today's rules may make
+other tokens of the same files. So here we make sure that the rules changed, and not the files.
 """
 
 import dataclasses
@@ -13,23 +14,23 @@ from typing import Any
 from determined_llm.config.data_settings import Data, Source
 from determined_llm.config.resume import refuse_resume
 from determined_llm.data.reading.sources import OpenSource, is_on_hub, without_unused_encoding
-from determined_llm.data.tokens.cache import Cache
+from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import digest_of
-from determined_llm.data.tokens.prepared import NamedPart, PreparedData, is_prepared, open_in_job
-from determined_llm.data.tokens.store import Part
+from determined_llm.data.tokens.prepared import NamedPart, PreparedData
+from determined_llm.data.tokens.uses import SourceUse, is_prepared
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import CheckpointRecord
-from determined_llm.storage import paths as objects
-from determined_llm.storage.paths import AnyPath
+from determined_llm.storage.paths import StoredPath, path_of
 from determined_llm.utils.errors import UserError
 
 RULES = "labelling"
+"""The key under which a checkpoint's settings hold the version of the rules."""
 FINGERPRINTS = {
     "train": "training data (fingerprint)",
     "validation": "validation data (fingerprint)",
 }
-"""With `RULES`, the names under which a checkpoint's settings describe its data."""
-_WHAT = {"train": "the training data", "validation": "the validation data"}
+"""The keys under which a checkpoint's settings hold each split's fingerprint."""
+_SPLIT_IN_WORDS = {"train": "the training data", "validation": "the validation data"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Migration:
     validation_rows_differ: bool
 
     def describe(self) -> str:
+        """Return the sentences that tell the user of the change, in the log and in the report."""
         text = f"An earlier release began this run. From step {self.step} it goes on with today's"
         if self.training_rows_differ:
             text += " rows, which are read, labelled or split differently."
@@ -52,24 +54,33 @@ class Migration:
 
 
 def as_it_can_be_read(data: Data) -> Data:
-    """Return a resumed run's `data` without what had no effect then and is refused now."""
-    sources = {"train": data.train, "validation": data.validation}
-    changes = {
-        split: {name: without_unused_encoding(source, split) for name, source in named.items()}
-        for split, named in sources.items()
-        if named
-    }
+    """Return a resumed run's `data` without any `encoding` that has no effect on its source.
+
+    The first release ignored such an `encoding`, and it is refused now.
+    """
+    changes = {}
+    for split, sources in (("train", data.train), ("validation", data.validation)):
+        if sources:
+            changes[split] = {
+                name: without_unused_encoding(source, split) for name, source in sources.items()
+            }
     return data.model_copy(update=changes)
 
 
 def rules_of(record: CheckpointRecord) -> int:
+    """Return the version of the rules by which a checkpoint's run has read its rows."""
     return int(record.settings.get(RULES, 1))
 
 
 def migrate(
-    checkpoint: Path, settings: Data, today: PreparedData, cache: Cache, code: Iterable[Path]
+    checkpoint: Path, settings: Data, today: PreparedData, cache: TokenCache, code: Iterable[Path]
 ) -> Migration:
-    """Raises unless the run's files are unchanged. `code` is the user's, which it never listed."""
+    """Return how a paused run's rows change under today's rules. No file is written.
+
+    Raise `UserError` if the run's data files have changed since the `checkpoint`, or the user's
+    files in `code` have, of which earlier releases kept no digest. `today` is the job's data as it
+    has been prepared now.
+    """
     record = CheckpointRecord.read(checkpoint)
     assert record is not None
     fingerprints = {"train": today.fingerprint(), "validation": today.validation_fingerprint()}
@@ -93,32 +104,39 @@ def migrate(
 
 
 def _is_split_by_content(data: PreparedData) -> bool:
-    """Whether the held-out rows have the smallest content keys, as they always had before."""
+    """Return whether the held-out rows have the smallest content keys, as by earlier rules."""
     for held in data.validation:
         for kept in (source for source in data.train if source.account is held.account):
             largest = max(origin.content for origin in held.part.origins())
-            parts = [kept.part] if isinstance(kept.part, Part) else kept.part.parts()
             # Blocks of text are split as they were, so a large corpus is not read.
             if data.recipe["chat_template"] and any(
-                (part.groups().content < largest).any() for part in parts
+                (part.groups().content < largest).any() for part in kept.part.parts()
             ):
                 return False
     return True
 
 
 class _EarlierRun:
+    """What a checkpoint of an earlier release can still tell of the files that it was made from."""
+
     def __init__(
-        self, checkpoint: Path, record: CheckpointRecord, settings: Data, cache: Cache
+        self, checkpoint: Path, record: CheckpointRecord, settings: Data, cache: TokenCache
     ) -> None:
-        self._checkpoint, self._record = checkpoint, record
-        self._settings, self._cache = settings, cache
+        self._checkpoint = checkpoint
+        self._record = record
+        self._settings = settings
+        self._cache = cache
         self._summary = read_job_file(checkpoint).get("data", {})
 
     def refuse_changed(self, split: str, parts: list[NamedPart]) -> None:
-        """The tokens prove the files unchanged, today's or those in the cache. Else dates must."""
+        """Raise if a split's files have changed. `parts` are its examples by today's rules.
+
+        The files are proved unchanged if today's tokens, or the earlier tokens in the cache, give
+        the recorded fingerprint. Failing that, the numbers of rows and the files' dates decide.
+        """
         sources: dict[str, Source] = getattr(self._settings, split)
         opened = {
-            name: open_in_job(self._settings, split, name)
+            name: SourceUse(split, name, source).open(self._settings)
             for name, source in sources.items()
             if not (is_prepared(source) or is_on_hub(source.path))
         }
@@ -129,13 +147,12 @@ class _EarlierRun:
         if _fingerprint(split, parts, digests, described) == recorded:
             return
         changes = list(self._changed_counts(parts, described, opened))
-        is_proved = all(cached.values()) and not any(is_on_hub(s.path) for s in sources.values())
-        if is_proved:
+        uses_hub = any(is_on_hub(source.path) for source in sources.values())
+        if all(cached.values()) and not uses_hub:  # Even the earlier rules give other tokens.
             changes.append(f"{FINGERPRINTS[split]} differs")
         refuse_resume(changes, str(self._checkpoint))
         for each in opened.values():
-            folders = [] if len(each.found) == 1 else {_folder_of(path) for path in each.found}
-            self.refuse_newer([*each.found, *filter(None, folders)], f"{_WHAT[split]} ")
+            self.refuse_newer([*each.found, *_folders_of(each)], f"{_SPLIT_IN_WORDS[split]} ")
 
     def _cached_digest(self, opened: OpenSource) -> str | None:
         return self._cache.earlier_digest(opened.with_all_files(), rules_of(self._record))
@@ -143,21 +160,23 @@ class _EarlierRun:
     def _changed_counts(
         self, parts: list[NamedPart], described: list[dict[str, Any]], opened: dict[str, OpenSource]
     ) -> Iterator[str]:
-        """Since the second release, the same files have given the same number of rows."""
-        if rules_of(self._record) < 2:
+        """Name each source that has another number of rows than the run had."""
+        if rules_of(self._record) < 2:  # Only since then have the same files given the same number.
             return
         for part, entry in zip(parts, described, strict=False):
             source = opened.get(part.name)
-            if source and source.paths != source.found:
+            if source and source.paths != source.found:  # The run read the other splits' files too.
                 continue
-            then, now = entry.get("counts", {}).get("rows"), part.account["counts"].get("rows")
+            then = entry.get("counts", {}).get("rows")
+            now = part.account["counts"].get("rows")
             if then and then != now:
                 yield f"the data in {part.path} had {then:,} rows, and has {now or 0:,}"
 
-    def refuse_newer(self, paths: Iterable[AnyPath], what: str = "") -> None:
+    def refuse_newer(self, paths: Iterable[Path | StoredPath], what: str = "") -> None:
+        """Raise if any path was modified after the checkpoint. `what` goes before its name."""
         saved = min(path.stat().st_mtime for path in self._checkpoint.iterdir())
         for path in paths:
-            if objects.modified_at(path) > saved:
+            if path_of(path).modified_at() > saved:
                 before = datetime.datetime.fromtimestamp(saved - 60).astimezone()
                 raise UserError(
                     f"Cannot resume from checkpoint {self._checkpoint}, because {what}{path} has "
@@ -167,15 +186,17 @@ class _EarlierRun:
                 )
 
 
-def _folder_of(path: AnyPath) -> Path | None:
-    """A folder's own date shows that a file was removed from it."""
-    return path.parent if isinstance(path, Path) and path.parent != Path() else None
+def _folders_of(opened: OpenSource) -> set[Path]:
+    """Return the folders of a source of several files. Their dates show if a file was removed."""
+    if len(opened.found) == 1:
+        return set()
+    return {path.on_disk.parent for path in opened.found if path.on_disk} - {Path()}
 
 
 def _fingerprint(
     split: str, parts: list[NamedPart], digests: list[str], described: list[dict[str, Any]]
 ) -> str:
-    """As `PreparedData` computes it, with the numbers of examples that the run had."""
+    """Compute a fingerprint as `PreparedData` does, with the run's numbers of examples."""
     sources = zip(parts, digests, (entry["examples"] for entry in described), strict=False)
     if split == "train":
         return digest_of([(digest, size, part.weight) for part, digest, size in sources])

@@ -1,16 +1,26 @@
-"""Which examples each epoch holds, and in what order. It depends on the seed and epoch alone."""
+"""Which examples each epoch holds, and in what order. That depends on the seed and epoch alone.
 
+Usually `epoch_order` shuffles all examples at once. If a source `is_large`, `WindowedOrder` is used
+instead, which needs no index of the corpus.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 WINDOW_SHARDS = 16
-"""Of a source, so many are open and shuffled together."""
+"""How many shards of one source are open, and shuffled together, at most."""
 
 
 def epoch_counts(sizes: Sequence[int], weights: Sequence[float | None]) -> list[int]:
-    """How many examples of each source an epoch holds. It is as long as the sources together."""
+    """Return how many examples of each source an epoch holds, given the sources' sizes.
+
+    Without weights that is each source once. With weights, the epoch is as long as the sources of
+    nonzero weight together, and is divided in proportion to the weights.
+    """
     if None in weights:
         return list(sizes)
     shares = np.array(weights, float)
@@ -22,14 +32,16 @@ def epoch_counts(sizes: Sequence[int], weights: Sequence[float | None]) -> list[
 def epoch_order(
     sizes: Sequence[int], counts: Sequence[int], epoch: int, seed: int, shuffle: bool
 ) -> np.ndarray:
-    """Indices into the sources laid end to end."""
+    """Return an epoch's examples in order, as indices into the sources laid end to end.
+
+    `sizes` are the sources' numbers of examples, and `counts` come from `epoch_counts`.
+    """
     offsets = np.cumsum([0, *sizes])
-    order = np.concatenate(
-        [
-            offsets[source] + _draw(size, count, epoch, [seed, source], shuffle)
-            for source, (size, count) in enumerate(zip(sizes, counts, strict=True))
-        ]
-    )
+    drawn = [
+        offsets[source] + _draw(size, count, epoch, [seed, source], shuffle)
+        for source, (size, count) in enumerate(zip(sizes, counts, strict=True))
+    ]
+    order = np.concatenate(drawn)
     if not shuffle:
         return order
     # The Trainer's own shuffle, so that one source is seen in the order that a plain script sees.
@@ -38,80 +50,113 @@ def epoch_order(
 
 
 def _draw(size: int, count: int, epoch: int, seed: list[int], shuffle: bool) -> np.ndarray:
-    """A source goes on where the last epoch left it, and repeats only once all of it was seen."""
+    """Return the `count` examples that one source of `size` examples gives to an epoch.
+
+    The source goes on where the last epoch left it, and repeats only once all of it was seen.
+    """
     if count in (0, size):
         return np.arange(count)
-    start = epoch * count
+    first_pass, start = divmod(epoch * count, size)
+    last_pass = ((epoch + 1) * count - 1) // size
     passes = [
-        np.random.default_rng([*seed, number]).permutation(size) if shuffle else np.arange(size)
-        for number in range(start // size, (start + count - 1) // size + 1)
+        _permutation(size, [*seed, number], shuffle) for number in range(first_pass, last_pass + 1)
     ]
-    return np.concatenate(passes)[start % size : start % size + count]
+    return np.concatenate(passes)[start : start + count]
+
+
+def _permutation(size: int, seed: list[int], shuffle: bool) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(size) if shuffle else np.arange(size)
 
 
 def is_large(shard_sizes: Iterable[Sequence[int]]) -> bool:
-    """Whether some source is too large to shuffle whole."""
+    """Return whether any source has too many shards to shuffle whole, given their shards' sizes."""
     return any(len(sizes) > WINDOW_SHARDS for sizes in shard_sizes)
 
 
+class DrawnExample(NamedTuple):
+    """The example at one place of an epoch."""
+
+    source: int
+    row: int
+    """The example's index in its source."""
+    coming_shard: int
+    """A shard of that source that is needed later, and may be fetched now."""
+
+
 class WindowedOrder:
-    """For sources too large to shuffle whole. Any place in any epoch is found as quickly.
+    """The order of examples for sources that are too large to shuffle whole.
 
     The sources take turns evenly. Each pass over a source shuffles its shards, takes them a
-    window at a time, and shuffles the examples within the window.
+    *window* of up to 16 at a time, and shuffles the examples within the window. So a late place in
+    a late epoch is found as quickly as the first. Without `shuffle`, the stored order is kept.
+
+    `shard_sizes` holds each source's numbers of examples by shard, and `counts` how many examples
+    each source gives to an epoch.
     """
 
     def __init__(
         self, shard_sizes: Sequence[Sequence[int]], counts: Sequence[int], seed: int, shuffle: bool
     ) -> None:
         self._sources = [
-            _Source(sizes, [seed, source], shuffle) for source, sizes in enumerate(shard_sizes)
+            _SourceOrder(sizes, [seed, source], shuffle) for source, sizes in enumerate(shard_sizes)
         ]
-        self._counts, self._shuffle = counts, shuffle
+        self._counts = counts
+        self._shuffle = shuffle
 
-    def find(self, epoch: int, place: int) -> tuple[int, int, int]:
-        """The source, the example's index in it, and a shard of it that is needed later."""
-        left = sum(self._counts)
+    def find(self, epoch: int, place: int) -> DrawnExample:
+        """Return the example at `place`, counted from 0, in an epoch."""
+        # Each source in turn takes its places out of those that the earlier sources have left.
+        places_left = sum(self._counts)
         for source, count in enumerate(self._counts):
-            # How many of the places before this one, and up to it, are this source's.
-            before, through = min(place, count), min(place + 1, count)
+            # These count the source's places before `place`, and up to and including it.
             if self._shuffle:
-                before, through = place * count // left, (place + 1) * count // left
+                before = place * count // places_left
+                through = (place + 1) * count // places_left
+            else:
+                before = min(place, count)
+                through = min(place + 1, count)
             if through > before:
-                return source, *self._sources[source].find(epoch * count + before)
-            place, left = place - before, left - count
+                row, coming_shard = self._sources[source].find(epoch * count + before)
+                return DrawnExample(source, row, coming_shard)
+            place -= before
+            places_left -= count
         raise IndexError(place)
 
 
-class _Source:
-    def __init__(self, sizes: Sequence[int], seed: list[int], shuffle: bool) -> None:
-        self._sizes, self._seed, self._shuffle = np.array(sizes, np.int64), seed, shuffle
-        self._starts = np.cumsum([0, *sizes])
-        # Windows of even size, so that the last is not one shard alone.
-        windows = -(-len(sizes) // WINDOW_SHARDS)
-        self._edges = np.arange(windows + 1) * len(sizes) // windows
-        self._held: range = range(0)
+class _SourceOrder:
+    """The endless order of one source's examples, pass after pass. It holds one window's order."""
 
-    def find(self, drawn: int) -> tuple[int, int]:
-        if drawn not in self._held:
-            self._enter_window(drawn)
-        place = drawn - self._held.start
-        coming = self._coming[place * len(self._coming) // len(self._held)]
-        return int(self._indices[place]), int(coming)
+    def __init__(self, shard_sizes: Sequence[int], seed: list[int], shuffle: bool) -> None:
+        self._shard_sizes = np.array(shard_sizes, np.int64)
+        self._seed = seed
+        self._shuffle = shuffle
+        self._shard_starts = np.cumsum([0, *shard_sizes])
+        # Windows are of even size, so that the last is not one shard alone.
+        windows = math.ceil(len(shard_sizes) / WINDOW_SHARDS)
+        self._window_edges = np.arange(windows + 1) * len(shard_sizes) // windows
+        self._draws = range(0)  # The draws that the current window serves.
 
-    def _enter_window(self, drawn: int) -> None:
-        number, place = divmod(drawn, int(self._starts[-1]))
-        shards = self._permuted(len(self._sizes), number, 0)
-        starts = np.cumsum([0, *self._sizes[shards]])[self._edges]
-        window = int(np.searchsorted(starts, place, side="right")) - 1
-        own, *later = np.split(shards, self._edges[window:][:3])[1:]
-        indices = np.concatenate([np.arange(*self._starts[s : s + 2]) for s in own])
-        self._indices = indices[self._permuted(len(indices), number, 1 + window)]
-        self._coming = later[0] if len(later[0]) else own[:1]
-        first = drawn - place + int(starts[window])
-        self._held = range(first, first + len(indices))
+    def find(self, draw: int) -> tuple[int, int]:
+        """Return the example that is drawn after `draw` others, and a shard of the next window."""
+        if draw not in self._draws:
+            self._enter_window(draw)
+        place = draw - self._draws.start
+        # The next window's shards are named one by one, as this window is used up.
+        coming = self._coming_shards[place * len(self._coming_shards) // len(self._draws)]
+        return int(self._rows[place]), int(coming)
 
-    def _permuted(self, size: int, *entropy: int) -> np.ndarray:
-        if not self._shuffle:
-            return np.arange(size)
-        return np.random.default_rng([*self._seed, *entropy]).permutation(size)
+    def _enter_window(self, draw: int) -> None:
+        pass_number, place = divmod(draw, int(self._shard_starts[-1]))
+        shards = _permutation(len(self._shard_sizes), [*self._seed, pass_number, 0], self._shuffle)
+        window_starts = np.cumsum([0, *self._shard_sizes[shards]])[self._window_edges]
+        window = int(np.searchsorted(window_starts, place, side="right")) - 1
+        windows = np.split(shards, self._window_edges[1:-1])
+        starts = self._shard_starts
+        rows = np.concatenate([np.arange(starts[n], starts[n + 1]) for n in windows[window]])
+        seed = [*self._seed, pass_number, 1 + window]
+        self._rows = rows[_permutation(len(rows), seed, self._shuffle)]
+        is_last = window == len(windows) - 1
+        # After the last window there is nothing to fetch, so a shard that is open is named.
+        self._coming_shards = windows[window][:1] if is_last else windows[window + 1]
+        first_draw = draw - place + int(window_starts[window])
+        self._draws = range(first_draw, first_draw + len(rows))

@@ -10,7 +10,7 @@ import numpy as np
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.reading.sources import OpenSource
-from determined_llm.data.tokens.origins import Origin, Question, prompt_keys
+from determined_llm.data.tokens.origins import Origin, PromptKeys, prompt_keys
 from determined_llm.rendering.records import Text
 from determined_llm.utils.errors import UserError
 
@@ -19,7 +19,7 @@ _NAMED_ROWS = 10
 
 @dataclasses.dataclass(frozen=True)
 class TrainedPrompts:
-    """The prompts that a model has learned from."""
+    """The prompts that a model has learned from, as hashes. `|` and `-` work as on sets."""
 
     keys: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.uint64))
     unlisted: frozenset[str] = frozenset()
@@ -35,14 +35,17 @@ class TrainedPrompts:
         return bool(len(self.keys) or self.unlisted)
 
     def include(self, keys: Iterable[int]) -> np.ndarray:
+        """Return a boolean for each key, which says whether its prompt was trained on."""
         return np.isin(np.fromiter(keys, np.uint64), self.keys)
 
 
-def find_trained(questions: list[Question], trained: TrainedPrompts) -> list[str]:
-    """Return the places of the rows that were trained on.
+def find_trained(questions: list[PromptKeys], trained: TrainedPrompts) -> list[str]:
+    """Return the places in their files of the rows that were trained on, each place once.
 
-    The user's words decide, so another system prompt hides no row. But where several rows share
-    those words, as in "Summarize this.", the rest of each prompt is what it asks.
+    A prompt's `loose` key covers only the user's words, and its `exact` key all its turns. The
+    loose key decides, so another system prompt hides no row. But where several rows share those
+    words, as in "Summarize this.", the rest of each prompt is what it asks, and only the exact key
+    counts.
     """
     variants = collections.defaultdict(set)
     for question in questions:
@@ -55,6 +58,7 @@ def find_trained(questions: list[Question], trained: TrainedPrompts) -> list[str
 
 
 def name_rows(places: list[str]) -> str:
+    """Return the first ten places for a message, and how many more there are."""
     more = f" and {len(places) - _NAMED_ROWS:,} more" if len(places) > _NAMED_ROWS else ""
     return "; ".join(places[:_NAMED_ROWS]) + more
 
@@ -62,7 +66,12 @@ def name_rows(places: list[str]) -> str:
 def read_origins(
     opened: OpenSource, layouts: Layouts, lines_are_prompts: bool = False
 ) -> Iterator[tuple[Origin, ReadRow | None]]:
-    """Yields one origin for each row or piece of text, without tokenizing anything."""
+    """Yield the prompt keys and place of each row or piece of text, without tokenizing anything.
+
+    Each comes with the row as `layouts` reads it, or with None for a piece of text. A row that
+    cannot be used gives an origin without keys, and None. With `lines_are_prompts`, each line of a
+    text file is a row, as in inference.
+    """
 
     def is_header(names: Iterable[str]) -> bool:
         return "custom_id" in names or layouts.is_header(tuple(names))
@@ -71,15 +80,18 @@ def read_origins(
     for item in filter(None, items):
         place = item.where.removeprefix(f"{opened.source.path}, ")
         if not isinstance(item, Row):
-            yield Origin(0, prompt_keys(Text(item.text)), (place,)), None
-        elif (read := _try_reading(item, layouts)) and read.record:
-            yield Origin(0, prompt_keys(read.record, read.bare_prompt), (place,)), read
+            yield Origin(content=0, prompts=prompt_keys(Text(item.text)), places=(place,)), None
+            continue
+        read = _try_reading(item, layouts)
+        if read and read.record:
+            keys = prompt_keys(read.record, read.bare_prompt)
+            yield Origin(content=0, prompts=keys, places=(place,)), read
         else:
-            yield Origin(0), None
+            yield Origin(content=0), None
 
 
 def _try_reading(row: Row, layouts: Layouts) -> ReadRow | None:
-    """The job's own reader tells of a row that cannot be used."""
+    """Return None for a row that cannot be used, since the job's own reader reports that."""
     if "custom_id" in row.fields and isinstance(row.fields.get("body"), dict):
         row = row._replace(fields=row.fields["body"])  # It is one of OpenAI's batch requests.
     try:

@@ -1,4 +1,8 @@
-"""A job's data, ready to train on: its sources tokenized, split and weighted."""
+"""A job's data, ready to train on: its sources tokenized, split and weighted.
+
+data = prepare(job.dataset, recipe)
+first_example = data.train[0].part[0]
+"""
 
 import dataclasses
 from pathlib import Path, PurePath
@@ -7,54 +11,54 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from determined_llm.config.data_settings import Data, Source
-from determined_llm.data.reading.sources import OpenSource, is_on_hub, open_source
-from determined_llm.data.tokens import sharding
-from determined_llm.data.tokens.cache import Cache
-from determined_llm.data.tokens.digests import cache_folder, digest_of
+from determined_llm.data.tokens import cache_entries, uses
+from determined_llm.data.tokens.accounts import Account, refuse_lost_data
+from determined_llm.data.tokens.accounts import why_empty as why_empty  # MOVED
+from determined_llm.data.tokens.cache import TokenCache
+from determined_llm.data.tokens.digests import digest_of
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.holdout import held_out
-from determined_llm.data.tokens.losses import describe_needed_length, refuse_losses
 from determined_llm.data.tokens.manifest import (
-    MANIFEST_FILE,
-    PREPARED_FORMAT,
-    local_copy,
+    SourceEntry,
+    describe_source,
     read_manifest,
+    write_manifest,
 )
 from determined_llm.data.tokens.order import is_large
 from determined_llm.data.tokens.overlap import TrainedPrompts
-from determined_llm.data.tokens.preparing import Entry
-from determined_llm.data.tokens.shards import Shard, ShardedPart
+from determined_llm.data.tokens.shard_writer import cut_into_stretches, is_many_shards
+from determined_llm.data.tokens.shards import Shard, ShardedPart, write_shard
 from determined_llm.data.tokens.short_replies import ShortReplies
-from determined_llm.data.tokens.store import DATA_FILE, Part, Store, write_examples
-from determined_llm.storage import buckets, files, paths
-from determined_llm.storage.paths import AnyPath
+from determined_llm.data.tokens.store import ExampleStore, Part
+from determined_llm.data.tokens.uses import DATA_KEY, SourceUse
+from determined_llm.data.tokens.uses import is_prepared as is_prepared  # MOVED
+from determined_llm.records.listing import refuse_damaged
+from determined_llm.storage.paths import StoredPath, path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-_PATH = "hyperparameters.data"
-
-DROP_REASONS = {
-    "overlong": "longer than data.max_length",
-    "no_labels": "no reply to learn from",
-    "no_prompt": "no prompt",
-    "bad_example": "marked `label: false`",
-    "cut": "marked `finish_reason: length`, so the reply is not whole",
-    "no_pair": "not two different replies to one prompt",
-    "empty": "empty",
-}
+_UNSHARDED_FILE = "data-00000-of-00001.arrow"
+"""The one file in which earlier releases kept all the sources of a split."""
 
 
 @dataclasses.dataclass
 class NamedPart:
+    """The examples that one source gives to one split."""
+
     name: str
-    """Empty for an only source."""
+    """The source's name in the job, which is empty for an only source."""
     path: str
     part: Part | ShardedPart
-    account: dict[str, Any]
+    account: Account
+    """What became of the source's rows. Rows that are held out share this very object."""
     weight: float | None = None
+    """The source's share of each epoch, if the job gives weights."""
 
     def trained_prompts(self) -> TrainedPrompts:
-        """Those of a large corpus are not listed, since that would read all of it at each start."""
+        """Return the prompts that training on these examples teaches.
+
+        A large corpus is only named, since listing its prompts would read all of it at each start.
+        """
         keys = None if is_large([self.part.shard_sizes]) else self.part.prompt_keys()
         if keys is None:
             return TrainedPrompts(unlisted=frozenset([PurePath(self.path).name]))
@@ -63,57 +67,64 @@ class NamedPart:
 
 @dataclasses.dataclass
 class PreparedData:
+    """A job's training and validation examples, with one `NamedPart` for each source."""
+
     train: list[NamedPart]
     validation: list[NamedPart]
     recipe: dict[str, Any]
+    """The settings that made the tokens, as a manifest holds them."""
     learned_before: TrainedPrompts = dataclasses.field(default_factory=TrainedPrompts)
     """What the model had been trained on before this job."""
 
     def trained_prompts(self) -> TrainedPrompts:
-        """Those of this job alone."""
+        """Return the prompts of this job's training rows, without `learned_before`."""
         return _prompts_of(self.train)
 
     def is_held_out(self, source: NamedPart) -> bool:
-        """Whether a validation set was taken out of a training source."""
+        """Return whether a validation set was taken out of a training source."""
         return any(source.account is each.account for each in self.train)
 
     def fingerprint(self) -> str:
-        """Equal fingerprints mean the same training examples, in the same order and mix."""
+        """Return a digest that is equal for the same training examples, order and mix."""
         return digest_of([(s.account["digest"], len(s.part), s.weight) for s in self.train])
 
     def validation_fingerprint(self) -> str:
-        """Equal fingerprints mean that validation scores can be compared."""
+        """Return a digest that is equal where validation scores can be compared."""
         return digest_of([(s.name, s.account["digest"], len(s.part)) for s in self.validation])
 
     def uses_tools(self) -> bool:
+        """Return whether any training or validation row lists or calls tools."""
         return any(s.account["counts"].get("with_tools") for s in self.train + self.validation)
 
     def shared_system(self) -> str | None:
-        """The system turn of all training rows, if they have one and the same."""
-        systems = {text for s in self.train for text in s.account.get("systems") or [""]}
-        return systems.pop() or None if len(systems) == 1 else None
+        """Return the system prompt that all training rows have, or None if there is no such one."""
+        systems: set[str] = set()
+        for source in self.train:
+            systems.update(source.account.get("systems") or [""])  # "" stands for no system turn.
+        if len(systems) != 1:
+            return None
+        return systems.pop() or None
 
     def labels(self, is_classifier: bool) -> list[str] | None:
-        """The replies of the training rows, if they are labels that may be saved with a model."""
+        """Return the training rows' replies if they are a few labels, which a model may keep.
+
+        A reply that only one prompt got may be private. It counts as a label only if the job says
+        that it `is_classifier`.
+        """
         replies = ShortReplies.joined(_short_replies(source.account) for source in self.train)
         return replies.labels(sum(len(source.part) for source in self.train), is_classifier)
 
     def save(self, folder: Path) -> None:
-        """Write a `DatasetDict` that can also be named as `data.train`."""
-        splits = {"train": self.train, "validation": self.validation}
-        splits = {split: sources for split, sources in splits.items() if sources}
-        for split, sources in splits.items():
-            write_examples(folder / split, (each for s in sources for each in s.part.examples()))
-        files.write_json(folder / "dataset_dict.json", {"splits": list(splits)})
-        listing = {
-            split: [
-                {"name": s.name, "examples": len(s.part), "weight": s.weight, "account": s.account}
-                for s in sources
-            ]
-            for split, sources in splits.items()
-        }
-        manifest = {"format_version": PREPARED_FORMAT, "recipe": self.recipe, "splits": listing}
-        files.write_json(folder / MANIFEST_FILE, manifest)
+        """Fill an empty folder as a prepared folder, with one shard for each source and split."""
+        target = path_of(folder)
+        splits: dict[str, list[SourceEntry]] = {"train": [], "validation": []}
+        for split, sources in (("train", self.train), ("validation", self.validation)):
+            for number, source in enumerate(sources):
+                file = f"{split}/data-{number:05d}-of-{len(sources):05d}.arrow"
+                shard, _ = write_shard(target, file, source.part.examples())
+                entry = describe_source([shard], source.account)
+                splits[split].append({"name": source.name, "weight": source.weight} | entry)
+        write_manifest(target, self.recipe, splits)
 
 
 def _prompts_of(sources: list[NamedPart]) -> TrainedPrompts:
@@ -123,183 +134,133 @@ def _prompts_of(sources: list[NamedPart]) -> TrainedPrompts:
     return trained
 
 
-def _short_replies(account: dict[str, Any]) -> dict[str, list[int]] | None:
+def _short_replies(account: Account) -> dict[str, list[int]] | None:
     if "replies" not in account:
         return account.get("short_replies")
-    # Formats 1 and 2 do not say which of them recur. An empty one means that they are no labels.
+    # Formats 1 and 2 do not say which replies recur. An empty reply means that they are no labels.
     replies = account["replies"]
     return None if "" in replies else {reply: [] for reply in replies}
 
 
-def is_prepared(source: Source) -> bool:
-    if buckets.is_out_of_reach(source.path):
-        return False
-    return (paths.path_of(source.path) / MANIFEST_FILE).is_file()
-
-
 def prepared_recipe(data: Data) -> dict[str, Any]:
-    """How the first prepared folder among the sources was made, which sets a job's defaults."""
-    first = next(filter(is_prepared, data.train.values()), None)
-    return dict(read_manifest(paths.path_of(first.path))["recipe"]) if first else {}
+    """Return the settings of the first training source that is a prepared folder, or else `{}`.
+
+    They are the job's defaults, such as for `max_length`.
+    """
+    for source in data.train.values():
+        if uses.is_prepared(source):
+            return dict(read_manifest(path_of(source.path))["recipe"])
+    return {}
 
 
-def _key(split: str, name: str) -> str:
-    return f"{_PATH}.{split}" + (f".{name}" if name else "")
-
-
-class _Use(NamedTuple):
-    """A source, and what the job uses it for."""
-
-    split: str
-    name: str
-    source: Source
-    holds_out: bool
-
-    @property
-    def key(self) -> str:
-        return _key(self.split, self.name)
-
-
-def _uses(data: Data) -> list[_Use]:
-    """Training sources come first. One that has validation files of its own holds nothing out."""
-    training, validation = [], []
-    for name, source in data.train.items():
-        has_files = _has_validation_files(data, name)
-        holds_out = data.validation is None and data.holdout != 0 and not has_files
-        training.append(_Use("train", name, source, holds_out))
-        if has_files:
-            changes = {"split": "validation", "fraction": 1.0, "by": None, "weight": None}
-            validation.append(_Use("validation", name, source.model_copy(update=changes), False))
-    for name, source in (data.validation or {}).items():
-        validation.append(_Use("validation", name, source, False))
-    return training + validation
-
-
-def _has_validation_files(data: Data, name: str) -> bool:
-    source = data.train[name]
-    is_decided = data.validation is not None or data.holdout is not None
-    if is_decided or is_on_hub(source.path) or is_prepared(source):
-        return False
-    return open_in_job(data, "train", name).has_other_split("validation")
-
-
-def open_in_job(data: Data, split: str, name: str) -> OpenSource:
-    return _open(data, _Use(split, name, getattr(data, split)[name], False), streams=False)
-
-
-def _open(data: Data, use: _Use, streams: bool) -> OpenSource:
-    source = use.source
-    if source.columns is None:
-        source = source.model_copy(update={"columns": data.columns})
-    streams_for = cache_folder(data.cache) if streams else None
-    return open_source(source, use.key, use.split, streams_for)
-
-
-def _stretches(data: Data, use: _Use, opened: OpenSource) -> list[sharding.Stretch]:
-    return sharding.stretches(opened, use.key, use.split, data.shard_bytes, use.holds_out)
-
-
-def stretches_to_shard(data: Data) -> list[sharding.Stretch]:
-    """Those of all its sources, or none if they are small or some are prepared already."""
-    uses = _uses(data)
-    if any(is_prepared(use.source) for use in uses):
-        return []
-    opened = [(use, _open(data, use, streams=True)) for use in uses]
-    if not any(sharding.is_many_shards(each, data.shard_bytes) for _, each in opened):
-        return []
-    return [stretch for use, each in opened for stretch in _stretches(data, use, each)]
-
-
-def name_entries(data: Data, entries: dict[str, dict[str, Entry]]) -> dict[str, list[Entry]]:
-    """For the manifest, with the names and weights of their sources."""
-    splits: dict[str, list[Entry]] = {"train": [], "validation": []}
-    for use in _uses(data):
-        entry = entries[use.split][use.key]
-        _refuse_empty(use, entry)
-        refuse_losses(use.key, use.source, entry["account"], data)
-        for split in (split for split in splits if use.key in entries[split]):
-            weight = use.source.weight if split == "train" else None
-            splits[split].append({"name": use.name, "weight": weight} | entries[split][use.key])
-    return splits
-
-
-def _refuse_empty(use: _Use, entry: Entry) -> None:
-    if not entry["examples"]:
-        reason = why_empty(entry["account"])
-        raise UserError(f"{use.key}: {use.source.path} has no usable row. {reason}")
-
-
-class _Loaded(NamedTuple):
-    """What one source gives."""
+class _LoadedSource(NamedTuple):
+    """What one source gives. A prepared folder may give several parts."""
 
     parts: list[NamedPart]
     held: list[NamedPart] | None
-    """What was held out of them when they were written, or None if that is still to do."""
+    """What was held out of the parts when they were written, or None if that is still to do."""
 
 
-def prepare(
-    data: Data, recipe: EncodingConfig, in_shards: bool = True, is_resumed: bool = False
-) -> PreparedData:
-    """A run that `is_resumed` can no longer change its job, so what it began with is accepted."""
+def prepare(data: Data, recipe: EncodingConfig, is_resumed: bool = False) -> PreparedData:
+    """Return a job's examples, tokenizing any source that is neither prepared nor in the cache.
+
+    Every rank may call it, and they all get the same examples. A job that would lose data or ignore
+    `data.columns` is refused, unless it `is_resumed`, since it can then no longer be changed.
+    """
     if not is_resumed:
         _refuse_unused_columns(data)
-    cache = Cache(data, recipe)
-    prepared = PreparedData([], [], cache.recipe_description)
+    cache = TokenCache(data, recipe)
+    splits: dict[str, list[NamedPart]] = {"train": [], "validation": []}
     unsplit: list[NamedPart] = []
     held: list[NamedPart] = []
-    for use in _uses(data):
-        if is_prepared(use.source):
+    for use in uses.list_uses(data):
+        if uses.is_prepared(use.source):
             loaded = _from_folder(data, use, cache)
         else:
-            loaded = _from_rows(data, use, cache, in_shards)
+            loaded = _from_rows(data, use, cache)
             if not is_resumed:
-                refuse_losses(use.key, use.source, loaded.parts[0].account, data)
+                refuse_lost_data(use.key, use.source, loaded.parts[0].account, data)
         if len(data.train) > 1 and use.source.weight is None and loaded.parts[0].weight is not None:
             raise UserError(
                 f"{use.key}: {use.source.path} is a weighted mix. To mix it with other sources, "
                 "give each a `weight`."
             )
-        getattr(prepared, use.split).extend(loaded.parts)
-        if use.holds_out:
-            unsplit += loaded.parts if loaded.held is None else []
-            held += loaded.held or []
+        splits[use.split] += loaded.parts
+        if use.holds_out and loaded.held is None:
+            unsplit += loaded.parts
+        elif use.holds_out and loaded.held:
+            held += loaded.held
+    train = splits["train"]
+    validation = splits["validation"]
     held += _hold_out(unsplit, data.holdout)
-    if recipe.chat and len(unsplit) < len(prepared.train) and len(data.train) > 1:
-        held = _without_trained(held, prepared.train)
+    some_were_split_alone = len(unsplit) < len(train) and len(data.train) > 1
+    if recipe.renderer and some_were_split_alone:
+        held = _without_trained(held, train)
     if held:
-        order = [source.name for source in prepared.train]
-        prepared.validation = sorted(
-            [*prepared.validation, *held],
-            key=lambda source: order.index(source.name) if source.name in order else len(order),
+        validation = _in_order_of(train, validation + held)
+    return PreparedData(train, validation, cache.recipe_description)
+
+
+def _in_order_of(train: list[NamedPart], validation: list[NamedPart]) -> list[NamedPart]:
+    names = [source.name for source in train]
+
+    def place(source: NamedPart) -> int:
+        return names.index(source.name) if source.name in names else len(names)
+
+    return sorted(validation, key=place)
+
+
+def _from_rows(data: Data, use: SourceUse, cache: TokenCache) -> _LoadedSource:
+    opened = use.open(data, streams=True)
+    if is_many_shards(opened, data.shard_bytes):
+        entry = cache.tokenized(use.stretches(opened, data.shard_bytes), use.key)
+        folder = _PreparedFolder(entry, cache.root)
+        use.refuse_if_empty(folder.entries(use.split)[0])
+        parts = folder.parts(use.split, use.name, use.source)
+        return _LoadedSource(parts, held=folder.parts("validation", use.name, use.source))
+    # A small source is stored whole and without its use, so one entry serves every job. It is split
+    # in memory, together with the job's other small sources.
+    whole = cut_into_stretches(opened, "", "train", data.shard_bytes, holds_out=False)
+    folder = _PreparedFolder(cache.tokenized(whole, use.key), cache.root)
+    (stored,) = folder.entries("train")
+    use.refuse_if_empty(stored)
+    (part,) = folder.sharded_part(stored).parts()
+    named = NamedPart(use.name, use.source.path, part, stored["account"], use.source.weight)
+    return _LoadedSource([named], held=None)
+
+
+def _from_folder(data: Data, use: SourceUse, cache: TokenCache) -> _LoadedSource:
+    source = use.source
+    folder = _PreparedFolder(path_of(source.path), cache.root)
+    folder.check_whole_if_small()
+    ours = cache.recipe_description
+    changed = [name for name in ours | folder.recipe if folder.recipe.get(name) != ours.get(name)]
+    if changed:
+        raise UserError(
+            f"{use.key}: {source.path} was prepared with another {' and '.join(changed)}, or for "
+            "another task. Use the settings that it was prepared with, or prepare it again."
         )
-    return prepared
-
-
-def _from_rows(data: Data, use: _Use, cache: Cache, in_shards: bool) -> _Loaded:
-    name, source, opened = use.name, use.source, _open(data, use, in_shards)
-    if not (in_shards and sharding.is_many_shards(opened, data.shard_bytes)):
-        store, account = cache.tokenized(opened, use.key)
-        _refuse_empty(use, {"examples": len(store), "account": account})
-        return _Loaded([NamedPart(name, source.path, Part(store), account, source.weight)], None)
-    folder = cache.sharded(_stretches(data, use, opened))
-    manifest = read_manifest(folder)
-    _refuse_empty(use, manifest["splits"][use.split][0])
-    return _Loaded(
-        _parts(folder, manifest, use.split, name, source, cache.root),
-        _parts(folder, manifest, "validation", name, source, cache.root),
-    )
+    unused = source.model_fields_set - {"path", "weight"}
+    if unused:
+        raise UserError(f"{use.key}.{min(unused)}: {source.path} is prepared already. Remove it.")
+    parts = folder.parts(use.split, use.name, source)
+    if not parts:
+        raise UserError(f"{DATA_KEY}.validation: {source.path} has no validation split.")
+    if data.holdout is not None:
+        return _LoadedSource(parts, held=None)
+    return _LoadedSource(parts, held=folder.parts("validation", use.name, source))
 
 
 def _hold_out(sources: list[NamedPart], share: float | None) -> list[NamedPart]:
-    """Takes the validation rows out of these sources, and returns them."""
+    """Take the validation rows out of these sources, which are changed, and return those rows."""
     parts = []
     for source in sources:
-        if not isinstance(source.part, Part):
+        if len(source.part.shard_sizes) > 1:
             raise UserError(
-                f"{_PATH}.holdout: {source.path} was split when it was prepared. Remove it here, "
-                "and set it in the job that prepares."
+                f"{DATA_KEY}.holdout: {source.path} was split when it was prepared. Remove it "
+                "here, and set it in the job that prepares."
             )
-        parts.append(source.part)
+        parts.append(next(source.part.parts()))
     taken = []
     marks = held_out([part.groups() for part in parts], share)
     for source, part, is_held in zip(sources, parts, marks, strict=True):
@@ -310,7 +271,10 @@ def _hold_out(sources: list[NamedPart], share: float | None) -> list[NamedPart]:
 
 
 def _without_trained(held: list[NamedPart], train: list[NamedPart]) -> list[NamedPart]:
-    """A source that was split by itself may have held out a prompt that another one trains on."""
+    """Drop the held-out rows whose prompts another source trains on.
+
+    There may be such rows where a source was split by itself.
+    """
     kept = []
     for source in held:
         others = _prompts_of([each for each in train if each.account is not source.account])
@@ -322,8 +286,7 @@ def _without_trained(held: list[NamedPart], train: list[NamedPart]) -> list[Name
                 is_trained.sum(),
                 source.path,
             )
-            # What is held out of one source lies in one file.
-            whole = source.part if isinstance(source.part, Part) else next(source.part.parts())
+            whole = next(source.part.parts())  # What is held out of one source lies in one file.
             source = dataclasses.replace(source, part=whole.select(~is_trained))
         if len(source.part):
             kept.append(source)
@@ -331,74 +294,81 @@ def _without_trained(held: list[NamedPart], train: list[NamedPart]) -> list[Name
 
 
 def _refuse_unused_columns(data: Data) -> None:
+    if data.columns is None:
+        return
     sources = [*data.train.values(), *(data.validation or {}).values()]
-    folders = [source.path for source in sources if is_prepared(source)]
-    is_used = any(source.columns is None and not is_prepared(source) for source in sources)
-    if data.columns is not None and folders and not is_used:
-        raise UserError(f"{_PATH}.columns: {folders[0]} is prepared already. Remove it.")
+    folders = [source.path for source in sources if uses.is_prepared(source)]
+    is_used = any(source.columns is None and source.path not in folders for source in sources)
+    if folders and not is_used:
+        raise UserError(f"{DATA_KEY}.columns: {folders[0]} is prepared already. Remove it.")
 
 
-def _from_folder(data: Data, use: _Use, cache: Cache) -> _Loaded:
-    split, name, source, _ = use
-    key, recipe = use.key, cache.recipe_description
-    folder = paths.path_of(source.path)
-    manifest = read_manifest(folder)
-    stored = manifest["recipe"]
-    if changed := [item for item in recipe | stored if stored.get(item) != recipe.get(item)]:
-        raise UserError(
-            f"{key}: {source.path} was prepared with another {' and '.join(changed)}, or for "
-            "another task. Use the settings that it was prepared with, or prepare it again."
-        )
-    if unused := sorted(source.model_fields_set - {"path", "weight"}):
-        raise UserError(f"{key}.{unused[0]}: {source.path} is prepared already. Remove it.")
-    parts = _parts(folder, manifest, split, name, source, cache.root)
-    if not parts:
-        raise UserError(f"{_PATH}.validation: {source.path} has no validation split.")
-    if data.holdout is not None:
-        return _Loaded(parts, None)
-    return _Loaded(parts, _parts(folder, manifest, "validation", name, source, cache.root))
+def open_folder(folder: StoredPath, cache: Path) -> PreparedData:
+    """Return a prepared folder's examples as they are stored, without checking them against a job.
+
+    `cache` is the folder for copies of what lies in object storage.
+    """
+    opened = _PreparedFolder(folder, cache)
+    source = Source(path=str(folder))
+    train = opened.parts("train", "", source)
+    validation = opened.parts("validation", "", source)
+    return PreparedData(train, validation, opened.recipe)
 
 
-def open_folder(folder: AnyPath, cache: Path) -> PreparedData:
-    manifest, source = read_manifest(folder), Source(path=str(folder))
-    train, held = (_parts(folder, manifest, s, "", source, cache) for s in ("train", "validation"))
-    return PreparedData(train, held, manifest["recipe"])
+class _PreparedFolder:
+    """A prepared folder of any format, whose manifest has been read."""
 
+    def __init__(self, path: StoredPath, cache: Path) -> None:
+        self._path = path
+        self._cache = cache
+        manifest = read_manifest(path)
+        self._splits: dict[str, list[SourceEntry]] = manifest["splits"]
+        self.recipe: dict[str, Any] = manifest["recipe"]
 
-def _parts(
-    folder: AnyPath, manifest: dict[str, Any], split: str, name: str, source: Source, cache: Path
-) -> list[NamedPart]:
-    listing = manifest["splits"].get(split, [])
-    shares = [each["examples"] if each["weight"] is None else each["weight"] for each in listing]
-    # What was held out of a source shares its account, and the summary tells of that once.
-    trained = [each["account"] for each in manifest["splits"].get("train", [])]
-    parts, start, store = [], 0, None
-    for entry, share in zip(listing, shares, strict=True):
-        part: Part | ShardedPart
-        if "shards" in entry:
-            shards = [Shard(*shard) for shard in entry["shards"]]
-            part = ShardedPart(folder, shards, entry["sizes"], cache)
-        else:
-            store = store or Store(local_copy(folder, cache) / split / DATA_FILE)
-            part = Part(store, np.arange(start, start := start + entry["examples"]))
-        weight = entry["weight"]
-        if source.weight is not None and split == "train":
-            weight = source.weight * share / sum(shares)
-        account = next((each for each in trained if each == entry["account"]), entry["account"])
-        label = "_".join(filter(None, [name, entry["name"]]))
-        parts.append(NamedPart(label, source.path, part, account, weight))
-    return parts
+    def entries(self, split: str) -> list[SourceEntry]:
+        return self._splits.get(split, [])
 
+    def check_whole_if_small(self) -> None:
+        """Refuse damage at once where that is quick. Else it is found when a shard is opened."""
+        is_small = all(len(entry.get("shards", ())) == 1 for entry in self.entries("train"))
+        if is_small and self._path.on_disk:
+            refuse_damaged(self._path.on_disk)
 
-def why_empty(account: dict[str, Any]) -> str:
-    reasons = [
-        f"{account['counts'][reason]} {text} (first: {account['first_dropped'][reason]})"
-        for reason, text in DROP_REASONS.items()
-        if reason in account["counts"]
-    ]
-    if not reasons:
-        return "It is empty."
-    remedy = "Check `data.max_length` and `data.columns`."
-    if "overlong" in account["counts"]:
-        remedy = describe_needed_length(account)
-    return f"Dropped: {'; '.join(reasons)}. {remedy}"
+    def parts(self, split: str, name: str, source: Source) -> list[NamedPart]:
+        """Return a part for each entry of a split. `name` and `source` come from the job."""
+        entries = self.entries(split)
+        shares = [
+            each["examples"] if each["weight"] is None else each["weight"] for each in entries
+        ]
+        # What was held out of a source shares its account, and the summary tells of that once.
+        trained = [each["account"] for each in self.entries("train")]
+        named = []
+        for entry, part, share in zip(entries, self._examples(split), shares, strict=True):
+            weight = entry["weight"]
+            if source.weight is not None and split == "train":
+                weight = source.weight * share / sum(shares)
+            account = next((each for each in trained if each == entry["account"]), entry["account"])
+            full_name = "_".join(filter(None, [name, entry["name"]]))
+            named.append(NamedPart(full_name, source.path, part, account, weight))
+        return named
+
+    def sharded_part(self, entry: SourceEntry) -> ShardedPart:
+        shards = [Shard(*shard) for shard in entry["shards"]]
+        return ShardedPart(self._path, shards, entry["sizes"], self._cache)
+
+    def _examples(self, split: str) -> list[Part | ShardedPart]:
+        entries = self.entries(split)
+        if all("shards" in entry for entry in entries):
+            return [self.sharded_part(entry) for entry in entries]
+        # An earlier release wrote the sources one after another into one file.
+        folder = self._path.on_disk
+        if folder is None:
+            folder = cache_entries.downloaded(self._path, self._path.files(), self._cache)
+        store = ExampleStore(folder / split / _UNSHARDED_FILE)
+        parts: list[Part | ShardedPart] = []
+        start = 0
+        for entry in entries:
+            end = start + entry["examples"]
+            parts.append(Part(store, np.arange(start, end)))
+            start = end
+        return parts

@@ -1,152 +1,48 @@
-"""Writes a prepared folder shard by shard, going on from whatever an earlier try has finished."""
+"""Writes a prepared folder shard by shard, going on from whatever an earlier try has finished.
+
+The files are written in a work folder, and readers see them only once all are there:
+
+    if not find_written(target, job):
+        begin(writer.folder)                     # It is `work_folder(target)`.
+        entries = write_shards(writer, workers)  # All ranks call this. One rank does the rest.
+        finish(writer, with_names_and_weights(entries), job)
+    publish(writer.folder, target)
+
+`job` is a digest of all that decides the folder's content.
+"""
 
 import collections
 import contextlib
-import itertools
 import re
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
+from determined_llm.data.tokens.accounts import Account, add_up, join_accounts
 from determined_llm.data.tokens.digests import digest_of
-from determined_llm.data.tokens.holdout import Pool, choose_groups
-from determined_llm.data.tokens.manifest import MANIFEST_FILE, PREPARED_FORMAT
-from determined_llm.data.tokens.sharding import (
-    RECORDS,
-    Lane,
-    ShardWriter,
-    Tokenized,
-    Written,
-    as_shard,
+from determined_llm.data.tokens.holdout import Candidate, Pool, choose_groups
+from determined_llm.data.tokens.manifest import (
+    MANIFEST_FILE,
+    SourceEntry,
+    describe_source,
+    write_manifest,
 )
-from determined_llm.data.tokens.short_replies import ShortReplies
-from determined_llm.data.tokens.store import dataset_files, describe_sizes
+from determined_llm.data.tokens.shard_writer import RECORDS, Lane, ShardWriter, TokenizedShard
+from determined_llm.data.tokens.shards import WrittenShard
 from determined_llm.data.tokens.workers import Workers
 from determined_llm.records.listing import LISTING_FILE, find_damage
 from determined_llm.records.run_folder import write_stored
-from determined_llm.storage import checksums, files, paths
-from determined_llm.storage.paths import AnyPath, RemotePath
-from determined_llm.utils.errors import Damage, UserError
+from determined_llm.storage import checksums, files
+from determined_llm.storage.paths import UNFINISHED, StoredPath, in_parallel
+from determined_llm.utils.errors import Damage
 
-_OURS = re.compile(r"((train|validation)/)?([0-9a-f]{32}[-0-9a-f]*\.arrow|\.partial-.*)")
-Entry = dict[str, Any]
-"""One source of one split in the manifest."""
+_OUR_FILE = re.compile(r"((train|validation)/)?([0-9a-f]{32}[-0-9a-f]*\.arrow|\.partial-.*)")
 
 
-def write_shards(writer: ShardWriter, workers: Workers) -> dict[str, dict[str, Entry]]:
-    """Collective. Returns each split's entries, by the keys of their sources."""
-    tokenized = _tokenize(writer, workers)
-    stretches = {stretch.key: stretch for stretch in writer.stretches}
-    to_choose_from = [shards for key, shards in tokenized.items() if stretches[key].holds_out]
-    to_split = _plan_holdout(to_choose_from, writer, workers)
-
-    def hold_out(item: tuple[Written, set[int]]) -> tuple[str, tuple[Written, Written]]:
-        halves = writer.hold_out(*item)
-        workers.advance(1 / len(to_split))
-        return item[0]["file"], halves
-
-    halves = dict(workers.map(hold_out, to_split, "Held out"))
-    splits: dict[str, dict[str, Entry]] = {"train": {}, "validation": {}}
-    for key, shards in tokenized.items():
-        account, wholes = _join_accounts(shards), [shard["written"] for shard in shards]
-        kept = [halves.get(whole["file"], [whole])[0] for whole in wholes]
-        splits[stretches[key].split][key] = _entry(kept, account)
-        if held := [halves[whole["file"]][1] for whole in wholes if whole["file"] in halves]:
-            splits["validation"][key] = _entry(workers.map(writer.join, [held]), account)
-    return splits
+def work_folder(target: StoredPath) -> StoredPath:
+    """Return the folder in which `target` is written. In object storage that is `target` itself."""
+    return target.work_folder("shards")
 
 
-def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[Tokenized]]:
-    lanes, total = writer.lanes(workers.count), sum(stretch.size for stretch in writer.stretches)
-
-    def work(lane: Lane) -> list[Tokenized]:
-        shards, left = [], writer.size_of(lane)
-        for shard, was_there in writer.tokenize(lane, workers.check):
-            shards.append(shard)
-            step = min(writer.shard_bytes, left / 2)  # A compressed file has more than it seems.
-            left -= step
-            tokens = sum(length * count for length, count in shard["written"]["lengths"])
-            workers.advance(step / total, 1, was_there, tokens)
-        workers.advance(left / total)
-        return shards
-
-    found = {
-        (lane.stretch, lane.first + turn * lane.stride): shard
-        for lane, shards in zip(lanes, workers.map(work, lanes, "Tokenized"), strict=True)
-        for turn, shard in enumerate(shards)
-    }
-    by_source = collections.defaultdict(list)
-    for place in sorted(found):
-        by_source[writer.stretches[place[0]].key].append(found[place])
-    return by_source
-
-
-def _add_up(counts: Iterable[Iterable[tuple[Any, int]]]) -> dict[Any, int]:
-    total: dict[Any, int] = collections.defaultdict(int)
-    for name, count in itertools.chain.from_iterable(counts):
-        total[name] += count
-    return dict(sorted(total.items()))
-
-
-def _plan_holdout(
-    sources: list[list[Tokenized]], writer: ShardWriter, workers: Workers
-) -> list[tuple[Written, set[int]]]:
-    """Return the shards that have validation rows, each with the keys of their groups."""
-    shards = [shard for source in sources for shard in source]
-    candidates = [candidate for shard in shards for candidate in shard["candidates"]]
-    keys = {key for candidate in candidates for key in candidate}
-
-    def count(shard: Tokenized) -> dict[int, int]:
-        return writer.open(shard["written"]).groups().sizes(keys)
-
-    # A prompt may recur in any shard. Blocks of text have none, so no corpus is read again.
-    if any(len(candidate) > 1 for candidate in candidates):
-        counted = workers.map(count, shards)
-    else:
-        counted = [dict(shard["copies"]) for shard in shards]
-    sizes = {shard["written"]["file"]: each for shard, each in zip(shards, counted, strict=True)}
-    pools = [
-        Pool(
-            examples=sum(shard["written"]["examples"] for shard in source),
-            candidates=[candidate for shard in source for candidate in shard["candidates"]],
-            sizes=_add_up(sizes[shard["written"]["file"]].items() for shard in source),
-        )
-        for source in sources
-    ]
-    held = choose_groups(pools, writer.holdout)
-    found = ((shard["written"], held & sizes[shard["written"]["file"]].keys()) for shard in shards)
-    return [(written, groups) for written, groups in found if groups]
-
-
-def _join_accounts(shards: list[Tokenized]) -> dict[str, Any]:
-    accounts = [shard["account"] for shard in shards]
-    digests = [shard["written"]["digest"] for shard in shards]
-    joined: dict[str, Any] = {"digest": digests[0] if len(shards) == 1 else digest_of(digests)}
-    for name in ("counts", "layouts"):
-        joined[name] = _add_up(account[name].items() for account in accounts)
-    for name in ("unused_columns", "template_changes", "systems"):
-        joined[name] = list(dict.fromkeys(item for account in accounts for item in account[name]))
-    joined["short_replies"] = ShortReplies.joined(
-        each["short_replies"] for each in accounts
-    ).prompts
-    joined["longest"] = max(account["longest"] for account in accounts)
-    firsts = collections.ChainMap(*(account["first_dropped"] for account in accounts))
-    return joined | {"first_dropped": dict(sorted(firsts.items()))}
-
-
-def _entry(written: list[Written], account: dict[str, Any]) -> Entry:
-    lengths = _add_up(each["lengths"] for each in written)
-    sizes = describe_sizes(lengths, sum(each["labelled"] for each in written))
-    shards = [as_shard(each) for each in written if each["examples"]]
-    return {"examples": sizes["examples"], "account": account, "sizes": sizes, "shards": shards}
-
-
-def job_digest(writer: ShardWriter, weights: object) -> str:
-    return digest_of([writer.names, weights])
-
-
-def is_written(folder: AnyPath, job: str) -> bool:
-    """Whether it has all the files of this job, and perhaps others."""
+def is_written(folder: StoredPath, job: str) -> bool:
+    """Return whether `finish` was called in this folder for this job. No shard is checked."""
     with contextlib.suppress(Damage):
         if (folder / LISTING_FILE).is_file() and (folder / MANIFEST_FILE).is_file():
             manifest = checksums.unseal(files.read_json(folder / MANIFEST_FILE)) or {}
@@ -154,61 +50,157 @@ def is_written(folder: AnyPath, job: str) -> bool:
     return False
 
 
-def work_folder(target: AnyPath) -> AnyPath:
-    """Object storage cannot rename a folder, so there the shards go straight to their place."""
-    if isinstance(target, RemotePath):
-        return target
-    return target.resolve().with_name(f".{target.resolve().name}.shards")
-
-
-def find_written(target: AnyPath, job: str) -> AnyPath | None:
-    """The result, or a work folder that needs only to be published."""
+def find_written(target: StoredPath, job: str) -> StoredPath | None:
+    """Return `target` or its work folder if that holds the job's whole, undamaged result."""
     for folder in (target, work_folder(target)):
-        if is_written(folder, job) and not (isinstance(folder, Path) and find_damage(folder)):
+        if is_written(folder, job) and not (folder.on_disk and find_damage(folder.on_disk)):
             return folder
     return None
 
 
-def begin(folder: AnyPath) -> None:
-    if isinstance(folder, RemotePath):
-        paths.mark_unfinished(folder, kind="prepared data")
-    if (folder / LISTING_FILE).is_file():  # Another job's, or one of damaged files.
+def begin(folder: StoredPath) -> None:
+    """Mark a work folder as unfinished. The shards that it has already are kept."""
+    folder.mark_unfinished(kind="prepared data")
+    if (folder / LISTING_FILE).is_file():  # It lists another job's files, or damaged ones.
         (folder / LISTING_FILE).unlink()
 
 
-def write_manifest(writer: ShardWriter, splits: dict[str, list[Entry]], job: str) -> None:
-    """With the files by which `datasets` opens the folder, and last of all its listing."""
-    splits = {split: entries for split, entries in splits.items() if entries}
-    manifest = {"format_version": PREPARED_FORMAT, "recipe": writer.recipe_description, "job": job}
-    described: dict[str, object] = {"dataset_dict.json": {"splits": list(splits)}}
-    listed: dict[str, str] = {}
-    for split, entries in splits.items():
-        shards = {shard.file: shard.checksum for entry in entries for shard in entry["shards"]}
-        names = [Path(file).name for file in shards]
-        about = dataset_files(names, digest_of(shards))
-        described |= {f"{split}/{name}": content for name, content in about.items()}
-        listed |= shards
-    if missing := listed.keys() - paths.names_in(writer.folder):
-        raise UserError(
-            f"{writer.folder} lacks {min(missing)}. Put the output where all nodes see it, and "
-            "run again."
-        )
-    described[MANIFEST_FILE] = checksums.seal(manifest | {"splits": splits})
-    for name, content in described.items():
-        with paths.writing(writer.folder / name) as path:
-            files.write_json(path, content)
-            listed[name] = checksums.hash_file(path)
-    with paths.writing(writer.folder / LISTING_FILE) as path:
+def write_shards(writer: ShardWriter, workers: Workers) -> dict[str, dict[str, SourceEntry]]:
+    """Tokenize the writer's stretches, and take the validation rows out. All ranks must call it.
+
+    Return the manifest's entries, by split and then by their source's key. What is held out of a
+    training source stands under that source's key in `validation`.
+    """
+    tokenized = _tokenize(writer, workers)
+    stretch_of = {stretch.key: stretch for stretch in writer.stretches}
+    to_choose_from = [shards for key, shards in tokenized.items() if stretch_of[key].holds_out]
+    pieces = _hold_out(to_choose_from, writer, workers) if to_choose_from else {}
+    splits: dict[str, dict[str, SourceEntry]] = {"train": {}, "validation": {}}
+    for key, shards in tokenized.items():
+        kept = []
+        held = []
+        for shard in shards:
+            whole = shard["written"]
+            if whole["file"] in pieces:
+                kept_piece, held_piece = pieces[whole["file"]]
+                kept.append(kept_piece)
+                held.append(held_piece)
+            else:
+                kept.append(whole)
+        account = _account_of(shards)
+        splits[stretch_of[key].split][key] = describe_source(kept, account)
+        if held:
+            splits["validation"][key] = describe_source(workers.map(writer.join, [held]), account)
+    return splits
+
+
+def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[TokenizedShard]]:
+    """Return each source's shards in order, by the source's key."""
+    lanes = writer.lanes(workers.count)
+    total_bytes = sum(stretch.size for stretch in writer.stretches)
+
+    def tokenize_lane(lane: Lane) -> list[TokenizedShard]:
+        shards = []
+        bytes_left = writer.size_of(lane)
+        for shard, was_finished in writer.tokenize(lane, workers.check):
+            shards.append(shard)
+            # A compressed file has more shards than it seems, so half of the rest is held back.
+            bytes_done = min(writer.shard_bytes, bytes_left / 2)
+            bytes_left -= bytes_done
+            tokens = sum(length * count for length, count in shard["written"]["lengths"])
+            share = bytes_done / total_bytes
+            workers.advance(share, shards=1, finished_before=int(was_finished), tokens=tokens)
+        workers.advance(bytes_left / total_bytes)
+        return shards
+
+    is_one_shard = len(writer.stretches) == 1 and not writer.stretches[0].is_cut
+    by_lane = workers.map(tokenize_lane, lanes, verb="" if is_one_shard else "Tokenized")
+    by_place = {}
+    for lane, shards in zip(lanes, by_lane, strict=True):
+        for turn, shard in enumerate(shards):
+            by_place[lane.stretch, lane.first + turn * lane.stride] = shard
+    by_source = collections.defaultdict(list)
+    for stretch, number in sorted(by_place):
+        by_source[writer.stretches[stretch].key].append(by_place[stretch, number])
+    return by_source
+
+
+def _hold_out(
+    sources: list[list[TokenizedShard]], writer: ShardWriter, workers: Workers
+) -> dict[str, tuple[WrittenShard, WrittenShard]]:
+    """Split each shard that has validation rows. Return its kept and held pieces, by its file."""
+    to_split = _choose_held_groups(sources, writer, workers)
+
+    def split(shard_and_groups: tuple[WrittenShard, set[int]]) -> tuple[WrittenShard, WrittenShard]:
+        pieces = writer.hold_out(*shard_and_groups)
+        workers.advance(1 / len(to_split))
+        return pieces
+
+    names = [shard["file"] for shard, _ in to_split]
+    return dict(zip(names, workers.map(split, to_split, verb="Held out"), strict=True))
+
+
+def _choose_held_groups(
+    sources: list[list[TokenizedShard]], writer: ShardWriter, workers: Workers
+) -> list[tuple[WrittenShard, set[int]]]:
+    """Return the shards that have validation rows, each with the keys of those rows' groups."""
+    shards = [shard for source in sources for shard in source]
+    group_sizes = _count_groups(shards, writer, workers)
+    pools = []
+    for source in sources:
+        examples = sum(shard["written"]["examples"] for shard in source)
+        sizes = add_up(group_sizes[shard["written"]["file"]] for shard in source)
+        pools.append(Pool(examples, _candidates_of(source), sizes))
+    held = choose_groups(pools, writer.holdout)
+    chosen = []
+    for shard in shards:
+        held_here = held & group_sizes[shard["written"]["file"]].keys()
+        if held_here:
+            chosen.append((shard["written"], held_here))
+    return chosen
+
+
+def _candidates_of(shards: list[TokenizedShard]) -> list[Candidate]:
+    return [candidate for shard in shards for candidate in shard["candidates"]]
+
+
+def _count_groups(
+    shards: list[TokenizedShard], writer: ShardWriter, workers: Workers
+) -> dict[str, dict[int, int]]:
+    """Return, by each shard's file, how many of its examples each candidate's groups have."""
+    candidates = _candidates_of(shards)
+    keys = {key for candidate in candidates for key in candidate}
+
+    def count(shard: TokenizedShard) -> dict[int, int]:
+        return writer.open(shard["written"]).groups().sizes(keys)
+
+    # A prompt may recur in any shard. Blocks of text have none, so no corpus is read again.
+    has_prompts = any(len(candidate) > 1 for candidate in candidates)
+    if has_prompts:
+        counted = workers.map(count, shards)
+    else:
+        counted = [dict(shard["copies"]) for shard in shards]
+    return {shard["written"]["file"]: sizes for shard, sizes in zip(shards, counted, strict=True)}
+
+
+def _account_of(shards: list[TokenizedShard]) -> Account:
+    digests = [shard["written"]["digest"] for shard in shards]
+    # Checkpoints know a source of one shard by that shard's own digest.
+    digest = digests[0] if len(digests) == 1 else digest_of(digests)
+    return {"digest": digest} | join_accounts([shard["account"] for shard in shards])
+
+
+def finish(writer: ShardWriter, splits: dict[str, list[SourceEntry]], job: str) -> None:
+    """Write the manifest, and last of all the list of files, which shows that the work is done."""
+    listed = write_manifest(writer.folder, writer.recipe_description, splits, job)
+    with (writer.folder / LISTING_FILE).writing() as path:
         write_stored(path, {"files": list(listed), "checksums": listed})
 
 
-def publish(folder: AnyPath, target: AnyPath) -> None:
-    """Remove what served only the work, and let jobs read the rest."""
-    listed = {LISTING_FILE, paths.UNFINISHED, *files.read_json(folder / LISTING_FILE)["files"]}
-    paths.remove_folder(folder / RECORDS)
-    strays = [name for name in set(paths.names_in(folder)) - listed if _OURS.fullmatch(name)]
-    paths.in_parallel(lambda name: (folder / name).unlink(), strays)
-    if isinstance(folder, RemotePath):
-        (folder / paths.UNFINISHED).unlink()
-    elif isinstance(target, Path) and folder != target:
-        files.publish_folder(folder, target.resolve())
+def publish(folder: StoredPath, target: StoredPath) -> None:
+    """Remove the work's leftovers from a finished `folder`, and let jobs read it as `target`."""
+    listed = {LISTING_FILE, UNFINISHED, *files.read_json(folder / LISTING_FILE)["files"]}
+    (folder / RECORDS).remove_folder()
+    strays = [name for name in folder.files().keys() - listed if _OUR_FILE.fullmatch(name)]
+    in_parallel(lambda name: (folder / name).unlink(), strays)
+    folder.publish_as(target)

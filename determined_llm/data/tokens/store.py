@@ -1,4 +1,4 @@
-"""Examples on disk: an Arrow stream that is memory-mapped here and that `datasets` opens too."""
+"""One file of examples: an Arrow stream that is memory-mapped here, and that `datasets` opens."""
 
 import bisect
 import itertools
@@ -12,14 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.data.tokens.holdout import Groups
 from determined_llm.data.tokens.origins import Origin
 from determined_llm.rendering.example import Example
-from determined_llm.storage import files
+from determined_llm.rendering.records import IGNORE
 from determined_llm.utils.errors import Damage
 
-DATA_FILE = "data-00000-of-00001.arrow"
 _BATCH_TOKENS = 2**20
 _SCHEMA = pa.schema(
     {
@@ -35,82 +33,72 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_examples(folder: Path, examples: Iterable[tuple[Origin, Example]]) -> str:
-    """As a folder of one file."""
-    folder.mkdir(parents=True, exist_ok=True)
-    digest = write_arrow(folder / DATA_FILE, examples)
-    for name, content in dataset_files([DATA_FILE], digest).items():
-        files.write_json(folder / name, content)
-    return digest
-
-
 def write_arrow(path: Path, examples: Iterable[tuple[Origin, Example]]) -> str:
-    """Write them in constant memory, and return a digest of their tokens and labels."""
+    """Write the examples in constant memory. Return a digest of their tokens, labels and fields."""
     digest = xxhash.xxh3_128()
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        batch, tokens = [], 0
+        batch = []
+        tokens = 0
         for origin, example in examples:
             fields = (example.fields or "").encode()
             digest.update(example.input_ids.tobytes() + example.labels.tobytes() + fields + b"|")
             batch.append((origin, example))
+            # The fields and the example itself take memory too, so they count as some tokens.
             tokens += len(example.input_ids) + len(fields) // 4 + 64
             if tokens >= _BATCH_TOKENS:
                 writer.write_batch(_record_batch(batch))
-                batch, tokens = [], 0
+                batch = []
+                tokens = 0
         if batch:
             writer.write_batch(_record_batch(batch))
     return digest.hexdigest()
 
 
-def dataset_files(names: list[str], digest: str) -> dict[str, object]:
-    """What `save_to_disk` would write beside them. Calling it would copy all the tokens."""
-    state: dict[str, object] = {
-        "_data_files": [{"filename": name} for name in names],
-        "_fingerprint": digest[:16],
-        "_format_columns": None,
-        "_format_kwargs": {},
-        "_format_type": None,
-        "_output_all_columns": False,
-        "_split": None,
+def _record_batch(batch: list[tuple[Origin, Example]]) -> pa.RecordBatch:
+    origins = [origin for origin, _ in batch]
+    examples = [example for _, example in batch]
+    columns: dict[str, list[Any]] = {
+        "input_ids": [each.input_ids for each in examples],
+        "labels": [None if each.labels is each.input_ids else each.labels for each in examples],
+        "length": [len(each.input_ids) for each in examples],
+        "labelled": [np.count_nonzero(each.labels[1:] != IGNORE) for each in examples],
+        "key": [origin.content for origin in origins],
+        "fields": [each.fields for each in examples],
+        "prompts": [origin.prompts for origin in origins],
+        "places": [origin.places for origin in origins],
     }
-    return {"dataset_info.json": {}, "state.json": state}
+    arrays = [pa.array(columns[field.name], field.type) for field in _SCHEMA]
+    return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)
 
 
 def describe_sizes(lengths: Mapping[int, int], labelled: int) -> dict[str, Any]:
-    """`lengths` says how many examples have each length, in rising order."""
-    values, ends = [*lengths] or [0], np.cumsum([*lengths.values()] or [0])
+    """Return the numbers of examples and tokens, and the spread of the lengths, for a summary.
+
+    `lengths` maps each length, in rising order, to how many examples have it. `labelled` is the
+    number of tokens to learn.
+    """
+    values = list(lengths) or [0]
+    examples_through = np.cumsum(list(lengths.values()) or [0])
+    examples = int(examples_through[-1])
 
     def percentile(point: int) -> int:
-        place = max(ends[-1] - 1, 0) * point / 100
-        low, high = np.searchsorted(ends[:-1], [math.floor(place), math.ceil(place)], side="right")
+        place = max(examples - 1, 0) * point / 100
+        neighbours = [math.floor(place), math.ceil(place)]
+        low, high = np.searchsorted(examples_through[:-1], neighbours, side="right")
         return int(values[low] + (values[high] - values[low]) * (place % 1))
 
     points = {"min": 0, "median": 50, "p95": 95, "max": 100}
     return {
-        "examples": int(ends[-1]),
+        "examples": examples,
         "tokens": sum(length * count for length, count in lengths.items()),
         "labelled_tokens": labelled,
         "length": {name: percentile(point) for name, point in points.items()},
     }
 
 
-def _record_batch(batch: list[tuple[Origin, Example]]) -> pa.RecordBatch:
-    examples = [example for _, example in batch]
-    columns = [
-        [example.input_ids for example in examples],
-        [None if e.labels is e.input_ids else e.labels for e in examples],
-        [len(example.input_ids) for example in examples],
-        [np.count_nonzero(example.labels[1:] != IGNORE) for example in examples],
-        [origin.content for origin, _ in batch],
-        [example.fields for example in examples],
-        [origin.prompts for origin, _ in batch],
-        [origin.places for origin, _ in batch],
-    ]
-    arrays = [pa.array(values, field.type) for values, field in zip(columns, _SCHEMA, strict=True)]
-    return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)
+class ExampleStore:
+    """The examples in a file that `write_arrow` wrote. Indexing one copies none of its tokens."""
 
-
-class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
         mapped = pa.memory_map(str(path))
@@ -123,27 +111,28 @@ class Store:
         self.knows_prompts = "prompts" in self._columns
         self._starts = [0, *itertools.accumulate(len(batch) for batch in self._batches)]
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        return Store, (self._path,)  # A loader process maps the file, and copies nothing.
+    def __reduce__(self) -> tuple[type["ExampleStore"], tuple[Path]]:
+        return ExampleStore, (self._path,)  # A loader process maps the file, and copies nothing.
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Example:
         number = bisect.bisect_right(self._starts, index) - 1
-        batch, row = self._batches[number], index - self._starts[number]
+        batch = self._batches[number]
+        row = index - self._starts[number]
         input_ids = batch["input_ids"][row].values.to_numpy()
-        labels = batch["labels"][row]
+        stored_labels = batch["labels"][row]
+        labels = stored_labels.values.to_numpy() if stored_labels.is_valid else input_ids
         fields = batch["fields"][row].as_py() if "fields" in self._columns else None
-        return Example(
-            input_ids, labels.values.to_numpy() if labels.is_valid else input_ids, fields
-        )
+        return Example(input_ids, labels, fields)
 
     def column(self, name: str) -> np.ndarray:
+        """Return a column of numbers, such as `length`, with one value for each example."""
         return np.asarray(self.arrow_column(name).to_numpy())
 
     def arrow_column(self, name: str) -> pa.ChunkedArray:
-        """One that the file lacks is all null."""
+        """Return any column. One that a file of an earlier format lacks is all null."""
         kind = _SCHEMA.field(name).type
         if name not in self._columns:
             return pa.chunked_array([pa.nulls(len(self), kind)])
@@ -151,9 +140,12 @@ class Store:
 
 
 class Part:
-    """Some of a store's examples, in source order."""
+    """Some examples of one file, in their stored order: those at `rows`, or else all of them.
 
-    def __init__(self, store: Store, rows: np.ndarray | None = None) -> None:
+    `shards.ShardedPart` offers the same reading methods for examples in several files.
+    """
+
+    def __init__(self, store: ExampleStore, rows: np.ndarray | None = None) -> None:
         self.store = store
         self.rows = np.arange(len(store)) if rows is None else rows
         self.shard_sizes = [len(self.rows)]
@@ -165,35 +157,44 @@ class Part:
         return self.store[int(self.rows[index])]
 
     def fetch(self, indices: Iterable[int], coming_shard: int) -> None:
-        """They are all here."""
+        """Do nothing, as the one file is open already. A `ShardedPart` opens its shards here."""
+
+    def parts(self) -> Iterator["Part"]:
+        """Yield this part alone, where a `ShardedPart` yields one for each shard."""
+        yield self
 
     def sizes(self) -> dict[str, Any]:
+        """Return what `describe_sizes` says of these examples."""
         lengths, counts = np.unique(self.lengths, return_counts=True)
         labelled = int(self.store.column("labelled")[self.rows].sum())
         return describe_sizes(dict(zip(lengths.tolist(), counts.tolist(), strict=True)), labelled)
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of tokens in each example."""
         return np.asarray(self.store.column("length")[self.rows])
 
     def _take(self, name: str) -> pa.Array:
         return self.store.arrow_column(name).take(self.rows).combine_chunks()
 
     def origins(self) -> Iterator[Origin]:
+        """Yield what is stored beside each example: its keys, and its place in its source."""
         columns = (self._take(name).to_pylist() for name in ("key", "prompts", "places"))
         for content, prompts, places in zip(*columns, strict=True):
             yield Origin(content, tuple(prompts or ()), tuple(places or ()))
 
     def examples(self) -> Iterator[tuple[Origin, Example]]:
+        """Yield each example with its origin, as `write_arrow` takes them."""
         return ((origin, self[index]) for index, origin in enumerate(self.origins()))
 
     def prompt_keys(self) -> np.ndarray | None:
-        """Return None if the file's format has none."""
+        """Return the hashes of all the examples' prompts, or None if the file's format has none."""
         if not self.store.knows_prompts:
             return None
         return np.asarray(pc.list_flatten(self._take("prompts")).to_numpy())
 
     def groups(self) -> Groups:
+        """Return the keys that tie examples together when validation rows are chosen."""
         prompts = self._take("prompts")
         owners = pc.list_parent_indices(prompts).to_numpy()
         # Plain text has no prompt, so the documents in a block do not tie it to other blocks.
@@ -203,4 +204,5 @@ class Part:
         return Groups(self.store.column("key")[self.rows], keys[is_tie], owners[is_tie])
 
     def select(self, mask: np.ndarray) -> "Part":
+        """Return the examples for which `mask`, of one boolean for each example, is true."""
         return Part(self.store, self.rows[mask])

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -21,44 +21,74 @@ T = TypeVar("T")
 _SECONDS_IN_A_ROUND = 1.0
 _SECONDS_BETWEEN_LINES = 10.0
 _work: Callable[[Any], Any]
-"""Forked workers inherit it, so that the tokenizer and the lists of files are not pickled."""
+"""Forked workers inherit this, so that the tokenizer and the lists of files are not pickled."""
+
+
+class _WorkDone(NamedTuple):
+    """The totals of `Workers.advance`."""
+
+    share: float = 0
+    shards: float = 0
+    finished_before: float = 0
+    tokens: float = 0
 
 
 class Workers:
-    """Without a trial, this process and its children do all of the work."""
+    """A process for each core of each rank of a trial. All ranks must construct it together.
+
+    Without a trial, this process and its children do all of the work. `count` is the number of
+    workers on all ranks together, and `is_chief` is true on rank 0.
+    """
 
     def __init__(self, trial: Trial | None = None) -> None:
         self._trial = trial
-        self._rank, self._ranks = (trial.ranks.rank, trial.ranks.size) if trial else (0, 1)
+        self._rank = trial.ranks.rank if trial else 0
+        self._ranks = trial.ranks.size if trial else 1
+        ranks_on_machine = trial.ranks.local_size if trial else 1
+        self._cores = max(1, _count_cores() // ranks_on_machine)
         self.is_chief = self._rank == 0
-        self._cores = max(1, _count_cores() // (trial.ranks.local_size if trial else 1))
         self.count = sum(self.allgather(self._cores))
         self._context = multiprocessing.get_context("fork")
         self._is_stopped = self._context.RawValue("b", False)
-        self._done = self._context.Array("d", 4)
+        self._done = self._context.Array("d", _WorkDone())
 
     def allgather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks. All ranks must call it."""
         return self._trial.allgather(value) if self._trial else [value]
 
     def check(self) -> None:
-        """For a worker to call often."""
+        """Raise if the work is to stop, for a pause or a failure. A worker calls this often."""
         if self._is_stopped.value:
             raise concurrent.futures.CancelledError
 
-    def advance(self, share: float, shards: int = 0, kept: int = 0, tokens: int = 0) -> None:
+    def advance(
+        self, share: float, shards: int = 0, finished_before: int = 0, tokens: int = 0
+    ) -> None:
+        """Add a worker's progress to that of the running `map`.
+
+        `share` is a part of all the work, from 0 to 1. `finished_before` counts those of the
+        `shards` that an earlier start had written.
+        """
         with self._done.get_lock():
-            for index, amount in enumerate((share, shards, kept, tokens)):
+            for index, amount in enumerate(_WorkDone(share, shards, finished_before, tokens)):
                 self._done[index] += amount
 
     def map(self, work: Callable[[S], T], items: Sequence[S], verb: str = "") -> list[T]:
-        """Collective. Every rank gets all the results, unless the trial is paused."""
+        """Return `work(item)` for each item, in order, on every rank. All ranks must call it.
+
+        Progress is logged after `verb`, as in "Tokenized 40%", and not at all without one. If the
+        trial is paused, the work stops, the pause is confirmed, and `EndedEarly` is raised.
+        """
+        if len(items) == 1 and not verb and self._trial is None:  # There is nothing to watch.
+            return [work(items[0])]
         global _work
-        _work, mine = work, items[self._rank :: self._ranks]
-        self._done[:] = [0.0] * len(self._done)
+        _work = work
+        mine = items[self._rank :: self._ranks]
+        self._done[:] = _WorkDone()
         with self._pool(min(self._cores, len(mine))) as pool:
             try:
                 futures = [pool.submit(_call, item) for item in mine]
-                is_over = self._wait(futures, verb)
+                is_finished = self._wait(futures, verb)
             except concurrent.futures.BrokenExecutor:
                 raise Outage(
                     "A process that was tokenizing died. Finished shards are kept. If memory ran "
@@ -68,7 +98,7 @@ class Workers:
                 self._is_stopped.value = True
                 pool.shutdown(cancel_futures=True)
                 self._is_stopped.value = False
-        if self._trial and not is_over:
+        if self._trial and not is_finished:
             log.info("Paused. The finished shards are kept.")
             self._trial.confirm_pause()
             raise EndedEarly
@@ -81,34 +111,40 @@ class Workers:
         return concurrent.futures.ProcessPoolExecutor(size, self._context, _become_worker)
 
     def _wait(self, futures: list[concurrent.futures.Future], verb: str) -> bool:
-        """Returns False for a pause."""
-        trial, shown_at = self._trial, time.monotonic()
+        """Return True once all ranks' work is done, or False as soon as the trial is to pause."""
+        shown_at = time.monotonic()
         while True:
             ended, running = concurrent.futures.wait(
                 futures, _SECONDS_IN_A_ROUND, concurrent.futures.FIRST_EXCEPTION
             )
             for future in ended:
-                future.result()
-            states = self.allgather([len(running), *self._done[:]])
-            left, share, shards, kept, tokens = map(sum, zip(*states, strict=True))
-            if (
-                verb
-                and share
-                and (not left or time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES)
-            ):
+                future.result()  # This raises a worker's error.
+            by_rank = self.allgather([len(running), *self._done[:]])
+            unfinished, *totals = map(sum, zip(*by_rank, strict=True))
+            done = _WorkDone(*totals)
+            is_due = not unfinished or time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES
+            if verb and done.share and is_due:
                 shown_at = time.monotonic()
-                earlier = f", of which {kept:,.0f} were finished before" if kept else ""
-                counts = f"{tokens:,.0f} tokens in {shards:,.0f} shards{earlier}"
-                log.info("%s %.0f%%%s", verb, 100 * share, f": {counts}." if shards else ".")
-                if trial and self.is_chief and shards:
-                    trial.report_progress(min(share, 1.0))
-            if not left or (trial and trial.should_pause()):
-                return not left
+                self._show(verb, done)
+            if not unfinished:
+                return True
+            if self._trial and self._trial.should_pause():
+                return False
+
+    def _show(self, verb: str, done: _WorkDone) -> None:
+        line = f"{verb} {done.share:.0%}"
+        if done.shards:
+            line += f": {done.tokens:,.0f} tokens in {done.shards:,.0f} shards"
+        if done.finished_before:
+            line += f", of which {done.finished_before:,.0f} were finished before"
+        log.info("%s.", line)
+        if self._trial and self.is_chief and done.shards:
+            self._trial.report_progress(min(done.share, 1.0))
 
 
 def _count_cores() -> int:
-    """The variable is the tokenizers library's own."""
-    if (given := os.environ.get("RAYON_NUM_THREADS", "")).isdecimal() and int(given):
+    given = os.environ.get("RAYON_NUM_THREADS", "")  # The tokenizers library obeys it too.
+    if given.isdecimal() and int(given):
         return int(given)
     process = psutil.Process()
     return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
