@@ -1,10 +1,13 @@
 """Holds the code to docs/architecture.md, and the docs to the files that they name."""
 
 import ast
+import collections
+import graphlib
 import re
+import typing
 
 from determined_llm.config.engines import ENGINES
-from determined_llm.config.tasks import TASKS
+from determined_llm.config.tasks import TASKS, Rows
 from tests.support import tiny
 
 PACKAGE = tiny.ROOT / "determined_llm"
@@ -32,6 +35,52 @@ def test_imports_point_down_the_table():
     assert wrong == []
 
 
+def modules():
+    for path in PACKAGE.rglob("*.py"):
+        name = ".".join(path.relative_to(tiny.ROOT).with_suffix("").parts)
+        yield name.removesuffix(".__init__"), path
+
+
+def test_there_is_no_import_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    paths = dict(modules())
+    graph = collections.defaultdict(set)
+    for name, path in paths.items():
+        for imported in imports(path):
+            module = imported if imported in paths else imported.rpartition(".")[0]
+            if module in paths:
+                graph[name].add(module)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
+
+
+def test_no_task_imports_another():
+    found = [
+        f"{path.name} imports {name}"
+        for path in PACKAGE.glob("tasks/*.py")
+        for name in imports(path)
+        if name.startswith("determined_llm.tasks")
+    ]
+    assert found == []
+
+
+def test_no_two_types_share_a_name():
+    homes = collections.defaultdict(list)
+    for name, path in modules():
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(name)
+            elif isinstance(node, ast.Assign):
+                alias = ast.unparse(node.targets[0]).lstrip("_")
+                if re.fullmatch(r"[A-Z][a-z]\w*", alias):
+                    homes[alias].append(name)
+    assert {name: found for name, found in homes.items() if len(found) > 1} == {}
+
+
+def test_every_package_and_module_opens_with_its_job():
+    bare = [name for name, path in modules() if not ast.get_docstring(ast.parse(path.read_text()))]
+    assert bare == ["determined_llm.__main__"]
+
+
 def nodes_outside(*homes):
     for path in PACKAGE.rglob("*.py"):
         if path.relative_to(PACKAGE).parts[0] not in homes:
@@ -49,6 +98,32 @@ def test_only_config_compares_task_or_engine_names():
         (f, n) for f, n in nodes_outside("config") if isinstance(n, tests) and is_about_names(n)
     ]
     assert [f"{file}: {ast.unparse(node)}" for file, node in found] == []
+
+
+def test_only_config_compares_kinds_of_rows():
+    kinds = set(typing.get_args(Rows))
+    found = [
+        f"{file}: {ast.unparse(node)}"
+        for file, node in nodes_outside("config")
+        if isinstance(node, ast.Compare | ast.Match)
+        and re.search(r"\brows\b(?!\()", ast.unparse(node))
+        and kinds & {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+    ]
+    assert found == []
+
+
+def test_only_a_methods_own_files_read_its_settings():
+    own_files = {"dpo": {"dpo.py", "reference_free.py"}}
+    methods = [name for name, spec in TASKS.items() if name in spec.optional]
+    found = [
+        f"{file}, line {node.lineno}"
+        for file, node in nodes_outside("config")
+        if isinstance(node, ast.Attribute)
+        and node.attr in methods
+        and ast.unparse(node.value).endswith("job")
+        and file not in own_files.get(node.attr, {f"{node.attr}.py"})
+    ]
+    assert len(methods) == 5 and found == []
 
 
 def test_only_config_and_the_plan_read_the_jobs_training_section():
