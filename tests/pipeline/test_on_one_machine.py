@@ -224,6 +224,25 @@ def test_a_new_language(tmp_path, model_dir):
     assert model.get_input_embeddings().num_embeddings >= len(tokenizer)
 
 
+@pytest.mark.slow
+def test_it_ends_with_the_scores_and_the_winning_values(tmp_path, model_dir):
+    project = Project(tmp_path, model_dir, searches=True)
+    printed = project.start().wait().ok().stdout
+    rate = read_yaml(project.out.stage("tune").root / "best.yaml")["hyperparameters"]["training"]
+    scores = json.loads((project.out.stage("score").root / "scores.json").read_text())
+    answers = (project.out.stage("answer").root / "answers.jsonl").read_text().splitlines()
+    rows = [
+        ["tune", "training.learning_rate", f"{rate['learning_rate']:.5g}"],
+        ["score", "perplexity", f"{scores['perplexity']:.4f}"],
+        ["answer", "rows", str(len(answers))],
+    ]
+    page = project.out.report.read_text()
+    for row in rows:
+        assert row in [line.split()[:3] for line in printed.splitlines()]
+        assert "</td><td>".join(row) in page
+    assert max(map(len, printed.splitlines())) <= 100
+
+
 @pytest.mark.long
 def test_ten_kills_run_no_stage_twice_and_change_nothing(tmp_path, model_dir):
     unbroken, killed = (Project(tmp_path / name, model_dir, searches=True) for name in "ab")

@@ -1,11 +1,14 @@
 """report.html, for a run and for a search."""
 
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from determined_llm.records.scores import score_cells
 from tests.support import faults, tiny
 from tests.support.processes import detllm
 
@@ -50,6 +53,24 @@ def test_a_run_in_progress_and_finished(run, tmp_path, job):
         assert part in page.read_text()
     assert "<script" not in page.read_text()
     detllm("report", tmp_path / "nowhere").refused("not a run folder")
+
+
+def test_only_dropped_rows_are_called_dropped(run, tmp_path, model_dir):
+    end = json.loads((model_dir / "tokenizer_config.json").read_text())["eos_token"]
+    remarked = [{"prompt": f"what is {end} for {n}", "completion": "lamp"} for n in range(3)]
+    cut = [{"prompt": "late order", "completion": "lamp", "finish_reason": "length"}]
+    tiny.write_jsonl(tmp_path / "odd.jsonl", tiny.rows(30) + remarked + cut)
+    finished = run("run", "data.train=odd.jsonl", "training.max_steps=1").ok()
+    assert "3 of 34 rows spell a special token" in finished.stderr
+    page = (tmp_path / "run/report.html").read_text()
+    (row,) = re.findall(r"<tr><td>train</td>.*", page)
+    dropped = re.findall(r"<td>(.*?)</td>", row)[-1]
+    assert dropped == "1 marked `finish_reason: length`, so the reply is not whole"
+
+
+def test_counts_are_whole_numbers_and_scores_are_not():
+    metrics = {"eval_rows": 24.0, "eval_errors": 0.0, "eval_exact_match": 1.0}
+    assert list(score_cells(metrics).values()) == ["24", "0", "1.0000"]
 
 
 @pytest.mark.slow
