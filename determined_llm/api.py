@@ -22,9 +22,11 @@ _ERROR = "detllm: error: "
 
 @dataclasses.dataclass(frozen=True)
 class Result:
+    """What `run` returns: the run folder, and the metrics that the job ended with."""
+
     folder: Path
     metrics: dict[str, Any]
-    """Those of the last step and of the model's validation. Of a search, the best trial's."""
+    """The last step's metrics and the model's validation. For a search, the best trial's."""
 
 
 def run(
@@ -40,16 +42,14 @@ def run(
     process of its own, so it leaves nothing on a GPU. A mistake raises `UserError`. An interrupt
     pauses the job and raises, and the same call resumes it.
     """
-    if isinstance(overrides, Mapping):
-        overrides = [
-            f"{k}={json.dumps(v, default=os.fspath, ensure_ascii=False)}"
-            for k, v in overrides.items()
-        ]
-    listed = [overrides] if isinstance(overrides, str) else list(overrides)
+    listed = _as_assignments(overrides)
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "job.yaml") if isinstance(config, Mapping) else Path(config)
         if isinstance(config, Mapping):
-            file.write_text(to_yaml(json.loads(json.dumps(config, default=os.fspath))), "utf-8")
+            file = Path(scratch, "job.yaml")
+            plain = json.loads(json.dumps(config, default=os.fspath))  # Paths become text.
+            file.write_text(to_yaml(plain), "utf-8")
+        else:
+            file = Path(config)
         experiment = load_experiment(file, listed)
         folder = RunFolder(Path(out) if out else default_folder(experiment))
         flags = [f"--out={folder.root}", *(f"--config={each}" for each in listed)]
@@ -61,31 +61,51 @@ def run(
     return Result(folder.root, folder.winner().final_metrics())
 
 
+def _as_assignments(overrides: Mapping[str, Any] | Iterable[str]) -> list[str]:
+    """Return the overrides in the form KEY=VALUE that `--config` takes."""
+    if isinstance(overrides, str):
+        return [overrides]
+    if isinstance(overrides, Mapping):
+        return [
+            f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}"
+            for key, value in overrides.items()
+        ]
+    return list(overrides)
+
+
 def _is_paused(experiment: Experiment, folder: RunFolder) -> bool:
-    """A signal may reach the job alone, which then ends with status 0."""
+    """Return whether the job exited with status 0 only because a signal reached it alone."""
     if experiment.is_pipeline:
         return any(stage["state"] != "finished" for stage in folder.state()["stages"])
     return not folder.has_ended(experiment.is_single)
 
 
 def _call(command: list[str]) -> None:
-    """Its output passes through `sys.stderr`, which is what a notebook shows."""
+    """Run `detllm`, and raise the exception that matches its exit status.
+
+    Its output passes through `sys.stderr`, which is what a notebook shows.
+    """
     piped: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    error_lines: list[str] = []
     with subprocess.Popen(command, **piped) as job:
         assert job.stdout is not None
-        message = ""
         try:
             for line in job.stdout:
                 sys.stderr.write(line)
-                message = line if line.startswith(_ERROR) else message and message + line
+                if line.startswith(_ERROR):
+                    error_lines = [line.removeprefix(_ERROR)]
+                elif error_lines:
+                    error_lines.append(line)
         except KeyboardInterrupt:
             job.terminate()  # It saves a checkpoint first.
             sys.stderr.write(job.communicate()[0])
             raise
+
+    message = "".join(error_lines).strip()
     if job.returncode == EXIT_USER_ERROR:
-        raise UserError(message.removeprefix(_ERROR).strip() or "The job was refused. See its log.")
+        raise UserError(message or "The job was refused. See its log.")
     if job.returncode == Stopped.status and message:
-        raise Stopped(message.removeprefix(_ERROR).strip())
+        raise Stopped(message)
     if job.returncode:
-        cause = message.removeprefix(_ERROR).strip() or f"It {describe_exit(job.returncode)}."
+        cause = message or f"It {describe_exit(job.returncode)}."
         raise RuntimeError(f"The job ended with status {job.returncode}. {cause} Its log is above.")

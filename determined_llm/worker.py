@@ -21,6 +21,7 @@ from determined_llm.utils.own_functions import refusing_exits
 
 
 def run_trial() -> None:
+    """Open this process's trial, validate its job, and run the job's task. All ranks call it."""
     if not cluster_info() and not LocalLaunch.current():
         raise UserError("The worker has no trial. Use `detllm run` or `det experiment create`.")
     quiet_libraries()
@@ -32,15 +33,18 @@ def run_trial() -> None:
         if job.stages:
             from determined_llm.pipeline.cluster import run_pipeline
 
-            return run_pipeline(job.stages, trial)
+            run_pipeline(job.stages, trial)
+            return
         if job.spec.method and not DeepSpeed.of(job):
             # accelerate would import it wherever it is installed, at a cost in time and memory.
             sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
         plan = make_plan(job, Hardware.detect(trial.ranks.size))
-        importlib.import_module(f"determined_llm.tasks.{job.spec.module}").run(plan, trial)
+        task = importlib.import_module(f"determined_llm.tasks.{job.spec.module}")
+        task.run(plan, trial)
 
 
 def main() -> None:
+    """Run the trial as a program, which exits with the status of any `UserError`."""
     tune_allocator()
     faulthandler.enable(file=2)  # A crash in native code then names its signal and its line.
     try:

@@ -1,4 +1,9 @@
-"""The `detllm` command. Each command imports what it needs, so that --help is quick."""
+"""The `detllm` command.
+
+`running`, `using`, `inspecting` and `tokenizers` each define a group of commands, with the shared
+parts in `options` and `flags`. The other modules do the work of single commands. A command imports
+what it needs only when it runs, so that --help is quick.
+"""
 
 import io
 import os
@@ -9,14 +14,14 @@ import typer
 
 from determined_llm import __version__
 from determined_llm.cli import inspecting, running, tokenizers, using
-from determined_llm.cli.options import Group
+from determined_llm.cli.options import CommandGroup
 from determined_llm.utils import outages
 from determined_llm.utils.allocator import tune_allocator
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 app = typer.Typer(
-    cls=Group,
+    cls=CommandGroup,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -44,6 +49,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. A `UserError` is shown as a message, without a traceback."""
     tune_allocator()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a row's characters.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -15,18 +15,26 @@ from determined_llm.records.stages import StageRecord
 from determined_llm.runtime import detignore, master
 from determined_llm.runtime.experiments import Delivery, RemoteExperiment
 from determined_llm.runtime.uploads import METADATA_FILE
-from determined_llm.storage import files, paths
+from determined_llm.storage import files
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 
 def open_experiment(name: str) -> RemoteExperiment:
-    if not (found := re.fullmatch(r"experiment:(\d+)", name)):
+    """Return the experiment that a name such as `experiment:12` stands for."""
+    found = re.fullmatch(r"experiment:(\d+)", name)
+    if not found:
         raise UserError(f"Cannot fetch {name}. Write experiment:ID, as in experiment:12.")
     return RemoteExperiment(int(found[1]))
 
 
 def fetch(experiment: RemoteExperiment, target: Path) -> None:
+    """Download an experiment's result into `target`, which must be a new or empty folder.
+
+    A pipeline gives a folder for each stage that has a result, and its report. `target` is also
+    kept out of later uploads by `det`.
+    """
     refuse_taken_place(target)
     with files.filling_folder(target) as folder:
         if experiment.makes == "stages":
@@ -37,61 +45,74 @@ def fetch(experiment: RemoteExperiment, target: Path) -> None:
 
 
 def _fetch_stages(pipeline: RemoteExperiment, folder: Path) -> None:
-    for stage in (StageRecord(**each) for each in _stages(pipeline)):
+    for fields in _stages(pipeline):
+        stage = StageRecord(**fields)
         if stage.result:
-            _fetch_result(RemoteExperiment(int(stage.run)).delivery(), folder / stage.name)
+            delivery = RemoteExperiment(int(stage.run)).delivery()
+            _fetch_result(delivery, folder / stage.name)
         else:
             log.warning("The stage %s has no result, as it is %s.", stage.name, stage.state)
     write_report(pipeline, folder / "report.html")
 
 
-def _fetch_result(found: Delivery, folder: Path) -> None:
-    if found.output and not (found.output["copied"] and found.is_stored):
-        _copy_output(str(found.output["where"]), folder)
+def _fetch_result(delivery: Delivery, folder: Path) -> None:
+    """Copy one result, from its checkpoint or else from its `output`, with an adapter's base."""
+    if delivery.output and not (delivery.output["copied"] and delivery.is_stored):
+        _copy_output(str(delivery.output["where"]), folder)
     else:
-        master.copy_checkpoint(found.uuid, folder)
-        if found.output:
+        master.copy_checkpoint(delivery.uuid, folder)
+        if delivery.output:
             (folder / METADATA_FILE).unlink(missing_ok=True)
     refuse_damaged(folder)
     if (folder / ADAPTER_CONFIG).is_file() and not read_job_file(folder).get("hub_base"):
         try:
-            carry_base(master.download_checkpoint(found.uuid), folder)
+            carry_base(master.download_checkpoint(delivery.uuid), folder)
         except UserError as error:
             log.warning("The adapter's base could not be fetched with it. %s", error)
 
 
 def _copy_output(where: str, folder: Path) -> None:
-    source = paths.path_of(where)
+    source = path_of(where)
     if source.is_file():
-        return paths.link_or_copy(source, folder / source.name)
-    paths.refuse_unfinished(source)
-    if not (names := paths.names_in(source)):
+        source.copy_to(folder / source.name)
+        return
+    source.refuse_unfinished()
+    held = source.files()
+    if not held:
         raise UserError(
             f"The master holds no copy of {where}, and this machine does not see it. Copy it from "
             "a machine that does."
         )
-    for name in names:
-        paths.link_or_copy(source / name, folder / name)
+    for name, path in held.items():
+        path.copy_to(folder / name)
 
 
 def _stages(pipeline: RemoteExperiment) -> list[dict]:
-    if latest := pipeline.trials and pipeline.latest(pipeline.trials[0].id):
+    """Return the fields of each stage's record, which the pipeline keeps in its checkpoints."""
+    latest = pipeline.latest(pipeline.trials[0].id) if pipeline.trials else None
+    if latest:
         return list(latest.metadata["stages"])
     raise UserError(f"Experiment {pipeline.number} has started no stage yet. See its log.")
 
 
 def write_report(experiment: RemoteExperiment, page: Path) -> None:
-    """From what the master knows, so no weights are downloaded, and the job may still run."""
+    """Write the experiment's report to the file `page`.
+
+    It is made from what the master knows, so no weights are downloaded, and the job may still run.
+    """
     config = experiment.config
     if experiment.makes == "stages":
-        return report.write_pipeline_report(page, config.get("name"), _stages(experiment))
+        report.write_pipeline_report(page, config.get("name"), _stages(experiment))
+        return
     if experiment.is_search:
-        return report.write_search_report(page, config, experiment.results())
+        report.write_search_report(page, config, experiment.results())
+        return
     with tempfile.TemporaryDirectory() as scratch, files.building_file(page) as written:
         if experiment.makes == "scores" and experiment.state == "COMPLETED":
             _fetch_result(experiment.delivery(), Path(scratch))
             shutil.copyfile(Path(scratch, SCORES_PAGE), written)
             return
+        # A report is made from a run folder, so the master's metrics are put into one.
         folder = RunFolder(Path(scratch, f"experiment {experiment.number}"))
         write_job_file(folder.root, config, config.get("hyperparameters") or {})
         for trial in experiment.trials:

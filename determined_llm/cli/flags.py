@@ -1,4 +1,8 @@
-"""A job that is given by flags, whose mistakes are then told under the flags' names."""
+"""Builds a job from a command's flags, and names those flags in the job's error messages.
+
+So a mistake in `--max-new-tokens` is told under that name, and not under
+`hyperparameters.generation.max_new_tokens`, which the user never wrote.
+"""
 
 import contextlib
 import re
@@ -7,6 +11,7 @@ from typing import Any
 
 from determined_llm.utils.errors import UserError
 
+# The key in the job that each flag sets.
 _KEYS = {
     "--model": "model.name",
     "--dtype": "model.dtype",
@@ -16,53 +21,79 @@ _KEYS = {
     "--column": "input.columns",
     "--output": "output",
     "--to": "output",
+    "--max-new-tokens": "generation.max_new_tokens",
+    "--temperature": "generation.temperature",
+    "--stop": "generation.stop",
+    "--choices": "generation.choices",
     "--classify": "generation.choices",
+    "--json-schema": "generation.json_schema",
+    "--system": "generation.system",
     "--metric": "evaluation.metrics",
     "--no-perplexity": "evaluation.perplexity",
-} | {
-    f"--{key.replace('_', '-')}": f"{section}.{key}"
-    for section, keys in {
-        "generation": "max_new_tokens temperature stop choices json_schema system",
-        "evaluation": "window stride lm_eval against",
-        "export": "registry dvc hub public gguf llama_cpp",
-    }.items()
-    for key in keys.split()
+    "--window": "evaluation.window",
+    "--stride": "evaluation.stride",
+    "--lm-eval": "evaluation.lm_eval",
+    "--against": "evaluation.against",
+    "--registry": "export.registry",
+    "--dvc": "export.dvc",
+    "--hub": "export.hub",
+    "--public": "export.public",
+    "--gguf": "export.gguf",
+    "--llama-cpp": "export.llama_cpp",
 }
+# These keys hold lists or mappings, so a message may name an item, as in `generation.stop.0`.
+_KEYS_WITH_ITEMS = ("input.columns", "evaluation.metrics", "data.train", "generation.stop")
+_KEY_IN_MESSAGE = re.compile(r"hyperparameters\.([^\s:]*\w)")
 
 
 class FlagJob:
+    """A job that is given by flags. `values` holds it as it would stand under `hyperparameters`.
+
+    `FlagJob("infer", model="gpt2", temperature=None).values` is
+    `{"task": "infer", "model": {"name": "gpt2"}}`. Each keyword is a flag's name, and a flag whose
+    value is None, False or empty counts as not given.
+    """
+
     def __init__(self, task: str, **given: object) -> None:
-        """Each keyword is a flag's name. Those that were left out are None, False or empty."""
         self.values: dict[str, Any] = {"task": task}
         self._flags: dict[str, str] = {}
         for name, value in given.items():
             if value is None or value is False or value in ([], {}):
                 continue
             flag = f"--{name.replace('_', '-')}"
-            if (key := _KEYS[flag]) in self._flags:
+            key = _KEYS[flag]
+            if key in self._flags:
                 raise UserError(f"{flag} and {self._flags[key]} do not go together. Keep one.")
             self._flags[key] = flag
             section, _, leaf = key.rpartition(".")
-            node = self.values.setdefault(section, {}) if section else self.values
-            node[leaf] = False if flag.startswith("--no-") else value
+            holder = self.values.setdefault(section, {}) if section else self.values
+            holder[leaf] = False if flag.startswith("--no-") else value
 
     def naming_flags(self) -> contextlib.AbstractContextManager[None]:
-        whole = {"input": "input.path", "model": "model.name"}
-        short = {key: self._flags[full] for key, full in whole.items() if full in self._flags}
-        return naming_flags(self._flags | short)
+        """Return a context in which a `UserError` names this job's flags in place of its keys."""
+        flags = dict(self._flags)
+        # A message may also name the whole section that the flag's value stands for.
+        for section, key in (("input", "input.path"), ("model", "model.name")):
+            if key in flags:
+                flags[section] = flags[key]
+        return naming_flags(flags)
 
 
 @contextlib.contextmanager
 def naming_flags(flags: dict[str, str]) -> Iterator[None]:
-    """`flags` has the flag for each of a job's keys."""
+    """Raise a `UserError` from the block again, with each `hyperparameters.KEY` as its flag.
 
-    def renamed(found: re.Match[str]) -> str:
+    `flags` maps a job's dotted keys to flags. A key that has no flag stays as it is.
+    """
+
+    def as_flag(found: re.Match[str]) -> str:
         key = found[1]
-        holds_more = ("input.columns", "evaluation.metrics", "data.train", "generation.stop")
-        key = next((each for each in holds_more if key.startswith(f"{each}.")), key)
+        for parent in _KEYS_WITH_ITEMS:
+            if key.startswith(f"{parent}."):
+                key = parent
         return flags.get(key, found[0])
 
     try:
         yield
     except UserError as error:
-        raise type(error)(re.sub(r"hyperparameters\.([^\s:]*\w)", renamed, str(error))) from None
+        raise type(error)(_KEY_IN_MESSAGE.sub(as_flag, str(error))) from None

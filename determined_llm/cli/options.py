@@ -17,7 +17,9 @@ def _without_types(parameters: list[Any]) -> list[Any]:
     return parameters
 
 
-class Group(TyperGroup):
+class CommandGroup(TyperGroup):
+    """A group of commands whose help shows no type beside a switch."""
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types(super().get_params(ctx))
 
@@ -28,18 +30,30 @@ class _Command(TyperCommand):
 
 
 def command(app: typer.Typer, panel: str | None, example: str, name: str | None = None) -> Callable:
+    """Return a decorator that adds a function to `app` as a command.
+
+    The command is listed in the help under the heading `panel`, and its own help ends with
+    `example`.
+    """
     return app.command(name, cls=_Command, rich_help_panel=panel, epilog=f"Example: {example}")
 
 
 def option(metavar: str, meaning: str, *names: str, **more: Any) -> Any:
+    """Declare an option that takes a value, such as `--out DIR`, for use in `Annotated`.
+
+    `metavar` stands for the value in the help, and `meaning` is the help's text. Without `names`,
+    the option is named after its parameter.
+    """
     return typer.Option(*names, metavar=metavar, help=meaning, show_default=False, **more)
 
 
 def switch(name: str, meaning: str) -> Any:
+    """Declare an option that takes no value, such as `--json`, for use in `Annotated`."""
     return typer.Option(name, help=meaning)
 
 
 def argument(metavar: str, meaning: str) -> Any:
+    """Declare a positional argument, for use in `Annotated`."""
     return typer.Argument(metavar=metavar, help=meaning, show_default=False)
 
 
@@ -54,6 +68,7 @@ Columns = Annotated[
 
 
 def roles(columns: list[str] | None) -> dict[str, str]:
+    """Turn the values of `--column ROLE=NAME` into a mapping from role to column name."""
     found: dict[str, str] = {}
     for column in columns or []:
         role, _, name = column.partition("=")

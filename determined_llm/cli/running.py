@@ -30,7 +30,8 @@ def init(
     """Write an experiment folder that runs here and on a cluster."""
     from determined_llm.cli import scaffold
 
-    if not scaffold.create(folder, recipe, model, data, options.roles(columns)):
+    can_read_data = scaffold.create(folder, recipe, model, data, options.roles(columns))
+    if not can_read_data:
         print(f"Wrote {folder}. Correct `data` in its const.yaml, or delete it and run this again")
         print("with your columns, as in --column prompt=Subject --column completion=Queue.")
         return
@@ -120,7 +121,8 @@ def run(
 
     experiment = load_experiment(file, overrides or ())
     if experiment.is_pipeline and (resume or track):
-        raise UserError(f"{'--resume' if resume else '--track'} serves a single trial. Remove it.")
+        flag = "--resume" if resume else "--track"
+        raise UserError(f"{flag} serves a single trial. Remove it.")
     folder = out or default_folder(experiment)
     refuse_taken_file(folder / "run.json", own_run=folder)
     leave_out_run(folder)

@@ -22,14 +22,14 @@ from determined_llm.utils.errors import UserError, near_match
 
 _PACKAGE = Path(__file__).parents[1]
 _SCHEMA = "experiment.schema.json"
-_ALWAYS = (IGNORE_FILE, "deepspeed_configs", _SCHEMA)
+_ALWAYS_COPIED = (IGNORE_FILE, "deepspeed_configs", _SCHEMA)
 _SHIPPED_PATH = re.compile(r"(?<=[ \"])(?:experiments|examples|searchers)/[\w/.-]+")
 _SAMPLE_ROWS = 300
 _MOST_BYTES_TO_COPY = 80 * 2**20  # What is left of Determined's upload limit.
 
 
 def _shipped() -> Path:
-    """In a checkout they lie beside the package. A wheel holds them inside it."""
+    """Return the folder with the recipes: the checkout, or a folder inside an installed wheel."""
     for root in (_PACKAGE.parent, _PACKAGE / "recipes"):
         if (root / "searchers").is_dir() and (root / _SCHEMA).is_file():
             return root
@@ -37,10 +37,12 @@ def _shipped() -> Path:
 
 
 def recipes() -> dict[str, Path]:
+    """Return the path of each shipped experiment file, by its name without `.yaml`."""
     root = _shipped()
     paths = [
         root / "const.yaml",
-        *sorted(root.glob("ex*/**/*.yaml")),
+        *sorted(root.glob("examples/**/*.yaml")),
+        *sorted(root.glob("experiments/**/*.yaml")),
         *sorted(root.glob("searchers/*.yaml")),
     ]
     return {path.stem: path for path in paths}
@@ -49,9 +51,14 @@ def recipes() -> dict[str, Path]:
 def create(
     target: Path, recipe: str, model: str | None, data: Path | None, columns: dict[str, str]
 ) -> bool:
-    """Returns whether the job can read the user's data as it stands."""
-    known, root = recipes(), _shipped()
-    if (name := Path(recipe).stem) not in known:
+    """Write an experiment folder from a recipe, with the user's model and data if they are given.
+
+    `columns` maps roles to the names of columns in `data`. Return False if the job could not read
+    that data as it stands. The folder is written all the same, to be corrected there.
+    """
+    known = recipes()
+    name = Path(recipe).stem
+    if name not in known:
         hint = near_match(name, known) or f" The recipes are {', '.join(known)}."
         raise UserError(f"--recipe: there is none called {recipe}.{hint}")
     refuse_taken_place(target)
@@ -60,7 +67,8 @@ def create(
     if columns and not data:
         raise UserError("--column: it describes your own file. Name that with --data.")
     yaml = ruamel.yaml.YAML()  # It keeps the comments.
-    yaml.width, yaml.preserve_quotes = 200, True
+    yaml.width = 200
+    yaml.preserve_quotes = True
     yaml.indent(mapping=2, sequence=4, offset=2)
     config = yaml.load(known[name].read_text(encoding="utf-8"))
 
@@ -78,14 +86,9 @@ def create(
         (folder / "const.yaml").write_text(
             f"# yaml-language-server: $schema={_SCHEMA}\n{text}", encoding="utf-8"
         )
-        for other, path in known.items():
-            content = path.read_text(encoding="utf-8")
-            makes = re.search(r"^name: (.+)", content, re.MULTILINE)
-            is_named = other != "const" and f" {other}.yaml" in text
-            is_needed = is_named or (makes and f" runs/{makes[1]}" in text)
-            if is_needed and other != name:
-                copy(path, folder / f"{'demo' if other == 'const' else other}.yaml")
-        for needed in _ALWAYS:
+        _copy_earlier_recipes(name, text, folder)
+        root = _shipped()
+        for needed in _ALWAYS_COPIED:
             copy(root / needed, folder / needed)
         _copy_named(list(folder.glob("*.yaml")), root, folder)
         if name == "callback_only":
@@ -98,10 +101,24 @@ def create(
     return True
 
 
-def _mark_as_wanted(folder: Path) -> None:
-    """The user's data and model are to be uploaded, even if they are earlier results.
+def _copy_earlier_recipes(name: str, text: str, folder: Path) -> None:
+    """Copy the recipes that must run before the recipe `name`, whose YAML is `text`.
 
-    These lines come first, so that those for credentials overrule them.
+    These are the ones that it names, and the ones whose run folders it reads.
+    """
+    for other, path in recipes().items():
+        run_name = re.search(r"^name: (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        is_named = other != "const" and f" {other}.yaml" in text
+        reads_its_run = run_name and f" runs/{run_name[1]}" in text
+        if other != name and (is_named or reads_its_run):
+            stem = "demo" if other == "const" else other  # const.yaml is the new job itself.
+            copy(path, folder / f"{stem}.yaml")
+
+
+def _mark_as_wanted(folder: Path) -> None:
+    """Have `det` upload the user's data and model, even if they are results of earlier runs.
+
+    These lines of `.detignore` come first, so that those for credentials overrule them.
     """
     copies = [*folder.glob("data/*"), *folder.glob("models/*")]
     results = [path for path in copies if (path / LISTING_FILE).is_file() or is_run_folder(path)]
@@ -111,7 +128,7 @@ def _mark_as_wanted(folder: Path) -> None:
 
 
 def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
-    """The shipped files that they name, and those that a pipeline's stages name in turn."""
+    """Copy the shipped files that these experiment files name, and that those name in turn."""
     for config in configs:
         for needed in _SHIPPED_PATH.findall(config.read_text(encoding="utf-8")):
             if not (folder / needed).exists():
@@ -121,31 +138,35 @@ def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
 
 
 def copy_program(folder: Path) -> None:
-    """What a container needs to run any job."""
+    """Copy into the folder what a container needs to run any job: the package and its hook."""
     copy(_PACKAGE, folder / _PACKAGE.name)
     for name in ("startup-hook.sh", "requirements.txt"):
         copy(_shipped() / name, folder / name)
 
 
 def _say_what_is_learned(job: Any, data: Path) -> bool:
-    """A problem is only a warning here, since the new file is where it is corrected."""
+    """Print how the job reads the data's first rows. Return False if it cannot read them.
+
+    A problem is only a warning here, since the new file is where it is corrected.
+    """
     from determined_llm.config.data_settings import Source
     from determined_llm.config.job import Job
     from determined_llm.data.reading.layouts import Layouts
     from determined_llm.data.reading.rows import Row
     from determined_llm.data.reading.sources import open_source
 
-    kind = Job.model_construct(task=job["task"], prepare_for=job.get("prepare_for")).rows
-    if kind is None:
+    task = Job.model_construct(task=job["task"], prepare_for=job.get("prepare_for")).data_task
+    if not task.rows:
         return True
+    section = job["data"]
     layouts = Layouts.for_training(
-        job["data"].get("columns"), kind, job["data"].get("prompt_template")
+        section.get("columns"), task.rows, section.get("prompt_template")
     )
     try:
         items = open_source(Source(path=str(data)), "--data", "train").read(layouts.is_header)
         for row in itertools.islice(items, _SAMPLE_ROWS):
             if isinstance(row, Row):
-                layouts.record(row, as_pair=kind in ("pairs", "ranked"))
+                layouts.record(row, as_pair=task.reads_pairs)
     except UserError as error:
         log.warning("The job will be refused as it stands. %s", error)
         return False
@@ -155,6 +176,7 @@ def _say_what_is_learned(job: Any, data: Path) -> bool:
 
 
 def copy(source: Path, target: Path) -> None:
+    """Copy one of our own files or folders, making the target's parents as needed."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
         skipped = ("__pycache__", "recipes") if source == _PACKAGE else ("__pycache__",)
@@ -176,7 +198,11 @@ def copy_input(source: Path, target: Path) -> None:
 
 
 def _placed(source: Path, folder: Path, under: str) -> str:
-    """Copied into the folder if it can be uploaded. Else it stays, and a cluster must mount it."""
+    """Return the path by which the job names the user's file or folder.
+
+    It is copied to `folder/under` if it can be uploaded. Else it stays, and a cluster must mount
+    it.
+    """
     size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
     if size > _MOST_BYTES_TO_COPY or folder.resolve().is_relative_to(source.resolve()):
         return str(source.resolve())
@@ -195,6 +221,7 @@ def _set_model(job: Any, model: str, folder: Path) -> None:
 
 
 def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
+    """Make the job read the user's data, and remove the settings that suit only the sample."""
     if "input" in job:
         job["input"] = {"path": path, "columns": columns} if columns else path
         return
@@ -205,17 +232,20 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
     # The recipe's prompt, and what it accepts to lose, were chosen for its own rows.
     for key in ("system", "overlong"):
         job["data"].pop(key, None)
-    template, own_columns = job["data"].pop("prompt_template", None), job["data"].pop("columns", {})
+    template = job["data"].pop("prompt_template", None)
+    recipe_columns = job["data"].pop("columns", {})
     if template and not columns:  # The user's table is taken to have the sample's columns.
         (prompt,) = PromptTemplate(template, "data.prompt_template").names
-        columns = {"prompt": prompt, **own_columns}
+        columns = {"prompt": prompt, **recipe_columns}
     if columns:
         job["data"]["columns"] = columns
     job.get("grpo", {}).pop("max_completion_length", None)
-    for name in [name for name, reward in job.get("rewards", {}).items() if "function" in reward]:
-        del job["rewards"][name]
-    suits_any_data = job.get("generation", {}).get("choices") is True
-    if TASKS[job["task"]].rows == "replies" and not suits_any_data:  # They suit the sample alone.
+    for name, reward in list(job.get("rewards", {}).items()):
+        if "function" in reward:
+            del job["rewards"][name]
+    # A classifier takes its labels from the data, so its scoring suits any rows.
+    is_classifier = job.get("generation", {}).get("choices") is True
+    if TASKS[job["task"]].reads_replies and not is_classifier:
         job["data"].pop("max_length", None)
         job.pop("evaluation", None)
         job.pop("generation", None)

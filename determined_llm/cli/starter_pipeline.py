@@ -9,7 +9,7 @@ from typing import Any
 from determined_llm.config.data_settings import Source
 from determined_llm.config.experiment import read_config
 from determined_llm.config.stages import INHERITED
-from determined_llm.config.tasks import TASKS
+from determined_llm.config.tasks import TASKS, TaskSpec
 from determined_llm.config.trees import to_yaml
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import format_of, open_source
@@ -31,6 +31,10 @@ _GATE_NOTE = """\
 
 
 def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Path) -> None:
+    """Write `pipeline.yaml` and its `stages/` into the folder, if the experiment `config` trains.
+
+    `recipes` has the shipped experiment files by name, from which the other stages are made.
+    """
     job = config["hyperparameters"]
     if job.get("task") not in TASKS or not TASKS[job["task"]].method:
         return
@@ -43,7 +47,8 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
     stages: list[dict[str, Any]] = [tune, publish]
     (folder / "stages").mkdir()
     _write_stage(folder / "stages/export.yaml", recipes["export"], {"task": "export"})
-    if scoring := _scoring(job, tune["set"], folder):
+    scoring = _scoring(job, tune["set"], folder)
+    if scoring:
         _write_stage(folder / "stages/evaluate.yaml", recipes["evaluate"], scoring)
         stages.insert(1, publish | {"name": "score", "config": "stages/evaluate.yaml"})
         publish["after"] = ["score"]
@@ -51,17 +56,20 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
     pipeline["name"] = f"{config['name']}-pipeline"
     pipeline |= {key: config[key] for key in INHERITED if key in config}
     pipeline["hyperparameters"]["stages"] = stages
-    steps = "Searches, and then scores and exports" if scoring else "Searches, and exports"
-    note = _NOTE.format(steps=steps) + (_GATE_NOTE if scoring else "")
+    if scoring:
+        note = _NOTE.format(steps="Searches, and then scores and exports") + _GATE_NOTE
+    else:
+        note = _NOTE.format(steps="Searches, and exports")
     (folder / "pipeline.yaml").write_text(note + to_yaml(pipeline), encoding="utf-8")
 
 
 def _search(config: dict[str, Any]) -> dict[str, Any]:
-    """Of the learning rate, from a third to three times the job's own."""
+    """Return the settings that search the learning rate, from a third to three times its value."""
     if config["searcher"]["name"] != "single":
         return {}
     job = config["hyperparameters"]
-    rate = (TASKS[job["task"]].training | job.get("training", {})).get("learning_rate", 5e-5)
+    training = TASKS[job["task"]].training | job.get("training", {})
+    rate = training.get("learning_rate", 5e-5)
     middle = round(math.log10(rate), 1)
     ends = {"minval": round(middle - 0.5, 1), "maxval": round(middle + 0.5, 1), "count": _TRIALS}
     return {"searcher.name": "grid", "training.learning_rate": {"type": "log", "base": 10} | ends}
@@ -69,23 +77,31 @@ def _search(config: dict[str, Any]) -> dict[str, Any]:
 
 def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[str, Any] | None:
     """Return the job of the stage `score`, or None if no rows suit `evaluate`."""
-    spec, data = TASKS[job["task"]], job["data"]
-    if spec.rows in ("labelled", "prompts"):
+    task = TASKS[job["task"]]
+    if task.reads_good_or_bad or task.reads_prompts:
         return None
-    source = _test_rows(data, spec.rows, tuning, folder)
+    source = _test_rows(job["data"], task, tuning, folder)
     if source is None:
         return None
-    has_base = spec.rows != "ranked" and "architecture" not in job["model"]
-    evaluation = {"against": "base"} if has_base else {}
-    evaluation |= {k: v for k, v in job.get("evaluation", {}).items() if k == "metrics"}
-    generation = {"generation": job["generation"]} if "generation" in job else {}
-    return {"task": "evaluate", "input": source, "evaluation": evaluation} | generation
+    evaluation = {}
+    if not task.gives_scores and "architecture" not in job["model"]:  # Else it has no base.
+        evaluation["against"] = "base"
+    if "metrics" in job.get("evaluation", {}):
+        evaluation["metrics"] = job["evaluation"]["metrics"]
+    scoring = {"task": "evaluate", "input": source, "evaluation": evaluation}
+    if "generation" in job:
+        scoring["generation"] = job["generation"]
+    return scoring
 
 
 def _test_rows(
-    data: dict[str, Any], kind: str | None, tuning: dict[str, Any], folder: Path
+    data: dict[str, Any], task: TaskSpec, tuning: dict[str, Any], folder: Path
 ) -> dict[str, Any] | None:
-    """Without files that are held out, it takes a share of `train` away from `tuning`."""
+    """Return the source of rows to score, or None if the job's `data` offers none.
+
+    Without files that are held out, a share of the training rows is taken. `tuning`, which is the
+    training stage's `set`, is then changed to leave that share out.
+    """
     rows = data.get("validation") or data["train"]
     if not (isinstance(rows, str) and (folder / rows).exists()):
         return None
@@ -98,14 +114,14 @@ def _test_rows(
             return source | {"split": split}
     if any(format_of(path) == "text" for path in opened.paths):
         return None
-    by = _prompt_columns(folder / rows, data, kind)
+    by = _prompt_columns(folder / rows, data, task)
     tuning["data.train"] = source | {"fraction": -_TEST_SHARE, "by": by}
     return source | {"fraction": _TEST_SHARE, "by": list(by)}
 
 
-def _prompt_columns(path: Path, data: dict[str, Any], kind: str | None) -> list[str]:
-    """Those that make a row's prompt, as far as the job can read the file yet."""
-    layouts = Layouts.for_training(data.get("columns"), kind, data.get("prompt_template"))
+def _prompt_columns(path: Path, data: dict[str, Any], task: TaskSpec) -> list[str]:
+    """Return the columns that make a row's prompt, as far as the job can read the file yet."""
+    layouts = Layouts.for_training(data.get("columns"), task.rows, data.get("prompt_template"))
     columns: list[str] = []
     with contextlib.suppress(UserError):  # `init` tells of that itself.
         rows = open_source(Source(path=str(path)), "--data", "train").rows(layouts.is_header)

@@ -13,25 +13,29 @@ from determined_llm.config.paths import Named, named_inputs
 from determined_llm.config.search_space import as_constants
 from determined_llm.config.trees import map_texts
 from determined_llm.local.run import checked_job
-from determined_llm.models import location
+from determined_llm.models import location, names
 from determined_llm.preflight.check import check
 from determined_llm.runtime import detignore, master
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, submit
-from determined_llm.storage import files, paths
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
 
 
 def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> None:
-    """The task's recipe gives all but the job. With `slots` of None it gives those too."""
+    """Check a job that flags describe, submit it to the master, and print its link.
+
+    The rest of the experiment, such as its image, comes from the shipped recipe of the job's task.
+    So does the number of slots, if `slots` is None. `overrides` are the values of `--config`.
+    """
     master.connect()  # First, so that a missing login shows before any copying.
     task = job["task"]
-    config = read_config(scaffold.recipes()[task]) | {"name": task}
-    config |= {
-        "hyperparameters": as_constants(job),
-        "searcher": {"name": "single", "metric": "none"},
-    }
-    config["resources"] |= {"slots_per_trial": slots} if slots else {}
+    config = read_config(scaffold.recipes()[task])
+    config["name"] = task
+    config["hyperparameters"] = as_constants(job)
+    config["searcher"] = {"name": "single", "metric": "none"}
+    if slots:
+        config["resources"]["slots_per_trial"] = slots
     experiment = experiment_of(config, Path(task), overrides)
     with tempfile.TemporaryDirectory(prefix="detllm-upload-") as scratch:
         folder = Path(scratch)
@@ -62,11 +66,13 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
             _copy(named, path, folder / copies[named.name])
 
     def renamed(text: str) -> str:
-        file, colon, function = text.rpartition(":")
-        return copies[file] + colon + function if file in copies else copies.get(text, text)
+        file, _, function = text.rpartition(":")
+        if file in copies:  # It is FILE.py:NAME.
+            return f"{copies[file]}:{function}"
+        return copies.get(text, text)
 
     def renamed_at(tree: object, keys: list[str]) -> Any:
-        """Elsewhere the same text may be a column or a prompt."""
+        """Rename only under these keys, as elsewhere the same text may be a column or prompt."""
         if keys and isinstance(tree, dict) and keys[0] in tree:
             return tree | {keys[0]: renamed_at(tree[keys[0]], keys[1:])}
         return map_texts(tree, renamed)
@@ -77,15 +83,15 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
 
 def _copy(named: Named, path: Path, copy: Path) -> None:
     if named.kind == "model":
-        path = Path(location.resolve(named.name))
-    size = sum(files.file_sizes(path).values()) if path.is_dir() else paths.size_of(path)
+        path = Path(names.resolve(named.name))
+    size = sum(files.file_sizes(path).values()) if path.is_dir() else path.stat().st_size
     if size > UPLOAD_LIMIT:
         raise UserError(
             f"{named.key}: {named.name} has {size / 2**20:.0f} MiB, which is too much to upload. "
             "Put it in object storage, or name its mount with --config bind_mounts=..."
         )
     if named.kind == "model":
-        location.copy_model(path, copy)
+        names.copy_model(path, copy)
         location.carry_base(path, copy)
         _keep_permissions(path, copy)
     else:
@@ -93,6 +99,7 @@ def _copy(named: Named, path: Path, copy: Path) -> None:
 
 
 def _keep_permissions(model: Path, copy: Path) -> None:
+    """Give a model's copy the permissions of the original, so that what is private stays so."""
     for name in files.file_sizes(copy):
         if (model / name).is_file():
             shutil.copymode(model / name, copy / name)

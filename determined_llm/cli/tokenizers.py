@@ -1,4 +1,4 @@
-"""`detllm tokenizer`."""
+"""The commands `detllm tokenizer train` and `detllm tokenizer merge`."""
 
 import enum
 import functools
@@ -10,12 +10,16 @@ from determined_llm.cli import options
 from determined_llm.cli.flags import naming_flags
 from determined_llm.cli.options import argument, option
 
-app = typer.Typer(cls=options.Group, no_args_is_help=True, help="Train and merge tokenizers.")
+app = typer.Typer(
+    cls=options.CommandGroup, no_args_is_help=True, help="Train and merge tokenizers."
+)
 command = functools.partial(options.command, app, None)
 OutFolder = Annotated[str, option("DIR", "The folder to write.")]
 
 
 class Algorithm(enum.StrEnum):
+    """The kinds of tokenizer that can be trained."""
+
     BPE = "bpe"
     UNIGRAM = "unigram"
 

@@ -20,7 +20,7 @@ command = functools.partial(options.command, app, "Use a model")
 ModelName = Annotated[str, option("MODEL", MODEL)]
 Slots = Annotated[int, option("N", "GPUs or CPU processes to use. Default: 1.", min=1)]
 MaxNewTokens = Annotated[int | None, option("N", "The longest answer. Default: 256.")]
-Choices = Annotated[str | None, option("FILE", "Answer with one of its lines.")]
+ChoicesFile = Annotated[str | None, option("FILE", "Answer with one of its lines.")]
 Classify = Annotated[bool, switch("--classify", "Answer with a label that it was trained on.")]
 Schema = Annotated[str | None, option("FILE", "Answer in JSON of this schema.")]
 System = Annotated[str | None, option("TEXT", "A system prompt, in place of the model's own.")]
@@ -30,14 +30,15 @@ Cluster = Annotated[bool, switch("--cluster", "Submit it to DET_MASTER, and prin
 
 
 def _run(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
-    """In a run folder that does not last. Returns the job's scores, if it has any."""
+    """Run the job in a temporary run folder. Return its `scores.json`, or None if it has none."""
     from determined_llm.local.run import run_experiment, shortcut
     from determined_llm.records.run_folder import SCORES_FILE
     from determined_llm.storage import files
 
     with tempfile.TemporaryDirectory(prefix="detllm-") as scratch, job.naming_flags():
         experiment = shortcut(job.values, overrides or [])
-        if status := run_experiment(experiment, slots, Path(scratch), resume=None, track=False):
+        status = run_experiment(experiment, slots, Path(scratch), resume=None, track=False)
+        if status:
             raise typer.Exit(status)
         scores = Path(scratch, SCORES_FILE)
         return files.read_json(scores) if scores.exists() else None
@@ -65,7 +66,7 @@ def evaluate(
     window: Annotated[int | None, option("N", "Tokens in a perplexity window.")] = None,
     stride: Annotated[int | None, option("N", "Tokens between windows.")] = None,
     classify: Classify = False,
-    choices: Choices = None,
+    choices: ChoicesFile = None,
     json_schema: Schema = None,
     system: System = None,
     columns: Columns = None,
@@ -90,7 +91,9 @@ def evaluate(
     if cluster and as_json:
         raise UserError("--json: with --cluster there are no scores yet. Remove it.")
     if cluster:
-        return _submit(job, overrides, slots)
+        _submit(job, overrides, slots)
+        return
+    # Without --output, the answers wait in the cache, where the same command finds them again.
     name = digest_of([job.values, overrides, str(Path.cwd())])
     until_finished = cache_folder(None) / "evaluations" / name
     job.values["output"] = output or str(until_finished)
@@ -117,7 +120,7 @@ def infer(
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     classify: Classify = False,
-    choices: Choices = None,
+    choices: ChoicesFile = None,
     json_schema: Schema = None,
     system: System = None,
     stop: Annotated[list[str] | None, option("TEXT", "A text that ends an answer.")] = None,
@@ -134,7 +137,8 @@ def infer(
         choices=choices, json_schema=json_schema, system=system,
     )  # fmt: skip
     if cluster:
-        return _submit(job, overrides, slots)
+        _submit(job, overrides, slots)
+        return
     _run(job, overrides, slots)
 
 
@@ -159,7 +163,8 @@ def chat(
     )  # fmt: skip
     with job.naming_flags():
         values = job.values | {"model": model, "input": "-"}
-        chat(checked_job(shortcut(values, overrides or []), 1), against)
+        experiment = shortcut(values, overrides or [])
+        chat(checked_job(experiment, slots=1), against)
 
 
 @command("detllm export runs/tickets --to tickets-model --gguf q8_0")
@@ -188,5 +193,6 @@ def export(
     )  # fmt: skip
     job.values.setdefault("model", {})["name"] = model
     if cluster:
-        return _submit(job, overrides, None)
-    _run(job, overrides, 1)
+        _submit(job, overrides, slots=None)
+    else:
+        _run(job, overrides, slots=1)

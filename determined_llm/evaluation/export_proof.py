@@ -1,7 +1,7 @@
-"""Writes an export's weights, reads them back, and holds them to the model that they came from.
+"""Writes an export's weights, reads them back, and checks them against the model they came from.
 
-Each model is loaded in its turn, and waits in a file beside the export. So weights pass through
-memory a few at a time.
+Each model is loaded in its turn and parked, which means that its weights wait in a temporary file
+and enter memory only while they are used. So a model that does not fit in memory can be exported.
 """
 
 import contextlib
@@ -32,7 +32,8 @@ _PROBE_TEXT = (
     "ordered it. Inside were a lamp, 12 candles and a note: please return these by Friday. "
     "What should we do? First, write to the sender. Then wait a week, and count the candles again."
 )
-_PROBE_TOKENS, _PROBED_ROWS = 64, 4
+_PROBE_TOKENS = 64
+_PROBED_ROWS = 4
 _NOISE_FACTOR = 4
 _LEAST_TOLERANCE = 1e-4
 _QUANTIZED_PRECISION = 2.0**-6  # Their kernels round the activations, too.
@@ -42,24 +43,31 @@ _GGUF_HEADER_BYTES = 2**26
 def write_proved(
     spec: ModelSpec, folder: Path, whole: saving.Whole
 ) -> tuple[PreTrainedConfig, list[str]]:
-    """Write the plain model and its tokenizer. Return its config, and notes on what changed."""
+    """Write the model, with any adapter merged, and its tokenizer into the folder.
+
+    A `UserError` is raised unless what was written loads again and gives the source's logits,
+    within rounding. `whole(name, weight)` gives the tensor to save for each weight. Return the
+    export's config, and sentences on how merging or rounding changed the model, which are printed
+    too.
+    """
     dtype = getattr(torch, spec.settings.dtype or "float32")
     with _parked(folder):
         model = _plain(spec, dtype)
         saving.save_model(model, folder, whole)
-        config, written = model.config, _digests(model)
+        config = model.config
+        written = _digests(model)
         del model
     spec.tokenizer.save_pretrained(folder)
     with _parked(folder):
-        source = _Source(spec, dtype)
+        source = _SourceLogits(spec, dtype)
     if spec.location.adapter and dtype != torch.float32:  # Its rounding could hide a wrong merge.
         with _parked(folder):
             source.require_close(_plain(spec, torch.float32), torch.float32)
     with _parked(folder):
         exported = _read_back(spec, folder, written, source, dtype)
-    notes = (
-        [source.describe_change(exported)] if spec.location.adapter or spec.settings.dtype else []
-    )
+    notes = []
+    if spec.location.adapter or spec.settings.dtype:
+        notes.append(source.describe_change(exported))
     if spec.settings.dtype:
         with _parked(folder):
             notes += source.describe_survival(exported)
@@ -77,11 +85,12 @@ def _parked(folder: Path) -> Iterator[None]:
 
 def _plain(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
     model = spec.for_use(dtype, CPU, merge=True)
-    return spec.merge(model) if hasattr(model, "peft_config") else model  # That says why not.
+    # An adapter that is still there could not be merged, and `merge` raises the reason.
+    return spec.merge(model) if hasattr(model, "peft_config") else model
 
 
 def _digests(model: PreTrainedModel) -> dict[str, int]:
-    """They are of the values, whichever type holds them."""
+    """Return a digest of each weight's values, whichever type holds them."""
     return {
         name: xxhash.xxh3_64_intdigest(weight.to(torch.float32, copy=True).contiguous().numpy())
         for name, weight in model.state_dict().items()
@@ -89,7 +98,11 @@ def _digests(model: PreTrainedModel) -> dict[str, int]:
 
 
 def _read_back(
-    spec: ModelSpec, folder: Path, written: dict[str, int], source: "_Source", dtype: torch.dtype
+    spec: ModelSpec,
+    folder: Path,
+    written: dict[str, int],
+    source: "_SourceLogits",
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """Return the logits of the export, loaded as any other stored model is."""
     settings = ModelConfig(name=str(folder), trust_remote_code=spec.settings.trust_remote_code)
@@ -101,7 +114,8 @@ def _read_back(
     if _tokenizing(stored) != _tokenizing(spec):
         raise _not_exported(spec, "its tokenizer does not read back as it was written")
     found = _digests(model)
-    if changed := [name for name in written if found.get(name) != written[name]]:
+    changed = [name for name in written if found.get(name) != written[name]]
+    if changed:
         raise _not_exported(spec, f"{changed[0]} does not read back as it was written")
     return source.require_close(model, dtype)
 
@@ -118,12 +132,13 @@ def _not_exported(spec: ModelSpec, reason: str) -> UserError:
     )
 
 
-class _Source:
+class _SourceLogits:
     """The logits of the model as it was trained, and how far rounding alone can move them."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
         model = spec.for_use(torch.float32, CPU, merge=False)
-        self._spec, self._tokens = spec, _probe(spec, model)
+        self._spec = spec
+        self._tokens = _probe(spec, model)
         self._logits = self._run(model)
         self._noise: dict[torch.dtype, float] = {}
         for each in {dtype, torch.float32}:
@@ -141,9 +156,10 @@ class _Source:
         return scores[0][0].float()
 
     def _distance(self, logits: torch.Tensor) -> float:
-        """The largest change in a token's logits shows one wrong row among many.
+        """Return how far these logits are from the source's, relative to the size of those.
 
-        The median over tokens passes over the few that rounding sends to another expert.
+        Each token counts with its largest change, which shows one wrong row among many. The median
+        over tokens then passes over the few that rounding sends to another expert.
         """
         largest = (logits - self._logits).abs().amax(1)
         return float(largest.median() / self._logits.square().mean().sqrt().clamp(min=1e-6))
@@ -167,13 +183,15 @@ class _Source:
         return logits
 
     def describe_change(self, exported: torch.Tensor) -> str:
+        """Return a sentence on how the export's logits, `exported`, differ from the source's."""
         if self._spec.gives_scores:
             return (
                 f"The export gives a sample text the score {exported[-1, 0]:.4f}, and its source "
                 f"{self._logits[-1, 0]:.4f}."
             )
         targets = self._tokens[0, 1:]
-        before, after = (F.cross_entropy(each[:-1], targets) for each in (self._logits, exported))
+        before = F.cross_entropy(self._logits[:-1], targets)
+        after = F.cross_entropy(exported[:-1], targets)
         agreement = (exported.argmax(1) == self._logits.argmax(1)).float().mean()
         cause = "Merging the adapter" if self._spec.location.adapter else "Exporting"
         return (
@@ -182,14 +200,19 @@ class _Source:
         )
 
     def describe_survival(self, exported: torch.Tensor) -> list[str]:
-        """Compare what the export's type does to the logits with what the tuning did to them."""
+        """Return a sentence on how much of the tuning's effect survives the export's rounding.
+
+        The list is empty if the base model cannot be had, or the tuning had no effect.
+        """
         try:
             untuned = self._run(_base_of(self._spec).for_use(torch.float32, CPU, merge=False))
         except UserError as error:
             log.info("The tuning's effect is not measured: %s", first_line(error))
             return []
         width = min(untuned.shape[1], exported.shape[1])  # Models pad one vocabulary differently.
-        base, tuned, kept = (x[:, :width].log_softmax(1) for x in (untuned, self._logits, exported))
+        base = untuned[:, :width].log_softmax(1)
+        tuned = self._logits[:, :width].log_softmax(1)
+        kept = exported[:, :width].log_softmax(1)
         effect = (tuned - base).norm()
         if not effect:
             return []
@@ -202,7 +225,10 @@ class _Source:
 
 
 def _probe(spec: ModelSpec, model: PreTrainedModel) -> torch.Tensor:
-    """Tokens with trained rows come first, where every later token depends on them."""
+    """Return the tokens, of shape `(1, tokens)`, on which the models are compared.
+
+    Tokens whose embedding an adapter trained come first, where every later token depends on them.
+    """
     rows = rows_of(model.get_input_embeddings())
     tokens = rows.tokens[-_PROBED_ROWS:] if rows else []
     tokens += spec.tokenizer(_PROBE_TEXT)["input_ids"]
@@ -240,11 +266,13 @@ def _base_of(spec: ModelSpec) -> ModelSpec:
 
 
 def require_gguf_head(spec: ModelSpec, config: PreTrainedConfig, folder: Path) -> None:
-    """For a family that always ties its tables, llama.cpp drops an output layer of its own."""
-    was_tied, is_tied = (
-        getattr(each.get_text_config(), "tie_word_embeddings", False)
-        for each in (spec.config, config)
-    )
+    """Refuse an export whose GGUF file in `folder` has lost the model's output layer.
+
+    Merging an adapter can untie the output layer from the embedding. For a family that always ties
+    them, llama.cpp then drops that layer. `spec` is the source, and `config` is the export's.
+    """
+    was_tied = getattr(spec.config.get_text_config(), "tie_word_embeddings", False)
+    is_tied = getattr(config.get_text_config(), "tie_word_embeddings", False)
     if is_tied or not was_tied:
         return
     name = b"output.weight"

@@ -30,7 +30,7 @@ from determined_llm.records.results import BEST_FILE, TrialResult, conclude
 from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.storage.paths import AnyPath
+from determined_llm.storage.paths import StoredPath
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserError, raise_problems
@@ -215,7 +215,7 @@ def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Jo
 
 def _digest_data(job: Job) -> str:
     """Return a digest of the job's data files, whose change an ended trial could not notice."""
-    paths: list[AnyPath] = []
+    paths: list[Path | StoredPath] = []
     for key, split, source in sources_of(job):
         with _ignoring_mistakes():
             if not is_on_hub(source.path):

@@ -1,4 +1,4 @@
-"""The model that another is compared with."""
+"""Finds the model to compare another with, as `--against` and `evaluation.against` name it."""
 
 from pathlib import Path
 from typing import Any
@@ -6,13 +6,18 @@ from typing import Any
 from determined_llm.config.job import ModelConfig
 from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.location import ADAPTER_CONFIG, Location, locate, resolve, uploaded_with
+from determined_llm.models.location import Location, locate
+from determined_llm.models.names import ADAPTER_CONFIG, resolve, uploaded_with
 from determined_llm.records.job_file import read_job_file
 from determined_llm.utils.errors import Outage, UserError
 
 
 def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str) -> ModelConfig:
-    """`base` names the one that training began with. A server's model has no `spec`."""
+    """Return the settings that load the model `name` in the same way as `model`, to compare them.
+
+    The name `base` stands for the model that the training of `model` began with. `spec` is that of
+    `model`, or None if a server holds it. `key` is the setting to name in an error.
+    """
     began: dict[str, Any] = {"name": name}
     if name == "base":
         if spec is None:
@@ -26,7 +31,10 @@ def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str)
 
 
 def _began_with(location: Location, key: str) -> dict[str, Any]:
-    """The job's own name for its first model may lead nowhere here, or to another model."""
+    """Return the `name` and `revision` of the model that training began with, or {} if unknown.
+
+    The name in the training job may lead nowhere on this machine, or to other weights by now.
+    """
     trained = Path(location.adapter or location.weights)
     described = read_job_file(trained)
     began: dict[str, Any] = described.get("hyperparameters", {}).get("model", {})
@@ -51,7 +59,7 @@ def _began_with(location: Location, key: str) -> dict[str, Any]:
 
 
 def _original(trained: Path, began: dict[str, Any]) -> str | None:
-    """The folder that a model began with may hold other weights by now."""
+    """Return a name for the local weights that training began with, or None if they are gone."""
     name: str = began["name"]
     if is_start := originals.start_test(trained):
         found = Path(resolve(name))

@@ -13,68 +13,70 @@ from determined_llm.models import own_code
 from determined_llm.models.location import Location
 from determined_llm.records.scores import score_cells
 
-_OF_SCORES = [name for name, spec in TASKS.items() if spec.rows == "ranked"]
-
 
 def model_card(
     trained: dict[str, Any], location: Location, config: PreTrainedConfig, notes: list[str]
 ) -> str:
-    """`trained` is the run's job file. Of paths, only the last part is shown."""
+    """Return the README.md of an export: its base, its task, its data and its results.
+
+    `trained` is the `job.yaml` of the run that made the model, and is empty if we did not train
+    it. `notes` are paragraphs to add. Only the last part of any path is shown, to keep it private.
+    """
     job = trained.get("hyperparameters", {})
-    model = job.get("model", {})
-    base = model.get("name", "") if model else location.weights
-    kind = "text-classification" if job.get("task") in _OF_SCORES else "text-generation"
-    header = {"library_name": "transformers", "pipeline_tag": kind}
-    if on_hub := trained.get("hub_base") or location.hub_name:
-        header["base_model"] = on_hub
-    origin = (
-        _code(header.get("base_model") or PurePath(base).name)
-        if base
-        else "none, trained from scratch"
-    )
-    lines = [
-        f"---\n{to_yaml(header)}---",
-        f"# {_code(trained.get('name') or 'model')}",
-        f"- Base: {origin}\n- Architecture: {_code(config.model_type)}",
-    ]
+    task = TASKS.get(job.get("task"))
+    pipeline_tag = "text-classification" if task and task.gives_scores else "text-generation"
+    header = {"library_name": "transformers", "pipeline_tag": pipeline_tag}
+    hub_base = trained.get("hub_base") or location.hub_name
+    if hub_base:
+        header["base_model"] = hub_base
+
+    base = job["model"].get("name", "") if job.get("model") else location.weights
+    origin = _code(hub_base or PurePath(base).name) if base else "none, trained from scratch"
+    facts = [f"- Base: {origin}", f"- Architecture: {_code(config.model_type)}"]
     if job:
-        method = "LoRA, merged" if job.get("lora") is not None else "all weights"
-        lines[-1] += f"\n- Task: {job['task']} ({method})"
+        trained_part = "LoRA, merged" if job.get("lora") is not None else "all weights"
+        facts.append(f"- Task: {job['task']} ({trained_part})")
+
+    title = _code(trained.get("name") or "model")
+    paragraphs = [f"---\n{to_yaml(header)}---", f"# {title}", "\n".join(facts), *notes]
     if getattr(config, own_code.MARK, False):
-        notes = [*notes, "It has model code of its own. Load it with `trust_remote_code=True`."]
-    lines += notes
-    if template := job.get("data", {}).get("prompt_template"):
-        lines.append(
-            f"It expects prompts of the form {_code(json.dumps(template, ensure_ascii=False))}."
-        )
-    if sources := [
-        (split, s)
-        for split in ("train", "validation")
-        for s in trained.get("data", {}).get(split, [])
-    ]:
-        rows = [
-            f"| {split} | {_code(PurePath(s['path']).name)} | {s['examples']:,} | {s['tokens']:,} |"
-            for split, s in sources
-        ]
-        lines += [
-            "## Data",
-            "\n".join(["| Split | Source | Examples | Tokens |", "|---|---|---|---|", *rows]),
-        ]
-    if results := trained.get("results"):
-        first, last = results
-        before, after = score_cells(first), score_cells(last)
-        rows = [
-            f"| {_code(name)} | {before.get(name, '')} | {text} |"
-            for name, text in after.items()
-            if name.startswith("eval_")
-        ]
-        top = [f"| Metric | Step {first['step']} | Step {last['step']} |", "|---|---|---|"]
-        lines += ["## Results", "\n".join(top + rows)]
-        if "eval_rows" in last:
-            lines.append("In brackets are 95% intervals, over `eval_rows` rows.")
-    return "\n\n".join(lines) + "\n"
+        paragraphs.append("It has model code of its own. Load it with `trust_remote_code=True`.")
+    template = job.get("data", {}).get("prompt_template")
+    if template:
+        quoted = json.dumps(template, ensure_ascii=False)
+        paragraphs.append(f"It expects prompts of the form {_code(quoted)}.")
+    paragraphs += _data_section(trained.get("data", {}))
+    if trained.get("results"):
+        first, last = trained["results"]
+        paragraphs += _results_section(first, last)
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _data_section(summary: dict[str, Any]) -> list[str]:
+    rows = []
+    for split in ("train", "validation"):
+        for source in summary.get(split, []):
+            name = _code(PurePath(source["path"]).name)
+            rows.append(f"| {split} | {name} | {source['examples']:,} | {source['tokens']:,} |")
+    if not rows:
+        return []
+    header = ["| Split | Source | Examples | Tokens |", "|---|---|---|---|"]
+    return ["## Data", "\n".join(header + rows)]
+
+
+def _results_section(first: dict[str, Any], last: dict[str, Any]) -> list[str]:
+    """Return the paragraphs that set the first validation beside the last."""
+    before = score_cells(first)
+    lines = [f"| Metric | Step {first['step']} | Step {last['step']} |", "|---|---|---|"]
+    for name, after in score_cells(last).items():
+        if name.startswith("eval_"):
+            lines.append(f"| {_code(name)} | {before.get(name, '')} | {after} |")
+    paragraphs = ["## Results", "\n".join(lines)]
+    if "eval_rows" in last:
+        paragraphs.append("In brackets are 95% intervals, over `eval_rows` rows.")
+    return paragraphs
 
 
 def _code(text: object) -> str:
-    """So that a user's text is never read as Markdown or HTML."""
+    """Quote a user's text as inline code, so that it is never read as Markdown or HTML."""
     return "`" + re.sub(r"[`|\s]+", " ", str(text)) + "`"

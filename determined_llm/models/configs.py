@@ -7,10 +7,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.models import own_code
-from determined_llm.models.location import Location, loading
+from determined_llm.models.hub import explaining_load_errors
+from determined_llm.models.location import Location
 from determined_llm.utils.errors import UserError, near_match, raise_problems
 
-_PATH = "hyperparameters.model"
+_SECTION = "hyperparameters.model"
 _ALIASES = {"qwen": "qwen2"}
 _DEFAULT_LENGTH = 2048
 
@@ -18,6 +19,10 @@ _DEFAULT_LENGTH = 2048
 def load_config(
     model: ModelConfig, location: Location, tokenizer: PreTrainedTokenizerBase
 ) -> PreTrainedConfig:
+    """Return the model's config with the job's `model.config` applied, or refuse a bad setting.
+
+    With `model.architecture`, the config is new, and takes its vocabulary from the tokenizer.
+    """
     config = (
         _new_config(model, tokenizer) if model.architecture else _stored_config(model, location)
     )
@@ -27,11 +32,16 @@ def load_config(
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
+    """Return the most tokens that the model takes in one sequence, or None for no limit."""
     config = config.get_text_config()
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
 def fitting_length(key: str, given: int | None, config: PreTrainedConfig) -> int:
+    """Return the sequence length to use: `given`, or by default 2,048 or the model's lower limit.
+
+    A `given` length over the model's limit raises a `UserError` that names the job's setting `key`.
+    """
     limit = position_limit(config)
     if given and limit and given > limit:
         raise UserError(
@@ -42,7 +52,7 @@ def fitting_length(key: str, given: int | None, config: PreTrainedConfig) -> int
 
 
 def _stored_config(model: ModelConfig, location: Location) -> PreTrainedConfig:
-    with loading("config", location.weights):
+    with explaining_load_errors("config", location.weights):
         config = AutoConfig.from_pretrained(location.weights, **location.options)
     if getattr(config, own_code.MARK, False) and not model.trust_remote_code:
         raise UserError(
@@ -51,18 +61,16 @@ def _stored_config(model: ModelConfig, location: Location) -> PreTrainedConfig:
         )
     text = config.get_text_config()  # The same object, unless the model is multimodal.
     _refuse_unknown([key for key in model.config if key not in text.to_dict()], config, model)
-    raise_problems(
-        [
-            f"{_PATH}.config.{key}: this model's layers differ in it. Remove it."
-            for key in model.config.keys() & (text.per_layer_attributes or set())
-        ]
-    )
-    for key, value in _typed(model.config, text).items():
+    per_layer = model.config.keys() & (text.per_layer_attributes or set())
+    problem = "this model's layers differ in it. Remove it."
+    raise_problems([f"{_SECTION}.config.{key}: {problem}" for key in per_layer])
+    for key, value in _with_floats(model.config, text).items():
+        holders = [each for each in (config, text) if hasattr(each, key)] or [config]
         try:
-            for each in [c for c in (config, text) if hasattr(c, key)] or [config]:
-                setattr(each, key, value)
+            for holder in holders:
+                setattr(holder, key, value)
         except Exception as error:  # The validator's error class is private to huggingface_hub.
-            raise UserError(f"{_PATH}.config.{key}: {' '.join(str(error).split())}") from None
+            raise UserError(f"{_SECTION}.config.{key}: {' '.join(str(error).split())}") from None
     return config
 
 
@@ -70,58 +78,69 @@ def _new_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTr
     name = _ALIASES.get(str(model.architecture), str(model.architecture))
     if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         hint = near_match(name, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) or " Try llama or mistral."
-        raise UserError(f"{_PATH}.architecture: transformers has no causal model {name!r}.{hint}")
+        raise UserError(
+            f"{_SECTION}.architecture: transformers has no causal model {name!r}.{hint}"
+        )
     stock = AutoConfig.for_model(name)
     values = {
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": None,  # Its embedding would never be trained.
-    } | _typed(model.config, stock)
+    } | _with_floats(model.config, stock)
     try:
         # As arguments, so that sizes which derive from others follow.
         config = AutoConfig.for_model(name, **values)
     except Exception as error:
-        raise UserError(f"{_PATH}.config: {' '.join(str(error).split())}") from None
+        raise UserError(f"{_SECTION}.config: {' '.join(str(error).split())}") from None
     # Older names such as rope_theta are taken in under new ones, and so are not kept.
     _refuse_unknown(model.config.keys() & config.to_dict().keys(), stock, model)
-    raise_problems([f"{_PATH}.config.{text}" for text in _shape_problems(config, len(tokenizer))])
+    raise_problems(
+        [f"{_SECTION}.config.{text}" for text in _shape_problems(config, len(tokenizer))]
+    )
     return config
 
 
-def _typed(values: dict[str, object], config: PreTrainedConfig) -> dict[str, object]:
-    """The master sends 0.0 as 0, and configs check their types."""
-    own, aliases = config.to_dict(), config.attribute_map
-    return {
-        key: float(value)
-        if type(value) is int and isinstance(own.get(aliases.get(key, key)), float)
-        else value
-        for key, value in values.items()
-    }
+def _with_floats(values: dict[str, object], config: PreTrainedConfig) -> dict[str, object]:
+    """Return the values with whole numbers as floats wherever the config holds a float.
+
+    The master sends 0.0 as 0, and configs check their types.
+    """
+    present = config.to_dict()
+    converted = dict(values)
+    for key, value in values.items():
+        stored_key = config.attribute_map.get(key, key)
+        if type(value) is int and isinstance(present.get(stored_key), float):
+            converted[key] = float(value)
+    return converted
 
 
 def _refuse_unknown(keys: Iterable[str], config: PreTrainedConfig, model: ModelConfig) -> None:
+    """Refuse the keys that neither the config has nor the user's own model code mentions."""
     known = [*config.to_dict(), *config.attribute_map]
     code = own_code.OwnCode.of(model)
-    raise_problems(
-        [
-            f"{_PATH}.config.{key}: {config.model_type} has no such setting."
-            + near_match(key, known)
-            for key in keys
-            if key not in known and not (code and key in code.text)
-        ]
-    )
+    problems = []
+    for key in keys:
+        if key not in known and not (code and key in code.text):
+            hint = near_match(key, known)
+            problems.append(
+                f"{_SECTION}.config.{key}: {config.model_type} has no such setting.{hint}"
+            )
+    raise_problems(problems)
 
 
 def _shape_problems(config: PreTrainedConfig, tokens: int) -> Iterator[str]:
+    """Yield a message for each size of a new config that does not fit the others."""
     if config.vocab_size < tokens:
         yield f"vocab_size: {config.vocab_size} is below the tokenizer's {tokens}. Remove it."
     if config.is_heterogeneous:  # Then only a layer has these sizes.
         config = config.per_layer_config[0]
-    heads, width = getattr(config, "num_attention_heads", 1), getattr(config, "hidden_size", 0)
+    heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or 1
+    width = getattr(config, "hidden_size", 0)
     if heads < 1 or (width % heads and not getattr(config, "head_dim", None)):
         yield f"num_attention_heads: {heads} heads do not divide a width of {width}. Change one."
-    elif heads % (shared := getattr(config, "num_key_value_heads", None) or 1):
-        yield f"num_key_value_heads: {shared} does not divide {heads} heads. Set it."
+    elif heads % key_heads:
+        yield f"num_key_value_heads: {key_heads} does not divide {heads} heads. Set it."
     elif (getattr(config, "rotary_dim", None) or 0) > width // heads:
         yield f"rotary_dim: {config.rotary_dim} is more than a head's {width // heads}. Set it."

@@ -12,13 +12,18 @@ from determined_llm.models.modelfile import write_modelfile
 from determined_llm.utils import outages
 from determined_llm.utils.errors import UserError
 
-_PATH = "hyperparameters.export"
-_CONVERTER, _FILE = "convert_hf_to_gguf.py", "model.gguf"
+_SECTION = "hyperparameters.export"
+_CONVERTER = "convert_hf_to_gguf.py"
+_FILE = "model.gguf"
+# The converter writes these types itself. All others take a second program.
 _WITHOUT_QUANTIZER = ("f32", "f16", "bf16", "q8_0")
 
 
 class Gguf:
-    """Making it finds the programs, so that their absence shows before any work."""
+    """Converts an export to the GGUF type that the job's `export.gguf` names.
+
+    The constructor finds llama.cpp's programs, so that their absence shows before any work.
+    """
 
     def __init__(self, settings: Export) -> None:
         self._kind = str(settings.gguf).lower()
@@ -27,7 +32,7 @@ class Gguf:
         if not named or not (self._source / _CONVERTER).is_file():
             found = f"{named} has no {_CONVERTER}" if named else "it needs llama.cpp's source"
             raise UserError(
-                f"{_PATH}.gguf: {found}. Run `git clone --depth 1 "
+                f"{_SECTION}.gguf: {found}. Run `git clone --depth 1 "
                 "https://github.com/ggml-org/llama.cpp`, and name that folder with `--llama-cpp`, "
                 "`export.llama_cpp` or LLAMA_CPP."
             )
@@ -41,15 +46,20 @@ class Gguf:
     def _check_quantizer(self) -> None:
         if not self._quantizer:
             raise UserError(
-                f"{_PATH}.gguf: {self._kind} needs llama-quantize, in {self._source}/build/bin or "
-                f"on the PATH. Build or install llama.cpp, or use {', '.join(_WITHOUT_QUANTIZER)}."
+                f"{_SECTION}.gguf: {self._kind} needs llama-quantize, in {self._source}/build/bin "
+                "or on the PATH. Build or install llama.cpp, or use "
+                f"{', '.join(_WITHOUT_QUANTIZER)}."
             )
         usage = subprocess.run([self._quantizer, "--help"], capture_output=True, text=True)
         if self._kind.upper() not in (usage.stdout + usage.stderr).split():
-            raise UserError(f"{_PATH}.gguf: llama-quantize has no type {self._kind}. Try q4_k_m.")
+            raise UserError(
+                f"{_SECTION}.gguf: llama-quantize has no type {self._kind}. Try q4_k_m."
+            )
 
     def add_to(self, folder: Path, spec: ModelSpec) -> None:
-        is_direct, target = self._kind in _WITHOUT_QUANTIZER, folder / _FILE
+        """Write `model.gguf`, and a Modelfile for Ollama, into an export's finished folder."""
+        is_direct = self._kind in _WITHOUT_QUANTIZER
+        target = folder / _FILE
         whole = target if is_direct else folder / "whole.gguf"
         options = ["--outfile", whole, "--outtype", self._kind if is_direct else "bf16"]
         options += ["--model-name", "model"]
@@ -66,6 +76,7 @@ def _run(command: list[object], folder: Path) -> None:
     )
     if result.returncode:
         said = " ".join(result.stderr.strip().splitlines()[-2:])
-        problem = f"{_PATH}.gguf: llama.cpp failed: {said[-500:]}"
+        problem = f"{_SECTION}.gguf: llama.cpp failed: {said[-500:]}"
+        # As an OSError, a message about a full disk is recognised as such.
         failure = OSError(None, said, str(folder))
         raise outages.explain(failure, problem, "Try a newer copy of it.")

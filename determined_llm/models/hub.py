@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import Outage, first_line
+from determined_llm.utils.errors import Outage, UserError, first_line
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -18,7 +18,11 @@ _FILE_URL = re.compile(r"/(?P<name>.+?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)
 
 
 def find_commit(name: str, file: str, revision: str | None, recorded: str | None) -> str | None:
-    """Return the recorded commit while it can be had, else the one that the revision leads to."""
+    """Return the commit of the Hub repository `name` to read, and fetch `file` from it.
+
+    That is the `recorded` commit, which a run was trained on, as long as it can be had. Otherwise
+    it is the commit that `revision` leads to.
+    """
     from transformers.utils import cached_file
 
     if recorded:
@@ -34,6 +38,7 @@ def find_commit(name: str, file: str, revision: str | None, recorded: str | None
 
 
 def list_cached_commits(name: str) -> list[str]:
+    """Return the commits of a Hub model that this machine's Hugging Face cache holds."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     snapshots = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
@@ -41,6 +46,7 @@ def list_cached_commits(name: str) -> list[str]:
 
 
 def list_commits(name: str, revision: str | None) -> list[str]:
+    """Ask the Hub for a model's commits up to `revision`. An unknown model has none."""
     from huggingface_hub import list_repo_commits
 
     try:
@@ -83,3 +89,24 @@ def refusing_gaps() -> Iterator[None]:
                     f"Cannot load {file} of {name}, as the Hub is busy or away (status {status}). "
                     "Run again once it is back."
                 )
+
+
+@contextlib.contextmanager
+def explaining_load_errors(what: str, name: str) -> Iterator[None]:
+    """Turn a library's failure in this block into a `UserError` or an `Outage` with a remedy.
+
+    The message begins "Cannot load the WHAT of NAME", where `what` is a part such as "tokenizer".
+    """
+    try:
+        with refusing_gaps():
+            yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        remedy = "Check the name. A private or gated model needs the HF_TOKEN variable."
+        if what == "architecture":
+            remedy = "Check `model.config` and `model.attention`."
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust its code, set `model.trust_remote_code: true`."
+        problem = f"Cannot load the {what} of {name}: {first_line(error)}"
+        raise outages.explain(error, problem, remedy) from None

@@ -1,7 +1,7 @@
-"""What a model has learned from: the prompts of its own run and of all that came before it.
+"""Knows which prompts a model was trained on, in its own run and in all runs before it.
 
-Each checkpoint and model holds their keys in one file. So they can be compared with a test on any
-machine, whatever has become of the training files.
+Each checkpoint and model holds hashes of those prompts, called keys, in one file. So they can be
+compared with a test set on any machine, whatever has become of the training files.
 """
 
 import dataclasses
@@ -21,12 +21,14 @@ from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.overlap import TrainedPrompts, read_origins
 from determined_llm.data.tokens.prepared import is_prepared
 from determined_llm.data.tokens.short_replies import ShortReplies
-from determined_llm.models.location import ADAPTER_CONFIG, Location, resolve
+from determined_llm.models.location import Location
+from determined_llm.models.names import ADAPTER_CONFIG, resolve
 from determined_llm.records import listing
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import PROMPTS_FILE
 from determined_llm.rendering.records import Chat
-from determined_llm.storage import files, paths
+from determined_llm.storage import files
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
 
@@ -34,12 +36,13 @@ _MOST_BYTES_TO_READ = 5e8
 
 
 def save_prompts(trained: TrainedPrompts, folder: Path) -> None:
+    """Write the keys of the trained prompts into a model's or checkpoint's folder."""
     unlisted = np.array(sorted(trained.unlisted), str)
     np.savez(folder / PROMPTS_FILE, keys=trained.keys, unlisted=unlisted)
 
 
 def copy_prompts(location: Location, folder: Path) -> None:
-    """An export knows what its source knew."""
+    """Give an export's folder the trained prompts of the model that it is made from."""
     source = Path(location.adapter or location.weights, PROMPTS_FILE)
     if source.is_file():
         shutil.copyfile(source, folder / PROMPTS_FILE)
@@ -48,20 +51,26 @@ def copy_prompts(location: Location, folder: Path) -> None:
 
 
 def trained_prompts(location: Location) -> TrainedPrompts:
-    """Nothing is known of a model that we did not train."""
+    """Return the prompts that this model was trained on. For a stranger's model there are none."""
     if not location.weights:
         return TrainedPrompts()
     return prompts_in(Path(location.adapter or location.weights))
 
 
 def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPrompts:
-    """Of a model's folder or a checkpoint. One of an earlier release names its files instead."""
+    """Return the prompts that the model or checkpoint in this folder was trained on.
+
+    If the folder has no file of keys, the training files in its `job.yaml` are read again, and so
+    are those of the models that it began with. Sources that cannot be read are named in `unlisted`.
+    `seen` holds the folders visited so far, which ends a circle of models.
+    """
     if (model / PROMPTS_FILE).is_file():
         with np.load(model / PROMPTS_FILE) as stored:
             return TrainedPrompts(stored["keys"], frozenset(stored["unlisted"].tolist()))
     if "an export" in listing.kinds_of(model):  # An older one, or the file was taken out.
         return TrainedPrompts(unlisted=frozenset([f"the data of the export {model.name}"]))
-    if model in seen or not (job := _job_of(model)):
+    job = None if model in seen else _job_of(model)
+    if job is None:
         return TrainedPrompts()
     trained = TrainedPrompts()
     for source in job.dataset.train.values():
@@ -76,6 +85,7 @@ def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPromp
 
 
 def _parents(model: Path, job: Job) -> Iterator[Path]:
+    """Yield the folders of the models that this one was trained from."""
     if (model / ADAPTER_CONFIG).is_file():
         yield Path(files.read_json(model / ADAPTER_CONFIG)["base_model_name_or_path"])
     try:
@@ -88,9 +98,12 @@ def _parents(model: Path, job: Job) -> Iterator[Path]:
 
 
 def drop_private_labels(tokenizer: PreTrainedTokenizerBase, loaded_from: str) -> None:
-    """Call this before a tokenizer is saved anew.
+    """Remove class labels that may be private from a tokenizer, before it is saved anew.
 
-    An earlier release also saved replies that occur once as labels, so its rows are counted again.
+    A model's tokenizer stores its labels for `--classify`. Labels that lack the mark
+    `labels_may_travel` can include a reply that occurred only once. They are kept, and marked, only
+    if the job was a classifier, or its training rows show that each label recurs. `loaded_from` is
+    the model's folder.
     """
     saved, model = SavedPrompt.of(tokenizer), Path(loaded_from)
     if saved.labels_may_travel or not saved.labels:
@@ -108,6 +121,7 @@ def drop_private_labels(tokenizer: PreTrainedTokenizerBase, loaded_from: str) ->
 
 
 def _all_recur(labels: list[str], model: Path, job: Job) -> bool:
+    """Return whether the training rows can be read, and give each label to two or more prompts."""
     replies = ShortReplies()
     try:
         for source in job.dataset.train.values():
@@ -124,7 +138,7 @@ class _OutOfReach(Exception):
 
 
 def _job_of(model: Path) -> Job | None:
-    """The job that trained it, as far as its rows depend on it."""
+    """Return the parts of the model's training job that its rows depend on, if we trained it."""
     resolved = read_job_file(model).get("hyperparameters", {}) if model.is_dir() else {}
     if "data" not in resolved:
         return None
@@ -133,6 +147,7 @@ def _job_of(model: Path) -> Job | None:
 
 
 def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin, ReadRow | None]]:
+    """Yield the rows of one training source, or raise `_OutOfReach` if they are not all there."""
     data = job.dataset
     described = read_job_file(model).get("data", {}).get("train", [])
     counts = {each["path"]: each.get("counts", {}) for each in described}.get(source.path, {})
@@ -141,7 +156,7 @@ def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin,
             raise _OutOfReach
         # Earlier releases trained on all of a folder's files.
         opened = open_source(source, "data.train", "train").with_all_files()
-        if sum(map(paths.size_of, opened.paths)) > _MOST_BYTES_TO_READ:
+        if sum(path_of(path).size() for path in opened.paths) > _MOST_BYTES_TO_READ:
             raise _OutOfReach
         layouts = Layouts.for_training(
             source.columns or data.columns, job.rows, data.prompt_template

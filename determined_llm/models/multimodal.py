@@ -1,4 +1,7 @@
-"""Checkpoints that also see or hear. They are tuned on text, and keep their towers as they are."""
+"""Handles models that also take images or sound. We tune them on text alone.
+
+Their towers, which are the modules that encode images or sound, are kept frozen and saved as is.
+"""
 
 import shutil
 from pathlib import Path
@@ -18,7 +21,11 @@ _PROCESSOR_FILES = (
 
 
 def keeps_towers(config: PreTrainedConfig, trained: Path | None) -> bool:
-    """`trained` is a checkpoint or an adapter. The first release made some without the towers."""
+    """Return whether the model is loaded with its towers, and not as its text model alone.
+
+    `trained` is a checkpoint or adapter to go on from. It decides the answer, since some stored
+    ones were made without the towers.
+    """
     if config.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return False
     if trained and (trained / "config.json").exists():
@@ -31,26 +38,31 @@ def keeps_towers(config: PreTrainedConfig, trained: Path | None) -> bool:
 
 
 def towers_of(model: PreTrainedModel) -> list[str]:
-    """The names of the outermost modules that text does not pass through."""
+    """Return the names of the outermost modules that text does not pass through."""
     if model.config.get_text_config() is model.config:
         return []
-    of_text = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    text_modules = {*model.get_decoder().modules(), model.get_output_embeddings()}
     apart = [
         name
         for name, module in model.named_modules()
-        if of_text.isdisjoint(module.modules()) and name != "score"
+        if text_modules.isdisjoint(module.modules()) and name != "score"
     ]
+    # A module inside a tower is left out, as its parent is listed.
     return [name for name in apart if name.rpartition(".")[0] not in apart]
 
 
 def freeze_towers(model: PreTrainedModel, resumed_from: Path | None) -> None:
-    """The first release gave them to the optimizer, whose stored state must still fit."""
+    """Stop the towers from being trained, unless the checkpoint `resumed_from` did not freeze them.
+
+    Such a checkpoint's optimizer holds the towers' weights, and its stored state must still fit.
+    """
     if not resumed_from or read_job_file(resumed_from).get("paths", {}).get("frozen_towers"):
         for name in towers_of(model):
             model.get_submodule(name).requires_grad_(False)
 
 
 def copy_processor(location: Location, folder: Path) -> None:
+    """Copy the base model's settings for images, sound and video into the folder, if it has any."""
     for name in _PROCESSOR_FILES:
         try:
             source = cached_file(location.weights, name, revision=location.options["revision"])

@@ -1,4 +1,9 @@
-"""Finds the very weights that a run began with, also after their folder has got others."""
+"""Finds the very weights that a run began with, even if their folder holds other weights by now.
+
+That happens when the run that made them is trained further, or a pipeline's stage runs anew. The
+old weights are then set aside nearby, and a digest in the later run's `job.yaml` identifies them.
+In this module, `trained` is the folder of that later run's model or checkpoint.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,23 +15,26 @@ from determined_llm.records.run_folder import CheckpointRecord, RunFolder, witho
 from determined_llm.storage import files
 from determined_llm.utils.console import log
 
-BASE_DIGEST, ADAPTER_DIGEST = "base_digest", "adapter_digest"
-"""The keys in `job.yaml` of the weights, and of the adapter, that a run began with."""
+# The keys in `job.yaml` for the digests of the weights and the adapter that a run began with.
+BASE_DIGEST = "base_digest"
+ADAPTER_DIGEST = "adapter_digest"
+
 _DECIDING = ("*.safetensors", "*.bin", "config.json", "*.py")
 _CONFIGS = ("config.json", "adapter_config.json")
 _SET_ASIDE = ("superseded-*/model", "damaged-*/model", "checkpoints/*", "superseded-*/checkpoint-*")
 
 IsBase = Callable[[Path], bool]
+"""Says whether a folder holds the weights that are looked for."""
 
 
 def weights_digest(folder: Path) -> str:
-    """Of all that decides what the model computes. A copy or a checkpoint has the same one."""
+    """Return a digest of the files that decide what a model computes, equal for any copy of it."""
     paths = sorted(without_training_state(folder))
     return files_digest(path for path in paths if any(map(path.match, _DECIDING)))
 
 
 def base_test(trained: Path) -> IsBase | None:
-    """Return what tells the base of a checkpoint or model, or None if it recorded no local one."""
+    """Return a test for the base weights of `trained`, or None if it recorded no local ones."""
     described = read_job_file(trained)
     if digest := described.get(BASE_DIGEST):
         return lambda folder: weights_digest(folder) == digest
@@ -36,7 +44,7 @@ def base_test(trained: Path) -> IsBase | None:
 
 
 def start_test(trained: Path) -> IsBase | None:
-    """As `base_test`, but of a run that began with an adapter, it tells that adapter."""
+    """Return a test for what `trained` began with: an adapter if it had one, else its base."""
     if digest := read_job_file(trained).get(ADAPTER_DIGEST):
         return lambda folder: weights_digest(folder) == digest
     return base_test(trained)
@@ -45,15 +53,18 @@ def start_test(trained: Path) -> IsBase | None:
 def digest_in_checkpoint(trained: Path) -> str | None:
     """Return the `Location.digest` of the model that a run began with, if a checkpoint is left."""
     checkpoints = [trained, *RunFolder(trained.parent).saved_checkpoints().values()]
-    record = next(filter(None, map(CheckpointRecord.read, checkpoints)), None)
-    return record.settings.get("base model (digest)") if record else None
+    for checkpoint in checkpoints:
+        record = CheckpointRecord.read(checkpoint)
+        if record:
+            return record.settings.get("base model (digest)")
+    return None
 
 
 def _test_from_checkpoint(trained: Path, model: dict[str, object]) -> IsBase | None:
-    """Earlier releases noted a digest only in checkpoints, and of the whole folder."""
+    """Return a test for a run that noted a digest only in checkpoints, and of the whole folder."""
     digest = digest_in_checkpoint(trained)
     if not digest or model.get("tokenizer") or not _began_with_base(trained, model):
-        return None  # The digest also covers those, and they may be gone.
+        return None  # The digest also covers a tokenizer or adapter, which may be gone.
     return lambda folder: (
         digest == digest_of([files_digest(sorted(without_training_state(folder)))])
     )
@@ -69,7 +80,7 @@ def _began_with_base(trained: Path, model: dict[str, object]) -> bool:
 
 
 def find_original(place: Path, is_base: IsBase) -> Path | None:
-    """Return `place` if it still holds the base, or else the copy that its run has kept."""
+    """Return `place` if it passes the test `is_base`, else a set-aside copy that does, or None."""
     for folder in itertools.chain([place], _kept_copies(place)):
         has_model = any((folder / name).is_file() for name in _CONFIGS)
         if has_model and is_base(folder):
@@ -80,7 +91,7 @@ def find_original(place: Path, is_base: IsBase) -> Path | None:
 
 
 def _kept_copies(place: Path) -> Iterator[Path]:
-    """`place` is a run's `model/` or one of its checkpoints, or lies in a pipeline's stage."""
+    """Yield where earlier contents of `place` may lie, if it is in a run or a pipeline's stage."""
     for run in place.parents[:2]:
         if RunFolder(run).job.is_file():
             for pattern in ("model", *_SET_ASIDE):

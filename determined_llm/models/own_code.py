@@ -9,6 +9,7 @@ import sys
 import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
@@ -19,7 +20,7 @@ from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import refusing_exits
 
 MARK = "needs_own_code"
-"""In the config, since transformers would load the stock class without a word."""
+"""A config key that marks such a model, as transformers would silently load the stock class."""
 _MODULE = "modeling_own"
 # Saved beside the weights, so it may import nothing of ours.
 _SOURCE = """\
@@ -48,15 +49,29 @@ class OwnModelForCausalLM(Base):
 _folders: list[tempfile.TemporaryDirectory[str]] = []  # Each save copies the code from there.
 
 
+class _ClassName(NamedTuple):
+    """A class that the job names as FILE.py:CLASS."""
+
+    path: Path
+    name: str
+
+
 class OwnCode:
+    """The user's code for one model: `model.own_class`, and the swaps under `model.modules`.
+
+    `text` is the source of all its files, with those that they import, and `digest` is its hash.
+    """
+
     def __init__(self, model: ModelConfig) -> None:
         self._base = _parse("own_class", model.own_class) if model.own_class else None
         self._swaps = {
             pattern: _parse(f"modules.{pattern}", text) for pattern, text in model.modules.items()
         }
-        named = [path for path, _ in filter(None, [self._base, *self._swaps.values()])]
-        imported = [Path(other) for path in named for other in get_relative_import_files(str(path))]
-        self._paths = sorted({*named, *imported})
+        paths = set()
+        for named in filter(None, [self._base, *self._swaps.values()]):
+            paths.add(named.path)
+            paths.update(map(Path, get_relative_import_files(str(named.path))))
+        self._paths = sorted(paths)
         for first, second in itertools.combinations(self._paths, 2):
             if first.name == second.name and not first.samefile(second):
                 raise UserError(
@@ -68,12 +83,19 @@ class OwnCode:
 
     @classmethod
     def of(cls, model: ModelConfig) -> "OwnCode | None":
+        """Return the model's own code, or None if it uses only stock classes."""
         return cls(model) if model.own_class or model.modules else None
 
     def replaces(self, weight: str) -> bool:
+        """Return whether the weight of this name lies in a module that the user swaps."""
         return any(fnmatchcase(weight, f"{pattern}.*") for pattern in self._swaps)
 
     def model_class(self, config: PreTrainedConfig) -> type[PreTrainedModel]:
+        """Import the user's code, and return a model class that applies it.
+
+        The class is written to a temporary package beside copies of the user's files, from where
+        `save_pretrained` copies them all.
+        """
         folder = tempfile.TemporaryDirectory(prefix="detllm_own_")
         _folders.append(folder)
         for path in self._paths:
@@ -97,21 +119,22 @@ class OwnCode:
 
     def _source(self, config: PreTrainedConfig) -> str:
         stock = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
-        home, name = (
-            (f".{self._base[0].stem}", self._base[1]) if self._base else ("transformers", stock)
-        )
-        imports, swaps = [f"from {home} import {name} as Base"], []
+        if self._base:
+            imports = [f"from .{self._base.path.stem} import {self._base.name} as Base"]
+        else:
+            imports = [f"from transformers import {stock} as Base"]
+        swaps = []
         for number, (pattern, (path, name)) in enumerate(self._swaps.items()):
             imports.append(f"from .{path.stem} import {name} as Swap{number}")
             swaps.append(f"{pattern!r}: Swap{number}")
         return _SOURCE.format(imports="\n".join(imports), swaps=", ".join(swaps))
 
 
-def _parse(key: str, text: str) -> tuple[Path, str]:
+def _parse(key: str, text: str) -> _ClassName:
     file, _, name = text.rpartition(":")
     path = Path(file)
     if not (path.suffix == ".py" and path.stem.isidentifier() and name.isidentifier()):
         raise UserError(f"hyperparameters.model.{key}: expected FILE.py:CLASS, got {text!r}.")
     if not path.is_file():
         raise UserError(f"hyperparameters.model.{key}: there is no file {path} in {Path.cwd()}.")
-    return path, name
+    return _ClassName(path, name)

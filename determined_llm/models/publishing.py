@@ -28,10 +28,16 @@ _OF_A_MODEL = re.compile(
 
 
 class HubRepository:
-    """Making it asks the Hub, so that a public repository is refused before any work."""
+    """The Hub repository that an export is pushed to. It is private unless `is_public` is set.
+
+    The constructor asks the Hub, so that a repository that is public without that consent is
+    refused before any work.
+    """
 
     def __init__(self, name: str, is_public: bool) -> None:
-        self._name, self._is_public, self._hub = name, is_public, HfApi()
+        self._name = name
+        self._is_public = is_public
+        self._hub = HfApi()
         with self._explaining():
             if "/" not in name:
                 self._name = f"{outages.retry(self._hub.whoami)['name']}/{name}"
@@ -39,6 +45,11 @@ class HubRepository:
                 outages.retry(self._refuse_if_public)
 
     def push(self, folder: Path) -> None:
+        """Upload the export in this folder, creating the repository if need be.
+
+        The same commit deletes the model and tokenizer files that a loader would mix with the new
+        ones. A model card that someone wrote on the Hub stays.
+        """
         with self._explaining():
             outages.retry(lambda: self._commit(folder))
         log.info("Pushed it to %s on the Hub.", self._name)
@@ -53,7 +64,8 @@ class HubRepository:
     def _commit(self, folder: Path) -> None:
         self._hub.create_repo(self._name, private=not self._is_public, exist_ok=True)
         self._refuse_if_public()  # It may have been made, or opened, meanwhile.
-        held, new = set(self._hub.list_repo_files(self._name)), listed_files(folder)
+        held = set(self._hub.list_repo_files(self._name))
+        new = listed_files(folder)
         new.discard(PROMPTS_FILE)  # With it, anyone could test whether a prompt was trained on.
         stale = _stale_files(held, new)
         if "model.gguf" in new and "Modelfile" in held - new:  # Ours was for the old model.
@@ -95,7 +107,7 @@ class HubRepository:
 
 
 def _stale_files(held: set[str], new: set[str]) -> set[str]:
-    """A tokenizer alone replaces no weights."""
+    """Return the `held` files that the `new` ones outdate. A tokenizer outdates no weights."""
     patterns = [_OF_A_TOKENIZER, _OF_A_MODEL] if "config.json" in new else [_OF_A_TOKENIZER]
     stale = {name for name in held - new if any(each.fullmatch(name) for each in patterns)}
     if "model.gguf" in stale:  # Our Modelfile names it.

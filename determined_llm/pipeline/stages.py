@@ -16,7 +16,7 @@ from determined_llm.config.validation import examine_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.data.tokens.manifest import MANIFEST_FILE
-from determined_llm.models import location
+from determined_llm.models import names
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.run_folder import without_training_state
 from determined_llm.storage import paths
@@ -141,9 +141,10 @@ def _digest_file(name: str) -> str | None:
 
 def _digest_model(name: str) -> str | None:
     """Return a digest of a model's files, or None for a Hub name, which stands for itself."""
-    if location.is_on_master(name):
-        return location.checkpoint_behind(name)
-    if isinstance(place := paths.path_of(name), paths.RemotePath):
+    if names.is_on_master(name):
+        return names.checkpoint_behind(name)
+    place = paths.path_of(name)
+    if place.on_disk is None:
         return files_digest(place.files().values())
-    folder = Path(location.resolve(name))
+    folder = Path(names.resolve(name))
     return files_digest(sorted(without_training_state(folder))) if folder.is_dir() else None

@@ -28,10 +28,14 @@ from determined_llm.utils.errors import UserError
 
 
 def run(plan: Plan, trial: Trial) -> None:
+    """Write the job's model or tokenizer to its `output`, and send copies where the job asks.
+
+    All ranks call this, and only the chief (rank 0) does the work.
+    """
     if not trial.ranks.is_chief:
         return
     job = plan.job
-    # First, so that a bad one fails early.
+    # These two check their settings when they are made, so a mistake shows before any work.
     hub = HubRepository(job.export.hub, job.export.public) if job.export.hub else None
     gguf = Gguf(job.export) if job.export.gguf else None
     source = resolve(str(job.base_model.name))
@@ -58,6 +62,7 @@ def run(plan: Plan, trial: Trial) -> None:
 def _write_model(
     job: Job, spec: ModelSpec, trained: dict[str, Any], gguf: Gguf | None, folder: Path
 ) -> None:
+    """Fill the folder with the export. `trained` is the `job.yaml` that the model carries."""
     lineage.drop_private_labels(spec.tokenizer, spec.location.tokenizer)
     config, notes = write_proved(spec, folder, functools.partial(_finite_copy, job))
     lineage.copy_prompts(spec.location, folder)
@@ -70,6 +75,7 @@ def _write_model(
 
 
 def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a weight for saving, and refuse one that the export would hold as inf."""
     copy = weight.detach().clone()
     narrowest = copy.half() if str(job.export.gguf).lower() == "f16" else copy
     if copy.is_floating_point() and not narrowest.isfinite().all():
@@ -82,7 +88,9 @@ def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _destinations(job: Job, trial: Trial, output: Output, hub: HubRepository | None) -> list[Step]:
-    export, destinations = job.export, list[Step]()
+    """Return a function for each place that the finished folder is also sent to."""
+    export = job.export
+    destinations: list[Step] = []
     if export.registry:
         from determined_llm.runtime.registry import registrar
 
@@ -107,7 +115,8 @@ def _add_to_dvc(folder: Path) -> None:
 
     has_remote = dvc("config", "core.remote").returncode == 0
     for action in ("add", "push") if has_remote else ("add",):
-        if (result := dvc(action, "--", folder.name)).returncode:
+        result = dvc(action, "--", folder.name)
+        if result.returncode:
             reason = " ".join(result.stderr.split())
             raise UserError(f"The export is in {folder}, but `dvc {action}` failed: {reason:.400}")
     pushed = "and pushed it" if has_remote else "which has no default remote to push to"

@@ -1,0 +1,154 @@
+"""Turns the name that a user gives a model into a local folder or a name on the Hub.
+
+A name may be a Hub name, a model's folder, a run folder, a URL in object storage, or one of the
+master's: a checkpoint's UUID, `experiment:ID` or `registry:MODEL`. What is remote is downloaded
+to the cache, except from the Hub, which transformers reads itself.
+"""
+
+import re
+import shutil
+from pathlib import Path
+
+from determined_llm.data.tokens.cache_entries import downloaded
+from determined_llm.data.tokens.digests import cache_folder
+from determined_llm.records.listing import LISTING_FILE, refuse_damaged
+from determined_llm.records.run_folder import (
+    RECORD_FILE,
+    RunFolder,
+    is_training_state,
+    without_training_state,
+)
+from determined_llm.storage.paths import StoredPath, is_url, path_of
+from determined_llm.utils.errors import UserError
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+ADAPTER_CONFIG = "adapter_config.json"
+BASE_FOLDER = "base"
+"""The folder inside an adapter's folder in which it may carry a copy of its base model."""
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
+
+
+def is_checkpoint_uuid(name: str) -> bool:
+    """Return whether the name has the form of a Determined checkpoint's UUID."""
+    return bool(_UUID.fullmatch(name))
+
+
+def is_on_master(name: str) -> bool:
+    """Return whether only a Determined master can say what the name stands for."""
+    return is_checkpoint_uuid(name) or name.startswith(("experiment:", "registry:"))
+
+
+def checkpoint_behind(name: str) -> str:
+    """Ask the master for the checkpoint UUID behind `experiment:ID` or `registry:MODEL/VERSION`.
+
+    An export that no checkpoint holds gives its path instead. Any other name is returned as it is.
+    """
+    if experiment := re.fullmatch(r"experiment:(\d+)", name):
+        from determined_llm.runtime.experiments import model_of
+
+        return model_of(int(experiment[1]))
+    if registered := re.fullmatch(r"registry:(.+?)(?:/(\d+))?", name):
+        from determined_llm.runtime.registry import registered_checkpoint
+
+        return registered_checkpoint(registered[1], int(registered[2] or -1))
+    return name
+
+
+def resolve(name: str) -> str:
+    """Return the local folder or Hub name that `from_pretrained` needs for this name.
+
+    A run folder stands for its result, and a search for its best trial's. A folder that lists
+    checksums must match them.
+    """
+    found = _follow(name)
+    if Path(found).is_dir():
+        refuse_damaged(Path(found))
+    return found
+
+
+def _follow(name: str) -> str:
+    name = checkpoint_behind(name)
+    if is_checkpoint_uuid(name):
+        from determined_llm.runtime.master import download_checkpoint
+
+        return str(download_checkpoint(name))
+    place = path_of(name)
+    path = place.on_disk
+    if path is None:
+        return str(_download(place))
+    if not path.is_dir():
+        if name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1 or path.exists():
+            raise UserError(f"There is no folder {name}. Name a folder, or a model on the Hub.")
+        return name
+    if _holds_model(path):
+        return str(path.resolve())
+    run = RunFolder(path).winner()
+    for result in (run.model, path / "tokenizer", path / "export"):
+        if result.is_dir():
+            return str(result.resolve())
+    if run.job.exists():
+        raise UserError(f"The run in {name} has not finished. Finish it, or name a checkpoint.")
+    return str(path.resolve())
+
+
+def fetch_without_weights(name: str | None) -> str | None:
+    """Download only the config and tokenizer of a model in object storage, and return the copy.
+
+    Any other name is returned as it is.
+    """
+    if name and path_of(name).on_disk is None:
+        return str(_download(path_of(name), with_weights=False))
+    return name
+
+
+def _download(place: StoredPath, with_weights: bool = True) -> Path:
+    """Copy a model, tokenizer or checkpoint, or a run folder's result, into the cache."""
+    place.refuse_unfinished()
+    for folder in (place, place / "model", place / "tokenizer"):
+        if _holds_model(folder) or (folder / "tokenizer.json").is_file():
+            has_listing = (folder / LISTING_FILE).is_file()
+            named = {
+                name: path
+                for name, path in folder.files(recursive=has_listing).items()
+                if has_listing or not is_training_state(name) or name == RECORD_FILE
+            }
+            if not with_weights:  # By its checksums, the copy would then count as damaged.
+                left_out = (*_WEIGHT_ENDINGS, LISTING_FILE, RECORD_FILE)
+                named = {name: path for name, path in named.items() if not name.endswith(left_out)}
+            return downloaded(folder, named, cache_folder(None))
+    raise UserError(f"{place} holds no model or tokenizer. Name the folder with its config.json.")
+
+
+def _holds_model(folder: Path | StoredPath) -> bool:
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+
+
+def is_tokenizer_alone(name: str) -> bool:
+    """Return whether the name stands for a folder that has a tokenizer and no model."""
+    folder = Path(resolve(name))
+    return (folder / "tokenizer.json").is_file() and not _holds_model(folder)
+
+
+def uploaded_with(checkpoint: Path, name: str) -> Path | None:
+    """Find the folder `name` among the files that were uploaded with a checkpoint's experiment.
+
+    A job on a cluster names its model by a path within its upload. Return a downloaded copy of that
+    folder, or None if `checkpoint` did not come from a master or the upload has no such folder.
+    """
+    is_relative = not (Path(name).is_absolute() or is_url(name) or is_on_master(name))
+    if not (is_relative and is_checkpoint_uuid(checkpoint.name)):
+        return None
+    from determined_llm.runtime import master
+
+    if not master.is_download(checkpoint):
+        return None
+    uploaded = master.download_upload(master.experiment_of_checkpoint(checkpoint.name)) / name
+    return uploaded if uploaded.is_dir() else None
+
+
+def copy_model(folder: Path, copy: Path) -> None:
+    """Copy a folder's model and tokenizer to a new folder, without what only a resume needs."""
+    copy.mkdir(parents=True)
+    for path in without_training_state(folder):
+        if path.name != LISTING_FILE:
+            shutil.copyfile(path, copy / path.name)
