@@ -1,4 +1,4 @@
-"""`job.yaml`: what was asked for, what was resolved, and with which libraries."""
+"""Writes and reads `job.yaml`: what was asked for, what was resolved, and with which libraries."""
 
 import importlib.metadata
 import platform
@@ -7,8 +7,9 @@ from typing import Any
 
 from determined_llm import __version__
 from determined_llm.config.trees import read_yaml, to_yaml
-from determined_llm.records.run_folder import FORMAT_VERSION, JOB_FILE, check_format
+from determined_llm.records.run_folder import JOB_FILE
 from determined_llm.storage import files
+from determined_llm.storage.checksums import FORMAT_VERSION, check_format
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "datasets", "determined")
 
@@ -16,7 +17,12 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "data
 def write_job_file(
     folder: Path, config: dict[str, Any], given: dict[str, Any], **resolved: object
 ) -> None:
-    """Of the experiment only the name is kept: its other sections may hold credentials."""
+    """Write `job.yaml` into `folder`.
+
+    `given` holds the hyperparameters as the user wrote them. Each keyword in `resolved` becomes a
+    section of the file. Of the experiment's `config` only the name is kept, since its other
+    sections may hold credentials.
+    """
     versions = {"determined-llm": __version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
     content = {
@@ -30,6 +36,7 @@ def write_job_file(
 
 
 def read_job_file(folder: Path) -> dict[str, Any]:
+    """Return the content of a folder's `job.yaml`, or {} if it has none. Refuse a later format."""
     if not (folder / JOB_FILE).is_file():
         return {}
     content = read_yaml(folder / JOB_FILE)

@@ -1,12 +1,18 @@
-"""Where a result may go. It replaces only an earlier one of its kind, as that was written."""
+"""Decides where a result may go: it replaces only an unedited result of the same kind.
+
+A folder shows its kind and its files' checksums in its listing (`storage.listing`). A single page
+or experiment file ends with a "stamp", a comment that holds its kind and its checksum. Each
+`refuse_` function raises `UserError` where writing would lose or disturb something.
+"""
 
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
-from determined_llm.records import listing
-from determined_llm.records.listing import LISTING_FILE, FolderKind
+import xxhash
+
 from determined_llm.records.run_folder import (
     JOB_FILE,
     ROLLOUTS_FILE,
@@ -16,7 +22,13 @@ from determined_llm.records.run_folder import (
     CheckpointRecord,
     RunFolder,
 )
+from determined_llm.storage import listing
+from determined_llm.storage.checksums import read_stored
+from determined_llm.storage.listing import LISTING_FILE, FolderKind
 from determined_llm.utils.errors import UserError
+
+FileKind = Literal["report", "scores page", "comparison", "best trial"]
+"""What a stamp may say that its file is."""
 
 _SIGNS_OF_A_RUN = (JOB_FILE, "run.json", ".lock")
 RUN_ENTRIES = (
@@ -24,17 +36,56 @@ RUN_ENTRIES = (
     "log.txt", "resumes.json", "report.html", "rungs.json", "best.yaml", SAMPLES_FILE, SCORES_FILE,
     ROLLOUTS_FILE, SHOWN_ANSWERS_FILE,
 )  # fmt: skip
-"""The names that a run keeps for itself in its folder, whether it has written them yet or not."""
+"""A run keeps these names for itself in its folder, whether it has written them yet or not."""
 _NUMBERED_ENTRY = re.compile(r"(superseded|damaged|checkpoint)-\w+")
+
+_STAMP = re.compile(
+    rb"\n(?:<!--|#) detllm (?P<kind>[a-z ]+) (?P<checksum>[0-9a-f]{16})(?: -->)?\n\Z"
+)
+_MOST_STAMPED_BYTES = 2**26
+# Pages of commit 0eef39b have no stamp. Their template, whose title is in braces, is no page.
+_UNSTAMPED_PAGE = re.compile(
+    rb"<!doctype html>\n.{0,500}?<title>(?!\{\{)(?P<title>[^<]*)</title>\n<style>\n"
+    rb"body \{ font: 15px/1\.5 system-ui, sans-serif; color: #1c2430;.*</html>\s*",
+    re.DOTALL,
+)
 
 
 def is_run_folder(folder: Path) -> bool:
-    """One sign is not enough, since a user's own file may have any of these names."""
+    """Return whether a folder holds at least two of the files that every run writes.
+
+    One is not enough, since a user's own file may have any of their names.
+    """
     return sum(os.path.lexists(folder / name) for name in _SIGNS_OF_A_RUN) >= 2
 
 
+def kinds_of(folder: Path) -> list[str]:
+    """Return what a folder may be, as in ["an export"], or [] if it has no listing.
+
+    Where the listing names no kind, the listed files tell it, and may leave two kinds open.
+    """
+    if not (folder / LISTING_FILE).is_file():
+        return []
+    stored = read_stored(folder / LISTING_FILE)
+    names = stored.get("files", [])
+    if "kind" in stored:
+        return [stored["kind"]]
+    if JOB_FILE in names:
+        return ["a run's model"]
+    if "prepared.json" in names:
+        return ["prepared data"]
+    if "config.json" in names:
+        return ["an export"]
+    if "tokenizer_config.json" in names:
+        return ["a tokenizer", "an exported tokenizer"]
+    return ["another result"]
+
+
 def refuse_taken_place(target: Path, own_run: Path | None = None) -> None:
-    """Refuse a place that belongs to a run, except to `own_run`, or to another result."""
+    """Refuse a `target` inside a checkpoint, or among the files that a run keeps for itself.
+
+    `own_run` is the run folder of the job that writes `target`, whose names that job may use.
+    """
     place = target.resolve()
     run = next(filter(is_run_folder, place.parents), None)
     if run and not (own_run and run == own_run.resolve()):
@@ -48,20 +99,29 @@ def refuse_taken_place(target: Path, own_run: Path | None = None) -> None:
 
 
 def refuse_taken_file(target: Path, own_run: Path | None = None) -> None:
-    """As `refuse_taken_place`. Besides, one more file would make a finished model another one."""
+    """Refuse what `refuse_taken_place` does, and also a file directly inside a listed folder.
+
+    One more file would make a finished model a different one.
+    """
     refuse_taken_place(target, own_run)
     folder = target.resolve().parent
-    if kinds := listing.kinds_of(folder):
+    if kinds := kinds_of(folder):
         raise UserError(f"{folder} holds {kinds[0]}, which must stay as it is. Name another place.")
 
 
 def refuse_own_source(target: Path, sources: Iterable[str | Path]) -> None:
-    """`sources` are the files and folders that the result is made from."""
+    """Refuse a `target` that is or holds one of `sources`, which the result is made from.
+
+    Of a source that is a folder, the places that its links lead to count too.
+    """
     place = target.resolve()
-    for source in (Path(name).expanduser() for name in sources if name):
-        linked = source.iterdir() if source.is_dir() else ()
-        paths = [source, *(path for path in linked if path.is_symlink())]
-        if place.exists() and any(path.resolve().is_relative_to(place) for path in paths):
+    for name in sources:
+        if not name:
+            continue
+        source = Path(name).expanduser()
+        entries = source.iterdir() if source.is_dir() else ()
+        read = [source, *(entry for entry in entries if entry.is_symlink())]
+        if place.exists() and any(path.resolve().is_relative_to(place) for path in read):
             what = "is" if source.resolve() == place else "holds other files, among them"
             raise UserError(
                 f"{target} {what} what this job reads ({source}), which would be lost. Name a new "
@@ -70,14 +130,17 @@ def refuse_own_source(target: Path, sources: Iterable[str | Path]) -> None:
 
 
 def refuse_other_folder(folder: Path, kind: FolderKind) -> None:
-    """A result replaces its whole folder, so that may hold nothing else of worth."""
+    """Refuse a `folder` unless it is new, empty, or an unedited earlier result of this `kind`.
+
+    A result replaces its whole folder, so that folder may hold nothing else of worth.
+    """
     if folder.is_file():
         raise UserError(f"{folder} is a file, which would be lost. Name a new folder.")
     if os.path.ismount(folder):
         raise UserError(
             f"{folder} is a mount point, so it cannot be replaced. Name a folder in it."
         )
-    kinds = listing.kinds_of(folder)
+    kinds = kinds_of(folder)
     if kinds and kind not in kinds:
         raise UserError(f"{folder} holds {kinds[0]}, which would be lost. Name a new folder.")
     entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
@@ -91,4 +154,35 @@ def refuse_other_folder(folder: Path, kind: FolderKind) -> None:
         raise UserError(
             f"{folder / edited} has changed since it was written, and would be lost. Move it "
             "away, delete it, or name a new folder."
+        )
+
+
+def stamped(text: str, kind: FileKind) -> str:
+    """Return a file's text with its stamp added: a YAML comment for `best trial`, else HTML's."""
+    checksum = xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
+    stamp = f"detllm {kind} {checksum}"
+    return f"{text}\n# {stamp}\n" if kind == "best trial" else f"{text}\n<!-- {stamp} -->\n"
+
+
+def kind_of_file(path: Path) -> str | None:
+    """Return a file's `FileKind`, or None if it is missing, is not ours, or was edited since."""
+    if not path.is_file() or path.stat().st_size > _MOST_STAMPED_BYTES:
+        return None
+    content = path.read_bytes()
+    if stamp := _STAMP.search(content):
+        checksum = xxhash.xxh3_64_hexdigest(content[: stamp.start()])
+        return stamp["kind"].decode() if checksum == stamp["checksum"].decode() else None
+    if page := _UNSTAMPED_PAGE.fullmatch(content):
+        if page["title"] == b"Runs side by side":
+            return "comparison"
+        return "scores page" if page["title"].startswith(b"Scores of ") else "report"
+    return None
+
+
+def refuse_other_file(path: Path, *kinds: FileKind) -> None:
+    """Refuse a `path` that exists, unless it is an unedited file of one of these `kinds`."""
+    if path.exists() and kind_of_file(path) not in kinds:
+        raise UserError(
+            f"{path} exists, and would be lost: it is no earlier {kinds[0]}, or it was edited. "
+            "Move it away, or name another place."
         )

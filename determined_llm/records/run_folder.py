@@ -1,4 +1,7 @@
-"""What a run stores: the run folder's layout, its metrics, and each checkpoint's record."""
+"""What a run stores: the run folder's layout, its metrics, and each checkpoint's record.
+
+A checkpoint's "record" is its file `detllm.json`. A run's "state" is its file `run.json`.
+"""
 
 import contextlib
 import json
@@ -11,11 +14,14 @@ from typing import Any
 import pydantic
 
 from determined_llm.storage import checksums, files
-from determined_llm.storage.paths import StoredPath, is_url
+from determined_llm.storage.checksums import FORMAT_VERSION as FORMAT_VERSION  # MOVED
+from determined_llm.storage.checksums import check_format as check_format  # MOVED
+from determined_llm.storage.checksums import read_stored as read_stored  # MOVED
+from determined_llm.storage.checksums import write_stored as write_stored  # MOVED
+from determined_llm.storage.paths import is_url
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import Damage, UserError
+from determined_llm.utils.errors import Damage
 
-FORMAT_VERSION = 1
 RECORD_FILE = "detllm.json"
 JOB_FILE = "job.yaml"
 PROMPTS_FILE = "trained_prompts.npz"
@@ -28,10 +34,11 @@ SCORED_JOB_FILE = "scores_job.json"
 SHOWN_ANSWERS_FILE = "shown_answers.json"
 
 TIMINGS = ("_runtime", "_second")
-"""The endings of the Trainer's metrics that tell its speed, and nothing of the model."""
+"""A metric of the Trainer's whose name ends so tells the speed, and nothing of the model."""
 WORST_SCORE = 1e38
-"""What a diverged trial reports. It is finite in single precision too."""
+"""A diverged trial reports this as its score. It is finite in single precision too."""
 NO_RESULT = "exited before it had a result. Look for a call that ends the process in your code."
+"""This ends the message about a job or trial that exited with status 0 too early."""
 
 _TRAINING_STATE = (
     "*.pt", "*.pth", "trainer_state.json", "training_args.bin", "latest", "zero_to_fp32.py",
@@ -39,81 +46,65 @@ _TRAINING_STATE = (
     ROLLOUTS_FILE, STOPPING_FILE,
 )  # fmt: skip
 Metrics = dict[str, Any]
-
-
-def check_format(version: object, path: object, newest: int = FORMAT_VERSION) -> None:
-    if not isinstance(version, int) or version > newest:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to "
-            f"{newest}. Upgrade determined-llm."
-        )
-
-
-def write_stored(path: Path, content: dict[str, Any]) -> None:
-    """Write a JSON file that carries the format's version and its own checksum."""
-    files.write_json(path, checksums.seal({"format_version": FORMAT_VERSION, **content}))
-
-
-def read_stored(path: Path | StoredPath) -> dict[str, Any]:
-    """Read such a file, or an older one that has no checksum. Raises `Damage`."""
-    stored = files.read_json(path)
-    if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
-        check_format(stored["format_version"], path)  # A later format may have other checksums.
-    content = checksums.unseal(stored)
-    if content is None:
-        raise Damage(f"{path} is damaged: it does not match its checksum. Restore or delete it.")
-    return content
+"""The values that were reported together, by name, as in `{"loss": 1.5}`."""
 
 
 def is_training_state(name: str) -> bool:
-    """Whether a checkpoint's file, named by its relative path, serves a resume alone."""
+    """Return whether a checkpoint's file, named by its relative path, serves only a resume."""
     return "/" in name or any(map(Path(name).match, _TRAINING_STATE))
 
 
 def without_training_state(checkpoint: Path) -> list[Path]:
-    """The files that make up a checkpoint's model and tokenizer."""
-    return [p for p in checkpoint.iterdir() if p.is_file() and not is_training_state(p.name)]
+    """Return the files that make up a checkpoint's model and tokenizer."""
+    entries = checkpoint.iterdir()
+    return [path for path in entries if path.is_file() and not is_training_state(path.name)]
 
 
 class CheckpointRecord(pydantic.BaseModel):
-    """What a resume needs besides the Trainer's own files."""
+    """The record in a checkpoint: what a resume needs besides the Trainer's own files."""
 
     model_config = pydantic.ConfigDict(ser_json_inf_nan="strings")
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = checksums.FORMAT_VERSION
     step: int
     owner: str
-    """The trial that wrote it. Another trial's checkpoint is a warm start."""
+    """The `Trial.owner` that wrote the checkpoint. Another trial takes only the weights from it."""
     finished: bool
+    """Whether training had reached its end."""
     settings: dict[str, Any]
-    """Values that a resume must not change."""
+    """The values that a resume must not change."""
     length: dict[str, float]
     """The training length that was asked for. A new length reopens a finished run."""
     tokens: int
+    """The number of tokens that were trained on so far."""
     unlogged_loss: float
+    """The sum of the steps' losses since `last_logged_step`, which the next log line averages."""
     last_logged_step: int
     previous: str | None
+    """The name of the checkpoint before this one, for a resume that finds this one damaged."""
     best: str | None
-    """The best model's checkpoint, when that is an earlier one."""
+    """The name of the best model's checkpoint, if that is an earlier one."""
     keeps_best: bool = False
-    """Whether that, and not the last checkpoint, is the run's result."""
+    """Whether the best checkpoint, and not the last, is the run's result."""
     files: dict[str, int] = {}
+    """The size in bytes of each of the checkpoint's files, by relative path."""
     checksums: dict[str, str] = {}
-    """Empty in older checkpoints, of which only the sizes are known."""
+    """The checksum of each file. Older checkpoints have none, so only their sizes are known."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
-        """The folder's record, or None if it has no sound one."""
+        """Return the record in a checkpoint's folder, or None if it is missing or damaged."""
         try:
-            return cls.model_validate(read_stored(checkpoint / RECORD_FILE))
+            return cls.model_validate(checksums.read_stored(checkpoint / RECORD_FILE))
         except (OSError, Damage, pydantic.ValidationError):
             return None
 
     def write(self, checkpoint: Path) -> None:
-        write_stored(checkpoint / RECORD_FILE, json.loads(self.model_dump_json()))
+        """Write this record into a checkpoint's folder."""
+        checksums.write_stored(checkpoint / RECORD_FILE, json.loads(self.model_dump_json()))
 
     def damage(self, checkpoint: Path) -> str | None:
-        """How the folder differs from what was saved, if it does."""
+        """Return a phrase such as "a.pt is missing" if the folder differs from this record."""
         for name, size in self.files.items():
             path = checkpoint / name
             if not path.is_file():
@@ -124,7 +115,11 @@ class CheckpointRecord(pydantic.BaseModel):
 
 
 class RunFolder:
-    """The paths of one local run. Only the chief rank writes here."""
+    """The folder of one run, with the paths of its files. It need not exist yet.
+
+    A search holds one such folder for each trial, and a pipeline one for each stage. Any rank may
+    read, but only the chief, which is rank 0, or the launcher may write.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -133,28 +128,34 @@ class RunFolder:
         self.checkpoints = root / "checkpoints"
         self.model = root / "model"
         self.log = root / "log.txt"
-        self.resumes = root / "resumes.json"
+        self.resumes = root / "resumes.json"  # The steps at which the run was resumed.
         self.report = root / "report.html"
-        self.rungs = root / "rungs.json"
+        self.rungs = root / "rungs.json"  # The scores by which a search stops trials early.
         self._state = root / "run.json"
 
     def trial(self, number: int) -> "RunFolder":
+        """Return the folder of the trial with this number, in a search."""
         return RunFolder(self.root / "trials" / str(number))
 
     def trials(self) -> dict[int, "RunFolder"]:
+        """Return the folders of a search's trials by number, in order. Other runs have none."""
         numbers = (int(path.name) for path in self.root.glob("trials/*") if path.name.isdigit())
         return {number: self.trial(number) for number in sorted(numbers)}
 
     def stage(self, name: str) -> "RunFolder":
+        """Return the folder of the stage with this name, in a pipeline."""
         return RunFolder(self.root / "stages" / name)
 
     def has_ended(self, is_single: bool) -> bool:
-        """Of a job that exited with status 0, which it also does after a pause."""
+        """Return whether a job that exited with status 0 is over, since a paused job exits so too.
+
+        `is_single` is False for a search, which is over once it has chosen its best trial.
+        """
         state = self.state()
         return state.get("ending") != "paused" if is_single else "best_trial" in state
 
     def has_result(self) -> bool:
-        """Whether a job delivered its result, or a user's script trained to its end."""
+        """Return whether a job delivered its result, or a user's script trained to its end."""
         if self.model.is_dir() or "result" in self.state():
             return True
         record = self._last_record()
@@ -176,68 +177,85 @@ class RunFolder:
         return math.inf
 
     def winner(self) -> "RunFolder":
-        """A finished search's best trial. Any other run is its own."""
+        """Return the folder of a finished search's best trial. Any other run returns itself."""
         best = self.state().get("best_trial")
         return self.trial(best) if best else self
 
     def result(self) -> str:
-        """Where the run's result is, or will be."""
+        """Return the path or URL at which the run's result is, or will be."""
         run = self.winner()
         noted = run.state().get("result", run.model.name)
         return str(noted) if is_url(noted) else str(run.root / noted)
 
     def state(self) -> dict[str, Any]:
-        return read_stored(self._state) if self._state.exists() else {}
+        """Return the content of `run.json`, or {} if there is none yet."""
+        return checksums.read_stored(self._state) if self._state.exists() else {}
 
     def update_state(self, **changes: object) -> None:
-        write_stored(self._state, self.state() | changes)
+        """Set these keys in `run.json`, and keep its other keys."""
+        checksums.write_stored(self._state, self.state() | changes)
 
     def forget(self, key: str) -> None:
-        if key in (state := self.state()):
+        """Remove a key from `run.json`, if it is there."""
+        state = self.state()
+        if key in state:
             del state[key]
-            write_stored(self._state, state)
+            checksums.write_stored(self._state, state)
 
     def checkpoint_name(self, step: int) -> str:
+        """Return the name of the folder in `checkpoints` for this step's checkpoint."""
         return f"checkpoint-{step}"
 
     def saved_checkpoints(self) -> dict[int, Path]:
-        """Checkpoint folders by step, oldest first."""
-        found = {
-            int(step): path
-            for path in self.checkpoints.glob("checkpoint-*")
-            if (step := path.name.removeprefix("checkpoint-")).isdigit()
-        }
+        """Return the checkpoints' folders by step, oldest first."""
+        found = {}
+        for path in self.checkpoints.glob("checkpoint-*"):
+            step = path.name.removeprefix("checkpoint-")
+            if step.isdigit():
+                found[int(step)] = path
         return dict(sorted(found.items()))
 
     def final_metrics(self, with_training: bool = True) -> Metrics:
-        """The last step's, with the validation of the model that was kept."""
-        kept = self.delivered_step()
-        last = {
-            row["group"]: row
-            for row in self.read_metrics()
-            if row["group"] != "validation" or row["step"] <= kept
-        }
-        training, validation = (last.get(group, {}) for group in ("training", "validation"))
+        """Return the last validation metrics up to the step of the model that the run delivers.
+
+        `with_training` adds the last training metrics, and their step under the key `step`.
+        """
+        delivered_step = self.delivered_step()
+        training: dict[str, Any] = {}
+        validation: dict[str, Any] = {}
+        for row in self.read_metrics():
+            if row["group"] == "training":
+                training = row
+            elif row["group"] == "validation" and row["step"] <= delivered_step:
+                validation = row
         if not with_training:
             return dict(validation.get("metrics", {}))
-        step = {"step": (training or validation)["step"]} if training or validation else {}
+        last = training or validation
+        step = {"step": last["step"]} if last else {}
         return step | training.get("metrics", {}) | validation.get("metrics", {})
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the rows of `metrics.jsonl`, each with the keys `group`, `step` and `metrics`.
+
+        Damaged lines are left out, with a warning.
+        """
         if not self.metrics.exists():
             return []
         # The piece after the last newline is empty, or a line that a kill cut short.
-        rows = [_parse_metrics_line(line) for line in self.metrics.read_bytes().split(b"\n")[:-1]]
+        lines = self.metrics.read_bytes().split(b"\n")[:-1]
+        rows = [_parse_metrics_line(line) for line in lines]
         if None in rows:
             where = f"{self.metrics}, line {rows.index(None) + 1}"
             log.warning("%s is damaged. Left out: %d line(s).", where, rows.count(None))
         return [row for row in rows if row]
 
     def append_metrics(self, group: str, step: int, metrics: Metrics) -> None:
+        """Add a row to `metrics.jsonl`. A group is a name such as `training` or `validation`."""
         with self.metrics.open("a", encoding="utf-8") as stream:
             stream.write(_metrics_line({"group": group, "step": step, "metrics": metrics}))
 
     def resumed_steps(self) -> list[int]:
+        """Return the steps from which the run was resumed, in order."""
         if not self.resumes.exists():
             return []
         with contextlib.suppress(Damage, TypeError):
@@ -246,19 +264,27 @@ class RunFolder:
         return []
 
     def go_on_from(self, step: int) -> None:
-        """Forget what came after this step, since it will run again. -1 is a fresh start."""
+        """Note a resume from `step`, and drop the metrics and resumes after it, which run again.
+
+        A step of -1 is a fresh start, which drops all of them.
+        """
         kept = [row for row in self.read_metrics() if row["step"] <= step]
         files.write_text(self.metrics, "".join(map(_metrics_line, kept)))
         earlier = [resumed for resumed in self.resumed_steps() if resumed < step]
         files.write_json(self.resumes, [*earlier, step] if step >= 0 else [])
 
     def copy_history(self, target: Path) -> None:
+        """Copy the run's metrics and its list of resumes into the folder `target`."""
         for path in filter(Path.exists, [self.metrics, self.resumes]):
             shutil.copyfile(path, target / path.name)
 
     def mend_metrics(self, checkpoint: Path) -> None:
-        """The metrics must begin with the checkpoint's copy of them, which has a checksum."""
-        record, copy = CheckpointRecord.read(checkpoint), checkpoint / self.metrics.name
+        """Restore `metrics.jsonl` from a checkpoint's copy, unless it begins with that copy.
+
+        Nothing happens unless the copy has a checksum and matches it.
+        """
+        record = CheckpointRecord.read(checkpoint)
+        copy = checkpoint / self.metrics.name
         if record is None or copy.name not in record.checksums:
             return
         if checksums.find_damage(checkpoint, {copy.name: record.checksums[copy.name]}):

@@ -1,4 +1,7 @@
-"""A trial that Determined manages, on its Core API."""
+"""A trial that Determined manages, on its Core API.
+
+The "chief" is rank 0. A checkpoint's name is its UUID. `Trial` describes the inherited methods.
+"""
 
 import contextlib
 import logging
@@ -6,7 +9,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +18,7 @@ from determined import core
 from determined.common import api
 from determined.common.api import authentication, bindings, certs
 
-from determined_llm.records.listing import refuse_damaged
+from determined_llm.records.damage import refuse_damaged
 from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import hangs, upstream
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
@@ -25,7 +28,7 @@ from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.runtime.uploads import METADATA_FILE, Upload, Uploader
 from determined_llm.storage import files
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import REFUSAL_PREFIX, Outage, UserError
+from determined_llm.utils.errors import REFUSAL_PREFIX, Outage, UserError, on_one_line
 
 T = TypeVar("T")
 
@@ -34,10 +37,16 @@ _SECONDS_TO_SHIP_LOGS = 5
 
 
 class ClusterTrial(Trial):
+    """A trial whose metrics go to the master, and whose checkpoints go to checkpoint storage.
+
+    Both are sent on threads, while training goes on. `workdir` is only a place to stage files.
+    """
+
     ephemeral = True
 
     def __init__(self, info: determined.ClusterInfo, workdir: Path) -> None:
-        self.ranks = ranks = Ranks.from_launcher()
+        ranks = Ranks.from_launcher()
+        self.ranks = ranks
         self.hparams = trial_hyperparameters()
         self.config = upstream.experiment_config(info)
         self.owner = f"{info.cluster_id}/{info.trial.trial_id}"
@@ -63,11 +72,20 @@ class ClusterTrial(Trial):
         self._core.start()
         self._reporter = Reporter(self._core)
         self._uploader = Uploader(upstream.storage_manager(self._core), ranks)
-        self._history = RunFolder(workdir)  # It travels in checkpoints, for the report.
+        self._history = RunFolder(workdir)  # The metrics travel in checkpoints, for the report.
         self._start: Checkpoint | None = None
 
+    def _waiting_for_ranks(self) -> contextlib.AbstractContextManager[None]:
+        """Apply `timeout` to a wait on Determined's channel, which has no timeout of its own."""
+        return hangs.waiting_at_most(self.timeout if self.ranks.size > 1 else None)
+
+    def _all_checkpoints(self) -> Sequence[bindings.v1Checkpoint]:
+        """Return every checkpoint that the master knows of this trial, deleted ones too."""
+        session = upstream.session(self._core)
+        return bindings.get_GetTrialCheckpoints(session, id=self._info.trial.trial_id).checkpoints
+
     def allgather(self, value: T) -> list[T]:
-        with hangs.waiting_at_most(self.timeout if self.ranks.size > 1 else None):
+        with self._waiting_for_ranks():
             return self._core.distributed.allgather(value)
 
     def starting_point(self) -> Checkpoint | None:
@@ -86,12 +104,10 @@ class ClusterTrial(Trial):
         # The master offers no checkpoint when all of a trial's were deleted.
         if upstream.run_id(self._info) <= 1:
             return
-        lost = bindings.get_GetTrialCheckpoints(
-            upstream.session(self._core), id=self._info.trial.trial_id
-        ).checkpoints
+        lost = self._all_checkpoints()
         if lost:
             newest = max(lost, key=lambda checkpoint: checkpoint.metadata["steps_completed"])
-            raise UserError(self._gone(newest.uuid))
+            raise UserError(self._describe_loss(newest.uuid))
 
     def _metadata(self, name: str) -> dict[str, Any]:
         try:
@@ -99,7 +115,7 @@ class ClusterTrial(Trial):
         except api.errors.NotFoundException:
             raise UserError(f"The master has no checkpoint {name}. Check the UUID.") from None
 
-    def _gone(self, name: str) -> str:
+    def _describe_loss(self, name: str) -> str:
         return (
             f"Checkpoint {name} is gone from checkpoint storage. Restore it, or create a new "
             "experiment to start again."
@@ -107,15 +123,17 @@ class ClusterTrial(Trial):
 
     def fetch(self, name: str) -> Path:
         if name not in self._fetched:
+            # The first rank of each node downloads for all of that node's ranks.
             mine = self._download(name) if self.ranks.local_rank == 0 else None
             copies = self.allgather((self.ranks.node, self.ranks.local_rank, mine))
             by_node = {node: path for node, local_rank, path in copies if local_rank == 0}
             if None in by_node.values():
-                raise UserError(self._gone(name))
+                raise UserError(self._describe_loss(name))
             self._fetched[name] = Path(str(by_node[self.ranks.node]))
         return self._fetched[name]
 
     def _download(self, name: str) -> Path | None:
+        """Return a folder with the checkpoint's files, or None if they are gone from storage."""
         alone = core.DownloadMode.NoSharedDownload
         try:
             if self.config["checkpoint_storage"]["type"] in _MOUNTED_STORAGE:
@@ -128,10 +146,9 @@ class ClusterTrial(Trial):
             return None
 
     def stored_checkpoints(self) -> dict[int, str]:
-        session, trial_id = upstream.session(self._core), self._info.trial.trial_id
         return {
             each.metadata["steps_completed"]: each.uuid
-            for each in bindings.get_GetTrialCheckpoints(session, id=trial_id).checkpoints
+            for each in self._all_checkpoints()
             if each.state == bindings.checkpointv1State.COMPLETED
         }
 
@@ -156,8 +173,8 @@ class ClusterTrial(Trial):
 
     def should_pause(self) -> bool:
         self._uploader.raise_failure()
-        # After an acknowledgement even a crash counts as a pause, so it waits for the save.
-        with hangs.waiting_at_most(self.timeout if self.ranks.size > 1 else None):
+        # After an acknowledgement even a crash counts as a pause, so that waits for the save.
+        with self._waiting_for_ranks():
             return self._core.preempt.should_preempt(auto_ack=False)
 
     def is_stopped(self, validation: Metrics) -> bool:
@@ -165,12 +182,12 @@ class ClusterTrial(Trial):
             return False
         # The master sends no signal for a stop. It only changes the trial's state.
         self._reporter.flush()
-        session, trial_id = upstream.session(self._core), self._info.trial.trial_id
-        state = bindings.get_GetTrial(session, trialId=trial_id).trial.state
+        session = upstream.session(self._core)
+        state = bindings.get_GetTrial(session, trialId=self._info.trial.trial_id).trial.state
         return state == bindings.trialv1State.STOPPING_COMPLETED
 
     def note_ending(self, ending: str) -> None:
-        """The master needs only the clean exit."""
+        """Do nothing, since the master needs only the clean exit."""
 
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
         if self.ranks.is_chief:
@@ -195,7 +212,7 @@ class ClusterTrial(Trial):
                 upstream.report_checkpoint, self._core, name, sizes, metadata
             )
 
-        self._uploader.start(Upload(folder, name, record, mine, register))
+        self._uploader.start(Upload(folder, name, record, mine=mine, register=register))
         return name
 
     def settle(self) -> None:
@@ -208,14 +225,16 @@ class ClusterTrial(Trial):
         return self.owner.replace("/", "-")
 
     def store_result(self, folder: Path) -> str:
-        """Chief only. Keep a folder as a checkpoint, which is what the model registry holds."""
+        """Upload a folder as a checkpoint, and return its UUID. Only the chief calls it.
+
+        The model registry can hold nothing but checkpoints.
+        """
         return self._core.checkpoint.upload(folder, {"steps_completed": 0, "owner": "result"})
 
     @contextlib.contextmanager
     def storing(self, metadata: dict[str, Any]) -> Iterator[Path]:
-        """Chief only. Fill the trial's latest checkpoint, which is what a master can hand out."""
-        session, trial_id = upstream.session(self._core), self._info.trial.trial_id
-        earlier = bindings.get_GetTrialCheckpoints(session, id=trial_id).checkpoints
+        earlier = self._all_checkpoints()
+        # Counted up, so that the newest checkpoint has the highest step.
         metadata.update(steps_completed=len(earlier) + 1, owner="result", finished=True)
         with self._core.checkpoint.store_path(metadata) as (folder, _):
             yield folder
@@ -236,12 +255,16 @@ class ClusterTrial(Trial):
 
 
 def log_failure(info: determined.ClusterInfo, error: UserError) -> None:
-    """After a mistake, see that the master does not restart the trial only to meet it again."""
+    """Log the error that ends a cluster's trial, and prevent a restart unless it is an `Outage`.
+
+    The recipes' log policy prevents one when it sees the logged line. Without that policy, the
+    trial asks the master to kill it.
+    """
     if isinstance(error, Outage):
         log.error("failure: %s", error)
         return
     # On one line: the master ends the log by quoting the line that matched the policy.
-    log.error("error: %s", " ".join(str(error).split()))
+    log.error("error: %s", on_one_line(error))
     policies = upstream.experiment_config(info).get("log_policies") or []
     if any(policy.get("pattern") == REFUSAL_PREFIX for policy in policies):
         return

@@ -5,7 +5,9 @@ have any name, so the command that writes one adds it to that file.
 """
 
 import contextlib
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.records.places import RUN_ENTRIES, is_run_folder
@@ -24,23 +26,42 @@ CREDENTIALS = (
     "client_secret*.json", "*service*account*.json", "kubeconfig", "rclone.conf",
     "secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml",
 )  # fmt: skip
-"""The shipped `.detignore` has these too, which a test checks."""
+"""These patterns match files that often hold secrets. The shipped `.detignore` has them too."""
+
+
+def uploaded_files(root: Path) -> Iterator[Path]:
+    """Yield the files that `det` would upload from the folder `root`, relative to it.
+
+    Determined's own walk would read each file into memory.
+    """
+    from determined_llm.runtime import upstream
+
+    is_ignored = upstream.ignore_rules(root).match_file
+    for parent, folders, names in os.walk(root):
+        here = Path(parent).relative_to(root)
+        for name in list(folders):
+            if is_ignored(str(here / name)) or is_ignored(f"{here / name}/"):
+                folders.remove(name)  # So that the walk does not enter it.
+        for name in sorted(names):
+            path = here / name
+            if name != IGNORE_FILE and not is_ignored(str(path)) and (root / path).is_file():
+                yield path
 
 
 def pattern_for(path: Path) -> str:
-    """The line that matches this relative path alone."""
+    """Return the line of a `.detignore` that matches this relative path, as in `/runs/a`."""
     escaped = re.sub(r"[\\*?\[\]]", r"\\\g<0>", path.as_posix())
     on_one_line = re.sub(r"[^\S ]", "?", escaped)
     return "/" + re.sub(r" $", "[ ]", on_one_line)  # A space at a line's end is dropped.
 
 
 def wanted_lines(root: Path) -> set[str]:
-    """The patterns that the user has marked with `!`, to have them uploaded after all."""
+    """Return the patterns that `root`'s `.detignore` marks with `!`, to upload them after all."""
     return {line[1:].rstrip("/") for line in _read_lines(root) if line.startswith("!")}
 
 
 def leave_out(result: Path) -> None:
-    """Name a result in the `.detignore` of each folder above it that has one."""
+    """Add a result's path to the `.detignore` of each folder above it that has such a file."""
     place = result.resolve()
     for root in place.parents:
         # Where another user owns the file, `detllm check` still tells of the result.
@@ -50,7 +71,10 @@ def leave_out(result: Path) -> None:
 
 
 def leave_out_run(folder: Path) -> None:
-    """Of a folder that holds the user's files too, only the run's own are named."""
+    """Keep a run folder out of uploads, as `leave_out` does for a result.
+
+    Of a folder that holds the user's files too, only the names that a run writes are left out.
+    """
     if folder.is_file():
         return
     is_shared = folder.is_dir() and any(folder.iterdir()) and not is_run_folder(folder)
@@ -63,6 +87,7 @@ def leave_out_run(folder: Path) -> None:
 
 
 def _is_named_in_parts(folder: Path) -> bool:
+    """Return whether some `.detignore` names this run's files one by one."""
     place = folder.resolve() / "run.json"
     return any(pattern_for(place.relative_to(root)) in _read_lines(root) for root in place.parents)
 

@@ -1,7 +1,10 @@
-"""Reads an experiment's state and results from a master."""
+"""Reads an experiment's state and results from a master, and pauses or continues experiments."""
 
+import contextlib
 import dataclasses
 import functools
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from determined.common import api
@@ -14,7 +17,13 @@ from determined_llm.records.results import TrialResult, winner
 from determined_llm.records.run_folder import WORST_SCORE, Metrics
 from determined_llm.runtime import upstream
 from determined_llm.runtime.master import connect
+from determined_llm.utils import outages
 from determined_llm.utils.errors import UserError
+
+ACTIVE = ("ACTIVE", "QUEUED", "PULLING", "STARTING", "RUNNING")
+"""An experiment in one of these states runs, or waits for its turn."""
+BROKEN_OFF = ("ERROR", "CANCELED")
+"""An experiment in one of these states has ended without completing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,18 +31,28 @@ class Delivery:
     """The checkpoint that holds, or points to, an experiment's result."""
 
     trial: int
+    """The id of the trial that saved the checkpoint."""
     uuid: str
     metadata: dict[str, Any]
+    """The checkpoint's metadata on the master."""
     is_stored: bool
+    """Whether its files are still in checkpoint storage."""
 
     @property
     def output(self) -> dict[str, Any]:
-        """Of a task that does not train: `path`, `where`, and whether it was `copied` here."""
+        """Where a task that does not train has put its result. It is {} for a trained model.
+
+        `path` is the place as a container sees it, and `where` as the user does. `copied` says
+        whether this checkpoint holds a copy of the files.
+        """
         return dict(self.metadata.get("result") or {})
 
 
 class RemoteExperiment:
-    """As it was when first asked about."""
+    """The experiment with the id `number`, on the master of `session` or else on that of `det`.
+
+    Its state, trials and checkpoints are each fetched once. Make a new object to see changes.
+    """
 
     def __init__(self, number: int, session: api.Session | None = None) -> None:
         self.number = number
@@ -46,7 +65,7 @@ class RemoteExperiment:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """As it was submitted."""
+        """The experiment config as it was submitted, with the searcher's metric filled in."""
         config = parse_yaml(self.details.originalConfig, f"experiment {self.number}")
         # The stored config has the defaults of a template, which the submitted text lacks.
         config["searcher"] = {"metric": self.details.searcherMetric} | config.get("searcher", {})
@@ -54,30 +73,31 @@ class RemoteExperiment:
 
     @property
     def is_search(self) -> bool:
+        """Whether the experiment searches hyperparameters, and is not one single trial."""
         return Searcher.parse(self.config["searcher"]).is_search
 
     @property
     def makes(self) -> str:
-        """As in `TaskSpec`. A user's own script makes a model."""
+        """The kind of result that its task makes, as `TaskSpec.makes`. A script makes a `model`."""
         task = TASKS.get(str((self.config.get("hyperparameters") or {}).get("task")))
         return task.makes if task else "model"
 
     @functools.cached_property
     def trials(self) -> list[bindings.trialv1Trial]:
+        """The experiment's trials, as the master describes them."""
         return list(bindings.get_GetExperimentTrials(self.session, experimentId=self.number).trials)
 
     @functools.cached_property
     def _checkpoints(self) -> dict[int, list[bindings.v1Checkpoint]]:
-        """Each trial's, oldest first."""
-        return {
-            trial.id: sorted(
-                bindings.get_GetTrialCheckpoints(self.session, id=trial.id).checkpoints,
-                key=lambda each: each.metadata["steps_completed"],
-            )
-            for trial in self.trials
-        }
+        """The checkpoints by the id of their trial, oldest first."""
+        by_trial = {}
+        for trial in self.trials:
+            saved = bindings.get_GetTrialCheckpoints(self.session, id=trial.id).checkpoints
+            by_trial[trial.id] = sorted(saved, key=lambda each: each.metadata["steps_completed"])
+        return by_trial
 
     def results(self) -> list[TrialResult]:
+        """Return each trial's hyperparameters, outcome, steps and score."""
         return [self._result(trial) for trial in self.trials]
 
     def _result(self, trial: bindings.trialv1Trial) -> TrialResult:
@@ -108,14 +128,17 @@ class RemoteExperiment:
         return score if isinstance(score, int | float) else None
 
     def metrics(self, trial: int, group: str) -> list[tuple[int, Metrics]]:
+        """Return a trial's metrics of a group such as `training`, as (step, metrics) by step."""
         key = "validation_metrics" if group == "validation" else "avg_metrics"
-        pages = bindings.get_GetMetrics(self.session, trialIds=[trial], group=group)
-        rows = [(row.totalBatches, row.metrics[key]) for page in pages for row in page.metrics]
+        rows = []
+        for page in bindings.get_GetMetrics(self.session, trialIds=[trial], group=group):
+            rows += [(row.totalBatches, row.metrics[key]) for row in page.metrics]
         return sorted(rows, key=lambda row: row[0])
 
     def latest(self, trial: int) -> Delivery | None:
-        """Its last checkpoint, or its best if the job keeps that."""
-        if not (saved := self._checkpoints[trial]):
+        """Return a trial's last checkpoint, or its best if the job keeps that, or None."""
+        saved = self._checkpoints[trial]
+        if not saved:
             return None
         best = (each for each in saved if each.uuid == saved[-1].metadata.get("best"))
         kept = next(best, saved[-1])
@@ -123,6 +146,10 @@ class RemoteExperiment:
         return Delivery(trial, kept.uuid, kept.metadata, is_stored)
 
     def delivery(self) -> Delivery:
+        """Return the checkpoint with the experiment's result, which in a search is the winner's.
+
+        Raise `UserError` if there is none, or if a single trial has not trained to its end.
+        """
         if self.is_search:
             trial = winner(self.results(), Searcher.parse(self.config["searcher"])).number
         elif self.state == "COMPLETED":
@@ -146,7 +173,10 @@ class RemoteExperiment:
 
 
 def model_of(number: int) -> str:
-    """A checkpoint's UUID, or the place of an export that has no copy in one."""
+    """Return the UUID of the checkpoint with the model that the experiment `number` made.
+
+    For an export of which no checkpoint holds a copy, return the export's path or URL instead.
+    """
     experiment = RemoteExperiment(number)
     if experiment.makes != "model":
         raise UserError(
@@ -159,3 +189,65 @@ def model_of(number: int) -> str:
     if not found.is_stored:
         raise UserError(f"The checkpoint of trial {found.trial} was deleted. Name another's UUID.")
     return found.uuid
+
+
+def add_label(experiment: RemoteExperiment, label: str) -> None:
+    """Give the experiment a label, by which `labelled` finds it."""
+    bindings.put_PutExperimentLabel(experiment.session, experimentId=experiment.number, label=label)
+
+
+def labelled(like: RemoteExperiment, label: str) -> list[bindings.v1Experiment]:
+    """Return the experiments with this label, oldest first, but no deleted ones.
+
+    Only those of the user who owns the experiment `like` are looked at.
+    """
+    listed = bindings.get_GetExperiments(
+        like.session, labels=[label], users=[like.details.username], limit=-1
+    )
+    kept = (each for each in listed.experiments if not each.state.name.startswith("DELET"))
+    return sorted(kept, key=lambda each: each.id)
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Ignore the master's refusal of a request, but raise if it is busy or away.
+
+    The experiment's state may have changed since it was read. The caller's next look shows that.
+    """
+    try:
+        yield
+    except api.errors.BadRequestException as error:
+        if outages.find_outage(error):
+            raise
+
+
+def activate(session: api.Session, number: int) -> None:
+    """Let a paused experiment go on. A refusal by the master is ignored."""
+    with _unless_refused():
+        bindings.post_ActivateExperiment(session, id=number)
+
+
+def pause(session: api.Session, number: int) -> None:
+    """Ask an experiment to save its state and pause. A refusal by the master is ignored."""
+    with _unless_refused():
+        bindings.post_PauseExperiment(session, id=number)
+
+
+def cancel(session: api.Session, number: int) -> None:
+    """End an experiment early. A refusal by the master is ignored."""
+    with _unless_refused():
+        bindings.post_CancelExperiment(session, id=number)
+
+
+def continue_(experiment: RemoteExperiment, changes: dict[str, Any]) -> bool:
+    """Continue an ended experiment with `changes` to its config. Return False if that is refused.
+
+    The master continues no ASHA search, and changes the config of no search.
+    """
+    request = bindings.v1ContinueExperimentRequest(
+        id=experiment.number, overrideConfig=json.dumps(changes, ensure_ascii=False)
+    )
+    with _unless_refused():
+        bindings.post_ContinueExperiment(experiment.session, body=request)
+        return True
+    return False

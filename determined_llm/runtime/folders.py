@@ -1,4 +1,14 @@
-"""Writes a result that is one whole folder, on a disk or in object storage."""
+"""Writes a result that is one whole folder, such as an export, on a disk or in object storage.
+
+On a disk the new folder is swapped in for the old one. Object storage cannot swap folders, so there
+the folder holds a "mark", the file `detllm_unfinished`, until all its other files have arrived.
+
+    with claiming_folder(target):
+        refuse_foreign_folder(target, "a tokenizer")
+        write_result(target, "a tokenizer", tokenizer.save_pretrained)
+
+Only one process calls these functions. In a trial, that is rank 0.
+"""
 
 import contextlib
 import tempfile
@@ -7,76 +17,95 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from determined_llm.records import listing, places
-from determined_llm.records.listing import LISTING_FILE, FolderKind
+from determined_llm.records import places
 from determined_llm.runtime import detignore
-from determined_llm.storage import files, paths
-from determined_llm.storage.paths import UNFINISHED, AnyPath, RemotePath
+from determined_llm.storage import files
+from determined_llm.storage.listing import LISTING_FILE, FolderKind, building_listed_folder
+from determined_llm.storage.paths import UNFINISHED, StoredPath, in_parallel
 from determined_llm.utils.errors import Damage, UserError
 
-Step = Callable[[Path], Any]
+FolderAction = Callable[[Path], Any]
+"""A function that writes or reads the files of the folder on a disk that it is given."""
+Step = FolderAction  # MOVED
 _UPLOADS_AT_ONCE = 4
 
 
 @contextlib.contextmanager
 def claiming_folder(
-    target: AnyPath, sources: Iterable[str | Path] = (), own_run: Path | None = None
+    target: StoredPath, sources: Iterable[str | Path] = (), own_run: Path | None = None
 ) -> Iterator[None]:
-    """Be the folder's only writer, unless it belongs to a run or holds one of the `sources`."""
-    if isinstance(target, Path):
-        places.refuse_taken_place(target, own_run)
-        places.refuse_own_source(target, sources)
-    with paths.writing_alone(target):
-        if isinstance(target, Path):
-            files.undo_broken_swap(target.resolve())
+    """Be the only writer of the folder `target` for a block, or raise `UserError`.
+
+    On a disk, a folder is also refused if it holds one of the `sources` that the result is made
+    from, or if it belongs to a run other than `own_run`, the run folder of this job.
+    """
+    folder = target.on_disk
+    if folder:
+        places.refuse_taken_place(folder, own_run)
+        places.refuse_own_source(folder, sources)
+    with target.writing_alone():
+        if folder:
+            files.undo_broken_swap(folder.resolve())
         yield
 
 
-def refuse_foreign_folder(folder: AnyPath, kind: FolderKind) -> None:
-    """Object storage cannot swap folders, so there only an unfinished result may be replaced."""
-    if isinstance(folder, Path):
-        return places.refuse_other_folder(folder, kind)
+def refuse_foreign_folder(folder: StoredPath, kind: FolderKind) -> None:
+    """Raise `UserError` if writing a result of this `kind` to `folder` would lose something.
+
+    On a disk, an unedited earlier result of that kind may be replaced. In object storage, only an
+    unfinished one may be.
+    """
+    if folder.on_disk:
+        places.refuse_other_folder(folder.on_disk, kind)
+        return
     names = folder.files()
     if folder.is_file() or (names and UNFINISHED not in names):
         raise UserError(f"{folder} holds files already. Delete them, or name a new folder.")
-    if not names and folder.lacks_bucket():
-        raise UserError(f"Cannot use {folder}: there is no such bucket. Create it.")
-    if names and (begun := _read_mark(folder).get("kind", kind)) != kind:
-        raise UserError(f"{folder} holds {begun} that is not whole yet. Name a new folder.")
+    if not names:
+        if folder.lacks_bucket():
+            raise UserError(f"Cannot use {folder}: there is no such bucket. Create it.")
+        return
+    begun_kind = _read_mark(folder).get("kind", kind)
+    if begun_kind != kind:
+        raise UserError(f"{folder} holds {begun_kind} that is not whole yet. Name a new folder.")
 
 
 def write_result(
-    target: AnyPath,
+    target: StoredPath,
     kind: FolderKind,
-    fill: Step,
-    afterwards: Sequence[Step] = (),
+    fill: FolderAction,
+    afterwards: Sequence[FolderAction] = (),
+    *,
     is_own: bool = False,
 ) -> None:
-    """`fill` writes the files, and `afterwards` may copy them elsewhere.
+    """Make `target` a result of this `kind`, with the files that `fill` writes and their checksums.
 
-    The caller has claimed the folder. With `is_own`, it is this trial's alone.
+    The caller must have claimed the folder. Each of `afterwards` is then given the whole result on
+    a disk, to copy it elsewhere. `is_own` says that `target` is a folder in object storage that
+    only this trial uses, so that whatever it holds may be replaced.
     """
-    if isinstance(target, Path):
-        with listing.building_listed_folder(target.resolve(), kind) as folder:
+    if target.on_disk:
+        place = target.on_disk.resolve()
+        with building_listed_folder(place, kind) as folder:
             fill(folder)
             refuse_foreign_folder(target, kind)  # It may have been written to meanwhile.
-            detignore.leave_out(target)
-        for step in afterwards:
-            step(target.resolve())
+            detignore.leave_out(target.on_disk)
+        for action in afterwards:
+            action(place)
         return
     with tempfile.TemporaryDirectory() as scratch:
         local = Path(scratch, "result")
-        with listing.building_listed_folder(local, kind) as folder:
+        with building_listed_folder(local, kind) as folder:
             fill(folder)
         if not is_own:
             refuse_foreign_folder(target, kind)
-        with _uploaded(local, target, kind, is_own):
-            for step in afterwards:
-                step(local)
+        with _uploaded(local, target, kind, is_own=is_own):
+            for action in afterwards:
+                action(local)
 
 
-def _read_mark(folder: RemotePath) -> dict[str, Any]:
-    """Commit 0eef39b's mark is plain text, and says nothing."""
+def _read_mark(folder: StoredPath) -> dict[str, Any]:
+    """Return the mark's content, or {}. Commit 0eef39b's mark is plain text, and says nothing."""
     with contextlib.suppress(Damage):
         if (folder / UNFINISHED).is_file():
             return dict(files.read_json(folder / UNFINISHED))
@@ -84,17 +113,26 @@ def _read_mark(folder: RemotePath) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _uploaded(folder: Path, target: RemotePath, kind: FolderKind, is_own: bool) -> Iterator[None]:
-    """The folder stays marked until the block has ended, so the job can run again if that fails.
+def _uploaded(
+    folder: Path, target: StoredPath, kind: FolderKind, *, is_own: bool
+) -> Iterator[None]:
+    """Upload `folder`, and keep `target` marked until the block has ended.
 
-    No lock spans machines. So the mark names its writer, and one that was overtaken stops.
+    So the job can run again if the block fails. No lock spans machines, so the mark names its
+    writer, and a writer that another has overtaken stops.
     """
-    sizes, held, earlier = files.file_sizes(folder), set(target.files()), _read_mark(target)
-    ours = set(earlier["files"]) if "files" in earlier and not is_own else held - {UNFINISHED}
-    if others := (held - ours) & sizes.keys():
-        raise UserError(f"{target / min(others)} exists, and would be lost. Name a new folder.")
+    new_names = list(files.file_sizes(folder))
+    held = set(target.files())
+    earlier_mark = _read_mark(target)
+    # A mark lists the files that its writer meant to upload. Any others are the user's.
+    if "files" in earlier_mark and not is_own:
+        replaceable = set(earlier_mark["files"])
+    else:
+        replaceable = held - {UNFINISHED}
+    if in_the_way := (held - replaceable).intersection(new_names):
+        raise UserError(f"{target / min(in_the_way)} exists, and would be lost. Name a new folder.")
     writer = uuid.uuid4().hex
-    paths.mark_unfinished(target, kind=kind, writer=writer, files=sorted(ours | sizes.keys()))
+    target.mark_unfinished(kind=kind, writer=writer, files=sorted(replaceable.union(new_names)))
 
     def refuse_if_overtaken() -> None:
         if _read_mark(target).get("writer") != writer:
@@ -105,14 +143,15 @@ def _uploaded(folder: Path, target: RemotePath, kind: FolderKind, is_own: bool) 
         (target / name).upload(folder / name)
 
     # Other programs know a model by its small files, so those come after the weights.
-    small = [name for name in sizes if name.endswith(".json") and name != LISTING_FILE]
-    large = [name for name in sizes if not name.endswith(".json")]
+    small = [name for name in new_names if name.endswith(".json") and name != LISTING_FILE]
+    large = [name for name in new_names if not name.endswith(".json")]
     for names in (large, small, [LISTING_FILE]):
-        paths.in_parallel(upload, names, _UPLOADS_AT_ONCE)
+        in_parallel(upload, names, _UPLOADS_AT_ONCE)
     refuse_if_overtaken()
-    broken_off = {name for name in held if Path(name).name.startswith(".partial-")}
-    for name in (ours | broken_off) & held - sizes.keys():
-        (target / name).unlink()
+    for name in held.difference(new_names):
+        is_broken_off = Path(name).name.startswith(".partial-")
+        if name in replaceable or is_broken_off:
+            (target / name).unlink()
     yield
     refuse_if_overtaken()
-    (target / UNFINISHED).unlink()
+    target.publish_as(target)

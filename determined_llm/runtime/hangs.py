@@ -1,7 +1,8 @@
 """Names the rank that the others waited for in vain.
 
-A collective that fails does not say who was missing. So each rank that meets such a failure enters
-itself in the launcher's key-value store, and the ranks that never do are the cause.
+When a call that all ranks must make fails, torch does not say who was missing. So each rank that
+meets such a failure enters itself in the launcher's key-value store, and the ranks that never do
+are the cause.
 """
 
 import contextlib
@@ -31,7 +32,11 @@ class _WaitedTooLong(RuntimeError):
 
 @contextlib.contextmanager
 def waiting_at_most(seconds: float | None) -> Iterator[None]:
-    """Interrupt a wait that has no timeout of its own. A script's own alarm is left alone."""
+    """Interrupt a block after `seconds`, with an error that `missing_rank` takes for a timeout.
+
+    It serves a wait that has no timeout of its own. There is no limit if `seconds` is None, off the
+    main thread, or if the user's script handles SIGALRM itself.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if seconds is None or not is_main or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
         yield
@@ -50,15 +55,19 @@ def waiting_at_most(seconds: float | None) -> Iterator[None]:
 
 
 def missing_rank(error: BaseException | None, ranks: Ranks) -> MissingRank | None:
-    """Return the error to raise in place of a collective's failure, or None for any other."""
+    """Return an error that names the missing ranks, if `error` came from waiting for other ranks.
+
+    For any other error, return None. Every rank that failed calls it, and waits two seconds for the
+    others to do so.
+    """
     if ranks.size == 1 or not isinstance(error, RuntimeError):
         return None
     timed_out = isinstance(error, _WaitedTooLong) or bool(_TIMED_OUT.search(str(error)))
     if not (timed_out or _DISCONNECTED.search(str(error))):
         return None
-    absent, timed_out = _call_the_roll(ranks, timed_out)
+    absent, any_timed_out = _call_the_roll(ranks, timed_out=timed_out)
     culprit = f"Rank {' and rank '.join(map(str, absent))}" if absent else "A rank"
-    if timed_out:
+    if any_timed_out:
         return MissingRank(
             f"{culprit} of {ranks.size} hung: the others waited for it for longer than "
             "`ddp_timeout`. Look for code that blocks, as in a reward or a metric, or raise "
@@ -70,17 +79,19 @@ def missing_rank(error: BaseException | None, ranks: Ranks) -> MissingRank | Non
     )
 
 
-def _call_the_roll(ranks: Ranks, timed_out: bool) -> tuple[list[int], bool]:
-    """Return the ranks that do not answer, and whether the wait of any other ran out of time."""
+def _call_the_roll(ranks: Ranks, *, timed_out: bool) -> tuple[list[int], bool]:
+    """Return the ranks that do not answer, and whether the wait of any rank ran out of time."""
     from torch.distributed import DistError, TCPStore
 
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     try:
         store = TCPStore(address, port, timeout=datetime.timedelta(seconds=_SECONDS_TO_ANSWER))
         store.set(f"detllm/present/{ranks.rank}", "")
         store.add("detllm/timeouts", int(timed_out))
         time.sleep(_SECONDS_TO_ANSWER)
         absent = [n for n in range(ranks.size) if not store.check([f"detllm/present/{n}"])]
-        return absent, store.add("detllm/timeouts", 0) > 0
+        timeouts = store.add("detllm/timeouts", 0)  # Adding 0 reads the counter.
+        return absent, timeouts > 0
     except DistError:  # The store went with the machine that died.
         return [], timed_out

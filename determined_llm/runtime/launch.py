@@ -1,4 +1,4 @@
-"""What the launcher, Determined's or ours, has told this process."""
+"""Reads what the launcher, Determined's or `detllm run`, has told this process."""
 
 import contextlib
 import copy
@@ -11,33 +11,39 @@ from determined_llm.utils.errors import UserError
 
 LOCAL_LAUNCH_VARIABLE = "DETLLM_LOCAL_LAUNCH"
 REHEARSAL_VARIABLE = "DETLLM_REHEARSAL"
-"""Set for a rehearsal, whose few steps need not learn anything."""
+"""It is set in a rehearsal: the short trial run of `detllm check`, which need not learn."""
 
 _script_read_hyperparameters = False
 
 
 @dataclasses.dataclass
 class LocalLaunch:
-    """`detllm run`'s message to its ranks. The launcher holds the run folder's lock."""
+    """What `detllm run` tells the processes that it starts, through an environment variable."""
 
     folder: str
+    """The run folder. The launcher holds its lock."""
     config: dict[str, Any]
+    """The experiment config."""
     hparams: dict[str, Any]
+    """The hyperparameters of this one trial."""
     track: bool = False
+    """Whether the run also shows in a master's Web UI."""
     bracket: int | None = None
-    """The trial's bracket, in a search that stops trials early."""
+    """In a search that stops trials early, the group of trials that this one competes with."""
 
     def export(self) -> None:
+        """Put this launch into the environment, for this process and those that it starts."""
         os.environ[LOCAL_LAUNCH_VARIABLE] = json.dumps(dataclasses.asdict(self), default=str)
 
     @classmethod
     def current(cls) -> "LocalLaunch | None":
+        """Return the launch in the environment, or None if `detllm run` did not start us."""
         text = os.environ.get(LOCAL_LAUNCH_VARIABLE)
         return cls(**json.loads(text)) if text else None
 
 
 def cluster_info() -> Any:
-    """Determined's description of the trial that this process belongs to, if there is one."""
+    """Return Determined's `ClusterInfo` if this process is part of a cluster's trial, else None."""
     if LocalLaunch.current():
         return None
     import determined
@@ -48,13 +54,15 @@ def cluster_info() -> Any:
 
 
 def gpus_given() -> int:
-    """To this container, by a cluster."""
+    """Return the number of GPUs that a cluster has given this container, or 0 off a cluster."""
     with contextlib.suppress(AssertionError):  # Determined's launch script has not looked yet.
-        return len(info.gpu_uuids) if (info := cluster_info()) else 0
+        info = cluster_info()
+        return len(info.gpu_uuids) if info else 0
     return 0
 
 
 def trial_hyperparameters() -> dict[str, Any]:
+    """Return this trial's hyperparameters, or {} outside a trial. Our own code calls this one."""
     if launch := LocalLaunch.current():
         return launch.hparams
     info = cluster_info()
@@ -62,33 +70,49 @@ def trial_hyperparameters() -> dict[str, Any]:
 
 
 def hyperparameters() -> dict[str, Any]:
-    """This trial's hyperparameters, nested as in the experiment file. Empty outside a trial."""
+    """Return this trial's hyperparameters, nested as in the experiment file.
+
+    Outside a trial the result is empty. A user's script calls this to apply them by itself.
+    """
     global _script_read_hyperparameters
     _script_read_hyperparameters = True
     return trial_hyperparameters()
 
 
 def script_read_hyperparameters() -> bool:
+    """Return whether the user's script has called `hyperparameters()` in this process."""
     return _script_read_hyperparameters
 
 
 @dataclasses.dataclass(frozen=True)
 class Ranks:
-    """This process's place among those of the trial."""
+    """This process's place among the processes of the trial, of which each slot has one."""
 
     rank: int = 0
+    """This process's number among all of them, from 0."""
     size: int = 1
+    """The number of processes."""
     local_rank: int = 0
+    """This process's number among those of its machine."""
     local_size: int = 1
+    """The number of processes on its machine."""
     node: int = 0
+    """The number of its machine, from 0."""
     nodes: int = 1
+    """The number of machines."""
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is rank 0, which reports metrics and writes the run's files."""
         return self.rank == 0
 
     @classmethod
     def from_launcher(cls) -> "Ranks":
+        """Read the place from the variables of torchrun or of DeepSpeed's launcher.
+
+        Raise `UserError` if a cluster gave the trial several slots, and only one process runs.
+        """
+
         def variable(*names: str, default: int) -> int:
             return next((int(os.environ[name]) for name in names if name in os.environ), default)
 

@@ -1,4 +1,7 @@
-"""A trial on one machine: it writes a run folder, and takes a signal as a request to pause."""
+"""A trial on one machine: it writes a run folder, and takes a signal as a request to pause.
+
+In a search that stops trials early, it also applies Determined's rule for that by itself.
+"""
 
 import datetime
 import os
@@ -11,8 +14,8 @@ from typing import Any, TypeVar
 
 import filelock
 
+from determined_llm.config.searcher import Searcher
 from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
-from determined_llm.runtime import rungs
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.storage import checksums, files
@@ -21,13 +24,18 @@ from determined_llm.utils.errors import Damage, UserError
 
 T = TypeVar("T")
 PAUSE_VARIABLE = "DETLLM_PAUSE_AFTER"
-"""For a rehearsal, whose steps may be over before a signal arrives."""
+"""Set to N, it pauses the trial at the Nth `should_pause`. The short trial run of `detllm check`
+uses it, since its steps may be over before a signal arrives."""
 GROUP_NAME = "detllm"
-"""Marks the process groups whose timeouts are set here."""
+"""This description marks the process groups of `allgather`, whose timeouts are set here."""
 _LONGEST_WAIT = datetime.timedelta(days=20)  # gloo needs some limit.
 
 
 def lock_run_folder(root: Path) -> filelock.BaseFileLock:
+    """Make the run folder if need be, and return its lock, which the caller holds until it ends.
+
+    Raise `UserError` if another run holds the lock, or if the folder cannot be written.
+    """
     lock = filelock.FileLock(root / ".lock", timeout=2)  # The ranks of a killed run need a moment.
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -40,6 +48,12 @@ def lock_run_folder(root: Path) -> filelock.BaseFileLock:
 
 
 class LocalTrial(Trial):
+    """A trial whose metrics and checkpoints lie in the run folder `root`.
+
+    `launch` is None for a script that was started without `detllm run`, and the chief, rank 0, then
+    locks the folder. SIGINT or SIGTERM asks for a pause. `Trial` describes the methods.
+    """
+
     owner = "local"
     ephemeral = False
 
@@ -51,9 +65,9 @@ class LocalTrial(Trial):
         self.folder = RunFolder(root)
         self._lock = lock_run_folder(root) if self.ranks.is_chief and not launch else None
         self._bracket = launch.bracket if launch else None
-        self._groups: dict[float | None, Any] = {}
+        self._group_by_timeout: dict[float | None, Any] = {}
         self._signalled = False
-        self._steps = 0
+        self._pause_checks = 0
         self._previous_handlers: dict[int, Any] = {}
 
     def allgather(self, value: T) -> list[T]:
@@ -61,15 +75,15 @@ class LocalTrial(Trial):
             return [value]
         import torch.distributed as dist
 
-        if self.timeout not in self._groups:
+        if self.timeout not in self._group_by_timeout:
             if not dist.is_initialized():  # No Trainer has started it.
                 dist.init_process_group()
             # Our own CPU group: on the GPU's group each call would wait for the device.
             limit = datetime.timedelta(seconds=self.timeout) if self.timeout else _LONGEST_WAIT
             group = dist.new_group(backend="gloo", timeout=limit, group_desc=GROUP_NAME)
-            self._groups[self.timeout] = group
+            self._group_by_timeout[self.timeout] = group
         values: list[Any] = [None] * self.ranks.size
-        dist.all_gather_object(values, value, group=self._groups[self.timeout])
+        dist.all_gather_object(values, value, group=self._group_by_timeout[self.timeout])
         return values
 
     def starting_point(self) -> Checkpoint | None:
@@ -79,17 +93,20 @@ class LocalTrial(Trial):
         return start
 
     def _find_start(self) -> Checkpoint | None:
+        """Return this run's newest whole checkpoint, or else the one that `--resume` named."""
         state = self.folder.state()
         saved = self.folder.saved_checkpoints()
         # `latest_step` tells a deleted checkpoint from one that was never written.
-        steps = [*saved, *([state["latest_step"]] if state.get("latest_step") else [])]
+        steps = list(saved)
+        if state.get("latest_step"):
+            steps.append(state["latest_step"])
         if steps:
             names = [path.name for path in saved.values()]
             earlier = dict(zip(names[1:], names, strict=False))
             return self._resumable(self.folder.checkpoint_name(max(steps)), earlier.get)
         if state.get("resumed_from"):
             start = self._resumable(state["resumed_from"], lambda _: None)
-            if start.record and start.record.best:  # It lies beside that one, in another run.
+            if start.record and start.record.best:  # The best lies beside it, in another run.
                 start.record.best = str(start.path.parent / start.record.best)
             return start
         return None
@@ -105,11 +122,12 @@ class LocalTrial(Trial):
 
     def stored_checkpoints(self) -> dict[int, str]:
         stored = {}
-        if start := self.folder.state().get("resumed_from"):  # It may lie in another run.
-            saved = RunFolder(Path(start).parent.parent).saved_checkpoints()
-            last = next((step for step, path in saved.items() if path == Path(start)), 0)
-            stored = {step: str(path) for step, path in saved.items() if step <= last}
-        return stored | {n: path.name for n, path in self.folder.saved_checkpoints().items()}
+        if resumed_from := self.folder.state().get("resumed_from"):  # It may lie in another run.
+            start = Path(resumed_from)
+            saved = RunFolder(start.parent.parent).saved_checkpoints()
+            start_step = next((step for step, path in saved.items() if path == start), 0)
+            stored = {step: str(path) for step, path in saved.items() if step <= start_step}
+        return stored | {step: path.name for step, path in self.folder.saved_checkpoints().items()}
 
     def describe(self, name: str) -> str:
         return str(self.folder.checkpoints / name)
@@ -124,6 +142,7 @@ class LocalTrial(Trial):
             self.folder.go_on_from(-1 if resumed_step is None else resumed_step)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Ask for a pause. In a trial of one process, a second Ctrl-C ends it at once."""
         if self._signalled and number == signal.SIGINT and self.ranks.size == 1:
             raise KeyboardInterrupt
         self._signalled = True
@@ -135,18 +154,19 @@ class LocalTrial(Trial):
         """The run folder has no progress besides its metrics."""
 
     def should_pause(self) -> bool:
-        self._steps += 1
-        rehearsed = os.environ.get(PAUSE_VARIABLE) == str(self._steps)
+        self._pause_checks += 1
+        rehearsed = os.environ.get(PAUSE_VARIABLE) == str(self._pause_checks)
         return any(self.allgather(self._signalled)) or rehearsed
 
     def is_stopped(self, validation: Metrics) -> bool:
         searcher = self.searcher
         if self._bracket is None:
             return False
-        time, value = (validation[str(name)] for name in (searcher.time_metric, searcher.metric))
-        ledger = RunFolder(self.workdir.parent.parent).rungs
-        return rungs.is_stopped(
-            ledger, searcher, self._bracket, self.workdir.name, int(time), value
+        search_folder = RunFolder(self.workdir.parent.parent)
+        time = validation[str(searcher.time_metric)]
+        value = validation[str(searcher.metric)]
+        return judge_at_rungs(
+            search_folder.rungs, searcher, self._bracket, self.workdir.name, int(time), value
         )
 
     def note_ending(self, ending: str) -> None:
@@ -172,6 +192,7 @@ class LocalTrial(Trial):
         return name
 
     def _prune(self, newest: CheckpointRecord, keep: int | None) -> None:
+        """Delete all checkpoints but the last `keep` up to `newest`, and the best."""
         saved = self.folder.saved_checkpoints()
         # Later ones are the damaged checkpoints that this run fell back from.
         doomed = [path for step, path in saved.items() if step > newest.step]
@@ -199,3 +220,32 @@ class LocalTrial(Trial):
         self._previous_handlers = {}
         if self._lock:
             self._lock.release()
+
+
+def judge_at_rungs(
+    rungs_file: Path, searcher: Searcher, bracket: int, trial: str, time: int, value: float
+) -> bool:
+    """Return whether a search stops the trial named `trial`, which has scored `value` at `time`.
+
+    This is Determined's rule for ASHA. A "rung" is a time, such as a step, at which the trials of
+    one `bracket` are compared. A trial goes on from a rung if it is among the best 1/divisor seen
+    there so far, and all stop at the top rung. The scores and verdicts are kept in `rungs_file`,
+    which all trials share. So a trial that repeats steps after a kill meets the same verdict.
+    """
+    rungs = searcher.rungs(searcher.rung_counts()[bracket])
+    with filelock.FileLock(rungs_file.with_suffix(".lock")):
+        entries = checksums.read_stored(rungs_file) if rungs_file.exists() else {}
+        stopped = False
+        for index, rung_time in enumerate(rungs):
+            if stopped or time < rung_time:
+                break
+            seen = entries.setdefault(f"bracket {bracket}, rung {index}", {})
+            if trial not in seen:
+                loss = searcher.loss(value)
+                better = sum(entry["loss"] < loss for entry in seen.values())
+                places = max(int((len(seen) + 1) / searcher.divisor), 1)
+                is_top = index == len(rungs) - 1
+                seen[trial] = {"loss": loss, "stopped": is_top or better >= places}
+            stopped = seen[trial]["stopped"]
+        checksums.write_stored(rungs_file, entries)
+    return stopped

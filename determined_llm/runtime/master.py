@@ -1,6 +1,7 @@
-"""The master as a client sees it: logging in, and downloading another trial's checkpoint."""
+"""The master as a client sees it: logging in, submitting experiments, and downloading files."""
 
 import base64
+import contextlib
 import io
 import json
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from determined.common import api
+from determined.common import api, constants
 from determined.common.api import bindings
 from determined.errors import (
     CheckpointStateException,
@@ -20,11 +21,15 @@ from determined.errors import (
 from determined.experimental import Determined
 from urllib3.util import Retry
 
-from determined_llm.records.listing import build_unless_sound
+from determined_llm.config.trees import to_yaml
+from determined_llm.records.damage import build_unless_sound
 from determined_llm.runtime import upstream
 from determined_llm.storage import files
 from determined_llm.utils import outages
-from determined_llm.utils.errors import UserError, first_line
+from determined_llm.utils.errors import UserError, first_line, on_one_line
+
+UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
+"""Determined accepts this many bytes of files with one experiment."""
 
 
 def _retry_options(times: int) -> dict[str, Any]:
@@ -37,13 +42,16 @@ def _retry_options(times: int) -> dict[str, Any]:
 
 
 def retry_when_busy(times: int) -> None:
-    """For a Core API context that opens next. By itself it retries lost connections only."""
+    """Make the Core API contexts that open later repeat a request so often if the master is busy.
+
+    By themselves they retry only lost connections. A DET_RETRY_CONFIG that the user has set wins.
+    """
     options = _retry_options(times) | {"total": 20, "allowed_methods": None}
     os.environ.setdefault("DET_RETRY_CONFIG", json.dumps(options))
 
 
 def connect() -> Determined:
-    """A client for the master that `det` is set up for."""
+    """Return a client that is logged in to the master which `det` is set up for."""
     try:
         client = outages.retry(Determined)
     except api.errors.BadRequestException as error:
@@ -52,12 +60,39 @@ def connect() -> Determined:
             f"Cannot log in to the Determined master: {first_line(error)}",
             "Set DET_MASTER to its address, and run `det user login`.",
         ) from None
-    upstream.set_client_retries(client, Retry(total=5, **_retry_options(5)))
-    return client
+    return upstream.with_retries(client, Retry(total=5, **_retry_options(5)))
 
 
 def link_to(experiment: int) -> str:
+    """Return the URL of the experiment's page in the Web UI."""
     return f"{upstream.client_session(connect()).master}/det/experiments/{experiment}"
+
+
+def masters_objection(config: dict[str, object]) -> str | None:
+    """Return why the master would refuse this experiment config, or None. Nothing is created."""
+    request = bindings.v1CreateExperimentRequest(config=to_yaml(config), validateOnly=True)
+    try:
+        bindings.post_CreateExperiment(upstream.client_session(connect()), body=request)
+    except api.errors.BadRequestException as error:
+        if outages.find_outage(error):
+            raise outages.explain(error, "The master did not check the file.") from None
+        return on_one_line(error)
+    return None
+
+
+def submit(config: dict[str, object], folder: Path, project: int | None = None) -> int:
+    """Create an experiment that runs from the files of `folder`, and return its id.
+
+    `project` is the id of the project that it goes into.
+    """
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        file = Path(scratch, "config.json")  # In the SDK's YAML, a master reads "no" as false.
+        file.write_text(json.dumps(config, default=str, ensure_ascii=False), encoding="utf-8")
+        try:
+            return int(connect().create_experiment(file, folder, project_id=project).id)
+        except api.errors.BadRequestException as error:
+            problem = f"The master did not take the experiment: {on_one_line(error)}"
+            raise outages.explain(error, problem) from None
 
 
 def _downloads() -> Path:
@@ -65,11 +100,12 @@ def _downloads() -> Path:
 
 
 def is_download(folder: Path) -> bool:
+    """Return whether `download_checkpoint` or `download_upload` made this folder."""
     return folder.parent.resolve() == _downloads().resolve()
 
 
 def _download_once(name: str, fill: Callable[[Path], None]) -> Path:
-    """One download serves every rank of this machine."""
+    """Return the folder `name`, which `fill` writes once for all processes of this machine."""
     target = _downloads() / name
     target.parent.mkdir(parents=True, exist_ok=True)
 
@@ -82,11 +118,12 @@ def _download_once(name: str, fill: Callable[[Path], None]) -> Path:
 
 
 def download_checkpoint(uuid: str) -> Path:
+    """Return a folder with a checkpoint's files. One download serves this whole machine."""
     return _download_once(uuid, lambda folder: copy_checkpoint(uuid, folder))
 
 
 def copy_checkpoint(uuid: str, folder: Path) -> None:
-    """From the storage, or through the master if this machine cannot reach that."""
+    """Download a checkpoint into `folder`, through the master if its storage is out of reach."""
     try:
         connect().get_checkpoint(uuid).download(str(folder))
     except (api.errors.BadRequestException, CheckpointStateException) as error:
@@ -100,13 +137,14 @@ def copy_checkpoint(uuid: str, folder: Path) -> None:
 
 
 def experiment_of_checkpoint(uuid: str) -> int:
+    """Return the id of the experiment that saved a checkpoint, or 0 if none did."""
     session = upstream.client_session(connect())
     training = bindings.get_GetCheckpoint(session, checkpointUuid=uuid).checkpoint.training
     return int(training.experimentId or 0)
 
 
 def download_upload(experiment: int) -> Path:
-    """The files that an experiment was created with."""
+    """Return a folder with the files that were uploaded when the experiment was created."""
     session = upstream.client_session(connect())
 
     def fill(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Chooses the kind of trial that this process is part of."""
+"""Opens the kind of trial that this process is part of, and handles the errors that end a job."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,16 +9,21 @@ from determined_llm.runtime.launch import LocalLaunch, Ranks, cluster_info
 from determined_llm.runtime.local import LocalTrial
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage import locks
-from determined_llm.utils import disks, outages
+from determined_llm.utils import outages
 from determined_llm.utils.errors import UserError, first_line, is_out_of_memory
 
 _launched_trial_taken = False
 
 
 def open_trial(workdir: Path) -> Trial:
-    """The caller closes it. `detllm run`'s own folder wins over `workdir`."""
+    """Return this process's trial, which the caller closes. All ranks must call it.
+
+    `workdir` is where the trial writes, unless `detllm run` started it and so named a run folder.
+    A process that a cluster or `detllm run` started can open only one trial.
+    """
     global _launched_trial_taken
-    info, launch = cluster_info(), LocalLaunch.current()
+    info = cluster_info()
+    launch = LocalLaunch.current()
     if not info and not launch:
         if Ranks.from_launcher().is_chief:
             detignore.leave_out_run(workdir)
@@ -42,12 +47,14 @@ def open_trial(workdir: Path) -> Trial:
 
 @contextlib.contextmanager
 def refusing_for_good() -> Iterator[None]:
-    """On a cluster, a user's mistake inside this block ends the trial without restarts.
+    """Run a job in this block, so that on a cluster a user's mistake ends it without restarts.
 
-    The outputs that a job claims in it are freed at its end.
+    Running out of memory becomes a `UserError`, and a failure of a service or disk becomes an
+    `Outage`, after which the trial does restart. The error is raised in each case. The outputs that
+    the job has claimed are freed when the block ends.
     """
     launch = LocalLaunch.current()
-    in_run_folder = disks.writing_to(Path(launch.folder)) if launch else contextlib.nullcontext()
+    in_run_folder = outages.writing_to(Path(launch.folder)) if launch else contextlib.nullcontext()
     try:
         with _out_of_memory_as_mistake(), outages.recognizing(), in_run_folder, locks.job_scope():
             yield
@@ -61,7 +68,7 @@ def refusing_for_good() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _out_of_memory_as_mistake() -> Iterator[None]:
-    """The same settings would run out again, so a restart is of no use."""
+    """Raise `UserError` if memory runs out, since a restart would only run out again."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Determined's model registry."""
+"""Reads and adds to Determined's model registry, where each version of a model is a checkpoint."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +18,7 @@ from determined_llm.utils.errors import Outage, UserError, first_line
 
 
 def registered_checkpoint(name: str, version: int) -> str:
-    """Version -1 is the latest."""
+    """Return the UUID of the checkpoint of a model's version. Version -1 is the latest."""
     try:
         found = connect().get_model(name).get_version(version)
     except api.errors.NotFoundException:
@@ -29,7 +29,12 @@ def registered_checkpoint(name: str, version: int) -> str:
 
 
 def registrar(trial: Trial, name: str) -> Callable[[Path], None]:
-    """Checks at once that a folder can be registered, and returns the function that does it."""
+    """Return a function that registers a folder as the next version of the model `name`.
+
+    A wrong login, or storage that is not mounted, is refused now, before the folder is made. The
+    function stores the folder as a checkpoint, and creates the model if it is new. Only rank 0
+    calls either.
+    """
     client = connect()
     storage = None if isinstance(trial, ClusterTrial) else _storage(client, trial)
 
@@ -62,7 +67,7 @@ def registrar(trial: Trial, name: str) -> Callable[[Path], None]:
 
 
 def _storage(client: Determined, trial: Trial) -> Any:
-    """The registry holds checkpoints, so this machine must write where the cluster reads."""
+    """Return checkpoint storage that this machine can write and the cluster can read."""
     if given := trial.config.get("checkpoint_storage"):
         return given
     try:

@@ -19,6 +19,8 @@ _SECONDS_BETWEEN_PROGRESS = 1.0
 
 
 class _DirectSender:
+    """Stands in for Determined's queue of metrics, and returns only once the master has them."""
+
     def __init__(self, context: core.Context) -> None:
         self._context = context
 
@@ -39,6 +41,11 @@ class _DirectSender:
 
 
 class Reporter:
+    """Sends reports in order, on one thread. An error of sending is raised by a later call.
+
+    Only rank 0 reports. Making the object replaces the sender of metrics in `context`.
+    """
+
     def __init__(self, context: core.Context) -> None:
         upstream.replace_metrics_sender(context, _DirectSender(context))
         self._train = context.train
@@ -47,28 +54,35 @@ class Reporter:
         self._progress_due = 0.0
 
     def metrics(self, group: str, step: int, metrics: Metrics) -> None:
+        """Queue a step's metrics, and raise the error of any earlier report that has failed."""
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()  # Raises what the master refused.
         self._pending.append(self._thread.submit(self._train.report_metrics, group, step, metrics))
 
     def progress(self, share: float) -> None:
+        """Queue the share of the work that is done. Below 1, at most one a second is sent."""
         if share == 1 or time.monotonic() >= self._progress_due:
             self._progress_due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
             self._pending.append(self._thread.submit(self._train.report_progress, share))
 
     def after_metrics(self, call: Callable[..., None], *arguments: object) -> None:
-        """From any thread. Call it once all metrics so far are sent, and wait for that."""
+        """Run `call(*arguments)` once all that is queued has been sent, and wait for it.
+
+        Any thread may call this method.
+        """
         self._thread.submit(call, *arguments).result()
 
     def flush(self) -> None:
+        """Wait until every queued report is sent, and raise the first error among them."""
         while self._pending:
             self._pending.popleft().result()
 
     def abandon(self) -> None:
-        """Drop what waits, or the exit would wait while each report is retried."""
+        """Drop the queued reports. Otherwise the exit would wait while each is retried."""
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def close(self) -> None:
+        """Send the queued reports, and end the thread."""
         try:
             self.flush()
         finally:

@@ -1,67 +1,76 @@
-"""The folder of an evaluation. It may hold the user's files too, so each file is guarded alone."""
+"""The folder of an evaluation. It may hold the user's files too, so each file is guarded alone.
+
+Files of rows are guarded by their "ledgers", the folders `NAME.parts` in which the rows were
+collected. The other files are guarded by their checksums in the record `detllm_scores.json`.
+"""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from determined_llm.records.run_folder import (
-    SCORED_JOB_FILE,
-    SCORES_FILE,
-    SCORES_PAGE,
-    read_stored,
-    write_stored,
-)
-from determined_llm.records.stamps import kind_of_file
+from determined_llm.records.places import kind_of_file
+from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, SCORES_PAGE
 from determined_llm.runtime import detignore
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage import checksums, files
+from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils.errors import Damage, UserError
 
 SCORES_RECORD = "detllm_scores.json"
-"""It has the checksums of the files that no ledger guards."""
 SUMMARIES = (SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE)
+"""Every evaluation writes these files, besides its files of rows."""
 _SURE_SCORE = re.compile(r"intervals|bits_per_byte|errors|.+/.+")
 """Each `scores.json` of ours has such a key. Those with a slash are lm-eval's."""
 _TABLES = ("answers.csv", "against_answers.csv")
 
 
 class ScoresStore(OutputStore):
-    """Making it claims the folder, and refuses one in which scores would replace something else."""
+    """An evaluation's folder: `given` by the user, or else the trial's default folder `scores`.
+
+    Every rank makes one. That claims the folder, and raises `UserError` if the scores would replace
+    a file that no evaluation wrote, or one that was edited.
+    """
 
     def __init__(self, trial: Trial, given: str | None) -> None:
         super().__init__(trial, given, "scores")
-        self._is_whole_folder = self.folder is not None and not any(self.folder.glob("*"))
+        self._was_empty = self.folder is not None and not any(self.folder.glob("*"))
         self.claim_file(SCORES_FILE)
-        for name in SUMMARIES if trial.ranks.is_chief else ():
-            self._own_checksum(name)
+        if trial.ranks.is_chief:
+            for name in SUMMARIES:
+                self._verified_checksum(name)
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        if self.folder and self._is_whole_folder:
+        """Give a block a file to fill, and record its checksum unless a ledger guards it."""
+        if self.folder and self._was_empty:
             detignore.leave_out(self.folder)
         with super().writing(name) as path:
             yield path
             if name in (*SUMMARIES, *_TABLES):
-                # With the earlier one too, since that stays if the write fails.
-                sound = [checksums.hash_file(path), *filter(None, [self._own_checksum(name)])]
+                sound = [checksums.hash_file(path)]
+                if earlier := self._verified_checksum(name):  # That file stays if the write fails.
+                    sound.append(earlier)
                 recorded = self._recorded() | {name: sound}
                 with super().writing(SCORES_RECORD) as record:
                     write_stored(record, {"checksums": recorded})
 
     def _recorded(self) -> dict[str, list[str]]:
+        """Return, for each file's name, the checksums under which it counts as ours."""
         record = self.path / SCORES_RECORD
         return dict(read_stored(record)["checksums"]) if record.is_file() else {}
 
-    def _own_checksum(self, name: str) -> str | None:
-        """Return None if there is no such file, and refuse one that is not as we wrote it."""
+    def _verified_checksum(self, name: str) -> str | None:
+        """Return a file's checksum, or None if it is absent. Refuse one that is not ours."""
         with self.reading(name) as path:
             if not path.exists():
                 return None
             if path.is_file():
-                checksum, recorded = checksums.hash_file(path), self._recorded().get(name)
-                if checksum in recorded if recorded else self._is_from_before_records(path):
+                checksum = checksums.hash_file(path)
+                recorded = self._recorded().get(name)
+                is_ours = checksum in recorded if recorded else self._is_from_before_records(path)
+                if is_ours:
                     return checksum
         raise UserError(
             f"{self.where}/{name} exists, and would be lost: no evaluation wrote it, or it was "
@@ -69,7 +78,7 @@ class ScoresStore(OutputStore):
         )
 
     def _is_from_before_records(self, path: Path) -> bool:
-        """Commits 2cd3006 and 0eef39b recorded no checksums, so the content has to tell."""
+        """Tell by its content whether commit 2cd3006 or 0eef39b, with no record, wrote a file."""
         if path.name in _TABLES:
             has_ledger = self.has(f"{path.stem}.jsonl.parts") and not self.has(f"{path.name}.parts")
             with path.open("rb") as stream:

@@ -17,7 +17,11 @@ from determined_llm.utils.errors import first_line
 
 
 class TrackedTrial(LocalTrial):
-    """For the chief rank. The run folder stays the record: a lost master never stops training."""
+    """The trial of rank 0 under `detllm run --track`. Other ranks have a plain `LocalTrial`.
+
+    It also sends metrics and progress to the master. The run folder stays the record, so losing the
+    master never stops training. `Trial` describes the methods.
+    """
 
     def __init__(self, root: Path, launch: LocalLaunch) -> None:
         super().__init__(root, launch)
@@ -49,7 +53,7 @@ class TrackedTrial(LocalTrial):
 
     def begin(self, resumed_step: int | None) -> None:
         super().begin(resumed_step)
-        # Sent again, because earlier sessions may have run untracked or lost the master.
+        # Sent again, because earlier starts may have run untracked or lost the master.
         for row in self.folder.read_metrics():
             self._send(row["group"], row["step"], row["metrics"])
 
@@ -96,5 +100,5 @@ class TrackedTrial(LocalTrial):
                 bindings.patch_PatchTrial(
                     upstream.session(self._core), body=paused, trialId=trial_id
                 )
-        except Exception as failure:
-            self._give_up(failure)
+        except Exception as closing_error:
+            self._give_up(closing_error)

@@ -1,4 +1,8 @@
-"""One trial's services, the same on a cluster and on one machine."""
+"""`Trial`: the services that a running job needs, the same on a cluster and on one machine.
+
+A trial runs as one process for each slot. These processes are its "ranks", and rank 0 is the
+"chief". A checkpoint's "name" is a UUID on a cluster, and a folder's name or path on one machine.
+"""
 
 import abc
 import contextlib
@@ -20,7 +24,7 @@ T = TypeVar("T")
 
 
 class EndedEarly(SystemExit):
-    """Ends the process with status 0, skipping whatever the script does after train()."""
+    """Raising it ends the process with status 0, and skips what the script does after train()."""
 
     def __init__(self) -> None:
         super().__init__(0)
@@ -28,92 +32,158 @@ class EndedEarly(SystemExit):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """The checkpoint that a trial starts from."""
+
     name: str
     path: Path
+    """A folder on this machine that holds the checkpoint's files."""
     record: CheckpointRecord | None
-    """None marks a warm start, from which only the weights are taken."""
+    """What a resume needs. It is None for a "warm start", which takes only the weights."""
 
 
 class Trial(abc.ABC):
-    """Every rank must call the methods marked collective, in the same order."""
+    """Metrics, checkpoints and pauses for one run of a job. `opening.open_trial` makes one.
+
+    Each method says which ranks call it. Where all ranks must, they must do so in the same order,
+    because such a method may wait for the others. Every rank of a training loop runs this:
+
+        with open_trial(workdir) as trial:
+            start = trial.starting_point()
+            resumed_step = start.record.step if start and start.record else None
+            trial.begin(resumed_step)
+            for step in range((resumed_step or 0) + 1, steps + 1):
+                loss = train_one_step()
+                if trial.ranks.is_chief:
+                    trial.report("training", step, {"loss": loss})
+                if trial.should_pause():
+                    folder, record = save_files(step)
+                    trial.commit(folder, record, keep=2)
+                    trial.settle()
+                    trial.confirm_pause()
+                    break
+
+    Report a step's metrics, then commit its checkpoint, and then confirm a pause. In that order, a
+    kill at any moment loses no metric.
+    """
 
     ranks: Ranks
+    """This process's place among the trial's processes."""
     hparams: dict[str, Any]
+    """The trial's hyperparameters, nested as in the experiment file."""
     config: dict[str, Any]
-    """The experiment config."""
+    """The experiment config, with sections such as `searcher` and `checkpoint_storage`."""
     owner: str
+    """The name by which a checkpoint's record says that this trial wrote it."""
     workdir: Path
-    """Where the Trainer writes."""
+    """The folder in which the Trainer writes. On one machine it is the run folder."""
     ephemeral: bool
-    """Whether `workdir` vanishes with the process, so that only checkpoints last."""
+    """Whether `workdir` vanishes with the process, as on a cluster, so only checkpoints last."""
     timeout: float | None = None
     """The seconds for which a rank now waits for the others. None is no limit."""
 
     @abc.abstractmethod
     def allgather(self, value: T) -> list[T]:
-        """Collective."""
+        """Return every rank's `value`, in the order of the ranks. All ranks must call it.
+
+        The value must be picklable. `allgather(None)` only waits until all ranks have got this far.
+        """
 
     @abc.abstractmethod
     def starting_point(self) -> Checkpoint | None:
-        """The checkpoint to resume or to warm-start from. All ranks must call it."""
+        """Return the checkpoint to start from, or None for a fresh start. All ranks must call it.
+
+        If the trial's last checkpoint is damaged, the newest whole one is taken, with a warning.
+        """
 
     @abc.abstractmethod
     def fetch(self, name: str) -> Path:
-        """A readable copy of a checkpoint. All ranks must call it."""
+        """Return a folder with the files of the checkpoint `name`. All ranks must call it.
+
+        The folder may be the stored original, so it must not be changed.
+        """
 
     @abc.abstractmethod
     def stored_checkpoints(self) -> dict[int, str]:
-        """Chief only. Return the names of this run's checkpoints that still exist, by step."""
+        """Return the names of the run's stored checkpoints by step. Only the chief calls it."""
 
     @abc.abstractmethod
     def begin(self, resumed_step: int | None) -> None:
-        """Training starts: from now on a pause is honoured and metrics may be reported."""
+        """Start the work, so that metrics may be reported and a pause is honoured.
+
+        All ranks must call it. `resumed_step` is the last step that is done already, or None for a
+        fresh start. The metrics in `workdir` after that step are dropped, as they will come again.
+        """
 
     @abc.abstractmethod
     def report(self, group: str, step: int, metrics: Metrics) -> None:
-        """Chief only."""
+        """Record a step's metrics in a group such as `training`. Only the chief calls it.
+
+        The searcher reads the group `validation`.
+        """
 
     @abc.abstractmethod
     def report_progress(self, share: float) -> None:
-        """Chief only."""
+        """Show in the Web UI that this share, from 0 to 1, is done. Only the chief calls it."""
 
     @abc.abstractmethod
     def should_pause(self) -> bool:
-        """Collective."""
+        """Return whether the trial is asked to pause. All ranks must call it, and get one answer.
+
+        After True, the caller saves its state, calls `confirm_pause` and exits with status 0.
+        """
 
     @abc.abstractmethod
     def is_stopped(self, validation: Metrics) -> bool:
-        """Chief only. Whether the searcher stops the trial at the validation just reported."""
+        """Return whether the searcher stops the trial at the `validation` that was just reported.
+
+        Only the chief calls it, and passes the answer on to the other ranks.
+        """
 
     @abc.abstractmethod
     def note_ending(self, ending: str) -> None:
-        """The trial ends short of its length, `stopped` or `diverged`, and will not run again."""
+        """Record why the trial ends short of its length. Any rank may call it, and the chief must.
+
+        `ending` is `stopped` or `diverged`. Such a trial will not run again.
+        """
 
     @abc.abstractmethod
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
-        """Collective. Move what all ranks wrote into storage, and return its name."""
+        """Turn the files that the ranks wrote into a checkpoint, and return the checkpoint's name.
+
+        All ranks must call it. The `folder` is moved away, on a cluster while training goes on, and
+        `record` gains the files' sizes and checksums. A run folder then keeps its newest `keep`
+        checkpoints and the best, or all if `keep` is None. On a cluster the master cleans up.
+        """
 
     @abc.abstractmethod
     def settle(self) -> None:
-        """Collective. Wait until the last commit is wholly stored."""
+        """Wait until the last committed checkpoint is wholly stored. All ranks must call it."""
 
     @abc.abstractmethod
     def lasting_id(self) -> str:
-        """Chief only. A name for this trial that stays over its resumes."""
+        """Return a name for this trial that stays over its resumes. Only the chief calls it."""
 
     @abc.abstractmethod
     def confirm_pause(self) -> None:
-        """The state is saved, and the process is about to exit."""
+        """Say that the state is saved, so the coming exit is a pause. All ranks must call it."""
 
     @abc.abstractmethod
-    def close(self, error: BaseException | None = None) -> None: ...
+    def close(self, error: BaseException | None = None) -> None:
+        """Finish what is under way, and free the trial's locks and connections.
+
+        All ranks must call it, as leaving a `with` block does. `error` is what ended the work.
+        """
 
     @abc.abstractmethod
     def describe(self, name: str) -> str:
-        """A checkpoint's name as the user would look for it."""
+        """Return the UUID or path by which a user finds this checkpoint. Any rank may call it."""
 
     def storing(self, metadata: dict[str, Any]) -> AbstractContextManager[Path]:
-        """Only for a trial that is `ephemeral`."""
+        """Give a block an empty folder, which becomes the latest checkpoint, with `metadata`.
+
+        That is how a master can hand out a result that is no model. Only the chief calls it, and
+        only in a trial that is `ephemeral`.
+        """
         raise NotImplementedError
 
     def __enter__(self) -> "Trial":
@@ -127,8 +197,12 @@ class Trial(abc.ABC):
 
     @contextlib.contextmanager
     def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
-        """Collective. Set `timeout` for a block. None suits work that the chief does alone."""
-        outer, self.timeout = self.timeout, seconds
+        """Set `timeout` to `seconds` for a block. All ranks must enter it.
+
+        None, for no limit, suits a block in which the chief works alone for long.
+        """
+        outer = self.timeout
+        self.timeout = seconds
         try:
             yield
         finally:
@@ -136,6 +210,7 @@ class Trial(abc.ABC):
 
     @functools.cached_property
     def searcher(self) -> Searcher:
+        """The experiment's `searcher` section, parsed."""
         return Searcher.parse(self.config.get("searcher") or {})
 
     @functools.cached_property
@@ -177,7 +252,10 @@ class Trial(abc.ABC):
         return self.choices
 
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
-        """The newest whole checkpoint from `name` backwards."""
+        """Return the checkpoint `name`, or the newest whole one before it if it is damaged.
+
+        `earlier` gives the name of the checkpoint before a given one, or None for the first.
+        """
         candidate: str | None = name
         damages: list[str] = []
         while candidate is not None:

@@ -1,7 +1,8 @@
 """Uploads a checkpoint while training goes on.
 
 Determined's sharded upload shares a channel with its pause signal, so it cannot run on a thread.
-Here ranks move only bytes, and tell each other through torch's key-value store.
+Here each rank's thread only copies files, and the threads tell each other how that went through
+torch's key-value store. The "chief" is rank 0.
 """
 
 import concurrent.futures
@@ -32,70 +33,87 @@ _SECONDS_BETWEEN_LOOKS = 0.02
 
 @dataclasses.dataclass
 class Upload:
+    """One checkpoint that is to be stored, as one rank sees it."""
+
     folder: Path
+    """The local folder with the checkpoint's files. It is deleted once they are stored."""
     name: str
+    """The checkpoint's UUID."""
     record: CheckpointRecord
-    """It gains the checksums here, off the training thread, and the chief stores it."""
+    """The record gains its checksums on the upload thread, and the chief stores it."""
     mine: set[str]
-    """The files that this rank stores."""
+    """The relative paths of the files that this rank stores."""
     register: Callable[[dict[str, int]], None]
-    """The chief calls it with the files' sizes, once every rank's are stored."""
+    """The chief calls this with the sizes of all files, once every rank has stored its files."""
 
 
 class Uploader:
-    """One checkpoint at a time, which bounds what waits on the local disk."""
+    """Stores one checkpoint at a time, which bounds what waits on the local disk.
+
+    Every rank has one. If any rank fails to store its files, all of them raise `Outage`.
+    """
 
     def __init__(self, storage: StorageManager, ranks: Ranks) -> None:
-        self._storage, self._ranks = storage, ranks
+        self._storage = storage
+        self._ranks = ranks
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "uploader")
         self._current: concurrent.futures.Future[None] | None = None
         self._is_abandoned = False
 
     def start(self, upload: Upload) -> None:
-        """Collective."""
+        """Wait for the last upload, and begin this one on the thread. All ranks must call it."""
         self.wait()
         self._current = self._thread.submit(self._run, upload)
 
     def raise_failure(self) -> None:
+        """Raise the error of an upload that has failed. Do not wait for one that still runs."""
         if self._current and self._current.done():
             self.wait()
 
     def wait(self) -> None:
-        current, self._current = self._current, None
+        """Wait until the running upload has ended, if there is one, and raise its error."""
+        current = self._current
+        self._current = None
         if current:
             current.result()
 
     def abandon(self) -> None:
-        """Stop waiting for the other ranks, of which one will never answer."""
+        """Make the thread stop waiting for the other ranks, of which one will never answer."""
         self._is_abandoned = True
 
     def _run(self, upload: Upload) -> None:
         hash_mine = functools.partial(checksums.hash_files, upload.folder, upload.mine)
         for found in self._on_every_rank(upload, "hash", hash_mine):
             upload.record.checksums |= found
-        sizes = self._on_every_rank(upload, "store", lambda: self._store_mine(upload))[0]
+        sizes_by_rank = self._on_every_rank(upload, "store", lambda: self._store_mine(upload))
         # From here on no rank may read the folder: another node on the same disk is removing it.
         if self._ranks.is_chief:
-            upload.register(sizes)
+            upload.register(sizes_by_rank[0])
         if self._ranks.local_rank == 0:
             shutil.rmtree(upload.folder, ignore_errors=True)
 
     def _store_mine(self, upload: Upload) -> dict[str, int]:
-        """On the chief, returns the size of every file of the checkpoint."""
-        paths, sizes = set(upload.mine), {}
+        """Store this rank's files. On the chief, return the sizes of all the checkpoint's files."""
+        names = set(upload.mine)
+        sizes = {}
         if self._ranks.is_chief:
             upload.record.write(upload.folder)
-            added = {n: (upload.folder / n).stat().st_size for n in (RECORD_FILE, METADATA_FILE)}
-            paths |= added.keys()
-            sizes = upload.record.files | added
-        if paths:
+            sizes = dict(upload.record.files)
+            for name in (RECORD_FILE, METADATA_FILE):
+                names.add(name)
+                sizes[name] = (upload.folder / name).stat().st_size
+        if names:
             # Its decorator would wind the training thread's `random` back to where this began.
             method = type(self._storage).upload
-            getattr(method, "__wrapped__", method)(self._storage, upload.folder, upload.name, paths)
+            undecorated = getattr(method, "__wrapped__", method)
+            undecorated(self._storage, upload.folder, upload.name, names)
         return sizes
 
     def _on_every_rank(self, upload: Upload, stage: str, work: Callable[[], T]) -> list[T]:
-        """Collective. Returns each rank's result, or raises on all of them if one failed."""
+        """Try `work` up to three times, and return each rank's result. All ranks must call it.
+
+        If it fails for good on one rank, all of them raise `Outage`.
+        """
         for pause in _SECONDS_BEFORE_TRIES:
             time.sleep(pause)
             try:
@@ -112,16 +130,17 @@ class Uploader:
         return [each["result"] for each in outcomes]
 
     @functools.cached_property
-    def _store(self) -> TCPStore:
+    def _key_value_store(self) -> TCPStore:
         return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
 
     def _exchange(self, name: str, outcome: str) -> list[str]:
+        """Publish this rank's `outcome` under `name`, and wait for those of all ranks."""
         if self._ranks.size == 1:
             return [outcome]
         keys = [f"detllm/{name}/{rank}" for rank in range(self._ranks.size)]
-        self._store.set(keys[self._ranks.rank], outcome)
-        while not self._store.check(keys):
+        self._key_value_store.set(keys[self._ranks.rank], outcome)
+        while not self._key_value_store.check(keys):
             if self._is_abandoned:
                 raise concurrent.futures.CancelledError
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-        return [value.decode() for value in self._store.multi_get(keys)]
+        return [value.decode() for value in self._key_value_store.multi_get(keys)]

@@ -1,4 +1,4 @@
-"""Every private name of Determined's that we use. tests/test_upstream.py watches them."""
+"""Holds every private name of Determined's that we use. tests/test_upstream.py watches them."""
 
 from pathlib import Path
 from typing import Any
@@ -11,44 +11,56 @@ from urllib3.util import Retry
 
 
 def experiment_config(info: ClusterInfo) -> dict[str, Any]:
+    """Return the config of the trial's experiment, with the master's defaults filled in."""
     return dict(info.trial._config)
 
 
 def run_id(info: ClusterInfo) -> int:
+    """Return which start of the trial this is: 1 at first, and more after a pause or restart."""
     return int(info.trial._trial_run_id)
 
 
 def session(context: core.Context) -> api.Session:
+    """Return the session through which a Core API context talks to the master."""
     assert context._session is not None
     return context._session
 
 
 def replace_metrics_sender(context: core.Context, sender: Any) -> None:
+    """Make `context.train` hand its metrics to `sender.report`, and not to Determined's queue.
+
+    `core.init` builds its own sender, and has no argument for another.
+    """
     context.train._metrics = sender
 
 
 def mounted_path(storage_manager: StorageManager) -> str:
-    """Where this container sees storage that is a folder."""
+    """Return the path at which this container sees checkpoint storage that is a folder."""
     return str(storage_manager._base_path)
 
 
 def client_session(client: Determined) -> api.Session:
+    """Return the session through which a client of the SDK talks to the master."""
     return client._session
 
 
-def set_client_retries(client: Determined, retries: Retry) -> None:
-    client._session = client._session.with_retry(retries)
+def with_retries(client: Determined, retries: Retry) -> Determined:
+    """Return a client with the same login, which repeats failed requests as `retries` says."""
+    return Determined._from_session(client._session.with_retry(retries))
 
 
 def storage_manager(context: core.Context) -> StorageManager:
+    """Return the object that copies files to and from the trial's checkpoint storage."""
     return context.checkpoint._storage_manager
 
 
 def report_checkpoint(
     context: core.Context, name: str, sizes: dict[str, int], metadata: dict[str, Any]
 ) -> None:
+    """Tell the master that the checkpoint with the UUID `name` is stored, with these files."""
     context.checkpoint._report_checkpoint(name, sizes, metadata)
 
 
 def ignore_rules(root: Path) -> Any:
+    """Return the `PathSpec` of what `det` leaves out when it uploads the folder `root`."""
     return detignore._build_detignore_pathspec(root)

@@ -1,4 +1,8 @@
-"""Arrow's clients for S3, GCS and Azure, with the credentials that the job or the machine names."""
+"""Makes Arrow's clients for S3, GCS and Azure, with the credentials of the job or the machine.
+
+A "scheme" is the start of a URL: `s3`, `gs` or `az`. A setting comes from the experiment's
+`checkpoint_storage` if that is of the same kind, and otherwise from the environment.
+"""
 
 import contextlib
 import datetime
@@ -15,32 +19,40 @@ if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
-"""By the `type` of a checkpoint storage."""
-_NAMED_BY = {
+"""The scheme for each `type` of Determined's checkpoint storage that is object storage."""
+_CREDENTIAL_VARIABLES = {
     "s3": ("AWS_ACCESS_KEY_ID", "AWS_PROFILE"),
     "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "STORAGE_EMULATOR_HOST"),
     "az": ("AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"),
 }
-_LOGINS = {
+_LOGIN_FILES = {
     "s3": "~/.aws/credentials",
     "gs": "~/.config/gcloud/application_default_credentials.json",
 }
 
-_storage: dict[str, Mapping[str, Any]] = {}
+_settings_by_scheme: dict[str, Mapping[str, Any]] = {}
 _needs_named_credentials = False
 
 
 def use_checkpoint_storage(config: Mapping[str, Any]) -> None:
-    """An experiment's address and keys for checkpoints serve other buckets of that kind too."""
+    """Use the address and keys of an experiment's `checkpoint_storage` for all buckets of its kind.
+
+    `config` is the experiment config. It holds for this process, until the next call.
+    """
+    _settings_by_scheme.clear()
     settings = config.get("checkpoint_storage")
-    _storage.clear()
-    if isinstance(settings, Mapping) and (scheme := SCHEMES.get(str(settings.get("type")))):
-        _storage[scheme] = settings
+    if not isinstance(settings, Mapping):
+        return
+    if scheme := SCHEMES.get(str(settings.get("type"))):
+        _settings_by_scheme[scheme] = settings
 
 
 @contextlib.contextmanager
 def with_named_credentials_only() -> Iterator[None]:
-    """For checking a cluster's job from a machine that may have no access to its buckets."""
+    """In this block, contact no kind of storage for which this machine shows no credentials.
+
+    It serves to check a cluster's job from a machine that may have no access to the job's buckets.
+    """
     global _needs_named_credentials
     _needs_named_credentials = True
     try:
@@ -50,35 +62,42 @@ def with_named_credentials_only() -> Iterator[None]:
 
 
 def is_out_of_reach(name: str) -> bool:
-    scheme, is_url, _ = name.partition("://")
-    if not (_needs_named_credentials and is_url and scheme in _NAMED_BY):
+    """Return whether `name` is a bucket's URL that `with_named_credentials_only` now rules out."""
+    scheme, separator, _ = name.partition("://")
+    if not (_needs_named_credentials and separator and scheme in _CREDENTIAL_VARIABLES):
         return False
-    keys = _storage.get(scheme, {}).keys() & {"access_key", "connection_string", "credential"}
-    has_login = scheme in _LOGINS and Path(_LOGINS[scheme]).expanduser().is_file()
-    return not (keys or has_login or any(map(os.environ.get, _NAMED_BY[scheme])))
+    settings = _settings_by_scheme.get(scheme, {})
+    has_key = any(key in settings for key in ("access_key", "connection_string", "credential"))
+    has_login = scheme in _LOGIN_FILES and Path(_LOGIN_FILES[scheme]).expanduser().is_file()
+    return not (has_key or has_login or _variable(*_CREDENTIAL_VARIABLES[scheme]))
 
 
 def server_of(scheme: str) -> str:
-    """What tells two servers apart that have a bucket of the same name."""
+    """Return a text that tells apart two servers which have a bucket of the same name."""
     options = _options(scheme)
     names = ("endpoint_override", "account_name", "blob_storage_authority")
     return " ".join(str(options[name]) for name in names if name in options)
 
 
 def client(scheme: str, bucket: str) -> "FileSystem":
-    if is_out_of_reach(url := f"{scheme}://{bucket}"):
-        raise UserError(f"{url} cannot be checked from here. Set {_NAMED_BY[scheme][0]}.")
+    """Return this process's client for a bucket. Raise `UserError` if that `is_out_of_reach`."""
+    url = f"{scheme}://{bucket}"
+    if is_out_of_reach(url):
+        variable = _CREDENTIAL_VARIABLES[scheme][0]
+        raise UserError(f"{url} cannot be checked from here. Set {variable}.")
     return _connect(os.getpid(), scheme, bucket, **_options(scheme))
 
 
 def _options(scheme: str) -> dict[str, object]:
-    read = {"s3": _s3_options, "gs": _gcs_options, "az": _azure_options}[scheme]
-    return {name: value for name, value in read(_storage.get(scheme, {})).items() if value}
+    """Return the arguments for Arrow's client, without those that are not set."""
+    read_options = {"s3": _s3_options, "gs": _gcs_options, "az": _azure_options}[scheme]
+    options = read_options(_settings_by_scheme.get(scheme, {}))
+    return {name: value for name, value in options.items() if value}
 
 
 @functools.cache
 def _connect(process: int, kind: str, bucket: str, /, **options: Any) -> "FileSystem":
-    """One for each process, since a forked child must not share its parent's connections."""
+    """Make a client. `process` keys the cache, so a forked child shares no connection."""
     from pyarrow import fs
 
     if kind == "gs":
@@ -94,6 +113,7 @@ def _connect(process: int, kind: str, bucket: str, /, **options: Any) -> "FileSy
 
 
 def _variable(*names: str) -> str | None:
+    """Return the value of the first of these environment variables that is set and not empty."""
     return next(filter(None, map(os.environ.get, names)), None)
 
 
@@ -117,29 +137,40 @@ def _gcs_options(settings: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _azure_options(settings: Mapping[str, Any]) -> dict[str, object]:
-    text = settings.get("connection_string") or _variable("AZURE_STORAGE_CONNECTION_STRING") or ""
-    fields = dict(item.partition("=")[::2] for item in text.split(";"))
+    connection = settings.get("connection_string") or _variable("AZURE_STORAGE_CONNECTION_STRING")
+    fields = {}
+    for item in (connection or "").split(";"):
+        name, _, value = item.partition("=")
+        fields[name] = value
     address = urllib.parse.urlsplit(settings.get("account_url") or fields.get("BlobEndpoint", ""))
-    account = fields.get("AccountName") or address.netloc.partition(".")[0]
-    account = account or _variable("AZURE_STORAGE_ACCOUNT_NAME")
+    account = (
+        fields.get("AccountName")
+        or address.netloc.partition(".")[0]
+        or _variable("AZURE_STORAGE_ACCOUNT_NAME")
+    )
     if not account:
         raise UserError(
             "az:// names no storage account. Set AZURE_STORAGE_CONNECTION_STRING, or "
             "AZURE_STORAGE_ACCOUNT_NAME with AZURE_STORAGE_ACCOUNT_KEY."
         )
-    secret = settings.get("credential") or address.query or fields.get("AccountKey")
-    secret = secret or fields.get("SharedAccessSignature")
-    secret = secret or _variable("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN") or ""
-    # Arrow puts the account before an authority that begins with a dot, and else after it.
-    authority = (
-        address.netloc or f"{account}.blob.{fields.get('EndpointSuffix', 'core.windows.net')}"
+    secret = (
+        settings.get("credential")
+        or address.query
+        or fields.get("AccountKey")
+        or fields.get("SharedAccessSignature")
+        or _variable("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN")
+        or ""
     )
+    is_sas_token = "sig=" in secret
+    domain = fields.get("EndpointSuffix", "core.windows.net")
+    authority = address.netloc or f"{account}.blob.{domain}"
+    # Arrow puts the account before an authority that begins with a dot, and else after it.
     if authority.startswith(f"{account}."):
         authority = authority.removeprefix(account)
     return {
         "account_name": account,
-        "account_key": "sig=" not in secret and secret,
-        "sas_token": "sig=" in secret and f"?{secret.removeprefix('?')}",
+        "account_key": None if is_sas_token else secret,
+        "sas_token": f"?{secret.removeprefix('?')}" if is_sas_token else None,
         "blob_storage_authority": authority,
         "dfs_storage_authority": authority.replace(".blob.", ".dfs."),
         "blob_storage_scheme": address.scheme,

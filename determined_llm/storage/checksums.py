@@ -1,4 +1,7 @@
-"""Checksums, which tell a stored file from a damaged one. They do not guard against forgery."""
+"""Checksums, which tell a stored file from a damaged one. They do not guard against forgery.
+
+A JSON object is "sealed" if it holds a checksum of its other values, under the key `checksum`.
+"""
 
 import concurrent.futures
 import hashlib
@@ -9,28 +12,39 @@ from typing import Any
 
 import xxhash
 
+from determined_llm.storage import files
+from determined_llm.storage.interface import StoredPath
 from determined_llm.utils import strict_json
+from determined_llm.utils.errors import Damage, UserError
 
-_OWN_KEY, _OWN_PREFIX = "checksum", "xxh3:"
+FORMAT_VERSION = 1
+"""The version of the formats of run folders, checkpoints and all that `write_stored` writes."""
+_SEAL_KEY = "checksum"
+_SEAL_PREFIX = "xxh3:"
 _READERS = 8
 _REMEMBER_FROM_BYTES = 2**24
 _remembered: dict[tuple[int, ...], str] = {}
 
 
 def hash_file(path: Path) -> str:
-    """A job may look at one folder several times, so a process reads a large file only once."""
+    """Return the xxh3 checksum of a file's content.
+
+    A job may look at one folder several times, so a process reads a large file only once
+    while that is unchanged.
+    """
     status = path.stat()
-    stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if stamp in _remembered:
-        return _remembered[stamp]
+    state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if state in _remembered:
+        return _remembered[state]
     with path.open("rb") as stream:
         checksum = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
     if status.st_size >= _REMEMBER_FROM_BYTES:
-        _remembered[stamp] = checksum
+        _remembered[state] = checksum
     return checksum
 
 
 def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Return the checksum of each of the named files of `folder`, by name, in sorted order."""
     ordered = sorted(names)
     with concurrent.futures.ThreadPoolExecutor(_READERS) as readers:
         found = readers.map(hash_file, (folder / name for name in ordered))
@@ -38,7 +52,10 @@ def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def find_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
-    """Say which of the files is missing or changed, if one is."""
+    """Return a phrase such as "a.json is missing" for a file that is not as expected, or None.
+
+    `expected` has a checksum for each relative path. Other files in `folder` are not looked at.
+    """
     for name in expected:
         if not (folder / name).is_file():
             return f"{name} is missing"
@@ -53,21 +70,53 @@ def find_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
 
 
 def seal(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Add a checksum of its own values to a JSON object."""
-    return {**content, _OWN_KEY: _checksum_of(json.loads(strict_json.dumps(content)))}
+    """Return a copy of a JSON object with a checksum of its values added."""
+    as_read_back = json.loads(strict_json.dumps(content))
+    return {**content, _SEAL_KEY: _checksum_of(as_read_back)}
 
 
 def _checksum_of(as_read: Mapping[str, Any]) -> str:
-    return _OWN_PREFIX + xxhash.xxh3_64_hexdigest(json.dumps(as_read, sort_keys=True).encode())
+    return _SEAL_PREFIX + xxhash.xxh3_64_hexdigest(json.dumps(as_read, sort_keys=True).encode())
 
 
 def unseal(stored: object) -> dict[str, Any] | None:
-    """Return the object without its checksum, or None if it is damaged."""
+    """Return a JSON object without its checksum, or None if it is damaged or no object.
+
+    An object that was never sealed counts as sound.
+    """
     if not isinstance(stored, dict):
         return None
-    content = {key: value for key, value in stored.items() if key != _OWN_KEY}
-    # Either sign will do, since the damage may have hit the other.
-    has_prefix = any(str(value).startswith(_OWN_PREFIX) for value in stored.values())
-    if _OWN_KEY not in stored and not has_prefix:
+    content = {key: value for key, value in stored.items() if key != _SEAL_KEY}
+    # Either the key or the prefix shows a seal, since the damage may have hit the other.
+    has_prefix = any(str(value).startswith(_SEAL_PREFIX) for value in stored.values())
+    if _SEAL_KEY not in stored and not has_prefix:
         return content
-    return content if _checksum_of(content) == stored.get(_OWN_KEY) else None
+    return content if _checksum_of(content) == stored.get(_SEAL_KEY) else None
+
+
+def write_stored(path: Path, content: dict[str, Any]) -> None:
+    """Write `content` as a sealed JSON file with a `format_version`, whole or not at all."""
+    files.write_json(path, seal({"format_version": FORMAT_VERSION, **content}))
+
+
+def read_stored(path: Path | StoredPath) -> dict[str, Any]:
+    """Return the content of a file from `write_stored`, or of an older one that has no checksum.
+
+    Raise `Damage` if the file has changed, and `UserError` if a later release wrote it.
+    """
+    stored = files.read_json(path)
+    if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
+        check_format(stored["format_version"], path)  # A later format may have other checksums.
+    content = unseal(stored)
+    if content is None:
+        raise Damage(f"{path} is damaged: it does not match its checksum. Restore or delete it.")
+    return content
+
+
+def check_format(version: object, path: object, newest: int = FORMAT_VERSION) -> None:
+    """Raise `UserError` unless `version`, as read from `path`, is a whole number up to `newest`."""
+    if not isinstance(version, int) or version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{newest}. Upgrade determined-llm."
+        )

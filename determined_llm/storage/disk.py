@@ -18,6 +18,9 @@ class LocalPath(PosixPath, StoredPath):
     def on_disk(self) -> Path:
         return Path(self)
 
+    def lacks_bucket(self) -> bool:
+        return False
+
     def size(self) -> int:
         return self.stat().st_size
 
@@ -50,6 +53,10 @@ class LocalPath(PosixPath, StoredPath):
             target.hardlink_to(self)
         except OSError:  # The target lies on another disk.
             shutil.copyfile(self, target)
+
+    def upload(self, source: Path) -> None:
+        with self.writing() as partial:
+            shutil.copyfile(source, partial)
 
     def writing(self) -> AbstractContextManager[Path]:
         return files.building_file(self.on_disk)

@@ -1,4 +1,7 @@
-"""Writes that a kill cannot leave half done."""
+"""Writes files and folders on a disk so that a kill cannot leave one half done.
+
+Each is built under a hidden name beside its target, flushed to the disk, and then renamed.
+"""
 
 import contextlib
 import json
@@ -11,15 +14,18 @@ from typing import Any
 
 from determined_llm.storage import locks
 from determined_llm.storage.interface import StoredPath
-from determined_llm.utils import disks, strict_json
+from determined_llm.utils import outages, strict_json
 from determined_llm.utils.errors import Damage, UserError
 
 
 @contextlib.contextmanager
 def building_file(target: Path) -> Iterator[Path]:
-    """A path with the same ending, which becomes `target` if the block succeeds."""
+    """Give a block a hidden path to write to, which replaces `target` if the block succeeds.
+
+    The hidden path has the same ending as `target`. Missing folders are made.
+    """
     partial = target.with_name(f".partial-{uuid.uuid4().hex}{target.suffix}")
-    with disks.writing_to(target):
+    with outages.writing_to(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
@@ -31,15 +37,18 @@ def building_file(target: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file as UTF-8, whole or not at all. What UTF-8 cannot hold becomes an escape."""
     with building_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a value as indented, strict JSON, whole or not at all."""
     write_text(path, strict_json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path | StoredPath) -> Any:
+    """Return a JSON file's value. Raise `Damage` if the file is not valid JSON."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (json.JSONDecodeError, UnicodeError):
@@ -47,7 +56,7 @@ def read_json(path: Path | StoredPath) -> Any:
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """The size of every file below `folder`, by relative path."""
+    """Return the size in bytes of every file below `folder`, by relative path, in sorted order."""
     return {
         path.relative_to(folder).as_posix(): path.stat().st_size
         for path in sorted(folder.rglob("*"))
@@ -56,23 +65,27 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def apply_umask(folder: Path) -> None:
-    """safetensors writes files that only their owner can read, whatever the umask says."""
+    """Let all who may read or write a folder below `folder` do the same with its files.
+
+    safetensors writes files that only their owner can read, whatever the umask says.
+    """
     for name in file_sizes(folder):
         path = folder / name
         with contextlib.suppress(OSError):  # Some network disks have no modes.
-            path.chmod(path.stat().st_mode | path.parent.stat().st_mode & 0o666)
+            read_and_write_bits = path.parent.stat().st_mode & 0o666
+            path.chmod(path.stat().st_mode | read_and_write_bits)
 
 
 def publish_folder(source: Path, target: Path) -> None:
-    """Give a finished folder its final name, in place of any folder of that name."""
+    """Rename the finished folder `source` to `target`, in place of any folder of that name."""
     _keep_permissions(target, source)
     apply_umask(source)
     _swap_in(source, target)
 
 
 def _swap_in(source: Path, target: Path) -> None:
-    """The earlier folder is deleted only once the new one has its name."""
-    with disks.writing_to(target):
+    """Rename `source` to `target`. An earlier `target` is deleted only once that has succeeded."""
+    with outages.writing_to(target):
         for name in file_sizes(source):
             _sync(source / name)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +100,11 @@ def _swap_in(source: Path, target: Path) -> None:
 
 
 def undo_broken_swap(target: Path) -> None:
-    """Give a folder that was moved aside its name back, or delete it if it has a successor."""
+    """Clean up after a `publish_folder` that may have been killed while it replaced `target`.
+
+    The earlier folder, which was moved aside, gets its name back if the new one never arrived.
+    Otherwise it is deleted.
+    """
     earlier = _name_while_replaced(target)
     if earlier.exists() and not target.exists():
         earlier.rename(target)
@@ -100,7 +117,7 @@ def _name_while_replaced(target: Path) -> Path:
 
 
 def remove_folder(folder: Path) -> None:
-    """Remove a folder so that no part of it is ever seen under its name."""
+    """Remove a folder, if it exists. It is renamed first, so nobody sees it half removed."""
     doomed = folder.with_name(f".{folder.name}.removed")
     shutil.rmtree(doomed, ignore_errors=True)
     if folder.exists():
@@ -110,7 +127,10 @@ def remove_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def building_folder(target: Path) -> Iterator[Path]:
-    """An empty folder that becomes `target` if the block succeeds. The caller holds a lock."""
+    """Give a block an empty hidden folder, which replaces `target` if the block succeeds.
+
+    The caller must hold a lock on `target`, since all writers of it use the same hidden folder.
+    """
     with _partial_folder(target) as partial:
         yield partial
         publish_folder(partial, target)
@@ -118,24 +138,28 @@ def building_folder(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def filling_folder(target: Path) -> Iterator[Path]:
-    """As `building_folder`, for a folder that must be new or empty. Files keep their permissions.
+    """Give a block an empty hidden folder, whose files move into `target` if the block succeeds.
 
-    An empty one is not replaced, since the user's shell may be in it.
+    `target` must be new or empty, and is locked meanwhile. The files keep their permissions. An
+    empty `target` is filled and not replaced, since the user's shell may be in it.
     """
     place = target.resolve()
-    built = place / ".new" if place.is_dir() else place
-    with locks.writing_alone(built, target), _partial_folder(built) as partial:
+    exists = place.is_dir()
+    built = place / ".new" if exists else place
+    with locks.writing_alone(built, shown=target), _partial_folder(built) as partial:
         _refuse_unless_empty(target)
         yield partial
         _refuse_unless_empty(target)
-        if built == place:
-            return _swap_in(partial, place)
-        for path in list(partial.iterdir()):
-            path.rename(place / path.name)
+        if exists:
+            for path in list(partial.iterdir()):
+                path.rename(place / path.name)
+        else:
+            _swap_in(partial, place)
 
 
 def _refuse_unless_empty(folder: Path) -> None:
-    held = {path.name for path in folder.glob("*")} - {"..new.lock", "..new.partial"}
+    made_by_filling = {"..new.lock", "..new.partial"}
+    held = {path.name for path in folder.glob("*")} - made_by_filling
     if held or folder.is_file():
         raise UserError(f"{folder} is not empty. Name a new folder.")
 
@@ -144,7 +168,7 @@ def _refuse_unless_empty(folder: Path) -> None:
 def _partial_folder(target: Path) -> Iterator[Path]:
     partial = target.with_name(f".{target.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    with disks.writing_to(target):
+    with outages.writing_to(target):
         partial.mkdir(parents=True)
         try:
             yield partial
@@ -153,8 +177,8 @@ def _partial_folder(target: Path) -> Iterator[Path]:
 
 
 def _keep_permissions(earlier: Path, new: Path) -> None:
-    """What the user made private stays so when it is replaced."""
-    with contextlib.suppress(OSError):  # There may be none, and some network disks have no modes.
+    """Give `new` the mode of `earlier`, so that what the user made private stays so."""
+    with contextlib.suppress(OSError):  # `earlier` may not exist, and some disks have no modes.
         shutil.copymode(earlier, new)
 
 

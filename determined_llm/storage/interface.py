@@ -9,8 +9,8 @@ from typing import BinaryIO, Literal, Self, TypeVar
 
 from determined_llm.utils.errors import UserError
 
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+S = TypeVar("S")
+T = TypeVar("T")
 
 UNFINISHED = "detllm_unfinished"
 """The name of the file that marks a folder in object storage until all its files are there."""
@@ -88,6 +88,10 @@ class StoredPath(abc.ABC):
         """
 
     @abc.abstractmethod
+    def lacks_bucket(self) -> bool:
+        """Return True only if object storage says that this path's bucket does not exist."""
+
+    @abc.abstractmethod
     def size(self) -> int:
         """Return the file's size in bytes."""
 
@@ -130,6 +134,10 @@ class StoredPath(abc.ABC):
     @abc.abstractmethod
     def copy_to(self, target: Path) -> None:
         """Put this file at `target`, making its folders. On one disk, the copy is a hard link."""
+
+    @abc.abstractmethod
+    def upload(self, source: Path) -> None:
+        """Store a copy of the local file `source` at this path, whole or not at all."""
 
     @abc.abstractmethod
     def writing(self) -> AbstractContextManager[Path]:
@@ -185,8 +193,8 @@ class StoredPath(abc.ABC):
 
 
 def in_parallel(
-    call: Callable[[Item], Outcome], items: Iterable[Item], at_once: int = _REQUESTS_AT_ONCE
-) -> list[Outcome]:
+    call: Callable[[S], T], items: Iterable[S], at_once: int = _REQUESTS_AT_ONCE
+) -> list[T]:
     """Return `call(item)` for each item, in order. Threads do the calls, which suits requests."""
     with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(call, items))

@@ -1,4 +1,8 @@
-"""One writer for each output. A lock dies with its process, and its file goes when it is freed."""
+"""Gives each output one writer at a time.
+
+The lock of `NAME` is the hidden file `.NAME.lock` beside it. The lock dies with its process, and
+the file is deleted when the lock is freed.
+"""
 
 import contextlib
 import os
@@ -15,7 +19,11 @@ _job_locks = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def writing_alone(target: Path, shown: object = None) -> Iterator[None]:
-    """Refuse if another process is writing `target`, which a message calls `shown`."""
+    """Lock `target` for a block, or raise `UserError` if another process holds its lock.
+
+    Messages call the target `shown`, if that is given. Folders that were made only to hold the lock
+    are removed afterwards.
+    """
     file = target.with_name(f".{target.name}.lock")
     new_folders = [folder for folder in file.parents if not os.path.lexists(folder)]
     lock = filelock.FileLock(file, timeout=_SECONDS_TO_WAIT)
@@ -33,18 +41,19 @@ def writing_alone(target: Path, shown: object = None) -> Iterator[None]:
     try:
         yield
     finally:
-        # While it is held. A waiting process sees that its file has gone, and makes a new one.
+        # The file goes while the lock is held. A waiting process sees that, and makes a new file.
         file.unlink(missing_ok=True)
         lock.release()
-        with contextlib.suppress(OSError):  # One that has gained files stays.
+        with contextlib.suppress(OSError):  # A folder that has gained files stays.
             for folder in new_folders:
                 folder.rmdir()
 
 
 def keep_for_job(claim: contextlib.AbstractContextManager[None]) -> None:
-    """Enter the claim, and leave it at the end of `job_scope`."""
+    """Enter `claim`, such as a lock, now, and leave it when the block of `job_scope` ends."""
     _job_locks.enter_context(claim)
 
 
 def job_scope() -> contextlib.AbstractContextManager[object]:
+    """Return the context that a job runs in. Leaving it frees all that `keep_for_job` took."""
     return _job_locks

@@ -17,8 +17,8 @@ import xxhash
 
 from determined_llm.storage import buckets, files, locks
 from determined_llm.storage.interface import UNFINISHED, StoredPath, copy_all
-from determined_llm.utils import disks
-from determined_llm.utils.errors import Outage, UserError
+from determined_llm.utils import outages
+from determined_llm.utils.errors import Outage, UserError, on_one_line
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileInfo, FileSystem
@@ -79,8 +79,7 @@ class RemotePath(StoredPath):
         try:
             yield buckets.client(self.scheme, self.key.parts[0])
         except (OSError, ArrowException) as error:  # GCS's status 400 is an `ArrowInvalid`.
-            one_line = " ".join(str(error).split())
-            reason = _SAS_TOKEN.sub("", one_line)
+            reason = _SAS_TOKEN.sub("", on_one_line(error))
             problem = f"Cannot use {self}: {reason:.300}."
             is_refused = isinstance(error, FileNotFoundError) or _REFUSED.search(reason)
             if is_refused and not has_begun:
@@ -104,7 +103,6 @@ class RemotePath(StoredPath):
         return self.is_file() or bool(self.files())
 
     def lacks_bucket(self) -> bool:
-        """Return True only if the server says that this path's bucket does not exist."""
         bucket = RemotePath(self.scheme, PurePosixPath(self.key.parts[0]))
         with contextlib.suppress(UserError):  # A login may serve only one folder of the bucket.
             return not bucket.is_dir()
@@ -183,7 +181,7 @@ class RemotePath(StoredPath):
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as scratch, disks.writing_to(Path(scratch)):
+        with tempfile.TemporaryDirectory() as scratch, outages.writing_to(Path(scratch)):
             local_file = Path(scratch, self.name)
             yield local_file
             self.upload(local_file)

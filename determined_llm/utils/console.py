@@ -1,15 +1,21 @@
-"""Our log, which goes to stderr so that stdout holds results alone."""
+"""What the user sees: our log, which goes to stderr, and tables of results, which go to stdout."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from determined_llm.utils.libraries import quiet_libraries as quiet_libraries  # MOVED
 
 log = logging.getLogger("determined_llm")
+"""The package's log. Every rank's warnings and errors are shown, and only rank 0's other lines."""
 
+TABLE_WIDTH = 100
+"""No line of a table takes more than this many columns of the terminal."""
+_COLUMN_GAP = 2
 # Control characters, and the halves of characters, which no terminal's encoding can hold.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -19,32 +25,45 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-class _Stderr(logging.Handler):
+def shortened(text: str, most: int = 500) -> str:
+    """Return the text, with `…` in place of its middle if it has over `most` characters."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.WARNING and os.environ.get("RANK", "0") != "0":
+        if record.levelno < logging.WARNING and not _is_first_rank():
             return
         label = "warning: " if record.levelno == logging.WARNING else ""
         # sys.stderr is looked up each time: progress bars and log shippers replace it.
         print(f"detllm: {label}{printable(record.getMessage())}", file=sys.stderr, flush=True)
 
 
-log.addHandler(_Stderr())
+log.addHandler(_StderrHandler())
 log.setLevel(logging.INFO)
 log.propagate = False
 _warned: set[str] = set()
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
-    """For input, which every rank reads, and more than once. Only a topic's first is shown."""
+    """Log a warning on rank 0 only, unless this process has warned of the same `topic` before.
+
+    The topic is by default the message. This suits warnings about input, which every rank reads,
+    and more than once.
+    """
     topic = topic or message
-    if topic not in _warned and os.environ.get("RANK", "0") == "0":
+    if topic not in _warned and _is_first_rank():
         _warned.add(topic)
         log.warning("%s", message)
 
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """For the processes that start meanwhile too."""
+    """Send to stderr all that a block prints to stdout, also from processes that it starts."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)
@@ -56,32 +75,65 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def shortened(text: str, most: int = 500) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Print a table, whose first row holds the headings, within `TABLE_WIDTH`. No value is cut off.
 
-
-def print_table(rows: list[list[str]]) -> None:
+    A table that is too wide is printed in parts, each of which repeats the first column. If some
+    column does not fit even beside the first, each row becomes a block of `heading: value` lines.
+    """
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*map(printable, rows[0]), box=None, pad_edge=False)
-    for row in rows[1:]:
-        table.add_row(*map(printable, row))
-    Console(width=400, markup=False, emoji=False).print(table)
+    console = Console(width=TABLE_WIDTH, markup=False, emoji=False, highlight=False)
+    columns = []
+    for column in itertools.zip_longest(*rows, fillvalue=""):
+        columns.append([printable(cell).expandtabs() for cell in column])
+    if not columns:
+        return
+    parts = _split_to_fit(columns)
+    if parts is None:
+        console.print(_stacked(columns), overflow="fold")
+        return
+    for number, part in enumerate(parts):
+        if number:
+            console.print()
+        headings, *body = zip(*part, strict=True)
+        table = Table(*headings, box=None, pad_edge=False)
+        for row in body:
+            table.add_row(*row)
+        console.print(table)
 
 
-def quiet_libraries() -> None:
-    # peft and accelerate import these wherever they are installed, and both then announce
-    # things that do not concern the job. DeepSpeed does so on stdout.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    logging.getLogger("DeepSpeed").addFilter(lambda r: "Setting accelerator" not in r.getMessage())
-    # peft says this at each save when the Hub is out of reach.
-    warnings.filterwarnings("ignore", "Could not find a config file in", module="peft")
-    # A progress bar would fill a log with one line for each redraw.
-    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
-        import huggingface_hub.utils
-        import transformers
+def _split_to_fit(columns: list[list[str]]) -> list[list[list[str]]] | None:
+    """Return groups of columns that each fit and begin with the first, or None if one cannot."""
+    first, *others = columns
+    parts = [[first]]
+    for column in others:
+        if _width_of([*parts[-1], column]) > TABLE_WIDTH:
+            parts.append([first])
+        parts[-1].append(column)
+    return parts if all(_width_of(part) <= TABLE_WIDTH for part in parts) else None
 
-        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-        transformers.utils.logging.disable_progress_bar()
-        huggingface_hub.utils.disable_progress_bars()
+
+def _width_of(columns: list[list[str]]) -> int:
+    """Return the width of these columns side by side, where a character such as 漢 counts twice."""
+    from rich.cells import cell_len
+
+    width = _COLUMN_GAP * (len(columns) - 1)
+    for column in columns:
+        lines = "\n".join(column).split("\n")
+        width += max(1, *map(cell_len, lines))  # rich gives an empty column some room too.
+    return width
+
+
+def _stacked(columns: list[list[str]]) -> str:
+    """Return one block of `heading: value` lines for each row. An empty cell gets no line."""
+    headings, *body = zip(*columns, strict=True)
+    blocks = []
+    for row in body:
+        lines = []
+        for heading, value in zip(headings, row, strict=True):
+            if value:
+                lines.append(f"{heading}: {value}" if heading else value)
+        blocks.append("\n".join(lines))
+    return "\n\n".join(blocks)

@@ -1,23 +1,26 @@
-"""The one error that means "the user can fix this"."""
+"""`UserError`, which is shown as a message with no traceback, and helpers for wording one."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
-# The recipes' log policy matches this text, to tell Determined not to retry.
 REFUSAL_PREFIX = "detllm: error:"
+"""A log line that reports a mistake begins so. The recipes' log policy matches this text, to tell
+Determined not to retry."""
 EXIT_USER_ERROR = 2
 _NEXT_PROBLEM = "\n  - "
 
 
 class UserError(ValueError):
-    """A setting, file or row that cannot be used. The message names it and a remedy."""
+    """A setting, file or row cannot be used. The message names the cause and a remedy."""
 
     status = EXIT_USER_ERROR
+    """The command exits with this status."""
 
     @property
     def problems(self) -> list[str]:
-        first, *others = str(self).split(_NEXT_PROBLEM)
-        return others or [first]
+        """The messages that `raise_problems` joined into this error, or else its one message."""
+        heading, *listed = str(self).split(_NEXT_PROBLEM)
+        return listed or [heading]
 
 
 class Outage(UserError):
@@ -35,7 +38,7 @@ class Stopped(UserError):
 
 
 def raise_problems(problems: Sequence[str]) -> None:
-    """Raise all the problems as one error, if there are any."""
+    """Raise all the problems as one `UserError`, if there are any."""
     if len(problems) == 1:
         raise UserError(problems[0])
     if problems:
@@ -43,23 +46,36 @@ def raise_problems(problems: Sequence[str]) -> None:
 
 
 def near_match(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choice, or nothing."""
+    """Return " Did you mean `CHOICE`?" for the choice closest to `word`, or "" if none is close."""
     matches = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean `{matches[0]}`?" if matches else ""
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of an error's message, or its class's name if it has no message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def on_one_line(error: BaseException) -> str:
+    """Return an error's whole message, with one space for each run of spaces and line breaks."""
+    return " ".join(str(error).split())
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
-    """The error, and those that led to it."""
+    """Return the error and then the errors that led to it, the nearest first.
+
+    A context that `raise ... from None` hides is included.
+    """
     chain = [error]
-    for link in chain:  # It grows. `raise ... from None` hides a context, but keeps it.
-        chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
+    for link in chain:  # The list grows as the loop runs.
+        for earlier in (link.__cause__, link.__context__):
+            if earlier and earlier not in chain:
+                chain.append(earlier)
     return chain
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether the error says that the host or a GPU ran out of memory."""
     phrases = ("out of memory", "can't allocate memory")
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

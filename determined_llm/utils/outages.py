@@ -1,16 +1,25 @@
-"""Tells a service that is away, or a disk that is full, from a mistake of the user's."""
+"""Tells a service that is away, or a disk that is full, from a mistake of the user's.
+
+The difference matters on a cluster, which restarts a trial after an `Outage`, but not after any
+other `UserError`. The errors come from many libraries, so they are known by their status codes,
+class names and texts.
+"""
 
 import contextlib
+import contextvars
+import re
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
-from determined_llm.utils import disks
 from determined_llm.utils.errors import Outage, UserError, chain_of, first_line
 
 T = TypeVar("T")
 
 BUSY_STATUSES = frozenset({408, 429, *range(500, 600)})
+"""With these HTTP statuses a server says that the same request may succeed later."""
 _NO_REPLY = "no reply"
 # By name, as the libraries that we use bring three HTTP clients between them.
 _CONNECTION_ERRORS = {
@@ -20,18 +29,92 @@ _CONNECTION_ERRORS = {
 _SECONDS_BEFORE_RETRIES = (1, 2, 4)
 _SECONDS_TO_RETRY = 15
 
+_READ_ONLY = "the disk is read-only"
+# By their text, since safetensors, tokenizers, pyarrow and torch.save give no error number.
+_DISK_FAILURES = {
+    "the disk is full": "No space left on device",
+    "the disk is full, as your quota is used up": "Dis[ck] quota exceeded",
+    "the disk is full, or allows no file so large": (
+        r"File too large|file write failed|unexpected pos \d+ vs|\d+ requested and \d+ written"
+    ),
+    _READ_ONLY: "Read-only file system",
+    "the disk is full or read-only": "No usable temporary directory",
+}
+_NOTE = "It happened while writing "
+_HUB_DOWNLOADS = "huggingface_hub.file_download"
+_WORKING_NAME = re.compile(r"(?<![^/])\.([^/]+)\.(partial|shards|lock)(?![^/])")
+"""Matches a hidden part of a path, such as `.model.partial`, which the user knows as `model`."""
+_place_being_written = contextvars.ContextVar("place", default="the output or a temporary file")
+
+
+@contextlib.contextmanager
+def recognizing() -> Iterator[None]:
+    """Turn every error that a service or a disk caused in this block into an `Outage`."""
+    try:
+        yield
+    except Outage:
+        raise
+    except Exception as error:
+        is_ours = isinstance(error, UserError)
+        # Our own errors already explain a file that may not be read.
+        is_denied = not is_ours and _describe_denial(error)
+        if not (find_outage(error) or describe_disk_failure(error) or is_denied):
+            raise
+        problem = str(error) if is_ours else f"{first_line(error):.300}"
+        raise explain(error, problem) from None
+
+
+def explain(error: BaseException, problem: str, remedy: str = "") -> UserError:
+    """Return the error to raise in place of a library's `error`.
+
+    That is an `Outage` if a service or a disk caused it. Otherwise it is a `UserError` that says
+    `problem`, as in "Cannot download X.", and then `remedy`, as in "Check the name."
+    """
+    sign = find_outage(error)
+    if sign is None:
+        failure = describe_disk_failure(error) or _describe_denial(error)
+        return Outage(failure) if failure else UserError(f"{problem} {remedy}")
+    sentences = [problem, f"The service is busy or away ({sign}). Run again once it is back."]
+    if sign == _NO_REPLY:  # That may also mean a wrong address, or a name meant for a local file.
+        sentences.append(remedy)
+    return Outage(" ".join(sentence for sentence in sentences if sentence))
+
+
+def retry(call: Callable[[], T]) -> T:
+    """Return `call()`, trying up to three more times while a service answers that it is busy.
+
+    It gives up sooner if the calls have taken long, since their client has then retried by itself.
+    """
+    deadline = time.monotonic() + _SECONDS_TO_RETRY
+    for pause in _SECONDS_BEFORE_RETRIES:
+        try:
+            return call()
+        except Exception as error:
+            if find_outage(error) in (None, _NO_REPLY) or time.monotonic() > deadline:
+                raise
+        time.sleep(pause)
+    return call()
+
 
 def find_outage(error: BaseException) -> str | None:
-    """Name the sign of an outage, such as `status 503`, in an error or in one that led to it."""
-    return next(filter(None, map(_find_sign, chain_of(error))), None)
+    """Return the sign of a service's outage in an error or in one that led to it, or None.
+
+    The sign is a phrase for a message: `no reply`, or a status as in `status 503`.
+    """
+    for link in chain_of(error):
+        if sign := _find_sign(link):
+            return sign
+    return None
 
 
 def _find_sign(error: BaseException) -> str | None:
     response = getattr(error, "response", None)
-    # Determined's errors, the Hub's, and W&B's.
-    places = ((error, "status_code"), (response, "status_code"), (response, "http_status"))
-    for holder, name in places:
-        status = getattr(holder, name, None)
+    statuses = (
+        getattr(error, "status_code", None),  # Determined's errors.
+        getattr(response, "status_code", None),  # The Hub's errors.
+        getattr(response, "http_status", None),  # W&B's errors.
+    )
+    for status in statuses:
         if isinstance(status, int) and status in BUSY_STATUSES:
             return f"status {status}"
     if type(error) is ConnectionError:  # All that `datasets` leaves of its client's error.
@@ -43,41 +126,69 @@ def _find_sign(error: BaseException) -> str | None:
     return None
 
 
-def explain(error: BaseException, problem: str, remedy: str = "") -> UserError:
-    """Return an `Outage` if the error shows one, else a plain error that ends with the remedy."""
-    sign = find_outage(error)
-    if sign is None:
-        failure = disks.describe_failure(error) or disks.describe_denial(error)
-        return Outage(failure) if failure else UserError(f"{problem} {remedy}")
-    advice = f"The service is busy or away ({sign}). Run again once it is back."
-    # No reply may also mean a wrong address, or a name that was meant for a local file.
-    return Outage(" ".join(filter(None, [problem, advice, remedy if sign == _NO_REPLY else ""])))
-
-
 @contextlib.contextmanager
-def recognizing() -> Iterator[None]:
-    """Turn every error that a service or a disk caused in this block into an `Outage`."""
+def writing_to(place: Path) -> Iterator[None]:
+    """Let `describe_disk_failure` name `place` for this block's errors, which often name none."""
+    token = _place_being_written.set(str(place))  # For an error that is explained inside the block.
     try:
         yield
     except Exception as error:
-        if isinstance(error, Outage):
-            raise
-        # Our own errors explain a file that may not be read.
-        is_denied = not isinstance(error, UserError) and disks.describe_denial(error)
-        if not (find_outage(error) or disks.describe_failure(error) or is_denied):
-            raise
-        problem = str(error) if isinstance(error, UserError) else f"{first_line(error):.300}"
-        raise explain(error, problem) from None
+        error.add_note(f"{_NOTE}{place}")
+        raise
+    finally:
+        _place_being_written.reset(token)
 
 
-def retry(call: Callable[[], T]) -> T:
-    """Call again while a service says that it is busy, unless its client has long been trying."""
-    deadline = time.monotonic() + _SECONDS_TO_RETRY
-    for pause in _SECONDS_BEFORE_RETRIES:
-        try:
-            return call()
-        except Exception as error:
-            if find_outage(error) in (None, _NO_REPLY) or time.monotonic() > deadline:
-                raise
-        time.sleep(pause)
-    return call()
+def describe_disk_failure(error: BaseException) -> str | None:
+    """Return a message with the place and a remedy if a full or read-only disk caused the error.
+
+    The errors that led to it are searched too. For any other cause, return None.
+    """
+    chain = chain_of(error)
+    for link in reversed(chain):  # The first failure may have caused the others.
+        if isinstance(link, UserError):  # It may quote a user's row.
+            continue
+        for cause, pattern in _DISK_FAILURES.items():
+            if re.search(pattern, str(link)):
+                remedy = "Make it writable" if cause == _READ_ONLY else "Free some space"
+                return (
+                    f"Cannot write to {_find_place(link, chain)}: {cause}. What was stored before "
+                    f"is unharmed. {remedy}, or use another place, and run again."
+                )
+    return None
+
+
+def _describe_denial(error: BaseException) -> str | None:
+    """Return a message if a file or folder that this user may not use caused the error."""
+    chain = chain_of(error)
+    for link in chain:
+        if isinstance(link, PermissionError) and link.filename:
+            return (
+                f"Cannot use {_find_place(link, chain)}: {link.strerror}. Check its permissions, "
+                "or use another place, and run again."
+            )
+    return None
+
+
+def _find_place(failure: BaseException, chain: list[BaseException]) -> str:
+    """Return the path at which `failure` happened, by the name that the user knows."""
+    named = getattr(failure, "filename2", None) or getattr(failure, "filename", None)
+    frames = traceback.walk_tb(failure.__traceback__)
+    if isinstance(named, str | Path) and not Path(named).name.startswith(".partial-"):
+        place = str(named)
+    elif any(frame.f_globals.get("__name__") == _HUB_DOWNLOADS for frame, _ in frames):
+        from huggingface_hub import constants
+
+        place = constants.HF_HUB_CACHE
+    else:
+        place = _noted_place(chain)
+    return _WORKING_NAME.sub(r"\1", place)
+
+
+def _noted_place(chain: list[BaseException]) -> str:
+    """Return the place of the innermost `writing_to` block that these errors arose in."""
+    for link in reversed(chain):
+        for note in getattr(link, "__notes__", ()):
+            if note.startswith(_NOTE):
+                return str(note.removeprefix(_NOTE))
+    return _place_being_written.get()

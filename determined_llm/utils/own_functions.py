@@ -1,4 +1,4 @@
-"""A function of the user's, named as `FILE.py:NAME`, and the files that such code imports."""
+"""Loads a user's function, named as `FILE.py:NAME`, and finds the files that such code imports."""
 
 import ast
 import contextlib
@@ -18,7 +18,7 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 end_process = os._exit
-"""The real `os._exit`, which `refusing_exits` replaces for a while."""
+"""This stays the real `os._exit` while `refusing_exits` has replaced that."""
 
 
 class Exited(UserError):
@@ -27,28 +27,35 @@ class Exited(UserError):
 
 @contextlib.contextmanager
 def refusing_exits(*allowed: type[BaseException]) -> Iterator[None]:
-    """Turn `sys.exit`, `os._exit` and their like into an error that names the calling line."""
-    outer, is_main = os._exit, threading.current_thread() is threading.main_thread()
+    """Turn `sys.exit`, `os._exit` and their like into `Exited`, which names the calling line.
+
+    Ordinary exceptions, Ctrl-C and the `allowed` classes pass unchanged. It works as a decorator
+    too. Python has no hook for `os._exit`, so the main thread replaces that function for the block.
+    """
+    outer_exit = os._exit
+    is_main = threading.current_thread() is threading.main_thread()
     if is_main:
         os._exit = functools.partial(_exit_by_raising, os.getpid())
     try:
         yield
+    except (Exception, KeyboardInterrupt, *allowed):
+        raise
     except BaseException as error:
-        if isinstance(error, (Exception, KeyboardInterrupt, *allowed)):
-            raise
         frames = traceback.extract_tb(error.__traceback__)
-        # Past our stand-in for `os._exit`, and Python's own `exit`.
-        caller = [f for f in frames if f.filename not in (__file__, "<frozen _sitebuiltins>")][-1]
+        # The caller is the last frame that is neither our stand-in nor Python's own `exit`.
+        passed_over = (__file__, "<frozen _sitebuiltins>")
+        caller = [frame for frame in frames if frame.filename not in passed_over][-1]
         raise Exited(
             f"{caller.filename}, line {caller.lineno} ended the job before it had a result, with "
             f"{error!r:.200}. Return a value there, or raise an ordinary exception."
         ) from None
     finally:
         if is_main:
-            os._exit = outer
+            os._exit = outer_exit
 
 
 def _exit_by_raising(process: int, status: int) -> NoReturn:
+    """Stand in for `os._exit` in the process whose id is `process`."""
     if os.getpid() != process:  # A forked child ends in this way.
         end_process(status)
     if threading.current_thread() is threading.main_thread():
@@ -58,7 +65,10 @@ def _exit_by_raising(process: int, status: int) -> NoReturn:
 
 
 def load_function(text: str, key: str) -> Callable:
-    """Return the function, guarded by `refusing_exits`."""
+    """Import the function that `text` names as `FILE.py:NAME`, and guard it by `refusing_exits`.
+
+    `key` is the setting that holds `text`, with which each error begins. A file runs only once.
+    """
     file, _, name = text.rpartition(":")
     if not file.endswith(".py") or not Path(file).is_file():
         raise UserError(f"{key}: expected FILE.py:NAME with a file that exists, got {text!r}.")
@@ -70,7 +80,8 @@ def load_function(text: str, key: str) -> Callable:
     except Exception as error:  # It is the user's code.
         problem = f"{type(error).__name__}: {first_line(error)}"
         raise UserError(f"{key}: importing {file} failed ({problem}). Mend it.") from None
-    if not callable(function := getattr(module, name, None)):
+    function = getattr(module, name, None)
+    if not callable(function):
         hint = near_match(name, vars(module)) or " Define it."
         raise UserError(f"{key}: {file} has no function `{name}`.{hint}")
     return refusing_exits()(function)
@@ -81,39 +92,54 @@ def _import(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # So that it can import its neighbours.
     spec = importlib.util.spec_from_file_location(f"detllm_own_{path.stem}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
 
 
 def imported_files(named: Iterable[Path]) -> list[Path]:
-    """These, and the modules beside them or in the current folder that they come to import."""
+    """Return the `named` Python files and the user's files that they import, however indirectly.
+
+    Imports are looked for beside the named file and in the current folder, so installed libraries
+    are left out. No file is run, and files that do not exist are left out.
+    """
     found: set[Path] = set()
     waiting = [(path, path.parent) for path in named]
     while waiting:
         path, home = waiting.pop()
-        if (path := Path(os.path.normpath(path))) not in found and path.is_file():
+        path = Path(os.path.normpath(path))
+        if path not in found and path.is_file():
             found.add(path)
             waiting += [(other, home) for other in _imports_of(path, home)]
     return sorted(found)
 
 
 def _imports_of(path: Path, home: Path) -> Iterator[Path]:
+    """Yield each file that an import in `path` might run. Absolute imports may start at `home`."""
     try:
         tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError):  # Running it reports that.
+    except (SyntaxError, ValueError):  # Running the file reports that.
         return
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
-            roots = [path.joinpath(*[".."] * level)] if level else [home, Path()]
-            for root, alias in itertools.product(roots, node.names):
-                yield from module_files(root, f"{package}.{alias.name}".lstrip("."))
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package = getattr(node, "module", None) or ""
+        leading_dots = getattr(node, "level", 0)
+        roots = [path / ("../" * leading_dots)] if leading_dots else [home, Path()]
+        for root, alias in itertools.product(roots, node.names):
+            yield from module_files(root, f"{package}.{alias.name}".lstrip("."))
 
 
 def module_files(root: Path, name: str) -> Iterator[Path]:
-    """Where the files that importing `name` runs would lie."""
-    if name.partition(".")[0] != "determined_llm":  # A project may hold a copy, for its cluster.
-        for part in name.split("."):
-            yield from (root / f"{part}.py", root / part / "__init__.py")
-            root /= part
+    """Yield the files below `root` that importing the module `name` might run. They need not exist.
+
+    `a.b` gives `a.py`, `a/__init__.py`, `a/b.py` and `a/b/__init__.py`.
+    """
+    if name.partition(".")[0] == "determined_llm":  # A project may hold a copy, for its cluster.
+        return
+    folder = root
+    for part in name.split("."):
+        yield folder / f"{part}.py"
+        yield folder / part / "__init__.py"
+        folder /= part

@@ -1,4 +1,4 @@
-"""JSON that every parser reads. Python's own writer spells `NaN` and `Infinity`, which are none."""
+"""JSON that every parser reads. Python's writer spells `NaN` and `Infinity`, which are not JSON."""
 
 import json
 import math
@@ -6,11 +6,15 @@ import re
 from typing import Any
 
 _TEXT_OR_CONSTANT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|Infinity|NaN')
+"""It matches whole strings too, so that the word NaN inside a string is passed over."""
 _SPELLINGS = {"Infinity": "1e999", "NaN": "null"}
 
 
 def dumps(value: object, **options: Any) -> str:
-    """As `json.dumps`. NaN becomes null, and infinity a number that reads back as infinity."""
+    """Return `json.dumps(value, **options)`, but with null for NaN and 1e999 for infinity.
+
+    Parsers read 1e999 back as infinity.
+    """
     text = json.dumps(value, **options)
     if not any(constant in text for constant in _SPELLINGS):
         return text
@@ -18,7 +22,7 @@ def dumps(value: object, **options: Any) -> str:
 
 
 def only_finite(value: Any) -> Any:
-    """Return a copy with None for each number that is not finite."""
+    """Return a copy of nested dicts and lists, with None for each number that is not finite."""
     if isinstance(value, dict):
         return {key: only_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -27,9 +31,13 @@ def only_finite(value: Any) -> Any:
 
 
 class TypedNumber(float):
-    """A JSON decimal that remembers how it was written, so that 1.50 stays 1.50 as text."""
+    """A JSON decimal that remembers how it was written, so that 1.50 stays 1.50 as text.
+
+    Give the class to `json.loads` as `parse_float`.
+    """
 
     text: str
+    """The number as the file spells it."""
 
     def __new__(cls, text: str) -> "TypedNumber":
         number = super().__new__(cls, text)

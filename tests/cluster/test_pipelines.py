@@ -12,7 +12,7 @@ from determined.errors import NoDirectStorageAccess
 from transformers import AutoModelForCausalLM
 
 from determined_llm.config.trees import to_yaml
-from determined_llm.runtime.submitting import uploaded_files
+from determined_llm.runtime.detignore import uploaded_files
 from tests.cluster.client import Experiment, Gate
 from tests.pipeline import shrunk
 from tests.support import tiny

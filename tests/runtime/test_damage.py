@@ -18,9 +18,9 @@ from determined_llm.models.location import resolve
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.folders import write_result
-from determined_llm.runtime.local import LocalTrial
-from determined_llm.runtime.rungs import is_stopped
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.local import LocalTrial, judge_at_rungs
+from determined_llm.runtime.output_store import OutputStore
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError
 from tests.local.test_search import ASHA
 from tests.support import tiny
@@ -130,7 +130,7 @@ def test_a_damaged_cache_is_rebuilt(load, tmp_path, capfd):
 
 
 def test_damaged_prepared_data_is_refused(load, tmp_path):
-    write_result(tmp_path / "prepared", "prepared data", load("rows.jsonl").save)
+    write_result(path_of(tmp_path / "prepared"), "prepared data", load("rows.jsonl").save)
     expected = tokens(load("prepared"))
     for name, found in after_flips(tmp_path / "prepared", lambda: tokens(load("prepared"))):
         assert (name, found) == ("detllm_result.json", expected)
@@ -140,7 +140,7 @@ def test_damaged_prepared_data_is_refused(load, tmp_path):
 
 
 def test_columns_are_refused_where_only_prepared_data_would_get_them(load, tmp_path):
-    write_result(tmp_path / "prepared", "prepared data", load("rows.jsonl").save)
+    write_result(path_of(tmp_path / "prepared"), "prepared data", load("rows.jsonl").save)
     with pytest.raises(UserError, match=r"data\.columns: .* is prepared already"):
         load("prepared", columns={"text": "body"})
     raw = tiny.write_jsonl(tmp_path / "raw.jsonl", [{"body": "the lamp is late"}])
@@ -173,7 +173,7 @@ def test_inference_never_gives_changed_rows(tmp_path, is_finished):
 
 def test_a_damaged_ledger_of_rungs_changes_no_verdict(tmp_path):
     def judge(trial, loss):
-        return is_stopped(tmp_path / "rungs.json", Searcher.parse(ASHA), 0, trial, 1, loss)
+        return judge_at_rungs(tmp_path / "rungs.json", Searcher.parse(ASHA), 0, trial, 1, loss)
 
     assert not judge("1", 2.5)
     assert all(stopped for _, stopped in after_flips(tmp_path, lambda: judge("2", 2.6), times=60))

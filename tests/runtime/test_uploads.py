@@ -136,7 +136,7 @@ def test_an_export_and_answers_resume_after_a_rejected_upload(tmp_path, model_di
 
     proxy.fault = None
     run(*export).ok()
-    with paths.reading(paths.path_of("s3://bucket/export")) as copy:
+    with paths.path_of("s3://bucket/export").reading() as copy:
         tiny.assert_same_weights(copy, model_dir)
     assert mine.is_file() and "4 of 4 rows are done" in run(*infer).ok().stderr
     assert paths.path_of("s3://bucket/day/out.jsonl").read_text("utf-8").count("\n") == 4
@@ -146,7 +146,7 @@ def test_a_writer_that_another_machine_overtook_does_not_finish(proxy):
     target = paths.path_of("s3://bucket/out")
 
     def overtake(_):
-        paths.mark_unfinished(target, writer="another")
+        target.mark_unfinished(writer="another")
 
     with pytest.raises(UserError, match="Another job has begun"):
         write_result(target, "an export", lambda folder: (folder / "a").touch(), [overtake])

@@ -1,0 +1,81 @@
+"""Finds damage in a folder that we wrote, and refuses the folder or has it made again.
+
+The checksums come from the folder's listing (`storage.listing`), or from a checkpoint's record.
+"""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from determined_llm.records.run_folder import (
+    PROMPTS_FILE,
+    RECORD_FILE,
+    CheckpointRecord,
+    is_training_state,
+)
+from determined_llm.storage import checksums, files
+from determined_llm.storage.listing import LISTING_FILE, listed_checksums
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import Damage
+
+
+def find_damage(folder: Path) -> str | None:
+    """Return a phrase such as "a.json is missing" if a folder is not as we wrote it, or None.
+
+    A folder without checksums counts as sound. Of a checkpoint only the model and tokenizer are
+    checked. A resume, which reads the other files too, uses `CheckpointRecord.damage` instead.
+    """
+    if (folder / LISTING_FILE).is_file():
+        try:
+            expected = listed_checksums(folder)
+        except Damage:
+            return f"{LISTING_FILE} is unreadable"
+    else:
+        record = CheckpointRecord.read(folder)
+        saved = record.checksums if record else {}
+        expected = {name: saved[name] for name in saved if not is_training_state(name)}
+    if not (folder / PROMPTS_FILE).exists():  # A model is published without this file.
+        expected.pop(PROMPTS_FILE, None)
+    return checksums.find_damage(folder, expected)
+
+
+def refuse_damaged(folder: Path) -> None:
+    """Raise `Damage`, with remedies, if `find_damage` finds any in the folder."""
+    if damage := find_damage(folder):
+        listing = LISTING_FILE if (folder / LISTING_FILE).exists() else RECORD_FILE
+        raise Damage(
+            f"{folder} is damaged: {damage}. Restore it, or make it again. If you changed it on "
+            f"purpose, delete its {listing}."
+        )
+
+
+def set_aside_if_damaged(folder: Path) -> bool:
+    """Move a damaged folder into a new `damaged-*` folder beside it, and return whether it was.
+
+    The caller then makes it again. It is not deleted, as the change may have been the user's.
+    """
+    damage = find_damage(folder)
+    if damage:
+        aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=folder.parent), folder.name)
+        folder.rename(aside)
+        log.warning("%s is damaged: %s. It moves to %s, and is made again.", folder, damage, aside)
+    return damage is not None
+
+
+def build_unless_sound(folder: Path, build: Callable[[], None]) -> None:
+    """Call `build`, which must make the cache's `folder`, if that is missing or damaged.
+
+    Of the processes that need the folder, one builds it while the others wait.
+    """
+    if folder.is_dir() and not find_damage(folder):
+        return
+    # The lock dies with its holder, and has no timeout for slow work to trip.
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            build()
+        elif damage := find_damage(folder):
+            log.warning("The cache entry %s is damaged: %s. It is made again.", folder, damage)
+            files.remove_folder(folder)
+            build()
