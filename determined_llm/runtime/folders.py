@@ -154,4 +154,4 @@ def _uploaded(
             (target / name).unlink()
     yield
     refuse_if_overtaken()
-    target.publish_as(target)
+    (target / UNFINISHED).unlink()

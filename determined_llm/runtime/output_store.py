@@ -101,7 +101,7 @@ class OutputStore:
                 detignore.leave_out(self.folder / Path(name).parts[0])
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
-        """Give a block the file or folder `name` on a disk, or a path to nothing if it is absent."""
+        """Give a block the file or folder `name` on a disk, or a path to nothing if absent."""
         return (self.path / name).reading()
 
     def has(self, name: str) -> bool:

@@ -38,9 +38,9 @@ def refusing_exits(*allowed: type[BaseException]) -> Iterator[None]:
         os._exit = functools.partial(_exit_by_raising, os.getpid())
     try:
         yield
-    except (Exception, KeyboardInterrupt, *allowed):
-        raise
     except BaseException as error:
+        if isinstance(error, (Exception, KeyboardInterrupt, *allowed)):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         # The caller is the last frame that is neither our stand-in nor Python's own `exit`.
         passed_over = (__file__, "<frozen _sitebuiltins>")

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from determined_llm.batch.ledger import Ledger, RowResult, Summary
 from determined_llm.config.data_settings import Data
 from determined_llm.config.searcher import Searcher
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import prepare
-from determined_llm.inference.ledger import Ledger
 from determined_llm.local.folder import find_checkpoint
 from determined_llm.models.location import resolve
 from determined_llm.records.job_file import read_job_file
@@ -149,14 +149,14 @@ def test_columns_are_refused_where_only_prepared_data_would_get_them(load, tmp_p
 
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_inference_never_gives_changed_rows(tmp_path, is_finished):
-    records = [{"row": n, "out": {"completion": f"re {n}"}, "tokens": n} for n in range(9)]
+    records = [RowResult(n, [{"completion": f"re {n}"}], tokens=n) for n in range(9)]
     place = OutputStore(SimpleNamespace(config={}, ephemeral=False), str(tmp_path), "")
     ledger = Ledger(place, "out.jsonl", {"model": "tiny"})
 
     def complete():
         if (summary := ledger.open()) is None:
             done = ledger.done(9)
-            ledger.add([record for record in records if not done[record["row"]]])
+            ledger.add([record for record in records if not done[record.row]])
             summary = ledger.finish(9)
         return summary, ledger.results()
 
@@ -165,7 +165,7 @@ def test_inference_never_gives_changed_rows(tmp_path, is_finished):
     ledger.add(records[5:])
     if is_finished:
         complete()
-    expected = {"rows": 9, "errors": 0, "tokens": 36}, [record["out"] for record in records]
+    expected = Summary(rows=9, tokens=36, outputs=9), [record.outputs[0] for record in records]
     seen = [found for _, found in after_flips(tmp_path, complete, times=15)]
     assert all(found == expected for found in seen)
     assert is_finished or len(seen) >= 40  # Unfinished work is mended, and not refused.

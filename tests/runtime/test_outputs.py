@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from determined_llm.batch.writers import to_json
 from determined_llm.config.trees import read_yaml
-from determined_llm.inference.formats import to_json
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage import files
 from determined_llm.storage.checksums import read_stored, write_stored

@@ -91,7 +91,7 @@ def test_a_rejected_upload_is_an_outage_and_keeps_the_earlier_file(tmp_path, sto
             assert proxy.failed and target.read_text("ascii") == "old"
         proxy.fault = None
         target.upload(new)
-        target.download(tmp_path / "copy")
+        target.copy_to(tmp_path / "copy")
         assert (tmp_path / "copy").read_bytes() == new.read_bytes()
         assert list(paths.path_of(f"{scheme}://bucket/kept").files()) == ["rows.gz"]
 
@@ -113,7 +113,7 @@ def test_a_failed_download_leaves_no_file(tmp_path, proxy):
     (source := paths.path_of("s3://bucket/file")).upload(tmp_path / "file")
     proxy.reject("GET /bucket/file")
     with pytest.raises(Outage):
-        source.download(tmp_path / "copies/file")
+        source.copy_to(tmp_path / "copies/file")
     assert not any((tmp_path / "copies").iterdir())
 
 
