@@ -23,9 +23,11 @@ from torch.nn.attention import sdpa_kernel
 from benchmarks.measure import measure, measure_job
 from benchmarks.random_models import TOKENS, save_llama
 from determined_llm.config.inference_settings import Generation
+from determined_llm.config.job import ModelConfig
 from determined_llm.config.validation import validate_job
 from determined_llm.forward.attention_kernels import SDPA_BACKENDS
-from determined_llm.inference.engines.local.scheduler import LocalEngine
+from determined_llm.inference.engines import answers
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.requests import Request
 from determined_llm.memory import Estimate, Shape
 from determined_llm.models.loading import ModelSpec
@@ -122,13 +124,12 @@ def generation(folder: Path, tiny: bool) -> Figures:
     model = transformers.AutoModelForCausalLM.from_pretrained(path, use_kernels=False).to(DEVICE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path, padding_side="left")
     prompts, new_tokens = (uneven(64, 64), 4) if tiny else (uneven(1024, 1024), 128)
-    engine, settings = (
-        LocalEngine(model, tokenizer, None, 1.0),
-        Generation(max_new_tokens=new_tokens),
-    )
+    engine = Scheduler(model, ModelSpec.of(ModelConfig(name=str(path))), None, memory_share=1.0)
+    settings = Generation(max_new_tokens=new_tokens)
 
     def ours(prompts: list[list[int]]) -> int:
-        batches = engine.answers(Request(n, prompt, settings) for n, prompt in enumerate(prompts))
+        requests = (Request(n, prompt, settings) for n, prompt in enumerate(prompts))
+        batches = answers(engine, requests)
         return sum(answer.completion_tokens for batch in batches for answer in batch)
 
     def theirs(size: int, prompts: list[list[int]]) -> int:
@@ -151,7 +152,7 @@ def generation(folder: Path, tiny: bool) -> Figures:
         started = time.perf_counter()
         speeds.append(answer(prompts) / (time.perf_counter() - started))
         more = (
-            {"paths": engine.paths}
+            {"paths": engine.optimizations}
             if answer is ours
             else {"ours_is_faster_by": speeds[0] / speeds[-1]}
         )

@@ -16,7 +16,7 @@ from benchmarks import llama_cpp
 from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.forward import attention
 from determined_llm.forward.flat_proof import make_flat
-from determined_llm.inference.engines.local.scheduler import LocalEngine
+from tests.inference.schedulers import scheduler
 from tests.support import tiny
 from tests.support.processes import detllm
 
@@ -268,7 +268,7 @@ def test_the_probes_take_bf16_rounding_and_refuse_a_wrong_path(monkeypatch):
         AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16"),
         AutoTokenizer.from_pretrained(name),
     )
-    assert LocalEngine(model, tokenizer, 4, 1.0).paths == {"decoding": ("paged", None)}
+    assert scheduler(model, tokenizer, 4).optimizations == {"decoding": ("paged", None)}
     right = attention.per_example
 
     def wrong(query, key, value, options):
