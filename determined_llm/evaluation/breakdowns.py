@@ -1,107 +1,155 @@
-"""Scores that say where answers go wrong: by class for labels, and by field for JSON."""
+"""Scores that say where answers go wrong: by class for labels, and by field for JSON.
+
+An answer of None earns nothing, as when its generation failed.
+"""
 
 import collections
-import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from determined_llm.evaluation.intervals import SHARE, Score, jackknife, mean_of, wilson
+from determined_llm.evaluation.intervals import SHARE, Score, Scored, jackknife, mean_of, wilson
 from determined_llm.inference.schemas import comparable, parsed
 
-Answers = Sequence[str | None]
-"""None stands for an answer that earns nothing, as when its generation failed."""
-_CONFUSIONS = 10
+_LISTED_CONFUSIONS = 10
+_LISTED_CHARACTERS = 100
 
 
-@dataclasses.dataclass
-class Scored:
-    scores: dict[str, Score] = dataclasses.field(default_factory=dict)
-    counts: dict[str, float] = dataclasses.field(default_factory=dict)
-    tables: dict[str, list[list[object]]] = dataclasses.field(default_factory=dict)
-    """Each begins with its headings."""
+def by_class(
+    answers: Sequence[str | None], references: Sequence[str], known_labels: Sequence[str] = ()
+) -> Scored:
+    """Score answers that are labels: `accuracy`, `macro_f1`, and tables of classes and confusions.
 
-    def add(self, other: "Scored") -> None:
-        for name, values in vars(other).items():
-            getattr(self, name).update(values)
-
-    def values(self) -> dict[str, float]:
-        return {name: score.value for name, score in self.scores.items()} | self.counts
-
-
-def by_class(answers: Answers, references: Sequence[str], known: Sequence[str] = ()) -> Scored:
-    """The classes are those of the references. `known` are other labels that the model has."""
-    given, wanted = [(answer or "").strip() for answer in answers], [r.strip() for r in references]
-    classes = {name: number for number, name in enumerate(sorted(set(wanted) - {""}))}
-    said = np.array([classes.get(text, len(classes)) for text in given])
-    truth = np.array([classes.get(text, len(classes) + 1) for text in wanted])  # An unusable row.
-
-    def measure(rows: np.ndarray) -> tuple[np.ndarray, ...]:
-        sets = truth[rows], said[rows], truth[rows][truth[rows] == said[rows]]
-        support, chosen, right = (np.bincount(x, minlength=len(classes) + 2)[:-2] for x in sets)
-        shares = right / chosen.clip(1), right / support.clip(1)
-        return support, *shares, 2 * right / (support + chosen).clip(1)
-
-    def macro_f1(rows: np.ndarray) -> dict[str, float]:
-        support, *_, f1 = measure(rows)
-        return {"macro_f1": float(f1.sum() / max(np.count_nonzero(support), 1))}
-
-    scores = {"accuracy": mean_of((said == truth).astype(float).tolist())} | jackknife(
-        macro_f1, len(truth)
-    )
-    f1 = scores["macro_f1"]
-    # A jackknife sees no doubt where each class is all right or all wrong, however few the rows.
-    low, high = wilson(f1.value, len(truth))
-    scores["macro_f1"] = f1._replace(low=min(low, f1.low), high=max(high, f1.high)).within(SHARE)
-    each = zip(classes, *(x.tolist() for x in measure(np.arange(len(truth)))), strict=True)
-    wrong = collections.Counter((w, g[:100]) for w, g in zip(wanted, given, strict=True) if w != g)
-    tables: dict[str, list[list[object]]] = {
-        "By class": [
-            ["class", "rows", "precision", "recall", "F1"],
-            *map(list, sorted(each, key=lambda row: row[4])),
-        ],
-        "Commonest confusions": [
-            ["reference", "answer", "rows"],
-            *([*pair, n] for pair, n in wrong.most_common(_CONFUSIONS)),
-        ],
+    The classes are the distinct references. The count `no_label` is that of the answers that are
+    neither a class nor among `known_labels`, the labels that the model may answer with.
+    """
+    given = [(answer or "").strip() for answer in answers]
+    wanted = [reference.strip() for reference in references]
+    classes = sorted(set(wanted) - {""})
+    number_of = {name: number for number, name in enumerate(classes)}
+    # Two more numbers stand for an answer that is no class and for a row that could not be read.
+    # They differ, so that such a row is never right.
+    predicted = np.array([number_of.get(text, len(classes)) for text in given])
+    truth = np.array([number_of.get(text, len(classes) + 1) for text in wanted])
+    scores = {
+        "accuracy": mean_of((predicted == truth).astype(float).tolist()),
+        "macro_f1": _macro_f1(predicted, truth, len(classes)),
     }
-    labels = {*classes, *(label.strip() for label in known)}
-    return Scored(scores, {"no_label": sum(text not in labels for text in given)}, tables)
+    labels = {*classes, *(label.strip() for label in known_labels)}
+    counts: dict[str, float] = {"no_label": sum(text not in labels for text in given)}
+    tables = {
+        "By class": _class_table(classes, _measure_classes(predicted, truth, len(classes))),
+        "Commonest confusions": _confusion_table(given, wanted),
+    }
+    return Scored(scores, counts, tables)
 
 
-def by_field(answers: Answers, references: Sequence[str]) -> Scored:
-    """Each field of a reference must have the same value in the answer."""
-    valid, shares, fields = [], [], collections.defaultdict[str, list[float]](list)
+class _ClassMeasures(NamedTuple):
+    """Each array has one entry for each class."""
+
+    support: np.ndarray
+    """The number of rows whose reference is the class."""
+    precision: np.ndarray
+    recall: np.ndarray
+    f1: np.ndarray
+
+
+def _measure_classes(predicted: np.ndarray, truth: np.ndarray, class_count: int) -> _ClassMeasures:
+    def count_by_class(numbers: np.ndarray) -> np.ndarray:
+        return np.bincount(numbers, minlength=class_count)[:class_count]
+
+    support = count_by_class(truth)
+    chosen = count_by_class(predicted)
+    right = count_by_class(truth[truth == predicted])
+    return _ClassMeasures(
+        support=support,
+        precision=right / chosen.clip(min=1),
+        recall=right / support.clip(min=1),
+        f1=2 * right / (support + chosen).clip(min=1),
+    )
+
+
+def _macro_f1(predicted: np.ndarray, truth: np.ndarray, class_count: int) -> Score:
+    def compute(rows: np.ndarray) -> dict[str, float]:
+        measures = _measure_classes(predicted[rows], truth[rows], class_count)
+        present_classes = max(np.count_nonzero(measures.support), 1)
+        return {"macro_f1": float(measures.f1.sum() / present_classes)}
+
+    score = jackknife(compute, len(truth))["macro_f1"]
+    # A jackknife sees no doubt where each class is all right or all wrong, however few the rows.
+    low, high = wilson(score.value, len(truth))
+    return score._replace(low=min(low, score.low), high=max(high, score.high)).within(SHARE)
+
+
+def _class_table(classes: list[str], measures: _ClassMeasures) -> list[list[object]]:
+    """The classes with the lowest F1 come first."""
+    table: list[list[object]] = [["class", "rows", "precision", "recall", "F1"]]
+    for number in np.argsort(measures.f1, kind="stable"):
+        table.append([classes[number], *(column[number].item() for column in measures)])
+    return table
+
+
+def _confusion_table(given: list[str], wanted: list[str]) -> list[list[object]]:
+    confusions: collections.Counter[tuple[str, str]] = collections.Counter()
+    for answer, reference in zip(given, wanted, strict=True):
+        if answer != reference:
+            confusions[reference, answer[:_LISTED_CHARACTERS]] += 1
+    table: list[list[object]] = [["reference", "answer", "rows"]]
+    for (reference, answer), count in confusions.most_common(_LISTED_CONFUSIONS):
+        table.append([reference, answer, count])
+    return table
+
+
+def by_field(answers: Sequence[str | None], references: Sequence[str]) -> Scored:
+    """Score answers that are JSON, with a table of each field's accuracy.
+
+    `json_valid` is the share of answers that parse. `json_accuracy` is the mean, over rows, of the
+    share of the reference's fields that have the same value in the answer.
+    """
+    validities = []
+    accuracies = []
+    hits_by_field: dict[str, list[float]] = collections.defaultdict(list)
     for answer, reference in zip(answers, references, strict=True):
-        if (wanted := json_fields(reference)) is None:  # The row could not be read.
-            valid.append(0.0)
-            shares.append(0.0)
+        wanted = json_fields(reference)
+        if wanted is None:  # The row could not be read.
+            validities.append(0.0)
+            accuracies.append(0.0)
             continue
         given = json_fields(answer or "")
-        hits = {path: float((given or {}).get(path) == value) for path, value in wanted.items()}
-        for path, hit in hits.items():
-            fields[".".join(path) or "(all)"].append(hit)
-        valid.append(float(given is not None))
-        shares.append(sum(hits.values()) / len(hits))
-    each = sorted(
-        ((path, mean_of(hits)) for path, hits in fields.items()), key=lambda item: item[1].value
-    )
+        hits = 0
+        for keys, value in wanted.items():
+            is_hit = (given or {}).get(keys) == value
+            hits += is_hit
+            hits_by_field[".".join(keys) or "(all)"].append(float(is_hit))
+        validities.append(float(given is not None))
+        accuracies.append(hits / len(wanted))
+    scores = {"json_accuracy": mean_of(accuracies), "json_valid": mean_of(validities)}
+    return Scored(scores, tables={"By field": _field_table(hits_by_field)})
+
+
+def _field_table(hits_by_field: dict[str, list[float]]) -> list[list[object]]:
+    """The fields with the lowest accuracy come first."""
+    scores = {field: mean_of(hits) for field, hits in hits_by_field.items()}
     table: list[list[object]] = [["field", "rows", "accuracy", "low", "high"]]
-    table += [[path, score.rows, score.value, score.low, score.high] for path, score in each]
-    return Scored(
-        {"json_accuracy": mean_of(shares), "json_valid": mean_of(valid)}, tables={"By field": table}
-    )
+    for field, score in sorted(scores.items(), key=lambda item: item[1].value):
+        table.append([field, score.rows, score.value, score.low, score.high])
+    return table
 
 
 def json_fields(text: str) -> dict[tuple[str, ...], Hashable] | None:
-    """Return the value at each path of keys, or None if the text is not JSON."""
+    """Return the innermost values of a JSON text by their keys, or None if it is not JSON.
 
-    def walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Hashable]]:
+    `{"a": {"b": 1}}` has one field, at `("a", "b")`. A list or an empty object is one value. The
+    values are in a form that serves only to compare them.
+    """
+
+    def walk(value: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Hashable]]:
         if isinstance(value, dict) and value:
             for key, item in value.items():
-                yield from walk(item, (*path, key))
+                yield from walk(item, (*keys, key))
         else:
-            yield path, comparable(value)
+            yield keys, comparable(value)
 
     try:
         return dict(walk(parsed(text, exactly=True), ()))

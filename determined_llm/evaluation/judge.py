@@ -1,13 +1,23 @@
-"""A model grades another's answers by a rubric."""
+"""A second model, the judge, grades the answers of the model under test by a rubric."""
 
 import json
+from typing import Any, NamedTuple
 
+from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.config.inference_settings import Generation, Judge
 from determined_llm.config.job import Job, ModelConfig
-from determined_llm.inference.cases import Case
+from determined_llm.data.tokens.digests import digest_of
+from determined_llm.evaluation.cases import Case
+from determined_llm.evaluation.intervals import SHARE, Scored, mean_of
+from determined_llm.evaluation.stages import StageRunner
+from determined_llm.inference.answering import recorded
+from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import parsed
+from determined_llm.plan import make_plan
 from determined_llm.rendering.records import Chat
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
 _GRADES = [1, 2, 3, 4, 5]
 _SCHEMA = {
@@ -23,10 +33,63 @@ _INSTRUCTIONS = (
 )
 
 
+class Grades(NamedTuple):
+    """What a judge made of all the answers."""
+
+    scored: Scored
+    """The score `judge`, from 0 to 1, and the count `judge_errors`."""
+    errors: dict[int, str]
+    """Why the judge gave no grade, by the row's number from 0. Such a row scores 0."""
+
+
+def grade_answers(
+    stages: StageRunner, settings: Judge, questions: list[Request], cases: list[Case]
+) -> Grades:
+    """Have the judge grade `cases`, which hold the answers to `questions`, as a resumable stage.
+
+    The model under test gives up its weights first, to make room. All ranks must call it. It raises
+    `UserError` if the judge fails on every answer that it is given.
+    """
+    stages.model.release()
+    job = job_of(settings)
+    plan = make_plan(job, stages.model.plan.hardware)
+    judge = InferenceModel(plan, stages.model.trial, job.base_model)
+    requests = [
+        _request_for(job, settings.rubric, question, case)
+        for question, case in zip(questions, cases, strict=True)
+    ]
+
+    def work(wanted: Wanted) -> Batches:
+        mine = (request for request in requests if wanted(request.number))
+        batches: Any = recorded(judge.open_engine().answers(mine), _grade_in)
+        yield from batches
+
+    # The digest is in the file's name, so that another rubric needs no other folder.
+    digest = digest_of([judge.identity(), [repr(request.prompt) for request in requests]])
+    ledger = stages.begin(f"grades_{digest[:8]}", {"case": digest}, len(requests), judge=judge)
+    outputs = stages.fill(ledger, len(requests), work, judge=judge)
+    grades = []
+    errors = {}
+    for request, output in zip(requests, outputs, strict=True):
+        # An earlier release stored a grade even for an answer with wrong calls.
+        grades.append(0.0 if request.problem else output.get("grade", 0.0))
+        if "error" in output and not request.problem:
+            errors[request.number] = output["error"]
+    first_error = next(iter(errors.values()), None)
+    if errors and len(errors) == sum(not request.problem for request in requests):
+        stages.by_chief(ledger.discard)  # So that the same command asks the judge again.
+        raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {first_error}")
+    if errors and judge.trial.ranks.is_chief:
+        log.warning(
+            "The judge failed on %d rows, which count as 0. The first: %s", len(errors), first_error
+        )
+    return Grades(Scored({"judge": mean_of(grades, SHARE)}, {"judge_errors": len(errors)}), errors)
+
+
 def job_of(judge: Judge) -> Job:
-    generation = Generation(
-        json_schema=_SCHEMA, max_new_tokens=1024 if judge.engine.spec.is_remote else 96
-    )
+    """Return the `infer` job that runs the judge, whose every reply must be a grade in JSON."""
+    max_new_tokens = 1024 if judge.engine.spec.is_remote else 96
+    generation = Generation(json_schema=_SCHEMA, max_new_tokens=max_new_tokens)
     return Job(
         task="infer",
         model=ModelConfig(name=judge.model),
@@ -35,8 +98,12 @@ def job_of(judge: Judge) -> Job:
     )
 
 
-def request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
-    """A row that earns nothing under any metric is not put to the judge."""
+def _request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
+    """Return the request that asks the judge to grade `case`, the answer to the request `asked`.
+
+    `job` comes from `job_of`. If the answer failed or has the wrong tool calls, the request has a
+    `problem`, and an engine answers it with an error without asking the judge.
+    """
     prompt = asked.prompt
     question = [turn["content"] for turn in prompt.messages] if isinstance(prompt, Chat) else prompt
     shown: dict[str, object] = {
@@ -55,10 +122,10 @@ def request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
     return Request(asked.number, Chat(turns), job.generation, problem=problem)
 
 
-def grade_in(answer: Answer) -> dict[str, object]:
-    """From 0 to 1."""
+def _grade_in(answer: Answer) -> dict[str, object]:
+    """Return the judge's reply as `{"grade": from 0 to 1}`, or else as `{"error": why not}`."""
     try:
-        grade = _GRADES.index(parsed(answer.text)["grade"])  # type: ignore[index]
+        position = _GRADES.index(parsed(answer.text)["grade"])  # type: ignore[index]
     except (ValueError, TypeError, KeyError):
         return {"error": answer.error or f"it gave no grade: {answer.text!r:.80}"}
-    return {"grade": grade / (len(_GRADES) - 1)}
+    return {"grade": position / (len(_GRADES) - 1)}

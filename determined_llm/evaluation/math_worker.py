@@ -17,10 +17,10 @@ from latex2sympy2_extended.symbols import GREEK_LETTER_MAP, sympy_singleton_map
 from math_verify.grader import sympy_compare_symbols
 from sympy import Symbol
 
-# By default it rounds to 6 places, and takes any two expressions under 1e-15 for equal.
+# By default the library rounds to 6 places, and takes any two expressions under 1e-15 for equal.
 _DECIMAL_PLACES = 12
 _DIGITS = 100
-# Its list of units has single letters, so it would read `x + 2t` as `x + 2`.
+# The library's list of units has single letters, so it would read `x + 2t` as `x + 2`.
 _NORMALIZATION = dataclasses.replace(
     math_verify.LatexExtractionConfig().normalization_config, units=False
 )
@@ -57,6 +57,7 @@ def _parse(latex: str) -> list[Any]:
 
 
 def _lone_name(latex: str) -> str:
+    """Return the name in lower case if `latex` is a single symbol, and else an empty text."""
     parsed = _parse(latex)
     return str(parsed[0].name).lower() if parsed and isinstance(parsed[0], Symbol) else ""
 
@@ -68,6 +69,7 @@ def _is_same_choice(reference: str, answer: str) -> bool:
 
 
 def main() -> None:
+    """Read lines of `[reference, answer]`, and print for each whether the two are equal."""
     logging.disable()  # It logs each answer that it gives up on.
     _keep_case()
     for line in sys.stdin:

@@ -19,6 +19,7 @@ from determined_llm.utils.errors import UserError
 # The library gives up after 5 seconds on each of its steps. This is for when it cannot.
 _SECONDS_TO_ANSWER = 60
 
+# This matches LaTeX between dollar signs or escaped brackets.
 _DELIMITED = regex.compile(
     r"""
     \$\$ (?<latex> [^$]+ ) \$\$ | \\\[ (?<latex> .+? ) \\\] | \\\( (?<latex> .+? ) \\\)
@@ -26,6 +27,8 @@ _DELIMITED = regex.compile(
     """,
     regex.VERBOSE | regex.DOTALL,
 )
+# This matches the words and punctuation that lie between pieces of mathematics. Its first branch
+# passes over LaTeX's commands and the names of functions, which belong to the mathematics.
 _PROSE = regex.compile(
     r"""
     (?: \\begin \{ .*? \\end \{ \w+ \} | \\ (?: text | math | operator | mbox ) \w* \{ [^{}]* \}
@@ -43,9 +46,14 @@ _PROSE = regex.compile(
     """,
     regex.VERBOSE | regex.DOTALL,
 )
+# These match what a sentence leaves at the ends of a piece, such as a comma or `and`.
 _LOOSE_START = regex.compile(r"\A(?:[-=]>|[\s,;=)]|(?:and|or)\b|- (?=\d+$))+")
 _LOOSE_END = regex.compile(r"(?r)(?:[-/\s,;(]|\b(?:and|or))+\Z")
 _SIGN_OF_MATHEMATICS = regex.compile(r"[\d^=+√π∞]|\\[A-Za-z]")
+# This matches a text such as `x` or `a < b`, which has no other sign of being mathematics.
+_ONLY_VARIABLES = regex.compile(r"[-(]*\p{L}{1,2}(?: ?[-*/,<>] ?\p{L}{1,2})*\)?\.?")
+_LIST_JOINT = regex.compile(r"[ ,]*(?:and|or|,) *")
+# Each pair is a pattern and its replacement. In this order, they turn plain signs into LaTeX.
 _SYMBOLS = [
     (r"√ ?(?:\(([^()]*)\)|([\d.]+|\w))", r"\\sqrt{\1\2}"),
     (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
@@ -60,33 +68,45 @@ _SYMBOLS = [
 
 
 def final_expression(text: str, *, is_cut: bool = False) -> str | None:
-    """Return the marked answer as LaTeX, or else the stated or last piece of mathematics.
+    r"""Return the mathematics that `text` gives as its answer, in LaTeX, or None if it has none.
+
+    That is what `\boxed{}` or `####` marks, or else what follows "the answer is", or else the last
+    piece of mathematics. A text that ran out of tokens, `is_cut`, counts only with a whole mark.
 
     math-verify's own search reads nothing outside `$`, but for plain numbers. So it would find no
-    answer in `\\sqrt{8}`, and the answer 5 in `It is 5\\sqrt{7}`.
+    answer in `\sqrt{8}`, and the answer 5 in `It is 5\sqrt{7}`.
     """
     mark = numerals.marked_answer(text, is_cut=is_cut)
     if mark and mark.is_box:
         return _with_latex_symbols(numerals.respelled(mark.text))
-    if mark and (pieces := _pieces(mark.text)):
-        return pieces[0]
+    marked_pieces = _pieces(mark.text) if mark else []
+    if marked_pieces:
+        return marked_pieces[0]
     if is_cut:
         return None
     statements = list(numerals.STATED_ANSWER.finditer(text))
-    is_stated = statements and not _PROSE.match(text, statements[-1].end())
-    if is_stated and (pieces := _pieces(text[statements[-1].start() :])):
-        return pieces[0]
+    if statements and not _PROSE.match(text, statements[-1].end()):
+        stated_pieces = _pieces(text[statements[-1].start() :])
+        if stated_pieces:
+            return stated_pieces[0]
     pieces = _pieces(text)
     return pieces[-1] if pieces else None
 
 
 def are_equal(answer: str, reference: str) -> bool:
-    """Compare two results of `final_expression`."""
-    given, wanted = numerals.lone_number(answer), numerals.lone_number(reference)
+    """Whether two results of `final_expression` are equal as mathematics.
+
+    Plain numbers are compared exactly. All else goes to math-verify, in a process of its own, and
+    counts as unequal if that takes too long.
+    """
+    given = numerals.lone_number(answer)
+    wanted = numerals.lone_number(reference)
     if given and wanted:
         return given.matches(wanted)
-    if wanted and (given := numerals.number_amid_punctuation(answer)) and given.matches(wanted):
-        return True
+    if wanted:
+        given = numerals.number_amid_punctuation(answer)
+        if given and given.matches(wanted):
+            return True
     return _verifier(os.getpid()).verify(reference, answer)
 
 
@@ -97,18 +117,19 @@ def _pieces(text: str) -> list[str]:
     start = 0
     for found in _DELIMITED.finditer(text):
         between = text[start : found.start()]
-        if pieces and regex.fullmatch(r"[ ,]*(?:and|or|,) *", between):
+        if pieces and _LIST_JOINT.fullmatch(between):
             pieces[-1] += f", {found['latex']}"
         else:
             pieces += [*_bare_pieces(between), found["latex"]]
         start = found.end()
     pieces += _bare_pieces(text[start:])
-    if not pieces and regex.fullmatch(r"[-(]*\p{L}{1,2}(?: ?[-*/,<>] ?\p{L}{1,2})*\)?\.?", text):
+    if not pieces and _ONLY_VARIABLES.fullmatch(text):
         pieces = [text.removesuffix(".")]
     return list(map(_with_latex_symbols, pieces))
 
 
 def _bare_pieces(text: str) -> list[str]:
+    """Return the stretches of mathematics in a text that has no delimiters such as `$`."""
     stretches = (_LOOSE_END.sub("", _LOOSE_START.sub("", part)) for part in _PROSE.split(text))
     return [stretch for stretch in stretches if _SIGN_OF_MATHEMATICS.search(stretch)]
 
@@ -120,7 +141,7 @@ def _with_latex_symbols(latex: str) -> str:
 
 
 class _Verifier:
-    """It starts `math_worker.py` when it is first needed, and asks it one question at a time."""
+    """Starts `math_worker.py` when it is first needed, and asks it one question at a time."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -129,14 +150,18 @@ class _Verifier:
 
     def verify(self, reference: str, answer: str) -> bool:
         with self._lock:
-            worker = self._worker = self._worker or _start_worker()
+            if self._worker is None:
+                self._worker = _start_worker()
+            worker = self._worker
             assert worker.stdin and worker.stdout
             with contextlib.suppress(BrokenPipeError):  # The empty verdict tells of it.
                 print(json.dumps([reference, answer]), file=worker.stdin, flush=True)
-            if not select.select([worker.stdout], [], [], _SECONDS_TO_ANSWER)[0]:
+            readable, _, _ = select.select([worker.stdout], [], [], _SECONDS_TO_ANSWER)
+            if not readable:
                 self._end_worker()
                 return False
-            if verdict := worker.stdout.readline():
+            verdict = worker.stdout.readline()
+            if verdict:
                 return bool(json.loads(verdict))
             self._end_worker()
             raise UserError(
@@ -145,7 +170,8 @@ class _Verifier:
             )
 
     def _end_worker(self) -> None:
-        if worker := self._worker:
+        worker = self._worker
+        if worker is not None:
             self._worker = None
             worker.kill()
             worker.communicate()
@@ -161,6 +187,6 @@ def _start_worker() -> subprocess.Popen[str]:
 
 
 @functools.cache
-def _verifier(process: int) -> _Verifier:
-    """A forked process must not share its parent's pipes."""
+def _verifier(process_id: int) -> _Verifier:
+    """Return this process's verifier. A forked process must not share its parent's pipes."""
     return _Verifier()

@@ -1,26 +1,23 @@
-"""Scores of generated answers against references."""
+"""Scores generated answers against their references.
+
+`MetricSet` scores many rows by the metrics that a job names, for `evaluate` and for validation.
+`row_score` scores a single answer, for a reward. Both rely on `check_reference` having passed.
+"""
 
 import collections
-import inspect
+import functools
 import math
-import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from determined_llm.evaluation import mathematics, numerals, words
-from determined_llm.evaluation.breakdowns import Answers, Scored, by_class, by_field, json_fields
-from determined_llm.evaluation.intervals import SHARE, Bounds, Score, jackknife, mean_of
-from determined_llm.inference.cases import Calls, Case
-from determined_llm.utils.errors import UserError, first_line, near_match
-from determined_llm.utils.extras import require
-from determined_llm.utils.own_functions import load_function
+from determined_llm.evaluation.breakdowns import by_class, by_field, json_fields
+from determined_llm.evaluation.cases import Calls, Case
+from determined_llm.evaluation.intervals import SHARE, Score, Scored, mean_of
+from determined_llm.evaluation.user_metrics import METRICS_KEY, FunctionMetric, ModuleMetric
+from determined_llm.utils.errors import UserError
 
-Fields = Sequence[Mapping[str, object]]
-Scorer = Callable[[Sequence[Case]], Scored]
-_PATH = "hyperparameters.evaluation.metrics"
-_ROUGE = ("rouge1", "rouge2", "rougeL")
+_ROUGE_SCORES = ("rouge1", "rouge2", "rougeL")
 
 
 def _exact_match(case: Case) -> dict[str, float]:
@@ -31,7 +28,7 @@ def _token_f1(case: Case) -> dict[str, float]:
     given = collections.Counter(words.tokenize(str(case.scored_text)))
     wanted = collections.Counter(words.tokenize(case.reference))
     total = given.total() + wanted.total()
-    if not total:
+    if not total:  # Neither text has a word.
         return {"token_f1": _exact_match(case)["exact_match"]}
     return {"token_f1": 2 * (given & wanted).total() / total}
 
@@ -39,9 +36,9 @@ def _token_f1(case: Case) -> dict[str, float]:
 def _rouge(case: Case) -> dict[str, float]:
     from rouge_score.rouge_scorer import RougeScorer
 
-    if case.reference_calls and not case.reference.strip():
-        return dict.fromkeys(_ROUGE, _exact_match(case)["exact_match"])
-    scores = RougeScorer(_ROUGE, tokenizer=words).score(case.reference, case.scored_text)
+    if case.reference_calls and not case.reference.strip():  # The reference is only calls.
+        return dict.fromkeys(_ROUGE_SCORES, _exact_match(case)["exact_match"])
+    scores = RougeScorer(_ROUGE_SCORES, tokenizer=words).score(case.reference, case.scored_text)
     return {name: score.fmeasure for name, score in scores.items()}
 
 
@@ -57,27 +54,35 @@ def _math(case: Case) -> dict[str, float]:
     return {"math": float(bool(given and wanted and mathematics.are_equal(given, wanted)))}
 
 
-_BY_ROW = {
+# These metrics score each row by itself. A function returns the row's values by their names.
+_ROW_METRICS = {
     "exact_match": _exact_match,
     "numeric_match": _numeric_match,
     "math": _math,
     "token_f1": _token_f1,
     "rouge": _rouge,
 }
-_OTHER_SCORES = (
+_BUILT_IN_METRICS = ("labels", "json", *_ROW_METRICS)
+_SYNONYMS_OF_LABELS = ("accuracy", "macro_f1")
+# `scores.json` has these keys beside the metrics' scores.
+_RESERVED_NAMES = (
     "loss", "perplexity", "tokens", "rows", "errors", "cut", "judge", "model", "against",
 )  # fmt: skip
-_OF_LABELS = ("labels", "accuracy", "macro_f1")
-_OURS = ("labels", "json", *_BY_ROW)
 
 
 def check_reference(
-    name: str, reference: str | None, where: str, *, reference_calls: Calls = None, key: str = _PATH
+    name: str,
+    reference: str | None,
+    where: str,
+    *,
+    reference_calls: Calls = None,
+    key: str = METRICS_KEY,
 ) -> None:
     """Raise a UserError if no answer could match this reference under the metric `name`.
 
     Args:
         where: The row, as in `line 7 of the data`.
+        reference_calls: The tool calls that the reference makes.
         key: The setting that names the metric, with which the message begins.
     """
     if not (reference or reference_calls):
@@ -119,172 +124,150 @@ def row_score(
 
     Args:
         name: `exact_match`, `numeric_match`, `math`, `token_f1` or `rougeL`.
-        calls: The answer's tool calls. Unless they are the reference's, it scores 0.
+        calls: The answer's tool calls. Unless they equal `reference_calls`, the answer scores 0.
         is_cut: Whether the answer ran out of tokens.
     """
-    case = Case(answer, reference or "", "the row", calls, reference_calls, is_cut)
-    return _row_scores("rouge" if name in _ROUGE else name, case)[name]
+    case = Case(
+        answer=answer,
+        reference=reference or "",
+        where="the row",
+        calls=calls,
+        reference_calls=reference_calls,
+        is_cut=is_cut,
+    )
+    metric = "rouge" if name in _ROUGE_SCORES else name
+    return _row_scores(metric, case)[name]
 
 
-def _score_names(metric: str) -> list[str]:
-    return list(_ROUGE) if metric == "rouge" else [metric]
+def _score_names(row_metric: str) -> list[str]:
+    return list(_ROUGE_SCORES) if row_metric == "rouge" else [row_metric]
 
 
-def _row_scores(metric: str, case: Case) -> dict[str, float]:
+def _row_scores(row_metric: str, case: Case) -> dict[str, float]:
     if case.scored_text is None:
-        return dict.fromkeys(_score_names(metric), 0.0)
-    return _BY_ROW[metric](case)
+        return dict.fromkeys(_score_names(row_metric), 0.0)
+    return _ROW_METRICS[row_metric](case)
 
 
-def _means(metric: str) -> tuple[list[str], Scorer]:
-    names = _score_names(metric)
-
-    def means(cases: Sequence[Case]) -> Scored:
-        rows = [_row_scores(metric, case) for case in cases]
-        return Scored({name: mean_of([row[name] for row in rows], SHARE) for name in names})
-
-    return names, means
+def _score_means(row_metric: str, cases: Sequence[Case]) -> Scored:
+    rows = [_row_scores(row_metric, case) for case in cases]
+    scored = Scored()
+    for name in _score_names(row_metric):
+        scored.scores[name] = mean_of([row[name] for row in rows], SHARE)
+    return scored
 
 
-def _own(text: str, in_training: bool) -> tuple[list[str], Scorer]:
-    function, name = load_function(text, _PATH), text.rpartition(":")[2]
-    takes_row = "row" in inspect.signature(function).parameters
-    if takes_row and in_training:
-        raise UserError(f"{_PATH}: training has no `row` to give {name}. Use it in `evaluate`.")
-
-    def score(case: Case) -> float:
-        # With the row, a function sees the reference's calls, and can look for them in the text.
-        finds_calls = takes_row and not case.calls
-        if case.answer is None or (case.has_wrong_calls and not finds_calls):
-            return 0.0
-        try:
-            row = {"row": dict(case.fields)} if takes_row else {}
-            value = function(case.answer, case.reference, **row)
-            if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
-                return float(value)
-            problem = f"returned {value!r:.40}"
-        except Exception as error:  # It is the user's code.
-            problem = f"raised {type(error).__name__}: {first_line(error)}"
-        except SystemExit:
-            problem = "called sys.exit()"
-        raise UserError(
-            f"{_PATH}: on {case.where}, {name} {problem}. It is called as "
-            f"`{name}(answer, reference)`, and must return a number."
-        )
-
-    return [name], lambda cases: Scored({name: mean_of(list(map(score, cases)))})
+def _score_json(cases: Sequence[Case]) -> Scored:
+    return by_field([case.scored_text for case in cases], [case.reference for case in cases])
 
 
-def _module(name: str, taken: Collection[str]) -> tuple[list[str], Scorer]:
-    """A score whose name is `taken` gets the module's name before it."""
-    hint = near_match(name, _OURS)
-    if not hint:
-        require("evaluate", f"{_PATH}: {name}")
-    try:
-        import evaluate
-
-        module = evaluate.load(name, keep_in_memory=True)
-    except (ImportError, OSError, ValueError, SyntaxError) as error:
-        remedy = hint or f" Name {', '.join(_OURS)}, or a module's folder."
-        raise UserError(f"{_PATH}: cannot load {name}: {first_line(error):.200}{remedy}") from None
-
-    def score(answers: list[str], references: list[str]) -> dict[str, float]:
-        try:
-            values = module.compute(predictions=answers, references=references)
-        except (TypeError, ValueError, ZeroDivisionError) as error:
-            if not any(answers):  # BLEU divides by their length.
-                return {}
-            raise UserError(f"{_PATH}: {name} cannot score texts: {first_line(error)}") from None
-        return {
-            f"{Path(name).stem}_{key}" if key in taken else key: float(value)
-            for key, value in values.items()
-            if isinstance(value, numbers.Real)
-        }
-
-    perfect = score(["one two three four"], ["one two three four"])
-
-    def with_intervals(cases: Sequence[Case]) -> Scored:
-        # A row that earns nothing has an empty answer, which must not equal its reference.
-        answers = [case.scored_text or "" for case in cases]
-        references = [case.reference or ("?" if case.scored_text is None else "") for case in cases]
-
-        def compute(rows: np.ndarray) -> dict[str, float]:
-            return score([answers[row] for row in rows], [references[row] for row in rows])
-
-        scored = Scored()
-        for key, each in jackknife(compute, len(cases)).items():
-            scored.scores[key] = each.within(_module_bounds(each, perfect.get(key, math.inf)))
-        return scored
-
-    return list(perfect), with_intervals
+def _is_function(metric: str) -> bool:
+    """Whether the metric is a user's function, which is named as `FILE.py:NAME`."""
+    return ".py:" in metric
 
 
-def _module_bounds(score: Score, perfect: float) -> Bounds:
-    """A module does not state its range. A perfect answer shows whether it ends at 1 or 100."""
-    seen = [score.value, *score.left_out]
-    top = round(perfect, 6)
-    has_top = top in (1, 100) and round(max(seen), 6) <= top
-    return Bounds(0 if min(seen) >= 0 else -math.inf, top if has_top else math.inf)
+class _LoadedMetric(NamedTuple):
+    score_names: list[str]
+    score: Callable[[Sequence[Case]], Scored]
 
 
-class Metrics:
-    """The metrics that a job names."""
+class MetricSet:
+    """The metrics that a job lists in `evaluation.metrics`, loaded and ready to score.
 
-    def __init__(self, names: Sequence[str], in_training: bool = False) -> None:
+    Each of `metrics` is a built-in metric, a user's `FILE.py:NAME` or a module of the `evaluate`
+    library. One that cannot be loaded raises `UserError`. Pass `in_training` for validation during
+    training, which has no row's fields to give to a function.
+
+        metrics = MetricSet(["exact_match", "rouge"])
+        cases = [Case(answer="Paris", reference="Paris", where="line 1")]
+        metrics.check_references(cases)
+        metrics.score_cases(cases).values()  # {"exact_match": 1.0, "rouge1": 1.0, ...}
+    """
+
+    def __init__(self, metrics: Sequence[str], in_training: bool = False) -> None:
         self._in_training = in_training
+        unique = dict.fromkeys(
+            "labels" if metric in _SYNONYMS_OF_LABELS else metric for metric in metrics
+        )
+        self._built_in = [metric for metric in unique if metric in _BUILT_IN_METRICS]
+        self.needs_references = not all(map(_is_function, unique))
+        """Whether every row must have a reference. A user's function can do without."""
         self.labels: Sequence[str] = ()
-        """Those that the model may answer with, if they are known."""
-        unique = dict.fromkeys("labels" if name in _OF_LABELS else name for name in names)
-        self._ours = [name for name in unique if name in _OURS]
+        """The labels that the model may answer with. A caller that knows them sets this."""
         self.names: list[str] = []
-        self._scorers: list[Scorer] = []
-        for name in reversed(unique):  # Of two scores with one name, the later one keeps it.
-            given, scorer = self._find(name)
-            self.names, self._scorers = [*given, *self.names], [scorer, *self._scorers]
-        self.needs_references = any(".py:" not in name for name in unique)
-        own = [name.rpartition(":")[2] for name in unique if ".py:" in name]
-        if taken := [name for name in own if [*self.names, *_OTHER_SCORES].count(name) > 1]:
-            raise UserError(
-                f"{_PATH}: another score is called {taken[0]} too. Rename your function."
-            )
+        """The names of the scores that `score_cases` gives. One metric may give several."""
+        self._loaded: list[_LoadedMetric] = []
+        # They are loaded backwards, so that of two scores with one name the later keeps the name.
+        for metric in reversed(unique):
+            loaded = self._load(metric)
+            self.names = [*loaded.score_names, *self.names]
+            self._loaded.insert(0, loaded)
+        for metric in filter(_is_function, unique):
+            name = metric.rpartition(":")[2]
+            if name in _RESERVED_NAMES or self.names.count(name) > 1:
+                raise UserError(
+                    f"{METRICS_KEY}: another score is called {name} too. Rename your function."
+                )
 
     def check_references(self, cases: Sequence[Case]) -> None:
         """Refuse a reference that no answer could match. The cases need no answers yet."""
-        for case in (case for case in cases if case.has_reference):
-            for name in self._ours:
+        for case in cases:
+            if not case.has_reference:
+                continue
+            for metric in self._built_in:
                 check_reference(
-                    name, case.reference, case.where, reference_calls=case.reference_calls
+                    metric, case.reference, case.where, reference_calls=case.reference_calls
                 )
-
-    def _find(self, name: str) -> tuple[list[str], Scorer]:
-        if name == "labels":
-            return ["accuracy", "macro_f1"], lambda cases: by_class(*_texts(cases), self.labels)
-        if name == "json":
-            return ["json_accuracy", "json_valid"], lambda cases: by_field(*_texts(cases))
-        if name in _BY_ROW:
-            return _means(name)
-        return _own(name, self._in_training) if ".py:" in name else _module(name, self.names)
 
     def score_cases(self, cases: Sequence[Case]) -> Scored:
         """Score rows that `check_references` has passed. Every row counts under every metric."""
-        scored = Scored(dict.fromkeys(self.names, Score(math.nan, math.nan, math.nan, 0)))
-        for scorer in self._scorers:
-            scored.add(scorer(cases))
+        # A module may give no value, as BLEU does for empty answers. Its scores then stay NaN.
+        missing = Score(value=math.nan, low=math.nan, high=math.nan, rows=0)
+        scored = Scored(dict.fromkeys(self.names, missing))
+        for metric in self._loaded:
+            scored.add(metric.score(cases))
         return scored
 
-    def score(self, answers: Answers, references: Sequence[str], rows: Fields = ()) -> Scored:
-        """Check and score whole answers that make no calls."""
-        each = zip(answers, references, rows or [{}] * len(answers), strict=True)
-        cases = [
-            Case(answer, reference, f"row {number}", fields=fields)
-            for number, (answer, reference, fields) in enumerate(each, 1)
-        ]
+    def score(
+        self,
+        answers: Sequence[str | None],
+        references: Sequence[str],
+        rows: Sequence[Mapping[str, object]] = (),
+    ) -> Scored:
+        """Check and score plain texts, which were not cut and make no tool calls.
+
+        An answer of None is a failed generation. `rows` has each row's fields, for a function.
+        """
+        cases = []
+        for index, (answer, reference) in enumerate(zip(answers, references, strict=True)):
+            fields = rows[index] if rows else {}
+            cases.append(Case(answer, reference, where=f"row {index + 1}", fields=fields))
         self.check_references(cases)
         return self.score_cases(cases)
 
-    def __call__(self, answers: Answers, references: Sequence[str]) -> dict[str, float]:
+    def __call__(
+        self, answers: Sequence[str | None], references: Sequence[str]
+    ) -> dict[str, float]:
+        """Return the values that `score` gives, without their intervals."""
         return self.score(answers, references).values()
 
+    def _load(self, metric: str) -> _LoadedMetric:
+        if metric == "labels":
+            return _LoadedMetric(["accuracy", "macro_f1"], self._score_labels)
+        if metric == "json":
+            return _LoadedMetric(["json_accuracy", "json_valid"], _score_json)
+        if metric in _ROW_METRICS:
+            return _LoadedMetric(_score_names(metric), functools.partial(_score_means, metric))
+        if _is_function(metric):
+            function = FunctionMetric(metric, in_training=self._in_training)
+            return _LoadedMetric(function.names, function.score)
+        module = ModuleMetric(metric, taken_names=self.names, built_in_names=_BUILT_IN_METRICS)
+        return _LoadedMetric(module.names, module.score)
 
-def _texts(cases: Sequence[Case]) -> tuple[Answers, list[str]]:
-    return [case.scored_text for case in cases], [case.reference for case in cases]
+    def _score_labels(self, cases: Sequence[Case]) -> Scored:
+        answers = [case.scored_text for case in cases]
+        references = [case.reference for case in cases]
+        return by_class(answers, references, self.labels)
+
+
+Metrics = MetricSet  # MOVED

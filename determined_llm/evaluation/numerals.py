@@ -2,6 +2,10 @@ r"""Reads the number that a text gives as its answer, as people and LaTeX write 
 
 math-verify cannot do this part. It takes `6.1e20` for 6.1 * e * 20, `3 1/2` for 2 and `1\,000`
 for 0, and it rounds decimals before it compares them. Here every value is an exact fraction.
+
+A text is read in three steps. `_plain` spells its numbers alike and drops the typesetting.
+`_NUMBER` finds the numbers, and `_read` gives one its value. `_standing_alone` rejects a number
+that is part of something else, as the 3 is in `x^3`.
 """
 
 import math
@@ -44,7 +48,9 @@ _LENGTHS = "[cdkm]m|ft|in|yd|mi|units?|miles?|yards?|meters?|metres?|feet|inches
 _POWER = r"\^(?:\{-?\d\}|-?\d(?!\d))"
 _MONEY_SCALES = {"K": "thousand", "M": "million", "B": "billion"}
 
+# The group `box` is what a box holds, with its braces, which may nest.
 _BOX = regex.compile(r"\\(?:boxed|fbox)\s*(?<box>\{(?:[^{}]++|(?&box))*+\})")
+# Two boxes make one list if only this stands between them.
 _BETWEEN_BOXES = regex.compile(
     r"(?:[ $,;]|\\[()\[\], ]|\\q?quad|\\text\{|\}|\b(?:and|or)\b|\b\w ?=)*"
 )
@@ -52,6 +58,7 @@ _BETWEEN_BOXES = regex.compile(
 _HASHES = regex.compile(r"#{4,}+(?![ \t]*(?:\**\p{L}{2}|\**\d+[.):] ))(?<line>[^\n]*)(?<end>\n)?")
 STATED_ANSWER = regex.compile(r"\banswer(?:\s+is\b|\**:)[\s:*]*", regex.IGNORECASE)
 
+# Each pair in the next two lists is a pattern and its replacement. They are applied in order.
 # These spell a number in one way, and leave the mathematics around it as it is.
 _SPELLINGS = [
     (r"[\u2212\uff0d]|(?<![\w%] ?)\u2013", "-"),
@@ -94,7 +101,7 @@ _DECORATIONS = [
     (r"(\\[A-Za-z]+)(?=\d)", r"\1 "),
     (r"[ \t]+", " "),
 ]
-# Its bars make no absolute value, as those of `| -5 | + | 3 |` do.
+# The bars of a table's row make no absolute value, as those of `| -5 | + | 3 |` do.
 _TABLE_ROW = regex.compile(r"(?m)^(?!.*\| ?[-+*/=] ?\|) *\|(?= |\p{L}{2})[^|\n]*\|.*\| *$")
 # A unit in `\text{}` is dropped, so these words of the number have to come out first.
 _WORDS_IN_TEXT = regex.compile(
@@ -107,6 +114,7 @@ _WORDS_IN_TEXT = regex.compile(
     counts=list(_COUNTS),
     parts=list(_PARTS),
 )
+# Its branches match `2 and three quarters`, `2 hours and a half` and `2 thirds`.
 _FRACTION_IN_WORDS = regex.compile(
     r"""
     (?<= \d ) [ -] and [ -] (?<count> \L<counts> ) [ -] (?<part> \L<parts> ) s? \b
@@ -121,6 +129,8 @@ _SUPERSCRIPT = regex.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _VULGAR_FRACTION = regex.compile("[¼-¾⅐-⅞]")
 _MONEY_SCALE = regex.compile(r"(?<=\p{Sc}[\d.,]+)[KMB]\b")
 
+# A number is a sign, a body, a power of ten, scale words and a percent sign, all optional but the
+# body. The body's branches match `1\frac{1}{2}`, `1 1/2`, `1/2`, `2^3`, `0.\overline{3}` and `1.5`.
 _NUMBER = regex.compile(
     r"""
     (?: (?<! [A-Za-z\d)}%] ) (?<sign> [-+] ) | (?<! [A-Za-z\d] ) )
@@ -159,7 +169,8 @@ _NUMBER = regex.compile(
     """,
     regex.VERBOSE,
 )
-# What makes a number a part of something else, such as a sum, a root, a pair or a time.
+# These two match, at a number's start and at its end, what makes it a part of something else,
+# such as a sum, a root, a pair or a time.
 _JOINED_BEFORE = regex.compile(
     r"""
     (?<=
@@ -185,6 +196,7 @@ _JOINED_AFTER = regex.compile(
     rf"| [ ] \+ [ ] {_NUMBER_WORD}",
     regex.VERBOSE,
 )
+# Two numbers make a list or a range if only this stands between them.
 _LIST_JOINT = regex.compile(r"\W*(?:and|or|to)?\W*(?:\w ?=\W*)?")
 _NEXT_EQUATION = regex.compile(r",(?!\d)|[;\n]|\b(?:and|or)\b")
 
@@ -196,13 +208,17 @@ class Number(NamedTuple):
     is_percent: bool = False
 
     def matches(self, other: "Number") -> bool:
-        """`50%` answers both "how many percent?" and "what share?", so it is 50 and 0.5."""
+        """Whether the two numbers are equal.
+
+        `50%` answers both "how many percent?" and "what share?", so it equals both 50 and 0.5.
+        """
         if self.value == other.value:
             return True
         if self.is_percent == other.is_percent:
             return False
-        percent, plain = (self, other) if self.is_percent else (other, self)
-        return percent.value / 100 == plain.value
+        if self.is_percent:
+            return self.value / 100 == other.value
+        return self.value == other.value / 100
 
 
 class Mark(NamedTuple):
@@ -210,16 +226,21 @@ class Mark(NamedTuple):
 
     text: str
     is_box: bool
+    r"""Whether the mark is `\boxed{}`, and not `####`."""
 
 
 def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
-    r"""Find the last `\boxed{}` or `####`. Boxes that stand side by side make one list."""
-    boxes = [box for box in _BOX.finditer(text) if box["box"][1:-1].strip()]
-    lines = [
-        line
-        for line in _HASHES.finditer(text)
-        if line["line"].strip() and (line["end"] or not is_cut)
-    ]
+    r"""Return what the last `\boxed{}` or `####` line holds, or None if the text has neither.
+
+    Boxes that stand side by side make one list, joined by commas. In a text that ran out of
+    tokens, `is_cut`, a `####` line counts only if it has ended.
+    """
+    boxes = [box for box in _BOX.finditer(text) if _content_of(box)]
+    lines = []
+    for line in _HASHES.finditer(text):
+        is_whole = line["end"] or not is_cut
+        if is_whole and line["line"].strip():
+            lines.append(line)
     if lines and (not boxes or lines[-1].start() >= boxes[-1].end()):
         return Mark(lines[-1]["line"].strip(), is_box=False)
     if not boxes:
@@ -227,66 +248,96 @@ def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
     listed = [boxes.pop()]
     while boxes and _BETWEEN_BOXES.fullmatch(text, boxes[-1].end(), listed[0].start()):
         listed.insert(0, boxes.pop())
-    contents = dict.fromkeys(box["box"][1:-1].strip() for box in listed)
+    contents = dict.fromkeys(map(_content_of, listed))
     return Mark(", ".join(contents), is_box=True)
 
 
 def answered_number(answer: str, *, is_cut: bool = False) -> Number | None:
-    """Return the marked number, or else the last. An answer that was cut has no last number."""
+    r"""Return the number that `answer` marks with `\boxed{}` or `####`, or else its last number.
+
+    Return None if that is a part of something else, such as a list or a sum. An answer that ran
+    out of tokens, `is_cut`, counts only with a mark.
+    """
     mark = marked_answer(answer, is_cut=is_cut)
     if mark and mark.is_box:
         return _only_number(mark)
-    if mark and (found := _find(line := _result_of(_plain(mark.text)))):
-        # A remark may follow, as in `#### $18 for 3 days`.
-        is_list = found[1:] and _LIST_JOINT.fullmatch(line, found[0].end(), found[1].start())
-        return None if is_list else _standing_alone(found[0])
-    found = [] if is_cut else _find(_plain(answer))
+    if mark:
+        line = _result_of(_plain(mark.text))
+        found = _find_numbers(line)
+        if len(found) > 1 and _LIST_JOINT.fullmatch(line, found[0].end(), found[1].start()):
+            return None
+        if found:  # A remark may follow the first, as in `#### $18 for 3 days`.
+            return _standing_alone(found[0])
+    if is_cut:
+        return None
+    found = _find_numbers(_plain(answer))
     return _standing_alone(found[-1]) if found else None
 
 
 def reference_number(reference: str) -> Number | None:
-    """Return the one number that a reference holds or marks, or None if there is any doubt."""
-    start = max((found.start() for found in STATED_ANSWER.finditer(reference)), default=0)
-    last_statement = reference[start:]
-    return _only_number(marked_answer(reference) or Mark(last_statement, is_box=False))
+    """Return the one number that a reference holds or marks, or None if there is any doubt.
+
+    Without a mark, the text is read from its last "answer is" on, or else as a whole.
+    """
+    mark = marked_answer(reference)
+    if mark is None:
+        start = max((found.start() for found in STATED_ANSWER.finditer(reference)), default=0)
+        mark = Mark(reference[start:], is_box=False)
+    return _only_number(mark)
 
 
 def lone_number(text: str) -> Number | None:
-    """Return the number if the text is that and nothing else."""
+    """Return the number if the text is one number and nothing else. Otherwise return None."""
     found = _NUMBER.fullmatch(_plain(text).strip())
     return _read(found) if found else None
 
 
 def number_amid_punctuation(latex: str) -> Number | None:
-    r"""Return the number of `"n": 18}` or `x \approx 3.14`. A letter beside it may be a factor."""
-    rest = _NUMBER.sub("", regex.split(r"[=≈→]|\\approx", latex)[-1])
-    if regex.search(r"[-^/\p{L}\p{Sm}]", rest):
+    r"""Return the number that ends a text such as `x \approx 3.14`, or stands amid punctuation.
+
+    Only what follows the last equals sign counts. Return None if a letter or an operator stands
+    there too, since a letter may be a factor.
+    """
+    right_side = regex.split(r"[=≈→]|\\approx", latex)[-1]
+    if regex.search(r"[-^/\p{L}\p{Sm}]", _NUMBER.sub("", right_side)):
         return None
     return _only_number(Mark(latex, is_box=True))
 
 
 def respelled(text: str) -> str:
-    """Write each number of a text in a form that math-verify reads as it was meant."""
+    r"""Return `text` with each number in a form that math-verify reads as it was meant.
 
-    def in_latex(found: regex.Match[str]) -> str:
-        number = _read(found)
-        is_digits = regex.fullmatch(r"[-+]?[0-9.]+(?: ?\\?%)?", found[0])
-        # In `x^2/3` and `(1,200)`, the digits are not one number.
-        is_ambiguous = _JOINED_BEFORE.match(found.string, found.start()) or "," in found[0]
-        is_odd = found["tens"] or found["scale"] or found["whole"] or found["repeated"]
-        if number is None or is_digits or found["base"] or (is_ambiguous and not is_odd):
-            return found[0]
-        if found["scale"] == "k" or (found["bottom"] and not is_odd):
-            return found[0]
-        size = abs(number.value)
-        digits = rf"\frac{{{size.numerator}}}{{{size.denominator}}}"
-        sign = "-" if number.value < 0 else found["sign"] or ""
-        return sign + (str(size) if size.denominator == 1 else digits) + (found["percent"] or "")
+    For example, `3 1/2` becomes `\frac{7}{2}`, and `2 million` becomes `2000000`.
+    """
+    return _NUMBER.sub(_number_in_latex, _spelled_alike(text))
 
-    return _NUMBER.sub(in_latex, _spelled_alike(text))
+
+def _number_in_latex(found: regex.Match[str]) -> str:
+    """Return the number as an integer or a fraction, or as it stands where that is safer."""
+    written = found[0]
+    number = _read(found)
+    is_digits = regex.fullmatch(r"[-+]?[0-9.]+(?: ?\\?%)?", written)
+    if number is None or is_digits or found["base"] or found["scale"] == "k":
+        return written
+    # In `x^2/3` and `(1,200)`, the digits are not one number.
+    is_ambiguous = _JOINED_BEFORE.match(found.string, found.start()) or "," in written
+    would_be_misread = found["tens"] or found["scale"] or found["whole"] or found["repeated"]
+    if (is_ambiguous or found["bottom"]) and not would_be_misread:
+        return written
+    sign = "-" if number.value < 0 else found["sign"] or ""
+    size = abs(number.value)
+    fraction = rf"\frac{{{size.numerator}}}{{{size.denominator}}}"
+    digits = str(size) if size.denominator == 1 else fraction
+    return sign + digits + (found["percent"] or "")
+
+
+def _content_of(box: regex.Match[str]) -> str:
+    return box["box"][1:-1].strip()
 
 
 def _spelled_alike(text: str) -> str:
+    """Return `text` with one spelling for signs, fractions, powers and scale words."""
+
     def decomposed(found: regex.Match[str]) -> str:
         return unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/")
 
@@ -307,13 +358,14 @@ def _spelled_alike(text: str) -> str:
 
 
 def _plain(text: str) -> str:
+    """Return `text` as `_NUMBER` needs it: spelled alike, and without typesetting."""
     text = _spelled_alike(text)
     for pattern, replacement in _DECORATIONS:
         text = regex.sub(pattern, replacement, text)
     return text
 
 
-def _find(text: str) -> list[regex.Match[str]]:
+def _find_numbers(text: str) -> list[regex.Match[str]]:
     return list(_NUMBER.finditer(text))
 
 
@@ -325,17 +377,19 @@ def _result_of(text: str) -> str:
 
 
 def _only_number(mark: Mark) -> Number | None:
+    """Return the mark's number, or None if it holds no number or several different ones."""
     text = _result_of(_plain(mark.text)).strip()
     if mark.is_box and regex.search(r"\d!|[<>]", text):  # In prose, these are punctuation.
         return None
     if mark.is_box:  # In prose, this begins an item of a list.
         text = regex.sub(r"^- ", "-", text)
-    numbers = {_standing_alone(found) for found in _find(text)}
+    numbers = {_standing_alone(found) for found in _find_numbers(text)}
     is_tuple = regex.search(r"\d ?[,;] ?-?\d", _NUMBER.sub("0", text))
     return numbers.pop() if len(numbers) == 1 and not is_tuple else None
 
 
 def _standing_alone(found: regex.Match[str]) -> Number | None:
+    """Return the number, unless the text around it makes it a part of something else."""
     text = found.string
     if _JOINED_BEFORE.match(text, found.start()) or _JOINED_AFTER.match(text, found.end()):
         return None
@@ -343,7 +397,7 @@ def _standing_alone(found: regex.Match[str]) -> Number | None:
 
 
 def _read(found: regex.Match[str]) -> Number | None:
-    """Return None for what has no value, such as `1/0`, or is too long to work out."""
+    """Return the value of a match of `_NUMBER`, or None if it is like `1/0`, or too long."""
     if len(found[0]) > _MOST_DIGITS / 4:
         return None
     power = _exponent(found["power"])
@@ -356,7 +410,8 @@ def _read(found: regex.Match[str]) -> Number | None:
             value /= _decimal(found["bottom"])
     except ZeroDivisionError:
         return None
-    if repeated := found["repeated"]:
+    repeated = found["repeated"]
+    if repeated:
         places = len(found["top"].partition(".")[2])
         value += Fraction(int(repeated), (10 ** len(repeated) - 1) * 10**places)
     if found["whole"]:

@@ -5,6 +5,7 @@ import itertools
 
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import open_source
+from determined_llm.data.tokens.origins import Question
 from determined_llm.data.tokens.overlap import find_trained, name_rows, read_origins
 from determined_llm.inference.inputs import template_of
 from determined_llm.inference.model import InferenceModel
@@ -14,20 +15,23 @@ from determined_llm.utils.console import log
 
 @dataclasses.dataclass
 class Overlap:
-    """What the comparison found."""
+    """Which of the scored rows have a prompt that the model was trained on."""
 
     rows: int = 0
+    """The number of rows that were compared."""
     places: list[str] = dataclasses.field(default_factory=list)
-    """Those of the rows that were trained on."""
+    """Where the rows that were trained on stand in the input, as in `line 4`."""
     unlisted: frozenset[str] = frozenset()
     """The training sources with which the rows could not be compared."""
 
     def counts(self) -> dict[str, int]:
+        """Return `rows_in_training` and `rows_unchecked` for the scores, each only if above 0."""
         unchecked = self.rows - len(self.places) if self.unlisted else 0
         counts = {"rows_in_training": len(self.places), "rows_unchecked": unchecked}
         return {name: count for name, count in counts.items() if count}
 
     def tell(self, model: str) -> None:
+        """Log the rows that the model of this name was trained on, and the unlisted sources."""
         if self.places:
             log.warning(
                 "%s of %s rows also stand in the data that %s was trained on, so the scores "
@@ -43,15 +47,22 @@ class Overlap:
 
 
 def find_in_input(model: InferenceModel) -> Overlap:
-    job, trained = model.job, trained_prompts(model.spec.location)
+    """Compare the job's input with the hashes of learned prompts that `model` carries.
+
+    The result is empty if the model carries none, as when another tool trained it.
+    """
+    job = model.job
+    trained = trained_prompts(model.spec.location)
     if not (trained and job.input):
         return Overlap()
     opened = open_source(job.input, "hyperparameters.input", "test")
     template = template_of(job.generation)
     layouts = Layouts(job.input.columns, prefer_text=False, for_prompts=True, template=template)
     origins = read_origins(opened, layouts, lines_are_prompts=job.generates)
-    scored = itertools.islice(origins, job.evaluation.rows)
+    # Only a chat's last prompt is answered, but perplexity scores each of its replies.
     last_alone = not job.scores_perplexity
-    questions = [question for origin, _ in scored for question in origin.questions(last_alone)]
+    questions: list[Question] = []
+    for origin, _ in itertools.islice(origins, job.evaluation.rows):
+        questions += origin.questions(last_alone)
     rows = len({question.place for question in questions})
     return Overlap(rows, find_trained(questions, trained), trained.unlisted)

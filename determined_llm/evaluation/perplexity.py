@@ -1,4 +1,4 @@
-"""Cuts documents into windows, and scores them."""
+"""Perplexity: cuts the input's documents into windows that the model can hold, and scores them."""
 
 import dataclasses
 import itertools
@@ -7,130 +7,226 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.config.data_settings import Source
+from determined_llm.config.inference_conflicts import PERPLEXITY_KEYS, TEMPLATE_KEYS
 from determined_llm.config.inference_settings import Generation
+from determined_llm.config.job import Job
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import open_source
+from determined_llm.data.tokens.digests import source_identity
 from determined_llm.data.tokens.encoding import IGNORE, Encoder, EncodingConfig
 from determined_llm.data.tokens.summary import row_remarks
+from determined_llm.evaluation.intervals import Bounds, Scored, jackknife
+from determined_llm.evaluation.stages import StageRunner
+from determined_llm.forward import Forward
+from determined_llm.forward.heads import log_probabilities
+from determined_llm.forward.padded import PaddedForward
 from determined_llm.inference.engines.finite import NOT_FINITE, broken_model
-from determined_llm.inference.inputs import template_of
-from determined_llm.inference.ledger import Batches, Record
+from determined_llm.inference.inputs import describe_documents, template_of
+from determined_llm.inference.model import InferenceModel
+from determined_llm.models.configs import fitting_length
 from determined_llm.rendering.chat import ChatFormat
 from determined_llm.rendering.example import Example
 from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
 
-_TOKENS_IN_A_PASS = {"cpu": 1024}
-_TOKENS_ELSEWHERE = 4096
+_TOKENS_IN_A_CPU_PASS = 1024
+_TOKENS_IN_A_GPU_PASS = 4096
+_NO_LENGTH_LIMIT = 2**31
+_LARGEST_EXPONENT = 700  # `math.exp` overflows soon after it.
 
 
-def windows(document: Example, size: int, stride: int) -> Iterator[Example]:
-    """No token is scored twice. A window's first is never scored, as nothing precedes it."""
-    scored = 0
-    for start in range(0, len(document.input_ids), stride):
-        labels = document.labels[start : start + size].copy()
-        labels[: max(scored - start, 1)] = IGNORE
-        scored = start + len(labels)
-        if (labels != IGNORE).any():
-            yield Example(document.input_ids[start:scored], labels)
+def score_input(stages: StageRunner) -> Scored:
+    """Return `perplexity`, `loss`, `bits_per_byte` and `tokens` of a model on its job's input.
+
+    The model is that of `stages`. Each window is one row of a resumable stage. All ranks must
+    call it.
+    """
+    model = stages.model
+    job = model.job
+    assert job.input is not None
+    size, stride = _window_and_stride(model)
+    tokenizer = model.spec.tokenizer
+    documents = Documents(job.input, tokenizer, job.evaluation.rows, job.generation)
+
+    def all_windows() -> Iterator[Example]:
+        for document in documents:
+            yield from windows(document, size, stride)
+
+    def work(wanted: Wanted) -> Batches:
+        numbered = ((n, window) for n, window in enumerate(all_windows()) if wanted(n))
+        return score_windows(model.weights, tokenizer, numbered)
+
+    if next(documents.opened.whole_texts(), None) is not None:
+        _refuse_settings_for_rows(job)
+    if not job.evaluation.needs_answers:  # Otherwise the log has described the rows as questions.
+        description = describe_documents(documents.opened, documents.layouts(), job.evaluation.rows)
+        log.info("%s", description)
+    total = sum(1 for _ in all_windows())
+    if not total:
+        raise UserError(f"{job.input.path} has no text or reply to score. Check its columns.")
+    identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
+    identity |= job.generation.model_dump(include=PERPLEXITY_KEYS, exclude_defaults=True)
+    return _with_intervals(stages.complete("windows", identity, total, work))
 
 
 @dataclasses.dataclass
 class Documents:
-    """A text file as it stands; a `text` row, or a row's replies, as training sees them."""
+    """The tokenized documents of `source`, which can be iterated over any number of times.
+
+    A text file is one document, and all its tokens are labelled. A row gives the examples that
+    training would make of it, at any length: a `text` is labelled whole, a chat on its replies.
+    """
 
     source: Source
     tokenizer: PreTrainedTokenizerBase
-    most: int | None
+    most_rows: int | None
     settings: Generation
+    """The job's `generation`, whose system prompt and templates turn a row into a chat."""
 
     def __post_init__(self) -> None:
         self.opened = open_source(self.source, "hyperparameters.input", "test")
         self._has_warned = False
 
     def __iter__(self) -> Iterator[Example]:
-        return itertools.chain(self._texts(), self._rows())
-
-    def _texts(self) -> Iterator[Example]:
-        for text in self.opened.whole_texts():
-            tokens = np.array(self.tokenizer(text, verbose=False)["input_ids"], np.int32)
-            yield Example(tokens, tokens)
+        return itertools.chain(self._of_text_files(), self._of_rows())
 
     def layouts(self) -> Layouts:
+        """Return a new reader of rows, which finds a chat or a text in a row's columns."""
         return Layouts(self.source.columns, prefer_text=False, template=template_of(self.settings))
 
-    def _rows(self) -> Iterator[Example]:
+    def _of_text_files(self) -> Iterator[Example]:
+        for text in self.opened.whole_texts():
+            tokens = np.array(self.tokenizer(text, verbose=False)["input_ids"], np.int32)
+            yield Example(input_ids=tokens, labels=tokens)
+
+    def _of_rows(self) -> Iterator[Example]:
         layouts = self.layouts()
-        rows = itertools.islice(self.opened.rows(layouts.is_header, texts=False), self.most)
-        if first := next(rows, None):
-            settings = self.settings
-            chat = ChatFormat(
-                self.tokenizer,
-                None,
-                settings.template_arguments,
-                settings.special_tokens,
-                section="generation",
-                system=settings.system,
-            )
-            recipe = EncodingConfig(self.tokenizer, chat, 2**31, "drop")
-            encoder = Encoder(recipe, layouts)
-            yield from (example for _, example in encoder.encode(itertools.chain([first], rows)))
-            for warning in [] if self._has_warned else row_remarks(encoder.account())[1]:
-                log.warning("%s: %s", self.source.path, warning)
+        rows = itertools.islice(self.opened.rows(layouts.is_header, texts=False), self.most_rows)
+        first = next(rows, None)
+        if first is None:  # Text files need no chat template, so none is built for them.
+            return
+        chat = ChatFormat(
+            self.tokenizer,
+            None,
+            self.settings.template_arguments,
+            self.settings.special_tokens,
+            section="generation",
+            system=self.settings.system,
+        )
+        encoder = Encoder(EncodingConfig(self.tokenizer, chat, _NO_LENGTH_LIMIT, "drop"), layouts)
+        for _, example in encoder.encode(itertools.chain([first], rows)):
+            yield example
+        if not self._has_warned:
             self._has_warned = True
+            _, warnings = row_remarks(encoder.account())
+            for warning in warnings:
+                log.warning("%s: %s", self.source.path, warning)
 
 
-@torch.no_grad()
-def score(
+def windows(document: Example, size: int, stride: int) -> Iterator[Example]:
+    """Yield the windows of a document, of up to `size` tokens, that start every `stride` tokens.
+
+    Where windows overlap, only the first keeps a token's label, so no token is scored twice. A
+    window's first token is never scored, as nothing precedes it. Windows without labels are skipped.
+    """
+    covered_until = 0
+    for start in range(0, len(document.input_ids), stride):
+        labels = document.labels[start : start + size].copy()
+        labels[: max(covered_until - start, 1)] = IGNORE
+        covered_until = start + len(labels)
+        if (labels != IGNORE).any():
+            yield Example(document.input_ids[start:covered_until], labels)
+
+
+def score_windows(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    numbered: Iterable[tuple[int, Example]],
+    numbered_windows: Iterable[tuple[int, Example]],
 ) -> Batches:
-    budget = _TOKENS_IN_A_PASS.get(model.device.type, _TOKENS_ELSEWHERE)
-    batch: list[tuple[int, Example]] = []
-    for item in numbered:
-        longest = max(len(window.input_ids) for _, window in (*batch, item))
+    """Run `model` on windows, each given with its number, and yield the results of each pass.
+
+    A window's one output has the summed `loss` of its labelled tokens, their number as `tokens`,
+    and the size of their text in UTF-8 as `bytes`.
+    """
+    # The flat pass would change the model's attention, and an engine uses the same weights next.
+    forward = PaddedForward(model, model.device)
+    budget = _TOKENS_IN_A_CPU_PASS if model.device.type == "cpu" else _TOKENS_IN_A_GPU_PASS
+    batch: dict[int, Example] = {}
+    for number, window in numbered_windows:
+        longest = max(len(each.input_ids) for each in (*batch.values(), window))
         if batch and longest * (len(batch) + 1) > budget:
-            yield _score_batch(model, tokenizer, batch)
-            batch = []
-        batch.append(item)
+            yield _score_batch(forward, tokenizer, batch)
+            batch = {}
+        batch[number] = window
     if batch:
-        yield _score_batch(model, tokenizer, batch)
+        yield _score_batch(forward, tokenizer, batch)
 
 
-def _score_batch(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch: list[tuple[int, Example]]
-) -> list[Record]:
-    # Padded on the right, where a causal model never looks.
-    rows = [torch.tensor(window.input_ids, dtype=torch.int64) for _, window in batch]
-    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)
-    records = []
-    for (number, window), logits in zip(
-        batch, model(input_ids=ids, use_cache=False).logits, strict=True
-    ):
-        targets = torch.tensor(window.labels[1:], dtype=torch.int64, device=model.device)
-        loss = F.cross_entropy(logits[: len(targets)].float(), targets, reduction="sum")
-        if not loss.isfinite():
-            raise broken_model(f"Cannot score window {number + 1}: {NOT_FINITE}")
-        scored = window.labels[window.labels != IGNORE].tolist()
-        text = tokenizer.decode(
-            scored, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        out = {"loss": loss.item(), "tokens": len(scored), "bytes": len(text.encode())}
-        records.append({"row": number, "out": out, "tokens": len(scored)})
-    return records
-
-
-def summarize(scored: list[dict[str, float]]) -> dict[str, float]:
-    loss, tokens, size = (
-        sum(window[key] for window in scored) for key in ("loss", "tokens", "bytes")
-    )
+def summarize(outputs: list[dict[str, float]]) -> dict[str, float]:
+    """Return the scores of some windows together, from the outputs that `score_windows` gave."""
+    loss = sum(output["loss"] for output in outputs)
+    tokens = sum(output["tokens"] for output in outputs)
+    size = sum(output["bytes"] for output in outputs)
     return {
-        "perplexity": math.exp(min(loss / tokens, 700)),
+        "perplexity": math.exp(min(loss / tokens, _LARGEST_EXPONENT)),
         "loss": loss / tokens,
         "bits_per_byte": loss / math.log(2) / max(size, 1),
         "tokens": tokens,
     }
+
+
+@torch.no_grad()
+def _score_batch(
+    forward: Forward, tokenizer: PreTrainedTokenizerBase, batch: dict[int, Example]
+) -> list[RowResult]:
+    targets = [window.labels[window.labels != IGNORE].tolist() for window in batch.values()]
+    values, _ = forward(list(batch.values()), log_probabilities)
+    values_by_window = values.split([len(tokens) for tokens in targets])
+    results = []
+    for number, tokens, window_values in zip(batch, targets, values_by_window, strict=True):
+        loss = -window_values.sum().item()
+        if not math.isfinite(loss):
+            raise broken_model(f"Cannot score window {number + 1}: {NOT_FINITE}")
+        text = tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        output = {"loss": loss, "tokens": len(tokens), "bytes": len(text.encode())}
+        results.append(RowResult(number, [output], tokens=len(tokens)))
+    return results
+
+
+def _with_intervals(outputs: list[dict[str, float]]) -> Scored:
+    scores = jackknife(lambda numbers: summarize([outputs[n] for n in numbers]), len(outputs))
+    scored = Scored(counts={"tokens": scores.pop("tokens").value})
+    for name, score in scores.items():
+        least = 1 if name == "perplexity" else 0
+        scored.scores[name] = score.within(Bounds(least, math.inf))
+    return scored
+
+
+def _window_and_stride(model: InferenceModel) -> tuple[int, int]:
+    settings = model.job.evaluation
+    size = fitting_length("evaluation.window", settings.window, model.spec.config)
+    stride = settings.stride or size
+    if stride > size:
+        raise UserError(
+            f"hyperparameters.evaluation.stride: {stride} would skip text between windows of "
+            f"{size}. Use {size} or less."
+        )
+    return size, stride
+
+
+def _refuse_settings_for_rows(job: Job) -> None:
+    """The input has a text file, on which these settings would have no effect."""
+    if job.evaluation.rows:
+        raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
+    chat_keys = job.generation.model_fields_set & {"system", *TEMPLATE_KEYS}
+    if chat_keys and not (job.evaluation.needs_answers or job.evaluation.lm_eval):
+        raise UserError(
+            f"hyperparameters.generation.{min(chat_keys)}: a text file is no chat. Remove it."
+        )

@@ -42,13 +42,17 @@ _DECIMAL = regex.compile(r"\A(?<sign>-?)(?<whole>\d*)\.(?<places>\d++)(?![.,:/])
 
 
 def tokenize(text: str) -> list[str]:
-    """A word keeps its combining marks, and a number its sign and its point."""
+    """Return the words of `text`, case-folded and without punctuation or currency signs.
+
+    A word keeps its combining marks. A number keeps its sign and its point, and is spelt in one
+    way, so that `$1,000.50` gives `1000.5`.
+    """
     folded = unicodedata.normalize("NFC", text.casefold()).replace("\u2212", "-")
     folded = _GROUPED_DIGITS.sub(lambda found: found[0].replace(",", ""), folded)
     words = (regex.sub(r"\p{Sc}", "", found[0]) for found in _WORD.finditer(folded))
-    return [_DECIMAL.sub(_shortest, word) for word in words]
+    return [_DECIMAL.sub(_shortest_spelling, word) for word in words]
 
 
-def _shortest(decimal: regex.Match[str]) -> str:
+def _shortest_spelling(decimal: regex.Match[str]) -> str:
     places = decimal["places"].rstrip("0")
     return f"{decimal['sign']}{decimal['whole'] or 0}.{places}".removesuffix(".")

@@ -27,6 +27,7 @@ from determined_llm.data.tokens.method_rows import method_fields
 from determined_llm.data.tokens.prepared import is_prepared, why_empty
 from determined_llm.data.tokens.summary import row_remarks
 from determined_llm.evaluation import judge as judging
+from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.metrics import Metrics
 from determined_llm.forward.kernels import tiled_feed_forwards
 from determined_llm.inference.engines import vllm
@@ -243,7 +244,7 @@ class Inspector:
         metrics = Metrics(job.evaluation.metrics)
         reading.check(needs_answers=metrics.needs_references)
         sample = itertools.islice(rows.requests(lambda _: True), reading.rows)
-        metrics.check_references([rows.case_of(request) for request in sample])
+        metrics.check_references([Case.of_request(request) for request in sample])
         self._notes.append(f"{key}: {reading.describe()}")
         if spec and generation.template_arguments:
             ChatFormat(spec.tokenizer, None, generation.template_arguments, section="generation")

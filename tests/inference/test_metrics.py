@@ -5,13 +5,13 @@ import unicodedata
 
 import pytest
 
-from determined_llm.evaluation.metrics import Metrics, row_score
-from determined_llm.inference.cases import Case
+from determined_llm.evaluation.cases import Case
+from determined_llm.evaluation.metrics import MetricSet, row_score
 
 
 @pytest.fixture(scope="module")
 def metrics():
-    return Metrics(["exact_match", "token_f1", "rouge"])
+    return MetricSet(["exact_match", "token_f1", "rouge"])
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_english_scores_as_in_rouge_score_itself(metrics):
     ],
 )
 def test_numbers_in_latex_and_markdown(answer, reference, score):
-    assert Metrics(["numeric_match"])([answer], [reference]) == {"numeric_match": score}
+    assert MetricSet(["numeric_match"])([answer], [reference]) == {"numeric_match": score}
 
 
 def test_two_modules_whose_scores_have_one_name_both_count(monkeypatch):
@@ -85,7 +85,7 @@ def test_two_modules_whose_scores_have_one_name_both_count(monkeypatch):
         return types.SimpleNamespace(compute=lambda **_: {"score": len(name)})
 
     monkeypatch.setattr("evaluate.load", load)
-    assert Metrics(["sacrebleu", "chrf"])(["a"], ["a"]) == {"sacrebleu_score": 9, "score": 4}
+    assert MetricSet(["sacrebleu", "chrf"])(["a"], ["a"]) == {"sacrebleu_score": 9, "score": 4}
 
 
 def test_a_failure_is_not_an_empty_answer(metrics):
@@ -109,7 +109,7 @@ def every_metric(tmp_path, monkeypatch):
     monkeypatch.setattr("evaluate.load", lambda *_, **__: types.SimpleNamespace(compute=compute))
     (tmp_path / "own.py").write_text("def equal(answer, reference): return answer == reference")
     names = ["exact_match", "numeric_match", "math", "token_f1", "rouge", "labels", "json"]
-    metrics = Metrics([*names, f"{tmp_path}/own.py:equal", "a_module"])
+    metrics = MetricSet([*names, f"{tmp_path}/own.py:equal", "a_module"])
 
     def score(*cases):
         scores = metrics.score_cases(cases).values()
@@ -163,6 +163,6 @@ def test_macro_f1_is_not_certain_on_a_few_rows():
     from scipy.stats import binomtest
 
     labels = ["box", "lamp"] * 7
-    score = Metrics(["labels"]).score(labels, labels).scores["macro_f1"]
+    score = MetricSet(["labels"]).score(labels, labels).scores["macro_f1"]
     expected = binomtest(14, 14).proportion_ci(method="wilson")
     assert (score.low, score.high) == pytest.approx(tuple(expected))

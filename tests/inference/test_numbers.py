@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from determined_llm.evaluation.metrics import Metrics, check_reference, row_score
+from determined_llm.evaluation.metrics import MetricSet, check_reference, row_score
 from determined_llm.utils.errors import UserError
 
 BOTH = pytest.mark.parametrize("metric", ["numeric_match", "math"])
@@ -142,7 +142,7 @@ BOTH = pytest.mark.parametrize("metric", ["numeric_match", "math"])
     ],
 )
 def test_numbers_as_people_and_latex_write_them(metric, answer, reference, score):
-    assert Metrics([metric])([answer], [reference]) == {metric: score}
+    assert MetricSet([metric])([answer], [reference]) == {metric: score}
     assert row_score(metric, answer, reference) == score
 
 
@@ -156,7 +156,7 @@ def test_numbers_as_people_and_latex_write_them(metric, answer, reference, score
 )
 def test_a_reference_that_is_not_one_number_is_refused(reference):
     with pytest.raises(UserError, match=r"reference of row 2 is not one number .* `math`"):
-        Metrics(["numeric_match"])(["1", "1"], ["1", reference])
+        MetricSet(["numeric_match"])(["1", "1"], ["1", reference])
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_reference_that_is_not_one_number_is_refused(reference):
     ],
 )
 def test_math_compares_expressions(answer, reference, score):
-    assert Metrics(["math"])([answer], [reference]) == {"math": score}
+    assert MetricSet(["math"])([answer], [reference]) == {"math": score}
 
 
 @pytest.mark.parametrize("reference", ["blue", "I cannot say.", r"\boxed{}"])
@@ -290,7 +290,7 @@ def test_each_gsm8k_solution_matches_its_own_answer_and_no_other(shared_data, me
     lines = (shared_data / "gsm8k_test.jsonl").read_text().splitlines()
     solutions = [json.loads(line)["answer"] for line in lines]
     results = [int(solution.rpartition("#### ")[2].replace(",", "")) for solution in solutions]
-    metrics = Metrics([metric])
+    metrics = MetricSet([metric])
     assert metrics(solutions, solutions) == {metric: 1}
     assert metrics(solutions, [str(result) for result in results]) == {metric: 1}
     assert metrics(solutions, [str(result + 1) for result in results]) == {metric: 0}

@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn import metrics as sklearn
 
 from determined_llm.evaluation.intervals import UNBOUNDED, difference, mean_of
-from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.utils.errors import UserError
 
 PAIRS = st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from([*"abcx", None])), min_size=2)
@@ -21,7 +21,7 @@ def test_labels(pairs):
     wanted, answers = map(list, zip(*pairs, strict=True))
     said, classes = [answer or "" for answer in answers], sorted(set(wanted))
     scored, options = (
-        Metrics(["labels"]).score(answers, wanted),
+        MetricSet(["labels"]).score(answers, wanted),
         {"labels": classes, "zero_division": 0},
     )
     assert scored.values() == pytest.approx(
@@ -40,7 +40,7 @@ def test_labels(pairs):
 
 
 def test_a_row_that_could_not_be_read_is_never_right():
-    scores = Metrics(["labels", "json"])(["1", None, "2"], ["2", "", "1"])
+    scores = MetricSet(["labels", "json"])(["1", None, "2"], ["2", "", "1"])
     assert (scores["accuracy"], scores["macro_f1"], scores["json_accuracy"]) == (0, 0, 0)
 
 
@@ -66,7 +66,9 @@ def test_the_interval_of_macro_f1_is_near_a_bootstraps():
     rng = np.random.default_rng(0)
     wanted = rng.integers(5, size=400)
     said = np.where(rng.random(400) < 0.7, wanted, rng.integers(5, size=400))
-    ours = Metrics(["macro_f1"]).score(*([*map(str, x)] for x in (said, wanted))).scores["macro_f1"]
+    ours = (
+        MetricSet(["macro_f1"]).score(*([*map(str, x)] for x in (said, wanted))).scores["macro_f1"]
+    )
     f1 = lambda a, b: sklearn.f1_score(a, b, average="macro")  # noqa: E731
     theirs = stats.bootstrap(
         (wanted, said), f1, paired=True, n_resamples=200, method="percentile", rng=0
@@ -76,13 +78,13 @@ def test_the_interval_of_macro_f1_is_near_a_bootstraps():
 
 def test_json_by_field():
     wanted = ['{"a": 1, "b": {"c": true}}'] * 4
-    scored = Metrics(["json"]).score(
+    scored = MetricSet(["json"]).score(
         ['{"b": {"c": true}, "a": 1.0}', '{"a": 1, "b": {"c": 1}}', "{", None], wanted
     )
     assert scored.values() == {"json_accuracy": 0.375, "json_valid": 0.5}
     assert [row[:3] for row in scored.tables["By field"][1:]] == [["b.c", 4, 0.25], ["a", 4, 0.5]]
     with pytest.raises(UserError, match="reference of row 2 is not JSON"):
-        Metrics(["json"])(["1", "1"], ["1", "one"])
+        MetricSet(["json"])(["1", "1"], ["1", "one"])
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_json_by_field():
     ],
 )
 def test_json_compares_values(answer, reference, score):
-    assert Metrics(["json"])([answer], [reference])["json_accuracy"] == score
+    assert MetricSet(["json"])([answer], [reference])["json_accuracy"] == score
 
 
 TEXTS = st.sampled_from(['{"a": 1, "b": 2}', '{"a": 1, "b": 3}', '{"c": 4}'])
@@ -108,7 +110,7 @@ TEXTS = st.sampled_from(['{"a": 1, "b": 2}', '{"a": 1, "b": 3}', '{"c": 4}'])
 @given(st.lists(st.tuples(TEXTS, st.none() | TEXTS, st.none() | TEXTS), min_size=2, max_size=6))
 def test_no_interval_leaves_its_scores_range(rows):
     wanted, *answers = zip(*rows, strict=True)
-    ours, theirs = (Metrics(["token_f1", "json", "labels"]).score(x, wanted) for x in answers)
+    ours, theirs = (MetricSet(["token_f1", "json", "labels"]).score(x, wanted) for x in answers)
     for name, score in ours.scores.items():
         gap = difference(score, theirs.scores[name])
         assert 0 <= score.low <= score.high <= 1 and -1 <= gap.low <= gap.high <= 1
@@ -127,14 +129,14 @@ def test_a_modules_interval_ends_at_its_perfect_score(monkeypatch, top):
         return {"same": top * np.mean(np.equal(predictions, references))}
 
     monkeypatch.setattr("evaluate.load", lambda *_, **__: types.SimpleNamespace(compute=compute))
-    assert Metrics(["a_module"]).score(["a", "b"], ["a", "c"]).scores["same"][1:3] == (0, top)
+    assert MetricSet(["a_module"]).score(["a", "b"], ["a", "c"]).scores["same"][1:3] == (0, top)
 
 
 def test_a_metric_of_ones_own(tmp_path):
     (tmp_path / "own.py").write_text(
         "def share(answer, reference, row): return len(answer) / row['n']"
     )
-    metrics = Metrics([f"{tmp_path}/own.py:share"])
+    metrics = MetricSet([f"{tmp_path}/own.py:share"])
     assert metrics.score(["ab", None], ["", ""], [{"n": 4}, {}]).values() == {"share": 0.25}
     with pytest.raises(UserError, match="on row 1, share raised ZeroDivisionError"):
         metrics.score(["ab"], [""], [{"n": 0}])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.data.tokens.origins import prompt_keys
-from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.perplexity import windows
 from determined_llm.models.lineage import prompts_in
 from determined_llm.records.run_folder import FORMAT_VERSION
@@ -81,7 +81,7 @@ def test_built_in_metrics():
         ["The cat sat. ", "красный дом", "yes"],
         ["the cat sat down", "дом", " yes"],
     )
-    scores = Metrics(["exact_match", "token_f1", "rouge"])(answers, references)
+    scores = MetricSet(["exact_match", "token_f1", "rouge"])(answers, references)
     f1 = (6 / 7 + 2 / 3 + 1) / 3
     assert scores == pytest.approx(
         {"exact_match": 1 / 3, "token_f1": f1, "rouge1": f1, "rouge2": 0.8 / 3, "rougeL": f1}

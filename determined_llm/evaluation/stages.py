@@ -1,0 +1,93 @@
+"""Runs the stages of an evaluation so that each can pause and resume.
+
+A stage is one pass of a model over numbered rows: `windows` for perplexity, `answers`, a judge's
+`grades_...`, or lm-eval's requests of one kind. Each has a ledger, which stores its finished rows
+and in the end merges them into the file `STAGE.jsonl`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from determined_llm.batch.ledger import Ledger, RowResult
+from determined_llm.batch.sharing import Work, by_chief, map_rows
+from determined_llm.inference.ledgers import ledger_for, sharing_for
+from determined_llm.inference.model import InferenceModel
+from determined_llm.runtime.storage import OutputStore
+from determined_llm.utils.console import log
+
+T = TypeVar("T")
+
+
+class StageRunner:
+    """Runs the stages of the evaluation of `model`, and keeps their files in `store`.
+
+    `prefix` goes before each file's name, so that two models can share a folder. `rows_before` is
+    the number of rows that the job has run for an earlier model.
+    """
+
+    def __init__(
+        self, model: InferenceModel, store: OutputStore, *, prefix: str = "", rows_before: int = 0
+    ) -> None:
+        self.model = model
+        self.store = store
+        self.prefix = prefix
+        self.rows_done = rows_before
+        """The rows of all the job's stages so far. Metrics are reported at this step."""
+
+    def file_name(self, stage: str) -> str:
+        """Return the name of the stage's result in `store`."""
+        return f"{self.prefix}{stage}.jsonl"
+
+    def complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
+        """Run a stage of `total` rows, and return each row's output. All ranks must call it.
+
+        `identity` holds all that the rows depend on, apart from the model and `total`.
+        """
+        return self.fill(self.begin(stage, identity, total), total, work)
+
+    def begin(
+        self,
+        stage: str,
+        identity: dict[str, Any],
+        total: int,
+        *,
+        judge: InferenceModel | None = None,
+    ) -> Ledger:
+        """Announce a stage and return its ledger, for a caller that needs more than `complete`.
+
+        Pass a `judge` if it gives the rows in the place of `model`.
+        """
+        title = "perplexity" if stage == "windows" else stage.replace("_", " ")
+        log.info("Scoring %s: %s.", self.model.settings.name, title)
+        job = identity | {"model": self.model.identity(), "rows": total}
+        return ledger_for(judge or self.model, self.store, self.file_name(stage), job)
+
+    def fill(
+        self, ledger: Ledger, total: int, work: Work, *, judge: InferenceModel | None = None
+    ) -> list[Any]:
+        """Do the rows that a ledger from `begin` lacks, and return each row's output.
+
+        All ranks must call it, with the `judge` that `begin` was given.
+        """
+        sharing = sharing_for(judge or self.model)
+        work = _taking_dicts(work)
+        map_rows(self.model.trial, ledger, total, work, sharing=sharing, rows_before=self.rows_done)
+        self.rows_done += total
+        return self.by_chief(ledger.results)
+
+    def by_chief(self, call: Callable[[], T]) -> T:
+        """Run `call` on rank 0 alone, and return its value on all ranks, which must all call it."""
+        return by_chief(self.model.trial, call)
+
+
+def _taking_dicts(work: Any) -> Work:  # OLD: remove
+    def converted(wanted: Any) -> Any:
+        for batch in work(wanted):
+            yield [
+                RowResult(r["row"], [r["out"]], None, r["tokens"], r["failed"])
+                if isinstance(r, dict)
+                else r
+                for r in batch
+            ]
+
+    return converted
