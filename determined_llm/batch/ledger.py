@@ -26,13 +26,13 @@ import numpy as np
 import xxhash
 
 from determined_llm.batch.writers import write_rows
-from determined_llm.config.trees import differences
 from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.storage import checksums
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.strict_json import TypedNumber
+from determined_llm.utils.trees import differences
 
 ROWS_VERSION = 2
 """The version of the rules by which today's jobs make their rows. The manifest stores it."""

@@ -27,13 +27,14 @@ _ANSWER_FIELDS = (
 
 def to_store(answer: Answer) -> AnswerRow:
     """Return the row to keep for an answer. A reward model's has `rewards`, and no text."""
-    text = None if answer.error or answer.scores else answer.text
+    sample = answer.first
+    text = None if answer.error or answer.scores else sample.text
     optional = {
-        "cut": answer.is_cut,
-        "tool_calls": answer.tool_calls or None,
-        "reasoning": answer.reasoning,
-        "probabilities": answer.probabilities,
-        "logprob": answer.logprob,
+        "cut": sample.is_cut,
+        "tool_calls": sample.tool_calls or None,
+        "reasoning": sample.reasoning,
+        "probabilities": sample.probabilities,
+        "logprob": sample.logprob,
         "rewards": answer.scores,
     }
     row = {"answer": text, "reference": answer.request.reference, "error": answer.error}

@@ -26,8 +26,8 @@ from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.evaluation.intervals import SHARE, UNBOUNDED, Bounds, Score, Scored
 from determined_llm.evaluation.stages import StageRunner
-from determined_llm.inference.engines.finite import NOT_FINITE, broken_model
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.requests import NOT_FINITE, broken_model
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
 

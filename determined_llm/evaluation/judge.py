@@ -1,20 +1,21 @@
 """A second model, the judge, grades the answers of the model under test by a rubric."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from determined_llm.batch.sharing import Batches, Wanted
-from determined_llm.config.inference_settings import Generation, Judge
+from determined_llm.config.inference import Generation, Judge
 from determined_llm.config.job import Job, ModelConfig
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.intervals import SHARE, Scored, mean_of
 from determined_llm.evaluation.stages import StageRunner
-from determined_llm.inference.answering import recorded
+from determined_llm.inference.answering import records
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import parsed
 from determined_llm.plan import make_plan
+from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -61,8 +62,7 @@ def grade_answers(
 
     def work(wanted: Wanted) -> Batches:
         mine = (request for request in requests if wanted(request.number))
-        batches: Any = recorded(judge.open_engine().answers(mine), _grade_in)
-        yield from batches
+        return records(judge, mine, _grade_in)  # type: ignore[return-value, unused-ignore]  # OLD
 
     # The digest is in the file's name, so that another rubric needs no other folder.
     digest = digest_of([judge.identity(), [repr(request.prompt) for request in requests]])
@@ -117,7 +117,9 @@ def _request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
         {key: value for key, value in shown.items() if value is not None}, ensure_ascii=False
     )
     # One user turn, since not every template takes a system turn.
-    turns = [{"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}]
+    turns: list[Message] = [
+        {"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}
+    ]
     problem = "it has no answer to grade" if case.scored_text is None else None
     return Request(asked.number, Chat(turns), job.generation, problem=problem)
 
@@ -125,7 +127,7 @@ def _request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
 def _grade_in(answer: Answer) -> dict[str, object]:
     """Return the judge's reply as `{"grade": from 0 to 1}`, or else as `{"error": why not}`."""
     try:
-        position = _GRADES.index(parsed(answer.text)["grade"])  # type: ignore[index]
+        position = _GRADES.index(parsed(answer.first.text)["grade"])  # type: ignore[index]
     except (ValueError, TypeError, KeyError):
-        return {"error": answer.error or f"it gave no grade: {answer.text!r:.80}"}
+        return {"error": answer.error or f"it gave no grade: {answer.first.text!r:.80}"}
     return {"grade": position / (len(_GRADES) - 1)}

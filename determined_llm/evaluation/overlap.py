@@ -5,7 +5,7 @@ import itertools
 
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import open_source
-from determined_llm.data.tokens.origins import Question
+from determined_llm.data.tokens.origins import PromptKeys
 from determined_llm.data.tokens.overlap import find_trained, name_rows, read_origins
 from determined_llm.inference.inputs import template_of
 from determined_llm.inference.model import InferenceModel
@@ -61,8 +61,8 @@ def find_in_input(model: InferenceModel) -> Overlap:
     origins = read_origins(opened, layouts, lines_are_prompts=job.generates)
     # Only a chat's last prompt is answered, but perplexity scores each of its replies.
     last_alone = not job.scores_perplexity
-    questions: list[Question] = []
+    questions: list[PromptKeys] = []
     for origin, _ in itertools.islice(origins, job.evaluation.rows):
-        questions += origin.questions(last_alone)
+        questions += origin.questions(last_alone=last_alone)
     rows = len({question.place for question in questions})
     return Overlap(rows, find_trained(questions, trained), trained.unlisted)

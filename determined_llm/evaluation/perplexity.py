@@ -11,26 +11,27 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
-from determined_llm.config.data_settings import Source
-from determined_llm.config.inference_conflicts import PERPLEXITY_KEYS, TEMPLATE_KEYS
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import TEMPLATE_KEYS, Source
+from determined_llm.config.inference import PERPLEXITY_KEYS, Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import open_source
+from determined_llm.data.tokens.accounts import row_remarks
 from determined_llm.data.tokens.digests import source_identity
-from determined_llm.data.tokens.encoding import IGNORE, Encoder, EncodingConfig
-from determined_llm.data.tokens.summary import row_remarks
+from determined_llm.data.tokens.encoding import Encoder, EncodingConfig
 from determined_llm.evaluation.intervals import Bounds, Scored, jackknife
 from determined_llm.evaluation.stages import StageRunner
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.padded import PaddedForward
-from determined_llm.inference.engines.finite import NOT_FINITE, broken_model
 from determined_llm.inference.inputs import describe_documents, template_of
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.requests import NOT_FINITE, broken_model
 from determined_llm.models.configs import fitting_length
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -50,8 +51,7 @@ def score_input(stages: StageRunner) -> Scored:
     job = model.job
     assert job.input is not None
     size, stride = _window_and_stride(model)
-    tokenizer = model.spec.tokenizer
-    documents = Documents(job.input, tokenizer, job.evaluation.rows, job.generation)
+    documents = Documents(job.input, model.spec, job.evaluation.rows, job.generation)
 
     def all_windows() -> Iterator[Example]:
         for document in documents:
@@ -59,7 +59,7 @@ def score_input(stages: StageRunner) -> Scored:
 
     def work(wanted: Wanted) -> Batches:
         numbered = ((n, window) for n, window in enumerate(all_windows()) if wanted(n))
-        return score_windows(model.weights, tokenizer, numbered)
+        return score_windows(model.weights, model.spec.tokenizer, numbered)
 
     if next(documents.opened.whole_texts(), None) is not None:
         _refuse_settings_for_rows(job)
@@ -83,7 +83,8 @@ class Documents:
     """
 
     source: Source
-    tokenizer: PreTrainedTokenizerBase
+    model: ModelSpec
+    """The model whose tokenizer and chat template are used."""
     most_rows: int | None
     settings: Generation
     """The job's `generation`, whose system prompt and templates turn a row into a chat."""
@@ -100,8 +101,9 @@ class Documents:
         return Layouts(self.source.columns, prefer_text=False, template=template_of(self.settings))
 
     def _of_text_files(self) -> Iterator[Example]:
+        tokenizer = self.model.tokenizer if isinstance(self.model, ModelSpec) else self.model  # OLD
         for text in self.opened.whole_texts():
-            tokens = np.array(self.tokenizer(text, verbose=False)["input_ids"], np.int32)
+            tokens = np.array(tokenizer(text, verbose=False)["input_ids"], np.int32)
             yield Example(input_ids=tokens, labels=tokens)
 
     def _of_rows(self) -> Iterator[Example]:
@@ -110,15 +112,11 @@ class Documents:
         first = next(rows, None)
         if first is None:  # Text files need no chat template, so none is built for them.
             return
-        chat = ChatFormat(
-            self.tokenizer,
-            None,
-            self.settings.template_arguments,
-            self.settings.special_tokens,
-            section="generation",
-            system=self.settings.system,
+        renderer = self.model.renderer(
+            RenderSettings.for_generation(self.settings, with_system=True)
         )
-        encoder = Encoder(EncodingConfig(self.tokenizer, chat, _NO_LENGTH_LIMIT, "drop"), layouts)
+        config = EncodingConfig(self.model.tokenizer, renderer, _NO_LENGTH_LIMIT, overlong="drop")
+        encoder = Encoder(config, layouts)
         for _, example in encoder.encode(itertools.chain([first], rows)):
             yield example
         if not self._has_warned:
@@ -132,7 +130,7 @@ def windows(document: Example, size: int, stride: int) -> Iterator[Example]:
     """Yield the windows of a document, of up to `size` tokens, that start every `stride` tokens.
 
     Where windows overlap, only the first keeps a token's label, so no token is scored twice. A
-    window's first token is never scored, as nothing precedes it. Windows without labels are skipped.
+    window's first token is never scored, as nothing precedes it. Unlabelled windows are skipped.
     """
     covered_until = 0
     for start in range(0, len(document.input_ids), stride):

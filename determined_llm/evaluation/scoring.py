@@ -8,8 +8,9 @@ from typing import Any
 
 from determined_llm.batch.ledger import Ledger, refuse_other_subject
 from determined_llm.batch.writers import write_rows
+from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.prompts import SavedPrompt
-from determined_llm.data.reading.sources import format_of, open_source
+from determined_llm.data.reading.sources import open_source
 from determined_llm.data.tokens.digests import source_identity
 from determined_llm.evaluation import answer_rows, judge, overlap, perplexity
 from determined_llm.evaluation.answer_rows import AnswerRow

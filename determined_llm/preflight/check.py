@@ -7,8 +7,7 @@ import os
 from collections.abc import Iterator
 
 from determined_llm.config.experiment import WORKER, Experiment
-from determined_llm.config.search_space import SearchSpace
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import examine_job
 from determined_llm.preflight import cluster, contents
 from determined_llm.runtime.submitting import masters_objection

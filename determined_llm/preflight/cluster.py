@@ -5,8 +5,7 @@ from pathlib import Path
 
 from determined_llm.config import secrets
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job
-from determined_llm.config.paths import named_inputs
+from determined_llm.config.job import Job, named_inputs
 from determined_llm.models.location import is_on_master
 from determined_llm.preflight import leaks
 from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files

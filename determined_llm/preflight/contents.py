@@ -11,24 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from determined_llm.callback.searching import RungTracker
-from determined_llm.config.data_settings import Source
-from determined_llm.config.deepspeed_config import without_deepspeed
+from determined_llm.config.data import Source
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.job import Job, ModelConfig, sources_of, without_deepspeed
 from determined_llm.config.parallel import ParallelDims
-from determined_llm.config.paths import sources_of
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.search import Searcher
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.reading.rows import Row, TextPiece
 from determined_llm.data.reading.sources import is_on_hub, open_source
-from determined_llm.data.tokens.losses import refuse_losses
+from determined_llm.data.tokens.accounts import refuse_lost_data, row_remarks, why_empty
 from determined_llm.data.tokens.method_rows import method_fields
-from determined_llm.data.tokens.prepared import is_prepared, why_empty
-from determined_llm.data.tokens.summary import row_remarks
+from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.evaluation import judge as judging
 from determined_llm.evaluation.cases import Case
-from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.forward.kernels import tiled_feed_forwards
 from determined_llm.inference.engines import vllm
 from determined_llm.inference.inputs import Input
@@ -88,7 +85,7 @@ class Inspector:
     def steps(self, job: Job) -> Iterator[Callable[[], object]]:
         """Each runs even if an earlier one failed."""
         yield lambda: make_plan(job, self._hardware)
-        yield lambda: Metrics(job.evaluation.metrics, in_training=bool(job.spec.method))
+        yield lambda: MetricSet(job.evaluation.metrics, in_training=bool(job.spec.method))
         if self._is_new(job, "model", "lora", "deepspeed", "evaluation", "data", "parallel"):
             yield from self._model_steps(job)
         if self._is_new(job, "model", "data", "input", "generation"):
@@ -102,7 +99,7 @@ class Inspector:
                 not spec and metric in ("accuracy", "margin")
             )
             yield lambda: check_searcher_metric(
-                job, metric, Metrics(job.evaluation.metrics), of_pairs
+                job, metric, MetricSet(job.evaluation.metrics), of_pairs
             )
         if judge := job.evaluation.judge:
             yield lambda: self.spec(judging.job_of(judge))
@@ -241,7 +238,7 @@ class Inspector:
             chat = served or spec is None or bool(spec.tokenizer.chat_template)
         rows = Input(source, generation, chat, served, bool(spec and spec.gives_scores))
         reading = rows.survey(_SAMPLE_ROWS)
-        metrics = Metrics(job.evaluation.metrics)
+        metrics = MetricSet(job.evaluation.metrics)
         reading.check(needs_answers=metrics.needs_references)
         sample = itertools.islice(rows.requests(lambda _: True), reading.rows)
         metrics.check_references([Case.of_request(request) for request in sample])
@@ -258,7 +255,7 @@ class Inspector:
         lengths = [len(example.input_ids) for _, example in encoder.encode(items)]
         if not lengths:
             raise UserError(f"{key}: it begins with no usable row. {why_empty(encoder.account())}")
-        refuse_losses(key, source, encoder.account(), job.dataset)
+        refuse_lost_data(key, source, encoder.account(), job.dataset)
         notes, warnings = row_remarks(encoder.account(), "the first ")
         self._notes += [f"{key}: {note}." for note in notes]
         self._notes += [f"{key}: warning: {warning}." for warning in warnings]
@@ -270,7 +267,7 @@ class Inspector:
 
         def plan() -> tuple[Plan, dict[str, bool]]:
             plan = make_plan(plain, self._hardware)
-            return plan, job.validation_metrics(eval_sets, Metrics(job.evaluation.metrics).names)
+            return plan, job.validation_metrics(eval_sets, MetricSet(job.evaluation.metrics).names)
 
         if job.generation.choices is not True:
             yield lambda: with_files_read(job.generation, SavedPrompt())

@@ -7,9 +7,8 @@ from pathlib import Path
 import pathspec
 
 from determined_llm.config import secrets
-from determined_llm.config.job import Job
-from determined_llm.config.paths import Named, named_inputs
-from determined_llm.data.reading.sources import format_of
+from determined_llm.config.job import Job, NamedInput, named_inputs
+from determined_llm.data.reading.formats import format_of
 from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.places import RUN_ENTRIES, is_run_folder
 from determined_llm.records.run_folder import RECORD_FILE, RunFolder, is_training_state
@@ -46,7 +45,7 @@ def find(uploaded: list[Path], jobs: list[Job]) -> Iterator[str]:
             )
 
 
-def files_read(named: Named) -> set[Path]:
+def files_read(named: NamedInput) -> set[Path]:
     """The files on this machine without which the job would get another input, or none."""
     path = Path(named.name)
     if path.is_file():

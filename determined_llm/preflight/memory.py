@@ -4,12 +4,11 @@ import dataclasses
 import itertools
 
 from determined_llm import memory
-from determined_llm.config.conflicts import conflicts
-from determined_llm.config.trees import merged, to_yaml
-from determined_llm.config.validation import examine_job
+from determined_llm.config.validation import conflicts, examine_job
 from determined_llm.memory import GB
 from determined_llm.plan import make_plan
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import merged, to_yaml
 
 _TILE, _OFFLOAD = 2048, "training.activation_checkpointing_kwargs"
 

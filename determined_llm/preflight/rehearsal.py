@@ -13,9 +13,7 @@ from transformers import AutoModelForCausalLM
 from determined_llm.config.experiment import WORKER, Experiment
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
-from determined_llm.config.search_space import as_constants
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.trees import merged, to_yaml
+from determined_llm.config.search import Searcher, as_constants
 from determined_llm.config.validation import validate_job
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, without_gpu_settings
@@ -25,6 +23,7 @@ from determined_llm.runtime.local import PAUSE_VARIABLE
 from determined_llm.runtime.submitting import uploaded_files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import merged, to_yaml
 
 _STEPS, _PAUSE_AFTER, _SLOTS = 4, 2, 2
 _MOST_PARAMETERS = 4e8

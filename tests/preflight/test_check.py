@@ -8,8 +8,8 @@ import pytest
 from ruamel.yaml import YAML
 from transformers import AutoConfig
 
-from determined_llm.config.trees import flatten, read_yaml
 from determined_llm.preflight import rehearsal
+from determined_llm.utils.trees import flatten, read_yaml
 from tests.support import tiny
 from tests.support.processes import detllm
 
