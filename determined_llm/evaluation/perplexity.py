@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import IGNORE
-from determined_llm.rendering.renderer import RenderSettings
+from determined_llm.rendering.renderer import Renderer, RenderSettings
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -92,6 +93,9 @@ class Documents:
     def __post_init__(self) -> None:
         self.opened = open_source(self.source, "hyperparameters.input", "test")
         self._has_warned = False
+        if not isinstance(self.model, ModelSpec):  # OLD: remove. Pass the spec.
+            given = self.model
+            self.model = SimpleNamespace(tokenizer=given, renderer=lambda s: Renderer(given, s))
 
     def __iter__(self) -> Iterator[Example]:
         return itertools.chain(self._of_text_files(), self._of_rows())
@@ -101,9 +105,8 @@ class Documents:
         return Layouts(self.source.columns, prefer_text=False, template=template_of(self.settings))
 
     def _of_text_files(self) -> Iterator[Example]:
-        tokenizer = self.model.tokenizer if isinstance(self.model, ModelSpec) else self.model  # OLD
         for text in self.opened.whole_texts():
-            tokens = np.array(tokenizer(text, verbose=False)["input_ids"], np.int32)
+            tokens = np.array(self.model.tokenizer(text, verbose=False)["input_ids"], np.int32)
             yield Example(input_ids=tokens, labels=tokens)
 
     def _of_rows(self) -> Iterator[Example]:
