@@ -2,8 +2,8 @@
 
 - `requests` defines what an engine takes and gives: `Request`, `Answer` and `Sample`.
 - `model` holds the `InferenceModel`, from which `engines/` opens an engine.
-- `inputs` turns rows of a file into requests, and `outputs` turns answers into rows.
-- `answering` joins those parts for a job that answers a whole file.
+- `inputs` and `batch_requests` turn a file's rows into requests. `outputs` turns answers into rows.
+- `answering` joins those parts for a job that answers a whole file, and `ledgers` keeps its rows.
 - `episodes` samples conversations of one or more turns, with the tokens that training needs.
 - `settings` completes a job's `generation` section, and `schemas` reads and enforces JSON Schemas.
 """

@@ -1,58 +1,42 @@
-"""Input rows to requests, and answers to output rows."""
+"""Turns the rows of an input file into requests, and tells the user how they were read."""
 
 import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
-
-import pydantic
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
 from determined_llm.data.reading import long_texts
-from determined_llm.data.reading import turns as messages
 from determined_llm.data.reading.columns import refuse_pictures
 from determined_llm.data.reading.layouts import ID_COLUMN, Layouts
 from determined_llm.data.reading.prompts import PromptTemplate
 from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.data.reading.sources import OpenSource, format_of, open_source
-from determined_llm.inference import outputs
+from determined_llm.inference import batch_requests, outputs
+from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.cases import Case
 from determined_llm.inference.requests import Answer, Prompt, Request
-from determined_llm.inference.schemas import grammar_of, read_schema
-from determined_llm.rendering.messages import split_reasoning
-from determined_llm.rendering.records import Chat, Pair, Text, Tokens
+from determined_llm.rendering.messages import Message, as_text, split_reasoning
+from determined_llm.rendering.records import Chat, Pair, Record, Text, Tokens
 from determined_llm.utils.errors import UserError
 
+# An input is refused if none of its first so many rows is usable.
 _ROWS_TO_TRY = 100
+_MOST_COLUMNS_NAMED = 20
 _UNUSABLE = "unusable"
+_AS_RAW_TEXT = "as raw text"
 _ID_COLUMN = re.compile(ID_COLUMN)
 _SYSTEM_COLUMNS = ("system", "system_prompt")
-_URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
-_SETTINGS = {
-    "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens",
-    "temperature": "temperature", "top_p": "top_p", "top_k": "top_k",
-    "stop": "stop", "seed": "seed", "chat_template_kwargs": "template_arguments",
-    "n": "n", "logprobs": "logprobs", "min_p": "min_p", "repetition_penalty": "repetition_penalty",
-}  # fmt: skip
-_WITHOUT_EFFECT = {
-    "stream": False, "frequency_penalty": 0, "presence_penalty": 0, "top_logprobs": 0,
-    "tool_choice": "auto",
-}  # fmt: skip
-_READ_ELSEWHERE = (
-    "model", "messages", "prompt", "tools", "user", "metadata", "store", "response_format",
-)  # fmt: skip
+_REJECTED_COLUMNS = {"rejected", "non_preferred_output"}
 
 
 def template_of(settings: Generation) -> PromptTemplate | None:
+    """Return `generation.prompt_template` as an object that can be filled, if the job has one."""
     text = settings.prompt_template
     return None if text is None else PromptTemplate(text, "generation.prompt_template")
-
-
-def is_batch_request(fields: Collection[str]) -> bool:
-    return "custom_id" in fields and "body" in fields
 
 
 @dataclasses.dataclass
@@ -62,23 +46,21 @@ class Reading:
     path: str
     rows: int = 0
     kinds: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    """How many rows were read in each way."""
+    """How many rows were read in each way. The keys are phrases such as "as chats"."""
     unused_columns: list[str] = dataclasses.field(default_factory=list)
     first_unanswered: str | None = None
-    """The place of the first usable row that holds no answer of its own."""
+    """The file and line of the first usable row that holds no answer to compare with."""
     first_prompt: Prompt | None = None
     is_ambiguous: bool = False
     """Whether `text` may be meant as the prompt of a chat model, and not as text to continue."""
 
     def describe(self) -> str:
+        """Return a line for the log, with the rows of each kind and the unused columns."""
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.kinds.most_common())
         return f"Read {self.rows:,} row(s) of {self.path}: {kinds}.{self._name_unused()}"
 
-    def _name_unused(self) -> str:
-        names = ", ".join(f"`{name:.40}`" for name in self.unused_columns[:20])
-        return f" Unused columns: {names}." if names else ""
-
     def check(self, needs_answers: bool) -> None:
+        """Raise UserError if the input is ambiguous, or lacks an answer although it needs them."""
         if needs_answers and self.first_unanswered:
             raise UserError(
                 f"{self.first_unanswered}: it holds no answer to compare with."
@@ -93,34 +75,62 @@ class Reading:
                 "`--column text=text`. In a job, these go in `input.columns`."
             )
 
+    def _name_unused(self) -> str:
+        names = ", ".join(f"`{name:.40}`" for name in self.unused_columns[:_MOST_COLUMNS_NAMED])
+        return f" Unused columns: {names}." if names else ""
+
 
 def describe_documents(opened: OpenSource, layouts: Layouts, most: int | None) -> str:
-    """How an input is read for perplexity, which scores what training would learn."""
+    """Return a line for the log on how an input is read for perplexity, up to `most` rows.
+
+    Perplexity scores what training would learn: all of a text, and only the replies of a chat.
+    """
     reading = Reading(opened.source.path)
     for row in itertools.islice(opened.rows(layouts.is_header, texts=False), most):
-        record = layouts.record(row)
-        kind = {Text: "as raw text", Tokens: "as tokens"}.get(type(record), _UNUSABLE)
-        if isinstance(record, Chat):
-            replies = (turn for turn in record.messages if turn["role"] == "assistant")
-            has_reply = any(turn["content"] or turn.get("tool_calls") for turn in replies)
-            kind = "as chats, whose replies are scored" if has_reply else "without a reply"
         reading.rows += 1
-        reading.kinds[kind] += 1
+        reading.kinds[_kind_of_document(layouts.record(row))] += 1
     reading.unused_columns = sorted(layouts.unused_columns)
     sentences = [reading.describe()] if reading.rows else []
-    if reading.unused_columns and reading.kinds["as raw text"]:
+    if reading.unused_columns and reading.kinds[_AS_RAW_TEXT]:
         sentences.append(
             "To score answers, give `--column prompt=text --column completion=COLUMN`."
         )
-    if files := sum(format_of(path) == "text" for path in opened.paths):
-        sentences.append(f"Read {files:,} text file(s) of {reading.path}, each as one document.")
+    text_files = sum(format_of(path) == "text" for path in opened.paths)
+    if text_files:
+        sentences.append(
+            f"Read {text_files:,} text file(s) of {reading.path}, each as one document."
+        )
     return " ".join(sentences)
 
 
-class Input:
-    """`chat` says whether a plain prompt is a user's turn. A server gets `whole_bodies`.
+def _kind_of_document(record: Record | None) -> str:
+    if isinstance(record, Text):
+        return _AS_RAW_TEXT
+    if isinstance(record, Tokens):
+        return "as tokens"
+    if not isinstance(record, Chat):
+        return _UNUSABLE
+    replies = [turn for turn in record.messages if turn["role"] == "assistant"]
+    has_reply = any(turn["content"] or turn.get("tool_calls") for turn in replies)
+    return "as chats, whose replies are scored" if has_reply else "without a reply"
 
-    For a reward model, `to_score` leaves the reply in the prompt.
+
+class _PromptAndReply(NamedTuple):
+    prompt: Prompt
+    reply: Mapping[str, Any]
+    """The reply that the row holds, with `content` and `tool_calls`. It is empty if there is none."""
+
+
+class Input:
+    """An input file, whose rows become requests. A row that cannot gets a `Request.problem`.
+
+    Args:
+        source: The file and its columns.
+        settings: The job's `generation` section.
+        chat: Whether a lone prompt is a user's turn, and not a text to continue.
+        whole_bodies: Whether a server answers. It gets each batch request whole, whatever keys
+            that has, and judges a prompt's length by itself.
+        to_score: Whether a reward model answers. A row's reply then stays in the prompt.
     """
 
     def __init__(
@@ -132,205 +142,55 @@ class Input:
         to_score: bool = False,
     ) -> None:
         self.opened = open_source(source, "hyperparameters.input", "test")
-        self._settings, self._chat, self._whole_bodies = settings, chat, whole_bodies
-        self._template, self._to_score = template_of(settings), to_score
-        self._named = self._template.columns if self._template else set()
+        self._settings = settings
+        self._chat = chat
+        self._whole_bodies = whole_bodies
+        self._to_score = to_score
+        self._template = template_of(settings)
+        self._template_columns = self._template.columns if self._template else set()
         self._layouts = Layouts(
-            source.columns, False, True, template=self._template if to_score else None
+            source.columns, for_prompts=True, template=self._template if to_score else None
         )
-        self._holds_requests = False
-        self._unused: set[str] = set()
-        self._has_bare_text = False
+        # These three are learned while the rows are read.
+        self._holds_batch_requests = False
+        self._unused_beside_template: set[str] = set()
+        self._has_text_beside_other_columns = False
         if self._template and not to_score:
-            self._check_template(source)
-
-    def _check_template(self, source: Source) -> None:
-        if unused := sorted(set(source.columns or ()) - {"system", "completion"}):
-            raise UserError(
-                f"hyperparameters.input.columns.{unused[0]}: it has no effect beside "
-                "generation.prompt_template. Remove it, and name the column in the template."
-            )
+            _refuse_columns_beside_template(source)
 
     def survey(self, most: int | None = None) -> Reading:
-        """Reads the whole input, so that a broken file or a wrong column fails before any work."""
-        reading, first_problem = Reading(self.opened.source.path), None
+        """Read the whole input, or its first `most` rows, and return how the rows were read.
+
+        A broken file, or one that begins with no usable row, raises UserError before any work.
+        """
+        reading = Reading(self.opened.source.path)
+        first_problem = None
         for number, row in enumerate(itertools.islice(self._rows(), most)):
             request = self._request(number, row)
-            self._holds_requests |= is_batch_request(row.fields) and number < _ROWS_TO_TRY
+            if number < _ROWS_TO_TRY and is_batch_request(row.fields):
+                self._holds_batch_requests = True
             reading.rows += 1
-            reading.kinds[self._name_kind(request)] += 1
+            reading.kinds[self._kind_of(request)] += 1
             first_problem = first_problem or request.problem
             reading.first_prompt = reading.first_prompt or request.prompt
             if not (request.reference or request.reference_calls or request.problem):
                 reading.first_unanswered = reading.first_unanswered or row.where
-            if reading.rows == reading.kinds.get(_UNUSABLE) == _ROWS_TO_TRY:
-                self._refuse_unless_requests(first_problem)
-        if reading.rows == reading.kinds[_UNUSABLE]:
-            self._refuse_unless_requests(first_problem)
-        reading.unused_columns = sorted(self._unused | self._layouts.unused_columns)
-        is_told = self._settings.chat is not None or bool(self.opened.source.columns)
-        reading.is_ambiguous = self._chat and self._has_bare_text and not is_told
+            if reading.rows == _ROWS_TO_TRY:
+                self._refuse_if_unusable(reading, first_problem)
+        self._refuse_if_unusable(reading, first_problem)
+        reading.unused_columns = sorted(self._unused_beside_template | self._layouts.unused_columns)
+        job_says_how = self._settings.chat is not None or bool(self.opened.source.columns)
+        may_be_prompts = self._chat and self._has_text_beside_other_columns
+        reading.is_ambiguous = may_be_prompts and not job_says_how
         return reading
 
-    def _refuse_unless_requests(self, problem: str | None) -> None:
-        if not self._holds_requests:  # Each of those gets a response, however bad it is.
-            reason = problem or "It is empty."
-            raise UserError(f"{self.opened.source.path} begins with no usable row. {reason}")
-
-    def _name_kind(self, request: Request) -> str:
-        if request.problem:
-            return _UNUSABLE
-        if request.body:
-            return "as batch requests"
-        filled = " from the prompt template" if self._named else ""
-        if isinstance(request.prompt, Chat):
-            return f"as chats{filled}"
-        return f"as raw text{filled}" if isinstance(request.prompt, str) else "as tokens"
-
     def requests(self, wanted: Callable[[int], bool]) -> Iterator[Request]:
-        return (self._request(n, row) for n, row in enumerate(self._rows()) if wanted(n))
+        """Read the input anew, and yield a request for each row whose number is `wanted`."""
+        for number, row in enumerate(self._rows()):
+            if wanted(number):
+                yield self._request(number, row)
 
-    def _rows(self) -> Iterator[Row]:
-        return self.opened.rows(self._is_header)
-
-    def _is_header(self, names: Collection[str]) -> bool:
-        if self._named:
-            return set(map(normal_name, self._named)) <= set(map(normal_name, names))
-        return is_batch_request(names) or self._layouts.is_header(names)
-
-    def _request(self, number: int, row: Row) -> Request:
-        fields = row.fields if is_batch_request(row.fields) else row.as_saved or row.fields
-        request = Request(number, "", self._settings, fields, problem=row.problem)
-        try:
-            if self._to_score and not row.problem:
-                self._read_to_score(request, row)
-            elif is_batch_request(row.fields):
-                self._read_body(request, row.where)
-            elif not row.problem:
-                request.prompt, reply = self._question(row)
-                request.reference = split_reasoning(reply.get("content") or "")[1] or None
-                request.reference_calls = reply.get("tool_calls")
-            is_raw = not (isinstance(request.prompt, Chat) or row.problem)
-            if is_raw and "system" in self._settings.model_fields_set:
-                raise UserError(
-                    f"{row.where}: raw text has no place for `generation.system`. Remove that, or "
-                    "give `--column prompt=COLUMN`."
-                )
-            if not self._whole_bodies:
-                _check_length(request.prompt, row.where)
-        except UserError as error:
-            request.problem = str(error)
-        return request
-
-    def _question(self, row: Row) -> tuple[Prompt, messages.Message]:
-        """Return the prompt and the row's own reply, which is empty if it has none."""
-        if self._template:
-            prompt, reference = self._question_by_template(row, self._template)
-            return prompt, {"content": reference}
-        record = self._layouts.record(row)
-        if isinstance(record, Tokens):
-            return record.input_ids, {}
-        if isinstance(record, Text):
-            others = (name for name in map(normal_name, row.fields) if name != "text")
-            self._has_bare_text |= not all(map(_ID_COLUMN.fullmatch, others))
-            as_turn = Chat([{"role": "user", "content": record.text}])
-            return (self._with_system(as_turn) if self._settings.chat else record.text), {}
-        turns = list(record.messages) if isinstance(record, Chat) else []
-        reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else {}
-        if not isinstance(record, Chat) or not any(turn["role"] != "system" for turn in turns):
-            raise UserError(f"{row.where}: the row has no prompt.")
-        return self._plain(Chat(turns, record.tools)), reply
-
-    def _read_to_score(self, request: Request, row: Row) -> None:
-        names = map(normal_name, [*row.fields, *(self.opened.source.columns or ())])
-        is_pair = not {"rejected", "non_preferred_output"}.isdisjoint(names)
-        record = self._layouts.record(row, as_pair=is_pair)
-        if isinstance(record, Pair):
-            request.rejected = record.rejected and self._with_system(record.rejected)
-            record = record.chosen
-        if isinstance(record, Text | Tokens):
-            request.prompt = record.text if isinstance(record, Text) else record.input_ids
-        elif (
-            record and record.messages[-1]["role"] == "assistant" and record.messages[-1]["content"]
-        ):
-            request.prompt = self._with_system(record)
-        else:
-            raise UserError(f"{row.where}: a reward model scores a reply, and the row has none.")
-
-    def _with_system(self, chat: Chat) -> Chat:
-        if self._settings.system is None or chat.messages[0]["role"] == "system":
-            return chat
-        return Chat(
-            [{"role": "system", "content": self._settings.system}, *chat.messages], chat.tools
-        )
-
-    def _question_by_template(
-        self, row: Row, template: PromptTemplate
-    ) -> tuple[Prompt, str | None]:
-        turns = [{"role": "user", "content": template.fill(row)}]
-        used = set(map(normal_name, self._named))
-        others = [name for name in row.fields if normal_name(name) not in used]
-        systems = [name for name in others if normal_name(name) in _SYSTEM_COLUMNS]
-        if column := (self.opened.source.columns or {}).get("system"):
-            systems = [name for name in row.fields if normal_name(name) == normal_name(column)]
-            if not systems:
-                raise UserError(f"{row.where}: no column `{column}`, which `columns.system` names.")
-        texts = {messages.as_text(row.fields[name], row.where) for name in systems} - {""}
-        if len(texts) > 1:
-            raise UserError(f"{row.where}: {' and '.join(systems)} differ. Set `columns.system`.")
-        turns[:0] = [{"role": "system", "content": text} for text in texts]
-        unused = set(others).difference(systems, self._layouts.completion_columns(row))
-        self._unused |= unused
-        refuse_pictures(row, unused)
-        return self._plain(Chat(turns)), self._layouts.completion(row)
-
-    def _plain(self, chat: Chat) -> Prompt:
-        chat = self._with_system(chat)
-        is_plain = len(chat.messages) == 1 and not chat.tools
-        return str(chat.messages[0]["content"]) if is_plain and not self._chat else chat
-
-    def _read_body(self, request: Request, where: str) -> None:
-        body = messages.decoded(request.fields["body"], dict, where)
-        request.body = body = {key: value for key, value in body.items() if value is not None}
-        if self._named:
-            raise UserError(f"{where}: a batch request has its own prompt. Remove the template.")
-        needed = _URLS.get(str(request.fields.get("url", "/v1/chat/completions")))
-        if needed is None:
-            raise UserError(f"{where}: `url` must be {' or '.join(_URLS)}.")
-        if needed not in body:
-            raise UserError(f"{where}: the body has no `{needed}`.")
-        if needed == "prompt":
-            request.prompt = messages.as_text(body["prompt"], where)
-        else:
-            turns = messages.conversation(body["messages"], where)
-            request.prompt = self._with_system(
-                Chat(turns, messages.tools(body.get("tools"), where))
-            )
-        for key, value in body.items():
-            applied = key in _SETTINGS or key in _READ_ELSEWHERE or self._whole_bodies
-            if not applied and _WITHOUT_EFFECT.get(key) != value:
-                raise UserError(
-                    f"{where}: `{key}` cannot be applied here. Remove it, or use a server."
-                )
-        own = {_SETTINGS[key]: value for key, value in body.items() if key in _SETTINGS}
-        if type(count := own.get("logprobs")) is int and (count == 0 or self._whole_bodies):
-            own["logprobs"] = True  # Beside a plain prompt, it counts the alternatives to list.
-        if "response_format" in body and not self._whole_bodies:
-            own["json_schema"] = _schema_in(body["response_format"], where)
-        elif "response_format" in body:
-            body["response_format"] = _for_server(body["response_format"], where)
-        if self._settings.choices:
-            raise UserError(f"{where}: a batch request has no `choices`. Remove them from the job.")
-        try:
-            request.settings = Generation.model_validate(
-                self._settings.model_dump(exclude_unset=True) | own
-            )
-        except pydantic.ValidationError as error:
-            found = error.errors()[0]
-            raise UserError(f"{where}: {found['loc'][0]}: {found['msg']}.") from None
-
-    def case_of(self, request: Request) -> Case:
-        """Return what is known of a row to score before it is answered."""
+    def case_of(self, request: Request) -> Case:  # OLD: remove. Use `Case.of_request`.
         return Case(
             answer=None,
             reference=request.reference or "",
@@ -340,37 +200,190 @@ class Input:
         )
 
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
+        """Return the row to write for an answer. `model` is the name that a batch response gives.
+
+        Call `survey` first, so that an unreadable line among batch requests gets a response too.
+        """
         fields = answer.request.fields
-        if is_batch_request(fields) or (self._holds_requests and not fields):
+        if is_batch_request(fields) or (self._holds_batch_requests and not fields):
             return outputs.batch_response(answer, model)
         return outputs.beside(fields, outputs.own_fields(answer))
 
+    def _refuse_if_unusable(self, reading: Reading, first_problem: str | None) -> None:
+        # Each batch request gets a response, however bad it is.
+        if reading.kinds[_UNUSABLE] == reading.rows and not self._holds_batch_requests:
+            reason = first_problem or "It is empty."
+            raise UserError(f"{reading.path} begins with no usable row. {reason}")
 
-def _schema_in(wanted: Any, where: str) -> dict[str, Any] | None:
-    kind = wanted.get("type") if isinstance(wanted, dict) else None
-    if kind in ("text", "json_object"):
-        return None if kind == "text" else {"type": "object"}
-    named = wanted.get("json_schema") if kind == "json_schema" else None
-    if not isinstance(schema := isinstance(named, dict) and named.get("schema"), dict):
-        raise UserError(f"{where}: `response_format` needs `json_schema.schema`, or `json_object`.")
-    schema = read_schema(schema, f"{where}, `response_format`")
-    grammar_of(schema, f"{where}, `response_format`")
-    return schema
+    def _kind_of(self, request: Request) -> str:
+        """Return the phrase under which the log counts this row."""
+        if request.problem:
+            return _UNUSABLE
+        if request.body:
+            return "as batch requests"
+        origin = " from the prompt template" if self._template_columns else ""
+        if isinstance(request.prompt, Chat):
+            return f"as chats{origin}"
+        return f"{_AS_RAW_TEXT}{origin}" if isinstance(request.prompt, str) else "as tokens"
+
+    def _rows(self) -> Iterator[Row]:
+        return self.opened.rows(self._is_header)
+
+    def _is_header(self, names: Collection[str]) -> bool:
+        """Return whether a table's line with these cells names the columns that we need."""
+        if self._template_columns:
+            return set(map(normal_name, self._template_columns)) <= set(map(normal_name, names))
+        return is_batch_request(names) or self._layouts.is_header(names)
+
+    def _request(self, number: int, row: Row) -> Request:
+        fields = row.fields if is_batch_request(row.fields) else row.as_saved or row.fields
+        request = Request(number, "", self._settings, fields, problem=row.problem)
+        try:
+            if self._to_score and not row.problem:
+                self._fill_for_scoring(request, row)
+            elif is_batch_request(row.fields):
+                self._fill_from_body(request, row.where)
+            elif not row.problem:
+                self._fill_for_answering(request, row)
+            is_raw = not isinstance(request.prompt, Chat) and not row.problem
+            if is_raw and "system" in self._settings.model_fields_set:
+                raise UserError(
+                    f"{row.where}: raw text has no place for `generation.system`. Remove that, or "
+                    "give `--column prompt=COLUMN`."
+                )
+            if not self._whole_bodies:
+                _refuse_huge(request.prompt, row.where)
+        except UserError as error:
+            request.problem = str(error)
+        return request
+
+    def _fill_for_answering(self, request: Request, row: Row) -> None:
+        """Give the request the row's prompt, and as its reference the reply that the row holds."""
+        if self._template:
+            prompt, reply = self._read_by_template(row, self._template)
+        else:
+            prompt, reply = self._read_by_layout(row)
+        _, without_reasoning = split_reasoning(reply.get("content") or "")
+        request.prompt = prompt
+        request.reference = without_reasoning or None
+        request.reference_calls = reply.get("tool_calls")
+
+    def _read_by_layout(self, row: Row) -> _PromptAndReply:
+        record = self._layouts.record(row)
+        if isinstance(record, Tokens):
+            return _PromptAndReply(record.input_ids, {})
+        if isinstance(record, Text):
+            others = [name for name in map(normal_name, row.fields) if name != "text"]
+            if not all(_ID_COLUMN.fullmatch(name) for name in others):
+                self._has_text_beside_other_columns = True
+            if self._settings.chat:
+                as_turn = Chat([{"role": "user", "content": record.text}])
+                return _PromptAndReply(self._with_system(as_turn), {})
+            return _PromptAndReply(record.text, {})
+
+        turns = list(record.messages) if isinstance(record, Chat) else []
+        reply: Mapping[str, Any] = {}
+        if turns and turns[-1]["role"] == "assistant":
+            reply = turns.pop()
+        if not isinstance(record, Chat) or all(turn["role"] == "system" for turn in turns):
+            raise UserError(f"{row.where}: the row has no prompt.")
+        return _PromptAndReply(self._as_prompt(Chat(turns, record.tools)), reply)
+
+    def _read_by_template(self, row: Row, template: PromptTemplate) -> _PromptAndReply:
+        turns: list[Message] = [{"role": "user", "content": template.fill(row)}]
+        in_template = set(map(normal_name, self._template_columns))
+        others = [name for name in row.fields if normal_name(name) not in in_template]
+        system_columns = self._system_columns(row, others)
+        systems = {as_text(row.fields[name], row.where) for name in system_columns} - {""}
+        if len(systems) > 1:
+            names = " and ".join(system_columns)
+            raise UserError(f"{row.where}: {names} differ. Set `columns.system`.")
+        if systems:
+            turns.insert(0, {"role": "system", "content": systems.pop()})
+        unused = set(others).difference(system_columns, self._layouts.completion_columns(row))
+        self._unused_beside_template |= unused
+        refuse_pictures(row, unused)
+        prompt = self._as_prompt(Chat(turns))
+        return _PromptAndReply(prompt, {"content": self._layouts.completion(row)})
+
+    def _system_columns(self, row: Row, outside_template: list[str]) -> list[str]:
+        """Return the column that the job names for the system turn, or those with a usual name."""
+        named = (self.opened.source.columns or {}).get("system")
+        if not named:
+            return [name for name in outside_template if normal_name(name) in _SYSTEM_COLUMNS]
+        found = [name for name in row.fields if normal_name(name) == normal_name(named)]
+        if not found:
+            raise UserError(f"{row.where}: no column `{named}`, which `columns.system` names.")
+        return found
+
+    def _fill_for_scoring(self, request: Request, row: Row) -> None:
+        """Give the request a whole conversation, and the rejected one if the row is a pair."""
+        names = map(normal_name, [*row.fields, *(self.opened.source.columns or ())])
+        record = self._layouts.record(row, as_pair=not _REJECTED_COLUMNS.isdisjoint(names))
+        if isinstance(record, Pair):
+            request.rejected = self._with_system(record.rejected) if record.rejected else None
+            record = record.chosen
+        if isinstance(record, Text):
+            request.prompt = record.text
+        elif isinstance(record, Tokens):
+            request.prompt = record.input_ids
+        elif record and _ends_with_reply(record):
+            request.prompt = self._with_system(record)
+        else:
+            raise UserError(f"{row.where}: a reward model scores a reply, and the row has none.")
+
+    def _fill_from_body(self, request: Request, where: str) -> None:
+        """Give the request the prompt and the settings of the batch request that its row holds."""
+        request.body = batch_requests.body_in(request.fields, where)
+        if self._template_columns:
+            raise UserError(f"{where}: a batch request has its own prompt. Remove the template.")
+        prompt = batch_requests.prompt_in(request.fields, request.body, where)
+        request.prompt = self._with_system(prompt) if isinstance(prompt, Chat) else prompt
+        if self._whole_bodies:
+            request.body = batch_requests.with_bare_schema(request.body, where)
+            overrides = batch_requests.server_overrides(request.body)
+        else:
+            overrides = batch_requests.local_overrides(request.body, where)
+        request.settings = batch_requests.with_overrides(self._settings, overrides, where)
+
+    def _as_prompt(self, chat: Chat) -> Prompt:
+        """Add the job's system turn. A lone turn becomes plain text if the model takes no chat."""
+        chat = self._with_system(chat)
+        is_lone_turn = len(chat.messages) == 1 and not chat.tools
+        if is_lone_turn and not self._chat:
+            return str(chat.messages[0]["content"])
+        return chat
+
+    def _with_system(self, chat: Chat) -> Chat:
+        """Put `generation.system` before a chat that has no system turn."""
+        if self._settings.system is None or chat.messages[0]["role"] == "system":
+            return chat
+        system: Message = {"role": "system", "content": self._settings.system}
+        return Chat([system, *chat.messages], chat.tools)
 
 
-def _for_server(wanted: Any, where: str) -> Any:
-    """A server would take a wrapper in the schema's place for a schema that allows anything."""
-    match wanted:
-        case {"type": "json_schema", "json_schema": {"schema": dict(given)} as named}:
-            schema = read_schema(given, f"{where}, `response_format`")
-            return wanted | {"json_schema": named | {"schema": schema}}
-    return wanted
+def _refuse_columns_beside_template(source: Source) -> None:
+    without_effect = set(source.columns or ()) - {"system", "completion"}
+    if without_effect:
+        raise UserError(
+            f"hyperparameters.input.columns.{min(without_effect)}: it has no effect beside "
+            "generation.prompt_template. Remove it, and name the column in the template."
+        )
 
 
-def _check_length(prompt: Prompt, where: str) -> None:
-    size = len(prompt) if isinstance(prompt, str) else 0
-    if isinstance(prompt, Chat):
-        size = sum(len(str(value)) for turn in prompt.messages for value in turn.values())
-        size += len(str(prompt.tools))
-    if size > long_texts.MAX_TOKENIZED_CHARACTERS:
+def _ends_with_reply(chat: Chat) -> bool:
+    last = chat.messages[-1]
+    return last["role"] == "assistant" and bool(last["content"])
+
+
+def _refuse_huge(prompt: Prompt, where: str) -> None:
+    """Raise UserError for a prompt that is too long even to tokenize."""
+    characters = 0
+    if isinstance(prompt, str):
+        characters = len(prompt)
+    elif isinstance(prompt, Chat):
+        characters = len(str(prompt.tools))
+        for turn in prompt.messages:
+            characters += sum(len(str(value)) for value in turn.values())
+    if characters > long_texts.MAX_TOKENIZED_CHARACTERS:
         raise long_texts.too_long_to_tokenize(where)

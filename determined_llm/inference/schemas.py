@@ -1,4 +1,8 @@
-"""JSON and its schemas: reading both, and the grammars that say what tokens may come next."""
+"""JSON and JSON Schemas: reading a schema, checking an answer, and enforcing a schema on tokens.
+
+To enforce a schema, the library llguidance compiles it into a *grammar*. A *matcher* then follows
+one answer through that grammar, and says at each step which tokens may come next.
+"""
 
 import decimal
 import functools
@@ -15,7 +19,7 @@ from determined_llm.utils.errors import UserError, first_line
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Any layout that a model may have learned, but no endless run of blanks.
+# This allows any indentation that a model may have learned, but no endless run of blanks.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 
 # The keys under which APIs and tool definitions hold a schema, or another wrapper.
@@ -23,15 +27,19 @@ _OF_ARGUMENTS = ("parameters", "input_schema", "inputSchema")
 _WRAPPER_KEYS = ("response_format", "json_schema", "schema", "function", *_OF_ARGUMENTS)
 _WRAPPER_TYPES = ("json_schema", "function")
 _EVERY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
+# These keywords hold one schema, for some parts of a value.
 _OF_ONE_SCHEMA = (
     "items", "additionalItems", "unevaluatedItems", "additionalProperties",
     "unevaluatedProperties", "propertyNames",
 )  # fmt: skip
+# These keywords hold a schema for each of several names.
 _OF_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+# These keywords are a rule unless their value is empty, zero or false.
 _OFF_WHEN_EMPTY = (
     "required", "dependentRequired", "dependencies", "minItems", "minLength", "minProperties",
     "uniqueItems", "pattern",
 )  # fmt: skip
+# These keywords are a rule whatever their value.
 _ALWAYS_ON = (
     "const", "enum", "not", "oneOf", "contains", "multipleOf", "minimum", "maximum",
     "exclusiveMinimum", "exclusiveMaximum", "maxItems", "maxLength", "maxProperties",
@@ -40,7 +48,10 @@ _ALWAYS_ON = (
 
 
 def read_schema(given: str | Mapping[str, object], key: str) -> dict[str, object]:
-    """Read a schema from its file or from the job, and take it out of any wrapper."""
+    """Return a schema, given as a file's name or as a mapping, out of any wrapper around it.
+
+    Raises UserError, whose message begins with `key`, if it is no schema or allows any JSON.
+    """
     import jsonschema
 
     named = given if isinstance(given, str) else "it"
@@ -71,15 +82,21 @@ def _unwrapped(given: Any) -> Any:
     if given.get("type") == "json_object":
         return _unwrapped(given.get("schema") or {"type": "object"})
     key = next((key for key in _WRAPPER_KEYS if isinstance(given.get(key), dict)), None)
-    if key is None or (given.get("type") not in _WRAPPER_TYPES and _constrains(given, given)):
+    if key is None:
         return given
+    if given.get("type") not in _WRAPPER_TYPES and _constrains(given, given):
+        return given  # It is a schema itself, which happens to have a wrapper's key.
     if key in _OF_ARGUMENTS and given[key]:  # A call's arguments are always an object.
         return {"type": "object"} | given[key]
     return _unwrapped(given[key])
 
 
 def _constrains(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> bool:
-    """Whether it has a rule that some JSON breaks. A validator ignores keys that it lacks."""
+    """Return whether a schema, or any in a list, has a rule that some JSON breaks.
+
+    A validator ignores the keys that it does not know, so a mistaken schema often has no rule.
+    `root` is the whole schema, and `followed` holds the references that led here, to end a circle.
+    """
     if isinstance(schema, list):
         return any(_constrains(each, root, followed) for each in schema)
     if not isinstance(schema, dict):
@@ -104,7 +121,10 @@ def _constrains(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> bool:
 
 
 def _referred(root: Any, reference: str) -> Any:
-    """A reference that leads nowhere counts as a rule. Using the schema tells of it."""
+    """Return the schema that a `$ref` points to, or False if there is none.
+
+    False counts as a rule, so that a broken reference is reported when the schema is used.
+    """
     import referencing.jsonschema
 
     resource = referencing.jsonschema.DRAFT202012.create_resource(root)
@@ -115,41 +135,44 @@ def _referred(root: Any, reference: str) -> Any:
 
 
 def parsed(text: str, *, exactly: bool = False) -> object:
-    """Raise ValueError unless it is JSON, alone or in a Markdown code block.
+    """Return the value of a JSON text, which may stand in a Markdown code block.
 
-    With `exactly`, decimals keep all their digits.
+    Raises ValueError for anything else, also for NaN. With `exactly`, a number with a fraction
+    becomes a `Decimal`, which keeps all its digits.
     """
 
     def refuse(name: str) -> None:
         raise ValueError(f"JSON has no {name}")
 
     fenced = re.fullmatch(r"\s*```(?:json)?\s(.*)```\s*", text, re.DOTALL)
-    as_decimal = decimal.Decimal if exactly else float
+    bare = fenced[1] if fenced else text
+    number_class = decimal.Decimal if exactly else float
     try:
-        return json.loads(
-            fenced[1] if fenced else text, parse_constant=refuse, parse_float=as_decimal
-        )
+        return json.loads(bare, parse_constant=refuse, parse_float=number_class)
     except (RecursionError, decimal.InvalidOperation):
         raise ValueError("it nests too deeply, or has too large a number") from None
 
 
 def comparable(value: Any) -> Hashable:
-    """Return a form in which equal JSON values are equal: 1.0 is 1, and true is not."""
+    """Return a JSON value in a hashable form, in which 1.0 equals 1, but true does not."""
     if isinstance(value, dict):
         return frozenset((key, comparable(item)) for key, item in value.items())
     if isinstance(value, list):
         return "list", tuple(map(comparable, value))
-    return "truth" if isinstance(value, bool) else "plain", value
+    kind = "truth" if isinstance(value, bool) else "plain"
+    return kind, value
 
 
 def follows(schema: Mapping[str, object], text: str) -> bool:
+    """Return whether the text is JSON, perhaps in a code block, that the schema accepts."""
     import jsonschema
     import referencing
 
-    # With a registry of its own, it fetches no address that a schema names.
-    kind = jsonschema.validators.validator_for(schema)
+    validator_class = jsonschema.validators.validator_for(schema)
     try:
-        return bool(kind(schema, registry=referencing.Registry()).is_valid(parsed(text)))
+        # With an empty registry, the validator fetches no address that a schema names.
+        validator = validator_class(schema, registry=referencing.Registry())
+        return bool(validator.is_valid(parsed(text)))
     except ValueError:
         return False
     except referencing.exceptions.Unresolvable as error:
@@ -159,7 +182,10 @@ def follows(schema: Mapping[str, object], text: str) -> bool:
 
 
 def grammar_of(schema: object, where: str) -> str:
-    """Refuses a schema that could be followed only in part."""
+    """Return llguidance's grammar for a schema.
+
+    Raises UserError, whose message begins with `where`, if only a part of it could be enforced.
+    """
     grammar, problem = _compile(json.dumps(schema))
     if problem:
         raise UserError(f"{where}: this schema cannot be enforced ({problem:.300}). Simplify it.")
@@ -168,6 +194,7 @@ def grammar_of(schema: object, where: str) -> str:
 
 @functools.lru_cache
 def _compile(schema: str) -> tuple[str, str]:
+    """Return the grammar and any problem. The problem is not raised, so that it is cached."""
     from llguidance import LLMatcher
 
     strict = {"lenient": False, "coerce_one_of": False}
@@ -183,14 +210,19 @@ def _compile(schema: str) -> tuple[str, str]:
 
 
 class Matchers:
-    """Gives a matcher at a schema's start, which is to be copied for each row."""
+    """Makes and keeps the matchers for one tokenizer. `vocabulary` is the number of logits."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
-        self._tokenizer, self._size = tokenizer, max(vocabulary, len(tokenizer))
+        self._tokenizer = tokenizer
+        self._size = max(vocabulary, len(tokenizer))
         self._vocabulary = functools.cache(self._read_vocabulary)  # It takes a second.
         self._matcher = functools.lru_cache(self._make_matcher)
 
-    def __call__(self, schema: object, end_tokens: set[int]) -> "LLMatcher":
+    def at_start(self, schema: object, end_tokens: set[int]) -> "LLMatcher":
+        """Return a matcher for a new answer, which ends with one of `end_tokens`.
+
+        The matcher is shared, so each answer must take a `deep_copy` of it.
+        """
         return self._matcher(grammar_of(schema, "json_schema"), tuple(sorted(end_tokens)))
 
     def _read_vocabulary(self, end_tokens: tuple[int, ...]) -> "LLTokenizer":

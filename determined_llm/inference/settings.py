@@ -1,7 +1,12 @@
-"""Completes a job's settings for generation: from their files, and from what a model has saved."""
+"""Completes a job's settings for generation: from the files they name, and from the model.
+
+A model that we trained saves how it was prompted: its system turn, its prompt template, the columns
+of its data, and a classifier's labels. Those serve wherever the job says nothing else.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.inference_settings import Generation
@@ -9,41 +14,69 @@ from determined_llm.config.job import Job
 from determined_llm.data.reading.columns import with_nested_fields
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
-from determined_llm.data.reading.rows import normal_name
+from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.data.reading.sources import open_source
-from determined_llm.inference.inputs import is_batch_request
+from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.errors import UserError, first_line
 
-_PATH = "hyperparameters.generation"
+_SECTION = "hyperparameters.generation"
+# A prompt template gives the prompt, so only the columns with these roles are read beside it.
+_ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected"}
+# If the job names a column for one of these roles, it has said what its rows are.
+_ROLES_OF_WHOLE_ROWS = {"text", "messages", "input_ids"}
+_ROLES_AROUND_A_PROMPT = {"context", "system", "history"}
+
+_Columns = dict[Any, str]
+"""The name of the column that plays each role, such as `{"prompt": "question"}`."""
 
 
 def completed(job: Job, model: ModelSpec | None) -> Job:
-    """`model` is None where only a server knows it."""
+    """Return the job with its files read, and with what the model has saved filling its gaps.
+
+    `model` is None where only a server knows the model. This may read the input's first row.
+    """
     saved = SavedPrompt.of(model.tokenizer) if model else SavedPrompt()
-    generation, source = (
-        with_files_read(job.generation, saved, job.engine.spec.is_remote),
-        job.input,
-    )
-    if model and model.gives_scores:
-        _check_for_scores(job)
+    gives_scores = model is not None and model.gives_scores
+    generation = with_files_read(job.generation, saved, is_remote=job.engine.spec.is_remote)
+    if gives_scores:
+        _refuse_settings_beside_reward_model(job)
     if generation.system is None and saved.system and generation.chat is not False:
         generation = generation.model_copy(update={"system": saved.system})
-        generation.model_fields_set.discard("system")  # Raw text may do without it.
+        # Raw text is refused beside a system turn that the job sets, but may do without this one.
+        generation.model_fields_set.discard("system")
+    source = job.input
     if source and (saved.columns or saved.prompt_template):
-        source, template = _as_trained(source, job, saved, bool(model and model.gives_scores))
+        source, template = _as_trained(source, job, saved, to_score=gives_scores)
         if template:
             generation = generation.model_copy(update={"prompt_template": template})
     return job.model_copy(update={"generation": generation, "input": source})
 
 
-def _check_for_scores(job: Job) -> None:
-    keys = [
-        f"generation.{key}"
-        for key in job.generation.model_fields_set - {"system", "prompt_template"}
-    ]
-    keys += [f"evaluation.{key}" for key in job.evaluation.model_fields_set - {"rows", "against"}]
+def with_files_read(
+    generation: Generation, saved: SavedPrompt, is_remote: bool = False
+) -> Generation:
+    """Return the settings with `choices` as a list, and `json_schema` as the schema itself.
+
+    A job may give either as the name of a file, and `choices: true` means the labels in `saved`.
+    Unless a server answers (`is_remote`), a schema that we cannot enforce is refused.
+    """
+    read: dict[str, object] = {}
+    if generation.choices:
+        read["choices"] = _choices(generation.choices, saved)
+    if generation.json_schema is not None:
+        read["json_schema"] = read_schema(generation.json_schema, f"{_SECTION}.json_schema")
+        if not is_remote:
+            grammar_of(read["json_schema"], f"{_SECTION}.json_schema")
+    return generation.model_copy(update=read)
+
+
+def _refuse_settings_beside_reward_model(job: Job) -> None:
+    of_generation = job.generation.model_fields_set - {"system", "prompt_template"}
+    of_evaluation = job.evaluation.model_fields_set - {"rows", "against"}
+    keys = [f"generation.{key}" for key in of_generation]
+    keys += [f"evaluation.{key}" for key in of_evaluation]
     if job.engine.spec.is_remote or job.engine.spec.splits_model:
         keys.append("engine.name")
     if keys:
@@ -52,101 +85,116 @@ def _check_for_scores(job: Job) -> None:
         )
 
 
-def with_files_read(
-    generation: Generation, saved: SavedPrompt, is_remote: bool = False
-) -> Generation:
-    read: dict[str, object] = {}
-    if generation.choices:
-        read["choices"] = _choices(generation.choices, saved)
-    if generation.json_schema is not None:
-        read["json_schema"] = read_schema(generation.json_schema, f"{_PATH}.json_schema")
-        if not is_remote:
-            grammar_of(read["json_schema"], f"{_PATH}.json_schema")
-    return generation.model_copy(update=read)
-
-
 def _choices(given: bool | str | list[str], saved: SavedPrompt) -> list[str]:
     if isinstance(given, bool):
         if not saved.labels:
             raise UserError(
-                f"{_PATH}.choices: this model has no saved labels. List the choices, name a file "
-                "of them, or train it as a classifier, with `generation.choices: true`."
+                f"{_SECTION}.choices: this model has no saved labels. List the choices, name a "
+                "file of them, or train it as a classifier, with `generation.choices: true`."
             )
         return saved.labels
-    choices = given
-    if isinstance(given, str):
-        try:
-            lines = Path(given).read_text(encoding="utf-8-sig").split("\n")
-        except (OSError, UnicodeError) as error:
-            raise UserError(
-                f"{_PATH}.choices: cannot read {given} ({first_line(error)}). Name a UTF-8 file "
-                "with one choice to a line, or write a list."
-            ) from None
-        # A space before a word makes it another token, and often the likelier one.
-        choices = [line for line in lines if line.strip()]
-    if len(unique := list(dict.fromkeys(choices))) < 2:
-        raise UserError(f"{_PATH}.choices: expected at least two different ones, got {unique}.")
+    choices = _read_choices(given) if isinstance(given, str) else given
+    unique = list(dict.fromkeys(choices))
+    if len(unique) < 2:
+        raise UserError(f"{_SECTION}.choices: expected at least two different ones, got {unique}.")
     return unique
 
 
+def _read_choices(file: str) -> list[str]:
+    try:
+        lines = Path(file).read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"{_SECTION}.choices: cannot read {file} ({first_line(error)}). Name a UTF-8 file "
+            "with one choice to a line, or write a list."
+        ) from None
+    # Lines are not stripped. A space before a word makes it another token, and often the likelier.
+    return [line for line in lines if line.strip()]
+
+
 def _as_trained(
-    source: Source, job: Job, saved: SavedPrompt, to_score: bool
+    source: Source, job: Job, saved: SavedPrompt, *, to_score: bool
 ) -> tuple[Source, str | None]:
-    """The saved names serve wherever the input has them, and the job names no other."""
+    """Return the input with the columns that the model was trained on, and any prompt template.
+
+    A saved column serves if the input has it, and the job names no other for its role.
+    """
     template = job.generation.prompt_template
-    given: dict = dict(source.columns or {})
-    own = PromptTemplate(saved.prompt_template, "data") if saved.prompt_template else None
-    wanted = {*map(normal_name, [*(saved.columns or {}).values(), *given.values()])}
-    wanted |= {name.partition(".")[0] for name in wanted}
-    wanted |= own.columns if own else set()
-    wanted |= PromptTemplate(template, "generation.prompt_template").columns if template else set()
-    usual = Layouts(None, prefer_text=False, for_prompts=True)
-
-    def is_header(names: Collection[str]) -> bool:
-        return (
-            bool(wanted & {*map(normal_name, names)})
-            or usual.is_header(names)
-            or is_batch_request(names)
-        )
-
-    rows = open_source(source, "hyperparameters.input", "test").rows(is_header, texts=job.generates)
-    first = next((row for row in rows if row.fields), None)
+    given: _Columns = dict(source.columns or {})
+    saved_template = None
+    if saved.prompt_template:
+        saved_template = PromptTemplate(saved.prompt_template, "data")
+    first = _first_row(source, job, saved, saved_template)
     if first is None or is_batch_request(first.fields):
         return source, None
-    if given.keys() & {"text", "messages", "input_ids"}:  # The job says what the rows are.
+    if given.keys() & _ROLES_OF_WHOLE_ROWS:
         return source, template
-    trained = dict(saved.columns or {})
-    present = {*first.fields, *with_nested_fields(first, trained.values()).fields}
-    present, taken = set(map(normal_name, present)), set(map(normal_name, given.values()))
+
+    trained: _Columns = dict(saved.columns or {})
+    nested_fields = with_nested_fields(first, trained.values()).fields
+    present = {normal_name(name) for name in [*first.fields, *nested_fields]}
+    available = present - {normal_name(name) for name in given.values()}
     if not to_score and "chosen" in trained:  # The preferred reply is the reference.
-        trained["completion"], _ = trained.pop("chosen"), trained.pop("rejected", None)
-    columns = {role: name for role, name in trained.items() if normal_name(name) in present - taken}
-    lacking = {"context", "system", "history"} & trained.keys() - columns.keys() - given.keys()
-    if lacking and (own or "prompt" in columns):
+        trained["completion"] = trained.pop("chosen")
+        trained.pop("rejected", None)
+    columns = {role: name for role, name in trained.items() if normal_name(name) in available}
+
+    lacking = (_ROLES_AROUND_A_PROMPT & trained.keys()) - columns.keys() - given.keys()
+    if lacking and (saved_template or "prompt" in columns):
+        role = min(lacking)
         raise UserError(
-            f"{first.where}: the model was trained with the column `{trained[min(lacking)]}` as "
-            f"its {min(lacking)}. Add it, or name another with `--column {min(lacking)}=COLUMN`."
+            f"{first.where}: the model was trained with the column `{trained[role]}` as "
+            f"its {role}. Add it, or name another with `--column {role}=COLUMN`."
         )
-    if own and not template:
-        template = _fitted(own, columns | given, present, first.where)
-        given = {role: name for role, name in given.items() if role != "prompt" or not template}
+    if saved_template and not template:
+        template = _fitted(saved_template, columns | given, present, first.where)
+        if template:
+            given.pop("prompt", None)  # The template now names that column.
     if template:
-        kept = {"completion", "system", "chosen", "rejected"}
-        columns = {role: name for role, name in columns.items() if role in kept}
-    return source.model_copy(update={"columns": columns | given or None}), template
+        columns = {role: name for role, name in columns.items() if role in _ROLES_BESIDE_A_TEMPLATE}
+    return source.model_copy(update={"columns": (columns | given) or None}), template
+
+
+def _first_row(
+    source: Source, job: Job, saved: SavedPrompt, saved_template: PromptTemplate | None
+) -> Row | None:
+    """Return the input's first row that has any fields.
+
+    A table's header may use any name that the job or the model knows, besides the usual ones.
+    """
+    named = [*(saved.columns or {}).values(), *(source.columns or {}).values()]
+    known = {normal_name(name) for name in named}
+    known |= {name.partition(".")[0] for name in known}  # These are the outer fields of nested ones.
+    if saved_template:
+        known |= saved_template.columns
+    if job.generation.prompt_template:
+        text = job.generation.prompt_template
+        known |= PromptTemplate(text, "generation.prompt_template").columns
+    usual = Layouts(None, for_prompts=True)
+
+    def is_header(names: Collection[str]) -> bool:
+        has_known_name = any(normal_name(name) in known for name in names)
+        return has_known_name or usual.is_header(names) or is_batch_request(names)
+
+    rows = open_source(source, "hyperparameters.input", "test").rows(is_header, texts=job.generates)
+    return next((row for row in rows if row.fields), None)
 
 
 def _fitted(
-    template: PromptTemplate, columns: dict[str, str], present: set[str], where: str
+    template: PromptTemplate, columns: _Columns, present: set[str], where: str
 ) -> str | None:
-    """A template of one column takes any plain prompt. Chats and tokens are prompts already."""
+    """Return a model's saved template as it applies to an input with the `present` columns.
+
+    A template of one column takes any plain prompt. Chats and tokens are prompts already, and get
+    None. Any other input that lacks the template's columns is refused.
+    """
     if template.columns <= present and "prompt" not in columns:
         return template.text
     if "messages" in columns or present & {"messages", "conversations", "input_ids"}:
         return None
-    plain = columns.get("prompt") or ("prompt" if "prompt" in present else None)
-    if plain and len(template.names) == 1:
-        return template.on_column(plain)
+    prompt_column = columns.get("prompt") or ("prompt" if "prompt" in present else None)
+    if prompt_column and len(template.names) == 1:
+        return template.on_column(prompt_column)
     raise UserError(
         f"{where}: the model's prompt template, {template.text!r:.100}, needs the columns "
         f"{', '.join(template.names)}. Add them, or set `generation.prompt_template`."

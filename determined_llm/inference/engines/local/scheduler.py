@@ -264,7 +264,7 @@ class Scheduler:
         else:
             encoder.check_room(request, opened.prompt, 1)
             schema = request.settings.json_schema
-            matcher = None if schema is None else self._matchers(schema, opened.end_tokens)
+            matcher = None if schema is None else self._matchers.at_start(schema, opened.end_tokens)
             opened.add_sample_rows(encoder.position_limit, matcher)
         return opened
 
