@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.sharing import Batches, Wanted, Work
 from determined_llm.config.data_settings import Source
 from determined_llm.data.tokens.digests import source_identity
 from determined_llm.inference.engines import answers, note_optimizations, open_engine
 from determined_llm.inference.inputs import Input, Reading
-from determined_llm.inference.ledger import Batches
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request, refuse_broken
-from determined_llm.inference.sharding import Work
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log, shortened
@@ -67,7 +67,7 @@ def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
 def answering(model: InferenceModel, rows: Input, output: Output) -> Work:
     """Return the work for `map_rows` that answers whichever rows of the input are still wanted."""
 
-    def work(wanted: Callable[[int], bool]) -> Batches:
+    def work(wanted: Wanted) -> Batches:
         return records(model, rows.requests(wanted), output)
 
     return work
@@ -84,16 +84,16 @@ def records(model: InferenceModel, requests: Iterable[Request], output: Output) 
         note_optimizations(engine, model)  # How choices are scored is known only after the first.
 
 
-def _results(finished: list[Answer], output: Output) -> list[dict[str, Any]]:
+def _results(finished: list[Answer], output: Output) -> list[RowResult]:
     for answer in finished:
         refuse_broken(answer)
     return [
-        {
-            "row": answer.request.number,
-            "out": output(answer),
-            "tokens": answer.completion_tokens,
-            "failed": bool(answer.error),
-        }
+        RowResult(
+            answer.request.number,
+            [output(answer)],
+            tokens=answer.completion_tokens,
+            failed=bool(answer.error),
+        )
         for answer in finished
     ]
 

@@ -164,7 +164,9 @@ def _first_row(
     """
     named = [*(saved.columns or {}).values(), *(source.columns or {}).values()]
     known = {normal_name(name) for name in named}
-    known |= {name.partition(".")[0] for name in known}  # These are the outer fields of nested ones.
+    known |= {
+        name.partition(".")[0] for name in known
+    }  # These are the outer fields of nested ones.
     if saved_template:
         known |= saved_template.columns
     if job.generation.prompt_template:

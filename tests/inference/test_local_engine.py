@@ -146,6 +146,16 @@ def test_no_padding_no_idle_place_and_a_prefix_computed_once(tokenizer):
     assert len(sizes) == 30  # The short rows took turns beside the long one.
 
 
+def test_requests_are_read_only_a_bounded_way_ahead(tokenizer):
+    read = []
+    requests = (read.append(n) or Request(n, [5 + n], SIX) for n in range(40))
+    answered_so_far = 0
+    for batch in engines.answers(scheduler(tiny.model(**LIVELY).eval(), tokenizer, 4), requests):
+        assert len(read) - answered_so_far <= 2 * 4 + 1
+        answered_so_far += len(batch)
+    assert answered_so_far == 40
+
+
 def test_a_rows_sample_depends_on_the_row_alone(tokenizer):
     model = tiny.model(**LIVELY).eval()
 

@@ -20,7 +20,7 @@ from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import Outage
 from tests.runtime.servers import serving
 from tests.support import tiny
-from tests.support.processes import detllm
+from tests.support.processes import detllm, until
 from tests.tasks.test_infer import read
 
 KEY = "not-a-real-key"
@@ -151,6 +151,20 @@ def test_retry_after_is_honoured():
     tomorrow = email.utils.formatdate(time.time() + 86400, usegmt=True)
     with pytest.raises(Outage, match="asks for a wait of"):
         answers(lambda _: (503, {}, {"Retry-After": tomorrow}))
+
+
+def test_a_retry_after_holds_back_other_rows_and_closing_ends_the_wait():
+    asked = []
+    chat = Chat([{"role": "user", "content": "hi"}])
+    with serving(lambda _: asked.append(1) or (429, {}, {"Retry-After": 600})) as url:
+        engine = engines.open_engine(served_model(name="server", url=url))
+        engine.submit(Request(0, chat, Generation()))
+        until(lambda: engine._quiet_until)
+        engine.submit(Request(1, chat, Generation()))
+        assert engine.poll() == []
+        engine.close()
+        until(lambda: all(future.done() for future in engine._running), 10)
+    assert len(asked) == 1
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -27,6 +28,7 @@ if "--fail" in sys.argv:
 if program := os.environ.get("LLAMA_SERVER"):
     options = ["--host", given.host, "--port", given.port, "--api-key", key, "-t", "1", "-np", "2"]
     os.execv(program, [program, "-m", f"{given.model}/model.gguf", "-c", "512", *options])
+FOLLOWED = {"lamp": threading.Event(), "box": threading.Event()}
 
 
 class Echo(http.server.BaseHTTPRequestHandler):
@@ -42,6 +44,11 @@ class Echo(http.server.BaseHTTPRequestHandler):
         assert self.headers["Authorization"] == f"Bearer {key}"
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         time.sleep(0.02)
+        match body["messages"][-1]["content"].split():  # A slow request waits for a follow-up.
+            case ["follow", name] if name in FOLLOWED:
+                FOLLOWED[name].set()
+            case ["slow", name, _] if name in FOLLOWED:
+                FOLLOWED[name].wait(60)
         text = json.dumps(body | {"port": self.client_address[1]})
         choice = {"message": {"content": text}, "logprobs": {"content": [{"logprob": -1.5}] * 2}}
         self.do_GET(json.dumps({"choices": [choice] * body.get("n", 1)}).encode())

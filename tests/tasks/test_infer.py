@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 
+from determined_llm.batch import ledger, sharing
+from determined_llm.batch.writers import write_rows
 from determined_llm.data.tokens.digests import digest_of
-from determined_llm.inference import ledger, sharding
 from determined_llm.inference.engines.local.scheduler import Scheduler
-from determined_llm.inference.formats import write_rows
 from determined_llm.runtime.storage import OutputStore
 from determined_llm.utils.errors import UserError
 from tests.inference.test_local_engine import LIVELY, generated
@@ -191,7 +191,7 @@ def test_an_adapter_on_a_plain_and_on_a_quantized_base(run, tmp_path, wide_model
 
 def slowly(started):
     """Notes each row that starts, and leaves time for a signal."""
-    sharding._SECONDS_IN_A_ROUND = 0.05
+    sharing._SECONDS_IN_A_ROUND = 0.05
     original = Scheduler._open
 
     def row(self, request):
@@ -288,11 +288,10 @@ def test_a_slower_way_to_score_choices_is_recorded(tmp_path):
 def test_parts_merge_in_order_however_they_overlap(tmp_path_factory, parts):
     folder = tmp_path_factory.mktemp("parts")
     for index, rows in enumerate(parts):
-        write_rows(
-            folder / f"{min(rows):012d}-{index}.jsonl", [{"row": row} for row in sorted(rows)]
-        )
-    merged = [record["row"] for record in ledger._in_order(sorted(folder.iterdir()))]
-    assert merged == sorted(row for rows in parts for row in rows)
+        lines = [{"row": row, "out": row} for row in sorted(rows)]
+        write_rows(folder / f"{min(rows):012d}-{index}.jsonl", lines)
+    merged = [result.row for result in ledger.merge_parts(sorted(folder.iterdir()))]
+    assert merged == sorted(set().union(*parts))
 
 
 @pytest.mark.slow
@@ -351,7 +350,7 @@ def test_two_jobs_on_one_output_are_not_mixed(tmp_path):
     place = OutputStore(types.SimpleNamespace(config={}, ephemeral=False), str(tmp_path), "")
     first, second = (ledger.Ledger(place, "out.jsonl", {"model": name}) for name in "ab")
     assert first.open() is None and second.open() is None
-    first.add([{"row": 0, "out": "a"}])
+    first.add([ledger.RowResult(0, ["a"])])
     assert not second.done(1).any()
     with pytest.raises(UserError, match="Another job"):
         first.finish(1)

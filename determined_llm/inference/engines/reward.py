@@ -6,11 +6,10 @@ import numpy as np
 import torch
 
 from determined_llm.config.inference_settings import EngineConfig
-from determined_llm.forward import Forward
+from determined_llm.forward import Forward, score
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import PaddedForward
-from determined_llm.forward.scores import score
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import NOT_FINITE, Answer, Prompt, Request
