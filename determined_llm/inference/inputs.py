@@ -118,7 +118,7 @@ def _kind_of_document(record: Record | None) -> str:
 class _PromptAndReply(NamedTuple):
     prompt: Prompt
     reply: Mapping[str, Any]
-    """The reply that the row holds, with `content` and `tool_calls`. It is empty if there is none."""
+    """The row's own reply, with `content` and `tool_calls`. It is empty if the row has none."""
 
 
 class Input:

@@ -29,9 +29,18 @@ class InferenceModel:
 
     `plan` holds the job, with its `engine` and `generation` sections. `settings` names the model,
     which need not be the job's own: a judge is another. `trial` is None in a terminal chat.
+    `spec` and `weights` may be given if they have been read already.
     """
 
-    def __init__(self, plan: Plan, trial: Trial | None, settings: ModelConfig) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        trial: Trial | None,
+        settings: ModelConfig,
+        *,
+        spec: ModelSpec | None = None,
+        weights: PreTrainedModel | None = None,
+    ) -> None:
         self.plan = plan
         self.job = plan.job
         self.settings = settings
@@ -41,8 +50,8 @@ class InferenceModel:
         self.runs_in_step = plan.dims.splits_weights
         """Whether each rank holds a part of the weights, so that all must make the same passes."""
         self._trial = trial
-        self._spec: ModelSpec | None = None
-        self._weights: PreTrainedModel | None = None
+        self._spec = spec
+        self._weights = weights
 
     @classmethod
     def of_job(cls, plan: Plan, trial: Trial) -> "InferenceModel":
@@ -50,19 +59,14 @@ class InferenceModel:
         settings = plan.job.base_model
         spec = ModelSpec.of(settings) if plan.job.engine.spec.knows_model else None
         completed_plan = dataclasses.replace(plan, job=completed(plan.job, spec))
-        model = cls(completed_plan, trial, settings)
-        model._spec = spec
-        return model
+        return cls(completed_plan, trial, settings, spec=spec)
 
     @classmethod
     def of_weights(
         cls, plan: Plan, trial: Trial | None, spec: ModelSpec, weights: PreTrainedModel
     ) -> "InferenceModel":
         """Wrap weights that are loaded already, such as those in training, without a copy."""
-        model = cls(plan, trial, spec.settings)
-        model._spec = spec
-        model._weights = weights
-        return model
+        return cls(plan, trial, spec.settings, spec=spec, weights=weights)
 
     def gathered(self) -> "InferenceModel":
         """Return this model for use while each rank holds all its weights, and can answer alone."""

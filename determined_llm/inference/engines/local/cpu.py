@@ -64,7 +64,7 @@ class BlockCache(KVCache):
     def _new_pools(self, key: Tensor, value: Tensor) -> list[Tensor]:
         heads = key.shape[1]
         # They hold zeros, because a masked place still enters a product. In memory, a block's keys
-        # lie transposed, as `BlockPass._product` reads them.
+        # lie transposed, which is how a `BlockPass` reads them.
         keys = torch.zeros(self.capacity, heads, key.shape[2], BLOCK, dtype=torch.float32).mT
         values = keys.new_zeros(self.capacity, heads, BLOCK, value.shape[2])
         return [keys, values]
