@@ -1,7 +1,7 @@
 """Has a job's engine answer the rows of its input, for `infer` and `evaluate` alike."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from determined_llm.batch.ledger import RowResult
@@ -96,9 +96,3 @@ def _results(finished: list[Answer], output: Output) -> list[RowResult]:
         )
         for answer in finished
     ]
-
-
-def recorded(batches: Iterator[list[Answer]], output: Output) -> Batches:  # OLD: remove
-    with contextlib.closing(batches):  # type: ignore[type-var]
-        for finished in batches:
-            yield _results(finished, output)

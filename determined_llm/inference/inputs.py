@@ -17,7 +17,6 @@ from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.data.reading.sources import OpenSource, format_of, open_source
 from determined_llm.inference import batch_requests, outputs
 from determined_llm.inference.batch_requests import is_batch_request
-from determined_llm.inference.cases import Case
 from determined_llm.inference.requests import Answer, Prompt, Request
 from determined_llm.rendering.messages import Message, as_text, split_reasoning
 from determined_llm.rendering.records import Chat, Pair, Record, Text, Tokens
@@ -189,15 +188,6 @@ class Input:
         for number, row in enumerate(self._rows()):
             if wanted(number):
                 yield self._request(number, row)
-
-    def case_of(self, request: Request) -> Case:  # OLD: remove. Use `Case.of_request`.
-        return Case(
-            answer=None,
-            reference=request.reference or "",
-            where=request.where,
-            reference_calls=request.reference_calls,
-            fields=request.fields,
-        )
 
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
         """Return the row to write for an answer. `model` is the name that a batch response gives.
