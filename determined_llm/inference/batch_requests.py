@@ -123,8 +123,9 @@ def with_bare_schema(body: dict[str, Any], where: str) -> dict[str, Any]:
 
     A server would take a wrapper in the schema's place for a schema that allows anything.
     """
-    match body.get("response_format"):
-        case {"type": "json_schema", "json_schema": {"schema": dict(given)} as named} as wanted:
+    wanted: Any = body.get("response_format")
+    match wanted:
+        case {"type": "json_schema", "json_schema": {"schema": dict(given)} as named}:
             schema = read_schema(given, f"{where}, `response_format`")
             return body | {"response_format": wanted | {"json_schema": named | {"schema": schema}}}
     return body
