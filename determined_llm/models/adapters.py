@@ -1,32 +1,39 @@
-"""LoRA adapters, new and stored."""
+"""Gives a model a LoRA adapter through peft: a new adapter, or one that is stored in a folder.
+
+Throughout, `model` is a plain model and `adapted` is peft's wrapper around it.
+"""
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job
-from determined_llm.models.location import loading
+from determined_llm.models.location import ADAPTER_CONFIG, loading
 from determined_llm.models.lora_limits import unusable_settings
 from determined_llm.models.lora_targets import choose_targets, stored_targets
 from determined_llm.models.merging import layers_without_bias
 from determined_llm.models.tied_factors import load_factors_apart
 from determined_llm.models.token_rows import choose_rows, ends_with, install_rows
+from determined_llm.storage import files
 from determined_llm.utils.errors import UserError, first_line, near_match, raise_problems
 
-_BY_PATTERN = ("rank_pattern", "alpha_pattern")
+_PATH = "hyperparameters.lora"
 
 
 def with_stored_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Return the model with the adapter in `folder`, whose weights can be trained further."""
     from peft import PeftModel
 
-    with loading("adapter", str(folder)), _repeatable_svd():
-        adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=True)
+    with loading("adapter", str(folder)):
+        initialization = files.read_json(folder / ADAPTER_CONFIG).get("init_lora_weights")
+        with _repeatable_svd(initialization):
+            adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=True)
     for key in ("alora_invocation_tokens", "layer_replication"):
         if getattr(adapted.active_peft_config, key, None):
             raise UserError(
@@ -39,10 +46,14 @@ def with_stored_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel
 
 
 def refuse_other_settings(adapted: PreTrainedModel, folder: Path, lora: dict[str, Any]) -> None:
-    """Training goes on with a stored adapter as it is."""
+    """Refuse a job's `lora` settings that differ from those of the stored adapter in `folder`.
+
+    Training goes on with a stored adapter as it is, so other settings could not be applied.
+    """
     for key, value in lora.items():
         current = getattr(adapted.active_peft_config, key)
-        if current != (set(value) if isinstance(current, set) else value):
+        wanted = set(value) if isinstance(current, set) else value
+        if current != wanted:
             raise UserError(
                 f"hyperparameters.lora.{key}: the adapter in {folder} has {current!r}, "
                 "and training goes on with it. Write `lora: true`."
@@ -56,7 +67,16 @@ def with_new_adapter(
     resumed_from: Path | None = None,
     unlearned: list[int] | None = None,
 ) -> PreTrainedModel:
-    """The adapter also trains the rows of `new_tokens` and of the `unlearned` ones."""
+    """Return the model with a new adapter, as the job's `lora` section describes it.
+
+    Args:
+        new_tokens: The ids that the job's tokenizer adds to the model's vocabulary. The adapter
+            also trains their rows of the embedding and of the output layer.
+        resumed_from: A checkpoint of this run. The adapter then reaches the same layers and rows
+            as the checkpoint's adapter. The checkpoint's weights are not loaded here.
+        unlearned: The ids of special tokens that the base model never learned to write. Their
+            rows are trained too.
+    """
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
@@ -66,16 +86,16 @@ def with_new_adapter(
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
         "revision": job.base_model.revision,
     }
-    kind = {"task_type": "SEQ_CLS" if job.rows == "ranked" else "CAUSAL_LM"}
+    task_type = "SEQ_CLS" if job.data_task.gives_scores else "CAUSAL_LM"
     try:
         targets = stored_targets(resumed_from) if resumed_from else choose_targets(model, job.lora)
-        config = LoraConfig(**defaults | job.lora | targets | kind)
+        config = LoraConfig(**defaults | job.lora | targets | {"task_type": task_type})
         if not resumed_from:
             config.trainable_token_indices = choose_rows(model, config, new_tokens, unlearned or [])
             raise_problems(list(unusable_settings(model, config, job)))
         if config.init_lora_weights == "loftq" and model.device.type == "meta":
             config.init_lora_weights = True  # There are no values to quantize.
-        with _repeatable_svd():
+        with _repeatable_svd(config.init_lora_weights):
             adapted = get_peft_model(model, config)
     except UserError:
         raise
@@ -87,58 +107,83 @@ def with_new_adapter(
 
 def _refuse_unknown_modules(model: PreTrainedModel, lora: dict[str, Any]) -> None:
     names = [name for name, _ in model.named_modules()]
-    raise_problems(
-        [
-            f"hyperparameters.lora.{key}: the model has no module `{ending}`."
-            + near_match(ending, {name.rpartition(".")[2] for name in names})
-            for key in ("target_modules", "modules_to_save", "exclude_modules")
-            for ending in _listed(lora, key)
-            if not any(ends_with(name, [ending]) for name in names)
-        ]
-    )
+    last_parts = {name.rpartition(".")[2] for name in names}
+    problems = []
+    for key in ("target_modules", "modules_to_save", "exclude_modules"):
+        for ending in _listed_names(lora, key):
+            if not any(ends_with(name, [ending]) for name in names):
+                hint = near_match(ending, last_parts)
+                problems.append(f"{_PATH}.{key}: the model has no module `{ending}`.{hint}")
+    raise_problems(problems)
 
 
-def _repeatable_svd() -> contextlib.AbstractContextManager[object]:
-    """`pissa_niter_N` takes a random sketch out of the base, which peft draws at each load."""
-    sketch = torch.svd_lowrank
+def _repeatable_svd(initialization: object) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which peft builds the same adapter from the same base each time.
 
-    def seeded(weight: torch.Tensor, *args: Any, **options: Any) -> tuple[torch.Tensor, ...]:
+    With `init_lora_weights: pissa_niter_N`, peft subtracts a randomized SVD from the base's
+    weights, and draws that SVD anew whenever the adapter is loaded.
+    """
+    is_randomized = str(initialization).startswith("pissa_niter")
+    return _SeededSketches() if is_randomized else contextlib.nullcontext()
+
+
+class _SeededSketches(TorchFunctionMode):
+    """Starts the random sketch of each `torch.svd_lowrank` from the seed 0."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        # For a plain tensor, a mode sees only the `randn(width, rank)` inside `svd_lowrank`.
+        draws_sketch = function is torch.randn and len(args) == 2
+        if not (draws_sketch or function is torch.svd_lowrank):
+            return function(*args, **kwargs or {})
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return sketch(weight, *args, **options)
-
-    return mock.patch.object(torch, "svd_lowrank", seeded)
+            return function(*args, **kwargs or {})
 
 
 def unmatched_settings(adapted: PreTrainedModel, job: Job) -> Iterator[str]:
-    """What `lora` needs and the adapter did not find. peft would train on without it."""
-    lora, tuner = job.lora or {}, adapted.base_model
-    names = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
-    layers = lora.get("layers_to_transform")
-    layers = [layers] if isinstance(layers, int) else layers or []
-    wanted = [
-        *((key, entry, entry) for key in _BY_PATTERN for entry in lora.get(key) or ()),
-        *(
-            ("target_parameters", each, re.escape(each))
-            for each in _listed(lora, "target_parameters")
-        ),
-        *(("layers_to_transform", number, rf"{number}\..*") for number in layers),
-    ]
-    for key, entry, pattern in wanted:
-        if not any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
-            yield f"hyperparameters.lora.{key}: `{entry}` matches no adapted layer. Correct it."
+    """Yield a message for each `lora` setting that found nothing to act on in this model.
+
+    peft would ignore such a setting, and train on without it.
+    """
+    lora = job.lora or {}
+    tuner = adapted.base_model
+    adapted_names = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
+    for key, entry, pattern in _layer_patterns(lora):
+        if not any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in adapted_names):
+            yield f"{_PATH}.{key}: `{entry}` matches no adapted layer. Correct it."
     is_transposed = any(getattr(layer, "fan_in_fan_out", False) for layer in adapted.modules())
     if lora.get("fan_in_fan_out") and not is_transposed:
-        yield "hyperparameters.lora.fan_in_fan_out: no layer is stored that way. Remove it."
+        yield f"{_PATH}.fan_in_fan_out: no layer is stored that way. Remove it."
     is_tied = getattr(adapted.config.get_text_config(), "tie_word_embeddings", False)
     if lora.get("ensure_weight_tying") and not is_tied:
-        yield "hyperparameters.lora.ensure_weight_tying: the model has no tied weights. Remove it."
+        yield f"{_PATH}.ensure_weight_tying: the model has no tied weights. Remove it."
     if unbiased := layers_without_bias(adapted):
         yield (
-            f"hyperparameters.lora.lora_bias: `{unbiased[0]}` has no bias, so the adapter could "
+            f"{_PATH}.lora_bias: `{unbiased[0]}` has no bias, so the adapter could "
             "not be merged into it. Remove it."
         )
 
 
-def _listed(lora: Any, key: str) -> list[str]:
-    return lora[key] if isinstance(lora.get(key), list) else []  # Text is a pattern, not a name.
+def _layer_patterns(lora: dict[str, Any]) -> Iterator[tuple[str, object, str]]:
+    """Yield each entry that names layers: its key, the entry, and a regex for the layers' names."""
+    for key in ("rank_pattern", "alpha_pattern"):
+        for pattern in lora.get(key) or ():
+            yield key, pattern, pattern
+    for name in _listed_names(lora, "target_parameters"):
+        yield "target_parameters", name, re.escape(name)
+    layers = lora.get("layers_to_transform")
+    if isinstance(layers, int):
+        layers = [layers]
+    for number in layers or ():
+        yield "layers_to_transform", number, rf"{number}\..*"
+
+
+def _listed_names(lora: dict[str, Any], key: str) -> list[str]:
+    """Return a setting's list of names. peft takes a text for a regex, which gives no names."""
+    return lora[key] if isinstance(lora.get(key), list) else []

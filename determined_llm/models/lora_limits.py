@@ -1,4 +1,8 @@
-"""LoRA settings with which the model that is used would not be the model that was trained."""
+"""Finds the LoRA settings that a job must refuse, and the adapters that go beyond plain LoRA.
+
+A setting is refused if the model that is later loaded, merged or exported would not be the model
+that was trained. A "table" is the embedding or the output layer.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,9 +27,12 @@ _BEYOND_PLAIN_LORA = (
 )  # fmt: skip
 
 
-def rewrites_base(start: object) -> bool:
-    """Say whether this `init_lora_weights` takes the adapter's first values out of the base."""
-    return str(start).lower().startswith(("pissa", "olora", "loftq"))
+def rewrites_base(initialization: object) -> bool:
+    """Say whether a value of `init_lora_weights` changes the base model's weights.
+
+    PiSSA, OLoRA and LoftQ move a part of each weight into the adapter's first values.
+    """
+    return str(initialization).lower().startswith(("pissa", "olora", "loftq"))
 
 
 def is_plain_lora(adapter: Path) -> bool:
@@ -44,7 +51,10 @@ def is_plain_lora(adapter: Path) -> bool:
 
 
 def unusable_settings(model: PreTrainedModel, config: Any, job: Job) -> Iterator[str]:
-    """`config` is the `LoraConfig` that the model is about to get."""
+    """Yield a message for each setting that cannot be used with this model and job.
+
+    `config` is peft's `LoraConfig`, which the plain `model` is about to get.
+    """
     if config.alora_invocation_tokens:
         yield (
             f"{_PATH}.alora_invocation_tokens: such an adapter cannot be merged, so it could be "
@@ -59,12 +69,14 @@ def unusable_settings(model: PreTrainedModel, config: Any, job: Job) -> Iterator
 
 def _for_quantized_layers(model: PreTrainedModel, config: Any) -> Iterator[str]:
     head = model.get_output_embeddings()
-    quantized = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D)
-        and ((layer is not head and name != "score") or not layer.weight.is_floating_point())
-    ]
+    quantized = []
+    for name, layer in model.named_modules():
+        if not isinstance(layer, torch.nn.Linear | Conv1D):
+            continue
+        # `check` builds the model unquantized, so go by the rule: all but the head are quantized.
+        is_head = layer is head or name == "score"
+        if not is_head or not layer.weight.is_floating_point():
+            quantized.append(name)
     for key in ("modules_to_save", "trainable_token_indices"):
         for ending in getattr(config, key) or ():
             if any(f".{ending}." in f".{name}." for name in quantized):
@@ -77,7 +89,8 @@ def _for_quantized_layers(model: PreTrainedModel, config: Any) -> Iterator[str]:
 def _for_initialization(
     model: PreTrainedModel, config: Any, job: Job, is_quantized: bool
 ) -> Iterator[str]:
-    start, head = config.init_lora_weights, table_names(model)[1]
+    start = config.init_lora_weights
+    _, head = table_names(model)
     if rewrites_base(start) and is_quantized:
         yield (
             f"{_PATH}.init_lora_weights: {start} rewrites the base's weights, and these are "

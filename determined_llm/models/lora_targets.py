@@ -1,4 +1,8 @@
-"""What a new adapter reaches: the text layers' linear weights and experts, and no router."""
+"""Chooses the layers that a new LoRA adapter changes, which peft calls its targets.
+
+By default these are the linear layers and the experts of the text model. The routers of a mixture
+of experts, and the towers that encode images or audio, are left out.
+"""
 
 import re
 from collections.abc import Mapping
@@ -22,34 +26,53 @@ _ALL = "all-linear"
 
 
 def stored_targets(checkpoint: Path) -> dict[str, object]:
-    """A run keeps the targets that it began with, whatever the default has become."""
+    """Return the settings of a checkpoint's adapter that say which layers and rows it changes.
+
+    A resumed run keeps the targets that it began with, whatever the default has become.
+    """
     stored = files.read_json(checkpoint / ADAPTER_CONFIG)
     return {key: stored[key] for key in _TARGETS if key in stored}
 
 
 def choose_targets(model: PreTrainedModel, lora: Mapping[str, object]) -> dict[str, object]:
-    """The values that replace those of `lora`."""
+    """Return the `LoraConfig` settings that name the targets. They override the job's `lora`."""
     targets: dict[str, object] = {"target_modules": lora.get("target_modules", _ALL)}
-    left_out, experts = towers_of(model), experts_of(model)
+    left_out = towers_of(model)
+    experts = experts_of(model)
     if experts and targets["target_modules"] == _ALL:
-        beside = tuple(
-            f"{n.removesuffix('experts')}{r}" for n in experts for r in ("gate", "router")
-        )
-        left_out += [name for name, _ in model.named_modules() if name in beside]
+        left_out += _router_names(model, experts)
         # By name, since peft takes `all-linear` to include a mixture's routers.
         targets["target_modules"] = sorted(_linear_names(model, left_out))
         if "target_parameters" not in lora:
             targets["target_parameters"] = _expert_weights(experts, lora)
     if left_out:
-        given = lora.get("exclude_modules") or []
-        endings = [rf"(.*\.)?{re.escape(x)}" for x in given] if isinstance(given, list) else [given]
-        names = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in left_out}
-        patterns = [*endings, *(rf"{name}(\..*)?" for name in sorted(names))]
-        targets["exclude_modules"] = "|".join(f"({pattern})" for pattern in patterns)
+        targets["exclude_modules"] = _exclusion_pattern(lora.get("exclude_modules"), left_out)
     return targets
 
 
+def _router_names(model: PreTrainedModel, experts: Mapping[str, torch.nn.Module]) -> list[str]:
+    """Return the names of the modules `gate` or `router` that stand beside a module of experts."""
+    candidates = set()
+    for name in experts:
+        parent = name.removesuffix("experts")
+        candidates |= {f"{parent}gate", f"{parent}router"}
+    return [name for name, _ in model.named_modules() if name in candidates]
+
+
+def _exclusion_pattern(given: object, left_out: list[str]) -> str:
+    """Return one regex for the job's own `exclude_modules` and for all within `left_out`."""
+    if isinstance(given, list):
+        patterns = [rf"(.*\.)?{re.escape(ending)}" for ending in given]
+    else:
+        patterns = [str(given)] if given else []
+    # One pattern serves all blocks: `layers.3.mlp.gate` becomes `layers\.\d+\.mlp\.gate`.
+    in_any_block = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in left_out}
+    patterns += [rf"{name}(\..*)?" for name in sorted(in_any_block)]
+    return "|".join(f"({pattern})" for pattern in patterns)
+
+
 def _linear_names(model: PreTrainedModel, left_out: list[str]) -> set[str]:
+    """Return the last parts, such as `q_proj`, of the names of the decoder's linear layers."""
     prefixes = tuple(f"{name}." for name in left_out)
     return {
         name.rpartition(".")[2]
@@ -67,6 +90,7 @@ def _decoder_name(model: PreTrainedModel) -> str:
 def _expert_weights(
     experts: Mapping[str, torch.nn.Module], lora: Mapping[str, object]
 ) -> list[str] | None:
+    """Return the names of the weights that stack the matrices of all experts, if there are any."""
     names = {
         name
         for module in experts.values()

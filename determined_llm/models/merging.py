@@ -1,4 +1,7 @@
-"""Turns a model with an adapter into a plain one that gives the same logits."""
+"""Turns a model with an adapter into a plain one that gives the same logits.
+
+A "table" is the embedding or the output layer. The two are "tied" if they share one weight.
+"""
 
 import warnings
 from typing import Any
@@ -25,7 +28,7 @@ def layers_without_bias(adapted: PreTrainedModel) -> list[str]:
 
 
 def why_unmergeable(adapted: PreTrainedModel) -> str | None:
-    """Return the reason as a clause."""
+    """Return why the adapter cannot be merged, as a clause for a message, or None if it can."""
     if names := layers_without_bias(adapted):
         return f"its `lora_bias` gives `{names[0]}` a bias, for which the model has no place"
     return None
@@ -33,29 +36,35 @@ def why_unmergeable(adapted: PreTrainedModel) -> str | None:
 
 @torch.no_grad()
 def merge(adapted: PreTrainedModel) -> PreTrainedModel:
-    """Tied tables come apart if the adapter has changed them in different ways."""
+    """Add the adapter into the base model's weights, in place, and return that plain model.
+
+    Tied tables come apart if the adapter has changed them in different ways.
+    """
     model = adapted.get_base_model()
-    wrapped = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = map(innermost, wrapped)
+    wrapped_tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    embedding, head = map(innermost, wrapped_tables)
     is_tied = head is not None and head.weight is embedding.weight
-    may_part = is_tied and wrapped != (embedding, head)
+    adapts_a_table = wrapped_tables != (embedding, head)
+    may_part = is_tied and adapts_a_table
     if may_part:  # Or what is merged into one table would also reach the other.
         _give_own_weight(head)
     _merge_rows(model)
-    with warnings.catch_warnings():  # They are of the tying that is settled here.
+    with warnings.catch_warnings():  # peft warns of the tying, which is settled below.
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         model = adapted.merge_and_unload()
     if may_part:
-        weights = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-        set_tied(model, _are_alike(*weights))
+        merged_embedding = model.get_input_embeddings().weight
+        merged_head = model.get_output_embeddings().weight
+        set_tied(model, is_tied=_are_alike(merged_embedding, merged_head))
     return model
 
 
 def set_tied(model: PreTrainedModel, is_tied: bool) -> None:
-    """Record it in the config, by which the model is saved and loaded again."""
+    """Tie or untie a plain model's tables, also in the config, which saving and loading follow."""
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = is_tied
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if is_tied:
         head.weight = embedding.weight
     elif head.weight is embedding.weight:
@@ -74,7 +83,10 @@ def innermost(layer: Any) -> Any:
 
 
 def _merge_rows(model: PreTrainedModel) -> None:
-    """They come first, since peft loses LoRA's part where that wraps a table with trained rows."""
+    """Write the single rows that the adapter trained into their tables.
+
+    This comes before peft's merge, which loses LoRA's part where LoRA wraps such a table.
+    """
     for name, layer in list(model.named_modules()):
         if rows := rows_of(layer):
             weight = rows.table.weight
@@ -83,6 +95,9 @@ def _merge_rows(model: PreTrainedModel) -> None:
 
 
 def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Each table multiplies tied LoRA factors in its own order, and so rounds otherwise."""
+    """Say whether two tables are equal but for rounding.
+
+    Each table multiplies tied LoRA factors in its own order, and so rounds differently.
+    """
     parts = zip(first.split(_ROWS_AT_ONCE), second.split(_ROWS_AT_ONCE), strict=True)
     return all(torch.allclose(one, other, rtol=1e-6, atol=1e-7) for one, other in parts)

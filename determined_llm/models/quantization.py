@@ -13,7 +13,7 @@ from determined_llm.utils.extras import require
 
 
 def stored_quantization(config: PreTrainedConfig) -> str | None:
-    """How a checkpoint that is quantized already holds its weights."""
+    """Return how a stored model's weights are quantized, such as "nf4", or None if they are not."""
     stored = getattr(config, "quantization_config", None)
     if not stored:
         return None
@@ -26,6 +26,11 @@ def stored_quantization(config: PreTrainedConfig) -> str | None:
 def loading_options(
     kind: str | None, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
 ) -> dict[str, object]:
+    """Return the arguments with which `from_pretrained` loads a quantized model onto `device`.
+
+    `kind` is the job's `model.quantization`, and `dtype` the type in which 4-bit layers compute.
+    The result is empty if the model is neither stored quantized nor to be quantized.
+    """
     stored = stored_quantization(config)
     if stored and kind not in (None, stored):
         raise UserError(
@@ -49,7 +54,10 @@ def loading_options(
 
 
 def forbid_repacking(model: PreTrainedModel) -> None:
-    """On some CPUs, a pass in eval mode would repack the weights for a kernel with no backward."""
+    """Keep a 4-bit model trainable after it has run in eval mode.
+
+    On some CPUs, bitsandbytes would then repack the weights for a kernel with no backward pass.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
@@ -57,7 +65,10 @@ def forbid_repacking(model: PreTrainedModel) -> None:
 
 @contextlib.contextmanager
 def without_outliers(model: PreTrainedModel) -> Iterator[None]:
-    """int8 keeps a column in full precision for a whole batch if any row has an outlier there."""
+    """Switch off int8's handling of outliers for a while, so that no row affects another.
+
+    int8 keeps a column in full precision for a whole batch if any row has an outlier there.
+    """
     states = [m.state for m in model.modules() if hasattr(getattr(m, "state", None), "threshold")]
     thresholds = [state.threshold for state in states]
     for state in states:

@@ -1,5 +1,6 @@
-"""LoRA on two tied tables, with `ensure_weight_tying`.
+"""Keeps LoRA's factors tied on an embedding and an output layer that share one weight.
 
+The factors are LoRA's two small matrices, A and B. With `lora.ensure_weight_tying`,
 peft makes the output layer's factors views of the embedding's. A cast or a move to another
 device ends that without a word, and loading a file writes both pairs into the same memory.
 """
@@ -16,7 +17,8 @@ def _pairs(adapted: PreTrainedModel) -> list[tuple[torch.nn.Parameter, torch.nn.
     """Return each factor of the output layer with the embedding's, whose transpose it is."""
     if not getattr(adapted.active_peft_config, "target_modules_to_tie", None):
         return []
-    embedding, head = adapted.get_input_embeddings(), adapted.get_output_embeddings()
+    embedding = adapted.get_input_embeddings()
+    head = adapted.get_output_embeddings()
     name = adapted.active_adapter
     return [
         (head.lora_A[name].weight, embedding.lora_embedding_B[name]),
@@ -25,10 +27,13 @@ def _pairs(adapted: PreTrainedModel) -> list[tuple[torch.nn.Parameter, torch.nn.
 
 
 def _stored_pairs(adapted: PreTrainedModel, folder: Path) -> list[tuple[torch.Tensor, ...]]:
+    """Return the values that the adapter in `folder` holds for `_pairs`, in the same order."""
     from peft import load_peft_weights
 
     weights = load_peft_weights(str(folder), device="cpu")
-    embedding, head = (f"base_model.model.{n}" for n in table_names(adapted.get_base_model()))
+    embedding_name, head_name = table_names(adapted.get_base_model())
+    embedding = f"base_model.model.{embedding_name}"
+    head = f"base_model.model.{head_name}"
     return [
         (weights[f"{head}.lora_A.weight"], weights[f"{embedding}.lora_embedding_B"]),
         (weights[f"{head}.lora_B.weight"], weights[f"{embedding}.lora_embedding_A"]),
@@ -36,7 +41,7 @@ def _stored_pairs(adapted: PreTrainedModel, folder: Path) -> list[tuple[torch.Te
 
 
 def load_factors_apart(adapted: PreTrainedModel, folder: Path) -> None:
-    """Give each table the factors that are stored for it, whether or not they stayed tied."""
+    """Give the embedding and the output layer each a copy of its factors stored in `folder`."""
     if pairs := _pairs(adapted):
         for pair, stored in zip(pairs, _stored_pairs(adapted, folder), strict=True):
             for factor, values in zip(pair, stored, strict=True):
@@ -44,7 +49,12 @@ def load_factors_apart(adapted: PreTrainedModel, folder: Path) -> None:
 
 
 def tie_factors(adapted: PreTrainedModel, goes_on_from: Path | None) -> None:
-    """Call it once the weights have their type and device. Those that were stored apart stay so."""
+    """Make the output layer's factors views of the embedding's again, so that they train as one.
+
+    Call it once the weights have their final type and device. `goes_on_from` is the folder of a
+    stored adapter that training continues. If its factors differ between the two layers, they
+    were trained apart, and are left apart.
+    """
     pairs = _pairs(adapted)
     stored = _stored_pairs(adapted, goes_on_from) if pairs and goes_on_from else []
     if all(torch.equal(of_head, of_embedding.T) for of_head, of_embedding in stored):

@@ -1,4 +1,9 @@
-"""Single rows of the embedding and the output layer, which an adapter trains beside LoRA."""
+"""Single rows of the embedding and the output layer, which an adapter trains beside LoRA.
+
+Both layers are "tables" with one row for each token. LoRA leaves them frozen, so a token that the
+model has not learned needs its rows trained. peft's `trainable_token_indices` does that. This
+module chooses the rows, and runs such a table without peft's copy of it.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +13,7 @@ import torch.nn.functional as F
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from determined_llm.models.forwards import replace_forwards
 from determined_llm.utils.errors import UserError
 
 _KEY = "hyperparameters.lora.trainable_token_indices"
@@ -28,9 +34,11 @@ def has_tied_tables(model: PreTrainedModel) -> bool:
 def choose_rows(
     model: PreTrainedModel, config: Any, new_tokens: list[int], unlearned: list[int]
 ) -> dict[str, list[int]] | None:
-    """Return the rows to train in each layer: those that `config` names, and these tokens'.
+    """Return peft's `trainable_token_indices`: for each table's name, the ids of the rows to train.
 
-    A table that the adapter changes as a whole needs no rows of its own.
+    These are the rows that the `LoraConfig` names already, those of `new_tokens`, which the job
+    adds to the vocabulary, and those of the `unlearned` tokens, which the model cannot write yet.
+    A table that the adapter changes as a whole needs no single rows. None means no rows at all.
     """
     rows = _given_rows(model, config.trainable_token_indices)
     embedding, head = table_names(model)
@@ -57,7 +65,10 @@ def choose_rows(
 def _given_rows(
     model: PreTrainedModel, given: list[int] | dict[str, list[int]] | None
 ) -> dict[str, set[int]]:
-    """Return them by each layer's whole name. A list stands for the embedding's."""
+    """Check the job's own `trainable_token_indices`, and return them by each layer's whole name.
+
+    A plain list names rows of the embedding.
+    """
     by_ending = given if isinstance(given, dict) else {table_names(model)[0]: given or []}
     rows: dict[str, set[int]] = {}
     for ending, ids in by_ending.items():
@@ -65,7 +76,9 @@ def _given_rows(
         kinds = (torch.nn.Embedding, torch.nn.Linear)
         if not layers or not all(isinstance(layer, kinds) for layer in layers.values()):
             raise UserError(f"{_KEY}: `{ending}` is no embedding or output layer. Correct it.")
-        for name, layer in layers.items() if ids else ():
+        if not ids:
+            continue
+        for name, layer in layers.items():
             size = len(layer.weight)
             if outside := [index for index in ids if not 0 <= index < size]:
                 raise UserError(f"{_KEY}: expected ids from 0 to {size - 1}, got {outside[0]}.")
@@ -74,7 +87,10 @@ def _given_rows(
 
 
 def ends_with(name: str, endings: Iterable[str]) -> bool:
-    """Match a module's name as peft does, by whole parts."""
+    """Say whether a module's name has one of the endings, by whole dotted parts, as peft does.
+
+    `mlp.up_proj` ends with `up_proj`, and `mlp.gate_up_proj` does not.
+    """
     return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
@@ -83,7 +99,7 @@ def _is_saved(name: str, config: Any) -> bool:
 
 
 def is_target(name: str, config: Any) -> bool:
-    """Say whether this module gets LoRA."""
+    """Say whether the module of this name gets LoRA under peft's `LoraConfig`."""
     from peft.tuners.tuners_utils import check_target_module_exists
 
     by_name = bool(config.target_modules and check_target_module_exists(config, name))
@@ -95,7 +111,9 @@ def _is_adapted(name: str, config: Any) -> bool:
 
 
 class TokenRows:
-    """Runs a layer whose rows peft trains. peft's own pass copies the whole table each time.
+    """The forward pass of a table with trained rows: the frozen table, with those rows replaced.
+
+    peft's own pass copies the whole table each time.
 
     Args:
         layer: peft's `TrainableTokensLayer`, whose `forward` this replaces.
@@ -109,7 +127,7 @@ class TokenRows:
 
     @property
     def table(self) -> Any:
-        """The frozen layer."""
+        """The base model's frozen embedding or output layer."""
         return self._layer.base_layer
 
     @property
@@ -118,10 +136,14 @@ class TokenRows:
         return self._layer.trainable_tokens_delta[self._adapter]
 
     def ids(self, device: torch.device) -> torch.Tensor:
+        """Return the token ids of the trained rows as a tensor, in the order of `values`."""
         return self._indices_on(device)[0]
 
     def _indices_on(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the tokens, and for each token up to one past the last its row, or -1."""
+        """Return the trained tokens' ids, and a lookup from a token id to its row in `values`.
+
+        The lookup holds -1 for a frozen token. Its last entry stands for all higher ids.
+        """
         if device not in self._indices:
             with torch.inference_mode(False):  # Training uses them too.
                 ids = torch.tensor(self.tokens)
@@ -131,7 +153,9 @@ class TokenRows:
         return self._indices[device]
 
     def __call__(self, given: torch.Tensor) -> torch.Tensor:
-        frozen = self.table.forward(given)  # Past its hooks, since a head runs once a chunk.
+        """Return embeddings for token ids or, for an output layer, logits for hidden states."""
+        # This skips the table's hooks, since an output layer runs once for each chunk of tokens.
+        frozen = self.table.forward(given)
         if self._layer.disable_adapters or self._layer.merged:
             return frozen
         ids, places = self._indices_on(given.device)
@@ -146,22 +170,25 @@ class TokenRows:
 
 
 def install_rows(adapted: torch.nn.Module) -> None:
-    """Give `TokenRows` to each of an adapter's layers that has trained rows."""
+    """Replace peft's forward pass by `TokenRows` in each layer that has trained rows."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     for layer in adapted.modules():
         if isinstance(layer, TrainableTokensLayer) and all(layer.token_indices.values()):
-            layer.forward = TokenRows(layer)
+            replace_forwards({layer: TokenRows(layer)})
 
 
 def rows_of(layer: torch.nn.Module | None) -> TokenRows | None:
-    """Return a table's trained rows, if those are all that an adapter changes in it."""
+    """Return a table's `TokenRows`, or None unless single rows are all that is trained in it."""
     forward = getattr(getattr(layer, "token_adapter", None), "forward", None)
     return forward if isinstance(forward, TokenRows) else None
 
 
 def gather_rows_with_tables(model: torch.nn.Module) -> None:
-    """ZeRO-3 gathers a weight when its own module is called, and that of the rows never is."""
+    """Under ZeRO-3, have the trained rows gathered whenever their table runs. Otherwise do nothing.
+
+    ZeRO-3 gathers a weight when the module that holds it is called, and the rows' module never is.
+    """
     layers = [layer for layer in model.modules() if rows_of(layer)]
     if layers and is_deepspeed_zero3_enabled():
         import deepspeed

@@ -24,8 +24,9 @@ class TaughtTokens(NamedTuple):
     """The special tokens that a job teaches the model to write."""
 
     special: Sequence[int] = ()
+    """The ids of all these tokens."""
     new_ends: Sequence[int] = ()
-    """Those of them that end a reply in a chat template that the job brings."""
+    """The ids, among `special`, that end a reply in a chat template that the job brings."""
 
 
 @torch.no_grad()
@@ -34,8 +35,13 @@ def extend_embeddings(
     old_tokenizer: PreTrainedTokenizerBase,
     tokenizer: PreTrainedTokenizerBase,
 ) -> list[int]:
-    """Start each new token at the mean of its old pieces. Returns the new ids."""
-    old, new = old_tokenizer.get_vocab(), tokenizer.get_vocab()
+    """Give the model rows for the tokens that `tokenizer` adds, and return those tokens' ids.
+
+    A new token's rows start as the mean of the rows of the pieces into which `old_tokenizer`,
+    the model's own, splits it. A tokenizer that gives an old token another id is refused.
+    """
+    old = old_tokenizer.get_vocab()
+    new = tokenizer.get_vocab()
     if moved := [token for token, index in old.items() if new.get(token) != index]:
         raise UserError(
             f"hyperparameters.model.tokenizer: it gives {len(moved):,} of the model's tokens other "
@@ -44,11 +50,13 @@ def extend_embeddings(
     added = sorted((index, token) for token, index in new.items() if token not in old)
     if not added:
         return []
-    if added[-1][0] >= model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(added[-1][0] + 1, mean_resizing=False)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    highest_id, _ = added[-1]
+    if highest_id >= model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(highest_id + 1, mean_resizing=False)
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     of_head = () if head is None else head.parameters()  # A reward model has none.
-    tables = list(dict.fromkeys([embedding.weight, *of_head]))
+    tables = list(dict.fromkeys([embedding.weight, *of_head]))  # A tied weight counts once.
     split = old_tokenizer.backend_tokenizer.model.tokenize
     with _whole(tables):
         for index, token in added:
@@ -61,7 +69,11 @@ def extend_embeddings(
 def refuse_missing_embeddings(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, taught: Sequence[int] = ()
 ) -> None:
-    """Some models have a spare special token without one. No text or template leads to that."""
+    """Refuse a tokenizer that can give a token for which the model has no embedding.
+
+    Some models have a spare special token without an embedding. It is let through unless it
+    begins or ends a text, occurs in the chat template, or is among the `taught` ids.
+    """
     size = model.get_input_embeddings().num_embeddings
     if len(tokenizer) <= size:
         return
@@ -79,7 +91,10 @@ def refuse_missing_embeddings(
 def tokens_to_learn(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, taught: TaughtTokens
 ) -> list[int]:
-    """Return those that a base with a frozen output layer could not be taught to write."""
+    """Return the taught tokens whose rows a new adapter must train.
+
+    With a frozen output layer, the base model could not be taught to write them.
+    """
     if not taught.special:
         return []
     own_ends = {tokenizer.eos_token_id, *np.ravel(model.generation_config.eos_token_id)}
@@ -88,7 +103,7 @@ def tokens_to_learn(
 
 
 def tokens_out_of_reach(adapted: PreTrainedModel, taught: TaughtTokens) -> list[int]:
-    """Return those that the base never learned, and whose rows this adapter leaves frozen."""
+    """Return the taught tokens that the base never learned, and this adapter leaves frozen."""
     head = adapted.get_output_embeddings()
     rows = rows_of(head)
     if head is not innermost(head) and not rows:  # The adapter changes every row.
@@ -99,7 +114,7 @@ def tokens_out_of_reach(adapted: PreTrainedModel, taught: TaughtTokens) -> list[
 
 @torch.no_grad()
 def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
-    """Return those whose row of the output layer is empty or nearly another's.
+    """Return the `tokens` whose row of the output layer is nearly zero, or nearly another row.
 
     Tokens that never occur all get the same gradient, so their rows end up alike.
     """
@@ -108,14 +123,16 @@ def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
     weight = dequantize_module_weight(innermost(model.get_output_embeddings()))
     rows = weight[tokens].float()
     sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()
-    usual = (sample - sample.mean(0)).norm(dim=1).median()
+    usual_length = (sample - sample.mean(0)).norm(dim=1).median()
     distances = [torch.cdist(rows, part.float()) for part in weight.split(_ROWS_AT_ONCE)]
     nearest = torch.cat(distances, 1).topk(2, largest=False).values[:, 1]  # After the row itself.
     nearest = nearest.minimum(rows.norm(dim=1))
-    return list(itertools.compress(tokens, (nearest < _LIKE_ANOTHER_ROW * usual).tolist()))
+    is_untrained = nearest < _LIKE_ANOTHER_ROW * usual_length
+    return list(itertools.compress(tokens, is_untrained.tolist()))
 
 
 def _whole(tables: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which weights that ZeRO-3 has split are whole, and can be changed."""
     if not is_deepspeed_zero3_enabled():
         return contextlib.nullcontext()
     import deepspeed

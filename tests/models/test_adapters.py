@@ -122,6 +122,20 @@ def test_which_adapters_are_plain_lora(tmp_path, lora, is_plain):
     assert is_plain_lora(tmp_path) == is_plain
 
 
+def test_every_layers_pissa_sketch_starts_from_seed_zero():
+    """Stored adapters rely on it, as the sketch is taken out of the base again at each load."""
+    lora = {"r": 2, "init_lora_weights": "pissa_niter_1", **ATTENTION}
+    job = validate_job({"task": "sft", "model": "any", "data": {"train": "x"}, "lora": lora}, {}, 1)
+    base = tiny.model()
+    adapted = with_new_adapter(tiny.model(), job, []).get_base_model()
+    for name in ("model.layers.0.self_attn.q_proj", "model.layers.1.self_attn.v_proj"):
+        weight = base.get_submodule(name).weight.detach()
+        torch.manual_seed(0)
+        left, values, right = torch.svd_lowrank(weight, 2, niter=1)
+        residual = adapted.get_submodule(name).base_layer.weight
+        torch.testing.assert_close(residual, weight - left * values @ right.T)
+
+
 def accept_unapplied_settings():
     from determined_llm.plan import Plan
 
