@@ -1,120 +1,152 @@
-"""Every task that trains."""
+"""The script of every task that trains: it checks the job, builds a trainer, and runs it."""
 
-import functools
-import math
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 
-from determined_llm.callback.events import SessionEvents, check_trainer
-from determined_llm.callback.session import JobHooks, Session
+from determined_llm.callback.events import check_trainer
+from determined_llm.config.job import Job
+from determined_llm.config.trainer_arguments import check_training_metric
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.data.tokens.migration import Migration
-from determined_llm.data.tokens.overlap import TrainedPrompts
 from determined_llm.data.tokens.summary import log_summary, overlap_metrics, summarize
 from determined_llm.evaluation.metrics import Metrics
-from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.settings import with_files_read
 from determined_llm.memory import Estimate, Shape
-from determined_llm.models import lineage, originals
-from determined_llm.models.configs import position_limit
+from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import Location
 from determined_llm.plan import Plan, make_plan
-from determined_llm.records.job_file import read_job_file, write_job_file
-from determined_llm.records.listing import building_listed_folder
-from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
+from determined_llm.records.job_file import read_job_file
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.runtime.trial import Checkpoint, Trial
-from determined_llm.training import build, paths, resuming, wandb_log
-from determined_llm.training.early_stopping import Patience
+from determined_llm.training import resuming
+from determined_llm.training.build import build_arguments, build_trainer, method_of
 from determined_llm.training.flops import FlopCounter
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.inputs import Inputs, load_inputs
-from determined_llm.training.methods.kto import imbalance
-from determined_llm.training.progress import Progress
+from determined_llm.training.policy import Policy
 from determined_llm.training.rollouts.rewards import open_functions
+from determined_llm.training.run import TrainingRun
 from determined_llm.training.samples import HeldOut, Samples
-from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.console import log, shortened
-
-_METHOD_STATE = "method.pt"
 
 
 def run(plan: Plan, trial: Trial) -> None:
-    job, start = plan.job, trial.starting_point()
-    resumed = start.record if start else None
-    if resumed:
-        plan = make_plan(job, plan.hardware, resumed.settings.get("global_batch_size"))
+    """Train the plan's job, from the trial's latest checkpoint if it has one. All ranks call it."""
+    job = plan.job
+    start = trial.starting_point()
+    # A checkpoint without a record is no part of this run, and gives only its weights.
+    record = start.record if start else None
+    resumed = start if record else None
+    if record:
+        plan = make_plan(job, plan.hardware, record.settings.get("global_batch_size"))
 
     # Data comes before the arguments: they start the process group, and with it a timeout.
-    inputs = load_inputs(job, resumed_from=start.path if start and resumed else None)
+    inputs = load_inputs(job, resumed_from=resumed.path if resumed else None)
     frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
-    settings, migration = resuming.recorded_settings(plan, inputs, frozen), None
-    if start and resumed:
-        migration = resuming.check_resume(plan, trial, start, inputs, settings)
+    settings = resuming.recorded_settings(plan, inputs, frozen)
+    migration = resuming.check_resume(plan, trial, resumed, inputs, settings) if resumed else None
     if start:
         inputs.data.learned_before = resuming.learned_before(start, inputs, migration)
-    data, summary = inputs.data, summarize(inputs.data)
+    summary = summarize(inputs.data)
     if trial.ranks.is_chief:
         log_summary(summary)
-        if job.rows != "text" and not resumed:
-            first = data.train[0].part[0]
-            prompt = first.input_ids[: np.argmax(np.append(first.labels, 0) != IGNORE)]
-            log.info("The first prompt: %r", shortened(inputs.model.tokenizer.decode(prompt)))
-        if job.rows == "labelled" and (warning := imbalance(job.kto, data.train)):
+        if not job.data_task.reads_plain_text and not resumed:
+            _log_first_prompt(inputs)
+        if warning := method_of(job).data_warning(job, inputs.data):
             log.warning("%s", warning)
-    for key, spec in frozen.items():
-        check_frozen(key, spec, inputs.model, inputs.max_length)
-    open_functions(job.rewards)  # So that a mistake shows before any weights are read.
-    with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
+    _check_before_loading(job, inputs, frozen)
 
-    steps, metrics = plan.total_steps(data), Metrics(job.evaluation.metrics, in_training=True)
-    reported = job.validation_metrics([source.name for source in data.validation], metrics.names)
-    plan.check_searcher_metric(trial.searcher, reported)
+    steps = plan.total_steps(inputs.data)
+    metrics = Metrics(job.evaluation.metrics, in_training=True)
+    validation_names = [source.name for source in inputs.data.validation]
+    reported = job.validation_metrics(validation_names, metrics.names)
+    check_training_metric(job, trial.searcher, reported)
     training = plan.trainer_arguments(steps, reported, on_cluster=trial.ephemeral)
-    # Today's rows may make a run's epochs shorter than the steps that it has taken already.
-    if resumed and migration and not plan.max_steps and steps < migration.step == resumed.step:
-        steps = training["max_steps"] = resumed.step
+    if record and _is_past_its_end(plan, record, migration, steps):
+        steps = record.step
+        training["max_steps"] = steps
+
     # Before the arguments, after which a sharding library would step into building any model.
     flops = FlopCounter(inputs.model.without_weights(), is_frozen=job.lora is not None)
-    memory, shapes = plan.hardware.memory_gb, map(Shape, frozen.values())
-    estimate = memory and Estimate(plan, Shape(inputs.model, job), inputs.max_length, (), [*shapes])
-    args = build.build_arguments(plan, training, trial.workdir)
+    estimate = None
+    if plan.hardware.memory_gb:
+        frozen_shapes = [Shape(spec) for spec in frozen.values()]
+        estimate = Estimate(plan, Shape(inputs.model, job), inputs.max_length, (), frozen_shapes)
+    args = build_arguments(plan, training, trial.workdir)
 
     folder = RunFolder(trial.workdir)
-    if resumed and resumed.finished and resumed.step == steps and folder.model.is_dir():
+    if record and record.finished and record.step == steps and folder.model.is_dir():
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
     if estimate:  # All ranks must cut a step alike, whatever their cards.
-        plan = estimate.fitted(min(trial.allgather(memory))).plan
-    trainer = build.build_trainer(plan, trial, args, inputs.model, data)
-    trainer.count_flops = flops
-    trainer.optimizer_cls_and_kwargs = trainer.parallelism.optimizer(args, steps)
+        plan = estimate.fitted(min(trial.allgather(plan.hardware.memory_gb))).plan
+    held_out = HeldOut(job, inputs.model, inputs.data)
+
+    def further_scores(policy: Policy) -> dict[str, float]:
+        scores = held_out.score(policy, metrics) if metrics.names else {}
+        return scores | overlap_metrics(summary)
+
+    trainer = build_trainer(
+        plan, trial, args, inputs, steps=steps, count_flops=flops, further_scores=further_scores
+    )
     check_trainer(trainer)
     if not inputs.model.gives_scores:
         _stop_generation_at(trainer.model, inputs.stop_tokens)
-    described = {
+    description = {
         "hyperparameters": _resolved(plan, inputs, training),
         "data": summary,
         "hub_commits": inputs.model.location.commits,
         "hub_base": inputs.model.location.hub_name,
-        **_describe_base(inputs.model.location, start if resumed else None),
+        **_describe_base(inputs.model.location, resumed),
         **resuming.describe_migration(migration),
-        "paths": trial.paths,
+        "paths": trial.choices,
         "fallbacks": trial.fallbacks,
     }
-    _Training(plan, trial, inputs, trainer, described, metrics).run(start, settings, migration)
+    TrainingRun(
+        plan,
+        trial,
+        inputs,
+        trainer,
+        samples=Samples(held_out, job.samples),
+        scored_metrics=list(metrics.names),
+        description=description,
+        start=start,
+        migration=migration,
+    ).train(settings)
+
+
+def _log_first_prompt(inputs: Inputs) -> None:
+    first = inputs.data.train[0].part[0]
+    labelled = np.flatnonzero(first.labels != IGNORE)
+    prompt = first.input_ids[: labelled[0]] if len(labelled) else first.input_ids
+    log.info("The first prompt: %r", shortened(inputs.model.tokenizer.decode(prompt)))
+
+
+def _check_before_loading(job: Job, inputs: Inputs, frozen: dict[str, ModelSpec]) -> None:
+    """Raise for an unsuitable teacher, reward or generation file before any weights are read."""
+    for key, spec in frozen.items():
+        check_frozen(key, spec, inputs.model, inputs.max_length)
+    open_functions(job.rewards)
+    with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
+
+
+def _is_past_its_end(
+    plan: Plan, record: CheckpointRecord, migration: Migration | None, steps: int
+) -> bool:
+    """Today's rows may make an earlier release's run shorter than the steps that it has taken."""
+    if migration is None or plan.max_steps:
+        return False
+    return migration.step == record.step and steps < record.step
 
 
 def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str, Any]:
-    """The job, with the values that were derived for it."""
+    """Return the job's settings, with the values that were derived for it."""
     resolved = plan.job.model_dump(exclude_defaults=True)
     data = resolved["data"]
     data["max_length"] = inputs.max_length
@@ -126,8 +158,12 @@ def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str,
 
 
 def _describe_base(location: Location, resumed: Checkpoint | None) -> dict[str, object]:
-    """What the run began with. A Hub model is known by its commit instead of a digest."""
-    if resumed and originals.BASE_DIGEST in (earlier := read_job_file(resumed.path)):
+    """Return digests of the weights and of any adapter that the run began with.
+
+    A model from the Hub has no digest, since its commit identifies it.
+    """
+    earlier = read_job_file(resumed.path) if resumed else {}
+    if originals.BASE_DIGEST in earlier:
         return {key: earlier[key] for key in (originals.BASE_DIGEST, originals.ADAPTER_DIGEST)}
     is_folder = bool(location.weights) and Path(location.weights).is_dir()
     digest = originals.weights_digest(Path(location.weights)) if is_folder else None
@@ -135,151 +171,11 @@ def _describe_base(location: Location, resumed: Checkpoint | None) -> dict[str, 
     return {originals.BASE_DIGEST: digest, originals.ADAPTER_DIGEST: of_adapter}
 
 
-class _Training(transformers.TrainerCallback):
-    def __init__(
-        self,
-        plan: Plan,
-        trial: Trial,
-        inputs: Inputs,
-        trainer: StepTrainer,
-        described: dict[str, Any],
-        metrics: Metrics,
-    ) -> None:
-        self._plan, self._trial, self._inputs, self._trainer = plan, trial, inputs, trainer
-        self._described, self._metrics = described, metrics
-        self._model = model = InferenceModel(plan, trial, plan.job.base_model)
-        model.spec, model.weights = inputs.model, trainer.model
-        held_out = HeldOut(model, inputs.data, trainer.accelerator.autocast)
-        self._samples = Samples(held_out)
-        self._held_out = held_out
-        trainer.score_answers = self._further_scores
-        self._resumed_from: Path | None = None
-        self._forgets_best = self._forgets_rows = False
-
-    def _further_scores(self) -> dict[str, float]:
-        scores = self._held_out.score(self._metrics) if self._metrics.names else {}
-        return scores | overlap_metrics(self._described["data"])
-
-    @functools.cached_property
-    def _trained_prompts(self) -> TrainedPrompts:
-        return self._inputs.data.learned_before | self._inputs.data.trained_prompts()
-
-    def run(
-        self, start: Checkpoint | None, settings: dict[str, object], migration: Migration | None
-    ) -> None:
-        job, trainer, trial, progress = self._plan.job, self._trainer, self._trial, Progress()
-        if not self._plan.dims.splits_weights:
-            self._open_models()
-        self._resumed_from = start.path if start and start.record else None
-        perplexity = "perplexity" in job.spec.metrics
-        tokens_in = None if job.answer_tokens else trainer.train_dataset.tokens_in
-        hooks = JobHooks(settings, self._add_files, tokens_in, perplexity)
-        session = Session(trainer, trial, start, hooks, job.save_minutes)
-        if migration and migration.validation_rows_differ:
-            session.checkpoints.compares_after = migration.step
-        # Only the checkpoint that an earlier release saved knows other rows than today's.
-        is_first = migration and start and start.record and migration.step == start.record.step
-        self._forgets_best = bool(is_first and migration and migration.validation_rows_differ)
-        self._forgets_rows = bool(is_first and migration and migration.training_rows_differ)
-        remembered = None if self._forgets_best else self._resumed_from
-        self._patience = job.early_stopping and Patience(job.early_stopping, remembered)
-        for callback in filter(None, (self, self._patience, SessionEvents(session), progress)):
-            trainer.add_callback(callback)
-        if trial.ranks.is_chief:
-            self._describe(trial.workdir)
-        with wandb_log.mirroring(job, trial) as session.metrics.mirror:
-            try:
-                session.run(trainer.train, None)
-            finally:
-                progress.close()
-        keeps_best = trainer.args.load_best_model_at_end and session.checkpoints.best
-        if keeps_best or any("after" not in row for row in self._samples.rows):
-            self._samples.answer("after")
-        if trial.ranks.is_chief:
-            self._deliver(str(keeps_best or session.checkpoints.latest))
-
-    def _open_models(self) -> None:
-        max_length = self._inputs.max_length + self._plan.job.answer_tokens
-        max_length = min(max_length, position_limit(self._inputs.model.config) or max_length)
-        paths.choose_forward(self._plan, self._trial, self._trainer, max_length)
-        self._trainer.method.open(self._model, max_length)
-
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        trainer, checkpoint = self._trainer, self._resumed_from
-        if self._plan.dims.splits_weights:  # They can be used only once they are wrapped.
-            self._open_models()
-        paths.note_what_is_in_force(self._trial, trainer)
-        if checkpoint is None:
-            return self._samples.answer("before")
-        if self._forgets_best:
-            state = trainer.state
-            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
-        else:
-            self._samples.restore(checkpoint)
-        trainer.parallelism.restore(trainer, checkpoint)
-        if (checkpoint / _METHOD_STATE).exists():
-            trainer.method.state = torch.load(checkpoint / _METHOD_STATE)
-        if self._forgets_rows:
-            trainer.method.forget_rows()
-
-    def _results(self) -> list[dict[str, Any]]:
-        """The first validation and the last."""
-        rows = RunFolder(self._trial.workdir).read_metrics()
-        results = [{"step": r["step"]} | r["metrics"] for r in rows if r["group"] == "validation"]
-        return results[:1] + results[-1:]
-
-    def _describe(self, folder: Path) -> None:
-        trial, results = self._trial, self._results()
-        write_job_file(folder, trial.config, trial.hparams, **self._described, results=results)
-
-    def _add_files(self, checkpoint: Path, finished: bool) -> None:
-        trainer = self._trainer
-        trainer.parallelism.save(trainer, checkpoint)
-        if finished:
-            self._samples.answer("after")
-        if self._trial.ranks.is_chief:
-            self._describe(checkpoint)
-            lineage.save_prompts(self._trained_prompts, checkpoint)
-            for folder in (checkpoint, self._trial.workdir):
-                self._samples.save(folder)
-                trainer.method.save(folder)
-            if not self._inputs.model.gives_scores:
-                trainer.model.generation_config.save_pretrained(checkpoint)
-            self._inputs.model.save_processor(checkpoint)
-            if self._patience:
-                self._patience.save(checkpoint)
-            if trainer.method.state:
-                torch.save(trainer.method.state, checkpoint / _METHOD_STATE)
-
-    def _deliver(self, checkpoint: str) -> None:
-        self._samples.show()
-        for name in self._metrics.names:
-            shown = (
-                f"{r.get(f'eval_{name}', math.nan):.3f} at step {r['step']}"
-                + (f" ({r['eval_errors']:.0f} failed)" if r.get("eval_errors") else "")
-                for r in self._results()
-            )
-            print(f"\nHeld-out {name}: {', '.join(dict.fromkeys(shown))}", flush=True)
-        if self._trial.ephemeral:
-            command = f"det checkpoint download {checkpoint}"
-            log.info("Finished. The model is in checkpoint %s: %s", checkpoint, command)
-            return
-        folder = RunFolder(self._trial.workdir)
-        self._samples.save(folder.root)
-        self._describe(folder.root)
-        log.info("The report is %s", write_report(folder))
-        # A checkpoint holds whole weights, however they were split for training.
-        kept = self._trial.fetch(checkpoint)
-        if record := CheckpointRecord.read(kept):
-            folder.update_state(model_step=record.step)
-        with building_listed_folder(folder.model) as partial:
-            for path in without_training_state(kept):
-                shutil.copyfile(path, partial / path.name)
-        log.info("Finished. The model is in %s", folder.model)
-
-
 def _stop_generation_at(model: transformers.PreTrainedModel, tokens: list[int]) -> None:
+    """Add the chat template's end tokens to those at which the saved model stops generating."""
     stops = model.generation_config.eos_token_id
-    stops = [] if stops is None else [stops] if isinstance(stops, int) else list(stops)
+    if isinstance(stops, int):
+        stops = [stops]
+    stops = list(stops or [])
     if missing := [token for token in tokens if token not in stops]:
         model.generation_config.eos_token_id = stops + missing

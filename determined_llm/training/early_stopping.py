@@ -12,15 +12,18 @@ from determined_llm.utils.console import log
 
 
 class Patience(TrainerCallback):
+    """Stops training after `patience` validations in a row that were no better than the best."""
+
     def __init__(self, settings: EarlyStopping, resumed_from: Path | None) -> None:
+        """`resumed_from` is a checkpoint into which `save` has written, or None to start anew."""
         self._settings = settings
-        self._best: float | None
-        self._waited: int
-        self._best, self._waited = (
-            files.read_json(resumed_from / STOPPING_FILE) if resumed_from else (None, 0)
-        )
+        self._best: float | None = None  # Negated if smaller is better.
+        self._waited = 0
+        if resumed_from:
+            self._best, self._waited = files.read_json(resumed_from / STOPPING_FILE)
 
     def save(self, checkpoint: Path) -> None:
+        """Write into a checkpoint the best value so far, and the count of validations since."""
         files.write_json(checkpoint / STOPPING_FILE, [self._best, self._waited])
 
     def on_evaluate(
@@ -31,13 +34,15 @@ class Patience(TrainerCallback):
         metrics: Mapping[str, float],
         **_: object,
     ) -> None:
+        """Count a validation, unless it came before the first step, and stop if patience is out."""
         name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
         if name not in metrics or not state.global_step:
             return
         value = metrics[name] if args.greater_is_better else -metrics[name]
         self._waited += 1
         if self._best is None or value > self._best + self._settings.threshold:
-            self._best, self._waited = value, 0
+            self._best = value
+            self._waited = 0
         if self._waited >= self._settings.patience:
             control.should_training_stop = True
             log.info("Stopping early: %d validations brought no better %s.", self._waited, name)

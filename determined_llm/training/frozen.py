@@ -1,67 +1,97 @@
-"""A second model that is only run: a teacher, or a reward model."""
+"""A second model that is run but never trained: a teacher, or a reward model."""
 
 import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch.distributed.tensor import DTensor
+from transformers import TrainingArguments
 
 from determined_llm.forward import Forward
 from determined_llm.forward.cpu_layers import speed_up
-from determined_llm.inference.model import InferenceModel
 from determined_llm.models.configs import position_limit
 from determined_llm.models.loading import CPU, ModelSpec
-from determined_llm.training.paths import open_forward
-from determined_llm.training.trainer import StepTrainer
+from determined_llm.parallel.ddp import Parallelism
+from determined_llm.plan import Plan
+from determined_llm.runtime.trial import Trial
+from determined_llm.training.optimizations import open_forward
 from determined_llm.utils.errors import UserError
+
+_ASSUMED_POSITIONS = 2**17  # For a model whose config sets no limit.
 
 
 def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: int) -> None:
-    path, name = f"hyperparameters.{key}", frozen.settings.name
+    """Refuse a frozen model that cannot do its job, without reading any weights.
+
+    `key` is the job's key that names the model. The "teacher" must be a language model with the
+    vocabulary of the `trained` one, and take `max_length` tokens. Any other must give a score.
+    """
+    where = f"hyperparameters.{key}"
+    name = frozen.settings.name
     if key != "teacher":
         if not frozen.gives_scores:
-            raise UserError(f"{path}: {name} gives no single score. Name a run of `task: reward`.")
+            raise UserError(f"{where}: {name} gives no single score. Name a run of `task: reward`.")
         return
     if frozen.gives_scores:
-        raise UserError(f"{path}: {name} is a reward model. Name a language model.")
-    if (limit := position_limit(frozen.config)) and limit < max_length:
-        raise UserError(f"{path}: {name} has {limit:,} positions. Lower `data.max_length`.")
-    ours, theirs = trained.tokenizer.get_vocab(), frozen.tokenizer.get_vocab()
-    if others := [token for token, number in ours.items() if theirs.get(token) != number]:
+        raise UserError(f"{where}: {name} is a reward model. Name a language model.")
+    limit = position_limit(frozen.config)
+    if limit and limit < max_length:
+        raise UserError(f"{where}: {name} has {limit:,} positions. Lower `data.max_length`.")
+    student_ids = trained.tokenizer.get_vocab()
+    teacher_ids = frozen.tokenizer.get_vocab()
+    differing = [token for token, number in student_ids.items() if teacher_ids.get(token) != number]
+    if differing:
+        first = min(differing, key=student_ids.__getitem__)
         raise UserError(
-            f"{path}: {name} has another vocabulary: {len(others):,} of the student's tokens, such "
-            f"as {min(others, key=ours.__getitem__)!r}, differ. Name a teacher of the same family."
+            f"{where}: {name} has another vocabulary: {len(differing):,} of the student's tokens, "
+            f"such as {first!r}, differ. Name a teacher of the same family."
         )
 
 
 class Frozen:
-    """It is sharded as the trained model is. Making it is collective."""
+    """A loaded teacher or reward model, sharded over the ranks as the model in training is.
+
+    A method gets one from `TrainingContext.open_frozen`, which describes `key` and `max_length`.
+    All ranks must build it together.
+    """
 
     def __init__(
-        self, key: str, trained: InferenceModel, trainer: StepTrainer, max_length: int | None
+        self,
+        key: str,
+        plan: Plan,
+        trial: Trial,
+        parallelism: Parallelism,
+        args: TrainingArguments,
+        max_length: int | None,
     ) -> None:
-        """Without `max_length`, rows may be as long as the model allows."""
-        self._plan = plan = trained.plan
-        self.spec = spec = ModelSpec.of(plan.job.frozen_models[key])
-        self.limit = position_limit(spec.config) or 2**17
+        spec = ModelSpec.of(plan.job.frozen_models[key])
+        self._plan = plan
+        self.spec = spec
+        self.limit = position_limit(spec.config) or _ASSUMED_POSITIONS
+        """The most tokens that the model takes in one sequence."""
         dtype = getattr(torch, spec.settings.dtype or "", plan.precision.products)
         device = plan.device if spec.quantization or not plan.dims.shards_weights else CPU
-        self.model = trainer.parallelism.load_frozen(
-            lambda: spec.for_use(dtype, device, merge=spec.merges_without_loss(dtype)), trainer.args
+        self.model = parallelism.load_frozen(
+            lambda: spec.for_use(dtype, device, merge=spec.merges_without_loss(dtype)), args
         )
         if not plan.dims.shards_weights:
             speed_up(self.model)
 
         def note(name: str, taken: object, reason: str | None) -> None:
-            trained.trial.note_path(f"{key.removesuffix('.model')}_{name}", taken, reason)
+            trial.note_choice(f"{key.removesuffix('.model')}_{name}", taken, reason)
 
         self._forward = open_forward(plan, self.model, max_length or self.limit, note)
-        held = sum(
-            (w.to_local() if isinstance(w, DTensor) else w).numel() for w in self.model.parameters()
-        )
-        note("parameters_held", held, None)
+        note("parameters_held", sum(map(_size_on_this_rank, self.model.parameters())), None)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Forward]:
+        """Give the model's `Forward`, to be called without gradients in the job's precision.
+
+        Where weights are sharded, all ranks must call it equally often.
+        """
         with torch.no_grad(), self._plan.autocast():
             yield self._forward
+
+
+def _size_on_this_rank(weight: torch.Tensor) -> int:
+    return (weight.to_local() if isinstance(weight, DTensor) else weight).numel()

@@ -1,19 +1,33 @@
-"""Shows how training goes: a bar on a terminal, and plain lines in a log."""
+"""Shows how training goes: a bar on a terminal, plain lines in a log, and Weights & Biases."""
 
+import contextlib
+import re
 import sys
 import time
+from collections.abc import Iterator, Mapping
 
 from rich import progress
 from rich.console import Console
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from determined_llm.records.run_folder import TIMINGS, Metrics
+from determined_llm.callback.metrics import Mirror
+from determined_llm.config.job import Job
+from determined_llm.records.run_folder import TIMINGS
+from determined_llm.runtime.trial import Trial
+from determined_llm.storage import files
+from determined_llm.utils import outages
 from determined_llm.utils.console import log
+from determined_llm.utils.errors import Outage, first_line
 
 _SECONDS_BETWEEN_LINES = 10
+_LINE_WIDTH = 100 - len("detllm: ")
+# W&B's client retries by itself for 90 seconds, and then tells the cause only as text.
+_OUTAGE = re.compile(r"while retrying|deadline exceeded|timed out|(HTTP|error) (429|5\d\d)", re.I)
 
 
-class Progress(TrainerCallback):
+class TrainingProgress(TrainerCallback):
+    """Shows the loss in a bar on a terminal, or else in a line every few seconds."""
+
     def __init__(self) -> None:
         self._bar: progress.Progress | None = None
         self._line_due = 0.0
@@ -21,6 +35,7 @@ class Progress(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: object, **__: object
     ) -> None:
+        """Start the bar, on rank 0 and only on a terminal."""
         if state.is_world_process_zero and sys.stderr.isatty() and not args.disable_tqdm:
             self._bar = progress.Progress(
                 progress.BarColumn(),
@@ -34,16 +49,19 @@ class Progress(TrainerCallback):
             self._bar.start()
 
     def on_step_end(self, _: object, state: TrainerState, *__: object, **___: object) -> None:
+        """Move the bar on."""
         if self._bar:
             self._bar.update(self._task, completed=state.global_step)
 
     def on_log(
-        self, _: object, state: TrainerState, *__: object, logs: Metrics, **___: object
+        self, _: object, state: TrainerState, *__: object, logs: Mapping[str, float], **___: object
     ) -> None:
+        """Show the training loss, the learning rate and any reward."""
         if "loss" not in logs:
             return
         text = f"loss {logs['loss']:.4f}, learning rate {logs['learning_rate']:.2e}"
-        text += f", reward {logs['reward']:.4f}" if "reward" in logs else ""
+        if "reward" in logs:
+            text += f", reward {logs['reward']:.4f}"
         if self._bar:
             self._bar.update(self._task, description=text)
         elif time.monotonic() >= self._line_due or state.global_step == state.max_steps:
@@ -51,15 +69,83 @@ class Progress(TrainerCallback):
             log.info("step %d/%d: %s", state.global_step, state.max_steps, text)
 
     def on_evaluate(
-        self, _: object, state: TrainerState, *__: object, metrics: Metrics, **___: object
+        self,
+        _: object,
+        state: TrainerState,
+        *__: object,
+        metrics: Mapping[str, float],
+        **___: object,
     ) -> None:
+        """Log a validation's metrics, without timings and the bounds of intervals."""
         shown = [
-            f"{name} {value:.4f}"
+            f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}"
             for name, value in metrics.items()
             if name.startswith("eval_") and not name.endswith((*TIMINGS, "_low", "_high"))
         ]
-        log.info("step %d: %s", state.global_step, ", ".join(shown))
+        for line in _in_lines(f"step {state.global_step}: ", shown):
+            log.info("%s", line)
 
     def close(self) -> None:
+        """Stop the bar, and give the terminal back."""
         if self._bar:
             self._bar.stop()
+
+
+def _in_lines(opening: str, items: list[str]) -> list[str]:
+    """Join the items with commas, in lines that fit the log and that each have the opening."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(f"{lines[-1]}, {item}") <= _LINE_WIDTH:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(opening + item)
+    return lines
+
+
+@contextlib.contextmanager
+def mirroring_to_wandb(job: Job, trial: Trial) -> Iterator[Mirror | None]:
+    """Give a function that copies a step's metrics to Weights & Biases.
+
+    It gives None unless this is rank 0 of a job that reports there. A trial keeps one W&B run,
+    however often it is resumed.
+    """
+    if not (job.wandb_names and trial.ranks.is_chief):
+        yield None
+        return
+    import wandb
+
+    try:
+        run = wandb.init(
+            id=trial.lasting_id(),
+            resume="allow",
+            project=job.wandb_names["project"],
+            name=job.wandb_names["name"] or trial.config.get("name"),
+            config=trial.hparams,
+            dir=trial.workdir,
+        )
+    except wandb.Error as error:
+        problem = f"hyperparameters.training.report_to: W&B did not start: {first_line(error)}"
+        if _OUTAGE.search(str(error)):
+            raise Outage(
+                f"{problem} It is busy or away. Run again once it is back, or set "
+                "WANDB_MODE=offline."
+            ) from None
+        raise outages.explain(error, problem, "Set WANDB_API_KEY, or WANDB_MODE=offline.") from None
+    # Steps after the last checkpoint run again after a kill. Offline, no server knows of them.
+    next_step_file = trial.workdir / "wandb" / "next_step.json"
+    next_step = max(run.step, files.read_json(next_step_file) if next_step_file.exists() else 0)
+
+    def mirror(step: int, reports: Mapping[str, Mapping[str, float]]) -> None:
+        if step < next_step:
+            return
+        row: dict[str, float] = {}
+        for group, metrics in reports.items():
+            row |= {f"{group}/{name}": value for name, value in metrics.items()}
+        if run.offline:
+            files.write_json(next_step_file, step + 1)
+        run.log(row, step=step, commit=True)
+
+    try:
+        yield mirror
+    finally:
+        run.finish()

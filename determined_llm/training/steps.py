@@ -1,9 +1,8 @@
-"""A step is a fixed set of examples. Here it is split over ranks and micro-batches."""
+"""A step is the fixed set of examples of one optimizer update. This module builds the steps."""
 
-import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,115 +12,65 @@ from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.data.tokens.order import WindowedOrder, epoch_counts, epoch_order, is_large
 from determined_llm.data.tokens.prepared import NamedPart
 from determined_llm.rendering.example import Example
+from determined_llm.training.metrics import Mean
+
+Prepared = TypeVar("Prepared")
 
 
 def count_labelled(example: Example) -> int:
-    """The tokens that are predicted, which the first never is."""
+    """Return how many of an example's tokens are predicted. The first token never is."""
     return int(np.count_nonzero(example.labels[1:] != IGNORE))
 
 
-class Group(NamedTuple):
-    """Sequences that must share a micro-batch: one example, or a pair."""
+class Group(NamedTuple, Generic[Prepared]):
+    """Sequences that must share a micro-batch: one example, a pair, or answers to one prompt."""
 
     sequences: list[Example]
     weight: int
-    """What it adds to the divisor of the step's loss."""
-    prepared: object = None
-    """Whatever `Method.group` or `Method.prepare` found out about it."""
+    """What the group adds to the divisor of the step's loss, such as its labelled tokens."""
+    prepared: Prepared = None  # type: ignore[assignment]
+    """What `Method.group` or `Method.prepare` found out for the loss, such as reference scores."""
     shared: int = 0
-    """Tokens that its sequences repeat, and that are computed once."""
+    """How many tokens need no computing, because they repeat the first sequence's beginning."""
 
     @property
     def length(self) -> int:
+        """The number of tokens that a pass computes for this group."""
         return sum(len(sequence.input_ids) for sequence in self.sequences) - self.shared
 
 
-class Step(NamedTuple):
-    """The same on all ranks."""
+class Step(NamedTuple, Generic[Prepared]):
+    """All groups of one optimizer update, or of one batch of validation. All ranks have it."""
 
-    groups: list[Group]
+    groups: list[Group[Prepared]]
     is_training: bool
-    skipped: Sequence[Group] = ()
-    """Those that count, but add nothing to the loss, and so are not run."""
-    sums: Mapping[str, float] = {}
-    """Metrics that `Method.prepare` has added up."""
+    skipped: Sequence[Group[Prepared]] = ()
+    """Groups that count in the divisor but add nothing to the loss, and so are not run."""
+    metrics: Mapping[str, Mean] = {}
+    """Metrics of the whole step, which `Method.prepare` has found."""
 
     @property
     def weight(self) -> int:
+        """The divisor of the step's loss: the sum of all groups' weights, and at least 1."""
         return max(sum(group.weight for group in (*self.groups, *self.skipped)), 1)
 
     @property
     def token_count(self) -> int:
+        """The tokens of all groups, also the skipped ones. The metric `tokens` adds these up."""
         return sum(group.length for group in (*self.groups, *self.skipped))
 
-    def select(self, members: list[int]) -> list[Group]:
-        """A rank with nothing to do must join the pass all the same, so it gets a filler."""
-        return [self.groups[i] for i in members] or [min(self.groups, key=lambda g: g.length)]
 
+class _Location(NamedTuple):
+    """Where an example is stored."""
 
-class Split(NamedTuple):
-    """How a step is divided. None of this changes what is learned."""
-
-    rank: int
-    ranks: int
-    max_examples: int
-    max_tokens: int
-    padded: bool
-
-
-def deal(step: Step, split: Split) -> list[list[int]]:
-    """The members of each of this rank's micro-batches."""
-    return split_step([group.length for group in step.groups], split)[split.rank]
-
-
-def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
-    """For each rank, the example indices of each micro-batch.
-
-    All ranks get as many micro-batches, of about equal tokens. Some may be empty.
-    """
-    by_length = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    needed = max(len(lengths) / split.max_examples, sum(lengths) / split.max_tokens)
-    passes = math.ceil(min(needed, len(lengths)) / split.ranks)
-    fill = _deal_padded if split.padded else _deal_flat
-    while (bins := fill(by_length, lengths, passes * split.ranks, split)) is None:
-        passes += 1
-    # Ranks wait for each other, so each pass takes bins of like size, dealt back and forth.
-    bins.sort(key=lambda members: -sum(lengths[index] for index in members))
-    rounds = [bins[start : start + split.ranks] for start in range(0, len(bins), split.ranks)]
-    rounds[1::2] = [batches[::-1] for batches in rounds[1::2]]
-    return [[sorted(batches[rank]) for batches in rounds] for rank in range(split.ranks)]
-
-
-def _deal_flat(
-    by_length: list[int], lengths: Sequence[int], count: int, split: Split
-) -> list[list[int]] | None:
-    bins: list[list[int]] = [[] for _ in range(count)]
-    with_room = [(0, number) for number in range(count)]
-    for index in by_length:
-        tokens, number = heapq.heappop(with_room)
-        if tokens and tokens + lengths[index] > split.max_tokens:
-            return None
-        bins[number].append(index)
-        if len(bins[number]) < split.max_examples:
-            heapq.heappush(with_room, (tokens + lengths[index], number))
-    return bins
-
-
-def _deal_padded(
-    by_length: list[int], lengths: Sequence[int], count: int, split: Split
-) -> list[list[int]] | None:
-    """Neighbours in length go together, which keeps padding low."""
-    bins, rest = [], by_length
-    for left in range(count, 0, -1):
-        fits = max(1, split.max_tokens // lengths[rest[0]]) if rest else 0
-        size = min(fits, split.max_examples, math.ceil(len(rest) / left))
-        bins.append(rest[:size])
-        rest = rest[size:]
-    return None if rest else bins
+    source: int
+    row: int
+    coming_shard: int
+    """The source's shard that will be read soon, so that its download can begin."""
 
 
 class Steps(torch.utils.data.Dataset[Step]):
-    """The steps of an epoch. Any one can be built without the others. Validation has no `args`."""
+    """The steps of one epoch. Any step can be built without the others, so a resume jumps to it."""
 
     def __init__(
         self,
@@ -131,62 +80,93 @@ class Steps(torch.utils.data.Dataset[Step]):
         args: TrainingArguments | None = None,
         repeats: int = 1,
     ) -> None:
-        """With `repeats`, so many steps in a row hold the same examples."""
+        """Order the examples for epoch 0.
+
+        Args:
+            group: The method's `group`, which gets each example and its count of labelled tokens.
+            sources: The prepared data, which is mixed by each source's weight.
+            batch_size: The number of examples in a step, over all ranks.
+            args: For training, the arguments that give the seed and say whether to shuffle.
+                Without them the steps are for validation, and are not shuffled.
+            repeats: How many steps in a row hold the same examples.
+        """
+        self.batch_size = batch_size
+        self._group = group
         self._repeats = repeats
-        self._group, self._parts = group, [source.part for source in sources]
+        self._is_training = args is not None
+        self._seed = 0
+        self._shuffle = False
+        drops_last = False
+        if args is not None:
+            self._seed = args.seed if args.data_seed is None else args.data_seed
+            self._shuffle = args.train_sampling_strategy == "random"
+            drops_last = args.dataloader_drop_last
+
+        self._parts = [source.part for source in sources]
         self._sizes = [len(part) for part in self._parts]
         self._starts = np.cumsum([0, *self._sizes])
         self._counts = epoch_counts(self._sizes, [source.weight for source in sources])
-        self._is_training = args is not None
-        self._seed = (args.seed if args.data_seed is None else args.data_seed) if args else 0
-        self._shuffle = bool(args and args.train_sampling_strategy == "random")
-        self.batch_size, self.examples = batch_size, sum(self._counts)
-        rounded = math.floor if args and args.dataloader_drop_last else math.ceil
-        self._steps = rounded(self.examples / batch_size)
-        shards, self._windowed = [part.shard_sizes for part in self._parts], None
-        if is_large(shards):
-            self._windowed = WindowedOrder(shards, self._counts, self._seed, self._shuffle)
+        self.examples = sum(self._counts)
+        """The number of examples in an epoch."""
+        rounded = math.floor if drops_last else math.ceil
+        self._distinct_steps = rounded(self.examples / batch_size)
+
+        # A large corpus is shuffled a few shards at a time, so that no rank holds an index of it.
+        self._windowed: WindowedOrder | None = None
+        shard_sizes = [part.shard_sizes for part in self._parts]
+        if is_large(shard_sizes):
+            self._windowed = WindowedOrder(shard_sizes, self._counts, self._seed, self._shuffle)
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
+        """Put the examples in the order of this epoch. The Trainer calls it as each one begins."""
         self._epoch = epoch
         if not self._windowed:
-            self._order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
+            self._order = self._order_of(epoch)
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        return epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
 
     def __len__(self) -> int:
-        return self._steps * self._repeats
+        return self._distinct_steps * self._repeats
 
     def stored_examples(self, first: int, stride: int) -> Iterator[Example]:
         """Yield every `stride`th example of each source, in the order in which they are stored."""
         for part in self._parts:
-            yield from (part[index] for index in range(first, len(part), stride))
+            for index in range(first, len(part), stride):
+                yield part[index]
 
     def tokens_in(self, steps: int) -> int:
-        """How many tokens the first `steps` steps hold. Of a large corpus, how many on average."""
+        """Return the tokens in a run's first `steps` steps. A large corpus gives an estimate."""
         if self._windowed:
             sources = zip(self._parts, self._counts, strict=True)
             epoch_tokens = sum(part.sizes()["tokens"] * n / len(part) for part, n in sources)
-            return round(epoch_tokens * steps / self._steps)
-        total, lengths = 0, np.concatenate([part.lengths for part in self._parts])
-        for epoch in range(math.ceil(steps / self._steps)):
-            order = epoch_order(self._sizes, self._counts, epoch, self._seed, self._shuffle)
-            taken = min(steps - epoch * self._steps, self._steps) * self.batch_size
-            total += int(lengths[order[:taken]].sum())
+            return round(epoch_tokens * steps / self._distinct_steps)
+        lengths = np.concatenate([part.lengths for part in self._parts])
+        total = 0
+        for epoch in range(math.ceil(steps / self._distinct_steps)):
+            steps_in_epoch = min(steps - epoch * self._distinct_steps, self._distinct_steps)
+            taken = self._order_of(epoch)[: steps_in_epoch * self.batch_size]
+            total += int(lengths[taken].sum())
         return total
 
-    def __getitem__(self, step: int) -> Step:
-        step //= self._repeats
-        places = range(self.examples)[step * self.batch_size : (step + 1) * self.batch_size]
-        found = [self._find(place) for place in places]
-        for source, coming_shard in {source: coming for source, _, coming in found}.items():
-            self._parts[source].fetch((row for s, row, _ in found if s == source), coming_shard)
-        examples = (self._parts[source][row] for source, row, _ in found)
+    def __getitem__(self, number: int) -> Step:
+        """Return the step with this number in the current epoch, counted from 0."""
+        start = number // self._repeats * self.batch_size
+        places = range(self.examples)[start : start + self.batch_size]
+        locations = [self._locate(place) for place in places]
+        coming_shards = {each.source: each.coming_shard for each in locations}
+        for source, coming_shard in coming_shards.items():
+            rows = [each.row for each in locations if each.source == source]
+            self._parts[source].fetch(rows, coming_shard)
+        examples = [self._parts[each.source][each.row] for each in locations]
         groups = [self._group(example, count_labelled(example)) for example in examples]
         return Step(groups, self._is_training)
 
-    def _find(self, place: int) -> tuple[int, int, int]:
+    def _locate(self, place: int) -> _Location:
+        """Find the example that has this place in the current epoch's order."""
         if self._windowed:
-            return self._windowed.find(self._epoch, place)
+            return _Location(*self._windowed.find(self._epoch, place))
         index = self._order[place]
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
-        return source, int(index - self._starts[source]), 0
+        return _Location(source, row=int(index - self._starts[source]), coming_shard=0)

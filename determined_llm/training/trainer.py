@@ -1,41 +1,262 @@
-"""A Trainer whose every batch is one whole optimizer step."""
+"""A Trainer of transformers whose every batch is one whole optimizer step.
 
-import collections
+The Trainer keeps the loop, the optimizer, the schedule and the checkpoints. This subclass replaces
+what happens within a step: the method prepares it, it is dealt to micro-batches, and their losses
+are added up.
+"""
+
 import concurrent.futures
 import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
-from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
-from determined_llm.forward import Forward
 from determined_llm.forward.noise import noisy
+from determined_llm.inference.model import InferenceModel
 from determined_llm.parallel.ddp import Parallelism
-from determined_llm.training import dropout
-from determined_llm.training.methods import Method
-from determined_llm.training.steps import Group, Split, Step, Steps, deal
-from determined_llm.utils.errors import is_out_of_memory
-
-T = TypeVar("T")
-
-
-def _unchanged(step: Step) -> Step:
-    return step
+from determined_llm.parallel.upstream import ParallelTrainer
+from determined_llm.training.context import TrainingContext
+from determined_llm.training.methods import LossSums, Method
+from determined_llm.training.metrics import BatchMetrics, MetricSums
+from determined_llm.training.micro_batches import MicroBatch, StepRunner
+from determined_llm.training.policy import Policy
+from determined_llm.training.steps import Step, Steps
 
 
-def _leave_process_group(_: int) -> None:
-    os.setpgrp()  # A signal to the whole group would kill the loader before the pause is saved.
+class StepTrainer(ParallelTrainer):
+    """Trains a model by a `Method`, on data sets that are `Steps`. Every rank makes the same calls.
+
+    Call `open` once before the first pass. It is apart from the constructor because a model with
+    split weights can run only after `train` has wrapped it.
+    """
+
+    def __init__(
+        self,
+        model: InferenceModel,
+        parallelism: Parallelism,
+        method_class: type[Method],
+        *,
+        max_length: int,
+        choose_runner: Callable[[], StepRunner],
+        count_flops: Callable[[Step], float],
+        further_scores: Callable[[Policy], dict[str, float]],
+        **trainer_arguments: object,
+    ) -> None:
+        """Set up the Trainer for a model that still has the weights that the job began with.
+
+        Args:
+            model: The weights to train, with their plan and trial.
+            max_length: The most tokens in a sequence, with any that the method samples.
+            choose_runner: Chooses how the model is run, by trying it. `open` calls it.
+            count_flops: Returns the arithmetic of a step on all ranks together.
+            further_scores: Returns metrics to add to each validation, such as those of generated
+                answers.
+            trainer_arguments: The Trainer's own, such as `args` and `train_dataset`.
+        """
+        super().__init__(
+            parallelism, model=model.weights, data_collator=_unchanged, **trainer_arguments
+        )
+        self.job = model.job
+        self.policy = Policy(model, self, parallelism)
+        self._method_class = method_class
+        self._max_length = max_length
+        self._choose_runner = choose_runner
+        self._count_flops = count_flops
+        self._further_scores = further_scores
+        self._training_sums = MetricSums()
+        self._validation_sums = MetricSums()
+
+        # The Trainer's own NEFTune would scale the noise by the whole micro-batch's length.
+        self.noise_alpha = self.args.neftune_noise_alpha or 0.0
+        self.neftune_noise_alpha = None
+        self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
+        parallelism.attach(self)
+        self._first_weights = self._copy_trained_weights() if self.job.has_reference else {}
+        if self.job.disables_dropout:
+            for module in self.model.modules():
+                _set_rates(module, dict.fromkeys(_dropout_rates(module), 0.0))
+
+    def _copy_trained_weights(self) -> dict[torch.nn.Parameter, torch.Tensor]:
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        return {weight: self.parallelism.stored(weight).detach().clone() for weight in trained}
+
+    def open(self) -> None:
+        """Choose how the model is run, and build the method, which may load further models."""
+        self.runner = self._choose_runner()
+        context = TrainingContext(
+            self, self.parallelism, self.runner, self.policy, self._first_weights, self._max_length
+        )
+        self.method = self._method_class(self.job, context)
+
+    def main_metric(self) -> tuple[str, bool]:
+        """Return the validation metric that ranks checkpoints, and whether smaller is better."""
+        if named := self.args.metric_for_best_model:
+            return f"eval_{named.removeprefix('eval_')}", not self.args.greater_is_better
+        name, smaller_is_better = next(iter(self.job.metrics.items()))
+        return f"eval_{name}", smaller_is_better
+
+    # Training
+
+    def get_batch_samples(self, steps: Iterator[Step], *_: object) -> tuple[list[Step], None]:
+        """Return the next step as the method has prepared it, in a list that is empty at the end.
+
+        Preparing it here lets the Trainer count tokens and FLOPs on what is really run.
+        """
+        if hasattr(self.optimizer, "train"):  # A schedule-free optimizer has two modes.
+            self.optimizer.train()
+        return [self._prepare(step) for step in itertools.islice(steps, 1)], None
+
+    def _prepare(self, step: Step) -> Step:
+        prepared = self.method.prepare(step)
+        sums = self._training_sums if step.is_training else self._validation_sums
+        sums.add_step(prepared.weight, prepared.metrics)
+        return prepared
+
+    def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
+        """Compute a whole step's gradients. The result's mean over the ranks is the step's loss.
+
+        `model` is the wrapped model, through which the ranks combine their gradients.
+        """
+        model.train()
+        self.runner.forward.model = model
+        with contextlib.ExitStack() as stack:
+            if self.job.disables_dropout:
+                stack.enter_context(_without_dropout_in(self.model.config))
+            return self.runner.run(step, lambda batches: self._accumulate(step, batches))
+
+    def _accumulate(self, step: Step, batches: list[MicroBatch]) -> torch.Tensor:
+        self._seed_dropout()
+        # Gradients and the logged loss are averaged over ranks, and we want their sum.
+        scale = self.runner.training_split.ranks / step.weight
+        total = torch.zeros((), device=self.args.device)
+        reported = []
+        for batch in batches:
+            with self.parallelism.accumulate(self, last=batch is batches[-1]):
+                loss, metrics = self._loss(batch, self.noise_alpha)
+                loss = loss * scale
+                self.accelerator.backward(loss)
+            total += loss.detach()
+            reported.append(metrics)
+        _add_metrics(self._training_sums, batches, reported)
+        return total
+
+    def _seed_dropout(self) -> None:
+        """Make dropout depend on the step and the rank alone, not on what ran before."""
+        stream = self.args.process_index // self.parallelism.dims.tensor
+        entropy = np.random.SeedSequence([self.args.seed, self.state.global_step, stream])
+        torch.manual_seed(int(entropy.generate_state(1)[0]))
+
+    def _loss(self, batch: MicroBatch, noise_alpha: float) -> LossSums:
+        lengths = [group.length for group in batch.groups]
+        with noisy(self.model.get_input_embeddings(), noise_alpha, lengths):
+            loss, metrics = self.method.loss(batch.groups, self.runner.forward)
+        return LossSums(loss * 0 if batch.is_filler else loss, metrics)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add the method's metrics to the Trainer's log of the training loss."""
+        if "loss" in logs:
+            logs = logs | self._take_training_metrics()
+        super().log(logs, start_time)
+
+    def _take_training_metrics(self) -> dict[str, float]:
+        """Return the means since the last call, and begin new sums."""
+        means = self._means(self._training_sums)
+        self._training_sums = MetricSums()
+        return means | self.method.derived_metrics(means, is_training=True)
+
+    def _means(self, sums: MetricSums) -> dict[str, float]:
+        copies = self.args.world_size // self.parallelism.dims.data
+        return sums.means(self.accelerator, copies)
+
+    # Validation
+
+    def evaluate(
+        self, eval_dataset: object = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Validate on every set, and add the scores that belong to no single set.
+
+        With several sets, `eval_loss` and `eval_reward` are the means over the sets.
+        """
+        metrics: dict[str, float] = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        if eval_dataset is not None:  # The Trainer calls this method again for each of the sets.
+            return metrics
+        overall = self._further_scores(self.policy)
+        if isinstance(self.eval_dataset, dict):
+            for kind in self.job.metrics.keys() & {"loss", "reward"}:
+                each = [metrics[f"{metric_key_prefix}_{name}_{kind}"] for name in self.eval_dataset]
+                overall[f"{metric_key_prefix}_{kind}"] = sum(each) / len(each)
+        if overall:
+            self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
+        return metrics | overall
+
+    @torch.no_grad()
+    def evaluation_loop(
+        self, dataloader: "_StepLoader", *_: object, metric_key_prefix: str = "eval", **__: object
+    ) -> EvalLoopOutput:
+        """Return the loss and the method's metrics on one validation set."""
+        self.runner.forward.model = self.model.eval()
+        if hasattr(self.optimizer, "eval"):
+            self.optimizer.eval()
+        self.callback_handler.eval_dataloader = dataloader
+        self._validation_sums = MetricSums()
+        for step in dataloader:
+            self.runner.run(self._prepare(step), self._validate)
+            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        means = self._means(self._validation_sums)
+        means |= self.method.derived_metrics(means, is_training=False)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
+        return EvalLoopOutput(None, None, metrics, dataloader.dataset.examples)
+
+    def _validate(self, batches: list[MicroBatch]) -> None:
+        reported: list[BatchMetrics] = []
+        for batch in batches:
+            loss, metrics = self._loss(batch, noise_alpha=0.0)
+            reported.append({**metrics, "loss": loss})
+        _add_metrics(self._validation_sums, batches, reported)
+
+    # The rest tells the Trainer how to read and count our steps.
+
+    def get_train_dataloader(self) -> "_StepLoader":
+        """Return a loader of whole steps, which gives every rank the same ones."""
+        return _StepLoader(self.train_dataset, self.args)
+
+    def get_resumed_dataloader(self, dataloader: "_StepLoader", num_batches: int) -> "_StepLoader":
+        """Return a loader that begins after `num_batches` steps, without reading those."""
+        return _StepLoader(dataloader.dataset, self.args, first=num_batches)
+
+    def get_eval_dataloader(self, eval_dataset: Steps | str | None = None) -> "_StepLoader":
+        """Return a loader for a validation set, which may be given by its name."""
+        steps = self.eval_dataset if eval_dataset is None else eval_dataset
+        return _StepLoader(self.eval_dataset[steps] if isinstance(steps, str) else steps, self.args)
+
+    def num_examples(self, dataloader: "_StepLoader") -> int:
+        """Return the examples in an epoch. The Trainer's own would count the steps."""
+        return dataloader.dataset.examples
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        """Return the examples in a step, over all ranks."""
+        return int(self.train_dataset.batch_size)
+
+    def floating_point_ops(self, step: Step) -> float:
+        """Return one rank's share of a step's arithmetic. The Trainer adds up the ranks' shares."""
+        return self._count_flops(step) / self.args.world_size
+
+
+def _add_metrics(sums: MetricSums, batches: list[MicroBatch], reported: list[BatchMetrics]) -> None:
+    """Call it only after a step's last pass, since a step that runs out of memory starts again."""
+    for batch, metrics in zip(batches, reported, strict=True):
+        sums.add_micro_batch(metrics, is_filler=batch.is_filler)
 
 
 class _StepLoader(DataLoader[Step]):
+    """Loads an epoch's steps in order, from the step `first` on."""
+
     dataset: Steps
 
     def __init__(self, steps: Steps, args: TrainingArguments, first: int = 0) -> None:
@@ -54,8 +275,16 @@ class _StepLoader(DataLoader[Step]):
         return _one_ahead(super().__iter__())
 
 
+def _unchanged(step: Step) -> Step:
+    return step
+
+
+def _leave_process_group(_: int) -> None:
+    os.setpgrp()  # A signal to the whole group would kill the loader before the pause is saved.
+
+
 def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
-    """A thread reads the next step while this one trains."""
+    """Yield the steps, while a thread reads the next one."""
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, steps, None)
         while (step := coming.result()) is not None:
@@ -63,180 +292,30 @@ def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
             yield step
 
 
-class StepTrainer(Trainer):
-    """Its data sets are `Steps`. `build_trainer` gives it the attributes below."""
+def _dropout_rates(holder: object) -> dict[str, float]:
+    """Return the rates among a module's or a config's attributes.
 
-    method: Method
-    forward: Forward
-    splits: dict[bool, Split]
-    """By whether a step is for training."""
-    count_flops: Callable[[Step], float]
-    on_smaller_batches: Callable[[int], None] | None = None
-    """Without it, running out of memory ends the job."""
-    score_answers: Callable[[], dict[str, float]] | None = None
+    They are also outside `Dropout` modules: attention keeps its rate as a plain number.
+    """
+    word = "p" if isinstance(holder, torch.nn.Dropout) else "drop"
+    attributes = vars(holder).items()
+    return {name: value for name, value in attributes if word in name and isinstance(value, float)}
 
-    def __init__(self, parallelism: Parallelism, **kwargs: object) -> None:
-        super().__init__(data_collator=_unchanged, **kwargs)
-        self.parallelism = parallelism
-        # The Trainer's own would scale the noise by the whole micro-batch's length.
-        self.noise_alpha, self.neftune_noise_alpha = self.args.neftune_noise_alpha or 0.0, None
-        self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
-        self._sums: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
-        self._known: dict[bool, collections.Counter] = collections.defaultdict(collections.Counter)
-        """Sums over whole steps, which every rank has."""
 
-    def main_metric(self) -> tuple[str, bool]:
-        """Return the validation metric that ranks checkpoints, and whether smaller is better."""
-        if named := self.args.metric_for_best_model:
-            return f"eval_{named.removeprefix('eval_')}", not self.args.greater_is_better
-        name, smaller_is_better = next(iter(self.method.job.metrics.items()))
-        return f"eval_{name}", smaller_is_better
+def _set_rates(holder: object, rates: dict[str, float]) -> None:
+    for name, rate in rates.items():
+        setattr(holder, name, rate)
 
-    def get_batch_samples(self, steps: Iterator[Step], *_: object) -> tuple[list[Step], None]:
-        """It is prepared here, so that tokens and FLOPs are counted on what is really run."""
-        if hasattr(self.optimizer, "train"):
-            self.optimizer.train()
-        return [self._prepare(step) for step in itertools.islice(steps, 1)], None
 
-    def _prepare(self, step: Step) -> Step:
-        step = self.method.prepare(step)
-        self._known[step.is_training].update({"weight": step.weight, **step.sums})
-        return step
+@contextlib.contextmanager
+def _without_dropout_in(config: PreTrainedConfig) -> Iterator[None]:
+    """Zero a config's dropout rates, which some models, such as Falcon, read in each pass.
 
-    def training_step(self, model: torch.nn.Module, step: Step, _: object = None) -> torch.Tensor:
-        model.train()
-        self.forward.model = model
-        is_off = self.method.job.disables_dropout
-        with dropout.disabled_in_config(self.model.config) if is_off else contextlib.nullcontext():
-            return self._within_memory(step, self._accumulate)
-
-    def _accumulate(self, step: Step, batches: list[list[int]]) -> torch.Tensor:
-        args, split = self.args, self.splits[True]
-        # Dropout then depends on the step alone, not on what ran before it.
-        stream = args.process_index // self.parallelism.dims.tensor
-        entropy = np.random.SeedSequence([args.seed, self.state.global_step, stream])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
-        total = torch.zeros((), device=args.device)
-        for members in batches:
-            with self.parallelism.accumulate(self, last=members is batches[-1]):
-                # Gradients and the logged loss are averaged over ranks, and we want their sum.
-                loss = self._loss(step, members) * (split.ranks / step.weight)
-                self.accelerator.backward(loss)
-            total += loss.detach()
-        return total
-
-    def _within_memory(self, step: Step, work: Callable[[Step, list[list[int]]], T]) -> T:
-        """Deals the step. If memory runs out, it is dealt again in smaller micro-batches."""
-        sums = self._sums[step.is_training].copy()
-        while True:
-            batches = deal(step, self.splits[step.is_training])
-            try:
-                return work(step, batches)
-            except (MemoryError, RuntimeError) as error:
-                divisible = filter(self._is_divisible, map(step.select, batches))
-                sizes = [sum(group.length for group in groups) for groups in divisible]
-                if not (self.on_smaller_batches and is_out_of_memory(error) and sizes):
-                    raise
-            # Outside that block, where the traceback holds no tensors.
-            self._sums[step.is_training] = sums.copy()
-            self.model.zero_grad()
-            clear_device_cache(garbage_collection=True)
-            tokens = max(sizes) // 2
-            self.splits = {kind: s._replace(max_tokens=tokens) for kind, s in self.splits.items()}
-            parts = [part for group in step.groups for part in self.method.split(group, tokens)]
-            step = step._replace(groups=parts)
-            self.on_smaller_batches(tokens)
-
-    def _is_divisible(self, groups: list[Group]) -> bool:
-        return len(groups) > 1 or len(self.method.split(groups[0], 0)) > 1
-
-    def _loss(self, step: Step, members: list[int]) -> torch.Tensor:
-        groups, alpha = step.select(members), self.noise_alpha * step.is_training
-        with noisy(self.model.get_input_embeddings(), alpha, [group.length for group in groups]):
-            loss, metrics = self.method.loss(groups, self.forward)
-        counts = bool(members)  # A filler does not.
-        self._sums[step.is_training].update({k: v.detach() * counts for k, v in metrics.items()})
-        return loss * counts
-
-    def _take_means(self, is_training: bool) -> dict[str, float]:
-        """Of the sums since the last call. Collective."""
-        sums, known = self._sums.pop(is_training, None), dict(self._known.pop(is_training, {}))
-        if sums:
-            totals = self.accelerator.reduce(torch.stack([*sums.values()]), "sum")  # type: ignore[list-item]
-            # The ranks that share a micro-batch have all counted it.
-            totals = totals * (self.parallelism.dims.data / self.args.world_size)
-            known |= dict(zip(sums, totals.tolist(), strict=True))
-        return self.method.means(known, known.pop("weight")) if known else {}
-
-    @torch.no_grad()
-    def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:
-        """Return a value for each group, without dropout or gradients. The ranks share the work.
-
-        A group that the method splits for lack of memory gives a value for each of its parts.
-        """
-        self.forward.model = self.model.eval()
-
-        def work(step: Step, batches: list[list[int]]) -> list[tuple[int, T]]:
-            each = (zip(m, compute(step.select(m), self.forward), strict=False) for m in batches)
-            return list(itertools.chain(*each))
-
-        values = dict(gather_object(self._within_memory(step, work)))
-        return [values[index] for index in sorted(values)]
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs | (self._take_means(True) if "loss" in logs else {}), start_time)
-
-    def evaluate(
-        self, eval_dataset: object = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        """With several sets, `eval_loss` and `eval_reward` are means over them."""
-        metrics: dict[str, float] = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
-        if eval_dataset is not None:
-            return metrics
-        overall = self.score_answers() if self.score_answers else {}
-        if isinstance(self.eval_dataset, dict):
-            for kind in self.method.job.metrics.keys() & {"loss", "reward"}:
-                each = [metrics[f"{metric_key_prefix}_{name}_{kind}"] for name in self.eval_dataset]
-                overall[f"{metric_key_prefix}_{kind}"] = sum(each) / len(each)
-        if overall:
-            self.callback_handler.on_evaluate(self.args, self.state, self.control, overall)
-        return metrics | overall
-
-    @torch.no_grad()
-    def evaluation_loop(
-        self, dataloader: _StepLoader, *_: object, metric_key_prefix: str = "eval", **__: object
-    ) -> EvalLoopOutput:
-        self.forward.model = self.model.eval()
-        if hasattr(self.optimizer, "eval"):
-            self.optimizer.eval()
-        self.callback_handler.eval_dataloader = dataloader
-        for step in map(self._prepare, dataloader):
-            self._within_memory(step, self._add_losses)
-            self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        metrics = {f"{metric_key_prefix}_{k}": v for k, v in self._take_means(False).items()}
-        return EvalLoopOutput(None, None, metrics, dataloader.dataset.examples)
-
-    def _add_losses(self, step: Step, batches: list[list[int]]) -> None:
-        for members in batches:
-            self._sums[False].update({"loss": self._loss(step, members)})
-
-    # The rest tells the Trainer how to read and count our steps.
-
-    def get_train_dataloader(self) -> _StepLoader:
-        return _StepLoader(self.train_dataset, self.args)
-
-    def get_resumed_dataloader(self, dataloader: _StepLoader, num_batches: int) -> _StepLoader:
-        return _StepLoader(dataloader.dataset, self.args, first=num_batches)
-
-    def get_eval_dataloader(self, eval_dataset: Steps | str | None = None) -> _StepLoader:
-        steps = self.eval_dataset if eval_dataset is None else eval_dataset
-        return _StepLoader(self.eval_dataset[steps] if isinstance(steps, str) else steps, self.args)
-
-    def num_examples(self, dataloader: _StepLoader) -> int:
-        return dataloader.dataset.examples
-
-    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return int(self.train_dataset.batch_size)
-
-    def floating_point_ops(self, step: Step) -> float:
-        return self.count_flops(step) / self.args.world_size
+    They are put back afterwards, since the config is saved with the model.
+    """
+    rates = _dropout_rates(config)
+    _set_rates(config, dict.fromkeys(rates, 0.0))
+    try:
+        yield
+    finally:
+        _set_rates(config, rates)

@@ -1,6 +1,5 @@
 """DPO, against TRL's trainer and the paper."""
 
-import types
 import typing
 
 import datasets
@@ -19,7 +18,7 @@ from determined_llm.forward.padded import PaddedForward
 from determined_llm.models.traits import ModelTraits
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.records.run_folder import RunFolder
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.renderer import Renderer
 from determined_llm.training.methods.dpo import DPO
 from tests.support import faults, tiny
 from tests.support.processes import detllm
@@ -55,7 +54,7 @@ def test_loss_gradients_and_metrics_are_trls(tmp_path, tokenizer, architecture, 
     data = {"train": str(tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(5))), "holdout": 0}
     settings = settings | {"beta": 0.3}
     job = validate_job({"task": "dpo", "model": "any", "data": data, "dpo": settings}, {}, 1)
-    config = EncodingConfig(tokenizer, ChatFormat(tokenizer, None), 256, "drop", "pairs")
+    config = EncodingConfig(tokenizer, Renderer(tokenizer), 256, "drop", "pairs")
     part = prepare(job.dataset, config).train[0].part
     pairs = [part[index] for index in range(5)]
 
@@ -75,8 +74,7 @@ def test_loss_gradients_and_metrics_are_trls(tmp_path, tokenizer, architecture, 
     else:
         assert make_flat(ours, 256).reason is None
         forward = FlatForward(ours, CPU, shares_prefixes=True)
-    parallelism = types.SimpleNamespace(stored=lambda weight: weight)
-    method = DPO(job, types.SimpleNamespace(model=ours, parallelism=parallelism))
+    method = DPO(job, context=None)
     loss, metrics = method.loss(groups, forward)
 
     args = trl.DPOConfig(
@@ -121,15 +119,15 @@ def test_dpo_loss_is_the_papers(run, tmp_path, dpo, wide_model, tokenizer):
 
 
 def count_reference_pairs():
-    from determined_llm.training.trainer import StepTrainer
+    from determined_llm.training.context import TrainingContext
 
-    original = StepTrainer.map_groups
+    original = TrainingContext.map_groups
 
     def map_groups(self, step, compute):
         print(len(step.groups))
         return original(self, step, compute)
 
-    StepTrainer.map_groups = map_groups
+    TrainingContext.map_groups = map_groups
 
 
 def test_the_reference_scores_each_pair_once_also_over_a_pause(run, tmp_path, dpo, model_dir):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import types
 
 import datasets
@@ -13,18 +12,28 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from determined_llm.config.validation import validate_job
-from determined_llm.data.tokens.encoding import EncodingConfig, pair_sides
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.data.tokens.pairs import pair_sides
 from determined_llm.data.tokens.prepared import prepare
 from determined_llm.forward import heads
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat, share_prefixes
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.inference.episodes import Trajectory
+from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.requests import Sample
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer
 from determined_llm.training import build
+from determined_llm.training.context import TrainingContext
+from determined_llm.training.methods import grpo
 from determined_llm.training.methods.grpo import GRPO, advantages
+from determined_llm.training.micro_batches import Split, StepRunner
 from determined_llm.training.rollouts.rewards import Rollouts
-from determined_llm.training.steps import Split, Steps
+from determined_llm.training.rollouts.sampler import StepRollouts
+from determined_llm.training.steps import Steps
 from determined_llm.training.trainer import StepTrainer
 from tests.support import tiny
 
@@ -56,15 +65,30 @@ class Ours:
         data = {"train": str(tiny.write_jsonl(folder / "rows.jsonl", rows)), "holdout": 0}
         job = validate_job({"model": "any", "data": data} | values, {}, 1)
         tokenizer, plan = tiny.tokenizer(), make_plan(job, Hardware(1))
-        config = EncodingConfig(tokenizer, ChatFormat(tokenizer, None), 256, "drop", job.rows)
+        config = EncodingConfig(tokenizer, Renderer(tokenizer), 256, "drop", job.rows)
         sources = prepare(job.dataset, config).train
         args = transformers.TrainingArguments(folder, use_cpu=True)
-        self.trainer = trainer = StepTrainer(build.open_parallelism(plan), model=model, args=args)
-        self.method = trainer.method = build.method_of(job)(job, trainer)
-        trainer.forward = forward_of(moved(model), is_flat)
-        if is_flat and self.method.shares_prompts:
-            assert share_prefixes(trainer.forward) is None
-        trainer.splits = {True: Split(0, 1, 99, 130, not is_flat)}
+        method_class = build.method_of(job)
+
+        def choose_runner():
+            forward = forward_of(moved(model), is_flat)
+            if is_flat and method_class.shares_prompts:
+                assert share_prefixes(forward) is None
+            split = Split(0, 1, 99, 130, not is_flat)
+            return StepRunner(model, forward, split, split, method_class.split, lambda _: None)
+
+        self.trainer = trainer = StepTrainer(
+            InferenceModel.of_weights(plan, None, types.SimpleNamespace(settings=None), model),
+            build.open_parallelism(plan),
+            method_class,
+            max_length=256,
+            choose_runner=choose_runner,
+            count_flops=None,
+            further_scores=None,
+            args=args,
+        )
+        trainer.open()
+        self.method = trainer.method
         trainer.state.max_steps = 9
         self.examples = [sources[0].part[index] for index in range(len(rows))]
         self.step = Steps(self.method.group, sources, len(rows))[0]._replace(is_training=True)
@@ -74,7 +98,7 @@ class Ours:
         trainer.model.zero_grad()
         self.prepared = trainer._prepare(self.step)
         self.loss = trainer.training_step(trainer.model, self.prepared)
-        self.metrics = trainer._take_means(True)
+        self.metrics = trainer._take_training_metrics()
 
     def assert_equals(self, loss, model, metrics=None):
         torch.testing.assert_close(self.loss, loss.detach(), rtol=1e-5, atol=1e-6)
@@ -139,7 +163,6 @@ def test_kto(tmp_path, tokenizer, loss_type):
     model = moved(new_model(), -0.9)  # So that the baseline is positive, and not clamped.
     reference = copy.deepcopy(model)
     ours = Ours(tmp_path, rows, model, task="kto", kto=settings)
-    ours.method.open(None, 256)
     ours.take_step()
     assert (ours.metrics["kl"] > 0) == (loss_type == "kto")
 
@@ -200,6 +223,10 @@ def test_distillation(tmp_path, monkeypatch, direction, alpha, is_flat):
     monkeypatch.setattr(heads, "_TILE_ROWS", 4)
     monkeypatch.setitem(heads._LOGITS_PER_CHUNK, "cpu", 1)
     settings = {"direction": direction, "alpha": alpha, "temperature": 2.0}
+    teacher, rows = tiny.model(hidden_size=48, initializer_range=0.2).requires_grad_(False), []
+    forward = forward_of(copy.deepcopy(teacher), is_flat)
+    frozen = types.SimpleNamespace(running=lambda: contextlib.nullcontext(forward))
+    monkeypatch.setattr(TrainingContext, "open_frozen", lambda *_: frozen)
     ours = Ours(
         tmp_path,
         tiny.rows(5),
@@ -209,16 +236,12 @@ def test_distillation(tmp_path, monkeypatch, direction, alpha, is_flat):
         teacher="any",
         distill=settings,
     )
-    teacher, rows = tiny.model(hidden_size=48, initializer_range=0.2).requires_grad_(False), []
-    forward = forward_of(copy.deepcopy(teacher), is_flat)
-    ours.method.teacher = types.SimpleNamespace(running=lambda: contextlib.nullcontext(forward))
     monkeypatch.setattr(heads.OutputLayer, "logits", counting(heads.OutputLayer.logits, rows))
     ours.take_step()
     assert max(rows) == 4  # Neither model's logits exist for more than a chunk.
 
-    ids, labels = (
-        padded([e[n] for e in ours.examples], value) for n, value in enumerate((PAD, -100))
-    )
+    ids = padded([example.input_ids for example in ours.examples], PAD)
+    labels = padded([example.labels for example in ours.examples], -100)
     student = (model := moved(new_model()))(ids, labels=labels)
     logits = (student.logits[:, :-1], teacher(ids).logits[:, :-1])
     beta = float(direction == "reverse")
@@ -251,8 +274,8 @@ REWARDS = np.array([[1, 0, 0.5, np.nan], [0.3, 0.3, 0.3, 0.3], [0, 2, 0, 0]])
     ],
     ids=str,
 )
-def test_grpo_on_the_same_rollouts(tmp_path, tokenizer, settings):
-    assert_grpo_equals_trls(tmp_path, tokenizer, settings)
+def test_grpo_on_the_same_rollouts(tmp_path, tokenizer, monkeypatch, settings):
+    assert_grpo_equals_trls(tmp_path, tokenizer, monkeypatch, settings)
 
 
 def test_running_out_of_memory_splits_one_prompts_answers(tmp_path, tokenizer, monkeypatch):
@@ -265,13 +288,45 @@ def test_running_out_of_memory_splits_one_prompts_answers(tmp_path, tokenizer, m
         return score(self, groups, forward)
 
     monkeypatch.setattr(GRPO, "_score", with_room_for_one_answer)
-    monkeypatch.setattr(StepTrainer, "on_smaller_batches", lambda *_: None)
     for settings in ({}, {"num_iterations": 2, "epsilon": 0.02, "beta": 0.1}):
-        assert_grpo_equals_trls(tmp_path, tokenizer, settings)
+        assert_grpo_equals_trls(tmp_path, tokenizer, monkeypatch, settings)
     assert max(counts) >= 3
 
 
-def assert_grpo_equals_trls(tmp_path, tokenizer, settings):
+def scripted(prompt, *turns):
+    """Return a trajectory of one example, whose turns are sampled and given, in alternation."""
+    input_ids, labels = list(prompt), [-100] * len(prompt)
+    for number, tokens in enumerate(turns):
+        input_ids += tokens
+        labels += [-100] * len(tokens) if number % 2 else tokens
+    samples = [
+        Sample(
+            {"role": "assistant", "content": "x"},
+            finish_reason="stop" if tokens[-1] == 1 else "length",
+            tokens=tokens,
+        )
+        for tokens in turns[::2]
+    ]
+    return Trajectory(Chat([]), [Example(np.array(input_ids), np.array(labels))], samples)
+
+
+def script_rollouts(monkeypatch, answers_to, rewards, weight=1.0):
+    """GRPO gets `answers_to(place, prompt's tokens)` with these rewards, and samples nothing."""
+
+    def collect(prompts, settings, is_training):
+        trajectories, transcripts = [], []
+        for place, prompt in enumerate(prompts):
+            answers = answers_to(place, prompt.input_ids.tolist())
+            tokens = [[t for turn in each.samples for t in turn.tokens] for each in answers]
+            texts, are_cut = ["x"] * len(answers), [each.is_cut for each in answers]
+            trajectories.append(answers)
+            transcripts.append(Rollouts(prompt.row_fields(), texts, texts, tokens, are_cut))
+        return StepRollouts(trajectories, transcripts, {"given": rewards}, {"given": weight})
+
+    monkeypatch.setattr(grpo, "RolloutSampler", lambda _: types.SimpleNamespace(collect=collect))
+
+
+def assert_grpo_equals_trls(tmp_path, tokenizer, monkeypatch, settings):
     import trl
 
     rng = np.random.default_rng(0)
@@ -279,15 +334,12 @@ def assert_grpo_equals_trls(tmp_path, tokenizer, settings):
     answers[1][-1] = 9  # It was cut.
     settings = settings | {"num_generations": 4, "max_completion_length": 12}
     rewards = {"given": {"metric": "exact_match", "weight": 2.0}}
+
+    def answers_to(place, prompt):
+        return [scripted(prompt, tokens) for tokens in answers[4 * place : 4 * place + 4]]
+
+    script_rollouts(monkeypatch, answers_to, REWARDS, weight=2.0)
     ours = Ours(tmp_path, tiny.rows(3), new_model(), task="grpo", grpo=settings, rewards=rewards)
-    groups = [
-        Rollouts(json.loads(e.fields), ["x"] * 4, [], own, [tokens[-1] != 1 for tokens in own])
-        for n, e in enumerate(ours.examples)
-        for own in [answers[4 * n : 4 * n + 4]]
-    ]
-    ours.method.sampler = types.SimpleNamespace(
-        sample=lambda _: groups, reward=lambda _: {"given": REWARDS}
-    )
     ours.take_step()
     skipped = sum(len(group.sequences) for group in ours.prepared.skipped)
     assert skipped >= 4 or settings.get("beta")

@@ -14,10 +14,10 @@ from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.method_settings import RewardSource
 from determined_llm.inference.engines.local import sampling
-from determined_llm.rendering.chat import ChatFormat
 from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer
+from determined_llm.training.rollouts.reward_models import RewardModel
 from determined_llm.training.rollouts.rewards import RewardFunction, Rollouts, try_rewards
-from determined_llm.training.rollouts.sampler import _Judge
 from determined_llm.training.rollouts.transcripts import Transcriber
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
@@ -137,8 +137,8 @@ def tokenizer_of(family, special=()):
 
 
 def written(tokenizer, text, row=ROW):
-    prompt = ChatFormat(tokenizer, None).encode_prompt(Chat([QUESTION]), "")
-    return Transcriber(tokenizer, None).read(
+    prompt = Renderer(tokenizer).prompt(Chat([QUESTION]), "").input_ids.tolist()
+    return Transcriber(Renderer(tokenizer), None).read(
         row, prompt, tokenizer.encode(f"{text}<|im_end|>"), False
     )
 
@@ -182,8 +182,9 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_an_answer_cannot_forge_a_turn_for_its_reward_model(tokenizer, text):
-    judge = object.__new__(_Judge)
-    judge._chat, judge._frozen = ChatFormat(tokenizer, None), types.SimpleNamespace(limit=9999)
+    judge = object.__new__(RewardModel)
+    judge._renderer = Renderer(tokenizer)
+    judge._frozen = types.SimpleNamespace(limit=9999)
     tokens = judge._encode(group_of([text]), text).input_ids.tolist()
     special = [token for token in tokens if token in tokenizer.added_tokens_decoder]
     assert tokenizer.convert_ids_to_tokens(special) == ["<|im_start|>", "<|im_end|>"] * 2

@@ -18,7 +18,8 @@ from transformers import (
 )
 
 from determined_llm.training.flops import FlopCounter
-from determined_llm.training.steps import Group, Split, Step, split_step
+from determined_llm.training.micro_batches import Split, split_step
+from determined_llm.training.steps import Group, Step
 from tests.support import faults, tiny
 from tests.support.passes import random_examples
 from tests.support.processes import Process, detllm

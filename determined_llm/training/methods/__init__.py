@@ -1,124 +1,158 @@
-"""A method says what a step's loss is. Each is one file here, and one row of `config/tasks.py`."""
+"""A method says what a step's loss is. Each is one file here, and one row of `config/tasks.py`.
+
+The trainer calls a method in this order:
+
+1. `group` turns each stored example into the sequences that must share a micro-batch.
+2. `prepare` sees the whole step on all ranks, and may score it or sample answers for it.
+3. `loss` returns sums for one micro-batch. The trainer divides them by the step's weight.
+
+`language_modeling.py` is the smallest example, and `dpo.py` shows a reference and stored state.
+"""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-import xxhash
 
 from determined_llm.config.job import Job
+from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import Head, log_probabilities
 from determined_llm.forward.layout import to_device
-from determined_llm.rendering.example import Example
-from determined_llm.training import dropout
-from determined_llm.training.steps import Group, Step, count_labelled
-
-if TYPE_CHECKING:
-    from determined_llm.inference.model import InferenceModel
-    from determined_llm.training.trainer import StepTrainer
+from determined_llm.rendering.example import Example, key_of
+from determined_llm.training.context import TrainingContext
+from determined_llm.training.metrics import BatchMetrics
+from determined_llm.training.steps import Group, Prepared, Step, count_labelled
 
 T = TypeVar("T")
 
 
 class LossSums(NamedTuple):
-    """Over a micro-batch. The trainer adds all of a step's, and divides the loss by its weight."""
+    """The loss and the metrics of one micro-batch, as sums and not as means."""
 
     loss: torch.Tensor
-    metrics: dict[str, torch.Tensor]
+    """A scalar with a gradient. The trainer adds up a step's, and divides by the step's weight."""
+    metrics: BatchMetrics
+    """For each name a scalar sum, which is divided like the loss, or a `Mean` with its own count.
+
+    The tensors are on the loss's device. Every micro-batch must give the same names in one order.
+    """
 
 
-class Method(abc.ABC):
+class Method(abc.ABC, Generic[Prepared]):
+    """The loss of a training task. `Prepared` is the type of its groups' `prepared`."""
+
     shares_prompts = False
-    """Whether the sequences of a group begin alike, so that the flat pass computes that once."""
+    """Whether a group's sequences begin alike, so that a pass should compute that part once."""
     needs_whole_steps = False
     """Whether a group's loss depends on the others, so that validation needs steps of one size."""
 
-    def __init__(self, job: Job, trainer: "StepTrainer") -> None:
-        """The trainer's model still has the weights that the job began with."""
-        self.job, self.trainer = job, trainer
-        self.state: dict[object, object] = {}
-        """Kept in checkpoints. It must be equal on all ranks."""
-        if job.has_reference:
-            trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
-            self._first = {w: trainer.parallelism.stored(w).detach().clone() for w in trained}
-        if job.disables_dropout:
-            dropout.disable_in_modules(trainer.model)
+    def __init__(self, job: Job, context: TrainingContext) -> None:
+        """All ranks build the method together, once the model can run. It may load other models."""
+        self.job = job
+        self.context = context
+        self.state: dict[object, Any] = {}
+        """Plain values that checkpoints hold and a resume restores. They are equal on all ranks."""
 
-    def open(self, model: "InferenceModel", max_length: int) -> None:  # noqa: B027
-        """Load what else it needs, once the trainer's model can run. Collective."""
+    @staticmethod
+    def data_warning(job: Job, data: PreparedData) -> str | None:
+        """Return a warning for the user if the data suits this method badly."""
+        return None
 
     @staticmethod
     @abc.abstractmethod
-    def group(example: Example, labelled: int) -> Group:
-        """A stored example, with `labelled` tokens to predict, as the sequences that are run."""
+    def group(example: Example, labelled: int) -> Group[Prepared]:
+        """Return the sequences to run for a stored example with `labelled` tokens to predict.
 
-    def prepare(self, step: Step) -> Step:
-        """Work on the whole step, before it is dealt to the ranks. Collective."""
+        The data loader calls it, perhaps in another process.
+        """
+
+    def prepare(self, step: Step[Prepared]) -> Step[Prepared]:
+        """Return the step as `loss` needs it. All ranks call it, and must return the same step."""
         return step
 
-    def split(self, group: Group, max_tokens: int) -> list[Group]:
-        """Return a group in parts of at most this size, as far as the loss allows, and in order."""
+    @staticmethod
+    def split(group: Group[Prepared], max_tokens: int) -> list[Group[Prepared]]:
+        """Cut a group into parts of at most `max_tokens`, in order, as far as the loss allows.
+
+        It is called only after memory has run out.
+        """
         return [group]
 
     @abc.abstractmethod
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
-        """Of one micro-batch."""
+    def loss(self, groups: list[Group[Prepared]], forward: Forward) -> LossSums:
+        """Return the summed loss and metrics of one micro-batch's groups.
 
-    def means(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
-        """The metrics, from the sums over some steps."""
-        return {name: value / weight for name, value in sums.items()}
+        Each rank calls it with its own groups. It must call `forward` equally often on all ranks.
+        """
 
-    def check_result(self) -> None:  # noqa: B027
-        """Raise if the run, which has taken its last step, has no model to deliver."""
+    def derived_metrics(self, means: Mapping[str, float], *, is_training: bool) -> dict[str, float]:
+        """Return further metrics that follow from the finished means of the others."""
+        return {}
 
-    def forget_rows(self) -> None:  # noqa: B027
-        """Drop from `state` what belongs to a step's rows, since the run goes on with others."""
+    def check_result(self) -> None:
+        """Raise a `UserError` if the run has no model to deliver after its last step."""
 
-    def save(self, folder: Path) -> None:  # noqa: B027
-        """What the report should show. Only the chief calls it."""
+    def forget_rows(self) -> None:
+        """Drop from `state` what belongs to a step's rows, as the run resumes with other rows."""
 
-    def by_reference(
-        self,
-        groups: list[Group],
-        is_training: bool,
-        compute: Callable[[list[Group], Forward], list[T]],
+    def save(self, folder: Path) -> None:
+        """Write the files that the run's report shows for this method. Only rank 0 calls it."""
+
+    def reference_scores(
+        self, step: Step[Prepared], compute: Callable[[list[Group[Prepared]], Forward], list[T]]
     ) -> list[T]:
-        """A value for each group. The reference is this very model on its first weights."""
-        with self.trainer.parallelism.swap_weights(self.trainer, self._first):
-            return self.trainer.map_groups(Step(groups, is_training), compute)
+        """Return what `compute` gives for each group under the model that the job began with.
 
-    def remembered(
-        self, step: Step, compute: Callable[[list[Group], Forward], list[object]]
-    ) -> list[object]:
-        """The same, computed only once for each group of the data."""
-        keys = [_key(group, step.is_training) for group in step.groups]
-        if new := {k: g for k, g in zip(keys, step.groups, strict=True) if k not in self.state}:
-            values = self.by_reference(list(new.values()), step.is_training, compute)
-            self.state.update(zip(new, values, strict=True))
+        The values are kept in `state`, so a group is scored only once in a run. They must be
+        plain numbers or lists. All ranks must call it.
+        """
+        # Validation keeps its own scores, as its other batches would round a tie into a preference.
+        keys = [key_of(group.sequences, seed=step.is_training) for group in step.groups]
+        unscored = {
+            key: group
+            for key, group in zip(keys, step.groups, strict=True)
+            if key not in self.state
+        }
+        if unscored:
+            with self.context.reference():
+                new_step = Step(list(unscored.values()), step.is_training)
+                scores = self.context.map_groups(new_step, compute)
+            self.state.update(zip(unscored, scores, strict=True))
         return [self.state[key] for key in keys]
 
 
-def _key(group: Group, is_training: bool) -> int:
-    """Validation keeps its own scores, as its other batches would round a tie into a preference."""
-    content = b"".join(side.input_ids.tobytes() + side.labels.tobytes() for side in group.sequences)
-    return xxhash.xxh3_64_intdigest(content, seed=is_training)
+class TokenTable(NamedTuple):
+    """A head's values for a micro-batch's labelled tokens, arranged in rows."""
+
+    values: torch.Tensor
+    """`(rows, tokens, the head's columns)`, with zeros after each row's last token."""
+    lengths: torch.Tensor
+    """`(rows,)`: the number of tokens in each row."""
+    router_loss: torch.Tensor | float
+    """The weighted balancing loss of a mixture of experts, as a mean. Other models give 0."""
 
 
 def per_sequence(
     forward: Forward, sequences: Sequence[Example], head: Head = log_probabilities
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]:
-    """A head's values as `(sequences, tokens, columns)` with zeros after each one's end.
+) -> TokenTable:
+    """Run the sequences, and return the head's values with one row for each sequence."""
+    return in_rows(forward, sequences, head, [count_labelled(each) for each in sequences])
 
-    Also how many each has, and the router loss.
-    """
+
+def in_rows(
+    forward: Forward, sequences: Sequence[Example], head: Head, row_lengths: Sequence[int]
+) -> TokenTable:
+    """Run the sequences, and cut their labelled tokens' values into rows of these lengths."""
     values, router_loss = forward(sequences, head)
-    counts = np.array([count_labelled(each) for each in sequences])
-    columns = np.arange(counts.max())
-    places = np.where(columns < counts[:, None], (counts.cumsum() - counts)[:, None] + columns, -1)
-    padded = F.pad(values, (0, 0, 0, 1))[to_device(places, values.device)]
-    return padded, to_device(counts, values.device), router_loss
+    lengths = np.array(row_lengths)
+    starts = lengths.cumsum() - lengths
+    columns = np.arange(lengths.max())
+    # Places after a row's end point at a row of zeros, which is added after the last value.
+    places = np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
+    table = F.pad(values, (0, 0, 0, 1))[to_device(places, values.device)]
+    return TokenTable(table, to_device(lengths, values.device), router_loss)

@@ -1,57 +1,83 @@
 """Distillation (Hinton and others, 2015): learning a frozen teacher's whole distribution."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 
+from determined_llm.config.job import Job
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import OutputLayer, in_chunks
-from determined_llm.inference.model import InferenceModel
-from determined_llm.training.frozen import Frozen
+from determined_llm.rendering.example import Example
+from determined_llm.training.context import TrainingContext
 from determined_llm.training.methods import LossSums
 from determined_llm.training.methods.language_modeling import LanguageModeling
 from determined_llm.training.steps import Group
 
 
 class Distillation(LanguageModeling):
-    def open(self, model: InferenceModel, max_length: int) -> None:
-        self.teacher = Frozen("teacher", model, self.trainer, max_length)
+    """At each labelled token, `alpha * T² * KL + (1 - alpha) * cross-entropy`.
 
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
-        settings, sequences = self.job.distill, [group.sequences[0] for group in groups]
-        taught: list[tuple[OutputLayer, torch.Tensor]] = []
+    The KL divergence is between the teacher and the model in training, which is the student, at
+    the temperature T. Neither model's logits exist for more than a chunk of tokens at a time.
+    """
 
-        def keep(layer: OutputLayer, hidden: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-            taught.append((layer, hidden))  # Its logits are made later, a chunk at a time.
-            return hidden.new_zeros(())
+    def __init__(self, job: Job, context: TrainingContext) -> None:
+        super().__init__(job, context)
+        self._teacher = context.open_frozen("teacher", context.max_length)
 
-        with self.teacher.running() as teacher:
-            teacher(sequences, keep)
-        ((teacher_layer, teacher_hidden),) = taught
+    def loss(self, groups: list[Group[None]], forward: Forward) -> LossSums:
+        """Return the loss and the metric `divergence`, summed over the labelled tokens."""
+        settings = self.job.distill
+        sequences = [group.sequences[0] for group in groups]
+        teacher_layer, teacher_hidden = self._run_teacher(sequences)
 
         def head(layer: OutputLayer, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             def score(logits: torch.Tensor, chunk: slice) -> torch.Tensor:
                 with torch.no_grad():
-                    wanted = teacher_layer.logits(teacher_hidden[chunk])
-                values = [self._divergence(logits, wanted)]
+                    teacher_logits = teacher_layer.logits(teacher_hidden[chunk])
+                columns = [self._divergence(logits, teacher_logits)]
                 if settings.alpha < 1:
-                    values.append(F.cross_entropy(logits, targets[chunk], reduction="none"))
-                return torch.stack(values, 1)
+                    columns.append(F.cross_entropy(logits, targets[chunk], reduction="none"))
+                return torch.stack(columns, 1)
 
             return in_chunks(layer, hidden, score)
 
         values, router_loss = forward(sequences, head)
-        divergence, cross_entropy = values[:, 0].sum(), values[:, 1:].sum()
+        divergence = values[:, 0].sum()
+        cross_entropy = values[:, 1:].sum()  # With an `alpha` of 1 there is no such column.
         loss = settings.alpha * settings.temperature**2 * divergence
         loss = loss + (1 - settings.alpha) * cross_entropy + router_loss * len(values)
         return LossSums(loss, {"divergence": divergence})
 
+    def _run_teacher(self, sequences: Sequence[Example]) -> tuple[OutputLayer, torch.Tensor]:
+        """Return the teacher's output layer, and its last hidden states at the labelled tokens."""
+        kept: list[tuple[OutputLayer, torch.Tensor]] = []
+
+        def keep(layer: OutputLayer, hidden: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+            kept.append((layer, hidden))
+            return hidden.new_zeros(())
+
+        with self._teacher.running() as forward:
+            forward(sequences, keep)
+        (layer_and_hidden,) = kept
+        return layer_and_hidden
+
     def _divergence(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        """Return each token's KL divergence, from two models' logits of `(tokens, vocabulary)`."""
         settings = self.job.distill
         width = min(student.shape[1], teacher.shape[1])  # Models pad one vocabulary differently.
-        pair = [x[:, :width] for x in (teacher, student)]
-        if settings.temperature != 1:
-            pair = [x / settings.temperature for x in pair]
-        first, second = (
-            x.log_softmax(1) for x in (pair if settings.direction == "forward" else pair[::-1])
-        )
-        return torch.linalg.vecdot(first.exp(), first - second)
+
+        def log_distribution(logits: torch.Tensor) -> torch.Tensor:
+            logits = logits[:, :width]
+            if settings.temperature != 1:
+                logits = logits / settings.temperature
+            return logits.log_softmax(1)
+
+        if settings.direction == "forward":
+            return _kl_divergence(log_distribution(teacher), log_distribution(student))
+        return _kl_divergence(log_distribution(student), log_distribution(teacher))
+
+
+def _kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)

@@ -1,13 +1,18 @@
-"""Direct preference optimization (Rafailov and others, 2023), and its variants, by TRL's names."""
+"""Direct preference optimization (Rafailov and others, 2023), and its variants, by TRL's names.
+
+The "reference" is the model that the job began with, and `logps` are log-probabilities. In a
+tensor of shape `(pairs, 2)`, the chosen side comes first and the rejected side second.
+"""
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import logsigmoid
 
 from determined_llm.config.method_settings import Dpo
-from determined_llm.data.tokens.encoding import pair_sides
+from determined_llm.data.tokens.pairs import pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.layout import to_device
@@ -16,55 +21,89 @@ from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.steps import Group, Step
 
 
-class DPO(Method):
+class _PairScores(NamedTuple):
+    """What one pass finds out about the replies of some pairs. Each tensor is `(pairs, 2)`."""
+
+    logps: torch.Tensor
+    """Each reply's log-probability, with `ld_alpha` on the tokens that the other reply lacks."""
+    plain_logps: torch.Tensor
+    """Each reply's log-probability without `ld_alpha`."""
+    log_collisions: torch.Tensor | None
+    """For `use_weighting`: `_log_collision_probability`, summed over each reply's tokens."""
+    lengths: torch.Tensor
+    router_loss: torch.Tensor | float
+
+
+class DPO(Method[list[float]]):
+    """Raises a chosen reply's probability against the rejected one's, relative to the reference.
+
+    A group's `prepared` holds the reference's log-probabilities of its two replies.
+    """
+
     shares_prompts = True
 
     @staticmethod
-    def group(example: Example, labelled: int) -> Group:
+    def group(example: Example, labelled: int) -> Group[list[float]]:
+        """Return a pair's chosen and rejected side. The loss is a mean over a step's pairs."""
         return Group(pair_sides(example), weight=1)
 
-    def prepare(self, step: Step) -> Step:
-        scores = self.remembered(step, lambda *batch: self._score(*batch)[0].tolist())
-        known = zip(step.groups, scores, strict=True)
-        return step._replace(groups=[group._replace(prepared=each) for group, each in known])
+    def prepare(self, step: Step[list[float]]) -> Step[list[float]]:
+        """Give each pair its reference scores, which are computed only once in a run."""
 
-    def _score(self, groups: list[Group], forward: Forward) -> tuple[torch.Tensor, ...]:
-        """Each reply's log-probability, its tokens' values and its length, and the router loss.
+        def logps(groups: list[Group], forward: Forward) -> list[list[float]]:
+            return self._score(groups, forward).logps.tolist()
 
-        The first two dimensions are the pair and the side, of which chosen comes first.
-        """
-        dpo, sequences = self.job.dpo, [side for group in groups for side in group.sequences]
-        statistic = _collisions if dpo.use_weighting else None
-        head = functools.partial(log_probabilities, statistic=statistic)
-        values, lengths, router_loss = per_sequence(forward, sequences, head)
-        tokens, lengths = values.unflatten(0, (-1, 2)), lengths.view(-1, 2)
-        logps = tokens[..., 0]
-        if dpo.ld_alpha is not None:
-            places = torch.arange(logps.shape[2], device=values.device)
-            is_shared = places < lengths.amin(1)[:, None, None]
-            logps = torch.where(is_shared, logps, dpo.ld_alpha * logps)
-        return logps.sum(2), tokens.sum(2), lengths, torch.as_tensor(router_loss)
+        scored = zip(step.groups, self.reference_scores(step, logps), strict=True)
+        return step._replace(groups=[group._replace(prepared=each) for group, each in scored])
 
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
+    def _score(self, groups: list[Group], forward: Forward) -> _PairScores:
         dpo = self.job.dpo
-        logps, sums, lengths, router_loss = self._score(groups, forward)
+        sequences = [side for group in groups for side in group.sequences]
+        statistic = _log_collision_probability if dpo.use_weighting else None
+        head = functools.partial(log_probabilities, statistic=statistic)
+        table = per_sequence(forward, sequences, head)
+        values = table.values.unflatten(0, (-1, 2))  # (pairs, 2, tokens, columns)
+        lengths = table.lengths.view(-1, 2)
+
+        token_logps = values[..., 0]
+        if dpo.ld_alpha is not None:
+            places = torch.arange(token_logps.shape[2], device=values.device)
+            within_shorter_reply = places < lengths.amin(1)[:, None, None]
+            token_logps = torch.where(within_shorter_reply, token_logps, dpo.ld_alpha * token_logps)
+        sums = values.sum(2)
+        return _PairScores(
+            logps=token_logps.sum(2),
+            plain_logps=sums[..., 0],
+            log_collisions=sums[..., 1] if dpo.use_weighting else None,
+            lengths=lengths,
+            router_loss=table.router_loss,
+        )
+
+    def loss(self, groups: list[Group[list[float]]], forward: Forward) -> LossSums:
+        """Return the weighted sum of the losses that `dpo.loss_type` names, over the pairs."""
+        dpo = self.job.dpo
+        scores = self._score(groups, forward)
+        logps = scores.logps
         reference = to_device([group.prepared for group in groups], logps.device, logps.dtype)
-        cross_entropy = -sums[:, 0, 0].sum() / lengths[:, 0].sum()
+
         losses = torch.zeros_like(logps[:, 0])
         weights = dpo.loss_weights or [1] * len(dpo.loss_type)
         for name, weight in zip(dpo.loss_type, weights, strict=True):
-            each = cross_entropy if name == "sft" else _loss(name, dpo, logps, reference, lengths)
-            losses += weight * each
-        if dpo.use_weighting:  # Weighted preference optimization.
-            losses = losses * ((sums[..., 0] - sums[..., 1]) / lengths).sum(1).exp().detach()
-        chosen, rejected = (dpo.beta * (logps - reference)).T
-        return LossSums((losses + router_loss).sum(), pair_metrics(chosen, rejected, logps))
+            if name == "sft":  # The chosen replies' cross-entropy, which each pair gets alike.
+                term = -scores.plain_logps[:, 0].sum() / scores.lengths[:, 0].sum()
+            else:
+                term = _pair_losses(name, dpo, logps, reference, scores.lengths)
+            losses += weight * term
+        if scores.log_collisions is not None:  # Weighted preference optimization, equation 2.
+            log_weights = (scores.plain_logps - scores.log_collisions) / scores.lengths
+            losses = losses * log_weights.sum(1).exp().detach()
+        metrics = pair_metrics(rewards=dpo.beta * (logps - reference), logps=logps)
+        return LossSums((losses + scores.router_loss).sum(), metrics)
 
 
-def pair_metrics(
-    chosen: torch.Tensor, rejected: torch.Tensor, logps: torch.Tensor
-) -> dict[str, torch.Tensor]:
-    """From the two sides' rewards."""
+def pair_metrics(rewards: torch.Tensor, logps: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Return the metrics of preferences, summed over the pairs. Both inputs are `(pairs, 2)`."""
+    chosen, rejected = rewards.T
     metrics = {
         "rewards/chosen": chosen,
         "rewards/rejected": rejected,
@@ -76,36 +115,46 @@ def pair_metrics(
     return {name: values.sum() for name, values in metrics.items()}
 
 
-def _collisions(scores: torch.Tensor) -> torch.Tensor:
-    """The log of the sum of p²."""
-    return (2 * scores).logsumexp(1)
+def _log_collision_probability(logps: torch.Tensor) -> torch.Tensor:
+    """Return the log of the sum of p² over the vocabulary, from `(tokens, vocabulary)`."""
+    return (2 * logps).logsumexp(1)
 
 
 def _rewards(dpo: Dpo, log_ratios: torch.Tensor) -> torch.Tensor:
-    """Beta times the derivative of the divergence's generator."""
+    """Return the replies' implicit rewards, from their log-ratios of model to reference.
+
+    For an f-divergence, the reward is `beta` times the derivative of f at the ratio. With the
+    default, the reverse KL divergence, that is `beta` times the log-ratio.
+    """
     if dpo.f_divergence_type == "js_divergence":
         return dpo.beta * (math.log(2) + logsigmoid(log_ratios))
     powers = {"forward_kl": -1, "alpha_divergence": dpo.f_alpha_divergence_coef - 1}
-    if abs(power := powers.get(dpo.f_divergence_type, 0)) < 1e-6:
+    power = powers.get(dpo.f_divergence_type, 0)
+    if abs(power) < 1e-6:
         return dpo.beta * log_ratios
     return dpo.beta * (power * log_ratios).clamp(max=80).expm1() / power
 
 
-def _loss(
+def _pair_losses(
     name: str, dpo: Dpo, logps: torch.Tensor, reference: torch.Tensor, lengths: torch.Tensor
 ) -> torch.Tensor:
-    """One for each pair, from arguments of shape `(pairs, 2)`."""
-    beta, noise = dpo.beta, dpo.label_smoothing
+    """Return the loss `name` for each pair, from tensors of shape `(pairs, 2)`."""
+    beta = dpo.beta
+    noise = dpo.label_smoothing
     rewards = _rewards(dpo, logps - reference)
     if name in ("ipo", "sigmoid_norm"):
         rewards = rewards / lengths
-    # The aot losses compare distributions, so they pair values of equal rank.
-    chosen, rejected = (rewards.sort(0).values if name == "aot_unpaired" else rewards).T
+    # The two aot losses compare distributions, so they sort, and pair values of equal rank.
+    if name == "aot_unpaired":
+        rewards = rewards.sort(0).values
+    chosen, rejected = rewards.T
     margin = chosen - rejected
     if name == "aot":
-        ours, theirs = ((x[:, 0] - x[:, 1]).sort().values for x in (logps, reference))
-        margin = beta * (ours - theirs)
-    wins, loses = logsigmoid(margin), logsigmoid(-margin)
+        model_margins = (logps[:, 0] - logps[:, 1]).sort().values
+        reference_margins = (reference[:, 0] - reference[:, 1]).sort().values
+        margin = beta * (model_margins - reference_margins)
+    wins = logsigmoid(margin)  # The log-probability that the chosen reply is preferred.
+    loses = logsigmoid(-margin)
     match name:
         case "sigmoid" | "sigmoid_norm":  # Equation 7 of the paper.
             return -wins
@@ -118,7 +167,8 @@ def _loss(
             scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
             return -scale * (wins.logaddexp(loses + math.log(odds)) if odds else wins)
         case "exo_pair":
-            to_win, to_lose = math.log1p(-noise), math.log(noise)
+            to_win = math.log1p(-noise)
+            to_lose = math.log(noise)
             return wins.exp() * (wins - to_win) + loses.exp() * (loses - to_lose)
         case "hinge":
             return (1 - margin).relu()

@@ -1,280 +1,300 @@
-"""GRPO (Shao and others, 2024): an answer is reinforced by how far it beats its group's mean."""
+"""GRPO (Shao and others, 2024): an answer is reinforced by how far it beats its group's mean.
+
+`rollouts/` samples several answers to each prompt and rewards them. This module turns the rewards
+into advantages, and those into a loss on the sampled tokens. A "round" is the `grpo.num_iterations`
+steps in a row that learn from the same answers.
+"""
 
 import functools
 import math
 import os
-import re
 import warnings
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from determined_llm.config.inference_settings import Generation
+from determined_llm.config.job import Job
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.layout import to_device
-from determined_llm.inference.model import InferenceModel
 from determined_llm.records.run_folder import ROLLOUTS_FILE
 from determined_llm.rendering.example import Example
 from determined_llm.runtime.launch import REHEARSAL_VARIABLE
 from determined_llm.storage import files
-from determined_llm.training.methods import LossSums, Method, per_sequence
-from determined_llm.training.rollouts.rewards import Rollouts
-from determined_llm.training.rollouts.sampler import Sampler
+from determined_llm.training.context import TrainingContext
+from determined_llm.training.methods import LossSums, Method, TokenTable, in_rows
+from determined_llm.training.metrics import Mean
+from determined_llm.training.rollouts.sampler import RolloutSampler, StepRollouts
+from determined_llm.training.rollouts.scored import (
+    ScoredStep,
+    ScoredTrajectory,
+    TrajectoryGroup,
+    pack,
+    trajectories_in,
+)
 from determined_llm.training.steps import Group, Step
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-_STEPS_BEFORE_WARNING = 5
-_SHOWN_GROUPS, _SHOWN_CHARACTERS = 12, 600
-# The endings of the keys of sums. A reward function may log a metric under any name.
-_COUNT, _LOGGED = " count", " logged"
-_OUR_METRICS = re.compile(
-    r"loss|reward|kl|entropy|grad_norm|learning_rate|epochs?|batches|tokens|progress|step|mfu"
-    r"|runtime|peak_memory_gb|frac_reward_zero_std|.*_per_second|(rewards|completions|clip_ratio)/.*"
-)
+_IDLE_ROUNDS_BEFORE_WARNING = 5
+_SHOWN_ROUNDS = 12
 
 
-class Judged(NamedTuple):
-    """One answer, in plain values that a checkpoint can hold."""
+class GRPO(Method[list[ScoredTrajectory]]):
+    """Samples answers for a step's prompts, and makes the better ones more likely.
 
-    prompt: int
-    """Its place in the step."""
-    tokens: list[int]
-    advantage: float
-    is_masked: bool
-    old: list[float] | None = None
-    """Its log-probabilities when it was sampled, if the model has changed since."""
-    reference: list[float] | None = None
+    Its `state` holds "answers", the current round's `ScoredStep`; "idle", the rounds in a row that
+    had nothing to learn from; and "shown", a few rounds' answers for the report.
+    """
 
+    shares_prompts = True
+    needs_whole_steps = True
 
-class GRPO(Method):
-    shares_prompts = needs_whole_steps = True
-
-    def open(self, model: InferenceModel, max_length: int) -> None:
-        self.sampler = Sampler(model, self.trainer)
+    def __init__(self, job: Job, context: TrainingContext) -> None:
+        super().__init__(job, context)
+        self._sampler = RolloutSampler(context)
 
     @staticmethod
-    def group(example: Example, labelled: int) -> Group:
-        return Group([example], weight=1)
+    def group(example: Example, labelled: int) -> TrajectoryGroup:
+        """Return a prompt alone. `prepare` replaces it by its answers."""
+        return Group([example], weight=1, prepared=[])
 
     def prepare(self, step: Step) -> Step:
+        """Return a step of scored answers in place of a step of prompts."""
         grpo = self.job.grpo
+        prompts = [group.sequences[0] for group in step.groups]
         is_reused = step.is_training and grpo.num_iterations > 1
-        is_repeat = is_reused and self.trainer.state.global_step % grpo.num_iterations
-        if is_repeat and "answers" in self.state:
-            stored, sums = self._stored("answers")
-            return self.deal(step, [Judged(*each) for each in stored])._replace(sums=sums)
-        answers, sums = self._answer(step)
+        begins_round = self.context.step % grpo.num_iterations == 0
+        if is_reused and not begins_round and "answers" in self.state:
+            trajectories, metrics = ScoredStep.restored(self.state["answers"], prompts)
+            return self._deal(step, trajectories)._replace(metrics=metrics)
+
+        trajectories, metrics = self._sample(step, prompts)
         if is_reused:
-            answers = self._with_scores(step, answers, "old")
+            scored = zip(trajectories, self._token_logps(step, trajectories), strict=True)
+            trajectories = [each._replace(old_logps=logps) for each, logps in scored]
         if grpo.beta:
-            answers = self._with_scores(step, answers, "reference")
+            with self.context.reference():
+                scored = zip(trajectories, self._token_logps(step, trajectories), strict=True)
+            trajectories = [each._replace(reference_logps=logps) for each, logps in scored]
         if is_reused:
-            self.state["answers"] = [tuple(answer) for answer in answers], sums
-        return self.deal(step, answers)._replace(sums=sums)
+            self.state["answers"] = ScoredStep(trajectories, metrics).stored(prompts)
+        return self._deal(step, trajectories)._replace(metrics=metrics)
 
     def forget_rows(self) -> None:
+        """Drop the current round's answers, so that the next step samples for its own prompts."""
         self.state.pop("answers", None)
 
-    def _stored(self, name: str, default: object = None) -> Any:
-        return self.state.setdefault(name, default)
+    def _sample(self, step: Step, prompts: list[Example]) -> ScoredStep:
+        """Sample and reward answers to the prompts, and give each answer its advantage."""
+        grpo = self.job.grpo
+        rollouts = self._sampler.collect(
+            prompts, self._generation(step), is_training=step.is_training
+        )
+        by_prompt = advantages(rollouts.rewards, grpo.scale_rewards)
+        scored = []
+        for place, answers in enumerate(rollouts.trajectories):
+            for answer, advantage in zip(answers, by_prompt[place].tolist(), strict=True):
+                is_masked = answer.is_cut and grpo.mask_truncated_completions
+                scored.append(ScoredTrajectory(place, answer.examples, advantage, is_masked))
 
-    def _answer(self, step: Step) -> tuple[list[Judged], dict[str, float]]:
-        grpo, groups = self.job.grpo, self.sampler.sample(step)
-        each = self.sampler.reward(groups)
-        weighted = np.stack([each[name] * self.job.rewards[name].weight for name in each])
-        rewards = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
-        gains = advantages(rewards, grpo.scale_rewards)
-        answers = [
-            Judged(number, tokens, float(gain), is_cut and grpo.mask_truncated_completions)
-            for number, group in enumerate(groups)
-            for tokens, is_cut, gain in zip(group.tokens, group.are_cut, gains[number], strict=True)
-        ]
-        by_answer = {"reward": rewards} | {f"rewards/{name}": each[name] for name in each}
-        by_answer["completions/mean_length"] = np.array([len(a.tokens) for a in answers])
-        by_answer["completions/clipped_ratio"] = np.array([group.are_cut for group in groups])
-        if rewards.shape[1] > 1:
-            by_answer["frac_reward_zero_std"] = np.asarray(~gains.any(1))
-        sums = {name: float(np.nansum(values)) for name, values in by_answer.items()}
-        sums |= {f"{name} count": int((~np.isnan(v)).sum()) for name, v in by_answer.items()}
-        sums["entropy"] = math.fsum(group.entropy for group in groups)
-        sums["entropy count"] = sums["completions/mean_length"]
-        for name, value in (metric for group in groups for metric in group.logs.metrics):
-            key = (f"logged/{name}" if _OUR_METRICS.fullmatch(name) else name) + _LOGGED
-            sums[key] = sums.get(key, 0.0) + value
-            sums[key + _COUNT] = sums.get(key + _COUNT, 0) + 1
+        metrics = rollouts.metrics()
+        if by_prompt.shape[1] > 1:
+            all_equal = ~by_prompt.any(1)
+            metrics["frac_reward_zero_std"] = Mean(int(all_equal.sum()), len(by_prompt))
         if step.is_training:
-            self._watch(
-                groups[0], rewards[0], any(a.advantage and not a.is_masked for a in answers)
-            )
-        return answers, sums
+            self._count_idle_rounds(scored)
+            self._keep_for_report(rollouts)
+        return ScoredStep(scored, metrics)
 
-    def _watch(self, group: Rollouts, rewards: np.ndarray, has_signal: bool) -> None:
-        state, chief = self.trainer.state, self.trainer.is_world_process_zero()
-        idle = self.state["idle"] = 0 if has_signal else self._stored("idle", 0) + 1
-        rounds = math.ceil(state.max_steps / self.job.grpo.num_iterations)
-        if idle == min(_STEPS_BEFORE_WARNING, rounds) and chief:
+    def _generation(self, step: Step) -> Generation:
+        grpo = self.job.grpo
+        count = grpo.num_generations
+        if not step.is_training and grpo.num_generations_eval:
+            count = grpo.num_generations_eval
+        return Generation(
+            n=count,
+            max_new_tokens=grpo.max_completion_length,
+            temperature=grpo.temperature,
+            top_p=grpo.top_p,
+            top_k=grpo.top_k or None,
+            min_p=grpo.min_p or 0.0,
+            repetition_penalty=grpo.repetition_penalty,
+        )
+
+    # From scored trajectories to micro-batches
+
+    def _deal(self, step: Step, trajectories: list[ScoredTrajectory]) -> Step:
+        """Return the step that runs the trajectories with a gradient, and skips the rest."""
+        to_run = []
+        to_skip = []
+        for trajectory, is_run in zip(trajectories, self._are_run(trajectories), strict=True):
+            weighted = trajectory._replace(weight=self._weight(trajectory))
+            if is_run:
+                to_run.append(weighted)
+            else:
+                to_skip.append(weighted)
+        # Answers to one prompt gain from sharing a group only if the pass computes it once.
+        max_tokens = self.context.micro_batch_tokens(step) if self.context.shares_prefixes else 0
+        return Step(pack(to_run, max_tokens), step.is_training, skipped=pack(to_skip, max_tokens))
+
+    def _are_run(self, trajectories: list[ScoredTrajectory]) -> list[bool]:
+        """An answer without an advantage has no gradient, unless the KL term gives it one."""
+        has_kl_term = bool(self.job.grpo.beta)
+        are_run = [
+            not each.is_masked and (has_kl_term or each.advantage != 0) for each in trajectories
+        ]
+        if not any(are_run):  # The optimizer steps all the same, so it needs a pass.
+            shortest = int(np.argmin([each.sampled_tokens for each in trajectories]))
+            are_run[shortest] = True
+        return are_run
+
+    def _weight(self, trajectory: ScoredTrajectory) -> int:
+        """Return what a trajectory adds to the loss's divisor, in which the variants differ."""
+        grpo = self.job.grpo
+        if grpo.loss_type == "grpo":
+            return 1
+        if grpo.loss_type == "dr_grpo":
+            return grpo.max_completion_length
+        return 0 if trajectory.is_masked else trajectory.sampled_tokens
+
+    @staticmethod
+    def split(group: TrajectoryGroup, max_tokens: int) -> list[TrajectoryGroup]:
+        """Divide a prompt's answers among smaller groups. Each computes the prompt again."""
+        return pack(group.prepared, max_tokens)
+
+    # The loss
+
+    def _score(self, groups: list[TrajectoryGroup], forward: Forward) -> TokenTable:
+        """Return the sampled tokens' log-probabilities, with one row for each trajectory."""
+        head = functools.partial(log_probabilities, temperature=self.job.grpo.temperature)
+        sequences = [sequence for group in groups for sequence in group.sequences]
+        lengths = [each.sampled_tokens for each in trajectories_in(groups)]
+        return in_rows(forward, sequences, head, lengths)
+
+    def _token_logps(
+        self, step: Step, trajectories: list[ScoredTrajectory]
+    ) -> list[list[float] | None]:
+        """Return each trajectory's token log-probabilities, or None if it will be skipped."""
+
+        def compute(groups: list[TrajectoryGroup], forward: Forward) -> list[list[list[float]]]:
+            rows = iter(self._score(groups, forward).values[..., 0].tolist())
+            by_group = []
+            for group in groups:
+                by_group.append([next(rows)[: each.sampled_tokens] for each in group.prepared])
+            return by_group
+
+        by_group = self.context.map_groups(self._deal(step, trajectories), compute)
+        rows = (row for group_rows in by_group for row in group_rows)
+        return [next(rows) if is_run else None for is_run in self._are_run(trajectories)]
+
+    def loss(self, groups: list[TrajectoryGroup], forward: Forward) -> LossSums:
+        """Return PPO's clipped loss with any KL term, summed over the sampled tokens.
+
+        With `loss_type: grpo`, each trajectory adds the mean over its tokens instead.
+        """
+        grpo = self.job.grpo
+        trajectories = trajectories_in(groups)
+        scores = self._score(groups, forward)
+        logps = scores.values[..., 0]  # (trajectories, tokens), as are the tables below.
+
+        def table(rows: list) -> torch.Tensor:
+            padded = [row + [0.0] * (logps.shape[1] - len(row)) for row in rows]
+            return to_device(padded, logps.device, logps.dtype)
+
+        mask = table([[float(not each.is_masked)] * each.sampled_tokens for each in trajectories])
+        advantage = to_device(
+            [[each.advantage] for each in trajectories], logps.device, logps.dtype
+        )
+        if trajectories[0].old_logps:
+            log_ratios = logps - table([each.old_logps for each in trajectories])
+        else:  # These very weights sampled the tokens. Each ratio is 1, and has a gradient.
+            log_ratios = logps - logps.detach()
+        if grpo.importance_sampling_level == "token":
+            ratios = log_ratios.exp()
+        else:
+            ratios = (log_ratios.sum(1) / scores.lengths)[:, None].exp()
+
+        clipped = ratios.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
+        bounded = ratios.clamp(max=grpo.delta) if grpo.delta else ratios
+        losses = -torch.min(bounded * advantage, clipped * advantage)
+        is_clipped = clipped * advantage < ratios * advantage
+        metrics = {"clip_ratio/region_mean": Mean((is_clipped * mask).sum(), mask.sum())}
+        if grpo.beta:
+            gap = table([each.reference_logps for each in trajectories]) - logps
+            kl = gap.exp() - gap - 1
+            if grpo.use_bias_correction_kl:
+                kl = kl * log_ratios.exp()
+            losses = losses + grpo.beta * kl
+            metrics["kl"] = Mean((kl * mask).sum(), mask.sum())
+
+        by_trajectory = (losses * mask).sum(1)
+        if grpo.loss_type == "grpo":
+            by_trajectory = by_trajectory / scores.lengths
+        weight = sum(group.weight for group in groups)
+        return LossSums(by_trajectory.sum() + scores.router_loss * weight, metrics)
+
+    # Telling the user how it goes
+
+    def _rounds_in(self, steps: int) -> int:
+        return math.ceil(steps / self.job.grpo.num_iterations)
+
+    def _count_idle_rounds(self, trajectories: list[ScoredTrajectory]) -> None:
+        has_signal = any(each.advantage and not each.is_masked for each in trajectories)
+        idle = 0 if has_signal else self.state.get("idle", 0) + 1
+        self.state["idle"] = idle
+        patience = min(_IDLE_ROUNDS_BEFORE_WARNING, self._rounds_in(self.context.total_steps))
+        if idle == patience and self.context.is_chief:
             causes, remedy = self._why_idle()
             log.warning("For %d steps, %s, so nothing is being learned. %s", idle, causes, remedy)
-        number = state.global_step // self.job.grpo.num_iterations
-        if number % math.ceil(rounds / _SHOWN_GROUPS) == 0 or number == rounds - 1:
-            answers = [
-                [None if math.isnan(reward) else reward, text[:_SHOWN_CHARACTERS]]
-                for reward, text in zip(rewards.tolist(), group.texts, strict=True)
-            ]
-            prompt = group.row["turns"][-1]["content"][-_SHOWN_CHARACTERS:]
-            shown = {"step": state.global_step + 1, "prompt": prompt, "answers": answers}
-            for column, values in group.logs.extra.items():
-                shown.setdefault("extra", {})[column] = [v[:_SHOWN_CHARACTERS] for v in values]
-            self._stored("shown", []).append(shown)
-
-    def _why_idle(self) -> tuple[str, str]:
-        causes = "all answers to a prompt got the same reward"
-        remedy = "Check the rewards, or use easier prompts or a higher `grpo.num_generations`."
-        if self.job.grpo.mask_truncated_completions:
-            causes += ", or were cut and masked"
-        if self.job.grpo.mask_truncated_completions or any(
-            source.metric for source in self.job.rewards.values()
-        ):
-            remedy += " If most are cut, raise `grpo.max_completion_length`."
-        return causes, remedy
 
     def check_result(self) -> None:
-        """Checkpoints count the rounds since the last signal, so that may be all there were."""
-        rounds = math.ceil(self.trainer.state.global_step / self.job.grpo.num_iterations)
-        if self._stored("idle", 0) >= rounds and not os.environ.get(REHEARSAL_VARIABLE):
+        """Refuse to deliver a model if no round of the whole run had an answer to learn from."""
+        was_always_idle = self.state.get("idle", 0) >= self._rounds_in(self.context.step)
+        if was_always_idle and not os.environ.get(REHEARSAL_VARIABLE):
             causes, remedy = self._why_idle()
             raise UserError(
                 f"GRPO never had a signal, so there is no model. At every step, {causes}. {remedy}"
             )
 
+    def _why_idle(self) -> tuple[str, str]:
+        """Return the possible causes of a round without a signal, and what the user can do."""
+        masks_cut_answers = self.job.grpo.mask_truncated_completions
+        causes = "all answers to a prompt got the same reward"
+        if masks_cut_answers:
+            causes += ", or were cut and masked"
+        remedy = "Check the rewards, or use easier prompts or a higher `grpo.num_generations`."
+        if masks_cut_answers or any(source.metric for source in self.job.rewards.values()):
+            remedy += " If most are cut, raise `grpo.max_completion_length`."
+        return causes, remedy
+
+    def _keep_for_report(self, rollouts: StepRollouts) -> None:
+        """Keep the first prompt's answers, in a few evenly spaced rounds and in the last."""
+        rounds = self._rounds_in(self.context.total_steps)
+        number = self.context.step // self.job.grpo.num_iterations
+        if number % math.ceil(rounds / _SHOWN_ROUNDS) == 0 or number == rounds - 1:
+            shown = {"step": self.context.step + 1} | rollouts.excerpt()
+            self.state.setdefault("shown", []).append(shown)
+
     def save(self, folder: Path) -> None:
-        files.write_json(folder / ROLLOUTS_FILE, self._stored("shown", []))
-
-    def _with_scores(self, step: Step, answers: list[Judged], name: str) -> list[Judged]:
-        def compute(groups: list[Group], forward: Forward) -> list[list[list[float]]]:
-            rows = iter(self._score(groups, forward)[0][..., 0].tolist())
-            return [[next(rows)[: len(a.tokens)] for a in _answers([group])] for group in groups]
-
-        dealt = self.deal(step, answers)
-        if name == "old":
-            values = self.trainer.map_groups(dealt, compute)
-        else:
-            values = self.by_reference(dealt.groups, step.is_training, compute)
-        scores = dict(
-            zip(map(id, _answers(dealt.groups)), (v for each in values for v in each), strict=True)
-        )
-        return [answer._replace(**{name: scores.get(id(answer))}) for answer in answers]  # type: ignore[arg-type]
-
-    def deal(self, step: Step, answers: list[Judged]) -> Step:
-        """An answer without an advantage has no gradient, unless the KL term gives it one."""
-        is_run = [not a.is_masked and bool(a.advantage or self.job.grpo.beta) for a in answers]
-        if not any(is_run):  # The optimizer steps all the same.
-            is_run[int(np.argmin([len(answer.tokens) for answer in answers]))] = True
-        run, skipped = (
-            list(
-                self._pack(
-                    step, [a for a, flag in zip(answers, is_run, strict=True) if flag == kind]
-                )
-            )
-            for kind in (True, False)
-        )
-        return Step(run, step.is_training, skipped)
-
-    def _pack(self, step: Step, answers: list[Judged]) -> Iterator[Group]:
-        """A prompt's answers go together as far as a micro-batch has room."""
-        shares = getattr(self.trainer.forward, "shares_prefixes", False)
-        most, packs = self.trainer.splits[step.is_training].max_tokens, list[list[Judged]]()
-        for answer in answers:
-            pack, room = packs[-1] if packs else [], most - step.groups[answer.prompt].length
-            fits = sum(len(each.tokens) for each in (*pack, answer)) <= room
-            if shares and pack and pack[0].prompt == answer.prompt and fits:
-                pack.append(answer)
-            else:
-                packs.append([answer])
-        for pack in packs:
-            prompt, masked, _ = step.groups[pack[0].prompt].sequences[0]
-            sequences = [
-                Example(np.append(prompt, a.tokens), np.append(masked, a.tokens)) for a in pack
-            ]
-            yield Group(
-                sequences, sum(map(self._weight, pack)), pack, len(prompt) * (len(pack) - 1)
-            )
-
-    def split(self, group: Group, max_tokens: int) -> list[Group]:
-        """Each part computes the prompt again."""
-        if len(group.sequences) == 1:
-            return [group]
-        answers, parts = _answers([group]), list[Group]()
-        prompt = group.shared // (len(answers) - 1)
-        for sequence, answer in zip(group.sequences, answers, strict=True):
-            part = Group([sequence], self._weight(answer), [answer])
-            if parts and parts[-1].length + len(answer.tokens) <= max_tokens:
-                last = parts.pop()
-                sequences, weight = [*last.sequences, sequence], last.weight + part.weight
-                part = Group(sequences, weight, _answers([last, part]), last.shared + prompt)
-            parts.append(part)
-        return parts
-
-    def _weight(self, answer: Judged) -> int:
-        grpo, tokens = self.job.grpo, len(answer.tokens) * (not answer.is_masked)
-        return {"grpo": 1, "dapo": tokens, "dr_grpo": grpo.max_completion_length}[grpo.loss_type]
-
-    def _score(
-        self, groups: list[Group], forward: Forward
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | float]:
-        head = functools.partial(log_probabilities, temperature=self.job.grpo.temperature)
-        return per_sequence(forward, [each for group in groups for each in group.sequences], head)
-
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
-        grpo, answers = self.job.grpo, _answers(groups)
-        values, lengths, router_loss = self._score(groups, forward)
-        logps = values[..., 0]
-
-        def table(rows: list[Any]) -> torch.Tensor:
-            padded = [row + [0.0] * (logps.shape[1] - len(row)) for row in rows]
-            return to_device(padded, logps.device, logps.dtype)
-
-        mask = table([[1.0 - answer.is_masked] * len(answer.tokens) for answer in answers])
-        gains = to_device([[answer.advantage] for answer in answers], logps.device, logps.dtype)
-        moves = logps - (table([a.old for a in answers]) if answers[0].old else logps.detach())
-        by_token = grpo.importance_sampling_level == "token"
-        ratios = (moves if by_token else (moves.sum(1) / lengths)[:, None]).exp()
-        clipped = ratios.clamp(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon))
-        bounded = ratios.clamp(max=grpo.delta) if grpo.delta else ratios
-        losses = -torch.min(bounded * gains, clipped * gains)
-        by_tokens = {
-            "clip_ratio/region_mean": clipped * gains < ratios * gains,
-        }
-        if grpo.beta:
-            gap = table([answer.reference for answer in answers]) - logps
-            by_tokens["kl"] = (gap.exp() - gap - 1) * (
-                moves.exp() if grpo.use_bias_correction_kl else 1
-            )
-            losses = losses + grpo.beta * by_tokens["kl"]
-        totals = (losses * mask).sum(1) / (lengths if grpo.loss_type == "grpo" else 1)
-        sums = {name: (each * mask).sum() for name, each in by_tokens.items()}
-        sums |= {f"{name} count": mask.sum() for name in by_tokens}
-        return LossSums(totals.sum() + router_loss * sum(group.weight for group in groups), sums)
-
-    def means(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
-        counts = {key: sums.get(key + _COUNT, weight) for key in sums if not key.endswith(_COUNT)}
-        return {key.removesuffix(_LOGGED): sums[key] / n for key, n in counts.items() if n}
-
-
-def _answers(groups: list[Group]) -> list[Judged]:
-    return [answer for group in groups for answer in group.prepared]  # type: ignore[attr-defined]
+        """Write the answers that were kept for the report."""
+        files.write_json(folder / ROLLOUTS_FILE, self.state.get("shown", []))
 
 
 def advantages(rewards: np.ndarray, scaling: str) -> np.ndarray:
-    """From `(prompts, answers)`. An answer whose reward is NaN gets 0."""
+    """Return each reward less its prompt's mean reward. Both arrays are `(prompts, answers)`.
+
+    `scaling` names whose standard deviation divides the result: the "group" of a prompt's answers,
+    the whole "batch", or "none". An answer whose reward is NaN is left out of both, and gets 0.
+    """
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Too few rewards.
-        gains = rewards - np.nanmean(rewards, 1, keepdims=True)
-        gains *= np.nanmax(rewards, 1, keepdims=True) > np.nanmin(rewards, 1, keepdims=True)
+        centered = rewards - np.nanmean(rewards, 1, keepdims=True)
+        # The mean of equal rewards may round away from them, which must not become an advantage.
+        differ = np.nanmax(rewards, 1, keepdims=True) > np.nanmin(rewards, 1, keepdims=True)
+        centered = np.where(differ, centered, 0.0)
         if scaling != "none":
             axis = 1 if scaling == "group" else None
-            gains /= np.nanstd(rewards, axis, ddof=1, keepdims=True) + 1e-4
-    return np.asarray(np.nan_to_num(gains))
+            centered /= np.nanstd(rewards, axis, ddof=1, keepdims=True) + 1e-4
+    return np.asarray(np.nan_to_num(centered))

@@ -1,110 +1,142 @@
 """KTO (Ethayarajh and others, 2024): learning from single replies that are good or bad."""
 
 import functools
-import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from determined_llm.config.method_settings import Kto
+from determined_llm.config.job import Job
 from determined_llm.data.tokens.encoding import IGNORE
-from determined_llm.data.tokens.prepared import NamedPart
+from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import entropy, log_probabilities
 from determined_llm.forward.layout import to_device
-from determined_llm.inference.model import InferenceModel
 from determined_llm.rendering.example import Example
 from determined_llm.training.methods import LossSums, Method, per_sequence
+from determined_llm.training.metrics import Mean
 from determined_llm.training.steps import Group, Step
 
 
-class _Known(NamedTuple):
+class _LabelledReply(NamedTuple):
+    """What the loss needs to know of a reply. `prepare` fills in the two scores."""
+
     is_good: bool
-    reference: float
-    baseline: float
+    reference: float = 0.0
+    """The reply's log-probability under the reference, the model that the job began with."""
+    baseline: float = 0.0
+    """The step's estimate of the KL divergence from the reference."""
 
 
-class KTO(Method):
+class KTO(Method[_LabelledReply]):
+    """Pushes the reward of a good reply above a baseline, and that of a bad reply below it.
+
+    A reply's reward is `beta` times its log-probability ratio between the model and the reference.
+    """
+
     needs_whole_steps = True
 
-    def open(self, model: InferenceModel, max_length: int) -> None:
-        self.max_length = max_length
+    @staticmethod
+    def data_warning(job: Job, data: PreparedData) -> str | None:
+        """Warn if the good rows or the bad rows outweigh the others by far.
+
+        The paper wants the good rows to weigh 1 to 4/3 as much as the bad. This allows 2/3 to 2.
+        """
+        counts = [source.account["counts"] for source in data.train]
+        good = sum(each.get("good", 0) for each in counts)
+        bad = sum(each.get("bad", 0) for each in counts)
+        if not good or not bad:
+            return f"Every row is labelled {'good' if good else 'bad'}. KTO needs some of each."
+        good_weight = good * job.kto.desirable_weight
+        bad_weight = bad * job.kto.undesirable_weight
+        if 2 / 3 <= good_weight / (bad_weight or math.inf) <= 2:
+            return None
+        even_weight = (job.kto.undesirable_weight or 1) * bad / good
+        return (
+            f"The classes are unbalanced: {good:,} rows are good, and {bad:,} bad. To even them "
+            f"out, set `kto.desirable_weight: {even_weight:.3g}`."
+        )
 
     @staticmethod
-    def group(example: Example, labelled: int) -> Group:
-        return Group([example], weight=1, prepared=json.loads(str(example.fields))["is_good"])
+    def group(example: Example, labelled: int) -> Group[_LabelledReply]:
+        """Return the example alone, with its row's label."""
+        is_good = example.row_fields()["is_good"]
+        return Group([example], weight=1, prepared=_LabelledReply(bool(is_good)))
 
-    def prepare(self, step: Step) -> Step:
-        references, baseline = self.remembered(step, _scores), self._baseline(step)
+    def prepare(self, step: Step[_LabelledReply]) -> Step[_LabelledReply]:
+        """Add each reply's reference score and the step's baseline, which is the metric `kl`."""
+        references = self.reference_scores(step, _reply_logps)
+        baseline = self._baseline(step)
         groups = [
-            group._replace(prepared=_Known(bool(group.prepared), cast(float, reference), baseline))
+            group._replace(prepared=_LabelledReply(group.prepared.is_good, reference, baseline))
             for group, reference in zip(step.groups, references, strict=True)
         ]
-        return step._replace(groups=groups, sums={"kl": baseline * len(groups)})
+        kl = Mean(total=baseline * len(groups), count=len(groups))
+        return step._replace(groups=groups, metrics={"kl": kl})
 
     def _baseline(self, step: Step) -> float:
-        """The KL divergence from the reference, on each prompt with the reply of the row before."""
+        """Estimate the KL divergence from the reference, on replies that do not fit their prompts.
+
+        Each prompt gets the reply of the row before it.
+        """
         if self.job.kto.loss_type != "kto" or len(step.groups) == 1:
             return 0.0
         rows = [group.sequences[0] for group in step.groups]
-        crossed = [Group([self._crossed(row, rows[n - 1])], 1) for n, row in enumerate(rows)]
-        own = self.trainer.map_groups(step._replace(groups=crossed), _scores)
-        references = self.by_reference(crossed, step.is_training, _scores)
-        return max(statistics.fmean(own) - statistics.fmean(references), 0.0)
+        groups: list[Group[None]] = [
+            Group([self._mismatched(prompt_of=row, reply_of=rows[number - 1])], weight=1)
+            for number, row in enumerate(rows)
+        ]
+        mismatched = Step(groups, step.is_training)
+        under_model = self.context.map_groups(mismatched, _reply_logps)
+        with self.context.reference():
+            under_reference = self.context.map_groups(mismatched, _reply_logps)
+        return max(statistics.fmean(under_model) - statistics.fmean(under_reference), 0.0)
 
-    def _crossed(self, asking: Example, answering: Example) -> Example:
-        prompt = asking.input_ids[: np.argmax(asking.labels != IGNORE)]
-        reply = answering.input_ids[answering.labels != IGNORE][: self.max_length - len(prompt)]
-        return Example(np.append(prompt, reply), np.append(np.full_like(prompt, IGNORE), reply))
+    def _mismatched(self, *, prompt_of: Example, reply_of: Example) -> Example:
+        prompt = prompt_of.input_ids[: np.argmax(prompt_of.labels != IGNORE)]
+        room = self.context.max_length - len(prompt)
+        reply = reply_of.input_ids[reply_of.labels != IGNORE][:room]
+        labels = np.append(np.full_like(prompt, IGNORE), reply)
+        return prompt_of._replace(input_ids=np.append(prompt, reply), labels=labels)
 
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
-        kto, head = self.job.kto, functools.partial(log_probabilities, statistic=entropy)
-        values, lengths, router_loss = per_sequence(forward, [g.sequences[0] for g in groups], head)
-        logps, entropies = values.sum(1).T
-        good, reference, baseline = to_device(
-            [g.prepared for g in groups], logps.device, logps.dtype
-        ).T
+    def loss(self, groups: list[Group[_LabelledReply]], forward: Forward) -> LossSums:
+        """Return KTO's loss, summed over the replies. Its metrics are means for each label."""
+        kto = self.job.kto
+        head = functools.partial(log_probabilities, statistic=entropy)
+        table = per_sequence(forward, [group.sequences[0] for group in groups], head)
+        logps, entropies = table.values.sum(1).T
+        known = to_device([group.prepared for group in groups], logps.device, logps.dtype)
+        is_good, reference, baseline = known.T  # `is_good` is 1.0 or 0.0.
+
         rewards = kto.beta * (logps - reference)
-        gains = (rewards - kto.beta * baseline) * (2 * good - 1)
-        weights = torch.where(good > 0, kto.desirable_weight, kto.undesirable_weight)
-        sums = {"entropy": entropies.sum(), "tokens": lengths.sum()}
-        for side, members in {"chosen": good, "rejected": 1 - good}.items():
-            sums |= {side: members.sum(), f"rewards/{side}": rewards @ members}
-            sums |= {f"logps/{side}": logps @ members}
-        return LossSums((weights * (-gains).sigmoid() + router_loss).sum(), sums)
+        signs = 2 * is_good - 1
+        gains = (rewards - kto.beta * baseline) * signs
+        weights = torch.where(is_good > 0, kto.desirable_weight, kto.undesirable_weight)
+        losses = weights * (-gains).sigmoid() + table.router_loss
 
-    def means(self, sums: Mapping[str, float], weight: float) -> dict[str, float]:
-        means = {name: sums[name] / weight for name in ("loss", "kl") if name in sums}
-        means["entropy"] = sums["entropy"] / sums["tokens"]
-        for side in filter(sums.get, ("chosen", "rejected")):
-            means |= {
-                f"{kind}/{side}": sums[f"{kind}/{side}"] / sums[side]
-                for kind in ("rewards", "logps")
-            }
-        if (sums["chosen"] and sums["rejected"]) or "loss" in sums:  # A search may rank by it.
-            chosen, rejected = (means.get(f"rewards/{side}", 0) for side in ("chosen", "rejected"))
-            means["rewards/margins"] = chosen - rejected
-        return means
+        metrics = {"entropy": Mean(entropies.sum(), table.lengths.sum())}
+        for side, members in {"chosen": is_good, "rejected": 1 - is_good}.items():
+            metrics[f"rewards/{side}"] = Mean(rewards @ members, members.sum())
+            metrics[f"logps/{side}"] = Mean(logps @ members, members.sum())
+        return LossSums(losses.sum(), metrics)
 
+    def derived_metrics(self, means: Mapping[str, float], *, is_training: bool) -> dict[str, float]:
+        """Return `rewards/margins`: the good replies' mean reward less the bad replies'.
 
-def _scores(groups: list[Group], forward: Forward) -> list:
-    return per_sequence(forward, [group.sequences[0] for group in groups])[0].sum((1, 2)).tolist()
+        Training reports it only if both kinds occurred. Validation always does, with 0 for a kind
+        that it lacks, since a search may rank by it.
+        """
+        has_both = "rewards/chosen" in means and "rewards/rejected" in means
+        if is_training and not has_both:
+            return {}
+        margin = means.get("rewards/chosen", 0) - means.get("rewards/rejected", 0)
+        return {"rewards/margins": margin}
 
 
-def imbalance(kto: Kto, sources: Sequence[NamedPart]) -> str | None:
-    """The paper wants the good rows to weigh 1 to 4/3 as much as the bad. This allows more."""
-    counts = [source.account["counts"] for source in sources]
-    good, bad = (sum(each.get(kind, 0) for each in counts) for kind in ("good", "bad"))
-    if not good or not bad:
-        return f"Every row is labelled {'good' if good else 'bad'}. KTO needs some of each."
-    if 2 / 3 <= good * kto.desirable_weight / (bad * kto.undesirable_weight or math.inf) <= 2:
-        return None
-    weight = (kto.undesirable_weight or 1) * bad / good
-    return (
-        f"The classes are unbalanced: {good:,} rows are good, and {bad:,} bad. To even them out, "
-        f"set `kto.desirable_weight: {weight:.3g}`."
-    )
+def _reply_logps(groups: list[Group], forward: Forward) -> list[float]:
+    """Return the log-probability of each group's reply."""
+    table = per_sequence(forward, [group.sequences[0] for group in groups])
+    return table.values.sum((1, 2)).tolist()

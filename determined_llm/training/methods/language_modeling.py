@@ -1,4 +1,4 @@
-"""The cross-entropy of the next token, as a mean over a step's labelled tokens."""
+"""The method of `sft` and `pretrain`: predicting each labelled token from the tokens before it."""
 
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import cross_entropy
@@ -7,11 +7,17 @@ from determined_llm.training.methods import LossSums, Method
 from determined_llm.training.steps import Group
 
 
-class LanguageModeling(Method):
+class LanguageModeling(Method[None]):
+    """The cross-entropy of the next token, as a mean over a step's labelled tokens."""
+
     @staticmethod
-    def group(example: Example, labelled: int) -> Group:
+    def group(example: Example, labelled: int) -> Group[None]:
+        """Return the example alone, weighted by its labelled tokens."""
         return Group([example], weight=labelled)
 
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
+    def loss(self, groups: list[Group[None]], forward: Forward) -> LossSums:
+        """Return the cross-entropy, summed over the micro-batch's labelled tokens."""
         loss, router_loss = forward([group.sequences[0] for group in groups], cross_entropy)
-        return LossSums(loss + router_loss * sum(group.weight for group in groups), {})
+        # A mixture of experts' router loss is a mean, so it counts once for each token.
+        tokens = sum(group.weight for group in groups)
+        return LossSums(loss + router_loss * tokens, {})

@@ -3,51 +3,78 @@
 import torch
 from torch.nn.functional import logsigmoid
 
-from determined_llm.data.tokens.encoding import pair_sides
+from determined_llm.data.tokens.pairs import pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.layout import to_device
 from determined_llm.rendering.example import Example
-from determined_llm.training.methods import LossSums, Method, per_sequence
+from determined_llm.training.methods import LossSums, Method, TokenTable, per_sequence
 from determined_llm.training.methods.dpo import pair_metrics
 from determined_llm.training.steps import Group, Step, count_labelled
 
 
-class ReferenceFree(Method):
-    shares_prompts = needs_whole_steps = True
+class ReferenceFree(Method[float]):
+    """The task `dpo` with the loss `orpo` or `simpo`, which compare mean log-probabilities.
+
+    Both losses add the chosen side's cross-entropy. That term is a mean over the step's tokens,
+    while the trainer divides by the step's pairs. So each group's `prepared` is the step's pairs
+    divided by its tokens, which turns the one mean into the other.
+    """
+
+    shares_prompts = True
+    needs_whole_steps = True
 
     @staticmethod
-    def group(example: Example, labelled: int) -> Group:
+    def group(example: Example, labelled: int) -> Group[float]:
+        """Return a pair's chosen and rejected side."""
         return Group(pair_sides(example), weight=1)
 
-    def _learned(self, chosen: Example) -> Example:
-        """As in TRL, ORPO's cross-entropy covers the prompt too."""
-        is_orpo = self.job.dpo.loss_type == ["orpo"]
-        return chosen._replace(labels=chosen.input_ids) if is_orpo else chosen
+    @property
+    def _is_orpo(self) -> bool:
+        return self.job.dpo.loss_type == ["orpo"]
 
-    def prepare(self, step: Step) -> Step:
-        """The cross-entropy is a mean over the whole step's tokens, and the rest over its pairs."""
-        tokens = sum(count_labelled(self._learned(group.sequences[0])) for group in step.groups)
-        share = len(step.groups) / tokens
-        return step._replace(groups=[group._replace(prepared=share) for group in step.groups])
+    def _for_cross_entropy(self, chosen: Example) -> Example:
+        """Return the chosen side with the labels of its cross-entropy.
 
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
-        dpo, pairs = self.job.dpo, [group.sequences for group in groups]
-        sequences = [side for chosen, other in pairs for side in (self._learned(chosen), other)]
-        values, lengths, router_loss = per_sequence(forward, sequences)
-        replies = to_device(
-            [count_labelled(side) for pair in pairs for side in pair], values.device
-        )
-        in_reply = (
-            torch.arange(values.shape[1], device=values.device) >= (lengths - replies)[:, None]
-        )
-        logps = ((values[..., 0] * in_reply).sum(1) / replies).view(-1, 2)
-        cross_entropy = -values[::2].sum() * groups[0].prepared  # type: ignore[operator]
-        if dpo.loss_type == ["orpo"]:
-            odds = logps - (-logps.expm1()).clamp(min=1e-30).log()
-            loss = cross_entropy - dpo.beta * logsigmoid(odds[:, 0] - odds[:, 1]).sum()
+        As in TRL, ORPO's covers the prompt too.
+        """
+        return chosen._replace(labels=chosen.input_ids) if self._is_orpo else chosen
+
+    def prepare(self, step: Step[float]) -> Step[float]:
+        """Give each group the factor of the cross-entropy: the step's pairs over its tokens."""
+        chosen_sides = [self._for_cross_entropy(group.sequences[0]) for group in step.groups]
+        factor = len(step.groups) / sum(map(count_labelled, chosen_sides))
+        return step._replace(groups=[group._replace(prepared=factor) for group in step.groups])
+
+    def loss(self, groups: list[Group[float]], forward: Forward) -> LossSums:
+        """Return ORPO's or SimPO's loss, summed over the pairs."""
+        dpo = self.job.dpo
+        sequences = []
+        for group in groups:
+            chosen, rejected = group.sequences
+            sequences += [self._for_cross_entropy(chosen), rejected]
+        table = per_sequence(forward, sequences)
+        logps = _mean_reply_logps(table, groups)
+        cross_entropy = -table.values[::2].sum() * groups[0].prepared
+
+        if self._is_orpo:
+            log_odds = logps - (-logps.expm1()).clamp(min=1e-30).log()
+            loss = cross_entropy - dpo.beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1]).sum()
         else:
             margin = dpo.beta * (logps[:, 0] - logps[:, 1]) - dpo.simpo_gamma
             wins = torch.lerp(logsigmoid(margin), logsigmoid(-margin), dpo.label_smoothing)
             loss = dpo.cpo_alpha * cross_entropy - wins.sum()
-        chosen, rejected = dpo.beta * logps.T
-        return LossSums(loss + router_loss * len(groups), pair_metrics(chosen, rejected, logps))
+        metrics = pair_metrics(rewards=dpo.beta * logps, logps=logps)
+        return LossSums(loss + table.router_loss * len(groups), metrics)
+
+
+def _mean_reply_logps(table: TokenTable, groups: list[Group[float]]) -> torch.Tensor:
+    """Return each reply's mean log-probability for a token, as `(pairs, 2)`.
+
+    A row of the table may begin with the prompt's tokens. The reply's are its last ones.
+    """
+    device = table.values.device
+    counts = [count_labelled(side) for group in groups for side in group.sequences]
+    reply_lengths = to_device(counts, device)
+    reply_starts = table.lengths - reply_lengths
+    in_reply = torch.arange(table.values.shape[1], device=device) >= reply_starts[:, None]
+    return ((table.values[..., 0] * in_reply).sum(1) / reply_lengths).view(-1, 2)

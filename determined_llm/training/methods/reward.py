@@ -1,10 +1,8 @@
 """A reward model: the chosen conversation should score above the rejected one (Bradley-Terry)."""
 
-import json
-
 from torch.nn.functional import logsigmoid
 
-from determined_llm.data.tokens.encoding import pair_sides
+from determined_llm.data.tokens.pairs import pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.layout import to_device
 from determined_llm.forward.scores import score
@@ -13,17 +11,24 @@ from determined_llm.training.methods import LossSums, Method
 from determined_llm.training.steps import Group
 
 
-class RewardModeling(Method):
+class RewardModeling(Method[float]):
+    """Trains a model that gives one score for a conversation, as a mean over a step's pairs.
+
+    A group's `prepared` is the margin by which its chosen side should win.
+    """
+
     shares_prompts = True
 
     @staticmethod
-    def group(example: Example, labelled: int) -> Group:
-        margin = json.loads(example.fields or "{}").get("margin", 0.0)
+    def group(example: Example, labelled: int) -> Group[float]:
+        """Return a pair's chosen and rejected conversation, with the row's `margin` or else 0."""
+        margin = example.row_fields().get("margin", 0.0)
         return Group(pair_sides(example), weight=1, prepared=margin)
 
-    def loss(self, groups: list[Group], forward: Forward) -> LossSums:
+    def loss(self, groups: list[Group[float]], forward: Forward) -> LossSums:
+        """Return `-log sigmoid(chosen - rejected - margin)`, summed over the pairs."""
         rows = [side.input_ids for group in groups for side in group.sequences]
-        padding = self.trainer.model.config.get_text_config().pad_token_id
+        padding = self.context.model_config.get_text_config().pad_token_id
         chosen, rejected = score(forward, rows, padding).view(-1, 2).T
         margins = to_device([group.prepared for group in groups], chosen.device, chosen.dtype)
         losses = -logsigmoid(chosen - rejected - margins)

@@ -22,7 +22,11 @@ from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import Exited, load_function, refusing_exits
 
 StoredRow = dict[str, Any]
-"""A row as `data/tokens/method_rows.py` stored it."""
+"""What prepared data keeps of a prompt's row.
+
+It has "turns", the row's own "reference" answer and any "reference_calls", its other "columns",
+"where" it is in its file, and whether it "is_chat" or a plain text.
+"""
 
 
 @dataclasses.dataclass
@@ -33,30 +37,37 @@ class RewardLogs:
     extra: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def log_metric(self, name: str, value: float) -> None:
+        """Keep a value. The mean of a name's values is reported as a metric."""
         self.metrics.append((str(name), float(value)))
 
     def log_extra(self, column: str, values: Iterable[object]) -> None:
+        """Keep one value for each answer, to show beside the answers in the report."""
         self.extra.setdefault(str(column), []).extend(map(str, values))
 
 
 @dataclasses.dataclass
 class Rollouts:
-    """The answers that were sampled for one prompt."""
+    """The answers that were sampled for one prompt, as rewards see them.
+
+    Each list has one item for each answer.
+    """
 
     row: StoredRow
     texts: list[str]
-    """As the model wrote them, with any reasoning and calls."""
+    """Each answer as the model wrote it, with any reasoning and tool calls."""
     answers: list[str]
-    """The same without reasoning and calls."""
+    """Each answer without its reasoning and tool calls."""
     tokens: list[list[int]]
+    """The ids that were sampled for each answer."""
     are_cut: list[bool]
-    entropy: float = 0.0
-    """The sum over all their tokens."""
+    """Whether each answer ran out of tokens."""
     calls: list[Calls] | None = None
+    """The tool calls in each answer."""
     logs: RewardLogs = dataclasses.field(default_factory=RewardLogs)
 
     @property
     def where(self) -> str:
+        """The row's place and the beginning of its last turn, for a message."""
         return _where(self.row)
 
 
@@ -65,7 +76,11 @@ def _where(row: StoredRow) -> str:
 
 
 def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> StoredRow:
-    """Add the system turn that the template gave the model, and None for each lacking column."""
+    """Return a row as rewards get it.
+
+    A row without a system turn gains `system`, which the chat template showed the model. Each of
+    `columns` that the row lacks becomes None, so that a function gets the same arguments for all.
+    """
     turns = row["turns"]
     if system and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": system}, *turns]
@@ -73,20 +88,23 @@ def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> St
 
 
 class RewardFunction:
-    """Any reward but a model."""
+    """One of a job's `rewards` that is no model: a user's function, a metric or a JSON schema."""
 
     def __init__(self, name: str, source: RewardSource) -> None:
-        self._key, self._source = f"hyperparameters.rewards.{name}", source
+        """Load the function or the schema, and refuse one that cannot be used."""
+        self._key = f"hyperparameters.rewards.{name}"
+        self._source = source
         if source.function:
             self._function = load_function(source.function, f"{self._key}.function")
         elif source.json_schema is not None:
             self._schema = read_schema(source.json_schema, f"{self._key}.json_schema")
 
     def check_row(self, row: StoredRow) -> None:
-        """Refuse a row whose reference no answer could match."""
+        """If the reward is a metric, refuse a row whose own answer no answer could match."""
         if metric := self._source.metric:
             self._require_reference(row)
-            reference, calls = row["reference"], row.get("reference_calls")
+            reference = row["reference"]
+            calls = row.get("reference_calls")
             check_reference(metric, reference, _where(row), reference_calls=calls, key=self._key)
 
     def _require_reference(self, row: StoredRow) -> None:
@@ -97,22 +115,30 @@ class RewardFunction:
             )
 
     def __call__(self, group: Rollouts, trainer_state: object = None) -> list[float]:
+        """Return the rewards of one prompt's answers, as `score` does for several prompts."""
         return self.score([group], trainer_state)[0]
 
     def score(self, groups: Sequence[Rollouts], trainer_state: object) -> list[list[float]]:
-        """Return each answer's reward. NaN stands for None, which leaves it to the others."""
+        """Return, for each prompt, the reward of each of its answers.
+
+        A user's function is called once for each prompt, and may ask for `trainer_state`. Where it
+        returns None the result has NaN, which leaves that answer to the job's other rewards.
+        """
         if self._source.metric:
             return [self._by_metric(group) for group in groups]
         if not self._source.function:
-            return [[float(follows(self._schema, text)) for text in g.answers] for g in groups]
+            return [self._by_schema(group) for group in groups]
         returned = []
         for group in groups:
-            with self._naming(group):
+            with self._explaining_failures(group):
                 returned.append(self._function(**self._arguments(group, trainer_state)))
         if any(map(inspect.isawaitable, returned)):
             with refusing_exits():
                 returned = _event_loop().run(self._await_all(groups, returned))
         return [self._numbers(group, each) for group, each in zip(groups, returned, strict=True)]
+
+    def _by_schema(self, group: Rollouts) -> list[float]:
+        return [float(follows(self._schema, answer)) for answer in group.answers]
 
     def _by_metric(self, group: Rollouts) -> list[float]:
         self._require_reference(group.row)
@@ -128,12 +154,15 @@ class RewardFunction:
 
     def _arguments(self, group: Rollouts, trainer_state: object) -> dict[str, object]:
         """Return those of TRL's arguments that the function takes."""
-        row, count = copy.deepcopy(group.row), len(group.texts)
-        prompt, completions = row["turns"], list[object](group.texts)
+        row = copy.deepcopy(group.row)  # The function may change what it gets.
+        count = len(group.texts)
+        completions: list[object]
         if row["is_chat"]:
+            prompt = row["turns"]
             completions = [[{"role": "assistant", "content": text}] for text in group.texts]
         else:
-            prompt = "\n\n".join(turn["content"] for turn in prompt)
+            prompt = "\n\n".join(turn["content"] for turn in row["turns"])
+            completions = list(group.texts)
         arguments = {name: [value] * count for name, value in row["columns"].items()} | {
             "prompts": [prompt] * count,
             "completions": completions,
@@ -151,26 +180,29 @@ class RewardFunction:
         """All prompts wait together, as they do in TRL's one call for the whole step."""
 
         async def finish(group: Rollouts, value: Awaitable[object] | object) -> object:
-            with self._naming(group):
+            with self._explaining_failures(group):
                 return await value if inspect.isawaitable(value) else value
 
         return await asyncio.gather(*map(finish, groups, returned))
 
     def _numbers(self, group: Rollouts, returned: object) -> list[float]:
-        with self._naming(group):  # A generator runs the user's code only now.
+        """Check what the user's function returned for one prompt, and make plain floats of it."""
+        with self._explaining_failures(group):  # A generator runs the user's code only now.
             values = list(returned) if isinstance(returned, Iterator) else _plain(returned)
         if not isinstance(values, Sequence) or len(values) != len(group.texts):
             raise self._failure(group, f"returned {values!r:.80} for {len(group.texts)} answers")
         rewards = []
         for value in values:
-            value = value.item() if getattr(value, "shape", None) == (1,) else _plain(value)
+            is_array_of_one = getattr(value, "shape", None) == (1,)
+            value = value.item() if is_array_of_one else _plain(value)
             if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
                 raise self._failure(group, f"returned {value!r:.40} for an answer")
             rewards.append(math.nan if value is None else float(value))
         return rewards
 
     @contextlib.contextmanager
-    def _naming(self, group: Rollouts) -> Iterator[None]:
+    def _explaining_failures(self, group: Rollouts) -> Iterator[None]:
+        """Turn what the user's function raises into an error that names the reward and the row."""
         try:
             yield
         except Exited as error:
@@ -200,6 +232,7 @@ def _event_loop() -> asyncio.Runner:
 
 
 def open_functions(sources: Mapping[str, RewardSource]) -> dict[str, RewardFunction]:
+    """Return those of a job's `rewards` that are no model, by name."""
     return {name: RewardFunction(name, each) for name, each in sources.items() if not each.model}
 
 
@@ -209,9 +242,13 @@ def try_rewards(
     others: Sequence[StoredRow] = (),
     system: str | None = None,
 ) -> Iterator[str]:
-    """For `check`: each is called once, on the first row with two made-up answers.
+    """Try each reward that is no model, and yield a sentence on what it gave, for `detllm check`.
 
-    The `others` have their references checked, and show which columns there are.
+    Args:
+        row: The data's first row, for which each reward scores two made-up answers. With None,
+            the rewards are only loaded.
+        others: Further rows. Their own answers are checked, and they show which columns exist.
+        system: The system prompt that the model would be shown.
     """
     for name, function in open_functions(sources).items():
         if row is None:
@@ -221,8 +258,14 @@ def try_rewards(
             function.check_row(each)
         columns = {column for each in others for column in each["columns"]}
         texts = [row["reference"] or "42", "I do not know."]
-        group = Rollouts(as_shown(row, system, columns), texts, texts, [[0], [0]], [False, False])
-        group.calls = [row.get("reference_calls"), None]
+        group = Rollouts(
+            as_shown(row, system, columns),
+            texts=texts,
+            answers=texts,
+            tokens=[[0], [0]],
+            are_cut=[False, False],
+            calls=[row.get("reference_calls"), None],
+        )
         values = function(group, TrainerState(max_steps=1))
         shown = (f"{value:g} for {text!r:.40}" for value, text in zip(values, texts, strict=True))
         yield f"On the first row, the reward `{name}` gives {' and '.join(shown)}."

@@ -1,195 +1,244 @@
-"""Samples a group of answers for each prompt from the model in training, and rewards them."""
+"""Samples several answers for each of a step's prompts, and rewards them."""
 
-import itertools
-import json
-from typing import Any
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
-import torch
 import xxhash
 
 from determined_llm.callback.session import Diverged
 from determined_llm.config.inference_settings import Generation
-from determined_llm.forward.scores import score
-from determined_llm.inference.engines.finite import is_broken
-from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.requests import Answer, Engine, Request
-from determined_llm.rendering.chat import ChatFormat
+from determined_llm.inference.episodes import Start, Trajectory
+from determined_llm.inference.requests import Request
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
-from determined_llm.training.frozen import Frozen
+from determined_llm.training.context import TrainingContext
+from determined_llm.training.metrics import Mean
+from determined_llm.training.rollouts.reward_models import RewardModel
 from determined_llm.training.rollouts.rewards import Rollouts, as_shown, open_functions
 from determined_llm.training.rollouts.transcripts import Transcriber
-from determined_llm.training.steps import Group, Step
-from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.errors import UserError
 
+T = TypeVar("T")
 
-class Sampler:
-    """Every method is collective, and gives all ranks the same result."""
+_SHOWN_CHARACTERS = 600
+# A reward function may log a metric under any name. These are taken.
+_OUR_METRICS = re.compile(
+    r"loss|reward|kl|entropy|grad_norm|learning_rate|epochs?|batches|tokens|progress|step|mfu"
+    r"|runtime|peak_memory_gb|frac_reward_zero_std|.*_per_second|(rewards|completions|clip_ratio)/.*"
+)
 
-    def __init__(self, model: InferenceModel, trainer: StepTrainer) -> None:
-        self._model, self._trainer, self._job = model, trainer, model.job
+
+@dataclasses.dataclass
+class StepRollouts:
+    """The answers that were sampled for a step's prompts, with their rewards."""
+
+    trajectories: list[list[Trajectory]]
+    """For each prompt, its answers as tokens to learn from."""
+    transcripts: list[Rollouts]
+    """For each prompt, the same answers as the rewards saw them."""
+    rewards_by_name: dict[str, np.ndarray]
+    """Each of the job's rewards as `(prompts, answers)`, with NaN where it gave none."""
+    weights: Mapping[str, float]
+    """Each reward's factor in the sum."""
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """The weighted sums, `(prompts, answers)`. An answer that got no reward at all has NaN."""
+        weighted = np.stack(
+            [values * self.weights[name] for name, values in self.rewards_by_name.items()]
+        )
+        return np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
+
+    def metrics(self) -> dict[str, Mean]:
+        """Return the means of the rewards, of the answers' traits, and of what functions logged."""
+        metrics = {"reward": _mean_without_nan(self.rewards)}
+        for name, values in self.rewards_by_name.items():
+            metrics[f"rewards/{name}"] = _mean_without_nan(values)
+
+        answers = [answer for of_prompt in self.trajectories for answer in of_prompt]
+        tokens = sum(len(each) for group in self.transcripts for each in group.tokens)
+        cut = sum(answer.is_cut for answer in answers)
+        metrics["completions/mean_length"] = Mean(tokens, len(answers))
+        metrics["completions/clipped_ratio"] = Mean(cut, len(answers))
+        metrics["entropy"] = Mean(math.fsum(answer.entropy for answer in answers), tokens)
+
+        for group in self.transcripts:
+            for name, value in group.logs.metrics:
+                key = f"logged/{name}" if _OUR_METRICS.fullmatch(name) else name
+                metrics[key] = metrics.get(key, Mean(0, 0)).plus(Mean(value, 1))
+        return metrics
+
+    def excerpt(self) -> dict[str, object]:
+        """Return the first prompt with its answers and their rewards, shortened for the report."""
+        group = self.transcripts[0]
+        answers = [
+            [None if math.isnan(reward) else reward, text[:_SHOWN_CHARACTERS]]
+            for reward, text in zip(self.rewards[0].tolist(), group.texts, strict=True)
+        ]
+        prompt = group.row["turns"][-1]["content"][-_SHOWN_CHARACTERS:]
+        excerpt = {"prompt": prompt, "answers": answers}
+        extra = {}
+        for column, values in group.logs.extra.items():
+            extra[column] = [value[:_SHOWN_CHARACTERS] for value in values]
+        return excerpt | {"extra": extra} if extra else excerpt
+
+
+def _mean_without_nan(values: np.ndarray) -> Mean:
+    return Mean(float(np.nansum(values)), int(np.count_nonzero(~np.isnan(values))))
+
+
+class RolloutSampler:
+    """Collects rollouts from the model in training, rewarded as the job's `rewards` say.
+
+    All ranks must build it and call `collect` together. They share the work, and all get the same
+    result, or raise the same error.
+    """
+
+    def __init__(self, context: TrainingContext) -> None:
+        """Open the rewards, and check every row's reference answer before the first step."""
+        model = context.policy.model
+        self._context = context
+        self._job = model.job
+        self._trial = model.trial
+        self._renderer = model.spec.renderer()
+        self._transcriber = Transcriber(self._renderer, self._job.dataset.system)
         self._functions = open_functions(self._job.rewards)
-        self._columns = self._survey_rows()
-        self._transcriber = Transcriber(model.spec.tokenizer, self._job.dataset.system)
-        self._judges = {
-            key.split(".", 1)[1].removesuffix(".model"): _Judge(key, model, trainer)
-            for key in self._job.frozen_models
-        }
-        self._engine: Engine | None = None
-
-    def _survey_rows(self) -> list[str]:
-        """Check every row's reference before the first step, and return all the rows' columns."""
-        trainer, ranks = self._trainer, self._model.trial.ranks
-        held_out = trainer.eval_dataset or {}
-        sets = [trainer.train_dataset]
-        sets += held_out.values() if isinstance(held_out, dict) else [held_out]
         # A resumed run's rows were checked when it began.
-        checking = () if self._model.plan.is_resumed else self._functions.values()
+        self._columns = self._survey_rows(checks_references=not model.plan.is_resumed)
+        self._reward_models = {
+            name: RewardModel(f"rewards.{name}.model", context)
+            for name, source in self._job.rewards.items()
+            if source.model
+        }
+
+    def _survey_rows(self, *, checks_references: bool) -> list[str]:
+        """Return the names of all columns that any row of the data has."""
+        functions = self._functions.values() if checks_references else ()
         columns: set[str] = set()
         failure = None
         try:
-            for steps in sets:
-                for example in steps.stored_examples(ranks.rank, ranks.size):
-                    row = json.loads(str(example.fields))
-                    columns.update(row["columns"])
-                    for function in checking:
-                        function.check_row(row)
+            for example in self._context.stored_examples():
+                row = example.row_fields()
+                columns.update(row["columns"])
+                for function in functions:
+                    function.check_row(row)
         except UserError as error:
             failure = error
-        return sorted(set().union(*self._from_all_ranks({ranks.rank: failure or columns})))
+        return sorted(set().union(*self._from_all_ranks(columns, failure)))
 
-    @torch.compiler.set_stance("force_eager")
-    def sample(self, step: Step) -> list[Rollouts]:
-        trainer, ranks = self._trainer, self._model.trial.ranks
-        requests = [self._request(step, number) for number in range(len(step.groups))]
-        trainer.model.eval()
-        with trainer.parallelism.gathered(trainer) as is_alone, trainer.accelerator.autocast():
-            self._engine = self._engine or self._model.open_engine(is_alone)
-            mine = requests[ranks.rank :: ranks.size] if is_alone else requests
-            answers = itertools.chain.from_iterable(self._engine.answers(iter(mine)))
-            found = {answer.request.number: self._read(answer) for answer in answers}
-        return self._from_all_ranks(found)
+    def _from_all_ranks(self, value: T, failure: UserError | None) -> list[T]:
+        """Return every rank's value. If a rank had a failure, all ranks raise the first one."""
+        gathered = self._trial.allgather((value, failure))
+        for _, error in gathered:
+            if error is not None:
+                raise error
+        return [each for each, _ in gathered]
 
-    def _request(self, step: Step, number: int) -> Request:
-        grpo, (prompt,) = self._job.grpo, step.groups[number].sequences
-        count = grpo.num_generations
-        settings = Generation(
-            **grpo.model_dump(include={"temperature", "top_p", "repetition_penalty"}),
-            max_new_tokens=grpo.max_completion_length,
-            top_k=grpo.top_k or None,
-            min_p=grpo.min_p or 0.0,
-            n=count if step.is_training else grpo.num_generations_eval or count,
-        )
-        # Each validation draws the same numbers, so that only the model makes them differ.
-        moment = self._trainer.state.global_step + 1 if step.is_training else 0
-        content = xxhash.xxh3_64_intdigest(prompt.input_ids.tobytes())
-        repeats = sum(
-            np.array_equal(g.sequences[0].input_ids, prompt.input_ids) for g in step.groups[:number]
-        )
-        entropy = np.random.SeedSequence([self._trainer.args.seed, moment, content, repeats])
-        seed = int(entropy.generate_state(1, np.uint64)[0])
-        tokens = prompt.input_ids.tolist()
-        system = self._transcriber.system_of(tokens)
-        row = as_shown(json.loads(str(prompt.fields)), system, self._columns)
-        return Request(number, tokens, settings, row, templated=True, seed=seed, wants_entropy=True)
-
-    def _read(self, answer: Answer) -> Rollouts | UserError:
-        if is_broken(answer) and self._trainer.state.global_step:
-            return Diverged("the model's logits are not finite")
-        if answer.error:
-            where = answer.request.fields["where"]
-            return UserError(
-                f"Cannot answer {where} of the data: {answer.error.partition(': ')[2]}"
-            )
-        row, prompt, samples = answer.request.fields, answer.request.prompt, answer.samples
-        assert isinstance(prompt, list)
-        samples = samples or [answer]
-        tokens = [list(sample.tokens or ()) for sample in samples]
-        are_cut = [sample.is_cut for sample in samples]
-        written = [
-            self._transcriber.read(row, prompt, reply, is_cut)
-            for reply, is_cut in zip(tokens, are_cut, strict=True)
+    def collect(
+        self, prompts: Sequence[Example], settings: Generation, *, is_training: bool
+    ) -> StepRollouts:
+        """Sample `settings.n` answers to each prompt with the current weights, and reward them."""
+        seeds = self._seeds(prompts, is_training=is_training)
+        starts = [
+            self._start(place, prompt, settings, seeds[place])
+            for place, prompt in enumerate(prompts)
         ]
+        trajectories = self._context.policy.sample_rollouts(starts, self._renderer)
+        for start, answers in zip(starts, trajectories, strict=True):
+            for answer in answers:
+                self._raise_failure(start, answer)
+
+        transcripts, rewards = self._call_functions(starts, trajectories)
+        for name, reward_model in self._reward_models.items():
+            rewards[name] = reward_model.score(transcripts)
+        return StepRollouts(
+            trajectories,
+            transcripts,
+            rewards_by_name={name: rewards[name] for name in self._job.rewards},
+            weights={name: source.weight for name, source in self._job.rewards.items()},
+        )
+
+    def _seeds(self, prompts: Sequence[Example], *, is_training: bool) -> list[int]:
+        """Return a seed for each prompt, which does not depend on the ranks or on a resume."""
+        # Each validation draws the same numbers, so that only the model makes them differ.
+        moment = self._context.step + 1 if is_training else 0
+        earlier_copies: collections.Counter[int] = collections.Counter()
+        seeds = []
+        for prompt in prompts:
+            media = prompt.media_key(0, len(prompt.input_ids))
+            content = xxhash.xxh3_64_intdigest(prompt.input_ids.tobytes() + media)
+            words = [self._context.seed, moment, content, earlier_copies[content]]
+            seeds.append(int(np.random.SeedSequence(words).generate_state(1, np.uint64)[0]))
+            earlier_copies[content] += 1
+        return seeds
+
+    def _start(self, place: int, prompt: Example, settings: Generation, seed: int) -> Start:
+        row = prompt.row_fields()
+        request = Request(
+            place, prompt, settings, fields=row, templated=True, seed=seed, wants_entropy=True
+        )
+        return Start(request, Chat(row["turns"], row.get("tools")))
+
+    def _raise_failure(self, start: Start, answer: Trajectory) -> None:
+        if answer.is_broken and self._context.step:
+            raise Diverged("the model's logits are not finite")
+        if answer.error:
+            _, _, reason = answer.error.partition(": ")  # The engine's own row number comes first.
+            raise UserError(f"Cannot answer {start.request.fields['where']} of the data: {reason}")
+
+    def _call_functions(
+        self, starts: list[Start], trajectories: list[list[Trajectory]]
+    ) -> tuple[list[Rollouts], dict[str, np.ndarray]]:
+        """Return each prompt's answers as text, and every reward that is no model.
+
+        Each rank transcribes and rewards its own share of the prompts.
+        """
+        ranks = self._trial.ranks
+        state = self._context.trainer_state
+        own = {}
+        failure = None
+        try:
+            places = range(ranks.rank, len(starts), ranks.size)
+            groups = [self._transcribe(starts[place], trajectories[place]) for place in places]
+            scores = {name: each.score(groups, state) for name, each in self._functions.items()}
+            for index, place in enumerate(places):
+                own[place] = (groups[index], {name: scores[name][index] for name in scores})
+        except UserError as error:
+            failure = error
+
+        by_place = {}
+        for of_rank in self._from_all_ranks(own, failure):
+            by_place.update(of_rank)
+        in_order = [by_place[place] for place in range(len(starts))]
+        rewards = {}
+        for name in self._functions:
+            rewards[name] = np.array([by_name[name] for _, by_name in in_order])
+        return [group for group, _ in in_order], rewards
+
+    def _transcribe(self, start: Start, answers: list[Trajectory]) -> Rollouts:
+        """Read one prompt's answers as text. Of several turns, the rewards read the last."""
+        prompt = start.request.prompt
+        assert isinstance(prompt, Example)
+        system = self._transcriber.system_of(prompt.input_ids.tolist())
+        row = as_shown(start.request.fields, system, self._columns)
+        written = []
+        tokens = []
+        for answer in answers:
+            turns = [sample.tokens or [] for sample in answer.samples]
+            tokens.append([token for turn in turns for token in turn])
+            whole = answer.examples[-1].input_ids
+            before_reply = whole[: len(whole) - len(turns[-1])].tolist()
+            written.append(self._transcriber.read(row, before_reply, turns[-1], answer.is_cut))
         return Rollouts(
             row,
             texts=[each.text for each in written],
             answers=[each.answer for each in written],
             tokens=tokens,
-            are_cut=are_cut,
-            entropy=sum(sample.entropy for sample in samples),
+            are_cut=[answer.is_cut for answer in answers],
             calls=[each.calls for each in written],
         )
-
-    def _from_all_ranks(self, found: dict[int, Any]) -> list[Any]:
-        """A failure on one rank ends them all."""
-        for others in self._model.trial.allgather(found):
-            found |= others
-        values = [found[number] for number in sorted(found)]
-        if failure := next((value for value in values if isinstance(value, UserError)), None):
-            raise failure
-        return values
-
-    def reward(self, groups: list[Rollouts]) -> dict[str, np.ndarray]:
-        """Return each reward as `(prompts, answers)`, with NaN where it gave none.
-
-        The groups gain what the functions logged.
-        """
-        ranks, state = self._model.trial.ranks, self._trainer.state
-        numbers = range(ranks.rank, len(groups), ranks.size)
-        mine = [groups[number] for number in numbers]
-        found: dict[int, Any] = {}
-        try:
-            scores = {name: each.score(mine, state) for name, each in self._functions.items()}
-            for place, number in enumerate(numbers):
-                found[number] = {name: scores[name][place] for name in scores}, mine[place].logs
-        except UserError as error:
-            found[ranks.rank] = error
-        rows = []
-        for group, (row, logs) in zip(groups, self._from_all_ranks(found), strict=True):
-            group.logs = logs
-            rows.append(row)
-        rewards = {name: np.array([row[name] for row in rows]) for name in self._functions}
-        rewards |= {name: judge(groups) for name, judge in self._judges.items()}
-        return {name: rewards[name] for name in self._job.rewards}
-
-
-class _Judge:
-    """A reward model. It may have another tokenizer and template than the policy."""
-
-    def __init__(self, key: str, model: InferenceModel, trainer: StepTrainer) -> None:
-        self._key, self._trainer, self._frozen = key, trainer, Frozen(key, model, trainer, None)
-        self._chat = ChatFormat(self._frozen.spec.tokenizer, None)
-
-    def __call__(self, groups: list[Rollouts]) -> np.ndarray:
-        chats = [
-            Group([self._encode(group, text)], weight=1) for group in groups for text in group.texts
-        ]
-        padding = self._frozen.model.config.get_text_config().pad_token_id
-
-        def compute(batch: list[Group], _: object) -> list[float]:
-            with self._frozen.running() as forward:
-                return score(forward, [g.sequences[0].input_ids for g in batch], padding).tolist()
-
-        scores = np.array(self._trainer.map_groups(Step(chats, True), compute)).reshape(
-            len(groups), -1
-        )
-        for group, values in zip(groups, scores, strict=True):
-            if not np.isfinite(values).all():
-                raise UserError(
-                    f"hyperparameters.{self._key}: it gave no number for {group.where}."
-                )
-        return scores
-
-    def _encode(self, group: Rollouts, text: str) -> Example:
-        # The template trusts a reply, in which the policy could spell a turn of its own.
-        answer = self._chat.quoter.quote(text)
-        turns = [*group.row["turns"], {"role": "assistant", "content": answer}]
-        tokens = np.array(self._chat.encode_whole(Chat(turns, group.row.get("tools")), group.where))
-        if len(tokens) >= self._frozen.limit:
-            raise UserError(
-                f"hyperparameters.{self._key}: an answer to {group.where} is longer than its "
-                f"{self._frozen.limit:,} positions. Lower `grpo.max_completion_length`."
-            )
-        return Example(tokens, tokens)

@@ -1,0 +1,242 @@
+"""Chooses the fastest way to run a model that gives the right result, and notes each choice.
+
+The "flat" pass lays a micro-batch's sequences end to end, and the "padded" pass is the model's own.
+The flat pass and most kernels are "proved" first: they are compared on the loaded model with the
+plain way, and dropped if they differ. `run.json` gets each choice, with the reason for a fallback.
+"""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from transformers import Trainer, TrainingArguments
+
+from determined_llm.forward import Forward
+from determined_llm.forward.attention import choose_kernels
+from determined_llm.forward.experts import grouped_forwards
+from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat_proof import make_flat, share_prefixes
+from determined_llm.forward.kernels import (
+    compiled_blocks,
+    fuse_loss,
+    install_if_proved,
+    multiply_in_fp8,
+    tiled_feed_forwards,
+)
+from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.sequence import SequenceGroup
+from determined_llm.models.forwards import replace_forwards
+from determined_llm.models.loading import causal_lm_of
+from determined_llm.models.multimodal import towers_of
+from determined_llm.models.traits import ModelTraits
+from determined_llm.parallel.ddp import Parallelism
+from determined_llm.plan import Plan
+from determined_llm.runtime.trial import Trial
+from determined_llm.training.micro_batches import Split, StepRunner
+from determined_llm.training.steps import Group
+from determined_llm.utils.console import log
+from determined_llm.utils.errors import UserError
+
+NoteChoice = Callable[[str, object, str | None], None]
+"""Records a choice: its name, what was taken, and why nothing faster was, or else None."""
+
+
+def choose_runner(
+    plan: Plan,
+    trial: Trial,
+    model: torch.nn.Module,
+    args: TrainingArguments,
+    *,
+    max_length: int,
+    shares_prompts: bool,
+    split_group: Callable[[Group, int], list[Group]],
+) -> StepRunner:
+    """Choose the pass, the micro-batches and the kernels for the model in training.
+
+    All ranks must call it, once the model can run.
+
+    Args:
+        max_length: The most tokens in a sequence.
+        shares_prompts: Whether the method's groups hold sequences that begin alike.
+        split_group: The method's way to cut a group if memory runs out.
+    """
+    job = plan.job
+    traits = ModelTraits.of(causal_lm_of(model))
+    if trial.ranks.is_chief:
+        for warning in plan.warnings(traits):
+            log.warning("%s", warning)
+    router_weight = traits.router_weight(job.spec)
+    forward = open_forward(plan, model, max_length, trial.note_choice, router_weight)
+    training_split, validation_split = _choose_splits(plan, args, forward, max_length)
+    if shares_prompts and isinstance(forward, FlatForward):
+        with _precision_for_proof(plan, model):
+            reason = share_prefixes(forward)
+        trial.note_choice("shared_prompts", not reason, reason)
+    trial.note_choice("micro_batch_tokens", plan.batch.max_tokens)
+
+    if job.mlp_tile_tokens:
+        tiled = tiled_feed_forwards(model, job.mlp_tile_tokens)
+        replace_forwards(tiled)
+        trial.note_choice("tiled_layers", len(tiled))
+    if job.fp8:  # After the proof, whose tolerance it would exceed.
+        trial.note_choice("fp8_layers", multiply_in_fp8(model))
+    with plan.autocast():
+        _compile(plan, trial.note_choice, forward)
+
+    def note_smaller_batches(tokens: int) -> None:
+        trial.note_choice("micro_batch_tokens", tokens, "larger ones ran out of memory")
+
+    # Other ranks would be waiting in a collective, and a sharded optimizer keeps its own gradients.
+    can_retry = args.world_size == 1 and plan.dims.stage is None and plan.padding != "max_length"
+    return StepRunner(
+        model,
+        forward,
+        training_split,
+        validation_split,
+        split_group,
+        on_smaller_batches=note_smaller_batches if can_retry else None,
+    )
+
+
+def _choose_splits(
+    plan: Plan, args: TrainingArguments, forward: Forward, max_length: int
+) -> tuple[Split, Split]:
+    """Return how training steps and validation steps are divided into micro-batches.
+
+    With `padding: max_length`, this also gives `forward` the one shape of all its passes.
+    """
+    job = plan.job
+    dims = plan.dims
+    groups = plan.batch.max_examples
+    validation_groups = plan.batch.max_eval_examples
+    if isinstance(forward, PaddedForward) and plan.padding == "max_length":
+        # In a reward model's sequence, a token follows the one that is scored.
+        width = max_length + 1 if job.data_task.gives_scores else max_length
+        fitting = plan.batch.max_tokens // (width * job.spec.sequences)
+        groups = max(1, min(groups, fitting))
+        validation_groups = min(groups, validation_groups)
+        forward.shape = (groups * job.spec.sequences, width)
+    if job.method_settings.added_tokens and plan.padding != "max_length":
+        # A prompt becomes several answers, each of which may be a group.
+        groups *= job.method_settings.sequences_per_row
+        validation_groups *= job.method_settings.sequences_per_row
+    processes_per_batch = args.world_size // dims.data
+    training = Split(
+        rank=args.process_index // processes_per_batch,
+        ranks=dims.data,
+        max_examples=groups,
+        max_tokens=plan.batch.max_tokens * dims.sequence,
+        padded=isinstance(forward, PaddedForward),
+    )
+    return training, training._replace(max_examples=validation_groups)
+
+
+def open_forward(
+    plan: Plan,
+    model: torch.nn.Module,
+    max_length: int,
+    note: NoteChoice,
+    router_weight: float = 0.0,
+) -> Forward:
+    """Return the flat pass if the job allows it and it is proved, and else the padded pass.
+
+    All ranks must call it. The model may be the one in training, or a frozen one.
+
+    Args:
+        max_length: The most tokens in a sequence.
+        router_weight: The factor of a mixture of experts' balancing loss.
+    """
+    dims = plan.dims
+    if plan.padding not in (None, "none"):
+        note("forward", "padded", None)
+        return PaddedForward(model, plan.device, router_weight)
+    with _precision_for_proof(plan, model):
+        verdict = make_flat(model, max_length, dims.shards_weights)
+    if verdict.reason and plan.padding == "none":
+        raise UserError(
+            f"hyperparameters.{_key_that_forbids_padding(plan)}: this model needs padding, as "
+            f"{verdict.reason}. Remove it."
+        )
+    if verdict.reason:
+        note("forward", "padded", verdict.reason)
+        return PaddedForward(model, plan.device, router_weight)
+
+    note("forward", "flat", None)
+    flat = FlatForward(model, plan.device, router_weight)
+    products = plan.precision.products
+    used, reason = choose_kernels(model, verdict.layers, plan.attention_kernels, products)
+    if reason and plan.job.base_model.attention == "flash":
+        raise UserError(f"hyperparameters.model.attention: flash fails here ({reason}). Remove it.")
+    note("attention", " and ".join(used) or None, reason)
+    if not dims.splits_weights and (grouped := grouped_forwards(model)):
+        with plan.autocast():
+            reason = install_if_proved(flat, grouped, with_gradients=True)
+        note("grouped_experts", 0 if reason else len(grouped), reason)
+    if dims.sequence > 1:
+        flat.group = SequenceGroup.of(dims.sequence)
+        note("sequence_slots", dims.sequence, None)
+    return flat
+
+
+def _key_that_forbids_padding(plan: Plan) -> str:
+    if plan.job.padding:
+        return "padding"
+    return "parallel.sequence" if plan.dims.sequence > 1 else "model.attention"
+
+
+def _precision_for_proof(plan: Plan, model: torch.nn.Module) -> AbstractContextManager[object]:
+    """A trained head on half-precision weights needs autocast. Without it a proof is stricter."""
+    is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
+    return plan.autocast() if is_mixed else contextlib.nullcontext()
+
+
+def _compile(plan: Plan, note: NoteChoice, forward: Forward) -> None:
+    """Compile the model's blocks, if the job asks for that or it is the default on this hardware.
+
+    Where it is the default, the blocks are proved first, and the loss is fused too.
+    """
+    is_asked = plan.compile_options is not None
+    is_default = plan.fuses_by_default and isinstance(forward, FlatForward)
+    if not is_asked and not is_default:
+        return
+    blocks = compiled_blocks(forward.model, plan.compile_options or {})
+    reason = None if blocks else "this model's blocks cannot be found"
+    if is_default:
+        assert isinstance(forward, FlatForward)
+        refusal = fuse_loss(forward, plan.precision.products, {})
+        note("fused_loss", not refusal, refusal)
+    if is_default and blocks:
+        uncut = FlatForward(forward.model, plan.device)  # It shares no sequence with other ranks.
+        reason = install_if_proved(uncut, blocks, with_gradients=not plan.dims.splits_weights)
+    else:
+        replace_forwards(blocks)
+    if reason and is_asked:
+        raise UserError(f"hyperparameters.training.torch_compile: {reason}. Remove it.")
+    note("compiled_blocks", 0 if reason else len(blocks), reason)
+
+
+def note_what_is_in_force(
+    trial: Trial, trainer: Trainer, parallelism: Parallelism, noise_alpha: float
+) -> None:
+    """Note the device, the precision, the parallelism and the optimizer that really run.
+
+    Call it once the Trainer has wrapped the model and built the optimizer. `noise_alpha` is the
+    strength of NEFTune's noise.
+    """
+    args = trainer.args
+    model = trainer.model
+    mixed = next((name for name in ("bf16", "fp16") if getattr(args, name)), None)
+    trial.note_choices(
+        device=args.device.type,
+        slots=args.world_size,
+        precision=mixed or str(model.dtype).removeprefix("torch."),
+        **parallelism.describe(trainer),
+    )
+    if noise_alpha:
+        trial.note_choices(neftune=noise_alpha)
+    causal_lm = causal_lm_of(model)
+    towers = [causal_lm.get_submodule(name) for name in towers_of(causal_lm)]
+    tower_weights = [weight for tower in towers for weight in tower.parameters()]
+    if towers and not any(weight.requires_grad for weight in tower_weights):
+        trial.note_choices(frozen_towers=len(towers))

@@ -1,0 +1,63 @@
+"""Rewards sampled answers with a frozen model that a run of `task: reward` has trained."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from determined_llm.forward import Forward
+from determined_llm.forward.scores import score
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import Message
+from determined_llm.rendering.records import Chat
+from determined_llm.training.context import TrainingContext
+from determined_llm.training.rollouts.rewards import Rollouts
+from determined_llm.training.steps import Group, Step
+from determined_llm.utils.errors import UserError
+
+
+class RewardModel:
+    """A model that scores whole chats. All ranks must build it and call `score` together.
+
+    It reads the answers as text, so it may have another tokenizer and chat template than the
+    model in training.
+    """
+
+    def __init__(self, key: str, context: TrainingContext) -> None:
+        """`key` is the job's key that names the model, such as "rewards.helpful.model"."""
+        self._key = key
+        self._context = context
+        self._frozen = context.open_frozen(key, max_length=None)
+        self._renderer = self._frozen.spec.renderer()
+
+    def score(self, groups: Sequence[Rollouts]) -> np.ndarray:
+        """Return the score of each prompt with each of its answers, as `(prompts, answers)`."""
+        chats: list[Group[None]] = []
+        for group in groups:
+            chats += [Group([self._encode(group, text)], weight=1) for text in group.texts]
+        padding = self._frozen.model.config.get_text_config().pad_token_id
+
+        def compute(batch: list[Group[None]], _: Forward) -> list[float]:
+            rows = [chat.sequences[0].input_ids for chat in batch]
+            with self._frozen.running() as forward:
+                return score(forward, rows, padding).tolist()
+
+        values = self._context.map_groups(Step(chats, is_training=True), compute)
+        scores = np.array(values).reshape(len(groups), -1)
+        for group, of_group in zip(groups, scores, strict=True):
+            if not np.isfinite(of_group).all():
+                raise UserError(
+                    f"hyperparameters.{self._key}: it gave no number for {group.where}."
+                )
+        return scores
+
+    def _encode(self, group: Rollouts, text: str) -> Example:
+        # The template trusts a reply, in which the model in training could spell a turn of its own.
+        answer = self._renderer.quote(text)
+        turns: list[Message] = [*group.row["turns"], {"role": "assistant", "content": answer}]
+        example = self._renderer.scored(Chat(turns, group.row.get("tools")), group.where)
+        if len(example.input_ids) >= self._frozen.limit:
+            raise UserError(
+                f"hyperparameters.{self._key}: an answer to {group.where} is longer than its "
+                f"{self._frozen.limit:,} positions. Lower `grpo.max_completion_length`."
+            )
+        return example

@@ -1,0 +1,139 @@
+"""A trajectory with its advantage, and how such trajectories are packed and stored."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from determined_llm.data.tokens.encoding import IGNORE
+from determined_llm.rendering.example import Example
+from determined_llm.training.metrics import Mean
+from determined_llm.training.steps import Group, count_labelled
+
+# In a checkpoint, a metric is two numbers under keys with these endings.
+_TOTAL = " logged"
+_COUNT = " count"
+
+
+class ScoredTrajectory(NamedTuple):
+    """One sampled answer, of one or more turns, with all that a policy loss needs of it."""
+
+    prompt: int
+    """The place of its prompt in the step."""
+    examples: list[Example]
+    """Its sequences, whose labels mark the sampled tokens. A single turn has one."""
+    advantage: float
+    """By how much its reward beats that of the other answers to the same prompt."""
+    is_masked: bool
+    """Whether nothing is to be learned from it, because it was cut short."""
+    old_logps: list[float] | None = None
+    """Each sampled token's log-probability at sampling, if several steps learn from it."""
+    reference_logps: list[float] | None = None
+    """Each sampled token's log-probability under the model that the job began with."""
+    weight: int = 0
+    """What it adds to the divisor of the step's loss. It is set when the step is dealt."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The number of tokens that the model sampled, in all turns."""
+        return sum(map(count_labelled, self.examples))
+
+
+TrajectoryGroup = Group[list[ScoredTrajectory]]
+"""Trajectories that share a micro-batch. Its sequences are their examples, in order."""
+
+
+def pack(trajectories: Sequence[ScoredTrajectory], max_tokens: int) -> list[TrajectoryGroup]:
+    """Return the trajectories as groups, in order.
+
+    Neighbours that answer the same prompt join one group of up to `max_tokens`, so that a pass
+    computes their prompt once. A trajectory is never divided, however long it is.
+    """
+    groups: list[TrajectoryGroup] = []
+    for trajectory in trajectories:
+        if groups and _shares_prompt(groups[-1].prepared[0], trajectory):
+            joined = _joined(groups[-1], trajectory)
+            if joined.length <= max_tokens:
+                groups[-1] = joined
+                continue
+        groups.append(Group(trajectory.examples, trajectory.weight, prepared=[trajectory]))
+    return groups
+
+
+def _shares_prompt(first: ScoredTrajectory, second: ScoredTrajectory) -> bool:
+    """A trajectory of several examples stays alone, since its later ones may begin otherwise."""
+    return first.prompt == second.prompt and len(first.examples) == len(second.examples) == 1
+
+
+def _joined(group: TrajectoryGroup, trajectory: ScoredTrajectory) -> TrajectoryGroup:
+    (example,) = trajectory.examples
+    prompt_length = int(np.argmax(example.labels != IGNORE))
+    return Group(
+        sequences=[*group.sequences, example],
+        weight=group.weight + trajectory.weight,
+        prepared=[*group.prepared, trajectory],
+        shared=group.shared + prompt_length,
+    )
+
+
+def trajectories_in(groups: Sequence[TrajectoryGroup]) -> list[ScoredTrajectory]:
+    """Return the trajectories of these groups, in order."""
+    return [trajectory for group in groups for trajectory in group.prepared]
+
+
+class ScoredStep(NamedTuple):
+    """A step's trajectories and their metrics. Checkpoints keep it while steps reuse it."""
+
+    trajectories: list[ScoredTrajectory]
+    metrics: dict[str, Mean]
+
+    def stored(self, prompts: Sequence[Example]) -> tuple[list[tuple], dict[str, float]]:
+        """Return the step in plain values, which `torch.load` accepts. The prompts are left out."""
+        entries = [_store(each, prompts[each.prompt]) for each in self.trajectories]
+        sums = {}
+        for name, mean in self.metrics.items():
+            sums[name + _TOTAL] = float(mean.total)
+            sums[name + _TOTAL + _COUNT] = float(mean.count)
+        return entries, sums
+
+    @classmethod
+    def restored(
+        cls, stored: tuple[list[tuple], dict[str, float]], prompts: Sequence[Example]
+    ) -> "ScoredStep":
+        """Return the step that `stored` gave, for the same prompts."""
+        entries, sums = stored
+        metrics = {
+            key.removesuffix(_TOTAL): Mean(total, sums[key + _COUNT])
+            for key, total in sums.items()
+            if not key.endswith(_COUNT)
+        }
+        return cls([_restore(entry, prompts) for entry in entries], metrics)
+
+
+def _store(trajectory: ScoredTrajectory, prompt: Example) -> tuple:
+    """Return six values. Whole examples follow them unless the trajectory is a single reply."""
+    reply = trajectory.examples[0].input_ids[len(prompt.input_ids) :]
+    is_single_reply = len(trajectory.examples) == 1 and len(reply) == trajectory.sampled_tokens
+    entry: list[object] = [
+        trajectory.prompt,
+        reply.tolist() if is_single_reply else None,
+        trajectory.advantage,
+        trajectory.is_masked,
+        trajectory.old_logps,
+        trajectory.reference_logps,
+    ]
+    if not is_single_reply:
+        entry += [(each.input_ids.tolist(), each.labels.tolist()) for each in trajectory.examples]
+    return tuple(entry)
+
+
+def _restore(entry: tuple[Any, ...], prompts: Sequence[Example]) -> ScoredTrajectory:
+    place, reply, advantage, is_masked, old_logps, reference_logps, *sequences = entry
+    prompt = prompts[place]
+    if not sequences:
+        sequences = [(np.append(prompt.input_ids, reply), np.append(prompt.labels, reply))]
+    examples = [
+        prompt._replace(input_ids=np.array(input_ids), labels=np.array(labels))
+        for input_ids, labels in sequences
+    ]
+    return ScoredTrajectory(place, examples, advantage, is_masked, old_logps, reference_logps)
