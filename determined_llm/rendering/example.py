@@ -35,11 +35,8 @@ class Example(NamedTuple):
     """
     fields: str | None = None
     """What else a training method needs of the row, such as KTO's label, as a JSON object."""
-
-    @property
-    def media(self) -> tuple[Media, ...]:  # OLD: a field once nobody unpacks an example.
-        """The inputs that are not text, in the order of their tokens."""
-        return ()
+    media: tuple[Media, ...] = ()
+    """The inputs that are not text, in the order of their tokens. No reader makes any yet."""
 
     @classmethod
     def of_prompt(cls, input_ids: Sequence[int] | np.ndarray) -> "Example":

@@ -1,6 +1,5 @@
 """Reads the rows that `infer` wrote, so that they can be trained on or used as references."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,18 +9,6 @@ REPLY_PARTS = ("reasoning", "tool_calls")
 # The columns by which a row is recognised as one that `infer` answered.
 _COLUMNS_OF_INFER = {"finish_reason", "prompt_tokens", "completion_tokens"}
 _SCORES = ("score", "rejected_score")
-# A text's own apostrophes count as part of the formula, so that the guard can be taken off again.
-_FORMULA = re.compile(r"'*(?![-+]?[\d.]+([eE][-+]?\d+)?\Z)(\s*[=+@-]|[\t\r])")
-
-
-def guard_formula(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
-def unguard_formula(cell: str) -> str:
-    """This undoes `guard_formula`."""
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def guards_formulas(header: list[str]) -> bool:

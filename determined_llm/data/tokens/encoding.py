@@ -393,7 +393,7 @@ class Encoder:
         for example in examples:
             labels = example.labels[:limit]
             if (labels[1:] != IGNORE).any() or not self._kind.needs_labels:
-                kept.append(Example(example.input_ids[:limit], labels))
+                kept.append(Example(example.input_ids[:limit], labels, media=example.media))
         if not kept:
             self._note("no_labels", where)
         self.counts["truncated"] += bool(kept) and length > limit

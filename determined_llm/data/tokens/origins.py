@@ -9,12 +9,12 @@ user's words alone. The exact key is a hash of all the turns before the reply.
 
 import itertools
 import json
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
 
+from determined_llm.data.reading.rows import fold
 from determined_llm.rendering.example import Media
 from determined_llm.rendering.messages import Message, check_characters
 from determined_llm.rendering.records import IGNORE, Chat, Pair, Record, Text, Tokens
@@ -148,11 +148,6 @@ def _reply_positions(turns: list[Message]) -> list[int]:
 def _content_and_calls(turn: Message) -> str:
     calls = [call["function"] for call in turn.get("tool_calls", ())]
     return f"{turn['content']} {calls}" if calls else str(turn["content"])
-
-
-def fold(text: str) -> str:
-    """Remove what differs between copies of a text: case, spacing, and how accents are encoded."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def _hash(text: str) -> int:

@@ -1,6 +1,6 @@
 """What a row of training data becomes, for each kind of training.
 
-A task names its kind in `TaskSpec.rows`, and `row_kind` returns the class's one instance. The
+A task names its kind in `TaskSpec.rows`, and `row_kind` returns the kind of that name. The
 encoder asks it about each row, in this order:
 
     kind = row_kind("pairs")
@@ -303,4 +303,5 @@ def _last_reply_alone(chat: Chat) -> Chat:
 
 
 def _prompt_before(example: Example, end: int) -> Example:
-    return Example.of_prompt(example.input_ids[:end])
+    media = tuple(item for item in example.media if item.start < end)
+    return Example.of_prompt(example.input_ids[:end])._replace(media=media)
