@@ -11,14 +11,14 @@ ToolCall = dict[str, Any]
 """`{"type": "function", "function": {"name": ..., "arguments": {...}}}`, perhaps with an `id`."""
 
 
-class _Turn(TypedDict):
+class _RequiredKeys(TypedDict):
     role: str
     """One of "system", "user", "assistant" and "tool"."""
     content: str
     """The turn's text. It is empty in a reply that only calls tools."""
 
 
-class TypedMessage(_Turn, total=False):
+class TypedMessage(_RequiredKeys, total=False):
     """One turn of a chat. It is a plain dictionary, because a Jinja template reads it as one.
 
     Only `role` and `content` are always there, as in `{"role": "user", "content": "Hello"}`.

@@ -76,4 +76,4 @@ class MarkedChat(NamedTuple):
 
     sequences: list[MarkedText]
     remarks: set[str]
-    """What the user should hear about this chat, as keys of the tables in `data.tokens.summary`."""
+    """What the user should hear about this chat, as keys of the tables in `tokens.accounts`."""

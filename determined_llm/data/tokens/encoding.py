@@ -129,7 +129,7 @@ class Encoder:
         self._vocabulary_size = len(recipe.tokenizer)
         self._blocks = BlockPacker(recipe.max_length)
         self.counts: collections.Counter[str] = collections.Counter()
-        """How many rows were read, dropped or remarked on, by the keys of `summary`'s tables."""
+        """How many rows were read, dropped or remarked on, by the keys that `accounts` explains."""
         self.first_dropped: dict[str, str] = {}
         """The place of the first row that each reason or remark applied to."""
         self._longest = 0

@@ -46,7 +46,7 @@ class RenderedChats:
     sequences: list[MarkedText] | list[Example]
     """Marked texts still have to be tokenized, which the encoder does for many rows at once."""
     remarks: set[str] = dataclasses.field(default_factory=set)
-    """What the user should hear about the row, as keys of the tables in `summary`."""
+    """What the user should hear about the row, as keys of the tables in `accounts`."""
     shared_prompt: list[int] | None = None
     """The tokens before a pair's chats part, if they part before their last turn."""
 
@@ -85,7 +85,7 @@ class RowKind:
         return layouts.read(row, as_pair=self.is_pair)
 
     def reason_to_drop(self, read: ReadRow) -> str | None:
-        """Return why the row's own columns say not to learn it, as a key of `summary`'s tables."""
+        """Return why the row's own columns say not to learn it, as a key in `accounts`."""
         return "bad_example" if read.is_bad_example else _cut_reply(read)
 
     def learned_part(self, record: Record) -> Record:
