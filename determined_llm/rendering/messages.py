@@ -18,7 +18,7 @@ class _RequiredKeys(TypedDict):
     """The turn's text. It is empty in a reply that only calls tools."""
 
 
-class TypedMessage(_RequiredKeys, total=False):
+class Message(_RequiredKeys, total=False):
     """One turn of a chat. It is a plain dictionary, because a Jinja template reads it as one.
 
     Only `role` and `content` are always there, as in `{"role": "user", "content": "Hello"}`.
@@ -41,8 +41,6 @@ class TypedMessage(_RequiredKeys, total=False):
     train: bool | str
     """False if the row marks this reply as not to be learned, or "partly" if only in part."""
 
-
-Message = dict[str, Any]  # OLD: `TypedMessage` takes this name once all turns are annotated.
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The keys of a message that may hold its reasoning. The first that is filled counts."""

@@ -5,33 +5,28 @@ A base model may never have learned such a token, and a plain LoRA adapter canno
 """
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.job import Job
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.vocabulary import TaughtTokens
-from determined_llm.rendering.renderer import Renderer
 
 _MOST_EXAMPLES = 100_000
 
 
-def taught_tokens(
-    job: Job, model: ModelSpec | PreTrainedTokenizerBase, data: PreparedData
-) -> TaughtTokens:
+def taught_tokens(job: Job, model: ModelSpec, data: PreparedData) -> TaughtTokens:
     """Return the added tokens that are labelled in the training data, or may be.
 
     Call it after `load_inputs`, which gives the model the chat template that rendered the data.
     """
     if job.data_task.gives_scores:
         return TaughtTokens()
-    tokenizer = model.tokenizer if isinstance(model, ModelSpec) else model  # OLD: pass the spec.
-    added = tokenizer.get_added_vocab()
+    added = model.tokenizer.get_added_vocab()
     labelled, has_read_all = _labelled_tokens(data, limit=max(added.values(), default=0) + 1)
     taught = labelled & set(added.values())
     if job.data_task.reads_plain_text:
         return TaughtTokens(sorted(taught))
-    renderer = model.renderer() if isinstance(model, ModelSpec) else Renderer(model)  # OLD
+    renderer = model.renderer()
     ends = renderer.end_tokens()
     if job.method_settings.added_tokens:  # The model writes replies, and learns those that end.
         taught |= ends

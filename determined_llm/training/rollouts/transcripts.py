@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from determined_llm.inference.cases import Calls
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
@@ -30,9 +28,7 @@ class Transcriber:
     `renderer` is the policy's, and `system` is the job's `data.system`.
     """
 
-    def __init__(self, renderer: Renderer | PreTrainedTokenizerBase, system: str | None) -> None:
-        if not isinstance(renderer, Renderer):  # OLD: remove. Pass a renderer.
-            renderer = Renderer(renderer)
+    def __init__(self, renderer: Renderer, system: str | None) -> None:
         self._renderer = renderer
         self._tokenizer = renderer.tokenizer
         self._system = system
