@@ -3,6 +3,7 @@
 python -m tests.released.write tests/released/version1.tar.xz
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -75,6 +76,7 @@ def write_inputs():
 
 
 def pause_after_two_rows():
+    """These are the names that the released commits have."""
     from determined_llm.inference import sharding
     from determined_llm.runtime.local import LocalTrial
 
@@ -82,31 +84,52 @@ def pause_after_two_rows():
     LocalTrial.should_pause = lambda _: len(list(WORK.glob("paused.jsonl.parts/rows/*.jsonl"))) > 1
 
 
-def main(archive):
+@contextlib.contextmanager
+def archiving(archive):
+    """Give the block an empty `WORK`, and then pack what the block has stored there."""
     os.environ.update(OMP_NUM_THREADS="1", DETLLM_CACHE=str(WORK / "cache"))
-    from tests.support import tiny
-    from tests.support.processes import detllm
-
     shutil.rmtree(WORK, ignore_errors=True)
     WORK.mkdir()
-    write_inputs()
-    detllm("run", "prepare.yaml", "--out", "scratch/prepare", cwd=WORK).ok()
-    curves = {}
-    for name in JOBS:
-        detllm("run", f"{name}.yaml", "--out", f"scratch/{name}", cwd=WORK).ok()
-        groups = ("training", "validation")
-        curves[name] = {group: tiny.metric_rows(WORK / "scratch" / name, group) for group in groups}
-        pause = {"DETLLM_PAUSE_AFTER": "2"}
-        detllm("run", f"{name}.yaml", "--out", f"runs/{name}", cwd=WORK, env=pause).ok()
-    (WORK / "curves.json").write_text(json.dumps(curves))
-    detllm(*INFER, "--output", "answers.jsonl", cwd=WORK).ok()
-    one_by_one = ("--output", "paused.jsonl", "--config", "engine.batch_size=1")
-    detllm(*INFER, *one_by_one, cwd=WORK, before=pause_after_two_rows).ok()
+    yield
     for folder in ("scratch", "cache"):
         shutil.rmtree(WORK / folder)
     with tarfile.open(archive, "w:xz") as stream:
         stream.add(WORK, ".")
     shutil.rmtree(WORK)
+
+
+def run(*arguments, **options):
+    """Run `detllm` in `WORK`. It is imported late, so that it sees the environment set above."""
+    from tests.support.processes import detllm
+
+    return detllm(*arguments, cwd=WORK, **options).ok()
+
+
+def write_curves_and_paused_runs(names):
+    """Run each job to its end for its curves, and once more until it pauses at step 2."""
+    from tests.support import tiny
+
+    curves = {}
+    for name in names:
+        run("run", f"{name}.yaml", "--out", f"scratch/{name}")
+        groups = ("training", "validation")
+        curves[name] = {group: tiny.metric_rows(WORK / "scratch" / name, group) for group in groups}
+        run("run", f"{name}.yaml", "--out", f"runs/{name}", env={"DETLLM_PAUSE_AFTER": "2"})
+    (WORK / "curves.json").write_text(json.dumps(curves))
+
+
+def write_finished_and_paused_answers():
+    run(*INFER, "--output", "answers.jsonl")
+    one_by_one = ("--output", "paused.jsonl", "--config", "engine.batch_size=1")
+    run(*INFER, *one_by_one, before=pause_after_two_rows)
+
+
+def main(archive):
+    with archiving(archive):
+        write_inputs()
+        run("run", "prepare.yaml", "--out", "scratch/prepare")
+        write_curves_and_paused_runs(JOBS)
+        write_finished_and_paused_answers()
 
 
 if __name__ == "__main__":

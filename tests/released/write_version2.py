@@ -1,15 +1,21 @@
 """Writes the archive of what commit 0eef39b stored. Run it on that commit, and never again.
 
+Copy it there together with write.py, whose helpers it uses.
+
 python -m tests.released.write_version2 tests/released/version2.tar.xz
 """
 
-import json
-import os
-import shutil
 import sys
-import tarfile
 
-from tests.released.write import INFER, LORA, WORK, pause_after_two_rows, zero
+from tests.released.write import (
+    LORA,
+    WORK,
+    archiving,
+    run,
+    write_curves_and_paused_runs,
+    write_finished_and_paused_answers,
+    zero,
+)
 
 TRAINING = {"learning_rate": 3e-3, "max_steps": 6, "save_steps": 2}
 PAIRS = {"data": {"train": "pairs.jsonl"}}
@@ -116,36 +122,16 @@ def write_inputs():
 
 
 def main(archive):
-    os.environ.update(OMP_NUM_THREADS="1", DETLLM_CACHE=str(WORK / "cache"))
-    from tests.support import tiny
-    from tests.support.processes import detllm
-
-    shutil.rmtree(WORK, ignore_errors=True)
-    WORK.mkdir()
-    write_inputs()
-    for name in ("prepare_prepared", "prepare_shards"):
-        detllm("run", f"{name}.yaml", "--out", f"scratch/{name}", cwd=WORK).ok()
-    curves = {}
-    for name in JOBS:
-        detllm("run", f"{name}.yaml", "--out", f"scratch/{name}", cwd=WORK).ok()
-        groups = ("training", "validation")
-        curves[name] = {group: tiny.metric_rows(WORK / "scratch" / name, group) for group in groups}
-        pause = {"DETLLM_PAUSE_AFTER": "2"}
-        detllm("run", f"{name}.yaml", "--out", f"runs/{name}", cwd=WORK, env=pause).ok()
-    (WORK / "curves.json").write_text(json.dumps(curves))
-    for name in FINISHED:
-        detllm("run", f"{name}.yaml", "--out", f"finished/{name}", cwd=WORK).ok()
-    detllm("export", "finished/private", "--to", "exported", cwd=WORK).ok()
-    scores = detllm(*EVALUATE, "--output", "scores", cwd=WORK).ok().stdout
-    (WORK / "printed_scores.json").write_text(scores)
-    detllm(*INFER, "--output", "answers.jsonl", cwd=WORK).ok()
-    one_by_one = ("--output", "paused.jsonl", "--config", "engine.batch_size=1")
-    detllm(*INFER, *one_by_one, cwd=WORK, before=pause_after_two_rows).ok()
-    for folder in ("scratch", "cache"):
-        shutil.rmtree(WORK / folder)
-    with tarfile.open(archive, "w:xz") as stream:
-        stream.add(WORK, ".")
-    shutil.rmtree(WORK)
+    with archiving(archive):
+        write_inputs()
+        for name in ("prepare_prepared", "prepare_shards"):
+            run("run", f"{name}.yaml", "--out", f"scratch/{name}")
+        write_curves_and_paused_runs(JOBS)
+        for name in FINISHED:
+            run("run", f"{name}.yaml", "--out", f"finished/{name}")
+        run("export", "finished/private", "--to", "exported")
+        (WORK / "printed_scores.json").write_text(run(*EVALUATE, "--output", "scores").stdout)
+        write_finished_and_paused_answers()
 
 
 if __name__ == "__main__":
