@@ -25,25 +25,23 @@ from determined_llm.training.inputs import encoding_config
 from determined_llm.training.methods.language_modeling import LanguageModeling
 from determined_llm.training.steps import Steps
 
-BLOCK, BLOCKS_IN_A_SHARD = 1024, 8192  # About what `prepare` makes of 32 MB of text.
+BLOCK = 1024
+BLOCKS_IN_A_SHARD = 8192  # About what `prepare` makes of 32 MB of text.
 
 
 def write_store(folder: Path, tokens: float, recipe: dict) -> None:
-    """Its shards are links to one file."""
+    """Write a prepared folder of about so many tokens, whose shards are all links to one file."""
     blocks = min(round(tokens / BLOCK), BLOCKS_IN_A_SHARD)
     (folder / "train").mkdir(parents=True)
     rows = np.random.default_rng(0).integers(TOKENS, size=(blocks, BLOCK), dtype=np.int32)
-    digest = write_arrow(
-        first := folder / "first.arrow",
-        ((Origin(n), Example(row, row)) for n, row in enumerate(rows)),
-    )
-    names = [
-        f"train/{number:032x}-00000.arrow"
-        for number in range(math.ceil(tokens / BLOCK / blocks - 0.01))
-    ]
+    first = folder / "first.arrow"
+    digest = write_arrow(first, ((Origin(n), Example(row, row)) for n, row in enumerate(rows)))
+    shards = math.ceil(tokens / BLOCK / blocks - 0.01)
+    names = [f"train/{number:032x}-00000.arrow" for number in range(shards)]
     for name in names:
         os.link(first, folder / name)
-    checksum, count = checksums.hash_file(first), blocks * len(names)
+    checksum = checksums.hash_file(first)
+    count = blocks * shards
     entry = {
         "name": "",
         "weight": None,
@@ -73,17 +71,16 @@ def main() -> None:
             config = encoding_config(job, ModelSpec.of(job.base_model))
             write_store(store, tokens, TokenCache(job.dataset, config).recipe_description)
             runs = [measure_job(values, Path(scratch, f"{tokens:.0f}-{n}")) for n in range(2)]
-            seconds, peak = min(run.seconds for run in runs), max(run.peak_gb for run in runs)
+            seconds = min(run.seconds for run in runs)
+            peak = max(run.peak_gb for run in runs)
             print(f"| {tokens:,.0f} | {seconds:.1f} | {peak:.3f} GB |", flush=True)
         args = transformers.TrainingArguments(scratch, use_cpu=True)
         for step in (10, 1_000_000):
             started = time.perf_counter()
-            Steps(LanguageModeling.group, prepared.prepare(job.dataset, config).train, 8, args)[
-                step
-            ]
-            print(
-                f"Opening it and reading step {step:,} takes {time.perf_counter() - started:.2f} s."
-            )
+            sources = prepared.prepare(job.dataset, config).train
+            Steps(LanguageModeling.group, sources, 8, args)[step]
+            seconds = time.perf_counter() - started
+            print(f"Opening it and reading step {step:,} takes {seconds:.2f} s.")
 
 
 if __name__ == "__main__":

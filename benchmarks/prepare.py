@@ -44,12 +44,13 @@ def main(
             print(f"{size:4} MB: {seconds - start_up:6.1f} s, {speeds[-1]:.2f} MB/s, {peak:.2f} GB")
 
     backend = AutoTokenizer.from_pretrained(model).backend_tokenizer
-    copies, started = round(small / once_mb), time.perf_counter()
+    copies = round(small / once_mb)
+    started = time.perf_counter()
     for _ in range(copies):
         backend.encode_batch(documents, add_special_tokens=False)
-    own = copies * once_mb / (time.perf_counter() - started)
-    shares = " and ".join(f"{speed / own:.0%}" for speed in speeds)
-    print(f"encode_batch alone: {own:.2f} MB/s. Preparing runs at {shares} of that.")
+    plain_speed = copies * once_mb / (time.perf_counter() - started)
+    shares = " and ".join(f"{speed / plain_speed:.0%}" for speed in speeds)
+    print(f"encode_batch alone: {plain_speed:.2f} MB/s. Preparing runs at {shares} of that.")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from determined_llm.utils.console import log
 
 
 def run(plan: Plan, trial: Trial) -> None:
+    """Make the job's tokenizer, and write it to the job's `output`. Only rank 0 does any work."""
     if not trial.ranks.is_chief:
         return  # The trainer already uses every core.
     output = Output(trial, plan.job.output, "tokenizer", "a tokenizer", sources_of(plan.job))
@@ -33,10 +34,12 @@ def run(plan: Plan, trial: Trial) -> None:
 
 
 def sources_of(job: Job) -> list[str]:
+    """Return the files and folders that the job reads, which its output must not replace."""
     return [resolve(name) if kind == "model" else name for _, name, kind in named_inputs(job)]
 
 
 def build(job: Job) -> PreTrainedTokenizerBase:
+    """Train a tokenizer on the job's data, and merge it into `tokenizer.merge_into` if set."""
     assert job.tokenizer is not None
     base = _load_base(job.tokenizer.merge_into) if job.tokenizer.merge_into else None
     trained = train_tokenizer(job.dataset, job.tokenizer)
@@ -44,11 +47,12 @@ def build(job: Job) -> PreTrainedTokenizerBase:
 
 
 def merge(base: str, extra: str) -> PreTrainedTokenizerBase:
+    """Return the tokenizer `base` with the tokens of `extra`. Each is a folder or a Hub name."""
     return merge_tokenizers(_load_base(base), load_tokenizer(resolve(extra)))
 
 
 def _load_base(name: str) -> PreTrainedTokenizerBase:
-    """The merged tokenizer takes over its settings."""
+    """Load a tokenizer to merge into, without any saved labels that may be private replies."""
     found = resolve(name)
     tokenizer = load_tokenizer(found)
     drop_private_labels(tokenizer, found)
@@ -58,7 +62,11 @@ def _load_base(name: str) -> PreTrainedTokenizerBase:
 def write_folder(
     name: str | Path, make: Callable[[], PreTrainedTokenizerBase], sources: list[str]
 ) -> None:
-    """For the `detllm tokenizer` shortcuts, which need no run folder."""
+    """Call `make`, and save its tokenizer as the folder `name`, without a trial or a run folder.
+
+    The commands of `detllm tokenizer` use this. The folder is refused before `make` is called if it
+    holds any of the `sources` that `make` reads, or other files that would be lost.
+    """
     out = path_of(str(name))
     with claiming_folder(out, sources):
         refuse_foreign_folder(out, "a tokenizer")

@@ -18,12 +18,16 @@ from determined_llm.utils.errors import UserError
 
 _CHARACTER_OF_BYTE = bytes_to_unicode()
 _BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
-_SPACE = "▁"  # How SentencePiece writes one.
+_SPACE = "▁"  # SentencePiece writes a space so.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class _Merges:
-    """A BPE model's vocabulary and merge list, edited in place."""
+    """A BPE model's vocabulary and merge list, which are edited in place in its `description`.
+
+    The description is the parsed `tokenizer.json`. A `byte_level` model's pieces spell bytes, each
+    as one printable character. Any other model's pieces are text.
+    """
 
     def __init__(self, description: dict[str, Any], byte_level: bool) -> None:
         self._vocabulary: dict[str, int] = description["model"]["vocab"]
@@ -36,22 +40,26 @@ class _Merges:
         self._new_ids = itertools.count(max(self._vocabulary.values()) + 1)
 
     def add(self, token: bytes) -> None:
+        """Add the pieces and merges that make `token` one token, if this model can hold it."""
         if self._byte_level:
             pieces = [_CHARACTER_OF_BYTE[byte] for byte in token]
         elif token.decode(errors="ignore").encode() == token:
             pieces = list(token.decode().replace(" ", _SPACE))
         else:
-            return  # Part of a character, which a model of characters cannot hold.
+            return  # The token is part of a character, which a model of characters cannot hold.
         if any(piece not in self._vocabulary and self._is_ascii(piece) for piece in pieces):
-            return
+            return  # A new ASCII piece would change the ids of ASCII text.
         for piece in pieces:
             self._define(piece)
         # The base's merges act first, so we join whatever pieces they leave.
-        while len(pieces := self._apply(pieces)) > 1:
-            pair = next(p for p in itertools.pairwise(pieces) if not self._is_ascii("".join(p)))
+        pieces = self._apply_merges(pieces)
+        while len(pieces) > 1:
+            pairs = itertools.pairwise(pieces)
+            pair = next(each for each in pairs if not self._is_ascii("".join(each)))
             self._ranks[pair] = len(self._merges)
             self._merges.append(list(pair))
             self._define("".join(pair))
+            pieces = self._apply_merges(pieces)
 
     def _define(self, piece: str) -> None:
         if piece not in self._vocabulary:
@@ -60,20 +68,27 @@ class _Merges:
     def _is_ascii(self, piece: str) -> bool:
         return _as_bytes(piece, self._byte_level).isascii()
 
-    def _apply(self, pieces: list[str]) -> list[str]:
-        while known := [
-            (self._ranks[pair], index)
-            for index, pair in enumerate(itertools.pairwise(pieces))
-            if pair in self._ranks
-        ]:
-            _, index = min(known)
+    def _apply_merges(self, pieces: list[str]) -> list[str]:
+        """Join neighbours as BPE does, by the best-ranked merge first, until no merge applies."""
+        while True:
+            applicable = [
+                (self._ranks[pair], index)
+                for index, pair in enumerate(itertools.pairwise(pieces))
+                if pair in self._ranks
+            ]
+            if not applicable:
+                return pieces
+            _, index = min(applicable)
             pieces = [*pieces[:index], pieces[index] + pieces[index + 1], *pieces[index + 2 :]]
-        return pieces
 
 
 def merge_tokenizers(
     base: PreTrainedTokenizerBase, extra: PreTrainedTokenizerBase
 ) -> PreTrainedTokenizerBase:
+    """Return a new tokenizer that has `base`'s ids and settings, and `extra`'s non-ASCII tokens.
+
+    Raise `UserError` unless `base` is a plain BPE tokenizer and `extra` has such tokens.
+    """
     description = json.loads(base.backend_tokenizer.to_str())
     model = description["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -91,7 +106,7 @@ def merge_tokenizers(
     for token in tokens:
         merges.add(token)
     description["pre_tokenizer"] = _keeping_marks(description["pre_tokenizer"])
-    # The generic class: a model family's own would rebuild the splitting rule on loading.
+    # The class is generic, as a model family's own would rebuild the splitting rule on loading.
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(json.dumps(description)),
         chat_template=base.chat_template,
@@ -112,16 +127,17 @@ def _as_bytes(token: str, byte_level: bool) -> bytes:
 
 
 def _tokens(tokenizer: PreTrainedTokenizerBase) -> Iterator[bytes]:
-    """In the order of their ids, which is the order in which BPE learned them."""
+    """Yield the ordinary tokens as bytes, by their ids, which is the order of their learning."""
     byte_level = _is_byte_level(json.loads(tokenizer.backend_tokenizer.to_str()))
-    vocabulary, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
+    vocabulary = tokenizer.get_vocab()
+    added = tokenizer.get_added_vocab()
     for token in sorted(vocabulary, key=vocabulary.get):
         if token not in added and not _BYTE_TOKEN.fullmatch(token):
             yield _as_bytes(token, byte_level)
 
 
 def _keeping_marks(step: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The splitting rule, changed so that combining marks stay with their letters."""
+    """Return a pre-tokenizer's description, changed to keep combining marks with their letters."""
     if step is None:
         return None
     if step["type"] == "Sequence":

@@ -26,6 +26,11 @@ WORD_PATTERN = (
 
 
 def train_tokenizer(data: job.Data, settings: job.Tokenizer) -> PreTrainedTokenizerFast:
+    """Learn a vocabulary from the texts and chat turns of the training sources in `data`.
+
+    `<|endoftext|>` becomes the BOS, EOS and padding token. If the text is too short to give
+    `settings.vocab_size` tokens, a warning says so and the vocabulary is smaller.
+    """
     train = _train_bpe if settings.algorithm == "bpe" else _train_unigram
     backend = train(_texts(data), settings.vocab_size)
     if backend.get_vocab_size() < settings.vocab_size:
@@ -44,11 +49,12 @@ def train_tokenizer(data: job.Data, settings: job.Tokenizer) -> PreTrainedTokeni
 
 
 def _texts(data: job.Data) -> Iterator[str]:
+    """Yield all training text in short pieces, and refuse a source that has none."""
     for name, source in data.train.items():
         key = ".".join(filter(None, ["hyperparameters.data.train", name]))
         layouts = Layouts(source.columns or data.columns, prefer_text=True)
         items = open_source(source, key, "train").read(layouts.is_header)
-        found = False
+        has_text = False
         for item in filter(None, items):
             record = Text(item.text) if isinstance(item, TextPiece) else layouts.record(item)
             if isinstance(record, Text):
@@ -58,13 +64,13 @@ def _texts(data: job.Data) -> Iterator[str]:
                     yield from _cut(message["content"], item.where)
             elif record is not None:
                 raise UserError(f"{item.where}: this row holds tokens. A tokenizer needs text.")
-            found = found or record is not None
-        if not found:
+            has_text = has_text or record is not None
+        if not has_text:
             raise UserError(f"{key}: {source.path} holds no text. Name another source.")
 
 
 def _cut(text: str, where: str) -> Iterator[str]:
-    """Between words, as the trainer needs far more memory than a text's own size."""
+    """Cut a text between words, as the trainer needs far more memory than a text's own size."""
     return (piece.text for piece in text_pieces(io.StringIO(text, newline=""), where))
 
 
@@ -88,12 +94,12 @@ def _train_bpe(texts: Iterator[str], size: int) -> Tokenizer:
 
 
 def _train_unigram(texts: Iterator[str], size: int) -> Tokenizer:
-    """Characters that training never saw are written as bytes, so that any text round-trips."""
+    """Train a unigram model that writes unseen characters as bytes, so any text round-trips."""
     tokenizer = Tokenizer(models.Unigram())
     tokenizer.pre_tokenizer = _words()
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     trainer = trainers.UnigramTrainer(
-        vocab_size=size - 256,
+        vocab_size=size - 256,  # The tokens for bytes are added below.
         special_tokens=[END_OF_TEXT, _UNKNOWN],
         unk_token=_UNKNOWN,
         show_progress=False,
