@@ -11,7 +11,10 @@ from determined_llm.records.run_folder import Metrics
 def in_metrics(
     training: Metrics, validation: Metrics, metric: str | None, fp16: bool
 ) -> str | None:
-    """Describe the first metric that is not finite."""
+    """Describe the first watched metric that is not finite, as in "loss is nan", or return None.
+
+    The losses and the searcher's `metric` are watched, and the gradient's norm except under `fp16`.
+    """
     watched = {"loss": training.get("loss")}
     if not fp16:  # Its loss scaler overflows the gradients on purpose, and skips that step.
         watched["grad_norm"] = training.get("grad_norm")
@@ -24,7 +27,7 @@ def in_metrics(
 
 @torch.no_grad()
 def in_weights(model: torch.nn.Module) -> str | None:
-    """Describe the first trained weight of which this rank's part is not finite.
+    """Describe the first trained weight of which this rank's part is not finite, if any.
 
     This waits for the device, so it is not for every step.
     """
@@ -35,6 +38,7 @@ def in_weights(model: torch.nn.Module) -> str | None:
 
 
 def _own_part(weight: torch.Tensor) -> torch.Tensor:
+    """Return the values that this rank holds: FSDP2's shard, ZeRO-3's, or the whole weight."""
     if isinstance(weight, DTensor):
         return weight.to_local()
     part: torch.Tensor | None = getattr(weight, "ds_tensor", None)

@@ -1,7 +1,6 @@
-"""The callback that users add: it takes over `train()` and passes events to the session."""
+"""The callback that users add: it takes over `train()`, and passes the events to a session."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from transformers import Trainer, TrainerCallback
 
 from determined_llm.callback.hparams import apply_hyperparameters
 from determined_llm.callback.session import Session
+from determined_llm.callback.upstream import trainer_being_built
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
 from determined_llm.runtime.opening import open_trial, refusing_for_good
@@ -16,12 +16,16 @@ from determined_llm.utils.errors import UserError
 
 
 class SessionEvents(TrainerCallback):
-    """Feeds the Trainer's events to the session, while there is one."""
+    """Passes the Trainer's events to a `Session`, which serves one call of `train()`.
+
+    Events are ignored while there is no session, as in an `evaluate()` outside of `train()`.
+    """
 
     def __init__(self, session: Session | None = None) -> None:
         self._session = session
 
     def on_train_begin(self, *_: object, **__: object) -> None:
+        """Refuse to train without a session, since that run could neither pause nor resume."""
         if self._session is None:
             raise UserError(
                 "DeterminedCallback was added too late to resume or to pause. Pass it in "
@@ -30,30 +34,38 @@ class SessionEvents(TrainerCallback):
         self._session.train_began()
 
     def on_epoch_begin(self, *_: object, **__: object) -> None:
+        """Tell the session that an epoch's first step is next."""
         if self._session:
             self._session.epoch_began()
 
     def on_step_end(self, *_: object, **__: object) -> None:
+        """Tell the session that the optimizer has stepped. The step's log and save come later."""
         if self._session:
             self._session.step_ended()
 
     def on_epoch_end(self, *_: object, **__: object) -> None:
+        """Tell the session that the latest step ended an epoch."""
         if self._session:
             self._session.epoch_ended()
 
     def on_log(self, *_: object, logs: Metrics | None = None, **__: object) -> None:
+        """Keep what the Trainer logs for the step's report, as training or as validation."""
+        if not (self._session and logs):
+            return
         # Evaluations and the closing summary are logged too, each with its runtime.
-        if self._session and logs:
-            if "loss" in logs or not any(name.endswith("_runtime") for name in logs):
-                self._session.metrics.add_training(logs)
-            elif "train_loss" not in logs:
-                self._session.metrics.add_validation(logs)
+        has_runtime = any(name.endswith("_runtime") for name in logs)
+        if "loss" in logs or not has_runtime:
+            self._session.metrics.add_training(logs)
+        elif "train_loss" not in logs:  # The closing summary is not reported.
+            self._session.metrics.add_validation(logs)
 
     def on_evaluate(self, *_: object, metrics: Metrics, **__: object) -> None:
+        """Give the session the results of a validation."""
         if self._session:
             self._session.evaluated(metrics)
 
     def on_save(self, *_: object, **__: object) -> None:
+        """Tell the session that the Trainer has written a checkpoint's files."""
         if self._session:
             self._session.saved()
 
@@ -73,7 +85,11 @@ class DeterminedCallback(SessionEvents):
         self._save_minutes = save_minutes
 
     def attach(self, trainer: Trainer) -> "DeterminedCallback":
-        """Serve a Trainer that already exists."""
+        """Add this callback to a Trainer that already exists, and return the callback.
+
+        This applies the trial's hyperparameters, and wraps `trainer.train`. A second call for the
+        same Trainer does nothing.
+        """
         callbacks = trainer.callback_handler.callbacks
         if self not in callbacks:
             trainer.add_callback(self)
@@ -96,14 +112,10 @@ class DeterminedCallback(SessionEvents):
         return self
 
     def on_init_end(self, *_: object, **__: object) -> None:
-        # No event carries the Trainer, and a resume must begin before the first event of train().
-        frame = inspect.currentframe()
-        while frame:
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, Trainer) and self in owner.callback_handler.callbacks:
-                self.attach(owner)
-                return
-            frame = frame.f_back
+        """Attach to the Trainer that is being built with this callback in its `callbacks`."""
+        trainer = trainer_being_built(self)
+        if trainer is not None:
+            self.attach(trainer)
 
     def _train(self, trainer: Trainer, train: Callable, resume: object, kwargs: dict) -> object:
         if kwargs.get("trial") is not None:
@@ -121,7 +133,9 @@ class DeterminedCallback(SessionEvents):
 
 
 def check_trainer(trainer: Trainer) -> None:
-    args, ranks = trainer.args, Ranks.from_launcher()
+    """Raise `UserError` if the Trainer ignores the launcher's ranks, or could not be resumed."""
+    args = trainer.args
+    ranks = Ranks.from_launcher()
     if (args.process_index, args.world_size) != (ranks.rank, ranks.size):
         raise UserError(
             f"The launcher started this process as rank {ranks.rank} of {ranks.size}, but the "

@@ -30,29 +30,19 @@ _LOOP = {
 
 
 def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, object]) -> None:
+    """Set the Trainer's arguments that `hparams` name, at the top level or in a group.
+
+    The groups are `training` and `training_arguments`. Other keys are left to the script.
+
+    Raises:
+        UserError: A key is misspelled, a value is wrong, or the Trainer has already acted on
+            another value.
+    """
     if not hparams:
         return
     args = trainer.args
     types = field_types(type(args))
-    open_names = _still_open(trainer)
-    problems = list(_unknown_names(hparams, types))
-    wanted: dict[str, Any] = {}
-    for path, name, given in _named_arguments(hparams, types):
-        try:
-            value = checked_value(given, types[name])
-        except ValueError as error:
-            problems.append(f"{path}: {error}")
-            continue
-        if wanted.setdefault(name, value) != value:
-            problems.append(f"{path}: {name} is given twice, with different values. Keep one.")
-        elif name not in open_names and not _in_force(getattr(args, name), value):
-            problems.append(
-                f"{path}: too late to apply, because the Trainer was built with another value. "
-                f"Pass it to {type(args).__name__} from `determined_llm.hyperparameters()`."
-            )
-    raise_problems(problems)
-
-    changes = {n: v for n, v in wanted.items() if n in open_names and getattr(args, n) != v}
+    changes = _checked_changes(trainer, hparams, types)
     for name, value in changes.items():
         choices = enum_of(types[name])
         setattr(args, name, choices(value) if choices else value)
@@ -75,7 +65,37 @@ def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, object]) -> No
     log.info("Applied hyperparameters: %s", changes)
 
 
-def _still_open(trainer: Trainer) -> set[str]:
+def _checked_changes(
+    trainer: Trainer, hparams: Mapping[str, object], types: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments that must change, with their values, or raise all problems at once."""
+    args = trainer.args
+    changeable = _changeable_arguments(trainer)
+    problems = list(_problems_with_names(hparams, types))
+    wanted: dict[str, Any] = {}
+    for key, name, given in _named_arguments(hparams, types):
+        try:
+            value = checked_value(given, types[name])
+        except ValueError as error:
+            problems.append(f"{key}: {error}")
+            continue
+        if wanted.setdefault(name, value) != value:
+            problems.append(f"{key}: {name} is given twice, with different values. Keep one.")
+        elif name not in changeable and not _in_force(getattr(args, name), value):
+            problems.append(
+                f"{key}: too late to apply, because the Trainer was built with another value. "
+                f"Pass it to {type(args).__name__} from `determined_llm.hyperparameters()`."
+            )
+    raise_problems(problems)
+    return {
+        name: value
+        for name, value in wanted.items()
+        if name in changeable and getattr(args, name) != value
+    }
+
+
+def _changeable_arguments(trainer: Trainer) -> set[str]:
+    """Return the names of the arguments on which this Trainer has not acted yet."""
     if trainer.is_deepspeed_enabled:
         return _LOOP  # DeepSpeed's config took its "auto" values when the arguments were built.
     names = _LOOP | _STEP
@@ -89,6 +109,7 @@ def _still_open(trainer: Trainer) -> set[str]:
 
 
 def _refuse_shadowed(args: TrainingArguments, changes: Mapping[str, object]) -> None:
+    """Raise ValueError for a change that another argument would leave without effect."""
     if "num_train_epochs" in changes and args.max_steps > 0:
         raise ValueError("max_steps overrides num_train_epochs. Set max_steps to -1.")
     for kind in ("logging", "eval", "save"):
@@ -97,7 +118,7 @@ def _refuse_shadowed(args: TrainingArguments, changes: Mapping[str, object]) -> 
 
 
 def _in_force(current: object, wanted: object) -> bool:
-    if isinstance(current, list) and isinstance(wanted, str):  # report_to
+    if isinstance(current, list) and isinstance(wanted, str):  # As `report_to` is stored.
         return current == ([] if wanted == "none" else [wanted])
     return bool(current == wanted)
 
@@ -105,13 +126,17 @@ def _in_force(current: object, wanted: object) -> bool:
 def _named_arguments(
     hparams: Mapping[str, object], names: Mapping[str, object]
 ) -> Iterator[tuple[str, str, Any]]:
+    """Yield the full key, the argument's name and the value for each argument in `hparams`."""
     for prefix, group in [("", hparams), *_groups(hparams)]:
         for name, value in group.items():
             if name in names:
                 yield f"hyperparameters.{prefix}{name}", name, value
 
 
-def _unknown_names(hparams: Mapping[str, object], names: Mapping[str, object]) -> Iterator[str]:
+def _problems_with_names(
+    hparams: Mapping[str, object], names: Mapping[str, object]
+) -> Iterator[str]:
+    """Yield a message for each key that seems meant as a training argument, but is none."""
     if script_read_hyperparameters():
         return  # The other keys may be the script's own.
     for name in hparams.keys() - names.keys():
@@ -125,4 +150,5 @@ def _unknown_names(hparams: Mapping[str, object], names: Mapping[str, object]) -
 
 
 def _groups(hparams: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    """Return each group of training arguments in `hparams`, with the prefix of its keys."""
     return [(f"{key}.", hparams[key]) for key in _GROUPS if isinstance(hparams.get(key), Mapping)]

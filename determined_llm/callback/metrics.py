@@ -1,4 +1,4 @@
-"""Gathers what the Trainer logs during a step into one report for each group."""
+"""Gathers what the Trainer logs in a step into one report for training and one for validation."""
 
 import functools
 import math
@@ -10,117 +10,168 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from transformers import TrainerState
+from transformers import Trainer, TrainerState
 
 from determined_llm.forward.cpu_layers import product
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 
 Mirror = Callable[[int, dict[str, Metrics]], None]
-"""Gets a step's reports, by group."""
+"""A further receiver of reports. It gets the step, and that step's metrics by their group."""
+
+_LARGEST_EXPONENT = 700  # `math.exp` overflows a little above it.
 
 
 class StepMetrics:
+    """Collects one step's metrics on a rank, and adds the tokens, the speed and the memory.
+
+    Args:
+        trial: Where the chief, rank 0, sends the reports.
+        device: The device that trains.
+        tokens: How many tokens the run had trained on before this start.
+        perplexity: Whether to report the exponent of each loss too.
+    """
+
     def __init__(self, trial: Trial, device: torch.device, tokens: int, perplexity: bool) -> None:
         self.training: Metrics = {}
+        """The training metrics that wait for the next report."""
         self.validation: Metrics = {}
+        """The validation metrics that wait for the next report."""
         self.mirror: Mirror | None = None
         self._trial = trial
         self._device = device
         self._perplexity = perplexity
         self._tokens = tokens
-        self._uncounted: Any = 0  # Stays on the device until a report needs it.
+        self._uncounted: Any = 0  # It stays on the device until a report needs it.
         self._step_started = time.perf_counter()
-        self._window_seconds = 0.0
-        self._window_start_tokens = tokens
+        self._seconds_since_report = 0.0
+        self._tokens_at_report = tokens
 
     def count_tokens(self, inputs: object) -> None:
-        if not isinstance(inputs, Mapping):  # A job's step counts those of all ranks.
-            self._uncounted += getattr(inputs, "token_count", 0) * self._trial.ranks.is_chief
+        """Count the tokens, without padding, in what the Trainer passes to `training_step`."""
+        if not isinstance(inputs, Mapping):  # A job's step, which knows the tokens of all ranks.
+            if self._trial.ranks.is_chief:
+                self._uncounted += getattr(inputs, "token_count", 0)
             return
-        mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
+        mask = inputs.get("attention_mask")
+        ids = inputs.get("input_ids")
         if isinstance(mask, torch.Tensor) and mask.ndim == 2:
             self._uncounted += mask.count_nonzero()
         elif isinstance(ids, torch.Tensor):
             self._uncounted += ids.numel()
 
     def start_clock(self) -> None:
+        """Begin to time a step. The time since `stop_clock`, spent saving or so, is not counted."""
         self._step_started = time.perf_counter()
 
     def stop_clock(self) -> None:
-        """Only training counts toward the speed, not evaluating or saving."""
-        if synchronize := getattr(torch.get_device_module(self._device), "synchronize", None):
+        """Wait for the device, and count the time since `start_clock` as training."""
+        synchronize = getattr(torch.get_device_module(self._device), "synchronize", None)
+        if synchronize:
             synchronize()  # The host runs ahead of the device.
-        self._window_seconds += time.perf_counter() - self._step_started
+        self._seconds_since_report += time.perf_counter() - self._step_started
         self.start_clock()
 
     def total_tokens(self) -> int:
-        """Collective."""
+        """Return the tokens that the whole run has trained on. All ranks must call it."""
         self._tokens += sum(self._trial.allgather(int(self._uncounted)))
         self._uncounted = 0
         return self._tokens
 
     def add_training(self, logs: Mapping[str, object]) -> None:
+        """Keep the numbers and texts among `logs` for the next training report."""
         self.training.update(self._with_perplexity(_scalars(logs)))
 
     def add_validation(self, logs: Mapping[str, object]) -> None:
+        """Keep the numbers and texts among `logs` for the next validation report."""
         self.validation.update(self._with_perplexity(_scalars(logs)))
 
     def _with_perplexity(self, metrics: Metrics) -> Metrics:
         return _perplexities(metrics) | metrics if self._perplexity else metrics
 
     def report(self, state: TrainerState, with_training: bool) -> None:
-        """Collective. Whether there is anything to report must be the same on all ranks."""
+        """Send and clear any validation metrics, and the training metrics if `with_training`.
+
+        All ranks must call it, and must agree on whether there is anything to report.
+        """
         if not with_training and not self.validation:
             return
         tokens = self.total_tokens()
-        position = {"epoch": float(state.epoch or 0), "tokens": tokens}
         reports = {}
         if with_training:
-            seconds = max(self._window_seconds, 1e-9)
-            speed = (tokens - self._window_start_tokens) / seconds
-            flops = speed * state.total_flos / max(tokens, 1) / self._trial.ranks.size
-            reports["training"] = self.training | {
-                "tokens_per_second": speed,
-                "mfu": flops / peak_flops(self._device),
-                "peak_memory_gb": max(self._trial.allgather(_peak_bytes(self._device))) / 1e9,
-                "progress": min(state.global_step / state.max_steps, 1.0),
-            }
-            self._window_seconds, self._window_start_tokens = 0.0, tokens
+            reports["training"] = self.training | self._performance(state, tokens)
             self.training = {}
+            self._seconds_since_report = 0.0
+            self._tokens_at_report = tokens
         if self.validation:
             reports["validation"] = {"batches": state.global_step} | self.validation
             self.validation = {}
         if self._trial.ranks.is_chief:
+            position = {"epoch": float(state.epoch or 0), "tokens": tokens}
             for group, metrics in reports.items():
                 self._trial.report(group, state.global_step, position | metrics)
             if self.mirror:
                 self.mirror(state.global_step, reports)
 
+    def _performance(self, state: TrainerState, tokens: int) -> Metrics:
+        """Measure the steps since the last training report. All ranks must call it."""
+        speed = (tokens - self._tokens_at_report) / max(self._seconds_since_report, 1e-9)
+        flops_per_rank = speed * state.total_flos / max(tokens, 1) / self._trial.ranks.size
+        return {
+            "tokens_per_second": speed,
+            "mfu": flops_per_rank / peak_flops(self._device),
+            "peak_memory_gb": max(self._trial.allgather(_peak_bytes(self._device))) / 1e9,
+            "progress": min(state.global_step / state.max_steps, 1.0),
+        }
+
 
 def _scalars(logs: Mapping[str, Any]) -> Metrics:
-    values = {
-        name: value.item() if getattr(value, "ndim", None) == 0 else value
-        for name, value in logs.items()
-    }
-    return {name: value for name, value in values.items() if isinstance(value, numbers.Real | str)}
+    scalars = {}
+    for name, value in logs.items():
+        if getattr(value, "ndim", None) == 0:  # A tensor or an array with one number.
+            value = value.item()
+        if isinstance(value, numbers.Real | str):
+            scalars[name] = value
+    return scalars
 
 
 def _perplexities(metrics: Metrics) -> Metrics:
-    """One for the training loss and one for each eval set's loss, but none for auxiliary losses."""
-    return {
-        f"{name.removesuffix('loss')}perplexity": math.inf if value > 700 else math.exp(value)
-        for name, value in metrics.items()
-        if name in ("loss", "eval_loss")
-        or (name.endswith("_loss") and f"{name.removesuffix('loss')}runtime" in metrics)
-    }
+    """Return a perplexity for the training loss and each eval set's, and for no auxiliary loss."""
+    perplexities = {}
+    for name, loss in metrics.items():
+        prefix = name.removesuffix("loss")
+        is_of_an_eval_set = name.endswith("_loss") and f"{prefix}runtime" in metrics
+        if name in ("loss", "eval_loss") or is_of_an_eval_set:
+            overflows = loss > _LARGEST_EXPONENT
+            perplexities[f"{prefix}perplexity"] = math.inf if overflows else math.exp(loss)
+    return perplexities
+
+
+def takes_cross_entropy(trainer: Trainer) -> bool:
+    """Say whether a script's loss is a plain cross-entropy. No other loss has a perplexity."""
+    output_layer = getattr(trainer.model, "get_output_embeddings", lambda: None)()
+    owner = getattr(trainer.compute_loss, "__qualname__", "").removesuffix(".compute_loss")
+    is_plain = owner == "Trainer" or (owner == "SFTTrainer" and "nll" in trainer.args.loss_type)
+    is_changed = trainer.compute_loss_func or trainer.args.label_smoothing_factor
+    return output_layer is not None and is_plain and not is_changed
+
+
+def adds_router_loss(model: object) -> bool:
+    """Say whether the model's loss includes the term that balances a mixture's experts."""
+    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
 
 
 @functools.cache
 @torch.no_grad()
 def peak_flops(device: torch.device) -> float:
-    """The best of a few large matrix products, since no table would know every device."""
-    size, count, dtype = (512, 2, torch.float32) if device.type == "cpu" else (4096, 40, torch.half)
+    """Measure a device's operations per second, as the best of a few large matrix products.
+
+    No table of the makers' figures would know every device.
+    """
+    is_cpu = device.type == "cpu"
+    size = 512 if is_cpu else 4096
+    count = 2 if is_cpu else 40
+    dtype = torch.float32 if is_cpu else torch.half
     # Not zeros, on which a card draws less power and runs faster. No random state is touched.
     matrix = torch.arange(size * size, device=device).sin().view(size, size).to(dtype) / size**0.5
     times = []
@@ -128,12 +179,13 @@ def peak_flops(device: torch.device) -> float:
         started = time.perf_counter()
         for _ in range(count):
             result = product(matrix, matrix)
-        result[0, 0].item()
+        result[0, 0].item()  # This waits for the device.
         times.append(time.perf_counter() - started)
     return count * 2 * size**3 / min(times)
 
 
 def _peak_bytes(device: torch.device) -> int:
+    """Return the most memory that this process has held on an accelerator, or else on the host."""
     peak = getattr(torch.get_device_module(device), "max_memory_allocated", None)
     if peak:
         return int(peak(device))

@@ -1,9 +1,14 @@
-"""Lets a DeepSpeed engine load a ZeRO checkpoint that another number of ranks wrote."""
+"""Lets a DeepSpeed engine load a ZeRO checkpoint that another number of ranks wrote.
+
+Such a checkpoint is first converted to DeepSpeed's universal format, which any number can load.
+"""
 
 import argparse
 import contextlib
+import functools
 import io
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,61 +24,62 @@ _TAG = "universal"
 
 
 def on_any_slots(trainer: Trainer, trial: Trial) -> contextlib.AbstractContextManager[None]:
-    """The Trainer makes the engine and loads into it in one go, so this hooks in between."""
-    prepare = trainer.accelerator.prepare
+    """Return a context in which a ZeRO engine that the Trainer builds can load any ranks' shards.
 
-    def preparing(*objects: object, **options: object) -> Any:
-        prepared = prepare(*objects, **options)
+    The Trainer makes the engine and loads into it in one go, with no event in between. So the
+    engine gets its new `load_checkpoint` as it leaves `accelerator.prepare`.
+    """
+    original = trainer.accelerator.prepare
+
+    def prepare(*objects: object, **options: object) -> Any:
+        prepared = original(*objects, **options)
         engine = prepared[0] if isinstance(prepared, tuple) else prepared
         if hasattr(engine, "zero_optimization_stage") and engine.zero_optimization_stage():
-            engine.load_checkpoint = _Loader(engine, trial)
+            engine.load_checkpoint = functools.partial(_load, engine, engine.load_checkpoint, trial)
         return prepared
 
-    return upstream.overriding(trainer.accelerator, "prepare", preparing)
+    return upstream.overriding(trainer.accelerator, "prepare", prepare)
 
 
-def innermost(optimizer: object) -> Any:
-    """The optimizer that does the arithmetic, inside accelerate's and DeepSpeed's wrappers."""
+def inner_optimizer(optimizer: object) -> Any:
+    """Return the optimizer that does the arithmetic, inside accelerate's or DeepSpeed's wrapper."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-class _Loader:
-    def __init__(self, engine: Any, trial: Trial) -> None:
-        self._engine, self._trial, self._load = engine, trial, engine.load_checkpoint
-
-    def __call__(self, checkpoint: str, **options: Any) -> Any:
-        trial, engine = self._trial, self._engine
-        shards = list(Path(checkpoint).glob("global_step*/*optim_states.pt"))
-        if len(shards) in (0, trial.ranks.size):
-            return self._load(checkpoint, **options)
-        optimizer = innermost(engine.optimizer)
-        if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
-            raise UserError(
-                f"The checkpoint was written on {len(shards)} slot(s), and DeepSpeed can divide "
-                f"only plain Adam's state anew, not {type(optimizer).__name__}'s. Resume on "
-                f"{len(shards)}, or start from its weights with `model.name`."
-            )
-        log.info("Converting the checkpoint from %d slot(s) to %d.", len(shards), trial.ranks.size)
-        scratch = trial.workdir / f".resharded-{trial.ranks.node}"
-        if trial.ranks.local_rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
-            _convert(shards[0].parent, scratch / _TAG)
-        with trial.waiting_at_most(None):
-            trial.allgather(None)
-        decays = [group["weight_decay"] for group in optimizer.param_groups]
-        with upstream.loading_universal(engine):
-            loaded = self._load(str(scratch), tag=_TAG, **options)
-        # Under ZeRO-3 all groups get the first one's decay, and one counter that each advances.
-        for group, decay in zip(optimizer.param_groups, decays, strict=True):
-            group["weight_decay"] = decay
-        for state in optimizer.state.values():
-            state["step"] = torch.as_tensor(state["step"]).clone()
-        trial.allgather(None)
-        if trial.ranks.local_rank == 0:
-            shutil.rmtree(scratch)
-        return loaded
+def _load(engine: Any, original: Callable, trial: Trial, checkpoint: str, **options: Any) -> Any:
+    """Stand in for the engine's `original` `load_checkpoint`. All ranks must call it."""
+    shards = list(Path(checkpoint).glob("global_step*/*optim_states.pt"))
+    if len(shards) in (0, trial.ranks.size):
+        return original(checkpoint, **options)
+    optimizer = inner_optimizer(engine.optimizer)
+    if not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        raise UserError(
+            f"The checkpoint was written on {len(shards)} slot(s), and DeepSpeed can divide "
+            f"only plain Adam's state anew, not {type(optimizer).__name__}'s. Resume on "
+            f"{len(shards)}, or start from its weights with `model.name`."
+        )
+    log.info("Converting the checkpoint from %d slot(s) to %d.", len(shards), trial.ranks.size)
+    scratch = trial.workdir / f".resharded-{trial.ranks.node}"  # Each machine converts for itself.
+    if trial.ranks.local_rank == 0:
+        shutil.rmtree(scratch, ignore_errors=True)
+        _convert(shards[0].parent, scratch / _TAG)
+    with trial.waiting_at_most(None):
+        trial.allgather(None)  # All ranks wait for the conversion, however long it takes.
+    decays = [group["weight_decay"] for group in optimizer.param_groups]
+    with upstream.loading_universal(engine):
+        loaded = original(str(scratch), tag=_TAG, **options)
+    # Under ZeRO-3, loading gives all groups the first one's decay, and one shared count of steps
+    # that each of them would advance.
+    for group, decay in zip(optimizer.param_groups, decays, strict=True):
+        group["weight_decay"] = decay
+    for state in optimizer.state.values():
+        state["step"] = torch.as_tensor(state["step"]).clone()
+    trial.allgather(None)  # No rank is still reading what is removed next.
+    if trial.ranks.local_rank == 0:
+        shutil.rmtree(scratch)
+    return loaded
 
 
 def _convert(source: Path, target: Path) -> None:

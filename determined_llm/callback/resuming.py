@@ -1,60 +1,76 @@
-"""Decides whether a checkpoint may be continued, and starts from another trial's weights."""
+"""What a resume needs beyond the Trainer's own: the settings to compare, and a changed length."""
 
+import contextlib
+import copy
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
-import safetensors
 import xxhash
-from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedModel, Trainer, TrainerState, TrainingArguments
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers import Trainer, TrainerState, TrainingArguments
+from transformers.optimization import GreedyLR, ReduceLROnPlateau
 from transformers.trainer import TRAINER_STATE_NAME
 
 from determined_llm.callback import upstream
 from determined_llm.config.resume import FIXED_ARGUMENTS
 from determined_llm.runtime.trial import Checkpoint
-from determined_llm.utils.errors import UserError
 
+_TRAINING_ROWS_COMPARED = 32
 _VALIDATION_ROWS_COMPARED = 2000
 
 
 def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) -> dict[str, Any]:
-    args = trainer.args
-    settings = {name: getattr(args, name) for name in FIXED_ARGUMENTS}
-    if job_settings is not None:
-        del settings["bf16"]  # Its default follows the hardware. The job's own text is compared.
+    """Return, as JSON values, the settings that a checkpoint records and a resume may not change.
+
+    A job describes its model and data in `job_settings`. For a user's script that is None, and
+    they are described from what the Trainer holds.
+    """
+    settings = {name: getattr(trainer.args, name) for name in FIXED_ARGUMENTS}
+    if job_settings is None:
+        settings.update(_script_settings(trainer))
     else:
-        # The Trainer finds its place in the data by counting batches.
-        settings["examples_per_step"] = trainer.get_total_train_batch_size(args)
-        if hasattr(trainer.train_dataset, "__len__"):
-            settings["training_examples"] = len(trainer.train_dataset)
-        settings["training data (sample)"] = _sample_digest(trainer.train_dataset, most=32)
-        sets = trainer.eval_dataset
-        sets = sets if isinstance(sets, dict) else {"": sets}
-        settings["validation data (sample)"] = [
-            _sample_digest(each, most=_VALIDATION_ROWS_COMPARED) for each in sets.values()
-        ]
-        name = getattr(trainer.model, "name_or_path", "")
-        # A folder may be a fresh download with a new name at each start.
-        settings["model"] = None if Path(name).is_dir() else name
-    settings.update(job_settings or {})
+        del settings["bf16"]  # Its default follows the hardware. The job's own text is compared.
+        settings.update(job_settings)
     return dict(json.loads(json.dumps(settings, default=str)))
 
 
-def _sample_digest(dataset: Any, most: int) -> str | None:
-    """Only of stored tokens: any other kind of data set may draw random numbers when read."""
+def _script_settings(trainer: Trainer) -> dict[str, object]:
+    # The Trainer finds its place in the data by counting batches.
+    settings = {"examples_per_step": trainer.get_total_train_batch_size(trainer.args)}
+    training = trainer.train_dataset
+    if hasattr(training, "__len__"):
+        settings["training_examples"] = len(training)
+    settings["training data (sample)"] = _sample_digest(training, _TRAINING_ROWS_COMPARED)
+    validation = trainer.eval_dataset
+    validation_sets = validation.values() if isinstance(validation, dict) else [validation]
+    settings["validation data (sample)"] = [
+        _sample_digest(dataset, _VALIDATION_ROWS_COMPARED) for dataset in validation_sets
+    ]
+    name = getattr(trainer.model, "name_or_path", "")
+    # A folder may be a fresh download with a new name at each start.
+    settings["model"] = None if Path(name).is_dir() else name
+    return settings
+
+
+def _sample_digest(dataset: Any, about: int) -> str | None:
+    """Hash the tokens of `about` so many evenly spaced rows, if the data set stores its tokens.
+
+    Any other kind of data set gives None, since it may draw random numbers when it is read.
+    """
     if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
         dataset = dataset.with_format(None).select_columns("input_ids")
     elif not (isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping)):
         return None
-    rows = [dataset[index] for index in range(0, len(dataset), max(1, len(dataset) // most))]
-    return xxhash.xxh3_64_hexdigest(repr([row.get("input_ids") for row in rows]).encode())
+    stride = max(1, len(dataset) // about)
+    tokens = [dataset[index].get("input_ids") for index in range(0, len(dataset), stride)]
+    return xxhash.xxh3_64_hexdigest(repr(tokens).encode())
 
 
 def asked_length(args: TrainingArguments) -> dict[str, float]:
+    """Return the argument that decides how long the run is, such as `{"max_steps": 100}`."""
     if args.max_steps > 0:
         return {"max_steps": args.max_steps}
     return {"num_train_epochs": args.num_train_epochs}
@@ -65,75 +81,54 @@ def planned_steps(checkpoint: Checkpoint) -> int:
     return int(TrainerState.load_from_json(checkpoint.path / TRAINER_STATE_NAME).max_steps)
 
 
-def _uses_fsdp(trainer: Trainer) -> bool:
-    """The Trainer's own, or a job's."""
-    return trainer.is_fsdp_enabled or isinstance(trainer.model, FSDPModule)
+class NewSchedule:
+    """Puts a resumed run whose length has changed on the learning-rate schedule of its new length.
 
-
-def load_renamed(trainer: Trainer, checkpoint: Path) -> bool:
-    """Some models, such as GPT-NeoX and Mixtral, are saved under other names than they have.
-
-    The Trainer would skip those weights and train on. Returns whether this was such a model.
+    It remembers the scheduler as the Trainer built it, before a checkpoint's state overwrites it.
+    That state holds the old schedule's next rate, and for some schedulers the old length too.
     """
-    model = trainer.model
-    is_wrapped = trainer.deepspeed is not None or _uses_fsdp(trainer)
-    if is_wrapped or not isinstance(model, PreTrainedModel) or not _stray(model, checkpoint):
-        return False
-    stored, report = type(model).from_pretrained(
-        checkpoint,
-        config=model.config,
-        dtype=model.dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
-    if any(report[kind] for kind in ("missing_keys", "unexpected_keys", "mismatched_keys")):
-        return False
-    model.load_state_dict(stored.state_dict())
-    return True
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._scheduler: Any = None
+
+    def remembering(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that records the scheduler which the Trainer builds within it."""
+        original = self._trainer.create_scheduler
+
+        def create_scheduler(*args: object, **kwargs: object) -> object:
+            created = original(*args, **kwargs)
+            self._remember(getattr(created, "scheduler", created))  # accelerate may wrap it.
+            return created
+
+        return upstream.overriding(self._trainer, "create_scheduler", create_scheduler)
+
+    def _remember(self, scheduler: Any) -> None:
+        follows_a_metric = isinstance(scheduler, ReduceLROnPlateau | GreedyLR)
+        if follows_a_metric or _steps_taken(scheduler) is None:
+            return
+        self._scheduler = scheduler
+        self._first_state = copy.deepcopy(scheduler.state_dict())
+        rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+        self._first_rates = copy.deepcopy(rates)  # A rate may be a tensor.
+
+    def catch_up(self) -> None:
+        """Start the new schedule again, and step it as far as the checkpoint's had come.
+
+        A scheduler that follows a metric, or counts no steps, keeps the checkpoint's state.
+        """
+        scheduler = self._scheduler
+        if scheduler is None:
+            return
+        reached = _steps_taken(scheduler)
+        scheduler.load_state_dict(self._first_state)
+        for group, rate in zip(scheduler.optimizer.param_groups, self._first_rates, strict=True):
+            group["lr"] = rate
+        with warnings.catch_warnings(action="ignore"):  # torch misses the optimizer's steps.
+            for _ in range(_steps_taken(scheduler), reached):
+                scheduler.step()
 
 
-def warm_start(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Load the weights alone. The Trainer by itself would skip those that do not fit."""
-    problem = None
-    if trainer.model_init is not None or is_deepspeed_zero3_enabled() or _uses_fsdp(trainer):
-        problem = "the Trainer would replace them, as it uses model_init, ZeRO-3 or FSDP"
-    elif load_renamed(trainer, checkpoint.path):
-        return
-    elif not any(checkpoint.path.glob("*.safetensors")):
-        problem = "it holds no safetensors file"
-    elif stray := _stray(trainer.model, checkpoint.path):
-        problem = f"this model has no place for {stray}"
-    elif _lacks_rows(trainer.model, checkpoint.path):
-        problem = "its adapter lacks the rows of tokens that this one trains"
-    if problem:
-        raise UserError(
-            f"Cannot start from the weights of checkpoint {checkpoint.name}: {problem}. Use the "
-            "same model and LoRA settings, or load the checkpoint as the model (`model.name`)."
-        )
-    upstream.load_weights(trainer, checkpoint.path)
-
-
-def _lacks_rows(model: PreTrainedModel, checkpoint: Path) -> bool:
-    if not hasattr(model, "peft_config"):
-        return False
-    from peft import get_peft_model_state_dict, load_peft_weights
-
-    missing = get_peft_model_state_dict(model).keys() - load_peft_weights(str(checkpoint)).keys()
-    return any("trainable_tokens" in name for name in missing)
-
-
-def _stray(model: PreTrainedModel, checkpoint: Path) -> str | None:
-    """A stored weight for which the model has no place."""
-    if hasattr(model, "peft_config"):
-        from peft import get_peft_model_state_dict
-
-        weights = get_peft_model_state_dict(model)
-    else:
-        weights = model.state_dict()
-    for path in sorted(checkpoint.glob("*.safetensors")):
-        with safetensors.safe_open(path, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118 - not a dict
-                shape = stored.get_slice(name).get_shape()
-                if name not in weights or list(weights[name].shape) != shape:
-                    return f"{name} of shape {shape}"
-    return None
+def _steps_taken(scheduler: object) -> Any:
+    """Return a scheduler's count of steps, under torch's name or DeepSpeed's, or else None."""
+    return getattr(scheduler, "last_epoch", getattr(scheduler, "last_batch_iteration", None))

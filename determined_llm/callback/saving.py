@@ -1,6 +1,7 @@
 """Turns what the Trainer saves into whole checkpoints, and keeps track of the best one.
 
-The Trainer writes where it always does, so that other callbacks find its files.
+The Trainer writes where it always does, so that other callbacks find its files. That staged folder
+becomes a checkpoint when it is committed: the trial then stores it, together with our record.
 """
 
 import shutil
@@ -30,6 +31,16 @@ class Ranking(NamedTuple):
 
 
 class Checkpoints:
+    """Commits the checkpoints of one call of `train()`. The chief is rank 0.
+
+    Args:
+        trainer: The Trainer that writes the staged folders.
+        trial: Where checkpoints are stored.
+        settings: What each checkpoint records for a resume to compare.
+        ranking: How a job's checkpoints are compared. A user's script has None, and leaves the
+            best checkpoint to its Trainer.
+    """
+
     def __init__(
         self,
         trainer: Trainer,
@@ -37,34 +48,44 @@ class Checkpoints:
         settings: dict[str, object],
         ranking: Ranking | None,
     ) -> None:
-        """A script has no `ranking`, and leaves the best checkpoint to its Trainer."""
-        self._ranking = ranking
         self.latest: str | None = None
+        """The trial's name for the run's newest checkpoint."""
         self.best: str | None = None
+        """The trial's name for the checkpoint that the Trainer counts as its best."""
         self.compares_after = 0
         """Validations up to this step were on other rows, and rank no checkpoint."""
         self._trainer = trainer
         self._trial = trial
         self._settings = settings
+        self._ranking = ranking
         self._output_dir = Path(trainer.args.output_dir)
         self._last_saved = time.monotonic()
 
     def older_than(self, minutes: float) -> bool:
-        """Collective, since the ranks' clocks differ."""
-        return any(self._trial.allgather(time.monotonic() - self._last_saved >= minutes * 60))
+        """Say whether so long has passed since the last commit, or else since this start.
+
+        All ranks must call it. Their clocks differ, and they need one answer.
+        """
+        is_older = time.monotonic() - self._last_saved >= minutes * 60
+        return any(self._trial.allgather(is_older))
 
     @property
     def staged(self) -> Path:
+        """The folder in which the Trainer saves the current step."""
         return self._output_dir / f"checkpoint-{self._trainer.state.global_step}"
 
     def marking(self, log_evaluate_save: Callable[[], None]) -> Callable[[], None]:
-        """A mark tells what a killed run left from checkpoints that are the user's own."""
+        """Wrap the Trainer's end of a step, to mark a folder as unfinished before it is saved.
+
+        The mark is a file beside the folder. It tells what a killed run left behind from
+        checkpoints that are the user's own.
+        """
 
         def marked() -> None:
             control = self._trainer.control
             saves_best = control.should_evaluate and self._trainer.args.save_strategy == "best"
             if control.should_save or saves_best:
-                self._trial.settle()  # The Trainer's clean-up could remove what is going up.
+                self._trial.settle()  # The Trainer's clean-up could remove what is being uploaded.
                 self._output_dir.mkdir(parents=True, exist_ok=True)
                 self.staged.with_suffix(_UNFINISHED_MARK).touch()
             log_evaluate_save()
@@ -72,18 +93,26 @@ class Checkpoints:
         return marked
 
     def unmark(self) -> None:
+        """Remove the current step's mark of an unfinished folder, if it has one."""
         self.staged.with_suffix(_UNFINISHED_MARK).unlink(missing_ok=True)
 
     def remove_unfinished(self) -> None:
+        """Delete the staged folders that are still marked. One rank on each machine does it."""
         if self._trial.ranks.local_rank == 0:
             for mark in self._output_dir.glob(f"checkpoint-*{_UNFINISHED_MARK}"):
                 shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
                 mark.unlink(missing_ok=True)
 
     def commit(self, tokens: int, finished: bool) -> None:
-        """Collective."""
-        trainer, trial, state = self._trainer, self._trial, self._trainer.state
-        loss, last_logged_step = upstream.loss_window(trainer)
+        """Store the staged folder as the run's latest checkpoint. All ranks must call it.
+
+        Args:
+            tokens: How many tokens the run has trained on.
+            finished: Whether this is the run's last step.
+        """
+        trainer = self._trainer
+        trial = self._trial
+        state = trainer.state
         is_best = state.best_global_step == state.global_step
         record = CheckpointRecord(
             step=state.global_step,
@@ -92,73 +121,84 @@ class Checkpoints:
             settings=self._settings,
             length=resuming.asked_length(trainer.args),
             tokens=tokens,
-            unlogged_loss=statistics.fmean(trial.allgather(loss)),
-            last_logged_step=last_logged_step,
+            unlogged_loss=statistics.fmean(trial.allgather(upstream.unlogged_loss(trainer))),
+            last_logged_step=upstream.last_logged_step(trainer),
             previous=self.latest,
             best=None if is_best else self.best,
             keeps_best=trainer.args.load_best_model_at_end,
         )
         if trial.ranks.is_chief:
             if self._ranking and not (record.keeps_best or trial.ephemeral):
-                record.best = self._best_earlier()  # The run folder's clean-up spares it.
+                record.best = self._best_earlier(self._ranking)  # The folder's clean-up spares it.
             report = write_report(RunFolder(trial.workdir))
-            if trial.ephemeral:
+            if trial.ephemeral:  # On a cluster, only checkpoints outlast the container.
                 shutil.copy(report, self.staged)
         self._last_saved = time.monotonic()
         with trial.waiting_at_most(None):
             self.latest = trial.commit(self.staged, record, trainer.args.save_total_limit)
         if is_best:
             self.best = self.latest
-        on_disk = self.best and not trial.ephemeral
-        state.best_model_checkpoint = trial.describe(str(self.best)) if on_disk else None
+        state.best_model_checkpoint = None
+        if self.best and not trial.ephemeral:
+            state.best_model_checkpoint = trial.describe(self.best)
 
-    def _scores(self) -> dict[int, float]:
-        """Return the ranking's metric by step. The metrics outlast a resume, so this does too."""
-        assert self._ranking is not None
-        rows = RunFolder(self._trial.workdir).read_metrics()
-        metric = self._ranking.metric
-        values = {r["step"]: r["metrics"].get(metric) for r in rows if r["group"] == "validation"}
-        comparable = {step: value for step, value in values.items() if step > self.compares_after}
-        return {step: value for step, value in comparable.items() if isinstance(value, int | float)}
+    def _scores(self, metric: str) -> dict[int, float]:
+        """Return a validation metric by step, from the stored metrics, which outlast a resume."""
+        values = {}
+        for row in RunFolder(self._trial.workdir).read_metrics():
+            if row["group"] == "validation" and row["step"] > self.compares_after:
+                values[row["step"]] = row["metrics"].get(metric)
+        return {step: value for step, value in values.items() if isinstance(value, int | float)}
 
-    def _best_earlier(self) -> str | None:
-        """Chief only. Name the best stored checkpoint, unless this step's is as good."""
-        assert self._ranking is not None
-        stored, scores = self._trial.stored_checkpoints(), self._scores()
-        now, sign = self._trainer.state.global_step, 1 if self._ranking.smaller_is_better else -1
+    def _best_earlier(self, ranking: Ranking) -> str | None:
+        """Name the best stored checkpoint, unless this step's is as good. Only the chief can."""
+        stored = self._trial.stored_checkpoints()
+        scores = self._scores(ranking.metric)
+        now = self._trainer.state.global_step
+        sign = 1 if ranking.smaller_is_better else -1
         steps = [step for step in scores if step == now or (step < now and step in stored)]
         best = min(steps, key=lambda step: (sign * scores[step], -step), default=now)
         return None if best == now else stored[best]
 
     def announce_best(self) -> None:
-        """Chief only. At a job's end, name the best checkpoint if it is not the last."""
+        """Log a job's best checkpoint, if that is not the last. The chief calls it at the end."""
         if self._ranking is None:
             return
         is_delivered = self._trainer.args.load_best_model_at_end
-        best = self.best if is_delivered else self._best_earlier()
-        steps = {name: step for step, name in self._trial.stored_checkpoints().items()}
-        scores, last = self._scores(), self._trainer.state.global_step
-        if best is None or best == self.latest or not {steps.get(best), last} <= scores.keys():
+        best = self.best if is_delivered else self._best_earlier(self._ranking)
+        if best is None or best == self.latest:
             return
-        use = "The job delivers the last. To use the best, name it as the model."
+        steps = {name: step for step, name in self._trial.stored_checkpoints().items()}
+        scores = self._scores(self._ranking.metric)
+        last_step = self._trainer.state.global_step
+        if steps.get(best) not in scores or last_step not in scores:
+            return
+        if is_delivered:
+            outcome = "The job delivers the best."
+        else:
+            outcome = "The job delivers the last. To use the best, name it as the model."
         log.info(
             "The best checkpoint is %s, with %s %.4f at step %d, and the last has %.4f. %s",
             self._trial.describe(best),
             self._ranking.metric,
             scores[steps[best]],
             steps[best],
-            scores[last],
-            "The job delivers the best." if is_delivered else use,
+            scores[last_step],
+            outcome,
         )
 
     def offer_best(self) -> None:
-        """Collective. Put the best checkpoint where `load_best_model_at_end` will look."""
+        """Fetch the best checkpoint to where `load_best_model_at_end` will look, if that is set.
+
+        All ranks must call it. It raises `Damage` if the checkpoint's files have changed.
+        """
         if self.best is None or not self._trainer.args.load_best_model_at_end:
             return
         with self._trial.waiting_at_most(None):
             path = self._trial.fetch(self.best)
         record = CheckpointRecord.read(path)
-        if damage := record.damage(path) if record else "its record is missing":
+        damage = record.damage(path) if record else "its record is missing"
+        if damage:
             where = self._trial.describe(self.best)
             raise Damage(f"The best checkpoint, {where}, is damaged: {damage}. Restore it.")
         self._trainer.state.best_model_checkpoint = str(path)

@@ -1,4 +1,8 @@
-"""What a trial owes its searcher: validations on the rungs, each with a time and a finite score."""
+"""What a trial owes its searcher: validations on the rungs, each with a time and a finite score.
+
+A rung is a point in training at which ASHA compares the trials and stops the worse ones. Its time
+is counted in the searcher's unit: batches, epochs or tokens.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,6 +17,13 @@ _TOKEN_SLACK = 0.05
 
 
 class RungTracker:
+    """Follows one trial of a search along its rungs.
+
+    Args:
+        searcher: The experiment's searcher. `UserError` is raised if it lacks a needed setting.
+        total_tokens: Returns the tokens trained on so far. It may need all ranks to call it.
+    """
+
     def __init__(self, searcher: Searcher, total_tokens: Callable[[], int]) -> None:
         searcher.check_complete()
         self._searcher = searcher
@@ -21,19 +32,29 @@ class RungTracker:
         self._rungs_ahead = searcher.rungs(max(counts)) if counts else []
 
     def check_length(self, args: TrainingArguments, steps: int, planned_tokens: int | None) -> None:
-        """The rungs are shares of `max_time`, so it must be the length that the schedule has."""
-        unit, max_time = self._searcher.time_metric, self._searcher.max_time
-        if max_time is None or (unit == "tokens" and planned_tokens is None):
+        """Raise `UserError` unless training lasts the searcher's `max_time`.
+
+        The rungs are shares of `max_time`, so it must be the length that the schedule has. `steps`
+        and `planned_tokens` are the run's length. Tokens may differ by 5%, or be unknown.
+        """
+        unit = self._searcher.time_metric
+        max_time = self._searcher.max_time
+        if max_time is None:
             return
         if unit == "batches":
-            length, fits = f"{steps} batches", steps == max_time
+            length = f"{steps} batches"
+            fits = steps == max_time
         elif unit == "tokens":
+            if planned_tokens is None:
+                return
             length = f"{planned_tokens} tokens"
-            fits = math.isclose(planned_tokens or 0, max_time, rel_tol=_TOKEN_SLACK)
+            fits = math.isclose(planned_tokens, max_time, rel_tol=_TOKEN_SLACK)
+        elif args.max_steps > 0:  # The searcher counts epochs, and training does not.
+            length = f"{args.max_steps} batches"
+            fits = False
         else:
-            by_steps = args.max_steps > 0
-            length = f"{args.max_steps} batches" if by_steps else f"{args.num_train_epochs} epochs"
-            fits = not by_steps and args.num_train_epochs == max_time
+            length = f"{args.num_train_epochs} epochs"
+            fits = args.num_train_epochs == max_time
         if not fits:
             raise UserError(
                 f"searcher.max_time: it is {max_time} {unit}, and training lasts {length}. Make "
@@ -41,23 +62,31 @@ class RungTracker:
             )
 
     def _time(self, state: TrainerState) -> float:
-        """Collective."""
+        """Return how far training has come, in the searcher's unit. All ranks must call it."""
         if self._searcher.time_metric == "tokens":
             return self._total_tokens()
         return float(state.global_step if self._searcher.time_metric == "batches" else state.epoch)
 
     def reaches_rung(self, state: TrainerState) -> bool:
-        """Collective. True once for each rung."""
+        """Say whether training has reached a rung since the last call. All ranks must call it."""
         if not self._rungs_ahead:
             return False
-        time, before = self._time(state), len(self._rungs_ahead)
+        time = self._time(state)
+        count_before = len(self._rungs_ahead)
         self._rungs_ahead = [rung for rung in self._rungs_ahead if rung > time]
-        return len(self._rungs_ahead) < before
+        return len(self._rungs_ahead) < count_before
 
     def complete(
         self, validation: Metrics, state: TrainerState, last: bool, diverged: bool
     ) -> None:
-        """Collective. A missing or infinite value would fail the whole experiment."""
+        """Give `validation`, in place, a finite score and its time. All ranks must call it.
+
+        A missing or infinite value would fail the whole experiment. A trial that has `diverged`
+        gets the worst score. Its time, like that of the `last` validation, is at least `max_time`.
+
+        Raises:
+            UserError: The validation does not hold the searcher's metric.
+        """
         searcher = self._searcher
         assert searcher.metric is not None
         if diverged:

@@ -1,8 +1,14 @@
-"""One call of `trainer.train()`: resume, report, checkpoint and pause."""
+"""One call of `trainer.train()`: resume, report, checkpoint and pause.
+
+After each step the Trainer does its housekeeping: it logs, evaluates and saves, as far as each is
+due. The session then closes the step. It reports the metrics, then commits a checkpoint, and only
+then confirms a pause. In that order, a kill at any moment loses no metric.
+
+Every rank has a session, and all go through the same calls. The chief, rank 0, alone reports.
+"""
 
 import contextlib
 import dataclasses
-import functools
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,13 +16,12 @@ from pathlib import Path
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
-from determined_llm.callback import divergence, resharding, resuming, upstream
-from determined_llm.callback.metrics import StepMetrics
+from determined_llm.callback import divergence, resharding, resuming, upstream, weights
+from determined_llm.callback.metrics import StepMetrics, adds_router_loss, takes_cross_entropy
 from determined_llm.callback.saving import Checkpoints, Ranking
-from determined_llm.callback.schedule import NewSchedule
 from determined_llm.callback.searching import RungTracker
 from determined_llm.config.resume import recorded_changes, refuse_resume
-from determined_llm.records.run_folder import Metrics
+from determined_llm.records.run_folder import CheckpointRecord, Metrics
 from determined_llm.runtime.local import GROUP_NAME
 from determined_llm.runtime.trial import Checkpoint, EndedEarly, Trial
 from determined_llm.utils.console import log
@@ -32,20 +37,36 @@ class Diverged(UserError):
 
 @dataclasses.dataclass
 class JobHooks:
-    """What a job adds to its checkpoints."""
+    """What a job tells its session. A user's script has none of this."""
 
     settings: Mapping[str, object]
+    """The job's settings that a resume may not change."""
     add_files: Callable[[Path, bool], None]
-    """Called on every rank with the folder, and with whether training is over."""
+    """Adds the job's files to a checkpoint. All ranks call it, with whether training is over."""
     tokens_in: Callable[[int], int] | None
-    """The first so many steps, where that is known beforehand."""
+    """Counts the tokens in the first so many steps. It is None if that is not known beforehand."""
     has_perplexity: bool
-    ranking: Ranking | None = None  # OLD: remove the three defaults
-    check_result: Callable[[], None] | None = None
-    load_weights: Callable[[Path], bool] | None = None
+    """Whether the loss is a cross-entropy, so that its exponent is worth reporting."""
+    ranking: Ranking
+    """The validation metric that decides which checkpoint is the best."""
+    check_result: Callable[[], None]
+    """Raises if the run must not count as finished. All ranks call it after the last step."""
+    load_weights: Callable[[Path], bool]
+    """Loads a checkpoint's weights on all ranks, or returns False to leave that to the session."""
 
 
 class Session:
+    """Runs a Trainer once as part of a trial. `events.SessionEvents` must pass it the events.
+
+    Args:
+        trainer: A Trainer that has not begun to train.
+        trial: Where the reports and checkpoints go, and where a pause comes from.
+        start: The checkpoint to begin from. The run resumes from it if it has a `record`, and
+            otherwise takes only its weights.
+        job: What a job adds. It is None for a user's script.
+        save_minutes: Save a checkpoint whenever the last one is this old.
+    """
+
     def __init__(
         self,
         trainer: Trainer,
@@ -61,79 +82,111 @@ class Session:
         self._save_minutes = save_minutes
         self._resumed = start.record if start else None
         self._settings = resuming.fixed_settings(trainer, job.settings if job else None)
-        ranking = (job.ranking or Ranking(*trainer.main_metric())) if job else None
-        self.checkpoints = Checkpoints(trainer, trial, self._settings, ranking)
+        self.checkpoints = Checkpoints(trainer, trial, self._settings, job.ranking if job else None)
         self.checkpoints.latest = start.name if start and self._resumed else None
         tokens = self._resumed.tokens if self._resumed else 0
-        searcher = trial.searcher
-        perplexity = job.has_perplexity if job else _takes_cross_entropy(trainer)
-        perplexity &= not _adds_router_loss(trainer.model)
-        perplexity |= str(searcher.metric).endswith("perplexity")  # Then the user vouches for it.
-        self.metrics = StepMetrics(trial, trainer.args.device, tokens, perplexity)
-        self._search = (
-            RungTracker(searcher, self.metrics.total_tokens) if searcher.is_search else None
-        )
+        self.metrics = StepMetrics(trial, trainer.args.device, tokens, self._has_perplexity())
+        self._search: RungTracker | None = None
+        if trial.searcher.is_search:
+            self._search = RungTracker(trial.searcher, self.metrics.total_tokens)
+        self._new_schedule = resuming.NewSchedule(trainer)
         self._overrides = contextlib.ExitStack()
+        """Undoes all changes to the Trainer when `run` ends."""
         self._step_open = False
+        """Whether the optimizer has taken a step that is not closed yet."""
         self._epoch_ended = False
         self._save_wanted = False
         self._saved_state_is_current = False
+        """Whether the Trainer has saved this step, and has not logged or evaluated since."""
         self._validated_step = -1
         self._checked_step = -1
-        self._new_schedule = NewSchedule(trainer)
+        """The last step at which the weights were checked for values that are not finite."""
+
+    def _has_perplexity(self) -> bool:
+        if str(self.trial.searcher.metric).endswith("perplexity"):  # The user vouches for it.
+            return True
+        is_cross_entropy = (
+            self.job.has_perplexity if self.job else takes_cross_entropy(self.trainer)
+        )
+        return is_cross_entropy and not adds_router_loss(self.trainer.model)
 
     def run(self, train: Callable, resume_from_checkpoint: object, **kwargs: object) -> TrainOutput:
-        trainer, resumed = self.trainer, self._resumed
+        """Call the Trainer's own `train` with `kwargs`, and return its result.
+
+        `resume_from_checkpoint` is passed on only if the run has no checkpoint to resume from.
+
+        Raises:
+            EndedEarly: The trial was paused or stopped, or diverged in a search. This is a
+                `SystemExit`, so the caller's later code never sees a half-trained model.
+            UserError: The run cannot be resumed with these settings, or it diverged.
+        """
+        start = self._start
+        resumed = self._resumed
         self.checkpoints.remove_unfinished()
-        finished = False
-        if self._start and resumed:
-            where = self.trial.describe(self._start.name)
-            refuse_resume(recorded_changes(resumed.settings, self._settings), where)
-            if resume_from_checkpoint not in (None, False, True):
-                log.warning(
-                    "The run has gone on since %s, so that is not used.", resume_from_checkpoint
-                )
-            resume_from_checkpoint = str(self._start.path)
-            finished = resumed.finished and resumed.length == resuming.asked_length(trainer.args)
-            if finished:
-                log.info("This run finished at step %d. There is nothing to train.", resumed.step)
-            else:
-                log.info("Resuming at step %d from checkpoint %s.", resumed.step, where)
-        elif self._start:
-            log.info("Starting at step 0 from the weights of checkpoint %s.", self._start.name)
-            resuming.warm_start(trainer, self._start)
+        is_finished = False
+        if start and resumed:
+            is_finished = self._check_resume(start, resumed, resume_from_checkpoint)
+            resume_from_checkpoint = str(start.path)
+        elif start:
+            log.info("Starting at step 0 from the weights of checkpoint %s.", start.name)
+            weights.warm_start(self.trainer, start)
         self.trial.begin(resumed.step if resumed else None)
 
-        with self._overrides as overrides:
-            overrides.enter_context(upstream.around_housekeeping(trainer, self._housekeeping))
-            overrides.enter_context(upstream.around_saving(trainer, self._save_if_sound))
-            overrides.enter_context(self.trial.waiting_at_most(trainer.args.ddp_timeout))
-            if resumed:
-                overrides.enter_context(self._new_schedule.remembering())
-            overrides.enter_context(self._counting_tokens())
-            load = functools.partial(resuming.load_renamed, trainer)
-            overrides.enter_context(upstream.loading_through(trainer, load))
-            if trainer.is_deepspeed_enabled:
-                overrides.enter_context(resharding.on_any_slots(trainer, self.trial))
-            if finished:
-                overrides.enter_context(upstream.without_steps(trainer))
-            overrides.callback(setattr, trainer.args, "eval_on_start", trainer.args.eval_on_start)
-            if resumed:
-                trainer.args.eval_on_start = False
-            elif self._search and trainer.eval_dataset is not None:
-                trainer.args.eval_on_start = True  # It shows whether the searcher's metric exists.
+        with self._overrides:
+            self._take_over_trainer(is_finished)
             try:
                 output = train(resume_from_checkpoint=resume_from_checkpoint, **kwargs)
             except Diverged as error:
                 if not self._step_open:  # The step under way has not been counted.
-                    trainer.state.global_step += 1
+                    self.trainer.state.global_step += 1
                 self._report(with_training=False, diverged=str(error))
                 raise
         if self.trial.ranks.is_chief:
             self.checkpoints.announce_best()
-        return self._with_past_loss(output) if finished else output
+        return self._with_past_loss(output) if is_finished else output
+
+    def _check_resume(self, start: Checkpoint, record: CheckpointRecord, asked: object) -> bool:
+        """Refuse changed settings, announce the resume, and return whether the run is finished."""
+        where = self.trial.describe(start.name)
+        refuse_resume(recorded_changes(record.settings, self._settings), where)
+        if asked not in (None, False, True):
+            log.warning("The run has gone on since %s, so that is not used.", asked)
+        if record.finished and record.length == resuming.asked_length(self.trainer.args):
+            log.info("This run finished at step %d. There is nothing to train.", record.step)
+            return True
+        log.info("Resuming at step %d from checkpoint %s.", record.step, where)
+        return False
+
+    def _take_over_trainer(self, is_finished: bool) -> None:
+        """Make the changes to the Trainer that last until `run` ends."""
+        trainer = self.trainer
+        args = trainer.args
+        enter = self._overrides.enter_context
+        enter(upstream.around_housekeeping(trainer, self._housekeeping))
+        enter(upstream.around_saving(trainer, self._save_if_sound))
+        enter(self.trial.waiting_at_most(args.ddp_timeout))
+        if self._resumed:
+            enter(self._new_schedule.remembering())
+        enter(self._counting_tokens())
+        enter(upstream.loading_through(trainer, self._load_weights))
+        if trainer.is_deepspeed_enabled:
+            enter(resharding.on_any_slots(trainer, self.trial))
+        if is_finished:
+            enter(upstream.without_steps(trainer))
+        self._overrides.callback(setattr, args, "eval_on_start", args.eval_on_start)
+        if self._resumed:
+            args.eval_on_start = False
+        elif self._search and trainer.eval_dataset is not None:
+            args.eval_on_start = True  # It shows early whether the searcher's metric exists.
+
+    def _load_weights(self, checkpoint: Path) -> bool:
+        """Load the weights that the Trainer cannot, and return False for any others."""
+        if self.job and self.job.load_weights(checkpoint):
+            return True
+        return weights.load_renamed(self.trainer, checkpoint)
 
     def _counting_tokens(self) -> contextlib.AbstractContextManager[None]:
+        """No event carries a batch, so the tokens are counted on their way to `training_step`."""
         original = self.trainer.training_step
 
         def training_step(model: object, inputs: object, *args: object, **kwargs: object) -> object:
@@ -143,6 +196,7 @@ class Session:
         return upstream.overriding(self.trainer, "training_step", training_step)
 
     def _with_past_loss(self, output: TrainOutput) -> TrainOutput:
+        """Give the result of a `train()` that took no step the mean loss of the finished run."""
         losses = [row["loss"] for row in self.trainer.state.log_history if "loss" in row]
         loss = statistics.fmean(losses or [0.0])
         return output._replace(training_loss=loss, metrics=output.metrics | {"train_loss": loss})
@@ -150,136 +204,157 @@ class Session:
     # Events, passed on by the callback.
 
     def train_began(self) -> None:
-        trainer, state = self.trainer, self.trainer.state
-        if trainer.args.ddp_timeout != TrainingArguments.ddp_timeout:
-            upstream.limit_collectives(trainer.args.ddp_timeout, except_named=GROUP_NAME)
-        if self._resumed:
-            if self._resumed.step > state.max_steps:
-                raise UserError(
-                    f"This run is at step {self._resumed.step} already, past its new length of "
-                    f"{state.max_steps} steps. Make it longer, or start a new run."
-                )
-            if self._resumed.step == state.max_steps:
-                self._overrides.enter_context(upstream.without_steps(trainer))
-            if self._start and resuming.planned_steps(self._start) != state.max_steps:
-                self._new_schedule.catch_up()
-            # The restored state holds the old intervals, which would override the arguments.
-            state.compute_steps(trainer.args, state.max_steps)
-            upstream.restore_loss_window(
-                trainer, self._resumed.unlogged_loss, self._resumed.last_logged_step
-            )
-            is_best = state.best_global_step == self._resumed.step
-            self.checkpoints.best = self.checkpoints.latest if is_best else self._resumed.best
-            self.checkpoints.offer_best()
+        """Finish setting up, now that the Trainer has its length and has loaded any checkpoint."""
+        args = self.trainer.args
+        state = self.trainer.state
+        if args.ddp_timeout != TrainingArguments.ddp_timeout:
+            upstream.limit_collectives(args.ddp_timeout, except_named=GROUP_NAME)
+        if self._start and self._resumed:
+            self._finish_resuming(self._start, self._resumed)
         if self._search:
-            count = self.job and self.trial.searcher.time_metric == "tokens" and self.job.tokens_in
-            planned = count(state.max_steps) if count else None
-            self._search.check_length(trainer.args, state.max_steps, planned)
-            self._search.reaches_rung(state)  # Those before a resume were judged already.
+            planned_tokens = None
+            if self.trial.searcher.time_metric == "tokens" and self.job and self.job.tokens_in:
+                planned_tokens = self.job.tokens_in(state.max_steps)
+            self._search.check_length(args, state.max_steps, planned_tokens)
+            self._search.reaches_rung(state)  # The rungs before a resume were judged already.
         self.metrics.start_clock()
 
+    def _finish_resuming(self, start: Checkpoint, record: CheckpointRecord) -> None:
+        trainer = self.trainer
+        state = trainer.state
+        if record.step > state.max_steps:
+            raise UserError(
+                f"This run is at step {record.step} already, past its new length of "
+                f"{state.max_steps} steps. Make it longer, or start a new run."
+            )
+        if record.step == state.max_steps:
+            self._overrides.enter_context(upstream.without_steps(trainer))
+        if resuming.planned_steps(start) != state.max_steps:
+            self._new_schedule.catch_up()
+        # The restored state holds the old intervals, which would override the arguments.
+        state.compute_steps(trainer.args, state.max_steps)
+        upstream.restore_unlogged_loss(trainer, record.unlogged_loss, record.last_logged_step)
+        is_best = state.best_global_step == record.step
+        self.checkpoints.best = self.checkpoints.latest if is_best else record.best
+        self.checkpoints.offer_best()
+
     def epoch_began(self) -> None:
-        self._report(with_training=False)  # The evaluation before the first step.
+        """Report any validation that ran before the first step, and start timing the next step."""
+        self._report(with_training=False)
         self.metrics.start_clock()
 
     def step_ended(self) -> None:
+        """Note that the optimizer has taken a step, which is closed after its housekeeping."""
         self.metrics.stop_clock()
-        self._step_open, self._epoch_ended = True, False
+        self._step_open = True
+        self._epoch_ended = False
 
     def epoch_ended(self) -> None:
+        """Note that the next housekeeping is the epoch's, and so the last of the latest step."""
         self._epoch_ended = True
 
     def evaluated(self, metrics: Mapping[str, object]) -> None:
+        """Keep a validation's results for this step's report."""
         self.metrics.add_validation(metrics)
         self._validated_step = self.trainer.state.global_step
         self._saved_state_is_current = False
 
     def saved(self) -> None:
-        self._save_wanted = self._saved_state_is_current = True
+        """Note that the Trainer has saved this step, so that closing it commits a checkpoint."""
+        self._save_wanted = True
+        self._saved_state_is_current = True
 
     # The end of a step.
 
-    def _housekeeping(self, housekeeping: Housekeeping) -> None:
-        housekeeping = self.checkpoints.marking(housekeeping)
-        control, state = self.trainer.control, self.trainer.state
+    def _housekeeping(self, original: Housekeeping) -> None:
+        """Do the Trainer's housekeeping, and close the step unless its epoch's is still to come."""
+        housekeeping = self.checkpoints.marking(original)
+        trainer = self.trainer
         if not self._step_open:
-            return self._after_unforeseen_epoch_end(housekeeping)
-        if self._epoch_ended and control.should_log:
+            self._after_unforeseen_epoch_end(housekeeping)
+            return
+        if self._epoch_ended and trainer.control.should_log:
             self._saved_state_is_current = False
         housekeeping()
-        control = self.trainer.control
-        stops = control.should_training_stop or control.should_epoch_stop
+        stops = trainer.control.should_training_stop or trainer.control.should_epoch_stop
         # At an epoch's end, the epoch's own log, evaluation and save belong to this step too.
-        if self._epoch_ended or not (stops or float(state.epoch).is_integer()):
+        if self._epoch_ended or not (stops or float(trainer.state.epoch).is_integer()):
             self._close_step(housekeeping)
 
     def _close_step(self, housekeeping: Housekeeping) -> None:
-        trainer, trial, state = self.trainer, self.trial, self.trainer.state
+        """Report the step, commit a checkpoint if one is due, and end the run if it must end."""
+        trainer = self.trainer
+        trial = self.trial
+        state = trainer.state
         on_rung = bool(self._search and self._search.reaches_rung(state))
         if trainer.control.should_training_stop or on_rung:
             self._validate(housekeeping)
-        over = trainer.control.should_training_stop
-        pause = trial.should_pause() and not over
+        is_over = trainer.control.should_training_stop
+        pauses = trial.should_pause() and not is_over
         is_due = self._save_minutes and self.checkpoints.older_than(self._save_minutes)
-        if over or pause or is_due or self.metrics.validation:
+        if is_over or pauses or is_due or self.metrics.validation:
             self._end_if_unsound()  # A save may follow the report, which must hold the verdict.
         # Reported first, so that no checkpoint is ahead of the metrics.
-        stopped = self._report(self._has_logged_step(), over)
-        if over and self.job:
-            # Before the checkpoint that marks the run as finished.
-            (self.job.check_result or trainer.method.check_result)()
+        is_stopped = self._report(with_training=self._has_logged_step(), last=is_over)
+        if is_over and self.job:
+            self.job.check_result()  # Before the checkpoint that marks the run as finished.
         if trial.ranks.is_chief:
-            trial.report_progress(1.0 if over else state.global_step / state.max_steps)
+            trial.report_progress(1.0 if is_over else state.global_step / state.max_steps)
         is_best = state.best_global_step == state.global_step
-        ends = over or pause or stopped
+        ends = is_over or pauses or is_stopped
         if ends or is_due or (is_best and trainer.args.load_best_model_at_end):
             self._save_wanted = True
-        self._save_if_wanted(housekeeping, finished=over)
+        self._save_if_wanted(housekeeping, finished=is_over)
         if ends:
             trial.settle()
         self._step_open = False
 
         where = f"at step {state.global_step} of {state.max_steps}, with a checkpoint"
-        if over:
+        if is_over:
             self.checkpoints.offer_best()
-        elif stopped:
+        elif is_stopped:
             log.info("The searcher stopped this trial %s.", where)
             trial.note_ending("stopped")
             raise EndedEarly
-        elif pause:
+        elif pauses:
             log.info("Paused %s.", where)
             trial.confirm_pause()
             raise EndedEarly
         self.metrics.start_clock()
 
     def _after_unforeseen_epoch_end(self, housekeeping: Housekeeping) -> None:
-        """A stream without a length ran dry after its last step was reported."""
-        state = self.trainer.state
-        if self._resumed and state.global_step == self._resumed.step:
+        """Do an epoch's housekeeping when a stream ran dry after its last step was closed."""
+        step = self.trainer.state.global_step
+        if self._resumed and step == self._resumed.step:
             return
         self.trainer.control.should_log = False  # The next log covers these steps.
-        if self._validated_step == state.global_step:
+        if self._validated_step == step:
             self.trainer.control.should_evaluate = False
         housekeeping()
         self._report(with_training=False)
         self._save_if_wanted(housekeeping, finished=False)
 
     def _validate(self, housekeeping: Housekeeping) -> None:
-        """Rungs, and Determined's clean-up of checkpoints, need a validation at the very step."""
-        trainer, step = self.trainer, self.trainer.state.global_step
-        if upstream.loss_window(trainer)[1] != step:
+        """Log and validate this step, if the Trainer has not.
+
+        A searcher's rungs, and Determined's clean-up of checkpoints, need that at the very step.
+        Without validation data, the training metrics stand in for it.
+        """
+        trainer = self.trainer
+        if not self._has_logged_step():
             trainer.control.should_log = True
             self._saved_state_is_current = False
         can_evaluate = trainer.eval_dataset is not None
-        trainer.control.should_evaluate = can_evaluate and self._validated_step != step
+        is_validated = self._validated_step == trainer.state.global_step
+        trainer.control.should_evaluate = can_evaluate and not is_validated
         housekeeping()
-        if not can_evaluate and (
-            self._search or self.trial.searcher.metric in self.metrics.training
-        ):
+        if can_evaluate:
+            return
+        if self._search or self.trial.searcher.metric in self.metrics.training:
             self.metrics.add_validation(self.metrics.training)
 
     def _has_logged_step(self) -> bool:
-        return bool(upstream.loss_window(self.trainer)[1] == self.trainer.state.global_step)
+        return bool(upstream.last_logged_step(self.trainer) == self.trainer.state.global_step)
 
     def _save_if_sound(self, save: Callable[[], None]) -> None:
         self._end_if_unsound()
@@ -288,37 +363,47 @@ class Session:
             self.trial.allgather(None)
 
     def _end_if_unsound(self) -> None:
-        """Collective. The logs may be far apart, so this looks at the weights themselves."""
+        """End the run if a loss or a weight on any rank is not finite. All ranks must call it.
+
+        The logs may be far apart, so this looks at the weights themselves.
+        """
         trainer = self.trainer
         if self._checked_step == trainer.state.global_step:
             return
         self._checked_step = trainer.state.global_step
-        unlogged = {"loss": upstream.loss_window(trainer)[0]}
-        found = self._diverged_metric(unlogged) or divergence.in_weights(trainer.model)
-        found = next(filter(None, self.trial.allgather(found)), None)
-        if found := self._diverged_metric(self.metrics.training) or found:
-            self._report(self._has_logged_step(), diverged=found)
+        unlogged = {"loss": upstream.unlogged_loss(trainer)}
+        found_here = self._diverged_metric(unlogged) or divergence.in_weights(trainer.model)
+        found_anywhere = next(filter(None, self.trial.allgather(found_here)), None)
+        found = self._diverged_metric(self.metrics.training) or found_anywhere
+        if found:
+            self._report(with_training=self._has_logged_step(), diverged=found)
 
     def _diverged_metric(self, training: Metrics) -> str | None:
         if not (self._search or self.job):  # A script that runs alone may log what it likes.
             return None
-        metric, fp16 = self.trial.searcher.metric, self.trainer.args.fp16
-        return divergence.in_metrics(training, self.metrics.validation, metric, fp16)
+        metric = self.trial.searcher.metric
+        fp16 = self.trainer.args.fp16
+        return divergence.in_metrics(training, self.metrics.validation, metric, fp16=fp16)
 
     def _report(self, with_training: bool, last: bool = False, diverged: str | None = None) -> bool:
-        """Collective. Returns whether the searcher stops the trial here."""
-        metrics, trial, state = self.metrics, self.trial, self.trainer.state
-        training = metrics.training if with_training else {}
+        """Report this step, and return whether the searcher stops the trial here.
+
+        All ranks must call it. If the run has `diverged`, or a metric shows that, it ends the run.
+        """
+        trial = self.trial
+        state = self.trainer.state
+        training = self.metrics.training if with_training else {}
         diverged = diverged or self._diverged_metric(training)
-        validation = metrics.validation
+        validation = self.metrics.validation
         if self._search and (validation or diverged):
-            self._search.complete(validation, state, last, bool(diverged))
-        metrics.report(state, with_training)
+            self._search.complete(validation, state, last=last, diverged=bool(diverged))
+        self.metrics.report(state, with_training)
         if diverged:
             self._end_diverged(f"Training diverged at step {state.global_step}: {diverged}.")
         if not self._search or not validation:
             return False
-        return trial.allgather(trial.ranks.is_chief and trial.is_stopped(validation))[0]
+        is_stopped = trial.ranks.is_chief and trial.is_stopped(validation)
+        return trial.allgather(is_stopped)[0]  # The chief's answer.
 
     def _end_diverged(self, message: str) -> None:
         self.trial.settle()
@@ -339,17 +424,5 @@ class Session:
                 self.job.add_files(self.checkpoints.staged, finished)
             self.checkpoints.commit(self.metrics.total_tokens(), finished)
         self.checkpoints.unmark()
-        self._save_wanted = self._saved_state_is_current = False
-
-
-def _adds_router_loss(model: object) -> bool:
-    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
-
-
-def _takes_cross_entropy(trainer: Trainer) -> bool:
-    """The exponent of any other loss means nothing."""
-    predicts_tokens = getattr(trainer.model, "get_output_embeddings", lambda: None)() is not None
-    owner = getattr(trainer.compute_loss, "__qualname__", "").removesuffix(".compute_loss")
-    is_plain = owner == "Trainer" or (owner == "SFTTrainer" and "nll" in trainer.args.loss_type)
-    is_changed = trainer.compute_loss_func or trainer.args.label_smoothing_factor
-    return predicts_tokens and is_plain and not is_changed
+        self._save_wanted = False
+        self._saved_state_is_current = False

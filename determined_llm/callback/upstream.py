@@ -1,66 +1,115 @@
-"""Every private name of the Trainer's or DeepSpeed's that we use. A test watches them."""
+"""Everything that reaches into the Trainer, DeepSpeed or torch by a private name.
+
+A test watches those names. The methods are replaced on the instance, and not in a subclass, because
+the callback serves Trainers that users build.
+"""
 
 import contextlib
 import datetime
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch.distributed.distributed_c10d import _set_pg_timeout, _world
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
+
+CallWrapper = Callable[[Callable[[], None]], None]
+"""Runs in place of a method. It is given the original call, with its arguments bound."""
 
 
 @contextlib.contextmanager
-def overriding(owner: object, name: str, method: Callable[..., object]) -> Iterator[None]:
-    """Replace a method on this one instance."""
-    own = vars(owner).get(name)
-    setattr(owner, name, method)
+def overriding(owner: object, name: str, function: Callable[..., object]) -> Iterator[None]:
+    """Replace a method of one instance, or a function of a module, within this block."""
+    previous = vars(owner).get(name)
+    setattr(owner, name, function)
     try:
         yield
     finally:
-        if own is None:
+        if previous is None:  # The method came from the class.
             delattr(owner, name)
         else:
-            setattr(owner, name, own)
+            setattr(owner, name, previous)
+
+
+def trainer_being_built(callback: TrainerCallback) -> Trainer | None:
+    """Return the Trainer whose constructor is sending `on_init_end` to `callback`.
+
+    No event carries the Trainer, and it has read its checkpoint and fixed its place in the data
+    before the first event of `train()`. So a callback that was given in `callbacks=[...]` can only
+    resume a run if it finds the Trainer among its callers.
+    """
+    frame = inspect.currentframe()
+    while frame:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and callback in caller.callback_handler.callbacks:
+            return caller
+        frame = frame.f_back
+    return None
+
+
+def _around(
+    trainer: Trainer, name: str, wrapper: CallWrapper
+) -> contextlib.AbstractContextManager[None]:
+    original = getattr(trainer, name)
+
+    def wrapped(*args: object, **kwargs: object) -> None:
+        wrapper(functools.partial(original, *args, **kwargs))
+
+    return overriding(trainer, name, wrapped)
 
 
 def around_housekeeping(
-    trainer: Trainer, wrapper: Callable[[Callable[[], None]], None]
+    trainer: Trainer, wrapper: CallWrapper
 ) -> contextlib.AbstractContextManager[None]:
-    """Route the Trainer's "log, evaluate, save" through `wrapper`.
+    """Route the Trainer's "log, evaluate, save" through `wrapper`, within this block.
 
-    It runs after each step and each epoch. No event follows it, and it is the only moment at which
-    a step is wholly done.
+    That runs after each step and each epoch. No event follows it, and it is the only moment at
+    which a step is wholly done.
     """
-    original = trainer._maybe_log_save_evaluate
-
-    def housekeeping(*args: object, **kwargs: object) -> None:
-        wrapper(lambda: original(*args, **kwargs))
-
-    return overriding(trainer, "_maybe_log_save_evaluate", housekeeping)
+    return _around(trainer, "_maybe_log_save_evaluate", wrapper)
 
 
 def around_saving(
-    trainer: Trainer, wrapper: Callable[[Callable[[], None]], None]
+    trainer: Trainer, wrapper: CallWrapper
 ) -> contextlib.AbstractContextManager[None]:
     """Route the writing of each checkpoint, which also removes older ones, through `wrapper`."""
-    original = trainer._save_checkpoint
-
-    def save(*args: object, **kwargs: object) -> None:
-        wrapper(lambda: original(*args, **kwargs))
-
-    return overriding(trainer, "_save_checkpoint", save)
+    return _around(trainer, "_save_checkpoint", wrapper)
 
 
-def limit_collectives(seconds: float, except_named: str) -> None:
-    """Give every process group this timeout. DeepSpeed and FSDP2 make theirs without it."""
-    for group in _world.pg_map:
-        if group.group_desc != except_named:
-            _set_pg_timeout(datetime.timedelta(seconds=seconds), group)
+@contextlib.contextmanager
+def loading_through(trainer: Trainer, load: Callable[[Path], bool]) -> Iterator[None]:
+    """Offer `load` each checkpoint whose weights the Trainer wants, for a resume or as the best.
+
+    If `load` returns False, the Trainer loads the weights itself. This is the only place that
+    replaces the Trainer's loading of weights.
+    """
+    original_resumed = trainer._load_from_checkpoint
+    original_best = trainer._load_best_model
+
+    def load_resumed(path: str, *args: object) -> None:
+        if not load(Path(path)):
+            original_resumed(path, *args)
+
+    def load_best() -> None:
+        if not load(Path(trainer.state.best_model_checkpoint)):
+            original_best()
+
+    with (
+        overriding(trainer, "_load_from_checkpoint", load_resumed),
+        overriding(trainer, "_load_best_model", load_best),
+    ):
+        yield
+
+
+def load_weights(trainer: Trainer, checkpoint: Path) -> None:
+    """Load a checkpoint's weights as the Trainer does for a resume, and none of its other state."""
+    trainer._load_from_checkpoint(str(checkpoint))
 
 
 def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
-    """Let train() restore a checkpoint and end. Left alone, it would take one more step."""
+    """Let `train()` restore a checkpoint and end. Left alone, it would take one more step."""
 
     def stop(*args: object, **kwargs: object) -> None:
         trainer.control.should_training_stop = True
@@ -68,54 +117,49 @@ def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
     return overriding(trainer, "_run_epoch", stop)
 
 
-def loss_window(trainer: Trainer) -> tuple[float, int]:
-    """This rank's loss summed since the last log, and the step of that log."""
-    return float(trainer._tr_loss), trainer._globalstep_last_logged
+def unlogged_loss(trainer: Trainer) -> float:
+    """Return this rank's training loss, summed over the steps since the Trainer last logged."""
+    return float(trainer._tr_loss)
 
 
-def restore_loss_window(trainer: Trainer, loss: float, last_logged_step: int) -> None:
+def last_logged_step(trainer: Trainer) -> int:
+    """Return the step at which the Trainer last logged, or at which this `train()` began."""
+    return int(trainer._globalstep_last_logged)
+
+
+def restore_unlogged_loss(trainer: Trainer, loss: float, logged_step: int) -> None:
+    """Make a resumed Trainer's next log cover the steps since `logged_step`, with this `loss`."""
     trainer._tr_loss.fill_(loss)
-    trainer._total_loss_scalar -= loss  # The session's mean loss covers its own steps only.
-    trainer._globalstep_last_logged = last_logged_step
+    trainer._total_loss_scalar -= loss  # The mean that `train()` returns covers only its own steps.
+    trainer._globalstep_last_logged = logged_step
 
 
 def refresh_batch_size(trainer: Trainer) -> None:
+    """Make the Trainer read its batch size from its arguments again, after those have changed."""
     trainer._train_batch_size = trainer.args.train_batch_size
 
 
 def validate_arguments(trainer: Trainer) -> None:
+    """Repeat the checks of the arguments' and the Trainer's constructors. They raise ValueError."""
     trainer.args._validate_args()
     trainer._validate_args()
 
 
-def load_weights(trainer: Trainer, checkpoint: Path) -> None:
-    trainer._load_from_checkpoint(str(checkpoint))
+def limit_collectives(seconds: float, except_named: str) -> None:
+    """Give this timeout to every process group but the one described as `except_named`.
+
+    DeepSpeed and FSDP2 make their groups without the user's timeout.
+    """
+    for group in _world.pg_map:
+        if group.group_desc != except_named:
+            _set_pg_timeout(datetime.timedelta(seconds=seconds), group)
 
 
 @contextlib.contextmanager
 def loading_universal(engine: Any) -> Iterator[None]:
+    """Make a DeepSpeed engine expect the universal format, which any number of ranks can load."""
     engine._config.load_universal_checkpoint = True
     try:
         yield
     finally:
         engine._config.load_universal_checkpoint = False
-
-
-@contextlib.contextmanager
-def loading_through(trainer: Trainer, load: Callable[[Path], bool]) -> Iterator[None]:
-    """Offer `load` each checkpoint first. If it returns false, the Trainer loads the weights."""
-    resume, best = trainer._load_from_checkpoint, trainer._load_best_model
-
-    def load_resumed(path: str, *args: object) -> None:
-        if not load(Path(path)):
-            resume(path, *args)
-
-    def load_best() -> None:
-        if not load(Path(trainer.state.best_model_checkpoint)):
-            best()
-
-    with (
-        overriding(trainer, "_load_from_checkpoint", load_resumed),
-        overriding(trainer, "_load_best_model", load_best),
-    ):
-        yield

@@ -228,12 +228,6 @@ def _gated_forward(mlp: Any, hidden: Tensor) -> Tensor:
     return mlp.down_proj(gate=mlp.gate_proj(hidden), hidden=mlp.up_proj(hidden))
 
 
-def has_forward_of(module: torch.nn.Module, kind: type[torch.nn.Module]) -> bool:  # OLD: remove
-    own, known = (getattr(each.forward, "__code__", None) for each in (type(module), kind))
-    parts = ("co_code", "co_names", "co_consts")
-    return all(getattr(own, part, None) == getattr(known, part) for part in parts)
-
-
 def _quick_forwards(model: PreTrainedModel) -> Forwards:
     from peft.tuners import lora
 

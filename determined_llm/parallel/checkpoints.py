@@ -1,6 +1,7 @@
 """What FSDP2 needs for a resume. Each rank writes its shards, and any number of ranks reads them.
 
-All is stored under the weight's name, so it does not matter how weights were grouped or placed.
+A weight is stored under its name, and each part of its optimizer state under `name/kind`. So it
+does not matter how the weights were grouped or placed.
 """
 
 import dataclasses
@@ -16,55 +17,64 @@ _SCHEDULE = "scheduler.pt"
 
 @dataclasses.dataclass
 class ShardedState:
-    """Every method is collective."""
+    """Saves and loads a Trainer's sharded weights and optimizer. All ranks call each method."""
 
     trainer: Trainer
     weights: dict[str, torch.Tensor]
-    """Those that training may change, buffers among them."""
+    """The weights and buffers that training may change, by name."""
 
     def save(self, checkpoint: Path) -> None:
+        """Write the weights, the optimizer's state and the scheduler into a checkpoint's folder."""
         optimizer = self.trainer.optimizer
-        moments = {
-            f"{name}/{kind}": value
-            for name, weight in self.weights.items()
-            for kind, value in optimizer.state.get(weight, {}).items()
-        }
-        dcp.save(self._values() | moments, checkpoint_id=checkpoint / FOLDER)
+        tensors = self._detached_weights()
+        for name, weight in self.weights.items():
+            for kind, value in optimizer.state.get(weight, {}).items():
+                tensors[f"{name}/{kind}"] = value
+        dcp.save(tensors, checkpoint_id=checkpoint / FOLDER)
         if self.trainer.args.should_save:
-            rate, schedule = optimizer.param_groups[0]["lr"], self.trainer.lr_scheduler.state_dict()
-            torch.save({"learning_rate": rate, "schedule": schedule}, checkpoint / _SCHEDULE)
+            saved = {
+                "learning_rate": optimizer.param_groups[0]["lr"],
+                "schedule": self.trainer.lr_scheduler.state_dict(),
+            }
+            torch.save(saved, checkpoint / _SCHEDULE)
 
     def load_weights(self, checkpoint: Path) -> None:
-        dcp.load(self._values(), checkpoint_id=checkpoint / FOLDER)
+        """Overwrite the weights in place with those that `save` wrote."""
+        dcp.load(self._detached_weights(), checkpoint_id=checkpoint / FOLDER)
 
     def load_optimizer(self, checkpoint: Path) -> None:
-        optimizer, moments = self.trainer.optimizer, {}
+        """Give the Trainer's new optimizer and scheduler the state that `save` wrote."""
+        optimizer = self.trainer.optimizer
         stored = dcp.FileSystemReader(checkpoint / FOLDER).read_metadata().state_dict_metadata
-        for key, about in stored.items():
+        # A new optimizer has no state yet, so each stored part first gets an empty tensor to fill.
+        to_fill = {}
+        for key, metadata in stored.items():
             name, _, kind = key.partition("/")
-            if not kind:
+            if not kind:  # The weight itself.
                 continue
-            assert isinstance(about, dcp.TensorStorageMetadata)
-            weight, dtype = self.weights[name], about.properties.dtype
-            if about.size:
-                moments[key] = torch.empty_like(weight, dtype=dtype, requires_grad=False)
+            assert isinstance(metadata, dcp.TensorStorageMetadata)
+            weight = self.weights[name]
+            dtype = metadata.properties.dtype
+            if metadata.size:
+                to_fill[key] = torch.empty_like(weight, dtype=dtype, requires_grad=False)
             else:  # A count of steps, which only a fused optimizer keeps on the device.
                 device = weight.device if optimizer.defaults.get("fused") else "cpu"
-                moments[key] = torch.empty((), dtype=dtype, device=device)
-            optimizer.state[weight][kind] = moments[key]
-        if moments:  # SGD has none.
-            dcp.load(moments, checkpoint_id=checkpoint / FOLDER)
+                to_fill[key] = torch.empty((), dtype=dtype, device=device)
+            optimizer.state[weight][kind] = to_fill[key]
+        if to_fill:  # SGD has no state.
+            dcp.load(to_fill, checkpoint_id=checkpoint / FOLDER)
         self._load_schedule(torch.load(checkpoint / _SCHEDULE))
 
     def _load_schedule(self, saved: dict) -> None:
-        """All groups share one rate. Their number changes with `parallel.expert`."""
-        groups, schedule = self.trainer.optimizer.param_groups, saved["schedule"]
+        """Give all parameter groups one rate, since their number changes with `parallel.expert`."""
+        groups = self.trainer.optimizer.param_groups
         for group in groups:
             group["lr"] = saved["learning_rate"]
+        schedule = saved["schedule"]
         for key, value in schedule.items():
-            if "lr" in key and isinstance(value, list):
+            if "lr" in key and isinstance(value, list):  # It has an entry for each group.
                 schedule[key] = value[:1] * len(groups)
         self.trainer.lr_scheduler.load_state_dict(schedule)
 
-    def _values(self) -> dict[str, torch.Tensor]:
+    def _detached_weights(self) -> dict[str, torch.Tensor]:
         return {name: weight.detach() for name, weight in self.weights.items()}

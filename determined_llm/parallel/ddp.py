@@ -1,4 +1,4 @@
-"""Where weights live. This base class keeps a whole copy on each rank, under DDP."""
+"""The interface that says where weights live. Its base class keeps a whole copy on each rank."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
-from determined_llm.callback.resharding import innermost
+from determined_llm.callback.resharding import inner_optimizer
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.parallel import muon, saving
@@ -19,131 +19,182 @@ AS_ADAMW: dict[str, object] = {"optim": "adamw_torch_fused", "optim_args": None}
 
 
 class Parallelism:
-    """Every rank makes the same calls. A backend overrides what it does differently."""
+    """Places a job's weights on the ranks. This base class is DDP, or a single process.
+
+    A subclass overrides what it does differently. All ranks must make the same calls in the same
+    order, since a subclass may communicate in any of them. A job goes through them like this:
+
+        args = TrainingArguments(**values | parallelism.trainer_arguments())
+        model = parallelism.load(make_model, args)
+        trainer = ParallelTrainer(parallelism, model=model, args=args)
+        parallelism.attach(trainer)
+        trainer.optimizer_cls_and_kwargs = parallelism.optimizer(args, steps)
+
+        for batch in micro_batches:  # Within each training step.
+            with parallelism.accumulate(trainer, last=batch is micro_batches[-1]):
+                trainer.accelerator.backward(loss_of(batch))
+
+    Args:
+        job: The job that trains.
+        dims: How the plan divides the ranks.
+    """
 
     model: PreTrainedModel
-    """The one in training, once it is loaded."""
+    """The model in training, once `load` has returned."""
 
     def __init__(self, job: Job, dims: ParallelDims) -> None:
-        self.job, self.dims = job, dims
+        self.job = job
+        self.dims = dims
+
+    # Setting up.
 
     def trainer_arguments(self) -> dict[str, object]:
-        """Those that replace the job's."""
+        """Return the training arguments that must replace the job's."""
         return {} if self.dims.muon is None else AS_ADAMW
 
-    def optimizer(self, args: TrainingArguments, steps: int) -> tuple[type, dict] | None:
-        """A class and its options, in place of the one that the arguments name."""
-        if self.dims.muon is None:
-            return None
-        _, options = Trainer.get_optimizer_cls_and_kwargs(args)
-        options |= {"fused": False}  # A fused one would be left to undo fp16's loss scale.
-        matrices = muon.hidden_matrices(self.model)
-        return muon.Muon, options | {"matrices": matrices, "muon": self.dims.muon}
-
     def load(self, make: Callable[[], PreTrainedModel], args: TrainingArguments) -> PreTrainedModel:
-        """The model to train. `make` builds it as for one slot."""
+        """Return the model to train, with its weights in place on this rank's device.
+
+        `make` builds the whole model, with any adapter, as it would for a single process.
+        """
         self.model = make()
-        if self.job.lora is not None:  # peft leaves `modules_to_save` as the base is.
-            for weight in filter(lambda weight: weight.requires_grad, self.model.parameters()):
-                weight.data = weight.data.float()
+        if self.job.lora is not None:  # peft leaves `modules_to_save` in the base's precision.
+            for weight in self.model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.float()
         return on_device(self.model, args.device)
 
     def load_frozen(
         self, make: Callable[[], PreTrainedModel], args: TrainingArguments
     ) -> PreTrainedModel:
-        """A second model. Where `dims.shards_weights`, all ranks must run it equally often."""
+        """Return a further model that is not trained, such as a teacher, which `make` builds.
+
+        Where `dims.shards_weights`, it is sharded too, and all ranks must run it equally often.
+        """
         return on_device(make(), args.device)
 
     def attach(self, trainer: Trainer) -> None:
-        """To a new Trainer, before it wraps the model."""
-        if trainer.args.world_size == 1:  # A launcher would get it DDP, with a copy of gradients.
+        """Adjust a new Trainer, before its `train()` wraps the model."""
+        if trainer.args.world_size == 1:  # Under a launcher it would get DDP's copy of gradients.
             leave_unwrapped(trainer)
 
+    def optimizer(self, args: TrainingArguments, steps: int) -> tuple[type, dict] | None:
+        """Return an optimizer's class and options, or None to use the one that `args` name.
+
+        `steps` is the length of the run. Call it after `load`.
+        """
+        if self.dims.muon is None:
+            return None
+        _, options = Trainer.get_optimizer_cls_and_kwargs(args)
+        options["fused"] = False  # A fused optimizer would be left to undo fp16's loss scale.
+        options["matrices"] = muon.hidden_matrices(self.model)
+        options["muon"] = self.dims.muon
+        return muon.Muon, options
+
+    def wrapping(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which the Trainer builds its optimizer and wraps the model."""
+        return contextlib.nullcontext()
+
+    def before_scheduler(self, trainer: Trainer) -> None:
+        """Prepare `trainer.optimizer` just before its learning-rate scheduler is built."""
+
+    # Training.
+
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
-        """Around one micro-batch's forward and backward pass."""
+        """Return the context for one micro-batch's forward and backward pass.
+
+        `last` marks the step's last micro-batch, after which the gradients must be the ranks' mean.
+        """
         if last:
             return contextlib.nullcontext()
         return trainer.accelerator.no_sync(trainer.model_wrapped)
 
     def stored(self, weight: torch.nn.Parameter) -> torch.Tensor:
-        """The part of a weight that this rank keeps."""
+        """Return the part of a weight that this rank keeps, without copying or communicating.
+
+        Its shape is the backend's choice: the whole weight, some of its rows, or a flat slice.
+        """
         return weight
 
     @contextlib.contextmanager
     def swap_weights(
         self, trainer: Trainer, values: dict[torch.nn.Parameter, torch.Tensor]
     ) -> Iterator[None]:
-        """Run the model on other values, each of the shape that `stored` gives."""
-        own = [(part, part.data) for part in map(self.stored, values)]
-        for (part, _), other in zip(own, values.values(), strict=True):
-            part.data = other.to(part)
+        """Give some weights other `values` within this block, as for DPO's reference model.
+
+        Each value has the shape of `stored(weight)`.
+        """
+        parts = [self.stored(weight) for weight in values]
+        originals = [part.data for part in parts]
+        for part, value in zip(parts, values.values(), strict=True):
+            part.data = value.to(part)
         try:
             yield
         finally:
-            for part, data in own:
-                part.data = data
+            for part, original in zip(parts, originals, strict=True):
+                part.data = original
 
     @contextlib.contextmanager
     def gathered(self, trainer: Trainer) -> Iterator[bool]:
-        """Gives whether each rank may now run the model alone, without gradients, as it likes.
+        """Try to give each rank the whole model within this block, and yield whether it has it.
 
-        If not, all ranks must run the same passes. Gathering takes the room of a whole model.
+        If so, each rank may run any passes without gradients, as generation does. If not, all ranks
+        must run the same number of passes. Gathering takes the memory of a whole model.
         """
         yield not self.dims.splits_weights
 
-    def whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        """The values of one of the model's weights."""
-        return weight
-
-    def save_model(self, trainer: Trainer, folder: Path) -> None:
-        """Without any rank holding it whole, as the Trainer's own would."""
-        saving.save_model(trainer.model, folder, self.whole, trainer.args.should_save)
-        if trainer.args.should_save:
-            trainer.processing_class.save_pretrained(folder)
+    # Saving and restoring.
 
     @property
     def saves_file_by_file(self) -> bool:
+        """Whether `save_model` must replace the Trainer's saving, which needs the whole model."""
         return False
 
+    def whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """Return the full values, on every rank, of the entry `name` in the model's state dict."""
+        return weight
+
+    def save_model(self, trainer: Trainer, folder: Path) -> None:
+        """Write the model and its tokenizer as a Hugging Face folder, gathering block by block."""
+        saving.save_model(trainer.model, folder, self.whole, writes=trainer.args.should_save)
+        if trainer.args.should_save:
+            trainer.processing_class.save_pretrained(folder)
+
     def sharded_state(self, trainer: Trainer) -> ShardedState | None:
+        """Return what stores the weights and the optimizer for a resume, if not the Trainer."""
         return None
 
-    def wrapping(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def before_scheduler(self, trainer: Trainer) -> None:
-        """Prepare the wrapped optimizer for the building of its learning-rate scheduler."""
-
-    def _save_file_by_file(self, trainer: Trainer) -> None:
-        trainer.save_model = lambda folder, **_: self.save_model(trainer, Path(folder))
-
     def save(self, trainer: Trainer, checkpoint: Path) -> None:
-        """What the Trainer's own files lack."""
+        """Add any further state that a resume needs to the folder `checkpoint`."""
 
     def restore(self, trainer: Trainer, checkpoint: Path) -> None:
-        """The inverse of `save`."""
+        """Read what `save` wrote, once the Trainer has restored the model and the optimizer."""
 
     def describe(self, trainer: Trainer) -> dict[str, object]:
-        """What is in force, read from the running wrapper and optimizer."""
-        model, wrapped = trainer.model, trainer.model_wrapped
-        optimizer = innermost(trainer.optimizer)
-        bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)
-        groups = optimizer.param_groups
+        """Return facts for the run's record, read from the running wrapper and optimizer.
+
+        `parameters_held` and `parameters_updated` count only this rank's part.
+        """
+        model = trainer.model
+        wrapped = trainer.model_wrapped
+        optimizer = inner_optimizer(trainer.optimizer)
+        bits = getattr(getattr(optimizer, "args", None), "optim_bits", None)  # bitsandbytes'.
+        updated = [weight for group in optimizer.param_groups for weight in group["params"]]
         return {
             "wrapper": None if wrapped is model else type(wrapped).__name__,
             "optimizer": type(optimizer).__name__ + (f" ({bits}-bit)" if bits else ""),
             "parameters": model.num_parameters(),
             "parameters_held": sum(self.stored(weight).numel() for weight in model.parameters()),
-            "parameters_updated": sum(self.stored(w).numel() for g in groups for w in g["params"]),
+            "parameters_updated": sum(self.stored(weight).numel() for weight in updated),
         }
 
 
 def on_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    is_there = getattr(model, "is_quantized", False)  # It was loaded onto its device.
-    return model if is_there else model.to(device)
+    """Move a model to `device`, unless it is quantized, and so was loaded onto its device."""
+    return model if getattr(model, "is_quantized", False) else model.to(device)
 
 
 def leave_unwrapped(trainer: Trainer) -> None:
-    """accelerate then adds mixed precision alone."""
+    """Keep accelerate from wrapping the Trainer's model in DDP. It still adds mixed precision."""
     prepare = trainer.accelerator.prepare_model
     trainer.accelerator.prepare_model = functools.partial(prepare, evaluation_mode=True)

@@ -1,4 +1,8 @@
-"""DeepSpeed: ZeRO and tensor parallelism for training, and one model over all ranks for use."""
+"""DeepSpeed: ZeRO and tensor parallelism for training, and one model over all ranks for inference.
+
+ZeRO-3 shards every weight and gathers it for use. Tensor parallelism cuts each large layer for
+good, so that all ranks compute a part of it.
+"""
 
 import contextlib
 import os
@@ -9,28 +13,32 @@ import deepspeed
 import torch
 from deepspeed.module_inject.layers import GatherReplacedLayerParams, LinearAllreduce, LinearLayer
 from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers.integrations import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
-from determined_llm.callback.resharding import innermost
+from determined_llm.callback.resharding import inner_optimizer
 from determined_llm.config.deepspeed_config import DeepSpeed
 from determined_llm.forward import probe
-from determined_llm.parallel import upstream
 from determined_llm.parallel.ddp import Parallelism, on_device
-from determined_llm.parallel.fsdp import load_sharded
 from determined_llm.parallel.parking import Parking, over_ranks
+from determined_llm.parallel.sharding import load_sharded
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-# DeepSpeed cannot cut the attention of these, so only their two feed-forward layers are split.
+# DeepSpeed cannot cut the attention of these families, so only the two linear layers of their
+# feed-forward part are split. The widening layer is named first.
 _FEED_FORWARD = {"gpt2": ("c_fc", "c_proj"), "falcon": ("dense_h_to_4h", "dense_4h_to_h")}
 
-# DeepSpeed would compile this first. It hangs on a leftover lock, and changes no result.
+# DeepSpeed would compile this operation first. It hangs on a leftover lock, and changes no result.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 class ZeRO(Parallelism):
+    """Trains through a DeepSpeed engine, which the Trainer builds. All ranks call each method."""
+
     def trainer_arguments(self) -> dict[str, object]:
-        if "WORLD_SIZE" not in os.environ:  # Without a launcher it would look for MPI.
+        """Return the job's DeepSpeed config. Without a launcher, start a group of one rank."""
+        if "WORLD_SIZE" not in os.environ:  # DeepSpeed would look for MPI.
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -40,71 +48,69 @@ class ZeRO(Parallelism):
         return {"deepspeed": DeepSpeed(self.job).complete()}
 
     def load(self, make: Callable[[], PreTrainedModel], args: TrainingArguments) -> PreTrainedModel:
+        """Return the model that `make` builds. If it is to be split, no rank ever holds it whole.
+
+        Under tensor parallelism the weights stay parked, that is, spread over the ranks and not
+        usable, until the engine cuts them within `wrapping`.
+        """
         if not self.dims.splits_weights:
             self.model = on_device(make(), args.device)
             return self.model
         self._parking = Parking(over_ranks(args.device))
-        with self._parking.loading():
-            self.model = model = make()
-            dtype = model.dtype
-            for weight in model.parameters():  # Not buffers: rotary frequencies must stay in fp32.
+        with _loading_without_zero(args), self._parking.loading():
+            self.model = make()
+            dtype = self.model.dtype
+            for weight in self.model.parameters():  # Not buffers: rotary frequencies stay in fp32.
                 weight.data = weight.data.to(dtype)
-        if self.dims.shards_weights:  # Tensor parallelism cuts them only as the engine starts.
-            with self._parking.lending(model):
+        if self.dims.shards_weights:
+            with self._parking.lending(self.model):
                 config = args.hf_deepspeed_config.config
-                deepspeed.zero.Init(model, config_dict_or_path=config, dtype=dtype)
-        return model
+                deepspeed.zero.Init(self.model, config_dict_or_path=config, dtype=dtype)
+        return self.model
 
     def load_frozen(
         self, make: Callable[[], PreTrainedModel], args: TrainingArguments
     ) -> PreTrainedModel:
-        if self.dims.shards_weights:  # A second engine would do no better, and not in 4 bits.
+        """Return a further model that is not trained. Under ZeRO-3, FSDP2 shards it.
+
+        A second engine would do no better than FSDP2, and could not shard weights of 4 bits.
+        """
+        if not self.dims.shards_weights:
+            return super().load_frozen(make, args)
+        with _loading_without_zero(args):
             return load_sharded(make, args, self.dims)
-        return super().load_frozen(make, args)
 
     def attach(self, trainer: Trainer) -> None:
-        create_scheduler = trainer.create_scheduler
-
-        def with_defaults(**options: object) -> object:
-            # Some schedules read the first rate there, and ZeRO's optimizers do not pass it on.
-            trainer.optimizer.defaults = innermost(trainer.optimizer).defaults
-            return create_scheduler(**options)
-
-        trainer.create_scheduler = with_defaults
-        if self.dims.splits_weights:
-            self._save_file_by_file(trainer)
-        if self.dims.tensor > 1:
-            upstream.wrap_within(trainer, lambda: self._parking.lending(self.model))
-        if "optimizer" in self.dims.offloaded and "TORCHELASTIC_RUN_ID" in os.environ:
-            # torchrun leaves a rank one thread, and this optimizer runs on the CPU.
+        """Give an optimizer that runs on the CPU this rank's share of the cores."""
+        is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # It leaves a rank one thread.
+        if "optimizer" in self.dims.offloaded and is_under_torchrun:
             cores = len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])
             torch.set_num_threads(max(cores, torch.get_num_threads()))
 
-    def whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        if self.dims.shards_weights:
-            gathering = deepspeed.zero.GatheredParameters([weight])
-        else:
-            layer = self.model.get_submodule(name.rpartition(".")[0])
-            gathering = GatherReplacedLayerParams(list(layer.parameters(recurse=False)), layer)
-        with gathering:
-            return weight.detach().clone()
+    def wrapping(self) -> contextlib.AbstractContextManager[None]:
+        """Under tensor parallelism, fetch each parked weight as the engine comes to cut it."""
+        if self.dims.tensor > 1:
+            return self._parking.lending(self.model)
+        return super().wrapping()
 
-    def save_model(self, trainer: Trainer, folder: Path) -> None:
-        self._drop_gathered_weights(trainer)
-        super().save_model(trainer, folder)
-        self._drop_gathered_weights(trainer)
+    def before_scheduler(self, trainer: Trainer) -> None:
+        """Give ZeRO's wrapper the optimizer's `defaults`, where some schedules read the rate."""
+        trainer.optimizer.defaults = inner_optimizer(trainer.optimizer).defaults
 
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
-        trainer.accelerator.sync_gradients = last  # The engine steps on the last pass.
+        """Make the engine take its optimizer step in the `last` micro-batch's backward pass."""
+        trainer.accelerator.sync_gradients = last
         return contextlib.nullcontext()
 
     def stored(self, weight: torch.nn.Parameter) -> torch.Tensor:
+        """Return this rank's flat slice of a weight under ZeRO-3, and otherwise the weight."""
         return getattr(weight, "ds_tensor", weight)
 
     @contextlib.contextmanager
     def swap_weights(
         self, trainer: Trainer, values: dict[torch.nn.Parameter, torch.Tensor]
     ) -> Iterator[None]:
+        """Give some weights other `values` within this block, and drop ZeRO-3's stale copies."""
         self._drop_gathered_weights(trainer)
         with super().swap_weights(trainer, values):
             yield
@@ -115,45 +121,85 @@ class ZeRO(Parallelism):
             trainer.deepspeed.optimizer.empty_partition_cache()
             trainer.deepspeed.optimizer.invalidate_secondary_tensor()
 
+    @property
+    def saves_file_by_file(self) -> bool:
+        """True under ZeRO-3 and tensor parallelism, where no rank holds the whole model."""
+        return self.dims.splits_weights
+
+    def whole(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """Return a copy of the full values of the weight `name`, gathered from all ranks."""
+        if self.dims.shards_weights:
+            gathering = deepspeed.zero.GatheredParameters([weight])
+        else:
+            layer = self.model.get_submodule(name.rpartition(".")[0])
+            gathering = GatherReplacedLayerParams(list(layer.parameters(recurse=False)), layer)
+        with gathering:
+            return weight.detach().clone()
+
+    def save_model(self, trainer: Trainer, folder: Path) -> None:
+        """Write a Hugging Face folder from the shards, and not from any copy that ZeRO-3 kept."""
+        self._drop_gathered_weights(trainer)
+        super().save_model(trainer, folder)
+        self._drop_gathered_weights(trainer)
+
     def describe(self, trainer: Trainer) -> dict[str, object]:
-        engine, facts = trainer.deepspeed, super().describe(trainer)
-        if self.dims.shards_weights:  # Its optimizer is handed the weights only during a step.
+        """Return the facts for the run's record, with the engine's stage and tensor parallelism."""
+        engine = trainer.deepspeed
+        facts = super().describe(trainer)
+        if self.dims.shards_weights:  # ZeRO-3 hands its optimizer the weights only during a step.
             parts = engine.optimizer.fp32_partitioned_groups_flat
             facts["parameters_updated"] = sum(part.numel() for part in parts)
             facts["parameters"] = sum(weight.ds_numel for weight in engine.parameters())
-        stage, tensor = int(engine.zero_optimization_stage()), engine.autotp_size() or 1
-        return facts | {"zero_stage": stage, "tensor_parallel": tensor}
+        facts["zero_stage"] = int(engine.zero_optimization_stage())
+        facts["tensor_parallel"] = engine.autotp_size() or 1
+        return facts
+
+
+@contextlib.contextmanager
+def _loading_without_zero(args: TrainingArguments) -> Iterator[None]:
+    """Hide the DeepSpeed config from transformers, which would load all files on the first rank."""
+    unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        args.deepspeed_plugin.set_deepspeed_weakref()  # As TrainingArguments announced it at first.
 
 
 def split_model(load: Callable[[], PreTrainedModel], ranks: int) -> PreTrainedModel:
-    """DeepSpeed guesses how to cut a layer from its name, so the result is proved. Collective."""
+    """Build a model with `load`, and cut it over all `ranks` for inference. All must call it.
+
+    DeepSpeed guesses how to cut a layer from its name, so the result's logits are compared with the
+    whole model's. If they differ, or DeepSpeed fails, it raises `UserError`.
+    """
     deepspeed.init_distributed(verbose=False)
     device = torch.device(deepspeed.get_accelerator().current_device_name())
     parking = Parking(over_ranks(device))
     with parking.loading():
         model = load()
-    tokens, whole = torch.arange(8)[None], model.num_parameters()
+    tokens = torch.arange(8)[None]
+    total = model.num_parameters()
 
     def logits() -> torch.Tensor:
         return model(input_ids=tokens.to(model.device), use_cache=False).logits[0]
 
-    def prove() -> None:
+    def split_and_prove() -> None:
         with parking.lending(model):
             check = probe.expecting(model, logits)
-            if names := _FEED_FORWARD.get(model.config.model_type):
-                _split_feed_forward(model, *names)
+            if model.config.model_type in _FEED_FORWARD:
+                _split_feed_forward(model, *_FEED_FORWARD[model.config.model_type])
                 model.to(device)
             else:
                 split = {"tp_size": ranks}
                 deepspeed.init_inference(model, tensor_parallel=split, dtype=model.dtype)
         check(logits())
 
-    if reason := probe.why_not(model, prove, together=True):
+    reason = probe.why_not(model, split_and_prove, together=True)
+    if reason:
         raise UserError(
             f"hyperparameters.engine.name: DeepSpeed cannot split this {model.config.model_type} "
             f"over {ranks} slots: {reason:.200}. Use the local engine."
         )
-    log.info("This rank holds %s of %s parameters.", f"{model.num_parameters():,}", f"{whole:,}")
+    log.info("This rank holds %s of %s parameters.", f"{model.num_parameters():,}", f"{total:,}")
     return model
 
 
@@ -161,6 +207,6 @@ def _split_feed_forward(model: PreTrainedModel, widening: str, narrowing: str) -
     for block in model.base_model.h:
         for name, kind in ((widening, LinearLayer), (narrowing, LinearAllreduce)):
             layer = getattr(block.mlp, name)
-            if isinstance(layer, Conv1D):
+            if isinstance(layer, Conv1D):  # GPT-2 stores its weights turned.
                 layer.weight.data = layer.weight.data.T
             setattr(block.mlp, name, kind(layer, torch.distributed.group.WORLD, name=name))

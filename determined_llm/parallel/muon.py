@@ -9,14 +9,30 @@ from transformers.pytorch_utils import Conv1D
 
 
 def hidden_matrices(model: PreTrainedModel) -> set[torch.Tensor]:
-    """Of its linear layers and their adapters. Muon suits neither embeddings nor a head."""
-    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    layers = (layer for blocks in lists for layer in blocks.modules())
-    return {layer.weight for layer in layers if isinstance(layer, torch.nn.Linear | Conv1D)}
+    """Return the weights of the linear layers in a model's blocks, including those of adapters.
+
+    The embeddings and the output layer lie outside the blocks, and Muon suits neither.
+    """
+    matrices = set()
+    for blocks in model.modules():
+        if isinstance(blocks, torch.nn.ModuleList):
+            for layer in blocks.modules():
+                if isinstance(layer, torch.nn.Linear | Conv1D):
+                    matrices.add(layer.weight)
+    return matrices
 
 
 class Muon(torch.optim.AdamW):
-    """Its updates are scaled to AdamW's size, so one learning rate and decay serve both."""
+    """One optimizer that updates `matrices` by torch's Muon, and all other weights by AdamW.
+
+    Muon's updates are scaled to the size of AdamW's, so one learning rate and decay serve both.
+
+    Args:
+        params: All trained weights, or groups of them.
+        matrices: The weights among them that Muon updates.
+        muon: Options of `torch.optim.Muon`, such as `momentum`.
+        options: Options of AdamW.
+    """
 
     def __init__(
         self,
@@ -27,10 +43,11 @@ class Muon(torch.optim.AdamW):
     ) -> None:
         super().__init__(params, **options)  # type: ignore[arg-type]
         self._matrices = matrices
-        self._muon = muon | {"adjust_lr_fn": "match_rms_adamw"}
+        self._muon_options = muon | {"adjust_lr_fn": "match_rms_adamw"}
 
     @torch.no_grad()
     def step(self, closure: object = None) -> None:  # type: ignore[override]
+        """Update all weights, and clear the matrices' gradients. Sharded ranks must all call it."""
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight in self._matrices and weight.grad is not None:
@@ -41,22 +58,21 @@ class Muon(torch.optim.AdamW):
     def _update(
         self, weight: torch.Tensor, gradient: torch.Tensor, rate: float, decay: float
     ) -> None:
-        """Orthogonalizing needs the whole matrix, so a sharded one is gathered for a moment."""
-        if not (state := self.state[weight]):
+        """Take Muon's step. It needs the whole matrix, so a sharded one is gathered briefly."""
+        state = self.state[weight]
+        if not state:
             state["momentum_buffer"] = torch.zeros_like(weight)
-        parts = (weight, state["momentum_buffer"])
-        whole, momentum = map(_whole, parts)
-        whole.grad = _whole(gradient)
-        muon = torch.optim.Muon([whole], lr=rate, weight_decay=decay, **self._muon)  # type: ignore[arg-type]
-        muon.state[whole]["momentum_buffer"] = momentum
+        whole_weight = _whole(weight)
+        whole_momentum = _whole(state["momentum_buffer"])
+        whole_weight.grad = _whole(gradient)
+        muon = torch.optim.Muon([whole_weight], lr=rate, weight_decay=decay, **self._muon_options)  # type: ignore[arg-type]
+        muon.state[whole_weight]["momentum_buffer"] = whole_momentum
         muon.step()
-        for part, value in zip(parts, (whole, momentum), strict=True):
-            if isinstance(part, DTensor):
-                mesh, placements = part.device_mesh, part.placements
-                part.copy_(distribute_tensor(value, mesh, placements, src_data_rank=None))
+        _write_back(weight, whole_weight)
+        _write_back(state["momentum_buffer"], whole_momentum)
 
     def load_state_dict(self, state_dict: dict) -> None:
-        """AdamW expects its count of steps with every weight."""
+        """Load a saved state, first giving the matrices the count of steps that AdamW expects."""
         for state in state_dict["state"].values():
             state.setdefault("step", torch.zeros(()))
         super().load_state_dict(state_dict)
@@ -64,3 +80,10 @@ class Muon(torch.optim.AdamW):
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def _write_back(tensor: torch.Tensor, whole: torch.Tensor) -> None:
+    """Copy this rank's part of `whole` into a shard. A plain tensor shares its memory already."""
+    if isinstance(tensor, DTensor):
+        shard = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        tensor.copy_(shard)

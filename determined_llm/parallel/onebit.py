@@ -2,7 +2,7 @@
 
 After a warm-up as AdamW the variance is frozen. The update is then linear in the momentum, so ranks
 can average their momenta in place of their gradients. They send one bit for each number, and carry
-what that loses into the next step.
+what that loses, the error, into the next step.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
-from determined_llm.callback.resharding import innermost
+from determined_llm.callback.resharding import inner_optimizer
 from determined_llm.parallel.ddp import AS_ADAMW, Parallelism
 
 _BLOCK = 256  # Numbers that share a scale, which makes 1.125 bits for each.
+_SCALE_BYTES = 4
 # A weight that had next to no gradient in the warm-up would later take huge steps. So its frozen
 # deviation is at least this share of its tensor's mean.
 _DEVIATION_FLOOR = 0.5
@@ -26,40 +27,56 @@ _WARM_UP_SHARE = 0.2
 
 
 class OneBit(Parallelism):
+    """DDP during the warm-up, after which `OneBitAdam` does all the communicating."""
+
     def trainer_arguments(self) -> dict[str, object]:
+        """Return the arguments that make the Trainer prepare AdamW's options."""
         return AS_ADAMW
 
     def optimizer(self, args: TrainingArguments, steps: int) -> tuple[type, dict]:
+        """Return `OneBitAdam` and its options. By default a fifth of the `steps` are warm-up."""
         freeze_step = self.dims.freeze_step or math.ceil(steps * _WARM_UP_SHARE)
         _, options = Trainer.get_optimizer_cls_and_kwargs(args)
         return OneBitAdam, options | {"freeze_step": freeze_step}
 
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
-        return super().accumulate(trainer, last and not innermost(trainer.optimizer).compresses)
+        """Let DDP average the gradients in the `last` pass of a step, but only in the warm-up."""
+        is_warming_up = not inner_optimizer(trainer.optimizer).compresses
+        return super().accumulate(trainer, last=last and is_warming_up)
 
     def save(self, trainer: Trainer, checkpoint: Path) -> None:
+        """Write this rank's compression errors into the checkpoint. Each rank has its own file."""
         checkpoint.mkdir(parents=True, exist_ok=True)
-        torch.save(innermost(trainer.optimizer).errors, _errors_file(checkpoint))
+        torch.save(inner_optimizer(trainer.optimizer).errors, _errors_file(checkpoint))
 
     def restore(self, trainer: Trainer, checkpoint: Path) -> None:
-        """On other slots the errors start from zero, which costs one step's rounding."""
-        if (path := _errors_file(checkpoint)).exists():
-            innermost(trainer.optimizer).errors = torch.load(path, trainer.args.device.type)
+        """Read this rank's compression errors.
+
+        On another number of ranks the errors start from zero, which costs one step's rounding.
+        """
+        path = _errors_file(checkpoint)
+        if path.exists():
+            errors = torch.load(path, map_location=trainer.args.device.type)
+            inner_optimizer(trainer.optimizer).errors = errors
 
 
 class OneBitAdam(torch.optim.AdamW):
+    """AdamW for `freeze_step` steps, and from then on an optimizer that averages over the ranks."""
+
     def __init__(self, params: Iterable[torch.Tensor], freeze_step: int, **options: Any) -> None:
         super().__init__(params, **options)
-        for group in self.param_groups:  # There, so that they are saved and restored.
+        for group in self.param_groups:  # They are kept there so that they are saved and restored.
             group.update(freeze_step=freeze_step, steps_taken=0)
         self.errors: dict[str, torch.Tensor] = {}
+        """What this rank's two compressions lost in the last step, and will send in the next."""
 
     @property
     def compresses(self) -> bool:
-        """Whether the next step needs each rank's own gradient, not their mean."""
+        """Whether the warm-up is over, so that the next step needs each rank's own gradient."""
         return bool(self.param_groups[0]["steps_taken"] >= self.param_groups[0]["freeze_step"])
 
     def step(self, closure: object = None) -> None:  # type: ignore[override]
+        """Update the weights, to the same values on all ranks. All ranks must call it."""
         if self.compresses:
             self._compressed_step()
         else:
@@ -69,16 +86,19 @@ class OneBitAdam(torch.optim.AdamW):
 
     @torch.no_grad()
     def _compressed_step(self) -> None:
-        weights = [(p, g) for g in self.param_groups for p in g["params"] if p in self.state]
-        deviations = [self._deviation(weight, group) for weight, group in weights]
+        trained = []
+        for group in self.param_groups:
+            trained += [(weight, group) for weight in group["params"] if weight in self.state]
+        deviations = [self._deviation(weight, group) for weight, group in trained]
         updates = []
-        for (weight, group), deviation in zip(weights, deviations, strict=True):
+        for (weight, group), deviation in zip(trained, deviations, strict=True):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             momentum = self.state[weight]["exp_avg"].lerp(gradient, 1 - group["betas"][0])
             # In units of the update, where numbers are of like size and can share a scale.
             updates.append((momentum / deviation).flatten().float())
-        means = self._compressed_mean(torch.cat(updates)).split([len(u) for u in updates])
-        for (weight, group), deviation, mean in zip(weights, deviations, means, strict=True):
+        sizes = [len(update) for update in updates]
+        means = self._compressed_mean(torch.cat(updates)).split(sizes)
+        for (weight, group), deviation, mean in zip(trained, deviations, means, strict=True):
             update = mean.view_as(weight)
             self.state[weight]["exp_avg"].copy_(update * deviation)
             correction = 1 - group["betas"][0] ** (group["steps_taken"] + 1)
@@ -86,28 +106,35 @@ class OneBitAdam(torch.optim.AdamW):
             weight.sub_(update, alpha=group["lr"] / correction)
 
     def _deviation(self, weight: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
+        """Return Adam's denominator for a weight, from the frozen variance."""
         correction = 1 - group["betas"][1] ** group["freeze_step"]
         deviation: torch.Tensor = (self.state[weight]["exp_avg_sq"] / correction).sqrt()
         return deviation.clamp_(min=_DEVIATION_FLOOR * deviation.mean()).add_(group["eps"])
 
     def _compressed_mean(self, values: torch.Tensor) -> torch.Tensor:
-        """Each rank averages one slice for all, so more ranks add no traffic to it."""
+        """Return about the mean of the ranks' flat `values`, the same on all ranks.
+
+        Each rank averages one slice for all, so a rank's traffic does not grow with their number.
+        """
         ranks = dist.get_world_size()
         padded = torch.nn.functional.pad(values, (0, -len(values) % (ranks * _BLOCK)))
         sent = self._compress("own", padded)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent)
-        mine = self._compress("slice", _expand(received).view(ranks, -1).mean(0))
-        dist.all_gather(list(received.chunk(ranks)), mine)
+        mean_of_my_slice = _expand(received).view(ranks, -1).mean(0)
+        dist.all_gather(list(received.chunk(ranks)), self._compress("slice", mean_of_my_slice))
         return _expand(received)[: len(values)]
 
-    def _compress(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        """A row of bytes for each block: its signs, then its scale."""
-        blocks = (values + self.errors.get(name, 0)).view(-1, _BLOCK)
+    def _compress(self, error_name: str, values: torch.Tensor) -> torch.Tensor:
+        """Return a row of bytes for each block of `values`: its signs, and then its scale.
+
+        The error of the last call with this name is added first, and the new error is kept.
+        """
+        blocks = (values + self.errors.get(error_name, 0)).view(-1, _BLOCK)
         bits = (blocks >= 0).view(len(blocks), -1, 8) * _bit_values(values.device)
         scales = blocks.abs().mean(1, keepdim=True)
         packed = torch.cat([bits.sum(2, dtype=torch.uint8), scales.view(torch.uint8)], dim=1)
-        self.errors[name] = blocks.flatten() - _expand(packed)
+        self.errors[error_name] = blocks.flatten() - _expand(packed)
         return packed
 
 
@@ -120,6 +147,8 @@ def _bit_values(device: torch.device) -> torch.Tensor:
 
 
 def _expand(packed: torch.Tensor) -> torch.Tensor:
-    signs, scales = packed[:, :-4], packed[:, -4:].contiguous().view(torch.float32)
-    positive = (signs[:, :, None] & _bit_values(packed.device)).flatten(1) > 0
-    return torch.where(positive, scales, -scales).flatten()
+    """Return the flat values that rows of `_compress` stand for: each block's scale, signed."""
+    signs = packed[:, :-_SCALE_BYTES]
+    scales = packed[:, -_SCALE_BYTES:].contiguous().view(torch.float32)
+    is_positive = (signs[:, :, None] & _bit_values(packed.device)).flatten(1) > 0
+    return torch.where(is_positive, scales, -scales).flatten()

@@ -1,4 +1,7 @@
-"""Writes an ordinary Hugging Face folder, holding one file's weights at a time."""
+"""Writes an ordinary Hugging Face folder for a model that no process can hold whole.
+
+Only the weights of one file are in memory at a time.
+"""
 
 import itertools
 import json
@@ -15,77 +18,99 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from determined_llm.storage import files
 
 FILE_BYTES = 6e8
+"""The most that a file of weights holds, unless a single block is larger."""
+
 Weights = dict[str, torch.Tensor]
 Whole = Callable[[str, torch.Tensor], torch.Tensor]
-"""A weight's values, from its name and what this rank has of it. It may be collective."""
+"""Returns a weight's full values, given its name and this rank's part. It may need all ranks."""
 
 
 @torch.no_grad()
 def save_model(model: PreTrainedModel, folder: Path, whole: Whole, writes: bool = True) -> None:
-    """Every rank that `whole` needs calls this, and one of them `writes`."""
+    """Write a model's config and weights into `folder`, or only its adapter if it has one.
+
+    Every rank that `whole` needs must call this function, and exactly one of them with `writes`.
+    """
     if hasattr(model, "peft_config"):
-        return _save_adapter(model, folder, whole, writes)
-    blocks = _blocks(model, whole)
-    if not writes:
-        for _ in blocks:
+        _save_adapter(model, folder, whole, writes)
+    elif writes:
+        _write_files(model, folder, _whole_blocks(model, whole))
+    else:
+        for _ in _whole_blocks(model, whole):  # The writing rank needs this one's part of each.
             pass
-        return None
-    model.save_pretrained(folder, state_dict={})
-    written, waiting, total = list[list[str]](), Weights(), 0
+
+
+def _write_files(model: PreTrainedModel, folder: Path, blocks: Iterator[Weights]) -> None:
+    model.save_pretrained(folder, state_dict={})  # The configs alone.
+    names_by_file: list[list[str]] = []
+    waiting: Weights = {}
+    total_bytes = 0
 
     def flush() -> None:
-        save_file(waiting, folder / f"{len(written)}.part", metadata={"format": "pt"})
-        written.append(list(waiting))
+        save_file(waiting, folder / f"{len(names_by_file)}.part", metadata={"format": "pt"})
+        names_by_file.append(list(waiting))
         waiting.clear()
 
     for block in blocks:
         # Some families are stored in another layout than they run in, such as expert by expert.
-        stored = revert_weight_conversion(model, {n: w.cpu() for n, w in block.items()})
+        stored = revert_weight_conversion(model, {name: part.cpu() for name, part in block.items()})
         if waiting and _size(waiting) + _size(stored) > FILE_BYTES:
             flush()
-        waiting |= {n: w.clone(memory_format=torch.contiguous_format) for n, w in stored.items()}
-        total += _size(stored)
-        del block, stored
+        for name in stored:
+            waiting[name] = stored[name].clone(memory_format=torch.contiguous_format)
+        total_bytes += _size(stored)
+        del block, stored  # Or they would last while the next block is gathered.
     flush()
-    return _name_files(folder, written, total)
+    _name_files(folder, names_by_file, total_bytes)
 
 
 def _size(weights: Weights) -> int:
     return sum(weight.nbytes for weight in weights.values())
 
 
-def _blocks(model: PreTrainedModel, whole: Whole) -> Iterator[Weights]:
-    """Block by block, since a change of layout may join a block's weights. Tied ones come once."""
-    first_names = dict[torch.Tensor, str]()
+def _whole_blocks(model: PreTrainedModel, whole: Whole) -> Iterator[Weights]:
+    """Yield the full weights block by block, since a change of layout may join a block's weights.
+
+    A tied weight comes once, under its first name.
+    """
+    first_names: dict[torch.Tensor, str] = {}
     for name, weight in model.state_dict(keep_vars=True).items():
         first_names.setdefault(weight, name)
-    for _, block in itertools.groupby(first_names.items(), lambda item: _block_of(item[1])):
-        yield {name: whole(name, weight) for weight, name in block}
+    weights = {name: weight for weight, name in first_names.items()}
+    for _, names in itertools.groupby(weights, _block_of):
+        yield {name: whole(name, weights[name]) for name in names}
 
 
 def _block_of(name: str) -> str:
+    """Return a weight's name up to its first index, as `model.layers.3.`, or else its module's."""
     found = re.match(r".*?\.\d+\.", name)
     return found[0] if found else name.rpartition(".")[0]
 
 
-def _name_files(folder: Path, written: list[list[str]], total: int) -> None:
-    count = len(written)
-    names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
-    for number, name in enumerate(names if count > 1 else [SAFE_WEIGHTS_NAME]):
-        (folder / f"{number}.part").replace(folder / name)
-    if count > 1:
-        places = {key: name for name, keys in zip(names, written, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        files.write_text(folder / SAFE_WEIGHTS_INDEX_NAME, json.dumps(index, indent=2))
+def _name_files(folder: Path, names_by_file: list[list[str]], total_bytes: int) -> None:
+    """Give the parts their final names, which hold their count, and write the index of several."""
+    count = len(names_by_file)
+    if count == 1:
+        (folder / "0.part").replace(folder / SAFE_WEIGHTS_NAME)
+        return
+    weight_map = {}
+    for number, names in enumerate(names_by_file):
+        file_name = f"model-{number + 1:05}-of-{count:05}.safetensors"
+        (folder / f"{number}.part").replace(folder / file_name)
+        weight_map.update(dict.fromkeys(names, file_name))
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    files.write_text(folder / SAFE_WEIGHTS_INDEX_NAME, json.dumps(index, indent=2))
 
 
 def _save_adapter(model: PreTrainedModel, folder: Path, whole: Whole, writes: bool) -> None:
-    """peft picks from what it is given, and wants the embeddings if they were resized."""
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    wanted = {weight for table in tables if table for weight in table.parameters()}
-    weights = {
-        name: whole(name, weight).cpu() if weight.requires_grad or weight in wanted else weight
-        for name, weight in model.state_dict(keep_vars=True).items()
-    }
+    """Gather only what peft may pick: the trained weights, and embeddings that may be resized."""
+    embeddings = set()
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        if table is not None:
+            embeddings.update(table.parameters())
+    weights = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        is_wanted = weight.requires_grad or weight in embeddings
+        weights[name] = whole(name, weight).cpu() if is_wanted else weight
     if writes:
         model.save_pretrained(folder, state_dict=weights)

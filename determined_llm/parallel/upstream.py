@@ -1,20 +1,24 @@
-"""Every private name that sharding uses. A test watches them."""
+"""Every private name of the Trainer, transformers or torch that `parallel/` uses.
+
+A test watches them. `ParallelTrainer` is here because it overrides private methods.
+"""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
+from safetensors import safe_open
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Trainer, modeling_utils
-from transformers.integrations import deepspeed
 
+from determined_llm.callback.upstream import overriding
 from determined_llm.parallel.ddp import Parallelism
 
 __all__ = ["TorchDispatchMode"]
+
+_NO_READ_AHEAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class ParallelTrainer(Trainer):
@@ -70,62 +74,46 @@ class ParallelTrainer(Trainer):
 
 
 def mutates(operation: Callable[..., object]) -> bool:
+    """Say whether an ATen operation, as a dispatch mode gets it, writes to any of its arguments."""
     return bool(operation._schema.is_mutable)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def loading_weight_by_weight() -> Iterator[None]:
-    """Left alone, transformers reads ahead, maps whole files and reserves room for all weights."""
-    opened = modeling_utils.safe_open
-    with (
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        mock.patch.multiple(
-            modeling_utils,
-            safe_open=lambda *args, **options: opened(*args, **options | {"backend": "pread"}),
-            caching_allocator_warmup=lambda *_: None,
-        ),
-        # Under ZeRO-3 it would load all files on the first rank.
-        mock.patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None),
-    ):
-        yield
+    """Make `from_pretrained` hold only the weight that it is reading, within this block.
 
+    Left alone, it reads ahead, maps whole files, and reserves room for all weights on a GPU. Only
+    the first has a switch. `disable_mmap` is none, since it reads whole files into memory.
+    """
 
-def wrap_within(
-    trainer: Trainer, context: Callable[[], contextlib.AbstractContextManager[None]]
-) -> None:
-    """The Trainer makes its optimizer and its wrapper inside `context`."""
-    prepare = trainer._prepare_for_training
+    def open_unmapped(*args: object, **options: object) -> object:
+        return safe_open(*args, **options | {"backend": "pread"})  # type: ignore[arg-type]
 
-    @functools.wraps(prepare)
-    def within(*args: object, **kwargs: object) -> object:
-        with context():
-            return prepare(*args, **kwargs)
-
-    trainer._prepare_for_training = within
-
-
-def keep_state_through(
-    trainer: Trainer,
-    save: Callable[[Path], None],
-    load_weights: Callable[[Path], None],
-    load_optimizer: Callable[[Path], None],
-) -> None:
-    """In place of the Trainer's own files for a resume."""
-    trainer._save_optimizer_and_scheduler = lambda folder: save(Path(folder))
-    trainer._load_from_checkpoint = lambda folder: load_weights(Path(folder))
-    trainer._load_best_model = lambda: load_weights(Path(trainer.state.best_model_checkpoint))
-    trainer._load_optimizer_and_scheduler = lambda folder: load_optimizer(Path(folder))
+    previous = os.environ.get(_NO_READ_AHEAD)
+    os.environ[_NO_READ_AHEAD] = "1"
+    try:
+        with (
+            overriding(modeling_utils, "safe_open", open_unmapped),
+            overriding(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+        ):
+            yield
+    finally:
+        if previous is None:
+            del os.environ[_NO_READ_AHEAD]
+        else:
+            os.environ[_NO_READ_AHEAD] = previous
 
 
 def make_root(model: FSDPModule) -> None:
-    """Else that would be whichever block is called first."""
+    """Make `model` FSDP2's root unit, which would otherwise be whichever block is called first."""
     model._get_fsdp_state()._lazy_init()
 
 
 def forget_passes(unit: FSDPModule) -> None:
-    """A backward pass prefetches by the order of all passes before it, so ranks must share that.
+    """Clear the record of a unit's forward passes, after the ranks have run different ones.
 
-    `reset_iter_state` does this from torch 2.13 on.
+    A backward pass prefetches by the order of all passes before it, so the ranks must share that
+    order. `reset_iter_state` does the same from torch 2.13 on.
     """
     group = unit._get_fsdp_state()._fsdp_param_group
     if group is not None:
