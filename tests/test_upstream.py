@@ -15,10 +15,17 @@ from determined.experimental import Determined
 from torch._ops import OpOverload
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPParamGroup, FSDPState
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
-from transformers.integrations import deepspeed
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    modeling_utils,
+)
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
+from determined_llm.parallel.upstream import ParallelTrainer
 from tests.support import tiny
 
 OWNERS = {
@@ -29,7 +36,6 @@ OWNERS = {
         OpOverload,
         FSDPState,
         FSDPParamGroup,
-        deepspeed,
         object.__new__(FSDPModule),
     ],
     "inference/engines/local/upstream.py": [torch],
@@ -75,3 +81,31 @@ def test_private_names_are_used_nowhere_else():
         for name in set(PRIVATE_ATTRIBUTE.findall(path.read_text())) - NOT_UPSTREAMS
     }
     assert stray == set()
+
+
+def test_the_trainer_still_calls_the_methods_that_we_override():
+    overridden = {name for name in vars(ParallelTrainer) if not name.startswith("__")}
+    overridden.remove("load_shards")
+    source = inspect.getsource(Trainer)
+    assert len(overridden) == 5
+    assert [name for name in overridden if f"self.{name}(" not in source] == []
+
+
+def test_loading_still_calls_the_functions_that_parking_replaces():
+    source = inspect.getsource(PreTrainedModel._load_pretrained_model)
+    for name in ("safe_open", "caching_allocator_warmup"):
+        assert f"{name}(" in source and hasattr(modeling_utils, name)
+
+
+def test_no_event_carries_the_trainer_yet(tmp_path):
+    """Once one does, `trainer_being_built` need no longer search the stack."""
+    given = []
+
+    class Listener(TrainerCallback):
+        def on_init_end(self, *args, **kwargs):
+            given.extend([*args, *kwargs.values()])
+
+    args = TrainingArguments(tmp_path, use_cpu=True)
+    trainer = Trainer(tiny.model(), args, callbacks=[Listener()])
+    assert any(each is trainer.model for each in given)
+    assert not any(each is trainer or each is trainer.callback_handler for each in given)

@@ -5,13 +5,15 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from determined_llm.forward import cpu_layers
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.padded import padded_inputs
 from determined_llm.models import upstream
+from determined_llm.models.traits import is_llama_mlp, is_llama_norm
 from tests.inference.test_local_engine import generated
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.passes import flat_loss, random_examples
 
 
@@ -72,3 +74,47 @@ def test_a_model_that_runs_only_under_autocast_keeps_its_layers(monkeypatch):
     changed, reason = cpu_layers.speed_up(model)
     assert changed == 0 and "dtype" in reason
     assert model.training
+
+
+class Renamed(LlamaMLP):
+    def forward(self, states):
+        gated = self.up_proj(states) * self.act_fn(self.gate_proj(states))
+        return self.down_proj(gated)
+
+
+class Clamped(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1e4)) * self.up_proj(x))
+
+
+class Multiplied(LlamaMLP):
+    multiplier = 1.0
+
+    def forward(self, x):
+        return LlamaMLP.forward(self, x) * self.multiplier
+
+
+class Swapped(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
+
+
+class DroppedInTraining(LlamaMLP):
+    def forward(self, x):
+        return torch.nn.functional.dropout(LlamaMLP.forward(self, x), 0.1, self.training)
+
+
+@pytest.mark.parametrize(
+    "kind", [LlamaMLP, Renamed, Clamped, Multiplied, Swapped, DroppedInTraining]
+)
+def test_a_feed_forward_layer_is_known_by_what_it_computes(kind):
+    assert is_llama_mlp(kind(tiny.model().config).eval()) == (kind in (LlamaMLP, Renamed))
+
+
+def test_a_norm_is_known_by_what_it_computes():
+    from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+    assert is_llama_norm(LlamaRMSNorm(8)) and is_llama_norm(Qwen3RMSNorm(8))
+    assert not is_llama_norm(Olmo2RMSNorm(8))  # It rounds after its weight, and not before.
+    assert not any(map(is_llama_norm, families.model("gemma2").modules()))

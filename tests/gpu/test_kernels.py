@@ -15,8 +15,9 @@ from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward
-from determined_llm.inference.engines.local.scheduler import LocalEngine
+from determined_llm.inference.engines import answer_all
 from determined_llm.inference.requests import Request
+from tests.inference.schedulers import scheduler
 from tests.support import families
 from tests.support.passes import random_examples
 
@@ -63,15 +64,16 @@ def test_a_pass_on_the_kernels_is_the_plain_one_and_never_waits(name):
 @torch.no_grad()
 def test_decoding_with_graphs_gives_the_plain_probabilities(tokenizer, name):
     reference = model_of(name)
-    engine = LocalEngine(copy.deepcopy(reference).bfloat16(), tokenizer, 5, 1.0)
-    assert engine.paths["decoding"] == ("paged", None)
-    assert not ON_GPU or engine.paths["decoding_graphs"] == (True, None)
+    engine = scheduler(copy.deepcopy(reference).bfloat16(), tokenizer, 5)
+    assert engine.optimizations["decoding"] == ("paged", None)
+    assert not ON_GPU or engine.optimizations["decoding_graphs"] == (True, None)
     settings = Generation(max_new_tokens=20, temperature=1, top_p=0.9, logprobs=True)
     requests = (Request(n, list(range(5, 9 + 7 * n)), settings) for n in range(12))
-    for answer in (each for batch in engine.answers(requests) for each in batch):
-        row = torch.tensor([answer.request.prompt + answer.tokens], device=DEVICE)
+    for answer in answer_all(engine, list(requests)):
+        sample = answer.first
+        row = torch.tensor([answer.request.prompt + sample.tokens], device=DEVICE)
         scores = reference(row).logits[0, :-1].log_softmax(1).gather(1, row[0, 1:, None])
-        assert answer.logprob == pytest.approx(scores[-len(answer.tokens) :].sum().item(), abs=0.2)
+        assert sample.logprob == pytest.approx(scores[-len(sample.tokens) :].sum().item(), abs=0.2)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU has neither kernel")
