@@ -17,9 +17,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.forward.heads import Head, all_logits
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 
 
 class Forward(Protocol):

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.forward.attention import placeholder_mask
 from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
@@ -22,6 +21,7 @@ from determined_llm.models.loading import output_layer_of
 from determined_llm.models.merging import innermost
 from determined_llm.models.token_rows import rows_of
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 
 
 @dataclasses.dataclass

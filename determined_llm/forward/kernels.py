@@ -26,9 +26,6 @@ _FP8_MULTIPLE = 16
 _PROOF_LENGTHS = (7, 29, 17)  # A sum that is no size of a model's, or a compiler would tie the two.
 _FEED_FORWARD_NAMES = ("mlp", "feed_forward", "shared_mlp", "block_sparse_moe", "ffn")
 
-install = replace_forwards  # MOVED
-using = replacing_forwards  # MOVED
-
 
 def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: bool) -> str | None:
     """Install `forwards` in the model of `flat` if they change its results no more than rounding.

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.forward.heads import Head, OutputLayer, chunk_rows, cross_entropy
 from determined_llm.forward.layout import to_device
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 
 
 @dataclasses.dataclass
