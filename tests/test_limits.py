@@ -11,11 +11,13 @@ from determined_llm.config.data_settings import Data, Source
 from determined_llm.config.experiment import load_experiment
 from determined_llm.config.inference_settings import Generation
 from determined_llm.config.job import Tokenizer
+from determined_llm.config.model import ModelConfig
 from determined_llm.config.search_space import SearchSpace
 from determined_llm.data.reading.long_texts import shorten
 from determined_llm.data.reading.sources import open_source
 from determined_llm.evaluation.perplexity import Documents
 from determined_llm.inference.inputs import Input
+from determined_llm.models.loading import ModelSpec
 from determined_llm.tokenizer.training import train_tokenizer
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
@@ -56,8 +58,9 @@ def read_whole(path):
     return list(open_source(Source(path=str(path)), "input", "test").whole_texts())
 
 
-def list_documents(path):
-    return list(Documents(Source(path=str(path)), tiny.tokenizer(), None, Generation()))
+def list_documents(path, model_dir):
+    spec = ModelSpec.of(ModelConfig(name=str(model_dir)))
+    return list(Documents(Source(path=str(path)), spec, None, Generation()))
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +77,12 @@ def test_a_tokenizer_learns_from_a_huge_row_in_pieces(long_row):
     assert 256 < int(capped(train_tokenizer_on, long_row)) <= 300
 
 
-def test_a_row_of_16_million_characters_is_dropped_cheaply(long_row):
+def test_a_row_of_16_million_characters_is_dropped_cheaply(long_row, model_dir):
     outcome = capped(train_on, long_row)
     assert outcome.startswith("(1, ") and "'overlong': 1" in outcome
     assert "data.max_length is 64" in capped(train_on, long_row, "sft", "error")
     assert "tokenized at once. Split the row.', None]" in capped(list_problems, long_row)
-    assert "line 1: its text is longer than" in capped(list_documents, long_row)
+    assert "line 1: its text is longer than" in capped(list_documents, long_row, model_dir)
 
 
 @pytest.mark.slow

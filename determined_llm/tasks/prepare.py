@@ -18,7 +18,7 @@ from determined_llm.plan import Plan
 from determined_llm.runtime import detignore
 from determined_llm.runtime.storage import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.storage.paths import UNFINISHED, path_of
+from determined_llm.storage.paths import UNFINISHED
 from determined_llm.training.inputs import encoding_config
 from determined_llm.utils.console import log
 
@@ -63,7 +63,7 @@ def _write_on_all_ranks(
 ) -> None:
     trial.begin(None)
     workers = Workers(trial)
-    target = path_of(output.path)
+    target = output.path
     # Workers get indices, since they inherit the stretches and need no copies.
     names = workers.map(lambda index: cache.name_stretch(stretches[index]), range(len(stretches)))
     writer = cache.shard_writer(preparing.work_folder(target), stretches, names)

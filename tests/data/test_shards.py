@@ -225,7 +225,7 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
         tiny.assert_same_run(tmp_path / "run", tmp_path / "local")
 
         log += launch("export", tmp_path / "run", "--to", bucket / "export").ok().stderr
-        with paths.reading(bucket / "export") as copy:
+        with (bucket / "export").reading() as copy:
             tiny.assert_same_weights(copy, tmp_path / "run/model")
             AutoModelForCausalLM.from_pretrained(copy)
         launch("export", tmp_path / "run", "--to", bucket / "export").refused("holds files")

@@ -37,7 +37,7 @@ class OpenSource:
     """A source whose files have been found. Each call that reads it starts from the beginning."""
 
     source: Source
-    paths: Sequence[Any]  # OLD: remove. It is Sequence[StoredPath].
+    paths: Sequence[StoredPath]
     """The files to read, in order."""
     hub_dataset: Any = None
     """The `datasets.Dataset`, if the source was downloaded from the Hub. `paths` are its files."""
@@ -47,7 +47,7 @@ class OpenSource:
     """All the files of a folder or pattern, each with the split that its name says, if any."""
 
     @property
-    def found(self) -> Sequence[Any]:  # OLD: remove. It is Sequence[StoredPath].
+    def found(self) -> Sequence[StoredPath]:
         """All the files that the source's path leads to, with those of the other splits."""
         return list(self.splits) or self.paths
 

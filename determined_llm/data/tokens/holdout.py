@@ -75,7 +75,7 @@ class Groups:
 
 
 @dataclasses.dataclass
-class Pool:
+class SourceCandidates:
     """What the choice needs to know of one source."""
 
     examples: int
@@ -84,15 +84,15 @@ class Pool:
     """How many of this source's examples have each key, for the candidates of all sources."""
 
 
-def choose_groups(pools: Sequence[Pool], share: float | None) -> set[int]:
+def choose_groups(sources: Sequence[SourceCandidates], share: float | None) -> set[int]:
     """Return the keys of the groups to hold out. Every source keeps an example to train on."""
     held: set[int] = set()
-    for pool in pools:
-        held |= _choose_for(pool, pools, share)
-    for pool in pools:
-        is_emptied = all(held.intersection(candidate) for candidate in pool.candidates)
-        if is_emptied and pool.candidates:
-            held.difference_update(max(pool.candidates, key=_content_key))
+    for source in sources:
+        held |= _choose_for(source, sources, share)
+    for source in sources:
+        is_emptied = all(held.intersection(candidate) for candidate in source.candidates)
+        if is_emptied and source.candidates:
+            held.difference_update(max(source.candidates, key=_content_key))
     return held
 
 
@@ -100,20 +100,22 @@ def _content_key(candidate: Candidate) -> int:
     return candidate[-1]
 
 
-def _choose_for(pool: Pool, pools: Sequence[Pool], share: float | None) -> set[int]:
+def _choose_for(
+    source: SourceCandidates, sources: Sequence[SourceCandidates], share: float | None
+) -> set[int]:
     """Choose groups for one source's share. If none is small enough, take the smallest."""
 
     def size(key: int) -> int:
-        return max(each.sizes.get(key, 0) for each in pools)
+        return max(each.sizes.get(key, 0) for each in sources)
 
     def is_whole_source(key: int) -> bool:
-        return any(each.sizes.get(key) == each.examples for each in pools)
+        return any(each.sizes.get(key) == each.examples for each in sources)
 
-    wanted = wanted_rows(pool.examples, share)
+    wanted = wanted_rows(source.examples, share)
     held: set[int] = set()
     too_large: list[int] = []
     taken = 0
-    for candidate in sorted(pool.candidates, key=_content_key):
+    for candidate in sorted(source.candidates, key=_content_key):
         if held.intersection(candidate):
             continue
         *prompts, content = candidate
@@ -123,7 +125,7 @@ def _choose_for(pool: Pool, pools: Sequence[Pool], share: float | None) -> set[i
         if fitting is None:
             too_large.append(keys[-1])
             continue
-        taken += pool.sizes[fitting]
+        taken += source.sizes[fitting]
         if taken > wanted:
             break
         held.add(fitting)
@@ -141,9 +143,9 @@ def held_out(sources: Sequence[Groups], share: float | None) -> list[np.ndarray]
     keys: set[int] = set()
     for candidates in candidates_by_source:
         keys.update(*candidates)
-    pools = [
-        Pool(len(source.content), candidates, source.sizes(keys))
+    described = [
+        SourceCandidates(len(source.content), candidates, source.sizes(keys))
         for source, candidates in zip(sources, candidates_by_source, strict=True)
     ]
-    held = choose_groups(pools, share)
+    held = choose_groups(described, share)
     return [source.are_in(held) for source in sources]

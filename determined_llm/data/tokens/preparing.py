@@ -17,7 +17,7 @@ import re
 
 from determined_llm.data.tokens.accounts import Account, add_up, join_accounts
 from determined_llm.data.tokens.digests import digest_of
-from determined_llm.data.tokens.holdout import Candidate, Pool, choose_groups
+from determined_llm.data.tokens.holdout import Candidate, SourceCandidates, choose_groups
 from determined_llm.data.tokens.manifest import (
     MANIFEST_FILE,
     SourceEntry,
@@ -146,12 +146,12 @@ def _choose_held_groups(
     """Return the shards that have validation rows, each with the keys of those rows' groups."""
     shards = [shard for source in sources for shard in source]
     group_sizes = _count_groups(shards, writer, workers)
-    pools = []
+    described = []
     for source in sources:
         examples = sum(shard["written"]["examples"] for shard in source)
         sizes = add_up(group_sizes[shard["written"]["file"]] for shard in source)
-        pools.append(Pool(examples, _candidates_of(source), sizes))
-    held = choose_groups(pools, writer.holdout)
+        described.append(SourceCandidates(examples, _candidates_of(source), sizes))
+    held = choose_groups(described, writer.holdout)
     chosen = []
     for shard in shards:
         held_here = held & group_sizes[shard["written"]["file"]].keys()
