@@ -151,22 +151,20 @@ def _say_what_is_learned(job: Any, data: Path) -> bool:
     """
     from determined_llm.config.data_settings import Source
     from determined_llm.config.job import Job
-    from determined_llm.data.reading.layouts import Layouts
     from determined_llm.data.reading.rows import Row
     from determined_llm.data.reading.sources import open_source
+    from determined_llm.data.tokens.row_kinds import row_kind
 
     task = Job.model_construct(task=job["task"], prepare_for=job.get("prepare_for")).data_task
     if not task.rows:
         return True
     section = job["data"]
-    layouts = Layouts.for_training(
-        section.get("columns"), task.rows, section.get("prompt_template")
-    )
+    layouts = row_kind(task.rows).layouts(section.get("columns"), section.get("prompt_template"))
     try:
         items = open_source(Source(path=str(data)), "--data", "train").read(layouts.is_header)
         for row in itertools.islice(items, _SAMPLE_ROWS):
             if isinstance(row, Row):
-                layouts.record(row, as_pair=task.reads_pairs)
+                row_kind(task.rows).read(row, layouts)
     except UserError as error:
         log.warning("The job will be refused as it stands. %s", error)
         return False

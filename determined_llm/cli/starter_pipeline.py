@@ -11,8 +11,8 @@ from determined_llm.config.experiment import read_config
 from determined_llm.config.stages import INHERITED
 from determined_llm.config.tasks import TASKS, TaskSpec
 from determined_llm.config.trees import to_yaml
-from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import format_of, open_source
+from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.utils.errors import UserError
 
 _TEST_SHARE = 0.1
@@ -121,7 +121,7 @@ def _test_rows(
 
 def _prompt_columns(path: Path, data: dict[str, Any], task: TaskSpec) -> list[str]:
     """Return the columns that make a row's prompt, as far as the job can read the file yet."""
-    layouts = Layouts.for_training(data.get("columns"), task.rows, data.get("prompt_template"))
+    layouts = row_kind(task.rows).layouts(data.get("columns"), data.get("prompt_template"))
     columns: list[str] = []
     with contextlib.suppress(UserError):  # `init` tells of that itself.
         rows = open_source(Source(path=str(path)), "--data", "train").rows(layouts.is_header)

@@ -14,12 +14,13 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data_settings import Source
 from determined_llm.config.job import Job
-from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.layouts import ReadRow
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.overlap import TrainedPrompts, read_origins
 from determined_llm.data.tokens.prepared import is_prepared
+from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.data.tokens.short_replies import ShortReplies
 from determined_llm.models.location import Location
 from determined_llm.models.names import ADAPTER_CONFIG, resolve
@@ -158,9 +159,7 @@ def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin,
         opened = open_source(source, "data.train", "train").with_all_files()
         if sum(path_of(path).size() for path in opened.paths) > _MOST_BYTES_TO_READ:
             raise _OutOfReach
-        layouts = Layouts.for_training(
-            source.columns or data.columns, job.rows, data.prompt_template
-        )
+        layouts = row_kind(job.rows).layouts(source.columns or data.columns, data.prompt_template)
         items = 0
         for item in read_origins(opened, layouts):
             items += 1
