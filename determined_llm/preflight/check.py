@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 from collections.abc import Iterator
 
 from determined_llm.config.experiment import WORKER, Experiment
+from determined_llm.config.job import Job
 from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import examine_job
 from determined_llm.preflight import cluster, contents
+from determined_llm.preflight.memory import describe_fit
 from determined_llm.runtime.submitting import masters_objection
 from determined_llm.storage import buckets
 from determined_llm.utils.errors import UserError
@@ -17,11 +18,16 @@ from determined_llm.utils.errors import UserError
 
 @dataclasses.dataclass
 class Findings:
+    """What a check has found, as sentences for the user."""
+
     problems: list[str] = dataclasses.field(default_factory=list)
+    """The mistakes, any of which makes the check fail."""
     notes: list[str] = dataclasses.field(default_factory=list)
+    """What else is worth knowing, such as the memory estimate or what could not be checked."""
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
+        """Add a `UserError` from the block to `problems`, and go on after the block."""
         try:
             yield
         except UserError as error:
@@ -29,52 +35,72 @@ class Findings:
 
 
 def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findings:
-    """With `local`, for this machine and not for a cluster."""
+    """Return all problems of an experiment and the notes on it, each listed once.
+
+    Args:
+        local: Whether it will run on this machine. Otherwise it is checked for a cluster, with the
+            current folder as its upload.
+        device_gb: The memory of each device. If given, a job that does not fit is a problem.
+    """
     buckets.use_checkpoint_storage(experiment.config)
+    found = Findings(problems=list(experiment.problems))
     with contextlib.nullcontext() if local else buckets.with_named_credentials_only():
-        return _check(experiment, local, device_gb)
+        searcher = _check_determined_sections(experiment, found)
+        jobs = _validated_jobs(experiment, found, local=local)
+        inspector = contents.Inspector(found.notes, searcher, experiment, local=local)
+        for job in jobs:
+            for step in inspector.steps(job):
+                with found.catching():
+                    step()
+        if inspector.estimates:
+            largest = max(inspector.estimates, key=lambda estimate: estimate.gigabytes)
+            with found.catching():
+                found.notes.append(describe_fit(largest, device_gb))
+        if not local:
+            found.problems += cluster.problems(experiment, jobs)
+            _ask_master(experiment, found)
+    return Findings(list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.notes)))
 
 
-def _check(experiment: Experiment, local: bool, device_gb: float | None) -> Findings:
-    found = Findings(list(experiment.problems))
-    searcher, jobs = Searcher(), []
+def _check_determined_sections(experiment: Experiment, found: Findings) -> Searcher:
+    """Check `searcher` and `environment`. Return the searcher, or a default if it is unreadable."""
+    searcher = Searcher()
     with found.catching():
         searcher = Searcher.parse(experiment.section("searcher"))
         searcher.check_complete()
     with found.catching():
         experiment.environment("cuda")
-    with found.catching():
-        if searcher.name == "grid" or searcher.max_trials:
-            found.notes.append(f"The search has {_count_trials(experiment, searcher):,} trials.")
+    is_grid = searcher.name == "grid"
+    if is_grid or searcher.max_trials:
+        with found.catching():
+            space = SearchSpace.parse(experiment.section("hyperparameters"), is_grid)
+            trials = space.count_trials(searcher.max_trials)
+            found.notes.append(f"The search has {trials:,} trials.")
+    return searcher
+
+
+def _validated_jobs(experiment: Experiment, found: Findings, *, local: bool) -> list[Job]:
+    """Return the job at each point of a search that is tried. A user's own script has no jobs."""
+    jobs = []
     with found.catching():
         points = experiment.points()
-        is_job = (experiment.command == WORKER) if local else experiment.runs_worker
-        if is_job:
-            for point in points:
-                job, problems = examine_job(point, experiment.config, experiment.slots)
-                found.problems += problems
-                jobs += [job] if job else []
-
-    inspector = contents.Inspector(found.notes, searcher, experiment, local)
-    for step in itertools.chain.from_iterable(map(inspector.steps, jobs)):
-        with found.catching():
-            step()
-    if largest := max(inspector.estimates, key=lambda each: each.gigabytes, default=None):
-        with found.catching():
-            found.notes.append(largest.on(device_gb).verdict(device_gb))
-
-    if not local:
-        found.problems += cluster.problems(experiment, jobs)
-        if os.environ.get("DET_MASTER") and not experiment.problems:
-            with found.catching():
-                if objection := masters_objection(experiment.config):
-                    raise UserError(f"The master refuses it: {objection}")
-                found.notes.append("The master accepts the sections outside `hyperparameters`.")
-        else:
-            found.notes.append("No master was asked. Set DET_MASTER to ask one.")
-    return Findings(list(dict.fromkeys(found.problems)), list(dict.fromkeys(found.notes)))
+        runs_worker = (experiment.command == WORKER) if local else experiment.runs_worker
+        if not runs_worker:
+            return []
+        for point in points:
+            job, problems = examine_job(point, experiment.config, experiment.slots)
+            found.problems += problems
+            if job:
+                jobs.append(job)
+    return jobs
 
 
-def _count_trials(experiment: Experiment, searcher: Searcher) -> int:
-    space = SearchSpace.parse(experiment.section("hyperparameters"), searcher.name == "grid")
-    return space.count_trials(searcher.max_trials)
+def _ask_master(experiment: Experiment, found: Findings) -> None:
+    if not os.environ.get("DET_MASTER") or experiment.problems:
+        found.notes.append("No master was asked. Set DET_MASTER to ask one.")
+        return
+    with found.catching():
+        objection = masters_objection(experiment.config)
+        if objection:
+            raise UserError(f"The master refuses it: {objection}")
+        found.notes.append("The master accepts the sections outside `hyperparameters`.")

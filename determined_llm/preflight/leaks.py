@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pathspec
 
-from determined_llm.config import secrets
 from determined_llm.config.job import Job, NamedInput, named_inputs
 from determined_llm.data.reading.formats import format_of
 from determined_llm.records.listing import LISTING_FILE
@@ -15,27 +14,39 @@ from determined_llm.records.run_folder import RECORD_FILE, RunFolder, is_trainin
 from determined_llm.records.stamps import kind_of_file
 from determined_llm.runtime import detignore
 from determined_llm.runtime.scores_store import SCORES_RECORD, SUMMARIES
+from determined_llm.utils.secrets import secret_in_file
 
 _SEARCHED_BYTES = 2**22
 
 
 def find(uploaded: list[Path], jobs: list[Job]) -> Iterator[str]:
-    """The paths are relative to the current folder. A `!` line in `.detignore` lets one pass."""
+    """Yield a problem for each secret in the `uploaded` files, and each result that no job reads.
+
+    The paths are relative to the current folder. A line `!PATH` in `.detignore` lets a result pass,
+    or a file that is suspect only by its name. A secret in a file's content never passes.
+    """
     wanted = detignore.wanted_lines(Path())
-    is_credential = pathspec.GitIgnoreSpec.from_lines(detignore.CREDENTIALS).match_file
-    inputs = {Path(named.name) for job in jobs for named in named_inputs(job)}
-    read = {path for job in jobs for named in named_inputs(job) for path in files_read(named)}
+    credential_names = pathspec.GitIgnoreSpec.from_lines(detignore.CREDENTIALS)
+    input_paths: set[Path] = set()
+    input_files: set[Path] = set()
+    for job in jobs:
+        for named in named_inputs(job):
+            input_paths.add(Path(named.name))
+            input_files |= files_read(named)
     results: set[Path] = set()
     for path in uploaded:
         with path.open("rb") as stream:
-            secret = secrets.secret_in_file(path.name, stream.read(_SEARCHED_BYTES))
+            secret = secret_in_file(path.name, stream.read(_SEARCHED_BYTES))
         is_wanted = bool(wanted & {detignore.pattern_for(path), path.as_posix(), path.name})
-        if not secret and is_credential(str(path)) and not is_wanted:
+        is_input = path in input_files or not input_paths.isdisjoint(path.parents)
+        if not secret and not is_wanted and credential_names.match_file(str(path)):
             secret = "credentials, by its name"
         if secret:
             yield f"{path} would be uploaded, and holds {secret}. Name it in .detignore."
-        elif path not in read and inputs.isdisjoint(path.parents) and not is_wanted:
-            results.update(filter(None, [_result_holding(path)]))
+        elif not (is_input or is_wanted):
+            holder = _result_holding(path)
+            if holder:
+                results.add(holder)
     for result in sorted(results):
         line = detignore.pattern_for(result)
         if wanted.isdisjoint(map(detignore.pattern_for, (result, *result.parents))):
@@ -46,16 +57,22 @@ def find(uploaded: list[Path], jobs: list[Job]) -> Iterator[str]:
 
 
 def files_read(named: NamedInput) -> set[Path]:
-    """The files on this machine without which the job would get another input, or none."""
+    """Return the files on this machine that a job reads for one of its inputs.
+
+    The input may be a file, a model's folder, a run folder, or a folder or pattern of rows. A name
+    that matches nothing here, as one on the Hub, gives no files.
+    """
     path = Path(named.name)
     if path.is_file():
         return {path}
     if named.kind == "model":
-        result = Path(RunFolder(path).result()) if is_run_folder(path) else path
-        return {f for f in result.glob("*") if f.is_file() and _is_part_of_model(f.name)}
+        folder = Path(RunFolder(path).result()) if is_run_folder(path) else path
+        return {
+            file for file in folder.glob("*") if file.is_file() and _is_part_of_model(file.name)
+        }
     found = set()
     for match in map(Path, glob.glob(named.name, recursive=True)):  # noqa: PTH207 - may begin with ..
-        below = (f for f in match.rglob("*") if _is_rows(f.relative_to(match)))
+        below = [file for file in match.rglob("*") if _is_file_of_rows(file.relative_to(match))]
         found |= {file for file in (match, *below) if file.is_file()}
     return found
 
@@ -65,28 +82,32 @@ def _is_part_of_model(name: str) -> bool:
     return name.endswith(endings) and not is_training_state(name)
 
 
-def _is_rows(path: Path) -> bool:
+def _is_file_of_rows(path: Path) -> bool:
     return bool(format_of(path)) and not any(part.startswith(".") for part in path.parts)
 
 
 def _result_holding(path: Path) -> Path | None:
-    """The outermost result that a file is part of."""
+    """Return the outermost result of ours that a file is part of, which may be the file itself."""
     for folder in reversed(path.parents):
         entry = folder / path.relative_to(folder).parts[0]
-        if folder == Path():
+        if folder == Path():  # If the upload is itself a run folder, only the run's entries count.
             if is_run_folder(folder) and entry.name in RUN_ENTRIES:
                 return entry
-        elif is_run_folder(folder) or any(
-            (folder / n).is_file() for n in (LISTING_FILE, RECORD_FILE)
-        ):
+        elif _is_result_folder(folder):
             return folder
-        if (entry / "job.json").is_file() and entry.suffix == ".parts":
+        if entry.suffix == ".parts" and (entry / "job.json").is_file():
             return entry
     return path if _is_answers(path) or _is_scores_or_page(path) else None
 
 
+def _is_result_folder(folder: Path) -> bool:
+    """A checkpoint has a record, and an export or prepared data has a listing of its files."""
+    has_mark = (folder / LISTING_FILE).is_file() or (folder / RECORD_FILE).is_file()
+    return has_mark or is_run_folder(folder)
+
+
 def _is_answers(path: Path) -> bool:
-    """A ledger lies beside its file. An evaluation's table is a copy of its `answers.jsonl`."""
+    """A file of answers has `NAME.parts` beside it. An evaluation's CSV copy has the original's."""
     files = [path, path.with_suffix(".jsonl")] if path.name.endswith("answers.csv") else [path]
     return any(Path(f"{file}.parts/job.json").is_file() for file in files)
 

@@ -2,82 +2,139 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from determined_llm import memory
 from determined_llm.config.validation import conflicts, examine_job
-from determined_llm.memory import GB
+from determined_llm.memory import GB, MemoryEstimate
 from determined_llm.plan import make_plan
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import merged, to_yaml
 
-_TILE, _OFFLOAD = 2048, "training.activation_checkpointing_kwargs"
+Estimate = MemoryEstimate  # MOVED
+
+_TILE_TOKENS = 2048
 
 
-class Estimate(memory.Estimate):
-    def offers(self) -> list[tuple[str, list[object]]]:
-        """From those that keep the result and the speed, to those that change what is learned."""
-        plan, job, dims = self.plan, self.plan.job, self.plan.dims
-        config, slots = "deepspeed_configs/{}.json".format, plan.hardware.slots
-        splits, is_long = slots > 1 and dims.tensor == 1, self.longest > 2 * _TILE
-        groups = [size for size in range(dims.sequence + 1, slots + 1) if slots % size == 0]
-        offers: list[tuple[str, list[object], object]] = [
-            ("micro_batch_tokens", [self.longest], self.tokens > self.longest),
-            ("training.fsdp", [True], splits and dims.stage is None and not dims.shard),
-            ("training.deepspeed", [config("zero2")], splits and dims.stage in (0, 1)),
-            ("training.activation_checkpointing", [True], not plan.recomputes_activations),
-            ("training.deepspeed", [config("zero3")], splits and dims.stage in (0, 1, 2)),
-            ("mlp_tile_tokens", [_TILE], is_long and not job.mlp_tile_tokens),
-            ("parallel.sequence", [*groups], is_long and not self.is_padded),
-            (_OFFLOAD, [{"offload": True}], is_long and not plan.hardware.is_cpu),
-            ("training.optim", ["adamw_8bit"], plan.optimizer.startswith("adamw_torch")),
-            ("training.deepspeed", [config("zero2_offload")], not plan.hardware.is_cpu),
-            ("lora", [True], job.lora is None),
-            ("model.quantization", ["nf4"], not self.shape.quantization),
-        ]
-        return [(key, values) for key, values, applies in offers if applies]
+def describe_fit(estimate: MemoryEstimate, device_gb: float | None) -> str:
+    """Return sentences on the job's peak memory, and that it fits in `device_gb` if that is given.
 
-    def changed(self, changes: dict[str, object]) -> "Estimate | None":
-        """None if the job would be refused."""
-        values = merged(self.plan.job.model_dump(exclude_unset=True), changes)
-        job, problems = examine_job(values, {}, self.plan.hardware.slots)
-        if not job or set(problems) - set(conflicts(self.plan.job)):
-            return None
-        return dataclasses.replace(self, plan=make_plan(job, self.plan.hardware))
-
-    def on(self, device_gb: float | None) -> "Estimate":
-        """As the job would run on such a device."""
-        return self.fitted(device_gb) if device_gb and not self.plan.hardware.is_cpu else self
-
-    def verdict(self, device_gb: float | None) -> str:
-        """Raises if it does not fit."""
-        parts = ", ".join(f"{name} {size / GB:.2f}" for name, size in self.parts.items())
-        device = "CPU rank" if self.plan.hardware.is_cpu else "GPU"
-        text = f"About {self.gigabytes:.2f} GB on each {device} ({parts}), with {self.tokens:,} "
-        text += f"tokens in a {'padded' if self.is_padded else 'flat'} micro-batch."
-        if (most := dataclasses.replace(self, lengths=()).gigabytes) > self.gigabytes:
-            text += (
-                f" That is for rows like the first ones; rows of full length need {most:.2f} GB."
-            )
-        if device_gb is None or self.gigabytes <= device_gb:
-            return text + (f" It fits in {device_gb:g} GB." if device_gb else "")
-        text += f" It does not fit in {device_gb:g} GB."
-        keys, values = zip(*reversed(self.offers()), strict=True) if self.offers() else ((), ())
-        # Counting so tries every set of cheap changes before a dearer one.
-        for chosen in itertools.product(*([None, *each] for each in values)):
-            changes = _nested({k: v for k, v in reversed([*zip(keys, chosen, strict=True)]) if v})
-            if (other := self.changed(changes)) and other.on(device_gb).gigabytes <= device_gb:
-                lines = to_yaml({"hyperparameters": changes}).rstrip()
-                needed = other.on(device_gb).gigabytes
-                raise UserError(f"{text} It needs {needed:.2f} GB with these lines:\n\n{lines}\n")
-        raise UserError(
-            f"{text} No setting makes it fit. Use more slots, a shorter `data.max_length` or a "
-            "smaller model."
-        )
+    If it does not fit, raise `UserError` with the mildest change of settings that would make it.
+    """
+    estimate = _on_device(estimate, device_gb)
+    text = _describe(estimate)
+    if device_gb is None:
+        return text
+    if estimate.gigabytes <= device_gb:
+        return f"{text} It fits in {device_gb:g} GB."
+    text += f" It does not fit in {device_gb:g} GB."
+    for changes in _combinations(_remedies(estimate)):
+        changed = _with_changes(estimate, changes)
+        if changed is None:
+            continue
+        needed = _on_device(changed, device_gb).gigabytes
+        if needed <= device_gb:
+            lines = to_yaml({"hyperparameters": changes}).rstrip()
+            raise UserError(f"{text} It needs {needed:.2f} GB with these lines:\n\n{lines}\n")
+    raise UserError(
+        f"{text} No setting makes it fit. Use more slots, a shorter `data.max_length` or a "
+        "smaller model."
+    )
 
 
-def _nested(changes: dict[str, object]) -> dict[str, object]:
-    tree: dict[str, object] = {}
-    for key, value in changes.items():
-        section, _, name = key.rpartition(".")
-        tree = merged(tree, {section: {name: value}} if section else {name: value})
-    return tree
+def _on_device(estimate: MemoryEstimate, device_gb: float | None) -> MemoryEstimate:
+    """On a GPU a job chooses its micro-batch by the memory that it finds, so this does too."""
+    if device_gb and not estimate.plan.hardware.is_cpu:
+        return estimate.fitted(device_gb)
+    return estimate
+
+
+def _describe(estimate: MemoryEstimate) -> str:
+    parts = ", ".join(f"{name} {size / GB:.2f}" for name, size in estimate.parts.items())
+    device = "CPU rank" if estimate.plan.hardware.is_cpu else "GPU"
+    layout = "padded" if estimate.is_padded else "flat"
+    text = (
+        f"About {estimate.gigabytes:.2f} GB on each {device} ({parts}), with {estimate.tokens:,} "
+        f"tokens in a {layout} micro-batch."
+    )
+    most = dataclasses.replace(estimate, lengths=()).gigabytes
+    if most > estimate.gigabytes:
+        text += f" That is for rows like the first ones; rows of full length need {most:.2f} GB."
+    return text
+
+
+class _Remedy(NamedTuple):
+    """A setting that saves memory: its dotted key, and the values to try in turn."""
+
+    key: str
+    values: list[object]
+
+
+def _remedies(estimate: MemoryEstimate) -> list[_Remedy]:
+    """Return the remedies that suit this job, the mildest first.
+
+    The first ones keep the result and the speed, and the last ones change what is learned.
+    """
+    plan = estimate.plan
+    dims = plan.dims
+    slots = plan.hardware.slots
+    has_gpus = not plan.hardware.is_cpu
+    can_shard = slots > 1 and dims.tensor == 1
+    has_long_rows = estimate.longest > 2 * _TILE_TOKENS
+    remedies = []
+
+    def offer(key: str, *values: object) -> None:
+        remedies.append(_Remedy(key, list(values)))
+
+    if estimate.tokens > estimate.longest:
+        offer("micro_batch_tokens", estimate.longest)
+    if can_shard and dims.stage is None and not dims.shard:
+        offer("training.fsdp", True)
+    if can_shard and dims.stage in (0, 1):
+        offer("training.deepspeed", "deepspeed_configs/zero2.json")
+    if not plan.recomputes_activations:
+        offer("training.activation_checkpointing", True)
+    if can_shard and dims.stage in (0, 1, 2):
+        offer("training.deepspeed", "deepspeed_configs/zero3.json")
+    if has_long_rows and not plan.job.mlp_tile_tokens:
+        offer("mlp_tile_tokens", _TILE_TOKENS)
+    if has_long_rows and not estimate.is_padded:
+        larger_groups = [size for size in range(dims.sequence + 1, slots + 1) if slots % size == 0]
+        offer("parallel.sequence", *larger_groups)
+    if has_long_rows and has_gpus:
+        offer("training.activation_checkpointing_kwargs", {"offload": True})
+    if plan.optimizer.startswith("adamw_torch"):
+        offer("training.optim", "adamw_8bit")
+    if has_gpus:
+        offer("training.deepspeed", "deepspeed_configs/zero2_offload.json")
+    if plan.job.lora is None:
+        offer("lora", True)
+    if not estimate.shape.quantization:
+        offer("model.quantization", "nf4")
+    return remedies
+
+
+def _combinations(remedies: list[_Remedy]) -> Iterator[dict[str, object]]:
+    """Yield every combination of remedies as nested settings.
+
+    All combinations of the milder remedies come before the first that uses a harsher one.
+    """
+    # `product` varies its last list fastest, so the mildest remedy goes last. None leaves one out.
+    options = [[None, *remedy.values] for remedy in reversed(remedies)]
+    for chosen in itertools.product(*options):
+        changes: dict[str, object] = {}
+        for remedy, value in zip(remedies, reversed(chosen), strict=True):
+            if value is not None:
+                section, _, name = remedy.key.rpartition(".")
+                changes = merged(changes, {section: {name: value}} if section else {name: value})
+        yield changes
+
+
+def _with_changes(estimate: MemoryEstimate, changes: dict[str, object]) -> MemoryEstimate | None:
+    """Return the estimate for the job with `changes`, or None if they would get it refused."""
+    plan = estimate.plan
+    values = merged(plan.job.model_dump(exclude_unset=True), changes)
+    job, problems = examine_job(values, {}, plan.hardware.slots)
+    if not job or set(problems) - set(conflicts(plan.job)):  # Its present faults do not count.
+        return None
+    return dataclasses.replace(estimate, plan=make_plan(job, plan.hardware))

@@ -25,42 +25,61 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import merged, to_yaml
 
-_STEPS, _PAUSE_AFTER, _SLOTS = 4, 2, 2
+_STEPS = 4
+_PAUSE_AFTER = 2
+_MOST_SLOTS = 2
 _MOST_PARAMETERS = 4e8
 _MOST_BYTES = 2**22
-_INTERVALS = ("eval_steps", "save_steps", "logging_steps", "num_train_epochs")
+# These would not suit a run of four steps with two examples each.
+_DROPPED_ARGUMENTS = (
+    "eval_steps", "save_steps", "logging_steps", "num_train_epochs", "gradient_accumulation_steps",
+)  # fmt: skip
 
 
 def rehearse(experiment: Experiment) -> None:
-    searcher = Searcher.parse(experiment.section("searcher"))
-    point = experiment.points()[0]
+    """Train for four steps in a scratch folder, with a pause and a resume after the second.
+
+    A search is rehearsed at its first point. It raises `UserError` if either run fails, or if the
+    job does not train.
+    """
     with tempfile.TemporaryDirectory(prefix="detllm-rehearsal-") as scratch:
-        context, run = Path(scratch, "context"), RunFolder(Path(scratch, "run"))
+        upload = Path(scratch, "context")
         for path in uploaded_files(Path()):
-            (context / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, context / path)
-        if experiment.command == WORKER:
-            point = _shortened(validate_job(point, {}, experiment.slots), Path(scratch, "model"))
-        config = experiment.config | {
-            "hyperparameters": as_constants(merged(point, {"training": {"max_steps": _STEPS}})),
-            "searcher": searcher.model_dump(include={"metric", "smaller_is_better"}),
-            "reproducibility": None,
-        }
+            (upload / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, upload / path)
         file = Path(scratch, "rehearsal.yaml")
+        config = _short_experiment(experiment, model_folder=Path(scratch, "model"))
         file.write_text(to_yaml(config), encoding="utf-8")
+        run = RunFolder(Path(scratch, "run"))
         command = [sys.executable, "-m", "determined_llm", "run", str(file), "--out", str(run.root)]
-        command += ["--slots", str(min(experiment.slots, _SLOTS))]
-        quiet = {"WANDB_MODE": "disabled", REHEARSAL_VARIABLE: "1"}
-        for variables, step in (({PAUSE_VARIABLE: str(_PAUSE_AFTER)}, _PAUSE_AFTER), ({}, _STEPS)):
-            status = subprocess.call(
-                command, cwd=context, env=os.environ | quiet | variables, stdout=sys.stderr
-            )
+        command += ["--slots", str(min(experiment.slots, _MOST_SLOTS))]
+
+        def run_until(step: int, variables: dict[str, str]) -> None:
+            env = os.environ | {"WANDB_MODE": "disabled", REHEARSAL_VARIABLE: "1"} | variables
+            status = subprocess.call(command, cwd=upload, env=env, stdout=sys.stderr)
             if status or run.state().get("latest_step") != step:
                 raise UserError(f"The rehearsal did not reach step {step}. Its log is above.")
+
+        run_until(_PAUSE_AFTER, {PAUSE_VARIABLE: str(_PAUSE_AFTER)})
+        run_until(_STEPS, {})
     print(f"Rehearsed {_STEPS} steps, with a pause and a resume after step {_PAUSE_AFTER}.")
 
 
-def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
+def _short_experiment(experiment: Experiment, model_folder: Path) -> dict[str, Any]:
+    """Return the experiment's config as a single trial of a few steps."""
+    searcher = Searcher.parse(experiment.section("searcher"))
+    point = experiment.points()[0]
+    if experiment.command == WORKER:  # Of a user's own script, only `max_steps` can be set.
+        point = _small_job(validate_job(point, {}, experiment.slots), model_folder)
+    return experiment.config | {
+        "hyperparameters": as_constants(merged(point, {"training": {"max_steps": _STEPS}})),
+        "searcher": searcher.model_dump(include={"metric", "smaller_is_better"}),
+        "reproducibility": None,
+    }
+
+
+def _small_job(job: Job, model_folder: Path) -> dict[str, Any]:
+    """Return the job's settings, made cheap. A large model's stand-in goes in `model_folder`."""
     if not job.spec.method:
         raise UserError(
             f"--rehearse serves training jobs. Run task {job.task} on a few rows instead."
@@ -68,27 +87,24 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
     if job.uses_cpu or Hardware.detect(1).is_cpu:
         log.info("Rehearsing on CPUs, so settings for GPUs are left out.")
         job = without_gpu_settings(job)
-    values: dict[str, Any] = job.model_dump(exclude_unset=True, exclude_none=True) | {
-        "global_batch_size": 2,
-        "samples": 0,
-    }
+    values: dict[str, Any] = job.model_dump(exclude_unset=True, exclude_none=True)
+    values |= {"global_batch_size": 2, "samples": 0}
     if "parallel" in values:
-        values["parallel"] = {key: min(size, _SLOTS) for key, size in values["parallel"].items()}
-    if ParallelDims.of(job, _SLOTS).tensor > _SLOTS:
-        smaller = {"tensor_parallel": {"autotp_size": _SLOTS}}
+        sizes = values["parallel"]
+        values["parallel"] = {key: min(size, _MOST_SLOTS) for key, size in sizes.items()}
+    if ParallelDims.of(job, _MOST_SLOTS).tensor > _MOST_SLOTS:
+        smaller = {"tensor_parallel": {"autotp_size": _MOST_SLOTS}}
         values["deepspeed"] = merged(job.deepspeed or {}, smaller)
-    dropped = (*_INTERVALS, "gradient_accumulation_steps")
-    values["training"] = {k: v for k, v in values.get("training", {}).items() if k not in dropped}
-    if values["training"].get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:
-        values["training"] |= {"eval_steps": _STEPS, "eval_on_start": False}
+    training = values.setdefault("training", {})
+    for name in _DROPPED_ARGUMENTS:
+        training.pop(name, None)
+    if training.get("eval_strategy", "steps") == "steps" and job.dataset.holdout != 0:
+        training.update(eval_steps=_STEPS, eval_on_start=False)
     if job.evaluation.metrics:
         values["evaluation"]["rows"] = 2
     for split in ("train", "validation"):
         for source in values["data"].get(split, {}).values():
-            if (path := Path(source["path"])).is_file() and path.stat().st_size > _MOST_BYTES:
-                source["fraction"] = min(
-                    abs(source.get("fraction", 1)), _MOST_BYTES / path.stat().st_size
-                )
+            _sample_if_large(source)
     spec = ModelSpec.of(job.base_model)
     if spec.without_weights().num_parameters() > _MOST_PARAMETERS:
         log.info("The model is large, so a shrunken one with random weights stands in.")
@@ -96,9 +112,22 @@ def _shortened(job: Job, model_folder: Path) -> dict[str, Any]:
     return values
 
 
+def _sample_if_large(source: dict[str, Any]) -> None:
+    """Lower the `fraction` in a source's settings, so that only a few MB of its file are used."""
+    path = Path(source["path"])
+    size = path.stat().st_size if path.is_file() else 0
+    if size > _MOST_BYTES:
+        source["fraction"] = min(abs(source.get("fraction", 1)), _MOST_BYTES / size)
+
+
 def _shrunken(model: dict[str, Any], spec: ModelSpec, folder: Path) -> dict[str, Any]:
+    """Return the `model` settings of a narrow two-layer model of the same family.
+
+    Unless the job builds its model from an architecture, that model is saved in `folder`.
+    """
     config = spec.config.get_text_config()
     small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
+    # These are set only where the family has them.
     optional: dict[str, Any] = {
         "head_dim": 16,
         "qk_rope_head_dim": 16,  # Latent attention rotates a part of that size.
@@ -108,17 +137,19 @@ def _shrunken(model: dict[str, Any], spec: ModelSpec, folder: Path) -> dict[str,
         "num_kv_shared_layers": 0,
         "per_layer_config": {},
     }
-    if kinds := getattr(config, "layer_types", None):  # The first, and one of another kind.
-        optional["layer_types"] = [kinds[0], next((k for k in kinds if k != kinds[0]), kinds[0])]
+    kinds = getattr(config, "layer_types", None)
+    if kinds:  # A model that mixes kinds of layers keeps two different ones.
+        other_kind = next((kind for kind in kinds if kind != kinds[0]), kinds[0])
+        optional["layer_types"] = [kinds[0], other_kind]
     small |= {key: value for key, value in optional.items() if config.to_dict().get(key)}
     if "architecture" in model:
         return model | {"config": model.get("config", {}) | small}
     config.update(small)
-    vars(config).pop("quantization_config", None)
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config
     trusted = spec.settings.trust_remote_code
     AutoModelForCausalLM.from_config(config, trust_remote_code=trusted).save_pretrained(folder)
     spec.tokenizer.save_pretrained(folder)
-    kept = {
-        key: value for key, value in model.items() if key not in ("revision", "tokenizer", "config")
-    }
+    replaced = ("revision", "tokenizer", "config")
+    kept = {key: value for key, value in model.items() if key not in replaced}
     return kept | {"name": str(folder)}

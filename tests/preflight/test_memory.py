@@ -3,10 +3,10 @@
 import pytest
 
 from determined_llm.config.validation import validate_job
-from determined_llm.memory import Shape
+from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.preflight.memory import Estimate
+from determined_llm.preflight.memory import describe_fit
 
 
 @pytest.fixture
@@ -16,7 +16,9 @@ def estimate(model_dir):
         values = {"task": "sft", "model": model, "data": {"train": "rows.jsonl"}} | changes
         job = validate_job(values, {}, slots)
         shape = Shape(ModelSpec.of(job.base_model), job)
-        return Estimate(make_plan(job, Hardware.of_cluster(slots)), shape, max_length, lengths)
+        return MemoryEstimate(
+            make_plan(job, Hardware.of_cluster(slots)), shape, max_length, lengths
+        )
 
     return of
 
@@ -30,7 +32,7 @@ def test_a_model_that_will_be_padded_is_estimated_so(estimate):
     mpt = estimate("mpt", {"hidden_size": 512, "num_hidden_layers": 2, "vocab_size": 256_000})
     logits = 8192 * 256_000 * 4
     assert mpt.parts["loss"] == asked.parts["loss"] > logits > flat.parts["loss"]
-    assert "padded micro-batch" in mpt.verdict(None)
+    assert "padded micro-batch" in describe_fit(mpt, None)
 
 
 def test_a_token_passes_through_each_of_its_experts(estimate):
@@ -45,7 +47,7 @@ def test_short_rows_fill_no_micro_batch(estimate):
     full, short = estimate("llama", SIZES), estimate("llama", SIZES, lengths=[40, 60] * 100)
     assert (full.tokens, short.tokens) == (8192, 8 * 60)
     assert short.parts["activations"] == pytest.approx(full.parts["activations"] * 480 / 8192)
-    assert f"full length need {full.gigabytes:.2f} GB" in short.verdict(None)
+    assert f"full length need {full.gigabytes:.2f} GB" in describe_fit(short, None)
 
 
 def test_a_model_that_lora_cannot_adapt_is_estimated_for_full_training(estimate):

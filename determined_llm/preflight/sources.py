@@ -1,0 +1,153 @@
+"""Tries the first rows of a job's sources of data, as the job itself would read them."""
+
+import itertools
+from collections.abc import Sequence
+
+from determined_llm.config.data import Source
+from determined_llm.config.job import Job, sources_of
+from determined_llm.data.reading.rows import Row, TextPiece
+from determined_llm.data.reading.sources import OpenSource, is_on_hub, open_source
+from determined_llm.data.tokens.accounts import refuse_lost_data, row_remarks, why_empty
+from determined_llm.data.tokens.row_kinds import row_kind
+from determined_llm.data.tokens.uses import is_prepared
+from determined_llm.evaluation.cases import Case
+from determined_llm.evaluation.metrics import MetricSet
+from determined_llm.inference.inputs import Input
+from determined_llm.inference.settings import completed
+from determined_llm.models.loading import ModelSpec
+from determined_llm.preflight.visibility import Visibility
+from determined_llm.rendering.renderer import RenderSettings
+from determined_llm.training.inputs import encoding_config
+from determined_llm.utils.errors import UserError
+
+_SAMPLE_ROWS = 300
+_SAMPLE_TEXT_PIECES = 4
+
+
+class SourceSampler:
+    """Checks sources on a sample of their rows, and remembers what later checks need of them.
+
+    What it finds out about the rows, short of a mistake, is added to `notes`.
+    """
+
+    def __init__(self, visibility: Visibility, notes: list[str]) -> None:
+        self._visibility = visibility
+        self._notes = notes
+        # Both are kept by the settings that they depend on, which a search's points may share.
+        self._lengths: dict[tuple[str, str], list[int]] = {}
+        self._fields: dict[str, list[dict[str, object]]] = {}
+
+    def check(self, job: Job, key: str, split: str, source: Source) -> None:
+        """Read the first rows of a source, and raise `UserError` if the job could not use them.
+
+        `key`, `split` and `source` are one entry of `sources_of(job)`.
+        """
+        if self._visibility.is_elsewhere(source.path) or is_prepared(source):
+            return
+        if is_on_hub(source.path):
+            self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
+            return
+        opened = open_source(source, key, split)
+        spec = self._visibility.model_if_sound(job)
+        if job.input:
+            self._check_input(job, key, opened, source, spec)
+            return
+        template = job.data.prompt_template if job.data else None
+        sample = self._read_sample(job, key, opened, source, template)
+        if spec and job.data:
+            self._lengths[_model_and_data(job), key] = self._encode(job, key, source, spec, sample)
+
+    def training_lengths(self, job: Job) -> list[int]:
+        """Return the token counts of the sampled training examples, once `check` has run.
+
+        The list is empty unless every training source gave some.
+        """
+        lengths = []
+        for key, split, _ in sources_of(job):
+            if split != "train":
+                continue
+            of_source = self._lengths.get((_model_and_data(job), key))
+            if not of_source:
+                return []
+            lengths += of_source
+        return lengths
+
+    def row_fields(self, job: Job) -> list[dict[str, object]]:
+        """Return what the job's method keeps of each sampled row, such as the columns for rewards."""
+        return self._fields.get(job.model_dump_json(include={"data"}), [])
+
+    def _check_input(
+        self, job: Job, key: str, opened: OpenSource, source: Source, spec: ModelSpec | None
+    ) -> None:
+        """Check the `input` of `infer` or `evaluate`, whose model may say how to read it."""
+        if self._visibility.is_model_out_of_sight(job) and not source.columns:
+            self._notes.append(
+                f"{key} is not checked, as the model that says how to read it is not here."
+            )
+            return
+        if not spec and job.generation.choices is True:  # The model's labels are out of sight.
+            return
+        job = completed(job, spec)
+        source = job.input or source
+        if job.generates or (spec and spec.gives_scores):
+            self._check_questions(job, key, source, spec)
+        else:  # Only perplexity reads it, and does so as training would.
+            self._read_sample(job, key, opened, source, job.generation.prompt_template)
+
+    def _check_questions(self, job: Job, key: str, source: Source, spec: ModelSpec | None) -> None:
+        generation = job.generation
+        is_remote = job.engine.spec.is_remote
+        as_chat = generation.chat
+        if as_chat is None:
+            as_chat = is_remote or spec is None or bool(spec.tokenizer.chat_template)
+        to_score = bool(spec and spec.gives_scores)
+        rows = Input(source, generation, chat=as_chat, whole_bodies=is_remote, to_score=to_score)
+        reading = rows.survey(_SAMPLE_ROWS)
+        metrics = MetricSet(job.evaluation.metrics)
+        reading.check(needs_answers=metrics.needs_references)
+        requests = itertools.islice(rows.requests(lambda _: True), reading.rows)
+        metrics.check_references([Case.of_request(request) for request in requests])
+        self._notes.append(f"{key}: {reading.describe()}")
+        if spec and generation.template_arguments:  # A renderer refuses those that it cannot use.
+            spec.renderer(RenderSettings.for_generation(generation))
+
+    def _read_sample(
+        self, job: Job, key: str, opened: OpenSource, source: Source, prompt_template: str | None
+    ) -> Sequence[Row | TextPiece]:
+        """Return the first rows, or else the first pieces of text, after reading the rows' columns.
+
+        This needs no model, so a mistake in the model does not hide those in the data.
+        """
+        kind = row_kind(job.rows)
+        layouts = kind.layouts(source.columns, prompt_template)
+        items = list(itertools.islice(filter(None, opened.read(layouts.is_header)), _SAMPLE_ROWS))
+        rows = [item for item in items if isinstance(item, Row)]
+        kept_fields = self._fields.setdefault(job.model_dump_json(include={"data"}), [])
+        for row in rows:
+            fields = kind.fields(row, kind.read(row, layouts), layouts)
+            if fields:
+                kept_fields.append(fields)
+        if job.data and job.rows:
+            self._notes += [f"{key}: {line}." for line in layouts.describe()]
+        return rows or items[:_SAMPLE_TEXT_PIECES]
+
+    def _encode(
+        self, job: Job, key: str, source: Source, spec: ModelSpec, sample: Sequence[Row | TextPiece]
+    ) -> list[int]:
+        """Tokenize the sample. Return its examples' lengths, or none if they are blocks of text."""
+        config = encoding_config(job, spec)
+        encoder = config.build_encoder(source)
+        lengths = [len(example.input_ids) for _, example in encoder.encode(sample)]
+        account = encoder.account()
+        if not lengths:
+            raise UserError(f"{key}: it begins with no usable row. {why_empty(account)}")
+        refuse_lost_data(key, source, account, job.dataset)
+        notes, warnings = row_remarks(account, "the first ")
+        self._notes += [f"{key}: {note}." for note in notes]
+        self._notes += [f"{key}: warning: {warning}." for warning in warnings]
+        has_blocks = config.renderer is None or encoder.counts["text_characters"]
+        return [] if has_blocks else lengths
+
+
+def _model_and_data(job: Job) -> str:
+    return job.model_dump_json(include={"model", "data"})
