@@ -26,9 +26,9 @@ import numpy as np
 import xxhash
 
 from determined_llm.batch.writers import write_rows
-from determined_llm.records.run_folder import read_stored, write_stored
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage import checksums
+from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.strict_json import TypedNumber

@@ -62,7 +62,7 @@ def grade_answers(
 
     def work(wanted: Wanted) -> Batches:
         mine = (request for request in requests if wanted(request.number))
-        return records(judge, mine, _grade_in)  # type: ignore[return-value, unused-ignore]  # OLD
+        return records(judge, mine, _grade_in)
 
     # The digest is in the file's name, so that another rubric needs no other folder.
     digest = digest_of([judge.identity(), [repr(request.prompt) for request in requests]])

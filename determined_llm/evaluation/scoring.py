@@ -120,7 +120,7 @@ class Scoring:
 
     def _answer(self, ledger: Ledger, source: Input, requests: list[Request]) -> list[AnswerRow]:
         """Return each request's answer, from the ledger or else from the model."""
-        work: Any = answering(self._model, source, answer_rows.to_store)
+        work = answering(self._model, source, answer_rows.to_store)
         stored = self._stages.fill(ledger, len(requests), work)
         if any(map(answer_rows.must_be_asked_again, stored, requests)):
             log.info("An earlier release did not note cuts or calls, so the rows are asked again.")

@@ -8,11 +8,11 @@ and in the end merges them into the file `STAGE.jsonl`.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from determined_llm.batch.ledger import Ledger, RowResult
+from determined_llm.batch.ledger import Ledger
 from determined_llm.batch.sharing import Work, by_chief, map_rows
 from determined_llm.inference.ledgers import ledger_for, sharing_for
 from determined_llm.inference.model import InferenceModel
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.utils.console import log
 
 T = TypeVar("T")
@@ -70,7 +70,6 @@ class StageRunner:
         All ranks must call it, with the `judge` that `begin` was given.
         """
         sharing = sharing_for(judge or self.model)
-        work = _taking_dicts(work)
         map_rows(self.model.trial, ledger, total, work, sharing=sharing, rows_before=self.rows_done)
         self.rows_done += total
         return self.by_chief(ledger.results)
@@ -78,16 +77,3 @@ class StageRunner:
     def by_chief(self, call: Callable[[], T]) -> T:
         """Run `call` on rank 0 alone, and return its value on all ranks, which must all call it."""
         return by_chief(self.model.trial, call)
-
-
-def _taking_dicts(work: Any) -> Work:  # OLD: remove
-    def converted(wanted: Any) -> Any:
-        for batch in work(wanted):
-            yield [
-                RowResult(r["row"], [r["out"]], None, r["tokens"], r["failed"])
-                if isinstance(r, dict)
-                else r
-                for r in batch
-            ]
-
-    return converted

@@ -14,7 +14,7 @@ import numpy as np
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.intervals import Bounds, Score, Scored, jackknife, mean_of
 from determined_llm.utils.errors import UserError, first_line, near_match
-from determined_llm.utils.extras import require
+from determined_llm.utils.libraries import require
 from determined_llm.utils.own_functions import load_function
 
 METRICS_KEY = "hyperparameters.evaluation.metrics"

@@ -11,9 +11,10 @@ from typing import Any
 from determined_llm.batch.ledger import ROWS_VERSION, Ledger, Summary, begun_version
 from determined_llm.batch.sharing import Sharing
 from determined_llm.inference.model import InferenceModel
-from determined_llm.records.run_folder import SCORED_JOB_FILE, read_stored, write_stored
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.records.run_folder import SCORED_JOB_FILE
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage import files
+from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 

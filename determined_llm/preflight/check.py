@@ -11,7 +11,7 @@ from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import examine_job
 from determined_llm.preflight import cluster, contents
 from determined_llm.preflight.memory import describe_fit
-from determined_llm.runtime.submitting import masters_objection
+from determined_llm.runtime.master import masters_objection
 from determined_llm.storage import buckets
 from determined_llm.utils.errors import UserError
 

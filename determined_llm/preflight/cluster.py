@@ -5,9 +5,10 @@ from pathlib import Path
 
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job, named_inputs
-from determined_llm.models.location import is_on_master
+from determined_llm.models.names import is_on_master
 from determined_llm.preflight import leaks
-from determined_llm.runtime.submitting import UPLOAD_LIMIT, uploaded_files
+from determined_llm.runtime.detignore import uploaded_files
+from determined_llm.runtime.master import UPLOAD_LIMIT
 from determined_llm.storage.paths import is_url
 from determined_llm.utils.secrets import secret_variable
 

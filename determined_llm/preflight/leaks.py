@@ -8,12 +8,11 @@ import pathspec
 
 from determined_llm.config.job import Job, NamedInput, named_inputs
 from determined_llm.data.reading.formats import format_of
-from determined_llm.records.listing import LISTING_FILE
-from determined_llm.records.places import RUN_ENTRIES, is_run_folder
+from determined_llm.records.places import RUN_ENTRIES, is_run_folder, kind_of_file
 from determined_llm.records.run_folder import RECORD_FILE, RunFolder, is_training_state
-from determined_llm.records.stamps import kind_of_file
 from determined_llm.runtime import detignore
 from determined_llm.runtime.scores_store import SCORES_RECORD, SUMMARIES
+from determined_llm.storage.listing import LISTING_FILE
 from determined_llm.utils.secrets import secret_in_file
 
 _SEARCHED_BYTES = 2**22

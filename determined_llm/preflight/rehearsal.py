@@ -18,9 +18,9 @@ from determined_llm.config.validation import validate_job
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, without_gpu_settings
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.runtime.detignore import uploaded_files
 from determined_llm.runtime.launch import REHEARSAL_VARIABLE
 from determined_llm.runtime.local import PAUSE_VARIABLE
-from determined_llm.runtime.submitting import uploaded_files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import merged, to_yaml

@@ -73,7 +73,7 @@ class SourceSampler:
         return lengths
 
     def row_fields(self, job: Job) -> list[dict[str, object]]:
-        """Return what the job's method keeps of each sampled row, such as the columns for rewards."""
+        """Return what the method keeps of each sampled row, such as the columns for rewards."""
         return self._fields.get(job.model_dump_json(include={"data"}), [])
 
     def _check_input(

@@ -12,7 +12,7 @@ from determined_llm.batch.ledger import Ledger, RowResult, Summary
 from determined_llm.batch.sharing import map_rows
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import LocalTrial
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.utils.errors import Damage
 from tests.support.processes import start_ranks, wait_for_ranks
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from determined_llm.records.run_folder import read_stored, write_stored
+from determined_llm.storage.checksums import read_stored, write_stored
 from tests.runtime.servers import serving
 from tests.support import tiny
 from tests.support.processes import detllm

@@ -14,9 +14,9 @@ from determined_llm.data.tokens.origins import prompt_keys
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.perplexity import windows
 from determined_llm.models.lineage import prompts_in
-from determined_llm.records.run_folder import FORMAT_VERSION
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
+from determined_llm.storage.checksums import FORMAT_VERSION
 from tests.runtime.servers import serving
 from tests.support import tiny
 from tests.support.processes import Process, detllm
