@@ -18,6 +18,8 @@ from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 
+_HAS_NOTE = "server_noted"
+
 
 def ledger_for(model: InferenceModel, store: OutputStore, name: str, job: dict[str, Any]) -> Ledger:
     """Return the ledger of the result `name` in `store`, whose rows `model` gives.
@@ -63,7 +65,11 @@ class ServedLedger(ModelLedger):
     """A ledger that notes which server gave its rows, and adds none from another.
 
     The note is `NAME.parts/server.json`, apart from the job. A user deletes it to say that the
-    server at today's address has the model that gave the stored rows.
+    server at today's address has the model that gave the stored rows. The ledger's manifest says
+    that there has been a note, which tells a deleted one from one that was never written.
+
+    Earlier releases wrote no note. Their unfinished rows are refused until the user vouches for
+    the server in the same way. Their finished results open with a warning, and gain no note.
     """
 
     def __init__(self, store: OutputStore, name: str, job: dict[str, Any], url: str) -> None:
@@ -74,21 +80,25 @@ class ServedLedger(ModelLedger):
         self._address_digest = _digest_of_url(url)
 
     def open(self) -> Summary | None:
-        """Open the ledger, unless another server gave its rows. Only the chief calls it."""
+        """Open the ledger, unless rows of two servers could be mixed. Only rank 0 calls it."""
         has_rows = begun_version(self._store, self._name) is not None
         if has_rows and self._store.has(self._note_file):
             self._refuse_other_server()
             return super().open()
-        if has_rows:
-            self._refuse_other_scored_server()
+        is_same_server = not has_rows or self._is_known_without_note()
         summary = super().open()
-        if has_rows:
+        if is_same_server:
+            self._write_note(self._host, self._address_digest)
+        elif summary is None:
+            self._write_note(host=None, address_digest=None)  # The user may now delete it.
+            self._refuse_other_server()
+        else:  # No row will be added, so the result stays that of one server.
             log.warning(
-                "%s does not say which server gave its rows. They now count as those of %s.",
+                "%s was finished by an earlier release, which did not note the server. %s was not "
+                "asked. If it may answer differently, name another output.",
                 self.where,
                 self._host,
             )
-        self._write_note(self._host, self._address_digest)
         return summary
 
     def finish(self, total: int) -> Summary:
@@ -97,11 +107,28 @@ class ServedLedger(ModelLedger):
         return super().finish(total)
 
     def _write_note(self, host: str | None, address_digest: str | None) -> None:
+        """Write the note, and then mark the manifest. Both are None if the server is unknown."""
         with self._store.writing(self._note_file) as path:
             write_stored(path, {"host": host, "address (digest)": address_digest})
+        manifest = self._read_manifest()
+        with self._store.writing(self._manifest_file) as path:
+            write_stored(path, manifest | {_HAS_NOTE: True})
 
-    def _refuse_other_scored_server(self) -> None:
-        """An earlier release named the servers only in the job of a finished evaluation."""
+    def _write_manifest(self, **entries: object) -> None:
+        if self._store.has(self._note_file):
+            entries[_HAS_NOTE] = True
+        super()._write_manifest(**entries)
+
+    def _is_known_without_note(self) -> bool:
+        """Whether stored rows that have no note may count as this server's."""
+        was_note_deleted = self._read_manifest().get(_HAS_NOTE, False)
+        return was_note_deleted or self._is_named_by_scored_job()
+
+    def _is_named_by_scored_job(self) -> bool:
+        """Whether a finished evaluation's stored job names this server. Refuse it if another.
+
+        That file is the only place where an earlier release wrote the address.
+        """
         with self._store.reading(SCORED_JOB_FILE) as path:
             job = files.read_json(path) if path.is_file() else {}
         asker = job.get("evaluation", {}).get("judge", {}) if "grades_" in self._name else job
@@ -111,6 +138,7 @@ class ServedLedger(ModelLedger):
                 f"{self.where} holds rows from another `engine.url`. Name another output, or "
                 f"delete {self._name} and {self._name}.parts."
             )
+        return bool(url)
 
     def _refuse_other_server(self) -> None:
         note_place = f"{self._store.where}/{self._note_file}"
@@ -122,13 +150,19 @@ class ServedLedger(ModelLedger):
                     f"{note_place} is damaged. If {self._host} serves the model that began "
                     f"{self.where}, delete that file and run again."
                 ) from None
-        if note["address (digest)"] != self._address_digest:
-            raise UserError(
-                f"{self.where} holds rows from another `engine.url`, on {note['host']}. If the "
-                f"same model has only moved, delete {note_place}, and the same command goes on "
-                f"with those rows. Otherwise name another output, or delete {self._name} and "
-                f"{self._name}.parts."
-            )
+        if note["address (digest)"] == self._address_digest:
+            return
+        if note["host"] is None:
+            problem = "was begun by an earlier release, which did not note its `engine.url`"
+            condition = f"{self._host} serves the model that began it"
+        else:
+            problem = f"holds rows from another `engine.url`, on {note['host']}"
+            condition = "the same model has only moved"
+        raise UserError(
+            f"{self.where} {problem}. If {condition}, delete {note_place}, and the same command "
+            "goes on with those rows. Otherwise name another output, or delete "
+            f"{self._name} and {self._name}.parts."
+        )
 
 
 def _digest_of_url(url: str) -> str:

@@ -99,6 +99,14 @@ def test_a_bad_reference_is_refused_before_any_request(evaluate):
     assert echo.asked == []
 
 
+def remove_note_of_server(parts):
+    """Leave the parts as a release that noted no server did."""
+    (parts / "server.json").unlink()
+    manifest = read_stored(parts / "job.json")
+    del manifest["server_noted"]
+    write_stored(parts / "job.json", manifest)
+
+
 def test_rows_of_another_server_are_kept_only_if_the_model_has_moved(evaluate, tmp_path):
     first, second = Echo(), Echo()
     first.is_down_for = "2"
@@ -137,7 +145,7 @@ def test_numbers_that_were_stored_without_a_note_of_cuts_are_asked_again(evaluat
         earlier = [rows[0] | {name: row[name] for name in kept} for row in saved(tmp_path)]
         tiny.write_jsonl(tmp_path / "out/answers.jsonl", earlier)
         parts = tmp_path / "out/answers.jsonl.parts"
-        (parts / "server.json").unlink()
+        remove_note_of_server(parts)
         manifest = read_stored(parts / "job.json")
         write_stored(parts / "job.json", {k: v for k, v in manifest.items() if k != "result"})
         again = evaluate(url, rows, *NUMERIC)
@@ -148,24 +156,56 @@ def test_numbers_that_were_stored_without_a_note_of_cuts_are_asked_again(evaluat
 def test_scores_of_an_earlier_release_know_their_server_by_their_job(evaluate, tmp_path):
     with serving(Echo()) as first, serving(Echo()) as second:
         evaluate(first, NUMBERS, *NUMERIC).ok()
-        for name in ("answers.jsonl.parts/server.json", "detllm_scores.json"):
-            (tmp_path / "out" / name).unlink()
+        remove_note_of_server(tmp_path / "out/answers.jsonl.parts")
+        (tmp_path / "out/detllm_scores.json").unlink()
         job = json.loads((file := tmp_path / "out/scores_job.json").read_text())
         file.write_text(json.dumps(job | {"engine": {"name": "server", "url": first}}))
         evaluate(second, NUMBERS, *NUMERIC).refused("another `engine.url`")
         evaluate(first, NUMBERS, *NUMERIC).ok()
 
 
-def test_infer_knows_its_server_too(tmp_path):
-    def infer(url):
+@pytest.fixture
+def infer(tmp_path):
+    def start(url):
         files = ("--input", tiny.write_jsonl(tmp_path / "in.jsonl", NUMBERS), "--output", "o.jsonl")
         server = ("--config", f"engine={engine(url)}")
         return detllm("infer", "--model", "echo", *files, *server, cwd=tmp_path)
 
+    return start
+
+
+def test_infer_knows_its_server_too(infer):
     with serving(Echo()) as first, serving(Echo()) as second:
         infer(first).ok()
         infer(second).refused("another `engine.url`", "o.jsonl.parts/server.json")
         infer(first).ok()
+
+
+def test_unfinished_rows_of_an_unknown_server_wait_for_the_users_word(infer, tmp_path):
+    first, second = Echo(), Echo()
+    first.is_down_for = "2"
+    parts = tmp_path / "o.jsonl.parts"
+    with serving(first) as old, serving(second) as new:
+        infer(old).refused("503")
+        remove_note_of_server(parts)
+        for _ in ("a first start", "a plain retry"):
+            infer(new).refused("did not note its `engine.url`", "o.jsonl.parts/server.json")
+        assert second.asked == []
+        (parts / "server.json").unlink()
+        infer(new).ok()
+        assert second.asked == ["2"]
+        infer(old).refused("another `engine.url`")
+    answers = map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines())
+    assert [row["completion"] for row in answers] == ["0", "1", "2"]
+
+
+def test_a_finished_result_of_an_unknown_server_opens_and_is_credited_to_none(infer, tmp_path):
+    with serving(Echo()) as old, serving(second := Echo()) as new:
+        infer(old).ok()
+        remove_note_of_server(tmp_path / "o.jsonl.parts")
+        for url in (new, old):
+            assert "did not note the server" in infer(url).ok().stderr
+    assert second.asked == []
 
 
 def test_no_secret_in_an_address_is_stored(evaluate, tmp_path):
