@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import pkgutil
 
 import accelerate
 import psutil
@@ -12,7 +11,6 @@ from transformers import PreTrainedModel
 
 from determined_llm.config.job import ModelConfig
 from determined_llm.forward.cpu_layers import pack_weights, speed_up
-from determined_llm.inference.requests import Engine
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Plan
@@ -87,10 +85,6 @@ class InferenceModel:
             self._spec = ModelSpec.of(self.settings)
         return self._spec
 
-    @spec.setter  # OLD: remove. Use `of_weights`.
-    def spec(self, spec: ModelSpec) -> None:
-        self._spec = spec
-
     @property
     def weights(self) -> PreTrainedModel:
         """Return the torch model. The first use loads it, on all ranks if it `runs_in_step`."""
@@ -98,10 +92,6 @@ class InferenceModel:
             is_split = self.plan.dims.splits_weights
             self._weights = self._load_split() if is_split else self._load_whole()
         return self._weights
-
-    @weights.setter  # OLD: remove. Use `of_weights`.
-    def weights(self, weights: PreTrainedModel) -> None:
-        self._weights = weights
 
     @property
     def gives_scores(self) -> bool:
@@ -150,7 +140,3 @@ class InferenceModel:
             raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
         load = functools.partial(self.spec.for_use, self.plan.precision.weights, CPU, merge=True)
         return split_model(load, self.plan.dims.tensor)
-
-    def open_engine(self, is_gathered: bool = False) -> Engine:  # OLD: remove. Use `open_engine`.
-        single_use = pkgutil.resolve_name("determined_llm.inference.engines:SingleUse")
-        return single_use(self.gathered() if is_gathered else self)

@@ -1,8 +1,8 @@
 """What an engine takes and gives: a `Request` goes in, and an `Answer` of `Sample`s comes out."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.rendering.example import Example
@@ -109,7 +109,7 @@ class Sample:
     @property
     def text(self) -> str:
         """Return what the model said, without its reasoning."""
-        return str(self.message["content"])
+        return self.message["content"]
 
     @property
     def reasoning(self) -> str | None:
@@ -144,7 +144,7 @@ class Answer:
     """An engine's result for one request: samples, or a reward model's scores, or an error."""
 
     request: Request
-    samples: list[Any] = dataclasses.field(default_factory=list)  # OLD: list[Sample]
+    samples: list[Sample] = dataclasses.field(default_factory=list)
     prompt_tokens: int = 0
     completion_tokens: int = 0
     """The number of tokens in all the samples together."""
@@ -158,18 +158,6 @@ class Answer:
     def first(self) -> Sample:
         """Return the first sample, or an empty one if the request failed or was only scored."""
         return self.samples[0] if self.samples else Sample(assistant_message(""))
-
-    # OLD: remove, from here to the end of the class. Use `answer.first`.
-    text = property(lambda self: self.first.text)
-    tokens = property(lambda self: self.first.tokens)
-    reasoning = property(lambda self: self.first.reasoning)
-    tool_calls = property(lambda self: self.first.tool_calls)
-    logprob = property(lambda self: self.first.logprob)
-    entropy = property(lambda self: self.first.entropy)
-    probabilities = property(lambda self: self.first.probabilities)
-    finish_reason = property(lambda self: self.first.finish_reason)
-    is_cut = property(lambda self: self.first.is_cut)
-    is_cut_in_reasoning = property(lambda self: self.first.is_cut_in_reasoning)
 
 
 def broken_model(problem: str) -> UserError:
@@ -189,7 +177,3 @@ def refuse_broken(answer: Answer) -> None:
     """Raise if the logits were not finite, which is a fault of the model and not of one row."""
     if is_broken(answer):
         raise broken_model(f"Cannot answer {answer.error}")
-
-
-class Engine(Protocol):  # OLD: remove. Use `inference.engines.Engine`.
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]: ...

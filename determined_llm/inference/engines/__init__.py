@@ -14,7 +14,7 @@ constructor `(settings: EngineConfig, model: InferenceModel)`.
 """
 
 import pkgutil
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from determined_llm.inference.model import InferenceModel
@@ -106,14 +106,3 @@ def answer_all(engine: Engine, requests: Sequence[Request]) -> list[Answer]:
         for answer in finished:
             by_request[id(answer.request)] = answer
     return [by_request[id(request)] for request in requests]
-
-
-class SingleUse:  # OLD: remove, with `InferenceModel.open_engine`.
-    def __init__(self, model: InferenceModel) -> None:
-        self._engine = open_engine(model)
-
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:
-        try:
-            yield from answers(self._engine, requests)
-        finally:
-            self._engine.close()

@@ -8,8 +8,7 @@ its rows are `_waiting` for room, and then they are `_answering`.
 import collections
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -17,7 +16,7 @@ from transformers import PreTrainedModel
 
 from determined_llm.config.inference_settings import EngineConfig
 from determined_llm.forward.heads import entropy
-from determined_llm.inference.engines import Optimization, answers
+from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local import probe, sampling
 from determined_llm.inference.engines.local.choices import Tree, trees_of
 from determined_llm.inference.engines.local.decoders import (
@@ -143,12 +142,6 @@ class Scheduler:
     def close(self) -> None:
         """Drop all unanswered requests, and free the cache."""
         self._become_idle()
-
-    # OLD: remove. Use `optimizations`, and the function `answers`.
-    paths = property(lambda self: self.optimizations)
-
-    def answers(self, requests: Iterator[Request]) -> Iterator[list[Answer]]:  # OLD: remove
-        return answers(self, requests)
 
     def _become_idle(self) -> None:
         """Forget all rows, also any that still run for a request that has failed."""
@@ -355,11 +348,7 @@ class Scheduler:
 class LocalEngine(Scheduler):
     """The `Engine` that generates in this process: a `Scheduler` on a job's model."""
 
-    def __init__(self, settings: EngineConfig, model: InferenceModel, *old: Any) -> None:
-        if old:  # OLD: remove, with `old`. Use `Scheduler`.
-            given: Any = (None, None, model, None)
-            super().__init__(settings, ModelSpec(*given), *old)
-            return
+    def __init__(self, settings: EngineConfig, model: InferenceModel) -> None:
         memory_share = None if model.runs_in_step else 1 / model.ranks.local_size
         super().__init__(model.weights, model.spec, settings.batch_size, memory_share)
 
