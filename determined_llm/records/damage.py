@@ -1,13 +1,10 @@
-"""Finds damage in a folder that we wrote, and refuses the folder or has it made again.
+"""Finds damage in a folder that we wrote, and refuses the folder or sets it aside.
 
 The checksums come from the folder's listing (`storage.listing`), or from a checkpoint's record.
 """
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-
-import filelock
 
 from determined_llm.records.run_folder import (
     PROMPTS_FILE,
@@ -15,7 +12,7 @@ from determined_llm.records.run_folder import (
     CheckpointRecord,
     is_training_state,
 )
-from determined_llm.storage import checksums, files
+from determined_llm.storage import checksums
 from determined_llm.storage.listing import LISTING_FILE, listed_checksums
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage
@@ -62,20 +59,3 @@ def set_aside_if_damaged(folder: Path) -> bool:
         folder.rename(aside)
         log.warning("%s is damaged: %s. It moves to %s, and is made again.", folder, damage, aside)
     return damage is not None
-
-
-def build_unless_sound(folder: Path, build: Callable[[], None]) -> None:
-    """Call `build`, which must make the cache's `folder`, if that is missing or damaged.
-
-    Of the processes that need the folder, one builds it while the others wait.
-    """
-    if folder.is_dir() and not find_damage(folder):
-        return
-    # The lock dies with its holder, and has no timeout for slow work to trip.
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.is_dir():
-            build()
-        elif damage := find_damage(folder):
-            log.warning("The cache entry %s is damaged: %s. It is made again.", folder, damage)
-            files.remove_folder(folder)
-            build()

@@ -1,4 +1,3 @@
-from determined_llm.records.damage import build_unless_sound as build_unless_sound  # MOVED
 from determined_llm.records.damage import find_damage as find_damage  # MOVED
 from determined_llm.records.damage import refuse_damaged as refuse_damaged  # MOVED
 from determined_llm.records.damage import set_aside_if_damaged as set_aside_if_damaged  # MOVED

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import filelock
 from determined.common import api, constants
 from determined.common.api import bindings
 from determined.errors import (
@@ -22,10 +23,11 @@ from determined.experimental import Determined
 from urllib3.util import Retry
 
 from determined_llm.config.trees import to_yaml
-from determined_llm.records.damage import build_unless_sound
+from determined_llm.records.damage import find_damage
 from determined_llm.runtime import upstream
 from determined_llm.storage import files
 from determined_llm.utils import outages
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, on_one_line
 
 UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
@@ -105,15 +107,22 @@ def is_download(folder: Path) -> bool:
 
 
 def _download_once(name: str, fill: Callable[[Path], None]) -> Path:
-    """Return the folder `name`, which `fill` writes once for all processes of this machine."""
+    """Return the download `name`. `fill` writes its files, unless a sound copy is there already.
+
+    Of this machine's processes that need it, one downloads while the others wait.
+    """
     target = _downloads() / name
+    if target.is_dir() and not find_damage(target):
+        return target
     target.parent.mkdir(parents=True, exist_ok=True)
-
-    def download() -> None:
-        with files.building_folder(target) as folder:
-            fill(folder)
-
-    build_unless_sound(target, download)
+    # The lock dies with its holder, and has no timeout for slow work to trip.
+    with filelock.FileLock(target.with_suffix(".lock")):
+        if target.is_dir() and (damage := find_damage(target)):
+            log.warning("The cache entry %s is damaged: %s. It is made again.", target, damage)
+            files.remove_folder(target)
+        if not target.is_dir():
+            with files.building_folder(target) as folder:
+                fill(folder)
     return target
 
 

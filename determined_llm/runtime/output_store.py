@@ -23,7 +23,7 @@ from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage import buckets, locks
 from determined_llm.storage.listing import LISTING_FILE, FolderKind
-from determined_llm.storage.paths import path_of
+from determined_llm.storage.paths import StoredPath, path_of
 from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, UserError, first_line
 
@@ -43,6 +43,8 @@ class OutputStore:
             store.deliver(name)
     """
 
+    path: StoredPath
+    """The folder, as this process reaches it."""
     where: str
     """The folder as the user would look for it, which for a container's mount is on the host."""
     folder: Path | None

@@ -50,45 +50,5 @@ def _parse_url(url: str) -> RemotePath:
     return RemotePath(found["scheme"], PurePosixPath(found["bucket"], inside))
 
 
-AnyPath = Path | RemotePath  # OLD: remove
-download_all = copy_all  # MOVED
-
-
-def size_of(path: Path | StoredPath) -> int:  # OLD: remove
-    return path_of(path).size()
-
-
-def modified_at(path: Path | StoredPath) -> float:  # OLD: remove
-    return path_of(path).modified_at()
-
-
-def names_in(folder: Path | StoredPath) -> list[str]:  # OLD: remove
-    return list(path_of(folder).files())
-
-
-def remove_folder(folder: Path | StoredPath) -> None:  # OLD: remove
-    path_of(folder).remove_folder()
-
-
-def writing(target: Path | StoredPath) -> AbstractContextManager[Path]:  # OLD: remove
-    return path_of(target).writing()
-
-
-def writing_alone(target: Path | StoredPath) -> AbstractContextManager[None]:  # OLD: remove
-    return path_of(target).writing_alone()
-
-
 def reading(source: Path | StoredPath) -> AbstractContextManager[Path]:  # OLD: remove
     return path_of(source).reading()
-
-
-def link_or_copy(source: Path | StoredPath, target: Path) -> None:  # OLD: remove
-    path_of(source).copy_to(target)
-
-
-def mark_unfinished(folder: StoredPath, **about: object) -> None:  # OLD: remove
-    folder.mark_unfinished(**about)
-
-
-def refuse_unfinished(folder: Path | StoredPath) -> None:  # OLD: remove
-    path_of(folder).refuse_unfinished()

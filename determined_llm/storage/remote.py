@@ -177,8 +177,6 @@ class RemotePath(StoredPath):
                 copy.writelines(iter(read_chunk, b""))
             self._check_size(partial.stat().st_size, size)
 
-    download = copy_to  # OLD: remove
-
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as scratch, outages.writing_to(Path(scratch)):

@@ -21,11 +21,11 @@ NO_METRIC = {"name": "single", "metric": "none"}
 _SLOW_WORKER = """
 import os, time
 from determined_llm import worker
-from determined_llm.inference.engines.local import LocalEngine
+from determined_llm.inference.engines.local.scheduler import Scheduler
 
-original = LocalEngine._row
+original = Scheduler._open
 if os.environ["DET_TRIAL_RUN_ID"] == "1":
-    LocalEngine._row = lambda *arguments: time.sleep(0.3) or original(*arguments)
+    Scheduler._open = lambda *arguments: time.sleep(0.3) or original(*arguments)
 worker.main()
 """
 
