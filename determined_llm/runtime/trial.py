@@ -244,13 +244,6 @@ class Trial(abc.ABC):
         if self.ranks.is_chief:
             RunFolder(self.workdir).update_state(paths=self.choices, fallbacks=self.fallbacks)
 
-    note_path = note_choice  # OLD: remove
-    note_paths = note_choices  # OLD: remove
-
-    @property
-    def paths(self) -> dict[str, object]:  # OLD: remove
-        return self.choices
-
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
         """Return the checkpoint `name`, or the newest whole one before it if it is damaged.
 

@@ -1,7 +1,6 @@
 """Turns a name into a `StoredPath`, which `interface` describes. Other packages import it here."""
 
 import re
-from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 
 from determined_llm.storage.disk import LocalPath
@@ -48,7 +47,3 @@ def _parse_url(url: str) -> RemotePath:
         )
     inside = (found["inside"] or "").lstrip("/")
     return RemotePath(found["scheme"], PurePosixPath(found["bucket"], inside))
-
-
-def reading(source: Path | StoredPath) -> AbstractContextManager[Path]:  # OLD: remove
-    return path_of(source).reading()
