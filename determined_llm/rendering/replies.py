@@ -11,7 +11,6 @@ template such as Qwen3's writes a question and a reasoned reply in these parts:
 
 import os
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -149,9 +148,7 @@ class ReplyFormat:
             return False
         return self._question_to_reply in _without_spaces(prompt)
 
-    def read(
-        self, prompt: Sequence[int] | np.ndarray, reply: list[int], finished: bool
-    ) -> tuple[str | None, str]:
+    def read(self, prompt: np.ndarray, reply: list[int], finished: bool) -> tuple[str | None, str]:
         """Split generated tokens into the reasoning, or None, and the answer.
 
         The end of `prompt` may have opened the reasoning. `reply` lacks the token that stopped

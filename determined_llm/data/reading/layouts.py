@@ -168,23 +168,6 @@ class Layouts:
         """The columns that had a value in some row, and did not go into its record."""
         self._learned_columns: dict[str, set[str]] = collections.defaultdict(set)
 
-    @classmethod
-    def for_training(  # OLD: remove. Use `RowKind.layouts`.
-        cls, columns: Mapping[Any, str] | None, rows: str | None, prompt_template: str | None = None
-    ) -> "Layouts":
-        """`rows` is what they become, as in the table of tasks."""
-        template = None
-        if prompt_template is not None:
-            template = PromptTemplate(prompt_template, "data.prompt_template")
-        return cls(
-            columns,
-            prefer_text=rows == "text",
-            for_prompts=rows == "prompts",
-            text_alone=rows == "replies",
-            template=template,
-            prefer_prompt=rows == "prompts",  # As in TRL.
-        )
-
     def is_header(self, names: Collection[str]) -> bool:
         """Return whether these column names make a layout, as a table's first line should."""
         return self._match((*names, *outer_names(self._dotted_names, names))) is not None

@@ -70,10 +70,6 @@ class EncodingConfig:
     """Raise this with any change that gives a row other tokens, other labels or another split."""
 
     @property
-    def chat(self) -> Renderer | None:  # OLD: remove. Use `renderer`.
-        return self.renderer
-
-    @property
     def kind(self) -> RowKind:
         """What a row becomes. Without a renderer it can only be text."""
         return row_kind(self.rows if self.renderer else "text")

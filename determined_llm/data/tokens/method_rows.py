@@ -17,16 +17,6 @@ _GOOD_LABELS = ("true", "t", "1", "1.0", "yes", "y", "good", "desirable")
 _BAD_LABELS = ("false", "f", "0", "0.0", "no", "n", "bad", "undesirable")
 
 
-def method_fields(  # OLD: remove. Use `RowKind.fields`.
-    rows: str, layouts: Layouts, row: Row, read: ReadRow, chat: Chat
-) -> dict[str, object] | None:
-    if rows == "labelled":
-        return {"is_good": read_label(layouts.extra(read, "label"), row.where)}
-    if rows == "ranked" and (margin := read_margin(layouts.extra(read, "margin"), row.where)):
-        return {"margin": margin}
-    return fields_for_rewards(row, read, layouts, chat) if rows == "prompts" else None
-
-
 def read_label(value: object, where: str) -> bool:
     """Return whether a `label` cell calls the reply good. `where` is the row's place."""
     spelled = str(value).strip().lower()

@@ -31,9 +31,6 @@ class PromptKeys(NamedTuple):
     exact: int
 
 
-Question = PromptKeys  # MOVED
-
-
 class Origin(NamedTuple):
     """What is stored beside an example's tokens to say which rows it came from."""
 
