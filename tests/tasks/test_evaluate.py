@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from determined_llm.data.tokens.origins import prompt_keys
 from determined_llm.evaluation.metrics import MetricSet
-from determined_llm.evaluation.perplexity import windows
+from determined_llm.evaluation.perplexity import score_windows, windows
 from determined_llm.models.lineage import prompts_in
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
@@ -55,6 +55,43 @@ def test_windows_score_no_token_twice(length, size, stride):
     scored = [int(label) for window in cut for label in window.labels if label >= 0]
     assert scored == [at for at in range(1, length) if stride < size or at % size]
     assert all(len(window.input_ids) <= size for window in cut)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mpt"])
+def test_windows_of_unlike_lengths_share_a_pass_and_keep_their_own_loss(tokenizer, family):
+    model = tiny.model(family).eval()
+    cut = []
+    for length, unscored in [(5, 1), (23, 9), (2, 1)]:
+        tokens = np.arange(10, 10 + length, dtype=np.int32)
+        cut.append(Example(tokens, np.where(np.arange(length) < unscored, -100, tokens)))
+    [results] = score_windows(model, tokenizer, enumerate(cut))
+    for window, result in zip(cut, results, strict=True):
+        ids, labels = (torch.tensor(x).long() for x in (window.input_ids, window.labels))
+        logits = model(ids[None]).logits[0, :-1]
+        loss = torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
+        assert result.outputs[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_only_the_jobs_own_prompt_template_turns_perplexity_off(run, tmp_path, wide_model):
+    rows = [{"thing": word, "completion": f"my {word}"} for word in tiny.WORDS[:5]]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    template = "prompt_template: 'where is {thing}'"
+    run(
+        "run", f"model={wide_model}", f"data={{train: {data}, {template}}}", "training.max_steps=1"
+    ).ok()
+    tuned, answers = tmp_path / "run", ("--metric", "exact_match", "--max-new-tokens", 2)
+    given = ("--data", data, "--config", f"generation={{{template}}}")
+    written_out = [
+        {"prompt": f"where is {r['thing']}", "completion": r["completion"]} for r in rows
+    ]
+    plain = evaluate(wide_model, "--data", tiny.write_jsonl(tmp_path / "plain.jsonl", written_out))
+
+    assert "perplexity" not in evaluate(wide_model, *given, *answers)
+    forced = evaluate(wide_model, *given, *answers, "--config", "evaluation.perplexity=true")
+    assert forced["loss"] == evaluate(wide_model, *given)["loss"] == plain["loss"]
+    saved = evaluate(tuned, "--data", data, *answers, "--against", "base")
+    assert saved["against"]["loss"] == pytest.approx(plain["loss"], rel=1e-5)
 
 
 def test_perplexity_takes_the_templates_arguments(tmp_path, wide_model):
