@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -32,7 +31,7 @@ from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import IGNORE
-from determined_llm.rendering.renderer import Renderer, RenderSettings
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -93,9 +92,6 @@ class Documents:
     def __post_init__(self) -> None:
         self.opened = open_source(self.source, "hyperparameters.input", "test")
         self._has_warned = False
-        if not isinstance(self.model, ModelSpec):  # OLD: remove. Pass the spec.
-            given = self.model
-            self.model = SimpleNamespace(tokenizer=given, renderer=lambda s: Renderer(given, s))
 
     def __iter__(self) -> Iterator[Example]:
         return itertools.chain(self._of_text_files(), self._of_rows())

@@ -23,7 +23,7 @@ from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.gguf import Gguf
 from determined_llm.models.loading import ModelSpec
-from determined_llm.parallel.experts import expert_layers
+from determined_llm.parallel.sharding import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
 from determined_llm.preflight.sources import SourceSampler
 from determined_llm.preflight.visibility import Visibility
