@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from determined_llm.config.inference_settings import Generation
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message
+from determined_llm.rendering.messages import Message, ToolCall
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
@@ -32,7 +32,7 @@ class Request:
     """The columns of the input row. No engine reads them."""
     reference: str | None = None
     """The answer that the input row holds, to compare the model's with."""
-    reference_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, kw_only=True)
+    reference_calls: list[ToolCall] | None = dataclasses.field(default=None, kw_only=True)
     """The tool calls of the reference answer."""
     problem: str | None = None
     """Why the row cannot be answered. An engine gives this text back as the answer's error."""
@@ -77,7 +77,9 @@ class Request:
         return (self.settings.seed * 1_000_003 + self.number) % 2**31
 
 
-def assistant_message(text: str, reasoning: str | None = None, tool_calls: Any = None) -> Message:
+def assistant_message(
+    text: str, reasoning: str | None = None, tool_calls: list[ToolCall] | None = None
+) -> Message:
     """Return an assistant's turn. It has reasoning and tool calls only where they are given."""
     message: Message = {"role": "assistant", "content": text}
     if reasoning is not None:
@@ -117,7 +119,7 @@ class Sample:
         return self.message.get("reasoning_content")
 
     @property
-    def tool_calls(self) -> Any:
+    def tool_calls(self) -> list[ToolCall] | None:
         """Return the tool calls that a server reported, in OpenAI's form, or None."""
         return self.message.get("tool_calls")
 
