@@ -52,7 +52,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 @torch.no_grad()
 def one_by_one(model: Any, tokenizer: Any, chat: Chat, choices: list[str]) -> torch.Tensor:
-    """In one batch, and with logits only where they are needed."""
+    """Return each choice's share, from one batch that has a whole sequence for each choice."""
     prompt = tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True).input_ids
     replies = [torch.tensor(tokenizer.encode(choice + tokenizer.eos_token)) for choice in choices]
     targets = torch.nn.utils.rnn.pad_sequence(replies, batch_first=True, padding_value=-100)
@@ -83,30 +83,24 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rows: int = 200) -> 
     choices = sorted({ticket["category"] for ticket in tickets})[:20]
     ours, answers = timed(lambda: answer(8, [Generation(choices=choices)]))
     theirs, shares = timed(lambda: [one_by_one(model, tokenizer, c, choices) for c in chats[:8]])
-    gap = (
-        (torch.tensor([[*a.first.probabilities.values()] for a in answers]) - torch.stack(shares))
-        .abs()
-        .max()
-    )
+    our_shares = torch.tensor([list(each.first.probabilities.values()) for each in answers])
+    gap = (our_shares - torch.stack(shares)).abs().max()
     print(
         f"20 choices: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}x; within {gap:.0e}",
         flush=True,
     )
 
     held = [Generation(temperature=1, max_new_tokens=48, json_schema=each) for each in SCHEMAS]
-    answer(
-        len(held), [each.model_copy(update={"max_new_tokens": 1}) for each in held]
-    )  # Its set-up.
+    warm_up = [each.model_copy(update={"max_new_tokens": 1}) for each in held]
+    answer(len(warm_up), warm_up)  # This compiles the schemas, which is not to be timed.
     seconds, answers = timed(lambda: answer(rows, held))
     finished = [each for each in answers if each.first.finish_reason == "stop"]
     for each in finished:
         jsonschema.validate(json.loads(each.first.text), each.request.settings.json_schema)
     free = [Generation(temperature=1, max_new_tokens=each.completion_tokens) for each in answers]
     free_seconds, free_answers = timed(lambda: answer(rows, free))
-    speed, free_speed = (
-        sum(each.completion_tokens for each in some) / took
-        for some, took in ((answers, seconds), (free_answers, free_seconds))
-    )
+    speed = sum(each.completion_tokens for each in answers) / seconds
+    free_speed = sum(each.completion_tokens for each in free_answers) / free_seconds
     print(f"{len(finished)} of {rows} answers finished, and all of those are valid.")
     print(f"{speed:.0f} tokens/s with schemas, {free_speed:.0f} without: {speed / free_speed:.0%}")
 

@@ -17,7 +17,7 @@ from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 
-Output = Callable[[Answer], object]
+AnswerToJson = Callable[[Answer], object]
 """Turns an answer into the JSON value that is stored for its row."""
 
 
@@ -64,7 +64,7 @@ def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
     }
 
 
-def answering(model: InferenceModel, rows: Input, output: Output) -> Work:
+def answering(model: InferenceModel, rows: Input, output: AnswerToJson) -> Work:
     """Return the work for `map_rows` that answers whichever rows of the input are still wanted."""
 
     def work(wanted: Wanted) -> Batches:
@@ -73,7 +73,7 @@ def answering(model: InferenceModel, rows: Input, output: Output) -> Work:
     return work
 
 
-def records(model: InferenceModel, requests: Iterable[Request], output: Output) -> Batches:
+def records(model: InferenceModel, requests: Iterable[Request], output: AnswerToJson) -> Batches:
     """Answer the requests, and yield their results for a ledger as they are finished.
 
     The engine is opened when the first batch is asked for, and closed with the generator.
@@ -84,7 +84,7 @@ def records(model: InferenceModel, requests: Iterable[Request], output: Output) 
         note_optimizations(engine, model)  # How choices are scored is known only after the first.
 
 
-def _results(finished: list[Answer], output: Output) -> list[RowResult]:
+def _results(finished: list[Answer], output: AnswerToJson) -> list[RowResult]:
     for answer in finished:
         refuse_broken(answer)
     return [

@@ -28,7 +28,7 @@ _ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected"}
 _ROLES_OF_WHOLE_ROWS = {"text", "messages", "input_ids"}
 _ROLES_AROUND_A_PROMPT = {"context", "system", "history"}
 
-_Columns = dict[Any, str]
+_ColumnsByRole = dict[Any, str]
 """The name of the column that plays each role, such as `{"prompt": "question"}`."""
 
 
@@ -120,7 +120,7 @@ def _as_trained(
     A saved column serves if the input has it, and the job names no other for its role.
     """
     template = job.generation.prompt_template
-    given: _Columns = dict(source.columns or {})
+    given: _ColumnsByRole = dict(source.columns or {})
     saved_template = None
     if saved.prompt_template:
         saved_template = PromptTemplate(saved.prompt_template, "data")
@@ -130,7 +130,7 @@ def _as_trained(
     if given.keys() & _ROLES_OF_WHOLE_ROWS:
         return source, template
 
-    trained: _Columns = dict(saved.columns or {})
+    trained: _ColumnsByRole = dict(saved.columns or {})
     nested_fields = with_nested_fields(first, trained.values()).fields
     present = {normal_name(name) for name in [*first.fields, *nested_fields]}
     available = present - {normal_name(name) for name in given.values()}
@@ -183,7 +183,7 @@ def _first_row(
 
 
 def _fitted(
-    template: PromptTemplate, columns: _Columns, present: set[str], where: str
+    template: PromptTemplate, columns: _ColumnsByRole, present: set[str], where: str
 ) -> str | None:
     """Return a model's saved template as it applies to an input with the `present` columns.
 

@@ -59,11 +59,9 @@ _NO_TOKEN = -1
 class Scheduler:
     """An `Engine` that generates with the given weights, at most `batch_size` rows at a time.
 
-    `spec` gives the tokenizer and the renderers.
-
-    `memory_share` is this process's share of the host's free memory. None means that several ranks
-    hold parts of the weights and run this scheduler in step. They must then decide all things
-    alike, so nothing depends on free memory.
+    `spec` gives the tokenizer and the renderers. `memory_share` is this process's share of the
+    host's free memory. None means that several ranks hold parts of the weights, and run this
+    scheduler in step. They must then decide all things alike, so nothing depends on free memory.
 
     Whenever all requests are answered, it holds no cache and no graph, and the weights may change.
     """
