@@ -2,17 +2,19 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 from determined_llm.forward import probe
-from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat import FlatBatch, FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import OutputLayer, cross_entropy, log_probabilities
 from determined_llm.forward.padded import PaddedForward, padded_inputs
 from determined_llm.models.traits import ModelTraits
+from determined_llm.rendering.example import Example, Media
 from tests.support import tiny
 from tests.support.passes import flat_loss, random_examples
 from tests.support.processes import start_ranks
@@ -97,6 +99,24 @@ def test_log_probabilities_are_those_of_the_models_logits(kind):
     assert make_flat(model, 256).reason is None
     values, _ = kind(model, torch.device("cpu"))(examples, log_probabilities)
     torch.testing.assert_close(values[:, 0], torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    ("second_media", "shared"),
+    [
+        ((Media("moved.png", "cat", 10, 14),), 20),
+        ((Media("a.png", "cat", 10, 14), Media("b.png", "dog", 21, 23)), 20),
+        ((Media("a.png", "dog", 10, 14),), 10),
+        ((), 10),
+    ],
+    ids=["the same picture", "another after the prefix", "another picture", "no picture"],
+)
+def test_a_prefix_is_shared_only_up_to_a_picture_that_differs(second_media, shared):
+    rows = [np.append(np.arange(20), [ending] * 4) for ending in (50, 60)]
+    first = Example(rows[0], rows[0], media=(Media("a.png", "cat", 10, 14),))
+    second = Example(rows[1], rows[1], media=second_media)
+    batch = FlatBatch([first, second], cross_entropy, torch.device("cpu"), shares_prefixes=True)
+    assert batch.input_ids[0].tolist() == [*rows[0], *rows[1][shared:]]
 
 
 def test_running_out_of_memory_is_no_reason_to_fall_back():

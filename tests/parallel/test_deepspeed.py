@@ -188,3 +188,12 @@ def test_further_pairings(run, tmp_path, plain, name, override):
     run("one", *plain, override).ok()
     run("two", *plain, override, *using(name), slots=2).ok()
     assert_close_runs(tmp_path / "two", tmp_path / "one", 1e-3 if "lion" in override else 1e-5)
+
+
+@pytest.mark.slow
+def test_a_new_model_under_zero3_starts_as_on_one_slot(run, tmp_path, model_dir):
+    model = {"architecture": "llama", "tokenizer": str(model_dir), "config": tiny.shape("llama")}
+    job = (f"model={json.dumps(model)}", "training.learning_rate=1e-3", "training.max_steps=2")
+    run("one", *job).ok()
+    run("run", *job, *using("zero3"), slots=2).ok()
+    assert_close_runs(tmp_path / "run", tmp_path / "one", 1e-5)
