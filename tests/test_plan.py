@@ -1,50 +1,85 @@
 """One plan for `check` and `run`, the Trainer's arguments in it, and one set of resume rules."""
 
-import contextlib
+import re
 import types
 
 import pytest
 import torch
 
-from determined_llm import worker
 from determined_llm.config import resume
-from determined_llm.config.experiment import WORKER, load_experiment
+from determined_llm.config.experiment import load_experiment
 from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.preflight import check, contents
-from determined_llm.runtime.launch import Ranks
 from determined_llm.utils.errors import Outage, UserError
 from tests.support import tiny
+from tests.support.processes import detllm
+
+# Each has the architecture, the changes to the job, and the pass and tokens that it should get.
+CHECKED_RUNS = {
+    "plain": ("llama", [], "flat", 1024),
+    "lora": ("llama", ["lora=true"], "flat", 512),
+    "a model that needs padding": ("mpt", ["micro_batch_tokens=300"], "padded", 300),
+    "eager attention": ("llama", ["model.attention=eager"], "padded", 1024),
+    "two slots": ("llama", ["resources.slots_per_trial=2", "parallel.sequence=2"], "flat", 1024),
+}
+
+
+def check_and_run(folder, architecture, overrides):
+    """Return the results of `detllm check` and `detllm run`. A step fills several micro-batches."""
+    job = tiny.job(folder, tiny.save_model(folder / "model", architecture), global_batch_size=96)
+    job["training"] = {"max_steps": 1}
+    tiny.write_jsonl(folder / "train.jsonl", tiny.rows(96))
+    tiny.write_jsonl(folder / "pairs.jsonl", tiny.pairs(4))
+    file = tiny.write_experiment(folder / "job.yaml", job)
+    flags = [word for override in overrides for word in ("--config", override)]
+    checked = detllm("check", file, "--local", *flags, cwd=folder)
+    return checked, detllm("run", file, "--out", "run", *flags, cwd=folder)
+
+
+def on_one_line(result):
+    return " ".join((result.stdout + result.stderr).split())
+
+
+@pytest.mark.parametrize("case", tiny.slow_except(["lora"], CHECKED_RUNS))
+def test_check_foretells_what_a_run_records(tmp_path, case):
+    architecture, overrides, forward, tokens = CHECKED_RUNS[case]
+    checked, ran = check_and_run(tmp_path, architecture, overrides)
+    ran.ok()
+    sentence = r"on each (\w+) .*?, with ([\d,]+) tokens in a (\w+) micro-batch"
+    said_device, said_tokens, said_forward = re.search(sentence, on_one_line(checked.ok())).groups()
+    said = (said_device.lower(), said_forward, int(said_tokens.replace(",", "")))
+    paths = tiny.paths(tmp_path / "run")
+    recorded = (paths["device"], paths["forward"], paths["micro_batch_tokens"])
+    assert said == recorded == ("cpu", forward, tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("overrides", "status", "phrase"),
+    [
+        (["training.fp16=true"], 2, "fp16: it needs a GPU, and this job runs on CPUs"),
+        (["searcher.metric=eval_los"], 2, "never reports 'eval_los'. Did you mean `eval_loss`?"),
+        (["training.greater_is_better=true"], 2, "no effect without `metric_for_best_model`"),
+        (
+            ["task=dpo", "data={train: pairs.jsonl, validation: false}", "dpo.loss_type=aot"],
+            0,
+            "The DPO loss is taken over each micro-batch",
+        ),
+    ],
+)
+def test_check_and_run_give_the_same_refusals_and_warnings(tmp_path, overrides, status, phrase):
+    for result in check_and_run(tmp_path, "llama", overrides):
+        assert result.status == status and phrase in on_one_line(result), result.stderr
 
 
 @pytest.mark.parametrize("path", tiny.JOBS, ids=lambda path: path.stem)
-def test_check_and_run_build_equal_plans(path, monkeypatch):
+def test_each_recipe_gets_a_plan_that_uses_all_its_slots(path, monkeypatch):
     monkeypatch.chdir(tiny.ROOT)
-    monkeypatch.setattr(Hardware, "detect", Hardware.of_cluster)
-    experiment, checked, ran = load_experiment(path), [], []
-    assert experiment.command == WORKER
-
-    def first_step(inspector, job, steps=contents.Inspector.steps):
-        checked.append(next(steps(inspector, job))())  # The later ones would load the model.
-        return []
-
-    monkeypatch.setattr(contents.Inspector, "steps", first_step)
-    assert check.check(experiment, local=True, device_gb=None).problems == []
-
-    points = experiment.points()
-    ranks, task = (
-        Ranks(size=experiment.slots),
-        types.SimpleNamespace(run=lambda p, _: ran.append(p)),
-    )
-    monkeypatch.setattr(worker.LocalLaunch, "current", lambda: types.SimpleNamespace(folder="runs"))
-    monkeypatch.setattr(worker, "importlib", types.SimpleNamespace(import_module=lambda _: task))
-    monkeypatch.setattr(worker, "sys", types.SimpleNamespace(modules={}))
-    for point in points:
-        trial = types.SimpleNamespace(hparams=point, config=experiment.config, ranks=ranks)
-        monkeypatch.setattr(worker, "open_trial", lambda _, t=trial: contextlib.nullcontext(t))
-        worker.run_trial()
-    assert ran and checked == ran
-    assert make_plan(ran[0].job, Hardware.of_cluster(2 * experiment.slots)) != ran[0]
+    experiment = load_experiment(path)
+    for point in experiment.points():
+        job = validate_job(point, experiment.config, experiment.slots)
+        dims = make_plan(job, Hardware.of_cluster(experiment.slots)).dims
+        assert dims.data * dims.tensor * dims.sequence == experiment.slots
 
 
 def trainer_arguments(training, step_size=None, **changes):

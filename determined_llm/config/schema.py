@@ -15,6 +15,7 @@ from typing import Any
 import pydantic
 from pydantic.fields import FieldInfo
 
+from determined_llm.config.data import ColumnRole
 from determined_llm.config.experiment import ExperimentFile
 from determined_llm.config.fields import enum_of, field_types, section_in
 from determined_llm.config.job import Job
@@ -119,8 +120,8 @@ This page lists every key of a job. A dotted name such as `data.max_length` is t
 in the section `data`. Where the default is "unset", the feature is off, or else the meaning says
 what happens by default. `make docs` writes this page from the config classes."""
 _TRAINING_INTRODUCTION = """A job takes these names of transformers' `TrainingArguments`, with the
-meanings that they have there. `optim` also takes `muon` and `onebit_adam`, and `fsdp` takes only
-`true` or `false`."""
+meanings that they have there. An unset name is off, or is left to the library that reads it.
+`optim` also takes `muon` and `onebit_adam`, and `fsdp` takes only `true` or `false`."""
 _SECTION_TITLES = {"data.train": "input, and each source of data"}
 # `trainer_arguments` and the plan work these out from the job, its data and its hardware.
 _DERIVED_DEFAULTS = {
@@ -134,11 +135,14 @@ _DERIVED_DEFAULTS = {
     "save_strategy": "`steps`, or `epoch` with `eval_strategy: epoch`",
     "save_steps": "`eval_steps`, else a quarter of the run, at most 500",
     "save_total_limit": "`2`. A cluster keeps checkpoints by its own rule",
-    "load_best_model_at_end": "`true` with `early_stopping`",
+    "load_best_model_at_end": "`true` with `early_stopping`, else `false`",
     "metric_for_best_model": "`eval_loss`, or for `grpo` `eval_reward`",
     "greater_is_better": "The direction of `metric_for_best_model`",
     "per_device_train_batch_size": "It follows from `global_batch_size`. Without that it is `8`",
     "gradient_accumulation_steps": "It follows from `global_batch_size`. Without that it is `1`",
+    "data_seed": "The value of `seed`",
+    "project": "W&B's own default",
+    "run_name": "For W&B, the experiment's `name`",
     "per_device_eval_batch_size": "As many examples as in a micro-batch of training",
 }
 
@@ -190,7 +194,8 @@ def _meaning_of(field: FieldInfo, titles: dict[Any, str]) -> str:
     sentences = [_on_one_line(field.description)]
     if choices := _choices_of(field.annotation):
         listed = ", ".join(f"`{choice}`" for choice in choices)
-        sentences.append(f"The choices are {listed}.")
+        kind = "roles" if choices == list(typing.get_args(ColumnRole)) else "choices"
+        sentences.append(f"The {kind} are {listed}.")
     if section := section_in(field.annotation):
         title = titles[section]
         anchor = title.replace(",", "").replace(".", "").replace(" ", "-")
