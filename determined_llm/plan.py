@@ -20,12 +20,7 @@ from transformers.utils import is_torch_xla_available
 
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
-from determined_llm.config.search import Searcher
-from determined_llm.config.trainer_arguments import (
-    check_training_metric,
-    trainer_arguments,
-    unused_settings,
-)
+from determined_llm.config.trainer_arguments import trainer_arguments, unused_settings
 from determined_llm.config.training import ONEBIT_ADAM, recomputes_activations
 from determined_llm.data.tokens.order import epoch_counts
 from determined_llm.data.tokens.prepared import PreparedData
@@ -213,11 +208,6 @@ class Plan:
                 "slots and on `micro_batch_tokens`."
             )
         return found
-
-    def check_searcher_metric(  # OLD: remove
-        self, searcher: Searcher, reported: dict[str, bool]
-    ) -> None:
-        check_training_metric(self.job, searcher, reported)
 
     def trainer_arguments(
         self, steps: int, reported: dict[str, bool], on_cluster: bool

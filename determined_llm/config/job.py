@@ -184,10 +184,6 @@ class Job(Section):
         return bool(getattr(self.method_settings, "disable_dropout", False))
 
     @property
-    def answer_tokens(self) -> int:  # OLD: remove
-        return self.method_settings.added_tokens
-
-    @property
     def frozen_models(self) -> dict[str, ModelConfig]:
         """Return the reward models and the teacher that run beside the model in training.
 
