@@ -60,7 +60,7 @@ class Step(NamedTuple, Generic[Prepared]):
         return sum(group.length for group in (*self.groups, *self.skipped))
 
 
-class _Location(NamedTuple):
+class _StoredAt(NamedTuple):
     """Where an example is stored."""
 
     source: int
@@ -163,10 +163,10 @@ class Steps(torch.utils.data.Dataset[Step]):
         groups = [self._group(example, count_labelled(example)) for example in examples]
         return Step(groups, self._is_training)
 
-    def _locate(self, place: int) -> _Location:
+    def _locate(self, place: int) -> _StoredAt:
         """Find the example that has this place in the current epoch's order."""
         if self._windowed:
-            return _Location(*self._windowed.find(self._epoch, place))
+            return _StoredAt(*self._windowed.find(self._epoch, place))
         index = self._order[place]
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
-        return _Location(source, row=int(index - self._starts[source]), coming_shard=0)
+        return _StoredAt(source, row=int(index - self._starts[source]), coming_shard=0)
