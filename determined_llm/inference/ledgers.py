@@ -68,8 +68,8 @@ class ServedLedger(ModelLedger):
     server at today's address has the model that gave the stored rows. The ledger's manifest says
     that there has been a note, which tells a deleted one from one that was never written.
 
-    Earlier releases wrote no note. Their unfinished rows are refused until the user vouches for
-    the server in the same way. Their finished results open with a warning, and gain no note.
+    Earlier releases wrote no note. Nothing can show which server they asked, and their outputs
+    must still open. So an unfinished one goes on with today's server, and both kinds get a warning.
     """
 
     def __init__(self, store: OutputStore, name: str, job: dict[str, Any], url: str) -> None:
@@ -88,10 +88,15 @@ class ServedLedger(ModelLedger):
         is_same_server = not has_rows or self._is_known_without_note()
         summary = super().open()
         if is_same_server:
-            self._write_note(self._host, self._address_digest)
+            self._write_note()
         elif summary is None:
-            self._write_note(host=None, address_digest=None)  # The user may now delete it.
-            self._refuse_other_server()
+            log.warning(
+                "%s was begun by an earlier release, which did not note the server. Its rows now "
+                "count as those of %s. If another model gave them, name another output.",
+                self.where,
+                self._host,
+            )
+            self._write_note()
         else:  # No row will be added, so the result stays that of one server.
             log.warning(
                 "%s was finished by an earlier release, which did not note the server. %s was not "
@@ -106,10 +111,10 @@ class ServedLedger(ModelLedger):
         self._refuse_other_server()  # That job may have begun before this one stored a row.
         return super().finish(total)
 
-    def _write_note(self, host: str | None, address_digest: str | None) -> None:
-        """Write the note, and then mark the manifest. Both are None if the server is unknown."""
+    def _write_note(self) -> None:
+        """Write the note, and then mark the manifest."""
         with self._store.writing(self._note_file) as path:
-            write_stored(path, {"host": host, "address (digest)": address_digest})
+            write_stored(path, {"host": self._host, "address (digest)": self._address_digest})
         manifest = self._read_manifest()
         with self._store.writing(self._manifest_file) as path:
             write_stored(path, manifest | {_HAS_NOTE: True})
@@ -152,16 +157,10 @@ class ServedLedger(ModelLedger):
                 ) from None
         if note["address (digest)"] == self._address_digest:
             return
-        if note["host"] is None:
-            problem = "was begun by an earlier release, which did not note its `engine.url`"
-            condition = f"{self._host} serves the model that began it"
-        else:
-            problem = f"holds rows from another `engine.url`, on {note['host']}"
-            condition = "the same model has only moved"
         raise UserError(
-            f"{self.where} {problem}. If {condition}, delete {note_place}, and the same command "
-            "goes on with those rows. Otherwise name another output, or delete "
-            f"{self._name} and {self._name}.parts."
+            f"{self.where} holds rows from another `engine.url`, on {note['host']}. If the same "
+            f"model has only moved, delete {note_place}, and the same command goes on with those "
+            f"rows. Otherwise name another output, or delete {self._name} and {self._name}.parts."
         )
 
 

@@ -181,18 +181,14 @@ def test_infer_knows_its_server_too(infer):
         infer(first).ok()
 
 
-def test_unfinished_rows_of_an_unknown_server_wait_for_the_users_word(infer, tmp_path):
+def test_unfinished_rows_of_an_unknown_server_resume_and_then_know_their_server(infer, tmp_path):
     first, second = Echo(), Echo()
     first.is_down_for = "2"
     parts = tmp_path / "o.jsonl.parts"
     with serving(first) as old, serving(second) as new:
         infer(old).refused("503")
         remove_note_of_server(parts)
-        for _ in ("a first start", "a plain retry"):
-            infer(new).refused("did not note its `engine.url`", "o.jsonl.parts/server.json")
-        assert second.asked == []
-        (parts / "server.json").unlink()
-        infer(new).ok()
+        assert "did not note the server" in infer(new).ok().stderr
         assert second.asked == ["2"]
         infer(old).refused("another `engine.url`")
     answers = map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines())
