@@ -12,8 +12,8 @@ import torch
 import transformers
 import typer
 
-from determined_llm.config.inference_settings import Generation
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.inference import Generation
+from determined_llm.config.model import ModelConfig
 from determined_llm.inference.engines import answer_all
 from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.requests import Request

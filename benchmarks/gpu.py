@@ -22,14 +22,14 @@ from torch.nn.attention import sdpa_kernel
 
 from benchmarks.measure import measure, measure_job
 from benchmarks.random_models import TOKENS, save_llama
-from determined_llm.config.inference_settings import Generation
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.inference import Generation
+from determined_llm.config.model import ModelConfig
 from determined_llm.config.validation import validate_job
 from determined_llm.forward.attention_kernels import SDPA_BACKENDS
 from determined_llm.inference.engines import answers
 from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.requests import Request
-from determined_llm.memory import Estimate, Shape
+from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.records.run_folder import RunFolder
@@ -92,7 +92,9 @@ def foreseen(values: dict, rows: list[dict]) -> tuple[float, float]:
     examples = [Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
     step = Step([Group(examples, 1)], is_training=True)
     flops = FlopCounter(spec.without_weights(), job.lora is not None)(step) / step.token_count
-    estimate = Estimate(make_plan(job, hardware), Shape(spec, job), values["data"]["max_length"])
+    estimate = MemoryEstimate(
+        make_plan(job, hardware), Shape(spec, job), values["data"]["max_length"]
+    )
     return flops, estimate.fitted(hardware.memory_gb).gigabytes
 
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.trees import to_yaml
+from determined_llm.utils.trees import to_yaml
 
 
 @dataclasses.dataclass

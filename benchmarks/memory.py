@@ -6,13 +6,12 @@ from pathlib import Path
 import typer
 
 from benchmarks.measure import measure_job
-from determined_llm.config.trees import merged
 from determined_llm.config.validation import validate_job
-from determined_llm.memory import Shape
+from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.preflight.memory import Estimate
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.utils.trees import merged
 
 SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m-deduped"
 MIXTRAL = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 4}
@@ -53,7 +52,7 @@ def main(text: Path, only: str = "") -> None:
         values = merged(common | {"training": {"max_steps": 2, "save_steps": 2}}, setup)
         job = validate_job(values, {}, slots)
         model = ModelSpec.of(job.base_model)
-        estimated = Estimate(
+        estimated = MemoryEstimate(
             make_plan(job, Hardware.detect(slots)), Shape(model, job), 256
         ).gigabytes
         with tempfile.TemporaryDirectory() as scratch:

@@ -8,8 +8,8 @@ from pathlib import Path
 import transformers
 import typer
 
-from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.utils.trees import read_yaml, to_yaml
 
 _STEPS = 64
 

@@ -8,7 +8,7 @@ import typer
 
 from benchmarks.measure import measure, measure_job
 from determined_llm.config.validation import validate_job
-from determined_llm.memory import Estimate, Shape
+from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
 
@@ -30,7 +30,7 @@ def main(text: Path, shape: str = "400m", slots: str = "1,2,4", lora: bool = Fal
             job, folder = validate_job(values, {}, count), Path(scratch, "job")
             shutil.rmtree(folder, ignore_errors=True)
             plan = make_plan(job, Hardware.detect(count))
-            estimated = Estimate(plan, Shape(ModelSpec.of(job.base_model), job), 32).gigabytes
+            estimated = MemoryEstimate(plan, Shape(ModelSpec.of(job.base_model), job), 32).gigabytes
             peak = measure_job(values, folder, "--slots", count).peak_gb
             print(
                 f"| {count} | {estimated:.2f} | {peak:.2f} | {estimated / peak - 1:+.0%} |",

@@ -14,10 +14,10 @@ import typer
 
 from benchmarks.compare import ON_GPU, Peer, compare, like_losses, same_losses, weight_counts
 from benchmarks.measure import Measured, measure, measure_job
-from determined_llm.config.trees import to_yaml
-from determined_llm.data.tokens.encoding import split_pair
+from determined_llm.data.tokens.pairs import split_pair
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.rendering.example import Example
+from determined_llm.utils.trees import to_yaml
 
 app = typer.Typer()
 SHAPES = {  # Width, feed-forward width, layers, heads, key and value heads.

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import Experiment, load_experiment
-from determined_llm.config.trees import to_yaml
 from determined_llm.local.ranks import describe_exit
 from determined_llm.local.run import default_folder
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.utils.errors import EXIT_USER_ERROR, Stopped, UserError
+from determined_llm.utils.trees import to_yaml
 
 _ERROR = "detllm: error: "
 

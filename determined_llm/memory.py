@@ -318,9 +318,6 @@ class MemoryEstimate:
         return rows * config.vocab_size * _FP32_BYTES
 
 
-Estimate = MemoryEstimate  # MOVED
-
-
 def _optimizer_bytes_per_weight(optimizer: str) -> int:
     width = 1 if "8bit" in optimizer else _FP32_BYTES
     for name, moments in _FEWER_MOMENTS.items():

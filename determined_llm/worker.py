@@ -7,16 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from determined_llm.config.deepspeed_config import DeepSpeed
+from determined_llm.config.parallel import DeepSpeed
 from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
 from determined_llm.runtime.opening import open_trial, refusing_for_good
 from determined_llm.runtime.trial import EndedEarly
 from determined_llm.storage.buckets import use_checkpoint_storage
-from determined_llm.utils.allocator import tune_allocator
-from determined_llm.utils.console import log, quiet_libraries
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.libraries import quiet_libraries, tune_allocator
 from determined_llm.utils.own_functions import refusing_exits
 
 

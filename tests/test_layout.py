@@ -114,7 +114,7 @@ def test_only_config_compares_kinds_of_rows():
 
 def test_only_a_methods_own_files_read_its_settings():
     own_files = {"dpo": {"dpo.py", "reference_free.py"}}
-    methods = [name for name, spec in TASKS.items() if name in spec.optional]
+    methods = [name for name, spec in TASKS.items() if spec.method and name in spec.optional]
     found = [
         f"{file}, line {node.lineno}"
         for file, node in nodes_outside("config")

@@ -7,12 +7,11 @@ import time
 import psutil
 import pytest
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data import Data, Source
 from determined_llm.config.experiment import load_experiment
-from determined_llm.config.inference_settings import Generation
-from determined_llm.config.job import Tokenizer
-from determined_llm.config.model import ModelConfig
-from determined_llm.config.search_space import SearchSpace
+from determined_llm.config.inference import Generation
+from determined_llm.config.model import ModelConfig, Tokenizer
+from determined_llm.config.search import SearchSpace
 from determined_llm.data.reading.long_texts import shorten
 from determined_llm.data.reading.sources import open_source
 from determined_llm.evaluation.perplexity import Documents

@@ -13,11 +13,11 @@ import pytest
 
 from determined_llm import memory, plan
 from determined_llm.config import schema
-from determined_llm.config.combinations import combinations
-from determined_llm.config.trees import read_yaml
+from determined_llm.config.schema import combinations
 from determined_llm.inference.engines import server
 from determined_llm.inference.engines.local import scheduler
-from determined_llm.utils import extras
+from determined_llm.utils import libraries
+from determined_llm.utils.trees import read_yaml
 from tests.support import tiny
 from tests.support.processes import Process, detllm
 from tests.support.walks import follow
@@ -62,7 +62,7 @@ def without(module):
 
 
 def test_a_missing_extra_names_its_install_command(run):
-    assert set(extras.EXTRAS.values()) <= set(
+    assert set(libraries.EXTRAS.values()) <= set(
         re.findall(r"^(\w+) = \[", (tiny.ROOT / "pyproject.toml").read_text(), re.M)
     )
     run("a", "lora=true", "model.quantization=nf4", fault=(without, "bitsandbytes")).refused(

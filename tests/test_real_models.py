@@ -13,9 +13,9 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 
 from benchmarks import llama_cpp
-from determined_llm.config.trees import read_yaml, to_yaml
 from determined_llm.forward import attention
 from determined_llm.forward.flat_proof import make_flat
+from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.inference.schedulers import scheduler
 from tests.support import tiny
 from tests.support.processes import detllm

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from determined_llm.config.tasks import TASKS
-from determined_llm.config.trees import read_yaml
+from determined_llm.utils.trees import read_yaml
 from tests.support import families, tiny
 from tests.support.processes import detllm
 from tests.training.test_methods import ROWS

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 
 from determined_llm.callback import upstream
-from determined_llm.config.upstream_fields import checked_value, enum_of, field_types
+from determined_llm.config.fields import checked_value, enum_of, field_types
 from determined_llm.runtime.launch import script_read_hyperparameters
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, near_match, raise_problems

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from transformers import TrainerState, TrainingArguments
 
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.search import Searcher
 from determined_llm.records.run_folder import WORST_SCORE, Metrics
 from determined_llm.utils.errors import UserError, near_match
 

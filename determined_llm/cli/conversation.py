@@ -8,7 +8,8 @@ from typing import TextIO
 
 import torch
 
-from determined_llm.config.inference_settings import EngineConfig, Generation
+from determined_llm.config.engines import EngineConfig
+from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
 from determined_llm.data.reading.rows import Row

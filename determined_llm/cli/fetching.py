@@ -5,10 +5,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from determined_llm.models.location import ADAPTER_CONFIG, carry_base
+from determined_llm.models.location import carry_base
+from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.records import report
+from determined_llm.records.damage import refuse_damaged
 from determined_llm.records.job_file import read_job_file, write_job_file
-from determined_llm.records.listing import refuse_damaged
 from determined_llm.records.places import refuse_taken_place
 from determined_llm.records.run_folder import SCORES_PAGE, RunFolder
 from determined_llm.records.stages import StageRecord

@@ -10,10 +10,11 @@ import typer
 
 from determined_llm.cli import options
 from determined_llm.cli.options import argument, option, switch
-from determined_llm.records.stamps import FileKind, refuse_other_file, stamped
+from determined_llm.records.places import FileKind, refuse_other_file, stamped
 from determined_llm.storage import files, locks
-from determined_llm.utils.console import log, quiet_libraries
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.libraries import quiet_libraries
 
 app = typer.Typer()
 command = functools.partial(options.command, app, "Look at results")

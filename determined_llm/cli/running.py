@@ -8,9 +8,10 @@ import typer
 
 from determined_llm.cli import options
 from determined_llm.cli.options import Columns, ConfigFile, Overrides, argument, option, switch
-from determined_llm.utils import disks
-from determined_llm.utils.console import printable, quiet_libraries
+from determined_llm.utils import outages
+from determined_llm.utils.console import printable
 from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.libraries import quiet_libraries
 
 PANEL = "Train"
 app = typer.Typer()
@@ -126,7 +127,7 @@ def run(
     folder = out or default_folder(experiment)
     refuse_taken_file(folder / "run.json", own_run=folder)
     leave_out_run(folder)
-    with disks.writing_to(folder):
+    with outages.writing_to(folder):
         if not experiment.is_pipeline:
             raise typer.Exit(run_experiment(experiment, slots, out, resume, track))
         from determined_llm.pipeline.local import run_pipeline

@@ -13,10 +13,10 @@ from determined_llm.cli.starter_pipeline import write_pipeline
 from determined_llm.config.experiment import read_config
 from determined_llm.config.tasks import TASKS
 from determined_llm.data.reading.prompts import PromptTemplate
-from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.places import is_run_folder, refuse_taken_place
 from determined_llm.runtime.detignore import IGNORE_FILE, pattern_for
 from determined_llm.storage import files
+from determined_llm.storage.listing import LISTING_FILE
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError, near_match
 
@@ -149,7 +149,7 @@ def _say_what_is_learned(job: Any, data: Path) -> bool:
 
     A problem is only a warning here, since the new file is where it is corrected.
     """
-    from determined_llm.config.data_settings import Source
+    from determined_llm.config.data import Source
     from determined_llm.config.job import Job
     from determined_llm.data.reading.rows import Row
     from determined_llm.data.reading.sources import open_source

@@ -6,14 +6,15 @@ import math
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.config.experiment import read_config
 from determined_llm.config.stages import INHERITED
 from determined_llm.config.tasks import TASKS, TaskSpec
-from determined_llm.config.trees import to_yaml
-from determined_llm.data.reading.sources import format_of, open_source
+from determined_llm.data.reading.formats import format_of
+from determined_llm.data.reading.sources import open_source
 from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import to_yaml
 
 _TEST_SHARE = 0.1
 _TRIALS = 4

@@ -9,17 +9,17 @@ from typing import Any
 
 from determined_llm.cli import scaffold
 from determined_llm.config.experiment import Experiment, experiment_of, read_config
-from determined_llm.config.paths import Named, named_inputs
-from determined_llm.config.search_space import as_constants
-from determined_llm.config.trees import map_texts
+from determined_llm.config.job import NamedInput, named_inputs
+from determined_llm.config.search import as_constants
 from determined_llm.local.run import checked_job
 from determined_llm.models import location, names
 from determined_llm.preflight.check import check
 from determined_llm.runtime import detignore, master
-from determined_llm.runtime.submitting import UPLOAD_LIMIT, submit
+from determined_llm.runtime.master import UPLOAD_LIMIT, submit
 from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.trees import map_texts
 
 
 def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> None:
@@ -81,7 +81,7 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
         experiment.config = renamed_at(experiment.config, [*named.key.split("."), "path"])
 
 
-def _copy(named: Named, path: Path, copy: Path) -> None:
+def _copy(named: NamedInput, path: Path, copy: Path) -> None:
     if named.kind == "model":
         path = Path(names.resolve(named.name))
     size = sum(files.file_sizes(path).values()) if path.is_dir() else path.stat().st_size

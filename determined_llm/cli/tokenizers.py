@@ -51,7 +51,7 @@ def merge(
     out: OutFolder,
 ) -> None:
     """Add one tokenizer's vocabulary to another's."""
-    from determined_llm.models.location import resolve
+    from determined_llm.models.names import resolve
     from determined_llm.tasks import tokenizer
 
     sources = [resolve(base), resolve(extra)]

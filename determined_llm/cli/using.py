@@ -11,8 +11,9 @@ from determined_llm.cli import options
 from determined_llm.cli.flags import FlagJob
 from determined_llm.cli.options import MODEL, Columns, Overrides, argument, option, switch
 from determined_llm.utils import strict_json
-from determined_llm.utils.console import log, quiet_libraries, stdout_to_stderr
+from determined_llm.utils.console import log, stdout_to_stderr
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.libraries import quiet_libraries
 
 app = typer.Typer()
 command = functools.partial(options.command, app, "Use a model")

@@ -26,10 +26,6 @@ from determined_llm.config.tasks import TASKS, Task, TaskSpec, TrainingTask
 from determined_llm.config.training import EarlyStopping, Padding, reports_to_wandb
 from determined_llm.utils.own_functions import imported_files
 
-# isort: split
-from determined_llm.config.model import Quantization  # noqa: F401  # MOVED
-from determined_llm.config.tasks import TRAINING_TASKS  # noqa: F401  # MOVED
-
 
 class Job(Section):
     """A job is everything under `hyperparameters`. Each task reads some of these keys, and refuses

@@ -18,7 +18,7 @@ from determined_llm.config.fields import Count, Section
 from determined_llm.config.model import ModelConfig
 from determined_llm.config.training import MUON, ONEBIT_ADAM, Padding, freeze_step, muon_options
 from determined_llm.utils.errors import UserError, near_match, raise_problems
-from determined_llm.utils.extras import require
+from determined_llm.utils.libraries import require
 from determined_llm.utils.trees import flatten, merged
 
 # These are known to work on distributed tensors, and their state can be divided anew.

@@ -61,9 +61,6 @@ class MetricBounds(Section):
         return None
 
 
-Bounds = MetricBounds  # MOVED
-
-
 class Stage(Section):
     """One experiment of a pipeline."""
 

@@ -18,7 +18,7 @@ from determined_llm.config.job import Job, named_inputs, without_deepspeed
 from determined_llm.config.tasks import TASKS
 from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError, near_match, raise_problems
-from determined_llm.utils.extras import require
+from determined_llm.utils.libraries import require
 
 _KEYS_ABOUT_WEIGHTS = ("dtype", "quantization", "attention", "own_class", "modules")
 # Each of these keys of Determined's has the Trainer's argument that a job uses in its place.

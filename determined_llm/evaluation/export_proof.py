@@ -17,7 +17,7 @@ import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.models.bases import other_model
 from determined_llm.models.configs import position_limit
 from determined_llm.models.loading import CPU, ModelSpec

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.config.inference import Generation, Judge
-from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.job import Job
+from determined_llm.config.model import ModelConfig
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.intervals import SHARE, Scored, mean_of

@@ -268,6 +268,3 @@ class MetricSet:
         answers = [case.scored_text for case in cases]
         references = [case.reference for case in cases]
         return by_class(answers, references, self.labels)
-
-
-Metrics = MetricSet  # MOVED

@@ -6,7 +6,7 @@ from typing import Any
 
 from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted, Work
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.data.tokens.digests import source_identity
 from determined_llm.inference.engines import answers, note_optimizations, open_engine
 from determined_llm.inference.inputs import Input, Reading

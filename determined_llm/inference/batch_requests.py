@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.data.reading import turns
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.rendering.messages import as_text

@@ -7,14 +7,15 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from determined_llm.config.data_settings import Source
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import Source
+from determined_llm.config.inference import Generation
 from determined_llm.data.reading import long_texts
 from determined_llm.data.reading.columns import refuse_pictures
+from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.layouts import ID_COLUMN, Layouts
 from determined_llm.data.reading.prompts import PromptTemplate
 from determined_llm.data.reading.rows import Row, normal_name
-from determined_llm.data.reading.sources import OpenSource, format_of, open_source
+from determined_llm.data.reading.sources import OpenSource, open_source
 from determined_llm.inference import batch_requests, outputs
 from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.requests import Answer, Prompt, Request

@@ -9,7 +9,7 @@ import psutil
 from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.forward.cpu_layers import pack_weights, speed_up
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import CPU, ModelSpec

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, ToolCall
 from determined_llm.rendering.records import Chat

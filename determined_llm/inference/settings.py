@@ -8,8 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.data_settings import Source
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import Source
+from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.columns import with_nested_fields
 from determined_llm.data.reading.layouts import Layouts

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.resume import fixed_changes
-from determined_llm.config.trees import differences
-from determined_llm.models.location import resolve
+from determined_llm.models.names import resolve
+from determined_llm.records.damage import set_aside_if_damaged
 from determined_llm.records.job_file import read_job_file
-from determined_llm.records.listing import kinds_of, set_aside_if_damaged
-from determined_llm.records.places import RUN_ENTRIES, is_run_folder
+from determined_llm.records.places import RUN_ENTRIES, is_run_folder, kinds_of
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, RunFolder
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import differences
 
 _NEW_RUN_OR_UNDO = (
     "Start a new run with --out, or undo the change to resume. "

@@ -9,9 +9,7 @@ from typing import Any
 from determined_llm.config.experiment import WORKER, Experiment, constant_values, experiment_of
 from determined_llm.config.job import Job
 from determined_llm.config.resume import LENGTH_KEYS
-from determined_llm.config.search_space import SearchSpace, as_constants
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.trees import flatten
+from determined_llm.config.search import Searcher, SearchSpace, as_constants
 from determined_llm.config.validation import validate_job
 from determined_llm.local.folder import (
     find_checkpoint,
@@ -27,8 +25,9 @@ from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.storage.buckets import use_checkpoint_storage
-from determined_llm.utils.console import quiet_libraries
 from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.libraries import quiet_libraries
+from determined_llm.utils.trees import flatten
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:

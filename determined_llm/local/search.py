@@ -14,26 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment
-from determined_llm.config.job import Job
-from determined_llm.config.paths import own_files, sources_of
-from determined_llm.config.search_space import SearchSpace
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.trees import differences
+from determined_llm.config.job import Job, own_files, sources_of
+from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.local import ranks
+from determined_llm.records.damage import set_aside_if_damaged
 from determined_llm.records.job_file import read_job_file, write_job_file
-from determined_llm.records.listing import set_aside_if_damaged
 from determined_llm.records.report import write_report
 from determined_llm.records.results import BEST_FILE, TrialResult, conclude
 from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
-from determined_llm.storage.paths import StoredPath
+from determined_llm.storage.interface import StoredPath
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import EXIT_USER_ERROR, Damage, Outage, UserError, raise_problems
+from determined_llm.utils.trees import differences
 
 _DEFAULT_RESTARTS = 5
 _MOST_POINTS_TO_DIGEST = 100

@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from determined_llm.config.job import Job
-from determined_llm.models.location import ADAPTER_CONFIG, loading
+from determined_llm.models.hub import explaining_load_errors
 from determined_llm.models.lora_limits import unusable_settings
 from determined_llm.models.lora_targets import choose_targets, stored_targets
 from determined_llm.models.merging import layers_without_bias
+from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.tied_factors import load_factors_apart
 from determined_llm.models.token_rows import choose_rows, ends_with, install_rows
 from determined_llm.storage import files
@@ -30,7 +31,7 @@ def with_stored_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel
     """Return the model with the adapter in `folder`, whose weights can be trained further."""
     from peft import PeftModel
 
-    with loading("adapter", str(folder)):
+    with explaining_load_errors("adapter", str(folder)):
         initialization = files.read_json(folder / ADAPTER_CONFIG).get("init_lora_weights")
         with _repeatable_svd(initialization):
             adapted = PeftModel.from_pretrained(model, str(folder), is_trainable=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import Location, locate

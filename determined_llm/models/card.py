@@ -8,10 +8,10 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from determined_llm.config.tasks import TASKS
-from determined_llm.config.trees import to_yaml
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
 from determined_llm.records.scores import score_cells
+from determined_llm.utils.trees import to_yaml
 
 
 def model_card(

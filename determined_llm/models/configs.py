@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.models import own_code
 from determined_llm.models.hub import explaining_load_errors
 from determined_llm.models.location import Location

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from determined_llm.config.inference_settings import Export
+from determined_llm.config.inference import Export
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.modelfile import write_modelfile
 from determined_llm.utils import outages

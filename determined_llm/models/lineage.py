@@ -12,19 +12,19 @@ from pathlib import Path, PurePath
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.config.job import Job
 from determined_llm.data.reading.layouts import ReadRow
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.overlap import TrainedPrompts, read_origins
-from determined_llm.data.tokens.prepared import is_prepared
 from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.data.tokens.short_replies import ShortReplies
+from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.models.location import Location
 from determined_llm.models.names import ADAPTER_CONFIG, resolve
-from determined_llm.records import listing
+from determined_llm.records import places
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import PROMPTS_FILE
 from determined_llm.rendering.records import Chat
@@ -68,7 +68,7 @@ def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPromp
     if (model / PROMPTS_FILE).is_file():
         with np.load(model / PROMPTS_FILE) as stored:
             return TrainedPrompts(stored["keys"], frozenset(stored["unlisted"].tolist()))
-    if "an export" in listing.kinds_of(model):  # An older one, or the file was taken out.
+    if "an export" in places.kinds_of(model):  # An older one, or the file was taken out.
         return TrainedPrompts(unlisted=frozenset([f"the data of the export {model.name}"]))
     job = None if model in seen else _job_of(model)
     if job is None:

@@ -26,7 +26,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.job import Job
+from determined_llm.config.model import ModelConfig
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.models import merging, multimodal, quantization, upstream, vocabulary
 from determined_llm.models.adapters import (
@@ -35,7 +36,9 @@ from determined_llm.models.adapters import (
     with_stored_adapter,
 )
 from determined_llm.models.configs import load_config
-from determined_llm.models.location import ADAPTER_CONFIG, Location, loading, locate
+from determined_llm.models.hub import explaining_load_errors
+from determined_llm.models.location import Location, locate
+from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.token_rows import has_tied_tables
 from determined_llm.models.vocabulary import TaughtTokens
@@ -307,7 +310,10 @@ class ModelSpec:
     def _from_config(self, dtype: torch.dtype) -> PreTrainedModel:
         options = self._options(dtype)
         code = OwnCode.of(self.settings)
-        with _explain_unmatched_pattern(), loading("architecture", self.config.model_type):
+        with (
+            _explain_unmatched_pattern(),
+            explaining_load_errors("architecture", self.config.model_type),
+        ):
             if code:
                 return upstream.from_config(code.model_class(self.config), self.config, options)
             trusted = self.settings.trust_remote_code
@@ -317,7 +323,7 @@ class ModelSpec:
         location = self.location
         code = OwnCode.of(self.settings)
         model_class = code.model_class(self.config) if code else self.auto_class
-        with _explain_unmatched_pattern(), loading("weights", location.weights):
+        with _explain_unmatched_pattern(), explaining_load_errors("weights", location.weights):
             model, report = model_class.from_pretrained(
                 location.weights,
                 config=self.config,
@@ -371,7 +377,7 @@ def load_tokenizer(name: str, **options: object) -> PreTrainedTokenizerBase:
 
     `options` go to `AutoTokenizer.from_pretrained`.
     """
-    with loading("tokenizer", name):
+    with explaining_load_errors("tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     if not tokenizer.is_fast or tokenizer.eos_token is None or len(tokenizer) < 8:
         raise UserError(

@@ -10,21 +10,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.data.tokens.digests import digest_of, files_digest
 from determined_llm.models import hub, originals
-from determined_llm.models.hub import explaining_load_errors as loading  # noqa: F401  # MOVED
-from determined_llm.models.names import ADAPTER_CONFIG as ADAPTER_CONFIG  # MOVED
-from determined_llm.models.names import BASE_FOLDER as BASE_FOLDER  # MOVED
-from determined_llm.models.names import checkpoint_behind as checkpoint_behind  # MOVED
-from determined_llm.models.names import copy_model as copy_model  # MOVED
-from determined_llm.models.names import fetch_without_weights as fetch_without_weights  # MOVED
-from determined_llm.models.names import is_checkpoint_uuid, uploaded_with
-from determined_llm.models.names import is_on_master as is_on_master  # MOVED
-from determined_llm.models.names import is_tokenizer_alone as is_tokenizer_alone  # MOVED
-from determined_llm.models.names import resolve as resolve  # MOVED
+from determined_llm.models.names import (
+    ADAPTER_CONFIG,
+    BASE_FOLDER,
+    copy_model,
+    is_checkpoint_uuid,
+    resolve,
+    uploaded_with,
+)
+from determined_llm.records.damage import refuse_damaged
 from determined_llm.records.job_file import read_job_file
-from determined_llm.records.listing import refuse_damaged
 from determined_llm.records.run_folder import (
     CheckpointRecord,
     without_training_state,

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
-from determined_llm.models.location import ADAPTER_CONFIG
+from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.quantization import stored_quantization
 from determined_llm.models.token_rows import ends_with, has_tied_tables, is_target, table_names
 from determined_llm.storage import files

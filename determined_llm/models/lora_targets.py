@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.models.location import ADAPTER_CONFIG
 from determined_llm.models.multimodal import towers_of
+from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.traits import experts_of
 from determined_llm.storage import files
 from determined_llm.utils.errors import UserError

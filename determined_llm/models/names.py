@@ -11,14 +11,16 @@ from pathlib import Path
 
 from determined_llm.data.tokens.cache_entries import downloaded
 from determined_llm.data.tokens.digests import cache_folder
-from determined_llm.records.listing import LISTING_FILE, refuse_damaged
+from determined_llm.records.damage import refuse_damaged
 from determined_llm.records.run_folder import (
     RECORD_FILE,
     RunFolder,
     is_training_state,
     without_training_state,
 )
-from determined_llm.storage.paths import StoredPath, is_url, path_of
+from determined_llm.storage.interface import StoredPath
+from determined_llm.storage.listing import LISTING_FILE
+from determined_llm.storage.paths import is_url, path_of
 from determined_llm.utils.errors import UserError
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -15,7 +15,7 @@ import xxhash
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import refusing_exits
 

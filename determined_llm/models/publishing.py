@@ -9,8 +9,8 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
 
-from determined_llm.records.listing import LISTING_FILE, MODEL_CARD, has_edited_card, listed_files
 from determined_llm.records.run_folder import PROMPTS_FILE
+from determined_llm.storage.listing import LISTING_FILE, MODEL_CARD, has_edited_card, listed_files
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
-from determined_llm.config.job import Quantization
+from determined_llm.config.model import Quantization
 from determined_llm.utils.errors import UserError
-from determined_llm.utils.extras import require
+from determined_llm.utils.libraries import require
 
 
 def stored_quantization(config: PreTrainedConfig) -> str | None:

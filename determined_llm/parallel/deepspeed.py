@@ -17,7 +17,7 @@ from transformers.integrations import unset_hf_deepspeed_config
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.callback.resharding import inner_optimizer
-from determined_llm.config.deepspeed_config import DeepSpeed
+from determined_llm.config.parallel import DeepSpeed
 from determined_llm.forward import probe
 from determined_llm.parallel.ddp import Parallelism, on_device
 from determined_llm.parallel.parking import Parking, over_ranks

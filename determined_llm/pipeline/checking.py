@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job
-from determined_llm.config.paths import named_inputs
+from determined_llm.config.job import Job, named_inputs
 from determined_llm.config.stages import OVERLAP_METRICS, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
-from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.pipeline.stages import jobs_of, stage_experiment
 from determined_llm.preflight.check import Findings, check
 from determined_llm.tasks.evaluate import score_names
@@ -146,7 +145,7 @@ def _gate_problems(stage: Stage, job: Job) -> Iterator[str]:
 
 
 def _metric_names(job: Job) -> list[str]:
-    metrics = Metrics(job.evaluation.metrics, in_training=bool(job.spec.method))
+    metrics = MetricSet(job.evaluation.metrics, in_training=bool(job.spec.method))
     if job.spec.method:
         return list(job.validation_metrics(job.expected_eval_sets, metrics.names))
     if job.spec.makes == "scores":  # Only the model shows whether it is one that ranks pairs.

@@ -14,10 +14,10 @@ from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.report import write_pipeline_report
 from determined_llm.records.results import searched_values
 from determined_llm.records.stages import StageRecord
-from determined_llm.runtime import master, steering
+from determined_llm.runtime import experiments, master
 from determined_llm.runtime.experiments import Delivery, RemoteExperiment
 from determined_llm.runtime.launch import cluster_info
-from determined_llm.runtime.submitting import submit
+from determined_llm.runtime.master import submit
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
@@ -53,10 +53,14 @@ class _ClusterRunner(Runner):
         self._trial = trial
         self._pipeline_label = "pipeline-" + re.sub(r"[^\w.-]+", "-", name)
         self._experiments: dict[str, Experiment] = {}
-        steering.add_label(driver, self._pipeline_label)
-        for other in steering.labelled(driver, self._pipeline_label):
+        experiments.add_label(driver, self._pipeline_label)
+        for other in experiments.labelled(driver, self._pipeline_label):
             is_stage = any(label.startswith(_STAGE_LABEL) for label in other.labels or ())
-            if other.id != driver.number and other.state.name in steering.ACTIVE and not is_stage:
+            if (
+                other.id != driver.number
+                and other.state.name in experiments.ACTIVE
+                and not is_stage
+            ):
                 raise UserError(
                     f"Experiment {other.id} is running the pipeline {name} already. Wait for it, "
                     "cancel it, or give this one another `name`."
@@ -79,7 +83,7 @@ class _ClusterRunner(Runner):
 
     def _continue_earlier(self, stage_label: str, config: dict[str, Any]) -> int | None:
         """Return the id of an earlier experiment that serves as this stage, and have it go on."""
-        found = steering.labelled(self._driver, stage_label)
+        found = experiments.labelled(self._driver, stage_label)
         if not found:
             return None
         number = found[-1].id
@@ -91,7 +95,7 @@ class _ClusterRunner(Runner):
         """Return whether a later experiment of this stage wrote to the same named `output`."""
         if not config.get("hyperparameters", {}).get("output"):
             return False
-        others = steering.labelled(self._driver, self._pipeline_label)
+        others = experiments.labelled(self._driver, self._pipeline_label)
         return any(other.name == config["name"] and other.id > number for other in others)
 
     def _try_to_continue(self, number: int, config: dict[str, Any]) -> bool:
@@ -105,13 +109,13 @@ class _ClusterRunner(Runner):
             return not delivery or delivery.is_stored or "path" in delivery.output
 
         placement = {key: config[key] for key in _PLACEMENT if config.get(key) is not None}
-        if earlier.state in steering.BROKEN_OFF:
+        if earlier.state in experiments.BROKEN_OFF:
             # One that did no work is begun anew, since the mistake may have been in its upload.
             if not any(trial.totalBatchesProcessed for trial in earlier.trials):
                 return False
             if not earlier.is_search:
-                return steering.continue_(earlier, placement)
-            if not steering.continue_(earlier, {}):
+                return experiments.continue_(earlier, placement)
+            if not experiments.continue_(earlier, {}):
                 return False
         changed = [key for key in placement if placement[key] != earlier.config.get(key)]
         if changed:
@@ -122,7 +126,7 @@ class _ClusterRunner(Runner):
                 changed[0],
             )
         if earlier.state == "PAUSED":
-            steering.activate(earlier.session, number)
+            experiments.activate(earlier.session, number)
         return True
 
     def update(self, record: StageRecord) -> None:
@@ -131,7 +135,7 @@ class _ClusterRunner(Runner):
         slots = submitted.slots if submitted.needs_slots else 0
         seconds = sum(trial.wallClockTime or 0 for trial in experiment.trials)
         record.slot_hours = seconds * slots / 3600
-        if experiment.state in steering.BROKEN_OFF:
+        if experiment.state in experiments.BROKEN_OFF:
             was_cancelled = experiment.state == "CANCELED"
             record.state = "failed"
             record.problem = "it was cancelled." if was_cancelled else "it ended in an error."
@@ -152,10 +156,10 @@ class _ClusterRunner(Runner):
             if not record.run or record.has_ended:
                 continue
             if driver_state == "PAUSED":
-                steering.pause(session, int(record.run))
+                experiments.pause(session, int(record.run))
                 record.state = "paused"
-            elif driver_state not in steering.ACTIVE:  # Else only the driver is preempted.
-                steering.cancel(session, int(record.run))
+            elif driver_state not in experiments.ACTIVE:  # Else only the driver is preempted.
+                experiments.cancel(session, int(record.run))
                 record.state = "failed"
                 record.problem = "it was cancelled with the pipeline."
         return False

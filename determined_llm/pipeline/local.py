@@ -18,15 +18,13 @@ from typing import Any
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.resume import fixed_changes
 from determined_llm.config.tasks import TASKS
-from determined_llm.config.trees import differences
 from determined_llm.config.validation import validate_job
 from determined_llm.local import ranks
 from determined_llm.local.run import open_run_folder, run_experiment
-from determined_llm.models.location import ADAPTER_CONFIG, BASE_FOLDER
+from determined_llm.models.names import ADAPTER_CONFIG, BASE_FOLDER
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.job_file import write_job_file
-from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.report import write_report
 from determined_llm.records.results import searched_values
 from determined_llm.records.run_folder import RunFolder
@@ -35,9 +33,11 @@ from determined_llm.runtime.local import lock_run_folder
 from determined_llm.runtime.scores_store import SCORES_RECORD, SUMMARIES
 from determined_llm.storage import files, paths
 from determined_llm.storage.buckets import use_checkpoint_storage
-from determined_llm.utils import disks, outages
+from determined_llm.storage.listing import LISTING_FILE
+from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.trees import differences
 
 _POLL_SECONDS = 0.2
 _SECONDS_BETWEEN_SLOT_HOUR_UPDATES = 30
@@ -210,7 +210,7 @@ def _stage_main(
     ranks.become_child(share_of_cores=1)
     ranks.write_output_to(folder.log)
     try:
-        with outages.recognizing(), disks.writing_to(folder.root):
+        with outages.recognizing(), outages.writing_to(folder.root):
             _run_stage(experiment, folder, slots)
     except UserError as error:
         one_line = " ".join(str(error).split())

@@ -6,20 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.config.experiment import Experiment, experiment_of, read_config, set_value
-from determined_llm.config.job import Job
-from determined_llm.config.paths import named_inputs, sources_of
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.job import Job, named_inputs, sources_of
+from determined_llm.config.search import Searcher
 from determined_llm.config.stages import INHERITED, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.data.tokens.manifest import MANIFEST_FILE
 from determined_llm.models import names
-from determined_llm.records.listing import LISTING_FILE
 from determined_llm.records.run_folder import without_training_state
 from determined_llm.storage import paths
+from determined_llm.storage.listing import LISTING_FILE
 from determined_llm.utils.errors import UserError, raise_problems
 from determined_llm.utils.own_functions import imported_files, module_files
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from determined_llm.callback.searching import RungTracker
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, ModelConfig, sources_of, without_deepspeed
+from determined_llm.config.job import Job, sources_of, without_deepspeed
+from determined_llm.config.model import ModelConfig
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.search import Searcher
 from determined_llm.config.trainer_arguments import check_training_metric
@@ -18,7 +19,7 @@ from determined_llm.forward.kernels import tiled_feed_forwards
 from determined_llm.inference.engines import vllm
 from determined_llm.inference.settings import with_files_read
 from determined_llm.memory import MemoryEstimate, Shape, add_empty_adapter
-from determined_llm.models import location
+from determined_llm.models import names
 from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.gguf import Gguf
@@ -93,7 +94,7 @@ class Inspector:
     def _model_steps(self, job: Job) -> Iterator[CheckStep]:
         other = job.evaluation.against
         if other and job.engine.spec.knows_model and self._visibility.can_find_other_model(other):
-            yield lambda: location.resolve(other)
+            yield lambda: names.resolve(other)
         yield lambda: self._visibility.open_model(job)
         spec = self._visibility.model_if_sound(job)
         if not spec:

@@ -11,8 +11,6 @@ from determined_llm.plan import make_plan
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import merged, to_yaml
 
-Estimate = MemoryEstimate  # MOVED
-
 _TILE_TOKENS = 2048
 
 

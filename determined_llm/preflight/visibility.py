@@ -12,8 +12,9 @@ import re
 from pathlib import Path
 
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, ModelConfig
-from determined_llm.models import location
+from determined_llm.config.job import Job
+from determined_llm.config.model import ModelConfig
+from determined_llm.models import names
 from determined_llm.models.loading import ModelSpec
 from determined_llm.storage.buckets import is_out_of_reach
 from determined_llm.storage.paths import is_url
@@ -74,7 +75,7 @@ class Visibility:
 
     def can_find_other_model(self, name: str) -> bool:
         """Whether the model that `evaluation.against` names should be found from this machine."""
-        if location.is_on_master(name) or is_url(name) or _experiment_that_makes(name):
+        if names.is_on_master(name) or is_url(name) or _experiment_that_makes(name):
             return False
         return not self.is_elsewhere(name)
 
@@ -104,16 +105,16 @@ class Visibility:
         model = job.base_model
         if any(self._is_passed_over(name) for name in (model.name, model.tokenizer) if name):
             return None
-        if job.spec.takes_tokenizer and location.is_tokenizer_alone(str(model.name)):
+        if job.spec.takes_tokenizer and names.is_tokenizer_alone(str(model.name)):
             return None
         return ModelSpec.for_job(job)
 
     def _is_passed_over(self, name: str) -> bool:
         """Whether a model's or a tokenizer's files go unchecked, in which case a note says why."""
         is_awaited = self._experiment.awaited.get(name)
-        if not is_awaited and (location.is_on_master(name) or is_url(name)):
+        if not is_awaited and (names.is_on_master(name) or is_url(name)):
             if os.environ.get("DET_MASTER"):
-                location.checkpoint_behind(name)  # It raises if the master has no such checkpoint.
+                names.checkpoint_behind(name)  # It raises if the master has no such checkpoint.
             self._notes.append(f"The files of {name} are not checked, as that would fetch them.")
             return True
         if self.is_elsewhere(name):

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from determined_llm.config.trees import flatten
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.report import write_comparison
 from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
@@ -12,6 +11,7 @@ from determined_llm.records.scores import Table, print_tables, score_cells
 from determined_llm.storage import files
 from determined_llm.utils.console import shortened
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import flatten
 
 _LONGEST_SETTING = 80
 _COUNT_ENDINGS = ("rows", "errors", "eval_cut")

@@ -13,11 +13,11 @@ from typing import Any
 
 import jinja2
 
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.trees import to_yaml
+from determined_llm.config.search import Searcher
 from determined_llm.records import charts
 from determined_llm.records.data_table import data_table
 from determined_llm.records.job_file import read_job_file
+from determined_llm.records.places import FileKind, kind_of_file, stamped
 from determined_llm.records.results import (
     TrialResult,
     ranked,
@@ -35,9 +35,9 @@ from determined_llm.records.run_folder import (
 )
 from determined_llm.records.scores import POSITION_METRICS, Table, score_cells, score_tables
 from determined_llm.records.stages import StageRecord, problem_table, stage_graph, stage_tables
-from determined_llm.records.stamps import FileKind, kind_of_file, stamped
 from determined_llm.storage import files
 from determined_llm.utils.console import log
+from determined_llm.utils.trees import to_yaml
 
 Curve = list[tuple[int, Any]]
 """A metric's value at each step where it was reported."""

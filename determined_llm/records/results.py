@@ -8,14 +8,13 @@ import operator
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.search_space import SearchSpace, as_constants
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.secrets import SECRET_KEYS, secret_variable
-from determined_llm.config.trees import to_yaml
+from determined_llm.config.search import Searcher, SearchSpace, as_constants
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.storage import files
 from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.secrets import SECRET_KEYS, secret_variable
+from determined_llm.utils.trees import to_yaml
 
 BEST_FILE = "best.yaml"
 _OUTCOMES = ("completed", "stopped", "unfinished", "diverged", "failed")

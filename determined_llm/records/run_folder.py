@@ -14,10 +14,6 @@ from typing import Any
 import pydantic
 
 from determined_llm.storage import checksums, files
-from determined_llm.storage.checksums import FORMAT_VERSION as FORMAT_VERSION  # MOVED
-from determined_llm.storage.checksums import check_format as check_format  # MOVED
-from determined_llm.storage.checksums import read_stored as read_stored  # MOVED
-from determined_llm.storage.checksums import write_stored as write_stored  # MOVED
 from determined_llm.storage.paths import is_url
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage

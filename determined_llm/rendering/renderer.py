@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.config.data_settings import Data
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import Data
+from determined_llm.config.inference import Generation
 from determined_llm.rendering.conversations import ConversationWriter
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, check_characters

@@ -10,15 +10,15 @@ from typing import Any
 from determined.common import api
 from determined.common.api import bindings
 
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.search import Searcher
 from determined_llm.config.tasks import TASKS
-from determined_llm.config.trees import parse_yaml
 from determined_llm.records.results import TrialResult, winner
 from determined_llm.records.run_folder import WORST_SCORE, Metrics
 from determined_llm.runtime import upstream
 from determined_llm.runtime.master import connect
 from determined_llm.utils import outages
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import parse_yaml
 
 ACTIVE = ("ACTIVE", "QUEUED", "PULLING", "STARTING", "RUNNING")
 """An experiment in one of these states runs, or waits for its turn."""

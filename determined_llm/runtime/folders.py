@@ -20,13 +20,12 @@ from typing import Any
 from determined_llm.records import places
 from determined_llm.runtime import detignore
 from determined_llm.storage import files
+from determined_llm.storage.interface import UNFINISHED, StoredPath, in_parallel
 from determined_llm.storage.listing import LISTING_FILE, FolderKind, building_listed_folder
-from determined_llm.storage.paths import UNFINISHED, StoredPath, in_parallel
 from determined_llm.utils.errors import Damage, UserError
 
 FolderAction = Callable[[Path], Any]
 """A function that writes or reads the files of the folder on a disk that it is given."""
-Step = FolderAction  # MOVED
 _UPLOADS_AT_ONCE = 4
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import filelock
 
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.search import Searcher
 from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial

@@ -22,13 +22,13 @@ from determined.errors import (
 from determined.experimental import Determined
 from urllib3.util import Retry
 
-from determined_llm.config.trees import to_yaml
 from determined_llm.records.damage import find_damage
 from determined_llm.runtime import upstream
 from determined_llm.storage import files
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, on_one_line
+from determined_llm.utils.trees import to_yaml
 
 UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
 """Determined accepts this many bytes of files with one experiment."""

@@ -22,8 +22,9 @@ from determined_llm.runtime.folders import (
 from determined_llm.runtime.launch import cluster_info
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage import buckets, locks
+from determined_llm.storage.interface import StoredPath
 from determined_llm.storage.listing import LISTING_FILE, FolderKind
-from determined_llm.storage.paths import StoredPath, path_of
+from determined_llm.storage.paths import path_of
 from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, UserError, first_line
 

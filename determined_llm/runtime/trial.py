@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.search import Searcher
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.hangs import missing_rank
 from determined_llm.runtime.launch import Ranks

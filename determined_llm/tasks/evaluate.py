@@ -4,7 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.job import Job
+from determined_llm.config.model import ModelConfig
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.evaluation.intervals import difference
 from determined_llm.evaluation.metrics import MetricSet

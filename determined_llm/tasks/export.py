@@ -15,12 +15,12 @@ from determined_llm.models.card import model_card
 from determined_llm.models.gguf import Gguf
 from determined_llm.models.hub import refusing_gaps
 from determined_llm.models.loading import ModelSpec, load_tokenizer
-from determined_llm.models.location import is_tokenizer_alone, resolve
+from determined_llm.models.names import is_tokenizer_alone, resolve
 from determined_llm.models.publishing import HubRepository
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
-from determined_llm.runtime.folders import Step
-from determined_llm.runtime.storage import Output
+from determined_llm.runtime.folders import FolderAction
+from determined_llm.runtime.output_store import Output
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage import files
 from determined_llm.utils.console import log
@@ -39,7 +39,7 @@ def run(plan: Plan, trial: Trial) -> None:
     hub = HubRepository(job.export.hub, job.export.public) if job.export.hub else None
     gguf = Gguf(job.export) if job.export.gguf else None
     source = resolve(str(job.base_model.name))
-    fill: Step
+    fill: FolderAction
     if is_tokenizer_alone(source):
         if gguf:
             raise UserError(f"hyperparameters.export.gguf: {source} is a tokenizer. Remove it.")
@@ -87,10 +87,12 @@ def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _destinations(job: Job, trial: Trial, output: Output, hub: HubRepository | None) -> list[Step]:
+def _destinations(
+    job: Job, trial: Trial, output: Output, hub: HubRepository | None
+) -> list[FolderAction]:
     """Return a function for each place that the finished folder is also sent to."""
     export = job.export
-    destinations: list[Step] = []
+    destinations: list[FolderAction] = []
     if export.registry:
         from determined_llm.runtime.registry import registrar
 

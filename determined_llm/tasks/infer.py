@@ -11,7 +11,7 @@ from determined_llm.inference.ledgers import ledger_for, sharing_for
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer
 from determined_llm.plan import Plan
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError

@@ -1,8 +1,7 @@
 """The task `prepare`: tokenize a job's data ahead of training."""
 
-from determined_llm.config.data_settings import Data
-from determined_llm.config.job import Job
-from determined_llm.config.paths import named_inputs
+from determined_llm.config.data import Data
+from determined_llm.config.job import Job, named_inputs
 from determined_llm.data.tokens import preparing
 from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import digest_of
@@ -13,12 +12,12 @@ from determined_llm.data.tokens.summary import log_summary, summarize
 from determined_llm.data.tokens.uses import name_entries, stretches_to_shard
 from determined_llm.data.tokens.workers import Workers
 from determined_llm.models.loading import ModelSpec
-from determined_llm.models.location import fetch_without_weights
+from determined_llm.models.names import fetch_without_weights
 from determined_llm.plan import Plan
 from determined_llm.runtime import detignore
-from determined_llm.runtime.storage import Output
+from determined_llm.runtime.output_store import Output
 from determined_llm.runtime.trial import Trial
-from determined_llm.storage.paths import UNFINISHED
+from determined_llm.storage.interface import UNFINISHED
 from determined_llm.training.inputs import encoding_config
 from determined_llm.utils.console import log
 

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.config.job import Job
-from determined_llm.config.paths import named_inputs
+from determined_llm.config.job import Job, named_inputs
 from determined_llm.models.lineage import drop_private_labels
 from determined_llm.models.loading import load_tokenizer
-from determined_llm.models.location import resolve
+from determined_llm.models.names import resolve
 from determined_llm.plan import Plan
 from determined_llm.runtime.folders import claiming_folder, refuse_foreign_folder, write_result
-from determined_llm.runtime.storage import Output
+from determined_llm.runtime.output_store import Output
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage.paths import path_of
 from determined_llm.tokenizer.merging import merge_tokenizers

@@ -10,18 +10,18 @@ from determined_llm.callback.events import check_trainer
 from determined_llm.config.job import Job
 from determined_llm.config.trainer_arguments import check_training_metric
 from determined_llm.data.reading.prompts import SavedPrompt
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.data.tokens.migration import Migration
 from determined_llm.data.tokens.summary import log_summary, overlap_metrics, summarize
-from determined_llm.evaluation.metrics import Metrics
+from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.inference.settings import with_files_read
-from determined_llm.memory import Estimate, Shape
+from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import Location
 from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder
+from determined_llm.rendering.records import IGNORE
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.training import resuming
 from determined_llm.training.build import build_arguments, build_trainer, method_of
@@ -62,7 +62,7 @@ def run(plan: Plan, trial: Trial) -> None:
     _check_before_loading(job, inputs, frozen)
 
     steps = plan.total_steps(inputs.data)
-    metrics = Metrics(job.evaluation.metrics, in_training=True)
+    metrics = MetricSet(job.evaluation.metrics, in_training=True)
     validation_names = [source.name for source in inputs.data.validation]
     reported = job.validation_metrics(validation_names, metrics.names)
     check_training_metric(job, trial.searcher, reported)
@@ -76,7 +76,9 @@ def run(plan: Plan, trial: Trial) -> None:
     estimate = None
     if plan.hardware.memory_gb:
         frozen_shapes = [Shape(spec) for spec in frozen.values()]
-        estimate = Estimate(plan, Shape(inputs.model, job), inputs.max_length, (), frozen_shapes)
+        estimate = MemoryEstimate(
+            plan, Shape(inputs.model, job), inputs.max_length, (), frozen_shapes
+        )
     args = build_arguments(plan, training, trial.workdir)
 
     folder = RunFolder(trial.workdir)

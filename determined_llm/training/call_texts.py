@@ -6,7 +6,7 @@ right calls, it is enough to find where they begin and to compare the text from 
 
 import re
 
-from determined_llm.inference.cases import Calls
+from determined_llm.evaluation.cases import Calls
 from determined_llm.rendering.messages import Message, with_reasoning
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer

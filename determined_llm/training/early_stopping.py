@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from determined_llm.config.job import EarlyStopping
+from determined_llm.config.training import EarlyStopping
 from determined_llm.records.run_folder import STOPPING_FILE
 from determined_llm.storage import files
 from determined_llm.utils.console import log

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from determined_llm.config.paths import own_files
+from determined_llm.config.job import own_files
 from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
 from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import files_digest

@@ -20,10 +20,10 @@ from determined_llm.data.tokens.overlap import TrainedPrompts
 from determined_llm.models import lineage
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import write_job_file
-from determined_llm.records.listing import building_listed_folder
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
 from determined_llm.runtime.trial import Checkpoint, Trial
+from determined_llm.storage.listing import building_listed_folder
 from determined_llm.training.early_stopping import Patience
 from determined_llm.training.inputs import Inputs
 from determined_llm.training.optimizations import note_what_is_in_force

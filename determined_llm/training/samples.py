@@ -10,13 +10,13 @@ import math
 import textwrap
 from pathlib import Path
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.data.tokens.row_kinds import HeldOutQuestion, row_kind
-from determined_llm.evaluation.metrics import Metrics
-from determined_llm.inference.cases import Calls, Case
+from determined_llm.evaluation.cases import Calls, Case
+from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.inference.episodes import Start, Trajectory
 from determined_llm.inference.requests import Request
 from determined_llm.inference.settings import with_files_read
@@ -80,7 +80,7 @@ class HeldOut:
         ]
         return [answers[0] for answers in policy.sample_held_out(starts)]
 
-    def score(self, policy: Policy, metrics: Metrics) -> dict[str, float]:
+    def score(self, policy: Policy, metrics: MetricSet) -> dict[str, float]:
         """Answer held-out questions, and return the validation metrics of those answers.
 
         Beside each of `metrics` and its interval, they count the rows, the failed answers and the

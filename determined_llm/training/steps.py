@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.data.tokens.order import WindowedOrder, epoch_counts, epoch_order, is_large
 from determined_llm.data.tokens.prepared import NamedPart
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 from determined_llm.training.metrics import Mean
 
 Prepared = TypeVar("Prepared")

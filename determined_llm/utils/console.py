@@ -8,8 +8,6 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from determined_llm.utils.libraries import quiet_libraries as quiet_libraries  # MOVED
-
 log = logging.getLogger("determined_llm")
 """The package's log. Every rank's warnings and errors are shown, and only rank 0's other lines."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from determined.common import api
 from determined.common.api import authentication, certs
 
-from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.support import tiny
 from tests.support.processes import until
 

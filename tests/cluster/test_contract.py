@@ -6,7 +6,7 @@ import pytest
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from determined_llm.config.trees import read_yaml
+from determined_llm.utils.trees import read_yaml
 from tests.cluster.client import CONTEXT_VERSION, Gate
 from tests.support import tiny
 from tests.support.processes import until

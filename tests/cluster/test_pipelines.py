@@ -11,8 +11,8 @@ from determined.common.experimental.checkpoint import Checkpoint
 from determined.errors import NoDirectStorageAccess
 from transformers import AutoModelForCausalLM
 
-from determined_llm.config.trees import to_yaml
 from determined_llm.runtime.detignore import uploaded_files
+from determined_llm.utils.trees import to_yaml
 from tests.cluster.client import Experiment, Gate
 from tests.pipeline import shrunk
 from tests.support import tiny

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from determined_llm.config.trees import read_yaml
+from determined_llm.utils.trees import read_yaml
 from tests.cluster.test_contract import held_in_step, pause
 from tests.cluster.test_real_master import NO_DROPOUT, logged_in
 from tests.support import tiny

@@ -13,7 +13,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 from peft import AutoPeftModelForCausalLM
 
-from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.cluster.agent import Agent
 from tests.cluster.client import Experiment, Gate
 from tests.cluster.test_contract import assert_as_unbroken, held_in_step, pause

@@ -4,9 +4,9 @@ import collections
 
 import pytest
 
-from determined_llm.config.search_space import SearchSpace
-from determined_llm.config.trees import flatten, read_yaml
+from determined_llm.config.search import SearchSpace
 from determined_llm.records.run_folder import WORST_SCORE
+from determined_llm.utils.trees import flatten, read_yaml
 from tests.support import tiny
 from tests.support.processes import detllm
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import requests
 
-from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.cluster.containers import unshare
 from tests.support.processes import until
 

@@ -8,11 +8,12 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from trl.data_utils import maybe_extract_prompt
 
-from determined_llm.config.data_settings import Source
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import Source
+from determined_llm.config.inference import Generation
 from determined_llm.config.tasks import TASKS
 from determined_llm.data.reading.rows import Row
-from determined_llm.data.tokens.encoding import EncodingConfig, split_pair
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.data.tokens.pairs import split_pair
 from determined_llm.inference.inputs import Input
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer

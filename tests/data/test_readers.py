@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.data.reading import json_rows
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import open_source

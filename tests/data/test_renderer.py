@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.config.tasks import TASKS
 from determined_llm.data.tokens.origins import Origin

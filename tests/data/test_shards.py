@@ -20,14 +20,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.json_rows import read_json
 from determined_llm.data.reading.sources import OpenSource, open_source
 from determined_llm.data.tokens.order import WindowedOrder
 from determined_llm.data.tokens.shard_writer import ShardWriter, cut_into_stretches
-from determined_llm.records.listing import building_listed_folder
 from determined_llm.storage import buckets, paths
+from determined_llm.storage.listing import building_listed_folder
 from determined_llm.utils.errors import Outage, UserError
 from tests.support import faults, tiny
 from tests.support.processes import detllm, free_port, until

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.config.data_settings import Source
-from determined_llm.config.trees import read_yaml
+from determined_llm.config.data import Source
 from determined_llm.data.reading.sources import open_source
 from determined_llm.data.reading.splits import splits_of
 from determined_llm.data.tokens.holdout import Groups, held_out
 from determined_llm.data.tokens.summary import summarize
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import read_yaml
 from tests.support import tiny
 from tests.support.data import listed, prepared
 from tests.support.processes import detllm

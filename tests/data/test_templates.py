@@ -8,7 +8,7 @@ import jinja2
 import pytest
 from transformers import AutoTokenizer
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.rendering.example import Example

@@ -234,7 +234,7 @@ def test_tiled_feed_forward_layers_keep_less_and_give_the_same(name):
 
 
 def test_loading_fetches_no_kernels(tmp_path):
-    from determined_llm.config.job import ModelConfig
+    from determined_llm.config.model import ModelConfig
     from determined_llm.models.loading import ModelSpec
 
     spec = ModelSpec.of(ModelConfig(name=str(tiny.save_model(tmp_path))))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from determined_llm.config.job import TRAINING_TASKS
+from determined_llm.config.tasks import TRAINING_TASKS
 from determined_llm.training.trainer import StepTrainer
 from tests.support import families, faults, scripts, tiny
 from tests.support.processes import Process, detllm

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.forward import kernels
 from determined_llm.forward.attention import choose_kernels
 from determined_llm.forward.attention_kernels import KERNELS, prove_kernel

@@ -1,6 +1,6 @@
 """The local engine on bare weights, for tests that need no job."""
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.models.loading import ModelSpec
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 import torch
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.records import Chat
 from tests.inference.schedulers import scheduler

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.engines import ENGINES
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference import answering
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.records import Chat

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference.engines import answer_all
 from determined_llm.inference.episodes import Start, sample_episodes
 from determined_llm.inference.requests import Request

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference import engines
 from determined_llm.inference.engines.local.decoders import PagedDecoder
 from determined_llm.inference.requests import Request

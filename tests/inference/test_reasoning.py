@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.records import Chat

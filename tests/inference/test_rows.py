@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.batch.writers import to_json, write_rows
-from determined_llm.config.data_settings import Source
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import Source
+from determined_llm.config.inference import Generation
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.requests import Answer, Sample, ServerReply, assistant_message
 from determined_llm.utils.errors import UserError

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference.engines.local import sampling
 from determined_llm.inference.engines.local.sampling import Draw, choose, random_key
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from determined_llm.config.data_settings import Source
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.data import Source
+from determined_llm.config.inference import Generation
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.schemas import follows, read_schema

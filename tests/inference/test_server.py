@@ -10,8 +10,10 @@ import time
 import pytest
 
 from benchmarks import llama_cpp
-from determined_llm.config.inference_settings import EngineConfig, Generation
-from determined_llm.config.job import Job, ModelConfig
+from determined_llm.config.engines import EngineConfig
+from determined_llm.config.inference import Generation
+from determined_llm.config.job import Job
+from determined_llm.config.model import ModelConfig
 from determined_llm.inference import engines
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.forward.attention_layers import measure_attention
 from determined_llm.inference import engines
 from determined_llm.inference.engines.local import cuda, sampling

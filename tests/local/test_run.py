@@ -10,8 +10,8 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from determined_llm.config.trees import read_yaml
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.utils.trees import read_yaml
 from tests.support import faults, tiny
 from tests.support.faults import pause_at
 from tests.support.processes import detllm, start_detllm, until

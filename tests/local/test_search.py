@@ -11,14 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from determined_llm.config.search_space import SearchSpace, as_constants
-from determined_llm.config.searcher import Searcher
-from determined_llm.config.trees import read_yaml
+from determined_llm.config.search import Searcher, SearchSpace, as_constants
 from determined_llm.records.results import TrialResult, winner
 from determined_llm.records.run_folder import WORST_SCORE, RunFolder
-from determined_llm.runtime.rungs import is_stopped
+from determined_llm.runtime.local import judge_at_rungs
 from determined_llm.training.trainer import StepTrainer
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.trees import read_yaml
 from tests.support import tiny
 from tests.support.processes import detllm, start_detllm, until
 
@@ -226,7 +225,7 @@ def test_the_rung_rule(tmp_path):
     searcher = Searcher.parse(ASHA | {"smaller_is_better": False})
 
     def stopped(trial, time, value):
-        return is_stopped(tmp_path / "rungs.json", searcher, 0, trial, time, value)
+        return judge_at_rungs(tmp_path / "rungs.json", searcher, 0, trial, time, value)
 
     # With a divisor of 3, one place is open until the sixth trial arrives.
     verdicts = [stopped(str(n), 1, value) for n, value in enumerate([5, 4, 5, 9, 8, 8.5, 7])]

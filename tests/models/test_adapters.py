@@ -7,8 +7,8 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from determined_llm.config.no_effect import without_effect
-from determined_llm.config.upstream_fields import field_types
+from determined_llm.config.fields import field_types
+from determined_llm.config.trainer_arguments import without_effect
 from determined_llm.config.validation import validate_job
 from determined_llm.models.adapters import unmatched_settings, with_new_adapter
 from determined_llm.models.lora_limits import is_plain_lora

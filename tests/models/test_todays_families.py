@@ -4,10 +4,10 @@ import pytest
 import torch
 from peft import PeftModel
 
-from determined_llm.config.job import ModelConfig
+from determined_llm.config.model import ModelConfig
 from determined_llm.config.validation import validate_job
 from determined_llm.forward.flat import FlatForward
-from determined_llm.memory import Estimate, Shape
+from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.preflight.rehearsal import _shrunken
@@ -94,7 +94,7 @@ def test_each_family_is_estimated_counted_and_shrunk(tmp_path, name):
     values = {"task": "grpo", "model": str(base), "data": {"train": "rows.jsonl"}}
     job = validate_job(values | {"rewards": {"mine": {"function": "own.py:mine"}}}, {}, 1)
     spec = ModelSpec.of(job.base_model)
-    assert Estimate(make_plan(job, Hardware(1)), Shape(spec, job), 32).parts["rollouts"] > 0
+    assert MemoryEstimate(make_plan(job, Hardware(1)), Shape(spec, job), 32).parts["rollouts"] > 0
     step = Step([Group(random_examples([9]), 1)], is_training=True)
     assert FlopCounter(spec.without_weights(), is_frozen=False)(step) > 0
     small = families.load(_shrunken({}, spec, tmp_path / "small")["name"], "llama")

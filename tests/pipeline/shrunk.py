@@ -1,6 +1,6 @@
 """The shipped pipelines, with their stages cut down to a tiny model and a little data."""
 
-from determined_llm.config.trees import read_yaml
+from determined_llm.utils.trees import read_yaml
 from tests.support import tiny
 
 

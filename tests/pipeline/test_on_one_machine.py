@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from determined_llm.config.experiment import experiment_of
-from determined_llm.config.stages import Bounds, Stage
-from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.config.stages import MetricBounds, Stage
 from determined_llm.data.reading.sampling import sample
 from determined_llm.pipeline import local
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.stages import identity, stage_experiment
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.storage import files
+from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.pipeline import shrunk
 from tests.support import faults, tiny
 from tests.support.processes import detllm, start_detllm, until
@@ -360,7 +360,7 @@ def test_stages_inherit_the_cluster_sections_and_text_stays_text():
 
 @pytest.mark.parametrize("value", [None, float("nan"), "NaN"])
 def test_what_is_no_number_passes_no_gate(value):
-    assert Bounds(min=0).objection(value) and Bounds(max=0).objection(value)
+    assert MetricBounds(min=0).objection(value) and MetricBounds(max=0).objection(value)
 
 
 @given(st.integers(0, 200), st.floats(0.001, 0.999))

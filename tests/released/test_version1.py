@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from determined_llm.config.trees import read_yaml
+from determined_llm.utils.trees import read_yaml
 from tests.released.write import INFER, JOBS
 from tests.support import tiny
 from tests.support.processes import detllm

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from determined_llm.config.trees import read_yaml
+from determined_llm.utils.trees import read_yaml
 from tests.released.test_version1 import assert_stored_curves
 from tests.released.write import INFER
 from tests.released.write_version2 import EVALUATE, OTHER_ROWS, SAME_ROWS

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from determined_llm.batch.ledger import Ledger, RowResult, Summary
-from determined_llm.config.data_settings import Data
-from determined_llm.config.searcher import Searcher
+from determined_llm.config.data import Data
+from determined_llm.config.search import Searcher
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import prepare
 from determined_llm.local.folder import find_checkpoint
-from determined_llm.models.location import resolve
+from determined_llm.models.names import resolve
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.folders import write_result

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from determined_llm.config.trees import to_yaml
 from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, UserError
+from determined_llm.utils.trees import to_yaml
 from tests.local.test_search import choice
 from tests.runtime import test_outputs as outputs
 from tests.runtime.servers import serving

@@ -7,13 +7,13 @@ import time
 
 import pytest
 
-from determined_llm.config.data_settings import Source
-from determined_llm.config.trees import read_yaml
+from determined_llm.config.data import Source
 from determined_llm.data.reading.sources import open_source
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.run_folder import CheckpointRecord
 from determined_llm.runtime.master import download_checkpoint
 from determined_llm.utils.errors import Outage, UserError
+from determined_llm.utils.trees import read_yaml
 from tests.callback.test_on_a_cluster import POLICY, master, settled  # noqa: F401
 from tests.cluster import standin_api
 from tests.cluster.standin import Refusal

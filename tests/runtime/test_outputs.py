@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.batch.writers import to_json
-from determined_llm.config.trees import read_yaml
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage import files
 from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils import strict_json
+from determined_llm.utils.trees import read_yaml
 from tests.support import tiny
 from tests.support.processes import detllm, start_detllm, until
 

@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import xxhash
 
-from determined_llm.storage.paths import copy_all, path_of
+from determined_llm.storage.interface import copy_all
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError
 from tests.data.test_shards import s3
 

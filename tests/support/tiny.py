@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from determined_llm.config.trees import to_yaml
+from determined_llm.utils.trees import to_yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 RECIPES = [ROOT / "const.yaml", *sorted([*ROOT.glob("ex*/**/*.yaml"), *ROOT.glob("searchers/*")])]

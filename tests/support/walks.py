@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 
-from determined_llm.config.trees import read_yaml, to_yaml
+from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.support.processes import detllm
 
 

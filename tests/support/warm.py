@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 
-from determined_llm.utils.console import quiet_libraries
+from determined_llm.utils.libraries import quiet_libraries
 
 # transformers would import it, and it starts CUDA, which does not survive a fork.
 sys.modules["torchao"] = None

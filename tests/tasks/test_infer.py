@@ -19,7 +19,7 @@ from determined_llm.batch import ledger, sharing
 from determined_llm.batch.writers import write_rows
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.inference.engines.local.scheduler import Scheduler
-from determined_llm.runtime.storage import OutputStore
+from determined_llm.runtime.output_store import OutputStore
 from determined_llm.utils.errors import UserError
 from tests.inference.test_local_engine import LIVELY, generated
 from tests.runtime.servers import serving

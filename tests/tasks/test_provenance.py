@@ -8,8 +8,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from determined_llm.config.trees import read_yaml
 from determined_llm.data.tokens.short_replies import ShortReplies
+from determined_llm.utils.trees import read_yaml
 from tests.support import faults, tiny
 from tests.support.data import prepared
 from tests.support.processes import detllm

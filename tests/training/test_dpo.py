@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from determined_llm.config.method_settings import DpoLoss
+from determined_llm.config.methods import DpoLoss
 from determined_llm.config.validation import validate_job
-from determined_llm.data.tokens.encoding import EncodingConfig, split_pair
+from determined_llm.data.tokens.encoding import EncodingConfig
+from determined_llm.data.tokens.pairs import split_pair
 from determined_llm.data.tokens.prepared import prepare
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from determined_llm.config.experiment import load_experiment
-from determined_llm.config.method_settings import Distill, Dpo, Grpo, Kto
+from determined_llm.config.methods import Distill, Dpo, Grpo, Kto
 from determined_llm.config.tasks import TASKS
 from determined_llm.local.run import checked_job
 from tests.support import tiny

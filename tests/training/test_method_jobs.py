@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from determined_llm.config.method_settings import RewardSource
+from determined_llm.config.methods import RewardSource
 from determined_llm.training.rollouts.rewards import RewardFunction, Rollouts
 from determined_llm.utils.errors import UserError
 from tests.support import tiny

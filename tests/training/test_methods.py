@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from determined_llm.config.job import TRAINING_TASKS
-from determined_llm.config.tasks import TASKS
+from determined_llm.config.tasks import TASKS, TRAINING_TASKS
 from tests.parallel.test_deepspeed import using
 from tests.support import faults, tiny
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
-from determined_llm.config.method_settings import RewardSource
+from determined_llm.config.methods import RewardSource
 from determined_llm.inference.engines.local import sampling
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer

@@ -10,7 +10,8 @@ from fsspec.utils import glob_translate
 
 from determined_llm.data.reading.formats import format_of
 from determined_llm.storage import files
-from determined_llm.storage.paths import StoredPath, path_of
+from determined_llm.storage.interface import StoredPath
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import UserError
 

@@ -20,7 +20,7 @@ from determined_llm.data.reading import rows
 from determined_llm.data.reading.json_rows import read_json
 from determined_llm.data.reading.rows import IsHeader, Row, RowOrText
 from determined_llm.data.reading.tables import read_table
-from determined_llm.storage.paths import StoredPath
+from determined_llm.storage.interface import StoredPath
 from determined_llm.utils.errors import UserError, first_line
 
 FORMATS = {

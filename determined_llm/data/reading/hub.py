@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from determined_llm.config.data_settings import Source
-from determined_llm.records.run_folder import read_stored, write_stored
+from determined_llm.config.data import Source
+from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, UserError
 

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.data.reading import formats
 from determined_llm.data.reading.finding import find_files
-from determined_llm.data.reading.formats import format_of as format_of  # MOVED
 from determined_llm.data.reading.hub import HubFiles, download_split, find_hub_files
 from determined_llm.data.reading.long_texts import text_pieces
 from determined_llm.data.reading.rows import IsHeader, Row, RowOrText, read_lines
@@ -24,7 +23,8 @@ from determined_llm.data.reading.sampling import sample, sample_groups
 from determined_llm.data.reading.splits import splits_of_files
 from determined_llm.data.reading.tables import describe_joined_lines
 from determined_llm.storage import files
-from determined_llm.storage.paths import StoredPath, path_of
+from determined_llm.storage.interface import StoredPath
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, near_match
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from determined_llm.storage.paths import StoredPath
+from determined_llm.storage.interface import StoredPath
 
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data import Data, Source
 from determined_llm.data.reading.tables import describe_joined_lines
 from determined_llm.data.tokens.short_replies import ShortReplies
 from determined_llm.records.data_table import DROP_REASONS

@@ -6,7 +6,7 @@ from typing import Any
 
 import filelock
 
-from determined_llm.config.data_settings import Data
+from determined_llm.config.data import Data
 from determined_llm.data.reading.sources import OpenSource
 from determined_llm.data.tokens import preparing
 from determined_llm.data.tokens.cache_entries import hold, naming_cache
@@ -21,10 +21,11 @@ from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.order import WINDOW_SHARDS
 from determined_llm.data.tokens.shard_writer import ShardWriter, Stretch
 from determined_llm.data.tokens.workers import Workers
-from determined_llm.records.listing import find_damage
-from determined_llm.records.run_folder import FORMAT_VERSION
+from determined_llm.records.damage import find_damage
 from determined_llm.storage import files
-from determined_llm.storage.paths import StoredPath, in_parallel, path_of
+from determined_llm.storage.checksums import FORMAT_VERSION
+from determined_llm.storage.interface import StoredPath, in_parallel
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 
 

@@ -18,9 +18,9 @@ from pathlib import Path
 import filelock
 
 from determined_llm.data.tokens.digests import digest_of
-from determined_llm.records.listing import find_damage
+from determined_llm.records.damage import find_damage
 from determined_llm.storage import files
-from determined_llm.storage.paths import StoredPath, copy_all, in_parallel
+from determined_llm.storage.interface import StoredPath, copy_all, in_parallel
 from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import Damage, UserError
 

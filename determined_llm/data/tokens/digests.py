@@ -10,12 +10,13 @@ from typing import Any
 
 import xxhash
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.sources import OpenSource
-from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.storage import checksums
-from determined_llm.storage.paths import StoredPath, in_parallel, is_url, path_of
+from determined_llm.storage.checksums import read_stored, write_stored
+from determined_llm.storage.interface import StoredPath, in_parallel
+from determined_llm.storage.paths import is_url, path_of
 from determined_llm.utils.errors import Damage, UserError
 
 _REMEMBER_DIGESTS_FROM_BYTES = 2**24

@@ -23,24 +23,20 @@ import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.config.data_settings import Source
+from determined_llm.config.data import Source
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.long_texts import shorten, text_pieces
 from determined_llm.data.reading.rows import Row, TextPiece
 from determined_llm.data.tokens.blocks import BlockPacker
 from determined_llm.data.tokens.origins import Origin, content_key, prompt_keys
 from determined_llm.data.tokens.pairs import answers_one_prompt
-from determined_llm.data.tokens.pairs import pair_sides as pair_sides  # MOVED
-from determined_llm.data.tokens.pairs import split_pair as split_pair  # MOVED
 from determined_llm.data.tokens.row_kinds import RowKind, row_kind
 from determined_llm.data.tokens.short_replies import ShortReplies
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
-from determined_llm.rendering.records import IGNORE as IGNORE  # MOVED
-from determined_llm.rendering.records import Chat, MarkedText, Pair, Text, Tokens
+from determined_llm.rendering.records import IGNORE, Chat, MarkedText, Pair, Text, Tokens
 from determined_llm.rendering.renderer import Renderer
 from determined_llm.rendering.tokenizing import BatchTokenizer
-from determined_llm.rendering.tokenizing import overlaps as overlaps  # MOVED
 from determined_llm.utils.errors import UserError
 
 # A longer document, in characters, is tokenized in pieces.

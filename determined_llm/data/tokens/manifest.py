@@ -12,10 +12,10 @@ from determined_llm.data.tokens.accounts import Account, add_up
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.data.tokens.shards import WrittenShard, as_listed
 from determined_llm.data.tokens.store import describe_sizes
-from determined_llm.records.listing import refuse_damaged
-from determined_llm.records.run_folder import check_format
+from determined_llm.records.damage import refuse_damaged
 from determined_llm.storage import checksums, files
-from determined_llm.storage.paths import StoredPath
+from determined_llm.storage.checksums import check_format
+from determined_llm.storage.interface import StoredPath
 from determined_llm.utils.errors import Damage, UserError
 
 MANIFEST_FILE = "prepared.json"

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data import Data, Source
 from determined_llm.config.resume import refuse_resume
 from determined_llm.data.reading.sources import OpenSource, is_on_hub, without_unused_encoding
 from determined_llm.data.tokens.cache import TokenCache
@@ -20,7 +20,8 @@ from determined_llm.data.tokens.prepared import NamedPart, PreparedData
 from determined_llm.data.tokens.uses import SourceUse, is_prepared
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import CheckpointRecord
-from determined_llm.storage.paths import StoredPath, path_of
+from determined_llm.storage.interface import StoredPath
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError
 
 RULES = "labelling"

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data import Data, Source
 from determined_llm.data.tokens import cache_entries, uses
 from determined_llm.data.tokens.accounts import Account, refuse_lost_data
-from determined_llm.data.tokens.accounts import why_empty as why_empty  # MOVED
 from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.data.tokens.encoding import EncodingConfig
@@ -31,9 +30,9 @@ from determined_llm.data.tokens.shards import Shard, ShardedPart, write_shard
 from determined_llm.data.tokens.short_replies import ShortReplies
 from determined_llm.data.tokens.store import ExampleStore, Part
 from determined_llm.data.tokens.uses import DATA_KEY, SourceUse
-from determined_llm.data.tokens.uses import is_prepared as is_prepared  # MOVED
-from determined_llm.records.listing import refuse_damaged
-from determined_llm.storage.paths import StoredPath, path_of
+from determined_llm.records.damage import refuse_damaged
+from determined_llm.storage.interface import StoredPath
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 

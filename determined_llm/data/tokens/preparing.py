@@ -27,10 +27,11 @@ from determined_llm.data.tokens.manifest import (
 from determined_llm.data.tokens.shard_writer import RECORDS, Lane, ShardWriter, TokenizedShard
 from determined_llm.data.tokens.shards import WrittenShard
 from determined_llm.data.tokens.workers import Workers
-from determined_llm.records.listing import LISTING_FILE, find_damage
-from determined_llm.records.run_folder import write_stored
+from determined_llm.records.damage import find_damage
 from determined_llm.storage import checksums, files
-from determined_llm.storage.paths import UNFINISHED, StoredPath, in_parallel
+from determined_llm.storage.checksums import write_stored
+from determined_llm.storage.interface import UNFINISHED, StoredPath, in_parallel
+from determined_llm.storage.listing import LISTING_FILE
 from determined_llm.utils.errors import Damage
 
 _OUR_FILE = re.compile(r"((train|validation)/)?([0-9a-f]{32}[-0-9a-f]*\.arrow|\.partial-.*)")

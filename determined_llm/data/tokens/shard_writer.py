@@ -21,9 +21,9 @@ from determined_llm.data.tokens.holdout import Candidate
 from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.shards import WrittenShard, as_listed, open_shard, write_shard
 from determined_llm.data.tokens.store import Part
-from determined_llm.records.run_folder import read_stored, write_stored
 from determined_llm.rendering.example import Example
-from determined_llm.storage.paths import StoredPath
+from determined_llm.storage.checksums import read_stored, write_stored
+from determined_llm.storage.interface import StoredPath
 from determined_llm.utils.errors import Damage
 
 RECORDS = "records"

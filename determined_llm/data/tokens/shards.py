@@ -23,7 +23,7 @@ from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.store import ExampleStore, Part, write_arrow
 from determined_llm.rendering.example import Example
 from determined_llm.storage import checksums
-from determined_llm.storage.paths import StoredPath, in_parallel
+from determined_llm.storage.interface import StoredPath, in_parallel
 from determined_llm.utils.errors import Damage
 
 _MOST_OPEN_SHARDS = 2 * WINDOW_SHARDS

@@ -7,7 +7,6 @@ import itertools
 from typing import Any
 
 from determined_llm.data.tokens import accounts
-from determined_llm.data.tokens.accounts import row_remarks as row_remarks  # MOVED
 from determined_llm.data.tokens.order import epoch_counts, is_large
 from determined_llm.data.tokens.origins import PromptKeys
 from determined_llm.data.tokens.overlap import TrainedPrompts, find_trained, name_rows

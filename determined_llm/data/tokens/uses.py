@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from determined_llm.config.data_settings import Data, Source
+from determined_llm.config.data import Data, Source
 from determined_llm.data.reading.sources import OpenSource, is_on_hub, open_source
 from determined_llm.data.tokens.accounts import refuse_lost_data, why_empty
 from determined_llm.data.tokens.digests import cache_folder

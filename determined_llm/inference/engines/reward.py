@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import torch
 
-from determined_llm.config.inference_settings import EngineConfig
+from determined_llm.config.engines import EngineConfig
 from determined_llm.forward import Forward, score
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat

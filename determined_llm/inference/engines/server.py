@@ -13,7 +13,7 @@ from typing import Any
 import requests as http
 import urllib3
 
-from determined_llm.config.inference_settings import EngineConfig
+from determined_llm.config.engines import EngineConfig
 from determined_llm.inference.engines import Optimization, wire
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request, ServerReply

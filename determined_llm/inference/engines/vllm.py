@@ -16,7 +16,7 @@ from typing import Any
 
 import requests as http
 
-from determined_llm.config.inference_settings import EngineConfig
+from determined_llm.config.engines import EngineConfig
 from determined_llm.inference.engines.server import ServerEngine
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import logsigmoid
 
-from determined_llm.config.method_settings import Dpo
+from determined_llm.config.methods import Dpo
 from determined_llm.data.tokens.pairs import pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities

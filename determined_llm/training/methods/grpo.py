@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import log_probabilities

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from determined_llm.config.job import Job
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.forward import Forward
 from determined_llm.forward.heads import entropy, log_probabilities
 from determined_llm.forward.layout import to_device
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 from determined_llm.training.methods import LossSums, Method, per_sequence
 from determined_llm.training.metrics import Mean
 from determined_llm.training.steps import Group, Step

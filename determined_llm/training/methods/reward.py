@@ -3,9 +3,8 @@
 from torch.nn.functional import logsigmoid
 
 from determined_llm.data.tokens.pairs import pair_sides
-from determined_llm.forward import Forward
+from determined_llm.forward import Forward, score
 from determined_llm.forward.layout import to_device
-from determined_llm.forward.scores import score
 from determined_llm.rendering.example import Example
 from determined_llm.training.methods import LossSums, Method
 from determined_llm.training.steps import Group

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from determined_llm.forward import Forward
-from determined_llm.forward.scores import score
+from determined_llm.forward import Forward, score
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat

@@ -14,9 +14,9 @@ from typing import Any
 
 from transformers import TrainerState
 
-from determined_llm.config.method_settings import RewardSource
+from determined_llm.config.methods import RewardSource
+from determined_llm.evaluation.cases import Calls
 from determined_llm.evaluation.metrics import check_reference, row_score
-from determined_llm.inference.cases import Calls
 from determined_llm.inference.schemas import follows, read_schema
 from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import Exited, load_function, refusing_exits

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from determined_llm.callback.session import Diverged
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference.episodes import Start, Trajectory
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.example import Example

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from determined_llm.data.tokens.encoding import IGNORE
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 from determined_llm.training.metrics import Mean
 from determined_llm.training.steps import Group, count_labelled
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from determined_llm.inference.cases import Calls
+from determined_llm.evaluation.cases import Calls
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
 from determined_llm.rendering.renderer import Renderer

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from determined_llm.config.inference_settings import Generation
+from determined_llm.config.inference import Generation
 from determined_llm.inference.engines.local.kv_cache import upload
 
 # The nucleus is the set of the likeliest tokens that `top_k` and `top_p` keep. It is seldom larger.

@@ -14,7 +14,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.config.inference_settings import EngineConfig
+from determined_llm.config.engines import EngineConfig
 from determined_llm.forward.heads import entropy
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local import probe, sampling

@@ -1,1 +1,0 @@
-from determined_llm.config.validation import conflicts  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from determined_llm.config.trainer_arguments import without_effect  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from determined_llm.config.search import Searcher  # noqa: F401  # MOVED

@@ -1,3 +1,0 @@
-# ruff: noqa
-# fmt: off
-from determined_llm.parallel.sharding import expert_layers as expert_layers  # noqa: F401  # MOVED

@@ -1,9 +1,0 @@
-from determined_llm.records.damage import find_damage as find_damage  # MOVED
-from determined_llm.records.damage import refuse_damaged as refuse_damaged  # MOVED
-from determined_llm.records.damage import set_aside_if_damaged as set_aside_if_damaged  # MOVED
-from determined_llm.records.places import kinds_of as kinds_of  # MOVED
-from determined_llm.storage.listing import LISTING_FILE as LISTING_FILE  # MOVED
-from determined_llm.storage.listing import MODEL_CARD as MODEL_CARD  # MOVED
-from determined_llm.storage.listing import building_listed_folder as building_listed_folder  # MOVED
-from determined_llm.storage.listing import has_edited_card as has_edited_card  # MOVED
-from determined_llm.storage.listing import listed_files as listed_files  # MOVED

@@ -1,1 +1,0 @@
-from determined_llm.utils.outages import writing_to as writing_to  # MOVED
