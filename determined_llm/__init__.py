@@ -6,13 +6,14 @@ The names in `__all__` are the whole Python API. Every submodule is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from determined_llm.utils.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from determined_llm.api import run
     from determined_llm.callback.events import DeterminedCallback
     from determined_llm.runtime.launch import hyperparameters
     from determined_llm.utils.errors import UserError
 
-__version__ = "0.2.0"
 __all__ = ["DeterminedCallback", "UserError", "hyperparameters", "run"]
 
 _HOMES = {

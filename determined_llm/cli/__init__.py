@@ -12,13 +12,13 @@ from typing import Annotated
 
 import typer
 
-from determined_llm import __version__
 from determined_llm.cli import inspecting, running, tokenizers, using
 from determined_llm.cli.options import CommandGroup
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.libraries import tune_allocator
+from determined_llm.utils.version import __version__
 
 app = typer.Typer(
     cls=CommandGroup,

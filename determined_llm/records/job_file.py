@@ -5,11 +5,11 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from determined_llm import __version__
 from determined_llm.records.run_folder import JOB_FILE
 from determined_llm.storage import files
 from determined_llm.storage.checksums import FORMAT_VERSION, check_format
 from determined_llm.utils.trees import read_yaml, to_yaml
+from determined_llm.utils.version import __version__
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "peft", "datasets", "determined")
 

@@ -61,7 +61,7 @@ class Cluster:
             (context / folder).mkdir()
             with (context / folder / "large").open("wb") as stream:
                 stream.truncate(100 * 2**20)  # Past the upload limit, unless it is ignored.
-        package = context / "determined_llm" / "__init__.py"
+        package = context / "determined_llm/utils/version.py"
         package.write_text(f"{package.read_text()}\n__version__ = {CONTEXT_VERSION!r}\n")
         tiny.save_model(context / "tiny", attention_dropout=0.1)
         tiny.write_jsonl(context / "train.jsonl", tiny.rows(21))
