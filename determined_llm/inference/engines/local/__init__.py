@@ -1,13 +1,15 @@
 """The engine that generates in this process, with transformers' own model classes.
 
-A row is one sequence in the batch. It is *starting* in the pass that computes its prompt, and
-*answering* in the later passes, each of which gives it one token.
+A row is one sequence in the batch. A row is *prefilling* in the forward pass that computes its
+prompt, and *decoding* in each later pass, which gives it one more token. One pass can hold both
+kinds of row.
 
 - `scheduler` is the engine: it decides which rows run in each pass. `rows` holds their state.
 - `prompts` renders a request's prompt, and checks that the model can take it.
-- `decoders` gives each row's next logits, and `probe` finds the fastest decoder that is right.
-- `kv_cache` keeps keys and values, and `passes` attends over them. `cpu` and `cuda` complete both
-  for their kind of device. `recurrent` keeps the state of layers that have no keys and values.
+- `decoders` computes each row's next logits. `probe` tests the decoders against the model's plain
+  forward pass, and picks the fastest correct one.
+- `kv_cache` stores keys and values, and `passes` attends over them. `cpu` and `cuda` subclass both
+  for their kind of device. `recurrent` stores the state of recurrent and convolution layers.
 - `sampling` chooses tokens from logits, and `choices` scores a fixed list of answers instead.
-- `upstream` holds the private name of torch's that is used here.
+- `upstream` wraps the one private torch function that this package calls.
 """

@@ -1,4 +1,4 @@
-"""Answers to choose among, as a tree of tokens that one pass scores after the prompt."""
+"""Scores a fixed list of answers (choices) in one pass, as a trie of tokens after the prompt."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,12 @@ _NO_NODE = -1
 
 
 class Tree:
-    """Several choices, each given as tokens, with the openings that they share stored once.
+    """A trie of choices, each given as tokens, in which shared prefixes are stored once.
 
-    A node is a place where the model predicts a choice's next token. Node 0 is the prompt's last
-    token. The choices `[a, b]` and `[a, c, d]` add two more nodes: `a`, and `c` after `a`.
+    A node is a token whose logits predict the next token of some choice. Node 0 is the prompt's
+    last token. A choice's own last token predicts nothing, and so needs no node.
+
+    Example: the choices `[a, b]` and `[a, c, d]` add two nodes to node 0: `a`, and `c` after `a`.
     """
 
     def __init__(self, choices: Sequence[Sequence[int]]) -> None:
@@ -23,18 +25,21 @@ class Tree:
         nodes: dict[tuple[int, ...], int] = {}
         for index, choice in enumerate(choices):
             for length, token in enumerate(choice):
-                opening = tuple(choice[:length])
-                self.branches[index, length] = nodes.setdefault(opening, len(nodes))
+                prefix = tuple(choice[:length])
+                self.branches[index, length] = nodes.setdefault(prefix, len(nodes))
                 self._targets[index, length] = token
 
         self.size = len(nodes)
-        """The number of nodes, with node 0."""
-        self.tokens = [opening[-1] for opening in nodes if opening]
+        """The number of nodes, including node 0."""
+        self.tokens = [prefix[-1] for prefix in nodes if prefix]
         """The token at each node after node 0. They follow the prompt in the pass."""
-        self.depths = np.array([len(opening) for opening in nodes if opening], np.int64)
+        self.depths = np.array([len(prefix) for prefix in nodes if prefix], np.int64)
         """For each of `tokens`, how many positions it lies after the prompt's last token."""
         self.ancestry = np.zeros((self.size, self.size), bool)
-        """Whether two nodes lie on one branch, so that the later may attend to the earlier."""
+        """A (nodes, nodes) mask, True where two nodes lie on the path of one choice.
+
+        Combined with a causal mask, it lets each node attend only to itself and its ancestors.
+        """
         for padded in self.branches:
             branch = padded[padded != _NO_NODE]
             self.ancestry[np.ix_(branch, branch)] = True
@@ -50,7 +55,8 @@ class Tree:
 def trees_of(choices: Sequence[Sequence[int]], max_tokens: int) -> list[Tree]:
     """Pack the choices, in their order, into trees of at most `max_tokens` tokens.
 
-    A choice that is longer gets a tree to itself. So with 0, every choice does.
+    A choice longer than `max_tokens` gets a tree of its own, so `max_tokens=0` gives one tree per
+    choice. Tokens are counted before shared prefixes are merged.
     """
     trees = []
     group: list[Sequence[int]] = []

@@ -1,8 +1,18 @@
 """Decoding on an accelerator: the layout of its KV cache, its attention, and CUDA graphs.
 
-A row holds a span of adjacent blocks, so that one kernel can attend for all rows. A pass in which
-no row starts depends on the host only through the table of rows and a bound on their lengths. A
-captured graph can therefore replay it, which spares the host a launch for every operation.
+A *row* is one sequence in the batch. In a forward pass, a row is either *prefilling* (computing its
+prompt) or *decoding* (computing one new token). Keys and values are cached in blocks of `BLOCK`
+tokens. A *pool* is the tensor of all keys, or all values, of one layer, with the shape (blocks,
+BLOCK, heads, width), where width is the head dimension. A token's *cache slot* is its index in the
+first two dimensions flattened, and its *position* is its index in its row.
+
+Each row owns a *span* of contiguous blocks, so that one flash attention call can serve all rows.
+
+The *decode table* is an int64 tensor of shape (4, decoding rows). For each row's newest token it
+holds the token id, the position, the cache slot and the index of the row's recurrent state (see
+`kv_cache.table_of`). A decode-only pass needs nothing from the host except this table and an upper
+bound on the rows' lengths. It can therefore be captured as a CUDA graph and replayed, which saves
+one kernel launch per operation.
 """
 
 import contextlib
@@ -21,7 +31,7 @@ from determined_llm.forward.attention_layers import AttentionSettings, Reach
 from determined_llm.inference.engines.local import upstream
 from determined_llm.inference.engines.local.kv_cache import (
     BLOCK,
-    PLACES,
+    CACHE_SLOTS,
     POSITIONS,
     Address,
     Context,
@@ -36,9 +46,9 @@ _FLASH_WIDTHS = range(8, 257, 8)
 
 
 class SpanCache(KVCache):
-    """A `KVCache` in which a row gets all the blocks that it may need at once, side by side.
+    """A `KVCache` that reserves one contiguous span of blocks for a row's maximum length.
 
-    Block 0 is nobody's. The idle rows that fill up a graph's batch write there.
+    Block 0 is never allocated. The padding rows that fill up a CUDA graph's batch write there.
     """
 
     def __init__(self, max_blocks: float) -> None:
@@ -50,7 +60,7 @@ class SpanCache(KVCache):
         return self._first_fit(row) + row.blocks_needed <= self.max_blocks
 
     def make_room(self, row: Context) -> None:
-        """Give a new row the first span that is long enough. It never needs more."""
+        """Allocate the first free span that fits a new row. Do nothing if the row has a span."""
         if not row.blocks:
             start = self._first_fit(row)
             end = start + row.blocks_needed
@@ -59,16 +69,22 @@ class SpanCache(KVCache):
             self._grow_to(end, _GROWTH)
 
     def release(self, row: Context) -> None:
-        """Take the row's span back."""
+        """Free the row's span."""
         self._taken[row.blocks[0] : row.blocks[-1] + 1] = bytes(len(row.blocks))
         row.blocks = []
 
-    def address(self, places: Tensor) -> Address:
-        """Return the index of these places in a pool of shape (blocks, tokens, heads, width)."""
-        return places // BLOCK, places % BLOCK
+    def address(self, cache_slots: Tensor) -> Address:
+        """Split cache slots into (block indices, offsets within the block).
+
+        Indexing a pool with the result gives a tensor of shape (len(cache_slots), heads, width).
+        """
+        return cache_slots // BLOCK, cache_slots % BLOCK
 
     def _first_fit(self, row: Context) -> int:
-        """Return where the first gap that fits the row begins, or else the end of all spans."""
+        """Return the first block of the first free span that fits the row.
+
+        If no gap is long enough, return the block after the last allocated one.
+        """
         start = self._taken.find(bytes(row.blocks_needed))
         return start if start > 0 else self._taken.rfind(1) + 1
 
@@ -77,28 +93,39 @@ class SpanCache(KVCache):
 
 
 class SpanPass(Pass):
-    """A `Pass` over a `SpanCache`, in which no row has more than `longest` tokens.
+    """One forward pass over a `SpanCache`. Each attention layer calls it in place of attention.
 
-    With `flash`, each layer that suits the flash kernel attends in one call. The other layers
-    gather a padded copy of each row's keys and values.
+    A layer stores its new keys and values in the cache, and then attends in one of two ways. If it
+    can use flash attention, one kernel call serves all rows and reads the cache in place. Otherwise
+    the layer gathers a padded copy of the decoding rows' keys and values, and attends for each
+    prefilling row separately.
+
+    Args:
+        cache: The `SpanCache` in which all the rows already have their blocks.
+        table: The decode table, on the device.
+        prefilling: The rows that prefill in this pass.
+        longest: An upper bound on the number of tokens in any row.
+        flash: Whether layers may use the flash kernel.
     """
 
     def __init__(
         self,
         cache: KVCache,
         table: Tensor,
-        starting: Sequence[Context],
+        prefilling: Sequence[Context],
         longest: int,
         *,
         flash: bool,
     ) -> None:
-        super().__init__(cache, table, starting)
+        super().__init__(cache, table, prefilling)
         self._longest = longest
         self._flash = flash
-        self._has_trees = any(row.tree for row in starting)
+        # A row that scores a fixed list of answers ends in a tree (trie) of their tokens. Its
+        # branches must not attend to each other, which takes a custom mask.
+        self._has_trees = any(row.tree for row in prefilling)
         self._gathers: dict[Reach, tuple[Tensor, Tensor]] = {}
         self.gathering_layers = 0
-        """How many layers have so far gone without the flash kernel."""
+        """How many layers of this pass have so far used the fallback instead of flash attention."""
 
     def _fits_flash(self, key: Tensor, value: Tensor) -> bool:
         width = key.shape[-1]
@@ -106,7 +133,8 @@ class SpanPass(Pass):
         return self._flash and has_shape and key.dtype in FLASH_TYPES
 
     def _store(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        # Latent attention's values are narrower than its keys, and the kernel takes one width.
+        # Zero-pad the values to the width of the keys. Multi-head latent attention has narrower
+        # values than keys, and the flash kernel needs equal widths.
         missing_width = key.shape[2] - value.shape[2]
         if missing_width and self._fits_flash(key, value):
             value = F.pad(value, (0, missing_width))
@@ -115,7 +143,14 @@ class SpanPass(Pass):
     def _attend(
         self, query: Tensor, new: list[Tensor], pools: list[Tensor], settings: AttentionSettings
     ) -> Tensor:
+        """Attend for every token of the pass, and return (tokens, heads, value width).
+
+        `query` has the shape (tokens, heads, width). `new` holds this pass's keys and values, and
+        `pools` the layer's cached keys and values, which already include the new ones.
+        """
         value_width = new[1].shape[2]
+        # The flash kernel supports causal and sliding-window attention. It cannot soft-cap the
+        # scores (`cap`), restrict a token to its own chunk (`reach.chunk`), or apply a tree's mask.
         needs_scores_or_mask = settings.cap or settings.reach.chunk or self._has_trees
         if needs_scores_or_mask or not self._fits_flash(*new):
             self.gathering_layers += 1
@@ -127,6 +162,9 @@ class SpanPass(Pass):
             query.contiguous(), keys, values, self._extents, settings.scale, settings.reach.window
         )
         if settings.sinks is not None:
+            # An attention sink is one more score per head in the softmax, with no value. The kernel
+            # ignores it, so rescale the output. With lse = `log_totals`, the logsumexp of the
+            # scores, the factor is exp(lse) / (exp(lse) + exp(sink)) = sigmoid(lse - sink).
             share_of_keys = (log_totals - settings.sinks).sigmoid()
             output = (output * share_of_keys[..., None]).to(query.dtype)
         return output[..., :value_width].contiguous()
@@ -135,17 +173,19 @@ class SpanPass(Pass):
     def _extents(self) -> upstream.Extents:
         """Return where each row's queries lie in the pass, and its keys in a flattened pool."""
         positions = self._table[POSITIONS]
-        places = self._table[PLACES]
-        # A column for each row: its first query, its first key, and its number of keys.
-        first_queries = torch.arange(self.answering, device=self._device)
-        columns = torch.stack([first_queries, places - positions, positions + 1])
+        cache_slots = self._table[CACHE_SLOTS]
+        # Build a (3, rows) tensor: the index of each row's first query, the cache slot of its first
+        # key, and its number of keys. A row's slots are contiguous, so the slot of its first key is
+        # the slot of its newest token minus that token's position.
+        first_queries = torch.arange(self.num_decoding, device=self._device)
+        columns = torch.stack([first_queries, cache_slots - positions, positions + 1])
         if self.prompts:
-            of_prompts = [
+            prefill_columns = [
                 (span.start, row.blocks[0] * BLOCK, len(row.tokens))
                 for row, span in self.prompts.items()
             ]
-            columns = torch.cat([columns, upload(np.array(of_prompts).T, self._device)], 1)
-        # The kernel wants a last column, which says where the queries end.
+            columns = torch.cat([columns, upload(np.array(prefill_columns).T, self._device)], 1)
+        # Append a column with the total number of queries, which ends the last row's range.
         padded = F.pad(columns, (0, 1), value=self.input_ids.shape[1])
         query_starts, key_starts, key_counts = padded.int()
         max_queries = max((span.stop - span.start for span in self.prompts.values()), default=1)
@@ -153,24 +193,32 @@ class SpanPass(Pass):
             query_starts, key_starts, key_counts[:-1], max_queries, self._longest
         )
 
-    def _attend_answering(
+    def _attend_decoding(
         self, query: Tensor, pools: list[Tensor], settings: AttentionSettings
     ) -> Tensor:
-        """Attend on a copy of what each row can see, padded to one length."""
-        places, visible = self._places_to_gather(settings.reach)
-        keys, values = (pool.flatten(0, 1)[places].transpose(1, 2) for pool in pools)
+        """Attend for the decoding rows without flash, on a padded copy of their keys and values."""
+        cache_slots, visible = self._slots_to_gather(settings.reach)
+        keys, values = (pool.flatten(0, 1)[cache_slots].transpose(1, 2) for pool in pools)
         return attend(query[:, :, None], keys, values, visible, settings)[:, :, 0]
 
-    def _places_to_gather(self, reach: Reach) -> tuple[Tensor, Tensor]:
-        """Return each row's places, newest first, and a mask that hides the padding among them."""
+    def _slots_to_gather(self, reach: Reach) -> tuple[Tensor, Tensor]:
+        """Return the cache slots that each decoding row attends to, and a mask for the padding.
+
+        `reach` is the layer's sliding window or chunk size, if it has one. The slots have the shape
+        (rows, keys), newest token first. The mask has the shape (rows, 1, 1, keys), and is False
+        for padding. Layers with the same `reach` share the result.
+        """
         if reach not in self._gathers:
             positions = self._table[POSITIONS, :, None]
-            places = self._table[PLACES, :, None]
-            most_seen = min(limit for limit in (self._longest, *reach) if limit)
-            ages = torch.arange(most_seen, device=self._device)
+            cache_slots = self._table[CACHE_SLOTS, :, None]
+            limits = (self._longest, reach.window, reach.chunk)  # 0 means no limit.
+            max_keys = min(limit for limit in limits if limit)
+            # A key's age is how many tokens it lies before the row's newest token.
+            ages = torch.arange(max_keys, device=self._device)
             visible = positions - ages >= reach.first_seen(positions)
-            # Padding repeats the row's own token, so that not even a NaN crosses between rows.
-            self._gathers[reach] = (places - ages * visible, visible[:, None, None])
+            # Point the padding at the row's own newest token. If it pointed into another row, a NaN
+            # there would get through the mask.
+            self._gathers[reach] = (cache_slots - ages * visible, visible[:, None, None])
         return self._gathers[reach]
 
 
@@ -188,9 +236,10 @@ class _Capture(NamedTuple):
 
 
 class Graphs:
-    """Runs decoding steps as CUDA graphs, capturing one for each batch size and bound on lengths.
+    """Runs decode-only passes as CUDA graphs, one for each batch size and bound on row lengths.
 
-    The graphs hold the addresses of the cache's pools, so this object must go when a pool grows.
+    The graphs hold the memory addresses of the cache's pools. A pool is reallocated when it grows,
+    and the caller must then replace this object.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -199,12 +248,24 @@ class Graphs:
         self._memory = torch.cuda.graph_pool_handle()
 
     def run(self, step: Callable[[Tensor], Tensor], table: np.ndarray, longest: int) -> Tensor:
-        """Return the logits that `step` gives for a table of rows of at most `longest` tokens.
+        """Return `step(table)`, by replaying a CUDA graph if a suitable one has been captured.
 
-        `step` is called only if a graph must be captured. The result is valid until the next call.
+        The table is padded with zeros to the smallest batch size that fits it and has a graph for
+        this `longest`. If there is no such graph, the table is padded to a power of two, and `step`
+        is called twice: once as a warm-up, which gives this call's result, and once to capture it.
+
+        Args:
+            step: Runs the model on a decode table on the device, and returns the logits. It must
+                not force a GPU sync. A replay does not call it, so every `step` that is passed with
+                the same `longest` must do the same work.
+            table: The decode table on the host, of shape (4, rows).
+            longest: The upper bound on row lengths that `step` assumes.
+
+        Returns:
+            Logits of shape (rows, vocabulary). The next call may overwrite them.
         """
         rows = table.shape[1]
-        # As rows finish, idle ones in a larger graph cost less than capturing another.
+        # Reuse a larger graph as rows finish: padding rows cost less than capturing another graph.
         sizes = [size for size, bound in self._captures if size >= rows and bound == longest]
         size = min(sizes, default=power_of_two(rows))
         padded = np.pad(table, ((0, 0), (0, size - rows)))
@@ -216,8 +277,9 @@ class Graphs:
 
         on_device = upload(padded, self._device)
         stream = _side_stream(self._device)
-        # A capture runs nothing, so the rehearsal that it needs serves as this step.
-        with _rehearsing(stream):
+        # Capturing records kernels without running them, and needs a warm-up run first. Use the
+        # warm-up's logits as the result of this step.
+        with _warming_up(stream):
             logits = step(on_device)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
@@ -228,15 +290,16 @@ class Graphs:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the stream to capture on. There is only one, as cuBLAS keeps a workspace for each."""
+    """Return the device's one capture stream. It is reused, as cuBLAS keeps memory per stream."""
     return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
-def _rehearsing(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Run a block on `stream`, and raise if it waits for the device.
+def _warming_up(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Run the `with` block on `stream`, and raise RuntimeError if it forces a GPU sync.
 
-    The error does no harm here, while in a capture it might.
+    Code that syncs cannot be captured. An error during the warm-up is safe to recover from, whereas
+    an error in the middle of a capture may not be.
     """
     mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())

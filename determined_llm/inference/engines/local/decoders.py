@@ -1,9 +1,16 @@
-"""Two ways to get each row's next logits: all rows in one pass, or each on the model's own cache.
+"""Two decoders, which compute the next logits of each row (sequence) in a batch.
 
-Both decoders are used alike. A row is `start`ed, passed to `logits` once as *starting* and then as
-*answering*, with one new token each time, and at last `finish`ed:
+`PagedDecoder` runs all rows in one forward pass over a shared KV cache. `SequentialDecoder` is the
+fallback, and runs one row at a time on transformers' own cache.
 
-    decoder.start(row, answering=[], starting=[])
+Both have the same interface. Call `start` for a new row, and pass the row to `logits` once as a
+*prefilling* row, which computes its prompt. After appending each new token, pass it again as a
+*decoding* row. Call `finish` at the end. A row may instead end in a *tree*, a trie of answers to
+score (see `choices.py`). Such a row needs only the prefill.
+
+Example:
+
+    decoder.start(row, decoding=[], prefilling=[])
     row.tokens.append(int(decoder.logits([], [row]).argmax()))
     row.tokens.append(int(decoder.logits([row], []).argmax()))
     decoder.finish(row)
@@ -25,7 +32,7 @@ from determined_llm.forward.attention_layers import AttentionSettings, Reach, co
 from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
 from determined_llm.inference.engines.local.cuda import Graphs, SpanCache, SpanPass, power_of_two
 from determined_llm.inference.engines.local.kv_cache import (
-    SLOTS,
+    STATE_SLOTS,
     Context,
     KVCache,
     table_of,
@@ -39,11 +46,15 @@ from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.traits import is_llama_norm, mixers_of
 
 _ATTENTION_NAME = "detllm_blocks"
+# A prefix that two rows share is copied in the cache only if it has at least this many tokens.
 _LEAST_BORROWED_TOKENS = 4
-_LEAST_BOUND_ON_LENGTHS = 256  # Each higher bound is twice the last, and has graphs of its own.
+# A pass rounds its longest row up to a power of two of at least this size. Each such bound needs
+# its own CUDA graphs.
+_LEAST_BOUND_ON_LENGTHS = 256
 # The names under which transformers' models return their cache, and take it back.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# transformers calls attention by a registered name. This stack holds what that name stands for.
+# transformers looks up attention functions by a registered name. The function registered as
+# `_ATTENTION_NAME` forwards to the top entry of this stack.
 _attention_functions: list[Callable[..., Tensor]] = []
 
 
@@ -58,7 +69,7 @@ AttentionInterface.register(_ATTENTION_NAME, _attention)
 def rotary_switch(model: PreTrainedModel) -> float:
     """Return the length past which the rotary embedding changes for all tokens of a pass.
 
-    For most models it never does, and the result is infinity.
+    Only LongRoPE has such a switch. For all other models the result is infinity.
     """
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     is_long = rope.get("rope_type") == "longrope"
@@ -81,7 +92,7 @@ class SequentialDecoder:
         return True
 
     def start(
-        self, row: Context, answering: Sequence[Context], starting: Sequence[Context]
+        self, row: Context, decoding: Sequence[Context], prefilling: Sequence[Context]
     ) -> None:
         """Begin a row with an empty cache. Nothing is shared with the other rows."""
         self._caches[row] = {}
@@ -94,12 +105,13 @@ class SequentialDecoder:
         """Free the caches of all rows."""
         self._caches.clear()
 
-    def logits(self, answering: Sequence[Context], starting: Sequence[Context]) -> Tensor:
+    def logits(self, decoding: Sequence[Context], prefilling: Sequence[Context]) -> Tensor:
         """Return the next logits of all the rows, as `PagedDecoder.logits` does."""
-        return torch.cat([self._logits_of(row) for row in (*answering, *starting)])
+        return torch.cat([self._logits_of(row) for row in (*decoding, *prefilling)])
 
     def _logits_of(self, row: Context) -> Tensor:
-        # At the switch, all earlier keys are stale, and the whole row is computed again.
+        # When the row grows past the rotary switch, its cached keys are stale. Drop the cache, and
+        # recompute the whole row.
         cache = {} if row.cached == self._rotary_switch else self._caches[row]
         new_tokens = row.tokens[row.cached :] if cache else row.tokens
         input_ids = torch.tensor([new_tokens], device=self._model.device)
@@ -115,19 +127,19 @@ class Speedups:
     """The techniques of `cuda.py` that a `PagedDecoder` uses. On a CPU, it uses none."""
 
     spans: bool = False
-    """Whether the cache is a `SpanCache`, and norms are fused. The other two need this."""
+    """Whether to use a `SpanCache` and fused RMS norms. `flash` and `graphs` require this."""
     flash: bool = False
-    """Whether the flash kernel attends, in the layers that it suits."""
+    """Whether to use flash attention in the layers that support it."""
     graphs: bool = False
-    """Whether passes in which no row starts are replayed as CUDA graphs."""
+    """Whether decode-only passes are replayed as CUDA graphs."""
 
 
 class PagedDecoder:
     """Runs all rows in one pass, with our attention over a shared KV cache in blocks.
 
     It suits a model whose layers mix tokens only through attention and through *mixers*, the
-    recurrent and convolution layers whose state we can keep for each row. `reaches` says how far
-    back each attention module sees.
+    recurrent and convolution layers whose state we can keep for each row. `reaches` gives each
+    attention module's sliding window or chunk size, if it has one.
     """
 
     def __init__(
@@ -147,7 +159,8 @@ class PagedDecoder:
         self.cache: KVCache = SpanCache(math.inf) if self.speedups.spans else BlockCache(math.inf)
         self.states = RecurrentStates(self.mixers)
         self.last_pass: Pass | None = None
-        self._lender: Context | None = None  # The last row to finish, kept for its prefix.
+        # The row that finished last. Its blocks are kept so that new rows can copy its prefix.
+        self._lender: Context | None = None
         self._graphs: Graphs | None = None
         self._capacities_of_graphs = (0, 0)
 
@@ -156,27 +169,30 @@ class PagedDecoder:
         return self.cache.has_room(row)
 
     def start(
-        self, row: Context, answering: Sequence[Context], starting: Sequence[Context]
+        self, row: Context, decoding: Sequence[Context], prefilling: Sequence[Context]
     ) -> None:
-        """Give a new row its place, beside the rows that the coming pass has so far.
+        """Allocate cache space for a new row, which must prefill in the next pass.
 
-        First tokens that the row shares with another row will be copied, not computed.
+        `decoding` and `prefilling` are the rows already scheduled for that pass. If the new row is
+        identical to a prefilling row, it becomes that row's *twin* and reuses all its results.
+        Otherwise, in a model without mixers, it copies (*borrows*) the longest prefix that it
+        shares with another row, instead of computing that prefix.
         """
-        if not answering and not starting and not self.cache.has_room(row):
+        if not decoding and not prefilling and not self.cache.has_room(row):
             self._replace_lender(None)
-        twins = (other for other in starting if not other.tree and row.is_twin_of(other))
+        twins = (other for other in prefilling if not other.tree and row.is_twin_of(other))
         row.twin = None if row.tree else next(twins, None)
         if row.twin:
             row.cached = len(row.tokens)
             row.borrowed = row.twin.sources(row.cached)
-        elif not self.mixers:  # A mixer's state is known only at a row's end.
+        elif not self.mixers:  # Mixers keep no state for a prefix, only for a whole row.
             finished = [self._lender] if self._lender else []
-            _borrow_longest_prefix(row, [*answering, *starting, *finished])
+            _borrow_longest_prefix(row, [*decoding, *prefilling, *finished])
         self.cache.make_room(row)
         self.states.make_room(row)
 
     def finish(self, row: Context) -> None:
-        """End a row. It keeps its blocks until the next row ends, so that others can borrow."""
+        """End a row. Its blocks stay allocated until the next row ends, for prefix reuse."""
         self.states.release(row)
         self._replace_lender(row)
 
@@ -185,19 +201,20 @@ class PagedDecoder:
             self.cache.release(self._lender)
         self._lender = lender
 
-    def logits(self, answering: Sequence[Context], starting: Sequence[Context]) -> Tensor:
-        """Run one pass, and return fp32 logits of shape (lines, vocabulary).
+    def logits(self, decoding: Sequence[Context], prefilling: Sequence[Context]) -> Tensor:
+        """Run one forward pass, and return fp32 logits of shape (outputs, vocabulary).
 
-        Each row has a line for its next token, the answering rows first. A row with a tree has a
-        line for each node instead.
+        Each row has one output, for its next token, except that a row with a tree has one for each
+        node. The decoding rows come first, then the prefilling rows. Afterwards, all tokens of
+        every row count as `cached`.
         """
-        rows = [*answering, *starting]
-        for row in answering:
+        rows = [*decoding, *prefilling]
+        for row in decoding:
             self.cache.make_room(row)
-        table = table_of(answering)
+        table = table_of(decoding)
         longest = power_of_two(max(_LEAST_BOUND_ON_LENGTHS, *(len(row.tokens) for row in rows)))
-        step = functools.partial(self._step, answering, starting, longest)
-        if self.speedups.graphs and not starting:
+        step = functools.partial(self._step, decoding, prefilling, longest)
+        if self.speedups.graphs and not prefilling:
             logits = self._current_graphs().run(step, table, longest)
         else:
             logits = step(upload(table, self._device))
@@ -208,7 +225,7 @@ class PagedDecoder:
         return logits.float()
 
     def _current_graphs(self) -> Graphs:
-        """Return the graphs so far, or a new set if a pool has grown and so moved."""
+        """Return the captured graphs. Discard them first if a cache tensor must be reallocated."""
         capacities = (self.cache.capacity, self.states.capacity)
         if self._graphs is None or capacities != self._capacities_of_graphs:
             self._graphs = Graphs(self._device)
@@ -216,15 +233,19 @@ class PagedDecoder:
         return self._graphs
 
     def _step(
-        self, answering: Sequence[Context], starting: Sequence[Context], longest: int, table: Tensor
+        self,
+        decoding: Sequence[Context],
+        prefilling: Sequence[Context],
+        longest: int,
+        table: Tensor,
     ) -> Tensor:
         """Call the model once. This is what a CUDA graph captures."""
         current: Pass
         if self.speedups.spans:
-            current = SpanPass(self.cache, table, starting, longest, flash=self.speedups.flash)
+            current = SpanPass(self.cache, table, prefilling, longest, flash=self.speedups.flash)
         else:
-            current = BlockPass(self.cache, table, starting, answering)
-        with self._attending(current), self.states.serving(current, table[SLOTS], starting):
+            current = BlockPass(self.cache, table, prefilling, decoding)
+        with self._attending(current), self.states.serving(current, table[STATE_SLOTS], prefilling):
             output = self._model(
                 input_ids=current.input_ids,
                 position_ids=current.position_ids,
@@ -259,14 +280,14 @@ class PagedDecoder:
 
 
 def _borrow_longest_prefix(row: Context, others: Sequence[Context]) -> None:
-    """Arrange for a new row to copy its first tokens from the row that shares the most of them."""
+    """Set `row.cached` and `row.borrowed` to copy the longest prefix shared with another row."""
     tokens = row.tokens
     trunk = row.trunk
     to_beat = _LEAST_BORROWED_TOKENS - 1
     for other in others:
         if to_beat + 1 >= trunk:
             return
-        # There may be a thousand others, and one token rules most of them out.
+        # Compare a single token first. There may be a thousand rows, and this rules out most.
         if len(other.tokens) > to_beat + 1 and other.tokens[to_beat] == tokens[to_beat]:
             shared = row.shared_length(other)
             if shared > to_beat:
@@ -276,12 +297,12 @@ def _borrow_longest_prefix(row: Context, others: Sequence[Context]) -> None:
 
 
 def _fused_norms(model: torch.nn.Module) -> Forwards:
-    """Return a `forward` of one kernel for each RMS norm. Written out, a norm takes eight."""
+    """Return a fused `forward` for each RMS norm, which launches one kernel instead of eight."""
     norms = [module for module in model.modules() if is_llama_norm(module)]
     return {norm: functools.partial(_fused_norm, norm) for norm in norms}
 
 
 def _fused_norm(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
-    if hidden.dtype != norm.weight.dtype:  # The kernel takes one type.
+    if hidden.dtype != norm.weight.dtype:  # The fused kernel needs equal dtypes.
         return type(norm).forward(norm, hidden)
     return F.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)

@@ -1,8 +1,13 @@
-"""The KV cache: the keys and values of every row's tokens, kept in blocks of 32 tokens.
+"""The paged KV cache: the keys and values of every row's tokens, in blocks of 32 tokens.
 
-A *position* is a token's index in its row. A *place* is where a token lies in the cache: its block
-times 32, plus its index in the block. A *pool* is the tensor that holds all the keys, or all the
-values, of one layer. `cpu.py` and `cuda.py` each lay the pools out for their kind of device.
+- A *row* is one sequence in the batch. It is *prefilling* in the forward pass that computes its
+  prompt, and *decoding* in each later pass.
+- A *position* is a token's index in its row.
+- A *cache slot* says where a token is stored: `block * 32 + offset within the block`.
+- A *pool* is the tensor that holds all the keys, or all the values, of one layer. In its shape,
+  *width* is the head dimension.
+
+`cpu.py` and `cuda.py` each lay the pools out for their kind of device.
 """
 
 import abc
@@ -23,31 +28,34 @@ BLOCK = 32
 Address = tuple[Tensor | slice, ...]
 """An index into a pool. `pool[address]` has the shape (tokens, heads, width)."""
 
-# The lines of the table that `table_of` returns.
-TOKENS, POSITIONS, PLACES, SLOTS = range(4)
+# Indices into the first dimension of the decode table, which `table_of` builds and describes.
+TOKENS, POSITIONS, CACHE_SLOTS, STATE_SLOTS = range(4)
 
 
 @dataclasses.dataclass(eq=False)
 class Context:
-    """One row as a decoder sees it: its tokens, and where their keys and values lie."""
+    """One row as a decoder sees it: its tokens, and where their keys and values are cached."""
 
     tokens: list[int]
     max_length: int
     """The most tokens that the row will ever hold."""
     tree: Tree | None = None
-    """The tree of choices whose tokens are the row's last, if the row scores choices."""
+    """Set if the row scores a fixed list of answers instead of sampling one.
+
+    The tree is a trie of those answers. `tokens` then holds the prompt, followed by `tree.tokens`.
+    """
     prompt: Example | None = None
     """The prompt that the tokens begin with. Only its media, such as pictures, are read here."""
     cached: int = 0
-    """How many of the first tokens need no computing in the coming pass."""
+    """How many leading tokens the next pass skips, because they are cached or will be copied."""
     blocks: list[int] = dataclasses.field(default_factory=list)
     """The blocks of the cache that the row holds, in the order of its tokens."""
     slot: int = 0
     """The index of the row's state in the pools of the recurrent layers."""
     borrowed: np.ndarray | None = None
-    """For a starting row, the places in another row from which its `cached` tokens are copied."""
+    """For a prefilling row, the cache slots of another row to copy its `cached` tokens from."""
     twin: "Context | None" = None
-    """For a starting row, an equal row that starts in the same pass, whose results it takes."""
+    """For a prefilling row, an identical row in the same pass, whose results this row reuses."""
 
     @property
     def trunk(self) -> int:
@@ -56,7 +64,7 @@ class Context:
 
     @property
     def blocks_needed(self) -> int:
-        """Return how many blocks the row holds at its longest."""
+        """Return how many blocks the row needs when it reaches `max_length`."""
         return math.ceil(self.max_length / BLOCK)
 
     def positions(self) -> np.ndarray:
@@ -64,37 +72,39 @@ class Context:
         depths = self.tree.depths if self.tree else np.arange(0)
         return np.concatenate([np.arange(self.trunk), self.trunk - 1 + depths])
 
-    def places(self, start: int, end: int) -> np.ndarray:
-        """Return the places of the tokens from index `start` up to `end`."""
+    def cache_slots(self, start: int, end: int) -> np.ndarray:
+        """Return the cache slot of each token in `tokens[start:end]`."""
         indices = np.arange(start, end)
         blocks = np.asarray(self.blocks)[indices // BLOCK]
         return np.asarray(blocks * BLOCK + indices % BLOCK)
 
     def sources(self, count: int) -> np.ndarray:
-        """Return the places from which the coming pass can copy the row's first `count` tokens.
+        """Return the cache slots from which the next pass can copy this row's first `count` tokens.
 
-        Tokens that this row itself borrows must be copied from their lender.
+        If this row is itself borrowing a prefix, its own slots for that prefix are not filled yet.
+        For those tokens, the result holds the slots of the row that it borrows from.
         """
         if self.borrowed is None:
-            return self.places(0, count)
-        return np.concatenate([self.borrowed[:count], self.places(self.cached, count)])
+            return self.cache_slots(0, count)
+        return np.concatenate([self.borrowed[:count], self.cache_slots(self.cached, count)])
 
     def is_twin_of(self, other: "Context") -> bool:
         """Return whether the two rows give the model the very same input."""
         return self.tokens == other.tokens and self._has_same_media(other, len(self.tokens))
 
     def shared_length(self, other: "Context") -> int:
-        """Return how many first tokens this row could copy from `other`.
+        """Return the length of the prefix whose keys and values this row could copy from `other`.
 
-        Neither row's last token counts. This row needs the logits of its last token, and no pass
-        has yet seen the last token of a row that is answering.
+        The prefix excludes the last token of either row's trunk. This row must compute its last
+        token to get logits, and the last token of a decoding row is not in the cache yet.
         """
         most = min(self.trunk, other.trunk) - 1
         is_same = np.equal(self.tokens[:most], other.tokens[:most])
         length = int(np.argmin(np.append(is_same, False)))
         if self._has_same_media(other, length):
             return length
-        # Two pictures have the same placeholder tokens, so sharing ends where the media differ.
+        # Different pictures have the same placeholder tokens, so search for the longest prefix
+        # whose media are equal too.
         return bisect.bisect_left(
             range(1, length + 1), True, key=lambda count: not self._has_same_media(other, count)
         )
@@ -106,7 +116,7 @@ class Context:
         return ours == theirs
 
     def leave_cache(self) -> None:
-        """Forget where the row lay in a cache that has been emptied. The row keeps its tokens."""
+        """Reset the row's cache state after the cache was emptied. The row keeps its tokens."""
         self.cached = 0
         self.blocks = []
         self.slot = 0
@@ -114,28 +124,34 @@ class Context:
         self.twin = None
 
 
-def table_of(answering: Sequence[Context]) -> np.ndarray:
-    """Describe each answering row's newest token, in an array of shape (4, rows).
+def table_of(decoding: Sequence[Context]) -> np.ndarray:
+    """Return the decode table, which describes the newest token of each decoding row.
 
-    Its lines are `TOKENS`, `POSITIONS`, `PLACES` and `SLOTS`. One array takes one upload.
+    The table is an int64 array of shape (4, rows), so that a single copy moves it to the device:
+
+    - `table[TOKENS]`: the token's id.
+    - `table[POSITIONS]`: its position in its row.
+    - `table[CACHE_SLOTS]`: the cache slot that its key and value will be written to.
+    - `table[STATE_SLOTS]`: the index of its row's state in the recurrent layers.
     """
     columns = [
-        (row.tokens[-1], row.cached, row.blocks[row.cached // BLOCK], row.slot) for row in answering
+        (row.tokens[-1], row.cached, row.blocks[row.cached // BLOCK], row.slot) for row in decoding
     ]
     table = np.array(columns, np.int64).reshape(-1, 4).T.copy()
-    table[PLACES] = table[PLACES] * BLOCK + table[POSITIONS] % BLOCK  # So far, it held the block.
+    # Turn each block index into a cache slot.
+    table[CACHE_SLOTS] = table[CACHE_SLOTS] * BLOCK + table[POSITIONS] % BLOCK
     return table
 
 
 def upload(values: np.ndarray | list[int], device: torch.device) -> Tensor:
-    """Copy values to the device, without waiting for the device."""
+    """Copy values to the device, without forcing a GPU sync."""
     return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
 
 
 class KVCache(abc.ABC):
     """Hands out blocks to rows, and holds each layer's pools, which grow as rows need them.
 
-    It stays within `max_blocks` as long as a row is started only if `has_room` allows it.
+    The cache stays within `max_blocks` if the caller checks `has_room` before adding each row.
     """
 
     def __init__(self, max_blocks: float) -> None:
@@ -150,22 +166,25 @@ class KVCache(abc.ABC):
 
     @abc.abstractmethod
     def make_room(self, row: Context) -> None:
-        """Add to `row.blocks` until they hold all of the row's present tokens."""
+        """Allocate blocks to `row.blocks` until they cover all of the row's current tokens."""
 
     @abc.abstractmethod
     def release(self, row: Context) -> None:
-        """Take the row's blocks back."""
+        """Free the row's blocks."""
 
     @abc.abstractmethod
-    def address(self, places: Tensor) -> Address:
-        """Return the index that selects these places in a pool."""
+    def address(self, cache_slots: Tensor) -> Address:
+        """Return the index for which `pool[index]` selects these cache slots."""
 
     @abc.abstractmethod
     def _new_pools(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return empty pools for keys and values, whose first dimension is `capacity` blocks."""
 
     def _grow_to(self, blocks: int, factor: float) -> None:
-        """Raise `capacity` to at least `blocks`, and to `factor` times as many if allowed."""
+        """If `blocks` exceeds `capacity`, raise `capacity` to `blocks * factor`.
+
+        The new capacity is limited to `max_blocks`, but is never less than `blocks`.
+        """
         if blocks > self.capacity:
             self.capacity = int(max(blocks, min(blocks * factor, self.max_blocks)))
 
@@ -176,7 +195,8 @@ class KVCache(abc.ABC):
     def pools(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """Return a layer's pools of keys and of values, after making or growing them if need be.
 
-        `key` and `value` have the shape (tokens, heads, width), and show what the pools must hold.
+        `key` and `value` have the shape (tokens, heads, width), and are not stored here. They only
+        give the shape, dtype and device of new pools.
         """
         if layer == len(self._layers):
             self._layers.append(self._new_pools(key, value))

@@ -1,8 +1,14 @@
-"""One forward pass over the KV cache, for rows of any lengths and without padding.
+"""One forward pass over the KV cache, for rows (sequences) of any lengths and without padding.
 
-The model gets the new tokens of all rows end to end, as a batch of one: first a token for each row
-that is answering, then the prompts of the rows that are starting. `kv_cache.py` explains positions,
-places and pools.
+The model gets the new tokens of all rows concatenated, as a batch of one: first one token for each
+decoding row, then the uncached prompt tokens of each prefilling row.
+
+A *position* is a token's index in its row, and a *cache slot* is where its key and value are
+stored. A *pool* is the tensor of all cached keys, or all cached values, of one layer. In shapes,
+*width* is the head dimension. A prefilling row may *borrow* a prefix, which is then copied from
+another row's cache slots. It may also have a *twin*, an identical row in the same pass whose
+results it reuses, or end in a *tree*, a trie of answers to score. `kv_cache.Context` has the
+details.
 """
 
 import abc
@@ -18,9 +24,9 @@ from transformers.utils.generic import maybe_autocast
 
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, plain_attention
 from determined_llm.inference.engines.local.kv_cache import (
-    PLACES,
+    CACHE_SLOTS,
     POSITIONS,
-    SLOTS,
+    STATE_SLOTS,
     TOKENS,
     Address,
     Context,
@@ -28,44 +34,54 @@ from determined_llm.inference.engines.local.kv_cache import (
     upload,
 )
 
-_QUERIES_AT_A_TIME = 512  # This bounds the memory of plain attention, which holds all scores.
+# Plain attention materializes all scores, so it runs on this many queries at a time.
+_QUERIES_AT_A_TIME = 512
 
 
 class Pass(abc.ABC):
     """Holds the inputs of one forward pass, and serves as the attention of each layer in turn.
 
-    `table` describes the answering rows, as `table_of` does, and lies on the device. If no row is
-    starting, the pass reads nothing else from the host, so that a CUDA graph can replay it.
+    `table` is the decode table on the device, of shape (4, decoding rows): the token id, position,
+    cache slot and recurrent state slot of each row's newest token (see `table_of`). `prefilling`
+    holds the rows that prefill. A decode-only pass reads nothing but the table, so that a CUDA
+    graph can replay it.
+
+    Call the model with `input_ids` and `position_ids`, both (1, tokens), and `logits_to_keep`.
     """
 
-    def __init__(self, cache: KVCache, table: Tensor, starting: Sequence[Context]) -> None:
+    def __init__(self, cache: KVCache, table: Tensor, prefilling: Sequence[Context]) -> None:
         self._cache = cache
         self._table = table
         self._device = table.device
         self._layer_numbers = itertools.count()
-        # What one layer has worked out, and the later layers use again.
+        # These cache results that one layer computes and later layers reuse.
         self._pools_by_key = WeakIdKeyDictionary()
         self._visible: dict[tuple[Context, Reach], Tensor] = {}
         self._whole_addresses: dict[Context, Address] = {}
 
-        self.answering = table.shape[1]
-        """The number of answering rows, whose tokens come first."""
-        self.prompts = _spans_of_prompts(starting, self.answering)
-        """Where each starting row's new tokens lie in the pass. A twin has none."""
+        self.num_decoding = table.shape[1]
+        """The number of decoding rows. Their tokens come first in the pass."""
+        self.prompts = _spans_of_prompts(prefilling, self.num_decoding)
+        """The slice of the pass's tokens for each prefilling row. Rows with a twin are left out."""
         self.logits_to_keep: Tensor | int = 0
-        """The tokens whose logits are needed: each row's last, and a tree's. 0 stands for all."""
-        lines = table[:SLOTS]
-        if starting:
-            of_prompts = np.concatenate([_lines_of(row) for row in self.prompts], 1)
-            lines = torch.cat([lines, upload(of_prompts, self._device)], 1)
-            self.logits_to_keep = upload(self._tokens_with_logits(starting), self._device)
-        self.input_ids = lines[TOKENS][None]
-        self.position_ids = lines[POSITIONS][None]
-        self._new_address = cache.address(lines[PLACES])
+        """The indices of the tokens whose logits are needed, or 0 for all tokens.
 
-        borrowers = [row for row in starting if row.cached]
+        These are each row's last token or, with a tree, the last prompt token and the tree's
+        tokens.
+        """
+        # Token ids, positions and cache slots, of shape (3, tokens).
+        inputs = table[:STATE_SLOTS]
+        if prefilling:
+            prefill_inputs = np.concatenate([_prefill_inputs_of(row) for row in self.prompts], 1)
+            inputs = torch.cat([inputs, upload(prefill_inputs, self._device)], 1)
+            self.logits_to_keep = upload(self._tokens_with_logits(prefilling), self._device)
+        self.input_ids = inputs[TOKENS][None]
+        self.position_ids = inputs[POSITIONS][None]
+        self._new_address = cache.address(inputs[CACHE_SLOTS])
+
+        borrowers = [row for row in prefilling if row.cached]
         self._copy_from = self._address([row.sources(row.cached) for row in borrowers])
-        self._copy_to = self._address([row.places(0, row.cached) for row in borrowers])
+        self._copy_to = self._address([row.cache_slots(0, row.cached) for row in borrowers])
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
@@ -73,33 +89,32 @@ class Pass(abc.ABC):
         """Store the next layer's keys and values, and attend.
 
         The arguments have the shape (1, heads, tokens, width), and the result has the shape
-        (1, tokens, heads, width). In all other methods, they are (tokens, heads, width).
+        (1, tokens, heads, width). The other methods all use (tokens, heads, width).
         """
         query = query[0].transpose(0, 1).to(value.dtype)
         new = [each[0].transpose(0, 1).to(value.dtype) for each in (key, value)]
-        if (
-            key not in self._pools_by_key
-        ):  # Later layers may share an earlier one's keys and values.
+        # Store each key tensor only once. Some layers reuse an earlier layer's keys and values.
+        if key not in self._pools_by_key:
             self._pools_by_key[key] = self._store(*new)
         return self._attend(query, new, self._pools_by_key[key], settings)[None]
 
-    def _tokens_with_logits(self, starting: Sequence[Context]) -> list[int]:
-        indices = list(range(self.answering))
-        for row in starting:
+    def _tokens_with_logits(self, prefilling: Sequence[Context]) -> list[int]:
+        indices = list(range(self.num_decoding))
+        for row in prefilling:
             end = self.prompts[row.twin or row].stop
             tree_tokens = len(row.tokens) - row.trunk
             indices += range(end - tree_tokens - 1, end)
         return indices
 
-    def _address(self, places: list[np.ndarray]) -> Address:
-        if not places:
+    def _address(self, cache_slots: list[np.ndarray]) -> Address:
+        if not cache_slots:
             return ()
-        return self._cache.address(upload(np.concatenate(places), self._device))
+        return self._cache.address(upload(np.concatenate(cache_slots), self._device))
 
     def _store(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """Write the new tokens to the next layer's pools, copy borrowed ones, and return the pools.
 
-        The copy comes second, because the lender may be starting in this same pass.
+        The copy comes second, because the row that is copied from may prefill in this same pass.
         """
         pools = self._cache.pools(next(self._layer_numbers), key, value)
         for pool, new in zip(pools, (key, value), strict=True):
@@ -113,8 +128,8 @@ class Pass(abc.ABC):
     ) -> Tensor:
         """Attend for every token of the pass. `new` holds the pass's own keys and values."""
         outputs = []
-        if self.answering:
-            outputs.append(self._attend_answering(query[: self.answering], pools, settings))
+        if self.num_decoding:
+            outputs.append(self._attend_decoding(query[: self.num_decoding], pools, settings))
         for row, span in self.prompts.items():
             if row.cached:
                 address = self._whole_address(row)
@@ -125,20 +140,22 @@ class Pass(abc.ABC):
         return torch.cat(outputs) if self.prompts else outputs[0]
 
     @abc.abstractmethod
-    def _attend_answering(
+    def _attend_decoding(
         self, query: Tensor, pools: list[Tensor], settings: AttentionSettings
     ) -> Tensor:
-        """Attend for all answering rows at once. `query` has one token of each."""
+        """Attend for all decoding rows at once. `query` holds one token for each row."""
 
     def _attend_prompt(
         self, row: Context, query: Tensor, seen: list[Tensor], settings: AttentionSettings
     ) -> Tensor:
-        """Attend for a starting row's new tokens. `seen` has all the row's keys and values."""
+        """Attend for a prefilling row's new tokens. `seen` has all the row's keys and values."""
         count = len(query)
         length = len(row.tokens)
+        # `reach` holds the layer's sliding window and chunk size, where 0 means no limit.
         sees_all = not any(0 < limit < length for limit in settings.reach)
         if settings.suits_sdpa and sees_all and not row.tree and count > length / 2:
-            # With idle queries for the borrowed tokens, the causal kernel skips half the work.
+            # Use the causal kernel, which skips half the work of a masked one. It needs one query
+            # per key, so prepend dummy queries for the borrowed tokens.
             visible = None
             if row.cached:
                 query = F.pad(query, (0, 0, 0, 0, row.cached, 0))
@@ -149,15 +166,17 @@ class Pass(abc.ABC):
 
     def _whole_address(self, row: Context) -> Address:
         if row not in self._whole_addresses:
-            self._whole_addresses[row] = self._address([row.places(0, len(row.tokens))])
+            self._whole_addresses[row] = self._address([row.cache_slots(0, len(row.tokens))])
         return self._whole_addresses[row]
 
     def _visibility(self, row: Context, reach: Reach) -> Tensor:
-        """Return which tokens each new token of a starting row sees, as (1, 1, new, all)."""
+        """Return a prefilling row's boolean attention mask, as (1, 1, new tokens, all tokens)."""
         if (row, reach) not in self._visible:
             positions = upload(row.positions(), self._device)
-            asking = positions[row.cached :, None]
-            visible = (positions <= asking) & (positions >= reach.first_seen(asking))
+            query_positions = positions[row.cached :, None]
+            visible = (positions <= query_positions) & (
+                positions >= reach.first_seen(query_positions)
+            )
             if row.tree:
                 nodes = row.tree.size
                 visible[-nodes:, -nodes:] &= upload(row.tree.ancestry, self._device)
@@ -165,10 +184,10 @@ class Pass(abc.ABC):
         return self._visible[row, reach]
 
 
-def _spans_of_prompts(starting: Sequence[Context], first_index: int) -> dict[Context, slice]:
+def _spans_of_prompts(prefilling: Sequence[Context], first_index: int) -> dict[Context, slice]:
     spans = {}
     start = first_index
-    for row in starting:
+    for row in prefilling:
         if not row.twin:
             end = start + len(row.tokens) - row.cached
             spans[row] = slice(start, end)
@@ -176,20 +195,21 @@ def _spans_of_prompts(starting: Sequence[Context], first_index: int) -> dict[Con
     return spans
 
 
-def _lines_of(row: Context) -> np.ndarray:
-    """Return the tokens, positions and places of a starting row's new tokens, as (3, tokens)."""
+def _prefill_inputs_of(row: Context) -> np.ndarray:
+    """Return the ids, positions and cache slots of a row's uncached tokens, as (3, tokens)."""
     new = slice(row.cached, None)
-    places = row.places(row.cached, len(row.tokens))
-    return np.array([row.tokens[new], row.positions()[new], places])
+    cache_slots = row.cache_slots(row.cached, len(row.tokens))
+    return np.array([row.tokens[new], row.positions()[new], cache_slots])
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, settings: AttentionSettings
 ) -> Tensor:
-    """Attend under a mask, with torch's kernel if the layer has no soft cap and no sinks.
+    """Attend under a mask, with torch's SDPA unless the layer has a soft cap or attention sinks.
 
     The tensors and the result have the shape (rows, heads, tokens, width). `visible` has the shape
-    (rows, 1, queries, keys). None stands for a causal mask, and needs `settings.suits_sdpa`.
+    (rows, 1, queries, keys), and is True where a query may attend to a key. None stands for a
+    causal mask, and is allowed only if `settings.suits_sdpa`.
     """
     if not settings.suits_sdpa:
         assert visible is not None
@@ -197,7 +217,8 @@ def attend(
     output_shape = (*query.shape[:3], -1)
     key_heads = key.shape[1]
     if visible is not None and query.shape[2] == 1:
-        # Heads that share keys pose as the queries of one head, which reads those keys once.
+        # Reshape the query heads that share a key head into several queries of one head, so that
+        # the kernel reads those keys only once.
         query = query.reshape(len(query), key_heads, -1, query.shape[3])
     output = F.scaled_dot_product_attention(
         query,

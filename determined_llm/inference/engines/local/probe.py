@@ -1,6 +1,7 @@
-"""Finds the fastest way to decode that gives the model's own logits, on the device at hand.
+"""Finds the fastest decoder that reproduces the model's own logits on the current device.
 
-Each way is tried on a few random tokens, and compared with the model's plain forward pass.
+The probe is a short self-test. It runs each decoder configuration on a few random tokens, and
+compares the logits with those of the model's plain forward pass. A row is one sequence in a batch.
 """
 
 import dataclasses
@@ -20,14 +21,15 @@ from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.traits import mixers_of
 
-_LONGEST_MEASURED = 2**18  # No window or chunk is nearly as long.
+# Look for sliding windows and attention chunks up to this length. Real ones are far shorter.
+_LONGEST_MEASURED = 2**18
 
 
 class Proved(NamedTuple):
     """What the probe found out about decoding one model."""
 
     decoder: PagedDecoder | None
-    """The fastest paged decoder that is right, or None if rows must run one at a time."""
+    """The fastest paged decoder that passed the test, or None if rows must run one at a time."""
     optimizations: dict[str, Optimization]
     block_bytes: int = 0
     """The size of one block of the KV cache, over all layers."""
@@ -41,17 +43,20 @@ def device_kind(model: PreTrainedModel) -> str:
 
 
 def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> Proved:
-    """Try the paged decoder with each speed-up that the device has, for rows up to `max_length`.
+    """Return the fastest paged decoder that passes the test, for rows up to `max_length` tokens.
 
-    `in_step` says that the ranks hold parts of one model. All must then call this function, and
-    all get the same verdict.
+    On CUDA, this tries flash attention, falls back to attention without it, and then tries CUDA
+    graphs. The result's `optimizations` give the reason for each fallback.
+
+    `in_step` means that the model's weights are sharded over the ranks. All ranks must then call
+    this function, and all get the same verdict.
     """
     causal_lm = causal_lm_of(model)
     reaches: dict[torch.nn.Module, Reach] = {}
 
     def prove(decoder: PagedDecoder) -> None:
-        # The measuring is part of the first proof, because it too may refuse the model. A model of
-        # recurrent layers alone has no attention to measure.
+        # Measure the attention layers inside the first test, so that a failure to measure also
+        # counts as a reason to fall back. A purely recurrent model has no attention to measure.
         has_attention = upstream.can_replace_attention(causal_lm) or not mixers_of(causal_lm)
         if has_attention and not reaches:
             layers = measure_attention(causal_lm, min(max_length, _LONGEST_MEASURED))
@@ -59,7 +64,7 @@ def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> P
         _prove_decoding(decoder, model)
 
     def attempt(speedups: Speedups) -> tuple[PagedDecoder, str | None]:
-        """Return a decoder, and why it must not be used if it must not."""
+        """Return a decoder, and the reason why it failed the test, or None if it passed."""
         decoder = PagedDecoder(model, reaches, speedups)
         return decoder, why_not(model, lambda: prove(decoder), in_step)
 
@@ -90,7 +95,7 @@ def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> P
 
 
 def _why_layers_gather(decoder: PagedDecoder) -> str | None:
-    """Return why some layers went without the flash kernel in the last pass, if some did."""
+    """Return why some layers did not use flash attention in the last pass, or None if all did."""
     last_pass = decoder.last_pass
     assert isinstance(last_pass, SpanPass)
     if not last_pass.gathering_layers:
@@ -102,7 +107,11 @@ def _why_layers_gather(decoder: PagedDecoder) -> str | None:
 
 
 def _prove_decoding(decoder: PagedDecoder, model: PreTrainedModel) -> None:
-    """Raise unless the decoder is right while one row answers and another starts on its prefix."""
+    """Raise if the decoder's logits differ from those of the model's plain forward pass.
+
+    The test includes a mixed pass, in which one row decodes while a second row that shares a prefix
+    with it prefills.
+    """
     causal_lm = causal_lm_of(model)
     tokens = random_tokens(causal_lm, 32).tolist()
     first = Context(tokens[:7], max_length=32)
@@ -112,7 +121,8 @@ def _prove_decoding(decoder: PagedDecoder, model: PreTrainedModel) -> None:
     first.tokens.append(tokens.pop())
     decoder.start(second, [first], [])
     ours = decoder.logits([first], [second])
-    # An accelerator takes another kernel where no row starts. The last step replays any graph.
+    # On an accelerator, add two decode-only passes, since those use another kernel. With CUDA
+    # graphs, the first pass captures a graph and the second replays it.
     further_steps = [(second, first), (first, second)] if decoder.speedups.spans else []
     for rows in further_steps:
         for row in rows:
@@ -131,8 +141,9 @@ def _prove_decoding(decoder: PagedDecoder, model: PreTrainedModel) -> None:
 def why_no_trees(decoder: PagedDecoder, model: PreTrainedModel, in_step: bool) -> str | None:
     """Return why the decoder cannot score a tree of choices in one pass, or None if it can.
 
-    A recurrent layer may be unable to go on from a state with several tokens at once. The test runs
-    on a new decoder like the given one. With `in_step`, all ranks must call this function.
+    A tree is a trie of candidate answers after one prompt. Scoring it fails if a recurrent layer
+    cannot continue from a stored state with several tokens at once. The test runs on a new decoder
+    with the same settings. With `in_step`, all ranks must call this function.
     """
     causal_lm = causal_lm_of(model)
     fresh = PagedDecoder(model, decoder.reaches, decoder.speedups)

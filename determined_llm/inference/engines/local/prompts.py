@@ -28,7 +28,8 @@ class PromptEncoder:
     def renderer_for(self, request: Request) -> TextRenderer:
         """Return the renderer that writes the request's prompt and reads its answer.
 
-        Raises UserError if the template cannot follow the settings, even for a plain prompt.
+        Raises UserError if the chat template does not support the settings. If `template_arguments`
+        or `special_tokens` is set, this is checked even for a prompt that is not a chat.
         """
         settings = request.settings
         if request.wants_reply or settings.template_arguments or settings.special_tokens:
@@ -51,13 +52,14 @@ class PromptEncoder:
         example = Example.of_prompt(prompt) if isinstance(prompt, list) else prompt
         if request.settings.json_schema is None:
             return example
-        # The schema holds from the first sampled token, so the prompt must lead right up to it.
-        opening = np.array(self.renderer_for(request).answer_opening, example.input_ids.dtype)
-        input_ids = np.concatenate([example.input_ids, opening])
+        # Append the tokens that the chat template puts before an answer's text. The schema is
+        # enforced from the first sampled token, so the model cannot generate them itself.
+        answer_prefix = np.array(self.renderer_for(request).answer_opening, example.input_ids.dtype)
+        input_ids = np.concatenate([example.input_ids, answer_prefix])
         return example._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))
 
     def check_room(self, request: Request, prompt: Example, new_tokens: int) -> None:
-        """Raise UserError unless the model has positions for so many tokens after the prompt."""
+        """Raise UserError if the prompt plus `new_tokens` exceeds the model's context length."""
         length = len(prompt.input_ids)
         if length + new_tokens > self.position_limit:
             raise UserError(

@@ -1,7 +1,9 @@
-"""The state of recurrent and convolution layers, which we call mixers, kept for each row.
+"""Keeps the state of recurrent and convolution layers, called *mixers* here, for each row.
 
-A mixer runs as its family wrote it: once for all answering rows, as a batch, and once for each
-starting row. In place of transformers' cache, it is given a `_MixerCache`.
+A row is one sequence in the batch. A forward pass concatenates the tokens of all rows, but a mixer
+must see each row separately. So the mixer's original `forward` is called once for all decoding rows
+as a batch, and once for each prefilling row. It gets a `_MixerCache` in place of transformers'
+cache.
 """
 
 import contextlib
@@ -37,7 +39,10 @@ class _MixerCache:
     def update_conv_state(
         self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
     ) -> Tensor:
-        """Return the inputs after the earlier ones, and keep the last for the next call."""
+        """Prepend the stored inputs to `inputs`, and store the last `conv_kernel_size` of them.
+
+        If nothing is stored yet, `inputs` is left-padded with zeros to at least the kernel size.
+        """
         earlier = self.get_conv_state(layer_idx, state_idx)
         if earlier is None:
             inputs = F.pad(inputs, (max(conv_kernel_size - inputs.shape[-1], 0), 0))
@@ -61,9 +66,9 @@ class _MixerCache:
 
 
 class RecurrentStates:
-    """Holds the mixers' states in pools: tensors whose first index is a row's `slot`.
+    """Holds the mixers' states in *pools*, tensors whose first index is a row's `slot`.
 
-    Slot 0 is nobody's. The idle rows that fill up a CUDA graph's batch write there.
+    Slot 0 is never allocated. The padding rows that fill up a CUDA graph's batch write there.
     """
 
     def __init__(self, mixers: Sequence[torch.nn.Module]) -> None:
@@ -84,7 +89,7 @@ class RecurrentStates:
         self.capacity = max(self.capacity, 1 + next_power_of_two)
 
     def release(self, row: Context) -> None:
-        """Take the row's slot back, if it has one."""
+        """Free the row's slot, if it has one."""
         if row.slot:
             self._taken[row.slot] = 0
 
@@ -93,14 +98,15 @@ class RecurrentStates:
         return sum(pool[0].nbytes for pools in self._pools.values() for pool in pools.values())
 
     def serving(
-        self, current: Pass, slots: Tensor, starting: Sequence[Context]
+        self, current: Pass, slots: Tensor, prefilling: Sequence[Context]
     ) -> contextlib.AbstractContextManager[None]:
-        """Return a context within which each mixer keeps the rows of the pass `current` apart.
+        """Return a context manager that patches each mixer's `forward` for the pass `current`.
 
-        `slots` holds the slot of each answering row.
+        The patched `forward` runs each row on that row's own state, and stores the new state.
+        `slots` holds the slot of each decoding row, and `prefilling` holds the rows that prefill.
         """
         forwards = {
-            mixer: functools.partial(self._mix, mixer, mixer.forward, current, slots, starting)
+            mixer: functools.partial(self._mix, mixer, mixer.forward, current, slots, prefilling)
             for mixer in self._pools
         }
         return replacing_forwards(forwards)
@@ -111,7 +117,7 @@ class RecurrentStates:
         forward: _MixerForward,
         current: Pass,
         slots: Tensor,
-        starting: Sequence[Context],
+        prefilling: Sequence[Context],
         /,
         hidden_states: Tensor,
         **_: object,
@@ -119,9 +125,9 @@ class RecurrentStates:
         """Stand in for a mixer's `forward`, on hidden states of shape (1, tokens, width)."""
         pools = self._pools[mixer]
         outputs = []
-        if current.answering:
+        if current.num_decoding:
             cache = _MixerCache({name: pool[slots] for name, pool in pools.items()})
-            as_batch = hidden_states[0, : current.answering, None]
+            as_batch = hidden_states[0, : current.num_decoding, None]
             outputs.append(forward(as_batch, cache=cache)[:, 0])
             for name, pool in pools.items():
                 pool[slots] = cache.states[name].to(pool.dtype)
@@ -131,9 +137,9 @@ class RecurrentStates:
             hidden = hidden_states[:, span]
             outputs.append(forward(hidden[:, : row.trunk], cache=caches[row])[0])
             if row.tree and row.tree.tokens:
-                of_tree = hidden[0, row.trunk :]
-                outputs.append(_mix_tree(forward, of_tree, row.tree.branches, caches[row]))
-        for row in starting:
+                tree_hidden = hidden[0, row.trunk :]
+                outputs.append(_mix_tree(forward, tree_hidden, row.tree.branches, caches[row]))
+        for row in prefilling:
             for name, state in caches[row.twin or row].states.items():
                 self._grown_pool(pools, name, state)[row.slot] = state[0]
         return torch.cat(outputs)[None]
@@ -152,15 +158,18 @@ class RecurrentStates:
 def _mix_tree(
     forward: _MixerForward, hidden: Tensor, branches: np.ndarray, trunk: _MixerCache
 ) -> Tensor:
-    """Run a mixer on a tree's tokens, as a batch of branches that go on from the trunk's state.
+    """Run a mixer on a tree (a trie of answers to score), with one batch entry for each branch.
 
-    `hidden` and the result have the shape (tree tokens, width). Padding follows a branch's tokens,
-    and so changes none of them.
+    Every branch continues from `trunk`, the mixer's state after the prompt. `hidden` and the result
+    have the shape (tree tokens, width). Branches are padded on the right, so the padding does not
+    affect their outputs.
     """
-    # Node 0 is the trunk's last token, so node n is line n - 1 of `hidden`. Padding is negative.
-    lines = branches[:, 1:] - 1
-    states = {name: state.repeat_interleave(len(lines), 0) for name, state in trunk.states.items()}
-    output = forward(hidden[upload(lines.clip(0), hidden.device)], cache=_MixerCache(states))
+    # Node 0 is the prompt's last token, so node n is `hidden[n - 1]`. Padding is negative.
+    indices = branches[:, 1:] - 1
+    states = {
+        name: state.repeat_interleave(len(indices), 0) for name, state in trunk.states.items()
+    }
+    output = forward(hidden[upload(indices.clip(0), hidden.device)], cache=_MixerCache(states))
     # A node on several branches has the same output on each, and the first is taken.
-    unique_lines, first_found = np.unique(lines, return_index=True)
-    return output.flatten(0, 1)[upload(first_found[unique_lines >= 0], hidden.device)]
+    unique_indices, first_found = np.unique(indices, return_index=True)
+    return output.flatten(0, 1)[upload(first_found[unique_indices >= 0], hidden.device)]

@@ -1,7 +1,8 @@
 """The state of a request while the local engine works on it.
 
-A row is one sequence in the engine's batch. A request has a row for each sample that it asks for,
-or, if it has choices, for each tree of them.
+A row is one sequence in the engine's batch. A request normally has one row for each sample that it
+asks for. A request with `choices` instead picks the likeliest of a fixed list of answers. Those are
+packed into tries (`Tree`), and the request has one row for each tree.
 """
 
 import dataclasses
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 class OpenRequest:
     """A request that has been tokenized and is not answered yet, with its rows.
 
-    `renderer` reads the replies. `model_end_tokens` end a reply, as do the renderer's own.
+    `renderer` parses generated tokens into a message. A reply ends at any of `model_end_tokens`,
+    or at any of the renderer's end tokens.
     """
 
     def __init__(
@@ -47,7 +49,11 @@ class OpenRequest:
         self.has_failed = False
 
     def add_sample_rows(self, position_limit: int, matcher: "LLMatcher | None") -> None:
-        """Add a row for each sample. `matcher` stands at the start of the schema, if any."""
+        """Add a row for each sample, limited to `position_limit` tokens including the prompt.
+
+        If the request has a JSON schema, `matcher` is its grammar matcher in the initial state, and
+        each row gets a copy.
+        """
         settings = self.request.settings
         max_length = min(self.prompt_length + settings.max_new_tokens, position_limit)
         for sample in range(settings.n):
@@ -68,18 +74,22 @@ class OpenRequest:
             self.rows.append(BatchRow(tokens, len(tokens), tree, prompt=self.prompt, owner=self))
 
     def fail(self, problem: str) -> Answer | None:
-        """Return the failed answer, or None if another row has failed the request before."""
+        """Mark the request as failed and return its error answer, or None if it already failed."""
         if self.has_failed:
             return None
         self.has_failed = True
         return Answer(self.request, error=f"{self.request.where}: {problem}")
 
     def take_answer(self) -> Answer | None:
-        """Return the answer once all the rows have ended well, and None before and after that."""
+        """Return the answer if all rows have ended without an error, and otherwise None.
+
+        The answer is returned only once. Later calls return None.
+        """
         rows = self.rows
         if self.has_failed or not rows or not all(row.has_ended for row in rows):
             return None
-        self.rows = []  # The rows refer to this object, and the circle would keep their memory.
+        # Break the reference cycle with the rows, so that their memory is freed at once.
+        self.rows = []
         if rows[0].tree:
             return self._likeliest_choice(np.concatenate([row.choice_logprobs for row in rows]))
         return Answer(
@@ -109,15 +119,15 @@ class OpenRequest:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class BatchRow(Context):
-    """One sequence in the batch: its tokens and place in the cache, and how it is sampled."""
+    """One sequence in the batch: its tokens and cache state, and how it is sampled."""
 
     owner: OpenRequest
     random_key: int = 0
-    """This decides the row's random numbers."""
+    """The key that seeds the row's random numbers."""
     penalized: np.ndarray | None = None
     """The tokens so far, if a repetition penalty applies to them."""
     matcher: "LLMatcher | None" = None
-    """This says which tokens may come next, if the request has a schema."""
+    """The grammar matcher that says which tokens may come next, if the request has a schema."""
     logprobs: list[float] = dataclasses.field(default_factory=list)
     """The log-probability of each generated token, if the request asks for them."""
     entropy: float = 0.0
@@ -126,7 +136,7 @@ class BatchRow(Context):
     choice_logprobs: list[float] = dataclasses.field(default_factory=list)
     """The log-probability of each choice, once a row with a tree has been scored."""
     problem: str | None = None
-    """Why the row cannot go on."""
+    """The error message, if the row has failed."""
 
     @property
     def has_ended(self) -> bool:
@@ -164,9 +174,9 @@ class BatchRow(Context):
         settings = self.owner.request.settings
         message = self._read(has_end_token=has_end_token)
         text = message["content"]
-        stop_places = [text.find(stop) for stop in settings.stop if stop in text]
-        if stop_places:
-            message["content"] = text[: min(stop_places)]
+        stop_offsets = [text.find(stop) for stop in settings.stop if stop in text]
+        if stop_offsets:
+            message["content"] = text[: min(stop_offsets)]
         new = self.tokens[self.owner.prompt_length :]
         sample = Sample(message, finish_reason, tokens=new, entropy=self.entropy)
         if settings.logprobs:
@@ -180,13 +190,14 @@ class BatchRow(Context):
         stops = self.owner.request.settings.stop
         if not stops:
             return False
-        # A token holds at least a byte, so only the last few need decoding at each step.
+        # First decode only the last few tokens, which is cheap. A token holds at least one byte, so
+        # a new stop text must lie within them.
         most_bytes = max(len(stop.encode()) for stop in stops)
         new = self.tokens[self.owner.prompt_length :]
         tail = self.owner.renderer.decode(new[-most_bytes - 1 :])
         if not any(stop in tail for stop in stops):
             return False
-        # In the reasoning, a stop text ends nothing.
+        # Confirm the match in the reply's content. A stop text inside the reasoning is ignored.
         text = self._read(has_end_token=False)["content"]
         return any(stop in text for stop in stops)
 

@@ -1,7 +1,9 @@
-"""Chooses the next token of all rows at once, each by its own settings and random numbers.
+"""Chooses the next token for all rows (sequences) of a batch, each with its own settings.
 
-The numbers are a hash of the row's seed and its step. So they are the same on any device, beside
-any other rows, and after a lack of memory has made the row start again.
+Sampling uses no stateful random generator. A row's random numbers are a hash of its key, which
+comes from its seed, and of how many tokens it has generated. They therefore do not depend on the
+device or on the other rows in the batch, and do not change if the row is restarted after running
+out of memory.
 """
 
 import math
@@ -16,10 +18,13 @@ from torch import Tensor
 from determined_llm.config.inference import Generation
 from determined_llm.inference.engines.local.kv_cache import upload
 
-# The nucleus is the set of the likeliest tokens that `top_k` and `top_p` keep. It is seldom larger.
+# The nucleus is the set of most likely tokens that `top_k` and `top_p` keep. It seldom has more
+# tokens than this, so on a CPU only this many are sorted at first.
 _NUCLEUS_GUESS = 512
-_NUMBERS_IN_A_STEP = 1 << 16
-# These are the constants of the hash SplitMix64, as the signed integers that torch has.
+# Step s of a row hashes the counters from s * _COUNTERS_PER_STEP upwards. A step needs about 2 *
+# sqrt(vocabulary) random numbers, far fewer than this, so steps never share a counter.
+_COUNTERS_PER_STEP = 1 << 16
+# These are the constants of the SplitMix64 hash, as signed values that fit torch's int64.
 _STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _SHIFTS_AND_MULTIPLIERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
@@ -35,20 +40,24 @@ class Draw(NamedTuple):
     penalized: np.ndarray | None = None
     """The tokens that a repetition penalty applies to."""
     allowed: bytes | None = None
-    """A bit for each token of the vocabulary, if only some tokens may follow."""
+    """A bitmask of the tokens that may come next, or None to allow all tokens.
+
+    Token t is allowed if bit `t % 8` of byte `t // 8` is set. Bit 0 is the least significant.
+    """
 
 
 def random_key(seed: int, sample: int) -> int:
-    """Return the key of the random numbers for a request's sample with the index `sample`."""
+    """Return the 64-bit key that seeds sample number `sample` of a request with this `seed`."""
     state = np.random.SeedSequence([seed % 2**64, sample]).generate_state(1, np.uint64)
     return int(state.view(np.int64)[0])
 
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor | None]:
-    """Return each row's next token, and their log-probabilities if any row asks for `logprobs`.
+    """Return each row's next token id, and the log-probability of each chosen token.
 
-    `logits` has the shape (rows, vocabulary), and is overwritten. The log-probabilities are the
-    model's own, before any temperature, penalty or restriction.
+    `logits` has the shape (rows, vocabulary), and is overwritten. `draws` has one entry per row.
+    Both results have the shape (rows,), but the second is None if no row asks for `logprobs`. The
+    log-probabilities are the model's own, before any temperature, penalty or restriction.
     """
     wants_logprobs = any(draw.settings.logprobs for draw in draws)
     logprobs = logits.log_softmax(1) if wants_logprobs else None
@@ -76,7 +85,7 @@ def _penalize_repeats(logits: Tensor, draws: Sequence[Draw]) -> None:
 
 
 def _bar_tokens(logits: Tensor, draws: Sequence[Draw]) -> None:
-    """Set to -inf the logits of the tokens that a row's `allowed` bits leave out."""
+    """Set the logits of the tokens that a row's `allowed` bitmask forbids to -inf."""
     size = max(len(draw.allowed or b"") for draw in draws)
     if not size:
         return
@@ -85,14 +94,17 @@ def _bar_tokens(logits: Tensor, draws: Sequence[Draw]) -> None:
     packed = ~np.frombuffer(joined, np.uint8).reshape(len(draws), size)
     if logits.is_cpu:
         is_barred = torch.from_numpy(np.unpackbits(packed, 1, bitorder="little").view(bool))
-    else:  # Unpacking on the device leaves an eighth of the bytes to send.
+    else:  # Unpack the bits on the device, so that only an eighth as many bytes are copied.
         bits = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
         is_barred = (upload(packed, logits.device)[..., None] & bits).flatten(1).bool()
     logits.masked_fill_(is_barred[:, : logits.shape[1]], -torch.inf)
 
 
 def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Draw each row's token from its nucleus. A row without a temperature takes its likeliest."""
+    """Sample each row's token with its temperature, `top_k`, `top_p` and `min_p`.
+
+    A row with temperature 0 takes its most likely token. The result has the shape (rows,).
+    """
     vocabulary = logits.shape[1]
     values = []
     nucleus_bounds = []
@@ -109,6 +121,8 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     peak, likeliest = logits.max(1, keepdim=True)
     # The weights are proportional to the probabilities, and each row's largest is 1.
     weights = logits.sub_(peak).div_(temperature.clamp(min=1e-30)).exp_()
+    # Drop the tokens whose weight is below `floor`. The largest weight is 1, so `min_p` is itself
+    # such a threshold.
     floor = min_p
     if nucleus_bounds:
         floor = floor.maximum(_least_kept(weights, top_p, top_k.long(), max(nucleus_bounds)))
@@ -118,12 +132,20 @@ def _sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _least_kept(weights: Tensor, top_p: Tensor, top_k: Tensor, bound: int) -> Tensor:
-    """Return the smallest weight in each row's nucleus, which holds at most `bound` tokens."""
+    """Return the smallest weight in each row's nucleus, as a tensor of shape (rows, 1).
+
+    `bound` is the largest `top_k` of the rows that have a nucleus, or the vocabulary size if one of
+    them has no `top_k`.
+    """
     vocabulary = weights.shape[1]
-    # A CPU sorts slowly, and pays nothing to ask whether a guess was enough. A GPU would wait.
-    guesses = weights.is_cpu and bound == vocabulary and vocabulary > _NUCLEUS_GUESS
-    least, is_sure = _search_nucleus(weights, top_p, top_k, _NUCLEUS_GUESS if guesses else bound)
-    if guesses and not is_sure.all():
+    # Sorting the whole vocabulary is slow on a CPU. So search the top `_NUCLEUS_GUESS` tokens
+    # first, and do a full sort only for rows whose nucleus is larger. A GPU does not use this
+    # shortcut, because checking for such rows would force a sync.
+    tries_shortcut = weights.is_cpu and bound == vocabulary and vocabulary > _NUCLEUS_GUESS
+    least, is_sure = _search_nucleus(
+        weights, top_p, top_k, _NUCLEUS_GUESS if tries_shortcut else bound
+    )
+    if tries_shortcut and not is_sure.all():
         unsure = ~is_sure[:, 0]
         found, _ = _search_nucleus(weights[unsure], top_p[unsure], top_k[unsure], vocabulary)
         least[unsure] = found
@@ -135,7 +157,8 @@ def _search_nucleus(
 ) -> tuple[Tensor, Tensor]:
     """Look for the end of each row's nucleus among its `count` largest weights.
 
-    Returns the smallest weight that is kept, and whether the nucleus does end among those.
+    Returns two tensors of shape (rows, 1): the smallest weight that is kept, and whether that value
+    is reliable. It is not reliable if the nucleus may extend past those `count` weights.
     """
     vocabulary = weights.shape[1]
     ranked = weights.sort(1, descending=True) if count == vocabulary else weights.topk(count)
@@ -143,7 +166,7 @@ def _search_nucleus(
     sums = largest.cumsum(1)
     has_no_top_k = top_k == vocabulary
     last_by_top_k = top_k.clamp(max=count) - 1
-    # `top_p` is a share of what `top_k` keeps.
+    # Apply `top_p` after `top_k`: it is a fraction of the total weight that `top_k` keeps.
     total = torch.where(has_no_top_k, weights.sum(1, keepdim=True), sums.gather(1, last_by_top_k))
     last_by_top_p = torch.where(top_p < 1, torch.searchsorted(sums, top_p * total), vocabulary)
     least = largest.gather(1, last_by_top_p.minimum(last_by_top_k))
@@ -153,11 +176,14 @@ def _search_nucleus(
 
 
 def _race(weights: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Draw a token for each row in proportion to its weights, as a tensor of shape (rows, 1).
+    """Sample a token for each row in proportion to its weights, as a tensor of shape (rows, 1).
 
-    In an exponential race, the largest weight divided by a random exponential number wins. One race
-    is run among groups of tokens, and another within the winning group. That takes few random
-    numbers, and rounding can change a draw only at a near tie.
+    This is the exponential race, a form of the Gumbel-max trick: if each E[i] is drawn from Exp(1),
+    then argmax(weight[i] / E[i]) is i with probability weight[i] / sum(weight).
+
+    The vocabulary is split into about sqrt(vocabulary) groups. One race picks a group by its total
+    weight, and a second picks a token within that group. This needs only 2 * sqrt(vocabulary)
+    random numbers, and rounding errors can change the result only at a near tie.
     """
     vocabulary = weights.shape[1]
     side = math.isqrt(vocabulary - 1) + 1
@@ -170,13 +196,15 @@ def _race(weights: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _exponentials(draws: Sequence[Draw], count: int, device: torch.device) -> Tensor:
-    """Return `count` exponential random numbers for each row, hashed from its key and step."""
-    pairs = np.array([(draw.key, draw.step * _NUMBERS_IN_A_STEP) for draw in draws], np.int64)
+    """Return Exp(1) random numbers of shape (rows, count), hashed from each row's key and step."""
+    pairs = np.array([(draw.key, draw.step * _COUNTERS_PER_STEP) for draw in draws], np.int64)
     keys, counters = upload(pairs.T[..., None], device)
     bits = keys + (counters + torch.arange(count, device=device)) * _STRIDE
     for shift, multiplier in _SHIFTS_AND_MULTIPLIERS:
         bits = (bits ^ _unsigned_shift(bits, shift)) * multiplier
     uniform = _unsigned_shift(bits, 1).float() / 2.0**63
+    # If u is uniform in (0, 1), then -log(1 - u) follows Exp(1). The clamp keeps the result
+    # positive and finite in fp32.
     return -(-uniform.clamp(2.0**-63, 1 - 2.0**-24)).log1p()
 
 

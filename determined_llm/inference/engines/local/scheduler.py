@@ -1,8 +1,12 @@
-"""The local engine's main loop. It batches continuously, and refills each free place at once.
+"""The local engine's main loop, which does continuous batching.
 
-A row is one sequence in the batch. Each poll makes one forward pass, in which every answering row
-gains a token and the prompts of starting rows are computed. A request is first `_submitted`, then
-its rows are `_waiting` for room, and then they are `_answering`.
+A *row* is one sequence in the batch. Each `poll` runs one forward pass, in which newly admitted
+rows *prefill* (compute their prompt) and all other rows *decode* one token. A request with
+`choices` is not sampled: each of its rows ends in a *tree*, a trie of candidate answers, and is
+scored in its prefill.
+
+A request is first queued in `_submitted`. Once it is tokenized, its rows are `_waiting` for room in
+the batch and the KV cache. After their prefill they are in `_decoding` until they end.
 """
 
 import collections
@@ -40,18 +44,20 @@ class _Limits(NamedTuple):
     rows: int
     """The batch size, unless the job sets one."""
     prompt_tokens: int
-    """No further prompt joins a pass that has this many tokens of prompts."""
+    """No more prompts are added to a pass once it has this many prompt tokens."""
     memory_share: float
     """The share of the free memory that the cache may take."""
 
 
-# A host that runs out of memory kills the process, where a GPU raises an error.
+# Use a smaller share of memory on a CPU. Running out of host memory kills the process, whereas a
+# GPU raises an error that the engine can recover from.
 _ON_CPU = _Limits(rows=64, prompt_tokens=1024, memory_share=1 / 3)
 _ELSEWHERE = _Limits(rows=1024, prompt_tokens=8192, memory_share=0.7)
-# Each token of a tree of choices needs logits over the whole vocabulary.
+# Limit the size of trees, because each of their tokens needs logits over the whole vocabulary.
 _TOKENS_IN_A_TREE = 256
 _TREE_TOKENS_IN_A_PASS = 1024
-# No CUDA graph replays a pass with a prompt, so prompts wait until this share of places is free.
+# A pass with a prefill cannot be replayed as a CUDA graph. So when graphs are in use, new rows are
+# admitted only once this fraction of the batch is free.
 _FREE_BEFORE_PROMPTS = 1 / 8
 _NO_TOKEN = -1
 
@@ -59,11 +65,13 @@ _NO_TOKEN = -1
 class Scheduler:
     """An `Engine` that generates with the given weights, at most `batch_size` rows at a time.
 
-    `spec` gives the tokenizer and the renderers. `memory_share` is this process's share of the
-    host's free memory. None means that several ranks hold parts of the weights, and run this
-    scheduler in step. They must then decide all things alike, so nothing depends on free memory.
+    `spec` provides the tokenizer and the renderers. `memory_share` is the fraction of the host's
+    free memory that belongs to this process. Pass None if the weights are sharded over several
+    ranks, which run this scheduler in lockstep. All ranks must then make the same decisions, so
+    free memory is ignored and running out of memory is fatal.
 
-    Whenever all requests are answered, it holds no cache and no graph, and the weights may change.
+    Whenever all requests are answered, the scheduler holds no KV cache and no CUDA graph, and the
+    caller may change the weights.
     """
 
     def __init__(
@@ -80,7 +88,8 @@ class Scheduler:
         self._matchers = Matchers(spec.tokenizer, self._encoder.vocabulary)
         self._trees_of = functools.cache(trees_of)
 
-        # Longer rows need another rotary embedding than the rest, and so cannot share their pass.
+        # Rows longer than this use the sequential decoder. They need a different rotary embedding
+        # (LongRoPE), and so cannot share a pass with shorter rows.
         self._longest_paged = min(self._encoder.position_limit, rotary_switch(model))
         self._proved = probe.fastest_decoder(model, int(self._longest_paged), self._in_step)
         self._paged = self._proved.decoder
@@ -89,26 +98,29 @@ class Scheduler:
 
         self._limits = _ON_CPU if probe.device_kind(model) == "cpu" else _ELSEWHERE
         self._batch_size = batch_size or self._limits.rows
-        self._max_rows = self._batch_size  # It is lowered where memory is short.
+        self._max_rows = self._batch_size  # This is lowered when memory is short.
         self._max_blocks = math.inf
 
         self._submitted: collections.deque[Request] = collections.deque()
         self._waiting: collections.deque[BatchRow] = collections.deque()
-        self._answering: list[BatchRow] = []
+        self._decoding: list[BatchRow] = []
         self._unanswered = 0
         self._is_idle = True
-        self._is_filling = False  # Whether the last pass started rows, and left places free.
+        # Whether the last admission added rows but still left room in the batch.
+        self._is_filling = False
+        # The row, if any, that was alone in the last pass that ran out of memory.
         self._failed_alone: BatchRow | None = None
 
     def has_room(self) -> bool:
         """Return whether the next pass could use more requests than are queued.
 
-        It may fill every free place, refuse as many requests again, and look at one more.
+        The queue must be long enough for one pass to fill the batch, reject another full batch of
+        invalid requests, and look at one more request.
         """
-        return len(self._submitted) + len(self._answering) <= 2 * self._batch_size
+        return len(self._submitted) + len(self._decoding) <= 2 * self._batch_size
 
     def submit(self, request: Request) -> None:
-        """Queue a request. It is tokenized once the batch has a place for it."""
+        """Queue a request. It is tokenized once the batch has room for it."""
         self._submitted.append(request)
         self._unanswered += 1
 
@@ -119,19 +131,19 @@ class Scheduler:
             return []
         if self._is_idle:
             self._is_idle = False
-            torch.clear_autocast_cache()  # Its copies of the weights may be stale.
+            torch.clear_autocast_cache()  # Autocast's copies of the weights may be stale.
             self._size_to_free_memory()
-        starting, finished = self._admit()
-        rows = [*self._answering, *starting]
-        if rows and not self._try_pass(starting):
+        prefilling, finished = self._admit()
+        rows = [*self._decoding, *prefilling]
+        if rows and not self._try_pass(prefilling):
             finished += self._shrink(rows)
             rows = []
-        self._answering = []
+        self._decoding = []
         for row in rows:
             if row.problem or row.has_ended:
                 finished += self._retire(row)
             else:
-                self._answering.append(row)
+                self._decoding.append(row)
         self._unanswered -= len(finished)
         if not self._unanswered:
             self._become_idle()
@@ -142,10 +154,10 @@ class Scheduler:
         self._become_idle()
 
     def _become_idle(self) -> None:
-        """Forget all rows, also any that still run for a request that has failed."""
+        """Drop all requests, rows and caches, including rows of a request that already failed."""
         self._submitted.clear()
         self._waiting.clear()
-        self._answering = []
+        self._decoding = []
         self._unanswered = 0
         self._is_idle = True
         self._is_filling = False
@@ -158,9 +170,12 @@ class Scheduler:
         if self._memory_share:
             room = _free_bytes(self._model, self._memory_share) * self._limits.memory_share
             row_bytes = self._proved.row_bytes
-            if row_bytes:  # Recurrent layers keep a state of this size for each row.
+            # Recurrent layers keep a state for each row. Limit the states to a quarter of the
+            # memory.
+            if row_bytes:
                 self._max_rows = max(min(self._max_rows, int(room / 4 / row_bytes)), 1)
-                room -= 2 * self._max_rows * row_bytes  # The pools of states grow by doubling.
+                # Reserve twice their size, because the tensors that hold them grow by doubling.
+                room -= 2 * self._max_rows * row_bytes
             self._max_blocks = room / max(self._proved.block_bytes, 1)
         self._empty_caches()
 
@@ -177,23 +192,25 @@ class Scheduler:
         return self._sequential
 
     def _is_short_enough(self, length: int) -> bool:
-        """Return whether a row of this length has the rotary embedding of a paged pass."""
+        """Return whether a row of this length uses the same rotary embedding as the paged rows."""
         never_switches = self._longest_paged == self._encoder.position_limit
         return never_switches or length <= self._longest_paged
 
     def _admit(self) -> tuple[list[BatchRow], list[Answer]]:
-        """Start as many rows as fit. Return them, and the answers to requests that are refused."""
-        starting: list[BatchRow] = []
+        """Admit as many new rows as fit. Return them, and error answers for invalid requests."""
+        prefilling: list[BatchRow] = []
         refused: list[Answer] = []
         if self._prompts_must_wait():
-            return starting, refused
-        free_places = self._max_rows - len(self._answering)
-        while len(starting) < free_places and len(refused) < self._max_rows:
+            return prefilling, refused
+        free_rows = self._max_rows - len(self._decoding)
+        while len(prefilling) < free_rows and len(refused) < self._max_rows:
             if not self._waiting:
                 if not self._submitted:
                     break
                 request = self._submitted.popleft()
-                if not request.body:  # A mistake in the job's own settings fails the job.
+                # Without a body of its own, a request has the job's settings. Check those outside
+                # the `try`, so that a mistake in them fails the job and not just this request.
+                if not request.body:
                     self._check_settings(request)
                 try:
                     self._waiting.extend(self._open(request).rows)
@@ -201,24 +218,24 @@ class Scheduler:
                     refused.append(Answer(request, error=str(error)))
             elif self._waiting[0].owner.has_failed:
                 self._waiting.popleft()
-            elif self._fits(self._waiting[0], starting):
+            elif self._fits(self._waiting[0], prefilling):
                 row = self._waiting.popleft()
-                self._decoder_for(row).start(row, self._answering, starting)
-                starting.append(row)
+                self._decoder_for(row).start(row, self._decoding, prefilling)
+                prefilling.append(row)
             else:
                 break
-        self._is_filling = 0 < len(starting) < free_places
-        return starting, refused
+        self._is_filling = 0 < len(prefilling) < free_rows
+        return prefilling, refused
 
     def _prompts_must_wait(self) -> bool:
-        """Return whether so few places are free that replaying a graph is worth more."""
+        """Return whether to delay prefills, so that a nearly full batch keeps its CUDA graph."""
         replays = self._paged is not None and self._paged.speedups.graphs
-        is_nearly_full = len(self._answering) > self._max_rows * (1 - _FREE_BEFORE_PROMPTS)
+        is_nearly_full = len(self._decoding) > self._max_rows * (1 - _FREE_BEFORE_PROMPTS)
         return replays and is_nearly_full and not self._is_filling
 
-    def _fits(self, row: BatchRow, starting: list[BatchRow]) -> bool:
-        """Return whether a waiting row may join the coming pass. A row alone always may."""
-        others = self._answering or starting
+    def _fits(self, row: BatchRow, prefilling: list[BatchRow]) -> bool:
+        """Return whether a waiting row may join the next pass. An empty pass takes any row."""
+        others = self._decoding or prefilling
         if not others:
             return True
         decoder = self._decoder_for(row)
@@ -227,10 +244,10 @@ class Scheduler:
             return False
         if bool(row.tree) != bool(others[0].tree):  # A pass either samples or scores choices.
             return False
-        if starting and not row.tree and row.is_twin_of(starting[-1]):
-            return True  # It adds no token to the pass.
-        prompt_tokens = sum(len(each.tokens) - each.cached for each in starting)
-        tree_tokens = sum(len(each.tokens) - each.trunk for each in starting)
+        if prefilling and not row.tree and row.is_twin_of(prefilling[-1]):
+            return True  # It reuses an identical row's prefill, and adds no token to the pass.
+        prompt_tokens = sum(len(each.tokens) - each.cached for each in prefilling)
+        tree_tokens = sum(len(each.tokens) - each.trunk for each in prefilling)
         return prompt_tokens < self._limits.prompt_tokens and tree_tokens < _TREE_TOKENS_IN_A_PASS
 
     def _check_settings(self, request: Request) -> None:
@@ -261,7 +278,7 @@ class Scheduler:
 
     @functools.cached_property
     def _scores_trees(self) -> bool:
-        """Return whether one pass can score many choices. It is proved when first needed."""
+        """Return whether one pass can score many choices. This is tested on first use."""
         why_not = self.optimizations["decoding"].why_slower
         if self._paged and self._paged.mixers:
             why_not = probe.why_no_trees(self._paged, self._model, self._in_step)
@@ -269,11 +286,11 @@ class Scheduler:
         self.optimizations["choices"] = Optimization(taken, why_not)
         return not why_not
 
-    def _try_pass(self, starting: list[BatchRow]) -> bool:
-        """Run one pass, and return whether memory sufficed. If not, no row has gained a token."""
-        rows = [*self._answering, *starting]
+    def _try_pass(self, prefilling: list[BatchRow]) -> bool:
+        """Run one pass. Return False if it ran out of memory, in which case no row has advanced."""
+        rows = [*self._decoding, *prefilling]
         try:
-            logits = self._decoder_for(rows[0]).logits(self._answering, starting)
+            logits = self._decoder_for(rows[0]).logits(self._decoding, prefilling)
             if rows[0].tree:
                 self._score_choices(logits, rows)
             else:
@@ -290,12 +307,13 @@ class Scheduler:
         entropies = None
         if request.wants_entropy:  # Such requests come together, with one temperature.
             entropies = entropy((logits / request.settings.temperature).log_softmax(1))
-        is_finite = logits.amax(1).isfinite()  # A model may bar some tokens with -inf.
+        is_finite = logits.amax(1).isfinite()  # Only the maximum: -inf may ban a token.
         tokens, logprobs = sampling.choose(logits, [row.draw() for row in rows])
         tokens = torch.where(is_finite, tokens, _NO_TOKEN)
         if self._in_step and torch.distributed.is_initialized():
-            torch.distributed.broadcast(tokens, 0)  # Ranks may round a near tie differently.
-        chosen = tokens.tolist()  # This is the step's only wait for the device.
+            # Use rank 0's tokens everywhere, since ranks may round a near tie differently.
+            torch.distributed.broadcast(tokens, 0)
+        chosen = tokens.tolist()  # This is the step's only GPU sync.
         chosen_logprobs = [0.0] * len(rows) if logprobs is None else logprobs.tolist()
         if entropies is not None:
             for row, value in zip(rows, entropies.tolist(), strict=True):
@@ -316,18 +334,20 @@ class Scheduler:
             row.choice_logprobs = values.tolist()
 
     def _retire(self, row: BatchRow) -> list[Answer]:
-        """Free the place of a row that has ended or failed. Return any answer that this settles."""
+        """Release a row that has ended or failed. Return its request's answer if it is ready."""
         answer = row.owner.fail(row.problem) if row.problem else row.owner.take_answer()
         self._decoder_for(row).finish(row)
         return [answer] if answer else []
 
     def _shrink(self, rows: list[BatchRow]) -> list[Answer]:
-        """Recover from a pass that ran out of memory, and return the answer of a hopeless row.
+        """Recover from a pass over `rows` that ran out of memory.
 
-        The rows keep their tokens and wait again. Half as many at a time refill a smaller cache.
+        Empty the cache, halve the number of rows per pass, and requeue the rows with their tokens
+        so far. The result is then empty. If the same row runs out of memory alone twice, fail its
+        request instead, and return the error answer.
         """
         is_alone = len(rows) == 1
-        if is_alone and self._failed_alone is rows[0]:  # This time, the cache was empty.
+        if is_alone and self._failed_alone is rows[0]:  # It failed even with an empty cache.
             self._empty_caches()
             self._size_to_free_memory()
             answer = rows[0].owner.fail("out of memory, even alone.")
@@ -354,7 +374,8 @@ class LocalEngine(Scheduler):
 def _free_bytes(model: PreTrainedModel, host_share: float) -> float:
     """Return the memory that this process may yet take on the model's device.
 
-    A GPU is this rank's alone, and torch may reuse what it has reserved there.
+    On a GPU, which no other rank uses, this is the free memory plus what torch has reserved but not
+    allocated. On other devices, it is `host_share` of the host's available memory.
     """
     if probe.device_kind(model) == "cuda":
         device = model.device

@@ -1,4 +1,4 @@
-"""Wraps the one private function of torch that decoding uses. A test calls it as we do."""
+"""Wraps the one private torch function that decoding uses. A test checks that this call works."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Extents(NamedTuple):
-    """Where each row's queries and keys lie. The tensors hold int32."""
+    """Where each row's (sequence's) queries and keys lie in the packed tensors, as int32."""
 
     query_starts: Tensor
     """The index of each row's first query, and then the number of all queries."""
@@ -22,12 +22,13 @@ class Extents(NamedTuple):
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, extents: Extents, scale: float, window: int
 ) -> tuple[Tensor, Tensor]:
-    """Attend causally for many rows in one call. A row's queries are its last tokens.
+    """Attend causally for many rows in one call. A row's queries belong to its last tokens.
 
-    The tensors have the shape (tokens, heads, width), and `window` is 0 for no limit. Returns the
-    output, and the logsumexp of each query's scores in the shape (tokens, heads).
+    The tensors have the shape (tokens, heads, width), and `window` is the sliding window, or 0 for
+    no limit. Returns the output, and the logsumexp of each query's scores, which has the
+    shape (tokens, heads).
 
-    In torch 2.11, the public `varlen_attn` does not take grouped heads.
+    In torch 2.11, the public `varlen_attn` does not support grouped-query attention.
     """
     output, log_totals, *_ = torch.ops.aten._flash_attention_forward(
         query,
