@@ -3,7 +3,8 @@
 - `requests` defines what an engine takes and gives: `Request`, `Answer` and `Sample`.
 - `model` holds the `InferenceModel`, from which `engines/` opens an engine.
 - `inputs` and `batch_requests` turn a file's rows into requests. `outputs` turns answers into rows.
-- `answering` joins those parts for a job that answers a whole file, and `ledgers` keeps its rows.
+- `answering` joins those parts for a job that answers a whole file. `ledgers` stores that job's
+  finished rows, so that it can resume.
 - `episodes` samples conversations of one or more turns, with the tokens that training needs.
-- `settings` completes a job's `generation` section, and `schemas` reads and enforces JSON Schemas.
+- `settings` fills in a job's `generation` section, and `schemas` reads and enforces JSON Schemas.
 """

@@ -1,4 +1,4 @@
-"""Has a job's engine answer the rows of its input, for `infer` and `evaluate` alike."""
+"""Runs a job's engine on the rows (records) of its input, for both `infer` and `evaluate`."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -56,7 +56,7 @@ def _as_shown(chat: Chat, model: InferenceModel) -> str:
 
 
 def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
-    """Return all that the answers depend on, so that a resume can refuse a changed job."""
+    """Return everything that the answers depend on, so that a resumed job can detect a change."""
     return {
         "input": source_identity(rows.opened),
         "model": model.identity(),
@@ -65,7 +65,10 @@ def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
 
 
 def answering(model: InferenceModel, rows: Input, output: AnswerToJson) -> Work:
-    """Return the work for `map_rows` that answers whichever rows of the input are still wanted."""
+    """Return the `work` function for `map_rows`, which answers the input rows that it is asked for.
+
+    `output` converts each answer into the value that is stored for its row.
+    """
 
     def work(wanted: Wanted) -> Batches:
         return records(model, rows.requests(wanted), output)
@@ -74,14 +77,17 @@ def answering(model: InferenceModel, rows: Input, output: AnswerToJson) -> Work:
 
 
 def records(model: InferenceModel, requests: Iterable[Request], output: AnswerToJson) -> Batches:
-    """Answer the requests, and yield their results for a ledger as they are finished.
+    """Answer the requests, and yield a list of `RowResult`s after each poll of the engine.
 
-    The engine is opened when the first batch is asked for, and closed with the generator.
+    Results come in any order, and a list may be empty. Each result holds `output(answer)`. The
+    engine is opened on the first iteration, and closed with the generator. Raises UserError if the
+    model's logits are not finite.
     """
     with contextlib.closing(open_engine(model)) as engine:
         for finished in answers(engine, requests):
             yield _results(finished, output)
-        note_optimizations(engine, model)  # How choices are scored is known only after the first.
+        # Record the optimizations again: how choices are scored is decided only on first use.
+        note_optimizations(engine, model)
 
 
 def _results(finished: list[Answer], output: AnswerToJson) -> list[RowResult]:

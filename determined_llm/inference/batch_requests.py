@@ -1,5 +1,6 @@
 """Reads rows in OpenAI's format for batches, each of which holds the body of an HTTP request.
 
+Example:
     {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [...], "max_tokens": 9}}
 
 A server gets such a body as it is. For the local engine, every key of the body must be one that
@@ -43,7 +44,7 @@ _NEUTRAL_VALUES = {
     "top_logprobs": 0,
     "tool_choice": "auto",
 }
-# These keys are no settings. They are read apart, or have no bearing on the answer.
+# These keys are not generation settings. They are read separately, or do not affect the answer.
 _OTHER_KEYS = (
     "model", "messages", "prompt", "tools", "user", "metadata", "store", "response_format",
 )  # fmt: skip
@@ -57,7 +58,7 @@ def is_batch_request(columns: Collection[str]) -> bool:
 def body_in(fields: dict[str, Any], where: str) -> dict[str, Any]:
     """Return a batch request's body, without the keys whose value is null.
 
-    Here and below, `where` names the row in the UserError that a bad request raises.
+    Throughout this module, `where` is the row's location, which begins any UserError's message.
     """
     body = turns.decoded(fields["body"], dict, where)
     return {key: value for key, value in body.items() if value is not None}
@@ -77,7 +78,10 @@ def prompt_in(fields: dict[str, Any], body: dict[str, Any], where: str) -> Chat 
 
 
 def local_overrides(body: dict[str, Any], where: str) -> dict[str, Any]:
-    """Return the keys of `generation` that a body sets, and refuse any that only a server knows."""
+    """Return the `generation` settings that a body overrides, for the local engine.
+
+    Raises UserError if the body asks for something that only a server can do.
+    """
     for key, value in body.items():
         is_known = key in _SETTINGS or key in _OTHER_KEYS
         if not is_known and _NEUTRAL_VALUES.get(key) != value:
@@ -91,7 +95,7 @@ def local_overrides(body: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def server_overrides(body: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys of `generation` that a body sets. The server judges all its other keys."""
+    """Return the `generation` settings that a body overrides. Other keys are left to the server."""
     overrides = _settings_in(body)
     if _counts_alternatives(overrides):
         overrides["logprobs"] = True
@@ -103,12 +107,15 @@ def _settings_in(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _counts_alternatives(overrides: dict[str, Any]) -> bool:
-    """Beside a plain prompt, `logprobs` is no flag but the number of alternatives to list."""
+    """Return whether `logprobs` is an integer and not a flag.
+
+    In the completions API, it is the number of alternative tokens to list.
+    """
     return type(overrides.get("logprobs")) is int
 
 
 def with_overrides(settings: Generation, overrides: dict[str, Any], where: str) -> Generation:
-    """Return the job's settings as one batch request changes them."""
+    """Return the job's settings with a batch request's overrides. Raise UserError if invalid."""
     if settings.choices:
         raise UserError(f"{where}: a batch request has no `choices`. Remove them from the job.")
     try:
@@ -119,9 +126,11 @@ def with_overrides(settings: Generation, overrides: dict[str, Any], where: str) 
 
 
 def with_bare_schema(body: dict[str, Any], where: str) -> dict[str, Any]:
-    """Return the body with any further wrapper taken off the schema in its `response_format`.
+    """Return the body with `response_format.json_schema.schema` unwrapped to a bare JSON Schema.
 
-    A server would take a wrapper in the schema's place for a schema that allows anything.
+    That key may hold a wrapper around the schema, such as a tool definition. A server would read
+    the wrapper as a schema that allows anything. Raises UserError if the schema is invalid or
+    constrains nothing.
     """
     wanted: Any = body.get("response_format")
     match wanted:

@@ -3,6 +3,7 @@
 An episode is kept both as a chat and as tokens. The tokens that the model sampled are kept as they
 are, since their text might be tokenized in another way, and training must see what was sampled.
 
+Example:
     def ask_again(so_far: Trajectory) -> list[Message] | None:
         return [{"role": "user", "content": "Sure?"}] if len(so_far.samples) == 1 else None
 
@@ -36,10 +37,11 @@ class Trajectory:
     chat: Chat
     """The turns that the episode began with, then each reply and the messages that answered it."""
     examples: list[Example] = dataclasses.field(default_factory=list)
-    """The episode's tokens. Sampled tokens are their own labels, and all others have `IGNORE`.
+    """The episode's tokens. A sampled token's label is its id, and other labels are `IGNORE`.
 
-    One example holds all the turns, unless the chat template rewrites an earlier reply, as by
-    dropping its reasoning. The next reply then begins a new example, after the rewritten history.
+    Normally one example holds all the turns. If the chat template rewrites an earlier reply, for
+    example by dropping its reasoning, the next reply begins a new example with the rewritten
+    history.
     """
     samples: list[Sample] = dataclasses.field(default_factory=list)
     """The model's replies, one for each of its turns."""
@@ -48,7 +50,7 @@ class Trajectory:
 
     @property
     def is_cut(self) -> bool:
-        """Return whether the last reply ran out of tokens."""
+        """Return whether the last reply was truncated at the token limit."""
         return bool(self.samples) and self.samples[-1].is_cut
 
     @property
@@ -64,7 +66,7 @@ class Trajectory:
 
 @dataclasses.dataclass
 class Start:
-    """The beginning that a group of episodes shares."""
+    """The prompt and settings from which a group of episodes is sampled."""
 
     request: Request
     """The request for the first turn, whose prompt is an `Example` or a list of tokens.
@@ -75,8 +77,11 @@ class Start:
     chat: Chat = dataclasses.field(default_factory=lambda: Chat([]))
     """The turns that the prompt stands for. They are rendered only if a second turn follows."""
     respond: Callable[[Trajectory], list[Message] | None] | None = None
-    """This is called after each reply, also one that was cut. It returns the messages that the
-    model must reply to next, or None to end the episode. Without it, an episode has one turn."""
+    """A callback that runs after each reply, including a truncated one.
+
+    It returns the messages that the model must reply to next, or None to end the episode. Without
+    this callback, an episode has one turn.
+    """
 
 
 class _Turn(NamedTuple):
@@ -85,7 +90,7 @@ class _Turn(NamedTuple):
     request: Request
     start: Start
     episodes: dict[int, Trajectory]
-    """The episodes by their place in the group. There are several only in the first turn."""
+    """The episodes by their index in the group. There are several only in the first turn."""
 
 
 def sample_episodes(
@@ -93,12 +98,12 @@ def sample_episodes(
 ) -> list[list[Trajectory]]:
     """Run every episode to its end, and return the group of `settings.n` episodes for each start.
 
-    An episode's next turn is submitted at once, while others still run. What it samples depends
-    only on its start's seed and its place in the group. A failed turn sets `Trajectory.error`.
+    An episode's next turn is submitted at once, while others still run. Its random numbers depend
+    only on its start's seed and its index in the group. A failed turn sets `Trajectory.error`.
 
     The engine must give tokens, as the local engine does, and stays open. `renderer` is needed
-    only if a start has `respond`. Each rank passes its own starts, unless the engine runs in step:
-    then all ranks must pass the same starts, and `respond` must say the same on all of them.
+    only if a start has `respond`. Each rank passes its own starts, unless the weights are sharded:
+    then all ranks must pass the same starts, and `respond` must return the same on all of them.
     """
     groups = []
     unsent: collections.deque[_Turn] = collections.deque()
@@ -119,7 +124,7 @@ def sample_episodes(
             engine.submit(turn.request)
         for answer in engine.poll():
             turn = running.pop(id(answer.request))
-            # Follow-ups go first, while the engine may still hold their earlier tokens.
+            # Submit follow-up turns first, while the KV cache may still hold their prefixes.
             unsent.extendleft(_take_answer(turn, answer, renderer))
     return groups
 
@@ -131,7 +136,7 @@ def _take_answer(turn: _Turn, answer: Answer, renderer: Renderer | None) -> list
             episode.error = answer.error
         return []
     follow_ups = []
-    for (place, episode), sample in zip(turn.episodes.items(), answer.samples, strict=True):
+    for (index, episode), sample in zip(turn.episodes.items(), answer.samples, strict=True):
         _add_reply(episode, turn.request, sample)
         messages = turn.start.respond(episode) if turn.start.respond else None
         if messages is None:
@@ -139,11 +144,11 @@ def _take_answer(turn: _Turn, answer: Answer, renderer: Renderer | None) -> list
         assert renderer is not None, "A second turn must be rendered."
         episode.chat.messages.extend(messages)
         try:
-            request = _next_request(turn.start.request, place, episode, renderer)
+            request = _next_request(turn.start.request, index, episode, renderer)
         except UserError as error:
             episode.error = str(error)
         else:
-            follow_ups.append(_Turn(request, turn.start, {place: episode}))
+            follow_ups.append(_Turn(request, turn.start, {index: episode}))
     return follow_ups
 
 
@@ -167,10 +172,13 @@ def _add_reply(episode: Trajectory, request: Request, sample: Sample) -> None:
     episode.chat.messages.append(sample.message)
 
 
-def _next_request(first: Request, place: int, episode: Trajectory, renderer: Renderer) -> Request:
-    """Return the request for an episode's next turn. `first` is that of its first turn."""
+def _next_request(first: Request, index: int, episode: Trajectory, renderer: Renderer) -> Request:
+    """Return the request for an episode's next turn.
+
+    `first` is the request for its first turn, and `index` is the episode's index in its group.
+    """
     rendered = renderer.prompt(episode.chat, first.where)
-    seeds = np.random.SeedSequence([first.row_seed % 2**64, place, len(episode.samples)])
+    seeds = np.random.SeedSequence([first.row_seed % 2**64, index, len(episode.samples)])
     return dataclasses.replace(
         first,
         prompt=_with_sampled_tokens(rendered, episode.examples[-1], renderer),
@@ -180,7 +188,7 @@ def _next_request(first: Request, place: int, episode: Trajectory, renderer: Ren
 
 
 def _with_sampled_tokens(rendered: Example, so_far: Example, renderer: Renderer) -> Example:
-    """Replace the opening of `rendered` by the tokens of `so_far`, if both spell the same text.
+    """Replace a prefix of `rendered` with the tokens of `so_far`, if both decode to the same text.
 
     If they do not, the template has rewritten the history, and `rendered` is returned as it is.
     """
@@ -193,7 +201,8 @@ def _with_sampled_tokens(rendered: Example, so_far: Example, renderer: Renderer)
     # This finds the most tokens whose text is no longer than `text`.
     counts = range(1, len(tokens) + 1)
     count = bisect.bisect_right(counts, len(text), key=lambda each: len(text_of_first(each)))
-    has_new_media = bool(rendered.media_key(count, len(tokens)))  # Their positions might move.
+    # Keep `rendered` if the new turns hold media, since replacing the prefix could shift them.
+    has_new_media = bool(rendered.media_key(count, len(tokens)))
     if text_of_first(count) != text or has_new_media:
         return rendered
     input_ids = np.concatenate([so_far.input_ids, rendered.input_ids[count:]])

@@ -1,4 +1,9 @@
-"""Turns the rows of an input file into requests, and tells the user how they were read."""
+"""Turns the rows (records) of an input file into requests, and reports how they were read.
+
+A *batch request* is a row in OpenAI's batch format, which holds a whole HTTP body. For other rows,
+the prompt comes from the job's prompt template, or else from the row's *layout*: the columns that
+`Layouts` recognizes as a prompt, a chat, raw text or token ids.
+"""
 
 import collections
 import dataclasses
@@ -23,7 +28,7 @@ from determined_llm.rendering.messages import Message, as_text, split_reasoning
 from determined_llm.rendering.records import Chat, Pair, Record, Text, Tokens
 from determined_llm.utils.errors import UserError
 
-# An input is refused if none of its first so many rows is usable.
+# An input is rejected if this many rows at its beginning are all unusable.
 _ROWS_TO_TRY = 100
 _MOST_COLUMNS_NAMED = 20
 _UNUSABLE = "unusable"
@@ -60,7 +65,10 @@ class Reading:
         return f"Read {self.rows:,} row(s) of {self.path}: {kinds}.{self._name_unused()}"
 
     def check(self, needs_answers: bool) -> None:
-        """Raise UserError if the input is ambiguous, or lacks an answer although it needs them."""
+        """Raise UserError if the input `is_ambiguous`.
+
+        With `needs_answers`, also raise if a usable row has no reference answer.
+        """
         if needs_answers and self.first_unanswered:
             raise UserError(
                 f"{self.first_unanswered}: it holds no answer to compare with."
@@ -122,14 +130,16 @@ class _PromptAndReply(NamedTuple):
 
 
 class Input:
-    """An input file, whose rows become requests. A row that cannot gets a `Request.problem`.
+    """An input file, whose rows become requests.
+
+    An invalid row still becomes a request, with the error message in `Request.problem`.
 
     Args:
         source: The file and its columns.
         settings: The job's `generation` section.
-        chat: Whether a lone prompt is a user's turn, and not a text to continue.
-        whole_bodies: Whether a server answers. It gets each batch request whole, whatever keys
-            that has, and judges a prompt's length by itself.
+        chat: Whether a plain prompt is sent as a user message, and not as text to continue.
+        whole_bodies: Whether a server answers. The body of a batch request is then passed on with
+            all its keys, and checking a prompt's length is left to the server.
         to_score: Whether a reward model answers. A row's reply then stays in the prompt.
     """
 
@@ -156,12 +166,13 @@ class Input:
         self._unused_beside_template: set[str] = set()
         self._has_text_beside_other_columns = False
         if self._template and not to_score:
-            _refuse_columns_beside_template(source)
+            _refuse_columns_unused_by_template(source)
 
     def survey(self, most: int | None = None) -> Reading:
         """Read the whole input, or its first `most` rows, and return how the rows were read.
 
-        A broken file, or one that begins with no usable row, raises UserError before any work.
+        Raises UserError if the file cannot be parsed or is empty. Unless it holds batch requests,
+        this also raises if its first `_ROWS_TO_TRY` rows are all unusable.
         """
         reading = Reading(self.opened.source.path)
         first_problem = None
@@ -185,7 +196,7 @@ class Input:
         return reading
 
     def requests(self, wanted: Callable[[int], bool]) -> Iterator[Request]:
-        """Read the input anew, and yield a request for each row whose number is `wanted`."""
+        """Read the input again, and yield a request for each row whose index is `wanted`."""
         for number, row in enumerate(self._rows()):
             if wanted(number):
                 yield self._request(number, row)
@@ -201,7 +212,7 @@ class Input:
         return outputs.beside(fields, outputs.own_fields(answer))
 
     def _refuse_if_unusable(self, reading: Reading, first_problem: str | None) -> None:
-        # Each batch request gets a response, however bad it is.
+        # Never reject a file of batch requests. Each invalid request gets an error response.
         if reading.kinds[_UNUSABLE] == reading.rows and not self._holds_batch_requests:
             reason = first_problem or "It is empty."
             raise UserError(f"{reading.path} begins with no usable row. {reason}")
@@ -338,7 +349,7 @@ class Input:
         request.settings = batch_requests.with_overrides(self._settings, overrides, where)
 
     def _as_prompt(self, chat: Chat) -> Prompt:
-        """Add the job's system turn. A lone turn becomes plain text if the model takes no chat."""
+        """Add the job's system prompt. Without `chat`, turn a single message into plain text."""
         chat = self._with_system(chat)
         is_lone_turn = len(chat.messages) == 1 and not chat.tools
         if is_lone_turn and not self._chat:
@@ -353,7 +364,7 @@ class Input:
         return Chat([system, *chat.messages], chat.tools)
 
 
-def _refuse_columns_beside_template(source: Source) -> None:
+def _refuse_columns_unused_by_template(source: Source) -> None:
     without_effect = set(source.columns or ()) - {"system", "completion"}
     if without_effect:
         raise UserError(

@@ -1,6 +1,7 @@
-"""Joins a model to `batch/`: the ledger for its rows, and the way its ranks share them.
+"""Connects a model to `batch/`: picks the ledger for its answers, and how ranks divide the rows.
 
-A ledger stores a job's finished rows beside the result file, so that the job can resume.
+A *ledger* stores a job's finished rows (input records) next to the result file, so that the job can
+resume. Its *manifest* is the file that describes the job and, at the end, the result.
 """
 
 import hashlib
@@ -22,10 +23,10 @@ _HAS_NOTE = "server_noted"
 
 
 def ledger_for(model: InferenceModel, store: OutputStore, name: str, job: dict[str, Any]) -> Ledger:
-    """Return the ledger of the result `name` in `store`, whose rows `model` gives.
+    """Return the ledger for the result file `name` in `store`, whose rows `model` produces.
 
-    `job` holds all that the rows depend on. For a model on a server, the ledger also refuses rows
-    that another server gave.
+    `job` holds everything that the rows depend on. If the model is behind a server, the ledger also
+    refuses to resume from rows that a different server produced.
     """
     if model.is_served:
         return ServedLedger(store, name, job, str(model.job.engine.url))
@@ -33,7 +34,7 @@ def ledger_for(model: InferenceModel, store: OutputStore, name: str, job: dict[s
 
 
 def sharing_for(model: InferenceModel) -> Sharing:
-    """Return how the ranks divide the rows, which follows from how `model` lies on the slots."""
+    """Return how the ranks divide the rows, which depends on how `model` is spread over GPUs."""
     if model.plan.dims.splits_weights:
         return Sharing.IN_STEP
     if model.job.engine.tensor_parallel:
@@ -42,7 +43,7 @@ def sharing_for(model: InferenceModel) -> Sharing:
 
 
 class ModelLedger(Ledger):
-    """A ledger whose messages know that its rows come from a model."""
+    """A ledger for a model's answers, which adds model-specific warnings and advice."""
 
     def open(self) -> Summary | None:
         """Open the ledger, and warn if its rows were prompted by an earlier release's rules."""
@@ -62,14 +63,16 @@ class ModelLedger(Ledger):
 
 
 class ServedLedger(ModelLedger):
-    """A ledger that notes which server gave its rows, and adds none from another.
+    """A ledger that records which server produced its rows, and refuses to mix two servers' rows.
 
-    The note is `NAME.parts/server.json`, apart from the job. A user deletes it to say that the
-    server at today's address has the model that gave the stored rows. The ledger's manifest says
-    that there has been a note, which tells a deleted one from one that was never written.
+    The server's address is recorded in a *note*, `NAME.parts/server.json`, and not in the job
+    description. If the same model has moved to a new address, the user deletes the note, and the
+    job resumes with the new server. The manifest records that a note was written, so that a deleted
+    note can be told from one that never existed.
 
-    Earlier releases wrote no note. Nothing can show which server they asked, and their outputs
-    must still open. So an unfinished one goes on with today's server, and both kinds get a warning.
+    Outputs of earlier releases have no note, so their server is usually unknown. They must still
+    open: an unfinished output resumes with the current server, and a finished one is used as it is.
+    Both cases log a warning.
     """
 
     def __init__(self, store: OutputStore, name: str, job: dict[str, Any], url: str) -> None:
@@ -108,7 +111,8 @@ class ServedLedger(ModelLedger):
 
     def finish(self, total: int) -> Summary:
         """Write the result, unless a job with another server has taken the output over."""
-        self._refuse_other_server()  # That job may have begun before this one stored a row.
+        # Check the note again. Another job may have replaced it before this job stored any row.
+        self._refuse_other_server()
         return super().finish(total)
 
     def _write_note(self) -> None:
@@ -125,19 +129,21 @@ class ServedLedger(ModelLedger):
         super()._write_manifest(**entries)
 
     def _is_known_without_note(self) -> bool:
-        """Whether stored rows that have no note may count as this server's."""
+        """Return whether stored rows that have no note may be treated as this server's."""
         was_note_deleted = self._read_manifest().get(_HAS_NOTE, False)
         return was_note_deleted or self._is_named_by_scored_job()
 
     def _is_named_by_scored_job(self) -> bool:
-        """Whether a finished evaluation's stored job names this server. Refuse it if another.
+        """Return whether the job file of a finished evaluation names this server.
 
-        That file is the only place where an earlier release wrote the address.
+        Return False if it names no server, and raise UserError if it names a different one. That
+        file is the only place where an earlier release wrote the address.
         """
         with self._store.reading(SCORED_JOB_FILE) as path:
             job = files.read_json(path) if path.is_file() else {}
-        asker = job.get("evaluation", {}).get("judge", {}) if "grades_" in self._name else job
-        url = asker.get("engine", {}).get("url")
+        # Files of grades come from the judge's server, and all others from the job's own server.
+        section = job.get("evaluation", {}).get("judge", {}) if "grades_" in self._name else job
+        url = section.get("engine", {}).get("url")
         if url and _digest_of_url(url) != self._address_digest:
             raise UserError(
                 f"{self.where} holds rows from another `engine.url`. Name another output, or "
@@ -146,20 +152,20 @@ class ServedLedger(ModelLedger):
         return bool(url)
 
     def _refuse_other_server(self) -> None:
-        note_place = f"{self._store.where}/{self._note_file}"
+        note_path = f"{self._store.where}/{self._note_file}"
         with self._store.reading(self._note_file) as path:
             try:
                 note = read_stored(path)
             except (Damage, FileNotFoundError):
                 raise Damage(
-                    f"{note_place} is damaged. If {self._host} serves the model that began "
+                    f"{note_path} is damaged. If {self._host} serves the model that began "
                     f"{self.where}, delete that file and run again."
                 ) from None
         if note["address (digest)"] == self._address_digest:
             return
         raise UserError(
             f"{self.where} holds rows from another `engine.url`, on {note['host']}. If the same "
-            f"model has only moved, delete {note_place}, and the same command goes on with those "
+            f"model has only moved, delete {note_path}, and the same command goes on with those "
             f"rows. Otherwise name another output, or delete {self._name} and {self._name}.parts."
         )
 

@@ -23,11 +23,11 @@ _SHARE_FOR_PACKED_WEIGHTS = 1 / 4
 
 
 class InferenceModel:
-    """What an engine is opened from. The model's files are read only once they are needed.
+    """A model and its job's settings, from which an engine is opened. Files are read lazily.
 
     `plan` holds the job, with its `engine` and `generation` sections. `settings` names the model,
-    which need not be the job's own: a judge is another. `trial` is None in a terminal chat.
-    `spec` and `weights` may be given if they have been read already.
+    which may differ from the job's own model, for example if it is a judge. `trial` is None in a
+    terminal chat. Pass `spec` and `weights` if they are already loaded.
     """
 
     def __init__(
@@ -44,16 +44,20 @@ class InferenceModel:
         self.settings = settings
         self.ranks = trial.ranks if trial else Ranks()
         self.is_served = not plan.job.engine.spec.knows_model
-        """Whether only a server knows the model, so that there is no `spec` and no `weights`."""
+        """Whether the model is behind an external server, so that it has no `spec` or `weights`."""
         self.runs_in_step = plan.dims.splits_weights
-        """Whether each rank holds a part of the weights, so that all must make the same passes."""
+        """Whether the weights are sharded, so that all ranks must run the same forward passes."""
         self._trial = trial
         self._spec = spec
         self._weights = weights
 
     @classmethod
     def of_job(cls, plan: Plan, trial: Trial) -> "InferenceModel":
-        """Return the job's own model. Its `job` gains the prompt that was saved with the model."""
+        """Return the job's own model, with a copy of the job in which unset settings are filled in.
+
+        They come from the system prompt, prompt template and columns that the model saved in
+        training. Files that `generation` names are read too (see `settings.completed`).
+        """
         settings = plan.job.base_model
         spec = ModelSpec.of(settings) if plan.job.engine.spec.knows_model else None
         completed_plan = dataclasses.replace(plan, job=completed(plan.job, spec))
@@ -67,7 +71,11 @@ class InferenceModel:
         return cls(plan, trial, spec.settings, spec=spec, weights=weights)
 
     def gathered(self) -> "InferenceModel":
-        """Return this model for use while each rank holds all its weights, and can answer alone."""
+        """Return a shallow copy with `runs_in_step` off. This does not gather any weights.
+
+        Use the copy while sharded weights are gathered on every rank, so that each can answer
+        alone.
+        """
         whole = copy.copy(self)
         whole.runs_in_step = False
         return whole
@@ -99,14 +107,14 @@ class InferenceModel:
         return not self.is_served and self.spec.gives_scores
 
     def identity(self) -> dict[str, object]:
-        """Return what tells this model from any other, so that a resume can refuse a change."""
+        """Return a dict that identifies this model, so that a resumed job can detect a change."""
         if self.is_served:
             return {"served": self.settings.name}
         settings = self.settings.model_dump(include={"config", "dtype", "quantization"})
         return settings | {"files (digest)": self.spec.location.digest()}
 
     def takes_chat(self) -> bool:
-        """Return whether a plain prompt is a user's turn, and not a text to continue."""
+        """Return whether to send a plain prompt as a user message, and not as text to continue."""
         if self.job.generation.chat is not None:
             return self.job.generation.chat
         return self.is_served or bool(self.spec.tokenizer.chat_template)
@@ -117,7 +125,10 @@ class InferenceModel:
         clear_device_cache(garbage_collection=True)
 
     def note_optimization(self, name: str, taken: object, why_slower: str | None) -> None:
-        """Record in the run, if there is one, how a part of the work is done."""
+        """Record in the trial, if there is one, which implementation was `taken` for `name`.
+
+        `why_slower` is the reason why the fastest one could not be used, or None if it was used.
+        """
         if self._trial:
             self._trial.note_choice(name, taken, why_slower)
 

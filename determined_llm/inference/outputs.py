@@ -1,4 +1,4 @@
-"""Turns answers into output rows: beside their input's fields, or as OpenAI's batch responses."""
+"""Turns answers into output rows: input fields plus the answer, or OpenAI batch responses."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from determined_llm.data.reading.inferred import REPLY_PARTS
 from determined_llm.inference.requests import Answer, Sample
 from determined_llm.rendering.records import Chat
 
-# Not every answer has each of these, but an input's field must never be taken for one of them.
+# These names are reserved for an answer's fields. An input field with such a name is renamed even
+# if this answer lacks that field, so that it is never mistaken for model output.
 _OWN_FIELDS = (
     "completion", "finish_reason", "prompt_tokens", "completion_tokens", "error", *REPLY_PARTS,
     "probabilities", "logprob", "completions", "finish_reasons", "logprobs",
@@ -18,7 +19,8 @@ _OWN_FIELDS = (
 def own_fields(answer: Answer) -> dict[str, Any]:
     """Return the fields that an answer adds to its row: an error, scores, or a completion.
 
-    `completion` and its like describe the first sample. Lists of all are added if there are more.
+    `completion`, `finish_reason` and the other singular fields describe the first sample. If there
+    are several samples, the lists `completions`, `finish_reasons` and any `logprobs` are added.
     """
     if answer.error:
         return {"error": answer.error}
@@ -47,8 +49,9 @@ def own_fields(answer: Answer) -> dict[str, Any]:
 def beside(fields: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Return an output row: an input row's `fields`, followed by the answer's `own` fields.
 
-    An input field whose name an answer could have is renamed, as `completion` to
-    `input_completion`. Beside a reward model's score, only names that really clash are changed.
+    An input field with a reserved name gets the prefix `input_`: for example, `completion` becomes
+    `input_completion`. If `own` holds a reward model's score, only the input fields that are also
+    in `own` are renamed. NaN in an input field becomes None.
     """
     is_scored = "score" in own
     row = {}
@@ -82,7 +85,7 @@ def _reasoning_and_calls(sample: Sample) -> dict[str, Any]:
 def batch_response(answer: Answer, model: str) -> dict[str, Any]:
     """Return an answer as a line of OpenAI's batch output. `model` is the name to report.
 
-    A server's reply is handed on as it came. For a local answer, one is written in that form.
+    A server's reply is passed through unchanged. For a local answer, an equivalent body is built.
     """
     request = answer.request
     reply = answer.server_reply
@@ -108,7 +111,7 @@ def _completion_body(answer: Answer, model: str) -> dict[str, Any]:
     return {
         "id": f"cmpl-{answer.request.number}",
         "object": "chat.completion" if is_chat else "text_completion",
-        "created": 0,  # So that a resumed job's output equals an unbroken one's.
+        "created": 0,  # No timestamp, so that resuming a job does not change its output.
         "model": model,
         "choices": [
             {"index": index} | write_choice(sample)

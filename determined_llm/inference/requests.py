@@ -11,7 +11,7 @@ from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
 Prompt = Chat | str | list[int] | Example
-"""A conversation to reply to, or a text or tokens to continue. An example is tokens with media."""
+"""A chat to reply to, or text or token ids to continue. An `Example` is tokens plus any media."""
 
 NOT_FINITE = "the model's logits are not finite."
 """An engine ends a request's error with these words if the model gave NaN or infinity.
@@ -22,16 +22,16 @@ The engine does not raise, because other ranks may be waiting for it. Its caller
 
 @dataclasses.dataclass
 class Request:
-    """One prompt for an engine to answer, with what its caller wants back beside the answer."""
+    """One prompt for an engine to answer, with the caller's data about its input row (record)."""
 
     number: int
-    """The row's place in the input, counted from 0."""
+    """The row's index in the input, counted from 0."""
     prompt: Prompt
     settings: Generation
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The columns of the input row. No engine reads them."""
     reference: str | None = None
-    """The answer that the input row holds, to compare the model's with."""
+    """The expected answer from the input row, to compare with the model's answer."""
     reference_calls: list[ToolCall] | None = dataclasses.field(default=None, kw_only=True)
     """The tool calls of the reference answer."""
     problem: str | None = None
@@ -39,7 +39,7 @@ class Request:
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The HTTP body that the row holds, if the row is in OpenAI's format for batch requests."""
     templated: bool = False
-    """Whether a prompt of tokens ends where a chat template's reply begins."""
+    """Whether a token prompt is a rendered chat, which ends where the assistant's reply begins."""
     rejected: Chat | None = None
     """The worse conversation of a pair, which a reward model scores as well as the prompt."""
     seed: int | None = None
@@ -57,7 +57,7 @@ class Request:
 
     @property
     def choices(self) -> tuple[str, ...]:
-        """Return the texts that the answer must be one of, or none if the answer is free."""
+        """Return the texts that the answer must be one of, or `()` if it is unrestricted."""
         listed = self.settings.choices or []
         assert isinstance(listed, list), "`inference/settings.py` reads any other form"
         return tuple(listed)
@@ -69,7 +69,12 @@ class Request:
 
     @property
     def row_seed(self) -> int:
-        """Return the seed to sample with. Rows differ in it, unless a row brings its own."""
+        """Return the seed to sample with.
+
+        This is `seed` if it is set, or else the seed in the row's HTTP body if it has one.
+        Otherwise it is derived from the job's seed and `number`, so that each row gets a different
+        one.
+        """
         if self.seed is not None:
             return self.seed
         if "seed" in self.body:
@@ -125,17 +130,17 @@ class Sample:
 
     @property
     def is_cut(self) -> bool:
-        """Return whether the reply ran out of tokens."""
+        """Return whether the reply was truncated at the token limit."""
         return self.finish_reason == "length"
 
     @property
     def is_cut_in_reasoning(self) -> bool:
-        """Return whether the tokens ran out while the model was still reasoning."""
+        """Return whether the reply was truncated while the model was still reasoning."""
         return self.is_cut and bool(self.reasoning) and not self.text
 
 
 class ServerReply(NamedTuple):
-    """What a server sent, which the output of a batch request hands on unchanged."""
+    """A server's HTTP response, which is copied unchanged into the output of a batch request."""
 
     status: int
     body: dict[str, Any]
@@ -153,7 +158,7 @@ class Answer:
     scores: list[float] | None = None
     """A reward model's score of the prompt, and then of `request.rejected` if there is one."""
     error: str | None = None
-    """Why the request failed, after the name of its row."""
+    """The error message if the request failed. It begins by naming the row."""
     server_reply: ServerReply | None = None
 
     @property
@@ -176,6 +181,6 @@ def is_broken(answer: Answer) -> bool:
 
 
 def refuse_broken(answer: Answer) -> None:
-    """Raise if the logits were not finite, which is a fault of the model and not of one row."""
+    """Raise UserError if the logits were not finite, which is the model's fault, not the row's."""
     if is_broken(answer):
         raise broken_model(f"Cannot answer {answer.error}")

@@ -19,27 +19,28 @@ from determined_llm.utils.errors import UserError, first_line
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# This allows any indentation that a model may have learned, but no endless run of blanks.
+# Allow up to 24 whitespace characters between JSON tokens. That covers any indentation that a model
+# may have learned, but prevents it from generating whitespace forever.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 
 # The keys under which APIs and tool definitions hold a schema, or another wrapper.
-_OF_ARGUMENTS = ("parameters", "input_schema", "inputSchema")
-_WRAPPER_KEYS = ("response_format", "json_schema", "schema", "function", *_OF_ARGUMENTS)
+_TOOL_ARGUMENT_KEYS = ("parameters", "input_schema", "inputSchema")
+_WRAPPER_KEYS = ("response_format", "json_schema", "schema", "function", *_TOOL_ARGUMENT_KEYS)
 _WRAPPER_TYPES = ("json_schema", "function")
 _EVERY_TYPE = {"object", "array", "string", "number", "boolean", "null"}
 # These keywords hold one schema, for some parts of a value.
-_OF_ONE_SCHEMA = (
+_SUBSCHEMA_KEYWORDS = (
     "items", "additionalItems", "unevaluatedItems", "additionalProperties",
     "unevaluatedProperties", "propertyNames",
 )  # fmt: skip
 # These keywords hold a schema for each of several names.
-_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
-# These keywords are a rule unless their value is empty, zero or false.
+_NAMED_SUBSCHEMA_KEYWORDS = ("properties", "patternProperties", "dependentSchemas")
+# These keywords constrain a value unless they are empty, zero or false.
 _OFF_WHEN_EMPTY = (
     "required", "dependentRequired", "dependencies", "minItems", "minLength", "minProperties",
     "uniqueItems", "pattern",
 )  # fmt: skip
-# These keywords are a rule whatever their value.
+# These keywords always count as a constraint.
 _ALWAYS_ON = (
     "const", "enum", "not", "oneOf", "contains", "multipleOf", "minimum", "maximum",
     "exclusiveMinimum", "exclusiveMaximum", "maxItems", "maxLength", "maxProperties",
@@ -48,9 +49,10 @@ _ALWAYS_ON = (
 
 
 def read_schema(given: str | Mapping[str, object], key: str) -> dict[str, object]:
-    """Return a schema, given as a file's name or as a mapping, out of any wrapper around it.
+    """Return the JSON Schema in `given`, which is a file name or a mapping.
 
-    Raises UserError, whose message begins with `key`, if it is no schema or allows any JSON.
+    A schema that is wrapped in OpenAI's `response_format` or in a tool definition is unwrapped.
+    Raises UserError, whose message begins with `key`, if the schema is invalid or allows any JSON.
     """
     import jsonschema
 
@@ -86,7 +88,7 @@ def _unwrapped(given: Any) -> Any:
         return given
     if given.get("type") not in _WRAPPER_TYPES and _constrains(given, given):
         return given  # It is a schema itself, which happens to have a wrapper's key.
-    if key in _OF_ARGUMENTS and given[key]:  # A call's arguments are always an object.
+    if key in _TOOL_ARGUMENT_KEYS and given[key]:  # A tool call's arguments are always an object.
         return {"type": "object"} | given[key]
     return _unwrapped(given[key])
 
@@ -95,7 +97,7 @@ def _constrains(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> bool:
     """Return whether a schema, or any in a list, has a rule that some JSON breaks.
 
     A validator ignores the keys that it does not know, so a mistaken schema often has no rule.
-    `root` is the whole schema, and `followed` holds the references that led here, to end a circle.
+    `root` is the whole schema. `followed` holds the `$ref`s that led here, to stop at a cycle.
     """
     if isinstance(schema, list):
         return any(_constrains(each, root, followed) for each in schema)
@@ -107,9 +109,9 @@ def _constrains(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> bool:
             return not (isinstance(value, list) and set(map(str, value)) >= _EVERY_TYPE)
         if key == "anyOf" and isinstance(value, list):
             return all(_constrains(each, root, followed) for each in value)
-        if key in ("allOf", "prefixItems", *_OF_ONE_SCHEMA):
+        if key in ("allOf", "prefixItems", *_SUBSCHEMA_KEYWORDS):
             return _constrains(value, root, followed)
-        if key in _OF_NAMED_SCHEMAS and isinstance(value, dict):
+        if key in _NAMED_SUBSCHEMA_KEYWORDS and isinstance(value, dict):
             return _constrains(list(value.values()), root, followed)
         if key == "if":
             return _constrains([schema.get("then"), schema.get("else")], root, followed)
@@ -135,10 +137,10 @@ def _referred(root: Any, reference: str) -> Any:
 
 
 def parsed(text: str, *, exactly: bool = False) -> object:
-    """Return the value of a JSON text, which may stand in a Markdown code block.
+    """Parse a JSON text, which may be wrapped in a Markdown code block.
 
-    Raises ValueError for anything else, also for NaN. With `exactly`, a number with a fraction
-    becomes a `Decimal`, which keeps all its digits.
+    Raises ValueError if it is not valid JSON, which includes NaN and Infinity. With `exactly`,
+    non-integer numbers become `Decimal`s, which keep all their digits.
     """
 
     def refuse(name: str) -> None:
@@ -154,7 +156,7 @@ def parsed(text: str, *, exactly: bool = False) -> object:
 
 
 def comparable(value: Any) -> Hashable:
-    """Return a JSON value in a hashable form, in which 1.0 equals 1, but true does not."""
+    """Return a hashable form of a JSON value, in which 1.0 equals 1, but `true` does not."""
     if isinstance(value, dict):
         return frozenset((key, comparable(item)) for key, item in value.items())
     if isinstance(value, list):
@@ -164,7 +166,10 @@ def comparable(value: Any) -> Hashable:
 
 
 def follows(schema: Mapping[str, object], text: str) -> bool:
-    """Return whether the text is JSON, perhaps in a code block, that the schema accepts."""
+    """Return whether the text is JSON, perhaps in a code block, that the schema accepts.
+
+    Raises UserError if validation reaches a `$ref` that cannot be resolved within the schema.
+    """
     import jsonschema
     import referencing
 
@@ -184,7 +189,7 @@ def follows(schema: Mapping[str, object], text: str) -> bool:
 def grammar_of(schema: object, where: str) -> str:
     """Return llguidance's grammar for a schema.
 
-    Raises UserError, whose message begins with `where`, if only a part of it could be enforced.
+    Raises UserError, whose message begins with `where`, if llguidance cannot fully enforce it.
     """
     grammar, problem = _compile(json.dumps(schema))
     if problem:
@@ -194,7 +199,7 @@ def grammar_of(schema: object, where: str) -> str:
 
 @functools.lru_cache
 def _compile(schema: str) -> tuple[str, str]:
-    """Return the grammar and any problem. The problem is not raised, so that it is cached."""
+    """Return the grammar and an error message or "". Errors are not raised, so they are cached."""
     from llguidance import LLMatcher
 
     strict = {"lenient": False, "coerce_one_of": False}
@@ -215,7 +220,7 @@ class Matchers:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> None:
         self._tokenizer = tokenizer
         self._size = max(vocabulary, len(tokenizer))
-        self._vocabulary = functools.cache(self._read_vocabulary)  # It takes a second.
+        self._vocabulary = functools.cache(self._read_vocabulary)  # Reading takes about a second.
         self._matcher = functools.lru_cache(self._make_matcher)
 
     def at_start(self, schema: object, end_tokens: set[int]) -> "LLMatcher":

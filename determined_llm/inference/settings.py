@@ -1,7 +1,8 @@
-"""Completes a job's settings for generation: from the files they name, and from the model.
+"""Fills in a job's generation settings, from the files that they name and from the model.
 
-A model that we trained saves how it was prompted: its system turn, its prompt template, the columns
-of its data, and a classifier's labels. Those serve wherever the job says nothing else.
+A model trained with this package saves how it was prompted (`SavedPrompt`): its system prompt, its
+prompt template, the columns of its data, and a classifier's labels. These are the defaults for
+whatever the job leaves unset. A column's *role* is what it is used as, such as "prompt".
 """
 
 from collections.abc import Collection
@@ -22,10 +23,12 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.errors import UserError, first_line
 
 _SECTION = "hyperparameters.generation"
-# A prompt template gives the prompt, so only the columns with these roles are read beside it.
+# A prompt template provides the prompt. If there is one, only columns with these roles are kept.
 _ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected"}
-# If the job names a column for one of these roles, it has said what its rows are.
+# A column with one of these roles holds a whole example. If the job names such a column, the
+# model's saved columns are not used.
 _ROLES_OF_WHOLE_ROWS = {"text", "messages", "input_ids"}
+# If the model was trained with a column in one of these roles, its prompts need that column too.
 _ROLES_AROUND_A_PROMPT = {"context", "system", "history"}
 
 _ColumnsByRole = dict[Any, str]
@@ -33,18 +36,21 @@ _ColumnsByRole = dict[Any, str]
 
 
 def completed(job: Job, model: ModelSpec | None) -> Job:
-    """Return the job with its files read, and with what the model has saved filling its gaps.
+    """Return a copy of the job with its files read, and unset settings filled in from the model.
 
-    `model` is None where only a server knows the model. This may read the input's first row.
+    The files are those that `generation.choices` and `generation.json_schema` name. `model` is None
+    if the model is behind an external server. This may read the input's first row. Raises UserError
+    if the settings or the input do not suit the model.
     """
     saved = SavedPrompt.of(model.tokenizer) if model else SavedPrompt()
     gives_scores = model is not None and model.gives_scores
     generation = with_files_read(job.generation, saved, is_remote=job.engine.spec.is_remote)
     if gives_scores:
-        _refuse_settings_beside_reward_model(job)
+        _refuse_settings_unused_by_reward_model(job)
     if generation.system is None and saved.system and generation.chat is not False:
         generation = generation.model_copy(update={"system": saved.system})
-        # Raw text is refused beside a system turn that the job sets, but may do without this one.
+        # Mark `system` as not set by the user. A raw-text prompt is an error if the user set a
+        # system prompt, but a saved system prompt is simply left out for raw text.
         generation.model_fields_set.discard("system")
     source = job.input
     if source and (saved.columns or saved.prompt_template):
@@ -60,7 +66,8 @@ def with_files_read(
     """Return the settings with `choices` as a list, and `json_schema` as the schema itself.
 
     A job may give either as the name of a file, and `choices: true` means the labels in `saved`.
-    Unless a server answers (`is_remote`), a schema that we cannot enforce is refused.
+    Raises UserError for a schema that the local engine cannot enforce, unless a server answers
+    (`is_remote`).
     """
     read: dict[str, object] = {}
     if generation.choices:
@@ -72,11 +79,11 @@ def with_files_read(
     return generation.model_copy(update=read)
 
 
-def _refuse_settings_beside_reward_model(job: Job) -> None:
-    of_generation = job.generation.model_fields_set - {"system", "prompt_template"}
-    of_evaluation = job.evaluation.model_fields_set - {"rows", "against"}
-    keys = [f"generation.{key}" for key in of_generation]
-    keys += [f"evaluation.{key}" for key in of_evaluation]
+def _refuse_settings_unused_by_reward_model(job: Job) -> None:
+    generation_keys = job.generation.model_fields_set - {"system", "prompt_template"}
+    evaluation_keys = job.evaluation.model_fields_set - {"rows", "against"}
+    keys = [f"generation.{key}" for key in generation_keys]
+    keys += [f"evaluation.{key}" for key in evaluation_keys]
     if job.engine.spec.is_remote or job.engine.spec.splits_model:
         keys.append("engine.name")
     if keys:
@@ -117,7 +124,8 @@ def _as_trained(
 ) -> tuple[Source, str | None]:
     """Return the input with the columns that the model was trained on, and any prompt template.
 
-    A saved column serves if the input has it, and the job names no other for its role.
+    A saved column is used if the input has it, and the job names no other column for its role.
+    `to_score` is true for a reward model, which needs both the chosen and the rejected reply.
     """
     template = job.generation.prompt_template
     given: _ColumnsByRole = dict(source.columns or {})
@@ -164,9 +172,8 @@ def _first_row(
     """
     named = [*(saved.columns or {}).values(), *(source.columns or {}).values()]
     known = {normal_name(name) for name in named}
-    known |= {
-        name.partition(".")[0] for name in known
-    }  # These are the outer fields of nested ones.
+    # For a nested field such as "a.b", also accept its top-level column "a".
+    known |= {name.partition(".")[0] for name in known}
     if saved_template:
         known |= saved_template.columns
     if job.generation.prompt_template:
@@ -185,10 +192,14 @@ def _first_row(
 def _fitted(
     template: PromptTemplate, columns: _ColumnsByRole, present: set[str], where: str
 ) -> str | None:
-    """Return a model's saved template as it applies to an input with the `present` columns.
+    """Adapt a model's saved prompt template to an input that has the `present` columns.
 
-    A template of one column takes any plain prompt. Chats and tokens are prompts already, and get
-    None. Any other input that lacks the template's columns is refused.
+    - If the input has the template's columns and no column has the role "prompt", return the
+      template's text unchanged.
+    - If the input holds chats or token ids, return None, since those need no template.
+    - If the template uses one column and the input has a prompt column, return the template
+      rewritten to use that column.
+    - Otherwise raise UserError, with `where` as the row's location.
     """
     if template.columns <= present and "prompt" not in columns:
         return template.text

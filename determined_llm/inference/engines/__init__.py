@@ -6,6 +6,7 @@
 `config/engines.py` has the table from a job's `engine.name` to a class. Each class has the
 constructor `(settings: EngineConfig, model: InferenceModel)`.
 
+Example:
     with contextlib.closing(open_engine(model)) as engine:
         engine.submit(Request(0, "The capital of France is", Generation()))
         while not (finished := engine.poll()):
@@ -24,7 +25,7 @@ _REWARD_ENGINE = "reward:ScoreEngine"
 
 
 class Optimization(NamedTuple):
-    """The way in which an engine does one part of its work, such as "paged" for decoding."""
+    """Which implementation an engine uses for a part of its work, such as "paged" for decoding."""
 
     taken: object
     why_slower: str | None
@@ -53,8 +54,8 @@ class Engine(Protocol):
     def poll(self) -> list[Answer]:
         """Work or wait for a moment, and return the answers that are newly finished, if any.
 
-        A fault of one request is given as `Answer.error`. A fault of the job is raised, and the
-        engine can then only be closed.
+        An error that affects one request is returned in `Answer.error`. An error that affects the
+        whole job is raised, and the engine can then only be closed.
         """
 
     def close(self) -> None:
@@ -75,7 +76,7 @@ def open_engine(model: InferenceModel) -> Engine:
 
 
 def note_optimizations(engine: Engine, model: InferenceModel) -> None:
-    """Record in the run how the engine works, with a warning for each slower way."""
+    """Record the engine's `optimizations` in the run, with a warning for each slower fallback."""
     for name, (taken, why_slower) in engine.optimizations.items():
         model.note_optimization(name, taken, why_slower)
 

@@ -1,7 +1,7 @@
-"""Runs a server, and ends all its processes once the job has gone, however the job ended.
+"""Runs a server, and kills all its processes when the parent job exits, even if the job is killed.
 
-This is a script, whose arguments are the server's command. The job holds the other end of the
-script's standard input, and even a kill closes that end.
+This is a script, whose arguments are the server's command. Its standard input is a pipe from the
+job. The operating system closes that pipe however the job ends, which is the signal to stop.
 """
 
 import contextlib

@@ -70,7 +70,11 @@ class ScoreEngine:
         self._submitted.clear()
 
     def _next_batch(self) -> tuple[list[Answer], list[np.ndarray]]:
-        """Return answers that lack their scores, and the tokens of those that have no error."""
+        """Take the next requests off the queue, and return their answers and token sequences.
+
+        The answers have no scores yet. Each answer without an error has one sequence, or two for a
+        (chosen, rejected) pair, in the same order.
+        """
         answers: list[Answer] = []
         sequences: list[np.ndarray] = []
         while self._submitted and len(answers) < self._max_requests:

@@ -1,6 +1,8 @@
 """The engine that asks an OpenAI-compatible server.
 
-This module sends requests, retries them and judges failures. `wire` writes and reads their JSON.
+This module sends requests, retries them and classifies failures. `wire` handles their JSON.
+A *row* is the input record that a request came from. An `Outage` is an error that ends the job, but
+after which the same job can be run again and resume.
 """
 
 import concurrent.futures
@@ -27,8 +29,10 @@ _SECONDS_TO_ANSWER = 1800
 _SECONDS_IN_A_POLL = 0.5
 _LONGEST_BACKOFF = 60
 _LONGEST_RETRY_AFTER = 900
+# These HTTP statuses mean that the request itself is invalid. The row fails without a retry.
 _ROW_AT_FAULT = (400, 413, 422)
-# If the last try ends so, the server is up and failed on this row. A 200 held an error as its body.
+# If the last attempt ends with one of these statuses, the server is up but fails on this row.
+# Status 200 counts here only if the body was not a valid answer.
 _CRASHED_ON_ROW = (200, 500)
 _RESUME = "Finished rows are kept, and the same command sends the others."
 
@@ -41,7 +45,8 @@ class ServerEngine:
     """An `Engine` that sends each request from a thread, `engine.batch_size` at a time.
 
     A row on which the server keeps crashing gets no answer, unless `engine.server_errors` is
-    `record`. The other rows go on, and `poll` raises an `Outage` once none of them is left.
+    `record`. The other rows go on, and `poll` raises an `Outage` once none of them is left. It
+    raises earlier if more rows crash consecutively than can run at a time.
     """
 
     default_concurrency = _CONCURRENCY
@@ -65,7 +70,7 @@ class ServerEngine:
         self._has_answered = False
         self._quiet_until = 0.0  # No request is sent before this moment of `time.monotonic`.
         self._crashes: list[_RowCrashes] = []
-        self._crashes_in_a_row = 0
+        self._consecutive_crashes = 0
         self._fault: BaseException | None = None  # The next poll raises it.
 
     def has_room(self) -> bool:
@@ -99,10 +104,10 @@ class ServerEngine:
             error = future.exception()
             if error is None:
                 answers.append(future.result())
-                self._crashes_in_a_row = 0
+                self._consecutive_crashes = 0
             elif isinstance(error, _RowCrashes):
                 self._crashes.append(error)
-                self._crashes_in_a_row += 1
+                self._consecutive_crashes += 1
             elif self._fault is None:
                 self._fault = error
         return answers
@@ -114,8 +119,8 @@ class ServerEngine:
         self._session.close()
 
     def _is_broken(self) -> bool:
-        """Once more rows crash in a row than run at a time, the server is at fault, not they."""
-        return self._crashes_in_a_row > self._concurrency
+        """Return whether so many rows crashed consecutively that the server must be at fault."""
+        return self._consecutive_crashes > self._concurrency
 
     def _answer(self, request: Request) -> Answer:
         """Send one request until it has an answer or no try is left. This runs in a thread."""
@@ -144,7 +149,10 @@ class ServerEngine:
         raise _RowCrashes(refusal.error)
 
     def _wait(self, seconds: float) -> None:
-        """Wait so long, or as long as the server asked. Raise as soon as the engine is closed."""
+        """Sleep for `seconds`, or until a `Retry-After` delay has passed if that is later.
+
+        Raises `Outage` as soon as the engine is closed.
+        """
         earliest = time.monotonic() + seconds
         while not self._closed.is_set():
             left = max(earliest, self._quiet_until) - time.monotonic()
@@ -204,7 +212,10 @@ class ServerEngine:
         return answer
 
     def _refuse_ignored_settings(self, answer: Answer) -> None:
-        """Servers pass over settings that they do not know, without a word."""
+        """Raise UserError if the server ignored `n` or `logprobs`.
+
+        Servers silently ignore settings that they do not support.
+        """
         settings = answer.request.settings
         if len(answer.samples) != settings.n:
             key = "n"
@@ -248,7 +259,7 @@ def _api_key(settings: EngineConfig) -> str:
 
 
 def _follows_its_schema(answer: Answer) -> bool:
-    """Return whether every sample that was not cut follows the request's schema, if it has one."""
+    """Return whether every untruncated sample follows the request's schema, if it has one."""
     schema = answer.request.settings.json_schema
     if not isinstance(schema, dict):
         return True

@@ -32,7 +32,8 @@ _SERVED_NAME = "model"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's `--max-lora-rank` takes only these.
 _STARTS_WITHOUT_AN_ANSWER = 4
 _QUOTED_LOG_BYTES = 2000
-# These describe this job's processes and packages, and would mislead the server's.
+# These environment variables are not passed to the server. They describe this job's ranks and
+# Python packages, and would mislead vLLM.
 _OUR_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_\w+|TORCHELASTIC_\w+|PYTHON(PATH|USERBASE)|DET_\w+"
 )
@@ -57,7 +58,7 @@ def model_arguments(spec: ModelSpec) -> list[str]:
     Raises UserError for an adapter that vLLM would apply wrongly.
     """
     location = spec.location
-    # vLLM's defaults for sampling hold, and not those that the model has saved.
+    # Use vLLM's sampling defaults, and not those in the model's `generation_config.json`.
     arguments = [location.weights, "--generation-config", "vllm"]
     arguments += ["--served-model-name", "base" if location.adapter else _SERVED_NAME]
     if location.tokenizer != location.weights:
@@ -109,7 +110,7 @@ class VllmEngine(ServerEngine):
             )
         else:
             self._command += ["--tensor-parallel-size", str(ranks.size)]
-        self._adapters_stops = _adapters_stops(model.spec)
+        self._adapter_stop_tokens = _adapter_stop_tokens(model.spec)
         self._guard: subprocess.Popen | None = None
         self._guard_lock = threading.Lock()
         self._starts_since_an_answer = 0
@@ -130,10 +131,10 @@ class VllmEngine(ServerEngine):
         self._log.close()
 
     def _body_of(self, request: Request) -> dict[str, Any]:
-        return self._adapters_stops | super()._body_of(request)
+        return self._adapter_stop_tokens | super()._body_of(request)
 
     def _post(self, request: Request) -> http.Response:
-        # A request's thread starts the server, so that the job can be paused meanwhile.
+        # Start the server here, in a worker thread, so that the job can be paused while it loads.
         with self._guard_lock:
             while not self._guard or self._guard.poll() is not None:
                 self._start_server()
@@ -164,7 +165,11 @@ class VllmEngine(ServerEngine):
             self._wait(0.2)
 
     def _refuse_hopeless_restart(self) -> None:
-        """Raise, quoting the server's log, if it never answered or keeps dying before it does."""
+        """Raise, quoting the server's log, if restarting the dead server is unlikely to help.
+
+        Raises UserError if the server has never answered. Raises `Outage` if it has answered
+        before, but has since been started `_STARTS_WITHOUT_AN_ANSWER` times without another answer.
+        """
         if self._has_answered and self._starts_since_an_answer < _STARTS_WITHOUT_AN_ANSWER:
             return
         size = self._log.seek(0, os.SEEK_END)
@@ -209,8 +214,11 @@ def _own_gpu(ranks: Ranks) -> str:
     return gpus[ranks.local_rank] if ranks.local_rank < len(gpus) else ""
 
 
-def _adapters_stops(spec: ModelSpec) -> dict[str, Any]:
-    """Return the part of a request that names an adapter's end tokens. vLLM knows the base's."""
+def _adapter_stop_tokens(spec: ModelSpec) -> dict[str, Any]:
+    """Return the request fields that make vLLM stop at a LoRA adapter's end tokens, or `{}`.
+
+    On its own, vLLM knows only the base model's end tokens.
+    """
     if not spec.location.adapter:
         return {}
     path = spec.location.adapter / "generation_config.json"

@@ -1,4 +1,4 @@
-"""OpenAI's JSON, as a server speaks it: the body for a request, and the answer in a reply."""
+"""Converts to and from OpenAI's JSON: builds a request's HTTP body, and parses the response."""
 
 import math
 from typing import Any
@@ -59,7 +59,7 @@ def _row_body(request: Request) -> dict[str, Any]:
 
 
 def _batch_body(request: Request) -> dict[str, Any]:
-    """Return the body that the row holds. It gains only the settings of the job that it lacks."""
+    """Return the body from a row in OpenAI's batch format, plus job settings that it lacks."""
     added = _wire_settings(request, request.settings.model_fields_set)
     if "max_completion_tokens" in request.body:
         added.pop("max_tokens", None)
@@ -90,7 +90,8 @@ def _wire_settings(request: Request, keys: set[str]) -> dict[str, Any]:
     if values.get("logprobs") and not isinstance(request.prompt, Chat):
         values["logprobs"] = 1  # For a plain prompt, it is the number of alternatives to list.
     wire = {_WIRE_NAMES[key]: value for key, value in values.items() if value not in (None, [])}
-    if "repetition_penalty" in wire:  # That is vLLM's name, and this is llama.cpp's.
+    # Send both names: vLLM reads `repetition_penalty`, and llama.cpp reads `repeat_penalty`.
+    if "repetition_penalty" in wire:
         wire["repeat_penalty"] = wire["repetition_penalty"]
     return wire
 
@@ -122,7 +123,7 @@ def _sample_in(request: Request, choice: dict[str, Any]) -> Sample:
     sample = Sample(message, choice.get("finish_reason") or "stop")
     scored = choice.get("logprobs")
     if request.settings.logprobs and scored:
-        # The first form is that for a plain prompt, and the second that for a chat.
+        # The completions API lists the values in `token_logprobs`, and the chat API in `content`.
         values = scored.get("token_logprobs")
         if not values:
             values = [token["logprob"] for token in scored["content"] or ()]
@@ -131,8 +132,9 @@ def _sample_in(request: Request, choice: dict[str, Any]) -> Sample:
 
 
 def _message_in(sent: dict[str, Any]) -> Message:
-    """Read a server's message. Its reasoning may have a key, or stand in the content in tags."""
-    text = sent.get("content") or ""  # A reply of tool calls or of reasoning alone has none.
+    """Parse a server's message. Reasoning may be in a key of its own, or in tags in the content."""
+    # A reply that holds only tool calls or reasoning has no content.
+    text = sent.get("content") or ""
     if isinstance(text, list):
         text = "".join(part.get("text", "") for part in text)
     reasoning = sent.get("reasoning") or sent.get("reasoning_content")
