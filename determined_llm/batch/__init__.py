@@ -1,6 +1,8 @@
-"""Resumable work on numbered rows, each of which is kept exactly once. It knows nothing of models.
+"""Resumable processing of a dataset's rows, with each row's result kept exactly once.
 
-- `sharing` has `map_rows`, the entry point. It deals the rows to the ranks and honours pauses.
+This package knows nothing about models.
+
+- `sharing` has `map_rows`, the entry point. It divides the rows among the ranks and handles pauses.
 - `ledger` stores finished rows as they come, and merges them into one result file at the end.
 - `writers` writes a stream of rows as JSON Lines, CSV or Parquet.
 """

@@ -1,7 +1,8 @@
-"""The ledger: a result file in the making, which survives a kill and a change of slots.
+"""The ledger stores a job's finished rows, so that the job can resume after being killed.
 
-Finished rows are stored in small files called parts. When every row is done, the parts are merged
-in input order into the result. For a result NAME, the files are:
+A *row* is one input record, identified by its index. Finished rows are stored in small files called
+*parts*. Parts do not belong to a rank, so a job can resume with any number of ranks. When every row
+is done, the parts are merged in input order into the result. For a result NAME, the files are:
 
     NAME                       the result, which appears at the end
     NAME.parts/job.json        the manifest: the job, and at the end the summary and checksums
@@ -35,16 +36,16 @@ from determined_llm.utils.strict_json import TypedNumber
 from determined_llm.utils.trees import differences
 
 ROWS_VERSION = 2
-"""The version of the rules by which today's jobs make their rows. The manifest stores it."""
+"""The version of the rules by which this release produces rows. The manifest stores it."""
 _CHECKSUM_PREFIX = "xxh3_"
 
 
 @dataclasses.dataclass(frozen=True)
 class RowResult:
-    """What the work made of one input row."""
+    """The result of processing one input row."""
 
     row: int
-    """The input row's number, from 0."""
+    """The input row's index, from 0."""
     outputs: Sequence[Any]
     """The rows to write into the result, as JSON values. CSV and Parquet need dicts."""
     reason: str | None = None
@@ -81,7 +82,10 @@ class Summary:
     """The number of input rows that gave no output."""
 
     def counts(self) -> dict[str, int]:
-        """Return the totals by name, without `outputs` and `dropped` if each row gave one row."""
+        """Return the totals as a dict.
+
+        `outputs` and `dropped` are left out if every input row gave exactly one output row.
+        """
         counts = dataclasses.asdict(self)
         if self.outputs == self.rows and not self.dropped:
             del counts["outputs"], counts["dropped"]
@@ -89,7 +93,7 @@ class Summary:
 
     @classmethod
     def from_counts(cls, counts: Mapping[str, int]) -> "Summary":
-        """Return the summary whose `counts()` these are."""
+        """Rebuild a summary from the dict that `counts()` returned."""
         return cls(**{"outputs": counts["rows"], **counts})
 
 
@@ -107,7 +111,8 @@ class Ledger:
         self._manifest_file = f"{name}.parts/job.json"
         self._parts_folder = f"{name}.parts/rows"
         self._dropped_file = f"{name}.parts/dropped.jsonl"
-        # It is in each part's name, so that two jobs which start on one output are never mixed.
+        # Each part's name contains this hash of the job, so that the parts of two jobs that write
+        # to the same output are never mixed.
         job_text = json.dumps(self._job, sort_keys=True)
         self._job_mark = xxhash.xxh3_128_hexdigest(job_text.encode())[:12]
         self._version = ROWS_VERSION
@@ -117,7 +122,8 @@ class Ledger:
     def open(self) -> Summary | None:
         """Begin or resume the job. Return its summary if it has already finished, else None.
 
-        A result or parts that another job left are refused. Only the chief calls it.
+        Raises UserError if a different job left a result or parts under this name, and `Damage` if
+        a finished result fails its checksum. Only the chief calls it.
         """
         manifest = self._read_manifest()
         has_result = self._store.has(self._name)
@@ -157,7 +163,10 @@ class Ledger:
         return is_done
 
     def unfinished(self) -> Iterator[RowResult]:
-        """Yield the rows stored so far, once each and in order. A finished job yields none."""
+        """Yield the results that an unfinished job has stored so far, once each and in row order.
+
+        Yield nothing if the result file already exists.
+        """
         if self._store.has(self._name):
             return
         with self._store.reading(self._parts_folder) as folder:
@@ -202,14 +211,15 @@ class Ledger:
         self._version = ROWS_VERSION
 
     def rewrite(self, rows: Iterable[object]) -> None:
-        """Replace a finished result with the same rows, which have gained fields.
+        """Replace a finished result with `rows`, which must be the same rows with added fields.
 
-        Only the chief calls it.
+        The summary is kept. Only the chief calls it.
         """
         manifest = self._read_manifest()
         self._version = manifest.get("rows_version", 1)
         unchanged = {key: manifest[key] for key in ("summary", "dropped") if key in manifest}
-        # While the manifest has no checksum, a kill leaves the old file or the new one valid.
+        # First remove the result's checksum from the manifest. If the process is then killed, the
+        # old file and the new file are both accepted.
         self._write_manifest(**unchanged)
         with self._store.writing(self._name) as path:
             write_rows(path, rows)
@@ -226,7 +236,8 @@ class Ledger:
         if self._store.has(self._name):
             raise Damage(f"{problem}. Move {self.where} away, and run again.")
         log.warning("%s. It is written again.", problem)
-        # The parts bear their job's mark, so another job's cannot be taken for ours.
+        # Assume that the manifest was this job's. That is safe, because parts are selected by the
+        # job hash in their names, so another job's parts are never read.
         return {"job": self._job, "rows_version": ROWS_VERSION}
 
     def _write_manifest(self, **entries: object) -> None:
@@ -244,7 +255,7 @@ class Ledger:
             )
 
     def _advice_on(self, changed_keys: Iterable[str]) -> str:
-        """Return further sentences for the refusal of another job. A subclass may know some."""
+        """Return advice to append to the error about a different job. Subclasses override this."""
         return ""
 
     def _refuse_damaged_result(self, manifest: dict[str, Any]) -> None:
@@ -289,7 +300,8 @@ class Ledger:
         with self._store.writing(self._name) as path:
             write_rows(path, outputs)
             checksum = checksums.hash_file(path)
-            # The same file may be there already, if a kill came before the manifest told of it.
+            # Accept an existing result only if it is identical. An earlier launch may have been
+            # killed after writing the result but before updating the manifest.
             if self._store.has(self._name) and self._checksum_of(self._name) != checksum:
                 raise UserError(
                     f"{self.where} exists, and would be lost. Move it away, and the same command "
@@ -312,7 +324,7 @@ def begun_version(store: OutputStore, name: str) -> int | None:
     """
     if not (store.has(name) or store.has(f"{name}.parts/rows")):
         return None
-    # `Ledger.open` tells of a manifest that is missing or damaged.
+    # Ignore a missing or damaged manifest here. `Ledger.open` deals with it.
     with store.reading(f"{name}.parts/job.json") as path, contextlib.suppress(Damage):
         if path.exists():
             return int(read_stored(path).get("rows_version", 1))
@@ -320,14 +332,16 @@ def begun_version(store: OutputStore, name: str) -> int | None:
 
 
 def refuse_other_subject(store: OutputStore, name: str, subject: dict[str, Any]) -> None:
-    """Refuse a stored result `name` whose job differs from `subject` in a key that both have.
+    """Raise UserError if the stored result `name` is about something other than `subject`.
 
-    Call it for a result that this job does not write, but that would stay among its files.
+    `subject` holds entries of a job description, such as its model. Only the keys that the stored
+    job also has are compared. Call this for a result that the current job does not write, but that
+    would remain in its output folder and be mistaken for its own.
     """
     with store.reading(f"{name}.parts/job.json") as path:
         try:
             earlier_job = read_stored(path)["job"] if path.is_file() else {}
-        except Damage:  # The job that needs the manifest tells of that.
+        except Damage:  # Only a job that opens this ledger reports the damage.
             return
     for key, value in _as_stored(subject).items():
         if key in earlier_job and earlier_job[key] != value:
@@ -340,14 +354,17 @@ def refuse_other_subject(store: OutputStore, name: str, subject: dict[str, Any])
 def merge_parts(parts: list[Path]) -> Iterator[RowResult]:
     """Yield the rows of `parts` in order, once each. `parts` must be sorted by name.
 
-    A row can be in two parts if a dying rank stored it after a new start had begun.
+    A row can be in two parts if a dying rank stored it after the job had been relaunched.
     """
     for _, copies in itertools.groupby(_in_order(parts), key=lambda result: result.row):
         yield next(copies)
 
 
 def _in_order(parts: list[Path]) -> Iterator[RowResult]:
-    """Parts are named by their first row, so only those that overlap are in memory at once."""
+    """Yield the rows of all parts in row order, including duplicates.
+
+    Parts are named by their first row, so only parts with overlapping ranges are in memory at once.
+    """
     waiting: list[tuple[int, int, RowResult]] = []
     arrivals = itertools.count()  # It breaks the tie between copies of one row.
     for part in parts:
@@ -361,18 +378,21 @@ def _in_order(parts: list[Path]) -> Iterator[RowResult]:
 
 
 def _as_stored(job: dict[str, Any]) -> dict[str, Any]:
-    """Return `job` as JSON gives it back, with lists for tuples, so that the two compare equal."""
+    """Return `job` after a JSON round trip, so that it compares equal to a stored copy."""
     return dict(json.loads(json.dumps(job)))
 
 
 def _is_damaged(part: Path) -> bool:
-    """Whether a part fails the checksum in its name. Older parts have none, and pass."""
+    """Return whether a part fails the checksum in its name. A part without one always passes."""
     _, has_checksum, checksum = part.stem.rpartition(_CHECKSUM_PREFIX)
     return bool(has_checksum) and checksums.hash_file(part) != checksum
 
 
 def _read_part(part: Path) -> list[RowResult]:
-    """A damaged part has no rows. An older one, without a checksum, has those before the damage."""
+    """Return the rows of a part, or an empty list if it fails its checksum.
+
+    A part from an earlier release has no checksum, and is read up to its first invalid line.
+    """
     if _is_damaged(part):
         return []
     results = []

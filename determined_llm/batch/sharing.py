@@ -1,7 +1,12 @@
-"""Shares numbered rows out over the ranks, until each is in the ledger exactly once.
+"""Divides a dataset's rows among the ranks, and stores the result of each row exactly once.
 
-Ranks work at their own pace. Every two seconds, which is one round, they meet to report their
-progress and to learn of a pause. The chief is rank 0.
+A *row* is one input record, identified by its index. Results go to a *ledger*, which saves finished
+rows in small files called *parts* and merges them into the result file at the end (see
+`ledger.py`). If the job is paused or killed, its next launch does only the rows that the ledger
+lacks.
+
+Ranks work at their own pace. After each *round* of about two seconds, they synchronize to report
+progress and to check whether the trial was asked to pause. The *chief* is rank 0.
 """
 
 import contextlib
@@ -19,7 +24,7 @@ from determined_llm.utils.errors import Outage, UserError
 
 T = TypeVar("T")
 Wanted = Callable[[int], bool]
-"""A test of a row's number, which is true if this rank has to do that row."""
+"""A predicate on a row index, which is true if this rank must process that row."""
 Batches = Generator[list[RowResult], None, None]
 """Finished rows, a few at a time and in any order. A list may be empty."""
 Work = Callable[[Wanted], Batches]
@@ -29,8 +34,11 @@ It should yield at least every few seconds, since a pause is noticed only betwee
 """
 
 _SECONDS_IN_A_ROUND = 2.0
+# The minimum interval between progress lines in the log.
 _SECONDS_BETWEEN_LINES = 10
-# A kill costs at most a twentieth of the time worked, or a minute, and parts stay few.
+# Rows that are not stored yet are lost if the process is killed. So a rank writes a part once the
+# time since its last part reaches 5% of its running time or 60 seconds, or once 2000 rows are
+# waiting. This limits the lost work without creating many small files.
 _UNSTORED_SHARE = 0.05
 _MOST_SECONDS_UNSTORED = 60
 _MOST_ROWS_UNSTORED = 2000
@@ -44,7 +52,7 @@ class Sharing(enum.Enum):
     IN_STEP = enum.auto()
     """All ranks work on every row together, and must yield the same batches."""
     CHIEF_ALONE = enum.auto()
-    """The chief does every row, with work that uses all the slots, and the other ranks wait."""
+    """The chief does every row, with work that uses all the job's GPUs. The other ranks wait."""
 
 
 def map_rows(
@@ -56,16 +64,21 @@ def map_rows(
     sharing: Sharing = Sharing.BY_ROW,
     rows_before: int = 0,
 ) -> Summary:
-    """Do the rows from 0 to `total - 1` that `ledger` lacks, and write its result file.
+    """Run `work` on the rows from 0 to `total - 1` that `ledger` lacks, and write the result file.
 
-    All ranks must call it, and all get the summary. Each calls `work` at most once, and none does
-    if no row is left. An earlier start may have had any number of ranks. At a pause the finished
-    rows are stored, and `EndedEarly` ends the process.
+    All ranks must call this function, and all get the summary. Each rank calls `work` at most once,
+    and no rank does if all rows are already done. An earlier launch of the job may have used a
+    different number of ranks.
 
-    A job that calls it several times passes the sum of the earlier totals as `rows_before`, so
-    that the steps of its reported metrics keep rising.
+    If the trial is paused, the finished rows are stored and `EndedEarly` is raised, which ends the
+    process. If `work` raises an `Outage`, the other ranks first finish their rows, and then all
+    ranks raise it. With `Sharing.IN_STEP`, it is raised at once.
 
-    This keeps the long texts of a list of rows:
+    Progress metrics use the number of finished rows as their step. A job that calls this function
+    several times passes the sum of the earlier totals as `rows_before`, so that the steps keep
+    rising.
+
+    Example: keep only the rows that have a long text.
 
         def work(wanted: Wanted) -> Batches:
             for number in filter(wanted, range(len(rows))):
@@ -79,9 +92,11 @@ def map_rows(
         summary = map_rows(trial, ledger, len(rows), work)
         dropped = list(ledger.dropped())
     """
+    # `open` returns a summary only if an earlier launch has already written the whole result.
     summary = by_chief(trial, ledger.open)
     if summary is not None:
         return summary
+    # Send the flags to the other ranks as one bit per row.
     packed = by_chief(trial, lambda: np.packbits(ledger.done(total)))
     is_done = np.unpackbits(packed, count=total)
     done = int(is_done.sum())
@@ -110,7 +125,7 @@ def by_chief(trial: Trial, call: Callable[[], T]) -> T:
     value, failure = trial.allgather((value, failure))[0]
     if failure is not None:
         raise failure
-    return value  # type: ignore[return-value]  # It is the chief's, which `call` gave.
+    return value  # type: ignore[return-value]  # This is the chief's result of `call`.
 
 
 def _rows_of_this_rank(trial: Trial, sharing: Sharing, is_done: np.ndarray) -> Wanted:
@@ -121,7 +136,7 @@ def _rows_of_this_rank(trial: Trial, sharing: Sharing, is_done: np.ndarray) -> W
 
 
 class _RankProgress(NamedTuple):
-    """What a rank tells the others after a round. The counts are those of this start."""
+    """What a rank tells the others after a round. The counts cover only the current launch."""
 
     is_finished: bool
     rows: int
@@ -143,7 +158,7 @@ def _run_rounds(
             except Outage as error:
                 if sharing is Sharing.IN_STEP:
                     raise
-                # It is raised later, since the other ranks may yet finish their rows.
+                # Stop this rank's work but raise later, so that other ranks can finish their rows.
                 outage = error
                 is_finished = True
             progress = trial.allgather(_RankProgress(is_finished, buffer.rows, buffer.tokens))

@@ -1,7 +1,7 @@
 """Writes a stream of rows as JSON Lines, CSV or Parquet, in constant memory.
 
-CSV and Parquet name their columns before the first row. So their rows go to a scratch file of JSON
-Lines first, which is then read several times.
+CSV and Parquet need to know all columns before the first row is written. For those formats, the
+rows first go to a temporary JSON Lines file, which is then read several times.
 """
 
 import base64
@@ -24,7 +24,9 @@ from determined_llm.utils.strict_json import TypedNumber
 _ROWS_IN_A_GROUP = 4096
 _ARROW_REFUSALS = (pa.ArrowException, OverflowError, UnicodeError)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
-# A text's own apostrophes count as part of the formula, so that the guard can be taken off again.
+# This matches text that a spreadsheet would run as a formula, but not a plain signed number. It
+# also matches such text after leading apostrophes, so that `unguard_formula` can always tell that
+# the first apostrophe was added by `guard_formula`.
 _FORMULA = re.compile(r"'*(?![-+]?[\d.]+([eE][-+]?\d+)?\Z)(\s*[=+@-]|[\t\r])")
 
 
@@ -57,7 +59,7 @@ def to_json(value: object) -> str:
         return f"[{', '.join(map(to_json, value))}]"
     if isinstance(value, TypedNumber | _LongNumber):
         return value.text
-    if isinstance(value, float) and math.isinf(value):  # JSON has no word for it.
+    if isinstance(value, float) and math.isinf(value):  # JSON has no literal for infinity.
         return "1e999" if value > 0 else "-1e999"
     if isinstance(value, float) and math.isnan(value):
         return "null"
@@ -67,7 +69,7 @@ def to_json(value: object) -> str:
 
 
 def guard_formula(text: str) -> str:
-    """Return `text` as a CSV cell, after an apostrophe if a spreadsheet would run it."""
+    """Prefix `text` with an apostrophe if a spreadsheet would run it as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
@@ -84,7 +86,10 @@ def _write_json_lines(path: Path, rows: Iterable[object]) -> None:
 
 
 def _convert_to_csv(lines: Path, path: Path) -> None:
-    """The file starts with the mark by which Excel knows UTF-8. Lists and objects become JSON."""
+    """Convert a JSON Lines file to CSV. Lists and objects become JSON text.
+
+    The file starts with a byte order mark, which Excel needs to recognize UTF-8.
+    """
     names: dict[str, None] = {}
     for rows in _read_groups(lines):
         names |= _column_names(rows)
@@ -97,7 +102,7 @@ def _convert_to_csv(lines: Path, path: Path) -> None:
 
 
 def _convert_to_parquet(lines: Path, path: Path) -> None:
-    """A column whose values have no Arrow type in common is written as text."""
+    """Convert a JSON Lines file to Parquet. A column with no common Arrow type becomes text."""
     types = _column_types(lines)
     schema = pa.schema(
         {name: pa.string() if kind is None else kind for name, kind in types.items()}
@@ -117,7 +122,8 @@ def _column_types(lines: Path) -> dict[str, pa.DataType | None]:
     for rows in _read_groups(lines):
         for name in _column_names(rows):
             types[name] = _widened(types.get(name, pa.null()), _column(rows, name))
-    # A type may have widened past what earlier values fit, as a float cannot hold every integer.
+    # Check all values again, since a widened type may not fit the earlier ones. For example,
+    # float64 cannot hold every int64.
     for rows in _read_groups(lines):
         for name in _column_names(rows):
             if not _fits(_column(rows, name), types[name]):
@@ -142,7 +148,7 @@ def _fits(values: list[object], kind: pa.DataType | None) -> bool:
         pa.array(values, kind)
     except _ARROW_REFUSALS:
         return False
-    # Among decimals, Arrow would store `true` as 1.0.
+    # Reject booleans in a float column, where Arrow would silently store `true` as 1.0.
     return kind != pa.float64() or not any(isinstance(value, bool) for value in values)
 
 

@@ -1,4 +1,8 @@
-"""The task `evaluate`: scores a model, and a second one on the same rows if `against` names it."""
+"""The task `evaluate`: scores a model, and optionally compares it with a second model.
+
+The second model is named by `evaluation.against`, and is scored on the same input rows. In this
+module, `ours` is the scoring of the job's model, and `theirs` is the scoring of the second model.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -68,21 +72,31 @@ def run(plan: Plan, trial: Trial) -> None:
         result["against"] = _result(other_settings, theirs) | _comparison(ours, theirs)
     result = strict_json.only_finite(result)
     _write(job, result, _shown_answers(ours, theirs), store, trial.workdir)
+    # `values()` returns a dict from each score's name to its value.
     scores = ours.scored.values()
-    if trial.searcher.metric not in (None, "none", *scores):  # Only lm-eval knows its names.
+    # Check the searcher's metric again, now against the actual scores. The check at the top cannot
+    # cover lm-eval's scores, because their names are known only after lm-eval has run.
+    if trial.searcher.metric not in (None, "none", *scores):
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", stages.rows_done, scores)
+    # Record where the summaries and finished row files are, for pipelines and `detllm fetch`.
     store.deliver(only=[*SUMMARIES, *store.finished_files()])
     trial.report_progress(1.0)
-    if "searcher" in trial.config:  # `detllm evaluate` has none, and prints the scores itself.
+    # The command `detllm evaluate` runs without a `searcher` section, and prints the scores itself.
+    runs_as_experiment = "searcher" in trial.config
+    if runs_as_experiment:
         print_scores(result)
         log.info("Finished. The scores are in %s/%s", store.where, SCORES_FILE)
 
 
 def score_names(job: Job, metrics: MetricSet, of_pairs: bool) -> list[str]:
-    """Return the names of the scores that an `evaluate` job reports, apart from lm-eval's.
+    """Return the names of the scores and counts that an `evaluate` job will report.
 
-    `of_pairs` says that the model is a reward model, which is scored on pairs of replies.
+    The names follow from the job's settings, so they are known before it runs. The scores of
+    lm-eval (lm-evaluation-harness) are not included, since their names are known only afterwards.
+
+    `metrics` holds the job's `evaluation.metrics`. `of_pairs` is true for a reward model, which is
+    scored on (chosen, rejected) pairs of replies and not with `metrics`.
     """
     names = []
     if of_pairs:
@@ -94,14 +108,18 @@ def score_names(job: Job, metrics: MetricSet, of_pairs: bool) -> list[str]:
     if job.evaluation.judge:
         names.append("judge")
     if job.generates and not of_pairs:
-        names.append("cut")
+        names.append("cut")  # The number of replies that were truncated at the token limit.
     if job.generates or of_pairs:
         names += ["rows", "errors"]
     return names
 
 
 def check_searcher_metric(job: Job, metric: str | None, metrics: MetricSet, of_pairs: bool) -> None:
-    """Refuse the searcher's `metric` unless it is among `score_names`, or may be lm-eval's."""
+    """Raise UserError if the job will not report `metric`, which the searcher ranks trials by.
+
+    None and "none" mean that there is no such metric, and are accepted. If the job runs lm-eval,
+    any name that contains "/" is accepted too. The other arguments are as for `score_names`.
+    """
     names = score_names(job, metrics, of_pairs)
     if metric in (None, "none", *names):
         return
@@ -113,10 +131,16 @@ def check_searcher_metric(job: Job, metric: str | None, metrics: MetricSet, of_p
 
 
 def _with_saved_prompt(plan: Plan, trial: Trial, settings: ModelConfig) -> InferenceModel:
-    """Return the model, with a job that is completed by the prompt which it saved in training."""
+    """Return the model that `settings` names, prompted in the way that it was trained.
+
+    A model trained with this package saves its system prompt, prompt template and column names.
+    They fill in whatever the job leaves unset, in the returned model's copy of the job.
+    """
     job = plan.job.model_copy(update={"model": settings})
     model = InferenceModel.of_job(dataclasses.replace(plan, job=job), trial)
-    # A prompt template in the job turns perplexity off by default. A saved one must not.
+    # Decide whether to score perplexity from the job as the user wrote it. A prompt template in the
+    # job can turn perplexity off by default, but a template that was filled in from the model must
+    # not have that effect.
     as_written = {"perplexity": plan.job.scores_perplexity}
     model.job.evaluation = plan.job.evaluation.model_copy(update=as_written)
     return model
@@ -132,7 +156,11 @@ def _find_other_model(job: Job, model: InferenceModel) -> ModelConfig | None:
 
 
 def _open_other_model(plan: Plan, first: InferenceModel, settings: ModelConfig) -> InferenceModel:
-    """It gets the `first` model's prompts, unless it is not the base and has saved its own."""
+    """Return the model to compare with the `first` model, and decide how it is prompted.
+
+    By default it gets the same prompts as `first`. It uses its own saved prompt instead if it has
+    one, `evaluation.against` is not "base", and the models are not behind a server.
+    """
     other = InferenceModel(first.plan, first.trial, settings)
     may_have_own_prompt = plan.job.evaluation.against != "base" and not first.is_served
     if may_have_own_prompt and SavedPrompt.of(other.spec.tokenizer) != SavedPrompt():
@@ -153,13 +181,18 @@ def _result(model: ModelConfig, scoring: Scoring) -> dict[str, Any]:
 
 
 def _comparison(ours: Scoring, theirs: Scoring) -> dict[str, Any]:
-    """Return our scores less theirs, and the numbers of the rows that got better and worse."""
+    """Return the entries of `scores.json` that compare the two models.
+
+    `differences` holds our value minus theirs for each score that can be compared, with a
+    confidence interval. If answers were scored one by one, `better` and `worse` list the row
+    numbers (from 1) on which our model scored higher and lower.
+    """
     differences = {}
     for name, our_score in ours.scored.scores.items():
         their_score = theirs.scored.scores.get(name)
-        gap = difference(our_score, their_score) if their_score else None
-        if gap:
-            differences[name] = {"difference": gap.value} | gap.interval()
+        delta = difference(our_score, their_score) if their_score else None
+        if delta:
+            differences[name] = {"difference": delta.value} | delta.interval()
     comparison: dict[str, Any] = {"differences": differences}
     if ours.answers and theirs.answers and ours.answers[0]["score"] is not None:
         pairs = list(zip(ours.answers, theirs.answers, strict=False))
@@ -169,7 +202,10 @@ def _comparison(ours: Scoring, theirs: Scoring) -> dict[str, Any]:
 
 
 def _shown_answers(ours: Scoring, theirs: Scoring | None) -> list[dict[str, Any]]:
-    """Return the answers for `scores.html`, in input order. Of too many, the worst are shown."""
+    """Return the answers for `scores.html`, in input order and with long texts shortened.
+
+    If there are more than `_SHOWN_ROWS` answers, only that many of the lowest-scoring are kept.
+    """
     worst_first = sorted(ours.answers, key=lambda row: row["score"] or 0)
     shown_rows = []
     for row in sorted(worst_first[:_SHOWN_ROWS], key=lambda row: row["row"]):

@@ -39,6 +39,7 @@ def run(plan: Plan, trial: Trial) -> None:
     hub = HubRepository(job.export.hub, job.export.public) if job.export.hub else None
     gguf = Gguf(job.export) if job.export.gguf else None
     source = resolve(str(job.base_model.name))
+    # `fill` writes the export's files into the folder that it is given.
     fill: FolderAction
     if is_tokenizer_alone(source):
         if gguf:
@@ -62,7 +63,7 @@ def run(plan: Plan, trial: Trial) -> None:
 def _write_model(
     job: Job, spec: ModelSpec, trained: dict[str, Any], gguf: Gguf | None, folder: Path
 ) -> None:
-    """Fill the folder with the export. `trained` is the `job.yaml` that the model carries."""
+    """Fill the folder with the export. `trained` is the `job.yaml` saved with the model."""
     lineage.drop_private_labels(spec.tokenizer, spec.location.tokenizer)
     config, notes = write_proved(spec, folder, functools.partial(_finite_copy, job))
     lineage.copy_prompts(spec.location, folder)
@@ -75,7 +76,10 @@ def _write_model(
 
 
 def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
-    """Return a copy of a weight for saving, and refuse one that the export would hold as inf."""
+    """Return a copy of a weight for saving. Raise UserError if it has NaN or infinity.
+
+    For an f16 GGUF export, also raise if the weight would overflow in float16.
+    """
     copy = weight.detach().clone()
     narrowest = copy.half() if str(job.export.gguf).lower() == "f16" else copy
     if copy.is_floating_point() and not narrowest.isfinite().all():
@@ -90,7 +94,10 @@ def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:
 def _destinations(
     job: Job, trial: Trial, output: Output, hub: HubRepository | None
 ) -> list[FolderAction]:
-    """Return a function for each place that the finished folder is also sent to."""
+    """Return a function for each extra destination: the model registry, DVC or the Hub.
+
+    Each function takes the finished folder, and sends it to its destination.
+    """
     export = job.export
     destinations: list[FolderAction] = []
     if export.registry:

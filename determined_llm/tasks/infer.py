@@ -20,16 +20,19 @@ from determined_llm.utils.errors import UserError
 def run(plan: Plan, trial: Trial) -> None:
     """Answer the rows that the output still lacks, and deliver the output. All ranks must call it.
 
-    Finished rows are kept in a ledger beside the output, from which a later start goes on.
+    Finished rows are stored next to the output as they come, in a *ledger* (see `batch/ledger.py`).
+    If the job is interrupted, its next launch resumes from there.
     """
     store, name = OutputStore.of_file(trial, plan.job.output, "answers.jsonl")
     model = InferenceModel.of_job(plan, trial)
+    # This is the format version of the rows that are already stored, or None if there are none.
     version = begun_version(store, name)
     is_of_first_release = version == 1
     rows = _open_first_releases_input(model) if is_of_first_release else open_input(model)
     reading = rows.survey()
     describe(model, reading)
-    if version is None:  # A job that has begun goes on as it began.
+    # Reject an ambiguous input only for a new job. A resumed job keeps reading it as before.
+    if version is None:
         reading.check(needs_answers=False)
 
     ledger = ledger_for(model, store, name, identity(model, rows))
@@ -54,7 +57,11 @@ def run(plan: Plan, trial: Trial) -> None:
 
 
 def _answer_rows(model: InferenceModel, rows: Input, ledger: Ledger, total: int) -> Summary:
-    """Complete the ledger, on all ranks. If every row fails, keep nothing and raise UserError."""
+    """Answer the rows that the ledger lacks, and return the summary. All ranks must call it.
+
+    If every row failed, discard the output and raise UserError. If all of those failures came from
+    an earlier launch, try the rows again first.
+    """
     trial = model.trial
     first_error: str | None = None
 
@@ -68,26 +75,31 @@ def _answer_rows(model: InferenceModel, rows: Input, ledger: Ledger, total: int)
         summary = map_rows(trial, ledger, total, work, sharing=sharing_for(model))
         if summary.errors < summary.rows or not summary.rows:
             return summary
-        by_chief(trial, ledger.discard)  # So that the same command asks the rows again.
+        by_chief(trial, ledger.discard)  # Discard the failures, so that a rerun retries them.
         errors = [error for error in trial.allgather(first_error) if error]
         if errors:
             raise UserError(f"Every row failed, so there is no output. The first: {errors[0]}")
-        # An earlier start stored all those failures, so this start asks the rows again.
+        # No rank saw an error, so all the failures came from an earlier launch. Retry the rows.
 
 
 def _open_first_releases_input(model: InferenceModel) -> Input:
-    """Open an input that may have an `encoding` without effect, which today would be refused."""
+    """Open the input of a job that the first release began, ignoring an unused `encoding`.
+
+    That release accepted an `encoding` that had no effect, which `open_input` would reject.
+    """
     given = model.job.input
     assert given is not None
     rows = open_input(model, without_unused_encoding(given, "test"))
-    rows.opened.source.encoding = given.encoding  # It is part of the job that the ledger recorded.
+    # Restore the setting, because it is part of the job description that the ledger compares.
+    rows.opened.source.encoding = given.encoding
     return rows
 
 
 def _drop_misplaced_rows(ledger: Ledger, rows: Input) -> None:
-    """Discard all that the first release stored, if any of it does not fit today's rows.
+    """Discard everything that the first release stored, if any stored row cannot be reused.
 
-    That release read some files into other rows, and left reasoning in its answers.
+    That release split some files into rows differently, and left reasoning in its completions. So a
+    stored row is reusable only if it matches the input row with its index and has no reasoning.
     """
     requests = rows.requests(lambda _: True)
     for result in ledger.unfinished():

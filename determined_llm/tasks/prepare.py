@@ -25,8 +25,9 @@ from determined_llm.utils.console import log
 def run(plan: Plan, trial: Trial) -> None:
     """Write the job's data as a prepared folder at its `output`. All ranks must call it.
 
-    The ranks share the work on large sources, and a later start goes on where this one stopped.
-    Small or prepared sources are left to rank 0, the chief.
+    Large sources are divided into *stretches*, each one large file or several small ones. The ranks
+    share the stretches, and an interrupted job resumes where it stopped. If there are no stretches,
+    because the sources are small or already prepared, rank 0 (the chief) does all the work.
     """
     job = plan.job
     data = job.dataset
@@ -60,10 +61,15 @@ def _recipe_without_weights(job: Job) -> EncodingConfig:
 def _write_on_all_ranks(
     data: Data, cache: TokenCache, stretches: list[Stretch], output: Output, trial: Trial
 ) -> None:
+    """Tokenize the stretches into shard files on all ranks, and publish them from the chief.
+
+    Tokenizing is skipped if an earlier launch already finished the same job.
+    """
     trial.begin(None)
     workers = Workers(trial)
     target = output.path
-    # Workers get indices, since they inherit the stretches and need no copies.
+    # Compute a digest that names each stretch. Pass indices to the workers, which inherit the
+    # stretches and so need no copies of them.
     names = workers.map(lambda index: cache.name_stretch(stretches[index]), range(len(stretches)))
     writer = cache.shard_writer(preparing.work_folder(target), stretches, names)
     weights = [(name, source.weight) for name, source in data.train.items()]

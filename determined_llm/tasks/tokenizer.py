@@ -22,7 +22,7 @@ from determined_llm.utils.console import log
 def run(plan: Plan, trial: Trial) -> None:
     """Make the job's tokenizer, and write it to the job's `output`. Only rank 0 does any work."""
     if not trial.ranks.is_chief:
-        return  # The trainer already uses every core.
+        return  # Tokenizer training on one rank already uses every core.
     output = Output(trial, plan.job.output, "tokenizer", "a tokenizer", sources_of(plan.job))
     output.refuse_if_foreign()
     tokenizer = build(plan.job)
@@ -51,7 +51,7 @@ def merge(base: str, extra: str) -> PreTrainedTokenizerBase:
 
 
 def _load_base(name: str) -> PreTrainedTokenizerBase:
-    """Load a tokenizer to merge into, without any saved labels that may be private replies."""
+    """Load a tokenizer to merge into, and drop saved labels that may be private training text."""
     found = resolve(name)
     tokenizer = load_tokenizer(found)
     drop_private_labels(tokenizer, found)
@@ -63,8 +63,8 @@ def write_folder(
 ) -> None:
     """Call `make`, and save its tokenizer as the folder `name`, without a trial or a run folder.
 
-    The commands of `detllm tokenizer` use this. The folder is refused before `make` is called if it
-    holds any of the `sources` that `make` reads, or other files that would be lost.
+    The commands of `detllm tokenizer` use this. UserError is raised before `make` is called if the
+    folder holds any of the `sources` that `make` reads, or other files that would be lost.
     """
     out = path_of(str(name))
     with claiming_folder(out, sources):

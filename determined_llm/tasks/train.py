@@ -39,13 +39,15 @@ def run(plan: Plan, trial: Trial) -> None:
     """Train the plan's job, from the trial's latest checkpoint if it has one. All ranks call it."""
     job = plan.job
     start = trial.starting_point()
-    # A checkpoint without a record is no part of this run, and gives only its weights.
+    # A checkpoint of this run has a record of its step and settings, and training resumes from it.
+    # Any other checkpoint has no record, and provides only the initial weights.
     record = start.record if start else None
     resumed = start if record else None
     if record:
         plan = make_plan(job, plan.hardware, record.settings.get("global_batch_size"))
 
-    # Data comes before the arguments: they start the process group, and with it a timeout.
+    # Load the data before building the training arguments. Building them starts the process group,
+    # whose timeout could expire while the data is loading.
     inputs = load_inputs(job, resumed_from=resumed.path if resumed else None)
     frozen = {key: ModelSpec.of(settings) for key, settings in job.frozen_models.items()}
     settings = resuming.recorded_settings(plan, inputs, frozen)
@@ -71,7 +73,8 @@ def run(plan: Plan, trial: Trial) -> None:
         steps = record.step
         training["max_steps"] = steps
 
-    # Before the arguments, after which a sharding library would step into building any model.
+    # Build the weightless models for counting FLOPs and memory before the training arguments. Once
+    # the arguments exist, a sharding library would intercept the construction of any model.
     flops = FlopCounter(inputs.model.without_weights(), is_frozen=job.lora is not None)
     estimate = None
     if plan.hardware.memory_gb:
@@ -86,7 +89,8 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 
-    if estimate:  # All ranks must cut a step alike, whatever their cards.
+    # Fit the plan to the smallest GPU, since all ranks must split a step in the same way.
+    if estimate:
         plan = estimate.fitted(min(trial.allgather(plan.hardware.memory_gb))).plan
     held_out = HeldOut(job, inputs.model, inputs.data)
 
@@ -141,7 +145,11 @@ def _check_before_loading(job: Job, inputs: Inputs, frozen: dict[str, ModelSpec]
 def _is_past_its_end(
     plan: Plan, record: CheckpointRecord, migration: Migration | None, steps: int
 ) -> bool:
-    """Today's rows may make an earlier release's run shorter than the steps that it has taken."""
+    """Return whether a run from an earlier release has already taken more than `steps` steps.
+
+    This release may prepare the same data into fewer rows, which lowers the planned number of
+    steps. `migration` is set only for such a run. An explicit `max_steps` is not affected.
+    """
     if migration is None or plan.max_steps:
         return False
     return migration.step == record.step and steps < record.step
@@ -153,7 +161,8 @@ def _resolved(plan: Plan, inputs: Inputs, training: dict[str, Any]) -> dict[str,
     data = resolved["data"]
     data["max_length"] = inputs.max_length
     for split in data.keys() & {"train", "validation"}:
-        data[split] = data[split].get("", data[split])  # An only source has no name.
+        # A single unnamed source is stored under the key "". Unwrap it.
+        data[split] = data[split].get("", data[split])
     if inputs.model.location.quantization:
         resolved["model"]["quantization"] = inputs.model.location.quantization
     return resolved | {"global_batch_size": plan.batch.per_step, "training": training}
@@ -169,8 +178,8 @@ def _describe_base(location: Location, resumed: Checkpoint | None) -> dict[str, 
         return {key: earlier[key] for key in (originals.BASE_DIGEST, originals.ADAPTER_DIGEST)}
     is_folder = bool(location.weights) and Path(location.weights).is_dir()
     digest = originals.weights_digest(Path(location.weights)) if is_folder else None
-    of_adapter = originals.weights_digest(location.adapter) if location.adapter else None
-    return {originals.BASE_DIGEST: digest, originals.ADAPTER_DIGEST: of_adapter}
+    adapter_digest = originals.weights_digest(location.adapter) if location.adapter else None
+    return {originals.BASE_DIGEST: digest, originals.ADAPTER_DIGEST: adapter_digest}
 
 
 def _stop_generation_at(model: transformers.PreTrainedModel, tokens: list[int]) -> None:
