@@ -1,4 +1,4 @@
-"""Looks inside a row's columns: for nested fields that a job names, and for pictures.
+"""Expands nested fields into columns, and rejects rows that contain pictures.
 
 A job names a nested field with dots, as in `columns: {completion: meta.answer}`.
 """
@@ -19,10 +19,12 @@ _PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)(\?\S*)?$", re.IGNO
 
 
 def outer_names(dotted_names: Collection[str], names: Collection[str]) -> dict[str, str]:
-    """Return the column that each dotted name leads into, as in `{"meta.answer": "meta"}`.
+    """Map each dotted name to the top-level column that contains it.
 
-    `names` are a row's columns. A dotted name that is itself a column, or leads into none, is
-    left out.
+    Example: `outer_names(["meta.answer"], ["id", "meta"])` is `{"meta.answer": "meta"}`.
+
+    `names` are a row's column names. A dotted name is omitted if it is itself a column, or if its
+    first component is not a column.
     """
     columns = {normal_name(name): name for name in names}
     found = {}
@@ -34,21 +36,23 @@ def outer_names(dotted_names: Collection[str], names: Collection[str]) -> dict[s
 
 
 def with_nested_fields(row: Row, dotted_names: Collection[str]) -> Row:
-    """Return the row with each object that a dotted name leads into replaced by its fields.
+    """Return the row with the nested objects that `dotted_names` refer to flattened into columns.
 
-    Given `meta.answer`, the column `{"meta": {"answer": 4, "level": 1}}` becomes the columns
-    `meta.answer` and `meta.level`.
+    Example: given `meta.answer`, the row `{"meta": {"answer": 4, "level": 1}}` gets the columns
+    `meta.answer` and `meta.level` in place of `meta`. Lists are flattened by index, and JSON text
+    is decoded first. An `input` object that has `messages`, as in OpenAI's preference format, is
+    always flattened.
     """
     fields = row.fields
     given = fields.get("input")
     if isinstance(given, dict) and "messages" in given:
         dotted_names = [*dotted_names, *OPENAI_INPUT]
     for dotted in dotted_names:
-        fields = _opened_along(fields, normal_name(dotted))
+        fields = _flatten_along(fields, normal_name(dotted))
     return row if fields is row.fields else row._replace(fields=fields)
 
 
-def _opened_along(fields: dict[str, Any], dotted: str) -> dict[str, Any]:
+def _flatten_along(fields: dict[str, Any], dotted: str) -> dict[str, Any]:
     if "." not in dotted or dotted in map(normal_name, fields):
         return fields
     for name, value in fields.items():
@@ -58,12 +62,12 @@ def _opened_along(fields: dict[str, Any], dotted: str) -> dict[str, Any]:
         if inner:
             others = {key: item for key, item in fields.items() if key != name}
             opened = {f"{name}.{key}": item for key, item in inner.items()}
-            return _opened_along(others | opened, dotted)
+            return _flatten_along(others | opened, dotted)
     return fields
 
 
 def _inner_fields(value: object) -> dict[Any, Any]:
-    if isinstance(value, str):  # A table holds an object as JSON text.
+    if isinstance(value, str):  # CSV and TSV files store an object as JSON text.
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)
     if isinstance(value, list):
@@ -72,7 +76,7 @@ def _inner_fields(value: object) -> dict[Any, Any]:
 
 
 def refuse_pictures(row: Row, unused: Collection[str]) -> None:
-    """Refuse the row if one of its `unused` columns holds a picture.
+    """Raise `UserError` if a picture is in one of `unused`, the columns that the job ignores.
 
     A model that got the text alone would learn, or answer, about a picture that it never saw.
     """
@@ -97,7 +101,9 @@ def _holds_picture(row: Row, name: str) -> bool:
         return False
     if first.startswith("data:image/"):
         return True
-    # Any other column may name a picture in passing, as a product's thumbnail does.
+    # A picture's file name counts only if the column is named like an image column, or the row has
+    # an `<image>` placeholder. Other columns may mention a file that the text does not depend on,
+    # such as a product's thumbnail.
     is_file = bool(_PICTURE_FILE.search(first[-300:]))
-    is_named_so = normal_name(name).startswith(("image", "img", "picture", "photo"))
-    return is_file and (is_named_so or "<image>" in str(row.fields))
+    has_picture_name = normal_name(name).startswith(("image", "img", "picture", "photo"))
+    return is_file and (has_picture_name or "<image>" in str(row.fields))

@@ -87,7 +87,8 @@ def _find_by_pattern(pattern: Path) -> list[Path]:
     names = glob.glob(str(pattern), recursive=True)  # noqa: PTH207 - may be absolute
     matches = sorted(map(Path, names))
     by_place: dict[Path, Path] = {}
-    for path in filter(Path.is_file, matches):  # A linked folder may show a file again.
+    # Skip duplicates, since a symlinked folder can make one file match twice.
+    for path in filter(Path.is_file, matches):
         by_place.setdefault(path.parent.resolve() / path.name, path)
     found = list(by_place.values())
     used = set(found)

@@ -1,4 +1,4 @@
-"""Opens one data file: tells its format by its ending, decompresses it, and picks its reader."""
+"""Opens one data file: detects its format by extension, decompresses it, and picks a reader."""
 
 import bz2
 import codecs
@@ -32,13 +32,13 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    # Arrow's reader notices a file that was cut short. The zstandard package does not.
+    # Use Arrow's zstd reader, which detects a truncated file. The zstandard package does not.
     ".zst": lambda raw: pa.input_stream(raw, compression="zstd"),
 }
 _BINARY_FORMATS = ("parquet", "arrow")
 _BY_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
-_OPENING_BYTES = 256
+_PREFIX_BYTES = 256
 _BATCH_ROWS = 256
 
 ReadText = Callable[[TextIO, str], Iterator[RowOrText]]
@@ -59,9 +59,11 @@ def is_binary(path: StoredPath) -> bool:
 def read_file(
     path: StoredPath, encoding: str | None, is_header: IsHeader, read_text: ReadText
 ) -> Iterator[RowOrText]:
-    """Yield a file's rows, or for a plain text file whatever `read_text` makes of it.
+    """Yield a file's rows, or for a plain text file the items that `read_text` yields.
 
-    `encoding` is the one that the user named, if any. A byte-order mark overrides it.
+    `encoding` is the text encoding that the user set, or None for UTF-8. A byte-order mark
+    overrides it. `is_header` tells whether some column names are usable by the job, which the CSV
+    and JSON readers need to find the rows. Raise `UserError` if the file cannot be read.
     """
     kind = format_of(path)
     name = str(path)
@@ -82,7 +84,10 @@ def read_file(
 
 
 def read_whole_text(path: StoredPath, encoding: str | None) -> str:
-    """Return a text file that is scored as one document, with its line endings as they are."""
+    """Return a text file that is scored as one document, with its line endings as they are.
+
+    Raise `UserError` if the file is unreadable or longer than `rows.MAX_ROW_CHARACTERS`.
+    """
     with _naming_file(path, encoding), _open_text(path, encoding, newline="") as stream:
         text = stream.read(rows.MAX_ROW_CHARACTERS + 1)
     if len(text) > rows.MAX_ROW_CHARACTERS:
@@ -122,13 +127,14 @@ def _open_text(
     path: StoredPath, encoding: str | None, newline: str | None = None
 ) -> Iterator[TextIO]:
     with _open_bytes(path) as raw:
-        opening = raw.read(_OPENING_BYTES)
-    marked = json.detect_encoding(opening)
-    if marked in _BY_BYTE_ORDER_MARK:  # The function's other answers are guesses.
-        encoding = marked
+        prefix = raw.read(_PREFIX_BYTES)
+    detected = json.detect_encoding(prefix)
+    if detected in _BY_BYTE_ORDER_MARK:  # Trust only a byte-order mark. Other results are guesses.
+        encoding = detected
     codec = codecs.lookup(encoding or "utf-8").name
-    # UTF-16 without a byte-order mark is often valid UTF-8, so decoding alone would let it through.
-    if 0 in opening and not codec.startswith(("utf-16", "utf-32")):
+    # Reject zero bytes explicitly. UTF-16 without a byte-order mark is often valid UTF-8, so
+    # decoding alone would not fail.
+    if 0 in prefix and not codec.startswith(("utf-16", "utf-32")):
         raise UnicodeError("it has zero bytes, as utf-16-le does")
     with _open_bytes(path) as raw, io.TextIOWrapper(raw, codec, newline=newline) as stream:
         yield stream
@@ -147,7 +153,11 @@ def _arrow_batches(path: StoredPath) -> Iterator[pa.RecordBatch]:
 
 
 def arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch], name: str) -> Iterator[Row]:
-    """Yield the rows of Arrow tables, numbered from 1. `name` is their source, for messages."""
+    """Yield the rows of Arrow tables, numbered from 1. `name` is their source, for messages.
+
+    In `Row.fields`, NaN becomes None and null keys of nested objects are removed. `Row.as_saved`
+    has the original values. A row with too much text raises `UserError`.
+    """
     number = 0
     for batch in batches:
         for start in range(0, len(batch), _BATCH_ROWS):
@@ -157,19 +167,19 @@ def arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch], name: str) -> Itera
                 sizes = (len(value) for value in fields.values() if isinstance(value, str))
                 if sum(sizes) > rows.MAX_ROW_CHARACTERS:
                     raise rows.too_large(where)
-                cells = {key: _without_gaps(value) for key, value in fields.items()}
+                cells = {key: _without_null_fields(value) for key, value in fields.items()}
                 yield Row(where, cells, as_saved=fields)
 
 
-def _without_gaps(value: object) -> Any:
+def _without_null_fields(value: object) -> Any:
     """Drop the null that Arrow gives an object for each key that only other rows have.
 
     NaN, which pandas writes for an empty cell, becomes None.
     """
     if isinstance(value, dict):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_gaps(item) for item in value]
+        return [_without_null_fields(item) for item in value]
     if isinstance(value, float) and math.isnan(value):
         return None
     return value

@@ -49,9 +49,9 @@ def _load(loader: Any, source: Source, **options: object) -> Any:
 
 
 def download_split(source: Source, key: str, split: str) -> tuple[Any, list[Path]]:
-    """Download a split, and return it as a `datasets.Dataset` with the local files that hold it.
+    """Download a split, and return the `datasets.Dataset` and the paths of its local cache files.
 
-    `key` is the source's place in the job, for messages.
+    `key` is the source's key in the job config, for error messages.
     """
     import datasets
 
@@ -66,10 +66,10 @@ class HubFiles:
 
     source: Source
     key: str
-    """The source's place in the job, for messages."""
+    """The source's key in the job config, for error messages."""
     split: str
     urls: list[str]
-    """The files' addresses. Each holds the commit, so it also identifies the file's content."""
+    """The files' URLs. Each contains the commit hash, so it also identifies the file's content."""
     most_rows: int | None
     """The N of `train[:N]`, or None if all rows are read."""
     builder: Any = None
@@ -82,9 +82,9 @@ class HubFiles:
         return f"{self.source.path}, {after_repository.partition('/')[2]}"
 
     def pieces(self) -> list["HubFiles"]:
-        """Return parts that workers can read independently: one for each file.
+        """Split into one `HubFiles` per file, so that workers can read the files independently.
 
-        With `most_rows` there is only one part, since the rows are counted across the files.
+        If `most_rows` is set, all files stay together, since the limit counts rows across files.
         """
         groups = [self.urls] if self.most_rows is not None else [[url] for url in self.urls]
         return [dataclasses.replace(self, urls=urls) for urls in groups]
@@ -115,8 +115,10 @@ class HubFiles:
 def find_hub_files(source: Source, key: str, split: str, cache: Path) -> HubFiles | None:
     """List a split's files for streaming, or return None if the split must be downloaded.
 
-    Only a download can give a split such as `train[:10%]`. The list is noted in the `cache` folder.
-    Without the Hub that note is used, since the tokens of those files may be in the cache too.
+    Only a plain split name or `name[:N]` can be streamed, and not, for example, `train[:10%]`. The
+    list of URLs is saved in the `cache` folder. If the Hub is unreachable, the saved list is
+    returned, since the tokenized data of those files may be cached too. With no saved list,
+    `Outage` is raised. An unknown split raises `UserError`.
     """
     import datasets
 
@@ -126,21 +128,21 @@ def find_hub_files(source: Source, key: str, split: str, cache: Path) -> HubFile
     name = asked["name"]
     most_rows = None if asked["rows"] is None else int(asked["rows"])
     request = json.dumps([source.path, source.subset, source.revision, source.files, name])
-    note = cache / "digests" / f"{xxhash.xxh3_128_hexdigest(request.encode())}.json"
+    saved_list = cache / "digests" / f"{xxhash.xxh3_128_hexdigest(request.encode())}.json"
 
-    def noted_files() -> HubFiles:
-        return HubFiles(source, key, name, read_stored(note)["urls"], most_rows)
+    def saved_files() -> HubFiles:
+        return HubFiles(source, key, name, read_stored(saved_list)["urls"], most_rows)
 
     try:
         with _explaining_failures(source, key):
             builder = _load(datasets.load_dataset_builder, source)
     except Outage:
-        if not note.is_file():
+        if not saved_list.is_file():
             raise
-        return noted_files()
+        return saved_files()
     urls_by_split = builder.config.data_files
     if not urls_by_split:  # `datasets` has fallen back on a copy that was downloaded whole.
-        return noted_files() if note.is_file() else None
+        return saved_files() if saved_list.is_file() else None
     if name not in urls_by_split:
         choices = [str(each) for each in urls_by_split]
         raise UserError(
@@ -148,5 +150,5 @@ def find_hub_files(source: Source, key: str, split: str, cache: Path) -> HubFile
         )
     urls = list(urls_by_split[name])
     with contextlib.suppress(OSError):
-        write_stored(note, {"urls": urls})
+        write_stored(saved_list, {"urls": urls})
     return HubFiles(source, key, name, urls, most_rows, builder)

@@ -1,4 +1,4 @@
-"""Reads the rows that `infer` wrote, so that they can be trained on or used as references."""
+"""Recognises output rows of the task `infer`, for use as training data or as references."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,16 +12,16 @@ _SCORES = ("score", "rejected_score")
 
 
 def guards_formulas(header: list[str]) -> bool:
-    """Return whether `infer` wrote this table, judging by its columns for answers or for scores.
+    """Return whether a CSV or TSV file with this header has cells that `infer` escaped.
 
-    `infer` puts an apostrophe before a cell that a spreadsheet would run as a formula, so whoever
-    reads such a table must take it off again.
+    `infer` puts an apostrophe before a cell that a spreadsheet would run as a formula, and the
+    reader must remove it again. Its output is recognised by its generation or score columns.
     """
     return _is_from_infer(header) or (bool(header) and header[-1] in _SCORES)
 
 
 def reply_parts(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the reasoning and calls that `infer` wrote beside a row's `completion`, if any."""
+    """Return the row's non-empty `reasoning` and `tool_calls`, or `{}` if not from `infer`."""
     if not _is_from_infer(fields):
         return {}
     return {name: fields[name] for name in REPLY_PARTS if fields.get(name)}

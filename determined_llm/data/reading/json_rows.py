@@ -93,7 +93,8 @@ class _Scanner:
             end = len(self._text) if end < 0 else end
             last = self._text[self._position : end].rstrip()[-1:] or last
             self._move_to(end)
-            if self.column - start > 4 * rows.MAX_ROW_CHARACTERS:  # The line may be endless.
+            # Give up on a line that never ends.
+            if self.column - start > 4 * rows.MAX_ROW_CHARACTERS:
                 raise rows.too_large(self.where)
             if end < len(self._text) or not self._read_more():
                 return last
@@ -104,7 +105,8 @@ class _Scanner:
         last_line = self.line
         if self.skip_line() not in ("{", "[", ","):
             return last_line
-        # A pretty-printed row goes on while lines are further in, or are fields, or close it.
+        # The row is pretty-printed. Keep skipping lines that are indented more than its first line,
+        # or that begin with a quote or a closing bracket.
         while (first := self.peek()) and (self.column > indent or first in '"}]'):
             last_line = self.line
             self.skip_line()
@@ -135,10 +137,10 @@ class _Scanner:
     def _describe_invalid(self, error: json.JSONDecodeError) -> str:
         line = self.line + self._text.count("\n", self._position, error.pos)
         later = f", seen on line {line}" if line != self.line else ""
-        opening = self._text[self._position : self._position + 20].partition("\n")[0]
+        prefix = self._text[self._position : self._position + 20].partition("\n")[0]
         return (
             f"{self.where}: not valid JSON ({error.msg.removesuffix(' at')}{later}). "
-            f"Correct or remove the row that begins with {opening!r}."
+            f"Correct or remove the row that begins with {prefix!r}."
         )
 
 
@@ -146,8 +148,11 @@ def read_json(stream: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
     """Yield the rows of the JSON or JSON Lines file `name`, without holding all of its text.
 
     The file holds objects one after another, arrays of objects, or an object that wraps its rows,
-    as in `{"data": [...]}`. `is_header` recognises a row by its field names. A broken object at the
-    top level is yielded as a row with a `problem`. One inside an array raises `UserError`.
+    as in `{"data": [...]}`. `is_header` tells by an object's field names whether it is a row.
+
+    An array of `role`/`content` objects is one conversation, and gives one row with `messages`. An
+    invalid top-level object is yielded as a row with no fields and its error in `problem`. An
+    invalid object inside an array raises `UserError`.
     """
     scanner = _Scanner(stream, name)
     may_be_whole_file = not _JSON_LINES.search(name)
@@ -177,7 +182,8 @@ def _row_or_problem(scanner: _Scanner) -> Row:
     try:
         return _checked_row(value, where)
     except UserError as error:
-        if not isinstance(value, dict):  # The line may be any text that begins with a number.
+        # Skip the rest of the line, which may be prose that merely begins with a number.
+        if not isinstance(value, dict):
             scanner.skip_line()
         return Row(where, {}, problem=str(error))
 

@@ -1,7 +1,9 @@
-"""Recognises which column plays which role, and reads a source's rows as records.
+"""Works out what each column of a row means, and converts the row to a record.
 
-A role is what a column means, such as `prompt` or `completion`. A column gets its role from its
-name, or from the job's `columns`. A layout is a set of roles that together make a row:
+A *record* is a row's content in a standard form: a `Chat`, `Pair`, `Text` or `Tokens`. A *role* is
+what a column means, such as `prompt` or `completion` (not the speaker of a chat turn). A column
+gets its role from its name, or from the job's `columns` mapping. A *layout* is a data set format: a
+set of roles that together make a record. Example:
 
     layouts = Layouts(columns={"prompt": "q"})
     read = layouts.read(Row("a.csv, row 2", {"q": "2 + 2?", "answer": "4", "id": 7}))
@@ -59,7 +61,7 @@ _LAYOUTS = {
     "input and output": (("context", "completion"), ("system",)),
     "text": (("text",), ()),
 }
-# The role that each layout learns from, and how to say so.
+# For each layout: the role that the loss is computed on, and a sentence for the log.
 _LEARNED = {
     "tokenized": ("input_ids", "the labelled tokens of {} are learned"),
     "preference": ("chosen", "the reply in {} is the one to learn"),
@@ -77,8 +79,9 @@ ID_COLUMN = r"(?!.*(label|class|categor|target|intent|topic|answer))(.*_)?(id|id
 """A pattern for a column's name that identifies a row, such as `doc_id` but not `label_id`."""
 # Columns that describe a text, and are not what a model should answer to it.
 _METADATA = re.compile(rf"{ID_COLUMN}|(.*_)?url|source|meta(data)?|timestamp|unnamed:_\d+|")
-# A column that is first filled later than this holds no answers, and `check` would not see it.
-_ROWS_THAT_SHOW_A_TABLE = 100
+# Only this many first rows are checked for an ignored answer column beside `text`. A column that is
+# empty until later holds no answers, and `detllm check` would not see it.
+_ROWS_CHECKED_FOR_ANSWERS = 100
 _MOST_REMEMBERED_MATCHES = 1000
 
 
@@ -99,7 +102,7 @@ class ReadRow:
     roles: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """The columns that went into the record, by role."""
     bare_prompt: str | None = None
-    """What the row put into the prompt template, if there is one."""
+    """With a prompt template: the cell values that were inserted, without the template's text."""
 
     @property
     def unused(self) -> list[str]:
@@ -109,7 +112,10 @@ class ReadRow:
         return [name for name in filled if name not in used]
 
     def unused_text(self, column: str) -> str | None:
-        """Return the value of an unused column in lower case, or None if there is no such one."""
+        """Return an unused column's value, stripped and in lower case, or None if it is not unused.
+
+        A column that is missing or null gives None too. `column` is in the form of `normal_name`.
+        """
         for name in self.unused:
             if normal_name(name) == column:
                 return str(self.row.fields[name]).strip().lower()
@@ -122,7 +128,10 @@ class ReadRow:
 
     @property
     def is_cut(self) -> bool:
-        """Whether the reply ran out of tokens, which `infer` marks by `finish_reason: length`."""
+        """Whether the reply was truncated, which `infer` marks by `finish_reason: length`.
+
+        It is false if the `completion` column is unused, as the reply then comes from elsewhere.
+        """
         learns_another_column = self.unused_text("completion") is not None
         return self.unused_text("finish_reason") == "length" and not learns_another_column
 
@@ -155,7 +164,8 @@ class Layouts:
         self._prefer_prompt = prefer_prompt
         self._columns = dict(columns or {})
         self._dotted_names = [column for column in self._columns.values() if "." in column]
-        # No layout has these two roles. `extra` reads them.
+        # `label` and `margin` belong to no layout, so keep them apart. The method `extra` reads
+        # them.
         self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
         self._order = list(_LAYOUTS)
         if prefer_text:
@@ -220,10 +230,13 @@ class Layouts:
         return self.read(row, as_pair).record
 
     def read(self, given: Row, as_pair: bool = False) -> ReadRow:
-        """Return the row as a record, with the columns that went into it, and count its layout.
+        """Convert a row to a record, and update `counts` and `unused_columns`.
 
-        A preference row gives its chosen chat, or with `as_pair` both chats. With `as_pair`, any
-        other layout is refused. So is a row that fits no layout, or is ambiguous.
+        A preference row gives its chosen `Chat`, or with `as_pair` a `Pair` of both chats. The
+        record is None for an empty row, and for a row that `infer` failed to answer.
+
+        Raise `UserError` if the row is unreadable, fits no layout, is ambiguous or holds a picture,
+        or if `as_pair` is set and the row is not a preference row.
         """
         if given.problem:
             raise UserError(given.problem)
@@ -231,7 +244,8 @@ class Layouts:
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         if not filled:
             return ReadRow(row)
-        # Arrow gives each row the columns of all rows, so the empty ones count last.
+        # Match on the non-null columns first, and only then on all columns, because Arrow gives
+        # each row the columns of all rows.
         match = self._match(filled) or self._match(tuple(row.fields))
         if match is None and row.fields.get("error") and self._match((*filled, "completion")):
             return ReadRow(row)  # `infer` could not answer it.
@@ -248,8 +262,8 @@ class Layouts:
         self.unused_columns.update(unused)
         refuse_pictures(row, unused)
         if layout == "messages" and isinstance(read.record, Chat):
-            self._refuse_rivals_of_chat(read, read.record)
-        is_early = self.counts.total() <= _ROWS_THAT_SHOW_A_TABLE
+            self._refuse_conflicts_with_chat(read, read.record)
+        is_early = self.counts.total() <= _ROWS_CHECKED_FOR_ANSWERS
         if isinstance(read.record, Text) and self._text_alone and is_early:
             self._check_text_is_alone(read)
         return read
@@ -299,7 +313,7 @@ class Layouts:
         is_empty = all(row.fields[name] in (None, "") for name in names)
         return Cell(None if is_empty else FilledTemplate(self._template.fill(row)), row.where)
 
-    def _refuse_rivals_of_chat(self, read: ReadRow, chat: Chat) -> None:
+    def _refuse_conflicts_with_chat(self, read: ReadRow, chat: Chat) -> None:
         """Refuse a `prompt` or `completion` that differs from the chat, as either may be meant."""
         if "messages" in self._columns:
             return
@@ -310,11 +324,11 @@ class Layouts:
             if cell.is_empty:
                 continue
             if role == "prompt":
-                is_rival = not repeats_prompt(chat.messages, cell)
+                conflicts = not repeats_prompt(chat.messages, cell)
             else:
                 is_learned = role == "completion" and not self._for_prompts
-                is_rival = is_learned and role not in self._columns and not _is_reply(cell, chat)
-            if is_rival:
+                conflicts = is_learned and role not in self._columns and not _is_reply(cell, chat)
+            if conflicts:
                 raise UserError(
                     f"{read.row.where}: it is ambiguous whether `{name}` or `{chat_column}` holds "
                     f"the {role}, as they differ. Choose with `columns: {{{role}: {name}}}` or "
@@ -322,7 +336,11 @@ class Layouts:
                 )
 
     def extra(self, read: ReadRow, role: str) -> object:
-        """Return the row's "label" or "margin", or None, and count that column as used."""
+        """Return the row's value for `role`, which is "label" or "margin", or None if it has none.
+
+        The column is removed from `unused_columns`. Raise `UserError` if the job maps the role to a
+        column of another name, and the row lacks that column.
+        """
         row = read.row
         column = self._extras[role]
         names = [name for name in row.fields if normal_name(name) == normal_name(column)]
@@ -381,7 +399,7 @@ class Layouts:
         found = f"{row.where}: found the columns {', '.join(f'`{n:.40}`' for n in row.fields)}"
         present = set(map(normal_name, row.fields))
         if self._template:
-            self._template.fill(row)  # It names a column that is missing.
+            self._template.fill(row)  # This raises if the template needs a missing column.
         for role, column in self._columns.items():
             if normal_name(column) not in present:
                 return UserError(
@@ -409,7 +427,10 @@ def _only_cell(row: Row, role: str, names: list[str]) -> Cell:
 
 
 def _with_chat_decoded(cell: Cell, role: str) -> Cell:
-    """Decode a chat that a table holds as JSON. A completion that is a whole dialogue stays."""
+    """Decode a cell that holds a chat as JSON text, as in a CSV file.
+
+    A completion is decoded only if it begins with an assistant turn. Otherwise it stays text.
+    """
     speaker = turns.first_speaker(cell.value)
     is_prompt_or_side = role in ("prompt", "chosen", "rejected") and speaker is not None
     if is_prompt_or_side or (role == "completion" and speaker == "assistant"):

@@ -33,7 +33,7 @@ class PromptTemplate:
             raise UserError(f"hyperparameters.{key}: it names no column. Write {{column}}.")
 
     def fill(self, row: Row) -> str:
-        """Return the row's prompt. A row that lacks one of the columns is refused."""
+        """Return the row's prompt. Raise `UserError` if the row lacks one of the columns."""
         return _fill(self.text, row)
 
     def bare(self, row: Row) -> str:
@@ -41,7 +41,11 @@ class PromptTemplate:
         return _fill(" ".join(f"{{{name}}}" for name in self.names), row)
 
     def on_column(self, name: str) -> str:
-        """Return the text of a template with one column, so that it reads the column `name`."""
+        """Return the template's text with every placeholder replaced by `{name}`.
+
+        It is meant for a template that has one column. Example: `Translate: {sentence}` becomes
+        `Translate: {prompt}` for the name `prompt`.
+        """
         return _PLACEHOLDER.sub(lambda found: f"{{{name}}}" if found[1] else found[0], self.text)
 
 
@@ -75,21 +79,22 @@ class SavedPrompt:
     columns: dict[str, str] | None = None
     """The column that training read for each role, where the job named it."""
     labels: list[str] | None = None
-    """The replies of the training rows, if they are few and recur."""
+    """The distinct training replies, if they look like class labels: few, short and repeated."""
     labels_may_travel: bool | None = None
-    """True if the labels are known to be no private answers, and may be passed on with the model.
+    """True if `labels` is known to contain no private answers, and may be shared with the model.
 
-    That is so if each label recurs, or the job was a classifier. Earlier releases checked neither.
+    That is the case if each label answered several prompts, or if the job trained a classifier. It
+    is None for models from earlier releases, which checked neither.
     """
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase") -> "SavedPrompt":
-        """Return what was saved with this tokenizer. All fields are None if nothing was."""
+        """Return the settings saved with this tokenizer. All fields are None if there are none."""
         saved = tokenizer.init_kwargs.get(_KEY) or {}
         return cls(**{field.name: saved.get(field.name) for field in dataclasses.fields(cls)})
 
     def keep_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        """Replace the tokenizer's saved prompt by this one, which `save_pretrained` then writes."""
+        """Store these settings in the tokenizer, replacing any, for `save_pretrained` to write."""
         tokenizer.init_kwargs.pop(_KEY, None)
         saved = {name: value for name, value in dataclasses.asdict(self).items() if value}
         if saved:

@@ -1,7 +1,9 @@
-"""Builds a record from a row's cells, once each cell's role is known.
+"""Builds a record (a `Chat`, `Text` or `Tokens`) from a row's cells, given each cell's role.
 
-A role is what a column means, such as `prompt` or `completion`. A layout is a set of roles that
-together make a row, such as "prompt and completion". `layouts` finds both from the columns' names.
+A *role* is what a column means, such as `prompt` or `completion`. A *layout* is a set of roles that
+together make a record, such as "prompt and completion". The module `layouts` detects both from the
+column names. A *side* is the chosen or the rejected half of a preference row. A turn or token is
+*learned* if the loss is computed on it.
 """
 
 import dataclasses
@@ -50,7 +52,7 @@ class Cell:
     @property
     def is_transcript(self) -> bool:
         """Whether the value is a whole chat in Anthropic's "Human: ... Assistant: ..." form."""
-        # The exact type leaves out a `FilledTemplate`.
+        # Compare the exact type, so that a `FilledTemplate` is never taken for a transcript.
         return type(self.value) is str and bool(_HH_TURN.match(self.value))
 
 
@@ -142,7 +144,10 @@ class RecordBuilder:
         return turns
 
     def _turns(self) -> list[Message]:
-        """Return a chat that is no preference. A named `completion` replaces its last reply."""
+        """Return the turns of a row that is not a preference row.
+
+        If the job maps a `completion` column, it replaces the last reply in `messages`.
+        """
         turns = self._prompt_turns()
         if self._layout != "messages":
             return self._with_completion(turns)
@@ -156,20 +161,22 @@ class RecordBuilder:
         value = self._peek("completion").value
         reply: list[Message]
         if self._for_prompts and isinstance(value, list | dict) and not _has_turns(value):
-            # Such as several right answers, which only a reward function can read.
+            # Leave the reply empty. A structured value, such as a list of correct answers, can only
+            # be read by a reward function.
             reply = [{"role": "assistant", "content": ""}]
         elif is_conversation(value):
             reply = conversation(value, self._take("completion").where)
-            turns = _unlearned(turns)  # Even where the prompt holds earlier replies.
+            turns = _unlearned(turns)  # Exclude any earlier replies in the prompt from the loss.
         else:
             reply = [{"role": "assistant", "content": self._take("completion").text}]
-        self._refuse_opened_reply(turns, reply)
+        self._refuse_prefilled_reply(turns, reply)
         return turns + reply
 
-    def _refuse_opened_reply(self, prompt: list[Message], reply: list[Message]) -> None:
+    def _refuse_prefilled_reply(self, prompt: list[Message], reply: list[Message]) -> None:
         if not prompt or prompt[-1]["role"] != "assistant" or reply[0]["role"] != "assistant":
             return
-        if any(turn["role"] == "user" for turn in prompt):  # Else it is dropped for lack of one.
+        # A row without a user turn raises nothing here, because it is dropped later.
+        if any(turn["role"] == "user" for turn in prompt):
             where = next(self._cells[role].where for role in _PROMPT_ROLES if role in self._taken)
             raise UserError(
                 f"{where}: the prompt ends in a turn of the assistant, and a reply that has begun "
@@ -182,14 +189,18 @@ class RecordBuilder:
         reply = self._turns_of_side(self._take(side))
         if reply[0]["role"] != "assistant":
             turns = self._whole_chat(reply)
-        elif opening := self._shared_opening():
-            rest = reply[0]["content"].removeprefix(opening)
-            turns = [{"role": "user", "content": opening}, {"role": "assistant", "content": rest}]
+        elif shared_prompt := self._implicit_prompt():
+            rest = reply[0]["content"].removeprefix(shared_prompt)
+            turns = [
+                {"role": "user", "content": shared_prompt},
+                {"role": "assistant", "content": rest},
+            ]
         else:
             prompt = self._prompt_turns()
-            self._refuse_opened_reply(prompt, reply)
+            self._refuse_prefilled_reply(prompt, reply)
             turns = prompt + reply
-        # The row's own weights become marks, which tells them from the weights given here.
+        # All earlier turns get `weight: 0` below. Give `train: False` to those that had `weight: 0`
+        # in the data, so that the two cases can still be told apart.
         earlier = []
         for turn in turns[:-1]:
             earlier.append(turn | {"train": False} if turn.get("weight") == 0 else turn)
@@ -208,9 +219,10 @@ class RecordBuilder:
         return [{"role": "assistant", "content": text}]
 
     def _whole_chat(self, chat: list[Message]) -> list[Message]:
-        """Return the turns of a side that holds its own prompt.
+        """Return the turns of a side that is a whole chat, including its own prompt.
 
-        A prompt column beside it is mostly a copy, and replaces that prompt only if it is named.
+        A separate prompt column is usually a copy of that prompt. It replaces the chat's own prompt
+        only if the job's `columns` maps it explicitly.
         """
         prompt = self._peek("prompt")
         if "messages" in self._named:
@@ -231,8 +243,11 @@ class RecordBuilder:
             )
         return chat  # As in TRL.
 
-    def _shared_opening(self) -> str:
-        """Return the prompt that two plain texts begin with if no column holds one, as in TRL."""
+    def _implicit_prompt(self) -> str:
+        """Return the common prefix of the chosen and rejected texts, as TRL's implicit prompt.
+
+        Return "" if the row has a prompt column, or if implicit prompts do not apply to it.
+        """
         chosen = self._peek("chosen").value
         rejected = self._peek("rejected").value
         if not self._may_share_prompt or self._cells.keys() & set(_PROMPT_ROLES):
@@ -240,7 +255,8 @@ class RecordBuilder:
         if not (isinstance(chosen, str) and isinstance(rejected, str)):
             return ""
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - text, not paths
-        # The word in which they part belongs to the replies. Some scripts have no gaps.
+        # Drop the partial word at which the texts diverge, since it belongs to the replies. Skip
+        # this for scripts that are written without spaces.
         if re.search(r"\s", shared) or shared.isascii():
             shared = re.sub(r"(?<!\S)\S+\Z", "", shared)
         return shared.removesuffix(" ")
@@ -253,8 +269,8 @@ class RecordBuilder:
         if ids.is_empty:
             return None
         length = len(decoded(ids.value, list, ids.where))
-        tokens = _whole_numbers(ids, length)
-        targets = _whole_numbers(ids if labels.is_empty else labels, length)
+        tokens = _integers(ids, length)
+        targets = _integers(ids if labels.is_empty else labels, length)
         for role in LOSS_MASKS:
             cell = self._take(role)
             if cell.is_empty:
@@ -265,13 +281,13 @@ class RecordBuilder:
                     f"{cell.where}: expected {length} zeros and ones, one for each token."
                 )
             targets = [target if on else IGNORE for target, on in zip(targets, mask, strict=True)]
-        is_real = [1] * length if attention.is_empty else _whole_numbers(attention, length)
+        is_real = [1] * length if attention.is_empty else _integers(attention, length)
         return Tokens(
             list(itertools.compress(tokens, is_real)), list(itertools.compress(targets, is_real))
         )
 
 
-def _whole_numbers(cell: Cell, length: int) -> list[int]:
+def _integers(cell: Cell, length: int) -> list[int]:
     values: list[int] = decoded(cell.value, list, cell.where)
     if len(values) != length or not all(type(value) is int for value in values):
         raise UserError(f"{cell.where}: expected {length} whole numbers, one for each token.")

@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits that all readers keep."""
+"""The types that all file readers yield, and the size limits that they enforce."""
 
 import re
 import unicodedata
@@ -24,11 +24,14 @@ class Row(NamedTuple):
     """The file and the line or row, for messages, as in `chats.jsonl, line 7`."""
     fields: dict[str, Any]
     problem: str | None = None
-    """Why the row could not be read. It is set, not raised, if the later rows can still be read."""
+    """The error message, if this row is unreadable. Readers set it if they can go on reading."""
     as_saved: dict[str, Any] | None = None
-    """All that the file holds for the row, where that is more than `fields`."""
+    """The row exactly as stored, if `fields` may omit something, such as an unnamed CSV column."""
     joins_lines: bool = False
-    """Whether quotes made this row of several lines of a table, each of which looks like a row."""
+    """Whether a CSV or TSV row spans several lines that each look like a row of their own.
+
+    That usually means that stray quotes have merged separate rows.
+    """
 
 
 class TextPiece(NamedTuple):
@@ -51,7 +54,7 @@ def normal_name(column: str) -> str:
 
 
 def fold(text: str) -> str:
-    """Remove what differs between copies of a text: case, spacing, and how accents are encoded."""
+    """Normalize a text for duplicate detection: Unicode NFC, case folding, and single spaces."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
@@ -69,7 +72,10 @@ def too_deep(where: str) -> UserError:
 
 
 def read_lines(stream: TextIO, name: str) -> Iterator[str]:
-    """Yield the lines of the file `name`, and refuse an endless one before it fills the memory."""
+    """Yield the stream's lines, and raise `UserError` at one longer than `MAX_ROW_CHARACTERS`.
+
+    Such a line is never read whole, so it cannot exhaust memory. `name` is for the message.
+    """
     lines = iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), "")
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_CHARACTERS:

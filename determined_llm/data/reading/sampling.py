@@ -1,4 +1,4 @@
-"""Takes a source's `fraction` of its rows: by their place, or by what they hold."""
+"""Samples a `fraction` of a source's rows deterministically, by position or by content."""
 
 import json
 import math
@@ -17,6 +17,8 @@ def sample(items: Iterable[RowOrText], fraction: float) -> Iterator[RowOrText | 
     """Yield an evenly spread `fraction` of the items, and None in place of each other item.
 
     A negative fraction takes the rest: -0.1 yields exactly the items that 0.1 leaves out.
+
+    Unless `fraction` is 1, each sampled `TextPiece` is marked as a whole document.
     """
     if fraction == 1:
         yield from items
@@ -31,15 +33,18 @@ def sample(items: Iterable[RowOrText], fraction: float) -> Iterator[RowOrText | 
 def sample_groups(
     read: Callable[[], Iterator[RowOrText]], fraction: float, columns: Sequence[str]
 ) -> Iterator[RowOrText | None]:
-    """Do as `sample` does, but take or leave together the rows that agree in `columns`.
+    """Sample like `sample`, but keep or skip together the rows with equal values in `columns`.
 
-    An empty `columns` means all columns. `read` is called twice: the groups with the smallest
-    hashes are the ones to pick, and those are known only after a first pass.
+    An empty `columns` means all columns. Values are compared without regard to case and spacing,
+    and chats by their user turns. Groups are picked in order of their hashes until they cover
+    `fraction` of the rows, so the sampled share is approximate. `read` must return a fresh
+    iterator: it is called once to compute the hashes, and again to yield the items.
     """
     keys = np.fromiter((_group_key(item, columns) for item in read()), np.uint64)
     groups, sizes = np.unique(keys, return_counts=True)
     wanted = math.ceil(len(keys) * abs(fraction) - 1e-9)
-    # A group that is larger than the whole share would crowd out all the others.
+    # Exclude groups that are larger than the whole sample, which would crowd out all others. If
+    # every group is that large, keep the smallest ones.
     fits = sizes <= max(wanted, sizes.min(initial=len(keys)))
     groups = groups[fits]
     sizes = sizes[fits]

@@ -56,15 +56,16 @@ class OpenSource:
         return dataclasses.replace(self, paths=self.found)
 
     def has_other_split(self, split: str) -> bool:
-        """Return whether files named for `split` lie beside the files that are read."""
+        """Return whether the source has files named for `split` that are not among `paths`."""
         read = set(self.paths)
         return any(name == split and path not in read for path, name in self.splits.items())
 
     def read(self, is_header: IsHeader, skip_bad: bool = False) -> Iterator[RowOrText | None]:
-        """Yield the source as training reads it: rows, and a text file as pieces of one document.
+        """Yield the source as training reads it: `Row`s, and `TextPiece`s for plain text files.
 
-        None stands for each row or piece that the source's `fraction` leaves out. An unreadable
-        row raises. With `skip_bad` it is yielded instead, with no fields and with its `problem`.
+        None is yielded in place of each item that the source's `fraction` leaves out. An unreadable
+        row raises `UserError`. With `skip_bad` it is yielded instead, with no fields and with its
+        error in `problem`. `is_header` tells whether some column names are usable by the job.
         """
 
         def checked_items() -> Iterator[RowOrText]:
@@ -137,11 +138,13 @@ def is_on_hub(name: str) -> bool:
 def open_source(
     source: Source, key: str, default_split: str, streams_for: Path | None = None
 ) -> OpenSource:
-    """Find a source's files, and refuse any of its settings that would have no effect on them.
+    """Find a source's files. Raise `UserError` if none exist, or if a setting has no effect.
 
-    `key` is the source's place in the job, for messages. `default_split` is read if the source has
-    splits and names none. A Hub data set is downloaded, unless `streams_for` names the cache
-    folder: then it is streamed, and the cache remembers its list of files.
+    `key` is the source's key in the job config, for messages. `default_split` is read if the data
+    has splits and the source does not set `split`.
+
+    By default a Hub data set is downloaded. To stream it where possible, pass the cache folder as
+    `streams_for`. The data set's list of files is then saved in that folder.
     """
     path: StoredPath = path_of(source.path)
     if source.by is not None and source.fraction == 1:
@@ -256,10 +259,10 @@ def _check_encoding(source: Source, key: str, has_text_files: bool) -> None:
 
 
 def without_unused_encoding(source: Source, split: str) -> Source:
-    """Return the source without its `encoding`, if it has no text file to which that applies.
+    """Return the source with `encoding` unset if it has no text files, and otherwise unchanged.
 
-    The first release took the key on any source, and `open_source` refuses it. With this, a job
-    that the first release began can still resume.
+    `open_source` rejects an `encoding` that has no effect, but the first release accepted it on any
+    source. Removing it lets a job that was started by that release resume.
     """
     if not source.encoding:
         return source

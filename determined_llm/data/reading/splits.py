@@ -38,8 +38,10 @@ def splits_of_files(files: Sequence[StoredPath]) -> dict[StoredPath, str | None]
 def splits_of(names: Sequence[str]) -> list[str | None]:
     """Return `train`, `validation`, `test` or None for each of a folder's relative paths.
 
-    `test.jsonl` and `test-00001-of-00004.parquet` always name a split. `chats_test.jsonl` and
-    `en/test/a.csv` do only in a folder that is evidently split, as `blood_test.txt` may be a topic.
+    A top-level name that is only a split, such as `test.jsonl` or `test-00001-of-00004.parquet`,
+    always counts. Names such as `chats_test.jsonl` and `en/test/a.csv` count only if the folder
+    clearly has splits: it has a plain `train` file or folder, or a pair like `a_train` and
+    `a_test`. Otherwise a file such as `blood_test.txt` would be mistaken for a test split.
     """
     mentions = [_find_mention(name) for name in names]
     is_split = _is_evidently_split([mention for mention in mentions if mention])

@@ -1,4 +1,4 @@
-"""Streams rows from CSV and TSV. Every cell is text, as it was typed."""
+"""Streams rows from CSV and TSV files ("tables"). Cells stay strings, with no type inference."""
 
 import csv
 import itertools
@@ -30,7 +30,7 @@ class _Line(NamedTuple):
 
     @property
     def is_spaced(self) -> bool:
-        """Whether a space follows a delimiter. In a header, the space is then part of it."""
+        """Whether a space follows a delimiter. If so in the header, all rows skip such spaces."""
         return any(cell.startswith(" ") and cell.strip() for cell in self.cells[1:])
 
 
@@ -59,7 +59,8 @@ def read_table(
     if header_line is None:
         return
     lines_above = header_line.number - 1
-    if is_header(header_line.names):  # Else the caller names the columns that it misses.
+    # If no header was recognised, skip this check. The caller reports the missing columns.
+    if is_header(header_line.names):
         _check_titles(top[:lines_above], header_line, name, usual_delimiter)
     records = _read_records(itertools.chain(top[lines_above:], lines), header_line, name)
     first = next(records)
@@ -86,10 +87,10 @@ def _read_top(lines: Iterator[str]) -> list[str]:
 
 def _split(text: str, number: int, usual_delimiter: str) -> list[_Line]:
     """Split one line by each possible delimiter. The split with the most cells comes first."""
-    opening = text[:_HEADER_CHARACTERS].rstrip("\r\n")
+    prefix = text[:_HEADER_CHARACTERS].rstrip("\r\n")
     lines = []
     for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS):
-        cells = next(csv.reader([opening], delimiter=delimiter))
+        cells = next(csv.reader([prefix], delimiter=delimiter))
         lines.append(_Line(number, delimiter, [cell.strip('"') for cell in cells]))
     return sorted(lines, key=lambda line: -len(line.cells))
 
@@ -171,8 +172,10 @@ def _look_like_rows(joined: list[str], header: _Line) -> bool:
     if width == 1 or not all(len(line.cells) == width for line in lines):
         return False
     if delimiter == "\t":  # Many programs write TSV with no quoting at all.
-        return all(line.cells[0].strip() for line in lines)  # Code is indented with tabs.
-    # Prose has a space after its commas, and may end a line with one.
+        # A line with an empty first cell is taken for tab-indented code, not for a row.
+        return all(line.cells[0].strip() for line in lines)
+    # Count the lines that look like prose, which has a space after its commas and may end a line
+    # with a comma.
     like_prose = sum(
         len(line.names) == 1 or (line.is_spaced and not header.is_spaced) for line in lines
     )

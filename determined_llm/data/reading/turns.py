@@ -1,4 +1,4 @@
-"""Brings OpenAI and ShareGPT turns into the one form that chat templates expect.
+"""Converts chat turns in OpenAI's or ShareGPT's format to the messages that templates expect.
 
     conversation([{"from": "human", "value": "Hi"}], where) == [{"role": "user", "content": "Hi"}]
 
@@ -22,20 +22,22 @@ _ROLES = {
 }  # fmt: skip
 # The keys of a turn that go to the chat template as they are.
 _PASSED_ON = ("name", "tool_call_id", *REASONING_KEYS)
-# How Axolotl, ms-swift, torchtune and others mark a turn, with the value that says "learn it".
+# The loss-mask keys ("marks") that Axolotl, ms-swift, torchtune and others put on a turn. Each maps
+# to the value that means "compute the loss on this turn".
 _MARKS = {
     "train": True, "training": True, "trainable": True, "loss": True, "loss_mask": True,
     "step_loss_mask": True, "loss_weight": True, "masked": False, "mask": False,
 }  # fmt: skip
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-_SPELLED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content|value)["']\s*:""")
-_SPELLED_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
+_JSON_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](?:role|from|content|value)["']\s*:""")
+_JSON_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
 
 
 def decoded(value: object, kind: type, where: str) -> Any:
-    """Return the value as a `kind`, which is `list` or `dict`, or refuse it.
+    """Return the value as a `kind`, which is `list` or `dict`, or raise `UserError`.
 
-    Text is decoded first, because tables and OpenAI's format hold such values as JSON.
+    A string is parsed as JSON first, because CSV files and OpenAI's format store such values as
+    JSON text.
     """
     if isinstance(value, str):
         try:
@@ -57,10 +59,13 @@ def is_conversation(value: object) -> bool:
 
 
 def first_speaker(value: object) -> str | None:
-    """Return the role that opens a chat which a table holds as text, or None for other values."""
-    if not (isinstance(value, str) and _SPELLED_CHAT.match(value)):
+    """Return the role of the first turn, if the value is a string that looks like a JSON chat.
+
+    Return None for any other value, including a chat that is a list already, or an unknown role.
+    """
+    if not (isinstance(value, str) and _JSON_CHAT_START.match(value)):
         return None
-    speaker = _SPELLED_SPEAKER.search(value)
+    speaker = _JSON_SPEAKER.search(value)
     return _ROLES.get(speaker[1].lower()) if speaker else None
 
 
@@ -121,11 +126,12 @@ def _message(turn: object, where: str) -> Message:
 
 
 def _train_mark(fields: dict[str, Any], content: object) -> bool | str:
-    """Return whether other tools' marks let the turn be learned, or "partly" if they say neither.
+    """Return True to train on the turn, False to mask it, or "partly" for mixed or unclear marks.
 
     Marks may stand on the turn, on the parts of its content, or on the spans of `train_detail`.
     """
-    if fields.get("finish_reason") == "length":  # It would be learned as a whole reply.
+    # Mask a truncated reply, which would otherwise be learned as if it were complete.
+    if fields.get("finish_reason") == "length":
         return False
     verdicts = _verdicts(fields, _MARKS)
     if False in verdicts:
