@@ -1,4 +1,8 @@
-"""Reads a source's account, which says what became of its rows, and refuses a loss of data."""
+"""Reports what happened to a source's rows during tokenization, and rejects silent data loss.
+
+An *account* is a dict of statistics about one source. A *finding* is something that was counted for
+a row: a reason for dropping it, such as `overlong`, or a remark on a row that was kept.
+"""
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,13 +15,13 @@ from determined_llm.records.data_table import DROP_REASONS
 from determined_llm.utils.errors import raise_problems
 
 Account = dict[str, Any]
-"""What `Encoder.account` returns. A stored account also has the `digest` of its examples.
+"""The dict that `Encoder.account` returns. A stored account also has its examples' `digest`.
 
-`counts` holds the number of `rows`, and of the rows with each finding, such as `overlong`.
-`first_dropped` holds the place of the first row with each finding, whether it was dropped or kept.
+`counts` has the total under `rows`, and the number of rows with each finding. `first_dropped` maps
+each finding to the location of the first such row, even if that row was kept.
 """
 
-_MOST_OVERLONG = 0.05
+_MAX_OVERLONG_SHARE = 0.05
 _REMEDIES = {
     "text": "Set `data.chat_template` to one that writes it",
     "calls": "Give each call its own turn",
@@ -71,10 +75,14 @@ def join_accounts(accounts: list[Account]) -> Account:
 
 
 def refuse_lost_data(key: str, source: Source, account: Account, data: Data) -> None:
-    """Raise `UserError` if tokenizing lost part of a source, and the job has not accepted that.
+    """Raise `UserError` if tokenizing lost part of a source, unless the job allows that loss.
 
-    That is so if over 5% of the rows are too long, if the chat template leaves out part of a reply,
-    or if stray quotes join a table's rows. `key` is the source's place in the job.
+    - Over 5% of the rows are too long. Setting `data.overlong` allows this.
+    - The chat template omits text, tool calls or reasoning. `data.may_drop` allows this, and
+      omitted reasoning is also allowed if the template arguments turn thinking off.
+    - Stray quotes seem to merge rows of a CSV or TSV file. The source's `multiline` allows this.
+
+    `key` is the source's key in the job config, for the message.
     """
     problems = _describe_lost_data(source, account, data)
     raise_problems([f"{key}: in {source.path}, {problem}" for problem in problems])
@@ -87,7 +95,7 @@ def _describe_lost_data(source: Source, account: Account, data: Data) -> Iterato
     def rows_with(finding: str) -> str:
         return f"{counts[finding]:,} of {rows:,} rows (first: {account['first_dropped'][finding]})"
 
-    if data.overlong is None and counts.get("overlong", 0) > _MOST_OVERLONG * rows:
+    if data.overlong is None and counts.get("overlong", 0) > _MAX_OVERLONG_SHARE * rows:
         yield (
             f"{rows_with('overlong')} are longer than data.max_length, and would be lost. "
             f"{_describe_needed_length(account)} To train without them, write "
@@ -104,7 +112,8 @@ def _describe_lost_data(source: Source, account: Account, data: Data) -> Iterato
 
 
 def _describe_needed_length(account: Account) -> str:
-    if "measured_in_part" in account["counts"]:  # Only the opening of a huge row is tokenized.
+    # Only a prefix of a huge row is tokenized, so `longest` is a lower bound.
+    if "measured_in_part" in account["counts"]:
         return f"The longest has over {account['longest']:,} tokens, so split such rows."
     return f"`data.max_length: {account['longest']}` keeps them, if the model reads so much."
 
@@ -131,9 +140,10 @@ def why_empty(account: Account) -> str:
 
 
 def row_remarks(account: Account, which: str = "") -> tuple[list[str], list[str]]:
-    """Return notes, and then warnings, on the rows that were dropped, changed or are suspect.
+    """Return `(notes, warnings)`: messages about the rows that were dropped, changed or suspect.
 
-    `which` goes before the number of rows, as `"the first "` does in "2 of the first 300 rows".
+    `which` is inserted before the row count. Example: `"the first "` gives "2 of the first 300
+    rows".
     """
     counts = account.get("counts", {})
     rows = f"{which}{counts.get('rows', 0):,} rows"

@@ -11,9 +11,11 @@ from determined_llm.rendering.example import Example
 
 
 class BlockPacker:
-    """Joins documents end to end, and cuts the stream into examples of `size` tokens.
+    """Concatenates tokenized documents, and splits the result into examples of `size` tokens.
 
-    Call `add` for each document, `take_full` at any time, and `take_last` after the last of those.
+    Call `add` for each document, and `take_full` at any time. At the end, exhaust `take_full` and
+    then call `take_last`. Both yield `(origin, example)`, where the `Origin` identifies the
+    documents that begin in the block. The labels of a block equal its tokens.
     """
 
     def __init__(self, size: int) -> None:
@@ -41,7 +43,7 @@ class BlockPacker:
             yield self._block(tokens)
 
     def take_last(self) -> Iterator[tuple[Origin, Example]]:
-        """Yield the remaining tokens as a short block, if there are two or more to learn from."""
+        """Yield the remaining tokens as one short block, if at least two tokens remain."""
         if self._tokens_added - self._tokens_taken > 1:
             yield self._block(np.concatenate(self._documents))
 

@@ -30,9 +30,11 @@ from determined_llm.utils.console import log
 
 
 class TokenCache:
-    """The cache as one job sees it. `recipe` holds all that decides which tokens a row becomes.
+    """One job's view of the token cache. `recipe` holds the tokenizer and the encoding settings.
 
-    Each entry is a prepared folder of one source, named by a digest of its content and settings.
+    An *entry* is a folder with one tokenized source, stored as Arrow files (*shards*) and a
+    manifest. Its name is a digest of the source's content and of the settings. A *stretch* is one
+    large file of a source, or several consecutive small ones.
     """
 
     def __init__(self, data: Data, recipe: EncodingConfig) -> None:
@@ -42,20 +44,22 @@ class TokenCache:
         self._recipe = recipe
 
     def tokenized(self, stretches: list[Stretch], key: str) -> StoredPath:
-        """Return the entry of the source that has these stretches, making it if need be.
+        """Return the folder of a source's cache entry, tokenizing the source first if necessary.
 
-        Any number of processes may ask at once: one does the work, and the others wait. A damaged
-        entry is made again. `key` is the source's place in the job, for messages.
+        `stretches` are all of the source's stretches. Any number of processes may call this at
+        once: one does the work, and the others wait. A damaged entry is rebuilt. `key` is the
+        source's key in the job config, for messages.
         """
         with naming_cache(self.root, f"{key}: cannot prepare it"):
             self.root.mkdir(parents=True, exist_ok=True)
             names = in_parallel(self.name_stretch, stretches)
             job = digest_of([names, None])  # The task `prepare` has weights in place of None.
             entry = self.root / job
-            if not _is_sound(entry, job):
-                # The lock dies with its holder, and has no timeout for slow work to trip.
+            if not _is_usable(entry, job):
+                # The lock is released if its holder dies. It has no timeout, because tokenizing may
+                # take arbitrarily long.
                 with filelock.FileLock(entry.with_suffix(".lock")):
-                    if not _is_sound(entry, job):
+                    if not _is_usable(entry, job):
                         self._build(entry, stretches, names, job)
             hold(entry)
         return path_of(entry)
@@ -76,7 +80,7 @@ class TokenCache:
         preparing.publish(writer.folder, target)
 
     def name_stretch(self, stretch: Stretch) -> str:
-        """Return a digest of all that decides a stretch's shards. This may read all its files."""
+        """Return a digest of a stretch's content and settings. This may read all its files."""
         content = content_digests(stretch.opened, self.root)
         settings = source_settings(stretch.opened.source)
         rules = [self._recipe.version, self.recipe_description, self._data.shard_bytes]
@@ -124,9 +128,10 @@ def _describe(recipe: EncodingConfig) -> dict[str, Any]:
     return description
 
 
-def _is_sound(entry: Path, job: str) -> bool:
+def _is_usable(entry: Path, job: str) -> bool:
     if not preparing.is_written(path_of(entry), job):
         return False
-    # Reading all of a large entry would slow each start. Its shards are checked as they are used.
+    # Verify checksums only for a small entry. Reading all of a large one would slow every launch,
+    # and its shards are verified when they are opened.
     first_shards = list(itertools.islice(entry.glob("*/*.arrow"), WINDOW_SHARDS + 1))
     return len(first_shards) > WINDOW_SHARDS or not find_damage(entry)

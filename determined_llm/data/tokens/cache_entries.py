@@ -46,7 +46,7 @@ class CacheEntry:
 
 
 def shard_limit() -> float:
-    """Return how many bytes the copies of shards may take, as DETLLM_CACHE_GB says."""
+    """Return the size limit in bytes for cached copies of shards: DETLLM_CACHE_GB, or 20 GB."""
     given = os.environ.get(_LIMIT_VARIABLE) or _USUAL_LIMIT_GB
     with contextlib.suppress(ValueError):
         if 0 < float(given) < math.inf:
@@ -88,9 +88,10 @@ def print_entries(root: Path) -> None:
 
 
 def prune(entries: list[CacheEntry], keep_bytes: float) -> list[CacheEntry]:
-    """Remove entries in the given order until the rest fit `keep_bytes`. Return the removed ones.
+    """Delete entries in the given order until at most `keep_bytes` remain. Return those deleted.
 
-    A folder that a running job holds or is writing is spared.
+    A folder is skipped if a running job is writing it, or has locked it with `hold`. So more than
+    `keep_bytes` may remain.
     """
     excess = sum(entry.size for entry in entries) - keep_bytes
     removed = []
@@ -102,7 +103,8 @@ def prune(entries: list[CacheEntry], keep_bytes: float) -> list[CacheEntry]:
 
 
 def _remove_unless_held(path: Path) -> bool:
-    if not path.is_dir():  # A job that has mapped a shard goes on reading it.
+    # A shard is always safe to delete: a job that has memory-mapped it can still read it.
+    if not path.is_dir():
         path.unlink(missing_ok=True)
         return True
     digest = path.name.lstrip(".").partition(".")[0]
@@ -127,7 +129,7 @@ def _descriptor_of(folder: Path) -> Iterator[int]:
 
 @functools.cache
 def hold(folder: Path) -> None:
-    """Mark an entry as just used, and keep pruning away from it while this process lives."""
+    """Mark an entry as just used, and lock it against `prune` until this process exits."""
     with contextlib.suppress(OSError):  # The cache may be read-only, or on a disk without locks.
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
         os.utime(folder)
@@ -149,10 +151,10 @@ def naming_cache(root: Path, what: str) -> Iterator[None]:
 
 
 def downloaded(folder: StoredPath, named: Mapping[str, StoredPath], root: Path) -> Path:
-    """Return a folder in the cache at `root` that holds copies of some files of `folder`.
+    """Download some files of the remote `folder` into the cache at `root`, and return the copy.
 
-    `named` maps each copy's relative path to its original. One download serves all who share the
-    cache, until an original changes or the copy is damaged.
+    `named` maps each relative path in the copy to the remote file. All processes that share the
+    cache reuse one download, until a remote file changes or the copy is damaged.
     """
     folder.refuse_unfinished()
     versions = in_parallel(lambda path: path.version(), named.values())

@@ -1,4 +1,4 @@
-"""Digests, by which a resume or a cache knows that a file, source or tokenizer is the same."""
+"""Content hashes of files, sources and tokenizers, for cache keys and for checks on resume."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ def digest_of(value: object) -> str:
 def tokenizer_digest(tokenizer: Any) -> str:
     """Return a digest of a fast tokenizer's vocabulary and rules, and of its BOS and EOS tokens."""
     description = json.loads(tokenizer.backend_tokenizer.to_str())
-    # These two only reflect the tokenizer's last call.
+    # Ignore padding and truncation, which only reflect the tokenizer's last call.
     del description["padding"]
     del description["truncation"]
     return digest_of([description, tokenizer.bos_token, tokenizer.eos_token])
@@ -62,7 +62,8 @@ def file_digest(path: StoredPath, cache: Path) -> str:
     with contextlib.suppress(OSError, Damage, KeyError):
         return str(read_stored(note)["digest"])
     status = path.on_disk.stat()
-    # A file that was written a moment ago could change again without getting another timestamp.
+    # Do not cache the digest of a file that was just written, since the file could change again
+    # without getting a new timestamp.
     has_settled = time.time() - status.st_ctime > _SECONDS_FOR_TIMESTAMPS_TO_SETTLE
     digest = checksums.hash_file(path.on_disk)
     if has_settled and status.st_size >= _REMEMBER_DIGESTS_FROM_BYTES:
@@ -90,7 +91,8 @@ def content_digests(opened: OpenSource, cache: Path) -> list[object]:
 def source_settings(source: Source) -> dict[str, Any]:
     """Return the settings that decide which rows a source gives, and how they are read."""
     settings = source.model_dump(include={"fraction", "columns", "encoding", "split"})
-    if source.split == "all":  # The files' digests already tell that from the default.
+    # Treat "all" as the default, since the files' digests already show which files are read.
+    if source.split == "all":
         settings["split"] = None
     if source.by is not None:  # An unset `by` is left out, so that stored digests still match.
         settings["by"] = source.by

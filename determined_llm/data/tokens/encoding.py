@@ -1,4 +1,4 @@
-"""Turns the rows of one source into examples, and keeps an account of what became of each row.
+"""Tokenizes the rows of one source into examples, and counts what happened to each row.
 
     encoder = EncodingConfig(tokenizer, renderer, 2048, "drop").build_encoder(source)
     for origin, example in encoder.encode(rows):
@@ -49,21 +49,21 @@ _BATCHES_AHEAD = 2
 
 @dataclasses.dataclass(frozen=True)
 class EncodingConfig:
-    """All that decides which tokens a row becomes."""
+    """The tokenizer and the settings that determine a row's tokens. Also called the "recipe"."""
 
     tokenizer: PreTrainedTokenizerBase
     renderer: Renderer | None
     """None when pretraining, which takes no chats and packs its documents into blocks."""
     max_length: int
     overlong: str
-    """What happens to a row that has more tokens: "drop", "truncate" or "error"."""
+    """What happens to a row with more than `max_length` tokens: "drop", "truncate" or "error"."""
     rows: str = "replies"
     """The name of the kind of rows, as in `TaskSpec.rows`."""
     prompt_template: str | None = None
     """The job's `data.prompt_template`, which makes a prompt from a row's columns."""
 
     version: ClassVar[int] = 3
-    """Raise this with any change that gives a row other tokens, other labels or another split."""
+    """Increment this with any code change that alters a row's tokens, labels or split."""
 
     @property
     def kind(self) -> RowKind:
@@ -103,10 +103,10 @@ _Encodings = list[tokenizers.Encoding]
 
 
 class Encoder:
-    """Encodes the rows of one source, which `layouts` reads.
+    """Encodes the rows of one source. `layouts` converts each row's columns to a chat or a text.
 
-    The places of rows are noted without the source's `path`, because the result is cached by
-    content and another file may share the cache's entry.
+    Row locations are recorded without the source's `path`. The result is cached by content, so an
+    identical file at another path may share the cache entry.
     """
 
     def __init__(self, recipe: EncodingConfig, layouts: Layouts, path: str = "") -> None:
@@ -129,9 +129,11 @@ class Encoder:
         self._replies = ShortReplies()
 
     def encode(self, items: Iterable[Row | TextPiece | None]) -> Iterator[tuple[Origin, Example]]:
-        """Yield the examples of the items in order, each with its origin.
+        """Yield `(origin, example)` for the items in order. The origin identifies the source rows.
 
-        An item is a row, a piece of a text file, or None for a row that sampling left out.
+        An item is a row, a piece of a text file, or None for a row that sampling left out. A row
+        may give no example or several. Documents that are packed into blocks are yielded as the
+        blocks fill, so they may come after later rows. An invalid row raises `UserError`.
         """
         # The tokenizer works on all cores and frees the GIL, so the next batch is read meanwhile.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -148,7 +150,7 @@ class Encoder:
         yield from self._blocks.take_last()
 
     def account(self) -> dict[str, Any]:
-        """Return what became of the rows so far. It is stored as JSON beside their examples."""
+        """Return JSON statistics of the rows so far, such as how many were dropped and why."""
         renderer = self._recipe.renderer
         has_chats = bool(self.layouts.counts.keys() - {"text", "tokenized"})
         template_changes = []
@@ -211,7 +213,8 @@ class Encoder:
             )
         file_name = piece.where.rpartition("/")[2]
         origin = Origin(0, prompt_keys(Text(piece.text)), places=(file_name,))
-        if self._tokenizer.adds_space and not piece.first:  # It would come before every piece.
+        # Remove the leading space of a later piece, because this tokenizer adds one itself.
+        if self._tokenizer.adds_space and not piece.first:
             piece = piece._replace(text=piece.text.removeprefix(" "))
         return _RenderedRow(piece.where, origin, [piece], in_blocks=True)
 
@@ -267,7 +270,7 @@ class Encoder:
         if isinstance(record, Pair) and not answers_one_prompt(record):
             self._note("no_pair", where)
             return None
-        self._watch(chats[0].messages, origin)
+        self._track_system_and_reply(chats[0].messages, origin)
         fields = self._kind.fields(row, read, self.layouts)
         shorten_text = functools.partial(self._shorten, where=where)
         rendered = self._kind.render(chats, renderer, where, shorten_text)
@@ -280,7 +283,7 @@ class Encoder:
             shared_prompt=rendered.shared_prompt,
         )
 
-    def _watch(self, turns: list[Message], origin: Origin) -> None:
+    def _track_system_and_reply(self, turns: list[Message], origin: Origin) -> None:
         """Note whether all rows share a system turn, and whether their replies are a few labels."""
         if len(self._systems) < 2:
             self._systems.add(turns[0]["content"] if turns[0]["role"] == "system" else "")
@@ -298,7 +301,11 @@ class Encoder:
                 )
 
     def _bound_length(self, row: _RenderedRow) -> Iterable[_RenderedRow]:
-        """Cut a very long document into pieces, and any other long text to an overlong opening."""
+        """Keep huge texts from being tokenized in one call.
+
+        A very long document for packing is split into pieces. Any other huge text is truncated to a
+        prefix that still exceeds `max_length`.
+        """
         if row.in_blocks:
             document = row.sequences[0]
             is_whole = isinstance(document, TextPiece) and document.first and document.last
@@ -309,11 +316,11 @@ class Encoder:
             return [row]
         for index, sequence in enumerate(row.sequences):
             text = _text_of(sequence)
-            opening = self._shorten(text, row.where)
-            is_cut = len(opening) < len(text)
-            self.counts["measured_in_part"] += is_cut
-            if is_cut and not isinstance(sequence, Example):
-                row.sequences[index] = sequence._replace(text=opening)
+            prefix = self._shorten(text, row.where)
+            is_truncated = len(prefix) < len(text)
+            self.counts["measured_in_part"] += is_truncated
+            if is_truncated and not isinstance(sequence, Example):
+                row.sequences[index] = sequence._replace(text=prefix)
         return [row]
 
     def _shorten(self, text: str, where: str) -> str:

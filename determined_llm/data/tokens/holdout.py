@@ -1,11 +1,13 @@
-"""Chooses the validation rows. Rows that share a prompt stay on one side, in all sources.
+"""Chooses the validation rows, so that rows with the same prompt land in the same split.
 
-An example has a *key*, a hash, for each of its prompts and for its whole content. The examples
-that share a key are a *group*, and only whole groups are held out.
+This holds across all sources. An example has *keys*, which are hashes: one *content key* of the
+whole row, and *prompt keys* of the conversation before each reply. The examples that share a key
+are a *group*, and only whole groups are held out.
 
-The rows with the smallest content keys are tried first, so the choice survives reordering and new
-seeds. Each takes along the widest of its groups that still fits. So a greeting with which most
-chats open does not hold them together, and their next turn does.
+Examples are tried in order of their content keys, so the choice does not depend on row order or on
+a seed. For each one, the broadest of its groups that is no larger than the wanted number of rows is
+held out. Example: if most chats begin with the same greeting, the greeting's group is too large, so
+the chats are grouped by their next turn instead.
 """
 
 import dataclasses
@@ -18,11 +20,11 @@ _USUAL_MOST = 200
 _SPARE_CANDIDATES = 256
 
 Candidate = Sequence[int]
-"""An example that may be held out, as its groups' keys: the widest first, its content last."""
+"""The keys of an example that may be held out: prompt keys, broadest first, then content key."""
 
 
 def wanted_rows(rows: int, share: float | None) -> int:
-    """Return how many of a source's rows to hold out: `share`, or else 5% and at most 200."""
+    """Return how many rows to hold out: `rows * share`, or by default `min(5% of rows, 200)`."""
     return round(rows * share if share else min(rows * _USUAL_SHARE, _USUAL_MOST))
 
 
@@ -31,16 +33,17 @@ class Groups:
     """The keys of some examples, which say to which groups each belongs."""
 
     content: np.ndarray
-    """Each example's content key."""
+    """Each example's content key, with shape `(examples,)`."""
     prompts: np.ndarray
     """The prompt keys of all the examples, one example after another."""
     owners: np.ndarray
-    """For each entry of `prompts`, the number of its example."""
+    """For each entry of `prompts`, the index of the example that it belongs to."""
 
     def candidates(self, share: float | None) -> list[Candidate]:
         """Return the examples with the smallest content keys, somewhat more than `share` needs.
 
-        Keys are spread evenly, so the shards' candidates together include those of their source.
+        Hashes are uniformly distributed. So if this is called for each shard of a source, the
+        results together include the examples with the smallest keys in the whole source.
         """
         most = int(1.1 * wanted_rows(len(self.content), share)) + _SPARE_CANDIDATES
         keys, examples = np.unique(self.content, return_index=True)
@@ -52,7 +55,7 @@ class Groups:
         ]
 
     def sizes(self, keys: Collection[int]) -> dict[int, int]:
-        """Return how many examples have each of these keys. Keys that none has are left out."""
+        """Map each of `keys` to the number of examples that have it, omitting keys with none."""
         members, groups = self._members(keys)
         # An example may have one key twice, and counts once.
         distinct_pairs = np.unique(np.stack([groups, members.astype(np.uint64)]), axis=1)
@@ -119,7 +122,8 @@ def _choose_for(
         if held.intersection(candidate):
             continue
         *prompts, content = candidate
-        # Rows that all have one prompt can only be told apart by their replies.
+        # Ignore a prompt that all rows of a source share. If no prompt is left, group by content,
+        # since only the replies tell such rows apart.
         keys = [key for key in prompts if not is_whole_source(key)] or [content]
         fitting = next((key for key in keys if size(key) <= wanted), None)
         if fitting is None:

@@ -3,6 +3,8 @@
     {"format_version": 3, "recipe": {...}, "splits": {"train": [ENTRY, ...], "validation": [...]}}
 
 `recipe` holds the settings that made the tokens, and each ENTRY is a `SourceEntry`.
+
+A *prepared folder* holds tokenized data as Arrow files, which are called *shards*.
 """
 
 from pathlib import PurePosixPath
@@ -30,7 +32,10 @@ Earlier releases wrote entries without the last two, and kept a whole split in o
 
 
 def describe_source(shards: list[WrittenShard], account: Account) -> SourceEntry:
-    """Return a source's entry, to which the caller adds `name` and `weight`."""
+    """Return a source's manifest entry, to which the caller adds `name` and `weight`.
+
+    `account` holds the statistics of the source's rows, such as how many were dropped.
+    """
     lengths = add_up(dict(shard["lengths"]) for shard in shards)
     sizes = describe_sizes(lengths, sum(shard["labelled"] for shard in shards))
     listed = [as_listed(shard) for shard in shards if shard["examples"]]
@@ -43,10 +48,11 @@ def write_manifest(
     splits: dict[str, list[SourceEntry]],
     job: str | None = None,
 ) -> dict[str, str]:
-    """Describe the shards that lie in `folder`, for us and for `datasets.load_from_disk`.
+    """Write the manifest for the shards in `folder`, and metadata for `datasets.load_from_disk`.
 
-    `job` is a digest by which a later start can tell that its work is done. Return the checksums of
-    the shards and of the files written here, by their paths inside the folder.
+    `job` is a digest of the inputs and settings, by which a later launch can tell that the work is
+    done. Return the checksums of the shards and of the files written here, keyed by relative path.
+    Raise `UserError` if a shard in `splits` is missing from the folder.
     """
     splits = {split: entries for split, entries in splits.items() if entries}
     contents: dict[str, object] = {"dataset_dict.json": {"splits": list(splits)}}
@@ -91,7 +97,8 @@ def read_manifest(folder: StoredPath) -> dict[str, Any]:
     path = folder / MANIFEST_FILE
     stored = files.read_json(path)
     if isinstance(stored, dict):
-        # An earlier release's folder without shards has its checksums only in its listing of files.
+        # A manifest from an earlier release has no checksum of its own, so verify the folder
+        # against its list of file checksums instead.
         if "checksum" not in stored and folder.on_disk:
             refuse_damaged(folder.on_disk)
         if isinstance(stored.get("format_version"), int):

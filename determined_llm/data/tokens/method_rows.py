@@ -18,7 +18,10 @@ _BAD_LABELS = ("false", "f", "0", "0.0", "no", "n", "bad", "undesirable")
 
 
 def read_label(value: object, where: str) -> bool:
-    """Return whether a `label` cell calls the reply good. `where` is the row's place."""
+    """Parse KTO's `label` cell: True for a desirable reply, and False for an undesirable one.
+
+    Any unrecognised value raises `UserError`. `where` is the row's location, for that message.
+    """
     spelled = str(value).strip().lower()
     if spelled in _GOOD_LABELS:
         return True
@@ -43,9 +46,19 @@ def read_margin(value: object, where: str) -> float:
 
 
 def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) -> dict[str, object]:
-    """Return what GRPO stores with a prompt for its rewards: turns, reference answer and columns.
+    """Return the data that GRPO stores with a prompt, to pass to the reward functions.
 
-    The columns that rewards can read no longer count among `layouts.unused_columns`.
+    `row` is the row as read from the file, `read` is the result of `layouts.read(row)`, and `chat`
+    is its conversation. The keys are:
+
+    - `where`: the row's line or row number.
+    - `turns`: the prompt's messages.
+    - `is_chat`: whether the data gave the prompt as messages rather than as plain text.
+    - `reference`: the row's own reply without reasoning, or None if it is missing or truncated.
+    - `columns`: all of the row's columns except `prompt`.
+    - `tools` and `reference_calls`, if present: the tool schemas, and the reply's tool calls.
+
+    As a side effect, the columns that rewards can read are removed from `layouts.unused_columns`.
     """
     prompt_columns = [*read.roles.get("prompt", ()), *read.roles.get("messages", ())]
     prompts = [read.row.fields[name] for name in prompt_columns]

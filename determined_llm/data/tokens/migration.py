@@ -1,8 +1,9 @@
-"""Carries a run that an earlier release paused over to today's rules for rows.
+"""Lets a run that an earlier release paused resume, although tokenization has since changed.
 
-The *rules* say which tokens, labels and split a row gets, and `EncodingConfig.version` numbers
-them. A checkpoint knows its data only by a fingerprint of the tokens, and today's rules may make
-other tokens of the same files. So here we make sure that the rules changed, and not the files.
+The *rules* are the code that decides a row's tokens, labels and split, and `EncodingConfig.version`
+numbers them. "Today's" rules are those of the installed release. A checkpoint identifies its data
+only by a *fingerprint*, a hash of the tokens. If the fingerprint differs, either the rules or the
+files have changed. This module allows the first, and refuses to resume after the second.
 """
 
 import dataclasses
@@ -76,11 +77,12 @@ def rules_of(record: CheckpointRecord) -> int:
 def migrate(
     checkpoint: Path, settings: Data, today: PreparedData, cache: TokenCache, code: Iterable[Path]
 ) -> Migration:
-    """Return how a paused run's rows change under today's rules. No file is written.
+    """Check that a paused run may resume under today's rules, and return how its rows change.
 
-    Raise `UserError` if the run's data files have changed since the `checkpoint`, or the user's
-    files in `code` have, of which earlier releases kept no digest. `today` is the job's data as it
-    has been prepared now.
+    `settings` is the job's `data` section, and `today` is that data as this release prepared it.
+    `code` lists the user's code files, which are checked by modification time because earlier
+    releases stored no digest of them. Raise `UserError` if a data file or a code file has changed
+    since `checkpoint` was saved. No file is written.
     """
     record = CheckpointRecord.read(checkpoint)
     assert record is not None
@@ -92,7 +94,8 @@ def migrate(
     earlier = _EarlierRun(checkpoint, record, as_it_can_be_read(settings), cache)
     if differs["train"]:
         earlier.refuse_changed("train", today.train)
-    if differs["validation"] and settings.validation:  # Else it comes from the training sources.
+    # Held-out rows need no check of their own, since they come from the training sources.
+    if differs["validation"] and settings.validation:
         earlier.refuse_changed("validation", today.validation)
     earlier.refuse_newer(code)
     # A fingerprint counts the rows that are held out, but does not say which they are.
@@ -109,7 +112,8 @@ def _is_split_by_content(data: PreparedData) -> bool:
     for held in data.validation:
         for kept in (source for source in data.train if source.account is held.account):
             largest = max(origin.content for origin in held.part.origins())
-            # Blocks of text are split as they were, so a large corpus is not read.
+            # Check only chat data. The split of pretraining blocks has not changed, so a large
+            # corpus need not be read.
             if data.recipe["chat_template"] and any(
                 (part.groups().content < largest).any() for part in kept.part.parts()
             ):
@@ -162,7 +166,8 @@ class _EarlierRun:
         self, parts: list[NamedPart], described: list[dict[str, Any]], opened: dict[str, OpenSource]
     ) -> Iterator[str]:
         """Name each source that has another number of rows than the run had."""
-        if rules_of(self._record) < 2:  # Only since then have the same files given the same number.
+        # Row counts are comparable with today's only from version 2 of the rules on.
+        if rules_of(self._record) < 2:
             return
         for part, entry in zip(parts, described, strict=False):
             source = opened.get(part.name)

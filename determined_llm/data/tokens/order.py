@@ -1,7 +1,8 @@
-"""Which examples each epoch holds, and in what order. That depends on the seed and epoch alone.
+"""Decides which examples each epoch holds, and their order, from the seed and the epoch alone.
 
-Usually `epoch_order` shuffles all examples at once. If a source `is_large`, `WindowedOrder` is used
-instead, which needs no index of the corpus.
+A *source* is one of the data sets that a job mixes, and a *shard* is one file of its tokenized
+examples. Usually `epoch_order` shuffles all examples at once. If a source `is_large`,
+`WindowedOrder` is used instead, which never builds a permutation of the whole corpus.
 """
 
 import math
@@ -44,7 +45,8 @@ def epoch_order(
     order = np.concatenate(drawn)
     if not shuffle:
         return order
-    # The Trainer's own shuffle, so that one source is seen in the order that a plain script sees.
+    # Shuffle as the transformers Trainer does, so that a job with one source sees its examples in
+    # the same order as a plain Trainer script.
     generator = torch.Generator().manual_seed(seed + epoch)
     return np.asarray(order[torch.randperm(len(order), generator=generator).numpy()])
 
@@ -74,24 +76,25 @@ def is_large(shard_sizes: Iterable[Sequence[int]]) -> bool:
 
 
 class DrawnExample(NamedTuple):
-    """The example at one place of an epoch."""
+    """The example at one position of an epoch."""
 
     source: int
     row: int
     """The example's index in its source."""
     coming_shard: int
-    """A shard of that source that is needed later, and may be fetched now."""
+    """The index of a shard of that source to prefetch, because it will be needed soon."""
 
 
 class WindowedOrder:
     """The order of examples for sources that are too large to shuffle whole.
 
-    The sources take turns evenly. Each pass over a source shuffles its shards, takes them a
-    *window* of up to 16 at a time, and shuffles the examples within the window. So a late place in
-    a late epoch is found as quickly as the first. Without `shuffle`, the stored order is kept.
+    The sources are interleaved evenly. Each pass over a source shuffles its shards, takes them a
+    *window* of up to 16 at a time, and shuffles the examples within the window. Any position in any
+    epoch can be looked up without replaying earlier ones. Without `shuffle`, the sources follow one
+    another, each in its stored order.
 
-    `shard_sizes` holds each source's numbers of examples by shard, and `counts` how many examples
-    each source gives to an epoch.
+    `shard_sizes[source][shard]` is the number of examples in a shard. `counts[source]` is how many
+    examples the source contributes to an epoch.
     """
 
     def __init__(
@@ -104,8 +107,9 @@ class WindowedOrder:
         self._shuffle = shuffle
 
     def find(self, epoch: int, place: int) -> DrawnExample:
-        """Return the example at `place`, counted from 0, in an epoch."""
-        # Each source in turn takes its places out of those that the earlier sources have left.
+        """Return the example at position `place`, counted from 0, of an epoch."""
+        # Source 0 takes `count` of the epoch's positions, source 1 takes its count of those that
+        # remain, and so on. `place` is renumbered to count only the remaining positions.
         places_left = sum(self._counts)
         for source, count in enumerate(self._counts):
             # These count the source's places before `place`, and up to and including it.
@@ -141,7 +145,8 @@ class _SourceOrder:
         if draw not in self._draws:
             self._enter_window(draw)
         place = draw - self._draws.start
-        # The next window's shards are named one by one, as this window is used up.
+        # Step through the next window's shards in proportion to the progress through this window,
+        # so that prefetching is spread out.
         coming = self._coming_shards[place * len(self._coming_shards) // len(self._draws)]
         return int(self._rows[place]), int(coming)
 

@@ -1,10 +1,12 @@
-"""Where an example came from, and the keys by which its row is recognised in other data.
+"""Records where an example came from, and hashes ("keys") that identify its row in other data.
 
-The holdout split and the overlap check compare these keys, and models carry them. So their values
-must not change.
+The validation split and the train/test overlap check compare these keys, and they are saved with
+trained models. So the way in which they are computed must not change.
 
-A prompt has two keys, and neither depends on letter case or spacing. The loose key is a hash of the
-user's words alone. The exact key is a hash of all the turns before the reply.
+A prompt has two keys, and neither depends on letter case or spacing. The *loose* key hashes only
+the user turns before the reply. The *exact* key hashes all the turns before the reply. A *place* is
+a row's location in its file, such as "line 7". A *block* is a pretraining example that is packed
+from several documents.
 """
 
 import itertools
@@ -19,7 +21,8 @@ from determined_llm.rendering.example import Media
 from determined_llm.rendering.messages import Message, check_characters
 from determined_llm.rendering.records import IGNORE, Chat, Pair, Record, Text, Tokens
 
-# Folding a longer document would slow pretraining, and its copies are mostly exact.
+# A longer document is hashed without normalizing case and spacing. Normalizing it would slow
+# pretraining, and duplicates of long documents are mostly exact.
 _LONGEST_FOLDED_DOCUMENT = 4096
 
 
@@ -68,10 +71,14 @@ class Origin(NamedTuple):
 
 
 def content_key(record: Record, where: str) -> int:
-    """Return `Origin.content`, and refuse half a character. `where` is the row's place."""
+    """Return the hash of a row's whole content, for `Origin.content`.
+
+    Raise `UserError` if the text has a lone Unicode surrogate. `where` is the row's location.
+    """
     text = record.text if isinstance(record, Text) else _as_json(record)
     check_characters(text, where)
-    if isinstance(record, Pair):  # Its key holds the chats' `repr`, which escapes such halves.
+    # Check a pair's chats separately, because `text` has their `repr`, which escapes surrogates.
+    if isinstance(record, Pair):
         for chat in record.chats:
             check_characters(_as_json(chat), where)
     return xxhash.xxh3_64_intdigest(text.encode())
@@ -83,9 +90,14 @@ def _as_json(record: Chat | Tokens | Pair) -> str:
 
 
 def prompt_keys(record: Record, bare_prompt: str | None = None) -> tuple[int, ...]:
-    """Return `Origin.prompts`. `bare_prompt` is what the row put into a prompt template.
+    """Return `Origin.prompts`: a flat tuple `(loose, exact, loose, exact, ...)`.
 
-    A document is its own prompt. The prompt of a tokenized row is what precedes its first label.
+    A chat gives two keys for its last prompt, and for the prompt of each earlier reply that is
+    trained on. A pair uses its chosen chat. A document is its own prompt. The prompt of a tokenized
+    row is the tokens before its first label, or the whole row if it has no such prefix.
+
+    `bare_prompt` is the text that the row inserted into a prompt template. If given, the loose key
+    hashes it in place of the user turns.
     """
     if isinstance(record, Text):
         is_long = len(record.text) > _LONGEST_FOLDED_DOCUMENT

@@ -1,4 +1,4 @@
-"""Finds the rows of a test, or of a validation set, whose prompts were trained on."""
+"""Detects contamination: test or validation rows whose prompts also occur in the training data."""
 
 import collections
 import dataclasses
@@ -23,7 +23,7 @@ class TrainedPrompts:
 
     keys: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.uint64))
     unlisted: frozenset[str] = frozenset()
-    """The names of the sources whose prompts are not among the keys."""
+    """The names of training sources whose prompts are not in `keys`, such as large corpora."""
 
     def __or__(self, other: "TrainedPrompts") -> "TrainedPrompts":
         return TrainedPrompts(np.union1d(self.keys, other.keys), self.unlisted | other.unlisted)
@@ -35,17 +35,18 @@ class TrainedPrompts:
         return bool(len(self.keys) or self.unlisted)
 
     def include(self, keys: Iterable[int]) -> np.ndarray:
-        """Return a boolean for each key, which says whether its prompt was trained on."""
+        """Test membership: return a boolean array that says for each key if it was trained on."""
         return np.isin(np.fromiter(keys, np.uint64), self.keys)
 
 
 def find_trained(questions: list[PromptKeys], trained: TrainedPrompts) -> list[str]:
-    """Return the places in their files of the rows that were trained on, each place once.
+    """Return the distinct file locations of those `questions` whose prompts were trained on.
 
-    A prompt's `loose` key covers only the user's words, and its `exact` key all its turns. The
-    loose key decides, so another system prompt hides no row. But where several rows share those
-    words, as in "Summarize this.", the rest of each prompt is what it asks, and only the exact key
-    counts.
+    Each prompt has two hashes: `loose` covers only the user turns, and `exact` covers all turns. An
+    exact match always counts. A loose match counts too, so that a different system prompt does not
+    hide an overlap. The exception is a loose hash that several different `questions` share, such as
+    "Summarize this." with the document in the system turn. The user turns do not identify such a
+    question, so only an exact match counts.
     """
     variants = collections.defaultdict(set)
     for question in questions:
@@ -66,11 +67,11 @@ def name_rows(places: list[str]) -> str:
 def read_origins(
     opened: OpenSource, layouts: Layouts, lines_are_prompts: bool = False
 ) -> Iterator[tuple[Origin, ReadRow | None]]:
-    """Yield the prompt keys and place of each row or piece of text, without tokenizing anything.
+    """Yield `(origin, read_row)` for each row or piece of text in a source, without tokenizing.
 
-    Each comes with the row as `layouts` reads it, or with None for a piece of text. A row that
-    cannot be used gives an origin without keys, and None. With `lines_are_prompts`, each line of a
-    text file is a row, as in inference.
+    The origin holds the prompt's hashes and the row's location. `read_row` is the result of
+    `layouts.read`, or None for a piece of text. An unusable row gives an empty origin and None.
+    With `lines_are_prompts`, each line of a text file is a row, as in inference.
     """
 
     def is_header(names: Iterable[str]) -> bool:

@@ -32,10 +32,12 @@ def pair_sides(pair: Example) -> list[Example]:
 
 
 def join_sides(sides: list[Example], shared_prompt: list[int] | None = None) -> Example | None:
-    """Return the chosen and the rejected example as one, or None if their tokens are the same.
+    """Concatenate `sides = [chosen, rejected]` into one example, or return None if they are equal.
 
-    Each side ends at its last label, and all its tokens after the prompt are labelled. The prompt
-    ends at the first label of either side, or with `shared_prompt` if that is given.
+    Each side is truncated after its last labelled token, and all its tokens after the prompt are
+    labelled. By default the prompt ends at the earliest label of either side. If `shared_prompt`
+    gives the tokens of the turns that both chats share, the prompt is the common prefix of those
+    tokens and both sides.
     """
     learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
     tokens = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
@@ -43,7 +45,7 @@ def join_sides(sides: list[Example], shared_prompt: list[int] | None = None) -> 
         return None
     if shared_prompt:  # As in TRL, all that follows it counts as the reply.
         start = _shared_length([shared_prompt, *tokens])
-    else:  # In one side, a token may straddle the prompt's end.
+    else:  # Take the earlier start, since in one side a token may span the end of the prompt.
         start = min(at[0] for at in learned)
     labels = [np.where(np.arange(len(side)) < start, IGNORE, side) for side in tokens]
     return Example(np.concatenate(tokens), np.concatenate(labels).astype(np.int32))
@@ -57,10 +59,11 @@ def answers_one_prompt(pair: Pair) -> bool:
 
 
 def prompt_before_parting(chosen: Chat, rejected: Chat, where: str) -> Chat | None:
-    """Return the turns that two chats share, or None if they differ only in their last turn.
+    """Return the turns that two chats share, if the chats diverge before their last turn.
 
-    All that follows the shared turns is compared, so a later reply that is marked not to be
-    learned is refused. `where` is the row's place, for that message.
+    Return None in the usual case that only the last turn differs. Everything after the shared turns
+    enters the preference loss. So `UserError` is raised if the data masks a reply there, as with
+    `train: false`. `where` is the row's location, for that message.
     """
     shared = _shared_turns(chosen, rejected)
     if max(len(chosen.messages), len(rejected.messages)) <= len(shared) + 1:

@@ -1,7 +1,11 @@
 """A job's data, ready to train on: its sources tokenized, split and weighted.
 
-data = prepare(job.dataset, recipe)
-first_example = data.train[0].part[0]
+A *source* is one data set in the job's `data` section. A *part* is the indexable examples that one
+source gives to one split. A *prepared folder* holds tokenized data as Arrow files (*shards*) and a
+manifest. The *recipe* is the tokenizer and the encoding settings. Example:
+
+    data = prepare(job.dataset, recipe)
+    first_example = data.train[0].part[0]
 """
 
 import dataclasses
@@ -49,14 +53,15 @@ class NamedPart:
     path: str
     part: Part | ShardedPart
     account: Account
-    """What became of the source's rows. Rows that are held out share this very object."""
+    """Statistics of the source's rows. A part held out of this source shares the same object."""
     weight: float | None = None
     """The source's share of each epoch, if the job gives weights."""
 
     def trained_prompts(self) -> TrainedPrompts:
-        """Return the prompts that training on these examples teaches.
+        """Return the hashes of these examples' prompts, for detecting overlap with test data.
 
-        A large corpus is only named, since listing its prompts would read all of it at each start.
+        For a large corpus only the source's name is returned, since collecting the hashes would
+        read all of it at every launch. The same goes for an old format that has no hashes.
         """
         keys = None if is_large([self.part.shard_sizes]) else self.part.prompt_keys()
         if keys is None:
@@ -96,7 +101,7 @@ class PreparedData:
         return any(s.account["counts"].get("with_tools") for s in self.train + self.validation)
 
     def shared_system(self) -> str | None:
-        """Return the system prompt that all training rows have, or None if there is no such one."""
+        """Return the system prompt that all training rows share, or None if they share none."""
         systems: set[str] = set()
         for source in self.train:
             systems.update(source.account.get("systems") or [""])  # "" stands for no system turn.
@@ -105,10 +110,10 @@ class PreparedData:
         return systems.pop() or None
 
     def labels(self, is_classifier: bool) -> list[str] | None:
-        """Return the training rows' replies if they are a few labels, which a model may keep.
+        """Return the distinct training replies if they look like class labels, or else None.
 
-        A reply that only one prompt got may be private. It counts as a label only if the job says
-        that it `is_classifier`.
+        They are saved with the model. A reply that occurs for only one prompt may be private data,
+        so such a reply makes the result None unless `is_classifier` is set.
         """
         replies = ShortReplies.joined(_short_replies(source.account) for source in self.train)
         return replies.labels(sum(len(source.part) for source in self.train), is_classifier)
@@ -163,8 +168,9 @@ class _LoadedSource(NamedTuple):
 def prepare(data: Data, recipe: EncodingConfig, is_resumed: bool = False) -> PreparedData:
     """Return a job's examples, tokenizing any source that is neither prepared nor in the cache.
 
-    Every rank may call it, and they all get the same examples. A job that would lose data or ignore
-    `data.columns` is refused, unless it `is_resumed`, since it can then no longer be changed.
+    Every rank may call it, and they all get the same examples. Raise `UserError` if the job would
+    lose data or ignore `data.columns`. Those two checks are skipped if `is_resumed` is set, because
+    the config of a resumed job cannot be corrected any more.
     """
     if not is_resumed:
         _refuse_unused_columns(data)
@@ -217,8 +223,8 @@ def _from_rows(data: Data, use: SourceUse, cache: TokenCache) -> _LoadedSource:
         use.refuse_if_empty(folder.entries(use.split)[0])
         parts = folder.parts(use.split, use.name, use.source)
         return _LoadedSource(parts, held=folder.parts("validation", use.name, use.source))
-    # A small source is stored whole and without its use, so one entry serves every job. It is split
-    # in memory, together with the job's other small sources.
+    # A small source is cached unsplit and without its config key or split name, so one entry serves
+    # every job. It is split in memory, together with the job's other small sources.
     whole = cut_into_stretches(opened, "", "train", data.shard_bytes, holds_out=False)
     folder = _PreparedFolder(cache.tokenized(whole, use.key), cache.root)
     (stored,) = folder.entries("train")
@@ -339,7 +345,8 @@ class _PreparedFolder:
         shares = [
             each["examples"] if each["weight"] is None else each["weight"] for each in entries
         ]
-        # What was held out of a source shares its account, and the summary tells of that once.
+        # Give a held-out part the same account object as its training source, so that the summary
+        # reports those rows only once.
         trained = [each["account"] for each in self.entries("train")]
         named = []
         for entry, part, share in zip(entries, self._examples(split), shares, strict=True):

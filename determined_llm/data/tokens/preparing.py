@@ -1,4 +1,4 @@
-"""Writes a prepared folder shard by shard, going on from whatever an earlier try has finished.
+"""Writes a prepared folder (tokenized Arrow shards and a manifest), resuming an earlier attempt.
 
 The files are written in a work folder, and readers see them only once all are there:
 
@@ -67,10 +67,10 @@ def begin(folder: StoredPath) -> None:
 
 
 def write_shards(writer: ShardWriter, workers: Workers) -> dict[str, dict[str, SourceEntry]]:
-    """Tokenize the writer's stretches, and take the validation rows out. All ranks must call it.
+    """Tokenize the writer's input files, and split off validation rows. All ranks must call it.
 
-    Return the manifest's entries, by split and then by their source's key. What is held out of a
-    training source stands under that source's key in `validation`.
+    Return the manifest's entries as `entries[split][key]`, where `key` is the source's key in the
+    job config. Rows held out of a training source are under that source's key in `validation`.
     """
     tokenized = _tokenize(writer, workers)
     stretch_of = {stretch.key: stretch for stretch in writer.stretches}
@@ -105,7 +105,8 @@ def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[Tokenized
         bytes_left = writer.size_of(lane)
         for shard, was_finished in writer.tokenize(lane, workers.check):
             shards.append(shard)
-            # A compressed file has more shards than it seems, so half of the rest is held back.
+            # Estimate progress, counting at most half of the remaining bytes per shard, because a
+            # compressed file gives more shards than its size suggests.
             bytes_done = min(writer.shard_bytes, bytes_left / 2)
             bytes_left -= bytes_done
             tokens = sum(length * count for length, count in shard["written"]["lengths"])
@@ -175,7 +176,8 @@ def _count_groups(
     def count(shard: TokenizedShard) -> dict[int, int]:
         return writer.open(shard["written"]).groups().sizes(keys)
 
-    # A prompt may recur in any shard. Blocks of text have none, so no corpus is read again.
+    # If there are prompts, reread every shard, since a prompt may recur in any of them. Pretraining
+    # blocks have no prompts, so their stored counts are used and the corpus is not reread.
     has_prompts = any(len(candidate) > 1 for candidate in candidates)
     if has_prompts:
         counted = workers.map(count, shards)
@@ -199,7 +201,7 @@ def finish(writer: ShardWriter, splits: dict[str, list[SourceEntry]], job: str) 
 
 
 def publish(folder: StoredPath, target: StoredPath) -> None:
-    """Remove the work's leftovers from a finished `folder`, and let jobs read it as `target`."""
+    """Delete temporary files and stale shards from a finished `folder`, and make it `target`."""
     listed = {LISTING_FILE, UNFINISHED, *files.read_json(folder / LISTING_FILE)["files"]}
     (folder / RECORDS).remove_folder()
     strays = [name for name in folder.files().keys() - listed if _OUR_FILE.fullmatch(name)]

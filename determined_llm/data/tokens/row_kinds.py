@@ -1,4 +1,4 @@
-"""What a row of training data becomes, for each kind of training.
+"""Defines how a data row becomes a training example, with one `RowKind` per training method.
 
 A task names its kind in `TaskSpec.rows`, and `row_kind` returns the kind of that name. The
 encoder asks it about each row, in this order:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _TEXT_PROMPT_TOKENS = 24
 
 Shorten = Callable[[str], str] | None
-"""Cuts a huge text to an opening that is overlong already. See `Renderer.mark`."""
+"""Truncates a huge text to a prefix that still exceeds `max_length`. See `Renderer.mark`."""
 
 
 @dataclasses.dataclass
@@ -46,9 +46,9 @@ class RenderedChats:
     sequences: list[MarkedText] | list[Example]
     """Marked texts still have to be tokenized, which the encoder does for many rows at once."""
     remarks: set[str] = dataclasses.field(default_factory=set)
-    """What the user should hear about the row, as keys of the tables in `accounts`."""
+    """Things to report to the user, such as "lost_text". `accounts` has their messages."""
     shared_prompt: list[int] | None = None
-    """The tokens before a pair's chats part, if they part before their last turn."""
+    """The tokens of the turns that a pair's chats share, if they diverge before the last turn."""
 
 
 class HeldOutQuestion(NamedTuple):
@@ -59,7 +59,11 @@ class HeldOutQuestion(NamedTuple):
 
 
 class RowKind:
-    """Reads any row, and learns a chat's replies or a whole text. Subclasses say what differs."""
+    """The base kind: it accepts any row, and trains on a chat's replies or on a whole text.
+
+    "Learned" below means that the loss is computed on it. A *record* is a row's content in a
+    standard form: a `Chat`, `Pair`, `Text` or `Tokens`.
+    """
 
     needed_columns: ClassVar[str | None] = None
     """The columns that a row must have, as an error names them. None if plain text will do."""
@@ -85,7 +89,7 @@ class RowKind:
         return layouts.read(row, as_pair=self.is_pair)
 
     def reason_to_drop(self, read: ReadRow) -> str | None:
-        """Return why the row's own columns say not to learn it, as a key in `accounts`."""
+        """Return "bad_example" for `label: false`, "cut" for a truncated reply, or None to keep."""
         return "bad_example" if read.is_bad_example else _cut_reply(read)
 
     def learned_part(self, record: Record) -> Record:
@@ -93,9 +97,10 @@ class RowKind:
         return record
 
     def fields(self, row: Row, read: ReadRow, layouts: Layouts) -> dict[str, object] | None:
-        """Return what the method needs of a row besides its tokens, for `Example.fields`.
+        """Return the training method's extra data, such as KTO's label, for `Example.fields`.
 
-        `row` is the row as the file has it, and `read` is what `read` made of it.
+        `row` is the row as stored in the file, and `read` is the result of `self.read` for it.
+        Return None if there is no extra data.
         """
         chat = read.record.chosen if isinstance(read.record, Pair) else read.record
         return self._chat_fields(row, read, layouts, chat) if isinstance(chat, Chat) else None
@@ -124,11 +129,14 @@ class RowKind:
     def question(
         self, example: Example, tokenizer: "PreTrainedTokenizerBase"
     ) -> HeldOutQuestion | None:
-        """Split a stored example at its last reply. Return None if that is no reply to imitate."""
+        """Split a stored example into a prompt and its last reply, for sample generations.
+
+        A subclass may return None if the reply is not one that the model should imitate.
+        """
         learned = np.flatnonzero(example.labels != IGNORE)
         begins_reply = np.diff(learned, prepend=-2) > 1
         start = learned[begins_reply][-1]
-        if start == 0:  # Plain text has no prompt, so its opening serves as one.
+        if start == 0:  # Plain text has no prompt, so its first tokens serve as one.
             start = min(_TEXT_PROMPT_TOKENS, len(learned) // 2)
         reply = example.input_ids[start : learned[-1] + 1]
         return HeldOutQuestion(_prompt_before(example, start), reply.tolist())
@@ -146,7 +154,7 @@ class TextRows(RowKind):
     _layout_options: ClassVar[dict[str, bool]] = {"prefer_text": True}
 
     def reason_to_drop(self, read: ReadRow) -> str | None:
-        """Never drop a document, whose `label` is its class and no verdict on it."""
+        """Never drop a document, since its `label` is a class and not a quality rating."""
         return None if isinstance(read.record, Text) else super().reason_to_drop(read)
 
 
@@ -157,7 +165,7 @@ class _TwoChatRows(RowKind):
     is_pair = True
 
     def reason_to_drop(self, read: ReadRow) -> str | None:
-        """Drop a reply that was cut off. A pair holds its own preference, so no label counts."""
+        """Drop a truncated reply. Ignore any `label`, since a pair states its own preference."""
         return _cut_reply(read)
 
 
@@ -169,7 +177,7 @@ class PairRows(_TwoChatRows):
     def render(
         self, chats: list[Chat], renderer: "Renderer", where: str, shorten: Shorten = None
     ) -> RenderedChats:
-        """Render both chats, and their shared prompt if they part before their last turn."""
+        """Render both chats, and their shared turns if they diverge before their last turn."""
         rendered = super().render(chats, renderer, where, shorten)
         chosen, rejected = chats
         prompt = pairs.prompt_before_parting(chosen, rejected, where)
@@ -270,7 +278,7 @@ class PromptRows(RowKind):
         return RenderedChats([renderer.prompt(method_rows.without_reply(chats[0]), where)])
 
     def question(self, example: Example, tokenizer: "PreTrainedTokenizerBase") -> HeldOutQuestion:
-        """Return the prompt, and the row's reference answer, which has no tokens if it has none."""
+        """Return the prompt, and the tokens of the reference answer, which may be empty."""
         reference = example.row_fields()["reference"] or ""
         return HeldOutQuestion(example, tokenizer.encode(reference, add_special_tokens=False))
 

@@ -1,7 +1,10 @@
-"""Cuts a source into shards and tokenizes them, so that workers can share the work and resume it.
+"""Splits a source into shards and tokenizes them, so that workers can share and resume the work.
 
-A source is first cut between its files into *stretches*. Each stretch is then read from its start,
-and cut between its rows into shards. The cuts depend on the data alone, never on the workers.
+A *shard* is one Arrow file of tokenized examples. A source's files are first grouped into
+*stretches*: one large file, or consecutive small ones. Each stretch is read from its start, and
+split between rows into shards. The boundaries depend only on the data and the shard size, never on
+the number of workers. A *lane* is the shards of one stretch that one worker writes. A *record* is a
+small JSON file that describes a finished shard.
 """
 
 import contextlib
@@ -39,7 +42,7 @@ class Stretch:
     """One large file of a source, or neighbouring small ones. It is read only from its start."""
 
     key: str
-    """The source's place in the job."""
+    """The source's key in the job config."""
     split: str
     number: int
     """The stretch's place among those of its source."""
@@ -54,7 +57,7 @@ class Stretch:
 
 
 def is_many_shards(opened: OpenSource, shard_bytes: int) -> bool:
-    """Return whether a source's files exceed one shard. A streamed source is taken to."""
+    """Return whether a source's files exceed `shard_bytes`. It is true for any streamed source."""
     return bool(opened.hub) or sum(path.size() for path in opened.paths) > shard_bytes
 
 
@@ -79,7 +82,8 @@ def cut_into_stretches(
             groups[-1].append(path)
             sizes[-1] += file_size
         pieces = [dataclasses.replace(opened, paths=group) for group in groups]
-    # A fraction picks rows by their place in the whole source, and a download is read whole.
+    # Use a single stretch if the source is sampled, since sampling works on the whole source, or if
+    # it is a downloaded Hub data set, which can only be read whole.
     if opened.source.fraction != 1 or opened.hub_dataset is not None:
         pieces = [opened]
         sizes = [sum(sizes)]
@@ -136,9 +140,9 @@ class ShardWriter:
     """For each stretch, a digest of all that decides its shards. Their names begin with it."""
 
     def lanes(self, workers: int) -> list[Lane]:
-        """Divide the stretches among about so many workers, the largest lane first.
+        """Divide the stretches into lanes for `workers` workers, and return them largest first.
 
-        Only the speed depends on `workers`. The shards do not.
+        Each stretch gets at least one lane. `workers` affects only the speed, never the shards.
         """
         share = sum(stretch.size for stretch in self.stretches) / workers
         lanes = []
@@ -241,7 +245,7 @@ class ShardWriter:
         return written
 
     def _read_record(self, name: str) -> Any:
-        """Return a shard's record, or None unless both the record and the shard are sound."""
+        """Return a shard's record, or None if the record or the shard is missing or damaged."""
         path = self.folder / RECORDS / f"{name}.json"
         if not path.is_file():
             return None

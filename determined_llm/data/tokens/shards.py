@@ -88,7 +88,7 @@ def open_shard(folder: StoredPath, shard: Shard, cache: Path) -> ExampleStore:
     """
     path = folder / shard.file
     if path.on_disk:
-        store = _open_if_sound(path.on_disk, shard.checksum)
+        store = _open_if_intact(path.on_disk, shard.checksum)
     else:
         with cache_entries.naming_cache(cache, f"Cannot keep {path}"):
             store = _open_cached_copy(path, shard.checksum, cache)
@@ -100,7 +100,7 @@ def open_shard(folder: StoredPath, shard: Shard, cache: Path) -> ExampleStore:
     return store
 
 
-def _open_if_sound(path: Path, checksum: str) -> ExampleStore | None:
+def _open_if_intact(path: Path, checksum: str) -> ExampleStore | None:
     with contextlib.suppress(FileNotFoundError):
         if checksums.hash_file(path) == checksum:
             return ExampleStore(path)
@@ -112,16 +112,17 @@ def _open_cached_copy(source: StoredPath, checksum: str, cache: Path) -> Example
     limit = cache_entries.shard_limit()
     folder.mkdir(parents=True, exist_ok=True)
     copy = folder / f"{checksum}.arrow"
-    # Shards share a few locks and unfinished names, so that those never pile up.
+    # Name the lock and the temporary file by two digits of the checksum, so that only a bounded
+    # number of such files can accumulate.
     partial = folder / f".{checksum[:2]}.partial"
     with filelock.FileLock(partial.with_suffix(".lock")):
         with contextlib.suppress(OSError):
             os.utime(copy)  # Pruning removes the copies with the oldest dates.
-        store = _open_if_sound(copy, checksum)
+        store = _open_if_intact(copy, checksum)
         if store is not None:
             return store
         source.copy_to(partial)
-        store = _open_if_sound(partial, checksum)  # Mapped before another process can evict it.
+        store = _open_if_intact(partial, checksum)  # Mapped before another process can evict it.
         if store is None:
             partial.unlink()
         else:
@@ -151,7 +152,8 @@ class ShardedPart:
         self._prefetched: int | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        # A loader process opens shards for itself, since the cache may have evicted these.
+        # Do not pickle open shards. A DataLoader worker reopens them, since their cached copies may
+        # have been evicted.
         return self.__dict__ | {"_open_stores": {}}
 
     def __len__(self) -> int:
@@ -168,7 +170,7 @@ class ShardedPart:
         store = self._open_stores.pop(number, None)
         if store is None:
             store = self._open(number)
-        self._open_stores[number] = store  # So the stores stand in the order of their last use.
+        self._open_stores[number] = store  # Reinsert, to keep the dict in LRU order.
         for stale in list(self._open_stores)[:-_MOST_OPEN_SHARDS]:
             self._open_stores.pop(stale, None)
         return store
@@ -215,7 +217,10 @@ class ShardedPart:
             yield from part.examples()
 
     def prompt_keys(self) -> np.ndarray | None:
-        """Return the hashes of all the examples' prompts, or None if their format has none."""
+        """Return the hashes of all the examples' prompts, or None if their format has none.
+
+        Like `parts`, this opens every shard.
+        """
         keys = []
         for part in self.parts():
             of_shard = part.prompt_keys()

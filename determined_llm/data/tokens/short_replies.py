@@ -41,10 +41,12 @@ class ShortReplies:
         return whole
 
     def labels(self, rows: int, is_classifier: bool) -> list[str] | None:
-        """Return the sorted replies if they may be saved with a model. `rows` counts the data.
+        """Return the sorted distinct replies if they are class labels, or else None.
 
-        A reply that only one prompt got may be somebody's private answer, even if its row has
-        copies. It is a label only if the job says that it trains a classifier.
+        There must be at least two, and they must be few and short. Unless `is_classifier` is set,
+        each must also answer at least two different prompts, and there may be at most `rows / 2` of
+        them, where `rows` is the number of training rows. The labels are saved with the model, and
+        a reply to only one prompt may be private data, even if its row is duplicated.
         """
         if self.prompts is None or len(self.prompts) < 2:
             return None

@@ -1,4 +1,8 @@
-"""One file of examples: an Arrow stream that is memory-mapped here, and that `datasets` opens."""
+"""Writes and reads one file of tokenized examples, as a memory-mapped Arrow stream.
+
+The `datasets` library can open these files too. Each example is stored with its `Origin`: the
+hashes ("keys") of its content and prompts, and its location in the source file.
+"""
 
 import bisect
 import itertools
@@ -194,10 +198,11 @@ class Part:
         return np.asarray(pc.list_flatten(self._take("prompts")).to_numpy())
 
     def groups(self) -> Groups:
-        """Return the keys that tie examples together when validation rows are chosen."""
+        """Return the examples' content and prompt hashes, by which the validation split is made."""
         prompts = self._take("prompts")
         owners = pc.list_parent_indices(prompts).to_numpy()
-        # Plain text has no prompt, so the documents in a block do not tie it to other blocks.
+        # Ignore the prompt keys of plain text, whose stored labels are null. Blocks that contain
+        # the same document thus need not land in the same split.
         has_prompt = self.store.arrow_column("labels").is_valid().to_numpy()[self.rows]
         is_tie = has_prompt[owners]
         keys = pc.list_flatten(prompts).to_numpy()

@@ -15,12 +15,12 @@ from determined_llm.utils.console import log
 
 
 def summarize(data: PreparedData, finds_overlap: bool = True) -> dict[str, Any]:
-    """Return the data's `fingerprint`, and under `train` and `validation` a dict for each source.
+    """Return the data's `fingerprint`, and under `train` and `validation` a list of source dicts.
 
-    Each dict has the source's sizes and what became of its rows. A training source also has its
-    `share` of an epoch. A validation source has `also_in_training`, the number of its rows whose
-    prompts were trained on. That is None if they could not be compared with all training rows, or
-    without `finds_overlap`.
+    Each dict has the source's sizes, and statistics of its rows unless it was held out of a
+    training source. A training source also has its `share` of an epoch. A validation source has
+    `also_in_training`, the number of its rows whose prompts were trained on. That number is None if
+    `finds_overlap` is false, or if no overlap was found but the comparison was incomplete.
     """
     sizes = [len(source.part) for source in data.train]
     counts = epoch_counts(sizes, [source.weight for source in data.train])
@@ -46,7 +46,8 @@ def _overlap(
         return {"also_in_training": None}
     questions = _questions(source, last_alone=False)
     if data.is_held_out(source):
-        # The split has judged which prompts are the same, so here only an exact copy counts.
+        # The split has already grouped similar prompts, so against this job's training data only an
+        # exact copy of the last prompt counts.
         trained = data.learned_before
         last = _questions(source, last_alone=True)
         is_copy = trained_here.include(question.exact for question in last)
@@ -69,10 +70,11 @@ def _questions(source: NamedPart, last_alone: bool) -> list[PromptKeys]:
 
 
 def overlap_metrics(summary: dict[str, Any]) -> dict[str, float]:
-    """Return how many validation rows were trained on, and how many were not checked for that.
+    """Return the metrics `eval_rows_in_training` and `eval_rows_unchecked`, omitting zeros.
 
-    A count of 0 is left out. The counts are reported with each validation, so that a pipeline's
-    gate sees what its scores rest on.
+    They count the validation rows that were trained on, and those that could not be checked. They
+    are reported with each validation, so that a pipeline step that gates on the scores can tell
+    whether the scores are contaminated.
     """
     sets = summary["validation"]
     counts = {
@@ -92,7 +94,7 @@ def _rows(source: NamedPart) -> dict[str, Any]:
 
 
 def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Return notes, and then warnings, for the user on one source of a summary."""
+    """Return `(notes, warnings)` for the user, given one source's dict from `summarize`."""
     counts = source.get("counts", {})
     layouts = source.get("layouts", {})
     if layouts and source.get("labelled_tokens") == 0:  # Only the rewards read a reply.

@@ -28,7 +28,7 @@ class SourceUse(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The source's place in the job, as in `hyperparameters.data.train.english`."""
+        """The source's key in the job config, such as `hyperparameters.data.train.english`."""
         return f"{DATA_KEY}.{self.split}" + (f".{self.name}" if self.name else "")
 
     def open(self, data: Data, streams: bool = False) -> OpenSource:
@@ -53,7 +53,8 @@ class SourceUse(NamedTuple):
 def list_uses(data: Data) -> list[SourceUse]:
     """Return the uses of all the job's sources, with the training sources first.
 
-    A training folder that has validation files is used twice, and holds nothing out.
+    If the job sets neither `validation` nor `holdout`, a training folder that also has validation
+    files appears twice, once per split, and no rows are held out of it.
     """
     training = []
     validation = []
@@ -88,7 +89,7 @@ def is_prepared(source: Source) -> bool:
 
 
 def stretches_to_shard(data: Data) -> list[Stretch]:
-    """Return the work that the task `prepare` spreads over its ranks: all sources' stretches.
+    """Return all sources' stretches (groups of files), for the task `prepare` to tokenize.
 
     The list is empty if every source fits one shard, or if some source is prepared already.
     """

@@ -38,6 +38,8 @@ class Workers:
 
     Without a trial, this process and its children do all of the work. `count` is the number of
     workers on all ranks together, and `is_chief` is true on rank 0.
+
+    A *trial* is one Determined run, which may span several processes (ranks) and machines.
     """
 
     def __init__(self, trial: Trial | None = None) -> None:
@@ -57,17 +59,17 @@ class Workers:
         return self._trial.allgather(value) if self._trial else [value]
 
     def check(self) -> None:
-        """Raise if the work is to stop, for a pause or a failure. A worker calls this often."""
+        """Raise `CancelledError` if the work must stop because of a pause or a failure."""
         if self._is_stopped.value:
             raise concurrent.futures.CancelledError
 
     def advance(
         self, share: float, shards: int = 0, finished_before: int = 0, tokens: int = 0
     ) -> None:
-        """Add a worker's progress to that of the running `map`.
+        """Add a worker's progress to the totals of the running `map` call.
 
-        `share` is a part of all the work, from 0 to 1. `finished_before` counts those of the
-        `shards` that an earlier start had written.
+        `share` is the fraction of all the work that was just done, from 0 to 1. `finished_before`
+        is how many of the `shards` an earlier attempt had already written.
         """
         with self._done.get_lock():
             for index, amount in enumerate(_WorkDone(share, shards, finished_before, tokens)):
