@@ -1,4 +1,4 @@
-"""The one way from a chat to tokens and back.
+"""Converts chats to tokens, and generated tokens back to messages.
 
 Training, inference, rewards and perplexity all ask `ModelSpec.renderer` for a `Renderer`, so they
 give a model the same prompt for the same chat. Other packages need only these modules:
@@ -11,6 +11,6 @@ The rest is how a renderer works:
 - `templates` chooses the Jinja chat template and writes the job's settings into it.
 - `replies` finds out how that template writes a reply, and reads generated replies back.
 - `conversations` writes a chat as text, and marks the parts that are learned.
-- `special_tokens` keeps a prompt from forging a turn by spelling a special token.
+- `special_tokens` escapes special tokens in prompts, so that user text cannot forge a turn.
 - `tokenizing` turns the marked text into tokens and labels, many texts at a time.
 """

@@ -1,8 +1,12 @@
-"""Writes a conversation as text, so that each reply is learned as the model would generate it.
+"""Renders a conversation as text, and marks the character spans on which the loss is computed.
 
-A reply follows the very prompt that inference gives, and ends with a token that stops generation.
-Replies share one sequence where the template allows it. Where it rewrites earlier turns, as by
-dropping their reasoning, a reply gets a sequence of its own.
+Each reply (assistant turn) is trained exactly as the model would generate it: it follows the prompt
+that inference would give, and ends with a stop token. Replies share one sequence if the chat
+template allows it. If the template rewrites earlier turns, for example by dropping their reasoning,
+a reply gets a sequence of its own.
+
+A *remark* is a short key, such as "lost_reasoning", for something to report to the user. To *quote*
+a special token is to escape it, so that it is tokenized as ordinary text.
 """
 
 import collections
@@ -44,7 +48,7 @@ class ConversationWriter:
         self._quoter = quoter
 
     def write(self, chat: Chat, where: str, *, to_reply: bool) -> str:
-        """Return the chat as one text. With `to_reply`, the header of the next reply follows."""
+        """Render the chat as one text. With `to_reply`, append the generation prompt."""
         with _naming_row(where):
             chat, _ = self._normalize(chat, where)
             text = self._render(chat, chat.messages, to_reply=to_reply)
@@ -57,22 +61,25 @@ class ConversationWriter:
         return self._reply_at(chat, 1, whole=self._render(chat, chat.messages))
 
     def mark(self, chat: Chat, where: str, shorten: Callable[[str], str] | None) -> MarkedChat:
-        """Return at least one sequence. It has no spans if the chat has no reply to learn.
+        """Return the chat's training texts with their reply spans, and the remarks about the chat.
 
-        `shorten` cuts a huge text to an opening that is overlong already. Replies beyond that are
-        not looked at, since each would hold a copy of all the text before it.
+        There is at least one text. It has no spans if the chat has no reply to train on.
+
+        `shorten`, if given, truncates a huge text to a prefix that is already too long to train on.
+        Processing stops at the first reply that begins after that prefix, since each further reply
+        would need its own copy of all the text before it.
         """
         with _naming_row(where):
             chat, remarks = self._normalize(chat, where)
             whole = self._render(chat, chat.messages)
-            opening = shorten(whole) if shorten else whole
+            kept_prefix = shorten(whole) if shorten else whole
             replies = {}
             for index, turn in enumerate(chat.messages):
                 if index > 0 and _is_learned(turn, where):  # No prompt leads to a first turn.
                     replies[index] = self._reply_at(chat, index, whole)
-                    if len(opening) < min(len(replies[index].prompt), len(whole)):
+                    if len(kept_prefix) < min(len(replies[index].prompt), len(whole)):
                         break
-            if len(opening) == len(whole):
+            if len(kept_prefix) == len(whole):
                 remarks |= self._find_dropped_parts(chat, whole, replies, where)
         sequences = self._place_replies(chat, whole, replies)
         for reply in replies.values():
@@ -124,7 +131,7 @@ class ConversationWriter:
             reasoning = as_text(turn.get(key), f"{where}, `{key}`")
             if reasoning:
                 return with_reasoning(turn, reasoning)
-        return _with_reasoning_apart(turn) if self._format.wants_reasoning_apart else turn
+        return _with_reasoning_extracted(turn) if self._format.wants_reasoning_apart else turn
 
     def _reply_at(self, chat: Chat, index: int, whole: str) -> PromptedReply:
         """Return the prompt that inference gives for a turn, and what the model should write.
@@ -145,7 +152,7 @@ class ConversationWriter:
     def _has_reasoning_in_place(self, reply: PromptedReply, turn: Message) -> bool:
         """Return whether the reply holds the turn's reasoning, and closes any that was opened."""
         tags = self._format.tags
-        reasoning = _reasoning_of(_with_reasoning_apart(turn))
+        reasoning = _reasoning_of(_with_reasoning_extracted(turn))
         if tags is None or not (reasoning or tags.is_open(reply.prompt)):
             return True
         return not tags.is_closed(reply.prompt) and tags.holds(reply.text, reasoning)
@@ -154,7 +161,7 @@ class ConversationWriter:
         """Render the reply apart from its history, and fit its reasoning to the prompt's end."""
         tags = self._format.tags
         if tags:
-            turn = _with_reasoning_apart(turn)
+            turn = _with_reasoning_extracted(turn)
         alone = Chat([QUESTION, turn])
         text = self._render(alone, alone.messages)
         if not text.startswith(self._format.head):
@@ -166,7 +173,8 @@ class ConversationWriter:
         reasoning = _reasoning_of(turn)
         is_open = tags.is_open(prompt)
         is_closed = tags.is_closed(prompt)
-        # Thinking that the job turned off stays off. Where it is off by default, the data decides.
+        # The prompt has thinking turned off. Drop the reasoning if the job set template arguments.
+        # If thinking is only off by default, a reply that has reasoning keeps it.
         if is_closed and (not reasoning or self._template.has_arguments):
             return PromptedReply(prompt, tags.drop_reasoning(text))
         is_written = text.lstrip().startswith(tags.opener) and tags.holds(text, reasoning)
@@ -208,7 +216,7 @@ class ConversationWriter:
         tags = self._format.tags
         stops = self._format.stop_tokens
         texts = [reply.text]
-        has_reasoning = bool(_reasoning_of(_with_reasoning_apart(turn)))
+        has_reasoning = bool(_reasoning_of(_with_reasoning_extracted(turn)))
         if tags and not tags.is_open(reply.prompt) and not has_reasoning:
             texts.append(tags.drop_reasoning(reply.text))
         written_stop = next(stop for stop in stops if reply.text.endswith(stop))
@@ -237,7 +245,11 @@ class ConversationWriter:
         return dropped
 
     def _refuse_if_dropped(self, chat: Chat, index: int, where: str) -> None:
-        """A turn's text may be missing only because the template escapes or edits it."""
+        """Raise `UserError` if the template omits the turn at `index`.
+
+        The turn's text may be absent merely because the template escapes or edits it. So the chat
+        is rendered again with a marker word as the turn's content.
+        """
         turns = list(chat.messages)
         role = turns[index]["role"]
         turns[index] = {"role": role, "content": SAID}
@@ -292,7 +304,7 @@ def _reasoning_of(turn: Message) -> str:
     return str(turn.get("reasoning_content", "")).strip()
 
 
-def _with_reasoning_apart(turn: Message) -> Message:
+def _with_reasoning_extracted(turn: Message) -> Message:
     """Move reasoning that stands in the content between `<think>` tags to its own keys."""
     reasoning, answer = split_reasoning(turn["content"])
     if answer == turn["content"] or _reasoning_of(turn):
@@ -302,7 +314,10 @@ def _with_reasoning_apart(turn: Message) -> Message:
 
 
 def _only_adds_calls(earlier: Message, turn: Message) -> bool:
-    """ShareGPT writes calls that are made together as one turn each."""
+    """Return whether `turn` only adds tool calls to those of `earlier`, so the two can merge.
+
+    ShareGPT writes parallel tool calls as one turn each.
+    """
     both_call = earlier.get("tool_calls") and turn.get("tool_calls")
     says_more = turn["content"].strip() or _reasoning_of(turn)
     marked_alike = all(earlier.get(key) == turn.get(key) for key in ("weight", "train"))
@@ -312,7 +327,7 @@ def _only_adds_calls(earlier: Message, turn: Message) -> bool:
 def _dropped_parts(turn: Message, rendered: str) -> set[str]:
     """Return a remark for each part of a turn that the rendered text lacks."""
     if turn["role"] == "assistant":
-        turn = _with_reasoning_apart(turn)
+        turn = _with_reasoning_extracted(turn)
     dropped = set()
     if not _appears_in(turn["content"].strip(), rendered):
         dropped.add("lost_text")

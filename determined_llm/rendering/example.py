@@ -1,4 +1,4 @@
-"""A sequence of tokens, with the labels that say which of them are learned."""
+"""A sequence of tokens, with labels that say which tokens are "learned" (count in the loss)."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from determined_llm.rendering.records import IGNORE
 
 
 class Media(NamedTuple):
-    """An input that is not text, such as a picture, for which some tokens hold the place."""
+    """An input that is not text, such as a picture, which placeholder tokens stand for."""
 
     address: str
     """The file or URL that it is read from."""

@@ -93,14 +93,17 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
 
 
 def split_generated(text: str) -> tuple[str | None, str]:
-    """Split as `split_reasoning` does, but a model that stopped while reasoning gave no answer."""
+    """Split generated text into `(reasoning, answer)`, as `split_reasoning` does.
+
+    In addition, if `<think>` is never closed, all the text is reasoning and the answer is empty.
+    """
     if text.lstrip().startswith("<think>") and "</think>" not in text:
         return text.lstrip().removeprefix("<think>").strip() or None, ""
     return split_reasoning(text)
 
 
 def without_marks(turn: Message) -> Message:
-    """Return a copy of the turn without the keys that say whether it is learned."""
+    """Return a copy of the turn without the loss-mask keys `weight` and `train`."""
     unmarked = turn.copy()
     unmarked.pop("weight", None)
     unmarked.pop("train", None)
@@ -108,7 +111,7 @@ def without_marks(turn: Message) -> Message:
 
 
 def as_openai(turn: Message) -> Message:
-    """Return the turn for an OpenAI server: unmarked, and with calls' arguments as JSON text."""
+    """Return the turn in OpenAI's format: no loss-mask keys, and tool arguments as JSON text."""
     sent = without_marks(turn)
     if "tool_calls" in turn:
         sent["tool_calls"] = [_with_arguments_as_text(call) for call in turn["tool_calls"]]

@@ -1,7 +1,10 @@
-"""What a row becomes once its columns are understood, and what a chat becomes once it is written.
+"""The standard forms of a data row (`Record`), and of a rendered chat (`MarkedChat`).
 
-The keys of stored examples are hashes of these records' field names, and for a pair of its chats'
-`repr`. Renaming `Chat` or a field would therefore move rows between training and validation.
+A token or span is "learned" if the loss is computed on it.
+
+The validation split depends on a hash of each record. That hash covers the field names, and for a
+`Pair` the `repr` of its chats. Renaming `Chat` or a field would therefore move rows between
+training and validation.
 """
 
 import dataclasses
@@ -76,4 +79,4 @@ class MarkedChat(NamedTuple):
 
     sequences: list[MarkedText]
     remarks: set[str]
-    """What the user should hear about this chat, as keys of the tables in `tokens.accounts`."""
+    """Things to report to the user, such as "lost_text". `tokens.accounts` has their messages."""

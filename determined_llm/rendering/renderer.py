@@ -50,7 +50,7 @@ class RenderSettings:
     template_arguments: Mapping[str, object] | None = None
     """Values for the template's own switches, such as `enable_thinking`."""
     special_tokens: str | None = None
-    """With "text", a special token that a prompt spells stays text. With "parse", it counts."""
+    """How to tokenize a special token in a prompt: "text" as text, or "parse" as the token."""
     system: str | None = None
     """The system turn that the template puts before a chat that has none."""
     section: str = "data"
@@ -75,8 +75,9 @@ class RenderSettings:
     ) -> "RenderSettings":
         """Return the settings of a job's `generation` section.
 
-        Inference adds `generation.system` to each chat as a turn, because a server must get it
-        too. A caller that does not add the turn passes `with_system=True`.
+        By default `generation.system` is left out, because inference adds it to each chat as a
+        system turn, which a remote server needs too. With `with_system=True`, the template adds it
+        instead.
         """
         return cls(
             template_arguments=generation.template_arguments,
@@ -92,7 +93,7 @@ class TextRenderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens: list[str] = []
-        """The spellings of the tokens with which the chat template ends a reply, if it has one."""
+        """The strings of the tokens with which the chat template ends a reply, if it has one."""
         self._added_tokens = tokenizer.get_added_vocab()
         self._choices: dict[tuple[str, ...], list[list[int]]] = {}
 
@@ -106,11 +107,12 @@ class TextRenderer:
 
         `finished` matters only for chats: see `Renderer.parse`.
         """
-        # Some tokenizers drop the space before a text's first word, which a continuation needs.
+        # Decode together with the prompt's last tokens, and then remove their text. Some tokenizers
+        # would otherwise drop the continuation's leading space.
         context = prompt.input_ids[-_CONTEXT_TOKENS:].tolist()
-        opening = self.decode(context)
+        prefix = self.decode(context)
         text = self.decode(context + tokens)
-        content = text.removeprefix(opening) if text.startswith(opening) else self.decode(tokens)
+        content = text.removeprefix(prefix) if text.startswith(prefix) else self.decode(tokens)
         return {"role": "assistant", "content": content}
 
     def decode(self, tokens: list[int]) -> str:
@@ -118,12 +120,15 @@ class TextRenderer:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def end_tokens(self, stop_texts: Iterable[str] = ()) -> set[int]:
-        """Return the ids of `stop_tokens`, and of each stop text that spells an added token."""
+        """Return the ids of those `stop_tokens` and `stop_texts` that are single added tokens."""
         texts = [*stop_texts, *self.stop_tokens]
         return {self._added_tokens[text] for text in texts if text in self._added_tokens}
 
     def choice_tokens(self, choices: tuple[str, ...]) -> list[list[int]]:
-        """Return `answer_tokens` for each choice, and refuse choices that get the same or none."""
+        """Return `answer_tokens` for each choice.
+
+        Raise `UserError` if a choice has no tokens, or if two choices have the same tokens.
+        """
         if choices not in self._choices:
             tokens = [self.answer_tokens(choice) for choice in choices]
             distinct = {tuple(each) for each in tokens if each}
@@ -193,6 +198,8 @@ class Renderer(TextRenderer):
         rewrites it once it is an earlier turn. A chat with no reply to learn gives one example
         without labels. Training takes the same two steps, `mark` and `batch_tokenizer`, for many
         chats at once.
+
+        The labels are the token ids inside the replies, and IGNORE elsewhere.
         """
         sequences = self.mark(chat, where).sequences
         texts = [sequence.text for sequence in sequences]
@@ -217,10 +224,11 @@ class Renderer(TextRenderer):
     def mark(
         self, chat: Chat, where: str = _UNKNOWN_PLACE, shorten: Callable[[str], str] | None = None
     ) -> MarkedChat:
-        """Return the text of each of `supervised`'s examples, with its learned spans marked.
+        """Return the text of each of `supervised`'s examples, with the character spans to train on.
 
-        `shorten` may cut a huge text to an opening that is already too long to train on. Replies
-        beyond that opening are skipped, since each would hold a copy of all the text before it.
+        `shorten`, if given, truncates a huge text to a prefix that is already too long to train on.
+        Processing stops at the first reply that begins after that prefix, since each further reply
+        would need its own copy of all the text before it.
         """
         return self._writer.mark(chat, where, shorten)
 
@@ -238,8 +246,8 @@ class Renderer(TextRenderer):
     def answer_opening(self) -> list[int]:
         """The tokens between a prompt and an answer that has no reasoning. Often there are none."""
         reply = self._writer.sample_reply(SAID)
-        opening = reply.text.partition(SAID)[0]
-        return self._encode_after(reply.prompt, opening) if opening.strip() else []
+        prefix = reply.text.partition(SAID)[0]
+        return self._encode_after(reply.prompt, prefix) if prefix.strip() else []
 
     @property
     def reasoning_tags(self) -> str:
@@ -248,10 +256,10 @@ class Renderer(TextRenderer):
         return tags.before + tags.after if tags else ""
 
     def quote(self, text: str) -> str:
-        """Return the text so that a special token that it spells is rendered as plain text.
+        """Escape the special tokens in a text, so that they are tokenized as ordinary text.
 
-        Prompts are quoted without being asked. Replies are trusted, so quote a reply that a model
-        wrote before another model reads it.
+        User, system and tool turns are escaped automatically, unless `special_tokens` is "parse".
+        Assistant turns are not, so call this on a generated reply before another model reads it.
         """
         return str(self._quoter.quote(text))
 

@@ -1,9 +1,10 @@
-"""How a chat template writes a reply: what surrounds its reasoning, and which token ends it.
+"""Detects how a chat template formats a reply: its reasoning tags, and its stop token.
 
-All of it is found by rendering small conversations, so no template needs generation markers. A
-template such as Qwen3's writes a question and a reasoned reply in these parts:
+This is done by rendering small sample chats whose contents are marker words (ASKED, THOUGHT and
+SAID), so the template needs no `{% generation %}` tags. Example: a template such as Qwen3's renders
+a question and a reply with reasoning in these parts:
 
-    <|im_start|>user ASKED<|im_end|> <|im_start|>assistant    the head, which ends in the header
+    <|im_start|>user ASKED<|im_end|> <|im_start|>assistant    the head (ends in the reply's header)
     <think> THOUGHT </think>                                  the reasoning, between its tags
     SAID                                                      the answer
     <|im_end|>                                                the ending, which stops generation
@@ -80,7 +81,7 @@ class Ending(NamedTuple):
     """What to add to a last reply, if the template does not write the token there."""
 
     def close(self, reply: str) -> str:
-        """Return the reply up to and including the token, which is added if it is missing."""
+        """Return the reply up to and including its last stop token, which is added if absent."""
         if self.missing:
             return reply + self.missing
         said, found, _ = reply.rpartition(self.token)
@@ -118,11 +119,11 @@ class ReplyFormat:
         after_earlier = followed.partition(SAID)[2].partition(ASKED)[0]
         after_question = prompt.partition(ASKED)[2]
         self.ending = self._find_ending(after_last, after_earlier, after_question)
-        """How a reply without calls ends."""
+        """How a reply without tool calls ends."""
         one_call = self._render_with_tools(calling_turn(1))
         two_calls = self._render_with_tools(calling_turn(2))
         self.joins_calls = two_calls.count(CALLED) > one_call.count(CALLED)
-        """Whether one turn can hold several calls."""
+        """Whether one turn can hold several tool calls."""
         self.call_ending = self._find_call_ending(one_call, two_calls)
         """How a reply that calls a tool ends."""
         self.stop_tokens = self._find_stop_tokens(after_earlier, reasoned_reply)
@@ -135,24 +136,25 @@ class ReplyFormat:
         # DeepSeek's role markers are added tokens that are not flagged as special.
         role_markers = set(self._added.findall(followed)) - inside_reply
         self.control_tokens = special | role_markers | set(self.stop_tokens)
-        """The tokens that a prompt must not be able to spell."""
+        """The tokens that are escaped in prompts, so that user text cannot forge a turn."""
         self._turn_openers = self._find_turn_openers(prompt)
         self._question_to_reply = _without_spaces(self.head.partition(ASKED)[2])
 
     def is_rendered(self, prompt: str) -> bool:
-        """Return whether a user's text has been through this template already.
+        """Return whether a user's text is already formatted with this chat template.
 
-        Such a text opens with a turn's marker, and goes on to where a reply begins.
+        Such a text starts with a turn's marker, and contains the header of an assistant reply.
         """
         if not prompt.lstrip().startswith(self._turn_openers) or not self._question_to_reply:
             return False
         return self._question_to_reply in _without_spaces(prompt)
 
     def read(self, prompt: np.ndarray, reply: list[int], finished: bool) -> tuple[str | None, str]:
-        """Split generated tokens into the reasoning, or None, and the answer.
+        """Decode generated tokens, and return `(reasoning, answer)`. The reasoning may be None.
 
-        The end of `prompt` may have opened the reasoning. `reply` lacks the token that stopped
-        it. `finished` says that such a token came, and so the reply was not cut off.
+        `prompt` is the prompt's token ids, which may end with the tag that opens the reasoning.
+        `reply` is the generated ids without the stop token. `finished` is true if generation ended
+        at a stop token, and false if the reply is truncated or still being generated.
         """
         tags = self.tags
         decode = self._tokenizer.decode
@@ -212,7 +214,11 @@ class ReplyFormat:
         return bool(self.tags and self.tags.closer == "</think>" and reply.count("</think>") == 1)
 
     def _find_ending(self, after_last: str, after_earlier: str, after_question: str) -> Ending:
-        """The arguments are the texts after a last reply, an earlier reply and a last question."""
+        """Return how a reply without tool calls ends.
+
+        The arguments are what the template writes after a final reply, after a reply that another
+        turn follows, and after a final question.
+        """
         written = self._added.findall(after_last)
         if not written:
             return self._next_turns_opener(after_last, after_earlier) or self._end_of_text()
@@ -238,7 +244,7 @@ class ReplyFormat:
         return Ending(found[0], missing=opening[: found.end()])
 
     def _find_call_ending(self, one_call: str, two_calls: str) -> Ending:
-        """The arguments are rendered chats, whose last reply makes that many calls."""
+        """Return how a tool-calling reply ends, given sample chats with one and two tool calls."""
         if self.ending == self._end_of_text():
             return self.ending
         if self.ending.missing:
@@ -263,7 +269,7 @@ class ReplyFormat:
 def _find_head(prompt: str, plain: str, reasoned: str) -> str:
     """Return what a prompt shares with a plain and a reasoned reply to it, as whole tags."""
     before, asked, header = _shared_start(prompt, plain, reasoned).partition(ASKED)
-    # The texts may part inside a tag, or only inside the reasoning.
+    # The common prefix may end inside a tag or inside the reasoning, so trim those off.
     head = before + asked + re.sub(r"</?think>.*|<[^<>]*$", "", header, flags=re.DOTALL)
     before_answer = plain[len(head) :].partition(SAID)[0]
     prefill = prompt[len(head) :]

@@ -1,10 +1,12 @@
-"""Keeps the spelling of a special token in a prompt as text, so that it cannot forge a turn.
+"""Escapes special tokens in prompts, so that user text cannot forge a chat turn.
 
-A user's turn may hold the text `<|im_end|>`, which the tokenizer would read as the end of that
-turn. To quote it is to put invisible characters between its letters. The tokenizer then no longer
-recognises it, drops those characters, and encodes the letters as any other text.
+A user turn may contain the string `<|im_end|>`, which the tokenizer would read as the end of that
+turn. *Quoting* the string inserts the invisible marker `QUOTE` between its characters.
+`Quoter.backend`, a modified copy of the tokenizer, then does not recognise the special token. It
+removes the markers, and encodes the characters as ordinary text.
 
-The `sanitize_control_tokens` of transformers gives no offsets, which labels need.
+The `sanitize_control_tokens` of transformers is not used, because it gives no character offsets,
+which are needed to compute labels.
 """
 
 import functools
@@ -25,7 +27,7 @@ _NEVER_CHOSEN = -1e9
 
 
 def build_backend(description: str) -> tokenizers.Tokenizer:
-    """Return a tokenizer, from its JSON, that neither cuts nor pads a text and adds no tokens."""
+    """Build a tokenizer from its JSON, with truncation, padding and post-processing turned off."""
     backend = tokenizers.Tokenizer.from_str(description)
     backend.no_truncation()
     backend.no_padding()
@@ -40,7 +42,7 @@ def any_of(tokens: Collection[str]) -> re.Pattern[str]:
 
 
 class Quoter:
-    """Quotes the spellings of `tokens` in texts, and has the tokenizer for quoted texts."""
+    """Quotes (escapes) the strings `tokens` in texts, and provides the tokenizer for the result."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Collection[str]) -> None:
         self._tokenizer = tokenizer
@@ -59,16 +61,18 @@ class Quoter:
 
     @staticmethod
     def restore(rendered: str) -> str:
-        """Undo a template's escaping of the quotes, as by `tojson(ensure_ascii=true)`."""
+        """Restore `QUOTE` markers that a template escaped, as `tojson(ensure_ascii=true)` does."""
         return rendered.replace(_ESCAPED_QUOTE, QUOTE)
 
     @functools.cached_property
     def backend(self) -> tokenizers.Tokenizer:
-        """The tokenizer for quoted text. It takes the quotes out after looking for added tokens."""
+        """The tokenizer for quoted text. It removes the markers after matching added tokens."""
         description = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in description["added_tokens"]:
             if token["content"] in self._tokens:
-                token["normalized"] = False  # Or it is looked for after the quotes are gone.
+                # Match this token before normalization, while the `QUOTE` markers are still in the
+                # text.
+                token["normalized"] = False
         if description["model"]["type"] == "Unigram":  # Its pieces include the special tokens.
             for piece in description["model"]["vocab"]:
                 if piece[0] in self._tokens:

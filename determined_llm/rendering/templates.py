@@ -1,7 +1,7 @@
-"""Chooses a chat template, and adapts it to the job's settings and to tools.
+"""Chooses a chat template, and adapts it to the job's settings and to tool calling.
 
-Every change is written into the Jinja text. That text is saved with the model and names the cache's
-entries, so whoever serves the model gets the prompts that it was trained on.
+Every change is written into the Jinja text. That text is saved with the model, so any server
+renders the prompts that the model was trained on. The text is also part of the token cache's key.
 """
 
 import datetime
@@ -27,7 +27,8 @@ _PLAIN_TEMPLATE = (
     "{%- if add_generation_prompt %}{{- '### Assistant:\\n' }}{%- endif %}"
 )
 
-# Put before a template that would drop tools unseen. It rewrites them as text.
+# Prepended to a template that would silently ignore tools. It rewrites tool schemas, tool calls and
+# tool results as plain text.
 TOOLS_AS_TEXT = """\
 {%- set plain = namespace(messages=[], listing='', text='') %}
 {%- if tools %}
@@ -51,7 +52,8 @@ TOOLS_AS_TEXT = """\
 {%- endfor %}
 {%- set messages = plain.messages %}
 """
-# Put after that for a template that wants roles to alternate, which several results would not.
+# Follows `TOOLS_AS_TEXT` if the template requires alternating roles. It merges consecutive user
+# turns, which several tool results would otherwise produce.
 _RESULTS_TOGETHER = """\
 {%- set joined = namespace(messages=[]) %}
 {%- for message in messages %}
@@ -105,7 +107,8 @@ _SYSTEM = (
 _SAVED_SYSTEM = re.compile(r'("(?:[^"\\]|\\.)*")'.join(map(re.escape, _SYSTEM)))
 # The variables that rendering itself sets.
 _NOT_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
-# Some templates print the date. With the real one, a resume on another day would find other data.
+# Templates that print the date get this fixed one. With the real date, a job that resumed on
+# another day would get different tokens.
 _TODAY = datetime.datetime(2026, 1, 1)
 
 # What a template does is found by rendering sample turns, and looking for these words in the text.
@@ -125,7 +128,7 @@ ToolSchemas = list[Any] | None
 
 
 def calling_turn(calls: int) -> Message:
-    """Return a sample reply that makes this many calls of a tool named `CALLED`."""
+    """Return a sample assistant turn with this many calls to a tool named `CALLED`."""
     function = {"name": CALLED, "arguments": {}}
     made = [{"id": f"call0000{n}", "type": "function", "function": function} for n in range(calls)]
     return {"role": "assistant", "content": "", "tool_calls": made}
@@ -193,7 +196,7 @@ class Template:
         self.has_arguments = bool(_DEFAULTS.search(settings))
         """Whether this job or an earlier one set any of the template's switches."""
         self.parses_special_tokens = _PARSES_SPECIAL_TOKENS in settings
-        """Whether a special token that a prompt spells counts as that token."""
+        """Whether a special token's string in a prompt is tokenized as that token."""
         prelude, changes_for_tools = self._prelude_for_tools()
         self.text_for_tools = prelude + self.text
         """The Jinja text for any chat, with tools or without."""
@@ -203,7 +206,7 @@ class Template:
     def render(
         self, text: str, turns: list[Message], tools: ToolSchemas = None, *, to_reply: bool = False
     ) -> str:
-        """Render the turns with the Jinja in `text`. With `to_reply`, a reply's header follows."""
+        """Render the turns with the Jinja in `text`. `to_reply` is `add_generation_prompt`."""
         return str(
             self._tokenizer.apply_chat_template(
                 turns,
@@ -281,7 +284,10 @@ class Template:
 def _split_settings(
     text: str, arguments: Mapping[str, object], special_tokens: str | None, section: str
 ) -> tuple[str, str]:
-    """Return Jinja that sets these settings and those saved in `text`, and the rest of `text`."""
+    """Return `(settings, body)`: Jinja that applies the settings, and the rest of the template.
+
+    The given settings are merged over those that an earlier job wrote into `text`.
+    """
     defaults = {found[1]: found[0] for found in _DEFAULTS.finditer(text)}
     parses = special_tokens == "parse" if special_tokens else _PARSES_SPECIAL_TOKENS in text
     body = _DEFAULTS.sub("", text).replace(_PARSES_SPECIAL_TOKENS, "")

@@ -62,18 +62,24 @@ class BatchTokenizer:
         return Example(tokens, tokens)
 
     def chat_example(self, marked: MarkedText, encoding: tokenizers.Encoding) -> Example:
-        """Return a rendered chat, in which the tokens of the marked spans are learned."""
+        """Return a rendered chat, in which the tokens of the marked spans are learned.
+
+        `encoding` is the result of `encode_batch` for `marked.text`, with offsets. Tokens outside
+        the spans get the label IGNORE.
+        """
         backend = self._backend
         if self._quoter and QUOTE in marked.text:
             backend = self._quoter.backend
             encoding = backend.encode(marked.text, add_special_tokens=False)
         ids = encoding.ids
         offsets = _offsets(encoding)
-        # At inference a prompt is tokenized alone, so no token holds both its end and the reply.
+        # If a token spans both the prompt's end and the reply's start, tokenize the two separately.
+        # That matches inference, where the prompt is tokenized alone.
         cuts = _starts_inside_tokens(marked.spans, offsets)
         if cuts:
             cut_ids, cut_offsets = _encode_in_pieces(backend, marked.text, cuts)
-            # Some tokenizers put a space before each piece, which would change the text.
+            # Use the result only if it decodes to the same text, because some tokenizers put a
+            # space before each piece.
             if _spelling(backend, cut_ids) == _spelling(backend, ids):
                 ids = cut_ids
                 offsets = cut_offsets
