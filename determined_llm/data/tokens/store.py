@@ -201,8 +201,8 @@ class Part:
         """Return the examples' content and prompt hashes, by which the validation split is made."""
         prompts = self._take("prompts")
         owners = pc.list_parent_indices(prompts).to_numpy()
-        # Ignore the prompt keys of plain text, whose stored labels are null. Blocks that contain
-        # the same document thus need not land in the same split.
+        # Ignore the prompt keys of pretraining blocks, whose stored labels are null. Blocks that
+        # contain the same document thus need not land in the same split.
         has_prompt = self.store.arrow_column("labels").is_valid().to_numpy()[self.rows]
         is_tie = has_prompt[owners]
         keys = pc.list_flatten(prompts).to_numpy()
