@@ -1,15 +1,17 @@
-"""Reads an experiment file, and turns its `hyperparameters` into a checked `Job`.
+"""Reads an experiment file, and turns its `hyperparameters` into a validated `Job`.
 
-Nothing here imports torch when it is imported, so that the command line starts quickly.
+Importing this package does not import torch, so that the command line starts quickly. A "section"
+is a mapping in the YAML file, such as `data`. A "problem" is a validation error message for the
+user.
 
-- Each subject has one file, with its settings and a function `problems` that lists the settings
-  that do not work together: `model`, `data`, `methods`, `training`, `parallel`, `engines`,
-  `inference` and `stages`. `tasks` is the table of tasks, and `fields` has the common parts.
-- `job` joins the subjects into a `Job`. A subject never imports `job`: its `problems` takes the
-  sections that it needs, or a Protocol that lists the parts of a job that it reads.
-- `validation` builds a `Job`, and gathers the problems of all subjects into one error.
+- `model`, `data`, `methods`, `training`, `parallel`, `engines`, `inference` and `stages` each
+  define the settings of one subject, and a `problems` function or method that reports invalid
+  combinations of them. `tasks` describes each task, and `fields` has the shared field types.
+- `job` combines the sections into a `Job`. The modules above never import `job`: their `problems`
+  takes the sections that it needs, or a Protocol that lists the attributes that it reads.
+- `validation` builds a `Job`, and gathers the problems of all sections into one error.
 - `trainer_arguments` fills in the Trainer's defaults once the data is known, and `resume` says
-  what a resumed run may change.
+  which settings a resumed run may change.
 - `experiment` and `search` cover the rest of the file, which belongs to Determined.
 - `schema` writes the JSON Schema, docs/reference.md and docs/combinations.md.
 """

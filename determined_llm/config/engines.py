@@ -1,4 +1,8 @@
-"""The table of engines, which generate text, and the section `engine` with its problems."""
+"""The config section `engine`, its validation, and a description of each inference engine.
+
+An engine is the backend that generates text: in the job's own processes, or through an HTTP server.
+A slot is one device with its process.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -17,15 +21,15 @@ class EngineSpec(NamedTuple):
     keys: tuple[str, ...] = ()
     """The keys under `engine` that this engine reads, apart from those that all engines read."""
     is_remote: bool = False
-    """Whether another process holds the model, so that there are answers and no logits."""
+    """Whether the model runs in a separate server, which returns text but no logits."""
     splits_model: bool = False
-    """Whether one copy of the model is spread over all slots."""
+    """Whether one copy of the model is split over all slots, by tensor parallelism."""
     starts_server: bool = False
-    """Whether the job starts that other process itself, and hands it the model's files."""
+    """Whether the job launches the server itself, and passes it the model's files."""
 
     @property
     def knows_model(self) -> bool:
-        """Return whether the job reads the model's files, and does not only pass on its name."""
+        """Return True if the job reads the model's files, or False if it only sends the name."""
         return self.starts_server or not self.is_remote
 
 
@@ -54,8 +58,8 @@ class EngineConfig(Section):
     slots. `server` asks an OpenAI-compatible server, and `vllm` starts a vLLM server and asks
     it."""
     batch_size: Count | None = None
-    """The most rows that each engine works on at a time. By default it is 64 on a CPU, 1024 on a
-    GPU, 16 for a server, and 256 for vLLM."""
+    """The maximum number of rows that each engine processes at a time. By default it is 64 on a
+    CPU, 1024 on a GPU, 16 for a server, and 256 for vLLM."""
     url: str | None = None
     """For `server`, this is the address, such as `http://localhost:8000/v1`."""
     key_variable: str | None = None
@@ -63,8 +67,8 @@ class EngineConfig(Section):
     retries: int = Field(default=5, ge=0)
     """A request is sent again up to this many times, while a server is busy or unreachable."""
     server_errors: Literal["stop", "record"] = "stop"
-    """When a row still gets the status 500 after its retries, `stop` ends the job so that it can be
-    resumed, and `record` writes the error into that row and goes on."""
+    """What to do if a row still gets HTTP status 500 after its retries. `stop` ends the job so that
+    it can be resumed, and `record` writes the error into that row and continues."""
     command: str = Field(default="vllm", min_length=1)
     """For `vllm`, this is the program to start. It may be in another Python environment."""
     arguments: list[str] = []
@@ -74,23 +78,25 @@ class EngineConfig(Section):
 
     @property
     def spec(self) -> EngineSpec:
-        """Return this engine's row of `ENGINES`."""
+        """Return the description of the chosen engine from `ENGINES`."""
         return ENGINES[self.name]
 
 
 def problems(engine: EngineConfig, path: str, model: ModelConfig | None = None) -> Iterator[str]:
     """Yield an error message for each key of `engine` or `model` that this engine cannot apply.
 
-    `path` is the engine's dotted key in the file. A judge's engine has no `model` section.
+    `path` is the engine's dotted key in the file, such as `hyperparameters.engine`, and begins the
+    messages about `engine`. `model` is None for the engine of an LLM judge, which has no `model`
+    section.
     """
     if engine.name == "server" and not str(engine.url).startswith(("http://", "https://")):
         yield f"{path}.url: expected an address such as http://localhost:8000/v1."
     if {"@", "?", "#"} & set(engine.url or ""):
         yield f"{path}.url: the config is logged. Use `key_variable` for a login or a query."
     for key in sorted(engine.model_fields_set - set(engine.spec.keys)):
-        readers = [name for name, other in ENGINES.items() if key in other.keys]
-        if readers:
-            yield f"{path}.{key}: only `name: {readers[0]}` uses it. Add that."
+        engines_with_key = [name for name, other in ENGINES.items() if key in other.keys]
+        if engines_with_key:
+            yield f"{path}.{key}: only `name: {engines_with_key[0]}` uses it. Add that."
     for argument in engine.arguments:
         flag = argument.partition("=")[0].replace("_", "-")
         if flag in _FLAGS_THE_JOB_SETS:
@@ -101,10 +107,10 @@ def problems(engine: EngineConfig, path: str, model: ModelConfig | None = None) 
 
 def _model_problems(engine: EngineSpec, model: ModelConfig) -> Iterator[str]:
     if engine.is_remote:
-        passed_on = {"name"}
+        forwarded_keys = {"name"}
         if engine.knows_model:
-            passed_on |= {"revision", "dtype", "trust_remote_code"}
-        for key in sorted(model.model_fields_set - passed_on):
+            forwarded_keys |= {"revision", "dtype", "trust_remote_code"}
+        for key in sorted(model.model_fields_set - forwarded_keys):
             yield f"hyperparameters.model.{key}: the server loads the model. Set it there."
     if engine.splits_model and model.quantization:
         yield (

@@ -1,7 +1,9 @@
 """Reads an experiment file, and applies `--config` overrides, as `det experiment create` would.
 
-An experiment file holds a job under `hyperparameters`. Its other sections are Determined's, and
-`ExperimentFile` has the master's rules for those.
+An experiment file is Determined's YAML config. Our settings, called the job, are under
+`hyperparameters`. The other sections are Determined's, and `ExperimentFile` repeats the rules that
+the master (Determined's server) has for them. A trial is one run with one set of hyperparameters,
+and a slot is one device with its process. A "problem" is an error message for the user.
 """
 
 import dataclasses
@@ -25,19 +27,20 @@ from determined_llm.utils.errors import UserError, raise_problems
 from determined_llm.utils.trees import MAX_DEPTH, parse_yaml, read_yaml
 
 WORKER = ["-m", "determined_llm.worker"]
-"""The arguments to Python that run a job, as opposed to a script of the user's."""
+"""The Python arguments that run this package's worker. Other entrypoints are user scripts."""
 
 _READ_SECTIONS = (
     "hyperparameters", "searcher", "resources", "environment", "data", "checkpoint_storage",
     "reproducibility",
 )  # fmt: skip
-# A file with one of these keys was probably written for that tool.
+# Top-level keys by which the configs of other fine-tuning tools are recognised.
 _OTHER_TOOLS = {
     "Axolotl": {"base_model", "sequence_len"},
     "LLaMA-Factory": {"finetuning_type", "cutoff_len", "stage"},
     "TRL": {"model_name_or_path", "dataset_name"},
 }
-# Even for a key that takes text, these three forms of an override are read as YAML.
+# An override for a string field is taken literally, unless it is a null, a quoted or block string,
+# or a search range. Those three forms are parsed as YAML.
 _NULLS = ("", "null", "Null", "NULL", "~")
 _QUOTED = re.compile(r"""'([^']|'')*'|"([^"\\]|\\.)*"|[|>][+-]?\n.*""", re.DOTALL)
 _RANGE = re.compile(r"""\{\s*["']?(type|vals?)["']?\s*:""")
@@ -167,9 +170,11 @@ class Experiment:
     config: dict[str, Any]
     """The whole content of the file. The job in it has not been checked yet."""
     problems: list[str]
-    """The mistakes outside the job. They are kept to be shown together with the job's own."""
+    """Error messages about the sections outside `hyperparameters`. They are not raised at once, so
+    that the user sees them together with the job's errors."""
     awaited: dict[str, str] = dataclasses.field(default_factory=dict)
-    """In a pipeline, the inputs that do not exist yet, each with the stage that makes it."""
+    """For a pipeline's stage, maps each input that does not exist yet to the stage that will
+    produce it."""
 
     def section(self, name: str) -> dict[str, Any]:
         """Return the top-level section of this name, or an empty mapping if it is missing."""
@@ -192,7 +197,7 @@ class Experiment:
 
     @property
     def runs_worker(self) -> bool:
-        """Return whether the entrypoint runs a job, and not a script of the user's."""
+        """Return whether the entrypoint is this package's worker (or unset), not a user script."""
         return WORKER[-1] in str(self.config.get("entrypoint") or WORKER)
 
     @property
@@ -204,7 +209,8 @@ class Experiment:
     def slots(self) -> int:
         """Return the number of processes in a trial: `slots_per_trial`, but at least 1."""
         slots = self.section("resources").get("slots_per_trial", 1)
-        return max(slots, 1) if type(slots) is int else 1  # Another type is among `problems`.
+        # A value of another type is already reported in `problems`.
+        return max(slots, 1) if type(slots) is int else 1
 
     @property
     def command(self) -> list[str]:
@@ -231,9 +237,11 @@ class Experiment:
         return words[1:]
 
     def points(self) -> list[dict[str, Any]]:
-        """Return the sets of hyperparameters that a check should validate.
+        """Return the concrete sets of hyperparameters to validate before the experiment runs.
 
-        A single trial has one. For a search, they show each listed value and each end of a range.
+        A single trial has one set. A search has a few, which together cover every categorical value
+        and both ends of every numeric range. Raise UserError if a range is malformed, or if a
+        single trial has one.
         """
         given = self.section("hyperparameters")
         if self.is_single:
@@ -242,15 +250,19 @@ class Experiment:
         return SearchSpace.parse(given, for_grid=is_grid).extremes()
 
     def is_mounted(self, path: Path) -> bool:
-        """Return whether a path in the trial's container may lie on a disk that outlasts it."""
+        """Return whether a path in the trial's container may be on a persistent mount.
+
+        Bind mounts and checkpoint storage count. With a Kubernetes `pod_spec`, every absolute path
+        counts, since the spec may mount anything.
+        """
         bind_mounts = self.config.get("bind_mounts")
         mounts = [self.section("checkpoint_storage")]
         if isinstance(bind_mounts, list):
             mounts += [mount for mount in bind_mounts if isinstance(mount, dict)]
-        places = [_STORAGE_MOUNT, *(mount.get("container_path") for mount in mounts)]
+        mount_points = [_STORAGE_MOUNT, *(mount.get("container_path") for mount in mounts)]
         if self.section("environment").get("pod_spec"):  # It may mount anything.
-            places.append("/")
-        return any(path.is_relative_to(str(place)) for place in places if place)
+            mount_points.append("/")
+        return any(path.is_relative_to(str(place)) for place in mount_points if place)
 
     def environment(self, device: str) -> dict[str, str]:
         """Return the environment variables that the file sets for a trial on `cpu` or `cuda`."""
@@ -270,7 +282,10 @@ def _is_assignment(variable: object) -> bool:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Return a YAML file's content, unchecked. Refuse what is plainly no experiment file."""
+    """Return a YAML file's content, without validating its keys.
+
+    Raise UserError if the content is not a mapping, or looks like another tool's config.
+    """
     config = read_yaml(path)
     if not isinstance(config, dict):
         raise UserError(f"{path}: expected an experiment file, with a `hyperparameters` section.")
@@ -283,6 +298,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _other_tool(config: dict[str, Any]) -> str | None:
+    """Return the name of the fine-tuning tool that `config` seems written for, or None."""
     if "hyperparameters" in config or "entrypoint" in config:
         return None
     for tool, keys in _OTHER_TOOLS.items():
@@ -297,10 +313,11 @@ def load_experiment(path: Path, overrides: Iterable[str] = ()) -> Experiment:
 
 
 def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) -> Experiment:
-    """Apply `KEY=VALUE` overrides to `config` in place, and return it as an experiment.
+    """Apply `KEY=VALUE` overrides to `config` in place, and return it as an `Experiment`.
 
-    `path` is the file that `config` came from. Most mistakes outside the job are not raised, but
-    kept in the experiment's `problems`.
+    `path` is the file that `config` came from. The job itself is not validated. Mistakes in the
+    other sections are collected in the experiment's `problems`. UserError is raised only for a
+    malformed override, or for a section in `_READ_SECTIONS` that is not a mapping.
     """
     for override in overrides:
         _apply_override(config, override)
@@ -321,7 +338,8 @@ def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) 
     experiment = Experiment(path, config, problems)
     seed = experiment.section("reproducibility").get("experiment_seed")
     is_job = "task" in experiment.section("hyperparameters")  # A script may use the trial's seed.
-    # Only the file shows this. A master fills in a seed for every experiment.
+    # Reject a seed that would have no effect. This must be checked on the file, because on a
+    # cluster the master fills in a seed for every experiment.
     if experiment.is_single and is_job and seed is not None:
         problems.append(
             "reproducibility.experiment_seed: it seeds only a search. Set `training.seed` instead."
@@ -334,7 +352,7 @@ def _apply_override(config: dict[str, Any], override: str) -> None:
     if not key or not equals:
         raise UserError(f"--config {override}: expected KEY=VALUE, as in training.max_steps=10.")
     path = _full_path(config, key)
-    # A script's hyperparameters are its own, whatever they are called.
+    # Do not apply a job's field types to a user script's hyperparameters, even if the names match.
     is_for_script = path[0] == "hyperparameters" and len(path) > 1 and not _names_task(config)
     types = [] if is_for_script else _find_types(path)
     set_value(config, key, _parse_value(text, types, f"--config {key}"))
@@ -354,18 +372,20 @@ def _full_path(config: dict[str, Any], key: str) -> list[str]:
 
 
 def set_value(config: dict[str, Any], key: str, value: object) -> None:
-    """Set a dotted key in an experiment's `config`, in place, adding the mappings above it.
+    """Set a dotted key in an experiment's `config`, in place, creating missing parent mappings.
 
-    A job's key needs no `hyperparameters.` before it.
+    For a key of the job, the prefix `hyperparameters.` is optional.
     """
     *parents, leaf = _full_path(config, key)
     node = config
     for parent in parents:
         child = node.get(parent)
         if isinstance(child, dict):
-            node[parent] = dict(child)  # A YAML alias may share it with another key.
+            # Copy the mapping, since a YAML alias may share it with another key.
+            node[parent] = dict(child)
         else:
-            # Keep what the short forms `model: NAME` and `train: PATH` said.
+            # Expand a short form, so that its value is kept: `model: NAME` becomes `{name: NAME}`,
+            # and `train: PATH` becomes `{path: PATH}`.
             short_key = "name" if parent in ("model", "teacher") else "path"
             node[parent] = {short_key: child} if isinstance(child, str) else {}
         node = node[parent]
@@ -410,9 +430,11 @@ def _list_alternatives(annotation: Any) -> list[Any]:
 
 
 def _parse_value(text: str, types: list[Any], source: str) -> Any:
-    """Read an override's value as YAML, or as a list of values between commas.
+    """Parse an override's value as YAML, or as a comma-separated list.
 
-    A key whose `types` say that it takes text gets the text as it was typed.
+    `types` are the types that the key accepts. If it accepts only strings, the text is kept as
+    typed, apart from the forms that `_parse_text` treats as YAML. `source` names the override in
+    error messages.
     """
     if types == [str]:
         return _parse_text(text, source)
@@ -429,7 +451,10 @@ def _parse_text(text: str, source: str) -> Any:
 
 
 def constant_values(hyperparameters: dict[str, Any]) -> dict[str, Any]:
-    """Return the values that a single trial receives. Raise UserError if any is a range."""
+    """Return a single trial's hyperparameters, with each `{type: const, val: X}` replaced by X.
+
+    Raise UserError if any hyperparameter is a search range.
+    """
     space = SearchSpace.parse(hyperparameters)
     raise_problems(
         [

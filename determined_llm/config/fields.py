@@ -1,7 +1,8 @@
-"""The parts that a job's sections are made of, and the checks of a single value.
+"""The base class and shared field types of config sections, and type checks for single values.
 
-Our sections are pydantic models, derived from `Section`. The sections `training` and `lora` take
-the fields of a dataclass of transformers or peft instead, and `check_fields` checks those.
+A section is a mapping in the experiment file, such as `data`. Most sections are pydantic models
+derived from `Section`. The sections `training` and `lora` instead take the fields of a dataclass
+(`TrainingArguments` and `LoraConfig`), and `check_fields` validates those.
 """
 
 import dataclasses
@@ -33,19 +34,19 @@ def _as_int_if_whole(value: object) -> object:
 
 
 def as_list(value: object) -> object:
-    """Return a text as a list of that one text, and any other value unchanged."""
+    """Wrap a string in a one-item list, and return any other value unchanged."""
     return [value] if isinstance(value, str) else value
 
 
 SpecialTokens = Literal["text", "parse"]
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
-"""A list of texts that are not empty. A single text stands for a list of one."""
+"""A list of non-empty strings. A single string is accepted as a one-item list."""
 Count = Annotated[int, BeforeValidator(_as_int_if_whole), Field(gt=0)]
 """A whole number of at least 1."""
 
 
 class Section(BaseModel):
-    """A mapping in an experiment file, which refuses unknown keys and converts no types.
+    """The base class of config sections. It rejects unknown keys and does not coerce types.
 
     The docstring under each field goes into the JSON Schema and docs/reference.md.
     """
@@ -56,7 +57,10 @@ class Section(BaseModel):
 
 
 def section_in(annotation: object) -> Any:
-    """Return the section class in a field's type, as `Stage` in `list[Stage]`, or else None."""
+    """Return the first pydantic model class inside a type annotation, or None.
+
+    Example: `list[Stage]` gives `Stage`.
+    """
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     for argument in typing.get_args(annotation):
@@ -103,18 +107,22 @@ def enum_of(annotation: object) -> type[enum.Enum] | None:
 
 
 def checked_value(value: object, annotation: object) -> Any:
-    """Return a value from YAML in the form that a field of the type `annotation` takes.
+    """Check a YAML value against the type `annotation`, and return the value to use.
 
-    Raise ValueError, saying what was expected, if the value does not fit the type.
+    The value is unchanged, with two exceptions: a whole float becomes an int if the type allows
+    ints, and False becomes "no" for an Enum with that choice. Raise ValueError, saying what was
+    expected, if the value does not fit the type.
     """
     members = _union_members(annotation)
     if value is None and type(None) in members:
         return None
     if choices_type := enum_of(annotation):
-        # Upstream writes `Choice | str` but accepts only the choices.
+        # Allow only the Enum's values. transformers annotates such fields as `SomeEnum | str`, but
+        # rejects other strings.
         choices = [choice.value for choice in choices_type]
         if value is False and "no" in choices:
-            return "no"  # The master reads YAML 1.1, where a bare no is false.
+            # Determined's master reads YAML 1.1, which parses a bare `no` as false.
+            return "no"
         if value not in choices:
             hint = near_match(str(value), choices)
             raise ValueError(f"expected one of {', '.join(choices)}, got {value!r}.{hint}")

@@ -1,4 +1,7 @@
-"""The sections `generation`, `evaluation` and `export`, which put a trained model to use."""
+"""The config sections `generation`, `evaluation` and `export`, and their validation.
+
+A row is one record of the input data, and an answer is the completion that is generated for it.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Protocol
@@ -26,7 +29,7 @@ class Generation(Section):
     """How rows become prompts, and how answers to the prompts are generated."""
 
     max_new_tokens: Count = 256
-    """An answer is cut off after this many tokens."""
+    """The maximum number of tokens to generate for one answer."""
     temperature: float = Field(default=0.0, ge=0)
     """At 0 the likeliest token is always taken. Above 0 tokens are sampled, and higher values give
     more varied answers."""
@@ -38,14 +41,15 @@ class Generation(Section):
     """Sample only among the tokens that have at least this share of the likeliest token's
     probability."""
     repetition_penalty: float = Field(default=1.0, gt=0)
-    """A value over 1 makes tokens less likely once they stand in the prompt or the answer, as in
-    transformers."""
+    """A value over 1 makes tokens less likely if they already occur in the prompt or the answer, as
+    in transformers."""
     n: Count = 1
-    """Sample this many answers for each row. Several are listed in the column `completions`."""
+    """Sample this many answers for each row. If it is above 1, they are listed in the output column
+    `completions`."""
     seed: int = 0
-    """The random numbers for a row depend only on this seed and the row's number."""
+    """The sampling seed. A row's random numbers depend only on this seed and the row's index."""
     stop: Names = []
-    """An answer ends at the first of these texts, which is itself left out."""
+    """Stop strings. An answer ends at the first one that occurs, and does not include it."""
     choices: Literal[True] | str | Annotated[Names, Field(min_length=2)] | None = None
     """Answer with the likeliest of some fixed texts, and give the probability of each. Write a
     list, a file with one text to a line, or `true` for the labels that the model was trained on."""
@@ -57,23 +61,25 @@ class Generation(Section):
     """Rows that have no system prompt get this one. By default it is the one that was saved with
     the model."""
     prompt_template: str | None = None
-    """This text makes the prompt from a row's columns, as in `Translate: {sentence}`. By default it
-    is the one that was saved with the model."""
+    """A template that builds the prompt from a row's columns, as in `Translate: {sentence}`. By
+    default the template that was saved with the model is used."""
     chat: bool | None = None
-    """Whether a plain prompt is put in the chat template. By default it is, if the model has a
-    template."""
+    """Whether to apply the chat template to a plain prompt. By default it is applied if the model
+    has one."""
     template_arguments: dict[str, Any] | None = None
     """These variables are passed to the chat template, and override those that the model was
     trained with."""
     special_tokens: SpecialTokens | None = None
-    """When a prompt spells out a special token, `text` keeps that as plain text, and `parse` makes
-    it the token. By default it is as the model was trained, or else `text`."""
+    """How to tokenize a special token's string inside a prompt. The value `text` treats it as
+    ordinary characters, and the value `parse` turns it into the special token. The default is the
+    setting that the model was trained with, or else `text`."""
 
     @model_serializer(mode="wrap")
     def _without_newer_keys_at_default(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave the newer keys out of a dump, unless they differ from their defaults.
+        """Serialize the keys in `_ALWAYS_DUMPED`, and others only if they differ from the default.
 
-        Stored answers are recognised by this dump, and the dumps of older ones lack those keys.
+        Saved answers are matched to a job by this dump. Older releases wrote only the keys in
+        `_ALWAYS_DUMPED`, and their answers must still match.
         """
         fields = type(self).model_fields
         return {
@@ -84,7 +90,7 @@ class Generation(Section):
 
 
 class Judge(Section):
-    """A model that grades each answer from 1 to 5. The metric `judge` scales that from 0 to 1."""
+    """An LLM judge that grades each answer from 1 to 5. The metric `judge` rescales that to 0-1."""
 
     model: str = Field(min_length=1)
     """The model that grades, named as in `model.name`."""
@@ -118,8 +124,8 @@ class Evaluation(Section):
     lm_eval: Names = []
     """Also run these tasks of lm-eval, each given by its name or its YAML file."""
     against: str | None = None
-    """Also score this second model, and compare the two. `base` is the model that training began
-    with."""
+    """Also score this second model, and compare the two. The value `base` means the model that
+    training started from."""
 
     @property
     def needs_answers(self) -> bool:
@@ -165,9 +171,10 @@ class JobForInference(Protocol):
 
 
 def problems(job: JobForInference) -> Iterator[str]:
-    """Yield an error message for each setting of this module that would clash or go unread.
+    """Validate `generation`, `evaluation` and `export`, and yield a message for each mistake.
 
-    That also covers `input` and `output`, as far as generation and evaluation read them.
+    A mistake is a setting that conflicts with another, or that the job would never read. `input`
+    and `output` are checked too, as far as generation and evaluation use them.
     """
     yield from _sampling_problems(job)
     yield from _prompt_problems(job)
@@ -186,6 +193,7 @@ def problems(job: JobForInference) -> Iterator[str]:
 
 
 def _sampling_problems(job: JobForInference) -> Iterator[str]:
+    """Yield an error message for each decoding setting that would be ignored or cannot work."""
     generation = job.generation
     given = generation.model_fields_set
     if generation.choices:
@@ -211,6 +219,7 @@ def _sampling_problems(job: JobForInference) -> Iterator[str]:
 
 
 def _prompt_problems(job: JobForInference) -> Iterator[str]:
+    """Yield an error message for each prompt setting or input column that would be ignored."""
     generation = job.generation
     given = generation.model_fields_set
     for key in sorted(given & {"system", *TEMPLATE_KEYS}):
@@ -251,6 +260,7 @@ def _unread_evaluation_settings(job: JobForInference) -> Iterator[str]:
 
 
 def _evaluate_task_problems(job: JobForInference) -> Iterator[str]:
+    """Yield an error message if `evaluate` has nothing to score, or cannot apply a setting."""
     evaluation = job.evaluation
     needs_answers = evaluation.needs_answers
     sets_windows = bool(evaluation.model_fields_set & {"window", "stride"})

@@ -1,4 +1,7 @@
-"""The job, which is everything under `hyperparameters` in an experiment file, and what it reads."""
+"""`Job`, the validated settings under `hyperparameters`, and helpers that list a job's inputs.
+
+A row is one record of the data. A slot is one device with its process.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +39,7 @@ class Job(Section):
     model: ModelConfig | None = None
     """The model to train or to use. Every task but `tokenizer` and `pipeline` needs one."""
     data: Data | None = None
-    """The rows to learn from. The tasks that train need them, as do `prepare` and `tokenizer`."""
+    """The training data. It is required by the training tasks, `prepare` and `tokenizer`."""
     lora: dict[str, Any] | None = None
     """Train a LoRA adapter, and not the model's own weights. Write `true`, or values under the
     names of peft's `LoraConfig`. Unless they say otherwise, all linear layers are adapted."""
@@ -47,12 +50,13 @@ class Job(Section):
     slots. By default it is `training.per_device_train_batch_size` times
     `training.gradient_accumulation_steps` times the number of slots."""
     micro_batch_tokens: Count | None = None
-    """One forward pass takes at most this many tokens, and a longer example goes alone. By default
-    it is 1,024 on a CPU, and on a GPU what fits, up to 16,384. With LoRA on a CPU it is 512."""
+    """The maximum number of tokens in one forward pass. A longer example gets a pass of its own. By
+    default it is 1,024 on a CPU, and on a GPU what fits, up to 16,384. With LoRA on a CPU it is
+    512."""
     padding: Padding | None = None
-    """`none` lays the examples of a batch end to end. `longest` pads them to the longest, and
-    `max_length` to `data.max_length`. By default it is `none` where the model allows that, and
-    `max_length` on a TPU."""
+    """`none` concatenates the examples of a batch without padding. `longest` pads them to the
+    longest, and `max_length` to `data.max_length`. By default it is `none` where the model allows
+    that, and `max_length` on a TPU."""
     mlp_tile_tokens: Count | None = None
     """Run the feed-forward layers on this many tokens at a time, which saves memory on long
     examples."""
@@ -81,7 +85,7 @@ class Job(Section):
     early_stopping: EarlyStopping | None = None
     """End training once validation stops improving."""
     save_minutes: float | None = Field(default=None, gt=0)
-    """Also save a checkpoint whenever the last one is this many minutes old."""
+    """Also save a checkpoint whenever this many minutes have passed since the last one."""
     samples: int = Field(default=0, ge=0)
     """Answer this many held-out prompts before and after training, so that you can compare."""
     prepare_for: TrainingTask | None = None
@@ -108,12 +112,14 @@ class Job(Section):
     @field_validator("input", "model", "teacher", mode="before")
     @classmethod
     def _expand_short_form(cls, value: object, info: ValidationInfo) -> object:
+        """Expand `model: X` and `teacher: X` to `{name: X}`, and `input: X` to `{path: X}`."""
         key = "path" if info.field_name == "input" else "name"
         return {key: value} if isinstance(value, str) else value
 
     @field_validator("lora", mode="before")
     @classmethod
     def _expand_lora_switch(cls, value: object) -> object:
+        """Read `lora: true` as `{}` (default settings), and `lora: false` as None (no LoRA)."""
         if isinstance(value, bool):
             return {} if value else None
         return value
@@ -130,37 +136,45 @@ class Job(Section):
 
     @property
     def spec(self) -> TaskSpec:
-        """Return this job's row of the table of tasks."""
+        """Return the description of this job's task from `TASKS`."""
         return TASKS[self.task]
 
     @property
     def data_task(self) -> TaskSpec:
-        """Return the task that `data` is tokenized for: the job's own, or that of `prepare_for`."""
+        """Return the description of the task that `data` is tokenized for.
+
+        This is `spec`, except for the task `prepare`, where it is the task named by `prepare_for`.
+        """
         return TASKS[self.prepare_for or "sft"] if self.task == "prepare" else self.spec
 
     @property
     def rows(self) -> str | None:
-        """Return the name of the kind of example that `data` becomes, or None if it becomes none.
+        """Return the kind of example that `data` is tokenized into, such as "replies" or "pairs".
 
-        Use it to look up or to store that kind. For facts about it, ask `data_task`.
+        It is None for tasks that make no examples, such as `infer`. Use the name only as a key. To
+        branch on the kind, use the properties of `data_task`, such as `reads_pairs`.
         """
         return self.data_task.rows
 
     @property
     def base_model(self) -> ModelConfig:
-        """Return the section `model`, for code that runs only in tasks that require it."""
+        """Return the section `model`, asserting that it is set. Use it in tasks that require it."""
         assert self.model is not None, "validation requires a model for this task"
         return self.model
 
     @property
     def dataset(self) -> Data:
-        """Return the section `data`, for code that runs only in tasks that require it."""
+        """Return the section `data`, asserting that it is set. Use it in tasks that require it."""
         assert self.data is not None, "validation requires data for this task"
         return self.data
 
     @property
     def method(self) -> str | None:
-        """Return the training method as `module:Class` in `training/methods/`, if there is one."""
+        """Return the training method as `module:Class` in `training/methods/`, or None.
+
+        It is None for tasks that do not train. ORPO and SimPO are losses of the task `dpo`, but
+        have a class of their own, since they use no reference model.
+        """
         return self.spec.method if self.dpo.needs_reference else "reference_free:ReferenceFree"
 
     @property
@@ -171,7 +185,7 @@ class Job(Section):
 
     @property
     def has_reference(self) -> bool:
-        """Return whether the model that the job began with is needed beside the one in training."""
+        """Return whether the loss needs a reference model, which is the model before training."""
         return (self.spec.has_reference and self.dpo.needs_reference) or self.grpo.beta > 0
 
     @property
@@ -181,9 +195,9 @@ class Job(Section):
 
     @property
     def frozen_models(self) -> dict[str, ModelConfig]:
-        """Return the reward models and the teacher that run beside the model in training.
+        """Return the reward models and the teacher, which are loaded but not trained.
 
-        Each stands under its key in the job, such as `teacher` or `rewards.helpful.model`.
+        The keys are their dotted keys in the job, such as `teacher` or `rewards.helpful.model`.
         """
         models = {}
         for name, reward in self.rewards.items():
@@ -195,35 +209,43 @@ class Job(Section):
 
     @property
     def metrics(self) -> dict[str, bool]:
-        """Return the metrics of each validation set, each with True if smaller is better."""
+        """Map the name of each metric of the task to True if a smaller value is better."""
         return self.spec.metrics | {f"rewards/{name}": False for name in self.rewards}
 
     def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
-        """Return every name that a validation reports, each with True if smaller is better.
+        """Map each metric name that validation will report to True if a smaller value is better.
 
-        `eval_sets` are the names of the validation sets, where an only set is named "". Without a
-        set, nothing is reported. `on_answers` are the metrics on generated answers. For example,
-        `sft` with the sets `a` and `b` reports `eval_loss`, `eval_a_loss`, `eval_b_loss` and more.
+        `eval_sets` are the names of the validation sets, where "" stands for a single unnamed set.
+        If it is empty, so is the result. `on_answers` are the names of the metrics that score
+        generated answers.
+
+        Example: `sft` with the sets `a` and `b` reports `eval_loss`, `eval_a_loss`, `eval_b_loss`,
+        and the same three for perplexity.
         """
         if not eval_sets:
             return {}
-        of_each_set = self.metrics
+        per_set_metrics = self.metrics
         reported = {}
         for metric in ("loss", "perplexity", "reward"):  # These are also reported over all sets.
-            if metric in of_each_set:
-                reported[f"eval_{metric}"] = of_each_set[metric]
+            if metric in per_set_metrics:
+                reported[f"eval_{metric}"] = per_set_metrics[metric]
         for metric in on_answers:
             reported[f"eval_{metric}"] = False
         for set_name in eval_sets:
-            for metric, smaller_is_better in of_each_set.items():
+            for metric, smaller_is_better in per_set_metrics.items():
                 name = f"{set_name}_{metric}".lstrip("_")
                 reported[f"eval_{name}"] = smaller_is_better
         return reported
 
     @property
     def expected_eval_sets(self) -> list[str]:
-        """Return the names that the validation sets will have, as far as the settings show."""
-        if self.data is None:  # A mistake hides this job's data. Most jobs have one unnamed set.
+        """Predict the names of the validation sets from the settings, without reading the data.
+
+        Without `data.validation`, rows are held out of each training source, under that source's
+        name.
+        """
+        # If `data` was dropped as invalid, assume the usual case of one unnamed set.
+        if self.data is None:
             return [""]
         if self.data.validation:
             return list(self.data.validation)
@@ -273,19 +295,20 @@ def without_deepspeed(job: Job) -> Job:
 
 
 class NamedInput(NamedTuple):
-    """A source of rows, a model or a file that a job names."""
+    """A data source, a model or a file that a job's settings refer to."""
 
     key: str
     """Where the job names it, such as `hyperparameters.model.name`."""
     name: str
-    """A path or URL, or a name on the Hub or on a master."""
+    """A path, a URL, a name on the Hub, or a name on Determined such as `experiment:12`."""
     kind: Literal["rows", "model", "file"]
 
 
 def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
-    """Yield the dotted key, the default split and the settings of each source of the job's rows.
+    """Yield `(dotted key, default split, source)` for each source in `data` and for `input`.
 
-    A source under `data` that has no `columns` of its own gets those of `data.columns`.
+    Example: `("hyperparameters.data.train", "train", Source(path="rows.jsonl"))`. A source under
+    `data` is yielded as a copy, with `data.columns` filled in if it has no `columns` of its own.
     """
     if job.data:
         by_split = {"train": job.data.train, "validation": job.data.validation or {}}
@@ -299,9 +322,10 @@ def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
 
 
 def named_inputs(job: Job) -> Iterator[NamedInput]:
-    """Yield each source of rows, each model and each other file that the job names.
+    """Yield each data source, model and other file that the job's settings refer to.
 
-    The tasks of lm-eval are among the files, although a task's name need not be a path.
+    Every entry of `evaluation.lm_eval` is yielded as a "file", although it may be the name of a
+    built-in task and not a path.
     """
     for key, _, source in sources_of(job):
         yield NamedInput(key, source.path, "rows")
@@ -312,13 +336,15 @@ def named_inputs(job: Job) -> Iterator[NamedInput]:
 
 
 def own_files(job: Job) -> list[Path]:
-    """Return the user's local files that shape a result.
+    """Return the user's local code and settings files that affect the job's result.
 
-    Those are the code of rewards, metrics and models, with the files that this code imports, and
-    the files that hold JSON Schemas or choices.
+    These are the Python files of rewards, metrics and model classes, the local files that they
+    import, and the files with JSON Schemas or `generation.choices`. Data files are not included.
     """
-    shaping_keys = ("rewards.", "evaluation.metrics.", "model.", "generation.")
-    named = [Path(file) for key, file in _named_files(job).items() if key.startswith(shaping_keys)]
+    relevant_prefixes = ("rewards.", "evaluation.metrics.", "model.", "generation.")
+    named = [
+        Path(file) for key, file in _named_files(job).items() if key.startswith(relevant_prefixes)
+    ]
     for metric in map(Path, job.evaluation.metrics):
         # A module of the `evaluate` library is a script, or a folder with a script of its name.
         named.append(metric if metric.suffix == ".py" else metric / f"{metric.name}.py")
@@ -359,7 +385,7 @@ def _named_files(job: Job) -> dict[str, str]:
         named["data.chat_template"] = template
     for key, reference in _named_code(job).items():
         named[key] = (reference or "").rpartition(":")[0]
-    # A value that is no text is written out in the job itself, as a list of choices is.
+    # Keep only strings. Other values, such as a list of choices, are inline and name no file.
     return {key: file for key, file in named.items() if file and isinstance(file, str)}
 
 

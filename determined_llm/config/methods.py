@@ -1,6 +1,8 @@
-"""The sections that set up a training method's loss: `dpo`, `kto`, `reward`, `distill`, `grpo`.
+"""The config sections of the training methods: `dpo`, `kto`, `reward`, `distill` and `grpo`.
 
-Each section states its own problems, and the facts about its method that other code plans with.
+Each section validates itself in `problems`. Through the properties of `MethodSettings`, it also
+tells the code that plans batches and memory what its method needs. A row is one record of the
+training data, such as a preference pair or a prompt.
 """
 
 from collections.abc import Iterator
@@ -21,7 +23,8 @@ DpoLosses = Annotated[
 
 _LOSSES_WITHOUT_REFERENCE = {"orpo", "simpo"}
 _SMOOTHED_LOSSES = {"robust", "udpo", "exo_pair", "aot", "aot_unpaired", "simpo"}
-# These use each side's reward alone. Another divergence cancels out only in their difference.
+# These losses use the chosen and rejected rewards separately, so they need `reverse_kl`. With
+# another f-divergence, the formula holds only for the difference of the two rewards.
 _LOSSES_OF_SINGLE_REWARDS = {
     "nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down",
 }  # fmt: skip
@@ -29,12 +32,13 @@ _KEYS_THAT_NEED_A_REFERENCE = {"loss_weights", "f_divergence_type", "ld_alpha", 
 
 
 class MethodSettings(Section):
-    """What the planner and the trainer need to know of a method, whichever method it is.
+    """The base class of a training method's section, with facts that planning code needs.
 
-    A method's section of the job is a subclass, and overrides what differs for that method. A
-    method without a section, such as `sft`, has these defaults. Read them from
-    `job.method_settings`. For example, `grpo: {num_generations: 4, num_iterations: 2}` gives
-    `sequences_per_row == 4`, `added_tokens == 512` and `step_repeats == 2`.
+    A subclass overrides what differs for its method. A method without a section, such as `sft`,
+    uses this class itself. `job.method_settings` returns the right instance.
+
+    Example: `grpo: {num_generations: 4, num_iterations: 2}` gives `sequences_per_row == 4`,
+    `added_tokens == 512` (the default `max_completion_length`) and `step_repeats == 2`.
     """
 
     @property
@@ -44,7 +48,7 @@ class MethodSettings(Section):
 
     @property
     def added_tokens(self) -> int:
-        """Return the most tokens that the method appends to a stored example, by sampling them."""
+        """Return the maximum number of tokens that the method samples after a prompt, or 0."""
         return 0
 
     @property
@@ -54,21 +58,24 @@ class MethodSettings(Section):
 
     @property
     def loss_over_micro_batch(self) -> str | None:
-        """Return the loss's name if it is taken over each micro-batch and not over the step."""
+        """Return the loss's name for a warning if the loss depends on the micro-batching.
+
+        Return None if the loss is the same however a step is split into micro-batches.
+        """
         return None
 
     def step_size_problem(self, rows_per_step: int) -> str | None:
-        """Return an error message if the method cannot learn from steps of so few rows."""
+        """Return an error message if the global batch size is too small for the method, or None."""
         return None
 
     def problems(self) -> Iterator[str]:
-        """Yield an error message for each of these settings that does not suit the others."""
+        """Yield an error message for each setting of this section that conflicts with another."""
         yield from ()
 
     def unused_settings(self) -> Iterator[str]:
         """Yield a warning for each setting that the chosen loss does not read.
 
-        Those are not refused, since a search may hold them while it varies the loss.
+        These are not errors, since a hyperparameter search may keep them while it varies the loss.
         """
         yield from ()
 
@@ -80,10 +87,10 @@ class Dpo(MethodSettings):
     """
 
     beta: float = Field(default=0.1, gt=0)
-    """A higher value holds the model closer to the reference."""
+    """A higher value keeps the model closer to the reference model."""
     loss_type: DpoLosses = ["sigmoid"]
-    """The loss, or a list of losses that are added up. `orpo` and `simpo` need no reference, and
-    cannot be added to others."""
+    """The loss, or a list of losses that are summed. `orpo` and `simpo` need no reference model,
+    and cannot be combined with other losses."""
     loss_weights: list[float] | None = None
     """Each loss in `loss_type` is multiplied by its number in this list. By default all are 1."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=1)
@@ -94,7 +101,7 @@ class Dpo(MethodSettings):
     f_alpha_divergence_coef: float = 0.5
     """The parameter alpha of `alpha_divergence`."""
     ld_alpha: float | None = None
-    """The tokens by which one reply is longer than the other count with this weight (LD-DPO). By
+    """The weight of the longer reply's tokens beyond the length of the shorter reply (LD-DPO). By
     default they count fully."""
     use_weighting: bool = False
     """Weigh each pair by how likely the model finds its replies (WPO)."""
@@ -119,7 +126,7 @@ class Dpo(MethodSettings):
 
     @property
     def loss_over_micro_batch(self) -> str | None:
-        """Return a name for the losses that sort or average over a micro-batch, else None."""
+        """Return "The DPO loss" if a chosen loss sorts or averages over a micro-batch, or None."""
         return "The DPO loss" if set(self.loss_type) & {"aot", "aot_unpaired", "sft"} else None
 
     def problems(self) -> Iterator[str]:
@@ -166,7 +173,7 @@ class Kto(MethodSettings):
     """
 
     beta: float = Field(default=0.1, gt=0)
-    """A higher value holds the model closer to the reference."""
+    """A higher value keeps the model closer to the reference model."""
     loss_type: Literal["kto", "apo_zero_unpaired"] = "kto"
     """`kto` compares each reward with a baseline from other rows of the step. `apo_zero_unpaired`
     needs no baseline, which saves two forward passes."""
@@ -220,9 +227,9 @@ def _scaling_from_switch(value: object) -> object:
 class Grpo(MethodSettings):
     """The task `grpo`, which samples answers and learns from their rewards.
 
-    The keys are named as in TRL. An answer's advantage is its reward less the mean reward of the
-    answers to the same prompt. A token's ratio is its probability now over that when it was
-    sampled.
+    The keys are named as in TRL. An answer's advantage is its reward minus the mean reward of the
+    answers to the same prompt. A token's ratio (importance ratio) is its probability under the
+    current model divided by its probability when it was sampled.
     """
 
     num_generations: Annotated[Count, Field(ge=2)] = 8
@@ -231,9 +238,9 @@ class Grpo(MethodSettings):
     """This many answers are sampled for each prompt in validation. By default it equals
     `num_generations`."""
     max_completion_length: Count = 512
-    """An answer is cut off after this many tokens."""
+    """The maximum number of tokens to sample for one answer."""
     temperature: float = Field(default=1.0, gt=0)
-    """Answers are sampled at this temperature, and the loss takes its probabilities at it too."""
+    """The sampling temperature. The loss computes its probabilities at the same temperature."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample only among the likeliest tokens whose probabilities add up to this share."""
     top_k: int = Field(default=0, ge=0)
@@ -242,7 +249,7 @@ class Grpo(MethodSettings):
     """Sample only among the tokens that have at least this share of the likeliest token's
     probability."""
     repetition_penalty: float = Field(default=1.0, gt=0)
-    """A value over 1 makes tokens less likely once they stand in the prompt or the answer."""
+    """A value over 1 makes tokens less likely if they already occur in the prompt or the answer."""
     loss_type: Literal["grpo", "dapo", "dr_grpo"] = "dapo"
     """How the tokens' losses are averaged. `grpo` takes a mean for each answer first, `dapo` takes
     one mean over all tokens of the step, and `dr_grpo` divides each answer's sum by
@@ -252,24 +259,23 @@ class Grpo(MethodSettings):
     num_iterations: Count = 1
     """This many optimizer steps are taken on the same answers, before new ones are sampled."""
     epsilon: float = Field(default=0.2, gt=0)
-    """A ratio is clipped where it falls this far below 1."""
+    """The lower clipping bound of the ratio is `1 - epsilon`."""
     epsilon_high: float | None = Field(default=None, gt=0)
-    """A ratio is clipped where it rises this far above 1. By default it equals `epsilon`."""
+    """The upper clipping bound of the ratio is `1 + epsilon_high`. The default is `epsilon`."""
     delta: float | None = Field(default=None, gt=1)
     """For an answer with a negative advantage, ratios are capped at this. By default there is no
     cap."""
     scale_rewards: Annotated[
         Literal["group", "batch", "none"], BeforeValidator(_scaling_from_switch)
     ] = "group"
-    """An advantage is divided by the standard deviation of the rewards: of the same prompt's
-    answers with `group`, or of the whole step's with `batch`. `none` does not divide."""
+    """Which standard deviation an advantage is divided by. `group` uses the rewards of the same
+    prompt's answers, and `batch` all rewards of the step. `none` does not divide."""
     beta: float = Field(default=0.0, ge=0)
-    """Add the KL divergence from the model that the job began with to the loss, with this
-    weight."""
+    """The weight of the KL penalty against the model that training started from."""
     use_bias_correction_kl: bool = True
-    """Multiply the KL divergence that `beta` adds by the ratio."""
+    """Multiply the KL penalty by the importance ratio."""
     mask_truncated_completions: bool = False
-    """Learn nothing from answers that were cut off at `max_completion_length`."""
+    """Exclude answers that were truncated at `max_completion_length` from the loss."""
     disable_dropout: bool = True
     """Switch off all dropout, including LoRA's."""
 
@@ -289,7 +295,7 @@ class Grpo(MethodSettings):
         return self.num_iterations
 
     def unused_settings(self) -> Iterator[str]:
-        """Yield a warning for each setting of clipping or of the divergence that cannot act."""
+        """Yield a warning for each clipping or KL setting that has no effect."""
         path = "hyperparameters.grpo"
         changed = self.model_dump(exclude_defaults=True)
         for key in ("epsilon", "epsilon_high", "delta"):

@@ -1,4 +1,7 @@
-"""The sections `model`, `teacher`, `lora` and `tokenizer`, and their problems."""
+"""The config sections `model`, `teacher`, `lora` and `tokenizer`, and their validation.
+
+The functions whose names end in `problems` yield error messages for the user, and do not raise.
+"""
 
 import dataclasses
 import re
@@ -15,7 +18,7 @@ Quantization = Literal["nf4", "fp4", "int8"]
 _MODEL = "hyperparameters.model"
 _LORA = "hyperparameters.lora"
 _NOT_CALIBRATED = "it needs a pass over the data before training, which a job does not make"
-# The keys of `LoraConfig` that peft would accept and pass over, each with the reason.
+# The keys of `LoraConfig` that peft would accept but silently ignore here, each with the reason.
 _UNAPPLIED_LORA = {
     "eva_config": _NOT_CALIBRATED,
     "corda_config": _NOT_CALIBRATED,
@@ -55,7 +58,7 @@ class ModelConfig(Section):
     """Hold the frozen weights in 4 or 8 bits. By default they are not quantized, except that an
     adapter's base model is quantized as it was in training."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """The type that weights are loaded in. By default it is float32, but on a GPU frozen weights
+    """The dtype that weights are loaded in. By default it is float32, but on a GPU frozen weights
     are in half precision."""
     attention: Literal["flash", "sdpa", "eager"] | None = None
     """How attention is computed. By default a GPU runs one flash or flex kernel for all examples
@@ -77,9 +80,11 @@ class Tokenizer(Section):
 
 
 def problems(model: ModelConfig, task: str, data_task: TaskSpec) -> Iterator[str]:
-    """Yield an error message for each key of `model` that does not suit the others or the task.
+    """Validate the section `model`, and yield an error message for each mistake.
 
-    `task` is the name of the job's task, and `data_task` the task that its data is tokenized for.
+    `task` is the name of the job's task, and `data_task` describes the task that its data is
+    tokenized for. They differ only for `prepare`: with `prepare_for: dpo`, `task` is "prepare" and
+    `data_task` is `TASKS["dpo"]`.
     """
     if bool(model.name) == bool(model.architecture):
         yield f"{_MODEL}: give either a `name` to load, or an `architecture` to start from scratch."
@@ -101,7 +106,11 @@ def problems(model: ModelConfig, task: str, data_task: TaskSpec) -> Iterator[str
 
 
 def teacher_problems(teacher: ModelConfig) -> Iterator[str]:
-    """Yield an error message for each key that would make the teacher other than a stored model."""
+    """Validate the section `teacher`, and yield an error message for each mistake.
+
+    A distillation teacher must be an existing model, so it needs a `name`, and must not set the
+    keys that build or modify a model.
+    """
     if not teacher.name:
         yield "hyperparameters.teacher.name: a teacher is a trained model. Name one."
     for key in ("architecture", "own_class", "modules", "tokenizer", "attention"):
@@ -110,9 +119,11 @@ def teacher_problems(teacher: ModelConfig) -> Iterator[str]:
 
 
 def trained_weights_problems(model: ModelConfig, uses_lora: bool) -> Iterator[str]:
-    """Yield an error message for each key of `model` that does not suit what is to be trained.
+    """Yield an error message for each key of `model` that conflicts with how it is trained.
 
-    With `uses_lora` an adapter is trained, and otherwise the model's own weights.
+    Full fine-tuning (`uses_lora` is false) cannot update quantized or float16 weights. A LoRA
+    adapter is later loaded onto the base model as that is stored, so the job must not alter the
+    base.
     """
     if not uses_lora:
         if model.quantization:
@@ -147,7 +158,8 @@ def check_lora(given: Mapping[str, Any], gives_scores: bool) -> tuple[dict[str, 
 
     values = dict(given)
     replicates_layers = values.pop("layer_replication", None)
-    # peft's type for `pissa_niter_4` has a placeholder where the number stands.
+    # Exempt values such as `pissa_niter_4` from the type check. peft's annotation lists only the
+    # literal placeholder "pissa_niter_[number of iters]".
     unchecked = {}
     if re.fullmatch(r"pissa_niter_\d+", str(values.get("init_lora_weights"))):
         unchecked["init_lora_weights"] = values.pop("init_lora_weights")
@@ -176,9 +188,9 @@ def check_lora(given: Mapping[str, Any], gives_scores: bool) -> tuple[dict[str, 
 
 
 def _check_loftq(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return `lora.loftq_config` with its defaults filled in, and its problems.
+    """Return `lora.loftq_config` with its defaults filled in, and a list of error messages.
 
-    peft fills in no defaults for a mapping, and looks at the values only once weights are loaded.
+    peft fills in no defaults for a plain dict, and validates it only after the weights are loaded.
     """
     from peft import LoftQConfig
 
@@ -193,13 +205,14 @@ def _check_loftq(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 def unapplied_lora_settings(
     lora: Mapping[str, Any], base_revision: str | None, is_padded: bool
 ) -> Iterator[str]:
-    """Yield an error message for each key of `lora` that peft would accept and then pass over.
+    """Yield an error message for each key of `lora` that peft would accept but silently ignore.
 
     `base_revision` is the job's `model.revision`, and `is_padded` whether the job asks for padding.
     """
     from peft import LoraConfig
 
-    # A stored adapter's config may be pasted whole, with all its defaults.
+    # Look only at values that differ from peft's defaults, since users may paste a whole
+    # `adapter_config.json`.
     defaults = LoraConfig()
     changed = {key for key, value in lora.items() if value and value != getattr(defaults, key)}
     reasons = {key: _UNAPPLIED_LORA[key] for key in sorted(changed & _UNAPPLIED_LORA.keys())}

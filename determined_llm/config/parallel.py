@@ -1,7 +1,7 @@
-"""How a job's slots share its work: the sections `parallel` and `deepspeed`, and their problems.
+"""The config sections `parallel` and `deepspeed`, and their validation.
 
-A slot is one device, with one process. `ParallelDims.of` reads all the settings that choose among
-DDP, FSDP2, 1-bit Adam and DeepSpeed, and returns the outcome.
+A slot is one device with its process (one rank). `ParallelDims.of` reads all the settings that
+choose among DDP, FSDP2, 1-bit Adam and DeepSpeed, and returns the resulting layout.
 """
 
 import dataclasses
@@ -21,11 +21,12 @@ from determined_llm.utils.errors import UserError, near_match, raise_problems
 from determined_llm.utils.libraries import require
 from determined_llm.utils.trees import flatten, merged
 
-# These are known to work on distributed tensors, and their state can be divided anew.
+# These optimizers are known to work on DTensors, and their state can be resharded.
 _OPTIMIZERS_FOR_FSDP = ("adamw_torch", "adamw_torch_fused", "sgd", MUON)
 _DEEPSPEED = "hyperparameters.training.deepspeed"
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-# DeepSpeed passes over keys that it does not know, so this is an allow list.
+# The config keys that a job accepts. Others are rejected, as DeepSpeed silently ignores unknown
+# keys.
 _DEEPSPEED_KEYS = {
     *_BATCH_KEYS, "gradient_clipping", "zero_optimization", "steps_per_print",
     "wall_clock_breakdown", "communication_data_type", "data_types.grad_accum_dtype",
@@ -33,7 +34,8 @@ _DEEPSPEED_KEYS = {
     "fp16.loss_scale_window", "fp16.initial_scale_power", "fp16.hysteresis", "fp16.min_loss_scale",
     "zero_allow_untested_optimizer",
 }  # fmt: skip
-# ZeRO hands the optimizer flat slices, which suits only those that treat each number alone.
+# Name prefixes of the elementwise optimizers. Only these work with ZeRO, which gives the optimizer
+# flattened slices of the parameters.
 _OPTIMIZERS_FOR_ZERO = (
     "adamw_torch", "adamw_8bit", "adamw_bnb", "lion_", "paged_", "sgd", "adagrad",
 )  # fmt: skip
@@ -81,11 +83,11 @@ class ParallelDims:
     """
 
     data: int
-    """The number of groups of slots. Each group gets different examples."""
+    """The data-parallel size: the number of groups of slots that each get different examples."""
     tensor: int = 1
-    """The number of slots in a group, if each of them holds a part of every layer."""
+    """The tensor-parallel size: the number of slots that each hold a part of every layer."""
     backend: str = "ddp:Parallelism"
-    """The class that places the weights, as `module:Class` in `parallel/`."""
+    """The class that distributes the model, as `module:Class` in `parallel/`."""
     stage: int | None = None
     """DeepSpeed's ZeRO stage, or None without DeepSpeed.
 
@@ -93,15 +95,15 @@ class ParallelDims:
     offloaded: tuple[str, ...] = ()
     """What DeepSpeed keeps in host memory: `optimizer`, `param`, both or neither."""
     freeze_step: int | None = None
-    """The step from which 1-bit Adam compresses, if the job names one."""
+    """The step from which 1-bit Adam compresses its communication, or None if the job sets none."""
     muon: dict[str, float] | None = None
     """Muon's options if Muon is the optimizer, and otherwise None."""
     sequence: int = 1
-    """The number of slots in a group, if each of them runs a part of every sequence."""
+    """The sequence-parallel size: the number of slots that each run a part of every sequence."""
     shard: int | None = None
-    """The number of slots that hold one copy of the weights between them. None without FSDP2."""
+    """The number of slots that FSDP2 shards one copy of the weights over, or None without FSDP2."""
     expert: int = 1
-    """Under FSDP2, the number of slots that hold one copy of the experts between them."""
+    """The expert-parallel size: the number of slots that one copy of the experts is spread over."""
 
     @classmethod
     def of(cls, job: JobForParallelism, slots: int) -> "ParallelDims":
@@ -146,17 +148,18 @@ class ParallelDims:
         return {"ZeRO stage": self.stage, "autotp_size": tensor}
 
     def can_hold(self, quantization: str) -> bool:
-        """Return whether weights that are quantized as `nf4`, `fp4` or `int8` can be used here.
+        """Return whether this layout supports the quantization `nf4`, `fp4` or `int8`.
 
-        Whole weights always can. Of split weights, only FSDP2's can, and only in 4 bits.
+        If every rank holds the whole model, all three work. FSDP2 supports only the 4-bit types.
+        ZeRO-3 and tensor parallelism support none.
         """
         return not self.splits_weights or bool(self.shard and quantization in ("nf4", "fp4"))
 
 
 def problems(job: JobForParallelism, slots: int) -> list[str]:
-    """Return an error message for each setting that `parallel` or FSDP2 cannot work with.
+    """Validate `parallel` and the FSDP2 settings, and return an error message for each mistake.
 
-    `DeepSpeed.check` covers DeepSpeed's own config.
+    DeepSpeed's config is validated separately, by `DeepSpeed.check`.
     """
     found = list(_group_problems(job, slots))
     if _uses_fsdp(job):
@@ -214,9 +217,11 @@ def _fsdp_problems(job: JobForParallelism) -> Iterator[str]:
 
 
 class DeepSpeed:
-    """A job's DeepSpeed config: `training.deepspeed`, with the section `deepspeed` laid over it.
+    """A job's DeepSpeed config: `training.deepspeed`, overridden by the section `deepspeed`.
 
-    `training.deepspeed` is a mapping, or names a JSON file, which the constructor reads.
+    `training.deepspeed` is a mapping, or the path of a JSON file. The constructor reads that file,
+    and raises UserError if it cannot. `values` is the merged config, `stage` the ZeRO stage, and
+    `tensor_parallel` the tensor-parallel size.
     """
 
     def __init__(self, job: JobForParallelism) -> None:
@@ -243,20 +248,22 @@ class DeepSpeed:
         return self._flat.get(f"zero_optimization.offload_{what}.device", "none")
 
     def complete(self) -> dict[str, Any]:
-        """Return the config for the Trainer: the user's values, overridden by those a job needs.
+        """Return the config for the Trainer: the user's values, with ours where a job needs them.
 
         The Trainer fills in each `auto` from its arguments.
         """
         ours = {
-            "train_batch_size": None,  # DeepSpeed derives it, and counts a parallel group once.
+            # Leave the total out. DeepSpeed derives it, and counts a tensor-parallel group once.
+            "train_batch_size": None,
             "train_micro_batch_size_per_gpu": "auto",
             "gradient_accumulation_steps": "auto",
             "gradient_clipping": "auto",
             "bf16": {"enabled": "auto"},
             "fp16": {"enabled": "auto"},
-            # Otherwise the job's optimizer is replaced by one that must be compiled first.
+            # Keep the job's optimizer. Otherwise offloading replaces it with DeepSpeed's CPU
+            # optimizer, which must be compiled first.
             "zero_force_ds_cpu_optimizer": False,
-            # Otherwise a checkpoint holds no whole weights.
+            # Gather the weights on saving. Otherwise a ZeRO-3 checkpoint holds only shards.
             "zero_optimization": {
                 "stage": self.stage,
                 "stage3_gather_16bit_weights_on_model_save": True,
@@ -266,7 +273,11 @@ class DeepSpeed:
         return {key: value for key, value in config.items() if value is not None}
 
     def check(self, slots: int) -> None:
-        """Raise UserError if DeepSpeed is missing, or the config is malformed or unsuitable."""
+        """Raise UserError if DeepSpeed is missing, or the config is malformed or unsuitable.
+
+        If the job sets `use_cpu`, this also sets the environment variable `DS_ACCELERATOR`, unless
+        it is already set.
+        """
         require("deepspeed", _DEEPSPEED)
         if self._job.training.get("use_cpu"):  # DeepSpeed reads this once, on import.
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -276,6 +287,7 @@ class DeepSpeed:
         raise_problems([f"{self._source}: {text}" for text in found])
 
     def _form_problems(self) -> Iterator[str]:
+        """Yield an error message for each unsupported key or malformed value in the config."""
         from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
         for section in sorted({"optimizer", "scheduler"} & self.values.keys()):
@@ -307,7 +319,7 @@ class DeepSpeed:
             yield "stage3_gather_16bit_weights_on_model_save: results need it. Remove the key."
 
     def _counterparts_in_the_job(self) -> dict[str, tuple[str, object]]:
-        """Return, for each key of DeepSpeed's that a job has too, the job's key and its value."""
+        """Map each DeepSpeed key that duplicates a job setting to that setting's key and value."""
 
         def in_training(name: str, default: object = None) -> tuple[str, object]:
             return f"training.{name}", self._job.training.get(name, default)

@@ -1,7 +1,18 @@
-"""What a resume may change, on one machine, on a cluster and in a user's script alike.
+"""Decides which settings may change when a run resumes from a checkpoint.
 
-A key is free to change, or sets the run's length, or else is fixed. So a new key is fixed until it
-is listed here.
+The same rules apply on one machine, on a cluster and in a user's own training script. Each setting
+is in one of three classes:
+
+- Free settings may change. They affect logging, saving, speed or memory use. The per-device batch
+  size and the gradient accumulation are free only if `global_batch_size` is set.
+- Length settings (`LENGTH_KEYS`) may change only if the caller passes `any_length=True`.
+- Fixed settings must not change. They are all the others, so a new key is fixed until it is listed
+  here.
+
+There are two comparisons. `fixed_changes` compares hyperparameters as the user wrote them.
+`recorded_changes` compares the resolved values that a checkpoint stores, such as the Trainer's
+final arguments and the data's fingerprint, so it also catches changes that the YAML does not show.
+A job that resumes from a checkpoint makes both comparisons. A user's script makes only the second.
 """
 
 from collections.abc import Mapping
@@ -16,25 +27,28 @@ _FREE = {
     "parallel", "parallel.sequence", "parallel.expert", "parallel.shard",
     *(f"training.{name}" for name in INCIDENTAL),
 }  # fmt: skip
-# These are free only beside `global_batch_size`. Without it, they make the step's size.
+# These may change only if `global_batch_size` is set. Without it, they determine the number of
+# examples in an optimizer step.
 _MICRO_BATCH = {"training.per_device_train_batch_size", "training.gradient_accumulation_steps"}
 LENGTH_KEYS = ("training.max_steps", "training.num_train_epochs")
 
 FIXED_ARGUMENTS = sorted(
     name
-    for name in SUPPORTED - {"deepspeed"}  # Of DeepSpeed's config, a job records only the stage.
+    # `deepspeed` is left out, since `ParallelDims.recorded_settings` stores the ZeRO stage.
+    for name in SUPPORTED - {"deepspeed"}
     if f"training.{name}" not in {*_FREE, *_MICRO_BATCH, *LENGTH_KEYS}
 )
-"""The Trainer's arguments that a checkpoint records, since a resume must not change them."""
+"""The names of the `TrainingArguments` that a checkpoint stores, and a resume must not change."""
 
 
 def fixed_changes(
     old: Mapping[str, object], new: Mapping[str, object], any_length: bool
 ) -> list[str]:
-    """Return a phrase for each change between two jobs that rules a resume out.
+    """Compare two jobs' hyperparameters, and describe each change that forbids a resume.
 
-    `old` and `new` are hyperparameters as the user wrote them. With `any_length`, the number of
-    steps or epochs may change too. A phrase reads like `training.seed was 1 and is now 2`.
+    `old` and `new` are nested mappings, as the user wrote them. Changes to free settings are
+    ignored. If `any_length` is true, so are changes to the number of steps or epochs. An empty list
+    means that no fixed setting changed. Example of an item: `training.seed was 1 and is now 2`.
     """
     free = set(_FREE)
     if new.get("global_batch_size"):
@@ -45,9 +59,11 @@ def fixed_changes(
 
 
 def recorded_changes(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    """Return a phrase for each setting that differs between a checkpoint's record and this run's.
+    """Compare resolved settings, and describe each difference as `fixed_changes` does.
 
-    Only keys that both records hold are compared, since older checkpoints recorded fewer settings.
+    `old` holds the values that the checkpoint stored, and `new` the same values for the current
+    run. Both hold only fixed settings, so every difference forbids a resume. Keys that either lacks
+    are skipped, since checkpoints of older releases store fewer settings.
     """
     shared = [key for key in new if key in old]
     old_values = {key: old[key] for key in shared}
@@ -56,7 +72,7 @@ def recorded_changes(old: Mapping[str, object], new: Mapping[str, object]) -> li
 
 
 def refuse_resume(changes: list[str], checkpoint: str) -> None:
-    """Raise UserError if there are any `changes`, naming them and the checkpoint."""
+    """If `changes` is not empty, raise a UserError that lists them and names the checkpoint."""
     if changes:
         raise UserError(
             f"Cannot resume from checkpoint {checkpoint}, because the run has changed: "

@@ -1,7 +1,7 @@
-"""Writes the JSON Schema of an experiment file, docs/reference.md and docs/combinations.md.
+"""Generates the JSON Schema of an experiment file, docs/reference.md and docs/combinations.md.
 
-`make docs` runs this module. The first two come from the section classes and their docstrings, and
-the third from asking the validation about each pair of settings.
+`make docs` runs this module. The schema and the reference come from the pydantic config classes and
+their docstrings. The table of combinations comes from validating a job for each pair of features.
 """
 
 import dataclasses
@@ -43,7 +43,8 @@ _SOURCES = [
     {"type": "array"},
     {"type": "object", "additionalProperties": {"anyOf": [_TEXT, _SOURCE]}},
 ]
-# Validators expand these forms of a key, so pydantic's own schema does not know them.
+# The shorthand that each key also accepts, such as `model: NAME`. Validators expand it before type
+# checking, so pydantic's own schema lacks it.
 _SHORT_FORMS: dict[str, list[Any]] = {
     "model": [_TEXT],
     "input": [_TEXT],
@@ -74,7 +75,7 @@ def json_schema() -> str:
     schema = ExperimentFile.model_json_schema()
     schema["$defs"] |= sections | {"Range": _RANGE}
     schema["properties"]["searcher"] = Searcher.model_json_schema()
-    # A script of the user's own has no `task`, and any keys.
+    # Apply the job's schema only if `task` is present. A user's script may have any other keys.
     schema["properties"]["hyperparameters"] = {"if": {"required": ["task"]}, "then": job}
     draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     ordered = json.loads(json.dumps(draft | schema), object_hook=_with_sorted_forms)
@@ -82,6 +83,7 @@ def json_schema() -> str:
 
 
 def _allow_short_forms_and_ranges(section: dict[str, Any]) -> None:
+    """Change a section's schema in place, so each key also accepts shorthand or a search range."""
     for name, field in section["properties"].items():
         notes = {key: field.pop(key) for key in ("description", "default") if key in field}
         field.pop("title", None)
@@ -90,7 +92,10 @@ def _allow_short_forms_and_ranges(section: dict[str, Any]) -> None:
 
 
 def _with_sorted_forms(node: dict[str, Any]) -> dict[str, Any]:
-    """Sort `anyOf`. `typing` caches equal unions as one, so their order depends on the imports."""
+    """Sort a schema node's `anyOf`, to make the output reproducible.
+
+    `typing` caches equal unions as one object, so their order depends on the import order.
+    """
     return node | {"anyOf": sorted(node["anyOf"], key=json.dumps)} if "anyOf" in node else node
 
 
@@ -204,7 +209,7 @@ def _meaning_of(field: FieldInfo, titles: dict[Any, str]) -> str:
 
 
 def _choices_of(annotation: object) -> list[str]:
-    """Return the texts that a type allows, as its values, a list's items or a mapping's keys."""
+    """Return the strings of every `Literal` inside a type annotation, at any depth."""
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is typing.Literal:
         return [choice for choice in arguments if isinstance(choice, str)]
@@ -244,7 +249,7 @@ def _markdown_table(rows: list[list[str]]) -> str:
 
 
 _JobVariants = dict[str, dict[str, Any]]
-"""The rows or columns of a table. Each has its label, and the changes that it makes to a job."""
+"""The rows or columns of a table, as a mapping from each label to its changes to `_PLAIN_JOB`."""
 
 _PLAIN_JOB = {"task": "sft", "model": {"name": "model"}, "data": {"train": "rows.jsonl"}}
 _REQUIRED_VALUES = {"teacher": "teacher", "rewards": {"right": {"metric": "exact_match"}}}
@@ -315,8 +320,9 @@ def _pair_table(rows: _JobVariants, columns: _JobVariants) -> str:
 
 
 def _is_accepted(*changes: dict[str, Any]) -> bool:
+    """Return whether `_PLAIN_JOB`, with these changes merged in, is a valid job on two slots."""
     _, problems = examine_job(functools.reduce(merged, changes, _PLAIN_JOB), {}, slots=2)
-    # Whether an optional library is installed here says nothing about the pair.
+    # Ignore errors about missing optional libraries, which depend on this machine and not the job.
     return all("pip install" in problem for problem in problems)
 
 

@@ -1,9 +1,9 @@
-"""A hyperparameter search, with the meaning that Determined gives it.
+"""Hyperparameter search spaces and searchers, with the same semantics as in Determined.
 
 `SearchSpace` is the section `hyperparameters`, in which any value may be a range such as
 `{type: log, base: 10, minval: -5, maxval: -3}`. A point is one trial's hyperparameters, with a
-value in place of each range. `Searcher` is the section `searcher`, which says how points are
-chosen and when trials are stopped.
+value in place of each range. `Searcher` is the section `searcher`, which says how points are chosen
+and when trials are stopped early. "The master" is Determined's server.
 """
 
 import dataclasses
@@ -58,7 +58,7 @@ class Categorical(Section):
         return len(self.vals)
 
     def extremes(self) -> list[Any]:
-        """Return the values that a check should try, which here are all of them."""
+        """Return the values to validate before the search runs, which are all of `vals`."""
         return self.vals
 
     def grid(self) -> list[Any]:
@@ -81,7 +81,7 @@ class Double(Section):
         return self
 
     def value(self, position: float) -> float:
-        """Return the value that a trial gets for a position between `minval` and `maxval`."""
+        """Return the trial's value for a position in the range. Subclasses transform it."""
         return position
 
     @property
@@ -90,7 +90,7 @@ class Double(Section):
         return self.count or 1
 
     def extremes(self) -> list[Any]:
-        """Return the values that a check should try, which are those at the two ends."""
+        """Return the values to validate before the search runs: both ends of the range."""
         return [self.value(self.minval), self.value(self.maxval)]
 
     def grid(self) -> list[Any]:
@@ -113,6 +113,7 @@ class Log(Double):
 
     @pydantic.model_validator(mode="after")
     def _holds_exponents(self) -> Self:
+        """Reject bounds that look like the values themselves (1e-5) instead of exponents (-5)."""
         if 0 < self.minval <= 0.01 and self.maxval < 1:
             raise ValueError(
                 f"the bounds are exponents, so this tries {self.value(self.minval):.4g} to "
@@ -138,7 +139,7 @@ class Int(Double):
 
     @property
     def grid_size(self) -> int:
-        """Return `count`, but no more than there are whole numbers in the range."""
+        """Return `count` (1 if unset), capped at the number of integers in the range."""
         return min(super().grid_size, self.maxval - self.minval + 1)
 
 
@@ -193,7 +194,10 @@ class SearchSpace:
         return space
 
     def count_trials(self, max_trials: int | None) -> int:
-        """Return `max_trials`, or for None the size of the grid. Refuse over `MAX_TRIALS`."""
+        """Return the number of trials: `max_trials`, or the size of the grid if that is None.
+
+        Raise UserError if the number exceeds `MAX_TRIALS`.
+        """
         count = max_trials or math.prod(values.grid_size for values in self.ranges.values())
         if count <= MAX_TRIALS:
             return count
@@ -228,9 +232,10 @@ class SearchSpace:
         return points
 
     def extremes(self) -> list[dict[str, Any]]:
-        """Return a few points that between them show each listed value and each end of a range.
+        """Return a few points that together cover every categorical value and both ends of ranges.
 
-        The first point has every range's first value. Each further point changes one range.
+        The first point uses the first value of every range. Each other point differs from it in one
+        range.
         """
         extremes = {path: each_range.extremes() for path, each_range in self.ranges.items()}
         first = {path: values[0] for path, values in extremes.items()}
@@ -242,7 +247,8 @@ class SearchSpace:
     def sample(self, count: int, seed: int) -> list[dict[str, Any]]:
         """Return `count` random points.
 
-        The same seed gives the same points, so a resumed search needs no record of them.
+        The same seed gives the same points, so a resumed search can draw them again without storing
+        them.
         """
         import optuna
 
@@ -274,9 +280,10 @@ def _typed_values(group: Mapping[str, object], path: KeyPath = ()) -> Iterator[t
 
 
 def as_constants(values: object) -> Any:
-    """Return hyperparameters under which a trial receives exactly these values.
+    """Escape plain values, so that Determined passes them to a trial unchanged.
 
-    A mapping that has the key `type` is wrapped as a constant, or Determined would see a range.
+    Determined reads any mapping with the key `type` as a range, so each such mapping is wrapped as
+    `{"type": "const", "val": mapping}`.
     """
     if not isinstance(values, Mapping):
         return values
@@ -288,9 +295,10 @@ def as_constants(values: object) -> Any:
 class Searcher(Section):
     """Determined's section `searcher`, with the arithmetic of its early stopping (ASHA).
 
-    ASHA deals the trials into brackets. A bracket's rungs are the times at which it compares its
-    trials, and only the best 1/`divisor` of them go on past a rung. Time is measured in
-    `time_metric`, and the last rung is at `max_time`.
+    ASHA (asynchronous successive halving) divides the trials into groups called brackets. A
+    bracket's rungs are the times at which it compares its trials, and only the best `1 / divisor`
+    of them continue past a rung. Time is measured in `time_metric`, and the last rung is at
+    `max_time`.
     """
 
     name: Literal["single", "random", "grid", "async_halving", "adaptive_asha"] = "single"
@@ -332,7 +340,7 @@ class Searcher(Section):
         return searcher
 
     def check_complete(self) -> None:
-        """Raise UserError if a key that running needs is missing, or `time_metric` is unknown."""
+        """Raise UserError if a required key is unset, or if `time_metric` is unknown."""
         without_default = {"max_trials", "time_metric", "max_time", "num_rungs"}
         needed = _KEYS_BY_SEARCHER[self.name] & without_default
         if self.is_search:
@@ -356,36 +364,42 @@ class Searcher(Section):
         return value if self.smaller_is_better else -value
 
     def rung_counts(self) -> list[int]:
-        """Return how many rungs each bracket has, most first, or [] if no trial is stopped."""
+        """Return the number of rungs in each bracket, largest first, or [] without ASHA."""
         if self.max_time is None or self.max_trials is None:
             return []
         if self.num_rungs:
             return [self.num_rungs]
         if self.bracket_rungs:
             return sorted(self.bracket_rungs, reverse=True)
-        # Each further rung divides both the time and the trials, and neither may fall below 1.
+        # Limit the rungs to `floor(log(min(max_time, max_trials), divisor)) + 1`. Each rung divides
+        # both the time and the number of trials by `divisor`, and neither may fall below 1.
         room = min(self.max_time, self.max_trials)
         most = min(self.max_rungs, int(math.log(room) / math.log(self.divisor)) + 1)
         fewest = {"aggressive": most, "standard": (most - 1) // 2 + 1, "conservative": 1}[self.mode]
         return list(range(most, fewest - 1, -1))
 
     def rungs(self, count: int) -> list[int]:
-        """Return the times, earliest first, at which a bracket of `count` rungs judges trials."""
+        """Return the times, earliest first, at which a bracket of `count` rungs compares trials.
+
+        Example: with `max_time: 64` and `divisor: 4`, `rungs(3)` is `[4, 16, 64]`.
+        """
         assert self.max_time is not None
         return [
             max(int(self.max_time / self.divisor**power), 1) for power in reversed(range(count))
         ]
 
     def trial_brackets(self) -> list[int]:
-        """Return the bracket of each trial in turn, as an index into `rung_counts()`.
+        """Return a list whose item `i` is trial `i`'s bracket, as an index into `rung_counts()`.
 
-        A bracket with more rungs stops trials sooner, and so gets more of them. The brackets take
-        turns for as long as they have trials left.
+        A bracket with more rungs stops trials sooner, so it gets more trials: its share is
+        proportional to `divisor ** (rungs - 1) / rungs`, and at least one trial. Trials are
+        assigned round-robin among the brackets that are not full yet.
         """
         assert self.max_trials is not None
         weights = [self.divisor ** (count - 1) / count for count in self.rung_counts()]
         sizes = [max(int(weight / sum(weights) * self.max_trials), 1) for weight in weights]
-        sizes[0] += max(self.max_trials - sum(sizes), 0)  # These were lost by rounding down.
+        # Give the first bracket the trials that were lost by rounding down.
+        sizes[0] += max(self.max_trials - sum(sizes), 0)
         brackets = []
         for turn in range(max(sizes)):
             brackets += [index for index, size in enumerate(sizes) if turn < size]

@@ -1,6 +1,7 @@
-"""The section `stages` of a pipeline, and how its stages depend on each other.
+"""The config section `stages` of a pipeline, and the dependencies between stages.
 
-A stage uses an earlier stage's result through a reference: `${NAME}` or `${NAME}/some/file`.
+A pipeline runs several experiments, each of which is a stage. A stage uses an earlier stage's
+result through a reference: `${NAME}` or `${NAME}/some/file`.
 """
 
 import graphlib
@@ -26,9 +27,10 @@ _OVERLAPS = {
     "rows_unchecked": "could not be compared with all that was trained on",
 }
 OVERLAP_METRICS = _OVERLAPS | {f"eval_{name}": meaning for name, meaning in _OVERLAPS.items()}
-"""The counts of scored rows that may not be new to the model, each with what it says of the rows.
+"""The metrics that count evaluation rows which may have leaked from the training data.
 
-`evaluate` and validations report a count only if it is above 0."""
+Each name maps to the phrase that describes those rows in an error message. `evaluate` and
+validation during training report such a count only if it is above 0."""
 
 # A reference counts only at the start of a value, so that "costs ${price}" in a prompt stays text.
 _REFERENCE = re.compile(r"\$\{(?P<stage>[^}]*)\}(?P<subpath>/.*)?")
@@ -51,7 +53,11 @@ class MetricBounds(Section):
         return self
 
     def objection(self, value: object) -> str | None:
-        """Return None for a number in range, and else a phrase to follow the metric's name."""
+        """Return why `value` fails the bounds, or None if it is a number within them.
+
+        The phrase is meant to follow the metric's name. Example: "is 0.5, below the minimum of
+        0.7".
+        """
         if not isinstance(value, int | float) or math.isnan(value):
             return "was not reported as a number"
         if self.min is not None and value < self.min:
@@ -78,7 +84,7 @@ class Stage(Section):
 
     @property
     def needs(self) -> list[str]:
-        """Return the stages that must finish first: those that `set` refers to, then `after`."""
+        """Return the names of the stages that must finish first: those in `set`, then `after`."""
         referenced: list[str] = []
 
         def note(stage_name: str) -> str:
@@ -89,9 +95,10 @@ class Stage(Section):
         return list(dict.fromkeys([*referenced, *self.after]))
 
     def settings(self, result_of: Callable[[str], str]) -> dict[str, Any]:
-        """Return `set` with each `${NAME}` replaced by `result_of(NAME)`.
+        """Return the overrides in `set`, with each reference `${NAME}` replaced by its result.
 
-        The keys are sorted, since a master sorts them, and a local run should not differ.
+        `result_of(NAME)` returns the location of that stage's result. The keys are sorted, because
+        Determined's master sorts them, and a local run should apply them in the same order.
         """
 
         def filled(text: str) -> str:
@@ -103,10 +110,10 @@ class Stage(Section):
         return dict(sorted(map_texts(self.set, filled).items()))
 
     def objections(self, metrics: Mapping[str, object]) -> list[str]:
-        """Return a phrase for each way in which the stage's final metrics fail its `require`.
+        """Check the stage's final metrics against `require`, and describe each failure.
 
-        A stage with any `require` also fails if the scored rows may not be new to the model, unless
-        it gives that count of `OVERLAP_METRICS` a bound.
+        An empty list means that the stage passes. If `require` is not empty, a nonzero count in
+        `OVERLAP_METRICS` is a failure too, unless `require` sets its own bounds for that count.
         """
         objections = []
         for name, bounds in self.require.items():
@@ -128,9 +135,9 @@ def referenced_stage(text: str) -> str | None:
 
 
 def problems(stages: list[Stage]) -> Iterator[str]:
-    """Yield an error message for each name that is used twice or is unknown, and for a cycle."""
+    """Yield an error message for each duplicate or unknown stage name, and for a cycle."""
     names = [stage.name for stage in stages]
-    # Stages name folders, and some file systems ignore case.
+    # Compare in lower case: stage names become folder names, and some file systems ignore case.
     for name, count in Counter(name.lower() for name in names).items():
         if count > 1:
             yield f"hyperparameters.stages: two stages are called {name}. Rename one."

@@ -1,4 +1,8 @@
-"""The table of tasks. Validation reads it without importing the code that a row names."""
+"""`TASKS`, which describes each value of a job's `task`, such as `sft` or `infer`.
+
+Implementations are named by strings, so validation can use `TASKS` without importing them. A row is
+one record of the training data.
+"""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,35 +21,39 @@ class TaskSpec:
     optional: set[str]
     """The other keys that the task reads. All further keys are refused."""
     rows: Rows | None = None
-    """The name of the kind of example that the rows of `data` become, if the task trains.
+    """The kind of example that each row of `data` becomes, or None if the task does not train.
 
-    `pairs` are two replies to one prompt, and `ranked` two whole chats for a model that gives
-    scores. Code outside `config/` asks the properties below, and does not compare this name."""
+    `replies` are chats for supervised training, `text` is plain text, `pairs` are two replies to
+    one prompt, `ranked` are two whole chats for a reward model, `labelled` are replies marked good
+    or bad, and `prompts` have no reply. Code outside `config/` should use the properties below
+    instead of comparing this name."""
     method: str | None = None
     """The training method, as `module:Class` in `training/methods/`. Other tasks have None."""
     metrics: dict[str, bool] = dataclasses.field(default_factory=dict)
-    """The metrics of each validation set, each with True if a smaller value is better.
+    """Maps the name of each metric to True if a smaller value is better. A training task reports
+    these for each validation set.
 
     The first metric decides which checkpoint is the best, unless the job names another."""
     training: dict[str, object] = dataclasses.field(default_factory=dict)
     """The task's defaults for the Trainer's arguments."""
     has_reference: bool = False
-    """Whether the model that the job began with is needed beside the model in training."""
+    """Whether the loss needs a reference model, which is the model before training."""
     balances_experts: bool = False
-    """Whether a router loss is added even if the model's config does not ask for it."""
+    """Whether a mixture of experts gets its router (load-balancing) loss even if the model's config
+    does not ask for it."""
     takes_tokenizer: bool = False
-    """Whether `model` may name a tokenizer without a model."""
+    """Whether `model.name` may point to a tokenizer that has no model weights."""
     makes: Literal["model", "data", "file", "scores", "stages"] = "model"
     """The kind of result that the task makes. A tokenizer counts as a model."""
 
     @property
     def gives_scores(self) -> bool:
-        """Return whether the model in training gives a score to a chat, instead of writing text."""
+        """Return whether the task trains a reward model, which outputs a score for a chat."""
         return self.rows == "ranked"
 
     @property
     def writes_text(self) -> bool:
-        """Return whether the task trains a language model, and not a model of scores."""
+        """Return whether the task trains a language model, as opposed to a reward model."""
         return self.rows is not None and not self.gives_scores
 
     @property
@@ -55,7 +63,7 @@ class TaskSpec:
 
     @property
     def reads_replies(self) -> bool:
-        """Return whether each row holds replies that the model learns to write as they are."""
+        """Return whether rows hold replies for the model to imitate, as in SFT and distillation."""
         return self.rows == "replies"
 
     @property
@@ -96,7 +104,7 @@ def _training(
     required: tuple[str, ...] = (),
     **more: Any,
 ) -> TaskSpec:
-    """Return the row of a task that trains. `required` adds keys to `model` and `data`."""
+    """Build the `TaskSpec` of a training task, which requires `model`, `data` and `required`."""
     return TaskSpec(
         module="train",
         required=(*_MODEL_AND_DATA, *required),

@@ -1,7 +1,8 @@
-"""The Trainer's arguments for a job, and the checks that must wait until its data is known.
+"""Builds a job's `TrainingArguments` values, and makes the checks that depend on its data.
 
-Several functions take `reported`, the result of `Job.validation_metrics`. It holds each metric that
-a validation will report, with True if smaller is better, and is empty without validation data.
+Several functions take `reported`, the result of `Job.validation_metrics`. It maps the name of each
+metric that validation will report to True if smaller is better. It is empty if the job has no
+validation data.
 """
 
 import json
@@ -18,14 +19,15 @@ from determined_llm.utils.errors import UserError, near_match
 FIXED_DEFAULTS = {
     "logging_steps": 1,
     "logging_nan_inf_filter": False,  # It would report a diverged loss as a healthy one.
-    # Otherwise DDP regroups gradients after its first step, and a resume rounds differently.
+    # This stops DDP from rebuilding its gradient buckets after the first step, which would make a
+    # resumed run round differently from an uninterrupted one.
     "ddp_find_unused_parameters": True,
 }
-"""The defaults that differ from those of transformers, and are the same for every job."""
+"""Our defaults that differ from those of transformers, and do not depend on the job."""
 
 _PATH = "hyperparameters.training"
 _MAX_STEPS_BETWEEN_SAVES = 500
-# Larger is known to be better for these. For a user's metric, only the user knows the direction.
+# The metrics for which larger is known to be better. The direction of a custom metric is unknown.
 _LARGER_IS_BETTER = (
     "margins", "margin", "accuracies", "accuracy", "reward", "exact_match", "numeric_match",
     "math", "token_f1", "macro_f1", "json_valid", "rouge1", "rouge2", "rougeL",
@@ -50,11 +52,14 @@ def trainer_arguments(
     hardware_defaults: Mapping[str, object],
     refuse_unapplied: Callable[[Iterable[str]], None],
 ) -> dict[str, object]:
-    """Return the values for `TrainingArguments`: the job's `training`, over our defaults.
+    """Return the keyword arguments for `TrainingArguments`: our defaults, then `job.training`.
 
-    `steps` is the length of the run, from which the intervals of validations and checkpoints
-    follow. Settings that cannot work raise UserError. The problems of settings that merely have no
-    effect go to `refuse_unapplied`, which may raise or only warn.
+    `steps` is the total number of optimizer steps. By default the job evaluates and saves every
+    `min(ceil(steps / 4), 500)` steps. `hardware_defaults` holds defaults such as `bf16` or
+    `use_cpu`.
+
+    Settings that cannot work raise UserError. For settings that merely have no effect, the error
+    messages are passed to `refuse_unapplied`, which may raise or only warn.
     """
     given = _given_arguments(job)
     if not reported:
@@ -75,7 +80,8 @@ def trainer_arguments(
         **job.spec.training,
         **hardware_defaults,
     }
-    # The best model is known only if checkpoints and validations fall on the same steps.
+    # To keep the best model while saving every epoch, evaluate every epoch too: checkpoints and
+    # evaluations must fall on the same steps.
     keeps_best = given.get("load_best_model_at_end")
     if keeps_best and evaluates and given.get("save_strategy") == "epoch":
         values["eval_strategy"] = "epoch"
@@ -108,6 +114,7 @@ def _given_arguments(job: Job) -> dict[str, Any]:
 
 
 def _first_metric(job: Job) -> str:
+    """Return the task's default `metric_for_best_model`, such as `eval_loss`."""
     return f"eval_{next(iter(job.metrics))}"
 
 
@@ -130,7 +137,7 @@ def _refuse_settings_that_need_validation(job: Job) -> None:
 def _arguments_for_best_metric(
     job: Job, given: Mapping[str, Any], reported: Mapping[str, bool]
 ) -> dict[str, object]:
-    """Return the metric that validations are compared by, and the arguments for its direction."""
+    """Return `metric_for_best_model`, `greater_is_better` and, if needed, the scheduler's mode."""
     key = f"{_PATH}.metric_for_best_model"
     metric = given.get("metric_for_best_model", _first_metric(job))
     full_name = f"eval_{metric.removeprefix('eval_')}"
@@ -160,8 +167,9 @@ def _scheduler_options(given: Mapping[str, Any]) -> dict[str, object]:
 def check_training_metric(job: Job, searcher: Searcher, reported: Mapping[str, bool]) -> None:
     """Raise UserError if the searcher's metric is never reported, or has the wrong direction.
 
-    A single trial without validation passes, since it has nothing to rank. A search without
-    validation ranks its trials by the metrics of training.
+    `searcher` is Determined's section that names the metric by which trials are ranked. If there is
+    no validation data, a single trial is not checked, since it has nothing to rank, and a search
+    must use a training metric. A search also may not rank by GRPO's loss.
     """
     metric = searcher.metric
     if metric is None or not (reported or searcher.is_search):
@@ -172,9 +180,13 @@ def check_training_metric(job: Job, searcher: Searcher, reported: Mapping[str, b
         raise UserError(f"searcher.metric: this job never reports {metric!r}.{hint}")
     if searcher.is_search:
         _refuse_policy_loss(job, "searcher.metric", metric)
-    known_gains = (*_LARGER_IS_BETTER, *(f"rewards/{name}" for name in job.rewards))
+    larger_is_better_suffixes = (*_LARGER_IS_BETTER, *(f"rewards/{name}" for name in job.rewards))
     smaller_is_better = reported[metric]
-    if searcher.smaller_is_better and not smaller_is_better and metric.endswith(known_gains):
+    if (
+        searcher.smaller_is_better
+        and not smaller_is_better
+        and metric.endswith(larger_is_better_suffixes)
+    ):
         raise UserError(
             f"searcher.smaller_is_better: a larger {metric} is better. Set it to false."
         )
@@ -183,13 +195,16 @@ def check_training_metric(job: Job, searcher: Searcher, reported: Mapping[str, b
 
 
 def _refuse_policy_loss(job: Job, key: str, metric: str) -> None:
-    """Refuse to rank models by the loss on answers that each model has sampled for itself."""
+    """Raise UserError if `metric` is GRPO's loss.
+
+    That loss cannot rank models, because each model computes it on its own samples.
+    """
     if job.spec.reads_prompts and metric.endswith("loss"):
         raise UserError(f"{key}: GRPO's loss says nothing of a model. Use eval_reward.")
 
 
 def without_effect(job: Job, validates: bool) -> Iterator[str]:
-    """Yield an error message for each key that the Trainer or peft would accept and pass over.
+    """Yield an error message for each key that the Trainer or peft would silently ignore.
 
     `validates` says whether the job has validation data.
     """
@@ -217,7 +232,7 @@ def without_effect(job: Job, validates: bool) -> Iterator[str]:
 def unused_settings(job: Job) -> Iterator[str]:
     """Yield a warning for each setting that the job's loss does not read.
 
-    Those are not refused, since a search may hold them while it varies the loss.
+    These are not errors, since a hyperparameter search may keep them while it varies the loss.
     """
     yield from job.method_settings.unused_settings()
     if job.disables_dropout and (job.lora or {}).get("lora_dropout"):

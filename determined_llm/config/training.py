@@ -1,8 +1,9 @@
-"""The section `training`, with the job's other keys about training, and their problems.
+"""The config sections `training` and `early_stopping`, and the validation of training settings.
 
-`training` takes the names of transformers' `TrainingArguments`. `SUPPORTED` is an allow list, so
-that an argument which transformers adds is refused until it is known to work with our own batching
-and loss.
+`training` takes the names of transformers' `TrainingArguments`. `SUPPORTED` is an allow list, so a
+new argument of transformers is rejected until it is known to work with our batching and loss.
+Validation produces error messages for the user, called "problems". A slot is one device with its
+process.
 """
 
 import re
@@ -17,7 +18,8 @@ from determined_llm.config.tasks import TaskSpec
 
 Padding = Literal["none", "longest", "max_length"]
 
-# These change what is logged or stored, or how fast, but not what is learned.
+# The arguments that affect logging, saving or speed, but not what is learned. A resumed run may
+# change them.
 INCIDENTAL = frozenset({
     "logging_strategy", "logging_steps", "logging_first_step", "logging_nan_inf_filter",
     "log_level", "log_level_replica", "log_on_each_node", "disable_tqdm", "skip_memory_metrics",
@@ -40,6 +42,7 @@ SUPPORTED = INCIDENTAL | {
     "load_best_model_at_end", "metric_for_best_model", "greater_is_better", "deepspeed", "fsdp",
 }  # fmt: skip
 
+# The advice to show for some of the arguments that are not in `SUPPORTED`.
 _REMEDIES = {
     "fsdp_config": "Jobs need only `fsdp: true`; `parallel` says how the slots are grouped.",
     "output_dir": "Use `detllm run --out`; on a cluster, results go to checkpoint storage.",
@@ -49,7 +52,7 @@ _REMEDIES = {
     "save_only_model": "A resume needs the optimizer; `model/` holds the weights alone.",
     "remove_unused_columns": "Unused columns never reach the model. Remove it.",
 }
-_USUAL_SLIPS = {
+_COMMON_WRONG_NAMES = {
     "warmup_ratio": "`warmup_steps`; below 1 it is a share",
     "lr": "`learning_rate`",
     "epochs": "`num_train_epochs`",
@@ -85,23 +88,23 @@ class EarlyStopping(Section):
 
 
 def check_arguments(given: Mapping[str, object]) -> tuple[dict[str, Any], list[str]]:
-    """Check the section `training` by itself, without the rest of the job.
+    """Validate the section `training` by itself, and return `(valid arguments, error messages)`.
 
-    Return the arguments that are usable, and an error message for each of the others and for each
-    pair of arguments that contradict each other.
+    An argument with an unsupported name or an invalid value is left out of the result. Arguments
+    that contradict each other get an error message, but stay in the result.
     """
     from transformers import TrainingArguments
 
-    # transformers' types would refuse these values, so they go round its check.
+    # Exempt our own optimizers and `fsdp` from the type check, which would reject their values.
     ours = {}
     if given.get("optim") in (ONEBIT_ADAM, MUON):
         ours["optim"] = given["optim"]
     if "fsdp" in given:  # transformers types it as text, and a job writes true or false.
         ours["fsdp"] = given["fsdp"]
-    slips = [name for name in given if name in _USUAL_SLIPS]
-    theirs = {name: value for name, value in given.items() if name not in (*ours, *slips)}
+    wrong_names = [name for name in given if name in _COMMON_WRONG_NAMES]
+    theirs = {name: value for name, value in given.items() if name not in (*ours, *wrong_names)}
     well_typed, found = check_fields(theirs, TrainingArguments, _PATH)
-    found += [f"{_PATH}.{name}: write {_USUAL_SLIPS[name]}." for name in slips]
+    found += [f"{_PATH}.{name}: write {_COMMON_WRONG_NAMES[name]}." for name in wrong_names]
 
     usable = {}
     for name, value in (well_typed | ours).items():
@@ -174,9 +177,11 @@ def _contradictions(training: Mapping[str, object]) -> Iterator[str]:
 def batch_size_problems(
     training: Mapping[str, Any], global_batch_size: object, slots: int
 ) -> Iterator[str]:
-    """Yield an error message if `gradient_accumulation_steps` cannot make `global_batch_size`.
+    """Yield an error message if `gradient_accumulation_steps` conflicts with `global_batch_size`.
 
-    `global_batch_size` is as the user wrote it. If it is no whole number, nothing is yielded.
+    The global batch size must equal `per_device_train_batch_size * accumulation * slots`. If no
+    per-device size is set, it must be divisible by `accumulation * slots`. Nothing is checked if
+    the accumulation is unset, or if `global_batch_size`, which is not validated yet, is not an int.
     """
     accumulation = training.get("gradient_accumulation_steps")
     if not isinstance(global_batch_size, int) or accumulation is None:
@@ -213,9 +218,9 @@ class JobForTraining(Protocol):
 
 
 def problems(job: JobForTraining) -> Iterator[str]:
-    """Yield an error message for each setting of training that clashes with another of the job.
+    """Yield an error message for each training setting that conflicts with the rest of the job.
 
-    A job that does not train, or whose `model` is missing, has none.
+    Nothing is yielded if the job does not train, or has no `model`.
     """
     model = job.model
     training = job.training
@@ -240,8 +245,8 @@ def problems(job: JobForTraining) -> Iterator[str]:
             "hyperparameters.model.attention: flash serves unpadded batches, and these are padded. "
             "Use sdpa."
         )
-    takes_noise = job.spec.reads_replies or job.spec.reads_plain_text
-    if training.get("neftune_noise_alpha") and not takes_noise:
+    supports_neftune = job.spec.reads_replies or job.spec.reads_plain_text
+    if training.get("neftune_noise_alpha") and not supports_neftune:
         yield f"{_PATH}.neftune_noise_alpha: task {job.task} has none. Remove it."
     if job.early_stopping and training.get("eval_strategy") == "no":
         yield "hyperparameters.early_stopping: nothing is validated. Remove it, or `eval_strategy`."
@@ -261,7 +266,10 @@ def recomputes_activations(training: Mapping[str, object]) -> bool:
 
 
 def follows_a_metric(training: Mapping[str, object]) -> bool:
-    """Return whether any setting in `training` compares one validation with another."""
+    """Return whether `training` needs `metric_for_best_model` to compare evaluations.
+
+    It does if it tracks or saves the best model, or uses a learning-rate schedule in `ON_PLATEAU`.
+    """
     keeps_best = training.get("metric_for_best_model") or training.get("load_best_model_at_end")
     on_plateau = training.get("lr_scheduler_type") in ON_PLATEAU
     return bool(keeps_best) or on_plateau or training.get("save_strategy") == "best"
@@ -275,9 +283,10 @@ def freeze_step(training: Mapping[str, object]) -> int | None:
 
 
 def muon_options(training: Mapping[str, object]) -> dict[str, float] | None:
-    """Return the options in `optim_args: "momentum=0.9, ns_steps=5"`, or None if it is malformed.
+    """Parse Muon's options from `optim_args`, such as `"momentum=0.9, ns_steps=5"`.
 
-    Both options may be left out, so the result is empty if there is no `optim_args`.
+    Both options are optional, so the result is `{}` without `optim_args`. Return None if the text
+    is malformed.
     """
     text = str(training.get("optim_args") or "").replace(" ", "")
     options: dict[str, float] = {}

@@ -1,7 +1,8 @@
 """Turns hyperparameters into a `Job`, or into one error that lists every problem.
 
-A problem is a sentence that names the key, says what is wrong and gives a remedy. Those that need
-the hardware come later, from `plan.py`, and those that need the data from `trainer_arguments.py`.
+A "problem" is an error message that names the key, says what is wrong and suggests a fix. Checks
+that depend on the hardware run later, in `plan.py`, and checks that depend on the data in
+`trainer_arguments.py`. A slot is one device with its process.
 """
 
 import copy
@@ -21,7 +22,7 @@ from determined_llm.utils.errors import UserError, near_match, raise_problems
 from determined_llm.utils.libraries import require
 
 _KEYS_ABOUT_WEIGHTS = ("dtype", "quantization", "attention", "own_class", "modules")
-# Each of these keys of Determined's has the Trainer's argument that a job uses in its place.
+# Maps keys that only Determined's Trial classes read to the `TrainingArguments` to use instead.
 _TRIAL_CLASS_KEYS = {
     "min_checkpoint_period": "save_steps",
     "min_validation_period": "eval_steps",
@@ -35,10 +36,11 @@ def validate_job(
     slots: int,
     found_earlier: Iterable[str] = (),
 ) -> Job:
-    """Return the job that one trial's hyperparameters describe, or raise all its problems.
+    """Return the `Job` for one trial's hyperparameters, or raise a UserError with all problems.
 
-    `experiment` is the whole experiment file, or `{}`, and `slots` the number of the trial's slots.
-    The problems in `found_earlier` come first in the UserError.
+    `experiment` is the content of the whole experiment file, or `{}` if there is none. `slots` is
+    the trial's number of slots. `found_earlier` holds problems that the caller has already found.
+    They are listed first, and cause the error even if the job is valid.
     """
     job, problems = examine_job(hparams, experiment, slots)
     raise_problems([*found_earlier, *problems])
@@ -49,10 +51,10 @@ def validate_job(
 def examine_job(
     hparams: Mapping[str, Any], experiment: Mapping[str, Any], slots: int
 ) -> tuple[Job | None, list[str]]:
-    """Return the job and its problems, without raising. The arguments are as for `validate_job`.
+    """Validate like `validate_job`, but return `(job, problems)` instead of raising.
 
-    Malformed keys are left out of the job, so that `detllm check` can look further. The job is None
-    if it has no valid task.
+    Malformed keys are dropped from the returned job, so that `detllm check` can go on to find more
+    mistakes. The job is None if `task` is missing or invalid.
     """
     values = copy.deepcopy(dict(hparams))
     problems = list(_ignored_experiment_keys(experiment))
@@ -92,7 +94,7 @@ def examine_job(
 def conflicts(job: Job) -> list[str]:
     """Return the problems of a well-formed job that do not depend on its number of slots.
 
-    Those are settings that do not work together, unusable addresses and missing libraries.
+    These are conflicting settings, invalid bucket URLs and missing optional libraries.
     """
     problems = list(inference.problems(job))
     problems += engines.problems(job.engine, "hyperparameters.engine", job.model)
@@ -116,7 +118,7 @@ def conflicts(job: Job) -> list[str]:
 
 
 def _check_bucket_addresses(job: Job) -> None:
-    """Refuse an address that holds a login, before that can reach a log or a job's record."""
+    """Raise UserError for a bucket URL with credentials in it, before it is logged or saved."""
     names = [job.output or "", *(named.name for named in named_inputs(job))]
     for name in names:
         if re.match("(s3|gs|az)://", name):
@@ -143,13 +145,17 @@ def _require_optional_libraries(job: Job) -> None:
 
 
 def _without_malformed_keys(values: dict[str, Any]) -> Job | None:
-    """Remove the innermost key of each mistake from `values`, until what is left is a job."""
+    """Delete invalid keys from `values`, in place, until it validates, and return that job.
+
+    Each round deletes the innermost key of pydantic's first error. Return None once `task` is gone.
+    """
     while "task" in values:
         try:
             return Job.model_validate(values)
         except pydantic.ValidationError as error:
             key, *inner_keys = error.errors()[0]["loc"]
-            # The name "" of an only source is in the error's location, and not in the user's text.
+            # Skip "", the name given to a single unnamed source. It appears in the error's
+            # location, but is not a key in `values`.
             inner_keys = [part for part in inner_keys if part != ""]
             mapping: dict[Any, Any] = values
             for inner_key in inner_keys:
@@ -162,7 +168,7 @@ def _without_malformed_keys(values: dict[str, Any]) -> Job | None:
 
 
 def _ignored_experiment_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a problem for each key outside `hyperparameters` that a job would pass over."""
+    """Yield a problem for each key outside `hyperparameters` that a job would silently ignore."""
     if (experiment.get("searcher") or {}).get("max_length"):
         yield "searcher.max_length: Determined does not apply it. Set `training.max_steps`."
     for key, argument in _TRIAL_CLASS_KEYS.items():
@@ -170,7 +176,8 @@ def _ignored_experiment_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
         is_set = any(value.values()) if isinstance(value, dict) else value
         if is_set:
             yield f"{key}: only Determined's Trial classes read it. Set `training.{argument}`."
-    # Determined's own `data` section is free-form, so a forgotten prefix would pass unseen.
+    # Catch our `data` keys at the top level. Determined's own `data` section accepts any key, so
+    # the mistake would otherwise go unnoticed.
     for key in experiment.get("data") or {}:
         if key in data.Data.model_fields:
             yield (
@@ -180,6 +187,7 @@ def _ignored_experiment_keys(experiment: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _missing_and_unused_keys(values: Mapping[str, object]) -> Iterator[str]:
+    """Yield a problem for each key that the task requires and lacks, or has and does not use."""
     task = values.get("task")
     if not isinstance(task, str) or task not in TASKS:
         return
@@ -198,7 +206,7 @@ def _missing_and_unused_keys(values: Mapping[str, object]) -> Iterator[str]:
 
 
 def explain(error: pydantic.ValidationError, root: type, prefix: list[str]) -> list[str]:
-    """Return each of pydantic's findings as a sentence with the key, the value and a remedy.
+    """Return one problem for each error in a pydantic `ValidationError`.
 
     `root` is the section class that was validated, and `prefix` holds the keys that lead to that
     section in the file: `["hyperparameters"]` for a job, and `[]` for the whole file.
@@ -233,10 +241,11 @@ def _sentence_for(finding: Any, root: type, prefix: list[str]) -> str:
 
 def _hint_for_unknown_key(root: Any, prefix: list[str], location: list[str]) -> str:
     *parents, key = location
-    if prefix and not parents:  # It stands directly in the job, and may belong in a section.
-        homes = _sections_with_key(root, key)
-        if homes:
-            return f" Move it under {' or '.join(f'`{name}`' for name in homes)}."
+    # For a key at the job's top level, suggest the sections that have such a key.
+    if prefix and not parents:
+        owning_sections = _sections_with_key(root, key)
+        if owning_sections:
+            return f" Move it under {' or '.join(f'`{name}`' for name in owning_sections)}."
     section = root
     for parent in parents:
         if field := section.model_fields.get(parent):  # Else it is an index, or a source's name.
