@@ -1,10 +1,13 @@
 """Estimates a training job's peak memory on each device, without loading any weights.
 
+Example:
+
     estimate = MemoryEstimate(plan, Shape(model_spec, job), max_length=2048)
     estimate.parts  # Bytes, by part: {"weights": ..., "gradients": ..., "optimizer": ..., ...}
     estimate.gigabytes  # Their sum.
 
-A block is one of the model's repeated layers, with its attention and its feed-forward part.
+A block is one transformer layer, with its attention and its MLP. A slot is one device with its
+process. A variable whose name ends in `width` holds the bytes per element of a dtype.
 """
 
 import dataclasses
@@ -28,16 +31,18 @@ from determined_llm.plan import Plan
 
 GB = 1e9
 _FP32_BYTES = 4
-# This holds the interpreter and its libraries on a CPU, and the driver's workspaces on a GPU.
+# A fixed overhead: the interpreter and its libraries on a CPU, or the driver's workspaces on a GPU.
 _RUNTIME_BYTES = 1.0 * GB
-# This factor adds what an allocator loses to gaps between short-lived tensors.
-_SLACK = 1.25
+# Activations are multiplied by this, to allow for the allocator's fragmentation.
+_FRAGMENTATION = 1.25
+# The bytes per quantized weight.
 _QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
 _USUAL_LORA_RANK = 8
-# An optimizer keeps so many numbers for each weight. Those that are not listed keep two, as Adam.
+# The number of state values that an optimizer keeps per weight. Unlisted ones keep two, like Adam.
 _FEWER_MOMENTS = {"adafactor": 0, "sgd": 0, "lion": 1, "muon": 1}
 _ZERO_BUCKET_NUMBERS = 5e8
-# A GPU gains little speed past the first of these sizes, and loses much below the last.
+# The token limits that `fitted` tries. A GPU gains little speed above 16,384, and loses much below
+# 1,024.
 _MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
 _SHARE_TO_FILL = 0.85
 
@@ -45,19 +50,21 @@ _SHARE_TO_FILL = 0.85
 def add_empty_adapter(
     model: PreTrainedModel, job: Job, resumed_from: Path | None = None
 ) -> PreTrainedModel:
-    """Return a model that has no weights with the job's LoRA adapter added, also without weights.
+    """Add the job's LoRA adapter to a model on the meta device, and return the result.
 
-    Settings of `lora` that do not suit the model raise UserError, as they would in training.
+    No memory is allocated. Settings of `lora` that do not suit the model raise UserError, as they
+    would in training.
     """
     with torch.device("meta"):
         return with_new_adapter(model, job, [], resumed_from)
 
 
 class Shape:
-    """The sizes of a model that its memory depends on.
+    """The parameter counts and layer sizes that a model's memory use depends on.
 
-    Pass the `job` for the model that it trains, so that the job's adapter is counted exactly. A
-    frozen model needs none. Each attribute named `in_...` is a number of parameters.
+    They are read from a copy of the model on the meta device. Pass `job` if this is the model that
+    the job trains, so that its LoRA adapter is counted exactly. Omit it for a frozen model, such as
+    a teacher.
     """
 
     def __init__(self, spec: ModelSpec, job: Job | None = None) -> None:
@@ -78,40 +85,46 @@ class Shape:
             if "experts" in name and weight.ndim == 3
         ]
         self.parameters = model.num_parameters()
-        self.in_linears = sum(weight.numel() for weight in linears)
-        self.in_experts = sum(weight.numel() for weight in experts)
-        self.in_tables = self.parameters - self.in_linears - self.in_experts
+        self.linear_parameters = sum(weight.numel() for weight in linears)
+        self.expert_parameters = sum(weight.numel() for weight in experts)
+        self.other_parameters = self.parameters - self.linear_parameters - self.expert_parameters
         """The parameters of the embeddings, the output head and the norms."""
 
-        # A token is copied to each of its experts, and passes through all their layers. Whichever
-        # way they are stored, this is twice the inner width, the outer one and the copy.
+        # Approximate what one expert produces for a token: `2 * inner` values from the gate and up
+        # projections, plus its output and the routed copy of the token. The two dimensions of each
+        # matrix are summed, so transposed storage does not matter. Two thirds of that sum is
+        # `2 * inner + 2 * hidden`, or `2 * inner + 4/3 * hidden` if gate and up are fused.
         expert_outputs = sum(sum(weight.shape[1:]) for weight in experts) * 2 / 3
         linear_outputs = sum(weight.shape[0] for weight in linears)
         self.outputs = linear_outputs + experts_per_token(self.config) * expert_outputs
-        """How many numbers the linear layers and experts of all blocks put out for one token."""
+        """The output features per token, summed over the linear layers and active experts."""
         self.attention_outputs = sum(
             weight.shape[0]
             for weight in linears
             if max(weight.shape) <= 2 * self.config.hidden_size
         )
-        """The part of `outputs` from attention, whose layers are told apart by being narrow."""
+        """The part of `outputs` from attention. A linear layer is taken to belong to attention if
+        neither of its dimensions exceeds twice the hidden size."""
 
-        self.in_adapter = _USUAL_LORA_RANK * sum(sum(weight.shape) for weight in linears)
-        """The parameters of the LoRA adapter. For a stored adapter, this is a guess."""
+        self.adapter_parameters = _USUAL_LORA_RANK * sum(sum(weight.shape) for weight in linears)
+        """The parameters of the LoRA adapter. For a saved adapter, rank 8 is assumed."""
         self.adapts_experts = False
         if job and job.lora is not None and not spec.location.adapter:
             adapted = add_empty_adapter(model, job, spec.resumed_from)
             trained = (weight for weight in adapted.parameters() if weight.requires_grad)
-            self.in_adapter = sum(weight.numel() for weight in trained)
+            self.adapter_parameters = sum(weight.numel() for weight in trained)
             self.adapts_experts = bool(adapted.active_peft_config.target_parameters)
 
     def frozen_bytes(self, width: int) -> float:
-        """Return the size of the model's weights, at `width` bytes for each that is not quantized.
+        """Return the bytes of the model's weights, at `width` bytes per unquantized parameter.
 
         Only linear layers are ever quantized, and stacked experts are not among them.
         """
         linear_width = _QUANTIZED_BYTES.get(str(self.quantization), width)
-        return float(self.in_linears * linear_width + (self.parameters - self.in_linears) * width)
+        return float(
+            self.linear_parameters * linear_width
+            + (self.parameters - self.linear_parameters) * width
+        )
 
 
 @dataclasses.dataclass
@@ -121,14 +134,14 @@ class MemoryEstimate:
     plan: Plan
     shape: Shape
     max_length: int
-    """The most tokens that a sequence may have."""
+    """The maximum number of tokens in a sequence."""
     lengths: Sequence[int] = ()
-    """The tokens in some of the examples. Without them, every example counts as `max_length`."""
+    """The token counts of a sample of the examples. If empty, all sequences have `max_length`."""
     frozen: Sequence[Shape] = ()
     """The shapes of the teacher or the reward models, which run beside the model in training."""
 
     is_padded: bool = dataclasses.field(init=False)
-    """Whether the examples of a micro-batch are expected to be padded, and not laid end to end."""
+    """Whether a micro-batch is expected to be padded, instead of concatenated without padding."""
     longest: int = dataclasses.field(init=False)
     """The tokens in the longest example, with any answer that the method samples for it."""
     tokens: int = dataclasses.field(init=False)
@@ -152,15 +165,17 @@ class MemoryEstimate:
                 lengths += [length + method.added_tokens] * method.sequences_per_row
         self.longest = lengths[0]
 
-        sharing_slots = plan.dims.sequence
-        in_longest_rows = self.longest * rows if self.is_padded else sum(lengths[:rows])
-        within_limit = min(in_longest_rows, plan.batch.max_tokens * sharing_slots)
-        self.tokens = max(within_limit, self.longest) // sharing_slots
+        sequence_parallel_size = plan.dims.sequence
+        tokens_of_longest_rows = self.longest * rows if self.is_padded else sum(lengths[:rows])
+        within_limit = min(tokens_of_longest_rows, plan.batch.max_tokens * sequence_parallel_size)
+        self.tokens = max(within_limit, self.longest) // sequence_parallel_size
 
     def fitted(self, device_gb: float) -> Self:
-        """Return the estimate whose plan has the largest micro-batch that such a GPU has room for.
+        """Return the estimate with the largest micro-batch that fits a GPU of `device_gb` GB.
 
-        If no size fits, the smallest is taken. A job that sets `micro_batch_tokens` keeps that.
+        A token limit fits if the peak is at most 85% of that memory. If none in
+        `_MICRO_BATCH_TOKENS` fits, the smallest is used. The chosen limit is in the result's
+        `plan.batch.max_tokens`. If the job sets `micro_batch_tokens`, return `self` unchanged.
         """
         if self.plan.job.micro_batch_tokens:
             return self
@@ -200,11 +215,12 @@ class MemoryEstimate:
         dims = plan.dims
         stage = dims.stage or 0
         offloaded = () if plan.hardware.is_cpu else dims.offloaded
-        in_blocks = shape.in_linears + shape.in_experts
-        in_one_block = in_blocks / shape.config.num_hidden_layers
+        block_parameters = shape.linear_parameters + shape.expert_parameters
+        parameters_per_block = block_parameters / shape.config.num_hidden_layers
 
-        trained = shape.parameters if self._trains_all_weights else shape.in_adapter
-        trained -= in_blocks * (1 - 1 / dims.tensor)  # The other slots of its group hold these.
+        trained = shape.parameters if self._trains_all_weights else shape.adapter_parameters
+        # Subtract the block parameters that the other tensor-parallel ranks hold.
+        trained -= block_parameters * (1 - 1 / dims.tensor)
         loaded_width = plan.precision.weights.itemsize
         is_fp32_adapter = not self._trains_all_weights and dims.stage is None
         width = _FP32_BYTES if is_fp32_adapter else loaded_width
@@ -220,19 +236,20 @@ class MemoryEstimate:
 
         if dims.shard:
             # FSDP2 gathers the weights outside the blocks, and two blocks at a time.
-            experts_in_block = shape.in_experts / shape.config.num_hidden_layers
-            gathered_block = in_one_block - experts_in_block * (1 - 1 / dims.expert)
-            gathered = shape.in_tables + 2 * gathered_block
+            experts_in_block = shape.expert_parameters / shape.config.num_hidden_layers
+            gathered_block = parameters_per_block - experts_in_block * (1 - 1 / dims.expert)
+            gathered = shape.other_parameters + 2 * gathered_block
             gathered_width = plan.precision.products.itemsize
             weights = weights / dims.shard + gathered * gathered_width
             optimizer /= dims.shard
             gradients /= dims.shard
             if self._trains_all_weights:
                 gradients += gathered * (gathered_width + _FP32_BYTES)
-        elif plan.hardware.slots > 1:  # The gradients are copied into buckets for sending.
+        # Add the buckets into which the gradients are copied for communication.
+        elif plan.hardware.slots > 1:
             gradients += min(trained, _ZERO_BUCKET_NUMBERS if stage else math.inf) * width
         if stage == 3:  # ZeRO-3 gathers one table of embeddings, and two blocks at a time.
-            gathered = shape.config.vocab_size * shape.config.hidden_size + 2 * in_one_block
+            gathered = shape.config.vocab_size * shape.config.hidden_size + 2 * parameters_per_block
             own_shard = 0 if "param" in offloaded else weights / dims.data
             weights = own_shard + gathered * width
         if "optimizer" in offloaded:
@@ -240,26 +257,28 @@ class MemoryEstimate:
         return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
     def _frozen_models(self) -> float:
+        """Return the bytes that the teacher or the reward models take on one device."""
         dims = self.plan.dims
         width = self.plan.precision.products.itemsize
         shards = dims.shard or (dims.data if dims.shards_weights else 1)
         size = sum(shape.frozen_bytes(width) for shape in self.frozen) / shards
         if shards > 1:  # The weights outside the blocks are gathered.
-            size += sum(shape.in_tables for shape in self.frozen) * width
+            size += sum(shape.other_parameters for shape in self.frozen) * width
         return size
 
     def _rollouts(self) -> float:
-        """Return the bytes that sampling needs. Its KV cache must have room for one group."""
+        """Return the bytes that GRPO's sampling needs, with a KV cache for one prompt's answers."""
         plan = self.plan
         config = self.shape.config
         width = plan.precision.products.itemsize
         heads = getattr(config, "num_attention_heads", 1)
-        keys_per_token = sum(
+        key_features_per_token = sum(
             head_width(layer) * (getattr(layer, "num_key_value_heads", None) or heads)
             for layer in config.per_layer_config
         )
         tokens = self.longest * plan.job.method_settings.sequences_per_row
-        size: float = 2 * keys_per_token * tokens * width  # There are as many values as keys.
+        # The factor 2 counts both keys and values.
+        size: float = 2 * key_features_per_token * tokens * width
         if plan.dims.shard and plan.dims.expert == 1:  # The weights are gathered for sampling.
             size += self.shape.frozen_bytes(width)
         return size
@@ -271,10 +290,12 @@ class MemoryEstimate:
         block = self._activations_of_one_block()
         if not plan.recomputes_activations:
             return (config.num_hidden_layers + 1) * block
+        # With activation checkpointing, count each block's input (only two if they are offloaded),
+        # plus the full activations of two blocks.
         is_offloaded = plan.offloads_activations and not plan.hardware.is_cpu
         inputs_kept = 2 if is_offloaded else config.num_hidden_layers
         input_bytes = self.tokens * config.hidden_size * plan.precision.weights.itemsize
-        return inputs_kept * input_bytes * _SLACK + 2 * block
+        return inputs_kept * input_bytes * _FRAGMENTATION + 2 * block
 
     def _activations_of_one_block(self) -> float:
         plan = self.plan
@@ -288,24 +309,29 @@ class MemoryEstimate:
         kept_by_norms = (3 if self._trains_all_weights else 1) * config.hidden_size * _FP32_BYTES
         per_token = 2 * outputs * width + kept_by_norms
         if getattr(config, "activation_function", None) == "gelu_new":
-            # It is not one kernel, and keeps three more tensors of four times the hidden size.
+            # `gelu_new` is not fused, so it keeps three more tensors of four times the hidden size.
             per_token += 3 * 4 * config.hidden_size * width
         has_kernel = "flex" in plan.attention_kernels and not self.is_padded
-        if shape.is_eager and not has_kernel:  # All of attention's scores are kept.
+        # Eager attention keeps the full matrix of attention scores.
+        if shape.is_eager and not has_kernel:
             heads = getattr(config, "num_attention_heads", 0)
             per_token += heads * self.longest * (_FP32_BYTES + width)
-        size = self.tokens * per_token * _SLACK
+        size = self.tokens * per_token * _FRAGMENTATION
 
         if tile := plan.job.mlp_tile_tokens:  # The feed-forward layers keep only one tile.
             per_token_in_mlp = 2 * (outputs - shape.attention_outputs / layers) * width
-            size -= max(self.tokens - tile, 0) * per_token_in_mlp * _SLACK
+            size -= max(self.tokens - tile, 0) * per_token_in_mlp * _FRAGMENTATION
         runs_peft_experts = self.is_padded or plan.dims.splits_weights
         if not self._trains_all_weights and shape.adapts_experts and runs_peft_experts:
-            size += shape.in_experts / layers * width  # peft adds the adapter to a copy of them.
+            # Add a copy of the block's expert weights, to which peft adds the adapter.
+            size += shape.expert_parameters / layers * width
         return size
 
     def _logits(self) -> float:
-        """Return the bytes that the loss needs, counted in fp32 rows of the vocabulary's size."""
+        """Return the bytes that the loss needs, as a number of fp32 vectors of vocabulary size.
+
+        A padded batch holds the logits of all tokens. Without padding, they are computed in chunks.
+        """
         config = self.shape.config
         if self.is_padded:  # The logits of all tokens exist at once, in several copies.
             copies = 6 if self.plan.job.teacher else 4

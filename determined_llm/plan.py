@@ -1,7 +1,9 @@
-"""What a job will do on given hardware. `check`, the memory estimate and `run` all start here.
+"""Resolves a job's precision, batch sizes, padding and parallelism for given hardware.
 
-Making a plan reads no model and no data, starts no process group, and needs no other rank. It
-refuses only what the hardware cannot do; `config/` has made the other checks. For example:
+`detllm check`, the memory estimate and `detllm run` all start from a `Plan`. Making one reads no
+model or data, starts no process group, and needs no other rank. It makes only the checks that
+depend on the hardware, since `config/` has made the others. A trial is one run of a job, and a slot
+is one device with its process. Example:
 
     plan = make_plan(job, Hardware.of_cluster(slots=8))
     plan.precision.mixed  # "bf16"
@@ -33,7 +35,8 @@ _FP8_CAPABILITY = (8, 9)
 _FLASH_CAPABILITY = (8, 0)
 _UPSTREAM_BATCH_SIZE = 8
 _UPSTREAM_EPOCHS = 3
-# Past about this size a CPU gains no speed, and only uses more memory.
+# The default token limits of a micro-batch. Above about 1,024, a CPU uses more memory but is no
+# faster.
 _MICRO_BATCH_TOKENS_ON_CPU = 1024
 _MICRO_BATCH_TOKENS_ELSEWHERE = 8192
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -56,13 +59,13 @@ class Hardware(NamedTuple):
     is_xla: bool = False
     """Whether the device, such as a TPU, is run through XLA."""
     memory_gb: float = 0.0
-    """The memory of one GPU, or 0 where that cannot be seen."""
+    """The total memory of one CUDA GPU in GB, or 0 if it is unknown."""
     unseen_gpus: int = 0
-    """The number of GPUs that a cluster gave the trial, if torch finds none of them."""
+    """The number of GPUs that the cluster assigned, if torch finds no accelerator. Otherwise 0."""
 
     @classmethod
     def detect(cls, slots: int) -> "Hardware":
-        """Return the hardware of this machine, for a trial of so many slots."""
+        """Return this machine's hardware, for a trial with `slots` processes."""
         if not torch.accelerator.is_available():
             xla = is_torch_xla_available()
             return cls(slots, is_cpu=not xla, has_bf16=xla, is_xla=xla, unseen_gpus=gpus_given())
@@ -77,7 +80,7 @@ class Hardware(NamedTuple):
 
     @classmethod
     def of_cluster(cls, slots: int) -> "Hardware":
-        """Return the hardware to assume for a cluster, whose GPUs cannot be seen: recent ones."""
+        """Return the hardware to assume for a remote cluster: GPUs of compute capability 9.0."""
         return cls(slots, is_cpu=False, has_bf16=True, cuda_capability=(9, 0))
 
     @property
@@ -87,7 +90,7 @@ class Hardware(NamedTuple):
 
 
 class Precision(NamedTuple):
-    """The types that a job holds its weights and computes in."""
+    """The dtypes of a job's weights and computation."""
 
     mixed: str | None
     """`bf16` or `fp16` if matrices are multiplied in that type, and None for no mixed precision."""
@@ -96,12 +99,12 @@ class Precision(NamedTuple):
 
     @property
     def products(self) -> torch.dtype:
-        """Return the type that matrices are multiplied in."""
+        """Return the dtype of matrix multiplications: the autocast dtype, or else the weights'."""
         return _HALF_TYPES[self.mixed] if self.mixed else self.weights
 
 
 class BatchSizes(NamedTuple):
-    """The size of a step, and the limits of the micro-batches that the step is cut into."""
+    """The global batch size, and the limits on the micro-batches that a step is split into."""
 
     per_step: int
     """The examples in one optimizer step, over all slots."""
@@ -110,15 +113,16 @@ class BatchSizes(NamedTuple):
     max_eval_examples: int
     """The most examples in one micro-batch of validation."""
     max_tokens: int
-    """The most tokens that one slot runs in one micro-batch. A longer example goes alone."""
+    """The token limit of one micro-batch on one slot. A longer example is run by itself."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """All that follows from a job and its hardware alone. `make_plan` makes one.
+    """The decisions that follow from a job and its hardware alone. Create one with `make_plan`.
 
-    A flat pass lays the examples of a micro-batch end to end, without padding. Whether a model
-    allows that is tested once it is loaded, so the plan only says what to try.
+    A "flat pass" is a padding-free forward pass, in which the examples of a micro-batch are
+    concatenated. Whether a model supports that is tested after it is loaded, so the plan only says
+    what to try. A "block" is one transformer layer.
     """
 
     job: Job
@@ -133,7 +137,8 @@ class Plan:
     compile_options: dict[str, str] | None
     """The options for `torch.compile` if the job asks for compiled blocks, and otherwise None."""
     fuses_by_default: bool
-    """Whether the blocks and the loss are compiled unasked, if a test shows the same results."""
+    """Whether to compile the blocks and the loss even if the job does not ask for it, provided that
+    a test on the loaded model shows the same results."""
     optimizer: str
     """The optimizer's name, as in `training.optim`."""
     recomputes_activations: bool
@@ -141,22 +146,23 @@ class Plan:
     offloads_activations: bool
     """Whether the activations that checkpointing keeps are moved to host memory."""
     is_resumed: bool
-    """Whether the run goes on from an earlier start."""
+    """Whether the run resumes from a checkpoint."""
 
     @property
     def device(self) -> torch.device:
-        """Return this rank's device. Ask only once the `TrainingArguments` have been built."""
+        """Return this rank's device. Use it only after the `TrainingArguments` have been built."""
         return torch.device("cpu") if self.hardware.is_cpu else PartialState().device
 
     def autocast(self) -> torch.autocast:
-        """Return a context for the plan's mixed precision. Without that, or on XLA, it is idle."""
+        """Return the autocast context. It is disabled without mixed precision, and on XLA."""
         enabled = bool(self.precision.mixed) and not self.hardware.is_xla
         return torch.autocast(self.device.type, self.precision.products, enabled=enabled)
 
     def refuse_unapplied(self, problems: Iterable[str]) -> None:
-        """Raise the problems of settings that have no effect, or only warn if the run is resumed.
+        """Raise UserError for `problems`, or only log them as warnings if the run is resumed.
 
-        An earlier release may have begun the run with those settings, and a resume must keep them.
+        `problems` are error messages about settings that have no effect. An earlier release may
+        have accepted those settings when the run began, and a resume is not allowed to change them.
         """
         if not self.is_resumed:
             raise_problems(list(problems))
@@ -192,7 +198,7 @@ class Plan:
         return math.ceil(training.get("num_train_epochs", _UPSTREAM_EPOCHS) * steps_per_epoch)
 
     def warnings(self, traits: ModelTraits) -> list[str]:
-        """Return what the user should be told of this job, on a model that has these traits."""
+        """Return warnings about ignored or surprising settings, for a model with these traits."""
         job = self.job
         found = list(unused_settings(job))
         if traits.has_experts and job.base_model.quantization:
@@ -212,7 +218,7 @@ class Plan:
     def trainer_arguments(
         self, steps: int, reported: dict[str, bool], on_cluster: bool
     ) -> dict[str, object]:
-        """Return the values for `TrainingArguments`: the job's `training`, over our defaults.
+        """Return the keyword arguments for `TrainingArguments`: defaults, then `job.training`.
 
         `steps` is from `total_steps`, and `reported` from `Job.validation_metrics`. Settings that
         do not suit the job's validation data, or a cluster, raise UserError.
@@ -233,10 +239,13 @@ class Plan:
 
 
 def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Plan:
-    """Return the plan of a valid job, or raise UserError for what the hardware cannot do.
+    """Return the plan of a validated job, or raise UserError if it cannot run on the hardware.
 
-    A resumed run passes `step_size`, the examples in a step of its earlier start. That size then
-    holds on any number of slots, unless the job sets `global_batch_size`.
+    Pass `step_size` only when resuming. It is the global batch size that the run had before, and is
+    kept even if the number of slots has changed, unless the job sets `global_batch_size`.
+
+    Raise `Outage`, an error that the cluster retries, if the job needs its assigned GPUs and torch
+    sees none.
     """
     training = job.training
     if job.uses_cpu:
@@ -276,10 +285,10 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
 
 
 def _refuse_unseen_gpus(job: Job, hardware: Hardware) -> None:
-    """Keep a trial that was given GPUs from running its model on CPUs."""
+    """Raise `Outage` if the trial was assigned GPUs but would run its model on CPUs."""
     loads_for_engine = "engine" in job.spec.optional and job.engine.spec.knows_model
     if hardware.unseen_gpus and (job.spec.method or loads_for_engine):
-        # Another agent may be sound, so this is an outage, which the cluster retries.
+        # The cluster retries an outage, and another agent (node) may have a working driver.
         raise Outage(
             f"This trial holds {hardware.unseen_gpus} GPUs here, and torch {torch.__version__} "
             "sees none. The agent's driver may be too old for the image. Update it, or use a "
@@ -288,6 +297,7 @@ def _refuse_unseen_gpus(job: Job, hardware: Hardware) -> None:
 
 
 def _mixed_precision(job: Job, hardware: Hardware) -> str | None:
+    """Return "fp16", "bf16" or None. The default is bf16 if available, else fp16 on CUDA."""
     training = job.training
     fp16_by_default = hardware.is_cuda and not hardware.has_bf16 and "bf16" not in training
     if training.get("fp16", fp16_by_default):
@@ -315,12 +325,15 @@ def _batch_sizes(
     micro_batches = job.training.get("gradient_accumulation_steps", 1) * hardware.slots
     default_step_size = (per_device or _UPSTREAM_BATCH_SIZE) * micro_batches
     per_step = job.global_batch_size or earlier_step_size or default_step_size
-    # Slots that share each sequence also share a micro-batch, which holds the examples of them all.
+    # Scale the limits by the sequence-parallel size, since such a group of slots runs one joint
+    # micro-batch with the examples of all its members.
     max_examples = (per_device or math.ceil(per_step / micro_batches)) * dims.sequence
     max_eval_examples = per_device_eval * dims.sequence if per_device_eval else max_examples
 
     tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.is_cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
-    if hardware.is_cpu and job.lora is not None:  # No large gradient is added up after each pass.
+    # Halve the limit for LoRA. Extra passes are cheap, as no large gradient is accumulated after
+    # each.
+    if hardware.is_cpu and job.lora is not None:
         tokens //= 2
     return BatchSizes(per_step, max_examples, max_eval_examples, job.micro_batch_tokens or tokens)
 
@@ -379,7 +392,10 @@ def _hardware_problems(job: Job, hardware: Hardware, can_flash: bool) -> Iterato
 
 
 def without_gpu_settings(job: Job) -> Job:
-    """Return the nearest job that runs on CPUs, to try a cluster's job where there is no GPU."""
+    """Return a copy of the job that is forced onto CPUs, without the settings that need a GPU.
+
+    This lets a job that is meant for a cluster be checked on a machine without GPUs.
+    """
     needs_gpu = ("fp16", "bf16", "tf32", "ddp_backend")
     training = {name: value for name, value in job.training.items() if name not in needs_gpu}
     training["use_cpu"] = True
