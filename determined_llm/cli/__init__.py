@@ -51,7 +51,8 @@ def _options(
 def main() -> None:
     """Run the command line. A `UserError` is shown as a message, without a traceback."""
     tune_allocator()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a row's characters.
+    # Escape the characters that stdout's encoding lacks, instead of failing on them.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with outages.recognizing():
@@ -59,5 +60,6 @@ def main() -> None:
     except UserError as error:
         log.error("error: %s", error)
         sys.exit(error.status)
-    except BrokenPipeError:  # The reader, `head` for example, has seen enough.
+    # The reader, such as `head`, closed the pipe. Discard any further output.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -29,15 +29,17 @@ from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import refusing_exits
 
 _COMMANDS = ("/reset", "/quit")
-_HALF_A_CHARACTER = "\ufffd"
+# A tokenizer decodes an incomplete UTF-8 sequence to this character.
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 @refusing_exits()
 def chat(job: Job, against: str | None) -> None:
-    """Read turns from standard input until it ends, and print the replies of the job's model.
+    """Read user turns from standard input until it ends, and print the replies of the job's model.
 
-    `against` names a second model that answers each turn too. "base" is the one that the first was
-    trained from.
+    `against` optionally names a second model that also answers each turn. The value "base" means
+    the model that the first was fine-tuned from. Raise `UserError` for a reward model, and for
+    settings that a chat cannot apply.
     """
     if job.generation.n > 1 or job.generation.logprobs or job.generation.chat is False:
         raise UserError(
@@ -63,6 +65,11 @@ def chat(job: Job, against: str | None) -> None:
 
 
 def _speakers(job: Job, against: str | None) -> Iterator["_Speaker"]:
+    """Load and yield the job's model, and then the `against` model if there is one.
+
+    The second model is prompted like the first, with the same system prompt and prompt template.
+    The exception is a model other than "base" that has saved prompt settings, which uses its own.
+    """
     spec = ModelSpec.of(job.base_model)
     yield _Speaker(spec, job, prompted_as=spec, label="[tuned] " if against else "")
     if against:
@@ -73,7 +80,11 @@ def _speakers(job: Job, against: str | None) -> Iterator["_Speaker"]:
 
 
 def _read_turns(columns: list[str]) -> Iterator[dict[str, str] | str]:
-    """Yield each command, and each turn as a line for every column of the prompt template."""
+    """Yield each command as a string, and each user turn as a dict, until the input ends.
+
+    `columns` are the placeholders of the prompt template. A turn reads one line for each, and maps
+    the placeholder to that line.
+    """
     with contextlib.suppress(EOFError):
         while True:
             cells: dict[str, str] = {}
@@ -107,16 +118,18 @@ class _Speaker:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all turns but the system's."""
+        """Clear the history, keeping only the system prompt."""
         system = self._settings.system
         self._history = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, cells: dict[str, str], number: int) -> None:
-        """Fill the template with the user's lines, and print the reply while it is written.
+        """Fill the prompt template with `cells`, stream the reply, and add both to the history.
 
-        `number` counts the turns, and gives each one other random numbers.
+        `number` is the turn's index, which gives each turn different random numbers. If the turn
+        fails, the history is left unchanged.
         """
-        if len(self.template.names) == len(cells) == 1:  # Two models may name the column apart.
+        # Use this model's name for the placeholder, since the two models' templates may differ.
+        if len(self.template.names) == len(cells) == 1:
             cells = dict(zip(self.template.names, cells.values(), strict=True))
         text = self.template.fill(Row("the turn", cells))
         turns: list[Message] = [*self._history, {"role": "user", "content": text}]
@@ -151,7 +164,7 @@ def _load(spec: ModelSpec, job: Job) -> InferenceModel:
 
 
 class _ReplyPrinter:
-    """Prints what is new of a growing reply. Its reasoning goes to standard error."""
+    """Streams a reply: its text to standard output, and its reasoning to standard error."""
 
     def __init__(self, settings: Generation) -> None:
         self._printed_reasoning = 0
@@ -159,9 +172,14 @@ class _ReplyPrinter:
         self._held_back = max(map(len, settings.stop), default=1) - 1
 
     def show_so_far(self, reasoning: str | None, text: str) -> None:
-        """Print an unfinished reply, whose end may be half a character or begin a stop text."""
+        """Print the new part of an unfinished reply, holding back an end that may still change.
+
+        The end may be an incomplete UTF-8 character, or the beginning of a stop string.
+        """
         certain = text[: max(len(text) - self._held_back, 0)]
-        self.show((reasoning or "").rstrip(_HALF_A_CHARACTER), certain.rstrip(_HALF_A_CHARACTER))
+        self.show(
+            (reasoning or "").rstrip(_REPLACEMENT_CHARACTER), certain.rstrip(_REPLACEMENT_CHARACTER)
+        )
 
     def show(self, reasoning: str | None, text: str) -> None:
         """Print all of the reasoning and the text that has not been printed yet."""
@@ -170,6 +188,6 @@ class _ReplyPrinter:
 
 
 def _print_rest(text: str, printed: int, stream: TextIO) -> int:
-    """Print the text after its first `printed` characters, and return how many are printed now."""
+    """Print `text[printed:]`, and return the total number of characters printed so far."""
     print(printable(text[printed:]), end="", flush=True, file=stream)
     return max(printed, len(text))

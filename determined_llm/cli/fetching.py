@@ -1,4 +1,8 @@
-"""`detllm fetch` and `detllm report`, for an experiment on a master."""
+"""`detllm fetch` and `detllm report` for an experiment that runs or ran on a cluster.
+
+"The master" is Determined's server. A `Delivery` is the checkpoint that holds an experiment's
+result, or that points to the `output` location where the result was written.
+"""
 
 import re
 import shutil
@@ -23,7 +27,7 @@ from determined_llm.utils.errors import UserError
 
 
 def open_experiment(name: str) -> RemoteExperiment:
-    """Return the experiment that a name such as `experiment:12` stands for."""
+    """Return the experiment that `experiment:ID` names. Raise `UserError` for any other form."""
     found = re.fullmatch(r"experiment:(\d+)", name)
     if not found:
         raise UserError(f"Cannot fetch {name}. Write experiment:ID, as in experiment:12.")
@@ -33,8 +37,8 @@ def open_experiment(name: str) -> RemoteExperiment:
 def fetch(experiment: RemoteExperiment, target: Path) -> None:
     """Download an experiment's result into `target`, which must be a new or empty folder.
 
-    A pipeline gives a folder for each stage that has a result, and its report. `target` is also
-    kept out of later uploads by `det`.
+    For a pipeline, `target` gets a subfolder for each stage that has a result, and `report.html`.
+    `target` is also excluded from later uploads by `det`, through `.detignore`.
     """
     refuse_taken_place(target)
     with files.filling_folder(target) as folder:
@@ -57,7 +61,11 @@ def _fetch_stages(pipeline: RemoteExperiment, folder: Path) -> None:
 
 
 def _fetch_result(delivery: Delivery, folder: Path) -> None:
-    """Copy one result, from its checkpoint or else from its `output`, with an adapter's base."""
+    """Copy one result into `folder`, and verify it.
+
+    The files come from the checkpoint if that holds them, and otherwise from the job's `output`
+    location. For a LoRA adapter whose base model is not on the Hub, the base is fetched too.
+    """
     if delivery.output and not (delivery.output["copied"] and delivery.is_stored):
         _copy_output(str(delivery.output["where"]), folder)
     else:
@@ -89,7 +97,7 @@ def _copy_output(where: str, folder: Path) -> None:
 
 
 def _stages(pipeline: RemoteExperiment) -> list[dict]:
-    """Return the fields of each stage's record, which the pipeline keeps in its checkpoints."""
+    """Return a dict of `StageRecord` fields for each stage, from the latest checkpoint."""
     latest = pipeline.latest(pipeline.trials[0].id) if pipeline.trials else None
     if latest:
         return list(latest.metadata["stages"])
@@ -97,9 +105,10 @@ def _stages(pipeline: RemoteExperiment) -> list[dict]:
 
 
 def write_report(experiment: RemoteExperiment, page: Path) -> None:
-    """Write the experiment's report to the file `page`.
+    """Write the experiment's HTML report to the file `page`.
 
-    It is made from what the master knows, so no weights are downloaded, and the job may still run.
+    No weights are downloaded, and the experiment may still be running. The report is built from the
+    config and metrics on the master, except that a completed evaluation's own page is downloaded.
     """
     config = experiment.config
     if experiment.makes == "stages":

@@ -1,6 +1,6 @@
-"""Builds a job from a command's flags, and names those flags in the job's error messages.
+"""Builds a job from command-line flags, and makes the job's error messages name those flags.
 
-So a mistake in `--max-new-tokens` is told under that name, and not under
+Example: an invalid `--max-new-tokens` is reported under that name, and not under
 `hyperparameters.generation.max_new_tokens`, which the user never wrote.
 """
 
@@ -47,11 +47,14 @@ _KEY_IN_MESSAGE = re.compile(r"hyperparameters\.([^\s:]*\w)")
 
 
 class FlagJob:
-    """A job that is given by flags. `values` holds it as it would stand under `hyperparameters`.
+    """A job built from flags. `values` holds its settings, nested as under `hyperparameters`.
 
-    `FlagJob("infer", model="gpt2", temperature=None).values` is
-    `{"task": "infer", "model": {"name": "gpt2"}}`. Each keyword is a flag's name, and a flag whose
-    value is None, False or empty counts as not given.
+    Each keyword argument is a flag's name, with underscores for hyphens. A value of None, False,
+    `[]` or `{}` means that the flag was not given. A `no_...` flag sets its key to False. Two flags
+    that set the same key raise `UserError`.
+
+    Example: `FlagJob("infer", model="gpt2", temperature=None).values` is
+    `{"task": "infer", "model": {"name": "gpt2"}}`.
     """
 
     def __init__(self, task: str, **given: object) -> None:
@@ -70,9 +73,10 @@ class FlagJob:
             holder[leaf] = False if flag.startswith("--no-") else value
 
     def naming_flags(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which a `UserError` names this job's flags in place of its keys."""
+        """Return a context manager that rewrites a `UserError` to name flags instead of keys."""
         flags = dict(self._flags)
-        # A message may also name the whole section that the flag's value stands for.
+        # Also map the sections `input` and `model` to their flags, as some messages name only
+        # those.
         for section, key in (("input", "input.path"), ("model", "model.name")):
             if key in flags:
                 flags[section] = flags[key]
@@ -81,7 +85,7 @@ class FlagJob:
 
 @contextlib.contextmanager
 def naming_flags(flags: dict[str, str]) -> Iterator[None]:
-    """Raise a `UserError` from the block again, with each `hyperparameters.KEY` as its flag.
+    """Re-raise a `UserError` from the block, with each `hyperparameters.KEY` replaced by its flag.
 
     `flags` maps a job's dotted keys to flags. A key that has no flag stays as it is.
     """

@@ -22,7 +22,12 @@ command = functools.partial(options.command, app, "Look at results")
 
 @contextlib.contextmanager
 def _replacing(file: Path, *kinds: FileKind) -> Iterator[None]:
-    """Be the only writer of a file that may replace an earlier one of these kinds, and no other."""
+    """Lock `file` while the block writes it, and protect files that are not ours to overwrite.
+
+    If `file` exists, it must be an unedited earlier output of one of `kinds`, or `UserError` is
+    raised. Afterwards the file is excluded from uploads by `det`, unless it is a best trial's
+    config.
+    """
     from determined_llm.records.places import refuse_taken_file
     from determined_llm.runtime import detignore
 
@@ -30,7 +35,8 @@ def _replacing(file: Path, *kinds: FileKind) -> Iterator[None]:
     with locks.writing_alone(file.resolve(), file):
         refuse_other_file(file, *kinds)
         yield
-    if "best trial" not in kinds:  # That is a job, which a pipeline's stage may name.
+    # A best trial's config stays in the upload, since a pipeline's stage may refer to it.
+    if "best trial" not in kinds:
         detignore.leave_out(file)
 
 
@@ -52,7 +58,8 @@ def report(
             fetching.write_report(experiment, page)
         print(page)
     elif (folder.root / RECORD_FILE).is_file() and folder.report.is_file():
-        print(folder.report)  # A checkpoint's checksums cover the page that it was saved with.
+        # Do not rewrite a checkpoint's report, since the checkpoint's checksums cover it.
+        print(folder.report)
     elif folder.job.exists() or folder.metrics.exists():
         refuse_other_file(folder.report, "report", "scores page")
         print(write_report(folder))

@@ -1,4 +1,4 @@
-"""What the commands share: their help, and the options that several take."""
+"""Helpers that declare typer commands and options, and the options that commands share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,7 @@ from determined_llm.utils.errors import UserError
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
+    """Hide the type of each boolean flag in the help. The parameters are changed in place."""
     for parameter in parameters:
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""  # Else the help shows <bool>, as if it took a value.
@@ -18,7 +19,7 @@ def _without_types(parameters: list[Any]) -> list[Any]:
 
 
 class CommandGroup(TyperGroup):
-    """A group of commands whose help shows no type beside a switch."""
+    """A group of commands whose help shows no type next to a boolean flag."""
 
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types(super().get_params(ctx))

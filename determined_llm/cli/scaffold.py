@@ -1,4 +1,9 @@
-"""`detllm init`: an experiment folder that runs here and on a cluster, with no checkout."""
+"""`detllm init`: writes a self-contained experiment folder that runs locally and on a cluster.
+
+The folder starts from a recipe, which is one of the example experiment files shipped with this
+package. It also gets a copy of the package, since `det` uploads the folder to run it on a cluster.
+In this module, `job` is the raw `hyperparameters` mapping of a recipe.
+"""
 
 import io
 import itertools
@@ -25,7 +30,8 @@ _SCHEMA = "experiment.schema.json"
 _ALWAYS_COPIED = (IGNORE_FILE, "deepspeed_configs", _SCHEMA)
 _SHIPPED_PATH = re.compile(r"(?<=[ \"])(?:experiments|examples|searchers)/[\w/.-]+")
 _SAMPLE_ROWS = 300
-_MOST_BYTES_TO_COPY = 80 * 2**20  # What is left of Determined's upload limit.
+# The room for a user's file within Determined's upload limit, after our own files.
+_MAX_BYTES_TO_COPY = 80 * 2**20
 
 
 def _shipped() -> Path:
@@ -51,10 +57,14 @@ def recipes() -> dict[str, Path]:
 def create(
     target: Path, recipe: str, model: str | None, data: Path | None, columns: dict[str, str]
 ) -> bool:
-    """Write an experiment folder from a recipe, with the user's model and data if they are given.
+    """Write the experiment folder `target` from a recipe, with the user's model and data if given.
 
-    `columns` maps roles to the names of columns in `data`. Return False if the job could not read
-    that data as it stands. The folder is written all the same, to be corrected there.
+    The experiment file is always named `const.yaml`. `columns` maps roles, such as `prompt`, to the
+    names of columns in `data`.
+
+    Return False if the job cannot read the first rows of `data` with these settings, and otherwise
+    True. The folder is written in both cases, so that the user can correct it. Raise `UserError`
+    for invalid arguments, such as an unknown recipe.
     """
     known = recipes()
     name = Path(recipe).stem
@@ -75,11 +85,12 @@ def create(
     with files.filling_folder(target) as folder:
         if model or data:
             config["name"] = target.resolve().name
-            config.ca.comment = None  # It describes the recipe's own model and data.
+            # Drop the header comment, which describes the recipe's own model and data.
+            config.ca.comment = None
         if model:
             _set_model(config["hyperparameters"], model, folder)
         if data:
-            _set_data(config["hyperparameters"], _placed(data, folder, "data"), columns)
+            _set_data(config["hyperparameters"], _copy_or_reference(data, folder, "data"), columns)
         stream = io.StringIO()
         yaml.dump(config, stream)
         text = stream.getvalue()
@@ -97,14 +108,14 @@ def create(
         copy_program(folder)
         write_pipeline(read_config(folder / "const.yaml"), known, folder)
     if data and "data" in config["hyperparameters"]:
-        return _say_what_is_learned(config["hyperparameters"], data)
+        return _preview_data(config["hyperparameters"], data)
     return True
 
 
 def _copy_earlier_recipes(name: str, text: str, folder: Path) -> None:
     """Copy the recipes that must run before the recipe `name`, whose YAML is `text`.
 
-    These are the ones that it names, and the ones whose run folders it reads.
+    These are the recipes whose file name or run folder (`runs/NAME`) appears in `text`.
     """
     for other, path in recipes().items():
         run_name = re.search(r"^name: (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
@@ -116,9 +127,10 @@ def _copy_earlier_recipes(name: str, text: str, folder: Path) -> None:
 
 
 def _mark_as_wanted(folder: Path) -> None:
-    """Have `det` upload the user's data and model, even if they are results of earlier runs.
+    """Add `!PATH` lines to `.detignore` for copied data or models that earlier runs produced.
 
-    These lines of `.detignore` come first, so that those for credentials overrule them.
+    Such results are normally kept out of the upload. The lines go first in the file, so that the
+    rules which exclude credentials override them.
     """
     copies = [*folder.glob("data/*"), *folder.glob("models/*")]
     results = [path for path in copies if (path / LISTING_FILE).is_file() or is_run_folder(path)]
@@ -128,7 +140,7 @@ def _mark_as_wanted(folder: Path) -> None:
 
 
 def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
-    """Copy the shipped files that these experiment files name, and that those name in turn."""
+    """Copy the shipped files that these experiment files refer to, following YAML recursively."""
     for config in configs:
         for needed in _SHIPPED_PATH.findall(config.read_text(encoding="utf-8")):
             if not (folder / needed).exists():
@@ -138,13 +150,13 @@ def _copy_named(configs: list[Path], root: Path, folder: Path) -> None:
 
 
 def copy_program(folder: Path) -> None:
-    """Copy into the folder what a container needs to run any job: the package and its hook."""
+    """Copy what a container needs into `folder`: the package, startup hook and requirements."""
     copy(_PACKAGE, folder / _PACKAGE.name)
     for name in ("startup-hook.sh", "requirements.txt"):
         copy(_shipped() / name, folder / name)
 
 
-def _say_what_is_learned(job: Any, data: Path) -> bool:
+def _preview_data(job: Any, data: Path) -> bool:
     """Print how the job reads the data's first rows. Return False if it cannot read them.
 
     A problem is only a warning here, since the new file is where it is corrected.
@@ -184,7 +196,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def copy_input(source: Path, target: Path) -> None:
-    """Copy a user's file or folder with its permissions, so that what is private stays so."""
+    """Copy a user's file or folder with its permissions, so that private files stay private."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
         target.mkdir(mode=0o700)
@@ -195,21 +207,21 @@ def copy_input(source: Path, target: Path) -> None:
         shutil.copy2(source, target)
 
 
-def _placed(source: Path, folder: Path, under: str) -> str:
-    """Return the path by which the job names the user's file or folder.
+def _copy_or_reference(source: Path, folder: Path, under: str) -> str:
+    """Copy a user's file or folder into `folder/under`, and return the path for the job to use.
 
-    It is copied to `folder/under` if it can be uploaded. Else it stays, and a cluster must mount
-    it.
+    If `source` is too large to upload, or contains `folder`, it is not copied. Its absolute path is
+    returned instead, and a cluster must mount it.
     """
     size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
-    if size > _MOST_BYTES_TO_COPY or folder.resolve().is_relative_to(source.resolve()):
+    if size > _MAX_BYTES_TO_COPY or folder.resolve().is_relative_to(source.resolve()):
         return str(source.resolve())
     copy_input(source, folder / under / source.resolve().name)
     return f"{under}/{source.resolve().name}"
 
 
 def _set_model(job: Any, model: str, folder: Path) -> None:
-    name = _placed(Path(model), folder, "models") if Path(model).is_dir() else model
+    name = _copy_or_reference(Path(model), folder, "models") if Path(model).is_dir() else model
     if isinstance(job.get("model"), str):
         job["model"] = name
     elif "name" in job.get("model", {}):
@@ -219,7 +231,7 @@ def _set_model(job: Any, model: str, folder: Path) -> None:
 
 
 def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
-    """Make the job read the user's data, and remove the settings that suit only the sample."""
+    """Point the job at the user's data, and remove settings that suit only the recipe's data."""
     if "input" in job:
         job["input"] = {"path": path, "columns": columns} if columns else path
         return
@@ -227,12 +239,13 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
         raise UserError("--data: this recipe reads no data. Leave it out, or choose another.")
     job["data"]["train"] = path
     job["data"].pop("validation", None)
-    # The recipe's prompt, and what it accepts to lose, were chosen for its own rows.
+    # Drop the system prompt and `overlong`, which were chosen for the recipe's sample data.
     for key in ("system", "overlong"):
         job["data"].pop(key, None)
     template = job["data"].pop("prompt_template", None)
     recipe_columns = job["data"].pop("columns", {})
-    if template and not columns:  # The user's table is taken to have the sample's columns.
+    # Assume the sample's column names, and use the template's one placeholder as the prompt.
+    if template and not columns:
         (prompt,) = PromptTemplate(template, "data.prompt_template").names
         columns = {"prompt": prompt, **recipe_columns}
     if columns:
@@ -241,7 +254,7 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
     for name, reward in list(job.get("rewards", {}).items()):
         if "function" in reward:
             del job["rewards"][name]
-    # A classifier takes its labels from the data, so its scoring suits any rows.
+    # Keep a classifier's evaluation settings. Its labels come from the data, so they suit any data.
     is_classifier = job.get("generation", {}).get("choices") is True
     if TASKS[job["task"]].reads_replies and not is_classifier:
         job["data"].pop("max_length", None)

@@ -1,4 +1,9 @@
-"""The pipeline that `detllm init` writes beside a training job: search, evaluate, export."""
+"""Writes the starter pipeline that `detllm init` adds to a training experiment.
+
+Its stages are `tune` (a learning-rate search), `score` (an evaluation of the best model, if there
+is suitable data) and `publish` (an export). A stage's `set` holds overrides for its experiment
+file.
+"""
 
 import contextlib
 import itertools
@@ -32,9 +37,10 @@ _GATE_NOTE = """\
 
 
 def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Path) -> None:
-    """Write `pipeline.yaml` and its `stages/` into the folder, if the experiment `config` trains.
+    """Write `pipeline.yaml` and `stages/` into `folder`. Do nothing if `config` does not train.
 
-    `recipes` has the shipped experiment files by name, from which the other stages are made.
+    `config` is the content of the folder's `const.yaml`. `recipes` maps names to the shipped
+    example experiment files, which are the templates for the pipeline and its other stages.
     """
     job = config["hyperparameters"]
     if job.get("task") not in TASKS or not TASKS[job["task"]].method:
@@ -65,7 +71,10 @@ def write_pipeline(config: dict[str, Any], recipes: dict[str, Path], folder: Pat
 
 
 def _search(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that search the learning rate, from a third to three times its value."""
+    """Return overrides for a grid search from about 1/3 to 3 times the job's learning rate.
+
+    Return `{}` if the experiment is already a search.
+    """
     if config["searcher"]["name"] != "single":
         return {}
     job = config["hyperparameters"]
@@ -77,7 +86,10 @@ def _search(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    """Return the job of the stage `score`, or None if no rows suit `evaluate`."""
+    """Return the hyperparameters of the stage `score`, or None if no data suits `evaluate`.
+
+    `tuning` holds the training stage's overrides, which `_test_rows` may change.
+    """
     task = TASKS[job["task"]]
     if task.reads_good_or_bad or task.reads_prompts:
         return None
@@ -85,7 +97,8 @@ def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[
     if source is None:
         return None
     evaluation = {}
-    if not task.gives_scores and "architecture" not in job["model"]:  # Else it has no base.
+    # Compare with the base model, except for a reward model or a model trained from scratch.
+    if not task.gives_scores and "architecture" not in job["model"]:
         evaluation["against"] = "base"
     if "metrics" in job.get("evaluation", {}):
         evaluation["metrics"] = job["evaluation"]["metrics"]
@@ -98,10 +111,11 @@ def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[
 def _test_rows(
     data: dict[str, Any], task: TaskSpec, tuning: dict[str, Any], folder: Path
 ) -> dict[str, Any] | None:
-    """Return the source of rows to score, or None if the job's `data` offers none.
+    """Return the settings of the data source to evaluate on, or None if there is no suitable one.
 
-    Without files that are held out, a share of the training rows is taken. `tuning`, which is the
-    training stage's `set`, is then changed to leave that share out.
+    `data.validation` is preferred, then a test or validation split of the training source. Failing
+    that, 10% of the training rows are used, grouped by prompt. In that case `tuning`, the training
+    stage's overrides, is changed in place to exclude those rows.
     """
     rows = data.get("validation") or data["train"]
     if not (isinstance(rows, str) and (folder / rows).exists()):
@@ -121,15 +135,18 @@ def _test_rows(
 
 
 def _prompt_columns(path: Path, data: dict[str, Any], task: TaskSpec) -> list[str]:
-    """Return the columns that make a row's prompt, as far as the job can read the file yet."""
+    """Return the columns that form the prompts of the first rows, stopping at any read error."""
     layouts = row_kind(task.rows).layouts(data.get("columns"), data.get("prompt_template"))
     columns: list[str] = []
-    with contextlib.suppress(UserError):  # `init` tells of that itself.
+    # Ignore unreadable data here, since `detllm init` reports it separately.
+    with contextlib.suppress(UserError):
         rows = open_source(Source(path=str(path)), "--data", "train").rows(layouts.is_header)
         for row in itertools.islice(rows, _SAMPLE_ROWS):
             roles = layouts.read(row).roles
-            asked = [name for role in _PROMPT_ROLES for name in roles.get(role, ())]
-            columns += asked or roles.get("chosen", [])  # A pair's chats may hold their prompt.
+            prompt_names = [name for role in _PROMPT_ROLES for name in roles.get(role, ())]
+            columns += prompt_names or roles.get(
+                "chosen", []
+            )  # A pair's chats may hold their prompt.
     return list(dict.fromkeys(columns))
 
 

@@ -1,4 +1,8 @@
-"""`--cluster`: submits a job from a folder that is put together for it."""
+"""Implements `--cluster`, which submits a job from command-line flags to a Determined cluster.
+
+A temporary folder is filled with this package and the job's local inputs, and uploaded to the
+master (Determined's server).
+"""
 
 import contextlib
 import glob
@@ -23,10 +27,12 @@ from determined_llm.utils.trees import map_texts
 
 
 def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> None:
-    """Check a job that flags describe, submit it to the master, and print its link.
+    """Check a job, submit it to the cluster, and print a link to the new experiment.
 
-    The rest of the experiment, such as its image, comes from the shipped recipe of the job's task.
-    So does the number of slots, if `slots` is None. `overrides` are the values of `--config`.
+    `job` holds the hyperparameters. The rest of the experiment, such as its image, comes from the
+    shipped example file for the job's task. So does the number of slots (devices), if `slots` is
+    None. `overrides` are the `KEY=VALUE` strings of `--config`. If the check fails, `UserError` is
+    raised and nothing is submitted.
     """
     master.connect()  # First, so that a missing login shows before any copying.
     task = job["task"]
@@ -52,7 +58,10 @@ def submit_job(job: dict[str, Any], overrides: list[str], slots: int | None) -> 
 
 
 def _add_inputs(experiment: Experiment, folder: Path) -> None:
-    """Copy the job's local files into the folder, and have the job name the copies."""
+    """Copy the job's local inputs into `folder`, and point `experiment.config` at the copies.
+
+    Inputs that are on one of the experiment's mounts are left where they are.
+    """
     copies: dict[str, str] = {}
     inputs = list(named_inputs(checked_job(experiment, experiment.slots)))
     for number, named in enumerate(inputs):
@@ -72,7 +81,7 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
         return copies.get(text, text)
 
     def renamed_at(tree: object, keys: list[str]) -> Any:
-        """Rename only under these keys, as elsewhere the same text may be a column or prompt."""
+        """Rename paths only under the nested `keys`. An equal string elsewhere may be a prompt."""
         if keys and isinstance(tree, dict) and keys[0] in tree:
             return tree | {keys[0]: renamed_at(tree[keys[0]], keys[1:])}
         return map_texts(tree, renamed)
@@ -82,6 +91,7 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
 
 
 def _copy(named: NamedInput, path: Path, copy: Path) -> None:
+    """Copy one input to the path `copy`. Raise `UserError` if it exceeds the upload limit."""
     if named.kind == "model":
         path = Path(names.resolve(named.name))
     size = sum(files.file_sizes(path).values()) if path.is_dir() else path.stat().st_size
@@ -99,10 +109,11 @@ def _copy(named: NamedInput, path: Path, copy: Path) -> None:
 
 
 def _keep_permissions(model: Path, copy: Path) -> None:
-    """Give a model's copy the permissions of the original, so that what is private stays so."""
+    """Give a model's copy the permissions of the original, so that private files stay private."""
     for name in files.file_sizes(copy):
         if (model / name).is_file():
             shutil.copymode(model / name, copy / name)
-        else:  # It is a file of the adapter's base.
+        # The file belongs to an adapter's base model, so make it private to be safe.
+        else:
             (copy / name).chmod(0o600)
     shutil.copymode(model, copy)

@@ -1,4 +1,7 @@
-"""The commands that put a trained model to use. Each is a job that flags describe."""
+"""The commands that use a trained model: `evaluate`, `infer`, `chat` and `export`.
+
+Each builds a job from its flags (a `FlagJob`), so it needs no experiment file.
+"""
 
 import functools
 import tempfile
@@ -94,13 +97,16 @@ def evaluate(
     if cluster:
         _submit(job, overrides, slots)
         return
-    # Without --output, the answers wait in the cache, where the same command finds them again.
+    # Without --output, write to a cache folder named after the command's settings, so that
+    # repeating an interrupted command resumes it. The folder is removed once there are scores.
     name = digest_of([job.values, overrides, str(Path.cwd())])
-    until_finished = cache_folder(None) / "evaluations" / name
-    job.values["output"] = output or str(until_finished)
-    with stdout_to_stderr():  # lm-eval and DeepSpeed print there.
+    resume_folder = cache_folder(None) / "evaluations" / name
+    job.values["output"] = output or str(resume_folder)
+    # Keep stdout for the scores. lm-eval and DeepSpeed would print to it.
+    with stdout_to_stderr():
         scores = _run(job, overrides, slots)
-    if scores:  # There are none after a pause.
+    # A run that was paused, as by Ctrl-C, has no scores yet.
+    if scores:
         from determined_llm.records.scores import print_scores
 
         if as_json:
@@ -109,7 +115,7 @@ def evaluate(
             print_scores(scores)
         if output:
             log.info("The answers and the report, %s, are in %s", SCORES_PAGE, output)
-        files.remove_folder(until_finished)
+        files.remove_folder(resume_folder)
 
 
 @command("detllm infer --model runs/tickets --input new.csv --output answers.csv")

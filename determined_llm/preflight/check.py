@@ -1,4 +1,8 @@
-"""`detllm check`: every problem that shows without weights, all at once."""
+"""The entry point of `detllm check`, which runs every check that needs no model weights.
+
+The checks continue after a failure, so the user sees all mistakes at once. "The master" is
+Determined's server, and a "point" is one concrete set of hyperparameters from a search.
+"""
 
 import contextlib
 import dataclasses
@@ -35,12 +39,12 @@ class Findings:
 
 
 def check(experiment: Experiment, local: bool, device_gb: float | None) -> Findings:
-    """Return all problems of an experiment and the notes on it, each listed once.
+    """Check an experiment, and return its error messages and notes, without duplicates.
 
     Args:
-        local: Whether it will run on this machine. Otherwise it is checked for a cluster, with the
-            current folder as its upload.
-        device_gb: The memory of each device. If given, a job that does not fit is a problem.
+        local: Whether the experiment will run on this machine. If false, it is checked for a
+            cluster, assuming that the current folder is uploaded with it.
+        device_gb: The memory of each device in GB. If given, a job that does not fit is an error.
     """
     buckets.use_checkpoint_storage(experiment.config)
     found = Findings(problems=list(experiment.problems))
@@ -80,7 +84,11 @@ def _check_determined_sections(experiment: Experiment, found: Findings) -> Searc
 
 
 def _validated_jobs(experiment: Experiment, found: Findings, *, local: bool) -> list[Job]:
-    """Return the job at each point of a search that is tried. A user's own script has no jobs."""
+    """Validate each of `experiment.points()`, add the errors to `found`, and return the jobs.
+
+    A job is returned even if it has errors, as long as its task is valid. The list is empty if the
+    entrypoint is a user's script.
+    """
     jobs = []
     with found.catching():
         points = experiment.points()
@@ -96,6 +104,7 @@ def _validated_jobs(experiment: Experiment, found: Findings, *, local: bool) -> 
 
 
 def _ask_master(experiment: Experiment, found: Findings) -> None:
+    """Have the master validate the config, if DET_MASTER is set and its sections look valid."""
     if not os.environ.get("DET_MASTER") or experiment.problems:
         found.notes.append("No master was asked. Set DET_MASTER to ask one.")
         return

@@ -1,4 +1,9 @@
-"""What would fail only on a cluster: the launch, paths that are not there, and the upload."""
+"""Finds mistakes that show only on a cluster: in the entrypoint, in paths and in the upload.
+
+The upload is the current folder, minus what `.detignore` excludes, which `det experiment create`
+sends to the cluster. A job's container sees only the upload and its mounts. A slot is one device
+with its process.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +17,7 @@ from determined_llm.runtime.master import UPLOAD_LIMIT
 from determined_llm.storage.paths import is_url
 from determined_llm.utils.secrets import secret_variable
 
-# Each type of checkpoint storage, with the key that it cannot do without.
+# The required key of each type of checkpoint storage.
 _STORAGE_NEEDS = {
     "shared_fs": "host_path",
     "directory": "container_path",
@@ -23,7 +28,7 @@ _STORAGE_NEEDS = {
 
 
 def problems(experiment: Experiment, jobs: list[Job]) -> list[str]:
-    """Return what would go wrong if the experiment were submitted from the current folder.
+    """Return error messages for what would fail if the experiment were submitted from here.
 
     `jobs` are the experiment's validated jobs, of which a search has several.
     """
@@ -70,6 +75,7 @@ def _storage_problems(experiment: Experiment) -> Iterator[str]:
 
 
 def _secret_variables(experiment: Experiment) -> Iterator[str]:
+    """Yield an error message for each environment variable that looks like a secret."""
     variables = experiment.section("environment").get("environment_variables") or []
     # Determined takes one list, or a list for each kind of device.
     lists = variables.values() if isinstance(variables, dict) else [variables]
@@ -86,6 +92,7 @@ def _secret_variables(experiment: Experiment) -> Iterator[str]:
 def _upload_problems(
     experiment: Experiment, sizes: dict[Path, int], jobs: list[Job]
 ) -> Iterator[str]:
+    """Yield error messages if the upload is too large, leaks files, or lacks this package."""
     total = sum(sizes.values())
     if total > UPLOAD_LIMIT:
         largest = sorted(sizes, key=lambda path: -sizes[path])[:3]
@@ -94,7 +101,8 @@ def _upload_problems(
             f"The upload is {total / 2**20:.0f} MiB, and the limit is {UPLOAD_LIMIT / 2**20:.0f}. "
             f"The largest files are {listing}. Name them in .detignore, and mount large data."
         )
-        return  # The folder may hold any number of files, so they are not searched for leaks.
+        # Skip the search for leaks, since an oversized folder may hold any number of files.
+        return
     yield from leaks.find(list(sizes), jobs)
     has_package = Path("determined_llm/worker.py") in sizes
     # The stock images of PyTorch lack this package. Any other image is trusted to have it.
@@ -107,7 +115,10 @@ def _upload_problems(
 
 
 def _unreachable_inputs(experiment: Experiment, job: Job, uploaded: set[Path]) -> Iterator[str]:
-    """A container sees an absolute path only on a mount, and a relative one only if uploaded."""
+    """Yield an error message for each input that the job's container would not see.
+
+    An absolute path must be on a mount, and the files of a relative path must be uploaded.
+    """
     for named in named_inputs(job):
         if is_url(named.name) or is_on_master(named.name):
             continue
@@ -131,9 +142,11 @@ def _unreachable_inputs(experiment: Experiment, job: Job, uploaded: set[Path]) -
 
 
 def _unreachable_output(experiment: Experiment, job: Job) -> Iterator[str]:
+    """Yield an error message if `output` would be lost when the container exits."""
     output = job.output
     if not output or is_url(output) or experiment.is_mounted(Path(output)):
         return
-    is_name_alone = job.spec.makes == "file" and "/" not in output  # It goes to checkpoint storage.
-    if not is_name_alone:
+    # A bare file name is allowed, since that file is saved to checkpoint storage.
+    is_bare_file_name = job.spec.makes == "file" and "/" not in output
+    if not is_bare_file_name:
         yield f"hyperparameters.output: {output} is on no mount. Use one, or object storage."

@@ -1,4 +1,9 @@
-"""Tries a job's model, tokenizer, data and arguments, without weights and on a sample of rows."""
+"""Checks a job's model config, tokenizer, data and Trainer arguments, without loading weights.
+
+Only the first rows of the data are read. A `spec` is a `ModelSpec`, which gives a model's config
+and tokenizer. It is None if this machine cannot access the model, and the checks that need it are
+then skipped.
+"""
 
 import functools
 import tempfile
@@ -38,15 +43,15 @@ from determined_llm.utils.errors import UserError, raise_problems
 CheckStep = Callable[[], object]
 """One check, which raises `UserError` if it finds a mistake. What it returns is ignored."""
 
-# Without `max_steps`, a run's length follows from all its data. This stands in for it.
+# The run length to assume without `max_steps`. The real length would require reading all the data.
 _ASSUMED_STEPS = 100
 
 
 class Inspector:
-    """Lists the checks of an experiment's jobs. A search has one job for each point that is tried.
+    """Produces the checks for each job of an experiment. A search has several jobs to check.
 
-    The checks add to `notes` what the user should know, short of a mistake. With `local` they are
-    for this machine's hardware, and otherwise for a cluster's.
+    The checks append informational messages to `notes`. If `local` is true, they assume this
+    machine's hardware, and otherwise a cluster's GPUs.
     """
 
     def __init__(
@@ -64,9 +69,11 @@ class Inspector:
         """The memory estimate of each training job whose checks have run."""
 
     def steps(self, job: Job) -> Iterator[CheckStep]:
-        """Yield the checks of `job`. Run each before asking for the next, even after a failure.
+        """Yield the checks of `job`, as functions that raise `UserError` on a mistake.
 
-        A check of a model or of data is left out if an earlier job had the same settings for it.
+        Call each one before advancing the iterator, and continue even if it fails, since later
+        checks use what earlier ones found. Checks of the model or the data are skipped if an
+        earlier job had the same settings for them.
         """
         yield lambda: make_plan(job, self._hardware)
         yield lambda: MetricSet(job.evaluation.metrics, in_training=bool(job.spec.method))
@@ -85,7 +92,7 @@ class Inspector:
         yield from self._program_steps(job)
 
     def _is_first_with(self, job: Job, *keys: str) -> bool:
-        """Whether no earlier job had these values of `keys`. It remembers them for later jobs."""
+        """Return whether no earlier job had these values for `keys`, and remember the values."""
         settings = job.model_dump_json(include=set(keys))
         is_first = settings not in self._seen_settings
         self._seen_settings.add(settings)
@@ -96,13 +103,14 @@ class Inspector:
         if other and job.engine.spec.knows_model and self._visibility.can_find_other_model(other):
             yield lambda: names.resolve(other)
         yield lambda: self._visibility.open_model(job)
-        spec = self._visibility.model_if_sound(job)
+        spec = self._visibility.open_model_or_none(job)
         if not spec:
             return
         yield spec.without_weights
         yield lambda: fitting_length("evaluation.window", job.evaluation.window, spec.config)
         yield lambda: _max_length(job, spec)
-        if job.spec.method and not job.base_model.quantization:  # That key has its own messages.
+        # Skip quantized models, since the validation of `model.quantization` covers them.
+        if job.spec.method and not job.base_model.quantization:
             yield lambda: spec.check_trainable(job, ParallelDims.of(job, 1))
         if job.parallel.expert > 1:
             yield lambda: expert_layers(spec.without_weights(), job.parallel.expert)
@@ -114,7 +122,7 @@ class Inspector:
     def _program_steps(self, job: Job) -> Iterator[CheckStep]:
         """Yield the checks for the other programs that a job starts: vLLM and llama.cpp."""
         starts_server = job.engine.spec.starts_server
-        spec = self._visibility.model_if_sound(job) if starts_server else None
+        spec = self._visibility.open_model_or_none(job) if starts_server else None
         if spec:
             yield lambda: vllm.model_arguments(spec)
         if not self._local:  # A cluster's programs and folders cannot be seen from here.
@@ -126,10 +134,13 @@ class Inspector:
 
     def _check_evaluation_metric(self, job: Job) -> None:
         metric = self._searcher.metric
-        spec = self._visibility.model_if_sound(job)
-        # A model that is out of sight may be a reward model, if the metric suggests so.
-        of_pairs = spec.gives_scores if spec else metric in ("accuracy", "margin")
-        check_searcher_metric(job, metric, MetricSet(job.evaluation.metrics), of_pairs=of_pairs)
+        spec = self._visibility.open_model_or_none(job)
+        # If the model cannot be opened, guess from the searcher's metric whether it is a reward
+        # model.
+        is_reward_model = spec.gives_scores if spec else metric in ("accuracy", "margin")
+        check_searcher_metric(
+            job, metric, MetricSet(job.evaluation.metrics), of_pairs=is_reward_model
+        )
 
     def _training_steps(self, job: Job) -> Iterator[CheckStep]:
         if job.generation.choices is not True:
@@ -161,24 +172,25 @@ class Inspector:
             RungTracker(self._searcher, int).check_length(args, plan.max_steps, None)
 
     def _check_frozen(self, job: Job, key: str, settings: ModelConfig) -> None:
-        """Check a teacher or a reward model, which the job names at `key`, against its model."""
+        """Check that the teacher or reward model at `key` is compatible with the trained model."""
         try:
             frozen = self._visibility.open_frozen_model(settings)
         except UserError as error:
             problem = str(error).removeprefix("hyperparameters.model")
             raise UserError(f"hyperparameters.{key}{problem}") from None
-        trained = self._visibility.model_if_sound(job)
+        trained = self._visibility.open_model_or_none(job)
         if frozen and trained:
             check_frozen(key, frozen, trained, _max_length(job, trained))
 
     def _try_rewards(self, job: Job) -> None:
+        """Try the GRPO rewards on the sampled rows, and add their remarks to the notes."""
         rows = self._sources.row_fields(job)
         first = rows[0] if rows else None
         system = job.data.system if job.data else None
         self._notes.extend(try_rewards(job.rewards, first, rows, system))
 
     def _estimate_memory(self, job: Job) -> None:
-        spec = self._visibility.model_if_sound(job)
+        spec = self._visibility.open_model_or_none(job)
         if not spec or not job.data:
             return
         plan = make_plan(job, self._hardware)
@@ -196,13 +208,14 @@ class Inspector:
     def _frozen_shapes(self, job: Job) -> list[Shape]:
         try:
             specs = list(map(self._visibility.open_frozen_model, job.frozen_models.values()))
-        except UserError:  # `_check_frozen` tells of it.
+        # `_check_frozen` reports this error.
+        except UserError:
             return []
         return [Shape(spec) for spec in specs if spec]
 
 
 def _max_length(job: Job, spec: ModelSpec) -> int:
-    """Return the most tokens in an example. Refuse a `data.max_length` past the model's limit."""
+    """Return the token limit of an example. Raise UserError if it exceeds the model's limit."""
     given = job.data.max_length if job.data else None
     return fitting_length("data.max_length", given, spec.config)
 

@@ -1,4 +1,9 @@
-"""Finds what an upload should not hold: credentials, and results that the job does not read."""
+"""Finds files that should not be uploaded to a cluster: credentials, and unused results.
+
+`det experiment create` uploads the current folder, minus what `.detignore` excludes. A "result" is
+an output of an earlier job, such as a run folder, a checkpoint, an export, generated answers or a
+report.
+"""
 
 import glob
 from collections.abc import Iterator
@@ -19,10 +24,11 @@ _SEARCHED_BYTES = 2**22
 
 
 def find(uploaded: list[Path], jobs: list[Job]) -> Iterator[str]:
-    """Yield a problem for each secret in the `uploaded` files, and each result that no job reads.
+    """Yield an error message for each uploaded secret, and each uploaded result that no job reads.
 
-    The paths are relative to the current folder. A line `!PATH` in `.detignore` lets a result pass,
-    or a file that is suspect only by its name. A secret in a file's content never passes.
+    `uploaded` are paths relative to the current folder. Only the first 4 MiB of a file are searched
+    for secrets. A line `!PATH` in `.detignore` allows a result, or a file whose name alone looks
+    like credentials. It never allows a file with a secret in its content.
     """
     wanted = detignore.wanted_lines(Path())
     credential_names = pathspec.GitIgnoreSpec.from_lines(detignore.CREDENTIALS)
@@ -56,10 +62,10 @@ def find(uploaded: list[Path], jobs: list[Job]) -> Iterator[str]:
 
 
 def files_read(named: NamedInput) -> set[Path]:
-    """Return the files on this machine that a job reads for one of its inputs.
+    """Return the local files that a job would read for one of its inputs.
 
-    The input may be a file, a model's folder, a run folder, or a folder or pattern of rows. A name
-    that matches nothing here, as one on the Hub, gives no files.
+    The input may be a file, a model's folder, a run folder, or a folder or glob of data files. The
+    set is empty if the name matches nothing on this machine, as for a name on the Hub.
     """
     path = Path(named.name)
     if path.is_file():
@@ -86,7 +92,10 @@ def _is_file_of_rows(path: Path) -> bool:
 
 
 def _result_holding(path: Path) -> Path | None:
-    """Return the outermost result of ours that a file is part of, which may be the file itself."""
+    """Return the outermost result that contains `path`, or None if it is part of no result.
+
+    The result is a folder, or `path` itself.
+    """
     for folder in reversed(path.parents):
         entry = folder / path.relative_to(folder).parts[0]
         if folder == Path():  # If the upload is itself a run folder, only the run's entries count.
@@ -100,18 +109,26 @@ def _result_holding(path: Path) -> Path | None:
 
 
 def _is_result_folder(folder: Path) -> bool:
-    """A checkpoint has a record, and an export or prepared data has a listing of its files."""
+    """Return whether `folder` is a run folder, a checkpoint, an export or prepared data.
+
+    A checkpoint is recognised by its `RECORD_FILE`, and the last two by their `LISTING_FILE`.
+    """
     has_mark = (folder / LISTING_FILE).is_file() or (folder / RECORD_FILE).is_file()
     return has_mark or is_run_folder(folder)
 
 
 def _is_answers(path: Path) -> bool:
-    """A file of answers has `NAME.parts` beside it. An evaluation's CSV copy has the original's."""
+    """Return whether `path` holds generated answers, judging by a folder `NAME.parts` next to it.
+
+    An evaluation's `answers.csv` is a copy of `answers.jsonl`, so the folder of that file counts
+    too.
+    """
     files = [path, path.with_suffix(".jsonl")] if path.name.endswith("answers.csv") else [path]
     return any(Path(f"{file}.parts/job.json").is_file() for file in files)
 
 
 def _is_scores_or_page(path: Path) -> bool:
+    """Return whether `path` is an HTML report of ours, or a file of an evaluation's scores."""
     if path.suffix == ".html":
         return kind_of_file(path) is not None
     return path.name in (*SUMMARIES, SCORES_RECORD) and any(path.parent.glob("*.parts"))

@@ -15,9 +15,11 @@ _TILE_TOKENS = 2048
 
 
 def describe_fit(estimate: MemoryEstimate, device_gb: float | None) -> str:
-    """Return sentences on the job's peak memory, and that it fits in `device_gb` if that is given.
+    """Return a message about the job's peak memory, and whether it fits in `device_gb` GB.
 
-    If it does not fit, raise `UserError` with the mildest change of settings that would make it.
+    If `device_gb` is None, only the estimate is described. If the job does not fit, raise
+    `UserError`. The error suggests the least intrusive settings that would make it fit, or says
+    that there are none.
     """
     estimate = _on_device(estimate, device_gb)
     text = _describe(estimate)
@@ -41,7 +43,10 @@ def describe_fit(estimate: MemoryEstimate, device_gb: float | None) -> str:
 
 
 def _on_device(estimate: MemoryEstimate, device_gb: float | None) -> MemoryEstimate:
-    """On a GPU a job chooses its micro-batch by the memory that it finds, so this does too."""
+    """Return the estimate with the micro-batch size that the job would choose on such a GPU.
+
+    On CPUs, or without `device_gb`, the estimate is returned unchanged.
+    """
     if device_gb and not estimate.plan.hardware.is_cpu:
         return estimate.fitted(device_gb)
     return estimate
@@ -55,9 +60,9 @@ def _describe(estimate: MemoryEstimate) -> str:
         f"About {estimate.gigabytes:.2f} GB on each {device} ({parts}), with {estimate.tokens:,} "
         f"tokens in a {layout} micro-batch."
     )
-    most = dataclasses.replace(estimate, lengths=()).gigabytes
-    if most > estimate.gigabytes:
-        text += f" That is for rows like the first ones; rows of full length need {most:.2f} GB."
+    full_gb = dataclasses.replace(estimate, lengths=()).gigabytes
+    if full_gb > estimate.gigabytes:
+        text += f" That is for rows like the first ones; rows of full length need {full_gb:.2f} GB."
     return text
 
 
@@ -69,7 +74,7 @@ class _Remedy(NamedTuple):
 
 
 def _remedies(estimate: MemoryEstimate) -> list[_Remedy]:
-    """Return the remedies that suit this job, the mildest first.
+    """Return the memory-saving settings that apply to this job, least intrusive first.
 
     The first ones keep the result and the speed, and the last ones change what is learned.
     """
@@ -129,10 +134,11 @@ def _combinations(remedies: list[_Remedy]) -> Iterator[dict[str, object]]:
 
 
 def _with_changes(estimate: MemoryEstimate, changes: dict[str, object]) -> MemoryEstimate | None:
-    """Return the estimate for the job with `changes`, or None if they would get it refused."""
+    """Return the estimate for the job with `changes`, or None if they make the job invalid."""
     plan = estimate.plan
     values = merged(plan.job.model_dump(exclude_unset=True), changes)
     job, problems = examine_job(values, {}, plan.hardware.slots)
-    if not job or set(problems) - set(conflicts(plan.job)):  # Its present faults do not count.
+    # Ignore the conflicts that the job has even without the changes.
+    if not job or set(problems) - set(conflicts(plan.job)):
         return None
     return dataclasses.replace(estimate, plan=make_plan(job, plan.hardware))

@@ -1,4 +1,8 @@
-"""Runs a few steps, with a pause and a resume, from a copy of the files that `det` would upload."""
+"""`detllm check --rehearse`: a smoke test that trains for a few steps, pauses and resumes.
+
+It runs on this machine, in a copy of the files that `det` would upload, so it also reveals files
+that the upload lacks.
+"""
 
 import os
 import shutil
@@ -27,9 +31,9 @@ from determined_llm.utils.trees import merged, to_yaml
 
 _STEPS = 4
 _PAUSE_AFTER = 2
-_MOST_SLOTS = 2
-_MOST_PARAMETERS = 4e8
-_MOST_BYTES = 2**22
+_MAX_SLOTS = 2
+_MAX_PARAMETERS = 4e8
+_MAX_SOURCE_BYTES = 2**22
 # These would not suit a run of four steps with two examples each.
 _DROPPED_ARGUMENTS = (
     "eval_steps", "save_steps", "logging_steps", "num_train_epochs", "gradient_accumulation_steps",
@@ -37,10 +41,13 @@ _DROPPED_ARGUMENTS = (
 
 
 def rehearse(experiment: Experiment) -> None:
-    """Train for four steps in a scratch folder, with a pause and a resume after the second.
+    """Train for four steps in a temporary folder, with a pause and a resume after the second.
 
-    A search is rehearsed at its first point. It raises `UserError` if either run fails, or if the
-    job does not train.
+    The run is scaled down to at most two processes. For a job of ours, large data files are
+    subsampled, and a large model is replaced by a tiny one with random weights. A search uses the
+    first set of hyperparameters in `experiment.points()`.
+
+    Raise `UserError` if the first launch or the resume fails, or if the job's task does not train.
     """
     with tempfile.TemporaryDirectory(prefix="detllm-rehearsal-") as scratch:
         upload = Path(scratch, "context")
@@ -52,7 +59,7 @@ def rehearse(experiment: Experiment) -> None:
         file.write_text(to_yaml(config), encoding="utf-8")
         run = RunFolder(Path(scratch, "run"))
         command = [sys.executable, "-m", "determined_llm", "run", str(file), "--out", str(run.root)]
-        command += ["--slots", str(min(experiment.slots, _MOST_SLOTS))]
+        command += ["--slots", str(min(experiment.slots, _MAX_SLOTS))]
 
         def run_until(step: int, variables: dict[str, str]) -> None:
             env = os.environ | {"WANDB_MODE": "disabled", REHEARSAL_VARIABLE: "1"} | variables
@@ -69,7 +76,8 @@ def _short_experiment(experiment: Experiment, model_folder: Path) -> dict[str, A
     """Return the experiment's config as a single trial of a few steps."""
     searcher = Searcher.parse(experiment.section("searcher"))
     point = experiment.points()[0]
-    if experiment.command == WORKER:  # Of a user's own script, only `max_steps` can be set.
+    # Shrink only our own jobs. A user's script gets no change but `max_steps`, below.
+    if experiment.command == WORKER:
         point = _small_job(validate_job(point, {}, experiment.slots), model_folder)
     return experiment.config | {
         "hyperparameters": as_constants(merged(point, {"training": {"max_steps": _STEPS}})),
@@ -79,7 +87,10 @@ def _short_experiment(experiment: Experiment, model_folder: Path) -> dict[str, A
 
 
 def _small_job(job: Job, model_folder: Path) -> dict[str, Any]:
-    """Return the job's settings, made cheap. A large model's stand-in goes in `model_folder`."""
+    """Return the job's hyperparameters, scaled down for a quick run.
+
+    If the model is large, a tiny replacement is used, and may be saved in `model_folder`.
+    """
     if not job.spec.method:
         raise UserError(
             f"--rehearse serves training jobs. Run task {job.task} on a few rows instead."
@@ -91,9 +102,9 @@ def _small_job(job: Job, model_folder: Path) -> dict[str, Any]:
     values |= {"global_batch_size": 2, "samples": 0}
     if "parallel" in values:
         sizes = values["parallel"]
-        values["parallel"] = {key: min(size, _MOST_SLOTS) for key, size in sizes.items()}
-    if ParallelDims.of(job, _MOST_SLOTS).tensor > _MOST_SLOTS:
-        smaller = {"tensor_parallel": {"autotp_size": _MOST_SLOTS}}
+        values["parallel"] = {key: min(size, _MAX_SLOTS) for key, size in sizes.items()}
+    if ParallelDims.of(job, _MAX_SLOTS).tensor > _MAX_SLOTS:
+        smaller = {"tensor_parallel": {"autotp_size": _MAX_SLOTS}}
         values["deepspeed"] = merged(job.deepspeed or {}, smaller)
     training = values.setdefault("training", {})
     for name in _DROPPED_ARGUMENTS:
@@ -106,7 +117,7 @@ def _small_job(job: Job, model_folder: Path) -> dict[str, Any]:
         for source in values["data"].get(split, {}).values():
             _sample_if_large(source)
     spec = ModelSpec.of(job.base_model)
-    if spec.without_weights().num_parameters() > _MOST_PARAMETERS:
+    if spec.without_weights().num_parameters() > _MAX_PARAMETERS:
         log.info("The model is large, so a shrunken one with random weights stands in.")
         values["model"] = _shrunken(values["model"], spec, model_folder)
     return values
@@ -116,18 +127,19 @@ def _sample_if_large(source: dict[str, Any]) -> None:
     """Lower the `fraction` in a source's settings, so that only a few MB of its file are used."""
     path = Path(source["path"])
     size = path.stat().st_size if path.is_file() else 0
-    if size > _MOST_BYTES:
-        source["fraction"] = min(abs(source.get("fraction", 1)), _MOST_BYTES / size)
+    if size > _MAX_SOURCE_BYTES:
+        source["fraction"] = min(abs(source.get("fraction", 1)), _MAX_SOURCE_BYTES / size)
 
 
 def _shrunken(model: dict[str, Any], spec: ModelSpec, folder: Path) -> dict[str, Any]:
-    """Return the `model` settings of a narrow two-layer model of the same family.
+    """Return the `model` settings of a narrow two-layer model of the same architecture.
 
-    Unless the job builds its model from an architecture, that model is saved in `folder`.
+    If the job trains from scratch (`model.architecture`), only config overrides are added.
+    Otherwise a model with random weights is saved in `folder`, and the settings point to it.
     """
     config = spec.config.get_text_config()
     small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
-    # These are set only where the family has them.
+    # These are overridden only if the model's config already sets them.
     optional: dict[str, Any] = {
         "head_dim": 16,
         "qk_rope_head_dim": 16,  # Latent attention rotates a part of that size.

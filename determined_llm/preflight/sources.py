@@ -1,4 +1,8 @@
-"""Tries the first rows of a job's sources of data, as the job itself would read them."""
+"""Checks a job's data sources by reading their first rows, as the job itself would.
+
+A source is one file, folder or data set, and a row is one record of it. A `spec` is the model's
+`ModelSpec` (config and tokenizer), or None if the model cannot be opened on this machine.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -25,15 +29,16 @@ _SAMPLE_TEXT_PIECES = 4
 
 
 class SourceSampler:
-    """Checks sources on a sample of their rows, and remembers what later checks need of them.
+    """Checks sources on their first rows, and keeps the lengths and fields for later checks.
 
-    What it finds out about the rows, short of a mistake, is added to `notes`.
+    Informational messages, such as how the columns were interpreted, are appended to `notes`.
     """
 
     def __init__(self, visibility: Visibility, notes: list[str]) -> None:
         self._visibility = visibility
         self._notes = notes
-        # Both are kept by the settings that they depend on, which a search's points may share.
+        # Both dicts are keyed by the JSON of the settings that they depend on, so the jobs of a
+        # search share an entry if those settings are equal.
         self._lengths: dict[tuple[str, str], list[int]] = {}
         self._fields: dict[str, list[dict[str, object]]] = {}
 
@@ -41,14 +46,16 @@ class SourceSampler:
         """Read the first rows of a source, and raise `UserError` if the job could not use them.
 
         `key`, `split` and `source` are one entry of `sources_of(job)`.
+
+        Sources that are inaccessible, already tokenized or on the Hub are skipped.
         """
-        if self._visibility.is_elsewhere(source.path) or is_prepared(source):
+        if self._visibility.is_unavailable(source.path) or is_prepared(source):
             return
         if is_on_hub(source.path):
             self._notes.append(f"{key}: {source.path} is on the Hub, and is not checked.")
             return
         opened = open_source(source, key, split)
-        spec = self._visibility.model_if_sound(job)
+        spec = self._visibility.open_model_or_none(job)
         if job.input:
             self._check_input(job, key, opened, source, spec)
             return
@@ -58,43 +65,49 @@ class SourceSampler:
             self._lengths[_model_and_data(job), key] = self._encode(job, key, source, spec, sample)
 
     def training_lengths(self, job: Job) -> list[int]:
-        """Return the token counts of the sampled training examples, once `check` has run.
+        """Return the token counts of the sampled training examples. Call `check` first.
 
-        The list is empty unless every training source gave some.
+        The list is empty if any training source was skipped, failed or is plain text, since the
+        sample would not represent the data.
         """
         lengths = []
         for key, split, _ in sources_of(job):
             if split != "train":
                 continue
-            of_source = self._lengths.get((_model_and_data(job), key))
-            if not of_source:
+            source_lengths = self._lengths.get((_model_and_data(job), key))
+            if not source_lengths:
                 return []
-            lengths += of_source
+            lengths += source_lengths
         return lengths
 
     def row_fields(self, job: Job) -> list[dict[str, object]]:
-        """Return what the method keeps of each sampled row, such as the columns for rewards."""
+        """Return the non-token fields of each sampled row, such as the columns for GRPO's rewards.
+
+        The list is filled by `check`. Rows without such fields are left out.
+        """
         return self._fields.get(job.model_dump_json(include={"data"}), [])
 
     def _check_input(
         self, job: Job, key: str, opened: OpenSource, source: Source, spec: ModelSpec | None
     ) -> None:
-        """Check the `input` of `infer` or `evaluate`, whose model may say how to read it."""
-        if self._visibility.is_model_out_of_sight(job) and not source.columns:
+        """Check the `input` of `infer` or `evaluate`, using any settings saved with the model."""
+        if self._visibility.is_model_unavailable(job) and not source.columns:
             self._notes.append(
                 f"{key} is not checked, as the model that says how to read it is not here."
             )
             return
-        if not spec and job.generation.choices is True:  # The model's labels are out of sight.
+        # Skip the check, since `choices: true` needs the labels that are saved with the model.
+        if not spec and job.generation.choices is True:
             return
         job = completed(job, spec)
         source = job.input or source
         if job.generates or (spec and spec.gives_scores):
-            self._check_questions(job, key, source, spec)
+            self._check_prompts(job, key, source, spec)
         else:  # Only perplexity reads it, and does so as training would.
             self._read_sample(job, key, opened, source, job.generation.prompt_template)
 
-    def _check_questions(self, job: Job, key: str, source: Source, spec: ModelSpec | None) -> None:
+    def _check_prompts(self, job: Job, key: str, source: Source, spec: ModelSpec | None) -> None:
+        """Check that the first rows give valid requests, with reference answers if needed."""
         generation = job.generation
         is_remote = job.engine.spec.is_remote
         as_chat = generation.chat
@@ -108,15 +121,17 @@ class SourceSampler:
         requests = itertools.islice(rows.requests(lambda _: True), reading.rows)
         metrics.check_references([Case.of_request(request) for request in requests])
         self._notes.append(f"{key}: {reading.describe()}")
-        if spec and generation.template_arguments:  # A renderer refuses those that it cannot use.
+        # Build a renderer, which raises for arguments that the chat template cannot use.
+        if spec and generation.template_arguments:
             spec.renderer(RenderSettings.for_generation(generation))
 
     def _read_sample(
         self, job: Job, key: str, opened: OpenSource, source: Source, prompt_template: str | None
     ) -> Sequence[Row | TextPiece]:
-        """Return the first rows, or else the first pieces of text, after reading the rows' columns.
+        """Parse and return the first rows of a source, or its first pieces if it is plain text.
 
-        This needs no model, so a mistake in the model does not hide those in the data.
+        The rows' fields are stored for `row_fields`. This needs no model, so a mistake in the model
+        does not hide mistakes in the data.
         """
         kind = row_kind(job.rows)
         layouts = kind.layouts(source.columns, prompt_template)
@@ -134,7 +149,10 @@ class SourceSampler:
     def _encode(
         self, job: Job, key: str, source: Source, spec: ModelSpec, sample: Sequence[Row | TextPiece]
     ) -> list[int]:
-        """Tokenize the sample. Return its examples' lengths, or none if they are blocks of text."""
+        """Tokenize the sample, and return its examples' lengths, or [] for plain-text blocks.
+
+        Raise `UserError` if no row is usable, or if too much of the data would be lost.
+        """
         config = encoding_config(job, spec)
         encoder = config.build_encoder(source)
         lengths = [len(example.input_ids) for _, example in encoder.encode(sample)]

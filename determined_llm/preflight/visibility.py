@@ -1,7 +1,8 @@
-"""Opens the models that `check` can see from this machine, and notes what it has to pass over.
+"""Opens the models that `detllm check` can access from this machine, and notes what it skips.
 
-A model or file is out of sight if it lies on a master, in object storage that we may not read, or
-on a cluster's mount, or if another job has yet to make it. That is no mistake in the job.
+A model or file is "unavailable" if it is in a bucket without credentials here, on a mount that only
+the cluster has, or not produced yet by another job. A model is also unavailable if it would have to
+be downloaded from Determined or from object storage. None of this is a mistake in the job.
 """
 
 import contextlib
@@ -22,24 +23,25 @@ from determined_llm.utils.errors import UserError
 
 
 class Visibility:
-    """Tells which of an experiment's models and files can be checked here, and opens the models.
+    """Decides which of an experiment's models and files can be checked, and opens the models.
 
-    A line for each that is passed over is added to `notes`. With `local`, the job will run on this
-    machine, so nothing is expected to appear on a mount later.
+    A message is appended to `notes` for each one that is skipped. If `local` is true, the job will
+    run on this machine, so a missing path is not excused by being on a mount.
     """
 
     def __init__(self, experiment: Experiment, notes: list[str], *, local: bool) -> None:
         self._experiment = experiment
         self._notes = notes
         self._local = local
-        # The points of a search mostly share their model, so each outcome is kept.
+        # Cache each result or error, since the jobs of a search mostly share their model.
         self._specs: dict[tuple[str, bool], ModelSpec | None] = {}
         self._failures: dict[tuple[str, bool], UserError] = {}
 
     def open_model(self, job: Job) -> ModelSpec | None:
-        """Return the job's model without weights, or raise `UserError` if it cannot be opened.
+        """Return the `ModelSpec` (config and tokenizer, no weights) of the job's model.
 
-        Return None if the model is out of sight, if only a server knows it, or if the job has none.
+        Return None if the model is unavailable, if only an external server loads it, or if the job
+        names no model or only a tokenizer to export. Raise `UserError` if opening it fails.
         """
         model = job.model
         if not model or not job.engine.spec.knows_model or not (model.name or model.tokenizer):
@@ -49,23 +51,23 @@ class Visibility:
             try:
                 self._specs[key] = self._load(job)
             except UserError as error:
-                self._failures[key] = _naming_its_key(error)
+                self._failures[key] = _with_model_key(error)
         if key in self._failures:
             raise self._failures[key]
         return self._specs[key]
 
     def open_frozen_model(self, settings: ModelConfig) -> ModelSpec | None:
-        """Do as `open_model`, for a teacher or a reward model that runs beside the job's model."""
+        """Open a teacher or a reward model, with the same results and errors as `open_model`."""
         return self.open_model(Job(task="infer", model=settings))
 
-    def model_if_sound(self, job: Job) -> ModelSpec | None:
-        """Do as `open_model`, but return None in place of an error, which another check reports."""
+    def open_model_or_none(self, job: Job) -> ModelSpec | None:
+        """Call `open_model`, but return None on a `UserError`, which another check reports."""
         with contextlib.suppress(UserError):
             return self.open_model(job)
         return None
 
-    def is_model_out_of_sight(self, job: Job) -> bool:
-        """Whether the job loads a model that is not known to be faulty, but cannot be seen here."""
+    def is_model_unavailable(self, job: Job) -> bool:
+        """Return whether the job loads a model that is skipped here. A broken model gives False."""
         if not (job.model and job.engine.spec.knows_model):
             return False
         try:
@@ -74,15 +76,16 @@ class Visibility:
             return False
 
     def can_find_other_model(self, name: str) -> bool:
-        """Whether the model that `evaluation.against` names should be found from this machine."""
+        """Return whether the model that `evaluation.against` names can be looked up here."""
         if names.is_on_master(name) or is_url(name) or _experiment_that_makes(name):
             return False
-        return not self.is_elsewhere(name)
+        return not self.is_unavailable(name)
 
-    def is_elsewhere(self, name: str) -> bool:
-        """Whether a file or model is out of sight, in which case a note says why.
+    def is_unavailable(self, name: str) -> bool:
+        """Return whether a file or model is unavailable, and if so add a note that says why.
 
-        That is so if a pipeline's stage has yet to make it, or its bucket or mount is out of reach.
+        This covers three cases: a pipeline's stage has yet to produce it, there are no credentials
+        for its bucket, or it is on a mount that this machine lacks.
         """
         stage = self._experiment.awaited.get(name)
         if stage:
@@ -103,21 +106,21 @@ class Visibility:
 
     def _load(self, job: Job) -> ModelSpec | None:
         model = job.base_model
-        if any(self._is_passed_over(name) for name in (model.name, model.tokenizer) if name):
+        if any(self._is_skipped(name) for name in (model.name, model.tokenizer) if name):
             return None
         if job.spec.takes_tokenizer and names.is_tokenizer_alone(str(model.name)):
             return None
         return ModelSpec.for_job(job)
 
-    def _is_passed_over(self, name: str) -> bool:
-        """Whether a model's or a tokenizer's files go unchecked, in which case a note says why."""
+    def _is_skipped(self, name: str) -> bool:
+        """Return whether a model or tokenizer is not checked, and if so add a note saying why."""
         is_awaited = self._experiment.awaited.get(name)
         if not is_awaited and (names.is_on_master(name) or is_url(name)):
             if os.environ.get("DET_MASTER"):
                 names.checkpoint_behind(name)  # It raises if the master has no such checkpoint.
             self._notes.append(f"The files of {name} are not checked, as that would fetch them.")
             return True
-        if self.is_elsewhere(name):
+        if self.is_unavailable(name):
             return True
         maker = _experiment_that_makes(name)
         if maker:
@@ -125,8 +128,8 @@ class Visibility:
         return maker is not None
 
 
-def _naming_its_key(error: UserError) -> UserError:
-    """Return `error` with `hyperparameters.model` before it, unless it names its keys itself."""
+def _with_model_key(error: UserError) -> UserError:
+    """Prefix the message with `hyperparameters.model`, unless it has a key or several errors."""
     has_key = str(error).startswith("hyperparameters") or len(error.problems) > 1
     return error if has_key else UserError(f"hyperparameters.model: {error}")
 
