@@ -26,7 +26,8 @@ class Result:
 
     folder: Path
     metrics: dict[str, Any]
-    """The last step's metrics and the model's validation. For a search, the best trial's."""
+    """The last training metrics and the resulting model's validation metrics. For a search, they
+    come from the best trial."""
 
 
 def run(
@@ -36,11 +37,16 @@ def run(
     out: str | os.PathLike[str] | None = None,
     slots: int | None = None,
 ) -> Result:
-    """Do what `detllm run` does, with an experiment's file or its content.
+    """Run an experiment on this machine, as `detllm run` does, and wait for it to end.
 
-    `overrides` is `{"training.max_steps": 10}` or `["training.max_steps=10"]`. The job runs in a
-    process of its own, so it leaves nothing on a GPU. A mistake raises `UserError`. An interrupt
-    pauses the job and raises, and the same call resumes it.
+    `config` is the path of an experiment file, or the file's content as a mapping. `overrides` is
+    `{"training.max_steps": 10}` or `["training.max_steps=10"]`. `out` is the run folder, by default
+    `runs/NAME`. `slots` is the number of GPUs, or of CPU processes, to use.
+
+    The job runs in a subprocess, so it leaves nothing on a GPU. A mistake in the job raises
+    `UserError`, and a crash raises `RuntimeError`. A pipeline with a failed or rejected stage
+    raises `Stopped`. Ctrl-C pauses the job and raises `KeyboardInterrupt`. If a signal pauses only
+    the subprocess, `InterruptedError` is raised. In both cases the same call resumes the job.
     """
     listed = _as_assignments(overrides)
     with tempfile.TemporaryDirectory() as scratch:
@@ -74,7 +80,7 @@ def _as_assignments(overrides: Mapping[str, Any] | Iterable[str]) -> list[str]:
 
 
 def _is_paused(experiment: Experiment, folder: RunFolder) -> bool:
-    """Return whether the job exited with status 0 only because a signal reached it alone."""
+    """Return whether a job that exited with status 0 was paused by a signal, and is unfinished."""
     if experiment.is_pipeline:
         return any(stage["state"] != "finished" for stage in folder.state()["stages"])
     return not folder.has_ended(experiment.is_single)
@@ -97,7 +103,7 @@ def _call(command: list[str]) -> None:
                 elif error_lines:
                     error_lines.append(line)
         except KeyboardInterrupt:
-            job.terminate()  # It saves a checkpoint first.
+            job.terminate()  # On SIGTERM, the job saves a checkpoint before it exits.
             sys.stderr.write(job.communicate()[0])
             raise
 

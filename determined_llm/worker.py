@@ -1,4 +1,8 @@
-"""One rank of one trial. Determined or `detllm run` starts it, and nothing here asks which."""
+"""The entry point of each process (rank) of a trial, which is one run of a job.
+
+Determined starts it on a cluster, and `detllm run` on one machine. The task runs the same way in
+both cases.
+"""
 
 import faulthandler
 import importlib
@@ -25,7 +29,7 @@ def run_trial() -> None:
     if not cluster_info() and not LocalLaunch.current():
         raise UserError("The worker has no trial. Use `detllm run` or `det experiment create`.")
     quiet_libraries()
-    # Only a cluster trial writes here. The place is the same for all ranks of a container.
+    # Only a cluster trial writes here. The path is the same for all ranks of a container.
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
     with refusing_for_good(), open_trial(scratch) as trial, refusing_exits(EndedEarly):
         use_checkpoint_storage(trial.config)
@@ -36,7 +40,8 @@ def run_trial() -> None:
             run_pipeline(job.stages, trial)
             return
         if job.spec.method and not DeepSpeed.of(job):
-            # accelerate would import it wherever it is installed, at a cost in time and memory.
+            # Block the import of DeepSpeed, which this training job does not use. accelerate would
+            # import it whenever it is installed, at a cost in time and memory.
             sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
         plan = make_plan(job, Hardware.detect(trial.ranks.size))
         task = importlib.import_module(f"determined_llm.tasks.{job.spec.module}")
@@ -44,7 +49,7 @@ def run_trial() -> None:
 
 
 def main() -> None:
-    """Run the trial as a program, which exits with the status of any `UserError`."""
+    """Run the trial. On a `UserError`, exit with its status, or re-raise it under `detllm run`."""
     tune_allocator()
     faulthandler.enable(file=2)  # A crash in native code then names its signal and its line.
     try:

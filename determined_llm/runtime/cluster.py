@@ -1,6 +1,8 @@
 """A trial that Determined manages, on its Core API.
 
-The "chief" is rank 0. A checkpoint's name is its UUID. `Trial` describes the inherited methods.
+A trial is one run of a job. The "chief" is its rank 0, and the "master" is Determined's central
+server. A checkpoint's "record" is its `CheckpointRecord`. A checkpoint's name is its UUID. `Trial`
+describes the inherited methods.
 """
 
 import contextlib
@@ -53,7 +55,7 @@ class ClusterTrial(Trial):
         self.workdir = workdir
         self._info = info
         self._fetched: dict[str, Path] = {}
-        # It warns that TensorFlow is absent, and then uses torch's writer.
+        # Hide Determined's warning that TensorFlow is absent. It uses torch's writer instead.
         logging.getLogger("determined.tensorboard").addFilter(
             lambda record: "TensorFlow writer" not in record.getMessage()
         )
@@ -72,7 +74,8 @@ class ClusterTrial(Trial):
         self._core.start()
         self._reporter = Reporter(self._core)
         self._uploader = Uploader(upstream.storage_manager(self._core), ranks)
-        self._history = RunFolder(workdir)  # The metrics travel in checkpoints, for the report.
+        # Metrics are also kept in files, which are copied into each checkpoint for the report.
+        self._history = RunFolder(workdir)
         self._start: Checkpoint | None = None
 
     def _waiting_for_ranks(self) -> contextlib.AbstractContextManager[None]:
@@ -101,7 +104,10 @@ class ClusterTrial(Trial):
         return self._start
 
     def _refuse_restart_without_checkpoint(self) -> None:
-        # The master offers no checkpoint when all of a trial's were deleted.
+        """Raise `UserError` if an earlier attempt saved checkpoints, and none of them is left.
+
+        The master offers no checkpoint in that case, so the trial would silently start over.
+        """
         if upstream.run_id(self._info) <= 1:
             return
         lost = self._all_checkpoints()
@@ -138,7 +144,7 @@ class ClusterTrial(Trial):
         try:
             if self.config["checkpoint_storage"]["type"] in _MOUNTED_STORAGE:
                 with self._core.checkpoint.restore_path(name, alone) as stored:
-                    return stored  # The original, which outlasts the block.
+                    return stored  # The stored folder itself, which stays valid after the block.
             copy = Path(tempfile.mkdtemp(prefix="detllm-checkpoint-"))
             self._core.checkpoint.download(name, copy, alone)
             return copy
@@ -173,7 +179,8 @@ class ClusterTrial(Trial):
 
     def should_pause(self) -> bool:
         self._uploader.raise_failure()
-        # After an acknowledgement even a crash counts as a pause, so that waits for the save.
+        # Leave the acknowledgement to `confirm_pause`, after the save. Once the signal is
+        # acknowledged, the master takes even a crash for a pause.
         with self._waiting_for_ranks():
             return self._core.preempt.should_preempt(auto_ack=False)
 
@@ -194,7 +201,8 @@ class ClusterTrial(Trial):
             self._history.copy_history(folder)
         name = self.allgather(str(uuid.uuid4()))[0]  # Every rank has now finished writing.
         files.apply_umask(folder)
-        # Nodes may or may not share a disk, so each file goes up from the first that sees it.
+        # Each file is uploaded by the lowest rank that sees it, as nodes may or may not share a
+        # disk.
         mine = set()
         for rank, sizes in enumerate(self.allgather(files.file_sizes(folder))):
             if rank == self.ranks.rank:
@@ -216,7 +224,8 @@ class ClusterTrial(Trial):
         return name
 
     def settle(self) -> None:
-        self.allgather(None)  # A rank that hangs shows here, and not in a wait without a limit.
+        # Meet under the timeout first, to detect a hung rank. The waits below have no time limit.
+        self.allgather(None)
         self._uploader.wait()
         with self.waiting_at_most(None):
             self.allgather(None)
@@ -234,7 +243,7 @@ class ClusterTrial(Trial):
     @contextlib.contextmanager
     def storing(self, metadata: dict[str, Any]) -> Iterator[Path]:
         earlier = self._all_checkpoints()
-        # Counted up, so that the newest checkpoint has the highest step.
+        # Use a counter as the step, so that the newest checkpoint has the highest step.
         metadata.update(steps_completed=len(earlier) + 1, owner="result", finished=True)
         with self._core.checkpoint.store_path(metadata) as (folder, _):
             yield folder
@@ -257,13 +266,15 @@ class ClusterTrial(Trial):
 def log_failure(info: determined.ClusterInfo, error: UserError) -> None:
     """Log the error that ends a cluster's trial, and prevent a restart unless it is an `Outage`.
 
-    The recipes' log policy prevents one when it sees the logged line. Without that policy, the
-    trial asks the master to kill it.
+    The shipped experiment files have a `log_policies` entry that cancels restarts when a log line
+    matches `REFUSAL_PREFIX`. If the experiment lacks that policy, this function asks the master to
+    kill the trial.
     """
     if isinstance(error, Outage):
         log.error("failure: %s", error)
         return
-    # On one line: the master ends the log by quoting the line that matched the policy.
+    # Log the error on one line, because the master repeats only the matching line at the end of the
+    # log.
     log.error("error: %s", on_one_line(error))
     policies = upstream.experiment_config(info).get("log_policies") or []
     if any(policy.get("pattern") == REFUSAL_PREFIX for policy in policies):

@@ -1,7 +1,9 @@
 """Keeps credentials and results out of what `det` uploads.
 
-Determined reads one `.detignore`, at the top of the uploaded folder, and nothing else. A result can
-have any name, so the command that writes one adds it to that file.
+`det experiment create` uploads a project folder to the cluster, except for the paths that match
+`.detignore`, a file in gitignore syntax. Determined reads only one `.detignore`, at the top of the
+uploaded folder, and nothing else. A result can have any name, so the command that writes one adds
+the result's path to that file.
 """
 
 import contextlib
@@ -32,7 +34,7 @@ CREDENTIALS = (
 def uploaded_files(root: Path) -> Iterator[Path]:
     """Yield the files that `det` would upload from the folder `root`, relative to it.
 
-    Determined's own walk would read each file into memory.
+    Determined's own directory walk is not used, because it would read each file into memory.
     """
     from determined_llm.runtime import upstream
 
@@ -52,7 +54,8 @@ def pattern_for(path: Path) -> str:
     """Return the line of a `.detignore` that matches this relative path, as in `/runs/a`."""
     escaped = re.sub(r"[\\*?\[\]]", r"\\\g<0>", path.as_posix())
     on_one_line = re.sub(r"[^\S ]", "?", escaped)
-    return "/" + re.sub(r" $", "[ ]", on_one_line)  # A space at a line's end is dropped.
+    # Bracket a trailing space, which the parser would otherwise drop.
+    return "/" + re.sub(r" $", "[ ]", on_one_line)
 
 
 def wanted_lines(root: Path) -> set[str]:
@@ -64,7 +67,7 @@ def leave_out(result: Path) -> None:
     """Add a result's path to the `.detignore` of each folder above it that has such a file."""
     place = result.resolve()
     for root in place.parents:
-        # Where another user owns the file, `detllm check` still tells of the result.
+        # Skip a `.detignore` that another user owns. `detllm check` still reports the result.
         with contextlib.suppress(PermissionError):
             if (root / IGNORE_FILE).is_file():
                 _add(root, place.relative_to(root))
@@ -73,7 +76,8 @@ def leave_out(result: Path) -> None:
 def leave_out_run(folder: Path) -> None:
     """Keep a run folder out of uploads, as `leave_out` does for a result.
 
-    Of a folder that holds the user's files too, only the names that a run writes are left out.
+    If the folder also holds the user's files, or has a `.detignore` of its own, only the entries
+    that a run writes (`RUN_ENTRIES`) are ignored, and not the whole folder.
     """
     if folder.is_file():
         return
@@ -82,11 +86,11 @@ def leave_out_run(folder: Path) -> None:
         for name in RUN_ENTRIES:
             if is_run_folder(folder) or not (folder / name).exists():
                 leave_out(folder / name)
-    elif not _is_named_in_parts(folder):
+    elif not _is_ignored_file_by_file(folder):
         leave_out(folder)
 
 
-def _is_named_in_parts(folder: Path) -> bool:
+def _is_ignored_file_by_file(folder: Path) -> bool:
     """Return whether some `.detignore` names this run's files one by one."""
     place = folder.resolve() / "run.json"
     return any(pattern_for(place.relative_to(root)) in _read_lines(root) for root in place.parents)
@@ -103,7 +107,7 @@ def _add(root: Path, path: Path) -> None:
     is_ignored = upstream.ignore_rules(root).match_file
     if is_ignored(str(path)) or pattern_for(path) in wanted_lines(root):
         return
-    # Appended, so that two jobs cannot undo each other's line.
+    # Append instead of rewriting, so that two jobs cannot overwrite each other's line.
     with (root / IGNORE_FILE).open("ab+") as stream:
         stream.seek(0)
         separator = "" if stream.read().endswith(b"\n") else "\n"

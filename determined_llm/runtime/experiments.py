@@ -1,4 +1,9 @@
-"""Reads an experiment's state and results from a master, and pauses or continues experiments."""
+"""Reads an experiment's state and results from a master, and pauses or continues experiments.
+
+The "master" is Determined's central server. An experiment has one trial (one run of a job), or
+several if it is a hyperparameter search. The "searcher" is the section of the experiment config
+that names the search method and the metric to optimize.
+"""
 
 import contextlib
 import dataclasses
@@ -40,18 +45,21 @@ class Delivery:
 
     @property
     def output(self) -> dict[str, Any]:
-        """Where a task that does not train has put its result. It is {} for a trained model.
+        """The location of the result of a task that does not train, or {} for a trained model.
 
-        `path` is the place as a container sees it, and `where` as the user does. `copied` says
-        whether this checkpoint holds a copy of the files.
+        `path` is the location inside a container, and `where` is the location as the user sees it.
+        `copied` says whether this checkpoint holds a copy of the result's files.
         """
         return dict(self.metadata.get("result") or {})
 
 
 class RemoteExperiment:
-    """The experiment with the id `number`, on the master of `session` or else on that of `det`.
+    """A read-only view of the experiment whose id is `number`.
 
-    Its state, trials and checkpoints are each fetched once. Make a new object to see changes.
+    Requests go through `session`. Without one, the object logs in to the master that the `det`
+    command is set up for. It raises `UserError` if the master has no such experiment.
+
+    The state, trials and checkpoints are each fetched once. Make a new object to see changes.
     """
 
     def __init__(self, number: int, session: api.Session | None = None) -> None:
@@ -67,7 +75,8 @@ class RemoteExperiment:
     def config(self) -> dict[str, Any]:
         """The experiment config as it was submitted, with the searcher's metric filled in."""
         config = parse_yaml(self.details.originalConfig, f"experiment {self.number}")
-        # The stored config has the defaults of a template, which the submitted text lacks.
+        # If the submitted text names no metric, use the metric that the master recorded. It may
+        # come from a config template, which the master applies but does not write into that text.
         config["searcher"] = {"metric": self.details.searcherMetric} | config.get("searcher", {})
         return dict(config)
 
@@ -78,7 +87,11 @@ class RemoteExperiment:
 
     @property
     def makes(self) -> str:
-        """The kind of result that its task makes, as `TaskSpec.makes`. A script makes a `model`."""
+        """The kind of result that the task makes: `model`, `data`, `file`, `scores` or `stages`.
+
+        An experiment that names none of our tasks, because its entrypoint is the user's own
+        training script, is assumed to make a `model`.
+        """
         task = TASKS.get(str((self.config.get("hyperparameters") or {}).get("task")))
         return task.makes if task else "model"
 
@@ -112,13 +125,20 @@ class RemoteExperiment:
             outcome = "diverged"
         elif is_finished:
             outcome = "completed"
-        else:  # The master calls any clean exit completed. A trial that is stopped saves first.
-            can_stop = Searcher.parse(self.config["searcher"]).rung_counts()
-            outcome = "stopped" if saved and can_stop else "failed"
+        else:
+            # The trial exited cleanly before the end of training, which the master calls completed
+            # too. Count it as stopped if the searcher does ASHA early stopping and there is a
+            # checkpoint, since a stopped trial saves before it exits. Otherwise count it as failed.
+            uses_early_stopping = bool(Searcher.parse(self.config["searcher"]).rung_counts())
+            outcome = "stopped" if saved and uses_early_stopping else "failed"
         return TrialResult(trial.id, trial.hparams, outcome, trial.totalBatchesProcessed, score)
 
     def _score(self, trial: bindings.trialv1Trial, is_finished: bool) -> float | None:
-        """Return the searcher's metric for the model that the trial delivers."""
+        """Return the searcher's metric for the trial's resulting model, or None if it has none.
+
+        This is the last validation's value, unless a finished trial keeps an earlier, better
+        checkpoint. Then it is the value at that checkpoint's step.
+        """
         validation = trial.latestValidation.metrics.avgMetrics if trial.latestValidation else {}
         delivered = self.latest(trial.id)
         if is_finished and delivered and delivered.uuid != self._checkpoints[trial.id][-1].uuid:
@@ -128,7 +148,7 @@ class RemoteExperiment:
         return score if isinstance(score, int | float) else None
 
     def metrics(self, trial: int, group: str) -> list[tuple[int, Metrics]]:
-        """Return a trial's metrics of a group such as `training`, as (step, metrics) by step."""
+        """Return a trial's (step, metrics) pairs in a group such as `training`, sorted by step."""
         key = "validation_metrics" if group == "validation" else "avg_metrics"
         rows = []
         for page in bindings.get_GetMetrics(self.session, trialIds=[trial], group=group):
@@ -136,7 +156,11 @@ class RemoteExperiment:
         return sorted(rows, key=lambda row: row[0])
 
     def latest(self, trial: int) -> Delivery | None:
-        """Return a trial's last checkpoint, or its best if the job keeps that, or None."""
+        """Return the checkpoint that is the trial's result so far, or None if it has saved none.
+
+        This is not always the newest checkpoint. If the job keeps its best model, the newest
+        checkpoint's metadata may name an earlier one as `best`, and then that one is returned.
+        """
         saved = self._checkpoints[trial]
         if not saved:
             return None
@@ -146,9 +170,10 @@ class RemoteExperiment:
         return Delivery(trial, kept.uuid, kept.metadata, is_stored)
 
     def delivery(self) -> Delivery:
-        """Return the checkpoint with the experiment's result, which in a search is the winner's.
+        """Return the checkpoint with the experiment's result. For a search, use the best trial.
 
-        Raise `UserError` if there is none, or if a single trial has not trained to its end.
+        Raise `UserError` if there is no such checkpoint, or if a single trial has not trained to
+        its end.
         """
         if self.is_search:
             trial = winner(self.results(), Searcher.parse(self.config["searcher"])).number
@@ -168,14 +193,17 @@ class RemoteExperiment:
         if found := self.latest(trial):
             return found
         raise UserError(
-            f"Experiment {self.number} stored no checkpoint. Use the folder that ends its log."
+            f"Experiment {self.number} stored no checkpoint. Use the folder that is named at the "
+            "end of its log."
         )
 
 
 def model_of(number: int) -> str:
     """Return the UUID of the checkpoint with the model that the experiment `number` made.
 
-    For an export of which no checkpoint holds a copy, return the export's path or URL instead.
+    If the model is an export and no stored checkpoint holds a copy of it, return the export's path
+    or URL instead. Raise `UserError` if the experiment has made no model, or if the model's
+    checkpoint was deleted.
     """
     experiment = RemoteExperiment(number)
     if experiment.makes != "model":
@@ -199,7 +227,7 @@ def add_label(experiment: RemoteExperiment, label: str) -> None:
 def labelled(like: RemoteExperiment, label: str) -> list[bindings.v1Experiment]:
     """Return the experiments with this label, oldest first, but no deleted ones.
 
-    Only those of the user who owns the experiment `like` are looked at.
+    Only experiments with the same owner as the experiment `like` are returned.
     """
     listed = bindings.get_GetExperiments(
         like.session, labels=[label], users=[like.details.username], limit=-1
@@ -210,9 +238,10 @@ def labelled(like: RemoteExperiment, label: str) -> list[bindings.v1Experiment]:
 
 @contextlib.contextmanager
 def _unless_refused() -> Iterator[None]:
-    """Ignore the master's refusal of a request, but raise if it is busy or away.
+    """Ignore the master's refusal of a request, but raise if the master is busy or unreachable.
 
-    The experiment's state may have changed since it was read. The caller's next look shows that.
+    A refusal is expected if the experiment's state has changed since it was read. The caller sees
+    the new state when it next polls.
     """
     try:
         yield
@@ -222,7 +251,7 @@ def _unless_refused() -> Iterator[None]:
 
 
 def activate(session: api.Session, number: int) -> None:
-    """Let a paused experiment go on. A refusal by the master is ignored."""
+    """Resume a paused experiment. A refusal by the master is ignored."""
     with _unless_refused():
         bindings.post_ActivateExperiment(session, id=number)
 
@@ -242,7 +271,8 @@ def cancel(session: api.Session, number: int) -> None:
 def continue_(experiment: RemoteExperiment, changes: dict[str, Any]) -> bool:
     """Continue an ended experiment with `changes` to its config. Return False if that is refused.
 
-    The master continues no ASHA search, and changes the config of no search.
+    The master refuses to continue an ASHA (early stopping) search. It can continue another kind of
+    search, but only if `changes` is empty.
     """
     request = bindings.v1ContinueExperimentRequest(
         id=experiment.number, overrideConfig=json.dumps(changes, ensure_ascii=False)

@@ -1,7 +1,10 @@
 """Writes a result that is one whole folder, such as an export, on a disk or in object storage.
 
 On a disk the new folder is swapped in for the old one. Object storage cannot swap folders, so there
-the folder holds a "mark", the file `detllm_unfinished`, until all its other files have arrived.
+the folder holds a "mark", the file `detllm_unfinished`, until all its other files have arrived. The
+mark is JSON, with the result's kind, the writer's id and the files to be uploaded.
+
+Example of writing a result:
 
     with claiming_folder(target):
         refuse_foreign_folder(target, "a tokenizer")
@@ -33,10 +36,11 @@ _UPLOADS_AT_ONCE = 4
 def claiming_folder(
     target: StoredPath, sources: Iterable[str | Path] = (), own_run: Path | None = None
 ) -> Iterator[None]:
-    """Be the only writer of the folder `target` for a block, or raise `UserError`.
+    """Lock the folder `target` for a `with` block, or raise `UserError` if another job holds it.
 
-    On a disk, a folder is also refused if it holds one of the `sources` that the result is made
-    from, or if it belongs to a run other than `own_run`, the run folder of this job.
+    On a disk, `UserError` is also raised if `target` lies in a checkpoint, if it holds one of the
+    `sources` that the result is made from, or if it belongs to a run other than `own_run`, the run
+    folder of this job.
     """
     folder = target.on_disk
     if folder:
@@ -79,9 +83,10 @@ def write_result(
 ) -> None:
     """Make `target` a result of this `kind`, with the files that `fill` writes and their checksums.
 
-    The caller must have claimed the folder. Each of `afterwards` is then given the whole result on
-    a disk, to copy it elsewhere. `is_own` says that `target` is a folder in object storage that
-    only this trial uses, so that whatever it holds may be replaced.
+    The caller must be inside `claiming_folder(target)`. `fill` is called with an empty local
+    folder. Once the files are stored, each function in `afterwards` is called with a local folder
+    that holds the complete result, for example to copy it elsewhere. `is_own` says that `target` is
+    a folder in object storage that only this trial uses, so that whatever it holds may be replaced.
     """
     if target.on_disk:
         place = target.on_disk.resolve()
@@ -104,7 +109,10 @@ def write_result(
 
 
 def _read_mark(folder: StoredPath) -> dict[str, Any]:
-    """Return the mark's content, or {}. Commit 0eef39b's mark is plain text, and says nothing."""
+    """Return the content of the folder's mark, or {} if the mark is missing or is not JSON.
+
+    The release at commit 0eef39b wrote marks as plain text, which holds no information.
+    """
     with contextlib.suppress(Damage):
         if (folder / UNFINISHED).is_file():
             return dict(files.read_json(folder / UNFINISHED))
@@ -117,8 +125,9 @@ def _uploaded(
 ) -> Iterator[None]:
     """Upload `folder`, and keep `target` marked until the block has ended.
 
-    So the job can run again if the block fails. No lock spans machines, so the mark names its
-    writer, and a writer that another has overtaken stops.
+    If the block fails, the mark stays, which allows the job to run again and replace the files. No
+    lock spans machines, so the mark holds its writer's id. A writer raises `UserError` when it
+    finds another id there.
     """
     new_names = list(files.file_sizes(folder))
     held = set(target.files())
@@ -141,15 +150,16 @@ def _uploaded(
         refuse_if_overtaken()
         (target / name).upload(folder / name)
 
-    # Other programs know a model by its small files, so those come after the weights.
+    # Upload the JSON files after the weights, and the checksum listing last. Other programs take a
+    # folder for a model as soon as they see its JSON files.
     small = [name for name in new_names if name.endswith(".json") and name != LISTING_FILE]
     large = [name for name in new_names if not name.endswith(".json")]
     for names in (large, small, [LISTING_FILE]):
         in_parallel(upload, names, _UPLOADS_AT_ONCE)
     refuse_if_overtaken()
     for name in held.difference(new_names):
-        is_broken_off = Path(name).name.startswith(".partial-")
-        if name in replaceable or is_broken_off:
+        is_interrupted_upload = Path(name).name.startswith(".partial-")
+        if name in replaceable or is_interrupted_upload:
             (target / name).unlink()
     yield
     refuse_if_overtaken()

@@ -1,8 +1,8 @@
-"""Names the rank that the others waited for in vain.
+"""Finds out which rank hung or died when a collective call fails.
 
-When a call that all ranks must make fails, torch does not say who was missing. So each rank that
-meets such a failure enters itself in the launcher's key-value store, and the ranks that never do
-are the cause.
+torch's error does not say which rank was missing. So each rank that gets such an error registers
+itself in the launcher's key-value store (a `TCPStore`). The ranks that do not register are the
+cause.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _DISCONNECTED = re.compile(r"gloo.*(by peer|Broken pipe|timeout caused pair clos
 
 
 class MissingRank(Outage):
-    """A rank hung or vanished. Its machine may be at fault, so a cluster tries again."""
+    """A rank hung or vanished. Its machine may be at fault, so a cluster restarts the trial."""
 
 
 class _WaitedTooLong(RuntimeError):
@@ -34,8 +34,9 @@ class _WaitedTooLong(RuntimeError):
 def waiting_at_most(seconds: float | None) -> Iterator[None]:
     """Interrupt a block after `seconds`, with an error that `missing_rank` takes for a timeout.
 
-    It serves a wait that has no timeout of its own. There is no limit if `seconds` is None, off the
-    main thread, or if the user's script handles SIGALRM itself.
+    Use it around a wait that has no timeout of its own. It relies on SIGALRM, so no limit applies
+    if `seconds` is None, if this is not the main thread, or if the user's script handles SIGALRM
+    itself.
     """
     is_main = threading.current_thread() is threading.main_thread()
     if seconds is None or not is_main or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
@@ -65,7 +66,7 @@ def missing_rank(error: BaseException | None, ranks: Ranks) -> MissingRank | Non
     timed_out = isinstance(error, _WaitedTooLong) or bool(_TIMED_OUT.search(str(error)))
     if not (timed_out or _DISCONNECTED.search(str(error))):
         return None
-    absent, any_timed_out = _call_the_roll(ranks, timed_out=timed_out)
+    absent, any_timed_out = _find_absent_ranks(ranks, timed_out=timed_out)
     culprit = f"Rank {' and rank '.join(map(str, absent))}" if absent else "A rank"
     if any_timed_out:
         return MissingRank(
@@ -79,7 +80,7 @@ def missing_rank(error: BaseException | None, ranks: Ranks) -> MissingRank | Non
     )
 
 
-def _call_the_roll(ranks: Ranks, *, timed_out: bool) -> tuple[list[int], bool]:
+def _find_absent_ranks(ranks: Ranks, *, timed_out: bool) -> tuple[list[int], bool]:
     """Return the ranks that do not answer, and whether the wait of any rank ran out of time."""
     from torch.distributed import DistError, TCPStore
 
@@ -93,5 +94,5 @@ def _call_the_roll(ranks: Ranks, *, timed_out: bool) -> tuple[list[int], bool]:
         absent = [n for n in range(ranks.size) if not store.check([f"detllm/present/{n}"])]
         timeouts = store.add("detllm/timeouts", 0)  # Adding 0 reads the counter.
         return absent, timeouts > 0
-    except DistError:  # The store went with the machine that died.
+    except DistError:  # The store is unreachable, as it ran on the machine that died.
         return [], timed_out

@@ -1,4 +1,8 @@
-"""Reads what the launcher, Determined's or `detllm run`, has told this process."""
+"""Reads what the launcher, Determined's or `detllm run`, has told this process.
+
+A trial is one run of a job. It has one process, or "rank", for each slot (a GPU, or a share of a
+CPU machine).
+"""
 
 import contextlib
 import copy
@@ -11,7 +15,7 @@ from determined_llm.utils.errors import UserError
 
 LOCAL_LAUNCH_VARIABLE = "DETLLM_LOCAL_LAUNCH"
 REHEARSAL_VARIABLE = "DETLLM_REHEARSAL"
-"""It is set in a rehearsal: the short trial run of `detllm check`, which need not learn."""
+"""This variable is set during the smoke test of `detllm check`: a short run that need not learn."""
 
 _script_read_hyperparameters = False
 
@@ -29,7 +33,8 @@ class LocalLaunch:
     track: bool = False
     """Whether the run also shows in a master's Web UI."""
     bracket: int | None = None
-    """In a search that stops trials early, the group of trials that this one competes with."""
+    """In an ASHA search, the index of the bracket: the group of trials that this one competes with.
+    """
 
     def export(self) -> None:
         """Put this launch into the environment, for this process and those that it starts."""
@@ -55,14 +60,19 @@ def cluster_info() -> Any:
 
 def gpus_given() -> int:
     """Return the number of GPUs that a cluster has given this container, or 0 off a cluster."""
-    with contextlib.suppress(AssertionError):  # Determined's launch script has not looked yet.
+    # Determined asserts if its launch script has not detected the GPUs yet.
+    with contextlib.suppress(AssertionError):
         info = cluster_info()
         return len(info.gpu_uuids) if info else 0
     return 0
 
 
 def trial_hyperparameters() -> dict[str, Any]:
-    """Return this trial's hyperparameters, or {} outside a trial. Our own code calls this one."""
+    """Return this trial's hyperparameters, or {} outside a trial.
+
+    The package's own code calls this function. Unlike `hyperparameters`, it does not record that
+    the user's script has read them.
+    """
     if launch := LocalLaunch.current():
         return launch.hparams
     info = cluster_info()
@@ -72,7 +82,8 @@ def trial_hyperparameters() -> dict[str, Any]:
 def hyperparameters() -> dict[str, Any]:
     """Return this trial's hyperparameters, nested as in the experiment file.
 
-    Outside a trial the result is empty. A user's script calls this to apply them by itself.
+    Outside a trial the result is empty. This function is for a user's script that applies the
+    hyperparameters itself. The call is recorded for `script_read_hyperparameters`.
     """
     global _script_read_hyperparameters
     _script_read_hyperparameters = True
@@ -86,7 +97,7 @@ def script_read_hyperparameters() -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Ranks:
-    """This process's place among the processes of the trial, of which each slot has one."""
+    """This process's rank and the world size, overall and on its own machine."""
 
     rank: int = 0
     """This process's number among all of them, from 0."""
@@ -108,7 +119,7 @@ class Ranks:
 
     @classmethod
     def from_launcher(cls) -> "Ranks":
-        """Read the place from the variables of torchrun or of DeepSpeed's launcher.
+        """Read the ranks from the environment variables of torchrun or of DeepSpeed's launcher.
 
         Raise `UserError` if a cluster gave the trial several slots, and only one process runs.
         """
@@ -118,7 +129,7 @@ class Ranks:
 
         size = variable("WORLD_SIZE", default=1)
         rank = variable("RANK", default=0)
-        # torchrun's name comes first, then that of DeepSpeed's launcher.
+        # Where two variables are given, the first is torchrun's and the second is DeepSpeed's.
         ranks = cls(
             rank=rank,
             size=size,

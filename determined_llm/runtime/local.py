@@ -1,6 +1,7 @@
 """A trial on one machine: it writes a run folder, and takes a signal as a request to pause.
 
-In a search that stops trials early, it also applies Determined's rule for that by itself.
+A trial is one run of a job, and its run folder holds the metrics and checkpoints. No Determined
+master is involved, so this module also implements Determined's ASHA early stopping for searches.
 """
 
 import datetime
@@ -24,8 +25,8 @@ from determined_llm.utils.errors import Damage, UserError
 
 T = TypeVar("T")
 PAUSE_VARIABLE = "DETLLM_PAUSE_AFTER"
-"""Set to N, it pauses the trial at the Nth `should_pause`. The short trial run of `detllm check`
-uses it, since its steps may be over before a signal arrives."""
+"""If this variable is set to N, the Nth call of `should_pause` returns True. The smoke test of
+`detllm check` uses it, since its few steps may be over before a signal arrives."""
 GROUP_NAME = "detllm"
 """This description marks the process groups of `allgather`, whose timeouts are set here."""
 _LONGEST_WAIT = datetime.timedelta(days=20)  # gloo needs some limit.
@@ -78,7 +79,8 @@ class LocalTrial(Trial):
         if self.timeout not in self._group_by_timeout:
             if not dist.is_initialized():  # No Trainer has started it.
                 dist.init_process_group()
-            # Our own CPU group: on the GPU's group each call would wait for the device.
+            # Use a separate gloo group on the CPU. On the GPU's group each call would force a GPU
+            # sync.
             limit = datetime.timedelta(seconds=self.timeout) if self.timeout else _LONGEST_WAIT
             group = dist.new_group(backend="gloo", timeout=limit, group_desc=GROUP_NAME)
             self._group_by_timeout[self.timeout] = group
@@ -93,10 +95,11 @@ class LocalTrial(Trial):
         return start
 
     def _find_start(self) -> Checkpoint | None:
-        """Return this run's newest whole checkpoint, or else the one that `--resume` named."""
+        """Return this run's newest undamaged checkpoint, or else the one that `--resume` named."""
         state = self.folder.state()
         saved = self.folder.saved_checkpoints()
-        # `latest_step` tells a deleted checkpoint from one that was never written.
+        # Include `latest_step`, the last step that was saved. If its checkpoint was deleted,
+        # `fetch` then raises, and the run does not silently start from an earlier step.
         steps = list(saved)
         if state.get("latest_step"):
             steps.append(state["latest_step"])
@@ -106,13 +109,15 @@ class LocalTrial(Trial):
             return self._resumable(self.folder.checkpoint_name(max(steps)), earlier.get)
         if state.get("resumed_from"):
             start = self._resumable(state["resumed_from"], lambda _: None)
-            if start.record and start.record.best:  # The best lies beside it, in another run.
+            # Make `best` a full path, since that checkpoint is in the same run as `start`, which
+            # may be another run.
+            if start.record and start.record.best:
                 start.record.best = str(start.path.parent / start.record.best)
             return start
         return None
 
     def fetch(self, name: str) -> Path:
-        path = self.folder.checkpoints / name  # An absolute name stands for itself.
+        path = self.folder.checkpoints / name  # If `name` is an absolute path, it is used as is.
         if not path.is_dir():
             raise Damage(
                 f"Checkpoint {path} is gone. Restore it, name another with `detllm run --resume`, "
@@ -151,12 +156,12 @@ class LocalTrial(Trial):
         self.folder.append_metrics(group, step, metrics)
 
     def report_progress(self, share: float) -> None:
-        """The run folder has no progress besides its metrics."""
+        """Do nothing, since a run folder records progress only through its metrics."""
 
     def should_pause(self) -> bool:
         self._pause_checks += 1
-        rehearsed = os.environ.get(PAUSE_VARIABLE) == str(self._pause_checks)
-        return any(self.allgather(self._signalled)) or rehearsed
+        is_forced = os.environ.get(PAUSE_VARIABLE) == str(self._pause_checks)
+        return any(self.allgather(self._signalled)) or is_forced
 
     def is_stopped(self, validation: Metrics) -> bool:
         searcher = self.searcher
@@ -194,7 +199,7 @@ class LocalTrial(Trial):
     def _prune(self, newest: CheckpointRecord, keep: int | None) -> None:
         """Delete all checkpoints but the last `keep` up to `newest`, and the best."""
         saved = self.folder.saved_checkpoints()
-        # Later ones are the damaged checkpoints that this run fell back from.
+        # Delete checkpoints after `newest` too. They are damaged ones that this run fell back from.
         doomed = [path for step, path in saved.items() if step > newest.step]
         if keep:
             doomed += [path for step, path in saved.items() if step <= newest.step][:-keep]
@@ -203,7 +208,7 @@ class LocalTrial(Trial):
                 files.remove_folder(path)
 
     def settle(self) -> None:
-        """A checkpoint is stored once it is committed."""
+        """Do nothing, since `commit` has already stored the checkpoint."""
 
     def lasting_id(self) -> str:
         if "id" not in self.folder.state():
@@ -228,9 +233,12 @@ def judge_at_rungs(
     """Return whether a search stops the trial named `trial`, which has scored `value` at `time`.
 
     This is Determined's rule for ASHA. A "rung" is a time, such as a step, at which the trials of
-    one `bracket` are compared. A trial goes on from a rung if it is among the best 1/divisor seen
-    there so far, and all stop at the top rung. The scores and verdicts are kept in `rungs_file`,
-    which all trials share. So a trial that repeats steps after a kill meets the same verdict.
+    one `bracket` are compared. Suppose that `n` trials have reached a rung so far, including this
+    one. The trial continues if it is among the best `max(floor(n / divisor), 1)` of them. Every
+    trial stops at the top rung.
+
+    The scores and verdicts are kept in `rungs_file`, which all trials share.
+    So a trial that repeats steps after a kill gets the same verdict.
     """
     rungs = searcher.rungs(searcher.rung_counts()[bracket])
     with filelock.FileLock(rungs_file.with_suffix(".lock")):
@@ -243,9 +251,9 @@ def judge_at_rungs(
             if trial not in seen:
                 loss = searcher.loss(value)
                 better = sum(entry["loss"] < loss for entry in seen.values())
-                places = max(int((len(seen) + 1) / searcher.divisor), 1)
+                promoted_count = max(int((len(seen) + 1) / searcher.divisor), 1)
                 is_top = index == len(rungs) - 1
-                seen[trial] = {"loss": loss, "stopped": is_top or better >= places}
+                seen[trial] = {"loss": loss, "stopped": is_top or better >= promoted_count}
             stopped = seen[trial]["stopped"]
         checksums.write_stored(rungs_file, entries)
     return stopped

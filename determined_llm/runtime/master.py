@@ -1,4 +1,7 @@
-"""The master as a client sees it: logging in, submitting experiments, and downloading files."""
+"""The master as a client sees it: logging in, submitting experiments, and downloading files.
+
+The "master" is Determined's central server, with which the `det` command talks too.
+"""
 
 import base64
 import contextlib
@@ -44,9 +47,10 @@ def _retry_options(times: int) -> dict[str, Any]:
 
 
 def retry_when_busy(times: int) -> None:
-    """Make the Core API contexts that open later repeat a request so often if the master is busy.
+    """Make Core API contexts that open later retry up to `times` times if the master is busy.
 
-    By themselves they retry only lost connections. A DET_RETRY_CONFIG that the user has set wins.
+    By default they retry only lost connections. This function sets the environment variable
+    DET_RETRY_CONFIG, unless it is set already.
     """
     options = _retry_options(times) | {"total": 20, "allowed_methods": None}
     os.environ.setdefault("DET_RETRY_CONFIG", json.dumps(options))
@@ -88,7 +92,9 @@ def submit(config: dict[str, object], folder: Path, project: int | None = None) 
     `project` is the id of the project that it goes into.
     """
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        file = Path(scratch, "config.json")  # In the SDK's YAML, a master reads "no" as false.
+        # Pass the config as JSON. The SDK's YAML leaves the string "no" unquoted, and the master
+        # reads that as false.
+        file = Path(scratch, "config.json")
         file.write_text(json.dumps(config, default=str, ensure_ascii=False), encoding="utf-8")
         try:
             return int(connect().create_experiment(file, folder, project_id=project).id)
@@ -107,15 +113,15 @@ def is_download(folder: Path) -> bool:
 
 
 def _download_once(name: str, fill: Callable[[Path], None]) -> Path:
-    """Return the download `name`. `fill` writes its files, unless a sound copy is there already.
+    """Return the cache folder `name`, and call `fill` to write it if it is missing or damaged.
 
-    Of this machine's processes that need it, one downloads while the others wait.
+    If several processes on this machine need the folder, one downloads while the others wait.
     """
     target = _downloads() / name
     if target.is_dir() and not find_damage(target):
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
-    # The lock dies with its holder, and has no timeout for slow work to trip.
+    # Wait without a timeout, as a download may be slow. The lock is released if its holder dies.
     with filelock.FileLock(target.with_suffix(".lock")):
         if target.is_dir() and (damage := find_damage(target)):
             log.warning("The cache entry %s is damaged: %s. It is made again.", target, damage)
@@ -127,12 +133,12 @@ def _download_once(name: str, fill: Callable[[Path], None]) -> Path:
 
 
 def download_checkpoint(uuid: str) -> Path:
-    """Return a folder with a checkpoint's files. One download serves this whole machine."""
+    """Return a folder with a checkpoint's files, cached for all processes on this machine."""
     return _download_once(uuid, lambda folder: copy_checkpoint(uuid, folder))
 
 
 def copy_checkpoint(uuid: str, folder: Path) -> None:
-    """Download a checkpoint into `folder`, through the master if its storage is out of reach."""
+    """Download a checkpoint into `folder`, through the master if its storage is unreachable."""
     try:
         connect().get_checkpoint(uuid).download(str(folder))
     except (api.errors.BadRequestException, CheckpointStateException) as error:

@@ -1,4 +1,7 @@
-"""Opens the kind of trial that this process is part of, and handles the errors that end a job."""
+"""Opens the kind of trial that this process is part of, and handles the errors that end a job.
+
+A trial is one run of a job, on a Determined cluster or on this machine. See `Trial`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,8 +21,8 @@ _launched_trial_taken = False
 def open_trial(workdir: Path) -> Trial:
     """Return this process's trial, which the caller closes. All ranks must call it.
 
-    `workdir` is where the trial writes, unless `detllm run` started it and so named a run folder.
-    A process that a cluster or `detllm run` started can open only one trial.
+    The trial writes to `workdir`. Under `detllm run`, it writes to that command's run folder
+    instead. If a cluster or `detllm run` started the process, a second call raises `UserError`.
     """
     global _launched_trial_taken
     info = cluster_info()
@@ -50,8 +53,9 @@ def refusing_for_good() -> Iterator[None]:
     """Run a job in this block, so that on a cluster a user's mistake ends it without restarts.
 
     Running out of memory becomes a `UserError`, and a failure of a service or disk becomes an
-    `Outage`, after which the trial does restart. The error is raised in each case. The outputs that
-    the job has claimed are freed when the block ends.
+    `Outage`, after which the trial does restart. On a cluster, each `UserError` is logged, and
+    prevents a restart unless it is an `Outage`. No error is swallowed. The job's locks on its
+    outputs are released when the block ends.
     """
     launch = LocalLaunch.current()
     in_run_folder = outages.writing_to(Path(launch.folder)) if launch else contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """Stores a trial's results that are not checkpoints, such as answers, scores or an export.
 
-The "chief" is rank 0. A trial is `ephemeral` on a cluster, where its own disk does not outlast it.
+A trial is one run of a job, and the "chief" is its rank 0. To "claim" an output is to lock it
+against other jobs. A trial is `ephemeral` on a cluster, where its own disk does not outlast it.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ class OutputStore:
     """A folder for a trial's results, on a disk or in object storage. Every rank makes one.
 
     `given` is the folder that the user named. Without it, the folder is `name` in the run folder,
-    or on a cluster in the checkpoint storage. No method waits for other ranks.
+    or on a cluster in the checkpoint storage. No method waits for other ranks. Example:
 
         store, name = OutputStore.of_file(trial, job.output, "answers.jsonl")
         if trial.ranks.is_chief:
@@ -47,7 +48,8 @@ class OutputStore:
     path: StoredPath
     """The folder, as this process reaches it."""
     where: str
-    """The folder as the user would look for it, which for a container's mount is on the host."""
+    """The folder's location for messages to the user. For a mounted folder, it is the host's path.
+    """
     folder: Path | None
     """The folder as a plain `Path`, or None if it lies in object storage."""
 
@@ -69,7 +71,7 @@ class OutputStore:
 
     @classmethod
     def of_file(cls, trial: Trial, given: str | None, default: str) -> tuple["OutputStore", str]:
-        """Return the store and the file name for a result that is one file, and claim that file.
+        """Return (store, file name) for a result that is one file, and claim that file.
 
         `given` is the file that the user named, and `default` is the name to use without one. On a
         cluster, a bare file name lies in the default folder.
@@ -97,14 +99,17 @@ class OutputStore:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """Give a block a file on a disk to fill. It appears as `name` whole, or not at all."""
+        """Yield a local path to write to, and store the file atomically as `name` on success."""
         with self._as_outage(OSError), (self.path / name).writing() as path:
             yield path
             if self.folder:
                 detignore.leave_out(self.folder / Path(name).parts[0])
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
-        """Give a block the file or folder `name` on a disk, or a path to nothing if absent."""
+        """Return a context that yields a local path to `name`, downloading it if necessary.
+
+        If the store has no such file or folder, the path does not exist.
+        """
         return (self.path / name).reading()
 
     def has(self, name: str) -> bool:
@@ -112,9 +117,10 @@ class OutputStore:
         return (self.path / name).exists()
 
     def finished_files(self) -> list[str]:
-        """Return the names of the finished files of rows, such as answers, but no user's files.
+        """Return the names of the data files that jobs have finished here, such as `answers.jsonl`.
 
-        Beside each such file lies the folder `NAME.parts`, in which its rows were collected.
+        A job collects a file's rows in the folder `NAME.parts` beside it. Files without such a
+        folder, such as the user's own, are not returned.
         """
         names = self.path.files(recursive=False)
         return sorted(name for name in names if (self.path / f"{name}.parts/job.json").is_file())
@@ -128,8 +134,9 @@ class OutputStore:
         """Record where the result is, for pipelines and `detllm fetch`. Only the chief calls it.
 
         The result is `file`, or else the whole folder. On a cluster it is also registered as a
-        checkpoint, which holds a copy unless that is too large. `only` limits the copy of a folder
-        to these files.
+        checkpoint, which holds a copy of the files if they total at most 10 GB, or if they are in
+        the default folder on a disk, where hard links cost no space. `only` limits the copy of a
+        folder to these files.
         """
         if self._trial.ephemeral:
             self._deliver_as_checkpoint(file, only)
@@ -161,7 +168,7 @@ class OutputStore:
 
     @contextlib.contextmanager
     def _as_outage(self, kind: type[Exception]) -> Iterator[None]:
-        """Turn a block's errors of this `kind`, unless they are ours, into an `Outage`."""
+        """Turn errors of the class `kind` into an `Outage`, but let a `UserError` pass."""
         try:
             yield
         except UserError:
@@ -177,7 +184,7 @@ class OutputStore:
 def _default_output(config: dict[str, Any], name: str) -> tuple[str | Path, str]:
     """Return the default folder in checkpoint storage as a container sees it, and as users do."""
     settings = config["checkpoint_storage"]
-    # Clean-up deletes only the folders of registered checkpoints.
+    # This folder is safe from Determined's clean-up, which deletes only registered checkpoints.
     key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}"
     if scheme := buckets.SCHEMES.get(settings["type"]):
         bucket = settings.get("bucket") or settings["container"]
@@ -220,6 +227,7 @@ class Output(OutputStore):
     def write(self, fill: FolderAction, afterwards: Sequence[FolderAction] = ()) -> None:
         """Store the files that `fill` writes as the result. Only the chief calls it.
 
-        Each of `afterwards` is then given the whole result on a disk, to copy it elsewhere.
+        `fill` is called with an empty local folder. Each function in `afterwards` is then called
+        with a local folder that holds the complete result, for example to copy it elsewhere.
         """
         write_result(self.path, self._kind, fill, afterwards, is_own=self._is_own)

@@ -31,9 +31,9 @@ def registered_checkpoint(name: str, version: int) -> str:
 def registrar(trial: Trial, name: str) -> Callable[[Path], None]:
     """Return a function that registers a folder as the next version of the model `name`.
 
-    A wrong login, or storage that is not mounted, is refused now, before the folder is made. The
-    function stores the folder as a checkpoint, and creates the model if it is new. Only rank 0
-    calls either.
+    A failed login or unmounted checkpoint storage raises `UserError` here, before the caller spends
+    time on making the folder. The returned function stores the folder as a checkpoint, and creates
+    the model if it is new. Only rank 0 may call `registrar` or the returned function.
     """
     client = connect()
     storage = None if isinstance(trial, ClusterTrial) else _storage(client, trial)

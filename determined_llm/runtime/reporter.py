@@ -1,7 +1,8 @@
 """Sends metrics and progress to a master, off the training thread.
 
-Determined's own sender cannot be waited for. We must wait before each checkpoint: a kill just after
-it would otherwise lose the metrics of steps that are never run again.
+The "master" is Determined's central server. Determined's own background sender is replaced, because
+it cannot be flushed. Metrics must arrive before each checkpoint is registered: a kill just after
+the checkpoint would otherwise lose the metrics of steps that are never run again.
 """
 
 import collections
@@ -60,7 +61,10 @@ class Reporter:
         self._pending.append(self._thread.submit(self._train.report_metrics, group, step, metrics))
 
     def progress(self, share: float) -> None:
-        """Queue the share of the work that is done. Below 1, at most one a second is sent."""
+        """Queue the fraction of the work that is done, from 0 to 1.
+
+        A value below 1 is dropped if another value was queued within the last second.
+        """
         if share == 1 or time.monotonic() >= self._progress_due:
             self._progress_due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
             self._pending.append(self._thread.submit(self._train.report_progress, share))

@@ -1,7 +1,9 @@
-"""The folder of an evaluation. It may hold the user's files too, so each file is guarded alone.
+"""An evaluation's output folder, which never overwrites the user's own files.
 
-Files of rows are guarded by their "ledgers", the folders `NAME.parts` in which the rows were
-collected. The other files are guarded by their checksums in the record `detllm_scores.json`.
+The folder may hold other files too, so each file is checked before it is replaced. A data file,
+such as `answers.jsonl`, is known to be ours by its "ledger": the folder `NAME.parts` in which its
+rows were collected. Summaries and CSV tables are known by their checksums in the "record", the file
+`detllm_scores.json`.
 """
 
 import contextlib
@@ -20,17 +22,17 @@ from determined_llm.utils.errors import Damage, UserError
 
 SCORES_RECORD = "detllm_scores.json"
 SUMMARIES = (SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE)
-"""Every evaluation writes these files, besides its files of rows."""
-_SURE_SCORE = re.compile(r"intervals|bits_per_byte|errors|.+/.+")
-"""Each `scores.json` of ours has such a key. Those with a slash are lm-eval's."""
+"""Every evaluation writes these files, besides its per-row data files."""
+_TELLTALE_KEY = re.compile(r"intervals|bits_per_byte|errors|.+/.+")
+"""Every `scores.json` that we write has a key that matches. Keys with a slash come from lm-eval."""
 _TABLES = ("answers.csv", "against_answers.csv")
 
 
 class ScoresStore(OutputStore):
     """An evaluation's folder: `given` by the user, or else the trial's default folder `scores`.
 
-    Every rank makes one. That claims the folder, and raises `UserError` if the scores would replace
-    a file that no evaluation wrote, or one that was edited.
+    Every rank makes one. Doing so locks the folder's `scores.json` until the job ends, and raises
+    `UserError` if the scores would replace a file that no evaluation wrote, or one that was edited.
     """
 
     def __init__(self, trial: Trial, given: str | None) -> None:
@@ -43,16 +45,22 @@ class ScoresStore(OutputStore):
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """Give a block a file to fill, and record its checksum unless a ledger guards it."""
+        """Yield a local path to write to, and store the file atomically as `name` on success.
+
+        For a summary or a CSV table, also record the checksum, and raise `UserError` if the file
+        that would be replaced is not ours or was edited.
+        """
         if self.folder and self._was_empty:
             detignore.leave_out(self.folder)
         with super().writing(name) as path:
             yield path
             if name in (*SUMMARIES, *_TABLES):
-                sound = [checksums.hash_file(path)]
-                if earlier := self._verified_checksum(name):  # That file stays if the write fails.
-                    sound.append(earlier)
-                recorded = self._recorded() | {name: sound}
+                accepted = [checksums.hash_file(path)]
+                # Keep accepting the earlier file's checksum, since that file stays if the write
+                # fails.
+                if earlier := self._verified_checksum(name):
+                    accepted.append(earlier)
+                recorded = self._recorded() | {name: accepted}
                 with super().writing(SCORES_RECORD) as record:
                     write_stored(record, {"checksums": recorded})
 
@@ -62,7 +70,7 @@ class ScoresStore(OutputStore):
         return dict(read_stored(record)["checksums"]) if record.is_file() else {}
 
     def _verified_checksum(self, name: str) -> str | None:
-        """Return a file's checksum, or None if it is absent. Refuse one that is not ours."""
+        """Return a file's checksum, or None if it is absent. Raise if the file is not ours."""
         with self.reading(name) as path:
             if not path.exists():
                 return None
@@ -78,7 +86,10 @@ class ScoresStore(OutputStore):
         )
 
     def _is_from_before_records(self, path: Path) -> bool:
-        """Tell by its content whether commit 2cd3006 or 0eef39b, with no record, wrote a file."""
+        """Return whether a file's content shows that an earlier release of ours wrote it.
+
+        The releases at commits 2cd3006 and 0eef39b recorded no checksums.
+        """
         if path.name in _TABLES:
             has_ledger = self.has(f"{path.stem}.jsonl.parts") and not self.has(f"{path.name}.parts")
             with path.open("rb") as stream:
@@ -93,4 +104,4 @@ class ScoresStore(OutputStore):
             return False
         if path.name == SCORED_JOB_FILE:
             return "task" in content
-        return "model" in content and any(map(_SURE_SCORE.fullmatch, content))
+        return "model" in content and any(map(_TELLTALE_KEY.fullmatch, content))

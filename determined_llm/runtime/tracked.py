@@ -1,4 +1,8 @@
-"""A local trial that also shows in a master's Web UI, through Determined's detached mode."""
+"""A local trial that also shows in a master's Web UI, through Determined's detached mode.
+
+The "master" is Determined's central server. In detached mode it only displays a run that was
+started elsewhere, and neither schedules nor restarts it.
+"""
 
 from pathlib import Path
 
@@ -19,8 +23,8 @@ from determined_llm.utils.errors import first_line
 class TrackedTrial(LocalTrial):
     """The trial of rank 0 under `detllm run --track`. Other ranks have a plain `LocalTrial`.
 
-    It also sends metrics and progress to the master. The run folder stays the record, so losing the
-    master never stops training. `Trial` describes the methods.
+    It also sends metrics and progress to the master. The run folder remains the source of truth, so
+    losing the master never stops training. `Trial` describes the methods.
     """
 
     def __init__(self, root: Path, launch: LocalLaunch) -> None:
@@ -53,7 +57,7 @@ class TrackedTrial(LocalTrial):
 
     def begin(self, resumed_step: int | None) -> None:
         super().begin(resumed_step)
-        # Sent again, because earlier starts may have run untracked or lost the master.
+        # Resend all stored metrics, as earlier attempts may have run untracked or lost the master.
         for row in self.folder.read_metrics():
             self._send(row["group"], row["step"], row["metrics"])
 

@@ -1,7 +1,10 @@
 """`Trial`: the services that a running job needs, the same on a cluster and on one machine.
 
-A trial runs as one process for each slot. These processes are its "ranks", and rank 0 is the
-"chief". A checkpoint's "name" is a UUID on a cluster, and a folder's name or path on one machine.
+A trial is one run of a job, with one process for each slot (a GPU, or a share of a CPU machine).
+These processes are its "ranks", and rank 0 is the "chief". A checkpoint's "name" is a UUID on a
+cluster, and a folder's name or path on one machine. Its "record" is the `CheckpointRecord` that is
+stored in it. The "master" is Determined's central server, and the "searcher" runs a hyperparameter
+search.
 """
 
 import abc
@@ -67,19 +70,19 @@ class Trial(abc.ABC):
     """
 
     ranks: Ranks
-    """This process's place among the trial's processes."""
+    """This process's rank and the trial's world size."""
     hparams: dict[str, Any]
     """The trial's hyperparameters, nested as in the experiment file."""
     config: dict[str, Any]
     """The experiment config, with sections such as `searcher` and `checkpoint_storage`."""
     owner: str
-    """The name by which a checkpoint's record says that this trial wrote it."""
+    """The id that this trial writes into its checkpoints' records, to recognize them as its own."""
     workdir: Path
     """The folder in which the Trainer writes. On one machine it is the run folder."""
     ephemeral: bool
     """Whether `workdir` vanishes with the process, as on a cluster, so only checkpoints last."""
     timeout: float | None = None
-    """The seconds for which a rank now waits for the others. None is no limit."""
+    """The current limit, in seconds, on a wait for the other ranks. None means no limit."""
 
     @abc.abstractmethod
     def allgather(self, value: T) -> list[T]:
@@ -92,7 +95,8 @@ class Trial(abc.ABC):
     def starting_point(self) -> Checkpoint | None:
         """Return the checkpoint to start from, or None for a fresh start. All ranks must call it.
 
-        If the trial's last checkpoint is damaged, the newest whole one is taken, with a warning.
+        If the trial's last checkpoint is damaged, the newest undamaged one is returned, with a
+        warning.
         """
 
     @abc.abstractmethod
@@ -123,7 +127,7 @@ class Trial(abc.ABC):
 
     @abc.abstractmethod
     def report_progress(self, share: float) -> None:
-        """Show in the Web UI that this share, from 0 to 1, is done. Only the chief calls it."""
+        """Show the fraction done, from 0 to 1, in the Web UI. Only the chief calls it."""
 
     @abc.abstractmethod
     def should_pause(self) -> bool:
@@ -141,18 +145,20 @@ class Trial(abc.ABC):
 
     @abc.abstractmethod
     def note_ending(self, ending: str) -> None:
-        """Record why the trial ends short of its length. Any rank may call it, and the chief must.
+        """Record why the trial ends early. The chief must call it, and other ranks may.
 
-        `ending` is `stopped` or `diverged`. Such a trial will not run again.
+        `ending` is `stopped` (by the searcher) or `diverged`. Such a trial will not run again.
         """
 
     @abc.abstractmethod
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
         """Turn the files that the ranks wrote into a checkpoint, and return the checkpoint's name.
 
-        All ranks must call it. The `folder` is moved away, on a cluster while training goes on, and
-        `record` gains the files' sizes and checksums. A run folder then keeps its newest `keep`
-        checkpoints and the best, or all if `keep` is None. On a cluster the master cleans up.
+        All ranks must call it. The caller must not use `folder` afterwards: on one machine it is
+        renamed, and on a cluster it is uploaded in the background and then deleted. `record` is
+        updated in place with the files' sizes and checksums. A run folder then keeps its newest
+        `keep` checkpoints and the best, or all if `keep` is None. On a cluster the master cleans
+        up.
         """
 
     @abc.abstractmethod
@@ -161,7 +167,7 @@ class Trial(abc.ABC):
 
     @abc.abstractmethod
     def lasting_id(self) -> str:
-        """Return a name for this trial that stays over its resumes. Only the chief calls it."""
+        """Return an id for this trial that is stable across resumes. Only the chief calls it."""
 
     @abc.abstractmethod
     def confirm_pause(self) -> None:
@@ -179,10 +185,10 @@ class Trial(abc.ABC):
         """Return the UUID or path by which a user finds this checkpoint. Any rank may call it."""
 
     def storing(self, metadata: dict[str, Any]) -> AbstractContextManager[Path]:
-        """Give a block an empty folder, which becomes the latest checkpoint, with `metadata`.
+        """Return a context that yields an empty folder, and stores it as the newest checkpoint.
 
-        That is how a master can hand out a result that is no model. Only the chief calls it, and
-        only in a trial that is `ephemeral`.
+        The checkpoint gets `metadata`. This lets users download a result that is not a model from
+        the master. Only the chief calls it, and only in a trial that is `ephemeral`.
         """
         raise NotImplementedError
 
@@ -215,9 +221,9 @@ class Trial(abc.ABC):
 
     @functools.cached_property
     def choices(self) -> dict[str, object]:
-        """How this start of the trial runs, as in `{"forward": "flat", "precision": "bf16"}`.
+        """The execution paths that this attempt uses, as in `{"precision": "bf16"}`.
 
-        `run.json` records it under the key `paths`.
+        `note_choice` fills it in, and `run.json` records it under the key `paths`.
         """
         return {}
 
@@ -229,7 +235,7 @@ class Trial(abc.ABC):
     def note_choice(self, name: str, taken: object, reason: str | None = None) -> None:
         """Record one of the `choices`. Give a `reason` only if `taken` is a slower fallback.
 
-        Any rank may call it. The chief warns of each fallback once, and writes `run.json`.
+        Any rank may call it. The chief warns of each fallback once, and writes `run.json`. Example:
 
             trial.note_choice("forward", "padded", "the model has no flat pass")
         """
@@ -245,9 +251,10 @@ class Trial(abc.ABC):
             RunFolder(self.workdir).update_state(paths=self.choices, fallbacks=self.fallbacks)
 
     def _resumable(self, name: str, earlier: Callable[[str], str | None]) -> Checkpoint:
-        """Return the checkpoint `name`, or the newest whole one before it if it is damaged.
+        """Return the checkpoint `name`, or if it is damaged, the newest undamaged one before it.
 
-        `earlier` gives the name of the checkpoint before a given one, or None for the first.
+        `earlier` gives the name of the checkpoint before a given one, or None for the first. Raise
+        `Damage` if every candidate is damaged.
         """
         candidate: str | None = name
         damages: list[str] = []

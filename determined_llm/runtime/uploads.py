@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 METADATA_FILE = "metadata.json"
 _SECONDS_BEFORE_TRIES = (0, 1, 4)
-_SECONDS_BETWEEN_LOOKS = 0.02
+_POLL_SECONDS = 0.02
 
 
 @dataclasses.dataclass
@@ -40,7 +40,7 @@ class Upload:
     name: str
     """The checkpoint's UUID."""
     record: CheckpointRecord
-    """The record gains its checksums on the upload thread, and the chief stores it."""
+    """The checkpoint's `detllm.json`. The upload thread adds checksums, and the chief writes it."""
     mine: set[str]
     """The relative paths of the files that this rank stores."""
     register: Callable[[dict[str, int]], None]
@@ -48,7 +48,7 @@ class Upload:
 
 
 class Uploader:
-    """Stores one checkpoint at a time, which bounds what waits on the local disk.
+    """Stores one checkpoint at a time, so that checkpoints cannot pile up on the local disk.
 
     Every rank has one. If any rank fails to store its files, all of them raise `Outage`.
     """
@@ -78,7 +78,7 @@ class Uploader:
             current.result()
 
     def abandon(self) -> None:
-        """Make the thread stop waiting for the other ranks, of which one will never answer."""
+        """Make the thread stop waiting for the other ranks, since one has hung or died."""
         self._is_abandoned = True
 
     def _run(self, upload: Upload) -> None:
@@ -103,7 +103,8 @@ class Uploader:
                 names.add(name)
                 sizes[name] = (upload.folder / name).stat().st_size
         if names:
-            # Its decorator would wind the training thread's `random` back to where this began.
+            # Call `upload` without its decorator. The decorator restores the global `random` state
+            # afterwards, which would rewind the random numbers of the training thread.
             method = type(self._storage).upload
             undecorated = getattr(method, "__wrapped__", method)
             undecorated(self._storage, upload.folder, upload.name, names)
@@ -112,7 +113,7 @@ class Uploader:
     def _on_every_rank(self, upload: Upload, stage: str, work: Callable[[], T]) -> list[T]:
         """Try `work` up to three times, and return each rank's result. All ranks must call it.
 
-        If it fails for good on one rank, all of them raise `Outage`.
+        If all three attempts fail on any rank, every rank raises `Outage`.
         """
         for pause in _SECONDS_BEFORE_TRIES:
             time.sleep(pause)
@@ -142,5 +143,5 @@ class Uploader:
         while not self._key_value_store.check(keys):
             if self._is_abandoned:
                 raise concurrent.futures.CancelledError
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
         return [value.decode() for value in self._key_value_store.multi_get(keys)]

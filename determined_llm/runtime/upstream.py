@@ -1,4 +1,4 @@
-"""Holds every private name of Determined's that we use. tests/test_upstream.py watches them."""
+"""Wraps every use of Determined's private API. tests/test_upstream.py checks for changes to it."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ def experiment_config(info: ClusterInfo) -> dict[str, Any]:
 
 
 def run_id(info: ClusterInfo) -> int:
-    """Return which start of the trial this is: 1 at first, and more after a pause or restart."""
+    """Return the trial's attempt number: 1 at first, and higher after a pause or restart."""
     return int(info.trial._trial_run_id)
 
 
@@ -35,7 +35,7 @@ def replace_metrics_sender(context: core.Context, sender: Any) -> None:
 
 
 def mounted_path(storage_manager: StorageManager) -> str:
-    """Return the path at which this container sees checkpoint storage that is a folder."""
+    """Return this container's path to checkpoint storage that is a mounted folder."""
     return str(storage_manager._base_path)
 
 
