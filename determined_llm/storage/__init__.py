@@ -4,6 +4,6 @@
 - `interface` defines `StoredPath`. `disk` and `remote` hold its two implementations.
 - `buckets` makes the clients for S3, GCS and Azure, and finds their credentials.
 - `files` writes whole files and folders on a disk, and `locks` gives each output one writer.
-- `checksums` tells a stored file from a damaged one, and puts a checksum into JSON files.
+- `checksums` detects damaged files, and puts a checksum into JSON files.
 - `listing` builds folders that list their files with checksums.
 """

@@ -1,7 +1,8 @@
 """Makes Arrow's clients for S3, GCS and Azure, with the credentials of the job or the machine.
 
 A "scheme" is the start of a URL: `s3`, `gs` or `az`. A setting comes from the experiment's
-`checkpoint_storage` if that is of the same kind, and otherwise from the environment.
+`checkpoint_storage` if that section describes the same kind of storage, and otherwise from the
+environment.
 """
 
 import contextlib
@@ -37,7 +38,7 @@ _needs_named_credentials = False
 def use_checkpoint_storage(config: Mapping[str, Any]) -> None:
     """Use the address and keys of an experiment's `checkpoint_storage` for all buckets of its kind.
 
-    `config` is the experiment config. It holds for this process, until the next call.
+    `config` is the experiment config. The settings apply to this process, until the next call.
     """
     _settings_by_scheme.clear()
     settings = config.get("checkpoint_storage")
@@ -49,9 +50,11 @@ def use_checkpoint_storage(config: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def with_named_credentials_only() -> Iterator[None]:
-    """In this block, contact no kind of storage for which this machine shows no credentials.
+    """Within the block, refuse to contact storage for which no credentials are configured.
 
-    It serves to check a cluster's job from a machine that may have no access to the job's buckets.
+    Credentials count if they are in `checkpoint_storage`, in an environment variable or in the
+    cloud's login file. Without any, `client` raises `UserError`. Use this to check a cluster's job
+    from a machine that may have no access to the job's buckets.
     """
     global _needs_named_credentials
     _needs_named_credentials = True
@@ -62,7 +65,10 @@ def with_named_credentials_only() -> Iterator[None]:
 
 
 def is_out_of_reach(name: str) -> bool:
-    """Return whether `name` is a bucket's URL that `with_named_credentials_only` now rules out."""
+    """Return whether `name` is a bucket's URL that `with_named_credentials_only` now rules out.
+
+    Outside a `with_named_credentials_only` block, the result is always False. No request is made.
+    """
     scheme, separator, _ = name.partition("://")
     if not (_needs_named_credentials and separator and scheme in _CREDENTIAL_VARIABLES):
         return False
@@ -73,14 +79,20 @@ def is_out_of_reach(name: str) -> bool:
 
 
 def server_of(scheme: str) -> str:
-    """Return a text that tells apart two servers which have a bucket of the same name."""
+    """Return a string that identifies the scheme's server, or "" for the default server.
+
+    It distinguishes two servers that have a bucket of the same name.
+    """
     options = _options(scheme)
     names = ("endpoint_override", "account_name", "blob_storage_authority")
     return " ".join(str(options[name]) for name in names if name in options)
 
 
 def client(scheme: str, bucket: str) -> "FileSystem":
-    """Return this process's client for a bucket. Raise `UserError` if that `is_out_of_reach`."""
+    """Return this process's client for a bucket.
+
+    Raise `UserError` if `is_out_of_reach` is true for the bucket's URL.
+    """
     url = f"{scheme}://{bucket}"
     if is_out_of_reach(url):
         variable = _CREDENTIAL_VARIABLES[scheme][0]
@@ -104,7 +116,8 @@ def _connect(process: int, kind: str, bucket: str, /, **options: Any) -> "FileSy
         return fs.GcsFileSystem(**options)
     if kind == "az":
         return fs.AzureFileSystem(**options)
-    if "endpoint_override" not in options:  # Unlike boto, Arrow follows no redirect to a region.
+    # Look up the bucket's region, since Arrow, unlike boto, does not follow a redirect to it.
+    if "endpoint_override" not in options:
         with contextlib.suppress(OSError):
             options["region"] = fs.resolve_s3_region(bucket)
     retries = fs.AwsStandardS3RetryStrategy(max_attempts=5)
@@ -164,7 +177,8 @@ def _azure_options(settings: Mapping[str, Any]) -> dict[str, object]:
     is_sas_token = "sig=" in secret
     domain = fields.get("EndpointSuffix", "core.windows.net")
     authority = address.netloc or f"{account}.blob.{domain}"
-    # Arrow puts the account before an authority that begins with a dot, and else after it.
+    # Strip the account from the host name, because Arrow adds it again. Arrow builds ACCOUNT.HOST
+    # if the authority begins with a dot, and HOST/ACCOUNT otherwise.
     if authority.startswith(f"{account}."):
         authority = authority.removeprefix(account)
     return {

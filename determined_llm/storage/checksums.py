@@ -1,4 +1,4 @@
-"""Checksums, which tell a stored file from a damaged one. They do not guard against forgery.
+"""Checksums that detect accidental damage to stored files. They do not guard against forgery.
 
 A JSON object is "sealed" if it holds a checksum of its other values, under the key `checksum`.
 """
@@ -29,8 +29,8 @@ _remembered: dict[tuple[int, ...], str] = {}
 def hash_file(path: Path) -> str:
     """Return the xxh3 checksum of a file's content.
 
-    A job may look at one folder several times, so a process reads a large file only once
-    while that is unchanged.
+    The checksum of a file of 16 MiB or more is cached in this process, and reused while the file's
+    inode, size and timestamps are unchanged. A job may check one folder several times.
     """
     status = path.stat()
     state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -70,7 +70,12 @@ def find_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
 
 
 def seal(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of a JSON object with a checksum of its values added."""
+    """Return a copy of a JSON object with a checksum of its values added.
+
+    `content` must not have a `checksum` key. The old value would be hashed and then overwritten,
+    and `unseal` would reject the result. To seal an object again, pass what `unseal` or
+    `read_stored` returned.
+    """
     as_read_back = json.loads(strict_json.dumps(content))
     return {**content, _SEAL_KEY: _checksum_of(as_read_back)}
 
@@ -80,14 +85,17 @@ def _checksum_of(as_read: Mapping[str, Any]) -> str:
 
 
 def unseal(stored: object) -> dict[str, Any] | None:
-    """Return a JSON object without its checksum, or None if it is damaged or no object.
+    """Verify a sealed JSON object, and return its content without the `checksum` key.
 
-    An object that was never sealed counts as sound.
+    Return None if `stored` is not a dict or does not match its checksum. An object that shows no
+    sign of a seal is returned unverified. The signs are a `checksum` key, or any top-level value
+    that starts with `xxh3:`. So an object with such a value but no `checksum` key counts as
+    damaged, even if it was never sealed.
     """
     if not isinstance(stored, dict):
         return None
     content = {key: value for key, value in stored.items() if key != _SEAL_KEY}
-    # Either the key or the prefix shows a seal, since the damage may have hit the other.
+    # Look for the prefix as well as the key, since the damage may have changed the key itself.
     has_prefix = any(str(value).startswith(_SEAL_PREFIX) for value in stored.values())
     if _SEAL_KEY not in stored and not has_prefix:
         return content
@@ -95,18 +103,23 @@ def unseal(stored: object) -> dict[str, Any] | None:
 
 
 def write_stored(path: Path, content: dict[str, Any]) -> None:
-    """Write `content` as a sealed JSON file with a `format_version`, whole or not at all."""
+    """Atomically write `content` as a sealed JSON file, with `format_version` added.
+
+    If `content` has a `format_version`, that value is kept. It must not have a `checksum` key.
+    """
     files.write_json(path, seal({"format_version": FORMAT_VERSION, **content}))
 
 
 def read_stored(path: Path | StoredPath) -> dict[str, Any]:
     """Return the content of a file from `write_stored`, or of an older one that has no checksum.
 
-    Raise `Damage` if the file has changed, and `UserError` if a later release wrote it.
+    The result has no `checksum` key, but keeps `format_version`. Raise `Damage` if the file is not
+    a JSON object or does not match its checksum, and `UserError` if a later release wrote it.
     """
     stored = files.read_json(path)
     if isinstance(stored, dict) and isinstance(stored.get("format_version"), int):
-        check_format(stored["format_version"], path)  # A later format may have other checksums.
+        # Check the version first, since a later format may compute its checksum differently.
+        check_format(stored["format_version"], path)
     content = unseal(stored)
     if content is None:
         raise Damage(f"{path} is damaged: it does not match its checksum. Restore or delete it.")

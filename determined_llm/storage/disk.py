@@ -12,7 +12,7 @@ from determined_llm.storage.interface import StoredPath
 
 
 class LocalPath(PosixPath, StoredPath):
-    """A `Path` that also has the methods of `StoredPath`, where each of them is described."""
+    """A `Path` that also has the methods of `StoredPath`, which that class documents."""
 
     @property
     def on_disk(self) -> Path:

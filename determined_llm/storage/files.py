@@ -20,9 +20,9 @@ from determined_llm.utils.errors import Damage, UserError
 
 @contextlib.contextmanager
 def building_file(target: Path) -> Iterator[Path]:
-    """Give a block a hidden path to write to, which replaces `target` if the block succeeds.
+    """Yield a hidden temporary path to write to, which replaces `target` if the block succeeds.
 
-    The hidden path has the same ending as `target`. Missing folders are made.
+    The hidden path has the same suffix as `target`. Missing folders are made.
     """
     partial = target.with_name(f".partial-{uuid.uuid4().hex}{target.suffix}")
     with outages.writing_to(target):
@@ -37,13 +37,13 @@ def building_file(target: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a file as UTF-8, whole or not at all. What UTF-8 cannot hold becomes an escape."""
+    """Write a file atomically as UTF-8. Lone surrogates are written as backslash escapes."""
     with building_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: object) -> None:
-    """Write a value as indented, strict JSON, whole or not at all."""
+    """Atomically write a value as indented JSON, with null for NaN and 1e999 for infinity."""
     write_text(path, strict_json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -65,7 +65,7 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def apply_umask(folder: Path) -> None:
-    """Let all who may read or write a folder below `folder` do the same with its files.
+    """Add to each file below `folder` the read and write permissions of its parent folder.
 
     safetensors writes files that only their owner can read, whatever the umask says.
     """
@@ -127,7 +127,7 @@ def remove_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def building_folder(target: Path) -> Iterator[Path]:
-    """Give a block an empty hidden folder, which replaces `target` if the block succeeds.
+    """Yield an empty hidden folder, which replaces `target` if the block succeeds.
 
     The caller must hold a lock on `target`, since all writers of it use the same hidden folder.
     """
@@ -138,10 +138,11 @@ def building_folder(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def filling_folder(target: Path) -> Iterator[Path]:
-    """Give a block an empty hidden folder, whose files move into `target` if the block succeeds.
+    """Yield an empty hidden folder, whose files move into `target` if the block succeeds.
 
-    `target` must be new or empty, and is locked meanwhile. The files keep their permissions. An
-    empty `target` is filled and not replaced, since the user's shell may be in it.
+    Raise `UserError` unless `target` is new or empty. It is locked during the block. The files keep
+    their permissions. An empty `target` is filled and not replaced, since the user's shell may be
+    in it.
     """
     place = target.resolve()
     exists = place.is_dir()

@@ -21,7 +21,7 @@ class StoredPath(abc.ABC):
     """A file or folder on a disk (`LocalPath`) or in object storage (`RemotePath`).
 
     `paths.path_of` makes a path of the right kind from a name. The path need not exist. `str(path)`
-    gives the name back. Any rank may call any method, and no method waits for other ranks.
+    gives the name back. Any rank may call any method, and no method waits for other ranks. Example:
 
         folder = path_of("s3://bucket/day")  # or path_of("out/day")
         with (folder / "rows.jsonl").writing() as file:
@@ -29,7 +29,7 @@ class StoredPath(abc.ABC):
         sizes = {name: path.size() for name, path in folder.files().items()}
 
     A disk that fails raises `OSError`. Object storage raises `UserError` for a wrong name or
-    login, and `Outage` for a failure that may pass.
+    login, and `Outage` for a failure that may be temporary.
     """
 
     # These members behave as those of `pathlib.Path` do.
@@ -46,12 +46,12 @@ class StoredPath(abc.ABC):
     @property
     @abc.abstractmethod
     def stem(self) -> str:
-        """The name without its last ending, as in `rows.jsonl`."""
+        """The name without its last suffix, as in `rows.jsonl`."""
 
     @property
     @abc.abstractmethod
     def suffix(self) -> str:
-        """The last ending of the name, as in `.gz`."""
+        """The last suffix of the name, as in `.gz`."""
 
     @abc.abstractmethod
     def is_file(self) -> bool:
@@ -63,7 +63,7 @@ class StoredPath(abc.ABC):
 
     @abc.abstractmethod
     def exists(self) -> bool:
-        """Return whether a file or folder lies here. In a bucket, an empty folder does not."""
+        """Return whether a file or folder lies here. In a bucket, an empty folder is absent."""
 
     @abc.abstractmethod
     def open(self, mode: Literal["rb"]) -> BinaryIO:
@@ -77,7 +77,7 @@ class StoredPath(abc.ABC):
     def unlink(self) -> None:
         """Delete the file, which should exist."""
 
-    # These members are ours.
+    # These members have no counterpart in `pathlib.Path`.
 
     @property
     @abc.abstractmethod
@@ -107,7 +107,8 @@ class StoredPath(abc.ABC):
     def is_intact(self, checksum: str) -> bool:
         """Return whether the file exists, and on a disk whether it has this checksum.
 
-        Object storage checks its own files, and reading them back would cost a download.
+        In object storage the checksum is ignored. The service checks its own files, and reading
+        them back would cost a download.
         """
 
     @abc.abstractmethod
@@ -121,19 +122,20 @@ class StoredPath(abc.ABC):
     def split_at_pattern(self) -> tuple[Self, str]:
         """Return the folder before the first part that has a wildcard, and the rest of the path.
 
-        `data/2026-*/*.csv` gives `data` and `2026-*/*.csv`. Without a wildcard, the rest is empty.
+        Example: `data/2026-*/*.csv` gives `data` and `2026-*/*.csv`. Without a wildcard, the rest
+        is empty.
         """
 
     @abc.abstractmethod
     def reading(self) -> AbstractContextManager[Path]:
-        """Give a block this file or folder on a disk: the original, or a temporary download.
+        """Return a context that yields a local path: the original, or a temporary download.
 
         If nothing lies at this path, the block gets a path that does not exist.
         """
 
     @abc.abstractmethod
     def copy_to(self, target: Path) -> None:
-        """Put this file at `target`, making its folders. On one disk, the copy is a hard link."""
+        """Copy this file to `target`, creating its folders. Use a hard link if possible."""
 
     @abc.abstractmethod
     def upload(self, source: Path) -> None:
@@ -141,7 +143,7 @@ class StoredPath(abc.ABC):
 
     @abc.abstractmethod
     def writing(self) -> AbstractContextManager[Path]:
-        """Give a block a file on a disk to fill, which then appears at this path.
+        """Return a context that yields a local path to write to, and then stores that file here.
 
         The file appears whole, or not at all if the block fails or the process is killed.
         """
@@ -157,7 +159,7 @@ class StoredPath(abc.ABC):
     def remove_folder(self) -> None:
         """Delete this folder with all its files, if it exists."""
 
-    # A folder that several processes fill, over several starts, takes these three steps:
+    # A folder that several processes fill, possibly over several attempts, takes these three steps:
     #
     #     work = target.work_folder("shards")
     #     work.mark_unfinished(kind="prepared data")
@@ -174,16 +176,18 @@ class StoredPath(abc.ABC):
 
     @abc.abstractmethod
     def mark_unfinished(self, **about: object) -> None:
-        """Keep readers away from this work folder, by a mark that holds `about` as JSON.
+        """Mark this work folder as incomplete, with the file `UNFINISHED`, which holds `about`.
 
         A work folder on a disk needs no mark and gets none, since its name is hidden.
         """
 
     @abc.abstractmethod
     def publish_as(self, target: "StoredPath") -> None:
-        """Let readers see this work folder as `target`, the folder whose `work_folder` it is.
+        """Make this work folder visible to readers as `target`.
 
-        On a disk it replaces any earlier `target`, unless it is `target` already.
+        This path must be `target.work_folder(...)`, or `target` itself. On a disk, the work folder
+        is renamed and replaces any earlier `target`. In object storage, its `UNFINISHED` mark is
+        deleted.
         """
 
     def refuse_unfinished(self) -> None:
@@ -195,7 +199,7 @@ class StoredPath(abc.ABC):
 def in_parallel(
     call: Callable[[S], T], items: Iterable[S], at_once: int = _REQUESTS_AT_ONCE
 ) -> list[T]:
-    """Return `call(item)` for each item, in order. Threads do the calls, which suits requests."""
+    """Return `call(item)` for each item, in order. The calls run on up to `at_once` threads."""
     with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
         return list(threads.map(call, items))
 

@@ -1,7 +1,8 @@
 """Folders that list their files with checksums: models, exports, prepared data, cache entries.
 
 A folder's "listing" is its file `detllm_result.json`. It tells which files we wrote there, and
-whether they have changed since. So a new result can replace the folder and lose no user's work.
+whether they have changed since. Callers check it before they replace the folder, so that no work of
+the user's is lost. A "listed folder" is a folder with a listing.
 """
 
 import contextlib
@@ -22,10 +23,11 @@ FolderKind = Literal["an export", "an exported tokenizer", "a tokenizer", "prepa
 
 @contextlib.contextmanager
 def building_listed_folder(target: Path, kind: FolderKind | None = None) -> Iterator[Path]:
-    """Give a block an empty folder, which on success gets a listing and replaces `target`.
+    """Yield an empty folder, which on success gets a listing and replaces `target`.
 
-    The caller must hold a lock on `target`. A model card is there to be edited. So editing it is no
-    damage, and an edited card in `target` is kept in place of the new one.
+    The caller must hold a lock on `target`. Users are meant to edit the model card (`README.md`),
+    so its checksum is stored separately and a change does not count as damage. If the card in
+    `target` was edited, it is kept in place of the new card.
     """
     with files.building_folder(target) as folder:
         yield folder
@@ -49,7 +51,7 @@ def _keep_edited_card(earlier: Path, folder: Path) -> None:
 def has_edited_card(folder: Path) -> bool:
     """Return whether a listed folder has a model card that differs from the one that we wrote.
 
-    A card whose checksum the listing lacks counts as edited.
+    If the listing has no checksum for the card, the card counts as edited.
     """
     if not (folder / MODEL_CARD).is_file():
         return False
@@ -58,7 +60,10 @@ def has_edited_card(folder: Path) -> bool:
 
 
 def listed_files(folder: Path) -> set[str]:
-    """Return the relative paths of the listing and of the files in it, or none if there is none."""
+    """Return the relative paths of the listed files and of the listing itself.
+
+    The set is empty if the folder has no listing.
+    """
     listing = folder / LISTING_FILE
     if not listing.is_file():
         return set()
@@ -73,7 +78,8 @@ def listed_checksums(folder: Path) -> dict[str, str]:
 def find_edited(folder: Path) -> str | None:
     """Return the name of a file in a listed folder that a user may have edited, or None.
 
-    Missing files do not count. Nor do Arrow files: nobody edits tokens, so a change is damage.
+    A file counts as edited if it does not match its checksum. Missing files are skipped. Arrow
+    files are skipped too: nobody edits tokenized data by hand, so a change there is damage.
     """
     expected = listed_checksums(folder)
     names = [name for name in expected if (folder / name).is_file() and not name.endswith(".arrow")]

@@ -1,7 +1,7 @@
 """Gives each output one writer at a time.
 
-The lock of `NAME` is the hidden file `.NAME.lock` beside it. The lock dies with its process, and
-the file is deleted when the lock is freed.
+The lock of `NAME` is the hidden file `.NAME.lock` beside it. The lock is released if its process
+dies, and the file is deleted when the lock is freed.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import filelock
 
 from determined_llm.utils.errors import UserError
 
-_SECONDS_TO_WAIT = 2  # The ranks of a killed job need a moment.
+_SECONDS_TO_WAIT = 2  # The ranks of a killed job need a moment to exit and release the lock.
 _job_locks = contextlib.ExitStack()
 
 
@@ -21,8 +21,8 @@ _job_locks = contextlib.ExitStack()
 def writing_alone(target: Path, shown: object = None) -> Iterator[None]:
     """Lock `target` for a block, or raise `UserError` if another process holds its lock.
 
-    Messages call the target `shown`, if that is given. Folders that were made only to hold the lock
-    are removed afterwards.
+    If `shown` is given, error messages show it in place of `target`. Folders that were made only to
+    hold the lock are removed afterwards.
     """
     file = target.with_name(f".{target.name}.lock")
     new_folders = [folder for folder in file.parents if not os.path.lexists(folder)]
@@ -41,7 +41,8 @@ def writing_alone(target: Path, shown: object = None) -> Iterator[None]:
     try:
         yield
     finally:
-        # The file goes while the lock is held. A waiting process sees that, and makes a new file.
+        # Delete the file before releasing the lock. A waiting process notices, and makes a new
+        # file.
         file.unlink(missing_ok=True)
         lock.release()
         with contextlib.suppress(OSError):  # A folder that has gained files stays.

@@ -1,4 +1,4 @@
-"""Turns a name into a `StoredPath`, which `interface` describes. Other packages import it here."""
+"""Turns a name into a `StoredPath`, and re-exports the names of `interface` for other packages."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -26,8 +26,8 @@ def is_url(name: str) -> bool:
 def path_of(name: str | Path | StoredPath) -> LocalPath | RemotePath:
     """Return the `StoredPath` that a name or a `Path` stands for. No storage is contacted.
 
-    In a text, `~` is the home folder, and `s3://`, `gs://` and `az://` lead to object storage. Any
-    other URL raises `UserError`, as does a URL with `..`, a login or a query.
+    In a string, `~` is the home folder, and `s3://`, `gs://` and `az://` lead to object storage.
+    Any other URL raises `UserError`, as does a URL with `..`, a login or a query.
     """
     if isinstance(name, RemotePath):
         return name

@@ -31,7 +31,7 @@ _REFUSED = re.compile(
 _SAS_TOKEN = re.compile(r"\?\S*sig=\S*")
 _READ_BYTES = 2**22
 _UPLOAD_WINDOW_BYTES = 30 * 2**20
-"""One upload has at most this many bytes under way: three of S3's parts."""
+"""One upload has at most this many bytes under way: three parts of an S3 multipart upload."""
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -69,10 +69,12 @@ class RemotePath(StoredPath):
 
     @contextlib.contextmanager
     def connected(self, has_begun: bool = False) -> Iterator["FileSystem"]:
-        """Give a block the bucket's client, and turn its errors into `UserError` or `Outage`.
+        """Yield the bucket's Arrow client, and turn its errors into `UserError` or `Outage`.
 
-        Nothing is retried here, since the clients have retried by the time that they raise. Once an
-        upload `has_begun`, its name and credentials were right, so any failure is an outage.
+        Nothing is retried here, since the clients have retried by the time that they raise. A wrong
+        name or login raises `UserError`, and any other failure raises `Outage`. Pass
+        `has_begun=True` once an upload has started: the name and credentials were accepted, so
+        every failure is then an `Outage`.
         """
         from pyarrow import ArrowException
 
@@ -104,7 +106,8 @@ class RemotePath(StoredPath):
 
     def lacks_bucket(self) -> bool:
         bucket = RemotePath(self.scheme, PurePosixPath(self.key.parts[0]))
-        with contextlib.suppress(UserError):  # A login may serve only one folder of the bucket.
+        # Ignore a refusal, since the credentials may cover only one folder of the bucket.
+        with contextlib.suppress(UserError):
             return not bucket.is_dir()
         return False
 
@@ -169,7 +172,9 @@ class RemotePath(StoredPath):
             stream = client.open_input_stream(str(self.key), compression=None)
 
         def read_chunk() -> bytes:
-            with self.connected():  # Around the read alone, so that a full disk is told as one.
+            # Wrap only the read, so that a full local disk is not reported as a failure of the
+            # bucket.
+            with self.connected():
                 return bytes(stream.read(4 * _READ_BYTES))
 
         with stream, files.building_file(target) as partial:
@@ -195,7 +200,8 @@ class RemotePath(StoredPath):
         if self.scheme != "az":
             self.upload_in_place(source)
             return
-        # On Azure an upload begins by writing an empty file, and shows each part as it arrives.
+        # Upload under a hidden name, and then copy. On Azure an upload begins by writing an empty
+        # file, and shows each part as it arrives.
         hidden = RemotePath(self.scheme, self.key.with_name(f".partial-{uuid.uuid4().hex}"))
         try:
             hidden.upload_in_place(source)
@@ -224,7 +230,8 @@ class RemotePath(StoredPath):
                         stream.flush()  # Else Arrow queues the whole file in memory.
                 self._check_size(self._info().size, size)
             except BaseException:
-                # Arrow cannot abort an upload, so closing may have stored the start of the file.
+                # Delete a truncated file. Arrow cannot abort an upload, so closing the stream may
+                # have stored the start of the file.
                 with contextlib.suppress(UserError):
                     if self._info().size not in (None, earlier_size, size):
                         self.unlink()
@@ -258,7 +265,11 @@ class RemotePath(StoredPath):
 
 
 class _RangeReader(io.RawIOBase):
-    """Reads a remote file on demand, and tells a failure of the storage from a fault in it."""
+    """Reads byte ranges of a remote file on demand.
+
+    Read errors become `UserError` or `Outage`, so that callers do not mistake a failure of the
+    storage for a malformed file.
+    """
 
     def __init__(self, path: RemotePath) -> None:
         self._path = path

@@ -9,17 +9,17 @@ import sys
 from collections.abc import Iterator, Sequence
 
 log = logging.getLogger("determined_llm")
-"""The package's log. Every rank's warnings and errors are shown, and only rank 0's other lines."""
+"""The package's logger. It shows warnings and errors on every rank, and info on rank 0 only."""
 
 TABLE_WIDTH = 100
 """No line of a table takes more than this many columns of the terminal."""
 _COLUMN_GAP = 2
-# Control characters, and the halves of characters, which no terminal's encoding can hold.
+# Control characters, and lone surrogates, which a terminal's encoding cannot represent.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Show control characters other than newline and tab as escapes, so that no terminal acts."""
+    """Escape control characters except newline and tab, so that a terminal cannot act on them."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -50,8 +50,8 @@ _warned: set[str] = set()
 def warn_once(message: str, topic: str | None = None) -> None:
     """Log a warning on rank 0 only, unless this process has warned of the same `topic` before.
 
-    The topic is by default the message. This suits warnings about input, which every rank reads,
-    and more than once.
+    The topic is by default the message. This suits warnings about input, since every rank reads the
+    input, often several times.
     """
     topic = topic or message
     if topic not in _warned and _is_first_rank():
@@ -103,7 +103,10 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _split_to_fit(columns: list[list[str]]) -> list[list[list[str]]] | None:
-    """Return groups of columns that each fit and begin with the first, or None if one cannot."""
+    """Split the columns into groups that fit `TABLE_WIDTH`, each led by the first column.
+
+    Return None if some column is too wide even then.
+    """
     first, *others = columns
     parts = [[first]]
     for column in others:

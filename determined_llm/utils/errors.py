@@ -4,14 +4,14 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 REFUSAL_PREFIX = "detllm: error:"
-"""A log line that reports a mistake begins so. The recipes' log policy matches this text, to tell
-Determined not to retry."""
+"""The start of a log line that reports a user's mistake. The `log_policies` of the shipped
+experiment files match this text, to tell Determined not to restart the trial."""
 EXIT_USER_ERROR = 2
 _NEXT_PROBLEM = "\n  - "
 
 
 class UserError(ValueError):
-    """A setting, file or row cannot be used. The message names the cause and a remedy."""
+    """A setting, file or data row cannot be used. The message names the cause and a remedy."""
 
     status = EXIT_USER_ERROR
     """The command exits with this status."""
@@ -24,7 +24,7 @@ class UserError(ValueError):
 
 
 class Outage(UserError):
-    """Storage or a server failed. Unlike a mistake, that may pass, so a cluster tries again."""
+    """Storage or a server failed. The failure may be temporary, so a cluster restarts the trial."""
 
 
 class Damage(UserError):
@@ -32,7 +32,7 @@ class Damage(UserError):
 
 
 class Stopped(UserError):
-    """A pipeline did not reach its end, since a stage failed or did not meet its `require`."""
+    """A pipeline ended early, since a stage failed or missed a metric bound (`require`)."""
 
     status = 1
 

@@ -46,7 +46,8 @@ def require(module: str, needed_by: str) -> None:
 def _requirements(module: str) -> list[str]:
     """Return the requirements that make up the module's extra.
 
-    Given `determined-llm[EXTRA]` instead, pip might look in an index that lacks this package.
+    They are listed one by one because, given `determined-llm[EXTRA]`, pip might look in an index
+    that lacks this package.
     """
     try:
         listed = importlib.metadata.requires("determined-llm") or []
@@ -58,15 +59,15 @@ def _requirements(module: str) -> list[str]:
 
 def quiet_libraries() -> None:
     """Hide other libraries' notices that do not concern a job, and progress bars in logs."""
-    # peft and accelerate import these wherever they are installed, and both then announce
-    # things that do not concern the job. DeepSpeed does so on stdout.
+    # Silence the import-time notices of bitsandbytes and DeepSpeed (which logs to stdout). peft and
+    # accelerate import them whenever they are installed, even if the job uses neither.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     logging.getLogger("DeepSpeed").addFilter(
         lambda record: "Setting accelerator" not in record.getMessage()
     )
     # peft says this at each save when the Hub is out of reach.
     warnings.filterwarnings("ignore", "Could not find a config file in", module="peft")
-    # A progress bar would fill a log with one line for each redraw.
+    # Show progress bars only on rank 0's terminal. In a log, each redraw would add a line.
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         import huggingface_hub.utils
         import transformers
@@ -79,9 +80,10 @@ def quiet_libraries() -> None:
 def tune_allocator() -> None:
     """Make glibc give large tensors back to the system when they are freed.
 
-    Call it before torch makes a tensor. Huge pages make the giving back cheap. Left alone, glibc
-    keeps freed tensors in its heap. That is about a tenth faster, but gaps add as much to a job's
-    peak. A user who prefers it sets MALLOC_MMAP_THRESHOLD_.
+    Call it before torch makes a tensor. Allocations of 8 MiB or more then use mmap, and transparent
+    huge pages keep that cheap. By default glibc keeps freed tensors in its heap, which is about 10%
+    faster, but fragmentation adds about 10% to a job's peak memory. If the user has set
+    MALLOC_MMAP_THRESHOLD_, this function does nothing.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -1,4 +1,4 @@
-"""Tells a service that is away, or a disk that is full, from a mistake of the user's.
+"""Distinguishes outages, such as an unreachable service or a full disk, from user mistakes.
 
 The difference matters on a cluster, which restarts a trial after an `Outage`, but not after any
 other `UserError`. The errors come from many libraries, so they are known by their status codes,
@@ -21,7 +21,7 @@ T = TypeVar("T")
 BUSY_STATUSES = frozenset({408, 429, *range(500, 600)})
 """With these HTTP statuses a server says that the same request may succeed later."""
 _NO_REPLY = "no reply"
-# By name, as the libraries that we use bring three HTTP clients between them.
+# Connection errors are matched by class name, as our dependencies use three different HTTP clients.
 _CONNECTION_ERRORS = {
     "httpx": {"NetworkError", "TimeoutException", "RemoteProtocolError"},
     "requests": {"ConnectionError", "Timeout", "RetryError", "ChunkedEncodingError"},
@@ -30,7 +30,8 @@ _SECONDS_BEFORE_RETRIES = (1, 2, 4)
 _SECONDS_TO_RETRY = 15
 
 _READ_ONLY = "the disk is read-only"
-# By their text, since safetensors, tokenizers, pyarrow and torch.save give no error number.
+# Disk failures are matched by their text, since safetensors, tokenizers, pyarrow and torch.save
+# give no error number.
 _DISK_FAILURES = {
     "the disk is full": "No space left on device",
     "the disk is full, as your quota is used up": "Dis[ck] quota exceeded",
@@ -56,7 +57,8 @@ def recognizing() -> Iterator[None]:
         raise
     except Exception as error:
         is_ours = isinstance(error, UserError)
-        # Our own errors already explain a file that may not be read.
+        # Look for a PermissionError only behind other errors, since a UserError already explains
+        # it.
         is_denied = not is_ours and _describe_denial(error)
         if not (find_outage(error) or describe_disk_failure(error) or is_denied):
             raise
@@ -67,8 +69,9 @@ def recognizing() -> Iterator[None]:
 def explain(error: BaseException, problem: str, remedy: str = "") -> UserError:
     """Return the error to raise in place of a library's `error`.
 
-    That is an `Outage` if a service or a disk caused it. Otherwise it is a `UserError` that says
-    `problem`, as in "Cannot download X.", and then `remedy`, as in "Check the name."
+    The result is an `Outage` if a busy or unreachable service, a full or read-only disk, or a
+    denied file permission caused `error`. Otherwise it is a `UserError` that says `problem`, as in
+    "Cannot download X.", and then `remedy`, as in "Check the name."
     """
     sign = find_outage(error)
     if sign is None:
@@ -83,7 +86,8 @@ def explain(error: BaseException, problem: str, remedy: str = "") -> UserError:
 def retry(call: Callable[[], T]) -> T:
     """Return `call()`, trying up to three more times while a service answers that it is busy.
 
-    It gives up sooner if the calls have taken long, since their client has then retried by itself.
+    A failure more than 15 seconds after the first call began is raised at once, since the client
+    has then retried by itself. Connection errors and all other errors are not retried.
     """
     deadline = time.monotonic() + _SECONDS_TO_RETRY
     for pause in _SECONDS_BEFORE_RETRIES:
@@ -97,9 +101,10 @@ def retry(call: Callable[[], T]) -> T:
 
 
 def find_outage(error: BaseException) -> str | None:
-    """Return the sign of a service's outage in an error or in one that led to it, or None.
+    """Return a phrase if a busy or unreachable service caused the error, and otherwise None.
 
-    The sign is a phrase for a message: `no reply`, or a status as in `status 503`.
+    The phrase is `no reply`, or an HTTP status as in `status 503`. The error's causes and contexts
+    are searched too.
     """
     for link in chain_of(error):
         if sign := _find_sign(link):
@@ -117,7 +122,8 @@ def _find_sign(error: BaseException) -> str | None:
     for status in statuses:
         if isinstance(status, int) and status in BUSY_STATUSES:
             return f"status {status}"
-    if type(error) is ConnectionError:  # All that `datasets` leaves of its client's error.
+    # `datasets` replaces its HTTP client's error with this built-in one.
+    if type(error) is ConnectionError:
         return _NO_REPLY
     for kind in type(error).__mro__:
         library = kind.__module__.partition(".")[0].rstrip("2")  # httpx2 is httpx's successor.
@@ -128,7 +134,10 @@ def _find_sign(error: BaseException) -> str | None:
 
 @contextlib.contextmanager
 def writing_to(place: Path) -> Iterator[None]:
-    """Let `describe_disk_failure` name `place` for this block's errors, which often name none."""
+    """Note that the block writes to `place`, so that a disk failure's message can name it.
+
+    Errors such as "No space left on device" often carry no path.
+    """
     token = _place_being_written.set(str(place))  # For an error that is explained inside the block.
     try:
         yield
@@ -146,7 +155,7 @@ def describe_disk_failure(error: BaseException) -> str | None:
     """
     chain = chain_of(error)
     for link in reversed(chain):  # The first failure may have caused the others.
-        if isinstance(link, UserError):  # It may quote a user's row.
+        if isinstance(link, UserError):  # Skip our own messages, which may quote the user's data.
             continue
         for cause, pattern in _DISK_FAILURES.items():
             if re.search(pattern, str(link)):
@@ -159,7 +168,7 @@ def describe_disk_failure(error: BaseException) -> str | None:
 
 
 def _describe_denial(error: BaseException) -> str | None:
-    """Return a message if a file or folder that this user may not use caused the error."""
+    """Return a message if a `PermissionError` on a file or folder caused the error, or None."""
     chain = chain_of(error)
     for link in chain:
         if isinstance(link, PermissionError) and link.filename:

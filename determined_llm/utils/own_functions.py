@@ -18,11 +18,11 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 end_process = os._exit
-"""This stays the real `os._exit` while `refusing_exits` has replaced that."""
+"""The real `os._exit`, which stays available while `refusing_exits` has patched `os._exit`."""
 
 
 class Exited(UserError):
-    """The user's code tried to end the process, which would pass for a finished job."""
+    """The user's code tried to end the process, which could be mistaken for a finished job."""
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def refusing_exits(*allowed: type[BaseException]) -> Iterator[None]:
 
 def _exit_by_raising(process: int, status: int) -> NoReturn:
     """Stand in for `os._exit` in the process whose id is `process`."""
-    if os.getpid() != process:  # A forked child ends in this way.
+    if os.getpid() != process:  # Let a forked child exit, since that is how it normally ends.
         end_process(status)
     if threading.current_thread() is threading.main_thread():
         raise SystemExit(status)
@@ -67,7 +67,8 @@ def _exit_by_raising(process: int, status: int) -> NoReturn:
 def load_function(text: str, key: str) -> Callable:
     """Import the function that `text` names as `FILE.py:NAME`, and guard it by `refusing_exits`.
 
-    `key` is the setting that holds `text`, with which each error begins. A file runs only once.
+    Raise `UserError` if the file or the function is missing, or if the import fails. Each message
+    begins with `key`, the name of the setting that holds `text`. Each file is imported only once.
     """
     file, _, name = text.rpartition(":")
     if not file.endswith(".py") or not Path(file).is_file():
@@ -119,7 +120,7 @@ def _imports_of(path: Path, home: Path) -> Iterator[Path]:
     """Yield each file that an import in `path` might run. Absolute imports may start at `home`."""
     try:
         tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError):  # Running the file reports that.
+    except (SyntaxError, ValueError):  # Skip the file. Running it will report the error.
         return
     for node in ast.walk(tree):
         if not isinstance(node, ast.Import | ast.ImportFrom):
@@ -134,9 +135,10 @@ def _imports_of(path: Path, home: Path) -> Iterator[Path]:
 def module_files(root: Path, name: str) -> Iterator[Path]:
     """Yield the files below `root` that importing the module `name` might run. They need not exist.
 
-    `a.b` gives `a.py`, `a/__init__.py`, `a/b.py` and `a/b/__init__.py`.
+    Example: `a.b` gives `a.py`, `a/__init__.py`, `a/b.py` and `a/b/__init__.py`.
     """
-    if name.partition(".")[0] == "determined_llm":  # A project may hold a copy, for its cluster.
+    # Skip this package. A project may hold a copy of it to upload to a cluster.
+    if name.partition(".")[0] == "determined_llm":
         return
     folder = root
     for part in name.split("."):

@@ -49,7 +49,8 @@ def _is_harmless(name: str, value: str) -> bool:
     """Return whether a variable that is named like a secret holds a path, a count or a switch."""
     if name.endswith(("_FILE", "_PATH", "_CREDENTIALS")) and value.startswith("/"):
         return True
-    if re.search("password|passwd|secret", name, re.I):  # It may be all digits.
+    # Do not take a password for a count or a switch, since it may be all digits.
+    if re.search("password|passwd|secret", name, re.I):
         return False
     is_count = _COUNT_NAME.search(name) and re.fullmatch(r"-?\d{1,12}", value)
     return bool(is_count or _SPECIAL_TOKEN_NAME.search(name) or value.lower() in _SWITCHES)

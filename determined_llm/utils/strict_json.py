@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 _TEXT_OR_CONSTANT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|Infinity|NaN')
-"""It matches whole strings too, so that the word NaN inside a string is passed over."""
+"""Matches `Infinity`, `NaN` or a whole string, so that these words are skipped inside strings."""
 _SPELLINGS = {"Infinity": "1e999", "NaN": "null"}
 
 

@@ -1,4 +1,7 @@
-"""Reads and writes YAML, and flattens, compares and merges nested mappings."""
+"""Reads and writes YAML, and flattens, compares and merges nested mappings.
+
+A "tree" is a value that is made of nested mappings and lists, such as a parsed config.
+"""
 
 import dataclasses
 import io
@@ -18,7 +21,7 @@ MAX_CHARACTERS = 2**22
 
 @dataclasses.dataclass
 class _Extent:
-    """The size that a YAML node has once its aliases are written out."""
+    """The size that a YAML node has once its aliases are expanded."""
 
     anchor: str | None = None
     values: int = 1
@@ -121,7 +124,7 @@ def flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, str]:
-    """Return each dotted key whose value differs, with a phrase such as `a was 1 and is now 2`.
+    """Map each dotted key whose value differs to a phrase such as `a was 1 and is now 2`.
 
     A missing key counts as equal to None.
     """
@@ -149,7 +152,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def map_texts(tree: Any, change: Callable[[str], str]) -> Any:
-    """Return a copy of nested mappings and lists, with `change` applied to each text value."""
+    """Return a copy of nested mappings and lists, with `change` applied to each string value."""
     if isinstance(tree, Mapping):
         return {key: map_texts(value, change) for key, value in tree.items()}
     if isinstance(tree, list):
