@@ -1,4 +1,7 @@
-"""Decides whether a job may use a run folder, and rewinds one for `--resume`."""
+"""Decides whether a job may use a run folder, and rewinds one for `--resume`.
+
+A run folder holds one run's checkpoints, metrics and model. `hparams` are the job's settings.
+"""
 
 import shutil
 import tempfile
@@ -22,7 +25,7 @@ _NEW_RUN_OR_UNDO = (
 
 
 def refuse_foreign_folder(folder: RunFolder) -> None:
-    """Raise `UserError` if a run in this folder would replace something that is not a run's.
+    """Raise `UserError` if a run in this folder would overwrite files that no run wrote.
 
     A new run may begin in a folder of the user's, but never over one of their files.
     """
@@ -42,7 +45,8 @@ def refuse_foreign_folder(folder: RunFolder) -> None:
 def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
     """Raise `UserError` if the folder holds progress of a job that `hparams` may not continue.
 
-    If the job may go on, a damaged `model/` is set aside, as the last checkpoint gives it again.
+    If the job may continue, a damaged `model/` is moved aside, as the run can rebuild it from the
+    last checkpoint.
     """
     has_progress = folder.saved_checkpoints() or folder.state().get("latest_step")
     if not has_progress:
@@ -54,7 +58,7 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
 
 
 def _compare_jobs(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
-    """Refuse the differences from the stored job that a resume cannot take, and log the others."""
+    """Raise if `hparams` changes a setting that a resume must keep, and log other changes."""
     given = read_job_file(stored_in).get("given", hparams)
     if refused := fixed_changes(given, hparams, any_length):
         raise UserError(f"{stored_in} holds a different job: {'; '.join(refused)}. {remedy}")
@@ -63,12 +67,14 @@ def _compare_jobs(stored_in: Path, hparams: dict[str, Any], any_length: bool, re
 
 
 def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, CheckpointRecord]:
-    """Return the checkpoint that `--resume NAME` stands for, if the job `hparams` may continue it.
+    """Return the folder and the `CheckpointRecord` of the checkpoint that `--resume NAME` means.
 
-    A run folder stands for its newest undamaged checkpoint. Anything unfit raises `UserError`.
+    If `name` is a run folder, its newest undamaged checkpoint is used. Raise `UserError` if `name`
+    is not a checkpoint, if it is damaged, or if `hparams` changes a setting that a resume must
+    keep.
     """
     saved = RunFolder(Path(name)).saved_checkpoints()
-    path = _newest_sound(list(saved.values())).resolve() if saved else Path(resolve(name))
+    path = _newest_undamaged(list(saved.values())).resolve() if saved else Path(resolve(name))
     record = CheckpointRecord.read(path)
     if record is None:
         raise UserError(
@@ -82,7 +88,7 @@ def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, Checkpoin
     return path, record
 
 
-def _newest_sound(checkpoints: list[Path]) -> Path:
+def _newest_undamaged(checkpoints: list[Path]) -> Path:
     """Return the newest undamaged checkpoint, or else the oldest, which the caller checks."""
     for path in reversed(checkpoints[1:]):
         record = CheckpointRecord.read(path)
@@ -94,9 +100,11 @@ def _newest_sound(checkpoints: list[Path]) -> Path:
 
 
 def rewind(folder: RunFolder, checkpoint: Path, record: CheckpointRecord) -> None:
-    """Make the run in `folder` go on from this checkpoint, which may be another run's.
+    """Make the run in `folder` resume from this checkpoint, which may belong to another run.
 
-    The folder's later checkpoints and its model are moved to `superseded-*`, and not deleted.
+    The folder's later checkpoints and its model are moved to `superseded-*`, and not deleted. If
+    the checkpoint belongs to another run, all of the folder's checkpoints are moved, and the other
+    run's metrics are copied in.
     """
     is_own = checkpoint.parent == folder.checkpoints.resolve()
     superseded = []

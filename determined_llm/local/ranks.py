@@ -1,6 +1,8 @@
-"""Starts a trial's processes on this machine, and owns their signals.
+"""Starts a trial's processes on this machine, and forwards signals to them.
 
-torchrun is not used: it kills its workers 30 seconds after SIGTERM, perhaps during a save.
+A trial is one run of a job. It has one process, or "rank", for each slot (a GPU, or a share of the
+CPU). The "launcher" is their parent process. torchrun is not used: it kills its workers 30 seconds
+after SIGTERM, perhaps during a save.
 """
 
 import contextlib
@@ -32,7 +34,7 @@ class RankDied(UserError):
 
 
 def describe_exit(status: int) -> str:
-    """Say how a process ended, from its exit code. That is negative after a signal."""
+    """Say how a process ended, from its exit code, which is -N after signal N."""
     if status >= 0:
         return f"crashed with exit status {status}"
     number = -status
@@ -65,9 +67,9 @@ def accelerator_count() -> int:
 
 
 def process_context(accelerators: int) -> Any:
-    """Return the multiprocessing context for children on a machine with so many accelerators.
+    """Return the `spawn` multiprocessing context if there are accelerators, and else `fork`.
 
-    Forking shares our imports with a child, but an accelerator's driver does not survive it.
+    Forking shares our imports with a child, but an accelerator's driver does not survive a fork.
     """
     return multiprocessing.get_context("spawn" if accelerators else "fork")
 
@@ -85,8 +87,9 @@ def show_devices(first: int, count: int) -> None:
 def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     """Run the Python command once for each slot, and return the exit status for the shell.
 
-    A single rank runs in this process, unless it must be kept to one of several devices. A rank's
-    `UserError` is raised again here, and a rank that crashed or was killed raises `RankDied`.
+    With one slot and at most one device, the command runs in this process. Otherwise each rank is a
+    child process, and sees only the first `slots` devices. A rank's `UserError` is raised again
+    here, and a rank that crashed or was killed raises `RankDied`.
     """
     import torch
 
@@ -108,7 +111,8 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     ]
     for process in processes:
         process.start()
-    # The ranks meet at this store. It gets our socket, as its own would listen on every interface.
+    # Host the rendezvous store on our loopback socket. A socket that the store opens itself would
+    # listen on every interface.
     store = torch.distributed.TCPStore(
         "127.0.0.1",
         port,
@@ -125,7 +129,8 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
         return 0
     code = processes[failed].exitcode
     status = code if code > 0 else 128 - code
-    if signals and -code in (signal.SIGTERM, signal.SIGKILL):  # We passed that on ourselves.
+    # If we sent the signal that ended the rank, do not report a crash.
+    if signals and -code in (signal.SIGTERM, signal.SIGKILL):
         return int(status)
     death = RankDied(
         f"Rank {failed} of {slots} {describe_exit(code)}. The same command goes on from what was "
@@ -196,10 +201,10 @@ def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> It
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
-        insists = number == signal.SIGINT and number in received
+        is_second_interrupt = number == signal.SIGINT and number in received
         received.append(number)
         for process in children():
-            if insists:
+            if is_second_interrupt:
                 process.kill()
             else:
                 process.terminate()
@@ -218,12 +223,13 @@ def passing_signals(children: Callable[[], list[multiprocessing.Process]]) -> It
 
 
 def _first_failure(processes: list[multiprocessing.Process]) -> int | None:
-    """Wait for the ranks. Return the number of the first that fails, or None if all end well."""
+    """Wait for the ranks. Return the first rank that fails, or None if all succeed."""
     while True:
         codes = [process.exitcode for process in processes]
         failures = [(code, rank) for rank, code in enumerate(codes) if code]
         if failures:
-            # A rank that a signal ended has a negative code, and is the likelier cause.
+            # Pick the lowest exit code. A rank that a signal killed has a negative code, and is the
+            # likelier cause.
             _, rank = min(failures)
             return rank
         if None not in codes:

@@ -1,4 +1,8 @@
-"""`detllm run`: check an experiment, claim its run folder, and start its ranks."""
+"""`detllm run`: check an experiment, lock its run folder, and start its processes (ranks).
+
+An "experiment" is a Determined experiment file, and its "job" is the validated `hyperparameters`
+section. A "slot" is a GPU, or a share of the CPU, and runs one rank.
+"""
 
 import contextlib
 import os
@@ -31,10 +35,10 @@ from determined_llm.utils.trees import flatten
 
 
 def checked_job(experiment: Experiment, slots: int) -> Job:
-    """Validate the experiment for so many slots, and return its job.
+    """Validate the experiment for this number of slots, and return its job.
 
-    For a search, this is the job of one sampled trial. The credentials under `checkpoint_storage`
-    become this process's too.
+    For a search, this is the job of one sampled trial. As a side effect, this process starts to use
+    the credentials under `checkpoint_storage` for object storage.
     """
     use_checkpoint_storage(experiment.config)
     hparams = experiment.section("hyperparameters")
@@ -51,11 +55,12 @@ def default_folder(experiment: Experiment) -> Path:
 
 
 def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
-    """Return the run folder, once it is known that a run there replaces nothing of the user's.
+    """Return the run folder, or raise `UserError` if a run would overwrite the user's files.
 
     This also sets the experiment's environment variables in this process.
     """
-    has_gpu = Path("/dev/nvidiactl").exists()  # Known before torch reads these variables.
+    # Detect a GPU without torch, since the variables must be set before torch reads them.
+    has_gpu = Path("/dev/nvidiactl").exists()
     os.environ.update(experiment.environment("cuda" if has_gpu else "cpu"))
     quiet_libraries()
     if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
@@ -108,7 +113,8 @@ def _run_single(
         held.callback(lock_run_folder(folder.root).release)
         if "seed" in folder.state():
             raise UserError(f"{folder.root} holds a search. Use another --out.")
-        # The same command again goes on from the run's own newest checkpoint.
+        # Rewind only the first time that `--resume` is given with this checkpoint and length. If
+        # the same command is repeated, the run continues from its own newest checkpoint.
         request = [resume, *(flatten(hparams).get(name) for name in LENGTH_KEYS)]
         if resume and folder.state().get("resume_request") != request:
             checkpoint, record = find_checkpoint(resume, hparams)
@@ -116,10 +122,12 @@ def _run_single(
             folder.update_state(resume_request=request)
         else:
             refuse_changed_job(folder, hparams)
-        if read_job_file(folder.root).get("given") != hparams:  # Training adds the resolved job.
+        # Rewrite the file only if the job changed, since training adds the resolved settings to it.
+        if read_job_file(folder.root).get("given") != hparams:
             write_job_file(folder.root, experiment.config, hparams)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
-        if not job or not job.spec.method:  # Training writes one at each checkpoint.
+        # Write the report at the end. A training job writes it at each checkpoint instead.
+        if not job or not job.spec.method:
             held.callback(write_report, folder)
         status = run_ranks(experiment.command, slots, use_cpu=bool(job and job.uses_cpu))
         if job and not status and folder.has_ended(is_single=True) and not folder.has_result():

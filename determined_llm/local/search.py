@@ -1,4 +1,9 @@
-"""A search on one machine. Each trial is an ordinary run in `trials/N`."""
+"""A hyperparameter search on one machine. Each trial is an ordinary run in `trials/N`.
+
+A "point" is one trial's set of hyperparameters. A "slot" is a GPU, or a share of the CPU. A trial's
+`run.json` holds its `ending`, which the trial writes if it exits early, and its `outcome`, which
+the search writes once the trial will not run again.
+"""
 
 import collections
 import contextlib
@@ -36,20 +41,20 @@ from determined_llm.utils.trees import differences
 _DEFAULT_RESTARTS = 5
 _MOST_POINTS_TO_DIGEST = 100
 _MOST_SECONDS_BEFORE_A_RETRY = 60
-# How a trial tells the pool that it is not at fault. These are sysexits.h's numbers.
+# A trial exits with these statuses, from sysexits.h, if an outage or a damaged file stopped it.
 _EXIT_OUTAGE = 75
 _EXIT_DAMAGE = 74
 
 
 @dataclasses.dataclass
 class _SearchTrial:
-    """One trial of the search, with how often it was restarted in this start of the search."""
+    """One trial of the search, with how often it was restarted since the search was launched."""
 
     number: int
     folder: RunFolder
     hparams: dict[str, Any]
     bracket: int | None
-    """The ASHA bracket whose rungs decide whether the trial goes on."""
+    """The index of the trial's ASHA bracket, or None if the search does not stop trials early."""
     restarts: int = 0
     outages: int = 0
 
@@ -62,8 +67,9 @@ def run_search(
 ) -> int:
     """Run or resume a search in `folder`, then print its ranking and write `best.yaml`.
 
-    `slots` is the number that all trials share. Return 0, also after a pause. Raise if every trial
-    failed, or if an outage or a damaged file holds some of them up.
+    `slots` is the total number of slots that the trials share. Return the exit status 0, also after
+    a pause. Raise `UserError` if no trial completed with a score. Raise `Outage` or `Damage` if an
+    outage or a damaged file kept some trials from ending.
     """
     trials = _lay_out_trials(experiment, searcher, folder)
     for trial in trials:
@@ -87,7 +93,9 @@ def run_search(
     results = [trial.result(searcher.metric) for trial in trials]
     if all(result.outcome == "failed" for result in results):
         reason = trials[0].folder.state().get("error")
-        for trial in trials:  # The cause is likely outside the file, so a new start tries again.
+        # Clear the outcomes so that the next launch retries, as the cause is likely outside the
+        # experiment file.
+        for trial in trials:
             trial.folder.forget("outcome")
         raise UserError(f"Every trial failed. The first: {reason}")
     best = conclude(experiment.config, results, folder.root / BEST_FILE)
@@ -108,7 +116,8 @@ def _mend_ended(folder: RunFolder) -> None:
     checkpoints = list(folder.saved_checkpoints().values())
     if checkpoints:
         folder.mend_metrics(checkpoints[-1])
-    # An earlier release called a trial completed whenever it exited with status 0.
+    # Rerun a "completed" trial that has no result. An earlier release called a trial completed
+    # whenever it exited with status 0.
     never_delivered = not (folder.has_result() or "model_step" in state)
     is_empty = state.get("outcome") == "completed" and never_delivered
     if is_empty or set_aside_if_damaged(folder.model):
@@ -118,10 +127,10 @@ def _mend_ended(folder: RunFolder) -> None:
 def _lay_out_trials(
     experiment: Experiment, searcher: Searcher, folder: RunFolder
 ) -> list[_SearchTrial]:
-    """Give each trial its values and its folder, which are the same at each start of the search."""
+    """Give each trial its values and its folder, which are the same at every launch."""
     hyperparameters = experiment.section("hyperparameters")
     space = SearchSpace.parse(hyperparameters, for_grid=searcher.name == "grid")
-    space.count_trials(searcher.max_trials)  # It refuses a search that is too large to lay out.
+    space.count_trials(searcher.max_trials)  # This raises if the search has too many trials.
     seed = experiment.section("reproducibility").get("experiment_seed")
     given = {
         "hyperparameters": hyperparameters,
@@ -173,7 +182,10 @@ def _has_completed_trial(folder: RunFolder) -> bool:
 def _record_inputs(
     experiment: Experiment, points: list[dict[str, Any]], folder: RunFolder, must_be_unchanged: bool
 ) -> None:
-    """Store digests of the search's data and code, so that all its trials are known to compare."""
+    """Store digests of the search's data and code, to keep its trials comparable.
+
+    If `must_be_unchanged` is set, raise `UserError` if they differ from the stored digests.
+    """
     data = _digest_data(_first_valid_job(experiment, points))
     code = _digest_code(experiment, points)
     if must_be_unchanged:
@@ -212,7 +224,10 @@ def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Jo
 
 
 def _digest_data(job: Job) -> str:
-    """Return a digest of the job's data files, whose change an ended trial could not notice."""
+    """Return a digest of the job's data files, except those on the Hub.
+
+    The search must check the data itself, since a trial that has ended cannot notice a change.
+    """
     paths: list[Path | StoredPath] = []
     for key, split, source in sources_of(job):
         with _ignoring_mistakes():
@@ -235,11 +250,13 @@ def _warm_for_forking() -> Iterator[None]:
     """Import the training code once, so that the forked trials need not."""
     for module in ("determined_llm.tasks.train", "peft"):
         importlib.import_module(module)
-    gc.freeze()  # Or each trial's collections would walk, and so copy, all those modules.
+    # Freeze the imported objects. Otherwise garbage collection in each forked trial would touch
+    # them, and so copy their memory pages.
+    gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()  # Or some libraries report the frozen objects as leaks at the exit.
+        gc.unfreeze()  # Otherwise some libraries report the frozen objects as leaks at the exit.
 
 
 class _Pool:
@@ -287,7 +304,7 @@ class _Pool:
         return not waiting
 
     def _start(self, trial: _SearchTrial, lane: int) -> multiprocessing.Process:
-        for key in ("error", "ending"):  # They tell of an earlier start.
+        for key in ("error", "ending"):  # These keys describe an earlier attempt.
             trial.folder.forget(key)
         context = ranks.process_context(self._devices)
         process = context.Process(target=self._run_trial, args=(trial, lane))
@@ -299,7 +316,8 @@ class _Pool:
         state = trial.folder.state()
         if status == _EXIT_OUTAGE and self._retries_after_outage(trial):
             return False
-        if status in (_EXIT_OUTAGE, _EXIT_DAMAGE):  # It has no outcome, so a new start resumes it.
+        # After an outage or damage, record no outcome, so that the next launch resumes the trial.
+        if status in (_EXIT_OUTAGE, _EXIT_DAMAGE):
             log.warning("Trial %d cannot go on for now: %s", trial.number, state.get("error"))
             return True
         self._outages_in_a_row = 0
@@ -338,7 +356,9 @@ class _Pool:
     def _retries_after_outage(self, trial: _SearchTrial) -> bool:
         """Count an outage that ended this trial, and return whether the trial may try again.
 
-        Once an outage has outlasted one trial's restarts, each other trial gets only one try.
+        A trial is retried up to `max_restarts` times. After more than `max_restarts * lanes`
+        outages in a row across all trials, the outage counts as lasting, and trials are not
+        retried.
         """
         trial.outages += 1
         self._outages_in_a_row += 1

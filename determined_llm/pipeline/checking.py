@@ -1,4 +1,9 @@
-"""Finds a pipeline's mistakes before its first stage starts."""
+"""Finds a pipeline's mistakes before its first stage starts.
+
+A pipeline is a list of experiments, called stages. A stage's `set` overrides settings of its
+experiment file, and `${NAME}` there refers to the result of the stage NAME. A stage's `require`
+sets bounds that its metrics must meet.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +23,8 @@ from determined_llm.utils.errors import UserError, near_match, raise_problems
 def check_pipeline(pipeline: Experiment, local: bool, device_gb: float | None) -> Findings:
     """Return what `detllm check` finds in the pipeline's own file, and then in each stage.
 
-    `local` leaves out what matters only on a cluster. `device_gb` is the memory of one device.
+    If `local` is set, checks that matter only on a cluster are skipped. `device_gb` is the memory
+    of one device in GB. If it is given, a stage that does not fit is a problem.
     """
     found = check(pipeline, local, None)
     job = None
@@ -27,10 +33,10 @@ def check_pipeline(pipeline: Experiment, local: bool, device_gb: float | None) -
     review = Review(pipeline, job.stages if job else [], on_cluster=not local)
     found.problems += review.problems
     for name, experiment in review.experiments.items():
-        of_stage = check(experiment, local, device_gb)
-        # What a stage inherits from the pipeline is told only once.
-        notes = [note for note in of_stage.notes if note not in found.notes]
-        problems = [problem for problem in of_stage.problems if problem not in found.problems]
+        stage_findings = check(experiment, local, device_gb)
+        # Drop what was reported for the pipeline already, since a stage inherits its settings.
+        notes = [note for note in stage_findings.notes if note not in found.notes]
+        problems = [problem for problem in stage_findings.problems if problem not in found.problems]
         found.notes += [f"Stage {name}: {note}" for note in notes]
         found.problems += [f"Stage {name}: {problem}" for problem in problems]
     return Findings(list(dict.fromkeys(found.problems)), found.notes)
@@ -39,8 +45,9 @@ def check_pipeline(pipeline: Experiment, local: bool, device_gb: float | None) -
 class Review:
     """Finds the problems of a pipeline that show without reading any model or data.
 
-    Every start of a pipeline makes one, as does `detllm check`. `problems` holds the messages, and
-    `experiments` each stage's experiment, with `awaited` set to what earlier stages will make.
+    The constructor runs the checks, at every launch of a pipeline and in `detllm check`. `problems`
+    then holds the messages, and `experiments` maps each stage's name to its experiment. Each
+    experiment's `awaited` maps the inputs that do not exist yet to the stages that will make them.
     """
 
     def __init__(self, pipeline: Experiment, stages: list[Stage], on_cluster: bool) -> None:
@@ -57,7 +64,9 @@ class Review:
         for stage in stages:
             for job in self._jobs.get(stage.name, []):
                 with self._collecting_problems_of(stage):
-                    raise_problems([*self._input_problems(stage, job), *_gate_problems(stage, job)])
+                    raise_problems(
+                        [*self._input_problems(stage, job), *_require_problems(stage, job)]
+                    )
                 if on_cluster:
                     with self._collecting_problems_of(stage):
                         raise_problems(list(_unmounted_inputs(pipeline, job)))
@@ -83,7 +92,9 @@ class Review:
             elif maker in self._stages and maker not in self._ancestors(stage):
                 yield f"{key}: the stage {maker} makes {name}. Write `${{{maker}}}` under `set`."
 
-            if not name.endswith("}"):  # It names one file in the result, which may be anything.
+            # Skip the type check for a name such as `${NAME}/file`, since that file may be of any
+            # kind.
+            if not name.endswith("}"):
                 continue
             wanted = "model" if kind == "model" else "rows"
             fitting = {"model"} if kind == "model" else {"data", "file"}
@@ -130,7 +141,7 @@ def _unmounted_inputs(pipeline: Experiment, job: Job) -> Iterator[str]:
             )
 
 
-def _gate_problems(stage: Stage, job: Job) -> Iterator[str]:
+def _require_problems(stage: Stage, job: Job) -> Iterator[str]:
     """Yield a problem for each metric under the stage's `require` that its job never reports."""
     names = _metric_names(job) if stage.require else []
     prefix = "eval_" if job.spec.method else ""
@@ -148,7 +159,9 @@ def _metric_names(job: Job) -> list[str]:
     metrics = MetricSet(job.evaluation.metrics, in_training=bool(job.spec.method))
     if job.spec.method:
         return list(job.validation_metrics(job.expected_eval_sets, metrics.names))
-    if job.spec.makes == "scores":  # Only the model shows whether it is one that ranks pairs.
+    # Accept the score names both with and without pair ranking, since only the model itself shows
+    # whether it ranks pairs.
+    if job.spec.makes == "scores":
         may_rank = not (job.generates or job.evaluation.lm_eval)
         names = score_names(job, metrics, False) + score_names(job, metrics, may_rank)
         return list(dict.fromkeys(names))

@@ -1,4 +1,9 @@
-"""A pipeline on a cluster. Each stage is an experiment, which a label ties to its identity."""
+"""Runs a pipeline on a Determined cluster, with one experiment for each stage.
+
+The pipeline's own experiment is the "driver". It submits the stages to the master, Determined's
+central server. Each stage's experiment is labelled with a digest of its "identity", which is all
+that its result depends on. A later launch finds the experiment by that label, and reuses it.
+"""
 
 import math
 import re
@@ -82,7 +87,7 @@ class _ClusterRunner(Runner):
         self._experiments[record.name] = experiment
 
     def _continue_earlier(self, stage_label: str, config: dict[str, Any]) -> int | None:
-        """Return the id of an earlier experiment that serves as this stage, and have it go on."""
+        """Reuse the newest experiment with this label and return its id, or return None."""
         found = experiments.labelled(self._driver, stage_label)
         if not found:
             return None
@@ -99,18 +104,19 @@ class _ClusterRunner(Runner):
         return any(other.name == config["name"] and other.id > number for other in others)
 
     def _try_to_continue(self, number: int, config: dict[str, Any]) -> bool:
-        """Have an earlier experiment go on. Return False if a new one must take its place."""
+        """Resume or reuse an earlier experiment. Return False if a new one must take its place."""
         earlier = self._read(number)
         while earlier.state.startswith("STOPPING"):
             time.sleep(_POLL_SECONDS)
             earlier = self._read(number)
-        if earlier.state == "COMPLETED":  # It serves unless its result was deleted.
+        if earlier.state == "COMPLETED":  # Reuse it unless its result was deleted.
             delivery = _delivery(earlier)
             return not delivery or delivery.is_stored or "path" in delivery.output
 
         placement = {key: config[key] for key in _PLACEMENT if config.get(key) is not None}
         if earlier.state in experiments.BROKEN_OFF:
-            # One that did no work is begun anew, since the mistake may have been in its upload.
+            # Replace an experiment that ran no steps, since the mistake may be in its uploaded
+            # files.
             if not any(trial.totalBatchesProcessed for trial in earlier.trials):
                 return False
             if not earlier.is_search:
@@ -158,7 +164,9 @@ class _ClusterRunner(Runner):
             if driver_state == "PAUSED":
                 experiments.pause(session, int(record.run))
                 record.state = "paused"
-            elif driver_state not in experiments.ACTIVE:  # Else only the driver is preempted.
+            # Cancel the stage if the pipeline is ending. If the driver is still active, it was only
+            # preempted, and its stages keep running.
+            elif driver_state not in experiments.ACTIVE:
                 experiments.cancel(session, int(record.run))
                 record.state = "failed"
                 record.problem = "it was cancelled with the pipeline."
@@ -172,7 +180,7 @@ class _ClusterRunner(Runner):
 
 
 def _delivery(experiment: RemoteExperiment) -> Delivery | None:
-    """Return the checkpoint with the experiment's result. A user's script may store none."""
+    """Return the checkpoint with the result, or None, as when a user's script saved none."""
     if experiment.is_search:
         return experiment.delivery()
     return experiment.latest(experiment.trials[0].id)
@@ -187,7 +195,9 @@ def _read_result(experiment: RemoteExperiment, record: StageRecord) -> None:
         record.result = delivery.output.get("path", delivery.uuid)
         record.where = f"experiment:{experiment.number}"
         trial_id = delivery.trial
-        if not delivery.output:  # A run that keeps its best model may have validated later ones.
+        # Take the metrics at the checkpoint's step. A run that keeps its best model may have later
+        # validations too.
+        if not delivery.output:
             model_step = delivery.metadata["steps_completed"]
     if experiment.is_search:
         best = next(trial for trial in experiment.trials if trial.id == trial_id)

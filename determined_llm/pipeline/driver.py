@@ -1,4 +1,9 @@
-"""Starts each stage once those that it needs have passed. A `Runner` says where it runs."""
+"""Runs a pipeline's stages in dependency order, through a `Runner` that says where they run.
+
+A stage is one experiment of the pipeline, and its "record" is a `StageRecord` with its status. Its
+"identity" is a dict of all that its result depends on. Its `require` setting holds bounds that its
+metrics must meet before dependent stages may start.
+"""
 
 import abc
 import dataclasses
@@ -34,8 +39,8 @@ class Runner(abc.ABC):
     def start(self, record: StageRecord, experiment: Experiment, identity: dict[str, Any]) -> None:
         """Resume the run with this identity, or begin one, and set the record's `run` and `log`.
 
-        `identity` holds all that the stage's result depends on. A run that has finished is only
-        found, and not started again.
+        `identity` holds all that the stage's result depends on. If the run has finished already, it
+        is reused and not started again.
         """
 
     @abc.abstractmethod
@@ -52,7 +57,7 @@ class Runner(abc.ABC):
 
 
 class Driver:
-    """Takes a pipeline's stages through their states. `config` is the pipeline's experiment."""
+    """Takes a pipeline's stages through their states. `config` is its experiment config."""
 
     def __init__(self, stages: list[Stage], config: dict[str, Any], runner: Runner) -> None:
         self._stages = stages
@@ -63,8 +68,9 @@ class Driver:
     def run(self) -> Metrics | None:
         """Run the stages until all have ended, and print their states and scores.
 
-        Return their metrics as `STAGE/METRIC`, or None after a pause. Raise `Stopped` if a stage
-        failed or did not meet its `require`.
+        Return their metrics under keys of the form `STAGE/METRIC`, with the number of stages under
+        `stages`. Return None after a pause. Raise `Stopped` if a stage failed or did not meet its
+        `require`.
         """
         records = list(self._records.values())
         is_paused = False
@@ -105,7 +111,7 @@ class Driver:
             if is_starting:
                 self._start(stage, record, needed)
             self._runner.update(record)
-        except Outage:  # A service is away, which is not the stage's fault.
+        except Outage:  # Do not fail the stage, since an outage is not its fault.
             raise
         except UserError as error:
             record.state = "failed"

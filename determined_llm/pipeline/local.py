@@ -1,4 +1,9 @@
-"""A pipeline on one machine. The stages run in turn, each in the run folder `stages/NAME`."""
+"""A pipeline on one machine. The stages run in turn, each in the run folder `stages/NAME`.
+
+A stage is one experiment of the pipeline. Its "identity" is a dict of all that its result depends
+on, and is stored in its `run.json`. If the identity changes, the old run is moved to `superseded/`
+and the stage runs again, unless it is unfinished and a resume allows the change.
+"""
 
 import codecs
 import contextlib
@@ -45,7 +50,7 @@ _SCORING_LEDGER = re.compile(r"(against_)?(windows|answers|grades_\w+|lm_eval_\w
 
 
 def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> None:
-    """Run or resume a pipeline in the run folder `out`. `slots` overrides each stage's count."""
+    """Run or resume a pipeline in the run folder `out`. `slots` overrides the stages' slots."""
     folder = open_run_folder(pipeline, out)
     hparams = pipeline.points()[0]
     stages = validate_job(hparams, pipeline.config, 1, pipeline.problems).stages
@@ -64,7 +69,7 @@ def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> N
         if metrics is None:
             log.info("Paused. Run the same command again to resume.")
         else:
-            folder.go_on_from(-1)  # This forgets the metrics of an earlier start.
+            folder.go_on_from(-1)  # This forgets the metrics of an earlier launch.
             folder.append_metrics("validation", len(stages), metrics)
             log.info("Finished. The report is %s", folder.report)
 
@@ -77,7 +82,8 @@ class _LocalRunner(Runner):
         self._slots = slots
         self._experiments: dict[str, Experiment] = {}
         self._running: _StageProcess | None = None
-        self._has_paused_stage = False  # A signal may reach the stage alone.
+        # A signal may pause the stage without reaching this process.
+        self._has_paused_stage = False
         self.signals: list[int] = []
         """The signals that this process has received. Any of them pauses the pipeline."""
 
@@ -90,7 +96,8 @@ class _LocalRunner(Runner):
 
     def start(self, record: StageRecord, experiment: Experiment, identity: dict[str, Any]) -> None:
         folder = self._folder.stage(record.name)
-        identity = json.loads(json.dumps(identity, default=str))  # It is compared as it is stored.
+        # Round-trip through JSON, so that the identity can be compared with the stored one.
+        identity = json.loads(json.dumps(identity, default=str))
         changes = _describe_changes(folder, identity) if folder.root.exists() else ""
         if changes:
             aside = _set_aside(folder, self._folder.root, identity)
@@ -164,13 +171,14 @@ class _StageProcess:
         self._pipeline = pipeline
         self._run_id = folder.state()["stage_run"]
         self._counted_until = time.monotonic()
-        for key in ("ending", "stage_done", "best_trial"):  # They tell of an earlier start.
+        # These keys describe an earlier attempt.
+        for key in ("ending", "stage_done", "best_trial"):
             folder.forget(key)
 
         folder.log.touch()
         self._log = folder.log
         self._shown_bytes = folder.log.stat().st_size
-        # A read may end in the middle of a character.
+        # Decode incrementally, since a read may end in the middle of a character.
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
 
         context = ranks.process_context(devices)
@@ -248,7 +256,7 @@ def _is_done(folder: RunFolder) -> bool:
 
 
 def _describe_changes(folder: RunFolder, new: dict[str, Any]) -> str:
-    """Say why the folder's run cannot serve a stage with the identity `new`, or return "".
+    """Return why the folder's run cannot be reused for the identity `new`, or "" if it can.
 
     An unfinished single trial accepts the changes that any resume accepts.
     """
@@ -284,7 +292,8 @@ def _set_aside(folder: RunFolder, pipeline_root: Path, new: dict[str, Any]) -> P
     if isinstance(output, str) and output == new["hyperparameters"].get("output"):
         _move_output_into(folder, Path(output).expanduser().resolve(), str(old_job.get("task")))
 
-    # An old adapter must keep the base that it was trained on, and not get the new one.
+    # Link each adapter that was trained on this run's model to the model's new location. Otherwise
+    # it would load the new run's model as its base.
     old_root = folder.root.resolve()
     for config in pipeline_root.glob(f"**/model/{ADAPTER_CONFIG}"):
         base = Path(files.read_json(config)["base_model_name_or_path"])
@@ -315,8 +324,8 @@ def _move_output_into(folder: RunFolder, output: Path, task: str) -> None:
 def _scoring_files(output: Path) -> list[Path]:
     """Return the files that an evaluation writes to this folder, in the order to move them.
 
-    A file of rows is found through its `.parts` folder. So that folder is moved last, and a kill
-    in between leaves no rows behind unnoticed.
+    A data file, such as `answers.jsonl`, is found through its `.parts` folder. That folder is moved
+    last, so that after a kill the next attempt still finds the files that are left.
     """
     found = [output / name for name in (*SUMMARIES, SCORES_RECORD)]
     for parts in output.glob("*.parts"):

@@ -1,4 +1,8 @@
-"""Turns a stage into its experiment, and says what that experiment's result depends on."""
+"""Turns a stage into its experiment, and says what that experiment's result depends on.
+
+A stage is one step of a pipeline. It names an experiment file, and its `set` overrides settings of
+that file. In those overrides, `${NAME}` refers to the result of the stage NAME.
+"""
 
 import copy
 import itertools
@@ -48,7 +52,11 @@ def stage_experiment(
 
 
 def _inherit(own: Any, inherited: Any) -> Any:
-    """Join a stage's value with the pipeline's. The stage's wins, and lists are concatenated."""
+    """Merge a stage's value with the pipeline's value.
+
+    Lists are concatenated, and dicts are merged key by key. Otherwise the stage's value wins, as it
+    does if the stage's dict names another `type`, such as another kind of checkpoint storage.
+    """
     if own is None:
         return copy.deepcopy(inherited)
     if isinstance(own, list) and isinstance(inherited, list):
@@ -63,8 +71,8 @@ def _inherit(own: Any, inherited: Any) -> Any:
 def jobs_of(experiment: Experiment) -> list[Job]:
     """Validate a stage's experiment and return its jobs, or raise all its problems together.
 
-    A single trial has one job, a search has enough to show each of its choices, and an experiment
-    that runs the user's own script has none.
+    A single trial has one job. For a search, the jobs cover each listed value and both ends of each
+    range. An experiment that runs the user's own script has no jobs.
     """
     if experiment.is_pipeline:
         raise UserError(f"{experiment.path} is a pipeline itself. List its stages here instead.")
@@ -81,10 +89,11 @@ def jobs_of(experiment: Experiment) -> list[Job]:
 
 
 def identity(experiment: Experiment, earlier_runs: dict[str, str]) -> dict[str, Any]:
-    """Return all that a stage's result depends on. A finished stage is skipped while it is equal.
+    """Return a stage's identity: the settings, inputs and runs that its result depends on.
 
-    `experiment` still has its `${NAME}` references. `earlier_runs` has the id of the run of each
-    stage that this one needs, so a stage runs anew when one before it did.
+    A finished stage is skipped as long as its identity is unchanged. `experiment` must still have
+    its `${NAME}` references. `earlier_runs` has the id of the run of each stage that this one
+    needs, so a stage runs anew when one before it did.
     """
     settings = {name: experiment.section(name) for name in _DECIDING_SECTIONS}
     settings["searcher"] = Searcher.parse(settings["searcher"]).model_dump(
@@ -139,7 +148,10 @@ def _digest_file(name: str) -> str | None:
 
 
 def _digest_model(name: str) -> str | None:
-    """Return a digest of a model's files, or None for a Hub name, which stands for itself."""
+    """Return a digest of a model's files, or None for a Hub name, which is its own identifier.
+
+    For a name on the master, the result is what `names.checkpoint_behind` returns.
+    """
     if names.is_on_master(name):
         return names.checkpoint_behind(name)
     place = paths.path_of(name)

@@ -1,6 +1,7 @@
 """Lays points out for the SVG charts of `report.html`.
 
-A plotting library would add a second to each checkpoint, as the report is written with each.
+No plotting library is used. The report is rewritten at every checkpoint, and a library would add a
+second each time.
 """
 
 import math
@@ -27,8 +28,9 @@ _LONGEST_LABEL = 18
 class Axis:
     """Maps values to pixels between `start` and `end`, so that all of `values` fit.
 
-    With `may_be_log`, the scale is logarithmic if the values are positive and far apart. With
-    `labels`, the axis shows categories, and a value is the index of its label.
+    With `may_be_log`, the scale is logarithmic if the values are positive and the largest is over
+    30 times the smallest. With `labels`, the axis shows categories, and a value is the index of its
+    label.
     """
 
     def __init__(
@@ -70,14 +72,14 @@ class Axis:
         if self._labels:
             numbered = enumerate(self._labels)
             return [(self.pixel(index), label[:_LONGEST_LABEL]) for index, label in numbered]
-        rough_gap = (self._high - self._low) / _ABOUT_TICKS
-        unit = 10 ** math.floor(math.log10(rough_gap))
-        gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough_gap)
+        rough_spacing = (self._high - self._low) / _ABOUT_TICKS
+        unit = 10 ** math.floor(math.log10(rough_spacing))
+        spacing = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough_spacing)
         if self._is_log:
-            gap = max(gap, 1)  # Only whole powers of ten are round numbers.
+            spacing = max(spacing, 1)  # Only whole powers of ten are round numbers.
         ticks = []
-        for multiple in range(math.ceil(self._low / gap), math.floor(self._high / gap) + 1):
-            value = 10.0 ** (multiple * gap) if self._is_log else multiple * gap
+        for multiple in range(math.ceil(self._low / spacing), math.floor(self._high / spacing) + 1):
+            value = 10.0 ** (multiple * spacing) if self._is_log else multiple * spacing
             ticks.append((self.pixel(value), f"{value:.6g}"))
         return ticks
 
@@ -100,7 +102,7 @@ def chart(
     for name, points in series.items():
         drawable = [(x, y) for x, y in points if _is_drawable(y)]
         if drawable:
-            drawn[name] = _thinned(drawable)
+            drawn[name] = _downsampled(drawable)
     if not drawn:
         return None
 
@@ -125,8 +127,8 @@ def _is_drawable(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < WORST_SCORE
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """Shorten a long curve by replacing each group of neighbouring points with its mean."""
+def _downsampled(points: list[Point]) -> list[Point]:
+    """Reduce a curve to at most `_MOST_POINTS`. Each group gives its last x and its mean y."""
     group_size = math.ceil(len(points) / _MOST_POINTS)
     thinned = []
     for start in range(0, len(points), group_size):

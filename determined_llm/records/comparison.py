@@ -27,7 +27,8 @@ class _Column(NamedTuple):
 def compare(folders: list[Path], page: Path) -> None:
     """Print the runs' differing settings and their results, and write both to the HTML `page`.
 
-    Each of `folders` is a run folder or an evaluation's folder.
+    Each of `folders` is a run folder or an evaluation's output folder. Raise `UserError` if there
+    are fewer than two, or if one is a hyperparameter search or is neither kind of folder.
     """
     runs = {str(folder): RunFolder(folder) for folder in folders}
     if len(runs) < 2:

@@ -1,6 +1,7 @@
 """Finds damage in a folder that we wrote, and refuses the folder or sets it aside.
 
-The checksums come from the folder's listing (`storage.listing`), or from a checkpoint's record.
+The checksums come from the folder's "listing", the file `detllm_result.json` (see
+`storage.listing`), or else from a checkpoint's "record", the file `detllm.json`.
 """
 
 import tempfile
@@ -21,8 +22,9 @@ from determined_llm.utils.errors import Damage
 def find_damage(folder: Path) -> str | None:
     """Return a phrase such as "a.json is missing" if a folder is not as we wrote it, or None.
 
-    A folder without checksums counts as sound. Of a checkpoint only the model and tokenizer are
-    checked. A resume, which reads the other files too, uses `CheckpointRecord.damage` instead.
+    A folder without checksums counts as undamaged. In a checkpoint, only the model and tokenizer
+    files are checked. A resume, which reads the other files too, uses `CheckpointRecord.damage`
+    instead.
     """
     if (folder / LISTING_FILE).is_file():
         try:
@@ -33,7 +35,8 @@ def find_damage(folder: Path) -> str | None:
         record = CheckpointRecord.read(folder)
         saved = record.checksums if record else {}
         expected = {name: saved[name] for name in saved if not is_training_state(name)}
-    if not (folder / PROMPTS_FILE).exists():  # A model is published without this file.
+    # Allow this file to be missing, since a model is published without it.
+    if not (folder / PROMPTS_FILE).exists():
         expected.pop(PROMPTS_FILE, None)
     return checksums.find_damage(folder, expected)
 
@@ -49,9 +52,10 @@ def refuse_damaged(folder: Path) -> None:
 
 
 def set_aside_if_damaged(folder: Path) -> bool:
-    """Move a damaged folder into a new `damaged-*` folder beside it, and return whether it was.
+    """If the folder is damaged, move it into a new sibling `damaged-*` and return True.
 
-    The caller then makes it again. It is not deleted, as the change may have been the user's.
+    The caller then rebuilds the folder. The old one is not deleted, as the user may have changed it
+    on purpose.
     """
     damage = find_damage(folder)
     if damage:

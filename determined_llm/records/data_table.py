@@ -1,4 +1,4 @@
-"""The report's table of a job's data, and the reasons for which a row is dropped."""
+"""The report's table of a job's data, and the reasons for which a data row is dropped."""
 
 from typing import Any
 

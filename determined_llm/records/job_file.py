@@ -36,7 +36,10 @@ def write_job_file(
 
 
 def read_job_file(folder: Path) -> dict[str, Any]:
-    """Return the content of a folder's `job.yaml`, or {} if it has none. Refuse a later format."""
+    """Return the content of a folder's `job.yaml`, or {} if it has none.
+
+    Raise `UserError` if the file's `format_version` is missing or newer than this release reads.
+    """
     if not (folder / JOB_FILE).is_file():
         return {}
     content = read_yaml(folder / JOB_FILE)

@@ -1,8 +1,9 @@
 """Decides where a result may go: it replaces only an unedited result of the same kind.
 
-A folder shows its kind and its files' checksums in its listing (`storage.listing`). A single page
-or experiment file ends with a "stamp", a comment that holds its kind and its checksum. Each
-`refuse_` function raises `UserError` where writing would lose or disturb something.
+A folder shows its kind and its files' checksums in its "listing", the file `detllm_result.json`
+(see `storage.listing`). A single HTML page or experiment file ends with a "stamp", a comment that
+holds its kind and its checksum. Each `refuse_` function raises `UserError` where writing would lose
+or disturb something.
 """
 
 import os
@@ -43,7 +44,8 @@ _STAMP = re.compile(
     rb"\n(?:<!--|#) detllm (?P<kind>[a-z ]+) (?P<checksum>[0-9a-f]{16})(?: -->)?\n\Z"
 )
 _MOST_STAMPED_BYTES = 2**26
-# Pages of commit 0eef39b have no stamp. Their template, whose title is in braces, is no page.
+# Matches the pages that the release at commit 0eef39b wrote without a stamp. It does not match
+# their Jinja template, whose title begins with `{{`.
 _UNSTAMPED_PAGE = re.compile(
     rb"<!doctype html>\n.{0,500}?<title>(?!\{\{)(?P<title>[^<]*)</title>\n<style>\n"
     rb"body \{ font: 15px/1\.5 system-ui, sans-serif; color: #1c2430;.*</html>\s*",
@@ -54,15 +56,16 @@ _UNSTAMPED_PAGE = re.compile(
 def is_run_folder(folder: Path) -> bool:
     """Return whether a folder holds at least two of the files that every run writes.
 
-    One is not enough, since a user's own file may have any of their names.
+    One is not enough, since a user's own file may have one of these names.
     """
     return sum(os.path.lexists(folder / name) for name in _SIGNS_OF_A_RUN) >= 2
 
 
 def kinds_of(folder: Path) -> list[str]:
-    """Return what a folder may be, as in ["an export"], or [] if it has no listing.
+    """Return the kinds of result that a folder may hold, or [] if it has no listing.
 
-    Where the listing names no kind, the listed files tell it, and may leave two kinds open.
+    Example: `["an export"]`. If the listing names no kind, the kind is inferred from the listed
+    file names. That gives two candidates for a tokenizer.
     """
     if not (folder / LISTING_FILE).is_file():
         return []
@@ -84,7 +87,8 @@ def kinds_of(folder: Path) -> list[str]:
 def refuse_taken_place(target: Path, own_run: Path | None = None) -> None:
     """Refuse a `target` inside a checkpoint, or among the files that a run keeps for itself.
 
-    `own_run` is the run folder of the job that writes `target`, whose names that job may use.
+    `own_run` is the run folder of the job that writes `target`. A job may use the reserved names in
+    its own run folder.
     """
     place = target.resolve()
     run = next(filter(is_run_folder, place.parents), None)
@@ -99,7 +103,7 @@ def refuse_taken_place(target: Path, own_run: Path | None = None) -> None:
 
 
 def refuse_taken_file(target: Path, own_run: Path | None = None) -> None:
-    """Refuse what `refuse_taken_place` does, and also a file directly inside a listed folder.
+    """Like `refuse_taken_place`, but also refuse a file directly in a folder with a listing.
 
     One more file would make a finished model a different one.
     """
@@ -112,7 +116,7 @@ def refuse_taken_file(target: Path, own_run: Path | None = None) -> None:
 def refuse_own_source(target: Path, sources: Iterable[str | Path]) -> None:
     """Refuse a `target` that is or holds one of `sources`, which the result is made from.
 
-    Of a source that is a folder, the places that its links lead to count too.
+    If a source is a folder, the targets of the symlinks directly inside it count as sources too.
     """
     place = target.resolve()
     for name in sources:
@@ -132,7 +136,7 @@ def refuse_own_source(target: Path, sources: Iterable[str | Path]) -> None:
 def refuse_other_folder(folder: Path, kind: FolderKind) -> None:
     """Refuse a `folder` unless it is new, empty, or an unedited earlier result of this `kind`.
 
-    A result replaces its whole folder, so that folder may hold nothing else of worth.
+    A result replaces its whole folder, so that folder must not hold any other files.
     """
     if folder.is_file():
         raise UserError(f"{folder} is a file, which would be lost. Name a new folder.")
@@ -158,7 +162,7 @@ def refuse_other_folder(folder: Path, kind: FolderKind) -> None:
 
 
 def stamped(text: str, kind: FileKind) -> str:
-    """Return a file's text with its stamp added: a YAML comment for `best trial`, else HTML's."""
+    """Return `text` with a stamp appended, as a YAML (for `best trial`) or HTML comment."""
     checksum = xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
     stamp = f"detllm {kind} {checksum}"
     return f"{text}\n# {stamp}\n" if kind == "best trial" else f"{text}\n<!-- {stamp} -->\n"

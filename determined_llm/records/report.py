@@ -42,9 +42,10 @@ from determined_llm.utils.trees import to_yaml
 Curve = list[tuple[int, Any]]
 """A metric's value at each step where it was reported."""
 
-# The endings of validation metrics that get no chart of their own.
+# Validation metrics with these suffixes are not charted as scores.
 _NOT_SCORES = ("loss", "perplexity", "_low", "_high", "eval_rows", "eval_cut", *TIMINGS)
-# The page runs this script and no other, whatever its rows hold.
+# This script filters the answers. The page's content security policy allows only this script, so
+# text in an answer cannot run as code.
 _FILTER = """
 const [words, kind] = document.querySelectorAll("#filter input, #filter select");
 const rows = [...document.querySelectorAll("#answers tr[class]")];
@@ -77,7 +78,7 @@ def write_report(folder: RunFolder) -> Path:
 
 
 def _set_aside_if_edited(page: Path) -> None:
-    """Rename a page that the user changed, so that the run neither stops nor loses their edit."""
+    """Rename a page that the user changed, so that a new report does not overwrite it."""
     if page.is_file() and kind_of_file(page) is None:
         names = (page.with_stem(f"{page.stem}-edited-{number}") for number in itertools.count(1))
         free_name = next(name for name in names if not name.exists())
@@ -166,7 +167,8 @@ def _write_local_search_report(folder: RunFolder, job_file: dict[str, Any]) -> N
     results = []
     curves = {}
     for number, trial in folder.trials().items():
-        if "hparams" in trial.state():  # Else the folder is left from an earlier, larger search.
+        # Skip folders without `hparams`, which are left over from an earlier, larger search.
+        if "hparams" in trial.state():
             results.append(TrialResult.read(number, trial, metric))
             curves[number] = _curve(trial.read_metrics(), "validation", metric)
     write_search_report(folder.report, config, results, curves)
@@ -180,7 +182,8 @@ def write_search_report(
 ) -> None:
     """Write a search's page: the ranking, and the score against each searched setting.
 
-    `config` is the experiment's. `curves` holds the searcher's metric for each trial, by number.
+    `config` is the experiment config. `curves` maps each trial's number to the (step, value) pairs
+    of the metric that the search optimizes.
     """
     searcher = Searcher.parse(config["searcher"])
     results = ranked(results, searcher)
@@ -223,7 +226,11 @@ def _scatter_chart(
 def write_scores_report(
     path: Path, result: dict[str, Any], answers: list[dict[str, Any]], job: object = None
 ) -> None:
-    """Write an evaluation's page from its `scores.json`, with `answers` in a list to filter."""
+    """Write an evaluation's HTML page to `path`.
+
+    `result` is the content of `scores.json`. `answers` are shown in a list that the reader can
+    filter. `job` holds the job's settings, which are shown as YAML.
+    """
     script = {}
     if answers:
         digest = hashlib.sha256(_FILTER.encode()).digest()

@@ -1,4 +1,8 @@
-"""The outcome of a search, wherever it ran: its trials ranked, and the winner as a single trial."""
+"""Ranks the trials of a hyperparameter search, and writes an experiment file for the best.
+
+A trial is one run with one set of hyperparameters, on this machine or on a cluster. The "searcher"
+is the section of the experiment config that names the metric to optimize.
+"""
 
 import copy
 import dataclasses
@@ -18,13 +22,13 @@ from determined_llm.utils.trees import to_yaml
 
 BEST_FILE = "best.yaml"
 _OUTCOMES = ("completed", "stopped", "unfinished", "diverged", "failed")
-"""How a trial can stand, from the best to the worst. `stopped` means that ASHA ended it early."""
+"""The outcomes of a trial, from best to worst. `stopped` means that ASHA ended it early."""
 _KEPT_SEARCHER_KEYS = ("metric", "smaller_is_better", "source_trial_id", "source_checkpoint_uuid")
 
 
 @dataclasses.dataclass
 class TrialResult:
-    """How one trial of a search stands, whether it runs here or on a cluster."""
+    """The status and score of one trial of a search, whether it runs locally or on a cluster."""
 
     number: int
     hparams: dict[str, Any]
@@ -32,11 +36,11 @@ class TrialResult:
     """One of completed, stopped, unfinished, diverged and failed."""
     steps: int = 0
     score: float | None = None
-    """The searcher's metric for the model that the trial delivers, if that is a number."""
+    """The searcher's metric for the trial's resulting model, or None if there is no number."""
 
     @classmethod
     def read(cls, number: int, folder: RunFolder, metric: str | None) -> "TrialResult":
-        """Read a local trial's result from its run folder. `metric` is the searcher's."""
+        """Read a local trial's result from its run folder. `metric` names the score."""
         rows = folder.read_metrics()
         delivered_step = folder.delivered_step()
         score = None
@@ -54,7 +58,7 @@ class TrialResult:
 
 
 def searched_settings(config: dict[str, Any]) -> dict[str, tuple[str, ...]]:
-    """Return the settings that an experiment searches: each dotted name, with its nested keys."""
+    """Map each searched setting's dotted name to its key path, as in `{"a.b": ("a", "b")}`."""
     space = SearchSpace.parse(config.get("hyperparameters") or {})
     return {".".join(keys): keys for keys in space.ranges}
 
@@ -68,15 +72,16 @@ def searched_values(config: dict[str, Any], hparams: dict[str, Any]) -> dict[str
 
 
 def show_value(value: object) -> str:
-    """Return a score or a setting's value as text, with five digits for a fraction."""
+    """Return a score or a setting's value as text, with five significant digits for a float."""
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def ranked(results: list[TrialResult], searcher: Searcher) -> list[TrialResult]:
     """Return the trials from the best to the worst.
 
-    Scores taken at different steps do not compare. So completed trials come first, by their score,
-    and trials that were stopped follow by how far they came.
+    Trials are sorted by outcome (completed, stopped, unfinished, diverged, failed), and then by
+    score. Stopped trials are sorted by their steps, most first, before their score, because scores
+    from different steps are not comparable.
     """
 
     def sort_key(result: TrialResult) -> tuple[int, int, float]:
@@ -117,7 +122,12 @@ def ranking_table(config: dict[str, Any], results: list[TrialResult]) -> list[li
 
 
 def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path) -> TrialResult:
-    """Print the ranking, write an experiment file that runs the winner alone, and return it."""
+    """Print the ranking, write `best_file`, and return the best trial's result.
+
+    `best_file` is an experiment file that runs the best hyperparameters as a single trial, with
+    secrets removed outside `hyperparameters`. Raise `UserError` if no trial has completed with a
+    score.
+    """
     print_table(ranking_table(config, results))
     best = winner(results, Searcher.parse(config["searcher"]))
 
@@ -127,7 +137,8 @@ def conclude(config: dict[str, Any], results: list[TrialResult], best_file: Path
     for key, value in config["searcher"].items():
         if key in _KEPT_SEARCHER_KEYS:
             single["searcher"][key] = value
-    if "task" in best.hparams:  # The section seeded the search, and a single job refuses it.
+    # Drop `reproducibility`. It seeded the search, and a single job's validation rejects it.
+    if "task" in best.hparams:
         single.pop("reproducibility", None)
     _remove_secrets(single, except_under="hyperparameters")
     single["hyperparameters"] = as_constants(best.hparams)

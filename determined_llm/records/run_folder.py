@@ -1,6 +1,8 @@
 """What a run stores: the run folder's layout, its metrics, and each checkpoint's record.
 
-A checkpoint's "record" is its file `detllm.json`. A run's "state" is its file `run.json`.
+A checkpoint's "record" is its file `detllm.json`. A run's "state" is its file `run.json`. A "job"
+runs one of this package's tasks, and a "script" is the user's own training code. The model that a
+run "delivers" is its result: the last model, or the best if the run keeps that.
 """
 
 import contextlib
@@ -30,7 +32,7 @@ SCORED_JOB_FILE = "scores_job.json"
 SHOWN_ANSWERS_FILE = "shown_answers.json"
 
 TIMINGS = ("_runtime", "_second")
-"""A metric of the Trainer's whose name ends so tells the speed, and nothing of the model."""
+"""The suffixes of the Trainer's metrics that measure speed, and not the model's quality."""
 WORST_SCORE = 1e38
 """A diverged trial reports this as its score. It is finite in single precision too."""
 NO_RESULT = "exited before it had a result. Look for a call that ends the process in your code."
@@ -46,7 +48,7 @@ Metrics = dict[str, Any]
 
 
 def is_training_state(name: str) -> bool:
-    """Return whether a checkpoint's file, named by its relative path, serves only a resume."""
+    """Return whether a checkpoint's file, named by its relative path, is only for resuming."""
     return "/" in name or any(map(Path(name).match, _TRAINING_STATE))
 
 
@@ -79,7 +81,8 @@ class CheckpointRecord(pydantic.BaseModel):
     previous: str | None
     """The name of the checkpoint before this one, for a resume that finds this one damaged."""
     best: str | None
-    """The name of the best model's checkpoint, if that is an earlier one."""
+    """The name of the best model's checkpoint if it is an earlier checkpoint, and otherwise None.
+    """
     keeps_best: bool = False
     """Whether the best checkpoint, and not the last, is the run's result."""
     files: dict[str, int] = {}
@@ -143,7 +146,7 @@ class RunFolder:
         return RunFolder(self.root / "stages" / name)
 
     def has_ended(self, is_single: bool) -> bool:
-        """Return whether a job that exited with status 0 is over, since a paused job exits so too.
+        """Return whether a job that exited with status 0 is over, and not merely paused.
 
         `is_single` is False for a search, which is over once it has chosen its best trial.
         """
@@ -155,7 +158,8 @@ class RunFolder:
         if self.model.is_dir() or "result" in self.state():
             return True
         record = self._last_record()
-        if record is None or "global_batch_size" in record.settings:  # Only a job records that.
+        # Only a job records `global_batch_size`. For a job, a checkpoint alone is not a result.
+        if record is None or "global_batch_size" in record.settings:
             return False
         return record.finished
 
@@ -164,10 +168,11 @@ class RunFolder:
         return CheckpointRecord.read(saved[-1]) if saved else None
 
     def delivered_step(self) -> float:
-        """Return the step of the model that the run ends with. Infinity stands for the last."""
+        """Return the step of the model that the run ends with. Infinity means the last step."""
         if step := self.state().get("model_step"):
             return int(step)
-        record = self._last_record()  # A script writes no `model/`.
+        # Read the last checkpoint's record instead, since a user's script writes no `model/`.
+        record = self._last_record()
         if record and record.finished and record.keeps_best and record.best:
             return int(record.best.rpartition("-")[2])
         return math.inf
@@ -212,7 +217,7 @@ class RunFolder:
         return dict(sorted(found.items()))
 
     def final_metrics(self, with_training: bool = True) -> Metrics:
-        """Return the last validation metrics up to the step of the model that the run delivers.
+        """Return the metrics of the last validation at or before `delivered_step()`.
 
         `with_training` adds the last training metrics, and their step under the key `step`.
         """
@@ -237,7 +242,7 @@ class RunFolder:
         """
         if not self.metrics.exists():
             return []
-        # The piece after the last newline is empty, or a line that a kill cut short.
+        # The piece after the last newline is empty, or a line that a kill truncated.
         lines = self.metrics.read_bytes().split(b"\n")[:-1]
         rows = [_parse_metrics_line(line) for line in lines]
         if None in rows:
@@ -275,9 +280,10 @@ class RunFolder:
             shutil.copyfile(path, target / path.name)
 
     def mend_metrics(self, checkpoint: Path) -> None:
-        """Restore `metrics.jsonl` from a checkpoint's copy, unless it begins with that copy.
+        """Restore `metrics.jsonl` from a checkpoint's copy if the file is missing or damaged.
 
-        Nothing happens unless the copy has a checksum and matches it.
+        The file only grows, so it is undamaged if it begins with the copy's content. Nothing
+        happens if the copy has no checksum or does not match it.
         """
         record = CheckpointRecord.read(checkpoint)
         copy = checkpoint / self.metrics.name
@@ -302,7 +308,7 @@ def _parse_metrics_line(line: bytes) -> dict[str, Any] | None:
 
 
 def _metrics_line(row: dict[str, Any]) -> str:
-    # JSON has no NaN or Infinity. Determined spells them as strings too.
+    # Write NaN and Infinity as strings, as Determined does, since JSON has no such numbers.
     metrics = {
         name: json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in row["metrics"].items()

@@ -1,4 +1,4 @@
-"""Formats scores with their intervals, for the terminal, the report and the model card.
+"""Formats scores with their confidence intervals, for the terminal, the report and the model card.
 
 A `result` here is the content of an evaluation's `scores.json`. It maps each score's name to its
 value, and holds the 95% intervals under `intervals` and a second model's result under `against`.
@@ -38,15 +38,15 @@ def cell(value: object, interval: Mapping[str, Any] | None = None) -> str:
 
 
 def score_cells(result: Mapping[str, Any]) -> dict[str, str]:
-    """Return the text of each number in `scores.json`, or in a validation's metrics, by its name.
+    """Return the text of each number in `scores.json`, or in validation metrics, by name.
 
-    Timings are left out, and the ends of an interval are shown beside their score.
+    Timings are left out, and the bounds of a confidence interval are shown beside their score.
     """
     cells = {}
     for name, value in result.items():
         if not isinstance(value, int | float) or name.endswith((*TIMINGS, *_INTERVAL_ENDINGS)):
             continue
-        # The Trainer and the master hand every metric back as a float, counts too.
+        # Show counts as integers. The Trainer and Determined return every metric as a float.
         if name.endswith(_COUNT_ENDINGS) and float(value).is_integer():
             value = int(value)
         cells[name] = cell(value, _interval_of(name, result))
@@ -91,7 +91,7 @@ def _main_table(result: Mapping[str, Any]) -> Table:
 
 
 def _cells_of_model(result: Mapping[str, Any]) -> dict[str, str]:
-    # JSON has no infinity, so such a score is stored as null.
+    # Show a null score as "not finite". JSON has no infinity, so such a score is stored as null.
     not_finite = [name for name in result.get("intervals", {}) if result.get(name) is None]
     return dict.fromkeys(not_finite, "not finite") | score_cells(result)
 

@@ -1,4 +1,7 @@
-"""What is known of each stage of a pipeline, and the stages as tables and as a graph."""
+"""What is known of each stage of a pipeline, and the stages as tables and as a graph.
+
+A pipeline is a list of experiments, called stages, that use each other's results.
+"""
 
 import dataclasses
 import functools
@@ -8,7 +11,8 @@ from determined_llm.records.results import show_value
 from determined_llm.records.scores import POSITION_METRICS, Table, score_cells
 
 State = Literal["waiting", "running", "paused", "finished", "failed", "rejected", "blocked"]
-"""A stage is `rejected` by its `require`, and `blocked` by a stage that it depends on."""
+"""A stage is `rejected` if its metrics miss the bounds in its `require` setting. It is `blocked` if
+a stage that it depends on has failed, was rejected or is blocked."""
 
 # The graph's measures, in pixels.
 _BOX_WIDTH = 150
@@ -19,7 +23,7 @@ _ROW_HEIGHT = 68
 
 @dataclasses.dataclass
 class StageRecord:
-    """How one stage of a pipeline stands. The pipeline stores these records for its report."""
+    """The status of one stage of a pipeline. The pipeline stores these records for its report."""
 
     name: str
     needs: list[str]
@@ -40,6 +44,7 @@ class StageRecord:
     winning_values: dict[str, Any] = dataclasses.field(default_factory=dict)
     """If the stage is a search, the best trial's value of each searched setting."""
     slot_hours: float = 0.0
+    """The hours that the stage has run, multiplied by its slots (usually GPUs)."""
 
     @property
     def stops_others(self) -> bool:
@@ -48,7 +53,7 @@ class StageRecord:
 
     @property
     def has_ended(self) -> bool:
-        """Whether the stage will do no more in this start of the pipeline."""
+        """Whether the stage will do no more until the pipeline is launched again."""
         return self.state == "finished" or self.stops_others
 
 
