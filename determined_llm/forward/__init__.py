@@ -1,14 +1,17 @@
-"""Runs a model on a micro-batch: flat where a probe proves that right, and otherwise padded.
+"""Runs a model's forward pass on a micro-batch, without padding where that is safe.
 
-The flat pass lays the sequences end to end in one row, so that no padding is computed. A probe is a
-comparison with the model's own pass at start-up, on the loaded weights and the device at hand.
+The flat pass concatenates the sequences into a batch of one row (padding-free packing). The padded
+pass is the model's ordinary forward pass. A model gets the flat pass only if it passes a probe,
+also called a proof: a numerical comparison with the ordinary pass, made at start-up with the loaded
+weights on the actual device.
 
-- `flat` and `padded` are the two kinds of `Forward`. `flat_proof` gives a model the flat pass.
-- `heads` turn hidden states into a loss or log-probabilities, a chunk of tokens at a time.
-- `layout` says where a flat row's examples lie. `attention`, `attention_kernels` and `mixers` read
-  it to keep the examples apart, `noise` to scale NEFTune, and `sequence` spreads a row over ranks.
-- `attention_layers` describes a model's attention, for decoding too.
-- `kernels`, `experts` and `cpu_layers` hold quicker layers. `probe` is what all proofs share.
+- `flat` and `padded` implement `Forward`. `flat_proof` runs the probe and enables the flat pass.
+- `heads` turns hidden states into a loss or log-probabilities, one chunk of tokens at a time.
+- `layout` records the example boundaries in a flat row. `attention`, `attention_kernels` and
+  `mixers` use them to keep the examples independent, and `noise` uses them to scale NEFTune.
+- `sequence` implements sequence parallelism, which splits a flat row over several ranks.
+- `attention_layers` describes a model's attention layers, for training and for decoding.
+- `kernels`, `experts` and `cpu_layers` hold faster layers. `probe` holds the probes' helpers.
 """
 
 from collections.abc import Sequence
@@ -25,7 +28,7 @@ from determined_llm.rendering.records import IGNORE
 class Forward(Protocol):
     """Runs a model on the sequences of one micro-batch, and applies a `Head` to the result.
 
-    For example, this takes the log-probability of each sequence's labelled tokens:
+    Example: compute the total log-probability of each sequence's labelled tokens.
 
         values, router_loss = forward(sequences, log_probabilities)  # (labelled tokens, 1)
         counts = [int((example.labels[1:] != IGNORE).sum()) for example in sequences]
@@ -36,22 +39,24 @@ class Forward(Protocol):
     """
 
     model: torch.nn.Module
-    """The trainer puts the wrapped model here, so that the wrapper's hooks see each pass."""
+    """The model to call. The trainer sets it to the wrapped model, so that DDP's hooks run."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        """Run one pass.
+        """Run one forward pass, and apply `head` to the hidden states.
 
         Args:
-            sequences: At least one example. The labels are not shifted, and the first label of
-                each example is never predicted.
+            sequences: At least one example. The labels are not shifted, and the first label of each
+                example is never predicted.
             head: What to compute at each token that is followed by a labelled token.
 
         Returns:
-            The head's result, and the router loss of a mixture of experts, weighted, or else 0.
-            The head's result is a scalar sum, or `(labelled tokens, columns)` in the order of the
-            sequences.
+            A pair `(values, router_loss)`.
+
+        `values` is the head's result: a scalar sum, or `(labelled tokens, columns)` in the order of
+        the sequences. `router_loss` is the load-balancing loss of a mixture of experts, multiplied
+        by its coefficient. It is 0 for other models.
         """
 
 
@@ -63,7 +68,7 @@ def score(forward: Forward, rows: Sequence[np.ndarray], padding: int | None) -> 
     sequences = []
     for row in rows:
         length = np.flatnonzero(row != padding).max(initial=0) + 1
-        # A head sees only tokens that predict a label, so one more token follows as that label.
+        # A head runs only at tokens that predict a label, so append a dummy labelled token.
         input_ids = np.append(row[:length], 0)
         labels = np.append(np.full(length, IGNORE), 0)
         sequences.append(Example(input_ids, labels))

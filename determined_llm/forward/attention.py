@@ -1,7 +1,8 @@
 """The attention function of the flat pass, in which each example sees only itself.
 
-Importing this module registers the function with transformers. A model that uses it still serves
-ordinary padded passes, for which the function hands over to the model's previous attention.
+In the flat pass, all examples are concatenated into one row without padding. Importing this module
+registers the function with transformers. A model that uses the function can still run ordinary
+padded passes, in which the function delegates to SDPA or eager attention.
 """
 
 import functools
@@ -24,7 +25,7 @@ from determined_llm.forward.probe import why_not
 from determined_llm.models import upstream
 
 NAMES = {"sdpa": "detllm_or_sdpa", "eager": "detllm_or_eager"}
-"""Our function's registered names, by the implementation that serves ordinary passes."""
+"""Maps each fallback implementation to the name under which our function is registered."""
 
 _PER_EXAMPLE = "per example"
 
@@ -32,7 +33,11 @@ _PER_EXAMPLE = "per example"
 def use_flat_attention(
     causal_lm: PreTrainedModel, layers: Mapping[torch.nn.Module, AttentionLayer]
 ) -> None:
-    """Make a model attend through our function. `layers` comes from `measure_attention`."""
+    """Switch a model to this module's attention function.
+
+    `layers` is the result of `measure_attention`. Each layer's reach (its sliding window or chunk
+    size) is stored on its module, where the attention function reads it.
+    """
     for module, layer in layers.items():
         module.measured_reach = layer.reach  # type: ignore[assignment]
     previous = upstream.attention_name(causal_lm)
@@ -45,11 +50,11 @@ def use_kernel(module: torch.nn.Module, kernel: Kernel, dtype: torch.dtype) -> N
 
 
 def placeholder_mask(device: torch.device) -> Tensor:
-    """Return a mask that nothing reads. Given any 4D mask, a model does not build a real one."""
+    """Return a dummy 4D mask, which keeps transformers from building a real attention mask."""
     return torch.zeros(1, 1, 1, 1, dtype=torch.int64, device=device)
 
 
-@torch.compiler.disable  # The lengths change with every batch.
+@torch.compiler.disable  # Not compiled, because the example lengths change with every batch.
 def _attention(
     ordinary_name: str,
     module: Any,
@@ -59,7 +64,11 @@ def _attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Take `(1, heads, tokens, width)` and return `(1, tokens, heads, width)`, as models expect."""
+    """Compute attention within each example, or call `ordinary_name` outside a flat pass.
+
+    In a flat pass, the query, key and value are `(1, heads, tokens, head_dim)`, and the output is
+    `(1, tokens, heads, head_dim)`. No attention weights are returned.
+    """
     layout = current_layout()
     if layout is None:
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
@@ -88,18 +97,21 @@ def choose_kernels(
     candidates: Sequence[str],
     dtype: torch.dtype,
 ) -> tuple[list[str], str | None]:
-    """Give each attention layer the first candidate kernel that passes its proof on this device.
+    """Give each attention layer the first candidate kernel that is correct on this device.
 
-    A layer for which none passes attends to one example at a time. All ranks must call it.
+    `prove_kernel` tests each candidate against a reference implementation. If all candidates fail
+    for a layer, that layer attends to one example at a time. All ranks must call this function.
 
     Args:
-        model: A model that `make_flat` has changed.
-        layers: Its attention modules, from the verdict of `make_flat`.
+        model: A model for which `make_flat` has succeeded.
+        layers: The model's attention modules, from the `Verdict` that `make_flat` returned.
         candidates: Names in `KERNELS`, the preferred one first.
-        dtype: The type in which the kernels are proved, and later run.
+        dtype: The dtype in which the kernels are tested and later run.
 
     Returns:
-        The names of the kernels in use, and why the first layer that took no candidate did not.
+        The sorted names of the kernels in use, which include "per example" if a layer fell back,
+        and the reason for the first fallback. The reason is None if no layer fell back, or if
+        there were no candidates.
     """
 
     @functools.cache  # Layers that are alike share one proof.
@@ -127,7 +139,7 @@ def choose_kernels(
 
 
 def _dropout_rate(module: torch.nn.Module) -> float:
-    """Return the highest dropout rate in a module, since models name attention's in many ways."""
+    """Return a module's highest dropout rate. Attention dropout has no standard attribute name."""
     rates = [value for name, value in vars(module).items() if "dropout" in name]
     rates += [child.p for child in module.children() if isinstance(child, torch.nn.Dropout)]
     return max((rate for rate in rates if isinstance(rate, float)), default=0.0)

@@ -1,7 +1,11 @@
-"""Three kernels that attend within the examples of a flat row, and the proof of a kernel.
+"""Three attention kernels for padding-free batches, and a numerical test for such a kernel.
 
-A flat row holds the tokens of several examples end to end, and its `Layout` says where each begins.
-`per_example` runs anywhere. `varlen` and `flex` serve all examples in one call on a GPU.
+A flat row is several examples concatenated into one sequence. Its `Layout` holds the boundaries,
+and a token attends only within its own example. `per_example` runs on any device. `varlen` and
+`flex` handle all examples in one GPU call.
+
+"Width" is the head dimension. A layer's "reach" is its sliding window or attention chunk size. A
+"piece" is an example or, with chunked attention, one chunk of an example.
 """
 
 import functools
@@ -30,9 +34,10 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 """torch's attention backends, without cuDNN's, which builds a graph for each new length."""
 
 _FLEX_BLOCK = 128
-_CUDNN_MULTIPLE = 128  # Few examples have such a length by chance.
-# The lengths of the examples in each row of a proof. The second row makes a compiler's shapes
-# dynamic, and the third has blocks of one length, as in pretraining.
+# cuDNN is preferred only for lengths that are a multiple of this, which is rare by chance.
+_CUDNN_MULTIPLE = 128
+# The example lengths of the three test rows in `prove_kernel`. The second row makes `torch.compile`
+# switch to dynamic shapes. The third has equal lengths, as pretraining blocks do.
 _PROOF_ROWS = ((150, 3, 70, 1, 200), (150, 3, 70), (128, 128))
 _PROOF_REACH = 48
 
@@ -44,10 +49,7 @@ Key and value may have fewer heads than the query, and the value may have anothe
 
 
 def _piece_bounds(layout: Layout, chunk: int) -> np.ndarray:
-    """Return where each piece of the row begins, and where the last ends.
-
-    No token sees outside its piece, which is an example or, with chunked attention, a chunk of one.
-    """
+    """Return the start index of each piece, then the row's length (flash's `cu_seqlens`)."""
     positions = layout.positions % chunk if chunk else layout.positions
     return np.append(np.flatnonzero(positions == 0), len(positions))
 
@@ -69,9 +71,9 @@ def _as_batch(count: int, *rows: Tensor) -> list[Tensor]:
 def per_example(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
 ) -> Tensor:
-    """Attend to one example at a time. This `Kernel` serves any layer, and is quickest on a CPU."""
+    """Attend to one example at a time. This `Kernel` fits any layer, and is fastest on a CPU."""
     lengths = layout.derive(_piece_lengths, settings.reach.chunk)
-    if len(set(lengths)) == 1:  # As with blocks of pretraining text, which make an ordinary batch.
+    if len(set(lengths)) == 1:  # Equal lengths, as in pretraining, can run as one ordinary batch.
         query, key, value = _as_batch(len(lengths), query, key, value)
         return _attend_causally(query, key, value, settings).flatten(0, 1)[None]
     pieces = zip(
@@ -89,7 +91,9 @@ def _attend_causally(
         output = plain_attention(query, key, value, _causal_mask(query, window), settings)
         return output.transpose(1, 2).contiguous()
     mask = _causal_mask(query, window) if 0 < window < query.shape[2] else None
-    if mask is not None or not query.is_cpu:  # With shared heads, SDPA would keep all the scores.
+    # Repeat the key and value heads. With grouped-query attention, SDPA would otherwise materialize
+    # the whole score matrix in these cases.
+    if mask is not None or not query.is_cpu:
         key = _for_each_head(key, query)
         value = _for_each_head(value, query)
     with sdpa_kernel(SDPA_BACKENDS):
@@ -120,16 +124,24 @@ def _bounds_and_longest(layout: Layout, chunk: int) -> tuple[Tensor, int]:
 def varlen(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
 ) -> Tensor:
-    """Attend with one flash kernel for all examples. This `Kernel` has no soft cap and no sinks.
+    """Attend to all examples with one variable-length FlashAttention call. This is a `Kernel`.
 
-    It uses the `flash_attn` package if that is installed, and otherwise PyTorch's build.
+    It uses the `flash_attn` package if that is installed, and otherwise PyTorch's `varlen_attn`. If
+    all pieces have the same length, a multiple of 128, and there is neither a sliding window nor
+    dropout, it runs them as an ordinary batch through SDPA instead.
+
+    Raises:
+        Unsuitable: The layer has a soft cap or attention sinks, or it has dropout and `flash_attn`
+            is not installed.
     """
     if not settings.suits_sdpa:
         raise Unsuitable("it has no soft cap or sinks")
     bounds, longest = layout.derive(_bounds_and_longest, settings.reach.chunk)
     pieces = len(bounds) - 1
     value_width = value.shape[3]
-    if value_width < query.shape[3]:  # As in latent attention. The kernel takes one width.
+    # The kernel needs equal head dimensions, so pad a narrower value, as latent attention (MLA)
+    # has.
+    if value_width < query.shape[3]:
         value = F.pad(value, (0, query.shape[3] - value_width))
 
     has_even_blocks = longest * pieces == query.shape[2] and longest % _CUDNN_MULTIPLE == 0
@@ -164,7 +176,10 @@ def varlen(
 
 
 def _attend_even_blocks(batch: list[Tensor], scale: float) -> Tensor:
-    """Prefer cuDNN's kernel. The shapes of pretraining blocks recur, so it repays its graph."""
+    """Run SDPA on pieces of equal length, preferring cuDNN's backend.
+
+    cuDNN builds a graph for each shape. That pays off here, since pretraining repeats its shapes.
+    """
     query, key, value = batch
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *SDPA_BACKENDS], set_priority=True):
         output = F.scaled_dot_product_attention(
@@ -181,16 +196,17 @@ def _takes_grouped_heads(function: Callable) -> bool:
 def _block_mask(layout: Layout, reach: Reach, size: int) -> object:
     """Build FlexAttention's mask for a row that is padded to `size` tokens.
 
-    It follows from the first key that each token sees, so no table of all pairs ever exists.
+    The mask is derived from the first key that each query sees, so the dense `(size, size)` mask is
+    never materialized.
     """
     from torch.nn.attention.flex_attention import BlockMask
 
     positions = layout.positions
-    first = np.arange(size)  # A token that pads the row sees only itself.
-    first[: len(positions)] += reach.first_seen(positions) - positions
+    first_seen_key = np.arange(size)  # A token that pads the row sees only itself.
+    first_seen_key[: len(positions)] += reach.first_seen(positions) - positions
 
-    # These tables have a row for each block of queries, and a column for each block of keys.
-    first_by_block = first.reshape(-1, _FLEX_BLOCK)
+    # These arrays have a row for each block of queries, and a column for each block of keys.
+    first_by_block = first_seen_key.reshape(-1, _FLEX_BLOCK)
     key_blocks = np.arange(len(first_by_block))
     query_blocks = key_blocks[:, None]
     is_full = (key_blocks * _FLEX_BLOCK >= first_by_block[:, -1:]) & (key_blocks < query_blocks)
@@ -203,7 +219,7 @@ def _block_mask(layout: Layout, reach: Reach, size: int) -> object:
         chosen_first = np.argsort(~is_chosen, axis=1, kind="stable")
         for table in (counts, chosen_first):
             tables.append(to_device(table, layout.device, torch.int32)[None, None])
-    first_keys = to_device(first, layout.device, torch.int32)
+    first_keys = to_device(first_seen_key, layout.device, torch.int32)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key >= first_keys[query])
@@ -226,19 +242,20 @@ def _flex_function(cap: float | None, compiled: bool) -> Callable:
 def flex(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
 ) -> Tensor:
-    """Attend with one FlexAttention call for all examples. This `Kernel` has no dropout.
+    """Attend to all examples with one FlexAttention call. This is a `Kernel`.
 
-    On a GPU it is compiled at its first call.
+    On a GPU, the first call compiles FlexAttention. A nonzero dropout raises `Unsuitable`.
     """
     if settings.dropout:
         raise Unsuitable("it has no dropout")
     tokens = query.shape[2]
-    # Whole blocks, and at least two, so that one compilation serves every length.
+    # Pad to whole blocks, and to at least two, so that one compilation serves every length.
     size = max(math.ceil(tokens / _FLEX_BLOCK), 2) * _FLEX_BLOCK
     padded = [
         F.pad(tensor, (0, 0, 0, size - tokens)).contiguous() for tensor in (query, key, value)
     ]
-    # The default is left unsaid. A compiler that met two numbers here would make the scale dynamic.
+    # Pass None for the default scale. If `torch.compile` saw two different numbers here, it would
+    # treat the scale as dynamic.
     scale = None if settings.scale == query.shape[3] ** -0.5 else settings.scale
     function = _flex_function(settings.cap, compiled=query.is_cuda)
     output, extra = function(
@@ -253,7 +270,7 @@ def flex(
 
 
 KERNELS: dict[str, Kernel] = {"varlen": varlen, "flex": flex}
-"""The kernels that must be proved before they are used, by the names that a plan gives them."""
+"""The kernels that must pass `prove_kernel` before use, by their names in a job's plan."""
 
 
 @torch.enable_grad()
@@ -262,8 +279,9 @@ def prove_kernel(
 ) -> None:
     """Compare a kernel's output and gradients in `dtype` with those of `per_example` in fp32.
 
-    The inputs are random, in the sizes of `layer`. Its window or chunk is shortened, so that the
-    examples are longer than it. With `dropout`, the kernel only has to run.
+    The inputs are random, with the head counts and widths of `layer`. The layer's window or chunk
+    is limited to 48 tokens, so that some test examples exceed it. If `dropout` is nonzero, the
+    kernel is also called once with dropout, only to check that the call does not raise.
 
     Raises:
         Unsuitable: The results differ by more than rounding, or the kernel lacks a feature.
@@ -287,17 +305,17 @@ def prove_kernel(
         return [output, *torch.autograd.grad(output, differentiated, d_output.to(precision))]
 
     for lengths in _PROOF_ROWS:
-        gaps = map(
+        relative_errors = map(
             gap, results(kernel, dtype, lengths), results(per_example, torch.float32, lengths)
         )
-        if not all(each <= tolerance for each in gaps):  # NaN fails too.
+        if not all(error <= tolerance for error in relative_errors):  # NaN fails too.
             raise Unsuitable("its results differ from plain attention's")
 
 
 def _random_inputs(
     layer: AttentionLayer, tokens: int, dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
-    """Return a query, key, value, sinks and output's gradient, which are the same at each call."""
+    """Return a random query, key, value, sinks and output gradient, from a fixed seed."""
     shapes = [
         (1, layer.heads, tokens, layer.width),
         (1, layer.key_heads, tokens, layer.width),

@@ -1,8 +1,10 @@
 """What a model's attention layers compute. Training and decoding both build on this module.
 
-`measure_attention` runs a model once to describe each layer as an `AttentionLayer`. During a pass,
-`AttentionSettings` holds what one call asks for. `plain_attention` computes any such call from all
-of its scores, for the layers that no quicker kernel serves.
+`measure_attention` runs a model once to describe each layer as an `AttentionLayer`. During a
+forward pass, `AttentionSettings` holds the options of one attention call. `plain_attention` is an
+eager implementation, for layers that no faster kernel supports.
+
+In shapes, "rows" is the batch size and "width" is the head dimension.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,19 +21,23 @@ from determined_llm.forward.probe import Unsuitable
 from determined_llm.models import upstream
 
 _MEASURING = "detllm_measuring"
-# A layer that hands its attention function any other tensor does something that we would omit.
+# The tensor options that we support. A model that passes any other tensor to its attention function
+# is rejected, because our kernels would ignore that tensor.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
 
 Positions = TypeVar("Positions", np.ndarray, Tensor)
 
 
 class Reach(NamedTuple):
-    """How far back a token sees. At most one field is set, and 0 means no limit."""
+    """How far back a token attends: within a sliding window, within a chunk, or without limit.
+
+    At most one field is nonzero. If both are 0, the layer has full causal attention.
+    """
 
     window: int = 0
-    """A token sees this many tokens, itself included."""
+    """The sliding window: a token attends to this many tokens, itself included."""
     chunk: int = 0
-    """The sequence is cut into chunks of this many tokens, and a token sees only its chunk."""
+    """The chunk size of chunked attention, in which a token attends only within its chunk."""
 
     def first_seen(self, positions: Positions) -> Positions:
         """Return the earliest position that a token at each of `positions` sees."""
@@ -43,7 +49,7 @@ class Reach(NamedTuple):
 
 
 class AttentionLayer(NamedTuple):
-    """The fixed facts about one attention layer, as `measure_attention` saw them."""
+    """The static properties of one attention layer, as observed by `measure_attention`."""
 
     reach: Reach
     heads: int
@@ -65,7 +71,7 @@ class AttentionSettings(NamedTuple):
     cap: float | None = None
     """A soft cap, as in Gemma 2: tanh squeezes the scores to between `-cap` and `cap`."""
     sinks: Tensor | None = None
-    """An extra score for each head, `(heads,)`. It joins the softmax, but has no value."""
+    """Attention sinks, `(heads,)`: an extra logit that enters only the softmax's denominator."""
     dropout: float = 0.0
 
     @classmethod
@@ -84,11 +90,11 @@ class AttentionSettings(NamedTuple):
 
     @property
     def suits_sdpa(self) -> bool:
-        """Whether torch's `scaled_dot_product_attention` serves. It has no cap and no sinks."""
+        """Whether there is neither a soft cap nor sinks, which torch's SDPA does not support."""
         return not self.cap and self.sinks is None
 
     def capped(self, scores: Tensor) -> Tensor:
-        """Return `scores` under the soft cap, if there is one. The given tensor is overwritten."""
+        """Return `cap * tanh(scores / cap)`, which overwrites `scores`, or `scores` if no cap."""
         if not self.cap:
             return scores
         # The last product is not in place, because the gradient of tanh needs its result.
@@ -98,7 +104,7 @@ class AttentionSettings(NamedTuple):
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor, settings: AttentionSettings
 ) -> Tensor:
-    """Attend by the definition, with cap, sinks and dropout. It holds all scores at once, in fp32.
+    """Compute eager attention with soft cap, sinks and dropout, holding all scores in fp32.
 
     Args:
         query: `(rows, heads, queries, width)`.
@@ -106,7 +112,7 @@ def plain_attention(
         value: `(rows, key_heads, keys, value_width)`. The weighted sum is taken in its type.
         visible: Whether each query sees each key. It must broadcast to
             `(rows, heads, queries, keys)`, and give every query at least one key.
-        settings: Their `reach` is not read, since `visible` already expresses it.
+        settings: The call's options. `settings.reach` is ignored, since `visible` expresses it.
 
     Returns:
         `(rows, heads, queries, value_width)`.
@@ -119,15 +125,18 @@ def plain_attention(
         scores = (stacked.float() @ key.float().mT).mul_(settings.scale)
     scores = settings.capped(scores).view(rows, heads, queries, keys)
     scores = torch.where(visible, scores, -torch.inf)
-    shares = F.dropout(scores.softmax(3), settings.dropout).to(value.dtype)
-    output = (shares.view(rows, key_heads, -1, keys) @ value).view(rows, heads, queries, -1)
+    probabilities = F.dropout(scores.softmax(3), settings.dropout).to(value.dtype)
+    output = (probabilities.view(rows, key_heads, -1, keys) @ value).view(rows, heads, queries, -1)
     if settings.sinks is None:
         return output
     return without_sinks_share(output, scores.logsumexp(3), settings.sinks)
 
 
 def without_sinks_share(output: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
-    """Shrink an output that was computed without sinks by the share that the sinks take.
+    """Apply attention sinks to an output that was computed without them.
+
+    The result is `output * sigmoid(log_totals - sinks)`. That factor is the probability that
+    remains for the real keys once the sink has joined the softmax.
 
     Args:
         output: `(rows, heads, queries, value_width)`.
@@ -143,9 +152,10 @@ def measure_attention(
 ) -> dict[torch.nn.Module, AttentionLayer]:
     """Describe each attention module of a model, for sequences of up to `max_length` tokens.
 
-    The model runs once on two tokens, with stand-ins for its mask builder and attention function.
-    So short a row cannot show a window, but the mask builder is given the rule of the mask, which
-    can be asked about any position. The reach then travels to each layer in the mask's place.
+    The model runs once on two tokens, with its mask builder and attention function replaced by
+    recorders. Two tokens cannot reveal a sliding window. But transformers gives the mask builder a
+    mask function, which can be evaluated at any position, so the `Reach` is derived from that. Our
+    mask builder returns the reach as a fake mask, and the model passes it on to the right layers.
 
     Raises:
         Unsuitable: The model's attention does something that `AttentionLayer` cannot describe.
@@ -197,7 +207,10 @@ def _describe_call(
 
 
 def _reach_of_rule(rule: Callable, length: int) -> Reach:
-    """Find the reach of transformers' `rule(batch, head, query, key)`, which says what is seen."""
+    """Derive a `Reach` from transformers' mask function `rule(batch, head, query, key)`.
+
+    Raise `Unsuitable` if the mask is not causal with at most a sliding window or chunks.
+    """
     keys = torch.arange(length, device="cpu")
     zero = torch.tensor(0, device="cpu")
 
@@ -221,8 +234,9 @@ def _reach_of_rule(rule: Callable, length: int) -> Reach:
 def correct_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:
     """Rescale Llama 4's queries by their true `positions`, and return other models' unchanged.
 
-    Llama 4 scales a query by its index in the row. Where sequences lie end to end, that index is
-    not the token's position in its sequence.
+    Llama 4's attention temperature tuning scales a query by a function of its index in the row.
+    When sequences are concatenated, that index differs from the token's position in its own
+    sequence. This function divides by the wrong factor and multiplies by the correct one.
 
     Args:
         module: The attention module that made the query.
@@ -235,6 +249,6 @@ def correct_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor
     def temperature(at: Tensor) -> Tensor:
         return ((at + 1) // module.floor_scale).log1p() * module.attn_scale + 1
 
-    right = temperature(positions.flatten())
+    correct = temperature(positions.flatten())
     applied = temperature(torch.arange(query.shape[2], device=query.device))
-    return (query * (right / applied)[:, None]).to(query.dtype)
+    return (query * (correct / applied)[:, None]).to(query.dtype)

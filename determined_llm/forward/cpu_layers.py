@@ -1,8 +1,10 @@
-"""Quicker linear, LoRA and feed-forward layers for fp32 on a CPU.
+"""Faster linear, LoRA and feed-forward layers for fp32 on a CPU.
 
-LoRA's term is added in place, a gated feed-forward layer keeps less for the backward pass, and on
-AMD processors the products go through oneDNN. Only `forward` is replaced: the weights stay as they
-are, under their names.
+The LoRA term is added in place, a gated feed-forward layer saves fewer activations for the backward
+pass, and on AMD processors matrix multiplications use oneDNN. Only each module's `forward` is
+replaced, so the weights and their names do not change.
+
+"Rows" are a linear layer's inputs, one for each token. `down` and `up` are LoRA's A and B.
 """
 
 import functools
@@ -25,18 +27,20 @@ from determined_llm.models.forwards import Forwards, replace_forwards, replacing
 from determined_llm.models.traits import is_llama_mlp
 
 _MAX_LOGIT_CHANGE = 1e-3
-_LEAST_FOR_ONEDNN = 64  # In either size of a weight. Below it, the call costs more than it saves.
+# Use oneDNN only if both dimensions of a weight are at least this large. Otherwise the overhead of
+# the call exceeds the gain.
+_LEAST_FOR_ONEDNN = 64
 _PLAIN_LINEAR_TYPES = (torch.nn.Linear, FalconLinear, Conv1D)
 
 
 def speed_up(model: PreTrainedModel) -> tuple[int, str | None]:
-    """Give a model on a CPU the quick layers, unless they move its logits by more than 0.001.
+    """Install the fast layers in a CPU model, unless they change a logit by more than 0.001.
 
-    Some models, such as pythia-70m, magnify any change in rounding, and some run only under
-    autocast. A model on another device is left alone.
+    The check is needed because some models, such as pythia-70m, amplify any change in rounding, and
+    some run only under autocast. A model on another device is left unchanged.
 
     Returns:
-        The number of layers that were changed, and the reason if the comparison failed.
+        The number of changed layers and None, or 0 and the reason if the check failed.
     """
     forwards = _quick_forwards(model) if model.device.type == "cpu" else {}
     if not forwards:
@@ -60,9 +64,9 @@ def speed_up(model: PreTrainedModel) -> tuple[int, str | None]:
 def pack_weights(model: PreTrainedModel, max_bytes: float) -> int:
     """Give linear layers a copy of their weight in oneDNN's layout, and return how many got one.
 
-    oneDNN otherwise rearranges a weight for each product, which is much of the cost when the rows
-    are few. Call it after `speed_up`, and only for a model whose weights will not change. The
-    copies take at most `max_bytes` together.
+    Without such a copy, oneDNN reorders the weight in every multiplication, which is much of the
+    cost when there are few tokens. Call this after `speed_up`, and only if the weights will not
+    change. The copies take at most `max_bytes` in total.
     """
     forwards = {}
     for layer in model.modules():
@@ -79,7 +83,8 @@ def pack_weights(model: PreTrainedModel, max_bytes: float) -> int:
 def prefers_onednn() -> bool:
     """Say whether this is an AMD processor with AVX-512, which torch's default, MKL, leaves unused.
 
-    This is decided by rule, not by timing, so that a resume rounds as the first start did.
+    The result is also False if torch was built without oneDNN. The choice follows a fixed rule and
+    not a benchmark, so that a resumed run rounds exactly as the original run did.
     """
     description = Path("/proc/cpuinfo")
     is_amd = description.exists() and "AuthenticAMD" in description.read_text()
@@ -114,10 +119,10 @@ def _is_cpu_fp32(tensor: Tensor) -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """Computes `rows @ (weight + scale * up @ down).T + bias`, with LoRA's part added in place.
+    """Computes `rows @ (weight + scale * up @ down).T + bias`, adding the LoRA term in place.
 
-    The rows are `hidden`, times the SiLU of `gate` if there is a gate. That product is computed
-    again in the backward pass, since keeping it would take over a quarter of a block's memory.
+    `rows` is `hidden`, or `silu(gate) * hidden` if `gate` is given. The backward pass recomputes
+    `rows`, because saving it would take over a quarter of a block's memory.
     """
 
     @staticmethod
@@ -133,34 +138,34 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         rows = hidden if gate is None else F.silu(gate).mul_(hidden)
         output = product(rows, weight, bias)
-        narrow = None
+        low_rank = None
         if down is not None and up is not None:
-            narrow = (rows @ down.T).mul_(scale)
-            output.addmm_(narrow, up.T)
+            low_rank = (rows @ down.T).mul_(scale)
+            output.addmm_(low_rank, up.T)
         ctx.scale = scale
         weight_is_trained = ctx.needs_input_grad[2]
         needs_hidden = down is not None or gate is not None or weight_is_trained
-        ctx.save_for_backward(hidden if needs_hidden else None, gate, weight, down, up, narrow)
+        ctx.save_for_backward(hidden if needs_hidden else None, gate, weight, down, up, low_rank)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (d_output,) = gradients
-        hidden, gate, weight, down, up, narrow = ctx.saved_tensors
-        for_hidden, for_gate, for_weight, for_bias = ctx.needs_input_grad[:4]
+        hidden, gate, weight, down, up, low_rank = ctx.saved_tensors
+        needs_d_hidden, needs_d_gate, needs_d_weight, needs_d_bias = ctx.needs_input_grad[:4]
         activated = None if gate is None else F.silu(gate)
         rows = hidden if activated is None else activated * hidden
-        d_rows = product(d_output, weight.T) if for_hidden or for_gate else None
+        d_rows = product(d_output, weight.T) if needs_d_hidden or needs_d_gate else None
         d_down = None
         d_up = None
         if down is not None:
-            d_narrow = (d_output @ up).mul_(ctx.scale)
-            d_down = d_narrow.T @ rows
-            d_up = d_output.T @ narrow
+            d_low_rank = (d_output @ up).mul_(ctx.scale)
+            d_down = d_low_rank.T @ rows
+            d_up = d_output.T @ low_rank
             if d_rows is not None:
-                d_rows.addmm_(d_narrow, down)
-        d_weight = weight_gradient(d_output, rows) if for_weight else None
-        d_bias = d_output.sum(0) if for_bias else None
+                d_rows.addmm_(d_low_rank, down)
+        d_weight = weight_gradient(d_output, rows) if needs_d_weight else None
+        d_bias = d_output.sum(0) if needs_d_bias else None
         d_hidden = d_rows
         d_gate = None
         if activated is not None and d_rows is not None:
@@ -180,7 +185,7 @@ _NO_LORA = _LoraTerm()
 
 
 def _weight_of(layer: Any) -> Tensor:
-    """Return a linear layer's weight as `(outputs, inputs)`. GPT-2's `Conv1D` stores it turned."""
+    """Return a layer's weight as `(outputs, inputs)`. GPT-2's `Conv1D` stores it transposed."""
     return layer.weight.T if type(layer) is Conv1D else layer.weight
 
 
@@ -222,7 +227,7 @@ def _is_plain_lora(layer: Any, name: str) -> bool:
 
 
 def _gated_forward(mlp: Any, hidden: Tensor) -> Tensor:
-    """Leave the activation to the quick `down_proj`, which does not keep its result."""
+    """Run a gated MLP, with the activation fused into `down_proj` so that it is not saved."""
     if not torch.is_grad_enabled():
         return type(mlp).forward(mlp, hidden)
     return mlp.down_proj(gate=mlp.gate_proj(hidden), hidden=mlp.up_proj(hidden))

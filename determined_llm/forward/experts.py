@@ -1,7 +1,7 @@
-"""Runs a mixture's experts as grouped matrix products, in the precision of the pass.
+"""Runs mixture-of-experts (MoE) layers as grouped matrix multiplications, honouring autocast.
 
-Left alone, transformers multiplies in the weights' precision, and peft adds a LoRA adapter to a
-copy of all the experts' weights. Here LoRA stays two narrow products.
+By default, transformers multiplies in the weights' dtype, and peft applies LoRA by adding its delta
+to a copy of all expert weights. Here LoRA is computed as two low-rank multiplications instead.
 """
 
 import functools
@@ -17,11 +17,14 @@ from determined_llm.models import upstream
 from determined_llm.models.forwards import Forwards
 from determined_llm.models.traits import experts_of
 
-_ALIGNMENT = 8  # A grouped product wants rows of whole 16 bytes.
+_ALIGNMENT = 8  # `grouped_mm` needs rows that are a multiple of 16 bytes, or 8 bf16 values.
 
 
 def grouped_forwards(model: PreTrainedModel) -> Forwards:
-    """Return a grouped `forward` for each layer of gated experts. This does not install them."""
+    """Return a replacement `forward` for each supported experts module, without installing it.
+
+    A module is supported if its experts are gated and have no norm after each expert.
+    """
     forwards = {}
     for outermost in experts_of(model).values():
         experts: Any = outermost
@@ -43,12 +46,13 @@ def _run_experts(
         experts: transformers' module with the weights of all experts.
         adapters: peft's wrappers, by the name of the weight that each adapts.
         hidden: `(tokens, width)`.
-        chosen: The experts of each token, `(tokens, experts per token)`.
-        shares: The weight of each choice, in the shape of `chosen`.
+        chosen: The indices of the experts that the router chose, `(tokens, top_k)`.
+        shares: The routing weights, `(tokens, top_k)`.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    # Each choice becomes a row. The rows are sorted by expert, and `ends` closes each one's group.
+    # Make one row for each (token, expert) pair, and sort the rows by expert. `ends[e]` is the
+    # index just after the last row of expert `e`.
     expert_of_row, order = chosen.flatten().sort(stable=True)
     all_experts = torch.arange(experts.num_experts, device=hidden.device)
     ends = torch.searchsorted(expert_of_row, all_experts, right=True, out_int32=True)
@@ -75,9 +79,9 @@ def _run_experts(
 
 
 def _lora_factors(adapter: Any, is_transposed: bool) -> tuple[Tensor, Tensor, float]:
-    """Return LoRA's narrowing factor, its widening factor and its scale, with the rank aligned."""
+    """Return LoRA's down projection, up projection and scale, zero-padded for alignment."""
     left, right, scale = adapter.get_delta_factors(*adapter.active_adapters)
-    spare = -left.shape[2] % _ALIGNMENT
-    left = F.pad(left, (0, spare)).contiguous()
-    right = F.pad(right, (0, 0, 0, spare)).contiguous()
+    padding = -left.shape[2] % _ALIGNMENT
+    left = F.pad(left, (0, padding)).contiguous()
+    right = F.pad(right, (0, 0, 0, padding)).contiguous()
     return (left, right, scale) if is_transposed else (right, left, scale)

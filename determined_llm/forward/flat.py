@@ -1,7 +1,8 @@
-"""The flat pass: the sequences of a micro-batch lie end to end in one row, with no padding.
+"""The flat pass: a micro-batch's sequences are concatenated into one row, without padding.
 
-`FlatForward` lays them out as a `FlatBatch`, and calls the wrapped model with it. Inside the
-wrappers, `FlatPass` runs the model's own code up to the output layer, where the head takes over.
+`FlatForward` builds a `FlatBatch` and calls the model with it, through any wrapper such as DDP.
+Inside the wrapper, `FlatPass` runs the model's own code up to the output layer, and runs the head
+in place of that layer. A head is a function from hidden states to a loss or to per-token values.
 """
 
 import dataclasses
@@ -31,13 +32,13 @@ class FlatForward:
     model: torch.nn.Module
     device: torch.device
     router_weight: float = 0.0
-    """The factor of the loss that spreads tokens over a mixture's experts."""
+    """The coefficient of a mixture of experts' load-balancing (router) loss."""
     group: SequenceGroup | None = None
     """The ranks that share each row, under sequence parallelism."""
     fused_loss: Callable | None = None
-    """`heads.softmax_loss` compiled, once that is proved."""
+    """The compiled `heads.softmax_loss`. `kernels.fuse_loss` sets it if its check passes."""
     shares_prefixes: bool = False
-    """Whether the common opening of consecutive sequences, such as a prompt, is computed once."""
+    """Whether a prefix that consecutive sequences share, such as a prompt, is computed once."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
@@ -60,9 +61,10 @@ class FlatForward:
 
 
 class FlatBatch:
-    """What one flat pass needs: this rank's stretch of the row, its targets, and the head.
+    """The inputs of one flat pass on this rank: its slice of the row, its targets and the head.
 
-    Without a `group`, the stretch is the whole row. The options are those of `FlatForward`.
+    Under sequence parallelism, each rank of `group` gets an equal, contiguous slice of the row.
+    Without a `group`, the slice is the whole row. `FlatForward` describes the options.
     """
 
     def __init__(
@@ -81,19 +83,22 @@ class FlatBatch:
         self.fused_loss = fused_loss
         ranks = group.size if group else 1
         rank = group.rank if group else 0
-        spare = -sum(len(example.input_ids) for example in sequences) % ranks
-        if spare:  # An unlabelled filler gives all ranks equally many tokens.
-            sequences = [*sequences, Example(np.zeros(spare, int), np.full(spare, IGNORE))]
+        filler_length = -sum(len(example.input_ids) for example in sequences) % ranks
+        if filler_length:  # Append an unlabelled filler, so that all ranks get equally many tokens.
+            sequences = [
+                *sequences,
+                Example(np.zeros(filler_length, int), np.full(filler_length, IGNORE)),
+            ]
         self.layout = Layout([len(example.input_ids) for example in sequences], device, group)
 
-        # A token's target is the next token's label. These two arrays have a line for each rank.
+        # A token's target is the next token's label. Both arrays are `(ranks, tokens per rank)`.
         shifted = [np.append(example.labels[1:], IGNORE) for example in sequences]
         all_targets = np.concatenate(shifted).reshape(ranks, -1)
         all_ids = np.concatenate([example.input_ids for example in sequences]).reshape(ranks, -1)
         self.counts: list[int] = (all_targets != IGNORE).sum(1).tolist()
         """The number of targets on each rank."""
         self.span = slice(sum(self.counts[:rank]), sum(self.counts[: rank + 1]))
-        """Which of the whole row's targets this rank has."""
+        """The slice of the whole row's targets that belongs to this rank."""
 
         ids = all_ids[rank]
         predicting = np.flatnonzero(all_targets[rank] != IGNORE)
@@ -103,20 +108,21 @@ class FlatBatch:
             ids = ids[self.layout.kept]
             predicting = self.layout.sources[predicting]
         self.input_ids = to_device(ids[None], device)
-        both = to_device(np.stack([predicting, targets]), device)  # One copy serves the two.
+        # One host-to-device copy for both.
+        both = to_device(np.stack([predicting, targets]), device)
         self.predicting = both[0]
         """For each target, the index in `input_ids` of the token that predicts it."""
         self.targets = both[1]
 
 
 class FlatPass:
-    """Runs a `FlatBatch` in place of a model's `forward`, so that its wrappers see the head too.
+    """Runs a `FlatBatch`, including its head, inside a model's `forward`.
 
     Autocast, DDP and FSDP2 act around a model's `forward`, and would miss a head that ran after it.
 
     Args:
         causal_lm: The transformers model, inside any adapter.
-        change: What the model does to the result of its output layer.
+        change: The scale and soft cap that the model applies to its logits.
         sharded: Whether the weights are split over ranks, which must then make the same calls.
     """
 
@@ -145,7 +151,9 @@ class FlatPass:
         results = {}
 
         def keep(_: object, inputs: tuple[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
-            results["values"] = values  # This hook runs last, after a wrapper's have marked them.
+            # Capture the head's result. This hook runs last, so the result already carries any
+            # backward hooks that a wrapper's forward hooks have attached.
+            results["values"] = values
             return inputs[0][..., :0]  # The rest of the model's code gets empty logits.
 
         with (
@@ -169,7 +177,8 @@ class FlatPass:
             use_cache=False,
         )
         if batch.with_router_loss:
-            # That loss would take the placeholder for padding, so only the decoder gets it.
+            # Pass the placeholder mask only to the decoder, because the router loss would interpret
+            # it as a padding mask.
             def add_mask(_: object, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
                 return args, kwargs | mask
 
@@ -182,16 +191,18 @@ class FlatPass:
     def _run_head(
         self, layer: torch.nn.Module, project: Callable, batch: FlatBatch, hidden: torch.Tensor
     ) -> torch.Tensor:
-        """Stand in for the output `layer`, whose real `forward` is `project`."""
+        """Run the batch's head in place of the output `layer`, whose own `forward` is `project`."""
         trained_rows = rows_of(layer)
-        table = trained_rows.table if trained_rows else layer
-        linear = table if type(table) is torch.nn.Linear else None
-        rows = chunk_rows(len(innermost(layer).weight), hidden.device.type)
-        if self._sharded and linear is None:  # All ranks must call the layer's parts equally often.
-            rows = hidden.shape[1]
+        base_layer = trained_rows.table if trained_rows else layer
+        linear = base_layer if type(base_layer) is torch.nn.Linear else None
+        tokens_per_chunk = chunk_rows(len(innermost(layer).weight), hidden.device.type)
+        # Use a single chunk, because all ranks must call the sharded layer's submodules equally
+        # often.
+        if self._sharded and linear is None:
+            tokens_per_chunk = hidden.shape[1]
         output_layer = OutputLayer(
             project=trained_rows or project,
-            rows=rows,
+            rows=tokens_per_chunk,
             linear=linear,
             change=self._change,
             span=batch.span,

@@ -1,7 +1,8 @@
-"""Gives a model the flat pass, if a probe shows that it equals the model's own pass.
+"""Enables the flat pass for a model, if a start-up test (a probe) shows that it is correct.
 
-The flat pass lays the examples end to end in one row. The probe runs a few random examples both
-ways, and also checks that changing one example leaves the results of the others alone.
+The flat pass concatenates the examples into one row without padding. The probe runs a few random
+examples through both the flat pass and the model's ordinary pass, and compares the logits. It also
+checks that changing one example does not change the results of the others.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ from determined_llm.models.traits import ModelTraits, experts_of
 from determined_llm.rendering.example import Example
 
 _PROBE_LENGTHS = (7, 24, 5, 12)
-_HUGE = 2.0**14  # Far past any cap, and still within fp16.
+_HUGE = 2.0**14  # Far above any soft cap, and still representable in fp16.
 
 
 class Verdict(NamedTuple):
@@ -42,15 +43,16 @@ class Verdict(NamedTuple):
 def make_flat(
     model: PreTrainedModel, max_length: int, sharded: bool = False, together: bool = True
 ) -> Verdict:
-    """Change a model so that `FlatForward` can run it, or say why that would give wrong results.
+    """Patch a model so that `FlatForward` can run it, or report why the results would be wrong.
 
-    Either way, the model's ordinary passes work as before.
+    In both cases, the model's ordinary forward pass keeps working.
 
     Args:
         model: The model, with or without an adapter.
         max_length: The length of the longest sequence that it will be given.
         sharded: Whether its weights are split over ranks, which must then make the same calls.
-        together: Whether all ranks call this function, and all fall back if any of them must.
+        together: If true, all ranks must call this function, and a failure on one rank is a failure
+            on all.
     """
     causal_lm = causal_lm_of(model)
     previous_attention = upstream.attention_name(causal_lm)
@@ -75,15 +77,16 @@ def make_flat(
 
 
 def share_prefixes(flat: FlatForward) -> str | None:
-    """Make `flat` compute the common opening of consecutive sequences once, if a probe allows it.
+    """Make `flat` compute the shared prefix of consecutive sequences once, if a probe passes.
 
-    Return None on success, and otherwise the reason why not. All ranks must call it.
+    This sets `flat.shares_prefixes`. It returns None on success, and otherwise the reason for the
+    failure. Sequence parallelism and a router loss both rule it out. All ranks must call it.
     """
     if flat.group or flat.router_weight:
         return "sequences are split over slots, or a router loss counts every token"
     causal_lm = causal_lm_of(flat.model)
-    opening, *endings = probe_examples(causal_lm, (11, 5, 3, 7))
-    rows = [np.append(opening.input_ids, ending.input_ids) for ending in endings]
+    prefix, *suffixes = probe_examples(causal_lm, (11, 5, 3, 7))
+    rows = [np.append(prefix.input_ids, suffix.input_ids) for suffix in suffixes]
     examples = [Example(row, row) for row in rows]
 
     def prove() -> None:
@@ -97,13 +100,18 @@ def share_prefixes(flat: FlatForward) -> str | None:
 
 
 def probe_examples(model: PreTrainedModel, lengths: Sequence[int]) -> list[Example]:
-    """Return fully labelled examples of these lengths, whose random tokens are always the same."""
+    """Return fully labelled examples of these lengths, with random tokens from a fixed seed."""
     rows = np.split(probe.random_tokens(model, sum(lengths)), np.cumsum(lengths[:-1]))
     return [Example(row, row) for row in rows]
 
 
 def _measure_logit_change(causal_lm: PreTrainedModel, max_length: int) -> LogitChange:
-    """Find what the model does after its output layer, by putting known values in that place."""
+    """Measure the scale and soft cap that the model applies after its output layer.
+
+    A hook replaces the layer's output with known values, which are then compared with the model's
+    logits. Raise `Unsuitable` if the model changes them in any other way, or if its loss has a term
+    other than the cross-entropy and the router loss.
+    """
     layer = causal_lm.get_output_embeddings()
     if layer is None:  # A reward model.
         return LogitChange()
@@ -145,9 +153,12 @@ def _compare(causal_lm: PreTrainedModel, flat: FlatPass, max_length: int) -> Non
 
     logits = flat_logits(examples)
     with_other_first = flat_logits([other_first, *examples[1:]])
-    # The same shapes give the same rounding, so this can be strict in any precision.
+    # Both passes have the same shapes and therefore the same rounding, so the tolerance can be
+    # strict in any precision.
     leaks = probe.gap(with_other_first[after_first], logits[after_first]) > 1e-5
-    if leaks and experts_of(causal_lm):  # Their shapes follow the tokens, so see where NaN gets to.
+    # In a mixture of experts the shapes depend on the routing, so the difference may be rounding.
+    # Test again: fill the first example with NaN, and see whether NaN reaches the others.
+    if leaks and experts_of(causal_lm):
         with causal_lm.get_input_embeddings().register_forward_hook(poison_first):
             leaks = bool(flat_logits(examples)[after_first].isnan().any())
     if leaks:

@@ -1,6 +1,7 @@
-"""Heads turn hidden states into a loss or log-probabilities.
+"""Heads: functions that turn a model's final hidden states into a loss or log-probabilities.
 
-They work on one chunk of tokens at a time, so the logits of a whole micro-batch never exist.
+The loss and log-probability heads apply the output layer to one chunk of tokens at a time, so they
+need not hold the logits of a whole micro-batch. In shapes, "width" is the hidden size.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from determined_llm.models.token_rows import TokenRows
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # About what the last cache level holds.
 _LOGITS_PER_CHUNK_ELSEWHERE = 2**28
-_TILE_ROWS = 128  # Matrix products are quickest on whole tiles.
+_TILE_ROWS = 128  # Chunks are a multiple of this, since matmuls are fastest on whole tiles.
 
 
 def chunk_rows(vocabulary: int, device: str) -> int:
@@ -27,7 +28,7 @@ def chunk_rows(vocabulary: int, device: str) -> int:
 
 
 class LogitChange(NamedTuple):
-    """What some models do to the output layer's result: a scale, and then a soft cap by tanh."""
+    """A model's final transform of its logits: `cap * tanh(scale * x / cap)`, or `scale * x`."""
 
     scale: float = 1.0
     cap: float | None = None
@@ -53,14 +54,14 @@ class OutputLayer(NamedTuple):
     rows: int
     """The number of tokens in a chunk."""
     linear: torch.nn.Linear | None = None
-    """The module itself, if `project` is no more than this product and `trained_rows`."""
+    """The underlying module if `project` is a plain `Linear` (plus `trained_rows`), else None."""
     change: LogitChange = LogitChange()
     span: slice = slice(None)
     """Which of the micro-batch's labelled tokens this rank has, under sequence parallelism."""
     fused_loss: Callable | None = None
-    """`softmax_loss` compiled, once that is proved."""
+    """The compiled `softmax_loss`, or None if it is not in use."""
     trained_rows: TokenRows | None = None
-    """The rows of single tokens that an adapter trains in place of those in `linear`'s weight."""
+    """peft's trainable tokens: trained rows that replace those tokens' rows of `linear.weight`."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for all of `hidden` at once, in fp32, as `(tokens, vocabulary)`."""
@@ -86,7 +87,7 @@ and the `Forward` adds or joins the ranks' results.
 
 
 def all_logits(layer: OutputLayer, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Return all logits at once. This `Head` is for probes and for a reward model's scores."""
+    """Return all logits at once. This `Head` serves start-up checks and reward model scores."""
     return layer.logits(hidden)
 
 
@@ -111,9 +112,9 @@ def log_probabilities(
 ) -> Tensor:
     """Return the log-probability of each target, `(tokens, 1)`. This is a `Head`.
 
-    The logits are first divided by `temperature`. A `statistic`, such as `entropy`, maps the
-    log-probabilities of the whole vocabulary to `(tokens,)`. Its values become a second column,
-    which has no gradient.
+    The logits are first divided by `temperature`. A `statistic`, such as `entropy`, maps
+    log-probabilities `(tokens, vocabulary)` to `(tokens,)`. If one is given, the result is
+    `(tokens, 2)`, and its second column holds the statistic, without a gradient.
     """
 
     def score(logits: Tensor, chunk: slice) -> Tensor:
@@ -155,41 +156,43 @@ def in_chunks(
 def softmax_loss_in_place(
     logits: Tensor, targets: Tensor, change: LogitChange
 ) -> tuple[Tensor, Tensor]:
-    """Return the summed cross-entropy and its gradient at `logits`, in few passes over memory.
+    """Return the summed cross-entropy and its gradient with respect to `logits`.
 
-    `logits` is `(tokens, vocabulary)`, before `change`, and may be overwritten. `targets` is
-    `(tokens, 1)`.
+    `logits` is `(tokens, vocabulary)`, before `change`. It may be overwritten, which saves passes
+    over memory. `targets` is `(tokens, 1)`.
     """
     scores = change(logits.float())
     slope = change.slope(scores)
-    # The loss is found through the likeliest token, whose share cannot underflow as a target's can.
+    # Compute -log p(target) as (max score - target's score) - log p(most likely token). The
+    # target's probability can underflow to 0, but the most likely token's cannot.
     loss = (scores.amax(1, keepdim=True) - scores.gather(1, targets)).sum()
-    shares = torch.softmax(scores, dim=1, out=scores)
-    loss -= shares.amax(1).log().sum()
-    gradient = shares.scatter_add_(1, targets, shares.new_full(targets.shape, -1))
+    probabilities = torch.softmax(scores, dim=1, out=scores)
+    loss -= probabilities.amax(1).log().sum()
+    gradient = probabilities.scatter_add_(1, targets, probabilities.new_full(targets.shape, -1))
     if change != LogitChange():
         gradient.mul_(slope)
     return loss, gradient.to(logits.dtype)
 
 
 def softmax_loss(logits: Tensor, targets: Tensor, change: LogitChange) -> tuple[Tensor, Tensor]:
-    """Return what `softmax_loss_in_place` does, in a form that compiles to one kernel.
+    """Return the same as `softmax_loss_in_place`, in a form that compiles to one kernel.
 
     That kernel makes no copy of the logits in fp32.
     """
     scores = change(logits.float())
-    total = scores.logsumexp(1, keepdim=True)
+    log_normalizer = scores.logsumexp(1, keepdim=True)
     is_target = torch.arange(scores.shape[1], device=scores.device) == targets
-    gradient = ((scores - total).exp() - is_target.float()) * change.slope(scores)
-    loss = (total - change(logits.gather(1, targets).float())).sum()
+    gradient = ((scores - log_normalizer).exp() - is_target.float()) * change.slope(scores)
+    loss = (log_normalizer - change(logits.gather(1, targets).float())).sum()
     return loss, gradient.to(logits.dtype)
 
 
 class _LinearLoss(torch.autograd.Function):
     """The summed cross-entropy of a linear output layer, with no logits kept or computed twice.
 
-    It takes the gradients in the forward pass, while each chunk's logits are at hand.
-    `row_changes` is what the layer's trained rows add to the same rows of `weight`.
+    The gradients are computed in the forward pass, while each chunk's logits are in memory, and
+    `backward` only scales them. `row_changes` is `(trainable tokens, width)`: the rows of
+    `layer.trained_rows` minus the same tokens' rows of `weight`.
     """
 
     @staticmethod
@@ -228,7 +231,8 @@ class _LinearLoss(torch.autograd.Function):
                 if row_changes is not None:
                     logits.index_add_(1, changed_ids, hidden[chunk] @ row_changes.T)
                 take_loss: Callable = softmax_loss_in_place
-                if layer.fused_loss and len(logits) > 1:  # Sizes 0 and 1 would be compiled anew.
+                # Skip the compiled loss for 0 or 1 tokens, which would trigger a recompilation.
+                if layer.fused_loss and len(logits) > 1:
                     take_loss = layer.fused_loss
                 chunk_loss, d_logits = take_loss(logits, targets[chunk, None], layer.change)
                 loss += chunk_loss
@@ -244,7 +248,7 @@ class _LinearLoss(torch.autograd.Function):
                     d_weight = _accumulated(d_weight, weight_gradient(d_logits, hidden[chunk]))
                 if needs_bias:
                     d_bias = _accumulated(d_bias, d_logits.sum(0, dtype=torch.float32))
-                del logits, d_logits  # Or they would last while the next chunk's are made.
+                del logits, d_logits  # Free them before the next chunk's are allocated.
         ctx.save_for_backward(d_hidden, d_weight, d_bias, d_changes)
         return loss
 
@@ -258,5 +262,5 @@ class _LinearLoss(torch.autograd.Function):
 
 
 def _accumulated(total: Tensor | None, part: Tensor) -> Tensor:
-    """Add `part` to an fp32 total. The first part becomes the total, and so sets its layout."""
+    """Add `part` to an fp32 total. The first part becomes the total, keeping its memory layout."""
     return part.float() if total is None else total.add_(part)

@@ -1,7 +1,8 @@
-"""Quicker or leaner ways to run a model's blocks and its loss: compiled, in tiles, or in fp8.
+"""Speed and memory optimizations for a model: `torch.compile`, tiled MLPs and fp8.
 
-Most functions here only return replacements for some modules' `forward`. `install_if_proved` puts
-replacements in place after comparing them with the model's own, which lets them be a default.
+`compiled_blocks` and `tiled_feed_forwards` return `Forwards`, a dict from modules to replacements
+for their `forward`. `install_if_proved` installs such replacements only after a "proof", which is a
+numerical comparison with the unchanged model. That check makes them safe to use by default.
 """
 
 import functools
@@ -23,17 +24,20 @@ from determined_llm.models.traits import experts_of
 from determined_llm.utils.errors import UserError
 
 _FP8_MULTIPLE = 16
-_PROOF_LENGTHS = (7, 29, 17)  # A sum that is no size of a model's, or a compiler would tie the two.
+# The total, 53, is unlikely to equal one of a model's dimensions. If it did, `torch.compile` would
+# assume that the two sizes are always equal.
+_PROOF_LENGTHS = (7, 29, 17)
 _FEED_FORWARD_NAMES = ("mlp", "feed_forward", "shared_mlp", "block_sparse_moe", "ffn")
 
 
 def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: bool) -> str | None:
-    """Install `forwards` in the model of `flat` if they change its results no more than rounding.
+    """Install `forwards` in `flat.model` if they change its results only by rounding error.
 
-    Return None if they were installed, and otherwise the reason why not. All ranks must call it.
-    With `with_gradients` the proof compares the gradient at the embeddings, which depends on every
-    block. Without it, the proof compares logits: sharded weights allow no backward pass outside a
-    step.
+    Return None if they were installed, and otherwise the reason. All ranks must call it.
+
+    If `with_gradients` is true, the check compares the gradient at the input embeddings, which
+    depends on every block. Otherwise it compares logits. Pass False for sharded weights, which do
+    not allow a backward pass outside a training step.
     """
     causal_lm = causal_lm_of(flat.model)
     examples = probe_examples(causal_lm, _PROOF_LENGTHS)
@@ -53,7 +57,8 @@ def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: boo
             loss, _ = flat(examples, _sum_of_scores if is_reward_model else heads.cross_entropy)
             (gradient,) = torch.autograd.grad(loss, embedded[0])
         by_token = gradient[0]
-        return by_token[by_token.any(1)]  # An example's last token predicts nothing, and has none.
+        # Drop the zero gradients of each example's last token, which predicts nothing.
+        return by_token[by_token.any(1)]
 
     def prove() -> None:
         run = gradient_at_embeddings if with_gradients else logits
@@ -79,7 +84,8 @@ def _blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
 def _compile(function: Callable, options: Mapping[str, str]) -> Callable:
     upstream.prepare_compiler()
     try:
-        # Dynamic from the start, so that a resume runs the same kernels as an unbroken run.
+        # Use dynamic shapes from the first call, so that a resumed run uses the same kernels as an
+        # uninterrupted run.
         return torch.compile(function, dynamic=True, **options)  # type: ignore[call-overload]
     except RuntimeError as error:
         raise UserError(f"hyperparameters.training.torch_compile_mode: {error}") from None
@@ -88,9 +94,12 @@ def _compile(function: Callable, options: Mapping[str, str]) -> Callable:
 def compiled_blocks(model: PreTrainedModel, options: Mapping[str, str]) -> Forwards:
     """Return a compiled `forward` for each decoder block. `options` go to `torch.compile`.
 
-    Compiling fuses a block's norms, activations, rotary embeddings and LoRA's sums. It is done for
-    blocks and not for the model, because blocks share one compilation and weights keep their names.
-    The model's experts are excluded from compilation at once, even if the result is not installed.
+    Compiling fuses a block's norms, activations, rotary embeddings and LoRA additions. Blocks are
+    compiled instead of the whole model, because they share one compilation and the weights keep
+    their names.
+
+    As a side effect, the model's MoE experts are excluded from compilation immediately, even if the
+    returned functions are never installed.
     """
     all_experts = experts_of(model).values()  # peft rebuilds their weights for each pass.
     replace_forwards({experts: torch.compiler.disable(experts.forward) for experts in all_experts})
@@ -98,10 +107,11 @@ def compiled_blocks(model: PreTrainedModel, options: Mapping[str, str]) -> Forwa
 
 
 def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str]) -> str | None:
-    """Give `flat` one compiled kernel for the softmax, the loss and its gradient, if it is proved.
+    """Set `flat.fused_loss` to a compiled cross-entropy kernel, if it matches the eager loss.
 
-    Return None on success, and otherwise the reason why not. The proof runs on logits in `dtype`,
-    and `options` go to `torch.compile`. All ranks must call it.
+    The kernel fuses the softmax, the loss and its gradient. It is tested on random logits in
+    `dtype`, and `options` go to `torch.compile`. Return None on success, and otherwise the reason
+    for the failure. All ranks must call it.
     """
     fused = _compile(heads.softmax_loss, options)
 
@@ -124,8 +134,9 @@ def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str])
 def tiled_feed_forwards(model: PreTrainedModel, tokens: int) -> Forwards:
     """Return a `forward` for each feed-forward layer that runs it on `tokens` tokens at a time.
 
-    This saves memory, since a tile's activations are not kept but computed again in the backward
-    pass. It raises `UserError` if the model has no such layer that can run apart.
+    This saves memory, since the activations of each tile (slice of tokens) are recomputed in the
+    backward pass. It raises `UserError` if the model has no feed-forward layer that takes only the
+    hidden states.
     """
     forwards = {}
     for block in _blocks(model):
@@ -134,7 +145,7 @@ def tiled_feed_forwards(model: PreTrainedModel, tokens: int) -> Forwards:
                 continue
             if len(inspect.signature(layer.forward).parameters) <= 1:  # Only the hidden states.
                 tiled = functools.partial(_run_in_tiles, layer.forward, tokens)
-                # A compiled loop would be unrolled anew for each count of tiles.
+                # Disable compilation, which would unroll the loop again for each number of tiles.
                 forwards[layer] = torch.compiler.disable(tiled)
     if not forwards:
         raise UserError(
@@ -157,8 +168,8 @@ def _run_in_tiles(original: Callable, tokens: int, hidden: torch.Tensor) -> obje
 def multiply_in_fp8(model: PreTrainedModel, emulate: bool = False) -> int:
     """Swap the model's linear layers for torchao's that multiply in fp8, and return their number.
 
-    The output layer stays, and so does a layer whose sizes are not multiples of 16. If that leaves
-    none, it raises `UserError`. With `emulate`, the products run on a device without fp8.
+    The output layer is skipped, and so is any layer whose sizes are not multiples of 16. If no
+    layer is converted, it raises `UserError`. `emulate` emulates fp8 on a device that lacks it.
     """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -171,7 +182,7 @@ def multiply_in_fp8(model: PreTrainedModel, emulate: bool = False) -> int:
         converted.append(name)
         return True
 
-    # The kernel pads, because a flat row may have any number of tokens.
+    # Let the kernel pad, because a padding-free batch may have any number of tokens.
     config = Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
     convert_to_float8_training(model, module_filter_fn=suits, config=config)
     if not converted:

@@ -1,7 +1,8 @@
 """Where the examples of a flat row begin and end, for the layers that mix tokens.
 
-A flat row holds the tokens of several examples end to end. During a pass, attention and recurrent
-layers get the row's `Layout` from `current_layout()`.
+A flat row is several examples concatenated into one sequence without padding, and a flat pass is a
+forward pass on such a row. During the pass, attention and recurrent layers get the row's `Layout`
+from `current_layout()`.
 """
 
 import contextlib
@@ -18,13 +19,13 @@ from determined_llm.models import upstream
 from determined_llm.rendering.example import Example
 
 T = TypeVar("T")
-_LEAST_SHARED = 8
+_LEAST_SHARED = 8  # A shorter common prefix is not shared.
 
 
 def to_device(
     values: object, device: torch.device, dtype: torch.dtype = torch.int64
 ) -> torch.Tensor:
-    """Copy a list or an array to `device` through pinned memory, so that the host does not wait."""
+    """Copy a list or an array to `device`, through pinned memory on CUDA to avoid a GPU sync."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     if device.type == "cuda":
         tensor = tensor.pin_memory()
@@ -32,10 +33,10 @@ def to_device(
 
 
 def take(tensor: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
-    """Select as `index_select` does, with a gradient that is summed in a fixed order on any device.
+    """Return `tensor.index_select(dim, indices)`, with a deterministic backward pass.
 
-    A resume must round as an unbroken run does, and which operation is deterministic differs
-    between CPUs and GPUs.
+    A resumed run must round exactly as an uninterrupted one does. `index_select` has a
+    deterministic gradient on a CPU, and advanced indexing has one on a GPU.
     """
     if tensor.is_cpu:
         return tensor.index_select(dim, indices)
@@ -43,15 +44,17 @@ def take(tensor: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
 
 
 class Layout:
-    """The examples in one flat row. It is worked out on the host, so no layer reads a value back.
+    """The example boundaries of one flat row, computed on the CPU so that no layer syncs.
 
-    After `share_prefixes`, the model runs on fewer tokens than the examples have: the computed
-    tokens. A layer that mixes tokens then calls `spread` on its input and `collect` on its output.
+    After `share_prefixes`, a prefix that consecutive examples share is fed to the model only once.
+    The tokens that remain are called the "computed tokens". A layer that mixes tokens, such as
+    attention, calls `spread` on its input to restore the full row, and `collect` on its output to
+    return to the computed tokens.
 
     Args:
         lengths: The number of tokens in each example, in the row's order.
         device: Where the pass runs.
-        group: The ranks that each hold one stretch of the row, under sequence parallelism.
+        group: The sequence-parallel group, in which each rank holds one slice of the row.
     """
 
     def __init__(
@@ -69,7 +72,10 @@ class Layout:
         self._derived: dict[Hashable, object] = {}
 
     def share_prefixes(self, examples: Sequence[Example]) -> None:
-        """Compute only once the tokens with which an example and the example before it begin."""
+        """Update `kept` and `sources` so that shared prefixes are computed only once.
+
+        Each example is compared with the one before it. A prefix needs at least 8 tokens.
+        """
         sources = self.sources.copy()
         starts = np.cumsum([0, *self.lengths])
         for number in range(1, len(examples)):
@@ -136,7 +142,7 @@ class Layout:
 
 
 def _common_prefix(first: Example, second: Example) -> int:
-    """Count the opening tokens for which a model computes the same in both examples."""
+    """Return the length of the prefix in which both examples have the same tokens and media."""
     most = min(len(first.input_ids), len(second.input_ids))
     differences = np.flatnonzero(first.input_ids[:most] != second.input_ids[:most])
     count = int(differences[0]) if len(differences) else most
@@ -152,7 +158,8 @@ class _CurrentLayouts:
     in_backward: Layout | None = None
 
 
-# A layout cannot be an argument of the model, since many models hand none down to their attention.
+# The layout is global state and not a model argument, because many models do not pass extra
+# arguments down to their attention function.
 _current = _CurrentLayouts()
 
 
@@ -162,5 +169,5 @@ def current_layout() -> Layout | None:
 
 
 def forget_layout() -> None:
-    """Prepare for an ordinary pass, whose backward pass must not find a flat pass's layout."""
+    """Clear the last flat pass's layout, so that an ordinary pass's backward does not use it."""
     _current.in_backward = None

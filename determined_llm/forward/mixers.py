@@ -1,7 +1,9 @@
 """Keeps the examples of a flat row apart in mixers, which are convolution and recurrent layers.
 
-A mixer carries a state from token to token, so each example gets a row of its own there, in a
-padded batch. Mixers are causal, so padding at a row's end changes nothing before it.
+A flat row is several examples concatenated without padding. A mixer carries state from token to
+token, which would leak from one example into the next. So each mixer's input is rearranged into
+right-padded batches with one example per row, and its output is flattened again. Mixers are causal,
+so the padding does not affect the real tokens.
 """
 
 import functools
@@ -17,7 +19,7 @@ from determined_llm.forward.probe import Unsuitable
 from determined_llm.models.forwards import replace_forwards
 from determined_llm.models.traits import mixers_of
 
-_SHORTEST_CLASS = 64
+_SHORTEST_CLASS = 64  # Examples up to this length all share one batch.
 
 
 def separate_examples(
@@ -41,7 +43,7 @@ def separate_examples(
 
 
 class _Regrouping(NamedTuple):
-    """How the tokens of a flat row become padded batches, and return."""
+    """The indices that turn a flat row into padded batches, and the batches back into the row."""
 
     batches: list[torch.Tensor]
     """For each batch, the index in the flat row of every token, `(examples, longest)`."""
@@ -50,25 +52,28 @@ class _Regrouping(NamedTuple):
 
 
 def _regroup(layout: Layout, one_batch: bool) -> _Regrouping:
-    """Batch the lengths within a factor of two, which bounds both the padding and the calls."""
+    """Bucket the examples by length, rounded up to a power of two, unless `one_batch` is set.
+
+    This limits both the amount of padding and the number of mixer calls.
+    """
     lengths = np.array(layout.lengths)
     starts = lengths.cumsum() - lengths
     if one_batch:
-        classes = np.zeros(len(lengths))
+        buckets = np.zeros(len(lengths))
     else:
-        classes = np.ceil(np.log2(np.maximum(lengths, _SHORTEST_CLASS)))
+        buckets = np.ceil(np.log2(np.maximum(lengths, _SHORTEST_CLASS)))
     batches = []
     back = np.empty(lengths.sum(), np.int64)
-    taken = 0
-    for length_class in np.unique(classes):
-        members = classes == length_class
+    offset = 0
+    for bucket in np.unique(buckets):
+        members = buckets == bucket
         columns = np.arange(lengths[members].max())
         last = lengths[members, None] - 1
         indices = starts[members, None] + np.minimum(columns, last)  # The last token pads its row.
         is_real = columns <= last
-        back[indices[is_real]] = taken + np.flatnonzero(is_real)
+        back[indices[is_real]] = offset + np.flatnonzero(is_real)
         batches.append(to_device(indices, layout.device))
-        taken += indices.size
+        offset += indices.size
     return _Regrouping(batches, to_device(back, layout.device))
 
 
@@ -89,8 +94,8 @@ def _run_mixer(original: Callable, one_batch: bool, /, *args: object, **kwargs: 
     returns_tuple = isinstance(outputs[0], tuple)
     states = [output[0] for output in outputs] if returns_tuple else outputs
     joined = torch.cat([state.flatten(0, 1) for state in states])
-    mine = back[layout.group.share(len(back))] if layout.group else layout.collect(back, 0)
-    hidden = joined[mine][None]
+    own_indices = back[layout.group.share(len(back))] if layout.group else layout.collect(back, 0)
+    hidden = joined[own_indices][None]
     return (hidden, *outputs[0][1:]) if returns_tuple else hidden
 
 

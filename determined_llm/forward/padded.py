@@ -1,4 +1,4 @@
-"""The padded pass: the model's own `forward`, on rows of one length. It serves every model."""
+"""The padded pass: the model's own `forward` on a right-padded batch. It works for any model."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -20,17 +20,17 @@ class PaddedForward:
     model: torch.nn.Module
     device: torch.device
     router_weight: float = 0.0
-    """The factor of the loss that spreads tokens over a mixture's experts."""
+    """The coefficient of a mixture of experts' load-balancing (router) loss."""
     shape: tuple[int, int] | None = None
-    """The rows and the length of every batch. Without it, a batch just fits its sequences."""
+    """A fixed `(batch size, length)` to pad to. If None, pad to the longest sequence."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Return the head's result for all labelled tokens, and the weighted router loss.
 
-        With the head `cross_entropy`, the result is the model's own loss summed over the tokens.
-        That includes whatever the model adds to its loss, so no router loss is returned beside it.
+        If `head` is `cross_entropy`, the result is the model's own mean loss times the number of
+        labelled tokens. That loss already includes any auxiliary loss, so the router loss is 0.
         """
         inputs = padded_inputs(sequences, self.shape)
         rows, columns = torch.where(inputs["labels"][:, 1:] != IGNORE)
@@ -56,7 +56,8 @@ class PaddedForward:
         seen = []
         with causal_lm.score.register_forward_hook(lambda _, __, scores: seen.append(scores)):
             output = self.model(**inputs, use_cache=False)
-        # A wrapper such as DDP watches the model's output, so the backward pass must reach that.
+        # Add zero times the model's output, to keep that output in the autograd graph. A wrapper
+        # such as DDP needs the backward pass to reach it.
         return output, seen[0] + 0 * output["logits"].sum()
 
 
@@ -65,14 +66,14 @@ def padded_inputs(
 ) -> dict[str, torch.Tensor]:
     """Return a model's `input_ids`, `attention_mask` and `labels` on the CPU, padded on the right.
 
-    Each is `shape`, or else `(len(sequences), longest)`.
+    Each tensor has the given `shape`, or `(len(sequences), longest length)` if `shape` is None.
     """
     if shape is None:
         shape = (len(sequences), max(len(example.input_ids) for example in sequences))
     ids = np.zeros(shape, np.int64)
     mask = np.zeros(shape, np.int64)
     labels = np.full(shape, IGNORE, np.int64)
-    mask[:, 0] = 1  # A spare row must attend to something.
+    mask[:, 0] = 1  # Even a row that is all padding needs one token to attend to.
     for row, example in enumerate(sequences):
         length = len(example.input_ids)
         ids[row, :length] = example.input_ids

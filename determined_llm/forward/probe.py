@@ -1,8 +1,8 @@
-"""What all probes share. A probe runs at start-up, and proves that a speed-up changes no result.
+"""Helpers for probes: start-up tests that check that an optimization changes no result.
 
-A proof is a function that raises `Unsuitable` if the speed-up is wrong for this model or device.
-`why_not` runs a proof and turns its failure into a reason for the log, so that the job can go on
-without the speed-up.
+A probe's test function, called a proof, raises `Unsuitable` if the optimization is wrong for this
+model or device. `why_not` runs a proof and turns a failure into a reason for the log, so that the
+job can continue without the optimization.
 """
 
 from collections.abc import Callable
@@ -25,8 +25,9 @@ class Unsuitable(Exception):
 def why_not(model: PreTrainedModel, prove: Callable[[], None], together: bool) -> str | None:
     """Call `prove` with `model` in eval mode and without gradients, and return why it failed.
 
-    Return None if it passed. With `together`, all ranks must call this function, and if the proof
-    fails on any rank, all get the same reason. Running out of memory is raised, not returned.
+    Return None if the proof passed. Any exception counts as a failure, except an out-of-memory
+    (OOM) error, which is re-raised. If `together` is true, all ranks must call this function, and
+    all get the reason of the first rank that failed.
     """
     reason = None
     was_training = model.training
@@ -35,8 +36,9 @@ def why_not(model: PreTrainedModel, prove: Callable[[], None], together: bool) -
             prove()
     except Unsuitable as error:
         reason = str(error)
-    except Exception as error:  # Whatever a strange model raises, its own pass still works.
-        if is_out_of_memory(error):  # That pass would need even more.
+    # An unusual model may raise anything, and can still run without the optimization.
+    except Exception as error:
+        if is_out_of_memory(error):  # The unoptimized pass would need even more memory.
             raise
         reason = f"it failed: {first_line(error)}"
     finally:
@@ -67,12 +69,14 @@ def check_against(
 def expecting(
     causal_lm: PreTrainedModel, own_pass: Callable[[], torch.Tensor]
 ) -> Callable[[torch.Tensor], None]:
-    """Run `own_pass` now, and return a check of other logits, for use after the model has changed.
+    """Run `own_pass` now, and return a function that checks other logits against its result.
 
-    The check takes `(tokens, vocabulary)`, and raises `Unsuitable` if that differs from the result
-    of `own_pass` by more than three times what rounding does. Rounding's effect depends on the
-    depth and the precision, so it is measured: `own_pass` runs a second time, with the embeddings
-    of `causal_lm` moved in their last bit.
+    Use this when the model is about to be changed. The returned function takes logits, `(tokens,
+    vocabulary)`, and raises `Unsuitable` if their relative error exceeds the tolerance.
+
+    The tolerance is three times the rounding noise, and at least 1e-4 on a CPU or 2e-3 on a GPU.
+    The noise depends on the model's depth and precision, so it is measured: `own_pass` runs a
+    second time, with the embeddings of `causal_lm` perturbed in their last bit.
     """
     device = causal_lm.device.type
     generator = torch.Generator().manual_seed(0)
@@ -92,8 +96,8 @@ def expecting(
         noise = _distance(own_pass(), expected)
 
     def check(ours: torch.Tensor) -> None:
-        least = 1e-4 if ours.is_cpu else 2e-3  # A GPU may multiply fp32 as TF32.
-        tolerance = (_NOISE_FACTOR * noise).clamp(min=least)
+        min_tolerance = 1e-4 if ours.is_cpu else 2e-3  # A GPU may multiply fp32 as TF32.
+        tolerance = (_NOISE_FACTOR * noise).clamp(min=min_tolerance)
         if not (_distance(ours, expected) <= tolerance).all():  # NaN fails too.
             raise Unsuitable("its logits differ from the model's own")
 
@@ -103,7 +107,8 @@ def expecting(
 def _distance(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Return the mean of the tokens' relative errors, and their median.
 
-    One unstable token cannot inflate the median.
+    The median is included because one unstable token cannot inflate it. For a reward model's
+    scores, `(tokens, 1)`, the result is a single relative error.
     """
     logits = logits.float().to(expected.device)
     expected = expected.float()
@@ -117,7 +122,7 @@ def _distance(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 
 
 def gap(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Return the relative error of `actual`: the norm of the difference over that of `expected`."""
+    """Return the relative error `norm(actual - expected) / norm(expected)`."""
     actual = actual.detach().float()
     expected = expected.detach().float()
     return float((actual - expected).norm() / expected.norm())

@@ -1,7 +1,8 @@
 """Sequence parallelism (Ulysses; Jacobs and others, 2023).
 
-The ranks of a group share one flat row, in which the examples lie end to end, and each rank holds
-an equal stretch of its tokens. For attention they trade that for all the tokens of a few heads.
+The ranks of a group share one flat row, which is a micro-batch's examples concatenated without
+padding. Each rank holds an equal, contiguous slice of the tokens. Around attention, an all-to-all
+exchange gives each rank all tokens of some heads, and a second exchange reverses that.
 """
 
 import functools
@@ -31,7 +32,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 class SequenceGroup:
-    """`size` consecutive ranks that get the same micro-batches, and each compute a stretch of them.
+    """`size` consecutive ranks that get the same micro-batches, and each run a slice of them.
 
     All ranks of the job must make their groups together. After that, all ranks of one group must
     call `gather`, `join_values` and `attend` together.
@@ -58,10 +59,11 @@ class SequenceGroup:
         return _AllToAll.apply(tensor.expand(self.size, *tensor.shape), self._group)
 
     def join_values(self, values: Tensor, counts: Sequence[int]) -> Tensor:
-        """Combine the ranks' results of a head into what one rank would have got for the whole row.
+        """Combine the ranks' results of a `heads.Head` into the result for the whole row.
 
-        All ranks then take the same loss, so a gradient counts once for each of them. Averaging
-        the gradients over the ranks undoes that.
+        Scalars are summed, and per-token values are concatenated. Every rank then computes the same
+        loss, which multiplies the gradients by the group's size. Data-parallel averaging of the
+        gradients cancels that factor.
 
         Args:
             values: This rank's scalar sum, or its `(labelled tokens, columns)`.
@@ -76,7 +78,7 @@ class SequenceGroup:
     def attend(
         self, kernel: Callable[..., Tensor], tensors: Sequence[Tensor], sinks: Tensor | None
     ) -> Tensor:
-        """Attend over the whole row, although each rank holds only a stretch of it.
+        """Attend over the whole row, although each rank holds only a slice of it.
 
         Args:
             kernel: Is called as `kernel(query, key, value, sinks=sinks)` with all tokens of this
@@ -90,17 +92,18 @@ class SequenceGroup:
         query, key, value = tensors
         heads = query.shape[1]
         key_heads = key.shape[1]
-        spare = -heads % self.size  # Heads of zeros make up a count that the ranks do not divide.
+        # Pad with all-zero heads, so that the number of heads is divisible by the group's size.
+        padding_heads = -heads % self.size
         # Key heads are repeated until each rank can get those that its query heads use.
-        wanted_key_heads = heads if spare else math.lcm(key_heads, self.size)
+        wanted_key_heads = heads if padding_heads else math.lcm(key_heads, self.size)
         key = key.repeat_interleave(wanted_key_heads // key_heads, 1)
         value = value.repeat_interleave(wanted_key_heads // key_heads, 1)
         traded = []
         for tensor in (query, key, value):
-            padded = F.pad(tensor, (0, 0, 0, 0, 0, spare)) if spare else tensor
+            padded = F.pad(tensor, (0, 0, 0, 0, 0, padding_heads)) if padding_heads else tensor
             traded.append(self._trade(padded, cut=1, join=2))
         if sinks is not None:
-            sinks = F.pad(sinks, (0, spare))[self.share(heads + spare)]
+            sinks = F.pad(sinks, (0, padding_heads))[self.share(heads + padding_heads)]
         output = kernel(*traded, sinks=sinks)
         return self._trade(output, cut=1, join=2)[:, :, :heads].contiguous()
 
