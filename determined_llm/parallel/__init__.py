@@ -1,8 +1,9 @@
-"""Decides where a model's weights live, and when the ranks combine their gradients.
+"""Distributed training backends: where weights are stored, and when gradients are synchronized.
 
-- `ddp.Parallelism` is the interface, and also the default: a whole copy on each rank.
-- `fsdp`, `deepspeed` and `onebit` hold its subclasses, and `muon` an optimizer that they can use.
-- `sharding` cuts a model up for FSDP2, and `checkpoints` stores the shards for a resume.
-- `parking` loads a model that does not fit in memory, and `saving` writes it file by file.
-- `upstream` has the Trainer subclass that calls a `Parallelism`, and all private names that we use.
+- `ddp.Parallelism` is the interface. It also implements the default, a full copy on each rank.
+- `fsdp`, `deepspeed` and `onebit` hold its subclasses. `muon` holds the Muon optimizer.
+- `sharding` shards a model with FSDP2, and `checkpoints` saves the shards for resuming.
+- `parking` loads a model that does not fit in memory, and `saving` writes one file by file.
+- `upstream` holds the Trainer subclass that calls a `Parallelism`, and every use of a private API
+  of transformers or torch.
 """

@@ -1,7 +1,7 @@
-"""What FSDP2 needs for a resume. Each rank writes its shards, and any number of ranks reads them.
+"""Sharded checkpoints for FSDP2. Each rank writes its shards, and any number of ranks can load.
 
-A weight is stored under its name, and each part of its optimizer state under `name/kind`. So it
-does not matter how the weights were grouped or placed.
+A weight is stored under its name, and each of its optimizer states under `name/kind`, such as
+`lm_head.weight/exp_avg`. So a checkpoint does not depend on parameter groups or device placement.
 """
 
 import dataclasses
@@ -57,7 +57,7 @@ class ShardedState:
             dtype = metadata.properties.dtype
             if metadata.size:
                 to_fill[key] = torch.empty_like(weight, dtype=dtype, requires_grad=False)
-            else:  # A count of steps, which only a fused optimizer keeps on the device.
+            else:  # A scalar, the step count. Only a fused optimizer keeps it on the device.
                 device = weight.device if optimizer.defaults.get("fused") else "cpu"
                 to_fill[key] = torch.empty((), dtype=dtype, device=device)
             optimizer.state[weight][kind] = to_fill[key]
@@ -66,7 +66,10 @@ class ShardedState:
         self._load_schedule(torch.load(checkpoint / _SCHEDULE))
 
     def _load_schedule(self, saved: dict) -> None:
-        """Give all parameter groups one rate, since their number changes with `parallel.expert`."""
+        """Restore the scheduler, and give every parameter group the first saved group's rate.
+
+        The number of groups depends on `parallel.expert`, so it may differ from the saved number.
+        """
         groups = self.trainer.optimizer.param_groups
         for group in groups:
             group["lr"] = saved["learning_rate"]

@@ -1,4 +1,4 @@
-"""The interface that says where weights live. Its base class keeps a whole copy on each rank."""
+"""`Parallelism`, the interface of all distributed backends. The base class implements DDP."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from determined_llm.parallel import muon, saving
 from determined_llm.parallel.checkpoints import ShardedState
 
 AS_ADAMW: dict[str, object] = {"optim": "adamw_torch_fused", "optim_args": None}
-"""The Trainer's arguments for an optimizer of ours, which starts from AdamW's options."""
+"""Training arguments that select AdamW, so that our own optimizers can reuse AdamW's options."""
 
 
 class Parallelism:
@@ -36,7 +36,8 @@ class Parallelism:
 
     Args:
         job: The job that trains.
-        dims: How the plan divides the ranks.
+        dims: The parallel layout. `dims.shards_weights` means FSDP2 or ZeRO-3, and
+            `dims.splits_weights` also covers tensor parallelism.
     """
 
     model: PreTrainedModel
@@ -58,7 +59,9 @@ class Parallelism:
         `make` builds the whole model, with any adapter, as it would for a single process.
         """
         self.model = make()
-        if self.job.lora is not None:  # peft leaves `modules_to_save` in the base's precision.
+        # Cast the trainable weights to fp32, since peft leaves `modules_to_save` in the base
+        # model's dtype.
+        if self.job.lora is not None:
             for weight in self.model.parameters():
                 if weight.requires_grad:
                     weight.data = weight.data.float()
@@ -69,13 +72,16 @@ class Parallelism:
     ) -> PreTrainedModel:
         """Return a further model that is not trained, such as a teacher, which `make` builds.
 
-        Where `dims.shards_weights`, it is sharded too, and all ranks must run it equally often.
+        If `dims.shards_weights` is true, this model is sharded too, and all ranks must run it
+        equally often.
         """
         return on_device(make(), args.device)
 
     def attach(self, trainer: Trainer) -> None:
         """Adjust a new Trainer, before its `train()` wraps the model."""
-        if trainer.args.world_size == 1:  # Under a launcher it would get DDP's copy of gradients.
+        # Skip DDP for a single process. Under a launcher, accelerate would still wrap the model,
+        # and DDP keeps an extra copy of the gradients.
+        if trainer.args.world_size == 1:
             leave_unwrapped(trainer)
 
     def optimizer(self, args: TrainingArguments, steps: int) -> tuple[type, dict] | None:
@@ -86,7 +92,8 @@ class Parallelism:
         if self.dims.muon is None:
             return None
         _, options = Trainer.get_optimizer_cls_and_kwargs(args)
-        options["fused"] = False  # A fused optimizer would be left to undo fp16's loss scale.
+        # Turn `fused` off, because a fused optimizer is expected to unscale fp16 gradients itself.
+        options["fused"] = False
         options["matrices"] = muon.hidden_matrices(self.model)
         options["muon"] = self.dims.muon
         return muon.Muon, options
@@ -103,7 +110,8 @@ class Parallelism:
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
         """Return the context for one micro-batch's forward and backward pass.
 
-        `last` marks the step's last micro-batch, after which the gradients must be the ranks' mean.
+        `last` is true for the step's last micro-batch. After its backward pass, the gradients must
+        have been averaged over the ranks.
         """
         if last:
             return contextlib.nullcontext()
@@ -120,7 +128,7 @@ class Parallelism:
     def swap_weights(
         self, trainer: Trainer, values: dict[torch.nn.Parameter, torch.Tensor]
     ) -> Iterator[None]:
-        """Give some weights other `values` within this block, as for DPO's reference model.
+        """Temporarily replace some weights with `values`, for example to run DPO's reference.
 
         Each value has the shape of `stored(weight)`.
         """
@@ -136,10 +144,11 @@ class Parallelism:
 
     @contextlib.contextmanager
     def gathered(self, trainer: Trainer) -> Iterator[bool]:
-        """Try to give each rank the whole model within this block, and yield whether it has it.
+        """Try to gather the full model on each rank within this block. Yield whether it worked.
 
-        If so, each rank may run any passes without gradients, as generation does. If not, all ranks
-        must run the same number of passes. Gathering takes the memory of a whole model.
+        If it yields True, each rank may run forward passes without gradients independently, as
+        generation does. If it yields False, all ranks must run the same number of passes. Gathering
+        takes the memory of a full model on each rank.
         """
         yield not self.dims.splits_weights
 
@@ -161,7 +170,7 @@ class Parallelism:
             trainer.processing_class.save_pretrained(folder)
 
     def sharded_state(self, trainer: Trainer) -> ShardedState | None:
-        """Return what stores the weights and the optimizer for a resume, if not the Trainer."""
+        """Return the object that checkpoints weights and optimizer, or None if the Trainer does."""
         return None
 
     def save(self, trainer: Trainer, checkpoint: Path) -> None:
@@ -171,7 +180,7 @@ class Parallelism:
         """Read what `save` wrote, once the Trainer has restored the model and the optimizer."""
 
     def describe(self, trainer: Trainer) -> dict[str, object]:
-        """Return facts for the run's record, read from the running wrapper and optimizer.
+        """Return a summary of the wrapper, the optimizer and the parameter counts for `run.json`.
 
         `parameters_held` and `parameters_updated` count only this rank's part.
         """
@@ -190,7 +199,7 @@ class Parallelism:
 
 
 def on_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """Move a model to `device`, unless it is quantized, and so was loaded onto its device."""
+    """Move a model to `device`. A quantized model is left on the device that it was loaded on."""
     return model if getattr(model, "is_quantized", False) else model.to(device)
 
 

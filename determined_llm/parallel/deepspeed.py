@@ -1,7 +1,10 @@
-"""DeepSpeed: ZeRO and tensor parallelism for training, and one model over all ranks for inference.
+"""DeepSpeed: ZeRO and tensor parallelism for training, and tensor parallelism for inference.
 
-ZeRO-3 shards every weight and gathers it for use. Tensor parallelism cuts each large layer for
-good, so that all ranks compute a part of it.
+ZeRO-3 shards every weight and gathers it for use. Tensor parallelism splits each large layer
+permanently, and each rank computes its own part of the layer.
+
+While such a model loads, its weights are "parked": their bytes are spread over the ranks and
+fetched on demand, so that no rank holds the whole model. See `parking`.
 """
 
 import contextlib
@@ -25,11 +28,12 @@ from determined_llm.parallel.sharding import load_sharded
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
-# DeepSpeed cannot cut the attention of these families, so only the two linear layers of their
-# feed-forward part are split. The widening layer is named first.
+# DeepSpeed cannot split the attention of these model types, so only the two linear layers of their
+# MLP are split. Each entry names the up projection and then the down projection.
 _FEED_FORWARD = {"gpt2": ("c_fc", "c_proj"), "falcon": ("dense_h_to_4h", "dense_4h_to_h")}
 
-# DeepSpeed would compile this operation first. It hangs on a leftover lock, and changes no result.
+# Disable the shared-memory communication op, which DeepSpeed would JIT-compile first. That build
+# hangs on a stale lock file, and the op does not affect results.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
@@ -50,8 +54,8 @@ class ZeRO(Parallelism):
     def load(self, make: Callable[[], PreTrainedModel], args: TrainingArguments) -> PreTrainedModel:
         """Return the model that `make` builds. If it is to be split, no rank ever holds it whole.
 
-        Under tensor parallelism the weights stay parked, that is, spread over the ranks and not
-        usable, until the engine cuts them within `wrapping`.
+        Under tensor parallelism the weights are still parked, and so unusable, when this returns.
+        The engine splits them later, inside the `wrapping` context.
         """
         if not self.dims.splits_weights:
             self.model = on_device(make(), args.device)
@@ -73,7 +77,7 @@ class ZeRO(Parallelism):
     ) -> PreTrainedModel:
         """Return a further model that is not trained. Under ZeRO-3, FSDP2 shards it.
 
-        A second engine would do no better than FSDP2, and could not shard weights of 4 bits.
+        A second DeepSpeed engine would do no better than FSDP2, and could not shard 4-bit weights.
         """
         if not self.dims.shards_weights:
             return super().load_frozen(make, args)
@@ -81,20 +85,21 @@ class ZeRO(Parallelism):
             return load_sharded(make, args, self.dims)
 
     def attach(self, trainer: Trainer) -> None:
-        """Give an optimizer that runs on the CPU this rank's share of the cores."""
-        is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # It leaves a rank one thread.
+        """If the optimizer is offloaded to the CPU, give torch this rank's share of the cores."""
+        # torchrun limits each rank to one thread.
+        is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         if "optimizer" in self.dims.offloaded and is_under_torchrun:
             cores = len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])
             torch.set_num_threads(max(cores, torch.get_num_threads()))
 
     def wrapping(self) -> contextlib.AbstractContextManager[None]:
-        """Under tensor parallelism, fetch each parked weight as the engine comes to cut it."""
+        """Return a context that fetches parked weights as tensor parallelism splits them."""
         if self.dims.tensor > 1:
             return self._parking.lending(self.model)
         return super().wrapping()
 
     def before_scheduler(self, trainer: Trainer) -> None:
-        """Give ZeRO's wrapper the optimizer's `defaults`, where some schedules read the rate."""
+        """Copy the optimizer's `defaults` to ZeRO's wrapper. Some schedulers read `lr` there."""
         trainer.optimizer.defaults = inner_optimizer(trainer.optimizer).defaults
 
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
@@ -146,7 +151,8 @@ class ZeRO(Parallelism):
         """Return the facts for the run's record, with the engine's stage and tensor parallelism."""
         engine = trainer.deepspeed
         facts = super().describe(trainer)
-        if self.dims.shards_weights:  # ZeRO-3 hands its optimizer the weights only during a step.
+        # Count ZeRO-3's own partitions, since its optimizer holds the weights only during a step.
+        if self.dims.shards_weights:
             parts = engine.optimizer.fp32_partitioned_groups_flat
             facts["parameters_updated"] = sum(part.numel() for part in parts)
             facts["parameters"] = sum(weight.ds_numel for weight in engine.parameters())
@@ -162,14 +168,16 @@ def _loading_without_zero(args: TrainingArguments) -> Iterator[None]:
     try:
         yield
     finally:
-        args.deepspeed_plugin.set_deepspeed_weakref()  # As TrainingArguments announced it at first.
+        # Register the config with transformers again, as `TrainingArguments` originally did.
+        args.deepspeed_plugin.set_deepspeed_weakref()
 
 
 def split_model(load: Callable[[], PreTrainedModel], ranks: int) -> PreTrainedModel:
-    """Build a model with `load`, and cut it over all `ranks` for inference. All must call it.
+    """Build a model with `load`, and split it over `ranks` ranks for tensor-parallel inference.
 
-    DeepSpeed guesses how to cut a layer from its name, so the result's logits are compared with the
-    whole model's. If they differ, or DeepSpeed fails, it raises `UserError`.
+    DeepSpeed guesses how to split a layer from its name, so the split model's logits are compared
+    with the unsplit model's. If they differ, or DeepSpeed fails, this raises `UserError`. All ranks
+    must call it.
     """
     deepspeed.init_distributed(verbose=False)
     device = torch.device(deepspeed.get_accelerator().current_device_name())
@@ -203,10 +211,10 @@ def split_model(load: Callable[[], PreTrainedModel], ranks: int) -> PreTrainedMo
     return model
 
 
-def _split_feed_forward(model: PreTrainedModel, widening: str, narrowing: str) -> None:
+def _split_feed_forward(model: PreTrainedModel, up_name: str, down_name: str) -> None:
     for block in model.base_model.h:
-        for name, kind in ((widening, LinearLayer), (narrowing, LinearAllreduce)):
+        for name, kind in ((up_name, LinearLayer), (down_name, LinearAllreduce)):
             layer = getattr(block.mlp, name)
-            if isinstance(layer, Conv1D):  # GPT-2 stores its weights turned.
+            if isinstance(layer, Conv1D):  # GPT-2 stores its weights transposed.
                 layer.weight.data = layer.weight.data.T
             setattr(block.mlp, name, kind(layer, torch.distributed.group.WORLD, name=name))

@@ -22,7 +22,7 @@ class FSDP(Parallelism):
     def trainer_arguments(self) -> dict[str, object]:
         """Turn the Trainer's own FSDP off, since `load` shards the model.
 
-        The Trainer's would load whole weights, and on CPUs falls back to DDP without a word.
+        The Trainer's FSDP would load unsharded weights, and on CPUs it silently falls back to DDP.
         """
         return super().trainer_arguments() | {"fsdp": None}
 
@@ -32,14 +32,18 @@ class FSDP(Parallelism):
         def prepared() -> PreTrainedModel:
             model = make()
             self._train_in_one_type(model)
-            self._parameter_count = model.num_parameters()  # Shards hide packed 4-bit weights.
+            # Count before sharding, which hides that 4-bit weights are packed.
+            self._parameter_count = model.num_parameters()
             return model
 
         self.model = load_sharded(prepared, args, self.dims, expert_ranks=self.dims.expert)
         return self.model
 
     def _train_in_one_type(self, model: PreTrainedModel) -> None:
-        """FSDP2 wants one type for all trained weights, and some families keep a few in fp32."""
+        """Cast all trainable weights to one dtype, as FSDP2 requires. Under LoRA that is fp32.
+
+        Some model families load a few weights in fp32, whatever the dtype of the others.
+        """
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         dtype = trained[0].dtype if self.job.lora is None else torch.float32
         for weight in trained:
@@ -57,7 +61,7 @@ class FSDP(Parallelism):
         leave_unwrapped(trainer)
 
     def accumulate(self, trainer: Trainer, last: bool) -> contextlib.AbstractContextManager[None]:
-        """Shard each pass's gradients at once. Replicas of a shard meet only in the `last` pass."""
+        """Reduce-scatter gradients in every pass, but all-reduce over replicas only if `last`."""
         trainer.model.set_requires_all_reduce(last)
         return contextlib.nullcontext()
 
@@ -71,7 +75,8 @@ class FSDP(Parallelism):
     ) -> Iterator[None]:
         """Exchange the contents of some shards with `values` within this block, and then back."""
 
-        def exchange() -> None:  # In place, since FSDP2 gathers from its own views of the shards.
+        # Copy in place, because FSDP2 gathers from its own views of the shards.
+        def exchange() -> None:
             _reshard(trainer.model)
             for weight, value in values.items():
                 current = self.stored(weight).clone()
@@ -88,7 +93,8 @@ class FSDP(Parallelism):
     def gathered(self, trainer: Trainer) -> Iterator[bool]:
         """Gather all weights on each rank within this block, and yield True.
 
-        Experts that are spread over ranks cannot be gathered, and then it yields False.
+        Under expert parallelism the experts cannot be gathered, so it gathers nothing and yields
+        False.
         """
         if self.dims.expert > 1:
             yield False
@@ -120,14 +126,16 @@ class FSDP(Parallelism):
         model = trainer.model
         sharded_class = type(model)
         _reshard(model)
-        model.__class__ = sharded_class.__bases__[-1]  # A model's own code is found by its class.
+        # Restore the original class while saving, because transformers finds a model's custom code
+        # through its class.
+        model.__class__ = sharded_class.__bases__[-1]
         try:
             super().save_model(trainer, folder)
         finally:
             model.__class__ = sharded_class
 
     def sharded_state(self, trainer: Trainer) -> ShardedState:
-        """Return what saves and loads the shards. Under LoRA it covers only the trained weights."""
+        """Return the object that checkpoints the shards. Under LoRA it omits frozen weights."""
         _reshard(trainer.model)
         names = {}  # By weight, so that tied weights are stored once, under their last name.
         for name, weight in trainer.model.state_dict(keep_vars=True).items():
@@ -155,6 +163,6 @@ def _units(model: nn.Module) -> list[FSDPModule]:
 
 
 def _reshard(model: nn.Module) -> None:
-    """Free gathered weights. Those outside the blocks stay after a pass without gradients."""
+    """Free all gathered weights. Those outside the blocks stay gathered after a no-grad pass."""
     for unit in _units(model):
         unit.reshard()

@@ -25,7 +25,8 @@ def hidden_matrices(model: PreTrainedModel) -> set[torch.Tensor]:
 class Muon(torch.optim.AdamW):
     """One optimizer that updates `matrices` by torch's Muon, and all other weights by AdamW.
 
-    Muon's updates are scaled to the size of AdamW's, so one learning rate and decay serve both.
+    Muon's updates are scaled to match the RMS of AdamW's, so both can use the same learning rate
+    and weight decay.
 
     Args:
         params: All trained weights, or groups of them.
@@ -47,12 +48,15 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: object = None) -> None:  # type: ignore[override]
-        """Update all weights, and clear the matrices' gradients. Sharded ranks must all call it."""
+        """Update all weights, and clear the gradients of `matrices`. `closure` is ignored.
+
+        If the weights are sharded, all ranks must call it.
+        """
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight in self._matrices and weight.grad is not None:
                     self._update(weight, weight.grad, group["lr"], group["weight_decay"])
-                    weight.grad = None  # So that AdamW passes over it.
+                    weight.grad = None  # This makes AdamW skip the weight.
         super().step()
 
     def _update(
@@ -72,7 +76,7 @@ class Muon(torch.optim.AdamW):
         _write_back(state["momentum_buffer"], whole_momentum)
 
     def load_state_dict(self, state_dict: dict) -> None:
-        """Load a saved state, first giving the matrices the count of steps that AdamW expects."""
+        """Load a saved state, first adding the `step` entry that AdamW expects of every weight."""
         for state in state_dict["state"].values():
             state.setdefault("step", torch.zeros(()))
         super().load_state_dict(state_dict)

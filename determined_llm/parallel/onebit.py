@@ -1,8 +1,9 @@
 """1-bit Adam (Tang and others, 2021), for data-parallel ranks on a slow network.
 
-After a warm-up as AdamW the variance is frozen. The update is then linear in the momentum, so ranks
-can average their momenta in place of their gradients. They send one bit for each number, and carry
-what that loses, the error, into the next step.
+The optimizer is plain AdamW during a warm-up, after which Adam's variance is frozen. The update is
+then linear in the momentum, so the ranks can average their momenta instead of their gradients. Each
+value is sent as one sign bit. The compression error is added to the next step's values (error
+feedback).
 """
 
 import contextlib
@@ -18,10 +19,10 @@ from transformers import Trainer, TrainingArguments
 from determined_llm.callback.resharding import inner_optimizer
 from determined_llm.parallel.ddp import AS_ADAMW, Parallelism
 
-_BLOCK = 256  # Numbers that share a scale, which makes 1.125 bits for each.
+_BLOCK = 256  # Values per block. A block shares one fp32 scale, so a value costs 1.125 bits.
 _SCALE_BYTES = 4
-# A weight that had next to no gradient in the warm-up would later take huge steps. So its frozen
-# deviation is at least this share of its tensor's mean.
+# The frozen standard deviation is clamped to at least this fraction of its tensor's mean. Otherwise
+# a weight with almost no gradient during the warm-up would later take huge steps.
 _DEVIATION_FLOOR = 0.5
 _WARM_UP_SHARE = 0.2
 
@@ -52,7 +53,8 @@ class OneBit(Parallelism):
     def restore(self, trainer: Trainer, checkpoint: Path) -> None:
         """Read this rank's compression errors.
 
-        On another number of ranks the errors start from zero, which costs one step's rounding.
+        If the number of ranks has changed, no file matches and the errors start from zero. That
+        loses only one step's compression error.
         """
         path = _errors_file(checkpoint)
         if path.exists():
@@ -61,14 +63,15 @@ class OneBit(Parallelism):
 
 
 class OneBitAdam(torch.optim.AdamW):
-    """AdamW for `freeze_step` steps, and from then on an optimizer that averages over the ranks."""
+    """AdamW for `freeze_step` steps. After that, `step` averages 1-bit momenta over the ranks."""
 
     def __init__(self, params: Iterable[torch.Tensor], freeze_step: int, **options: Any) -> None:
         super().__init__(params, **options)
-        for group in self.param_groups:  # They are kept there so that they are saved and restored.
+        # Store both counters in the parameter groups, so that checkpoints include them.
+        for group in self.param_groups:
             group.update(freeze_step=freeze_step, steps_taken=0)
         self.errors: dict[str, torch.Tensor] = {}
-        """What this rank's two compressions lost in the last step, and will send in the next."""
+        """This rank's compression errors: "own" for its updates, "slice" for its slice's mean."""
 
     @property
     def compresses(self) -> bool:
@@ -94,7 +97,8 @@ class OneBitAdam(torch.optim.AdamW):
         for (weight, group), deviation in zip(trained, deviations, strict=True):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             momentum = self.state[weight]["exp_avg"].lerp(gradient, 1 - group["betas"][0])
-            # In units of the update, where numbers are of like size and can share a scale.
+            # Divide by Adam's denominator before compressing, so that the values have similar
+            # magnitudes and can share a scale.
             updates.append((momentum / deviation).flatten().float())
         sizes = [len(update) for update in updates]
         means = self._compressed_mean(torch.cat(updates)).split(sizes)
@@ -112,9 +116,10 @@ class OneBitAdam(torch.optim.AdamW):
         return deviation.clamp_(min=_DEVIATION_FLOOR * deviation.mean()).add_(group["eps"])
 
     def _compressed_mean(self, values: torch.Tensor) -> torch.Tensor:
-        """Return about the mean of the ranks' flat `values`, the same on all ranks.
+        """Return the approximate mean of the ranks' 1D `values`. All ranks get the same result.
 
-        Each rank averages one slice for all, so a rank's traffic does not grow with their number.
+        Each rank receives and averages one slice, and the averaged slices are then all-gathered. So
+        a rank's traffic does not grow with the number of ranks.
         """
         ranks = dist.get_world_size()
         padded = torch.nn.functional.pad(values, (0, -len(values) % (ranks * _BLOCK)))
@@ -147,7 +152,7 @@ def _bit_values(device: torch.device) -> torch.Tensor:
 
 
 def _expand(packed: torch.Tensor) -> torch.Tensor:
-    """Return the flat values that rows of `_compress` stand for: each block's scale, signed."""
+    """Decompress the output of `_compress` to a 1D tensor, in which a value is `sign * scale`."""
     signs = packed[:, :-_SCALE_BYTES]
     scales = packed[:, -_SCALE_BYTES:].contiguous().view(torch.float32)
     is_positive = (signs[:, :, None] & _bit_values(packed.device)).flatten(1) > 0

@@ -1,9 +1,12 @@
 """Lets ordinary code build, load, change and run a model that does not fit in memory.
 
-A parked weight keeps its shape, but its storage is emptied: the bytes are spread over the ranks,
-or lie in a file. Whichever operation needs the weight gets it back first, and the weights that
-were lent to earlier operations are parked in its place. So transformers, peft and DeepSpeed need
-not know, and a new model or adapter draws the same random numbers as in a single process.
+To "park" a weight is to offload it: the tensor keeps its shape, but its storage is resized to zero,
+and its bytes are spread over the ranks or written to a file. When a torch operation needs a parked
+weight, the weight is fetched back ("lent"), and the weights lent earlier are parked again. This is
+transparent to transformers, peft and DeepSpeed, and a new model or adapter draws the same random
+numbers as in a single process.
+
+Example:
 
     parking = Parking(over_ranks(device))
     with parking.loading():
@@ -33,13 +36,14 @@ from determined_llm.parallel import upstream
 FetchBytes = Callable[[torch.Tensor], None]
 """Copies one weight's parked bytes into the flat `uint8` tensor that it is given."""
 ParkBytes = Callable[[torch.Tensor], FetchBytes]
-"""Puts a copy of a flat `uint8` tensor away, and returns the function that fetches it."""
+"""Stores a copy of a flat `uint8` tensor elsewhere, and returns the function that fetches it."""
 
 
 def over_ranks(device: torch.device) -> ParkBytes:
-    """Return a way to park in which each rank keeps an equal share of the bytes, on `device`.
+    """Return a `ParkBytes` with which each rank keeps an equal share of the bytes on `device`.
 
-    Fetching gathers from all ranks. So they must make the same weights, and use them in one order.
+    Fetching is an all-gather, so all ranks must create the same weights and use them in the same
+    order.
     """
 
     def park(data: torch.Tensor) -> FetchBytes:
@@ -61,7 +65,7 @@ def over_ranks(device: torch.device) -> ParkBytes:
 
 
 def in_file(file: BinaryIO) -> ParkBytes:
-    """Return a way to park CPU weights at the end of a file that is open to read and write."""
+    """Return a `ParkBytes` that appends CPU weights to `file`, which must be open read-write."""
 
     def park(data: torch.Tensor) -> FetchBytes:
         start = file.seek(0, os.SEEK_END)
@@ -77,7 +81,7 @@ def in_file(file: BinaryIO) -> ParkBytes:
 
 
 def _buffer(data: torch.Tensor) -> memoryview:
-    """Return a view of a tensor's memory. `numpy()` would forbid the storage ever to be emptied."""
+    """Return a view of a tensor's memory. `numpy()` would make the storage non-resizable."""
     return np.from_dlpack(data).data
 
 
@@ -107,7 +111,7 @@ class Parking(upstream.TorchDispatchMode):
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """Park every weight of two or more axes that any module is given within this block.
+        """Park each parameter of two or more dimensions that a module registers in this block.
 
         The weights can be used within the block. They are all parked when it ends.
         """
@@ -143,7 +147,7 @@ class Parking(upstream.TorchDispatchMode):
     ) -> object:
         """Run one torch operation, after fetching the parked weights among its arguments."""
         kwargs = kwargs or {}
-        if func is not torch.ops.aten.detach.default:  # That reads no values.
+        if func is not torch.ops.aten.detach.default:  # `detach` reads no values.
             used = [tensor.untyped_storage() for tensor in _tensors([*args, *kwargs.values()])]
             if any(map(self._is_parked, used)):
                 self._park_lent(but=used)
@@ -157,7 +161,7 @@ class Parking(upstream.TorchDispatchMode):
         return storage in self._copies and not storage.nbytes()
 
     def _register(self, _: torch.nn.Module, __: str, weight: Parameter | None) -> None:
-        """Count a module's new weight as lent, and park the weights before it."""
+        """Track a newly registered parameter as lent, and park the previously lent weights."""
         if weight is not None and weight.ndim > 1 and not weight.is_meta:
             storage = weight.untyped_storage()
             self._park_lent(but=[storage])
@@ -185,7 +189,8 @@ class Parking(upstream.TorchDispatchMode):
                 self._park(weight)
 
     def _park(self, weight: Parameter) -> None:
-        if not weight.untyped_storage().resizable():  # It was read from a file.
+        # Clone a weight that was read from a file, since its storage cannot be resized.
+        if not weight.untyped_storage().resizable():
             weight.data = weight.data.clone()
         storage = weight.untyped_storage()
         if storage not in self._copies:

@@ -1,6 +1,7 @@
 """Writes an ordinary Hugging Face folder for a model that no process can hold whole.
 
-Only the weights of one file are in memory at a time.
+The weights are gathered one block (such as a decoder layer) at a time. Only the current block and
+the weights of the file being filled are in memory at once.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from determined_llm.storage import files
 
 FILE_BYTES = 6e8
-"""The most that a file of weights holds, unless a single block is larger."""
+"""The maximum size of a weights file. A single block that is larger gets a file of its own."""
 
 Weights = dict[str, torch.Tensor]
 Whole = Callable[[str, torch.Tensor], torch.Tensor]
@@ -29,19 +30,21 @@ Whole = Callable[[str, torch.Tensor], torch.Tensor]
 def save_model(model: PreTrainedModel, folder: Path, whole: Whole, writes: bool = True) -> None:
     """Write a model's config and weights into `folder`, or only its adapter if it has one.
 
-    Every rank that `whole` needs must call this function, and exactly one of them with `writes`.
+    `whole` gathers one weight from the ranks. Every rank that takes part in gathering must call
+    this function, and exactly one of them must pass `writes=True`.
     """
     if hasattr(model, "peft_config"):
         _save_adapter(model, folder, whole, writes)
     elif writes:
         _write_files(model, folder, _whole_blocks(model, whole))
     else:
-        for _ in _whole_blocks(model, whole):  # The writing rank needs this one's part of each.
+        # Take part in each gather, since the writing rank needs this rank's shards.
+        for _ in _whole_blocks(model, whole):
             pass
 
 
 def _write_files(model: PreTrainedModel, folder: Path, blocks: Iterator[Weights]) -> None:
-    model.save_pretrained(folder, state_dict={})  # The configs alone.
+    model.save_pretrained(folder, state_dict={})  # This writes only the config files.
     names_by_file: list[list[str]] = []
     waiting: Weights = {}
     total_bytes = 0
@@ -52,14 +55,15 @@ def _write_files(model: PreTrainedModel, folder: Path, blocks: Iterator[Weights]
         waiting.clear()
 
     for block in blocks:
-        # Some families are stored in another layout than they run in, such as expert by expert.
+        # Convert to the checkpoint format. Some models are saved in another layout than they run
+        # in, for example with one tensor for each expert.
         stored = revert_weight_conversion(model, {name: part.cpu() for name, part in block.items()})
         if waiting and _size(waiting) + _size(stored) > FILE_BYTES:
             flush()
         for name in stored:
             waiting[name] = stored[name].clone(memory_format=torch.contiguous_format)
         total_bytes += _size(stored)
-        del block, stored  # Or they would last while the next block is gathered.
+        del block, stored  # Free them before the next block is gathered.
     flush()
     _name_files(folder, names_by_file, total_bytes)
 
@@ -82,13 +86,13 @@ def _whole_blocks(model: PreTrainedModel, whole: Whole) -> Iterator[Weights]:
 
 
 def _block_of(name: str) -> str:
-    """Return a weight's name up to its first index, as `model.layers.3.`, or else its module's."""
+    """Return a weight's name up to its first index, like `model.layers.3.`, or its module name."""
     found = re.match(r".*?\.\d+\.", name)
     return found[0] if found else name.rpartition(".")[0]
 
 
 def _name_files(folder: Path, names_by_file: list[list[str]], total_bytes: int) -> None:
-    """Give the parts their final names, which hold their count, and write the index of several."""
+    """Rename the `.part` files to Hugging Face's names, and write an index if there are several."""
     count = len(names_by_file)
     if count == 1:
         (folder / "0.part").replace(folder / SAFE_WEIGHTS_NAME)
@@ -103,7 +107,10 @@ def _name_files(folder: Path, names_by_file: list[list[str]], total_bytes: int) 
 
 
 def _save_adapter(model: PreTrainedModel, folder: Path, whole: Whole, writes: bool) -> None:
-    """Gather only what peft may pick: the trained weights, and embeddings that may be resized."""
+    """Gather what peft may save (trainable weights and the embeddings), and write the adapter.
+
+    peft saves the embeddings if they were resized.
+    """
     embeddings = set()
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         if table is not None:

@@ -1,6 +1,7 @@
-"""Cuts a model into shards for FSDP2, and spreads a mixture's experts over the ranks.
+"""Shards a model with FSDP2, optionally with expert parallelism for a mixture of experts.
 
-With spread experts, each rank keeps only some experts of a layer, and tokens travel to them.
+Under expert parallelism the experts are "spread": each rank keeps only some experts of a layer, and
+each token is sent to the ranks that hold its experts.
 """
 
 import functools
@@ -41,8 +42,9 @@ def load_sharded(
 
     Args:
         make: Builds the whole model, as it would for a single process.
-        args: Give the device and the mixed precision.
-        dims: `dims.shard` ranks share one copy of the model. By default all ranks do.
+        args: The training arguments, which give the device and the mixed precision.
+        dims: The parallel layout. Each copy of the model is sharded over `dims.shard` ranks, or
+            over all ranks if that is None.
         expert_ranks: Over how many ranks the experts of each layer are spread.
     """
     if not dist.is_initialized():
@@ -58,7 +60,8 @@ def load_sharded(
 
 
 def _shard(model: PreTrainedModel, args: TrainingArguments, shards: int, expert_ranks: int) -> None:
-    # Packed weights stay bytes, since a GPU's copy of floats changes those that are no numbers.
+    # Packed 4-bit weights must be sharded as bytes, which needs torch 2.13. If they were stored as
+    # floats, a GPU copy would alter the bit patterns that are NaNs.
     if getattr(model, "is_quantized", False) and torch.__version__ < "2.13":
         raise UserError("Sharding 4-bit weights needs torch 2.13 or later. Upgrade it.")
     replicas = dist.get_world_size() // shards
@@ -83,7 +86,8 @@ def _shard(model: PreTrainedModel, args: TrainingArguments, shards: int, expert_
                 continue
             axis = Shard(1 if layer.num_experts % shards_per_expert else 0)
             shard(layer, mesh=expert_mesh[data_axes], shard_placement_fn=lambda _, axis=axis: axis)
-            # An expert's gradient is a sum over all ranks' tokens, whichever ranks hold it.
+            # Divide by the world size, because an expert's gradient sums over the tokens of all
+            # ranks, however few ranks hold that expert.
             layer.set_gradient_divide_factor(dist.get_world_size())
             layer.set_force_sum_reduction_for_comms(shards_per_expert > 1)
     mesh = make_mesh(shard=shards)[data_axes]
@@ -113,7 +117,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 def _gather_for_inner_calls(model: PreTrainedModel) -> None:
     """Gather the weights outside the blocks whenever a module that may need them is called.
 
-    Probes and engines call the decoder or the head directly, past FSDP2's hooks on the model.
+    Start-up checks and inference engines call the decoder or the output layer directly, which
+    bypasses FSDP2's hooks on the root module.
     """
     outside_blocks = set(model.modules()) - {model}
     for block in _blocks(model):
@@ -128,7 +133,7 @@ def _gather_for_inner_calls(model: PreTrainedModel) -> None:
 
 
 def expert_layers(model: PreTrainedModel, ranks: int) -> list[Any]:
-    """Return the layers of experts that can be spread, each inside its adapter if it has one.
+    """Return the expert modules that can be spread, as their peft wrappers if they have any.
 
     Raises:
         UserError: The model has none, or `ranks` does not divide the number of experts.
@@ -169,7 +174,8 @@ def _spread_experts(layer: Any, mesh: dist.DeviceMesh) -> list[nn.Parameter]:
         local = getattr(experts, name).to_local().clone()
         setattr(experts, name, nn.Parameter(local, requires_grad=False))
 
-    # An adapter still has factors for all experts, while `num_experts` now counts this rank's.
+    # Slice each adapter's LoRA factors to this rank's experts. The adapter still has factors for
+    # all experts, while `num_experts` counts only this rank's after the call above.
     first = mesh["expert"].get_local_rank() * experts.num_experts
     mine = slice(first, first + experts.num_experts)
     for adapter in layer.modules():

@@ -1,6 +1,7 @@
 """Every private name of the Trainer, transformers or torch that `parallel/` uses.
 
-A test watches them. `ParallelTrainer` is here because it overrides private methods.
+A test checks that these names still exist. `ParallelTrainer` is here because it overrides private
+methods.
 """
 
 import contextlib
@@ -32,7 +33,9 @@ class ParallelTrainer(Trainer):
         super().__init__(**kwargs)
 
     def load_shards(self, checkpoint: Path) -> bool:
-        """Load the weights from a checkpoint's shards, or return False if this job writes none.
+        """Load the weights from a sharded checkpoint, and return True.
+
+        If the backend does not use sharded checkpoints, load nothing and return False.
 
         A job passes this method to the callback's session, which decides how weights are loaded.
         """
@@ -82,8 +85,9 @@ def mutates(operation: Callable[..., object]) -> bool:
 def loading_weight_by_weight() -> Iterator[None]:
     """Make `from_pretrained` hold only the weight that it is reading, within this block.
 
-    Left alone, it reads ahead, maps whole files, and reserves room for all weights on a GPU. Only
-    the first has a switch. `disable_mmap` is none, since it reads whole files into memory.
+    By default, it prefetches weights, memory-maps whole files, and preallocates GPU memory for all
+    weights. Only prefetching has a switch, so the other two are patched. `disable_mmap` does not
+    help, because it reads whole files into memory.
     """
 
     def open_unmapped(*args: object, **options: object) -> object:
@@ -112,8 +116,8 @@ def make_root(model: FSDPModule) -> None:
 def forget_passes(unit: FSDPModule) -> None:
     """Clear the record of a unit's forward passes, after the ranks have run different ones.
 
-    A backward pass prefetches by the order of all passes before it, so the ranks must share that
-    order. `reset_iter_state` does the same from torch 2.13 on.
+    FSDP2's backward pass prefetches in the order of the recorded forward passes, so all ranks must
+    have the same record. From torch 2.13 on, `reset_iter_state` does the same as this function.
     """
     group = unit._get_fsdp_state()._fsdp_param_group
     if group is not None:
