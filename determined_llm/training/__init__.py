@@ -1,14 +1,15 @@
 """Trains a model: everything between prepared data and a checkpoint. `tasks/train.py` drives it.
 
-A step is a fixed set of examples, which depends only on the seed and the step's number. It passes
-through these parts:
+A step is the set of examples for one optimizer update. It depends only on the seed and the step's
+number, and passes through these modules:
 
-- `steps` builds each step from the prepared data.
-- `methods/` says what the step's loss is. A method sees the run through a `context`.
-- `micro_batches` deals the step to the ranks and their micro-batches.
-- `trainer` runs the passes and the optimizer, and `metrics` adds up what they report.
+- `steps` builds each step from the prepared (tokenized) data.
+- `methods/` defines the step's loss. A method accesses the run through a `context`.
+- `micro_batches` distributes the step over the ranks and their micro-batches.
+- `trainer` runs the passes and the optimizer, and `metrics` accumulates their metrics.
 
-Around them, `inputs` loads the model's description and the data, `build` puts the trainer together,
-`optimizations` chooses the fastest proved way to run the model, and `run` trains and delivers the
-result. `policy` generates with the model in training, for `rollouts/` and for held-out `samples`.
+`inputs` loads the tokenizer, the model's config and the data, and `build` assembles the trainer.
+`optimizations` chooses the fastest way to run the model that passes a numerical check. `run` trains
+and exports the final model. `policy` generates with the model being trained, for `rollouts/` and
+for the held-out `samples`.
 """

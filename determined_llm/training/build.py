@@ -1,4 +1,7 @@
-"""Puts a plan, a model and data together as a Trainer."""
+"""Builds the Trainer and its arguments from a model, data and a `Plan`.
+
+The plan is the job's configuration resolved for the hardware: batch sizes, precision, parallelism.
+"""
 
 import datetime
 import functools
@@ -53,9 +56,9 @@ def method_of(job: Job) -> type[Method]:
 
 
 def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> TrainingArguments:
-    """Return the Trainer's arguments, or refuse those that it could not apply.
+    """Return the `TrainingArguments`, or raise `UserError` if they are invalid or unusable.
 
-    `values` come from `plan.trainer_arguments`. This also starts the process group, so all ranks
+    `values` comes from `plan.trainer_arguments`. This also starts the process group, so all ranks
     must call it.
     """
     # We compile the blocks ourselves, and the Trainer must not compile the whole model.
@@ -67,12 +70,14 @@ def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> Traini
         "gradient_accumulation_steps": 1,  # One batch is one step, and we accumulate inside it.
         **open_parallelism(plan).trainer_arguments(),
     }
-    if plan.job.wandb_names:  # The Trainer's own reporter starts a new run at each resume.
+    # Remove the Trainer's W&B reporter, which would start a new W&B run at each resume.
+    # `progress.mirroring_to_wandb` reports instead.
+    if plan.job.wandb_names:
         given = values["report_to"]
         reporters = [given] if given == "wandb" else given
         values["report_to"] = [name for name in reporters if name != "wandb"]
     if plan.hardware.is_cpu and "ddp_timeout" in values and Ranks.from_launcher().size > 1:
-        # On CPUs the Trainer would start the group without it.
+        # Start the process group here, because on CPUs the Trainer would ignore `ddp_timeout`.
         timeout = datetime.timedelta(seconds=values["ddp_timeout"])
         torch.distributed.init_process_group("gloo", timeout=timeout)
     try:
@@ -89,9 +94,9 @@ def build_arguments(plan: Plan, values: dict[str, Any], workdir: Path) -> Traini
 
 
 def _try_optimizer_and_schedule(args: TrainingArguments, given: Iterable[str]) -> None:
-    """Build both on one dummy weight, so that a mistake shows before the model is loaded.
+    """Build the optimizer and scheduler on a dummy weight, to fail before the model is loaded.
 
-    `given` names the arguments that were set.
+    `given` holds the names of the training arguments that were set.
     """
     optim = args.optim.value
     schedule = args.lr_scheduler_type.value
@@ -181,13 +186,13 @@ def build_trainer(
 def _validation_steps(
     plan: Plan, method: type[Method], data: PreparedData
 ) -> Steps | dict[str, Steps] | None:
-    """Return the validation sets as the Trainer takes them: one, several by name, or none."""
+    """Return the Trainer's `eval_dataset`: one set, a dict of sets by name, or None."""
     if method.needs_whole_steps:
         size = plan.batch.per_step
     else:
         size = plan.batch.max_eval_examples * plan.dims.data
     by_name = {source.name: Steps(method.group, [source], size) for source in data.validation}
-    return by_name.get("") or by_name or None  # An only set has no name.
+    return by_name.get("") or by_name or None  # A single validation set has the name "".
 
 
 def _load_model(
@@ -212,7 +217,7 @@ def _load_model(
 def _prepare_adapter(
     plan: Plan, trial: Trial, spec: ModelSpec, model: transformers.PreTrainedModel
 ) -> None:
-    """Finish an adapter whose weights are where they will be trained."""
+    """Finish setting up the LoRA adapter, after the weights have been placed or sharded."""
     if not spec.location.adapter:
         plan.refuse_unapplied(unmatched_settings(model, plan.job))
     if not plan.dims.splits_weights:

@@ -1,7 +1,7 @@
-"""Finds a reply's tool calls in the text that a chat template makes of them.
+"""Finds the tool calls in a reply's text, as rendered by a chat template.
 
-Prepared data and sampled answers hold calls only as tokens. To tell whether an answer made the
-right calls, it is enough to find where they begin and to compare the text from there on.
+Tokenized data and sampled answers hold tool calls only as tokens. To check whether an answer made
+the right tool calls, it is enough to find where they begin and compare the text from there on.
 """
 
 import re
@@ -17,9 +17,10 @@ _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 
 
 def opening_tag(renderer: Renderer) -> str | None:
-    """Return the tag that stands before a call and in no other reply, such as `<tool_call>`.
+    """Return the tag with which the chat template opens a tool call, such as `<tool_call>`.
 
-    Return None if the template has no such tag.
+    The tag must not occur in a plain reply or in a reply with reasoning. Return None if the
+    template has no such tag, or cannot render tool calls.
     """
     try:
         plain = reply_text(renderer, REPLY)
@@ -32,16 +33,20 @@ def opening_tag(renderer: Renderer) -> str | None:
 
 
 def reply_text(renderer: Renderer, reply: Message, where: str = "") -> str:
-    """Return the text that training would teach for this reply, with its stop token."""
+    """Return the text of `reply` that training would label, including its stop token.
+
+    The reply is rendered after a dummy question. `where` identifies the data row in error messages.
+    """
     text, spans = renderer.mark(Chat([QUESTION, reply], TOOLS), where).sequences[-1]
     return "".join(text[start:end] for start, end in spans)
 
 
 def calls_in(reply: str, tag: str | None) -> Calls:
-    """Return the calls in a reply's text, or None if it has none. `tag` is from `opening_tag`.
+    """Return the tool calls in a reply's text, or None if `tag` is None or is not in the text.
 
-    The calls are not parsed. The result is a single call whose name is all the text from the first
-    tag on, so two results are equal only if the replies spell their calls alike.
+    `tag` comes from `opening_tag`. The tool calls are not parsed. The result is a single
+    pseudo-call whose name is all the text from the first tag on, without trailing whitespace. So
+    two results are equal only if the replies wrote their tool calls identically.
     """
     if tag is None or tag not in reply:
         return None

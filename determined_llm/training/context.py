@@ -1,4 +1,8 @@
-"""What a method may use of the run: passes over a step, the reference, frozen models, the step."""
+"""The interface through which a training method (a loss, such as DPO) accesses the run.
+
+A step is the data of one optimizer update. A group is a set of sequences that must be in the same
+micro-batch, such as a preference pair. The reference is the model as it was when the job began.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -19,9 +23,9 @@ T = TypeVar("T")
 
 
 class TrainingContext:
-    """The run as a method sees it. The trainer builds it once the model can be run.
+    """Gives a method forward passes, the reference model, frozen models and the step count.
 
-    For example, a method's `prepare` scores a step with the model that the job began with:
+    Example: a method's `prepare` scores a step with the reference model.
 
         with self.context.reference():
             scores = self.context.map_groups(step, score_each_group)
@@ -36,7 +40,7 @@ class TrainingContext:
         first_weights: dict[torch.nn.Parameter, torch.Tensor],
         max_length: int,
     ) -> None:
-        """`first_weights` holds this rank's part of each trained weight, as the job began."""
+        """`first_weights` holds this rank's part of each trainable weight's initial value."""
         self._trainer = trainer
         self._parallelism = parallelism
         self._runner = runner
@@ -44,7 +48,7 @@ class TrainingContext:
         self.policy = policy
         """Generates with the model in training."""
         self.max_length = max_length
-        """The most tokens in a sequence, with any that the method samples."""
+        """The maximum sequence length, including any tokens that the method samples."""
 
     @property
     def step(self) -> int:
@@ -78,7 +82,7 @@ class TrainingContext:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether a pass computes only once the beginning that neighbouring sequences share."""
+        """Whether a forward pass computes the common prefix of consecutive sequences once."""
         return getattr(self._runner.forward, "shares_prefixes", False)
 
     def micro_batch_tokens(self, step: Step) -> int:
@@ -93,9 +97,9 @@ class TrainingContext:
         All ranks must call it with the same step. They share the work, and all get every value.
 
         Args:
-            compute: Gets one micro-batch's groups and the model's `Forward`, and returns a value
-                that can be pickled for each group. If memory runs out, `Method.split` may cut a
-                group into parts, and the result then has a value for each part.
+            compute: Takes one micro-batch's groups and the model's `Forward`, and returns one
+                picklable value for each group. After an out-of-memory error, `Method.split` may
+                divide a group into smaller groups. The result then has one value for each of those.
         """
         return self._runner.map_groups(step, compute)
 

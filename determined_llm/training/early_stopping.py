@@ -1,4 +1,4 @@
-"""Ends training once validation stops improving. Its memory is part of each checkpoint."""
+"""Early stopping, with its state saved in each checkpoint so that it survives a resume."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,10 @@ from determined_llm.utils.console import log
 
 
 class Patience(TrainerCallback):
-    """Stops training after `patience` validations in a row that were no better than the best."""
+    """Stops training after `patience` validations in a row without an improvement.
+
+    A validation improves if it beats the best value so far by more than `threshold`.
+    """
 
     def __init__(self, settings: EarlyStopping, resumed_from: Path | None) -> None:
         """`resumed_from` is a checkpoint into which `save` has written, or None to start anew."""
@@ -34,7 +37,10 @@ class Patience(TrainerCallback):
         metrics: Mapping[str, float],
         **_: object,
     ) -> None:
-        """Count a validation, unless it came before the first step, and stop if patience is out."""
+        """Update the best value or the wait count, and stop training once patience runs out.
+
+        A validation is ignored if it precedes the first step or lacks `metric_for_best_model`.
+        """
         name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
         if name not in metrics or not state.global_step:
             return

@@ -1,4 +1,4 @@
-"""The arithmetic that a step needs, by the usual count. What is computed twice counts once."""
+"""Estimates a step's model FLOPs by the usual 6N formula. Recomputation is not counted."""
 
 import collections
 
@@ -9,19 +9,23 @@ from determined_llm.models.loading import output_layer_of
 from determined_llm.models.traits import experts_per_token, head_width
 from determined_llm.training.steps import Step, count_labelled
 
-_TABLE_NAMES = ("embed", "wte", "wpe", "lm_head")
+_EMBEDDING_NAMES = ("embed", "wte", "wpe", "lm_head")
 
 
 class FlopCounter:
     """Counts the floating-point operations of a step's forward and backward passes.
 
-    The metric `mfu` follows from it. Call it with a step.
+    Call an instance with a step. The metric `mfu` (model FLOPs utilization) is based on the result.
+
+    The count is 6 per weight for each token, plus 6 per output-layer weight for each labelled
+    token, plus `12 * heads * head_dim` per layer for each pair of a query and a key that it attends
+    to.
     """
 
     def __init__(self, model: PreTrainedModel, is_frozen: bool) -> None:
         """Read the model's shapes. It needs no weights.
 
-        `is_frozen` says that the weights get no gradient, as under LoRA, which saves a third.
+        If `is_frozen`, the weights get no gradient, as under LoRA, and each counts 4 instead of 6.
         """
         per_weight = 4 if is_frozen else 6
         self._per_token = per_weight * _weights_per_token(model)
@@ -45,7 +49,7 @@ def _weights_per_token(model: PreTrainedModel) -> float:
     """Return how many weights multiply each token, without the embedding and the output layer."""
     total = 0.0
     for name, weight in model.get_decoder().named_parameters():
-        if weight.ndim < 2 or any(part in name for part in _TABLE_NAMES):
+        if weight.ndim < 2 or any(part in name for part in _EMBEDDING_NAMES):
             continue
         used_share = 1.0
         if "experts." in name and weight.ndim == 3:  # It stacks one matrix for each expert.
@@ -55,9 +59,10 @@ def _weights_per_token(model: PreTrainedModel) -> float:
 
 
 def _attention_costs(config: PreTrainedConfig) -> dict[float, int]:
-    """Return the operations for one pair of query and key, summed over the layers of each reach.
+    """Map each reach to the FLOPs of one query-key pair, summed over the layers with that reach.
 
-    A layer's reach is how many tokens a query sees. A layer without attention has a reach of 0.
+    The reach is the number of tokens that a query can attend to: the window for sliding attention,
+    infinity for full attention, and 0 for any other kind of layer.
     """
     window = getattr(config, "sliding_window", None)
     usual_kind = "sliding_attention" if window else "full_attention"

@@ -21,10 +21,11 @@ _ASSUMED_POSITIONS = 2**17  # For a model whose config sets no limit.
 
 
 def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: int) -> None:
-    """Refuse a frozen model that cannot do its job, without reading any weights.
+    """Raise `UserError` if a frozen model is unsuitable for its role. No weights are read.
 
-    `key` is the job's key that names the model. The "teacher" must be a language model with the
-    vocabulary of the `trained` one, and take `max_length` tokens. Any other must give a score.
+    `key` is the config key that names the model. If it is "teacher", the model must be a language
+    model that accepts `max_length` tokens and gives every token of the `trained` model's vocabulary
+    the same id. For any other key, the model must be a reward model.
     """
     where = f"hyperparameters.{key}"
     name = frozen.settings.name
@@ -49,7 +50,7 @@ def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: in
 
 
 class Frozen:
-    """A loaded teacher or reward model, sharded over the ranks as the model in training is.
+    """A loaded teacher or reward model. It is sharded if the model being trained is sharded.
 
     A method gets one from `TrainingContext.open_frozen`, which describes `key` and `max_length`.
     All ranks must build it together.
@@ -85,9 +86,9 @@ class Frozen:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Forward]:
-        """Give the model's `Forward`, to be called without gradients in the job's precision.
+        """Yield the model's `Forward`, with gradients disabled and the job's autocast enabled.
 
-        Where weights are sharded, all ranks must call it equally often.
+        If the weights are sharded, all ranks must call the `Forward` equally often.
         """
         with torch.no_grad(), self._plan.autocast():
             yield self._forward

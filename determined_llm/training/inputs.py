@@ -1,4 +1,4 @@
-"""Prepares a training job's tokenizer and data, which come before its model's weights."""
+"""Prepares a training job's tokenizer and data, before the model's weights are loaded."""
 
 import dataclasses
 from pathlib import Path
@@ -17,7 +17,7 @@ from determined_llm.rendering.templates import default_system, with_default_syst
 
 @dataclasses.dataclass
 class Inputs:
-    """What a training job has in hand before it loads any weights."""
+    """The model's description and the tokenized data of a training job, without any weights."""
 
     model: ModelSpec
     data: PreparedData
@@ -35,7 +35,8 @@ class Inputs:
 def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     """Return the settings with which this job tokenizes its rows for this model.
 
-    If the job trains on a prepared folder, a setting that it leaves out is taken from that folder.
+    If the job trains on a folder of already tokenized data, any setting that the job leaves unset
+    is inherited from that folder.
     """
     data = job.dataset
     inherited = prepared_recipe(data)
@@ -48,7 +49,8 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     given_length = data.max_length or inherited.get("max_length")
     max_length = fitting_length("data.max_length", given_length, model.config)
     if job.data_task.gives_scores and max_length == position_limit(model.config):
-        max_length -= 1  # A token follows the one that is scored.
+        # Leave room for the dummy token that is appended when a reward model scores a sequence.
+        max_length -= 1
     return EncodingConfig(
         tokenizer=model.tokenizer,
         renderer=renderer,
@@ -62,10 +64,12 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
 def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
     """Find the job's model, and tokenize its data unless the cache has it.
 
-    This also gives the model's tokenizer the chat template and the prompt settings that the data
-    was rendered with. They are saved with the result, so that inference prompts as training did.
-    `resumed_from` is the checkpoint of a run that is resumed. Every rank calls this, and one
-    tokenizes while the others wait on a file lock.
+    This also stores in the model's tokenizer the chat template and the prompt settings that the
+    data was rendered with. They are saved with the trained model, so that inference builds prompts
+    the same way as training.
+
+    `resumed_from` is the checkpoint being resumed, if any. Every rank calls this function, and one
+    rank tokenizes while the others wait on a file lock.
     """
     model = ModelSpec.for_job(job, resumed_from)
     recipe = encoding_config(job, model)
@@ -85,7 +89,7 @@ def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
 
 
 def _save_prompt(job: Job, data: PreparedData, recipe: EncodingConfig) -> None:
-    """Keep in the tokenizer how prompts were made, with a system turn that all rows share."""
+    """Store the prompt settings in the tokenizer, with any system prompt that all rows share."""
     tokenizer = recipe.tokenizer
     shared_system = data.shared_system()
     if shared_system:

@@ -1,6 +1,8 @@
 """Adds up metrics over micro-batches, steps and ranks, and divides only at the end.
 
-A mean of means would depend on how a step was divided. A total and a count do not.
+A mean of means would depend on how a step was split into micro-batches. A total and a count do not.
+
+A step's "weight" is the divisor of its loss, such as its number of labelled tokens or of pairs.
 """
 
 from collections.abc import Mapping
@@ -11,18 +13,18 @@ from accelerate import Accelerator
 
 
 class Mean(NamedTuple):
-    """A mean whose division is still to come, such as `Mean(entropies.sum(), token_count)`."""
+    """A mean stored as a total and a count, such as `Mean(entropies.sum(), token_count)`."""
 
     total: torch.Tensor | float
     count: torch.Tensor | float  # type: ignore[assignment]
 
     def plus(self, other: "Mean") -> "Mean":
-        """Return the mean over the items of both."""
+        """Return the combined mean, by adding the totals and adding the counts."""
         return Mean(self.total + other.total, self.count + other.count)
 
 
 BatchMetrics = Mapping[str, torch.Tensor | Mean]
-"""Metrics of one micro-batch. A bare tensor is a sum, which the step's weight divides."""
+"""Metrics of one micro-batch. A bare tensor is a sum, to be divided by the steps' weight."""
 
 
 class MetricSums:
@@ -44,8 +46,9 @@ class MetricSums:
     def add_micro_batch(self, metrics: BatchMetrics, *, is_filler: bool) -> None:
         """Add the metrics of one of this rank's micro-batches.
 
-        A filler, which a rank runs only to keep in step with the others, adds zeros. So all ranks
-        have the same names in the same order, as `means` needs.
+        A filler is a dummy micro-batch that a rank runs only to take part in collectives. It adds
+        zeros, so that all ranks have the same metric names in the same order, which `means`
+        requires.
         """
         share = 0 if is_filler else 1
         for name, value in metrics.items():
@@ -56,9 +59,11 @@ class MetricSums:
                 self._counts[name] = self._counts.get(name, 0) + share * count
 
     def means(self, accelerator: Accelerator, copies: int) -> dict[str, float]:
-        """Return each metric's mean over all ranks, unless its count is 0. All ranks must call it.
+        """Return each metric's mean over all ranks, omitting metrics whose count is 0.
 
-        `copies` is the number of ranks that run each micro-batch together, and so all count it.
+        `copies` is the number of ranks that run the same micro-batch, under tensor or sequence
+        parallelism. The sums are divided by it, so that each micro-batch counts once. All ranks
+        must call this method.
         """
         means = dict(self._of_steps)
         if self._totals:

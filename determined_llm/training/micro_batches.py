@@ -1,7 +1,8 @@
-"""Deals a step's groups to the ranks, and to micro-batches that fit in memory.
+"""Distributes ("deals") a step's groups over the ranks, in micro-batches that fit in memory.
 
-A micro-batch is what one forward pass runs. Every rank has the whole step and computes the same
-deal, so the ranks need not talk to agree on it.
+A step is the data of one optimizer update. A group is a set of sequences that must stay together,
+such as a preference pair. A micro-batch is the input of one forward pass. Every rank has the whole
+step and computes the same assignment, so no communication is needed.
 """
 
 import dataclasses
@@ -22,18 +23,22 @@ T = TypeVar("T")
 
 
 class Split(NamedTuple):
-    """How a step is divided into micro-batches. None of this changes what is learned."""
+    """The limits by which a step is divided into ranks and micro-batches.
+
+    They do not change what is learned, unless a loss term is computed over a whole micro-batch, as
+    a mixture of experts' router loss and DPO's `aot` and `sft` losses are.
+    """
 
     rank: int
-    """This process's place among `ranks`."""
+    """This process's data-parallel rank, from 0 to `ranks - 1`."""
     ranks: int
-    """How many ranks get different data. Processes that run a micro-batch together count once."""
+    """The data-parallel size. Processes that run the same micro-batch together count as one."""
     max_examples: int
     """The most groups in one micro-batch."""
     max_tokens: int
     """The most tokens in one micro-batch. A group that is longer runs alone."""
     padded: bool
-    """Whether a micro-batch is padded to its longest sequence, so that padding counts too."""
+    """Whether micro-batches are padded, in which case padding counts towards `max_tokens`."""
 
 
 class MicroBatch(NamedTuple):
@@ -45,7 +50,10 @@ class MicroBatch(NamedTuple):
 
     @property
     def is_filler(self) -> bool:
-        """Whether the pass must not count. A rank without work runs one to join the collectives."""
+        """Whether this is a dummy, which a rank without work runs to take part in collectives.
+
+        The result of a filler must be ignored.
+        """
         return not self.places
 
 
@@ -61,18 +69,20 @@ def deal(step: Step, split: Split) -> list[MicroBatch]:
 
 
 def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
-    """Divide groups of these lengths. `result[rank][pass]` lists one micro-batch's indices.
+    """Assign groups with these token counts to ranks and micro-batches.
 
-    All ranks get equally many micro-batches, of about equal tokens. Some may be empty.
+    `result[rank][n]` lists the group indices of that rank's nth micro-batch. All ranks get equally
+    many micro-batches, balanced by tokens. Some may be empty.
     """
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    least_bins = max(len(lengths) / split.max_examples, sum(lengths) / split.max_tokens)
-    passes = math.ceil(min(least_bins, len(lengths)) / split.ranks)
+    min_bins = max(len(lengths) / split.max_examples, sum(lengths) / split.max_tokens)
+    passes = math.ceil(min(min_bins, len(lengths)) / split.ranks)
     fill = _fill_padded_bins if split.padded else _fill_flat_bins
     while (bins := fill(longest_first, lengths, passes * split.ranks, split)) is None:
         passes += 1
 
-    # Ranks wait for each other, so each pass takes bins of like size, dealt back and forth.
+    # Give each pass bins of similar size, because the ranks wait for each other. Reverse the order
+    # in every other pass, so that no rank always gets the largest bin.
     bins.sort(key=lambda members: -sum(lengths[index] for index in members))
     by_rank: list[list[list[int]]] = [[] for _ in range(split.ranks)]
     for number in range(passes):
@@ -103,7 +113,7 @@ def _fill_flat_bins(
 def _fill_padded_bins(
     longest_first: list[int], lengths: Sequence[int], count: int, split: Split
 ) -> list[list[int]] | None:
-    """Put groups of like length together, to pad little. Return None if they do not all fit."""
+    """Bin groups of similar length together, to limit padding. Return None if they do not fit."""
     bins = []
     rest = longest_first
     for bins_left in range(count, 0, -1):
@@ -116,7 +126,7 @@ def _fill_padded_bins(
 
 @dataclasses.dataclass
 class StepRunner:
-    """Runs work on this rank's micro-batches of a step, and on smaller ones if memory runs out."""
+    """Runs a function on this rank's micro-batches, retrying with smaller ones after an OOM."""
 
     model: torch.nn.Module
     """The model in training, without the wrapper that combines gradients."""
@@ -124,19 +134,21 @@ class StepRunner:
     training_split: Split
     validation_split: Split
     split_group: Callable[[Group, int], list[Group]]
-    """The method's `split`, which cuts a group into parts of at most so many tokens."""
+    """The method's `split(group, max_tokens)`, which divides a group into smaller groups."""
     on_smaller_batches: Callable[[int], None] | None = None
-    """It is told each new limit of tokens. Without it, running out of memory ends the job."""
+    """Called with the new token limit before each retry. If None, an OOM error is re-raised."""
 
     def split_of(self, step: Step) -> Split:
         """Return how this step is divided, which differs between training and validation."""
         return self.training_split if step.is_training else self.validation_split
 
     def run(self, step: Step, work: Callable[[list[MicroBatch]], T]) -> T:
-        """Deal the step, and return what `work` gives for this rank's micro-batches.
+        """Split the step into micro-batches, and return `work(this rank's micro-batches)`.
 
-        If memory runs out, the gradients are dropped and `work` is called again, with
-        micro-batches of half the size. Later steps keep that size. All ranks must call it.
+        After an out-of-memory (OOM) error, the gradients are cleared and `work` is called again.
+        The new token limit is half the size of the largest micro-batch that can be divided, and
+        later steps keep it. The error is re-raised if `on_smaller_batches` is None or no
+        micro-batch can be divided. All ranks must call this method.
         """
         while True:
             batches = deal(step, self.split_of(step))
@@ -169,7 +181,10 @@ class StepRunner:
 
     @torch.no_grad()
     def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:
-        """Return a value for each group, as `TrainingContext.map_groups` describes."""
+        """Return `compute`'s value for each group in order, gathered from all ranks.
+
+        It runs in eval mode without gradients. See `TrainingContext.map_groups`.
+        """
         self.forward.model = self.model.eval()
 
         def work(batches: list[MicroBatch]) -> list[tuple[int, T]]:

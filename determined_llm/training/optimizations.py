@@ -1,8 +1,9 @@
-"""Chooses the fastest way to run a model that gives the right result, and notes each choice.
+"""Chooses the fastest correct way to run a model, and records each choice.
 
-The "flat" pass lays a micro-batch's sequences end to end, and the "padded" pass is the model's own.
-The flat pass and most kernels are "proved" first: they are compared on the loaded model with the
-plain way, and dropped if they differ. `run.json` gets each choice, with the reason for a fallback.
+The "flat" pass concatenates a micro-batch's sequences without padding, and the "padded" pass is the
+model's ordinary forward pass. The flat pass and most kernels are "proved" first: their results on
+the loaded model are compared with the unoptimized results, and they are dropped if these differ.
+Each choice is written to `run.json`, with the reason for any fallback.
 """
 
 import contextlib
@@ -39,7 +40,7 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 NoteChoice = Callable[[str, object, str | None], None]
-"""Records a choice: its name, what was taken, and why nothing faster was, or else None."""
+"""Records a choice as `note(name, value, reason)`. `reason` explains a fallback, or is None."""
 
 
 def choose_runner(
@@ -58,8 +59,8 @@ def choose_runner(
 
     Args:
         max_length: The most tokens in a sequence.
-        shares_prompts: Whether the method's groups hold sequences that begin alike.
-        split_group: The method's way to cut a group if memory runs out.
+        shares_prompts: Whether the sequences in each of the method's groups have a common prefix.
+        split_group: The method's function for dividing a group after an out-of-memory error.
     """
     job = plan.job
     traits = ModelTraits.of(causal_lm_of(model))
@@ -79,7 +80,7 @@ def choose_runner(
         tiled = tiled_feed_forwards(model, job.mlp_tile_tokens)
         replace_forwards(tiled)
         trial.note_choice("tiled_layers", len(tiled))
-    if job.fp8:  # After the proof, whose tolerance it would exceed.
+    if job.fp8:  # Convert to fp8 after the flat pass's proof, whose tolerance fp8 would exceed.
         trial.note_choice("fp8_layers", multiply_in_fp8(model))
     with plan.autocast():
         _compile(plan, trial.note_choice, forward)
@@ -87,7 +88,8 @@ def choose_runner(
     def note_smaller_batches(tokens: int) -> None:
         trial.note_choice("micro_batch_tokens", tokens, "larger ones ran out of memory")
 
-    # Other ranks would be waiting in a collective, and a sharded optimizer keeps its own gradients.
+    # Retry after an OOM only in a single process without DeepSpeed or a fixed batch shape. Other
+    # ranks would be waiting in a collective, and a sharded optimizer keeps its own gradients.
     can_retry = args.world_size == 1 and plan.dims.stage is None and plan.padding != "max_length"
     return StepRunner(
         model,
@@ -111,7 +113,7 @@ def _choose_splits(
     groups = plan.batch.max_examples
     validation_groups = plan.batch.max_eval_examples
     if isinstance(forward, PaddedForward) and plan.padding == "max_length":
-        # In a reward model's sequence, a token follows the one that is scored.
+        # A reward model's sequence has a dummy token after the token that is scored.
         width = max_length + 1 if job.data_task.gives_scores else max_length
         fitting = plan.batch.max_tokens // (width * job.spec.sequences)
         groups = max(1, min(groups, fitting))
@@ -141,7 +143,9 @@ def open_forward(
 ) -> Forward:
     """Return the flat pass if the job allows it and it is proved, and else the padded pass.
 
-    All ranks must call it. The model may be the one in training, or a frozen one.
+    For the flat pass, this also chooses the attention and expert kernels and sets up sequence
+    parallelism. It raises `UserError` if the job requires the flat pass or flash attention and that
+    fails its proof. The model may be trainable or frozen. All ranks must call it.
 
     Args:
         max_length: The most tokens in a sequence.
@@ -186,7 +190,10 @@ def _key_that_forbids_padding(plan: Plan) -> str:
 
 
 def _precision_for_proof(plan: Plan, model: torch.nn.Module) -> AbstractContextManager[object]:
-    """A trained head on half-precision weights needs autocast. Without it a proof is stricter."""
+    """Return autocast if the weights have mixed dtypes, and otherwise a no-op context.
+
+    A trained head on half-precision weights needs autocast. Without autocast, a proof is stricter.
+    """
     is_mixed = len({weight.dtype for weight in model.parameters()}) > 1
     return plan.autocast() if is_mixed else contextlib.nullcontext()
 
@@ -204,11 +211,12 @@ def _compile(plan: Plan, note: NoteChoice, forward: Forward) -> None:
     reason = None if blocks else "this model's blocks cannot be found"
     if is_default:
         assert isinstance(forward, FlatForward)
-        refusal = fuse_loss(forward, plan.precision.products, {})
-        note("fused_loss", not refusal, refusal)
+        loss_reason = fuse_loss(forward, plan.precision.products, {})
+        note("fused_loss", not loss_reason, loss_reason)
     if is_default and blocks:
-        uncut = FlatForward(forward.model, plan.device)  # It shares no sequence with other ranks.
-        reason = install_if_proved(uncut, blocks, with_gradients=not plan.dims.splits_weights)
+        # Run the proof without sequence parallelism.
+        unsplit = FlatForward(forward.model, plan.device)
+        reason = install_if_proved(unsplit, blocks, with_gradients=not plan.dims.splits_weights)
     else:
         replace_forwards(blocks)
     if reason and is_asked:
@@ -219,7 +227,7 @@ def _compile(plan: Plan, note: NoteChoice, forward: Forward) -> None:
 def note_what_is_in_force(
     trial: Trial, trainer: Trainer, parallelism: Parallelism, noise_alpha: float
 ) -> None:
-    """Note the device, the precision, the parallelism and the optimizer that really run.
+    """Record the device, precision, parallelism and optimizer that are actually in use.
 
     Call it once the Trainer has wrapped the model and built the optimizer. `noise_alpha` is the
     strength of NEFTune's noise.

@@ -14,16 +14,17 @@ from determined_llm.rendering.renderer import Renderer
 
 
 class Policy:
-    """Samples episodes from the current weights, with the work shared among the ranks.
+    """Samples episodes from the current weights, dividing the prompts among the ranks.
 
-    All ranks must call a method together and with the same `starts`, and all get the same result:
-    for each start, its `settings.n` trajectories. A failure is not raised, but is in
+    A `Start` is a prompt with its sampling settings, and a `Trajectory` is one sampled episode. All
+    ranks must call a method together with the same `starts`, and all get the same result: a list of
+    `settings.n` trajectories for each start. A failed generation does not raise, but sets
     `Trajectory.error`.
     """
 
     def __init__(self, model: InferenceModel, trainer: Trainer, parallelism: Parallelism) -> None:
         self.model = model
-        """The weights in training, with their tokenizer, plan and trial."""
+        """The model being trained, with its tokenizer, plan (resolved settings) and trial (run)."""
         self._trainer = trainer
         self._parallelism = parallelism
         self._rollout_engine: Engine | None = None
@@ -31,10 +32,10 @@ class Policy:
     def sample_rollouts(
         self, starts: Sequence[Start], renderer: Renderer
     ) -> list[list[Trajectory]]:
-        """Sample for a training step. The `renderer` writes the turns after an episode's first.
+        """Sample rollouts for RL. `renderer` renders the later turns of a multi-turn episode.
 
-        This happens at every step, so it trades memory for speed. Sharded weights are gathered
-        where the parallelism can, and the engine is opened only once.
+        This runs at every step, so it trades memory for speed: sharded weights are gathered if the
+        backend supports that, and the inference engine is kept open between calls.
         """
         with self._parallelism.gathered(self._trainer) as runs_alone, self._generating():
             if self._rollout_engine is None:
@@ -43,7 +44,7 @@ class Policy:
             return self._sample(self._rollout_engine, renderer, starts, runs_alone=runs_alone)
 
     def sample_held_out(self, starts: Sequence[Start]) -> list[list[Trajectory]]:
-        """Sample single replies, now and then. Sharded weights stay sharded."""
+        """Sample single-turn replies for occasional evaluation. Sharded weights stay sharded."""
         runs_alone = not self.model.plan.dims.splits_weights
         with self._generating(), contextlib.closing(open_engine(self.model)) as engine:
             return self._sample(engine, None, starts, runs_alone=runs_alone)

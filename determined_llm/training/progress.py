@@ -1,4 +1,4 @@
-"""Shows how training goes: a bar on a terminal, plain lines in a log, and Weights & Biases."""
+"""Reports training progress: a progress bar on a terminal, log lines, and Weights & Biases."""
 
 import contextlib
 import re
@@ -49,7 +49,7 @@ class TrainingProgress(TrainerCallback):
             self._bar.start()
 
     def on_step_end(self, _: object, state: TrainerState, *__: object, **___: object) -> None:
-        """Move the bar on."""
+        """Advance the progress bar."""
         if self._bar:
             self._bar.update(self._task, completed=state.global_step)
 
@@ -76,7 +76,7 @@ class TrainingProgress(TrainerCallback):
         metrics: Mapping[str, float],
         **___: object,
     ) -> None:
-        """Log a validation's metrics, without timings and the bounds of intervals."""
+        """Log a validation's metrics, except timings and the bounds of confidence intervals."""
         shown = [
             f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}"
             for name, value in metrics.items()
@@ -86,28 +86,32 @@ class TrainingProgress(TrainerCallback):
             log.info("%s", line)
 
     def close(self) -> None:
-        """Stop the bar, and give the terminal back."""
+        """Stop the progress bar, which restores the terminal."""
         if self._bar:
             self._bar.stop()
 
 
-def _in_lines(opening: str, items: list[str]) -> list[str]:
-    """Join the items with commas, in lines that fit the log and that each have the opening."""
+def _in_lines(prefix: str, items: list[str]) -> list[str]:
+    """Join the items with commas, wrapped to the log's width, with `prefix` on each line."""
     lines: list[str] = []
     for item in items:
         if lines and len(f"{lines[-1]}, {item}") <= _LINE_WIDTH:
             lines[-1] += f", {item}"
         else:
-            lines.append(opening + item)
+            lines.append(prefix + item)
     return lines
 
 
 @contextlib.contextmanager
 def mirroring_to_wandb(job: Job, trial: Trial) -> Iterator[Mirror | None]:
-    """Give a function that copies a step's metrics to Weights & Biases.
+    """Start a W&B run, and yield a function `mirror(step, reports)` that logs metrics to it.
 
-    It gives None unless this is rank 0 of a job that reports there. A trial keeps one W&B run,
-    however often it is resumed.
+    `reports` maps a group, such as "validation", to its metrics. The context yields None unless
+    this is rank 0 of a job that reports to W&B. A trial (one training run) keeps the same W&B run
+    across resumes, and steps that were already logged are skipped.
+
+    If W&B fails to start, this raises an error for the user, which is an `Outage` if the service
+    seems temporarily unavailable.
     """
     if not (job.wandb_names and trial.ranks.is_chief):
         yield None
@@ -131,7 +135,8 @@ def mirroring_to_wandb(job: Job, trial: Trial) -> Iterator[Mirror | None]:
                 "WANDB_MODE=offline."
             ) from None
         raise outages.explain(error, problem, "Set WANDB_API_KEY, or WANDB_MODE=offline.") from None
-    # Steps after the last checkpoint run again after a kill. Offline, no server knows of them.
+    # Find the first step that is not logged yet, since a killed job repeats the steps after its
+    # last checkpoint. In offline mode no server knows that step, so a local file records it.
     next_step_file = trial.workdir / "wandb" / "next_step.json"
     next_step = max(run.step, files.read_json(next_step_file) if next_step_file.exists() else 0)
 

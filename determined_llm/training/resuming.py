@@ -1,4 +1,8 @@
-"""What a training job records so that a resume can tell that it is still the same run."""
+"""Checks that a resumed training job still matches the job that saved the checkpoint.
+
+A "migration" is the resume of a run begun by an earlier release, whose rules for reading and
+tokenizing data may give different rows than this release's rules.
+"""
 
 import dataclasses
 
@@ -22,13 +26,16 @@ from determined_llm.utils.console import log
 def recorded_settings(
     plan: Plan, inputs: Inputs, frozen: dict[str, ModelSpec]
 ) -> dict[str, object]:
-    """Return what a resume must not change and the job's text does not show, for checkpoints.
+    """Return the values that checkpoints record so that a resume can detect a change.
 
-    `frozen` holds the job's other models, such as a teacher, by their keys in the job.
+    These values are not visible in the job's config: the resolved batch size, digests of code and
+    models, and fingerprints of the data. `frozen` holds the job's other models, such as a teacher,
+    by their config keys.
     """
     job = plan.job
     code = OwnCode.of(job.base_model)
-    # Such a run needs the base model's weights again, and no checkpoint holds them.
+    # With LoRA or a reference model, a resume reloads the base model's weights, because no
+    # checkpoint holds them. So those weights must not change.
     needs_base = job.lora is not None or job.has_reference
     return {
         "global_batch_size": plan.batch.per_step,
@@ -48,29 +55,29 @@ def check_resume(
 ) -> Migration | None:
     """Raise `UserError` if the job differs from the one that saved the checkpoint `start`.
 
-    `settings` comes from `recorded_settings`. A run that an earlier release began may go on with
-    rows that are read differently today, which is called a migration. Return the run's migration,
-    whether it happens now or happened at an earlier start, or None. A migration updates
-    `start.record` in memory, and leaves the checkpoint's files as they are.
+    `settings` comes from `recorded_settings`. Return the run's `Migration`, whether it is performed
+    by this call or was performed at an earlier resume, or None if there was none. Performing a
+    migration updates `start.record` in memory, and does not change the checkpoint's files.
     """
     record = start.record
     assert record is not None
-    described = read_job_file(start.path)
+    job_file = read_job_file(start.path)
     has_earlier_rules = rules_of(record) < inputs.recipe.version
-    # Under earlier rules the data's fingerprints may differ rightly. `migrate` judges that.
-    todays_rows = {}
+    # If the checkpoint used earlier data rules, its data fingerprints may legitimately differ.
+    # Exclude them from this comparison, and let `migrate` check them.
+    current_data_settings = {}
     if has_earlier_rules:
-        todays_rows = {name: settings[name] for name in (*FINGERPRINTS.values(), RULES)}
-    changes = fixed_changes(described.get("given", trial.hparams), trial.hparams, any_length=True)
-    changes += recorded_changes(record.settings | todays_rows, settings)
+        current_data_settings = {name: settings[name] for name in (*FINGERPRINTS.values(), RULES)}
+    changes = fixed_changes(job_file.get("given", trial.hparams), trial.hparams, any_length=True)
+    changes += recorded_changes(record.settings | current_data_settings, settings)
     refuse_resume(changes, trial.describe(start.name))
     if not has_earlier_rules:
-        return Migration(**described["migration"]) if described.get("migration") else None
+        return Migration(**job_file["migration"]) if job_file.get("migration") else None
 
     job = plan.job
     cache = TokenCache(job.dataset, inputs.recipe)
     migration = migrate(start.path, job.dataset, inputs.data, cache, own_files(job))
-    record.settings |= todays_rows
+    record.settings |= current_data_settings
     if migration.validation_rows_differ:
         record.best = None
     if trial.ranks.is_chief:
@@ -81,10 +88,11 @@ def check_resume(
 def learned_before(
     start: Checkpoint, inputs: Inputs, migration: Migration | None
 ) -> TrainedPrompts:
-    """Return the prompts that the model has learned, apart from the job's own training rows.
+    """Return the prompts that the model was trained on before this job's training data.
 
-    They are those of the base model and of the checkpoint `start`. The checkpoint adds some after a
-    warm start from another run's weights, and in a run whose rows were changed by a migration.
+    The result always includes the base model's training prompts. It also includes those recorded in
+    the checkpoint `start`, minus the job's current training prompts, if the checkpoint is a warm
+    start from another run, if a migration changed the training rows, or if it has a prompts file.
     """
     data = inputs.data
     has_other_rows = start.record is None or (migration and migration.training_rows_differ)
@@ -94,7 +102,7 @@ def learned_before(
 
 
 def describe_migration(migration: Migration | None) -> dict[str, object]:
-    """Return the keys of `job.yaml` from which later starts and the report learn of a migration."""
+    """Return the `job.yaml` entries that record a migration for later resumes and the report."""
     if migration is None:
         return {}
     return {"migration": dataclasses.asdict(migration), "note": migration.describe()}

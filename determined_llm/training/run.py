@@ -1,4 +1,4 @@
-"""Trains with a finished trainer: resumes, adds a job's files to checkpoints, delivers the model.
+"""Runs training: resumes, adds the job's own files to checkpoints, and exports the model.
 
 The "chief" is rank 0, which alone writes the files that are the same on all ranks.
 """
@@ -57,10 +57,13 @@ class TrainingRun(transformers.TrainerCallback):
         """Gather the run's parts. Nothing is trained or written yet.
 
         Args:
-            scored_metrics: The metrics of generated answers, which the last lines show.
-            description: What `job.yaml` says of this run, beside its results.
-            start: The checkpoint to begin at. One without a record gives only its weights.
-            migration: How the rows differ, if an earlier release prepared them otherwise.
+            scored_metrics: The names of the metrics on generated answers, which are printed at the
+                end of the run.
+            description: The entries to write to `job.yaml` in addition to the results.
+            start: The checkpoint to start from, or None. If it has no `record`, it is a warm start
+                that supplies only weights. Otherwise the run resumes from it.
+            migration: How the data rows have changed, if an earlier release began this run and
+                prepared its data differently.
         """
         self._plan = plan
         self._trial = trial
@@ -73,7 +76,8 @@ class TrainingRun(transformers.TrainerCallback):
         self._migration = migration
         self._resumed_from = start.path if start and start.record else None
 
-        # Only the checkpoint that an earlier release saved knows other rows than today's.
+        # Discard state that depends on the old rows only when resuming from the very checkpoint
+        # that was migrated. Later checkpoints were already saved with the current rows.
         self._forgets_best = False
         self._forgets_rows = False
         if migration and start and start.record and migration.step == start.record.step:
@@ -86,7 +90,7 @@ class TrainingRun(transformers.TrainerCallback):
             self._patience = Patience(plan.job.early_stopping, remembered)
 
     def train(self, recorded_settings: dict[str, object]) -> None:
-        """Train to the end, and deliver the model. A pause or a failure leaves by an exception.
+        """Train to the end and export the model. A pause or a failure raises an exception.
 
         Checkpoints keep `recorded_settings`, so that a resume can refuse a change to them.
         """
@@ -124,7 +128,8 @@ class TrainingRun(transformers.TrainerCallback):
             tokens_in=None if samples_tokens else trainer.train_dataset.tokens_in,
             has_perplexity="perplexity" in job.spec.metrics,
             ranking=Ranking(*trainer.main_metric()),
-            check_result=lambda: trainer.method.check_result(),  # The method may not be built yet.
+            # Use a lambda, since `trainer.method` may not exist yet.
+            check_result=lambda: trainer.method.check_result(),
             load_weights=trainer.load_shards,
         )
         session = Session(trainer, self._trial, self._start, hooks, job.save_minutes)
@@ -135,7 +140,8 @@ class TrainingRun(transformers.TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         """Finish the set-up. The Trainer calls this once it has wrapped and restored the model."""
         trainer = self._trainer
-        if self._plan.dims.splits_weights:  # Split weights can be run only once they are wrapped.
+        # Sharded or tensor-parallel weights can run only after the Trainer has wrapped the model.
+        if self._plan.dims.splits_weights:
             trainer.open()
         note_what_is_in_force(self._trial, trainer, trainer.parallelism, trainer.noise_alpha)
         step_size = trainer.train_dataset.batch_size
@@ -200,7 +206,7 @@ class TrainingRun(transformers.TrainerCallback):
         write_job_file(folder, trial.config, trial.hparams, **self._description, results=results)
 
     def _deliver(self, checkpoint: str) -> None:
-        """Show the results, and copy the model out of this checkpoint if the run has a folder."""
+        """Print the results. If the run's folder is persistent, copy the model there."""
         self._samples.show()
         for name in self._scored_metrics:
             self._show_score(name)

@@ -1,6 +1,7 @@
-"""Held-out prompts, answered by the model in training: a few to read, and more to score.
+"""Generates answers to held-out prompts during training, for display and for scoring.
 
-The prompts come from the first validation set or, without one, from the training data.
+`Samples` shows a few answers before and after training, and `HeldOut.score` computes metrics on
+more. The prompts come from the first validation set, or from the training data if there is none.
 """
 
 import dataclasses
@@ -37,7 +38,7 @@ _COLUMNS = 100
 
 
 class HeldOut:
-    """Turns prepared examples back into questions, and has the model in training answer them."""
+    """Splits tokenized examples into prompt and reply, and has the model answer the prompts."""
 
     def __init__(self, job: Job, spec: ModelSpec, data: PreparedData) -> None:
         self._job = job
@@ -50,7 +51,7 @@ class HeldOut:
         return None if self._job.data_task.reads_plain_text else self._spec.renderer()
 
     def questions(self, count: int) -> list[HeldOutQuestion]:
-        """Return up to `count` prompts with their replies, leaving out replies labelled bad."""
+        """Return the first `count` prompts with their replies, skipping replies labelled bad."""
         kind = row_kind(self._job.rows)
         examples = (self._part[index] for index in range(len(self._part)))
         questions = (kind.question(example, self._spec.tokenizer) for example in examples)
@@ -61,7 +62,7 @@ class HeldOut:
         return self._decode(question.prompt.input_ids.tolist())
 
     def expected_text(self, question: HeldOutQuestion) -> str:
-        """Return the answer in the data's own reply to a question, without any reasoning."""
+        """Return the reference answer: the dataset's reply to a question, without reasoning."""
         if self._renderer is None:
             return self._decode(question.reply)
         return str(self._renderer.parse(question.prompt, question.reply)["content"])
@@ -83,8 +84,11 @@ class HeldOut:
     def score(self, policy: Policy, metrics: MetricSet) -> dict[str, float]:
         """Answer held-out questions, and return the validation metrics of those answers.
 
-        Beside each of `metrics` and its interval, they count the rows, the failed answers and the
-        answers that ran out of tokens. All ranks must call it.
+        Each key starts with `eval_`. The result has each metric, the bounds of its confidence
+        interval (`_low`, `_high`) if they are finite, and three counts: `rows`, `errors` (answers
+        that failed or never finished reasoning) and `cut` (answers truncated at the token limit).
+
+        It raises `UserError` if there is no usable question. All ranks must call it.
         """
         questions = self.questions(self._job.evaluation.rows or _SCORED_ROWS)
         if not questions:
@@ -157,11 +161,11 @@ class Samples:
         ]
 
     def lacks(self, moment: str) -> bool:
-        """Say whether the answers of a moment, "before" or "after", are still to be generated."""
+        """Return whether the answers for `moment`, "before" or "after" training, are missing."""
         return any(moment not in row for row in self._rows)
 
     def answer(self, policy: Policy, moment: str) -> None:
-        """Keep the model's answers as those of "before" or "after". All ranks must call it."""
+        """Generate and store answers for `moment`, "before" or "after". All ranks must call it."""
         if not self._rows:
             return
         answers = self._held_out.answer(policy, self._questions, _SAMPLE_SETTINGS)
@@ -170,7 +174,7 @@ class Samples:
             row[moment] = "(generation failed)" if text is None else text
 
     def restore(self, checkpoint: Path) -> None:
-        """Take from a checkpoint the answers from before training, which a resume cannot give."""
+        """Load the "before" answers from a checkpoint, as a resumed run cannot regenerate them."""
         if (path := checkpoint / SAMPLES_FILE).exists():
             for row, stored in zip(self._rows, files.read_json(path), strict=False):
                 row["before"] = stored.get("before", "")

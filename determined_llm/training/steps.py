@@ -1,4 +1,8 @@
-"""A step is the fixed set of examples of one optimizer update. This module builds the steps."""
+"""A step is the fixed set of examples of one optimizer update. This module builds the steps.
+
+A "method" is a training objective, such as SFT or DPO. A "source" is one dataset of the mixture,
+and its `part` holds its tokenized examples, stored in shards.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,11 +31,11 @@ class Group(NamedTuple, Generic[Prepared]):
 
     sequences: list[Example]
     weight: int
-    """What the group adds to the divisor of the step's loss, such as its labelled tokens."""
+    """The group's contribution to the divisor of the step's loss, such as its labelled tokens."""
     prepared: Prepared = None  # type: ignore[assignment]
-    """What `Method.group` or `Method.prepare` found out for the loss, such as reference scores."""
+    """Data for the loss, such as reference scores, set by `Method.group` or `Method.prepare`."""
     shared: int = 0
-    """How many tokens need no computing, because they repeat the first sequence's beginning."""
+    """The number of tokens that a pass skips, as they repeat the first sequence's prefix."""
 
     @property
     def length(self) -> int:
@@ -47,7 +51,7 @@ class Step(NamedTuple, Generic[Prepared]):
     skipped: Sequence[Group[Prepared]] = ()
     """Groups that count in the divisor but add nothing to the loss, and so are not run."""
     metrics: Mapping[str, Mean] = {}
-    """Metrics of the whole step, which `Method.prepare` has found."""
+    """Metrics of the whole step, computed by `Method.prepare`."""
 
     @property
     def weight(self) -> int:
@@ -70,7 +74,7 @@ class _StoredAt(NamedTuple):
 
 
 class Steps(torch.utils.data.Dataset[Step]):
-    """The steps of one epoch. Any step can be built without the others, so a resume jumps to it."""
+    """A dataset whose items are the steps of one epoch. Random access lets a resume skip ahead."""
 
     def __init__(
         self,
@@ -86,8 +90,9 @@ class Steps(torch.utils.data.Dataset[Step]):
             group: The method's `group`, which gets each example and its count of labelled tokens.
             sources: The prepared data, which is mixed by each source's weight.
             batch_size: The number of examples in a step, over all ranks.
-            args: For training, the arguments that give the seed and say whether to shuffle.
-                Without them the steps are for validation, and are not shuffled.
+            args: For training, the arguments that give the seed, and say whether to shuffle and
+                whether to drop an incomplete last step. If None, the steps are unshuffled
+                validation steps.
             repeats: How many steps in a row hold the same examples.
         """
         self.batch_size = batch_size
@@ -111,7 +116,8 @@ class Steps(torch.utils.data.Dataset[Step]):
         rounded = math.floor if drops_last else math.ceil
         self._distinct_steps = rounded(self.examples / batch_size)
 
-        # A large corpus is shuffled a few shards at a time, so that no rank holds an index of it.
+        # Shuffle a large corpus a few shards at a time, so that no rank has to hold a permutation
+        # of all of its examples.
         self._windowed: WindowedOrder | None = None
         shard_sizes = [part.shard_sizes for part in self._parts]
         if is_large(shard_sizes):
@@ -131,7 +137,7 @@ class Steps(torch.utils.data.Dataset[Step]):
         return self._distinct_steps * self._repeats
 
     def stored_examples(self, first: int, stride: int) -> Iterator[Example]:
-        """Yield every `stride`th example of each source, in the order in which they are stored."""
+        """Yield the examples `[first::stride]` of each source, in storage order."""
         for part in self._parts:
             for index in range(first, len(part), stride):
                 yield part[index]
@@ -164,7 +170,7 @@ class Steps(torch.utils.data.Dataset[Step]):
         return Step(groups, self._is_training)
 
     def _locate(self, place: int) -> _StoredAt:
-        """Find the example that has this place in the current epoch's order."""
+        """Return where the example at position `place` of the current epoch's order is stored."""
         if self._windowed:
             return _StoredAt(*self._windowed.find(self._epoch, place))
         index = self._order[place]

@@ -1,7 +1,8 @@
 """Finds the special tokens that a job teaches the model to write.
 
-A base model may never have learned such a token, and a plain LoRA adapter cannot teach it. So
-`models.vocabulary` needs to know these tokens before the adapter is made.
+A base model may never have been trained on such a token, and a plain LoRA adapter cannot teach it,
+because it leaves the embeddings and the output layer frozen. So `models.vocabulary` needs to know
+these tokens before the adapter is created.
 """
 
 import numpy as np
@@ -15,7 +16,11 @@ _MOST_EXAMPLES = 100_000
 
 
 def taught_tokens(job: Job, model: ModelSpec, data: PreparedData) -> TaughtTokens:
-    """Return the added tokens that are labelled in the training data, or may be.
+    """Return the tokenizer's added tokens that the job will, or may, train the model to write.
+
+    These are the added tokens that occur as labels in the training data. For chat data, the tokens
+    that end a reply are included if the method samples its own replies, and every added token in
+    the chat template is included if only part of the data was scanned. A reward model has none.
 
     Call it after `load_inputs`, which gives the model the chat template that rendered the data.
     """
@@ -28,7 +33,8 @@ def taught_tokens(job: Job, model: ModelSpec, data: PreparedData) -> TaughtToken
         return TaughtTokens(sorted(taught))
     renderer = model.renderer()
     ends = renderer.end_tokens()
-    if job.method_settings.added_tokens:  # The model writes replies, and learns those that end.
+    # The method samples replies, as GRPO does, and so trains on the tokens that end them.
+    if job.method_settings.added_tokens:
         taught |= ends
     if not has_read_all:  # Rows that were not read may hold any token that the template writes.
         taught |= {token_id for token, token_id in added.items() if token in renderer.template}
@@ -39,7 +45,7 @@ def taught_tokens(job: Job, model: ModelSpec, data: PreparedData) -> TaughtToken
 def _labelled_tokens(data: PreparedData, limit: int) -> tuple[set[int], bool]:
     """Return the labelled token ids below `limit`, and whether every example was read.
 
-    Only the start of each source's first shard is read.
+    Only the first shard of each source is read, and at most `_MOST_EXAMPLES` examples of it.
     """
     is_labelled = np.zeros(limit, bool)
     has_read_all = True

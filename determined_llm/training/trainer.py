@@ -1,8 +1,8 @@
 """A Trainer of transformers whose every batch is one whole optimizer step.
 
-The Trainer keeps the loop, the optimizer, the schedule and the checkpoints. This subclass replaces
-what happens within a step: the method prepares it, it is dealt to micro-batches, and their losses
-are added up.
+The Trainer still owns the loop, the optimizer, the scheduler and the checkpoints. This subclass
+replaces what happens within a step: the `Method` (the objective, such as DPO) prepares the step,
+the step is split into micro-batches, and their gradients are accumulated.
 """
 
 import concurrent.futures
@@ -32,8 +32,8 @@ from determined_llm.training.steps import Step, Steps
 class StepTrainer(ParallelTrainer):
     """Trains a model by a `Method`, on data sets that are `Steps`. Every rank makes the same calls.
 
-    Call `open` once before the first pass. It is apart from the constructor because a model with
-    split weights can run only after `train` has wrapped it.
+    Call `open` once before the first forward pass. It is separate from the constructor because a
+    sharded or tensor-parallel model can run only after `train` has wrapped it.
     """
 
     def __init__(
@@ -53,8 +53,8 @@ class StepTrainer(ParallelTrainer):
         Args:
             model: The weights to train, with their plan and trial.
             max_length: The most tokens in a sequence, with any that the method samples.
-            choose_runner: Chooses how the model is run, by trying it. `open` calls it.
-            count_flops: Returns the arithmetic of a step on all ranks together.
+            choose_runner: Tests and selects the forward pass and its kernels. `open` calls it.
+            count_flops: Returns the FLOPs of a step, summed over all ranks.
             further_scores: Returns metrics to add to each validation, such as those of generated
                 answers.
             trainer_arguments: The Trainer's own, such as `args` and `train_dataset`.
@@ -72,10 +72,13 @@ class StepTrainer(ParallelTrainer):
         self._training_sums = MetricSums()
         self._validation_sums = MetricSums()
 
-        # The Trainer's own NEFTune would scale the noise by the whole micro-batch's length.
+        # Turn the Trainer's NEFTune off and apply our own. The Trainer's would scale the noise by
+        # the length of the whole concatenated micro-batch instead of each example's length.
         self.noise_alpha = self.args.neftune_noise_alpha or 0.0
         self.neftune_noise_alpha = None
-        self.model.config.use_cache = True  # The Trainer turned it off, and it would be saved so.
+        # Turn `use_cache` on again. The Trainer turned it off, and the config would be saved that
+        # way.
+        self.model.config.use_cache = True
         parallelism.attach(self)
         self._first_weights = self._copy_trained_weights() if self.job.has_reference else {}
         if self.job.disables_dropout:
@@ -104,11 +107,11 @@ class StepTrainer(ParallelTrainer):
     # Training
 
     def get_batch_samples(self, steps: Iterator[Step], *_: object) -> tuple[list[Step], None]:
-        """Return the next step as the method has prepared it, in a list that is empty at the end.
+        """Return `([prepared step], None)`, or `([], None)` when the epoch has no steps left.
 
-        Preparing it here lets the Trainer count tokens and FLOPs on what is really run.
+        Calling `Method.prepare` here lets the Trainer count tokens and FLOPs on what is really run.
         """
-        if hasattr(self.optimizer, "train"):  # A schedule-free optimizer has two modes.
+        if hasattr(self.optimizer, "train"):  # Schedule-free optimizers have train and eval modes.
             self.optimizer.train()
         return [self._prepare(step) for step in itertools.islice(steps, 1)], None
 
@@ -132,7 +135,8 @@ class StepTrainer(ParallelTrainer):
 
     def _accumulate(self, step: Step, batches: list[MicroBatch]) -> torch.Tensor:
         self._seed_dropout()
-        # Gradients and the logged loss are averaged over ranks, and we want their sum.
+        # Multiply by the data-parallel size, because gradients and the logged loss are averaged
+        # over the ranks and we want their sum.
         scale = self.runner.training_split.ranks / step.weight
         total = torch.zeros((), device=self.args.device)
         reported = []
@@ -244,12 +248,12 @@ class StepTrainer(ParallelTrainer):
         return int(self.train_dataset.batch_size)
 
     def floating_point_ops(self, step: Step) -> float:
-        """Return one rank's share of a step's arithmetic. The Trainer adds up the ranks' shares."""
+        """Return one rank's share of a step's FLOPs. The Trainer adds up the ranks' shares."""
         return self._count_flops(step) / self.args.world_size
 
 
 def _add_metrics(sums: MetricSums, batches: list[MicroBatch], reported: list[BatchMetrics]) -> None:
-    """Call it only after a step's last pass, since a step that runs out of memory starts again."""
+    """Add a step's metrics. Call it after the last pass, so that an OOM retry counts only once."""
     for batch, metrics in zip(batches, reported, strict=True):
         sums.add_micro_batch(metrics, is_filler=batch.is_filler)
 
@@ -280,7 +284,9 @@ def _unchanged(step: Step) -> Step:
 
 
 def _leave_process_group(_: int) -> None:
-    os.setpgrp()  # A signal to the whole group would kill the loader before the pause is saved.
+    # Give the loader's worker its own OS process group. Otherwise a signal to the job's group would
+    # kill the worker before the checkpoint for a pause is saved.
+    os.setpgrp()
 
 
 def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
@@ -293,9 +299,9 @@ def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
 
 
 def _dropout_rates(holder: object) -> dict[str, float]:
-    """Return the rates among a module's or a config's attributes.
+    """Return the dropout rates among a module's or a config's attributes, by attribute name.
 
-    They are also outside `Dropout` modules: attention keeps its rate as a plain number.
+    Rates also occur outside `Dropout` modules. For example, attention stores its rate as a float.
     """
     word = "p" if isinstance(holder, torch.nn.Dropout) else "drop"
     attributes = vars(holder).items()

@@ -1,4 +1,8 @@
-"""A method says what a step's loss is. Each is one file here, and one row of `config/tasks.py`.
+"""Training methods. A method defines the loss of a task, such as SFT, DPO or GRPO.
+
+Each method has one file here, and is named in `config/tasks.py`. A step is the data of one
+optimizer update. A group is a set of sequences that must share a micro-batch. A step's weight is
+the sum of its groups' weights, such as its number of labelled tokens or of pairs.
 
 The trainer calls a method in this order:
 
@@ -35,7 +39,7 @@ class LossSums(NamedTuple):
     """The loss and the metrics of one micro-batch, as sums and not as means."""
 
     loss: torch.Tensor
-    """A scalar with a gradient. The trainer adds up a step's, and divides by the step's weight."""
+    """A scalar with a gradient. The trainer sums it over the step and divides by `Step.weight`."""
     metrics: BatchMetrics
     """For each name a scalar sum, which is divided like the loss, or a `Mean` with its own count.
 
@@ -44,12 +48,12 @@ class LossSums(NamedTuple):
 
 
 class Method(abc.ABC, Generic[Prepared]):
-    """The loss of a training task. `Prepared` is the type of its groups' `prepared`."""
+    """The loss of a training task. `Prepared` is the type of `Group.prepared` for this method."""
 
     shares_prompts = False
-    """Whether a group's sequences begin alike, so that a pass should compute that part once."""
+    """Whether a group's sequences have a common prefix, which a pass should compute only once."""
     needs_whole_steps = False
-    """Whether a group's loss depends on the others, so that validation needs steps of one size."""
+    """Whether a group's loss depends on its step, so validation uses training's step size."""
 
     def __init__(self, job: Job, context: TrainingContext) -> None:
         """All ranks build the method together, once the model can run. It may load other models."""
@@ -77,9 +81,9 @@ class Method(abc.ABC, Generic[Prepared]):
 
     @staticmethod
     def split(group: Group[Prepared], max_tokens: int) -> list[Group[Prepared]]:
-        """Cut a group into parts of at most `max_tokens`, in order, as far as the loss allows.
+        """Divide a group into groups of at most `max_tokens`, in order, if the loss allows it.
 
-        It is called only after memory has run out.
+        It is called only after an out-of-memory error. By default the group is returned undivided.
         """
         return [group]
 
@@ -91,14 +95,14 @@ class Method(abc.ABC, Generic[Prepared]):
         """
 
     def derived_metrics(self, means: Mapping[str, float], *, is_training: bool) -> dict[str, float]:
-        """Return further metrics that follow from the finished means of the others."""
+        """Return additional metrics that are computed from the other metrics' final `means`."""
         return {}
 
     def check_result(self) -> None:
-        """Raise a `UserError` if the run has no model to deliver after its last step."""
+        """Raise `UserError` after the last step if the trained model should not be exported."""
 
     def forget_rows(self) -> None:
-        """Drop from `state` what belongs to a step's rows, as the run resumes with other rows."""
+        """Drop any `state` that is tied to data rows. It is called if a resume changes the rows."""
 
     def save(self, folder: Path) -> None:
         """Write the files that the run's report shows for this method. Only rank 0 calls it."""
@@ -106,12 +110,13 @@ class Method(abc.ABC, Generic[Prepared]):
     def reference_scores(
         self, step: Step[Prepared], compute: Callable[[list[Group[Prepared]], Forward], list[T]]
     ) -> list[T]:
-        """Return what `compute` gives for each group under the model that the job began with.
+        """Return `compute`'s value for each group under the reference (the job's initial model).
 
         The values are kept in `state`, so a group is scored only once in a run. They must be
         plain numbers or lists. All ranks must call it.
         """
-        # Validation keeps its own scores, as its other batches would round a tie into a preference.
+        # Cache training and validation scores separately. Validation batches the groups differently
+        # and so rounds differently, which could turn an exact tie into a preference.
         keys = [key_of(group.sequences, seed=step.is_training) for group in step.groups]
         unscored = {
             key: group
@@ -127,7 +132,10 @@ class Method(abc.ABC, Generic[Prepared]):
 
 
 class TokenTable(NamedTuple):
-    """A head's values for a micro-batch's labelled tokens, arranged in rows."""
+    """Per-token values of a micro-batch, such as log-probabilities, as a right-padded tensor.
+
+    A row holds the labelled tokens of one sequence or, from `in_rows`, any run of such tokens.
+    """
 
     values: torch.Tensor
     """`(rows, tokens, the head's columns)`, with zeros after each row's last token."""
@@ -147,12 +155,15 @@ def per_sequence(
 def in_rows(
     forward: Forward, sequences: Sequence[Example], head: Head, row_lengths: Sequence[int]
 ) -> TokenTable:
-    """Run the sequences, and cut their labelled tokens' values into rows of these lengths."""
+    """Run the sequences, and split the head's per-token values into rows of `row_lengths`.
+
+    `row_lengths` must add up to the number of labelled tokens. A row may span several sequences.
+    """
     values, router_loss = forward(sequences, head)
     lengths = np.array(row_lengths)
     starts = lengths.cumsum() - lengths
     columns = np.arange(lengths.max())
-    # Places after a row's end point at a row of zeros, which is added after the last value.
-    places = np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
-    table = F.pad(values, (0, 0, 0, 1))[to_device(places, values.device)]
+    # Padding positions get index -1, which selects a row of zeros appended after the last value.
+    indices = np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
+    table = F.pad(values, (0, 0, 0, 1))[to_device(indices, values.device)]
     return TokenTable(table, to_device(lengths, values.device), router_loss)

@@ -18,8 +18,9 @@ from determined_llm.training.steps import Group
 class Distillation(LanguageModeling):
     """At each labelled token, `alpha * T² * KL + (1 - alpha) * cross-entropy`.
 
-    The KL divergence is between the teacher and the model in training, which is the student, at
-    the temperature T. Neither model's logits exist for more than a chunk of tokens at a time.
+    The student is the model being trained. KL is `KL(teacher || student)` if `distill.direction` is
+    "forward", and otherwise `KL(student || teacher)`, both at temperature T. The logits are
+    computed one chunk of tokens at a time.
     """
 
     def __init__(self, job: Job, context: TrainingContext) -> None:
@@ -66,7 +67,8 @@ class Distillation(LanguageModeling):
     def _divergence(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
         """Return each token's KL divergence, from two models' logits of `(tokens, vocabulary)`."""
         settings = self.job.distill
-        width = min(student.shape[1], teacher.shape[1])  # Models pad one vocabulary differently.
+        # Keep only the common columns, since models pad the same vocabulary to different sizes.
+        width = min(student.shape[1], teacher.shape[1])
 
         def log_distribution(logits: torch.Tensor) -> torch.Tensor:
             logits = logits[:, :width]

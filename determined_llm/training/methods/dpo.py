@@ -1,4 +1,4 @@
-"""Direct preference optimization (Rafailov and others, 2023), and its variants, by TRL's names.
+"""Direct preference optimization (Rafailov and others, 2023) and TRL's variants of it.
 
 The "reference" is the model that the job began with, and `logps` are log-probabilities. In a
 tensor of shape `(pairs, 2)`, the chosen side comes first and the rejected side second.
@@ -25,7 +25,7 @@ class _PairScores(NamedTuple):
     """What one pass finds out about the replies of some pairs. Each tensor is `(pairs, 2)`."""
 
     logps: torch.Tensor
-    """Each reply's log-probability, with `ld_alpha` on the tokens that the other reply lacks."""
+    """Each reply's log-probability. `ld_alpha` scales tokens past the shorter reply's end."""
     plain_logps: torch.Tensor
     """Each reply's log-probability without `ld_alpha`."""
     log_collisions: torch.Tensor | None
@@ -67,8 +67,8 @@ class DPO(Method[list[float]]):
 
         token_logps = values[..., 0]
         if dpo.ld_alpha is not None:
-            places = torch.arange(token_logps.shape[2], device=values.device)
-            within_shorter_reply = places < lengths.amin(1)[:, None, None]
+            positions = torch.arange(token_logps.shape[2], device=values.device)
+            within_shorter_reply = positions < lengths.amin(1)[:, None, None]
             token_logps = torch.where(within_shorter_reply, token_logps, dpo.ld_alpha * token_logps)
         sums = values.sum(2)
         return _PairScores(
@@ -89,7 +89,9 @@ class DPO(Method[list[float]]):
         losses = torch.zeros_like(logps[:, 0])
         weights = dpo.loss_weights or [1] * len(dpo.loss_type)
         for name, weight in zip(dpo.loss_type, weights, strict=True):
-            if name == "sft":  # The chosen replies' cross-entropy, which each pair gets alike.
+            # Every pair gets the same term: the mean cross-entropy per token of the micro-batch's
+            # chosen replies.
+            if name == "sft":
                 term = -scores.plain_logps[:, 0].sum() / scores.lengths[:, 0].sum()
             else:
                 term = _pair_losses(name, dpo, logps, reference, scores.lengths)
@@ -140,7 +142,7 @@ def _pair_losses(
 ) -> torch.Tensor:
     """Return the loss `name` for each pair, from tensors of shape `(pairs, 2)`."""
     beta = dpo.beta
-    noise = dpo.label_smoothing
+    smoothing = dpo.label_smoothing
     rewards = _rewards(dpo, logps - reference)
     if name in ("ipo", "sigmoid_norm"):
         rewards = rewards / lengths
@@ -153,29 +155,35 @@ def _pair_losses(
         model_margins = (logps[:, 0] - logps[:, 1]).sort().values
         reference_margins = (reference[:, 0] - reference[:, 1]).sort().values
         margin = beta * (model_margins - reference_margins)
-    wins = logsigmoid(margin)  # The log-probability that the chosen reply is preferred.
-    loses = logsigmoid(-margin)
+    log_p_chosen = logsigmoid(margin)  # The log-probability that the chosen reply is preferred.
+    log_p_rejected = logsigmoid(-margin)
     match name:
         case "sigmoid" | "sigmoid_norm":  # Equation 7 of the paper.
-            return -wins
+            return -log_p_chosen
         case "aot" | "aot_unpaired":
-            return -(1 - noise) * wins - noise * loses
+            return -(1 - smoothing) * log_p_chosen - smoothing * log_p_rejected
         case "robust":
-            return (noise * loses - (1 - noise) * wins) / (1 - 2 * noise)
+            return (smoothing * log_p_rejected - (1 - smoothing) * log_p_chosen) / (
+                1 - 2 * smoothing
+            )
         case "udpo":
-            odds = noise / (1 - noise)
+            odds = smoothing / (1 - smoothing)
             scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
-            return -scale * (wins.logaddexp(loses + math.log(odds)) if odds else wins)
+            return -scale * (
+                log_p_chosen.logaddexp(log_p_rejected + math.log(odds)) if odds else log_p_chosen
+            )
         case "exo_pair":
-            to_win = math.log1p(-noise)
-            to_lose = math.log(noise)
-            return wins.exp() * (wins - to_win) + loses.exp() * (loses - to_lose)
+            log_target_chosen = math.log1p(-smoothing)
+            log_target_rejected = math.log(smoothing)
+            return log_p_chosen.exp() * (
+                log_p_chosen - log_target_chosen
+            ) + log_p_rejected.exp() * (log_p_rejected - log_target_rejected)
         case "hinge":
             return (1 - margin).relu()
         case "ipo":
             return ((margin - 0.5) / beta) ** 2
         case "discopop":
-            return torch.lerp(-wins, (-margin).exp(), (margin / dpo.discopop_tau).sigmoid())
+            return torch.lerp(-log_p_chosen, (-margin).exp(), (margin / dpo.discopop_tau).sigmoid())
         case "nca_pair":
             return -logsigmoid(chosen) - (logsigmoid(-chosen) + logsigmoid(-rejected)) / 2
         case "bco_pair":

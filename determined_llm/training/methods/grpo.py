@@ -45,8 +45,11 @@ _SHOWN_ROUNDS = 12
 class GRPO(Method[list[ScoredTrajectory]]):
     """Samples answers for a step's prompts, and makes the better ones more likely.
 
-    Its `state` holds "answers", the current round's `ScoredStep`; "idle", the rounds in a row that
-    had nothing to learn from; and "shown", a few rounds' answers for the report.
+    `state` has up to three entries:
+
+    - "answers": the current round's `ScoredStep` in stored form, if several steps reuse it.
+    - "idle": the number of consecutive rounds in which no unmasked answer had a nonzero advantage.
+    - "shown": sample answers from a few rounds, for the run's report.
     """
 
     shares_prompts = True
@@ -58,11 +61,15 @@ class GRPO(Method[list[ScoredTrajectory]]):
 
     @staticmethod
     def group(example: Example, labelled: int) -> TrajectoryGroup:
-        """Return a prompt alone. `prepare` replaces it by its answers."""
+        """Return a group that holds only the prompt. `prepare` replaces it with its answers."""
         return Group([example], weight=1, prepared=[])
 
     def prepare(self, step: Step) -> Step:
-        """Return a step of scored answers in place of a step of prompts."""
+        """Return a step of scored answers in place of a step of prompts.
+
+        The answers are sampled in the first step of a round, and reused in its other steps.
+        Validation always samples.
+        """
         grpo = self.job.grpo
         prompts = [group.sequences[0] for group in step.groups]
         is_reused = step.is_training and grpo.num_iterations > 1
@@ -93,17 +100,19 @@ class GRPO(Method[list[ScoredTrajectory]]):
         rollouts = self._sampler.collect(
             prompts, self._generation(step), is_training=step.is_training
         )
-        by_prompt = advantages(rollouts.rewards, grpo.scale_rewards)
+        advantages_by_prompt = advantages(rollouts.rewards, grpo.scale_rewards)
         scored = []
-        for place, answers in enumerate(rollouts.trajectories):
-            for answer, advantage in zip(answers, by_prompt[place].tolist(), strict=True):
+        for prompt_index, answers in enumerate(rollouts.trajectories):
+            for answer, advantage in zip(
+                answers, advantages_by_prompt[prompt_index].tolist(), strict=True
+            ):
                 is_masked = answer.is_cut and grpo.mask_truncated_completions
-                scored.append(ScoredTrajectory(place, answer.examples, advantage, is_masked))
+                scored.append(ScoredTrajectory(prompt_index, answer.examples, advantage, is_masked))
 
         metrics = rollouts.metrics()
-        if by_prompt.shape[1] > 1:
-            all_equal = ~by_prompt.any(1)
-            metrics["frac_reward_zero_std"] = Mean(int(all_equal.sum()), len(by_prompt))
+        if advantages_by_prompt.shape[1] > 1:
+            all_equal = ~advantages_by_prompt.any(1)
+            metrics["frac_reward_zero_std"] = Mean(int(all_equal.sum()), len(advantages_by_prompt))
         if step.is_training:
             self._count_idle_rounds(scored)
             self._keep_for_report(rollouts)
@@ -127,7 +136,7 @@ class GRPO(Method[list[ScoredTrajectory]]):
     # From scored trajectories to micro-batches
 
     def _deal(self, step: Step, trajectories: list[ScoredTrajectory]) -> Step:
-        """Return the step that runs the trajectories with a gradient, and skips the rest."""
+        """Pack the trajectories into a step. Those without a gradient go into `Step.skipped`."""
         to_run = []
         to_skip = []
         for trajectory, is_run in zip(trajectories, self._are_run(trajectories), strict=True):
@@ -136,23 +145,28 @@ class GRPO(Method[list[ScoredTrajectory]]):
                 to_run.append(weighted)
             else:
                 to_skip.append(weighted)
-        # Answers to one prompt gain from sharing a group only if the pass computes it once.
+        # Group the answers to one prompt only if the forward pass computes their shared prompt
+        # once. A limit of 0 gives each answer its own group.
         max_tokens = self.context.micro_batch_tokens(step) if self.context.shares_prefixes else 0
         return Step(pack(to_run, max_tokens), step.is_training, skipped=pack(to_skip, max_tokens))
 
     def _are_run(self, trajectories: list[ScoredTrajectory]) -> list[bool]:
-        """An answer without an advantage has no gradient, unless the KL term gives it one."""
+        """Return for each trajectory whether it needs a forward and backward pass.
+
+        A masked answer has no gradient. Nor has one with zero advantage, unless there is a KL term.
+        """
         has_kl_term = bool(self.job.grpo.beta)
         are_run = [
             not each.is_masked and (has_kl_term or each.advantage != 0) for each in trajectories
         ]
-        if not any(are_run):  # The optimizer steps all the same, so it needs a pass.
+        # Run the shortest answer anyway, because the optimizer step needs a backward pass.
+        if not any(are_run):
             shortest = int(np.argmin([each.sampled_tokens for each in trajectories]))
             are_run[shortest] = True
         return are_run
 
     def _weight(self, trajectory: ScoredTrajectory) -> int:
-        """Return what a trajectory adds to the loss's divisor, in which the variants differ."""
+        """Return what a trajectory adds to the loss's divisor, which depends on `loss_type`."""
         grpo = self.job.grpo
         if grpo.loss_type == "grpo":
             return 1
@@ -198,19 +212,21 @@ class GRPO(Method[list[ScoredTrajectory]]):
         grpo = self.job.grpo
         trajectories = trajectories_in(groups)
         scores = self._score(groups, forward)
-        logps = scores.values[..., 0]  # (trajectories, tokens), as are the tables below.
+        logps = scores.values[..., 0]  # (trajectories, tokens), like the padded tensors below.
 
-        def table(rows: list) -> torch.Tensor:
+        def padded_tensor(rows: list) -> torch.Tensor:
             padded = [row + [0.0] * (logps.shape[1] - len(row)) for row in rows]
             return to_device(padded, logps.device, logps.dtype)
 
-        mask = table([[float(not each.is_masked)] * each.sampled_tokens for each in trajectories])
+        mask = padded_tensor(
+            [[float(not each.is_masked)] * each.sampled_tokens for each in trajectories]
+        )
         advantage = to_device(
             [[each.advantage] for each in trajectories], logps.device, logps.dtype
         )
         if trajectories[0].old_logps:
-            log_ratios = logps - table([each.old_logps for each in trajectories])
-        else:  # These very weights sampled the tokens. Each ratio is 1, and has a gradient.
+            log_ratios = logps - padded_tensor([each.old_logps for each in trajectories])
+        else:  # On-policy: each ratio is exactly 1, but still has a gradient.
             log_ratios = logps - logps.detach()
         if grpo.importance_sampling_level == "token":
             ratios = log_ratios.exp()
@@ -223,8 +239,10 @@ class GRPO(Method[list[ScoredTrajectory]]):
         is_clipped = clipped * advantage < ratios * advantage
         metrics = {"clip_ratio/region_mean": Mean((is_clipped * mask).sum(), mask.sum())}
         if grpo.beta:
-            gap = table([each.reference_logps for each in trajectories]) - logps
-            kl = gap.exp() - gap - 1
+            reference_log_ratios = (
+                padded_tensor([each.reference_logps for each in trajectories]) - logps
+            )
+            kl = reference_log_ratios.exp() - reference_log_ratios - 1
             if grpo.use_bias_correction_kl:
                 kl = kl * log_ratios.exp()
             losses = losses + grpo.beta * kl
@@ -251,7 +269,10 @@ class GRPO(Method[list[ScoredTrajectory]]):
             log.warning("For %d steps, %s, so nothing is being learned. %s", idle, causes, remedy)
 
     def check_result(self) -> None:
-        """Refuse to deliver a model if no round of the whole run had an answer to learn from."""
+        """Raise `UserError` if no round of the run had an unmasked answer with an advantage.
+
+        The check is skipped in the short test run of `detllm check`, which need not learn anything.
+        """
         was_always_idle = self.state.get("idle", 0) >= self._rounds_in(self.context.step)
         if was_always_idle and not os.environ.get(REHEARSAL_VARIABLE):
             causes, remedy = self._why_idle()
@@ -284,14 +305,16 @@ class GRPO(Method[list[ScoredTrajectory]]):
 
 
 def advantages(rewards: np.ndarray, scaling: str) -> np.ndarray:
-    """Return each reward less its prompt's mean reward. Both arrays are `(prompts, answers)`.
+    """Return each reward minus its prompt's mean reward. Both arrays are `(prompts, answers)`.
 
-    `scaling` names whose standard deviation divides the result: the "group" of a prompt's answers,
-    the whole "batch", or "none". An answer whose reward is NaN is left out of both, and gets 0.
+    If `scaling` is "group", the result is divided by `std + 1e-4` of the prompt's rewards. If it is
+    "batch", `std` is taken over all rewards, and "none" does not divide. A NaN reward is excluded
+    from the mean and the standard deviation, and its advantage is 0.
     """
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Too few rewards.
         centered = rewards - np.nanmean(rewards, 1, keepdims=True)
-        # The mean of equal rewards may round away from them, which must not become an advantage.
+        # Use exactly 0 if a prompt's rewards are all equal. Their mean can differ from them by
+        # rounding, which must not become an advantage.
         differ = np.nanmax(rewards, 1, keepdims=True) > np.nanmin(rewards, 1, keepdims=True)
         centered = np.where(differ, centered, 0.0)
         if scaling != "none":

@@ -22,7 +22,7 @@ from determined_llm.training.steps import Group, Step
 
 
 class _LabelledReply(NamedTuple):
-    """What the loss needs to know of a reply. `prepare` fills in the two scores."""
+    """The per-reply inputs of the loss. `KTO.prepare` fills in `reference` and `baseline`."""
 
     is_good: bool
     reference: float = 0.0
@@ -34,16 +34,20 @@ class _LabelledReply(NamedTuple):
 class KTO(Method[_LabelledReply]):
     """Pushes the reward of a good reply above a baseline, and that of a bad reply below it.
 
-    A reply's reward is `beta` times its log-probability ratio between the model and the reference.
+    A reply's reward is `beta * (logp - reference logp)`, where the reference is the model that the
+    job began with. The baseline is `beta` times the step's estimate of the KL divergence from the
+    reference. A good reply's loss is `desirable_weight * sigmoid(baseline - reward)`, and a bad
+    reply's is `undesirable_weight * sigmoid(reward - baseline)`.
     """
 
     needs_whole_steps = True
 
     @staticmethod
     def data_warning(job: Job, data: PreparedData) -> str | None:
-        """Warn if the good rows or the bad rows outweigh the others by far.
+        """Return a warning if one class is missing, or if the weighted classes are unbalanced.
 
-        The paper wants the good rows to weigh 1 to 4/3 as much as the bad. This allows 2/3 to 2.
+        The ratio is `(good rows * desirable_weight) / (bad rows * undesirable_weight)`. The paper
+        recommends 1 to 4/3, and this warns outside 2/3 to 2.
         """
         counts = [source.account["counts"] for source in data.train]
         good = sum(each.get("good", 0) for each in counts)
@@ -78,9 +82,10 @@ class KTO(Method[_LabelledReply]):
         return step._replace(groups=groups, metrics={"kl": kl})
 
     def _baseline(self, step: Step) -> float:
-        """Estimate the KL divergence from the reference, on replies that do not fit their prompts.
+        """Estimate the KL divergence from the reference on mismatched prompts and replies.
 
-        Each prompt gets the reply of the row before it.
+        Each prompt is paired with the previous row's reply, and the estimate is clamped at 0. It is
+        also 0 if the step has a single row, or if `loss_type` is not "kto".
         """
         if self.job.kto.loss_type != "kto" or len(step.groups) == 1:
             return 0.0
@@ -124,10 +129,10 @@ class KTO(Method[_LabelledReply]):
         return LossSums(losses.sum(), metrics)
 
     def derived_metrics(self, means: Mapping[str, float], *, is_training: bool) -> dict[str, float]:
-        """Return `rewards/margins`: the good replies' mean reward less the bad replies'.
+        """Return `rewards/margins`: the good replies' mean reward minus the bad replies'.
 
-        Training reports it only if both kinds occurred. Validation always does, with 0 for a kind
-        that it lacks, since a search may rank by it.
+        In training it is reported only if both classes occurred. In validation it is always
+        reported, because a hyperparameter search may rank by it, and a missing class counts as 0.
         """
         has_both = "rewards/chosen" in means and "rewards/rejected" in means
         if is_training and not has_both:

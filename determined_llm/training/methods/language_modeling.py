@@ -18,6 +18,7 @@ class LanguageModeling(Method[None]):
     def loss(self, groups: list[Group[None]], forward: Forward) -> LossSums:
         """Return the cross-entropy, summed over the micro-batch's labelled tokens."""
         loss, router_loss = forward([group.sequences[0] for group in groups], cross_entropy)
-        # A mixture of experts' router loss is a mean, so it counts once for each token.
+        # Multiply the MoE router loss by the token count. It is already a mean, and the trainer
+        # divides the result by the step's token count.
         tokens = sum(group.weight for group in groups)
         return LossSums(loss + router_loss * tokens, {})

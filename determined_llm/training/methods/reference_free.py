@@ -15,9 +15,9 @@ from determined_llm.training.steps import Group, Step, count_labelled
 class ReferenceFree(Method[float]):
     """The task `dpo` with the loss `orpo` or `simpo`, which compare mean log-probabilities.
 
-    Both losses add the chosen side's cross-entropy. That term is a mean over the step's tokens,
-    while the trainer divides by the step's pairs. So each group's `prepared` is the step's pairs
-    divided by its tokens, which turns the one mean into the other.
+    Both losses add the chosen side's cross-entropy, as a mean over the step's chosen tokens. But
+    the trainer divides the summed loss by the step's number of pairs. So the summed cross-entropy
+    is multiplied by `pairs / tokens`, which `prepare` stores in each group's `prepared`.
     """
 
     shares_prompts = True
@@ -35,12 +35,12 @@ class ReferenceFree(Method[float]):
     def _for_cross_entropy(self, chosen: Example) -> Example:
         """Return the chosen side with the labels of its cross-entropy.
 
-        As in TRL, ORPO's covers the prompt too.
+        As in TRL, ORPO's cross-entropy also covers the prompt. SimPO's covers only the reply.
         """
         return chosen._replace(labels=chosen.input_ids) if self._is_orpo else chosen
 
     def prepare(self, step: Step[float]) -> Step[float]:
-        """Give each group the factor of the cross-entropy: the step's pairs over its tokens."""
+        """Set each group's `prepared` to the step's pairs divided by its chosen tokens."""
         chosen_sides = [self._for_cross_entropy(group.sequences[0]) for group in step.groups]
         factor = len(step.groups) / sum(map(count_labelled, chosen_sides))
         return step._replace(groups=[group._replace(prepared=factor) for group in step.groups])
@@ -68,9 +68,9 @@ class ReferenceFree(Method[float]):
 
 
 def _mean_reply_logps(table: TokenTable, groups: list[Group[float]]) -> torch.Tensor:
-    """Return each reply's mean log-probability for a token, as `(pairs, 2)`.
+    """Return each reply's mean log-probability per token, as `(pairs, 2)`.
 
-    A row of the table may begin with the prompt's tokens. The reply's are its last ones.
+    Under ORPO, a chosen row of `table` begins with the prompt's tokens, which are skipped here.
     """
     device = table.values.device
     counts = [count_labelled(side) for group in groups for side in group.sequences]

@@ -11,7 +11,7 @@ from determined_llm.training.steps import Group
 
 
 class RewardModeling(Method[float]):
-    """Trains a model that gives one score for a conversation, as a mean over a step's pairs.
+    """Trains a model to give a conversation one score. The loss is a mean over a step's pairs.
 
     A group's `prepared` is the margin by which its chosen side should win.
     """
@@ -25,7 +25,10 @@ class RewardModeling(Method[float]):
         return Group(pair_sides(example), weight=1, prepared=margin)
 
     def loss(self, groups: list[Group[float]], forward: Forward) -> LossSums:
-        """Return `-log sigmoid(chosen - rejected - margin)`, summed over the pairs."""
+        """Return `-log sigmoid(chosen - rejected - margin)`, summed over the pairs.
+
+        If `center_rewards_coefficient` is set, each pair adds it times `(chosen + rejected)²`.
+        """
         rows = [side.input_ids for group in groups for side in group.sequences]
         padding = self.context.model_config.get_text_config().pad_token_id
         chosen, rejected = score(forward, rows, padding).view(-1, 2).T

@@ -17,8 +17,7 @@ from determined_llm.utils.errors import UserError
 class RewardModel:
     """A model that scores whole chats. All ranks must build it and call `score` together.
 
-    It reads the answers as text, so it may have another tokenizer and chat template than the
-    model in training.
+    It reads the answers as text, so its tokenizer and chat template may differ from the policy's.
     """
 
     def __init__(self, key: str, context: TrainingContext) -> None:
@@ -29,7 +28,10 @@ class RewardModel:
         self._renderer = self._frozen.spec.renderer()
 
     def score(self, groups: Sequence[Rollouts]) -> np.ndarray:
-        """Return the score of each prompt with each of its answers, as `(prompts, answers)`."""
+        """Return the score of each prompt with each of its answers, as `(prompts, answers)`.
+
+        It raises `UserError` if a chat is too long for the model, or if a score is not finite.
+        """
         chats: list[Group[None]] = []
         for group in groups:
             chats += [Group([self._encode(group, text)], weight=1) for text in group.texts]
@@ -50,7 +52,8 @@ class RewardModel:
         return scores
 
     def _encode(self, group: Rollouts, text: str) -> Example:
-        # The template trusts a reply, in which the model in training could spell a turn of its own.
+        # Escape the answer. The template inserts a reply verbatim, so the policy could otherwise
+        # forge an extra turn by writing the template's special tokens.
         answer = self._renderer.quote(text)
         turns: list[Message] = [*group.row["turns"], {"role": "assistant", "content": answer}]
         example = self._renderer.scored(Chat(turns, group.row.get("tools")), group.where)

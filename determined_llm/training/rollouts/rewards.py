@@ -22,10 +22,13 @@ from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import Exited, load_function, refusing_exits
 
 StoredRow = dict[str, Any]
-"""What prepared data keeps of a prompt's row.
+"""The original data row of a prompt, as kept in the tokenized data. It has these keys:
 
-It has "turns", the row's own "reference" answer and any "reference_calls", its other "columns",
-"where" it is in its file, and whether it "is_chat" or a plain text.
+- "turns": the prompt's messages.
+- "reference" and optionally "reference_calls": the dataset's answer and its tool calls.
+- "columns": the row's other columns.
+- "where": the row's location in its file, for error messages.
+- "is_chat": whether the prompt is a chat and not plain text.
 """
 
 
@@ -60,14 +63,14 @@ class Rollouts:
     tokens: list[list[int]]
     """The ids that were sampled for each answer."""
     are_cut: list[bool]
-    """Whether each answer ran out of tokens."""
+    """Whether each answer was truncated at the token limit."""
     calls: list[Calls] | None = None
     """The tool calls in each answer."""
     logs: RewardLogs = dataclasses.field(default_factory=RewardLogs)
 
     @property
     def where(self) -> str:
-        """The row's place and the beginning of its last turn, for a message."""
+        """The row's location and the start of its last turn, for error messages."""
         return _where(self.row)
 
 
@@ -76,10 +79,11 @@ def _where(row: StoredRow) -> str:
 
 
 def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> StoredRow:
-    """Return a row as rewards get it.
+    """Return a copy of a row in the form that rewards receive.
 
-    A row without a system turn gains `system`, which the chat template showed the model. Each of
-    `columns` that the row lacks becomes None, so that a function gets the same arguments for all.
+    If the row has no system turn, `system` is prepended, since the model saw it in its prompt. Any
+    of `columns` that the row lacks is set to None, so that a reward function gets the same
+    arguments for every row.
     """
     turns = row["turns"]
     if system and turns[0]["role"] != "system":
@@ -88,10 +92,10 @@ def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> St
 
 
 class RewardFunction:
-    """One of a job's `rewards` that is no model: a user's function, a metric or a JSON schema."""
+    """A reward that needs no model: a user's function, a built-in metric or a JSON schema."""
 
     def __init__(self, name: str, source: RewardSource) -> None:
-        """Load the function or the schema, and refuse one that cannot be used."""
+        """Load the function or the schema, and raise `UserError` if it cannot be used."""
         self._key = f"hyperparameters.rewards.{name}"
         self._source = source
         if source.function:
@@ -100,7 +104,7 @@ class RewardFunction:
             self._schema = read_schema(source.json_schema, f"{self._key}.json_schema")
 
     def check_row(self, row: StoredRow) -> None:
-        """If the reward is a metric, refuse a row whose own answer no answer could match."""
+        """If the reward is a metric, raise `UserError` for a missing or unusable reference."""
         if metric := self._source.metric:
             self._require_reference(row)
             reference = row["reference"]
@@ -121,8 +125,10 @@ class RewardFunction:
     def score(self, groups: Sequence[Rollouts], trainer_state: object) -> list[list[float]]:
         """Return, for each prompt, the reward of each of its answers.
 
-        A user's function is called once for each prompt, and may ask for `trainer_state`. Where it
-        returns None the result has NaN, which leaves that answer to the job's other rewards.
+        A user's function is called once for each prompt, with those of TRL's keyword arguments that
+        it accepts, and may be async. If it returns None for an answer, the result is NaN, and only
+        the job's other rewards count for that answer. If it raises, or returns anything but one
+        finite number or None for each answer, this raises `UserError`.
         """
         if self._source.metric:
             return [self._by_metric(group) for group in groups]
@@ -177,7 +183,7 @@ class RewardFunction:
         return {name: value for name, value in arguments.items() if name in parameters}
 
     async def _await_all(self, groups: Sequence[Rollouts], returned: list[Any]) -> list[Any]:
-        """All prompts wait together, as they do in TRL's one call for the whole step."""
+        """Await all prompts' results concurrently, as in TRL's single call for a whole step."""
 
         async def finish(group: Rollouts, value: Awaitable[object] | object) -> object:
             with self._explaining_failures(group):
@@ -219,20 +225,20 @@ class RewardFunction:
 
 
 def _plain(value: Any) -> Any:
-    """Return Python's own list or number for numpy's and torch's."""
+    """Convert a numpy or torch value to a Python list or number. Leave other values alone."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 @functools.cache
 def _event_loop() -> asyncio.Runner:
-    """One loop serves the whole run, since a client's connections belong to their loop."""
+    """Return the run's one event loop. It is reused since async clients are bound to a loop."""
     runner = asyncio.Runner()
     atexit.register(runner.close)
     return runner
 
 
 def open_functions(sources: Mapping[str, RewardSource]) -> dict[str, RewardFunction]:
-    """Return those of a job's `rewards` that are no model, by name."""
+    """Return a `RewardFunction` for each of a job's `rewards`, by name, except reward models."""
     return {name: RewardFunction(name, each) for name, each in sources.items() if not each.model}
 
 
@@ -242,12 +248,13 @@ def try_rewards(
     others: Sequence[StoredRow] = (),
     system: str | None = None,
 ) -> Iterator[str]:
-    """Try each reward that is no model, and yield a sentence on what it gave, for `detllm check`.
+    """Test each reward except reward models, and yield a line about each for `detllm check`.
 
     Args:
         row: The data's first row, for which each reward scores two made-up answers. With None,
             the rewards are only loaded.
-        others: Further rows. Their own answers are checked, and they show which columns exist.
+        others: Further rows. Their reference answers are checked, and their column names are added
+            to `row` with the value None if it lacks them.
         system: The system prompt that the model would be shown.
     """
     for name, function in open_functions(sources).items():

@@ -26,7 +26,7 @@ from determined_llm.utils.errors import UserError
 T = TypeVar("T")
 
 _SHOWN_CHARACTERS = 600
-# A reward function may log a metric under any name. These are taken.
+# The names of built-in metrics. If a reward function logs one, it gets the prefix `logged/`.
 _OUR_METRICS = re.compile(
     r"loss|reward|kl|entropy|grad_norm|learning_rate|epochs?|batches|tokens|progress|step|mfu"
     r"|runtime|peak_memory_gb|frac_reward_zero_std|.*_per_second|(rewards|completions|clip_ratio)/.*"
@@ -42,7 +42,7 @@ class StepRollouts:
     transcripts: list[Rollouts]
     """For each prompt, the same answers as the rewards saw them."""
     rewards_by_name: dict[str, np.ndarray]
-    """Each of the job's rewards as `(prompts, answers)`, with NaN where it gave none."""
+    """Each reward's values as `(prompts, answers)`, with NaN where its function returned None."""
     weights: Mapping[str, float]
     """Each reward's factor in the sum."""
 
@@ -55,16 +55,16 @@ class StepRollouts:
         return np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
 
     def metrics(self) -> dict[str, Mean]:
-        """Return the means of the rewards, of the answers' traits, and of what functions logged."""
+        """Return mean rewards, length, truncation rate, entropy, and what functions logged."""
         metrics = {"reward": _mean_without_nan(self.rewards)}
         for name, values in self.rewards_by_name.items():
             metrics[f"rewards/{name}"] = _mean_without_nan(values)
 
         answers = [answer for of_prompt in self.trajectories for answer in of_prompt]
         tokens = sum(len(each) for group in self.transcripts for each in group.tokens)
-        cut = sum(answer.is_cut for answer in answers)
+        truncated = sum(answer.is_cut for answer in answers)
         metrics["completions/mean_length"] = Mean(tokens, len(answers))
-        metrics["completions/clipped_ratio"] = Mean(cut, len(answers))
+        metrics["completions/clipped_ratio"] = Mean(truncated, len(answers))
         metrics["entropy"] = Mean(math.fsum(answer.entropy for answer in answers), tokens)
 
         for group in self.transcripts:
@@ -93,14 +93,14 @@ def _mean_without_nan(values: np.ndarray) -> Mean:
 
 
 class RolloutSampler:
-    """Collects rollouts from the model in training, rewarded as the job's `rewards` say.
+    """Samples answers from the policy, and scores them with the job's `rewards`.
 
     All ranks must build it and call `collect` together. They share the work, and all get the same
     result, or raise the same error.
     """
 
     def __init__(self, context: TrainingContext) -> None:
-        """Open the rewards, and check every row's reference answer before the first step."""
+        """Load the rewards. Unless the run is resumed, check every row's reference answer."""
         model = context.policy.model
         self._context = context
         self._job = model.job
@@ -117,7 +117,7 @@ class RolloutSampler:
         }
 
     def _survey_rows(self, *, checks_references: bool) -> list[str]:
-        """Return the names of all columns that any row of the data has."""
+        """Return the names of all columns in the data, and optionally check the references."""
         functions = self._functions.values() if checks_references else ()
         columns: set[str] = set()
         failure = None
@@ -142,11 +142,15 @@ class RolloutSampler:
     def collect(
         self, prompts: Sequence[Example], settings: Generation, *, is_training: bool
     ) -> StepRollouts:
-        """Sample `settings.n` answers to each prompt with the current weights, and reward them."""
+        """Sample `settings.n` answers to each prompt with the current weights, and reward them.
+
+        It raises `Diverged` if the logits are not finite after the first optimizer step, and
+        `UserError` if generation fails otherwise or a reward fails.
+        """
         seeds = self._seeds(prompts, is_training=is_training)
         starts = [
-            self._start(place, prompt, settings, seeds[place])
-            for place, prompt in enumerate(prompts)
+            self._start(prompt_index, prompt, settings, seeds[prompt_index])
+            for prompt_index, prompt in enumerate(prompts)
         ]
         trajectories = self._context.policy.sample_rollouts(starts, self._renderer)
         for start, answers in zip(starts, trajectories, strict=True):
@@ -165,22 +169,28 @@ class RolloutSampler:
 
     def _seeds(self, prompts: Sequence[Example], *, is_training: bool) -> list[int]:
         """Return a seed for each prompt, which does not depend on the ranks or on a resume."""
-        # Each validation draws the same numbers, so that only the model makes them differ.
-        moment = self._context.step + 1 if is_training else 0
+        # Use the same seeds in every validation, so that results differ only through the model.
+        step_key = self._context.step + 1 if is_training else 0
         earlier_copies: collections.Counter[int] = collections.Counter()
         seeds = []
         for prompt in prompts:
             media = prompt.media_key(0, len(prompt.input_ids))
             content = xxhash.xxh3_64_intdigest(prompt.input_ids.tobytes() + media)
-            words = [self._context.seed, moment, content, earlier_copies[content]]
-            seeds.append(int(np.random.SeedSequence(words).generate_state(1, np.uint64)[0]))
+            seed_parts = [self._context.seed, step_key, content, earlier_copies[content]]
+            seeds.append(int(np.random.SeedSequence(seed_parts).generate_state(1, np.uint64)[0]))
             earlier_copies[content] += 1
         return seeds
 
-    def _start(self, place: int, prompt: Example, settings: Generation, seed: int) -> Start:
+    def _start(self, prompt_index: int, prompt: Example, settings: Generation, seed: int) -> Start:
         row = prompt.row_fields()
         request = Request(
-            place, prompt, settings, fields=row, templated=True, seed=seed, wants_entropy=True
+            prompt_index,
+            prompt,
+            settings,
+            fields=row,
+            templated=True,
+            seed=seed,
+            wants_entropy=True,
         )
         return Start(request, Chat(row["turns"], row.get("tools")))
 
@@ -188,13 +198,13 @@ class RolloutSampler:
         if answer.is_broken and self._context.step:
             raise Diverged("the model's logits are not finite")
         if answer.error:
-            _, _, reason = answer.error.partition(": ")  # The engine's own row number comes first.
+            _, _, reason = answer.error.partition(": ")  # Drop the engine's row number prefix.
             raise UserError(f"Cannot answer {start.request.fields['where']} of the data: {reason}")
 
     def _call_functions(
         self, starts: list[Start], trajectories: list[list[Trajectory]]
     ) -> tuple[list[Rollouts], dict[str, np.ndarray]]:
-        """Return each prompt's answers as text, and every reward that is no model.
+        """Return each prompt's answers as text, and all rewards except those of reward models.
 
         Each rank transcribes and rewards its own share of the prompts.
         """
@@ -203,25 +213,28 @@ class RolloutSampler:
         own = {}
         failure = None
         try:
-            places = range(ranks.rank, len(starts), ranks.size)
-            groups = [self._transcribe(starts[place], trajectories[place]) for place in places]
+            prompt_indices = range(ranks.rank, len(starts), ranks.size)
+            groups = [
+                self._transcribe(starts[prompt_index], trajectories[prompt_index])
+                for prompt_index in prompt_indices
+            ]
             scores = {name: each.score(groups, state) for name, each in self._functions.items()}
-            for index, place in enumerate(places):
-                own[place] = (groups[index], {name: scores[name][index] for name in scores})
+            for index, prompt_index in enumerate(prompt_indices):
+                own[prompt_index] = (groups[index], {name: scores[name][index] for name in scores})
         except UserError as error:
             failure = error
 
-        by_place = {}
+        by_prompt_index = {}
         for of_rank in self._from_all_ranks(own, failure):
-            by_place.update(of_rank)
-        in_order = [by_place[place] for place in range(len(starts))]
+            by_prompt_index.update(of_rank)
+        in_order = [by_prompt_index[prompt_index] for prompt_index in range(len(starts))]
         rewards = {}
         for name in self._functions:
             rewards[name] = np.array([by_name[name] for _, by_name in in_order])
         return [group for group, _ in in_order], rewards
 
     def _transcribe(self, start: Start, answers: list[Trajectory]) -> Rollouts:
-        """Read one prompt's answers as text. Of several turns, the rewards read the last."""
+        """Decode one prompt's answers. In a multi-turn episode, the text is the last turn's."""
         prompt = start.request.prompt
         assert isinstance(prompt, Example)
         system = self._transcriber.system_of(prompt.input_ids.tolist())

@@ -19,19 +19,19 @@ class ScoredTrajectory(NamedTuple):
     """One sampled answer, of one or more turns, with all that a policy loss needs of it."""
 
     prompt: int
-    """The place of its prompt in the step."""
+    """The index of its prompt among the step's prompts."""
     examples: list[Example]
     """Its sequences, whose labels mark the sampled tokens. A single turn has one."""
     advantage: float
-    """By how much its reward beats that of the other answers to the same prompt."""
+    """Its reward minus the mean reward of its prompt's answers, after any scaling."""
     is_masked: bool
-    """Whether nothing is to be learned from it, because it was cut short."""
+    """Whether it is excluded from the loss because it was truncated."""
     old_logps: list[float] | None = None
     """Each sampled token's log-probability at sampling, if several steps learn from it."""
     reference_logps: list[float] | None = None
     """Each sampled token's log-probability under the model that the job began with."""
     weight: int = 0
-    """What it adds to the divisor of the step's loss. It is set when the step is dealt."""
+    """What it adds to the divisor of the step's loss. The method sets it before calling `pack`."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -46,8 +46,9 @@ TrajectoryGroup = Group[list[ScoredTrajectory]]
 def pack(trajectories: Sequence[ScoredTrajectory], max_tokens: int) -> list[TrajectoryGroup]:
     """Return the trajectories as groups, in order.
 
-    Neighbours that answer the same prompt join one group of up to `max_tokens`, so that a pass
-    computes their prompt once. A trajectory is never divided, however long it is.
+    Consecutive single-example trajectories with the same prompt join one group of up to
+    `max_tokens` tokens, counting the prompt once, so that a forward pass computes their prompt
+    once. A trajectory is never divided, even if it exceeds `max_tokens`.
     """
     groups: list[TrajectoryGroup] = []
     for trajectory in trajectories:
@@ -61,7 +62,10 @@ def pack(trajectories: Sequence[ScoredTrajectory], max_tokens: int) -> list[Traj
 
 
 def _shares_prompt(first: ScoredTrajectory, second: ScoredTrajectory) -> bool:
-    """A trajectory of several examples stays alone, since its later ones may begin otherwise."""
+    """Return whether both answer the same prompt and each consists of a single example.
+
+    A trajectory with several examples is never grouped, since its later ones may differ in prefix.
+    """
     return first.prompt == second.prompt and len(first.examples) == len(second.examples) == 1
 
 
@@ -88,7 +92,11 @@ class ScoredStep(NamedTuple):
     metrics: dict[str, Mean]
 
     def stored(self, prompts: Sequence[Example]) -> tuple[list[tuple], dict[str, float]]:
-        """Return the step in plain values, which `torch.load` accepts. The prompts are left out."""
+        """Serialize the step to plain values that `torch.load` accepts. `restored` reverses it.
+
+        A single-turn trajectory is stored without its prompt, so `restored` needs the same
+        `prompts`.
+        """
         entries = [_store(each, prompts[each.prompt]) for each in self.trajectories]
         sums = {}
         for name, mean in self.metrics.items():
@@ -100,7 +108,7 @@ class ScoredStep(NamedTuple):
     def restored(
         cls, stored: tuple[list[tuple], dict[str, float]], prompts: Sequence[Example]
     ) -> "ScoredStep":
-        """Return the step that `stored` gave, for the same prompts."""
+        """Rebuild a step from the result of the method `stored` and the same `prompts`."""
         entries, sums = stored
         metrics = {
             key.removesuffix(_TOTAL): Mean(total, sums[key + _COUNT])
@@ -111,7 +119,11 @@ class ScoredStep(NamedTuple):
 
 
 def _store(trajectory: ScoredTrajectory, prompt: Example) -> tuple:
-    """Return six values. Whole examples follow them unless the trajectory is a single reply."""
+    """Return `(prompt index, reply, advantage, is_masked, old_logps, reference_logps, ...)`.
+
+    If the trajectory is not a single reply, `reply` is None, and each example follows as
+    `(input_ids, labels)`.
+    """
     reply = trajectory.examples[0].input_ids[len(prompt.input_ids) :]
     is_single_reply = len(trajectory.examples) == 1 and len(reply) == trajectory.sampled_tokens
     entry: list[object] = [

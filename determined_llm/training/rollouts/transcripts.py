@@ -1,4 +1,4 @@
-"""Reads the tokens of a rollout back as text, for the rewards that judge it."""
+"""Decodes the tokens of a rollout (a sampled answer) into the text that rewards see."""
 
 from typing import NamedTuple
 
@@ -17,15 +17,19 @@ class Written(NamedTuple):
     text: str
     """The whole reply, with the tags of its reasoning, and without the token that ended it."""
     answer: str
-    """The part of the reply between its reasoning and its calls."""
+    """The reply's content, without its reasoning and its tool calls."""
     calls: Calls
-    """The row's reference calls if it made just those, else its calls as text, or None."""
+    """The reply's tool calls, or None if it made none.
+
+    If their text matches the data row's reference tool calls, this is the row's `reference_calls`.
+    Otherwise it is one unparsed pseudo-call, from `call_texts.calls_in`.
+    """
 
 
 class Transcriber:
-    """Tells rewards what the model saw and what it wrote, from the tokens alone.
+    """Recovers a prompt's system message and a reply's text and tool calls from token ids.
 
-    `renderer` is the policy's, and `system` is the job's `data.system`.
+    `renderer` applies the policy's chat template, and `system` is the job's `data.system`.
     """
 
     def __init__(self, renderer: Renderer, system: str | None) -> None:
@@ -41,31 +45,42 @@ class Transcriber:
         }
 
     def system_of(self, prompt: list[int]) -> str | None:
-        """Return the system turn that the template put before a row that has none."""
+        """Return the system prompt that the model saw, for a data row that has none of its own.
+
+        This is `data.system` if that is set. Otherwise it is the default saved in the chat
+        template, provided that it appears in the tokens of `prompt`, or else None.
+        """
         if self._system or not self._saved_system:
             return self._system
-        # The saved one may come from the rows themselves, and then other rows were not given it.
+        # Check that this prompt contains the saved default. The default may have been taken from
+        # some of the data's rows, in which case the other rows were rendered without it.
         is_shown = self._saved_system.strip() in self._tokenizer.decode(prompt)
         return self._saved_system if is_shown else None
 
     def read(self, row: StoredRow, prompt: list[int], reply: list[int], is_cut: bool) -> Written:
-        """Return what the tokens of `reply` say. They end with a stop token unless `is_cut`."""
-        said = reply if is_cut else reply[:-1]
-        text = self._tokenizer.decode([token for token in said if token not in self._hidden_ids])
-        whole = self._tokenizer.decode(said)
-        calls = call_texts.calls_in(whole, self._call_tag)
+        """Decode the tokens of `reply`, which was sampled after the tokens of `prompt`.
+
+        `row` is the prompt's data row, which supplies the reference tool calls. `is_cut` says that
+        the reply was truncated at the token limit. Otherwise its last token is a stop token.
+        """
+        reply_tokens = reply if is_cut else reply[:-1]
+        text = self._tokenizer.decode(
+            [token for token in reply_tokens if token not in self._hidden_ids]
+        )
+        raw_text = self._tokenizer.decode(reply_tokens)
+        calls = call_texts.calls_in(raw_text, self._call_tag)
         if calls:
-            before_calls = whole.partition(str(self._call_tag))[0]
-            said = self._tokenizer.encode(before_calls, add_special_tokens=False)
-        message = self._renderer.parse(Example.of_prompt(prompt), said, finished=not is_cut)
+            before_calls = raw_text.partition(str(self._call_tag))[0]
+            reply_tokens = self._tokenizer.encode(before_calls, add_special_tokens=False)
+        message = self._renderer.parse(Example.of_prompt(prompt), reply_tokens, finished=not is_cut)
         answer = message["content"]
         wanted_calls = row.get("reference_calls")
         if wanted_calls:
             reference = self._reference_text(row)
             if calls and calls == call_texts.calls_in(reference, self._call_tag):
                 calls = wanted_calls
-            elif self._call_tag is None and whole.strip() == reference.strip():
-                # No tag sets this template's calls apart, so only the whole reply can match.
+            elif self._call_tag is None and raw_text.strip() == reference.strip():
+                # This template has no tag that marks tool calls, so compare the whole reply.
                 answer = row["reference"] or ""
                 calls = wanted_calls
         return Written(text, answer, calls)
