@@ -1,4 +1,8 @@
-"""The callback that users add: it takes over `train()`, and passes the events to a session."""
+"""Defines `DeterminedCallback`, which users add to their own transformers Trainer.
+
+The callback wraps `trainer.train()` and forwards the Trainer's events to a `Session`, which does
+the reporting, checkpointing and pausing.
+"""
 
 import functools
 from collections.abc import Callable
@@ -52,7 +56,8 @@ class SessionEvents(TrainerCallback):
         """Keep what the Trainer logs for the step's report, as training or as validation."""
         if not (self._session and logs):
             return
-        # Evaluations and the closing summary are logged too, each with its runtime.
+        # The Trainer also sends evaluation results and its end-of-training summary to `on_log`.
+        # Both have a key that ends in `_runtime`, and a training step's log has none.
         has_runtime = any(name.endswith("_runtime") for name in logs)
         if "loss" in logs or not has_runtime:
             self._session.metrics.add_training(logs)
@@ -97,7 +102,7 @@ class DeterminedCallback(SessionEvents):
             raise UserError("This Trainer has two DeterminedCallbacks. Keep one.")
         if getattr(trainer.train, "_callback", None) is self:
             return self
-        with refusing_for_good():
+        with refusing_for_good():  # On a cluster, a UserError ends the trial without restarts.
             check_trainer(trainer)
             apply_hyperparameters(trainer, trial_hyperparameters())
         original = trainer.train
@@ -118,6 +123,7 @@ class DeterminedCallback(SessionEvents):
             self.attach(trainer)
 
     def _train(self, trainer: Trainer, train: Callable, resume: object, kwargs: dict) -> object:
+        """Run the Trainer's original `train` inside a new session, and return its result."""
         if kwargs.get("trial") is not None:
             raise UserError(
                 "Trainer.hyperparameter_search() runs many trials in one process, and the "
@@ -133,7 +139,11 @@ class DeterminedCallback(SessionEvents):
 
 
 def check_trainer(trainer: Trainer) -> None:
-    """Raise `UserError` if the Trainer ignores the launcher's ranks, or could not be resumed."""
+    """Raise `UserError` if the Trainer's setup cannot work with the callback.
+
+    That is the case if the Trainer's rank or world size differs from the launcher's, or if
+    `save_only_model` or `enable_jit_checkpoint` is set.
+    """
     args = trainer.args
     ranks = Ranks.from_launcher()
     if (args.process_index, args.world_size) != (ranks.rank, ranks.size):

@@ -1,4 +1,8 @@
-"""Applies a trial's hyperparameters to a Trainer that already exists, or refuses them."""
+"""Applies a Determined trial's hyperparameters to a Trainer that has already been built.
+
+Only the training arguments that the Trainer has not used yet can still change. A hyperparameter
+that asks for another value of any other argument is an error.
+"""
 
 import difflib
 from collections.abc import Iterator, Mapping
@@ -14,7 +18,8 @@ from determined_llm.utils.errors import UserError, near_match, raise_problems
 
 _GROUPS = ("training", "training_arguments")
 
-# The Trainer reads these only once train() is called. It has already acted on all the others.
+# The Trainer first reads the arguments in these four sets in train(), so they can still be changed.
+# Its constructor has already used all other arguments.
 _OPTIMIZER = {
     "learning_rate", "weight_decay", "optim", "optim_args",
     "adam_beta1", "adam_beta2", "adam_epsilon",
@@ -30,13 +35,15 @@ _LOOP = {
 
 
 def apply_hyperparameters(trainer: Trainer, hparams: Mapping[str, object]) -> None:
-    """Set the Trainer's arguments that `hparams` name, at the top level or in a group.
+    """Copy the hyperparameters that name a training argument into `trainer.args`, in place.
 
-    The groups are `training` and `training_arguments`. Other keys are left to the script.
+    An argument may be at the top level of `hparams`, or nested under `training` or
+    `training_arguments`. Other top-level keys are left for the user's script to read.
 
-    Raises:
-        UserError: A key is misspelled, a value is wrong, or the Trainer has already acted on
-            another value.
+    `UserError` is raised if a key looks like a misspelled argument, if a value is invalid or would
+    have no effect, or if the Trainer has already used a different value. It is also raised if
+    `global_batch_size` differs from the Trainer's total batch size, unless the script has read the
+    hyperparameters itself.
     """
     if not hparams:
         return
@@ -81,7 +88,7 @@ def _checked_changes(
             continue
         if wanted.setdefault(name, value) != value:
             problems.append(f"{key}: {name} is given twice, with different values. Keep one.")
-        elif name not in changeable and not _in_force(getattr(args, name), value):
+        elif name not in changeable and not _has_value(getattr(args, name), value):
             problems.append(
                 f"{key}: too late to apply, because the Trainer was built with another value. "
                 f"Pass it to {type(args).__name__} from `determined_llm.hyperparameters()`."
@@ -95,12 +102,13 @@ def _checked_changes(
 
 
 def _changeable_arguments(trainer: Trainer) -> set[str]:
-    """Return the names of the arguments on which this Trainer has not acted yet."""
+    """Return the names of the arguments that this Trainer has not used yet, and so may change."""
     if trainer.is_deepspeed_enabled:
         return _LOOP  # DeepSpeed's config took its "auto" values when the arguments were built.
     names = _LOOP | _STEP
     if hasattr(trainer.args, "generation_batch_size"):
-        names = _LOOP | {"max_grad_norm"}  # TRL's online trainers derive it from the batch size.
+        # Keep the batch size fixed: TRL's online trainers derive `generation_batch_size` from it.
+        names = _LOOP | {"max_grad_norm"}
     if trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None:
         names |= _OPTIMIZER
     if trainer.lr_scheduler is None:
@@ -117,8 +125,9 @@ def _refuse_shadowed(args: TrainingArguments, changes: Mapping[str, object]) -> 
             raise ValueError(f"{kind}_steps has no effect. Set {kind}_strategy to steps.")
 
 
-def _in_force(current: object, wanted: object) -> bool:
-    if isinstance(current, list) and isinstance(wanted, str):  # As `report_to` is stored.
+def _has_value(current: object, wanted: object) -> bool:
+    """Return whether an argument's `current` value already equals the `wanted` value."""
+    if isinstance(current, list) and isinstance(wanted, str):  # `report_to` is stored as a list.
         return current == ([] if wanted == "none" else [wanted])
     return bool(current == wanted)
 
@@ -136,11 +145,11 @@ def _named_arguments(
 def _problems_with_names(
     hparams: Mapping[str, object], names: Mapping[str, object]
 ) -> Iterator[str]:
-    """Yield a message for each key that seems meant as a training argument, but is none."""
+    """Yield a message for each key that looks like a misspelled training argument."""
     if script_read_hyperparameters():
         return  # The other keys may be the script's own.
     for name in hparams.keys() - names.keys():
-        # Any other key here may be read through Determined's own API.
+        # Flag only near misses, since the script may read other keys through Determined's API.
         if close := difflib.get_close_matches(name, names, n=1, cutoff=0.9):
             yield f"hyperparameters.{name}: not a training argument. Did you mean `{close[0]}`?"
     for prefix, group in _groups(hparams):

@@ -17,7 +17,10 @@ from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.trial import Trial
 
 Mirror = Callable[[int, dict[str, Metrics]], None]
-"""A further receiver of reports. It gets the step, and that step's metrics by their group."""
+"""An extra receiver of reports, called as `mirror(step, {"training": ..., "validation": ...})`.
+
+A group with nothing to report is absent from the dict.
+"""
 
 _LARGEST_EXPONENT = 700  # `math.exp` overflows a little above it.
 
@@ -28,8 +31,8 @@ class StepMetrics:
     Args:
         trial: Where the chief, rank 0, sends the reports.
         device: The device that trains.
-        tokens: How many tokens the run had trained on before this start.
-        perplexity: Whether to report the exponent of each loss too.
+        tokens: How many tokens the run had trained on before it was resumed, or 0.
+        perplexity: Whether to also report `exp(loss)` for the training and eval losses.
     """
 
     def __init__(self, trial: Trial, device: torch.device, tokens: int, perplexity: bool) -> None:
@@ -42,14 +45,21 @@ class StepMetrics:
         self._device = device
         self._perplexity = perplexity
         self._tokens = tokens
-        self._uncounted: Any = 0  # It stays on the device until a report needs it.
+        # This rank's tokens that are not yet in `_tokens`. The count may be a tensor, which stays
+        # on the device until a report needs it, to avoid a GPU sync.
+        self._uncounted: Any = 0
         self._step_started = time.perf_counter()
         self._seconds_since_report = 0.0
         self._tokens_at_report = tokens
 
     def count_tokens(self, inputs: object) -> None:
-        """Count the tokens, without padding, in what the Trainer passes to `training_step`."""
-        if not isinstance(inputs, Mapping):  # A job's step, which knows the tokens of all ranks.
+        """Add the tokens of one batch, as passed to `Trainer.training_step`, to the count.
+
+        For a dict of tensors, this counts the nonzero entries of a 2-D `attention_mask`, or else
+        all of `input_ids`. This library's own trainers pass an object whose `token_count` covers
+        all ranks, so only rank 0 counts it.
+        """
+        if not isinstance(inputs, Mapping):
             if self._trial.ranks.is_chief:
                 self._uncounted += getattr(inputs, "token_count", 0)
             return
@@ -61,11 +71,11 @@ class StepMetrics:
             self._uncounted += ids.numel()
 
     def start_clock(self) -> None:
-        """Begin to time a step. The time since `stop_clock`, spent saving or so, is not counted."""
+        """Start timing a step. Time since `stop_clock`, such as for saving, is not counted."""
         self._step_started = time.perf_counter()
 
     def stop_clock(self) -> None:
-        """Wait for the device, and count the time since `start_clock` as training."""
+        """Synchronize the device, and add the time since `start_clock` to the training time."""
         synchronize = getattr(torch.get_device_module(self._device), "synchronize", None)
         if synchronize:
             synchronize()  # The host runs ahead of the device.
@@ -114,7 +124,11 @@ class StepMetrics:
                 self.mirror(state.global_step, reports)
 
     def _performance(self, state: TrainerState, tokens: int) -> Metrics:
-        """Measure the steps since the last training report. All ranks must call it."""
+        """Return throughput, MFU, peak memory and progress. All ranks must call it.
+
+        Throughput covers the steps since the last training report. MFU (model FLOPs utilization) is
+        `tokens per second * FLOPs per token / number of ranks / peak_flops(device)`.
+        """
         speed = (tokens - self._tokens_at_report) / max(self._seconds_since_report, 1e-9)
         flops_per_rank = speed * state.total_flos / max(tokens, 1) / self._trial.ranks.size
         return {
@@ -136,7 +150,7 @@ def _scalars(logs: Mapping[str, Any]) -> Metrics:
 
 
 def _perplexities(metrics: Metrics) -> Metrics:
-    """Return a perplexity for the training loss and each eval set's, and for no auxiliary loss."""
+    """Return `exp(loss)` for the training loss and each eval set's loss, but no auxiliary loss."""
     perplexities = {}
     for name, loss in metrics.items():
         prefix = name.removesuffix("loss")
@@ -148,7 +162,7 @@ def _perplexities(metrics: Metrics) -> Metrics:
 
 
 def takes_cross_entropy(trainer: Trainer) -> bool:
-    """Say whether a script's loss is a plain cross-entropy. No other loss has a perplexity."""
+    """Return whether the Trainer's loss is plain cross-entropy, so `exp(loss)` is a perplexity."""
     output_layer = getattr(trainer.model, "get_output_embeddings", lambda: None)()
     owner = getattr(trainer.compute_loss, "__qualname__", "").removesuffix(".compute_loss")
     is_plain = owner == "Trainer" or (owner == "SFTTrainer" and "nll" in trainer.args.loss_type)
@@ -157,29 +171,30 @@ def takes_cross_entropy(trainer: Trainer) -> bool:
 
 
 def adds_router_loss(model: object) -> bool:
-    """Say whether the model's loss includes the term that balances a mixture's experts."""
+    """Return whether the model's loss includes a mixture-of-experts load-balancing term."""
     return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
 
 
 @functools.cache
 @torch.no_grad()
 def peak_flops(device: torch.device) -> float:
-    """Measure a device's operations per second, as the best of a few large matrix products.
+    """Return the device's peak FLOP/s, measured as the fastest of a few rounds of matmuls.
 
-    No table of the makers' figures would know every device.
+    It is measured because no table of vendor specifications would cover every device.
     """
     is_cpu = device.type == "cpu"
     size = 512 if is_cpu else 4096
     count = 2 if is_cpu else 40
     dtype = torch.float32 if is_cpu else torch.half
-    # Not zeros, on which a card draws less power and runs faster. No random state is touched.
+    # Fill the matrix with sines. On zeros a GPU draws less power and runs unrealistically fast,
+    # and random numbers would advance the RNG state.
     matrix = torch.arange(size * size, device=device).sin().view(size, size).to(dtype) / size**0.5
     times = []
     for _ in range(4):
         started = time.perf_counter()
         for _ in range(count):
             result = product(matrix, matrix)
-        result[0, 0].item()  # This waits for the device.
+        result[0, 0].item()  # Forces a GPU sync.
         times.append(time.perf_counter() - started)
     return count * 2 * size**3 / min(times)
 

@@ -1,6 +1,7 @@
-"""Lets a DeepSpeed engine load a ZeRO checkpoint that another number of ranks wrote.
+"""Lets DeepSpeed resume from a ZeRO checkpoint that was saved with a different world size.
 
-Such a checkpoint is first converted to DeepSpeed's universal format, which any number can load.
+Such a checkpoint is first converted to DeepSpeed's universal format, which loads at any world size.
+A "slot" is Determined's term for one device, and so for one rank.
 """
 
 import argparse
@@ -24,10 +25,11 @@ _TAG = "universal"
 
 
 def on_any_slots(trainer: Trainer, trial: Trial) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which a ZeRO engine that the Trainer builds can load any ranks' shards.
+    """Return a context in which the Trainer's ZeRO engine loads checkpoints of any world size.
 
-    The Trainer makes the engine and loads into it in one go, with no event in between. So the
-    engine gets its new `load_checkpoint` as it leaves `accelerator.prepare`.
+    The context wraps `accelerator.prepare`, and replaces `load_checkpoint` on the engine that it
+    returns. No callback event could do that, because the Trainer creates the engine and loads the
+    checkpoint with no event in between.
     """
     original = trainer.accelerator.prepare
 
@@ -49,7 +51,11 @@ def inner_optimizer(optimizer: object) -> Any:
 
 
 def _load(engine: Any, original: Callable, trial: Trial, checkpoint: str, **options: Any) -> Any:
-    """Stand in for the engine's `original` `load_checkpoint`. All ranks must call it."""
+    """Call the `original` `load_checkpoint`, converting first if the world size has changed.
+
+    All ranks must call it. A conversion raises `UserError` unless the optimizer is torch's Adam or
+    AdamW.
+    """
     shards = list(Path(checkpoint).glob("global_step*/*optim_states.pt"))
     if len(shards) in (0, trial.ranks.size):
         return original(checkpoint, **options)
@@ -70,13 +76,14 @@ def _load(engine: Any, original: Callable, trial: Trial, checkpoint: str, **opti
     decays = [group["weight_decay"] for group in optimizer.param_groups]
     with upstream.loading_universal(engine):
         loaded = original(str(scratch), tag=_TAG, **options)
-    # Under ZeRO-3, loading gives all groups the first one's decay, and one shared count of steps
-    # that each of them would advance.
+    # Restore each group's weight decay, and give each optimizer state its own step counter. Under
+    # ZeRO-3, loading gives all groups the first group's decay, and one shared step tensor that
+    # every group would increment.
     for group, decay in zip(optimizer.param_groups, decays, strict=True):
         group["weight_decay"] = decay
     for state in optimizer.state.values():
         state["step"] = torch.as_tensor(state["step"]).clone()
-    trial.allgather(None)  # No rank is still reading what is removed next.
+    trial.allgather(None)  # Barrier: all ranks finish reading before `scratch` is deleted.
     if trial.ranks.local_rank == 0:
         shutil.rmtree(scratch)
     return loaded

@@ -1,4 +1,8 @@
-"""What a resume needs beyond the Trainer's own: the settings to compare, and a changed length."""
+"""Adds two things to the Trainer's own resume: a check of settings, and a change of length.
+
+`fixed_settings` collects the settings that must be the same as when the checkpoint was saved.
+`NewSchedule` corrects the learning rate if the run is resumed with another total number of steps.
+"""
 
 import contextlib
 import copy
@@ -25,20 +29,22 @@ _VALIDATION_ROWS_COMPARED = 2000
 def fixed_settings(trainer: Trainer, job_settings: Mapping[str, object] | None) -> dict[str, Any]:
     """Return, as JSON values, the settings that a checkpoint records and a resume may not change.
 
-    A job describes its model and data in `job_settings`. For a user's script that is None, and
-    they are described from what the Trainer holds.
+    A job (a run that this library builds from a config) describes its model and data in
+    `job_settings`. For a user's own script, `job_settings` is None, and the model and data are
+    described by inspecting the Trainer.
     """
     settings = {name: getattr(trainer.args, name) for name in FIXED_ARGUMENTS}
     if job_settings is None:
         settings.update(_script_settings(trainer))
     else:
-        del settings["bf16"]  # Its default follows the hardware. The job's own text is compared.
+        # Drop `bf16`, whose default depends on the hardware. The job's config is compared instead.
+        del settings["bf16"]
         settings.update(job_settings)
     return dict(json.loads(json.dumps(settings, default=str)))
 
 
 def _script_settings(trainer: Trainer) -> dict[str, object]:
-    # The Trainer finds its place in the data by counting batches.
+    # Record the batch size, because the Trainer finds its position in the data by counting batches.
     settings = {"examples_per_step": trainer.get_total_train_batch_size(trainer.args)}
     training = trainer.train_dataset
     if hasattr(training, "__len__"):
@@ -50,15 +56,16 @@ def _script_settings(trainer: Trainer) -> dict[str, object]:
         _sample_digest(dataset, _VALIDATION_ROWS_COMPARED) for dataset in validation_sets
     ]
     name = getattr(trainer.model, "name_or_path", "")
-    # A folder may be a fresh download with a new name at each start.
+    # Do not record a local folder's path: it may be a download with a new name at each launch.
     settings["model"] = None if Path(name).is_dir() else name
     return settings
 
 
 def _sample_digest(dataset: Any, about: int) -> str | None:
-    """Hash the tokens of `about` so many evenly spaced rows, if the data set stores its tokens.
+    """Hash the `input_ids` of roughly `about` evenly spaced examples.
 
-    Any other kind of data set gives None, since it may draw random numbers when it is read.
+    Return None unless the data set is a `datasets.Dataset` with that column, or a list of dicts.
+    Other data sets are not read, because reading them might advance the RNG state.
     """
     if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
         dataset = dataset.with_format(None).select_columns("input_ids")
@@ -82,10 +89,11 @@ def planned_steps(checkpoint: Checkpoint) -> int:
 
 
 class NewSchedule:
-    """Puts a resumed run whose length has changed on the learning-rate schedule of its new length.
+    """Rebuilds the learning-rate schedule of a run that is resumed with a different length.
 
-    It remembers the scheduler as the Trainer built it, before a checkpoint's state overwrites it.
-    That state holds the old schedule's next rate, and for some schedulers the old length too.
+    Loading a checkpoint overwrites the scheduler with the old schedule's next learning rate and,
+    for some schedulers, the old length. To undo that, run `train()` inside `remembering()`, which
+    saves the new scheduler's initial state, and call `catch_up()` once the checkpoint is loaded.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -113,9 +121,9 @@ class NewSchedule:
         self._first_rates = copy.deepcopy(rates)  # A rate may be a tensor.
 
     def catch_up(self) -> None:
-        """Start the new schedule again, and step it as far as the checkpoint's had come.
+        """Reset the scheduler to its initial state, and step it up to the checkpoint's step.
 
-        A scheduler that follows a metric, or counts no steps, keeps the checkpoint's state.
+        A scheduler that reacts to a metric, or has no step counter, keeps the checkpoint's state.
         """
         scheduler = self._scheduler
         if scheduler is None:
@@ -124,7 +132,8 @@ class NewSchedule:
         scheduler.load_state_dict(self._first_state)
         for group, rate in zip(scheduler.optimizer.param_groups, self._first_rates, strict=True):
             group["lr"] = rate
-        with warnings.catch_warnings(action="ignore"):  # torch misses the optimizer's steps.
+        # Silence torch's warning that the scheduler is stepped before the optimizer.
+        with warnings.catch_warnings(action="ignore"):
             for _ in range(_steps_taken(scheduler), reached):
                 scheduler.step()
 

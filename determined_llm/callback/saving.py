@@ -1,7 +1,10 @@
-"""Turns what the Trainer saves into whole checkpoints, and keeps track of the best one.
+"""Stores the folders that the Trainer saves as checkpoints, and tracks the best checkpoint.
 
-The Trainer writes where it always does, so that other callbacks find its files. That staged folder
-becomes a checkpoint when it is committed: the trial then stores it, together with our record.
+The Trainer writes to `output_dir/checkpoint-STEP` as usual, so that other callbacks find its files.
+We call that the staged folder. To commit it is to hand it to the trial, which stores it with a
+`CheckpointRecord`: the step, settings and other state that a resume needs.
+
+A "job" is a run that this library builds from a config, as opposed to a user's own script.
 """
 
 import shutil
@@ -53,7 +56,7 @@ class Checkpoints:
         self.best: str | None = None
         """The trial's name for the checkpoint that the Trainer counts as its best."""
         self.compares_after = 0
-        """Validations up to this step were on other rows, and rank no checkpoint."""
+        """Ranking ignores validations up to this step, because they used other validation data."""
         self._trainer = trainer
         self._trial = trial
         self._settings = settings
@@ -62,9 +65,9 @@ class Checkpoints:
         self._last_saved = time.monotonic()
 
     def older_than(self, minutes: float) -> bool:
-        """Say whether so long has passed since the last commit, or else since this start.
+        """Return whether `minutes` have passed since the last commit, or else since construction.
 
-        All ranks must call it. Their clocks differ, and they need one answer.
+        All ranks must call it. Their clocks differ, so all get True if the time is up on any rank.
         """
         is_older = time.monotonic() - self._last_saved >= minutes * 60
         return any(self._trial.allgather(is_older))
@@ -75,17 +78,19 @@ class Checkpoints:
         return self._output_dir / f"checkpoint-{self._trainer.state.global_step}"
 
     def marking(self, log_evaluate_save: Callable[[], None]) -> Callable[[], None]:
-        """Wrap the Trainer's end of a step, to mark a folder as unfinished before it is saved.
+        """Return `log_evaluate_save`, wrapped to first mark the staged folder as unfinished.
 
-        The mark is a file beside the folder. It tells what a killed run left behind from
-        checkpoints that are the user's own.
+        `log_evaluate_save` is the Trainer's end-of-step routine. If it may save, the wrapper
+        creates the file `checkpoint-STEP.unfinished` beside the folder. This marker distinguishes
+        the leftovers of a killed run from the user's own checkpoints.
         """
 
         def marked() -> None:
             control = self._trainer.control
             saves_best = control.should_evaluate and self._trainer.args.save_strategy == "best"
             if control.should_save or saves_best:
-                self._trial.settle()  # The Trainer's clean-up could remove what is being uploaded.
+                # Wait for the previous upload, whose files the Trainer's rotation could delete.
+                self._trial.settle()
                 self._output_dir.mkdir(parents=True, exist_ok=True)
                 self.staged.with_suffix(_UNFINISHED_MARK).touch()
             log_evaluate_save()
@@ -93,7 +98,7 @@ class Checkpoints:
         return marked
 
     def unmark(self) -> None:
-        """Remove the current step's mark of an unfinished folder, if it has one."""
+        """Delete the current step's `.unfinished` marker file, if it exists."""
         self.staged.with_suffix(_UNFINISHED_MARK).unlink(missing_ok=True)
 
     def remove_unfinished(self) -> None:
@@ -129,7 +134,8 @@ class Checkpoints:
         )
         if trial.ranks.is_chief:
             if self._ranking and not (record.keeps_best or trial.ephemeral):
-                record.best = self._best_earlier(self._ranking)  # The folder's clean-up spares it.
+                # Name the best checkpoint, so that the run folder's clean-up does not delete it.
+                record.best = self._best_earlier(self._ranking)
             report = write_report(RunFolder(trial.workdir))
             if trial.ephemeral:  # On a cluster, only checkpoints outlast the container.
                 shutil.copy(report, self.staged)
@@ -151,7 +157,10 @@ class Checkpoints:
         return {step: value for step, value in values.items() if isinstance(value, int | float)}
 
     def _best_earlier(self, ranking: Ranking) -> str | None:
-        """Name the best stored checkpoint, unless this step's is as good. Only the chief can."""
+        """Return the name of the best earlier checkpoint, or None if this step is as good.
+
+        Only rank 0 may call it.
+        """
         stored = self._trial.stored_checkpoints()
         scores = self._scores(ranking.metric)
         now = self._trainer.state.global_step
@@ -161,7 +170,7 @@ class Checkpoints:
         return None if best == now else stored[best]
 
     def announce_best(self) -> None:
-        """Log a job's best checkpoint, if that is not the last. The chief calls it at the end."""
+        """Log a job's best checkpoint, unless it is also the last. Rank 0 calls this at the end."""
         if self._ranking is None:
             return
         is_delivered = self._trainer.args.load_best_model_at_end
@@ -188,9 +197,10 @@ class Checkpoints:
         )
 
     def offer_best(self) -> None:
-        """Fetch the best checkpoint to where `load_best_model_at_end` will look, if that is set.
+        """Fetch the best checkpoint, and point the Trainer's `best_model_checkpoint` at it.
 
-        All ranks must call it. It raises `Damage` if the checkpoint's files have changed.
+        This does nothing unless `load_best_model_at_end` is set and there is a best checkpoint. All
+        ranks must call it. It raises `Damage` if the checkpoint's files or record are damaged.
         """
         if self.best is None or not self._trainer.args.load_best_model_at_end:
             return

@@ -1,7 +1,8 @@
-"""What a trial owes its searcher: validations on the rungs, each with a time and a finite score.
+"""Makes a trial of a hyperparameter search report the validations that the searcher needs.
 
-A rung is a point in training at which ASHA compares the trials and stops the worse ones. Its time
-is counted in the searcher's unit: batches, epochs or tokens.
+A rung is a point in training at which ASHA (asynchronous successive halving) compares the trials
+and stops the worse ones. A trial must validate at each rung, and report a finite score and a
+"time". Time means training progress in the searcher's `time_metric`: batches, epochs or tokens.
 """
 
 import math
@@ -32,10 +33,11 @@ class RungTracker:
         self._rungs_ahead = searcher.rungs(max(counts)) if counts else []
 
     def check_length(self, args: TrainingArguments, steps: int, planned_tokens: int | None) -> None:
-        """Raise `UserError` unless training lasts the searcher's `max_time`.
+        """Raise `UserError` unless the length of training equals the searcher's `max_time`.
 
-        The rungs are shares of `max_time`, so it must be the length that the schedule has. `steps`
-        and `planned_tokens` are the run's length. Tokens may differ by 5%, or be unknown.
+        The rungs are fractions of `max_time`, so the learning-rate schedule must have that length.
+        `steps` and `planned_tokens` are the run's total steps and tokens. A length in tokens may be
+        off by 5%, and is not checked if `planned_tokens` is None.
         """
         unit = self._searcher.time_metric
         max_time = self._searcher.max_time
@@ -79,13 +81,14 @@ class RungTracker:
     def complete(
         self, validation: Metrics, state: TrainerState, last: bool, diverged: bool
     ) -> None:
-        """Give `validation`, in place, a finite score and its time. All ranks must call it.
+        """Fill in the searcher's metric and time in `validation`, in place.
 
-        A missing or infinite value would fail the whole experiment. A trial that has `diverged`
-        gets the worst score. Its time, like that of the `last` validation, is at least `max_time`.
+        The metric is clamped to a finite range, because a missing or infinite value would fail the
+        whole experiment. If the trial has `diverged`, the metric is set to the worst score. If it
+        has diverged or this is its `last` validation, the time is at least `max_time`.
 
-        Raises:
-            UserError: The validation does not hold the searcher's metric.
+        All ranks must call it. It raises `UserError` if the trial has not diverged and `validation`
+        lacks the searcher's metric.
         """
         searcher = self._searcher
         assert searcher.metric is not None
@@ -97,6 +100,7 @@ class RungTracker:
         score = validation[searcher.metric]
         validation[searcher.metric] = max(-WORST_SCORE, min(score, WORST_SCORE))
         if searcher.time_metric and searcher.max_time:
-            # ASHA replaces only the trials that it stops, and its top rung stops every one.
+            # Report an ending trial at the top rung, where ASHA stops every trial. ASHA starts a
+            # replacement only for a trial that it has stopped itself.
             least = searcher.max_time if last or diverged else 0
             validation[searcher.time_metric] = max(self._time(state), least)

@@ -5,6 +5,10 @@ due. The session then closes the step. It reports the metrics, then commits a ch
 then confirms a pause. In that order, a kill at any moment loses no metric.
 
 Every rank has a session, and all go through the same calls. The chief, rank 0, alone reports.
+
+A "job" is a run that this library builds from a config. A "script" is a user's own code with its
+own Trainer. The "searcher" is Determined's hyperparameter search, and a "rung" is a point in
+training at which the searcher compares trials and may stop this one.
 """
 
 import contextlib
@@ -37,16 +41,16 @@ class Diverged(UserError):
 
 @dataclasses.dataclass
 class JobHooks:
-    """What a job tells its session. A user's script has none of this."""
+    """The settings and callbacks that a job gives its session. A user's script has none."""
 
     settings: Mapping[str, object]
     """The job's settings that a resume may not change."""
     add_files: Callable[[Path, bool], None]
-    """Adds the job's files to a checkpoint. All ranks call it, with whether training is over."""
+    """`add_files(folder, is_finished)` adds the job's files to a checkpoint. All ranks call it."""
     tokens_in: Callable[[int], int] | None
-    """Counts the tokens in the first so many steps. It is None if that is not known beforehand."""
+    """`tokens_in(n)` counts the tokens in the first n steps. None if not known in advance."""
     has_perplexity: bool
-    """Whether the loss is a cross-entropy, so that its exponent is worth reporting."""
+    """Whether the loss is a cross-entropy, so that `exp(loss)` is a perplexity."""
     ranking: Ranking
     """The validation metric that decides which checkpoint is the best."""
     check_result: Callable[[], None]
@@ -103,7 +107,7 @@ class Session:
         """The last step at which the weights were checked for values that are not finite."""
 
     def _has_perplexity(self) -> bool:
-        if str(self.trial.searcher.metric).endswith("perplexity"):  # The user vouches for it.
+        if str(self.trial.searcher.metric).endswith("perplexity"):  # The user asked for it.
             return True
         is_cross_entropy = (
             self.job.has_perplexity if self.job else takes_cross_entropy(self.trainer)
@@ -139,6 +143,7 @@ class Session:
             except Diverged as error:
                 if not self._step_open:  # The step under way has not been counted.
                     self.trainer.state.global_step += 1
+                # This reports the divergence, and raises UserError or, in a search, EndedEarly.
                 self._report(with_training=False, diverged=str(error))
                 raise
         if self.trial.ranks.is_chief:
@@ -163,7 +168,7 @@ class Session:
         args = trainer.args
         enter = self._overrides.enter_context
         enter(upstream.around_housekeeping(trainer, self._housekeeping))
-        enter(upstream.around_saving(trainer, self._save_if_sound))
+        enter(upstream.around_saving(trainer, self._save_unless_diverged))
         enter(self.trial.waiting_at_most(args.ddp_timeout))
         if self._resumed:
             enter(self._new_schedule.remembering())
@@ -180,13 +185,13 @@ class Session:
             args.eval_on_start = True  # It shows early whether the searcher's metric exists.
 
     def _load_weights(self, checkpoint: Path) -> bool:
-        """Load the weights that the Trainer cannot, and return False for any others."""
+        """Load weights that the Trainer cannot, and return whether they were loaded here."""
         if self.job and self.job.load_weights(checkpoint):
             return True
         return weights.load_renamed(self.trainer, checkpoint)
 
     def _counting_tokens(self) -> contextlib.AbstractContextManager[None]:
-        """No event carries a batch, so the tokens are counted on their way to `training_step`."""
+        """Return a context that counts tokens in `training_step`, as no event carries a batch."""
         original = self.trainer.training_step
 
         def training_step(model: object, inputs: object, *args: object, **kwargs: object) -> object:
@@ -196,7 +201,7 @@ class Session:
         return upstream.overriding(self.trainer, "training_step", training_step)
 
     def _with_past_loss(self, output: TrainOutput) -> TrainOutput:
-        """Give the result of a `train()` that took no step the mean loss of the finished run."""
+        """Return `output` with the finished run's mean logged loss, as this call took no step."""
         losses = [row["loss"] for row in self.trainer.state.log_history if "loss" in row]
         loss = statistics.fmean(losses or [0.0])
         return output._replace(training_loss=loss, metrics=output.metrics | {"train_loss": loss})
@@ -216,7 +221,7 @@ class Session:
             if self.trial.searcher.time_metric == "tokens" and self.job and self.job.tokens_in:
                 planned_tokens = self.job.tokens_in(state.max_steps)
             self._search.check_length(args, state.max_steps, planned_tokens)
-            self._search.reaches_rung(state)  # The rungs before a resume were judged already.
+            self._search.reaches_rung(state)  # Skip the rungs that were passed before a resume.
         self.metrics.start_clock()
 
     def _finish_resuming(self, start: Checkpoint, record: CheckpointRecord) -> None:
@@ -231,7 +236,7 @@ class Session:
             self._overrides.enter_context(upstream.without_steps(trainer))
         if resuming.planned_steps(start) != state.max_steps:
             self._new_schedule.catch_up()
-        # The restored state holds the old intervals, which would override the arguments.
+        # Recompute the log, eval and save intervals. The restored ones would override the args.
         state.compute_steps(trainer.args, state.max_steps)
         upstream.restore_unlogged_loss(trainer, record.unlogged_loss, record.last_logged_step)
         is_best = state.best_global_step == record.step
@@ -267,7 +272,11 @@ class Session:
     # The end of a step.
 
     def _housekeeping(self, original: Housekeeping) -> None:
-        """Do the Trainer's housekeeping, and close the step unless its epoch's is still to come."""
+        """Run the Trainer's log, evaluate and save, and then close the step.
+
+        After an epoch's last step the Trainer runs its housekeeping twice, once for the step and
+        once for the epoch. That step is closed only after the second call.
+        """
         housekeeping = self.checkpoints.marking(original)
         trainer = self.trainer
         if not self._step_open:
@@ -293,7 +302,8 @@ class Session:
         pauses = trial.should_pause() and not is_over
         is_due = self._save_minutes and self.checkpoints.older_than(self._save_minutes)
         if is_over or pauses or is_due or self.metrics.validation:
-            self._end_if_unsound()  # A save may follow the report, which must hold the verdict.
+            # Check now: a save may follow the report, and the report must show any divergence.
+            self._end_if_diverged()
         # Reported first, so that no checkpoint is ahead of the metrics.
         is_stopped = self._report(with_training=self._has_logged_step(), last=is_over)
         if is_over and self.job:
@@ -323,7 +333,7 @@ class Session:
         self.metrics.start_clock()
 
     def _after_unforeseen_epoch_end(self, housekeeping: Housekeeping) -> None:
-        """Do an epoch's housekeeping when a stream ran dry after its last step was closed."""
+        """Run the epoch's housekeeping if a streamed data set ended after a step was closed."""
         step = self.trainer.state.global_step
         if self._resumed and step == self._resumed.step:
             return
@@ -337,8 +347,9 @@ class Session:
     def _validate(self, housekeeping: Housekeeping) -> None:
         """Log and validate this step, if the Trainer has not.
 
-        A searcher's rungs, and Determined's clean-up of checkpoints, need that at the very step.
-        Without validation data, the training metrics stand in for it.
+        A searcher's rungs, and Determined's checkpoint clean-up, need a validation at exactly this
+        step. Without validation data, the training metrics are reported as the validation if this
+        is a search or they hold the searcher's metric.
         """
         trainer = self.trainer
         if not self._has_logged_step():
@@ -356,13 +367,13 @@ class Session:
     def _has_logged_step(self) -> bool:
         return bool(upstream.last_logged_step(self.trainer) == self.trainer.state.global_step)
 
-    def _save_if_sound(self, save: Callable[[], None]) -> None:
-        self._end_if_unsound()
+    def _save_unless_diverged(self, save: Callable[[], None]) -> None:
+        self._end_if_diverged()
         save()
-        with self.trial.waiting_at_most(None):  # The chief may write for long, and alone.
+        with self.trial.waiting_at_most(None):  # No timeout: rank 0 may write for a long time.
             self.trial.allgather(None)
 
-    def _end_if_unsound(self) -> None:
+    def _end_if_diverged(self) -> None:
         """End the run if a loss or a weight on any rank is not finite. All ranks must call it.
 
         The logs may be far apart, so this looks at the weights themselves.
@@ -379,7 +390,7 @@ class Session:
             self._report(with_training=self._has_logged_step(), diverged=found)
 
     def _diverged_metric(self, training: Metrics) -> str | None:
-        if not (self._search or self.job):  # A script that runs alone may log what it likes.
+        if not (self._search or self.job):  # A script outside a search may log NaN freely.
             return None
         metric = self.trial.searcher.metric
         fp16 = self.trainer.args.fp16
@@ -407,7 +418,7 @@ class Session:
 
     def _end_diverged(self, message: str) -> None:
         self.trial.settle()
-        self.trial.allgather(None)  # No rank is writing what is removed next.
+        self.trial.allgather(None)  # Barrier: all ranks stop writing before folders are deleted.
         self.checkpoints.remove_unfinished()
         if not self._search:
             raise UserError(f"{message} Lower training.learning_rate, or lengthen the warm-up.")

@@ -1,7 +1,7 @@
-"""Everything that reaches into the Trainer, DeepSpeed or torch by a private name.
+"""Holds all of this package's uses of private APIs of the Trainer, DeepSpeed and torch.
 
-A test watches those names. The methods are replaced on the instance, and not in a subclass, because
-the callback serves Trainers that users build.
+A test checks those private names. Methods are replaced on the Trainer instance rather than in a
+subclass, because the callback must work with Trainers that users build themselves.
 """
 
 import contextlib
@@ -34,11 +34,11 @@ def overriding(owner: object, name: str, function: Callable[..., object]) -> Ite
 
 
 def trainer_being_built(callback: TrainerCallback) -> Trainer | None:
-    """Return the Trainer whose constructor is sending `on_init_end` to `callback`.
+    """Return the Trainer whose constructor is sending `on_init_end` to `callback`, or None.
 
-    No event carries the Trainer, and it has read its checkpoint and fixed its place in the data
-    before the first event of `train()`. So a callback that was given in `callbacks=[...]` can only
-    resume a run if it finds the Trainer among its callers.
+    The Trainer is found by walking up the call stack, because no event passes it. Waiting for the
+    first event of `train()` would be too late to resume: by then the Trainer has already read its
+    checkpoint and set its position in the data.
     """
     frame = inspect.currentframe()
     while frame:
@@ -80,10 +80,10 @@ def around_saving(
 
 @contextlib.contextmanager
 def loading_through(trainer: Trainer, load: Callable[[Path], bool]) -> Iterator[None]:
-    """Offer `load` each checkpoint whose weights the Trainer wants, for a resume or as the best.
+    """Within this block, call `load(path)` when the Trainer would load a checkpoint's weights.
 
-    If `load` returns False, the Trainer loads the weights itself. This is the only place that
-    replaces the Trainer's loading of weights.
+    That happens on a resume and for `load_best_model_at_end`. If `load` returns False, the Trainer
+    loads the weights itself. This is the only place that replaces the Trainer's weight loading.
     """
     original_resumed = trainer._load_from_checkpoint
     original_best = trainer._load_best_model
@@ -109,7 +109,10 @@ def load_weights(trainer: Trainer, checkpoint: Path) -> None:
 
 
 def without_steps(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
-    """Let `train()` restore a checkpoint and end. Left alone, it would take one more step."""
+    """Return a context in which `train()` restores its checkpoint and takes no training step.
+
+    Without it, the Trainer would take one more step when it resumes a finished run.
+    """
 
     def stop(*args: object, **kwargs: object) -> None:
         trainer.control.should_training_stop = True
@@ -128,7 +131,11 @@ def last_logged_step(trainer: Trainer) -> int:
 
 
 def restore_unlogged_loss(trainer: Trainer, loss: float, logged_step: int) -> None:
-    """Make a resumed Trainer's next log cover the steps since `logged_step`, with this `loss`."""
+    """Restore the loss that had been accumulated, but not logged, when a checkpoint was saved.
+
+    `loss` is the sum over the steps after `logged_step`. The next logged loss then averages over
+    the same steps as it would have without the interruption.
+    """
     trainer._tr_loss.fill_(loss)
     trainer._total_loss_scalar -= loss  # The mean that `train()` returns covers only its own steps.
     trainer._globalstep_last_logged = logged_step
@@ -140,15 +147,15 @@ def refresh_batch_size(trainer: Trainer) -> None:
 
 
 def validate_arguments(trainer: Trainer) -> None:
-    """Repeat the checks of the arguments' and the Trainer's constructors. They raise ValueError."""
+    """Rerun the constructor checks of the arguments and the Trainer, which may raise ValueError."""
     trainer.args._validate_args()
     trainer._validate_args()
 
 
 def limit_collectives(seconds: float, except_named: str) -> None:
-    """Give this timeout to every process group but the one described as `except_named`.
+    """Set the timeout of all process groups, except one whose `group_desc` is `except_named`.
 
-    DeepSpeed and FSDP2 make their groups without the user's timeout.
+    This is needed because DeepSpeed and FSDP2 create their groups without the user's timeout.
     """
     for group in _world.pg_map:
         if group.group_desc != except_named:

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's weights in the cases where the Trainer would skip some without a word."""
+"""Loads a checkpoint's weights in cases where the Trainer would silently skip some of them."""
 
 from pathlib import Path
 
@@ -13,16 +13,20 @@ from determined_llm.utils.errors import UserError
 
 
 def load_renamed(trainer: Trainer, checkpoint: Path) -> bool:
-    """Load the weights if they are stored under other names than the model's, and say if they were.
+    """Load a checkpoint whose weight names differ from the model's, and return True if loaded.
 
-    Some families, such as GPT-NeoX and Mixtral, are saved that way, and the Trainer would skip
-    those weights and train on. A result of False means that the model is unchanged.
+    Some families, such as GPT-NeoX and Mixtral, are saved under other names than they have in
+    memory. The Trainer would skip those weights and keep training, so they are read through
+    `from_pretrained`, which converts the names.
+
+    False means that the model is unchanged: the names already match, the checkpoint does not fit
+    even after conversion, or the model is wrapped (by DeepSpeed, FSDP or peft).
     """
     model = trainer.model
     is_wrapped = trainer.deepspeed is not None or _uses_fsdp(trainer)
     if is_wrapped or not isinstance(model, PreTrainedModel):
         return False
-    if not _weight_without_place(model, checkpoint):
+    if not _first_mismatched_weight(model, checkpoint):
         return False
     stored, report = type(model).from_pretrained(
         checkpoint,
@@ -66,7 +70,7 @@ def _uses_fsdp(trainer: Trainer) -> bool:
 def _why_weights_do_not_fit(model: PreTrainedModel, checkpoint: Path) -> str | None:
     if not any(checkpoint.glob("*.safetensors")):
         return "it holds no safetensors file"
-    if weight := _weight_without_place(model, checkpoint):
+    if weight := _first_mismatched_weight(model, checkpoint):
         return f"this model has no place for {weight}"
     if _lacks_token_rows(model, checkpoint):
         return "its adapter lacks the rows of tokens that this one trains"
@@ -74,6 +78,7 @@ def _why_weights_do_not_fit(model: PreTrainedModel, checkpoint: Path) -> str | N
 
 
 def _lacks_token_rows(model: PreTrainedModel, checkpoint: Path) -> bool:
+    """Return whether the model's adapter trains single token embeddings that are not stored."""
     if not hasattr(model, "peft_config"):
         return False
     from peft import get_peft_model_state_dict, load_peft_weights
@@ -82,7 +87,7 @@ def _lacks_token_rows(model: PreTrainedModel, checkpoint: Path) -> bool:
     return any("trainable_tokens" in name for name in missing)
 
 
-def _weight_without_place(model: PreTrainedModel, checkpoint: Path) -> str | None:
+def _first_mismatched_weight(model: PreTrainedModel, checkpoint: Path) -> str | None:
     """Describe the first stored weight that the model lacks, or has in another shape."""
     if hasattr(model, "peft_config"):
         from peft import get_peft_model_state_dict

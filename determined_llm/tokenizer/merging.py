@@ -1,6 +1,7 @@
-"""Extends a BPE tokenizer with another's tokens, as merges that rank after its own.
+"""Extends a base BPE tokenizer with the tokens of a second tokenizer.
 
-Only tokens with a non-ASCII character are taken, so ASCII text keeps its ids.
+The new tokens are built by new merges, which have lower priority than all of the base's merges.
+Only tokens with a non-ASCII character are added, so ASCII text keeps its token ids.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from determined_llm.utils.errors import UserError
 
 _CHARACTER_OF_BYTE = bytes_to_unicode()
 _BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
-_SPACE = "▁"  # SentencePiece writes a space so.
+_SPACE = "▁"  # SentencePiece's symbol for a space.
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -34,24 +35,25 @@ class _Merges:
         self._merges: list[list[str]] = description["model"]["merges"]
         self._ranks = {(left, right): rank for rank, (left, right) in enumerate(self._merges)}
         self._byte_level = byte_level
-        # Added tokens would be renumbered to follow the grown vocabulary, unless they are in it.
+        # Put the added tokens into the vocabulary to pin their ids. Otherwise the library would
+        # renumber them to come after the enlarged vocabulary.
         for added in description["added_tokens"]:
             self._vocabulary.setdefault(added["content"], added["id"])
         self._new_ids = itertools.count(max(self._vocabulary.values()) + 1)
 
     def add(self, token: bytes) -> None:
-        """Add the pieces and merges that make `token` one token, if this model can hold it."""
+        """Add the pieces and merges that encode `token` as one token, or skip it if impossible."""
         if self._byte_level:
             pieces = [_CHARACTER_OF_BYTE[byte] for byte in token]
         elif token.decode(errors="ignore").encode() == token:
             pieces = list(token.decode().replace(" ", _SPACE))
         else:
-            return  # The token is part of a character, which a model of characters cannot hold.
+            return  # Not valid UTF-8, so only a byte-level model could represent the token.
         if any(piece not in self._vocabulary and self._is_ascii(piece) for piece in pieces):
             return  # A new ASCII piece would change the ids of ASCII text.
         for piece in pieces:
             self._define(piece)
-        # The base's merges act first, so we join whatever pieces they leave.
+        # Apply the existing merges, which have priority, then add merges for the remaining pieces.
         pieces = self._apply_merges(pieces)
         while len(pieces) > 1:
             pairs = itertools.pairwise(pieces)
@@ -87,7 +89,8 @@ def merge_tokenizers(
 ) -> PreTrainedTokenizerBase:
     """Return a new tokenizer that has `base`'s ids and settings, and `extra`'s non-ASCII tokens.
 
-    Raise `UserError` unless `base` is a plain BPE tokenizer and `extra` has such tokens.
+    Raise `UserError` if `base` is not a plain BPE tokenizer, if its byte-level pre-tokenizer sets
+    both `add_prefix_space` and `use_regex`, or if `extra` has no non-ASCII token.
     """
     description = json.loads(base.backend_tokenizer.to_str())
     model = description["model"]
@@ -106,7 +109,7 @@ def merge_tokenizers(
     for token in tokens:
         merges.add(token)
     description["pre_tokenizer"] = _keeping_marks(description["pre_tokenizer"])
-    # The class is generic, as a model family's own would rebuild the splitting rule on loading.
+    # Use the generic class: a model family's class would rebuild the pre-tokenizer on loading.
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(json.dumps(description)),
         chat_template=base.chat_template,
@@ -127,7 +130,7 @@ def _as_bytes(token: str, byte_level: bool) -> bytes:
 
 
 def _tokens(tokenizer: PreTrainedTokenizerBase) -> Iterator[bytes]:
-    """Yield the ordinary tokens as bytes, by their ids, which is the order of their learning."""
+    """Yield the tokens as bytes in id (training) order, without added or byte-fallback tokens."""
     byte_level = _is_byte_level(json.loads(tokenizer.backend_tokenizer.to_str()))
     vocabulary = tokenizer.get_vocab()
     added = tokenizer.get_added_vocab()
@@ -146,7 +149,8 @@ def _keeping_marks(step: dict[str, Any] | None) -> dict[str, Any] | None:
         pattern = step["pattern"]["Regex"].replace(r"\p{L}+", r"[\p{L}\p{M}]+")
         return step | {"pattern": {"Regex": pattern}}
     if step["type"] == "Digits":
-        # Falcon runs this on bytes shown as characters, where the ¹ inside a letter is a digit.
+        # Split on ASCII digits only. Falcon runs this step after the byte-level mapping, where one
+        # byte of a multi-byte letter may appear as "¹", which `Digits` treats as a digit.
         return _split("[0-9]" if step["individual_digits"] else "[0-9]+")
     if step["type"] != "ByteLevel" or not step["use_regex"]:
         return step

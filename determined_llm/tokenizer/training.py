@@ -1,4 +1,4 @@
-"""Trains a byte-level BPE or a unigram tokenizer on a job's sources, streaming."""
+"""Trains a byte-level BPE or a unigram tokenizer, streaming the text from a job's data sources."""
 
 import io
 import json
@@ -18,8 +18,8 @@ from determined_llm.utils.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
 _UNKNOWN = "<unk>"
-# GPT-2's rule, but with combining marks (\p{M}) counted as letters. Without that, Thai and Indic
-# words fall apart at every vowel sign. ASCII text splits the same under both.
+# GPT-2's pre-tokenization regex, but with combining marks (\p{M}) counted as letters. Otherwise
+# Thai and Indic words are split at every vowel sign. Both regexes split ASCII text identically.
 WORD_PATTERN = (
     r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 )
@@ -70,7 +70,7 @@ def _texts(data: job.Data) -> Iterator[str]:
 
 
 def _cut(text: str, where: str) -> Iterator[str]:
-    """Cut a text between words, as the trainer needs far more memory than a text's own size."""
+    """Split a text into chunks between words, as training needs many times a text's size in RAM."""
     return (piece.text for piece in text_pieces(io.StringIO(text, newline=""), where))
 
 
