@@ -1,10 +1,12 @@
-"""The rows of an evaluation's `answers.jsonl`, which is written twice.
+"""Converts between a model's answers and the rows (JSON lines) of `answers.jsonl`.
 
-While the model answers, each row holds only its answer, as `to_store` gives it. After scoring, the
-file is replaced by `scored_rows`, which add the input's fields and the scores. A later start may
-find either form, or an earlier release's, and `read_back` gives the same answer row from each.
+The file is written twice. During generation, each row holds only the answer, as `to_store` returns
+it. After scoring, the file is replaced by `scored_rows`, which adds the input's fields and the
+scores. A resumed evaluation may find either form, and `read_back` extracts the same answer row from
+both.
 
-Rows of an earlier release are known by their lack of the field `cut`.
+The field `cut` says whether the answer was truncated at the token limit. Rows that were written by
+an earlier release of this library lack that field, which is how they are recognized.
 """
 
 import dataclasses
@@ -26,7 +28,7 @@ _ANSWER_FIELDS = (
 
 
 def to_store(answer: Answer) -> AnswerRow:
-    """Return the row to keep for an answer. A reward model's has `rewards`, and no text."""
+    """Return the row to store for an answer. For a reward model it has `rewards` and no text."""
     sample = answer.first
     text = None if answer.error or answer.scores else sample.text
     optional = {
@@ -42,7 +44,11 @@ def to_store(answer: Answer) -> AnswerRow:
 
 
 def must_be_asked_again(stored: AnswerRow, request: Request) -> bool:
-    """Whether a row's score could depend on a cut or a call that an earlier release left out."""
+    """Return whether a row from an earlier release must be generated again to be scored.
+
+    Such rows record neither truncation nor tool calls. That matters if the reference has tool
+    calls, or if there is a reference and the answer has a digit (a number may be truncated).
+    """
     if "cut" in stored:
         return False
     has_number = any(character.isdigit() for character in stored["answer"] or "")
@@ -50,7 +56,7 @@ def must_be_asked_again(stored: AnswerRow, request: Request) -> bool:
 
 
 def read_back(stored: AnswerRow, request: Request) -> AnswerRow:
-    """Return only the answer's fields of a stored row, with the reference as it is read today."""
+    """Return only the answer fields of a stored row, with the reference taken from `request`."""
     row = {name: value for name, value in stored.items() if name in _ANSWER_FIELDS}
     if "cut" not in row:  # In an earlier release's row, `tool_calls` is a field of the input.
         row.pop("tool_calls", None)
@@ -80,10 +86,11 @@ def to_case(request: Request, row: AnswerRow) -> Case:
 def scored_rows(
     requests: list[Request], rows: list[AnswerRow], scored: Scored
 ) -> Iterator[dict[str, Any]]:
-    """Yield the final rows: the number from 1, the input's fields, the answer and its scores.
+    """Yield the final rows, each with the input's fields, the answer and its scores.
 
-    `scores` has the row's value under each score that is a mean over rows, and `score` the first
-    of those. The answer stands in `completion` and also in `answer`, the first release's name.
+    `row` is the 1-based row number. `scores` holds this row's value for each metric that is a mean
+    over rows, and `score` is the first of those values. The answer's text is in both `completion`
+    and `answer`, which is the name that the first release used.
     """
     means = {name: score.by_row for name, score in scored.scores.items() if score.by_row}
     for request, row in zip(requests, rows, strict=True):
@@ -91,8 +98,9 @@ def scored_rows(
         ours = {"row": request.number + 1, "completion": row["answer"], **row}
         ours["score"] = next(iter(scores.values()), None)
         ours["scores"] = scores
-        # `beside` renames each input field that bears one of our names. It is also given the names
-        # that this row lacks, so that `read_back` never takes an input's field for ours.
+        # `beside` merges the two dicts, and renames input fields that collide with our keys. Pass
+        # it every answer field, even those that this row lacks, so that `read_back` never mistakes
+        # an input field for an answer field. The placeholders are deleted again below.
         merged = beside(request.fields, dict.fromkeys(_ANSWER_FIELDS) | ours)
         for name in _ANSWER_FIELDS:
             if name not in ours:

@@ -1,6 +1,6 @@
-"""Scores that say where answers go wrong: by class for labels, and by field for JSON.
+"""Computes per-class scores for classification, and per-field scores for JSON answers.
 
-An answer of None earns nothing, as when its generation failed.
+An answer of None, such as a failed generation, counts as wrong. A "row" is one test example.
 """
 
 import collections
@@ -21,17 +21,18 @@ def by_class(
 ) -> Scored:
     """Score answers that are labels: `accuracy`, `macro_f1`, and tables of classes and confusions.
 
-    The classes are the distinct references. The count `no_label` is that of the answers that are
-    neither a class nor among `known_labels`, the labels that the model may answer with.
+    The classes are the distinct non-empty references. Texts are compared after stripping. The count
+    `no_label` is the number of answers that are neither a class nor in `known_labels`, the labels
+    that the model is allowed to answer with.
     """
     given = [(answer or "").strip() for answer in answers]
     wanted = [reference.strip() for reference in references]
     classes = sorted(set(wanted) - {""})
-    number_of = {name: number for number, name in enumerate(classes)}
-    # Two more numbers stand for an answer that is no class and for a row that could not be read.
-    # They differ, so that such a row is never right.
-    predicted = np.array([number_of.get(text, len(classes)) for text in given])
-    truth = np.array([number_of.get(text, len(classes) + 1) for text in wanted])
+    index_of = {name: number for number, name in enumerate(classes)}
+    # Use one extra index for an answer that is not a class, and another for an empty reference (an
+    # unreadable row). The two differ, so that an unreadable row never counts as correct.
+    predicted = np.array([index_of.get(text, len(classes)) for text in given])
+    truth = np.array([index_of.get(text, len(classes) + 1) for text in wanted])
     scores = {
         "accuracy": mean_of((predicted == truth).astype(float).tolist()),
         "macro_f1": _macro_f1(predicted, truth, len(classes)),
@@ -77,13 +78,14 @@ def _macro_f1(predicted: np.ndarray, truth: np.ndarray, class_count: int) -> Sco
         return {"macro_f1": float(measures.f1.sum() / present_classes)}
 
     score = jackknife(compute, len(truth))["macro_f1"]
-    # A jackknife sees no doubt where each class is all right or all wrong, however few the rows.
+    # Widen the interval to at least Wilson's. The jackknife's has zero width if each class is
+    # entirely right or entirely wrong, however few rows there are.
     low, high = wilson(score.value, len(truth))
     return score._replace(low=min(low, score.low), high=max(high, score.high)).within(SHARE)
 
 
 def _class_table(classes: list[str], measures: _ClassMeasures) -> list[list[object]]:
-    """The classes with the lowest F1 come first."""
+    """Return a header and one table row per class, lowest F1 first."""
     table: list[list[object]] = [["class", "rows", "precision", "recall", "F1"]]
     for number in np.argsort(measures.f1, kind="stable"):
         table.append([classes[number], *(column[number].item() for column in measures)])
@@ -129,7 +131,7 @@ def by_field(answers: Sequence[str | None], references: Sequence[str]) -> Scored
 
 
 def _field_table(hits_by_field: dict[str, list[float]]) -> list[list[object]]:
-    """The fields with the lowest accuracy come first."""
+    """Return a header and one table row per field, lowest accuracy first."""
     scores = {field: mean_of(hits) for field, hits in hits_by_field.items()}
     table: list[list[object]] = [["field", "rows", "accuracy", "low", "high"]]
     for field, score in sorted(scores.items(), key=lambda item: item[1].value):
@@ -138,10 +140,10 @@ def _field_table(hits_by_field: dict[str, list[float]]) -> list[list[object]]:
 
 
 def json_fields(text: str) -> dict[tuple[str, ...], Hashable] | None:
-    """Return the innermost values of a JSON text by their keys, or None if it is not JSON.
+    """Return a JSON text's leaf values by their key paths, or None if the text is not JSON.
 
-    `{"a": {"b": 1}}` has one field, at `("a", "b")`. A list or an empty object is one value. The
-    values are in a form that serves only to compare them.
+    Example: `{"a": {"b": 1}}` has one field, at `("a", "b")`. A list or an empty object counts as
+    one leaf. The values are converted to a hashable form that is only good for equality tests.
     """
 
     def walk(value: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Hashable]]:

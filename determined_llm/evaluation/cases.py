@@ -1,4 +1,4 @@
-"""An answer beside its reference, with the rules that hold under every metric."""
+"""Defines `Case`: one answer with its reference, and the scoring rules that all metrics share."""
 
 import collections
 import dataclasses
@@ -26,15 +26,15 @@ class Case:
     answer: str | None
     """The answer's text. It is None if its generation failed, or has not happened yet."""
     reference: str
-    """The row's own reply. It is empty if the row could not be read, or only makes calls."""
+    """The expected answer. It is empty if the row is unreadable or expects only tool calls."""
     where: str
-    """The row's place for messages, as in `line 7`."""
+    """The row's location in the input, for error messages, as in `line 7`."""
     calls: Calls = None
     """The tool calls that the answer makes."""
     reference_calls: Calls = None
     """The tool calls that the reference makes."""
     is_cut: bool = False
-    """Whether the answer ran out of tokens."""
+    """Whether the answer was truncated at the token limit."""
     fields: Mapping[str, object] = dataclasses.field(default_factory=dict)
     """The input row's fields, which a user's metric may ask for."""
 
@@ -56,15 +56,19 @@ class Case:
 
     @property
     def has_wrong_calls(self) -> bool:
-        """Whether the answer lacks a call of the reference, or makes another, in any order."""
+        """Whether the answer's tool calls differ from the reference's, ignoring their order.
+
+        This is always False for a case without a reference.
+        """
         return self.has_reference and _counted(self.calls) != _counted(self.reference_calls)
 
     @property
     def scored_text(self) -> str | None:
-        """The answer as metrics on text see it, or None if it earns nothing.
+        """The text that metrics should score, or None if the answer must score 0.
 
-        It earns nothing if it failed or has the wrong calls. A cut answer's last digits may be the
-        start of any number, so they are replaced by a word that matches nothing.
+        An answer scores 0 if its generation failed or its tool calls are wrong. If a truncated
+        answer ends in a number, that number may be incomplete, so it is replaced by a placeholder
+        word that matches nothing.
         """
         if self.answer is None or self.has_wrong_calls:
             return None
@@ -76,7 +80,7 @@ def _counted(calls: Calls) -> collections.Counter[Hashable]:
 
 
 def _call_value(call: Mapping[str, Any]) -> Hashable:
-    """Return a call's name and arguments to compare. A server may send anything for them."""
+    """Return a tool call's name and arguments in hashable form, or its repr if it is malformed."""
     try:
         function = call["function"]
         arguments = function.get("arguments") or {}

@@ -1,7 +1,7 @@
-"""Writes an export's weights, reads them back, and checks them against the model they came from.
+"""Writes an exported model, loads it back, and verifies it against the source model.
 
-Each model is loaded in its turn and parked, which means that its weights wait in a temporary file
-and enter memory only while they are used. So a model that does not fit in memory can be exported.
+The models are loaded one at a time and "parked": their weights are offloaded to a temporary file
+and enter memory only while they are used. So a model larger than memory can be exported.
 """
 
 import contextlib
@@ -36,19 +36,21 @@ _PROBE_TOKENS = 64
 _PROBED_ROWS = 4
 _NOISE_FACTOR = 4
 _LEAST_TOLERANCE = 1e-4
-_QUANTIZED_PRECISION = 2.0**-6  # Their kernels round the activations, too.
+_QUANTIZED_PRECISION = 2.0**-6  # Quantized kernels also round the activations.
 _GGUF_HEADER_BYTES = 2**26
 
 
 def write_proved(
     spec: ModelSpec, folder: Path, whole: saving.Whole
 ) -> tuple[PreTrainedConfig, list[str]]:
-    """Write the model, with any adapter merged, and its tokenizer into the folder.
+    """Write the model, with any adapter merged, and its tokenizer to `folder`, and verify them.
 
-    A `UserError` is raised unless what was written loads again and gives the source's logits,
-    within rounding. `whole(name, weight)` gives the tensor to save for each weight. Return the
-    export's config, and sentences on how merging or rounding changed the model, which are printed
-    too.
+    `whole(name, weight)` returns the full (unsharded) tensor to save for each weight. `UserError`
+    is raised unless the written files load again and reproduce the source's logits within rounding
+    error.
+
+    Return `(config, notes)`: the exported model's config, and sentences that say how merging or
+    rounding changed the model. The notes are also printed.
     """
     dtype = getattr(torch, spec.settings.dtype or "float32")
     with _parked(folder):
@@ -60,7 +62,8 @@ def write_proved(
     spec.tokenizer.save_pretrained(folder)
     with _parked(folder):
         source = _SourceLogits(spec, dtype)
-    if spec.location.adapter and dtype != torch.float32:  # Its rounding could hide a wrong merge.
+    # Also check the merge in float32, because rounding to `dtype` could hide a wrong merge.
+    if spec.location.adapter and dtype != torch.float32:
         with _parked(folder):
             source.require_close(_plain(spec, torch.float32), torch.float32)
     with _parked(folder):
@@ -84,13 +87,14 @@ def _parked(folder: Path) -> Iterator[None]:
 
 
 def _plain(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
+    """Load the model on the CPU, dequantized and with any adapter merged."""
     model = spec.for_use(dtype, CPU, merge=True)
     # An adapter that is still there could not be merged, and `merge` raises the reason.
     return spec.merge(model) if hasattr(model, "peft_config") else model
 
 
 def _digests(model: PreTrainedModel) -> dict[str, int]:
-    """Return a digest of each weight's values, whichever type holds them."""
+    """Return a hash of each weight, computed in float32 so that it does not depend on the dtype."""
     return {
         name: xxhash.xxh3_64_intdigest(weight.to(torch.float32, copy=True).contiguous().numpy())
         for name, weight in model.state_dict().items()
@@ -104,7 +108,7 @@ def _read_back(
     source: "_SourceLogits",
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """Return the logits of the export, loaded as any other stored model is."""
+    """Load the export, verify its tokenizer, weights and logits, and return the logits."""
     settings = ModelConfig(name=str(folder), trust_remote_code=spec.settings.trust_remote_code)
     try:
         stored = ModelSpec.of(settings)
@@ -133,7 +137,7 @@ def _not_exported(spec: ModelSpec, reason: str) -> UserError:
 
 
 class _SourceLogits:
-    """The logits of the model as it was trained, and how far rounding alone can move them."""
+    """The source model's logits on a sample text, and how far rounding alone can move them."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
         model = spec.for_use(torch.float32, CPU, merge=False)
@@ -143,11 +147,11 @@ class _SourceLogits:
         self._noise: dict[torch.dtype, float] = {}
         for each in {dtype, torch.float32}:
             precision = _QUANTIZED_PRECISION if spec.quantization else torch.finfo(each).eps
-            with _shaken(model, precision):
+            with _with_rounding_noise(model, precision):
                 self._noise[each] = self._distance(self._run(model))
 
     def _run(self, model: PreTrainedModel) -> torch.Tensor:
-        """Return `(tokens, vocabulary)`. A reward model gives one column, of each token's score."""
+        """Return logits of shape `(tokens, vocabulary)`, or `(tokens, 1)` for a reward model."""
         if not self._spec.gives_scores:
             return model(input_ids=self._tokens, use_cache=False).logits[0].float()
         scores: list[torch.Tensor] = []
@@ -156,16 +160,20 @@ class _SourceLogits:
         return scores[0][0].float()
 
     def _distance(self, logits: torch.Tensor) -> float:
-        """Return how far these logits are from the source's, relative to the size of those.
+        """Return `median over tokens of max |logits - source| / RMS(source)`.
 
-        Each token counts with its largest change, which shows one wrong row among many. The median
-        over tokens then passes over the few that rounding sends to another expert.
+        The maximum over the vocabulary exposes a single wrong row of the output layer. The median
+        over tokens ignores the few tokens that rounding routes to another expert.
         """
         largest = (logits - self._logits).abs().amax(1)
         return float(largest.median() / self._logits.square().mean().sqrt().clamp(min=1e-6))
 
     def require_close(self, model: PreTrainedModel, dtype: torch.dtype) -> torch.Tensor:
-        """Return the logits of a model whose weights were rounded to `dtype`, or refuse it."""
+        """Return the model's logits, or raise `UserError` if they are too far from the source's.
+
+        The tolerance follows from the noise that rounding to `dtype` causes. Logits that are not
+        finite are refused too.
+        """
         logits = self._run(model)
         if not (logits.isfinite().all() and self._logits.isfinite().all()):
             raise UserError(
@@ -200,16 +208,18 @@ class _SourceLogits:
         )
 
     def describe_survival(self, exported: torch.Tensor) -> list[str]:
-        """Return a sentence on how much of the tuning's effect survives the export's rounding.
+        """Return a sentence on how much of the fine-tuning's effect survives the export's dtype.
 
-        The list is empty if the base model cannot be had, or the tuning had no effect.
+        The surviving fraction is `1 - norm(exported - tuned) / norm(tuned - base)`, over
+        log-probabilities. The sentence is returned in a list, which is empty if the base model
+        cannot be loaded or the fine-tuning had no effect.
         """
         try:
             untuned = self._run(_base_of(self._spec).for_use(torch.float32, CPU, merge=False))
         except UserError as error:
             log.info("The tuning's effect is not measured: %s", first_line(error))
             return []
-        width = min(untuned.shape[1], exported.shape[1])  # Models pad one vocabulary differently.
+        width = min(untuned.shape[1], exported.shape[1])  # Vocabulary padding may differ.
         base = untuned[:, :width].log_softmax(1)
         tuned = self._logits[:, :width].log_softmax(1)
         kept = exported[:, :width].log_softmax(1)
@@ -225,9 +235,10 @@ class _SourceLogits:
 
 
 def _probe(spec: ModelSpec, model: PreTrainedModel) -> torch.Tensor:
-    """Return the tokens, of shape `(1, tokens)`, on which the models are compared.
+    """Return the token ids, of shape `(1, tokens)`, on which the models are compared.
 
-    Tokens whose embedding an adapter trained come first, where every later token depends on them.
+    They are a fixed sample text, preceded by a few of the tokens whose embeddings an adapter
+    trained. Those come first so that the logits at every later position depend on them.
     """
     rows = rows_of(model.get_input_embeddings())
     tokens = rows.tokens[-_PROBED_ROWS:] if rows else []
@@ -237,11 +248,11 @@ def _probe(spec: ModelSpec, model: PreTrainedModel) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _shaken(model: PreTrainedModel, precision: float) -> Iterator[None]:
-    """Move every layer's output as rounding its weights would."""
+def _with_rounding_noise(model: PreTrainedModel, precision: float) -> Iterator[None]:
+    """Simulate rounding: scale each linear or embedding output by `1 + precision * N(0, 1)`."""
     generator = torch.Generator().manual_seed(0)
 
-    def shake(_: object, __: object, output: object) -> object:
+    def add_noise(_: object, __: object, output: object) -> object:
         if not isinstance(output, torch.Tensor):
             return output
         return output * (1 + precision * torch.randn(output.shape, generator=generator))
@@ -249,7 +260,7 @@ def _shaken(model: PreTrainedModel, precision: float) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear | torch.nn.Embedding | Conv1D):
-                hooks.enter_context(layer.register_forward_hook(shake))
+                hooks.enter_context(layer.register_forward_hook(add_noise))
         yield
 
 

@@ -1,7 +1,8 @@
 """Runs the tasks of lm-eval, EleutherAI's evaluation harness.
 
-Every rank runs lm-eval whole. Its requests to the model become the rows of a stage, which the
-ranks share and which can pause and resume.
+Every rank runs all of lm-eval, and only the model calls are divided among the ranks. lm-eval's
+requests are grouped into chunks of 32. Each chunk is one "row" (unit of work) of a stage, which
+stores finished rows so that the evaluation can pause and resume.
 """
 
 import fnmatch
@@ -32,7 +33,7 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 _KEY = "hyperparameters.evaluation.lm_eval"
-_REQUESTS_IN_A_ROW = 32
+_REQUESTS_PER_ROW = 32
 _CPU_BATCH_SIZE = 4
 _BOUNDS = {
     **dict.fromkeys(("perplexity", "word_perplexity", "byte_perplexity"), Bounds(1, math.inf)),
@@ -43,10 +44,13 @@ _BOUNDS = {
 
 
 def score(stages: StageRunner, required_metric: str | None) -> Scored:
-    """Score the model of `stages` on its job's `evaluation.lm_eval`. All ranks must call it.
+    """Run the tasks in the job's `evaluation.lm_eval` on `stages.model`, and return the scores.
 
-    The scores are named `TASK/METRIC`, and only rank 0 is sure to get them. A `required_metric`,
-    which is the searcher's, is refused before the tasks run if none of them can give it.
+    All ranks must call it. Scores are named `TASK/METRIC`, followed by `,FILTER` if the task has an
+    answer filter. Only rank 0 is guaranteed to get them.
+
+    `required_metric` is the metric that a hyperparameter search optimizes. If no task can produce
+    it, `UserError` is raised before the tasks run.
     """
     settings = stages.model.job.evaluation
     manager = _task_manager(settings.lm_eval, required_metric)
@@ -103,17 +107,17 @@ class _StagedModel(LM):
         return str(self._model.spec.tokenizer.apply_chat_template(chat_history, **options))
 
     def _run(self, method: str, requests: list[Instance]) -> list[Any]:
-        """Answer `requests` by that `method` of lm-eval's own wrapper of transformers' models."""
+        """Answer `requests` with the named method of lm-eval's `HFLM`, as a resumable stage."""
         model = self._model
-        starts = range(0, len(requests), _REQUESTS_IN_A_ROW)
-        rows = [requests[start : start + _REQUESTS_IN_A_ROW] for start in starts]
+        starts = range(0, len(requests), _REQUESTS_PER_ROW)
+        rows = [requests[start : start + _REQUESTS_PER_ROW] for start in starts]
 
         def work(wanted: Wanted) -> Batches:
-            usual_size = _CPU_BATCH_SIZE if model.plan.hardware.is_cpu else _REQUESTS_IN_A_ROW
+            usual_size = _CPU_BATCH_SIZE if model.plan.hardware.is_cpu else _REQUESTS_PER_ROW
             first_size = model.job.engine.batch_size or usual_size
             wrapper = HFLM(model.weights, tokenizer=model.spec.tokenizer, batch_size=first_size)
 
-            # The decorator passes `batch_size`, and lowers it whenever memory runs out.
+            # The decorator passes `batch_size`, and retries with a smaller one after an OOM.
             @find_executable_batch_size(starting_batch_size=first_size)
             def answer(batch_size: int, row: list[Instance]) -> list[Any]:
                 wrapper.batch_size_per_gpu = batch_size
@@ -170,7 +174,7 @@ def _check_metric(metric: str, tasks: Mapping[str, Task], groups: Collection[str
 
 
 def _score_patterns(name: str, task: Task) -> list[str]:
-    """Return the names of a task's scores. `*` stands where only the results tell the name."""
+    """Return glob patterns for a task's score names, with `*` for names not known in advance."""
     metrics = list(task.aggregation())
     is_stock = type(task) is ConfigurableTask and not task.get_config("process_results")
     if not is_stock or task.OUTPUT_TYPE == "generate_until":  # The task's code may add scores.
@@ -197,7 +201,10 @@ def _uses_chat_template(model: InferenceModel) -> bool:
 
 
 def _read_scores(outcome: Mapping[str, Any]) -> Scored:
-    """lm-eval names a score `METRIC,FILTER`, and its standard error `METRIC_stderr,FILTER`."""
+    """Convert lm-eval's results to scores with intervals of 1.96 standard errors on each side.
+
+    lm-eval names a score `METRIC,FILTER`, and its standard error `METRIC_stderr,FILTER`.
+    """
     scored = Scored()
     for task, values in outcome["results"].items():
         rows = outcome["n-samples"].get(task, {}).get("effective") or values.get("sample_len", 0)
@@ -215,7 +222,7 @@ def _read_scores(outcome: Mapping[str, Any]) -> Scored:
 
 
 def _bounds(metric: str, value: float) -> Bounds:
-    """Guess a score's range. Most are shares, which some tasks give in percent."""
+    """Guess a score's range. Most are fractions from 0 to 1, which some tasks give in percent."""
     if metric in _BOUNDS:
         return _BOUNDS[metric]
     if value < 0 or metric.endswith("diff"):

@@ -1,4 +1,7 @@
-"""Scores with their 95% intervals, and the difference between two models' on the same rows."""
+"""Computes 95% confidence intervals for scores, and for the difference between two models.
+
+A "row" is one evaluated example. A "share" is a proportion from 0 to 1, such as an accuracy.
+"""
 
 import dataclasses
 import math
@@ -55,7 +58,7 @@ class Score(NamedTuple):
 
 @dataclasses.dataclass
 class Scored:
-    """All that one or more metrics have found, by name."""
+    """The results of one or more metrics: scores, counts and tables, each by name."""
 
     scores: dict[str, Score] = dataclasses.field(default_factory=dict)
     counts: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -70,12 +73,12 @@ class Scored:
         self.tables.update(other.tables)
 
     def values(self) -> dict[str, float]:
-        """Return the value of each score, and each count."""
+        """Return one dict from name to number, with each score's value and each count."""
         return {name: score.value for name, score in self.scores.items()} | self.counts
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
-    """Return the ends of Wilson's 95% interval for a `share` that was seen in `count` rows."""
+    """Return `(low, high)`, the 95% Wilson interval of the proportion `share` of `count` rows."""
     spread = _Z**2 / count
     centre = (share + spread / 2) / (1 + spread)
     half = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
@@ -83,10 +86,11 @@ def wilson(share: float, count: int) -> tuple[float, float]:
 
 
 def mean_of(values: Sequence[float], bounds: Bounds | None = None) -> Score:
-    """Return the mean of the rows' `values`, with its interval.
+    """Return the mean of the per-row `values`, with its 95% confidence interval.
 
-    The interval is Wilson's for a share of rows, whose values are all 0 or 1, and Student's for
-    any other mean. Without `bounds`, the score's range is guessed from the values.
+    If the bounds are `SHARE` and every value is 0 or 1, this is the Wilson interval. Otherwise it
+    is Student's t interval, clipped to the bounds. If `bounds` is None, they are guessed from the
+    values.
     """
     count = len(values)
     mean = statistics.fmean(values)
@@ -100,11 +104,12 @@ def mean_of(values: Sequence[float], bounds: Bounds | None = None) -> Score:
 
 
 def jackknife(compute: Callable[[np.ndarray], dict[str, float]], rows: int) -> dict[str, Score]:
-    """Return scores that are no means over rows, such as perplexity, with their intervals.
+    """Return scores with jackknife intervals, for metrics that are not means over rows.
 
-    `compute` takes the numbers of some of the `rows`, and returns named values for those rows. It
-    is called for all rows, and again with each of 20 groups left out. The groups depend on `rows`
-    alone, so that `difference` can pair the results of two models.
+    Perplexity is one such metric. `rows` is the number of rows. `compute` takes an array of row
+    indices and returns a dict of metric values for those rows. It is called once for all rows, and
+    once with each of up to 20 groups of rows left out. The grouping depends only on `rows`, so that
+    `difference` can pair the results of two models.
     """
     group_of_row = np.random.default_rng(0).permutation(rows) % _JACKKNIFE_GROUPS
     partial_results = []
@@ -119,7 +124,7 @@ def jackknife(compute: Callable[[np.ndarray], dict[str, float]], rows: int) -> d
 
 
 def difference(ours: Score, theirs: Score) -> Score | None:
-    """Return `ours` less `theirs`, with an interval that pairs the two models row by row.
+    """Return `ours - theirs` with a paired interval, for two models scored on the same rows.
 
     Return None if the numbers of rows differ, or if `ours` has neither `by_row` nor `left_out`.
     """
@@ -136,7 +141,7 @@ def difference(ours: Score, theirs: Score) -> Score | None:
 
 
 def _guess_bounds(values: Sequence[float]) -> Bounds:
-    """Where a score's range is not known, its values tell whether it is a share, or has a sign."""
+    """Return the narrowest of [0, 1], [-1, 1], [0, inf] and [-inf, inf] that holds the values."""
     if min(values) < 0:
         return Bounds(-1, 1) if min(values) >= -1 and max(values) <= 1 else UNBOUNDED
     return SHARE if max(values) <= 1 else Bounds(0, math.inf)
@@ -156,7 +161,10 @@ def _from_jackknife(value: float, left_out: Sequence[float], rows: int) -> Score
 
 
 def _difference_of_shares(gaps: list[float]) -> Score:
-    """The interval is Agresti and Min's (2005): each outcome of a pair gains half a row."""
+    """Return the difference of two paired proportions, from per-row differences of -1, 0 or 1.
+
+    The interval is Agresti and Min's (2005), which adds 0.5 to each cell of the 2x2 table.
+    """
     count = len(gaps) + 2
     changed = np.count_nonzero(gaps) + 1
     net = sum(gaps)

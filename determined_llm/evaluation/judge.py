@@ -1,4 +1,4 @@
-"""A second model, the judge, grades the answers of the model under test by a rubric."""
+"""Has a second model, the judge, grade the evaluated model's answers by a rubric."""
 
 import json
 from typing import NamedTuple
@@ -36,12 +36,12 @@ _INSTRUCTIONS = (
 
 
 class Grades(NamedTuple):
-    """What a judge made of all the answers."""
+    """The judge's result for all answers."""
 
     scored: Scored
     """The score `judge`, from 0 to 1, and the count `judge_errors`."""
     errors: dict[int, str]
-    """Why the judge gave no grade, by the row's number from 0. Such a row scores 0."""
+    """Why the judge gave no grade, by 0-based row index. Such a row scores 0."""
 
 
 def grade_answers(
@@ -49,7 +49,10 @@ def grade_answers(
 ) -> Grades:
     """Have the judge grade `cases`, which hold the answers to `questions`, as a resumable stage.
 
-    The model under test gives up its weights first, to make room. All ranks must call it. It raises
+    The judge's grades of 1 to 5 are scaled to 0 to 1. An answer that failed or has wrong tool calls
+    scores 0 without being sent to the judge.
+
+    The evaluated model is unloaded first, to free memory. All ranks must call it. It raises
     `UserError` if the judge fails on every answer that it is given.
     """
     stages.model.release()
@@ -65,20 +68,21 @@ def grade_answers(
         mine = (request for request in requests if wanted(request.number))
         return records(judge, mine, _grade_in)
 
-    # The digest is in the file's name, so that another rubric needs no other folder.
+    # Put a hash of the judge and its prompts in the file's name, so that a run with another rubric
+    # can use the same output folder.
     digest = digest_of([judge.identity(), [repr(request.prompt) for request in requests]])
     ledger = stages.begin(f"grades_{digest[:8]}", {"case": digest}, len(requests), judge=judge)
     outputs = stages.fill(ledger, len(requests), work, judge=judge)
     grades = []
     errors = {}
     for request, output in zip(requests, outputs, strict=True):
-        # An earlier release stored a grade even for an answer with wrong calls.
+        # Force 0 for a `problem`: an earlier release stored grades even for wrong tool calls.
         grades.append(0.0 if request.problem else output.get("grade", 0.0))
         if "error" in output and not request.problem:
             errors[request.number] = output["error"]
     first_error = next(iter(errors.values()), None)
     if errors and len(errors) == sum(not request.problem for request in requests):
-        stages.by_chief(ledger.discard)  # So that the same command asks the judge again.
+        stages.by_chief(ledger.discard)  # Delete the stored errors, so that a rerun retries.
         raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {first_error}")
     if errors and judge.trial.ranks.is_chief:
         log.warning(

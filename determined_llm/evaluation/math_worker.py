@@ -1,7 +1,8 @@
-"""A process that compares LaTeX by math-verify. It answers each line of JSON with another.
+"""A worker process that compares LaTeX expressions with math-verify, over stdin and stdout.
 
-The library ends a long computation by a signal, which only a main thread can have. Here it has
-one, whichever thread asks, and the job's own signals are left alone.
+math-verify enforces its timeouts with a signal, which works only on a main thread. In a separate
+process it always runs on the main thread, whichever thread of the job asks, and it does not disturb
+the job's own signal handlers.
 """
 
 import dataclasses
@@ -17,10 +18,11 @@ from latex2sympy2_extended.symbols import GREEK_LETTER_MAP, sympy_singleton_map
 from math_verify.grader import sympy_compare_symbols
 from sympy import Symbol
 
-# By default the library rounds to 6 places, and takes any two expressions under 1e-15 for equal.
+# Raise the precision. By default math-verify rounds to 6 decimal places, and treats any two
+# expressions below 1e-15 as equal.
 _DECIMAL_PLACES = 12
 _DIGITS = 100
-# The library's list of units has single letters, so it would read `x + 2t` as `x + 2`.
+# Do not strip units. The library's units include single letters, so `x + 2t` would become `x + 2`.
 _NORMALIZATION = dataclasses.replace(
     math_verify.LatexExtractionConfig().normalization_config, units=False
 )
@@ -32,7 +34,7 @@ _GREEK = {name.lower() for name in GREEK_LETTER_MAP.values()}
 
 
 def _are_one_symbol(reference: Any, answer: Any) -> bool:
-    """Two spellings of a word may differ in case. `R_1` and `r_1` are two variables."""
+    """Compare two symbols, ignoring case for words but not for variables such as `R_1`, `r_1`."""
     if not (isinstance(reference, Symbol) and isinstance(answer, Symbol)):
         return bool(sympy_compare_symbols(reference, answer))
     name = reference.name.lower()
@@ -42,11 +44,11 @@ def _are_one_symbol(reference: Any, answer: Any) -> bool:
 
 
 def _keep_case() -> None:
-    """The library takes `R` for `r` as it reads and as it compares, and has no setting for it."""
+    """Patch math-verify to tell `R` from `r` in parsing and comparing. It has no such setting."""
     config = ConversionConfig(lowercase_symbols=False)
     math_verify.parser.latex2sympy = functools.partial(latex2sympy, conversion_config=config)
     math_verify.grader.sympy_compare_symbols = _are_one_symbol
-    del sympy_singleton_map["Gamma"]  # It is Euler's constant there, as `gamma` is.
+    del sympy_singleton_map["Gamma"]  # Otherwise `Gamma`, like `gamma`, is Euler's constant.
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,14 +65,14 @@ def _lone_name(latex: str) -> str:
 
 
 def _is_same_choice(reference: str, answer: str) -> bool:
-    """The letter of a multiple choice is no variable, so `B` answers `b`."""
+    """Return whether both texts are the same multiple-choice letter, a to e, ignoring case."""
     wanted = _lone_name(reference)
     return wanted in _CHOICES and wanted == _lone_name(answer)
 
 
 def main() -> None:
     """Read lines of `[reference, answer]`, and print for each whether the two are equal."""
-    logging.disable()  # It logs each answer that it gives up on.
+    logging.disable()  # math-verify would log each answer that it gives up on.
     _keep_case()
     for line in sys.stdin:
         reference, answer = json.loads(line)

@@ -1,4 +1,4 @@
-"""Finds the mathematics that a text gives as its answer, and has math-verify compare two such."""
+"""Extracts a text's final mathematical answer, and compares two answers with math-verify."""
 
 import atexit
 import contextlib
@@ -16,7 +16,8 @@ import regex
 from determined_llm.evaluation import numerals
 from determined_llm.utils.errors import UserError
 
-# The library gives up after 5 seconds on each of its steps. This is for when it cannot.
+# math-verify times out each of its steps after 5 seconds. If that fails, the worker is killed after
+# this many seconds.
 _SECONDS_TO_ANSWER = 60
 
 # This matches LaTeX between dollar signs or escaped brackets.
@@ -68,13 +69,14 @@ _SYMBOLS = [
 
 
 def final_expression(text: str, *, is_cut: bool = False) -> str | None:
-    r"""Return the mathematics that `text` gives as its answer, in LaTeX, or None if it has none.
+    r"""Return the final mathematical answer of `text` in LaTeX, or None if it has none.
 
-    That is what `\boxed{}` or `####` marks, or else what follows "the answer is", or else the last
-    piece of mathematics. A text that ran out of tokens, `is_cut`, counts only with a whole mark.
+    In order of preference, that is the content of `\boxed{}` or of a `####` line, the expression
+    after "the answer is", or the last expression in the text. If the text was truncated (`is_cut`),
+    only a complete box or `####` line counts.
 
-    math-verify's own search reads nothing outside `$`, but for plain numbers. So it would find no
-    answer in `\sqrt{8}`, and the answer 5 in `It is 5\sqrt{7}`.
+    math-verify's own extraction is not used, because outside of `$` it reads only plain numbers. It
+    would find no answer in `\sqrt{8}`, and the answer 5 in `It is 5\sqrt{7}`.
     """
     mark = numerals.marked_answer(text, is_cut=is_cut)
     if mark and mark.is_box:
@@ -94,10 +96,10 @@ def final_expression(text: str, *, is_cut: bool = False) -> str | None:
 
 
 def are_equal(answer: str, reference: str) -> bool:
-    """Whether two results of `final_expression` are equal as mathematics.
+    """Return whether two results of `final_expression` are mathematically equal.
 
-    Plain numbers are compared exactly. All else goes to math-verify, in a process of its own, and
-    counts as unequal if that takes too long.
+    Plain numbers are compared exactly. Anything else goes to math-verify in a worker process, and
+    counts as unequal on a timeout. `UserError` is raised if the worker dies.
     """
     given = numerals.lone_number(answer)
     wanted = numerals.lone_number(reference)
@@ -154,7 +156,7 @@ class _Verifier:
                 self._worker = _start_worker()
             worker = self._worker
             assert worker.stdin and worker.stdout
-            with contextlib.suppress(BrokenPipeError):  # The empty verdict tells of it.
+            with contextlib.suppress(BrokenPipeError):  # A dead worker shows as EOF below.
                 print(json.dumps([reference, answer]), file=worker.stdin, flush=True)
             readable, _, _ = select.select([worker.stdout], [], [], _SECONDS_TO_ANSWER)
             if not readable:
@@ -178,8 +180,9 @@ class _Verifier:
 
 
 def _start_worker() -> subprocess.Popen[str]:
-    # -P keeps our modules from hiding others of their names. In its own session it gets no Ctrl-C,
-    # which only pauses the job. It ends when its input does.
+    # -P keeps the script's folder off `sys.path`, where our modules could shadow others. The new
+    # session shields the worker from Ctrl-C, which only pauses the job. The worker exits when its
+    # stdin is closed.
     command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True

@@ -1,7 +1,8 @@
 """Scores generated answers against their references.
 
 `MetricSet` scores many rows by the metrics that a job names, for `evaluate` and for validation.
-`row_score` scores a single answer, for a reward. Both rely on `check_reference` having passed.
+`row_score` scores a single answer, for use as an RL reward. Both assume that the references have
+passed `check_reference`. A "row" is one example, and a "reference" is its expected answer.
 """
 
 import collections
@@ -36,7 +37,7 @@ def _token_f1(case: Case) -> dict[str, float]:
 def _rouge(case: Case) -> dict[str, float]:
     from rouge_score.rouge_scorer import RougeScorer
 
-    if case.reference_calls and not case.reference.strip():  # The reference is only calls.
+    if case.reference_calls and not case.reference.strip():  # The reference is only tool calls.
         return dict.fromkeys(_ROUGE_SCORES, _exact_match(case)["exact_match"])
     scores = RougeScorer(_ROUGE_SCORES, tokenizer=words).score(case.reference, case.scored_text)
     return {name: score.fmeasure for name, score in scores.items()}
@@ -125,7 +126,7 @@ def row_score(
     Args:
         name: `exact_match`, `numeric_match`, `math`, `token_f1` or `rougeL`.
         calls: The answer's tool calls. Unless they equal `reference_calls`, the answer scores 0.
-        is_cut: Whether the answer ran out of tokens.
+        is_cut: Whether the answer was truncated at the token limit.
     """
     case = Case(
         answer=answer,
@@ -176,8 +177,10 @@ class MetricSet:
 
     Each of `metrics` is a built-in metric, a user's `FILE.py:NAME` or a module of the `evaluate`
     library. One that cannot be loaded raises `UserError`. Pass `in_training` for validation during
-    training, which has no row's fields to give to a function.
+    training. The input's fields are not available there, so a user's function with a `row`
+    parameter is refused.
 
+    Example:
         metrics = MetricSet(["exact_match", "rouge"])
         cases = [Case(answer="Paris", reference="Paris", where="line 1")]
         metrics.check_references(cases)
@@ -197,7 +200,8 @@ class MetricSet:
         self.names: list[str] = []
         """The names of the scores that `score_cases` gives. One metric may give several."""
         self._loaded: list[_LoadedMetric] = []
-        # They are loaded backwards, so that of two scores with one name the later keeps the name.
+        # Load in reverse order, so that if two metrics give a score of the same name, the later
+        # metric keeps the name. An earlier `evaluate` module then prefixes its score's name.
         for metric in reversed(unique):
             loaded = self._load(metric)
             self.names = [*loaded.score_names, *self.names]
@@ -234,9 +238,10 @@ class MetricSet:
         references: Sequence[str],
         rows: Sequence[Mapping[str, object]] = (),
     ) -> Scored:
-        """Check and score plain texts, which were not cut and make no tool calls.
+        """Check the references and score plain texts, taken as untruncated and without tool calls.
 
-        An answer of None is a failed generation. `rows` has each row's fields, for a function.
+        An answer of None is a failed generation. `rows` holds each example's input fields, which
+        are passed to a user's function that has a `row` parameter.
         """
         cases = []
         for index, (answer, reference) in enumerate(zip(answers, references, strict=True)):

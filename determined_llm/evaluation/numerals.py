@@ -6,6 +6,8 @@ for 0, and it rounds decimals before it compares them. Here every value is an ex
 A text is read in three steps. `_plain` spells its numbers alike and drops the typesetting.
 `_NUMBER` finds the numbers, and `_read` gives one its value. `_standing_alone` rejects a number
 that is part of something else, as the 3 is in `x^3`.
+
+A "mark" is an explicit final answer: a `\boxed{}`, or a `#### 42` line as in GSM8K.
 """
 
 import math
@@ -15,7 +17,8 @@ from typing import NamedTuple
 
 import regex
 
-# A policy in training can write a power that would take hours to work out.
+# Limits the size of numbers, since a model in RL training can write a power that takes hours to
+# evaluate.
 _MOST_DIGITS = 4000
 _SCALE_WORDS = {
     "dozen": 12, "hundred": 100, "thousand": 1000, "lakh": 10**5, "million": 10**6,
@@ -26,7 +29,7 @@ _SCALE_SIGNS = {
     "兆": 10**12, "백": 100, "천": 1000, "만": 10**4, "억": 10**8,
 }  # fmt: skip
 _SCALES = {**_SCALE_WORDS, **_SCALE_SIGNS, "k": 1000, "bn": 10**9}
-# `(?i)` would also take a dotless i, which is in no key.
+# List the cases explicitly: `(?i)` would also match a dotless i, which is not a key of `_SCALES`.
 _SCALE_CASES = "|".join(f"{word}|{word.title()}|{word.upper()}" for word in _SCALE_WORDS)
 _SCALE_WORD = f"(?:{_SCALE_CASES})"
 # 千克 and 千米 are units: the kilogram and the kilometre.
@@ -85,7 +88,7 @@ _SPELLINGS = [
         "",
     ),
 ]
-# These drop what only sets the type, or wraps the answer.
+# These remove typesetting commands, and markup that only wraps the answer.
 _DECORATIONS = [
     # In a sentence `!` is punctuation. In a formula, or without any word, it is an operator.
     (r"(?<=[\d)])!(?= ?(?:\$|\\[)\]]))|(?<=\A\P{L}*[\d)])!(?=\P{L}*\Z)", r"\\factorial"),
@@ -101,9 +104,11 @@ _DECORATIONS = [
     (r"(\\[A-Za-z]+)(?=\d)", r"\1 "),
     (r"[ \t]+", " "),
 ]
-# The bars of a table's row make no absolute value, as those of `| -5 | + | 3 |` do.
+# This matches a Markdown table row, whose bars must not be read as absolute values. It does not
+# match real absolute values, such as `| -5 | + | 3 |`.
 _TABLE_ROW = regex.compile(r"(?m)^(?!.*\| ?[-+*/=] ?\|) *\|(?= |\p{L}{2})[^|\n]*\|.*\| *$")
-# A unit in `\text{}` is dropped, so these words of the number have to come out first.
+# This matches words in `\text{}` that belong to the number, such as "million". They are moved out
+# of the `\text{}` first, because its content is later dropped as a unit.
 _WORDS_IN_TEXT = regex.compile(
     rf"""
     (?: [ ~] | \\[,; ] ){{0,3}} \\ (?: text | mbox | mathrm ) \{{ [ ]?
@@ -232,8 +237,8 @@ class Mark(NamedTuple):
 def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
     r"""Return what the last `\boxed{}` or `####` line holds, or None if the text has neither.
 
-    Boxes that stand side by side make one list, joined by commas. In a text that ran out of
-    tokens, `is_cut`, a `####` line counts only if it has ended.
+    Boxes that stand side by side make one list, joined by commas. If the text was truncated
+    (`is_cut`), a `####` line counts only if it ends in a newline.
     """
     boxes = [box for box in _BOX.finditer(text) if _content_of(box)]
     lines = []
@@ -255,8 +260,8 @@ def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
 def answered_number(answer: str, *, is_cut: bool = False) -> Number | None:
     r"""Return the number that `answer` marks with `\boxed{}` or `####`, or else its last number.
 
-    Return None if that is a part of something else, such as a list or a sum. An answer that ran
-    out of tokens, `is_cut`, counts only with a mark.
+    Return None if there is no number, or if the number is part of a larger expression, such as a
+    list or a sum. If the answer was truncated (`is_cut`), only a marked number counts.
     """
     mark = marked_answer(answer, is_cut=is_cut)
     if mark and mark.is_box:
@@ -313,7 +318,7 @@ def respelled(text: str) -> str:
 
 
 def _number_in_latex(found: regex.Match[str]) -> str:
-    """Return the number as an integer or a fraction, or as it stands where that is safer."""
+    """Return the number as an integer or LaTeX fraction, or unchanged if that is safer."""
     written = found[0]
     number = _read(found)
     is_digits = regex.fullmatch(r"[-+]?[0-9.]+(?: ?\\?%)?", written)

@@ -1,4 +1,4 @@
-"""Compares the rows that a model is scored on with those that it was trained on."""
+"""Detects test-set contamination: evaluation rows whose prompt the model was trained on."""
 
 import dataclasses
 import itertools
@@ -20,18 +20,21 @@ class Overlap:
     rows: int = 0
     """The number of rows that were compared."""
     places: list[str] = dataclasses.field(default_factory=list)
-    """Where the rows that were trained on stand in the input, as in `line 4`."""
+    """The location in the input of each row that was trained on, such as `line 4`."""
     unlisted: frozenset[str] = frozenset()
-    """The training sources with which the rows could not be compared."""
+    """The names of the training sources whose prompts are unknown, and so were not checked."""
 
     def counts(self) -> dict[str, int]:
-        """Return `rows_in_training` and `rows_unchecked` for the scores, each only if above 0."""
+        """Return the counts `rows_in_training` and `rows_unchecked`, omitting any that is 0.
+
+        If any training source is `unlisted`, all rows that were not found count as unchecked.
+        """
         unchecked = self.rows - len(self.places) if self.unlisted else 0
         counts = {"rows_in_training": len(self.places), "rows_unchecked": unchecked}
         return {name: count for name, count in counts.items() if count}
 
     def tell(self, model: str) -> None:
-        """Log the rows that the model of this name was trained on, and the unlisted sources."""
+        """Log the contaminated rows and the unchecked sources. `model` is the model's name."""
         if self.places:
             log.warning(
                 "%s of %s rows also stand in the data that %s was trained on, so the scores "
@@ -47,9 +50,10 @@ class Overlap:
 
 
 def find_in_input(model: InferenceModel) -> Overlap:
-    """Compare the job's input with the hashes of learned prompts that `model` carries.
+    """Compare the job's input with the prompts that `model` was trained on.
 
-    The result is empty if the model carries none, as when another tool trained it.
+    Models that this library trains are saved with hashes of their training prompts. The result is
+    empty if those prompts are unknown, as when another tool trained the model.
     """
     job = model.job
     trained = trained_prompts(model.spec.location)
@@ -59,7 +63,8 @@ def find_in_input(model: InferenceModel) -> Overlap:
     template = template_of(job.generation)
     layouts = Layouts(job.input.columns, prefer_text=False, for_prompts=True, template=template)
     origins = read_origins(opened, layouts, lines_are_prompts=job.generates)
-    # Only a chat's last prompt is answered, but perplexity scores each of its replies.
+    # Check only a chat's last prompt, which is the one answered, unless perplexity is computed.
+    # Perplexity scores every reply of the chat, so then all of its prompts are checked.
     last_alone = not job.scores_perplexity
     questions: list[PromptKeys] = []
     for origin, _ in itertools.islice(origins, job.evaluation.rows):

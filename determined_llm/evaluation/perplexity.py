@@ -1,4 +1,7 @@
-"""Perplexity: cuts the input's documents into windows that the model can hold, and scores them."""
+"""Computes perplexity by splitting documents into windows that fit the model's context.
+
+A token is "labelled" if it counts toward the loss, which means that its label is not `IGNORE`.
+"""
 
 import dataclasses
 import itertools
@@ -42,10 +45,10 @@ _LARGEST_EXPONENT = 700  # `math.exp` overflows soon after it.
 
 
 def score_input(stages: StageRunner) -> Scored:
-    """Return `perplexity`, `loss`, `bits_per_byte` and `tokens` of a model on its job's input.
+    """Return `perplexity`, `loss`, `bits_per_byte` and `tokens` of `stages.model` on its input.
 
-    The model is that of `stages`. Each window is one row of a resumable stage. All ranks must
-    call it.
+    The windows are divided among the ranks, and their results are stored so that the evaluation can
+    resume. All ranks must call it. It raises `UserError` if the input has nothing to score.
     """
     model = stages.model
     job = model.job
@@ -78,14 +81,16 @@ def score_input(stages: StageRunner) -> Scored:
 class Documents:
     """The tokenized documents of `source`, which can be iterated over any number of times.
 
-    A text file is one document, and all its tokens are labelled. A row gives the examples that
-    training would make of it, at any length: a `text` is labelled whole, a chat on its replies.
+    A text file is one document, and all its tokens are labelled. A data row is encoded as it is for
+    training, but with no length limit. All tokens of a `text` row are labelled, and in a chat only
+    the assistant's replies are.
     """
 
     source: Source
     model: ModelSpec
     """The model whose tokenizer and chat template are used."""
     most_rows: int | None
+    """The maximum number of data rows to read, or None for all."""
     settings: Generation
     """The job's `generation`, whose system prompt and templates turn a row into a chat."""
 
@@ -145,12 +150,14 @@ def score_windows(
     tokenizer: PreTrainedTokenizerBase,
     numbered_windows: Iterable[tuple[int, Example]],
 ) -> Batches:
-    """Run `model` on windows, each given with its number, and yield the results of each pass.
+    """Run `model` on `(index, window)` pairs, and yield a list of `RowResult` for each batch.
 
-    A window's one output has the summed `loss` of its labelled tokens, their number as `tokens`,
-    and the size of their text in UTF-8 as `bytes`.
+    Each result has the window's index and one output dict. In it, `loss` is the summed negative
+    log-likelihood of the labelled tokens, `tokens` is their number, and `bytes` is the UTF-8 size
+    of their text.
     """
-    # The flat pass would change the model's attention, and an engine uses the same weights next.
+    # Use padded batches. The padding-free forward pass would replace the model's attention
+    # function, and a generation engine uses the same model afterwards.
     forward = PaddedForward(model, model.device)
     budget = _TOKENS_IN_A_CPU_PASS if model.device.type == "cpu" else _TOKENS_IN_A_GPU_PASS
     batch: dict[int, Example] = {}
@@ -165,7 +172,11 @@ def score_windows(
 
 
 def summarize(outputs: list[dict[str, float]]) -> dict[str, float]:
-    """Return the scores of some windows together, from the outputs that `score_windows` gave."""
+    """Combine the window outputs of `score_windows` into overall scores.
+
+    `loss` is the mean per token in nats, `perplexity` is `exp(loss)`, `bits_per_byte` is `total
+    loss / ln(2) / total bytes`, and `tokens` is the total.
+    """
     loss = sum(output["loss"] for output in outputs)
     tokens = sum(output["tokens"] for output in outputs)
     size = sum(output["bytes"] for output in outputs)
@@ -219,7 +230,7 @@ def _window_and_stride(model: InferenceModel) -> tuple[int, int]:
 
 
 def _refuse_settings_for_rows(job: Job) -> None:
-    """The input has a text file, on which these settings would have no effect."""
+    """Raise `UserError` for settings that apply only to data rows. The input has a text file."""
     if job.evaluation.rows:
         raise UserError("hyperparameters.evaluation.rows: a text file has none. Remove it.")
     chat_keys = job.generation.model_fields_set & {"system", *TEMPLATE_KEYS}

@@ -1,6 +1,10 @@
 """One model's evaluation: perplexity, answers and their metrics, a judge, overlap and lm-eval.
 
 All ranks run it together. The chief is rank 0, which alone writes files and warnings.
+
+A "stage" is one resumable pass over the data, and its "ledger" stores the rows (examples) that are
+finished. "Overlap" is the check for test rows that the model was trained on. A "cut" answer is one
+that was truncated at the token limit.
 """
 
 import itertools
@@ -36,13 +40,13 @@ class Scoring:
         self._settings = stages.model.job.evaluation
         self._is_chief = stages.model.trial.ranks.is_chief
         self.scored = Scored()
-        """All scores, counts and tables. Only the chief's has those of overlap and lm-eval."""
+        """All scores, counts and tables. Only rank 0 is sure to have overlap's and lm-eval's."""
         self.answers: list[dict[str, Any]] = []
         """The rows of `answers.jsonl`, in input order. There are none if nothing is generated."""
         self.prompts: list[object] = []
         """The prompt of each of `answers`."""
         self.trained_rows: list[str] = []
-        """Where the input's rows stand that the model was trained on, as in `line 4`."""
+        """The location of each input row that the model was trained on, such as `line 4`."""
 
     def run(self, metrics: MetricSet) -> None:
         """Run each stage that the job needs, or resume it. All ranks must call it."""
@@ -66,9 +70,10 @@ class Scoring:
             self._run_lm_eval()
 
     def _refuse_leftovers_of(self, unused_stage: str) -> None:
-        """Refuse a stage's file from another model or input, which would stay beside our scores.
+        """Raise `UserError` if a skipped stage has a stored result for another model or input.
 
-        A stage that does run has its ledger compare the jobs.
+        That file would stay beside the new scores and be mistaken for part of them. A stage that
+        does run needs no such check, because its ledger makes the same comparison.
         """
         name = self._stages.file_name(unused_stage)
         if not self._stages.by_chief(lambda: self._store.has(name)):
@@ -93,7 +98,7 @@ class Scoring:
 
     def _score_answers(self, metrics: MetricSet, source: Input, requests: list[Request]) -> None:
         ledger = self._stages.begin("answers", identity(self._model, source), len(requests))
-        self._stages.by_chief(lambda: self._refuse_to_lose_table(source))
+        self._stages.by_chief(lambda: self._refuse_to_overwrite_csv(source))
         rows = self._answer(ledger, source, requests)
         self._refuse_if_all_failed(rows, ledger)
         self.scored.counts["rows"] = len(rows)
@@ -102,7 +107,7 @@ class Scoring:
         if self._model.gives_scores:
             scored = _score_pairs(rows)
         else:
-            if all("cut" in row for row in rows):  # An earlier release did not note it.
+            if all("cut" in row for row in rows):  # Rows of an earlier release lack `cut`.
                 self.scored.counts["cut"] = sum(case.is_cut for case in cases)
             if self._is_chief:
                 _warn_of_cuts_and_calls(cases)
@@ -131,7 +136,7 @@ class Scoring:
 
     def _refuse_if_all_failed(self, rows: list[AnswerRow], ledger: Ledger) -> None:
         if all(row["error"] for row in rows):
-            self._stages.by_chief(ledger.discard)  # So that the same command asks them again.
+            self._stages.by_chief(ledger.discard)  # Delete the errors, so that a rerun retries.
             raise UserError(
                 f"Every row failed, so there is no score. The first: {rows[0]['error']}"
             )
@@ -157,20 +162,20 @@ class Scoring:
             return []
         return SavedPrompt.of(self._model.spec.tokenizer).labels or []
 
-    def _table_name(self, source: Input) -> str | None:
-        """Return the name of the answers' CSV copy, which is written if the input is a table."""
+    def _csv_name(self, source: Input) -> str | None:
+        """Return the name of the answers' CSV copy, or None unless the input is CSV or TSV."""
         is_table = any(format_of(path) in ("csv", "tsv") for path in source.opened.paths)
         return f"{self._stages.prefix}answers.csv" if is_table else None
 
-    def _refuse_to_lose_table(self, source: Input) -> None:
-        name = self._table_name(source)
+    def _refuse_to_overwrite_csv(self, source: Input) -> None:
+        name = self._csv_name(source)
         has_begun = self._store.has(f"{self._stages.file_name('answers')}.parts")
         if name and self._store.has(name) and not has_begun:
             raise UserError(f"{self._store.where}/{name} exists, and would be lost. Move it away.")
 
     def _save_answers(self, ledger: Ledger, source: Input) -> None:
         ledger.rewrite(self.answers)
-        name = self._table_name(source)
+        name = self._csv_name(source)
         if name:
             with self._store.writing(name) as path:
                 write_rows(path, self.answers)

@@ -1,8 +1,9 @@
 """Runs the stages of an evaluation so that each can pause and resume.
 
-A stage is one pass of a model over numbered rows: `windows` for perplexity, `answers`, a judge's
-`grades_...`, or lm-eval's requests of one kind. Each has a ledger, which stores its finished rows
-and in the end merges them into the file `STAGE.jsonl`.
+A stage is one pass of a model over numbered rows, where a row is one unit of work. The stages are
+`windows` for perplexity, `answers` for generation, `grades_...` for a judge model, and one for each
+kind of lm-eval request. Each stage has a ledger, which stores the rows as they finish and finally
+merges them into the file `STAGE.jsonl`.
 """
 
 from collections.abc import Callable
@@ -32,16 +33,18 @@ class StageRunner:
         self.store = store
         self.prefix = prefix
         self.rows_done = rows_before
-        """The rows of all the job's stages so far. Metrics are reported at this step."""
+        """The number of rows in all finished stages, which is the step for reporting metrics."""
 
     def file_name(self, stage: str) -> str:
         """Return the name of the stage's result in `store`."""
         return f"{self.prefix}{stage}.jsonl"
 
     def complete(self, stage: str, identity: dict[str, Any], total: int, work: Work) -> list[Any]:
-        """Run a stage of `total` rows, and return each row's output. All ranks must call it.
+        """Run or resume a stage of `total` rows, and return each row's output.
 
-        `identity` holds all that the rows depend on, apart from the model and `total`.
+        All ranks must call it. `work(wanted)` must yield lists of results for the row indices for
+        which `wanted(index)` is true. `identity` holds everything that the outputs depend on, apart
+        from the model and `total`. It is compared with the stored identity on a resume.
         """
         return self.fill(self.begin(stage, identity, total), total, work)
 
@@ -53,9 +56,10 @@ class StageRunner:
         *,
         judge: InferenceModel | None = None,
     ) -> Ledger:
-        """Announce a stage and return its ledger, for a caller that needs more than `complete`.
+        """Log the start of a stage, and return its ledger to pass to `fill`.
 
-        Pass a `judge` if it gives the rows in the place of `model`.
+        Use `begin` and `fill` instead of `complete` if you need the ledger itself. Pass `judge` if
+        a judge model, and not `self.model`, computes the rows.
         """
         title = "perplexity" if stage == "windows" else stage.replace("_", " ")
         log.info("Scoring %s: %s.", self.model.settings.name, title)
@@ -65,9 +69,9 @@ class StageRunner:
     def fill(
         self, ledger: Ledger, total: int, work: Work, *, judge: InferenceModel | None = None
     ) -> list[Any]:
-        """Do the rows that a ledger from `begin` lacks, and return each row's output.
+        """Compute the rows that `ledger` lacks, and return the outputs of all `total` rows.
 
-        All ranks must call it, with the `judge` that `begin` was given.
+        All ranks must call it, with the same `judge` that was passed to `begin`.
         """
         sharing = sharing_for(judge or self.model)
         map_rows(self.model.trial, ledger, total, work, sharing=sharing, rows_before=self.rows_done)

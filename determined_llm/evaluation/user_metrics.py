@@ -24,7 +24,8 @@ METRICS_KEY = "hyperparameters.evaluation.metrics"
 class FunctionMetric:
     """The mean of a user's `function(answer, reference)`, which `text` names as `FILE.py:NAME`.
 
-    A function with a parameter `row` gets the row's fields too. It is refused `in_training`.
+    If the function has a parameter `row`, it also gets the input example's fields. Those are not
+    available during training, so such a function raises `UserError` if `in_training` is true.
     """
 
     def __init__(self, text: str, *, in_training: bool) -> None:
@@ -42,7 +43,8 @@ class FunctionMetric:
         return Scored({self._name: mean_of([self._score_case(case) for case in cases])})
 
     def _score_case(self, case: Case) -> float:
-        # With the row, a function sees the reference's calls, and can look for them in the text.
+        # Wrong tool calls score 0, except if the answer makes none and the function takes `row`.
+        # That function sees the reference's tool calls, and can look for them in the answer's text.
         may_find_calls = self._takes_row and not case.calls
         if case.answer is None or (case.has_wrong_calls and not may_find_calls):
             return 0.0
@@ -75,7 +77,7 @@ class ModuleMetric:
         self._name = name
         self._taken_names = set(taken_names)
         hint = near_match(name, built_in_names)
-        if not hint:  # A misspelt name of ours should not ask for the library.
+        if not hint:  # For a misspelled built-in metric, do not ask to install the library.
             require("evaluate", f"{METRICS_KEY}: {name}")
         try:
             import evaluate
@@ -86,7 +88,7 @@ class ModuleMetric:
             raise UserError(
                 f"{METRICS_KEY}: cannot load {name}: {first_line(error):.200}{remedy}"
             ) from None
-        # A module states neither its scores' names nor their range. A perfect answer shows both.
+        # Score a perfect answer to learn the scores' names and range, which modules do not declare.
         self._perfect_values = self._compute(["one two three four"], ["one two three four"])
         self.names = list(self._perfect_values)
 
@@ -97,7 +99,8 @@ class ModuleMetric:
         for case in cases:
             text = case.scored_text
             answers.append(text or "")
-            # A row that earns nothing has an empty answer, which must not equal its reference.
+            # A failed row gets an empty answer. If its reference is empty too, use "?" instead, so
+            # that the two do not match.
             references.append("?" if text is None and not case.reference else case.reference)
 
         def compute(rows: np.ndarray) -> dict[str, float]:
@@ -125,7 +128,11 @@ class ModuleMetric:
         return values
 
     def _guess_bounds(self, name: str, score: Score) -> Bounds:
-        """A score is taken to end at 1 or 100 if a perfect answer gets that, and nothing more."""
+        """Guess a score's range from the observed values and the score of a perfect answer.
+
+        The upper bound is 1 or 100 if a perfect answer scores that and no observed value exceeds
+        it. The lower bound is 0 if no observed value is negative. Other bounds are infinite.
+        """
         seen = [score.value, *score.left_out]
         perfect = round(self._perfect_values.get(name, math.inf), 6)
         is_highest = perfect in (1, 100) and round(max(seen), 6) <= perfect

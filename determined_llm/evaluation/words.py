@@ -1,4 +1,7 @@
-"""Splits a text into words, in any script. rouge_score's own tokenizer keeps only a to z."""
+"""Splits text in any writing system into words, for ROUGE and token F1.
+
+rouge_score's own tokenizer is not used, because it drops all letters other than a to z.
+"""
 
 import unicodedata
 
