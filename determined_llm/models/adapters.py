@@ -73,8 +73,8 @@ def with_new_adapter(
     Args:
         new_tokens: The ids that the job's tokenizer adds to the model's vocabulary. The adapter
             also trains their rows of the embedding and of the output layer.
-        resumed_from: A checkpoint of this run. The adapter then reaches the same layers and rows
-            as the checkpoint's adapter. The checkpoint's weights are not loaded here.
+        resumed_from: A checkpoint of this run. The new adapter then targets the same layers and
+            token rows as the checkpoint's adapter. The checkpoint's weights are not loaded here.
         unlearned: The ids of special tokens that the base model never learned to write. Their
             rows are trained too.
     """
@@ -95,7 +95,7 @@ def with_new_adapter(
             config.trainable_token_indices = choose_rows(model, config, new_tokens, unlearned or [])
             raise_problems(list(unusable_settings(model, config, job)))
         if config.init_lora_weights == "loftq" and model.device.type == "meta":
-            config.init_lora_weights = True  # There are no values to quantize.
+            config.init_lora_weights = True  # Skip LoftQ: meta tensors have no values to quantize.
         with _repeatable_svd(config.init_lora_weights):
             adapted = get_peft_model(model, config)
     except UserError:
@@ -129,7 +129,7 @@ def _repeatable_svd(initialization: object) -> contextlib.AbstractContextManager
 
 
 class _SeededSketches(TorchFunctionMode):
-    """Starts the random sketch of each `torch.svd_lowrank` from the seed 0."""
+    """Seeds the random projection in each `torch.svd_lowrank` with 0, and restores the RNG."""
 
     def __torch_function__(
         self,
@@ -148,9 +148,9 @@ class _SeededSketches(TorchFunctionMode):
 
 
 def unmatched_settings(adapted: PreTrainedModel, job: Job) -> Iterator[str]:
-    """Yield a message for each `lora` setting that found nothing to act on in this model.
+    """Yield an error message for each `lora` setting that does not apply to this model.
 
-    peft would ignore such a setting, and train on without it.
+    Example: a `rank_pattern` that matches no layer. peft would silently ignore such a setting.
     """
     lora = job.lora or {}
     tuner = adapted.base_model
@@ -186,5 +186,5 @@ def _layer_patterns(lora: dict[str, Any]) -> Iterator[tuple[str, object, str]]:
 
 
 def _listed_names(lora: dict[str, Any], key: str) -> list[str]:
-    """Return a setting's list of names. peft takes a text for a regex, which gives no names."""
+    """Return the setting `key` if it is a list. A string is a regex to peft, and gives []."""
     return lora[key] if isinstance(lora.get(key), list) else []

@@ -13,10 +13,12 @@ from determined_llm.utils.errors import Outage, UserError
 
 
 def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str) -> ModelConfig:
-    """Return the settings that load the model `name` in the same way as `model`, to compare them.
+    """Return a copy of the settings `model` that loads the model `name`, for a comparison.
 
-    The name `base` stands for the model that the training of `model` began with. `spec` is that of
-    `model`, or None if a server holds it. `key` is the setting to name in an error.
+    The copy drops the revision and config overrides of `model`. The special name `base` means the
+    model that `model` was fine-tuned from; `UserError` is raised if that cannot be determined.
+    `spec` is the `ModelSpec` of `model`, or None if `model` runs on a remote server. `key` is the
+    setting to name in error messages.
     """
     began: dict[str, Any] = {"name": name}
     if name == "base":
@@ -33,14 +35,15 @@ def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str)
 def _began_with(location: Location, key: str) -> dict[str, Any]:
     """Return the `name` and `revision` of the model that training began with, or {} if unknown.
 
-    The name in the training job may lead nowhere on this machine, or to other weights by now.
+    The model name in the training job's config cannot simply be reused. It may not exist on this
+    machine, or its weights may have changed since. `UserError` is raised if they are gone.
     """
     trained = Path(location.adapter or location.weights)
     described = read_job_file(trained)
     began: dict[str, Any] = described.get("hyperparameters", {}).get("model", {})
     if originals.ADAPTER_DIGEST in described:
         was_adapter = described[originals.ADAPTER_DIGEST] is not None
-    else:  # An earlier release did not note it.
+    else:  # An earlier release did not record whether training began with an adapter.
         was_adapter = _is_adapter(began.get("name"))
     if location.adapter and not was_adapter:
         return {"name": location.weights, "revision": location.options["revision"]}

@@ -19,8 +19,9 @@ def model_card(
 ) -> str:
     """Return the README.md of an export: its base, its task, its data and its results.
 
-    `trained` is the `job.yaml` of the run that made the model, and is empty if we did not train
-    it. `notes` are paragraphs to add. Only the last part of any path is shown, to keep it private.
+    `trained` is the `job.yaml` of the run that made the model, and is empty if another tool
+    trained it. `notes` are paragraphs to add. Paths are reduced to their last component, so that
+    the card does not reveal private folder names.
     """
     job = trained.get("hyperparameters", {})
     task = TASKS.get(job.get("task"))

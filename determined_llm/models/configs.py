@@ -1,4 +1,4 @@
-"""A model's config: a stored one with overrides, or a new one for an architecture."""
+"""Loads a model's transformers config with overrides, or creates one for training from scratch."""
 
 from collections.abc import Iterable, Iterator
 
@@ -38,9 +38,9 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 
 
 def fitting_length(key: str, given: int | None, config: PreTrainedConfig) -> int:
-    """Return the sequence length to use: `given`, or by default 2,048 or the model's lower limit.
+    """Return `given`, or if it is None, the smaller of 2,048 and the model's context length.
 
-    A `given` length over the model's limit raises a `UserError` that names the job's setting `key`.
+    If `given` exceeds the context length, a `UserError` is raised that names the setting `key`.
     """
     limit = position_limit(config)
     if given and limit and given > limit:
@@ -86,14 +86,15 @@ def _new_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTr
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": None,  # Its embedding would never be trained.
+        "pad_token_id": None,  # A padding token's embedding would never be trained.
     } | _with_floats(model.config, stock)
     try:
-        # As arguments, so that sizes which derive from others follow.
+        # Pass the values to the constructor, so that derived sizes are computed from them.
         config = AutoConfig.for_model(name, **values)
     except Exception as error:
         raise UserError(f"{_SECTION}.config: {' '.join(str(error).split())}") from None
-    # Older names such as rope_theta are taken in under new ones, and so are not kept.
+    # Check only the keys that the new config kept. transformers converts legacy keys such as
+    # `rope_theta` to their new names, so those are valid although the stock config lacks them.
     _refuse_unknown(model.config.keys() & config.to_dict().keys(), stock, model)
     raise_problems(
         [f"{_SECTION}.config.{text}" for text in _shape_problems(config, len(tokenizer))]
@@ -104,7 +105,7 @@ def _new_config(model: ModelConfig, tokenizer: PreTrainedTokenizerBase) -> PreTr
 def _with_floats(values: dict[str, object], config: PreTrainedConfig) -> dict[str, object]:
     """Return the values with whole numbers as floats wherever the config holds a float.
 
-    The master sends 0.0 as 0, and configs check their types.
+    The Determined master serializes 0.0 as 0, which a config's type validation would reject.
     """
     present = config.to_dict()
     converted = dict(values)
@@ -133,7 +134,7 @@ def _shape_problems(config: PreTrainedConfig, tokens: int) -> Iterator[str]:
     """Yield a message for each size of a new config that does not fit the others."""
     if config.vocab_size < tokens:
         yield f"vocab_size: {config.vocab_size} is below the tokenizer's {tokens}. Remove it."
-    if config.is_heterogeneous:  # Then only a layer has these sizes.
+    if config.is_heterogeneous:  # The sizes are per layer, so check the first layer.
         config = config.per_layer_config[0]
     heads = getattr(config, "num_attention_heads", 1)
     key_heads = getattr(config, "num_key_value_heads", None) or 1

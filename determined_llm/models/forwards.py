@@ -2,7 +2,9 @@
 
 A torch hook can change a module's inputs and outputs, but cannot keep its `forward` from running.
 Swapping the module for another would rename weights or lose the hooks of peft, FSDP2 and DeepSpeed.
-So the replacement is set on the instance, where it hides the method of the class:
+So the replacement is set on the instance, where it shadows the method of the class.
+
+Example:
 
     original = layer.forward
     with replacing_forwards({layer: lambda hidden: 2 * original(hidden)}):
@@ -19,7 +21,7 @@ Forwards = Mapping[torch.nn.Module, Callable]
 
 
 def replace_forwards(forwards: Forwards) -> None:
-    """Give each module its new `forward` for good."""
+    """Replace each module's `forward` permanently."""
     for module, forward in forwards.items():
         module.forward = forward
 
@@ -28,8 +30,8 @@ def replace_forwards(forwards: Forwards) -> None:
 def replacing_forwards(forwards: Forwards) -> Iterator[None]:
     """Give each module its new `forward` within this block, and then restore the previous one.
 
-    A module that ran its class's method keeps no attribute afterwards, because a compiled block
-    would take that attribute for a change and compile again.
+    If a module had no `forward` instance attribute before, the attribute is deleted afterwards.
+    Leaving one behind would make `torch.compile` see a change and recompile.
     """
     earlier = {module: module.forward for module in forwards if "forward" in vars(module)}
     replace_forwards(forwards)

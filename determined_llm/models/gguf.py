@@ -15,14 +15,15 @@ from determined_llm.utils.errors import UserError
 _SECTION = "hyperparameters.export"
 _CONVERTER = "convert_hf_to_gguf.py"
 _FILE = "model.gguf"
-# The converter writes these types itself. All others take a second program.
+# The converter writes these types itself. All others also need `llama-quantize`.
 _WITHOUT_QUANTIZER = ("f32", "f16", "bf16", "q8_0")
 
 
 class Gguf:
     """Converts an export to the GGUF type that the job's `export.gguf` names.
 
-    The constructor finds llama.cpp's programs, so that their absence shows before any work.
+    The constructor raises `UserError` if a needed llama.cpp program is missing, so that the export
+    fails before any work is done.
     """
 
     def __init__(self, settings: Export) -> None:
@@ -77,6 +78,6 @@ def _run(command: list[object], folder: Path) -> None:
     if result.returncode:
         said = " ".join(result.stderr.strip().splitlines()[-2:])
         problem = f"{_SECTION}.gguf: llama.cpp failed: {said[-500:]}"
-        # As an OSError, a message about a full disk is recognised as such.
+        # Wrap the message in an OSError, so that `outages.explain` can recognize a full disk.
         failure = OSError(None, said, str(folder))
         raise outages.explain(failure, problem, "Try a newer copy of it.")

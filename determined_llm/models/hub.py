@@ -1,4 +1,7 @@
-"""A model's commits on the Hub, and files that an outage keeps from arriving."""
+"""Looks up a model's commits on the Hugging Face Hub, and explains download failures.
+
+An `Outage` is an error for a temporary failure of a service, after which a retry may succeed.
+"""
 
 import contextlib
 import re
@@ -18,10 +21,11 @@ _FILE_URL = re.compile(r"/(?P<name>.+?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)
 
 
 def find_commit(name: str, file: str, revision: str | None, recorded: str | None) -> str | None:
-    """Return the commit of the Hub repository `name` to read, and fetch `file` from it.
+    """Return the commit to read from the Hub repository `name`, and download `file` from it.
 
-    That is the `recorded` commit, which a run was trained on, as long as it can be had. Otherwise
-    it is the commit that `revision` leads to.
+    `recorded` is the commit that an earlier run was trained on, if any. It is returned if it is
+    still available. Otherwise the result is the commit that `revision` resolves to, or None if
+    transformers returns no path for the file.
     """
     from transformers.utils import cached_file
 
@@ -51,7 +55,7 @@ def list_commits(name: str, revision: str | None) -> list[str]:
 
     try:
         commits = outages.retry(lambda: list_repo_commits(name, revision=revision))
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
+    except Exception as error:  # huggingface_hub's and httpx's errors share no base class.
         if outages.find_outage(error):
             problem = f"Cannot list the commits of {name}: {first_line(error)}"
             raise outages.explain(error, problem) from None
@@ -61,10 +65,11 @@ def list_commits(name: str, revision: str | None) -> list[str]:
 
 @contextlib.contextmanager
 def refusing_gaps() -> Iterator[None]:
-    """Raise an `Outage` if the Hub was too busy to send a file that this block asked for.
+    """Raise `Outage` at the end of this block if the Hub was too busy to send an uncached file.
 
-    transformers takes such a file for one that does not exist, and would load a model without its
-    chat template or its end tokens. It has no hook for that, so we watch its HTTP client.
+    transformers treats such a file as nonexistent, and would silently load a model without its chat
+    template or its EOS tokens. It offers no hook for this case, so the responses of its HTTP client
+    are watched instead.
     """
     from huggingface_hub import constants, get_session, try_to_load_from_cache
 

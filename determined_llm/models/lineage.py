@@ -1,7 +1,7 @@
-"""Knows which prompts a model was trained on, in its own run and in all runs before it.
+"""Tracks which prompts a model was trained on, in its own run and in all runs before it.
 
-Each checkpoint and model holds hashes of those prompts, called keys, in one file. So they can be
-compared with a test set on any machine, whatever has become of the training files.
+Each checkpoint and model folder holds hashes of those prompts, called keys, in one file. A test set
+can thus be checked for contamination on any machine, even if the training files are gone.
 """
 
 import dataclasses
@@ -52,7 +52,10 @@ def copy_prompts(location: Location, folder: Path) -> None:
 
 
 def trained_prompts(location: Location) -> TrainedPrompts:
-    """Return the prompts that this model was trained on. For a stranger's model there are none."""
+    """Return the prompts that this model was trained on, or an empty set if they are unknown.
+
+    They are unknown for a model that this library did not train.
+    """
     if not location.weights:
         return TrainedPrompts()
     return prompts_in(Path(location.adapter or location.weights))
@@ -63,12 +66,12 @@ def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPromp
 
     If the folder has no file of keys, the training files in its `job.yaml` are read again, and so
     are those of the models that it began with. Sources that cannot be read are named in `unlisted`.
-    `seen` holds the folders visited so far, which ends a circle of models.
+    `seen` holds the folders visited so far, and stops the recursion if the models form a cycle.
     """
     if (model / PROMPTS_FILE).is_file():
         with np.load(model / PROMPTS_FILE) as stored:
             return TrainedPrompts(stored["keys"], frozenset(stored["unlisted"].tolist()))
-    if "an export" in places.kinds_of(model):  # An older one, or the file was taken out.
+    if "an export" in places.kinds_of(model):  # An old export, or its keys file was removed.
         return TrainedPrompts(unlisted=frozenset([f"the data of the export {model.name}"]))
     job = None if model in seen else _job_of(model)
     if job is None:
@@ -78,7 +81,7 @@ def prompts_in(model: Path, seen: frozenset[Path] = frozenset()) -> TrainedPromp
         try:
             keys = [key for origin, _ in _read_again(model, job, source) for key in origin.prompts]
             trained |= TrainedPrompts(np.array(keys, np.uint64))
-        except _OutOfReach:
+        except _Unreadable:
             trained |= TrainedPrompts(unlisted=frozenset([PurePath(source.path).name]))
     for parent in _parents(model, job):
         trained |= prompts_in(parent, seen | {model})
@@ -99,12 +102,14 @@ def _parents(model: Path, job: Job) -> Iterator[Path]:
 
 
 def drop_private_labels(tokenizer: PreTrainedTokenizerBase, loaded_from: str) -> None:
-    """Remove class labels that may be private from a tokenizer, before it is saved anew.
+    """Remove class labels that could leak training data from a tokenizer, in place.
 
-    A model's tokenizer stores its labels for `--classify`. Labels that lack the mark
-    `labels_may_travel` can include a reply that occurred only once. They are kept, and marked, only
-    if the job was a classifier, or its training rows show that each label recurs. `loaded_from` is
-    the model's folder.
+    Call it before saving the tokenizer again. `loaded_from` is the folder of its model.
+
+    A tokenizer stores its model's class labels for `--classify`. Unless they are flagged
+    `labels_may_travel` (safe to share), they may include a training reply that occurred only once.
+    Unflagged labels are kept and flagged if the training job was a classifier, or if each label is
+    the reply to at least two training prompts. Otherwise all labels are removed.
     """
     saved, model = SavedPrompt.of(tokenizer), Path(loaded_from)
     if saved.labels_may_travel or not saved.labels:
@@ -129,12 +134,12 @@ def _all_recur(labels: list[str], model: Path, job: Job) -> bool:
             for origin, read in _read_again(model, job, source):
                 if read and isinstance(read.record, Chat):
                     replies.add(read.record.messages[-1]["content"], [origin.last_words])
-    except _OutOfReach:
+    except _Unreadable:
         return False
     return all(len((replies.prompts or {}).get(label, ())) > 1 for label in labels)
 
 
-class _OutOfReach(Exception):
+class _Unreadable(Exception):
     """The rows that a model was trained on cannot be read again here."""
 
 
@@ -148,17 +153,17 @@ def _job_of(model: Path) -> Job | None:
 
 
 def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin, ReadRow | None]]:
-    """Yield the rows of one training source, or raise `_OutOfReach` if they are not all there."""
+    """Yield the rows of one training source, or raise `_Unreadable` if they are not all there."""
     data = job.dataset
     described = read_job_file(model).get("data", {}).get("train", [])
     counts = {each["path"]: each.get("counts", {}) for each in described}.get(source.path, {})
     try:
         if is_on_hub(source.path) or is_prepared(source):
-            raise _OutOfReach
+            raise _Unreadable
         # Earlier releases trained on all of a folder's files.
         opened = open_source(source, "data.train", "train").with_all_files()
         if sum(path_of(path).size() for path in opened.paths) > _MOST_BYTES_TO_READ:
-            raise _OutOfReach
+            raise _Unreadable
         layouts = row_kind(job.rows).layouts(source.columns or data.columns, data.prompt_template)
         items = 0
         for item in read_origins(opened, layouts):
@@ -167,6 +172,6 @@ def _read_again(model: Path, job: Job, source: Source) -> Iterator[tuple[Origin,
     except Outage:
         raise
     except UserError:
-        raise _OutOfReach from None
-    if items < counts.get("rows", 0) - counts.get("not_sampled", 0):  # It has lost some since.
-        raise _OutOfReach
+        raise _Unreadable from None
+    if items < counts.get("rows", 0) - counts.get("not_sampled", 0):  # Rows have been removed.
+        raise _Unreadable

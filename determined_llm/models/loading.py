@@ -1,10 +1,13 @@
-"""Loads or builds a model, for training or for use.
+"""Loads or builds a model, for training or for inference.
+
+Example:
 
     spec = ModelSpec.of(job.model)          # Reads the config and the tokenizer, but no weights.
     model = spec.for_use(torch.float32, CPU, merge=True)
     renderer = spec.renderer()
 
-A model's folder may hold a LoRA adapter. Its base model is then loaded first.
+If a model's folder holds a LoRA adapter, the adapter's base model is loaded first. A "renderer"
+turns chats into tokens with the chat template. A model that "gives scores" is a reward model.
 """
 
 import contextlib
@@ -51,7 +54,10 @@ CPU = torch.device("cpu")
 
 
 class _GivenGeneration(GenerationConfig):
-    """Older models set a temperature without sampling, which transformers would refuse to save."""
+    """A generation config that skips strict validation, so that it can always be saved.
+
+    Older models set a temperature without `do_sample`, which transformers refuses to save.
+    """
 
     def validate(self, strict: bool = False, **options: Any) -> None:
         super().validate(strict=False, **options)
@@ -106,17 +112,17 @@ class ModelSpec:
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
         config = stored or load_config(settings, location, tokenizer)
         spec = cls(settings, location, tokenizer, config, resumed_from)
-        if spec.gives_scores and location.adapter:  # The config is its base's.
+        if spec.gives_scores and location.adapter:  # The config came from the base model.
             config.num_labels = 1
         if spec.gives_scores:
             spec.check_scorer()
         return spec
 
     def renderer(self, settings: RenderSettings | None = None) -> Renderer:
-        """Return the renderer for these settings, which is built once.
+        """Return the chat renderer for these settings, cached per settings and chat template.
 
-        Without settings it uses the tokenizer's chat template as that is now. Training replaces
-        the tokenizer's template with the one that it used, so later callers get its prompts.
+        Without settings, it uses the tokenizer's current chat template. Training stores the
+        template that it used in the tokenizer, so later callers get the same prompts as training.
         """
         settings = settings or RenderSettings()
         key = (repr(settings), str(self.tokenizer.chat_template))
@@ -130,7 +136,7 @@ class ModelSpec:
         return TextRenderer(self.tokenizer)
 
     def check_scorer(self) -> None:
-        """Refuse a model that cannot be a reward model, with one score from a `score` layer."""
+        """Raise `UserError` unless the model can be a reward model, with one `score` output."""
         if self.config.num_labels != 1 or not hasattr(self.without_weights(), "score"):
             raise UserError(
                 f"{self.settings.name} cannot serve as a reward model. That is a decoder, such as "
@@ -189,7 +195,8 @@ class ModelSpec:
 
         Without `job.lora` all weights are trained, after any adapter has been merged into them.
         With it, the model's own adapter is trained further, or else a new one is added. `taught`
-        holds the special tokens that the data teaches. `device` matters only to quantized weights.
+        holds the special tokens that the training data teaches the model to generate. Quantized
+        weights are loaded onto `device`, which is ignored for all other weights.
         """
         model, new_tokens = self._base(dtype, device)
         vocabulary.refuse_missing_embeddings(model, self.tokenizer, taught.special)
@@ -220,7 +227,7 @@ class ModelSpec:
         was_tied = has_tied_tables(model)
         model = self.merge(self._with_adapter(model))
         log.info("Merged the adapter into its base, to train all weights.")
-        if was_tied and self.resumed_from:  # A run keeps the weights that its checkpoint has.
+        if was_tied and self.resumed_from:  # Tie or untie the embeddings as in the checkpoint.
             stored = files.read_json(self.resumed_from / "config.json")
             merging.set_tied(model, stored.get("tie_word_embeddings", True))
         return model.requires_grad_(True)
@@ -235,8 +242,8 @@ class ModelSpec:
     def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
         """Load the model onto `device`, frozen and in evaluation mode.
 
-        With `merge`, quantized weights are made plain and an adapter is merged into its base. An
-        adapter that cannot be merged stays beside it.
+        If `merge` is true, quantized weights are dequantized and an adapter is merged into its
+        base. If the adapter cannot be merged, the peft model is returned with it unmerged.
         """
         model, _ = self._base(dtype, device)
         vocabulary.refuse_missing_embeddings(model, self.tokenizer)
@@ -261,7 +268,8 @@ class ModelSpec:
     def _with_adapter(self, model: PreTrainedModel) -> PreTrainedModel:
         assert self.location.adapter
         if (self.location.adapter / "generation_config.json").exists() and model.can_generate():
-            tuned = _GivenGeneration.from_pretrained(self.location.adapter)  # With its end tokens.
+            # Use the adapter's generation config, which has the EOS tokens it was trained with.
+            tuned = _GivenGeneration.from_pretrained(self.location.adapter)
             if isinstance(model.generation_config, _GivenGeneration):
                 tuned.do_sample = model.generation_config.do_sample  # Stored runs may have it on.
             model.generation_config = tuned
@@ -300,7 +308,8 @@ class ModelSpec:
         return model
 
     def _options(self, dtype: torch.dtype) -> dict[str, object]:
-        # Flash attention is ours to call, on unpadded batches. See forward/attention.py.
+        # Load with SDPA if flash attention is requested. This library calls flash attention itself,
+        # on unpadded batches. See forward/attention.py.
         attention = "sdpa" if self.settings.attention == "flash" else self.settings.attention
         options: dict[str, object] = {"dtype": dtype}
         if attention:
@@ -329,19 +338,19 @@ class ModelSpec:
                 config=self.config,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                use_kernels=False,  # They would be unpinned code, fetched from the Hub in mid-run.
+                use_kernels=False,  # Hub kernels are unpinned code that is downloaded mid-run.
                 **self._options(dtype),
                 **quantization.loading_options(location.quantization, self.config, dtype, device),
                 **location.options,
             )
-        unfilled = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]
+        unloaded = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]
         if self.gains_score or (self.gives_scores and location.adapter):
-            unfilled = [name for name in unfilled if not name.startswith("score.")]
+            unloaded = [name for name in unloaded if not name.startswith("score.")]
         if code:
-            unfilled = [name for name in unfilled if not code.replaces(name)]
-        if unfilled:
+            unloaded = [name for name in unloaded if not code.replaces(name)]
+        if unloaded:
             raise UserError(
-                f"{location.weights} has no fitting weights for {min(unfilled)} ({len(unfilled)} "
+                f"{location.weights} has no fitting weights for {min(unloaded)} ({len(unloaded)} "
                 "in all), which would start at random. Check `model.name` and `model.config`."
             )
         quantization.forbid_repacking(model)

@@ -1,7 +1,8 @@
-"""Pins a job's model to the very files to read: its weights, its tokenizer and any adapter.
+"""Resolves a job's model to the exact files to read: weights, tokenizer and any adapter.
 
-A Hub name is pinned to one commit, and an adapter to the base that it was trained on, so that
-neither a resume nor a later use gets other weights unnoticed.
+A Hub name is pinned to one commit, and an adapter to the base model that it was trained on, so that
+neither a resume nor a later use silently gets different weights. A "digest" is a hash of file
+contents, and a "carried" base is a copy of the base model that is shipped with an adapter.
 """
 
 import dataclasses
@@ -85,10 +86,14 @@ class Location:
 
 
 def locate(model: ModelConfig, resumed_from: Path | None = None) -> Location:
-    """Return the location of the job's model, downloading what is not on the Hub or this machine.
+    """Return the `Location` of the model that a job's `model` section names.
 
-    `resumed_from` is the checkpoint that training goes on from. Hub names lead to the commits that
-    this checkpoint, or else the model's adapter, was trained on.
+    A model in object storage or in a Determined checkpoint is downloaded. For a Hub model, only a
+    config file is fetched, to pin the commit.
+
+    `resumed_from` is the checkpoint that training resumes from. Hub names are pinned to the commits
+    recorded in that checkpoint, or else in the model's adapter. `UserError` is raised if an
+    adapter's original base model is no longer available.
     """
     if resumed_from:
         model = _with_original_base(model, resumed_from)
@@ -119,7 +124,11 @@ def locate(model: ModelConfig, resumed_from: Path | None = None) -> Location:
 
 
 def _with_original_base(model: ModelConfig, checkpoint: Path) -> ModelConfig:
-    """Point a paused adapter at the base it began on, even if that run was trained further."""
+    """Return `model`, renamed if needed to the base that a resumed LoRA run started from.
+
+    The base's folder holds other weights if the run that produced it has been trained further. The
+    name is then replaced by the folder in which the original weights were set aside.
+    """
     is_base = originals.base_test(checkpoint)
     if not (is_base and (checkpoint / ADAPTER_CONFIG).is_file()):
         return model
@@ -127,14 +136,18 @@ def _with_original_base(model: ModelConfig, checkpoint: Path) -> ModelConfig:
     place = Path(files.read_json(checkpoint / ADAPTER_CONFIG)["base_model_name_or_path"])
     original = None if began_with_adapter else originals.find_original(place, is_base)
     if original in (None, place):
-        return model  # If it has changed, the resume's own comparison refuses it.
+        return model  # If the base has changed, the resume's settings check raises later.
     return model.model_copy(update={"name": str(original)})
 
 
 def _recover_commits(
     location: Location, current: dict[str, str], revisions: dict[str, Any], checkpoint: Path
 ) -> dict[str, str]:
-    """Find the commits of a checkpoint that holds only their digest, by trying all known ones."""
+    """Return the Hub commits of a checkpoint that recorded only their digest.
+
+    The commits in the local cache are tried first, then all that the Hub lists. If none gives the
+    recorded digest, `current` is returned.
+    """
     record = CheckpointRecord.read(checkpoint)
     wanted = record.settings.get("base model (digest)") if record else None
     digest = location.digest_function()
@@ -150,7 +163,7 @@ def _recover_commits(
             if digest(commits) == wanted:
                 log.info("Going on with the Hub commit that this run began on: %s.", commits)
                 return commits
-    return current  # The resume's own comparison refuses it.
+    return current  # No commit matches, so the resume's settings check raises later.
 
 
 def _locate_unpinned(model: ModelConfig) -> Location:
@@ -167,15 +180,16 @@ def _locate_unpinned(model: ModelConfig) -> Location:
     base = adapter["base_model_name_or_path"]
     trained_on = read_job_file(Path(found)).get("hyperparameters", {}).get("model", {})
     base = _find_base(Path(found), base, trained_on.get("name", base))
-    # The adapter has learned to correct its base's rounding too.
+    # Default to the quantization used in training, whose error the adapter has learned to correct.
     quantization = model.quantization or trained_on.get("quantization")
     return Location(base, tokenizer, Path(found), options, quantization)
 
 
 def _find_base(adapter: Path, base: str, given: str) -> str:
-    """Return the very base that the adapter was trained on.
+    """Return the folder or Hub name of the exact base model that the adapter was trained on.
 
-    `base` is where training found it, and `given` what its job called it.
+    `base` is the location recorded in the adapter's config, and `given` is the `model.name` of its
+    training job. `UserError` is raised if the base's weights have changed and no copy is left.
     """
     is_base = originals.base_test(adapter)
     place = Path(base)
@@ -185,7 +199,7 @@ def _find_base(adapter: Path, base: str, given: str) -> str:
         return str(original)
     if carried:
         found = _locate_unpinned(ModelConfig(name=str(carried))).weights
-    elif place.is_absolute() and not place.is_dir():  # It lay there on another machine.
+    elif place.is_absolute() and not place.is_dir():  # A path on another machine.
         name = place.name if is_checkpoint_uuid(place.name) else given
         found = _locate_unpinned(ModelConfig(name=name)).weights
     else:
@@ -193,7 +207,8 @@ def _find_base(adapter: Path, base: str, given: str) -> str:
     if not Path(found).is_dir():
         return found
     refuse_damaged(Path(found))
-    # An earlier release's digest also covers files that a carried copy lacks.
+    # Skip the digest check if there is no digest, or if a carried copy would be checked against an
+    # earlier release's digest, which also covers files that the copy lacks.
     if is_base is None or (carried and originals.BASE_DIGEST not in read_job_file(adapter)):
         return found
     if original := originals.find_original(Path(found), is_base):

@@ -36,7 +36,11 @@ def rewrites_base(initialization: object) -> bool:
 
 
 def is_plain_lora(adapter: Path) -> bool:
-    """Say whether a stored adapter only adds one low-rank product to layers of the blocks."""
+    """Return whether a stored adapter is vanilla LoRA: only A and B matrices, on the blocks.
+
+    It is not if it changes the embedding or output layer, rewrites the base's weights, or uses an
+    extension such as DoRA, `modules_to_save` or per-layer ranks.
+    """
     from peft import load_peft_weights
 
     stored = files.read_json(adapter / ADAPTER_CONFIG)
@@ -73,7 +77,8 @@ def _for_quantized_layers(model: PreTrainedModel, config: Any) -> Iterator[str]:
     for name, layer in model.named_modules():
         if not isinstance(layer, torch.nn.Linear | Conv1D):
             continue
-        # `check` builds the model unquantized, so go by the rule: all but the head are quantized.
+        # Assume that every linear layer but the head is quantized. The weights' dtype alone cannot
+        # tell, because `detllm check` builds the model unquantized.
         is_head = layer is head or name == "score"
         if not is_head or not layer.weight.is_floating_point():
             quantized.append(name)
@@ -109,6 +114,7 @@ def _for_initialization(
 
 
 def _for_tied_factors(model: PreTrainedModel, config: Any, job: Job) -> Iterator[str]:
+    """Yield the problems of sharing LoRA's A and B matrices between the two tied tables."""
     tables = filter(None, table_names(model))
     if not config.ensure_weight_tying or not any(is_target(name, config) for name in tables):
         return

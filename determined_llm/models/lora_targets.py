@@ -41,7 +41,7 @@ def choose_targets(model: PreTrainedModel, lora: Mapping[str, object]) -> dict[s
     experts = experts_of(model)
     if experts and targets["target_modules"] == _ALL:
         left_out += _router_names(model, experts)
-        # By name, since peft takes `all-linear` to include a mixture's routers.
+        # List the layers explicitly, since peft's `all-linear` would include the MoE routers.
         targets["target_modules"] = sorted(_linear_names(model, left_out))
         if "target_parameters" not in lora:
             targets["target_parameters"] = _expert_weights(experts, lora)
@@ -60,7 +60,7 @@ def _router_names(model: PreTrainedModel, experts: Mapping[str, torch.nn.Module]
 
 
 def _exclusion_pattern(given: object, left_out: list[str]) -> str:
-    """Return one regex for the job's own `exclude_modules` and for all within `left_out`."""
+    """Return one regex that matches the user's `exclude_modules` and everything in `left_out`."""
     if isinstance(given, list):
         patterns = [rf"(.*\.)?{re.escape(ending)}" for ending in given]
     else:
@@ -90,7 +90,10 @@ def _decoder_name(model: PreTrainedModel) -> str:
 def _expert_weights(
     experts: Mapping[str, torch.nn.Module], lora: Mapping[str, object]
 ) -> list[str] | None:
-    """Return the names of the weights that stack the matrices of all experts, if there are any."""
+    """Return the names of the 3-D parameters that stack all experts' matrices, or None.
+
+    If there are any, raise `UserError` for a `lora` setting that peft cannot apply to them.
+    """
     names = {
         name
         for module in experts.values()

@@ -1,6 +1,7 @@
-"""Turns a model with an adapter into a plain one that gives the same logits.
+"""Merges a LoRA adapter into its base, giving a plain transformers model with the same logits.
 
-A "table" is the embedding or the output layer. The two are "tied" if they share one weight.
+A "table" is the input embedding or the output layer (LM head). The two are "tied" if they share one
+weight. `adapted` is a model in peft's wrapper.
 """
 
 import warnings
@@ -15,7 +16,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def layers_without_bias(adapted: PreTrainedModel) -> list[str]:
-    """Name the layers to which `lora_bias` adds a bias that the plain model has no place for."""
+    """Return the names of the layers that have a `lora_bias`, but no base bias to merge it into."""
     from peft.tuners.lora import LoraLayer
 
     return [
@@ -38,21 +39,21 @@ def why_unmergeable(adapted: PreTrainedModel) -> str | None:
 def merge(adapted: PreTrainedModel) -> PreTrainedModel:
     """Add the adapter into the base model's weights, in place, and return that plain model.
 
-    Tied tables come apart if the adapter has changed them in different ways.
+    Tied tables end up untied if the adapter has changed them in different ways.
     """
     model = adapted.get_base_model()
     wrapped_tables = (model.get_input_embeddings(), model.get_output_embeddings())
     embedding, head = map(innermost, wrapped_tables)
     is_tied = head is not None and head.weight is embedding.weight
     adapts_a_table = wrapped_tables != (embedding, head)
-    may_part = is_tied and adapts_a_table
-    if may_part:  # Or what is merged into one table would also reach the other.
+    may_untie = is_tied and adapts_a_table
+    if may_untie:  # Untie first, or merging into one table would also change the other.
         _give_own_weight(head)
     _merge_rows(model)
     with warnings.catch_warnings():  # peft warns of the tying, which is settled below.
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         model = adapted.merge_and_unload()
-    if may_part:
+    if may_untie:
         merged_embedding = model.get_input_embeddings().weight
         merged_head = model.get_output_embeddings().weight
         set_tied(model, is_tied=_are_alike(merged_embedding, merged_head))
@@ -60,7 +61,7 @@ def merge(adapted: PreTrainedModel) -> PreTrainedModel:
 
 
 def set_tied(model: PreTrainedModel, is_tied: bool) -> None:
-    """Tie or untie a plain model's tables, also in the config, which saving and loading follow."""
+    """Tie or untie a plain model's tables, and update the config so that a save preserves that."""
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = is_tied
     embedding = model.get_input_embeddings()
@@ -83,9 +84,10 @@ def innermost(layer: Any) -> Any:
 
 
 def _merge_rows(model: PreTrainedModel) -> None:
-    """Write the single rows that the adapter trained into their tables.
+    """Write the token rows that the adapter trained (`trainable_token_indices`) into the tables.
 
-    This comes before peft's merge, which loses LoRA's part where LoRA wraps such a table.
+    This must run before peft's merge, which loses the LoRA update of a table that has both trained
+    rows and LoRA.
     """
     for name, layer in list(model.named_modules()):
         if rows := rows_of(layer):

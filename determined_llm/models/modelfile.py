@@ -1,10 +1,11 @@
-"""Writes the Modelfile with which Ollama gives a model the prompts that `infer` gives it.
+"""Writes an Ollama Modelfile that formats prompts exactly as `detllm infer` does.
 
-Ollama wants a Go template. Most chat templates only put fixed text between the turns, and that text
-depends only on the roles on either side. So it is read from sample conversations, and the Go
-template puts it back. If the samples disagree, there is no Modelfile.
+Ollama needs a Go template instead of the Jinja chat template. Most chat templates only put fixed
+text between the turns, and that text depends only on the roles on either side. We call each such
+text, including the text before the first turn and after the last, a "joint".
 
-A joint is the fixed text between two neighbouring turns, or before the first or after the last.
+The joints are extracted by rendering sample conversations, and a Go template is generated that
+inserts them. If the joints do not reproduce the samples, no Modelfile is written.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ _ASSISTANT = "assistant"
 # The orders of roles that the Go template must get right.
 _DIALOGUES = [[_USER], [_USER, _ASSISTANT, _USER], [_USER, _ASSISTANT] * 3 + [_USER]]
 _WITH_SYSTEM = [[_SYSTEM, *roles] for roles in _DIALOGUES]
-# The orders that it takes if it can get them right, and otherwise refuses.
+# Optional orders. The Go template supports each one only if the joints can reproduce it.
 _UNUSUAL = [
     [_ASSISTANT, _USER],
     [_SYSTEM, _ASSISTANT, _USER],
@@ -46,7 +47,7 @@ _TRIM = r"""{{- define "trim" }}{{ if . }}
   {{- else if eq (slice . $end) " " "\t" "\r" "\n" }}{{ template "trim" (slice . 0 $end) }}
   {{- else }}{{ . }}{{ end }}
 {{- end }}{{ end }}"""
-# Nor can they raise an error, except by calling a template that does not exist.
+# A Go template can raise an error only by calling a template that does not exist.
 _REFUSAL = '{{ template "this model takes no turns in this order" . }}'
 
 _RenderTurns = Callable[[Sequence[str], Sequence[str]], str]
@@ -98,7 +99,7 @@ def write_modelfile(folder: Path, weights: str, tokenizer: PreTrainedTokenizerBa
 
 def _prompt_lines(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Return the Modelfile's TEMPLATE, and a line for each stop token."""
-    if not tokenizer.chat_template:  # `infer` continues the text, too.
+    if not tokenizer.chat_template:  # Pass the prompt through unchanged, as `infer` does.
         return ["TEMPLATE {{ .Prompt }}"]
     if tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id:
         raise _InexpressibleError("The tokenizer would end each prompt with its end-of-text token.")
@@ -112,9 +113,10 @@ def _prompt_lines(tokenizer: PreTrainedTokenizerBase) -> list[str]:
 
 
 def find_joints(tokenizer: PreTrainedTokenizerBase, template: Template) -> Joints:
-    """Return the template's joints, or raise if it does more than put text between turns.
+    """Return the fixed texts that the chat template puts around turns.
 
-    The joints leave out a BOS token that the tokenizer adds, since Ollama adds it too.
+    Raise `_InexpressibleError` if the template does more than insert fixed text and trim
+    whitespace. The joints leave out a BOS token that the tokenizer adds, since Ollama adds it too.
     """
     bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
 
@@ -159,7 +161,10 @@ def _trimmed_roles(render: _RenderTurns) -> set[str]:
 
 
 def _extended(joints: Joints, roles: Sequence[str], render: _RenderTurns) -> Joints | None:
-    """Add the joints of this conversation. Return None unless they reproduce the template."""
+    """Return `joints` plus the joints of a conversation with these roles.
+
+    Return None if the combined joints do not reproduce the chat template's output.
+    """
     markers = _markers(len(roles))
     text = render(roles, markers)
     if _MARKER.findall(text) != markers:
@@ -187,7 +192,8 @@ def _go_template(joints: Joints) -> str:
             f"    {{{{- {_go_string(text)} }}}}{{{{ {content} }}}}{{{{ $last = .Role }}}}",
         ]
         keyword = "else if"
-    # Ollama cuts a long conversation at any turn. A reply that cannot come first is cut too.
+    # Ollama truncates a long conversation at any turn, so an assistant turn may come first. If the
+    # chat template has no joint for that, skip the turn. Any other unknown order is an error.
     lines += [
         f'  {{{{- else if and (eq $last "{_START}" "{_SYSTEM}") (eq .Role "{_ASSISTANT}") }}}}',
         "  {{- else }}" + _REFUSAL + "{{ end }}",

@@ -23,8 +23,8 @@ _PROCESSOR_FILES = (
 def keeps_towers(config: PreTrainedConfig, trained: Path | None) -> bool:
     """Return whether the model is loaded with its towers, and not as its text model alone.
 
-    `trained` is a checkpoint or adapter to go on from. It decides the answer, since some stored
-    ones were made without the towers.
+    `trained` is the folder of a checkpoint or adapter to continue from, if any. The model is then
+    loaded in the same way as it was saved there, since some were saved without the towers.
     """
     if config.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return False
@@ -52,9 +52,10 @@ def towers_of(model: PreTrainedModel) -> list[str]:
 
 
 def freeze_towers(model: PreTrainedModel, resumed_from: Path | None) -> None:
-    """Stop the towers from being trained, unless the checkpoint `resumed_from` did not freeze them.
+    """Freeze the towers, unless the run resumes from a checkpoint in which they were trainable.
 
-    Such a checkpoint's optimizer holds the towers' weights, and its stored state must still fit.
+    Such a checkpoint's optimizer state includes the towers' weights, and would not load if they
+    were frozen.
     """
     if not resumed_from or read_job_file(resumed_from).get("paths", {}).get("frozen_towers"):
         for name in towers_of(model):

@@ -1,8 +1,9 @@
-"""Turns the name that a user gives a model into a local folder or a name on the Hub.
+"""Resolves the name that a user gives a model to a local folder or a Hugging Face Hub name.
 
-A name may be a Hub name, a model's folder, a run folder, a URL in object storage, or one of the
-master's: a checkpoint's UUID, `experiment:ID` or `registry:MODEL`. What is remote is downloaded
-to the cache, except from the Hub, which transformers reads itself.
+A name may be a Hub name, a model's folder, a run folder (the output folder of a job), a URL in
+object storage, or a reference that the Determined master resolves: a checkpoint's UUID,
+`experiment:ID` or `registry:MODEL`. Remote models are downloaded to the cache, except for Hub
+models, which transformers downloads itself.
 """
 
 import re
@@ -43,7 +44,8 @@ def is_on_master(name: str) -> bool:
 def checkpoint_behind(name: str) -> str:
     """Ask the master for the checkpoint UUID behind `experiment:ID` or `registry:MODEL/VERSION`.
 
-    An export that no checkpoint holds gives its path instead. Any other name is returned as it is.
+    If the experiment is an export that was not stored as a checkpoint, its path is returned
+    instead. Any other name is returned unchanged.
     """
     if experiment := re.fullmatch(r"experiment:(\d+)", name):
         from determined_llm.runtime.experiments import model_of
@@ -57,10 +59,11 @@ def checkpoint_behind(name: str) -> str:
 
 
 def resolve(name: str) -> str:
-    """Return the local folder or Hub name that `from_pretrained` needs for this name.
+    """Return the local folder or Hub name to pass to `from_pretrained` for this name.
 
-    A run folder stands for its result, and a search for its best trial's. A folder that lists
-    checksums must match them.
+    A run folder resolves to the model, tokenizer or export that the run produced. The folder of a
+    hyperparameter search resolves to its best trial's result. An error is raised if a local path
+    does not exist, the run has not finished, or the files do not match their stored checksums.
     """
     found = _follow(name)
     if Path(found).is_dir():
@@ -114,7 +117,8 @@ def _download(place: StoredPath, with_weights: bool = True) -> Path:
                 for name, path in folder.files(recursive=has_listing).items()
                 if has_listing or not is_training_state(name) or name == RECORD_FILE
             }
-            if not with_weights:  # By its checksums, the copy would then count as damaged.
+            if not with_weights:
+                # Also skip the files with checksums, or the partial copy would count as damaged.
                 left_out = (*_WEIGHT_ENDINGS, LISTING_FILE, RECORD_FILE)
                 named = {name: path for name, path in named.items() if not name.endswith(left_out)}
             return downloaded(folder, named, cache_folder(None))
@@ -149,7 +153,7 @@ def uploaded_with(checkpoint: Path, name: str) -> Path | None:
 
 
 def copy_model(folder: Path, copy: Path) -> None:
-    """Copy a folder's model and tokenizer to a new folder, without what only a resume needs."""
+    """Copy a model and tokenizer to the new folder `copy`, without optimizer and trainer state."""
     copy.mkdir(parents=True)
     for path in without_training_state(folder):
         if path.name != LISTING_FILE:

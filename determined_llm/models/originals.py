@@ -1,8 +1,10 @@
-"""Finds the very weights that a run began with, even if their folder holds other weights by now.
+"""Finds the exact weights that a run started from, even if their folder has changed since.
 
-That happens when the run that made them is trained further, or a pipeline's stage runs anew. The
-old weights are then set aside nearby, and a digest in the later run's `job.yaml` identifies them.
-In this module, `trained` is the folder of that later run's model or checkpoint.
+Example: run B fine-tunes the model of run A. If A is then trained further, or is a pipeline stage
+that runs again, A's old weights are moved to a nearby folder. B's `job.yaml` holds a digest (hash)
+of the old weights, by which this module finds them.
+
+The parameter `trained` is always the folder of B's model or checkpoint.
 """
 
 import itertools
@@ -19,7 +21,7 @@ from determined_llm.utils.console import log
 BASE_DIGEST = "base_digest"
 ADAPTER_DIGEST = "adapter_digest"
 
-_DECIDING = ("*.safetensors", "*.bin", "config.json", "*.py")
+_HASHED_FILES = ("*.safetensors", "*.bin", "config.json", "*.py")
 _CONFIGS = ("config.json", "adapter_config.json")
 _SET_ASIDE = ("superseded-*/model", "damaged-*/model", "checkpoints/*", "superseded-*/checkpoint-*")
 
@@ -28,13 +30,16 @@ IsBase = Callable[[Path], bool]
 
 
 def weights_digest(folder: Path) -> str:
-    """Return a digest of the files that decide what a model computes, equal for any copy of it."""
+    """Return a hash of a model's weights, `config.json` and code, which is equal for any copy."""
     paths = sorted(without_training_state(folder))
-    return files_digest(path for path in paths if any(map(path.match, _DECIDING)))
+    return files_digest(path for path in paths if any(map(path.match, _HASHED_FILES)))
 
 
 def base_test(trained: Path) -> IsBase | None:
-    """Return a test for the base weights of `trained`, or None if it recorded no local ones."""
+    """Return a predicate that says whether a folder holds the base weights of `trained`.
+
+    Return None if the run recorded no usable digest of local weights, as for a base on the Hub.
+    """
     described = read_job_file(trained)
     if digest := described.get(BASE_DIGEST):
         return lambda folder: weights_digest(folder) == digest
@@ -44,7 +49,10 @@ def base_test(trained: Path) -> IsBase | None:
 
 
 def start_test(trained: Path) -> IsBase | None:
-    """Return a test for what `trained` began with: an adapter if it had one, else its base."""
+    """Return a predicate that says whether a folder holds what the run of `trained` began with.
+
+    That is an adapter if the run continued one. Otherwise the result is that of `base_test`.
+    """
     if digest := read_job_file(trained).get(ADAPTER_DIGEST):
         return lambda folder: weights_digest(folder) == digest
     return base_test(trained)
@@ -61,7 +69,10 @@ def digest_in_checkpoint(trained: Path) -> str | None:
 
 
 def _test_from_checkpoint(trained: Path, model: dict[str, object]) -> IsBase | None:
-    """Return a test for a run that noted a digest only in checkpoints, and of the whole folder."""
+    """Return `base_test`'s predicate for a run whose `job.yaml` has no digest, or None.
+
+    The predicate uses the digest in the run's checkpoints, which covers the whole base folder.
+    """
     digest = digest_in_checkpoint(trained)
     if not digest or model.get("tokenizer") or not _began_with_base(trained, model):
         return None  # The digest also covers a tokenizer or adapter, which may be gone.
@@ -80,7 +91,7 @@ def _began_with_base(trained: Path, model: dict[str, object]) -> bool:
 
 
 def find_original(place: Path, is_base: IsBase) -> Path | None:
-    """Return `place` if it passes the test `is_base`, else a set-aside copy that does, or None."""
+    """Return the folder that satisfies `is_base`: `place` itself, a set-aside copy, or None."""
     for folder in itertools.chain([place], _kept_copies(place)):
         has_model = any((folder / name).is_file() for name in _CONFIGS)
         if has_model and is_base(folder):

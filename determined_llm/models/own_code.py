@@ -1,4 +1,8 @@
-"""A user's own model class or modules, as one class that `save_pretrained` saves with its code."""
+"""Builds a model class from a user's custom code, which `save_pretrained` saves with the model.
+
+The user may supply a whole model class (`model.own_class`), classes that replace ("swap") the
+submodules that match a pattern (`model.modules`), or both.
+"""
 
 import importlib
 import importlib.machinery
@@ -20,7 +24,10 @@ from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import refusing_exits
 
 MARK = "needs_own_code"
-"""A config key that marks such a model, as transformers would silently load the stock class."""
+"""The config key that marks a model as needing custom code.
+
+Without a check of this key, transformers would silently load the stock class instead.
+"""
 _MODULE = "modeling_own"
 # Saved beside the weights, so it may import nothing of ours.
 _SOURCE = """\
@@ -46,7 +53,8 @@ class OwnModelForCausalLM(Base):
                 self.set_submodule(name, kind(config, **options))
         self.post_init()
 """
-_folders: list[tempfile.TemporaryDirectory[str]] = []  # Each save copies the code from there.
+# Keeps the temporary packages alive, because each `save_pretrained` copies the code from them.
+_folders: list[tempfile.TemporaryDirectory[str]] = []
 
 
 class _ClassName(NamedTuple):
@@ -113,7 +121,9 @@ class OwnCode:
             raise UserError(f"Cannot import {names}: {reason}. Correct the code.") from None
         if not issubclass(kind, PreTrainedModel):
             raise UserError(f"{names}: `model.own_class` must derive from PreTrainedModel.")
-        kind.__init__ = refusing_exits()(kind.__init__)  # `check` builds it outside any worker.
+        # Also guard the constructor against `sys.exit()`, as `detllm check` builds the model
+        # outside of any worker process.
+        kind.__init__ = refusing_exits()(kind.__init__)
         kind.register_for_auto_class("AutoModelForCausalLM")
         return kind
 

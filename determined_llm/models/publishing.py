@@ -1,4 +1,8 @@
-"""Pushes an export to the Hub in one commit, after which the repository loads as that export."""
+"""Pushes an exported model to the Hugging Face Hub in one commit that replaces any older model.
+
+Each export includes a listing file, which names the export's files. On a later push, that file
+shows which files in the repository came from an export, and whether the model card was edited.
+"""
 
 import contextlib
 import re
@@ -16,11 +20,11 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line
 
 _KEY = "hyperparameters.export.hub"
-# What a loader would find at the top of a repository, and mix with the new files.
-_OF_A_TOKENIZER = re.compile(
+# Top-level files of an older model or tokenizer, which a loader would mix with the new files.
+_TOKENIZER_FILES = re.compile(
     r"chat_template\.(jinja|json)|(added_tokens|special_tokens_map)\.json|tokenizer\.model"
 )
-_OF_A_MODEL = re.compile(
+_MODEL_FILES = re.compile(
     r"(adapter_model|model|pytorch_model|consolidated|tf_model|flax_model)(-\d+-of-\d+|\.\w+)?"
     r"\.(safetensors|bin|pth|h5|msgpack)(\.index\.json)?"
     r"|(adapter|generation)_config\.json|[^/]+\.gguf"
@@ -30,8 +34,8 @@ _OF_A_MODEL = re.compile(
 class HubRepository:
     """The Hub repository that an export is pushed to. It is private unless `is_public` is set.
 
-    The constructor asks the Hub, so that a repository that is public without that consent is
-    refused before any work.
+    The constructor contacts the Hub, and raises `UserError` if the repository is public although
+    `is_public` is false. The export thus fails before any work is done.
     """
 
     def __init__(self, name: str, is_public: bool) -> None:
@@ -63,12 +67,14 @@ class HubRepository:
 
     def _commit(self, folder: Path) -> None:
         self._hub.create_repo(self._name, private=not self._is_public, exist_ok=True)
-        self._refuse_if_public()  # It may have been made, or opened, meanwhile.
+        self._refuse_if_public()  # Check again: it may have been created or made public since.
         held = set(self._hub.list_repo_files(self._name))
         new = listed_files(folder)
-        new.discard(PROMPTS_FILE)  # With it, anyone could test whether a prompt was trained on.
+        # Never upload the prompt hashes, with which anyone could test for a training prompt.
+        new.discard(PROMPTS_FILE)
         stale = _stale_files(held, new)
-        if "model.gguf" in new and "Modelfile" in held - new:  # Ours was for the old model.
+        # If the new GGUF has no Modelfile, delete one that we pushed for the old model.
+        if "model.gguf" in new and "Modelfile" in held - new:
             stale |= {"Modelfile"} & self._files_pushed_before(held)
         if MODEL_CARD in held & new and not has_edited_card(folder) and self._has_own_card(held):
             new.remove(MODEL_CARD)
@@ -100,16 +106,19 @@ class HubRepository:
             yield
         except UserError:
             raise
-        except Exception as error:  # Its HTTP client's errors share no base with its own.
+        except Exception as error:  # huggingface_hub's and httpx's errors share no base class.
             problem = f"{_KEY}: cannot push to {self._name}: {first_line(error)}"
             remedy = "Check the name, and that HF_TOKEN may write."
             raise outages.explain(error, problem, remedy) from None
 
 
 def _stale_files(held: set[str], new: set[str]) -> set[str]:
-    """Return the `held` files that the `new` ones outdate. A tokenizer outdates no weights."""
-    patterns = [_OF_A_TOKENIZER, _OF_A_MODEL] if "config.json" in new else [_OF_A_TOKENIZER]
+    """Return the repository's files (`held`) to delete when the `new` files are uploaded.
+
+    If only a tokenizer is uploaded, the model's files are kept.
+    """
+    patterns = [_TOKENIZER_FILES, _MODEL_FILES] if "config.json" in new else [_TOKENIZER_FILES]
     stale = {name for name in held - new if any(each.fullmatch(name) for each in patterns)}
-    if "model.gguf" in stale:  # Our Modelfile names it.
+    if "model.gguf" in stale:  # Delete the Modelfile too, since it refers to that file.
         stale |= held & {"Modelfile"}
     return stale

@@ -1,4 +1,4 @@
-"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+"""Loads models with frozen 4-bit or 8-bit weights, through bitsandbytes."""
 
 import contextlib
 import typing
@@ -54,9 +54,10 @@ def loading_options(
 
 
 def forbid_repacking(model: PreTrainedModel) -> None:
-    """Keep a 4-bit model trainable after it has run in eval mode.
+    """Disable bitsandbytes' CPU weight repacking, so that a 4-bit model stays trainable.
 
-    On some CPUs, bitsandbytes would then repack the weights for a kernel with no backward pass.
+    On some CPUs, a forward pass in eval mode would otherwise repack the weights for a kernel that
+    has no backward pass.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -65,9 +66,10 @@ def forbid_repacking(model: PreTrainedModel) -> None:
 
 @contextlib.contextmanager
 def without_outliers(model: PreTrainedModel) -> Iterator[None]:
-    """Switch off int8's handling of outliers for a while, so that no row affects another.
+    """Disable LLM.int8()'s outlier handling in this block, so that sequences stay independent.
 
-    int8 keeps a column in full precision for a whole batch if any row has an outlier there.
+    Normally, if any sequence has an outlier in a feature, that feature is computed in higher
+    precision for the whole batch. One sequence's results then depend on the others in its batch.
     """
     states = [m.state for m in model.modules() if hasattr(getattr(m, "state", None), "threshold")]
     thresholds = [state.threshold for state in states]

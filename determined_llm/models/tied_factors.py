@@ -2,7 +2,8 @@
 
 The factors are LoRA's two small matrices, A and B. With `lora.ensure_weight_tying`,
 peft makes the output layer's factors views of the embedding's. A cast or a move to another
-device ends that without a word, and loading a file writes both pairs into the same memory.
+device silently breaks that sharing. Conversely, while the views exist, loading a file writes both
+layers' factors into the same memory, so that one overwrites the other.
 """
 
 from pathlib import Path
@@ -14,7 +15,10 @@ from determined_llm.models.token_rows import table_names
 
 
 def _pairs(adapted: PreTrainedModel) -> list[tuple[torch.nn.Parameter, torch.nn.Parameter]]:
-    """Return each factor of the output layer with the embedding's, whose transpose it is."""
+    """Return `(output layer's factor, embedding's factor)` pairs, or [] if they are not tied.
+
+    The two factors of a pair are each other's transpose.
+    """
     if not getattr(adapted.active_peft_config, "target_modules_to_tie", None):
         return []
     embedding = adapted.get_input_embeddings()
@@ -41,7 +45,7 @@ def _stored_pairs(adapted: PreTrainedModel, folder: Path) -> list[tuple[torch.Te
 
 
 def load_factors_apart(adapted: PreTrainedModel, folder: Path) -> None:
-    """Give the embedding and the output layer each a copy of its factors stored in `folder`."""
+    """Reload both layers' factors from `folder` into separate memory, if peft has tied them."""
     if pairs := _pairs(adapted):
         for pair, stored in zip(pairs, _stored_pairs(adapted, folder), strict=True):
             for factor, values in zip(pair, stored, strict=True):
@@ -53,7 +57,7 @@ def tie_factors(adapted: PreTrainedModel, goes_on_from: Path | None) -> None:
 
     Call it once the weights have their final type and device. `goes_on_from` is the folder of a
     stored adapter that training continues. If its factors differ between the two layers, they
-    were trained apart, and are left apart.
+    were trained untied, and this function leaves them untied.
     """
     pairs = _pairs(adapted)
     stored = _stored_pairs(adapted, goes_on_from) if pairs and goes_on_from else []

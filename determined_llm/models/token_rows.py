@@ -1,8 +1,9 @@
-"""Single rows of the embedding and the output layer, which an adapter trains beside LoRA.
+"""Trains the embedding and output-layer rows of individual tokens, alongside a LoRA adapter.
 
-Both layers are "tables" with one row for each token. LoRA leaves them frozen, so a token that the
-model has not learned needs its rows trained. peft's `trainable_token_indices` does that. This
-module chooses the rows, and runs such a table without peft's copy of it.
+We call the input embedding and the output layer (LM head) "tables", as each has one row per token.
+LoRA normally leaves both frozen, so the rows of a token that the model has not learned must be
+trained separately, through peft's `trainable_token_indices`. This module chooses those rows, and
+replaces peft's forward pass for them with one that does not copy the whole table.
 """
 
 from collections.abc import Iterable
@@ -20,7 +21,7 @@ _KEY = "hyperparameters.lora.trainable_token_indices"
 
 
 def table_names(model: PreTrainedModel) -> tuple[str, str | None]:
-    """Return the names of the embedding and of the output layer, which a reward model lacks."""
+    """Return the module names `(embedding, output layer)`. A reward model's second is None."""
     names = {module: name for name, module in model.named_modules()}
     return names[model.get_input_embeddings()], names.get(model.get_output_embeddings())
 
@@ -38,7 +39,9 @@ def choose_rows(
 
     These are the rows that the `LoraConfig` names already, those of `new_tokens`, which the job
     adds to the vocabulary, and those of the `unlearned` tokens, which the model cannot write yet.
-    A table that the adapter changes as a whole needs no single rows. None means no rows at all.
+    No tokens are added for a table that is a LoRA target or in `modules_to_save`, because all of
+    its rows can change already. If that is true of the output layer, `unlearned` is ignored.
+    Return None if there are no rows to train.
     """
     rows = _given_rows(model, config.trainable_token_indices)
     embedding, head = table_names(model)
@@ -47,7 +50,7 @@ def choose_rows(
     if adapted and is_tied and config.ensure_weight_tying:
         adapted = {embedding, str(head)}
     if is_tied and head and head not in adapted and embedding in rows:
-        rows.setdefault(head, set(rows[embedding]))  # As in peft.
+        rows.setdefault(head, set(rows[embedding]))  # As in peft, a tied head trains the same rows.
     tokens = new_tokens if head in adapted else [*new_tokens, *unlearned]
     for name in (embedding, head):
         if name and name not in adapted and tokens:
@@ -58,7 +61,7 @@ def choose_rows(
             "single rows are trained, and peft cannot do both. Name both layers here."
         )
     if is_tied and head and rows.get(head) == rows.get(embedding):
-        rows.pop(head, None)  # peft then gives it the embedding's own.
+        rows.pop(head, None)  # peft then shares the embedding's trained rows with the head.
     return {name: sorted(ids) for name, ids in rows.items()} or None
 
 
@@ -132,7 +135,7 @@ class TokenRows:
 
     @property
     def values(self) -> torch.Tensor:
-        """The trained rows, `(tokens, width)`."""
+        """The trained rows, of shape `(len(self.tokens), hidden)`."""
         return self._layer.trainable_tokens_delta[self._adapter]
 
     def ids(self, device: torch.device) -> torch.Tensor:
@@ -145,25 +148,29 @@ class TokenRows:
         The lookup holds -1 for a frozen token. Its last entry stands for all higher ids.
         """
         if device not in self._indices:
-            with torch.inference_mode(False):  # Training uses them too.
+            with torch.inference_mode(False):  # Training also uses these cached tensors.
                 ids = torch.tensor(self.tokens)
-                places = torch.full((max(self.tokens) + 2,), -1)
-                places[ids] = torch.arange(len(ids))
-                self._indices[device] = ids.to(device), places.to(device)
+                row_of_token = torch.full((max(self.tokens) + 2,), -1)
+                row_of_token[ids] = torch.arange(len(ids))
+                self._indices[device] = ids.to(device), row_of_token.to(device)
         return self._indices[device]
 
     def __call__(self, given: torch.Tensor) -> torch.Tensor:
-        """Return embeddings for token ids or, for an output layer, logits for hidden states."""
+        """Run the table on `given`, with the trained rows in place of the frozen ones.
+
+        An embedding maps token ids `(...)` to `(..., hidden)`. An output layer maps hidden states
+        `(..., hidden)` to logits `(..., vocabulary)`.
+        """
         # This skips the table's hooks, since an output layer runs once for each chunk of tokens.
         frozen = self.table.forward(given)
         if self._layer.disable_adapters or self._layer.merged:
             return frozen
-        ids, places = self._indices_on(given.device)
+        ids, row_of_token = self._indices_on(given.device)
         if isinstance(self.table, torch.nn.Linear):
             bias = None if self.table.bias is None else self.table.bias[ids].to(given.dtype)
             logits = F.linear(given, self.values.to(given.dtype), bias)
             return frozen.index_copy(-1, ids, logits.to(frozen.dtype))
-        rows = places[given.clamp(max=len(places) - 1)]
+        rows = row_of_token[given.clamp(max=len(row_of_token) - 1)]
         trained = F.embedding(rows.clamp(min=0), self.values).to(frozen.dtype)
         scale = torch.as_tensor(getattr(self.table, "embed_scale", 1.0))  # As in Gemma.
         return torch.where(rows[..., None] >= 0, trained * scale.to(frozen.dtype), frozen)
@@ -179,7 +186,7 @@ def install_rows(adapted: torch.nn.Module) -> None:
 
 
 def rows_of(layer: torch.nn.Module | None) -> TokenRows | None:
-    """Return a table's `TokenRows`, or None unless single rows are all that is trained in it."""
+    """Return a table's `TokenRows`, or None if it has no trained rows or LoRA also wraps it."""
     forward = getattr(getattr(layer, "token_adapter", None), "forward", None)
     return forward if isinstance(forward, TokenRows) else None
 
@@ -187,7 +194,8 @@ def rows_of(layer: torch.nn.Module | None) -> TokenRows | None:
 def gather_rows_with_tables(model: torch.nn.Module) -> None:
     """Under ZeRO-3, have the trained rows gathered whenever their table runs. Otherwise do nothing.
 
-    ZeRO-3 gathers a weight when the module that holds it is called, and the rows' module never is.
+    ZeRO-3 gathers a parameter when the module that owns it is called. The module that owns the
+    trained rows is never called, so they are registered as external parameters of the table.
     """
     layers = [layer for layer in model.modules() if rows_of(layer)]
     if layers and is_deepspeed_zero3_enabled():

@@ -1,4 +1,7 @@
-"""How a model's family differs from a plain decoder. Nothing here reads a weight's values."""
+"""Detects how an architecture differs from a plain decoder, without reading weight values.
+
+A "mixture" is a mixture of experts (MoE), and its "router loss" is the load-balancing loss.
+"""
 
 import dataclasses
 import inspect
@@ -50,9 +53,10 @@ class ModelTraits:
     """What planning and the memory estimate need to know about a model before it is loaded."""
 
     flat_length: float
-    """The greatest sequence length at which the model is expected to train without padding.
+    """The longest sequence for which padding-free ("flat") batches are expected to work.
 
-    It is 0 if the model never can. This is a prediction: a run still probes the loaded model.
+    It is infinite if there is no limit, and 0 if the model always needs padded batches. This is a
+    prediction: a run still tests the loaded model.
     """
     router_coefficient: float
     """The config's factor for the router loss, which spreads tokens over a mixture's experts."""
@@ -66,7 +70,8 @@ class ModelTraits:
         config = model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         flat_length = math.inf if upstream.can_replace_attention(model) else 0
-        if rope.get("rope_type") == "longrope":  # Past this length, a row's length changes results.
+        # Beyond the original context length, LongRoPE's frequencies depend on the input's length.
+        if rope.get("rope_type") == "longrope":
             flat_length = min(flat_length, rope.get("original_max_position_embeddings", 0))
         outputs_router_logits = getattr(config, "output_router_logits", None)
         has_router = outputs_router_logits is not None
@@ -107,10 +112,12 @@ def is_llama_norm(module: torch.nn.Module) -> bool:
 def _computes_like(
     module: torch.nn.Module, known: type[torch.nn.Module], parts: Mapping[str, object]
 ) -> bool:
-    """Say whether a module's class and `known` give equal results on a stand-in with these parts.
+    """Return whether the module's class has the same `forward` behavior as the class `known`.
 
-    A proof on the real model might not show a clamp or a multiplier. Here a class that reads any
-    further attribute fails, and the sample is wide enough to meet a limit that is a constant.
+    Both `forward` methods are run with a dummy `self` that has only the attributes in `parts`.
+    Comparing outputs of the real module might miss a clamp or a multiplier. On the dummy, a class
+    that reads any other attribute fails, and the inputs span 1e-3 to 1e9 to trigger any hard-coded
+    clamp.
     """
     if not all(hasattr(module, name) for name in parts):
         return False
@@ -123,5 +130,5 @@ def _computes_like(
     try:
         result = type(module).forward(stand_in, sample.clone())
         return torch.equal(result, known.forward(stand_in, sample))
-    except Exception:  # Whatever a strange class raises, it keeps its own `forward`.
+    except Exception:  # Any error means that the class differs from `known`.
         return False

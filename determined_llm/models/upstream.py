@@ -1,4 +1,4 @@
-"""Every private name of a transformers model or of torch that we use. A test watches them."""
+"""Wraps the private APIs of transformers models and torch that we use. A test checks them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def is_in_backward() -> bool:
 def from_config(
     kind: type[PreTrainedModel], config: PreTrainedConfig, options: dict[str, object]
 ) -> PreTrainedModel:
-    """Build a model of the class `kind` with new weights. `options` are such as `dtype`."""
+    """Build a randomly initialized `kind` model, with keyword `options` such as `dtype`."""
     return kind._from_config(config, **options)
 
 
@@ -57,10 +57,10 @@ def gate(experts: torch.nn.Module, gate_and_up: Tensor) -> Tensor:
 def prepare_compiler() -> None:
     """Set torch's compiler up, for this whole process, to compile a model block by block."""
     config = torch._dynamo.config
-    # All kinds of layer, with and without gradients, share one function. Past the default of 8
-    # variants, it would run uncompiled.
+    # Raise the recompile limit. All layer types, with and without gradients, share one compiled
+    # function, which would fall back to eager mode after the default of 8 variants.
     config.recompile_limit = max(config.recompile_limit, 64)
-    config.optimize_ddp = False  # A block is smaller than DDP's bucket, and needs no cutting.
+    config.optimize_ddp = False  # A block is smaller than a DDP bucket, so do not split its graph.
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,4 +70,4 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def onednn_packed(weight: Tensor) -> Tensor:
     """Return a copy of a linear layer's weight in the layout that `onednn_linear` reads fastest."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # The usual number of rows.
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # 64 is the expected batch size.

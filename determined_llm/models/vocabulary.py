@@ -1,4 +1,7 @@
-"""Embeddings of tokens that a model has not learned: new ones, and ones that it never met."""
+"""Initializes embeddings for new tokens, and detects tokens that a model was never trained on.
+
+A token's "rows" are its vectors in the input embedding and in the output layer (LM head).
+"""
 
 import contextlib
 import itertools
@@ -14,9 +17,10 @@ from determined_llm.models.merging import innermost
 from determined_llm.models.token_rows import rows_of
 from determined_llm.utils.errors import UserError
 
-# As a share of a usual row's length. Measured on SmolLM2-135M, its instruct version, distilgpt2 and
-# pythia-70m, unused tokens lie within 0.07 of another row, and trained end tokens at 0.2 or more.
-_LIKE_ANOTHER_ROW = 0.1
+# A token counts as untrained if its row is closer than this to another row or to zero, measured as
+# a fraction of the median norm of the centered rows. On SmolLM2-135M, its instruct version,
+# distilgpt2 and pythia-70m, unused tokens are within 0.07, and trained end tokens at 0.2 or more.
+_UNTRAINED_DISTANCE = 0.1
 _ROWS_AT_ONCE = 4096
 
 
@@ -58,7 +62,7 @@ def extend_embeddings(
     of_head = () if head is None else head.parameters()  # A reward model has none.
     tables = list(dict.fromkeys([embedding.weight, *of_head]))  # A tied weight counts once.
     split = old_tokenizer.backend_tokenizer.model.tokenize
-    with _whole(tables):
+    with _gathered(tables):
         for index, token in added:
             pieces = [piece.id for piece in split(token)] or [old_tokenizer.eos_token_id]
             for table in tables:
@@ -91,9 +95,10 @@ def refuse_missing_embeddings(
 def tokens_to_learn(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, taught: TaughtTokens
 ) -> list[int]:
-    """Return the taught tokens whose rows a new adapter must train.
+    """Return the ids of the taught tokens whose rows a new adapter must train.
 
-    With a frozen output layer, the base model could not be taught to write them.
+    These are the tokens that look untrained, and the `new_ends` that are not already EOS tokens of
+    the model. With a frozen output layer, the model could not learn to generate them.
     """
     if not taught.special:
         return []
@@ -125,14 +130,15 @@ def untrained_tokens(model: PreTrainedModel, tokens: list[int]) -> list[int]:
     sample = weight[:: max(1, len(weight) // _ROWS_AT_ONCE)].float()
     usual_length = (sample - sample.mean(0)).norm(dim=1).median()
     distances = [torch.cdist(rows, part.float()) for part in weight.split(_ROWS_AT_ONCE)]
-    nearest = torch.cat(distances, 1).topk(2, largest=False).values[:, 1]  # After the row itself.
+    # Take the second smallest distance, because the smallest is from the row to itself.
+    nearest = torch.cat(distances, 1).topk(2, largest=False).values[:, 1]
     nearest = nearest.minimum(rows.norm(dim=1))
-    is_untrained = nearest < _LIKE_ANOTHER_ROW * usual_length
+    is_untrained = nearest < _UNTRAINED_DISTANCE * usual_length
     return list(itertools.compress(tokens, is_untrained.tolist()))
 
 
-def _whole(tables: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which weights that ZeRO-3 has split are whole, and can be changed."""
+def _gathered(tables: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which ZeRO-3's sharded weights are gathered, and can be modified."""
     if not is_deepspeed_zero3_enabled():
         return contextlib.nullcontext()
     import deepspeed
