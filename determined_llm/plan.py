@@ -286,7 +286,7 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
 
 def _refuse_unseen_gpus(job: Job, hardware: Hardware) -> None:
     """Raise `Outage` if the trial was assigned GPUs but would run its model on CPUs."""
-    loads_for_engine = "engine" in job.spec.optional and job.engine.spec.knows_model
+    loads_for_engine = "engine" in job.spec.optional and job.engine.spec.reads_model_files
     if hardware.unseen_gpus and (job.spec.method or loads_for_engine):
         # The cluster retries an outage, and another agent (node) may have a working driver.
         raise Outage(

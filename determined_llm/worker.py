@@ -15,7 +15,7 @@ from determined_llm.config.parallel import DeepSpeed
 from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
-from determined_llm.runtime.opening import open_trial, refusing_for_good
+from determined_llm.runtime.opening import handling_job_errors, open_trial
 from determined_llm.runtime.trial import EndedEarly
 from determined_llm.storage.buckets import use_checkpoint_storage
 from determined_llm.utils.console import log
@@ -31,7 +31,7 @@ def run_trial() -> None:
     quiet_libraries()
     # Only a cluster trial writes here. The path is the same for all ranks of a container.
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
-    with refusing_for_good(), open_trial(scratch) as trial, refusing_exits(EndedEarly):
+    with handling_job_errors(), open_trial(scratch) as trial, refusing_exits(EndedEarly):
         use_checkpoint_storage(trial.config)
         job = validate_job(trial.hparams, trial.config, trial.ranks.size)
         if job.stages:

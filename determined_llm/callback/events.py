@@ -15,7 +15,7 @@ from determined_llm.callback.session import Session
 from determined_llm.callback.upstream import trainer_being_built
 from determined_llm.records.run_folder import Metrics
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
-from determined_llm.runtime.opening import open_trial, refusing_for_good
+from determined_llm.runtime.opening import handling_job_errors, open_trial
 from determined_llm.utils.errors import UserError
 
 
@@ -102,7 +102,7 @@ class DeterminedCallback(SessionEvents):
             raise UserError("This Trainer has two DeterminedCallbacks. Keep one.")
         if getattr(trainer.train, "_callback", None) is self:
             return self
-        with refusing_for_good():  # On a cluster, a UserError ends the trial without restarts.
+        with handling_job_errors():  # On a cluster, a UserError ends the trial without restarts.
             check_trainer(trainer)
             apply_hyperparameters(trainer, trial_hyperparameters())
         original = trainer.train
@@ -129,7 +129,7 @@ class DeterminedCallback(SessionEvents):
                 "Trainer.hyperparameter_search() runs many trials in one process, and the "
                 "callback serves one. Describe the search in the experiment's `searcher`."
             )
-        with refusing_for_good(), open_trial(Path(trainer.args.output_dir)) as trial:
+        with handling_job_errors(), open_trial(Path(trainer.args.output_dir)) as trial:
             start = trial.starting_point()
             self._session = Session(trainer, trial, start, save_minutes=self._save_minutes)
             try:

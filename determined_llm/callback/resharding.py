@@ -24,7 +24,9 @@ from determined_llm.utils.errors import UserError
 _TAG = "universal"
 
 
-def on_any_slots(trainer: Trainer, trial: Trial) -> contextlib.AbstractContextManager[None]:
+def loading_any_world_size(
+    trainer: Trainer, trial: Trial
+) -> contextlib.AbstractContextManager[None]:
     """Return a context in which the Trainer's ZeRO engine loads checkpoints of any world size.
 
     The context wraps `accelerator.prepare`, and replaces `load_checkpoint` on the engine that it

@@ -175,7 +175,7 @@ class Session:
         enter(self._counting_tokens())
         enter(upstream.loading_through(trainer, self._load_weights))
         if trainer.is_deepspeed_enabled:
-            enter(resharding.on_any_slots(trainer, self.trial))
+            enter(resharding.loading_any_world_size(trainer, self.trial))
         if is_finished:
             enter(upstream.without_steps(trainer))
         self._overrides.callback(setattr, args, "eval_on_start", args.eval_on_start)

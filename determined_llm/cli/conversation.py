@@ -109,7 +109,7 @@ class _Speaker:
         job = completed(job, prompted_as)
         saved = SavedPrompt.of(prompted_as.tokenizer).prompt_template
         self.template = template_of(job.generation) or PromptTemplate(saved or "{you}", "data")
-        if spec.gives_scores:
+        if spec.is_reward_model:
             raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
         self._label = label
         self._settings = job.generation
@@ -157,7 +157,7 @@ def _load(spec: ModelSpec, job: Job) -> InferenceModel:
     plan = make_plan(job, Hardware.detect(1))
     device = CPU if plan.hardware.is_cpu else torch.accelerator.current_accelerator() or CPU
     dtype = plan.precision.weights
-    weights = spec.for_use(dtype, device, merge=spec.merges_without_loss(dtype))
+    weights = spec.for_inference(dtype, device, merge=spec.merges_without_loss(dtype))
     speed_up(weights)
     one_row = plan.job.model_copy(update={"engine": EngineConfig(batch_size=1)})
     return InferenceModel.of_weights(dataclasses.replace(plan, job=one_row), None, spec, weights)

@@ -98,7 +98,7 @@ def _copy_output(where: str, folder: Path) -> None:
 
 def _stages(pipeline: RemoteExperiment) -> list[dict]:
     """Return a dict of `StageRecord` fields for each stage, from the latest checkpoint."""
-    latest = pipeline.latest(pipeline.trials[0].id) if pipeline.trials else None
+    latest = pipeline.result_checkpoint(pipeline.trials[0].id) if pipeline.trials else None
     if latest:
         return list(latest.metadata["stages"])
     raise UserError(f"Experiment {pipeline.number} has started no stage yet. See its log.")

@@ -91,14 +91,14 @@ def _scoring(job: dict[str, Any], tuning: dict[str, Any], folder: Path) -> dict[
     `tuning` holds the training stage's overrides, which `_test_rows` may change.
     """
     task = TASKS[job["task"]]
-    if task.reads_good_or_bad or task.reads_prompts:
+    if task.reads_binary_labels or task.reads_prompts:
         return None
     source = _test_rows(job["data"], task, tuning, folder)
     if source is None:
         return None
     evaluation = {}
     # Compare with the base model, except for a reward model or a model trained from scratch.
-    if not task.gives_scores and "architecture" not in job["model"]:
+    if not task.is_reward_model and "architecture" not in job["model"]:
         evaluation["against"] = "base"
     if "metrics" in job.get("evaluation", {}):
         evaluation["metrics"] = job["evaluation"]["metrics"]

@@ -199,7 +199,7 @@ def _column_problems(data: Data, task: str, data_task: TaskSpec) -> Iterator[str
                 f"{_DATA}.columns.{role}: `prompt_template` makes the prompt. "
                 "Name the column there."
             )
-    if "label" in roles and not data_task.reads_good_or_bad:
+    if "label" in roles and not data_task.reads_binary_labels:
         yield f"{_DATA}.columns.label: task {task} does not read it. Remove it."
-    if "margin" in roles and not data_task.gives_scores:
+    if "margin" in roles and not data_task.is_reward_model:
         yield f"{_DATA}.columns.margin: task {task} does not read it. Remove it."

@@ -28,7 +28,7 @@ class EngineSpec(NamedTuple):
     """Whether the job launches the server itself, and passes it the model's files."""
 
     @property
-    def knows_model(self) -> bool:
+    def reads_model_files(self) -> bool:
         """Return True if the job reads the model's files, or False if it only sends the name."""
         return self.starts_server or not self.is_remote
 
@@ -108,7 +108,7 @@ def problems(engine: EngineConfig, path: str, model: ModelConfig | None = None) 
 def _model_problems(engine: EngineSpec, model: ModelConfig) -> Iterator[str]:
     if engine.is_remote:
         forwarded_keys = {"name"}
-        if engine.knows_model:
+        if engine.reads_model_files:
             forwarded_keys |= {"revision", "dtype", "trust_remote_code"}
         for key in sorted(model.model_fields_set - forwarded_keys):
             yield f"hyperparameters.model.{key}: the server loads the model. Set it there."

@@ -359,9 +359,9 @@ def _named_models(job: Job) -> dict[str, str]:
     if job.tokenizer:
         named["tokenizer.merge_into"] = job.tokenizer.merge_into
     judge = job.evaluation.judge
-    if judge and judge.engine.spec.knows_model:
+    if judge and judge.engine.spec.reads_model_files:
         named["evaluation.judge.model"] = judge.model
-    if job.model and job.engine.spec.knows_model:
+    if job.model and job.engine.spec.reads_model_files:
         named["model.name"] = job.model.name
         named["model.tokenizer"] = job.model.tokenizer
         if job.evaluation.against != "base":

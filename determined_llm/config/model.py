@@ -101,7 +101,7 @@ def problems(model: ModelConfig, task: str, data_task: TaskSpec) -> Iterator[str
     for key in ("revision", "quantization"):
         if model.architecture and getattr(model, key):
             yield f"{_MODEL}.{key}: a model from scratch has no stored weights. Remove it."
-    if data_task.gives_scores and model.config.get("output_router_logits"):
+    if data_task.is_reward_model and model.config.get("output_router_logits"):
         yield f"{_MODEL}.config: a reward model has no router loss. Remove it."
 
 
@@ -148,10 +148,10 @@ def trained_weights_problems(model: ModelConfig, uses_lora: bool) -> Iterator[st
             )
 
 
-def check_lora(given: Mapping[str, Any], gives_scores: bool) -> tuple[dict[str, Any], list[str]]:
+def check_lora(given: Mapping[str, Any], is_reward_model: bool) -> tuple[dict[str, Any], list[str]]:
     """Check the section `lora` against peft's `LoraConfig`.
 
-    Return the values that are well formed, and an error message for each mistake. `gives_scores`
+    Return the values that are well formed, and an error message for each mistake. `is_reward_model`
     says that the adapter is for a reward model, and not for a language model.
     """
     from peft import LoraConfig
@@ -180,7 +180,7 @@ def check_lora(given: Mapping[str, Any], gives_scores: bool) -> tuple[dict[str, 
         found.append(f"{_LORA}.r: expected at least 1, got {checked['r']}.")
     if not 0 <= checked.get("lora_dropout", 0) < 1:
         found.append(f"{_LORA}.lora_dropout: expected a share from 0 to below 1.")
-    values_the_job_sets = ("LORA", "SEQ_CLS" if gives_scores else "CAUSAL_LM")
+    values_the_job_sets = ("LORA", "SEQ_CLS" if is_reward_model else "CAUSAL_LM")
     for name in ("inference_mode", "peft_type", "task_type", "base_model_name_or_path"):
         if checked.get(name) and checked[name] not in values_the_job_sets:
             found.append(f"{_LORA}.{name}: the job sets this. Remove it.")

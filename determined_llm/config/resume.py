@@ -9,7 +9,7 @@ is in one of three classes:
 - Fixed settings must not change. They are all the others, so a new key is fixed until it is listed
   here.
 
-There are two comparisons. `fixed_changes` compares hyperparameters as the user wrote them.
+There are two comparisons. `forbidden_changes` compares hyperparameters as the user wrote them.
 `recorded_changes` compares the resolved values that a checkpoint stores, such as the Trainer's
 final arguments and the data's fingerprint, so it also catches changes that the YAML does not show.
 A job that resumes from a checkpoint makes both comparisons. A user's script makes only the second.
@@ -41,7 +41,7 @@ FIXED_ARGUMENTS = sorted(
 """The names of the `TrainingArguments` that a checkpoint stores, and a resume must not change."""
 
 
-def fixed_changes(
+def forbidden_changes(
     old: Mapping[str, object], new: Mapping[str, object], any_length: bool
 ) -> list[str]:
     """Compare two jobs' hyperparameters, and describe each change that forbids a resume.
@@ -59,7 +59,7 @@ def fixed_changes(
 
 
 def recorded_changes(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    """Compare resolved settings, and describe each difference as `fixed_changes` does.
+    """Compare resolved settings, and describe each difference as `forbidden_changes` does.
 
     `old` holds the values that the checkpoint stored, and `new` the same values for the current
     run. Both hold only fixed settings, so every difference forbids a resume. Keys that either lacks

@@ -47,14 +47,14 @@ class TaskSpec:
     """The kind of result that the task makes. A tokenizer counts as a model."""
 
     @property
-    def gives_scores(self) -> bool:
+    def is_reward_model(self) -> bool:
         """Return whether the task trains a reward model, which outputs a score for a chat."""
         return self.rows == "ranked"
 
     @property
     def writes_text(self) -> bool:
         """Return whether the task trains a language model, as opposed to a reward model."""
-        return self.rows is not None and not self.gives_scores
+        return self.rows is not None and not self.is_reward_model
 
     @property
     def reads_plain_text(self) -> bool:
@@ -72,7 +72,7 @@ class TaskSpec:
         return self.rows in ("pairs", "ranked")
 
     @property
-    def reads_good_or_bad(self) -> bool:
+    def reads_binary_labels(self) -> bool:
         """Return whether each row holds one reply, with a label that calls it good or bad."""
         return self.rows == "labelled"
 

@@ -64,8 +64,8 @@ def examine_job(
         step_size = values.get("global_batch_size")
         problems += training.batch_size_problems(values["training"], step_size, slots)
     if isinstance(values.get("lora"), dict):
-        gives_scores = values.get("task") == "reward"
-        values["lora"], found = model.check_lora(values["lora"], gives_scores)
+        is_reward_model = values.get("task") == "reward"
+        values["lora"], found = model.check_lora(values["lora"], is_reward_model)
         problems += found
     problems += _missing_and_unused_keys(values)
     is_search = (experiment.get("searcher") or {}).get("name", "single") != "single"

@@ -32,7 +32,7 @@ def to_store(answer: Answer) -> AnswerRow:
     sample = answer.first
     text = None if answer.error or answer.scores else sample.text
     optional = {
-        "cut": sample.is_cut,
+        "cut": sample.is_truncated,
         "tool_calls": sample.tool_calls or None,
         "reasoning": sample.reasoning,
         "probabilities": sample.probabilities,
@@ -66,7 +66,7 @@ def read_back(stored: AnswerRow, request: Request) -> AnswerRow:
     return row
 
 
-def is_cut_in_reasoning(row: AnswerRow) -> bool:
+def is_truncated_in_reasoning(row: AnswerRow) -> bool:
     """Whether the model ran out of tokens while it reasoned, and so never began its answer."""
     return bool(row.get("cut") and row.get("reasoning") and not row["answer"])
 
@@ -74,12 +74,12 @@ def is_cut_in_reasoning(row: AnswerRow) -> bool:
 def to_case(request: Request, row: AnswerRow) -> Case:
     """Return the case that metrics score, from a request and what `read_back` gave for it."""
     # Rows that an earlier release stored hold an empty answer for a failure, and not None.
-    has_failed = row["error"] or is_cut_in_reasoning(row)
+    has_failed = row["error"] or is_truncated_in_reasoning(row)
     return dataclasses.replace(
         Case.of_request(request),
         answer=None if has_failed else row["answer"],
         calls=row.get("tool_calls"),
-        is_cut=bool(row.get("cut")),
+        is_truncated=bool(row.get("cut")),
     )
 
 

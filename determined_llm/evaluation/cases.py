@@ -33,7 +33,7 @@ class Case:
     """The tool calls that the answer makes."""
     reference_calls: Calls = None
     """The tool calls that the reference makes."""
-    is_cut: bool = False
+    is_truncated: bool = False
     """Whether the answer was truncated at the token limit."""
     fields: Mapping[str, object] = dataclasses.field(default_factory=dict)
     """The input row's fields, which a user's metric may ask for."""
@@ -72,7 +72,7 @@ class Case:
         """
         if self.answer is None or self.has_wrong_calls:
             return None
-        return _LAST_NUMBER.sub(_UNFINISHED, self.answer) if self.is_cut else self.answer
+        return _LAST_NUMBER.sub(_UNFINISHED, self.answer) if self.is_truncated else self.answer
 
 
 def _counted(calls: Calls) -> collections.Counter[Hashable]:

@@ -40,7 +40,7 @@ _QUANTIZED_PRECISION = 2.0**-6  # Quantized kernels also round the activations.
 _GGUF_HEADER_BYTES = 2**26
 
 
-def write_proved(
+def write_verified(
     spec: ModelSpec, folder: Path, whole: saving.Whole
 ) -> tuple[PreTrainedConfig, list[str]]:
     """Write the model, with any adapter merged, and its tokenizer to `folder`, and verify them.
@@ -88,7 +88,7 @@ def _parked(folder: Path) -> Iterator[None]:
 
 def _plain(spec: ModelSpec, dtype: torch.dtype) -> PreTrainedModel:
     """Load the model on the CPU, dequantized and with any adapter merged."""
-    model = spec.for_use(dtype, CPU, merge=True)
+    model = spec.for_inference(dtype, CPU, merge=True)
     # An adapter that is still there could not be merged, and `merge` raises the reason.
     return spec.merge(model) if hasattr(model, "peft_config") else model
 
@@ -112,7 +112,7 @@ def _read_back(
     settings = ModelConfig(name=str(folder), trust_remote_code=spec.settings.trust_remote_code)
     try:
         stored = ModelSpec.of(settings)
-        model = stored.for_use(torch.float32, CPU, merge=True)
+        model = stored.for_inference(torch.float32, CPU, merge=True)
     except UserError as error:
         raise _not_exported(spec, f"what was written does not load: {first_line(error)}") from None
     if _tokenizing(stored) != _tokenizing(spec):
@@ -140,7 +140,7 @@ class _SourceLogits:
     """The source model's logits on a sample text, and how far rounding alone can move them."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype) -> None:
-        model = spec.for_use(torch.float32, CPU, merge=False)
+        model = spec.for_inference(torch.float32, CPU, merge=False)
         self._spec = spec
         self._tokens = _probe(spec, model)
         self._logits = self._run(model)
@@ -152,7 +152,7 @@ class _SourceLogits:
 
     def _run(self, model: PreTrainedModel) -> torch.Tensor:
         """Return logits of shape `(tokens, vocabulary)`, or `(tokens, 1)` for a reward model."""
-        if not self._spec.gives_scores:
+        if not self._spec.is_reward_model:
             return model(input_ids=self._tokens, use_cache=False).logits[0].float()
         scores: list[torch.Tensor] = []
         with model.score.register_forward_hook(lambda _, __, output: scores.append(output)):
@@ -192,7 +192,7 @@ class _SourceLogits:
 
     def describe_change(self, exported: torch.Tensor) -> str:
         """Return a sentence on how the export's logits, `exported`, differ from the source's."""
-        if self._spec.gives_scores:
+        if self._spec.is_reward_model:
             return (
                 f"The export gives a sample text the score {exported[-1, 0]:.4f}, and its source "
                 f"{self._logits[-1, 0]:.4f}."
@@ -215,7 +215,7 @@ class _SourceLogits:
         cannot be loaded or the fine-tuning had no effect.
         """
         try:
-            untuned = self._run(_base_of(self._spec).for_use(torch.float32, CPU, merge=False))
+            untuned = self._run(_base_of(self._spec).for_inference(torch.float32, CPU, merge=False))
         except UserError as error:
             log.info("The tuning's effect is not measured: %s", first_line(error))
             return []
@@ -266,7 +266,7 @@ def _with_rounding_noise(model: PreTrainedModel, precision: float) -> Iterator[N
 
 def _base_of(spec: ModelSpec) -> ModelSpec:
     """Return the model that the tuning began with."""
-    if spec.gives_scores:
+    if spec.is_reward_model:
         raise UserError("a reward model's base gives no scores.")
     if spec.location.adapter:
         return dataclasses.replace(spec, location=dataclasses.replace(spec.location, adapter=None))

@@ -72,7 +72,7 @@ class Scored:
         self.counts.update(other.counts)
         self.tables.update(other.tables)
 
-    def values(self) -> dict[str, float]:
+    def as_dict(self) -> dict[str, float]:
         """Return one dict from name to number, with each score's value and each count."""
         return {name: score.value for name, score in self.scores.items()} | self.counts
 

@@ -68,23 +68,23 @@ _SYMBOLS = [
 ]
 
 
-def final_expression(text: str, *, is_cut: bool = False) -> str | None:
+def final_expression(text: str, *, is_truncated: bool = False) -> str | None:
     r"""Return the final mathematical answer of `text` in LaTeX, or None if it has none.
 
     In order of preference, that is the content of `\boxed{}` or of a `####` line, the expression
-    after "the answer is", or the last expression in the text. If the text was truncated (`is_cut`),
-    only a complete box or `####` line counts.
+    after "the answer is", or the last expression in the text. If the text was truncated
+    (`is_truncated`), only a complete box or `####` line counts.
 
     math-verify's own extraction is not used, because outside of `$` it reads only plain numbers. It
     would find no answer in `\sqrt{8}`, and the answer 5 in `It is 5\sqrt{7}`.
     """
-    mark = numerals.marked_answer(text, is_cut=is_cut)
+    mark = numerals.marked_answer(text, is_truncated=is_truncated)
     if mark and mark.is_box:
         return _with_latex_symbols(numerals.respelled(mark.text))
     marked_pieces = _pieces(mark.text) if mark else []
     if marked_pieces:
         return marked_pieces[0]
-    if is_cut:
+    if is_truncated:
         return None
     statements = list(numerals.STATED_ANSWER.finditer(text))
     if statements and not _PROSE.match(text, statements[-1].end()):

@@ -44,13 +44,13 @@ def _rouge(case: Case) -> dict[str, float]:
 
 
 def _numeric_match(case: Case) -> dict[str, float]:
-    given = numerals.answered_number(str(case.answer), is_cut=case.is_cut)
+    given = numerals.answered_number(str(case.answer), is_truncated=case.is_truncated)
     wanted = numerals.reference_number(case.reference)
     return {"numeric_match": float(bool(given and wanted and given.matches(wanted)))}
 
 
 def _math(case: Case) -> dict[str, float]:
-    given = mathematics.final_expression(str(case.answer), is_cut=case.is_cut)
+    given = mathematics.final_expression(str(case.answer), is_truncated=case.is_truncated)
     wanted = mathematics.final_expression(case.reference)
     return {"math": float(bool(given and wanted and mathematics.are_equal(given, wanted)))}
 
@@ -119,14 +119,14 @@ def row_score(
     *,
     calls: Calls = None,
     reference_calls: Calls = None,
-    is_cut: bool = False,
+    is_truncated: bool = False,
 ) -> float:
     """Score one answer from 0 to 1, against a reference that `check_reference` has passed.
 
     Args:
         name: `exact_match`, `numeric_match`, `math`, `token_f1` or `rougeL`.
         calls: The answer's tool calls. Unless they equal `reference_calls`, the answer scores 0.
-        is_cut: Whether the answer was truncated at the token limit.
+        is_truncated: Whether the answer was truncated at the token limit.
     """
     case = Case(
         answer=answer,
@@ -134,7 +134,7 @@ def row_score(
         where="the row",
         calls=calls,
         reference_calls=reference_calls,
-        is_cut=is_cut,
+        is_truncated=is_truncated,
     )
     metric = "rouge" if name in _ROUGE_SCORES else name
     return _row_scores(metric, case)[name]
@@ -184,7 +184,7 @@ class MetricSet:
         metrics = MetricSet(["exact_match", "rouge"])
         cases = [Case(answer="Paris", reference="Paris", where="line 1")]
         metrics.check_references(cases)
-        metrics.score_cases(cases).values()  # {"exact_match": 1.0, "rouge1": 1.0, ...}
+        metrics.score_cases(cases).as_dict()  # {"exact_match": 1.0, "rouge1": 1.0, ...}
     """
 
     def __init__(self, metrics: Sequence[str], in_training: bool = False) -> None:
@@ -254,7 +254,7 @@ class MetricSet:
         self, answers: Sequence[str | None], references: Sequence[str]
     ) -> dict[str, float]:
         """Return the values that `score` gives, without their intervals."""
-        return self.score(answers, references).values()
+        return self.score(answers, references).as_dict()
 
     def _load(self, metric: str) -> _LoadedMetric:
         if metric == "labels":

@@ -234,16 +234,16 @@ class Mark(NamedTuple):
     r"""Whether the mark is `\boxed{}`, and not `####`."""
 
 
-def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
+def marked_answer(text: str, *, is_truncated: bool = False) -> Mark | None:
     r"""Return what the last `\boxed{}` or `####` line holds, or None if the text has neither.
 
     Boxes that stand side by side make one list, joined by commas. If the text was truncated
-    (`is_cut`), a `####` line counts only if it ends in a newline.
+    (`is_truncated`), a `####` line counts only if it ends in a newline.
     """
     boxes = [box for box in _BOX.finditer(text) if _content_of(box)]
     lines = []
     for line in _HASHES.finditer(text):
-        is_whole = line["end"] or not is_cut
+        is_whole = line["end"] or not is_truncated
         if is_whole and line["line"].strip():
             lines.append(line)
     if lines and (not boxes or lines[-1].start() >= boxes[-1].end()):
@@ -257,13 +257,13 @@ def marked_answer(text: str, *, is_cut: bool = False) -> Mark | None:
     return Mark(", ".join(contents), is_box=True)
 
 
-def answered_number(answer: str, *, is_cut: bool = False) -> Number | None:
+def answered_number(answer: str, *, is_truncated: bool = False) -> Number | None:
     r"""Return the number that `answer` marks with `\boxed{}` or `####`, or else its last number.
 
     Return None if there is no number, or if the number is part of a larger expression, such as a
-    list or a sum. If the answer was truncated (`is_cut`), only a marked number counts.
+    list or a sum. If the answer was truncated (`is_truncated`), only a marked number counts.
     """
-    mark = marked_answer(answer, is_cut=is_cut)
+    mark = marked_answer(answer, is_truncated=is_truncated)
     if mark and mark.is_box:
         return _only_number(mark)
     if mark:
@@ -273,7 +273,7 @@ def answered_number(answer: str, *, is_cut: bool = False) -> Number | None:
             return None
         if found:  # A remark may follow the first, as in `#### $18 for 3 days`.
             return _standing_alone(found[0])
-    if is_cut:
+    if is_truncated:
         return None
     found = _find_numbers(_plain(answer))
     return _standing_alone(found[-1]) if found else None

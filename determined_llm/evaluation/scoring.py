@@ -51,8 +51,8 @@ class Scoring:
     def run(self, metrics: MetricSet) -> None:
         """Run each stage that the job needs, or resume it. All ranks must call it."""
         model = self._model
-        needs_answers = self._settings.needs_answers or model.gives_scores
-        needs_windows = self._job.scores_perplexity and not model.gives_scores
+        needs_answers = self._settings.needs_answers or model.is_reward_model
+        needs_windows = self._job.scores_perplexity and not model.is_reward_model
         # The questions are read first, so that a bad reference is refused before any long work.
         questions = self._read_questions(metrics) if needs_answers else None
         if not needs_answers:
@@ -91,7 +91,7 @@ class Scoring:
         describe(self._model, reading)
         reading.check(needs_answers=metrics.needs_references)
         requests = list(itertools.islice(source.requests(lambda _: True), reading.rows))
-        if self._model.gives_scores:
+        if self._model.is_reward_model:
             _refuse_single_replies(source, requests)
         metrics.check_references([Case.of_request(request) for request in requests])
         return source, requests
@@ -104,11 +104,11 @@ class Scoring:
         self.scored.counts["rows"] = len(rows)
         self.scored.counts["errors"] = self._count_errors(rows)
         cases = list(map(answer_rows.to_case, requests, rows))
-        if self._model.gives_scores:
+        if self._model.is_reward_model:
             scored = _score_pairs(rows)
         else:
             if all("cut" in row for row in rows):  # Rows of an earlier release lack `cut`.
-                self.scored.counts["cut"] = sum(case.is_cut for case in cases)
+                self.scored.counts["cut"] = sum(case.is_truncated for case in cases)
             if self._is_chief:
                 _warn_of_cuts_and_calls(cases)
             metrics.labels = requests[0].choices or self._saved_labels()
@@ -147,7 +147,7 @@ class Scoring:
         if errors and self._is_chief:
             share = f"{len(errors):,} of {len(rows):,} rows"
             log.warning("%s failed, and have no answer to score. The first: %s", share, errors[0])
-        cut_in_reasoning = sum(map(answer_rows.is_cut_in_reasoning, rows))
+        cut_in_reasoning = sum(map(answer_rows.is_truncated_in_reasoning, rows))
         if cut_in_reasoning and self._is_chief:
             log.warning(
                 "In %d rows the reasoning left no room for an answer, so they count as errors. "
@@ -190,7 +190,7 @@ class Scoring:
         from determined_llm.evaluation import harness  # lm-eval is optional.
 
         metric = self._model.trial.searcher.metric
-        is_ours = metric == "none" or metric in self.scored.values()
+        is_ours = metric == "none" or metric in self.scored.as_dict()
         self.scored.add(harness.score(self._stages, required_metric=None if is_ours else metric))
 
 
@@ -215,7 +215,7 @@ def _score_pairs(rows: list[AnswerRow]) -> Scored:
 
 def _warn_of_cuts_and_calls(cases: list[Case]) -> None:
     answered = [case for case in cases if case.answer is not None]
-    cut = sum(case.is_cut for case in answered)
+    cut = sum(case.is_truncated for case in answered)
     if cut:
         log.warning(
             "%d answer(s) ran out of tokens, and earn nothing from a number that they end on. "

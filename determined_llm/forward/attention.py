@@ -21,7 +21,7 @@ from determined_llm.forward.attention_layers import (
     correct_temperature,
 )
 from determined_llm.forward.layout import current_layout
-from determined_llm.forward.probe import why_not
+from determined_llm.forward.probe import failure_reason
 from determined_llm.models import upstream
 
 NAMES = {"sdpa": "detllm_or_sdpa", "eager": "detllm_or_eager"}
@@ -120,7 +120,7 @@ def choose_kernels(
         for name in candidates:
             kernel = KERNELS[name]
             proof = functools.partial(prove_kernel, kernel, layer, dropout, dtype, model.device)
-            reason = why_not(model, proof, together=True)
+            reason = failure_reason(model, proof, together=True)
             if not reason:
                 return name, None
             reasons.append(f"{name}: {reason}")

@@ -24,8 +24,8 @@ from determined_llm.forward.attention_layers import (
     AttentionLayer,
     AttentionSettings,
     Reach,
+    apply_sinks,
     plain_attention,
-    without_sinks_share,
 )
 from determined_llm.forward.layout import Layout, to_device
 from determined_llm.forward.probe import Unsuitable, gap
@@ -265,7 +265,7 @@ def flex(
         enable_gqa=True,
     )
     if settings.sinks is not None:
-        output = without_sinks_share(output, extra.lse, settings.sinks)
+        output = apply_sinks(output, extra.lse, settings.sinks)
     return output[:, :, :tokens].transpose(1, 2).contiguous()
 
 

@@ -125,14 +125,16 @@ def plain_attention(
         scores = (stacked.float() @ key.float().mT).mul_(settings.scale)
     scores = settings.capped(scores).view(rows, heads, queries, keys)
     scores = torch.where(visible, scores, -torch.inf)
+    # This comes before the softmax, so that only two tensors of the scores' size exist at once.
+    log_totals = None if settings.sinks is None else scores.logsumexp(3)
     probabilities = F.dropout(scores.softmax(3), settings.dropout).to(value.dtype)
     output = (probabilities.view(rows, key_heads, -1, keys) @ value).view(rows, heads, queries, -1)
-    if settings.sinks is None:
+    if settings.sinks is None or log_totals is None:
         return output
-    return without_sinks_share(output, scores.logsumexp(3), settings.sinks)
+    return apply_sinks(output, log_totals, settings.sinks)
 
 
-def without_sinks_share(output: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
+def apply_sinks(output: Tensor, log_totals: Tensor, sinks: Tensor) -> Tensor:
     """Apply attention sinks to an output that was computed without them.
 
     The result is `output * sigmoid(log_totals - sinks)`. That factor is the probability that

@@ -21,7 +21,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
-from determined_llm.forward.probe import Unsuitable, why_not
+from determined_llm.forward.probe import Unsuitable, failure_reason
 from determined_llm.models import upstream
 from determined_llm.models.forwards import Forwards, replace_forwards, replacing_forwards
 from determined_llm.models.traits import is_llama_mlp
@@ -54,7 +54,7 @@ def speed_up(model: PreTrainedModel) -> tuple[int, str | None]:
         if not (logits - expected).abs().max() <= _MAX_LOGIT_CHANGE:  # NaN fails too.
             raise Unsuitable("another rounding moves its logits")
 
-    reason = why_not(model, prove, together=False)
+    reason = failure_reason(model, prove, together=False)
     if reason:
         return 0, reason
     replace_forwards(forwards)

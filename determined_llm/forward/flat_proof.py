@@ -67,7 +67,7 @@ def make_flat(
         use_flat_attention(causal_lm, layers)
         _compare(causal_lm, flat, max_length)
 
-    reason = probe.why_not(model, prove, together)
+    reason = probe.failure_reason(model, prove, together)
     if reason:
         upstream.name_attention(causal_lm, previous_attention)
         return Verdict(reason, {})
@@ -94,7 +94,7 @@ def share_prefixes(flat: FlatForward) -> str | None:
         ours, _ = sharing(examples, _projected)
         probe.check_against(causal_lm, ours, lambda: flat(examples, _projected)[0])
 
-    reason = probe.why_not(flat.model, prove, together=True)
+    reason = probe.failure_reason(flat.model, prove, together=True)
     flat.shares_prefixes = not reason
     return reason
 

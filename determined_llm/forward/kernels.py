@@ -66,7 +66,7 @@ def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: boo
             ours = run()
         probe.check_against(causal_lm, ours, run)
 
-    reason = probe.why_not(flat.model, prove, together=True)
+    reason = probe.failure_reason(flat.model, prove, together=True)
     if not reason:
         replace_forwards(forwards)
     return reason
@@ -125,7 +125,7 @@ def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str])
         if not all(gap <= max(torch.finfo(dtype).eps, 1e-5) for gap in gaps):
             raise probe.Unsuitable("its results differ from the plain loss")
 
-    reason = probe.why_not(flat.model, prove, together=True)
+    reason = probe.failure_reason(flat.model, prove, together=True)
     if not reason:
         flat.fused_loss = fused
     return reason

@@ -1,8 +1,8 @@
 """Helpers for probes: start-up tests that check that an optimization changes no result.
 
 A probe's test function, called a proof, raises `Unsuitable` if the optimization is wrong for this
-model or device. `why_not` runs a proof and turns a failure into a reason for the log, so that the
-job can continue without the optimization.
+model or device. `failure_reason` runs a proof and turns a failure into a reason for the log, so
+that the job can continue without the optimization.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Unsuitable(Exception):
     """A proof failed. The message is the reason, as a clause that can follow "because"."""
 
 
-def why_not(model: PreTrainedModel, prove: Callable[[], None], together: bool) -> str | None:
+def failure_reason(model: PreTrainedModel, prove: Callable[[], None], together: bool) -> str | None:
     """Call `prove` with `model` in eval mode and without gradients, and return why it failed.
 
     Return None if the proof passed. Any exception counts as a failure, except an out-of-memory

@@ -31,7 +31,7 @@ def open_input(model: InferenceModel, source: Source | None = None) -> Input:
         job.generation,
         chat=model.takes_chat(),
         whole_bodies=job.engine.spec.is_remote,
-        to_score=model.gives_scores,
+        to_score=model.is_reward_model,
     )
 
 
@@ -50,7 +50,7 @@ def _as_shown(chat: Chat, model: InferenceModel) -> str:
     if not model.is_served:
         renderer = model.spec.renderer(RenderSettings.for_generation(model.job.generation))
         with contextlib.suppress(UserError):  # The row's answer will report the error.
-            example = renderer.scored(chat) if model.gives_scores else renderer.prompt(chat)
+            example = renderer.scored(chat) if model.is_reward_model else renderer.prompt(chat)
             return str(renderer.tokenizer.decode(example.input_ids.tolist()))
     return str(chat.messages)
 

@@ -49,9 +49,9 @@ class Trajectory:
     """Why the model could not take its next turn. The earlier turns are kept."""
 
     @property
-    def is_cut(self) -> bool:
+    def is_truncated(self) -> bool:
         """Return whether the last reply was truncated at the token limit."""
-        return bool(self.samples) and self.samples[-1].is_cut
+        return bool(self.samples) and self.samples[-1].is_truncated
 
     @property
     def entropy(self) -> float:

@@ -43,7 +43,7 @@ class InferenceModel:
         self.job = plan.job
         self.settings = settings
         self.ranks = trial.ranks if trial else Ranks()
-        self.is_served = not plan.job.engine.spec.knows_model
+        self.is_served = not plan.job.engine.spec.reads_model_files
         """Whether the model is behind an external server, so that it has no `spec` or `weights`."""
         self.runs_in_step = plan.dims.splits_weights
         """Whether the weights are sharded, so that all ranks must run the same forward passes."""
@@ -59,7 +59,7 @@ class InferenceModel:
         training. Files that `generation` names are read too (see `settings.completed`).
         """
         settings = plan.job.base_model
-        spec = ModelSpec.of(settings) if plan.job.engine.spec.knows_model else None
+        spec = ModelSpec.of(settings) if plan.job.engine.spec.reads_model_files else None
         completed_plan = dataclasses.replace(plan, job=completed(plan.job, spec))
         return cls(completed_plan, trial, settings, spec=spec)
 
@@ -102,9 +102,9 @@ class InferenceModel:
         return self._weights
 
     @property
-    def gives_scores(self) -> bool:
+    def is_reward_model(self) -> bool:
         """Return whether this is a reward model, which scores conversations and writes nothing."""
-        return not self.is_served and self.spec.gives_scores
+        return not self.is_served and self.spec.is_reward_model
 
     def identity(self) -> dict[str, object]:
         """Return a dict that identifies this model, so that a resumed job can detect a change."""
@@ -135,7 +135,7 @@ class InferenceModel:
     def _load_whole(self) -> PreTrainedModel:
         device = CPU if self.plan.hardware.is_cpu else accelerate.PartialState().device
         dtype = self.plan.precision.weights
-        weights = self.spec.for_use(dtype, device, merge=self.spec.merges_without_loss(dtype))
+        weights = self.spec.for_inference(dtype, device, merge=self.spec.merges_without_loss(dtype))
         self.note_optimization("fast_layers", *speed_up(weights))
         free_bytes = psutil.virtual_memory().available / self.ranks.local_size
         pack_weights(weights, free_bytes * _SHARE_FOR_PACKED_WEIGHTS)
@@ -149,5 +149,7 @@ class InferenceModel:
         if self.spec.quantization:
             name = self.settings.name
             raise UserError(f"{name} is quantized, and cannot be split. Export it first.")
-        load = functools.partial(self.spec.for_use, self.plan.precision.weights, CPU, merge=True)
+        load = functools.partial(
+            self.spec.for_inference, self.plan.precision.weights, CPU, merge=True
+        )
         return split_model(load, self.plan.dims.tensor)

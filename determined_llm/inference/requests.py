@@ -129,14 +129,14 @@ class Sample:
         return self.message.get("tool_calls")
 
     @property
-    def is_cut(self) -> bool:
+    def is_truncated(self) -> bool:
         """Return whether the reply was truncated at the token limit."""
         return self.finish_reason == "length"
 
     @property
-    def is_cut_in_reasoning(self) -> bool:
+    def is_truncated_in_reasoning(self) -> bool:
         """Return whether the reply was truncated while the model was still reasoning."""
-        return self.is_cut and bool(self.reasoning) and not self.text
+        return self.is_truncated and bool(self.reasoning) and not self.text
 
 
 class ServerReply(NamedTuple):

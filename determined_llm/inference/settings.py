@@ -43,9 +43,9 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
     if the settings or the input do not suit the model.
     """
     saved = SavedPrompt.of(model.tokenizer) if model else SavedPrompt()
-    gives_scores = model is not None and model.gives_scores
+    is_reward_model = model is not None and model.is_reward_model
     generation = with_files_read(job.generation, saved, is_remote=job.engine.spec.is_remote)
-    if gives_scores:
+    if is_reward_model:
         _refuse_settings_unused_by_reward_model(job)
     if generation.system is None and saved.system and generation.chat is not False:
         generation = generation.model_copy(update={"system": saved.system})
@@ -54,7 +54,7 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
         generation.model_fields_set.discard("system")
     source = job.input
     if source and (saved.columns or saved.prompt_template):
-        source, template = _as_trained(source, job, saved, to_score=gives_scores)
+        source, template = _as_trained(source, job, saved, to_score=is_reward_model)
         if template:
             generation = generation.model_copy(update={"prompt_template": template})
     return job.model_copy(update={"generation": generation, "input": source})

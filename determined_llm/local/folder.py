@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.resume import fixed_changes
+from determined_llm.config.resume import forbidden_changes
 from determined_llm.models.names import resolve
 from determined_llm.records.damage import set_aside_if_damaged
 from determined_llm.records.job_file import read_job_file
@@ -60,7 +60,7 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
 def _compare_jobs(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
     """Raise if `hparams` changes a setting that a resume must keep, and log other changes."""
     given = read_job_file(stored_in).get("given", hparams)
-    if refused := fixed_changes(given, hparams, any_length):
+    if refused := forbidden_changes(given, hparams, any_length):
         raise UserError(f"{stored_in} holds a different job: {'; '.join(refused)}. {remedy}")
     if changes := differences(given, hparams):
         log.info("Settings changed since the last start: %s.", "; ".join(changes.values()))

@@ -87,7 +87,7 @@ def with_new_adapter(
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
         "revision": job.base_model.revision,
     }
-    task_type = "SEQ_CLS" if job.data_task.gives_scores else "CAUSAL_LM"
+    task_type = "SEQ_CLS" if job.data_task.is_reward_model else "CAUSAL_LM"
     try:
         targets = stored_targets(resumed_from) if resumed_from else choose_targets(model, job.lora)
         config = LoraConfig(**defaults | job.lora | targets | {"task_type": task_type})

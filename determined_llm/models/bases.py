@@ -24,7 +24,7 @@ def other_model(model: ModelConfig, spec: ModelSpec | None, name: str, key: str)
     if name == "base":
         if spec is None:
             raise UserError(f"{key}: name the served base model.")
-        began = {} if spec.gives_scores else _began_with(spec.location, key)
+        began = {} if spec.is_reward_model else _began_with(spec.location, key)
         if "name" not in began:
             raise UserError(f"{key}: {model.name} names no base of its kind. Name the other model.")
     return model.model_copy(
@@ -64,7 +64,7 @@ def _began_with(location: Location, key: str) -> dict[str, Any]:
 def _original(trained: Path, began: dict[str, Any]) -> str | None:
     """Return a name for the local weights that training began with, or None if they are gone."""
     name: str = began["name"]
-    if is_start := originals.start_test(trained):
+    if is_start := originals.start_matcher(trained):
         found = Path(resolve(name))
         original = originals.find_original(found, is_start)
         if original is None:

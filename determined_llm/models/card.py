@@ -25,7 +25,7 @@ def model_card(
     """
     job = trained.get("hyperparameters", {})
     task = TASKS.get(job.get("task"))
-    pipeline_tag = "text-classification" if task and task.gives_scores else "text-generation"
+    pipeline_tag = "text-classification" if task and task.is_reward_model else "text-generation"
     header = {"library_name": "transformers", "pipeline_tag": pipeline_tag}
     hub_base = trained.get("hub_base") or location.hub_name
     if hub_base:

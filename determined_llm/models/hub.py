@@ -64,7 +64,7 @@ def list_commits(name: str, revision: str | None) -> list[str]:
 
 
 @contextlib.contextmanager
-def refusing_gaps() -> Iterator[None]:
+def raising_if_hub_busy() -> Iterator[None]:
     """Raise `Outage` at the end of this block if the Hub was too busy to send an uncached file.
 
     transformers treats such a file as nonexistent, and would silently load a model without its chat
@@ -103,7 +103,7 @@ def explaining_load_errors(what: str, name: str) -> Iterator[None]:
     The message begins "Cannot load the WHAT of NAME", where `what` is a part such as "tokenizer".
     """
     try:
-        with refusing_gaps():
+        with raising_if_hub_busy():
             yield
     except (OSError, ValueError) as error:
         if isinstance(error, UserError):

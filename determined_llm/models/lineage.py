@@ -116,9 +116,9 @@ def drop_private_labels(tokenizer: PreTrainedTokenizerBase, loaded_from: str) ->
         return
     job = _job_of(model)
     if job and (job.is_classifier or _all_recur(saved.labels, model, job)):
-        dataclasses.replace(saved, labels_may_travel=True).keep_in(tokenizer)
+        dataclasses.replace(saved, labels_may_travel=True).store_in(tokenizer)
         return
-    dataclasses.replace(saved, labels=None).keep_in(tokenizer)
+    dataclasses.replace(saved, labels=None).store_in(tokenizer)
     log.info(
         "The %d replies that an earlier release saved as labels are left out, since some may be "
         "private. To classify, list the labels in `generation.choices` or `--choices`.",
@@ -133,7 +133,7 @@ def _all_recur(labels: list[str], model: Path, job: Job) -> bool:
         for source in job.dataset.train.values():
             for origin, read in _read_again(model, job, source):
                 if read and isinstance(read.record, Chat):
-                    replies.add(read.record.messages[-1]["content"], [origin.last_words])
+                    replies.add(read.record.messages[-1]["content"], [origin.last_loose_key])
     except _Unreadable:
         return False
     return all(len((replies.prompts or {}).get(label, ())) > 1 for label in labels)

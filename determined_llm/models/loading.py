@@ -3,7 +3,7 @@
 Example:
 
     spec = ModelSpec.of(job.model)          # Reads the config and the tokenizer, but no weights.
-    model = spec.for_use(torch.float32, CPU, merge=True)
+    model = spec.for_inference(torch.float32, CPU, merge=True)
     renderer = spec.renderer()
 
 If a model's folder holds a LoRA adapter, the adapter's base model is loaded first. A "renderer"
@@ -87,7 +87,7 @@ class ModelSpec:
         A job that trains a reward model may name a language model, which then gains a score head.
         """
         spec = cls.of(job.base_model, resumed_from)
-        if job.data_task.gives_scores and not spec.gives_scores:
+        if job.data_task.is_reward_model and not spec.is_reward_model:
             if spec.location.adapter:
                 raise UserError(
                     f"hyperparameters.model: {spec.settings.name} is the adapter of a language "
@@ -96,7 +96,7 @@ class ModelSpec:
             spec.gains_score = True
             spec.config.num_labels = 1
             spec.check_scorer()
-        if job.data_task.writes_text and spec.gives_scores:
+        if job.data_task.writes_text and spec.is_reward_model:
             raise UserError(
                 f"hyperparameters.model: {spec.settings.name} is a reward model, and writes no "
                 "text. Name a language model, or use `task: reward`."
@@ -112,9 +112,9 @@ class ModelSpec:
         tokenizer = load_tokenizer(location.tokenizer, **location.tokenizer_options)
         config = stored or load_config(settings, location, tokenizer)
         spec = cls(settings, location, tokenizer, config, resumed_from)
-        if spec.gives_scores and location.adapter:  # The config came from the base model.
+        if spec.is_reward_model and location.adapter:  # The config came from the base model.
             config.num_labels = 1
-        if spec.gives_scores:
+        if spec.is_reward_model:
             spec.check_scorer()
         return spec
 
@@ -144,7 +144,7 @@ class ModelSpec:
             )
 
     @property
-    def gives_scores(self) -> bool:
+    def is_reward_model(self) -> bool:
         """Whether this is a reward model, which gives a text a score and writes nothing."""
         adapter = self.location.adapter
         if adapter:
@@ -158,7 +158,7 @@ class ModelSpec:
 
         A multimodal model may be loaded with its towers, the parts that read pictures or sound.
         """
-        if self.gives_scores:
+        if self.is_reward_model:
             return AutoModelForSequenceClassification
         trained = self.resumed_from or self.location.adapter
         keeps_towers = not self.settings.architecture and multimodal.keeps_towers(
@@ -239,7 +239,9 @@ class ModelSpec:
         """
         return not self.quantization and dtype == torch.float32
 
-    def for_use(self, dtype: torch.dtype, device: torch.device, merge: bool) -> PreTrainedModel:
+    def for_inference(
+        self, dtype: torch.dtype, device: torch.device, merge: bool
+    ) -> PreTrainedModel:
         """Load the model onto `device`, frozen and in evaluation mode.
 
         If `merge` is true, quantized weights are dequantized and an adapter is merged into its
@@ -302,7 +304,7 @@ class ModelSpec:
         config = model.config.get_text_config()
         tokenizer = self.tokenizer
         is_new = self.gains_score or self.location.adapter
-        if self.gives_scores and (is_new or config.pad_token_id is None):
+        if self.is_reward_model and (is_new or config.pad_token_id is None):
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
             config.pad_token_id = tokenizer.pad_token_id
         return model
@@ -344,7 +346,7 @@ class ModelSpec:
                 **location.options,
             )
         unloaded = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]
-        if self.gains_score or (self.gives_scores and location.adapter):
+        if self.gains_score or (self.is_reward_model and location.adapter):
             unloaded = [name for name in unloaded if not name.startswith("score.")]
         if code:
             unloaded = [name for name in unloaded if not code.replaces(name)]

@@ -129,7 +129,7 @@ def _with_original_base(model: ModelConfig, checkpoint: Path) -> ModelConfig:
     The base's folder holds other weights if the run that produced it has been trained further. The
     name is then replaced by the folder in which the original weights were set aside.
     """
-    is_base = originals.base_test(checkpoint)
+    is_base = originals.base_matcher(checkpoint)
     if not (is_base and (checkpoint / ADAPTER_CONFIG).is_file()):
         return model
     began_with_adapter = read_job_file(checkpoint).get(originals.ADAPTER_DIGEST)
@@ -191,7 +191,7 @@ def _find_base(adapter: Path, base: str, given: str) -> str:
     `base` is the location recorded in the adapter's config, and `given` is the `model.name` of its
     training job. `UserError` is raised if the base's weights have changed and no copy is left.
     """
-    is_base = originals.base_test(adapter)
+    is_base = originals.base_matcher(adapter)
     place = Path(base)
     carried = _carried_base(adapter, base, given)
     if is_base and not carried and (original := originals.find_original(place, is_base)):

@@ -148,7 +148,9 @@ def uploaded_with(checkpoint: Path, name: str) -> Path | None:
 
     if not master.is_download(checkpoint):
         return None
-    uploaded = master.download_upload(master.experiment_of_checkpoint(checkpoint.name)) / name
+    uploaded = (
+        master.download_experiment_files(master.experiment_of_checkpoint(checkpoint.name)) / name
+    )
     return uploaded if uploaded.is_dir() else None
 
 

@@ -35,7 +35,7 @@ def weights_digest(folder: Path) -> str:
     return files_digest(path for path in paths if any(map(path.match, _HASHED_FILES)))
 
 
-def base_test(trained: Path) -> IsBase | None:
+def base_matcher(trained: Path) -> IsBase | None:
     """Return a predicate that says whether a folder holds the base weights of `trained`.
 
     Return None if the run recorded no usable digest of local weights, as for a base on the Hub.
@@ -48,14 +48,14 @@ def base_test(trained: Path) -> IsBase | None:
     return _test_from_checkpoint(trained, described.get("hyperparameters", {}).get("model", {}))
 
 
-def start_test(trained: Path) -> IsBase | None:
+def start_matcher(trained: Path) -> IsBase | None:
     """Return a predicate that says whether a folder holds what the run of `trained` began with.
 
-    That is an adapter if the run continued one. Otherwise the result is that of `base_test`.
+    That is an adapter if the run continued one. Otherwise the result is that of `base_matcher`.
     """
     if digest := read_job_file(trained).get(ADAPTER_DIGEST):
         return lambda folder: weights_digest(folder) == digest
-    return base_test(trained)
+    return base_matcher(trained)
 
 
 def digest_in_checkpoint(trained: Path) -> str | None:
@@ -69,7 +69,7 @@ def digest_in_checkpoint(trained: Path) -> str | None:
 
 
 def _test_from_checkpoint(trained: Path, model: dict[str, object]) -> IsBase | None:
-    """Return `base_test`'s predicate for a run whose `job.yaml` has no digest, or None.
+    """Return `base_matcher`'s predicate for a run whose `job.yaml` has no digest, or None.
 
     The predicate uses the digest in the run's checkpoints, which covers the whole base folder.
     """

@@ -84,7 +84,7 @@ class ModelTraits:
 
     def router_weight(self, task: TaskSpec) -> float:
         """Return the factor of the router loss when this model trains on `task`, or 0 for none."""
-        if task.gives_scores:  # A reward model computes no router loss.
+        if task.is_reward_model:  # A reward model computes no router loss.
             return 0.0
         return self.router_coefficient if self.adds_router_loss or task.balances_experts else 0.0
 

@@ -201,7 +201,7 @@ def split_model(load: Callable[[], PreTrainedModel], ranks: int) -> PreTrainedMo
                 deepspeed.init_inference(model, tensor_parallel=split, dtype=model.dtype)
         check(logits())
 
-    reason = probe.why_not(model, split_and_prove, together=True)
+    reason = probe.failure_reason(model, split_and_prove, together=True)
     if reason:
         raise UserError(
             f"hyperparameters.engine.name: DeepSpeed cannot split this {model.config.model_type} "

@@ -81,7 +81,7 @@ class _ClusterRunner(Runner):
         number = self._continue_earlier(stage_label, config)
         if number is None:
             project = None if config.get("project") else self._driver.details.projectId
-            number = submit(config, master.download_upload(self._driver.number), project)
+            number = submit(config, master.download_experiment_files(self._driver.number), project)
         record.run = str(number)
         record.log = f"experiment {number} in the Web UI"
         self._experiments[record.name] = experiment
@@ -183,7 +183,7 @@ def _delivery(experiment: RemoteExperiment) -> Delivery | None:
     """Return the checkpoint with the result, or None, as when a user's script saved none."""
     if experiment.is_search:
         return experiment.delivery()
-    return experiment.latest(experiment.trials[0].id)
+    return experiment.result_checkpoint(experiment.trials[0].id)
 
 
 def _read_result(experiment: RemoteExperiment, record: StageRecord) -> None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.resume import fixed_changes
+from determined_llm.config.resume import forbidden_changes
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.validation import validate_job
 from determined_llm.local import ranks
@@ -69,7 +69,7 @@ def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> N
         if metrics is None:
             log.info("Paused. Run the same command again to resume.")
         else:
-            folder.go_on_from(-1)  # This forgets the metrics of an earlier launch.
+            folder.truncate_history(-1)  # This forgets the metrics of an earlier launch.
             folder.append_metrics("validation", len(stages), metrics)
             log.info("Finished. The report is %s", folder.report)
 
@@ -270,7 +270,7 @@ def _describe_changes(folder: RunFolder, new: dict[str, Any]) -> str:
     if "stage_done" in state or is_search:
         changes = list(differences(old_job, new_job).values())
     else:
-        changes = fixed_changes(old_job, new_job, any_length=False)
+        changes = forbidden_changes(old_job, new_job, any_length=False)
     for section in ("searcher", "reproducibility", "data"):
         changes += differences({section: old[section]}, {section: new[section]}).values()
     for name in differences(old["inputs"], new["inputs"]):

@@ -105,8 +105,11 @@ def _validated_jobs(experiment: Experiment, found: Findings, *, local: bool) -> 
 
 def _ask_master(experiment: Experiment, found: Findings) -> None:
     """Have the master validate the config, if DET_MASTER is set and its sections look valid."""
-    if not os.environ.get("DET_MASTER") or experiment.problems:
+    if not os.environ.get("DET_MASTER"):
         found.notes.append("No master was asked. Set DET_MASTER to ask one.")
+        return
+    if experiment.problems:
+        found.notes.append("No master was asked, as the file has mistakes.")
         return
     with found.catching():
         objection = masters_objection(experiment.config)

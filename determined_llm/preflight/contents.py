@@ -77,7 +77,8 @@ class Inspector:
         """
         yield lambda: make_plan(job, self._hardware)
         yield lambda: MetricSet(job.evaluation.metrics, in_training=bool(job.spec.method))
-        if self._is_first_with(job, "model", "lora", "deepspeed", "evaluation", "data", "parallel"):
+        model_keys = ("model", "lora", "deepspeed", "evaluation", "data", "parallel")
+        if self._is_first_with(job, *model_keys, "mlp_tile_tokens"):
             yield from self._model_steps(job)
         if self._is_first_with(job, "model", "data", "input", "generation"):
             for key, split, source in sources_of(job):
@@ -100,7 +101,11 @@ class Inspector:
 
     def _model_steps(self, job: Job) -> Iterator[CheckStep]:
         other = job.evaluation.against
-        if other and job.engine.spec.knows_model and self._visibility.can_find_other_model(other):
+        if (
+            other
+            and job.engine.spec.reads_model_files
+            and self._visibility.can_find_other_model(other)
+        ):
             yield lambda: names.resolve(other)
         yield lambda: self._visibility.open_model(job)
         spec = self._visibility.open_model_or_none(job)
@@ -137,9 +142,9 @@ class Inspector:
         spec = self._visibility.open_model_or_none(job)
         # If the model cannot be opened, guess from the searcher's metric whether it is a reward
         # model.
-        is_reward_model = spec.gives_scores if spec else metric in ("accuracy", "margin")
+        is_reward_model = spec.is_reward_model if spec else metric in ("accuracy", "margin")
         check_searcher_metric(
-            job, metric, MetricSet(job.evaluation.metrics), of_pairs=is_reward_model
+            job, metric, MetricSet(job.evaluation.metrics), is_reward_model=is_reward_model
         )
 
     def _training_steps(self, job: Job) -> Iterator[CheckStep]:

@@ -101,7 +101,7 @@ class SourceSampler:
             return
         job = completed(job, spec)
         source = job.input or source
-        if job.generates or (spec and spec.gives_scores):
+        if job.generates or (spec and spec.is_reward_model):
             self._check_prompts(job, key, source, spec)
         else:  # Only perplexity reads it, and does so as training would.
             self._read_sample(job, key, opened, source, job.generation.prompt_template)
@@ -113,7 +113,7 @@ class SourceSampler:
         as_chat = generation.chat
         if as_chat is None:
             as_chat = is_remote or spec is None or bool(spec.tokenizer.chat_template)
-        to_score = bool(spec and spec.gives_scores)
+        to_score = bool(spec and spec.is_reward_model)
         rows = Input(source, generation, chat=as_chat, whole_bodies=is_remote, to_score=to_score)
         reading = rows.survey(_SAMPLE_ROWS)
         metrics = MetricSet(job.evaluation.metrics)

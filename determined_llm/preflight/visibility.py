@@ -44,9 +44,13 @@ class Visibility:
         names no model or only a tokenizer to export. Raise `UserError` if opening it fails.
         """
         model = job.model
-        if not model or not job.engine.spec.knows_model or not (model.name or model.tokenizer):
+        if (
+            not model
+            or not job.engine.spec.reads_model_files
+            or not (model.name or model.tokenizer)
+        ):
             return None
-        key = (model.model_dump_json(), job.data_task.gives_scores)
+        key = (model.model_dump_json(), job.data_task.is_reward_model)
         if key not in self._specs and key not in self._failures:
             try:
                 self._specs[key] = self._load(job)
@@ -68,7 +72,7 @@ class Visibility:
 
     def is_model_unavailable(self, job: Job) -> bool:
         """Return whether the job loads a model that is skipped here. A broken model gives False."""
-        if not (job.model and job.engine.spec.knows_model):
+        if not (job.model and job.engine.spec.reads_model_files):
             return False
         try:
             return self.open_model(job) is None

@@ -264,7 +264,7 @@ class RunFolder:
         log.warning("%s is damaged, so the report does not mark earlier resumes.", self.resumes)
         return []
 
-    def go_on_from(self, step: int) -> None:
+    def truncate_history(self, step: int) -> None:
         """Note a resume from `step`, and drop the metrics and resumes after it, which run again.
 
         A step of -1 is a fresh start, which drops all of them.

@@ -131,7 +131,7 @@ class ConversationWriter:
             reasoning = as_text(turn.get(key), f"{where}, `{key}`")
             if reasoning:
                 return with_reasoning(turn, reasoning)
-        return _with_reasoning_extracted(turn) if self._format.wants_reasoning_apart else turn
+        return _with_reasoning_extracted(turn) if self._format.needs_reasoning_field else turn
 
     def _reply_at(self, chat: Chat, index: int, whole: str) -> PromptedReply:
         """Return the prompt that inference gives for a turn, and what the model should write.

@@ -145,7 +145,7 @@ class TextRenderer:
         return self._encode(answer)
 
     @functools.cached_property
-    def answer_opening(self) -> list[int]:
+    def answer_prefix(self) -> list[int]:
         """The tokens that stand between a prompt and its answer. Plain text has none."""
         return []
 
@@ -243,7 +243,7 @@ class Renderer(TextRenderer):
         return self._encode_after(reply.prompt, reply.text)
 
     @functools.cached_property
-    def answer_opening(self) -> list[int]:
+    def answer_prefix(self) -> list[int]:
         """The tokens between a prompt and an answer that has no reasoning. Often there are none."""
         reply = self._writer.sample_reply(SAID)
         prefix = reply.text.partition(SAID)[0]

@@ -112,7 +112,7 @@ class ReplyFormat:
         reasoned_reply = reasoned.removeprefix(self.head)
         self.tags = self._find_tags(reasoned_reply)
         """The tags around reasoning, or None if the model does not reason."""
-        self.wants_reasoning_apart = _THOUGHT in reasoned and not self._reads_inline_reasoning()
+        self.needs_reasoning_field = _THOUGHT in reasoned and not self._reads_inline_reasoning()
         """Whether `<think>` text in a turn's content must be moved to the keys for reasoning."""
 
         after_last = plain.partition(SAID)[2]

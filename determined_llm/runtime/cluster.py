@@ -166,7 +166,7 @@ class ClusterTrial(Trial):
             self.workdir.mkdir(parents=True, exist_ok=True)
             if self._start:
                 RunFolder(self._start.path).copy_history(self.workdir)
-            self._history.go_on_from(-1 if resumed_step is None else resumed_step)
+            self._history.truncate_history(-1 if resumed_step is None else resumed_step)
         if (self.config.get("profiling") or {}).get("enabled"):
             self._core.profiler.on()  # core.init() does not read this setting.
 

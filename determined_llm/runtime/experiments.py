@@ -140,7 +140,7 @@ class RemoteExperiment:
         checkpoint. Then it is the value at that checkpoint's step.
         """
         validation = trial.latestValidation.metrics.avgMetrics if trial.latestValidation else {}
-        delivered = self.latest(trial.id)
+        delivered = self.result_checkpoint(trial.id)
         if is_finished and delivered and delivered.uuid != self._checkpoints[trial.id][-1].uuid:
             by_step = dict(self.metrics(trial.id, "validation"))
             validation = by_step.get(delivered.metadata["steps_completed"], {})
@@ -155,7 +155,7 @@ class RemoteExperiment:
             rows += [(row.totalBatches, row.metrics[key]) for row in page.metrics]
         return sorted(rows, key=lambda row: row[0])
 
-    def latest(self, trial: int) -> Delivery | None:
+    def result_checkpoint(self, trial: int) -> Delivery | None:
         """Return the checkpoint that is the trial's result so far, or None if it has saved none.
 
         This is not always the newest checkpoint. If the job keeps its best model, the newest
@@ -190,7 +190,7 @@ class RemoteExperiment:
                 f"Experiment {self.number} has not completed: it is {self.state.lower()}. Wait for "
                 "it, or name a checkpoint's UUID."
             )
-        if found := self.latest(trial):
+        if found := self.result_checkpoint(trial):
             return found
         raise UserError(
             f"Experiment {self.number} stored no checkpoint. Use the folder that is named at the "

@@ -144,7 +144,7 @@ class LocalTrial(Trial):
         if self.ranks.is_chief:
             self.folder.forget("ending")
             self.folder.forget("model_step")
-            self.folder.go_on_from(-1 if resumed_step is None else resumed_step)
+            self.folder.truncate_history(-1 if resumed_step is None else resumed_step)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """Ask for a pause. In a trial of one process, a second Ctrl-C ends it at once."""

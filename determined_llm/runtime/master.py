@@ -108,7 +108,7 @@ def _downloads() -> Path:
 
 
 def is_download(folder: Path) -> bool:
-    """Return whether `download_checkpoint` or `download_upload` made this folder."""
+    """Return whether `download_checkpoint` or `download_experiment_files` made this folder."""
     return folder.parent.resolve() == _downloads().resolve()
 
 
@@ -158,7 +158,7 @@ def experiment_of_checkpoint(uuid: str) -> int:
     return int(training.experimentId or 0)
 
 
-def download_upload(experiment: int) -> Path:
+def download_experiment_files(experiment: int) -> Path:
     """Return a folder with the files that were uploaded when the experiment was created."""
     session = upstream.client_session(connect())
 

@@ -49,7 +49,7 @@ def open_trial(workdir: Path) -> Trial:
 
 
 @contextlib.contextmanager
-def refusing_for_good() -> Iterator[None]:
+def handling_job_errors() -> Iterator[None]:
     """Run a job in this block, so that on a cluster a user's mistake ends it without restarts.
 
     Running out of memory becomes a `UserError`, and a failure of a service or disk becomes an

@@ -51,7 +51,9 @@ def run(plan: Plan, trial: Trial) -> None:
     store = ScoresStore(trial, job.output)
     metrics = MetricSet(job.evaluation.metrics)
     model = _with_saved_prompt(plan, trial, job.base_model)
-    check_searcher_metric(job, trial.searcher.metric, metrics, of_pairs=model.gives_scores)
+    check_searcher_metric(
+        job, trial.searcher.metric, metrics, is_reward_model=model.is_reward_model
+    )
     other_settings = _find_other_model(job, model)  # A wrong name is refused before any work.
 
     stages = StageRunner(model, store)
@@ -73,7 +75,7 @@ def run(plan: Plan, trial: Trial) -> None:
     result = strict_json.only_finite(result)
     _write(job, result, _shown_answers(ours, theirs), store, trial.workdir)
     # `values()` returns a dict from each score's name to its value.
-    scores = ours.scored.values()
+    scores = ours.scored.as_dict()
     # Check the searcher's metric again, now against the actual scores. The check at the top cannot
     # cover lm-eval's scores, because their names are known only after lm-eval has run.
     if trial.searcher.metric not in (None, "none", *scores):
@@ -89,17 +91,17 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("Finished. The scores are in %s/%s", store.where, SCORES_FILE)
 
 
-def score_names(job: Job, metrics: MetricSet, of_pairs: bool) -> list[str]:
+def score_names(job: Job, metrics: MetricSet, is_reward_model: bool) -> list[str]:
     """Return the names of the scores and counts that an `evaluate` job will report.
 
     The names follow from the job's settings, so they are known before it runs. The scores of
     lm-eval (lm-evaluation-harness) are not included, since their names are known only afterwards.
 
-    `metrics` holds the job's `evaluation.metrics`. `of_pairs` is true for a reward model, which is
-    scored on (chosen, rejected) pairs of replies and not with `metrics`.
+    `metrics` holds the job's `evaluation.metrics`. `is_reward_model` is true for a reward model,
+    which is scored on (chosen, rejected) pairs of replies and not with `metrics`.
     """
     names = []
-    if of_pairs:
+    if is_reward_model:
         names += ["accuracy", "margin"]
     else:
         if job.scores_perplexity:
@@ -107,20 +109,22 @@ def score_names(job: Job, metrics: MetricSet, of_pairs: bool) -> list[str]:
         names += metrics.names
     if job.evaluation.judge:
         names.append("judge")
-    if job.generates and not of_pairs:
+    if job.generates and not is_reward_model:
         names.append("cut")  # The number of replies that were truncated at the token limit.
-    if job.generates or of_pairs:
+    if job.generates or is_reward_model:
         names += ["rows", "errors"]
     return names
 
 
-def check_searcher_metric(job: Job, metric: str | None, metrics: MetricSet, of_pairs: bool) -> None:
+def check_searcher_metric(
+    job: Job, metric: str | None, metrics: MetricSet, is_reward_model: bool
+) -> None:
     """Raise UserError if the job will not report `metric`, which the searcher ranks trials by.
 
     None and "none" mean that there is no such metric, and are accepted. If the job runs lm-eval,
     any name that contains "/" is accepted too. The other arguments are as for `score_names`.
     """
-    names = score_names(job, metrics, of_pairs)
+    names = score_names(job, metrics, is_reward_model)
     if metric in (None, "none", *names):
         return
     if job.evaluation.lm_eval:
@@ -171,7 +175,7 @@ def _open_other_model(plan: Plan, first: InferenceModel, settings: ModelConfig) 
 def _result(model: ModelConfig, scoring: Scoring) -> dict[str, Any]:
     """Return one model's entries in `scores.json`."""
     scored = scoring.scored
-    result: dict[str, Any] = {"model": model.name, **scored.values()}
+    result: dict[str, Any] = {"model": model.name, **scored.as_dict()}
     result["intervals"] = {name: score.interval() for name, score in scored.scores.items()}
     if scored.tables:
         result["tables"] = scored.tables

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from determined_llm.config.job import Job
-from determined_llm.evaluation.export_proof import require_gguf_head, write_proved
+from determined_llm.evaluation.export_proof import require_gguf_head, write_verified
 from determined_llm.models import lineage
 from determined_llm.models.card import model_card
 from determined_llm.models.gguf import Gguf
-from determined_llm.models.hub import refusing_gaps
+from determined_llm.models.hub import raising_if_hub_busy
 from determined_llm.models.loading import ModelSpec, load_tokenizer
 from determined_llm.models.names import is_tokenizer_alone, resolve
 from determined_llm.models.publishing import HubRepository
@@ -65,9 +65,9 @@ def _write_model(
 ) -> None:
     """Fill the folder with the export. `trained` is the `job.yaml` saved with the model."""
     lineage.drop_private_labels(spec.tokenizer, spec.location.tokenizer)
-    config, notes = write_proved(spec, folder, functools.partial(_finite_copy, job))
+    config, notes = write_verified(spec, folder, functools.partial(_finite_copy, job))
     lineage.copy_prompts(spec.location, folder)
-    with refusing_gaps():
+    with raising_if_hub_busy():
         spec.save_processor(folder)
     if gguf:
         gguf.add_to(folder, spec)

@@ -102,7 +102,7 @@ def run(plan: Plan, trial: Trial) -> None:
         plan, trial, args, inputs, steps=steps, count_flops=flops, further_scores=further_scores
     )
     check_trainer(trainer)
-    if not inputs.model.gives_scores:
+    if not inputs.model.is_reward_model:
         _stop_generation_at(trainer.model, inputs.stop_tokens)
     description = {
         "hyperparameters": _resolved(plan, inputs, training),

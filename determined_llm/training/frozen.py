@@ -30,10 +30,10 @@ def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: in
     where = f"hyperparameters.{key}"
     name = frozen.settings.name
     if key != "teacher":
-        if not frozen.gives_scores:
+        if not frozen.is_reward_model:
             raise UserError(f"{where}: {name} gives no single score. Name a run of `task: reward`.")
         return
-    if frozen.gives_scores:
+    if frozen.is_reward_model:
         raise UserError(f"{where}: {name} is a reward model. Name a language model.")
     limit = position_limit(frozen.config)
     if limit and limit < max_length:
@@ -73,7 +73,7 @@ class Frozen:
         dtype = getattr(torch, spec.settings.dtype or "", plan.precision.products)
         device = plan.device if spec.quantization or not plan.dims.shards_weights else CPU
         self.model = parallelism.load_frozen(
-            lambda: spec.for_use(dtype, device, merge=spec.merges_without_loss(dtype)), args
+            lambda: spec.for_inference(dtype, device, merge=spec.merges_without_loss(dtype)), args
         )
         if not plan.dims.shards_weights:
             speed_up(self.model)

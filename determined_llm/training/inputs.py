@@ -6,7 +6,7 @@ from pathlib import Path
 from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.encoding import EncodingConfig
-from determined_llm.data.tokens.migration import as_it_can_be_read
+from determined_llm.data.tokens.migration import without_unused_encodings
 from determined_llm.data.tokens.prepared import PreparedData, prepare, prepared_recipe
 from determined_llm.models import lineage
 from determined_llm.models.configs import fitting_length, position_limit
@@ -48,7 +48,7 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
         prompt_template = inherited.get("prompt_template")
     given_length = data.max_length or inherited.get("max_length")
     max_length = fitting_length("data.max_length", given_length, model.config)
-    if job.data_task.gives_scores and max_length == position_limit(model.config):
+    if job.data_task.is_reward_model and max_length == position_limit(model.config):
         # Leave room for the dummy token that is appended when a reward model scores a sequence.
         max_length -= 1
     return EncodingConfig(
@@ -73,7 +73,7 @@ def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
     """
     model = ModelSpec.for_job(job, resumed_from)
     recipe = encoding_config(job, model)
-    settings = as_it_can_be_read(job.dataset) if resumed_from else job.dataset
+    settings = without_unused_encodings(job.dataset) if resumed_from else job.dataset
     data = prepare(settings, recipe, is_resumed=resumed_from is not None)
     data.learned_before = lineage.trained_prompts(model.location)
     tokenizer = model.tokenizer
@@ -108,4 +108,4 @@ def _save_prompt(job: Job, data: PreparedData, recipe: EncodingConfig) -> None:
         labels=labels,
         labels_may_travel=bool(labels),
     )
-    saved.keep_in(tokenizer)
+    saved.store_in(tokenizer)

@@ -27,6 +27,20 @@ BatchMetrics = Mapping[str, torch.Tensor | Mean]
 """Metrics of one micro-batch. A bare tensor is a sum, to be divided by the steps' weight."""
 
 
+def detached(metrics: BatchMetrics) -> BatchMetrics:
+    """Return the metrics without their autograd graph.
+
+    The graph can keep a pass's activations alive even after `backward`, as int8 layers do.
+    """
+    plain: dict[str, torch.Tensor | Mean] = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mean):
+            plain[name] = Mean(torch.as_tensor(value.total).detach(), value.count)
+        else:
+            plain[name] = value.detach()
+    return plain
+
+
 class MetricSums:
     """The sums of the metrics since they were last reported."""
 
@@ -52,7 +66,7 @@ class MetricSums:
         """
         share = 0 if is_filler else 1
         for name, value in metrics.items():
-            total = torch.as_tensor(value.total if isinstance(value, Mean) else value).detach()
+            total = torch.as_tensor(value.total if isinstance(value, Mean) else value)
             self._totals[name] = self._totals.get(name, 0) + share * total
             if isinstance(value, Mean):
                 count = torch.as_tensor(value.count, device=total.device)

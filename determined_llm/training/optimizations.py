@@ -114,7 +114,7 @@ def _choose_splits(
     validation_groups = plan.batch.max_eval_examples
     if isinstance(forward, PaddedForward) and plan.padding == "max_length":
         # A reward model's sequence has a dummy token after the token that is scored.
-        width = max_length + 1 if job.data_task.gives_scores else max_length
+        width = max_length + 1 if job.data_task.is_reward_model else max_length
         fitting = plan.batch.max_tokens // (width * job.spec.sequences)
         groups = max(1, min(groups, fitting))
         validation_groups = min(groups, validation_groups)

@@ -7,7 +7,7 @@ tokenizing data may give different rows than this release's rules.
 import dataclasses
 
 from determined_llm.config.job import own_files
-from determined_llm.config.resume import fixed_changes, recorded_changes, refuse_resume
+from determined_llm.config.resume import forbidden_changes, recorded_changes, refuse_resume
 from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.data.tokens.migration import FINGERPRINTS, RULES, Migration, migrate, rules_of
@@ -68,7 +68,9 @@ def check_resume(
     current_data_settings = {}
     if has_earlier_rules:
         current_data_settings = {name: settings[name] for name in (*FINGERPRINTS.values(), RULES)}
-    changes = fixed_changes(job_file.get("given", trial.hparams), trial.hparams, any_length=True)
+    changes = forbidden_changes(
+        job_file.get("given", trial.hparams), trial.hparams, any_length=True
+    )
     changes += recorded_changes(record.settings | current_data_settings, settings)
     refuse_resume(changes, trial.describe(start.name))
     if not has_earlier_rules:

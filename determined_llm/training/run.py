@@ -179,7 +179,7 @@ class TrainingRun(transformers.TrainerCallback):
         for folder in (checkpoint, self._trial.workdir):
             self._samples.save(folder)
             trainer.method.save(folder)
-        if not self._inputs.model.gives_scores:
+        if not self._inputs.model.is_reward_model:
             trainer.model.generation_config.save_pretrained(checkpoint)
         self._inputs.model.save_processor(checkpoint)
         if self._patience:

@@ -104,10 +104,10 @@ class HeldOut:
 
         metrics.labels = saved.labels or ()
         scored = metrics.score_cases(cases)
-        scores = scored.values() | {
+        scores = scored.as_dict() | {
             "rows": len(cases),
             "errors": sum(case.answer is None for case in cases),
-            "cut": sum(case.is_cut for case in cases),
+            "cut": sum(case.is_truncated for case in cases),
         }
         for name, score in scored.scores.items():
             if math.isfinite(score.low):
@@ -123,7 +123,10 @@ class HeldOut:
     def _answered(self, case: Case, answer: Trajectory) -> Case:
         tokens = answer.samples[-1].tokens if answer.samples else None
         return dataclasses.replace(
-            case, answer=_text_of(answer), calls=self._calls(tokens or []), is_cut=answer.is_cut
+            case,
+            answer=_text_of(answer),
+            calls=self._calls(tokens or []),
+            is_truncated=answer.is_truncated,
         )
 
     @functools.cached_property
@@ -141,7 +144,7 @@ class HeldOut:
 
 def _text_of(answer: Trajectory) -> str | None:
     """Return an answer without its reasoning, or None if it failed or never got past reasoning."""
-    if answer.error or answer.samples[-1].is_cut_in_reasoning:
+    if answer.error or answer.samples[-1].is_truncated_in_reasoning:
         return None
     return answer.samples[-1].text
 

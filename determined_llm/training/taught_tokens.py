@@ -24,7 +24,7 @@ def taught_tokens(job: Job, model: ModelSpec, data: PreparedData) -> TaughtToken
 
     Call it after `load_inputs`, which gives the model the chat template that rendered the data.
     """
-    if job.data_task.gives_scores:
+    if job.data_task.is_reward_model:
         return TaughtTokens()
     added = model.tokenizer.get_added_vocab()
     labelled, has_read_all = _labelled_tokens(data, limit=max(added.values(), default=0) + 1)

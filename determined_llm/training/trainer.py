@@ -23,7 +23,7 @@ from determined_llm.parallel.ddp import Parallelism
 from determined_llm.parallel.upstream import ParallelTrainer
 from determined_llm.training.context import TrainingContext
 from determined_llm.training.methods import LossSums, Method
-from determined_llm.training.metrics import BatchMetrics, MetricSums
+from determined_llm.training.metrics import BatchMetrics, MetricSums, detached
 from determined_llm.training.micro_batches import MicroBatch, StepRunner
 from determined_llm.training.policy import Policy
 from determined_llm.training.steps import Step, Steps
@@ -160,7 +160,7 @@ class StepTrainer(ParallelTrainer):
         lengths = [group.length for group in batch.groups]
         with noisy(self.model.get_input_embeddings(), noise_alpha, lengths):
             loss, metrics = self.method.loss(batch.groups, self.runner.forward)
-        return LossSums(loss * 0 if batch.is_filler else loss, metrics)
+        return LossSums(loss * 0 if batch.is_filler else loss, detached(metrics))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Add the method's metrics to the Trainer's log of the training loss."""

@@ -7,6 +7,7 @@ import io
 import json
 import math
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -28,6 +29,7 @@ from determined_llm.data.tokens.order import WindowedOrder
 from determined_llm.data.tokens.shard_writer import ShardWriter, cut_into_stretches
 from determined_llm.storage import buckets, paths
 from determined_llm.storage.listing import building_listed_folder
+from determined_llm.training.inputs import load_inputs
 from determined_llm.utils.errors import Outage, UserError
 from tests.support import faults, tiny
 from tests.support.processes import detllm, free_port, until
@@ -233,6 +235,21 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
     (tmp_path / "cache/mine.txt").write_text("It is not ours.")
     assert "holds 0.000 GB" in launch("cache", "--prune").ok().stdout
     assert not [*tmp_path.glob("cache/**/*.arrow")] and (tmp_path / "cache/mine.txt").exists()
+
+
+@pytest.mark.slow
+def test_a_holdout_of_a_small_remote_folder_reaches_spawned_loaders(tmp_path, model_dir):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(40))
+    job = {"task": "prepare", "prepare_for": "sft", "model": str(model_dir)}
+    job |= {"data": {"train": str(rows), "validation": False}, "output": "s3://bucket/tokens"}
+    with s3(tmp_path) as variables, mock.patch.dict(os.environ, variables):
+        file = tiny.write_experiment(tmp_path / "job.yaml", job, searcher={"name": "single"})
+        detllm("run", file, "--out", tmp_path / "run", env=variables).ok()
+        data = {"train": job["output"], "holdout": 0.25, "cache": str(tmp_path / "cache")}
+        training = validate_job({"task": "sft", "model": str(model_dir), "data": data}, {}, 1)
+        (held_out,) = load_inputs(training).data.validation
+        copy = pickle.loads(pickle.dumps(held_out.part))
+        assert len(copy) == 10 and list(copy[0].input_ids) == list(held_out.part[0].input_ids)
 
 
 @pytest.mark.slow

@@ -238,5 +238,5 @@ def test_loading_fetches_no_kernels(tmp_path):
     from determined_llm.models.loading import ModelSpec
 
     spec = ModelSpec.of(ModelConfig(name=str(tiny.save_model(tmp_path))))
-    assert not spec.for_use(torch.float32, CPU, merge=True).use_kernels
+    assert not spec.for_inference(torch.float32, CPU, merge=True).use_kernels
     assert families.load(tmp_path, "llama").use_kernels  # transformers' default, which would.

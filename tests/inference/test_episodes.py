@@ -121,4 +121,4 @@ def test_a_turn_that_fails_ends_only_its_episodes(tokenizer):
         [2, 2],
     ]
     assert all("256 positions" in episode.error for episode in (*groups[0], *groups[1]))
-    assert all(episode.error is None and episode.is_cut for episode in groups[2])
+    assert all(episode.error is None and episode.is_truncated for episode in groups[2])

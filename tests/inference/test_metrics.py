@@ -112,7 +112,7 @@ def every_metric(tmp_path, monkeypatch):
     metrics = MetricSet([*names, f"{tmp_path}/own.py:equal", "a_module"])
 
     def score(*cases):
-        scores = metrics.score_cases(cases).values()
+        scores = metrics.score_cases(cases).as_dict()
         # One word has no pair of words, and the others are no means over rows.
         return {k: v for k, v in scores.items() if k not in ("rouge2", "macro_f1", "no_label")}
 
@@ -153,10 +153,10 @@ def test_a_failed_row_counts_alike_under_every_metric(every_metric, reference):
 
 
 def test_a_cut_answer_earns_nothing_from_the_number_that_it_ends_on(every_metric):
-    scores = every_metric(Case("42", "42", "row 1", is_cut=True))
+    scores = every_metric(Case("42", "42", "row 1", is_truncated=True))
     assert {name for name, score in scores.items() if score} == {"equal"}
-    assert row_score("token_f1", "It is 42", "It is 42", is_cut=True) == pytest.approx(2 / 3)
-    assert row_score("exact_match", "B", "B", is_cut=True) == 1
+    assert row_score("token_f1", "It is 42", "It is 42", is_truncated=True) == pytest.approx(2 / 3)
+    assert row_score("exact_match", "B", "B", is_truncated=True) == 1
 
 
 def test_macro_f1_is_not_certain_on_a_few_rows():

@@ -309,4 +309,4 @@ def test_each_gsm8k_solution_matches_its_own_answer_and_no_other(shared_data, me
     ],
 )
 def test_a_cut_answer_earns_only_from_a_mark_that_it_finished(metric, answer, score):
-    assert row_score(metric, answer, "12", is_cut=True) == score
+    assert row_score(metric, answer, "12", is_truncated=True) == score

@@ -17,12 +17,12 @@ PAIRS = SavedPrompt(None, "Q: {text}", {"chosen": "good", "rejected": "bad"})
 
 
 def asked(tmp_path, saved, row, columns=None, **generation):
-    saved.keep_in(tokenizer := tiny.tokenizer())
+    saved.store_in(tokenizer := tiny.tokenizer())
     source = {"path": str(tiny.write_jsonl(tmp_path / "in.jsonl", [row])), "columns": columns}
     job = validate_job(
         {"task": "infer", "model": "a", "input": source, "generation": generation}, {}, 1
     )
-    job = completed(job, types.SimpleNamespace(tokenizer=tokenizer, gives_scores=False))
+    job = completed(job, types.SimpleNamespace(tokenizer=tokenizer, is_reward_model=False))
     rows = Input(job.input, job.generation, chat=True, whole_bodies=False)
     rows.survey()
     (request,) = rows.requests(lambda _: True)

@@ -24,7 +24,7 @@ def test_labels(pairs):
         MetricSet(["labels"]).score(answers, wanted),
         {"labels": classes, "zero_division": 0},
     )
-    assert scored.values() == pytest.approx(
+    assert scored.as_dict() == pytest.approx(
         {
             "accuracy": sklearn.accuracy_score(wanted, said),
             "macro_f1": sklearn.f1_score(wanted, said, average="macro", **options),
@@ -81,7 +81,7 @@ def test_json_by_field():
     scored = MetricSet(["json"]).score(
         ['{"b": {"c": true}, "a": 1.0}', '{"a": 1, "b": {"c": 1}}', "{", None], wanted
     )
-    assert scored.values() == {"json_accuracy": 0.375, "json_valid": 0.5}
+    assert scored.as_dict() == {"json_accuracy": 0.375, "json_valid": 0.5}
     assert [row[:3] for row in scored.tables["By field"][1:]] == [["b.c", 4, 0.25], ["a", 4, 0.5]]
     with pytest.raises(UserError, match="reference of row 2 is not JSON"):
         MetricSet(["json"])(["1", "1"], ["1", "one"])
@@ -137,6 +137,6 @@ def test_a_metric_of_ones_own(tmp_path):
         "def share(answer, reference, row): return len(answer) / row['n']"
     )
     metrics = MetricSet([f"{tmp_path}/own.py:share"])
-    assert metrics.score(["ab", None], ["", ""], [{"n": 4}, {}]).values() == {"share": 0.25}
+    assert metrics.score(["ab", None], ["", ""], [{"n": 4}, {}]).as_dict() == {"share": 0.25}
     with pytest.raises(UserError, match="on row 1, share raised ZeroDivisionError"):
         metrics.score(["ab"], [""], [{"n": 0}])

@@ -29,7 +29,7 @@ def tokenizer_of(family, system=None, adds_bos=False):
     own = None if family == "base" else (TRL_TEMPLATES / f"{family}.jinja").read_text()
     tokenizer = tiny.tokenizer(own, adds_bos)
     tokenizer.chat_template = Renderer(tokenizer, RenderSettings(system=system)).template
-    SavedPrompt(system).keep_in(tokenizer)
+    SavedPrompt(system).store_in(tokenizer)
     return tokenizer
 
 

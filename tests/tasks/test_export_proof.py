@@ -122,7 +122,7 @@ def test_a_stored_adapter_that_cannot_be_merged_is_refused(run, tmp_path):
 
 def test_a_gguf_file_must_hold_an_output_layer_that_was_untied(tmp_path):
     spec = ModelSpec.of(ModelConfig(name=str(save_adapter(tmp_path, 0.1))))
-    config = spec.for_use(torch.float32, torch.device("cpu"), merge=True).config
+    config = spec.for_inference(torch.float32, torch.device("cpu"), merge=True).config
 
     def list_tensors(*names):
         entries = (len(name).to_bytes(8, "little") + name for name in names)

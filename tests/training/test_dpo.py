@@ -1,6 +1,7 @@
 """DPO, against TRL's trainer and the paper."""
 
 import typing
+import weakref
 
 import datasets
 import pytest
@@ -179,3 +180,30 @@ def test_the_default_learning_rate_is_trls():
     job = validate_job({"task": "dpo", "model": "any", "data": {"train": "pairs.jsonl"}}, {}, 1)
     arguments = make_plan(job, Hardware(1)).trainer_arguments(1, {}, on_cluster=False)
     assert arguments["learning_rate"] == DPOConfig.learning_rate == 1e-6
+
+
+def refuse_earlier_graphs():
+    loss = DPO.loss
+    markers = []
+
+    def watched(self, groups, forward):
+        assert all(marker() is None for marker in markers), "an earlier graph is still alive"
+        sums = loss(self, groups, forward)
+        if sums.loss.requires_grad:
+            # As an int8 layer does, this node of the graph holds a tensor that `backward` leaves.
+            metric = sums.loss * 1
+            metric.grad_fn.metadata["held"] = held = torch.zeros(1)
+            markers.append(weakref.ref(held))
+            print("watched a graph", flush=True)
+            return sums._replace(metrics={**sums.metrics, "watched": metric})
+        return sums
+
+    DPO.loss = watched
+
+
+def test_a_micro_batchs_graph_is_freed_before_the_next(run, dpo):
+    job = ("micro_batch_tokens=100", "training.max_steps=1", "data.validation=false")
+    assert (
+        run("run", *dpo, *job, fault=(refuse_earlier_graphs,)).ok().stdout.count("watched a graph")
+        > 1
+    )

@@ -318,9 +318,9 @@ def script_rollouts(monkeypatch, answers_to, rewards, weight=1.0):
         for place, prompt in enumerate(prompts):
             answers = answers_to(place, prompt.input_ids.tolist())
             tokens = [[t for turn in each.samples for t in turn.tokens] for each in answers]
-            texts, are_cut = ["x"] * len(answers), [each.is_cut for each in answers]
+            texts, are_truncated = ["x"] * len(answers), [each.is_truncated for each in answers]
             trajectories.append(answers)
-            transcripts.append(Rollouts(prompt.row_fields(), texts, texts, tokens, are_cut))
+            transcripts.append(Rollouts(prompt.row_fields(), texts, texts, tokens, are_truncated))
         return StepRollouts(trajectories, transcripts, {"given": rewards}, {"given": weight})
 
     monkeypatch.setattr(grpo, "RolloutSampler", lambda _: types.SimpleNamespace(collect=collect))

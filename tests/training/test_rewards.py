@@ -33,9 +33,9 @@ GRPO = (
 )
 
 
-def group_of(texts, row=ROW, are_cut=None):
+def group_of(texts, row=ROW, are_truncated=None):
     tokens = [list(text.encode()) for text in texts]
-    return Rollouts(row, texts, texts, tokens, are_cut or [False] * len(texts))
+    return Rollouts(row, texts, texts, tokens, are_truncated or [False] * len(texts))
 
 
 def function_in(folder, source, name="reward"):
@@ -117,7 +117,7 @@ def test_trls_own_functions(tmp_path, made):
 
 def test_a_cut_answer_earns_nothing_from_the_number_that_it_ends_on():
     function = RewardFunction("sum", RewardSource(metric="numeric_match"))
-    assert function(group_of(["It is 6", "It is 6"], are_cut=[False, True])) == [1, 0]
+    assert function(group_of(["It is 6", "It is 6"], are_truncated=[False, True])) == [1, 0]
 
 
 def test_check_knows_the_other_rows(tmp_path):

@@ -11,7 +11,7 @@ _COLUMNS_OF_INFER = {"finish_reason", "prompt_tokens", "completion_tokens"}
 _SCORES = ("score", "rejected_score")
 
 
-def guards_formulas(header: list[str]) -> bool:
+def has_escaped_formulas(header: list[str]) -> bool:
     """Return whether a CSV or TSV file with this header has cells that `infer` escaped.
 
     `infer` puts an apostrophe before a cell that a spreadsheet would run as a formula, and the

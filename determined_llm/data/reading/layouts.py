@@ -127,7 +127,7 @@ class ReadRow:
         return self.unused_text("label") == "false"
 
     @property
-    def is_cut(self) -> bool:
+    def is_truncated(self) -> bool:
         """Whether the reply was truncated, which `infer` marks by `finish_reason: length`.
 
         It is false if the `completion` column is unused, as the reply then comes from elsewhere.

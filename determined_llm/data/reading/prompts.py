@@ -93,7 +93,7 @@ class SavedPrompt:
         saved = tokenizer.init_kwargs.get(_KEY) or {}
         return cls(**{field.name: saved.get(field.name) for field in dataclasses.fields(cls)})
 
-    def keep_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def store_in(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         """Store these settings in the tokenizer, replacing any, for `save_pretrained` to write."""
         tokenizer.init_kwargs.pop(_KEY, None)
         saved = {name: value for name, value in dataclasses.asdict(self).items() if value}

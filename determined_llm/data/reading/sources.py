@@ -136,7 +136,7 @@ def is_on_hub(name: str) -> bool:
 
 
 def open_source(
-    source: Source, key: str, default_split: str, streams_for: Path | None = None
+    source: Source, key: str, default_split: str, stream_cache: Path | None = None
 ) -> OpenSource:
     """Find a source's files. Raise `UserError` if none exist, or if a setting has no effect.
 
@@ -144,7 +144,7 @@ def open_source(
     has splits and the source does not set `split`.
 
     By default a Hub data set is downloaded. To stream it where possible, pass the cache folder as
-    `streams_for`. The data set's list of files is then saved in that folder.
+    `stream_cache`. The data set's list of files is then saved in that folder.
     """
     path: StoredPath = path_of(source.path)
     if source.by is not None and source.fraction == 1:
@@ -157,7 +157,7 @@ def open_source(
         _check_formats(found, path, key)
         return _open_files(source, key, default_split, found)
     if is_on_hub(source.path):
-        return _open_hub(source, key, source.split or default_split, streams_for)
+        return _open_hub(source, key, source.split or default_split, stream_cache)
     parent = Path(str(path)).parent
     siblings = map(str, parent.iterdir()) if parent.is_dir() else ()
     hint = near_match(str(path), siblings) or f" Relative paths start at {Path.cwd()}."
@@ -198,9 +198,9 @@ def _open_files(
     return OpenSource(source, chosen, splits=splits)
 
 
-def _open_hub(source: Source, key: str, split: str, streams_for: Path | None) -> OpenSource:
+def _open_hub(source: Source, key: str, split: str, stream_cache: Path | None) -> OpenSource:
     _check_encoding(source, key, has_text_files=False)
-    streamed = find_hub_files(source, key, split, streams_for) if streams_for else None
+    streamed = find_hub_files(source, key, split, stream_cache) if stream_cache else None
     if streamed:
         return OpenSource(source, [], hub=streamed)
     dataset, downloaded = download_split(source, key, split)

@@ -65,7 +65,7 @@ def read_table(
     records = _read_records(itertools.chain(top[lines_above:], lines), header_line, name)
     first = next(records)
     header = _checked_header(first.cells, first.where)
-    is_guarded = inferred.guards_formulas(header)
+    is_guarded = inferred.has_escaped_formulas(header)
     for cells, where, joins_lines in records:
         if [cell.strip() for cell in cells] == header:
             warn_once(f"{name}: lines that repeat the header are skipped.")

@@ -9,7 +9,7 @@ import filelock
 from determined_llm.config.data import Data
 from determined_llm.data.reading.sources import OpenSource
 from determined_llm.data.tokens import preparing
-from determined_llm.data.tokens.cache_entries import hold, naming_cache
+from determined_llm.data.tokens.cache_entries import explaining_cache_errors, hold
 from determined_llm.data.tokens.digests import (
     cache_folder,
     content_digests,
@@ -50,7 +50,7 @@ class TokenCache:
         once: one does the work, and the others wait. A damaged entry is rebuilt. `key` is the
         source's key in the job config, for messages.
         """
-        with naming_cache(self.root, f"{key}: cannot prepare it"):
+        with explaining_cache_errors(self.root, f"{key}: cannot prepare it"):
             self.root.mkdir(parents=True, exist_ok=True)
             names = in_parallel(self.name_stretch, stretches)
             job = digest_of([names, None])  # The task `prepare` has weights in place of None.

@@ -136,7 +136,7 @@ def hold(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def naming_cache(root: Path, what: str) -> Iterator[None]:
+def explaining_cache_errors(root: Path, what: str) -> Iterator[None]:
     """Turn a disk's error in the block into a `UserError` that names the cache, with a remedy.
 
     `what` opens the message, as in "Cannot keep s3://bucket/model".
@@ -159,7 +159,7 @@ def downloaded(folder: StoredPath, named: Mapping[str, StoredPath], root: Path) 
     folder.refuse_unfinished()
     versions = in_parallel(lambda path: path.version(), named.values())
     entry = root / _SUBFOLDERS["download"] / digest_of([list(named), versions])
-    with naming_cache(root, f"Cannot keep {folder}"):
+    with explaining_cache_errors(root, f"Cannot keep {folder}"):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(entry.with_suffix(".lock")):
             if not entry.is_dir() or find_damage(entry):

@@ -288,7 +288,7 @@ class Encoder:
         if len(self._systems) < 2:
             self._systems.add(turns[0]["content"] if turns[0]["role"] == "system" else "")
         reply = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
-        self._replies.add(reply, prompts=[origin.last_words])
+        self._replies.add(reply, prompts=[origin.last_loose_key])
 
     def _check_tokens(self, record: Tokens, where: str) -> None:
         labelled = (label for label in record.labels if label != IGNORE)

@@ -63,7 +63,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     prompt_columns = [*read.roles.get("prompt", ()), *read.roles.get("messages", ())]
     prompts = [read.row.fields[name] for name in prompt_columns]
     reply: Message = chat.messages[-1]
-    if reply["role"] != "assistant" or read.is_cut:
+    if reply["role"] != "assistant" or read.is_truncated:
         reply = {"role": "assistant", "content": ""}
     _, reference = split_reasoning(reply["content"])
     columns = {name: value for name, value in row.fields.items() if normal_name(name) != "prompt"}

@@ -55,7 +55,7 @@ class Migration:
         return text
 
 
-def as_it_can_be_read(data: Data) -> Data:
+def without_unused_encodings(data: Data) -> Data:
     """Return a resumed run's `data` without any `encoding` that has no effect on its source.
 
     The first release ignored such an `encoding`, and it is refused now.
@@ -91,7 +91,7 @@ def migrate(
         split: record.settings.get(name, fingerprints[split]) != fingerprints[split]
         for split, name in FINGERPRINTS.items()
     }
-    earlier = _EarlierRun(checkpoint, record, as_it_can_be_read(settings), cache)
+    earlier = _EarlierRun(checkpoint, record, without_unused_encodings(settings), cache)
     if differs["train"]:
         earlier.refuse_changed("train", today.train)
     # Held-out rows need no check of their own, since they come from the training sources.

@@ -45,7 +45,7 @@ class Origin(NamedTuple):
     """The row's place in its file. A block has one for each document that begins in it."""
 
     @property
-    def last_words(self) -> int:
+    def last_loose_key(self) -> int:
         """The loose key of the last prompt."""
         return self.prompts[-2]
 

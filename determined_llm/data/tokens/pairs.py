@@ -58,7 +58,7 @@ def answers_one_prompt(pair: Pair) -> bool:
     return any(turn["role"] == "user" for turn in _shared_turns(pair.chosen, pair.rejected))
 
 
-def prompt_before_parting(chosen: Chat, rejected: Chat, where: str) -> Chat | None:
+def shared_prompt_if_diverging(chosen: Chat, rejected: Chat, where: str) -> Chat | None:
     """Return the turns that two chats share, if the chats diverge before their last turn.
 
     Return None in the usual case that only the last turn differs. Everything after the shared turns

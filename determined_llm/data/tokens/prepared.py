@@ -334,10 +334,19 @@ class _PreparedFolder:
         return self._splits.get(split, [])
 
     def check_whole_if_small(self) -> None:
-        """Refuse damage at once where that is quick. Else it is found when a shard is opened."""
+        """Check a folder with one shard per source for damage now, downloading it if it is remote.
+
+        A larger folder is fetched and checked shard by shard, as training reaches each.
+        """
         is_small = all(len(entry.get("shards", ())) == 1 for entry in self.entries("train"))
-        if is_small and self._path.on_disk:
+        if not is_small:
+            return
+        if self._path.on_disk:
             refuse_damaged(self._path.on_disk)
+        else:
+            # A holdout reads these shards by their paths, so the copies must stay for the run.
+            copy = cache_entries.downloaded(self._path, self._path.files(), self._cache)
+            self._path = path_of(copy)
 
     def parts(self, split: str, name: str, source: Source) -> list[NamedPart]:
         """Return a part for each entry of a split. `name` and `source` come from the job."""

@@ -115,7 +115,7 @@ def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[Tokenized
         workers.advance(bytes_left / total_bytes)
         return shards
 
-    is_one_shard = len(writer.stretches) == 1 and not writer.stretches[0].is_cut
+    is_one_shard = len(writer.stretches) == 1 and not writer.stretches[0].has_several_shards
     by_lane = workers.map(tokenize_lane, lanes, verb="" if is_one_shard else "Tokenized")
     by_place = {}
     for lane, shards in zip(lanes, by_lane, strict=True):

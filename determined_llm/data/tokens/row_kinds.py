@@ -180,7 +180,7 @@ class PairRows(_TwoChatRows):
         """Render both chats, and their shared turns if they diverge before their last turn."""
         rendered = super().render(chats, renderer, where, shorten)
         chosen, rejected = chats
-        prompt = pairs.prompt_before_parting(chosen, rejected, where)
+        prompt = pairs.shared_prompt_if_diverging(chosen, rejected, where)
         if prompt is not None:
             rendered.shared_prompt = renderer.prompt(prompt, where).input_ids.tolist()
         return rendered
@@ -301,7 +301,7 @@ def row_kind(name: str | None) -> RowKind:
 
 def _cut_reply(read: ReadRow) -> str | None:
     """Return the reason "cut" if the row says that its reply ran out of tokens."""
-    return "cut" if isinstance(read.record, Chat | Pair) and read.is_cut else None
+    return "cut" if isinstance(read.record, Chat | Pair) and read.is_truncated else None
 
 
 def _last_reply_alone(chat: Chat) -> Chat:

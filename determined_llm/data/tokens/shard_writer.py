@@ -50,7 +50,7 @@ class Stretch:
     """The source, narrowed to this stretch's files."""
     size: float
     """The files' size in bytes, or a guess."""
-    is_cut: bool
+    has_several_shards: bool
     """Whether the stretch is too large for one shard."""
     holds_out: bool
     """Whether validation rows are taken out of the source."""
@@ -173,7 +173,7 @@ class ShardWriter:
                 if cutter is None:
                     items = stretch.opened.read(encoder.layouts.is_header)
                     cutter = _ShardCutter(
-                        items, self.shard_bytes if stretch.is_cut else None, check
+                        items, self.shard_bytes if stretch.has_several_shards else None, check
                     )
                 if not cutter.skip_to(number):
                     return

@@ -90,7 +90,7 @@ def open_shard(folder: StoredPath, shard: Shard, cache: Path) -> ExampleStore:
     if path.on_disk:
         store = _open_if_intact(path.on_disk, shard.checksum)
     else:
-        with cache_entries.naming_cache(cache, f"Cannot keep {path}"):
+        with cache_entries.explaining_cache_errors(cache, f"Cannot keep {path}"):
             store = _open_cached_copy(path, shard.checksum, cache)
     if store is None:
         raise Damage(

@@ -36,8 +36,8 @@ class SourceUse(NamedTuple):
         source = self.source
         if source.columns is None:
             source = source.model_copy(update={"columns": data.columns})
-        streams_for = cache_folder(data.cache) if streams else None
-        return open_source(source, self.key, self.split, streams_for)
+        stream_cache = cache_folder(data.cache) if streams else None
+        return open_source(source, self.key, self.split, stream_cache)
 
     def stretches(self, opened: OpenSource, shard_bytes: int) -> list[Stretch]:
         """Cut the opened source into the runs of files that workers tokenize independently."""

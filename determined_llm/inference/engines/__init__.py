@@ -68,7 +68,7 @@ def open_engine(model: InferenceModel) -> Engine:
     All ranks must call this function if the model `runs_in_step`.
     """
     settings = model.job.engine
-    name = _REWARD_ENGINE if model.gives_scores else settings.spec.engine
+    name = _REWARD_ENGINE if model.is_reward_model else settings.spec.engine
     engine_class = pkgutil.resolve_name(f"{__name__}.{name}")
     engine: Engine = engine_class(settings, model)
     note_optimizations(engine, model)

@@ -263,4 +263,4 @@ def _follows_its_schema(answer: Answer) -> bool:
     schema = answer.request.settings.json_schema
     if not isinstance(schema, dict):
         return True
-    return all(sample.is_cut or follows(schema, sample.text) for sample in answer.samples)
+    return all(sample.is_truncated or follows(schema, sample.text) for sample in answer.samples)

@@ -106,7 +106,7 @@ class GRPO(Method[list[ScoredTrajectory]]):
             for answer, advantage in zip(
                 answers, advantages_by_prompt[prompt_index].tolist(), strict=True
             ):
-                is_masked = answer.is_cut and grpo.mask_truncated_completions
+                is_masked = answer.is_truncated and grpo.mask_truncated_completions
                 scored.append(ScoredTrajectory(prompt_index, answer.examples, advantage, is_masked))
 
         metrics = rollouts.metrics()

@@ -62,7 +62,7 @@ class Rollouts:
     """Each answer without its reasoning and tool calls."""
     tokens: list[list[int]]
     """The ids that were sampled for each answer."""
-    are_cut: list[bool]
+    are_truncated: list[bool]
     """Whether each answer was truncated at the token limit."""
     calls: list[Calls] | None = None
     """The tool calls in each answer."""
@@ -155,8 +155,11 @@ class RewardFunction:
             reference_calls=group.row.get("reference_calls"),
         )
         calls = group.calls or [None] * len(group.answers)
-        each = zip(group.answers, calls, group.are_cut, strict=True)
-        return [score(answer, calls=made, is_cut=is_cut) for answer, made, is_cut in each]
+        each = zip(group.answers, calls, group.are_truncated, strict=True)
+        return [
+            score(answer, calls=made, is_truncated=is_truncated)
+            for answer, made, is_truncated in each
+        ]
 
     def _arguments(self, group: Rollouts, trainer_state: object) -> dict[str, object]:
         """Return those of TRL's arguments that the function takes."""
@@ -270,7 +273,7 @@ def try_rewards(
             texts=texts,
             answers=texts,
             tokens=[[0], [0]],
-            are_cut=[False, False],
+            are_truncated=[False, False],
             calls=[row.get("reference_calls"), None],
         )
         values = function(group, TrainerState(max_steps=1))

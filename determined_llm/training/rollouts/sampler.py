@@ -62,7 +62,7 @@ class StepRollouts:
 
         answers = [answer for of_prompt in self.trajectories for answer in of_prompt]
         tokens = sum(len(each) for group in self.transcripts for each in group.tokens)
-        truncated = sum(answer.is_cut for answer in answers)
+        truncated = sum(answer.is_truncated for answer in answers)
         metrics["completions/mean_length"] = Mean(tokens, len(answers))
         metrics["completions/clipped_ratio"] = Mean(truncated, len(answers))
         metrics["entropy"] = Mean(math.fsum(answer.entropy for answer in answers), tokens)
@@ -237,7 +237,7 @@ class RolloutSampler:
         """Decode one prompt's answers. In a multi-turn episode, the text is the last turn's."""
         prompt = start.request.prompt
         assert isinstance(prompt, Example)
-        system = self._transcriber.system_of(prompt.input_ids.tolist())
+        system = self._transcriber.system_prompt_of(prompt.input_ids.tolist())
         row = as_shown(start.request.fields, system, self._columns)
         written = []
         tokens = []
@@ -246,12 +246,14 @@ class RolloutSampler:
             tokens.append([token for turn in turns for token in turn])
             whole = answer.examples[-1].input_ids
             before_reply = whole[: len(whole) - len(turns[-1])].tolist()
-            written.append(self._transcriber.read(row, before_reply, turns[-1], answer.is_cut))
+            written.append(
+                self._transcriber.read(row, before_reply, turns[-1], answer.is_truncated)
+            )
         return Rollouts(
             row,
             texts=[each.text for each in written],
             answers=[each.answer for each in written],
             tokens=tokens,
-            are_cut=[answer.is_cut for answer in answers],
+            are_truncated=[answer.is_truncated for answer in answers],
             calls=[each.calls for each in written],
         )

@@ -44,7 +44,7 @@ class Transcriber:
             if token.special and token.content not in renderer.reasoning_tags
         }
 
-    def system_of(self, prompt: list[int]) -> str | None:
+    def system_prompt_of(self, prompt: list[int]) -> str | None:
         """Return the system prompt that the model saw, for a data row that has none of its own.
 
         This is `data.system` if that is set. Otherwise it is the default saved in the chat
@@ -57,13 +57,15 @@ class Transcriber:
         is_shown = self._saved_system.strip() in self._tokenizer.decode(prompt)
         return self._saved_system if is_shown else None
 
-    def read(self, row: StoredRow, prompt: list[int], reply: list[int], is_cut: bool) -> Written:
+    def read(
+        self, row: StoredRow, prompt: list[int], reply: list[int], is_truncated: bool
+    ) -> Written:
         """Decode the tokens of `reply`, which was sampled after the tokens of `prompt`.
 
-        `row` is the prompt's data row, which supplies the reference tool calls. `is_cut` says that
-        the reply was truncated at the token limit. Otherwise its last token is a stop token.
+        `row` is the prompt's data row, which supplies the reference tool calls. `is_truncated` says
+        that the reply was truncated at the token limit. Otherwise its last token is a stop token.
         """
-        reply_tokens = reply if is_cut else reply[:-1]
+        reply_tokens = reply if is_truncated else reply[:-1]
         text = self._tokenizer.decode(
             [token for token in reply_tokens if token not in self._hidden_ids]
         )
@@ -72,7 +74,9 @@ class Transcriber:
         if calls:
             before_calls = raw_text.partition(str(self._call_tag))[0]
             reply_tokens = self._tokenizer.encode(before_calls, add_special_tokens=False)
-        message = self._renderer.parse(Example.of_prompt(prompt), reply_tokens, finished=not is_cut)
+        message = self._renderer.parse(
+            Example.of_prompt(prompt), reply_tokens, finished=not is_truncated
+        )
         answer = message["content"]
         wanted_calls = row.get("reference_calls")
         if wanted_calls:

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from determined_llm.forward.attention_layers import Reach, measure_attention
-from determined_llm.forward.probe import check_against, random_tokens, why_not
+from determined_llm.forward.probe import check_against, failure_reason, random_tokens
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local.choices import Tree
 from determined_llm.inference.engines.local.cuda import SpanPass
@@ -66,7 +66,7 @@ def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> P
     def attempt(speedups: Speedups) -> tuple[PagedDecoder, str | None]:
         """Return a decoder, and the reason why it failed the test, or None if it passed."""
         decoder = PagedDecoder(model, reaches, speedups)
-        return decoder, why_not(model, lambda: prove(decoder), in_step)
+        return decoder, failure_reason(model, lambda: prove(decoder), in_step)
 
     is_cuda = device_kind(model) == "cuda"
     decoder, why_not_paged = attempt(Speedups(spans=device_kind(model) != "cpu", flash=is_cuda))
@@ -158,7 +158,7 @@ def why_no_trees(decoder: PagedDecoder, model: PreTrainedModel, in_step: bool) -
         ours = fresh.logits([], [row])[-3:]
         check_against(causal_lm, ours, lambda: _own_logits(model, prompt + last_choice[:-1])[-3:])
 
-    return why_not(model, prove, in_step)
+    return failure_reason(model, prove, in_step)
 
 
 def _own_logits(model: PreTrainedModel, tokens: list[int]) -> torch.Tensor:

@@ -54,7 +54,7 @@ class PromptEncoder:
             return example
         # Append the tokens that the chat template puts before an answer's text. The schema is
         # enforced from the first sampled token, so the model cannot generate them itself.
-        answer_prefix = np.array(self.renderer_for(request).answer_opening, example.input_ids.dtype)
+        answer_prefix = np.array(self.renderer_for(request).answer_prefix, example.input_ids.dtype)
         input_ids = np.concatenate([example.input_ids, answer_prefix])
         return example._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))
 

@@ -279,12 +279,12 @@ class Scheduler:
     @functools.cached_property
     def _scores_trees(self) -> bool:
         """Return whether one pass can score many choices. This is tested on first use."""
-        why_not = self.optimizations["decoding"].why_slower
+        failure_reason = self.optimizations["decoding"].why_slower
         if self._paged and self._paged.mixers:
-            why_not = probe.why_no_trees(self._paged, self._model, self._in_step)
-        taken = "one by one" if why_not else "in one pass"
-        self.optimizations["choices"] = Optimization(taken, why_not)
-        return not why_not
+            failure_reason = probe.why_no_trees(self._paged, self._model, self._in_step)
+        taken = "one by one" if failure_reason else "in one pass"
+        self.optimizations["choices"] = Optimization(taken, failure_reason)
+        return not failure_reason
 
     def _try_pass(self, prefilling: list[BatchRow]) -> bool:
         """Run one pass. Return False if it ran out of memory, in which case no row has advanced."""
