@@ -22,11 +22,13 @@ class CommandGroup(TyperGroup):
     """A group of commands whose help shows no type next to a boolean flag."""
 
     def get_params(self, ctx: Any) -> list[Any]:
+        """Return the parameters, for Typer's parser and help, with no type shown on flags."""
         return _without_types(super().get_params(ctx))
 
 
 class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
+        """Return the parameters, for Typer's parser and help, with no type shown on flags."""
         return _without_types(super().get_params(ctx))
 
 

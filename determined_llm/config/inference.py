@@ -164,10 +164,12 @@ class JobForInference(Protocol):
     export: Export
 
     @property
-    def spec(self) -> TaskSpec: ...
+    def spec(self) -> TaskSpec:
+        """The description of the job's task, which is its entry in `TASKS`."""
 
     @property
-    def scores_perplexity(self) -> bool: ...
+    def scores_perplexity(self) -> bool:
+        """Whether an evaluation computes perplexity: `evaluation.perplexity`, or its default."""
 
 
 def problems(job: JobForInference) -> Iterator[str]:

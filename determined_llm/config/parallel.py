@@ -72,7 +72,8 @@ class JobForParallelism(Protocol):
     fp8: bool
 
     @property
-    def has_reference(self) -> bool: ...
+    def has_reference(self) -> bool:
+        """Whether the loss needs a reference model, which is the model before training."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -211,10 +211,12 @@ class JobForTraining(Protocol):
     early_stopping: EarlyStopping | None
 
     @property
-    def spec(self) -> TaskSpec: ...
+    def spec(self) -> TaskSpec:
+        """The description of the job's task, which is its entry in `TASKS`."""
 
     @property
-    def has_reference(self) -> bool: ...
+    def has_reference(self) -> bool:
+        """Whether the loss needs a reference model, which is the model before training."""
 
 
 def problems(job: JobForTraining) -> Iterator[str]:

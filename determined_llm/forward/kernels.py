@@ -3,6 +3,9 @@
 `compiled_blocks` and `tiled_feed_forwards` return `Forwards`, a dict from modules to replacements
 for their `forward`. `install_if_proved` installs such replacements only after a "proof", which is a
 numerical comparison with the unchanged model. That check makes them safe to use by default.
+
+`flat` is a `FlatForward`, which runs `flat.model` on a batch of examples that are concatenated into
+one sequence without padding.
 """
 
 import functools
@@ -64,6 +67,8 @@ def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: boo
         run = gradient_at_embeddings if with_gradients else logits
         with replacing_forwards(forwards):
             ours = run()
+        # `check_against` calls `run` again, without the replacements, and raises if the results
+        # differ by more than rounding.
         probe.check_against(causal_lm, ours, run)
 
     reason = probe.failure_reason(flat.model, prove, together=True)
@@ -101,7 +106,9 @@ def compiled_blocks(model: PreTrainedModel, options: Mapping[str, str]) -> Forwa
     As a side effect, the model's MoE experts are excluded from compilation immediately, even if the
     returned functions are never installed.
     """
-    all_experts = experts_of(model).values()  # peft rebuilds their weights for each pass.
+    # Run the experts eagerly. With LoRA, peft rebuilds their weights for each pass, whereas a
+    # compiled graph assumes that a module's parameters stay the same between calls.
+    all_experts = experts_of(model).values()
     replace_forwards({experts: torch.compiler.disable(experts.forward) for experts in all_experts})
     return {block: _compile(block.forward, options) for block in _blocks(model)}
 
@@ -119,6 +126,7 @@ def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str])
         generator = torch.Generator().manual_seed(0)
         logits = (4 * torch.randn(53, 1024, generator=generator)).to(flat.device, dtype)
         targets = torch.arange(53, device=flat.device)[:, None]
+        # These arbitrary constants exercise both the scaling and the soft-capping of the logits.
         change = heads.LogitChange(scale=0.5, cap=3.0)
         plain = heads.softmax_loss_in_place(logits.clone(), targets, change)
         gaps = map(probe.gap, fused(logits, targets, change), plain)
@@ -149,8 +157,8 @@ def tiled_feed_forwards(model: PreTrainedModel, tokens: int) -> Forwards:
                 forwards[layer] = torch.compiler.disable(tiled)
     if not forwards:
         raise UserError(
-            "hyperparameters.mlp_tile_tokens: this model's feed-forward layers cannot be run "
-            "apart. Remove it."
+            "hyperparameters.mlp_tile_tokens: this model's feed-forward layers cannot be "
+            "tiled. Remove it."
         )
     return forwards
 

@@ -29,10 +29,14 @@ def refuse_foreign_folder(folder: RunFolder) -> None:
 
     A new run may begin in a folder of the user's, but never over one of their files.
     """
+    # `kinds_of` names the kind of finished result that the folder holds, such as "an export".
     if kinds := kinds_of(folder.root):
         raise UserError(f"{folder.root} holds {kinds[0]}, and no run. Use another --out.")
     if CheckpointRecord.read(folder.root):
         raise UserError(f"{folder.root} is a checkpoint. Name it in --resume, and not in --out.")
+    # Accept a folder that a run has used. `is_run_folder` needs two of a run's files, since a
+    # user's file may share one name. If only the job file or only `run.json` is there, it is
+    # recognized by its `format_version` key.
     has_job_file = folder.job.is_file() and folder.job.read_bytes().startswith(b"format_version:")
     if is_run_folder(folder.root) or has_job_file or "format_version" in folder.state():
         return
@@ -58,7 +62,12 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
 
 
 def _compare_jobs(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
-    """Raise if `hparams` changes a setting that a resume must keep, and log other changes."""
+    """Raise if `hparams` changes a setting that a resume must keep, and log other changes.
+
+    `stored_in` is the folder with the earlier job's file. If `any_length` is true, the number of
+    steps or epochs may change too. `remedy` is the advice that ends the error message.
+    """
+    # The job file's key "given" holds the earlier settings as the user wrote them.
     given = read_job_file(stored_in).get("given", hparams)
     if refused := forbidden_changes(given, hparams, any_length):
         raise UserError(f"{stored_in} holds a different job: {'; '.join(refused)}. {remedy}")

@@ -4,6 +4,9 @@ A name may be a Hub name, a model's folder, a run folder (the output folder of a
 object storage, or a reference that the Determined master resolves: a checkpoint's UUID,
 `experiment:ID` or `registry:MODEL`. Remote models are downloaded to the cache, except for Hub
 models, which transformers downloads itself.
+
+An "export" is the result of `task: export`, a model that was converted for use elsewhere. A
+folder's "listing" is its `LISTING_FILE`, which names the files that we wrote, with their checksums.
 """
 
 import re
@@ -28,6 +31,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_FOLDER = "base"
 """The folder inside an adapter's folder in which it may carry a copy of its base model."""
+_LATEST_VERSION = -1  # The model registry takes this number for a model's newest version.
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
@@ -54,7 +58,7 @@ def checkpoint_behind(name: str) -> str:
     if registered := re.fullmatch(r"registry:(.+?)(?:/(\d+))?", name):
         from determined_llm.runtime.registry import registered_checkpoint
 
-        return registered_checkpoint(registered[1], int(registered[2] or -1))
+        return registered_checkpoint(registered[1], int(registered[2] or _LATEST_VERSION))
     return name
 
 
@@ -87,6 +91,7 @@ def _follow(name: str) -> str:
         return name
     if _holds_model(path):
         return str(path.resolve())
+    # `winner()` returns a finished search's best trial. An ordinary run returns itself.
     run = RunFolder(path).winner()
     for result in (run.model, path / "tokenizer", path / "export"):
         if result.is_dir():
@@ -97,7 +102,7 @@ def _follow(name: str) -> str:
 
 
 def fetch_without_weights(name: str | None) -> str | None:
-    """Download only the config and tokenizer of a model in object storage, and return the copy.
+    """Download all but the weights of a model in object storage, and return the copy's path.
 
     Any other name is returned as it is.
     """
@@ -112,11 +117,16 @@ def _download(place: StoredPath, with_weights: bool = True) -> Path:
     for folder in (place, place / "model", place / "tokenizer"):
         if _holds_model(folder) or (folder / "tokenizer.json").is_file():
             has_listing = (folder / LISTING_FILE).is_file()
-            named = {
-                name: path
-                for name, path in folder.files(recursive=has_listing).items()
-                if has_listing or not is_training_state(name) or name == RECORD_FILE
-            }
+            # A folder with a listing is a finished result, and is taken whole, with subfolders.
+            named = dict(folder.files(recursive=has_listing))
+            if not has_listing:
+                # The folder may be a checkpoint. Skip what only a resume needs, such as the
+                # optimizer's state, but keep `RECORD_FILE`, which holds the checksums.
+                named = {
+                    name: path
+                    for name, path in named.items()
+                    if name == RECORD_FILE or not is_training_state(name)
+                }
             if not with_weights:
                 # Also skip the files with checksums, or the partial copy would count as damaged.
                 left_out = (*_WEIGHT_ENDINGS, LISTING_FILE, RECORD_FILE)

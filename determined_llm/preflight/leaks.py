@@ -30,6 +30,7 @@ def find(uploaded: list[Path], jobs: list[Job]) -> Iterator[str]:
     for secrets. A line `!PATH` in `.detignore` allows a result, or a file whose name alone looks
     like credentials. It never allows a file with a secret in its content.
     """
+    # A path is "wanted" if `.detignore` has a line `!PATH` for it. This set holds those patterns.
     wanted = detignore.wanted_lines(Path())
     credential_names = pathspec.GitIgnoreSpec.from_lines(detignore.CREDENTIALS)
     input_paths: set[Path] = set()
@@ -97,12 +98,14 @@ def _result_holding(path: Path) -> Path | None:
     The result is a folder, or `path` itself.
     """
     for folder in reversed(path.parents):
+        # `entry` is the direct child of `folder` that is `path`, or that contains it.
         entry = folder / path.relative_to(folder).parts[0]
         if folder == Path():  # If the upload is itself a run folder, only the run's entries count.
             if is_run_folder(folder) and entry.name in RUN_ENTRIES:
                 return entry
         elif _is_result_folder(folder):
             return folder
+        # A job that generates answers into the file NAME keeps its progress in `NAME.parts/`.
         if entry.suffix == ".parts" and (entry / "job.json").is_file():
             return entry
     return path if _is_answers(path) or _is_scores_or_page(path) else None

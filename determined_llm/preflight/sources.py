@@ -32,6 +32,7 @@ class SourceSampler:
     """Checks sources on their first rows, and keeps the lengths and fields for later checks.
 
     Informational messages, such as how the columns were interpreted, are appended to `notes`.
+    `visibility` knows which files and models this machine can reach, and opens the models.
     """
 
     def __init__(self, visibility: Visibility, notes: list[str]) -> None:
@@ -114,10 +115,13 @@ class SourceSampler:
         if as_chat is None:
             as_chat = is_remote or spec is None or bool(spec.tokenizer.chat_template)
         to_score = bool(spec and spec.is_reward_model)
+        # With `whole_bodies`, a row in a batch-request format keeps all keys of its request body,
+        # as only a remote server can interpret them.
         rows = Input(source, generation, chat=as_chat, whole_bodies=is_remote, to_score=to_score)
         reading = rows.survey(_SAMPLE_ROWS)
         metrics = MetricSet(job.evaluation.metrics)
         reading.check(needs_answers=metrics.needs_references)
+        # `requests` takes a filter on row indices. Accept every row, up to the number surveyed.
         requests = itertools.islice(rows.requests(lambda _: True), reading.rows)
         metrics.check_references([Case.of_request(request) for request in requests])
         self._notes.append(f"{key}: {reading.describe()}")
@@ -133,8 +137,10 @@ class SourceSampler:
         The rows' fields are stored for `row_fields`. This needs no model, so a mistake in the model
         does not hide mistakes in the data.
         """
+        # `job.rows` holds no data. It names the kind of example, such as "replies" or "pairs".
         kind = row_kind(job.rows)
         layouts = kind.layouts(source.columns, prompt_template)
+        # `read` yields None for each item that the source's `fraction` leaves out. Drop those.
         items = list(itertools.islice(filter(None, opened.read(layouts.is_header)), _SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
         kept_fields = self._fields.setdefault(job.model_dump_json(include={"data"}), [])
@@ -156,15 +162,19 @@ class SourceSampler:
         config = encoding_config(job, spec)
         encoder = config.build_encoder(source)
         lengths = [len(example.input_ids) for _, example in encoder.encode(sample)]
+        # The "account" is the encoder's tally of the rows that it read, dropped or changed.
         account = encoder.account()
         if not lengths:
             raise UserError(f"{key}: it begins with no usable row. {why_empty(account)}")
         refuse_lost_data(key, source, account, job.dataset)
+        # The prefix makes a message read, for example, "2 of the first 300 rows".
         notes, warnings = row_remarks(account, "the first ")
         self._notes += [f"{key}: {note}." for note in notes]
         self._notes += [f"{key}: warning: {warning}." for warning in warnings]
-        has_blocks = config.renderer is None or encoder.counts["text_characters"]
-        return [] if has_blocks else lengths
+        # Plain text is split into blocks of a fixed length, so a small sample's lengths would not
+        # represent the data.
+        is_plain_text = config.renderer is None or encoder.counts["text_characters"]
+        return [] if is_plain_text else lengths
 
 
 def _model_and_data(job: Job) -> str:

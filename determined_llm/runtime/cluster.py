@@ -1,8 +1,8 @@
 """A trial that Determined manages, on its Core API.
 
 A trial is one run of a job. The "chief" is its rank 0, and the "master" is Determined's central
-server. A checkpoint's "record" is its `CheckpointRecord`. A checkpoint's name is its UUID. `Trial`
-describes the inherited methods.
+server. A checkpoint's "record" is its `CheckpointRecord`. A checkpoint's name is its UUID. A
+"rank" is one process of the trial.
 """
 
 import contextlib
@@ -88,10 +88,16 @@ class ClusterTrial(Trial):
         return bindings.get_GetTrialCheckpoints(session, id=self._info.trial.trial_id).checkpoints
 
     def allgather(self, value: T) -> list[T]:
+        """Return every rank's picklable `value`, in rank order. All ranks must call it."""
         with self._waiting_for_ranks():
             return self._core.distributed.allgather(value)
 
     def starting_point(self) -> Checkpoint | None:
+        """Fetch the checkpoint that the master offers, or return None. All ranks must call it.
+
+        A checkpoint of another trial is a warm start, which gives only weights and no record. If
+        this trial's own checkpoint is damaged, the newest undamaged one before it is returned.
+        """
         name = self._info.latest_checkpoint
         if name is None:
             self._refuse_restart_without_checkpoint()
@@ -128,6 +134,11 @@ class ClusterTrial(Trial):
         )
 
     def fetch(self, name: str) -> Path:
+        """Return a local folder with the checkpoint's files. All ranks must call it.
+
+        The folder may be the stored original, so it must not be changed. Raise `UserError` if the
+        checkpoint is gone from storage.
+        """
         if name not in self._fetched:
             # The first rank of each node downloads for all of that node's ranks.
             mine = self._download(name) if self.ranks.local_rank == 0 else None
@@ -152,6 +163,10 @@ class ClusterTrial(Trial):
             return None
 
     def stored_checkpoints(self) -> dict[int, str]:
+        """Ask the master for this trial's completed checkpoints, and return UUIDs by step.
+
+        Only the chief calls it.
+        """
         return {
             each.metadata["steps_completed"]: each.uuid
             for each in self._all_checkpoints()
@@ -159,9 +174,15 @@ class ClusterTrial(Trial):
         }
 
     def describe(self, name: str) -> str:
+        """Return the UUID unchanged, since users find a checkpoint by it. Any rank may call it."""
         return name
 
     def begin(self, resumed_step: int | None) -> None:
+        """Start Determined's profiler if it is enabled. All ranks call it before they work.
+
+        The chief also copies the resumed checkpoint's metrics into `workdir`, and drops those after
+        `resumed_step`. None means a fresh start.
+        """
         if self.ranks.is_chief:
             self.workdir.mkdir(parents=True, exist_ok=True)
             if self._start:
@@ -171,13 +192,19 @@ class ClusterTrial(Trial):
             self._core.profiler.on()  # core.init() does not read this setting.
 
     def report(self, group: str, step: int, metrics: Metrics) -> None:
+        """Write a step's metrics to `workdir`, and send them to the master. The chief calls it."""
         self._history.append_metrics(group, step, metrics)
         self._reporter.metrics(group, step, metrics)
 
     def report_progress(self, share: float) -> None:
+        """Send the fraction done, from 0 to 1, to the Web UI. Only the chief calls it."""
         self._reporter.progress(share)
 
     def should_pause(self) -> bool:
+        """Return whether the master wants to pause or preempt the trial. All ranks must call it.
+
+        It also raises the error of a background upload that has failed.
+        """
         self._uploader.raise_failure()
         # Leave the acknowledgement to `confirm_pause`, after the save. Once the signal is
         # acknowledged, the master takes even a crash for a pause.
@@ -185,6 +212,10 @@ class ClusterTrial(Trial):
             return self._core.preempt.should_preempt(auto_ack=False)
 
     def is_stopped(self, validation: Metrics) -> bool:
+        """Return whether an ASHA search has stopped this trial. Only the chief calls it.
+
+        The master decides from the metrics that were reported, so `validation` is not read.
+        """
         if not self.searcher.rung_counts():
             return False
         # The master sends no signal for a stop. It only changes the trial's state.
@@ -197,6 +228,11 @@ class ClusterTrial(Trial):
         """Do nothing, since the master needs only the clean exit."""
 
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+        """Start uploading `folder` as a checkpoint, and return its UUID. All ranks must call it.
+
+        The upload runs in the background and then deletes `folder`. `record` gets the files' sizes.
+        `keep` is ignored, since the master deletes old checkpoints.
+        """
         if self.ranks.is_chief:
             self._history.copy_history(folder)
         name = self.allgather(str(uuid.uuid4()))[0]  # Every rank has now finished writing.
@@ -224,6 +260,7 @@ class ClusterTrial(Trial):
         return name
 
     def settle(self) -> None:
+        """Wait until every rank has finished its checkpoint upload. All ranks must call it."""
         # Meet under the timeout first, to detect a hung rank. The waits below have no time limit.
         self.allgather(None)
         self._uploader.wait()
@@ -231,6 +268,7 @@ class ClusterTrial(Trial):
             self.allgather(None)
 
     def lasting_id(self) -> str:
+        """Return `CLUSTER_ID-TRIAL_ID`, which is stable across resumes. The chief calls it."""
         return self.owner.replace("/", "-")
 
     def store_result(self, folder: Path) -> str:
@@ -242,6 +280,11 @@ class ClusterTrial(Trial):
 
     @contextlib.contextmanager
     def storing(self, metadata: dict[str, Any]) -> Iterator[Path]:
+        """Yield an empty folder, and then store it as a checkpoint with `metadata`.
+
+        Only the chief calls it, to let users download a result that is not a model. `metadata` is
+        updated in place.
+        """
         earlier = self._all_checkpoints()
         # Use a counter as the step, so that the newest checkpoint has the highest step.
         metadata.update(steps_completed=len(earlier) + 1, owner="result", finished=True)
@@ -249,11 +292,16 @@ class ClusterTrial(Trial):
             yield folder
 
     def confirm_pause(self) -> None:
+        """Tell the master that the coming exit is a pause. All ranks must call it after saving."""
         if self.ranks.is_chief:
             self._core.preempt.acknowledge_preemption_signal()
         self.allgather(None)  # A rank that left sooner could end the trial as completed.
 
     def close(self, error: BaseException | None = None) -> None:
+        """Wait for the last upload, and close the metrics reporter and the Core API context.
+
+        All ranks call it last. If `error` says that a rank is missing, the upload is abandoned.
+        """
         with contextlib.ExitStack() as closing:
             closing.callback(self._core.close)
             closing.callback(self._reporter.close)

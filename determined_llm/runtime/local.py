@@ -52,7 +52,11 @@ class LocalTrial(Trial):
     """A trial whose metrics and checkpoints lie in the run folder `root`.
 
     `launch` is None for a script that was started without `detllm run`, and the chief, rank 0, then
-    locks the folder. SIGINT or SIGTERM asks for a pause. `Trial` describes the methods.
+    locks the folder. SIGINT or SIGTERM asks for a pause.
+
+    A "rank" is one process of the trial. A checkpoint's name is a bare folder name if it lies in
+    this run's `checkpoints/`, and may be a full path if `--resume` named it. The run's "state" is
+    its `run.json`, and its "history" is `metrics.jsonl` plus the list of steps it resumed from.
     """
 
     owner = "local"
@@ -72,6 +76,7 @@ class LocalTrial(Trial):
         self._previous_handlers: dict[int, Any] = {}
 
     def allgather(self, value: T) -> list[T]:
+        """Return every rank's picklable `value`, in rank order. All ranks must call it."""
         if self.ranks.size == 1:
             return [value]
         import torch.distributed as dist
@@ -89,6 +94,10 @@ class LocalTrial(Trial):
         return values
 
     def starting_point(self) -> Checkpoint | None:
+        """Return the checkpoint to resume from, or None for a fresh start. All ranks call it.
+
+        If `metrics.jsonl` is missing or damaged, the chief restores it from the checkpoint's copy.
+        """
         start = self._find_start()
         if start and self.ranks.is_chief:
             self.folder.mend_metrics(start.path)
@@ -105,8 +114,8 @@ class LocalTrial(Trial):
             steps.append(state["latest_step"])
         if steps:
             names = [path.name for path in saved.values()]
-            earlier = dict(zip(names[1:], names, strict=False))
-            return self._resumable(self.folder.checkpoint_name(max(steps)), earlier.get)
+            previous_by_name = dict(zip(names[1:], names, strict=False))
+            return self._resumable(self.folder.checkpoint_name(max(steps)), previous_by_name.get)
         if state.get("resumed_from"):
             start = self._resumable(state["resumed_from"], lambda _: None)
             # Make `best` a full path, since that checkpoint is in the same run as `start`, which
@@ -117,6 +126,10 @@ class LocalTrial(Trial):
         return None
 
     def fetch(self, name: str) -> Path:
+        """Return the checkpoint's own folder, which the calling rank must not change.
+
+        Raise `Damage` if the folder is gone.
+        """
         path = self.folder.checkpoints / name  # If `name` is an absolute path, it is used as is.
         if not path.is_dir():
             raise Damage(
@@ -126,22 +139,36 @@ class LocalTrial(Trial):
         return path
 
     def stored_checkpoints(self) -> dict[int, str]:
+        """Return the names of the run's checkpoints by step. Only the chief calls it.
+
+        After `--resume`, this includes the source run's checkpoints up to the resumed one, as full
+        paths. This run's own checkpoints have bare folder names, and win if a step has both.
+        """
         stored = {}
         if resumed_from := self.folder.state().get("resumed_from"):  # It may lie in another run.
             start = Path(resumed_from)
+            # `start` is `RUN/checkpoints/NAME`.
             saved = RunFolder(start.parent.parent).saved_checkpoints()
             start_step = next((step for step, path in saved.items() if path == start), 0)
             stored = {step: str(path) for step, path in saved.items() if step <= start_step}
         return stored | {step: path.name for step, path in self.folder.saved_checkpoints().items()}
 
     def describe(self, name: str) -> str:
+        """Return the checkpoint's path, for messages to the user. Any rank may call it."""
         return str(self.folder.checkpoints / name)
 
     def begin(self, resumed_step: int | None) -> None:
+        """Install the signal handlers that request a pause. All ranks call it before they work.
+
+        The chief also drops the history after `resumed_step`, since those steps will run again.
+        None means a fresh start, and drops all history.
+        """
         if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous_handlers[number] = signal.signal(number, self._on_signal)
         if self.ranks.is_chief:
+            # Clear how the previous attempt ended: `ending` is why it ended early, and `model_step`
+            # is the step of the checkpoint that it delivered as `model/`.
             self.folder.forget("ending")
             self.folder.forget("model_step")
             self.folder.truncate_history(-1 if resumed_step is None else resumed_step)
@@ -153,20 +180,30 @@ class LocalTrial(Trial):
         self._signalled = True
 
     def report(self, group: str, step: int, metrics: Metrics) -> None:
+        """Append a step's metrics to `metrics.jsonl` under `group`. Only the chief calls it."""
         self.folder.append_metrics(group, step, metrics)
 
     def report_progress(self, share: float) -> None:
         """Do nothing, since a run folder records progress only through its metrics."""
 
     def should_pause(self) -> bool:
+        """Return whether any rank got SIGINT or SIGTERM, or `PAUSE_VARIABLE` forces a pause.
+
+        All ranks must call it, and all get the same answer.
+        """
         self._pause_checks += 1
         is_forced = os.environ.get(PAUSE_VARIABLE) == str(self._pause_checks)
         return any(self.allgather(self._signalled)) or is_forced
 
     def is_stopped(self, validation: Metrics) -> bool:
+        """Record these validation metrics with ASHA, and return whether it stops this trial.
+
+        Only the chief calls it. Outside an ASHA search, the result is always False.
+        """
         searcher = self.searcher
         if self._bracket is None:
             return False
+        # A search's trial runs in `SEARCH/trials/NUMBER`, so `workdir.name` is its number.
         search_folder = RunFolder(self.workdir.parent.parent)
         time = validation[str(searcher.time_metric)]
         value = validation[str(searcher.metric)]
@@ -175,10 +212,19 @@ class LocalTrial(Trial):
         )
 
     def note_ending(self, ending: str) -> None:
+        """Store why the run ends early: `stopped`, `diverged` or `paused`.
+
+        Any rank may call it, but only the chief writes `ending` into `run.json`.
+        """
         if self.ranks.is_chief:
             self.folder.update_state(ending=ending)
 
     def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+        """Move `folder` into `checkpoints/`, and return its new name. All ranks must call it.
+
+        `record` gets the files' sizes and checksums, and is stored in the checkpoint with the
+        history. If `keep` is set, only the newest `keep` checkpoints and the best one are kept.
+        """
         name = self.folder.checkpoint_name(record.step)
         if self.ranks.is_chief:
             self.folder.copy_history(folder)
@@ -211,15 +257,18 @@ class LocalTrial(Trial):
         """Do nothing, since `commit` has already stored the checkpoint."""
 
     def lasting_id(self) -> str:
+        """Return the run's random id, which `run.json` keeps across resumes. The chief calls it."""
         if "id" not in self.folder.state():
             self.folder.update_state(id=uuid.uuid4().hex)
         return str(self.folder.state()["id"])
 
     def confirm_pause(self) -> None:
+        """Mark the run as paused, and log how to resume. All ranks call it after saving."""
         self.note_ending("paused")
         log.info("Run the same command again to resume.")
 
     def close(self, error: BaseException | None = None) -> None:
+        """Restore the signal handlers, and release the folder's lock. All ranks call it last."""
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
         self._previous_handlers = {}

@@ -24,7 +24,7 @@ class TrackedTrial(LocalTrial):
     """The trial of rank 0 under `detllm run --track`. Other ranks have a plain `LocalTrial`.
 
     It also sends metrics and progress to the master. The run folder remains the source of truth, so
-    losing the master never stops training. `Trial` describes the methods.
+    losing the master never stops training.
     """
 
     def __init__(self, root: Path, launch: LocalLaunch) -> None:
@@ -56,12 +56,17 @@ class TrackedTrial(LocalTrial):
         log.info("Tracking this run at %s", page)
 
     def begin(self, resumed_step: int | None) -> None:
+        """Begin as `LocalTrial` does, and send the run folder's stored metrics to the master.
+
+        Rank 0 calls it before it works. `resumed_step` is None for a fresh start.
+        """
         super().begin(resumed_step)
         # Resend all stored metrics, as earlier attempts may have run untracked or lost the master.
         for row in self.folder.read_metrics():
             self._send(row["group"], row["step"], row["metrics"])
 
     def report(self, group: str, step: int, metrics: Metrics) -> None:
+        """Write a step's metrics to the run folder, and send them to the master too."""
         super().report(group, step, metrics)
         self._send(group, step, metrics)
 
@@ -82,14 +87,20 @@ class TrackedTrial(LocalTrial):
         )
 
     def report_progress(self, share: float) -> None:
+        """Send the fraction done, from 0 to 1, to the Web UI, unless tracking has stopped."""
         if self._reporter:
             self._reporter.progress(share)
 
     def confirm_pause(self) -> None:
+        """Mark the run folder as paused after a save. `close` then tells the master."""
         super().confirm_pause()
         self._paused = True
 
     def close(self, error: BaseException | None = None) -> None:
+        """Close the local trial, and tell the master that it completed, failed or paused.
+
+        `error` is what ended the work, if anything. A failure to reach the master is only logged.
+        """
         super().close(error)
         try:
             if self._reporter:

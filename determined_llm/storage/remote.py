@@ -36,7 +36,7 @@ _UPLOAD_WINDOW_BYTES = 30 * 2**20
 
 @dataclasses.dataclass(frozen=True, order=True)
 class RemotePath(StoredPath):
-    """A path such as `s3://bucket/rows.jsonl`. `StoredPath` describes the inherited methods."""
+    """A path such as `s3://bucket/rows.jsonl`. Any process of a job may call any method."""
 
     scheme: str
     """The kind of storage: `s3`, `gs` or `az`."""
@@ -53,18 +53,22 @@ class RemotePath(StoredPath):
 
     @property
     def name(self) -> str:
+        """The last part of the key, as in `rows.jsonl.gz`."""
         return self.key.name
 
     @property
     def stem(self) -> str:
+        """The name without its last suffix, as in `rows.jsonl`."""
         return self.key.stem
 
     @property
     def suffix(self) -> str:
+        """The last suffix of the name, as in `.gz`."""
         return self.key.suffix
 
     @property
     def on_disk(self) -> None:
+        """Always None, which tells callers that there is no local `Path` for this object."""
         return None
 
     @contextlib.contextmanager
@@ -96,15 +100,19 @@ class RemotePath(StoredPath):
             return client.get_file_info(str(self.key))
 
     def is_file(self) -> bool:
+        """Ask the storage service whether a file has exactly this key."""
         return bool(self._info().is_file)
 
     def is_dir(self) -> bool:
+        """Ask the storage service whether this path is a folder or a bucket."""
         return bool(self._info().type.name == "Directory")
 
     def exists(self) -> bool:
+        """Return whether this is a file, or a folder with at least one file below it."""
         return self.is_file() or bool(self.files())
 
     def lacks_bucket(self) -> bool:
+        """Return True if the service says that the bucket does not exist, and False on an error."""
         bucket = RemotePath(self.scheme, PurePosixPath(self.key.parts[0]))
         # Ignore a refusal, since the credentials may cover only one folder of the bucket.
         with contextlib.suppress(UserError):
@@ -112,12 +120,18 @@ class RemotePath(StoredPath):
         return False
 
     def size(self) -> int:
+        """Return the file's size in bytes, from `listed_size` or else from the service."""
         return int(self._info().size) if self.listed_size is None else self.listed_size
 
     def modified_at(self) -> float:
+        """Return when the service last stored the file, in seconds since 1970."""
         return float(self._info().mtime_ns / 1e9)
 
     def version(self) -> list[object]:
+        """Return `[size, tag]`, by which callers detect a changed file without downloading it.
+
+        The tag is the file's MD5 hash, or else its ETag, or else its modification time.
+        """
         with self.connected() as client, client.open_input_file(str(self.key)) as stream:
             size = stream.size()
             metadata = {name.lower(): value for name, value in stream.metadata().items()}
@@ -125,9 +139,14 @@ class RemotePath(StoredPath):
         return [size, tag.decode() if tag else self._info().mtime_ns]
 
     def is_intact(self, checksum: str) -> bool:
+        """Return whether the file exists. `checksum` is ignored, to avoid a download."""
         return self.is_file()
 
     def files(self, recursive: bool = True) -> dict[str, "RemotePath"]:
+        """List the files below this folder, as a sorted dict from relative path to `RemotePath`.
+
+        A missing folder gives an empty dict. Without `recursive`, subfolders are left out.
+        """
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(str(self.key), allow_not_found=True, recursive=recursive)
@@ -137,6 +156,11 @@ class RemotePath(StoredPath):
         return {str(path.key.relative_to(self.key)): path for path in sorted(paths)}
 
     def split_at_pattern(self) -> tuple["RemotePath", str]:
+        """Split a glob into the folder before its first wildcard, and the remaining pattern.
+
+        Example: `s3://b/day-*/*.csv` gives `s3://b` and `day-*/*.csv`. A path without a wildcard
+        gives itself and an empty string.
+        """
         parts = self.key.parts
         for index, part in enumerate(parts):
             if glob.has_magic(part):
@@ -145,10 +169,12 @@ class RemotePath(StoredPath):
         return self, ""
 
     def open(self, mode: Literal["rb"] = "rb") -> io.BufferedReader:
+        """Open the file as a seekable binary stream, which downloads byte ranges on demand."""
         assert mode == "rb"
         return io.BufferedReader(_RangeReader(self), _READ_BYTES)
 
     def read_text(self, encoding: str) -> str:
+        """Download the whole file into memory, and decode it. It is not decompressed."""
         with (
             self.connected() as client,
             client.open_input_stream(str(self.key), compression=None) as stream,
@@ -157,6 +183,10 @@ class RemotePath(StoredPath):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Path]:
+        """Download this file or folder, yield the local copy, and delete the copy afterwards.
+
+        If nothing is stored at this path, the yielded path does not exist.
+        """
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, self.name)
             if self.is_file():
@@ -184,12 +214,18 @@ class RemotePath(StoredPath):
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
+        """Yield a temporary local path to write to, and upload that file if the block succeeds."""
         with tempfile.TemporaryDirectory() as scratch, outages.writing_to(Path(scratch)):
             local_file = Path(scratch, self.name)
             yield local_file
             self.upload(local_file)
 
     def writing_alone(self) -> AbstractContextManager[None]:
+        """Return a context that locks this output, or raises `UserError` if it is locked.
+
+        Object storage has no locks, so a local temporary file is locked instead. That excludes only
+        this user's other processes on this machine.
+        """
         address = f"{buckets.server_of(self.scheme)} {self}"
         digest = xxhash.xxh3_64_hexdigest(address.encode())
         stand_in = Path(tempfile.gettempdir(), f"detllm-{os.getuid()}-{digest}")
@@ -244,22 +280,34 @@ class RemotePath(StoredPath):
             )
 
     def unlink(self) -> None:
+        """Delete the file. A file that is already missing is not an error."""
         with self.connected() as client, contextlib.suppress(FileNotFoundError):
             client.delete_file(str(self.key))
 
     def remove_folder(self) -> None:
+        """Delete this folder and all files below it, if it exists."""
         with self.connected() as client, contextlib.suppress(FileNotFoundError):
             client.delete_dir(str(self.key))
 
     def work_folder(self, purpose: str) -> "RemotePath":
+        """Return this folder itself as the place for unfinished files, and ignore `purpose`.
+
+        Object storage cannot rename a folder. Writers therefore fill it in place, between
+        `mark_unfinished` and `publish_as`.
+        """
         return self
 
     def mark_unfinished(self, **about: object) -> None:
+        """Write `about` as JSON to the marker file `UNFINISHED`, so readers refuse the folder."""
         note = "This result is not whole yet. Running its job again completes it."
         with (self / UNFINISHED).writing() as mark:
             files.write_json(mark, {"note": note, **about})
 
     def publish_as(self, target: StoredPath) -> None:
+        """Delete the marker file `UNFINISHED`, so that readers accept this folder.
+
+        The writer calls it once all files are stored. `target` must be this same path.
+        """
         assert target == self, "In object storage, a folder is its own work folder."
         (self / UNFINISHED).unlink()
 

@@ -21,6 +21,9 @@ class Distillation(LanguageModeling):
     The student is the model being trained. KL is `KL(teacher || student)` if `distill.direction` is
     "forward", and otherwise `KL(student || teacher)`, both at temperature T. The logits are
     computed one chunk of tokens at a time.
+
+    Groups are those of `LanguageModeling`: one sequence, weighted by its number of tokens to
+    predict, with no extra data in `prepared`.
     """
 
     def __init__(self, job: Job, context: TrainingContext) -> None:

@@ -37,14 +37,22 @@ class _PairScores(NamedTuple):
 class DPO(Method[list[float]]):
     """Raises a chosen reply's probability against the rejected one's, relative to the reference.
 
-    A group's `prepared` holds the reference's log-probabilities of its two replies.
+    `list[float]` is the type of a group's `prepared`, which holds the reference's log-probabilities
+    of its two replies.
+
+    `shares_prompts` lets a forward pass compute a pair's common prompt only once.
     """
 
     shares_prompts = True
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[list[float]]:
-        """Return a pair's chosen and rejected side. The loss is a mean over a step's pairs."""
+        """Return a group of two sequences: a pair's chosen side, and its rejected side.
+
+        The stored example holds the prompt with the chosen reply, followed by the prompt with the
+        rejected reply. `labelled`, its number of tokens to predict, is unused, since each pair has
+        weight 1.
+        """
         return Group(pair_sides(example), weight=1)
 
     def prepare(self, step: Step[list[float]]) -> Step[list[float]]:

@@ -45,6 +45,10 @@ _SHOWN_ROUNDS = 12
 class GRPO(Method[list[ScoredTrajectory]]):
     """Samples answers for a step's prompts, and makes the better ones more likely.
 
+    `list[ScoredTrajectory]` is the type of a group's `prepared`, which holds its scored answers.
+    `shares_prompts` lets a forward pass compute their common prompt only once. `needs_whole_steps`
+    makes validation use training's step size, because a step's prompts are scored together.
+
     `state` has up to three entries:
 
     - "answers": the current round's `ScoredStep` in stored form, if several steps reuse it.
@@ -61,7 +65,11 @@ class GRPO(Method[list[ScoredTrajectory]]):
 
     @staticmethod
     def group(example: Example, labelled: int) -> TrajectoryGroup:
-        """Return a group that holds only the prompt. `prepare` replaces it with its answers."""
+        """Return a group that holds only the prompt. `prepare` replaces it with its answers.
+
+        The stored example holds the prompt's tokens and the data row's fields for the rewards.
+        `labelled`, its number of tokens to predict, is unused.
+        """
         return Group([example], weight=1, prepared=[])
 
     def prepare(self, step: Step) -> Step:

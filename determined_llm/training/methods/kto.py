@@ -38,6 +38,9 @@ class KTO(Method[_LabelledReply]):
     job began with. The baseline is `beta` times the step's estimate of the KL divergence from the
     reference. A good reply's loss is `desirable_weight * sigmoid(baseline - reward)`, and a bad
     reply's is `undesirable_weight * sigmoid(reward - baseline)`.
+
+    `_LabelledReply` is the type of a group's `prepared`. `needs_whole_steps` makes validation use
+    training's step size, because the baseline is estimated from all replies of a step.
     """
 
     needs_whole_steps = True
@@ -66,7 +69,11 @@ class KTO(Method[_LabelledReply]):
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[_LabelledReply]:
-        """Return the example alone, with its row's label."""
+        """Return a group of one sequence, with whether its reply is good in `prepared`.
+
+        The stored example holds a prompt with one reply, and the field `is_good`. `labelled`, its
+        number of tokens to predict, is unused, since each reply has weight 1.
+        """
         is_good = example.row_fields()["is_good"]
         return Group([example], weight=1, prepared=_LabelledReply(bool(is_good)))
 

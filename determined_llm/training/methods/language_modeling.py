@@ -8,11 +8,18 @@ from determined_llm.training.steps import Group
 
 
 class LanguageModeling(Method[None]):
-    """The cross-entropy of the next token, as a mean over a step's labelled tokens."""
+    """The cross-entropy of the next token, as a mean over a step's labelled tokens.
+
+    `Method[None]` means that a group needs no extra data, so its `prepared` is None.
+    """
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[None]:
-        """Return the example alone, weighted by its labelled tokens."""
+        """Return a group of one sequence, whose weight in the step's mean is `labelled`.
+
+        The stored example holds token ids and their labels. `labelled` is the number of its tokens
+        that the loss predicts.
+        """
         return Group([example], weight=labelled)
 
     def loss(self, groups: list[Group[None]], forward: Forward) -> LossSums:

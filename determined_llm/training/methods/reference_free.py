@@ -18,6 +18,10 @@ class ReferenceFree(Method[float]):
     Both losses add the chosen side's cross-entropy, as a mean over the step's chosen tokens. But
     the trainer divides the summed loss by the step's number of pairs. So the summed cross-entropy
     is multiplied by `pairs / tokens`, which `prepare` stores in each group's `prepared`.
+
+    That factor is the `float` in `Method[float]`. `needs_whole_steps` makes validation use
+    training's step size, because the factor depends on the step. `shares_prompts` lets a forward
+    pass compute a pair's common prompt only once.
     """
 
     shares_prompts = True
@@ -25,7 +29,12 @@ class ReferenceFree(Method[float]):
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[float]:
-        """Return a pair's chosen and rejected side."""
+        """Return a group of two sequences: a pair's chosen side, and its rejected side.
+
+        The stored example holds the prompt with the chosen reply, followed by the prompt with the
+        rejected reply. `labelled`, its number of tokens to predict, is unused, since each pair has
+        weight 1.
+        """
         return Group(pair_sides(example), weight=1)
 
     @property
@@ -54,15 +63,20 @@ class ReferenceFree(Method[float]):
             sequences += [self._for_cross_entropy(chosen), rejected]
         table = per_sequence(forward, sequences)
         logps = _mean_reply_logps(table, groups)
+        # `table.values` holds log-probabilities as `(2 * pairs, tokens, 1)`, padded with zeros. Its
+        # rows alternate between chosen and rejected, so `[::2]` takes the chosen sides.
         cross_entropy = -table.values[::2].sum() * groups[0].prepared
 
         if self._is_orpo:
+            # The log odds are log(p / (1 - p)), with p = exp(logps) and 1 - p = -expm1(logps).
             log_odds = logps - (-logps.expm1()).clamp(min=1e-30).log()
             loss = cross_entropy - dpo.beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1]).sum()
         else:
             margin = dpo.beta * (logps[:, 0] - logps[:, 1]) - dpo.simpo_gamma
-            wins = torch.lerp(logsigmoid(margin), logsigmoid(-margin), dpo.label_smoothing)
-            loss = dpo.cpo_alpha * cross_entropy - wins.sum()
+            # This is a label-smoothed log-sigmoid. With s = `label_smoothing`, it equals (1 - s) *
+            # logsigmoid(margin) + s * logsigmoid(-margin).
+            smoothed = torch.lerp(logsigmoid(margin), logsigmoid(-margin), dpo.label_smoothing)
+            loss = dpo.cpo_alpha * cross_entropy - smoothed.sum()
         metrics = pair_metrics(rewards=dpo.beta * logps, logps=logps)
         return LossSums(loss + table.router_loss * len(groups), metrics)
 

@@ -13,14 +13,21 @@ from determined_llm.training.steps import Group
 class RewardModeling(Method[float]):
     """Trains a model to give a conversation one score. The loss is a mean over a step's pairs.
 
-    A group's `prepared` is the margin by which its chosen side should win.
+    `float` is the type of a group's `prepared`, which is the margin by which its chosen side should
+    win.
+
+    `shares_prompts` lets a forward pass compute a pair's common prompt only once.
     """
 
     shares_prompts = True
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[float]:
-        """Return a pair's chosen and rejected conversation, with the row's `margin` or else 0."""
+        """Return a pair's chosen and rejected conversation, with the row's `margin` or else 0.
+
+        The stored example holds the two conversations one after the other. `labelled`, its number
+        of tokens to predict, is unused, since each pair has weight 1.
+        """
         margin = example.row_fields().get("margin", 0.0)
         return Group(pair_sides(example), weight=1, prepared=margin)
 

@@ -30,11 +30,13 @@ class RewardModel:
     def score(self, groups: Sequence[Rollouts]) -> np.ndarray:
         """Return the score of each prompt with each of its answers, as `(prompts, answers)`.
 
+        Each item of `groups` is a `Rollouts`: one prompt and the answers sampled for it.
         It raises `UserError` if a chat is too long for the model, or if a score is not finite.
         """
+        # A `Group` is the trainer's unit of batching. Here each one holds a single chat.
         chats: list[Group[None]] = []
-        for group in groups:
-            chats += [Group([self._encode(group, text)], weight=1) for text in group.texts]
+        for rollouts in groups:
+            chats += [Group([self._encode(rollouts, text)], weight=1) for text in rollouts.texts]
         padding = self._frozen.model.config.get_text_config().pad_token_id
 
         def compute(batch: list[Group[None]], _: Forward) -> list[float]:
@@ -42,24 +44,27 @@ class RewardModel:
             with self._frozen.running() as forward:
                 return score(forward, rows, padding).tolist()
 
+        # `is_training=True` selects training's micro-batch limits instead of validation's.
+        # `map_groups` computes no gradients either way.
         values = self._context.map_groups(Step(chats, is_training=True), compute)
         scores = np.array(values).reshape(len(groups), -1)
-        for group, of_group in zip(groups, scores, strict=True):
-            if not np.isfinite(of_group).all():
+        for rollouts, prompt_scores in zip(groups, scores, strict=True):
+            if not np.isfinite(prompt_scores).all():
                 raise UserError(
-                    f"hyperparameters.{self._key}: it gave no number for {group.where}."
+                    f"hyperparameters.{self._key}: it gave no number for {rollouts.where}."
                 )
         return scores
 
-    def _encode(self, group: Rollouts, text: str) -> Example:
+    def _encode(self, rollouts: Rollouts, text: str) -> Example:
         # Escape the answer. The template inserts a reply verbatim, so the policy could otherwise
         # forge an extra turn by writing the template's special tokens.
         answer = self._renderer.quote(text)
-        turns: list[Message] = [*group.row["turns"], {"role": "assistant", "content": answer}]
-        example = self._renderer.scored(Chat(turns, group.row.get("tools")), group.where)
+        turns: list[Message] = [*rollouts.row["turns"], {"role": "assistant", "content": answer}]
+        example = self._renderer.scored(Chat(turns, rollouts.row.get("tools")), rollouts.where)
         if len(example.input_ids) >= self._frozen.limit:
             raise UserError(
-                f"hyperparameters.{self._key}: an answer to {group.where} is longer than its "
-                f"{self._frozen.limit:,} positions. Lower `grpo.max_completion_length`."
+                f"hyperparameters.{self._key}: the prompt of {rollouts.where} with its answer is "
+                f"longer than its {self._frozen.limit:,} positions. "
+                "Lower `grpo.max_completion_length`."
             )
         return example

@@ -8,6 +8,11 @@ Both have the same interface. Call `start` for a new row, and pass the row to `l
 *decoding* row. Call `finish` at the end. A row may instead end in a *tree*, a trie of answers to
 score (see `choices.py`). Such a row needs only the prefill.
 
+A row is a `Context`, which holds its tokens and where they are cached. `row.trunk` is the number of
+its tokens before the tree, or of all its tokens if it has no tree. A *span* is a run of contiguous
+cache blocks that one row owns. The decode `table` has the shape (4, decoding rows), and holds each
+decoding row's newest token id, its position, its cache slot, and the index of its recurrent state.
+
 Example:
 
     decoder.start(row, decoding=[], prefilling=[])
@@ -165,7 +170,12 @@ class PagedDecoder:
         self._capacities_of_graphs = (0, 0)
 
     def has_room(self, row: Context) -> bool:
-        """Return whether the cache can take this new row, however long the row grows."""
+        """Return whether the cache can take this new row, however long the row grows.
+
+        `reset` builds the cache without a limit, but the scheduler then sets `cache.max_blocks`
+        from the free memory. The result is False if the row, at its maximum length, would not fit
+        within that limit beside the rows that hold blocks.
+        """
         return self.cache.has_room(row)
 
     def start(
@@ -204,9 +214,11 @@ class PagedDecoder:
     def logits(self, decoding: Sequence[Context], prefilling: Sequence[Context]) -> Tensor:
         """Run one forward pass, and return fp32 logits of shape (outputs, vocabulary).
 
-        Each row has one output, for its next token, except that a row with a tree has one for each
-        node. The decoding rows come first, then the prefilling rows. Afterwards, all tokens of
-        every row count as `cached`.
+        The decoding rows come first, then the prefilling rows. A row without a tree has one output,
+        for its next token. A row with a tree has `1 + len(row.tree.tokens)` outputs: the logits
+        after the prompt's last token, and then those after each of `row.tree.tokens`, in order.
+
+        Afterwards, all tokens of every row count as `cached`.
         """
         rows = [*decoding, *prefilling]
         for row in decoding:
@@ -283,6 +295,9 @@ def _borrow_longest_prefix(row: Context, others: Sequence[Context]) -> None:
     """Set `row.cached` and `row.borrowed` to copy the longest prefix shared with another row."""
     tokens = row.tokens
     trunk = row.trunk
+    # `to_beat` is the longest prefix so far. A better one has at least `to_beat + 1` tokens, so it
+    # includes index `to_beat`. A prefix never includes either row's last trunk token, so both rows
+    # must be longer than `to_beat + 1`.
     to_beat = _LEAST_BORROWED_TOKENS - 1
     for other in others:
         if to_beat + 1 >= trunk:
