@@ -203,7 +203,5 @@ def refuse_earlier_graphs():
 
 def test_a_micro_batchs_graph_is_freed_before_the_next(run, dpo):
     job = ("micro_batch_tokens=100", "training.max_steps=1", "data.validation=false")
-    assert (
-        run("run", *dpo, *job, fault=(refuse_earlier_graphs,)).ok().stdout.count("watched a graph")
-        > 1
-    )
+    finished = run("run", *dpo, *job, fault=(refuse_earlier_graphs,)).ok()
+    assert finished.stdout.count("watched a graph") > 1
