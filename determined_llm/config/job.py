@@ -87,7 +87,8 @@ class Job(Section):
     save_minutes: float | None = Field(default=None, gt=0)
     """Also save a checkpoint whenever this many minutes have passed since the last one."""
     samples: int = Field(default=0, ge=0)
-    """Answer this many held-out prompts before and after training, so that you can compare."""
+    """Answer this many held-out prompts before and after training, so that you can compare. These
+    answers are greedy and have up to 64 tokens. `generation` applies only to scored answers."""
     prepare_for: TrainingTask | None = None
     """The task `prepare` tokenizes the data for this task. By default it is `sft`."""
     tokenizer: Tokenizer | None = None

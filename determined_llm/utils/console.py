@@ -98,7 +98,8 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         headings, *body = zip(*part, strict=True)
         table = Table(*headings, box=None, pad_edge=False)
         for row in body:
-            table.add_row(*row)
+            if number == 0 or any(row[1:]):  # A later part skips the rows that it has nothing for.
+                table.add_row(*row)
         console.print(table)
 
 

@@ -62,6 +62,7 @@ def test_only_dropped_rows_are_called_dropped(run, tmp_path, model_dir):
     tiny.write_jsonl(tmp_path / "odd.jsonl", tiny.rows(30) + remarked + cut)
     finished = run("run", "data.train=odd.jsonl", "training.max_steps=1").ok()
     assert "3 of 34 rows spell a special token" in finished.stderr
+    assert "columns not used" not in finished.stderr
     page = (tmp_path / "run/report.html").read_text()
     (row,) = re.findall(r"<tr><td>train</td>.*", page)
     dropped = re.findall(r"<td>(.*?)</td>", row)[-1]

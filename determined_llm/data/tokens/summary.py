@@ -6,12 +6,15 @@ The summary is made of JSON values, and `job.yaml` keeps it under `data`.
 import itertools
 from typing import Any
 
+from determined_llm.data.reading.rows import normal_name
 from determined_llm.data.tokens import accounts
 from determined_llm.data.tokens.order import epoch_counts, is_large
 from determined_llm.data.tokens.origins import PromptKeys
 from determined_llm.data.tokens.overlap import TrainedPrompts, find_trained, name_rows
 from determined_llm.data.tokens.prepared import NamedPart, PreparedData
 from determined_llm.utils.console import log
+
+_COLUMN_BY_DROP_REASON = {"cut": "finish_reason", "bad_example": "label"}
 
 
 def summarize(data: PreparedData, finds_overlap: bool = True) -> dict[str, Any]:
@@ -114,8 +117,13 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
     has_chats = layouts.keys() - {"text", "tokenized"}
     if has_chats and "template_changes" not in source:
         notes.append("tokenized by an earlier release; prepare it again for today's rules")
-    if source.get("unused_columns"):
-        notes.append(f"columns not used: {', '.join(source['unused_columns'])}")
+    # Leave out a column that is not learned, but by which rows were dropped.
+    deciding = [column for reason, column in _COLUMN_BY_DROP_REASON.items() if reason in counts]
+    unused = [
+        name for name in source.get("unused_columns", ()) if normal_name(name) not in deciding
+    ]
+    if unused:
+        notes.append(f"columns not used: {', '.join(unused)}")
     row_notes, warnings = accounts.row_remarks(source)
     notes += row_notes
     if source.get("also_in_training", 0) is None:
