@@ -271,8 +271,8 @@ def test_the_probes_take_bf16_rounding_and_refuse_a_wrong_path(monkeypatch):
     assert scheduler(model, tokenizer, 4).optimizations == {"decoding": ("paged", None)}
     right = attention.per_example
 
-    def wrong(query, key, value, options):
-        return right(query, key, value, options._replace(scale=options.scale * 0.8))
+    def wrong(query, key, value, layout, settings):
+        return right(query, key, value, layout, settings._replace(scale=settings.scale * 0.8))
 
     with monkeypatch.context() as patch:
         patch.setattr(attention, "per_example", wrong)

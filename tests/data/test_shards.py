@@ -241,7 +241,7 @@ def test_from_rows_to_an_export_with_nothing_copied_by_hand(run, tmp_path, model
 def test_a_holdout_of_a_small_remote_folder_reaches_spawned_loaders(tmp_path, model_dir):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(40))
     job = {"task": "prepare", "prepare_for": "sft", "model": str(model_dir)}
-    job |= {"data": {"train": str(rows), "validation": False}, "output": "s3://bucket/tokens"}
+    job |= {"data": {"train": str(rows), "validation": False}, "output": "s3://bucket/small"}
     with s3(tmp_path) as variables, mock.patch.dict(os.environ, variables):
         file = tiny.write_experiment(tmp_path / "job.yaml", job, searcher={"name": "single"})
         detllm("run", file, "--out", tmp_path / "run", env=variables).ok()
