@@ -20,7 +20,7 @@ from determined_llm.runtime.trial import EndedEarly
 from determined_llm.storage.buckets import use_checkpoint_storage
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
-from determined_llm.utils.libraries import quiet_libraries, tune_allocator
+from determined_llm.utils.libraries import deferring_extras, quiet_libraries, tune_allocator
 from determined_llm.utils.own_functions import refusing_exits
 
 
@@ -37,7 +37,8 @@ def run_trial() -> None:
         if job.stages:
             from determined_llm.pipeline.cluster import run_pipeline
 
-            run_pipeline(job.stages, trial)
+            with deferring_extras():  # Each stage's own container installs what the stage needs.
+                run_pipeline(job.stages, trial)
             return
         if job.spec.method and not DeepSpeed.of(job):
             # Block the import of DeepSpeed, which this training job does not use. accelerate would

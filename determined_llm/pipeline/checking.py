@@ -16,8 +16,10 @@ from determined_llm.config.validation import examine_job
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.pipeline.stages import jobs_of, stage_experiment
 from determined_llm.preflight.check import Findings, check
+from determined_llm.preflight.needs import modules_to_load_code
 from determined_llm.tasks.evaluate import score_names
 from determined_llm.utils.errors import UserError, near_match, raise_problems
+from determined_llm.utils.libraries import is_deferred
 
 
 def check_pipeline(pipeline: Experiment, local: bool, device_gb: float | None) -> Findings:
@@ -143,7 +145,10 @@ def _unmounted_inputs(pipeline: Experiment, job: Job) -> Iterator[str]:
 
 def _require_problems(stage: Stage, job: Job) -> Iterator[str]:
     """Yield a problem for each metric under the stage's `require` that its job never reports."""
-    names = _metric_names(job) if stage.require else []
+    # A driver that cannot load the stage's metrics learns their names once the stage has run.
+    if not stage.require or any(map(is_deferred, modules_to_load_code(job))):
+        return
+    names = _metric_names(job)
     prefix = "eval_" if job.spec.method else ""
     if job.spec.method or job.spec.makes == "scores":
         names += [name for name in OVERLAP_METRICS if name.startswith(f"{prefix}rows_")]

@@ -1,5 +1,6 @@
 """Checks for optional libraries, and sets up the libraries that every job uses."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import importlib.util
@@ -9,6 +10,7 @@ import platform
 import shlex
 import sys
 import warnings
+from collections.abc import Iterator
 
 from determined_llm.utils.errors import UserError
 
@@ -28,6 +30,29 @@ EXTRAS = {
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _LARGE_BYTES = 2**23
+# The modules that `require` was asked for, in each open block of `deferring_extras`.
+_deferred: list[set[str]] = []
+
+
+@contextlib.contextmanager
+def deferring_extras() -> Iterator[set[str]]:
+    """Make `require` add its module to the yielded set, and not refuse a missing one.
+
+    Use it to examine a job that will run in another container, or once its needs are installed.
+    """
+    _deferred.append(set())
+    try:
+        yield _deferred[-1]
+    finally:
+        _deferred.pop()
+
+
+def is_deferred(module: str) -> bool:
+    """Return whether the module is missing within `deferring_extras`.
+
+    A check that imports the module must then be left to the job's own container.
+    """
+    return bool(_deferred) and importlib.util.find_spec(module) is None
 
 
 def require(module: str, needed_by: str) -> None:
@@ -35,7 +60,9 @@ def require(module: str, needed_by: str) -> None:
 
     `needed_by` begins the message, and is usually the key of the setting that needs the module.
     """
-    if importlib.util.find_spec(module) is None:
+    if _deferred:
+        _deferred[-1].add(module)
+    elif importlib.util.find_spec(module) is None:
         command = shlex.join(["pip", "install", *_requirements(module)])
         raise UserError(
             f"{needed_by}: it needs the extra `{EXTRAS[module]}`. Run `{command}` here. "
