@@ -36,20 +36,25 @@ def _postgres_program(name):
     return found
 
 
-def _answers():
+def _answers(port):
     try:
-        return requests.get(f"{URL}/info", timeout=5).ok
+        return requests.get(f"http://127.0.0.1:{port}/info", timeout=5).ok
     except requests.ConnectionError:
         return False
 
 
-@contextlib.contextmanager
-def master(storage):
-    """Yields the admin's password."""
-    interfaces = Path("/proc/net/dev").read_text()
+def assert_private_network():
+    interfaces = [name for _, name in socket.if_nameindex()]
     assert os.environ.get("DETLLM_PRIVATE_NETWORK") and "eth0" not in interfaces, (
         "Start the throwaway cluster with `make test-cluster`."
     )
+
+
+@contextlib.contextmanager
+def master(storage, port=8080, container_defaults=None):
+    """Yields the admin's password. Masters on different ports can run together."""
+    assert_private_network()
+    database_port = port - 8080 + 5432
     password = f"Aa1{secrets.token_hex(8)}"
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="detllm-master-")))
@@ -66,21 +71,28 @@ def master(storage):
         initdb = [_postgres_program("initdb"), "-D", database, "-U", "postgres", "-A", "trust"]
         assert start(*initdb, "-E", "UTF8", user="nobody").wait() == 0, (folder / "log").read_text()
         server = [_postgres_program("postgres"), "-D", database, "-k", folder, "-h", "127.0.0.1"]
-        start(*server, "-F", user="nobody")
-        until(lambda: socket.socket().connect_ex(("127.0.0.1", 5432)) == 0, 60)
+        start(*server, "-F", "-p", str(database_port), user="nobody")
+        until(lambda: socket.socket().connect_ex(("127.0.0.1", database_port)) == 0, 60)
         config = {
             "root": os.environ[ROOT],
-            "port": 8080,
-            "db": {"host": "127.0.0.1", "port": "5432", "user": "postgres", "name": "postgres"},
+            "port": port,
+            "db": {
+                "host": "127.0.0.1",
+                "port": str(database_port),
+                "user": "postgres",
+                "name": "postgres",
+            },
             "checkpoint_storage": {"type": "shared_fs", "host_path": str(storage)},
             "cache": {"cache_dir": str(folder / "cache")},
             "telemetry": {"enabled": False},
             "security": {"initial_user_password": password},
             "resource_pools": [{"pool_name": "default", "agent_reconnect_wait": "3s"}],
         }
+        if container_defaults:
+            config["task_container_defaults"] = container_defaults
         (folder / "master.yaml").write_text(to_yaml(config))
         process = start(os.environ[BINARY], "--config-file", folder / "master.yaml")
-        until(lambda: _answers() or process.poll() is not None, 120, pause=0.5)
+        until(lambda: _answers(port) or process.poll() is not None, 120, pause=0.5)
         assert process.poll() is None, (folder / "log").read_text()[-3000:]
         yield password
 
