@@ -18,7 +18,7 @@ from determined_llm.config.fields import Count, Section
 from determined_llm.config.model import ModelConfig
 from determined_llm.config.training import MUON, ONEBIT_ADAM, Padding, freeze_step, muon_options
 from determined_llm.utils.errors import UserError, near_match, raise_problems
-from determined_llm.utils.libraries import require
+from determined_llm.utils.libraries import is_deferred, require
 from determined_llm.utils.trees import flatten, merged
 
 # These optimizers are known to work on DTensors, and their state can be resharded.
@@ -280,6 +280,8 @@ class DeepSpeed:
         it is already set.
         """
         require("deepspeed", _DEEPSPEED)
+        if is_deferred("deepspeed"):  # A pipeline's driver leaves these checks to the stage.
+            return
         if self._job.training.get("use_cpu"):  # DeepSpeed reads this once, on import.
             os.environ.setdefault("DS_ACCELERATOR", "cpu")
         # The later checks rely on a config that is well formed.

@@ -5,5 +5,6 @@
   skips those that this machine cannot access, and reads the first rows of data through `sources`.
 - `memory` says whether the job fits its devices, and which settings would make it fit.
 - `cluster` finds what would fail only on a cluster, and `leaks` what should not be uploaded.
+- `needs` says which optional libraries a container must install for a job.
 - `rehearsal` does a trial run of a few training steps, for `--rehearse`. It does load weights.
 """
