@@ -105,7 +105,8 @@ def _prompt_lines(tokenizer: PreTrainedTokenizerBase) -> list[str]:
         raise _InexpressibleError("The tokenizer would end each prompt with its end-of-text token.")
     template = Template(tokenizer, system=SavedPrompt.of(tokenizer).system)
     lines = [f'TEMPLATE """{_go_template(find_joints(tokenizer, template))}"""']
-    for stop in ReplyFormat(tokenizer, template).stop_tokens:
+    stops = [*ReplyFormat(tokenizer, template).stop_tokens, tokenizer.eos_token]
+    for stop in dict.fromkeys(stops):
         if '"' in stop or not stop.isprintable():  # A Modelfile has no escapes.
             raise _InexpressibleError(f"A Modelfile cannot quote {stop!r}, which ends a reply.")
         lines.append(f'PARAMETER stop "{stop}"')

@@ -135,7 +135,13 @@ class Inspector:
         if starts_server:
             yield lambda: vllm.find_program(job.engine)
         if job.export.gguf:
-            yield lambda: Gguf(job.export)
+            yield lambda: self._check_gguf(job)
+
+    def _check_gguf(self, job: Job) -> None:
+        gguf = Gguf(job.export)
+        spec = self._visibility.open_model_or_none(job)
+        if spec:
+            gguf.check(spec)
 
     def _check_evaluation_metric(self, job: Job) -> None:
         metric = self._searcher.metric

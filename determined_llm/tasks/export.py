@@ -50,6 +50,8 @@ def run(plan: Plan, trial: Trial) -> None:
         fill = tokenizer.save_pretrained
     else:
         spec = ModelSpec.of(job.base_model)
+        if gguf:
+            gguf.check(spec)
         sources = [source, spec.location.weights, spec.location.tokenizer]
         output = Output(trial, job.output, "export", "an export", sources)
         fill = functools.partial(_write_model, job, spec, read_job_file(Path(source)), gguf)

@@ -1,13 +1,6 @@
 """The Modelfile of a GGUF export: as text, and in Ollama if that is on the PATH."""
 
-import os
-import shutil
-import socket
-import subprocess
-import time
-
 import pytest
-import requests
 from tokenizers import processors
 
 from benchmarks import llama_cpp
@@ -18,6 +11,7 @@ from determined_llm.rendering.renderer import Renderer, RenderSettings
 from determined_llm.rendering.templates import Template
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES
+from tests.support.ollama import running_ollama
 
 AWKWARD = 'Say """\n{{ .Prompt }} \\n in\u00a0café 🙂\r\nPARAMETER stop "'
 FAMILIES = ["smollm2", "llama3_1", "qwen2_5", "qwen3", "gemma", "gemma3", "phi3", "deepseekv3"]
@@ -113,39 +107,20 @@ def test_a_tokenizer_that_ends_every_text_gets_no_modelfile(tmp_path):
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     """It yields a function that creates a model from a tokenizer, and returns one to ask it."""
-    if not (program := shutil.which("ollama")):
-        pytest.skip("ollama is not on PATH")
-    home = tmp_path_factory.mktemp("ollama")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        host = f"127.0.0.1:{listener.getsockname()[1]}"
-    own = {"HOME": home, "OLLAMA_MODELS": home / "models", "OLLAMA_HOST": host}
-    environment = os.environ | {name: str(value) for name, value in own.items()}
-    environment |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1"}
+    with running_ollama(tmp_path_factory.mktemp("ollama")) as server:
 
-    def create(folder, tokenizer):
-        llama_cpp.write_gguf(tiny.model(), tokenizer, folder / "model.gguf")
-        assert written(folder, tokenizer)
-        command = [program, "create", folder.name, "--file", folder / "Modelfile"]
-        subprocess.run(command, env=environment, check=True, capture_output=True)
+        def create(folder, tokenizer):
+            llama_cpp.write_gguf(tiny.model(), tokenizer, folder / "model.gguf")
+            assert written(folder, tokenizer)
+            server.create(folder)
 
-        def ask(turns):
-            body = {"model": folder.name, "messages": turns, "_debug_render_only": True}
-            body |= {"stream": False, "truncate": False}
-            reply = requests.post(f"http://{host}/api/chat", json=body, timeout=120).json()
-            return reply.get("error") or reply["_debug_info"]["rendered_template"]
+            def ask(turns):
+                reply = server.ask("chat", folder, messages=turns, _debug_render_only=True)
+                return reply.get("error") or reply["_debug_info"]["rendered_template"]
 
-        return ask
+            return ask
 
-    with (home / "log").open("w") as log:
-        server = subprocess.Popen([program, "serve"], env=environment, stdout=log, stderr=log)
-    try:
-        while "Listening on" not in (home / "log").read_text():
-            assert server.poll() is None, (home / "log").read_text()
-            time.sleep(0.1)
         yield create
-    finally:
-        server.terminate()
-        server.wait()
 
 
 @pytest.mark.slow
@@ -155,6 +130,18 @@ def ollama(tmp_path_factory):
 )
 def test_ollama_renders_the_prompt_of_infer(tmp_path, ollama, family, system):
     tokenizer = tokenizer_of(family, system)
+    ask = ollama(tmp_path, tokenizer)
+    for turns in conversations(family):
+        assert ask(turns) == prompt_of(tokenizer, turns)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "llama3_2"])
+def test_ollama_with_saved_switches_a_system_prompt_and_a_date(tmp_path, ollama, family):
+    tokenizer = tokenizer_of(family, "Be brief.")
+    switches = {"enable_thinking": False} if family == "qwen3" else None
+    renderer = Renderer(tokenizer, RenderSettings(template_arguments=switches))
+    tokenizer.chat_template = renderer.template
     ask = ollama(tmp_path, tokenizer)
     for turns in conversations(family):
         assert ask(turns) == prompt_of(tokenizer, turns)

@@ -173,6 +173,7 @@ def use_hub_and_converter(names, *hub):
     """The converter is a stand-in, which writes files of these names."""
     use_hub(*hub)
     gguf.Gguf.__init__ = lambda *_: None
+    gguf.Gguf.check = lambda *_: None
     gguf.Gguf.add_to = lambda _, folder, spec: [(folder / name).write_text("1") for name in names]
     export.require_gguf_head = lambda *_: None
 
