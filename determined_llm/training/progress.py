@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainerState, TrainingArguments
 from determined_llm.callback.metrics import Mirror
 from determined_llm.config.job import Job
 from determined_llm.records.run_folder import TIMINGS
-from determined_llm.runtime.trial import Trial
+from determined_llm.runtime.trial import EndedEarly, Trial
 from determined_llm.storage import files
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
@@ -108,7 +108,8 @@ def mirroring_to_wandb(job: Job, trial: Trial) -> Iterator[Mirror | None]:
 
     `reports` maps a group, such as "validation", to its metrics. The context yields None unless
     this is rank 0 of a job that reports to W&B. A trial (one training run) keeps the same W&B run
-    across resumes, and steps that were already logged are skipped.
+    across resumes, and steps that were already logged are skipped. An error inside the context
+    marks the W&B run as failed.
 
     If W&B fails to start, this raises an error for the user, which is an `Outage` if the service
     seems temporarily unavailable.
@@ -150,7 +151,12 @@ def mirroring_to_wandb(job: Job, trial: Trial) -> Iterator[Mirror | None]:
             files.write_json(next_step_file, step + 1)
         run.log(row, step=step, commit=True)
 
+    exit_code = 1
     try:
         yield mirror
+        exit_code = 0
+    except EndedEarly:  # A pause, or a searcher's stop, is no failure.
+        exit_code = 0
+        raise
     finally:
-        run.finish()
+        run.finish(exit_code)

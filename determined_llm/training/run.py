@@ -112,11 +112,11 @@ class TrainingRun(transformers.TrainerCallback):
             finally:
                 progress.close()
 
-        best = session.checkpoints.best if trainer.args.load_best_model_at_end else None
-        if best or self._samples.lacks("after"):
-            self._samples.answer(trainer.policy, "after")
-        if trial.ranks.is_chief:
-            self._deliver(str(best or session.checkpoints.latest))
+            best = session.checkpoints.best if trainer.args.load_best_model_at_end else None
+            if best or self._samples.lacks("after"):
+                self._samples.answer(trainer.policy, "after")
+            if trial.ranks.is_chief:
+                self._deliver(str(best or session.checkpoints.latest))
 
     def _session(self, recorded_settings: dict[str, object]) -> Session:
         job = self._plan.job

@@ -172,6 +172,7 @@ def test_wandb_continues_one_run_and_logs_no_step_twice(run, tmp_path):
         (r.run.run_id, r.run.project, r.run.display_name) for r in records if r.run.run_id
     }
     assert identity[1:] == ("tickets", "first")
+    assert [r.exit.exit_code for r in records if r.HasField("exit")] == [0, 1, 0]
     rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
         for r in records
