@@ -5,6 +5,7 @@ give a model the same prompt for the same chat. Other packages need only these m
 
 - `renderer`: `Renderer` for chats, `TextRenderer` for plain text, and their settings.
 - `messages`, `records` and `example`: a turn, a chat, and a sequence of tokens with its labels.
+- `serving`: what a saved template needs, so that a server renders the same prompts.
 
 The rest is how a renderer works:
 

@@ -105,6 +105,9 @@ _SYSTEM = (
     "}] + messages %}{%- endif %}{{- '' }}",
 )
 _SAVED_SYSTEM = re.compile(r'("(?:[^"\\]|\\.)*")'.join(map(re.escape, _SYSTEM)))
+FOR_SERVERS = ("{#- for servers #}\n", "{#- end for servers #}{{- '' }}")
+"""The marks around the Jinja that `serving` puts before a saved template."""
+_SERVER_PRELUDE = re.compile(".*?".join(map(re.escape, FOR_SERVERS)), re.DOTALL)
 # The variables that rendering itself sets.
 _NOT_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
 # Templates that print the date get this fixed one. With the real date, a job that resumed on
@@ -152,6 +155,11 @@ def with_default_system(template: str, system: str) -> str:
     return before + json.dumps(system, ensure_ascii=False) + after + _SAVED_SYSTEM.sub("", template)
 
 
+def without_server_prelude(template: str) -> str:
+    """Return this Jinja text without what `serving.prepare_for_servers` put before it."""
+    return _SERVER_PRELUDE.sub("", template)
+
+
 class Template:
     """A chat template with the job's settings written into its Jinja text.
 
@@ -174,7 +182,7 @@ class Template:
         self._tokenizer = tokenizer
         self.changes: list[str] = []
         """A phrase for the log about each way in which `text` differs from the original."""
-        chosen = self._choose(given)
+        chosen = without_server_prelude(self._choose(given))
         system = system or default_system(chosen)
         chosen = _SAVED_SYSTEM.sub("", chosen)
         settings, body = _split_settings(chosen, arguments or {}, special_tokens, section)
@@ -211,7 +219,7 @@ class Template:
             self._tokenizer.apply_chat_template(
                 turns,
                 tools=tools,
-                chat_template=_with_fixed_date(text),
+                chat_template=with_fixed_date(text),
                 add_generation_prompt=to_reply,
                 tokenize=False,
             )
@@ -315,7 +323,7 @@ def _variables(text: str) -> set[str]:
 
 
 @functools.cache
-def _with_fixed_date(template: str) -> str:
+def with_fixed_date(template: str) -> str:
     """Replace each call of `strftime_now` by the text that it would give on `_TODAY`."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(call, lambda found: repr(_TODAY.strftime(found[2])), template)

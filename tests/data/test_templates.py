@@ -12,7 +12,9 @@ from determined_llm.config.data import Source
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.renderer import Renderer
+from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer, RenderSettings
+from determined_llm.rendering.serving import prepare_for_servers
 from tests.support import tiny
 from tests.support.data import TRL_TEMPLATES, learned_runs, published_tokenizer
 
@@ -181,3 +183,35 @@ def test_the_rules_hold_on_a_real_bpe_vocabulary():
     vocabulary = AutoTokenizer.from_pretrained("openai-community/gpt2").backend_tokenizer.to_str()
     for family in UNLIKE:
         Sweep(family, vocabulary).check()
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4_v10", "gptoss"])
+def test_a_saved_template_undoes_what_vllm_does_to_a_chat(family):
+    """`tests/inference/test_real_vllm.py` does this with vLLM itself, for every family."""
+    tokenizer = published_tokenizer(family)
+    trained = Renderer(tokenizer, RenderSettings(system="Be brief.")).template_for_tools
+    tokenizer.chat_template = trained
+    turns = ROWS["agent"][:3]
+    expected = Renderer(tokenizer).prompt(Chat(turns, TOOLS)).input_ids.tolist()
+    prepare_for_servers(tokenizer)
+    saved = tokenizer.chat_template
+
+    theirs = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    theirs[1]["tool_calls"] = [CALLS[0] | {"function": dict(reversed(FUNCTION.items()))}]
+    assert (
+        tokenizer.apply_chat_template(theirs, TOOLS, add_generation_prompt=True).input_ids
+        == expected
+    )
+    assert Renderer(tokenizer).prompt(Chat(turns, TOOLS)).input_ids.tolist() == expected
+    prepare_for_servers(tokenizer)
+    assert tokenizer.chat_template == saved
+
+
+def test_a_picture_stays_a_part_and_a_plain_template_stays_as_it_is():
+    tokenizer = published_tokenizer("gemma3")
+    turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
+    expected = tokenizer.apply_chat_template(turns, tokenize=False)
+    prepare_for_servers(tokenizer)
+    assert tokenizer.apply_chat_template(turns, tokenize=False) == expected
+    prepare_for_servers(plain := tiny.tokenizer())
+    assert plain.chat_template == tiny.CHATML
