@@ -48,6 +48,10 @@ else:
     EngineName = Literal[*ENGINES]
 
 _FLAGS_THE_JOB_SETS = ("--host", "--port", "--api-key", "--uds", "--served-model-name", "--model")
+# These flags of vLLM act only on chats that are sent as messages.
+_CHAT_FLAGS = (
+    "--chat-template", "--default-chat-template-kwargs", "--tool-call-parser", "--reasoning-parser",
+)  # fmt: skip
 
 
 class EngineConfig(Section):
@@ -81,6 +85,16 @@ class EngineConfig(Section):
         """Return the description of the chosen engine from `ENGINES`."""
         return ENGINES[self.name]
 
+    @property
+    def flags(self) -> list[str]:
+        """Return each of `arguments` without any `=VALUE`, and with dashes for underscores."""
+        return [argument.partition("=")[0].replace("_", "-") for argument in self.arguments]
+
+    @property
+    def renders_prompts(self) -> bool:
+        """Return whether the job, and not a server, turns chats into tokens and reads replies."""
+        return self.spec.reads_model_files and set(self.flags).isdisjoint(_CHAT_FLAGS)
+
 
 def problems(engine: EngineConfig, path: str, model: ModelConfig | None = None) -> Iterator[str]:
     """Yield an error message for each key of `engine` or `model` that this engine cannot apply.
@@ -97,8 +111,7 @@ def problems(engine: EngineConfig, path: str, model: ModelConfig | None = None) 
         engines_with_key = [name for name, other in ENGINES.items() if key in other.keys]
         if engines_with_key:
             yield f"{path}.{key}: only `name: {engines_with_key[0]}` uses it. Add that."
-    for argument in engine.arguments:
-        flag = argument.partition("=")[0].replace("_", "-")
+    for flag in engine.flags:
         if flag in _FLAGS_THE_JOB_SETS:
             yield f"{path}.arguments: the job sets {flag}. Remove it."
     if model:

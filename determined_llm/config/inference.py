@@ -230,7 +230,7 @@ def _prompt_problems(job: JobForInference) -> Iterator[str]:
             yield f"{path}: training uses its own prompts. Set `data.{key}` instead."
         elif generation.chat is False:
             yield f"{path}: `chat: false` uses no chat template. Remove one of the two."
-        elif key == "special_tokens" and job.engine.spec.is_remote:
+        elif key == "special_tokens" and not job.engine.renders_prompts:
             yield f"{path}: the server tokenizes the prompts. Remove it."
     if job.spec.method:
         for key in sorted(given & {"prompt_template", "chat"}):

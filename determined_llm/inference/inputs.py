@@ -254,7 +254,7 @@ class Input:
                     "give `--column prompt=COLUMN`."
                 )
             if not self._whole_bodies:
-                _refuse_huge(request.prompt, row.where)
+                refuse_huge(request.prompt, row.where)
         except UserError as error:
             request.problem = str(error)
         return request
@@ -378,7 +378,7 @@ def _ends_with_reply(chat: Chat) -> bool:
     return last["role"] == "assistant" and bool(last["content"])
 
 
-def _refuse_huge(prompt: Prompt, where: str) -> None:
+def refuse_huge(prompt: Prompt, where: str) -> None:
     """Raise UserError for a prompt that is too long even to tokenize."""
     characters = 0
     if isinstance(prompt, str):

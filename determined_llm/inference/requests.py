@@ -103,11 +103,11 @@ class Sample:
     finish_reason: str = "stop"
     """OpenAI's word for why the reply ended. It is "length" if the tokens ran out."""
     tokens: list[int] | None = None
-    """The generated tokens, with any token that ended the reply. Only the local engine has them."""
+    """The generated tokens, with any token that ended the reply. Not every server gives them."""
     logprob: float | None = None
     """The log-probability of the whole reply, if `settings.logprobs` asks for it."""
     token_logprobs: list[tuple[str, float]] | None = None
-    """Each token's text and log-probability, if the local engine was asked for `logprobs`."""
+    """Each token's text and log-probability, if there are `tokens` and `logprobs` is set."""
     entropy: float = 0.0
     """The sum of the tokens' entropies at the temperature, if the request `wants_entropy`."""
     probabilities: dict[str, float] | None = None

@@ -113,11 +113,35 @@ def without_marks(turn: Message) -> Message:
 def as_openai(turn: Message) -> Message:
     """Return the turn in OpenAI's format: no loss-mask keys, and tool arguments as JSON text."""
     sent = without_marks(turn)
+    if "thinking" in turn:  # Servers read only the other two keys for reasoning.
+        sent.setdefault("reasoning_content", turn["thinking"])
     if "tool_calls" in turn:
         sent["tool_calls"] = [_with_arguments_as_text(call) for call in turn["tool_calls"]]
     return sent
 
 
+def with_call_ids(turns: list[Message]) -> list[Message]:
+    """Return copies of a chat's turns, with the ids of tool calls that OpenAI's API requires.
+
+    A call without an id gets one, and a result without one answers the earliest unanswered call.
+    """
+    copies = [turn.copy() for turn in turns]
+    unanswered: list[str] = []
+    for index, turn in enumerate(copies):
+        if "tool_calls" in turn:
+            # Mistral's templates demand ids of nine letters and digits.
+            calls = enumerate(turn["tool_calls"])
+            turn["tool_calls"] = [{"id": f"c{index:04}n{n:03}"} | call for n, call in calls]
+            unanswered += [call["id"] for call in turn["tool_calls"]]
+        elif turn["role"] == "tool" and unanswered:
+            answered = turn.setdefault("tool_call_id", unanswered[0])
+            unanswered = [call_id for call_id in unanswered if call_id != answered]
+        else:
+            unanswered = []
+    return copies
+
+
 def _with_arguments_as_text(call: ToolCall) -> ToolCall:
     function = call["function"]
-    return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    return call | {"function": function | {"arguments": arguments}}

@@ -111,6 +111,13 @@ def check_echoed(model, tokenizer, answer):
     assert (sent["messages"], sent["max_tokens"]) == (answer["turns"], answer["new_tokens"])
 
 
+def check_repeated(model, tokenizer, answer):
+    prompt = tokenizer.apply_chat_template(answer["turns"], add_generation_prompt=True).input_ids
+    ordinary = [token for token in prompt if token not in tokenizer.added_tokens_decoder]
+    assert answer["tokens"] == ordinary[-answer["new_tokens"] :]
+    assert answer["text"] == tokenizer.decode(answer["tokens"])
+
+
 @pytest.mark.parametrize(
     "name", tiny.slow_except(["local", "server", "reward"], [*ENGINES, "reward"])
 )
@@ -127,7 +134,7 @@ def test_two_rounds_with_a_follow_up_while_others_run(tmp_path, tokenizer, name)
             check = check_scored
         elif ENGINES[name].starts_server:
             engine["command"] = f"{sys.executable} {STANDIN}"
-            check = check_echoed
+            check = check_repeated
         elif ENGINES[name].is_remote:
             engine["url"] = stack.enter_context(echo_server())
             check = check_echoed

@@ -15,6 +15,7 @@ from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
 from determined_llm.inference import engines
+from determined_llm.inference.engines import wire
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request
 from determined_llm.plan import Hardware, make_plan
@@ -189,6 +190,49 @@ def test_replies_as_servers_really_give_them(message, text, reasoning):
         0,
     )
     assert answer.error is None and answer.first.tool_calls == message.get("tool_calls")
+
+
+def test_an_aborted_answer_is_asked_again_and_never_recorded():
+    aborted = 200, {"choices": [{"message": {"content": "bl"}, "finish_reason": "abort"}]}
+    replies = iter([aborted, reply("blue")])
+    assert answers(lambda _: next(replies))[0].first.text == "blue"
+    with pytest.raises(Outage, match="aborted"):
+        answers(lambda _: aborted, retries=0, server_errors="record")
+
+
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_requests_adapt_to_what_openai_refuses(is_closed):
+    sent = []
+
+    def respond(request):
+        sent.append(body := json.loads(request.body))
+        named = body["response_format"]["json_schema"]
+        if "max_tokens" in body:
+            problem = "'max_tokens' is not supported. Use 'max_completion_tokens' instead."
+        elif named.get("strict") and named["schema"]["additionalProperties"]:
+            problem = "Invalid schema for response_format 'answer'."
+        else:
+            return reply("{}")
+        return 400, {"error": {"message": problem}}
+
+    schema = {"type": "object", "additionalProperties": not is_closed}
+    given = answers(respond, 3, {"json_schema": schema}, retries=0, batch_size=1)
+    assert [answer.first.text for answer in given] == ["{}"] * 3
+    assert len(sent) == 3 + (1 if is_closed else 2) and sent[-1]["max_completion_tokens"] == 256
+    assert sent[-1]["response_format"]["json_schema"].get("strict", False) == is_closed
+
+
+def test_calls_and_their_results_get_the_ids_that_openai_requires():
+    call = {"type": "function", "function": {"name": "count", "arguments": {}}}
+    result = {"role": "tool", "content": "7"}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call, call | {"id": "own"}, call]}]
+    turns += [result | {"tool_call_id": "own"}, result, result]
+    calling, *results = wire.body_of(Request(0, Chat(turns), Generation()), wire.Dialect())[
+        "messages"
+    ]
+    first, own, last = (each["id"] for each in calling["tool_calls"])
+    assert [each["tool_call_id"] for each in results] == ["own", first, last]
+    assert own == "own" and first != last
 
 
 def test_template_arguments_reach_the_server():

@@ -1,4 +1,4 @@
-"""The engine that starts its own server. vLLM itself does not run here."""
+"""The engine that starts its own server. `test_real_vllm.py` holds it to vLLM itself."""
 
 import json
 import os
@@ -7,12 +7,23 @@ import signal
 import sys
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import llama_cpp
-from tests.support import tiny
+from determined_llm.config.model import ModelConfig
+from determined_llm.inference.engines import wire
+from determined_llm.inference.engines.token_requests import TokenRequests
+from determined_llm.inference.engines.vllm import model_arguments
+from determined_llm.inference.outputs import own_fields
+from determined_llm.models.loading import ModelSpec
+from determined_llm.models.location import Location
+from determined_llm.utils.errors import UserError
+from tests.inference.test_reasoning import scripted
+from tests.support import families, tiny
+from tests.support.data import published_tokenizer
 from tests.support.processes import start_detllm, until
 from tests.tasks.test_infer import read
 
@@ -32,6 +43,10 @@ def starts(folder):
     return read(folder / "starts") if (folder / "starts").exists() else []
 
 
+def requests_to_vllm(folder):
+    return read(folder / "starts.requests")
+
+
 def assert_none_is_left(folder):
     def is_alive(pid):
         try:
@@ -48,8 +63,9 @@ def test_its_arguments_and_requests(run, tmp_path, over_all):
     run("run", "lora.r=12", "data.system=Be brief.", "training.max_steps=1").ok()
     sampling = "generation={temperature: 1, n: 2, logprobs: true, min_p: 0.1, json_schema: %s}"
     (schema := tmp_path / "schema.json").write_text('{"type": "object"}')
+    reply = {"REPLY": "{}<|im_end|>"}
     overrides = (sampling % schema, f"engine.tensor_parallel={over_all}")
-    start(tmp_path, tmp_path / "run", 12, *overrides, slots=2).wait().ok()
+    start(tmp_path, tmp_path / "run", 12, *overrides, slots=2, env=reply).wait().ok()
     devices = sorted(each["variables"]["CUDA_VISIBLE_DEVICES"] for each in starts(tmp_path))
     first = starts(tmp_path)[0]
     command = " ".join(first["arguments"])
@@ -57,12 +73,77 @@ def test_its_arguments_and_requests(run, tmp_path, over_all):
     assert ("--tensor-parallel-size 2" in command) == over_all
     assert "--host 127.0.0.1" in command and "--max-lora-rank 16" in command
     rows = read(tmp_path / "out.jsonl")
-    bodies = [json.loads(row["completion"]) for row in rows]
-    assert all(len(row["completions"]) == 2 and row["logprob"] == -3 for row in rows)
-    assert bodies[0]["messages"][0]["content"] == "Be brief." and bodies[0]["min_p"] == 0.1
-    assert bodies[0]["response_format"]["json_schema"]["schema"] == {"type": "object"}
-    assert 3 in bodies[0]["stop_token_ids"] and len({body["port"] for body in bodies}) <= 4
+    assert all(row["completions"] == ["{}", "{}"] and row["logprob"] == -4.5 for row in rows)
+    sent = requests_to_vllm(tmp_path)
+    body = sent[0]["body"]
+    assert tiny.tokenizer().decode(body["prompt"]).startswith("<|im_start|>system\nBe brief.")
+    assert body["response_format"]["json_schema"]["schema"] == {"type": "object"}
+    assert body["min_p"] == 0.1 and 3 in body["stop_token_ids"]
+    assert len({request["port"] for request in sent}) <= 4
     assert_none_is_left(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "reply"),
+    [
+        ("qwen3", "<think>\nwhy\nso\n</think>\n\nblue\nand more<|im_end|>"),
+        ("qwen3", '<tool_call>{"name": "count", "arguments": {}}</tool_call><|im_end|>'),
+        ("gemma4_v10", "<|channel>thought\nwhy\n<channel|>blue<turn|>"),
+        ("qwen3_5_think", "why " * 30),
+    ],
+)
+def test_generated_tokens_are_read_as_the_local_engine_reads_them(tmp_path, family, reply):
+    settings = {"stop": ["\n"], "max_new_tokens": 80}
+    local = scripted(family, reply, **settings)
+    tokenizer = published_tokenizer(family)
+    token_requests = TokenRequests(spec_in(tmp_path, tokenizer))
+    rendered = token_requests.render(local.request)
+    body = token_requests.complete_body(rendered, wire.body_of(rendered, wire.Dialect()))
+    assert "stop" not in body and len(body["prompt"]) == local.prompt_tokens
+    tokens = tokenizer(reply)["input_ids"][:80]
+    reason = "stop" if tokens[-1] in body["stop_token_ids"] else "length"
+    choice = {"token_ids": tokens, "finish_reason": reason}
+    served = token_requests.answer_in(rendered, {"choices": [choice]})
+    assert served.samples == local.samples and own_fields(served) == own_fields(local)
+
+
+def spec_in(folder, tokenizer, /, **location):
+    """Describe a tiny model in a folder, or where `location` says, without reading any file."""
+    usual = {"weights": str(folder), "tokenizer": str(folder), "adapter": None}
+    located = Location(**usual | location, options={}, quantization=None)
+    config = tiny.model(vocab_size=len(tokenizer)).config
+    return ModelSpec(ModelConfig(name=str(folder)), located, tokenizer, config)
+
+
+def test_a_tokenizer_from_another_repository_has_its_own_commit(tmp_path, tokenizer):
+    commits = {"team/model": "aaa", "team/words": "bbb"}
+    names = {"weights": "team/model", "tokenizer": "team/words"}
+    command = " ".join(model_arguments(spec_in(tmp_path, tokenizer, **names, commits=commits)))
+    assert " --revision aaa" in command and " --tokenizer-revision bbb" in command
+
+
+def test_an_adapter_of_fused_experts_is_declared_or_refused(tmp_path, tokenizer):
+    def arguments(*names):
+        targets = [f"mlp.experts.{name}" for name in names]
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets)
+        peft.get_peft_model(families.model("qwen3_moe"), config).save_pretrained(tmp_path)
+        return model_arguments(spec_in(tmp_path, tokenizer, adapter=tmp_path))
+
+    given = arguments("gate_up_proj", "down_proj")
+    assert "--enable-mixed-moe-lora-format" in given and json.loads(given[-1])["is_3d_lora_weight"]
+    with pytest.raises(UserError, match="detllm export"):
+        arguments("down_proj")
+
+
+@pytest.mark.slow
+def test_flags_for_vllms_own_parsers_send_chats_as_messages(tmp_path, model_dir):
+    flags = "engine.arguments=[--enable-auto-tool-choice, --tool-call-parser=hermes]"
+    refusal = start(tmp_path, model_dir, 2, flags, "generation.special_tokens=text").wait()
+    refusal.refused("the server tokenizes")
+    start(tmp_path, model_dir, 2, flags).wait().ok()
+    assert {row["completion"] for row in read(tmp_path / "out.jsonl")} == {
+        "vLLM read the messages."
+    }
 
 
 def test_a_server_that_cannot_start_is_quoted_without_its_key(tmp_path, model_dir):

@@ -58,6 +58,7 @@ class ServerEngine:
         self._url = str(settings.url).rstrip("/")
         self._key = _api_key(settings)
         self._concurrency = settings.batch_size or self.default_concurrency
+        self._dialect = wire.Dialect()
 
         self._session = http.Session()  # The threads share one pool of open connections.
         pool = http.adapters.HTTPAdapter(pool_maxsize=self._concurrency)
@@ -131,11 +132,15 @@ class ServerEngine:
             self._wait(min(2**attempt - 1, _LONGEST_BACKOFF))
             try:
                 response = self._post(request)
+                answer = self._read(request, response)
             except http.RequestException as error:
                 status = None
                 failure = type(error).__name__
                 continue
-            answer = self._read(request, response)
+            except wire.AbortedError:
+                status = None
+                failure = "it aborted the answer"
+                continue
             if answer:
                 return answer
             status = response.status_code
@@ -172,15 +177,29 @@ class ServerEngine:
         self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
 
     def _post(self, request: Request) -> http.Response:
-        return self._session.post(
-            f"{self._url}/{wire.endpoint_of(request)}",
-            json=self._body_of(request),
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
-        )
+        """Send a request. If a refusal shows that the server wants another form, send that."""
+        body = self._body_of(request)
+        while True:
+            response = self._session.post(
+                f"{self._url}/{wire.endpoint_of(request)}",
+                json=body,
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
+            )
+            if response.status_code not in _ROW_AT_FAULT:
+                return response
+            self._dialect.learn_from(response.text)
+            adapted = self._body_of(request)
+            if adapted == body:
+                return response
+            body = adapted
 
     def _body_of(self, request: Request) -> dict[str, Any]:
-        return wire.body_of(request) | {"model": self._model_name}
+        return wire.body_of(request, self._dialect) | {"model": self._model_name}
+
+    def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:
+        """Read a successful reply, and raise as `wire.answer_in` does."""
+        return wire.answer_in(request, reply)
 
     def _read(self, request: Request, response: http.Response) -> Answer | None:
         """Return the answer in a response, or None if the request is worth sending again."""
@@ -194,7 +213,9 @@ class ServerEngine:
                 "`engine.key_variable` and the model's name."
             )
         try:
-            answer = wire.answer_in(request, response.json())
+            answer = self._answer_in(request, response.json())
+        except UserError:
+            raise
         except (ValueError, LookupError, TypeError, AttributeError):
             # Some gateways report an error in the body of a response with status 200.
             if self._has_answered or '"error"' in response.text:

@@ -1,5 +1,9 @@
-"""The engine that starts a vLLM server of its own, on loopback, and keeps it running."""
+"""The engine that starts a vLLM server of its own, on loopback, and keeps it running.
 
+`token_requests` renders the prompts and reads the answers, so vLLM only continues token ids.
+"""
+
+import dataclasses
 import json
 import os
 import re
@@ -18,6 +22,7 @@ import requests as http
 
 from determined_llm.config.engines import EngineConfig
 from determined_llm.inference.engines.server import ServerEngine
+from determined_llm.inference.engines.token_requests import TokenRequest, TokenRequests
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.models.loading import ModelSpec
@@ -30,6 +35,8 @@ from determined_llm.utils.errors import Outage, UserError
 _SECTION = "hyperparameters.engine"
 _SERVED_NAME = "model"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's `--max-lora-rank` takes only these.
+_FUSED_EXPERTS = {"gate_up_proj", "down_proj"}  # vLLM adapts these parameters only as a pair.
+_MOST_STOP_STRINGS = 1024  # By default vLLM refuses a request with more than 4.
 _STARTS_WITHOUT_AN_ANSWER = 4
 _QUOTED_LOG_BYTES = 2000
 # These environment variables are not passed to the server. They describe this job's ranks and
@@ -61,8 +68,13 @@ def model_arguments(spec: ModelSpec) -> list[str]:
     # Use vLLM's sampling defaults, and not those in the model's `generation_config.json`.
     arguments = [location.weights, "--generation-config", "vllm"]
     arguments += ["--served-model-name", "base" if location.adapter else _SERVED_NAME]
+    # In a chat that is sent as messages, vLLM would otherwise turn text into a list of parts.
+    arguments += ["--chat-template-content-format", "string"]
     if location.tokenizer != location.weights:
         arguments += ["--tokenizer", location.tokenizer]
+        # Without this flag, vLLM looks for the weights' commit in the tokenizer's repository.
+        if commit := location.commits.get(location.tokenizer):
+            arguments += ["--tokenizer-revision", commit]
     if commit := location.commits.get(location.weights):
         arguments += ["--revision", commit]
     if spec.settings.dtype:
@@ -74,14 +86,20 @@ def model_arguments(spec: ModelSpec) -> list[str]:
 
     lora = files.read_json(location.adapter / "adapter_config.json")
     rank = max([lora["r"], *(lora.get("rank_pattern") or {}).values()])
-    if location.quantization or rank > _LORA_RANKS[-1] or not is_plain_lora(location.adapter):
+    fused = {name.rpartition(".")[2] for name in lora.get("target_parameters") or ()}
+    fits = rank <= _LORA_RANKS[-1] and (not fused or fused == _FUSED_EXPERTS)
+    if location.quantization or not fits or not is_plain_lora(location.adapter):
         raise UserError(
             f"{_SECTION}.name: vLLM would not apply this adapter as it was trained. Merge it with "
             "`detllm export`, and name the result."
         )
     max_rank = min(allowed for allowed in _LORA_RANKS if allowed >= rank)
-    module = json.dumps({"name": _SERVED_NAME, "path": str(location.adapter)})
-    return [*arguments, "--enable-lora", "--max-lora-rank", str(max_rank), "--lora-modules", module]
+    arguments += ["--enable-lora", "--max-lora-rank", str(max_rank)]
+    module: dict[str, object] = {"name": _SERVED_NAME, "path": str(location.adapter)}
+    if fused:  # peft stores one tensor for all experts, where vLLM may expect one for each.
+        arguments.append("--enable-mixed-moe-lora-format")
+        module["is_3d_lora_weight"] = True
+    return [*arguments, "--lora-modules", json.dumps(module)]
 
 
 class VllmEngine(ServerEngine):
@@ -110,11 +128,17 @@ class VllmEngine(ServerEngine):
             )
         else:
             self._command += ["--tensor-parallel-size", str(ranks.size)]
-        self._adapter_stop_tokens = _adapter_stop_tokens(model.spec)
+        self._token_requests = TokenRequests(model.spec)
         self._guard: subprocess.Popen | None = None
         self._guard_lock = threading.Lock()
         self._starts_since_an_answer = 0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # It is open as long as the engine.
+
+    def submit(self, request: Request) -> None:
+        """Send a request. Raise UserError if the chat template cannot follow the job's settings."""
+        if self._settings.renders_prompts and not request.body:
+            self._token_requests.check_settings(request)
+        super().submit(request)
 
     def poll(self) -> list[Answer]:
         """Wait a moment for answers, as `ServerEngine.poll` does."""
@@ -130,8 +154,26 @@ class VllmEngine(ServerEngine):
             self._stop_server()
         self._log.close()
 
+    def _answer(self, request: Request) -> Answer:
+        """Send the request as token ids if that can express it, and otherwise as it is."""
+        if request.problem or not self._settings.renders_prompts:
+            return super()._answer(request)
+        try:
+            rendered = self._token_requests.render(request)
+        except UserError as error:
+            return Answer(request, error=str(error))
+        return dataclasses.replace(super()._answer(rendered or request), request=request)
+
     def _body_of(self, request: Request) -> dict[str, Any]:
-        return self._adapter_stop_tokens | super()._body_of(request)
+        body = super()._body_of(request)
+        if isinstance(request, TokenRequest):
+            return self._token_requests.complete_body(request, body)
+        return {"stop_token_ids": sorted(self._token_requests.end_tokens)} | body
+
+    def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:
+        if isinstance(request, TokenRequest):
+            return self._token_requests.answer_in(request, reply)
+        return super()._answer_in(request, reply)
 
     def _post(self, request: Request) -> http.Response:
         # Start the server here, in a worker thread, so that the job can be paused while it loads.
@@ -201,6 +243,7 @@ def _server_variables(key: str) -> dict[str, str]:
     return inherited | {
         "VLLM_API_KEY": key,
         "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_MAX_STOP_STRINGS": str(_MOST_STOP_STRINGS),
         "VLLM_NO_USAGE_STATS": "1",
     }
 
@@ -212,15 +255,3 @@ def _own_gpu(ranks: Ranks) -> str:
         return str(ranks.local_rank)
     gpus = visible.split(",")
     return gpus[ranks.local_rank] if ranks.local_rank < len(gpus) else ""
-
-
-def _adapter_stop_tokens(spec: ModelSpec) -> dict[str, Any]:
-    """Return the request fields that make vLLM stop at a LoRA adapter's end tokens, or `{}`.
-
-    On its own, vLLM knows only the base model's end tokens.
-    """
-    if not spec.location.adapter:
-        return {}
-    path = spec.location.adapter / "generation_config.json"
-    tokens = files.read_json(path).get("eos_token_id") if path.exists() else None
-    return {"stop_token_ids": tokens} if isinstance(tokens, list) else {}

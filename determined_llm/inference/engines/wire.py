@@ -1,6 +1,8 @@
 """Converts to and from OpenAI's JSON: builds a request's HTTP body, and parses the response."""
 
+import dataclasses
 import math
+import re
 from typing import Any
 
 from determined_llm.inference.requests import (
@@ -11,7 +13,7 @@ from determined_llm.inference.requests import (
     assistant_message,
 )
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message, as_openai, split_generated
+from determined_llm.rendering.messages import Message, as_openai, split_generated, with_call_ids
 from determined_llm.rendering.records import Chat
 
 # A server's name for each key of `generation` that it can apply.
@@ -31,38 +33,62 @@ _WIRE_NAMES = {
 }
 
 
+class AbortedError(Exception):
+    """The server ended an answer early, as vLLM does with status 200 when it shuts down."""
+
+
+@dataclasses.dataclass
+class Dialect:
+    """The choices in a request on which servers disagree. They are learned from refusals."""
+
+    length_key: str = "max_tokens"
+    """The key that limits a chat's reply. OpenAI's reasoning models refuse this one, but other
+    servers silently ignore the newer `max_completion_tokens`, so this one is tried first."""
+    is_strict: bool = True
+    """Whether a schema is marked `strict`. OpenAI enforces only such a schema, but then refuses
+    some, such as one with an optional property."""
+
+    def learn_from(self, refusal: str) -> None:
+        """Change any choice that the text of a server's refusal objects to."""
+        if "max_completion_tokens" in refusal:
+            self.length_key = "max_completion_tokens"
+        if re.search(r"\b(response_format|strict)\b", refusal):
+            self.is_strict = False
+
+
 def endpoint_of(request: Request) -> str:
     """Return the part of the address, after the server's `url`, that takes this request."""
     return "chat/completions" if isinstance(request.prompt, Chat) else "completions"
 
 
-def body_of(request: Request) -> dict[str, Any]:
+def body_of(request: Request, dialect: Dialect) -> dict[str, Any]:
     """Return the JSON to post for a request. The caller adds the model's name."""
-    return _batch_body(request) if request.body else _row_body(request)
+    return _batch_body(request, dialect) if request.body else _row_body(request, dialect)
 
 
-def _row_body(request: Request) -> dict[str, Any]:
+def _row_body(request: Request, dialect: Dialect) -> dict[str, Any]:
     """Return the body for an ordinary row, from its prompt and the job's settings."""
     keys = set(_WIRE_NAMES)
     if not request.settings.temperature:
         keys -= {"top_p", "seed"}
-    body = _wire_settings(request, keys) | {"stream": False}
+    body = _wire_settings(request, keys, dialect) | {"stream": False}
     prompt = request.prompt
     if isinstance(prompt, Example):
         prompt = prompt.input_ids.tolist()
     if not isinstance(prompt, Chat):
         return body | {"prompt": prompt}
-    body["messages"] = [as_openai(turn) for turn in prompt.messages]
+    body["messages"] = [as_openai(turn) for turn in with_call_ids(prompt.messages)]
     if prompt.tools:
         body["tools"] = prompt.tools
     return body
 
 
-def _batch_body(request: Request) -> dict[str, Any]:
+def _batch_body(request: Request, dialect: Dialect) -> dict[str, Any]:
     """Return the body from a row in OpenAI's batch format, plus job settings that it lacks."""
-    added = _wire_settings(request, request.settings.model_fields_set)
-    if "max_completion_tokens" in request.body:
+    added = _wire_settings(request, request.settings.model_fields_set, dialect)
+    if request.body.keys() & {"max_tokens", "max_completion_tokens"}:
         added.pop("max_tokens", None)
+        added.pop("max_completion_tokens", None)
     body = added | request.body
     system = request.settings.system
     turns = body.get("messages")
@@ -76,24 +102,36 @@ def _batch_body(request: Request) -> dict[str, Any]:
     return body
 
 
-def _wire_settings(request: Request, keys: set[str]) -> dict[str, Any]:
+def _wire_settings(request: Request, keys: set[str], dialect: Dialect) -> dict[str, Any]:
     """Return the settings among `keys` that have a value, under a server's names for them."""
     values = request.settings.model_dump(include=keys & _WIRE_NAMES.keys())
     if "seed" in values:
         values["seed"] = request.row_seed
     schema = values.get("json_schema")
     if schema is not None:
-        values["json_schema"] = {
-            "type": "json_schema",
-            "json_schema": {"name": "answer", "schema": schema},
-        }
+        named = {"name": "answer", "schema": schema}
+        if dialect.is_strict:
+            named["strict"] = True
+        values["json_schema"] = {"type": "json_schema", "json_schema": named}
     if values.get("logprobs") and not isinstance(request.prompt, Chat):
         values["logprobs"] = 1  # For a plain prompt, it is the number of alternatives to list.
     wire = {_WIRE_NAMES[key]: value for key, value in values.items() if value not in (None, [])}
     # Send both names: vLLM reads `repetition_penalty`, and llama.cpp reads `repeat_penalty`.
     if "repetition_penalty" in wire:
         wire["repeat_penalty"] = wire["repetition_penalty"]
+    if "max_tokens" in wire and isinstance(request.prompt, Chat):
+        wire[dialect.length_key] = wire.pop("max_tokens")
     return wire
+
+
+def choices_in(reply: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the `choices` of a reply with status 200. Raise `AbortedError` if one was aborted."""
+    choices: list[dict[str, Any]] = reply["choices"]
+    if not choices:
+        raise ValueError("the reply has no choices")
+    if any(choice.get("finish_reason") == "abort" for choice in choices):
+        raise AbortedError
+    return choices
 
 
 def answer_in(request: Request, reply: dict[str, Any]) -> Answer:
@@ -101,9 +139,7 @@ def answer_in(request: Request, reply: dict[str, Any]) -> Answer:
 
     A reply of another shape raises ValueError, LookupError, TypeError or AttributeError.
     """
-    samples = [_sample_in(request, choice) for choice in reply["choices"]]
-    if not samples:
-        raise ValueError("the reply has no choices")
+    samples = [_sample_in(request, choice) for choice in choices_in(reply)]
     usage = reply.get("usage") or {}
     return Answer(
         request,

@@ -1,7 +1,7 @@
-"""Turns a request's prompt into tokens that the local engine's model can take."""
+"""Turns a request's prompt into tokens that a model can take."""
 
 import numpy as np
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig
 
 from determined_llm.inference.requests import Request
 from determined_llm.models.configs import position_limit
@@ -13,13 +13,17 @@ from determined_llm.utils.errors import UserError
 
 
 class PromptEncoder:
-    """Renders prompts with the renderers of `spec`, and checks them against the model's limits."""
+    """Renders prompts with the renderers of `spec`, and checks them against the model's limits.
 
-    def __init__(self, model: PreTrainedModel, spec: ModelSpec) -> None:
+    `ends` is the `eos_token_id` of the model's generation config.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, config: PreTrainedConfig, ends: int | list[int] | None
+    ) -> None:
         self._spec = spec
-        self.position_limit = position_limit(model.config) or 2**31
-        self.vocabulary = model.config.get_text_config().vocab_size
-        ends = model.generation_config.eos_token_id
+        self.position_limit = position_limit(config) or 2**31
+        self.vocabulary = config.get_text_config().vocab_size
         if ends is None:
             ends = spec.tokenizer.eos_token_id
         self.end_tokens: set[int] = {ends} if isinstance(ends, int) else set(ends)

@@ -170,6 +170,18 @@ class BatchRow(Context):
             so_far = self._read(has_end_token=False)
             listener(so_far.get("reasoning_content"), so_far["content"])
 
+    def replay(self, tokens: list[int], logprobs: list[float], finish_reason: str) -> None:
+        """Set `sample` from tokens that a server generated, as if they had been sampled here.
+
+        Tokens after the reply's end are dropped. `finish_reason` is the server's, which counts if
+        the tokens run out first.
+        """
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            self.advance(token, logprob)
+            if self.sample:
+                return
+        self.sample = self._as_sample(finish_reason, has_end_token=False)
+
     def _as_sample(self, finish_reason: str, *, has_end_token: bool) -> Sample:
         settings = self.owner.request.settings
         message = self._read(has_end_token=has_end_token)

@@ -84,7 +84,7 @@ class Scheduler:
         self._model = model
         self._memory_share = memory_share
         self._in_step = memory_share is None
-        self._encoder = PromptEncoder(model, spec)
+        self._encoder = PromptEncoder(spec, model.config, model.generation_config.eos_token_id)
         self._matchers = Matchers(spec.tokenizer, self._encoder.vocabulary)
         self._trees_of = functools.cache(trees_of)
 

@@ -1,0 +1,119 @@
+"""Turns requests into token ids for vLLM, and the token ids that it generates into answers.
+
+Both steps use the local engine's code. So the two engines give a model the same prompt, and agree
+on where a reply ends, what its reasoning is, and how its tool calls are written.
+"""
+
+import dataclasses
+import threading
+from typing import Any
+
+from determined_llm.inference import batch_requests
+from determined_llm.inference.engines import wire
+from determined_llm.inference.engines.local.prompts import PromptEncoder
+from determined_llm.inference.engines.local.rows import OpenRequest
+from determined_llm.inference.inputs import refuse_huge
+from determined_llm.inference.requests import Answer, Request
+from determined_llm.models.loading import ModelSpec
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.renderer import TextRenderer
+from determined_llm.storage import files
+from determined_llm.utils.errors import UserError
+
+# The server limits a row's length, since `engine.arguments` may change the model's own limit.
+_NO_POSITION_LIMIT = 2**31
+
+
+@dataclasses.dataclass(kw_only=True)
+class TokenRequest(Request):
+    """A request whose prompt has been rendered, with the renderer that reads its answer."""
+
+    prompt: Example
+    renderer: TextRenderer
+
+
+class TokenRequests:
+    """Renders requests and reads their answers, for one model. Any thread may call it."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._encoder = PromptEncoder(spec, spec.config, _adapter_end_tokens(spec))
+        self.end_tokens = self._encoder.end_tokens
+        """The tokens that end any answer. vLLM adds the base model's own."""
+        self._lock = threading.Lock()  # A tokenizer must not be used by two threads at once.
+
+    def check_settings(self, request: Request) -> None:
+        """Raise UserError if the chat template cannot follow the request's settings."""
+        with self._lock:
+            self._encoder.renderer_for(request)
+
+    def render(self, request: Request) -> TokenRequest | None:
+        """Return the request with its prompt as tokens. Raise UserError if the row is unusable.
+
+        Return None for a batch request with a key that only the server can apply.
+        """
+        settings = request.settings
+        if request.body:
+            try:
+                overrides = batch_requests.local_overrides(request.body, request.where)
+            except UserError:
+                if settings.special_tokens:  # The server's tokenizer would ignore this setting.
+                    raise
+                return None
+            settings = batch_requests.with_overrides(settings, overrides, request.where)
+            request = dataclasses.replace(request, settings=settings)
+        refuse_huge(request.prompt, request.where)
+        with self._lock:
+            return TokenRequest(
+                request.number,
+                settings=settings,
+                prompt=self._encoder.encode(request),
+                renderer=self._encoder.renderer_for(request),
+                templated=request.wants_reply,
+                seed=request.row_seed,
+            )
+
+    def complete_body(self, request: TokenRequest, body: dict[str, Any]) -> dict[str, Any]:
+        """Return `wire`'s body for the request, with the keys that only vLLM knows."""
+        # The prompt has been rendered already, and `repeat_penalty` is llama.cpp's key.
+        dropped = {"chat_template_kwargs", "repeat_penalty"}
+        # vLLM would end a reply at a stop text inside its reasoning, so `answer_in` cuts replies.
+        if request.wants_reply:
+            dropped.add("stop")
+        end_tokens = self.end_tokens | request.renderer.end_tokens(request.settings.stop)
+        # vLLM refuses a token that the model cannot generate.
+        possible = sorted(token for token in end_tokens if token < self._encoder.vocabulary)
+        kept = {key: value for key, value in body.items() if key not in dropped}
+        return kept | {"stop_token_ids": possible, "return_token_ids": True}
+
+    def answer_in(self, request: TokenRequest, reply: dict[str, Any]) -> Answer:
+        """Read the token ids in a successful reply, and raise as `wire.answer_in` does."""
+        choices = wire.choices_in(reply)
+        end_tokens = set(self.end_tokens)
+        for choice in choices:
+            if choice.get("token_ids") is None:
+                raise UserError(
+                    "hyperparameters.engine.command: this vLLM returns no token ids. Upgrade it."
+                )
+            # `stop_reason` is text if a stop text ended the reply. Otherwise an end token did.
+            if choice["finish_reason"] == "stop" and not isinstance(choice.get("stop_reason"), str):
+                end_tokens.update(choice["token_ids"][-1:])
+        with self._lock:
+            opened = OpenRequest(request, request.prompt, request.renderer, end_tokens)
+            opened.add_sample_rows(_NO_POSITION_LIMIT, matcher=None)
+            for row, choice in zip(opened.rows, choices, strict=True):
+                tokens = choice["token_ids"]
+                logprobs = [0.0] * len(tokens)
+                if request.settings.logprobs:
+                    logprobs = choice["logprobs"]["token_logprobs"][: len(tokens)]
+                row.replay(tokens, logprobs, choice["finish_reason"])
+        answer = opened.take_answer()
+        assert answer is not None
+        return answer
+
+
+def _adapter_end_tokens(spec: ModelSpec) -> int | list[int] | None:
+    """Return the end tokens that a LoRA adapter was trained with, which vLLM does not read."""
+    if not spec.location.adapter:
+        return None
+    path = spec.location.adapter / "generation_config.json"
+    return files.read_json(path).get("eos_token_id") if path.exists() else None
