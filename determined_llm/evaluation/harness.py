@@ -2,15 +2,18 @@
 
 Every rank runs all of lm-eval, and only the model calls are divided among the ranks. lm-eval's
 requests are grouped into chunks of 32. Each chunk is one "row" (unit of work) of a stage, which
-stores finished rows so that the evaluation can pause and resume.
+stores finished rows so that the evaluation can pause and resume. The replies of a model that
+reasons come from the job's own engine instead, with one request to a row.
 """
 
 import fnmatch
+import importlib.metadata
 import itertools
 import math
 import numbers
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +23,28 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.task import ConfigurableTask, Task
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
+from determined_llm.config.inference import Generation
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.evaluation.intervals import SHARE, UNBOUNDED, Bounds, Score, Scored
 from determined_llm.evaluation.stages import StageRunner
+from determined_llm.inference.answering import records
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.requests import NOT_FINITE, broken_model
+from determined_llm.inference.requests import NOT_FINITE, Answer, Request, broken_model
+from determined_llm.models.configs import position_limit
+from determined_llm.rendering.messages import split_generated
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 _KEY = "hyperparameters.evaluation.lm_eval"
 _REQUESTS_PER_ROW = 32
 _CPU_BATCH_SIZE = 4
+_SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 _BOUNDS = {
     **dict.fromkeys(("perplexity", "word_perplexity", "byte_perplexity"), Bounds(1, math.inf)),
     **dict.fromkeys(("bits_per_byte", "ter", "brier_score"), Bounds(0, math.inf)),
@@ -68,6 +78,8 @@ def score(stages: StageRunner, required_metric: str | None) -> Scored:
         )
     except (FileNotFoundError, ConnectionError) as error:
         raise UserError(f"{_KEY}: cannot load a task's data: {first_line(error)}") from None
+    except ImportError as error:
+        raise _missing_package(error) from None
     return _read_scores(outcome) if outcome else Scored()
 
 
@@ -86,7 +98,12 @@ class _StagedModel(LM):
         return self._run("loglikelihood_rolling", requests)
 
     def generate_until(self, requests: list[Instance]) -> list[Any]:
-        return self._run("generate_until", requests)
+        generation = self._model.job.generation
+        if generation.chat:
+            renderer = self._model.spec.renderer(RenderSettings.for_generation(generation))
+            if renderer.reasoning_tags:
+                return self._reply_after_reasoning(requests)
+        return [_without_reasoning(text) for text in self._run("generate_until", requests)]
 
     @property
     def tokenizer_name(self) -> str:
@@ -105,6 +122,30 @@ class _StagedModel(LM):
         }
         options |= self._model.job.generation.template_arguments or {}
         return str(self._model.spec.tokenizer.apply_chat_template(chat_history, **options))
+
+    def _reply_after_reasoning(self, requests: list[Instance]) -> list[str]:
+        """Answer with the job's engine, as a resumable stage, and leave out the reasoning.
+
+        lm-eval's `HFLM` would stop at a stop text inside the reasoning, and would take reasoning
+        that was cut off for the answer.
+        """
+        model = self._model
+
+        def work(wanted: Wanted) -> Batches:
+            numbers = filter(wanted, range(len(requests)))
+            asked = (_as_request(model, number, *requests[number].args) for number in numbers)
+            return records(model, asked, _reply_or_none)
+
+        replies = self._stages.complete("lm_eval_replies", _identity(requests), len(requests), work)
+        if None in replies and model.ranks.is_chief:
+            log.warning(
+                "%d of %d answers to lm-eval ran out of tokens while reasoning, and count as "
+                "empty. Raise `generation_kwargs.max_gen_toks` in a copy of the task's file, or "
+                "turn thinking off in `generation.template_arguments`.",
+                replies.count(None),
+                len(replies),
+            )
+        return [reply or "" for reply in replies]
 
     def _run(self, method: str, requests: list[Instance]) -> list[Any]:
         """Answer `requests` with the named method of lm-eval's `HFLM`, as a resumable stage."""
@@ -127,9 +168,77 @@ class _StagedModel(LM):
             for number in filter(wanted, range(len(rows))):
                 yield [RowResult(number, outputs=[answer(rows[number])])]
 
-        identity = {"requests (digest)": digest_of([repr(request.args) for request in requests])}
-        outputs = self._stages.complete(f"lm_eval_{method}", identity, len(rows), work)
+        outputs = self._stages.complete(f"lm_eval_{method}", _identity(requests), len(rows), work)
         return list(itertools.chain.from_iterable(outputs))
+
+
+def _identity(requests: list[Instance]) -> dict[str, str]:
+    return {"requests (digest)": digest_of([repr(request.args) for request in requests])}
+
+
+def _without_reasoning(text: str) -> str:
+    """Return a generated text without the `<think>` block that it begins with, if it has one."""
+    return split_generated(text)[1] if text.lstrip().startswith("<think>") else text
+
+
+def _as_request(model: InferenceModel, number: int, chat: str, options: dict[str, Any]) -> Request:
+    """Return an engine's request for a rendered chat and a task's `generation_kwargs`."""
+    given = dict(normalize_gen_kwargs(options))
+    settings: dict[str, Any] = {"stop": list(filter(None, given.pop("until")))}
+    settings["max_new_tokens"] = given.pop("max_gen_toks")
+    del given["do_sample"]  # The temperature is 0 without it.
+    # A `top_k` of 0 or -1 means no limit, and one beam means no beam search.
+    if (given.get("top_k") or 0) <= 0:
+        given.pop("top_k", None)
+    if given.get("num_beams") == 1:
+        del given["num_beams"]
+    if unknown := given.keys() - _SAMPLING_KEYS:
+        raise UserError(
+            f"{_KEY}: a task sets `generation_kwargs.{min(unknown)}`, which cannot be applied to "
+            "a model that reasons. Remove it in a copy of the task's file."
+        )
+    template_arguments = model.job.generation.template_arguments
+    generation = Generation(**settings, **given, template_arguments=template_arguments)
+
+    tokenizer = model.spec.tokenizer
+    has_bos = bool(tokenizer.bos_token) and chat.startswith(tokenizer.bos_token)
+    tokens = tokenizer(chat, add_special_tokens=not has_bos, verbose=False)["input_ids"]
+    if limit := position_limit(model.spec.config):
+        if generation.max_new_tokens >= limit:
+            raise UserError(
+                f"{_KEY}: a task asks for {generation.max_new_tokens:,} tokens, and the model has "
+                f"{limit:,} positions. Lower `generation_kwargs.max_gen_toks` in its file."
+            )
+        tokens = tokens[generation.max_new_tokens - limit :]  # lm-eval also keeps a prompt's end.
+    return Request(number, tokens, generation, templated=True)
+
+
+def _reply_or_none(answer: Answer) -> str | None:
+    """Return an answer's text, or None if the tokens ran out while the model was reasoning."""
+    if answer.error:
+        raise UserError(f"{_KEY}: cannot answer {answer.error}")
+    return None if answer.first.is_truncated_in_reasoning else answer.first.text
+
+
+def _missing_package(error: Exception) -> UserError:
+    """Return the error for a task that cannot import a package, with the extra that installs it."""
+    module = str(getattr(error, "name", None)).partition(".")[0].replace("_", "[-_]")
+    requirements = "\n".join(importlib.metadata.requires("lm_eval") or ())
+    extras = re.findall(rf"""(?im)^{module}\b.*extra == ["']([\w-]+)""", requirements)
+    remedy = "Install it."
+    if extras:
+        commands = (f"`pip install 'lm-eval[{extra}]'`" for extra in dict.fromkeys(extras))
+        remedy = f"Install lm-eval's extra for the task, with {' or '.join(commands)}."
+    return UserError(
+        f"{_KEY}: a task needs a package that is missing ({first_line(error)}). {remedy}"
+    )
+
+
+def _runs_code(task: str) -> UserError:
+    return UserError(
+        f"{_KEY}: {task} runs code that the model writes, and a job has no sandbox for that. "
+        "Export the model, and run lm-eval on it in a sandbox."
+    )
 
 
 def _refuse_broken_logits(_module: object, _inputs: object, output: Any) -> None:
@@ -138,7 +247,7 @@ def _refuse_broken_logits(_module: object, _inputs: object, output: Any) -> None
 
 
 class _CheckingManager(TaskManager):
-    """Checks `required_metric` at the moment when lm-eval loads the tasks.
+    """Checks the tasks and `required_metric` at the moment when lm-eval loads the tasks.
 
     They must not be loaded sooner, since some shuffle their rows by the seed that lm-eval sets.
     """
@@ -146,7 +255,15 @@ class _CheckingManager(TaskManager):
     required_metric: str | None = None
 
     def load(self, task_list: Any) -> Any:
-        loaded = super().load(task_list)
+        try:
+            loaded = super().load(task_list)
+        except AssertionError as error:  # Some tasks assert the version of a package.
+            if "pip install" not in str(error):
+                raise
+            raise _missing_package(error) from None
+        for name, task in loaded["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise _runs_code(name)
         if self.required_metric:
             _check_metric(self.required_metric, loaded["tasks"], loaded["groups"])
         return loaded
@@ -161,7 +278,25 @@ def _task_manager(tasks: list[str], required_metric: str | None) -> _CheckingMan
         if name not in manager.all_tasks:
             hint = near_match(name, manager.all_tasks) or " Check the name or the path."
             raise UserError(f"{_KEY}: lm-eval has no task {name}.{hint}")
+        # Look before the task is loaded, since loading `humaneval` already tries to run code.
+        if unsafe := next(_tasks_that_run_code(manager, name), None):
+            raise _runs_code(unsafe)
     return manager
+
+
+def _tasks_that_run_code(manager: TaskManager, name: str) -> Iterator[str]:
+    """Yield those tasks of a task's, group's or tag's name that lm-eval marks as unsafe."""
+    entry = manager.task_index.get(name)
+    if entry is None:
+        return
+    config = entry.cfg or {}
+    if config.get("unsafe_code"):
+        yield name
+    members = config.get("task") if entry.cfg else sorted(entry.tags)
+    for member in members if isinstance(members, list) else ():
+        member_name = member.get("task") if isinstance(member, dict) else member
+        if isinstance(member_name, str) and member_name != name:
+            yield from _tasks_that_run_code(manager, member_name)
 
 
 def _check_metric(metric: str, tasks: Mapping[str, Task], groups: Collection[str]) -> None:

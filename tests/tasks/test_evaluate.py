@@ -1,5 +1,6 @@
 """`detllm evaluate`, and metrics during training."""
 
+import functools
 import json
 import math
 import shutil
@@ -13,12 +14,15 @@ from hypothesis import strategies as st
 from determined_llm.data.tokens.origins import prompt_keys
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.perplexity import score_windows, windows
+from determined_llm.inference.engines.local import sampling
 from determined_llm.models.lineage import prompts_in
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
 from determined_llm.storage.checksums import FORMAT_VERSION
+from determined_llm.utils.trees import to_yaml
 from tests.runtime.servers import serving
 from tests.support import tiny
+from tests.support.data import published_tokenizer
 from tests.support.processes import Process, detllm
 
 
@@ -278,6 +282,77 @@ def test_a_searchers_metric_that_lm_eval_lacks_is_refused_before_its_work(tmp_pa
     assert not list(tmp_path.rglob("lm_eval_*"))
     start("acc").ok()
     assert "mine/acc" in tiny.metric_rows(tmp_path / "acc", "validation")[-1][1]
+
+
+def write_task(folder, answer, **more):
+    rows = str(tiny.write_jsonl(folder / "rows.jsonl", [{"prompt": "ask", "completion": answer}]))
+    task = {"task": "mine", "dataset_path": "json", "dataset_kwargs": {"data_files": rows}}
+    task |= {"test_split": "train", "output_type": "generate_until"}
+    task |= {"doc_to_text": "prompt", "doc_to_target": "completion"}
+    task |= {"metric_list": [{"metric": "exact_match"}]}
+    (folder / "task.yaml").write_text(to_yaml(task | more))
+    return folder / "task.yaml"
+
+
+def dictate(tokens, in_our_engine):
+    """Make the model write these tokens, in our engine or else in transformers' `generate`."""
+    script = iter(tokens)
+
+    def replace(layer, _, logits):
+        if isinstance(layer, torch.nn.Linear) and logits.shape[-1] > 200:
+            return torch.zeros_like(logits).index_fill(-1, torch.tensor(next(script)), 1)
+        return None
+
+    def choose(logits, _):
+        return torch.tensor([next(script)]), None
+
+    if in_our_engine:
+        sampling.choose = choose
+    else:
+        torch.nn.modules.module.register_module_forward_hook(replace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reply", "is_chat", "score"),
+    [
+        ("<think>\nred\n\nor not\n</think>\n\n7\n\nmore<|im_end|>", True, 1),
+        ("<think>\n" + "7" * 60, True, 0),
+        ("<think>red</think>7\n\nmore", False, 1),
+    ],
+)
+def test_lm_eval_scores_the_answer_without_its_reasoning(tmp_path, reply, is_chat, score):
+    tokenizer = published_tokenizer("qwen3")
+    for part in (tiny.model(vocab_size=len(tokenizer)), tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    options = {"generation_kwargs": {"until": ["\n\n"], "max_gen_toks": 40}}
+    if not score:  # This filter would find the number in the reasoning.
+        steps = [{"function": "regex", "regex_pattern": "7"}, {"function": "take_first"}]
+        options["filter_list"] = [{"name": "none", "filter": steps}]
+    tokens = tokenizer(reply)["input_ids"]
+    result = detllm(
+        *("evaluate", "--model", tmp_path / "model", "--json"),
+        *("--lm-eval", write_task(tmp_path, "7", **options)),
+        *("--config", f"generation.chat={is_chat}"),
+        env={"HF_UPDATE_DOWNLOAD_COUNTS": "0"},
+        before=functools.partial(dictate, tokens, in_our_engine=is_chat),
+    )
+    assert json.loads(result.ok().stdout)["mine/exact_match"] == score
+    assert ("ran out of tokens while reasoning" in result.stderr) == (not score)
+
+
+@pytest.mark.long
+def test_lm_eval_tasks_that_run_code_or_lack_a_package_are_refused(tmp_path, model_dir):
+    def start(task):
+        env = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_OFFLINE": "1"}
+        return detllm("evaluate", "--model", model_dir, "--lm-eval", task, env=env)
+
+    start("humaneval").refused("--lm-eval: humaneval runs code")
+    start(write_task(tmp_path, "7", unsafe_code=True)).refused("--lm-eval: mine runs code")
+    (tmp_path / "own.py").write_text("raise ModuleNotFoundError('No such one', name='langdetect')")
+    task = write_task(tmp_path, "7")
+    task.write_text(task.read_text() + "process_docs: !function own.process\n")
+    start(task).refused("No such one", "pip install 'lm-eval[ifeval]'")
 
 
 def lm_eval_itself(name, tasks):
