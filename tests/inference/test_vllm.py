@@ -122,6 +122,7 @@ def test_a_tokenizer_from_another_repository_has_its_own_commit(tmp_path, tokeni
     assert " --revision aaa" in command and " --tokenizer-revision bbb" in command
 
 
+@pytest.mark.slow
 def test_an_adapter_of_fused_experts_is_declared_or_refused(tmp_path, tokenizer):
     def arguments(*names):
         targets = [f"mlp.experts.{name}" for name in names]
