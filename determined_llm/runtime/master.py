@@ -14,15 +14,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import determined
 import filelock
 from determined.common import api, constants
-from determined.common.api import bindings
+from determined.common.api import authentication, bindings, certs
 from determined.errors import (
     CheckpointStateException,
     MultipleDownloadsFailed,
     NoDirectStorageAccess,
 )
 from determined.experimental import Determined
+from determined.experimental.client import DownloadMode
 from urllib3.util import Retry
 
 from determined_llm.records.damage import find_damage
@@ -56,8 +58,29 @@ def retry_when_busy(times: int) -> None:
     os.environ.setdefault("DET_RETRY_CONFIG", json.dumps(options))
 
 
+def _trial_session() -> api.Session | None:
+    """Return a session with the login of the trial whose container this is, or None elsewhere.
+
+    That login acts as the experiment's owner, and lasts as long as the container.
+    """
+    info = determined.get_cluster_info()
+    if info is None or info.task_type != "TRIAL":
+        return None
+    return authentication.login_from_task(info.master_url, certs.default_load(info.master_url))
+
+
 def connect() -> Determined:
-    """Return a client that is logged in to the master which `det` is set up for."""
+    """Return a client that is logged in to the trial's master, or to the one that `det` uses."""
+    # Prefer the trial's login, since the user's token in a container expires 7 days after the
+    # experiment was created.
+    return _client(_trial_session() or _user_session())
+
+
+def _client(session: api.Session) -> Determined:
+    return upstream.client_of(session.with_retry(Retry(total=5, **_retry_options(5))))
+
+
+def _user_session() -> api.Session:
     try:
         client = outages.retry(Determined)
     except api.errors.BadRequestException as error:
@@ -66,7 +89,7 @@ def connect() -> Determined:
             f"Cannot log in to the Determined master: {first_line(error)}",
             "Set DET_MASTER to its address, and run `det user login`.",
         ) from None
-    return upstream.with_retries(client, Retry(total=5, **_retry_options(5)))
+    return upstream.client_session(client)
 
 
 def link_to(experiment: int) -> str:
@@ -140,7 +163,10 @@ def download_checkpoint(uuid: str) -> Path:
 def copy_checkpoint(uuid: str, folder: Path) -> None:
     """Download a checkpoint into `folder`, through the master if its storage is unreachable."""
     try:
-        connect().get_checkpoint(uuid).download(str(folder))
+        if _trial_session():
+            _copy_checkpoint_in_trial(uuid, folder)
+        else:
+            connect().get_checkpoint(uuid).download(str(folder))
     except (api.errors.BadRequestException, CheckpointStateException) as error:
         problem = f"Cannot download checkpoint {uuid}: {first_line(error)}"
         raise outages.explain(error, problem, "Check the UUID.") from None
@@ -149,6 +175,25 @@ def copy_checkpoint(uuid: str, folder: Path) -> None:
             f"Cannot download checkpoint {uuid}, from its storage or through the master. Mount "
             "the storage, or set its credentials."
         ) from None
+
+
+def _copy_checkpoint_in_trial(uuid: str, folder: Path) -> None:
+    """Download a checkpoint from its storage, or else through the master with the user's token.
+
+    The master's route for a checkpoint's files is the only one that refuses a trial's own login.
+    """
+    with contextlib.suppress(NoDirectStorageAccess, FileNotFoundError):
+        connect().get_checkpoint(uuid).download(str(folder), DownloadMode.DIRECT)
+        return
+    try:
+        checkpoint = _client(_user_session()).get_checkpoint(uuid)
+    except api.errors.UnauthenticatedException:
+        raise UserError(
+            f"Cannot download checkpoint {uuid}: this container does not reach its storage, and "
+            "the master sends files only in an experiment's first 7 days. Mount the storage, or "
+            "renew the login with `det experiment continue`."
+        ) from None
+    checkpoint.download(str(folder))
 
 
 def experiment_of_checkpoint(uuid: str) -> int:

@@ -7,7 +7,6 @@ from determined import ClusterInfo, core
 from determined.common import api, detignore
 from determined.common.storage import StorageManager
 from determined.experimental import Determined
-from urllib3.util import Retry
 
 
 def experiment_config(info: ClusterInfo) -> dict[str, Any]:
@@ -44,9 +43,9 @@ def client_session(client: Determined) -> api.Session:
     return client._session
 
 
-def with_retries(client: Determined, retries: Retry) -> Determined:
-    """Return a client with the same login, which repeats failed requests as `retries` says."""
-    return Determined._from_session(client._session.with_retry(retries))
+def client_of(session: api.Session) -> Determined:
+    """Return a client of the SDK that talks to the master through `session`."""
+    return Determined._from_session(session)
 
 
 def storage_manager(context: core.Context) -> StorageManager:
