@@ -51,6 +51,7 @@ OWNERS = {
 }
 PACKAGE = tiny.ROOT / "determined_llm"
 PRIVATE_ATTRIBUTE = re.compile(r"(?<!self)(?<!super\(\))\.(_[a-z]\w*)")
+COMMENT_LINE = re.compile(r"^ *#.*", re.M)
 NOT_UPSTREAMS = {"_replace", "_exit", "_callback"}
 
 
@@ -78,7 +79,8 @@ def test_private_names_are_used_nowhere_else():
         f"{path.name}: {name}"
         for path in PACKAGE.rglob("*.py")
         if path.name != "upstream.py"
-        for name in set(PRIVATE_ATTRIBUTE.findall(path.read_text())) - NOT_UPSTREAMS
+        for name in PRIVATE_ATTRIBUTE.findall(COMMENT_LINE.sub("", path.read_text()))
+        if name not in NOT_UPSTREAMS
     }
     assert stray == set()
 

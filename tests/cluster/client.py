@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 from determined.common import api
@@ -80,8 +81,13 @@ class Cluster:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def create(self, file, *overrides):
+    def create(self, file, *overrides, template=None):
         flags = [word for override in overrides for word in ("--config", override)]
+        if template:
+            name = f"template-{uuid.uuid4().hex}"
+            (self.shared / name).write_text(to_yaml(template))
+            self.det("template", "create", name, self.shared / name)
+            flags += ["--template", name]
         output = self.det("experiment", "create", file, ".", *flags)
         return Experiment(self, int(re.search(r"Created experiment (\d+)", output)[1]))
 
@@ -181,6 +187,14 @@ class Experiment:
         listed = self.cluster.get(f"trials/{self.trial['id']}/checkpoints")["checkpoints"]
         stored = [checkpoint for checkpoint in listed if checkpoint["state"] == "STATE_COMPLETED"]
         return {c["metadata"]["steps_completed"]: c["uuid"] for c in stored}
+
+    def resumes(self):
+        """The steps at which it was resumed, as its last checkpoint records them."""
+        return tiny.resumes(self.download())
+
+    def paths(self):
+        """How its last start carried out the job, as its last checkpoint records it."""
+        return read_yaml(self.download() / "job.yaml")["paths"]
 
     def download(self, step=None):
         checkpoints = self.checkpoints()

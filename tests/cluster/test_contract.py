@@ -92,6 +92,7 @@ def test_pause_and_activate(cluster, unbroken):
     cluster.det("experiment", "activate", experiment.id)
     assert_as_unbroken(experiment.wait(), unbroken)
     assert experiment.trial["restarts"] == 0
+    assert experiment.resumes() == [3]
 
 
 def test_killed_task(cluster, unbroken):
@@ -102,7 +103,7 @@ def test_killed_task(cluster, unbroken):
     gate.open()
     assert_as_unbroken(experiment.wait(), unbroken)
     assert experiment.trial["restarts"] == 1
-    assert "Resuming at step 4" in experiment.log()
+    assert experiment.resumes() == [4]
 
 
 @pytest.mark.long
@@ -114,7 +115,7 @@ def test_continue_after_the_experiment_was_killed(cluster, unbroken):
 
     cluster.det("experiment", "continue", experiment.id)
     assert_as_unbroken(experiment.wait(), unbroken)
-    assert "Resuming at step 4" in experiment.log()
+    assert experiment.resumes() == [4]
 
 
 @pytest.mark.long
@@ -123,7 +124,7 @@ def test_continue_for_more_steps(cluster):
     longer = "hyperparameters.training.max_steps=5"
     cluster.det("experiment", "continue", experiment.id, "--config", longer)
     assert [step for step, _ in experiment.wait().curve()] == [1, 2, 3, 4, 5]
-    assert "Resuming at step 3" in experiment.log()
+    assert experiment.resumes() == [3]
 
 
 def test_continue_in_another_precision_is_refused(cluster):

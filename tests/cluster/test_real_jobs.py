@@ -47,7 +47,8 @@ def test_zero3_over_two_agents_is_paused_and_resumed(real_cluster, trained):
     pause(experiment, gate)
     real_cluster.det("experiment", "activate", experiment.id)
     assert dict(experiment.wait().curve()) == pytest.approx(dict(trained.curve()), abs=1e-5)
-    assert "zero_stage 3" in experiment.log() and "Resuming at step 3" in experiment.log()
+    assert experiment.paths()["zero_stage"] == 3
+    assert experiment.resumes() == [3]
     assert_ran_on_both(real_cluster, experiment)
     folder = experiment.download()
     assert len(list(folder.glob("*/*optim_states.pt"))) == 4
@@ -92,17 +93,19 @@ def test_inference_over_two_agents_is_paused_and_outlasts_clean_up(
 
 def test_registry_from_the_cluster_and_from_this_machine(real_cluster, trained, tmp_path):
     job = {"task": "export", "model": f"experiment:{trained.id}", "export": {"registry": "tickets"}}
-    log = (
-        real_cluster.create(real_cluster.tiny_file(hyperparameters=job, searcher=NO_METRIC))
-        .wait()
-        .log()
-    )
-    assert "Registered as registry:tickets/1" in log
+    real_cluster.create(real_cluster.tiny_file(hyperparameters=job, searcher=NO_METRIC)).wait()
+
+    def versions():
+        listed = real_cluster.get("models/tickets/versions")["modelVersions"]
+        return sorted(each["version"] for each in listed)
+
+    assert versions() == [1]
     env = real_cluster.variables
     again = detllm(
         "export", "registry:tickets/1", "--to", tmp_path / "a", "--registry", "tickets", env=env
     )
     assert "registry:tickets/2" in again.ok().stderr
+    assert versions() == [1, 2]
     detllm("export", "registry:tickets", "--to", tmp_path / "b", env=env).ok()
     tiny.assert_same_weights(tmp_path / "b", trained.download())
     detllm("export", "registry:tickets/9", "--to", tmp_path / "c", env=env).refused(
@@ -118,6 +121,7 @@ def test_check_asks_the_master(real_cluster):
 
     assert "No master was asked" not in check().ok().stdout
     check("--config", "resources.resource_pool=absent").refused("The master refuses it", "absent")
+    check("--config", "resources.topology=ring").refused("The master refuses it", "topology")
 
 
 def test_a_new_users_journey(real_cluster, model_dir, tmp_path):
@@ -167,7 +171,9 @@ def test_fsdp_over_two_agents_is_paused_and_resumed(real_cluster, trained):
     pause(experiment, gate)
     real_cluster.det("experiment", "activate", experiment.id)
     assert dict(experiment.wait().curve()) == pytest.approx(dict(trained.curve()), abs=1e-5)
-    assert "shards 2, replicas 2" in experiment.log() and "Resuming at step 3" in experiment.log()
+    paths = experiment.paths()
+    assert (paths["wrapper"], paths["shards"], paths["replicas"]) == ("FSDP2", 2, 2)
+    assert experiment.resumes() == [3]
     assert_ran_on_both(real_cluster, experiment)
     assert AutoModelForCausalLM.from_pretrained(experiment.download()).num_parameters()
 

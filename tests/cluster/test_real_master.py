@@ -107,7 +107,7 @@ def test_lost_agent(throwaway_cluster, unbroken):
     gate.open()
     try:
         assert_as_unbroken(experiment.wait(), unbroken)
-        assert "Resuming at step 4" in experiment.log()
+        assert experiment.resumes() == [4]
         assert experiment.trial["restarts"] == 0
     finally:
         cluster.agents[cluster.agents.index(busy)] = Agent(cluster.url, f"{busy.name}b", slots=2)
@@ -143,7 +143,7 @@ def paused_and_resumed(cluster, storage):
     experiment, gate = held_in_step(cluster, 3, checkpoint_storage=storage)
     pause(experiment, gate)
     cluster.det("experiment", "activate", experiment.id)
-    assert "Resuming at step 3" in experiment.wait().log()
+    assert experiment.wait().resumes() == [3]
     return experiment
 
 
@@ -224,4 +224,5 @@ def test_track_records_a_local_run_across_a_pause(real_cluster, model_dir, tmp_p
     assert experiment.state == "COMPLETED"
     assert experiment.curve() == tiny.curve(tmp_path / "run")
     assert experiment.trial["hparams"]["training"]["learning_rate"] == 1e-2
-    assert "Resuming at step 3" in experiment.log()
+    assert tiny.resumes(tmp_path / "run") == [3]
+    assert "Resuming at step 3" in experiment.log()  # The local log reaches the master.
