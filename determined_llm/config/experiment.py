@@ -2,11 +2,14 @@
 
 An experiment file is Determined's YAML config. Our settings, called the job, are under
 `hyperparameters`. The other sections are Determined's, and `ExperimentFile` repeats the rules that
-the master (Determined's server) has for them. A trial is one run with one set of hyperparameters,
-and a slot is one device with its process. A "problem" is an error message for the user.
+the master (Determined's server) has for them. A later master may know more keys, so an unknown key
+there is left for the master to judge, unless it looks like a slip. A trial is one run with one set
+of hyperparameters, and a slot is one device with its process. A "problem" is an error message for
+the user.
 """
 
 import dataclasses
+import difflib
 import re
 import shlex
 import typing
@@ -19,11 +22,13 @@ import pydantic
 from pydantic import Field
 
 from determined_llm.config.data import Data
-from determined_llm.config.fields import Section
+from determined_llm.config.fields import Section, section_in
 from determined_llm.config.job import Job
-from determined_llm.config.search import SearchSpace
+from determined_llm.config.search import Searcher, SearchSpace
+from determined_llm.config.training import SUPPORTED
 from determined_llm.config.validation import explain
-from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.console import warn_once
+from determined_llm.utils.errors import UserError, near_match, raise_problems
 from determined_llm.utils.trees import MAX_DEPTH, parse_yaml, read_yaml
 
 WORKER = ["-m", "determined_llm.worker"]
@@ -175,6 +180,16 @@ class Experiment:
     awaited: dict[str, str] = dataclasses.field(default_factory=dict)
     """For a pipeline's stage, maps each input that does not exist yet to the stage that will
     produce it."""
+    unknown_keys: list[str] = dataclasses.field(default_factory=list)
+    """The dotted keys outside `hyperparameters` that Determined 0.38.1 does not have."""
+    near_misses: list[str] = dataclasses.field(default_factory=list)
+    """Those of the `problems` that are about an unknown key which resembles a known one. A master
+    that accepts the file overrules them."""
+
+    @property
+    def certain_problems(self) -> list[str]:
+        """Return the `problems` that hold whichever keys a master knows."""
+        return [problem for problem in self.problems if problem not in self.near_misses]
 
     def section(self, name: str) -> dict[str, Any]:
         """Return the top-level section of this name, or an empty mapping if it is missing."""
@@ -331,11 +346,21 @@ def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) 
         for key in sorted(misplaced)
     ]
     well_placed = {key: value for key, value in config.items() if key not in misplaced}
+    searcher = config.get("searcher") or {}
+    unknown: list[tuple[Any, ...]] = [("searcher", key) for key in Searcher.unknown_part(searcher)]
     try:
         ExperimentFile.model_validate(well_placed)
     except pydantic.ValidationError as error:
-        problems += explain(error, ExperimentFile, [])
+        sentences = explain(error, ExperimentFile, [])
+        for finding, sentence in zip(error.errors(), sentences, strict=True):
+            if finding["type"] != "extra_forbidden":
+                problems.append(sentence)
+            # Skip a null, as it asks for nothing. A master writes one for each key that is unset.
+            elif finding["input"] is not None:
+                unknown.append(finding["loc"])
     experiment = Experiment(path, config, problems)
+    for location in unknown:
+        _note_unknown_key(experiment, [str(part) for part in location])
     seed = experiment.section("reproducibility").get("experiment_seed")
     is_job = "task" in experiment.section("hyperparameters")  # A script may use the trial's seed.
     # Reject a seed that would have no effect. This must be checked on the file, because on a
@@ -345,6 +370,57 @@ def experiment_of(config: dict[str, Any], path: Path, overrides: Iterable[str]) 
             "reproducibility.experiment_seed: it seeds only a search. Set `training.seed` instead."
         )
     return experiment
+
+
+def _note_unknown_key(experiment: Experiment, location: list[str]) -> None:
+    """Record an unknown key of Determined's sections. It is a problem if it looks like a slip."""
+    dotted = ".".join(location)
+    experiment.unknown_keys.append(dotted)
+    hint = _hint_for(location)
+    if not hint:
+        warn_once(f"{dotted}: Determined 0.38.1 has no such key. Only a master can apply it.")
+        return
+    problem = f"{dotted}: unknown key.{hint}"
+    experiment.problems.append(problem)
+    experiment.near_misses.append(problem)
+
+
+def _hint_for(location: list[str]) -> str:
+    """Return " Did you mean `KEY`?" if the key at `location` resembles a known one, or else ""."""
+    *parents, key = location
+    section: Any = ExperimentFile
+    if parents:
+        section = _sections_of(ExperimentFile)[parents[0]]
+    neighbours = list(section.model_fields)
+    if hint := near_match(key, neighbours):
+        return hint
+    for name in neighbours:  # Look for a shortened key, such as `seed` for `experiment_seed`.
+        if set(key.split("_")) <= set(name.split("_")):
+            return f" Did you mean `{name}`?"
+    # Look for a key that belongs elsewhere. Among so many, a loose match would mean nothing.
+    homes = _homes_of_keys()
+    matches = difflib.get_close_matches(key, homes, n=1, cutoff=0.85)
+    return f" Did you mean `{homes[matches[0]]}`?" if matches else ""
+
+
+def _sections_of(parent: Any) -> dict[str, Any]:
+    """Return the class of each section that `ExperimentFile` or `Job` has, by its key."""
+    sections = {name: section_in(field.annotation) for name, field in parent.model_fields.items()}
+    if parent is ExperimentFile:
+        sections["searcher"] = Searcher
+    return {name: section for name, section in sections.items() if section}
+
+
+def _homes_of_keys() -> dict[str, str]:
+    """Map the name of each key of the file and of its job to a dotted key that ends in it."""
+    homes: dict[str, str] = {}
+    for parent, prefix in ((ExperimentFile, ""), (Job, "hyperparameters.")):
+        for name in parent.model_fields:
+            homes.setdefault(name, prefix + name)
+        for name, section in _sections_of(parent).items():
+            for key in section.model_fields:
+                homes.setdefault(key, f"{prefix}{name}.{key}")
+    return homes | {key: f"hyperparameters.training.{key}" for key in SUPPORTED}
 
 
 def _apply_override(config: dict[str, Any], override: str) -> None:
@@ -367,7 +443,9 @@ def _full_path(config: dict[str, Any], key: str) -> list[str]:
         names_job_key = len(path) > 1 and path[1] in Data.model_fields
         is_in_job = names_job_key or "data" not in config
     else:
-        is_in_job = path[0] not in ExperimentFile.model_fields
+        # Count a top-level key that the file has as Determined's, even if it is not known here.
+        is_in_file = path[0] in config and path[0] not in Job.model_fields
+        is_in_job = path[0] not in ExperimentFile.model_fields and not is_in_file
     return ["hyperparameters", *path] if is_in_job else path
 
 

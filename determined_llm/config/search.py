@@ -321,8 +321,12 @@ class Searcher(Section):
 
     @classmethod
     def parse(cls, section: Mapping[str, Any]) -> "Searcher":
-        """Return the searcher, or raise UserError for what Determined's schema would refuse."""
-        given = {key: value for key, value in section.items() if value is not None}
+        """Return the searcher, or raise UserError for what Determined's schema would refuse.
+
+        Keys that no searcher has are skipped, since a later master may know them. `experiment_of`
+        reports those of a file.
+        """
+        given = {key: section[key] for key in cls.model_fields if section.get(key) is not None}
         name = str(given.get("name", "single"))
         known = _COMMON_KEYS | _KEYS_BY_SEARCHER.get(name, set(cls.model_fields))
         problems = [
@@ -338,6 +342,15 @@ class Searcher(Section):
                 problems.append(f"searcher.{key}: {finding['msg']}, got {finding['input']!r}.")
         raise_problems(problems)
         return searcher
+
+    @classmethod
+    def unknown_part(cls, section: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the section's entries that are set, and that no searcher here has a key for."""
+        return {
+            key: value
+            for key, value in section.items()
+            if key not in cls.model_fields and value is not None
+        }
 
     def check_complete(self) -> None:
         """Raise UserError if a required key is unset, or if `time_metric` is unknown."""

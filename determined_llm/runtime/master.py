@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -37,6 +38,11 @@ from determined_llm.utils.trees import to_yaml
 
 UPLOAD_LIMIT = constants.MAX_CONTEXT_SIZE
 """Determined accepts this many bytes of files with one experiment."""
+_REFUSED_CONFIG = re.compile(
+    r"invalid (experiment|resource) configuration|<config>|managed experiments require"
+    r"|workspace and project must"
+)
+"""The master sends these objections with status 500, which otherwise means an outage."""
 
 
 def _retry_options(times: int) -> dict[str, Any]:
@@ -97,13 +103,18 @@ def link_to(experiment: int) -> str:
     return f"{upstream.client_session(connect()).master}/det/experiments/{experiment}"
 
 
-def masters_objection(config: dict[str, object]) -> str | None:
-    """Return why the master would refuse this experiment config, or None. Nothing is created."""
-    request = bindings.v1CreateExperimentRequest(config=to_yaml(config), validateOnly=True)
+def masters_objection(config: dict[str, object], project: int | None = None) -> str | None:
+    """Return why the master would refuse this experiment config, or None. Nothing is created.
+
+    `project` is the id of the project that it would go into.
+    """
+    request = bindings.v1CreateExperimentRequest(
+        config=to_yaml(config), projectId=project, validateOnly=True
+    )
     try:
         bindings.post_CreateExperiment(upstream.client_session(connect()), body=request)
     except api.errors.BadRequestException as error:
-        if outages.find_outage(error):
+        if outages.find_outage(error) and not _REFUSED_CONFIG.match(str(error)):
             raise outages.explain(error, "The master did not check the file.") from None
         return on_one_line(error)
     return None
@@ -123,7 +134,9 @@ def submit(config: dict[str, object], folder: Path, project: int | None = None) 
             return int(connect().create_experiment(file, folder, project_id=project).id)
         except api.errors.BadRequestException as error:
             problem = f"The master did not take the experiment: {on_one_line(error)}"
-            raise outages.explain(error, problem) from None
+            if not _REFUSED_CONFIG.match(str(error)):
+                raise outages.explain(error, problem) from None
+    raise UserError(problem)
 
 
 def _downloads() -> Path:

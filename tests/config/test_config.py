@@ -9,6 +9,7 @@ from determined_llm.config.experiment import WORKER, load_experiment
 from determined_llm.local.run import checked_job
 from determined_llm.utils.errors import REFUSAL_PREFIX, UserError
 from determined_llm.utils.secrets import secret_variable
+from determined_llm.utils.trees import merged, read_yaml, to_yaml
 from tests.support import tiny
 
 CONST = tiny.ROOT / "const.yaml"
@@ -113,6 +114,45 @@ def test_bad_files(tmp_path, text, phrase):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(UserError, match=phrase):
         checked_job(load_experiment(tmp_path / "job.yaml"), 1)
+
+
+def const_with(tmp_path, addition, *overrides):
+    (tmp_path / "job.yaml").write_text(to_yaml(merged(read_yaml(CONST), addition)))
+    return load_experiment(tmp_path / "job.yaml", overrides)
+
+
+def test_keys_that_only_a_later_master_knows_are_kept_for_it(tmp_path, capsys):
+    addition = {
+        "quota": {"team": "a"},
+        "resources": {"topology": "ring"},
+        "searcher": {"patience_policy": "none", "max_trial": None},
+        "bind_mounts": [{"host_path": "/a", "container_path": "/a", "selinux": "z"}],
+    }
+    experiment = const_with(tmp_path, addition, "quota.team=b")
+    assert checked_job(experiment, 1).task == "sft"
+    assert experiment.config["quota"] == {"team": "b"}
+    unknown = {"quota", "resources.topology", "searcher.patience_policy", "bind_mounts.0.selinux"}
+    assert set(experiment.unknown_keys) == unknown
+    assert set(re.findall(r"(\S+): Determined 0.38.1 has no", capsys.readouterr().err)) == unknown
+
+
+@pytest.mark.parametrize(
+    ("addition", "meant"),
+    [
+        ({"max_restart": 1}, "max_restarts"),
+        ({"hparams": {}}, "hyperparameters"),
+        ({"trainng": {}}, "hyperparameters.training"),
+        ({"learning_rate": 1}, "hyperparameters.training.learning_rate"),
+        ({"slots_per_trial": 2}, "resources.slots_per_trial"),
+        ({"reproducibility": {"seed": 1}}, "experiment_seed"),
+        ({"environment": {"variables": []}}, "environment_variables"),
+        ({"searcher": {"smaller_better": False}}, "smaller_is_better"),
+        ({"checkpoint_storage": {"endpoint": "http://a"}}, "endpoint_url"),
+    ],
+)
+def test_a_slip_in_determineds_sections_is_refused(tmp_path, addition, meant):
+    with pytest.raises(UserError, match=f"unknown key. Did you mean `{meant}`"):
+        checked_job(const_with(tmp_path, addition), 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
