@@ -20,7 +20,7 @@ from determined_llm.utils.trees import map_texts
 INHERITED = (
     "workspace", "project", "environment", "bind_mounts", "checkpoint_storage", "log_policies",
 )  # fmt: skip
-"""The sections that a stage takes from its pipeline's experiment file."""
+"""The sections that a stage takes from its pipeline's experiment."""
 
 _OVERLAPS = {
     "rows_in_training": "were trained on",
@@ -85,6 +85,11 @@ class Stage(Section):
     @property
     def needs(self) -> list[str]:
         """Return the names of the stages that must finish first: those in `set`, then `after`."""
+        return list(dict.fromkeys([*self.uses, *self.after]))
+
+    @property
+    def uses(self) -> list[str]:
+        """Return the name in each reference `${NAME}` under `set`."""
         referenced: list[str] = []
 
         def note(stage_name: str) -> str:
@@ -92,7 +97,7 @@ class Stage(Section):
             return ""
 
         self.settings(note)
-        return list(dict.fromkeys([*referenced, *self.after]))
+        return referenced
 
     def settings(self, result_of: Callable[[str], str]) -> dict[str, Any]:
         """Return the overrides in `set`, with each reference `${NAME}` replaced by its result.

@@ -8,14 +8,19 @@ that its result depends on. A later launch finds the experiment by that label, a
 import math
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import Experiment, experiment_of
-from determined_llm.config.stages import Stage
+from determined_llm.config.retention import least_counts
+from determined_llm.config.search import Searcher
+from determined_llm.config.stages import INHERITED, Stage
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.driver import Driver, Runner
+from determined_llm.pipeline.inheritance import handed_down
+from determined_llm.pipeline.stages import jobs_of, stage_experiment
 from determined_llm.records.report import write_pipeline_report
 from determined_llm.records.results import searched_values
 from determined_llm.records.stages import StageRecord
@@ -36,12 +41,16 @@ _PLACEMENT = ("entrypoint", "resources", "environment", "bind_mounts", "max_rest
 def run_pipeline(stages: list[Stage], trial: Trial) -> None:
     """Run the stages as experiments, from within the pipeline's own `trial`, which has no slots."""
     driver = RemoteExperiment(cluster_info().trial.experiment_id)
-    # `config` is the file as it was submitted, so stages do not inherit the master's defaults.
-    pipeline = experiment_of(driver.config, Path("pipeline"), ())
+    # Review the sections that are in force, since a template or the master may supply a mount.
+    in_force = {section: trial.config.get(section) for section in (*INHERITED, "resources")}
+    pipeline = experiment_of(driver.config | in_force, Path("pipeline"), ())
     raise_problems(Review(pipeline, stages, on_cluster=True).problems)
+    inherited = handed_down(driver.config, trial.config, _pool_defaults(driver, trial))
+    raise_problems(list(_masters_objections(stages, inherited, driver)))
     trial.begin(None)
-    runner = _ClusterRunner(driver, pipeline.name, trial)
-    metrics = Driver(stages, pipeline.config, runner).run()
+    used = {name for stage in stages for name in stage.uses}
+    runner = _ClusterRunner(driver, pipeline.name, trial, used)
+    metrics = Driver(stages, inherited, runner).run()
     if metrics is None:
         trial.confirm_pause()
         return
@@ -49,10 +58,55 @@ def run_pipeline(stages: list[Stage], trial: Trial) -> None:
     log.info("Finished. Get the results with: detllm fetch experiment:%d --to DIR", driver.number)
 
 
-class _ClusterRunner(Runner):
-    """Runs each stage as an experiment. `driver` is the experiment of the pipeline itself."""
+def _pool_defaults(driver: RemoteExperiment, trial: Trial) -> dict[str, Any]:
+    """Return the part of the driver's config that it has from its resource pool."""
+    defaults = experiments.pool_defaults(driver)
+    if defaults is not None:
+        return defaults
+    # Assume that the pod spec is the pool's. It is the one default that differs for tasks with
+    # slots, and it could keep a stage off the machines with GPUs.
+    environment = trial.config.get("environment") or {}
+    return {"environment": {"pod_spec": environment.get("pod_spec")}}
 
-    def __init__(self, driver: RemoteExperiment, name: str, trial: Trial) -> None:
+
+def _masters_objections(
+    stages: list[Stage], inherited: dict[str, Any], driver: RemoteExperiment
+) -> Iterator[str]:
+    """Have the master judge each stage that has unknown keys, and yield its objections."""
+    for stage in stages:
+        experiment = stage_experiment(stage, inherited)
+        if not experiment.unknown_keys:
+            continue
+        objection = master.masters_objection(experiment.config, _project(experiment, driver))
+        if objection:
+            hints = " ".join(experiment.near_misses)
+            yield f"Stage {stage.name}: The master refuses it: {objection} {hints}".rstrip()
+
+
+def _project(experiment: Experiment, driver: RemoteExperiment) -> int | None:
+    """Return the id of the driver's project, or None if the stage's experiment names a project."""
+    return None if experiment.config.get("project") else driver.details.projectId
+
+
+def storage_that_keeps_result(experiment: Experiment) -> dict[str, Any]:
+    """Return a stage's `checkpoint_storage`, changed so that the master's clean-up keeps its model.
+
+    The clean-up runs as soon as the stage ends, and does not know that a later stage needs it.
+    """
+    least = least_counts(jobs_of(experiment), Searcher.parse(experiment.section("searcher")))
+    storage = experiment.section("checkpoint_storage")
+    return storage | {key: max(storage.get(key) or 0, count) for key, count in least.items()}
+
+
+class _ClusterRunner(Runner):
+    """Runs each stage as an experiment.
+
+    `driver` is the experiment of the pipeline itself, and `used` names the stages whose results
+    other stages read.
+    """
+
+    def __init__(self, driver: RemoteExperiment, name: str, trial: Trial, used: set[str]) -> None:
+        self._used = used
         self._driver = driver
         self._name = name
         self._trial = trial
@@ -78,9 +132,13 @@ class _ClusterRunner(Runner):
         stage_label = _STAGE_LABEL + digest_of([self._name, record.name, identity])[:16]
         labels = [*(experiment.config.get("labels") or ()), self._pipeline_label, stage_label]
         config = experiment.config | {"name": f"{self._name}/{record.name}", "labels": labels}
+        if record.name in self._used:
+            storage = storage_that_keeps_result(experiment)
+            _log_raised_counts(record.name, experiment, storage)
+            config["checkpoint_storage"] = storage
         number = self._continue_earlier(stage_label, config)
         if number is None:
-            project = None if config.get("project") else self._driver.details.projectId
+            project = _project(experiment, self._driver)
             number = submit(config, master.download_experiment_files(self._driver.number), project)
         record.run = str(number)
         record.log = f"experiment {number} in the Web UI"
@@ -177,6 +235,15 @@ class _ClusterRunner(Runner):
             write_pipeline_report(folder / "report.html", self._name, stages)
         finished = sum(stage["state"] == "finished" for stage in stages)
         self._trial.report_progress(finished / len(stages))
+
+
+def _log_raised_counts(name: str, experiment: Experiment, storage: dict[str, Any]) -> None:
+    for key, given in experiment.section("checkpoint_storage").items():
+        if storage[key] != given:
+            message = (
+                "Stage %s gets `checkpoint_storage.%s: %d`, as a later stage needs its result."
+            )
+            log.info(message, name, key, storage[key])
 
 
 def _delivery(experiment: RemoteExperiment) -> Delivery | None:

@@ -55,7 +55,11 @@ def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> N
     hparams = pipeline.points()[0]
     stages = validate_job(hparams, pipeline.config, 1, pipeline.problems).stages
     use_checkpoint_storage(pipeline.config)
-    raise_problems(Review(pipeline, stages, on_cluster=False).problems)
+    review = Review(pipeline, stages, on_cluster=False)
+    problems = list(review.problems)
+    for name, experiment in review.experiments.items():
+        problems += [f"Stage {name}: {problem}" for problem in experiment.near_misses]
+    raise_problems(problems)
     with contextlib.ExitStack() as held:
         held.callback(lock_run_folder(folder.root).release)
         if folder.job.exists() and "stages" not in folder.state():

@@ -4,7 +4,6 @@ A stage is one step of a pipeline. It names an experiment file, and its `set` ov
 that file. In those overrides, `${NAME}` refers to the result of the stage NAME.
 """
 
-import copy
 import itertools
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +13,13 @@ from determined_llm.config.data import Source
 from determined_llm.config.experiment import Experiment, experiment_of, read_config, set_value
 from determined_llm.config.job import Job, named_inputs, sources_of
 from determined_llm.config.search import Searcher
-from determined_llm.config.stages import INHERITED, Stage, referenced_stage
+from determined_llm.config.stages import Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.data.tokens.manifest import MANIFEST_FILE
 from determined_llm.models import names
+from determined_llm.pipeline.inheritance import with_inherited
 from determined_llm.records.run_folder import without_training_state
 from determined_llm.storage import paths
 from determined_llm.storage.listing import LISTING_FILE
@@ -44,35 +44,15 @@ def stage_experiment(
     config = read_config(Path(stage.config))
     for key, value in stage.settings(result_of).items():
         set_value(config, key, value)
-    for section in INHERITED:
-        joined = _inherit(config.get(section), pipeline.get(section))
-        if joined is not None:
-            config[section] = joined
-    return experiment_of(config, Path(stage.config), ())
-
-
-def _inherit(own: Any, inherited: Any) -> Any:
-    """Merge a stage's value with the pipeline's value.
-
-    Lists are concatenated, and dicts are merged key by key. Otherwise the stage's value wins, as it
-    does if the stage's dict names another `type`, such as another kind of checkpoint storage.
-    """
-    if own is None:
-        return copy.deepcopy(inherited)
-    if isinstance(own, list) and isinstance(inherited, list):
-        return [item for item in inherited if item not in own] + own
-    if isinstance(own, dict) and isinstance(inherited, dict):
-        is_other_storage = own.get("type") not in (None, inherited.get("type"))
-        if not is_other_storage:
-            return {key: _inherit(own.get(key), inherited.get(key)) for key in inherited | own}
-    return own
+    return experiment_of(with_inherited(config, pipeline), Path(stage.config), ())
 
 
 def jobs_of(experiment: Experiment) -> list[Job]:
     """Validate a stage's experiment and return its jobs, or raise all its problems together.
 
     A single trial has one job. For a search, the jobs cover each listed value and both ends of each
-    range. An experiment that runs the user's own script has no jobs.
+    range. An experiment that runs the user's own script has no jobs. Its `near_misses` are not
+    raised, since a master may overrule them.
     """
     if experiment.is_pipeline:
         raise UserError(f"{experiment.path} is a pipeline itself. List its stages here instead.")
@@ -84,7 +64,7 @@ def jobs_of(experiment: Experiment) -> list[Job]:
         problems += job_problems
         if job:
             jobs.append(job)
-    raise_problems(list(dict.fromkeys([*experiment.problems, *problems])))
+    raise_problems(list(dict.fromkeys([*experiment.certain_problems, *problems])))
     return jobs
 
 
@@ -96,9 +76,9 @@ def identity(experiment: Experiment, earlier_runs: dict[str, str]) -> dict[str, 
     needs, so a stage runs anew when one before it did.
     """
     settings = {name: experiment.section(name) for name in _DECIDING_SECTIONS}
-    settings["searcher"] = Searcher.parse(settings["searcher"]).model_dump(
-        exclude={"max_concurrent_trials"}, exclude_defaults=True
-    )
+    searcher = Searcher.parse(settings["searcher"])
+    known = searcher.model_dump(exclude={"max_concurrent_trials"}, exclude_defaults=True)
+    settings["searcher"] = known | Searcher.unknown_part(settings["searcher"])
     return settings | {"inputs": _input_digests(experiment), "after": earlier_runs}
 
 

@@ -66,18 +66,21 @@ class RemoteExperiment:
         self.number = number
         self.session = session or upstream.client_session(connect())
         try:
-            self.details = bindings.get_GetExperiment(self.session, experimentId=number).experiment
+            reply = bindings.get_GetExperiment(self.session, experimentId=number)
         except api.errors.NotFoundException:
             raise UserError(f"The master has no experiment {number}. Check the id.") from None
+        self.details = reply.experiment
+        self._searcher = (reply.config or {}).get("searcher") or {}
         self.state = str(self.details.state.name)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """The experiment config as it was submitted, with the searcher's metric filled in."""
+        """The experiment config as it was submitted, with the searcher that the master applies."""
         config = parse_yaml(self.details.originalConfig, f"experiment {self.number}")
-        # If the submitted text names no metric, use the metric that the master recorded. It may
-        # come from a config template, which the master applies but does not write into that text.
-        config["searcher"] = {"metric": self.details.searcherMetric} | config.get("searcher", {})
+        # Take the master's searcher, since a config template may have given any of its keys. The
+        # master applies a template, but does not write it into the submitted text.
+        applied = {key: value for key, value in self._searcher.items() if value is not None}
+        config["searcher"] = (config.get("searcher") or {}) | applied
         return dict(config)
 
     @property
@@ -217,6 +220,21 @@ def model_of(number: int) -> str:
     if not found.is_stored:
         raise UserError(f"The checkpoint of trial {found.trial} was deleted. Name another's UUID.")
     return found.uuid
+
+
+def pool_defaults(experiment: RemoteExperiment) -> dict[str, Any] | None:
+    """Return the config sections that a task without slots gets in the experiment's resource pool.
+
+    Return None if the master does not say. Nothing is started.
+    """
+    # Ask for the preview of a notebook's config, since only admins may read the master's own.
+    resources = {"slots": 0, "resource_pool": experiment.details.resourcePool or ""}
+    request = bindings.v1LaunchNotebookRequest(
+        preview=True, config={"resources": resources}, workspaceId=experiment.details.workspaceId
+    )
+    with _unless_refused():
+        return dict(bindings.post_LaunchNotebook(experiment.session, body=request).config)
+    return None
 
 
 def add_label(experiment: RemoteExperiment, label: str) -> None:

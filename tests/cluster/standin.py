@@ -149,7 +149,7 @@ class Trial:
             self.task = None
 
     def _end(self, state):
-        """Clean-up keeps the latest checkpoint, and the best by the validation at its step."""
+        """Clean-up keeps the latest checkpoints, and the best by the validation at their step."""
         metric = self.config["searcher"]["metric"]
         scores = {
             row["totalBatches"]: row["metrics"][metric]
@@ -157,7 +157,10 @@ class Trial:
             if row["group"] == "validation" and metric in row["metrics"]
         }
         steps = [c["metadata"]["steps_completed"] for c in self.checkpoints]
-        kept = {max(steps, default=0), min(set(steps) & set(scores), key=scores.get, default=0)}
+        storage = self.config["checkpoint_storage"]
+        latest = sorted(steps, reverse=True)[: storage.get("save_trial_latest", 1)]
+        ranked = sorted(sorted(set(steps) & set(scores)), key=scores.get)
+        kept = {*latest, *ranked[: storage.get("save_trial_best", 1)]}
         for checkpoint in self.checkpoints:
             if checkpoint["metadata"]["steps_completed"] not in kept:
                 self.master.delete(checkpoint["uuid"])
@@ -198,7 +201,7 @@ class Master:
         if isinstance(config, str):
             config = yaml.safe_load(config)  # YAML 1.1, like the master: a bare no is false.
         if "entrypoint" not in config or "metric" not in config.get("searcher", {}):
-            raise Refusal(400, "invalid experiment configuration")
+            raise Refusal(500, "invalid experiment configuration")
         storage = {"type": "shared_fs", "host_path": str(self.storage)}
         number = len(self.trials) + 1
         self.trials[number] = Trial(

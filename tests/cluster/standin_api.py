@@ -148,6 +148,8 @@ def _answer(master, method, path, query, body):
                 return {"experiment": _message("v1Experiment"), "config": {}}
             created = master.create(body["config"], body["modelDefinition"])
             return {"experiment": _experiment(created), "config": created.config}
+        case ["POST", "notebooks"] if body.get("preview"):
+            return {"notebook": _message("v1Notebook"), "config": {}}
         case ["POST", "experiments", "continue"]:
             trial = master.trials[body["id"]]
             master.continue_(trial, yaml.safe_load(body["overrideConfig"]))

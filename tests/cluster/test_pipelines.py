@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -12,7 +13,8 @@ from determined.errors import NoDirectStorageAccess
 from transformers import AutoModelForCausalLM
 
 from determined_llm.runtime.detignore import uploaded_files
-from determined_llm.utils.trees import to_yaml
+from determined_llm.utils.trees import parse_yaml, read_yaml, to_yaml
+from tests.cluster import throwaway
 from tests.cluster.client import Experiment, Gate
 from tests.pipeline import shrunk
 from tests.support import tiny
@@ -20,9 +22,9 @@ from tests.support.processes import detllm, until
 from tests.support.walks import follow
 
 
-def submit(cluster, config):
+def submit(cluster, config, template=None):
     (cluster.shared / "pipeline.yaml").write_text(to_yaml(config))
-    return cluster.create(cluster.shared / "pipeline.yaml")
+    return cluster.create(cluster.shared / "pipeline.yaml", template=template)
 
 
 def stages_of(cluster, config):
@@ -120,7 +122,101 @@ def test_pausing_and_cancelling_reach_the_stage(cluster):
     submit(cluster, config).wait()
     assert len(stages_of(cluster, config)) == 1
     assert [step for step, _ in stage.curve()] == list(range(1, 9))
-    assert "Resuming at step 3" in stage.log() and "Resuming at step 6" in stage.log()
+    assert stage.resumes() == [3, 6]
+
+
+def tune_and_publish(cluster, name):
+    config = release(cluster, name)
+    tune, _, publish, _ = config["hyperparameters"]["stages"]
+    del publish["after"]
+    config["hyperparameters"]["stages"] = [tune, publish]
+    return config
+
+
+def in_the_database(statement):
+    """Runs SQL in the throwaway master's database, and returns what it prints."""
+    psql = [throwaway._postgres_program("psql"), "-h", "127.0.0.1", "-p", "5432", "-U", "postgres"]
+    return subprocess.check_output([*psql, "-XAtc", statement], text=True).strip()
+
+
+@pytest.mark.cluster
+def test_jobs_keep_their_login_once_the_users_token_has_expired(throwaway_cluster):
+    """The master gives each experiment a token for 7 days. Here each one expires at once."""
+    cluster = throwaway_cluster
+    last = in_the_database("SELECT max(id) FROM user_sessions")
+    config = tune_and_publish(cluster, "aged") | {"max_restarts": 0}
+    shrunk.stage(config, "publish")["set"]["export.registry"] = "aged"
+    driver = submit(cluster, config)
+    expired = set()
+
+    def expire_until_ended():
+        update = "UPDATE user_sessions SET expiry = now() - interval '2 days'"
+        expired.update(in_the_database(f"{update} WHERE id > {last} RETURNING id").split("\n")[:-1])
+        return driver.state in ("COMPLETED", "ERROR", "CANCELED")
+
+    until(expire_until_ended, 850, pause=1)
+    driver.wait()
+    assert len(expired) >= 3  # The driver has one, and so has each stage.
+    assert len(cluster.get("models/aged/versions")["modelVersions"]) == 1
+
+
+@pytest.mark.cluster
+def test_stages_get_the_template_and_their_model_outlasts_its_clean_up(real_cluster):
+    cluster = real_cluster
+    (cluster.shared / "mounted").mkdir()
+    config = tune_and_publish(cluster, "templated")
+    del config["environment"]["image"]
+    shutil.copy(cluster.context / "rows.jsonl", cluster.shared / "mounted")
+    shrunk.stage(config, "tune")["set"] |= {
+        "data": {"train": "/opt/mounted/rows.jsonl", "max_length": 96},
+        "environment.image": None,
+    }
+    mount = {"host_path": str(cluster.shared / "mounted"), "container_path": "/opt/mounted"}
+    template = {
+        "bind_mounts": [mount],
+        "environment": {"environment_variables": ["FROM_TEMPLATE=1"]},
+        "checkpoint_storage": {"save_trial_best": 0, "save_trial_latest": 0},
+    }
+    submit(cluster, config, template).wait()
+
+    (_, tune), (_, publish) = stages_of(cluster, config)
+    for stage in (tune, publish):
+        variables = stage.details["config"]["environment"]["environment_variables"]
+        assert {"FROM_TEMPLATE=1", "PIP_BREAK_SYSTEM_PACKAGES=1"} <= set(variables["cuda"])
+    # The driver has the master's default image, which is left for the stage's own pool to give.
+    assert not parse_yaml(tune.details["originalConfig"], "tune")["environment"]["image"]
+    until(lambda: not publish.checkpoints(), 120, pause=0.5)  # No stage needs this one.
+    assert list(tune.checkpoints()) == [2]
+
+
+@pytest.mark.cluster
+def test_the_master_judges_a_stages_unknown_key_before_any_stage_runs(real_cluster):
+    config = tune_and_publish(real_cluster, "misspelt")
+    shrunk.stage(config, "publish")["set"]["resources.slots_per_trail"] = 1
+    log = submit(real_cluster, config).wait("ERROR").log()
+    assert "Stage publish: The master refuses it" in log
+    assert "Did you mean `slots_per_trial`?" in log
+    assert stages_of(real_cluster, config) == []
+
+
+@pytest.mark.cluster
+def test_a_search_hands_on_its_winner(real_cluster, tmp_path):
+    config = gridded(real_cluster, "searched")
+    del config["hyperparameters"]["stages"][2:]
+    driver = submit(real_cluster, config).wait()
+
+    (_, tune), (_, score) = stages_of(real_cluster, config)
+    trials = real_cluster.get(f"experiments/{tune.id}/trials")["trials"]
+    best = min(trials, key=lambda t: t["latestValidation"]["metrics"]["avgMetrics"]["eval_loss"])
+    rate = best["hparams"]["training"]["learning_rate"]
+    checkpoints = driver.checkpoints()
+    stored = real_cluster.get(f"checkpoints/{checkpoints[max(checkpoints)]}")["checkpoint"]
+    record = stored["metadata"]["stages"][0]
+    assert len(trials) == 2 and list(record["winning_values"].values()) == [rate]
+    assert score.trial["hparams"]["model"]["name"] == record["result"]
+
+    on_a_laptop(real_cluster, tmp_path, "fetch", f"experiment:{driver.id}", "--to", "all").ok()
+    assert read_yaml(tmp_path / "all/tune/job.yaml")["given"]["training"]["learning_rate"] == rate
 
 
 @pytest.mark.cluster

@@ -278,6 +278,7 @@ MISTAKES = {
     "Stage answer: Cannot read absent.yaml": ("answer", {"config": "absent.yaml"}),
     "is a pipeline itself": ("answer", {"config": "pipeline.yaml"}),
     "Did you mean `temperature`?": ("answer", {"set": {"generation.temprature": 1}}),
+    "Did you mean `slots_per_trial`?": ("answer", {"set": {"resources.slots_per_trail": 1}}),
 }
 
 
