@@ -18,7 +18,7 @@ from determined_llm.inference.engines import answer_all, open_engine
 from determined_llm.inference.inputs import template_of
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Request, refuse_broken
-from determined_llm.inference.settings import completed
+from determined_llm.inference.settings import completed, with_template_settings_of
 from determined_llm.models.bases import other_model
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Hardware, make_plan
@@ -76,6 +76,8 @@ def _speakers(job: Job, against: str | None) -> Iterator["_Speaker"]:
         other = ModelSpec.of(other_model(job.base_model, spec, against, "--against"))
         has_own_prompt = against != "base" and SavedPrompt.of(other.tokenizer) != SavedPrompt()
         prompted_as = other if has_own_prompt else spec
+        if not has_own_prompt:
+            job = with_template_settings_of(spec, job, other)
         yield _Speaker(other, job, prompted_as=prompted_as, label=f"[{printable(against)}] ")
 
 

@@ -20,6 +20,7 @@ from determined_llm.data.reading.sources import open_source
 from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.models.loading import ModelSpec
+from determined_llm.rendering.templates import shared_settings
 from determined_llm.utils.errors import UserError, first_line
 
 _SECTION = "hyperparameters.generation"
@@ -58,6 +59,27 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
         if template:
             generation = generation.model_copy(update={"prompt_template": template})
     return job.model_copy(update={"generation": generation, "input": source})
+
+
+def with_template_settings_of(first: ModelSpec, job: Job, other: ModelSpec) -> Job:
+    """Return a copy of the job that renders chats for `other` as training did for `first`.
+
+    Training writes `template_arguments` and `special_tokens` into the chat template that it saves.
+    A model that is compared with `first`, such as its base, has another template, and gets them
+    through `generation` instead. Values that the job sets itself are kept.
+    """
+    if not first.tokenizer.chat_template or not other.tokenizer.chat_template:
+        return job
+    saved_arguments, parses_special_tokens = shared_settings(
+        first.tokenizer.get_chat_template(), other.tokenizer.get_chat_template()
+    )
+    generation = job.generation
+    changes: dict[str, object] = {}
+    if saved_arguments:
+        changes["template_arguments"] = saved_arguments | (generation.template_arguments or {})
+    if parses_special_tokens and generation.special_tokens is None:
+        changes["special_tokens"] = "parse"
+    return job.model_copy(update={"generation": generation.model_copy(update=changes)})
 
 
 def with_files_read(

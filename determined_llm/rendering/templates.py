@@ -4,6 +4,7 @@ Every change is written into the Jinja text. That text is saved with the model, 
 renders the prompts that the model was trained on. The text is also part of the token cache's key.
 """
 
+import ast
 import datetime
 import functools
 import json
@@ -99,7 +100,7 @@ _CALLS_ALONE = _ARGUMENTS_AS_TEXT.replace("=own.calls)", "=own.calls, content=no
 # How settings are written into a template, and found there again.
 _PARSES_SPECIAL_TOKENS = "{#- special_tokens: parse #}{{- '' }}"
 _DEFAULT = "{{%- set {name} = {name} if {name} is defined else {value} %}}{{{{- '' }}}}"
-_DEFAULTS = re.compile(r"\{%- set (\w+) = \1 if \1 is defined else [^\n]*? %\}\{\{- '' \}\}")
+_DEFAULTS = re.compile(r"\{%- set (\w+) = \1 if \1 is defined else ([^\n]*?) %\}\{\{- '' \}\}")
 _SYSTEM = (
     "{%- if messages[0]['role'] != 'system' %}{%- set messages = [{'role': 'system', 'content': ",
     "}] + messages %}{%- endif %}{{- '' }}",
@@ -158,6 +159,20 @@ def with_default_system(template: str, system: str) -> str:
 def without_server_prelude(template: str) -> str:
     """Return this Jinja text without what `serving.prepare_for_servers` put before it."""
     return _SERVER_PRELUDE.sub("", template)
+
+
+def shared_settings(trained: str, other: str) -> tuple[dict[str, object], bool]:
+    """Return the settings that training wrote into the Jinja text `trained`, for use with `other`.
+
+    They are the template arguments that `other` reads too, and whether special tokens are parsed.
+    """
+    readable = _variables(other)
+    arguments = {
+        found[1]: ast.literal_eval(found[2])
+        for found in _DEFAULTS.finditer(trained)
+        if found[1] in readable
+    }
+    return arguments, _PARSES_SPECIAL_TOKENS in trained
 
 
 class Template:

@@ -16,6 +16,7 @@ from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.scoring import Scoring
 from determined_llm.evaluation.stages import StageRunner
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.settings import with_template_settings_of
 from determined_llm.models.bases import other_model
 from determined_llm.plan import Plan
 from determined_llm.records.report import write_scores_report
@@ -74,7 +75,6 @@ def run(plan: Plan, trial: Trial) -> None:
         result["against"] = _result(other_settings, theirs) | _comparison(ours, theirs)
     result = strict_json.only_finite(result)
     _write(job, result, _shown_answers(ours, theirs), store, trial.workdir)
-    # `values()` returns a dict from each score's name to its value.
     scores = ours.scored.as_dict()
     # Check the searcher's metric again, now against the actual scores. The check at the top cannot
     # cover lm-eval's scores, because their names are known only after lm-eval has run.
@@ -166,10 +166,13 @@ def _open_other_model(plan: Plan, first: InferenceModel, settings: ModelConfig) 
     one, `evaluation.against` is not "base", and the models are not behind a server.
     """
     other = InferenceModel(first.plan, first.trial, settings)
-    may_have_own_prompt = plan.job.evaluation.against != "base" and not first.is_served
-    if may_have_own_prompt and SavedPrompt.of(other.spec.tokenizer) != SavedPrompt():
+    if first.is_served:
+        return other
+    has_own_prompt = SavedPrompt.of(other.spec.tokenizer) != SavedPrompt()
+    if plan.job.evaluation.against != "base" and has_own_prompt:
         return _with_saved_prompt(plan, first.trial, settings)
-    return other
+    job = with_template_settings_of(first.spec, first.job, other.spec)
+    return InferenceModel(dataclasses.replace(first.plan, job=job), first.trial, settings)
 
 
 def _result(model: ModelConfig, scoring: Scoring) -> dict[str, Any]:

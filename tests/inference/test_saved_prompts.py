@@ -1,8 +1,12 @@
 """How the prompt that a model has saved meets an input's own columns."""
 
+import io
+import json
+import sys
 import types
 
 import pytest
+from transformers import AutoTokenizer
 
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.prompts import SavedPrompt
@@ -10,6 +14,7 @@ from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed
 from determined_llm.utils.errors import UserError
 from tests.support import tiny
+from tests.support.processes import detllm
 
 TICKET = SavedPrompt("Route.", "Ticket: {text}", {"completion": "category"})
 MAPPED = SavedPrompt(columns={"prompt": "subject", "context": "body"})
@@ -64,3 +69,34 @@ def test_prompts(tmp_path, saved, row, settings, expected):
 def test_refusals(tmp_path, saved, row, settings, phrase):
     with pytest.raises(UserError, match=phrase):
         asked(tmp_path, saved, row, **settings)
+
+
+@pytest.mark.slow
+def test_the_base_gets_the_template_arguments_that_training_saved(run, tmp_path):
+    base = tiny.save_model(tmp_path / "base", initializer_range=0.5)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "{{ mood if mood is defined else '' }}" + tokenizer.chat_template
+    tokenizer.save_pretrained(base)
+    arguments = "template_arguments={mood: lamp box}"
+    run("run", f"model={base}", f"data.{arguments}", "training.max_steps=1").ok()
+    rows = tiny.write_jsonl(tmp_path / "test.jsonl", tiny.rows(3, seed=5))
+
+    def scores(model, *flags):
+        finished = detllm("evaluate", "--model", model, "--data", rows, "--json", *flags)
+        return json.loads(finished.ok().stdout)
+
+    compared = scores(tmp_path / "run", "--against", "base")["against"]["perplexity"]
+    alone = scores(base, "--config", f"generation.{arguments}")["perplexity"]
+    assert compared == pytest.approx(alone)
+    assert compared != pytest.approx(scores(base)["perplexity"], rel=1e-3)
+
+    def reply(model, *flags):
+        talk = ("chat", model, "--max-new-tokens", 6, *flags)
+        return detllm(*talk, before=type_one_turn).ok().stdout.rpartition("[base] ")[2]
+
+    compared = reply(tmp_path / "run", "--against", "base")
+    assert compared == reply(base, "--config", f"generation.{arguments}") != reply(base)
+
+
+def type_one_turn():
+    sys.stdin = io.StringIO("late order\n")

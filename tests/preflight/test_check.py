@@ -187,7 +187,7 @@ def test_the_cheapest_change_that_fits(project):
 
 
 def count_every_model_as_large():
-    rehearsal._MOST_PARAMETERS = 0
+    rehearsal._MAX_PARAMETERS = 0
 
 
 @pytest.mark.slow
