@@ -9,7 +9,7 @@ COPY requirements.txt /tmp/requirements.txt
 RUN python3 -m pip install --no-cache-dir -r /tmp/requirements.txt
 
 # vLLM needs other versions than Determined does, so it gets an environment of its own. For
-# `engine.name: vllm`, build with `--build-arg VLLM=0.35.0`.
+# `engine.name: vllm`, build with `--build-arg VLLM=0.36.0`.
 ARG VLLM=""
 RUN if [ -n "$VLLM" ]; then \
       python3 -m pip install --no-cache-dir uv \

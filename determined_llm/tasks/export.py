@@ -19,6 +19,7 @@ from determined_llm.models.names import is_tokenizer_alone, resolve
 from determined_llm.models.publishing import HubRepository
 from determined_llm.plan import Plan
 from determined_llm.records.job_file import read_job_file
+from determined_llm.rendering.serving import prepare_for_servers
 from determined_llm.runtime.folders import FolderAction
 from determined_llm.runtime.output_store import Output
 from determined_llm.runtime.trial import Trial
@@ -67,6 +68,7 @@ def _write_model(
 ) -> None:
     """Fill the folder with the export. `trained` is the `job.yaml` saved with the model."""
     lineage.drop_private_labels(spec.tokenizer, spec.location.tokenizer)
+    prepare_for_servers(spec.tokenizer)
     config, notes = write_verified(spec, folder, functools.partial(_finite_copy, job))
     lineage.copy_prompts(spec.location, folder)
     with raising_if_hub_busy():

@@ -12,6 +12,7 @@ from determined_llm.models import lineage
 from determined_llm.models.configs import fitting_length, position_limit
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.renderer import RenderSettings
+from determined_llm.rendering.serving import prepare_for_servers
 from determined_llm.rendering.templates import default_system, with_default_system
 
 
@@ -84,6 +85,7 @@ def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
     uses_tools = data.uses_tools()
     tokenizer.chat_template = renderer.template_for_tools if uses_tools else renderer.template
     _save_prompt(job, data, recipe)
+    prepare_for_servers(tokenizer)
     stop_tokens = tokenizer.convert_tokens_to_ids(renderer.stop_tokens)
     return Inputs(model, data, recipe, stop_tokens)
 

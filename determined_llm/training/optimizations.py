@@ -88,7 +88,7 @@ def choose_runner(
     def note_smaller_batches(tokens: int) -> None:
         trial.note_choice("micro_batch_tokens", tokens, "larger ones ran out of memory")
 
-    # Retry after an OOM only in a single process without DeepSpeed or a fixed batch shape. Other
+    # Retry after an OOM only in one process with whole weights and no fixed batch shape. Other
     # ranks would be waiting in a collective, and a sharded optimizer keeps its own gradients.
     can_retry = args.world_size == 1 and plan.dims.stage is None and plan.padding != "max_length"
     return StepRunner(
