@@ -13,6 +13,6 @@ user.
 - `trainer_arguments` fills in the Trainer's defaults once the data is known, and `resume` says
   which settings a resumed run may change.
 - `retention` says which checkpoints a cluster must keep for a job's result.
-- `experiment` and `search` cover the rest of the file, which belongs to Determined.
+- `experiment`, `sections` and `search` cover the rest of the file, which belongs to Determined.
 - `schema` writes the JSON Schema, docs/reference.md and docs/combinations.md.
 """

@@ -16,10 +16,10 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from determined_llm.config.data import ColumnRole
-from determined_llm.config.experiment import ExperimentFile
 from determined_llm.config.fields import enum_of, field_types, section_in
 from determined_llm.config.job import Job
 from determined_llm.config.search import Searcher
+from determined_llm.config.sections import ExperimentFile
 from determined_llm.config.tasks import TASKS, TRAINING_TASKS
 from determined_llm.config.trainer_arguments import FIXED_DEFAULTS
 from determined_llm.config.training import MUON, ONEBIT_ADAM, SUPPORTED
