@@ -5,6 +5,8 @@ it. After scoring, the file is replaced by `scored_rows`, which adds the input's
 scores. A resumed evaluation may find either form, and `read_back` extracts the same answer row from
 both.
 
+With `generation.n` above 1, `samples` lists every sample's fields. The row's own are the first's.
+
 The field `cut` says whether the answer was truncated at the token limit. Rows that were written by
 an earlier release of this library lack that field, which is how they are recognized.
 """
@@ -16,38 +18,52 @@ from typing import Any
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.intervals import Scored
 from determined_llm.inference.outputs import beside
-from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.requests import Answer, Request, Sample
 
 AnswerRow = dict[str, Any]
 """One answer as JSON. It always has `answer`, `reference` and `error`, though maybe as None."""
 
 _ANSWER_FIELDS = (
     "answer", "reference", "error", "cut", "tool_calls", "reasoning", "probabilities", "logprob",
-    "rewards",
+    "rewards", "malformed_call",
 )  # fmt: skip
 
 
 def to_store(answer: Answer) -> AnswerRow:
     """Return the row to store for an answer. For a reward model it has `rewards` and no text."""
-    sample = answer.first
-    text = None if answer.error or answer.scores else sample.text
-    optional = {
+    request = answer.request
+    first = _fields_of(answer.first, answer)
+    row = {"answer": first["answer"], "reference": request.reference, "error": answer.error} | first
+    if answer.scores is not None:
+        row["rewards"] = answer.scores
+    if request.settings.n > 1:
+        samples = [answer.first] * request.settings.n if answer.error else answer.samples
+        row["samples"] = [_fields_of(sample, answer) for sample in samples]
+    return row
+
+
+def _fields_of(sample: Sample, answer: Answer) -> dict[str, Any]:
+    """Return what is stored of one of an answer's samples."""
+    fields: dict[str, Any] = {
+        "answer": None if answer.error or answer.scores else sample.text,
         "cut": sample.is_truncated,
+    }
+    optional = {
         "tool_calls": sample.tool_calls or None,
         "reasoning": sample.reasoning,
         "probabilities": sample.probabilities,
         "logprob": sample.logprob,
-        "rewards": answer.scores,
     }
-    row = {"answer": text, "reference": answer.request.reference, "error": answer.error}
-    return row | {name: value for name, value in optional.items() if value is not None}
+    fields |= {name: value for name, value in optional.items() if value is not None}
+    return fields
 
 
-def must_be_asked_again(stored: AnswerRow, request: Request) -> bool:
+def must_be_asked_again(stored: AnswerRow, request: Request, *, is_served: bool) -> bool:
     """Return whether a row from an earlier release must be generated again to be scored.
 
-    Such rows record neither truncation nor tool calls. That matters if the reference has tool
-    calls, or if there is a reference and the answer has a digit (a number may be truncated).
+    A row without `cut` records neither truncation nor tool calls. That matters if the reference has
+    tool calls, or if there is a reference and the answer has a digit (a number may be truncated).
+    In a row without `malformed_call`, only a server's calls were taken out of the text.
     """
     if "cut" in stored:
         return False
@@ -60,27 +76,41 @@ def read_back(stored: AnswerRow, request: Request) -> AnswerRow:
     row = {name: value for name, value in stored.items() if name in _ANSWER_FIELDS}
     if "cut" not in row:  # In an earlier release's row, `tool_calls` is a field of the input.
         row.pop("tool_calls", None)
+    if request.settings.n > 1:
+        row["samples"] = stored["samples"]
+        for sample in row["samples"]:  # The judge of an earlier evaluation may have left it.
+            sample.pop("judge_error", None)
     row["reference"] = request.reference
-    if request.reference_calls:
+    if request.reference_calls is not None:
         row["reference_calls"] = request.reference_calls
     return row
 
 
-def is_truncated_in_reasoning(row: AnswerRow) -> bool:
+def samples_in(row: AnswerRow) -> list[dict[str, Any]]:
+    """Return the fields of each of a row's samples. A row with one sample holds them itself."""
+    return row.get("samples") or [row]
+
+
+def is_truncated_in_reasoning(sample: dict[str, Any]) -> bool:
     """Whether the model ran out of tokens while it reasoned, and so never began its answer."""
-    return bool(row.get("cut") and row.get("reasoning") and not row["answer"])
+    return bool(sample.get("cut") and sample.get("reasoning") and not sample["answer"])
 
 
-def to_case(request: Request, row: AnswerRow) -> Case:
-    """Return the case that metrics score, from a request and what `read_back` gave for it."""
-    # Rows that an earlier release stored hold an empty answer for a failure, and not None.
-    has_failed = row["error"] or is_truncated_in_reasoning(row)
-    return dataclasses.replace(
-        Case.of_request(request),
-        answer=None if has_failed else row["answer"],
-        calls=row.get("tool_calls"),
-        is_truncated=bool(row.get("cut")),
-    )
+def to_cases(request: Request, row: AnswerRow) -> list[Case]:
+    """Return a case for each sample, from a request and what `read_back` gave for it."""
+    cases = []
+    for sample in samples_in(row):
+        # Rows that an earlier release stored hold an empty answer for a failure, and not None.
+        has_failed = row["error"] or is_truncated_in_reasoning(sample)
+        case = dataclasses.replace(
+            Case.of_request(request),
+            answer=None if has_failed else sample["answer"],
+            calls=sample.get("tool_calls"),
+            is_truncated=bool(sample.get("cut")),
+            has_malformed_call=bool(sample.get("malformed_call")),
+        )
+        cases.append(case)
+    return cases
 
 
 def scored_rows(
@@ -90,7 +120,8 @@ def scored_rows(
 
     `row` is the 1-based row number. `scores` holds this row's value for each metric that is a mean
     over rows, and `score` is the first of those values. The answer's text is in both `completion`
-    and `answer`, which is the name that the first release used.
+    and `answer`, which is the name that the first release used. With several samples, each has its
+    own `scores`, and `completions` lists their texts.
     """
     means = {name: score.by_row for name, score in scored.scores.items() if score.by_row}
     for request, row in zip(requests, rows, strict=True):
@@ -98,6 +129,9 @@ def scored_rows(
         ours = {"row": request.number + 1, "completion": row["answer"], **row}
         ours["score"] = next(iter(scores.values()), None)
         ours["scores"] = scores
+        if "samples" in row:
+            ours["completions"] = [sample["answer"] for sample in row["samples"]]
+            ours["samples"] = _with_scores(row["samples"], request.number, scored)
         # `beside` merges the two dicts, and renames input fields that collide with our keys. Pass
         # it every answer field, even those that this row lacks, so that `read_back` never mistakes
         # an input field for an answer field. The placeholders are deleted again below.
@@ -106,3 +140,14 @@ def scored_rows(
             if name not in ours:
                 del merged[name]
         yield {"row": ours["row"]} | merged
+
+
+def _with_scores(
+    samples: list[dict[str, Any]], row_index: int, scored: Scored
+) -> list[dict[str, Any]]:
+    """Return copies of one row's samples, each with its value for every metric that is a mean."""
+    means = {name: score.by_sample for name, score in scored.scores.items() if score.by_sample}
+    return [
+        sample | {"scores": {name: values[index] for name, values in means.items()}}
+        for index, sample in enumerate(samples, start=row_index * len(samples))
+    ]

@@ -1,6 +1,8 @@
 """Computes per-class scores for classification, and per-field scores for JSON answers.
 
-An answer of None, such as a failed generation, counts as wrong. A "row" is one test example.
+An answer of None, such as a failed generation, counts as wrong. A "row" is one test example. If
+rows have several `samples`, the lists of answers and references have an entry for each sample, row
+after row.
 """
 
 import collections
@@ -9,7 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from determined_llm.evaluation.intervals import SHARE, Score, Scored, jackknife, mean_of, wilson
+from determined_llm.evaluation.intervals import (
+    SHARE,
+    Score,
+    Scored,
+    jackknife,
+    mean_of,
+    mean_over_rows,
+    wilson,
+)
 from determined_llm.inference.schemas import comparable, parsed
 
 _LISTED_CONFUSIONS = 10
@@ -17,7 +27,10 @@ _LISTED_CHARACTERS = 100
 
 
 def by_class(
-    answers: Sequence[str | None], references: Sequence[str], known_labels: Sequence[str] = ()
+    answers: Sequence[str | None],
+    references: Sequence[str],
+    known_labels: Sequence[str] = (),
+    samples: int = 1,
 ) -> Scored:
     """Score answers that are labels: `accuracy`, `macro_f1`, and tables of classes and confusions.
 
@@ -35,7 +48,7 @@ def by_class(
     truth = np.array([index_of.get(text, len(classes) + 1) for text in wanted])
     scores = {
         "accuracy": mean_of((predicted == truth).astype(float).tolist()),
-        "macro_f1": _macro_f1(predicted, truth, len(classes)),
+        "macro_f1": _macro_f1(predicted, truth, len(classes), samples),
     }
     labels = {*classes, *(label.strip() for label in known_labels)}
     counts: dict[str, float] = {"no_label": sum(text not in labels for text in given)}
@@ -71,16 +84,17 @@ def _measure_classes(predicted: np.ndarray, truth: np.ndarray, class_count: int)
     )
 
 
-def _macro_f1(predicted: np.ndarray, truth: np.ndarray, class_count: int) -> Score:
+def _macro_f1(predicted: np.ndarray, truth: np.ndarray, class_count: int, samples: int) -> Score:
     def compute(rows: np.ndarray) -> dict[str, float]:
         measures = _measure_classes(predicted[rows], truth[rows], class_count)
         present_classes = max(np.count_nonzero(measures.support), 1)
         return {"macro_f1": float(measures.f1.sum() / present_classes)}
 
-    score = jackknife(compute, len(truth))["macro_f1"]
+    rows = len(truth) // samples
+    score = jackknife(compute, rows, samples)["macro_f1"]
     # Widen the interval to at least Wilson's. The jackknife's has zero width if each class is
     # entirely right or entirely wrong, however few rows there are.
-    low, high = wilson(score.value, len(truth))
+    low, high = wilson(score.value, rows)
     return score._replace(low=min(low, score.low), high=max(high, score.high)).within(SHARE)
 
 
@@ -103,7 +117,7 @@ def _confusion_table(given: list[str], wanted: list[str]) -> list[list[object]]:
     return table
 
 
-def by_field(answers: Sequence[str | None], references: Sequence[str]) -> Scored:
+def by_field(answers: Sequence[str | None], references: Sequence[str], samples: int = 1) -> Scored:
     """Score answers that are JSON, with a table of each field's accuracy.
 
     `json_valid` is the share of answers that parse. `json_accuracy` is the mean, over rows, of the
@@ -127,12 +141,14 @@ def by_field(answers: Sequence[str | None], references: Sequence[str]) -> Scored
         validities.append(float(given is not None))
         accuracies.append(hits / len(wanted))
     scores = {"json_accuracy": mean_of(accuracies), "json_valid": mean_of(validities)}
-    return Scored(scores, tables={"By field": _field_table(hits_by_field)})
+    return Scored(scores, tables={"By field": _field_table(hits_by_field, samples)})
 
 
-def _field_table(hits_by_field: dict[str, list[float]]) -> list[list[object]]:
+def _field_table(hits_by_field: dict[str, list[float]], samples: int) -> list[list[object]]:
     """Return a header and one table row per field, lowest accuracy first."""
-    scores = {field: mean_of(hits) for field, hits in hits_by_field.items()}
+    scores = {
+        field: mean_over_rows(mean_of(hits), samples) for field, hits in hits_by_field.items()
+    }
     table: list[list[object]] = [["field", "rows", "accuracy", "low", "high"]]
     for field, score in sorted(scores.items(), key=lambda item: item[1].value):
         table.append([field, score.rows, score.value, score.low, score.high])

@@ -1,18 +1,14 @@
 """Defines `Case`: one answer with its reference, and the scoring rules that all metrics share."""
 
-import collections
 import dataclasses
-import json
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import regex
 
+from determined_llm.evaluation.call_matching import Calls, compare
 from determined_llm.inference.requests import Request
-from determined_llm.inference.schemas import comparable, parsed
 
-Calls = Sequence[Mapping[str, Any]] | None
-"""Tool calls in OpenAI's form. Their `arguments` are an object, or its JSON text."""
+__all__ = ["Calls", "Case"]
 
 # `(?r)` searches from the end of the text.
 _LAST_NUMBER = regex.compile(r"(?r)\d[\d.,/:]*\Z")
@@ -32,11 +28,13 @@ class Case:
     calls: Calls = None
     """The tool calls that the answer makes."""
     reference_calls: Calls = None
-    """The tool calls that the reference makes."""
+    """The tool calls that the reference makes. An empty list says that no call is the answer."""
     is_truncated: bool = False
     """Whether the answer was truncated at the token limit."""
     fields: Mapping[str, object] = dataclasses.field(default_factory=dict)
     """The input row's fields, which a user's metric may ask for."""
+    has_malformed_call: bool = False
+    """Whether the answer began a tool call that cannot be read, perhaps as it was truncated."""
 
     @classmethod
     def of_request(cls, request: Request) -> "Case":
@@ -51,8 +49,8 @@ class Case:
 
     @property
     def has_reference(self) -> bool:
-        """Whether the row has a text or a tool call to compare the answer with."""
-        return bool(self.reference or self.reference_calls)
+        """Whether the row has a text or tool calls, even none, to compare the answer with."""
+        return bool(self.reference) or self.reference_calls is not None
 
     @property
     def has_wrong_calls(self) -> bool:
@@ -60,31 +58,24 @@ class Case:
 
         This is always False for a case without a reference.
         """
-        return self.has_reference and _counted(self.calls) != _counted(self.reference_calls)
+        if not self.has_reference:
+            return False
+        return self.has_malformed_call or bool(compare(self.calls, self.reference_calls).mistakes)
+
+    @property
+    def finished_text(self) -> str | None:
+        """The answer's text, without a number that may be incomplete.
+
+        If a truncated answer ends in a number, a placeholder word that matches nothing replaces it.
+        """
+        if self.answer is None or not self.is_truncated:
+            return self.answer
+        return _LAST_NUMBER.sub(_UNFINISHED, self.answer)
 
     @property
     def scored_text(self) -> str | None:
-        """The text that metrics should score, or None if the answer must score 0.
+        """The `finished_text` that metrics should score, or None if the answer must score 0.
 
-        An answer scores 0 if its generation failed or its tool calls are wrong. If a truncated
-        answer ends in a number, that number may be incomplete, so it is replaced by a placeholder
-        word that matches nothing.
+        An answer scores 0 if its generation failed or its tool calls are wrong.
         """
-        if self.answer is None or self.has_wrong_calls:
-            return None
-        return _LAST_NUMBER.sub(_UNFINISHED, self.answer) if self.is_truncated else self.answer
-
-
-def _counted(calls: Calls) -> collections.Counter[Hashable]:
-    return collections.Counter(map(_call_value, calls or ()))
-
-
-def _call_value(call: Mapping[str, Any]) -> Hashable:
-    """Return a tool call's name and arguments in hashable form, or its repr if it is malformed."""
-    try:
-        function = call["function"]
-        arguments = function.get("arguments") or {}
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, default=str)
-        return str(function["name"]), comparable(parsed(text, exactly=True))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return repr(call)
+        return None if self.has_wrong_calls else self.finished_text

@@ -41,6 +41,8 @@ class Score(NamedTuple):
     left_out: Sequence[float] = ()
     """For a score from `jackknife`, its value with each group of rows left out in turn."""
     bounds: Bounds = UNBOUNDED
+    by_sample: Sequence[float] = ()
+    """Each sample's value, row after row, if the score is a mean and rows have several samples."""
 
     def within(self, bounds: Bounds) -> "Score":
         """Return a copy that has these bounds, and whose interval does not reach past them."""
@@ -103,21 +105,38 @@ def mean_of(values: Sequence[float], bounds: Bounds | None = None) -> Score:
     return Score(mean, mean - half, mean + half, count, by_row=values).within(bounds)
 
 
-def jackknife(compute: Callable[[np.ndarray], dict[str, float]], rows: int) -> dict[str, Score]:
+def mean_over_rows(score: Score, samples: int) -> Score:
+    """Turn a mean over samples, which are listed row after row, into a mean over rows.
+
+    The value stays. The interval is taken over rows, as a row's samples are not independent.
+    """
+    if samples == 1:
+        return score
+    means = np.reshape(score.by_row, (-1, samples)).mean(1).tolist()
+    return mean_of(means, score.bounds)._replace(by_sample=score.by_row)
+
+
+def jackknife(
+    compute: Callable[[np.ndarray], dict[str, float]], rows: int, samples: int = 1
+) -> dict[str, Score]:
     """Return scores with jackknife intervals, for metrics that are not means over rows.
 
     Perplexity is one such metric. `rows` is the number of rows. `compute` takes an array of row
     indices and returns a dict of metric values for those rows. It is called once for all rows, and
     once with each of up to 20 groups of rows left out. The grouping depends only on `rows`, so that
     `difference` can pair the results of two models.
+
+    If each row has several `samples`, `compute` gets the indices of samples, which are counted row
+    after row. A row's samples are left out together.
     """
     group_of_row = np.random.default_rng(0).permutation(rows) % _JACKKNIFE_GROUPS
+    group_of_sample = group_of_row.repeat(samples)
     partial_results = []
     if rows > 1:
         for group in np.unique(group_of_row):
-            partial_results.append(compute(np.flatnonzero(group_of_row != group)))
+            partial_results.append(compute(np.flatnonzero(group_of_sample != group)))
     scores = {}
-    for name, value in compute(np.arange(rows)).items():
+    for name, value in compute(np.arange(rows * samples)).items():
         left_out = [result.get(name, math.nan) for result in partial_results]
         scores[name] = _from_jackknife(value, left_out, rows)
     return scores

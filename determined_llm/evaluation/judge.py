@@ -9,7 +9,7 @@ from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.evaluation.cases import Case
-from determined_llm.evaluation.intervals import SHARE, Scored, mean_of
+from determined_llm.evaluation.intervals import SHARE, Scored, mean_of, mean_over_rows
 from determined_llm.evaluation.stages import StageRunner
 from determined_llm.inference.answering import records
 from determined_llm.inference.model import InferenceModel
@@ -41,13 +41,15 @@ class Grades(NamedTuple):
     scored: Scored
     """The score `judge`, from 0 to 1, and the count `judge_errors`."""
     errors: dict[int, str]
-    """Why the judge gave no grade, by 0-based row index. Such a row scores 0."""
+    """Why the judge gave no grade, by the answer's index among the cases. It scores 0."""
 
 
 def grade_answers(
     stages: StageRunner, settings: Judge, questions: list[Request], cases: list[Case]
 ) -> Grades:
     """Have the judge grade `cases`, which hold the answers to `questions`, as a resumable stage.
+
+    If each question has several answers, `cases` lists them question after question.
 
     The judge's grades of 1 to 5 are scaled to 0 to 1. An answer that failed or has wrong tool calls
     scores 0 without being sent to the judge.
@@ -59,9 +61,10 @@ def grade_answers(
     job = job_of(settings)
     plan = make_plan(job, stages.model.plan.hardware)
     judge = InferenceModel(plan, stages.model.trial, job.base_model)
+    samples = len(cases) // len(questions)
     requests = [
-        _request_for(job, settings.rubric, question, case)
-        for question, case in zip(questions, cases, strict=True)
+        _request_for(job, settings.rubric, number, questions[number // samples], case)
+        for number, case in enumerate(cases)
     ]
 
     def work(wanted: Wanted) -> Batches:
@@ -86,9 +89,13 @@ def grade_answers(
         raise UserError(f"hyperparameters.evaluation.judge: it graded no row: {first_error}")
     if errors and judge.trial.ranks.is_chief:
         log.warning(
-            "The judge failed on %d rows, which count as 0. The first: %s", len(errors), first_error
+            "The judge failed on %d %s, which count as 0. The first: %s",
+            len(errors),
+            "rows" if samples == 1 else "answers",
+            first_error,
         )
-    return Grades(Scored({"judge": mean_of(grades, SHARE)}, {"judge_errors": len(errors)}), errors)
+    score = mean_over_rows(mean_of(grades, SHARE), samples)
+    return Grades(Scored({"judge": score}, {"judge_errors": len(errors)}), errors)
 
 
 def job_of(judge: Judge) -> Job:
@@ -103,11 +110,12 @@ def job_of(judge: Judge) -> Job:
     )
 
 
-def _request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
+def _request_for(job: Job, rubric: str, number: int, asked: Request, case: Case) -> Request:
     """Return the request that asks the judge to grade `case`, the answer to the request `asked`.
 
-    `job` comes from `job_of`. If the answer failed or has the wrong tool calls, the request has a
-    `problem`, and an engine answers it with an error without asking the judge.
+    `job` comes from `job_of`, and `number` is the answer's index among all answers. If the answer
+    failed or has the wrong tool calls, the request has a `problem`, and an engine answers it with
+    an error without asking the judge.
     """
     prompt = asked.prompt
     question = [turn["content"] for turn in prompt.messages] if isinstance(prompt, Chat) else prompt
@@ -126,7 +134,7 @@ def _request_for(job: Job, rubric: str, asked: Request, case: Case) -> Request:
         {"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}
     ]
     problem = "it has no answer to grade" if case.scored_text is None else None
-    return Request(asked.number, Chat(turns), job.generation, problem=problem)
+    return Request(number, Chat(turns), job.generation, problem=problem)
 
 
 def _grade_in(answer: Answer) -> dict[str, object]:

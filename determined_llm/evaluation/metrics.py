@@ -11,10 +11,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from determined_llm.evaluation import mathematics, numerals, words
+from determined_llm.evaluation import call_scores, mathematics, numerals, voting, words
 from determined_llm.evaluation.breakdowns import by_class, by_field, json_fields
 from determined_llm.evaluation.cases import Calls, Case
-from determined_llm.evaluation.intervals import SHARE, Score, Scored, mean_of
+from determined_llm.evaluation.intervals import SHARE, Score, Scored, mean_of, mean_over_rows
 from determined_llm.evaluation.user_metrics import METRICS_KEY, FunctionMetric, ModuleMetric
 from determined_llm.utils.errors import UserError
 
@@ -63,7 +63,7 @@ _ROW_METRICS = {
     "token_f1": _token_f1,
     "rouge": _rouge,
 }
-_BUILT_IN_METRICS = ("labels", "json", *_ROW_METRICS)
+_BUILT_IN_METRICS = ("labels", "json", "tool_calls", *_ROW_METRICS)
 _SYNONYMS_OF_LABELS = ("accuracy", "macro_f1")
 # `scores.json` has these keys beside the metrics' scores.
 _RESERVED_NAMES = (
@@ -86,6 +86,13 @@ def check_reference(
         reference_calls: The tool calls that the reference makes.
         key: The setting that names the metric, with which the message begins.
     """
+    if name == "tool_calls" and reference_calls is not None:
+        return
+    if reference_calls == [] and not reference:
+        raise UserError(
+            f"{key}: {where} says only that no tool should be called, so `{name}` has nothing to "
+            "compare with. Remove the row, or score with `tool_calls` alone."
+        )
     if not (reference or reference_calls):
         raise UserError(f"{key}: {where} holds no answer to compare with. Add one.")
     text = reference or ""
@@ -120,13 +127,15 @@ def row_score(
     calls: Calls = None,
     reference_calls: Calls = None,
     is_truncated: bool = False,
+    has_malformed_call: bool = False,
 ) -> float:
     """Score one answer from 0 to 1, against a reference that `check_reference` has passed.
 
     Args:
-        name: `exact_match`, `numeric_match`, `math`, `token_f1` or `rougeL`.
+        name: `exact_match`, `numeric_match`, `math`, `token_f1`, `rougeL` or `tool_calls`.
         calls: The answer's tool calls. Unless they equal `reference_calls`, the answer scores 0.
         is_truncated: Whether the answer was truncated at the token limit.
+        has_malformed_call: Whether the answer began a call that cannot be read. It then scores 0.
     """
     case = Case(
         answer=answer,
@@ -135,7 +144,10 @@ def row_score(
         calls=calls,
         reference_calls=reference_calls,
         is_truncated=is_truncated,
+        has_malformed_call=has_malformed_call,
     )
+    if name == "tool_calls":
+        return float(not call_scores.compare_calls(case).mistakes)
     metric = "rouge" if name in _ROUGE_SCORES else name
     return _row_scores(metric, case)[name]
 
@@ -150,7 +162,7 @@ def _row_scores(row_metric: str, case: Case) -> dict[str, float]:
     return _ROW_METRICS[row_metric](case)
 
 
-def _score_means(row_metric: str, cases: Sequence[Case]) -> Scored:
+def _score_means(row_metric: str, cases: Sequence[Case], samples: int) -> Scored:
     rows = [_row_scores(row_metric, case) for case in cases]
     scored = Scored()
     for name in _score_names(row_metric):
@@ -158,8 +170,13 @@ def _score_means(row_metric: str, cases: Sequence[Case]) -> Scored:
     return scored
 
 
-def _score_json(cases: Sequence[Case]) -> Scored:
-    return by_field([case.scored_text for case in cases], [case.reference for case in cases])
+def _score_json(cases: Sequence[Case], samples: int) -> Scored:
+    answers = [case.scored_text for case in cases]
+    return by_field(answers, [case.reference for case in cases], samples)
+
+
+def _score_calls(cases: Sequence[Case], samples: int) -> Scored:
+    return call_scores.score_calls(cases)
 
 
 def _is_function(metric: str) -> bool:
@@ -167,9 +184,19 @@ def _is_function(metric: str) -> bool:
     return ".py:" in metric
 
 
+def _votes_of(metric: str, score_names: list[str]) -> dict[str, voting.Vote]:
+    """Return the vote of each of a metric's scores under which an answer may be right or wrong."""
+    if _is_function(metric):  # It only compares an answer with a reference, so texts must do.
+        return dict.fromkeys(score_names, voting.TEXT_VOTE)
+    if metric not in _BUILT_IN_METRICS:
+        return {}
+    return {name: voting.VOTES[name] for name in score_names if name in voting.VOTES}
+
+
 class _LoadedMetric(NamedTuple):
     score_names: list[str]
-    score: Callable[[Sequence[Case]], Scored]
+    score: Callable[[Sequence[Case], int], Scored]
+    """Takes all cases, and how many samples each row has. A mean is returned over the cases."""
 
 
 class MetricSet:
@@ -200,12 +227,14 @@ class MetricSet:
         self.names: list[str] = []
         """The names of the scores that `score_cases` gives. One metric may give several."""
         self._loaded: list[_LoadedMetric] = []
+        self._votes: dict[str, voting.Vote] = {}
         # Load in reverse order, so that if two metrics give a score of the same name, the later
         # metric keeps the name. An earlier `evaluate` module then prefixes its score's name.
         for metric in reversed(unique):
             loaded = self._load(metric)
             self.names = [*loaded.score_names, *self.names]
             self._loaded.insert(0, loaded)
+            self._votes = _votes_of(metric, loaded.score_names) | self._votes
         for metric in filter(_is_function, unique):
             name = metric.rpartition(":")[2]
             if name in _RESERVED_NAMES or self.names.count(name) > 1:
@@ -223,14 +252,37 @@ class MetricSet:
                     metric, case.reference, case.where, reference_calls=case.reference_calls
                 )
 
-    def score_cases(self, cases: Sequence[Case]) -> Scored:
-        """Score rows that `check_references` has passed. Every row counts under every metric."""
+    def sampled_names(self, samples: int) -> list[str]:
+        """Return the names that `score_cases` may add to `names` for so many samples of a row."""
+        if samples == 1:
+            return []
+        return [each for name in self._votes for each in voting.sampled_names(name, samples)]
+
+    def score_cases(self, cases: Sequence[Case], samples: int = 1) -> Scored:
+        """Score rows that `check_references` has passed. Every row counts under every metric.
+
+        With several `samples`, `cases` has so many answers for each row, row after row. A score is
+        then over all the answers, and its interval over the rows. Each score under which every
+        answer is 0 or 1 is followed by its pass@k and its majority's score.
+        """
         # A module may give no value, as BLEU does for empty answers. Its scores then stay NaN.
         missing = Score(value=math.nan, low=math.nan, high=math.nan, rows=0)
         scored = Scored(dict.fromkeys(self.names, missing))
         for metric in self._loaded:
-            scored.add(metric.score(cases))
-        return scored
+            scored.add(metric.score(cases, samples))
+        if samples == 1:
+            return scored
+
+        scores = {}
+        for name, score in scored.scores.items():
+            values = score.by_row
+            scores[name] = mean_over_rows(score, samples) if values else score
+            if name in self._votes and values and set(values) <= {0, 1}:
+                scores |= voting.pass_and_majority(name, values, cases, samples, self._votes[name])
+        for title in scored.tables.keys() - {"By field"}:  # The others count every answer.
+            header = scored.tables[title][0]
+            header[:] = ["answers" if heading == "rows" else heading for heading in header]
+        return Scored(scores, scored.counts, scored.tables)
 
     def score(
         self,
@@ -261,6 +313,8 @@ class MetricSet:
             return _LoadedMetric(["accuracy", "macro_f1"], self._score_labels)
         if metric == "json":
             return _LoadedMetric(["json_accuracy", "json_valid"], _score_json)
+        if metric == "tool_calls":
+            return _LoadedMetric(list(call_scores.SCORE_NAMES), _score_calls)
         if metric in _ROW_METRICS:
             return _LoadedMetric(_score_names(metric), functools.partial(_score_means, metric))
         if _is_function(metric):
@@ -269,7 +323,7 @@ class MetricSet:
         module = ModuleMetric(metric, taken_names=self.names, built_in_names=_BUILT_IN_METRICS)
         return _LoadedMetric(module.names, module.score)
 
-    def _score_labels(self, cases: Sequence[Case]) -> Scored:
+    def _score_labels(self, cases: Sequence[Case], samples: int) -> Scored:
         answers = [case.scored_text for case in cases]
         references = [case.reference for case in cases]
-        return by_class(answers, references, self.labels)
+        return by_class(answers, references, self.labels, samples)

@@ -7,6 +7,7 @@ finished. "Overlap" is the check for test rows that the model was trained on. A 
 that was truncated at the token limit.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -103,21 +104,26 @@ class Scoring:
         self._refuse_if_all_failed(rows, ledger)
         self.scored.counts["rows"] = len(rows)
         self.scored.counts["errors"] = self._count_errors(rows)
-        cases = list(map(answer_rows.to_case, requests, rows))
+        cases = []
+        for request, row in zip(requests, rows, strict=True):
+            cases += answer_rows.to_cases(request, row)
         if self._model.is_reward_model:
             scored = _score_pairs(rows)
         else:
             if all("cut" in row for row in rows):  # Rows of an earlier release lack `cut`.
                 self.scored.counts["cut"] = sum(case.is_truncated for case in cases)
             if self._is_chief:
-                _warn_of_cuts_and_calls(cases)
+                _warn_of_cuts(cases)
+                if "tool_calls" not in self._settings.metrics:  # Its tables say more.
+                    _warn_of_wrong_calls(cases)
             metrics.labels = requests[0].choices or self._saved_labels()
-            scored = metrics.score_cases(cases)
+            scored = metrics.score_cases(cases, self._job.generation.n)
         if self._settings.judge:
             grades = judge.grade_answers(self._stages, self._settings.judge, requests, cases)
             scored.add(grades.scored)
+            samples = [sample for row in rows for sample in answer_rows.samples_in(row)]
             for number, error in grades.errors.items():
-                rows[number]["judge_error"] = error
+                samples[number]["judge_error"] = error
         self.scored.add(scored)
         self.prompts = [request.prompt for request in requests]
         self.answers = list(answer_rows.scored_rows(requests, rows, scored))
@@ -127,7 +133,10 @@ class Scoring:
         """Return each request's answer, from the ledger or else from the model."""
         work = answering(self._model, source, answer_rows.to_store)
         stored = self._stages.fill(ledger, len(requests), work)
-        if any(map(answer_rows.must_be_asked_again, stored, requests)):
+        is_outdated = functools.partial(
+            answer_rows.must_be_asked_again, is_served=self._model.is_served
+        )
+        if any(map(is_outdated, stored, requests)):
             log.info("An earlier release did not note cuts or calls, so the rows are asked again.")
             self._stages.by_chief(ledger.discard)
             stored = self._stages.fill(ledger, len(requests), work)
@@ -142,19 +151,22 @@ class Scoring:
             )
 
     def _count_errors(self, rows: list[AnswerRow]) -> int:
-        """Return the number of rows that have no answer to score, and warn of them."""
+        """Return the number of samples that have no answer to score, and warn of them."""
         errors = [row["error"] for row in rows if row["error"]]
         if errors and self._is_chief:
             share = f"{len(errors):,} of {len(rows):,} rows"
             log.warning("%s failed, and have no answer to score. The first: %s", share, errors[0])
-        cut_in_reasoning = sum(map(answer_rows.is_truncated_in_reasoning, rows))
+        samples_per_row = self._job.generation.n
+        samples = [sample for row in rows for sample in answer_rows.samples_in(row)]
+        cut_in_reasoning = sum(map(answer_rows.is_truncated_in_reasoning, samples))
         if cut_in_reasoning and self._is_chief:
             log.warning(
-                "In %d rows the reasoning left no room for an answer, so they count as errors. "
+                "In %d %s the reasoning left no room for an answer, so they count as errors. "
                 "Raise `generation.max_new_tokens`.",
                 cut_in_reasoning,
+                "rows" if samples_per_row == 1 else "samples",
             )
-        return len(errors) + cut_in_reasoning
+        return len(errors) * samples_per_row + cut_in_reasoning
 
     def _saved_labels(self) -> list[str]:
         """Return the labels that the model saved if it was trained as a classifier."""
@@ -213,16 +225,18 @@ def _score_pairs(rows: list[AnswerRow]) -> Scored:
     return Scored({"accuracy": accuracy, "margin": mean_of(margins, UNBOUNDED)})
 
 
-def _warn_of_cuts_and_calls(cases: list[Case]) -> None:
-    answered = [case for case in cases if case.answer is not None]
-    cut = sum(case.is_truncated for case in answered)
+def _warn_of_cuts(cases: list[Case]) -> None:
+    cut = sum(case.is_truncated for case in cases if case.answer is not None)
     if cut:
         log.warning(
             "%d answer(s) ran out of tokens, and earn nothing from a number that they end on. "
             "Raise `generation.max_new_tokens`.",
             cut,
         )
-    wrong = [case for case in answered if case.has_wrong_calls]
+
+
+def _warn_of_wrong_calls(cases: list[Case]) -> None:
+    wrong = [case for case in cases if case.answer is not None and case.has_wrong_calls]
     if wrong:
         log.warning(
             "%d answer(s) differ from their reference in tool calls, and score 0. First: %s.",

@@ -1,6 +1,7 @@
 """Metrics from outside this package: a user's function, or a module of the `evaluate` library.
 
-Each has `names`, the scores that it gives, and a method `score`, which takes all the cases.
+Each has `names`, the scores that it gives, and a method `score`, which takes all the cases and
+the number of samples that each row has among them.
 """
 
 import inspect
@@ -38,7 +39,7 @@ class FunctionMetric:
             )
         self.names = [self._name]
 
-    def score(self, cases: Sequence[Case]) -> Scored:
+    def score(self, cases: Sequence[Case], samples: int) -> Scored:
         """Return the function's mean. Raise `UserError` if it fails or returns no finite number."""
         return Scored({self._name: mean_of([self._score_case(case) for case in cases])})
 
@@ -92,7 +93,7 @@ class ModuleMetric:
         self._perfect_values = self._compute(["one two three four"], ["one two three four"])
         self.names = list(self._perfect_values)
 
-    def score(self, cases: Sequence[Case]) -> Scored:
+    def score(self, cases: Sequence[Case], samples: int) -> Scored:
         """Return the module's scores over all the cases, with intervals from a jackknife."""
         answers = []
         references = []
@@ -107,7 +108,7 @@ class ModuleMetric:
             return self._compute([answers[row] for row in rows], [references[row] for row in rows])
 
         scored = Scored()
-        for name, score in jackknife(compute, len(cases)).items():
+        for name, score in jackknife(compute, len(cases) // samples, samples).items():
             scored.scores[name] = score.within(self._guess_bounds(name, score))
         return scored
 

@@ -11,6 +11,7 @@ from typing import Any
 from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
 from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.evaluation import call_matching
 from determined_llm.evaluation.intervals import difference
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.scoring import Scoring
@@ -37,6 +38,7 @@ from determined_llm.utils.errors import UserError
 
 _SHOWN_ROWS = 2000
 _SHOWN_CHARACTERS = 1000
+_SAMPLE_MARGIN = 20  # Room for a sample's number, and for the mark of a shortened text.
 # These are left out of the stored job, which `detllm compare` reads. A URL may hold a secret.
 _NOT_COMPARED: dict[str, Any] = {
     "output": True,
@@ -106,7 +108,7 @@ def score_names(job: Job, metrics: MetricSet, is_reward_model: bool) -> list[str
     else:
         if job.scores_perplexity:
             names += ["perplexity", "loss", "bits_per_byte", "tokens"]
-        names += metrics.names
+        names += metrics.names + metrics.sampled_names(job.generation.n)
     if job.evaluation.judge:
         names.append("judge")
     if job.generates and not is_reward_model:
@@ -220,17 +222,40 @@ def _shown_answers(ours: Scoring, theirs: Scoring | None) -> list[dict[str, Any]
         shown = {"row": row["row"], "score": row["score"]}
         texts = {
             "prompt": _without_system_turns(ours.prompts[index]),
-            "completion": row["error"] or row["completion"],
-            "reference": row["reference"],
+            "completion": _shown_completion(row),
+            "reference": _shown_reference(row),
         }
         if theirs and theirs.answers:
             their_row = theirs.answers[index]
             shown["against_score"] = their_row["score"]
-            texts["against"] = their_row["error"] or their_row["completion"]
+            texts["against"] = _shown_completion(their_row)
         for name, text in texts.items():
             shown[name] = shortened(str(text or ""), _SHOWN_CHARACTERS)
         shown_rows.append(shown)
     return shown_rows
+
+
+def _shown_completion(row: dict[str, Any]) -> str:
+    """Return a row's error, its answer with any tool calls, or the start of each of its samples."""
+    if row["error"]:
+        return str(row["error"])
+    if "samples" not in row:
+        return _with_calls(row["completion"], row.get("tool_calls"))
+    room = max(_SHOWN_CHARACTERS // len(row["samples"]) - _SAMPLE_MARGIN, _SAMPLE_MARGIN)
+    lines = []
+    for number, sample in enumerate(row["samples"], 1):
+        text = _with_calls(sample["answer"], sample.get("tool_calls"))
+        lines.append(f"{number}. {shortened(text, room)}")
+    return "\n".join(lines)
+
+
+def _shown_reference(row: dict[str, Any]) -> str:
+    calls = row.get("reference_calls")
+    return "(no call)" if calls == [] else _with_calls(row["reference"], calls)
+
+
+def _with_calls(text: str | None, calls: call_matching.Calls) -> str:
+    return "\n".join(filter(None, [text, call_matching.as_text(calls)]))
 
 
 def _without_system_turns(prompt: object) -> object:

@@ -18,7 +18,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from determined_llm.data.reading import inferred, turns
+from determined_llm.data.reading import inferred, leaderboard, turns
 from determined_llm.data.reading.columns import outer_names, refuse_pictures, with_nested_fields
 from determined_llm.data.reading.prompts import PromptTemplate
 from determined_llm.data.reading.roles import (
@@ -69,6 +69,7 @@ _LEARNED = {
     "prompt and completion": ("completion", "{} is learned"),
     "input and output": ("completion", "{} is learned"),
     "text": ("text", "all of {} is learned"),
+    leaderboard.LAYOUT: ("completion", "the first allowed values in {} are learned"),
 }
 # For inference, a reply is optional.
 _PROMPT_LAYOUTS = _LAYOUTS | {
@@ -180,6 +181,8 @@ class Layouts:
 
     def is_header(self, names: Collection[str]) -> bool:
         """Return whether these column names make a layout, as a table's first line should."""
+        if set(leaderboard.COLUMNS.values()) <= set(names):
+            return True
         return self._match((*names, *outer_names(self._dotted_names, names))) is not None
 
     def _match(self, names: tuple[str, ...]) -> _LayoutMatch | None:
@@ -244,6 +247,8 @@ class Layouts:
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         if not filled:
             return ReadRow(row)
+        if not (self._columns or self._template or as_pair) and leaderboard.is_row(row):
+            return self._read_leaderboard_row(row)
         # Match on the non-null columns first, and only then on all columns, because Arrow gives
         # each row the columns of all rows.
         match = self._match(filled) or self._match(tuple(row.fields))
@@ -266,6 +271,15 @@ class Layouts:
         is_early = self.counts.total() <= _ROWS_CHECKED_FOR_ANSWERS
         if isinstance(read.record, Text) and self._text_alone and is_early:
             self._check_text_is_alone(read)
+        return read
+
+    def _read_leaderboard_row(self, row: Row) -> ReadRow:
+        roles = {role: [name] for role, name in leaderboard.COLUMNS.items() if name in row.fields}
+        read = ReadRow(row, leaderboard.chat_of(row, as_reference=self._for_prompts), roles)
+        self.counts[leaderboard.LAYOUT] += 1
+        self._learned_columns[leaderboard.LAYOUT].add(leaderboard.COLUMNS["completion"])
+        self.unused_columns.update(read.unused)
+        refuse_pictures(row, read.unused)
         return read
 
     def _build(

@@ -56,7 +56,8 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     - `is_chat`: whether the data gave the prompt as messages rather than as plain text.
     - `reference`: the row's own reply without reasoning, or None if it is missing or truncated.
     - `columns`: all of the row's columns except `prompt`.
-    - `tools` and `reference_calls`, if present: the tool schemas, and the reply's tool calls.
+    - `tools` and `reference_calls`, if present: the tool schemas, and the reply's tool calls. An
+      empty list of calls says that no call is the right answer.
 
     As a side effect, the columns that rewards can read are removed from `layouts.unused_columns`.
     """
@@ -82,7 +83,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     }
     if chat.tools:
         fields["tools"] = chat.tools
-    if reply.get("tool_calls"):
+    if "tool_calls" in reply:
         fields["reference_calls"] = reply["tool_calls"]
     return fields
 

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from determined_llm.data.reading import leaderboard
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.prompts import PromptTemplate
 from determined_llm.data.reading.rows import Row
@@ -146,6 +147,15 @@ class ReplyRows(RowKind):
     """For supervised tuning: the assistant's turns of a chat are learned, or all of a text."""
 
     _layout_options: ClassVar[dict[str, bool]] = {"text_alone": True}
+
+    def _chat_fields(
+        self, row: Row, read: ReadRow, layouts: Layouts, chat: Chat
+    ) -> dict[str, object] | None:
+        """Keep the calls that a leaderboard's row allows, as its tokens hold only one of them."""
+        if not leaderboard.is_row(read.row):
+            return None
+        reference = leaderboard.chat_of(read.row, as_reference=True)
+        return {"tools": chat.tools, "reference_calls": reference.messages[-1].get("tool_calls")}
 
 
 class TextRows(RowKind):
