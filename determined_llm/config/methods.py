@@ -20,6 +20,7 @@ DpoLoss = Literal[
 DpoLosses = Annotated[
     list[Literal[DpoLoss, "orpo", "simpo"]], BeforeValidator(as_list), Field(min_length=1)
 ]
+RewardMetric = Literal["exact_match", "numeric_match", "math", "token_f1", "rougeL", "tool_calls"]
 
 _LOSSES_WITHOUT_REFERENCE = {"orpo", "simpo"}
 _SMOOTHED_LOSSES = {"robust", "udpo", "exo_pair", "aot", "aot_unpaired", "simpo"}
@@ -209,12 +210,40 @@ class Distill(MethodSettings):
     """The loss of the task `distill`, in which a student model learns a teacher's predictions."""
 
     temperature: float = Field(default=1.0, gt=0)
-    """The logits of both models are divided by this before they are compared."""
+    """The logits of both models are divided by this before they are compared. With `on_policy`,
+    the student also samples at this temperature."""
     alpha: float = Field(default=1.0, gt=0, le=1)
     """This share of the loss is the divergence from the teacher. The rest is the cross-entropy of
     the replies in the data."""
-    direction: Literal["forward", "reverse"] = "forward"
-    """`forward` minimises KL(teacher, student), and `reverse` minimises KL(student, teacher)."""
+    direction: Literal["forward", "reverse"] | None = None
+    """`forward` minimises KL(teacher, student), and `reverse` minimises KL(student, teacher). By
+    default it is `reverse` with `on_policy`, and otherwise `forward`."""
+    on_policy: bool = False
+    """The student answers each prompt itself, and learns the teacher's predictions on its own
+    answers. Rows then need only a prompt."""
+    max_completion_length: Count = 512
+    """With `on_policy`, the maximum number of tokens to sample for one answer."""
+
+    @property
+    def is_reverse(self) -> bool:
+        """Return whether the loss is KL(student, teacher), by `direction` or by its default."""
+        return self.direction == "reverse" if self.direction else self.on_policy
+
+    @property
+    def added_tokens(self) -> int:
+        """Return the length of the longest answer that the student may sample, or 0."""
+        return self.max_completion_length if self.on_policy else 0
+
+    def problems(self) -> Iterator[str]:
+        """Yield an error message for each setting that belongs to the other kind of distilling."""
+        path = "hyperparameters.distill"
+        if self.on_policy and self.alpha < 1:
+            yield f"{path}.alpha: `on_policy` learns no replies from the data. Remove it."
+        if not self.on_policy and "max_completion_length" in self.model_fields_set:
+            yield (
+                f"{path}.max_completion_length: nothing is sampled. Remove it, or add "
+                "`on_policy: true`."
+            )
 
 
 def _scaling_from_switch(value: object) -> object:
@@ -313,8 +342,9 @@ class RewardSource(Section):
     `f(prompts, completions, **columns)`, and returns a number for each completion."""
     model: str | None = None
     """This reward model, named as in `model.name`, gives the rewards."""
-    metric: Literal["exact_match", "numeric_match", "math", "token_f1", "rougeL"] | None = None
-    """This metric gives the reward, by comparing a sampled answer with the answer in the row."""
+    metric: RewardMetric | None = None
+    """This metric gives the reward, by comparing a sampled answer with the answer in the row.
+    `tool_calls` gives 1 if the answer makes exactly the row's calls."""
     json_schema: str | dict[str, object] | None = None
     """An answer that follows this JSON Schema gets 1, and any other gets 0. Write the schema
     itself, or name its file."""

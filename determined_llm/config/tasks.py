@@ -180,6 +180,10 @@ TASKS = {
     "export": TaskSpec("export", ("model",), {"export", "output"}, takes_tokenizer=True),
     "pipeline": TaskSpec("", ("stages",), set(), makes="stages"),
 }
+ON_POLICY_DISTILL = dataclasses.replace(
+    TASKS["distill"], rows="prompts", method="on_policy_distill:OnPolicyDistillation"
+)
+"""What the task `distill` is with `distill.on_policy`. It takes the same keys."""
 TRAINING_TASKS = tuple(name for name, spec in TASKS.items() if spec.method)
 
 if TYPE_CHECKING:  # mypy cannot read a Literal that is built from a table.

@@ -137,7 +137,7 @@ def _log_first_prompt(inputs: Inputs) -> None:
 def _check_before_loading(job: Job, inputs: Inputs, frozen: dict[str, ModelSpec]) -> None:
     """Raise for an unsuitable teacher, reward or generation file before any weights are read."""
     for key, spec in frozen.items():
-        check_frozen(key, spec, inputs.model, inputs.max_length)
+        check_frozen(key, spec, inputs.model, inputs.max_length, job.method_settings.added_tokens)
     open_functions(job.rewards)
     with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
 

@@ -20,12 +20,15 @@ from determined_llm.utils.errors import UserError
 _ASSUMED_POSITIONS = 2**17  # For a model whose config sets no limit.
 
 
-def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: int) -> None:
+def check_frozen(
+    key: str, frozen: ModelSpec, trained: ModelSpec, max_length: int, added_tokens: int = 0
+) -> None:
     """Raise `UserError` if a frozen model is unsuitable for its role. No weights are read.
 
     `key` is the config key that names the model. If it is "teacher", the model must be a language
-    model that accepts `max_length` tokens and gives every token of the `trained` model's vocabulary
-    the same id. For any other key, the model must be a reward model.
+    model that gives every token of the `trained` model's vocabulary the same id. It must accept
+    `max_length` tokens, and the `added_tokens` that the trained model may sample after them. For
+    any other key, the model must be a reward model.
     """
     where = f"hyperparameters.{key}"
     name = frozen.settings.name
@@ -36,8 +39,13 @@ def check_frozen(key: str, frozen: ModelSpec, trained: ModelSpec, max_length: in
     if frozen.is_reward_model:
         raise UserError(f"{where}: {name} is a reward model. Name a language model.")
     limit = position_limit(frozen.config)
-    if limit and limit < max_length:
-        raise UserError(f"{where}: {name} has {limit:,} positions. Lower `data.max_length`.")
+    longest = max_length + added_tokens
+    longest = min(longest, position_limit(trained.config) or longest)
+    if limit and limit < longest:
+        others = " or `distill.max_completion_length`" if added_tokens else ""
+        raise UserError(
+            f"{where}: {name} has {limit:,} positions. Lower `data.max_length`{others}."
+        )
     student_ids = trained.tokenizer.get_vocab()
     teacher_ids = frozen.tokenizer.get_vocab()
     differing = [token for token, number in student_ids.items() if teacher_ids.get(token) != number]

@@ -50,9 +50,13 @@ class Distillation(LanguageModeling):
         values, router_loss = forward(sequences, head)
         divergence = values[:, 0].sum()
         cross_entropy = values[:, 1:].sum()  # With an `alpha` of 1 there is no such column.
-        loss = settings.alpha * settings.temperature**2 * divergence
+        loss = self._divergence_weight() * divergence
         loss = loss + (1 - settings.alpha) * cross_entropy + router_loss * len(values)
         return LossSums(loss, {"divergence": divergence})
+
+    def _divergence_weight(self) -> float:
+        """Return the divergence's factor. T² keeps its gradient's size at any temperature."""
+        return self.job.distill.alpha * self.job.distill.temperature**2
 
     def _run_teacher(self, sequences: Sequence[Example]) -> tuple[OutputLayer, torch.Tensor]:
         """Return the teacher's output layer, and its last hidden states at the labelled tokens."""
@@ -79,9 +83,9 @@ class Distillation(LanguageModeling):
                 logits = logits / settings.temperature
             return logits.log_softmax(1)
 
-        if settings.direction == "forward":
-            return _kl_divergence(log_distribution(teacher), log_distribution(student))
-        return _kl_divergence(log_distribution(student), log_distribution(teacher))
+        if settings.is_reverse:
+            return _kl_divergence(log_distribution(student), log_distribution(teacher))
+        return _kl_divergence(log_distribution(teacher), log_distribution(student))
 
 
 def _kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
