@@ -25,7 +25,7 @@ from determined_llm.config.methods import (
 from determined_llm.config.model import ModelConfig, Tokenizer
 from determined_llm.config.parallel import Parallel
 from determined_llm.config.stages import Stage
-from determined_llm.config.tasks import TASKS, Task, TaskSpec, TrainingTask
+from determined_llm.config.tasks import ON_POLICY_DISTILL, TASKS, Task, TaskSpec, TrainingTask
 from determined_llm.config.training import EarlyStopping, Padding, reports_to_wandb
 from determined_llm.utils.own_functions import imported_files
 
@@ -137,7 +137,12 @@ class Job(Section):
 
     @property
     def spec(self) -> TaskSpec:
-        """Return the description of this job's task from `TASKS`."""
+        """Return the description of this job's task from `TASKS`.
+
+        On-policy distillation has a description of its own, since its rows are prompts.
+        """
+        if self.task == "distill" and self.distill.on_policy:
+            return ON_POLICY_DISTILL
         return TASKS[self.task]
 
     @property

@@ -224,6 +224,8 @@ APPLIED = {
     "distill.temperature": ["2", *DISTILL],
     "distill.alpha": ["0.5", *DISTILL],
     "distill.direction": ["reverse", *DISTILL],
+    "distill.on_policy": ["true", *DISTILL],
+    "distill.max_completion_length": ["2", *DISTILL, "distill.on_policy=true"],
     "grpo.num_generations": ["3", *GRPO],
     "grpo.max_completion_length": ["6", *GRPO],
     "grpo.temperature": ["0.5", *GRPO],

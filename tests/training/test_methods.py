@@ -50,11 +50,18 @@ CASES = [
     for case in [(task, variant)]
     for kind in ["slow" if case in SLOW else "long"]
 ]
+CASES += [
+    pytest.param("distill on policy", variant, marks=getattr(pytest.mark, kind))
+    for variant in VARIANTS
+    for kind in ["slow" if variant == "lora" else "long"]
+]
+ON_POLICY = ["distill={on_policy: true, max_completion_length: 6}", "training.learning_rate=1e-2"]
 
 
 @pytest.mark.parametrize(("task", "variant"), CASES)
 def test_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, wide_model, task, variant):
-    job = job_for(task, tmp_path, wide_model)
+    task, _, on_policy = task.partition(" ")
+    job = job_for(task, tmp_path, wide_model) + (ON_POLICY if on_policy else [])
     run("one", *job, *(word for word in VARIANTS[variant] if "lora" in word or word in QLORA)).ok()
     job += [*VARIANTS[variant], "micro_batch_tokens=150"]
     run("unbroken", *job, slots=2).ok()
