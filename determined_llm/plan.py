@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import torch
 from accelerate import PartialState
-from transformers.utils import is_torch_xla_available
 
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
@@ -27,9 +26,11 @@ from determined_llm.config.training import ONEBIT_ADAM, recomputes_activations
 from determined_llm.data.tokens.order import epoch_counts
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.models.traits import ModelTraits
-from determined_llm.runtime.launch import Ranks, gpus_given
+from determined_llm.runtime.hardware import Hardware
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError, raise_problems
+
+__all__ = ["BatchSizes", "Hardware", "Plan", "Precision", "make_plan", "without_gpu_settings"]
 
 _FP8_CAPABILITY = (8, 9)
 _FLASH_CAPABILITY = (8, 0)
@@ -44,49 +45,6 @@ _UNQUANTIZED_EXPERTS = (
     "bitsandbytes quantizes linear layers only, so the experts, which are most of this model, stay "
     "unquantized."
 )
-
-
-class Hardware(NamedTuple):
-    """The devices that a trial runs on. The defaults describe CPUs."""
-
-    slots: int
-    """The number of processes in the trial, each with one device."""
-    is_cpu: bool = True
-    has_bf16: bool = False
-    """Whether the device is an accelerator that computes in bfloat16 natively."""
-    cuda_capability: tuple[int, int] = (0, 0)
-    """The compute capability of a CUDA device, and (0, 0) for any other device."""
-    is_xla: bool = False
-    """Whether the device, such as a TPU, is run through XLA."""
-    memory_gb: float = 0.0
-    """The total memory of one CUDA GPU in GB, or 0 if it is unknown."""
-    unseen_gpus: int = 0
-    """The number of GPUs that the cluster assigned, if torch finds no accelerator. Otherwise 0."""
-
-    @classmethod
-    def detect(cls, slots: int) -> "Hardware":
-        """Return this machine's hardware, for a trial with `slots` processes."""
-        if not torch.accelerator.is_available():
-            xla = is_torch_xla_available()
-            return cls(slots, is_cpu=not xla, has_bf16=xla, is_xla=xla, unseen_gpus=gpus_given())
-        device = torch.get_device_module(torch.accelerator.current_accelerator())
-        is_bf16_supported = getattr(device, "is_bf16_supported", lambda **_: False)
-        found = cls(slots, is_cpu=False, has_bf16=is_bf16_supported(including_emulation=False))
-        if not torch.cuda.is_available():
-            return found
-        card = torch.cuda.get_device_properties(Ranks.from_launcher().local_rank)
-        capability = (card.major, card.minor)
-        return found._replace(cuda_capability=capability, memory_gb=card.total_memory / 1e9)
-
-    @classmethod
-    def of_cluster(cls, slots: int) -> "Hardware":
-        """Return the hardware to assume for a remote cluster: GPUs of compute capability 9.0."""
-        return cls(slots, is_cpu=False, has_bf16=True, cuda_capability=(9, 0))
-
-    @property
-    def is_cuda(self) -> bool:
-        """Return whether the devices are CUDA GPUs."""
-        return self.cuda_capability > (0, 0)
 
 
 class Precision(NamedTuple):
@@ -244,13 +202,13 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
     Pass `step_size` only when resuming. It is the global batch size that the run had before, and is
     kept even if the number of slots has changed, unless the job sets `global_batch_size`.
 
-    Raise `Outage`, an error that the cluster retries, if the job needs its assigned GPUs and torch
-    sees none.
+    A job that would run its model on CPUs because torch cannot use the GPUs here is refused. On a
+    cluster the error is an `Outage`, which is retried.
     """
     training = job.training
     if job.uses_cpu:
         hardware = Hardware(hardware.slots)
-    _refuse_unseen_gpus(job, hardware)
+    _refuse_unusable_gpus(job, hardware)
     dims = ParallelDims.of(job, hardware.slots)
     mixed = _mixed_precision(job, hardware)
     can_flash = bool(mixed) and hardware.cuda_capability >= _FLASH_CAPABILITY
@@ -284,15 +242,24 @@ def make_plan(job: Job, hardware: Hardware, step_size: int | None = None) -> Pla
     )
 
 
-def _refuse_unseen_gpus(job: Job, hardware: Hardware) -> None:
-    """Raise `Outage` if the trial was assigned GPUs but would run its model on CPUs."""
-    loads_for_engine = "engine" in job.spec.optional and job.engine.spec.reads_model_files
-    if hardware.unseen_gpus and (job.spec.method or loads_for_engine):
+def _refuse_unusable_gpus(job: Job, hardware: Hardware) -> None:
+    """Raise if there are GPUs for this job, but it would run its model on CPUs."""
+    gpus = hardware.unusable_gpus
+    if gpus is None:
+        return
+    engine = job.engine.spec if "engine" in job.spec.optional else None
+    if gpus.are_assigned and (job.spec.method or (engine and engine.reads_model_files)):
         # The cluster retries an outage, and another agent (node) may have a working driver.
         raise Outage(
-            f"This trial holds {hardware.unseen_gpus} GPUs here, and torch {torch.__version__} "
-            "sees none. The agent's driver may be too old for the image. Update it, or use a "
-            "resource pool of CPUs."
+            f"This trial holds {gpus.number} GPUs here, which torch cannot use. {gpus.advice} Or "
+            "use a resource pool of CPUs."
+        )
+    # A server that the job starts may have its own torch, which can use the GPUs.
+    if job.spec.method or (engine and not engine.is_remote):
+        setting = "`training.use_cpu: true` or " if job.spec.method else ""
+        raise UserError(
+            f"This machine has a GPU that torch cannot use. {gpus.advice} To run on the CPU "
+            f'instead, set {setting}CUDA_VISIBLE_DEVICES="".'
         )
 
 
@@ -355,7 +322,8 @@ def _attention_kernels(job: Job, hardware: Hardware, can_flash: bool) -> tuple[s
         return ("varlen",) if job.model.attention == "flash" else ()
     if can_flash:
         return ("varlen", "flex")
-    return ("flex",) if hardware.is_cuda else ()
+    # On an older card, FlexAttention uses no tensor cores, while SDPA on each example does.
+    return ("flex",) if hardware.cuda_capability >= _FLASH_CAPABILITY else ()
 
 
 def _compile_options(job: Job) -> dict[str, str] | None:

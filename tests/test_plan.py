@@ -10,6 +10,7 @@ from determined_llm.config import resume
 from determined_llm.config.experiment import load_experiment
 from determined_llm.config.validation import validate_job
 from determined_llm.plan import Hardware, make_plan
+from determined_llm.runtime import hardware
 from determined_llm.utils.errors import Outage, UserError
 from tests.support import tiny
 from tests.support.processes import detllm
@@ -126,6 +127,7 @@ def test_a_card_without_bf16_gets_fp16_also_for_a_frozen_base():
     t4 = Hardware(1, is_cpu=False, cuda_capability=(7, 5))
     assert make_plan(job_with(), t4).precision == ("fp16", torch.float32)
     assert make_plan(job_with(lora=True), t4).precision == ("fp16", torch.float16)
+    assert make_plan(job_with(), t4).attention_kernels == ()  # Flex has no tensor cores there.
     h100 = make_plan(job_with(), Hardware.of_cluster(1))
     assert h100.attention_kernels[0] == "varlen" and h100.fuses_by_default
     assert h100.optimizer == "adamw_torch_fused"
@@ -137,3 +139,62 @@ def test_a_trial_with_gpus_that_torch_cannot_see_does_not_train_on_cpus(monkeypa
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     with pytest.raises(Outage, match="holds 2 GPUs"):
         make_plan(job_with(), Hardware.detect(2))
+
+
+@pytest.fixture
+def machine_with_a_card(monkeypatch, tmp_path):
+    """torch finds no accelerator here, as with a driver that is too old."""
+    for name in ("nvidia0", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(hardware, "_DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def plan_here(**values):
+    return make_plan(validate_job({"model": "any", **values}, {}, 1), Hardware.detect(1))
+
+
+INFER = {"task": "infer", "input": "rows.jsonl", "output": "answers.jsonl"}
+SFT = {"task": "sft", "data": {"train": "a.txt"}}
+
+
+@pytest.mark.parametrize("job", [SFT, INFER], ids=["sft", "infer"])
+def test_a_card_that_torch_cannot_use_is_refused_unless_the_cpu_is_asked_for(
+    machine_with_a_card, monkeypatch, job
+):
+    with pytest.raises(UserError, match=r"driver 580 or later.*CUDA_VISIBLE_DEVICES") as refusal:
+        plan_here(**job)
+    assert not isinstance(refusal.value, Outage)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(UserError, match="built without CUDA"):
+        plan_here(**job)
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        assert plan_here(**job).hardware.is_cpu
+
+
+def test_such_a_card_is_no_obstacle_to_a_job_that_would_not_use_it(machine_with_a_card):
+    assert plan_here(**SFT, training={"use_cpu": True}).hardware.is_cpu
+    assert plan_here(**INFER, engine={"name": "vllm"}).hardware.is_cpu
+
+
+def test_a_cpu_trial_ignores_the_cards_of_its_agent(machine_with_a_card, monkeypatch):
+    info = types.SimpleNamespace(gpu_uuids=[])
+    monkeypatch.setattr("determined_llm.runtime.launch.cluster_info", lambda: info)
+    assert plan_here(**SFT).hardware.is_cpu
+
+
+def test_a_card_that_is_too_old_for_torchs_kernels_is_refused(monkeypatch):
+    card = types.SimpleNamespace(name="Tesla V100", major=7, minor=0, total_memory=16e9)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_100", "compute_120"])
+    with pytest.raises(UserError, match="no kernels for the Tesla V100"):
+        plan_here(**SFT)
+    card.minor = 5
+    assert plan_here(**SFT).hardware.cuda_capability == (7, 5)
