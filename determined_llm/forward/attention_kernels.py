@@ -29,6 +29,7 @@ from determined_llm.forward.attention_layers import (
 )
 from determined_llm.forward.layout import Layout, to_device
 from determined_llm.forward.probe import Unsuitable, gap
+from determined_llm.models import upstream
 
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """torch's attention backends, without cuDNN's, which builds a graph for each new length."""
@@ -157,6 +158,7 @@ def varlen(
             dropout_p=settings.dropout,
             softmax_scale=settings.scale,
             causal=True,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
         )
     elif settings.dropout:
         raise Unsuitable("PyTorch's has no dropout")
@@ -239,6 +241,30 @@ def _flex_function(cap: float | None, compiled: bool) -> Callable:
     return functools.partial(function, score_mod=score_mod, return_aux=AuxRequest(lse=True))
 
 
+def _shared_memory(device: torch.device) -> int:
+    """Return the most bytes of shared memory that a thread block may use, or 0 off CUDA."""
+    if device.type != "cuda":
+        return 0
+    card = torch.cuda.get_device_properties(device)
+    # An AMD card has no larger amount to opt in to.
+    return getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
+
+
+def _flex_tiles(width: int, dtype: torch.dtype, shared_memory: int) -> dict[str, int] | None:
+    """Return FlexAttention's `kernel_options` if its own tiles may not fit the card, else None.
+
+    torch chooses its tiles by the card's generation alone, and for wide heads they exceed the
+    card's `shared_memory`, which is in bytes.
+    """
+    row_bytes = 2 ** math.ceil(math.log2(width)) * dtype.itemsize  # Triton pads the width.
+    fitting_rows = shared_memory // row_bytes
+    if fitting_rows >= 256:  # Only heads of 256 or more, or in fp32, leave room for fewer.
+        return None
+    size = 32 if fitting_rows >= 160 else 16  # The backward kernel holds four tiles at once.
+    tiles = ("fwd_BLOCK_M", "fwd_BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
+    return dict.fromkeys(tiles, size) | {"num_stages": 1, "num_warps": 4}
+
+
 def flex(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
 ) -> Tensor:
@@ -257,12 +283,18 @@ def flex(
     # Pass None for the default scale. If `torch.compile` saw two different numbers here, it would
     # treat the scale as dynamic.
     scale = None if settings.scale == query.shape[3] ** -0.5 else settings.scale
-    function = _flex_function(settings.cap, compiled=query.is_cuda)
+    card_memory = _shared_memory(query.device)
+    options = None
+    if card_memory:
+        upstream.prepare_compiler()
+        options = _flex_tiles(query.shape[3], query.dtype, card_memory)
+    function = _flex_function(settings.cap, compiled=bool(card_memory))
     output, extra = function(
         *padded,
         block_mask=layout.derive(_block_mask, settings.reach, size),
         scale=scale,
         enable_gqa=True,
+        kernel_options=options,
     )
     if settings.sinks is not None:
         output = apply_sinks(output, extra.lse, settings.sinks)

@@ -1,8 +1,9 @@
-"""Speed and memory optimizations for a model: `torch.compile`, tiled MLPs and fp8.
+"""Installs optimized layers after testing them, and provides tiled MLPs and fp8.
 
-`compiled_blocks` and `tiled_feed_forwards` return `Forwards`, a dict from modules to replacements
-for their `forward`. `install_if_proved` installs such replacements only after a "proof", which is a
-numerical comparison with the unchanged model. That check makes them safe to use by default.
+An optimization such as `tiled_feed_forwards` returns `Forwards`, a dict from modules to
+replacements for their `forward`. `install_if_proved` installs such replacements only after a
+"proof", which is a numerical comparison with the unchanged model. That check makes them safe to use
+by default.
 
 `flat` is a `FlatForward`, which runs `flat.model` on a batch of examples that are concatenated into
 one sequence without padding.
@@ -10,7 +11,7 @@ one sequence without padding.
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -20,10 +21,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from determined_llm.forward import heads, probe
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import probe_examples
-from determined_llm.models import upstream
-from determined_llm.models.forwards import Forwards, replace_forwards, replacing_forwards
+from determined_llm.models.forwards import Forwards, replace_forwards
 from determined_llm.models.loading import causal_lm_of
-from determined_llm.models.traits import experts_of
 from determined_llm.utils.errors import UserError
 
 _FP8_MULTIPLE = 16
@@ -65,11 +64,10 @@ def install_if_proved(flat: FlatForward, forwards: Forwards, with_gradients: boo
 
     def prove() -> None:
         run = gradient_at_embeddings if with_gradients else logits
-        with replacing_forwards(forwards):
+        check = probe.expecting(causal_lm, run)
+        with probe.trying_forwards(forwards):
             ours = run()
-        # `check_against` calls `run` again, without the replacements, and raises if the results
-        # differ by more than rounding.
-        probe.check_against(causal_lm, ours, run)
+        check(ours)
 
     reason = probe.failure_reason(flat.model, prove, together=True)
     if not reason:
@@ -81,62 +79,10 @@ def _sum_of_scores(layer: heads.OutputLayer, hidden: torch.Tensor, _: object) ->
     return layer.logits(hidden).sum()
 
 
-def _blocks(model: PreTrainedModel) -> list[torch.nn.Module]:
+def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """Return the model's decoder blocks, which are its transformer layers."""
     modules = causal_lm_of(model).get_decoder().modules()
     return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
-
-
-def _compile(function: Callable, options: Mapping[str, str]) -> Callable:
-    upstream.prepare_compiler()
-    try:
-        # Use dynamic shapes from the first call, so that a resumed run uses the same kernels as an
-        # uninterrupted run.
-        return torch.compile(function, dynamic=True, **options)  # type: ignore[call-overload]
-    except RuntimeError as error:
-        raise UserError(f"hyperparameters.training.torch_compile_mode: {error}") from None
-
-
-def compiled_blocks(model: PreTrainedModel, options: Mapping[str, str]) -> Forwards:
-    """Return a compiled `forward` for each decoder block. `options` go to `torch.compile`.
-
-    Compiling fuses a block's norms, activations, rotary embeddings and LoRA additions. Blocks are
-    compiled instead of the whole model, because they share one compilation and the weights keep
-    their names.
-
-    As a side effect, the model's MoE experts are excluded from compilation immediately, even if the
-    returned functions are never installed.
-    """
-    # Run the experts eagerly. With LoRA, peft rebuilds their weights for each pass, whereas a
-    # compiled graph assumes that a module's parameters stay the same between calls.
-    all_experts = experts_of(model).values()
-    replace_forwards({experts: torch.compiler.disable(experts.forward) for experts in all_experts})
-    return {block: _compile(block.forward, options) for block in _blocks(model)}
-
-
-def fuse_loss(flat: FlatForward, dtype: torch.dtype, options: Mapping[str, str]) -> str | None:
-    """Set `flat.fused_loss` to a compiled cross-entropy kernel, if it matches the eager loss.
-
-    The kernel fuses the softmax, the loss and its gradient. It is tested on random logits in
-    `dtype`, and `options` go to `torch.compile`. Return None on success, and otherwise the reason
-    for the failure. All ranks must call it.
-    """
-    fused = _compile(heads.softmax_loss, options)
-
-    def prove() -> None:
-        generator = torch.Generator().manual_seed(0)
-        logits = (4 * torch.randn(53, 1024, generator=generator)).to(flat.device, dtype)
-        targets = torch.arange(53, device=flat.device)[:, None]
-        # These arbitrary constants exercise both the scaling and the soft-capping of the logits.
-        change = heads.LogitChange(scale=0.5, cap=3.0)
-        plain = heads.softmax_loss_in_place(logits.clone(), targets, change)
-        gaps = map(probe.gap, fused(logits, targets, change), plain)
-        if not all(gap <= max(torch.finfo(dtype).eps, 1e-5) for gap in gaps):
-            raise probe.Unsuitable("its results differ from the plain loss")
-
-    reason = probe.failure_reason(flat.model, prove, together=True)
-    if not reason:
-        flat.fused_loss = fused
-    return reason
 
 
 def tiled_feed_forwards(model: PreTrainedModel, tokens: int) -> Forwards:
@@ -147,7 +93,7 @@ def tiled_feed_forwards(model: PreTrainedModel, tokens: int) -> Forwards:
     hidden states.
     """
     forwards = {}
-    for block in _blocks(model):
+    for block in blocks_of(model):
         for name, layer in block.named_children():
             if name not in _FEED_FORWARD_NAMES:
                 continue

@@ -5,13 +5,16 @@ model or device. `failure_reason` runs a proof and turns a failure into a reason
 that the job can continue without the optimization.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
+from determined_llm.models.forwards import Forwards, replacing_forwards
 from determined_llm.models.quantization import without_outliers
 from determined_llm.utils.errors import first_line, is_out_of_memory
 
@@ -29,25 +32,68 @@ def failure_reason(model: PreTrainedModel, prove: Callable[[], None], together: 
     (OOM) error, which is re-raised. If `together` is true, all ranks must call this function, and
     all get the reason of the first rank that failed.
     """
-    reason = None
     was_training = model.training
     try:
         with torch.no_grad(), without_outliers(model.eval()):
-            prove()
+            return attempt(prove, together)
+    finally:
+        model.train(was_training)
+
+
+def attempt(action: Callable[[], None], together: bool) -> str | None:
+    """Do what `failure_reason` does, but in the caller's own mode, and with gradients if on."""
+    reason = None
+    try:
+        action()
     except Unsuitable as error:
         reason = str(error)
     # An unusual model may raise anything, and can still run without the optimization.
     except Exception as error:
         if is_out_of_memory(error):  # The unoptimized pass would need even more memory.
             raise
-        reason = f"it failed: {first_line(error)}"
-    finally:
-        model.train(was_training)
+        reason = f"it failed: {_cause_of(error)}"
     reasons = [reason]
     if together and dist.is_initialized():
         reasons = [None] * dist.get_world_size()
         dist.all_gather_object(reasons, reason)
     return next(filter(None, reasons), None)
+
+
+@contextlib.contextmanager
+def trying_forwards(forwards: Forwards) -> Iterator[None]:
+    """Replace `forwards` within this block, and raise their first error only when it ends.
+
+    Until then, the modules run as they did before. A pass of a sharded model must not be cut short,
+    as other ranks would wait for this one, and the gathered weights would never be released.
+    """
+    errors: list[Exception] = []
+
+    def run(replacement: Callable, own: Callable, /, *args: object, **kwargs: object) -> object:
+        if not errors:
+            try:
+                return replacement(*args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+        return own(*args, **kwargs)
+
+    guarded = {
+        module: functools.partial(run, replacement, module.forward)
+        for module, replacement in forwards.items()
+    }
+    with replacing_forwards(guarded):
+        yield
+    if errors:
+        raise errors[0]
+
+
+def _cause_of(error: BaseException) -> str:
+    """Return the line of an error that names its cause."""
+    # torch's compiler wraps an error in one whose first line names only the backend.
+    error = getattr(error, "inner_exception", error)
+    heading = first_line(error)
+    if heading.endswith(":"):  # Triton gives a place, then the source there, and then the cause.
+        return str(error).strip().splitlines()[-1].strip()
+    return heading
 
 
 def random_tokens(model: PreTrainedModel, count: int) -> np.ndarray:

@@ -4,5 +4,6 @@
 files to read. `loading` holds `ModelSpec`, through which all other packages get a model, its
 tokenizer and its renderer. `adapters` and its helpers add LoRA. `originals`, `bases` and `lineage`
 know what a model was trained from and on. `card`, the three `gguf` modules, `modelfile` and
-`publishing` complete an export. `traits` says how a family differs from a plain decoder.
+`publishing` complete an export. `traits` says how a family differs from a plain decoder, and
+`overflow` whether a model fits in float16.
 """

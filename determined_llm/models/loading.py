@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -42,6 +43,7 @@ from determined_llm.models.configs import load_config
 from determined_llm.models.hub import explaining_load_errors
 from determined_llm.models.location import Location, locate
 from determined_llm.models.names import ADAPTER_CONFIG
+from determined_llm.models.overflow import overflowing_layer
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.token_rows import has_tied_tables
 from determined_llm.models.vocabulary import TaughtTokens
@@ -256,6 +258,30 @@ class ModelSpec:
             if merge and not merging.why_unmergeable(model):
                 model = merging.merge(model)
         return (model if self.quantization else model.to(device)).eval().requires_grad_(False)
+
+    def for_answering(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        """Load the model as `for_inference` does, and merge its adapter if that loses nothing.
+
+        A model that overflows in float16 is loaded in float32 instead. If `model.dtype` asks for
+        float16, it is refused.
+        """
+        model = self.for_inference(dtype, device, merge=self.merges_without_loss(dtype))
+        layer = overflowing_layer(causal_lm_of(model)) if dtype == torch.float16 else None
+        if layer is None:
+            return model
+        if self.settings.dtype:
+            raise self.overflow_error(layer)
+        log.warning("%s overflows float16 in %s, so it runs in float32.", self.settings.name, layer)
+        del model
+        clear_device_cache(garbage_collection=True)
+        return self.for_answering(torch.float32, device)
+
+    def overflow_error(self, layer: str) -> UserError:
+        """Return the refusal of this model in float16, in which `layer` overflows."""
+        return UserError(
+            f"{self.settings.name} overflows float16 in {layer}. Set `model.dtype` to float32, or "
+            "to bfloat16 on a GPU that has it."
+        )
 
     def merge(self, adapted: PreTrainedModel) -> PreTrainedModel:
         """Merge a loaded model's adapter into its base, and refuse one that cannot be merged."""

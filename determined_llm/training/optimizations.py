@@ -7,6 +7,7 @@ Each choice is written to `run.json`, with the reason for any fallback.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -15,21 +16,17 @@ from transformers import Trainer, TrainingArguments
 
 from determined_llm.forward import Forward
 from determined_llm.forward.attention import choose_kernels
+from determined_llm.forward.compiling import CompiledBlocks, Compiler, fuse_loss, warm_up
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat, share_prefixes
-from determined_llm.forward.kernels import (
-    compiled_blocks,
-    fuse_loss,
-    install_if_proved,
-    multiply_in_fp8,
-    tiled_feed_forwards,
-)
+from determined_llm.forward.kernels import install_if_proved, multiply_in_fp8, tiled_feed_forwards
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.forwards import replace_forwards
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.multimodal import towers_of
+from determined_llm.models.overflow import overflowing_layer
 from determined_llm.models.traits import ModelTraits
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
@@ -41,6 +38,8 @@ from determined_llm.utils.errors import UserError
 
 NoteChoice = Callable[[str, object, str | None], None]
 """Records a choice as `note(name, value, reason)`. `reason` explains a fallback, or is None."""
+
+_NEVER_RAN = "training does not run its compiled code"
 
 
 def choose_runner(
@@ -83,7 +82,7 @@ def choose_runner(
     if job.fp8:  # Convert to fp8 after the flat pass's proof, whose tolerance fp8 would exceed.
         trial.note_choice("fp8_layers", multiply_in_fp8(model))
     with plan.autocast():
-        _compile(plan, trial.note_choice, forward)
+        _compile(plan, trial.note_choice, forward, max_length)
 
     def note_smaller_batches(tokens: int) -> None:
         trial.note_choice("micro_batch_tokens", tokens, "larger ones ran out of memory")
@@ -145,13 +144,15 @@ def open_forward(
 
     For the flat pass, this also chooses the attention and expert kernels and sets up sequence
     parallelism. It raises `UserError` if the job requires the flat pass or flash attention and that
-    fails its proof. The model may be trainable or frozen. All ranks must call it.
+    fails its proof, or if the model overflows in fp16. The model may be trainable or frozen. All
+    ranks must call it.
 
     Args:
         max_length: The most tokens in a sequence.
         router_weight: The factor of a mixture of experts' balancing loss.
     """
     dims = plan.dims
+    _refuse_overflow(plan, model)
     if plan.padding not in (None, "none"):
         note("forward", "padded", None)
         return PaddedForward(model, plan.device, router_weight)
@@ -183,6 +184,22 @@ def open_forward(
     return flat
 
 
+def _refuse_overflow(plan: Plan, model: torch.nn.Module) -> None:
+    """Raise `UserError` if the model computes in fp16, and its activations do not fit in that."""
+    has_fp16_weights = any(weight.dtype == torch.float16 for weight in model.parameters())
+    if plan.precision.mixed != "fp16" and not has_fp16_weights:
+        return
+    causal_lm = causal_lm_of(model)
+    with plan.autocast():
+        layer = overflowing_layer(causal_lm)
+    if layer:
+        raise UserError(
+            f"{causal_lm.name_or_path or 'The model'} overflows fp16 in {layer}. Set "
+            "`training.fp16: false`, and remove any `dtype: float16`. It then computes in bf16 on "
+            "a GPU that has it, and otherwise in fp32."
+        )
+
+
 def _key_that_forbids_padding(plan: Plan) -> str:
     if plan.job.padding:
         return "padding"
@@ -198,30 +215,76 @@ def _precision_for_proof(plan: Plan, model: torch.nn.Module) -> AbstractContextM
     return plan.autocast() if is_mixed else contextlib.nullcontext()
 
 
-def _compile(plan: Plan, note: NoteChoice, forward: Forward) -> None:
+def _compile(plan: Plan, note: NoteChoice, forward: Forward, max_length: int) -> None:
     """Compile the model's blocks, if the job asks for that or it is the default on this hardware.
 
-    Where it is the default, the blocks are proved first, and the loss is fused too.
+    Where it is the default, the blocks are proved first, and the loss is fused too. A failure is
+    recorded at once. A success is recorded only when training is seen to run the compiled code.
     """
     is_asked = plan.compile_options is not None
     is_default = plan.fuses_by_default and isinstance(forward, FlatForward)
     if not is_asked and not is_default:
         return
-    blocks = compiled_blocks(forward.model, plan.compile_options or {})
-    reason = None if blocks else "this model's blocks cannot be found"
-    if is_default:
+    observers: dict[str, Callable[[], object]] = {}
+    if is_default and not plan.job.data_task.is_reward_model:  # A reward model has no softmax.
         assert isinstance(forward, FlatForward)
-        loss_reason = fuse_loss(forward, plan.precision.products, {})
-        note("fused_loss", not loss_reason, loss_reason)
-    if is_default and blocks:
-        # Run the proof without sequence parallelism.
-        unsplit = FlatForward(forward.model, plan.device)
-        reason = install_if_proved(unsplit, blocks, with_gradients=not plan.dims.splits_weights)
-    else:
-        replace_forwards(blocks)
+        compiler = Compiler({})
+        if reason := fuse_loss(forward, plan.precision.products, compiler):
+            note("fused_loss", False, reason)
+        else:
+            calls_in_proof = compiler.calls
+            observers["fused_loss"] = lambda: compiler.calls > calls_in_proof
+
+    blocks = CompiledBlocks(forward.model, Compiler(plan.compile_options or {}))
+    reason = _install_blocks(plan, forward, blocks, max_length)
     if reason and is_asked:
         raise UserError(f"hyperparameters.training.torch_compile: {reason}. Remove it.")
-    note("compiled_blocks", 0 if reason else len(blocks), reason)
+    if reason:
+        note("compiled_blocks", 0, reason)
+    else:
+        observers["compiled_blocks"] = blocks.count_running
+    _note_after_training_passes(forward.model, observers, note)
+
+
+def _install_blocks(
+    plan: Plan, forward: Forward, blocks: CompiledBlocks, max_length: int
+) -> str | None:
+    """Make the model run its compiled `blocks`, or return why it cannot."""
+    if not blocks.forwards:
+        return "this model's blocks cannot be found"
+    # A sharded optimizer's engine traces the model's passes, and expects a backward pass for each.
+    if isinstance(forward, FlatForward) and plan.dims.stage is None:
+        unsplit = dataclasses.replace(forward, group=None)  # Without sequence parallelism.
+        most_sequences = plan.batch.max_examples * plan.job.method_settings.sequences_per_row
+        tokens = min(plan.batch.max_tokens, most_sequences * max_length)
+        reason = warm_up(unsplit, blocks.forwards, tokens, max_length, plan.recomputes_activations)
+        if reason:
+            return reason
+        if plan.fuses_by_default:
+            with_gradients = not plan.dims.splits_weights
+            # Prove the blocks with the eager loss, so that no call of the fused one is counted.
+            plain = dataclasses.replace(unsplit, fused_loss=None)
+            return install_if_proved(plain, blocks.forwards, with_gradients)
+    replace_forwards(blocks.forwards)
+    return None
+
+
+def _note_after_training_passes(
+    model: torch.nn.Module, observers: dict[str, Callable[[], object]], note: NoteChoice
+) -> None:
+    """After each pass that trains `model`, record any change in what the `observers` return."""
+    noted: dict[str, object] = {}
+
+    def observe(*_: object) -> None:
+        if not (model.training and torch.is_grad_enabled()):
+            return
+        for name, observer in observers.items():
+            value = observer()
+            if noted.get(name) != value:
+                noted[name] = value
+                note(name, value, None if value else _NEVER_RAN)
+
+    model.register_forward_hook(observe)
 
 
 def note_what_is_in_force(

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import importlib.machinery
+import sys
+import types
 from unittest import mock
 
 import numpy as np
@@ -13,15 +16,16 @@ from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention, varlen
 
-from determined_llm.forward import attention_kernels, flat, heads, kernels
+from determined_llm.forward import attention_kernels, compiling, flat, heads, kernels
 from determined_llm.forward.attention import choose_kernels, use_kernel
-from determined_llm.forward.attention_layers import Reach
+from determined_llm.forward.attention_layers import AttentionSettings, Reach
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.layout import Layout
 from determined_llm.models.forwards import replace_forwards
 from determined_llm.models.lora_targets import choose_targets
+from determined_llm.rendering.example import Example
 from tests.forward.test_families import LENGTHS, assert_same_loss_and_gradients, own_loss
 from tests.support import dispatch, families, flash, tiny
 from tests.support.passes import flat_loss, random_examples
@@ -57,6 +61,50 @@ def test_one_attention_call_gives_the_models_own_results(kernels_on_cpu, name, k
     examples, reference = random_examples(LENGTHS), families.model(name).eval()
     losses = flat_loss(model, examples), own_loss(reference, examples)
     assert_same_loss_and_gradients(losses, (model, reference))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "llama4_text", "gpt_oss"])
+def test_one_attention_call_gives_them_with_shared_prefixes_too(kernels_on_cpu, name):
+    model, used, _ = with_kernels(name)
+    assert "per example" not in used
+    examples = random_examples((40, 33, 29, 9, 50, 31))
+    # Prefixes shorter and longer than the window, one inside another, and a whole example.
+    for number, length in {1: 27, 2: 9, 3: 9, 5: 23}.items():
+        ids = examples[number].input_ids
+        ids[:length] = examples[number - 1].input_ids[:length]
+        examples[number] = Example(ids, ids)
+    computed = []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: computed.append(inputs[0].numel())
+    )
+    reference = families.model(name).eval()
+    losses = flat_loss(model, examples, shares_prefixes=True), own_loss(reference, examples)
+    assert computed[0] <= sum(len(example.input_ids) for example in examples) - 27 - 23
+    assert_same_loss_and_gradients(losses, (model, reference))
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_flash_attn_is_asked_to_be_deterministic_if_torch_is(monkeypatch, is_deterministic):
+    package = types.ModuleType("flash_attn")
+    package.__spec__ = importlib.machinery.ModuleSpec("flash_attn", None)
+    package.flash_attn_varlen_func = mock.Mock(side_effect=lambda query, *_, **__: query)
+    monkeypatch.setitem(sys.modules, "flash_attn", package)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: is_deterministic)
+    heads_first = torch.zeros(1, 2, 9, 8)
+    settings = AttentionSettings(1.0, Reach())
+    attention_kernels.varlen(heads_first, heads_first, heads_first, Layout([4, 5], CPU), settings)
+    assert package.flash_attn_varlen_func.call_args.kwargs["deterministic"] is is_deterministic
+
+
+def test_a_compilers_failure_is_noted_by_its_cause():
+    def backend(graph, inputs):
+        raise OSError("no working C++ compiler")
+
+    model = families.model("llama")
+    reason = compiling.fuse_loss(
+        FlatForward(model, CPU), torch.float32, compiling.Compiler({"backend": backend})
+    )
+    assert reason == "it failed: no working C++ compiler"
 
 
 def test_varlen_without_grouped_heads_as_in_torch_2_11(kernels_on_cpu, monkeypatch):
@@ -199,10 +247,11 @@ def test_nothing_is_compiled_again_after_the_first_step(name):
     torch.compiler.reset()
     model, counter = with_lora(families.model(name)), CompileCounterWithBackend("aot_eager")
     make_flat(model, 256)
-    forward, options = FlatForward(model, CPU), {"backend": counter}
+    forward, compiler = FlatForward(model, CPU), compiling.Compiler({"backend": counter})
     replace_forwards(grouped_forwards(model))
-    assert kernels.fuse_loss(forward, torch.float32, options) is None
-    assert kernels.install_if_proved(forward, kernels.compiled_blocks(model, options), True) is None
+    assert compiling.fuse_loss(forward, torch.float32, compiler) is None
+    blocks = compiling.CompiledBlocks(model, compiler)
+    assert kernels.install_if_proved(forward, blocks.forwards, with_gradients=True) is None
 
     def compilations_after(*batches):
         for lengths in batches:

@@ -1,5 +1,6 @@
 """Whole jobs on a GPU, beside the same on a CPU. Without one, `make test-gpu` rehearses them."""
 
+import functools
 import importlib.util
 import json
 
@@ -54,7 +55,10 @@ def follows_the_cpu(run, tmp_path):
 @pytest.mark.parametrize("task", [task for task in TRAINING_TASKS if task != "grpo"])
 def test_each_method(follows_the_cpu, tmp_path, wide_model, task):
     job = job_for(task, tmp_path, wide_model) + [LORA] * (task in ("dpo", "reward"))
-    follows_the_cpu(job, precision="bf16", attention="varlen", compiled_blocks=2, fused_loss=True)
+    fused_loss = None if task == "reward" else True
+    follows_the_cpu(
+        job, precision="bf16", attention="varlen", compiled_blocks=2, fused_loss=fused_loss
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,8 +128,10 @@ def long_rows(folder, count, length):
 def test_full_determinism_makes_a_resume_exact(run, tmp_path):
     job = [*long_rows(tmp_path, 15, 1024), "training.full_determinism=true"]
     run("unbroken", *job).ok()
-    for fault in (faults.pause_at(3), None):
-        run("run", *job, fault=fault).ok()
+    run("run", *job, fault=faults.pause_at(3)).ok()
+    # Resume with an empty compiler cache, as on another node.
+    cold = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cold")}
+    run("run", *job, launch=functools.partial(detllm, env=cold)).ok()
     assert tiny.resumes(tmp_path / "run") == [3] and not tiny.paths(tmp_path / "run")["fallbacks"]
     tiny.assert_same_weights(tmp_path / "run/model", tmp_path / "unbroken/model")
 
