@@ -4,10 +4,11 @@ CARRIED := accelerate annotated-types appdirs charset-normalizer datasets determ
   httpx2 huggingface-hub hypothesis liger-kernel multiprocess peft pydantic pydantic-core pytest-timeout requests \
   ruamel-yaml safetensors sortedcontainers tokenizers transformers trl truststore typing-inspection \
   urllib3 xxhash
-ROUNDS = $(REPEATS:%=--repeats %)
+ROUNDS ?= 3
+BENCH = $(BIN)/python -m benchmarks
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-long test-gpu test-cluster docs site lint bench bench-gpu bench-more gpu-bundle
+.PHONY: install dev demo test test-slow test-long test-versions test-gpu test-cluster docs site lint bench bench-gpu bench-more gpu-bundle
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -37,6 +38,19 @@ test-slow: dev
 test-long: dev
 	$(BIN)/pytest -n 2 --dist worksteal -rP -m 'long and not cluster' $(ARGS)
 
+# Runs the quick tests without constraints.txt, on the newest and the oldest versions that
+# pyproject.toml allows. A failure on one does not keep the other from running.
+test-versions: | $(BIN)/uv
+	@status=0; \
+	for resolution in $(or $(RESOLUTIONS),highest lowest-direct); do \
+	  folder=runs/versions/$$resolution; \
+	  $(BIN)/uv venv --quiet --clear --python $(BIN)/python $$folder \
+	  && $(BIN)/uv pip install --quiet --compile-bytecode --python $$folder --resolution $$resolution -e '.[dev]' \
+	  && $$folder/bin/pytest -n 2 --dist worksteal $(ARGS) \
+	  || status=1; \
+	done; \
+	exit $$status
+
 test-gpu: dev
 	DETLLM_TEST_GPU=1 $(BIN)/pytest -n auto --maxprocesses 12 -rs tests/gpu -m gpu $(ARGS)
 
@@ -54,16 +68,17 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file. LLAMA_SERVER
-# (llama.cpp's program), LLAMA_FACTORY (the Python of its environment) and PAIRS (JSON rows with
-# `prompt`, `chosen` and `rejected`) are optional. REPEATS=1 runs each peer once.
+# INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file. These are
+# optional: TOOLS (chats with tools), PAIRS (JSON rows with `prompt`, `chosen` and `rejected`),
+# LLAMA_SERVER (llama.cpp's program) and LLAMA_FACTORY (the Python of its environment).
 bench: dev
-	$(BIN)/python -m benchmarks.training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %) $(ROUNDS)
-	$(BIN)/python -m benchmarks.training pretrain $(TEXT) $(SHAPE:%=--shape %) $(ROUNDS)
-	$(BIN)/python -m benchmarks.generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %) $(ROUNDS)
-	$(BIN)/python -m benchmarks.training dpo $(or $(PAIRS),$(INSTRUCTIONS)) $(ROUNDS)
-	$(BIN)/python -m benchmarks.methods $(INSTRUCTIONS) $(or $(PAIRS),$(INSTRUCTIONS)) $(ROUNDS)
-	$(BIN)/python -m benchmarks.callback
+	$(BENCH).training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %) --rounds $(ROUNDS)
+	$(if $(TOOLS),$(BENCH).training tools $(TOOLS) --rounds $(ROUNDS))
+	$(BENCH).training pretrain $(TEXT) $(SHAPE:%=--shape %) --rounds $(ROUNDS)
+	$(BENCH).generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %) --rounds $(ROUNDS)
+	$(BENCH).training dpo $(or $(PAIRS),$(INSTRUCTIONS)) --rounds $(ROUNDS)
+	$(BENCH).methods $(INSTRUCTIONS) $(or $(PAIRS),$(INSTRUCTIONS)) --rounds $(ROUNDS)
+	$(BENCH).callback
 
 bench-gpu: dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -1,4 +1,4 @@
-"""Serves a Llama-shaped model with llama.cpp's `llama-server`, in fp32, on loopback."""
+"""Writes a Llama-shaped model for llama.cpp in fp32, and serves it on loopback."""
 
 import contextlib
 import json
@@ -58,23 +58,14 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def serving(program: Any, gguf_file: Path, *options: Any) -> Iterator[tuple[str, subprocess.Popen]]:
+def serving(
+    program: Any, gguf_file: Path, *options: Any, cache_type: str = "f32"
+) -> Iterator[tuple[str, subprocess.Popen]]:
+    """Yield the URL and the process of a server that is ready. Its log lies beside the model."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    command = [
-        program,
-        "-m",
-        gguf_file,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        *options,
-    ]
+    address = ("--host", "127.0.0.1", "--port", port)
+    command = [program, "-m", gguf_file, *address, "-ctk", cache_type, "-ctv", cache_type, *options]
     with gguf_file.with_suffix(".log").open("w") as log:
         server = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
     try:

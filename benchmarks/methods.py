@@ -4,19 +4,32 @@ import functools
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from benchmarks.compare import Peer, compare, like_losses
-from benchmarks.measure import Measured, measure, measure_job
-from benchmarks.training import job_of, read_pairs, written
+from benchmarks.compare import (
+    RESULTS,
+    Peer,
+    Rounds,
+    compare,
+    like_lengths,
+    like_losses,
+    start_imports,
+)
+from benchmarks.training import MODEL, at_batch_sizes, job_of, our_run, read_pairs
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.rows import Row
-from determined_llm.records.run_folder import RunFolder
 
-MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-ANSWER_TOKENS, LENGTH = 32, "completions/mean_length"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ANSWER_TOKENS = 32
+SIZES = {
+    "grpo": (4, 8, 2, 1, 16),
+    "reward": (1, 2, 4, 8),
+    "kto": (2, 4, 8),  # TRL refuses 1, as it estimates the KL term within a batch.
+    "distill": (1, 2, 4, 8),
+}
+"""For each task, the batch sizes at which TRL is tried."""
 
 
 def turns(role: str, text: str) -> list[dict]:
@@ -50,48 +63,39 @@ def rows_for(task: str, instructions: Path, pairs: Path) -> list[dict]:
     ]
 
 
-def ours(task: str, rows: list[dict], folder: Path) -> tuple[Measured, list[float]]:
-    more: dict[str, Any] = {"teacher": TEACHER} if task == "distill" else {}
-    if task == "grpo":
-        more["grpo"] = {"max_completion_length": ANSWER_TOKENS if len(rows) > 2 else 1}
-        more |= {
-            "global_batch_size": 4,
-            "rewards": {"own": {"function": "benchmarks/rewards.py:characters"}},
-        }
-    job = job_of(task, MODEL, written(rows, folder), lora={"r": 16}, **more)
-    measured, name = measure_job(job, folder / "job"), LENGTH if task == "grpo" else "loss"
-    return measured, [row["metrics"][name] for row in RunFolder(folder / "job/run").read_metrics()]
-
-
-def trl(task: str, rows: list[dict], folder: Path) -> tuple[Measured, list[float]]:
-    tokens = ANSWER_TOKENS if len(rows) > 2 else 1
-    measured = measure(
-        "-m", "benchmarks.peer_methods", task, MODEL, TEACHER, written(rows, folder), tokens
-    )
-    return measured, json.loads(measured.stdout.splitlines()[-1])
-
-
-def like_lengths(ours: list[float], theirs: list[float]) -> str:
-    means = statistics.fmean(ours), statistics.fmean(theirs)
-    if abs(means[0] / means[1] - 1) > 0.1:
-        raise SystemExit(f"The answers' mean lengths are {means}, so the work is not the same.")
-    return "answers of {:.1f} and {:.1f} tokens".format(*means)
-
-
-def main(instructions: Path, pairs: Path, only: str = "", repeats: int = 2) -> None:
-    for task in [only] if only else ("grpo", "reward", "kto", "distill"):
-        rows = rows_for(task, instructions, pairs)
-        agrees = {"grpo": like_lengths, "reward": unlike_heads}.get(task, like_losses)
-        shortest = min(rows, key=lambda row: len(json.dumps(row)))
-        least = [shortest] * (2 if task == "kto" else 1)
-        print(f"\n{task}, on {len(rows)} rows", flush=True)
-        peer = Peer("TRL", functools.partial(trl, task), agrees)
-        compare(functools.partial(ours, task), [peer], least, rows, 0, repeats)
-
-
 def unlike_heads(*losses: list[float]) -> str:
-    """Each draws its own head at random."""
+    """Only state the mean losses, since each reward model draws its own head at random."""
     return "mean losses {:.2f} and {:.2f}".format(*map(statistics.fmean, losses))
+
+
+def main(
+    instructions: Path,
+    pairs: Path,
+    only: Annotated[str, typer.Option(help="Some of the tasks, with commas.")] = ",".join(SIZES),
+    model: str = MODEL,
+    teacher: str = TEACHER,
+    rounds: Rounds = 3,
+    out: Path = RESULTS,
+) -> None:
+    """Run each task for two steps, with LoRA."""
+    start_imports()
+    for task in only.split(","):
+        rows = rows_for(task, instructions, pairs)
+        more: dict[str, Any] = {"lora": {"r": 16}}
+        if task == "distill":
+            more["teacher"] = teacher
+        if task == "grpo":
+            more["grpo"] = {"max_completion_length": ANSWER_TOKENS}
+            more["global_batch_size"] = 4
+            more["rewards"] = {"own": {"function": "benchmarks/rewards.py:characters"}}
+        job = functools.partial(job_of, task, model, **more)
+        ours = our_run(job, "completions/mean_length" if task == "grpo" else "loss")
+        arguments = (task, model, teacher, ANSWER_TOKENS)
+        settings = at_batch_sizes(SIZES[task], "benchmarks.peer_methods", *arguments)
+        agrees = {"grpo": like_lengths, "reward": unlike_heads}.get(task, like_losses)
+        peers = [Peer("trl", "TRL", settings, agrees)]
+        print(f"\n{task}, on {len(rows)} rows", flush=True)
+        compare(task, ours, peers, rows, flops=0, rounds=rounds, chosen="", out=out)
 
 
 if __name__ == "__main__":

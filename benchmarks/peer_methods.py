@@ -14,7 +14,10 @@ from peft import LoraConfig
 from benchmarks.rewards import characters
 
 
-def main(task: str, name: str, teacher: str, rows_file: Path, answer_tokens: int) -> None:
+def main(
+    rows_file: Path, task: str, name: str, teacher: str, answer_tokens: int, micro_batch: int = 8
+) -> None:
+    """Train on steps of 8 rows, or for GRPO of 8 answers to each of 4 prompts."""
     rows = [json.loads(line) for line in rows_file.read_text().splitlines()]
     on_gpu, is_reward = torch.cuda.is_available(), task == "reward"
     transformers.set_seed(42)
@@ -36,15 +39,15 @@ def main(task: str, name: str, teacher: str, rows_file: Path, answer_tokens: int
             "output_dir": folder,
             "use_cpu": not on_gpu,
             "bf16": on_gpu,
-            "per_device_train_batch_size": 8,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": (32 if task == "grpo" else 8) // micro_batch,
             "learning_rate": 2e-4,
             "num_train_epochs": 1,
             "logging_steps": 1,
             "disable_tqdm": True,
             "activation_checkpointing": False,
         }
-        if task == "grpo":  # It samples for a whole step at once, and trains group by group.
-            settings |= {"gradient_accumulation_steps": min(len(rows), 4)}
+        if task == "grpo":  # It samples for a whole step at once, whatever the batch size.
             args = trl.GRPOConfig(max_completion_length=answer_tokens, **settings)
             trainer = trl.GRPOTrainer(model, characters, args, **parts)
         elif task == "distill":

@@ -1,6 +1,7 @@
 """The peers' side of the training benchmarks. Prints each step's loss."""
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -12,13 +13,14 @@ from peft import LoraConfig, get_peft_model
 
 
 def main(
-    name: str,
     examples_file: Path,
+    name: str,
     lora: bool = False,
-    packing: bool = False,
+    packed_length: int = 0,
     dpo: bool = False,
     micro_batch: int = 8,
 ) -> None:
+    """Train on steps of 8 examples. With `packed_length`, TRL packs them into rows that long."""
     examples = [json.loads(line) for line in examples_file.read_text().splitlines()]
     on_gpu = torch.cuda.is_available()
     transformers.set_seed(42)
@@ -53,13 +55,15 @@ def main(
             data = datasets.Dataset.from_list([example["tokens"] for example in examples])
             args = DPOConfig(**settings)
             trainer = OnTokens(model, args=args, train_dataset=data, processing_class=tokenizer)
-        elif packing:
-            from trl import SFTConfig, SFTTrainer
+        elif packed_length:
+            from trl import SFTConfig, SFTTrainer, pack_dataset
 
-            # Three packed rows hold about as many tokens as eight examples.
-            settings["gradient_accumulation_steps"] = 3
-            args = SFTConfig(packing=True, max_length=512, **settings)
             data = datasets.Dataset.from_list(examples)
+            # Accumulate, so that it takes no more optimizer steps than we do.
+            packed_rows = len(pack_dataset(data, packed_length))
+            steps = math.ceil(len(examples) / 8)
+            settings["gradient_accumulation_steps"] = math.ceil(packed_rows / steps / micro_batch)
+            args = SFTConfig(packing=True, max_length=packed_length, **settings)
             trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
         else:
             collator = transformers.DataCollatorForSeq2Seq(tokenizer)
