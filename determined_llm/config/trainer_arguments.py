@@ -199,7 +199,7 @@ def _refuse_policy_loss(job: Job, key: str, metric: str) -> None:
 
     That loss cannot rank models, because each model computes it on its own samples.
     """
-    if job.spec.reads_prompts and metric.endswith("loss"):
+    if "reward" in job.spec.metrics and metric.endswith("loss"):
         raise UserError(f"{key}: GRPO's loss says nothing of a model. Use eval_reward.")
 
 

@@ -191,7 +191,8 @@ class Inspector:
             raise UserError(f"hyperparameters.{key}{problem}") from None
         trained = self._visibility.open_model_or_none(job)
         if frozen and trained:
-            check_frozen(key, frozen, trained, _max_length(job, trained))
+            added_tokens = job.method_settings.added_tokens
+            check_frozen(key, frozen, trained, _max_length(job, trained), added_tokens)
 
     def _try_rewards(self, job: Job) -> None:
         """Try the GRPO rewards on the sampled rows, and add their remarks to the notes."""
