@@ -54,6 +54,8 @@ class RowResult:
     """The tokens that the work produced or scored, for the summary and the reported speed."""
     failed: bool = False
     """Whether the summary counts the row as an error. Its outputs are written all the same."""
+    malformed_calls: int = 0
+    """The number of the row's replies that hold a tool call which cannot be read."""
 
     def __post_init__(self) -> None:
         if bool(self.outputs) == bool(self.reason):
@@ -80,15 +82,20 @@ class Summary:
     """The number of rows in the result file."""
     dropped: int = 0
     """The number of input rows that gave no output."""
+    malformed_calls: int = 0
+    """The number of replies that hold a tool call which cannot be read."""
 
     def counts(self) -> dict[str, int]:
         """Return the totals as a dict.
 
-        `outputs` and `dropped` are left out if every input row gave exactly one output row.
+        `outputs` and `dropped` are left out if every input row gave exactly one output row, and
+        `malformed_calls` if there were none.
         """
         counts = dataclasses.asdict(self)
         if self.outputs == self.rows and not self.dropped:
             del counts["outputs"], counts["dropped"]
+        if not self.malformed_calls:
+            del counts["malformed_calls"]
         return counts
 
     @classmethod
@@ -285,6 +292,7 @@ class Ledger:
                 break
             summary.rows += 1
             summary.errors += result.failed
+            summary.malformed_calls += result.malformed_calls
             summary.tokens += result.tokens
             summary.outputs += len(result.outputs)
             summary.dropped += not result.outputs
@@ -410,6 +418,8 @@ def _to_line(result: RowResult) -> dict[str, Any]:
     else:
         line["outputs"] = list(result.outputs)
         line["reason"] = result.reason
+    if result.malformed_calls:
+        line["malformed_calls"] = result.malformed_calls
     return line | {"tokens": result.tokens, "failed": result.failed}
 
 
@@ -420,4 +430,5 @@ def _from_line(line: dict[str, Any]) -> RowResult:
         reason=line.get("reason"),
         tokens=line.get("tokens", 0),
         failed=line.get("failed", False),
+        malformed_calls=line.get("malformed_calls", 0),
     )

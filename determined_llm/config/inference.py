@@ -45,7 +45,7 @@ class Generation(Section):
     in transformers."""
     n: Count = 1
     """Sample this many answers for each row. If it is above 1, they are listed in the output column
-    `completions`."""
+    `completions`, and `evaluate` also reports `NAME_pass@N` and `NAME_maj@N`."""
     seed: int = 0
     """The sampling seed. A row's random numbers depend only on this seed and the row's index."""
     stop: Names = []
@@ -73,6 +73,11 @@ class Generation(Section):
     """How to tokenize a special token's string inside a prompt. The value `text` treats it as
     ordinary characters, and the value `parse` turns it into the special token. The default is the
     setting that the model was trained with, or else `text`."""
+
+    @property
+    def allows_calls(self) -> bool:
+        """Return whether an answer may call tools. One that follows `json_schema` may not."""
+        return self.json_schema is None
 
     @model_serializer(mode="wrap")
     def _without_newer_keys_at_default(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -104,8 +109,8 @@ class Evaluation(Section):
     """What is scored. In a training job, only `metrics` and `rows` apply."""
 
     metrics: Names = []
-    """These metrics score generated answers: `labels`, `json`, `numeric_match`, `math`,
-    `exact_match`, `token_f1`, `rouge`, your function as `FILE.py:NAME`, or a module of the
+    """These metrics score generated answers: `labels`, `json`, `tool_calls`, `numeric_match`,
+    `math`, `exact_match`, `token_f1`, `rouge`, your function as `FILE.py:NAME`, or a module of the
     `evaluate` library."""
     judge: Judge | None = None
     """A second model grades the answers by a rubric."""
@@ -214,8 +219,8 @@ def _sampling_problems(job: JobForInference) -> Iterator[str]:
             yield f"{_GENERATION}.{key}: greedy answers ignore it. Set `temperature`."
     if generation.json_schema is not None and generation.stop:
         yield f"{_GENERATION}.stop: it would cut the JSON short. Remove it."
-    if job.task != "infer" and generation.n > 1:
-        yield f"{_GENERATION}.n: one answer to each row is scored. Remove it."
+    if job.spec.method and generation.n > 1:
+        yield f"{_GENERATION}.n: training scores one answer to a row. Remove it, or use `evaluate`."
     if job.spec.method and generation.logprobs:
         yield f"{_GENERATION}.logprobs: training keeps no answers. Remove it."
 

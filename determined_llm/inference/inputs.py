@@ -184,7 +184,8 @@ class Input:
             reading.kinds[self._kind_of(request)] += 1
             first_problem = first_problem or request.problem
             reading.first_prompt = reading.first_prompt or request.prompt
-            if not (request.reference or request.reference_calls or request.problem):
+            has_reference = request.reference or request.reference_calls is not None
+            if not (has_reference or request.problem):
                 reading.first_unanswered = reading.first_unanswered or row.where
             if reading.rows == _ROWS_TO_TRY:
                 self._refuse_if_unusable(reading, first_problem)

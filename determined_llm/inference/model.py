@@ -6,6 +6,7 @@ import functools
 
 import accelerate
 import psutil
+import torch
 from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel
 
@@ -13,6 +14,7 @@ from determined_llm.config.model import ModelConfig
 from determined_llm.forward.cpu_layers import pack_weights, speed_up
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import CPU, ModelSpec
+from determined_llm.models.overflow import overflowing_layer
 from determined_llm.plan import Plan
 from determined_llm.runtime.launch import Ranks
 from determined_llm.runtime.trial import Trial
@@ -135,7 +137,9 @@ class InferenceModel:
     def _load_whole(self) -> PreTrainedModel:
         device = CPU if self.plan.hardware.is_cpu else accelerate.PartialState().device
         dtype = self.plan.precision.weights
-        weights = self.spec.for_inference(dtype, device, merge=self.spec.merges_without_loss(dtype))
+        weights = self.spec.for_answering(dtype, device)
+        if dtype == torch.float16 and weights.dtype != dtype:
+            self.note_optimization("precision", "float32", "the model overflows float16")
         self.note_optimization("fast_layers", *speed_up(weights))
         free_bytes = psutil.virtual_memory().available / self.ranks.local_size
         pack_weights(weights, free_bytes * _SHARE_FOR_PACKED_WEIGHTS)
@@ -152,4 +156,7 @@ class InferenceModel:
         load = functools.partial(
             self.spec.for_inference, self.plan.precision.weights, CPU, merge=True
         )
-        return split_model(load, self.plan.dims.tensor)
+        model = split_model(load, self.plan.dims.tensor)
+        if self.plan.precision.weights == torch.float16 and (layer := overflowing_layer(model)):
+            raise self.spec.overflow_error(layer)
+        return model

@@ -12,7 +12,8 @@ from determined_llm.rendering.records import Chat
 # if this answer lacks that field, so that it is never mistaken for model output.
 _OWN_FIELDS = (
     "completion", "finish_reason", "prompt_tokens", "completion_tokens", "error", *REPLY_PARTS,
-    "probabilities", "logprob", "completions", "finish_reasons", "logprobs",
+    "probabilities", "logprob", "completions", "finish_reasons", "logprobs", "all_tool_calls",
+    "malformed_call",
 )  # fmt: skip
 
 
@@ -20,7 +21,8 @@ def own_fields(answer: Answer) -> dict[str, Any]:
     """Return the fields that an answer adds to its row: an error, scores, or a completion.
 
     `completion`, `finish_reason` and the other singular fields describe the first sample. If there
-    are several samples, the lists `completions`, `finish_reasons` and any `logprobs` are added.
+    are several samples, the lists `completions`, `finish_reasons`, and any `logprobs` and
+    `all_tool_calls` are added.
     """
     if answer.error:
         return {"error": answer.error}
@@ -33,6 +35,8 @@ def own_fields(answer: Answer) -> dict[str, Any]:
         "prompt_tokens": answer.prompt_tokens,
         "completion_tokens": answer.completion_tokens,
     }
+    if first.has_malformed_call:
+        fields["malformed_call"] = True
     if first.probabilities is not None:
         fields["probabilities"] = first.probabilities
     if first.logprob is not None:
@@ -43,6 +47,8 @@ def own_fields(answer: Answer) -> dict[str, Any]:
         logprobs = [sample.logprob for sample in answer.samples if sample.logprob is not None]
         if logprobs:
             fields["logprobs"] = logprobs
+        if any(sample.tool_calls for sample in answer.samples):
+            fields["all_tool_calls"] = [sample.tool_calls or [] for sample in answer.samples]
     return fields
 
 
@@ -126,14 +132,15 @@ def _completion_body(answer: Answer, model: str) -> dict[str, Any]:
 
 
 def _chat_choice(sample: Sample) -> dict[str, Any]:
-    message = {"role": "assistant", "content": sample.text} | _reasoning_and_calls(sample)
+    content = None if sample.tool_calls and not sample.text else sample.text
+    message = {"role": "assistant", "content": content} | _reasoning_and_calls(sample)
     choice: dict[str, Any] = {"finish_reason": sample.finish_reason, "message": message}
     if sample.token_logprobs:
-        content: list[object] = [
+        tokens: list[object] = [
             {"token": token, "logprob": logprob, "bytes": None, "top_logprobs": []}
             for token, logprob in sample.token_logprobs
         ]
-        choice["logprobs"] = {"content": content}
+        choice["logprobs"] = {"content": tokens}
     return choice
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from determined_llm.config.inference import Generation
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message, ToolCall
+from determined_llm.rendering.messages import Message, Tool, ToolCall, from_openai
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
@@ -18,6 +18,28 @@ NOT_FINITE = "the model's logits are not finite."
 
 The engine does not raise, because other ranks may be waiting for it. Its caller ends the job.
 """
+
+
+class CacheHold:
+    """Asks an engine to keep the KV cache of finished replies, because later turns may follow.
+
+    Give one hold to all the requests of a conversation, and release it when the conversation ends.
+    The weights must not change until then. An engine without a cache of its own ignores the hold.
+    """
+
+    def __init__(self) -> None:
+        self.is_released = False
+        self._on_release: list[Callable[[], None]] = []
+
+    def on_release(self, free: Callable[[], None]) -> None:
+        """Register an engine's function that frees what the engine keeps for this hold."""
+        self._on_release.append(free)
+
+    def release(self) -> None:
+        """Free the cache. Call this on the thread that polls the engine. It may be repeated."""
+        self.is_released = True
+        while self._on_release:
+            self._on_release.pop()()
 
 
 @dataclasses.dataclass
@@ -33,7 +55,9 @@ class Request:
     reference: str | None = None
     """The expected answer from the input row, to compare with the model's answer."""
     reference_calls: list[ToolCall] | None = dataclasses.field(default=None, kw_only=True)
-    """The tool calls of the reference answer."""
+    """The tool calls of the reference answer. An empty list says that no call is right."""
+    tools: list[Tool] | None = dataclasses.field(default=None, kw_only=True)
+    """The tools that a `templated` prompt offers. A chat holds its own: see `offered_tools`."""
     problem: str | None = None
     """Why the row cannot be answered. An engine gives this text back as the answer's error."""
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -49,6 +73,8 @@ class Request:
     must then have one temperature."""
     listener: Callable[[str | None, str], None] | None = None
     """The local engine calls this after each token, with the reasoning and the text so far."""
+    hold: CacheHold | None = dataclasses.field(default=None, kw_only=True)
+    """Set if a later turn may follow, whose request has the same hold and reuses the KV cache."""
 
     @property
     def where(self) -> str:
@@ -61,6 +87,18 @@ class Request:
         listed = self.settings.choices or []
         assert isinstance(listed, list), "`inference/settings.py` reads any other form"
         return tuple(listed)
+
+    @property
+    def offered_tools(self) -> list[Tool] | None:
+        """Return the tools that the model may call, or None if its reply is not read for calls.
+
+        The list is empty if the row defines no tools, but its reference calls one.
+        """
+        if isinstance(self.prompt, Chat) and self.prompt.tools:
+            return self.prompt.tools
+        if self.tools is None and self.reference_calls:
+            return []
+        return self.tools
 
     @property
     def wants_reply(self) -> bool:
@@ -101,7 +139,8 @@ class Sample:
     message: Message
     """The reply as an assistant's turn. The continuation of a raw text is its `content` too."""
     finish_reason: str = "stop"
-    """OpenAI's word for why the reply ended. It is "length" if the tokens ran out."""
+    """OpenAI's word for why the reply ended. It is "length" if the tokens ran out, and otherwise
+    "tool_calls" if the reply has any."""
     tokens: list[int] | None = None
     """The generated tokens, with any token that ended the reply. Not every server gives them."""
     logprob: float | None = None
@@ -112,6 +151,16 @@ class Sample:
     """The sum of the tokens' entropies at the temperature, if the request `wants_entropy`."""
     probabilities: dict[str, float] | None = None
     """Each choice's share of the probability, if the reply was picked among `settings.choices`."""
+    has_malformed_call: bool = False
+    """Whether the reply holds a call that cannot be read. It then has no `tool_calls` at all, and
+    its text keeps them as they were written."""
+    has_unfinished_call: bool = False
+    """Whether the same holds for a reply that was truncated, which is not counted as malformed."""
+
+    @property
+    def turn(self) -> Message:
+        """Return the reply as a turn of a `Chat`, in which a call's arguments are a dictionary."""
+        return from_openai(self.message)
 
     @property
     def text(self) -> str:
@@ -125,7 +174,7 @@ class Sample:
 
     @property
     def tool_calls(self) -> list[ToolCall] | None:
-        """Return the tool calls that a server reported, in OpenAI's form, or None."""
+        """Return the tool calls in OpenAI's form, with ids and arguments as JSON text, or None."""
         return self.message.get("tool_calls")
 
     @property
@@ -160,6 +209,11 @@ class Answer:
     error: str | None = None
     """The error message if the request failed. It begins by naming the row."""
     server_reply: ServerReply | None = None
+
+    @property
+    def malformed_calls(self) -> int:
+        """Return the number of samples that hold a malformed tool call."""
+        return sum(sample.has_malformed_call for sample in self.samples)
 
     @property
     def first(self) -> Sample:

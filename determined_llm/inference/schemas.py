@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase
 
+from determined_llm.rendering.tool_schemas import referred
 from determined_llm.utils.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -116,24 +117,11 @@ def _constrains(schema: Any, root: Any, followed: tuple[str, ...] = ()) -> bool:
         if key == "if":
             return _constrains([schema.get("then"), schema.get("else")], root, followed)
         if key == "$ref" and value not in followed:
-            return _constrains(_referred(root, str(value)), root, (*followed, value))
+            # A broken reference gives False, which is a rule, so it is reported when it is used.
+            return _constrains(referred(root, str(value)), root, (*followed, value))
         return key in _ALWAYS_ON or (key in _OFF_WHEN_EMPTY and bool(value))
 
     return any(is_rule(key, value) for key, value in schema.items())
-
-
-def _referred(root: Any, reference: str) -> Any:
-    """Return the schema that a `$ref` points to, or False if there is none.
-
-    False counts as a rule, so that a broken reference is reported when the schema is used.
-    """
-    import referencing.jsonschema
-
-    resource = referencing.jsonschema.DRAFT202012.create_resource(root)
-    try:
-        return referencing.Registry().resolver_with_root(resource).lookup(reference).contents
-    except referencing.exceptions.Unresolvable:
-        return False
 
 
 def parsed(text: str, *, exactly: bool = False) -> object:

@@ -12,6 +12,8 @@ The rest is how a renderer works:
 - `templates` chooses the Jinja chat template and writes the job's settings into it.
 - `replies` finds out how that template writes a reply, and reads generated replies back.
 - `conversations` writes a chat as text, and marks the parts that are learned.
+- `call_syntax` finds out how it writes tool calls, and `calls` reads them back, with the help of
+  `call_patterns`, `call_values` and `tool_schemas`.
 - `special_tokens` escapes special tokens in prompts, so that user text cannot forge a turn.
 - `tokenizing` turns the marked text into tokens and labels, many texts at a time.
 """

@@ -7,6 +7,8 @@ from typing import Any, TypedDict
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.strict_json import TypedNumber
 
+Tool = dict[str, Any]
+"""A tool's definition: `{"type": "function", "function": {"name": ..., "parameters": {...}}}`."""
 ToolCall = dict[str, Any]
 """`{"type": "function", "function": {"name": ..., "arguments": {...}}}`, perhaps with an `id`."""
 
@@ -120,6 +122,26 @@ def as_openai(turn: Message) -> Message:
     return sent
 
 
+def from_openai(turn: Message) -> Message:
+    """Return a copy of a reply in OpenAI's format, with its tool arguments as dictionaries.
+
+    Raises ValueError, LookupError or TypeError if a call has no name, or no object as arguments.
+    """
+    read = turn.copy()
+    if "tool_calls" in turn:
+        read["tool_calls"] = [_with_arguments_as_object(call) for call in turn["tool_calls"]]
+    return read
+
+
+def checked_call(name: object, arguments: object) -> ToolCall:
+    """Return a generated call. Raise ValueError unless it has a name and a JSON object."""
+    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
+        raise ValueError("a call needs a name, and an object as its arguments")
+    # Python reads NaN and half a character as JSON, but neither can be written to a file.
+    json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def with_call_ids(turns: list[Message]) -> list[Message]:
     """Return copies of a chat's turns, with the ids of tool calls that OpenAI's API requires.
 
@@ -145,3 +167,11 @@ def _with_arguments_as_text(call: ToolCall) -> ToolCall:
     function = call["function"]
     arguments = json.dumps(function["arguments"], ensure_ascii=False)
     return call | {"function": function | {"arguments": arguments}}
+
+
+def _with_arguments_as_object(call: ToolCall) -> ToolCall:
+    function = call["function"]
+    arguments = function["arguments"]
+    if isinstance(arguments, str):  # Some servers give "" for a tool that takes no arguments.
+        arguments = json.loads(arguments or "{}")
+    return call | checked_call(function["name"], arguments)

@@ -17,14 +17,16 @@ message of the `UserError` that is raised for a row that cannot be rendered.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data import Data
 from determined_llm.config.inference import Generation
+from determined_llm.rendering.calls import CallReader
 from determined_llm.rendering.conversations import ConversationWriter
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message, check_characters
+from determined_llm.rendering.messages import Message, Tool, check_characters
 from determined_llm.rendering.records import Chat, MarkedChat
 from determined_llm.rendering.replies import ReplyFormat
 from determined_llm.rendering.special_tokens import QUOTE, Quoter
@@ -87,6 +89,18 @@ class RenderSettings:
         )
 
 
+class Reply(NamedTuple):
+    """A generated reply, read with its tool calls."""
+
+    message: Message
+    """The reply as a chat's turn. The arguments of its `tool_calls` are dictionaries."""
+    has_malformed_call: bool = False
+    """Whether a finished reply holds a call that cannot be read. The message then has no
+    `tool_calls`, and its content keeps their markup."""
+    has_unfinished_call: bool = False
+    """Whether the same holds for a reply that is not finished."""
+
+
 class TextRenderer:
     """Renders plain text that a model continues. It uses no chat template."""
 
@@ -114,6 +128,12 @@ class TextRenderer:
         text = self.decode(context + tokens)
         content = text.removeprefix(prefix) if text.startswith(prefix) else self.decode(tokens)
         return {"role": "assistant", "content": content}
+
+    def read(
+        self, prompt: Example, tokens: list[int], tools: list[Tool] | None, *, finished: bool = True
+    ) -> Reply:
+        """Return what `parse` does, as a `Reply`. The continuation of a plain text has no calls."""
+        return Reply(self.parse(prompt, tokens, finished=finished))
 
     def decode(self, tokens: list[int]) -> str:
         """Return the text of the tokens, without the special ones."""
@@ -220,6 +240,33 @@ class Renderer(TextRenderer):
         if reasoning is not None:
             message["reasoning_content"] = reasoning
         return message
+
+    def read(
+        self, prompt: Example, tokens: list[int], tools: list[Tool] | None, *, finished: bool = True
+    ) -> Reply:
+        """Return what `parse` does, but with the reply's tool calls taken out of its content.
+
+        `tools` are the definitions that the prompt offers. With None, no calls are looked for. With
+        an empty list they are, but the type of a value is guessed where the template hides it.
+        """
+        message = self.parse(prompt, tokens, finished=finished)
+        if tools is None:
+            return Reply(message)
+        if tokens and tokens[-1] in self._stop_ids:
+            tokens = tokens[:-1]
+        found = self.call_reader.read(prompt.input_ids, tokens, tools, finished)
+        if found is None:
+            return Reply(message)
+        message["content"] = found.text
+        if not found.calls:
+            return Reply(message, has_malformed_call=finished, has_unfinished_call=not finished)
+        message["tool_calls"] = found.calls
+        return Reply(message)
+
+    @functools.cached_property
+    def call_reader(self) -> CallReader:
+        """The reader of tool calls, which also knows how the chat template writes them."""
+        return CallReader(self.tokenizer, self._reply_format, self._writer)
 
     def mark(
         self, chat: Chat, where: str = _UNKNOWN_PLACE, shorten: Callable[[str], str] | None = None

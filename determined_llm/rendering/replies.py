@@ -60,6 +60,19 @@ class ReasoningTags:
         """Return whether the prompt has ended the reasoning, as it does when thinking is off."""
         return prompt.rstrip().endswith(self.closer)
 
+    def split(self, prompt: str, reply: str, finished: bool) -> tuple[str | None, str]:
+        """Return a reply's reasoning, or None if it has none, and all after the closing tag.
+
+        `finished` is false if the reply is truncated or still being generated.
+        """
+        opened_here = reply.lstrip().startswith(self.opener)
+        if not opened_here and not self.is_open(prompt):
+            return None, reply
+        thought, closer, rest = reply.lstrip().removeprefix(self.opener).partition(self.closer)
+        if not closer and finished and not opened_here:  # The model answered without reasoning.
+            return None, reply
+        return thought, rest
+
     def drop_reasoning(self, reply: str) -> str:
         """Return the reply without the block of reasoning that it begins with, if it has one."""
         if reply.lstrip().startswith((self.opener, self.closer)) and self.closer in reply:
@@ -130,6 +143,10 @@ class ReplyFormat:
         """The spellings of all the tokens at which generation stops."""
 
         around_reasoning = self.tags.before + self.tags.after if self.tags else ""
+        self.markup_without_calls = self._before_answer + around_reasoning + after_last
+        """All that the template may write inside a reply that calls no tool."""
+        self.header_end = self._find_header_end()
+        """The tag before a reply's text, if the template writes that as a message of its own."""
         inside_reply = set(self._added.findall(self._before_answer + around_reasoning))
         self._hidden_ids = set(tokenizer.convert_tokens_to_ids(list(special - inside_reply)))
         self._special_inside_reply = any_of(special & inside_reply)
@@ -161,20 +178,37 @@ class ReplyFormat:
         if tags is None:
             text = decode(reply, skip_special_tokens=True)
             return split_generated(text) if text.lstrip().startswith("<think>") else (None, text)
-        # After a tool's result, a template may leave the turn's header to the model.
-        header = self._tokenizer(self._header, add_special_tokens=False)["input_ids"]
-        if reply[: len(header)] == header:
-            reply = reply[len(header) :]
+        reply = self._without_header(reply)
         text = decode([token for token in reply if token not in self._hidden_ids])
-        opened_here = text.lstrip().startswith(tags.opener)
-        if not opened_here and not tags.is_open(decode(prompt[-_TAG_TOKENS:])):
+        thought, answer = tags.split(decode(prompt[-_TAG_TOKENS:]), text, finished)
+        if thought is None:
             return None, self._without_special(text.removeprefix(self._before_answer))
-        thought, closer, answer = text.lstrip().removeprefix(tags.opener).partition(tags.closer)
-        if not closer and finished and not opened_here:  # The model answered without reasoning.
-            return None, self._without_special(text)
         after_closer = tags.after.partition(tags.closer)[2]
         answer = answer.removeprefix(after_closer).lstrip("\n")
         return self._without_special(thought).strip() or None, self._without_special(answer)
+
+    def raw_answer(self, prompt: np.ndarray, reply: list[int], finished: bool) -> str:
+        """Return all that follows a reply's reasoning, special tokens too. See `read`."""
+        decode = self._tokenizer.decode
+        text = decode(self._without_header(reply), clean_up_tokenization_spaces=False)
+        return self.after_reasoning(decode(prompt[-_TAG_TOKENS:]), text, finished)
+
+    def after_reasoning(self, prompt: str, reply: str, finished: bool) -> str:
+        """Return the text of a reply without the reasoning that it begins with, if it has any."""
+        if self.tags:
+            return self.tags.split(prompt, reply, finished)[1]
+        return split_generated(reply)[1] if reply.lstrip().startswith("<think>") else reply
+
+    def _without_header(self, reply: list[int]) -> list[int]:
+        """After a tool's result, a template may leave the turn's header to the model."""
+        header = self._tokenizer(self._header, add_special_tokens=False)["input_ids"]
+        return reply[len(header) :] if self.tags and reply[: len(header)] == header else reply
+
+    def _find_header_end(self) -> str | None:
+        tokens = self._added.findall(self._before_answer)
+        if not tokens or not self._before_answer.endswith(tokens[-1]):
+            return None
+        return None if self.tags and tokens[-1] == self.tags.closer else tokens[-1]
 
     def _without_special(self, text: str) -> str:
         return self._special_inside_reply.sub("", text)

@@ -170,10 +170,13 @@ def test_a_retry_after_holds_back_other_rows_and_closing_ends_the_wait():
     assert len(asked) == 1
 
 
+_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+
+
 @pytest.mark.parametrize(
     ("message", "text", "reasoning"),
     [
-        ({"tool_calls": [{"id": "1"}]}, "", None),
+        ({"tool_calls": [_CALL]}, "", None),
         ({"content": None, "reasoning_content": "hm"}, "", "hm"),
         ({"content": "blue", "reasoning": "hm"}, "blue", "hm"),
         ({"content": "<think>hm</think>blue"}, "blue", "hm"),

@@ -1,7 +1,7 @@
 """Turns requests into token ids for vLLM, and the token ids that it generates into answers.
 
 Both steps use the local engine's code. So the two engines give a model the same prompt, and agree
-on where a reply ends, what its reasoning is, and how its tool calls are written.
+on where a reply ends, what its reasoning is, and which tools it calls.
 """
 
 import dataclasses
@@ -69,6 +69,7 @@ class TokenRequests:
                 prompt=self._encoder.encode(request),
                 renderer=self._encoder.renderer_for(request),
                 templated=request.wants_reply,
+                tools=request.offered_tools,
                 seed=request.row_seed,
             )
 

@@ -12,6 +12,7 @@ from determined_llm.inference.requests import (
     ServerReply,
     assistant_message,
 )
+from determined_llm.inference.samples import sample_of_server
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, as_openai, split_generated, with_call_ids
 from determined_llm.rendering.records import Chat
@@ -156,7 +157,9 @@ def _sample_in(request: Request, choice: dict[str, Any]) -> Sample:
         message = _message_in(choice["message"] or {})
     else:
         message = assistant_message(choice["text"] or "")
-    sample = Sample(message, choice.get("finish_reason") or "stop")
+    turns = len(request.prompt.messages) if isinstance(request.prompt, Chat) else 0
+    source = [request.number, turns, choice.get("index")]
+    sample = sample_of_server(message, choice.get("finish_reason") or "stop", source)
     scored = choice.get("logprobs")
     if request.settings.logprobs and scored:
         # The completions API lists the values in `token_logprobs`, and the chat API in `content`.

@@ -21,6 +21,7 @@ from determined_llm.inference.requests import (
     Sample,
     assistant_message,
 )
+from determined_llm.inference.samples import sample_of
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
 from determined_llm.rendering.renderer import TextRenderer
@@ -167,7 +168,7 @@ class BatchRow(Context):
         elif len(self.tokens) >= self.max_length:
             self.sample = self._as_sample("length", has_end_token=False)
         elif listener := self.owner.request.listener:
-            so_far = self._read(has_end_token=False)
+            so_far = self._read_so_far()
             listener(so_far.get("reasoning_content"), so_far["content"])
 
     def replay(self, tokens: list[int], logprobs: list[float], finish_reason: str) -> None:
@@ -184,13 +185,20 @@ class BatchRow(Context):
 
     def _as_sample(self, finish_reason: str, *, has_end_token: bool) -> Sample:
         settings = self.owner.request.settings
-        message = self._read(has_end_token=has_end_token)
-        text = message["content"]
+        new = self.tokens[self.owner.prompt_length :]
+        reply = self.owner.renderer.read(
+            self.owner.prompt,
+            new[:-1] if has_end_token else new,
+            self.owner.request.offered_tools if settings.allows_calls else None,
+            finished=has_end_token,
+        )
+        text = reply.message["content"]
         stop_offsets = [text.find(stop) for stop in settings.stop if stop in text]
         if stop_offsets:
-            message["content"] = text[: min(stop_offsets)]
-        new = self.tokens[self.owner.prompt_length :]
-        sample = Sample(message, finish_reason, tokens=new, entropy=self.entropy)
+            reply.message["content"] = text[: min(stop_offsets)]
+        sample = sample_of(reply, finish_reason, self.tokens)
+        sample.tokens = new
+        sample.entropy = self.entropy
         if settings.logprobs:
             texts = self.owner.renderer.tokenizer.batch_decode([[token] for token in new])
             sample.token_logprobs = list(zip(texts, self.logprobs, strict=True))
@@ -210,13 +218,11 @@ class BatchRow(Context):
         if not any(stop in tail for stop in stops):
             return False
         # Confirm the match in the reply's content. A stop text inside the reasoning is ignored.
-        text = self._read(has_end_token=False)["content"]
+        text = self._read_so_far()["content"]
         return any(stop in text for stop in stops)
 
-    def _read(self, *, has_end_token: bool) -> Message:
-        """Return the reply so far as a message, without any token that ended it."""
+    def _read_so_far(self) -> Message:
+        """Return the unfinished reply as a message, with any tool calls still in its content."""
         owner = self.owner
         said = self.tokens[owner.prompt_length :]
-        if has_end_token:
-            said = said[:-1]
-        return owner.renderer.parse(owner.prompt, said, finished=has_end_token)
+        return owner.renderer.parse(owner.prompt, said, finished=False)
