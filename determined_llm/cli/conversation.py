@@ -14,16 +14,21 @@ from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
 from determined_llm.data.reading.rows import Row
 from determined_llm.forward.cpu_layers import speed_up
-from determined_llm.inference.engines import answer_all, open_engine
+from determined_llm.inference.agents.partner import Partner, close_all
+from determined_llm.inference.agents.toolkit import Toolkit
+from determined_llm.inference.engines import open_engine
+from determined_llm.inference.episodes import Start, sample_episodes
 from determined_llm.inference.inputs import template_of
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.requests import Request, refuse_broken
+from determined_llm.inference.requests import Request, broken_model
 from determined_llm.inference.settings import completed, with_template_settings_of
+from determined_llm.inference.trajectories import turn_lines
 from determined_llm.models.bases import other_model
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.plan import Hardware, make_plan
 from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log, printable
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import refusing_exits
@@ -47,6 +52,8 @@ def chat(job: Job, against: str | None) -> None:
         )
     if job.engine.model_fields_set:
         raise UserError("A chat runs the model in this process. Remove `engine`.")
+    if job.has_environment:
+        raise UserError("In a chat you take the environment's place. Remove `agent.environment`.")
     job = job.model_copy(update={"input": None})
     with contextlib.ExitStack() as stack:
         speakers = [
@@ -115,6 +122,8 @@ class _Speaker:
             raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
         self._label = label
         self._settings = job.generation
+        self._toolkit = Toolkit(job.agent) if job.agent else None
+        self._renderer = spec.renderer(RenderSettings.for_generation(job.generation))
         self._engine = open_engine(_load(spec, job))
         self._history: list[Message] = []
         self.reset()
@@ -137,17 +146,28 @@ class _Speaker:
         turns: list[Message] = [*self._history, {"role": "user", "content": text}]
         printer = _ReplyPrinter(self._settings)
         print(self._label, end="", flush=True)
-        request = Request(number, Chat(turns), self._settings, listener=printer.show_so_far)
-        (answer,) = answer_all(self._engine, [request])
-        reply = answer.first
-        printer.show(reply.reasoning, reply.text)
+        # With tools, a reply is shown once it ends, since only then are its calls told from text.
+        listener = None if self._toolkit else printer.show_so_far
+        request = Request(number, Chat(turns), self._settings, listener=listener)
+        partners = [Partner(self._toolkit, {}, "the turn", seed=0)] if self._toolkit else []
+        start = Start(request, Chat(turns), partners=partners, watcher=printer.show_turn)
+        try:
+            ((episode,),) = sample_episodes(self._engine, self._renderer, [start])
+        finally:
+            close_all(partners)
         print(flush=True)
-        refuse_broken(answer)
-        if answer.error:
-            without_row = answer.error.partition(": ")[2]
+        if episode.fault:
+            raise UserError(episode.fault)
+        if episode.is_broken:
+            raise broken_model(f"Cannot answer {episode.error}")
+        if episode.error:
+            without_row = episode.error.partition(": ")[2]
             log.warning("%s Type /reset to begin anew.", without_row)
-        else:
-            self._history = [*turns, {"role": "assistant", "content": reply.text}]
+            return
+        *earlier, last = episode.transcript
+        if last.get("tool_calls"):
+            log.warning("The model still calls tools after `agent.max_turns` replies.")
+        self._history = [*turns, *earlier, {"role": "assistant", "content": last["content"]}]
 
     def close(self) -> None:
         """Close the engine."""
@@ -158,15 +178,14 @@ def _load(spec: ModelSpec, job: Job) -> InferenceModel:
     """Load a model on one device, to answer one row at a time."""
     plan = make_plan(job, Hardware.detect(1))
     device = CPU if plan.hardware.is_cpu else torch.accelerator.current_accelerator() or CPU
-    dtype = plan.precision.weights
-    weights = spec.for_inference(dtype, device, merge=spec.merges_without_loss(dtype))
+    weights = spec.for_answering(plan.precision.weights, device)
     speed_up(weights)
     one_row = plan.job.model_copy(update={"engine": EngineConfig(batch_size=1)})
     return InferenceModel.of_weights(dataclasses.replace(plan, job=one_row), None, spec, weights)
 
 
 class _ReplyPrinter:
-    """Streams a reply: its text to standard output, and its reasoning to standard error."""
+    """Streams replies: their text to standard output, and all else to standard error."""
 
     def __init__(self, settings: Generation) -> None:
         self._printed_reasoning = 0
@@ -182,6 +201,20 @@ class _ReplyPrinter:
         self.show(
             (reasoning or "").rstrip(_REPLACEMENT_CHARACTER), certain.rstrip(_REPLACEMENT_CHARACTER)
         )
+
+    def show_turn(self, turn: Message) -> None:
+        """Print the rest of a finished reply and its calls, or a tool's result."""
+        lines = turn_lines(turn)
+        if turn["role"] == "assistant":
+            self.show(turn.get("reasoning_content"), turn["content"])
+            calls = turn.get("tool_calls", [])
+            lines = lines[len(lines) - len(calls) :]
+            if calls and self._printed_text:
+                print(flush=True)  # End the line of the text before the calls.
+            self._printed_reasoning = 0
+            self._printed_text = 0
+        for line in lines:
+            print(printable(line), flush=True, file=sys.stderr)
 
     def show(self, reasoning: str | None, text: str) -> None:
         """Print all of the reasoning and the text that has not been printed yet."""

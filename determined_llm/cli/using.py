@@ -30,6 +30,7 @@ Schema = Annotated[str | None, option("FILE", "Answer in JSON of this schema.")]
 System = Annotated[str | None, option("TEXT", "A system prompt, in place of the model's own.")]
 Temperature = Annotated[float | None, option("T", "0, the default, is greedy.")]
 Against = Annotated[str | None, option("MODEL", "Another model, or `base`.")]
+Tools = Annotated[list[str] | None, option("FILE.py:NAME", "A function that the model may call.")]
 Cluster = Annotated[bool, switch("--cluster", "Submit it to DET_MASTER, and print its link.")]
 
 
@@ -73,6 +74,7 @@ def evaluate(
     choices: ChoicesFile = None,
     json_schema: Schema = None,
     system: System = None,
+    tool: Tools = None,
     columns: Columns = None,
     max_new_tokens: MaxNewTokens = None,
     output: Annotated[str | None, option("DIR", "A folder that keeps every answer.")] = None,
@@ -90,7 +92,7 @@ def evaluate(
         "evaluate", model=model, data=data, column=options.roles(columns), output=output,
         metric=metric, against=against, lm_eval=lm_eval, no_perplexity=no_perplexity,
         window=window, stride=stride, classify=classify, choices=choices,
-        json_schema=json_schema, system=system, max_new_tokens=max_new_tokens,
+        json_schema=json_schema, system=system, max_new_tokens=max_new_tokens, tool=tool,
     )  # fmt: skip
     if cluster and as_json:
         raise UserError("--json: with --cluster there are no scores yet. Remove it.")
@@ -130,6 +132,7 @@ def infer(
     choices: ChoicesFile = None,
     json_schema: Schema = None,
     system: System = None,
+    tool: Tools = None,
     stop: Annotated[list[str] | None, option("TEXT", "A text that ends an answer.")] = None,
     slots: Slots = 1,
     cluster: Cluster = False,
@@ -141,7 +144,7 @@ def infer(
     job = FlagJob(
         "infer", model=model, input=source, column=options.roles(columns), output=output,
         max_new_tokens=max_new_tokens, temperature=temperature, stop=stop, classify=classify,
-        choices=choices, json_schema=json_schema, system=system,
+        choices=choices, json_schema=json_schema, system=system, tool=tool,
     )  # fmt: skip
     if cluster:
         _submit(job, overrides, slots)
@@ -154,6 +157,7 @@ def chat(
     model: Annotated[str, argument("MODEL", MODEL)],
     against: Against = None,
     system: System = None,
+    tool: Tools = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     classify: Classify = False,
@@ -166,7 +170,7 @@ def chat(
 
     job = FlagJob(
         "infer", system=system, max_new_tokens=max_new_tokens, temperature=temperature,
-        classify=classify,
+        classify=classify, tool=tool,
     )  # fmt: skip
     with job.naming_flags():
         values = job.values | {"model": model, "input": "-"}

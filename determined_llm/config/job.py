@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from determined_llm.config.agent import ENVIRONMENT_REWARD, Agent
 from determined_llm.config.data import Data, Source
 from determined_llm.config.engines import EngineConfig
 from determined_llm.config.fields import Count, Section
@@ -82,6 +83,9 @@ class Job(Section):
     """This section sets up the sampling and the loss of the task `grpo`."""
     rewards: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], RewardSource] = {}
     """The task `grpo` adds up these rewards for each answer. Give each a name of your choice."""
+    agent: Agent | None = None
+    """The tasks `grpo`, `infer` and `evaluate` let the model call these tools, or act in this
+    environment, over several turns."""
     early_stopping: EarlyStopping | None = None
     """End training once validation stops improving."""
     save_minutes: float | None = Field(default=None, gt=0)
@@ -216,7 +220,15 @@ class Job(Section):
     @property
     def metrics(self) -> dict[str, bool]:
         """Map the name of each metric of the task to True if a smaller value is better."""
-        return self.spec.metrics | {f"rewards/{name}": False for name in self.rewards}
+        names = list(self.rewards)
+        if self.spec.method and self.has_environment:
+            names.append(ENVIRONMENT_REWARD)
+        return self.spec.metrics | {f"rewards/{name}": False for name in names}
+
+    @property
+    def has_environment(self) -> bool:
+        """Return whether the job's episodes have an environment, which may give them a reward."""
+        return bool(self.agent and self.agent.environment)
 
     def validation_metrics(self, eval_sets: list[str], on_answers: list[str]) -> dict[str, bool]:
         """Map each metric name that validation will report to True if a smaller value is better.
@@ -265,7 +277,8 @@ class Job(Section):
     @property
     def generates(self) -> bool:
         """Return whether the job generates answers to be written out or scored."""
-        return self.task == "infer" or self.evaluation.needs_answers
+        scores_episodes = self.task == "evaluate" and self.has_environment
+        return self.task == "infer" or self.evaluation.needs_answers or scores_episodes
 
     @property
     def scores_perplexity(self) -> bool:
@@ -273,7 +286,8 @@ class Job(Section):
         if self.evaluation.perplexity is not None:
             return self.evaluation.perplexity
         answers_from_template = self.generation.prompt_template and self.evaluation.needs_answers
-        return bool(self.input) and not (self.engine.spec.is_remote or answers_from_template)
+        only_answers = self.engine.spec.is_remote or answers_from_template or self.agent
+        return bool(self.input) and not only_answers
 
     @property
     def uses_cpu(self) -> bool:
@@ -344,10 +358,11 @@ def named_inputs(job: Job) -> Iterator[NamedInput]:
 def own_files(job: Job) -> list[Path]:
     """Return the user's local code and settings files that affect the job's result.
 
-    These are the Python files of rewards, metrics and model classes, the local files that they
-    import, and the files with JSON Schemas or `generation.choices`. Data files are not included.
+    These are the Python files of rewards, tools, environments, metrics and model classes, the local
+    files that they import, and the files with JSON Schemas or `generation.choices`. Data files are
+    not included.
     """
-    relevant_prefixes = ("rewards.", "evaluation.metrics.", "model.", "generation.")
+    relevant_prefixes = ("rewards.", "agent.", "evaluation.metrics.", "model.", "generation.")
     named = [
         Path(file) for key, file in _named_files(job).items() if key.startswith(relevant_prefixes)
     ]
@@ -389,15 +404,17 @@ def _named_files(job: Job) -> dict[str, str]:
     template = job.data.chat_template if job.data else None
     if template and not set("{}\n") & set(template):  # With those characters it is Jinja text.
         named["data.chat_template"] = template
-    for key, reference in _named_code(job).items():
+    for key, reference in named_code(job).items():
         named[key] = (reference or "").rpartition(":")[0]
     # Keep only strings. Other values, such as a list of choices, are inline and name no file.
     return {key: file for key, file in named.items() if file and isinstance(file, str)}
 
 
-def _named_code(job: Job) -> dict[str, str | None]:
+def named_code(job: Job) -> dict[str, str | None]:
     """Return the settings that may hold `FILE.py:NAME`, by their keys."""
     named = {f"rewards.{name}.function": reward.function for name, reward in job.rewards.items()}
+    if job.agent:
+        named |= job.agent.code
     for index, metric in enumerate(job.evaluation.metrics):
         named[f"evaluation.metrics.{index}"] = metric
     if job.model:

@@ -23,7 +23,7 @@ from determined_llm.utils.trees import differences
 
 _FREE = {
     "samples", "micro_batch_tokens", "padding", "save_minutes", "data.cache", "model.attention",
-    "mlp_tile_tokens",
+    "mlp_tile_tokens", "agent.concurrency",
     "parallel", "parallel.sequence", "parallel.expert", "parallel.shard",
     *(f"training.{name}" for name in INCIDENTAL),
 }  # fmt: skip

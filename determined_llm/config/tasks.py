@@ -160,7 +160,7 @@ TASKS = {
         "grpo:GRPO",
         "prompts",
         {"reward": False, "loss": True},
-        optional=_TRAINING_KEYS | {"grpo"},
+        optional=_TRAINING_KEYS | {"grpo", "agent"},
         required=("rewards",),
         training={"learning_rate": 1e-6},
         balances_experts=True,
@@ -170,12 +170,15 @@ TASKS = {
     "infer": TaskSpec(
         "infer",
         ("model", "input"),
-        {"generation", "engine", "output"},
+        {"generation", "engine", "output", "agent"},
         metrics={"rows": False, "errors": True, "tokens": False},
         makes="file",
     ),
     "evaluate": TaskSpec(
-        "evaluate", ("model",), {*_ANSWER_KEYS, "input", "engine", "output"}, makes="scores"
+        "evaluate",
+        ("model",),
+        {*_ANSWER_KEYS, "input", "engine", "output", "agent"},
+        makes="scores",
     ),
     "export": TaskSpec("export", ("model",), {"export", "output"}, takes_tokenizer=True),
     "pipeline": TaskSpec("", ("stages",), set(), makes="stages"),

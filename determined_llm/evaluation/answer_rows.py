@@ -6,6 +6,7 @@ scores. A resumed evaluation may find either form, and `read_back` extracts the 
 both.
 
 With `generation.n` above 1, `samples` lists every sample's fields. The row's own are the first's.
+With `agent`, a sample is an episode's last reply, and `episode` holds its transcript and reward.
 
 The field `cut` says whether the answer was truncated at the token limit. Rows that were written by
 an earlier release of this library lack that field, which is how they are recognized.
@@ -17,6 +18,7 @@ from typing import Any
 
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.intervals import Scored
+from determined_llm.inference.agents.answers import EpisodeAnswer, episode_fields
 from determined_llm.inference.outputs import beside
 from determined_llm.inference.requests import Answer, Request, Sample
 
@@ -39,6 +41,10 @@ def to_store(answer: Answer) -> AnswerRow:
     if request.settings.n > 1:
         samples = [answer.first] * request.settings.n if answer.error else answer.samples
         row["samples"] = [_fields_of(sample, answer) for sample in samples]
+    if isinstance(answer, EpisodeAnswer):
+        row["episode"] = episode_fields(answer.episodes[0])
+        for sample, episode in zip(row.get("samples", ()), answer.episodes, strict=False):
+            sample["episode"] = episode_fields(episode)
     return row
 
 
@@ -55,6 +61,9 @@ def _fields_of(sample: Sample, answer: Answer) -> dict[str, Any]:
         "logprob": sample.logprob,
     }
     fields |= {name: value for name, value in optional.items() if value is not None}
+    has_unreadable_call = sample.has_malformed_call or sample.has_unfinished_call
+    if has_unreadable_call or answer.request.offered_tools is not None:
+        fields["malformed_call"] = has_unreadable_call
     return fields
 
 
@@ -65,17 +74,21 @@ def must_be_asked_again(stored: AnswerRow, request: Request, *, is_served: bool)
     tool calls, or if there is a reference and the answer has a digit (a number may be truncated).
     In a row without `malformed_call`, only a server's calls were taken out of the text.
     """
+    if request.offered_tools is not None and "malformed_call" not in stored and not is_served:
+        return True
     if "cut" in stored:
         return False
     has_number = any(character.isdigit() for character in stored["answer"] or "")
     return bool(request.reference_calls or (request.reference and has_number))
 
 
-def read_back(stored: AnswerRow, request: Request) -> AnswerRow:
+def read_back(stored: AnswerRow, request: Request, *, has_episodes: bool) -> AnswerRow:
     """Return only the answer fields of a stored row, with the reference taken from `request`."""
     row = {name: value for name, value in stored.items() if name in _ANSWER_FIELDS}
     if "cut" not in row:  # In an earlier release's row, `tool_calls` is a field of the input.
         row.pop("tool_calls", None)
+    if has_episodes:
+        row["episode"] = stored.get("episode")
     if request.settings.n > 1:
         row["samples"] = stored["samples"]
         for sample in row["samples"]:  # The judge of an earlier evaluation may have left it.

@@ -9,6 +9,7 @@ that was truncated at the token limit.
 
 import functools
 import itertools
+import statistics
 from typing import Any
 
 from determined_llm.batch.ledger import Ledger, refuse_other_subject
@@ -20,9 +21,10 @@ from determined_llm.data.tokens.digests import source_identity
 from determined_llm.evaluation import answer_rows, judge, overlap, perplexity
 from determined_llm.evaluation.answer_rows import AnswerRow
 from determined_llm.evaluation.cases import Case
-from determined_llm.evaluation.intervals import UNBOUNDED, Scored, mean_of
+from determined_llm.evaluation.intervals import UNBOUNDED, Scored, mean_of, mean_over_rows
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.stages import StageRunner
+from determined_llm.inference.agents.answers import nothing_to_score
 from determined_llm.inference.answering import answering, describe, identity, open_input
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.requests import Request
@@ -52,7 +54,7 @@ class Scoring:
     def run(self, metrics: MetricSet) -> None:
         """Run each stage that the job needs, or resume it. All ranks must call it."""
         model = self._model
-        needs_answers = self._settings.needs_answers or model.is_reward_model
+        needs_answers = self._job.generates or model.is_reward_model
         needs_windows = self._job.scores_perplexity and not model.is_reward_model
         # The questions are read first, so that a bad reference is refused before any long work.
         questions = self._read_questions(metrics) if needs_answers else None
@@ -118,6 +120,8 @@ class Scoring:
                     _warn_of_wrong_calls(cases)
             metrics.labels = requests[0].choices or self._saved_labels()
             scored = metrics.score_cases(cases, self._job.generation.n)
+        if self._job.has_environment:
+            scored.add(self._score_rewards(rows))
         if self._settings.judge:
             grades = judge.grade_answers(self._stages, self._settings.judge, requests, cases)
             scored.add(grades.scored)
@@ -141,7 +145,29 @@ class Scoring:
             self._stages.by_chief(ledger.discard)
             stored = self._stages.fill(ledger, len(requests), work)
         pairs = zip(stored, requests, strict=True)
-        return [answer_rows.read_back(row, request) for row, request in pairs]
+        has_episodes = self._job.agent is not None
+        return [answer_rows.read_back(*pair, has_episodes=has_episodes) for pair in pairs]
+
+    def _score_rewards(self, rows: list[AnswerRow]) -> Scored:
+        """Return the mean of the environment's rewards, over the episodes that got one."""
+        by_row = [
+            [(sample.get("episode") or {}).get("reward") for sample in answer_rows.samples_in(row)]
+            for row in rows
+        ]
+        rewards: list[Any] = [reward for of_row in by_row for reward in of_row]
+        if None not in rewards:
+            score = mean_over_rows(mean_of(rewards), self._job.generation.n)
+            return Scored({"reward": score})
+        given = [[reward for reward in of_row if reward is not None] for of_row in by_row]
+        means = [statistics.fmean(of_row) for of_row in given if of_row]
+        if means:
+            if self._is_chief:
+                log.warning("%d episode(s) got no reward, and are left out.", rewards.count(None))
+            # Without a value for every row, the score cannot be compared row by row.
+            return Scored({"reward": mean_of(means)._replace(by_row=())})
+        if not self._settings.needs_answers:
+            raise nothing_to_score()
+        return Scored()
 
     def _refuse_if_all_failed(self, rows: list[AnswerRow], ledger: Ledger) -> None:
         if all(row["error"] for row in rows):

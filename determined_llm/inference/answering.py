@@ -2,12 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted, Work
+from determined_llm.config.agent import Agent
 from determined_llm.config.data import Source
-from determined_llm.data.tokens.digests import source_identity
+from determined_llm.data.tokens.digests import files_digest, source_identity
+from determined_llm.inference.agents.answers import EpisodeEngine
+from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.engines import answers, note_optimizations, open_engine
 from determined_llm.inference.inputs import Input, Reading
 from determined_llm.inference.model import InferenceModel
@@ -16,6 +20,7 @@ from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.own_functions import imported_files
 
 AnswerToJson = Callable[[Answer], object]
 """Turns an answer into the JSON value that is stored for its row."""
@@ -26,10 +31,12 @@ def open_input(model: InferenceModel, source: Source | None = None) -> Input:
     job = model.job
     source = source or job.input
     assert source is not None
+    if job.agent and model.is_reward_model:
+        raise UserError("hyperparameters.agent: a reward model only gives scores. Remove it.")
     return Input(
         source,
         job.generation,
-        chat=model.takes_chat(),
+        chat=bool(job.agent) or model.takes_chat(),
         whole_bodies=job.engine.spec.is_remote,
         to_score=model.is_reward_model,
     )
@@ -57,10 +64,25 @@ def _as_shown(chat: Chat, model: InferenceModel) -> str:
 
 def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:
     """Return everything that the answers depend on, so that a resumed job can detect a change."""
-    return {
+    described = {
         "input": source_identity(rows.opened),
         "model": model.identity(),
         "generation": model.job.generation.model_dump(),
+    }
+    if model.job.agent:
+        described["agent"] = _identity_of_agent(model.job.agent)
+    return described
+
+
+def _identity_of_agent(agent: Agent) -> dict[str, object]:
+    """Describe the user's code by its names and its files' digest, and not by its paths."""
+    references = [reference.rpartition(":") for reference in agent.code.values()]
+    code = imported_files(Path(file) for file, _, _ in references)
+    return {
+        "names": [name for _, _, name in references],
+        "code (digest)": files_digest(code),
+        "max_turns": agent.max_turns,
+        "timeout": agent.timeout,
     }
 
 
@@ -81,9 +103,13 @@ def records(model: InferenceModel, requests: Iterable[Request], output: AnswerTo
 
     Results come in any order, and a list may be empty. Each result holds `output(answer)`. The
     engine is opened on the first iteration, and closed with the generator. Raises UserError if the
-    model's logits are not finite.
+    model's logits are not finite. If the job has an `agent`, each answer comes from whole episodes.
     """
-    with contextlib.closing(open_engine(model)) as engine:
+    toolkit = Toolkit(model.job.agent) if model.job.agent else None
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(contextlib.closing(open_engine(model)))
+        if toolkit:
+            engine = stack.enter_context(contextlib.closing(EpisodeEngine(engine, model, toolkit)))
         for finished in answers(engine, requests):
             yield _results(finished, output)
         # Record the optimizations again: how choices are scored is decided only on first use.
@@ -99,6 +125,7 @@ def _results(finished: list[Answer], output: AnswerToJson) -> list[RowResult]:
             [output(answer)],
             tokens=answer.completion_tokens,
             failed=bool(answer.error),
+            malformed_calls=answer.malformed_calls,
         )
         for answer in finished
     ]

@@ -1,189 +1,402 @@
-"""Samples episodes: conversations in which the model takes one turn or several.
+"""The loop that samples episodes: conversations in which the model takes one turn or several.
 
-An episode is kept both as a chat and as tokens. The tokens that the model sampled are kept as they
-are, since their text might be tokenized in another way, and training must see what was sampled.
+Training, `infer`, `evaluate` and `chat` all use it. An episode alternates between the engine, which
+writes a reply, and its `Partner`, which runs the reply's tool calls or writes a user turn. A
+partner works in the background, while the engine decodes other episodes.
 
 Example:
-    def ask_again(so_far: Trajectory) -> list[Message] | None:
-        return [{"role": "user", "content": "Sure?"}] if len(so_far.samples) == 1 else None
-
-    chat = Chat([{"role": "user", "content": "What is 2 + 2?"}])
-    request = Request(0, renderer.prompt(chat), Generation(n=4, temperature=1), templated=True)
-    (group,) = sample_episodes(engine, renderer, [Start(request, chat, ask_again)])
-    # `group` holds four trajectories, each with two replies.
+    chat = Chat([{"role": "user", "content": "What is 12 * 34?"}])
+    request = Request(0, chat, Generation(n=4, temperature=1))
+    partners = [Partner(toolkit, {}, "row 1", episode_seed(request, n)) for n in range(4)]
+    (group,) = sample_episodes(engine, renderer, [Start(request, chat, partners=partners)])
+    # `group` holds four trajectories, each with its replies and their tools' results.
 """
 
 import bisect
 import collections
+import concurrent.futures
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from determined_llm.inference.agents.partner import Partner, Reaction
 from determined_llm.inference.engines import Engine
-from determined_llm.inference.requests import NOT_FINITE, Answer, Request, Sample
+from determined_llm.inference.inputs import refuse_huge
+from determined_llm.inference.requests import Answer, CacheHold, Prompt, Request
+from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import IGNORE, Chat
 from determined_llm.rendering.renderer import Renderer
+from determined_llm.runtime.trial import Trial
 from determined_llm.utils.errors import UserError
 
-
-@dataclasses.dataclass
-class Trajectory:
-    """One episode, as far as it has gone."""
-
-    chat: Chat
-    """The turns that the episode began with, then each reply and the messages that answered it."""
-    examples: list[Example] = dataclasses.field(default_factory=list)
-    """The episode's tokens. A sampled token's label is its id, and other labels are `IGNORE`.
-
-    Normally one example holds all the turns. If the chat template rewrites an earlier reply, for
-    example by dropping its reasoning, the next reply begins a new example with the rewritten
-    history.
-    """
-    samples: list[Sample] = dataclasses.field(default_factory=list)
-    """The model's replies, one for each of its turns."""
-    error: str | None = None
-    """Why the model could not take its next turn. The earlier turns are kept."""
-
-    @property
-    def is_truncated(self) -> bool:
-        """Return whether the last reply was truncated at the token limit."""
-        return bool(self.samples) and self.samples[-1].is_truncated
-
-    @property
-    def entropy(self) -> float:
-        """Return the sum of the sampled tokens' entropies, if the request `wants_entropy`."""
-        return sum(sample.entropy for sample in self.samples)
-
-    @property
-    def is_broken(self) -> bool:
-        """Return whether the episode failed because the model's logits were not finite."""
-        return bool(self.error and self.error.endswith(NOT_FINITE))
+# How long a poll waits for a partner when the engine has nothing to do.
+_SECONDS_IN_A_POLL = 0.1
 
 
 @dataclasses.dataclass
 class Start:
-    """The prompt and settings from which a group of episodes is sampled."""
+    """The prompt and settings from which a group of `settings.n` episodes is sampled.
+
+    Without `respond` and `partners`, an episode has one turn.
+    """
 
     request: Request
-    """The request for the first turn, whose prompt is an `Example` or a list of tokens.
-
-    The group has `settings.n` episodes. Later turns have the same settings, so `max_new_tokens`
-    bounds each turn.
-    """
+    """The request for the first turn. Later turns have its settings, so `max_new_tokens` bounds
+    each turn. With `partners`, its prompt is replaced by the chat that they begin with."""
     chat: Chat = dataclasses.field(default_factory=lambda: Chat([]))
-    """The turns that the prompt stands for. They are rendered only if a second turn follows."""
+    """The turns that the prompt stands for."""
     respond: Callable[[Trajectory], list[Message] | None] | None = None
-    """A callback that runs after each reply, including a truncated one.
+    """A callback that runs at once after each reply, including a truncated one. It returns the
+    messages that the model must reply to next, or None to end the episode."""
+    partners: Sequence[Partner] = ()
+    """The tools and the environment of each episode. A truncated reply ends such an episode."""
+    max_completion_length: float = math.inf
+    """The most tokens after the first prompt, in replies and results together. As in TRL, results
+    that leave no room for a reply are dropped, and the episode ends."""
+    max_length: float = math.inf
+    """The most tokens in an episode, with its prompt."""
+    watcher: Callable[[Message], None] | None = None
+    """A callback that gets each turn as it joins an episode, from the first reply on."""
 
-    It returns the messages that the model must reply to next, or None to end the episode. Without
-    this callback, an episode has one turn.
+
+@dataclasses.dataclass(eq=False)
+class EpisodeGroup:
+    """The episodes of one start."""
+
+    start: Start
+    number: int
+    """How many groups the loop got before this one."""
+    trajectories: list[Trajectory]
+    unfinished: int
+    rendered: tuple[Chat, Example] | None = None
+    """The latest opening with its tokens. A group's episodes mostly begin alike."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Episode:
+    group: EpisodeGroup
+    index: int
+    hold: CacheHold = dataclasses.field(default_factory=CacheHold)
+
+    @property
+    def start(self) -> Start:
+        return self.group.start
+
+    @property
+    def trajectory(self) -> Trajectory:
+        return self.group.trajectories[self.index]
+
+
+class _Wait(NamedTuple):
+    """An episode whose partner is at work, and what to do with the partner's reaction."""
+
+    episode: _Episode
+    future: concurrent.futures.Future[Reaction] | None
+    """It is None if the partner works on another rank."""
+    then: Callable[[_Episode, Reaction], None]
+
+
+def episode_seed(request: Request, index: int, turn: int | None = None) -> int:
+    """Return a 31-bit seed for an episode's environment, or for sampling its reply `turn`.
+
+    It depends only on the seed of the start's `request`, and on the episode's `index` in its group.
+    """
+    stream = 0 if turn is None else turn + 1
+    seeds = np.random.SeedSequence([request.row_seed % 2**64, index, stream])
+    return int(seeds.generate_state(1)[0]) // 2
+
+
+class EpisodeLoop:
+    """Plays the episodes of the starts that are added to it. The engine stays open.
+
+    A failed turn sets `Trajectory.error`, and a failed environment `Trajectory.fault`. Neither is
+    raised here, since other ranks may be waiting for this one.
+
+    Args:
+        renderer: Renders each turn's prompt. With None, the engine gets chats, as a server needs.
+        in_rounds: Whether later turns wait until the engine has answered all earlier ones. Then no
+            batch depends on how long a tool took, and so no rounding of the logits does.
+        peers: The trial, if its ranks run sharded weights together. They must then all make the
+            same calls. Group N's partners work only on rank N modulo the number of ranks.
     """
 
+    def __init__(
+        self, engine: Engine, renderer: Renderer | None, *, in_rounds: bool, peers: Trial | None
+    ) -> None:
+        self._engine = engine
+        self._renderer = renderer
+        self._in_rounds = in_rounds
+        self._peers = peers
+        self._groups_added = 0
+        self._unsent: collections.deque[tuple[Request, _Episode | EpisodeGroup]]
+        self._unsent = collections.deque()
+        # Answers are matched by the identity of their requests.
+        self._decoding: dict[int, _Episode | EpisodeGroup] = {}
+        self._waits: dict[tuple[int, int], _Wait] = {}
+        self._open: set[_Episode] = set()
+        self._finished: list[EpisodeGroup] = []
 
-class _Turn(NamedTuple):
-    """A request, with the episodes that its samples belong to."""
+    @property
+    def is_done(self) -> bool:
+        """Return whether `poll` has returned every group."""
+        return not (self._unsent or self._decoding or self._waits or self._finished)
 
-    request: Request
-    start: Start
-    episodes: dict[int, Trajectory]
-    """The episodes by their index in the group. There are several only in the first turn."""
+    def has_room(self, most_waiting: int) -> bool:
+        """Return whether the engine has room, and fewer episodes than this wait for a partner."""
+        return not self._unsent and len(self._waits) < most_waiting and self._engine.has_room()
+
+    def add(self, start: Start) -> EpisodeGroup:
+        """Begin a start's episodes. `poll` returns their group once all of them have ended."""
+        count = start.request.settings.n
+        chats = [Chat(list(start.chat.messages), start.chat.tools) for _ in range(count)]
+        group = EpisodeGroup(start, self._groups_added, list(map(Trajectory, chats)), count)
+        self._groups_added += 1
+        if not (start.partners or start.respond):
+            # A copy, since starts may share a request.
+            self._unsent.append((dataclasses.replace(start.request), group))
+        else:
+            for index in range(count):
+                self._begin(_Episode(group, index))
+        self._submit()
+        return group
+
+    def poll(self) -> list[EpisodeGroup]:
+        """Work or wait for a moment, and return the groups that are newly finished."""
+        self._submit()
+        if self._decoding or self._unsent:
+            for answer in self._engine.poll():
+                self._take_answer(self._decoding.pop(id(answer.request)), answer)
+        if self._waits:
+            for key, reaction in sorted(self._reactions().items()):
+                episode, _, then = self._waits.pop(key)
+                episode.trajectory.fault = episode.trajectory.fault or reaction.fault
+                then(episode, reaction)
+        finished = self._finished
+        self._finished = []
+        return finished
+
+    def close(self) -> None:
+        """Let the engine forget the unfinished episodes. The caller closes their partners."""
+        for episode in self._open:
+            episode.hold.release()
+
+    def _submit(self) -> None:
+        while self._unsent and self._engine.has_room():
+            request, owner = self._unsent.popleft()
+            self._decoding[id(request)] = owner
+            self._engine.submit(request)
+
+    # Waiting for partners
+
+    def _ask_partner(
+        self,
+        episode: _Episode,
+        ask: Callable[[Partner], concurrent.futures.Future[Reaction]],
+        then: Callable[[_Episode, Reaction], None],
+    ) -> None:
+        ranks = self._peers.ranks if self._peers else None
+        is_own = ranks is None or episode.group.number % ranks.size == ranks.rank
+        future = ask(episode.start.partners[episode.index]) if is_own else None
+        self._waits[episode.group.number, episode.index] = _Wait(episode, future, then)
+
+    def _reactions(self) -> dict[tuple[int, int], Reaction]:
+        """Return the reactions to go on with now, by the keys of `_waits`."""
+        is_engine_busy = bool(self._decoding or self._unsent)
+        if self._in_rounds and is_engine_busy:
+            return {}
+        due = self._waits
+        if self._in_rounds:  # No turn depends on a reward, so slow rewards are waited for last.
+            due = {key: wait for key, wait in due.items() if wait.then != self._finish} or due
+        futures = {key: wait.future for key, wait in due.items() if wait.future}
+        if self._in_rounds:
+            concurrent.futures.wait(futures.values())
+        elif not is_engine_busy:
+            first = concurrent.futures.FIRST_COMPLETED
+            concurrent.futures.wait(futures.values(), _SECONDS_IN_A_POLL, first)
+        reactions = {key: future.result() for key, future in futures.items() if future.done()}
+        if self._peers:
+            for of_rank in self._peers.allgather(reactions):
+                reactions = reactions | of_rank
+        return reactions
+
+    # The stages of an episode
+
+    def _begin(self, episode: _Episode) -> None:
+        self._open.add(episode)
+        start = episode.start
+        if start.partners:
+            self._ask_partner(episode, lambda partner: partner.begin(start.chat), self._first_turn)
+        else:
+            self._unsent.append((_request_for(episode, start.request.prompt), episode))
+
+    def _first_turn(self, episode: _Episode, reaction: Reaction) -> None:
+        trajectory = episode.trajectory
+        if reaction.chat is None:
+            self._finish(episode, reaction)
+            return
+        trajectory.chat = reaction.chat
+        try:
+            prompt = self._first_prompt(episode.group, reaction.chat)
+        except UserError as error:
+            trajectory.error = str(error)
+            self._end(episode)
+            return
+        if _room_after(episode, prompt) < 1:
+            trajectory.error = (
+                f"{episode.start.request.where}: with its tools and the environment's text, the "
+                "prompt leaves no room for a reply. Raise `data.max_length`."
+            )
+            self._end(episode)
+            return
+        self._unsent.append((_request_for(episode, prompt), episode))
+
+    def _first_prompt(self, group: EpisodeGroup, chat: Chat) -> Prompt:
+        opening = Chat(list(chat.messages), chat.tools)
+        if self._renderer is None:
+            return opening
+        if group.rendered is None or group.rendered[0] != opening:
+            where = group.start.request.where
+            refuse_huge(opening, where)
+            group.rendered = (opening, self._renderer.prompt(opening, where))
+        return group.rendered[1]
+
+    def _take_answer(self, owner: _Episode | EpisodeGroup, answer: Answer) -> None:
+        if isinstance(owner, EpisodeGroup):
+            for index, trajectory in enumerate(owner.trajectories):
+                trajectory.error = answer.error
+                if not answer.error:
+                    trajectory.add_reply(answer.request.prompt, answer.samples[index])
+                    _show(owner.start, trajectory.chat.messages[-1:])
+            self._finished.append(owner)
+        elif answer.error:
+            owner.trajectory.error = answer.error
+            self._end(owner)
+        else:
+            self._take_reply(owner, answer)
+
+    def _take_reply(self, episode: _Episode, answer: Answer) -> None:
+        start = episode.start
+        trajectory = episode.trajectory
+        sample = answer.first
+        trajectory.add_reply(answer.request.prompt, sample)
+        trajectory.prompt_tokens = trajectory.prompt_tokens or answer.prompt_tokens
+        trajectory.completion_tokens += answer.completion_tokens
+        if sample.has_malformed_call:
+            trajectory.calls += 1
+            trajectory.failed_calls += 1
+        reply = trajectory.chat.messages[-1]
+        _show(start, [reply])
+        if start.respond:
+            self._next_turn(episode, Reaction(messages=start.respond(trajectory) or ()))
+        elif sample.is_truncated:
+            self._end(episode)
+        else:
+            is_last = len(trajectory.samples) >= start.partners[episode.index].max_turns
+            self._ask_partner(
+                episode, lambda partner: partner.answer(reply, is_last=is_last), self._next_turn
+            )
+
+    def _next_turn(self, episode: _Episode, reaction: Reaction) -> None:
+        trajectory = episode.trajectory
+        trajectory.calls += reaction.calls
+        trajectory.failed_calls += reaction.failures
+        if not reaction.messages:
+            self._end(episode)
+            return
+        chat = Chat([*trajectory.chat.messages, *reaction.messages], trajectory.chat.tools)
+        try:
+            prompt = self._next_prompt(episode, chat)
+        except UserError as error:
+            trajectory.error = str(error)
+            trajectory.is_unrenderable = True
+            self._end(episode)
+            return
+        if _room_after(episode, prompt) < 1:
+            self._end(episode)
+            return
+        trajectory.chat.messages.extend(reaction.messages)
+        _show(episode.start, reaction.messages)
+        # Later turns go first, while the KV cache still holds their earlier ones.
+        self._unsent.appendleft((_request_for(episode, prompt), episode))
+
+    def _next_prompt(self, episode: _Episode, chat: Chat) -> Prompt:
+        if self._renderer is None:
+            return chat
+        where = episode.start.request.where
+        refuse_huge(chat, where)
+        rendered = self._renderer.prompt(chat, where)
+        return _with_sampled_tokens(rendered, episode.trajectory.examples[-1], self._renderer)
+
+    def _end(self, episode: _Episode) -> None:
+        """Take no more turns, and ask for the reward unless the environment has failed."""
+        episode.hold.release()
+        if episode.start.partners and not episode.trajectory.fault:
+            self._ask_partner(episode, Partner.finish, self._finish)
+        else:
+            self._finish(episode, Reaction())
+
+    def _finish(self, episode: _Episode, reaction: Reaction) -> None:
+        episode.trajectory.reward = reaction.reward
+        self._open.remove(episode)
+        episode.group.unfinished -= 1
+        if not episode.group.unfinished:
+            self._finished.append(episode.group)
 
 
 def sample_episodes(
-    engine: Engine, renderer: Renderer | None, starts: Sequence[Start]
+    engine: Engine, renderer: Renderer | None, starts: Sequence[Start], peers: Trial | None = None
 ) -> list[list[Trajectory]]:
     """Run every episode to its end, and return the group of `settings.n` episodes for each start.
 
-    An episode's next turn is submitted at once, while others still run. Its random numbers depend
-    only on its start's seed and its index in the group. A failed turn sets `Trajectory.error`.
-
-    The engine must give tokens, as the local engine does, and stays open. `renderer` is needed
-    only if a start has `respond`. Each rank passes its own starts, unless the weights are sharded:
-    then all ranks must pass the same starts, and `respond` must return the same on all of them.
+    The result does not depend on how long the tools take. `EpisodeLoop` describes the arguments.
     """
-    groups = []
-    unsent: collections.deque[_Turn] = collections.deque()
-    for start in starts:
-        group = [
-            Trajectory(dataclasses.replace(start.chat, messages=list(start.chat.messages)))
-            for _ in range(start.request.settings.n)
-        ]
-        groups.append(group)
-        # A copy, since answers are matched by identity and starts may share a request.
-        unsent.append(_Turn(dataclasses.replace(start.request), start, dict(enumerate(group))))
-
-    running: dict[int, _Turn] = {}
-    while unsent or running:
-        while unsent and engine.has_room():
-            turn = unsent.popleft()
-            running[id(turn.request)] = turn
-            engine.submit(turn.request)
-        for answer in engine.poll():
-            turn = running.pop(id(answer.request))
-            # Submit follow-up turns first, while the KV cache may still hold their prefixes.
-            unsent.extendleft(_take_answer(turn, answer, renderer))
-    return groups
+    loop = EpisodeLoop(engine, renderer, in_rounds=True, peers=peers)
+    try:
+        groups = [loop.add(start) for start in starts]
+        while not loop.is_done:
+            loop.poll()
+    finally:
+        loop.close()
+    return [group.trajectories for group in groups]
 
 
-def _take_answer(turn: _Turn, answer: Answer, renderer: Renderer | None) -> list[_Turn]:
-    """Add each sample to its episode, and return the next turns of the episodes that go on."""
-    if answer.error:
-        for episode in turn.episodes.values():
-            episode.error = answer.error
-        return []
-    follow_ups = []
-    for (index, episode), sample in zip(turn.episodes.items(), answer.samples, strict=True):
-        _add_reply(episode, turn.request, sample)
-        messages = turn.start.respond(episode) if turn.start.respond else None
-        if messages is None:
-            continue
-        assert renderer is not None, "A second turn must be rendered."
-        episode.chat.messages.extend(messages)
-        try:
-            request = _next_request(turn.start.request, index, episode, renderer)
-        except UserError as error:
-            episode.error = str(error)
-        else:
-            follow_ups.append(_Turn(request, turn.start, {index: episode}))
-    return follow_ups
+def _show(start: Start, turns: Sequence[Message]) -> None:
+    if start.watcher:
+        for turn in turns:
+            start.watcher(turn)
 
 
-def _add_reply(episode: Trajectory, request: Request, sample: Sample) -> None:
-    """Record a reply. It extends the last example if its prompt begins with that example."""
-    prompt = request.prompt
-    if isinstance(prompt, list):
-        prompt = Example.of_prompt(prompt)
-    assert isinstance(prompt, Example), "An episode's prompt is tokens."
-    assert sample.tokens is not None, "An episode needs an engine that gives tokens."
-    input_ids = np.append(prompt.input_ids, sample.tokens)
-    labels = input_ids.copy()
-    labels[: len(prompt.input_ids)] = IGNORE
-    if episode.examples:
-        earlier = episode.examples[-1]
-        if np.array_equal(prompt.input_ids[: len(earlier.input_ids)], earlier.input_ids):
-            labels[: len(earlier.labels)] = earlier.labels
-            episode.examples.pop()
-    episode.examples.append(prompt._replace(input_ids=input_ids, labels=labels))
-    episode.samples.append(sample)
-    episode.chat.messages.append(sample.message)
+def _room_after(episode: _Episode, prompt: Prompt) -> float:
+    """Return how many tokens the episode's limits leave for a reply to this prompt."""
+    if not isinstance(prompt, Example):
+        return math.inf
+    trajectory = episode.trajectory
+    length = len(prompt.input_ids)
+    used = length - trajectory.prompt_tokens if trajectory.samples else 0
+    # Sampled tokens count even if the template has since dropped them from the history.
+    used = max(used, trajectory.completion_tokens)
+    return min(episode.start.max_completion_length - used, episode.start.max_length - length)
 
 
-def _next_request(first: Request, index: int, episode: Trajectory, renderer: Renderer) -> Request:
-    """Return the request for an episode's next turn.
-
-    `first` is the request for its first turn, and `index` is the episode's index in its group.
-    """
-    rendered = renderer.prompt(episode.chat, first.where)
-    seeds = np.random.SeedSequence([first.row_seed % 2**64, index, len(episode.samples)])
+def _request_for(episode: _Episode, prompt: Prompt) -> Request:
+    """Return the request for an episode's next reply."""
+    first = episode.start.request
+    turn = len(episode.trajectory.samples)
+    max_new_tokens = int(min(first.settings.max_new_tokens, _room_after(episode, prompt)))
+    changes: dict[str, object] = {"n": 1, "max_new_tokens": max_new_tokens}
     return dataclasses.replace(
         first,
-        prompt=_with_sampled_tokens(rendered, episode.examples[-1], renderer),
-        settings=first.settings.model_copy(update={"n": 1}),
-        seed=int(seeds.generate_state(1, np.uint64)[0]),
+        prompt=prompt,
+        settings=first.settings.model_copy(update=changes),
+        templated=True,
+        tools=episode.trajectory.chat.tools,
+        seed=episode_seed(first, episode.index, turn),
+        hold=episode.hold,
     )
 
 

@@ -109,6 +109,8 @@ def score_names(job: Job, metrics: MetricSet, is_reward_model: bool) -> list[str
         if job.scores_perplexity:
             names += ["perplexity", "loss", "bits_per_byte", "tokens"]
         names += metrics.names + metrics.sampled_names(job.generation.n)
+    if job.has_environment:
+        names.append("reward")
     if job.evaluation.judge:
         names.append("judge")
     if job.generates and not is_reward_model:

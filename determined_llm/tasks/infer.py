@@ -5,10 +5,12 @@ from typing import Any
 from determined_llm.batch.ledger import Ledger, Summary, begun_version
 from determined_llm.batch.sharing import by_chief, map_rows
 from determined_llm.data.reading.sources import without_unused_encoding
+from determined_llm.inference.agents.answers import EpisodeAnswer, answer_fields
 from determined_llm.inference.answering import answering, describe, identity, open_input
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.ledgers import ledger_for, sharing_for
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.outputs import beside, own_fields
 from determined_llm.inference.requests import Answer
 from determined_llm.plan import Plan
 from determined_llm.runtime.output_store import OutputStore
@@ -68,6 +70,8 @@ def _answer_rows(model: InferenceModel, rows: Input, ledger: Ledger, total: int)
     def output(answer: Answer) -> object:
         nonlocal first_error
         first_error = first_error or answer.error
+        if isinstance(answer, EpisodeAnswer):
+            return beside(answer.request.fields, own_fields(answer) | answer_fields(answer))
         return rows.output_row(answer, str(model.job.base_model.name))
 
     work = answering(model, rows, output)

@@ -82,7 +82,7 @@ def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
     if renderer is None:
         lineage.drop_private_labels(tokenizer, model.location.tokenizer)
         return Inputs(model, data, recipe, stop_tokens=[tokenizer.eos_token_id])
-    uses_tools = data.uses_tools()
+    uses_tools = data.uses_tools() or job.agent is not None
     tokenizer.chat_template = renderer.template_for_tools if uses_tools else renderer.template
     _save_prompt(job, data, recipe)
     prepare_for_servers(tokenizer)

@@ -28,7 +28,7 @@ from determined_llm.training import progress
 from determined_llm.training.trainer import StepTrainer
 from tests.runtime.servers import serving
 from tests.runtime.test_outages import use_hub
-from tests.support import tiny
+from tests.support import agents, tiny
 from tests.support.processes import detllm
 from tests.tasks.test_export import Hub
 from tests.training.test_methods import LETTERS, ROWS
@@ -56,6 +56,8 @@ VLLM = (INFER, "engine.name=vllm", f"engine.command={STANDIN}")
 JUDGE = "{model: judge, rubric: Brief, engine: {name: server, url: 'SERVICES/v1'}}"
 SCORED = (EVALUATE, "evaluation.metrics=token_f1", "generation.max_new_tokens=2")
 JUDGED = (*SCORED, f"evaluation.judge={JUDGE}")
+AGENT = (INFER, SAMPLED, "model=caller", "agent.tools=agent_code.py:add")
+TIMED = (*AGENT, "agent.tools=timed.py:add")
 # The outcome of the job differs.
 APPLIED = {
     "task": ["dpo", *PAIRS],
@@ -240,6 +242,11 @@ APPLIED = {
     "grpo.use_bias_correction_kl": ["false", *GRPO, "grpo.beta=0.5"],
     "grpo.mask_truncated_completions": ["true", *GRPO, "grpo.max_completion_length=60"],
     "rewards.own.function": ["own.py:length", *GRPO],
+    "agent.tools": ["agent_code.py:echo", *AGENT],
+    "agent.environment": ["agent_code.py:SeededGame", *AGENT],
+    "agent.max_turns": ["2", *AGENT],
+    "agent.timeout": ["0.05", *TIMED],
+    "agent.concurrency": ["1", *TIMED],
     "rewards.own.weight": ["-1", *GRPO],
     "rewards.more.model": ["scorer", *GRPO],
     "rewards.more.metric": ["token_f1", *GRPO],
@@ -435,9 +442,28 @@ LENGTH = """
 def length(prompts, completions, **columns):
     return [len(text.encode()) for text in completions]
 """
+TIMED_TOOL = '''
+import time
+
+running = []
+
+def add(a: int, b: int) -> bool:
+    """Say whether another call runs beside this one.
+
+    Args:
+        a: One.
+        b: Two.
+    """
+    running.append(a)
+    time.sleep(0.3)
+    is_alone = len(running) == 1
+    running.pop()
+    return is_alone
+'''
 
 
 def save_models(inputs):
+    agents.save_model(inputs / "caller", calls=agents.CALLS[:2], texts=agents.TEXTS[:1])
     tiny.save_model(inputs / "base", initializer_range=0.2)
     tiny.save_model(inputs / "other", initializer_range=0.1)
     tiny.save_model(inputs / "experts", "mixtral")
@@ -477,6 +503,8 @@ def write_files(inputs):
     (inputs / "plain.jinja").write_text(tiny.CHATML.replace("{{ m.role }}", "{{ m.role }}:"))
     (inputs / "own.py").write_text(LETTERS + LENGTH)
     (inputs / "layers.py").write_text(OWN_LAYERS)
+    (inputs / "timed.py").write_text(TIMED_TOOL)
+    agents.write_files(inputs)
     task = {
         "task": "mine",
         "dataset_path": "json",

@@ -1,12 +1,15 @@
 """What every method owes: an exact resume, and one result on any number of ranks."""
 
+import collections
+import functools
 import json
 
 import pytest
 
 from determined_llm.config.tasks import TASKS, TRAINING_TASKS
 from tests.parallel.test_deepspeed import using
-from tests.support import faults, tiny
+from tests.support import agents, faults, tiny
+from tests.support.processes import detllm
 
 # The exceptions, which `Plan.warnings` tells the user of: a router loss, and DPO's losses `aot`,
 # `aot_unpaired` and `sft`, are taken over a micro-batch. Dropout and int8 follow it too.
@@ -88,6 +91,44 @@ def test_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, wide_model,
     name, is_loss = next(iter(TASKS[task].metrics.items()))
     values = dict(tiny.curve(tmp_path / "run", "validation", f"eval_{name}"))
     assert (values[0] - values[6]) * (1 if is_loss else -1) > 0.001
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(variant, marks=pytest.mark.slow if variant == "zero3" else pytest.mark.long)
+        for variant in VARIANTS
+    ],
+)
+def test_grpo_with_tools_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, variant):
+    """Under ZeRO-3 both ranks decode every episode. The calls take a random time."""
+    job = agents.job(tmp_path, agents.save_model(tmp_path / "agent"))
+    job["grpo"] |= {"beta": 0.01, "num_iterations": 3}
+    job = [f"{key}={json.dumps(value)}" for key, value in job.items()]
+
+    def logging_to(name):
+        variables = {"AGENT_LOG": str(tmp_path / name), "AGENT_JITTER": "0.02"}
+        return functools.partial(detllm, env=variables)
+
+    on_one = [word for word in VARIANTS[variant] if "lora" in word or word in QLORA]
+    run("one", *job, *on_one, launch=logging_to("one.log")).ok()
+    job += VARIANTS[variant]
+    run("unbroken", *job, slots=2, launch=logging_to("two.log")).ok()
+    assert run("run", *job, slots=2, fault=(faults.kill_last_rank, 4)).status
+    run("run", *job, slots=2).ok()
+    assert tiny.resumes(tmp_path / "run") == [2]  # Step 3 learns from the stored episodes.
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+    one, two = ((tmp_path / name).read_text().splitlines() for name in ("one.log", "two.log"))
+    assert collections.Counter(one) == collections.Counter(two)  # Each call ran once.
+    closed = [event for event in one if event.startswith("close")]
+    assert len(closed) == one.count("reset") and len(set(closed)) == 2 * 3 * 4 + 6 * 2
+    names = ["rewards/environment", "rewards/long", "turns", "grad_norm"]
+    for name in [*names, "tools/call_frequency", "tools/failure_frequency"]:
+        one, two = (dict(tiny.curve(tmp_path / each, name=name)) for each in ("one", "run"))
+        assert two == pytest.approx(one, abs=1e-4, rel=1e-4) and any(one.values())
+    report = (tmp_path / "run/report.html").read_text()
+    assert "environment: Below" in report and "call: guess({&#34;number&#34;" in report
 
 
 def job_for(task, folder, model):

@@ -14,6 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.methods import RewardSource
 from determined_llm.inference.engines.local import sampling
+from determined_llm.inference.requests import Sample
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer
 from determined_llm.training.rollouts.reward_models import RewardModel
@@ -136,11 +137,13 @@ def tokenizer_of(family, special=()):
     return tokenizer
 
 
-def written(tokenizer, text, row=ROW):
-    prompt = Renderer(tokenizer).prompt(Chat([QUESTION]), "").input_ids.tolist()
-    return Transcriber(Renderer(tokenizer), None).read(
-        row, prompt, tokenizer.encode(f"{text}<|im_end|>"), False
-    )
+def written(tokenizer, text):
+    """Return a reply's whole text, its answer and its calls, as rewards get them."""
+    renderer = Renderer(tokenizer)
+    tokens = tokenizer.encode(f"{text}<|im_end|>")
+    message = renderer.read(renderer.prompt(Chat([QUESTION]), ""), tokens, []).message
+    whole = Transcriber(renderer, None).whole_text(Sample(message, tokens=tokens))
+    return whole, message["content"], message.get("tool_calls")
 
 
 @pytest.mark.parametrize("special", [(), ("<think>", "</think>")], ids=["plain", "special"])
@@ -157,9 +160,9 @@ def test_a_references_calls_are_part_of_it(special):
 
     def rewards(row):
         texts = ["6" + call("Oslo"), "6", "6" + call("Bern"), "6" + call("Oslo") * 2]
-        each = [written(tokenizer_of("qwen2_5", special), text, row) for text in texts]
-        group = group_of([one.answer for one in each], row)
-        group.calls = [one.calls for one in each]
+        each = [written(tokenizer_of("qwen2_5", special), text) for text in texts]
+        group = group_of([answer for _, answer, _ in each], row)
+        group.calls = [calls for _, _, calls in each]
         return RewardFunction("same", RewardSource(metric="exact_match"))(group)
 
     function = {"name": "time", "arguments": {"city": "Oslo"}}

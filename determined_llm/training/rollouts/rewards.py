@@ -14,10 +14,17 @@ from typing import Any
 
 from transformers import TrainerState
 
+from determined_llm.config.agent import Agent
 from determined_llm.config.methods import RewardSource
 from determined_llm.evaluation.cases import Calls
 from determined_llm.evaluation.metrics import check_reference, row_score
+from determined_llm.inference.agents.rehearsal import REPLY, rehearsed
+from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.schemas import follows, read_schema
+from determined_llm.inference.trajectories import Trajectory
+from determined_llm.rendering.messages import Message
+from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer
 from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import Exited, load_function, refusing_exits
 
@@ -67,14 +74,21 @@ class Rollouts:
     calls: list[Calls] | None = None
     """The tool calls in each answer."""
     logs: RewardLogs = dataclasses.field(default_factory=RewardLogs)
+    are_malformed: list[bool] | None = None
+    """Whether each answer began a tool call that cannot be read."""
+    episodes: list[Trajectory] | None = None
+    """With `agent`, each answer's episode. The texts and calls above are then its last reply's."""
+    environments: list[object] | None = None
+    """With `agent.environment`, each episode's instance, for as long as rewards are computed."""
 
     @property
     def where(self) -> str:
         """The row's location and the start of its last turn, for error messages."""
-        return _where(self.row)
+        return place_of(self.row)
 
 
-def _where(row: StoredRow) -> str:
+def place_of(row: StoredRow) -> str:
+    """Return a row's location and the start of its last turn, for error messages."""
     return f"{row['where']} of the data ({row['turns'][-1]['content']!r:.60})"
 
 
@@ -89,6 +103,16 @@ def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> St
     if system and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": system}, *turns]
     return row | {"turns": turns, "columns": dict.fromkeys(columns) | row["columns"]}
+
+
+def prompt_argument(row: StoredRow, turns: list[Message]) -> list[Message] | str:
+    """Return a prompt as the user's code gets it: as turns if the data has chats, else as text."""
+    return turns if row["is_chat"] else "\n\n".join(turn["content"] for turn in turns)
+
+
+def reset_arguments(row: StoredRow) -> dict[str, object]:
+    """Return what an environment's `reset` gets of a row: its columns, and its prompt."""
+    return {**row["columns"], "prompt": prompt_argument(row, row["turns"])}
 
 
 class RewardFunction:
@@ -109,12 +133,12 @@ class RewardFunction:
             self._require_reference(row)
             reference = row["reference"]
             calls = row.get("reference_calls")
-            check_reference(metric, reference, _where(row), reference_calls=calls, key=self._key)
+            check_reference(metric, reference, place_of(row), reference_calls=calls, key=self._key)
 
     def _require_reference(self, row: StoredRow) -> None:
-        if not (row["reference"] or row.get("reference_calls")):
+        if not row["reference"] and row.get("reference_calls") is None:
             raise UserError(
-                f"{self._key}: {_where(row)} holds no answer to compare with. Add one, or name "
+                f"{self._key}: {place_of(row)} holds no answer to compare with. Add one, or name "
                 "its column in `data.columns.completion`."
             )
 
@@ -154,32 +178,45 @@ class RewardFunction:
             reference=group.row["reference"],
             reference_calls=group.row.get("reference_calls"),
         )
-        calls = group.calls or [None] * len(group.answers)
-        each = zip(group.answers, calls, group.are_truncated, strict=True)
+        count = len(group.answers)
+        calls = group.calls or [None] * count
+        # An episode's calls were made before its last reply.
+        expects_calls = self._source.metric == "tool_calls" or group.row.get("reference_calls")
+        if group.episodes and expects_calls:
+            calls = [episode.tool_calls for episode in group.episodes]
+        are_malformed = group.are_malformed or [False] * count
+        each = zip(group.answers, calls, group.are_truncated, are_malformed, strict=True)
         return [
-            score(answer, calls=made, is_truncated=is_truncated)
-            for answer, made, is_truncated in each
+            score(answer, calls=made, is_truncated=is_truncated, has_malformed_call=is_malformed)
+            for answer, made, is_truncated, is_malformed in each
         ]
 
     def _arguments(self, group: Rollouts, trainer_state: object) -> dict[str, object]:
         """Return those of TRL's arguments that the function takes."""
         row = copy.deepcopy(group.row)  # The function may change what it gets.
         count = len(group.texts)
+        prompts = [prompt_argument(row, row["turns"])] * count
         completions: list[object]
-        if row["is_chat"]:
-            prompt = row["turns"]
+        if group.episodes:
+            prompts = [
+                prompt_argument(row, [*row["turns"][:-1], copy.deepcopy(episode.opening[-1])])
+                for episode in group.episodes
+            ]
+            completions = [copy.deepcopy(episode.transcript) for episode in group.episodes]
+        elif row["is_chat"]:
             completions = [[{"role": "assistant", "content": text}] for text in group.texts]
         else:
-            prompt = "\n\n".join(turn["content"] for turn in row["turns"])
             completions = list(group.texts)
         arguments = {name: [value] * count for name, value in row["columns"].items()} | {
-            "prompts": [prompt] * count,
+            "prompts": prompts,
             "completions": completions,
             "completion_ids": copy.deepcopy(group.tokens),
             "trainer_state": trainer_state,
             "log_metric": group.logs.log_metric,
             "log_extra": group.logs.log_extra,
         }
+        if group.environments:
+            arguments["environments"] = list(group.environments)
         parameters = inspect.signature(self._function).parameters
         if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             return arguments
@@ -245,11 +282,27 @@ def open_functions(sources: Mapping[str, RewardSource]) -> dict[str, RewardFunct
     return {name: RewardFunction(name, each) for name, each in sources.items() if not each.model}
 
 
+def check_rewards_exist(sources: Mapping[str, RewardSource], toolkit: Toolkit | None) -> None:
+    """Raise `UserError` if the job's only reward would be its environment's, which has none."""
+    if toolkit and not sources and not toolkit.may_give_reward:
+        raise no_reward()
+
+
+def no_reward() -> UserError:
+    """Return the error for a job whose episodes would get no reward."""
+    return UserError(
+        "hyperparameters.rewards: the environment has no method `get_reward`, so nothing gives a "
+        "reward. Add one of the two."
+    )
+
+
 def try_rewards(
     sources: Mapping[str, RewardSource],
     row: StoredRow | None,
     others: Sequence[StoredRow] = (),
     system: str | None = None,
+    agent: Agent | None = None,
+    renderer: Renderer | None = None,
 ) -> Iterator[str]:
     """Test each reward except reward models, and yield a line about each for `detllm check`.
 
@@ -259,23 +312,41 @@ def try_rewards(
         others: Further rows. Their reference answers are checked, and their column names are added
             to `row` with the value None if it lacks them.
         system: The system prompt that the model would be shown.
+        agent: The job's `agent`. The rewards then score one short episode, which `renderer` must
+            be able to render if it is given.
     """
-    for name, function in open_functions(sources).items():
-        if row is None:
+    functions = open_functions(sources)
+    toolkit = Toolkit(agent) if agent else None
+    check_rewards_exist(sources, toolkit)
+    if row is None:
+        for name in functions:
             yield f"The reward `{name}` was not called, as no row could be read here."
-            continue
+        return
+    for function in functions.values():
         for each in (row, *others):
             function.check_row(each)
-        columns = {column for each in others for column in each["columns"]}
+    columns = {column for each in others for column in each["columns"]}
+    shown = as_shown(row, system, columns)
+    if agent is None:
         texts = [row["reference"] or "42", "I do not know."]
-        group = Rollouts(
-            as_shown(row, system, columns),
-            texts=texts,
-            answers=texts,
-            tokens=[[0], [0]],
-            are_truncated=[False, False],
-            calls=[row.get("reference_calls"), None],
-        )
+        calls = [row.get("reference_calls"), None]
+        group = Rollouts(shown, texts, texts, [[0], [0]], [False, False], calls)
+        yield from _describe_rewards(functions, group)
+        return
+    chat = Chat(row["turns"], row.get("tools"))
+    with rehearsed(agent, chat, reset_arguments(shown), place_of(row), renderer) as played:
+        if not sources and played.episode.reward is None:
+            raise no_reward()
+        yield played.describe()
+        group = Rollouts(shown, [REPLY], [REPLY], [[0]], [False], episodes=[played.episode])
+        if agent.environment:
+            group.environments = [played.environment]
+        yield from _describe_rewards(functions, group)
+
+
+def _describe_rewards(functions: Mapping[str, RewardFunction], group: Rollouts) -> Iterator[str]:
+    for name, function in functions.items():
         values = function(group, TrainerState(max_steps=1))
-        shown = (f"{value:g} for {text!r:.40}" for value, text in zip(values, texts, strict=True))
-        yield f"On the first row, the reward `{name}` gives {' and '.join(shown)}."
+        pairs = zip(values, group.texts, strict=True)
+        shown = " and ".join(f"{value:g} for {text!r:.40}" for value, text in pairs)
+        yield f"On the first row, the reward `{name}` gives {shown}."

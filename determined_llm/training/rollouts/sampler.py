@@ -11,16 +11,29 @@ import numpy as np
 import xxhash
 
 from determined_llm.callback.session import Diverged
+from determined_llm.config.agent import ENVIRONMENT_REWARD
 from determined_llm.config.inference import Generation
-from determined_llm.inference.episodes import Start, Trajectory
+from determined_llm.inference.agents.partner import Partner, close_all
+from determined_llm.inference.agents.toolkit import Toolkit
+from determined_llm.inference.episodes import Start, episode_seed
 from determined_llm.inference.requests import Request
+from determined_llm.inference.trajectories import Trajectory, turn_lines
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
 from determined_llm.training.context import TrainingContext
 from determined_llm.training.metrics import Mean
 from determined_llm.training.rollouts.reward_models import RewardModel
-from determined_llm.training.rollouts.rewards import Rollouts, as_shown, open_functions
+from determined_llm.training.rollouts.rewards import (
+    Rollouts,
+    StoredRow,
+    as_shown,
+    no_reward,
+    open_functions,
+    place_of,
+    reset_arguments,
+)
 from determined_llm.training.rollouts.transcripts import Transcriber
+from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 
 T = TypeVar("T")
@@ -66,26 +79,52 @@ class StepRollouts:
         metrics["completions/mean_length"] = Mean(tokens, len(answers))
         metrics["completions/clipped_ratio"] = Mean(truncated, len(answers))
         metrics["entropy"] = Mean(math.fsum(answer.entropy for answer in answers), tokens)
+        of_episodes = _episode_metrics(answers) if self.transcripts[0].episodes else {}
+        metrics |= of_episodes
 
         for group in self.transcripts:
             for name, value in group.logs.metrics:
-                key = f"logged/{name}" if _OUR_METRICS.fullmatch(name) else name
+                is_ours = _OUR_METRICS.fullmatch(name) or name in of_episodes
+                key = f"logged/{name}" if is_ours else name
                 metrics[key] = metrics.get(key, Mean(0, 0)).plus(Mean(value, 1))
         return metrics
 
     def excerpt(self) -> dict[str, object]:
         """Return the first prompt with its answers and their rewards, shortened for the report."""
         group = self.transcripts[0]
+        prompt = group.row["turns"][-1]["content"]
+        texts = [text[:_SHOWN_CHARACTERS] for text in group.texts]
+        if group.episodes:
+            texts = [_episode_text(episode, prompt) for episode in group.episodes]
         answers = [
-            [None if math.isnan(reward) else reward, text[:_SHOWN_CHARACTERS]]
-            for reward, text in zip(self.rewards[0].tolist(), group.texts, strict=True)
+            [None if math.isnan(reward) else reward, text]
+            for reward, text in zip(self.rewards[0].tolist(), texts, strict=True)
         ]
-        prompt = group.row["turns"][-1]["content"][-_SHOWN_CHARACTERS:]
-        excerpt = {"prompt": prompt, "answers": answers}
+        excerpt = {"prompt": prompt[-_SHOWN_CHARACTERS:], "answers": answers}
         extra = {}
         for column, values in group.logs.extra.items():
             extra[column] = [value[:_SHOWN_CHARACTERS] for value in values]
         return excerpt | {"extra": extra} if extra else excerpt
+
+
+def _episode_metrics(episodes: Sequence[Trajectory]) -> dict[str, Mean]:
+    """Return the replies and the calls per episode, and the share of calls that failed."""
+    calls = sum(episode.calls for episode in episodes)
+    failed_calls = sum(episode.failed_calls for episode in episodes)
+    return {
+        "turns": Mean(sum(len(episode.samples) for episode in episodes), len(episodes)),
+        "tools/call_frequency": Mean(calls, len(episodes)),
+        "tools/failure_frequency": Mean(failed_calls, max(calls, 1)),
+    }
+
+
+def _episode_text(episode: Trajectory, prompt: str) -> str:
+    """Return what followed the row's `prompt` in an episode, with each long line shortened."""
+    added = episode.opening[-1]["content"].removeprefix(prompt)
+    lines = [f"environment: {added.strip()}"] if added else []
+    for turn in episode.transcript:
+        lines += turn_lines(turn)
+    return "\n".join(shortened(line, _SHOWN_CHARACTERS) for line in lines)
 
 
 def _mean_without_nan(values: np.ndarray) -> Mean:
@@ -108,6 +147,8 @@ class RolloutSampler:
         self._renderer = model.spec.renderer()
         self._transcriber = Transcriber(self._renderer, self._job.dataset.system)
         self._functions = open_functions(self._job.rewards)
+        self._toolkit = Toolkit(self._job.agent) if self._job.agent else None
+        self._has_warned_of_template = False
         # A resumed run's rows were checked when it began.
         self._columns = self._survey_rows(checks_references=not model.plan.is_resumed)
         self._reward_models = {
@@ -145,27 +186,33 @@ class RolloutSampler:
         """Sample `settings.n` answers to each prompt with the current weights, and reward them.
 
         It raises `Diverged` if the logits are not finite after the first optimizer step, and
-        `UserError` if generation fails otherwise or a reward fails.
+        `UserError` if generation fails otherwise, or a reward or the environment fails.
         """
         seeds = self._seeds(prompts, is_training=is_training)
         starts = [
             self._start(prompt_index, prompt, settings, seeds[prompt_index])
             for prompt_index, prompt in enumerate(prompts)
         ]
-        trajectories = self._context.policy.sample_rollouts(starts, self._renderer)
-        for start, answers in zip(starts, trajectories, strict=True):
-            for answer in answers:
-                self._raise_failure(start, answer)
+        try:
+            trajectories = self._context.policy.sample_rollouts(starts, self._renderer)
+            for start, answers in zip(starts, trajectories, strict=True):
+                for answer in answers:
+                    self._raise_failure(start, answer)
+            transcripts, rewards = self._call_functions(starts, trajectories)
+        finally:
+            close_all(partner for start in starts for partner in start.partners)
 
-        transcripts, rewards = self._call_functions(starts, trajectories)
         for name, reward_model in self._reward_models.items():
             rewards[name] = reward_model.score(transcripts)
-        return StepRollouts(
-            trajectories,
-            transcripts,
-            rewards_by_name={name: rewards[name] for name in self._job.rewards},
-            weights={name: source.weight for name, source in self._job.rewards.items()},
-        )
+        rewards_by_name = {name: rewards[name] for name in self._job.rewards}
+        weights = {name: source.weight for name, source in self._job.rewards.items()}
+        given = [[answer.reward for answer in answers] for answers in trajectories]
+        if any(reward is not None for of_prompt in given for reward in of_prompt):
+            rewards_by_name[ENVIRONMENT_REWARD] = np.array(given, float)  # None becomes NaN.
+            weights[ENVIRONMENT_REWARD] = 1.0
+        elif self._toolkit and not rewards_by_name:
+            raise no_reward()
+        return StepRollouts(trajectories, transcripts, rewards_by_name, weights)
 
     def _seeds(self, prompts: Sequence[Example], *, is_training: bool) -> list[int]:
         """Return a seed for each prompt, which does not depend on the ranks or on a resume."""
@@ -191,22 +238,60 @@ class RolloutSampler:
             templated=True,
             seed=seed,
             wants_entropy=True,
+            tools=row.get("tools"),
+            reference_calls=row.get("reference_calls"),
         )
-        return Start(request, Chat(row["turns"], row.get("tools")))
+        chat = Chat(row["turns"], row.get("tools"))
+        if self._toolkit is None:
+            return Start(request, chat)
+        arguments = reset_arguments(self._as_shown(request))
+        partners = [
+            Partner(
+                self._toolkit,
+                arguments,
+                place_of(row),
+                episode_seed(request, index),
+                stays_open=True,
+            )
+            for index in range(settings.n)
+        ]
+        return Start(
+            request,
+            chat,
+            partners=partners,
+            max_completion_length=settings.max_new_tokens,
+            max_length=self._context.max_length,
+        )
+
+    def _as_shown(self, request: Request) -> StoredRow:
+        """Return a request's row as the user's code gets it."""
+        assert isinstance(request.prompt, Example)
+        system = self._transcriber.system_prompt_of(request.prompt.input_ids.tolist())
+        return as_shown(request.fields, system, self._columns)
 
     def _raise_failure(self, start: Start, answer: Trajectory) -> None:
+        if answer.fault:
+            raise UserError(answer.fault)
         if answer.is_broken and self._context.step:
             raise Diverged("the model's logits are not finite")
-        if answer.error:
-            _, _, reason = answer.error.partition(": ")  # Drop the engine's row number prefix.
-            raise UserError(f"Cannot answer {start.request.fields['where']} of the data: {reason}")
+        if not answer.error:
+            return
+        where = f"{start.request.fields['where']} of the data"
+        _, _, reason = answer.error.partition(": ")  # Drop the engine's row number prefix.
+        if not answer.is_unrenderable:
+            raise UserError(f"Cannot answer {where}: {reason}")
+        # What the model writes must not stop the run, such as two calls where one is allowed.
+        if self._context.is_chief and not self._has_warned_of_template:
+            log.warning("An episode on %s ended early, and others may too: %s", where, reason)
+            self._has_warned_of_template = True
 
     def _call_functions(
         self, starts: list[Start], trajectories: list[list[Trajectory]]
     ) -> tuple[list[Rollouts], dict[str, np.ndarray]]:
         """Return each prompt's answers as text, and all rewards except those of reward models.
 
-        Each rank transcribes and rewards its own share of the prompts.
+        Each rank transcribes and rewards its own share of the prompts. These are also the prompts
+        whose environments it has run.
         """
         ranks = self._trial.ranks
         state = self._context.trainer_state
@@ -220,6 +305,7 @@ class RolloutSampler:
             ]
             scores = {name: each.score(groups, state) for name, each in self._functions.items()}
             for index, prompt_index in enumerate(prompt_indices):
+                groups[index].environments = None  # They cannot be sent to other ranks.
                 own[prompt_index] = (groups[index], {name: scores[name][index] for name in scores})
         except UserError as error:
             failure = error
@@ -235,25 +321,24 @@ class RolloutSampler:
 
     def _transcribe(self, start: Start, answers: list[Trajectory]) -> Rollouts:
         """Decode one prompt's answers. In a multi-turn episode, the text is the last turn's."""
-        prompt = start.request.prompt
-        assert isinstance(prompt, Example)
-        system = self._transcriber.system_prompt_of(prompt.input_ids.tolist())
-        row = as_shown(start.request.fields, system, self._columns)
-        written = []
-        tokens = []
-        for answer in answers:
-            turns = [sample.tokens or [] for sample in answer.samples]
-            tokens.append([token for turn in turns for token in turn])
-            whole = answer.examples[-1].input_ids
-            before_reply = whole[: len(whole) - len(turns[-1])].tolist()
-            written.append(
-                self._transcriber.read(row, before_reply, turns[-1], answer.is_truncated)
-            )
-        return Rollouts(
-            row,
-            texts=[each.text for each in written],
-            answers=[each.answer for each in written],
-            tokens=tokens,
+        last_replies = [answer.samples[-1] for answer in answers]
+        rollouts = Rollouts(
+            self._as_shown(start.request),
+            texts=list(map(self._transcriber.whole_text, last_replies)),
+            answers=[reply.text for reply in last_replies],
+            tokens=[_sampled_tokens(answer) for answer in answers],
             are_truncated=[answer.is_truncated for answer in answers],
-            calls=[each.calls for each in written],
+            calls=[reply.tool_calls for reply in last_replies],
+            are_malformed=[
+                reply.has_malformed_call or reply.has_unfinished_call for reply in last_replies
+            ],
         )
+        if start.partners:
+            rollouts.episodes = answers
+        if self._job.has_environment:
+            rollouts.environments = [partner.environment for partner in start.partners]
+        return rollouts
+
+
+def _sampled_tokens(answer: Trajectory) -> list[int]:
+    return [token for sample in answer.samples for token in sample.tokens or ()]

@@ -65,18 +65,25 @@ def _shares_prompt(first: ScoredTrajectory, second: ScoredTrajectory) -> bool:
     """Return whether both answer the same prompt and each consists of a single example.
 
     A trajectory with several examples is never grouped, since its later ones may differ in prefix.
+    The tokens are compared too, since an environment may add its own text to each prompt.
     """
-    return first.prompt == second.prompt and len(first.examples) == len(second.examples) == 1
+    if first.prompt != second.prompt or not len(first.examples) == len(second.examples) == 1:
+        return False
+    return np.array_equal(_prompt_of(first.examples[0]), _prompt_of(second.examples[0]))
+
+
+def _prompt_of(example: Example) -> np.ndarray:
+    """Return the tokens before the first sampled one."""
+    return example.input_ids[: np.argmax(example.labels != IGNORE)]
 
 
 def _joined(group: TrajectoryGroup, trajectory: ScoredTrajectory) -> TrajectoryGroup:
     (example,) = trajectory.examples
-    prompt_length = int(np.argmax(example.labels != IGNORE))
     return Group(
         sequences=[*group.sequences, example],
         weight=group.weight + trajectory.weight,
         prepared=[*group.prepared, trajectory],
-        shared=group.shared + prompt_length,
+        shared=group.shared + len(_prompt_of(example)),
     )
 
 
@@ -121,11 +128,15 @@ class ScoredStep(NamedTuple):
 def _store(trajectory: ScoredTrajectory, prompt: Example) -> tuple:
     """Return `(prompt index, reply, advantage, is_masked, old_logps, reference_logps, ...)`.
 
-    If the trajectory is not a single reply, `reply` is None, and each example follows as
-    `(input_ids, labels)`.
+    If the trajectory is not a single reply to `prompt` as it is stored, `reply` is None, and each
+    example follows as `(input_ids, labels)`.
     """
     reply = trajectory.examples[0].input_ids[len(prompt.input_ids) :]
-    is_single_reply = len(trajectory.examples) == 1 and len(reply) == trajectory.sampled_tokens
+    is_single_reply = (
+        len(trajectory.examples) == 1
+        and len(reply) == trajectory.sampled_tokens
+        and np.array_equal(_prompt_of(trajectory.examples[0]), prompt.input_ids)
+    )
     entry: list[object] = [
         trajectory.prompt,
         reply.tolist() if is_single_reply else None,
