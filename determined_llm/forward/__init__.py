@@ -9,6 +9,7 @@ weights on the actual device.
 - `heads` turns hidden states into a loss or log-probabilities, one chunk of tokens at a time.
 - `layout` records the example boundaries in a flat row. `attention`, `attention_kernels` and
   `mixers` use them to keep the examples independent, and `noise` uses them to scale NEFTune.
+- `prefixes` finds the prefixes that examples share, and `shared_attention` attends to them.
 - `sequence` implements sequence parallelism, which splits a flat row over several ranks.
 - `attention_layers` describes a model's attention layers, for training and for decoding.
 - `kernels`, `experts` and `cpu_layers` hold faster layers. `probe` holds the probes' helpers.

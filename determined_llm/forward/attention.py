@@ -22,6 +22,7 @@ from determined_llm.forward.attention_layers import (
 )
 from determined_llm.forward.layout import current_layout
 from determined_llm.forward.probe import failure_reason
+from determined_llm.forward.shared_attention import attend_with_shared_prefixes
 from determined_llm.models import upstream
 
 NAMES = {"sdpa": "detllm_or_sdpa", "eager": "detllm_or_eager"}
@@ -78,16 +79,17 @@ def _attention(
     kernel, dtype = getattr(module, "proved_kernel", (per_example, value.dtype))
     settings = AttentionSettings.of(module.measured_reach, options, query.shape[3])
     query = correct_temperature(module, query, layout.position_ids)
-    tensors = [tensor.to(dtype) for tensor in (query, key, value)]
+    tensors = (query.to(dtype), key.to(dtype), value.to(dtype))
 
     def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         return kernel(query, key, value, layout, settings._replace(sinks=sinks))
 
     if layout.group:
         output = layout.group.attend(attend, tensors, settings.sinks)
+    elif layout.shares_tokens:
+        output = attend_with_shared_prefixes(kernel, *tensors, layout, settings)
     else:
-        all_queries, all_keys, all_values = (layout.spread(tensor, 2) for tensor in tensors)
-        output = layout.collect(attend(all_queries, all_keys, all_values, settings.sinks), 1)
+        output = kernel(*tensors, layout, settings)
     return output.to(value.dtype), None
 
 
@@ -96,17 +98,19 @@ def choose_kernels(
     layers: Mapping[torch.nn.Module, AttentionLayer],
     candidates: Sequence[str],
     dtype: torch.dtype,
+    together: bool = True,
 ) -> tuple[list[str], str | None]:
     """Give each attention layer the first candidate kernel that is correct on this device.
 
     `prove_kernel` tests each candidate against a reference implementation. If all candidates fail
-    for a layer, that layer attends to one example at a time. All ranks must call this function.
+    for a layer, that layer attends to one example at a time.
 
     Args:
         model: A model for which `make_flat` has succeeded.
         layers: The model's attention modules, from the `Verdict` that `make_flat` returned.
         candidates: Names in `KERNELS`, the preferred one first.
         dtype: The dtype in which the kernels are tested and later run.
+        together: If true, all ranks must call this function, and they choose the same kernels.
 
     Returns:
         The sorted names of the kernels in use, which include "per example" if a layer fell back,
@@ -120,7 +124,7 @@ def choose_kernels(
         for name in candidates:
             kernel = KERNELS[name]
             proof = functools.partial(prove_kernel, kernel, layer, dropout, dtype, model.device)
-            reason = failure_reason(model, proof, together=True)
+            reason = failure_reason(model, proof, together)
             if not reason:
                 return name, None
             reasons.append(f"{name}: {reason}")

@@ -16,11 +16,13 @@ from transformers import PreTrainedModel
 from determined_llm.forward.attention import placeholder_mask
 from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
+from determined_llm.forward.prefixes import MAX_REUSE, shared_prefixes
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.forwards import replace_forwards, replacing_forwards
-from determined_llm.models.loading import output_layer_of
+from determined_llm.models.loading import causal_lm_of, output_layer_of
 from determined_llm.models.merging import innermost
 from determined_llm.models.token_rows import rows_of
+from determined_llm.models.traits import mixers_of
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import IGNORE
 
@@ -38,21 +40,38 @@ class FlatForward:
     fused_loss: Callable | None = None
     """The compiled `heads.softmax_loss`. `kernels.fuse_loss` sets it if its check passes."""
     shares_prefixes: bool = False
-    """Whether a prefix that consecutive sequences share, such as a prompt, is computed once."""
+    """Whether a prefix that several sequences share, such as a prompt, is computed once."""
+    why_unshared: str | None = None
+    """The reason why `flat_proof.share_prefixes` left `shares_prefixes` off."""
+    shares_in_training: bool = True
+    """Whether `shares_prefixes` also holds in training mode, which dropout rules out."""
+    skipped: Sequence[Example] = ()
+    """The prefixes that the last pass did not compute again, without their labels."""
+
+    @property
+    def max_reuse(self) -> int:
+        """How many times the token limit a micro-batch's sequences may hold, with their prefixes.
+
+        Convolutions and recurrent layers run on every sequence in full, and keep their activations.
+        """
+        has_mixers = bool(mixers_of(causal_lm_of(self.model)))
+        return MAX_REUSE if self.shares_prefixes and not has_mixers else 1
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Return the head's result for all labelled tokens, and the weighted router loss."""
+        may_share = self.shares_in_training or not self.model.training
         batch = FlatBatch(
             sequences,
             head,
             self.device,
             group=self.group,
             with_router_loss=bool(self.router_weight),
-            shares_prefixes=self.shares_prefixes,
+            shares_prefixes=self.shares_prefixes and may_share,
             fused_loss=self.fused_loss,
         )
+        self.skipped = batch.skipped
         output = self.model(flat=batch)
         values = output["values"]
         if self.group:
@@ -103,8 +122,13 @@ class FlatBatch:
         ids = all_ids[rank]
         predicting = np.flatnonzero(all_targets[rank] != IGNORE)
         targets = all_targets[rank, predicting]
-        if shares_prefixes:
-            self.layout.share_prefixes(sequences)
+        prefixes = shared_prefixes(sequences) if shares_prefixes else []
+        self.skipped = [
+            Example.of_prompt(sequences[prefix.sequence].input_ids[: prefix.length])
+            for prefix in prefixes
+        ]
+        if prefixes:
+            self.layout.share_prefixes(prefixes)
             ids = ids[self.layout.kept]
             predicting = self.layout.sources[predicting]
         self.input_ids = to_device(ids[None], device)
@@ -199,7 +223,7 @@ class FlatPass:
         # Use a single chunk, because all ranks must call the sharded layer's submodules equally
         # often.
         if self._sharded and linear is None:
-            tokens_per_chunk = hidden.shape[1]
+            tokens_per_chunk = max(len(batch.targets), 1)
         output_layer = OutputLayer(
             project=trained_rows or project,
             rows=tokens_per_chunk,

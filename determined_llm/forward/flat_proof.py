@@ -76,16 +76,14 @@ def make_flat(
     return Verdict(None, layers)
 
 
-def share_prefixes(flat: FlatForward) -> str | None:
-    """Make `flat` compute the shared prefix of consecutive sequences once, if a probe passes.
+def share_prefixes(flat: FlatForward, together: bool = True) -> str | None:
+    """Make `flat` compute a prefix that several sequences share only once, if a probe passes.
 
-    This sets `flat.shares_prefixes`. It returns None on success, and otherwise the reason for the
-    failure. Sequence parallelism and a router loss both rule it out. All ranks must call it.
+    This sets `flat.shares_prefixes` and `flat.why_unshared`, and returns the latter. If `together`
+    is true, all ranks must call it.
     """
-    if flat.group or flat.router_weight:
-        return "sequences are split over slots, or a router loss counts every token"
     causal_lm = causal_lm_of(flat.model)
-    prefix, *suffixes = probe_examples(causal_lm, (11, 5, 3, 7))
+    prefix, *suffixes = probe_examples(causal_lm, (9, 3, 2, 10))
     rows = [np.append(prefix.input_ids, suffix.input_ids) for suffix in suffixes]
     examples = [Example(row, row) for row in rows]
 
@@ -94,9 +92,15 @@ def share_prefixes(flat: FlatForward) -> str | None:
         ours, _ = sharing(examples, _projected)
         probe.check_against(causal_lm, ours, lambda: flat(examples, _projected)[0])
 
-    reason = probe.failure_reason(flat.model, prove, together=True)
-    flat.shares_prefixes = not reason
-    return reason
+    flat.shares_prefixes = False
+    if flat.group:
+        flat.why_unshared = "sequences are split over slots"
+    elif flat.router_weight:
+        flat.why_unshared = "a router loss counts every token"
+    else:
+        flat.why_unshared = probe.failure_reason(flat.model, prove, together)
+    flat.shares_prefixes = not flat.why_unshared
+    return flat.why_unshared
 
 
 def probe_examples(model: PreTrainedModel, lengths: Sequence[int]) -> list[Example]:

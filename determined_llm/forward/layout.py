@@ -14,12 +14,11 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from determined_llm.forward.prefixes import SharedPrefix
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models import upstream
-from determined_llm.rendering.example import Example
 
 T = TypeVar("T")
-_LEAST_SHARED = 8  # A shorter common prefix is not shared.
 
 
 def to_device(
@@ -38,15 +37,15 @@ def take(tensor: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
     A resumed run must round exactly as an uninterrupted one does. `index_select` has a
     deterministic gradient on a CPU, and advanced indexing has one on a GPU.
     """
-    if tensor.is_cpu:
-        return tensor.index_select(dim, indices)
-    return tensor.movedim(dim, 0)[indices].movedim(0, dim)
+    rows = tensor.movedim(dim, 0)
+    taken = rows.index_select(0, indices) if tensor.is_cpu else rows[indices]
+    return taken.movedim(0, dim)
 
 
 class Layout:
     """The example boundaries of one flat row, computed on the CPU so that no layer syncs.
 
-    After `share_prefixes`, a prefix that consecutive examples share is fed to the model only once.
+    After `share_prefixes`, a prefix that several examples share is fed to the model only once.
     The tokens that remain are called the "computed tokens". A layer that mixes tokens, such as
     attention, calls `spread` on its input to restore the full row, and `collect` on its output to
     return to the computed tokens.
@@ -69,33 +68,34 @@ class Layout:
         """The index in the row of each computed token."""
         self.sources = self.kept
         """For each of the row's tokens, the index of the computed token that stands for it."""
+        self.computed_lengths = list(lengths)
+        """The number of computed tokens in each example. They are its last ones."""
         self._derived: dict[Hashable, object] = {}
 
-    def share_prefixes(self, examples: Sequence[Example]) -> None:
-        """Update `kept` and `sources` so that shared prefixes are computed only once.
-
-        Each example is compared with the one before it. A prefix needs at least 8 tokens.
-        """
+    def share_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """Leave these prefixes, which `shared_prefixes` found, out of the computed tokens."""
+        if not prefixes:
+            return
         sources = self.sources.copy()
         starts = np.cumsum([0, *self.lengths])
-        for number in range(1, len(examples)):
-            count = _common_prefix(examples[number - 1], examples[number])
-            if count >= _LEAST_SHARED:
-                start = starts[number]
-                earlier = starts[number - 1]
-                sources[start : start + count] = sources[earlier : earlier + count]
-        self.kept, self.sources = np.unique(sources, return_inverse=True)
+        for sequence, source, length in prefixes:
+            sources[starts[sequence] :][:length] = sources[starts[source] :][:length]
+            self.computed_lengths[sequence] -= length
+        is_computed = sources == np.arange(len(sources))
+        self.kept = np.flatnonzero(is_computed)
+        self.sources = (is_computed.cumsum() - 1)[sources]
 
     def spread(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         """Expand axis `dim` from the computed tokens to all of the row's, repeating shared ones."""
-        return take(tensor, dim, self._sources_on_device) if self._shares_tokens else tensor
+        return take(tensor, dim, self._sources_on_device) if self.shares_tokens else tensor
 
     def collect(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         """Reduce axis `dim` from all of the row's tokens to the computed tokens."""
-        return take(tensor, dim, self._kept_on_device) if self._shares_tokens else tensor
+        return take(tensor, dim, self._kept_on_device) if self.shares_tokens else tensor
 
     @property
-    def _shares_tokens(self) -> bool:
+    def shares_tokens(self) -> bool:
+        """Whether any of the row's tokens is left out of the computed tokens."""
         return len(self.kept) < len(self.sources)
 
     @functools.cached_property
@@ -139,17 +139,6 @@ class Layout:
 
         if output.requires_grad:
             output.register_hook(restore)
-
-
-def _common_prefix(first: Example, second: Example) -> int:
-    """Return the length of the prefix in which both examples have the same tokens and media."""
-    most = min(len(first.input_ids), len(second.input_ids))
-    differences = np.flatnonzero(first.input_ids[:most] != second.input_ids[:most])
-    count = int(differences[0]) if len(differences) else most
-    if first.media_key(0, count) == second.media_key(0, count):
-        return count
-    # Different pictures have equal placeholder tokens, so only the text before them is common.
-    return min(item.start for item in (*first.media, *second.media))
 
 
 @dataclasses.dataclass

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedConfig, Trainer, TrainerState
 
 from determined_llm.forward import Forward
+from determined_llm.forward.flat import FlatForward
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.rendering.example import Example
 from determined_llm.training.frozen import Frozen
@@ -82,8 +83,11 @@ class TrainingContext:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether a forward pass computes the common prefix of consecutive sequences once."""
-        return getattr(self._runner.forward, "shares_prefixes", False)
+        """Whether a training pass computes a prefix that several sequences share only once."""
+        forward = self._runner.forward
+        if not isinstance(forward, FlatForward):
+            return False
+        return forward.shares_prefixes and forward.shares_in_training
 
     def micro_batch_tokens(self, step: Step) -> int:
         """Return the most tokens that a micro-batch of this step may hold."""
@@ -120,7 +124,10 @@ class TrainingContext:
         """
         model = self.policy.model
         args = self._trainer.args
-        return Frozen(key, model.plan, model.trial, self._parallelism, args, max_length)
+        frozen = Frozen(key, model.plan, model.trial, self._parallelism, args, max_length)
+        with frozen.running() as forward:
+            self._runner.limit_reuse(forward.max_reuse if isinstance(forward, FlatForward) else 1)
+        return frozen
 
     def stored_examples(self) -> Iterator[Example]:
         """Yield this rank's share of all training and validation examples, each once."""

@@ -5,8 +5,11 @@ such as a preference pair. A micro-batch is the input of one forward pass. Every
 step and computes the same assignment, so no communication is needed.
 """
 
+import bisect
 import dataclasses
+import functools
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -16,6 +19,7 @@ from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 
 from determined_llm.forward import Forward
+from determined_llm.forward.prefixes import RowSize, common_prefix, in_prefix_order
 from determined_llm.training.steps import Group, Step
 from determined_llm.utils.errors import is_out_of_memory
 
@@ -39,6 +43,11 @@ class Split(NamedTuple):
     """The most tokens in one micro-batch. A group that is longer runs alone."""
     padded: bool
     """Whether micro-batches are padded, in which case padding counts towards `max_tokens`."""
+    max_reuse: int = 0
+    """If not 0, groups with a common prefix are put together, and the prefix counts only once.
+
+    A micro-batch's sequences, counted in full, may then hold this many times `max_tokens`.
+    """
 
 
 class MicroBatch(NamedTuple):
@@ -60,12 +69,71 @@ class MicroBatch(NamedTuple):
 def deal(step: Step, split: Split) -> list[MicroBatch]:
     """Return this rank's micro-batches. Every rank gets equally many, with fillers if need be."""
     batches = []
-    for places in split_step([group.length for group in step.groups], split)[split.rank]:
+    for places in split_groups(step.groups, split)[split.rank]:
         groups = [step.groups[place] for place in places]
         if not groups:
             groups = [min(step.groups, key=lambda group: group.length)]
         batches.append(MicroBatch(groups, places))
     return batches
+
+
+def split_groups(groups: Sequence[Group], split: Split) -> list[list[list[int]]]:
+    """Assign groups to ranks and micro-batches as `split_step` does, but mind shared prefixes.
+
+    Keeping groups with a common prefix together saves tokens, and balancing by length keeps ranks
+    from waiting. This returns whichever of the two assignments is quicker.
+    """
+    by_length = split_step([group.length for group in groups], split)
+    if not split.max_reuse:
+        return by_length
+    order = in_prefix_order([group.sequences[0] for group in groups])
+    firsts = [groups[index].sequences[0] for index in order]
+    overlaps = [0, *itertools.starmap(common_prefix, itertools.pairwise(firsts))]
+    sizes = [RowSize.of(groups[index].sequences) for index in order]
+    if not any(overlaps) and not any(size.repeated for size in sizes):
+        return by_length
+
+    @functools.cache
+    def computed(members: tuple[int, ...]) -> int:
+        return _row_size([groups[index] for index in members]).computed
+
+    def duration(by_rank: list[list[list[int]]]) -> int:
+        passes = zip(*by_rank, strict=True)
+        return sum(max(computed(tuple(members)) for members in bins) for bins in passes)
+
+    runs = _even_runs(sizes, overlaps, split)
+    bins = [sorted(order[place] for place in run) for run in runs]
+    by_prefix = _assign_bins(bins, lambda members: computed(tuple(members)), split.ranks)
+    return min(by_length, by_prefix, key=duration)
+
+
+def _row_size(groups: Sequence[Group]) -> RowSize:
+    return RowSize.of([sequence for group in groups for sequence in group.sequences])
+
+
+def _even_runs(sizes: list[RowSize], overlaps: list[int], split: Split) -> list[list[int]]:
+    """Cut groups in prefix order into runs of similar size, for as few passes as possible.
+
+    `overlaps` holds the length of the prefix that each group has in common with the one before.
+    The number of runs is a multiple of the ranks, so some may be empty.
+    """
+
+    def runs_within(limit: int) -> list[list[int]]:
+        runs = [[0]]
+        size = sizes[0]
+        for place in range(1, len(sizes)):
+            size = size.joined(sizes[place], overlaps[place])
+            if len(runs[-1]) == split.max_examples or size.load(split.max_reuse) > limit:
+                runs.append([])
+                size = sizes[place]
+            runs[-1].append(place)
+        return runs
+
+    count = math.ceil(len(runs_within(split.max_tokens)) / split.ranks) * split.ranks
+    limits = range(split.max_tokens)
+    least = bisect.bisect_left(limits, True, key=lambda limit: len(runs_within(limit)) <= count)
+    runs = runs_within(least)
+    return runs + [[] for _ in range(count - len(runs))]
 
 
 def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
@@ -80,13 +148,19 @@ def split_step(lengths: Sequence[int], split: Split) -> list[list[list[int]]]:
     fill = _fill_padded_bins if split.padded else _fill_flat_bins
     while (bins := fill(longest_first, lengths, passes * split.ranks, split)) is None:
         passes += 1
+    return _assign_bins(bins, lambda members: sum(lengths[index] for index in members), split.ranks)
 
+
+def _assign_bins(
+    bins: list[list[int]], tokens_in: Callable[[list[int]], int], ranks: int
+) -> list[list[list[int]]]:
+    """Return each rank's bins, in the order of its passes."""
     # Give each pass bins of similar size, because the ranks wait for each other. Reverse the order
     # in every other pass, so that no rank always gets the largest bin.
-    bins.sort(key=lambda members: -sum(lengths[index] for index in members))
-    by_rank: list[list[list[int]]] = [[] for _ in range(split.ranks)]
-    for number in range(passes):
-        in_pass = bins[number * split.ranks : (number + 1) * split.ranks]
+    bins = sorted(bins, key=tokens_in, reverse=True)
+    by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for number in range(len(bins) // ranks):
+        in_pass = bins[number * ranks : (number + 1) * ranks]
         if number % 2:
             in_pass.reverse()
         for batches, members in zip(by_rank, in_pass, strict=True):
@@ -155,7 +229,7 @@ class StepRunner:
             try:
                 return work(batches)
             except (MemoryError, RuntimeError) as error:
-                largest = self._largest_divisible(batches)
+                largest = self._largest_divisible(batches, self.split_of(step))
                 if not (self.on_smaller_batches and is_out_of_memory(error) and largest):
                     raise
             # This is outside the `except` block, whose traceback keeps the pass's tensors alive.
@@ -170,14 +244,25 @@ class StepRunner:
             step = step._replace(groups=parts)
             self.on_smaller_batches(max_tokens)
 
-    def _largest_divisible(self, batches: list[MicroBatch]) -> int:
+    def _largest_divisible(self, batches: list[MicroBatch], split: Split) -> int:
         """Return the tokens of the largest micro-batch that can be made smaller, or else 0."""
-        sizes = [
-            sum(group.length for group in groups)
-            for groups, _ in batches
-            if len(groups) > 1 or len(self.split_group(groups[0], 0)) > 1
-        ]
-        return max(sizes, default=0)
+        largest = 0
+        for groups, _ in batches:
+            if len(groups) > 1 or len(self.split_group(groups[0], 0)) > 1:
+                tokens = sum(group.length for group in groups)
+                if split.max_reuse:
+                    tokens = min(tokens, _row_size(groups).load(split.max_reuse))
+                largest = max(largest, tokens)
+        return largest
+
+    def limit_reuse(self, max_reuse: int) -> None:
+        """Lower `Split.max_reuse` for a second model, which runs on the same micro-batches."""
+
+        def limited(split: Split) -> Split:
+            return split._replace(max_reuse=min(split.max_reuse, max_reuse))
+
+        self.training_split = limited(self.training_split)
+        self.validation_split = limited(self.validation_split)
 
     @torch.no_grad()
     def map_groups(self, step: Step, compute: Callable[[list[Group], Forward], list[T]]) -> list[T]:

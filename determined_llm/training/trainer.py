@@ -26,6 +26,7 @@ from determined_llm.training.methods import LossSums, Method
 from determined_llm.training.metrics import BatchMetrics, MetricSums, detached
 from determined_llm.training.micro_batches import MicroBatch, StepRunner
 from determined_llm.training.policy import Policy
+from determined_llm.training.prefix_sharing import PrefixSharing
 from determined_llm.training.steps import Step, Steps
 
 
@@ -92,6 +93,14 @@ class StepTrainer(ParallelTrainer):
     def open(self) -> None:
         """Choose how the model is run, and build the method, which may load further models."""
         self.runner = self._choose_runner()
+        model = self.policy.model
+        with self._training_config(), model.plan.autocast():
+            self._sharing = PrefixSharing(
+                self.runner,
+                model.note_optimization,
+                has_noise=bool(self.noise_alpha),
+                may_regroup=not self.job.method_settings.loss_over_micro_batch,
+            )
         context = TrainingContext(
             self, self.parallelism, self.runner, self.policy, self._first_weights, self._max_length
         )
@@ -128,13 +137,18 @@ class StepTrainer(ParallelTrainer):
         """
         model.train()
         self.runner.forward.model = model
-        with contextlib.ExitStack() as stack:
-            if self.job.disables_dropout:
-                stack.enter_context(_without_dropout_in(self.model.config))
+        with self._training_config():
             return self.runner.run(step, lambda batches: self._accumulate(step, batches))
+
+    def _training_config(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the model's config has the dropout rates of training."""
+        if self.job.disables_dropout:
+            return _without_dropout_in(self.model.config)
+        return contextlib.nullcontext()
 
     def _accumulate(self, step: Step, batches: list[MicroBatch]) -> torch.Tensor:
         self._seed_dropout()
+        self._sharing.begin_step(step)
         # Multiply by the data-parallel size, because gradients and the logged loss are averaged
         # over the ranks and we want their sum.
         scale = self.runner.training_split.ranks / step.weight
@@ -145,6 +159,8 @@ class StepTrainer(ParallelTrainer):
                 loss, metrics = self._loss(batch, self.noise_alpha)
                 loss = loss * scale
                 self.accelerator.backward(loss)
+            if not batch.is_filler:
+                self._sharing.count_pass()
             total += loss.detach()
             reported.append(metrics)
         _add_metrics(self._training_sums, batches, reported)
@@ -248,8 +264,13 @@ class StepTrainer(ParallelTrainer):
         return int(self.train_dataset.batch_size)
 
     def floating_point_ops(self, step: Step) -> float:
-        """Return one rank's share of a step's FLOPs. The Trainer adds up the ranks' shares."""
-        return self._count_flops(step) / self.args.world_size
+        """Return one rank's share of a step's FLOPs. The Trainer adds up the ranks' shares.
+
+        The Trainer calls it after the step has run. A prefix that was not computed does not count.
+        """
+        copies = self.args.world_size // self.parallelism.dims.data
+        skipped = self._count_flops(self._sharing.skipped) / copies
+        return self._count_flops(step) / self.args.world_size - skipped
 
 
 def _add_metrics(sums: MetricSums, batches: list[MicroBatch], reported: list[BatchMetrics]) -> None:

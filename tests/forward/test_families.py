@@ -90,5 +90,5 @@ def test_a_shared_prompt_is_computed_once(name):
     examples, widths = [Example(row, row) for row in rows], []
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: widths.append(x[0].numel()))
     losses = flat_loss(model, examples, shares_prefixes=True), own_loss(reference, examples)
-    assert widths == [20 + 7 + 1 + 13 + 13]
+    assert widths == [20 + 7 + 1 + 13 + 1 + 13]  # Even `opening[:12]` keeps its last token.
     assert_same_loss_and_gradients(losses, (model, reference))

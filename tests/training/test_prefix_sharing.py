@@ -1,0 +1,71 @@
+"""Whole jobs on rows with one system prompt, against the same jobs on the padded pass."""
+
+import json
+
+import pytest
+import torch
+
+from determined_llm.config.tasks import TASKS, TRAINING_TASKS
+from tests.support import faults, tiny
+from tests.training.test_methods import job_for
+
+SYSTEM = "data.system=" + " ".join(tiny.WORDS * 2)
+CHAT_TASKS = [task for task in TRAINING_TASKS if TASKS[task].rows != "text"]
+
+
+def counted_flops(run_folder):
+    (state,) = run_folder.glob("checkpoints/checkpoint-2/trainer_state.json")
+    return json.loads(state.read_text())["total_flos"]
+
+
+@pytest.mark.parametrize("task", tiny.slow_except(["sft"], CHAT_TASKS))
+def test_every_method_learns_what_it_does_without_sharing(run, tmp_path, wide_model, task):
+    job = [*job_for(task, tmp_path, wide_model), SYSTEM, "data.max_length=160"]
+    job += ["training.max_steps=2", "micro_batch_tokens=200"]
+    for name, settings in (("shared", []), ("padded", ["padding=longest"])):
+        run(name, *job, *settings, fault=(faults.record_gradients, tmp_path / f"{name}.pt")).ok()
+        paths = tiny.paths(tmp_path / name)
+        assert paths["shared_prompts"] == (name == "shared")
+        assert not paths["fallbacks"]
+    shared = tmp_path / "shared"
+    padded = tmp_path / "padded"
+    gradients = [torch.load(folder.with_suffix(".pt")) for folder in (shared, padded)]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
+    main_metric = f"eval_{next(iter(TASKS[task].metrics))}"
+    for curve in (("training", "loss"), ("validation", main_metric)):
+        expected = dict(tiny.curve(padded, *curve))
+        assert dict(tiny.curve(shared, *curve)) == pytest.approx(expected, abs=1e-5)
+    assert 0 < counted_flops(shared) < 0.75 * counted_flops(padded)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["lora.r=4", "lora.lora_dropout=0.1"],
+        pytest.param(["training.neftune_noise_alpha=5"], marks=pytest.mark.slow),
+    ],
+    ids=["dropout", "neftune"],
+)
+def test_noise_is_drawn_for_each_example_and_the_run_says_so(run, tmp_path, settings):
+    run("run", SYSTEM, "training.max_steps=1", *settings).ok()
+    paths = tiny.paths(tmp_path / "run")
+    assert paths["shared_prompts"] is False
+    assert "dropout or other noise" in paths["fallbacks"]["shared_prompts"]
+
+
+@pytest.mark.slow
+def test_rows_with_nothing_in_common_are_no_fallback(run, tmp_path, wide_model):
+    job = job_for("pretrain", tmp_path, wide_model)
+    run("run", *job, "lora.r=4", "lora.lora_dropout=0.1", "training.max_steps=1").ok()
+    paths = tiny.paths(tmp_path / "run")
+    assert paths["shared_prompts"] is False
+    assert not paths["fallbacks"]
+
+
+@pytest.mark.slow
+def test_two_sharded_ranks_share_and_resume_exactly(run, tmp_path, resumes_exactly):
+    paths = resumes_exactly(SYSTEM, "training.fsdp=true", "micro_batch_tokens=100", slots=2)
+    assert paths["shared_prompts"]
+    run("padded", SYSTEM, "padding=longest").ok()
+    expected = dict(tiny.curve(tmp_path / "padded"))
+    assert dict(tiny.curve(tmp_path / "run")) == pytest.approx(expected, abs=1e-4)
