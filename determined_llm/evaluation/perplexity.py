@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
@@ -25,11 +25,14 @@ from determined_llm.data.tokens.encoding import Encoder, EncodingConfig
 from determined_llm.evaluation.intervals import Bounds, Scored, jackknife
 from determined_llm.evaluation.stages import StageRunner
 from determined_llm.forward import Forward
+from determined_llm.forward.flat import max_reuse_of
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.prefixes import RowSize
 from determined_llm.inference.inputs import describe_documents, template_of
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import NOT_FINITE, broken_model
+from determined_llm.inference.scoring_pass import open_scoring_pass
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example
@@ -62,7 +65,10 @@ def score_input(stages: StageRunner) -> Scored:
 
     def work(wanted: Wanted) -> Batches:
         numbered = ((n, window) for n, window in enumerate(all_windows()) if wanted(n))
-        return score_windows(model.weights, model.spec.tokenizer, numbered)
+        forward, why_padded = open_scoring_pass(model, size)
+        taken = "padded" if isinstance(forward, PaddedForward) else "flat"
+        model.note_optimization("forward", taken, why_padded)
+        return score_windows(forward, model.spec.tokenizer, numbered)
 
     if next(documents.opened.whole_texts(), None) is not None:
         _refuse_settings_for_rows(job)
@@ -146,27 +152,33 @@ def windows(document: Example, size: int, stride: int) -> Iterator[Example]:
 
 
 def score_windows(
-    model: PreTrainedModel,
+    forward: Forward,
     tokenizer: PreTrainedTokenizerBase,
     numbered_windows: Iterable[tuple[int, Example]],
 ) -> Batches:
-    """Run `model` on `(index, window)` pairs, and yield a list of `RowResult` for each batch.
+    """Run `forward` on `(index, window)` pairs, and yield a list of `RowResult` for each batch.
 
     Each result has the window's index and one output dict. In it, `loss` is the summed negative
     log-likelihood of the labelled tokens, `tokens` is their number, and `bytes` is the UTF-8 size
     of their text.
     """
-    # Use padded batches. The padding-free forward pass would replace the model's attention
-    # function, and a generation engine uses the same model afterwards.
-    forward = PaddedForward(model, model.device)
-    budget = _TOKENS_IN_A_CPU_PASS if model.device.type == "cpu" else _TOKENS_IN_A_GPU_PASS
+    is_cpu = forward.model.device.type == "cpu"
+    budget = _TOKENS_IN_A_CPU_PASS if is_cpu else _TOKENS_IN_A_GPU_PASS
+    max_reuse = max_reuse_of(forward)
     batch: dict[int, Example] = {}
+    size = RowSize()
+    previous = None
     for number, window in numbered_windows:
-        longest = max(len(each.input_ids) for each in (*batch.values(), window))
-        if batch and longest * (len(batch) + 1) > budget:
+        size = size.extended(window, previous)
+        tokens = size.load(max_reuse)
+        if isinstance(forward, PaddedForward):
+            tokens = (len(batch) + 1) * max(len(x.input_ids) for x in (*batch.values(), window))
+        if batch and tokens > budget:
             yield _score_batch(forward, tokenizer, batch)
             batch = {}
+            size = RowSize.of([window])
         batch[number] = window
+        previous = window
     if batch:
         yield _score_batch(forward, tokenizer, batch)
 

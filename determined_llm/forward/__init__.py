@@ -7,11 +7,13 @@ weights on the actual device.
 
 - `flat` and `padded` implement `Forward`. `flat_proof` runs the probe and enables the flat pass.
 - `heads` turns hidden states into a loss or log-probabilities, one chunk of tokens at a time.
+  `linear_loss` computes both with their gradients, if the output layer is a plain linear one.
 - `layout` records the example boundaries in a flat row. `attention`, `attention_kernels` and
   `mixers` use them to keep the examples independent, and `noise` uses them to scale NEFTune.
 - `prefixes` finds the prefixes that examples share, and `shared_attention` attends to them.
 - `sequence` implements sequence parallelism, which splits a flat row over several ranks.
 - `attention_layers` describes a model's attention layers, for training and for decoding.
+- `compiling` compiles the blocks and the loss.
 - `kernels`, `experts` and `cpu_layers` hold faster layers. `probe` holds the probes' helpers.
 """
 

@@ -122,6 +122,11 @@ def _bounds_and_longest(layout: Layout, chunk: int) -> tuple[Tensor, int]:
     return to_device(bounds, layout.device, torch.int32), int(np.diff(bounds).max())
 
 
+def _computed_bounds_and_longest(layout: Layout) -> tuple[Tensor, int]:
+    bounds = np.cumsum([0, *layout.computed_lengths])
+    return to_device(bounds, layout.device, torch.int32), max(layout.computed_lengths)
+
+
 def varlen(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, settings: AttentionSettings
 ) -> Tensor:
@@ -131,6 +136,9 @@ def varlen(
     all pieces have the same length, a multiple of 128, and there is neither a sliding window nor
     dropout, it runs them as an ordinary batch through SDPA instead.
 
+    In a layer without chunks, `query` may hold only the layout's computed tokens, and so does the
+    result. FlashAttention takes an example's queries to be its last tokens.
+
     Raises:
         Unsuitable: The layer has a soft cap or attention sinks, or it has dropout and `flash_attn`
             is not installed.
@@ -138,6 +146,10 @@ def varlen(
     if not settings.suits_sdpa:
         raise Unsuitable("it has no soft cap or sinks")
     bounds, longest = layout.derive(_bounds_and_longest, settings.reach.chunk)
+    query_bounds = bounds
+    most_queries = longest
+    if query.shape[2] < key.shape[2]:
+        query_bounds, most_queries = layout.derive(_computed_bounds_and_longest)
     pieces = len(bounds) - 1
     value_width = value.shape[3]
     # The kernel needs equal head dimensions, so pad a narrower value, as latent attention (MLA)
@@ -173,7 +185,7 @@ def varlen(
             value = _for_each_head(value, query)
     tokens_first = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     window = (settings.reach.window - 1, 0)  # The keys seen before and after. -1 means all.
-    output = kernel(*tokens_first, bounds, bounds, longest, longest, window_size=window)
+    output = kernel(*tokens_first, query_bounds, bounds, most_queries, longest, window_size=window)
     return output[None, ..., :value_width]
 
 

@@ -229,7 +229,9 @@ def _is_plain_lora(layer: Any, name: str) -> bool:
 def _gated_forward(mlp: Any, hidden: Tensor) -> Tensor:
     """Run a gated MLP, with the activation fused into `down_proj` so that it is not saved."""
     if not torch.is_grad_enabled():
-        return type(mlp).forward(mlp, hidden)
+        # Pass each layer one argument, since `pack_weights` may have replaced its `forward`.
+        activated = F.silu(mlp.gate_proj(hidden), inplace=True)
+        return mlp.down_proj(activated.mul_(mlp.up_proj(hidden)))
     return mlp.down_proj(gate=mlp.gate_proj(hidden), hidden=mlp.up_proj(hidden))
 
 

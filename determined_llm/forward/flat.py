@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from determined_llm.forward import Forward
 from determined_llm.forward.attention import placeholder_mask
-from determined_llm.forward.heads import Head, LogitChange, OutputLayer, chunk_rows
+from determined_llm.forward.heads import DistinctTargets, Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
-from determined_llm.forward.prefixes import MAX_REUSE, shared_prefixes
+from determined_llm.forward.prefixes import MAX_REUSE, SharedPrefix, shared_prefixes
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.forwards import replace_forwards, replacing_forwards
 from determined_llm.models.loading import causal_lm_of, output_layer_of
@@ -46,16 +47,7 @@ class FlatForward:
     shares_in_training: bool = True
     """Whether `shares_prefixes` also holds in training mode, which dropout rules out."""
     skipped: Sequence[Example] = ()
-    """The prefixes that the last pass did not compute again, without their labels."""
-
-    @property
-    def max_reuse(self) -> int:
-        """How many times the token limit a micro-batch's sequences may hold, with their prefixes.
-
-        Convolutions and recurrent layers run on every sequence in full, and keep their activations.
-        """
-        has_mixers = bool(mixers_of(causal_lm_of(self.model)))
-        return MAX_REUSE if self.shares_prefixes and not has_mixers else 1
+    """The prefixes that the last pass did not compute again."""
 
     def __call__(
         self, sequences: Sequence[Example], head: Head
@@ -77,6 +69,15 @@ class FlatForward:
         if self.group:
             values = self.group.join_values(values, batch.counts)
         return values, self.router_weight * output.get("aux_loss", 0.0)
+
+
+def max_reuse_of(forward: Forward) -> int:
+    """Return how many times its token limit a micro-batch may hold, counting repeated prefixes.
+
+    Convolutions and recurrent layers run on every sequence in full, and keep their activations.
+    """
+    shares = isinstance(forward, FlatForward) and forward.shares_prefixes
+    return MAX_REUSE if shares and not mixers_of(causal_lm_of(forward.model)) else 1
 
 
 class FlatBatch:
@@ -123,20 +124,44 @@ class FlatBatch:
         predicting = np.flatnonzero(all_targets[rank] != IGNORE)
         targets = all_targets[rank, predicting]
         prefixes = shared_prefixes(sequences) if shares_prefixes else []
-        self.skipped = [
-            Example.of_prompt(sequences[prefix.sequence].input_ids[: prefix.length])
-            for prefix in prefixes
-        ]
+        self.skipped = [_skipped_part(sequences, prefix) for prefix in prefixes]
+        self.distinct = None
         if prefixes:
             self.layout.share_prefixes(prefixes)
             ids = ids[self.layout.kept]
             predicting = self.layout.sources[predicting]
+            self.distinct = _distinct_targets(predicting, targets, device)
         self.input_ids = to_device(ids[None], device)
         # One host-to-device copy for both.
         both = to_device(np.stack([predicting, targets]), device)
         self.predicting = both[0]
         """For each target, the index in `input_ids` of the token that predicts it."""
         self.targets = both[1]
+
+
+def _skipped_part(sequences: Sequence[Example], prefix: SharedPrefix) -> Example:
+    """Return a shared prefix, with those of its labels that its source has too."""
+    own = sequences[prefix.sequence]
+    labels = own.labels[: prefix.length]
+    is_repeated = labels == sequences[prefix.source].labels[: prefix.length]
+    return Example(own.input_ids[: prefix.length], np.where(is_repeated, labels, IGNORE))
+
+
+def _distinct_targets(
+    predicting: np.ndarray, targets: np.ndarray, device: torch.device
+) -> DistinctTargets | None:
+    """Find the targets that one computed token predicts for several sequences, if there are any."""
+    pairs = predicting.astype(np.int64) << 32 | targets
+    _, first, inverse, counts = np.unique(
+        pairs, return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(first) == len(pairs):
+        return None
+    return DistinctTargets(
+        first=to_device(first, device),
+        counts=to_device(counts, device, torch.float32),
+        inverse=to_device(inverse, device),
+    )
 
 
 class FlatPass:
@@ -232,5 +257,6 @@ class FlatPass:
             span=batch.span,
             fused_loss=batch.fused_loss,
             trained_rows=trained_rows,
+            distinct=batch.distinct,
         )
         return batch.head(output_layer, take(hidden[0], 0, batch.predicting), batch.targets)

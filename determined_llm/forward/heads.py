@@ -5,14 +5,15 @@ need not hold the logits of a whole micro-batch. In shapes, "width" is the hidde
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from determined_llm.forward.cpu_layers import product, weight_gradient
+from determined_llm.forward.layout import take
+from determined_llm.forward.linear_loss import LossInputs, LossSettings, summed_loss, token_losses
 from determined_llm.models.token_rows import TokenRows
 
 _LOGITS_PER_CHUNK = {"cpu": 2**23}  # About what the last cache level holds.
@@ -39,11 +40,26 @@ class LogitChange(NamedTuple):
             return (logits * (self.scale / self.cap)).tanh() * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
+    def at_temperature(self, temperature: float) -> "LogitChange":
+        """Return the change that also divides the logits by `temperature` at the end."""
+        return LogitChange(self.scale / temperature, self.cap and self.cap / temperature)
+
     def slope(self, changed: Tensor) -> Tensor | float:
         """Return the derivative of this change at each logit, given the changed logits."""
         if self.cap:
             return self.scale * (1 - (changed / self.cap).square())
         return self.scale
+
+
+class DistinctTargets(NamedTuple):
+    """Which of a head's tokens are the same, because they lie in a prefix that sequences share."""
+
+    first: Tensor
+    """The index of one token of each kind, `(distinct tokens,)`."""
+    counts: Tensor
+    """How many tokens each of those stands for, in fp32."""
+    inverse: Tensor
+    """For each of the head's tokens, its place in `first`, `(tokens,)`."""
 
 
 class OutputLayer(NamedTuple):
@@ -62,11 +78,16 @@ class OutputLayer(NamedTuple):
     """The compiled `softmax_loss`, or None if it is not in use."""
     trained_rows: TokenRows | None = None
     """peft's trainable tokens: trained rows that replace those tokens' rows of `linear.weight`."""
+    distinct: DistinctTargets | None = None
+    """Set if some labelled tokens repeat others, so that a head may compute them only once."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for all of `hidden` at once, in fp32, as `(tokens, vocabulary)`."""
         return self.change(self.project(hidden).float())
 
+
+Statistic = Callable[[Tensor], Tensor]
+"""Maps log-probabilities `(tokens, vocabulary)` to `(tokens,)`, as `entropy` does."""
 
 Head = Callable[[OutputLayer, Tensor, Tensor], Tensor]
 """A function `head(layer, hidden, targets)`, which a `Forward` calls once in each pass.
@@ -93,29 +114,27 @@ def all_logits(layer: OutputLayer, hidden: Tensor, targets: Tensor) -> Tensor:
 
 def cross_entropy(layer: OutputLayer, hidden: Tensor, targets: Tensor) -> Tensor:
     """Return the cross-entropy of the targets, summed over the tokens. This is a `Head`."""
-    linear = layer.linear
-    if linear is None or not torch.is_grad_enabled():
+    if layer.linear is None or not torch.is_grad_enabled():
         return -log_probabilities(layer, hidden, targets).sum()
-    row_changes = None
-    if layer.trained_rows:
-        frozen_rows = linear.weight[layer.trained_rows.ids(hidden.device)]
-        row_changes = layer.trained_rows.values.float() - frozen_rows
-    return _LinearLoss.apply(hidden, linear.weight, linear.bias, row_changes, targets, layer)
+    hidden, targets = _without_repeats(layer, hidden, targets)
+    inputs, settings = _linear_loss(layer, hidden, layer.change, statistic=None)
+    counts = layer.distinct.counts if layer.distinct else None
+    return summed_loss(inputs, targets, counts, settings)
 
 
 def log_probabilities(
     layer: OutputLayer,
     hidden: Tensor,
     targets: Tensor,
-    statistic: Callable[[Tensor], Tensor] | None = None,
+    statistic: Statistic | None = None,
     temperature: float = 1.0,
 ) -> Tensor:
     """Return the log-probability of each target, `(tokens, 1)`. This is a `Head`.
 
-    The logits are first divided by `temperature`. A `statistic`, such as `entropy`, maps
-    log-probabilities `(tokens, vocabulary)` to `(tokens,)`. If one is given, the result is
+    The logits are first divided by `temperature`. If a `statistic` is given, the result is
     `(tokens, 2)`, and its second column holds the statistic, without a gradient.
     """
+    hidden, targets = _without_repeats(layer, hidden, targets)
 
     def score(logits: Tensor, chunk: slice) -> Tensor:
         if temperature != 1:
@@ -124,7 +143,50 @@ def log_probabilities(
         extra_columns = [statistic(scores.detach())[:, None]] if statistic else []
         return torch.cat([scores.gather(1, targets[chunk, None]), *extra_columns], dim=1)
 
-    return in_chunks(layer, hidden, score)
+    if layer.linear is None:
+        values = in_chunks(layer, hidden, score)
+    else:
+        change = layer.change.at_temperature(temperature)
+        inputs, settings = _linear_loss(layer, hidden, change, statistic)
+        losses = token_losses(inputs, targets, settings)
+        values = torch.cat([-losses[:, :1], losses[:, 1:].detach()], dim=1)
+    return take(values, 0, layer.distinct.inverse) if layer.distinct else values
+
+
+def _without_repeats(layer: OutputLayer, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if layer.distinct is None:
+        return hidden, targets
+    return take(hidden, 0, layer.distinct.first), targets[layer.distinct.first]
+
+
+def _linear_loss(
+    layer: OutputLayer, hidden: Tensor, change: LogitChange, statistic: Statistic | None
+) -> tuple[LossInputs, LossSettings]:
+    """Return what `linear_loss` needs to compute the cross-entropy of a linear output layer."""
+    linear = layer.linear
+    assert linear is not None
+    changed_ids = None
+    row_changes = None
+    if layer.trained_rows:
+        changed_ids = layer.trained_rows.ids(hidden.device)
+        row_changes = layer.trained_rows.values.float() - linear.weight[changed_ids]
+
+    def take_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        # Skip the compiled loss for 0 or 1 tokens, which would trigger a recompilation.
+        if layer.fused_loss and len(logits) > 1:
+            return layer.fused_loss(logits, targets, change, statistic)
+        return softmax_loss_in_place(logits, targets, change, statistic)
+
+    device = hidden.device.type
+    is_mixed = torch.is_autocast_enabled(device)
+    settings = LossSettings(
+        take_loss,
+        is_plain=change == LogitChange() and statistic is None,
+        rows=layer.rows,
+        dtype=torch.get_autocast_dtype(device) if is_mixed else linear.weight.dtype,
+        changed_ids=changed_ids,
+    )
+    return LossInputs(hidden, linear.weight, linear.bias, row_changes), settings
 
 
 def entropy(scores: Tensor) -> Tensor:
@@ -154,27 +216,30 @@ def in_chunks(
 
 
 def softmax_loss_in_place(
-    logits: Tensor, targets: Tensor, change: LogitChange
+    logits: Tensor, targets: Tensor, change: LogitChange, statistic: Statistic | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the summed cross-entropy and its gradient with respect to `logits`.
+    """Return each token's cross-entropy, and its gradient with respect to `logits`.
 
     `logits` is `(tokens, vocabulary)`, before `change`. It may be overwritten, which saves passes
-    over memory. `targets` is `(tokens, 1)`.
+    over memory. `targets` and the losses are `(tokens, 1)`. A `statistic` adds a second column.
     """
     scores = change(logits.float())
     slope = change.slope(scores)
+    extra_columns = [statistic(scores.log_softmax(1))[:, None]] if statistic else []
     # Compute -log p(target) as (max score - target's score) - log p(most likely token). The
     # target's probability can underflow to 0, but the most likely token's cannot.
-    loss = (scores.amax(1, keepdim=True) - scores.gather(1, targets)).sum()
+    losses = scores.amax(1, keepdim=True) - scores.gather(1, targets)
     probabilities = torch.softmax(scores, dim=1, out=scores)
-    loss -= probabilities.amax(1).log().sum()
+    losses -= probabilities.amax(1, keepdim=True).log()
     gradient = probabilities.scatter_add_(1, targets, probabilities.new_full(targets.shape, -1))
     if change != LogitChange():
         gradient.mul_(slope)
-    return loss, gradient.to(logits.dtype)
+    return torch.cat([losses, *extra_columns], dim=1), gradient.to(logits.dtype)
 
 
-def softmax_loss(logits: Tensor, targets: Tensor, change: LogitChange) -> tuple[Tensor, Tensor]:
+def softmax_loss(
+    logits: Tensor, targets: Tensor, change: LogitChange, statistic: Statistic | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the same as `softmax_loss_in_place`, in a form that compiles to one kernel.
 
     That kernel makes no copy of the logits in fp32.
@@ -183,84 +248,7 @@ def softmax_loss(logits: Tensor, targets: Tensor, change: LogitChange) -> tuple[
     log_normalizer = scores.logsumexp(1, keepdim=True)
     is_target = torch.arange(scores.shape[1], device=scores.device) == targets
     gradient = ((scores - log_normalizer).exp() - is_target.float()) * change.slope(scores)
-    loss = (log_normalizer - change(logits.gather(1, targets).float())).sum()
-    return loss, gradient.to(logits.dtype)
-
-
-class _LinearLoss(torch.autograd.Function):
-    """The summed cross-entropy of a linear output layer, with no logits kept or computed twice.
-
-    The gradients are computed in the forward pass, while each chunk's logits are in memory, and
-    `backward` only scales them. `row_changes` is `(trainable tokens, width)`: the rows of
-    `layer.trained_rows` minus the same tokens' rows of `weight`.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        row_changes: Tensor | None,
-        targets: Tensor,
-        layer: OutputLayer,
-    ) -> Tensor:
-        device = hidden.device.type
-        is_mixed = torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if is_mixed else weight.dtype
-        inputs = (hidden, weight, bias, row_changes)
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
-        needs_hidden, needs_weight, needs_bias, needs_changes = ctx.needs_input_grad[:4]
-        d_hidden = torch.empty_like(hidden, dtype=torch.float32) if needs_hidden else None
-        d_weight = None
-        d_bias = None
-        d_changes = None
-        hidden = hidden.to(dtype)
-        weight = weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
-        if row_changes is not None:
-            assert layer.trained_rows is not None
-            row_changes = row_changes.to(dtype)
-            changed_ids = layer.trained_rows.ids(hidden.device)
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        with torch.autocast(device, enabled=False):
-            # With no tokens, one empty chunk still gives gradients of zero.
-            for start in range(0, max(len(hidden), 1), layer.rows):
-                chunk = slice(start, start + layer.rows)
-                logits = product(hidden[chunk], weight, bias)
-                if row_changes is not None:
-                    logits.index_add_(1, changed_ids, hidden[chunk] @ row_changes.T)
-                take_loss: Callable = softmax_loss_in_place
-                # Skip the compiled loss for 0 or 1 tokens, which would trigger a recompilation.
-                if layer.fused_loss and len(logits) > 1:
-                    take_loss = layer.fused_loss
-                chunk_loss, d_logits = take_loss(logits, targets[chunk, None], layer.change)
-                loss += chunk_loss
-                if d_hidden is not None:
-                    d_hidden[chunk] = product(d_logits, weight.T)
-                if row_changes is not None:
-                    d_changed = d_logits[:, changed_ids]
-                    if d_hidden is not None:
-                        d_hidden[chunk] += d_changed @ row_changes
-                    if needs_changes:
-                        d_changes = _accumulated(d_changes, d_changed.T @ hidden[chunk])
-                if needs_weight:
-                    d_weight = _accumulated(d_weight, weight_gradient(d_logits, hidden[chunk]))
-                if needs_bias:
-                    d_bias = _accumulated(d_bias, d_logits.sum(0, dtype=torch.float32))
-                del logits, d_logits  # Free them before the next chunk's are allocated.
-        ctx.save_for_backward(d_hidden, d_weight, d_bias, d_changes)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [
-            None if gradient is None else gradient.mul_(d_loss[0]).to(dtype)
-            for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        ]
-        return *gradients, None, None
-
-
-def _accumulated(total: Tensor | None, part: Tensor) -> Tensor:
-    """Add `part` to an fp32 total. The first part becomes the total, keeping its memory layout."""
-    return part.float() if total is None else total.add_(part)
+    losses = log_normalizer - change(logits.gather(1, targets).float())
+    if statistic:
+        losses = torch.cat([losses, statistic(scores - log_normalizer)[:, None]], dim=1)
+    return losses, gradient.to(logits.dtype)

@@ -51,6 +51,11 @@ class RowSize(NamedTuple):
         """Return the size of both rows together, if they have a prefix of `common` tokens."""
         return RowSize(self.tokens + other.tokens, self.repeated + other.repeated + common)
 
+    def extended(self, sequence: Example, previous: Example | None) -> "RowSize":
+        """Return the size with one more sequence, which may share a prefix with the one before."""
+        common = common_prefix(previous, sequence) if previous else 0
+        return self.joined(RowSize(len(sequence.input_ids)), common)
+
     @property
     def computed(self) -> int:
         """The tokens that a pass computes, which are all of them if sharing would not pay."""

@@ -6,6 +6,7 @@ number, and passes through these modules:
 - `steps` builds each step from the prepared (tokenized) data.
 - `methods/` defines the step's loss. A method accesses the run through a `context`.
 - `micro_batches` distributes the step over the ranks and their micro-batches.
+- `prefix_sharing` decides whether a prefix that examples have in common is computed only once.
 - `trainer` runs the passes and the optimizer, and `metrics` accumulates their metrics.
 
 `inputs` loads the tokenizer, the model's config and the data, and `build` assembles the trainer.

@@ -166,7 +166,6 @@ def build_trainer(
             model,
             args,
             max_length=max_length,
-            shares_prompts=True,
             split_group=method.split,
         ),
         count_flops=count_flops,

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig, Trainer, TrainerState
 
 from determined_llm.forward import Forward
-from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat import FlatForward, max_reuse_of
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.rendering.example import Example
 from determined_llm.training.frozen import Frozen
@@ -126,7 +126,7 @@ class TrainingContext:
         args = self._trainer.args
         frozen = Frozen(key, model.plan, model.trial, self._parallelism, args, max_length)
         with frozen.running() as forward:
-            self._runner.limit_reuse(forward.max_reuse if isinstance(forward, FlatForward) else 1)
+            self._runner.limit_reuse(max_reuse_of(forward))
         return frozen
 
     def stored_examples(self) -> Iterator[Example]:

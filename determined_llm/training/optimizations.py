@@ -49,7 +49,6 @@ def choose_runner(
     args: TrainingArguments,
     *,
     max_length: int,
-    shares_prompts: bool,
     split_group: Callable[[Group, int], list[Group]],
 ) -> StepRunner:
     """Choose the pass, the micro-batches and the kernels for the model in training.
@@ -58,7 +57,6 @@ def choose_runner(
 
     Args:
         max_length: The most tokens in a sequence.
-        shares_prompts: Whether the sequences in each of the method's groups have a common prefix.
         split_group: The method's function for dividing a group after an out-of-memory error.
     """
     job = plan.job
@@ -69,10 +67,6 @@ def choose_runner(
     router_weight = traits.router_weight(job.spec)
     forward = open_forward(plan, model, max_length, trial.note_choice, router_weight)
     training_split, validation_split = _choose_splits(plan, args, forward, max_length)
-    if shares_prompts and isinstance(forward, FlatForward):
-        with _precision_for_proof(plan, model):
-            reason = share_prefixes(forward)
-        trial.note_choice("shared_prompts", not reason, reason)
     trial.note_choice("micro_batch_tokens", plan.batch.max_tokens)
 
     if job.mlp_tile_tokens:
@@ -142,10 +136,10 @@ def open_forward(
 ) -> Forward:
     """Return the flat pass if the job allows it and it is proved, and else the padded pass.
 
-    For the flat pass, this also chooses the attention and expert kernels and sets up sequence
-    parallelism. It raises `UserError` if the job requires the flat pass or flash attention and that
-    fails its proof, or if the model overflows in fp16. The model may be trainable or frozen. All
-    ranks must call it.
+    For the flat pass, this also chooses the attention and expert kernels, and sets up sequence
+    parallelism and shared prefixes. It raises `UserError` if the job requires the flat pass or
+    flash attention and that fails its proof, or if the model overflows in fp16. The model may be
+    trainable or frozen. All ranks must call it.
 
     Args:
         max_length: The most tokens in a sequence.
@@ -181,6 +175,8 @@ def open_forward(
     if dims.sequence > 1:
         flat.group = SequenceGroup.of(dims.sequence)
         note("sequence_slots", dims.sequence, None)
+    with _precision_for_proof(plan, model):
+        share_prefixes(flat)
     return flat
 
 
@@ -226,7 +222,8 @@ def _compile(plan: Plan, note: NoteChoice, forward: Forward, max_length: int) ->
     if not is_asked and not is_default:
         return
     observers: dict[str, Callable[[], object]] = {}
-    if is_default and not plan.job.data_task.is_reward_model:  # A reward model has no softmax.
+    # A reward model has no softmax, and distillation compares whole distributions.
+    if is_default and not plan.job.data_task.is_reward_model and not plan.job.teacher:
         assert isinstance(forward, FlatForward)
         compiler = Compiler({})
         if reason := fuse_loss(forward, plan.precision.products, compiler):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from determined_llm.forward.flat import FlatForward
+from determined_llm.forward.flat import FlatForward, max_reuse_of
 from determined_llm.forward.flat_proof import probe_examples
 from determined_llm.forward.heads import all_logits
 from determined_llm.forward.prefixes import shared_prefixes
@@ -53,10 +53,11 @@ class PrefixSharing:
         if has_noise or _draws_random_numbers(flat):
             flat.shares_in_training = False
             self._why_unshared = "dropout or other noise differs from example to example"
+        max_reuse = max_reuse_of(flat)
         if may_regroup:
-            runner.validation_split = runner.validation_split._replace(max_reuse=flat.max_reuse)
+            runner.validation_split = runner.validation_split._replace(max_reuse=max_reuse)
         if may_regroup and flat.shares_in_training:
-            runner.training_split = runner.training_split._replace(max_reuse=flat.max_reuse)
+            runner.training_split = runner.training_split._replace(max_reuse=max_reuse)
 
     def begin_step(self, step: Step) -> None:
         """Forget the last step's passes. Note a fallback once a step has something to share."""
@@ -77,7 +78,7 @@ class PrefixSharing:
 
     @property
     def skipped(self) -> Step:
-        """The prefixes that this rank skipped in the last step, as a step without labels."""
+        """The prefixes that this rank skipped in the last step, as a step of their own."""
         return Step([Group(self._skipped, weight=0)], is_training=True)
 
 

@@ -230,8 +230,8 @@ def test_the_count_sees_a_loop_over_examples(monkeypatch):
 def test_the_loss_that_is_compiled_equals_autograds(change):
     torch.manual_seed(0)
     logits, wanted = (9 * torch.randn(20, 50)).requires_grad_(), torch.randint(50, (20, 1))
-    loss = torch.nn.functional.cross_entropy(change(logits), wanted[:, 0], reduction="sum")
-    expected = loss.detach(), *torch.autograd.grad(loss, logits)
+    loss = torch.nn.functional.cross_entropy(change(logits), wanted[:, 0], reduction="none")
+    expected = loss.detach()[:, None], *torch.autograd.grad(loss.sum(), logits)
     for function in (heads.softmax_loss, heads.softmax_loss_in_place):
         torch.testing.assert_close(function(logits.detach().clone(), wanted, change), expected)
 

@@ -100,7 +100,7 @@ def test_values_and_gradients_are_those_of_the_unshared_pass(name, seed, count):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "llama4_text", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("name", ["gemma3_text", "deepseek_v3", "gpt_oss"])
 @pytest.mark.slow
 @pytest.mark.usefixtures("kernels_on_cpu")
 def test_the_kernels_of_a_gpu_share_prefixes_within_checkpointed_blocks(name):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from determined_llm.data.tokens.origins import prompt_keys
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.evaluation.perplexity import score_windows, windows
+from determined_llm.forward.padded import PaddedForward
 from determined_llm.inference.engines.local import sampling
 from determined_llm.models.lineage import prompts_in
 from determined_llm.rendering.example import Example
@@ -68,7 +69,7 @@ def test_windows_of_unlike_lengths_share_a_pass_and_keep_their_own_loss(tokenize
     for length, unscored in [(5, 1), (23, 9), (2, 1)]:
         tokens = np.arange(10, 10 + length, dtype=np.int32)
         cut.append(Example(tokens, np.where(np.arange(length) < unscored, -100, tokens)))
-    [results] = score_windows(model, tokenizer, enumerate(cut))
+    [results] = score_windows(PaddedForward(model, model.device), tokenizer, enumerate(cut))
     for window, result in zip(cut, results, strict=True):
         ids, labels = (torch.tensor(x).long() for x in (window.input_ids, window.labels))
         logits = model(ids[None]).logits[0, :-1]

@@ -72,7 +72,7 @@ class Ours:
 
         def choose_runner():
             forward = forward_of(moved(model), is_flat)
-            if is_flat and method_class.shares_prompts:
+            if is_flat:
                 assert share_prefixes(forward) is None
             split = Split(0, 1, 99, 130, not is_flat)
             return StepRunner(model, forward, split, split, method_class.split, lambda _: None)

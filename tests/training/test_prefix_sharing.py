@@ -7,6 +7,7 @@ import torch
 
 from determined_llm.config.tasks import TASKS, TRAINING_TASKS
 from tests.support import faults, tiny
+from tests.support.processes import detllm
 from tests.training.test_methods import job_for
 
 SYSTEM = "data.system=" + " ".join(tiny.WORDS * 2)
@@ -69,3 +70,26 @@ def test_two_sharded_ranks_share_and_resume_exactly(run, tmp_path, resumes_exact
     run("padded", SYSTEM, "padding=longest").ok()
     expected = dict(tiny.curve(tmp_path / "padded"))
     assert dict(tiny.curve(tmp_path / "run")) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_evaluates_loss_is_the_models_own(tmp_path, wide_model):
+    system = {"role": "system", "content": " ".join(tiny.WORDS * 2)}
+    chats = [
+        [system, {"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+        for asked, said in (row.values() for row in tiny.rows(30))
+    ]
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat} for chat in chats])
+    losses = []
+    for attention in ("sdpa", "eager"):
+        model = {"name": str(wide_model), "attention": attention}
+        job = {"task": "evaluate", "model": model, "input": str(rows)}
+        file = tiny.write_experiment(
+            tmp_path / f"{attention}.yaml", job, searcher={"name": "single", "metric": "loss"}
+        )
+        detllm("run", file, "--out", tmp_path / attention).ok()
+        assert tiny.paths(tmp_path / attention).get("shared_prompts", False) == (
+            attention == "sdpa"
+        )
+        losses.append(tiny.curve(tmp_path / attention, "validation", "loss")[-1][1])
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)

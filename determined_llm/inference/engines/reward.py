@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from determined_llm.config.engines import EngineConfig
-from determined_llm.forward import Forward, score
-from determined_llm.forward.flat import FlatForward
-from determined_llm.forward.flat_proof import make_flat
+from determined_llm.forward import score
+from determined_llm.forward.flat import max_reuse_of
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.prefixes import RowSize
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import NOT_FINITE, Answer, Prompt, Request
+from determined_llm.inference.scoring_pass import open_scoring_pass
 from determined_llm.models.configs import position_limit
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import Chat
@@ -34,10 +35,9 @@ class ScoreEngine:
         self._max_tokens = model.plan.batch.max_tokens
         self._submitted: collections.deque[Request] = collections.deque()
 
-        why_padded, _ = make_flat(weights, self._position_limit, together=model.runs_in_step)
-        forward_class = PaddedForward if why_padded else FlatForward
-        self._forward: Forward = forward_class(weights, weights.device)
-        taken = "padded" if why_padded else "flat"
+        self._forward, why_padded = open_scoring_pass(model, self._position_limit)
+        self._max_reuse = max_reuse_of(self._forward)
+        taken = "padded" if isinstance(self._forward, PaddedForward) else "flat"
         self.optimizations = {"forward": Optimization(taken, why_padded)}
 
     def has_room(self) -> bool:
@@ -54,7 +54,8 @@ class ScoreEngine:
         answers, sequences = self._next_batch()
         if not sequences:
             return answers
-        scores = iter(score(self._forward, sequences, self._pad_token).tolist())
+        rows = [sequence.input_ids for sequence in sequences]
+        scores = iter(score(self._forward, rows, self._pad_token).tolist())
         for answer in answers:
             if answer.error:
                 continue
@@ -69,28 +70,33 @@ class ScoreEngine:
         """Drop the requests that are still waiting."""
         self._submitted.clear()
 
-    def _next_batch(self) -> tuple[list[Answer], list[np.ndarray]]:
+    def _next_batch(self) -> tuple[list[Answer], list[Example]]:
         """Take the next requests off the queue, and return their answers and token sequences.
 
         The answers have no scores yet. Each answer without an error has one sequence, or two for a
         (chosen, rejected) pair, in the same order.
         """
         answers: list[Answer] = []
-        sequences: list[np.ndarray] = []
+        sequences: list[Example] = []
+        size = RowSize()
         while self._submitted and len(answers) < self._max_requests:
             request = self._submitted.popleft()
             error = request.problem
+            sides = []
             if not error:
                 try:
-                    sequences += [self._encode(side, request.where) for side in _sides(request)]
+                    sides = [self._encode(side, request.where) for side in _sides(request)]
                 except UserError as refusal:
                     error = str(refusal)
+            for side in sides:
+                size = size.extended(side, sequences[-1] if sequences else None)
+                sequences.append(side)
             answers.append(Answer(request, error=error))
-            if sum(map(len, sequences)) >= self._max_tokens:
+            if size.load(self._max_reuse) >= self._max_tokens:
                 break
         return answers, sequences
 
-    def _encode(self, prompt: Prompt, where: str) -> np.ndarray:
+    def _encode(self, prompt: Prompt, where: str) -> Example:
         if isinstance(prompt, Chat):
             prompt = self._renderer.scored(prompt, where)
         elif isinstance(prompt, str):
@@ -101,7 +107,7 @@ class ScoreEngine:
                 f"{where}: it has {len(tokens):,} tokens, and the model takes 1 to "
                 f"{self._position_limit - 1:,}. Shorten it."
             )
-        return np.array(tokens)
+        return Example.of_prompt(tokens)
 
 
 def _sides(request: Request) -> list[Prompt]:

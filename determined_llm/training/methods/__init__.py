@@ -50,8 +50,6 @@ class LossSums(NamedTuple):
 class Method(abc.ABC, Generic[Prepared]):
     """The loss of a training task. `Prepared` is the type of `Group.prepared` for this method."""
 
-    shares_prompts = False
-    """Whether a group's sequences have a common prefix, which a pass should compute only once."""
     needs_whole_steps = False
     """Whether a group's loss depends on its step, so validation uses training's step size."""
 

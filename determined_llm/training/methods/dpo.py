@@ -39,11 +39,7 @@ class DPO(Method[list[float]]):
 
     `list[float]` is the type of a group's `prepared`, which holds the reference's log-probabilities
     of its two replies.
-
-    `shares_prompts` lets a forward pass compute a pair's common prompt only once.
     """
-
-    shares_prompts = True
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[list[float]]:

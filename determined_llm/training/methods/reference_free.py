@@ -20,11 +20,9 @@ class ReferenceFree(Method[float]):
     is multiplied by `pairs / tokens`, which `prepare` stores in each group's `prepared`.
 
     That factor is the `float` in `Method[float]`. `needs_whole_steps` makes validation use
-    training's step size, because the factor depends on the step. `shares_prompts` lets a forward
-    pass compute a pair's common prompt only once.
+    training's step size, because the factor depends on the step.
     """
 
-    shares_prompts = True
     needs_whole_steps = True
 
     @staticmethod

@@ -15,11 +15,7 @@ class RewardModeling(Method[float]):
 
     `float` is the type of a group's `prepared`, which is the margin by which its chosen side should
     win.
-
-    `shares_prompts` lets a forward pass compute a pair's common prompt only once.
     """
-
-    shares_prompts = True
 
     @staticmethod
     def group(example: Example, labelled: int) -> Group[float]:
