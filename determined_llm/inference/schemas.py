@@ -218,6 +218,13 @@ class Matchers:
         """
         return self._matcher(grammar_of(schema, "json_schema"), tuple(sorted(end_tokens)))
 
+    def for_grammar(self, grammar: str, end_tokens: set[int]) -> "LLMatcher":
+        """Return a matcher for a new answer, which ends with one of `end_tokens`.
+
+        The matcher is shared, so each answer must take a `deep_copy` of it.
+        """
+        return self._matcher(grammar, tuple(sorted(end_tokens)))
+
     def _read_vocabulary(self, end_tokens: tuple[int, ...]) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
 

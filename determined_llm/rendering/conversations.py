@@ -60,6 +60,35 @@ class ConversationWriter:
         chat = Chat([QUESTION, {"role": "assistant", "content": answer}])
         return self._reply_at(chat, 1, whole=self._render(chat, chat.messages))
 
+    def continuation(self, chat: Chat, sampled: str, where: str) -> tuple[str, int] | None:
+        """Return the chat's prompt, and where the chat's last reply ends in that text.
+
+        `sampled` is the text that the model wrote for that reply. Return None if the template has
+        rewritten the reply or its prompt, now that other turns follow. A reply that calls tools
+        need not be spelled as the template spells it, since its calls were read as values.
+        """
+        with _naming_row(where):
+            chat, _ = self._normalize(chat, where)
+            turns = chat.messages
+            index = max(n for n, turn in enumerate(turns) if turn["role"] == "assistant")
+            whole = self._render(chat, turns, to_reply=True)
+            prompt = self._render(chat, turns[:index], to_reply=True)
+            spellings = [sampled]
+            if turns[index].get("tool_calls") and not whole.startswith(prompt + sampled):
+                spellings = self._spellings_of_calls(chat, index, sampled)
+        check_characters(whole, where)
+        for spelling in spellings:
+            if whole.startswith(prompt + spelling):
+                return whole, len(prompt + spelling)
+        return None
+
+    def _spellings_of_calls(self, chat: Chat, index: int, sampled: str) -> list[str]:
+        """Return the template's texts for the reply at `index` that stop as `sampled` does."""
+        stops = tuple(stop for stop in self._format.stop_tokens if sampled.endswith(stop))
+        reply = self._reply_at(chat, index, whole=self._render(chat, chat.messages))
+        spellings = self._spellings(reply, chat.messages[index])
+        return [spelling for spelling in spellings if spelling.endswith(stops)]
+
     def mark(self, chat: Chat, where: str, shorten: Callable[[str], str] | None) -> MarkedChat:
         """Return the chat's training texts with their reply spans, and the remarks about the chat.
 

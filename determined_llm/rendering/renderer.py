@@ -19,15 +19,17 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data import Data
 from determined_llm.config.inference import Generation
+from determined_llm.rendering.call_syntax import TAG
 from determined_llm.rendering.calls import CallReader
 from determined_llm.rendering.conversations import ConversationWriter
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, Tool, check_characters
-from determined_llm.rendering.records import Chat, MarkedChat
+from determined_llm.rendering.records import IGNORE, Chat, MarkedChat
 from determined_llm.rendering.replies import ReplyFormat
 from determined_llm.rendering.special_tokens import QUOTE, Quoter
 from determined_llm.rendering.templates import SAID, Template
@@ -204,6 +206,41 @@ class Renderer(TextRenderer):
         text = self._writer.write(chat, where, to_reply=True)
         return Example.of_prompt(self._encode_chat(text))
 
+    def next_prompt(self, so_far: Example, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
+        """Return the prompt for an episode's next reply, which begins with `so_far` if it can.
+
+        `so_far` is the last prompt and the reply that was sampled for it, whose tokens have labels.
+        `chat` ends with that reply and the turns that answer it. Only these turns are tokenized.
+        If the template rewrites earlier turns, for example by dropping their reasoning, the whole
+        chat is rendered anew. A tool's result is always tokenized as text.
+        """
+        quoter = self._result_quoter
+        turns = [quoter.quote(turn) if turn["role"] == "tool" else turn for turn in chat.messages]
+        chat = Chat(turns, chat.tools)
+        reply_start = np.flatnonzero(so_far.labels == IGNORE)[-1] + 1
+        sampled = self.tokenizer.decode(
+            so_far.input_ids[reply_start:].tolist(), clean_up_tokenization_spaces=False
+        )
+        found = self._writer.continuation(chat, str(sampled), where)
+        if found is None:
+            text = self._writer.write(chat, where, to_reply=True)
+            return Example.of_prompt(self._encode_chat(text, quoter))
+        text, reply_end = found
+        whole = self._encode_chat(text, quoter)
+        before = self._encode_chat(text[:reply_end], quoter)
+        if whole[: len(before)] != before:  # One token spans the end of a truncated reply.
+            return Example.of_prompt(whole)
+        added = np.array(whole[len(before) :], so_far.input_ids.dtype)
+        input_ids = np.concatenate([so_far.input_ids, added])
+        return so_far._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))
+
+    @functools.cached_property
+    def _result_quoter(self) -> Quoter:
+        """Also escapes the tags that are not special tokens, such as Qwen's `</tool_response>`."""
+        tags = {token for token in self._added_tokens if TAG.fullmatch(token)}
+        in_template = {tag for tag in tags if tag in self.template_for_tools}
+        return Quoter(self.tokenizer, self._reply_format.control_tokens | in_template)
+
     def scored(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the whole chat for a reward model, with a label only on the scored last token."""
         text = self._writer.write(chat, where, to_reply=False)
@@ -316,9 +353,10 @@ class Renderer(TextRenderer):
             return self._template.changes + self._template.changes_for_tools
         return list(self._template.changes)
 
-    def _encode_chat(self, text: str) -> list[int]:
+    def _encode_chat(self, text: str, quoter: Quoter | None = None) -> list[int]:
         if QUOTE in text:
-            return list(self._quoter.backend.encode(text, add_special_tokens=False).ids)
+            backend = (quoter or self._quoter).backend
+            return list(backend.encode(text, add_special_tokens=False).ids)
         return self._encode(text)
 
     def _encode_after(self, prompt: str, text: str) -> list[int]:

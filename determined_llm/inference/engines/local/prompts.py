@@ -4,6 +4,7 @@ import numpy as np
 from transformers import PreTrainedConfig
 
 from determined_llm.inference.requests import Request
+from determined_llm.inference.schemas import grammar_of
 from determined_llm.models.configs import position_limit
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example
@@ -61,6 +62,11 @@ class PromptEncoder:
         answer_prefix = np.array(self.renderer_for(request).answer_prefix, example.input_ids.dtype)
         input_ids = np.concatenate([example.input_ids, answer_prefix])
         return example._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))
+
+    def grammar(self, request: Request, prompt: Example) -> str | None:
+        """Return the llguidance grammar that the answer to `prompt` must follow, if any."""
+        schema = request.settings.json_schema
+        return None if schema is None else grammar_of(schema, "json_schema")
 
     def check_room(self, request: Request, prompt: Example, new_tokens: int) -> None:
         """Raise UserError if the prompt plus `new_tokens` exceeds the model's context length."""
