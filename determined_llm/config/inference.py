@@ -173,6 +173,10 @@ class JobForInference(Protocol):
         """The description of the job's task, which is its entry in `TASKS`."""
 
     @property
+    def generates(self) -> bool:
+        """Whether the job generates answers to be written out or scored."""
+
+    @property
     def scores_perplexity(self) -> bool:
         """Whether an evaluation computes perplexity: `evaluation.perplexity`, or its default."""
 
@@ -255,8 +259,7 @@ def _unread_evaluation_settings(job: JobForInference) -> Iterator[str]:
         read_without_answers.add("chat")
         if job.generation.chat:
             read_without_answers.add("template_arguments")
-    generates = job.task == "infer" or evaluation.needs_answers
-    if not generates and job.generation.model_fields_set - read_without_answers:
+    if not job.generates and job.generation.model_fields_set - read_without_answers:
         yield f"{_GENERATION}: nothing is generated. Add `{_EVALUATION}.metrics`."
     if job.spec.method:
         read_in_training = {"metrics", "rows"} if evaluation.metrics else {"metrics"}
@@ -269,7 +272,7 @@ def _unread_evaluation_settings(job: JobForInference) -> Iterator[str]:
 def _evaluate_task_problems(job: JobForInference) -> Iterator[str]:
     """Yield an error message if `evaluate` has nothing to score, or cannot apply a setting."""
     evaluation = job.evaluation
-    needs_answers = evaluation.needs_answers
+    needs_answers = job.generates
     sets_windows = bool(evaluation.model_fields_set & {"window", "stride"})
     needs_input = needs_answers or evaluation.perplexity or not evaluation.lm_eval
     if needs_input and not job.input:

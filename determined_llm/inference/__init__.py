@@ -5,6 +5,7 @@
 - `inputs` and `batch_requests` turn a file's rows into requests. `outputs` turns answers into rows.
 - `answering` joins those parts for a job that answers a whole file. `ledgers` stores that job's
   finished rows, so that it can resume.
-- `episodes` samples conversations of one or more turns, with the tokens that training needs.
+- `episodes` samples conversations of one or more turns. `trajectories` holds one, with the tokens
+  that training needs, and `agents/` runs the user's tools and environments in it.
 - `settings` fills in a job's `generation` section, and `schemas` reads and enforces JSON Schemas.
 """
