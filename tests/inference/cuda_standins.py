@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from determined_llm.inference.engines.local import cuda, probe
+from determined_llm.inference.engines.local import cuda, graphs, probe
 
 _READS = ("_local_scalar_dense", "nonzero")
 
@@ -81,7 +81,7 @@ def as_on_a_gpu(free_bytes=2**30, kernel=flash):
     }
     idle = (
         "Stream", "stream", "current_stream", "graph_pool_handle", "get_sync_debug_mode",
-        "set_sync_debug_mode",
+        "set_sync_debug_mode", "Event",
     )  # fmt: skip
     replaced |= {name: mock.create_autospec(getattr(torch.cuda, name)) for name in idle}
     with (
@@ -93,4 +93,4 @@ def as_on_a_gpu(free_bytes=2**30, kernel=flash):
         library.impl("_flash_attention_forward", kernel, "CPU")
         Graph.replays = 0
         yield
-    cuda._side_stream.cache_clear()
+    graphs._side_stream.cache_clear()

@@ -8,8 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from determined_llm.config.inference import Generation
+from determined_llm.forward.attention_layers import AttentionSettings, Reach
 from determined_llm.inference import engines
+from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
 from determined_llm.inference.engines.local.decoders import PagedDecoder
+from determined_llm.inference.engines.local.kv_cache import Context, table_of
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.example import Example, Media
 from tests.inference.schedulers import scheduler
@@ -294,3 +297,44 @@ def test_a_special_token_as_a_stop_and_a_continuations_first_space():
     )
     (answer,) = answered(scheduler(model, tokenizer, 1), [request])
     assert (answer.first.tokens, answer.first.finish_reason) == ([2], "stop")
+
+
+@pytest.mark.parametrize("name", tiny.slow_except(["gemma3_text"], ["gemma3_text", "llama"]))
+def test_prompts_of_several_chunks_and_blocks(tokenizer, name):
+    """The second borrows a prefix, and its last chunk has a single query."""
+    model, rng = family(name), random.Random(0)
+    first = rng.choices(range(4, 315), k=150)
+    rows = [first, first[:20] + rng.choices(range(4, 315), k=129)]
+    settings = Generation(max_new_tokens=3, logprobs=True)
+    requests = [Request(n, row, settings) for n, row in enumerate(rows)]
+    for answer in answered(scheduler(model, tokenizer, 2), requests):
+        tokens = answer.first.tokens
+        with torch.no_grad():
+            logits = model(torch.tensor([answer.request.prompt + tokens[:-1]])).logits
+        best = logits[0, -len(tokens) :].log_softmax(1).max(1)
+        assert tokens == best.indices.tolist()
+        assert answer.first.logprob == pytest.approx(float(best.values.sum()), abs=1e-4)
+
+
+@pytest.mark.parametrize("shift", [0, 60, 200, -60, -200])
+def test_decoding_attention_is_exact_whatever_the_size_of_its_scores(shift):
+    """The rows have scattered blocks, and a window that begins inside a block."""
+    torch.manual_seed(0)
+    cache, rows = BlockCache(99), [Context([0], 99) for _ in range(3)]
+    for length in (20, 50, 90):
+        for number, row in enumerate(rows):
+            row.tokens = [0] * (length - 9 * number)
+            row.cached = len(row.tokens) - 1
+            cache.make_room(row)
+    query, sinks = torch.randn(3, 4, 8), torch.randn(4) + shift
+    pools = [pool.normal_() for pool in cache.pools(0, query[:, :2], query[:, :2])]
+    query[..., 0], pools[0][..., 0] = 1, shift
+    settings = AttentionSettings.of(Reach(window=40), {"scaling": 1.0, "s_aux": sinks}, 8)
+    current = BlockPass(cache, torch.from_numpy(table_of(rows)), [], rows)
+    outputs = current._attend_decoding(query, pools, settings)
+    for row, asking, output in zip(rows, query, outputs, strict=True):
+        address = cache.address(torch.from_numpy(row.cache_slots(0, len(row.tokens))[-40:]))
+        keys, values = (pool[address].repeat_interleave(2, 1).double() for pool in pools)
+        scores = torch.cat([torch.einsum("hd,khd->hk", asking.double(), keys), sinks[:, None]], 1)
+        expected = torch.einsum("hk,khd->hd", scores.softmax(1)[:, :-1], values)
+        torch.testing.assert_close(output, expected.float(), atol=2e-4, rtol=0)

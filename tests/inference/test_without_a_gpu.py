@@ -1,18 +1,21 @@
 """The GPU's decoding: its values with stand-ins on a CPU, and its operations on the meta device."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from determined_llm.config.inference import Generation
-from determined_llm.forward.attention_layers import measure_attention
+from determined_llm.forward.attention_layers import AttentionSettings, Reach, measure_attention
 from determined_llm.inference import engines
-from determined_llm.inference.engines.local import cuda, sampling
+from determined_llm.inference.engines.local import cuda, graphs, passes, sampling
 from determined_llm.inference.engines.local.decoders import PagedDecoder, Speedups
 from determined_llm.inference.engines.local.kv_cache import Context
+from determined_llm.inference.engines.local.rows import BatchRow
 from determined_llm.inference.requests import Request
 from tests.inference import cuda_standins
 from tests.inference.cuda_standins import Graph, as_on_a_gpu
@@ -165,5 +168,107 @@ def test_prompts_go_on_starting_until_every_place_is_taken(tokenizer):
     with as_on_a_gpu():
         engine = scheduler(model, tokenizer, 32)
         engine._limits = engine._limits._replace(prompt_tokens=20)
-        passes = list(engines.answers(engine, requests))
-    assert sum(map(len, passes)) == 32 and len(passes) <= 31 + 40
+        polls = list(engines.answers(engine, requests))
+    assert sum(map(len, polls)) == 32 and len(polls) <= 31 + 40
+
+
+def test_graphs_follow_the_live_rows():
+    """512 answers of uneven lengths. A single graph would compute six times the live rows."""
+    lengths = np.random.default_rng(0).exponential(100, 512).astype(int) + 1
+    live = [int((lengths > step).sum()) for step in range(lengths.max())]
+    with as_on_a_gpu():
+        runner, computed = graphs.Graphs(torch.device("cpu")), 0
+        for rows in live:
+            table = torch.arange(4 * rows).view(4, rows)
+            logits = runner.run(lambda padded: padded[0] + 1, table, 256)
+            assert torch.equal(logits, table[0] + 1)
+            computed += logits._base.numel()
+    assert 512 * len(live) > 5 * sum(live) and computed < 1.6 * sum(live)
+    assert len(runner._captures) <= 8
+
+
+def test_the_next_pass_is_launched_before_the_host_reads_a_token(tokenizer, monkeypatch):
+    model, events = family("llama"), []
+    model.generation_config.eos_token_id = None
+    requests = [Request(n, [5 + n] * 4, Generation(max_new_tokens=6)) for n in range(2)]
+    for owner, name in ((graphs.Graphs, "run"), (BatchRow, "advance")):
+
+        def noting(*arguments, name=name, original=getattr(owner, name)):  # noqa: B008
+            events.append(name)
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, noting)
+    with as_on_a_gpu():
+        engine = scheduler(model, tokenizer, 2)
+        torch.cuda.Event.return_value.record.side_effect = lambda: events.append("copy")
+        torch.cuda.Event.return_value.synchronize.side_effect = lambda: events.append("wait")
+        events.clear()
+        answered(engine, requests)
+    assert events == ["copy", "run", "wait", "advance", "advance"] * 5 + ["advance", "advance"]
+
+
+def test_a_capture_that_fails_to_end_leaves_the_callers_stream_current():
+    current = ["default"]
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        earlier, current[0] = current[0], stream
+        try:
+            yield
+        finally:
+            current[0] = earlier
+
+    @contextlib.contextmanager
+    def capturing(graph, pool, stream, capture_error_mode):
+        """As torch's, it does not leave its stream if `capture_end` raises."""
+        current[0] = stream
+        yield
+        raise RuntimeError("capturing stream has unjoined work")
+
+    with (
+        as_on_a_gpu(),
+        mock.patch.multiple(torch.cuda, stream=on_stream, graph=capturing),
+        pytest.raises(RuntimeError, match="unjoined"),
+    ):
+        graphs.Graphs(torch.device("cpu")).run(lambda table: table[0], torch.ones(4, 2), 256)
+    assert current == ["default"]
+
+
+def test_a_captured_step_of_gathered_fsdp2_weights_forks_no_stream(tokenizer):
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model, forks = family("llama"), []
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+
+        def fork(*_):
+            forks.append(isinstance(_get_current_dispatch_mode(), Graph))
+
+        with as_on_a_gpu(), mock.patch.object(torch.cpu.Stream, "wait_stream", fork):
+            engine = scheduler(model, tokenizer, 2)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert engine.optimizations["decoding_graphs"] == (True, None)
+    assert forks and not any(forks)  # Other passes do fork.
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_grouped_heads_reach_a_gpus_sdpa_repeated(is_masked):
+    """Its memory-efficient kernel, which is a T4's only one and the one for masks, needs that."""
+    query, key, value = torch.randn(1, 4, 5, 8), *torch.randn(2, 1, 2, 5, 8)
+    visible = torch.ones(1, 1, 5, 5).tril().bool() if is_masked else None
+    settings = AttentionSettings.of(Reach(), {}, 8)
+    expected = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    sdpa = mock.Mock(wraps=F.scaled_dot_product_attention)
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch.object(F, "scaled_dot_product_attention", sdpa),
+    ):
+        output = passes.attend(query, key, value, visible, settings)
+    assert [each.shape[1] for each in sdpa.call_args.args[:3]] == [4, 4, 4]
+    assert not sdpa.call_args.kwargs["enable_gqa"]
+    torch.testing.assert_close(output, expected)

@@ -10,6 +10,9 @@ kinds of row.
   forward pass, and picks the fastest correct one.
 - `kv_cache` stores keys and values, and `passes` attends over them. `cpu` and `cuda` subclass both
   for their kind of device. `recurrent` stores the state of recurrent and convolution layers.
-- `sampling` chooses tokens from logits, and `choices` scores a fixed list of answers instead.
-- `upstream` wraps the one private torch function that this package calls.
+- `graphs` replays passes on a GPU, and `norms` fuses RMS norms.
+- `holds` keeps finished replies in the cache for later turns.
+- `results` gives each row what a pass found: `sampling` chooses tokens from logits, and `choices`
+  scores a fixed list of answers instead.
+- `upstream` wraps the private names of torch that this package uses.
 """

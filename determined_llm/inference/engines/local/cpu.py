@@ -2,11 +2,13 @@
 
 A *row* is one sequence in the batch, and a *block* holds the keys or values of `BLOCK` of its
 tokens. A *pool* is the tensor of all keys, or all values, of one layer. A token's *cache slot* is
-`block * BLOCK + offset`. Decoding rows attend block by block, usually without copying the cache.
+`block * BLOCK + offset`. Decoding rows attend block by block, without copying the cache.
 """
 
 import heapq
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +18,21 @@ from torch import Tensor
 from determined_llm.forward.attention_layers import AttentionSettings, Reach
 from determined_llm.inference.engines.local.kv_cache import (
     BLOCK,
-    POSITIONS,
     Address,
     Context,
     KVCache,
 )
-from determined_llm.inference.engines.local.passes import Pass
+from determined_llm.inference.engines.local.passes import Pass, attend
 
 _GROWTH = 1.5
-# Attention reads the pool in place up to the highest block in use, unless that range has at least
-# this many times as many blocks as are in use. In that case it gathers the used blocks.
-_MOST_READ_IN_PLACE = 3
+_LOG2_E = math.log2(math.e)
+# Scores are exponentiated as they are if each softmax's total then lies within these bounds, which
+# leave fp32 ample room on both sides. Otherwise each softmax's maximum is subtracted first.
+_SAFE_TOTALS = (1e-20, 1e20)
+# torch's causal kernel skips masked keys only in steps of 512. So a prompt of up to twice that
+# length attends in chunks of queries, each of which is given only the keys up to its own end.
+_LONGEST_IN_CHUNKS = 1024
+_QUERIES_IN_A_CHUNK = 64
 
 
 class BlockCache(KVCache):
@@ -48,7 +54,7 @@ class BlockCache(KVCache):
         return self._promised + row.blocks_needed <= self.max_blocks
 
     def make_room(self, row: Context) -> None:
-        """Give the row the lowest free blocks, which keeps the blocks in use close together."""
+        """Give the row the lowest free blocks, so that the pools grow only when they are full."""
         if not row.blocks:
             self._promised += row.blocks_needed
         while len(row.blocks) * BLOCK < len(row.tokens):
@@ -65,6 +71,12 @@ class BlockCache(KVCache):
             heapq.heappush(self._free, block)
         row.blocks = []
 
+    def trim(self, row: Context) -> None:
+        """Cancel a finished row's reservation of further blocks."""
+        self._promised -= row.blocks_needed
+        row.max_length = len(row.tokens)
+        self._promised += row.blocks_needed
+
     def address(self, cache_slots: Tensor) -> Address:
         """Return the index of these slots in a pool of shape (blocks, heads, BLOCK, width)."""
         return cache_slots // BLOCK, slice(None), cache_slots % BLOCK
@@ -76,6 +88,31 @@ class BlockCache(KVCache):
         keys = torch.zeros(self.capacity, heads, key.shape[2], BLOCK, dtype=torch.float32).mT
         values = keys.new_zeros(self.capacity, heads, BLOCK, value.shape[2])
         return [keys, values]
+
+
+class _Reads(NamedTuple):
+    """What the decoding rows read from a layer's pools, as arguments for `embedding_bag`.
+
+    A *query* is one head of one row, and a *pair* is a query with one of the blocks that it attends
+    to. The pairs are ordered by query.
+    """
+
+    queries: Tensor
+    """The index of each pair's query."""
+    first_pairs: Tensor
+    """The index of each query's first pair."""
+    pairs: Tensor
+    """The numbers from 0 to the count of pairs."""
+    key_vectors: Tensor
+    """For each pair, the `width` vectors of `BLOCK` numbers that hold its keys, in one list."""
+    first_key_vectors: Tensor
+    """Where each pair begins in `key_vectors`."""
+    value_vectors: Tensor
+    """For each pair, the `BLOCK` vectors that are its values, in one list."""
+    first_value_vectors: Tensor
+    """Where each query begins in `value_vectors`."""
+    mask: Tensor
+    """The additive attention mask, of shape (pairs, BLOCK), with 0 or -inf."""
 
 
 class BlockPass(Pass):
@@ -93,93 +130,117 @@ class BlockPass(Pass):
         decoding: Sequence[Context],
     ) -> None:
         super().__init__(cache, table, prefilling)
-        self._masks: dict[Reach, Tensor] = {}
-        self._bags: dict[tuple[int, ...], Tensor] = {}
-        if decoding:
-            self._choose_blocks(decoding)
-
-    def _choose_blocks(self, rows: Sequence[Context]) -> None:
-        """Choose the blocks that every layer reads for the decoding rows.
-
-        This sets `_blocks`, an index into a pool; `_owners`, the row index of each of those blocks;
-        and `_positions`, the token positions in each block, of shape (blocks, BLOCK).
-        """
-        blocks = np.concatenate([row.blocks for row in rows])
-        owners = np.repeat(np.arange(len(rows)), [len(row.blocks) for row in rows])
-        first_positions = np.concatenate([BLOCK * np.arange(len(row.blocks)) for row in rows])
-        self._blocks: Tensor | slice = torch.from_numpy(blocks)
-        span = int(blocks.max()) + 1
-        if span < _MOST_READ_IN_PLACE * len(blocks):
-            # Read the whole range in place, since a few unused blocks cost less than a gather.
-            # Assign each unused block to row 0 with negative positions, which every mask hides.
-            self._blocks = slice(span)
-            owners = _scattered(owners, blocks, span, fill=0)
-            first_positions = _scattered(first_positions, blocks, span, fill=-BLOCK)
-        self._owners = torch.from_numpy(owners)
-        self._positions = torch.from_numpy(first_positions[:, None] + np.arange(BLOCK))
+        self._decoding = decoding
+        # Layers of the same reach and shape share these.
+        self._reads: dict[tuple[Reach, int, int, int], _Reads] = {}
+        self._prompt_masks: dict[tuple[Context, Reach, torch.dtype], Tensor] = {}
 
     def _attend_decoding(
         self, query: Tensor, pools: list[Tensor], settings: AttentionSettings
     ) -> Tensor:
-        """Score each block against its owner's query. The blocks of a row share one softmax."""
-        keys, values = (pool[self._blocks] for pool in pools)
-        owners = self._owners
-        # Group the query heads by key head, so that keys are read once. The shape is (rows, key
-        # heads, query heads per key head, width).
-        grouped = (query.float() * settings.scale).unflatten(1, (keys.shape[1], -1))
-        # The scores have the shape (blocks, key heads, query heads per key head, BLOCK).
-        scores = settings.capped(self._product(grouped[owners], keys.mT))
-        scores.add_(self._mask(settings.reach))
+        """Score each query against its row's blocks, which share one softmax.
 
-        # Compute a stable softmax over all blocks of a row: exp(score - the row's maximum) / total.
-        block_peaks = scores.amax(3)
-        row_peaks = block_peaks.new_full(grouped.shape[:3], -torch.inf)
-        row_peaks.scatter_reduce_(
-            0, owners[:, None, None].expand_as(block_peaks), block_peaks, "amax"
-        )
-        weights = scores.sub_(row_peaks[owners, ..., None]).exp_()
-        totals = torch.zeros_like(row_peaks).index_add_(0, owners, weights.sum(3))
-        if settings.sinks is not None:
-            # An attention sink is one more score per head. It adds to the total but has no value.
-            totals += (settings.sinks.view(row_peaks.shape[1:]) - row_peaks).exp_()
-
-        block_sums = self._product(weights, values)
-        row_sums = block_sums.new_zeros(len(query), *block_sums.shape[1:])
-        row_sums.index_add_(0, owners, block_sums)
-        return (row_sums / totals[..., None]).flatten(1, 2).to(query.dtype)
-
-    def _mask(self, reach: Reach) -> Tensor:
-        """Return the additive attention mask, of shape (blocks, 1, 1, BLOCK), with 0 or -inf.
-
-        `reach` is the layer's sliding window or chunk size, if it has one.
+        Both products are weighted sums of the pools' vectors, which `embedding_bag` computes in
+        place. On a CPU, that is far faster than gathering them for many tiny matrix products.
         """
-        if reach not in self._masks:
-            query_positions = self._table[POSITIONS][self._owners, None]
-            hidden = (self._positions > query_positions) | (
-                self._positions < reach.first_seen(query_positions)
-            )
-            self._masks[reach] = torch.where(hidden, -torch.inf, 0.0)[:, None, None]
-        return self._masks[reach]
+        keys, values = pools
+        rows, heads, width = query.shape
+        shape = (settings.reach, heads, keys.shape[1], width)
+        if shape not in self._reads:
+            self._reads[shape] = _plan_reads(self._decoding, *shape)
+        reads = self._reads[shape]
 
-    def _product(self, left: Tensor, right: Tensor) -> Tensor:
-        """Return `left @ right`, for tensors of four dimensions.
+        scaled = (query.float() * settings.scale).reshape(-1, width)
+        by_pair = scaled.index_select(0, reads.queries)
+        scores = _sums(keys.mT, reads.key_vectors, reads.first_key_vectors, by_pair)
+        # The softmax is taken to base 2, because `exp2` is three times as fast as `exp`.
+        scores = reads.mask.add(settings.capped(scores), alpha=_LOG2_E)
+        # An attention sink is one more score per head. It adds to the total but has no value.
+        sinks = None if settings.sinks is None else settings.sinks.float().repeat(rows) * _LOG2_E
+        weights, totals = _softmax_terms(scores, sinks, reads)
+        output = _sums(values, reads.value_vectors, reads.first_value_vectors, weights)
+        return output.div_(totals[:, None]).view(rows, heads, -1).to(query.dtype)
 
-        Each output vector is computed with `embedding_bag`, as a weighted sum of the vectors of
-        `right`. On a CPU, that is far faster than a batch of many tiny matrix products.
-        """
-        vectors = right.flatten(0, 2)
-        inner = left.shape[3]
-        if left.shape not in self._bags:
-            indices = torch.arange(len(vectors), dtype=torch.int32).view(*left.shape[:2], 1, inner)
-            self._bags[left.shape] = indices.expand_as(left).reshape(-1, inner)
-        sums = F.embedding_bag(
-            self._bags[left.shape], vectors, mode="sum", per_sample_weights=left.reshape(-1, inner)
-        )
-        return sums.view(*left.shape[:3], -1)
+    def _attend_prompt(
+        self, row: Context, query: Tensor, seen: list[Tensor], settings: AttentionSettings
+    ) -> Tensor:
+        is_medium = len(query) > 2 * _QUERIES_IN_A_CHUNK and len(row.tokens) <= _LONGEST_IN_CHUNKS
+        if not is_medium or row.tree or not settings.suits_sdpa:
+            return super()._attend_prompt(row, query, seen, settings)
+        name = (row, settings.reach, query.dtype)
+        if name not in self._prompt_masks:
+            visible = self._visibility(row, settings.reach)
+            self._prompt_masks[name] = torch.where(visible, 0.0, -torch.inf).to(query.dtype)
+        mask = self._prompt_masks[name]
+        query, key, value = (each.transpose(0, 1)[None] for each in (query, *seen))
+        outputs = []
+        for start in range(0, query.shape[2], _QUERIES_IN_A_CHUNK):
+            chunk = slice(start, start + _QUERIES_IN_A_CHUNK)
+            end = row.cached + chunk.stop
+            inputs = (query[:, :, chunk], key[:, :, :end], value[:, :, :end])
+            outputs.append(attend(*inputs, mask[:, :, chunk, :end], settings)[0].transpose(0, 1))
+        return torch.cat(outputs)
 
 
-def _scattered(values: np.ndarray, indices: np.ndarray, length: int, *, fill: int) -> np.ndarray:
-    """Return an array that holds `values` at `indices`, and `fill` elsewhere."""
-    array = np.full(length, fill)
-    array[indices] = values
-    return array
+def _plan_reads(
+    rows: Sequence[Context], reach: Reach, heads: int, key_heads: int, width: int
+) -> _Reads:
+    """Pair each head of each decoding row with the blocks that lie within the layer's `reach`."""
+    positions = np.array([row.cached for row in rows])
+    first_seen = reach.first_seen(positions)
+    first_blocks = first_seen // BLOCK
+    pair_counts = np.repeat(positions // BLOCK + 1 - first_blocks, heads)
+    first_pairs = np.cumsum(pair_counts) - pair_counts
+    pairs = np.arange(pair_counts.sum())
+    queries = np.repeat(np.arange(len(pair_counts)), pair_counts)
+
+    # These have an entry for each pair. `nth_blocks` counts within the pair's row.
+    owners = queries // heads
+    nth_blocks = first_blocks[owners] + pairs - first_pairs[queries]
+    row_starts = np.cumsum([0, *(len(row.blocks) for row in rows)])
+    blocks = np.concatenate([row.blocks for row in rows])[row_starts[owners] + nth_blocks]
+    # The index of the pair's block and key head in a pool's first two dimensions, flattened.
+    tiles = (blocks * key_heads + queries % heads // (heads // key_heads)).astype(np.int32)
+
+    key_positions = BLOCK * nth_blocks[:, None] + np.arange(BLOCK)
+    hidden = (key_positions > positions[owners, None]) | (key_positions < first_seen[owners, None])
+    indices = (
+        queries,
+        first_pairs,
+        pairs,
+        tiles[:, None] * width + np.arange(width, dtype=np.int32),
+        pairs * width,
+        tiles[:, None] * BLOCK + np.arange(BLOCK, dtype=np.int32),
+        first_pairs * BLOCK,
+    )
+    tensors = [torch.from_numpy(each.astype(np.int32, copy=False).ravel()) for each in indices]
+    mask = torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
+    return _Reads._make([*tensors, mask])
+
+
+def _softmax_terms(scores: Tensor, sinks: Tensor | None, reads: _Reads) -> tuple[Tensor, Tensor]:
+    """Return the numerators of each query's softmax to base 2, and its denominator.
+
+    `scores` and the numerators have the shape (pairs, BLOCK). `sinks` and the denominators have an
+    entry for each query.
+    """
+
+    def terms(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        weights = scores.exp2()
+        totals = _sums(weights, reads.pairs, reads.first_pairs).sum(1)
+        return weights, totals if sinks is None else totals + sinks.exp2()
+
+    weights, totals = terms(scores, sinks)
+    least, most = _SAFE_TOTALS
+    if torch.equal(totals.clamp(least, most), totals):
+        return weights, totals
+    queries = reads.queries.long()
+    peaks = torch.full_like(totals, -torch.inf).scatter_reduce_(0, queries, scores.amax(1), "amax")
+    return terms(scores - peaks[queries, None], None if sinks is None else sinks - peaks)
+
+
+def _sums(pool: Tensor, indices: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Return weighted sums of a pool's vectors. Each covers the `indices` from one of `starts`."""
+    weights = None if weights is None else weights.flatten()
+    vectors = pool.flatten(0, -2)
+    return F.embedding_bag(indices, vectors, starts, mode="sum", per_sample_weights=weights)

@@ -1,4 +1,4 @@
-"""Decoding on an accelerator: the layout of its KV cache, its attention, and CUDA graphs.
+"""Decoding on an accelerator: the layout of its KV cache, and its attention.
 
 A *row* is one sequence in the batch. In a forward pass, a row is either *prefilling* (computing its
 prompt) or *decoding* (computing one new token). Keys and values are cached in blocks of `BLOCK`
@@ -11,14 +11,11 @@ Each row owns a *span* of contiguous blocks, so that one flash attention call ca
 The *decode table* is an int64 tensor of shape (4, decoding rows). For each row's newest token it
 holds the token id, the position, the cache slot and the index of the row's recurrent state (see
 `kv_cache.table_of`). A decode-only pass needs nothing from the host except this table and an upper
-bound on the rows' lengths. It can therefore be captured as a CUDA graph and replayed, which saves
-one kernel launch per operation.
+bound on the rows' lengths. `graphs.py` can therefore capture it and replay it.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -72,6 +69,13 @@ class SpanCache(KVCache):
         """Free the row's span."""
         self._taken[row.blocks[0] : row.blocks[-1] + 1] = bytes(len(row.blocks))
         row.blocks = []
+
+    def trim(self, row: Context) -> None:
+        """Free the end of a finished row's span, which the row did not grow into."""
+        row.max_length = len(row.tokens)
+        for block in row.blocks[row.blocks_needed :]:
+            self._taken[block] = 0
+        del row.blocks[row.blocks_needed :]
 
     def address(self, cache_slots: Tensor) -> Address:
         """Split cache slots into (block indices, offsets within the block).
@@ -220,93 +224,3 @@ class SpanPass(Pass):
             # there would get through the mask.
             self._gathers[reach] = (cache_slots - ages * visible, visible[:, None, None])
         return self._gathers[reach]
-
-
-def power_of_two(least: int) -> int:
-    """Return the smallest power of two that is not below `least`."""
-    return 1 << (least - 1).bit_length()
-
-
-class _Capture(NamedTuple):
-    """A captured step, with the tensors that each replay reads and writes."""
-
-    graph: "torch.cuda.CUDAGraph"
-    table: Tensor
-    logits: Tensor
-
-
-class Graphs:
-    """Runs decode-only passes as CUDA graphs, one for each batch size and bound on row lengths.
-
-    The graphs hold the memory addresses of the cache's pools. A pool is reallocated when it grows,
-    and the caller must then replace this object.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._captures: dict[tuple[int, int], _Capture] = {}
-        self._memory = torch.cuda.graph_pool_handle()
-
-    def run(self, step: Callable[[Tensor], Tensor], table: np.ndarray, longest: int) -> Tensor:
-        """Return `step(table)`, by replaying a CUDA graph if a suitable one has been captured.
-
-        The table is padded with zeros to the smallest batch size that fits it and has a graph for
-        this `longest`. If there is no such graph, the table is padded to a power of two, and `step`
-        is called twice: once as a warm-up, which gives this call's result, and once to capture it.
-
-        Args:
-            step: Runs the model on a decode table on the device, and returns the logits. It must
-                not force a GPU sync. A replay does not call it, so every `step` that is passed with
-                the same `longest` must do the same work.
-            table: The decode table on the host, of shape (4, rows).
-            longest: The upper bound on row lengths that `step` assumes.
-
-        Returns:
-            Logits of shape (rows, vocabulary). The next call may overwrite them.
-        """
-        rows = table.shape[1]
-        # Reuse a larger graph as rows finish: padding rows cost less than capturing another graph.
-        sizes = [size for size, bound in self._captures if size >= rows and bound == longest]
-        size = min(sizes, default=power_of_two(rows))
-        padded = np.pad(table, ((0, 0), (0, size - rows)))
-        capture = self._captures.get((size, longest))
-        if capture:
-            capture.table.copy_(torch.from_numpy(padded), non_blocking=True)
-            capture.graph.replay()
-            return capture.logits[:rows]
-
-        on_device = upload(padded, self._device)
-        stream = _side_stream(self._device)
-        # Capturing records kernels without running them, and needs a warm-up run first. Use the
-        # warm-up's logits as the result of this step.
-        with _warming_up(stream):
-            logits = step(on_device)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"):
-            replayed_logits = step(on_device)
-        self._captures[size, longest] = _Capture(graph, on_device, replayed_logits)
-        return logits[:rows]
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the device's one capture stream. It is reused, as cuBLAS keeps memory per stream."""
-    return torch.cuda.Stream(device)
-
-
-@contextlib.contextmanager
-def _warming_up(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Run the `with` block on `stream`, and raise RuntimeError if it forces a GPU sync.
-
-    Code that syncs cannot be captured. An error during the warm-up is safe to recover from, whereas
-    an error in the middle of a capture may not be.
-    """
-    mode = torch.cuda.get_sync_debug_mode()
-    stream.wait_stream(torch.cuda.current_stream())
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-        torch.cuda.current_stream().wait_stream(stream)

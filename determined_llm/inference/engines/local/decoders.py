@@ -23,32 +23,33 @@ Example:
 
 import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, correct_temperature
 from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
-from determined_llm.inference.engines.local.cuda import Graphs, SpanCache, SpanPass, power_of_two
+from determined_llm.inference.engines.local.cuda import SpanCache, SpanPass
+from determined_llm.inference.engines.local.graphs import Graphs, power_of_two
 from determined_llm.inference.engines.local.kv_cache import (
     STATE_SLOTS,
+    TOKENS,
     Context,
     KVCache,
     table_of,
     upload,
 )
+from determined_llm.inference.engines.local.norms import fused_norms
 from determined_llm.inference.engines.local.passes import Pass
 from determined_llm.inference.engines.local.recurrent import RecurrentStates
+from determined_llm.inference.engines.local.upstream import without_stream_forks
 from determined_llm.models import upstream
-from determined_llm.models.forwards import Forwards, replacing_forwards
+from determined_llm.models.forwards import replacing_forwards
 from determined_llm.models.loading import causal_lm_of
-from determined_llm.models.traits import is_llama_norm, mixers_of
+from determined_llm.models.traits import mixers_of
 
 _ATTENTION_NAME = "detllm_blocks"
 # A prefix that two rows share is copied in the cache only if it has at least this many tokens.
@@ -129,10 +130,10 @@ class SequentialDecoder:
 
 @dataclasses.dataclass(frozen=True)
 class Speedups:
-    """The techniques of `cuda.py` that a `PagedDecoder` uses. On a CPU, it uses none."""
+    """The techniques for accelerators that a `PagedDecoder` uses. On a CPU, it uses none."""
 
     spans: bool = False
-    """Whether to use a `SpanCache` and fused RMS norms. `flash` and `graphs` require this."""
+    """Whether to use a `SpanCache`. `flash` and `graphs` require this."""
     flash: bool = False
     """Whether to use flash attention in the layers that support it."""
     graphs: bool = False
@@ -156,7 +157,9 @@ class PagedDecoder:
         self.reaches = reaches
         self.speedups = speedups
         self.mixers = mixers_of(self._causal_lm)
-        self._norms = _fused_norms(self._causal_lm) if speedups.spans else {}
+        # On a CPU the gain is small, so half precision keeps the rounding of the model's own norm.
+        fuses_norms = speedups.spans or model.dtype == torch.float32
+        self._norms = fused_norms(self._causal_lm) if fuses_norms else {}
         self.reset()
 
     def reset(self) -> None:
@@ -166,6 +169,10 @@ class PagedDecoder:
         self.last_pass: Pass | None = None
         # The row that finished last. Its blocks are kept so that new rows can copy its prefix.
         self._lender: Context | None = None
+        # Earlier turns that rows copy from in the coming pass. They are freed after it.
+        self._continued: list[Context] = []
+        # The rows and the logits of a pass that `decode_ahead` has launched.
+        self._ahead: tuple[Sequence[Context], Tensor] | None = None
         self._graphs: Graphs | None = None
         self._capacities_of_graphs = (0, 0)
 
@@ -179,7 +186,11 @@ class PagedDecoder:
         return self.cache.has_room(row)
 
     def start(
-        self, row: Context, decoding: Sequence[Context], prefilling: Sequence[Context]
+        self,
+        row: Context,
+        decoding: Sequence[Context],
+        prefilling: Sequence[Context],
+        earlier_turn: Context | None = None,
     ) -> None:
         """Allocate cache space for a new row, which must prefill in the next pass.
 
@@ -187,6 +198,9 @@ class PagedDecoder:
         identical to a prefilling row, it becomes that row's *twin* and reuses all its results.
         Otherwise, in a model without mixers, it copies (*borrows*) the longest prefix that it
         shares with another row, instead of computing that prefix.
+
+        `earlier_turn` is a row that has ended and is still cached. The new row can borrow from it
+        even in a model with mixers, if it begins with all of it. The next pass then frees it.
         """
         if not decoding and not prefilling and not self.cache.has_room(row):
             self._replace_lender(None)
@@ -195,9 +209,18 @@ class PagedDecoder:
         if row.twin:
             row.cached = len(row.tokens)
             row.borrowed = row.twin.sources(row.cached)
-        elif not self.mixers:  # Mixers keep no state for a prefix, only for a whole row.
-            finished = [self._lender] if self._lender else []
-            _borrow_longest_prefix(row, [*decoding, *prefilling, *finished])
+        elif not self.mixers:
+            others = [earlier_turn, *decoding, *prefilling, self._lender]
+            _borrow_longest_prefix(row, [other for other in others if other])
+        elif earlier_turn and row.continues(earlier_turn):
+            # Mixers keep no state for a prefix, only for a whole row.
+            row.cached = earlier_turn.cached
+            row.borrowed = earlier_turn.sources(row.cached)
+            row.slot = earlier_turn.slot
+            earlier_turn.slot = 0
+        if earlier_turn:
+            self.states.release(earlier_turn)
+            self._continued.append(earlier_turn)
         self.cache.make_room(row)
         self.states.make_room(row)
 
@@ -205,6 +228,11 @@ class PagedDecoder:
         """End a row. Its blocks stay allocated until the next row ends, for prefix reuse."""
         self.states.release(row)
         self._replace_lender(row)
+
+    def free(self, row: Context) -> None:
+        """Free the blocks and the state of a row that has ended, at once."""
+        self.states.release(row)
+        self.cache.release(row)
 
     def _replace_lender(self, lender: Context | None) -> None:
         if self._lender:
@@ -220,21 +248,61 @@ class PagedDecoder:
 
         Afterwards, all tokens of every row count as `cached`.
         """
-        rows = [*decoding, *prefilling]
-        for row in decoding:
-            self.cache.make_room(row)
-        table = table_of(decoding)
-        longest = power_of_two(max(_LEAST_BOUND_ON_LENGTHS, *(len(row.tokens) for row in rows)))
-        step = functools.partial(self._step, decoding, prefilling, longest)
-        if self.speedups.graphs and not prefilling:
-            logits = self._current_graphs().run(step, table, longest)
-        else:
-            logits = step(upload(table, self._device))
-        for row in rows:
+        logits = self._take_logits_ahead(decoding)
+        if logits is None:
+            logits = self._run(decoding, prefilling)
+        elif prefilling:
+            logits = torch.cat([logits, self._run([], prefilling)])
+        for row in (*decoding, *prefilling):
             row.cached = len(row.tokens)
             row.borrowed = None
             row.twin = None
+        while self._continued:
+            self.cache.release(self._continued.pop())
         return logits.float()
+
+    def decode_ahead(self, rows: Sequence[Context], tokens: Tensor) -> None:
+        """Launch the rows' next pass before the host has seen their new tokens. It needs `graphs`.
+
+        `tokens` is on the device, and has the shape (rows,). The caller then appends them to the
+        rows, and the next call of `logits` gets this pass's results for the rows that go on. So
+        the device works while the host reads replies, admits requests and writes answers.
+        """
+        table = upload(table_of(rows), self._device)
+        table[TOKENS] = tokens
+        for row in rows:
+            row.cached += 1
+        self._ahead = (rows, self._replay(table, _bound_on(row.cached for row in rows)))
+
+    def _take_logits_ahead(self, decoding: Sequence[Context]) -> Tensor | None:
+        """Return the decoding rows' logits if `decode_ahead` has computed them, or else None."""
+        ahead = self._ahead
+        self._ahead = None
+        if not ahead or not decoding:
+            return None
+        rows, logits = ahead
+        if rows == decoding:
+            return logits
+        index_of = {row: index for index, row in enumerate(rows)}
+        return logits[upload([index_of[row] for row in decoding], self._device)]
+
+    def _run(self, decoding: Sequence[Context], prefilling: Sequence[Context]) -> Tensor:
+        for row in decoding:
+            self.cache.make_room(row)
+        table = upload(table_of(decoding), self._device)
+        longest = _bound_on(len(row.tokens) for row in (*decoding, *prefilling))
+        if self.speedups.graphs and not prefilling:
+            return self._replay(table, longest)
+        return self._step(decoding, prefilling, longest, table)
+
+    def _replay(self, table: Tensor, longest: int) -> Tensor:
+        """Run a decode-only pass as a CUDA graph. Such a pass reads the table, and not the rows."""
+
+        def step(padded_table: Tensor) -> Tensor:
+            with without_stream_forks(self._model):
+                return self._step([], [], longest, padded_table)
+
+        return self._current_graphs().run(step, table, longest)
 
     def _current_graphs(self) -> Graphs:
         """Return the captured graphs. Discard them first if a cache tensor must be reallocated."""
@@ -291,13 +359,18 @@ class PagedDecoder:
             _attention_functions.pop()
 
 
+def _bound_on(lengths: Iterable[int]) -> int:
+    """Return the upper bound that a pass assumes for rows of these lengths."""
+    return power_of_two(max(_LEAST_BOUND_ON_LENGTHS, *lengths))
+
+
 def _borrow_longest_prefix(row: Context, others: Sequence[Context]) -> None:
     """Set `row.cached` and `row.borrowed` to copy the longest prefix shared with another row."""
     tokens = row.tokens
     trunk = row.trunk
     # `to_beat` is the longest prefix so far. A better one has at least `to_beat + 1` tokens, so it
-    # includes index `to_beat`. A prefix never includes either row's last trunk token, so both rows
-    # must be longer than `to_beat + 1`.
+    # includes index `to_beat`. A prefix never includes this row's last trunk token, and seldom the
+    # other's, so both rows must be longer than `to_beat + 1`.
     to_beat = _LEAST_BORROWED_TOKENS - 1
     for other in others:
         if to_beat + 1 >= trunk:
@@ -309,15 +382,3 @@ def _borrow_longest_prefix(row: Context, others: Sequence[Context]) -> None:
                 row.cached = shared
                 row.borrowed = other.sources(shared)
                 to_beat = shared
-
-
-def _fused_norms(model: torch.nn.Module) -> Forwards:
-    """Return a fused `forward` for each RMS norm, which launches one kernel instead of eight."""
-    norms = [module for module in model.modules() if is_llama_norm(module)]
-    return {norm: functools.partial(_fused_norm, norm) for norm in norms}
-
-
-def _fused_norm(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
-    if hidden.dtype != norm.weight.dtype:  # The fused kernel needs equal dtypes.
-        return type(norm).forward(norm, hidden)
-    return F.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)

@@ -95,10 +95,11 @@ class Context:
     def shared_length(self, other: "Context") -> int:
         """Return the length of the prefix whose keys and values this row could copy from `other`.
 
-        The prefix excludes the last token of either row's trunk. This row must compute its last
-        token to get logits, and the last token of a decoding row is not in the cache yet.
+        The prefix excludes the last token of this row's trunk, which it must compute to get logits.
+        It includes the last token of the other's trunk only if that has been cached.
         """
-        most = min(self.trunk, other.trunk) - 1
+        available = other.trunk if other.cached >= other.trunk else other.trunk - 1
+        most = min(self.trunk - 1, available)
         is_same = np.equal(self.tokens[:most], other.tokens[:most])
         length = int(np.argmin(np.append(is_same, False)))
         if self._has_same_media(other, length):
@@ -108,6 +109,10 @@ class Context:
         return bisect.bisect_left(
             range(1, length + 1), True, key=lambda count: not self._has_same_media(other, count)
         )
+
+    def continues(self, earlier: "Context") -> bool:
+        """Return whether this row begins with all the cached tokens of a finished row."""
+        return self.shared_length(earlier) == earlier.cached
 
     def _has_same_media(self, other: "Context", count: int) -> bool:
         """Return whether the first `count` tokens of both rows stand for the same media, if any."""
@@ -145,7 +150,10 @@ def table_of(decoding: Sequence[Context]) -> np.ndarray:
 
 def upload(values: np.ndarray | list[int], device: torch.device) -> Tensor:
     """Copy values to the device, without forcing a GPU sync."""
-    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=True)
+    on_host = torch.from_numpy(np.asarray(values))
+    if device.type == "cuda":  # A copy from pageable memory may wait for the kernels before it.
+        on_host = on_host.pin_memory()
+    return on_host.to(device, non_blocking=True)
 
 
 class KVCache(abc.ABC):
@@ -171,6 +179,10 @@ class KVCache(abc.ABC):
     @abc.abstractmethod
     def release(self, row: Context) -> None:
         """Free the row's blocks."""
+
+    @abc.abstractmethod
+    def trim(self, row: Context) -> None:
+        """Free the room that was set aside for a finished row to grow. Its tokens stay cached."""
 
     @abc.abstractmethod
     def address(self, cache_slots: Tensor) -> Address:

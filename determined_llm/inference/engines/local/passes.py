@@ -208,8 +208,8 @@ def attend(
     """Attend under a mask, with torch's SDPA unless the layer has a soft cap or attention sinks.
 
     The tensors and the result have the shape (rows, heads, tokens, width). `visible` has the shape
-    (rows, 1, queries, keys), and is True where a query may attend to a key. None stands for a
-    causal mask, and is allowed only if `settings.suits_sdpa`.
+    (rows, 1, queries, keys), and is True where a query may attend to a key. If
+    `settings.suits_sdpa`, it may also be an additive mask, or None for a causal one.
     """
     if not settings.suits_sdpa:
         assert visible is not None
@@ -220,6 +220,11 @@ def attend(
         # Reshape the query heads that share a key head into several queries of one head, so that
         # the kernel reads those keys only once.
         query = query.reshape(len(query), key_heads, -1, query.shape[3])
+    elif query.shape[1] != key_heads and not key.is_cpu:
+        # A GPU's memory-efficient kernel takes no grouped heads, so SDPA would fall back to its
+        # math kernel, which holds all the scores.
+        key = key.repeat_interleave(query.shape[1] // key_heads, 1)
+        value = value.repeat_interleave(query.shape[1] // key_heads, 1)
     output = F.scaled_dot_product_attention(
         query,
         key,
@@ -227,7 +232,7 @@ def attend(
         visible,
         is_causal=visible is None,
         scale=settings.scale,
-        enable_gqa=query.shape[1] != key_heads,
+        enable_gqa=query.shape[1] != key.shape[1],
     )
     return output.reshape(output_shape)
 

@@ -78,8 +78,8 @@ class RecurrentStates:
         """The number of slots that each pool has, or will have in the coming pass."""
 
     def make_room(self, row: Context) -> None:
-        """Give a new row the lowest free slot, if the model has mixers."""
-        if not self._pools:
+        """Give a new row the lowest free slot, if the model has mixers and the row has no slot."""
+        if not self._pools or row.slot:
             return
         if 0 not in self._taken:
             self._taken.append(0)
@@ -134,6 +134,9 @@ class RecurrentStates:
 
         caches = {row: _MixerCache({}) for row in current.prompts}
         for row, span in current.prompts.items():
+            if row.cached:  # It goes on from an earlier turn, whose state is in its slot.
+                states = {name: pool[row.slot, None].clone() for name, pool in pools.items()}
+                caches[row] = _MixerCache(states)
             hidden = hidden_states[:, span]
             outputs.append(forward(hidden[:, : row.trunk], cache=caches[row])[0])
             if row.tree and row.tree.tokens:

@@ -6,7 +6,8 @@ rows *prefill* (compute their prompt) and all other rows *decode* one token. A r
 scored in its prefill.
 
 A request is first queued in `_submitted`. Once it is tokenized, its rows are `_waiting` for room in
-the batch and the KV cache. After their prefill they are in `_decoding` until they end.
+the batch and the KV cache. After their prefill they are in `_decoding` until they end. If
+a later turn may follow, they are then `_held` in the cache.
 """
 
 import collections
@@ -19,19 +20,19 @@ import torch
 from transformers import PreTrainedModel
 
 from determined_llm.config.engines import EngineConfig
-from determined_llm.forward.heads import entropy
 from determined_llm.inference.engines import Optimization
-from determined_llm.inference.engines.local import probe, sampling
-from determined_llm.inference.engines.local.choices import Tree, trees_of
+from determined_llm.inference.engines.local import probe, results
+from determined_llm.inference.engines.local.choices import trees_of
 from determined_llm.inference.engines.local.decoders import (
     PagedDecoder,
     SequentialDecoder,
     rotary_switch,
 )
+from determined_llm.inference.engines.local.holds import HeldRows
 from determined_llm.inference.engines.local.prompts import PromptEncoder
 from determined_llm.inference.engines.local.rows import BatchRow, OpenRequest
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.requests import NOT_FINITE, Answer, Request
+from determined_llm.inference.requests import Answer, CacheHold, Request
 from determined_llm.inference.schemas import Matchers
 from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.console import log
@@ -59,7 +60,6 @@ _TREE_TOKENS_IN_A_PASS = 1024
 # A pass with a prefill cannot be replayed as a CUDA graph. So when graphs are in use, new rows are
 # admitted only once this fraction of the batch is free.
 _FREE_BEFORE_PROMPTS = 1 / 8
-_NO_TOKEN = -1
 
 
 class Scheduler:
@@ -70,8 +70,9 @@ class Scheduler:
     ranks, which run this scheduler in lockstep. All ranks must then make the same decisions, so
     free memory is ignored and running out of memory is fatal.
 
-    Whenever all requests are answered, the scheduler holds no KV cache and no CUDA graph, and the
-    caller may change the weights.
+    Whenever all requests are answered and each `CacheHold` is released, the scheduler holds no KV
+    cache and no CUDA graph, and the caller may change the weights. The same sequence of calls gives
+    the same results to the last bit, unless free memory limits the batch.
     """
 
     def __init__(
@@ -100,8 +101,12 @@ class Scheduler:
         self._batch_size = batch_size or self._limits.rows
         self._max_rows = self._batch_size  # This is lowered when memory is short.
         self._max_blocks = math.inf
+        self._max_states = math.inf  # This counts held rows too.
 
         self._submitted: collections.deque[Request] = collections.deque()
+        # Later turns of held rows. They go first, before the rows' memory is wanted for others.
+        self._later_turns: collections.deque[Request] = collections.deque()
+        self._held = HeldRows(self._paged)
         self._waiting: collections.deque[BatchRow] = collections.deque()
         self._decoding: list[BatchRow] = []
         self._unanswered = 0
@@ -117,11 +122,13 @@ class Scheduler:
         The queue must be long enough for one pass to fill the batch, reject another full batch of
         invalid requests, and look at one more request.
         """
-        return len(self._submitted) + len(self._decoding) <= 2 * self._batch_size
+        queued = len(self._submitted) + len(self._later_turns)
+        return queued + len(self._decoding) <= 2 * self._batch_size
 
     def submit(self, request: Request) -> None:
         """Queue a request. It is tokenized once the batch has room for it."""
-        self._submitted.append(request)
+        queue = self._later_turns if request.hold in self._held else self._submitted
+        queue.append(request)
         self._unanswered += 1
 
     @torch.no_grad()
@@ -145,17 +152,25 @@ class Scheduler:
             else:
                 self._decoding.append(row)
         self._unanswered -= len(finished)
-        if not self._unanswered:
-            self._become_idle()
+        self._reset_if_unused()
         return finished
 
     def close(self) -> None:
         """Drop all unanswered requests, and free the cache."""
-        self._become_idle()
+        self.reset()
 
-    def _become_idle(self) -> None:
-        """Drop all requests, rows and caches, including rows of a request that already failed."""
+    def _release(self, hold: CacheHold) -> None:
+        self._held.release(hold)
+        self._reset_if_unused()
+
+    def _reset_if_unused(self) -> None:
+        if not self._unanswered and not self._held.count:
+            self.reset()
+
+    def reset(self) -> None:
+        """Drop all requests, rows and caches, even held ones. The engine can be used again."""
         self._submitted.clear()
+        self._later_turns.clear()
         self._waiting.clear()
         self._decoding = []
         self._unanswered = 0
@@ -167,19 +182,23 @@ class Scheduler:
         """Set how many rows, and how many blocks of the cache, the free memory allows."""
         self._max_rows = self._batch_size
         self._max_blocks = math.inf
+        self._max_states = math.inf
         if self._memory_share:
             room = _free_bytes(self._model, self._memory_share) * self._limits.memory_share
             row_bytes = self._proved.row_bytes
             # Recurrent layers keep a state for each row. Limit the states to a quarter of the
-            # memory.
+            # memory, and to a batch of running rows and one of held rows.
             if row_bytes:
-                self._max_rows = max(min(self._max_rows, int(room / 4 / row_bytes)), 1)
+                states = max(min(2 * self._max_rows, int(room / 4 / row_bytes)), 1)
+                self._max_states = states
+                self._max_rows = min(self._max_rows, states)
                 # Reserve twice their size, because the tensors that hold them grow by doubling.
-                room -= 2 * self._max_rows * row_bytes
+                room -= 2 * states * row_bytes
             self._max_blocks = room / max(self._proved.block_bytes, 1)
         self._empty_caches()
 
     def _empty_caches(self) -> None:
+        self._held = HeldRows(self._paged)
         self._sequential.reset()
         if self._paged:
             self._paged.reset()
@@ -205,9 +224,10 @@ class Scheduler:
         free_rows = self._max_rows - len(self._decoding)
         while len(prefilling) < free_rows and len(refused) < self._max_rows:
             if not self._waiting:
-                if not self._submitted:
+                queue = self._later_turns or self._submitted
+                if not queue:
                     break
-                request = self._submitted.popleft()
+                request = queue.popleft()
                 # Without a body of its own, a request has the job's settings. Check those outside
                 # the `try`, so that a mistake in them fails the job and not just this request.
                 if not request.body:
@@ -220,12 +240,21 @@ class Scheduler:
                 self._waiting.popleft()
             elif self._fits(self._waiting[0], prefilling):
                 row = self._waiting.popleft()
-                self._decoder_for(row).start(row, self._decoding, prefilling)
+                self._start(row, prefilling)
                 prefilling.append(row)
             else:
                 break
         self._is_filling = 0 < len(prefilling) < free_rows
         return prefilling, refused
+
+    def _start(self, row: BatchRow, prefilling: list[BatchRow]) -> None:
+        decoder = self._decoder_for(row)
+        hold = row.owner.request.hold
+        if hold and isinstance(decoder, PagedDecoder) and not row.tree:
+            earlier_turn = self._held.take_earlier_turn(hold, row)
+            decoder.start(row, self._decoding, prefilling, earlier_turn)
+        else:
+            decoder.start(row, self._decoding, prefilling)
 
     def _prompts_must_wait(self) -> bool:
         """Return whether to delay prefills, so that a nearly full batch keeps its CUDA graph."""
@@ -234,15 +263,31 @@ class Scheduler:
         return replays and is_nearly_full and not self._is_filling
 
     def _fits(self, row: BatchRow, prefilling: list[BatchRow]) -> bool:
-        """Return whether a waiting row may join the next pass. An empty pass takes any row."""
+        """Return whether a waiting row may join the next pass. An empty pass takes any row.
+
+        Held rows are evicted to make room, but only while they take over half of the cache or if
+        nothing else could run. Otherwise each new request would evict the reply that just ended.
+        """
         others = self._decoding or prefilling
-        if not others:
-            return True
-        decoder = self._decoder_for(row)
-        are_both_paged = decoder is self._paged and self._decoder_for(others[0]) is self._paged
-        if not are_both_paged or not decoder.has_room(row):
+        if others and not self._suits_pass(row, others[0], prefilling):
             return False
-        if bool(row.tree) != bool(others[0].tree):  # A pass either samples or scores choices.
+        held = self._held
+        while not self._has_memory_for(row, prefilling):
+            is_crowded = held.blocks > self._max_blocks / 2 or held.count > self._max_states / 2
+            if not held.count or (others and not is_crowded):
+                return not others
+            held.evict(wanted=row.owner.request.hold)
+        return True
+
+    def _has_memory_for(self, row: BatchRow, prefilling: list[BatchRow]) -> bool:
+        states = len(self._decoding) + len(prefilling) + self._held.count
+        return states < self._max_states and self._decoder_for(row).has_room(row)
+
+    def _suits_pass(self, row: BatchRow, other: BatchRow, prefilling: list[BatchRow]) -> bool:
+        """Return whether a row can run beside `other`, and keeps the pass within its limits."""
+        if not all(self._decoder_for(each) is self._paged for each in (row, other)):
+            return False
+        if bool(row.tree) != bool(other.tree):  # A pass either samples or scores choices.
             return False
         if prefilling and not row.tree and row.is_twin_of(prefilling[-1]):
             return True  # It reuses an identical row's prefill, and adds no token to the pass.
@@ -277,66 +322,57 @@ class Scheduler:
         return opened
 
     @functools.cached_property
-    def _scores_trees(self) -> bool:
-        """Return whether one pass can score many choices. This is tested on first use."""
-        failure_reason = self.optimizations["decoding"].why_slower
+    def _why_no_branches(self) -> str | None:
+        """Return why several tokens cannot follow a cached row in one pass, or None if they can.
+
+        This is tested on first use.
+        """
         if self._paged and self._paged.mixers:
-            failure_reason = probe.why_no_trees(self._paged, self._model, self._in_step)
-        taken = "one by one" if failure_reason else "in one pass"
-        self.optimizations["choices"] = Optimization(taken, failure_reason)
-        return not failure_reason
+            return probe.why_no_trees(self._paged, self._model, self._in_step)
+        return self.optimizations["decoding"].why_slower
+
+    @functools.cached_property
+    def _scores_trees(self) -> bool:
+        """Return whether one pass can score many choices."""
+        taken = "one by one" if self._why_no_branches else "in one pass"
+        self.optimizations["choices"] = Optimization(taken, self._why_no_branches)
+        return not self._why_no_branches
+
+    @functools.cached_property
+    def _holds_rows(self) -> bool:
+        """Return whether a later turn can go on from the cache of an earlier one."""
+        taken = "recomputed" if self._why_no_branches else "cached"
+        self.optimizations["earlier_turns"] = Optimization(taken, self._why_no_branches)
+        return not self._why_no_branches
 
     def _try_pass(self, prefilling: list[BatchRow]) -> bool:
         """Run one pass. Return False if it ran out of memory, in which case no row has advanced."""
         rows = [*self._decoding, *prefilling]
+        decoder = self._decoder_for(rows[0])
+        ahead = decoder if isinstance(decoder, PagedDecoder) and decoder.speedups.graphs else None
         try:
-            logits = self._decoder_for(rows[0]).logits(self._decoding, prefilling)
+            logits = decoder.logits(self._decoding, prefilling)
             if rows[0].tree:
-                self._score_choices(logits, rows)
+                results.score_choices(logits, rows)
             else:
-                self._sample(logits, rows)
+                results.sample_tokens(logits, rows, in_step=self._in_step, ahead=ahead)
         except (MemoryError, RuntimeError) as error:
             if self._in_step or not is_out_of_memory(error):
                 raise
             return False
         return True
 
-    def _sample(self, logits: torch.Tensor, rows: list[BatchRow]) -> None:
-        """Give each row its next token, from logits of shape (rows, vocabulary)."""
-        request = rows[0].owner.request
-        entropies = None
-        if request.wants_entropy:  # Such requests come together, with one temperature.
-            entropies = entropy((logits / request.settings.temperature).log_softmax(1))
-        is_finite = logits.amax(1).isfinite()  # Only the maximum: -inf may ban a token.
-        tokens, logprobs = sampling.choose(logits, [row.draw() for row in rows])
-        tokens = torch.where(is_finite, tokens, _NO_TOKEN)
-        if self._in_step and torch.distributed.is_initialized():
-            # Use rank 0's tokens everywhere, since ranks may round a near tie differently.
-            torch.distributed.broadcast(tokens, 0)
-        chosen = tokens.tolist()  # This is the step's only GPU sync.
-        chosen_logprobs = [0.0] * len(rows) if logprobs is None else logprobs.tolist()
-        if entropies is not None:
-            for row, value in zip(rows, entropies.tolist(), strict=True):
-                row.entropy += value
-        for row, token, logprob in zip(rows, chosen, chosen_logprobs, strict=True):
-            if token == _NO_TOKEN:
-                row.problem = NOT_FINITE
-            else:
-                row.advance(token, logprob)
-
-    def _score_choices(self, logits: torch.Tensor, rows: list[BatchRow]) -> None:
-        """Give each row the log-probabilities of its choices, from the logits at all nodes."""
-        trees: list[Tree] = [row.tree for row in rows if row.tree]
-        parts = logits.split([tree.size for tree in trees])
-        # All are computed before any row changes, since memory may still run out.
-        logprobs = [tree.log_probabilities(part) for tree, part in zip(trees, parts, strict=True)]
-        for row, values in zip(rows, logprobs, strict=True):
-            row.choice_logprobs = values.tolist()
-
     def _retire(self, row: BatchRow) -> list[Answer]:
         """Release a row that has ended or failed. Return its request's answer if it is ready."""
         answer = row.owner.fail(row.problem) if row.problem else row.owner.take_answer()
-        self._decoder_for(row).finish(row)
+        decoder = self._decoder_for(row)
+        hold = row.owner.request.hold
+        may_go_on = hold and not hold.is_released and row.sample and not row.owner.has_failed
+        if hold and may_go_on and self._holds_rows and decoder is self._paged:
+            self._held.add(hold, row)
+            hold.on_release(functools.partial(self._release, hold))
+        else:
+            decoder.finish(row)
         return [answer] if answer else []
 
     def _shrink(self, rows: list[BatchRow]) -> list[Answer]:

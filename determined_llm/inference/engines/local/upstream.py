@@ -1,9 +1,12 @@
-"""Wraps the one private torch function that decoding uses. A test checks that this call works."""
+"""Wraps the private names of torch that decoding uses. Tests check that each of them works."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 
 class Extents(NamedTuple):
@@ -47,3 +50,23 @@ def flash_attention(
         seqused_k=extents.key_counts,
     )
     return output, log_totals.T
+
+
+@contextlib.contextmanager
+def without_stream_forks(model: torch.nn.Module) -> Iterator[None]:
+    """Keep a model whose weights FSDP2 has gathered on the current stream, within this block.
+
+    At the start of a pass, FSDP2 makes its two all-gather streams wait for the current one. With
+    nothing to gather, it never joins them again, and a CUDA graph cannot be captured with an
+    unjoined stream. FSDP2 skips that step if it believes that a pass has already begun.
+    """
+    if not isinstance(model, FSDPModule):
+        yield
+        return
+    context = model._get_fsdp_state()._state_ctx
+    earlier = context.iter_forward_root
+    context.iter_forward_root = object()
+    try:
+        yield
+    finally:
+        context.iter_forward_root = earlier

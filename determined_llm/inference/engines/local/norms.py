@@ -1,0 +1,23 @@
+"""Llama's RMS norm as one call, which is a replacement for `forward` while an engine decodes."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from determined_llm.models.forwards import Forwards
+from determined_llm.models.traits import is_llama_norm
+
+
+def fused_norms(model: torch.nn.Module) -> Forwards:
+    """Return a fused `forward` for each RMS norm, which launches one kernel instead of eight."""
+    norms = filter(is_llama_norm, model.modules())
+    return {norm: functools.partial(_fused_norm, norm) for norm in norms}
+
+
+def _fused_norm(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
+    if hidden.dtype != norm.weight.dtype:  # The fused kernel needs equal dtypes.
+        return type(norm).forward(norm, hidden)
+    return F.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
