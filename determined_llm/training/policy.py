@@ -3,14 +3,19 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import psutil
 import torch
 from transformers import Trainer
 
-from determined_llm.inference.engines import Engine, open_engine
+from determined_llm.inference.engines import Engine, Optimization, open_engine
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.episodes import Start, Trajectory, sample_episodes
 from determined_llm.inference.model import InferenceModel
+from determined_llm.models.forwards import Forwards, replacing_forwards
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.rendering.renderer import Renderer
+from determined_llm.training.rollout_weights import copied_forwards, has_memory_for, layers_to_copy
+from determined_llm.utils.errors import is_out_of_memory
 
 
 class Policy:
@@ -35,19 +40,52 @@ class Policy:
         """Sample rollouts for RL. `renderer` renders the later turns of a multi-turn episode.
 
         This runs at every step, so it trades memory for speed: sharded weights are gathered if the
-        backend supports that, and the inference engine is kept open between calls.
+        backend supports that, an adapter is merged into copies of the weights, and the inference
+        engine is kept open between calls.
         """
         with self._parallelism.gathered(self._trainer) as runs_alone, self._generating():
             if self._rollout_engine is None:
                 model = self.model.gathered() if runs_alone else self.model
                 self._rollout_engine = open_engine(model)
-            return self._sample(self._rollout_engine, renderer, starts, runs_alone=runs_alone)
+            engine = self._rollout_engine
+            with replacing_forwards(self._copy_weights() if runs_alone else {}):
+                sampled = self._sample(engine, renderer, starts, runs_alone=runs_alone)
+            if isinstance(engine, Scheduler):
+                engine.reset()  # Whatever an episode still holds, the weights are about to change.
+            self._note(engine.optimizations)
+            return sampled
 
     def sample_held_out(self, starts: Sequence[Start]) -> list[list[Trajectory]]:
         """Sample single-turn replies for occasional evaluation. Sharded weights stay sharded."""
         runs_alone = not self.model.plan.dims.splits_weights
         with self._generating(), contextlib.closing(open_engine(self.model)) as engine:
             return self._sample(engine, None, starts, runs_alone=runs_alone)
+
+    def _copy_weights(self) -> Forwards:
+        """Return forwards that generate faster with copies of the weights, if memory allows."""
+        model = self.model
+        layers = layers_to_copy(model.weights)
+        if not layers:
+            return {}
+        device_bytes = model.plan.hardware.memory_gb * 1e9
+        if model.plan.hardware.is_cpu:
+            device_bytes = psutil.virtual_memory().total / model.ranks.local_size
+        forwards: Forwards = {}
+        if has_memory_for(layers, model.weights, device_bytes):
+            try:
+                forwards = copied_forwards(layers)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+        why_slower = None if forwards else "the device has no room for copies of the weights"
+        self._note({"rollout_copies": Optimization(len(forwards), why_slower)})
+        return forwards
+
+    def _note(self, optimizations: dict[str, Optimization]) -> None:
+        """Record the optimizations that have changed, so that a step seldom rewrites `run.json`."""
+        for name, (taken, why_slower) in optimizations.items():
+            if self.model.trial.choices.get(name) != taken:
+                self.model.note_optimization(name, taken, why_slower)
 
     @contextlib.contextmanager
     def _generating(self) -> Iterator[None]:
