@@ -111,7 +111,8 @@ class Policy:
         numbers = range(len(starts))
         if runs_alone:
             numbers = numbers[trial.ranks.rank :: trial.ranks.size]
-        sampled = sample_episodes(engine, renderer, [starts[number] for number in numbers])
+        own_starts = [starts[number] for number in numbers]
+        sampled = sample_episodes(engine, renderer, own_starts, None if runs_alone else trial)
         by_number = {}
         for of_rank in trial.allgather(dict(zip(numbers, sampled, strict=True))):
             by_number.update(of_rank)
