@@ -12,7 +12,6 @@ from typing import Any
 
 from determined_llm.config.experiment import Experiment, load_experiment
 from determined_llm.local.ranks import describe_exit
-from determined_llm.local.run import default_folder
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.utils.errors import EXIT_USER_ERROR, Stopped, UserError
 from determined_llm.utils.trees import to_yaml
@@ -57,7 +56,7 @@ def run(
         else:
             file = Path(config)
         experiment = load_experiment(file, listed)
-        folder = RunFolder(Path(out) if out else default_folder(experiment))
+        folder = RunFolder(Path(out) if out else experiment.default_folder)
         flags = [f"--out={folder.root}", *(f"--config={each}" for each in listed)]
         if slots is not None:
             flags.append(f"--slots={slots}")

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from determined_llm.config.parallel import DeepSpeed
 from determined_llm.config.validation import validate_job
-from determined_llm.plan import Hardware, make_plan
 from determined_llm.runtime.launch import LocalLaunch, cluster_info
 from determined_llm.runtime.opening import handling_job_errors, open_trial
 from determined_llm.runtime.trial import EndedEarly
@@ -28,6 +27,10 @@ def run_trial() -> None:
     """Open this process's trial, validate its job, and run the job's task. All ranks call it."""
     if not cluster_info() and not LocalLaunch.current():
         raise UserError("The worker has no trial. Use `detllm run` or `det experiment create`.")
+    if cluster_info():  # `detllm run` has a first line of its own.
+        log.info("Starting the trial.")
+    from determined_llm.plan import Hardware, make_plan  # It imports torch, which takes seconds.
+
     quiet_libraries()
     # Only a cluster trial writes here. The path is the same for all ranks of a container.
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")

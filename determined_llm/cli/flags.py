@@ -5,11 +5,16 @@ Example: an invalid `--max-new-tokens` is reported under that name, and not unde
 """
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from determined_llm.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from determined_llm.config.experiment import Experiment
 
 # The key in the job that each flag sets.
 _KEYS = {
@@ -28,6 +33,7 @@ _KEYS = {
     "--classify": "generation.choices",
     "--json-schema": "generation.json_schema",
     "--system": "generation.system",
+    "--tool": "agent.tools",
     "--metric": "evaluation.metrics",
     "--no-perplexity": "evaluation.perplexity",
     "--window": "evaluation.window",
@@ -42,7 +48,13 @@ _KEYS = {
     "--llama-cpp": "export.llama_cpp",
 }
 # These keys hold lists or mappings, so a message may name an item, as in `generation.stop.0`.
-_KEYS_WITH_ITEMS = ("input.columns", "evaluation.metrics", "data.train", "generation.stop")
+_KEYS_WITH_ITEMS = (
+    "input.columns",
+    "evaluation.metrics",
+    "data.train",
+    "generation.stop",
+    "agent.tools",
+)
 _KEY_IN_MESSAGE = re.compile(r"hyperparameters\.([^\s:]*\w)")
 
 
@@ -71,6 +83,21 @@ class FlagJob:
             section, _, leaf = key.rpartition(".")
             holder = self.values.setdefault(section, {}) if section else self.values
             holder[leaf] = False if flag.startswith("--no-") else value
+
+    def experiment(self, overrides: list[str] | None) -> "Experiment":
+        """Wrap a copy of the job as an experiment, with `--config` applied."""
+        from determined_llm.config.experiment import experiment_of
+        from determined_llm.config.search import as_constants
+
+        config = {"hyperparameters": as_constants(copy.deepcopy(self.values))}
+        return experiment_of(config, Path(self.values["task"]), overrides or [])
+
+    def start(self, overrides: list[str] | None) -> None:
+        """Refuse a wrong key or a missing file, or else log the first line. Nothing slow runs."""
+        from determined_llm.preflight.slips import start_run
+
+        with self.naming_flags():
+            start_run(self.experiment(overrides))
 
     def naming_flags(self) -> contextlib.AbstractContextManager[None]:
         """Return a context manager that rewrites a `UserError` to name flags instead of keys."""

@@ -87,8 +87,10 @@ def check(
 ) -> None:
     """Find a file's mistakes before it queues, and estimate its memory."""
     from determined_llm.config.experiment import load_experiment
+    from determined_llm.preflight.slips import start_check
 
     experiment = load_experiment(file, overrides or ())
+    start_check(experiment, local=local)
     quiet_libraries()
     from determined_llm.pipeline.checking import check_pipeline
     from determined_llm.preflight import check, rehearsal
@@ -116,7 +118,7 @@ def run(
 ) -> None:
     """Run an experiment file on this machine. Ctrl-C pauses; the same command resumes."""
     from determined_llm.config.experiment import load_experiment
-    from determined_llm.local.run import default_folder, run_experiment
+    from determined_llm.preflight.slips import start_run
     from determined_llm.records.places import refuse_taken_file
     from determined_llm.runtime.detignore import leave_out_run
 
@@ -124,7 +126,13 @@ def run(
     if experiment.is_pipeline and (resume or track):
         flag = "--resume" if resume else "--track"
         raise UserError(f"{flag} serves a single trial. Remove it.")
-    folder = out or default_folder(experiment)
+    folder = out or experiment.default_folder
+    has_checkpoints = any(folder.glob("checkpoints/*")) or any(
+        folder.glob("trials/*/checkpoints/*")
+    )
+    start_run(experiment, resumes=bool(resume) or has_checkpoints)
+    from determined_llm.local.run import run_experiment
+
     refuse_taken_file(folder / "run.json", own_run=folder)
     leave_out_run(folder)
     with outages.writing_to(folder):

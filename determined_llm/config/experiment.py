@@ -87,6 +87,11 @@ class Experiment:
         return str(self.config.get("name") or self.path.stem)
 
     @property
+    def default_folder(self) -> Path:
+        """Return the run folder that is used without `--out`: `runs/` and the experiment's name."""
+        return Path("runs", re.sub(r"[^\w.-]+", "-", self.name).strip("."))
+
+    @property
     def is_single(self) -> bool:
         """Return whether the experiment is one trial, and not a search."""
         return bool(self.section("searcher").get("name", "single") == "single")

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -82,14 +82,19 @@ def check_fields(
     problems = []
     for name, value in values.items():
         if name not in known:
-            hint = near_match(str(name), known) or f" Use the names of {dataclass.__name__}."
-            problems.append(f"{path}.{name}: unknown key.{hint}")
+            problems.append(unknown_field(name, known, dataclass.__name__, path))
             continue
         try:
             checked[name] = checked_value(value, known[name])
         except ValueError as error:
             problems.append(f"{path}.{name}: {error}")
     return checked, problems
+
+
+def unknown_field(name: object, known: Iterable[str], class_name: str, path: str) -> str:
+    """Return the error message for a key under `path` that is not among the class's fields."""
+    hint = near_match(str(name), known) or f" Use the names of {class_name}."
+    return f"{path}.{name}: unknown key.{hint}"
 
 
 def field_types(dataclass: type) -> dict[str, Any]:

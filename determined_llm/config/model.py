@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from determined_llm.config.fields import Count, Section, check_fields
+from determined_llm.config.fields import Count, Section, check_fields, unknown_field
+from determined_llm.config.library_fields import field_names
 from determined_llm.config.tasks import TaskSpec
 
 Quantization = Literal["nf4", "fp4", "int8"]
@@ -185,6 +186,14 @@ def check_lora(given: Mapping[str, Any], is_reward_model: bool) -> tuple[dict[st
         if checked.get(name) and checked[name] not in values_the_job_sets:
             found.append(f"{_LORA}.{name}: the job sets this. Remove it.")
     return checked, found
+
+
+def wrong_lora_keys(given: Mapping[str, object]) -> Iterator[str]:
+    """Yield the messages that `check_lora` gives for unknown keys, without its slow import."""
+    known = field_names("LoraConfig") if given else None
+    for name in given:
+        if known and name not in known:
+            yield unknown_field(name, known, "LoraConfig", _LORA)
 
 
 def _check_loftq(values: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

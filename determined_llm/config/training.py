@@ -12,7 +12,8 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
-from determined_llm.config.fields import Count, Section, check_fields
+from determined_llm.config.fields import Count, Section, check_fields, unknown_field
+from determined_llm.config.library_fields import field_names
 from determined_llm.config.model import ModelConfig, trained_weights_problems
 from determined_llm.config.tasks import TaskSpec
 
@@ -104,7 +105,7 @@ def check_arguments(given: Mapping[str, object]) -> tuple[dict[str, Any], list[s
     wrong_names = [name for name in given if name in _COMMON_WRONG_NAMES]
     theirs = {name: value for name, value in given.items() if name not in (*ours, *wrong_names)}
     well_typed, found = check_fields(theirs, TrainingArguments, _PATH)
-    found += [f"{_PATH}.{name}: write {_COMMON_WRONG_NAMES[name]}." for name in wrong_names]
+    found += map(_right_name, wrong_names)
 
     usable = {}
     for name, value in (well_typed | ours).items():
@@ -113,6 +114,22 @@ def check_arguments(given: Mapping[str, object]) -> tuple[dict[str, Any], list[s
         else:
             usable[name] = value
     return usable, [*found, *_contradictions(usable)]
+
+
+def wrong_keys(given: Mapping[str, object]) -> Iterator[str]:
+    """Yield the messages that `check_arguments` gives for wrong keys, without its slow import."""
+    for name in given:
+        if name in _COMMON_WRONG_NAMES:
+            yield _right_name(name)
+        elif name not in SUPPORTED and (known := field_names("TrainingArguments")):
+            if name in known:
+                yield f"{_PATH}.{name}: {_value_problem(name, None)}"
+            else:
+                yield unknown_field(name, known, "TrainingArguments", _PATH)
+
+
+def _right_name(wrong_name: str) -> str:
+    return f"{_PATH}.{wrong_name}: write {_COMMON_WRONG_NAMES[wrong_name]}."
 
 
 def _value_problem(name: str, value: Any) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.config import data, engines, inference, model, parallel, stages, training
+from determined_llm.config import agent, data, engines, inference, model, parallel, stages, training
 from determined_llm.config.fields import section_in
 from determined_llm.config.job import Job, named_inputs, without_deepspeed
 from determined_llm.config.tasks import TASKS
@@ -67,16 +67,7 @@ def examine_job(
         is_reward_model = values.get("task") == "reward"
         values["lora"], found = model.check_lora(values["lora"], is_reward_model)
         problems += found
-    problems += _missing_and_unused_keys(values)
-    is_search = (experiment.get("searcher") or {}).get("name", "single") != "single"
-    if values.get("output") and is_search:
-        problems.append("hyperparameters.output: all trials would write there. Remove it.")
-
-    try:
-        job: Job | None = Job.model_validate(values)
-    except pydantic.ValidationError as error:
-        problems = [*explain(error, Job, ["hyperparameters"]), *problems]
-        job = _without_malformed_keys(values)
+    job, problems = _well_formed_job(values, experiment, problems)
     if job is None:
         return None, problems
 
@@ -91,6 +82,43 @@ def examine_job(
     return job, problems
 
 
+def examine_keys(
+    hparams: Mapping[str, Any], experiment: Mapping[str, Any]
+) -> tuple[Job | None, list[str]]:
+    """Do the part of `examine_job` that imports no library, which finds every wrong key.
+
+    The values under `training` and `lora` are not checked, so use the job only to see which files
+    it names.
+    """
+    values = copy.deepcopy(dict(hparams))
+    problems = list(_ignored_experiment_keys(experiment))
+    if isinstance(values.get("training"), dict):
+        problems += training.wrong_keys(values["training"])
+        values["training"] = {str(key): value for key, value in values["training"].items()}
+    if isinstance(values.get("lora"), dict):
+        problems += model.wrong_lora_keys(values["lora"])
+        values["lora"] = {}
+    return _well_formed_job(values, experiment, problems)
+
+
+def _well_formed_job(
+    values: dict[str, Any], experiment: Mapping[str, Any], found_earlier: list[str]
+) -> tuple[Job | None, list[str]]:
+    """Return the job without its malformed keys, and the problems with its keys and their types."""
+    problems = list(found_earlier)
+    problems += _missing_and_unused_keys(values)
+    is_search = (experiment.get("searcher") or {}).get("name", "single") != "single"
+    if values.get("output") and is_search:
+        problems.append("hyperparameters.output: all trials would write there. Remove it.")
+
+    try:
+        job: Job | None = Job.model_validate(values)
+    except pydantic.ValidationError as error:
+        problems = [*explain(error, Job, ["hyperparameters"]), *problems]
+        job = _without_malformed_keys(values)
+    return job, problems
+
+
 def conflicts(job: Job) -> list[str]:
     """Return the problems of a well-formed job that do not depend on its number of slots.
 
@@ -101,6 +129,7 @@ def conflicts(job: Job) -> list[str]:
     if judge := job.evaluation.judge:
         problems += engines.problems(judge.engine, "hyperparameters.evaluation.judge.engine")
     problems += job.method_settings.problems()
+    problems += agent.problems(job)
     if job.teacher:
         problems += model.teacher_problems(job.teacher)
     problems += stages.problems(job.stages)
@@ -200,7 +229,11 @@ def _missing_and_unused_keys(values: Mapping[str, object]) -> Iterator[str]:
     if task == "prepare" and isinstance(model_values, dict):
         for key in filter(model_values.get, _KEYS_ABOUT_WEIGHTS):
             yield f"hyperparameters.model.{key}: task prepare loads no weights. Remove it."
+    agent_values = values.get("agent")
+    has_environment = isinstance(agent_values, dict) and agent_values.get("environment")
     for key in spec.required:
+        if key == "rewards" and has_environment:  # The environment may give the only reward.
+            continue
         if values.get(key) is None or (key in ("rewards", "stages") and not values[key]):
             yield f"hyperparameters.{key}: task {task} needs it. Add it."
 

@@ -6,7 +6,6 @@ section. A "slot" is a GPU, or a share of the CPU, and runs one rank.
 
 import contextlib
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +48,6 @@ def checked_job(experiment: Experiment, slots: int) -> Job:
     return validate_job(hparams, experiment.config, slots, experiment.problems)
 
 
-def default_folder(experiment: Experiment) -> Path:
-    """Return the run folder that is used without `--out`: `runs/` and the experiment's name."""
-    return Path("runs", re.sub(r"[^\w.-]+", "-", experiment.name).strip("."))
-
-
 def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
     """Return the run folder, or raise `UserError` if a run would overwrite the user's files.
 
@@ -65,7 +59,7 @@ def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
     quiet_libraries()
     if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
         raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
-    folder = RunFolder(out or default_folder(experiment))
+    folder = RunFolder(out or experiment.default_folder)
     refuse_foreign_folder(folder)
     return folder
 

@@ -13,8 +13,6 @@ import re
 import shutil
 from pathlib import Path
 
-from determined_llm.data.tokens.cache_entries import downloaded
-from determined_llm.data.tokens.digests import cache_folder
 from determined_llm.records.damage import refuse_damaged
 from determined_llm.records.run_folder import (
     RECORD_FILE,
@@ -113,6 +111,10 @@ def fetch_without_weights(name: str | None) -> str | None:
 
 def _download(place: StoredPath, with_weights: bool = True) -> Path:
     """Copy a model, tokenizer or checkpoint, or a run folder's result, into the cache."""
+    # These import pyarrow, which the quick check of a path can do without.
+    from determined_llm.data.tokens.cache_entries import downloaded
+    from determined_llm.data.tokens.digests import cache_folder
+
     place.refuse_unfinished()
     for folder in (place, place / "model", place / "tokenizer"):
         if _holds_model(folder) or (folder / "tokenizer.json").is_file():

@@ -21,7 +21,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from determined_llm.config.model import ModelConfig
 from determined_llm.utils.errors import UserError, first_line
-from determined_llm.utils.own_functions import refusing_exits
+from determined_llm.utils.own_functions import refuse_missing_class_file, refusing_exits
 
 MARK = "needs_own_code"
 """The config key that marks a model as needing custom code.
@@ -145,6 +145,5 @@ def _parse(key: str, text: str) -> _ClassName:
     path = Path(file)
     if not (path.suffix == ".py" and path.stem.isidentifier() and name.isidentifier()):
         raise UserError(f"hyperparameters.model.{key}: expected FILE.py:CLASS, got {text!r}.")
-    if not path.is_file():
-        raise UserError(f"hyperparameters.model.{key}: there is no file {path} in {Path.cwd()}.")
+    refuse_missing_class_file(path, f"hyperparameters.model.{key}")
     return _ClassName(path, name)

@@ -1,6 +1,7 @@
 """`detllm check`: finds a job's mistakes before it runs, without reading any weights.
 
 - `check` is the entry point. It collects all error messages and informational notes.
+- `slips` finds wrong keys and missing files before any slow import, also for the commands that run.
 - `contents` lists the checks of one job. It opens the job's models through `visibility`, which
   skips those that this machine cannot access, and reads the first rows of data through `sources`.
 - `memory` says whether the job fits its devices, and which settings would make it fit.

@@ -12,6 +12,7 @@ from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job, named_inputs
 from determined_llm.models.names import is_on_master
 from determined_llm.preflight import leaks
+from determined_llm.preflight.slips import unmounted
 from determined_llm.runtime.detignore import uploaded_files
 from determined_llm.runtime.master import UPLOAD_LIMIT
 from determined_llm.storage.paths import is_url
@@ -125,10 +126,7 @@ def _unreachable_inputs(experiment: Experiment, job: Job, uploaded: set[Path]) -
         path = Path(named.name).expanduser()
         if path.is_absolute():
             if not experiment.is_mounted(path):
-                yield (
-                    f"{named.key}: {named.name} is on no mount, so a container will not see it. "
-                    "Add it to `bind_mounts`, or move it into this folder."
-                )
+                yield unmounted(named)
             continue
         needed = leaks.files_read(named)
         missing = sorted(needed - uploaded)

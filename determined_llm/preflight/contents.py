@@ -80,7 +80,7 @@ class Inspector:
         model_keys = ("model", "lora", "deepspeed", "evaluation", "data", "parallel")
         if self._is_first_with(job, *model_keys, "mlp_tile_tokens"):
             yield from self._model_steps(job)
-        if self._is_first_with(job, "model", "data", "input", "generation"):
+        if self._is_first_with(job, "model", "data", "input", "generation", "agent"):
             for key, split, source in sources_of(job):
                 yield functools.partial(self._sources.check, job, key, split, source)
         if job.spec.method:
@@ -160,7 +160,7 @@ class Inspector:
         yield lambda: self._check_trainer_arguments(job)
         for key, settings in job.frozen_models.items():
             yield functools.partial(self._check_frozen, job, key, settings)
-        if job.rewards and self._is_first_with(job, "rewards", "data"):
+        if (job.rewards or job.agent) and self._is_first_with(job, "rewards", "agent", "data"):
             yield lambda: self._try_rewards(job)
         yield lambda: self._estimate_memory(job)
 
@@ -199,7 +199,9 @@ class Inspector:
         rows = self._sources.row_fields(job)
         first = rows[0] if rows else None
         system = job.data.system if job.data else None
-        self._notes.extend(try_rewards(job.rewards, first, rows, system))
+        spec = self._visibility.open_model_or_none(job) if job.agent and job.data else None
+        renderer = encoding_config(job, spec).renderer if spec else None
+        self._notes.extend(try_rewards(job.rewards, first, rows, system, job.agent, renderer))
 
     def _estimate_memory(self, job: Job) -> None:
         spec = self._visibility.open_model_or_none(job)

@@ -16,6 +16,7 @@ from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.metrics import MetricSet
+from determined_llm.inference.agents.rehearsal import rehearse_input
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import ModelSpec
@@ -111,7 +112,7 @@ class SourceSampler:
         """Check that the first rows give valid requests, with reference answers if needed."""
         generation = job.generation
         is_remote = job.engine.spec.is_remote
-        as_chat = generation.chat
+        as_chat = True if job.agent else generation.chat
         if as_chat is None:
             as_chat = is_remote or spec is None or bool(spec.tokenizer.chat_template)
         to_score = bool(spec and spec.is_reward_model)
@@ -122,12 +123,15 @@ class SourceSampler:
         metrics = MetricSet(job.evaluation.metrics)
         reading.check(needs_answers=metrics.needs_references)
         # `requests` takes a filter on row indices. Accept every row, up to the number surveyed.
-        requests = itertools.islice(rows.requests(lambda _: True), reading.rows)
+        requests = list(itertools.islice(rows.requests(lambda _: True), reading.rows))
         metrics.check_references([Case.of_request(request) for request in requests])
         self._notes.append(f"{key}: {reading.describe()}")
         # Build a renderer, which raises for arguments that the chat template cannot use.
         if spec and generation.template_arguments:
             spec.renderer(RenderSettings.for_generation(generation))
+        if job.agent:
+            renderer = spec.renderer(RenderSettings.for_generation(generation)) if spec else None
+            self._notes.append(rehearse_input(job, requests, renderer))
 
     def _read_sample(
         self, job: Job, key: str, opened: OpenSource, source: Source, prompt_template: str | None

@@ -7,9 +7,7 @@ be downloaded from Determined or from object storage. None of this is a mistake 
 
 import contextlib
 import glob
-import itertools
 import os
-import re
 from pathlib import Path
 
 from determined_llm.config.experiment import Experiment
@@ -17,6 +15,7 @@ from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
 from determined_llm.models import names
 from determined_llm.models.loading import ModelSpec
+from determined_llm.preflight.slips import experiment_that_makes
 from determined_llm.storage.buckets import is_out_of_reach
 from determined_llm.storage.paths import is_url
 from determined_llm.utils.errors import UserError
@@ -81,7 +80,7 @@ class Visibility:
 
     def can_find_other_model(self, name: str) -> bool:
         """Return whether the model that `evaluation.against` names can be looked up here."""
-        if names.is_on_master(name) or is_url(name) or _experiment_that_makes(name):
+        if names.is_on_master(name) or is_url(name) or experiment_that_makes(name):
             return False
         return not self.is_unavailable(name)
 
@@ -126,7 +125,7 @@ class Visibility:
             return True
         if self.is_unavailable(name):
             return True
-        maker = _experiment_that_makes(name)
+        maker = experiment_that_makes(name)
         if maker:
             self._notes.append(f"{name} is not checked, as it does not exist yet. Run {maker}.")
         return maker is not None
@@ -136,14 +135,3 @@ def _with_model_key(error: UserError) -> UserError:
     """Prefix the message with `hyperparameters.model`, unless it has a key or several errors."""
     has_key = str(error).startswith("hyperparameters") or len(error.problems) > 1
     return error if has_key else UserError(f"hyperparameters.model: {error}")
-
-
-def _experiment_that_makes(path: str) -> Path | None:
-    """If `path` is `runs/NAME` and does not exist yet, find an experiment file of that `name`."""
-    found = re.fullmatch(r"runs/([\w.-]+)", path)
-    if not found or Path(path).exists():
-        return None
-    for file in itertools.chain(Path().glob("*.yaml"), Path().glob("*/*.yaml")):
-        if f"name: {found[1]}" in file.read_text(errors="replace").splitlines():
-            return file
-    return None

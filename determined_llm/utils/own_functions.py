@@ -64,15 +64,28 @@ def _exit_by_raising(process: int, status: int) -> NoReturn:
     end_process(status or 1)
 
 
+def find_function_file(text: str, key: str) -> str:
+    """Return the FILE.py of `FILE.py:NAME`. If it is missing, raise `UserError` about `key`."""
+    file = text.rpartition(":")[0]
+    if not file.endswith(".py") or not Path(file).is_file():
+        raise UserError(f"{key}: expected FILE.py:NAME with a file that exists, got {text!r}.")
+    return file
+
+
+def refuse_missing_class_file(path: Path, key: str) -> None:
+    """Raise `UserError` if the file of a class that the setting `key` names is missing."""
+    if not path.is_file():
+        raise UserError(f"{key}: there is no file {path} in {Path.cwd()}.")
+
+
 def load_function(text: str, key: str) -> Callable:
     """Import the function that `text` names as `FILE.py:NAME`, and guard it by `refusing_exits`.
 
     Raise `UserError` if the file or the function is missing, or if the import fails. Each message
     begins with `key`, the name of the setting that holds `text`. Each file is imported only once.
     """
-    file, _, name = text.rpartition(":")
-    if not file.endswith(".py") or not Path(file).is_file():
-        raise UserError(f"{key}: expected FILE.py:NAME with a file that exists, got {text!r}.")
+    file = find_function_file(text, key)
+    name = text.rpartition(":")[2]
     try:
         with refusing_exits():
             module = _import(Path(file).resolve())
