@@ -316,8 +316,8 @@ class Scheduler:
             opened.add_tree_rows(self._trees_of(choices, _TOKENS_IN_A_TREE if can_share else 0))
         else:
             encoder.check_room(request, opened.prompt, 1)
-            schema = request.settings.json_schema
-            matcher = None if schema is None else self._matchers.at_start(schema, opened.end_tokens)
+            grammar = encoder.grammar(request, opened.prompt)
+            matcher = self._matchers.for_grammar(grammar, opened.end_tokens) if grammar else None
             opened.add_sample_rows(encoder.position_limit, matcher)
         return opened
 
