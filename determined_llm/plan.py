@@ -298,10 +298,6 @@ def _batch_sizes(
     max_eval_examples = per_device_eval * dims.sequence if per_device_eval else max_examples
 
     tokens = _MICRO_BATCH_TOKENS_ON_CPU if hardware.is_cpu else _MICRO_BATCH_TOKENS_ELSEWHERE
-    # Halve the limit for LoRA. Extra passes are cheap, as no large gradient is accumulated after
-    # each.
-    if hardware.is_cpu and job.lora is not None:
-        tokens //= 2
     return BatchSizes(per_step, max_examples, max_eval_examples, job.micro_batch_tokens or tokens)
 
 

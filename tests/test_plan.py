@@ -18,7 +18,7 @@ from tests.support.processes import detllm
 # Each has the architecture, the changes to the job, and the pass and tokens that it should get.
 CHECKED_RUNS = {
     "plain": ("llama", [], "flat", 1024),
-    "lora": ("llama", ["lora=true"], "flat", 512),
+    "lora": ("llama", ["lora=true"], "flat", 1024),
     "a model that needs padding": ("mpt", ["micro_batch_tokens=300"], "padded", 300),
     "eager attention": ("llama", ["model.attention=eager"], "padded", 1024),
     "two slots": ("llama", ["resources.slots_per_trial=2", "parallel.sequence=2"], "flat", 1024),
