@@ -5,7 +5,7 @@ to a copy of all expert weights. Here LoRA is computed as two low-rank multiplic
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,9 @@ from determined_llm.models.forwards import Forwards
 from determined_llm.models.traits import experts_of
 
 _ALIGNMENT = 8  # `grouped_mm` needs rows that are a multiple of 16 bytes, or 8 bf16 values.
+# These are major compute capabilities.
+_AMPERE = 8
+_GENERATIONS_WITH_A_KERNEL = (9, 10)
 
 
 def grouped_forwards(model: PreTrainedModel) -> Forwards:
@@ -57,9 +60,11 @@ def _run_experts(
     all_experts = torch.arange(experts.num_experts, device=hidden.device)
     ends = torch.searchsorted(expert_of_row, all_experts, right=True, out_int32=True)
 
+    grouped_mm = _grouped_mm_for(hidden.device, dtype)
+
     def multiply(rows: Tensor, weights: Tensor) -> Tensor:
         weights = weights.to(dtype)
-        return F.grouped_mm(rows, weights if experts.is_transposed else weights.mT, offs=ends)
+        return grouped_mm(rows, weights if experts.is_transposed else weights.mT, offs=ends)
 
     def project(rows: Tensor, name: str) -> Tensor:
         rows = rows.to(dtype)
@@ -76,6 +81,20 @@ def _run_experts(
     inner = upstream.gate(experts, project(hidden[token_of_row], "gate_up_proj"))
     outputs = project(inner, "down_proj")[order.argsort()].unflatten(0, chosen.shape)
     return (outputs * shares[..., None]).sum(1).to(hidden.dtype)
+
+
+def _grouped_mm_for(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """Return torch's `grouped_mm`, or ours where torch would loop over the experts on a GPU."""
+    if device.type != "cuda" or torch.version.hip or dtype == torch.float32:
+        return F.grouped_mm
+    generation, _ = torch.cuda.get_device_capability(device)
+    has_kernel = dtype == torch.bfloat16 and generation in _GENERATIONS_WITH_A_KERNEL
+    # Before Ampere, Triton uses no tensor cores, so torch's loop is still the faster.
+    if has_kernel or generation < _AMPERE:
+        return F.grouped_mm
+    from determined_llm.forward import expert_kernels
+
+    return expert_kernels.grouped_mm
 
 
 def _lora_factors(adapter: Any, is_transposed: bool) -> tuple[Tensor, Tensor, float]:

@@ -15,6 +15,7 @@ from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.forward.heads import cross_entropy
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.probe import gap
 from determined_llm.inference.engines import answer_all
 from determined_llm.inference.requests import Request
 from tests.inference.schedulers import scheduler
@@ -93,3 +94,19 @@ def test_decoding_with_graphs_gives_the_plain_probabilities(tokenizer, name):
 )
 def test_heads_of_the_published_sizes_have_a_kernel(kernel, layer):
     prove_kernel(KERNELS[kernel], layer, 0.0, torch.bfloat16, DEVICE)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a CPU runs it only in Triton's interpreter")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_our_grouped_product_equals_torchs(dtype):
+    from determined_llm.forward.expert_kernels import grouped_mm
+
+    torch.manual_seed(0)
+    ends = torch.randint(300, (32,)).cumsum(0).to(DEVICE, torch.int32)
+    rows = torch.randn(int(ends[-1]), 512, device=DEVICE, dtype=dtype, requires_grad=True)
+    weights = torch.randn(32, 768, 512, device=DEVICE, dtype=dtype, requires_grad=True)
+    results = []
+    for function in (grouped_mm, torch.nn.functional.grouped_mm):
+        output = function(rows, weights.mT, offs=ends)
+        results.append([output, *torch.autograd.grad(output, (rows, weights), output.sign())])
+    assert all(gap(ours, own) < 0.01 for ours, own in zip(*results, strict=True))

@@ -20,6 +20,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils._pytree import tree_map
+from triton.backends.compiler import GPUTarget
 
 CUDA = torch.device("cuda", 0)
 
@@ -155,6 +156,21 @@ def has_cpp(codes):
     return any("async_compile.cpp" in code for code in codes)
 
 
+def product_types(codes):
+    """Return the dtype of the output of each matrix product that is left to cuBLAS."""
+    found = []
+    for code in codes:
+        dtypes = {}
+        for line in code.splitlines():
+            if made := re.search(r"(buf\d+) = empty_strided_cuda\(.*, (torch\.\w+)\)", line):
+                dtypes[made[1]] = made[2]
+            elif reused := re.search(r"(buf\d+) = (?:reinterpret_tensor\()?(\w+).*# reuse", line):
+                dtypes[reused[1]] = dtypes.get(reused[2])
+            elif product := re.search(r"extern_kernels\.\w*mm\(.*out=(buf\d+)", line):
+                found.append(dtypes[product[1]])
+    return found
+
+
 def build(card, codes):
     """Compile each kernel into the card's machine code, in the first configuration to be tried."""
     binaries = []
@@ -163,6 +179,20 @@ def build(card, codes):
             kernel = getattr(PyCodeCache.load(source), name)
             with torch._inductor.config.patch(use_static_cuda_launcher=False):
                 binary = kernel._precompile_config(kernel.configs[0]).kernel
-            assert binary.asm["cubin"]
-            binaries.append(Binary(name, binary.metadata.shared, "mma" in binary.asm["ptx"]))
+            binaries.append(_described(name, binary))
     return binaries
+
+
+def build_kernel(card, kernel, arguments, options):
+    """Compile a Triton function for the card, specialized as a launch with `arguments` would be."""
+    target = GPUTarget("cuda", 10 * card.capability[0] + card.capability[1], 32)
+    driver = mock.Mock(**{"active.get_current_target.return_value": target})
+    driver.active.get_current_device.return_value = card  # Binaries are cached by the device.
+    with mock.patch("triton.runtime.jit.driver", driver):
+        binary = kernel.warmup(*arguments, grid=(1,), **options)
+    return _described(kernel.__name__, binary)
+
+
+def _described(name, binary):
+    assert binary.asm["cubin"]
+    return Binary(name, binary.metadata.shared, "mma" in binary.asm["ptx"])

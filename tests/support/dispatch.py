@@ -49,3 +49,36 @@ def watching():
         Watch() as watch,
     ):
         yield watch.operations
+
+
+class _Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "c10d" in function.namespace:
+            self.names.append(function.__name__.partition(".")[0])
+            for tensor in tree_leaves((args, kwargs)):
+                if isinstance(tensor, torch.Tensor):
+                    assert tensor.device == META, f"{function} is given a tensor on the host"
+                    assert tensor.is_contiguous(), f"{function} is given a tensor with gaps"
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def watching_collectives(ranks):
+    """Be the last of `ranks` ranks, and yield the names of the collectives that are called.
+
+    It fails at one that NCCL would refuse and gloo would not.
+    """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group(
+        "fake", store=FakeStore(), rank=ranks - 1, world_size=ranks
+    )
+    try:
+        with _Collectives() as watch:
+            yield watch.names
+    finally:
+        torch.distributed.destroy_process_group()
