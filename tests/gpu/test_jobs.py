@@ -55,7 +55,7 @@ def follows_the_cpu(run, tmp_path):
 @pytest.mark.parametrize("task", [task for task in TRAINING_TASKS if task != "grpo"])
 def test_each_method(follows_the_cpu, tmp_path, wide_model, task):
     job = job_for(task, tmp_path, wide_model) + [LORA] * (task in ("dpo", "reward"))
-    fused_loss = None if task == "reward" else True
+    fused_loss = None if task in ("reward", "distill") else True
     follows_the_cpu(
         job, precision="bf16", attention="varlen", compiled_blocks=2, fused_loss=fused_loss
     )
