@@ -10,13 +10,14 @@ import itertools
 import math
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.data.tokens.row_kinds import HeldOutQuestion, row_kind
-from determined_llm.evaluation.cases import Calls, Case
+from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.inference.episodes import Start, Trajectory
 from determined_llm.inference.requests import Request
@@ -25,7 +26,6 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.records.run_folder import SAMPLES_FILE
 from determined_llm.rendering.renderer import Renderer
 from determined_llm.storage import files
-from determined_llm.training import call_texts
 from determined_llm.training.policy import Policy
 from determined_llm.utils.console import printable
 from determined_llm.utils.errors import UserError
@@ -44,6 +44,7 @@ class HeldOut:
         self._job = job
         self._spec = spec
         self._part = (data.validation or data.train)[0].part
+        self._uses_tools = data.uses_tools()
 
     @functools.cached_property
     def _renderer(self) -> Renderer | None:
@@ -62,7 +63,7 @@ class HeldOut:
         return self._decode(question.prompt.input_ids.tolist())
 
     def expected_text(self, question: HeldOutQuestion) -> str:
-        """Return the reference answer: the dataset's reply to a question, without reasoning."""
+        """Return the dataset's reply to a question, with any tool calls and without reasoning."""
         if self._renderer is None:
             return self._decode(question.reply)
         return str(self._renderer.parse(question.prompt, question.reply)["content"])
@@ -71,14 +72,23 @@ class HeldOut:
         return str(self._spec.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def answer(
-        self, policy: Policy, questions: list[HeldOutQuestion], settings: Generation
+        self,
+        policy: Policy,
+        questions: list[HeldOutQuestion],
+        settings: Generation,
+        *,
+        reads_calls: bool = False,
     ) -> list[Trajectory]:
-        """Return the model's answer to each question. All ranks must call it."""
+        """Return the model's answer to each question. All ranks must call it.
+
+        With `reads_calls`, an answer's tool calls are taken out of its text.
+        """
         is_chat = self._renderer is not None
-        starts = [
-            Start(Request(number, question.prompt, settings, templated=is_chat))
-            for number, question in enumerate(questions)
-        ]
+        starts = []
+        for number, question in enumerate(questions):
+            tools = self._tools(question) if reads_calls else None
+            request = Request(number, question.prompt, settings, templated=is_chat, tools=tools)
+            starts.append(Start(request))
         return [answers[0] for answers in policy.sample_held_out(starts)]
 
     def score(self, policy: Policy, metrics: MetricSet) -> dict[str, float]:
@@ -99,8 +109,9 @@ class HeldOut:
         unanswered = [self._case(number, question) for number, question in enumerate(questions)]
         metrics.check_references(unanswered)
         saved = SavedPrompt.of(self._spec.tokenizer)
-        answers = self.answer(policy, questions, with_files_read(self._job.generation, saved))
-        cases = [self._answered(*pair) for pair in zip(unanswered, answers, strict=True)]
+        settings = with_files_read(self._job.generation, saved)
+        answers = self.answer(policy, questions, settings, reads_calls=True)
+        cases = [_answered(*pair) for pair in zip(unanswered, answers, strict=True)]
 
         metrics.labels = saved.labels or ()
         scored = metrics.score_cases(cases)
@@ -117,29 +128,33 @@ class HeldOut:
     def _case(self, number: int, question: HeldOutQuestion) -> Case:
         # Prepared data has no line numbers, so the prompt's end helps to find the row.
         where = f"held-out row {number + 1} ({self.prompt_text(question)[-80:]!r})"
-        calls = self._calls(question.reply)
-        return Case(None, self.expected_text(question), where, reference_calls=calls)
+        if self._renderer is None:
+            return Case(None, self.expected_text(question), where)
+        reply = self._renderer.read(question.prompt, question.reply, self._tools(question)).message
+        calls = question.fields.get("reference_calls", reply.get("tool_calls"))
+        return Case(None, reply["content"], where, reference_calls=calls)
 
-    def _answered(self, case: Case, answer: Trajectory) -> Case:
-        tokens = answer.samples[-1].tokens if answer.samples else None
-        return dataclasses.replace(
-            case,
-            answer=_text_of(answer),
-            calls=self._calls(tokens or []),
-            is_truncated=answer.is_truncated,
-        )
+    def _tools(self, question: HeldOutQuestion) -> list[Any] | None:
+        """Return the tools with which to read replies for calls, or None if the data uses none.
 
-    @functools.cached_property
-    def _call_tag(self) -> str | None:
-        return call_texts.opening_tag(self._renderer) if self._renderer else None
+        Most examples hold their tools only as tokens. The list is then empty, and the answer and
+        the reference are both read without the tools' schemas.
+        """
+        return question.fields.get("tools", [] if self._uses_tools else None)
 
-    def _calls(self, reply: list[int]) -> Calls:
-        """Find a reply's tool calls. Prepared data and local answers hold them only as tokens."""
-        tokenizer = self._spec.tokenizer
-        stop_tokens = self._renderer.stop_tokens if self._renderer else []
-        if reply and reply[-1] in tokenizer.convert_tokens_to_ids(stop_tokens):
-            reply = reply[:-1]
-        return call_texts.calls_in(tokenizer.decode(reply), self._call_tag)
+
+def _answered(case: Case, answer: Trajectory) -> Case:
+    """Return a copy of an unanswered case that holds the model's answer."""
+    if answer.error:
+        return case
+    sample = answer.samples[-1]
+    return dataclasses.replace(
+        case,
+        answer=_text_of(answer),
+        calls=sample.tool_calls,
+        is_truncated=sample.is_truncated,
+        has_malformed_call=sample.has_malformed_call or sample.has_unfinished_call,
+    )
 
 
 def _text_of(answer: Trajectory) -> str | None:

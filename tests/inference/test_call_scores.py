@@ -130,7 +130,7 @@ def test_tables_blame_the_right_tool():
 def test_each_task_reads_what_it_needs_of_a_leaderboard_row():
     def read(rows, fields):
         kind, row = row_kind(rows), Row("a.jsonl, line 1", fields)
-        layouts = kind.layouts(None)
+        layouts = kind.layouts({"prompt": "question"})  # As a model may have saved it.
         found = kind.read(row, layouts)
         return found.record, kind.fields(row, found, layouts)
 
@@ -143,6 +143,8 @@ def test_each_task_reads_what_it_needs_of_a_leaderboard_row():
     assert (schema["type"], schema["properties"]["least"]["type"]) == ("object", "number")
     assert fields["reference_calls"] == read("prompts", ROW)[1]["reference_calls"]
     assert fields["reference_calls"][0]["allowed"]["arguments"] == ALLOWED
+
+    assert read("prompts", ROW)[1]["is_chat"]
 
     irrelevant = ROW | {"ground_truth": []}
     assert read("prompts", irrelevant)[1]["reference_calls"] == []

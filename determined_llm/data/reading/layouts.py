@@ -104,6 +104,8 @@ class ReadRow:
     """The columns that went into the record, by role."""
     bare_prompt: str | None = None
     """With a prompt template: the cell values that were inserted, without the template's text."""
+    is_from_leaderboard: bool = False
+    """Whether the module `leaderboard` read the row."""
 
     @property
     def unused(self) -> list[str]:
@@ -168,6 +170,9 @@ class Layouts:
         # `label` and `margin` belong to no layout, so keep them apart. The method `extra` reads
         # them.
         self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
+        # A model may have saved `prompt: question`, which must not hide a leaderboard's row.
+        names_others = not set(self._columns.values()) <= set(leaderboard.COLUMNS.values())
+        self._may_read_leaderboard = not (template or names_others)
         self._order = list(_LAYOUTS)
         if prefer_text:
             self._order.remove("text")
@@ -247,7 +252,7 @@ class Layouts:
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         if not filled:
             return ReadRow(row)
-        if not (self._columns or self._template or as_pair) and leaderboard.is_row(row):
+        if self._may_read_leaderboard and not as_pair and leaderboard.is_row(row):
             return self._read_leaderboard_row(row)
         # Match on the non-null columns first, and only then on all columns, because Arrow gives
         # each row the columns of all rows.
@@ -275,7 +280,8 @@ class Layouts:
 
     def _read_leaderboard_row(self, row: Row) -> ReadRow:
         roles = {role: [name] for role, name in leaderboard.COLUMNS.items() if name in row.fields}
-        read = ReadRow(row, leaderboard.chat_of(row, as_reference=self._for_prompts), roles)
+        chat = leaderboard.chat_of(row, as_reference=self._for_prompts)
+        read = ReadRow(row, chat, roles, is_from_leaderboard=True)
         self.counts[leaderboard.LAYOUT] += 1
         self._learned_columns[leaderboard.LAYOUT].add(leaderboard.COLUMNS["completion"])
         self.unused_columns.update(read.unused)
@@ -383,7 +389,7 @@ class Layouts:
         """Return lines for the log that say what is learned from the rows read so far."""
         lines = []
         if self._for_prompts:
-            lines.append("rows are read as prompts, and the rewards get their other columns")
+            lines.append("rows are read as prompts, and any rewards get their other columns")
         else:
             for layout, columns in self._learned_columns.items():
                 _, sentence = _LEARNED[layout]

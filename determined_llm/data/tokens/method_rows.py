@@ -63,6 +63,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     """
     prompt_columns = [*read.roles.get("prompt", ()), *read.roles.get("messages", ())]
     prompts = [read.row.fields[name] for name in prompt_columns]
+    has_turns = any(is_conversation(value) or first_speaker(value) for value in prompts)
     reply: Message = chat.messages[-1]
     if reply["role"] != "assistant" or read.is_truncated:
         reply = {"role": "assistant", "content": ""}
@@ -77,7 +78,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     fields: dict[str, object] = {
         "where": row.where.rpartition(", ")[2],  # Without the file's name, which may change.
         "turns": [without_marks(turn) for turn in without_reply(chat).messages],
-        "is_chat": any(is_conversation(value) or first_speaker(value) for value in prompts),
+        "is_chat": has_turns or read.is_from_leaderboard,
         "reference": reference or None,
         "columns": columns,
     }

@@ -57,6 +57,8 @@ class HeldOutQuestion(NamedTuple):
 
     prompt: Example
     reply: list[int]
+    fields: Mapping[str, Any] = {}
+    """What was stored of the row besides its tokens, such as `tools` and `reference_calls`."""
 
 
 class RowKind:
@@ -140,7 +142,7 @@ class RowKind:
         if start == 0:  # Plain text has no prompt, so its first tokens serve as one.
             start = min(_TEXT_PROMPT_TOKENS, len(learned) // 2)
         reply = example.input_ids[start : learned[-1] + 1]
-        return HeldOutQuestion(_prompt_before(example, start), reply.tolist())
+        return HeldOutQuestion(_prompt_before(example, start), reply.tolist(), example.row_fields())
 
 
 class ReplyRows(RowKind):
@@ -152,7 +154,7 @@ class ReplyRows(RowKind):
         self, row: Row, read: ReadRow, layouts: Layouts, chat: Chat
     ) -> dict[str, object] | None:
         """Keep the calls that a leaderboard's row allows, as its tokens hold only one of them."""
-        if not leaderboard.is_row(read.row):
+        if not read.is_from_leaderboard:
             return None
         reference = leaderboard.chat_of(read.row, as_reference=True)
         return {"tools": chat.tools, "reference_calls": reference.messages[-1].get("tool_calls")}
@@ -260,7 +262,7 @@ class LabelledRows(RowKind):
 
 
 class PromptRows(RowKind):
-    """For GRPO: a prompt that the model answers itself. The row's columns go to the rewards."""
+    """A prompt that the model answers itself, as in GRPO. The row's columns go to any rewards."""
 
     needed_columns = "a `prompt`"
     needs_labels = False
@@ -289,8 +291,9 @@ class PromptRows(RowKind):
 
     def question(self, example: Example, tokenizer: "PreTrainedTokenizerBase") -> HeldOutQuestion:
         """Return the prompt, and the tokens of the reference answer, which may be empty."""
-        reference = example.row_fields()["reference"] or ""
-        return HeldOutQuestion(example, tokenizer.encode(reference, add_special_tokens=False))
+        fields = example.row_fields()
+        reply = tokenizer.encode(fields["reference"] or "", add_special_tokens=False)
+        return HeldOutQuestion(example, reply, fields)
 
 
 _KINDS: dict[str | None, RowKind] = {
