@@ -13,6 +13,7 @@ from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.migration import Migration
 from determined_llm.data.tokens.summary import log_summary, overlap_metrics, summarize
 from determined_llm.evaluation.metrics import MetricSet
+from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.settings import with_files_read
 from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models import originals
@@ -29,7 +30,7 @@ from determined_llm.training.flops import FlopCounter
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.inputs import Inputs, load_inputs
 from determined_llm.training.policy import Policy
-from determined_llm.training.rollouts.rewards import open_functions
+from determined_llm.training.rollouts.rewards import check_rewards_exist, open_functions
 from determined_llm.training.run import TrainingRun
 from determined_llm.training.samples import HeldOut, Samples
 from determined_llm.utils.console import log, shortened
@@ -139,6 +140,7 @@ def _check_before_loading(job: Job, inputs: Inputs, frozen: dict[str, ModelSpec]
     for key, spec in frozen.items():
         check_frozen(key, spec, inputs.model, inputs.max_length, job.method_settings.added_tokens)
     open_functions(job.rewards)
+    check_rewards_exist(job.rewards, Toolkit(job.agent) if job.agent else None)
     with_files_read(job.generation, SavedPrompt.of(inputs.model.tokenizer))
 
 
