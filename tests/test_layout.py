@@ -113,7 +113,10 @@ def test_only_config_compares_kinds_of_rows():
 
 
 def test_only_a_methods_own_files_read_its_settings():
-    own_files = {"dpo": {"dpo.py", "reference_free.py"}}
+    own_files = {
+        "dpo": {"dpo.py", "reference_free.py"},
+        "distill": {"distill.py", "on_policy_distill.py"},
+    }
     methods = [name for name, spec in TASKS.items() if spec.method and name in spec.optional]
     found = [
         f"{file}, line {node.lineno}"

@@ -86,15 +86,15 @@ def compare(calls: Calls, reference_calls: Calls) -> Comparison:
     return Comparison(named, right, extra, mistakes)
 
 
-class _Candidate(NamedTuple):
+class _NearCall(NamedTuple):
     position: int
     mistakes: list[Mistake]
 
 
-def _closest(calls: list[Call], wanted: Call) -> _Candidate | None:
+def _closest(calls: list[Call], wanted: Call) -> _NearCall | None:
     """Return the first call of the wanted tool with the fewest mistakes, if that tool is called."""
     candidates = [
-        _Candidate(position, _argument_mistakes(call, wanted))
+        _NearCall(position, _argument_mistakes(call, wanted))
         for position, call in enumerate(calls)
         if name_of(call) == name_of(wanted)
     ]

@@ -36,11 +36,13 @@ def literals_in(annotation):
 
 @pytest.mark.parametrize("task", [name for name, spec in TASKS.items() if spec.method])
 def test_the_example_is_a_valid_job(tmp_path, task):
-    (example,) = re.findall(r"```yaml\n(.*?)```", section_of(task), re.DOTALL)
-    (tmp_path / "job.yaml").write_text(example)
-    assert checked_job(load_experiment(tmp_path / "job.yaml"), 1).task == task
-    files = map(Path, re.findall(r"experiments/[\w/.]+", example))
-    assert [file for file in files if not (tiny.ROOT / file).is_file()] == []
+    examples = re.findall(r"```yaml\n(.*?)```", section_of(task), re.DOTALL)
+    assert examples
+    for example in examples:
+        (tmp_path / "job.yaml").write_text(example)
+        assert checked_job(load_experiment(tmp_path / "job.yaml"), 1).task == task
+        files = map(Path, re.findall(r"experiments/[\w/.]+", example))
+        assert [file for file in files if not (tiny.ROOT / file).is_file()] == []
 
 
 @pytest.mark.parametrize(
