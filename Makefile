@@ -1,14 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CARRIED := accelerate annotated-types appdirs charset-normalizer datasets determined dill httpcore2 \
-  httpx2 huggingface-hub hypothesis liger-kernel multiprocess peft pydantic pydantic-core pytest-timeout requests \
-  ruamel-yaml safetensors sortedcontainers tokenizers transformers trl truststore typing-inspection \
-  urllib3 xxhash
 ROUNDS ?= 3
 BENCH = $(BIN)/python -m benchmarks
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt
 
-.PHONY: install dev demo test test-slow test-long test-versions test-gpu test-cluster docs site lint bench bench-gpu bench-more gpu-bundle
+.PHONY: install dev demo test test-slow test-long test-versions test-gpu test-cluster docs site lint bench bench-gpu bench-more gpu-archive
 
 install: .venv/.installed
 dev: .venv/.installed-dev
@@ -78,14 +74,15 @@ bench: dev
 	$(BENCH).generation $(INSTRUCTIONS) $(LLAMA_SERVER:%=--llama-server %) --rounds $(ROUNDS)
 	$(BENCH).training dpo $(or $(PAIRS),$(INSTRUCTIONS)) --rounds $(ROUNDS)
 	$(BENCH).methods $(INSTRUCTIONS) $(or $(PAIRS),$(INSTRUCTIONS)) --rounds $(ROUNDS)
+	$(BENCH).agents --rounds $(ROUNDS)
 	$(BENCH).callback
 
 bench-gpu: dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-# For a host with no network, which has torch and accelerate's other needs. See contributing.md.
-gpu-bundle: dev
-	$(BIN)/uv pip install --quiet --no-deps --python-version $(or $(HOST_PYTHON),3.12) --target runs/gpu-bundle -c constraints.txt $(CARRIED)
+# For a host with torch and no network. See contributing.md.
+gpu-archive: dev
+	$(BENCH).archive $(HOST_PYTHON:%=--python %) $(HOST_CUDA:%=--cuda %)
 
 bench-more: dev
 	$(BIN)/python -m benchmarks.answers

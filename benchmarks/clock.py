@@ -15,9 +15,12 @@ class Clock:
     """The stopwatch of one process."""
 
     def __init__(self) -> None:
-        self.seconds: float | None = None
+        self.marks: list[float] = []
+        """The seconds from the start to each `mark`, such as to the end of each step."""
         self.limit: float | None = None
         """If set, SIGALRM ends the process once its work has taken so many seconds."""
+        self.has_trainer = False
+        """Whether the work is training. An engine that samples for it then marks nothing."""
         self._started: float | None = None
 
     def start(self) -> None:
@@ -29,7 +32,7 @@ class Clock:
     def mark(self) -> None:
         """Count all the time since the start as work."""
         assert self._started is not None
-        self.seconds = _now() - self._started
+        self.marks.append(_now() - self._started)
 
     def stop(self) -> None:
         """Lift the time limit, since the work is done."""
@@ -52,6 +55,9 @@ def time_trainers() -> None:
     import transformers.trainer
 
     class Timing(transformers.TrainerCallback):
+        def on_init_end(self, *_: object, **__: object) -> None:
+            CLOCK.has_trainer = True
+
         def on_train_begin(self, *_: object, **__: object) -> None:
             CLOCK.start()
 
@@ -71,12 +77,13 @@ def time_our_engine() -> None:
     poll: Callable = LocalEngine.poll
 
     def timed_submit(*arguments: Any) -> None:
-        CLOCK.start()
+        if not CLOCK.has_trainer:
+            CLOCK.start()
         submit(*arguments)
 
     def timed_poll(engine: LocalEngine) -> list:
         answers = poll(engine)
-        if answers:
+        if answers and not CLOCK.has_trainer:
             CLOCK.mark()
         return answers
 

@@ -1,4 +1,4 @@
-"""The three benchmarks of a GPU, on random weights and with no network.
+"""The benchmarks of a GPU, on random weights and with no network.
 
 Each figure is added to a file as soon as it is known. `--tiny` rehearses them on any machine.
 """
@@ -20,8 +20,10 @@ import typer
 from accelerate.utils.memory import clear_device_cache
 from torch.nn.attention import sdpa_kernel
 
-from benchmarks.measure import measure, measure_job
+from benchmarks import rewards
+from benchmarks.measure import measure, measure_job, measure_work
 from benchmarks.random_models import TOKENS, save_llama
+from benchmarks.results import record
 from determined_llm.config.inference import Generation
 from determined_llm.config.model import ModelConfig
 from determined_llm.config.validation import validate_job
@@ -40,6 +42,7 @@ from determined_llm.training.steps import Group, Step
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 STEPS, WARM_UP, CHATS_IN_A_STEP = 10, 3, 32
+GRPO_STEPS = 4
 Figures = Iterator[dict[str, Any]]
 
 
@@ -50,11 +53,18 @@ def uneven(count: int, longest: int) -> list[list[int]]:
     return [rng.integers(TOKENS, size=length).tolist() for length in lengths]
 
 
+def _written(rows: list[dict], folder: Path) -> Path:
+    file = folder / "rows.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
 def train(job: dict, rows: list[dict], folder: Path, *trl_flags: object) -> Figures:
     """Ours, and then TRL's on the same rows."""
-    (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    file = _written(rows, folder)
     job["data"] |= {"train": str(file), "validation": False}
-    job["training"] = {"max_steps": STEPS, "save_steps": STEPS, "learning_rate": 1e-4}
+    length = {"max_steps": STEPS, "save_steps": STEPS, "learning_rate": 1e-4}
+    job["training"] = job.get("training", {}) | length
     measured, run = measure_job(job, folder / "job"), RunFolder(folder / "job/run")
     steps = [row["metrics"] for row in run.read_metrics()]
     speeds = [step["tokens_per_second"] for step in steps[WARM_UP:]]
@@ -69,9 +79,9 @@ def train(job: dict, rows: list[dict], folder: Path, *trl_flags: object) -> Figu
         "estimated_gb": estimated_gb,
         "first_loss": steps[0]["loss"],
         "seconds": measured.seconds,
-    } | {name: run.state()[name] for name in ("paths", "fallbacks")}
+    } | measured.details
     shutil.rmtree(folder / "job")
-    arguments = job["model"], file, job["data"]["max_length"], STEPS, *trl_flags
+    arguments = "sft", job["model"]["name"], file, job["data"]["max_length"], STEPS, *trl_flags
     measured = measure("-m", "benchmarks.peer_gpu", *arguments)
     theirs = json.loads(measured.stdout.splitlines()[-1])
     their_speed = statistics.median(theirs.pop("speeds")[WARM_UP:])
@@ -98,24 +108,79 @@ def foreseen(values: dict, rows: list[dict]) -> tuple[float, float]:
     return flops, estimate.fitted(hardware.memory_gb).gigabytes
 
 
-def lora(folder: Path, tiny: bool) -> Figures:
+def lora(folder: Path, tiny: bool, checkpointing: bool = False, nf4: bool = False) -> Figures:
+    """LoRA on a Llama of 8B, beside TRL with packing and Liger, in passes of the same size."""
     model = save_llama(folder / "model", "tiny" if tiny else "8b", DTYPE)
     longest = 64 if tiny else 2048
     rows = [
         {"input_ids": row, "labels": [-100] * (len(row) // 3) + row[len(row) // 3 :]}
         for row in uneven(STEPS * CHATS_IN_A_STEP, longest)
     ]
-    job = {"task": "sft", "model": str(model), "lora": {"r": 16}, "data": {"max_length": longest}}
-    job |= {"global_batch_size": CHATS_IN_A_STEP, "micro_batch_tokens": 2 * longest}
-    # Eight packed rows hold about as many tokens as our step.
-    yield from train(job, rows, folder, "--lora", "--rows", 2, "--passes", 4)
+    # Eight packed rows hold about as many tokens as our step. With checkpointing, all fit a pass.
+    packed_rows = 8 if checkpointing else 2
+    job = {
+        "task": "sft",
+        "model": {"name": str(model), "quantization": "nf4" if nf4 else None},
+        "lora": {"r": 16},
+        "data": {"max_length": longest},
+        "training": {"activation_checkpointing": checkpointing},
+        "global_batch_size": CHATS_IN_A_STEP,
+        "micro_batch_tokens": packed_rows * longest,
+    }
+    flags = ["--lora", "--rows", packed_rows, "--passes", 8 // packed_rows]
+    if checkpointing:
+        flags.append("--checkpointing")
+    if nf4:
+        flags.append("--nf4")
+    yield from train(job, rows, folder, *flags)
+
+
+def grpo(folder: Path, tiny: bool) -> Figures:
+    """A step of GRPO with LoRA on a model of 1.5B, beside TRL without vLLM."""
+    model = save_llama(folder / "model", "tiny" if tiny else "1.5b", DTYPE)
+    prompts, answer_tokens = (2, 8) if tiny else (32, 512)
+    texts = [
+        "".join(chr(ord("a") + token % 26) for token in row)
+        for row in uneven(GRPO_STEPS * prompts, 64 if tiny else 512)
+    ]
+    file = _written([{"prompt": [{"role": "user", "content": text}]} for text in texts], folder)
+    job = {
+        "task": "grpo",
+        "model": str(model),
+        "lora": {"r": 16},
+        "data": {"train": str(file), "validation": False, "max_length": 2048},
+        "grpo": {"num_generations": 8, "max_completion_length": answer_tokens},
+        "rewards": {"own": {"function": f"{rewards.__file__}:characters"}},
+        "training": {"max_steps": GRPO_STEPS, "save_steps": GRPO_STEPS, "learning_rate": 1e-5},
+        "global_batch_size": prompts,
+    }
+    ours = measure_job(job, folder / "job", by=measure_work)
+    steps = [row["metrics"] for row in RunFolder(folder / "job/run").read_metrics()]
+    assert len(ours.step_seconds) == GRPO_STEPS
+    our_step = statistics.median(ours.step_seconds[1:])  # The first step compiles.
+    yield {
+        "who": "detllm",
+        "seconds_for_a_step": our_step,
+        "each_step": ours.step_seconds,
+        "answer_tokens": statistics.fmean(step["completions/mean_length"] for step in steps),
+        "peak_memory_gb": steps[-1]["peak_memory_gb"],
+    } | ours.details
+    arguments = ("grpo", model, file, GRPO_STEPS, 8 * prompts, answer_tokens)
+    theirs = measure_work("-m", "benchmarks.peer_gpu", *arguments)
+    their_step = statistics.median(theirs.step_seconds[1:])
+    yield {
+        "who": "TRL",
+        "seconds_for_a_step": their_step,
+        "each_step": theirs.step_seconds,
+        "ours_is_faster_by": their_step / our_step,
+    } | json.loads(theirs.stdout.splitlines()[-1])
 
 
 def pretraining(folder: Path, tiny: bool) -> Figures:
     model, length = save_llama(folder / "model", "tiny" if tiny else "1b"), 32 if tiny else 2048
     blocks = np.random.default_rng(0).integers(TOKENS, size=(32 * STEPS, length)).tolist()
     rows = [{"input_ids": block, "labels": block} for block in blocks]
-    job = {"task": "pretrain", "model": str(model), "global_batch_size": 32}
+    job = {"task": "pretrain", "model": {"name": str(model)}, "global_batch_size": 32}
     job["data"] = {"max_length": length}
     yield from train(job, rows, folder, "--rows", 8, "--passes", 4)
 
@@ -161,18 +226,31 @@ def generation(folder: Path, tiny: bool) -> Figures:
         yield {"who": who, "tokens_per_second": speeds[-1]} | more
 
 
+BENCHMARKS = {
+    "lora": lora,
+    "pretraining": pretraining,
+    "generation": generation,
+    "grpo": grpo,
+    "checkpointed-lora": functools.partial(lora, checkpointing=True),
+    "qlora": functools.partial(lora, checkpointing=True, nf4=True),
+}
+
+
 def main(out: Path = Path("runs/gpu_figures.jsonl"), only: str = "", tiny: bool = False) -> None:
+    """Run all the benchmarks, or `only` some, with commas between their names."""
     if not (ON_GPU or tiny):
         raise SystemExit("There is no GPU here. Add --tiny for a rehearsal.")
-    out.parent.mkdir(parents=True, exist_ok=True)
+    names = only.split(",") if only else list(BENCHMARKS)
+    for name in names:
+        if name not in BENCHMARKS:
+            raise SystemExit(f"--only: there is no {name}. Choose from {', '.join(BENCHMARKS)}.")
     host = {"device": torch.cuda.get_device_name() if ON_GPU else "cpu", "torch": torch.__version__}
-    for benchmark in (each for each in (pretraining, generation, lora) if only in each.__name__):
+    for name in names:
         with tempfile.TemporaryDirectory() as scratch:
-            for figures in benchmark(Path(scratch), tiny):
-                line = json.dumps({"benchmark": benchmark.__name__, "tiny": tiny} | host | figures)
-                print(line, flush=True)
-                with out.open("a") as stream:
-                    print(line, file=stream)
+            for figures in BENCHMARKS[name](Path(scratch), tiny):
+                result = {"benchmark": name, "tiny": tiny} | host | figures
+                print(json.dumps(result), flush=True)
+                record(out, result)
         clear_device_cache(garbage_collection=True)
 
 

@@ -4,6 +4,7 @@ import atexit
 import contextvars
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import signal
@@ -37,6 +38,8 @@ class Measured:
     """The time of its training or generation alone, as `benchmarks/clock.py` defines it."""
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What else the file of results keeps about the run."""
+    step_seconds: list[float] = dataclasses.field(default_factory=list)
+    """The time of each step, if the work is training."""
 
 
 def measure(*arguments: Any, python: Any = sys.executable) -> Measured:
@@ -80,8 +83,10 @@ def measure_work(*arguments: Any, python: Any = sys.executable) -> Measured:
             log = Path(scratch, "stderr").read_text()
             sys.exit(f"{log}\n`{' '.join(words)}` ended with the status {answer['status']}.")
         stdout = Path(scratch, "stdout").read_text()
-        work_seconds = json.loads(Path(scratch, "work").read_text())
-    return Measured(answer["seconds"], answer["peak_gb"], stdout, work_seconds)
+        marks = json.loads(Path(scratch, "work").read_text())
+    work_seconds = marks[-1] if marks else None
+    steps = [end - start for start, end in itertools.pairwise([0, *marks])]
+    return Measured(answer["seconds"], answer["peak_gb"], stdout, work_seconds, step_seconds=steps)
 
 
 def measure_job(

@@ -60,7 +60,9 @@ def written(examples: list[dict], folder: Path) -> Path:
 
 def job_of(task: str, model: str, data: Path, **more: Any) -> dict:
     """Return a job of one epoch without validation, with `more` in place of its defaults."""
-    rows = {"train": str(data), "validation": False, "max_length": MAX_LENGTH, "overlong": "drop"}
+    rows = {"train": str(data), "validation": False, "max_length": MAX_LENGTH}
+    if task != "pretrain":
+        rows["overlong"] = "drop"
     return {
         "task": task,
         "global_batch_size": ROWS_IN_A_STEP,

@@ -68,7 +68,7 @@ def _run_in_child(request: dict[str, Any], is_ours: bool, is_warm: bool) -> NoRe
     except BaseException:
         status = 1
         traceback.print_exc()
-    (folder / "work").write_text(json.dumps(clock.CLOCK.seconds))
+    (folder / "work").write_text(json.dumps(clock.CLOCK.marks))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
@@ -80,6 +80,8 @@ def main(side: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     is_ours = side == "ours"
+    # With several GPUs in sight, either side would leave the process that has the clock.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     # Some imports start CUDA, which does not survive a fork. So with a GPU each child imports.
     is_warm = not Path("/dev/nvidiactl").exists()
     if is_warm:

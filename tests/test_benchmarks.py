@@ -1,14 +1,17 @@
 """The harness of the benchmarks: its order of runs, its ratios, and what its clock measures."""
 
 import json
+import sys
 
+import psutil
 import pytest
 
 from benchmarks import compare as harness
-from benchmarks import training
+from benchmarks import gpu, offline, training
 from benchmarks.compare import Peer, compare, same_losses
 from benchmarks.measure import WORK_LIMIT, Measured, TooSlow
 from tests.support import tiny
+from tests.support.processes import until
 
 
 class Race:
@@ -72,6 +75,47 @@ def test_a_peer_that_did_other_work_fails_the_benchmark(race, losses):
 def test_an_unknown_peer_is_refused(race):
     with pytest.raises(SystemExit, match=r"there is no trl\. Choose from p"):
         race.start(race.runner("us"), Peer("p", "P", {}, same_losses), chosen="trl")
+
+
+_LEAVES_A_CHILD = """
+import subprocess, sys
+child = subprocess.Popen(["sleep", "600"])
+print(child.pid, flush=True)
+child.wait()
+"""
+
+
+def test_an_offline_part_that_fails_or_hangs_ends_no_other_and_is_not_repeated(
+    tmp_path, monkeypatch
+):
+    scripts = {"fails": "raise SystemExit(3)", "hangs": _LEAVES_A_CHILD, "passes": "pass"}
+    monkeypatch.setattr(offline, "PARTS", tuple(scripts))
+    monkeypatch.setattr(offline, "PART_SECONDS", 2)
+    monkeypatch.setattr(
+        offline, "command_of", lambda part, *_: [sys.executable, "-S", "-c", scripts[part]]
+    )
+
+    def outcomes():
+        lines = (tmp_path / "parts.jsonl").read_text().splitlines()
+        return [json.loads(line)["outcome"] for line in lines]
+
+    assert offline.main(["--out", str(tmp_path), "--next"]) == 1 and outcomes() == ["failed"]
+    assert offline.main(["--out", str(tmp_path)]) == 1
+    assert outcomes() == ["failed", "out of time", "passed"]
+    (child,) = [int(word) for word in (tmp_path / "log.txt").read_text().split() if word.isdigit()]
+
+    def has_ended():
+        try:
+            return psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    until(has_ended, seconds=10)
+    assert offline.main(["--out", str(tmp_path), "passes"]) == 0 and len(outcomes()) == 4
+
+
+def test_the_offline_parts_hold_every_gpu_benchmark():
+    assert list(offline.BENCHMARKS) == list(gpu.BENCHMARKS)
 
 
 @pytest.mark.slow
