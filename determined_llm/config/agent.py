@@ -50,6 +50,7 @@ class JobWithAgent(Protocol):
     agent: Agent | None
     generation: Generation
     evaluation: Evaluation
+    samples: int
 
     @property
     def rewards(self) -> Mapping[str, object]:
@@ -76,6 +77,11 @@ def problems(job: JobWithAgent) -> Iterator[str]:
         )
     if job.task == "evaluate" and not job.generates:
         yield f"{_SECTION}: nothing is generated. Add `hyperparameters.evaluation.metrics`."
+    if job.samples:
+        yield (
+            "hyperparameters.samples: those answers would have no tools, and the report shows "
+            "whole episodes. Remove it."
+        )
     if "tool_calls" in job.evaluation.metrics:
         yield (
             "hyperparameters.evaluation.metrics: `tool_calls` scores the calls of one reply, and "

@@ -52,8 +52,7 @@ class Job(Section):
     `training.gradient_accumulation_steps` times the number of slots."""
     micro_batch_tokens: Count | None = None
     """The maximum number of tokens in one forward pass. A longer example gets a pass of its own. By
-    default it is 1,024 on a CPU, and on a GPU what fits, up to 16,384. With LoRA on a CPU it is
-    512."""
+    default it is 1,024 on a CPU, and on a GPU what fits, up to 16,384."""
     padding: Padding | None = None
     """`none` concatenates the examples of a batch without padding. `longest` pads them to the
     longest, and `max_length` to `data.max_length`. By default it is `none` where the model allows

@@ -12,7 +12,6 @@ Example:
     # `group` holds four trajectories, each with its replies and their tools' results.
 """
 
-import bisect
 import collections
 import concurrent.futures
 import dataclasses
@@ -29,7 +28,7 @@ from determined_llm.inference.requests import Answer, CacheHold, Prompt, Request
 from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
-from determined_llm.rendering.records import IGNORE, Chat
+from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.errors import UserError
@@ -329,8 +328,7 @@ class EpisodeLoop:
             return chat
         where = episode.start.request.where
         refuse_huge(chat, where)
-        rendered = self._renderer.prompt(chat, where)
-        return _with_sampled_tokens(rendered, episode.trajectory.examples[-1], self._renderer)
+        return self._renderer.next_prompt(episode.trajectory.examples[-1], chat, where)
 
     def _end(self, episode: _Episode) -> None:
         """Take no more turns, and ask for the reward unless the environment has failed."""
@@ -398,25 +396,3 @@ def _request_for(episode: _Episode, prompt: Prompt) -> Request:
         seed=episode_seed(first, episode.index, turn),
         hold=episode.hold,
     )
-
-
-def _with_sampled_tokens(rendered: Example, so_far: Example, renderer: Renderer) -> Example:
-    """Replace a prefix of `rendered` with the tokens of `so_far`, if both decode to the same text.
-
-    If they do not, the template has rewritten the history, and `rendered` is returned as it is.
-    """
-    tokens = rendered.input_ids.tolist()
-
-    def text_of_first(count: int) -> str:
-        return str(renderer.tokenizer.decode(tokens[:count]))
-
-    text = renderer.tokenizer.decode(so_far.input_ids.tolist())
-    # This finds the most tokens whose text is no longer than `text`.
-    counts = range(1, len(tokens) + 1)
-    count = bisect.bisect_right(counts, len(text), key=lambda each: len(text_of_first(each)))
-    # Keep `rendered` if the new turns hold media, since replacing the prefix could shift them.
-    has_new_media = bool(rendered.media_key(count, len(tokens)))
-    if text_of_first(count) != text or has_new_media:
-        return rendered
-    input_ids = np.concatenate([so_far.input_ids, rendered.input_ids[count:]])
-    return so_far._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))

@@ -55,6 +55,8 @@ def run(plan: Plan, trial: Trial) -> None:
             f"{summary.rows:,} rows, of which {summary.errors:,} failed; "
             f"{summary.tokens:,} new tokens"
         )
+        if summary.malformed_calls:
+            counts += f"; {summary.malformed_calls:,} malformed tool call(s)"
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
 
 

@@ -274,6 +274,7 @@ def test_code_that_cannot_serve_is_refused_at_once(toolkit_of):
         ({"agent": {"tools": "a.py:f", "max_turns": 1}}, "no tool would ever run"),
         ({"generation": {"json_schema": {"type": "object"}}}, "needs free replies"),
         ({"task": "evaluate"}, "agent: nothing is generated"),
+        ({"task": "evaluate", "evaluation": {"metrics": "tool_calls"}}, "last reply has none"),
         ({"task": "export", "input": None}, "task export does not use it"),
     ],
     ids=json.dumps,

@@ -43,7 +43,7 @@ def test_the_loss_and_gradients_are_trls(run, tmp_path, loss_type):
         "task": "grpo",
         "model": folder,
         "global_batch_size": 2,
-        "data": "{train: games.jsonl, validation: false, max_length: 1500}",
+        "data": "{train: games.jsonl, validation: false, max_length: 1500, system: Play.}",
         "agent": agents.AGENT | {"environment": "agent_code.py:Game", "max_turns": 4},
         "rewards.long.function": "agent_code.py:long_episodes",
         "grpo": settings,

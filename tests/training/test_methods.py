@@ -103,6 +103,7 @@ def test_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, wide_model,
 def test_grpo_with_tools_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, variant):
     """Under ZeRO-3 both ranks decode every episode. The calls take a random time."""
     job = agents.job(tmp_path, agents.save_model(tmp_path / "agent"))
+    job["data"]["system"] = "Play."
     job["grpo"] |= {"beta": 0.01, "num_iterations": 3}
     job = [f"{key}={json.dumps(value)}" for key, value in job.items()]
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+from determined_llm.data.reading.turns import is_conversation
 from determined_llm.inference.agents.partner import Partner, close_all
 from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.engines import Engine
@@ -107,7 +108,9 @@ def nothing_to_score() -> UserError:
 def row_for_reset(request: Request) -> dict[str, object]:
     """Return the row's columns. As in TRL, `prompt` is always among them."""
     assert isinstance(request.prompt, Chat)
-    return {"prompt": request.prompt.messages} | request.fields
+    turns = request.prompt.messages
+    is_chat = any(map(is_conversation, request.fields.values()))
+    return {"prompt": turns if is_chat else turns[-1]["content"]} | request.fields
 
 
 def _answer_of(group: EpisodeGroup) -> EpisodeAnswer:

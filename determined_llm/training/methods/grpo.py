@@ -46,8 +46,8 @@ class GRPO(Method[list[ScoredTrajectory]]):
     """Samples answers for a step's prompts, and makes the better ones more likely.
 
     `list[ScoredTrajectory]` is the type of a group's `prepared`, which holds its scored answers.
-    `shares_prompts` lets a forward pass compute their common prompt only once. `needs_whole_steps`
-    makes validation use training's step size, because a step's prompts are scored together.
+    `needs_whole_steps` makes validation use training's step size, because a step's prompts are
+    scored together.
 
     `state` has up to three entries:
 
@@ -56,7 +56,6 @@ class GRPO(Method[list[ScoredTrajectory]]):
     - "shown": sample answers from a few rounds, for the run's report.
     """
 
-    shares_prompts = True
     needs_whole_steps = True
 
     def __init__(self, job: Job, context: TrainingContext) -> None:

@@ -105,14 +105,15 @@ def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> St
     return row | {"turns": turns, "columns": dict.fromkeys(columns) | row["columns"]}
 
 
-def prompt_argument(row: StoredRow, turns: list[Message]) -> list[Message] | str:
-    """Return a prompt as the user's code gets it: as turns if the data has chats, else as text."""
+def _prompt_argument(row: StoredRow, turns: list[Message]) -> list[Message] | str:
+    """Return a prompt as a function gets it: as turns if the data has chats, else as text."""
     return turns if row["is_chat"] else "\n\n".join(turn["content"] for turn in turns)
 
 
 def reset_arguments(row: StoredRow) -> dict[str, object]:
     """Return what an environment's `reset` gets of a row: its columns, and its prompt."""
-    return {**row["columns"], "prompt": prompt_argument(row, row["turns"])}
+    prompt = row["turns"] if row["is_chat"] else row["turns"][-1]["content"]
+    return {**row["columns"], "prompt": prompt}
 
 
 class RewardFunction:
@@ -195,11 +196,11 @@ class RewardFunction:
         """Return those of TRL's arguments that the function takes."""
         row = copy.deepcopy(group.row)  # The function may change what it gets.
         count = len(group.texts)
-        prompts = [prompt_argument(row, row["turns"])] * count
+        prompts = [_prompt_argument(row, row["turns"])] * count
         completions: list[object]
         if group.episodes:
             prompts = [
-                prompt_argument(row, [*row["turns"][:-1], copy.deepcopy(episode.opening[-1])])
+                _prompt_argument(row, [*row["turns"][:-1], copy.deepcopy(episode.opening[-1])])
                 for episode in group.episodes
             ]
             completions = [copy.deepcopy(episode.transcript) for episode in group.episodes]
