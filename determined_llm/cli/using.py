@@ -36,12 +36,12 @@ Cluster = Annotated[bool, switch("--cluster", "Submit it to DET_MASTER, and prin
 
 def _run(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
     """Run the job in a temporary run folder. Return its `scores.json`, or None if it has none."""
-    from determined_llm.local.run import run_experiment, shortcut
+    from determined_llm.local.run import run_experiment
     from determined_llm.records.run_folder import SCORES_FILE
     from determined_llm.storage import files
 
     with tempfile.TemporaryDirectory(prefix="detllm-") as scratch, job.naming_flags():
-        experiment = shortcut(job.values, overrides or [])
+        experiment = job.experiment(overrides)
         status = run_experiment(experiment, slots, Path(scratch), resume=None, track=False)
         if status:
             raise typer.Exit(status)
@@ -84,7 +84,6 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Score a model: perplexity, metrics on its answers, or lm-eval's tasks."""
-    from determined_llm.data.tokens.digests import cache_folder, digest_of
     from determined_llm.records.run_folder import SCORES_PAGE
     from determined_llm.storage import files
 
@@ -99,6 +98,9 @@ def evaluate(
     if cluster:
         _submit(job, overrides, slots)
         return
+    job.start(overrides)
+    from determined_llm.data.tokens.digests import cache_folder, digest_of
+
     # Without --output, write to a cache folder named after the command's settings, so that
     # repeating an interrupted command resumes it. The folder is removed once there are scores.
     name = digest_of([job.values, overrides, str(Path.cwd())])
@@ -149,6 +151,7 @@ def infer(
     if cluster:
         _submit(job, overrides, slots)
         return
+    job.start(overrides)
     _run(job, overrides, slots)
 
 
@@ -206,4 +209,5 @@ def export(
     if cluster:
         _submit(job, overrides, slots=None)
     else:
+        job.start(overrides)
         _run(job, overrides, slots=1)
