@@ -10,24 +10,19 @@ import lzma
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from determined_llm.data.reading import rows
+from determined_llm.data.reading.endings import format_of
 from determined_llm.data.reading.json_rows import read_json
 from determined_llm.data.reading.rows import IsHeader, Row, RowOrText
 from determined_llm.data.reading.tables import read_table
 from determined_llm.storage.interface import StoredPath
 from determined_llm.utils.errors import UserError, first_line
 
-FORMATS = {
-    ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv",
-    ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow",
-    ".txt": "text", ".text": "text", ".md": "text", ".raw": "text",
-}  # fmt: skip
 COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -43,12 +38,6 @@ _BATCH_ROWS = 256
 
 ReadText = Callable[[TextIO, str], Iterator[RowOrText]]
 """A function that reads a plain text file, given the open file and its name."""
-
-
-def format_of(path: Path | StoredPath) -> str | None:
-    """Return the format that a file's ending names, such as `json` for `a.jsonl.gz`, or None."""
-    name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
-    return FORMATS.get(Path(name).suffix.lower())
 
 
 def is_binary(path: StoredPath) -> bool:

@@ -8,13 +8,13 @@ for row in opened.rows(layouts.is_header):
 import dataclasses
 import functools
 import io
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from determined_llm.config.data import Source
 from determined_llm.data.reading import formats
+from determined_llm.data.reading.endings import FORMATS, is_on_hub, refuse_missing
 from determined_llm.data.reading.finding import find_files
 from determined_llm.data.reading.hub import HubFiles, download_split, find_hub_files
 from determined_llm.data.reading.long_texts import text_pieces
@@ -26,9 +26,8 @@ from determined_llm.storage import files
 from determined_llm.storage.interface import StoredPath
 from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError, near_match
+from determined_llm.utils.errors import UserError
 
-_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _HUB_KEYS = ("subset", "revision", "files")
 
 
@@ -124,17 +123,6 @@ def _no_rows(stream: TextIO, name: str) -> Iterator[Row]:
     return iter(())
 
 
-def is_on_hub(name: str) -> bool:
-    """Return whether a source's path names a Hub data set, as `owner/name`. The Hub is not asked.
-
-    A name that exists on the disk, begins with a dot, or ends like a data file is a local path.
-    """
-    if not _HUB_NAME.fullmatch(name):
-        return False
-    path = Path(name)
-    return not (formats.format_of(path) or name.startswith(".") or path.exists())
-
-
 def open_source(
     source: Source, key: str, default_split: str, stream_cache: Path | None = None
 ) -> OpenSource:
@@ -158,10 +146,7 @@ def open_source(
         return _open_files(source, key, default_split, found)
     if is_on_hub(source.path):
         return _open_hub(source, key, source.split or default_split, stream_cache)
-    parent = Path(str(path)).parent
-    siblings = map(str, parent.iterdir()) if parent.is_dir() else ()
-    hint = near_match(str(path), siblings) or f" Relative paths start at {Path.cwd()}."
-    raise UserError(f"{key}: there is no file or folder {path}.{hint}")
+    refuse_missing(key, path)
 
 
 def _saved_split(folder: StoredPath, split: str, key: str) -> StoredPath:
@@ -173,7 +158,7 @@ def _saved_split(folder: StoredPath, split: str, key: str) -> StoredPath:
 
 
 def _check_formats(found: Sequence[StoredPath], place: StoredPath, key: str) -> None:
-    endings = ", ".join(formats.FORMATS)
+    endings = ", ".join(FORMATS)
     if not found:
         raise UserError(f"{key}: {place} holds no data file. Known endings: {endings}.")
     for path in found:
