@@ -35,7 +35,7 @@ from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.strict_json import TypedNumber
 from determined_llm.utils.trees import differences
 
-ROWS_VERSION = 2
+ROWS_VERSION = 3
 """The version of the rules by which this release produces rows. The manifest stores it."""
 _CHECKSUM_PREFIX = "xxh3_"
 

@@ -16,6 +16,9 @@ from determined_llm.config.tasks import TaskSpec
 PERPLEXITY_KEYS = {"system", "prompt_template", *TEMPLATE_KEYS}
 """The keys of `generation` that perplexity reads too, since they shape the text that is scored."""
 
+TOOL_CHOICES = ("auto", "required", "none")
+"""The values of `generation.tool_choice` that are not the name of a tool."""
+
 _PROMPT_KEYS = {"chat", *PERPLEXITY_KEYS}
 _ALWAYS_DUMPED = (
     "max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop", "prompt_template", "chat",
@@ -55,6 +58,10 @@ class Generation(Section):
     list, a file with one text to a line, or `true` for the labels that the model was trained on."""
     json_schema: str | dict[str, Any] | None = None
     """Every finished answer follows this JSON Schema. Write the schema itself, or name its file."""
+    tool_choice: str = Field(default="auto", min_length=1)
+    """With `auto` the model decides whether to call a row's tools, and with `none` it calls none.
+    With `required` it calls one or more, and with a tool's name it calls that one, and then the
+    arguments follow the tool's schema."""
     logprobs: bool = False
     """Add the column `logprob`, with the sum of the log-probabilities of an answer's tokens."""
     system: str | None = None
@@ -77,7 +84,12 @@ class Generation(Section):
     @property
     def allows_calls(self) -> bool:
         """Return whether an answer may call tools. One that follows `json_schema` may not."""
-        return self.json_schema is None
+        return self.json_schema is None and self.tool_choice != "none"
+
+    @property
+    def forces_call(self) -> bool:
+        """Return whether `tool_choice` is `required` or the name of a tool."""
+        return self.tool_choice not in ("auto", "none")
 
     @model_serializer(mode="wrap")
     def _without_newer_keys_at_default(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -223,6 +235,12 @@ def _sampling_problems(job: JobForInference) -> Iterator[str]:
             yield f"{_GENERATION}.{key}: greedy answers ignore it. Set `temperature`."
     if generation.json_schema is not None and generation.stop:
         yield f"{_GENERATION}.stop: it would cut the JSON short. Remove it."
+    if generation.forces_call and generation.stop:
+        yield f"{_GENERATION}.stop: it would cut the calls of `tool_choice` short. Remove it."
+    if generation.forces_call and generation.json_schema is not None:
+        yield f"{_GENERATION}.json_schema: `tool_choice` asks for calls instead. Remove either."
+    if job.spec.method and generation.tool_choice != "auto":
+        yield f"{_GENERATION}.tool_choice: training scores the model's own choice. Remove it."
     if job.spec.method and generation.n > 1:
         yield f"{_GENERATION}.n: training scores one answer to a row. Remove it, or use `evaluate`."
     if job.spec.method and generation.logprobs:

@@ -14,6 +14,7 @@ import pydantic
 
 from determined_llm.config.inference import Generation
 from determined_llm.data.reading import turns
+from determined_llm.inference import tool_choice
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.rendering.messages import as_text
 from determined_llm.rendering.records import Chat
@@ -42,11 +43,12 @@ _NEUTRAL_VALUES = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "top_logprobs": 0,
-    "tool_choice": "auto",
+    "parallel_tool_calls": True,
 }
 # These keys are not generation settings. They are read separately, or do not affect the answer.
 _OTHER_KEYS = (
     "model", "messages", "prompt", "tools", "user", "metadata", "store", "response_format",
+    "tool_choice",
 )  # fmt: skip
 
 
@@ -91,6 +93,8 @@ def local_overrides(body: dict[str, Any], where: str) -> dict[str, Any]:
         overrides["logprobs"] = True
     if "response_format" in body:
         overrides["json_schema"] = _schema_in(body["response_format"], where)
+    if "tool_choice" in body:
+        overrides["tool_choice"] = tool_choice.from_openai(body["tool_choice"], where)
     return overrides
 
 
@@ -99,6 +103,8 @@ def server_overrides(body: dict[str, Any]) -> dict[str, Any]:
     overrides = _settings_in(body)
     if _counts_alternatives(overrides):
         overrides["logprobs"] = True
+    if "tool_choice" in body:  # It replaces the job's choice, and the server applies it.
+        overrides["tool_choice"] = "auto"
     return overrides
 
 

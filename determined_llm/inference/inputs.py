@@ -141,6 +141,7 @@ class Input:
         whole_bodies: Whether a server answers. The body of a batch request is then passed on with
             all its keys, and checking a prompt's length is left to the server.
         to_score: Whether a reward model answers. A row's reply then stays in the prompt.
+        check: A further check of each usable request, which raises UserError for an invalid one.
     """
 
     def __init__(
@@ -150,12 +151,14 @@ class Input:
         chat: bool,
         whole_bodies: bool,
         to_score: bool = False,
+        check: Callable[[Request], None] | None = None,
     ) -> None:
         self.opened = open_source(source, "hyperparameters.input", "test")
         self._settings = settings
         self._chat = chat
         self._whole_bodies = whole_bodies
         self._to_score = to_score
+        self._check = check
         self._template = template_of(settings)
         self._template_columns = self._template.columns if self._template else set()
         self._layouts = Layouts(
@@ -256,6 +259,8 @@ class Input:
                 )
             if not self._whole_bodies:
                 refuse_huge(request.prompt, row.where)
+            if self._check and not request.problem:
+                self._check(request)
         except UserError as error:
             request.problem = str(error)
         return request

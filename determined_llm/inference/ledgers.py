@@ -9,8 +9,9 @@ import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
-from determined_llm.batch.ledger import ROWS_VERSION, Ledger, Summary, begun_version
+from determined_llm.batch.ledger import Ledger, Summary, begun_version
 from determined_llm.batch.sharing import Sharing
+from determined_llm.inference.inputs import Input
 from determined_llm.inference.model import InferenceModel
 from determined_llm.records.run_folder import SCORED_JOB_FILE
 from determined_llm.runtime.output_store import OutputStore
@@ -20,6 +21,9 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 
 _HAS_NOTE = "server_noted"
+# Since these values of `ROWS_VERSION`, chats have today's prompts, and calls are read from replies.
+_PROMPTS_VERSION = 2
+_CALLS_VERSION = 3
 
 
 def ledger_for(model: InferenceModel, store: OutputStore, name: str, job: dict[str, Any]) -> Ledger:
@@ -31,6 +35,33 @@ def ledger_for(model: InferenceModel, store: OutputStore, name: str, job: dict[s
     if model.is_served:
         return ServedLedger(store, name, job, str(model.job.engine.url))
     return ModelLedger(store, name, job)
+
+
+def redo_unread_calls(
+    model: InferenceModel, rows: Input, store: OutputStore, name: str, ledger: Ledger
+) -> None:
+    """Discard an unfinished output whose rows may have their tool calls in their text.
+
+    Earlier releases left them there, unless a server read them, and one output must not hold both
+    forms. Only the chief calls this, before `ledger`, which is that of `name`, is opened.
+    """
+    version = begun_version(store, name)
+    if version is None or version >= _CALLS_VERSION or not model.job.engine.renders_prompts:
+        return
+    is_finished = store.has(name)
+    stored = {result.row for result in ledger.unfinished()}
+    requests = rows.requests(lambda number: is_finished or number in stored)
+    if all(request.offered_tools is None for request in requests):
+        return
+    if is_finished:
+        log.warning(
+            "%s was finished by an earlier release, which left tool calls in the text. Name "
+            "another output to get them in `tool_calls`.",
+            ledger.where,
+        )
+    else:
+        log.warning("An earlier release left tool calls in the text, so its rows run again.")
+        ledger.discard()
 
 
 def sharing_for(model: InferenceModel) -> Sharing:
@@ -48,7 +79,7 @@ class ModelLedger(Ledger):
     def open(self) -> Summary | None:
         """Open the ledger, and warn if its rows were prompted by an earlier release's rules."""
         summary = super().open()
-        if self._version < ROWS_VERSION:
+        if self._version < _PROMPTS_VERSION:
             log.warning(
                 "%s keeps rows from an earlier release, which gave some chats other "
                 "prompts than today's. Name another output to have them done again.",

@@ -199,7 +199,15 @@ def _compile(schema: str) -> tuple[str, str]:
         )
     except ValueError as error:
         return "", str(error)
-    return grammar, " ".join(LLMatcher.validate_grammar(grammar).split())
+    return grammar, grammar_problem(grammar)
+
+
+@functools.lru_cache
+def grammar_problem(grammar: str) -> str:
+    """Return why llguidance cannot enforce a grammar, or "" if it can."""
+    from llguidance import LLMatcher
+
+    return " ".join(LLMatcher.validate_grammar(grammar).split())
 
 
 class Matchers:
@@ -210,13 +218,6 @@ class Matchers:
         self._size = max(vocabulary, len(tokenizer))
         self._vocabulary = functools.cache(self._read_vocabulary)  # Reading takes about a second.
         self._matcher = functools.lru_cache(self._make_matcher)
-
-    def at_start(self, schema: object, end_tokens: set[int]) -> "LLMatcher":
-        """Return a matcher for a new answer, which ends with one of `end_tokens`.
-
-        The matcher is shared, so each answer must take a `deep_copy` of it.
-        """
-        return self._matcher(grammar_of(schema, "json_schema"), tuple(sorted(end_tokens)))
 
     def for_grammar(self, grammar: str, end_tokens: set[int]) -> "LLMatcher":
         """Return a matcher for a new answer, which ends with one of `end_tokens`.
@@ -232,7 +233,8 @@ class Matchers:
             return from_tokenizer(self._tokenizer, self._size, list(end_tokens))
         except ValueError as error:
             raise UserError(
-                f"json_schema: llguidance cannot read this tokenizer: {error}"
+                f"llguidance cannot read this tokenizer ({error}). Remove `json_schema` and "
+                "`tool_choice`."
             ) from None
 
     def _make_matcher(self, grammar: str, end_tokens: tuple[int, ...]) -> "LLMatcher":

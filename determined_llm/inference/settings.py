@@ -18,8 +18,10 @@ from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
 from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.data.reading.sources import open_source
 from determined_llm.inference.batch_requests import is_batch_request
+from determined_llm.inference.call_grammar import syntax_of
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.models.loading import ModelSpec
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.rendering.templates import shared_settings
 from determined_llm.utils.errors import UserError, first_line
 
@@ -48,6 +50,9 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
     generation = with_files_read(job.generation, saved, is_remote=job.engine.spec.is_remote)
     if is_reward_model:
         _refuse_settings_unused_by_reward_model(job)
+    elif model and generation.tool_choice != "auto":
+        renderer = model.renderer(RenderSettings.for_generation(generation))
+        syntax_of(renderer, f"{_SECTION}.tool_choice")
     if generation.system is None and saved.system and generation.chat is not False:
         generation = generation.model_copy(update={"system": saved.system})
         # Mark `system` as not set by the user. A raw-text prompt is an error if the user set a

@@ -5,23 +5,29 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from determined_llm.config.tasks import TASKS
 from determined_llm.models import own_code
 from determined_llm.models.location import Location
+from determined_llm.models.serving_tools import tools_section
 from determined_llm.records.scores import score_cells
 from determined_llm.utils.trees import to_yaml
 
 
 def model_card(
-    trained: dict[str, Any], location: Location, config: PreTrainedConfig, notes: list[str]
+    trained: dict[str, Any],
+    location: Location,
+    config: PreTrainedConfig,
+    notes: list[str],
+    tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> str:
     """Return the README.md of an export: its base, its task, its data and its results.
 
     `trained` is the `job.yaml` of the run that made the model, and is empty if another tool
     trained it. `notes` are paragraphs to add. Paths are reduced to their last component, so that
-    the card does not reveal private folder names.
+    the card does not reveal private folder names. Given the `tokenizer` of a model that generates,
+    the card also says how to serve it with tools.
     """
     job = trained.get("hyperparameters", {})
     task = TASKS.get(job.get("task"))
@@ -46,6 +52,8 @@ def model_card(
     if template:
         quoted = json.dumps(template, ensure_ascii=False)
         paragraphs.append(f"It expects prompts of the form {_code(quoted)}.")
+    if tokenizer is not None:
+        paragraphs += tools_section(tokenizer)
     paragraphs += _data_section(trained.get("data", {}))
     if trained.get("results"):
         first, last = trained["results"]

@@ -95,6 +95,12 @@ class CallSyntax(NamedTuple):
     pairs: Pairs | None = None
     """It is None if the body is a JSON object."""
 
+    @property
+    def markup(self) -> str:
+        """All the texts of this syntax, joined, in which to look for a token."""
+        texts = [*self, *(self.pairs or ())]
+        return " ".join(text for text in texts if isinstance(text, str))
+
 
 def sample_turn(*arguments: dict[str, Any]) -> Message:
     """Return a reply that calls the tool `CALLED` once with each set of arguments."""

@@ -48,7 +48,7 @@ class CallReader:
         self._special = any_of([token.content for token in added_tokens if token.special])
         own_template = getattr(tokenizer, "response_template", None) or {}
         self._has_own_template = "tool_calls" in own_template.get("fields", ())
-        self.syntax = find_syntax(self._write_answer)
+        self.syntax = find_syntax(self.write_answer)
         """How the template writes calls, or None if it does so in a way that cannot be read."""
         self.markers: list[str] = []
         """The texts that occur only in calls. There are none if a call is bare JSON."""
@@ -143,7 +143,7 @@ class CallReader:
             return None if self.syntax else CallsAndText(answer.strip(), [])
         return CallsAndText(parsed.get("content") or "", calls) if calls else None
 
-    def _write_answer(self, turn: Message) -> str:
+    def write_answer(self, turn: Message) -> str:
         """Return what training would teach for a reply, without its reasoning and stop token."""
         try:
             text, spans = self._writer.mark(Chat([QUESTION, turn], TOOLS), "", None).sequences[-1]
@@ -163,5 +163,5 @@ class CallReader:
 
     def _reads_sample(self) -> bool:
         """Return whether a sample call, with values of several types, is read as it was written."""
-        found = self._read_answer(self._write_answer(sample_turn(_SAMPLE_ARGUMENTS)), [])
+        found = self._read_answer(self.write_answer(sample_turn(_SAMPLE_ARGUMENTS)), [])
         return found == CallsAndText("", [checked_call(CALLED, _SAMPLE_ARGUMENTS)])

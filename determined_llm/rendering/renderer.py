@@ -110,7 +110,8 @@ class TextRenderer:
         self.tokenizer = tokenizer
         self.stop_tokens: list[str] = []
         """The strings of the tokens with which the chat template ends a reply, if it has one."""
-        self._added_tokens = tokenizer.get_added_vocab()
+        self.added_tokens = tokenizer.get_added_vocab()
+        """The id of each token that was added to the vocabulary, by its text."""
         self._choices: dict[tuple[str, ...], list[list[int]]] = {}
 
     def text_prompt(self, text: str, where: str = _UNKNOWN_PLACE) -> Example:
@@ -144,7 +145,7 @@ class TextRenderer:
     def end_tokens(self, stop_texts: Iterable[str] = ()) -> set[int]:
         """Return the ids of those `stop_tokens` and `stop_texts` that are single added tokens."""
         texts = [*stop_texts, *self.stop_tokens]
-        return {self._added_tokens[text] for text in texts if text in self._added_tokens}
+        return {self.added_tokens[text] for text in texts if text in self.added_tokens}
 
     def choice_tokens(self, choices: tuple[str, ...]) -> list[list[int]]:
         """Return `answer_tokens` for each choice.
@@ -191,10 +192,11 @@ class Renderer(TextRenderer):
             section=settings.section,
             system=settings.system,
         )
-        self._reply_format = ReplyFormat(tokenizer, self._template)
-        self._quoter = Quoter(tokenizer, self._reply_format.control_tokens)
-        self._writer = ConversationWriter(self._template, self._reply_format, self._quoter)
-        self.stop_tokens = self._reply_format.stop_tokens
+        self.reply_format = ReplyFormat(tokenizer, self._template)
+        """What the template writes around a reply."""
+        self._quoter = Quoter(tokenizer, self.reply_format.control_tokens)
+        self._writer = ConversationWriter(self._template, self.reply_format, self._quoter)
+        self.stop_tokens = self.reply_format.stop_tokens
         self._stop_ids = self.end_tokens()
         self.template = self._template.text
         """The Jinja text for chats without tools, with the settings written into it."""
@@ -237,9 +239,9 @@ class Renderer(TextRenderer):
     @functools.cached_property
     def _result_quoter(self) -> Quoter:
         """Also escapes the tags that are not special tokens, such as Qwen's `</tool_response>`."""
-        tags = {token for token in self._added_tokens if TAG.fullmatch(token)}
+        tags = {token for token in self.added_tokens if TAG.fullmatch(token)}
         in_template = {tag for tag in tags if tag in self.template_for_tools}
-        return Quoter(self.tokenizer, self._reply_format.control_tokens | in_template)
+        return Quoter(self.tokenizer, self.reply_format.control_tokens | in_template)
 
     def scored(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the whole chat for a reward model, with a label only on the scored last token."""
@@ -272,7 +274,7 @@ class Renderer(TextRenderer):
         """
         if tokens and tokens[-1] in self._stop_ids:
             tokens = tokens[:-1]
-        reasoning, answer = self._reply_format.read(prompt.input_ids, tokens, finished)
+        reasoning, answer = self.reply_format.read(prompt.input_ids, tokens, finished)
         message: Message = {"role": "assistant", "content": answer}
         if reasoning is not None:
             message["reasoning_content"] = reasoning
@@ -303,7 +305,7 @@ class Renderer(TextRenderer):
     @functools.cached_property
     def call_reader(self) -> CallReader:
         """The reader of tool calls, which also knows how the chat template writes them."""
-        return CallReader(self.tokenizer, self._reply_format, self._writer)
+        return CallReader(self.tokenizer, self.reply_format, self._writer)
 
     def mark(
         self, chat: Chat, where: str = _UNKNOWN_PLACE, shorten: Callable[[str], str] | None = None
@@ -336,7 +338,7 @@ class Renderer(TextRenderer):
     @property
     def reasoning_tags(self) -> str:
         """All the text that the template puts around reasoning, such as `<think></think>`."""
-        tags = self._reply_format.tags
+        tags = self.reply_format.tags
         return tags.before + tags.after if tags else ""
 
     def quote(self, text: str) -> str:

@@ -180,7 +180,7 @@ class ReplyFormat:
             return split_generated(text) if text.lstrip().startswith("<think>") else (None, text)
         reply = self._without_header(reply)
         text = decode([token for token in reply if token not in self._hidden_ids])
-        thought, answer = tags.split(decode(prompt[-_TAG_TOKENS:]), text, finished)
+        thought, answer = tags.split(self.end_of(prompt), text, finished)
         if thought is None:
             return None, self._without_special(text.removeprefix(self._before_answer))
         after_closer = tags.after.partition(tags.closer)[2]
@@ -189,9 +189,13 @@ class ReplyFormat:
 
     def raw_answer(self, prompt: np.ndarray, reply: list[int], finished: bool) -> str:
         """Return all that follows a reply's reasoning, special tokens too. See `read`."""
-        decode = self._tokenizer.decode
-        text = decode(self._without_header(reply), clean_up_tokenization_spaces=False)
-        return self.after_reasoning(decode(prompt[-_TAG_TOKENS:]), text, finished)
+        reply = self._without_header(reply)
+        text = self._tokenizer.decode(reply, clean_up_tokenization_spaces=False)
+        return self.after_reasoning(self.end_of(prompt), text, finished)
+
+    def end_of(self, prompt: np.ndarray) -> str:
+        """Return the text of a prompt's last tokens, which may open or close the reasoning."""
+        return str(self._tokenizer.decode(prompt[-_TAG_TOKENS:]))
 
     def after_reasoning(self, prompt: str, reply: str, finished: bool) -> str:
         """Return the text of a reply without the reasoning that it begins with, if it has any."""

@@ -76,7 +76,9 @@ def _write_model(
     if gguf:
         gguf.add_to(folder, spec)
         require_gguf_head(spec, config, folder)
-    files.write_text(folder / "README.md", model_card(trained, spec.location, config, notes))
+    tokenizer = None if spec.is_reward_model else spec.tokenizer
+    card = model_card(trained, spec.location, config, notes, tokenizer)
+    files.write_text(folder / "README.md", card)
 
 
 def _finite_copy(job: Job, name: str, weight: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,8 @@ class TokenRequest(Request):
 
     prompt: Example
     renderer: TextRenderer
+    call_grammar: str | None
+    """The llguidance grammar that enforces `tool_choice`, if that asks for one."""
 
 
 class TokenRequests:
@@ -63,10 +65,13 @@ class TokenRequests:
             request = dataclasses.replace(request, settings=settings)
         refuse_huge(request.prompt, request.where)
         with self._lock:
+            prompt = self._encoder.encode(request)
+            has_schema = settings.json_schema is not None  # `wire` sends that to the server.
             return TokenRequest(
                 request.number,
                 settings=settings,
-                prompt=self._encoder.encode(request),
+                prompt=prompt,
+                call_grammar=None if has_schema else self._encoder.grammar(request, prompt),
                 renderer=self._encoder.renderer_for(request),
                 templated=request.wants_reply,
                 tools=request.offered_tools,
@@ -84,6 +89,8 @@ class TokenRequests:
         # vLLM refuses a token that the model cannot generate.
         possible = sorted(token for token in end_tokens if token < self._encoder.vocabulary)
         kept = {key: value for key, value in body.items() if key not in dropped}
+        if request.call_grammar:
+            kept["structured_outputs"] = {"grammar": request.call_grammar}
         return kept | {"stop_token_ids": possible, "return_token_ids": True}
 
     def answer_in(self, request: TokenRequest, reply: dict[str, Any]) -> Answer:

@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any
 
+from determined_llm.inference import tool_choice
 from determined_llm.inference.requests import (
     Answer,
     Request,
@@ -81,7 +82,7 @@ def _row_body(request: Request, dialect: Dialect) -> dict[str, Any]:
     body["messages"] = [as_openai(turn) for turn in with_call_ids(prompt.messages)]
     if prompt.tools:
         body["tools"] = prompt.tools
-    return body
+    return body | _wire_tool_choice(request)
 
 
 def _batch_body(request: Request, dialect: Dialect) -> dict[str, Any]:
@@ -90,7 +91,7 @@ def _batch_body(request: Request, dialect: Dialect) -> dict[str, Any]:
     if request.body.keys() & {"max_tokens", "max_completion_tokens"}:
         added.pop("max_tokens", None)
         added.pop("max_completion_tokens", None)
-    body = added | request.body
+    body = added | _wire_tool_choice(request) | request.body
     system = request.settings.system
     turns = body.get("messages")
     if system is not None and isinstance(turns, list):
@@ -101,6 +102,14 @@ def _batch_body(request: Request, dialect: Dialect) -> dict[str, Any]:
         body["stream"] = False
         body.pop("stream_options", None)
     return body
+
+
+def _wire_tool_choice(request: Request) -> dict[str, Any]:
+    """Return the key `tool_choice` if it matters. Servers refuse it in a request without tools."""
+    choice = request.settings.tool_choice
+    if choice == "auto" or not isinstance(request.prompt, Chat) or not request.prompt.tools:
+        return {}
+    return {"tool_choice": tool_choice.to_openai(choice)}
 
 
 def _wire_settings(request: Request, keys: set[str], dialect: Dialect) -> dict[str, Any]:

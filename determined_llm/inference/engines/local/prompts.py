@@ -3,6 +3,7 @@
 import numpy as np
 from transformers import PreTrainedConfig
 
+from determined_llm.inference.call_grammar import choice_grammar
 from determined_llm.inference.requests import Request
 from determined_llm.inference.schemas import grammar_of
 from determined_llm.models.configs import position_limit
@@ -64,9 +65,14 @@ class PromptEncoder:
         return example._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))
 
     def grammar(self, request: Request, prompt: Example) -> str | None:
-        """Return the llguidance grammar that the answer to `prompt` must follow, if any."""
+        """Return the llguidance grammar that the answer to `prompt` must follow, if any.
+
+        Raises UserError if the request's `tool_choice` cannot be enforced.
+        """
         schema = request.settings.json_schema
-        return None if schema is None else grammar_of(schema, "json_schema")
+        if schema is not None:
+            return grammar_of(schema, "json_schema")
+        return choice_grammar(request, self.renderer_for(request), prompt)
 
     def check_room(self, request: Request, prompt: Example, new_tokens: int) -> None:
         """Raise UserError if the prompt plus `new_tokens` exceeds the model's context length."""

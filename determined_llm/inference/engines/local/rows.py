@@ -52,7 +52,7 @@ class OpenRequest:
     def add_sample_rows(self, position_limit: int, matcher: "LLMatcher | None") -> None:
         """Add a row for each sample, limited to `position_limit` tokens including the prompt.
 
-        If the request has a JSON schema, `matcher` is its grammar matcher in the initial state, and
+        If the answer must follow a grammar, `matcher` is its matcher in the initial state, and
         each row gets a copy.
         """
         settings = self.request.settings
@@ -128,7 +128,7 @@ class BatchRow(Context):
     penalized: np.ndarray | None = None
     """The tokens so far, if a repetition penalty applies to them."""
     matcher: "LLMatcher | None" = None
-    """The grammar matcher that says which tokens may come next, if the request has a schema."""
+    """The grammar matcher that says which tokens may come next, if a grammar applies."""
     logprobs: list[float] = dataclasses.field(default_factory=list)
     """The log-probability of each generated token, if the request asks for them."""
     entropy: float = 0.0
