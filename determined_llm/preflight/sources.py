@@ -17,6 +17,7 @@ from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.inference.agents.rehearsal import rehearse_input
+from determined_llm.inference.call_grammar import choice_check
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import ModelSpec
@@ -118,7 +119,14 @@ class SourceSampler:
         to_score = bool(spec and spec.is_reward_model)
         # With `whole_bodies`, a row in a batch-request format keeps all keys of its request body,
         # as only a remote server can interpret them.
-        rows = Input(source, generation, chat=as_chat, whole_bodies=is_remote, to_score=to_score)
+        rows = Input(
+            source,
+            generation,
+            chat=as_chat,
+            whole_bodies=is_remote,
+            to_score=to_score,
+            check=choice_check(job, spec),
+        )
         reading = rows.survey(_SAMPLE_ROWS)
         metrics = MetricSet(job.evaluation.metrics)
         reading.check(needs_answers=metrics.needs_references)
