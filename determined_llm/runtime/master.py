@@ -222,7 +222,29 @@ def download_experiment_files(experiment: int) -> Path:
 
     def fill(folder: Path) -> None:
         packed = bindings.get_GetModelDef(session, experimentId=experiment).b64Tgz
-        with tarfile.open(fileobj=io.BytesIO(base64.b64decode(packed))) as archive:
-            archive.extractall(folder, filter="data")
+        _unpack(base64.b64decode(packed), folder)
 
     return _download_once(f"{bindings.get_GetMaster(session).clusterId}-{experiment}", fill)
+
+
+def _unpack(packed: bytes, folder: Path) -> None:
+    """Write the files and folders of an experiment's upload into `folder`.
+
+    `extractall(filter="data")` would do this, but Debian 12's Python 3.11.2 lacks that argument.
+    """
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        for member in archive:
+            target = (folder / member.name).resolve()
+            is_inside = target.is_relative_to(folder.resolve())
+            if not is_inside or not (member.isfile() or member.isdir()):
+                raise UserError(
+                    f"The experiment's upload holds {member.name}, which is no plain file or "
+                    "folder within it. Create the experiment again with `det experiment create`."
+                )
+            content = archive.extractfile(member)
+            if content is None:
+                target.mkdir(parents=True, exist_ok=True)
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content.read())
+            target.chmod(0o755 if member.mode & 0o100 else 0o644)
