@@ -27,6 +27,7 @@ AGENT = "DETLLM_AGENT_BINARY"
 BASE = "DETLLM_BASE_SYSTEM"
 WHEELS = "DETLLM_WHEELS"
 BARE_IMAGE = read_yaml(tiny.ROOT / "const.yaml")["environment"]["image"]
+BUILT_IMAGE = "determined-llm:test"
 _BRIDGE = "172.30.0.1"
 _PACKAGES = Path(sysconfig.get_path("purelib"))
 MOUNTS = [
@@ -125,6 +126,14 @@ class Engine:
             archive.add(os.environ[WHEELS], "wheels")
             _add_torch(archive, os.environ[BASE])
         assert process.wait() == 0
+
+    def build_image(self):
+        """Build our Dockerfile on the bare image, and then leave pip no package to install."""
+        self.docker("build", "--tag", "determined-llm:with-wheels", tiny.ROOT)
+        recipe = self._folder / "offline" / "Dockerfile"
+        recipe.parent.mkdir(exist_ok=True)
+        recipe.write_text("FROM determined-llm:with-wheels\nENV PIP_FIND_LINKS=/nowhere\n")
+        self.docker("build", "--tag", BUILT_IMAGE, recipe.parent)
 
     def docker(self, *arguments):
         command = ["docker", *map(str, arguments)]
