@@ -111,3 +111,15 @@ def test_no_event_carries_the_trainer_yet(tmp_path):
     trainer = Trainer(tiny.model(), args, callbacks=[Listener()])
     assert any(each is trainer.model for each in given)
     assert not any(each is trainer or each is trainer.callback_handler for each in given)
+
+
+def test_a_client_of_a_session_has_all_that_one_of_the_sdk_has(monkeypatch):
+    from determined.common import api
+    from determined.common.api import authentication
+    from determined.experimental import Determined
+
+    from determined_llm.runtime.upstream import client_of
+
+    session = api.Session("http://127.0.0.1:1", "someone", "token", cert=None)
+    monkeypatch.setattr(authentication, "login_with_cache", lambda *_, **__: session)
+    assert vars(client_of(session)) == vars(Determined(session.master))

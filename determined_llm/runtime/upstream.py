@@ -45,7 +45,10 @@ def client_session(client: Determined) -> api.Session:
 
 def client_of(session: api.Session) -> Determined:
     """Return a client of the SDK that talks to the master through `session`."""
-    return Determined._from_session(session)
+    client = Determined._from_session(session)
+    # Detached mode reads the address from the client, and `_from_session` leaves it unset.
+    client._master = session.master
+    return client
 
 
 def storage_manager(context: core.Context) -> StorageManager:
