@@ -238,12 +238,6 @@ def test_calls_and_their_results_get_the_ids_that_openai_requires():
     assert own == "own" and first != last
 
 
-def test_template_arguments_reach_the_server():
-    generation = {"template_arguments": {"enable_thinking": False}}
-    (answer,) = answers(lambda request: reply(request.body.decode()), generation=generation)
-    assert json.loads(answer.first.text)["chat_template_kwargs"] == {"enable_thinking": False}
-
-
 def test_a_batch_request_is_sent_as_it_is_and_a_refusal_keeps_its_status(tmp_path):
     def body(text, **more):
         return {"model": "served", "messages": [{"role": "user", "content": text}], **more}

@@ -3,19 +3,28 @@
 import contextlib
 import http.server
 import json
+import re
 import threading
+
+# With these requests, the engine `server` finds out which program it talks to. Determined's
+# and the Hub's lists of models lie below `/api`.
+_ASKS_FOR_PROGRAM = re.compile(r"GET (\S*/api/version|(?!/api/)\S*/models) ")
 
 
 @contextlib.contextmanager
-def serving(respond):
-    """Yields the address. `respond(request)` returns a status, a body, and perhaps headers."""
+def serving(respond, identify=lambda request: (404, {})):
+    """Yields the address. `respond(request)` returns a status, a body, and perhaps headers.
+
+    `identify` answers in its place where a client asks which program serves a model.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"  # Else a client waits a second for "100 Continue".
 
         def do_GET(self):
             self.body = self.read_body()
-            status, body, *headers = respond(self)
+            asks_for_program = _ASKS_FOR_PROGRAM.match(self.requestline)
+            status, body, *headers = identify(self) if asks_for_program else respond(self)
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
             usual = {"Content-Length": len(body), "Connection": "close"}

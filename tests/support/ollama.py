@@ -17,6 +17,7 @@ class Ollama:
     def __init__(self, program, home):
         self._program = program
         self._host = f"127.0.0.1:{free_port()}"
+        self.url = f"http://{self._host}"
         self.environment = os.environ | {
             "HOME": str(home),
             "OLLAMA_MODELS": str(home / "models"),
@@ -31,18 +32,18 @@ class Ollama:
 
     def ask(self, route, folder, **body):
         body |= {"model": folder.name, "stream": False, "truncate": False}
-        return requests.post(f"http://{self._host}/api/{route}", json=body, timeout=120).json()
+        return requests.post(f"{self.url}/api/{route}", json=body, timeout=120).json()
 
 
 @contextlib.contextmanager
-def running_ollama(home):
+def running_ollama(home, **variables):
     """Yield a client of a new server, or skip the test if Ollama is not installed."""
     program = shutil.which("ollama") or pytest.skip("ollama is not on PATH")
     client = Ollama(program, home)
     log = home / "log"
     with log.open("w") as out:
         server = subprocess.Popen(
-            [program, "serve"], env=client.environment, stdout=out, stderr=out
+            [program, "serve"], env=client.environment | variables, stdout=out, stderr=out
         )
     try:
         until(lambda: "Listening on" in log.read_text() or server.poll() is not None)

@@ -3,6 +3,7 @@
 - `local/` generates in this process, and `reward` scores with a reward model in this process.
 - `server` asks an OpenAI-compatible server, and `vllm` first starts such a server.
 - `wire` writes and reads their JSON, and `token_requests` lets `vllm` work on token ids.
+- `programs/` and `mending` make a server apply the settings as `local` does, or refuse them.
 
 `config/engines.py` has the table from a job's `engine.name` to a class. Each class has the
 constructor `(settings: EngineConfig, model: InferenceModel)`.

@@ -1,22 +1,32 @@
 """The engine that asks an OpenAI-compatible server.
 
-This module sends requests, retries them and classifies failures. `wire` handles their JSON.
+This module sends requests, retries them and classifies failures. `wire` handles their JSON,
+and `programs` adapts it to the program that the server runs.
 A *row* is the input record that a request came from. An `Outage` is an error that ends the job, but
 after which the same job can be run again and resume.
 """
 
 import concurrent.futures
+import dataclasses
+import functools
 import json
 import os
 import threading
 import time
 from typing import Any
 
+import pydantic_core
 import requests as http
 import urllib3
 
 from determined_llm.config.engines import EngineConfig
-from determined_llm.inference.engines import Optimization, wire
+from determined_llm.inference.engines import Optimization, mending, programs, wire
+from determined_llm.inference.engines.programs.base import (
+    Connection,
+    Program,
+    UnansweredError,
+    UnappliedError,
+)
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request, ServerReply
 from determined_llm.inference.schemas import follows
@@ -29,8 +39,6 @@ _SECONDS_TO_ANSWER = 1800
 _SECONDS_IN_A_POLL = 0.5
 _LONGEST_BACKOFF = 60
 _LONGEST_RETRY_AFTER = 900
-# These HTTP statuses mean that the request itself is invalid. The row fails without a retry.
-_ROW_AT_FAULT = (400, 413, 422)
 # If the last attempt ends with one of these statuses, the server is up but fails on this row.
 # Status 200 counts here only if the body was not a valid answer.
 _CRASHED_ON_ROW = (200, 500)
@@ -59,6 +67,8 @@ class ServerEngine:
         self._key = _api_key(settings)
         self._concurrency = settings.batch_size or self.default_concurrency
         self._dialect = wire.Dialect()
+        self._known_program: Program | None = None
+        self._program_lock = threading.Lock()
 
         self._session = http.Session()  # The threads share one pool of open connections.
         pool = http.adapters.HTTPAdapter(pool_maxsize=self._concurrency)
@@ -123,10 +133,70 @@ class ServerEngine:
         """Return whether so many rows crashed consecutively that the server must be at fault."""
         return self._consecutive_crashes > self._concurrency
 
+    @property
+    def _program(self) -> Program:
+        """The server's program. The first thread that needs it asks the server."""
+        with self._program_lock:
+            if self._known_program is None:
+                self._known_program = programs.recognize(self._connection())
+            return self._known_program
+
+    def _connection(self) -> Connection:
+        return Connection(self._url, self._model_name, self._fetch, self._ask)
+
     def _answer(self, request: Request) -> Answer:
-        """Send one request until it has an answer or no try is left. This runs in a thread."""
+        """Answer a request with all its settings applied. This runs in a thread.
+
+        A setting that the server would not apply fails a batch request that holds it, and
+        otherwise ends the job.
+        """
         if request.problem:
             return Answer(request, error=request.problem)
+        program = self._program
+        ask = functools.partial(
+            mending.stopping_in_content,
+            ask=self._ask,
+            omits_stop_logprobs=program.omits_stop_logprobs,
+        )
+        try:
+            program.check(request)
+        except UnansweredError as error:
+            return Answer(request, error=f"{request.where}: {error}")
+        except UnappliedError as error:
+            problem = f"{self._url} {error}. Remove it, or use another engine."
+            if not _is_from_body(request, error.key):
+                raise UserError(f"hyperparameters.generation.{error.key}: {problem}") from None
+            return Answer(request, error=f"{request.where}: `{error.key}`: {problem}")
+        answer = (
+            mending.sample_by_sample(request, ask) if program.gives_one_sample else ask(request)
+        )
+        if not request.body and not answer.error:  # A batch request's reply is handed on as it is.
+            flaw = _flaw_in(answer)
+            if flaw:
+                return Answer(request, error=f"{request.where}: {flaw}")
+        return dataclasses.replace(answer, request=request)
+
+    def _fetch(self, url: str, body: dict[str, Any] | None) -> http.Response:
+        """Post `body` to one of the program's own routes, or get the route if there is no body."""
+        tries = self._settings.retries + 1
+        for attempt in range(tries):
+            self._wait(min(2**attempt - 1, _LONGEST_BACKOFF))
+            try:
+                response = self._send(url, body)
+            except http.RequestException as error:
+                failure = type(error).__name__
+                continue
+            if response.status_code == 401 and self._known_program:
+                raise self._misconfigured(response)
+            # Servers answer with 500 or 501 if a template fails, or if they lack the route.
+            if response.status_code not in BUSY_STATUSES - {500, 501}:
+                return response
+            failure = self._quote(response)
+            self._note_retry_after(response)
+        raise Outage(f"{self._url} failed {tries} times ({failure}). {_RESUME}")
+
+    def _ask(self, request: Request) -> Answer:
+        """Send one request until it has an answer or no try is left."""
         tries = self._settings.retries + 1
         for attempt in range(tries):
             self._wait(min(2**attempt - 1, _LONGEST_BACKOFF))
@@ -141,6 +211,8 @@ class ServerEngine:
                 status = None
                 failure = "it aborted the answer"
                 continue
+            except UnansweredError as error:
+                return Answer(request, error=f"{request.where}: {error}")
             if answer:
                 return answer
             status = response.status_code
@@ -180,13 +252,8 @@ class ServerEngine:
         """Send a request. If a refusal shows that the server wants another form, send that."""
         body = self._body_of(request)
         while True:
-            response = self._session.post(
-                f"{self._url}/{wire.endpoint_of(request)}",
-                json=body,
-                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-                timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
-            )
-            if response.status_code not in _ROW_AT_FAULT:
+            response = self._send(*self._program.translate(request, body))
+            if not self._program.is_row_at_fault(response):
                 return response
             self._dialect.learn_from(response.text)
             adapted = self._body_of(request)
@@ -194,24 +261,30 @@ class ServerEngine:
                 return response
             body = adapted
 
+    def _send(self, url: str, body: dict[str, Any] | None) -> http.Response:
+        return self._session.request(
+            "GET" if body is None else "POST",
+            url,
+            json=body,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
+        )
+
     def _body_of(self, request: Request) -> dict[str, Any]:
         return wire.body_of(request, self._dialect) | {"model": self._model_name}
 
     def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:
         """Read a successful reply, and raise as `wire.answer_in` does."""
-        return wire.answer_in(request, reply)
+        return wire.answer_in(request, self._program.as_openai(request, reply))
 
     def _read(self, request: Request, response: http.Response) -> Answer | None:
         """Return the answer in a response, or None if the request is worth sending again."""
+        if self._program.is_row_at_fault(response):
+            return self._refusal(request, response)
         if response.status_code in BUSY_STATUSES:
             return None
-        if response.status_code in _ROW_AT_FAULT:
-            return self._refusal(request, response)
         if not response.ok:
-            raise UserError(
-                f"{self._url}: {self._quote(response)} Check `engine.url`, "
-                "`engine.key_variable` and the model's name."
-            )
+            raise self._misconfigured(response)
         try:
             answer = self._answer_in(request, response.json())
         except UserError:
@@ -224,13 +297,15 @@ class ServerEngine:
                 f"{self._url} does not answer as OpenAI's API does. Check `engine.url`."
             ) from None
         self._has_answered = True
-        if request.body:  # The reply to a batch request is handed on as it is.
-            return answer
-        self._refuse_ignored_settings(answer)
-        if not _follows_its_schema(answer):
-            problem = f"{request.where}: the server's answer does not follow the schema."
-            return Answer(request, error=problem)
+        if not request.body:
+            self._refuse_ignored_settings(answer)
         return answer
+
+    def _misconfigured(self, response: http.Response) -> UserError:
+        return UserError(
+            f"{self._url}: {self._quote(response)} Check `engine.url`, "
+            "`engine.key_variable` and the model's name."
+        )
 
     def _refuse_ignored_settings(self, answer: Answer) -> None:
         """Raise UserError if the server ignored `n` or `logprobs`.
@@ -255,6 +330,8 @@ class ServerEngine:
             body = None
         if not isinstance(body, dict):
             body = {"error": {"message": text}}
+        elif isinstance(body.get("error"), str):
+            body = body | {"error": {"message": body["error"]}}
         return Answer(
             request,
             error=f"{request.where}: {self._quote(response)}",
@@ -279,9 +356,33 @@ def _api_key(settings: EngineConfig) -> str:
     return key
 
 
-def _follows_its_schema(answer: Answer) -> bool:
-    """Return whether every untruncated sample follows the request's schema, if it has one."""
-    schema = answer.request.settings.json_schema
-    if not isinstance(schema, dict):
+def _is_from_body(request: Request, key: str) -> bool:
+    """Return whether a batch request's own body holds this key of `generation`."""
+    is_argument = key.startswith("template_arguments.")
+    return ("chat_template_kwargs" if is_argument else key) in request.body
+
+
+def _flaw_in(answer: Answer) -> str | None:
+    """Return how an answer fails its `logprobs` or its `json_schema`, or None if it does not."""
+    settings = answer.request.settings
+    if settings.logprobs and any(sample.logprob is None for sample in answer.samples):
+        return "the server gave no log-probability for an answer without text."
+    schema = settings.json_schema
+    if isinstance(schema, dict):
+        for sample in answer.samples:
+            text = sample.text
+            if not (_begins_json(text) if sample.is_truncated else follows(schema, text)):
+                return "the server's answer does not follow the schema."
+    return None
+
+
+def _begins_json(text: str) -> bool:
+    """Return whether a truncated text may be the beginning of JSON, perhaps in a code block."""
+    text = text.lstrip()
+    if "```json".startswith(text):
         return True
-    return all(sample.is_truncated or follows(schema, sample.text) for sample in answer.samples)
+    try:
+        pydantic_core.from_json(text.removeprefix("```json"), allow_partial=True)
+    except ValueError as error:
+        return str(error).startswith("EOF while parsing")
+    return True

@@ -21,6 +21,7 @@ from typing import Any
 import requests as http
 
 from determined_llm.config.engines import EngineConfig
+from determined_llm.inference.engines.programs.base import Program
 from determined_llm.inference.engines.server import ServerEngine
 from determined_llm.inference.engines.token_requests import TokenRequest, TokenRequests
 from determined_llm.inference.model import InferenceModel
@@ -136,7 +137,7 @@ class VllmEngine(ServerEngine):
 
     def submit(self, request: Request) -> None:
         """Send a request. Raise UserError if the chat template cannot follow the job's settings."""
-        if self._settings.renders_prompts and not request.body:
+        if "--chat-template" not in self._settings.flags and not request.body:
             self._token_requests.check_settings(request)
         super().submit(request)
 
@@ -153,6 +154,11 @@ class VllmEngine(ServerEngine):
         with self._guard_lock:
             self._stop_server()
         self._log.close()
+
+    @property
+    def _program(self) -> Program:
+        """The server needs no probe, since this job chose its defaults and knows its template."""
+        return Program(self._connection())
 
     def _answer(self, request: Request) -> Answer:
         """Send the request as token ids if that can express it, and otherwise as it is."""
