@@ -234,7 +234,18 @@ def test_incomplete_logprobs_are_refused_on_llama_cpp(llama):
     assert "part of a character" in answer.error
 
 
-def test_logprobs_are_refused_on_ollama(ollama):
+def test_llama_cpp_is_offered_only_the_tool_that_it_must_call(llama):
+    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
+    messages = PROMPTS[0].messages
+    named = {"messages": messages, "tools": tools, "tool_choice": tools[1]}
+    required = {"messages": messages, "tools": tools[1:], "tool_choice": "required"}
+    first, second = results(llama([named, required], temperature=0))
+    assert first == second and first[0] is None
+
+
+def test_ollama_refuses_tool_choice_and_logprobs(ollama):
+    with pytest.raises(UserError, match=r"generation\.tool_choice: .* ignores it"):
+        ollama(PROMPTS, tool_choice="required")
     with pytest.raises(UserError, match=r"generation\.logprobs: .* ends an answer"):
         ollama(PROMPTS, logprobs=True)
 
@@ -296,12 +307,12 @@ def test_ollama_gets_thinking_and_tools_if_its_template_has_them(local, folder, 
         # The schema makes the random model write a call.
         forced = {"type": "json_schema", "json_schema": {"schema": {"const": function}}}
         body = {"messages": turns, "tools": tools, "response_format": forced}
-        (answer,) = ask([body], max_new_tokens=50)
+        (answer,) = ask([body], max_new_tokens=80, template_arguments={"enable_thinking": False})
     assert [call["function"] for call in answer.first.turn["tool_calls"]] == [function]
     # Ollama's own route shows how many tokens the reasoning, the call and the tool should take.
     calling["thinking"] = calling["reasoning_content"]
     own = ollama_server.ask(
-        "chat", thinker, messages=turns, tools=tools, options={"num_predict": 1}
+        "chat", thinker, messages=turns, tools=tools, think=False, options={"num_predict": 1}
     )
     assert answer.prompt_tokens == own["prompt_eval_count"]
 

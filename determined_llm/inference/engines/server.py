@@ -20,6 +20,7 @@ import requests as http
 import urllib3
 
 from determined_llm.config.engines import EngineConfig
+from determined_llm.inference import tool_choice
 from determined_llm.inference.engines import Optimization, mending, programs, wire
 from determined_llm.inference.engines.programs.base import (
     Connection,
@@ -363,10 +364,12 @@ def _is_from_body(request: Request, key: str) -> bool:
 
 
 def _flaw_in(answer: Answer) -> str | None:
-    """Return how an answer fails its `logprobs` or its `json_schema`, or None if it does not."""
+    """Return how an answer fails `logprobs`, `tool_choice` or `json_schema`, or else None."""
     settings = answer.request.settings
     if settings.logprobs and any(sample.logprob is None for sample in answer.samples):
         return "the server gave no log-probability for an answer without text."
+    if not all(tool_choice.is_followed(answer.request, sample) for sample in answer.samples):
+        return "the server's answer does not follow `tool_choice`."
     schema = settings.json_schema
     if isinstance(schema, dict):
         for sample in answer.samples:

@@ -60,6 +60,14 @@ class LlamaCppProgram(Program):
             forced = {"force_thinking": arguments["enable_thinking"]}
             body["chat_template_kwargs"] = forced | arguments
 
+        match body.get("tool_choice"):
+            case {"function": {"name": name}}:  # The server would take this for `auto`.
+                offered = body.get("tools") or []
+                body["tools"] = [tool for tool in offered if tool["function"]["name"] == name]
+                body["tool_choice"] = "required"
+                if not body["tools"]:
+                    raise UnansweredError(f"`tool_choice` names {name}, which the row lacks.")
+
         if not isinstance(request.prompt, Chat):
             # Only the route for chats reads `response_format`.
             schema = schema_in(body.pop("response_format", None))

@@ -96,6 +96,8 @@ class OllamaProgram(Program):
         settings = request.settings
         if settings.logprobs and not request.body:
             raise UnappliedError("logprobs", "leaves out the token that ends an answer")
+        if settings.tool_choice != "auto":
+            raise UnappliedError("tool_choice", "ignores it")
         if settings.repetition_penalty != 1:  # Before 0.30, one of its two runners has none.
             self._check_penalty(request)
         self._check_template_arguments(request)
@@ -103,7 +105,7 @@ class OllamaProgram(Program):
     def translate(self, request: Request, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Return the request for `/api/chat`, or for `/api/generate` if it is no chat."""
         for key in sorted(body.keys() - _OPTIONS.keys() - _OTHER_KEYS):
-            if (key, body[key]) != ("tool_choice", "auto"):
+            if (key, body[key]) not in (("tool_choice", "auto"), ("parallel_tool_calls", True)):
                 raise UnansweredError(f"Ollama does not apply `{key}`. Remove it.")
         sent: dict[str, Any] = {
             "model": body["model"],
