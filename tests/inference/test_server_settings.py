@@ -116,6 +116,12 @@ def test_a_stop_text_inside_the_reasoning_does_not_end_the_answer():
     assert (given.reasoning, given.text) == ("One. Two.", "Blue")
 
 
+def test_a_row_without_the_forced_tool_is_an_error_and_is_not_sent():
+    sent = []
+    given = answer(sent.append, tool_choice="required")
+    assert "offers no tools" in given.error and sent == []
+
+
 def test_logprobs_for_only_some_samples_are_an_error():
     scored = {"message": {"content": "a"}, "logprobs": {"content": [{"logprob": -1}]}}
     choices = [{"message": {"content": ""}}, scored]

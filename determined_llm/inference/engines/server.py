@@ -153,6 +153,10 @@ class ServerEngine:
         """
         if request.problem:
             return Answer(request, error=request.problem)
+        try:
+            tool_choice.forced_tools(request)
+        except UserError as error:  # The row lacks the tool, which is no reason to end the job.
+            return Answer(request, error=str(error))
         program = self._program
         ask = functools.partial(
             mending.stopping_in_content,
