@@ -50,6 +50,7 @@ def _environment(part: str, scratch: str) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "runs/packages")]),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",  # By default, transformers would download kernels for a model.
         "TMPDIR": scratch,  # A part that is ended would otherwise leave its models on the disk.
         "TORCHINDUCTOR_CACHE_DIR": str(ROOT / "runs/compiled"),
     }
