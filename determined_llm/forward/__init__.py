@@ -13,6 +13,7 @@ weights on the actual device.
 - `prefixes` finds the prefixes that examples share, and `shared_attention` attends to them.
 - `sequence` implements sequence parallelism, which splits a flat row over several ranks.
 - `attention_layers` describes a model's attention layers, for training and for decoding.
+- `expert_kernels` is the grouped product for GPUs on which torch has none.
 - `compiling` compiles the blocks and the loss.
 - `kernels`, `experts` and `cpu_layers` hold faster layers. `probe` holds the probes' helpers.
 """

@@ -66,7 +66,7 @@ def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
 
 def _as_batch(count: int, *rows: Tensor) -> list[Tensor]:
     """View flat rows of `count` pieces of one length as `(count, heads, length, width)`."""
-    return [row[0].unflatten(1, (count, -1)).transpose(0, 1) for row in rows]
+    return [row.squeeze(0).unflatten(1, (count, -1)).transpose(0, 1) for row in rows]
 
 
 def per_example(

@@ -30,6 +30,8 @@ _MAX_LOGIT_CHANGE = 1e-3
 # Use oneDNN only if both dimensions of a weight are at least this large. Otherwise the overhead of
 # the call exceeds the gain.
 _LEAST_FOR_ONEDNN = 64
+# A narrower weight, such as LoRA's, gains once a product takes this many multiplications.
+_LEAST_WORK_FOR_ONEDNN = 2**20
 _PLAIN_LINEAR_TYPES = (torch.nn.Linear, FalconLinear, Conv1D)
 
 
@@ -97,7 +99,9 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Autograd cannot follow oneDNN's product, so use it only where no gradient is wanted.
     """
-    if _is_cpu_fp32(rows) and _suits_onednn(weight) and rows.numel():
+    is_much_work = rows.numel() * len(weight) >= _LEAST_WORK_FOR_ONEDNN
+    gains = _suits_onednn(weight) or (is_much_work and prefers_onednn())
+    if gains and _is_cpu_fp32(rows) and rows.numel():
         return upstream.onednn_linear(rows, weight, bias)
     return F.linear(rows, weight, bias)
 
@@ -140,7 +144,7 @@ class _Linear(torch.autograd.Function):
         output = product(rows, weight, bias)
         low_rank = None
         if down is not None and up is not None:
-            low_rank = (rows @ down.T).mul_(scale)
+            low_rank = product(rows, down).mul_(scale)
             output.addmm_(low_rank, up.T)
         ctx.scale = scale
         weight_is_trained = ctx.needs_input_grad[2]
@@ -159,9 +163,9 @@ class _Linear(torch.autograd.Function):
         d_down = None
         d_up = None
         if down is not None:
-            d_low_rank = (d_output @ up).mul_(ctx.scale)
-            d_down = d_low_rank.T @ rows
-            d_up = d_output.T @ low_rank
+            d_low_rank = product(d_output, up.T).mul_(ctx.scale)
+            d_down = weight_gradient(d_low_rank, rows)
+            d_up = weight_gradient(d_output, low_rank)
             if d_rows is not None:
                 d_rows.addmm_(d_low_rank, down)
         d_weight = weight_gradient(d_output, rows) if needs_d_weight else None

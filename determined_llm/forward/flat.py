@@ -39,7 +39,7 @@ class FlatForward:
     group: SequenceGroup | None = None
     """The ranks that share each row, under sequence parallelism."""
     fused_loss: Callable | None = None
-    """The compiled `heads.softmax_loss`. `kernels.fuse_loss` sets it if its check passes."""
+    """The compiled `heads.softmax_loss`. `compiling.fuse_loss` sets it if its check passes."""
     shares_prefixes: bool = False
     """Whether a prefix that several sequences share, such as a prompt, is computed once."""
     why_unshared: str | None = None

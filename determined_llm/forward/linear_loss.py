@@ -213,7 +213,11 @@ def _in_tiles(
                 d_weights[tile] = _accumulated(d_weights[tile], part)
             if needs_bias:
                 d_biases[tile] = _accumulated(d_biases[tile], d_logits.sum(0))
-    d_weight = torch.cat(d_weights) if needs_weight else None
+    d_weight = None
+    if needs_weight:  # The parts are transposed, which `copy_` undoes faster than `cat` does.
+        d_weight = weight.new_empty(weight.shape)
+        for rows, part in zip(d_weight.split(_TILE), d_weights, strict=True):
+            rows.copy_(part)
     d_bias = torch.cat(d_biases) if needs_bias else None
     return torch.cat(losses), [d_hidden, d_weight, d_bias, None]
 

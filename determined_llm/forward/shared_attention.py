@@ -5,8 +5,6 @@ tokens". Each example's own tokens must still see its whole prefix. So the keys 
 spread over the whole row again, as `Layout` describes.
 """
 
-import functools
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -18,9 +16,9 @@ from determined_llm.forward.attention_kernels import SDPA_BACKENDS, Kernel, per_
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, plain_attention
 from determined_llm.forward.layout import Layout, to_device
 
-# If the whole row is longer than this many times its computed tokens, the spread keys and values
-# are not kept for the backward pass. They would take more memory than the token limit allows for.
-_MAX_KEPT_REUSE = 2
+# Spread tensors are kept for the backward pass only up to this many times the query's size, of
+# which unshared attention keeps two to four. Beyond it they would outgrow the token limit's memory.
+_MAX_KEPT_QUERY_SIZES = 5
 
 
 def attend_with_shared_prefixes(
@@ -32,29 +30,26 @@ def attend_with_shared_prefixes(
     settings: AttentionSettings,
 ) -> Tensor:
     """Run `kernel` on a row with shared prefixes. Inputs and result hold the computed tokens."""
-    attend = functools.partial(_attend, kernel, layout, settings)
-    if torch.is_grad_enabled() and len(layout.sources) > _MAX_KEPT_REUSE * len(layout.kept):
+    # The probe's examples are too short to test a window with fewer queries than keys.
+    takes_suffixes = kernel is per_example or (kernel is varlen and settings.reach == Reach())
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key = layout.spread(key, 2)
+        value = layout.spread(value, 2)
+        if kernel is per_example:
+            return _per_suffix(query, key, value, layout, settings)
+        if takes_suffixes:
+            return kernel(query, key, value, layout, settings)
+        output = kernel(layout.spread(query, 2), key, value, layout, settings)
+        return layout.collect(output[0], 0)[None]
+
+    spread_size = key.numel() + value.numel()
+    if not takes_suffixes:
+        spread_size += 2 * query.numel()  # The query and the output.
+    reuse = len(layout.sources) / len(layout.kept)
+    if torch.is_grad_enabled() and reuse * spread_size > _MAX_KEPT_QUERY_SIZES * query.numel():
         return checkpoint(attend, query, key, value, use_reentrant=False)
     return attend(query, key, value)
-
-
-def _attend(
-    kernel: Kernel,
-    layout: Layout,
-    settings: AttentionSettings,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-) -> Tensor:
-    key = layout.spread(key, 2)
-    value = layout.spread(value, 2)
-    if kernel is per_example:
-        return _per_suffix(query, key, value, layout, settings)
-    # The probe's examples are too short to test a window with fewer queries than keys.
-    if kernel is varlen and settings.reach == Reach():
-        return varlen(query, key, value, layout, settings)
-    output = kernel(layout.spread(query, 2), key, value, layout, settings)
-    return layout.collect(output[0], 0)[None]
 
 
 def _per_suffix(
@@ -87,7 +82,7 @@ def _attend_from_suffix(
     if not settings.suits_sdpa:
         return plain_attention(query, key, value, mask == 0, settings).transpose(1, 2)
     # Make each key head a row of a batch, so that the query heads that use it need no copy of it.
-    grouped = query[0].unflatten(0, (key.shape[1], -1))
+    grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1))
     key, value = (
         each.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for each in (key, value)
     )

@@ -54,6 +54,28 @@ def test_loss_gradients_and_tokens_are_the_models_own(monkeypatch, architecture,
     assert calls and generated(model, [5, 6, 7], 12) == generated(reference, [5, 6, 7], 12)
 
 
+def test_many_tokens_take_loras_narrow_products_through_onednn(monkeypatch):
+    narrow = []
+    original = upstream.onednn_linear
+
+    def watched(rows, weight, bias):
+        narrow.append(16 in (len(rows), len(weight)))
+        return original(rows, weight, bias)
+
+    monkeypatch.setattr(cpu_layers, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(upstream, "onednn_linear", watched)
+    torch.manual_seed(0)
+    shapes = [(600, 128), (192, 128), (16, 128), (192, 16)]
+    rows, weight, down, up = ((torch.randn(shape) / 8).requires_grad_() for shape in shapes)
+    ours = cpu_layers._Linear.apply(rows, None, weight.detach(), None, down, up, 0.5)
+    expected = rows @ (weight + 0.5 * up @ down).T
+    d_output = torch.randn_like(expected) / 8
+    gradients = [torch.autograd.grad(x, (rows, down, up), d_output) for x in (ours, expected)]
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*gradients)
+    assert sum(narrow) == 4
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "falcon"])
 def test_packed_weights_give_the_models_own_logits_within_their_budget(monkeypatch, architecture):
     monkeypatch.setattr(cpu_layers, "prefers_onednn", lambda: True)

@@ -19,7 +19,8 @@ def counted_flops(run_folder):
     return json.loads(state.read_text())["total_flos"]
 
 
-@pytest.mark.parametrize("task", tiny.slow_except(["sft"], CHAT_TASKS))
+@pytest.mark.slow
+@pytest.mark.parametrize("task", tiny.long_except(["sft", "kto", "distill"], CHAT_TASKS))
 def test_every_method_learns_what_it_does_without_sharing(run, tmp_path, wide_model, task):
     job = [*job_for(task, tmp_path, wide_model), SYSTEM, "data.max_length=160"]
     job += ["training.max_steps=2", "micro_batch_tokens=200"]
@@ -47,8 +48,8 @@ def test_every_method_learns_what_it_does_without_sharing(run, tmp_path, wide_mo
     ],
     ids=["dropout", "neftune"],
 )
-def test_noise_is_drawn_for_each_example_and_the_run_says_so(run, tmp_path, settings):
-    run("run", SYSTEM, "training.max_steps=1", *settings).ok()
+def test_noise_is_drawn_for_each_example_and_the_run_says_so(run, tmp_path, wide_model, settings):
+    run("run", f"model={wide_model}", SYSTEM, "training.max_steps=1", *settings).ok()
     paths = tiny.paths(tmp_path / "run")
     assert paths["shared_prompts"] is False
     assert "dropout or other noise" in paths["fallbacks"]["shared_prompts"]
@@ -64,10 +65,12 @@ def test_rows_with_nothing_in_common_are_no_fallback(run, tmp_path, wide_model):
 
 
 @pytest.mark.slow
-def test_two_sharded_ranks_share_and_resume_exactly(run, tmp_path, resumes_exactly):
-    paths = resumes_exactly(SYSTEM, "training.fsdp=true", "micro_batch_tokens=100", slots=2)
+@pytest.mark.long
+def test_two_sharded_ranks_share_and_resume_exactly(run, tmp_path, wide_model, resumes_exactly):
+    job = (f"model={wide_model}", SYSTEM, "training.learning_rate=1e-3")
+    paths = resumes_exactly(*job, "training.fsdp=true", "micro_batch_tokens=100", slots=2)
     assert paths["shared_prompts"]
-    run("padded", SYSTEM, "padding=longest").ok()
+    run("padded", *job, "padding=longest").ok()
     expected = dict(tiny.curve(tmp_path / "padded"))
     assert dict(tiny.curve(tmp_path / "run")) == pytest.approx(expected, abs=1e-4)
 
