@@ -116,7 +116,7 @@ def test_the_kernels_of_a_gpu_share_prefixes_within_checkpointed_blocks(name):
 def test_operations_on_a_gpu_do_not_grow_with_the_examples_that_share():
     forward = FlatForward(on_the_device("llama"), dispatch.META, shares_prefixes=True)
     totals = []
-    for count in (4, 64):
+    for count in (16, 128):  # With so many, attention also runs again in the backward pass.
         forward.model.zero_grad()
         with dispatch.watching() as operations:
             forward(with_one_prefix(count), cross_entropy)[0].backward()

@@ -40,12 +40,10 @@ def test_every_method_learns_what_it_does_without_sharing(run, tmp_path, wide_mo
     assert 0 < counted_flops(shared) < 0.75 * counted_flops(padded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    [
-        ["lora.r=4", "lora.lora_dropout=0.1"],
-        pytest.param(["training.neftune_noise_alpha=5"], marks=pytest.mark.slow),
-    ],
+    [["lora.r=4", "lora.lora_dropout=0.1"], ["training.neftune_noise_alpha=5"]],
     ids=["dropout", "neftune"],
 )
 def test_noise_is_drawn_for_each_example_and_the_run_says_so(run, tmp_path, wide_model, settings):
