@@ -12,6 +12,7 @@ from determined_llm.config.data import Source
 from determined_llm.data.tokens.digests import files_digest, source_identity
 from determined_llm.inference.agents.answers import EpisodeEngine
 from determined_llm.inference.agents.toolkit import Toolkit
+from determined_llm.inference.call_grammar import choice_check
 from determined_llm.inference.engines import answers, note_optimizations, open_engine
 from determined_llm.inference.inputs import Input, Reading
 from determined_llm.inference.model import InferenceModel
@@ -39,6 +40,7 @@ def open_input(model: InferenceModel, source: Source | None = None) -> Input:
         chat=bool(job.agent) or model.takes_chat(),
         whole_bodies=job.engine.spec.is_remote,
         to_score=model.is_reward_model,
+        check=choice_check(job, None if model.is_served else model.spec),
     )
 
 

@@ -387,6 +387,8 @@ def _request_for(episode: _Episode, prompt: Prompt) -> Request:
     turn = len(episode.trajectory.samples)
     max_new_tokens = int(min(first.settings.max_new_tokens, _room_after(episode, prompt)))
     changes: dict[str, object] = {"n": 1, "max_new_tokens": max_new_tokens}
+    if turn and first.settings.forces_call:  # Otherwise the model could never give its answer.
+        changes["tool_choice"] = "auto"
     return dataclasses.replace(
         first,
         prompt=prompt,

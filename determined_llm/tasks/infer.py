@@ -8,7 +8,7 @@ from determined_llm.data.reading.sources import without_unused_encoding
 from determined_llm.inference.agents.answers import EpisodeAnswer, answer_fields
 from determined_llm.inference.answering import answering, describe, identity, open_input
 from determined_llm.inference.inputs import Input
-from determined_llm.inference.ledgers import ledger_for, sharing_for
+from determined_llm.inference.ledgers import ledger_for, redo_unread_calls, sharing_for
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.outputs import beside, own_fields
 from determined_llm.inference.requests import Answer
@@ -40,6 +40,7 @@ def run(plan: Plan, trial: Trial) -> None:
     ledger = ledger_for(model, store, name, identity(model, rows))
     if is_of_first_release:
         by_chief(trial, lambda: _drop_misplaced_rows(ledger, rows))
+    by_chief(trial, lambda: redo_unread_calls(model, rows, store, name, ledger))
     summary = _answer_rows(model, rows, ledger, reading.rows)
     if summary.rows != reading.rows:  # An earlier release lost some rows of broken files.
         raise UserError(

@@ -122,11 +122,14 @@ def test_a_server_gets_each_turn_as_a_chat(tmp_path):
 
     agents.write_files(tmp_path, rows=2)
     flags = ("--input", "games.jsonl", "--output", "out.jsonl", "--tool", "agent_code.py:add")
+    flags += ("--config", "generation.tool_choice=required")
     with serving(respond) as url:
         engine = ("--config", f"engine={{name: server, url: '{url}/v1'}}")
         detllm("infer", "--model", "served", *flags, *engine, cwd=tmp_path).ok()
     assert [row["completion"] for row in rows_in(tmp_path / "out.jsonl")] == ["It is 8."] * 2
     assert [body["tools"][0]["function"]["name"] for body in bodies] == ["add"] * 4
+    for body in bodies:
+        assert (body.get("tool_choice") == "required") == (len(body["messages"]) == 1)
     _, call, result = bodies[-1]["messages"]
     assert call["tool_calls"][0]["function"]["arguments"] == '{"a": 1, "b": 7}'
     assert call["tool_calls"][0]["id"] == result["tool_call_id"] == "call_7"

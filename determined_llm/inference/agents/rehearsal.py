@@ -4,6 +4,7 @@ A stand-in gives the replies. It calls no tool, since made-up arguments could do
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.episodes import Start, sample_episodes
 from determined_llm.inference.requests import Answer, Request, Sample, assistant_message
+from determined_llm.inference.tool_choice import check_schemas
 from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer
@@ -76,6 +78,7 @@ def rehearse_input(job: Job, requests: Sequence[Request], renderer: Renderer | N
     assert isinstance(request.prompt, Chat)
     row = row_for_reset(request)
     with rehearsed(job.agent, request.prompt, row, request.where, renderer) as played:
+        check_schemas(dataclasses.replace(request, prompt=played.episode.chat))
         needs_reward = job.spec.makes == "scores" and not job.evaluation.needs_answers
         if needs_reward and played.episode.reward is None:
             raise nothing_to_score()

@@ -332,7 +332,10 @@ def try_rewards(
         texts = [row["reference"] or "42", "I do not know."]
         calls = [row.get("reference_calls"), None]
         group = Rollouts(shown, texts, texts, [[0], [0]], [False, False], calls)
-        yield from _describe_rewards(functions, group)
+        labels = [f"{text!r:.40}" for text in texts]
+        if row.get("reference_calls"):
+            labels[0] = "the row's own calls"
+        yield from _describe_rewards(functions, group, labels)
         return
     chat = Chat(row["turns"], row.get("tools"))
     with rehearsed(agent, chat, reset_arguments(shown), place_of(row), renderer) as played:
@@ -342,12 +345,14 @@ def try_rewards(
         group = Rollouts(shown, [REPLY], [REPLY], [[0]], [False], episodes=[played.episode])
         if agent.environment:
             group.environments = [played.environment]
-        yield from _describe_rewards(functions, group)
+        yield from _describe_rewards(functions, group, [repr(REPLY)])
 
 
-def _describe_rewards(functions: Mapping[str, RewardFunction], group: Rollouts) -> Iterator[str]:
+def _describe_rewards(
+    functions: Mapping[str, RewardFunction], group: Rollouts, labels: list[str]
+) -> Iterator[str]:
     for name, function in functions.items():
         values = function(group, TrainerState(max_steps=1))
-        pairs = zip(values, group.texts, strict=True)
-        shown = " and ".join(f"{value:g} for {text!r:.40}" for value, text in pairs)
+        pairs = zip(values, labels, strict=True)
+        shown = " and ".join(f"{value:g} for {label}" for value, label in pairs)
         yield f"On the first row, the reward `{name}` gives {shown}."
