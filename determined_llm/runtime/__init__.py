@@ -7,6 +7,7 @@ GPU, or a share of a CPU machine). These processes are its "ranks", and rank 0 i
 - `trial` defines the interface, and `opening` picks its implementation from what `launch` reads.
 - `local` is a trial on one machine, and `tracked` also shows such a trial in a master's Web UI.
 - `cluster` is a trial under Determined. `reporter` sends its metrics, `uploads` its checkpoints.
+- `hardware` describes a trial's devices, and finds GPUs that torch cannot use.
 - `hangs` finds out which rank hung or died when a collective call fails.
 - `output_store` keeps results that are not checkpoints, `scores_store` an evaluation's results, and
   `folders` writes a result that is one whole folder.

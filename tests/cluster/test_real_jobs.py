@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from determined_llm.utils.trees import read_yaml
 from tests.cluster.test_contract import held_in_step, pause
 from tests.cluster.test_real_master import NO_DROPOUT, logged_in
-from tests.support import tiny
+from tests.support import agents, tiny
 from tests.support.processes import detllm, until
 from tests.training.test_methods import LETTERS
 
@@ -202,3 +202,22 @@ def test_grpo_is_paused_and_resumed_with_its_rewards_in_the_web_ui(real_cluster,
         page.wait_for_timeout(3000)
         page.screenshot(path=Path(os.environ.get("DETLLM_SCREENSHOTS", tmp_path), "rewards.png"))
         assert "rewards/letters" in page.locator("body").inner_text()
+
+
+def test_episodes_with_tools_are_paused_and_resumed(real_cluster):
+    agents.save_model(real_cluster.context / "caller")
+    job = agents.job(real_cluster.context, "caller")
+    searcher = {"name": "single", "metric": "eval_reward", "smaller_is_better": False}
+    sections = {"hyperparameters": job, "searcher": searcher}
+    unbroken = real_cluster.create(real_cluster.tiny_file(**sections))
+    unbroken.wait()
+
+    experiment, gate = held_in_step(real_cluster, 3, **sections)
+    pause(experiment, gate)
+    real_cluster.det("experiment", "activate", experiment.id)
+    assert experiment.wait().resumes() == [3]
+    tiny.assert_same_weights(experiment.download(), unbroken.download())
+    for name in ("rewards/environment", "turns", "tools/call_frequency"):
+        curve = experiment.curve(name=name)
+        assert curve == unbroken.curve(name=name)
+        assert len(curve) == 6 and any(value for _, value in curve)
