@@ -245,7 +245,8 @@ def test_llama_cpp_is_offered_only_the_tool_that_it_must_call(llama):
 
 def test_ollama_refuses_tool_choice_and_logprobs(ollama):
     with pytest.raises(UserError, match=r"generation\.tool_choice: .* ignores it"):
-        ollama(PROMPTS, tool_choice="required")
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        ollama([Chat(PROMPTS[0].messages, tools)], tool_choice="required")
     with pytest.raises(UserError, match=r"generation\.logprobs: .* ends an answer"):
         ollama(PROMPTS, logprobs=True)
 
@@ -347,3 +348,11 @@ def test_what_ollama_cannot_take_is_an_error_row(ollama):
     out_of_order = Chat([{"role": "tool", "content": "late"}])
     errors = [answer.error for answer in ollama([body, [7, 8], out_of_order])]
     assert "`logit_bias`" in errors[0] and "token ids" in errors[1] and "said 500" in errors[2]
+
+
+def test_a_chat_that_ollama_would_rewrite_is_an_error_row(ollama):
+    question = {"role": "user", "content": "a"}
+    reasoned = {"role": "assistant", "content": "<think>b</think>c"}
+    twice, inline = ollama([Chat([question, question]), Chat([question, reasoned, question])])
+    assert "join the two `user` turns" in twice.error
+    assert "`reasoning_content`" in inline.error

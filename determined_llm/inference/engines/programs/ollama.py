@@ -5,6 +5,7 @@ text into the chat template. No key of a request changes that.
 """
 
 import ast
+import itertools
 import json
 import re
 from typing import Any
@@ -126,6 +127,7 @@ class OllamaProgram(Program):
 
         prompt = request.prompt
         if isinstance(prompt, Chat):
+            _refuse_if_rewritten(prompt)
             sent["messages"] = _messages(prompt)
             sent["tools"] = prompt.tools
             sent["think"] = _think(body)
@@ -195,6 +197,22 @@ def _think(body: dict[str, Any]) -> bool | str | None:
         return False
     think: bool | str | None = effort or arguments.get("enable_thinking")
     return think
+
+
+def _refuse_if_rewritten(chat: Chat) -> None:
+    """Raise `UnansweredError` for a chat whose prompt in Ollama may differ from its template's."""
+    for first, second in itertools.pairwise(chat.messages):
+        if first["role"] == second["role"] != "tool":
+            raise UnansweredError(
+                f"Ollama would join the two `{first['role']}` turns that follow each other. Join "
+                "them yourself, or use llama.cpp's server."
+            )
+    for turn in chat.messages:
+        if turn["role"] == "assistant" and "</think>" in (turn["content"] or ""):
+            raise UnansweredError(
+                "Ollama keeps the `<think>` text of an earlier reply, which the model's template "
+                "may drop. Move that text to `reasoning_content`, or use llama.cpp's server."
+            )
 
 
 def _messages(chat: Chat) -> list[dict[str, Any]]:
