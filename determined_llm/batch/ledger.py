@@ -217,6 +217,12 @@ class Ledger:
         self._store.remove(f"{self._name}.parts")
         self._version = ROWS_VERSION
 
+    def adopt_rows(self) -> None:
+        """Record that this job's unfinished rows follow today's rules. Only the chief calls it."""
+        if self._read_manifest().get("job") == self._job:
+            self._version = ROWS_VERSION
+            self._write_manifest()
+
     def rewrite(self, rows: Iterable[object]) -> None:
         """Replace a finished result with `rows`, which must be the same rows with added fields.
 

@@ -52,6 +52,8 @@ def redo_unread_calls(
     stored = {result.row for result in ledger.unfinished()}
     requests = rows.requests(lambda number: is_finished or number in stored)
     if all(request.offered_tools is None for request in requests):
+        if version == _PROMPTS_VERSION and not is_finished:
+            ledger.adopt_rows()  # Otherwise a later resume would distrust the rows that we add.
         return
     if is_finished:
         log.warning(

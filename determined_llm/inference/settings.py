@@ -50,9 +50,8 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
     generation = with_files_read(job.generation, saved, is_remote=job.engine.spec.is_remote)
     if is_reward_model:
         _refuse_settings_unused_by_reward_model(job)
-    elif model and generation.tool_choice != "auto":
-        renderer = model.renderer(RenderSettings.for_generation(generation))
-        syntax_of(renderer, f"{_SECTION}.tool_choice")
+    elif model and job.engine.renders_prompts:
+        _check_calls(job, model)
     if generation.system is None and saved.system and generation.chat is not False:
         generation = generation.model_copy(update={"system": saved.system})
         # Mark `system` as not set by the user. A raw-text prompt is an error if the user set a
@@ -104,6 +103,21 @@ def with_files_read(
         if not is_remote:
             grammar_of(read["json_schema"], f"{_SECTION}.json_schema")
     return generation.model_copy(update=read)
+
+
+def _check_calls(job: Job, model: ModelSpec) -> None:
+    """Refuse a chat template whose tool calls the job must read or enforce, but cannot."""
+    has_choice = job.generation.tool_choice != "auto"
+    if not (has_choice or job.agent or "tool_calls" in job.evaluation.metrics):
+        return
+    renderer = model.renderer(RenderSettings.for_generation(job.generation))
+    if has_choice:
+        syntax_of(renderer, f"{_SECTION}.tool_choice")
+    elif not renderer.call_reader.can_read:
+        raise UserError(
+            "hyperparameters.model: its chat template writes tool calls in a form that cannot be "
+            "read back. Give its tokenizer a `response_template`, or use a server that reads them."
+        )
 
 
 def _refuse_settings_unused_by_reward_model(job: Job) -> None:

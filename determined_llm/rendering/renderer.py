@@ -34,6 +34,7 @@ from determined_llm.rendering.replies import ReplyFormat
 from determined_llm.rendering.special_tokens import QUOTE, Quoter
 from determined_llm.rendering.templates import SAID, Template
 from determined_llm.rendering.tokenizing import BatchTokenizer
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 _UNKNOWN_PLACE = "the prompt"
@@ -305,7 +306,10 @@ class Renderer(TextRenderer):
     @functools.cached_property
     def call_reader(self) -> CallReader:
         """The reader of tool calls, which also knows how the chat template writes them."""
-        return CallReader(self.tokenizer, self.reply_format, self._writer)
+        reader = CallReader(self.tokenizer, self.reply_format, self._writer)
+        if not reader.can_read:
+            log.warning("This chat template's tool calls cannot be read, and so stay in the text.")
+        return reader
 
     def mark(
         self, chat: Chat, where: str = _UNKNOWN_PLACE, shorten: Callable[[str], str] | None = None
