@@ -14,6 +14,8 @@ from determined_llm.rendering.special_tokens import any_of
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
+# vLLM gives a grammar to another library if that can parse it, and it would ignore our options.
+_ONLY_FOR_LLGUIDANCE = 'UNUSED: "a" & ~"b"'
 
 
 class LarkWriter:
@@ -32,9 +34,7 @@ class LarkWriter:
 
     def grammar(self, start: str) -> str:
         """Return the whole grammar, in which the expression `start` is the output."""
-        lark = "\n".join([f"start: {start}", *self._lines])
-        # In this wrapping, vLLM cannot mistake it for a grammar of another library.
-        return json.dumps({"grammars": [{"lark_grammar": lark}]})
+        return "\n".join([f"start: {start}", *self._lines, _ONLY_FOR_LLGUIDANCE])
 
     def new_name(self) -> str:
         """Return a name for a rule that `define` fills in later, so that it can refer to itself."""

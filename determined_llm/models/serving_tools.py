@@ -23,6 +23,8 @@ VLLM_PARSERS = {
     r"call▁begin.>function<": "deepseek_v3",
     r"call▁begin.>get_weather<": "deepseek_v31",
     r"DSML. calls>": "deepseek_v41",
+    r"<\|content_invoke_tool_json\|>": "inkling",
+    r"<atem:function_calls>": "muse",
     r"to=functions\.": "openai",
 }
 

@@ -9,11 +9,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import requests
 from transformers import AutoTokenizer
 
+from determined_llm.models.serving_tools import VLLM_PARSERS, sample_call, vllm_parser
 from determined_llm.rendering.messages import as_openai
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer, RenderSettings
@@ -28,8 +30,10 @@ from tests.data.test_templates import (
     TOOLS,
     user,
 )
+from tests.inference.test_tool_choice import OFFERED, Constrained
 from tests.inference.test_vllm import STANDIN, assert_none_is_left, requests_to_vllm
 from tests.support import tiny
+from tests.support.calls import SYNTAXES, calling, taught
 from tests.support.data import TRL_TEMPLATES, published_tokenizer
 from tests.support.processes import detllm, free_port, until
 from tests.tasks.test_infer import read
@@ -192,3 +196,34 @@ def test_every_published_template_is_saved_so_that_vllm_agrees(tmp_path):
                 if render(chat, chat_template=tokenizer.chat_template) != ours:
                     differing.append((family, name))
     assert differing == []
+
+
+def test_vllm_reads_calls_with_the_cards_parser_and_follows_our_grammars(tmp_path):
+    cases = {}
+    for family in (*SYNTAXES, "glm5", "deepseekv3_v5"):
+        tokenizer = published_tokenizer(family)
+        tokenizer.chat_template = Renderer(tokenizer).template_for_tools
+        renderer = Renderer(tokenizer)
+        tokenizer.save_pretrained(tmp_path / family)
+        call = sample_call(renderer)
+        cases[family] = {
+            "call": call,
+            "parser": vllm_parser(call),
+            "grammars": [Constrained(renderer, each).grammar for each in ("required", "none")],
+            "tokens": taught(renderer, calling(("math.hypot", {"x": 1})), OFFERED)[1][:-1],
+        }
+    assert {case["parser"] for case in cases.values()} >= set(VLLM_PARSERS.values())
+    cases["gptoss"]["parser"] = None  # Its parser reads only the ids of gpt-oss's own tokenizer.
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    python = Path(PROGRAM).with_name("python")
+    environment = os.environ | WITHOUT_A_GPU | {"PYTHONPATH": ""}
+    script = Path(__file__).with_name("vllm_calls.py")
+    subprocess.run([python, "-P", script], cwd=tmp_path, env=environment, check=True)
+
+    expected = {"backends": ["guidance"] * 2, "allows_the_call": [True, False]}
+    function = {"name": "get_weather", "arguments": {"city": "Paris"}}
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert found == {
+        family: expected | {"calls": [function] if case["parser"] else None}
+        for family, case in cases.items()
+    }

@@ -73,10 +73,10 @@ class Constrained:
         chat = Chat([QUESTION], tools)
         self.prompt = renderer.prompt(chat)
         request = Request(0, chat, Generation(tool_choice=choice))
-        grammar = choice_grammar(request, renderer, self.prompt)
+        self.grammar = choice_grammar(request, renderer, self.prompt)
         self.ends = renderer.end_tokens()
         matchers = Matchers(renderer.tokenizer, len(renderer.tokenizer))
-        self.start = matchers.for_grammar(grammar, self.ends)
+        self.start = matchers.for_grammar(self.grammar, self.ends)
         assert not self.start.is_error(), self.start.get_error()
 
     def accepts(self, tokens):

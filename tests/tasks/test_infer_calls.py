@@ -83,7 +83,7 @@ def test_check_refuses_what_run_does(infer, tmp_path, roomy, override, complaint
     tiny.write_experiment(tmp_path / "job.yaml", job, searcher={"name": "single", "metric": "rows"})
     checked = detllm("check", tmp_path / "job.yaml", "--config", override)
     for process in (ran, checked):
-        assert process.returncode == 2 and complaint in process.stdout + process.stderr
+        assert process.status == 2 and complaint in process.stdout + process.stderr
 
 
 @pytest.mark.slow
@@ -101,7 +101,11 @@ def test_a_malformed_call_is_counted_and_only_rows_with_tools_have_calls(infer, 
     broken = CALL.replace('"km"', "km")
     process = infer([ROW, {"prompt": "It has no tools."}], reply=broken).ok()
     row, toolless = read(tmp_path / "out.jsonl")
-    assert (row["completion"], row["finish_reason"], row["malformed_call"]) == (broken, "stop", True)
+    assert (row["completion"], row["finish_reason"], row["malformed_call"]) == (
+        broken,
+        "stop",
+        True,
+    )
     assert toolless["completion"] == broken and "malformed_call" not in toolless
     assert read_stored(tmp_path / "out.jsonl.parts/job.json")["summary"]["malformed_calls"] == 1
     assert "1 malformed" in process.stderr
@@ -127,7 +131,9 @@ def test_a_server_is_asked_for_the_choice_and_held_to_it(infer, tmp_path):
         infer(rows, engine, "generation.tool_choice=to.unit").ok()
         good, *others = read(tmp_path / "out.jsonl")
         assert choices == [NAMED] * 3 and good["finish_reason"] == "tool_calls"
-        assert [(len(call["id"]), call["function"]) for call in good["tool_calls"]] == [(9, FUNCTION)]
+        assert [(len(call["id"]), call["function"]) for call in good["tool_calls"]] == [
+            (9, FUNCTION)
+        ]
         assert all("does not follow `tool_choice`" in row["error"] for row in others)
         (tmp_path / "out.jsonl").unlink()
         shutil.rmtree(tmp_path / "out.jsonl.parts")
