@@ -89,9 +89,40 @@ def test_a_server_that_is_still_loading_is_not_taken_for_an_unknown_one():
         answer(applying_all, lambda request: (503, {}))
 
 
+def test_a_gateway_is_known_by_the_jobs_own_model():
+    def listing(**owners):
+        models = [{"id": name, "owned_by": owner} for name, owner in owners.items()]
+        return lambda request: (200, {"data": models})
+
+    assert answer(rejecting_others, listing(other="vllm", served="openai")).error is None
+    served = answer(applying_all, listing(other="openai", served="vllm"), temperature=1)
+    assert served.server_reply.body["sent"]["top_k"] == -1
+
+
+def test_a_proxy_may_fail_outside_its_api():
+    def identify(request):
+        is_listing = request.path == "/v1/models"
+        return (200, {"data": [{"id": "served"}]}) if is_listing else (502, {})
+
+    assert answer(applying_all, identify).error is None
+
+
+def as_ollama(version):
+    return lambda request: (200, {"version": version, "data": [{"id": "served:latest"}]})
+
+
+def test_a_call_that_ollama_cannot_parse_fails_only_its_row():
+    def respond(body):
+        if "options" not in body:
+            return 200, {"modelfile": ""}
+        return 500, {"error": "error parsing tool call: raw='{', err=unexpected end of JSON input"}
+
+    assert "error parsing tool call" in answer(respond, as_ollama("0.24.0")).error
+
+
 def test_an_ollama_that_always_truncates_is_refused():
     with pytest.raises(UserError, match=r"Ollama 0\.9\.1 silently truncates"):
-        answer(lambda body: (200, {"modelfile": ""}), lambda request: (200, {"version": "0.9.1"}))
+        answer(lambda body: (200, {"modelfile": ""}), as_ollama("0.9.1"))
 
 
 def test_ollama_keeps_its_own_stop_texts_and_an_answer_that_it_gave_up_is_an_error():
@@ -103,7 +134,7 @@ def test_ollama_keeps_its_own_stop_texts_and_an_answer_that_it_gave_up_is_an_err
         stops.extend(body["options"]["stop"])
         return 200, {"message": {"content": "a a a"}, "done": False}
 
-    given = answer(respond, lambda request: (200, {"version": "0.24.0"}), stop=["Done"])
+    given = answer(respond, as_ollama("0.24.0"), stop=["Done"])
     assert "gave up" in given.error and stops == ["<|end|>", '\n"é', "Done"]
 
 

@@ -22,7 +22,22 @@ _BY_OWNER: dict[str, type[Program]] = {
 
 def recognize(connection: Connection) -> Program:
     """Ask the server which program it is. Raise `Outage` if it cannot be reached."""
-    match json_in(connection.fetch(f"{connection.url}/models", None)):
-        case {"data": [{"owned_by": str(owner)}, *_]} if owner in _BY_OWNER:
-            return _BY_OWNER[owner](connection)
-    return OllamaProgram.find(connection) or UnknownProgram(connection)
+    owners = _owners_by_model(connection)
+    # A gateway lists the models of several programs. llama.cpp answers to any name, and lists its
+    # file's.
+    candidates = {owners[connection.model]} if connection.model in owners else set(owners.values())
+    if len(candidates) == 1 and (program := _BY_OWNER.get(candidates.pop())):
+        return program(connection)
+    # Ollama's names all have a tag. Others are not asked, as a proxy may fail on other routes.
+    may_be_ollama = bool(owners) and all(":" in name for name in owners)
+    ollama = OllamaProgram.find(connection) if may_be_ollama else None
+    return ollama or UnknownProgram(connection)
+
+
+def _owners_by_model(connection: Connection) -> dict[str, str]:
+    """Return the `owned_by` of each model that the server lists."""
+    listed = json_in(connection.fetch(f"{connection.url}/models", None)).get("data")
+    if not isinstance(listed, list):
+        return {}
+    models = [model for model in listed if isinstance(model, dict)]
+    return {str(model.get("id")): str(model.get("owned_by")) for model in models}

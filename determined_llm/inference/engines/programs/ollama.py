@@ -57,6 +57,7 @@ _OTHER_KEYS = {
     "top_logprobs", "repetition_penalty", "chat_template_kwargs", "reasoning_effort", "n", "user",
     "metadata", "store",
 }  # fmt: skip
+_ERROR_OF_A_ROW = re.compile(r'\{"error": ?"(template: |error parsing tool call)')
 _SAVED_STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
 
 
@@ -167,8 +168,8 @@ class OllamaProgram(Program):
         }
 
     def is_row_at_fault(self, response: http.Response) -> bool:
-        """Also count a chat that the model's template refuses, which has the status 500."""
-        is_refused = response.text.startswith('{"error":"template: ')
+        """Also count a chat that the template refuses, and a malformed call, despite their 500."""
+        is_refused = bool(_ERROR_OF_A_ROW.match(response.text))
         return is_refused or super().is_row_at_fault(response)
 
     def _options(self, request: Request, body: dict[str, Any]) -> dict[str, Any]:
