@@ -10,8 +10,9 @@ on the data, so that a resumed run rounds as an uninterrupted one does. `warm_up
 `Compiler.compile_for_rows` see to both.
 """
 
+import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 
 import torch
 from transformers import PreTrainedModel
@@ -114,14 +115,32 @@ class CompiledBlocks:
         transformers puts the checkpoint inside `forward`. The compiler cannot trace it there, as it
         contains attention, and would run the whole block eagerly.
         """
-        run = functools.partial(_call_without_checkpoint, block, compiled, **kwargs)
+        run = functools.partial(_call_without_checkpoint, block, compiled)
         calls_before = self._compiler.calls
         if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
-            output = upstream.checkpoint_function(block)(run, *args)
+            output = upstream.checkpoint_function(block)(_replayable(run, kwargs), *args)
         else:
-            output = run(*args)
+            output = run(*args, **kwargs)
         self._ran_a_graph[block] = self._compiler.calls > calls_before
         return output
+
+
+def _replayable(run: Callable, kwargs: dict[str, object]) -> Callable:
+    """Bind `kwargs` to `run`, so that a second call sees any mapping in them as the first did.
+
+    Blocks may write to a mapping that they share, as Gemma 4's do with their keys and values. A
+    changed mapping would compile the block anew in the backward pass, and the new graph might not
+    save the tensors that the checkpoint expects.
+    """
+    as_they_were = {
+        name: copy.copy(value) if isinstance(value, MutableMapping) else value
+        for name, value in kwargs.items()
+    }
+
+    def call(*args: object) -> object:
+        return run(*args, **(as_they_were if upstream.is_in_backward() else kwargs))
+
+    return call
 
 
 def _call_without_checkpoint(

@@ -7,16 +7,21 @@ import json
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx
 
 from determined_llm import plan
 from determined_llm.forward import compiling
+from determined_llm.forward.flat_proof import make_flat
+from determined_llm.models.forwards import replace_forwards
 from determined_llm.training.trainer import StepTrainer
-from tests.support import families, faults, tiny
+from tests.support import families, tiny
+from tests.support.passes import flat_loss, random_examples
 
 pytestmark = pytest.mark.slow
 SHORT = ["training.max_steps=2", "training.learning_rate=1e-3", "samples=0"]
+SHARED_PREFIX = "data.system=please refund my broken lamp, the order is late"
 CHECKPOINTED = "training.activation_checkpointing=true"
 LORA, FSDP = "lora.r=4", "training.fsdp=true"
 
@@ -71,7 +76,7 @@ def long(*values, **options):
     ("name", "settings"),
     [
         long("llama", [LORA, CHECKPOINTED, FSDP], id="lora, checkpointed, fsdp"),
-        pytest.param("llama", [CHECKPOINTED], id="checkpointed"),
+        pytest.param("llama", [CHECKPOINTED, SHARED_PREFIX], id="checkpointed"),
         long("llama", [], id="full"),
         long("llama", [LORA], id="lora"),
         long("llama", [LORA, CHECKPOINTED], id="lora, checkpointed"),
@@ -92,47 +97,53 @@ def test_training_runs_the_graphs_that_run_json_counts(run, tmp_path, name, sett
     paths = tiny.paths(tmp_path / "compiled")
     assert (paths["compiled_blocks"], paths["fused_loss"], paths["fallbacks"]) == (blocks, True, {})
     observed = json.loads((tmp_path / "counts").read_text())
-    print(observed)
     last = observed["steps"][-1]
     assert last["loss"] and last["backward"] >= 2 * blocks  # Before and after attention.
     # A checkpointed block runs again in the backward pass.
     assert last["forward"] >= last["backward"] * (2 if CHECKPOINTED in settings else 1)
     assert not [kind for kind in last if kind.startswith("new")]
-    if name == "llama":
-        # No kernel is shaped by the data: they are those of a full micro-batch, or of 2,048 rows.
-        assert observed["steps"][0].keys() <= {"forward", "backward", "loss", "new loss"}
-        assert {paths["micro_batch_tokens"] - 1, 2048} <= set(observed["sizes"])
-        assert set(observed["sizes"]) <= {53, paths["micro_batch_tokens"] - 1, 2048}
-
-
-def checkpoint_inside_the_compiled_function():
-    compiling.CompiledBlocks._forward = functools.partialmethod(
-        _hiding_the_checkpoint, compiling.CompiledBlocks._forward
-    )
-
-
-def _hiding_the_checkpoint(self, own, block, compiled, *args, **kwargs):
-    def with_checkpoint(*args, **kwargs):
-        block.gradient_checkpointing = was_on
-        return compiled(*args, **kwargs)
-
-    was_on = block.gradient_checkpointing
-    block.gradient_checkpointing = False
-    try:
-        return own(self, block, with_checkpoint, *args, **kwargs)
-    finally:
-        block.gradient_checkpointing = was_on
+    # No kernel is shaped by the data: they are those of a full micro-batch, or of 2,048 rows. Only
+    # the start-up test's 53 tokens may have graphs of their own.
+    assert observed["steps"][0].keys() <= {"forward", "backward", "loss", "new loss"}
+    assert set(observed["sizes"]) - {53} == {paths["micro_batch_tokens"] - 1, 2048}
 
 
 @pytest.mark.long
-def test_run_json_says_so_if_no_block_runs_compiled(run, tmp_path, wide_model):
-    planted = [
-        (compile_as_on_a_gpu, tmp_path / "counts"),
-        (checkpoint_inside_the_compiled_function,),
-    ]
-    run("run", f"model={wide_model}", *SHORT, CHECKPOINTED, fault=(faults.together, *planted)).ok()
+def test_a_block_that_shares_its_keys_is_not_compiled_anew_in_the_backward_pass():
+    torch.compiler.reset()
+    layers = {"num_hidden_layers": 2, "num_kv_shared_layers": 1}
+    layers["layer_types"] = ["full_attention"] * 2
+    model, reference = (families.model("gemma4_text", **layers).train() for _ in range(2))
+    for each in (model, reference):
+        assert make_flat(each, 256).reason is None
+    model.activation_checkpointing_enable()
+    counter = CompileCounter()
+    compiler = compiling.Compiler({"backend": counter})
+    replace_forwards(compiling.CompiledBlocks(model, compiler).forwards)
+    loss = flat_loss(model, random_examples((9, 30)))
+    graphs, calls = counter.frame_count, compiler.calls
+    loss.backward()
+    assert counter.frame_count == graphs and compiler.calls > calls
+    flat_loss(reference, random_examples((9, 30))).backward()
+    for ours, own in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, own.grad)
+
+
+def checkpoint_inside_the_compiled_function():
+    """The planted fault: transformers' own checkpoint stays on, and ours does nothing."""
+    compiling._call_without_checkpoint = lambda _, forward, /, *args, **kwargs: forward(
+        *args, **kwargs
+    )
+    compiling.upstream.checkpoint_function = lambda _: lambda run, *args: run(*args)
+
+
+@pytest.mark.long
+def test_run_json_says_so_if_no_block_runs_compiled(run, tmp_path):
+    compiled = ["training.torch_compile=true", "training.torch_compile_backend=eager"]
+    run(
+        "run", *SHORT, *compiled, CHECKPOINTED, fault=(checkpoint_inside_the_compiled_function,)
+    ).ok()
     paths = tiny.paths(tmp_path / "run")
-    assert "forward" not in json.loads((tmp_path / "counts").read_text())["steps"][-1]
     assert paths["compiled_blocks"] == 0 and "does not run" in paths["fallbacks"]["compiled_blocks"]
 
 

@@ -161,9 +161,11 @@ def test_running_out_of_memory_halves_the_micro_batch(run, tmp_path):
     assert dict(tiny.curve(tmp_path / "tight")) == pytest.approx(losses, abs=0.002)
 
 
-@pytest.mark.parametrize("weights", ["full", "nf4"])
+@pytest.mark.parametrize("weights", ["full", "lora", "nf4"])
 def test_grpo_learns(run, tmp_path, wide_model, weights):
     job = [*job_for("grpo", tmp_path, wide_model), "training.max_steps=12"]
+    if weights == "lora":
+        job.append(LORA)
     if weights == "nf4":
         require("bitsandbytes")
         job += [LORA, f"model={{name: {wide_model}, quantization: nf4}}"]
@@ -175,6 +177,7 @@ def test_grpo_learns(run, tmp_path, wide_model, weights):
     print(paths, rewards)
     assert paths["shared_prompts"] and not paths["fallbacks"]
     assert not ON_GPU or paths["decoding_graphs"]
+    assert weights != "lora" or paths["rollout_copies"] >= 2 * 7
     assert rewards[-1][1] > rewards[0][1]
 
 
