@@ -11,6 +11,7 @@ from determined_llm.models.forwards import replacing_forwards
 from determined_llm.training import rollout_weights
 from determined_llm.training.rollout_weights import copied_forwards, has_memory_for, layers_to_copy
 from tests.support import tiny
+from tests.training.test_methods import job_for
 
 TOKENS = torch.arange(10, 30)[None]
 
@@ -108,3 +109,20 @@ def test_copies_are_made_only_where_half_the_memory_holds_them_and_the_training_
     needed = 4 * (2 * 32 * 32 + 4 * (2 * 4 * 32))
     assert has_memory_for(layers_to_copy(model), model, 2 * needed)
     assert not has_memory_for(layers_to_copy(model), model, 2 * needed - 1)
+
+
+def leave_no_room():
+    rollout_weights._MEMORY_SHARE = 0
+
+
+@pytest.mark.slow
+def test_grpo_under_fsdp2_learns_the_same_as_with_the_adapter_apart(run, tmp_path, wide_model):
+    job = [*job_for("grpo", tmp_path, wide_model), "lora.r=4", "training.max_steps=3"]
+    run("apart", *job, fault=(leave_no_room,)).ok()
+    run("merged", *job, "training.fsdp=true", slots=2).ok()
+    apart, merged = (tiny.paths(tmp_path / name) for name in ("apart", "merged"))
+    assert apart["rollout_copies"] == 0 and "no room" in apart["fallbacks"]["rollout_copies"]
+    assert merged["rollout_copies"] >= 2 * 7 and "rollout_copies" not in merged["fallbacks"]
+    for name in ("entropy", "reward", "grad_norm"):
+        ours, expected = (dict(tiny.curve(tmp_path / at, name=name)) for at in ("merged", "apart"))
+        assert ours == pytest.approx(expected, abs=1e-5, rel=1e-4) and any(expected.values())

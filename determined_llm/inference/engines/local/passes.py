@@ -57,7 +57,7 @@ class Pass(abc.ABC):
         # These cache results that one layer computes and later layers reuse.
         self._pools_by_key = WeakIdKeyDictionary()
         self._visible: dict[tuple[Context, Reach], Tensor] = {}
-        self._whole_addresses: dict[Context, Address] = {}
+        self._prefix_addresses: dict[Context, Address] = {}
 
         self.num_decoding = table.shape[1]
         """The number of decoding rows. Their tokens come first in the pass."""
@@ -131,11 +131,11 @@ class Pass(abc.ABC):
         if self.num_decoding:
             outputs.append(self._attend_decoding(query[: self.num_decoding], pools, settings))
         for row, span in self.prompts.items():
+            seen = [each[span] for each in new]
             if row.cached:
-                address = self._whole_address(row)
-                seen = [pool[address].to(query.dtype) for pool in pools]
-            else:
-                seen = [each[span] for each in new]
+                address = self._prefix_address(row)
+                prefix = [pool[address].to(query.dtype) for pool in pools]
+                seen = [torch.cat(parts) for parts in zip(prefix, seen, strict=True)]
             outputs.append(self._attend_prompt(row, query[span], seen, settings))
         return torch.cat(outputs) if self.prompts else outputs[0]
 
@@ -164,10 +164,10 @@ class Pass(abc.ABC):
         query, key, value = (each.transpose(0, 1)[None] for each in (query, *seen))
         return attend(query, key, value, visible, settings)[0].transpose(0, 1)[-count:]
 
-    def _whole_address(self, row: Context) -> Address:
-        if row not in self._whole_addresses:
-            self._whole_addresses[row] = self._address([row.cache_slots(0, len(row.tokens))])
-        return self._whole_addresses[row]
+    def _prefix_address(self, row: Context) -> Address:
+        if row not in self._prefix_addresses:
+            self._prefix_addresses[row] = self._address([row.cache_slots(0, row.cached)])
+        return self._prefix_addresses[row]
 
     def _visibility(self, row: Context, reach: Reach) -> Tensor:
         """Return a prefilling row's boolean attention mask, as (1, 1, new tokens, all tokens)."""
