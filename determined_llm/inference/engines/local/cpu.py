@@ -215,7 +215,8 @@ def _plan_reads(
     )
     tensors = [torch.from_numpy(each.astype(np.int32, copy=False).ravel()) for each in indices]
     mask = torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
-    return _Reads._make([*tensors, mask])
+    tensors.append(mask)
+    return _Reads(*tensors)
 
 
 def _softmax_terms(scores: Tensor, sinks: Tensor | None, reads: _Reads) -> tuple[Tensor, Tensor]:
