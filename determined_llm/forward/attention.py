@@ -22,7 +22,7 @@ from determined_llm.forward.attention_layers import (
 )
 from determined_llm.forward.layout import current_layout
 from determined_llm.forward.probe import failure_reason
-from determined_llm.forward.shared_attention import attend_with_shared_prefixes
+from determined_llm.forward.shared_attention import attend_with_shared_prefixes, max_reuse
 from determined_llm.models import upstream
 
 NAMES = {"sdpa": "detllm_or_sdpa", "eager": "detllm_or_eager"}
@@ -48,6 +48,16 @@ def use_flat_attention(
 def use_kernel(module: torch.nn.Module, kernel: Kernel, dtype: torch.dtype) -> None:
     """Make one attention module run `kernel` in flat passes, on inputs cast to `dtype`."""
     module.proved_kernel = (kernel, dtype)  # type: ignore[assignment]
+
+
+def max_reuse_of_attention(causal_lm: PreTrainedModel) -> int:
+    """Return the lowest `max_reuse` of the model's attention layers, with their kernels in use."""
+    limits = []
+    for module in causal_lm.modules():
+        if hasattr(module, "measured_reach"):
+            kernel, _ = getattr(module, "proved_kernel", (per_example, None))
+            limits.append(max_reuse(kernel, module.measured_reach, causal_lm.device))
+    return min(limits, default=1)
 
 
 def placeholder_mask(device: torch.device) -> Tensor:

@@ -14,10 +14,10 @@ import torch
 from transformers import PreTrainedModel
 
 from determined_llm.forward import Forward
-from determined_llm.forward.attention import placeholder_mask
+from determined_llm.forward.attention import max_reuse_of_attention, placeholder_mask
 from determined_llm.forward.heads import DistinctTargets, Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
-from determined_llm.forward.prefixes import MAX_REUSE, SharedPrefix, shared_prefixes
+from determined_llm.forward.prefixes import SharedPrefix, shared_prefixes
 from determined_llm.forward.sequence import SequenceGroup
 from determined_llm.models.forwards import replace_forwards, replacing_forwards
 from determined_llm.models.loading import causal_lm_of, output_layer_of
@@ -76,8 +76,10 @@ def max_reuse_of(forward: Forward) -> int:
 
     Convolutions and recurrent layers run on every sequence in full, and keep their activations.
     """
-    shares = isinstance(forward, FlatForward) and forward.shares_prefixes
-    return MAX_REUSE if shares and not mixers_of(causal_lm_of(forward.model)) else 1
+    if not isinstance(forward, FlatForward) or not forward.shares_prefixes:
+        return 1
+    causal_lm = causal_lm_of(forward.model)
+    return 1 if mixers_of(causal_lm) else max_reuse_of_attention(causal_lm)
 
 
 class FlatBatch:

@@ -16,7 +16,7 @@ import numpy as np
 from determined_llm.rendering.example import Example
 
 MAX_REUSE = 8
-"""A micro-batch's sequences may hold this many times its token limit, counting repeated prefixes.
+"""A micro-batch's sequences hold at most this many times its token limit, with repeated prefixes.
 
 Attention still reads every sequence's keys and values, which takes memory for one layer at a time.
 """

@@ -15,10 +15,28 @@ from torch.utils.checkpoint import checkpoint
 from determined_llm.forward.attention_kernels import SDPA_BACKENDS, Kernel, per_example, varlen
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, plain_attention
 from determined_llm.forward.layout import Layout, to_device
+from determined_llm.forward.prefixes import MAX_REUSE
 
-# Spread tensors are kept for the backward pass only up to this many times the query's size, of
-# which unshared attention keeps two to four. Beyond it they would outgrow the token limit's memory.
-_MAX_KEPT_QUERY_SIZES = 5
+# Spreading may add this many times the query's size to what a layer keeps for the backward pass,
+# which is under a tenth of a block's activations. Beyond that, attention runs again instead.
+_MAX_ADDED_QUERY_SIZES = 2
+# Even then, one layer at a time holds the spread tensors and their gradients. A GPU's token limit
+# is chosen to fill the card, so these values of `max_reuse` keep them to about one block's worth.
+_GPU_REUSE_OF_KEYS = 4
+_GPU_REUSE_OF_QUERIES = 2
+
+
+def max_reuse(kernel: Kernel, reach: Reach, device: torch.device) -> int:
+    """Return how many times the token limit a layer can afford to spread a row to."""
+    if device.type == "cpu":
+        return MAX_REUSE
+    return _GPU_REUSE_OF_KEYS if _takes_suffixes(kernel, reach) else _GPU_REUSE_OF_QUERIES
+
+
+def _takes_suffixes(kernel: Kernel, reach: Reach) -> bool:
+    """Say whether a layer runs on the computed tokens' queries, so that those need no spreading."""
+    # The probe's examples are too short to test a window with fewer queries than keys.
+    return kernel is per_example or (kernel is varlen and reach == Reach())
 
 
 def attend_with_shared_prefixes(
@@ -30,8 +48,7 @@ def attend_with_shared_prefixes(
     settings: AttentionSettings,
 ) -> Tensor:
     """Run `kernel` on a row with shared prefixes. Inputs and result hold the computed tokens."""
-    # The probe's examples are too short to test a window with fewer queries than keys.
-    takes_suffixes = kernel is per_example or (kernel is varlen and settings.reach == Reach())
+    takes_suffixes = _takes_suffixes(kernel, settings.reach)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key = layout.spread(key, 2)
@@ -43,11 +60,15 @@ def attend_with_shared_prefixes(
         output = kernel(layout.spread(query, 2), key, value, layout, settings)
         return layout.collect(output[0], 0)[None]
 
-    spread_size = key.numel() + value.numel()
-    if not takes_suffixes:
-        spread_size += 2 * query.numel()  # The query and the output.
-    reuse = len(layout.sources) / len(layout.kept)
-    if torch.is_grad_enabled() and reuse * spread_size > _MAX_KEPT_QUERY_SIZES * query.numel():
+    added_keys = len(layout.sources) - len(layout.kept)
+    added_queries = 0 if takes_suffixes else added_keys
+    if kernel is per_example:
+        added_queries = layout.derive(_count_dummy_queries)
+    query_size, key_size, value_size = (x.shape[1] * x.shape[3] for x in (query, key, value))
+    # Each added query also has an output.
+    added_size = added_keys * (key_size + value_size) + added_queries * 2 * query_size
+    allowed_size = _MAX_ADDED_QUERY_SIZES * len(layout.kept) * query_size
+    if torch.is_grad_enabled() and added_size > allowed_size:
         return checkpoint(attend, query, key, value, use_reentrant=False)
     return attend(query, key, value)
 
@@ -91,6 +112,13 @@ def _attend_from_suffix(
             grouped, key, value, attn_mask=mask, dropout_p=settings.dropout, scale=settings.scale
         )
     return output.permute(2, 0, 1, 3).flatten(1, 2)[None]
+
+
+def _count_dummy_queries(layout: Layout) -> int:
+    """Return how many queries `_attend_from_suffix` adds to the row's examples."""
+    computed = np.array(layout.computed_lengths)
+    skipped = np.array(layout.lengths) - computed
+    return int(skipped[skipped < computed].sum())
 
 
 def _one_example(layout: Layout, length: int) -> Layout:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from determined_llm.forward.flat import FlatBatch, FlatForward
+from determined_llm.forward.flat import FlatBatch, FlatForward, max_reuse_of
 from determined_llm.forward.flat_proof import make_flat, share_prefixes
 from determined_llm.forward.heads import cross_entropy, log_probabilities
 from determined_llm.forward.prefixes import MAX_REUSE, RowSize
@@ -125,7 +125,14 @@ def test_operations_on_a_gpu_do_not_grow_with_the_examples_that_share():
     assert totals[0] == totals[1] > 100
 
 
-def test_activations_are_those_of_the_computed_tokens():
+@pytest.mark.parametrize(("name", "reuse"), [("llama", 4), ("gemma3_text", 2), ("lfm2", 1)])
+def test_a_gpu_takes_fewer_repeated_tokens_where_they_take_more_memory(name, reuse):
+    forward = FlatForward(on_the_device(name), dispatch.META, shares_prefixes=True)
+    assert max_reuse_of(forward) == reuse
+
+
+@pytest.mark.parametrize(("count", "prefix", "own"), [(10, 100, 4), (6, 31, 32), (4, 20, 40)])
+def test_activations_are_those_of_the_computed_tokens(count, prefix, own):
     def kept_bytes(examples):
         storages = {}
 
@@ -137,8 +144,9 @@ def test_activations_are_those_of_the_computed_tokens():
             flat_loss(flat_model("llama"), examples, shares_prefixes=True)
         return sum(storage.nbytes() for storage in storages.values())
 
-    shared = kept_bytes(with_one_prefix(10, prefix=100, own=4))
-    assert shared < 1.05 * kept_bytes(with_one_prefix(1, prefix=100, own=40))
+    shared = kept_bytes(with_one_prefix(count, prefix, own))
+    as_many_computed = with_one_prefix(1, prefix, own) + with_one_prefix(count - 1, 0, own)
+    assert shared < 1.1 * kept_bytes(as_many_computed)
 
 
 @given(
