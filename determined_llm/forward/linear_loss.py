@@ -46,7 +46,7 @@ class LossSettings(NamedTuple):
 
 
 _Gradients = list[Tensor | None]  # One for each of the `LossInputs`.
-_NO_GRADIENTS = (False,) * len(LossInputs._fields)
+_NO_GRADIENTS = (False, False, False, False)
 
 
 def summed_loss(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.tasks import TASKS, TRAINING_TASKS
 from tests.support import faults, tiny
@@ -73,13 +74,17 @@ def test_two_sharded_ranks_share_and_resume_exactly(run, tmp_path, wide_model, r
     assert dict(tiny.curve(tmp_path / "run")) == pytest.approx(expected, abs=1e-4)
 
 
+def chats_with_one_system_prompt(count):
+    system = {"role": "system", "content": " ".join(tiny.WORDS * 2)}
+    return [
+        [system, {"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+        for asked, said in (row.values() for row in tiny.rows(count))
+    ]
+
+
 @pytest.mark.slow
 def test_evaluates_loss_is_the_models_own(tmp_path, wide_model):
-    system = {"role": "system", "content": " ".join(tiny.WORDS * 2)}
-    chats = [
-        [system, {"role": "user", "content": asked}, {"role": "assistant", "content": said}]
-        for asked, said in (row.values() for row in tiny.rows(30))
-    ]
+    chats = chats_with_one_system_prompt(30)
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat} for chat in chats])
     losses = []
     for attention in ("sdpa", "eager"):
@@ -94,3 +99,23 @@ def test_evaluates_loss_is_the_models_own(tmp_path, wide_model):
         )
         losses.append(tiny.curve(tmp_path / attention, "validation", "loss")[-1][1])
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_reward_models_scores_are_its_own(tmp_path, wide_model, tokenizer):
+    model = AutoModelForSequenceClassification.from_pretrained(wide_model, num_labels=1)
+    model.config.pad_token_id = tokenizer.bos_token_id
+    model.save_pretrained(tmp_path / "judge")
+    tokenizer.save_pretrained(tmp_path / "judge")
+    chats = chats_with_one_system_prompt(6)
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat} for chat in chats])
+    output = tmp_path / "scored.jsonl"
+    job = {"task": "infer", "model": str(tmp_path / "judge"), "input": str(rows)}
+    job["output"] = str(output)
+    searcher = {"name": "single", "metric": "rows"}
+    file = tiny.write_experiment(tmp_path / "infer.yaml", job, searcher=searcher)
+    detllm("run", file, "--out", tmp_path / "run").ok()
+    assert tiny.paths(tmp_path / "run")["shared_prompts"]
+    scores = [json.loads(line)["score"] for line in output.read_text().splitlines()]
+    inputs = [tokenizer.apply_chat_template(chat, return_tensors="pt") for chat in chats]
+    assert scores == pytest.approx([model(**each).logits.item() for each in inputs], abs=1e-5)
