@@ -5,9 +5,10 @@ import json
 import pytest
 
 from determined_llm.config.tasks import TASKS
-from determined_llm.utils.trees import read_yaml
-from tests.support import families, tiny
+from determined_llm.utils.trees import read_yaml, to_yaml
+from tests.support import agents, families, tiny
 from tests.support.processes import detllm
+from tests.support.walks import follow
 from tests.training.test_methods import ROWS
 
 
@@ -23,6 +24,8 @@ def shrinking(config, tmp_path, model_dir):
         changes["model.name"] = str(model_dir)
     texts = [{"text": f"{row['prompt']} ตะเกียง เสีย"} for row in tiny.rows(60)]
     rows = ROWS.get(TASKS[task].rows, texts if task == "tokenizer" else tiny.rows(20)) * 2
+    if "agent" in job:
+        rows = [{"prompt": row["prompt"], "answer": 3} for row in rows]
     if "prompt_template" in job.get("data", {}):
         rows = [
             {"text": row["prompt"], "category": "ab"[n % 2]} for n, row in enumerate(tiny.rows(40))
@@ -55,6 +58,10 @@ def shrinking(config, tmp_path, model_dir):
         changes["data.max_length"] = 96
     if "training" in job:
         changes |= {"global_batch_size": 4, "training.max_steps": 2, "training.fp16": False}
+    if "agent" in job:
+        changes["model.name"] = str(agents.save_calculating_model(tmp_path / "caller"))
+        changes["data.max_length"] = 1000
+        changes["grpo.max_completion_length"] = 200
     if "input" in job:
         changes["input"] = file
     if "max_new_tokens" in job.get("generation", {}):
@@ -98,3 +105,45 @@ def test_recipe_runs(path, tmp_path, model_dir):
     log = detllm("run", path, *flags, cwd=tiny.ROOT).ok().stderr
     assert ("is the best" if path.parent.name == "searchers" else "detllm: Finished") in log
     assert " failed at step" not in log
+
+
+CALCULATOR = (tiny.ROOT / "docs/tutorial-calculator.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_calculator_tutorials_commands(tmp_path):
+    def shorten(folder, model):
+        for name in ("calculator_examples.yaml", "const.yaml"):
+            config = read_yaml(folder / name)
+            job = config["hyperparameters"]
+            job["training"] |= {"max_steps": 2}
+            job["data"]["max_length"] = 1000
+            if "agent" not in job:
+                job["model"]["name"] = str(model)
+            (folder / name).write_text(to_yaml(config))
+        for path in folder.glob("experiments/calculator/*.jsonl"):
+            path.write_text("".join(path.read_text().splitlines(keepends=True)[:6]))
+
+    model = agents.save_calculating_model(tmp_path / "tiny")
+    said = follow(CALCULATOR, tmp_path, model, shorten=shorten)
+    assert "an episode offers `calculator`" in said and "call_accuracy" in said
+    assert "tool" in (tmp_path / "calc/calculator-model/README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_calculator_triples_the_score_and_grpo_adds_to_it(tmp_path):
+    """This is the tutorial as it stands, on SmolLM2-135M-Instruct."""
+    follow(CALCULATOR, tmp_path, None, shorten=lambda *_: None)
+
+    def score(model, *flags):
+        rows = ("--data", "experiments/calculator/test.jsonl", "--metric", "numeric_match")
+        flags += ("--no-perplexity", "--max-new-tokens", 64, "--json")
+        result = detllm("evaluate", "--model", model, *rows, *flags, cwd=tmp_path / "calc")
+        return json.loads(result.ok().stdout)["numeric_match"]
+
+    tool = ("--tool", "experiments/calculator/tools.py:calculator")
+    alone = max(score("HuggingFaceTB/SmolLM2-135M-Instruct"), score("runs/calculator-grpo"))
+    after_examples = score("runs/calculator-examples", *tool)
+    assert after_examples >= 3 * max(alone, 0.1)
+    assert score("runs/calculator-grpo", *tool) > after_examples

@@ -8,8 +8,8 @@ from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.support.processes import detllm
 
 
-def follow(text, folder, model, cluster=None):
-    """Returns all that the commands printed."""
+def follow(text, folder, model, cluster=None, shorten=None):
+    """Returns all that the commands printed. `shorten(folder, model)` edits what `init` wrote."""
     lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines()
     said, created = "", []
     assert len(lines) > 4
@@ -30,12 +30,13 @@ def follow(text, folder, model, cluster=None):
             result = detllm(*words, cwd=folder, env=cluster and cluster.variables).ok()
             said += result.stdout + result.stderr
             if words[0] == "init":
-                _shorten(folder / words[1] / "const.yaml", model)
+                (shorten or _shorten)(folder / words[1], model)
     return said
 
 
-def _shorten(file, model):
-    shutil.copytree(model, file.parent / "tiny")
+def _shorten(folder, model):
+    file = folder / "const.yaml"
+    shutil.copytree(model, folder / "tiny")
     config = read_yaml(file)
     job = config["hyperparameters"]
     job["training"] |= {"max_steps": 2, "eval_steps": 2}

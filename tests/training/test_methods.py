@@ -96,7 +96,7 @@ def test_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, wide_model,
 @pytest.mark.parametrize(
     "variant",
     [
-        pytest.param(variant, marks=pytest.mark.slow if variant == "zero3" else pytest.mark.long)
+        pytest.param(variant, marks=pytest.mark.slow if variant == "lora" else pytest.mark.long)
         for variant in VARIANTS
     ],
 )
@@ -104,6 +104,7 @@ def test_grpo_with_tools_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_p
     """Under ZeRO-3 both ranks decode every episode. The calls take a random time."""
     job = agents.job(tmp_path, agents.save_model(tmp_path / "agent"))
     job["data"]["system"] = "Play."
+    job["training"]["learning_rate"] = 1e-3
     job["grpo"] |= {"beta": 0.01, "num_iterations": 3}
     job = [f"{key}={json.dumps(value)}" for key, value in job.items()]
 
