@@ -198,6 +198,7 @@ def test_every_published_template_is_saved_so_that_vllm_agrees(tmp_path):
     assert differing == []
 
 
+@pytest.mark.long
 def test_vllm_reads_calls_with_the_cards_parser_and_follows_our_grammars(tmp_path):
     cases = {}
     for family in (*SYNTAXES, "glm5", "deepseekv3_v5"):

@@ -53,6 +53,7 @@ def infer(tmp_path, roomy):
     return run
 
 
+@pytest.mark.slow
 def test_a_random_model_calls_the_tool_that_is_named(infer, tmp_path):
     body = ROW | {"tool_choice": {"type": "function", "function": {"name": "stop"}}}
     rows = [ROW, {"custom_id": "own", "body": body}, {"prompt": "It has no tools."}]
