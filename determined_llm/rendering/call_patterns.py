@@ -86,9 +86,14 @@ def _pair_pattern(pairs: Pairs, end: str) -> str:
     other_open = opener_pattern(pairs.other_open)
     text = r"(?:\\.|[^\\])*?" if pairs.escapes else ".*?"
     value = f"{string_open}{text}{re.escape(pairs.string_close)}"
+    quoted = f"(?>{quoted_pattern(pairs.nested_quote)})"
+    # A list or an object ends with its own bracket, even if one of its strings holds markup.
+    nested = rf"(?P<nested>[\[{{](?:{quoted}|(?&nested)|[^\[\]{{}}<])*+[\]}}])"
     if pairs.marks_strings:
-        other = ".*?" if pairs.value_close.strip() else _balanced_pattern(pairs.nested_quote)
-        value += f"|(?!{string_open}){other_open}{other}"
+        scalar = ".*?" if pairs.value_close.strip() else rf"(?:{quoted}|[\w.+-]++)"
+        value += rf"|(?!{string_open}){other_open}\s*+(?:{nested}|{scalar})"
+    else:
+        value = f"{other_open}{nested}|{value}"
     # Of the white space before the closing tag, only what the template writes is not the value's.
     closing_tag = pairs.value_close.lstrip()
     spaces = pairs.value_close.removesuffix(closing_tag)
@@ -99,10 +104,3 @@ def _pair_pattern(pairs: Pairs, end: str) -> str:
     follows = rf"{separator}{key_open}{_KEY}(?:{string_open}|{other_open})|{end}|\s*\Z"
     pair = f"(?:{separator})?{key_open}(?P<key>{_KEY})(?P<value>{value}){close}"
     return f"(?>{pair}(?={follows}))"
-
-
-def _balanced_pattern(quote: str) -> str:
-    """Return a pattern for a value that ends at the first comma or bracket that is not its own."""
-    string = f"(?>{quoted_pattern(quote)})"
-    nested = rf"(?P<nested>[\[{{](?:{string}|(?&nested)|[^\[\]{{}}])*+[\]}}])"
-    return rf"\s*+(?:{string}|{nested}|[\w.+-]++)"

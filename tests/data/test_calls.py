@@ -132,6 +132,15 @@ def test_a_model_may_spell_a_call_in_its_own_way(family, text):
     assert functions(read_text(renderer_of(family), text).message) == [FIND]
 
 
+@pytest.mark.parametrize("family", ["glm5", "qwen3_6", "deepseekv4_1_flash"])
+def test_markup_in_a_list_of_strings_does_not_end_the_call(family):
+    renderer = renderer_of(family)
+    syntax = renderer.call_reader.syntax
+    names = [(syntax.pairs.value_close + syntax.end).replace("\n", "")]
+    turn = calling(("find", {"names": names, "city": "["}), ("find", {"city": "]"}))
+    assert functions(renderer.read(*taught(renderer, turn), TOOLS).message) == functions(turn)
+
+
 def test_what_is_no_call():
     qwen = renderer_of("qwen3")
     assert read_text(qwen, _GOOD, tools=None) == (calling(content=_GOOD), False, False)
