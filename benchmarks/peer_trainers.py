@@ -4,6 +4,7 @@ import json
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import datasets
 import torch
@@ -12,12 +13,20 @@ import typer
 from peft import LoraConfig, get_peft_model
 
 
+def loss_in_float64(outputs: Any, labels: torch.Tensor, num_items_in_batch: int) -> torch.Tensor:
+    """Return the usual loss. In fp32, torch's softmax over a large vocabulary is off by 6e-6."""
+    logits = outputs.logits[:, :-1].flatten(0, 1).double()
+    total = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum")
+    return (total / num_items_in_batch).float()
+
+
 def main(
     examples_file: Path,
     name: str,
     lora: bool = False,
     packed_length: int = 0,
     dpo: bool = False,
+    exact_loss: bool = False,
     micro_batch: int = 8,
 ) -> None:
     """Train on steps of 8 examples. With `packed_length`, TRL packs them into rows that long."""
@@ -68,7 +77,11 @@ def main(
         else:
             collator = transformers.DataCollatorForSeq2Seq(tokenizer)
             trainer = transformers.Trainer(
-                model, transformers.TrainingArguments(**settings), collator, examples
+                model,
+                transformers.TrainingArguments(**settings),
+                collator,
+                examples,
+                compute_loss_func=loss_in_float64 if exact_loss else None,
             )
         trainer.train()
     print(json.dumps([row["loss"] for row in trainer.state.log_history if "loss" in row]))

@@ -194,7 +194,7 @@ def tools(
     job = functools.partial(job_of, "sft", model, lora={"r": 16})
     examples = tokenized(job(chats), rows)
     print(f"{len(examples)} rows, with {sum(len(row['input_ids']) for row in examples)} tokens")
-    unshared = _trainer(model, "--lora", sizes=(1,))
+    unshared = _trainer(model, "--lora", "--exact-loss", sizes=(1,))
     agrees = functools.partial(same_losses, within=1e-5)
     peers = [
         _trl_with_packing(model),
