@@ -23,6 +23,7 @@ from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import Outage
 from tests.runtime.servers import serving
 from tests.support import tiny
+from tests.support.calls import QUESTION, calling
 from tests.support.processes import detllm, until
 from tests.tasks.test_infer import read
 
@@ -134,6 +135,31 @@ def answers(respond, count=1, generation=None, **settings):
         model = served_model(name="server", url=url, **settings)
         with contextlib.closing(engines.open_engine(model)) as engine:
             return [answer for batch in engines.answers(engine, requests) for answer in batch]
+
+
+def test_a_server_that_refuses_dots_in_names_gets_underscores():
+    accepted = []
+
+    def respond(request):
+        if b"math.hypot" in request.body:
+            refusal = "Invalid 'tools[0].function.name': string does not match pattern."
+            return 400, {"error": {"message": refusal}}
+        if b"math_hypot" not in request.body:
+            return 404, {}
+        accepted.append(json.loads(request.body))
+        call = {"id": "1", "function": {"name": "math_hypot", "arguments": "{}"}}
+        return 200, {"choices": [{"message": {"tool_calls": [call]}}]}
+
+    tools = [{"type": "function", "function": {"name": "math.hypot", "return": {"type": "number"}}}]
+    result = {"role": "tool", "name": "math.hypot", "content": "5"}
+    chat = Chat([QUESTION, calling(("math.hypot", {})), result], tools)
+    with serving(respond) as url:
+        model = served_model(name="server", url=url)
+        with contextlib.closing(engines.open_engine(model)) as engine:
+            request = Request(0, chat, Generation(tool_choice="math.hypot"))
+            (answer,) = engines.answer_all(engine, [request])
+    assert [call["function"]["name"] for call in answer.first.tool_calls] == ["math.hypot"]
+    assert accepted[-1]["tools"] == [{"type": "function", "function": {"name": "math_hypot"}}]
 
 
 def test_a_server_that_crashes_on_every_row_is_soon_left_alone():

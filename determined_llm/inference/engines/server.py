@@ -21,7 +21,7 @@ import urllib3
 
 from determined_llm.config.engines import EngineConfig
 from determined_llm.inference import tool_choice
-from determined_llm.inference.engines import Optimization, mending, programs, wire
+from determined_llm.inference.engines import Optimization, mending, programs, tool_names, wire
 from determined_llm.inference.engines.programs.base import (
     Connection,
     Program,
@@ -276,11 +276,15 @@ class ServerEngine:
         )
 
     def _body_of(self, request: Request) -> dict[str, Any]:
-        return wire.body_of(request, self._dialect) | {"model": self._model_name}
+        body = wire.body_of(request, self._dialect) | {"model": self._model_name}
+        return body if self._dialect.takes_dots else tool_names.without_dots(request, body)
 
     def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:
         """Read a successful reply, and raise as `wire.answer_in` does."""
-        return wire.answer_in(request, self._program.as_openai(request, reply))
+        reply = self._program.as_openai(request, reply)
+        if not self._dialect.takes_dots:
+            reply = tool_names.with_dots(request, reply)
+        return wire.answer_in(request, reply)
 
     def _read(self, request: Request, response: http.Response) -> Answer | None:
         """Return the answer in a response, or None if the request is worth sending again."""

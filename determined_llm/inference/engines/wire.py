@@ -49,6 +49,8 @@ class Dialect:
     is_strict: bool = True
     """Whether a schema is marked `strict`. OpenAI enforces only such a schema, but then refuses
     some, such as one with an optional property."""
+    takes_dots: bool = True
+    """Whether a tool's name may hold a dot, as many on the Berkeley leaderboard do."""
 
     def learn_from(self, refusal: str) -> None:
         """Change any choice that the text of a server's refusal objects to."""
@@ -56,6 +58,8 @@ class Dialect:
             self.length_key = "max_completion_tokens"
         if re.search(r"\b(response_format|strict)\b", refusal):
             self.is_strict = False
+        if "function.name" in refusal and "pattern" in refusal:
+            self.takes_dots = False
 
 
 def endpoint_of(request: Request) -> str:

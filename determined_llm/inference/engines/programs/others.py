@@ -40,7 +40,17 @@ class UnknownProgram(Program):
         given = {key: getattr(request.settings, key) for key in sorted(_given_keys(request))}
         if "repetition_penalty" in given:
             given["repeat_penalty"] = given["repetition_penalty"]
+        if body.get("tools") and not request.body:
+            body = body | {"tools": [_without_return(tool) for tool in body["tools"]]}
         return super().translate(request, given | body)
+
+
+def _without_return(tool: dict[str, Any]) -> dict[str, Any]:
+    """Drop the type of a tool's result, which transformers writes and OpenAI's API lacks."""
+    function = tool.get("function")
+    if not isinstance(function, dict):
+        return tool
+    return tool | {"function": {key: value for key, value in function.items() if key != "return"}}
 
 
 def _given_keys(request: Request) -> set[str]:
