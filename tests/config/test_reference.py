@@ -18,6 +18,7 @@ WHOLE_JOB = {
     "data": {"train": "rows"},
     "input": "rows",
     "rewards": {"a": {"metric": "math"}},
+    "agent": {"tools": ["tools.py:add"]},
     "early_stopping": {"patience": 1},
     "tokenizer": {"vocab_size": 300},
     "evaluation": {"judge": {"model": "judge", "rubric": "Brief"}},
