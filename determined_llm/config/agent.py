@@ -77,6 +77,11 @@ def problems(job: JobWithAgent) -> Iterator[str]:
         )
     if job.task == "evaluate" and not job.generates:
         yield f"{_SECTION}: nothing is generated. Add `hyperparameters.evaluation.metrics`."
+    if agent.environment and job.evaluation.judge:
+        yield (
+            "hyperparameters.evaluation.judge: it would not see what the environment said. Remove "
+            "it, and grade the episode in `get_reward`."
+        )
     if job.samples:
         yield (
             "hyperparameters.samples: those answers would have no tools, and the report shows "

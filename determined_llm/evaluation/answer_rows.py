@@ -109,16 +109,25 @@ def is_truncated_in_reasoning(sample: dict[str, Any]) -> bool:
     return bool(sample.get("cut") and sample.get("reasoning") and not sample["answer"])
 
 
+def episode_error(sample: dict[str, Any]) -> str | None:
+    """Return why the sample's episode failed, or None if it has none or that did not fail."""
+    return (sample.get("episode") or {}).get("error")
+
+
 def to_cases(request: Request, row: AnswerRow) -> list[Case]:
     """Return a case for each sample, from a request and what `read_back` gave for it."""
     cases = []
     for sample in samples_in(row):
         # Rows that an earlier release stored hold an empty answer for a failure, and not None.
-        has_failed = row["error"] or is_truncated_in_reasoning(sample)
+        has_failed = row["error"] or episode_error(sample) or is_truncated_in_reasoning(sample)
+        calls = sample.get("tool_calls")
+        if sample.get("episode") and request.reference_calls:  # They precede the last reply.
+            turns = sample["episode"]["transcript"]
+            calls = [call for turn in turns for call in turn.get("tool_calls", ())]
         case = dataclasses.replace(
             Case.of_request(request),
             answer=None if has_failed else sample["answer"],
-            calls=sample.get("tool_calls"),
+            calls=calls,
             is_truncated=bool(sample.get("cut")),
             has_malformed_call=bool(sample.get("malformed_call")),
         )

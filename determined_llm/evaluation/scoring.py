@@ -192,7 +192,14 @@ class Scoring:
                 cut_in_reasoning,
                 "rows" if samples_per_row == 1 else "samples",
             )
-        return len(errors) * samples_per_row + cut_in_reasoning
+        # In a row without an error of its own, some episodes may have failed.
+        answered = [
+            each for row in rows if not row["error"] for each in answer_rows.samples_in(row)
+        ]
+        failed = list(filter(None, map(answer_rows.episode_error, answered)))
+        if failed and self._is_chief:
+            log.warning("%d more episode(s) failed. The first: %s", len(failed), failed[0])
+        return len(errors) * samples_per_row + cut_in_reasoning + len(failed)
 
     def _saved_labels(self) -> list[str]:
         """Return the labels that the model saved if it was trained as a classifier."""

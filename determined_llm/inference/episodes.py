@@ -334,7 +334,10 @@ class EpisodeLoop:
         """Take no more turns, and ask for the reward unless the environment has failed."""
         episode.hold.release()
         if episode.start.partners and not episode.trajectory.fault:
-            self._ask_partner(episode, Partner.finish, self._finish)
+            has_replied = bool(episode.trajectory.samples)  # If not, there is nothing to reward.
+            self._ask_partner(
+                episode, lambda partner: partner.finish(is_rewarded=has_replied), self._finish
+            )
         else:
             self._finish(episode, Reaction())
 

@@ -6,6 +6,7 @@ import sqlite3
 import sys
 import threading
 import time
+import types
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -13,11 +14,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from determined_llm.config.agent import Agent
 from determined_llm.config.inference import Generation
 from determined_llm.config.validation import validate_job
+from determined_llm.evaluation import answer_rows
 from determined_llm.inference.agents import toolkit as toolkits
+from determined_llm.inference.agents.answers import _answer_of
 from determined_llm.inference.agents.partner import Partner, close_all
-from determined_llm.inference.episodes import Start, episode_seed, sample_episodes
+from determined_llm.inference.episodes import EpisodeGroup, Start, episode_seed, sample_episodes
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.records import IGNORE, Chat
+from determined_llm.training.rollouts.reward_models import RewardModel
+from determined_llm.training.rollouts.rewards import Rollouts
 from determined_llm.utils.errors import UserError
 from tests.inference.schedulers import scheduler, spec_of
 from tests.support import agent_code, agents
@@ -172,6 +177,52 @@ def test_errors_and_time_outs_go_back_to_the_model(toolkit_of):
     assert "missing 1 required" in results[5] and results[6:] == ["?", "3"] and failures == 6
     assert all(each.daemon for each in threading.enumerate() if each.name.startswith("detllm"))
     never.set()
+
+
+def test_a_value_that_cannot_be_written_is_the_calls_error(toolkit_of):
+    def power(raises: bool) -> int:
+        """Give a huge number.
+
+        Args:
+            raises: Whether it comes in an error.
+        """
+        if raises:
+            raise KeyError(9**9999)
+        return 9**9999
+
+    calls = [("power", {"raises": raises}) for raises in (False, True)]
+    results, failures = results_of(toolkit_of(power), *calls)
+    assert "Exceeds the limit" in results[0] and results[1] == "{'error': 'KeyError'}"
+    assert failures == 2
+
+
+def test_a_failed_episode_counts_as_wrong_and_spares_its_rows_others(agent_model, toolkit_of):
+    class Wordy:
+        def reset(self, seed):
+            return "7" * 3000 * (seed % 2)
+
+        def get_reward(self):
+            return 1
+
+    group = play(agent_model, toolkit_of(environment=Wordy, max_turns=1))
+    request = Request(0, QUESTION, Generation(n=8, temperature=1), reference="3")
+    answer = _answer_of(EpisodeGroup(Start(request), 0, group, 0))
+    cases = answer_rows.to_cases(request, answer_rows.to_store(answer))
+    has_failed = [bool(episode.error) for episode in group]
+    assert answer.error is None and 0 < sum(has_failed) < 8
+    assert [case.answer is None for case in cases] == has_failed
+    assert [episode.reward is None for episode in group] == has_failed
+
+
+def test_a_reward_model_sees_what_the_environment_said(agent_model, toolkit_of):
+    group = play(agent_model, toolkit_of(environment=agent_code.SeededGame))
+    episode = next(each for each in group if each.calls and "Why" in str(each.transcript))
+    scorer = object.__new__(RewardModel)
+    scorer._renderer = spec_of(*agent_model).renderer()
+    scorer._frozen = types.SimpleNamespace(limit=9999)
+    rollouts = Rollouts({"turns": QUESTION.messages, "where": "line 1"}, [], [], [], [])
+    text = agent_model[1].decode(scorer._encode(rollouts, "Done.", episode).input_ids)
+    assert "Go. Below" in text and "Why It is?" in text and "<tool_" not in text
 
 
 def test_an_environment_lives_on_one_thread_and_its_calls_keep_their_order(toolkit_of):

@@ -1,11 +1,14 @@
 """GRPO on trajectories of several turns, and on those that a checkpoint holds."""
 
 import dataclasses
+import json
+import types
 
 import numpy as np
 import pytest
 import torch
 
+from determined_llm.rendering.example import Example
 from determined_llm.training.rollouts.sampler import RolloutSampler
 from tests.support import faults, tiny
 from tests.training.test_methods import job_for
@@ -130,3 +133,14 @@ def test_episodes_of_two_turns_resume_exactly(run, tmp_path, wide_model):
     assert tiny.resumes(tmp_path / "run")
     tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     assert all(norm > 0 for _, norm in tiny.curve(tmp_path / "run", "training", "grad_norm"))
+
+
+def test_rows_with_one_prompt_give_their_environments_different_seeds():
+    """Validation has the same step key in all its steps."""
+    sampler = object.__new__(RolloutSampler)
+    sampler._context = types.SimpleNamespace(seed=0, step=0)
+    sampler._job = types.SimpleNamespace(has_environment=True)
+    prompt = Example.of_prompt([5, 6])
+    rows = [prompt._replace(fields=json.dumps({"where": f"line {n}"})) for n in range(6)]
+    steps = (rows[:3], rows[3:])
+    assert len({seed for step in steps for seed in sampler._seeds(step, is_training=False)}) == 6

@@ -10,7 +10,7 @@ from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.engines import Engine
 from determined_llm.inference.episodes import EpisodeGroup, EpisodeLoop, Start, episode_seed
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.requests import Answer, Request
+from determined_llm.inference.requests import Answer, Request, Sample, assistant_message
 from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.messages import as_openai
 from determined_llm.rendering.records import Chat
@@ -23,7 +23,10 @@ _SECONDS_TO_CLOSE = 10.0
 
 @dataclasses.dataclass
 class EpisodeAnswer(Answer):
-    """The episodes of one row. `samples` holds the last reply of each."""
+    """The episodes of one row. `samples` holds the last reply of each, empty if it failed.
+
+    `error` is set only if all of them failed.
+    """
 
     episodes: list[Trajectory] = dataclasses.field(default_factory=list)
 
@@ -118,15 +121,20 @@ def _answer_of(group: EpisodeGroup) -> EpisodeAnswer:
     for episode in episodes:
         if episode.fault:
             raise UserError(episode.fault)
-    error = next((episode.error for episode in episodes if episode.error), None)
+    # The model can cause an episode's error, so it does not void the row's other episodes.
+    error = episodes[0].error if all(episode.error for episode in episodes) else None
     return EpisodeAnswer(
         group.start.request,
-        samples=[] if error else [episode.samples[-1] for episode in episodes],
+        samples=[] if error else list(map(_last_reply, episodes)),
         prompt_tokens=episodes[0].prompt_tokens,
         completion_tokens=sum(episode.completion_tokens for episode in episodes),
         error=error,
         episodes=episodes,
     )
+
+
+def _last_reply(episode: Trajectory) -> Sample:
+    return Sample(assistant_message(""), "error") if episode.error else episode.samples[-1]
 
 
 def episode_fields(episode: Trajectory) -> dict[str, Any]:
@@ -137,6 +145,8 @@ def episode_fields(episode: Trajectory) -> dict[str, Any]:
         "calls": episode.calls,
         "failed_calls": episode.failed_calls,
     }
+    if episode.error:
+        fields["error"] = episode.error
     if episode.reward is not None:
         fields["reward"] = None if math.isnan(episode.reward) else episode.reward
     return fields

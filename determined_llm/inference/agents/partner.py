@@ -92,9 +92,9 @@ class Partner:
         """
         return self._start(self._answer(reply, is_last))
 
-    def finish(self) -> concurrent.futures.Future[Reaction]:
+    def finish(self, *, is_rewarded: bool = True) -> concurrent.futures.Future[Reaction]:
         """Ask the environment for its reward, and close it unless it `stays_open`."""
-        return self._start(self._finish())
+        return self._start(self._finish(is_rewarded))
 
     def close(self) -> concurrent.futures.Future[None]:
         """Cancel any work, and close the environment, unless it is closed already."""
@@ -158,10 +158,10 @@ class Partner:
             return Reaction()
         return Reaction(messages=[{"role": "user", "content": text}])
 
-    async def _finish(self) -> Reaction:
+    async def _finish(self, is_rewarded: bool) -> Reaction:
         reward = None
         get_reward = getattr(self.environment, "get_reward", None)
-        if callable(get_reward):
+        if is_rewarded and callable(get_reward):
             reward = self._reward_from(await self._required("`get_reward`", get_reward))
         if not self._stays_open:
             await self._close()
@@ -232,23 +232,30 @@ class Partner:
         return tool is not None and inspect.iscoroutinefunction(tool.function)
 
     async def _run_call(self, call: ToolCall) -> Outcome:
+        """Run one call. The outcome's value is the result's text, unless it holds a picture."""
         name = call["function"]["name"]
         if name not in self._tools:
             return Outcome(error=ValueError(f"Tool {name} not found."))
-        # The tool gets a copy, since the arguments stay in the episode's chat.
-        arguments = copy.deepcopy(call["function"]["arguments"])
-        return await self._caller.call(self._tools[name].function, **arguments)
+        try:
+            # The tool gets a copy, since the arguments stay in the episode's chat.
+            arguments = copy.deepcopy(call["function"]["arguments"])
+            outcome = await self._caller.call(self._tools[name].function, **arguments)
+            if outcome.error is not None or _has_picture(outcome.value):
+                return outcome
+            return Outcome(_as_text(outcome.value))
+        except Exception as error:  # The model can cause it: `str` refuses a huge integer.
+            return Outcome(error=error)
 
     def _result(self, call: ToolCall, outcome: Outcome) -> Message:
         """Return the tool's turn for a call. A result and an error are written as TRL does."""
         name = call["function"]["name"]
-        value = outcome.value if outcome.error is None else {"error": str(outcome.error)}
-        if _has_picture(value):
+        if _has_picture(outcome.value):
             raise UserError(
                 f"hyperparameters.agent: on {self._where}, the tool `{name}` returned a picture. "
                 "Return text."
             )
-        result: Message = {"role": "tool", "name": name, "content": _as_text(value)}
+        text = outcome.value if outcome.error is None else _error_text(outcome.error)
+        result: Message = {"role": "tool", "name": name, "content": text}
         if "id" in call:
             result["tool_call_id"] = call["id"]
         return result
@@ -257,6 +264,14 @@ class Partner:
 def close_all(partners: Iterable[Partner], seconds: float | None = None) -> None:
     """Close the partners side by side. Wait until they are closed, or at most `seconds`."""
     concurrent.futures.wait([partner.close() for partner in partners], seconds)
+
+
+def _error_text(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:  # It may hold a value that `str` refuses.
+        message = type(error).__name__
+    return _as_text({"error": message})
 
 
 def _what_happened(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from determined_llm.forward import Forward, score
+from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat
@@ -36,7 +37,9 @@ class RewardModel:
         # A `Group` is the trainer's unit of batching. Here each one holds a single chat.
         chats: list[Group[None]] = []
         for rollouts in groups:
-            chats += [Group([self._encode(rollouts, text)], weight=1) for text in rollouts.texts]
+            episodes = rollouts.episodes or [None] * len(rollouts.texts)
+            for text, episode in zip(rollouts.texts, episodes, strict=True):
+                chats.append(Group([self._encode(rollouts, text, episode)], weight=1))
         padding = self._frozen.model.config.get_text_config().pad_token_id
 
         def compute(batch: list[Group[None]], _: Forward) -> list[float]:
@@ -55,11 +58,18 @@ class RewardModel:
                 )
         return scores
 
-    def _encode(self, rollouts: Rollouts, text: str) -> Example:
+    def _encode(self, rollouts: Rollouts, text: str, episode: Trajectory | None = None) -> Example:
         # Escape the answer. The template inserts a reply verbatim, so the policy could otherwise
         # forge an extra turn by writing the template's special tokens.
         answer = self._renderer.quote(text)
-        turns: list[Message] = [*rollouts.row["turns"], {"role": "assistant", "content": answer}]
+        turns: list[Message] = list(rollouts.row["turns"])
+        if episode:  # Show what the environment said, without the calls and their results.
+            turns[-1] = episode.opening[-1]
+            for turn in episode.transcript[:-1]:
+                if turn["role"] != "tool" and not turn.get("tool_calls"):
+                    said = self._renderer.quote(turn["content"])
+                    turns.append({"role": turn["role"], "content": said})
+        turns.append({"role": "assistant", "content": answer})
         example = self._renderer.scored(Chat(turns, rollouts.row.get("tools")), rollouts.where)
         if len(example.input_ids) >= self._frozen.limit:
             raise UserError(

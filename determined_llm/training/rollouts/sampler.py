@@ -224,6 +224,10 @@ class RolloutSampler:
             media = prompt.media_key(0, len(prompt.input_ids))
             content = xxhash.xxh3_64_intdigest(prompt.input_ids.tobytes() + media)
             seed_parts = [self._context.seed, step_key, content, earlier_copies[content]]
+            if (
+                self._job.has_environment
+            ):  # Rows may share a prompt, and get their task from a seed.
+                seed_parts.append(xxhash.xxh3_64_intdigest(prompt.row_fields()["where"].encode()))
             seeds.append(int(np.random.SeedSequence(seed_parts).generate_state(1, np.uint64)[0]))
             earlier_copies[content] += 1
         return seeds
