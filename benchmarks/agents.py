@@ -136,7 +136,7 @@ def main(model: str = MODEL, prompts: int = 2, rounds: Rounds = 3, out: Path = R
         model = tuned(model, Path(scratch))
         # Twice the calls keep the machine's noise small beside their time.
         measure_waiting(model, rows, rounds, out)
-        settings = at_batch_sizes((4, 2, 8), "benchmarks.peer_agents", model, EPISODE_TOKENS)
+        settings = at_batch_sizes((2, 4), "benchmarks.peer_agents", model, EPISODE_TOKENS)
         peers = [Peer("trl", "TRL", settings, like_episodes)]
         run = functools.partial(ours, model, "stock")
         compare("agents", run, peers, rows[:prompts], flops=0, rounds=rounds, chosen="", out=out)

@@ -114,6 +114,20 @@ def episode_error(sample: dict[str, Any]) -> str | None:
     return (sample.get("episode") or {}).get("error")
 
 
+def episode_rewards(rows: list[AnswerRow]) -> list[list[float | None]]:
+    """Return each row's rewards from the environment, with None for an episode that got none.
+
+    A failed episode must not raise the mean. It gets 0, or the lowest reward if that is less.
+    """
+    episodes = [[sample.get("episode") or {} for sample in samples_in(row)] for row in rows]
+    given = [each["reward"] for row in episodes for each in row if each.get("reward") is not None]
+    worst = min([0.0, *given]) if given else None
+    return [
+        [worst if row["error"] or each.get("error") else each.get("reward") for each in of_row]
+        for row, of_row in zip(rows, episodes, strict=True)
+    ]
+
+
 def to_cases(request: Request, row: AnswerRow) -> list[Case]:
     """Return a case for each sample, from a request and what `read_back` gave for it."""
     cases = []

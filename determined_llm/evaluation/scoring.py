@@ -150,10 +150,7 @@ class Scoring:
 
     def _score_rewards(self, rows: list[AnswerRow]) -> Scored:
         """Return the mean of the environment's rewards, over the episodes that got one."""
-        by_row = [
-            [(sample.get("episode") or {}).get("reward") for sample in answer_rows.samples_in(row)]
-            for row in rows
-        ]
+        by_row = answer_rows.episode_rewards(rows)
         rewards: list[Any] = [reward for of_row in by_row for reward in of_row]
         if None not in rewards:
             score = mean_over_rows(mean_of(rewards), self._job.generation.n)

@@ -46,9 +46,14 @@ def open_input(model: InferenceModel, source: Source | None = None) -> Input:
 
 def describe(model: InferenceModel, reading: Reading) -> None:
     """Log how the input was read, and its first prompt as the model will see it."""
+    if model.job.has_environment:  # `reset` gets every column.
+        reading.unused_columns = []
     log.info("%s", reading.describe())
     prompt = reading.first_prompt
     if isinstance(prompt, Chat):
+        if model.job.agent and model.job.agent.tools:
+            functions = Toolkit(model.job.agent).functions.values()
+            prompt = Chat(prompt.messages, [tool.schema for tool in functions])
         prompt = _as_shown(prompt, model)
     if prompt and isinstance(prompt, str):
         log.info("The first prompt: %r", shortened(prompt))

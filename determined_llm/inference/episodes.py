@@ -24,7 +24,7 @@ import numpy as np
 from determined_llm.inference.agents.partner import Partner, Reaction
 from determined_llm.inference.engines import Engine
 from determined_llm.inference.inputs import refuse_huge
-from determined_llm.inference.requests import Answer, CacheHold, Prompt, Request
+from determined_llm.inference.requests import Answer, CacheHold, Prompt, Request, is_broken
 from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message
@@ -274,6 +274,8 @@ class EpisodeLoop:
             self._finished.append(owner)
         elif answer.error:
             owner.trajectory.error = answer.error
+            if owner.trajectory.samples and not is_broken(answer):
+                owner.trajectory.error += " The prompt includes the episode's replies and results."
             self._end(owner)
         else:
             self._take_reply(owner, answer)

@@ -133,6 +133,8 @@ class SourceSampler:
         # `requests` takes a filter on row indices. Accept every row, up to the number surveyed.
         requests = list(itertools.islice(rows.requests(lambda _: True), reading.rows))
         metrics.check_references([Case.of_request(request) for request in requests])
+        if job.has_environment:  # `reset` gets every column.
+            reading.unused_columns = []
         self._notes.append(f"{key}: {reading.describe()}")
         # Build a renderer, which raises for arguments that the chat template cannot use.
         if spec and generation.template_arguments:

@@ -14,12 +14,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from determined_llm.config.agent import Agent
 from determined_llm.config.inference import Generation
 from determined_llm.config.validation import validate_job
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.rows import Row
 from determined_llm.evaluation import answer_rows
 from determined_llm.inference.agents import toolkit as toolkits
-from determined_llm.inference.agents.answers import _answer_of
+from determined_llm.inference.agents.answers import _answer_of, answer_fields
 from determined_llm.inference.agents.partner import Partner, close_all
 from determined_llm.inference.episodes import EpisodeGroup, Start, episode_seed, sample_episodes
-from determined_llm.inference.requests import Request
+from determined_llm.inference.outputs import own_fields
+from determined_llm.inference.requests import Answer, Request
 from determined_llm.rendering.records import IGNORE, Chat
 from determined_llm.training.rollouts.reward_models import RewardModel
 from determined_llm.training.rollouts.rewards import Rollouts
@@ -212,6 +215,32 @@ def test_a_failed_episode_counts_as_wrong_and_spares_its_rows_others(agent_model
     assert answer.error is None and 0 < sum(has_failed) < 8
     assert [case.answer is None for case in cases] == has_failed
     assert [episode.reward is None for episode in group] == has_failed
+
+    unreadable = answer_rows.to_store(Answer(request, error="row 2: broken."))
+    rewards = answer_rows.episode_rewards([answer_rows.to_store(answer), unreadable])
+    assert rewards == [[float(not each) for each in has_failed], [0.0] * 8]
+
+
+def test_a_reference_with_calls_is_compared_with_the_whole_episode(agent_model, toolkit_of):
+    group = play(agent_model, toolkit_of(agent_code.add, agent_code.echo), n=16)
+    episode = next(each for each in group if each.calls and not each.samples[-1].tool_calls)
+    request = Request(0, QUESTION, Generation(), reference="3", reference_calls=episode.tool_calls)
+    answer = _answer_of(EpisodeGroup(Start(request), 0, [episode], 0))
+    (case,) = answer_rows.to_cases(request, answer_rows.to_store(answer))
+    assert case.scored_text == episode.samples[-1].text
+
+    row = Row("line 1", {"prompt": "Go."} | own_fields(answer) | answer_fields(answer))
+    with pytest.raises(UserError, match="only an episode's last reply"):
+        Layouts(None).record(row)
+    assert len(Layouts({"completion": "completion"}).record(row).messages) == 2
+
+
+@pytest.mark.parametrize(("cell", "seed"), [("5", 5), (5, 5), ("", 9), (None, 9), ("abc", "abc")])
+def test_a_rows_seed_takes_the_place_of_the_episodes(toolkit_of, cell, seed):
+    partner = Partner(toolkit_of(environment=agent_code.SeededGame), {"seed": cell}, "row 1", 9)
+    partner.begin(QUESTION).result()
+    close_all([partner])
+    assert partner.environment.seed == seed
 
 
 def test_a_reward_model_sees_what_the_environment_said(agent_model, toolkit_of):

@@ -27,5 +27,10 @@ def reply_parts(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: fields[name] for name in REPLY_PARTS if fields.get(name)}
 
 
+def is_episode(fields: Mapping[str, Any]) -> bool:
+    """Return whether `infer` wrote this row with `agent`, so that `completion` is a last reply."""
+    return _is_from_infer(fields) and "transcript" in fields and "failed_calls" in fields
+
+
 def _is_from_infer(names: Collection[str]) -> bool:
     return all(column in names for column in _COLUMNS_OF_INFER)

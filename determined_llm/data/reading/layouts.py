@@ -298,6 +298,13 @@ class Layouts:
             )
         cells = {role: self._cell(row, role, names) for role, names in columns.items()}
         may_be_from_infer = columns.get("completion") == ["completion"]
+        takes_last_reply = self._for_prompts or "completion" in self._columns
+        if may_be_from_infer and inferred.is_episode(row.fields) and not takes_last_reply:
+            raise UserError(
+                f"{row.where}: `completion` is only an episode's last reply, without the calls in "
+                "`transcript`. Write rows of `messages` (the prompt and the transcript) and "
+                "`tools`. To learn the last reply alone, set `columns: {completion: completion}`."
+            )
         parts = inferred.reply_parts(row.fields) if may_be_from_infer else {}
         if parts:
             reply = {"role": "assistant", "content": row.fields["completion"], **parts}

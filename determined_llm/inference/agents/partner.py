@@ -12,6 +12,7 @@ Example:
 
 import asyncio
 import concurrent.futures
+import contextlib
 import copy
 import inspect
 import math
@@ -140,11 +141,20 @@ class Partner:
         """Return a copy of those of the row's columns that `reset` takes, and perhaps the seed."""
         parameters = inspect.signature(reset).parameters
         arguments = copy.deepcopy(dict(self._row))
-        if "seed" in parameters and arguments.get("seed") is None:
-            arguments["seed"] = self._seed
+        if "seed" in parameters:
+            arguments["seed"] = self._seed_from(arguments.get("seed"))
         if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             return arguments
         return {name: value for name, value in arguments.items() if name in parameters}
+
+    def _seed_from(self, cell: object) -> object:
+        """Return the row's own seed, which a CSV holds as text, or the episode's if it has none."""
+        if isinstance(cell, str):
+            with contextlib.suppress(ValueError):
+                return int(cell)
+            return cell.strip() or self._seed
+        is_missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
+        return self._seed if is_missing else cell
 
     async def _answer(self, reply: Message, is_last: bool) -> Reaction:
         if calls := reply.get("tool_calls"):

@@ -37,6 +37,7 @@ class RewardModel:
         # A `Group` is the trainer's unit of batching. Here each one holds a single chat.
         chats: list[Group[None]] = []
         for rollouts in groups:
+            episodes: Sequence[Trajectory | None]
             episodes = rollouts.episodes or [None] * len(rollouts.texts)
             for text, episode in zip(rollouts.texts, episodes, strict=True):
                 chats.append(Group([self._encode(rollouts, text, episode)], weight=1))
