@@ -54,9 +54,9 @@ def run(
             plain = json.loads(json.dumps(config, default=os.fspath))  # Paths become text.
             file.write_text(to_yaml(plain), "utf-8")
         else:
-            file = Path(config)
+            file = Path(config).expanduser()
         experiment = load_experiment(file, listed)
-        folder = RunFolder(Path(out) if out else experiment.default_folder)
+        folder = RunFolder(Path(out).expanduser() if out else experiment.default_folder)
         flags = [f"--out={folder.root}", *(f"--config={each}" for each in listed)]
         if slots is not None:
             flags.append(f"--slots={slots}")

@@ -1,5 +1,6 @@
 """Helpers that declare typer commands and options, and the options that commands share."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,9 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from determined_llm.utils.errors import UserError
+
+# A parameter whose metavar is one of these may name a path.
+_PATH_METAVARS = {"BASE", "CHECKPOINT", "CONFIG", "DIR", "EXTRA", "FILE", "MODEL", "RUN", "RUN..."}
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
@@ -30,6 +34,23 @@ class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         """Return the parameters, for Typer's parser and help, with no type shown on flags."""
         return _without_types(super().get_params(ctx))
+
+    def invoke(self, ctx: Any) -> Any:
+        """Run the command with `~` expanded in its paths. A shell leaves it in `--out=~/run`."""
+        for parameter in self.params:
+            if parameter.metavar in _PATH_METAVARS and parameter.name in ctx.params:
+                ctx.params[parameter.name] = _with_home(ctx.params[parameter.name])
+        return super().invoke(ctx)
+
+
+def _with_home(value: Any) -> Any:
+    """Expand a leading `~` in a parameter's value, which is a path, several paths, or None."""
+    if isinstance(value, list | tuple):
+        return [_with_home(item) for item in value]
+    if value is None:
+        return None
+    expanded = os.path.expanduser(value)  # noqa: PTH111 - `Path` raises for an unknown user
+    return Path(expanded) if isinstance(value, Path) else expanded
 
 
 def command(app: typer.Typer, panel: str | None, example: str, name: str | None = None) -> Callable:

@@ -6,6 +6,7 @@ master (Determined's server).
 
 import contextlib
 import glob
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -75,10 +76,11 @@ def _add_inputs(experiment: Experiment, folder: Path) -> None:
             _copy(named, path, folder / copies[named.name])
 
     def renamed(text: str) -> str:
-        file, _, function = text.rpartition(":")
+        expanded = os.path.expanduser(text)  # noqa: PTH111 - as `expand_home` has done to the job
+        file, _, function = expanded.rpartition(":")
         if file in copies:  # It is FILE.py:NAME.
             return f"{copies[file]}:{function}"
-        return copies.get(text, text)
+        return copies.get(text) or copies.get(expanded, text)
 
     def renamed_at(tree: object, keys: list[str]) -> Any:
         """Rename paths only under the nested `keys`. An equal string elsewhere may be a prompt."""

@@ -15,6 +15,7 @@ import pydantic
 
 from determined_llm.config import agent, data, engines, inference, model, parallel, stages, training
 from determined_llm.config.fields import section_in
+from determined_llm.config.home import expand_home
 from determined_llm.config.job import Job, named_inputs, without_deepspeed
 from determined_llm.config.tasks import TASKS
 from determined_llm.storage.paths import path_of
@@ -116,6 +117,8 @@ def _well_formed_job(
     except pydantic.ValidationError as error:
         problems = [*explain(error, Job, ["hyperparameters"]), *problems]
         job = _without_malformed_keys(values)
+    if job:
+        expand_home(job)
     return job, problems
 
 
