@@ -35,7 +35,7 @@ from determined_llm.evaluation.stages import StageRunner
 from determined_llm.inference.answering import records
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import NOT_FINITE, Answer, Request, broken_model
-from determined_llm.models.configs import position_limit
+from determined_llm.models.configs import position_limit, rotary_switch
 from determined_llm.rendering.messages import split_generated
 from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log
@@ -44,6 +44,7 @@ from determined_llm.utils.errors import UserError, first_line, near_match
 _KEY = "hyperparameters.evaluation.lm_eval"
 _REQUESTS_PER_ROW = 32
 _CPU_BATCH_SIZE = 4
+_LENGTH_MARGIN = 16  # lm-eval may add special tokens, and may tokenize a text in two parts.
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 _BOUNDS = {
     **dict.fromkeys(("perplexity", "word_perplexity", "byte_perplexity"), Bounds(1, math.inf)),
@@ -161,7 +162,7 @@ class _StagedModel(LM):
             # The decorator passes `batch_size`, and retries with a smaller one after an OOM.
             @find_executable_batch_size(starting_batch_size=first_size)
             def answer(batch_size: int, row: list[Instance]) -> list[Any]:
-                wrapper.batch_size_per_gpu = batch_size
+                wrapper.batch_size_per_gpu = 1 if _may_switch_rotary(model, row) else batch_size
                 with model.weights.register_forward_hook(_refuse_broken_logits):
                     return list(getattr(wrapper, method)(row, disable_tqdm=True))
 
@@ -211,6 +212,24 @@ def _as_request(model: InferenceModel, number: int, chat: str, options: dict[str
             )
         tokens = tokens[generation.max_new_tokens - limit :]  # lm-eval also keeps a prompt's end.
     return Request(number, tokens, generation, templated=True)
+
+
+def _may_switch_rotary(model: InferenceModel, requests: list[Instance]) -> bool:
+    """Return whether one of `requests` may be long enough to get LongRoPE's long frequencies.
+
+    It would give them to all of its batch, so the requests must then run one at a time.
+    """
+    switch = rotary_switch(model.spec.config)
+    if switch == math.inf:
+        return False
+    for request in requests:
+        text = "".join(part for part in request.args if isinstance(part, str))
+        length = len(model.spec.tokenizer(text, verbose=False)["input_ids"])
+        if isinstance(request.args[-1], dict):  # The settings of a request to generate.
+            length += normalize_gen_kwargs(request.args[-1])["max_gen_toks"]
+        if length + _LENGTH_MARGIN > switch:
+            return True
+    return False
 
 
 def _reply_or_none(answer: Answer) -> str | None:

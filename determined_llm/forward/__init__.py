@@ -10,6 +10,7 @@ weights on the actual device.
   `linear_loss` computes both with their gradients, if the output layer is a plain linear one.
 - `layout` records the example boundaries in a flat row. `attention`, `attention_kernels` and
   `mixers` use them to keep the examples independent, and `noise` uses them to scale NEFTune.
+- `rotary` gives each row of a padded pass the LongRoPE frequencies of its own length.
 - `prefixes` finds the prefixes that examples share, and `shared_attention` attends to them.
 - `sequence` implements sequence parallelism, which splits a flat row over several ranks.
 - `attention_layers` describes a model's attention layers, for training and for decoding.

@@ -19,6 +19,7 @@ from transformers.utils.generic import maybe_autocast
 
 from determined_llm.forward.probe import Unsuitable
 from determined_llm.models import upstream
+from determined_llm.models.traits import longest_unswitched
 
 _MEASURING = "detllm_measuring"
 # The tensor options that we support. A model that passes any other tensor to its attention function
@@ -164,9 +165,7 @@ def measure_attention(
     """
     if not upstream.can_replace_attention(causal_lm):
         raise Unsuitable("the model's attention cannot be replaced")
-    rope = getattr(causal_lm.config.get_text_config(), "rope_parameters", None) or {}
-    switches_at = rope.get("original_max_position_embeddings", 0)
-    if rope.get("rope_type") == "longrope" and switches_at < max_length:
+    if max_length > longest_unswitched(causal_lm):
         raise Unsuitable("its rotary embedding depends on the longest row")
     layers = {}
 

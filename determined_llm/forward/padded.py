@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from determined_llm.forward.heads import Head, OutputLayer, chunk_rows, cross_entropy
 from determined_llm.forward.layout import to_device
+from determined_llm.forward.rotary import rotating_each_row
 from determined_llm.models.loading import causal_lm_of
+from determined_llm.models.traits import dummy_tokens
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import IGNORE
 
@@ -33,6 +36,19 @@ class PaddedForward:
         labelled tokens. That loss already includes any auxiliary loss, so the router loss is 0.
         """
         inputs = padded_inputs(sequences, self.shape)
+        mask = inputs["attention_mask"]
+        lengths = mask.sum(1) - dummy_tokens(self._causal_lm)
+        with rotating_each_row(self._causal_lm, lengths.tolist(), mask.shape[1], self.device):
+            return self._apply(inputs, head)
+
+    @property
+    def _causal_lm(self) -> PreTrainedModel:
+        return causal_lm_of(getattr(self.model, "module", self.model))
+
+    def _apply(
+        self, inputs: dict[str, torch.Tensor], head: Head
+    ) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """Run the model on the result of `padded_inputs`, and return what `__call__` returns."""
         rows, columns = torch.where(inputs["labels"][:, 1:] != IGNORE)
         inputs = {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
         if head is cross_entropy:
@@ -48,7 +64,7 @@ class PaddedForward:
 
     def _run(self, inputs: Mapping[str, object]) -> tuple[dict, torch.Tensor]:
         """Return the model's output, and the logits or a reward model's score of every token."""
-        causal_lm = causal_lm_of(getattr(self.model, "module", self.model))
+        causal_lm = self._causal_lm
         if causal_lm.get_output_embeddings() is not None:
             output = self.model(**inputs, use_cache=False)
             return output, output["logits"]

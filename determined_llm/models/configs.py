@@ -1,5 +1,6 @@
 """Loads a model's transformers config with overrides, or creates one for training from scratch."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
@@ -35,6 +36,27 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     """Return the most tokens that the model takes in one sequence, or None for no limit."""
     config = config.get_text_config()
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+
+
+def rotary_switches(config: PreTrainedConfig) -> list[int]:
+    """Return the lengths past which the rotary embedding changes for all tokens of a pass.
+
+    They are in ascending order. LongRoPE has one, which may differ between types of layer. Most
+    models have none.
+    """
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    of_layer_types = [each for each in rope.values() if isinstance(each, dict)]
+    switches = {
+        each["original_max_position_embeddings"]
+        for each in of_layer_types or [rope]
+        if each.get("rope_type") == "longrope"
+    }
+    return sorted(switches)
+
+
+def rotary_switch(config: PreTrainedConfig) -> float:
+    """Return the first of a model's `rotary_switches`, or infinity if it has none."""
+    return min(rotary_switches(config), default=math.inf)
 
 
 def fitting_length(key: str, given: int | None, config: PreTrainedConfig) -> int:

@@ -5,7 +5,6 @@ A "mixture" is a mixture of experts (MoE), and its "router loss" is the load-bal
 
 import dataclasses
 import inspect
-import math
 import types
 from collections.abc import Mapping
 
@@ -15,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from determined_llm.config.tasks import TaskSpec
 from determined_llm.models import upstream
+from determined_llm.models.configs import rotary_switch
 
 _SAMPLE_WIDTH = 32
 
@@ -68,11 +68,7 @@ class ModelTraits:
     def of(cls, model: PreTrainedModel) -> "ModelTraits":
         """Read the traits of a model, which may be on the meta device."""
         config = model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        flat_length = math.inf if upstream.can_replace_attention(model) else 0
-        # Beyond the original context length, LongRoPE's frequencies depend on the input's length.
-        if rope.get("rope_type") == "longrope":
-            flat_length = min(flat_length, rope.get("original_max_position_embeddings", 0))
+        flat_length = longest_unswitched(model) if upstream.can_replace_attention(model) else 0
         outputs_router_logits = getattr(config, "output_router_logits", None)
         has_router = outputs_router_logits is not None
         return cls(
@@ -132,3 +128,13 @@ def _computes_like(
         return torch.equal(result, known.forward(stand_in, sample))
     except Exception:  # Any error means that the class differs from `known`.
         return False
+
+
+def dummy_tokens(model: PreTrainedModel) -> int:
+    """Return how many tokens `forward.score` appends to this model's rows: 1 for a reward model."""
+    return int(model.get_output_embeddings() is None)
+
+
+def longest_unswitched(model: PreTrainedModel) -> float:
+    """Return the longest sequence that leaves the rotary embedding of its pass unchanged."""
+    return rotary_switch(model.config) - dummy_tokens(model)

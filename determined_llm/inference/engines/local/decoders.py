@@ -47,6 +47,7 @@ from determined_llm.inference.engines.local.passes import Pass
 from determined_llm.inference.engines.local.recurrent import RecurrentStates
 from determined_llm.inference.engines.local.upstream import without_stream_forks
 from determined_llm.models import upstream
+from determined_llm.models.configs import rotary_switches
 from determined_llm.models.forwards import replacing_forwards
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.traits import mixers_of
@@ -72,16 +73,6 @@ def _attention(module: torch.nn.Module, *tensors: Tensor, **options: object) -> 
 AttentionInterface.register(_ATTENTION_NAME, _attention)
 
 
-def rotary_switch(model: PreTrainedModel) -> float:
-    """Return the length past which the rotary embedding changes for all tokens of a pass.
-
-    Only LongRoPE has such a switch. For all other models the result is infinity.
-    """
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    is_long = rope.get("rope_type") == "longrope"
-    return rope["original_max_position_embeddings"] if is_long else math.inf
-
-
 class SequentialDecoder:
     """Runs one row at a time, on the model's own cache. It suits any model, and is slow.
 
@@ -90,7 +81,7 @@ class SequentialDecoder:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._rotary_switch = rotary_switch(model)
+        self._rotary_switches = rotary_switches(model.config)
         self._caches: dict[Context, dict[str, object]] = {}
 
     def has_room(self, row: Context) -> bool:
@@ -118,7 +109,7 @@ class SequentialDecoder:
     def _logits_of(self, row: Context) -> Tensor:
         # When the row grows past the rotary switch, its cached keys are stale. Drop the cache, and
         # recompute the whole row.
-        cache = {} if row.cached == self._rotary_switch else self._caches[row]
+        cache = {} if row.cached in self._rotary_switches else self._caches[row]
         new_tokens = row.tokens[row.cached :] if cache else row.tokens
         input_ids = torch.tensor([new_tokens], device=self._model.device)
         output = self._model(input_ids=input_ids, use_cache=True, **cache)

@@ -23,17 +23,14 @@ from determined_llm.config.engines import EngineConfig
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local import probe, results
 from determined_llm.inference.engines.local.choices import trees_of
-from determined_llm.inference.engines.local.decoders import (
-    PagedDecoder,
-    SequentialDecoder,
-    rotary_switch,
-)
+from determined_llm.inference.engines.local.decoders import PagedDecoder, SequentialDecoder
 from determined_llm.inference.engines.local.holds import HeldRows
 from determined_llm.inference.engines.local.prompts import PromptEncoder
 from determined_llm.inference.engines.local.rows import BatchRow, OpenRequest
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, CacheHold, Request
 from determined_llm.inference.schemas import Matchers
+from determined_llm.models.configs import rotary_switch
 from determined_llm.models.loading import ModelSpec
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError, is_out_of_memory
@@ -91,7 +88,7 @@ class Scheduler:
 
         # Rows longer than this use the sequential decoder. They need a different rotary embedding
         # (LongRoPE), and so cannot share a pass with shorter rows.
-        self._longest_paged = min(self._encoder.position_limit, rotary_switch(model))
+        self._longest_paged = min(self._encoder.position_limit, rotary_switch(model.config))
         self._proved = probe.fastest_decoder(model, int(self._longest_paged), self._in_step)
         self._paged = self._proved.decoder
         self._sequential = SequentialDecoder(model)
