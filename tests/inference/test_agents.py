@@ -1,6 +1,7 @@
 """Episodes with tools and environments, on the real engine and in whole jobs."""
 
 import asyncio
+import itertools
 import json
 import sqlite3
 import sys
@@ -20,6 +21,7 @@ from determined_llm.evaluation import answer_rows
 from determined_llm.inference.agents import toolkit as toolkits
 from determined_llm.inference.agents.answers import _answer_of, answer_fields
 from determined_llm.inference.agents.partner import Partner, close_all
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.inference.episodes import EpisodeGroup, Start, episode_seed, sample_episodes
 from determined_llm.inference.outputs import own_fields
 from determined_llm.inference.requests import Answer, Request
@@ -115,29 +117,34 @@ def test_episodes_hold_the_sampled_tokens_and_do_not_depend_on_timing(
     assert [each.samples for each in again] == [each.samples for each in group]  # To the last bit.
 
 
-def test_slow_tools_run_side_by_side_while_others_decode(agent_model, toolkit_of):
-    """The calls of the first batch return only once the engine has decoded a later batch."""
-    passes = []
-    hook = agent_model[0].lm_head.register_forward_hook(lambda *_: passes.append(1))
-    running = []
-    most_running = []
+def test_slow_tools_run_side_by_side_while_others_decode(agent_model, toolkit_of, monkeypatch):
+    """No call returns until a second has begun, and the engine has made a pass beside both."""
+    begun = threading.Semaphore(0)
+    has_decoded = threading.Event()
+    polls = itertools.count(1)
+    original = Scheduler.poll
 
-    def guess(number: int) -> str:
+    def poll(engine):
+        if next(polls) != 7:  # By then three of the four batches have had their two passes.
+            return original(engine)
+        assert begun.acquire(timeout=60) and begun.acquire(timeout=60)
+        answers = original(engine)
+        has_decoded.set()
+        return answers
+
+    def guess(number: int) -> bool:
         """Guess.
 
         Args:
             number: It.
         """
-        running.append(len(passes))
-        time.sleep(0.3)
-        most_running.append((len(running), len(passes) - running[0]))
-        return "no"
+        begun.release()
+        return has_decoded.wait(60)
 
-    group = play(agent_model, toolkit_of(guess, max_turns=2), n=16, batch_size=4)
-    hook.remove()
-    calls = sum(turn["content"] == "no" for each in group for turn in each.transcript)
-    together, passes_meanwhile = most_running[0]
-    assert calls >= 3 and together >= 2 and passes_meanwhile > 0
+    monkeypatch.setattr(Scheduler, "poll", poll)
+    group = play(agent_model, toolkit_of(guess, max_turns=2, timeout=90), n=16, batch_size=4)
+    results = [turn for each in group for turn in each.transcript if turn.get("name") == "guess"]
+    assert len(results) >= 2 and {turn["content"] for turn in results} == {"True"}
 
 
 def test_results_count_towards_the_limit_and_one_that_overflows_is_dropped(agent_model, toolkit_of):
@@ -172,12 +179,15 @@ def test_errors_and_time_outs_go_back_to_the_model(toolkit_of):
         sys.exit("usage")
 
     tools = (agent_code.add, agent_code.echo, hang, wait, leave, leave_later)
-    calls = [(name, {}) for name in ("hang", "wait", "leave", "leave_later", "unknown")]
+    results, failures = results_of(toolkit_of(*tools, timeout=0.2), ("hang", {}), ("wait", {}))
+    assert (results, failures) == (["{'error': 'timed out after 0.2 seconds'}"] * 2, 2)
+    results, _ = results_of(toolkit_of(*tools, timeout=3), ("hang", {}), ("add", {"a": 1, "b": 2}))
+    assert results[1] == "3"  # It did not queue behind the call that hangs.
+    calls = [(name, {}) for name in ("leave", "leave_later", "unknown")]
     calls += [("add", {"a": 1}), ("echo", {"text": "\ud83d"}), ("add", {"a": 1, "b": 2})]
-    results, failures = results_of(toolkit_of(*tools, timeout=0.5), *calls)
-    assert results[:2] == ["{'error': 'timed out after 0.5 seconds'}"] * 2
-    assert results[2:5] == [*["{'error': 'usage'}"] * 2, "{'error': 'Tool unknown not found.'}"]
-    assert "missing 1 required" in results[5] and results[6:] == ["?", "3"] and failures == 6
+    results, failures = results_of(toolkit_of(*tools), *calls)
+    assert results[:3] == [*["{'error': 'usage'}"] * 2, "{'error': 'Tool unknown not found.'}"]
+    assert "missing 1 required" in results[3] and results[4:] == ["?", "3"] and failures == 4
     assert all(each.daemon for each in threading.enumerate() if each.name.startswith("detllm"))
     never.set()
 
@@ -288,12 +298,12 @@ def test_concurrency_bounds_the_calls_and_waiting_is_not_timed(toolkit_of):
         running.pop()
         return count
 
-    toolkit = toolkit_of(alone, concurrency=1, timeout=0.8)
-    partners = [Partner(toolkit, {}, "row 1", seed=0) for _ in range(10)]
+    toolkit = toolkit_of(alone, concurrency=1, timeout=3)
+    partners = [Partner(toolkit, {}, "row 1", seed=0) for _ in range(35)]
     for partner in partners:
         partner.begin(QUESTION).result()
     futures = [each.answer(calling(("alone", {})), is_last=False) for each in partners]
-    assert [future.result().messages[0]["content"] for future in futures] == ["1"] * 10
+    assert [future.result().messages[0]["content"] for future in futures] == ["1"] * 35
     close_all(partners)
 
 
@@ -318,7 +328,7 @@ def test_a_results_text_cannot_forge_a_turn(agent_model, toolkit_of):
     [
         ("reset", lambda self: 1 / 0, "`reset` raised ZeroDivisionError"),
         ("reset", lambda self: {"a": 1}, "`reset` returned {'a': 1}"),
-        ("reset", lambda self: time.sleep(2), "`reset` timed out after 0.5 seconds"),
+        ("reset", lambda self: time.sleep(60), "`reset` timed out after 3 seconds"),
         ("respond", lambda self, reply: sys.exit(0), "`respond` raised SystemExit"),
         ("get_reward", lambda self: float("nan"), "`get_reward` returned nan"),
     ],
@@ -327,7 +337,7 @@ def test_a_fault_of_the_environment_names_its_method_and_row(
     agent_model, toolkit_of, method, body, phrase
 ):
     kind = type("Broken", (), {"reset": lambda self: None, method: body})
-    (episode,) = play(agent_model, toolkit_of(environment=kind, timeout=0.5), n=1)
+    (episode,) = play(agent_model, toolkit_of(environment=kind, timeout=3), n=1)
     assert f"agent.environment: on row 1, {phrase}" in episode.fault
 
 
