@@ -37,6 +37,7 @@ _DISK_FAILURES = {
     "the disk is full, as your quota is used up": "Dis[ck] quota exceeded",
     "the disk is full, or allows no file so large": (
         r"File too large|file write failed|unexpected pos \d+ vs|\d+ requested and \d+ written"
+        r"|basic_ios::clear: iostream error"
     ),
     _READ_ONLY: "Read-only file system",
     "the disk is full or read-only": "No usable temporary directory",
