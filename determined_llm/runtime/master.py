@@ -140,7 +140,8 @@ def submit(config: dict[str, object], folder: Path, project: int | None = None) 
 
 
 def _downloads() -> Path:
-    return Path(tempfile.gettempdir(), "detllm-checkpoints")
+    # Each user has their own, as the first user's folder would be closed to the others.
+    return Path(tempfile.gettempdir(), f"detllm-checkpoints-{os.getuid()}")
 
 
 def is_download(folder: Path) -> bool:

@@ -5,6 +5,7 @@ against other jobs. A trial is `ephemeral` on a cluster, where its own disk does
 """
 
 import contextlib
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from determined_llm.utils import outages
 from determined_llm.utils.errors import Outage, UserError, first_line
 
 _MOST_BYTES_TO_COPY = 10**10
+_OUTPUTS = "detllm-outputs"
 
 
 class OutputStore:
@@ -185,7 +187,7 @@ def _default_output(config: dict[str, Any], name: str) -> tuple[str | Path, str]
     """Return the default folder in checkpoint storage as a container sees it, and as users do."""
     settings = config["checkpoint_storage"]
     # This folder is safe from Determined's clean-up, which deletes only registered checkpoints.
-    key = f"detllm-outputs/trial-{cluster_info().trial.trial_id}/{name}"
+    key = f"{_OUTPUTS}/trial-{cluster_info().trial.trial_id}/{name}"
     if scheme := buckets.SCHEMES.get(settings["type"]):
         bucket = settings.get("bucket") or settings["container"]
         url = f"{scheme}://{bucket}/{settings.get('prefix') or ''}/{key}"
@@ -194,7 +196,19 @@ def _default_output(config: dict[str, Any], name: str) -> tuple[str | Path, str]
     mount = Path(upstream.mounted_path(manager))
     host = settings.get("host_path")
     seen_by_user = Path(host, settings.get("storage_path") or "") if host else mount
+    _make_shared_folder(mount / _OUTPUTS)
     return mount / key, str(seen_by_user / key)
+
+
+def _make_shared_folder(folder: Path) -> None:
+    """Make a folder in which everyone may write who may write in its parent.
+
+    With the usual mode, the first user of a cluster would lock all others out.
+    """
+    # Only the owner may change the mode. Any other failure is reported by the write that follows.
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        shutil.copymode(folder.parent, folder)
 
 
 class Output(OutputStore):

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from determined_llm.batch.writers import to_json
+from determined_llm.runtime import output_store
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage import files
 from determined_llm.storage.checksums import read_stored, write_stored
@@ -327,3 +328,14 @@ def test_a_score_that_is_not_finite_is_null(work):
     assert strictly(printed) == strictly((work / "new/scores.json").read_text())
     assert strictly(printed)["perplexity"] is None
     assert "not finite" in (work / "new/scores.html").read_text()
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o2770])
+def test_all_users_of_the_checkpoint_storage_can_keep_results_there(tmp_path, monkeypatch, mode):
+    tmp_path.chmod(mode)
+    info = SimpleNamespace(trial=SimpleNamespace(trial_id=7))
+    monkeypatch.setattr(output_store, "cluster_info", lambda: info)
+    config = {"checkpoint_storage": {"type": "directory", "container_path": str(tmp_path)}}
+    store = OutputStore(SimpleNamespace(ephemeral=True, config=config), None, "export")
+    assert store.folder == tmp_path / "detllm-outputs/trial-7/export"
+    assert (tmp_path / "detllm-outputs").stat().st_mode & 0o7777 == mode
