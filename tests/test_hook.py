@@ -128,14 +128,19 @@ def hook(tmp_path):
     return start
 
 
+def met_requirements():
+    """Return requirements.txt without its pins, as these tests also run on other versions."""
+    return re.sub(r"==\S+", "", REQUIREMENTS)
+
+
 def extras_given(hook, config):
     """Return what the hook installs beyond the common part, if no optional line is met."""
-    unmet = re.sub(r"==\S+(?=  # for)", "==0", REQUIREMENTS)
+    unmet = re.sub(r"(?=  # for)", "==0", met_requirements())
     return {text.removesuffix("==0") for text in hook(config, unmet) if text.endswith("==0")}
 
 
 def test_the_hook_installs_a_jobs_needs_and_nothing_that_is_there(hook):
-    assert hook(DEMO, REQUIREMENTS) == set()
+    assert hook(DEMO, met_requirements()) == set()
     job = DEMO["hyperparameters"] | {"evaluation": {"metrics": ["rouge"]}}
     config = DEMO | {"name": "wandb or deepspeed", "hyperparameters": job}
     assert extras_given(hook, config) == {"rouge-score"}

@@ -18,7 +18,7 @@ from determined_llm.utils.libraries import deferring_extras
 
 BUILT_IN_METRICS = (
     "labels", "accuracy", "macro_f1", "json", "exact_match", "numeric_match", "math", "token_f1",
-    "rouge",
+    "rouge", "tool_calls",
 )  # fmt: skip
 """The metrics of `evaluation/metrics.py`, which takes seconds to import. A test compares them."""
 _MODULES_OF_METRICS = {"math": "math_verify", "rouge": "rouge_score", "rougeL": "rouge_score"}
