@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 
 from determined_llm import memory, plan
@@ -24,8 +25,10 @@ from tests.support.walks import follow
 
 
 def test_generated_files_are_current():
-    assert (tiny.ROOT / schema.SCHEMA_FILE).read_text() == schema.json_schema(), "run `make docs`"
     assert (tiny.ROOT / "docs/reference.md").read_text() == schema.reference(), "run `make docs`"
+    if f"pydantic=={pydantic.VERSION}" not in (tiny.ROOT / "constraints.txt").read_text():
+        pytest.skip("other versions of pydantic write the schema differently")
+    assert (tiny.ROOT / schema.SCHEMA_FILE).read_text() == schema.json_schema(), "run `make docs`"
 
 
 def test_the_schema_takes_every_recipe_and_refuses_mistakes():
