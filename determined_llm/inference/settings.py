@@ -21,7 +21,7 @@ from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.call_grammar import syntax_of
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.models.loading import ModelSpec
-from determined_llm.rendering.renderer import RenderSettings
+from determined_llm.rendering.renderer import Renderer, RenderSettings
 from determined_llm.rendering.templates import shared_settings
 from determined_llm.utils.errors import UserError, first_line
 
@@ -108,12 +108,23 @@ def with_files_read(
 def _check_calls(job: Job, model: ModelSpec) -> None:
     """Refuse a chat template whose tool calls the job must read or enforce, but cannot."""
     has_choice = job.generation.tool_choice != "auto"
-    if not (has_choice or job.agent or "tool_calls" in job.evaluation.metrics):
+    if not (has_choice or _reads_calls(job)):
         return
     renderer = model.renderer(RenderSettings.for_generation(job.generation))
     if has_choice:
         syntax_of(renderer, f"{_SECTION}.tool_choice")
-    elif not renderer.call_reader.can_read:
+    refuse_unreadable_calls(job, renderer)
+
+
+def _reads_calls(job: Job) -> bool:
+    """Return whether the job runs or scores the model's tool calls."""
+    metrics = [*job.evaluation.metrics, *(reward.metric for reward in job.rewards.values())]
+    return job.agent is not None or "tool_calls" in metrics
+
+
+def refuse_unreadable_calls(job: Job, renderer: Renderer) -> None:
+    """Raise UserError if the job runs or scores tool calls that the renderer cannot read."""
+    if _reads_calls(job) and not renderer.call_reader.can_read:
         raise UserError(
             "hyperparameters.model: its chat template writes tool calls in a form that cannot be "
             "read back. Give its tokenizer a `response_template`, or use a server that reads them."

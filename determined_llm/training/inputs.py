@@ -8,6 +8,7 @@ from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.migration import without_unused_encodings
 from determined_llm.data.tokens.prepared import PreparedData, prepare, prepared_recipe
+from determined_llm.inference.settings import refuse_unreadable_calls
 from determined_llm.models import lineage
 from determined_llm.models.configs import fitting_length, position_limit
 from determined_llm.models.loading import ModelSpec
@@ -44,6 +45,7 @@ def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
     renderer = None
     if not job.data_task.reads_plain_text:
         renderer = model.renderer(RenderSettings.for_data(data, inherited.get("chat_template")))
+        refuse_unreadable_calls(job, renderer)
     prompt_template = data.prompt_template
     if prompt_template is None:
         prompt_template = inherited.get("prompt_template")

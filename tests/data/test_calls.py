@@ -8,7 +8,7 @@ from trl.chat_template_utils import add_response_schema
 
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.renderer import Renderer, RenderSettings
-from tests.support import tiny
+from tests.support import agents, tiny
 from tests.support.calls import (
     FAMILIES,
     QUESTION,
@@ -21,6 +21,7 @@ from tests.support.calls import (
     taught,
 )
 from tests.support.data import published_tokenizer
+from tests.support.processes import detllm
 
 FIND = {"name": "find", "arguments": {"city": "Paris", "count": 2}}
 
@@ -186,3 +187,15 @@ def test_the_tokenizers_own_rules_read_what_the_template_does_not_show():
     tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
     message = read_text(Renderer(tokenizer), "Now. <use>find</use>").message
     assert (message["content"], functions(message)) == ("Now.", [{"name": "find", "arguments": {}}])
+
+
+def test_training_refuses_calls_that_it_must_run_or_score_and_cannot_read(tmp_path):
+    template = template_with("<use>{{ c.function.name }}</use>")
+    job = agents.job(tmp_path, agents.save_model(tmp_path / "model", template=template))
+    scored = {key: value for key, value in job.items() if key != "agent"}
+    scored["rewards"] = {"calls": {"metric": "tool_calls"}}
+    searcher = {"name": "single", "metric": "eval_reward", "smaller_is_better": False}
+    for number, each in enumerate((job, scored)):
+        file = tiny.write_experiment(tmp_path / "job.yaml", each, searcher=searcher)
+        result = detllm("run", file, "--out", tmp_path / f"run{number}", cwd=tmp_path)
+        result.refused("cannot be", "`response_template`")
