@@ -1,6 +1,7 @@
 """Episodes with tools and environments, on the real engine and in whole jobs."""
 
 import asyncio
+import concurrent.futures
 import itertools
 import json
 import sqlite3
@@ -145,6 +146,38 @@ def test_slow_tools_run_side_by_side_while_others_decode(agent_model, toolkit_of
     group = play(agent_model, toolkit_of(guess, max_turns=2, timeout=90), n=16, batch_size=4)
     results = [turn for each in group for turn in each.transcript if turn.get("name") == "guess"]
     assert len(results) >= 2 and {turn["content"] for turn in results} == {"True"}
+
+
+@pytest.mark.slow
+def test_waiting_for_slow_tools_takes_under_a_fifth_of_their_time_in_turn(
+    agent_model, toolkit_of, monkeypatch
+):
+    """A tiny model decodes too quickly to hide any of the sleeping, so this is the worst case."""
+    sleeps = []
+    waits = []
+    original = concurrent.futures.wait
+
+    def timed_wait(*arguments, **options):
+        started = time.perf_counter()
+        done = original(*arguments, **options)
+        waits.append(time.perf_counter() - started)
+        return done
+
+    def guess(number: int) -> bool:
+        """Guess.
+
+        Args:
+            number: It.
+        """
+        sleeps.append(0.2)
+        time.sleep(0.2)
+        return True
+
+    monkeypatch.setattr(concurrent.futures, "wait", timed_wait)
+    play(agent_model, toolkit_of(guess, max_turns=2), n=160)  # Two in seven call it.
+    print(f"{len(sleeps)} calls, {sum(waits):.2f} s of waiting")
+    assert len(sleeps) >= 16 and waits
+    assert sum(waits) <= sum(sleeps) / 5
 
 
 def test_results_count_towards_the_limit_and_one_that_overflows_is_dropped(agent_model, toolkit_of):
