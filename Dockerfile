@@ -1,5 +1,6 @@
 # An image with the requirements in place, so that trials start without downloading them.
 # Build it with `docker build -t YOUR_REGISTRY/determined-llm .`
+# If you change the base, pin its torch and torchvision in requirements.txt, or pip replaces them.
 FROM pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
 
 # The image uses Ubuntu's system Python, where pip refuses to install without this.

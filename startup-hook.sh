@@ -160,6 +160,17 @@ def modules_of_job():
     return None if result.returncode else set(result.stdout.split())
 
 
+def torchvision_for(torch):
+    """Return the requirement for a torchvision that suits the image's torch, or "" for none."""
+    present = version_of("torchvision")
+    if present:
+        return "torchvision==" + present
+    # A version with a suffix, such as 2.13.0+cpu, is a special build. The usual torchvision would
+    # not load beside it, and transformers would then fail to import.
+    release = re.fullmatch(r"2\.(\d+)\.(\d+)", torch)
+    return "torchvision==0.%d.%s" % (int(release[1]) + 15, release[2]) if release else ""
+
+
 def runs_only_the_worker(config):
     entrypoint = json.loads(config or "{}").get("entrypoint") or ""
     if isinstance(entrypoint, list):
@@ -179,6 +190,7 @@ if torch and is_older(torch, 2, 11):
     refuse("torch " + torch)
 if torch:
     kept["torch"] = "torch==" + torch
+    kept["torchvision"] = torchvision_for(torch)
 harness = version_of("determined")
 if harness and not is_older(harness, 0, 38, 1):
     kept["determined"] = "determined==" + harness

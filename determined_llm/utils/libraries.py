@@ -7,6 +7,7 @@ import importlib.util
 import logging
 import os
 import platform
+import re
 import shlex
 import sys
 import warnings
@@ -20,12 +21,19 @@ EXTRAS = {
     "dvc": "dvc",
     "evaluate": "evaluation",
     "lm_eval": "evaluation",
+    "num2words": "vision",
     "sentencepiece": "gguf",
     "torchao": "fp8",
+    "torchvision": "vision",
     "wandb": "wandb",
 }
 """For each optional module, the extra of this package that installs it."""
 
+VISION_MODULES = ("torchvision", "num2words")
+"""The modules that the processors of some vision-language models import."""
+
+# torch 2.N goes with torchvision 0.(N + 15).
+_TORCHVISION_MINOR_OFFSET = 15
 # The numbers of two of `mallopt`'s parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -82,6 +90,43 @@ def _requirements(module: str) -> list[str]:
         listed = []
     marker = f"; extra == '{EXTRAS[module]}'"
     return [line.removesuffix(marker) for line in listed if line.endswith(marker)] or [module]
+
+
+@contextlib.contextmanager
+def needing_vision_extra(model: str) -> Iterator[None]:
+    """Raise `UserError` if the block fails to load `model`'s processor for lack of a library.
+
+    Only transformers knows which families need which library, so its error is translated.
+    """
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        missing = [name for name in VISION_MODULES if importlib.util.find_spec(name) is None]
+        named = [name for name in missing if name in str(error).lower()]
+        if not named:
+            raise
+        raise UserError(
+            f"The processor of {model} needs {named[0]} to read pictures. "
+            f"{_vision_install_advice(missing)} On a cluster, use an image that has it, or give "
+            "the job an `images` section, for which containers install it from requirements.txt."
+        ) from None
+
+
+def _vision_install_advice(missing: list[str]) -> str:
+    """Return a sentence with the command that installs these modules, and keeps today's torch."""
+    if "torchvision" not in missing:
+        return f"Run `{shlex.join(['pip', 'install', *missing])}` here."
+    torch = importlib.metadata.version("torch")
+    _, minor, patch = re.findall(r"\d+", torch)[:3]
+    torchvision = f"torchvision==0.{int(minor) + _TORCHVISION_MINOR_OFFSET}.{patch}"
+    _, _, build = torch.partition("+")
+    if build:
+        torchvision += f"+{build}"
+    others = [name for name in missing if name != "torchvision"]
+    # With torch pinned, pip fails if the two do not match, and does not replace torch.
+    command = shlex.join(["pip", "install", f"torch=={torch}", torchvision, *others])
+    where = ", with the index that your torch came from added" if build else ""
+    return f"Run `{command}` here{where}."
 
 
 def quiet_libraries() -> None:
