@@ -15,7 +15,7 @@ from determined_llm.config.tasks import TaskSpec
 
 ColumnRole = Literal[
     "text", "prompt", "context", "completion", "system", "history",
-    "messages", "tools", "chosen", "rejected", "input_ids", "labels", "label", "margin",
+    "messages", "tools", "chosen", "rejected", "input_ids", "labels", "label", "margin", "image",
 ]  # fmt: skip
 """The meanings that a column can have. `columns` maps these roles to the user's column names."""
 TEMPLATE_KEYS = {"template_arguments", "special_tokens"}

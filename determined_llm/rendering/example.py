@@ -7,20 +7,40 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from determined_llm.rendering.pictures import Picture
 from determined_llm.rendering.records import IGNORE
 
 
 class Media(NamedTuple):
-    """An input that is not text, such as a picture, which placeholder tokens stand for."""
+    """A picture in an example, and the run of placeholder tokens that stands for it.
+
+    The run may hold other tokens too, such as those that end a row of patches. The picture's
+    features replace only those that are `PictureProcessor.token_id`. The fields other than `start`
+    and `end` are those of a `Picture`.
+    """
 
     address: str
-    """The file or URL that it is read from."""
+    """Where it is read from."""
     digest: str
     """A hash of its content. Keys use this and not the address, since a file may move or change."""
     start: int
     """The position of its first token in the example."""
     end: int
     """The position after its last token."""
+    width: int = 0
+    height: int = 0
+    content: bytes | None = None
+
+    @classmethod
+    def of(cls, picture: Picture, start: int, end: int) -> "Media":
+        """Return the picture as it stands at the positions from `start` to before `end`."""
+        size = (picture.width, picture.height)
+        return cls(picture.address, picture.digest, start, end, *size, picture.content)
+
+    @property
+    def picture(self) -> Picture:
+        """The picture itself, which is the same wherever its tokens stand."""
+        return Picture(self.digest, self.width, self.height, self.address, self.content)
 
 
 class Example(NamedTuple):
@@ -36,7 +56,7 @@ class Example(NamedTuple):
     fields: str | None = None
     """What else a training method needs of the row, such as KTO's label, as a JSON object."""
     media: tuple[Media, ...] = ()
-    """The inputs that are not text, in the order of their tokens. No reader makes any yet."""
+    """The pictures, in the order of their tokens."""
 
     @classmethod
     def of_prompt(cls, input_ids: Sequence[int] | np.ndarray) -> "Example":

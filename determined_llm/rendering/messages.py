@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, TypedDict
 
+from determined_llm.rendering.pictures import MARKER, WRITTEN_MARKER, Picture
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.strict_json import TypedNumber
 
@@ -38,6 +40,8 @@ class Message(_RequiredKeys, total=False):
     """The speaker's name, or in a tool's turn the tool's."""
     tool_call_id: str
     """In a tool's turn, the `id` of the call that it answers."""
+    pictures: list[Picture]
+    """The turn's pictures. Its content has one `pictures.MARKER` for each, in the same order."""
     weight: int
     """0 if this reply is not learned."""
     train: bool | str
@@ -102,6 +106,35 @@ def split_generated(text: str) -> tuple[str | None, str]:
     if text.lstrip().startswith("<think>") and "</think>" not in text:
         return text.lstrip().removeprefix("<think>").strip() or None, ""
     return split_reasoning(text)
+
+
+def pictures_in(turns: Iterable[Message]) -> list[Picture]:
+    """Return the pictures of all the turns, in order."""
+    return [picture for turn in turns for picture in turn.get("pictures", ())]
+
+
+def content_parts(
+    turn: Message, picture_part: Callable[[Picture], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Return a turn's content as `{"type": "text", ...}` parts, and a part for each picture."""
+    pictures = turn.get("pictures", [])
+    texts = turn["content"].split(MARKER) if pictures else [turn["content"]]
+    parts = []
+    for index, text in enumerate(texts):
+        if index:
+            parts.append(picture_part(pictures[index - 1]))
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts
+
+
+def as_written(turn: Message) -> Message:
+    """Return the turn for people or for JSON: without `pictures`, and with `<image>` for each."""
+    if "pictures" not in turn:
+        return turn
+    written = turn | {"content": turn["content"].replace(MARKER, WRITTEN_MARKER)}
+    del written["pictures"]
+    return written
 
 
 def without_marks(turn: Message) -> Message:

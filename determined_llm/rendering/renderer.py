@@ -29,6 +29,7 @@ from determined_llm.rendering.calls import CallReader
 from determined_llm.rendering.conversations import ConversationWriter
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, Tool, check_characters
+from determined_llm.rendering.processor import PictureProcessor
 from determined_llm.rendering.records import IGNORE, Chat, MarkedChat
 from determined_llm.rendering.replies import ReplyFormat
 from determined_llm.rendering.special_tokens import QUOTE, Quoter
@@ -181,9 +182,14 @@ class Renderer(TextRenderer):
     """Renders chats with the model's chat template, and reads the model's replies back."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, settings: RenderSettings | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        settings: RenderSettings | None = None,
+        pictures: PictureProcessor | None = None,
     ) -> None:
         super().__init__(tokenizer)
+        self.pictures = pictures
+        """The model's processor, or None if it reads only text and so refuses pictures."""
         settings = settings or RenderSettings()
         self._template = Template(
             tokenizer,

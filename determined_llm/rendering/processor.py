@@ -1,0 +1,280 @@
+"""Asks a vision-language model's own processor for a picture's tokens and tensors.
+
+    processor = spec.pictures                 # None if the model reads only text.
+    processor.placeholder(picture, where)     # The text of the picture's tokens. Reads no file.
+    processor.inputs(image)                   # {"pixel_values": ..., "image_grid_thw": ...}
+
+transformers' processor is loaded on first use, so a job without pictures never needs it. Any
+thread may call any method.
+"""
+
+import functools
+import json
+import math
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from determined_llm.config.images import SAVED_KEYS, Images
+from determined_llm.rendering.pictures import Picture
+from determined_llm.utils.errors import UserError, first_line, near_match
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_KEY = "detllm_images"
+_SECTION = "hyperparameters.images"
+# A processor's outputs that have one value for each token, and not for each picture.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("input_ids", "attention_mask", *_TOKEN_TYPES)
+# These settings change the values of pixels and not their number, and skip most of the work.
+_QUICKEST = {"do_normalize": False, "do_rescale": False, "resample": 0}
+_SAMPLE_SIZE = (96, 64)
+_REMEMBERED_SIZES = 4096
+_PROCESSOR_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
+_loading = threading.RLock()
+
+
+def scaled_size(width: int, height: int, max_pixels: int | None) -> tuple[int, int]:
+    """Return the largest size of the same shape that has at most `max_pixels`, and is no larger."""
+    if max_pixels is None or width * height <= max_pixels:
+        return width, height
+    factor = math.sqrt(max_pixels / (width * height))
+    # A side cannot shrink below one pixel, so the other side may have to shrink further.
+    new_width = min(max(1, int(width * factor)), max_pixels)
+    new_height = min(max(1, int(height * factor)), max_pixels)
+    return new_width, new_height
+
+
+def scaled_down(image: "Image", max_pixels: int | None) -> "Image":
+    """Return the image at its `scaled_size`."""
+    from PIL.Image import Resampling
+
+    size = scaled_size(image.width, image.height, max_pixels)
+    return image if size == image.size else image.resize(size, Resampling.BICUBIC)
+
+
+class PictureProcessor:
+    """A model's own processor, with the job's `images` settings. `of` makes one."""
+
+    def __init__(
+        self, name: str, options: Mapping[str, Any], settings: Images, token_id: int
+    ) -> None:
+        self._name = name
+        self._options = dict(options)
+        self.settings = settings
+        """The job's `max_pixels` and `processor`, over those that were saved with the model."""
+        self.token_id = token_id
+        """The id of the token whose embedding the model replaces with a picture's features."""
+        self._processor: Any = None
+        self._sample: Mapping[str, Any] = {}
+        self._quick_settings: dict[str, Any] = {}
+        self._placeholders = functools.lru_cache(_REMEMBERED_SIZES)(self._placeholder_of_size)
+
+    @classmethod
+    def of(
+        cls,
+        config: "PreTrainedConfig",
+        tokenizer: "PreTrainedTokenizerBase",
+        name: str,
+        options: Mapping[str, Any],
+        given: Images | None = None,
+    ) -> "PictureProcessor | None":
+        """Return the processor of the model in the folder or Hub repository `name`.
+
+        Return None if the model has no token for pictures. `options` go to `from_pretrained`.
+
+        The tokenizer is changed in two ways, so that both are saved with it. It stores the `given`
+        settings, over any that it had. If it has no chat template, it gets the processor's.
+        """
+        token_id = getattr(config, "image_token_id", None)
+        if token_id is None or not name:
+            return None
+        saved = tokenizer.init_kwargs.get(_KEY) or {}
+        own = given.model_dump(include=SAVED_KEYS, exclude_defaults=True) if given else {}
+        merged = saved | own
+        if "processor" in own:
+            merged["processor"] = saved.get("processor", {}) | own["processor"]
+        if merged:
+            tokenizer.init_kwargs[_KEY] = merged
+        processor = cls(name, options, Images(**merged), token_id)
+        if not tokenizer.chat_template and processor.chat_template:
+            tokenizer.chat_template = processor.chat_template
+        return processor
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        """The chat template that older models keep for their processor alone, if this one does."""
+        from transformers.utils import cached_file
+
+        try:
+            revision = self._options.get("revision")
+            file = cached_file(self._name, "chat_template.json", revision=revision)
+        except OSError:
+            return None
+        return json.loads(Path(file).read_text("utf-8"))["chat_template"] if file else None
+
+    @property
+    def token(self) -> str:
+        """The text that a chat template writes for a picture, and that `placeholder` replaces."""
+        return str(self.loaded().image_token)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all the settings that decide what `placeholder` and `inputs` return."""
+        processor = self._with_settings()
+        own = {name: value for name, value in processor.items() if not isinstance(value, dict)}
+        parts = [own, processor["image_processor"], self.settings.max_pixels]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+
+    def placeholder(self, picture: Picture, where: str) -> str:
+        """Return the text of all the tokens that stand for a picture. It depends on size alone.
+
+        Raise `UserError`, beginning with `where`, if the processor cannot take such a picture.
+        """
+        self.loaded()
+        size = scaled_size(picture.width, picture.height, self.settings.max_pixels)
+        try:
+            return self._placeholders(size)
+        except _PROCESSOR_ERRORS as error:
+            raise UserError(
+                f"{where}: the model's processor refuses a picture of {size[0]} by {size[1]} "
+                f"pixels ({first_line(error)}). Crop or pad it, or remove the row."
+            ) from None
+
+    def inputs(self, image: "Image") -> dict[str, "torch.Tensor"]:
+        """Return the model's inputs for one upright RGB image, such as `pixel_values`.
+
+        They have the names and shapes that the processor gives for a batch of one text with this
+        one picture. `data.pictures.files.picture_inputs` also opens the picture.
+        """
+        image = scaled_down(image, self.settings.max_pixels)
+        outputs = self._call(self.loaded(), image, self.settings.processor, return_tensors="pt")
+        return {name: value for name, value in outputs.items() if name not in _PER_TOKEN}
+
+    def token_types(self, input_ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the inputs that mark a picture's tokens, as the processor would give them.
+
+        Gemma 3 has `token_type_ids`, Gemma 4 and Qwen have `mm_token_type_ids`, and many models
+        have neither. Each has the shape of `input_ids`.
+        """
+        self.loaded()
+        sample_ids = np.asarray(self._sample["input_ids"])
+        types = {}
+        for name in _TOKEN_TYPES:
+            if name in self._sample and np.any(np.asarray(self._sample[name])):
+                marked_ids = sample_ids[np.asarray(self._sample[name]) == 1]
+                types[name] = np.isin(input_ids, marked_ids).astype(np.int64)
+        return types
+
+    def save_settings(self, folder: Path) -> None:
+        """Write `images.processor` into a saved model's folder, where transformers will read it.
+
+        Call it after the processor's own files have been copied there. Without such settings, it
+        does nothing.
+        """
+        if not self.settings.processor:
+            return
+        description = self._with_settings()
+        files = {
+            "processor_config.json": description,
+            "preprocessor_config.json": description["image_processor"],
+        }
+        for name, values in files.items():
+            (folder / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
+
+    def loaded(self) -> Any:
+        """Return transformers' processor. Raise `UserError` if it or a setting cannot be used."""
+        with _loading:
+            if self._processor is None:
+                processor = self._read_processor()
+                self._check_setting_names(processor)
+                self._try_out(processor)
+                self._processor = processor
+        return self._processor
+
+    def _read_processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        try:
+            processor = AutoProcessor.from_pretrained(self._name, **self._options)
+        except (OSError, ImportError, *_PROCESSOR_ERRORS) as error:
+            raise UserError(
+                f"{self._name}: its processor for pictures cannot be loaded ({first_line(error)}). "
+                "Check that the model has its `processor_config.json` or "
+                "`preprocessor_config.json`, and that Pillow and torchvision are installed."
+            ) from None
+        if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
+            raise self._unsupported("it has no processor that gives a picture tokens")
+        return processor
+
+    def _check_setting_names(self, processor: Any) -> None:
+        known = set(processor.image_processor.valid_kwargs.__annotations__)
+        known -= {"return_tensors", "data_format", "input_data_format", "device"}
+        for name in self.settings.processor.keys() - known:
+            hint = near_match(name, known) or f" It has {', '.join(sorted(known))}."
+            raise UserError(
+                f"{_SECTION}.processor.{name}: this model's processor has no such setting.{hint}"
+            )
+
+    def _try_out(self, processor: Any) -> None:
+        """Run the processor on a sample, and see whether `_QUICKEST` gives the same tokens."""
+        settings = self.settings.processor
+        try:
+            expected = self._replacement(processor, _SAMPLE_SIZE, settings)
+            self._sample = self._call(processor, _blank(_SAMPLE_SIZE), settings)
+        except Exception as error:  # Its checks of settings share no base class with the rest.
+            if not settings:
+                raise self._unsupported(f"its processor fails: {first_line(error)}") from None
+            raise UserError(
+                f"{_SECTION}.processor: the model's processor fails with these settings "
+                f"({first_line(error)}). Correct them."
+            ) from None
+        if self.token_id not in np.asarray(self._sample["input_ids"]):
+            raise self._unsupported("its processor and its config name different image tokens")
+        self._quick_settings = settings | _QUICKEST
+        try:
+            is_same = self._replacement(processor, _SAMPLE_SIZE, self._quick_settings) == expected
+        except _PROCESSOR_ERRORS:
+            is_same = False
+        if not is_same:
+            self._quick_settings = settings
+
+    def _unsupported(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._name} cannot be given pictures here, as {reason}. Name another model."
+        )
+
+    def _placeholder_of_size(self, size: tuple[int, int]) -> str:
+        return self._replacement(self.loaded(), size, self._quick_settings)
+
+    def _replacement(self, processor: Any, size: tuple[int, int], settings: dict[str, Any]) -> str:
+        outputs = self._call(
+            processor, _blank(size), settings, return_text_replacement_offsets=True
+        )
+        return str(outputs["text_replacement_offsets"][0][0]["replacement"])
+
+    @staticmethod
+    def _call(processor: Any, image: "Image", settings: dict[str, Any], **options: Any) -> Any:
+        text = [str(processor.image_token)]
+        return processor(images=[[image]], text=text, images_kwargs=dict(settings), **options)
+
+    def _with_settings(self) -> dict[str, Any]:
+        """Return the processor's saved form, with `images.processor` applied to it."""
+        processor = self.loaded()
+        own = processor.image_processor
+        changed = type(own).from_dict(own.to_dict() | self.settings.processor)
+        description: dict[str, Any] = json.loads(processor.to_json_string())
+        return description | {"image_processor": json.loads(changed.to_json_string())}
+
+
+def _blank(size: tuple[int, int]) -> "Image":
+    import PIL.Image
+
+    return PIL.Image.new("RGB", size)
