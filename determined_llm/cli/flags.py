@@ -38,6 +38,7 @@ _KEYS = {
     "--no-perplexity": "evaluation.perplexity",
     "--window": "evaluation.window",
     "--stride": "evaluation.stride",
+    "--worst": "evaluation.worst",
     "--lm-eval": "evaluation.lm_eval",
     "--against": "evaluation.against",
     "--registry": "export.registry",

@@ -70,6 +70,7 @@ def evaluate(
     no_perplexity: Annotated[bool, switch("--no-perplexity", "Score only the answers.")] = False,
     window: Annotated[int | None, option("N", "Tokens in a perplexity window.")] = None,
     stride: Annotated[int | None, option("N", "Tokens between windows.")] = None,
+    worst: Annotated[int | None, option("N", "List the rows with the highest loss.")] = None,
     classify: Classify = False,
     choices: ChoicesFile = None,
     json_schema: Schema = None,
@@ -90,7 +91,7 @@ def evaluate(
     job = FlagJob(
         "evaluate", model=model, data=data, column=options.roles(columns), output=output,
         metric=metric, against=against, lm_eval=lm_eval, no_perplexity=no_perplexity,
-        window=window, stride=stride, classify=classify, choices=choices,
+        window=window, stride=stride, worst=worst, classify=classify, choices=choices,
         json_schema=json_schema, system=system, max_new_tokens=max_new_tokens, tool=tool,
     )  # fmt: skip
     if cluster and as_json:

@@ -138,6 +138,8 @@ class Evaluation(Section):
     stride: Count | None = None
     """Each perplexity window begins this many tokens after the one before. By default it equals
     `window`."""
+    worst: Count | None = None
+    """List this many rows, those with the highest loss, with their numbers and texts."""
     lm_eval: Names = []
     """Also run these tasks of lm-eval, each given by its name or its YAML file."""
     against: str | None = None
@@ -302,6 +304,11 @@ def _evaluate_task_problems(job: JobForInference) -> Iterator[str]:
         yield (
             f"{_EVALUATION}: `window` and `stride` serve perplexity, which is not scored. "
             "Remove them."
+        )
+    if evaluation.worst and not job.scores_perplexity:
+        yield (
+            f"{_EVALUATION}.worst: it ranks rows by their loss, and perplexity is not scored. "
+            "Remove it, or set `evaluation.perplexity: true`."
         )
     if job.engine.batch_size and not (needs_answers or evaluation.lm_eval):
         yield "hyperparameters.engine.batch_size: perplexity does not use it. Remove it."

@@ -3,6 +3,7 @@
 A token is "labelled" if it counts toward the loss, which means that its label is not `IGNORE`.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -14,15 +15,18 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
+from determined_llm.batch.writers import write_rows
 from determined_llm.config.data import TEMPLATE_KEYS, Source
 from determined_llm.config.inference import PERPLEXITY_KEYS, Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.rows import Row
 from determined_llm.data.reading.sources import open_source
 from determined_llm.data.tokens.accounts import row_remarks
 from determined_llm.data.tokens.digests import source_identity
 from determined_llm.data.tokens.encoding import Encoder, EncodingConfig
 from determined_llm.evaluation.intervals import Bounds, Scored, jackknife
+from determined_llm.evaluation.row_losses import RowLoss, losses_by_row, worst_table
 from determined_llm.evaluation.stages import StageRunner
 from determined_llm.forward import Forward
 from determined_llm.forward.flat import max_reuse_of
@@ -35,6 +39,7 @@ from determined_llm.inference.requests import NOT_FINITE, broken_model
 from determined_llm.inference.scoring_pass import open_scoring_pass
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
+from determined_llm.records.run_folder import LOSSES_FILE, WORST_ROWS
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import IGNORE
 from determined_llm.rendering.renderer import RenderSettings
@@ -51,7 +56,8 @@ def score_input(stages: StageRunner) -> Scored:
     """Return `perplexity`, `loss`, `bits_per_byte` and `tokens` of `stages.model` on its input.
 
     The windows are divided among the ranks, and their results are stored so that the evaluation can
-    resume. All ranks must call it. It raises `UserError` if the input has nothing to score.
+    resume. Each data row's own loss is written to `losses.jsonl`, and `evaluation.worst` adds a
+    table of the highest. All ranks must call it. It raises `UserError` if nothing can be scored.
     """
     model = stages.model
     job = model.job
@@ -59,12 +65,19 @@ def score_input(stages: StageRunner) -> Scored:
     size, stride = _window_and_stride(model)
     documents = Documents(job.input, model.spec, job.evaluation.rows, job.generation)
 
-    def all_windows() -> Iterator[Example]:
-        for document in documents:
-            yield from windows(document, size, stride)
+    def all_windows() -> Iterator[tuple[int | None, Example]]:
+        for row, document in documents.with_row_numbers():
+            if document.media and len(document.input_ids) > size:
+                raise UserError(
+                    f"{documents.source.path}, row {row}: with its pictures it has "
+                    f"{len(document.input_ids):,} tokens, and cannot be scored in windows of "
+                    f"{size:,}. Raise `evaluation.window`, or lower `images.max_pixels`."
+                )
+            for window in windows(document, size, stride):
+                yield row, window
 
     def work(wanted: Wanted) -> Batches:
-        numbered = ((n, window) for n, window in enumerate(all_windows()) if wanted(n))
+        numbered = ((n, window) for n, (_, window) in enumerate(all_windows()) if wanted(n))
         forward, why_padded = open_scoring_pass(model, size)
         taken = "padded" if isinstance(forward, PaddedForward) else "flat"
         model.note_optimization("forward", taken, why_padded)
@@ -75,12 +88,31 @@ def score_input(stages: StageRunner) -> Scored:
     if not job.evaluation.needs_answers:  # Otherwise the log has described the rows as questions.
         description = describe_documents(documents.opened, documents.layouts(), job.evaluation.rows)
         log.info("%s", description)
-    total = sum(1 for _ in all_windows())
-    if not total:
+    row_of_window = [row for row, _ in all_windows()]
+    if not row_of_window:
         raise UserError(f"{job.input.path} has no text or reply to score. Check its columns.")
     identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
     identity |= job.generation.model_dump(include=PERPLEXITY_KEYS, exclude_defaults=True)
-    return _with_intervals(stages.complete("windows", identity, total, work))
+    outputs = stages.complete("windows", identity, len(row_of_window), work)
+
+    scored = _with_intervals(outputs)
+    losses = losses_by_row(row_of_window, outputs)
+    if losses:
+        stages.by_chief(lambda: _save_losses(stages, losses))
+    if job.evaluation.worst and model.trial.ranks.is_chief:
+        scored.tables[WORST_ROWS] = worst_table(
+            losses,
+            job.evaluation.worst,
+            documents.numbered_rows(),
+            documents.layouts(),
+            model.spec.tokenizer,
+        )
+    return scored
+
+
+def _save_losses(stages: StageRunner, losses: list[RowLoss]) -> None:
+    with stages.store.writing(stages.prefix + LOSSES_FILE) as path:
+        write_rows(path, (each._asdict() for each in losses))
 
 
 @dataclasses.dataclass
@@ -105,7 +137,23 @@ class Documents:
         self._has_warned = False
 
     def __iter__(self) -> Iterator[Example]:
-        return itertools.chain(self._of_text_files(), self._of_rows())
+        return (document for _, document in self.with_row_numbers())
+
+    def with_row_numbers(self) -> Iterator[tuple[int | None, Example]]:
+        """Yield each document after the number of its row, which is None for a text file."""
+        for document in self._of_text_files():
+            yield None, document
+        yield from self._of_rows()
+
+    def numbered_rows(self) -> Iterator[tuple[int, Row]]:
+        """Yield the rows to score, each after its number from 1 among all the source's rows."""
+        is_header = self.layouts().is_header
+        numbers: Iterable[int] = itertools.count(1)
+        if self.source.fraction != 1:  # The rows that it leaves out have their numbers too.
+            items = self.opened.read(is_header, skip_bad=True)
+            numbers = (number for number, item in enumerate(items, 1) if item is not None)
+        rows = self.opened.rows(is_header, texts=False)
+        return itertools.islice(zip(numbers, rows, strict=False), self.most_rows)
 
     def layouts(self) -> Layouts:
         """Return a new reader of rows, which finds a chat or a text in a row's columns."""
@@ -116,9 +164,21 @@ class Documents:
             tokens = np.array(self.model.tokenizer(text, verbose=False)["input_ids"], np.int32)
             yield Example(input_ids=tokens, labels=tokens)
 
-    def _of_rows(self) -> Iterator[Example]:
-        layouts = self.layouts()
-        rows = itertools.islice(self.opened.rows(layouts.is_header, texts=False), self.most_rows)
+    def _of_rows(self) -> Iterator[tuple[int, Example]]:
+        # The encoder reads ahead, and names an example's row only by its place. These are the
+        # numbers and places of the rows that it has read, from the latest example's row on.
+        pending: collections.deque[tuple[int, str]] = collections.deque()
+
+        def noted_rows() -> Iterator[Row]:
+            previous_place = None
+            for number, row in self.numbered_rows():
+                shares_line = row.where == previous_place
+                previous_place = row.where
+                place = f"{row.where} (row {number})" if shares_line else row.where
+                pending.append((number, place))
+                yield row._replace(where=place)
+
+        rows = noted_rows()
         first = next(rows, None)
         if first is None:  # Text files need no chat template, so none is built for them.
             return
@@ -126,9 +186,11 @@ class Documents:
             RenderSettings.for_generation(self.settings, with_system=True)
         )
         config = EncodingConfig(self.model.tokenizer, renderer, _NO_LENGTH_LIMIT, overlong="drop")
-        encoder = Encoder(config, layouts)
-        for _, example in encoder.encode(itertools.chain([first], rows)):
-            yield example
+        encoder = Encoder(config, self.layouts())
+        for origin, example in encoder.encode(itertools.chain([first], rows)):
+            while pending[0][1] != origin.places[0]:
+                pending.popleft()
+            yield pending[0][0], example
         if not self._has_warned:
             self._has_warned = True
             _, warnings = row_remarks(encoder.account())
@@ -141,14 +203,18 @@ def windows(document: Example, size: int, stride: int) -> Iterator[Example]:
 
     Where windows overlap, only the first keeps a token's label, so no token is scored twice. A
     window's first token is never scored, as nothing precedes it. Unlabelled windows are skipped.
+
+    A document with pictures is one window, as a later one would score a reply without its picture.
     """
+    if document.media:
+        size = stride = len(document.input_ids)
     covered_until = 0
     for start in range(0, len(document.input_ids), stride):
         labels = document.labels[start : start + size].copy()
         labels[: max(covered_until - start, 1)] = IGNORE
         covered_until = start + len(labels)
         if (labels != IGNORE).any():
-            yield Example(document.input_ids[start:covered_until], labels)
+            yield Example(document.input_ids[start:covered_until], labels, media=document.media)
 
 
 def score_windows(

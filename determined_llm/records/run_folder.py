@@ -9,7 +9,6 @@ import contextlib
 import json
 import math
 import operator
-import shutil
 from pathlib import Path
 from typing import Any
 

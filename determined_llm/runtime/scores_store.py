@@ -2,8 +2,8 @@
 
 The folder may hold other files too, so each file is checked before it is replaced. A data file,
 such as `answers.jsonl`, is known to be ours by its "ledger": the folder `NAME.parts` in which its
-rows were collected. Summaries and CSV tables are known by their checksums in the "record", the file
-`detllm_scores.json`.
+rows were collected. Summaries, CSV tables and the rows' losses are known by their checksums in the
+"record", the file `detllm_scores.json`.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.records.places import kind_of_file
-from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, SCORES_PAGE
+from determined_llm.records.run_folder import LOSS_FILES, SCORED_JOB_FILE, SCORES_FILE, SCORES_PAGE
 from determined_llm.runtime import detignore
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
@@ -47,14 +47,14 @@ class ScoresStore(OutputStore):
     def writing(self, name: str) -> Iterator[Path]:
         """Yield a local path to write to, and store the file atomically as `name` on success.
 
-        For a summary or a CSV table, also record the checksum, and raise `UserError` if the file
+        For a file without a ledger, also record the checksum, and raise `UserError` if the file
         that would be replaced is not ours or was edited.
         """
         if self.folder and self._was_empty:
             detignore.leave_out(self.folder)
         with super().writing(name) as path:
             yield path
-            if name in (*SUMMARIES, *_TABLES):
+            if name in (*SUMMARIES, *_TABLES, *LOSS_FILES):
                 accepted = [checksums.hash_file(path)]
                 # Keep accepting the earlier file's checksum, since that file stays if the write
                 # fails.
@@ -63,6 +63,11 @@ class ScoresStore(OutputStore):
                 recorded = self._recorded() | {name: accepted}
                 with super().writing(SCORES_RECORD) as record:
                     write_stored(record, {"checksums": recorded})
+
+    def own_loss_files(self) -> list[str]:
+        """Return the names of the files of rows' losses that an evaluation has written here."""
+        recorded = self._recorded()
+        return [name for name in LOSS_FILES if name in recorded and self.has(name)]
 
     def _recorded(self) -> dict[str, list[str]]:
         """Return, for each file's name, the checksums under which it counts as ours."""
@@ -90,6 +95,8 @@ class ScoresStore(OutputStore):
 
         The releases at commits 2cd3006 and 0eef39b recorded no checksums.
         """
+        if path.name in LOSS_FILES:
+            return False
         if path.name in _TABLES:
             has_ledger = self.has(f"{path.stem}.jsonl.parts") and not self.has(f"{path.name}.parts")
             with path.open("rb") as stream:

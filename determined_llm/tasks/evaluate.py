@@ -10,7 +10,9 @@ from typing import Any
 
 from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
+from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.prompts import SavedPrompt
+from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.evaluation import call_matching
 from determined_llm.evaluation.intervals import difference
 from determined_llm.evaluation.metrics import MetricSet
@@ -57,6 +59,7 @@ def run(plan: Plan, trial: Trial) -> None:
     check_searcher_metric(
         job, trial.searcher.metric, metrics, is_reward_model=model.is_reward_model
     )
+    check_worst(job, model.is_reward_model)
     other_settings = _find_other_model(job, model)  # A wrong name is refused before any work.
 
     stages = StageRunner(model, store)
@@ -84,7 +87,7 @@ def run(plan: Plan, trial: Trial) -> None:
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
     trial.report("validation", stages.rows_done, scores)
     # Record where the summaries and finished row files are, for pipelines and `detllm fetch`.
-    store.deliver(only=[*SUMMARIES, *store.finished_files()])
+    store.deliver(only=[*SUMMARIES, *store.finished_files(), *store.own_loss_files()])
     trial.report_progress(1.0)
     # The command `detllm evaluate` runs without a `searcher` section, and prints the scores itself.
     runs_as_experiment = "searcher" in trial.config
@@ -136,6 +139,20 @@ def check_searcher_metric(
             return
         names.append("TASK/METRIC")
     raise UserError(f"searcher.metric: expected one of {', '.join(names)}.")
+
+
+def check_worst(job: Job, is_reward_model: bool) -> None:
+    """Raise UserError if the job sets `evaluation.worst`, and will have no rows' losses to rank."""
+    if not (job.evaluation.worst and job.input):
+        return
+    key = "hyperparameters.evaluation.worst"
+    if is_reward_model:
+        raise UserError(f"{key}: a reward model has no loss on tokens. Remove it.")
+    if is_on_hub(job.input.path):
+        return
+    for path in open_source(job.input, "hyperparameters.input", "test").paths:
+        if format_of(path) == "text":
+            raise UserError(f"{key}: {path} is one document, and has no rows. Remove it.")
 
 
 def _with_saved_prompt(plan: Plan, trial: Trial, settings: ModelConfig) -> InferenceModel:
