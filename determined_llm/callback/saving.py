@@ -10,7 +10,7 @@ A "job" is a run that this library builds from a config, as opposed to a user's 
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from transformers import Trainer
 
 from determined_llm.callback import resuming, upstream
 from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import CheckpointRecord, RunFolder
+from determined_llm.records.run_folder import CheckpointRecord
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage
@@ -136,7 +136,8 @@ class Checkpoints:
             if self._ranking and not (record.keeps_best or trial.ephemeral):
                 # Name the best checkpoint, so that the run folder's clean-up does not delete it.
                 record.best = self._best_earlier(self._ranking)
-            report = write_report(RunFolder(trial.workdir))
+            with trial.history.thinned_folder() as thinned:
+                report = write_report(thinned)
             if trial.ephemeral:  # On a cluster, only checkpoints outlast the container.
                 shutil.copy(report, self.staged)
         self._last_saved = time.monotonic()
@@ -148,13 +149,13 @@ class Checkpoints:
         if self.best and not trial.ephemeral:
             state.best_model_checkpoint = trial.describe(self.best)
 
-    def _scores(self, metric: str) -> dict[int, float]:
-        """Return a validation metric by step, from the stored metrics, which outlast a resume."""
+    def _scores(self, metric: str, steps: Iterable[int]) -> dict[int, float]:
+        """Return a validation metric at those of `steps` that have it, even before a resume."""
         values = {}
-        for row in RunFolder(self._trial.workdir).read_metrics():
-            if row["group"] == "validation" and row["step"] > self.compares_after:
-                values[row["step"]] = row["metrics"].get(metric)
-        return {step: value for step, value in values.items() if isinstance(value, int | float)}
+        for step, metrics in self._trial.history.validations_at(steps).items():
+            if step > self.compares_after and isinstance(metrics.get(metric), int | float):
+                values[step] = metrics[metric]
+        return values
 
     def _best_earlier(self, ranking: Ranking) -> str | None:
         """Return the name of the best earlier checkpoint, or None if this step is as good.
@@ -162,10 +163,10 @@ class Checkpoints:
         Only rank 0 may call it.
         """
         stored = self._trial.stored_checkpoints()
-        scores = self._scores(ranking.metric)
         now = self._trainer.state.global_step
+        scores = self._scores(ranking.metric, [*stored, now])
         sign = 1 if ranking.smaller_is_better else -1
-        steps = [step for step in scores if step == now or (step < now and step in stored)]
+        steps = [step for step in scores if step <= now]
         best = min(steps, key=lambda step: (sign * scores[step], -step), default=now)
         return None if best == now else stored[best]
 
@@ -178,8 +179,8 @@ class Checkpoints:
         if best is None or best == self.latest:
             return
         steps = {name: step for step, name in self._trial.stored_checkpoints().items()}
-        scores = self._scores(self._ranking.metric)
         last_step = self._trainer.state.global_step
+        scores = self._scores(self._ranking.metric, [*steps.values(), last_step])
         if steps.get(best) not in scores or last_step not in scores:
             return
         if is_delivered:

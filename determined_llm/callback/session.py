@@ -25,11 +25,14 @@ from determined_llm.callback.metrics import StepMetrics, adds_router_loss, takes
 from determined_llm.callback.saving import Checkpoints, Ranking
 from determined_llm.callback.searching import RungTracker
 from determined_llm.config.resume import recorded_changes, refuse_resume
-from determined_llm.records.run_folder import CheckpointRecord, Metrics
+from determined_llm.records.report import write_report
+from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.local import GROUP_NAME
 from determined_llm.runtime.trial import Checkpoint, EndedEarly, Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
+
+_LOG_ENTRIES_OF_A_JOB = 100
 
 Housekeeping = Callable[[], None]
 """The Trainer's "log, evaluate, save", each done if its flag in `trainer.control` is set."""
@@ -148,6 +151,8 @@ class Session:
                 raise
         if self.trial.ranks.is_chief:
             self.checkpoints.announce_best()
+            if not (self.job or self.trial.ephemeral):  # A job writes it when it delivers.
+                write_report(RunFolder(self.trial.workdir))
         return self._with_past_loss(output) if is_finished else output
 
     def _check_resume(self, start: Checkpoint, record: CheckpointRecord, asked: object) -> bool:
@@ -253,6 +258,10 @@ class Session:
         self.metrics.stop_clock()
         self._step_open = True
         self._epoch_ended = False
+        # The Trainer writes its whole log into every checkpoint. A job has `metrics.jsonl` instead,
+        # while a script may read the log after a resume.
+        if self.job:
+            del self.trainer.state.log_history[:-_LOG_ENTRIES_OF_A_JOB]
 
     def epoch_ended(self) -> None:
         """Note that the next housekeeping is the epoch's, and so the last of the latest step."""

@@ -10,10 +10,11 @@ from typing import Any
 
 from determined_llm.config.resume import forbidden_changes
 from determined_llm.models.names import resolve
-from determined_llm.records.damage import set_aside_if_damaged
+from determined_llm.records.damage import refuse_damaged, set_aside_if_damaged
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.places import RUN_ENTRIES, is_run_folder, kinds_of
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, RunFolder
+from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import differences
@@ -50,15 +51,20 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
     """Raise `UserError` if the folder holds progress of a job that `hparams` may not continue.
 
     If the job may continue, a damaged `model/` is moved aside, as the run can rebuild it from the
-    last checkpoint.
+    last checkpoint. A cleaned run cannot, so there `Damage` is raised.
     """
-    has_progress = folder.saved_checkpoints() or folder.state().get("latest_step")
+    is_cleaned = folder.is_cleaned()
+    has_progress = is_cleaned or folder.saved_checkpoints() or folder.state().get("latest_step")
     if not has_progress:
         if folder.model.exists():
             raise UserError(f"{folder.model} exists, and would be replaced. Use another --out.")
         return  # Nothing was learned here, so nothing can be mixed up.
-    _compare_jobs(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
-    set_aside_if_damaged(folder.model)
+    if is_cleaned:
+        _compare_jobs(folder.root, hparams, any_length=False, remedy="Start a new run with --out.")
+        refuse_damaged(folder.model)
+    else:
+        _compare_jobs(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
+        set_aside_if_damaged(folder.model)
 
 
 def _compare_jobs(stored_in: Path, hparams: dict[str, Any], any_length: bool, remedy: str) -> None:
@@ -82,6 +88,11 @@ def find_checkpoint(name: str, hparams: dict[str, Any]) -> tuple[Path, Checkpoin
     is not a checkpoint, if it is damaged, or if `hparams` changes a setting that a resume must
     keep.
     """
+    if RunFolder(Path(name)).is_cleaned():
+        raise UserError(
+            f"--resume: `detllm clean` has removed the last checkpoint of {name}. To train on "
+            "from its model, name it in `model.name` of a new run."
+        )
     saved = RunFolder(Path(name)).saved_checkpoints()
     path = _newest_undamaged(list(saved.values())).resolve() if saved else Path(resolve(name))
     record = CheckpointRecord.read(path)
@@ -129,6 +140,7 @@ def rewind(folder: RunFolder, checkpoint: Path, record: CheckpointRecord) -> Non
         for path in superseded:
             path.rename(aside / path.name)
         log.info("Moved the later checkpoints and model to %s", aside)
+    files.remove_folder(folder.cleaned)
     if not is_own:
         source_metrics = RunFolder(checkpoint.parent.parent).metrics
         folder.metrics.unlink(missing_ok=True)

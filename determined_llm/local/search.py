@@ -25,7 +25,8 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.local import ranks
-from determined_llm.records.damage import set_aside_if_damaged
+from determined_llm.records.damage import refuse_damaged, set_aside_if_damaged
+from determined_llm.records.history import mend_metrics
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.report import write_report
 from determined_llm.records.results import BEST_FILE, TrialResult, conclude
@@ -113,9 +114,13 @@ def _mend_ended(folder: RunFolder) -> None:
         if state.get("ending") not in ("stopped", "diverged"):
             return
         folder.update_state(outcome=state["ending"])  # The search was killed before it saw that.
+    if folder.is_cleaned():  # Nothing is left to make its model from again.
+        mend_metrics(folder, folder.cleaned)
+        refuse_damaged(folder.model)
+        return
     checkpoints = list(folder.saved_checkpoints().values())
     if checkpoints:
-        folder.mend_metrics(checkpoints[-1])
+        mend_metrics(folder, checkpoints[-1])
     # Rerun a "completed" trial that has no result. An earlier release called a trial completed
     # whenever it exited with status 0.
     never_delivered = not (folder.has_result() or "model_step" in state)
@@ -137,7 +142,7 @@ def _lay_out_trials(
         "searcher": searcher.model_dump(exclude={"max_concurrent_trials"}, exclude_defaults=True),
         "experiment_seed": seed,
     }
-    has_checkpoints = any(folder.root.glob("**/checkpoints/*"))
+    has_checkpoints = folder.has_trained()
     changes = differences(read_job_file(folder.root).get("given", given), given)
     if has_checkpoints and changes:
         raise UserError(

@@ -29,6 +29,12 @@ ROLLOUTS_FILE = "rollouts.json"
 STOPPING_FILE = "early_stopping.json"
 SCORED_JOB_FILE = "scores_job.json"
 SHOWN_ANSWERS_FILE = "shown_answers.json"
+CLEANED_FOLDER = "detllm_cleaned"
+LOSSES_FILE = "losses.jsonl"
+LOSS_FILES = (LOSSES_FILE, f"against_{LOSSES_FILE}")
+"""An evaluation keeps each row's loss in these files: its own model's, and the other model's."""
+WORST_ROWS = "Rows with the highest loss"
+"""This is the title of the table that `evaluation.worst` adds to the scores."""
 
 TIMINGS = ("_runtime", "_second")
 """The suffixes of the Trainer's metrics that measure speed, and not the model's quality."""
@@ -88,6 +94,8 @@ class CheckpointRecord(pydantic.BaseModel):
     """The size in bytes of each of the checkpoint's files, by relative path."""
     checksums: dict[str, str] = {}
     """The checksum of each file. Older checkpoints have none, so only their sizes are known."""
+    metrics_so_far: tuple[int, str] | None = None
+    """The size and the checksum of `metrics.jsonl`, if it was too long to copy. See `history`."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
@@ -129,6 +137,7 @@ class RunFolder:
         self.resumes = root / "resumes.json"  # The steps at which the run was resumed.
         self.report = root / "report.html"
         self.rungs = root / "rungs.json"  # The scores by which a search stops trials early.
+        self.cleaned = root / CLEANED_FOLDER  # What `detllm clean` keeps of the last checkpoint.
         self._state = root / "run.json"
 
     def trial(self, number: int) -> "RunFolder":
@@ -156,13 +165,25 @@ class RunFolder:
         """Return whether a job delivered its result, or a user's script trained to its end."""
         if self.model.is_dir() or "result" in self.state():
             return True
-        record = self._last_record()
+        record = self.last_record()
         # Only a job records `global_batch_size`. For a job, a checkpoint alone is not a result.
         if record is None or "global_batch_size" in record.settings:
             return False
         return record.finished
 
-    def _last_record(self) -> CheckpointRecord | None:
+    def is_cleaned(self) -> bool:
+        """Return whether `detllm clean` has removed the last checkpoint, so that none can go on."""
+        return self.cleaned.is_dir()
+
+    def has_trained(self) -> bool:
+        """Return whether the run or one of its trials has checkpoints, or had until cleaned."""
+        runs = [self, *self.trials().values()]
+        return any(run.is_cleaned() or any(run.checkpoints.glob("*")) for run in runs)
+
+    def last_record(self) -> CheckpointRecord | None:
+        """Return the record of the run's last checkpoint, which outlasts `detllm clean`."""
+        if self.is_cleaned():
+            return CheckpointRecord.read(self.cleaned)
         saved = list(self.saved_checkpoints().values())
         return CheckpointRecord.read(saved[-1]) if saved else None
 
@@ -171,7 +192,7 @@ class RunFolder:
         if step := self.state().get("model_step"):
             return int(step)
         # Read the last checkpoint's record instead, since a user's script writes no `model/`.
-        record = self._last_record()
+        record = self.last_record()
         if record and record.finished and record.keeps_best and record.best:
             return int(record.best.rpartition("-")[2])
         return math.inf
@@ -243,7 +264,7 @@ class RunFolder:
             return []
         # The piece after the last newline is empty, or a line that a kill truncated.
         lines = self.metrics.read_bytes().split(b"\n")[:-1]
-        rows = [_parse_metrics_line(line) for line in lines]
+        rows = [parse_metrics_line(line) for line in lines]
         if None in rows:
             where = f"{self.metrics}, line {rows.index(None) + 1}"
             log.warning("%s is damaged. Left out: %d line(s).", where, rows.count(None))
@@ -273,32 +294,9 @@ class RunFolder:
         earlier = [resumed for resumed in self.resumed_steps() if resumed < step]
         files.write_json(self.resumes, [*earlier, step] if step >= 0 else [])
 
-    def copy_history(self, target: Path) -> None:
-        """Copy the run's metrics and its list of resumes into the folder `target`."""
-        for path in filter(Path.exists, [self.metrics, self.resumes]):
-            shutil.copyfile(path, target / path.name)
 
-    def mend_metrics(self, checkpoint: Path) -> None:
-        """Restore `metrics.jsonl` from a checkpoint's copy if the file is missing or damaged.
-
-        The file only grows, so it is undamaged if it begins with the copy's content. Nothing
-        happens if the copy has no checksum or does not match it.
-        """
-        record = CheckpointRecord.read(checkpoint)
-        copy = checkpoint / self.metrics.name
-        if record is None or copy.name not in record.checksums:
-            return
-        if checksums.find_damage(checkpoint, {copy.name: record.checksums[copy.name]}):
-            return
-        saved = copy.read_bytes()
-        if self.metrics.exists():
-            if self.metrics.read_bytes().startswith(saved):
-                return
-            log.warning("%s is damaged. It is restored from %s.", self.metrics, checkpoint)
-        files.write_text(self.metrics, saved.decode())
-
-
-def _parse_metrics_line(line: bytes) -> dict[str, Any] | None:
+def parse_metrics_line(line: bytes) -> dict[str, Any] | None:
+    """Return the row that a line of `metrics.jsonl` holds, or None if the line is damaged."""
     with contextlib.suppress(ValueError):
         match json.loads(line):
             case {"group": str(), "step": int(), "metrics": dict()} as row:

@@ -21,6 +21,7 @@ from determined.common import api
 from determined.common.api import authentication, bindings, certs
 
 from determined_llm.records.damage import refuse_damaged
+from determined_llm.records.history import restore_history
 from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime import hangs, upstream
 from determined_llm.runtime.launch import Ranks, trial_hyperparameters
@@ -74,8 +75,8 @@ class ClusterTrial(Trial):
         self._core.start()
         self._reporter = Reporter(self._core)
         self._uploader = Uploader(upstream.storage_manager(self._core), ranks)
-        # Metrics are also kept in files, which are copied into each checkpoint for the report.
-        self._history = RunFolder(workdir)
+        # Metrics are also kept in files, which each checkpoint carries on for the report.
+        self._folder = RunFolder(workdir)
         self._start: Checkpoint | None = None
 
     def _waiting_for_ranks(self) -> contextlib.AbstractContextManager[None]:
@@ -186,14 +187,14 @@ class ClusterTrial(Trial):
         if self.ranks.is_chief:
             self.workdir.mkdir(parents=True, exist_ok=True)
             if self._start:
-                RunFolder(self._start.path).copy_history(self.workdir)
-            self._history.truncate_history(-1 if resumed_step is None else resumed_step)
+                restore_history(self._folder, self._start.path)
+            self.history.go_on_from(resumed_step)
         if (self.config.get("profiling") or {}).get("enabled"):
             self._core.profiler.on()  # core.init() does not read this setting.
 
     def report(self, group: str, step: int, metrics: Metrics) -> None:
         """Write a step's metrics to `workdir`, and send them to the master. The chief calls it."""
-        self._history.append_metrics(group, step, metrics)
+        self._folder.append_metrics(group, step, metrics)
         self._reporter.metrics(group, step, metrics)
 
     def report_progress(self, share: float) -> None:
@@ -234,7 +235,7 @@ class ClusterTrial(Trial):
         `keep` is ignored, since the master deletes old checkpoints.
         """
         if self.ranks.is_chief:
-            self._history.copy_history(folder)
+            self.history.save(folder, record)
         name = self.allgather(str(uuid.uuid4()))[0]  # Every rank has now finished writing.
         files.apply_umask(folder)
         # Each file is uploaded by the lowest rank that sees it, as nodes may or may not share a

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import filelock
 
 from determined_llm.config.search import Searcher
+from determined_llm.records.history import mend_metrics
 from determined_llm.records.run_folder import CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.launch import LocalLaunch, Ranks
 from determined_llm.runtime.trial import Checkpoint, Trial
@@ -96,15 +97,17 @@ class LocalTrial(Trial):
     def starting_point(self) -> Checkpoint | None:
         """Return the checkpoint to resume from, or None for a fresh start. All ranks call it.
 
-        If `metrics.jsonl` is missing or damaged, the chief restores it from the checkpoint's copy.
+        If `metrics.jsonl` is missing or damaged, the chief restores it as the checkpoint knew it.
         """
         start = self._find_start()
         if start and self.ranks.is_chief:
-            self.folder.mend_metrics(start.path)
+            mend_metrics(self.folder, start.path)
         return start
 
     def _find_start(self) -> Checkpoint | None:
         """Return this run's newest undamaged checkpoint, or else the one that `--resume` named."""
+        if self.folder.is_cleaned():
+            return self._cleaned_end()
         state = self.folder.state()
         saved = self.folder.saved_checkpoints()
         # Include `latest_step`, the last step that was saved. If its checkpoint was deleted,
@@ -124,6 +127,19 @@ class LocalTrial(Trial):
                 start.record.best = str(start.path.parent / start.record.best)
             return start
         return None
+
+    def _cleaned_end(self) -> Checkpoint:
+        """Return what is left of a cleaned run's last checkpoint. It shows that the job is done.
+
+        Raise `Damage` if the run would have to train, which it cannot without weights.
+        """
+        record = self.folder.last_record()
+        if not (record and record.finished and self.folder.model.is_dir()):
+            raise Damage(
+                f"{self.workdir} has no model, and `detllm clean` has removed its checkpoints. "
+                f"Restore {self.folder.model}, or delete {self.workdir} to start again."
+            )
+        return Checkpoint(str(self.folder.cleaned.resolve()), self.folder.cleaned, record)
 
     def fetch(self, name: str) -> Path:
         """Return the checkpoint's own folder, which the calling rank must not change.
@@ -171,7 +187,7 @@ class LocalTrial(Trial):
             # is the step of the checkpoint that it delivered as `model/`.
             self.folder.forget("ending")
             self.folder.forget("model_step")
-            self.folder.truncate_history(-1 if resumed_step is None else resumed_step)
+            self.history.go_on_from(resumed_step)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """Ask for a pause. In a trial of one process, a second Ctrl-C ends it at once."""
@@ -227,7 +243,7 @@ class LocalTrial(Trial):
         """
         name = self.folder.checkpoint_name(record.step)
         if self.ranks.is_chief:
-            self.folder.copy_history(folder)
+            self.history.save(folder, record)
         self.allgather(None)  # Every rank has finished writing.
         for sizes in self.allgather(files.file_sizes(folder)):
             record.files.update(sizes)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from determined_llm.config.search import Searcher
+from determined_llm.records.history import History
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, Metrics, RunFolder
 from determined_llm.runtime.hangs import missing_rank
 from determined_llm.runtime.launch import Ranks
@@ -218,6 +219,11 @@ class Trial(abc.ABC):
     def searcher(self) -> Searcher:
         """The experiment's `searcher` section, parsed."""
         return Searcher.parse(self.config.get("searcher") or {})
+
+    @functools.cached_property
+    def history(self) -> History:
+        """The metrics in `workdir`, as checkpoints need them. Only the chief uses it."""
+        return History(RunFolder(self.workdir), keeps_spare=not self.ephemeral)
 
     @functools.cached_property
     def choices(self) -> dict[str, object]:
