@@ -12,6 +12,8 @@ weights on the actual device.
   `mixers` use them to keep the examples independent, and `noise` uses them to scale NEFTune.
 - `rotary` gives each row of a padded pass the LongRoPE frequencies of its own length.
 - `prefixes` finds the prefixes that examples share, and `shared_attention` attends to them.
+- `vision` turns pictures into the decoder's inputs, with `lookahead` and `feature_store`.
+  `picture_attention` lets a picture's tokens see each other, and `picture_proof` is their probe.
 - `sequence` implements sequence parallelism, which splits a flat row over several ranks.
 - `attention_layers` describes a model's attention layers, for training and for decoding.
 - `expert_kernels` is the grouped product for GPUs on which torch has none.

@@ -7,7 +7,7 @@ padded passes, in which the function delegates to SDPA or eager attention.
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from determined_llm.forward.attention_layers import (
     correct_temperature,
 )
 from determined_llm.forward.layout import current_layout
+from determined_llm.forward.picture_attention import with_whole_pictures
 from determined_llm.forward.probe import failure_reason
 from determined_llm.forward.shared_attention import attend_with_shared_prefixes, max_reuse
 from determined_llm.models import upstream
@@ -48,6 +49,12 @@ def use_flat_attention(
 def use_kernel(module: torch.nn.Module, kernel: Kernel, dtype: torch.dtype) -> None:
     """Make one attention module run `kernel` in flat passes, on inputs cast to `dtype`."""
     module.proved_kernel = (kernel, dtype)  # type: ignore[assignment]
+
+
+def see_whole_pictures(modules: Iterable[torch.nn.Module]) -> None:
+    """Make a picture's tokens attend to its later tokens too, in these modules' flat passes."""
+    for module in modules:
+        module.sees_whole_pictures = True  # type: ignore[assignment]
 
 
 def max_reuse_of_attention(causal_lm: PreTrainedModel) -> int:
@@ -100,6 +107,8 @@ def _attention(
         output = attend_with_shared_prefixes(kernel, *tensors, layout, settings)
     else:
         output = kernel(*tensors, layout, settings)
+    if layout.picture_runs and getattr(module, "sees_whole_pictures", False):
+        output = with_whole_pictures(output, tensors, layout, settings)
     return output.to(value.dtype), None
 
 

@@ -7,7 +7,7 @@ eager implementation, for layers that no faster kernel supports.
 In shapes, "rows" is the batch size and "width" is the head dimension.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -169,22 +169,64 @@ def measure_attention(
         raise Unsuitable("its rotary embedding depends on the longest row")
     layers = {}
 
+    def describe(module: torch.nn.Module, tensors: list[Tensor], options: dict[str, Any]) -> None:
+        query, key, value, mask = tensors
+        layers[module] = _describe_call(query, key, value, mask, options)
+
+    _run_with_recorders(causal_lm, lambda rule: _reach_of_rule(rule, max_length), describe, {})
+    return layers
+
+
+def layers_seeing_pictures(
+    causal_lm: PreTrainedModel, type_names: Collection[str]
+) -> set[torch.nn.Module]:
+    """Return the attention modules in which a picture's token also attends to its later tokens.
+
+    Those are all of Gemma 3's, and the sliding ones of some Gemma 4 models. A window still limits
+    how far back such a token sees. `type_names` are the model's inputs that mark a picture's
+    tokens, as `Vision.token_types` names them. `measure_attention` must have succeeded.
+    """
+    modules = set()
+    zero, one = torch.arange(2, device=causal_lm.device)
+
+    def sees_next(rule: Callable) -> tuple[int, int]:
+        return int(rule(zero, zero, zero, one)), 0
+
+    def note(module: torch.nn.Module, tensors: list[Tensor], _: object) -> None:
+        if tensors[3].any():
+            modules.add(module)
+
+    both_marked = dict.fromkeys(type_names, one.repeat(1, 2))
+    _run_with_recorders(causal_lm, sees_next, note, both_marked)
+    return modules
+
+
+def _run_with_recorders(
+    causal_lm: PreTrainedModel,
+    summarize: Callable[[Callable], tuple[int, int]],
+    observe: Callable[[torch.nn.Module, list[Tensor], dict[str, Any]], None],
+    inputs: Mapping[str, Tensor],
+) -> None:
+    """Run a model on two tokens and further `inputs`, without computing any attention.
+
+    `summarize` turns each of transformers' mask functions into two numbers, which travel as a fake
+    mask. `observe` gets each attention module, its query, key, value and mask, and its options.
+    """
+
     def build_mask(mask_function: Callable, **_: object) -> Tensor:
-        reach = _reach_of_rule(mask_function, max_length)
-        return torch.tensor(reach, device="cpu").view(1, 1, 1, 2)
+        return torch.tensor(summarize(mask_function), device="cpu").view(1, 1, 1, 2)
 
     def record(module: torch.nn.Module, *tensors: Tensor, **options: Any) -> tuple[Tensor, None]:
         query, key, value, *rest = tensors
         mask = rest[0] if rest else options.pop("attention_mask")
-        layers[module] = _describe_call(query, key, value, mask, options)
+        observe(module, [query, key, value, mask], options)
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
     AttentionInterface.register(_MEASURING, record)
     AttentionMaskInterface.register(_MEASURING, build_mask)
     row = torch.arange(5, 7, device=causal_lm.device)[None]
     with upstream.attention_named(causal_lm, _MEASURING):
-        causal_lm(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False)
-    return layers
+        causal_lm(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False, **inputs)
 
 
 def _describe_call(

@@ -5,6 +5,7 @@ Inside the wrapper, `FlatPass` runs the model's own code up to the output layer,
 in place of that layer. A head is a function from hidden states to a loss or to per-token values.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -17,8 +18,10 @@ from determined_llm.forward import Forward
 from determined_llm.forward.attention import max_reuse_of_attention, placeholder_mask
 from determined_llm.forward.heads import DistinctTargets, Head, LogitChange, OutputLayer, chunk_rows
 from determined_llm.forward.layout import Layout, forget_layout, take, to_device
+from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.prefixes import SharedPrefix, shared_prefixes
 from determined_llm.forward.sequence import SequenceGroup
+from determined_llm.forward.vision import PictureTokens, vision_of
 from determined_llm.models.forwards import replace_forwards, replacing_forwards
 from determined_llm.models.loading import causal_lm_of, output_layer_of
 from determined_llm.models.merging import innermost
@@ -46,6 +49,8 @@ class FlatForward:
     """The reason why `flat_proof.share_prefixes` left `shares_prefixes` off."""
     shares_in_training: bool = True
     """Whether `shares_prefixes` also holds in training mode, which dropout rules out."""
+    takes_pictures: bool = False
+    """Whether `picture_proof.prove_pictures` has passed. If not, a pass with a picture pads."""
     skipped: Sequence[Example] = ()
     """The prefixes that the last pass did not compute again."""
 
@@ -53,6 +58,9 @@ class FlatForward:
         self, sequences: Sequence[Example], head: Head
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
         """Return the head's result for all labelled tokens, and the weighted router loss."""
+        if not self.takes_pictures and any(example.media for example in sequences):
+            self.skipped = ()
+            return PaddedForward(self.model, self.device, self.router_weight)(sequences, head)
         may_share = self.shares_in_training or not self.model.training
         batch = FlatBatch(
             sequences,
@@ -111,6 +119,7 @@ class FlatBatch:
                 *sequences,
                 Example(np.zeros(filler_length, int), np.full(filler_length, IGNORE)),
             ]
+        self.sequences = sequences
         self.layout = Layout([len(example.input_ids) for example in sequences], device, group)
 
         # A token's target is the next token's label. Both arrays are `(ranks, tokens per rank)`.
@@ -209,6 +218,7 @@ class FlatPass:
 
         with (
             batch.layout.in_force(),
+            self._showing_pictures(batch),
             replacing_forwards({layer: run_head}),
             layer.register_forward_hook(keep),
         ):
@@ -217,6 +227,24 @@ class FlatPass:
             results["aux_loss"] = output["aux_loss"]
         batch.layout.restore_for_backward(results["values"])
         return results
+
+    def _showing_pictures(self, batch: FlatBatch) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which the model sees the batch's pictures, if it has any."""
+        if not any(example.media for example in batch.sequences):
+            return contextlib.nullcontext()
+        vision = vision_of(self._causal_lm)
+        layout = batch.layout
+        offset = 0
+        for example in batch.sequences:
+            runs = vision.runs(example)
+            layout.picture_runs += [(offset + start, offset + end) for start, end in runs]
+            offset += len(example.input_ids)
+
+        def arrange() -> PictureTokens:
+            whole_row = PictureTokens.joined(vision.read(batch.sequences))
+            return whole_row.only(layout.kept) if layout.shares_tokens else whole_row
+
+        return vision.placing(arrange)
 
     def _run_model(self, batch: FlatBatch) -> dict[str, torch.Tensor]:
         causal_lm = self._causal_lm

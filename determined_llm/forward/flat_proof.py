@@ -89,8 +89,8 @@ def share_prefixes(flat: FlatForward, together: bool = True) -> str | None:
 
     def prove() -> None:
         sharing = dataclasses.replace(flat, shares_prefixes=True)
-        ours, _ = sharing(examples, _projected)
-        probe.check_against(causal_lm, ours, lambda: flat(examples, _projected)[0])
+        ours, _ = sharing(examples, projected)
+        probe.check_against(causal_lm, ours, lambda: flat(examples, projected)[0])
 
     flat.shares_prefixes = False
     if flat.group:
@@ -150,7 +150,7 @@ def _compare(causal_lm: PreTrainedModel, flat: FlatPass, max_length: int) -> Non
     after_first = slice(lengths[0] - 1, None)  # An example's last token has no logits.
 
     def flat_logits(sequences: list[Example]) -> torch.Tensor:
-        return flat(FlatBatch(sequences, _projected, device))["values"]
+        return flat(FlatBatch(sequences, projected, device))["values"]
 
     def poison_first(_: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
         return embedded.index_fill(1, torch.arange(lengths[0], device=device), math.nan)
@@ -184,6 +184,6 @@ def _own_logits(causal_lm: PreTrainedModel, examples: Sequence[Example]) -> torc
     return torch.cat(seen)
 
 
-def _projected(layer: OutputLayer, hidden: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+def projected(layer: OutputLayer, hidden: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
     """A head that gives the output layer's result, before any scale or cap."""
     return layer.project(hidden)

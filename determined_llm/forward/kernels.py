@@ -23,6 +23,7 @@ from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import probe_examples
 from determined_llm.models.forwards import Forwards, replace_forwards
 from determined_llm.models.loading import causal_lm_of
+from determined_llm.models.multimodal import modules_in_towers
 from determined_llm.utils.errors import UserError
 
 _FP8_MULTIPLE = 16
@@ -122,16 +123,18 @@ def _run_in_tiles(original: Callable, tokens: int, hidden: torch.Tensor) -> obje
 def multiply_in_fp8(model: PreTrainedModel, emulate: bool = False) -> int:
     """Swap the model's linear layers for torchao's that multiply in fp8, and return their number.
 
-    The output layer is skipped, and so is any layer whose sizes are not multiples of 16. If no
-    layer is converted, it raises `UserError`. `emulate` emulates fp8 on a device that lacks it.
+    The output layer and any towers are skipped, and so is any layer whose sizes are not multiples
+    of 16. If no layer is converted, it raises `UserError`. `emulate` emulates fp8 on a device that
+    lacks it.
     """
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    head = model.get_output_embeddings()
+    skipped = {model.get_output_embeddings(), *modules_in_towers(causal_lm_of(model))}
     converted = []
 
     def suits(layer: torch.nn.Linear, name: str) -> bool:
-        if layer is head or layer.in_features % _FP8_MULTIPLE or layer.out_features % _FP8_MULTIPLE:
+        is_uneven = layer.in_features % _FP8_MULTIPLE or layer.out_features % _FP8_MULTIPLE
+        if layer in skipped or is_uneven:
             return False
         converted.append(name)
         return True

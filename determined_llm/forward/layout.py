@@ -70,6 +70,8 @@ class Layout:
         """For each of the row's tokens, the index of the computed token that stands for it."""
         self.computed_lengths = list(lengths)
         """The number of computed tokens in each example. They are its last ones."""
+        self.picture_runs: list[tuple[int, int]] = []
+        """The start and end in the row of each unbroken run of a picture's placeholder tokens."""
         self._derived: dict[Hashable, object] = {}
 
     def share_prefixes(self, prefixes: Sequence[SharedPrefix]) -> None:

@@ -1,7 +1,8 @@
 """The padded pass: the model's own `forward` on a right-padded batch. It works for any model."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 from determined_llm.forward.heads import Head, OutputLayer, chunk_rows, cross_entropy
 from determined_llm.forward.layout import to_device
 from determined_llm.forward.rotary import rotating_each_row
+from determined_llm.forward.vision import PictureTokens, Vision, vision_of
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.traits import dummy_tokens
 from determined_llm.rendering.example import Example
@@ -39,18 +41,22 @@ class PaddedForward:
         mask = inputs["attention_mask"]
         lengths = mask.sum(1) - dummy_tokens(self._causal_lm)
         with rotating_each_row(self._causal_lm, lengths.tolist(), mask.shape[1], self.device):
-            return self._apply(inputs, head)
+            if not any(example.media for example in sequences):
+                return self._apply(inputs, head, {})
+            with showing_pictures(vision_of(self.model), sequences, mask.shape) as pictures:
+                return self._apply(inputs, head, pictures)
 
     @property
     def _causal_lm(self) -> PreTrainedModel:
         return causal_lm_of(getattr(self.model, "module", self.model))
 
     def _apply(
-        self, inputs: dict[str, torch.Tensor], head: Head
+        self, inputs: dict[str, torch.Tensor], head: Head, pictures: dict[str, torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        """Run the model on the result of `padded_inputs`, and return what `__call__` returns."""
+        """Run the model on the results of `padded_inputs` and of `showing_pictures`."""
         rows, columns = torch.where(inputs["labels"][:, 1:] != IGNORE)
         inputs = {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
+        inputs |= pictures
         if head is cross_entropy:
             mean_loss = self.model(**inputs, use_cache=False)["loss"]
             return mean_loss * len(rows), 0.0
@@ -75,6 +81,31 @@ class PaddedForward:
         # Add zero times the model's output, to keep that output in the autograd graph. A wrapper
         # such as DDP needs the backward pass to reach it.
         return output, seen[0] + 0 * output["logits"].sum()
+
+
+@contextlib.contextmanager
+def showing_pictures(
+    vision: Vision, sequences: Sequence[Example], shape: Sequence[int]
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Yield the further inputs with which a padded pass of this shape sees the sequences' pictures.
+
+    Call the model within this block.
+    """
+    types = vision.token_types(sequences, shape)
+    if not vision.places_features:
+        yield types | vision.own_inputs(sequences)
+        return
+    rows, width = shape
+
+    def arrange() -> PictureTokens:
+        parts = []
+        for tokens in vision.read(sequences):
+            parts += [tokens, vision.text(np.zeros(width - len(tokens.is_placeholder), int))]
+        parts.append(vision.text(np.zeros((rows - len(sequences)) * width, int)))
+        return PictureTokens.joined(parts)
+
+    with vision.placing(arrange):
+        yield types
 
 
 def padded_inputs(

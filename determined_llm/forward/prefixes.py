@@ -79,8 +79,19 @@ def shared_prefixes(sequences: Sequence[Example]) -> list[SharedPrefix]:
 
 def in_prefix_order(sequences: Sequence[Example]) -> list[int]:
     """Return the sequences' indices, sorted so that those with a common prefix are neighbours."""
-    keys = [each.input_ids[:-1].astype(np.int32, copy=False).tobytes() for each in sequences]
+    keys = [_sorting_key(each) for each in sequences]
     return sorted(range(len(sequences)), key=keys.__getitem__)
+
+
+def _sorting_key(sequence: Example) -> bytes:
+    """Return the sequence's tokens, with each picture's digest before its placeholders."""
+    tokens = sequence.input_ids[:-1].astype(np.int32, copy=False)
+    parts = []
+    start = 0
+    for item in sequence.media:
+        parts += [tokens[start : item.start].tobytes(), item.digest.encode()]
+        start = item.start
+    return b"".join([*parts, tokens[start:].tobytes()])
 
 
 def common_prefix(first: Example, second: Example) -> int:
@@ -93,9 +104,10 @@ def common_prefix(first: Example, second: Example) -> int:
         return 0
     differs = first.input_ids[:most] != second.input_ids[:most]
     length = int(differs.argmax()) if differs.any() else most
-    if first.media_key(0, length) != second.media_key(0, length):
-        # Different pictures have equal placeholder tokens, so only the text before them is common.
-        length = min(item.start for item in (*first.media, *second.media))
+    # Different pictures have equal placeholder tokens, so only what comes before them is common.
+    for item in (*first.media, *second.media):
+        if first.media_key(item.start, item.end) != second.media_key(item.start, item.end):
+            length = min(length, item.start)
     return length if length >= _MIN_PREFIX_TOKENS else 0
 
 

@@ -18,6 +18,7 @@ from determined_llm.models.hub import explaining_load_errors
 from determined_llm.models.lora_limits import unusable_settings
 from determined_llm.models.lora_targets import choose_targets, stored_targets
 from determined_llm.models.merging import layers_without_bias
+from determined_llm.models.multimodal import encoder_name, projector_names
 from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.tied_factors import load_factors_apart
 from determined_llm.models.token_rows import choose_rows, ends_with, install_rows
@@ -61,6 +62,25 @@ def refuse_other_settings(adapted: PreTrainedModel, folder: Path, lora: dict[str
             )
 
 
+def refuse_unadapted_towers(model: PreTrainedModel, folder: Path, train: str) -> None:
+    """Refuse `train`, a job's `images.train`, if the stored adapter leaves such a part as it is.
+
+    `model` is the one inside peft's wrapper, which has the adapter from `folder`.
+    """
+    if train == "none":
+        return
+    projectors = projector_names(model)
+    learning = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    in_projectors = {name for name in learning if name.startswith(tuple(projectors))}
+    encoder = encoder_name(model)
+    in_encoder = {name for name in learning if name.startswith(f"{encoder}.")} - in_projectors
+    if not in_projectors or (train == "all" and encoder and not in_encoder):
+        raise UserError(
+            f"hyperparameters.images.train: the adapter in {folder} was made without `{train}`, "
+            "and training goes on with it. Merge it with `detllm export`, and name the result."
+        )
+
+
 def with_new_adapter(
     model: PreTrainedModel,
     job: Job,
@@ -89,7 +109,13 @@ def with_new_adapter(
     }
     task_type = "SEQ_CLS" if job.data_task.is_reward_model else "CAUSAL_LM"
     try:
-        targets = stored_targets(resumed_from) if resumed_from else choose_targets(model, job.lora)
+        if resumed_from:
+            targets = stored_targets(resumed_from)
+        else:
+            targets = choose_targets(model, job.lora, adapts_encoder=job.images.train == "all")
+        if job.images.train != "none":  # A projector is small, so all of its weights learn.
+            given = job.lora.get("modules_to_save") or []
+            targets["modules_to_save"] = [*given, *projector_names(model)]
         config = LoraConfig(**defaults | job.lora | targets | {"task_type": task_type})
         if not resumed_from:
             config.trainable_token_indices = choose_rows(model, config, new_tokens, unlearned or [])

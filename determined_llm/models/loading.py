@@ -30,12 +30,14 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from determined_llm.config.images import Images
 from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.models import merging, multimodal, quantization, upstream, vocabulary
 from determined_llm.models.adapters import (
     refuse_other_settings,
+    refuse_unadapted_towers,
     with_new_adapter,
     with_stored_adapter,
 )
@@ -47,6 +49,7 @@ from determined_llm.models.overflow import overflowing_layer
 from determined_llm.models.own_code import OwnCode
 from determined_llm.models.token_rows import has_tied_tables
 from determined_llm.models.vocabulary import TaughtTokens
+from determined_llm.rendering.processor import PictureProcessor
 from determined_llm.rendering.renderer import Renderer, RenderSettings, TextRenderer
 from determined_llm.storage import files
 from determined_llm.utils.console import log
@@ -78,6 +81,8 @@ class ModelSpec:
     """The checkpoint of a run that is resumed."""
     gains_score: bool = False
     """Whether a language model is being made into a reward model."""
+    pictures: PictureProcessor | None = None
+    """The model's processor for pictures, or None if it is loaded to read only text."""
     _renderers: dict[tuple[str, str], Renderer] = dataclasses.field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -88,7 +93,7 @@ class ModelSpec:
 
         A job that trains a reward model may name a language model, which then gains a score head.
         """
-        spec = cls.of(job.base_model, resumed_from)
+        spec = cls.of(job.base_model, resumed_from, job.images)
         if job.data_task.is_reward_model and not spec.is_reward_model:
             if spec.location.adapter:
                 raise UserError(
@@ -96,6 +101,7 @@ class ModelSpec:
                     "model. Merge it with `detllm export`, and name the result."
                 )
             spec.gains_score = True
+            spec.pictures = None
             spec.config.num_labels = 1
             spec.check_scorer()
         if job.data_task.writes_text and spec.is_reward_model:
@@ -106,8 +112,13 @@ class ModelSpec:
         return spec
 
     @classmethod
-    def of(cls, settings: ModelConfig, resumed_from: Path | None = None) -> "ModelSpec":
-        """Find the model that a `model` section names, and read its config and its tokenizer."""
+    def of(
+        cls, settings: ModelConfig, resumed_from: Path | None = None, images: Images | None = None
+    ) -> "ModelSpec":
+        """Find the model that a `model` section names, and read its config and its tokenizer.
+
+        `images` is the job's section of that name, if this is the job's own model.
+        """
         location = locate(settings, resumed_from)
         # A new architecture takes its vocabulary from the tokenizer, so its config comes second.
         stored = None if settings.architecture else load_config(settings, location, None)
@@ -118,6 +129,15 @@ class ModelSpec:
             config.num_labels = 1
         if spec.is_reward_model:
             spec.check_scorer()
+        if spec.auto_class is AutoModelForImageTextToText:
+            spec.pictures = PictureProcessor.of(
+                config, tokenizer, location.weights, location.options, images
+            )
+        if spec.pictures is None and images and images != Images():
+            raise UserError(
+                f"hyperparameters.images: {settings.name or 'a new model'} takes no pictures. "
+                "Remove the section, or name a vision-language model."
+            )
         return spec
 
     def renderer(self, settings: RenderSettings | None = None) -> Renderer:
@@ -129,7 +149,7 @@ class ModelSpec:
         settings = settings or RenderSettings()
         key = (repr(settings), str(self.tokenizer.chat_template))
         if key not in self._renderers:
-            self._renderers[key] = Renderer(self.tokenizer, settings)
+            self._renderers[key] = Renderer(self.tokenizer, settings, self.pictures)
         return self._renderers[key]
 
     @functools.cached_property
@@ -175,6 +195,8 @@ class ModelSpec:
         """
         if self.auto_class is AutoModelForImageTextToText:
             multimodal.copy_processor(self.location, folder)
+        if self.pictures:
+            self.pictures.save_settings(folder)
 
     @property
     def quantization(self) -> str | None:
@@ -204,12 +226,14 @@ class ModelSpec:
         vocabulary.refuse_missing_embeddings(model, self.tokenizer, taught.special)
         if job.lora is None:
             model = self._merged_for_training(model) if self.location.adapter else model
-            multimodal.freeze_towers(model, self.resumed_from)
+            multimodal.freeze_towers(model, job.images.train, self.resumed_from)
             return model
         adapter = self.location.adapter
         if adapter:
             model = self._with_adapter(model)
             refuse_other_settings(model, adapter, job.lora)
+            multimodal.freeze_towers(causal_lm_of(model), job.images.train, self.resumed_from)
+            refuse_unadapted_towers(causal_lm_of(model), adapter, job.images.train)
             if not self.resumed_from:
                 self._refuse_frozen_tokens(vocabulary.tokens_out_of_reach(model, taught))
             return model
@@ -314,6 +338,7 @@ class ModelSpec:
         if self.settings.architecture:
             return self._with_padding(self._from_config(dtype)), []
         model = self._with_padding(self._from_weights(dtype, device))
+        multimodal.give_processor(model, self.pictures)
         try:
             if model.can_generate():
                 model.generation_config.validate(strict=True)
@@ -356,10 +381,22 @@ class ModelSpec:
             trusted = self.settings.trust_remote_code
             return self.auto_class.from_config(self.config, trust_remote_code=trusted, **options)
 
+    def _never_quantized(self) -> list[str] | None:
+        """Return the names of the towers and the output layer, or None for transformers' choice."""
+        if not self.location.quantization or self.auto_class is not AutoModelForImageTextToText:
+            return None
+        model = self.without_weights()
+        head = model.get_output_embeddings()
+        head_names = [name for name, module in model.named_modules() if module is head]
+        return [*head_names, *multimodal.towers_of(model)]
+
     def _from_weights(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         location = self.location
         code = OwnCode.of(self.settings)
         model_class = code.model_class(self.config) if code else self.auto_class
+        quantizing = quantization.loading_options(
+            location.quantization, self.config, dtype, device, self._never_quantized()
+        )
         with _explain_unmatched_pattern(), explaining_load_errors("weights", location.weights):
             model, report = model_class.from_pretrained(
                 location.weights,
@@ -368,7 +405,7 @@ class ModelSpec:
                 ignore_mismatched_sizes=True,
                 use_kernels=False,  # Hub kernels are unpinned code that is downloaded mid-run.
                 **self._options(dtype),
-                **quantization.loading_options(location.quantization, self.config, dtype, device),
+                **quantizing,
                 **location.options,
             )
         unloaded = [*report["missing_keys"], *(item[0] for item in report["mismatched_keys"])]

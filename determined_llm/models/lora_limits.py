@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
+from determined_llm.models.multimodal import modules_in_towers
 from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.quantization import stored_quantization
 from determined_llm.models.token_rows import ends_with, has_tied_tables, is_target, table_names
@@ -72,15 +73,15 @@ def unusable_settings(model: PreTrainedModel, config: Any, job: Job) -> Iterator
 
 
 def _for_quantized_layers(model: PreTrainedModel, config: Any) -> Iterator[str]:
-    head = model.get_output_embeddings()
+    plain = {model.get_output_embeddings(), *modules_in_towers(model)}
     quantized = []
     for name, layer in model.named_modules():
         if not isinstance(layer, torch.nn.Linear | Conv1D):
             continue
-        # Assume that every linear layer but the head is quantized. The weights' dtype alone cannot
-        # tell, because `detllm check` builds the model unquantized.
-        is_head = layer is head or name == "score"
-        if not is_head or not layer.weight.is_floating_point():
+        # Assume that every linear layer outside the head and the towers is quantized. The weights'
+        # dtype alone cannot tell, because `detllm check` builds the model unquantized.
+        is_plain = layer in plain or name == "score"
+        if not is_plain or not layer.weight.is_floating_point():
             quantized.append(name)
     for key in ("modules_to_save", "trainable_token_indices"):
         for ending in getattr(config, key) or ():

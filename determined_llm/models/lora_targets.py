@@ -1,7 +1,8 @@
 """Chooses the layers that a new LoRA adapter changes, which peft calls its targets.
 
 By default these are the linear layers and the experts of the text model. The routers of a mixture
-of experts, and the towers that encode images or audio, are left out.
+of experts, and the towers that encode images or audio, are left out. With `images.train: all`,
+every linear layer of the encoder of pictures is a target too.
 """
 
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.models.multimodal import towers_of
+from determined_llm.models.multimodal import encoder_name, projector_names, towers_of
 from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.models.traits import experts_of
 from determined_llm.storage import files
@@ -34,7 +35,9 @@ def stored_targets(checkpoint: Path) -> dict[str, object]:
     return {key: stored[key] for key in _TARGETS if key in stored}
 
 
-def choose_targets(model: PreTrainedModel, lora: Mapping[str, object]) -> dict[str, object]:
+def choose_targets(
+    model: PreTrainedModel, lora: Mapping[str, object], adapts_encoder: bool = False
+) -> dict[str, object]:
     """Return the `LoraConfig` settings that name the targets. They override the job's `lora`."""
     targets: dict[str, object] = {"target_modules": lora.get("target_modules", _ALL)}
     left_out = towers_of(model)
@@ -45,9 +48,34 @@ def choose_targets(model: PreTrainedModel, lora: Mapping[str, object]) -> dict[s
         targets["target_modules"] = sorted(_linear_names(model, left_out))
         if "target_parameters" not in lora:
             targets["target_parameters"] = _expert_weights(experts, lora)
+    containers: list[str] = []
+    encoder = encoder_name(model) if adapts_encoder else None
+    if encoder:
+        left_out.remove(encoder)
+        left_out += projector_names(model)
+        modules = dict(model.get_submodule(encoder).named_modules(prefix=encoder))
+        linear = [name for name, each in modules.items() if isinstance(each, torch.nn.Linear)]
+        targets["target_modules"] = _with_names(targets["target_modules"], linear)
+        # Gemma 4's encoder has a `q_proj` that only holds a linear layer, and peft would refuse it.
+        containers = [name for name, each in modules.items() if list(each.children())]
     if left_out:
-        targets["exclude_modules"] = _exclusion_pattern(lora.get("exclude_modules"), left_out)
+        given = lora.get("exclude_modules")
+        targets["exclude_modules"] = _exclusion_pattern(given, left_out, containers)
     return targets
+
+
+def _with_names(target_modules: object, names: list[str]) -> object:
+    """Return a value of `target_modules` that also matches these linear layers."""
+    if target_modules == _ALL:
+        return _ALL
+    if isinstance(target_modules, list):
+        return [*target_modules, *names]
+    return "|".join([f"({target_modules})", *_in_any_block(names)])
+
+
+def _in_any_block(names: list[str]) -> list[str]:
+    r"""Return regexes that serve all blocks: `layers.3.mlp` becomes `layers\.\d+\.mlp`."""
+    return sorted({re.sub(r"\\\.\d+(?=\\\.|$)", r"\\.\\d+", re.escape(name)) for name in names})
 
 
 def _router_names(model: PreTrainedModel, experts: Mapping[str, torch.nn.Module]) -> list[str]:
@@ -59,15 +87,17 @@ def _router_names(model: PreTrainedModel, experts: Mapping[str, torch.nn.Module]
     return [name for name, _ in model.named_modules() if name in candidates]
 
 
-def _exclusion_pattern(given: object, left_out: list[str]) -> str:
-    """Return one regex that matches the user's `exclude_modules` and everything in `left_out`."""
+def _exclusion_pattern(given: object, left_out: list[str], containers: list[str]) -> str:
+    """Return one regex that matches the user's `exclude_modules` and everything in `left_out`.
+
+    It also matches the `containers`, but not the modules inside them.
+    """
     if isinstance(given, list):
         patterns = [rf"(.*\.)?{re.escape(ending)}" for ending in given]
     else:
         patterns = [str(given)] if given else []
-    # One pattern serves all blocks: `layers.3.mlp.gate` becomes `layers\.\d+\.mlp\.gate`.
-    in_any_block = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in left_out}
-    patterns += [rf"{name}(\..*)?" for name in sorted(in_any_block)]
+    patterns += [rf"{name}(\..*)?" for name in _in_any_block(left_out)]
+    patterns += _in_any_block(containers)
     return "|".join(f"({pattern})" for pattern in patterns)
 
 

@@ -24,12 +24,17 @@ def stored_quantization(config: PreTrainedConfig) -> str | None:
 
 
 def loading_options(
-    kind: str | None, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
+    kind: str | None,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    skipped: list[str] | None = None,
 ) -> dict[str, object]:
     """Return the arguments with which `from_pretrained` loads a quantized model onto `device`.
 
     `kind` is the job's `model.quantization`, and `dtype` the type in which 4-bit layers compute.
-    The result is empty if the model is neither stored quantized nor to be quantized.
+    `skipped` names the modules that stay plain, which by default is the output layer. The result is
+    empty if the model is neither stored quantized nor to be quantized.
     """
     stored = stored_quantization(config)
     if stored and kind not in (None, stored):
@@ -42,13 +47,16 @@ def loading_options(
         require("bitsandbytes", f"A model in {stored or kind}")
     options: dict[str, object] = {"device_map": {"": "cpu" if device.type == "cpu" else device}}
     if not stored and kind == "int8":
-        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_8bit=True, llm_int8_skip_modules=skipped
+        )
     elif not stored:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=kind,
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_use_double_quant=True,
+            llm_int8_skip_modules=skipped,
         )
     return options
 
