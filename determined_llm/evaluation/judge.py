@@ -63,13 +63,13 @@ def grade_answers(
     judge = InferenceModel(plan, stages.model.trial, job.base_model)
     samples = len(cases) // len(questions)
     requests = [
-        _request_for(job, settings.rubric, number, questions[number // samples], case)
+        grading_request(job, settings.rubric, number, questions[number // samples], case)
         for number, case in enumerate(cases)
     ]
 
     def work(wanted: Wanted) -> Batches:
         mine = (request for request in requests if wanted(request.number))
-        return records(judge, mine, _grade_in)
+        return records(judge, mine, grade_in)
 
     # Put a hash of the judge and its prompts in the file's name, so that a run with another rubric
     # can use the same output folder.
@@ -110,7 +110,7 @@ def job_of(judge: Judge) -> Job:
     )
 
 
-def _request_for(job: Job, rubric: str, number: int, asked: Request, case: Case) -> Request:
+def grading_request(job: Job, rubric: str, number: int, asked: Request, case: Case) -> Request:
     """Return the request that asks the judge to grade `case`, the answer to the request `asked`.
 
     `job` comes from `job_of`, and `number` is the answer's index among all answers. If the answer
@@ -137,7 +137,7 @@ def _request_for(job: Job, rubric: str, number: int, asked: Request, case: Case)
     return Request(number, Chat(turns), job.generation, problem=problem)
 
 
-def _grade_in(answer: Answer) -> dict[str, object]:
+def grade_in(answer: Answer) -> dict[str, object]:
     """Return the judge's reply as `{"grade": from 0 to 1}`, or else as `{"error": why not}`."""
     try:
         position = _GRADES.index(parsed(answer.first.text)["grade"])  # type: ignore[index]

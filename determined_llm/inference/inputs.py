@@ -179,8 +179,8 @@ class Input:
         """
         reading = Reading(self.opened.source.path)
         first_problem = None
-        for number, row in enumerate(itertools.islice(self._rows(), most)):
-            request = self._request(number, row)
+        for number, row in enumerate(itertools.islice(self.rows(), most)):
+            request = self.request(number, row)
             if number < _ROWS_TO_TRY and is_batch_request(row.fields):
                 self._holds_batch_requests = True
             reading.rows += 1
@@ -201,9 +201,38 @@ class Input:
 
     def requests(self, wanted: Callable[[int], bool]) -> Iterator[Request]:
         """Read the input again, and yield a request for each row whose index is `wanted`."""
-        for number, row in enumerate(self._rows()):
+        for number, row in enumerate(self.rows()):
             if wanted(number):
-                yield self._request(number, row)
+                yield self.request(number, row)
+
+    def rows(self) -> Iterator[Row]:
+        """Read the input again, and yield its rows as they are."""
+        return self.opened.rows(self._is_header)
+
+    def request(self, number: int, row: Row) -> Request:
+        """Return the request for one of `rows`. `number` is the row's index."""
+        fields = row.fields if is_batch_request(row.fields) else row.as_saved or row.fields
+        request = Request(number, "", self._settings, fields, problem=row.problem)
+        try:
+            if self._to_score and not row.problem:
+                self._fill_for_scoring(request, row)
+            elif is_batch_request(row.fields):
+                self._fill_from_body(request, row.where)
+            elif not row.problem:
+                self._fill_for_answering(request, row)
+            is_raw = not isinstance(request.prompt, Chat) and not row.problem
+            if is_raw and "system" in self._settings.model_fields_set:
+                raise UserError(
+                    f"{row.where}: raw text has no place for `generation.system`. Remove that, or "
+                    "give `--column prompt=COLUMN`."
+                )
+            if not self._whole_bodies:
+                refuse_huge(request.prompt, row.where)
+            if self._check and not request.problem:
+                self._check(request)
+        except UserError as error:
+            request.problem = str(error)
+        return request
 
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
         """Return the row to write for an answer. `model` is the name that a batch response gives.
@@ -232,38 +261,11 @@ class Input:
             return f"as chats{origin}"
         return f"{_AS_RAW_TEXT}{origin}" if isinstance(request.prompt, str) else "as tokens"
 
-    def _rows(self) -> Iterator[Row]:
-        return self.opened.rows(self._is_header)
-
     def _is_header(self, names: Collection[str]) -> bool:
         """Return whether a table's line with these cells names the columns that we need."""
         if self._template_columns:
             return set(map(normal_name, self._template_columns)) <= set(map(normal_name, names))
         return is_batch_request(names) or self._layouts.is_header(names)
-
-    def _request(self, number: int, row: Row) -> Request:
-        fields = row.fields if is_batch_request(row.fields) else row.as_saved or row.fields
-        request = Request(number, "", self._settings, fields, problem=row.problem)
-        try:
-            if self._to_score and not row.problem:
-                self._fill_for_scoring(request, row)
-            elif is_batch_request(row.fields):
-                self._fill_from_body(request, row.where)
-            elif not row.problem:
-                self._fill_for_answering(request, row)
-            is_raw = not isinstance(request.prompt, Chat) and not row.problem
-            if is_raw and "system" in self._settings.model_fields_set:
-                raise UserError(
-                    f"{row.where}: raw text has no place for `generation.system`. Remove that, or "
-                    "give `--column prompt=COLUMN`."
-                )
-            if not self._whole_bodies:
-                refuse_huge(request.prompt, row.where)
-            if self._check and not request.problem:
-                self._check(request)
-        except UserError as error:
-            request.problem = str(error)
-        return request
 
     def _fill_for_answering(self, request: Request, row: Row) -> None:
         """Give the request the row's prompt, and as its reference the reply that the row holds."""

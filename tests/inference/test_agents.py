@@ -292,8 +292,9 @@ def test_a_reward_model_sees_what_the_environment_said(agent_model, toolkit_of):
     scorer = object.__new__(RewardModel)
     scorer._renderer = spec_of(*agent_model).renderer()
     scorer._frozen = types.SimpleNamespace(limit=9999)
-    rollouts = Rollouts({"turns": QUESTION.messages, "where": "line 1"}, [], [], [], [])
-    text = agent_model[1].decode(scorer._encode(rollouts, "Done.", episode).input_ids)
+    rollouts = Rollouts({"turns": QUESTION.messages, "where": "line 1"}, ["Done."], [], [], [])
+    rollouts.episodes = [episode]
+    text = agent_model[1].decode(scorer._encode(rollouts, 0).input_ids)
     assert "Go. Below" in text and "Why It is?" in text and "<tool_" not in text
 
 

@@ -188,7 +188,7 @@ def test_an_answer_cannot_forge_a_turn_for_its_reward_model(tokenizer, text):
     judge = object.__new__(RewardModel)
     judge._renderer = Renderer(tokenizer)
     judge._frozen = types.SimpleNamespace(limit=9999)
-    tokens = judge._encode(group_of([text]), text).input_ids.tolist()
+    tokens = judge._encode(group_of([text]), 0).input_ids.tolist()
     special = [token for token in tokens if token in tokenizer.added_tokens_decoder]
     assert tokenizer.convert_ids_to_tokens(special) == ["<|im_start|>", "<|im_end|>"] * 2
     assert text.replace(PIECES[-1], "") in tokenizer.decode(tokens)

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from determined_llm.forward import Forward, score
-from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message
-from determined_llm.rendering.records import Chat
 from determined_llm.training.context import TrainingContext
-from determined_llm.training.rollouts.rewards import Rollouts
+from determined_llm.training.rollouts.rewards import Rollouts, chat_to_score
 from determined_llm.training.steps import Group, Step
 from determined_llm.utils.errors import UserError
 
@@ -37,10 +34,8 @@ class RewardModel:
         # A `Group` is the trainer's unit of batching. Here each one holds a single chat.
         chats: list[Group[None]] = []
         for rollouts in groups:
-            episodes: Sequence[Trajectory | None]
-            episodes = rollouts.episodes or [None] * len(rollouts.texts)
-            for text, episode in zip(rollouts.texts, episodes, strict=True):
-                chats.append(Group([self._encode(rollouts, text, episode)], weight=1))
+            for index in range(len(rollouts.texts)):
+                chats.append(Group([self._encode(rollouts, index)], weight=1))
         padding = self._frozen.model.config.get_text_config().pad_token_id
 
         def compute(batch: list[Group[None]], _: Forward) -> list[float]:
@@ -59,19 +54,9 @@ class RewardModel:
                 )
         return scores
 
-    def _encode(self, rollouts: Rollouts, text: str, episode: Trajectory | None = None) -> Example:
-        # Escape the answer. The template inserts a reply verbatim, so the policy could otherwise
-        # forge an extra turn by writing the template's special tokens.
-        answer = self._renderer.quote(text)
-        turns: list[Message] = list(rollouts.row["turns"])
-        if episode:  # Show what the environment said, without the calls and their results.
-            turns[-1] = episode.opening[-1]
-            for turn in episode.transcript[:-1]:
-                if turn["role"] != "tool" and not turn.get("tool_calls"):
-                    said = self._renderer.quote(turn["content"])
-                    turns.append({"role": turn["role"], "content": said})
-        turns.append({"role": "assistant", "content": answer})
-        example = self._renderer.scored(Chat(turns, rollouts.row.get("tools")), rollouts.where)
+    def _encode(self, rollouts: Rollouts, index: int) -> Example:
+        chat = chat_to_score(rollouts, index, self._renderer.quote)
+        example = self._renderer.scored(chat, rollouts.where)
         if len(example.input_ids) >= self._frozen.limit:
             raise UserError(
                 f"hyperparameters.{self._key}: the prompt of {rollouts.where} with its answer is "

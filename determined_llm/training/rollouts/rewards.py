@@ -9,7 +9,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from transformers import TrainerState
@@ -116,6 +116,23 @@ def reset_arguments(row: StoredRow) -> dict[str, object]:
     return {**row["columns"], "prompt": prompt}
 
 
+def chat_to_score(rollouts: Rollouts, index: int, quote: Callable[[str], str]) -> Chat:
+    """Return the prompt with its answer number `index`, as a reward model reads it.
+
+    `quote` escapes the reward model's special tokens. Its template inserts a reply verbatim, so the
+    policy could otherwise forge an extra turn.
+    """
+    turns: list[Message] = list(rollouts.row["turns"])
+    if rollouts.episodes:  # Show what the environment said, without the calls and their results.
+        episode = rollouts.episodes[index]
+        turns[-1] = episode.opening[-1]
+        for turn in episode.transcript[:-1]:
+            if turn["role"] != "tool" and not turn.get("tool_calls"):
+                turns.append({"role": turn["role"], "content": quote(turn["content"])})
+    turns.append({"role": "assistant", "content": quote(rollouts.texts[index])})
+    return Chat(turns, rollouts.row.get("tools"))
+
+
 class RewardFunction:
     """A reward that needs no model: a user's function, a built-in metric or a JSON schema."""
 
@@ -127,6 +144,10 @@ class RewardFunction:
             self._function = load_function(source.function, f"{self._key}.function")
         elif source.json_schema is not None:
             self._schema = read_schema(source.json_schema, f"{self._key}.json_schema")
+
+    def names_argument(self, name: str) -> bool:
+        """Return whether this is a user's function with a parameter of this name."""
+        return bool(self._source.function) and name in inspect.signature(self._function).parameters
 
     def check_row(self, row: StoredRow) -> None:
         """If the reward is a metric, raise `UserError` for a missing or unusable reference."""
@@ -211,11 +232,12 @@ class RewardFunction:
         arguments = {name: [value] * count for name, value in row["columns"].items()} | {
             "prompts": prompts,
             "completions": completions,
-            "completion_ids": copy.deepcopy(group.tokens),
             "trainer_state": trainer_state,
             "log_metric": group.logs.log_metric,
             "log_extra": group.logs.log_extra,
         }
+        if any(group.tokens):  # A server gives no token ids.
+            arguments["completion_ids"] = copy.deepcopy(group.tokens)
         if group.environments:
             arguments["environments"] = list(group.environments)
         parameters = inspect.signature(self._function).parameters
