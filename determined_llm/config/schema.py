@@ -24,6 +24,7 @@ from determined_llm.config.tasks import TASKS, TRAINING_TASKS
 from determined_llm.config.trainer_arguments import FIXED_DEFAULTS
 from determined_llm.config.training import MUON, ONEBIT_ADAM, SUPPORTED
 from determined_llm.config.validation import examine_job
+from determined_llm.config.with_pictures import problems_with_pictures
 from determined_llm.utils.trees import merged
 
 SCHEMA_FILE = "experiment.schema.json"
@@ -277,6 +278,11 @@ _OPTIMIZERS_AND_KERNELS: _JobVariants = {
     "`torch_compile`": {"training": {"torch_compile": True}},
     "`mlp_tile_tokens`": {"mlp_tile_tokens": 1024},
 }
+_PICTURES: _JobVariants = {
+    "Frozen tower": {"images": {"train": "none"}},
+    "`images.train: projector`": {"images": {"train": "projector"}},
+    "`images.train: all`": {"images": {"train": "all"}},
+}
 _COMBINATIONS_INTRODUCTION = """# What combines
 
 To see whether a method works with a kind of parallelism or quantization, find their cell.
@@ -293,6 +299,9 @@ def combinations() -> str:
         "Weights, optimizers and parallelism": _pair_table(
             _WEIGHTS | _OPTIMIZERS_AND_KERNELS, _PARALLELISMS
         ),
+        "Pictures and methods": _pair_table(methods, _PICTURES),
+        "Pictures and parallelism": _pair_table(_PARALLELISMS, _PICTURES),
+        "Pictures and weights": _pair_table(_WEIGHTS, _PICTURES),
     }
     parts = [_COMBINATIONS_INTRODUCTION]
     for title, table in tables.items():
@@ -320,8 +329,14 @@ def _pair_table(rows: _JobVariants, columns: _JobVariants) -> str:
 
 
 def _is_accepted(*changes: dict[str, Any]) -> bool:
-    """Return whether `_PLAIN_JOB`, with these changes merged in, is a valid job on two slots."""
-    _, problems = examine_job(functools.reduce(merged, changes, _PLAIN_JOB), {}, slots=2)
+    """Return whether `_PLAIN_JOB`, with these changes merged in, is a valid job on two slots.
+
+    If the changes include an `images` section, the job's rows are taken to have pictures.
+    """
+    given = functools.reduce(merged, changes, _PLAIN_JOB)
+    job, problems = examine_job(given, {}, slots=2)
+    if job and "images" in given:
+        problems = [*problems, *problems_with_pictures(job)]
     # Ignore errors about missing optional libraries, which depend on this machine and not the job.
     return all("pip install" in problem for problem in problems)
 

@@ -116,13 +116,14 @@ class Vision:
         """Returns the context, such as autocast, in which a frozen tower runs for every caller."""
         self.tower_runs = 0
         """How many pictures the tower has encoded for `read`."""
-        self._modules = [causal_lm.get_submodule(n) for n in multimodal.picture_towers(causal_lm)]
+        self.towers = list(map(causal_lm.get_submodule, multimodal.picture_towers(causal_lm)))
+        """The outermost modules of the tower and its projector."""
         self._lookahead = Lookahead(functools.partial(picture_inputs, processor))
         self._rope_index = getattr(causal_lm.base_model, "get_rope_index", None)
 
     def weights(self) -> Iterator[torch.nn.Parameter]:
         """Yield the weights of the tower and its projector."""
-        for module in self._modules:
+        for module in self.towers:
             yield from module.parameters()
 
     @property
@@ -226,7 +227,7 @@ class Vision:
     def _kept_or_encoded(self, picture: Picture) -> Encoded:
         encoded = self.store.get(picture)
         if encoded is None:
-            for module in self._modules:  # A frozen tower has no dropout.
+            for module in self.towers:  # A frozen tower has no dropout.
                 module.eval()
             with torch.no_grad(), self.precision():
                 encoded = self._encoded(picture)

@@ -42,6 +42,11 @@ class Parallelism:
 
     model: PreTrainedModel
     """The model in training, once `load` has returned."""
+    has_pictures = False
+    """Whether the data has pictures, so that ranks call the model's tower unequally often.
+
+    Set it before `load`.
+    """
 
     def __init__(self, job: Job, dims: ParallelDims) -> None:
         self.job = job

@@ -36,7 +36,9 @@ class FSDP(Parallelism):
             self._parameter_count = model.num_parameters()
             return model
 
-        self.model = load_sharded(prepared, args, self.dims, expert_ranks=self.dims.expert)
+        self.model = load_sharded(
+            prepared, args, self.dims, expert_ranks=self.dims.expert, has_pictures=self.has_pictures
+        )
         return self.model
 
     def _train_in_one_type(self, model: PreTrainedModel) -> None:

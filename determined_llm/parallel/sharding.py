@@ -20,6 +20,7 @@ from transformers.distributed.expert_parallel import apply_expert_parallelism
 
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.models.loading import causal_lm_of
+from determined_llm.models.multimodal import picture_towers
 from determined_llm.parallel import upstream
 from determined_llm.parallel.parking import Parking, over_ranks
 from determined_llm.utils.errors import UserError
@@ -35,6 +36,7 @@ def load_sharded(
     args: TrainingArguments,
     dims: ParallelDims,
     expert_ranks: int = 1,
+    has_pictures: bool = False,
 ) -> PreTrainedModel:
     """Build a model with `make`, and shard it. No rank holds more than its share and one block.
 
@@ -46,6 +48,8 @@ def load_sharded(
         dims: The parallel layout. Each copy of the model is sharded over `dims.shard` ranks, or
             over all ranks if that is None.
         expert_ranks: Over how many ranks the experts of each layer are spread.
+        has_pictures: Whether the model will be given pictures. Ranks then call its tower unequally
+            often, so the tower is gathered once in each pass, with the weights outside the blocks.
     """
     if not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -54,12 +58,24 @@ def load_sharded(
     parking = Parking(over_ranks(args.device))
     with parking.loading():
         model = make()
+    blocks = list(_blocks(model))
+    if has_pictures:
+        causal_lm = causal_lm_of(model)
+        towers = map(causal_lm.get_submodule, picture_towers(causal_lm))
+        in_towers = {module for tower in towers for module in tower.modules()}
+        blocks = [block for block in blocks if block not in in_towers]
     with parking.lending(model):
-        _shard(model, args, dims.shard or dist.get_world_size(), expert_ranks)
+        _shard(model, blocks, args, dims.shard or dist.get_world_size(), expert_ranks)
     return model
 
 
-def _shard(model: PreTrainedModel, args: TrainingArguments, shards: int, expert_ranks: int) -> None:
+def _shard(
+    model: PreTrainedModel,
+    blocks: list[nn.Module],
+    args: TrainingArguments,
+    shards: int,
+    expert_ranks: int,
+) -> None:
     # Packed 4-bit weights must be sharded as bytes, which needs torch 2.13. If they were stored as
     # floats, a GPU copy would alter the bit patterns that are NaNs.
     if getattr(model, "is_quantized", False) and torch.__version__ < "2.13":
@@ -91,11 +107,11 @@ def _shard(model: PreTrainedModel, args: TrainingArguments, shards: int, expert_
             layer.set_gradient_divide_factor(dist.get_world_size())
             layer.set_force_sum_reduction_for_comms(shards_per_expert > 1)
     mesh = make_mesh(shard=shards)[data_axes]
-    for block in _blocks(model):
+    for block in blocks:
         shard(block, mesh=mesh, ignored_params=frozen_experts)
     shard(model, mesh=mesh, ignored_params=frozen_experts, reshard_after_forward=False)
     upstream.make_root(model)
-    _gather_for_inner_calls(model)
+    _gather_for_inner_calls(model, blocks)
 
 
 def _mixed_dtype(args: TrainingArguments) -> torch.dtype | None:
@@ -114,14 +130,14 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def _gather_for_inner_calls(model: PreTrainedModel) -> None:
+def _gather_for_inner_calls(model: PreTrainedModel, blocks: list[nn.Module]) -> None:
     """Gather the weights outside the blocks whenever a module that may need them is called.
 
     Start-up checks and inference engines call the decoder or the output layer directly, which
     bypasses FSDP2's hooks on the root module.
     """
     outside_blocks = set(model.modules()) - {model}
-    for block in _blocks(model):
+    for block in blocks:
         outside_blocks.difference_update(block.modules())
 
     @torch.compiler.disable

@@ -29,6 +29,7 @@ from determined_llm.training.build import build_arguments, build_trainer, method
 from determined_llm.training.flops import FlopCounter
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.inputs import Inputs, load_inputs
+from determined_llm.training.pictures import refuse_unsupported
 from determined_llm.training.policy import Policy
 from determined_llm.training.rollouts.rewards import check_rewards_exist, open_functions
 from determined_llm.training.run import TrainingRun
@@ -136,7 +137,8 @@ def _log_first_prompt(inputs: Inputs) -> None:
 
 
 def _check_before_loading(job: Job, inputs: Inputs, frozen: dict[str, ModelSpec]) -> None:
-    """Raise for an unsuitable teacher, reward or generation file before any weights are read."""
+    """Raise for an unsuitable teacher, reward, generation file or use of pictures."""
+    refuse_unsupported(job, inputs)
     for key, spec in frozen.items():
         check_frozen(key, spec, inputs.model, inputs.max_length, job.method_settings.added_tokens)
     open_functions(job.rewards)

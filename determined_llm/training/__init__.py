@@ -12,5 +12,5 @@ number, and passes through these modules:
 `inputs` loads the tokenizer, the model's config and the data, and `build` assembles the trainer.
 `optimizations` chooses the fastest way to run the model that passes a numerical check. `run` trains
 and exports the final model. `policy` generates with the model being trained, for `rollouts/` and
-for the held-out `samples`.
+for the held-out `samples`. `pictures` sets a vision-language model's tower up.
 """

@@ -149,6 +149,7 @@ def build_trainer(
     job = plan.job
     spec = inputs.model
     parallelism = open_parallelism(plan)
+    parallelism.has_pictures = inputs.has_pictures
     model = _load_model(plan, trial, args, inputs, parallelism)
     method = method_of(job)
     max_length = inputs.max_length + job.method_settings.added_tokens
@@ -167,6 +168,7 @@ def build_trainer(
             args,
             max_length=max_length,
             split_group=method.split,
+            has_pictures=inputs.has_pictures,
         ),
         count_flops=count_flops,
         further_scores=further_scores,

@@ -7,7 +7,7 @@ from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.migration import without_unused_encodings
-from determined_llm.data.tokens.prepared import PreparedData, prepare, prepared_recipe
+from determined_llm.data.tokens.prepared import NamedPart, PreparedData, prepare, prepared_recipe
 from determined_llm.inference.settings import refuse_unreadable_calls
 from determined_llm.models import lineage
 from determined_llm.models.configs import fitting_length, position_limit
@@ -32,6 +32,20 @@ class Inputs:
     def max_length(self) -> int:
         """The most tokens that one sequence of the data may have."""
         return self.recipe.max_length
+
+    @property
+    def trains_on_pictures(self) -> bool:
+        """Whether any training example has a picture."""
+        return _have_pictures(self.data.train)
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether any training or validation example has a picture."""
+        return self.trains_on_pictures or _have_pictures(self.data.validation)
+
+
+def _have_pictures(sources: list[NamedPart]) -> bool:
+    return any(source.account["counts"].get("pictures") for source in sources)
 
 
 def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:

@@ -20,6 +20,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from determined_llm.forward import Forward
 from determined_llm.forward.prefixes import RowSize, common_prefix, in_prefix_order
+from determined_llm.forward.vision import Vision, pictures_of
 from determined_llm.training.steps import Group, Step
 from determined_llm.utils.errors import is_out_of_memory
 
@@ -211,6 +212,10 @@ class StepRunner:
     """The method's `split(group, max_tokens)`, which divides a group into smaller groups."""
     on_smaller_batches: Callable[[int], None] | None = None
     """Called with the new token limit before each retry. If None, an OOM error is re-raised."""
+    vision: Vision | None = None
+    """The model's tower, if the data has pictures. It is told of those that this rank will need."""
+    coming: Step | None = None
+    """The step after the one that runs, if it is known. Its pictures are decoded ahead too."""
 
     def split_of(self, step: Step) -> Split:
         """Return how this step is divided, which differs between training and validation."""
@@ -226,6 +231,7 @@ class StepRunner:
         """
         while True:
             batches = deal(step, self.split_of(step))
+            self._expect_pictures(batches)
             try:
                 return work(batches)
             except (MemoryError, RuntimeError) as error:
@@ -243,6 +249,14 @@ class StepRunner:
                 parts += self.split_group(group, max_tokens)
             step = step._replace(groups=parts)
             self.on_smaller_batches(max_tokens)
+
+    def _expect_pictures(self, batches: list[MicroBatch]) -> None:
+        if self.vision is None:
+            return
+        if self.coming:
+            batches = batches + deal(self.coming, self.split_of(self.coming))
+        groups = [group for batch in batches for group in batch.groups]
+        self.vision.expect(pictures_of(each for group in groups for each in group.sequences))
 
     def _largest_divisible(self, batches: list[MicroBatch], split: Split) -> int:
         """Return the tokens of the largest micro-batch that can be made smaller, or else 0."""

@@ -22,7 +22,9 @@ from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat, share_prefixes
 from determined_llm.forward.kernels import install_if_proved, multiply_in_fp8, tiled_feed_forwards
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.picture_proof import prove_pictures
 from determined_llm.forward.sequence import SequenceGroup
+from determined_llm.forward.vision import vision_of
 from determined_llm.models.forwards import replace_forwards
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.models.multimodal import towers_of
@@ -32,6 +34,7 @@ from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
 from determined_llm.runtime.trial import Trial
 from determined_llm.training.micro_batches import Split, StepRunner
+from determined_llm.training.pictures import set_up_tower
 from determined_llm.training.steps import Group
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -50,6 +53,7 @@ def choose_runner(
     *,
     max_length: int,
     split_group: Callable[[Group, int], list[Group]],
+    has_pictures: bool = False,
 ) -> StepRunner:
     """Choose the pass, the micro-batches and the kernels for the model in training.
 
@@ -58,6 +62,7 @@ def choose_runner(
     Args:
         max_length: The most tokens in a sequence.
         split_group: The method's function for dividing a group after an out-of-memory error.
+        has_pictures: Whether any example has a picture.
     """
     job = plan.job
     traits = ModelTraits.of(causal_lm_of(model))
@@ -66,6 +71,8 @@ def choose_runner(
             log.warning("%s", warning)
     router_weight = traits.router_weight(job.spec)
     forward = open_forward(plan, model, max_length, trial.note_choice, router_weight)
+    if has_pictures:
+        forward = _open_for_pictures(plan, forward, trial.note_choice)
     training_split, validation_split = _choose_splits(plan, args, forward, max_length)
     trial.note_choice("micro_batch_tokens", plan.batch.max_tokens)
 
@@ -91,7 +98,22 @@ def choose_runner(
         validation_split,
         split_group,
         on_smaller_batches=note_smaller_batches if can_retry else None,
+        vision=vision_of(model) if has_pictures else None,
     )
+
+
+def _open_for_pictures(plan: Plan, forward: Forward, note: NoteChoice) -> Forward:
+    """Return the pass, or the padded pass if the flat one fails its proof with a picture."""
+    with _precision_for_proof(plan, forward.model):
+        reason = prove_pictures(forward)
+    if reason and isinstance(forward, FlatForward):
+        if plan.padding == "none":
+            raise _needs_padding(plan, reason)
+        note("forward", "padded", reason)
+        forward = PaddedForward(forward.model, forward.device, forward.router_weight)
+    vision = vision_of(forward.model)
+    note("picture_features", set_up_tower(plan, vision), None if vision.places_features else reason)
+    return forward
 
 
 def _choose_splits(
@@ -153,10 +175,7 @@ def open_forward(
     with _precision_for_proof(plan, model):
         verdict = make_flat(model, max_length, dims.shards_weights)
     if verdict.reason and plan.padding == "none":
-        raise UserError(
-            f"hyperparameters.{_key_that_forbids_padding(plan)}: this model needs padding, as "
-            f"{verdict.reason}. Remove it."
-        )
+        raise _needs_padding(plan, verdict.reason)
     if verdict.reason:
         note("forward", "padded", verdict.reason)
         return PaddedForward(model, plan.device, router_weight)
@@ -196,10 +215,12 @@ def _refuse_overflow(plan: Plan, model: torch.nn.Module) -> None:
         )
 
 
-def _key_that_forbids_padding(plan: Plan) -> str:
+def _needs_padding(plan: Plan, reason: str) -> UserError:
+    """Return the refusal of the setting that forbids padding."""
+    key = "parallel.sequence" if plan.dims.sequence > 1 else "model.attention"
     if plan.job.padding:
-        return "padding"
-    return "parallel.sequence" if plan.dims.sequence > 1 else "model.attention"
+        key = "padding"
+    return UserError(f"hyperparameters.{key}: this model needs padding, as {reason}. Remove it.")
 
 
 def _precision_for_proof(plan: Plan, model: torch.nn.Module) -> AbstractContextManager[object]:

@@ -22,6 +22,8 @@ from transformers.pytorch_utils import Conv1D
 from determined_llm.forward.cpu_layers import prefers_onednn
 from determined_llm.models import upstream
 from determined_llm.models.forwards import Forwards
+from determined_llm.models.loading import causal_lm_of
+from determined_llm.models.multimodal import modules_in_towers, processor_of
 
 # Quantized layers are subclasses, so types are compared exactly.
 _LINEAR_TYPES = (nn.Linear, Conv1D)
@@ -36,11 +38,15 @@ _LEAST_FOR_ONEDNN = 64
 def layers_to_copy(model: nn.Module) -> list[nn.Module]:
     """Return the layers that are faster with a copy of their weight, which must not be sharded.
 
-    Quantized layers, and variants of LoRA such as DoRA, stay as they are.
+    Quantized layers, and variants of LoRA such as DoRA, stay as they are. So does a tower, whose
+    kept features must not depend on whether a rollout or a training pass made them.
     """
-    merged = [layer for layer in model.modules() if _is_plain_lora(layer)]
+    causal_lm = causal_lm_of(model)
+    in_towers = modules_in_towers(causal_lm) if processor_of(causal_lm) else set()
+    layers = [layer for layer in model.modules() if layer not in in_towers]
+    merged = [layer for layer in layers if _is_plain_lora(layer)]
     bases = {layer.base_layer for layer in merged}
-    linear = [layer for layer in model.modules() if type(layer) in _LINEAR_TYPES]
+    linear = [layer for layer in layers if type(layer) in _LINEAR_TYPES]
     return merged + [layer for layer in linear if layer not in bases and _is_packed(layer)]
 
 

@@ -174,6 +174,8 @@ class TrainingRun(transformers.TrainerCallback):
             self._samples.answer(trainer.policy, "after")
         if not self._trial.ranks.is_chief:
             return
+        if trainer.runner.vision:
+            self._trial.note_choices(tower_runs=trainer.runner.vision.tower_runs)
         self._write_job_file(checkpoint)
         lineage.save_prompts(self._trained_prompts, checkpoint)
         for folder in (checkpoint, self._trial.workdir):

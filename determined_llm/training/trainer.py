@@ -244,16 +244,23 @@ class StepTrainer(ParallelTrainer):
 
     def get_train_dataloader(self) -> "_StepLoader":
         """Return a loader of whole steps, which gives every rank the same ones."""
-        return _StepLoader(self.train_dataset, self.args)
+        return self._loader(self.train_dataset)
 
     def get_resumed_dataloader(self, dataloader: "_StepLoader", num_batches: int) -> "_StepLoader":
         """Return a loader that begins after `num_batches` steps, without reading those."""
-        return _StepLoader(dataloader.dataset, self.args, first=num_batches)
+        return self._loader(dataloader.dataset, first=num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Steps | str | None = None) -> "_StepLoader":
         """Return a loader for a validation set, which may be given by its name."""
         steps = self.eval_dataset if eval_dataset is None else eval_dataset
-        return _StepLoader(self.eval_dataset[steps] if isinstance(steps, str) else steps, self.args)
+        return self._loader(self.eval_dataset[steps] if isinstance(steps, str) else steps)
+
+    def _loader(self, steps: Steps, first: int = 0) -> "_StepLoader":
+        def note_coming(step: Step | None) -> None:
+            self.runner.coming = step
+
+        looks_ahead = self.parallelism.has_pictures
+        return _StepLoader(steps, self.args, first, note_coming if looks_ahead else None)
 
     def num_examples(self, dataloader: "_StepLoader") -> int:
         """Return the examples in an epoch. The Trainer's own would count the steps."""
@@ -280,11 +287,20 @@ def _add_metrics(sums: MetricSums, batches: list[MicroBatch], reported: list[Bat
 
 
 class _StepLoader(DataLoader[Step]):
-    """Loads an epoch's steps in order, from the step `first` on."""
+    """Loads an epoch's steps in order, from the step `first` on.
+
+    If there is a `note_coming`, it gets the following step, or None, before each step is yielded.
+    """
 
     dataset: Steps
 
-    def __init__(self, steps: Steps, args: TrainingArguments, first: int = 0) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        args: TrainingArguments,
+        first: int = 0,
+        note_coming: Callable[[Step | None], None] | None = None,
+    ) -> None:
         super().__init__(
             steps,
             batch_size=None,
@@ -295,9 +311,11 @@ class _StepLoader(DataLoader[Step]):
             worker_init_fn=_leave_process_group,
         )
         self.set_epoch = steps.set_epoch
+        self._note_coming = note_coming
 
     def __iter__(self) -> Iterator[Step]:  # type: ignore[override]
-        return _one_ahead(super().__iter__())
+        steps = _one_ahead(super().__iter__())
+        return _announcing(steps, self._note_coming) if self._note_coming else steps
 
 
 def _unchanged(step: Step) -> Step:
@@ -317,6 +335,16 @@ def _one_ahead(steps: Iterator[Step]) -> Iterator[Step]:
         while (step := coming.result()) is not None:
             coming = thread.submit(next, steps, None)
             yield step
+
+
+def _announcing(steps: Iterator[Step], note: Callable[[Step | None], None]) -> Iterator[Step]:
+    """Yield the steps, and before each, call `note` with the one that follows it."""
+    step = next(steps, None)
+    while step is not None:
+        coming = next(steps, None)
+        note(coming)
+        yield step
+        step = coming
 
 
 def _dropout_rates(holder: object) -> dict[str, float]:

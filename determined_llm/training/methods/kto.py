@@ -112,7 +112,8 @@ class KTO(Method[_LabelledReply]):
         room = self.context.max_length - len(prompt)
         reply = reply_of.input_ids[reply_of.labels != IGNORE][:room]
         labels = np.append(np.full_like(prompt, IGNORE), reply)
-        return prompt_of._replace(input_ids=np.append(prompt, reply), labels=labels)
+        media = tuple(item for item in prompt_of.media if item.end <= len(prompt))
+        return prompt_of._replace(input_ids=np.append(prompt, reply), labels=labels, media=media)
 
     def loss(self, groups: list[Group[_LabelledReply]], forward: Forward) -> LossSums:
         """Return KTO's loss, summed over the replies. Its metrics are means for each label."""

@@ -7,6 +7,7 @@ from determined_llm.data.tokens.pairs import pair_sides
 from determined_llm.forward import Forward
 from determined_llm.forward.layout import to_device
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.records import IGNORE
 from determined_llm.training.methods import LossSums, Method, TokenTable, per_sequence
 from determined_llm.training.methods.dpo import pair_metrics
 from determined_llm.training.steps import Group, Step, count_labelled
@@ -42,9 +43,15 @@ class ReferenceFree(Method[float]):
     def _for_cross_entropy(self, chosen: Example) -> Example:
         """Return the chosen side with the labels of its cross-entropy.
 
-        As in TRL, ORPO's cross-entropy also covers the prompt. SimPO's covers only the reply.
+        As in TRL, ORPO's cross-entropy also covers the prompt, here without its pictures' tokens.
+        SimPO's covers only the reply.
         """
-        return chosen._replace(labels=chosen.input_ids) if self._is_orpo else chosen
+        if not self._is_orpo:
+            return chosen
+        labels = chosen.input_ids.copy()
+        for item in chosen.media:
+            labels[item.start : item.end] = IGNORE
+        return chosen._replace(labels=labels)
 
     def prepare(self, step: Step[float]) -> Step[float]:
         """Set each group's `prepared` to the step's pairs divided by its chosen tokens."""

@@ -1,0 +1,31 @@
+"""What a training job cannot do if its rows have pictures.
+
+Only the data shows whether they do. So these checks run once it has been read, in `run` and in
+`check` alike, and not with the job's other checks.
+"""
+
+from determined_llm.config.job import Job
+from determined_llm.config.parallel import ParallelDims
+
+
+def problems_with_pictures(job: Job) -> list[str]:
+    """Return a message for each of a training job's settings that does not work with pictures."""
+    dims = ParallelDims.of(job, slots=1)
+    problems = []
+    if job.data_task.is_reward_model:
+        problems.append("task: a reward model takes no pictures. Train on the pairs with `dpo`.")
+    if job.teacher:
+        problems.append(
+            "teacher: a teacher cannot be given pictures. Let it write the replies with `infer`, "
+            "and train on those with `sft`."
+        )
+    if job.parallel.sequence > 1:
+        problems.append(
+            "parallel.sequence: sequences with pictures cannot be split over slots. Remove it."
+        )
+    if dims.stage == 3 or dims.tensor > 1:
+        problems.append(
+            "deepspeed: with ZeRO-3 or tensor parallelism, every slot would need the same number "
+            "of pictures. Use `training.fsdp`, or ZeRO-2."
+        )
+    return [f"hyperparameters.{problem}" for problem in problems]

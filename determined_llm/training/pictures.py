@@ -1,0 +1,100 @@
+"""Sets training up for rows with pictures: what is refused, and how the model's tower runs.
+
+The "tower" is the part of the model that encodes a picture, with its projector.
+"""
+
+import json
+
+import torch
+import transformers
+import xxhash
+from torch.distributed.tensor import DTensor
+
+from determined_llm.config.job import Job
+from determined_llm.config.with_pictures import problems_with_pictures
+from determined_llm.data.tokens.digests import cache_folder
+from determined_llm.forward.cpu_layers import prefers_onednn
+from determined_llm.forward.feature_store import FeaturesOnDisk
+from determined_llm.forward.vision import Vision
+from determined_llm.plan import Plan
+from determined_llm.training.inputs import Inputs
+from determined_llm.utils.errors import UserError, raise_problems
+
+# These entries of a model's config have no effect on its tower.
+_NOT_THE_TOWERS = ("text_config", "_name_or_path", "architectures", "quantization_config")
+
+
+def refuse_unsupported(job: Job, inputs: Inputs) -> None:
+    """Raise `UserError` if a training job's settings do not suit the pictures in its data."""
+    if inputs.has_pictures:
+        raise_problems(problems_with_pictures(job))
+    if job.images.train != "none" and not inputs.trains_on_pictures:
+        raise UserError(
+            "hyperparameters.images.train: no training row has a picture, so those weights would "
+            "learn nothing. Remove it, or name the pictures' column in `data.columns.image`."
+        )
+
+
+def set_up_tower(plan: Plan, vision: Vision) -> str:
+    """Prepare the tower for training, once its probe has run. All ranks must call it.
+
+    Return how it runs, for `run.json`: `trained`, `cached`, or `recomputed` if it is frozen but
+    the model takes only its own inputs.
+    """
+    if not vision.is_frozen:
+        _give_gradients_in_every_pass(vision)
+        return "trained"
+    if not vision.places_features:
+        return "recomputed"
+    vision.precision = plan.autocast
+    root = cache_folder(plan.job.dataset.cache)
+    vision.store = FeaturesOnDisk(root, _tower_digest(plan, vision))
+    return "cached"
+
+
+def _give_gradients_in_every_pass(vision: Vision) -> None:
+    """Give each trained weight of the tower a gradient of zero, besides any that pictures give it.
+
+    Ranks combine the same gradients in the same order, also when one of them has no picture. The
+    optimizer treats a step without pictures alike on any number of ranks. The zeros are added to
+    the embeddings, which come before the tower, so each weight's gradient is complete only then.
+    """
+
+    def add_zeros(_: object, __: object, embedded: torch.Tensor) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return embedded
+        # The sum of no values is 0 even if a weight has overflowed.
+        zeros = [weight.flatten()[:0].sum() for weight in vision.weights() if weight.requires_grad]
+        return embedded + sum(zeros)
+
+    vision.causal_lm.get_input_embeddings().register_forward_hook(add_zeros)
+
+
+def _tower_digest(plan: Plan, vision: Vision) -> str:
+    """Return a hash of all that decides a picture's features, down to their rounding."""
+    causal_lm = vision.causal_lm
+    config = causal_lm.config.to_dict()
+    description = [
+        {name: value for name, value in config.items() if name not in _NOT_THE_TOWERS},
+        vision.processor.digest,
+        [torch.__version__, transformers.__version__],
+        [plan.precision.mixed, plan.job.training.get("tf32"), plan.job.base_model.attention],
+        _describe_device(plan.device),
+        ["forward" in vars(module) for tower in vision.towers for module in tower.modules()],
+    ]
+    digest = xxhash.xxh3_128(json.dumps(description, sort_keys=True, default=str).encode())
+    buffers = [buffer for tower in vision.towers for buffer in tower.buffers()]
+    for tensor in (*vision.weights(), *buffers):
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        # Copy, since `numpy()` would keep FSDP2 from freeing a gathered weight.
+        values = whole.detach().to("cpu", copy=True)
+        digest.update(str(values.dtype).encode())
+        digest.update(values.flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def _describe_device(device: torch.device) -> list[object]:
+    if device.type == "cuda":
+        return [torch.cuda.get_device_name(device)]
+    capability = torch.backends.cpu.get_cpu_capability()
+    return [device.type, capability, prefers_onednn(), torch.get_num_threads()]
