@@ -111,7 +111,8 @@ class Data(Section):
     limit, but at most 2,048."""
     columns: dict[ColumnRole, str] | None = None
     """Each entry `ROLE: COLUMN` says what one of your columns holds, as in `prompt: question`. By
-    default the usual names of columns are recognised. It is saved with the model."""
+    default the usual names of columns are recognised. `image: none` says that no column holds
+    pictures. It is saved with the model."""
     system: str | None = Field(default=None, min_length=1)
     """Rows that have no system prompt get this one. It is saved with the model."""
     prompt_template: str | None = None

@@ -146,7 +146,8 @@ class CallReader:
     def write_answer(self, turn: Message) -> str:
         """Return what training would teach for a reply, without its reasoning and stop token."""
         try:
-            text, spans = self._writer.mark(Chat([QUESTION, turn], TOOLS), "", None).sequences[-1]
+            marked = self._writer.mark(Chat([QUESTION, turn], TOOLS), "", None)
+            text, spans, _ = marked.sequences[-1]
         except UserError:
             return ""
         start, end = spans[-1]

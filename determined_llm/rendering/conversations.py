@@ -20,9 +20,13 @@ from determined_llm.rendering.messages import (
     Message,
     as_text,
     check_characters,
+    pictures_in,
     split_reasoning,
     with_reasoning,
 )
+from determined_llm.rendering.picture_templates import parts_as_text
+from determined_llm.rendering.pictures import MARKER
+from determined_llm.rendering.placeholders import Placeholders
 from determined_llm.rendering.records import Chat, MarkedChat, MarkedText
 from determined_llm.rendering.replies import ReplyFormat
 from determined_llm.rendering.special_tokens import Quoter
@@ -42,10 +46,24 @@ class PromptedReply(NamedTuple):
 class ConversationWriter:
     """The part of a `Renderer` that works on text. `where` is a row's place, for error messages."""
 
-    def __init__(self, template: Template, reply_format: ReplyFormat, quoter: Quoter) -> None:
+    def __init__(
+        self,
+        template: Template,
+        reply_format: ReplyFormat,
+        quoter: Quoter,
+        placeholders: Placeholders,
+    ) -> None:
         self._template = template
         self._format = reply_format
         self._quoter = quoter
+        self._placeholders = placeholders
+
+    def jinja(self, *, with_tools: bool, with_pictures: bool) -> str:
+        """Return the Jinja text for chats that may have tools, pictures or both."""
+        text = self._template.text_for_tools if with_tools else self._template.text
+        if with_pictures and not self._template.writes_pictures:
+            return parts_as_text(self._placeholders.processor.token_with_tags) + text
+        return text
 
     def write(self, chat: Chat, where: str, *, to_reply: bool) -> str:
         """Render the chat as one text. With `to_reply`, append the generation prompt."""
@@ -118,18 +136,22 @@ class ConversationWriter:
                 remarks.add("stops_early")
         if len(sequences) > 1:
             remarks.add("split")
-        return MarkedChat(sequences, remarks)
+        pictures = tuple(chat.pictures)
+        return MarkedChat([each._replace(pictures=pictures) for each in sequences], remarks)
 
     def _render(self, chat: Chat, turns: list[Message], *, to_reply: bool = False) -> str:
         """Render some turns with the tools of `chat`, and with the template that it needs."""
-        jinja = self._template.text_for_tools if chat.uses_tools else self._template.text
-        return Quoter.restore(self._template.render(jinja, turns, chat.tools, to_reply=to_reply))
+        pictures = pictures_in(turns)
+        jinja = self.jinja(with_tools=chat.uses_tools, with_pictures=bool(pictures))
+        text = Quoter.restore(self._template.render(jinja, turns, chat.tools, to_reply=to_reply))
+        return self._placeholders.expand(text, pictures) if pictures else text
 
     def _normalize(self, chat: Chat, where: str) -> tuple[Chat, set[str]]:
         """Give reasoning and calls the form that the template reads, and quote special tokens.
 
         Return the new chat, and the remarks about it.
         """
+        self._placeholders.check(chat.pictures, where)
         turns: list[Message] = []
         for turn in chat.messages:
             if turn["role"] == "assistant":
@@ -150,10 +172,16 @@ class ConversationWriter:
         quoted_turns = [turn if turn["role"] == "assistant" else quote(turn) for turn in turns]
         quoted = Chat(quoted_turns, quote(chat.tools))
         if quoted == unquoted:
-            return quoted, set()
+            return self._with_picture_tokens_quoted(quoted), set()
         if self._template.parses_special_tokens:
-            return unquoted, {"special_parsed"}
-        return quoted, {"special_as_text"}
+            return self._with_picture_tokens_quoted(unquoted), {"special_parsed"}
+        return self._with_picture_tokens_quoted(quoted), {"special_as_text"}
+
+    def _with_picture_tokens_quoted(self, chat: Chat) -> Chat:
+        """A picture's token is text in any turn, since the model would look for its features."""
+        if not self._placeholders.tokens:
+            return chat
+        return Chat(self._placeholders.quote(chat.messages), self._placeholders.quote(chat.tools))
 
     def _normalize_reasoning(self, turn: Message, where: str) -> Message:
         for key in REASONING_KEYS:
@@ -269,7 +297,7 @@ class ConversationWriter:
             elif turn["role"] in ("assistant", "tool"):
                 # Inference leaves out the reasoning of earlier turns too.
                 dropped |= _dropped_parts(turn, everything) - {"lost_reasoning"}
-            elif turn["content"].strip() not in everything:
+            elif not all(text in everything for text in _texts_of(turn)):
                 self._refuse_if_dropped(chat, index, where)
         return dropped
 
@@ -353,12 +381,17 @@ def _only_adds_calls(earlier: Message, turn: Message) -> bool:
     return bool(both_call and marked_alike and not says_more)
 
 
+def _texts_of(turn: Message) -> list[str]:
+    """Return the texts between a turn's pictures, without the white space around them."""
+    return [text.strip() for text in turn["content"].split(MARKER)]
+
+
 def _dropped_parts(turn: Message, rendered: str) -> set[str]:
     """Return a remark for each part of a turn that the rendered text lacks."""
     if turn["role"] == "assistant":
         turn = _with_reasoning_extracted(turn)
     dropped = set()
-    if not _appears_in(turn["content"].strip(), rendered):
+    if not all(_appears_in(text, rendered) for text in _texts_of(turn)):
         dropped.add("lost_text")
     if not _appears_in(_reasoning_of(turn), rendered):
         dropped.add("lost_reasoning")

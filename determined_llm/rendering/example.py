@@ -37,6 +37,10 @@ class Media(NamedTuple):
         size = (picture.width, picture.height)
         return cls(picture.address, picture.digest, start, end, *size, picture.content)
 
+    def moved(self, offset: int) -> "Media":
+        """Return the same picture, so many tokens later."""
+        return self._replace(start=self.start + offset, end=self.end + offset)
+
     @property
     def picture(self) -> Picture:
         """The picture itself, which is the same wherever its tokens stand."""
@@ -63,6 +67,14 @@ class Example(NamedTuple):
         """Return an example of these tokens in which nothing is learned."""
         tokens = np.array(input_ids, np.int32)
         return cls(tokens, np.full_like(tokens, IGNORE))
+
+    def prefix(self, length: int) -> "Example":
+        """Return the first `length` tokens, or fewer if that would end inside a picture."""
+        for item in self.media:
+            if item.start < length < item.end:
+                length = item.start
+        media = tuple(item for item in self.media if item.end <= length)
+        return Example(self.input_ids[:length], self.labels[:length], self.fields, media)
 
     def row_fields(self) -> dict[str, Any]:
         """Return `fields` as a dictionary, which is empty if the example has none."""

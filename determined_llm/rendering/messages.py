@@ -113,6 +113,17 @@ def pictures_in(turns: Iterable[Message]) -> list[Picture]:
     return [picture for turn in turns for picture in turn.get("pictures", ())]
 
 
+def with_pictures(turns: Iterable[Message], pictures: Iterable[Picture]) -> list[Message]:
+    """Return the turns with these pictures, in order, in place of whatever `pictures` lists."""
+    remaining = iter(pictures)
+    replaced = []
+    for turn in turns:
+        if "pictures" in turn:
+            turn = turn | {"pictures": [next(remaining) for _ in turn["pictures"]]}
+        replaced.append(turn)
+    return replaced
+
+
 def content_parts(
     turn: Message, picture_part: Callable[[Picture], dict[str, Any]]
 ) -> list[dict[str, Any]]:

@@ -10,6 +10,8 @@ Nothing here reads a file. `data.pictures.files` makes references, and opens the
 
 import dataclasses
 
+import xxhash
+
 MARKER = "\ufdd1"
 """Stands for one picture in a turn's content. Unicode reserves it for a program's own use."""
 WRITTEN_MARKER = "<image>"
@@ -32,6 +34,11 @@ class Picture:
     """The height in pixels, once the picture is turned upright."""
     address: str = dataclasses.field(default="", compare=False, repr=False)
     """The absolute path or the bucket's URL of the picture's file. For a picture that lies inside
-    a row, as in Parquet or as base64, it is `data.pictures.files.INSIDE` and the rows' file."""
+    a row, as in Parquet or as base64, it is `data.pictures.files.INSIDE` and its `Row.source`."""
     content: bytes | None = dataclasses.field(default=None, compare=False, repr=False)
     """The bytes of a picture that lies inside a row, while that row is in memory."""
+
+
+def digest_of_bytes(content: bytes) -> str:
+    """Return the `Picture.digest` of a picture's file."""
+    return xxhash.xxh3_128_hexdigest(content)

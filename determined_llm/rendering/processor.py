@@ -22,6 +22,7 @@ import xxhash
 from determined_llm.config.images import SAVED_KEYS, Images
 from determined_llm.rendering.pictures import Picture
 from determined_llm.utils.errors import UserError, first_line, near_match
+from determined_llm.utils.libraries import needing_vision_extra
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +37,12 @@ _PER_TOKEN = ("input_ids", "attention_mask", *_TOKEN_TYPES)
 # These settings change the values of pixels and not their number, and skip most of the work.
 _QUICKEST = {"do_normalize": False, "do_rescale": False, "resample": 0}
 _SAMPLE_SIZE = (96, 64)
+_TELLING_SIZES = (_SAMPLE_SIZE, (480, 640), (1600, 1200))
+# The names under which configs give the tokens that a model treats as other than text.
+_MEDIA_TOKENS = (
+    "image_token_id", "boi_token_id", "eoi_token_id", "vision_start_token_id",
+    "vision_end_token_id", "video_token_id", "audio_token_id",
+)  # fmt: skip
 _REMEMBERED_SIZES = 4096
 _PROCESSOR_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 _loading = threading.RLock()
@@ -64,14 +71,26 @@ class PictureProcessor:
     """A model's own processor, with the job's `images` settings. `of` makes one."""
 
     def __init__(
-        self, name: str, options: Mapping[str, Any], settings: Images, token_id: int
+        self,
+        config: "PreTrainedConfig",
+        tokenizer: "PreTrainedTokenizerBase",
+        name: str,
+        options: Mapping[str, Any],
+        settings: Images,
     ) -> None:
-        self._name = name
+        self.name = name
+        """The folder or Hub repository that the processor is read from."""
         self._options = dict(options)
         self.settings = settings
         """The job's `max_pixels` and `processor`, over those that were saved with the model."""
-        self.token_id = token_id
+        self.token_id: int = config.image_token_id
         """The id of the token whose embedding the model replaces with a picture's features."""
+        added = {number: text for text, number in tokenizer.get_added_vocab().items()}
+        named = {key: added.get(getattr(config, key, None)) for key in _MEDIA_TOKENS}
+        self.tokens = frozenset(filter(None, named.values()))
+        """The spellings of the tokens that stand for pictures or other media, or around them."""
+        self._opener = named["vision_start_token_id"] or ""
+        self._closer = named["vision_end_token_id"] or ""
         self._processor: Any = None
         self._sample: Mapping[str, Any] = {}
         self._quick_settings: dict[str, Any] = {}
@@ -93,8 +112,7 @@ class PictureProcessor:
         The tokenizer is changed in two ways, so that both are saved with it. It stores the `given`
         settings, over any that it had. If it has no chat template, it gets the processor's.
         """
-        token_id = getattr(config, "image_token_id", None)
-        if token_id is None or not name:
+        if getattr(config, "image_token_id", None) is None or not name:
             return None
         saved = tokenizer.init_kwargs.get(_KEY) or {}
         own = given.model_dump(include=SAVED_KEYS, exclude_defaults=True) if given else {}
@@ -103,7 +121,7 @@ class PictureProcessor:
             merged["processor"] = saved.get("processor", {}) | own["processor"]
         if merged:
             tokenizer.init_kwargs[_KEY] = merged
-        processor = cls(name, options, Images(**merged), token_id)
+        processor = cls(config, tokenizer, name, options, Images(**merged))
         if not tokenizer.chat_template and processor.chat_template:
             tokenizer.chat_template = processor.chat_template
         return processor
@@ -115,7 +133,7 @@ class PictureProcessor:
 
         try:
             revision = self._options.get("revision")
-            file = cached_file(self._name, "chat_template.json", revision=revision)
+            file = cached_file(self.name, "chat_template.json", revision=revision)
         except OSError:
             return None
         return json.loads(Path(file).read_text("utf-8"))["chat_template"] if file else None
@@ -125,12 +143,30 @@ class PictureProcessor:
         """The text that a chat template writes for a picture, and that `placeholder` replaces."""
         return str(self.loaded().image_token)
 
+    @property
+    def token_with_tags(self) -> str:
+        """What to write for a picture where the chat template knows of none."""
+        return self._opener + self.token + self._closer
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """Those of `settings` that are not the defaults, as JSON. This loads nothing."""
+        return self.settings.model_dump(include=SAVED_KEYS, exclude_defaults=True)
+
+    @functools.cached_property
+    def token_digest(self) -> str:
+        """A hash that differs between processors that give some sample pictures other tokens."""
+        samples = [self.placeholder(Picture("", *size), "a sample") for size in _TELLING_SIZES]
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.token_id, samples]).encode())
+
     @functools.cached_property
     def digest(self) -> str:
         """A hash of all the settings that decide what `placeholder` and `inputs` return."""
         processor = self._with_settings()
         own = {name: value for name, value in processor.items() if not isinstance(value, dict)}
-        parts = [own, processor["image_processor"], self.settings.max_pixels]
+        # The classes for Pillow and for torchvision resize a little differently.
+        backend = type(self.loaded().image_processor).__name__
+        parts = [own, processor["image_processor"], backend, self.settings.max_pixels]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
     def placeholder(self, picture: Picture, where: str) -> str:
@@ -203,12 +239,15 @@ class PictureProcessor:
         from transformers import AutoProcessor
 
         try:
-            processor = AutoProcessor.from_pretrained(self._name, **self._options)
+            with needing_vision_extra(self.name):
+                processor = AutoProcessor.from_pretrained(self.name, **self._options)
+        except UserError:
+            raise
         except (OSError, ImportError, *_PROCESSOR_ERRORS) as error:
             raise UserError(
-                f"{self._name}: its processor for pictures cannot be loaded ({first_line(error)}). "
+                f"{self.name}: its processor for pictures cannot be loaded ({first_line(error)}). "
                 "Check that the model has its `processor_config.json` or "
-                "`preprocessor_config.json`, and that Pillow and torchvision are installed."
+                "`preprocessor_config.json`."
             ) from None
         if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
             raise self._unsupported("it has no processor that gives a picture tokens")
@@ -238,6 +277,8 @@ class PictureProcessor:
             ) from None
         if self.token_id not in np.asarray(self._sample["input_ids"]):
             raise self._unsupported("its processor and its config name different image tokens")
+        if processor.image_token not in self.tokens:
+            raise self._unsupported("its tokenizer lacks the processor's token for pictures")
         self._quick_settings = settings | _QUICKEST
         try:
             is_same = self._replacement(processor, _SAMPLE_SIZE, self._quick_settings) == expected
@@ -248,7 +289,7 @@ class PictureProcessor:
 
     def _unsupported(self, reason: str) -> UserError:
         return UserError(
-            f"{self._name} cannot be given pictures here, as {reason}. Name another model."
+            f"{self.name} cannot be given pictures here, as {reason}. Name another model."
         )
 
     def _placeholder_of_size(self, size: tuple[int, int]) -> str:

@@ -10,7 +10,8 @@ training and validation.
 import dataclasses
 from typing import Any, NamedTuple
 
-from determined_llm.rendering.messages import Message
+from determined_llm.rendering.messages import Message, pictures_in
+from determined_llm.rendering.pictures import Picture
 
 IGNORE = -100
 """The label of a token that is not learned."""
@@ -36,6 +37,11 @@ class Chat:
         if self.tools:
             return True
         return any(turn.get("tool_calls") or turn["role"] == "tool" for turn in self.messages)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """The pictures of all the turns, in order."""
+        return pictures_in(self.messages)
 
 
 @dataclasses.dataclass
@@ -72,6 +78,8 @@ class MarkedText(NamedTuple):
     text: str
     spans: list[Span]
     """The parts of the text that are learned, in order."""
+    pictures: tuple[Picture, ...] = ()
+    """All the pictures of the chat. The text has the placeholders of the first few, or of all."""
 
 
 class MarkedChat(NamedTuple):

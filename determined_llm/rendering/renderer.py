@@ -29,6 +29,7 @@ from determined_llm.rendering.calls import CallReader
 from determined_llm.rendering.conversations import ConversationWriter
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, Tool, check_characters
+from determined_llm.rendering.placeholders import Placeholders
 from determined_llm.rendering.processor import PictureProcessor
 from determined_llm.rendering.records import IGNORE, Chat, MarkedChat
 from determined_llm.rendering.replies import ReplyFormat
@@ -201,8 +202,12 @@ class Renderer(TextRenderer):
         )
         self.reply_format = ReplyFormat(tokenizer, self._template)
         """What the template writes around a reply."""
-        self._quoter = Quoter(tokenizer, self.reply_format.control_tokens)
-        self._writer = ConversationWriter(self._template, self.reply_format, self._quoter)
+        self._placeholders = Placeholders(tokenizer, pictures)
+        self._quoted_tokens = self.reply_format.control_tokens | self._placeholders.tokens
+        self._quoter = Quoter(tokenizer, self._quoted_tokens)
+        self._writer = ConversationWriter(
+            self._template, self.reply_format, self._quoter, self._placeholders
+        )
         self.stop_tokens = self.reply_format.stop_tokens
         self._stop_ids = self.end_tokens()
         self.template = self._template.text
@@ -210,10 +215,14 @@ class Renderer(TextRenderer):
         self.template_for_tools = self._template.text_for_tools
         """The Jinja text for any chat. It differs where `template` could not write tools."""
 
+    def template_to_save(self, *, with_tools: bool, with_pictures: bool) -> str:
+        """Return the Jinja text to save with a model whose data had tools, pictures or both."""
+        return self._writer.jinja(with_tools=with_tools, with_pictures=with_pictures)
+
     def prompt(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the chat's tokens up to where the assistant's next reply begins, unlabelled."""
         text = self._writer.write(chat, where, to_reply=True)
-        return Example.of_prompt(self._encode_chat(text))
+        return self._unlabelled(self._encode_chat(text), chat)
 
     def next_prompt(self, so_far: Example, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the prompt for an episode's next reply, which begins with `so_far` if it can.
@@ -233,27 +242,34 @@ class Renderer(TextRenderer):
         found = self._writer.continuation(chat, str(sampled), where)
         if found is None:
             text = self._writer.write(chat, where, to_reply=True)
-            return Example.of_prompt(self._encode_chat(text, quoter))
+            return self._unlabelled(self._encode_chat(text, quoter), chat)
         text, reply_end = found
         whole = self._encode_chat(text, quoter)
         before = self._encode_chat(text[:reply_end], quoter)
+        anew = self._unlabelled(whole, chat)
         if whole[: len(before)] != before:  # One token spans the end of a truncated reply.
-            return Example.of_prompt(whole)
+            return anew
         added = np.array(whole[len(before) :], so_far.input_ids.dtype)
         input_ids = np.concatenate([so_far.input_ids, added])
-        return so_far._replace(input_ids=input_ids, labels=np.full_like(input_ids, IGNORE))
+        offset = len(so_far.input_ids) - len(before)
+        new_media = [item.moved(offset) for item in anew.media if item.start >= len(before)]
+        labels = np.full_like(input_ids, IGNORE)
+        return Example(input_ids, labels, so_far.fields, (*so_far.media, *new_media))
+
+    def _unlabelled(self, input_ids: list[int], chat: Chat) -> Example:
+        return self._placeholders.place(Example.of_prompt(input_ids), chat.pictures)
 
     @functools.cached_property
     def _result_quoter(self) -> Quoter:
         """Also escapes the tags that are not special tokens, such as Qwen's `</tool_response>`."""
         tags = {token for token in self.added_tokens if TAG.fullmatch(token)}
         in_template = {tag for tag in tags if tag in self.template_for_tools}
-        return Quoter(self.tokenizer, self.reply_format.control_tokens | in_template)
+        return Quoter(self.tokenizer, self._quoted_tokens | in_template)
 
     def scored(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the whole chat for a reward model, with a label only on the scored last token."""
         text = self._writer.write(chat, where, to_reply=False)
-        example = Example.of_prompt(self._encode_chat(text))
+        example = self._unlabelled(self._encode_chat(text), chat)
         example.labels[-1:] = example.input_ids[-1:]
         return example
 
@@ -331,7 +347,7 @@ class Renderer(TextRenderer):
     @functools.cached_property
     def batch_tokenizer(self) -> BatchTokenizer:
         """The tokenizer that turns the texts of `mark` into examples."""
-        return BatchTokenizer(self.tokenizer, self._quoter)
+        return BatchTokenizer(self.tokenizer, self._quoter, self._placeholders)
 
     def answer_tokens(self, answer: str) -> list[int]:
         """Return the tokens that training would teach for this answer, with its stop token."""

@@ -177,6 +177,8 @@ class ReplyFormat:
         decode = self._tokenizer.decode
         if tags is None:
             text = decode(reply, skip_special_tokens=True)
+            if self._before_answer == " ":  # As in SmolVLM's "Assistant: ", it ends the header.
+                text = text.removeprefix(" ")
             return split_generated(text) if text.lstrip().startswith("<think>") else (None, text)
         reply = self._without_header(reply)
         text = decode([token for token in reply if token not in self._hidden_ids])

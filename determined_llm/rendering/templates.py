@@ -17,6 +17,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.rendering.messages import Message
+from determined_llm.rendering.picture_templates import PICTURE_PART, TEXT_AS_PARTS, for_template
 from determined_llm.utils.errors import UserError, first_line, near_match
 
 # For base models. It needs no new tokens, and ends each reply with one that generation stops at.
@@ -44,8 +45,9 @@ TOOLS_AS_TEXT = """\
   {%- endfor %}
   {%- if message['role'] == 'tool' %}
     {%- set plain.text = '<tool_response>' ~ plain.text ~ '</tool_response>' %}
-  {%- elif message['role'] == 'user' %}
-    {%- set plain.text = plain.listing ~ plain.text %}
+  {%- elif message['role'] == 'user' and plain.listing %}
+    {%- set plain.text = plain.listing ~ plain.text if plain.text is string
+        else [{'type': 'text', 'text': plain.listing}] + plain.text %}
     {%- set plain.listing = '' %}
   {%- endif %}
   {%- set role = 'user' if message['role'] == 'tool' else message['role'] %}
@@ -73,7 +75,10 @@ _LISTING_AS_TEXT = """\
 {%- for message in messages %}
   {%- if listed.pending and message['role'] == 'user' %}
     {%- set listing = '<tools>\\n' ~ tools | map('tojson') | join('\\n') ~ '\\n</tools>\\n\\n' %}
-    {%- set message = dict(message, content=listing ~ message['content']) %}
+    {%- set said = message['content'] %}
+    {%- set said = listing ~ said if said is string
+        else [{'type': 'text', 'text': listing}] + said %}
+    {%- set message = dict(message, content=said) %}
     {%- set listed.pending = none %}
   {%- endif %}
   {%- set listed.messages = listed.messages + [message] %}
@@ -201,6 +206,8 @@ class Template:
         system = system or default_system(chosen)
         chosen = _SAVED_SYSTEM.sub("", chosen)
         settings, body = _split_settings(chosen, arguments or {}, special_tokens, section)
+        if self._reads_only_parts(settings, body):
+            body = TEXT_AS_PARTS + body
         sample = self._render_sample(settings + body, section)
         if adds_bos(tokenizer) and not sample.startswith(tokenizer.bos_token):
             body = "{{- bos_token -}}" + body
@@ -232,7 +239,7 @@ class Template:
         """Render the turns with the Jinja in `text`. `to_reply` is `add_generation_prompt`."""
         return str(
             self._tokenizer.apply_chat_template(
-                turns,
+                [for_template(turn) for turn in turns],
                 tools=tools,
                 chat_template=with_fixed_date(text),
                 add_generation_prompt=to_reply,
@@ -248,6 +255,29 @@ class Template:
             return self.render(text, turns, tools, to_reply=to_reply)
         except TEMPLATE_ERRORS:
             return ""
+
+    @functools.cached_property
+    def writes_pictures(self) -> bool:
+        """Whether the template writes something for a picture among a turn's parts."""
+        question = {"type": "text", "text": ASKED}
+        samples = []
+        for parts in ([question], [PICTURE_PART, question]):
+            turn: Any = {"role": "user", "content": parts}
+            samples.append(self.try_render(self.text, [turn]))
+        without, with_picture = samples
+        prints_the_list = repr(question) in with_picture
+        return ASKED in with_picture and with_picture != without and not prints_the_list
+
+    def _reads_only_parts(self, settings: str, body: str) -> bool:
+        """Return whether the template writes a sample chat only if its texts are given as parts."""
+
+        def writes_sample(text: str) -> bool:
+            sample = self.try_render(settings + text, [QUESTION, REPLY])
+            return ASKED in sample and SAID in sample
+
+        if writes_sample(body) or not writes_sample(TEXT_AS_PARTS + body):
+            return False
+        return "'type'" not in self.try_render(settings + TEXT_AS_PARTS + body, [QUESTION])
 
     def _choose(self, given: str | None) -> str:
         """Return the Jinja text to start from."""

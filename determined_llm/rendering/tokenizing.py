@@ -8,6 +8,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.placeholders import Placeholders
 from determined_llm.rendering.records import IGNORE, MarkedText, Span
 from determined_llm.rendering.special_tokens import QUOTE, Quoter, build_backend
 from determined_llm.rendering.templates import adds_bos
@@ -22,10 +23,17 @@ class BatchTokenizer:
         encodings = batch_tokenizer.encode_batch([each.text for each in marked], with_offsets=True)
         examples = list(map(batch_tokenizer.chat_example, marked, encodings))
 
-    `quoter` is needed only for chats, whose text may hold quoted special tokens.
+    `quoter` and `placeholders` are needed only for chats, whose text may hold quoted special tokens
+    and pictures.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, quoter: Quoter | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        quoter: Quoter | None = None,
+        placeholders: Placeholders | None = None,
+    ) -> None:
+        self._placeholders = placeholders or Placeholders(tokenizer, None)
         self._backend = build_backend(tokenizer.backend_tokenizer.to_str())
         self._quoter = quoter
         self._bos_id = tokenizer.bos_token_id if adds_bos(tokenizer) else None
@@ -85,7 +93,7 @@ class BatchTokenizer:
                 offsets = cut_offsets
         tokens = np.array(ids, np.int32)
         labels = np.where(overlaps(offsets, marked.spans), tokens, IGNORE)
-        return Example(tokens, labels.astype(np.int32))
+        return self._placeholders.place(Example(tokens, labels.astype(np.int32)), marked.pictures)
 
 
 def overlaps(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:

@@ -55,7 +55,7 @@ def _recipe_without_weights(job: Job) -> EncodingConfig:
         "name": fetch_without_weights(model.name),
         "tokenizer": fetch_without_weights(model.tokenizer),
     }
-    return encoding_config(job, ModelSpec.of(model.model_copy(update=names)))
+    return encoding_config(job, ModelSpec.of(model.model_copy(update=names), images=job.images))
 
 
 def _write_on_all_ranks(

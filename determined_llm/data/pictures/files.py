@@ -10,25 +10,23 @@ read, and never the web.
 """
 
 import base64
+import dataclasses
 import io
-import os
-import stat
 from typing import TYPE_CHECKING
 
-import xxhash
 from PIL import Image
 
-from determined_llm.data.pictures import decoding
-from determined_llm.rendering.pictures import Picture
+from determined_llm.data.pictures import decoding, embedded, written
+from determined_llm.rendering.pictures import Picture, digest_of_bytes
 from determined_llm.rendering.processor import PictureProcessor, scaled_down
 from determined_llm.storage.paths import is_url, path_of
-from determined_llm.utils.errors import Outage, UserError, first_line
+from determined_llm.utils.errors import UserError, first_line
 
 if TYPE_CHECKING:
     import torch
 
 INSIDE = "inside:"
-"""Begins the address of a picture that lies inside a row. The file of rows follows it."""
+"""Begins the address of a picture that lies inside a row. Its `Row.source` follows."""
 _BUCKET_SCHEMES = ("s3://", "gs://", "az://")
 _JPEG_START = b"\xff\xd8\xff"
 _REMEMBERED_SIZES = 2**14
@@ -42,25 +40,47 @@ def picture_at(name: str, where: str) -> Picture:
     `name` is a path, which is absolute or starts at the working folder, or a bucket's URL. `where`
     begins error messages.
     """
-    if is_url(name) and not name.startswith(_BUCKET_SCHEMES):
+    address = written.address_of(name, None)
+    if is_url(address) and not address.startswith(_BUCKET_SCHEMES):
         raise UserError(
             f"{where}: a picture is given as a URL, and none is ever fetched. Download the "
             "pictures, and name their files."
         )
-    address = name if is_url(name) else os.path.abspath(os.path.expanduser(name))  # noqa: PTH100, PTH111
+    try:
+        path_of(address)
+    except UserError as error:  # Its message leaves out any secret that the URL holds.
+        raise UserError(f"{where}: {error}") from None
     what = f"{where}: the picture {address:.300}"
-    return _checked(read_file(address, what), address, what)
+    return _checked(_read_file(address, what), address, what)
 
 
-def picture_of(content: bytes, where: str, rows_file: str = "") -> Picture:
-    """Return the reference to a picture that lies inside a row, after checking its bytes."""
-    picture = _checked(content, INSIDE + rows_file, f"{where}: the picture")
-    return Picture(picture.digest, picture.width, picture.height, picture.address, content)
+def picture_of(content: bytes, where: str, source: str = "") -> Picture:
+    """Return the reference to a picture that lies inside a row, after checking its bytes.
+
+    `source` is the row's `Row.source`, which a reference needs if it is to be stored.
+    """
+    picture = _checked(content, INSIDE + source, f"{where}: the picture")
+    return dataclasses.replace(picture, content=content)
+
+
+def stored(picture: Picture) -> Picture:
+    """Return a reference that holds no bytes, after copying any that it held into the cache."""
+    if picture.content is None:
+        return picture
+    embedded.keep(picture.address.removeprefix(INSIDE), picture.content)
+    return dataclasses.replace(picture, content=None)
+
+
+def name_of(picture: Picture) -> str:
+    """Return where a picture is, for people: its path, or "inside" and the file of its row."""
+    if picture.address.startswith(INSIDE):
+        return f"inside {embedded.shown(picture.address.removeprefix(INSIDE))}"
+    return picture.address
 
 
 def open_picture(picture: Picture) -> Image.Image:
     """Return a picture's pixels: upright, in RGB, and on white where it is transparent."""
-    return decoding.decode(_content_of(picture), f"The picture {picture.address}")
+    return decoding.decode(_content_of(picture), f"The picture {name_of(picture)}")
 
 
 def picture_inputs(processor: PictureProcessor, picture: Picture) -> dict[str, "torch.Tensor"]:
@@ -75,7 +95,7 @@ def data_url(picture: Picture, max_pixels: int | None = None) -> str:
     quality, since it would be many times as large as a PNG. Any other picture loses nothing.
     """
     content = _content_of(picture)
-    image = scaled_down(decoding.decode(content, f"The picture {picture.address}"), max_pixels)
+    image = scaled_down(decoding.decode(content, f"The picture {name_of(picture)}"), max_pixels)
     if content.startswith(_JPEG_START):
         return _as_url(image, "jpeg", quality=95, subsampling=0)
     return _as_url(image, "png", compress_level=3)
@@ -88,33 +108,19 @@ def thumbnail(picture: Picture, side: int = 128) -> str:
     return _as_url(image, "jpeg", quality=70)
 
 
-def digest_of_bytes(content: bytes) -> str:
-    """Return the `Picture.digest` of a picture's file."""
-    return xxhash.xxh3_128_hexdigest(content)
-
-
-def read_file(address: str, what: str) -> bytes:
+def _read_file(address: str, what: str) -> bytes:
     """Return the bytes of a picture's file. `what` names it at the start of an error message."""
-    missing = UserError(
-        f"{what} is not there. Correct its path, which starts at the folder of the rows' file."
-    )
+    path = path_of(address)
     try:
-        path = path_of(address)
-        # Reading a pipe or a device might never end.
-        is_file = stat.S_ISREG(path.on_disk.stat().st_mode) if path.on_disk else path.is_file()
-        if not is_file:
-            raise missing
+        if not path.is_file():  # That also rules out a pipe, whose reading might never end.
+            raise UserError(
+                f"{what} is not there. A relative path starts at the folder of the rows' file."
+            )
         if path.size() > decoding.MAX_BYTES:
             raise UserError(f"{what} is larger than {decoding.MAX_BYTES:,} bytes. Scale it down.")
         with path.open("rb") as file:
             return file.read()
-    except (FileNotFoundError, NotADirectoryError):
-        raise missing from None
-    except Outage:
-        raise
-    except (OSError, ValueError) as error:
-        if str(error).startswith(what):
-            raise
+    except OSError as error:
         raise UserError(f"{what} cannot be read ({first_line(error)}).") from None
 
 
@@ -132,8 +138,10 @@ def _checked(content: bytes, address: str, what: str) -> Picture:
 def _content_of(picture: Picture) -> bytes:
     if picture.content is not None:
         return picture.content
-    what = f"The picture {picture.address}"
-    content = read_file(picture.address, what)
+    if picture.address.startswith(INSIDE):
+        return embedded.find(picture.address.removeprefix(INSIDE), picture.digest)
+    what = f"The picture {name_of(picture)}"
+    content = _read_file(picture.address, what)
     if digest_of_bytes(content) != picture.digest:
         raise UserError(
             f"{what} has changed since its row was read. Put the earlier picture back, or start "

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fsspec.utils import glob_translate
 
+from determined_llm.data.pictures.written import PICTURE_FILE
 from determined_llm.data.reading.formats import format_of
 from determined_llm.storage import files
 from determined_llm.storage.interface import StoredPath
@@ -76,7 +77,7 @@ def _is_data(path: Path | StoredPath) -> bool:
 
     A file with an unknown ending counts, so that it is refused later and not silently left out.
     """
-    if _LEFT_BY_TOOLS.fullmatch(path.name):
+    if _LEFT_BY_TOOLS.fullmatch(path.name) or PICTURE_FILE.search(path.name):
         return False
     if _ABOUT_THE_DATA.match(path.name):
         return format_of(path) not in (None, "text")
@@ -119,6 +120,8 @@ def _find_in_bucket(place: StoredPath) -> list[StoredPath]:
 
 
 def _warn_of_skipped(source: Path | StoredPath, skipped: list[Path]) -> None:
+    # Pictures lie beside the rows that name them, and are not rows themselves.
+    skipped = [path for path in skipped if not PICTURE_FILE.search(path.name)]
     if not skipped:
         return
     # Hidden files come last, as they are the least likely to be missed.

@@ -35,6 +35,8 @@ _BY_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 _PREFIX_BYTES = 256
 _BATCH_ROWS = 256
+_BATCH_BYTES = 2**24
+_READ_BYTES = 2**20
 
 ReadText = Callable[[TextIO, str], Iterator[RowOrText]]
 """A function that reads a plain text file, given the open file and its name."""
@@ -59,7 +61,7 @@ def read_file(
     with _naming_file(path, encoding):
         if kind == "parquet":
             with _open_bytes(path) as raw:
-                yield from arrow_rows(pq.ParquetFile(raw).iter_batches(_BATCH_ROWS), name)
+                yield from arrow_rows(_parquet_batches(raw), name)
         elif kind == "arrow":
             yield from arrow_rows(_arrow_batches(path), name)
         else:
@@ -129,6 +131,20 @@ def _open_text(
         yield stream
 
 
+def _parquet_batches(raw: Any) -> Iterator[pa.RecordBatch]:
+    """Yield a Parquet file's rows in batches that are small even if the rows hold pictures."""
+    file = pq.ParquetFile(raw, buffer_size=_READ_BYTES, pre_buffer=False)
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        rows_at_once = _rows_at_once(group.num_rows, group.total_byte_size)
+        yield from file.iter_batches(rows_at_once, row_groups=[number])
+
+
+def _rows_at_once(count: int, size: int) -> int:
+    """Return how many rows to convert at a time, if `count` of them take `size` bytes."""
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * count // max(size, 1)))
+
+
 def _arrow_batches(path: StoredPath) -> Iterator[pa.RecordBatch]:
     """Yield the batches of either kind of Arrow file: one with a footer, or a stream."""
     with _open_bytes(path) as raw:
@@ -149,8 +165,9 @@ def arrow_rows(batches: Iterable[pa.Table | pa.RecordBatch], name: str) -> Itera
     """
     number = 0
     for batch in batches:
-        for start in range(0, len(batch), _BATCH_ROWS):
-            for fields in batch.slice(start, _BATCH_ROWS).to_pylist():
+        step = _rows_at_once(len(batch), batch.nbytes)
+        for start in range(0, len(batch), step):
+            for fields in batch.slice(start, step).to_pylist():
                 number += 1
                 where = f"{name}, row {number}"
                 sizes = (len(value) for value in fields.values() if isinstance(value, str))

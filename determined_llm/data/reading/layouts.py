@@ -14,12 +14,15 @@ set of roles that together make a record. Example:
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from determined_llm.data.pictures import written
+from determined_llm.data.pictures.rows import RowPictures
 from determined_llm.data.reading import inferred, leaderboard, turns
-from determined_llm.data.reading.columns import outer_names, refuse_pictures, with_nested_fields
+from determined_llm.data.reading.columns import outer_names, with_nested_fields
 from determined_llm.data.reading.prompts import PromptTemplate
 from determined_llm.data.reading.roles import (
     LOSS_MASKS,
@@ -29,6 +32,7 @@ from determined_llm.data.reading.roles import (
     repeats_prompt,
 )
 from determined_llm.data.reading.rows import Row, normal_name
+from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat, Pair, Record, Text
 from determined_llm.utils.errors import UserError, near_match
 
@@ -49,6 +53,8 @@ _NAMES = {
     "rejected": ("rejected", "non_preferred_output"),
     "text": ("text",),
 }
+USUAL_COLUMNS = frozenset([*itertools.chain(*_NAMES.values()), *written.USUAL_COLUMNS])
+"""The names by which a column gets a role without the job's `columns`."""
 # The roles that no column plays when a prompt template makes the prompt.
 _REPLACED_BY_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
 _AROUND_PROMPT = ("context", "system", "history", "tools")
@@ -165,11 +171,14 @@ class Layouts:
         self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
         self._text_alone = text_alone
         self._prefer_prompt = prefer_prompt
-        self._columns = dict(columns or {})
+        self.columns = dict(columns or {})
+        """The job's mapping from roles to columns."""
+        self._columns = dict(self.columns)
         self._dotted_names = [column for column in self._columns.values() if "." in column]
         # `label` and `margin` belong to no layout, so keep them apart. The method `extra` reads
         # them.
         self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
+        self._picture_column = self._columns.pop("image", None)
         # A model may have saved `prompt: question`, which must not hide a leaderboard's row.
         names_others = not set(self._columns.values()) <= set(leaderboard.COLUMNS.values())
         self._may_read_leaderboard = not (template or names_others)
@@ -215,6 +224,7 @@ class Layouts:
     def _find_roles(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         """Return the columns that could play each role."""
         taken = {normal_name(column) for column in self._columns.values()}
+        taken.add(normal_name(self._picture_column or "image"))
         found: dict[str, list[str]] = {}
         template = self._template
         if template:  # It is given all the columns that it names.
@@ -233,18 +243,21 @@ class Layouts:
             found[role] = [name for name in names if normal_name(name) in accepted]
         return found
 
-    def record(self, row: Row, as_pair: bool = False) -> Record | None:
+    def record(self, row: Row, as_pair: bool = False, opens: bool = True) -> Record | None:
         """Return only the record that `read` makes, which is None for a row that holds nothing."""
-        return self.read(row, as_pair).record
+        return self.read(row, as_pair, opens).record
 
-    def read(self, given: Row, as_pair: bool = False) -> ReadRow:
+    def read(self, given: Row, as_pair: bool = False, opens: bool = True) -> ReadRow:
         """Convert a row to a record, and update `counts` and `unused_columns`.
 
         A preference row gives its chosen `Chat`, or with `as_pair` a `Pair` of both chats. The
         record is None for an empty row, and for a row that `infer` failed to answer.
 
-        Raise `UserError` if the row is unreadable, fits no layout, is ambiguous or holds a picture,
-        or if `as_pair` is set and the row is not a preference row.
+        The row's pictures are read and checked. With `opens=False` they stay `WrittenPicture`s,
+        which is quick, but the chat cannot be rendered.
+
+        Raise `UserError` if the row is unreadable, fits no layout, is ambiguous or has a bad
+        picture, or if `as_pair` is set and the row is not a preference row.
         """
         if given.problem:
             raise UserError(given.problem)
@@ -252,8 +265,9 @@ class Layouts:
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         if not filled:
             return ReadRow(row)
+        pictures = RowPictures(row, self._picture_column, opens)
         if self._may_read_leaderboard and not as_pair and leaderboard.is_row(row):
-            return self._read_leaderboard_row(row)
+            return self._with_pictures(self._read_leaderboard_row(row), pictures)
         # Match on the non-null columns first, and only then on all columns, because Arrow gives
         # each row the columns of all rows.
         match = self._match(filled) or self._match(tuple(row.fields))
@@ -265,14 +279,16 @@ class Layouts:
         self.counts[layout] += 1
         learned_role, _ = _LEARNED[layout]
         self._learned_columns[layout].update(columns.get(learned_role, ()))
-        read = self._build(row, layout, columns, as_pair)
         if self._template:
-            read.bare_prompt = self._template.bare(row)
-        unused = read.unused
-        self.unused_columns.update(unused)
-        refuse_pictures(row, unused)
+            with_markers = pictures.row_with_markers()
+            read = self._build(with_markers, layout, columns, as_pair)
+            read.row = row
+            read.bare_prompt = self._template.bare(with_markers)
+        else:
+            read = self._build(row, layout, columns, as_pair)
         if layout == "messages" and isinstance(read.record, Chat):
             self._refuse_conflicts_with_chat(read, read.record)
+        read = self._with_pictures(read, pictures)
         is_early = self.counts.total() <= _ROWS_CHECKED_FOR_ANSWERS
         if isinstance(read.record, Text) and self._text_alone and is_early:
             self._check_text_is_alone(read)
@@ -284,9 +300,36 @@ class Layouts:
         read = ReadRow(row, chat, roles, is_from_leaderboard=True)
         self.counts[leaderboard.LAYOUT] += 1
         self._learned_columns[leaderboard.LAYOUT].add(leaderboard.COLUMNS["completion"])
-        self.unused_columns.update(read.unused)
-        refuse_pictures(row, read.unused)
         return read
+
+    def _with_pictures(self, read: ReadRow, pictures: RowPictures) -> ReadRow:
+        """Put the row's pictures into its record, and note the columns that are still unused."""
+        if read.record is not None:
+            read.record = pictures.in_record(read.record)
+        if pictures.columns:
+            read.roles = read.roles | {"image": pictures.columns}
+        unused = read.unused
+        self.unused_columns.update(unused)
+        pictures.refuse_unused(unused)
+        return read
+
+    def templated_turn(
+        self, given: Row, template: PromptTemplate, unused: Collection[str], opens: bool = True
+    ) -> tuple[Message, list[str]]:
+        """Return the user's turn that a template makes of a row, with the row's pictures in it.
+
+        `unused` are the columns that nothing else reads. Those that hold no pictures are returned
+        too. `opens` and the errors are as for `read`.
+        """
+        pictures = RowPictures(
+            with_nested_fields(given, self._dotted_names), self._picture_column, opens
+        )
+        text = template.fill(pictures.row_with_markers(beside=given))
+        (turn,) = pictures.in_turns([{"role": "user", "content": text}])
+        used = {*pictures.columns, *outer_names(pictures.columns, given.fields).values()}
+        still_unused = [name for name in unused if name not in used]
+        pictures.refuse_unused(still_unused)
+        return turn, still_unused
 
     def _build(
         self, row: Row, layout: str, columns: dict[str, list[str]], as_pair: bool

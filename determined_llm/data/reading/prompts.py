@@ -30,7 +30,10 @@ class PromptTemplate:
         self.columns = {normal_name(name) for name in self.names}
         """The same columns in the form of `normal_name`, for comparing."""
         if not self.names:
-            raise UserError(f"hyperparameters.{key}: it names no column. Write {{column}}.")
+            raise UserError(
+                f"hyperparameters.{key}: it names no column. Write {{column}}, or {{image}} for "
+                "the place of the row's picture."
+            )
 
     def fill(self, row: Row) -> str:
         """Return the row's prompt. Raise `UserError` if the row lacks one of the columns."""

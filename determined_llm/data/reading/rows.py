@@ -32,6 +32,10 @@ class Row(NamedTuple):
 
     That usually means that stray quotes have merged separate rows.
     """
+    file: str | None = None
+    """The absolute path or the URL of the row's file, at whose folder relative paths start."""
+    source: str | None = None
+    """The JSON text of a `Source` that reads this row's file again, from any working folder."""
 
 
 class TextPiece(NamedTuple):

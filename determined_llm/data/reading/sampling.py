@@ -10,6 +10,7 @@ import xxhash
 from determined_llm.data.reading.columns import with_nested_fields
 from determined_llm.data.reading.rows import Row, RowOrText, TextPiece, fold, normal_name
 from determined_llm.data.reading.turns import conversation
+from determined_llm.rendering.messages import pictures_in
 from determined_llm.utils.errors import UserError, near_match
 
 
@@ -84,10 +85,12 @@ def _values(row: Row, columns: Sequence[str]) -> list[object]:
 
 
 def _compared_text(value: object, where: str) -> str:
-    """Return a cell as text. Of a chat only the user's words count, so its replies may differ."""
+    """Return a cell as text. Of a chat only the user's words and the pictures count."""
     try:
         turns = conversation(value, where)
     except UserError:  # The cell is no chat, or a broken one, which the row's reader will report.
         is_nested = isinstance(value, list | dict)
         return json.dumps(value, sort_keys=True, default=str) if is_nested else str(value or "")
-    return " ".join(turn["content"] for turn in turns if turn["role"] == "user")
+    said = [turn["content"] for turn in turns if turn["role"] == "user"]
+    pictures = [str(getattr(picture, "value", "") or "") for picture in pictures_in(turns)]
+    return " ".join(said + pictures)

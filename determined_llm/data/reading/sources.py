@@ -8,7 +8,8 @@ for row in opened.rows(layouts.is_header):
 import dataclasses
 import functools
 import io
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -29,6 +30,7 @@ from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
 _HUB_KEYS = ("subset", "revision", "files")
+_KEYS_THAT_FIND_ROWS = {"path", "split", "encoding", "columns", *_HUB_KEYS}
 
 
 @dataclasses.dataclass
@@ -44,6 +46,8 @@ class OpenSource:
     """The files on the Hub, if the source is streamed from there. `paths` is then empty."""
     splits: dict[StoredPath, str | None] = dataclasses.field(default_factory=dict)
     """All the files of a folder or pattern, each with the split that its name says, if any."""
+    hub_split: str | None = None
+    """The split that is read of a data set on the Hub, such as `train[:100]`."""
 
     @property
     def found(self) -> Sequence[StoredPath]:
@@ -88,6 +92,10 @@ class OpenSource:
                     raise UserError(describe_joined_lines(row.where))
                 yield row
 
+    def all_rows(self, is_header: IsHeader) -> Iterator[Row]:
+        """Yield every row, whatever the source's `fraction`. Plain text files give none."""
+        return (row for row in self._items(is_header, _no_rows) if isinstance(row, Row))
+
     def whole_texts(self) -> Iterator[str]:
         """Yield the content of each plain text file, with its line endings as they are."""
         for path in self.paths:
@@ -104,13 +112,28 @@ class OpenSource:
     def _items(self, is_header: IsHeader, read_text: formats.ReadText) -> Iterator[RowOrText]:
         if self.hub:
             name = self.source.path if self.hub.most_rows is not None else self.hub.name
-            yield from formats.arrow_rows(self.hub.tables(), name)
+            rows = formats.arrow_rows(self.hub.tables(), name)
+            yield from self._located(rows, None, {"split": self.hub_split})
         elif self.hub_dataset is not None:
             tables = self.hub_dataset.with_format("arrow").iter(256)
-            yield from formats.arrow_rows(tables, self.source.path)
+            rows = formats.arrow_rows(tables, self.source.path)
+            yield from self._located(rows, None, {"split": self.hub_split})
         else:
             for path in self.paths:
-                yield from formats.read_file(path, self.source.encoding, is_header, read_text)
+                items = formats.read_file(path, self.source.encoding, is_header, read_text)
+                file = os.path.abspath(path.on_disk) if path.on_disk else str(path)  # noqa: PTH100
+                encoding = None if formats.is_binary(path) else self.source.encoding
+                alone = {"path": file, "split": None, "encoding": encoding}
+                yield from self._located(items, file, alone)
+
+    def _located(
+        self, items: Iterable[RowOrText], file: str | None, changes: dict[str, Any]
+    ) -> Iterator[RowOrText]:
+        """Give each row its `file`, and as its `source` this one with these changes."""
+        narrowed = self.source.model_copy(update=changes)
+        source = narrowed.model_dump_json(include=_KEYS_THAT_FIND_ROWS, exclude_none=True)
+        for item in items:
+            yield item._replace(file=file, source=source) if isinstance(item, Row) else item
 
 
 def _prompt_lines(stream: TextIO, name: str) -> Iterator[Row]:
@@ -187,9 +210,10 @@ def _open_hub(source: Source, key: str, split: str, stream_cache: Path | None) -
     _check_encoding(source, key, has_text_files=False)
     streamed = find_hub_files(source, key, split, stream_cache) if stream_cache else None
     if streamed:
-        return OpenSource(source, [], hub=streamed)
+        return OpenSource(source, [], hub=streamed, hub_split=split)
     dataset, downloaded = download_split(source, key, split)
-    return OpenSource(source, [path_of(path) for path in downloaded], hub_dataset=dataset)
+    paths = [path_of(path) for path in downloaded]
+    return OpenSource(source, paths, hub_dataset=dataset, hub_split=split)
 
 
 def _choose_split(

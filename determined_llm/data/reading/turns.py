@@ -3,14 +3,18 @@
     conversation([{"from": "human", "value": "Hi"}], where) == [{"role": "user", "content": "Hi"}]
 
 Throughout, `where` is the place of the value in its file, with which error messages begin.
+A turn's pictures are not read here: `pictures.rows.RowPictures` does that.
 """
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, cast
 
+from determined_llm.data.pictures import written
 from determined_llm.data.reading import rows
 from determined_llm.rendering.messages import REASONING_KEYS, Message, ToolCall, as_text
+from determined_llm.rendering.pictures import MARKER, WRITTEN_MARKER, Picture
 from determined_llm.utils.errors import UserError
 
 _ROLES = {
@@ -107,10 +111,15 @@ def _message(turn: object, where: str) -> Message:
     if not calls and not given.keys() & {"content", "value"}:
         raise UserError(f"{where}: no `content` among {', '.join(given)}. Add or rename it.")
 
-    if fields.get("images") or fields.get("image"):
-        raise UserError(f"{where}: it holds a picture, and only text can be used. Remove the row.")
-
-    message: Message = {"role": _ROLES[speaker], "content": _content(content, where)}
+    text, pictures = _content(content, where)
+    beside = written.from_cell(fields.get("images") or fields.get("image"), where)
+    if beside:
+        text, pictures = _with_pictures_beside(text, pictures, beside, where)
+    message: Message = {"role": _ROLES[speaker], "content": text}
+    if pictures:
+        if message["role"] == "assistant":
+            raise UserError(f"{where}: a reply cannot hold a picture. Move it to a user's turn.")
+        message["pictures"] = pictures
     if calls:
         message["tool_calls"] = [_tool_call(call, where) for call in decoded(calls, list, where)]
     weight = fields.get("weight", 1)
@@ -159,25 +168,52 @@ def _verdicts(fields: dict[str, Any], marks: dict[str, bool]) -> list[bool | Non
     return verdicts
 
 
-def _content(value: object, where: str) -> str:
-    """Return a turn's text, which may be given as a list of parts."""
+def _content(value: object, where: str) -> tuple[str, list[Picture]]:
+    """Return a turn's text and pictures, which may be given as a list of parts."""
     if not isinstance(value, list):
-        return as_text(value, where)
-    texts = []
+        return as_text(value, where), []
+    pictures: list[Picture] = []
+    texts = [""]  # The text before each picture, and after the last.
     for part in value:
-        if isinstance(part, dict):
-            text = part.get("text")
-            if text is None and part.get("type", "text") == "text":
-                text = part.get("value")
-            is_text = str(part.get("type", "text")).endswith("text")
-            if text is None or not (text or is_text):
-                raise UserError(
-                    f"{where}: a content part of type `{part.get('type')}` has no text. "
-                    "Only text can be used; remove the part or the row."
-                )
-            part = text
-        texts.append(as_text(part, where))
-    return "".join(texts)
+        if written.is_part(part):
+            pictures.append(written.from_part(part, where))
+            texts.append("")
+        else:
+            texts[-1] += _text_of_part(part, where)
+    if not pictures:
+        return texts[0], []
+    return MARKER.join(text.replace(MARKER, "") for text in texts), pictures
+
+
+def _text_of_part(part: object, where: str) -> str:
+    if not isinstance(part, dict):
+        return as_text(part, where)
+    text = part.get("text")
+    if text is None and part.get("type", "text") == "text":
+        text = part.get("value")
+    is_text = str(part.get("type", "text")).endswith("text")
+    if text is None or not (text or is_text):
+        raise UserError(
+            f"{where}: a content part of type `{part.get('type')}` has no text. "
+            "Only text and pictures can be used; remove the part or the row."
+        )
+    return as_text(text, where)
+
+
+def _with_pictures_beside(
+    text: str, in_parts: list[Picture], beside: Sequence[Picture], where: str
+) -> tuple[str, list[Picture]]:
+    """Place the pictures under a turn's own `images`, as Ollama has them, at markers or first."""
+    if in_parts:
+        raise UserError(f"{where}: it has pictures in `content` and beside it. Keep one form.")
+    text = text.replace(MARKER, "").replace(WRITTEN_MARKER, MARKER)
+    markers = text.count(MARKER)
+    if markers not in (0, len(beside)):
+        raise UserError(
+            f"{where}: it has {len(beside)} picture(s) and {markers} `<image>` marker(s). Give "
+            "each picture one marker."
+        )
+    return text if markers else MARKER * len(beside) + text, list(beside)
 
 
 def _tool_call(value: object, where: str) -> ToolCall:

@@ -18,7 +18,8 @@ Account = dict[str, Any]
 """The dict that `Encoder.account` returns. A stored account also has its examples' `digest`.
 
 `counts` has the total under `rows`, and the number of rows with each finding. `first_dropped` maps
-each finding to the location of the first such row, even if that row was kept.
+each finding to the location of the first such row, even if that row was kept. A source with
+pictures also counts `pictures` and `picture_tokens`, and has the `processor` that made them tokens.
 """
 
 _MAX_OVERLONG_SHARE = 0.05
@@ -71,6 +72,9 @@ def join_accounts(accounts: list[Account]) -> Account:
     joined["longest"] = max(account["longest"] for account in accounts)
     firsts = collections.ChainMap(*(account["first_dropped"] for account in accounts))
     joined["first_dropped"] = dict(sorted(firsts.items()))
+    for account in accounts:
+        if "processor" in account:
+            joined["processor"] = account["processor"]
     return joined
 
 
@@ -115,7 +119,10 @@ def _describe_needed_length(account: Account) -> str:
     # Only a prefix of a huge row is tokenized, so `longest` is a lower bound.
     if "measured_in_part" in account["counts"]:
         return f"The longest has over {account['longest']:,} tokens, so split such rows."
-    return f"`data.max_length: {account['longest']}` keeps them, if the model reads so much."
+    remedy = f"`data.max_length: {account['longest']}` keeps them, if the model reads so much."
+    if "overlong_with_pictures" in account["counts"]:
+        remedy += " `images.max_pixels` or `images.processor` can give their pictures fewer tokens."
+    return remedy
 
 
 def _may_drop(part: str, data: Data) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import filelock
 
 from determined_llm.config.data import Data
+from determined_llm.data.pictures import embedded
 from determined_llm.data.reading.sources import OpenSource
 from determined_llm.data.tokens import preparing
 from determined_llm.data.tokens.cache_entries import explaining_cache_errors, hold
@@ -14,6 +15,7 @@ from determined_llm.data.tokens.digests import (
     cache_folder,
     content_digests,
     digest_of,
+    pictures_digest,
     source_settings,
     tokenizer_digest,
 )
@@ -42,6 +44,7 @@ class TokenCache:
         self.recipe_description = _describe(recipe)
         self._data = data
         self._recipe = recipe
+        embedded.use_cache(self.root)
 
     def tokenized(self, stretches: list[Stretch], key: str) -> StoredPath:
         """Return the folder of a source's cache entry, tokenizing the source first if necessary.
@@ -85,7 +88,24 @@ class TokenCache:
         settings = source_settings(stretch.opened.source)
         rules = [self._recipe.version, self.recipe_description, self._data.shard_bytes]
         holdout = [self._data.holdout] if stretch.holds_out else False
-        return digest_of([content, settings, rules, [stretch.key, stretch.number, holdout]])
+        place = [stretch.key, stretch.number, holdout]
+        return digest_of(
+            [content, settings, rules, place, *self._describe_pictures(stretch.opened)]
+        )
+
+    def _describe_pictures(self, opened: OpenSource) -> list[object]:
+        """Return what else the shards of rows with pictures depend on, and nothing for text."""
+        processor = self._recipe.pictures
+        if processor is None:
+            return []
+        if opened.hub:  # Its rows are not read until they are tokenized.
+            return [opened.source.path, processor.name]
+        content = pictures_digest(opened, self.root)
+        if content is None:
+            return []
+        # The shards hold the pictures' addresses, so they do not serve a copy in another folder.
+        places = [str(path.on_disk.absolute() if path.on_disk else path) for path in opened.paths]
+        return [content, places, processor.digest]
 
     def shard_writer(
         self, folder: StoredPath, stretches: list[Stretch], names: list[str]
@@ -125,6 +145,8 @@ def _describe(recipe: EncodingConfig) -> dict[str, Any]:
     description |= recipe.kind.description
     if recipe.prompt_template:
         description["prompt_template"] = recipe.prompt_template
+    if recipe.pictures and recipe.pictures.changes:
+        description["images"] = recipe.pictures.changes
     return description
 
 

@@ -1,7 +1,8 @@
 """Manages the cache's folder: copies of what lies in object storage, its size limit, and pruning.
 
 Tokenized sources lie at the folder's top, whole folders from object storage in `downloads/`, and
-single shards from there in `shards/`.
+single shards from there in `shards/`. `pictures/` has copies of the pictures that lie inside rows,
+and `features/` what a frozen vision tower has made of each picture.
 """
 
 import contextlib
@@ -25,7 +26,15 @@ from determined_llm.utils.console import log, print_table
 from determined_llm.utils.errors import Damage, UserError
 
 SHARDS = "shards"
-_SUBFOLDERS = {"tokens": "", "download": "downloads", "shard": SHARDS}
+PICTURES = "pictures"
+_SUBFOLDERS = {
+    "tokens": "",
+    "download": "downloads",
+    "shard": SHARDS,
+    "pictures": PICTURES,
+    "features": "features",
+}
+_LISTED_TOGETHER = ("shard", "features")
 _LIMIT_VARIABLE = "DETLLM_CACHE_GB"
 _USUAL_LIMIT_GB = 20
 # Only what bears such a name is ever removed, as the folder may hold a user's files too.
@@ -37,7 +46,7 @@ class CacheEntry:
     """A file or folder in the cache, which is kept or removed as a whole."""
 
     kind: str
-    """`tokens`, `download` or `shard`."""
+    """`tokens`, `download`, `shard`, `pictures` or `features`."""
     path: Path
     size: int
     """The size in bytes."""
@@ -69,15 +78,16 @@ def list_entries(root: Path, kinds: tuple[str, ...] = tuple(_SUBFOLDERS)) -> lis
 
 
 def print_entries(root: Path) -> None:
-    """Print the table of `detllm cache`, in which all copies of shards share one line."""
+    """Print the table of `detllm cache`, in which all shards share one line, as do features."""
     entries = list_entries(root)
-    shards = [entry for entry in entries if entry.kind == "shard"]
-    lines = [entry for entry in entries if entry.kind != "shard"]
-    if shards:
-        size = sum(shard.size for shard in shards)
-        lines.append(
-            CacheEntry(f"{len(shards):,} shards", root / SHARDS, size, shards[-1].last_used)
-        )
+    lines = [entry for entry in entries if entry.kind not in _LISTED_TOGETHER]
+    for kind in _LISTED_TOGETHER:
+        alike = [entry for entry in entries if entry.kind == kind]
+        if alike:
+            folder = root / _SUBFOLDERS[kind]
+            size = sum(entry.size for entry in alike)
+            title = f"{len(alike):,} {folder.name}"
+            lines.append(CacheEntry(title, folder, size, alike[-1].last_used))
     table = [["kind", "GB", "last used", "where"]]
     for entry in lines:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))

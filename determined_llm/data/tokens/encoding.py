@@ -24,6 +24,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data import Source
+from determined_llm.data.pictures import files
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.long_texts import shorten, text_pieces
 from determined_llm.data.reading.rows import Row, TextPiece
@@ -33,7 +34,8 @@ from determined_llm.data.tokens.pairs import answers_one_prompt
 from determined_llm.data.tokens.row_kinds import RowKind, row_kind
 from determined_llm.data.tokens.short_replies import ShortReplies
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message
+from determined_llm.rendering.messages import Message, with_pictures
+from determined_llm.rendering.processor import PictureProcessor
 from determined_llm.rendering.records import IGNORE, Chat, MarkedText, Pair, Text, Tokens
 from determined_llm.rendering.renderer import Renderer
 from determined_llm.rendering.tokenizing import BatchTokenizer
@@ -70,6 +72,11 @@ class EncodingConfig:
         """What a row becomes. Without a renderer it can only be text."""
         return row_kind(self.rows if self.renderer else "text")
 
+    @property
+    def pictures(self) -> PictureProcessor | None:
+        """The processor for the rows' pictures, or None if rows with pictures are refused."""
+        return self.renderer.pictures if self.renderer else None
+
     def build_encoder(self, source: Source) -> "Encoder":
         """Return an encoder for one source of training data."""
         layouts = self.kind.layouts(source.columns, self.prompt_template)
@@ -78,6 +85,10 @@ class EncodingConfig:
 
 _Untokenized = MarkedText | TextPiece | Example
 """One sequence of a row: a rendered chat, plain text, or an example that has its tokens already."""
+
+
+def _with_stored_pictures(chat: Chat) -> Chat:
+    return Chat(with_pictures(chat.messages, map(files.stored, chat.pictures)), chat.tools)
 
 
 def _text_of(sequence: _Untokenized) -> str:
@@ -156,7 +167,7 @@ class Encoder:
         template_changes = []
         if renderer and has_chats:
             template_changes = renderer.template_changes(with_tools=self.counts["with_tools"] > 0)
-        return {
+        account = {
             "counts": {name: count for name, count in self.counts.items() if count > 0},
             "layouts": dict(self.layouts.counts),
             "unused_columns": sorted(self.layouts.unused_columns),
@@ -166,6 +177,9 @@ class Encoder:
             "short_replies": self._replies.prompts,
             "longest": self._longest,
         }
+        if self.counts["pictures"] and self._recipe.pictures:
+            account["processor"] = self._recipe.pictures.token_digest
+        return account
 
     def _note(self, what: str, where: str) -> None:
         """Count a reason for dropping a row, or a remark on a row that is kept."""
@@ -220,7 +234,8 @@ class Encoder:
 
     def _render_row(self, row: Row) -> _RenderedRow | None:
         where = row.where
-        read = self._kind.read(row, self.layouts)
+        # A model that reads only text refuses a picture, whatever its file holds.
+        read = self._kind.read(row, self.layouts, opens=self._recipe.pictures is not None)
         record = read.record
         if row.joins_lines:
             self._note("joined_lines", where)
@@ -271,6 +286,8 @@ class Encoder:
             self._note("no_pair", where)
             return None
         self._track_system_and_reply(chats[0].messages, origin)
+        if chats[0].pictures or chats[-1].pictures:  # Rows wait in batches, but their bytes do not.
+            chats = [_with_stored_pictures(chat) for chat in chats]
         fields = self._kind.fields(row, read, self.layouts)
         shorten_text = functools.partial(self._shorten, where=where)
         rendered = self._kind.render(chats, renderer, where, shorten_text)
@@ -286,7 +303,8 @@ class Encoder:
     def _track_system_and_reply(self, turns: list[Message], origin: Origin) -> None:
         """Note whether all rows share a system turn, and whether their replies are a few labels."""
         if len(self._systems) < 2:
-            self._systems.add(turns[0]["content"] if turns[0]["role"] == "system" else "")
+            is_plain_system = turns[0]["role"] == "system" and "pictures" not in turns[0]
+            self._systems.add(turns[0]["content"] if is_plain_system else "")
         reply = turns[-1]["content"] if turns[-1]["role"] == "assistant" else ""
         self._replies.add(reply, prompts=[origin.last_loose_key])
 
@@ -355,8 +373,14 @@ class Encoder:
             if others:
                 examples += map(self._label, others, self._tokenize(others))
             for example in self._keep(row, examples):
-                yield row.origin.with_media(example.media), example
+                self._count_pictures(example)
+                yield row.origin, example
         yield from self._blocks.take_full()
+
+    def _count_pictures(self, example: Example) -> None:
+        for item in example.media:
+            self.counts["pictures"] += 1
+            self.counts["picture_tokens"] += item.end - item.start
 
     def _keep(self, row: _RenderedRow, examples: list[Example]) -> list[Example]:
         """Return the examples to store for a row, with its fields, or none if it is dropped."""
@@ -387,12 +411,13 @@ class Encoder:
             )
         if length > limit and self._recipe.overlong == "drop":
             self._note("overlong", where)
+            self.counts["overlong_with_pictures"] += any(example.media for example in examples)
             return []
         kept = []
         for example in examples:
-            labels = example.labels[:limit]
-            if (labels[1:] != IGNORE).any() or not self._kind.needs_labels:
-                kept.append(Example(example.input_ids[:limit], labels, media=example.media))
+            fitted = example.prefix(limit)
+            if (fitted.labels[1:] != IGNORE).any() or not self._kind.needs_labels:
+                kept.append(fitted)
         if not kept:
             self._note("no_labels", where)
         self.counts["truncated"] += bool(kept) and length > limit

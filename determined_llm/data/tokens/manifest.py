@@ -21,8 +21,9 @@ from determined_llm.storage.interface import StoredPath
 from determined_llm.utils.errors import Damage, UserError
 
 MANIFEST_FILE = "prepared.json"
-PREPARED_FORMAT = 3
-"""Format 1 had no shards, and formats 1 and 2 had no keys of prompts."""
+PREPARED_FORMAT = 4
+"""Format 1 had no shards, formats 1 and 2 had no keys of prompts, and format 4 adds pictures."""
+_FORMAT_OF_TEXT = 3
 
 SourceEntry = dict[str, Any]
 """One source in one split: its `name`, `weight`, `examples`, `account`, `sizes` and `shards`.
@@ -69,7 +70,11 @@ def write_manifest(
         raise UserError(
             f"{folder} lacks {min(missing)}. Put the output where all nodes see it, and run again."
         )
-    manifest = {"format_version": PREPARED_FORMAT, "recipe": recipe, "job": job, "splits": splits}
+    # Only data with pictures would be misread by a release that knows none.
+    accounts = [entry["account"] for entries in splits.values() for entry in entries]
+    has_pictures = any("pictures" in account["counts"] for account in accounts)
+    version = PREPARED_FORMAT if has_pictures else _FORMAT_OF_TEXT
+    manifest = {"format_version": version, "recipe": recipe, "job": job, "splits": splits}
     contents[MANIFEST_FILE] = checksums.seal(manifest)
     for name, content in contents.items():
         with (folder / name).writing() as path:

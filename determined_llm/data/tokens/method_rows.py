@@ -2,10 +2,18 @@
 
 import math
 
+from determined_llm.data.pictures import written
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.data.reading.turns import first_speaker, is_conversation
-from determined_llm.rendering.messages import Message, as_text, split_reasoning, without_marks
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import (
+    Message,
+    as_text,
+    split_reasoning,
+    with_pictures,
+    without_marks,
+)
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
@@ -52,10 +60,10 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     is its conversation. The keys are:
 
     - `where`: the row's line or row number.
-    - `turns`: the prompt's messages.
+    - `turns`: the prompt's messages. `prompt_turns` gives them their pictures again.
     - `is_chat`: whether the data gave the prompt as messages rather than as plain text.
     - `reference`: the row's own reply without reasoning, or None if it is missing or truncated.
-    - `columns`: all of the row's columns except `prompt`.
+    - `columns`: all of the row's columns except `prompt`, with None for a picture's bytes.
     - `tools` and `reference_calls`, if present: the tool schemas, and the reply's tool calls. An
       empty list of calls says that no call is the right answer.
 
@@ -68,7 +76,10 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     if reply["role"] != "assistant" or read.is_truncated:
         reply = {"role": "assistant", "content": ""}
     _, reference = split_reasoning(reply["content"])
-    columns = {name: value for name, value in row.fields.items() if normal_name(name) != "prompt"}
+    cells = row.fields
+    if chat.pictures:
+        cells = written.changed_fields(row, layouts.columns, _without_bytes)
+    columns = {name: value for name, value in cells.items() if normal_name(name) != "prompt"}
     # Rewards get every column, unless one of their own arguments has its name.
     layouts.unused_columns = {
         name
@@ -77,7 +88,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     }
     fields: dict[str, object] = {
         "where": row.where.rpartition(", ")[2],  # Without the file's name, which may change.
-        "turns": [without_marks(turn) for turn in without_reply(chat).messages],
+        "turns": [_as_stored(turn) for turn in without_reply(chat).messages],
         "is_chat": has_turns or read.is_from_leaderboard,
         "reference": reference or None,
         "columns": columns,
@@ -87,6 +98,22 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     if "tool_calls" in reply:
         fields["reference_calls"] = reply["tool_calls"]
     return fields
+
+
+def _without_bytes(value: str | bytes) -> object:
+    return None if written.is_inline(value) else value
+
+
+def _as_stored(turn: Message) -> dict[str, object]:
+    stored: dict[str, object] = dict(without_marks(turn))
+    if "pictures" in turn:  # The example's `media` has the rest.
+        stored["pictures"] = [picture.digest for picture in turn["pictures"]]
+    return stored
+
+
+def prompt_turns(example: Example) -> list[Message]:
+    """Return the `turns` that `fields_for_rewards` stored with a prompt, with their pictures."""
+    return with_pictures(example.row_fields()["turns"], [item.picture for item in example.media])
 
 
 def without_reply(chat: Chat) -> Chat:

@@ -6,19 +6,19 @@ trained models. So the way in which they are computed must not change.
 A prompt has two keys, and neither depends on letter case or spacing. The *loose* key hashes only
 the user turns before the reply. The *exact* key hashes all the turns before the reply. A *place* is
 a row's location in its file, such as "line 7". A *block* is a pretraining example that is packed
-from several documents.
+from several documents. Every key also covers the content of the pictures that it is about.
 """
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import xxhash
 
 from determined_llm.data.reading.rows import fold
-from determined_llm.rendering.example import Media
 from determined_llm.rendering.messages import Message, check_characters
+from determined_llm.rendering.pictures import MARKER, WRITTEN_MARKER
 from determined_llm.rendering.records import IGNORE, Chat, Pair, Record, Text, Tokens
 
 # A longer document is hashed without normalizing case and spacing. Normalizing it would slow
@@ -61,14 +61,6 @@ class Origin(NamedTuple):
         keys = keys[len(keys) - 2 * len(self.places) :]
         return map(PromptKeys, self.places, keys[::2], keys[1::2])
 
-    def with_media(self, media: Sequence[Media]) -> "Origin":
-        """Return keys that also depend on the media, so that one text on two pictures differs."""
-        if not media:
-            return self
-        digests = " ".join(item.digest for item in media)
-        prompts = tuple(_hash(f"{key} {digests}") for key in self.prompts)
-        return Origin(_hash(f"{self.content} {digests}"), prompts, self.places)
-
 
 def content_key(record: Record, where: str) -> int:
     """Return the hash of a row's whole content, for `Origin.content`.
@@ -86,6 +78,7 @@ def content_key(record: Record, where: str) -> int:
 
 def _as_json(record: Chat | Tokens | Pair) -> str:
     # Not `dataclasses.asdict`, which would copy every turn and spell a pair's chats otherwise.
+    # A picture is spelled by its `repr`, which has its digest and not its address.
     return json.dumps(vars(record), ensure_ascii=False, sort_keys=True, default=str)
 
 
@@ -115,13 +108,18 @@ def prompt_keys(record: Record, bare_prompt: str | None = None) -> tuple[int, ..
 def _chat_keys(turns: list[Message], bare_prompt: str | None) -> tuple[int, ...]:
     loose = _RunningKey()
     exact = _RunningKey()
-    loose.add(bare_prompt or "")
+    has_pictures = any("pictures" in turn for turn in turns)
+    bare_words = (bare_prompt or "").replace(WRITTEN_MARKER, " ") if has_pictures else bare_prompt
+    loose.add(bare_words or "")
     keys = []
     for start, end in itertools.pairwise([0, *_reply_positions(turns)]):
         for turn in turns[start:end]:
             exact.add(_content_and_calls(turn))
             if turn["role"] == "user" and bare_prompt is None:
-                loose.add(turn["content"])
+                loose.add(_words_of(turn))
+            for picture in turn.get("pictures", ()):
+                exact.add(picture.digest)
+                loose.add(picture.digest)
         keys += [loose.key(), exact.key()]
     return tuple(keys)
 
@@ -154,9 +152,13 @@ def _reply_positions(turns: list[Message]) -> list[int]:
     return [*positions, last]
 
 
+def _words_of(turn: Message) -> str:
+    return turn["content"].replace(MARKER, " ") if "pictures" in turn else turn["content"]
+
+
 def _content_and_calls(turn: Message) -> str:
     calls = [call["function"] for call in turn.get("tool_calls", ())]
-    return f"{turn['content']} {calls}" if calls else str(turn["content"])
+    return f"{turn['content']} {calls}" if calls else _words_of(turn)
 
 
 def _hash(text: str) -> int:

@@ -25,9 +25,11 @@ def pair_sides(pair: Example) -> list[Example]:
     """Return a stored pair as two examples, chosen and then rejected, each with the prompt."""
     prompt, chosen, _ = split_pair(pair)
     middle = len(prompt) + len(chosen)
+    chosen_media = tuple(item for item in pair.media if item.start < middle)
+    rejected_media = tuple(item.moved(-middle) for item in pair.media if item.start >= middle)
     return [
-        Example(pair.input_ids[:middle], pair.labels[:middle]),
-        Example(pair.input_ids[middle:], pair.labels[middle:]),
+        Example(pair.input_ids[:middle], pair.labels[:middle], media=chosen_media),
+        Example(pair.input_ids[middle:], pair.labels[middle:], media=rejected_media),
     ]
 
 
@@ -40,15 +42,19 @@ def join_sides(sides: list[Example], shared_prompt: list[int] | None = None) -> 
     tokens and both sides.
     """
     learned = [np.flatnonzero(side.labels != IGNORE) for side in sides]
-    tokens = [side.input_ids[: at[-1] + 1] for side, at in zip(sides, learned, strict=True)]
-    if np.array_equal(tokens[0], tokens[1]):
+    chosen, rejected = (side.prefix(at[-1] + 1) for side, at in zip(sides, learned, strict=True))
+    tokens = [chosen.input_ids, rejected.input_ids]
+    length = len(chosen.input_ids)
+    has_same_media = chosen.media_key(0, length) == rejected.media_key(0, length)
+    if has_same_media and np.array_equal(tokens[0], tokens[1]):
         return None
     if shared_prompt:  # As in TRL, all that follows it counts as the reply.
         start = _shared_length([shared_prompt, *tokens])
     else:  # Take the earlier start, since in one side a token may span the end of the prompt.
         start = min(at[0] for at in learned)
     labels = [np.where(np.arange(len(side)) < start, IGNORE, side) for side in tokens]
-    return Example(np.concatenate(tokens), np.concatenate(labels).astype(np.int32))
+    media = (*chosen.media, *(item.moved(length) for item in rejected.media))
+    return Example(np.concatenate(tokens), np.concatenate(labels).astype(np.int32), media=media)
 
 
 def answers_one_prompt(pair: Pair) -> bool:
@@ -63,12 +69,17 @@ def shared_prompt_if_diverging(chosen: Chat, rejected: Chat, where: str) -> Chat
 
     Return None in the usual case that only the last turn differs. Everything after the shared turns
     enters the preference loss. So `UserError` is raised if the data masks a reply there, as with
-    `train: false`. `where` is the row's location, for that message.
+    `train: false`, or has a picture there. `where` is the row's location, for that message.
     """
     shared = _shared_turns(chosen, rejected)
     if max(len(chosen.messages), len(rejected.messages)) <= len(shared) + 1:
         return None
     for turn in (*chosen.messages[len(shared) :], *rejected.messages[len(shared) :]):
+        if "pictures" in turn:
+            raise UserError(
+                f"{where}: a picture comes after the two chats have parted, where all tokens are "
+                "compared, and a picture's cannot be. Show it before they part, or remove the row."
+            )
         if turn["role"] == "assistant" and "train" in turn:
             raise UserError(
                 f"{where}: a reply is marked not to be learned, but the two chats have parted by "

@@ -100,6 +100,10 @@ class PreparedData:
         """Return whether any training or validation row lists or calls tools."""
         return any(s.account["counts"].get("with_tools") for s in self.train + self.validation)
 
+    def has_pictures(self) -> bool:
+        """Return whether any training or validation example has a picture."""
+        return any(s.account["counts"].get("pictures") for s in self.train + self.validation)
+
     def shared_system(self) -> str | None:
         """Return the system prompt that all training rows share, or None if they share none."""
         systems: set[str] = set()
@@ -181,6 +185,7 @@ def prepare(data: Data, recipe: EncodingConfig, is_resumed: bool = False) -> Pre
     for use in uses.list_uses(data):
         if uses.is_prepared(use.source):
             loaded = _from_folder(data, use, cache)
+            _refuse_other_processor(use, loaded.parts, recipe)
         else:
             loaded = _from_rows(data, use, cache)
             if not is_resumed:
@@ -254,6 +259,16 @@ def _from_folder(data: Data, use: SourceUse, cache: TokenCache) -> _LoadedSource
     if data.holdout is not None:
         return _LoadedSource(parts, held=None)
     return _LoadedSource(parts, held=folder.parts("validation", use.name, source))
+
+
+def _refuse_other_processor(use: SourceUse, parts: list[NamedPart], recipe: EncodingConfig) -> None:
+    """Refuse prepared pictures that this model would give other tokens, or could not read."""
+    for theirs in {part.account["processor"] for part in parts if "processor" in part.account}:
+        if recipe.pictures is None or recipe.pictures.token_digest != theirs:
+            raise UserError(
+                f"{use.key}: {use.source.path} has pictures, and was prepared for a model that "
+                "reads them in another way. Name that model, or prepare the data again."
+            )
 
 
 def _hold_out(sources: list[NamedPart], share: float | None) -> list[NamedPart]:

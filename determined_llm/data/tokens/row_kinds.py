@@ -87,9 +87,9 @@ class RowKind:
             template = PromptTemplate(prompt_template, "data.prompt_template")
         return Layouts(columns, template=template, **self._layout_options)
 
-    def read(self, row: Row, layouts: Layouts) -> ReadRow:
-        """Return the row as a record, with the columns that went into it."""
-        return layouts.read(row, as_pair=self.is_pair)
+    def read(self, row: Row, layouts: Layouts, opens: bool = True) -> ReadRow:
+        """Return the row as a record, with the columns that went into it. See `Layouts.read`."""
+        return layouts.read(row, as_pair=self.is_pair, opens=opens)
 
     def reason_to_drop(self, read: ReadRow) -> str | None:
         """Return "bad_example" for `label: false`, "cut" for a truncated reply, or None to keep."""

@@ -6,6 +6,7 @@ hashes ("keys") of its content and prompts, and its location in the source file.
 
 import bisect
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ import xxhash
 
 from determined_llm.data.tokens.holdout import Groups
 from determined_llm.data.tokens.origins import Origin
-from determined_llm.rendering.example import Example
+from determined_llm.rendering.example import Example, Media
 from determined_llm.rendering.records import IGNORE
 from determined_llm.utils.errors import Damage
 
@@ -33,19 +34,22 @@ _SCHEMA = pa.schema(
         "fields": pa.string(),  # Format 1 may lack it.
         "prompts": pa.list_(pa.uint64()),  # Formats 1 and 2 lack these two.
         "places": pa.list_(pa.string()),
+        "media": pa.string(),  # References to pictures, as JSON. Earlier files lack it.
     }
 )
 
 
 def write_arrow(path: Path, examples: Iterable[tuple[Origin, Example]]) -> str:
-    """Write the examples in constant memory. Return a digest of their tokens, labels and fields."""
+    """Write the examples in constant memory. Return a digest of all that is learned from them."""
     digest = xxhash.xxh3_128()
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
         batch = []
         tokens = 0
         for origin, example in examples:
             fields = (example.fields or "").encode()
-            digest.update(example.input_ids.tobytes() + example.labels.tobytes() + fields + b"|")
+            media = example.media_key(0, len(example.input_ids))
+            digest.update(example.input_ids.tobytes() + example.labels.tobytes())
+            digest.update(fields + media + b"|")
             batch.append((origin, example))
             # The fields and the example itself take memory too, so they count as some tokens.
             tokens += len(example.input_ids) + len(fields) // 4 + 64
@@ -70,9 +74,15 @@ def _record_batch(batch: list[tuple[Origin, Example]]) -> pa.RecordBatch:
         "fields": [each.fields for each in examples],
         "prompts": [origin.prompts for origin in origins],
         "places": [origin.places for origin in origins],
+        "media": [_media_as_json(each.media) for each in examples],
     }
     arrays = [pa.array(columns[field.name], field.type) for field in _SCHEMA]
     return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)
+
+
+def _media_as_json(media: tuple[Media, ...]) -> str | None:
+    assert all(item.content is None for item in media), "A shard holds no picture's bytes."
+    return json.dumps([item._asdict() for item in media]) if media else None
 
 
 def describe_sizes(lengths: Mapping[int, int], labelled: int) -> dict[str, Any]:
@@ -129,7 +139,9 @@ class ExampleStore:
         stored_labels = batch["labels"][row]
         labels = stored_labels.values.to_numpy() if stored_labels.is_valid else input_ids
         fields = batch["fields"][row].as_py() if "fields" in self._columns else None
-        return Example(input_ids, labels, fields)
+        stored_media = batch["media"][row].as_py() if "media" in self._columns else None
+        media = tuple(Media(**item) for item in json.loads(stored_media)) if stored_media else ()
+        return Example(input_ids, labels, fields, media)
 
     def column(self, name: str) -> np.ndarray:
         """Return a column of numbers, such as `length`, with one value for each example."""

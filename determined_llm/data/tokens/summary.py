@@ -8,6 +8,7 @@ from typing import Any
 
 from determined_llm.data.reading.rows import normal_name
 from determined_llm.data.tokens import accounts
+from determined_llm.data.tokens.digests import digest_of
 from determined_llm.data.tokens.order import epoch_counts, is_large
 from determined_llm.data.tokens.origins import PromptKeys
 from determined_llm.data.tokens.overlap import TrainedPrompts, find_trained, name_rows
@@ -38,7 +39,23 @@ def summarize(data: PreparedData, finds_overlap: bool = True) -> dict[str, Any]:
         if not data.is_held_out(source):  # Else its training source tells of these rows.
             described |= _rows(source)
         validation.append(described | _overlap(source, data, trained_here))
-    return {"fingerprint": data.fingerprint(), "train": train, "validation": validation}
+    return {
+        "fingerprint": data.fingerprint(),
+        "validation_rows": _digest_of_validation_rows(data),
+        "train": train,
+        "validation": validation,
+    }
+
+
+def _digest_of_validation_rows(data: PreparedData) -> str | None:
+    """Return a digest of the validation rows in any order, or None if there are none or too many.
+
+    It is the same for any tokenizer, except for pretraining blocks, which are keyed by tokens.
+    """
+    if not data.validation or is_large([source.part.shard_sizes for source in data.validation]):
+        return None
+    keys = {origin.content for source in data.validation for origin in source.part.origins()}
+    return digest_of(sorted(map(int, keys)))
 
 
 def _overlap(
@@ -109,6 +126,11 @@ def remarks(source: dict[str, Any]) -> tuple[list[str], list[str]]:
     if counts.keys() & {"good", "bad"}:
         notes.append(
             f"{counts.get('good', 0):,} rows are labelled good, and {counts.get('bad', 0):,} bad"
+        )
+    if "pictures" in counts:
+        notes.append(
+            f"{counts['pictures']:,} pictures take {counts['picture_tokens']:,} tokens, "
+            f"{counts['picture_tokens'] / counts['pictures']:,.0f} each"
         )
     if "text_characters" in counts:
         notes.append(f"{counts['text_characters']:,} characters of plain text cut into blocks")
