@@ -29,8 +29,6 @@ def run_trial() -> None:
         raise UserError("The worker has no trial. Use `detllm run` or `det experiment create`.")
     if cluster_info():  # `detllm run` has a first line of its own.
         log.info("Starting the trial.")
-    from determined_llm.plan import Hardware, make_plan  # It imports torch, which takes seconds.
-
     quiet_libraries()
     # Only a cluster trial writes here. The path is the same for all ranks of a container.
     scratch = Path(tempfile.gettempdir(), f"detllm-{os.environ.get('DET_ALLOCATION_ID')}")
@@ -47,9 +45,14 @@ def run_trial() -> None:
             # Block the import of DeepSpeed, which this training job does not use. accelerate would
             # import it whenever it is installed, at a cost in time and memory.
             sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+        task_module = f"determined_llm.tasks.{job.spec.module}"
+        if not job.needs_plan:
+            importlib.import_module(task_module).run_without_model(job, trial)
+            return
+        from determined_llm.plan import Hardware, make_plan  # It imports torch, which is slow.
+
         plan = make_plan(job, Hardware.detect(trial.ranks.size))
-        task = importlib.import_module(f"determined_llm.tasks.{job.spec.module}")
-        task.run(plan, trial)
+        importlib.import_module(task_module).run(plan, trial)
 
 
 def main() -> None:

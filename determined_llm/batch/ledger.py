@@ -7,7 +7,7 @@ is done, the parts are merged in input order into the result. For a result NAME,
     NAME                       the result, which appears at the end
     NAME.parts/job.json        the manifest: the job, and at the end the summary and checksums
     NAME.parts/rows/*.jsonl    the parts, which are removed at the end
-    NAME.parts/dropped.jsonl   the rows that gave no output, if there are any
+    NAME.parts/dropped.jsonl   the rows that gave no output, unless `list_dropped_in` names a file
 
 The chief is rank 0. `sharing.map_rows` calls a ledger's methods in the right order.
 """
@@ -38,6 +38,7 @@ from determined_llm.utils.trees import differences
 ROWS_VERSION = 3
 """The version of the rules by which this release produces rows. The manifest stores it."""
 _CHECKSUM_PREFIX = "xxh3_"
+_DECODER = json.JSONDecoder(parse_float=TypedNumber)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,10 @@ class RowResult:
     """Whether the summary counts the row as an error. Its outputs are written all the same."""
     malformed_calls: int = 0
     """The number of the row's replies that hold a tool call which cannot be read."""
+    like: int | str | None = None
+    """What a dropped row resembles: the index of an input row, or a row's place in another file."""
+    detail: str | None = None
+    """More about the `reason`, such as an error message."""
 
     def __post_init__(self) -> None:
         if bool(self.outputs) == bool(self.reason):
@@ -63,10 +68,12 @@ class RowResult:
 
 
 class DroppedRow(NamedTuple):
-    """An input row that gave no output: its number from 0, and the work's reason."""
+    """An input row that gave no output: its number from 0, and what its `RowResult` says."""
 
     row: int
     reason: str
+    like: int | str | None = None
+    detail: str | None = None
 
 
 @dataclasses.dataclass
@@ -118,6 +125,7 @@ class Ledger:
         self._manifest_file = f"{name}.parts/job.json"
         self._parts_folder = f"{name}.parts/rows"
         self._dropped_file = f"{name}.parts/dropped.jsonl"
+        self._always_lists_dropped = False
         # Each part's name contains this hash of the job, so that the parts of two jobs that write
         # to the same output are never mixed.
         job_text = json.dumps(self._job, sort_keys=True)
@@ -125,6 +133,14 @@ class Ledger:
         self._version = ROWS_VERSION
         self.where = f"{store.where}/{name}"
         """The result's path or URL, as messages show it."""
+
+    def list_dropped_in(self, name: str) -> None:
+        """Keep the list of dropped rows in the store's file `name`, even if it is empty.
+
+        Call it before `open`.
+        """
+        self._dropped_file = name
+        self._always_lists_dropped = True
 
     def open(self) -> Summary | None:
         """Begin or resume the job. Return its summary if it has already finished, else None.
@@ -191,7 +207,7 @@ class Ledger:
             parts = self._parts_in(folder)
             outputs = self._counted_outputs(parts, total, summary)
             file_checksums = {"result": self._write_result(outputs)}
-            if summary.dropped:
+            if summary.dropped or self._always_lists_dropped:
                 file_checksums["dropped"] = self._write_dropped(parts)
         self._write_manifest(summary=summary.counts(), **file_checksums)
         self._store.remove(self._parts_folder)
@@ -199,8 +215,12 @@ class Ledger:
 
     def results(self) -> list[Any]:
         """Return the rows of a finished result, which must be a JSON Lines file."""
+        return list(self.stream_results())
+
+    def stream_results(self) -> Iterator[Any]:
+        """Yield the rows of `results` one at a time."""
         with self._store.reading(self._name) as path, path.open(encoding="utf-8") as stream:
-            return [json.loads(line, parse_float=TypedNumber) for line in stream]
+            yield from map(_DECODER.decode, stream)
 
     def dropped(self) -> Iterator[DroppedRow]:
         """Yield the input rows of a finished job that gave no output, in input order."""
@@ -327,7 +347,7 @@ class Ledger:
         """Write the list of dropped rows, and return its checksum."""
         dropped = (result for result in merge_parts(parts) if not result.outputs)
         with self._store.writing(self._dropped_file) as path:
-            write_rows(path, ({"row": result.row, "reason": result.reason} for result in dropped))
+            write_rows(path, map(_dropped_line, dropped))
             return checksums.hash_file(path)
 
 
@@ -412,7 +432,7 @@ def _read_part(part: Path) -> list[RowResult]:
     results = []
     with contextlib.suppress(ValueError), part.open("rb") as stream:
         for line in stream:
-            results.append(_from_line(json.loads(line, parse_float=TypedNumber)))
+            results.append(_from_line(_DECODER.decode(line.decode())))
     return results
 
 
@@ -423,10 +443,15 @@ def _to_line(result: RowResult) -> dict[str, Any]:
         line["out"] = result.outputs[0]
     else:
         line["outputs"] = list(result.outputs)
-        line["reason"] = result.reason
+        line |= _dropped_line(result)
     if result.malformed_calls:
         line["malformed_calls"] = result.malformed_calls
     return line | {"tokens": result.tokens, "failed": result.failed}
+
+
+def _dropped_line(result: RowResult) -> dict[str, Any]:
+    line = {"row": result.row, "reason": result.reason, "like": result.like}
+    return line | {"detail": result.detail} if result.detail else line
 
 
 def _from_line(line: dict[str, Any]) -> RowResult:
@@ -437,4 +462,6 @@ def _from_line(line: dict[str, Any]) -> RowResult:
         tokens=line.get("tokens", 0),
         failed=line.get("failed", False),
         malformed_calls=line.get("malformed_calls", 0),
+        like=line.get("like"),
+        detail=line.get("detail"),
     )

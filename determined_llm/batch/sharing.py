@@ -63,6 +63,7 @@ def map_rows(
     *,
     sharing: Sharing = Sharing.BY_ROW,
     rows_before: int = 0,
+    unit: str = "rows",
 ) -> Summary:
     """Run `work` on the rows from 0 to `total - 1` that `ledger` lacks, and write the result file.
 
@@ -76,7 +77,7 @@ def map_rows(
 
     Progress metrics use the number of finished rows as their step. A job that calls this function
     several times passes the sum of the earlier totals as `rows_before`, so that the steps keep
-    rising.
+    rising. `unit` is what the log calls the rows.
 
     Example: keep only the rows that have a long text.
 
@@ -101,10 +102,10 @@ def map_rows(
     is_done = np.unpackbits(packed, count=total)
     done = int(is_done.sum())
     if done:
-        log.info("Resuming: %s of %s rows are done.", f"{done:,}", f"{total:,}")
+        log.info("Resuming: %s of %s %s are done.", f"{done:,}", f"{total:,}", unit)
     if done < total:
         trial.begin(rows_before + done)
-        meter = _Meter(trial, rows_before, done, total)
+        meter = _Meter(trial, rows_before, done, total, unit)
         batches = work(_rows_of_this_rank(trial, sharing, is_done))
         _run_rounds(trial, sharing, batches, ledger, meter)
     return by_chief(trial, lambda: ledger.finish(total))
@@ -225,8 +226,11 @@ class _PartBuffer:
 class _Meter:
     """Reports the job's progress and speed to the trial, and now and then to the log."""
 
-    def __init__(self, trial: Trial, rows_before: int, done_at_start: int, total: int) -> None:
+    def __init__(
+        self, trial: Trial, rows_before: int, done_at_start: int, total: int, unit: str
+    ) -> None:
         self._trial = trial
+        self._unit = unit
         self._rows_before = rows_before
         self._done_at_start = done_at_start
         self._total = total
@@ -248,5 +252,6 @@ class _Meter:
         self._trial.report_progress(done / self._total)
         if now >= self._next_line_at or done == self._total:
             self._next_line_at = now + _SECONDS_BETWEEN_LINES
-            counts = f"{done:,}/{self._total:,}"
-            log.info("%s rows, %.1f rows/s, %.0f tokens/s", counts, *speeds.values())
+            noun = self._unit.split()[0]
+            line = f"{done:,}/{self._total:,} {self._unit}, {rows / seconds:.1f} {noun}/s"
+            log.info("%s", f"{line}, {tokens / seconds:.0f} tokens/s" if tokens else line)

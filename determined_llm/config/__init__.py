@@ -4,8 +4,8 @@ Importing this package does not import torch, so that the command line starts qu
 is a mapping in the YAML file, such as `data`. A "problem" is a validation error message for the
 user.
 
-- `model`, `data`, `methods`, `training`, `parallel`, `engines`, `inference` and `stages` each
-  define the settings of one subject, and a `problems` function or method that reports invalid
+- `model`, `data`, `methods`, `training`, `parallel`, `engines`, `inference`, `curate` and `stages`
+  each define the settings of one subject, and a `problems` function or method that reports invalid
   combinations of them. `tasks` describes each task, and `fields` has the shared field types.
 - `job` combines the sections into a `Job`. The modules above never import `job`: their `problems`
   takes the sections that it needs, or a Protocol that lists the attributes that it reads.

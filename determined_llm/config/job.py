@@ -10,9 +10,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, ValidationInfo, field_validator
 
 from determined_llm.config.agent import ENVIRONMENT_REWARD, Agent
+from determined_llm.config.curate import Curate
 from determined_llm.config.data import Data, Source
 from determined_llm.config.engines import EngineConfig
 from determined_llm.config.fields import Count, Section
+from determined_llm.config.images import Images
 from determined_llm.config.inference import Evaluation, Export, Generation
 from determined_llm.config.methods import (
     Distill,
@@ -38,9 +40,13 @@ class Job(Section):
     task: Task
     """The task says what the job does."""
     model: ModelConfig | None = None
-    """The model to train or to use. Every task but `tokenizer` and `pipeline` needs one."""
+    """The model to train or to use. Every task but `tokenizer`, `curate` and `pipeline` needs one.
+    In `curate` it writes the replies."""
     data: Data | None = None
     """The training data. It is required by the training tasks, `prepare` and `tokenizer`."""
+    images: Images = Images()
+    """This section says how a vision-language model is given pictures, and which of its parts
+    learn."""
     lora: dict[str, Any] | None = None
     """Train a LoRA adapter, and not the model's own weights. Write `true`, or values under the
     names of peft's `LoraConfig`. Unless they say otherwise, all linear layers are adapted."""
@@ -81,7 +87,8 @@ class Job(Section):
     grpo: Grpo = Grpo()
     """This section sets up the sampling and the loss of the task `grpo`."""
     rewards: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], RewardSource] = {}
-    """The task `grpo` adds up these rewards for each answer. Give each a name of your choice."""
+    """The tasks `grpo` and `curate` add up these rewards for each answer. Give each a name of your
+    choice."""
     agent: Agent | None = None
     """The tasks `grpo`, `infer` and `evaluate` let the model call these tools, or act in this
     environment, over several turns."""
@@ -97,11 +104,13 @@ class Job(Section):
     tokenizer: Tokenizer | None = None
     """This section says what the task `tokenizer` trains."""
     input: Source | None = None
-    """The tasks `infer` and `evaluate` read their rows or text from here."""
+    """The tasks `infer`, `evaluate` and `curate` read their rows or text from here."""
+    curate: Curate = Curate()
+    """This section says which rows the task `curate` drops."""
     generation: Generation = Generation()
-    """This section says how answers are generated, for `infer` and for metrics on answers."""
+    """This section says how answers are generated, for `infer`, `curate` and metrics on answers."""
     engine: EngineConfig = EngineConfig()
-    """This section says what generates the answers for `infer` and `evaluate`."""
+    """This section says what generates the answers for `infer`, `evaluate` and `curate`."""
     evaluation: Evaluation = Evaluation()
     """This section says what `evaluate` scores, and which metrics are computed in training."""
     export: Export = Export()
@@ -110,8 +119,8 @@ class Job(Section):
     """The task `pipeline` runs these experiments, each after those that it depends on."""
     output: str | None = None
     """The result goes into this folder, on a disk or in object storage. For `infer` it is a
-    `.jsonl`, `.csv` or `.parquet` file. By default the result goes into the run folder, or into a
-    cluster's checkpoint storage."""
+    `.jsonl`, `.csv` or `.parquet` file, and for `curate` a `.jsonl` file. By default the result
+    goes into the run folder, or into a cluster's checkpoint storage."""
 
     @field_validator("input", "model", "teacher", mode="before")
     @classmethod
@@ -277,7 +286,19 @@ class Job(Section):
     def generates(self) -> bool:
         """Return whether the job generates answers to be written out or scored."""
         scores_episodes = self.task == "evaluate" and self.has_environment
+        if self.curates:
+            return self.model is not None
         return self.task == "infer" or self.evaluation.needs_answers or scores_episodes
+
+    @property
+    def curates(self) -> bool:
+        """Return whether the job sorts the rows of `input` into kept and dropped ones."""
+        return self.task == "curate"
+
+    @property
+    def needs_plan(self) -> bool:
+        """Return False if the job uses neither a model nor a tokenizer, and so needs no torch."""
+        return not self.curates or self.model is not None
 
     @property
     def scores_perplexity(self) -> bool:
@@ -286,12 +307,12 @@ class Job(Section):
             return self.evaluation.perplexity
         answers_from_template = self.generation.prompt_template and self.evaluation.needs_answers
         only_answers = self.engine.spec.is_remote or answers_from_template or self.agent
-        return bool(self.input) and not only_answers
+        return bool(self.input) and not (only_answers or self.curates)
 
     @property
     def uses_cpu(self) -> bool:
-        """Return whether the job asks to run on CPUs even where there is an accelerator."""
-        return bool(self.training.get("use_cpu"))
+        """Return whether the job runs on CPUs even where there is an accelerator."""
+        return bool(self.training.get("use_cpu")) or not self.needs_plan
 
     @property
     def deepspeed_file(self) -> str | None:
@@ -324,7 +345,7 @@ class NamedInput(NamedTuple):
 
 
 def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
-    """Yield `(dotted key, default split, source)` for each source in `data` and for `input`.
+    """Yield `(dotted key, default split, source)` for each of the job's sources of rows.
 
     Example: `("hyperparameters.data.train", "train", Source(path="rows.jsonl"))`. A source under
     `data` is yielded as a copy, with `data.columns` filled in if it has no `columns` of its own.
@@ -337,7 +358,9 @@ def sources_of(job: Job) -> Iterator[tuple[str, str, Source]]:
                 columns = source.columns or job.data.columns
                 yield key, split, source.model_copy(update={"columns": columns})
     if job.input:
-        yield "hyperparameters.input", "test", job.input
+        yield "hyperparameters.input", "train" if job.curates else "test", job.input
+    for index, source in enumerate(job.curate.exclude):
+        yield f"hyperparameters.curate.exclude.{index}", "test", source
 
 
 def named_inputs(job: Job) -> Iterator[NamedInput]:
@@ -357,11 +380,18 @@ def named_inputs(job: Job) -> Iterator[NamedInput]:
 def own_files(job: Job) -> list[Path]:
     """Return the user's local code and settings files that affect the job's result.
 
-    These are the Python files of rewards, tools, environments, metrics and model classes, the local
-    files that they import, and the files with JSON Schemas or `generation.choices`. Data files are
-    not included.
+    These are the Python files of rewards, tools, environments, metrics, filters and model classes,
+    the local files that they import, and the files with JSON Schemas or `generation.choices`. Data
+    files are not included.
     """
-    relevant_prefixes = ("rewards.", "agent.", "evaluation.metrics.", "model.", "generation.")
+    relevant_prefixes = (
+        "rewards.",
+        "agent.",
+        "evaluation.metrics.",
+        "model.",
+        "generation.",
+        "curate.",
+    )
     named = [
         Path(file) for key, file in _named_files(job).items() if key.startswith(relevant_prefixes)
     ]
@@ -416,6 +446,8 @@ def named_code(job: Job) -> dict[str, str | None]:
         named |= job.agent.code
     for index, metric in enumerate(job.evaluation.metrics):
         named[f"evaluation.metrics.{index}"] = metric
+    for index, function in enumerate(job.curate.filters):
+        named[f"curate.filters.{index}"] = function
     if job.model:
         named["model.own_class"] = job.model.own_class
         for pattern, reference in job.model.modules.items():

@@ -90,6 +90,7 @@ class TaskSpec:
 _TRAINING_KEYS = {
     "lora", "training", "global_batch_size", "micro_batch_tokens", "padding", "deepspeed",
     "save_minutes", "samples", "fp8", "mlp_tile_tokens", "parallel", "early_stopping",
+    "images",
 }  # fmt: skip
 _ANSWER_KEYS = {"evaluation", "generation"}
 _MODEL_AND_DATA = ("model", "data")
@@ -123,7 +124,12 @@ TASKS = {
         _NEXT_TOKEN_METRICS,
         optional=_TRAINING_KEYS | _ANSWER_KEYS,
     ),
-    "pretrain": _training("language_modeling:LanguageModeling", "text", _NEXT_TOKEN_METRICS),
+    "pretrain": _training(
+        "language_modeling:LanguageModeling",
+        "text",
+        _NEXT_TOKEN_METRICS,
+        optional=_TRAINING_KEYS - {"images"},
+    ),
     "dpo": _training(
         "dpo:DPO",
         "pairs",
@@ -165,20 +171,29 @@ TASKS = {
         training={"learning_rate": 1e-6},
         balances_experts=True,
     ),
-    "prepare": TaskSpec("prepare", _MODEL_AND_DATA, {"prepare_for", "output"}, makes="data"),
+    "prepare": TaskSpec(
+        "prepare", _MODEL_AND_DATA, {"prepare_for", "output", "images"}, makes="data"
+    ),
     "tokenizer": TaskSpec("tokenizer", ("tokenizer", "data"), {"output"}),
     "infer": TaskSpec(
         "infer",
         ("model", "input"),
-        {"generation", "engine", "output", "agent"},
+        {"generation", "engine", "output", "agent", "images"},
         metrics={"rows": False, "errors": True, "tokens": False},
         makes="file",
     ),
     "evaluate": TaskSpec(
         "evaluate",
         ("model",),
-        {*_ANSWER_KEYS, "input", "engine", "output", "agent"},
+        {*_ANSWER_KEYS, "input", "engine", "output", "agent", "images"},
         makes="scores",
+    ),
+    "curate": TaskSpec(
+        "curate",
+        ("input",),
+        {*_ANSWER_KEYS, "curate", "output", "model", "engine", "rewards", "agent", "images"},
+        metrics={"rows": False, "outputs": False, "dropped": True, "errors": True},
+        makes="file",
     ),
     "export": TaskSpec("export", ("model",), {"export", "output"}, takes_tokenizer=True),
     "pipeline": TaskSpec("", ("stages",), set(), makes="stages"),

@@ -13,7 +13,17 @@ from typing import Any
 
 import pydantic
 
-from determined_llm.config import agent, data, engines, inference, model, parallel, stages, training
+from determined_llm.config import (
+    agent,
+    curate,
+    data,
+    engines,
+    inference,
+    model,
+    parallel,
+    stages,
+    training,
+)
 from determined_llm.config.fields import section_in
 from determined_llm.config.home import expand_home
 from determined_llm.config.job import Job, named_inputs, without_deepspeed
@@ -133,6 +143,9 @@ def conflicts(job: Job) -> list[str]:
         problems += engines.problems(judge.engine, "hyperparameters.evaluation.judge.engine")
     problems += job.method_settings.problems()
     problems += agent.problems(job)
+    problems += _image_problems(job)
+    if job.curates:
+        problems += curate.problems(job.curate, job.output)
     if job.teacher:
         problems += model.teacher_problems(job.teacher)
     problems += stages.problems(job.stages)
@@ -147,6 +160,17 @@ def conflicts(job: Job) -> list[str]:
     except UserError as error:
         problems += error.problems
     return problems
+
+
+def _image_problems(job: Job) -> Iterator[str]:
+    """Yield a problem for each key of `images` that the job could not apply."""
+    given = job.images.model_fields_set
+    if "train" in given and not job.data_task.method:
+        yield f"hyperparameters.images.train: task {job.task} does not train. Remove it."
+    if given and not job.needs_plan:
+        yield "hyperparameters.images: only a `model` uses it. Remove it."
+    if given and job.task == "prepare" and job.data_task.reads_plain_text:
+        yield "hyperparameters.images: pretraining reads only text. Remove it."
 
 
 def _check_bucket_addresses(job: Job) -> None:

@@ -1,0 +1,9 @@
+"""Sorts rows of data into those to keep and those to drop, for the task `curate`.
+
+- `screening` is the entry point. It decides about every row, on all ranks, and can resume.
+- `rows` reads the input, and `places` keeps the output apart from it.
+- `junk`, `leaks` and `filters` each judge one row by itself.
+- `content` says which parts of a row are compared with other rows. `shingles` hashes them,
+  `buckets` finds the rows that may be alike, and `likeness` decides whether two of them are copies.
+- `near_copies` runs those comparisons, and `reasons` names why a row goes.
+"""

@@ -1,0 +1,80 @@
+"""Finds the rows that would leak a test set into training, by the rule of `evaluate`."""
+
+from determined_llm.config.job import Job
+from determined_llm.data.reading.formats import format_of
+from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.sources import OpenSource, open_source
+from determined_llm.data.tokens.digests import source_identity
+from determined_llm.data.tokens.origins import Origin, prompt_keys
+from determined_llm.data.tokens.overlap import read_origins, telling_keys
+from determined_llm.inference.inputs import template_of
+from determined_llm.utils.errors import UserError
+
+
+class ExcludedSets:
+    """The prompts of the test sets under a job's `curate.exclude`.
+
+    If a model is trained on the rows in which `find` finds nothing, `evaluate` counts no row of
+    these sets as seen in training. Making the object raises `UserError` for a set without prompts.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._opened: list[OpenSource] = []
+        self._places: dict[int, str] = {}
+        for index, source in enumerate(job.curate.exclude):
+            key = f"hyperparameters.curate.exclude.{index}"
+            opened = open_source(source, key, "test")
+            self._opened.append(opened)
+            if not self._add(opened):
+                raise UserError(
+                    f"{key}: no row of {source.path} holds a prompt or a text that can be read. "
+                    "Name its columns, as in `{path: FILE, columns: {prompt: COLUMN}}`."
+                )
+
+    def identity(self) -> list[object]:
+        """Return what identifies the sets' content, for a resumed job to compare."""
+        return [source_identity(opened) for opened in self._opened]
+
+    def find(self, read: ReadRow) -> str | None:
+        """Return the file and place of an excluded row whose prompt this row asks, or None."""
+        if self._places and read.record:
+            for key in prompt_keys(read.record, read.bare_prompt):
+                if key in self._places:
+                    return self._places[key]
+        return None
+
+    def _add(self, opened: OpenSource) -> bool:
+        """Note the prompts of one set, in each way that `evaluate` may read it. Say if it has any."""
+        has_text_files = any(format_of(path) == "text" for path in opened.paths)
+        has_prompts = False
+        for lines_are_prompts in (False, True) if has_text_files else (False,):
+            origins = self._origins(opened, lines_are_prompts)
+            has_prompts |= bool(origins)
+            for last_alone in (False, True):
+                questions = [each for origin in origins for each in origin.questions(last_alone)]
+                for key, place in telling_keys(questions):
+                    is_named = place.startswith(opened.source.path)
+                    named = place if is_named else f"{opened.source.path}, {place}"
+                    self._places.setdefault(key, named)
+        return has_prompts
+
+    def _origins(self, opened: OpenSource, lines_are_prompts: bool) -> list[Origin]:
+        """Read a set by its own columns, or else like the input, or else by the usual names."""
+        assert self._job.input is not None
+        template = template_of(self._job.generation)
+        ways = [(opened.source.columns, None)]
+        if not opened.source.columns and (self._job.input.columns or template):
+            ways.insert(0, (self._job.input.columns, template))  # type: ignore[arg-type]
+        for number, (columns, template) in enumerate(ways, 1):
+            layouts = Layouts(columns, for_prompts=True, template=template)
+            try:
+                origins = read_origins(opened, layouts, lines_are_prompts)
+                with_prompts = [origin for origin, _ in origins if origin.prompts]
+            except UserError as error:  # A table has no header with these columns.
+                if number == len(ways) or type(error) is not UserError:
+                    raise
+                continue
+            if with_prompts:
+                return with_prompts
+        return []

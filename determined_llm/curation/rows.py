@@ -1,0 +1,154 @@
+"""Reads the input of a `curate` job, as training would, and gives the rows to write."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from determined_llm.config.job import Job
+from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.rows import (
+    MAX_ROW_CHARACTERS,
+    Row,
+    RowOrText,
+    normal_name,
+    too_large,
+)
+from determined_llm.data.reading.sources import open_source
+from determined_llm.data.reading.tables import describe_joined_lines
+from determined_llm.inference.batch_requests import is_batch_request
+from determined_llm.inference.inputs import template_of
+from determined_llm.rendering.records import Chat, Pair, Record
+from determined_llm.storage.interface import StoredPath
+from determined_llm.utils.errors import Outage, UserError
+
+SAMPLE_ROWS = 300
+"""This many rows, from the start, show what kind of rows the input holds."""
+
+
+@dataclasses.dataclass
+class InputSurvey:
+    """What an input holds. Only `rows` covers more than its first `SAMPLE_ROWS` rows."""
+
+    rows: int = 0
+    readable: int = 0
+    """The number of sampled rows that hold a record."""
+    with_reply: int = 0
+    """The number of sampled rows that hold a reply which is not empty."""
+
+
+class CurateInput:
+    """The rows of a job's `input`. A row's *number* is its index among them, from 0.
+
+    Without a model, a row is read as training reads it, and a plain text file is one row. With a
+    model, a row is read as `infer` reads it: as a prompt, without its last reply.
+    """
+
+    def __init__(self, job: Job) -> None:
+        assert job.input is not None
+        self.opened = open_source(job.input, "hyperparameters.input", "train")
+        self.holds_prompts = job.model is not None
+        """Whether a model will write the replies."""
+        self.template_text = job.generation.prompt_template
+        self._template = template_of(job.generation)
+        self._with_replies = Layouts(job.input.columns)
+        self._as_prompts = Layouts(job.input.columns, for_prompts=True, template=self._template)
+
+    def rows(self) -> Iterator[Row]:
+        """Read the input from its start. An unreadable row is yielded too, with its `problem`."""
+        if self.holds_prompts:
+            yield from self.opened.rows(self._is_header)
+            return
+        items = filter(None, self.opened.read(self._is_header, skip_bad=True))
+        for row in _with_whole_texts(items):
+            if row.joins_lines and not self.opened.source.multiline:
+                raise UserError(describe_joined_lines(row.where))
+            yield row
+
+    def read(self, row: Row) -> ReadRow:
+        """Return a row with its record. Raise `UserError` if no task could use the row.
+
+        The chat of a row that is only a prompt does not end with a turn of the assistant.
+        """
+        if self.holds_prompts:
+            return self._read_prompt(row)
+        if not self._with_replies.is_header(row.fields):
+            return self._read_prompt(row)
+        try:
+            read = self._with_replies.read(row)
+            return self._with_replies.read(row, as_pair=True) if "chosen" in read.roles else read
+        except Outage:
+            raise
+        except UserError:
+            # The row may be a prompt for GRPO, with a list or an object for the rewards to read.
+            read = self._read_prompt(row)
+            if "completion" in read.roles or "prompt" not in read.roles:
+                raise
+            return read
+
+    def survey(self, most: int | None = None) -> InputSurvey:
+        """Count the rows, up to `most`. Raise `UserError` if the first ones are all unusable."""
+        found = InputSurvey()
+        first_problem = None
+        rows = itertools.islice(self.rows(), most)
+        for row in itertools.islice(rows, SAMPLE_ROWS):
+            found.rows += 1
+            try:
+                record = self.read(row).record
+            except Outage:
+                raise
+            except UserError as error:
+                first_problem = first_problem or str(error)
+                continue
+            found.readable += record is not None
+            found.with_reply += _has_reply(record)
+        if not found.readable and (first_problem or found.rows < SAMPLE_ROWS):
+            problem = first_problem or "It is empty."
+            raise UserError(f"{self.opened.source.path} begins with no usable row. {problem}")
+        found.rows += sum(1 for _ in rows)
+        return found
+
+    def to_write(self, row: Row, folder: StoredPath) -> dict[str, Any]:
+        """Return a kept row's fields, as a file in `folder` must hold them."""
+        return row.fields
+
+    def _read_prompt(self, row: Row) -> ReadRow:
+        body = row.fields.get("body")
+        if self.holds_prompts and is_batch_request(row.fields) and isinstance(body, dict):
+            row = row._replace(fields=body)
+        read = self._as_prompts.read(row)
+        chat = read.record
+        if isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant":
+            read.record = Chat(chat.messages[:-1], chat.tools)
+        return read
+
+    def _is_header(self, names: Collection[str]) -> bool:
+        if self._template:
+            return self._template.columns <= set(map(normal_name, names))
+        return is_batch_request(names) or self._as_prompts.is_header(names)
+
+
+def _has_reply(record: Record | None) -> bool:
+    chat = record.chosen if isinstance(record, Pair) else record
+    if not isinstance(chat, Chat):
+        return False
+    replies = (turn for turn in chat.messages if turn["role"] == "assistant")
+    return any(turn["content"].strip() or turn.get("tool_calls") for turn in replies)
+
+
+def _with_whole_texts(items: Iterable[RowOrText]) -> Iterator[Row]:
+    """Yield the rows as they are, and the pieces of each plain text file as one row."""
+    pieces: list[str] = []
+    characters = 0
+    for item in items:
+        if isinstance(item, Row):
+            yield item
+            continue
+        pieces.append(item.text)
+        characters += len(item.text)
+        if characters > MAX_ROW_CHARACTERS:
+            raise too_large(item.where)
+        if item.last:
+            yield Row(item.where, {"text": "".join(pieces)})
+            pieces = []
+            characters = 0
