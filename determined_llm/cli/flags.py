@@ -41,6 +41,9 @@ _KEYS = {
     "--worst": "evaluation.worst",
     "--lm-eval": "evaluation.lm_eval",
     "--against": "evaluation.against",
+    "--duplicates": "curate.duplicates",
+    "--exclude": "curate.exclude",
+    "--filter": "curate.filters",
     "--registry": "export.registry",
     "--dvc": "export.dvc",
     "--hub": "export.hub",
@@ -55,6 +58,8 @@ _KEYS_WITH_ITEMS = (
     "data.train",
     "generation.stop",
     "agent.tools",
+    "curate.exclude",
+    "curate.filters",
 )
 _KEY_IN_MESSAGE = re.compile(r"hyperparameters\.([^\s:]*\w)")
 

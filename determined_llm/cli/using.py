@@ -34,7 +34,7 @@ Tools = Annotated[list[str] | None, option("FILE.py:NAME", "A function that the 
 Cluster = Annotated[bool, switch("--cluster", "Submit it to DET_MASTER, and print its link.")]
 
 
-def _run(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
+def run_here(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
     """Run the job in a temporary run folder. Return its `scores.json`, or None if it has none."""
     from determined_llm.local.run import run_experiment
     from determined_llm.records.run_folder import SCORES_FILE
@@ -49,7 +49,8 @@ def _run(job: FlagJob, overrides: list[str] | None, slots: int) -> Any:
         return files.read_json(scores) if scores.exists() else None
 
 
-def _submit(job: FlagJob, overrides: list[str] | None, slots: int | None) -> None:
+def submit(job: FlagJob, overrides: list[str] | None, slots: int | None) -> None:
+    """Check the job, and submit it to the master that DET_MASTER names."""
     quiet_libraries()
     from determined_llm.cli.submitting import submit_job
 
@@ -97,7 +98,7 @@ def evaluate(
     if cluster and as_json:
         raise UserError("--json: with --cluster there are no scores yet. Remove it.")
     if cluster:
-        _submit(job, overrides, slots)
+        submit(job, overrides, slots)
         return
     job.start(overrides)
     from determined_llm.data.tokens.digests import cache_folder, digest_of
@@ -109,7 +110,7 @@ def evaluate(
     job.values["output"] = output or str(resume_folder)
     # Keep stdout for the scores. lm-eval and DeepSpeed would print to it.
     with stdout_to_stderr():
-        scores = _run(job, overrides, slots)
+        scores = run_here(job, overrides, slots)
     # A run that was paused, as by Ctrl-C, has no scores yet.
     if scores:
         from determined_llm.records.scores import print_scores
@@ -150,10 +151,10 @@ def infer(
         choices=choices, json_schema=json_schema, system=system, tool=tool,
     )  # fmt: skip
     if cluster:
-        _submit(job, overrides, slots)
+        submit(job, overrides, slots)
         return
     job.start(overrides)
-    _run(job, overrides, slots)
+    run_here(job, overrides, slots)
 
 
 @command("detllm chat runs/tickets --against base")
@@ -208,7 +209,7 @@ def export(
     )  # fmt: skip
     job.values.setdefault("model", {})["name"] = model
     if cluster:
-        _submit(job, overrides, slots=None)
+        submit(job, overrides, slots=None)
     else:
         job.start(overrides)
-        _run(job, overrides, slots=1)
+        run_here(job, overrides, slots=1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from determined_llm.config.data import Source
 from determined_llm.config.fields import Count, Names, Section, as_list
@@ -28,9 +28,9 @@ class Curate(Section):
     duplicates: Literal["near", "exact", "keep"] = "near"
     """`exact` drops each row that equals an earlier one apart from case and spacing. `near` also
     drops rows that differ from an earlier one only by small edits, and `keep` drops neither."""
-    exclude: Annotated[list[Source], BeforeValidator(_as_sources)] = []
+    exclude: Annotated[list[Source], BeforeValidator(_as_sources)] = Field(default=[])
     """Rows that ask a prompt of these test sets are dropped. Each is given like `input`."""
-    filters: Names = []
+    filters: Names = Field(default=[])
     """Your functions, as `FILE.py:NAME`. Each gets a row as a dict, and returns True to keep it."""
     min_reward: float | None = None
     """With `rewards` or a judge, answers whose reward is below this are dropped."""

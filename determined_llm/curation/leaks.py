@@ -45,7 +45,7 @@ class ExcludedSets:
         return None
 
     def _add(self, opened: OpenSource) -> bool:
-        """Note the prompts of one set, in each way that `evaluate` may read it. Say if it has any."""
+        """Note a set's prompts, in each way that `evaluate` may read it. Say if it has any."""
         has_text_files = any(format_of(path) == "text" for path in opened.paths)
         has_prompts = False
         for lines_are_prompts in (False, True) if has_text_files else (False,):

@@ -34,7 +34,7 @@ class InputSurvey:
     readable: int = 0
     """The number of sampled rows that hold a record."""
     with_reply: int = 0
-    """The number of sampled rows that hold a reply which is not empty."""
+    """The number of sampled rows that end with a reply which is not empty."""
 
 
 class CurateInput:
@@ -82,7 +82,7 @@ class CurateInput:
         except UserError:
             # The row may be a prompt for GRPO, with a list or an object for the rewards to read.
             read = self._read_prompt(row)
-            if "completion" in read.roles or "prompt" not in read.roles:
+            if read.roles.keys() & {"completion", "chosen"} or "prompt" not in read.roles:
                 raise
             return read
 
@@ -130,10 +130,10 @@ class CurateInput:
 
 def _has_reply(record: Record | None) -> bool:
     chat = record.chosen if isinstance(record, Pair) else record
-    if not isinstance(chat, Chat):
+    if not isinstance(chat, Chat) or not chat.messages:
         return False
-    replies = (turn for turn in chat.messages if turn["role"] == "assistant")
-    return any(turn["content"].strip() or turn.get("tool_calls") for turn in replies)
+    last = chat.messages[-1]
+    return last["role"] == "assistant" and bool(last["content"].strip() or last.get("tool_calls"))
 
 
 def _with_whole_texts(items: Iterable[RowOrText]) -> Iterator[Row]:
