@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.experiment import Experiment, load_experiment
+from determined_llm.config.experiment import Experiment
 from determined_llm.local.ranks import describe_exit
+from determined_llm.local.repeating import open_experiment
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.utils.errors import EXIT_USER_ERROR, Stopped, UserError
 from determined_llm.utils.trees import to_yaml
@@ -55,8 +56,9 @@ def run(
             file.write_text(to_yaml(plain), "utf-8")
         else:
             file = Path(config).expanduser()
-        experiment = load_experiment(file, listed)
-        folder = RunFolder(Path(out).expanduser() if out else experiment.default_folder)
+        opened = open_experiment(file, listed, Path(out).expanduser() if out else None)
+        experiment = opened.experiment
+        folder = RunFolder(opened.out or experiment.default_folder)
         flags = [f"--out={folder.root}", *(f"--config={each}" for each in listed)]
         if slots is not None:
             flags.append(f"--slots={slots}")

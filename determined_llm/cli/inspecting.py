@@ -1,6 +1,7 @@
-"""The commands that show and gather results."""
+"""The commands that show, gather and tidy results."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,8 @@ from determined_llm.cli import options
 from determined_llm.cli.options import argument, option, switch
 from determined_llm.records.places import FileKind, refuse_other_file, stamped
 from determined_llm.storage import files, locks
-from determined_llm.utils.console import log
+from determined_llm.utils import strict_json
+from determined_llm.utils.console import log, print_table, printable
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.libraries import quiet_libraries
 
@@ -38,6 +40,56 @@ def _replacing(file: Path, *kinds: FileKind) -> Iterator[None]:
     # A best trial's config stays in the upload, since a pipeline's stage may refer to it.
     if "best trial" not in kinds:
         detignore.leave_out(file)
+
+
+@command("detllm runs --json")
+def runs(
+    folder: Annotated[
+        Path | None, argument("FOLDER", "A folder of runs, a search or a pipeline. Default: runs.")
+    ] = None,
+    as_json: Annotated[bool, switch("--json", "Print one JSON list.")] = False,
+) -> None:
+    """List runs with their state, task, result, age and size."""
+    from determined_llm.records.inventory import list_runs, runs_table
+
+    place = folder or Path("runs")
+    summaries = list_runs(place) if folder or place.exists() else []
+    if as_json:
+        print(strict_json.dumps([dataclasses.asdict(summary) for summary in summaries]))
+    elif summaries:
+        print_table(runs_table(summaries))
+    else:
+        print(printable(f"There is no run in {place}."))
+
+
+@command("detllm clean runs/support-sft")
+def clean(
+    folders: Annotated[list[Path], argument("RUN...", "Run folders, or folders that hold runs.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove without asking.")] = False,
+) -> None:
+    """Remove the checkpoints that finished runs do not need. It asks first."""
+    from determined_llm.local.cleaning import Cleaning
+    from determined_llm.records.inventory import show_size
+    from determined_llm.records.scores import print_tables
+
+    cleaning = Cleaning(folders)
+    print_tables(cleaning.tables())
+    if not cleaning.removals:
+        print("There is nothing to remove.")
+        return
+    print(f"This frees {show_size(cleaning.size)}. Every model stays.", flush=True)
+    if yes or _confirms("Remove them? A run without its last checkpoint cannot be made longer"):
+        print(f"Freed {show_size(cleaning.carry_out())}.")
+    else:
+        print("Nothing was removed.")
+
+
+def _confirms(question: str) -> bool:
+    try:
+        return typer.confirm(question)
+    except typer.Abort:  # There is no terminal, or the user pressed Ctrl-C.
+        print(flush=True)
+        raise UserError("Nothing was removed, as there was no answer. Add --yes.") from None
 
 
 @command("detllm report runs/support-sft")

@@ -11,7 +11,9 @@ from typer.core import TyperCommand, TyperGroup
 from determined_llm.utils.errors import UserError
 
 # A parameter whose metavar is one of these may name a path.
-_PATH_METAVARS = {"BASE", "CHECKPOINT", "CONFIG", "DIR", "EXTRA", "FILE", "MODEL", "RUN", "RUN..."}
+_PATH_METAVARS = {
+    "BASE", "CHECKPOINT", "CONFIG", "DIR", "EXTRA", "FILE", "FOLDER", "MODEL", "RUN", "RUN...",
+}  # fmt: skip
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
@@ -82,7 +84,7 @@ def argument(metavar: str, meaning: str) -> Any:
 
 
 MODEL = "A Hub name, a folder, a run folder, or experiment:ID."
-ConfigFile = Annotated[Path, argument("CONFIG", "An experiment file.")]
+ConfigFile = Annotated[Path, argument("CONFIG", "An experiment file, or a run's job.yaml.")]
 Overrides = Annotated[
     list[str] | None, option("KEY=VALUE", "Set a value, as in training.max_steps=10.", "--config")
 ]

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,9 +13,23 @@ from determined_llm.utils.console import printable
 from determined_llm.utils.errors import UserError, raise_problems
 from determined_llm.utils.libraries import quiet_libraries
 
+if TYPE_CHECKING:
+    from determined_llm.local.repeating import OpenedExperiment
+
 PANEL = "Train"
 app = typer.Typer()
 command = functools.partial(options.command, app, PANEL)
+
+
+def _open(
+    file: Path, overrides: list[str] | None, out: Path | None = None, slots: int | None = None
+) -> "OpenedExperiment":
+    """Read an experiment file. For a run's `job.yaml`, also change to that run's working folder."""
+    from determined_llm.local.repeating import open_experiment
+
+    opened = open_experiment(file, overrides or (), out, slots)
+    opened.enter()
+    return opened
 
 
 @command("detllm init work --recipe qlora --data chats.jsonl")
@@ -53,22 +67,29 @@ def data(
     ] = False,
 ) -> None:
     """Show what a job will train on."""
-    from determined_llm.config.experiment import load_experiment
+    experiment = _open(file, overrides).experiment
     from determined_llm.data.tokens import preview, summary
     from determined_llm.local.run import checked_job
-    from determined_llm.training.inputs import load_inputs
+    from determined_llm.models.loading import ModelSpec
+    from determined_llm.training.inputs import encoding_config, load_inputs
 
-    experiment = load_experiment(file, overrides or ())
     quiet_libraries()
     job = checked_job(experiment, experiment.slots)
     if job.model is None or job.data is None:
         raise UserError(f"Task {job.task} makes no examples. Name a training or prepare job.")
-    inputs = load_inputs(job)
     if as_json:
+        inputs = load_inputs(job)
         summary.log_summary(summary.summarize(inputs.data))
         preview.print_json_lines(inputs.data)
-    else:
-        preview.print_preview(inputs.data, inputs.model.tokenizer, examples)
+        return
+    large = preview.large_sources(job.data) if examples else []
+    if large:
+        recipe = encoding_config(job, ModelSpec.for_job(job))
+        for opened in large:
+            preview.print_first_rows(opened, recipe, examples)
+    inputs = load_inputs(job)
+    shown = [opened.source.path for opened in large]
+    preview.print_preview(inputs.data, inputs.model.tokenizer, examples, shown)
 
 
 @command("detllm check const.yaml --device-memory 24")
@@ -86,10 +107,9 @@ def check(
     ] = False,
 ) -> None:
     """Find a file's mistakes before it queues, and estimate its memory."""
-    from determined_llm.config.experiment import load_experiment
     from determined_llm.preflight.slips import start_check
 
-    experiment = load_experiment(file, overrides or ())
+    experiment = _open(file, overrides).experiment
     start_check(experiment, local=local)
     quiet_libraries()
     from determined_llm.pipeline.checking import check_pipeline
@@ -117,20 +137,23 @@ def run(
     track: Annotated[bool, switch("--track", "Show the run in the Web UI of DET_MASTER.")] = False,
 ) -> None:
     """Run an experiment file on this machine. Ctrl-C pauses; the same command resumes."""
-    from determined_llm.config.experiment import load_experiment
     from determined_llm.preflight.slips import start_run
     from determined_llm.records.places import refuse_taken_file
+    from determined_llm.records.run_folder import RunFolder
     from determined_llm.runtime.detignore import leave_out_run
 
-    experiment = load_experiment(file, overrides or ())
+    typed_in = Path.cwd()
+    opened = _open(file, overrides, out, slots)
+    experiment = opened.experiment
+    out = opened.out
+    slots = opened.slots
+    if resume and Path.cwd() != typed_in and (typed_in / resume).exists():
+        resume = str(typed_in / resume)
     if experiment.is_pipeline and (resume or track):
         flag = "--resume" if resume else "--track"
         raise UserError(f"{flag} serves a single trial. Remove it.")
     folder = out or experiment.default_folder
-    has_checkpoints = any(folder.glob("checkpoints/*")) or any(
-        folder.glob("trials/*/checkpoints/*")
-    )
-    start_run(experiment, resumes=bool(resume) or has_checkpoints)
+    start_run(experiment, resumes=bool(resume) or RunFolder(folder).has_trained())
     from determined_llm.local.run import run_experiment
 
     refuse_taken_file(folder / "run.json", own_run=folder)

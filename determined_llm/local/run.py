@@ -21,6 +21,7 @@ from determined_llm.local.folder import (
     rewind,
 )
 from determined_llm.local.ranks import run_ranks
+from determined_llm.local.repeating import note_launch, variables_of
 from determined_llm.local.search import run_search
 from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.report import write_report
@@ -53,9 +54,7 @@ def open_run_folder(experiment: Experiment, out: Path | None) -> RunFolder:
 
     This also sets the experiment's environment variables in this process.
     """
-    # Detect a GPU without torch, since the variables must be set before torch reads them.
-    has_gpu = Path("/dev/nvidiactl").exists()
-    os.environ.update(experiment.environment("cuda" if has_gpu else "cpu"))
+    os.environ.update(variables_of(experiment))
     quiet_libraries()
     if out and out.parts[:1] in (("s3:",), ("gs:",), ("az:",)):
         raise UserError("--out: a run folder must be on a disk. Name object storage in `output`.")
@@ -119,6 +118,7 @@ def _run_single(
         # Rewrite the file only if the job changed, since training adds the resolved settings to it.
         if read_job_file(folder.root).get("given") != hparams:
             write_job_file(folder.root, experiment.config, hparams)
+        note_launch(folder, experiment, slots)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         # Write the report at the end. A training job writes it at each checkpoint instead.
         if not job or not job.spec.method:

@@ -25,6 +25,7 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.local import ranks
+from determined_llm.local.repeating import note_launch
 from determined_llm.records.damage import refuse_damaged, set_aside_if_damaged
 from determined_llm.records.history import mend_metrics
 from determined_llm.records.job_file import read_job_file, write_job_file
@@ -73,6 +74,7 @@ def run_search(
     outage or a damaged file kept some trials from ending.
     """
     trials = _lay_out_trials(experiment, searcher, folder)
+    note_launch(folder, experiment, slots)
     for trial in trials:
         _mend_ended(trial.folder)
     waiting = [trial for trial in trials if "outcome" not in trial.folder.state()]
@@ -385,6 +387,8 @@ class _Pool:
         LocalLaunch(str(trial.folder.root), config, trial.hparams, bracket=trial.bracket).export()
         try:
             with outages.recognizing():
+                if not trial.folder.has_trained():  # Training adds the resolved settings to it.
+                    write_job_file(trial.folder.root, config, trial.hparams)
                 status = ranks.run_ranks(self._experiment.command, slots, use_cpu=not self._devices)
             sys.exit(status)
         except UserError as error:

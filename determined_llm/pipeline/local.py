@@ -25,6 +25,7 @@ from determined_llm.config.resume import forbidden_changes
 from determined_llm.config.tasks import TASKS
 from determined_llm.config.validation import validate_job
 from determined_llm.local import ranks
+from determined_llm.local.repeating import note_launch
 from determined_llm.local.run import open_run_folder, run_experiment
 from determined_llm.models.names import ADAPTER_CONFIG, BASE_FOLDER
 from determined_llm.pipeline.checking import Review
@@ -32,12 +33,13 @@ from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.job_file import write_job_file
 from determined_llm.records.report import write_report
 from determined_llm.records.results import searched_values
-from determined_llm.records.run_folder import RunFolder
+from determined_llm.records.run_folder import LOSS_FILES, RunFolder
 from determined_llm.records.stages import StageRecord
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.runtime.scores_store import SCORES_RECORD, SUMMARIES
 from determined_llm.storage import files, paths
 from determined_llm.storage.buckets import use_checkpoint_storage
+from determined_llm.storage.checksums import read_stored
 from determined_llm.storage.listing import LISTING_FILE
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
@@ -67,6 +69,7 @@ def run_pipeline(pipeline: Experiment, slots: int | None, out: Path | None) -> N
         # This key marks the folder as a pipeline's.
         folder.update_state(stages=folder.state().get("stages", []))
         write_job_file(folder.root, pipeline.config, hparams)
+        note_launch(folder, pipeline, slots)
         runner = _LocalRunner(folder, slots)
         runner.signals = held.enter_context(ranks.passing_signals(runner.processes))
         metrics = Driver(stages, pipeline.config, runner).run()
@@ -331,7 +334,10 @@ def _scoring_files(output: Path) -> list[Path]:
     A data file, such as `answers.jsonl`, is found through its `.parts` folder. That folder is moved
     last, so that after a kill the next attempt still finds the files that are left.
     """
-    found = [output / name for name in (*SUMMARIES, SCORES_RECORD)]
+    record = output / SCORES_RECORD
+    recorded = read_stored(record)["checksums"] if record.is_file() else {}
+    losses = [name for name in LOSS_FILES if name in recorded]
+    found = [output / name for name in (*losses, *SUMMARIES, SCORES_RECORD)]
     for parts in output.glob("*.parts"):
         if _SCORING_LEDGER.fullmatch(parts.name):
             rows = parts.with_suffix("")

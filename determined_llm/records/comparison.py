@@ -1,5 +1,6 @@
 """`detllm compare`: the settings in which runs differ, beside their results."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,14 @@ from determined_llm.records.report import write_comparison
 from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
 from determined_llm.records.scores import Table, print_tables, score_cells
 from determined_llm.storage import files
+from determined_llm.storage.checksums import read_stored
+from determined_llm.storage.paths import is_url
 from determined_llm.utils.console import shortened
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.trees import flatten
 
 _LONGEST_SETTING = 80
+_KEYS_OF_ROWS = ("content (digest)", "fraction", "by")
 _COUNT_ENDINGS = ("rows", "errors", "eval_cut")
 
 
@@ -47,10 +51,57 @@ def compare(folders: list[Path], page: Path) -> None:
             print_tables({title: table})
         else:
             print(f"{title}: none\n", flush=True)
+    if notice := _notice_of_other_rows(runs):
+        print_tables(notice)
+        tables = notice | tables
 
     names = [row[0] for row in results]
     charted = [n for n in names if n.startswith("eval_") and not n.endswith(_COUNT_ENDINGS)]
     write_comparison(page, tables, runs, charted)
+
+
+def _notice_of_other_rows(runs: dict[str, RunFolder]) -> dict[str, Table]:
+    """Return a table, by its title, that numbers the runs' sets of rows, or {} if they are one set.
+
+    Training runs are compared with each other, and so are evaluations.
+    """
+    finders = {"validated on different rows": _digest_of_validation_rows}
+    if any(_token_fingerprint(run) for run in runs.values() if not _digest_of_validation_rows(run)):
+        finders["validated on different rows, or on other tokens of them"] = _token_fingerprint
+    finders["scored on different rows"] = _scored_rows
+    for finding, find in finders.items():
+        found = {name: rows for name, run in runs.items() if (rows := find(run))}
+        distinct = list(dict.fromkeys(found.values()))
+        if len(distinct) > 1:
+            table = [[name, f"set {distinct.index(rows) + 1}"] for name, rows in found.items()]
+            title = f"These runs were {finding}, so their scores do not compare"
+            return {title: [["run", "rows"], *table]}
+    return {}
+
+
+def _digest_of_validation_rows(run: RunFolder) -> str | None:
+    return (read_job_file(run.root).get("data") or {}).get("validation_rows")
+
+
+def _token_fingerprint(run: RunFolder) -> str | None:
+    """Return the digest of a run's validation tokens, which is all that an earlier release kept."""
+    record = run.last_record()
+    if not (record and (read_job_file(run.root).get("data") or {}).get("validation")):
+        return None
+    return record.settings.get("validation data (fingerprint)")
+
+
+def _scored_rows(run: RunFolder) -> str | None:
+    """Return a text that is equal for evaluations of the same rows, if their files are here."""
+    result = run.result()
+    for folder in [run.root] if is_url(result) else [run.root, Path(result)]:
+        for manifest in sorted(folder.glob("*.jsonl.parts/job.json")):
+            with contextlib.suppress(Damage, OSError, KeyError):
+                source = read_stored(manifest)["job"]["input"]
+                settings = files.read_json(folder / SCORED_JOB_FILE)
+                most_rows = settings.get("evaluation", {}).get("rows")
+                return json.dumps([*map(source.get, _KEYS_OF_ROWS), most_rows])
+    return None
 
 
 def _side_by_side(columns: list[dict[str, str]]) -> Table:

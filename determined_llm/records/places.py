@@ -17,6 +17,7 @@ import xxhash
 from determined_llm.records.history import SPARE_METRICS_FILE
 from determined_llm.records.run_folder import (
     CLEANED_FOLDER,
+    CURATION_FILE,
     JOB_FILE,
     ROLLOUTS_FILE,
     SAMPLES_FILE,
@@ -37,7 +38,7 @@ _SIGNS_OF_A_RUN = (JOB_FILE, "run.json", ".lock")
 RUN_ENTRIES = (
     *_SIGNS_OF_A_RUN, "model", "checkpoints", "trials", "stages", "superseded", "metrics.jsonl",
     "log.txt", "resumes.json", "report.html", "rungs.json", "best.yaml", SAMPLES_FILE, SCORES_FILE,
-    ROLLOUTS_FILE, SHOWN_ANSWERS_FILE, CLEANED_FOLDER, SPARE_METRICS_FILE,
+    ROLLOUTS_FILE, SHOWN_ANSWERS_FILE, CURATION_FILE, CLEANED_FOLDER, SPARE_METRICS_FILE,
 )  # fmt: skip
 """A run keeps these names for itself in its folder, whether it has written them yet or not."""
 _NUMBERED_ENTRY = re.compile(r"(superseded|damaged|checkpoint)-\w+")

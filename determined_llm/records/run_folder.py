@@ -24,14 +24,17 @@ JOB_FILE = "job.yaml"
 PROMPTS_FILE = "trained_prompts.npz"
 SAMPLES_FILE = "samples.json"
 SCORES_FILE = "scores.json"
+CURATION_FILE = "curation.json"
 SCORES_PAGE = "scores.html"
 ROLLOUTS_FILE = "rollouts.json"
 STOPPING_FILE = "early_stopping.json"
 SCORED_JOB_FILE = "scores_job.json"
 SHOWN_ANSWERS_FILE = "shown_answers.json"
 CLEANED_FOLDER = "detllm_cleaned"
+AGAINST_PREFIX = "against_"
+"""An evaluation puts this before the files and the reported scores of its second model."""
 LOSSES_FILE = "losses.jsonl"
-LOSS_FILES = (LOSSES_FILE, f"against_{LOSSES_FILE}")
+LOSS_FILES = (LOSSES_FILE, AGAINST_PREFIX + LOSSES_FILE)
 """An evaluation keeps each row's loss in these files: its own model's, and the other model's."""
 WORST_ROWS = "Rows with the highest loss"
 """This is the title of the table that `evaluation.worst` adds to the scores."""
@@ -96,6 +99,11 @@ class CheckpointRecord(pydantic.BaseModel):
     """The checksum of each file. Older checkpoints have none, so only their sizes are known."""
     metrics_so_far: tuple[int, str] | None = None
     """The size and the checksum of `metrics.jsonl`, if it was too long to copy. See `history`."""
+
+    @property
+    def is_of_a_job(self) -> bool:
+        """Whether a job wrote the checkpoint, and not a user's script."""
+        return "global_batch_size" in self.settings
 
     @classmethod
     def read(cls, checkpoint: Path) -> "CheckpointRecord | None":
@@ -166,8 +174,7 @@ class RunFolder:
         if self.model.is_dir() or "result" in self.state():
             return True
         record = self.last_record()
-        # Only a job records `global_batch_size`. For a job, a checkpoint alone is not a result.
-        if record is None or "global_batch_size" in record.settings:
+        if record is None or record.is_of_a_job:  # For a job, a checkpoint alone is not a result.
             return False
         return record.finished
 

@@ -8,6 +8,7 @@ import functools
 from typing import Any, Literal
 
 from determined_llm.records.results import show_value
+from determined_llm.records.run_folder import AGAINST_PREFIX
 from determined_llm.records.scores import POSITION_METRICS, Table, score_cells
 
 State = Literal["waiting", "running", "paused", "finished", "failed", "rejected", "blocked"]
@@ -61,16 +62,28 @@ def stage_tables(stages: list[StageRecord]) -> dict[str, Table]:
     """Return, by title, the tables of the stages' states, winning values and scores."""
     states = [["stage", "state", "slot-hours", "result"]]
     winners = [["stage", "setting", "value"]]
-    scores = [["stage", "metric", "value"]]
+    scores = [["stage", "metric", "value", "against"]]
     for stage in stages:
         states.append([stage.name, stage.state, f"{stage.slot_hours:.3f}", stage.where])
         for setting, value in stage.winning_values.items():
             winners.append([stage.name, setting, show_value(value)])
-        has_trained = "epoch" in stage.metrics
-        for metric, text in score_cells(stage.metrics).items():
-            if not (has_trained and metric in POSITION_METRICS):
-                scores.append([stage.name, metric, text])
+        scores += _score_rows(stage)
+    if not any(row[-1] for row in scores[1:]):
+        scores = [row[:-1] for row in scores]
     return {"Stages": states, "Winning values": winners, "Scores": scores}
+
+
+def _score_rows(stage: StageRecord) -> Table:
+    """Return a row for each of a stage's scores, with that of the model it was scored against."""
+    cells = score_cells(stage.metrics)
+    hidden = {AGAINST_PREFIX + metric for metric in cells}
+    if "epoch" in stage.metrics:  # It has trained.
+        hidden.update(POSITION_METRICS)
+    return [
+        [stage.name, metric, text, cells.get(AGAINST_PREFIX + metric, "")]
+        for metric, text in cells.items()
+        if metric not in hidden
+    ]
 
 
 def problem_table(stages: list[StageRecord]) -> Table:

@@ -24,6 +24,7 @@ from determined_llm.models.bases import other_model
 from determined_llm.plan import Plan
 from determined_llm.records.report import write_scores_report
 from determined_llm.records.run_folder import (
+    AGAINST_PREFIX,
     SCORED_JOB_FILE,
     SCORES_FILE,
     SCORES_PAGE,
@@ -69,7 +70,7 @@ def run(plan: Plan, trial: Trial) -> None:
     if other_settings:
         model.release()
         other = _open_other_model(plan, model, other_settings)
-        stages = StageRunner(other, store, prefix="against_", rows_before=stages.rows_done)
+        stages = StageRunner(other, store, prefix=AGAINST_PREFIX, rows_before=stages.rows_done)
         theirs = Scoring(stages)
         theirs.run(metrics)
     if not trial.ranks.is_chief:
@@ -85,7 +86,9 @@ def run(plan: Plan, trial: Trial) -> None:
     # cover lm-eval's scores, because their names are known only after lm-eval has run.
     if trial.searcher.metric not in (None, "none", *scores):
         raise UserError(f"searcher.metric: expected one of {', '.join(scores)}.")
-    trial.report("validation", stages.rows_done, scores)
+    their_scores = theirs.scored.as_dict() if theirs else {}
+    against = {f"{AGAINST_PREFIX}{name}": value for name, value in their_scores.items()}
+    trial.report("validation", stages.rows_done, scores | against)
     # Record where the summaries and finished row files are, for pipelines and `detllm fetch`.
     store.deliver(only=[*SUMMARIES, *store.finished_files(), *store.own_loss_files()])
     trial.report_progress(1.0)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Collection
 from typing import Any
 
 from rich.console import Console
@@ -9,7 +10,13 @@ from rich.table import Table
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
+from determined_llm.config.data import Data
+from determined_llm.data.reading.rows import RowOrText
+from determined_llm.data.reading.sources import OpenSource
+from determined_llm.data.tokens import uses
+from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import PreparedData
+from determined_llm.data.tokens.shard_writer import is_many_shards
 from determined_llm.data.tokens.summary import remarks, summarize
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.records import IGNORE
@@ -17,6 +24,9 @@ from determined_llm.utils import strict_json
 from determined_llm.utils.console import printable
 
 _SHOWN_TOKENS = 400
+# A source of more bytes may take seconds to tokenize, if it is compressed or names pictures.
+_LARGE_BYTES = 200_000
+_MOST_ROWS_TO_TRY = 4096
 
 
 def print_json_lines(data: PreparedData) -> None:
@@ -28,18 +38,70 @@ def print_json_lines(data: PreparedData) -> None:
             print(strict_json.dumps(tokens | example.row_fields()))
 
 
-def print_preview(data: PreparedData, tokenizer: PreTrainedTokenizerBase, examples: int) -> None:
+def large_sources(data: Data) -> list[OpenSource]:
+    """Return the training sources whose examples should be shown before they are tokenized."""
+    opened = [
+        use.open(data, streams=True)
+        for use in uses.list_uses(data)
+        if use.split == "train" and not uses.is_prepared(use.source)
+    ]
+    return [each for each in opened if is_many_shards(each, _LARGE_BYTES)]
+
+
+def print_first_rows(opened: OpenSource, recipe: EncodingConfig, examples: int) -> None:
+    """Print the first `examples` that a source gives, and read little more of it than that takes.
+
+    It is not known yet whether they will be held out for validation.
+    """
+    console = _console()
+    for number, example in enumerate(_first_examples(opened, recipe, examples), 1):
+        _print_title(console, opened.source.path, number)
+        _print_example(console, example, recipe.tokenizer)
+
+
+def _first_examples(opened: OpenSource, recipe: EncodingConfig, count: int) -> list[Example]:
+    """Encode ever more of the first rows, until they give over `count` examples or none is left.
+
+    The last example is not trusted before the source's end, as it may be a block that is not full.
+    """
+    items = opened.read(recipe.build_encoder(opened.source).layouts.is_header)
+    first_items: list[RowOrText | None] = []
+    wanted = 1
+    while True:
+        first_items += itertools.islice(items, wanted - len(first_items))
+        encoded = recipe.build_encoder(opened.source).encode(first_items)
+        examples = [example for _, example in encoded]
+        is_exhausted = len(first_items) < wanted
+        if len(examples) > count or is_exhausted or wanted > count + _MOST_ROWS_TO_TRY:
+            return examples[:count]
+        wanted *= 4
+
+
+def print_preview(
+    data: PreparedData,
+    tokenizer: PreTrainedTokenizerBase,
+    examples: int,
+    shown_paths: Collection[str] = (),
+) -> None:
     """Print the first `examples` of each training source, and then a summary of all sources.
 
-    The tokens that are learned stand between ⟦ and ⟧.
+    The tokens that are learned stand between ⟦ and ⟧. The sources at `shown_paths` get no examples,
+    since `print_first_rows` has shown some.
     """
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _console()
     for source in data.train:
-        for index in range(min(examples, len(source.part))):
-            title = f"{source.path}, example {index + 1} (⟦learned⟧)"
-            console.print(printable(title), style="bold")
+        for index in range(0 if source.path in shown_paths else min(examples, len(source.part))):
+            _print_title(console, source.path, index + 1)
             _print_example(console, source.part[index], tokenizer)
     _print_summary(console, summarize(data))
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _print_title(console: Console, path: str, number: int) -> None:
+    console.print(printable(f"{path}, example {number} (⟦learned⟧)"), style="bold")
 
 
 def _print_example(console: Console, example: Example, tokenizer: PreTrainedTokenizerBase) -> None:
