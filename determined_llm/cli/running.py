@@ -85,8 +85,7 @@ def data(
     large = preview.large_sources(job.data) if examples else []
     if large:
         recipe = encoding_config(job, ModelSpec.for_job(job))
-        for opened in large:
-            preview.print_first_rows(opened, recipe, examples)
+        preview.print_first_rows(job.data, large, recipe, examples)
     inputs = load_inputs(job)
     shown = [opened.source.path for opened in large]
     preview.print_preview(inputs.data, inputs.model.tokenizer, examples, shown)

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.rows import Row
 from determined_llm.evaluation import call_matching
-from determined_llm.rendering.messages import Message
+from determined_llm.rendering.messages import Message, as_written
 from determined_llm.rendering.records import IGNORE, Chat, Record, Text, Tokens
 from determined_llm.utils.console import shortened
 
@@ -80,7 +80,7 @@ def _prompt_and_reply(record: Record | None, tokenizer: PreTrainedTokenizerBase)
         prompt = tokenizer.decode(record.input_ids[:start])
         return str(prompt), str(tokenizer.decode(record.input_ids[start:]))
     assert isinstance(record, Chat)
-    turns = [turn for turn in record.messages if turn["role"] != "system"]
+    turns = [as_written(turn) for turn in record.messages if turn["role"] != "system"]
     if len(turns) == 2:
         return _text_of(turns[0]), _text_of(turns[1])
     # Every reply of a longer chat counts, so all is shown from its first reply on.

@@ -10,6 +10,7 @@ from typing import Any
 
 from determined_llm.config.job import Job
 from determined_llm.config.model import ModelConfig
+from determined_llm.data.pictures.thumbnails import Thumbnails
 from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.reading.sources import is_on_hub, open_source
@@ -31,6 +32,7 @@ from determined_llm.records.run_folder import (
     SHOWN_ANSWERS_FILE,
 )
 from determined_llm.records.scores import print_scores
+from determined_llm.rendering.messages import as_written
 from determined_llm.rendering.records import Chat
 from determined_llm.runtime.scores_store import SUMMARIES, ScoresStore
 from determined_llm.runtime.trial import Trial
@@ -238,8 +240,9 @@ def _shown_answers(ours: Scoring, theirs: Scoring | None) -> list[dict[str, Any]
     If there are more than `_SHOWN_ROWS` answers, only that many of the lowest-scoring are kept.
     """
     worst_first = sorted(ours.answers, key=lambda row: row["score"] or 0)
+    thumbnails = Thumbnails()  # Its room goes to the worst rows.
     shown_rows = []
-    for row in sorted(worst_first[:_SHOWN_ROWS], key=lambda row: row["row"]):
+    for row in worst_first[:_SHOWN_ROWS]:
         index = row["row"] - 1
         shown = {"row": row["row"], "score": row["score"]}
         texts = {
@@ -253,8 +256,11 @@ def _shown_answers(ours: Scoring, theirs: Scoring | None) -> list[dict[str, Any]
             texts["against"] = _shown_completion(their_row)
         for name, text in texts.items():
             shown[name] = shortened(str(text or ""), _SHOWN_CHARACTERS)
+        prompt = ours.prompts[index]
+        if isinstance(prompt, Chat):
+            shown |= thumbnails.field(prompt.pictures)
         shown_rows.append(shown)
-    return shown_rows
+    return sorted(shown_rows, key=lambda row: row["row"])
 
 
 def _shown_completion(row: dict[str, Any]) -> str:
@@ -283,7 +289,8 @@ def _with_calls(text: str | None, calls: call_matching.Calls) -> str:
 def _without_system_turns(prompt: object) -> object:
     if not isinstance(prompt, Chat):
         return prompt
-    return "\n".join(turn["content"] for turn in prompt.messages if turn["role"] != "system")
+    turns = [as_written(turn) for turn in prompt.messages if turn["role"] != "system"]
+    return "\n".join(turn["content"] for turn in turns)
 
 
 def _write(

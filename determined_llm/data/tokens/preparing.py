@@ -103,7 +103,7 @@ def _tokenize(writer: ShardWriter, workers: Workers) -> dict[str, list[Tokenized
     def tokenize_lane(lane: Lane) -> list[TokenizedShard]:
         shards = []
         bytes_left = writer.size_of(lane)
-        for shard, was_finished in writer.tokenize(lane, workers.check):
+        for shard, was_finished in writer.tokenize(lane, workers.check, workers.count_read):
             shards.append(shard)
             # Estimate progress, counting at most half of the remaining bytes per shard, because a
             # compressed file gives more shards than its size suggests.

@@ -11,9 +11,11 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data import Data
+from determined_llm.data.pictures import embedded
 from determined_llm.data.reading.rows import RowOrText
 from determined_llm.data.reading.sources import OpenSource
 from determined_llm.data.tokens import uses
+from determined_llm.data.tokens.digests import cache_folder
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.data.tokens.shard_writer import is_many_shards
@@ -48,15 +50,19 @@ def large_sources(data: Data) -> list[OpenSource]:
     return [each for each in opened if is_many_shards(each, _LARGE_BYTES)]
 
 
-def print_first_rows(opened: OpenSource, recipe: EncodingConfig, examples: int) -> None:
-    """Print the first `examples` that a source gives, and read little more of it than that takes.
+def print_first_rows(
+    data: Data, sources: list[OpenSource], recipe: EncodingConfig, examples: int
+) -> None:
+    """Print the first `examples` of these sources, and read little more of them than that takes.
 
     It is not known yet whether they will be held out for validation.
     """
+    embedded.use_cache(cache_folder(data.cache))
     console = _console()
-    for number, example in enumerate(_first_examples(opened, recipe, examples), 1):
-        _print_title(console, opened.source.path, number)
-        _print_example(console, example, recipe.tokenizer)
+    for opened in sources:
+        for number, example in enumerate(_first_examples(opened, recipe, examples), 1):
+            _print_title(console, opened.source.path, number)
+            _print_example(console, example, recipe.tokenizer)
 
 
 def _first_examples(opened: OpenSource, recipe: EncodingConfig, count: int) -> list[Example]:

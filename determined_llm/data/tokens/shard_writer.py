@@ -156,11 +156,12 @@ class ShardWriter:
         return self.stretches[lane.stretch].size / lane.stride
 
     def tokenize(
-        self, lane: Lane, check: Callable[[], None]
+        self, lane: Lane, check: Callable[[], None], count: Callable[[RowOrText], None]
     ) -> Iterator[tuple[TokenizedShard, bool]]:
         """Write a lane's shards. Yield each one's record, and whether it was finished before.
 
-        `check` is called for every row, and raises to stop the work.
+        `check` is called for every row, and raises to stop the work. `count` is called with each
+        row or piece of text of the lane's own shards.
         """
         stretch = self.stretches[lane.stretch]
         cutter = None  # Nothing is read until a shard is missing.
@@ -172,9 +173,8 @@ class ShardWriter:
                 encoder = self.recipe.build_encoder(stretch.opened.source)
                 if cutter is None:
                     items = stretch.opened.read(encoder.layouts.is_header)
-                    cutter = _ShardCutter(
-                        items, self.shard_bytes if stretch.has_several_shards else None, check
-                    )
+                    shard_characters = self.shard_bytes if stretch.has_several_shards else None
+                    cutter = _ShardCutter(items, shard_characters, check, count)
                 if not cutter.skip_to(number):
                     return
                 record = self._tokenize_shard(stretch, name, encoder, cutter)
@@ -272,16 +272,24 @@ class _ShardCutter:
         items: Iterator[RowOrText | None],
         shard_characters: int | None,
         check: Callable[[], None],
+        count: Callable[[RowOrText], None],
     ) -> None:
         self._items = items
         self._shard_characters = shard_characters
         self._check = check
+        self._count = count
         self._next_number = 0
         self._read_ahead: list[RowOrText] = []
         self.is_over = False
 
     def next_shard(self) -> Iterator[RowOrText | None]:
         """Yield the next shard's items. After the last shard's, `is_over` is true."""
+        for item in self._next_items():
+            if item is not None:
+                self._count(item)
+            yield item
+
+    def _next_items(self) -> Iterator[RowOrText | None]:
         items = itertools.chain(self._read_ahead, self._items)
         self._read_ahead = []
         self._next_number += 1
@@ -299,7 +307,7 @@ class _ShardCutter:
     def skip_to(self, number: int) -> bool:
         """Read past the shards before shard `number`, and return whether there is such a shard."""
         while self._next_number < number and not self.is_over:
-            for _ in self.next_shard():
+            for _ in self._next_items():
                 pass
         return not self.is_over
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
+from determined_llm.data.reading.rows import Row, RowOrText
 from determined_llm.runtime.trial import EndedEarly, Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage
@@ -19,18 +20,21 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _SECONDS_IN_A_ROUND = 1.0
+_SECONDS_BEFORE_A_LINE = 2.0
 _SECONDS_BETWEEN_LINES = 10.0
 _work: Callable[[Any], Any]
 """Forked workers inherit this, so that the tokenizer and the lists of files are not pickled."""
 
 
 class _WorkDone(NamedTuple):
-    """The totals of `Workers.advance`."""
+    """The totals of `Workers.advance` and `Workers.count_read`."""
 
     share: float = 0
     shards: float = 0
     finished_before: float = 0
     tokens: float = 0
+    rows_read: float = 0
+    characters_read: float = 0
 
 
 class Workers:
@@ -53,6 +57,8 @@ class Workers:
         self._context = multiprocessing.get_context("fork")
         self._is_stopped = self._context.RawValue("b", False)
         self._done = self._context.Array("d", _WorkDone())
+        self._works_inline = False
+        self._next_line_at = 0.0
 
     def allgather(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks. All ranks must call it."""
@@ -71,9 +77,29 @@ class Workers:
         `share` is the fraction of all the work that was just done, from 0 to 1. `finished_before`
         is how many of the `shards` an earlier attempt had already written.
         """
+        self._add(_WorkDone(share, shards, finished_before, tokens))
+
+    def count_read(self, item: RowOrText) -> None:
+        """Count a row or a piece of text that is being tokenized. A shard may take minutes."""
+        if isinstance(item, Row):
+            self._add(_WorkDone(rows_read=1))
+        else:
+            self._add(_WorkDone(characters_read=len(item.text)))
+        if self._works_inline and self._is_line_due():
+            _show_read(_WorkDone(*self._done[:]))
+
+    def _add(self, done: _WorkDone) -> None:
         with self._done.get_lock():
-            for index, amount in enumerate(_WorkDone(share, shards, finished_before, tokens)):
-                self._done[index] += amount
+            for index, amount in enumerate(done):
+                if amount:
+                    self._done[index] += amount
+
+    def _is_line_due(self) -> bool:
+        now = time.monotonic()
+        if now < self._next_line_at:
+            return False
+        self._next_line_at = now + _SECONDS_BETWEEN_LINES
+        return True
 
     def map(self, work: Callable[[S], T], items: Sequence[S], verb: str = "") -> list[T]:
         """Return `work(item)` for each item, in order, on every rank. All ranks must call it.
@@ -81,12 +107,14 @@ class Workers:
         Progress is logged after `verb`, as in "Tokenized 40%", and not at all without one. If the
         trial is paused, the work stops, the pause is confirmed, and `EndedEarly` is raised.
         """
-        if len(items) == 1 and not verb and self._trial is None:  # There is nothing to watch.
+        self._done[:] = _WorkDone()
+        self._next_line_at = time.monotonic() + _SECONDS_BEFORE_A_LINE
+        self._works_inline = len(items) == 1 and not verb and self._trial is None
+        if self._works_inline:  # There is nothing to watch.
             return [work(items[0])]
         global _work
         _work = work
         mine = items[self._rank :: self._ranks]
-        self._done[:] = _WorkDone()
         with self._pool(min(self._cores, len(mine))) as pool:
             try:
                 futures = [pool.submit(_call, item) for item in mine]
@@ -114,7 +142,6 @@ class Workers:
 
     def _wait(self, futures: list[concurrent.futures.Future], verb: str) -> bool:
         """Return True once all ranks' work is done, or False as soon as the trial is to pause."""
-        shown_at = time.monotonic()
         while True:
             ended, running = concurrent.futures.wait(
                 futures, _SECONDS_IN_A_ROUND, concurrent.futures.FIRST_EXCEPTION
@@ -124,10 +151,11 @@ class Workers:
             by_rank = self.allgather([len(running), *self._done[:]])
             unfinished, *totals = map(sum, zip(*by_rank, strict=True))
             done = _WorkDone(*totals)
-            is_due = not unfinished or time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES
-            if verb and done.share and is_due:
-                shown_at = time.monotonic()
-                self._show(verb, done)
+            if not unfinished or self._is_line_due():
+                if verb and done.share:
+                    self._show(verb, done)
+                if unfinished:
+                    _show_read(done)
             if not unfinished:
                 return True
             if self._trial and self._trial.should_pause():
@@ -142,6 +170,13 @@ class Workers:
         log.info("%s.", line)
         if self._trial and self.is_chief and done.shards:
             self._trial.report_progress(min(done.share, 1.0))
+
+
+def _show_read(done: _WorkDone) -> None:
+    counts = {"rows": done.rows_read, "characters of text": done.characters_read}
+    read = [f"{count:,.0f} {name}" for name, count in counts.items() if count]
+    if read:
+        log.info("Read %s so far.", " and ".join(read))
 
 
 def _count_cores() -> int:
