@@ -14,11 +14,6 @@ def problems_with_pictures(job: Job) -> list[str]:
     problems = []
     if job.data_task.is_reward_model:
         problems.append("task: a reward model takes no pictures. Train on the pairs with `dpo`.")
-    if job.teacher:
-        problems.append(
-            "teacher: a teacher cannot be given pictures. Let it write the replies with `infer`, "
-            "and train on those with `sft`."
-        )
     if job.parallel.sequence > 1:
         problems.append(
             "parallel.sequence: sequences with pictures cannot be split over slots. Remove it."
@@ -28,4 +23,10 @@ def problems_with_pictures(job: Job) -> list[str]:
             "deepspeed: with ZeRO-3 or tensor parallelism, every slot would need the same number "
             "of pictures. Use `training.fsdp`, or ZeRO-2."
         )
+    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
+        if (job.training.get(name) or {}).get("use_reentrant") and job.images.train != "none":
+            problems.append(
+                f"training.{name}: with `use_reentrant`, a tower that learns would hand in its "
+                "gradients once for each picture. Remove it."
+            )
     return [f"hyperparameters.{problem}" for problem in problems]

@@ -15,6 +15,7 @@ from determined_llm.config.inference import Export
 from determined_llm.models.gguf_tokenizer import is_sentencepiece, was_made_here, write_tokenizer
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.modelfile import write_modelfile
+from determined_llm.records.job_file import read_job_file
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.templates import Template, adds_bos
 from determined_llm.utils import outages
@@ -74,6 +75,13 @@ class Gguf:
         The converter is tried on the config and the tokenizer alone, so no weights are read. If
         `llama-tokenize` is installed, it must also give a sample prompt the tokens of `infer`.
         """
+        trained = read_job_file(spec.location.adapter or Path(spec.location.weights))
+        if "picture_features" in trained.get("paths", {}):
+            raise UserError(
+                f"{_SECTION}.gguf: {spec.settings.name} was tuned on pictures, and the file would "
+                "hold only its language model. Remove `gguf`, and convert the export with "
+                "llama.cpp's own converter, which has `--mmproj` for the tower."
+            )
         if was_made_here(spec.tokenizer):
             raise UserError(
                 f"{_SECTION}.gguf: the tokenizer of {spec.settings.name} is newly trained or "

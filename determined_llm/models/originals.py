@@ -60,8 +60,8 @@ def start_matcher(trained: Path) -> IsBase | None:
 
 def digest_in_checkpoint(trained: Path) -> str | None:
     """Return the `Location.digest` of the model that a run began with, if a checkpoint is left."""
-    checkpoints = [trained, *RunFolder(trained.parent).saved_checkpoints().values()]
-    for checkpoint in checkpoints:
+    run = RunFolder(trained.parent)
+    for checkpoint in [trained, *run.saved_checkpoints().values(), run.cleaned]:
         record = CheckpointRecord.read(checkpoint)
         if record:
             return record.settings.get("base model (digest)")

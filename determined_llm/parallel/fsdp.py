@@ -56,7 +56,7 @@ class FSDP(Parallelism):
         self, make: Callable[[], PreTrainedModel], args: TrainingArguments
     ) -> PreTrainedModel:
         """Return a further model that is not trained, sharded over the same ranks."""
-        return load_sharded(make, args, self.dims)
+        return load_sharded(make, args, self.dims, has_pictures=self.has_pictures)
 
     def attach(self, trainer: Trainer) -> None:
         """Keep the Trainer from wrapping the sharded model in DDP."""

@@ -51,28 +51,16 @@ def run(plan: Plan, trial: Trial) -> None:
         fill = tokenizer.save_pretrained
     else:
         spec = ModelSpec.of(job.base_model)
-        trained = read_job_file(Path(source))
         if gguf:
-            _refuse_losing_pictures(source, trained)
             gguf.check(spec)
         sources = [source, spec.location.weights, spec.location.tokenizer]
         output = Output(trial, job.output, "export", "an export", sources)
-        fill = functools.partial(_write_model, job, spec, trained, gguf)
+        fill = functools.partial(_write_model, job, spec, read_job_file(Path(source)), gguf)
     output.refuse_if_foreign()
     output.write(fill, _destinations(job, trial, output, hub))
     output.deliver()
     trial.report_progress(1.0)
     log.info("Finished. The export is in %s", output.where)
-
-
-def _refuse_losing_pictures(source: str, trained: dict[str, Any]) -> None:
-    """Refuse GGUF for a model that was tuned on pictures. `trained` is its `job.yaml`."""
-    if "picture_features" in trained.get("paths", {}):
-        raise UserError(
-            f"hyperparameters.export.gguf: {source} was tuned on pictures, and the GGUF file would "
-            "hold only its language model. Remove it, and convert the export with llama.cpp's "
-            "own `--mmproj`."
-        )
 
 
 def _write_model(

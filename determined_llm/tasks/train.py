@@ -87,7 +87,8 @@ def run(plan: Plan, trial: Trial) -> None:
     args = build_arguments(plan, training, trial.workdir)
 
     folder = RunFolder(trial.workdir)
-    if record and record.finished and record.step == steps and folder.model.is_dir():
+    is_at_its_end = record and record.finished and (record.step == steps or folder.is_cleaned())
+    if is_at_its_end and folder.model.is_dir():
         log.info("This run has finished already. The model is in %s", folder.model)
         return
 

@@ -149,7 +149,7 @@ def build_trainer(
     job = plan.job
     spec = inputs.model
     parallelism = open_parallelism(plan)
-    parallelism.has_pictures = inputs.has_pictures
+    parallelism.has_pictures = inputs.data.has_pictures()
     model = _load_model(plan, trial, args, inputs, parallelism)
     method = method_of(job)
     max_length = inputs.max_length + job.method_settings.added_tokens
@@ -168,7 +168,7 @@ def build_trainer(
             args,
             max_length=max_length,
             split_group=method.split,
-            has_pictures=inputs.has_pictures,
+            has_pictures=inputs.data.has_pictures(),
         ),
         count_flops=count_flops,
         further_scores=further_scores,

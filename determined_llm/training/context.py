@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, Trainer, TrainerState
 
 from determined_llm.forward import Forward
 from determined_llm.forward.flat import FlatForward, max_reuse_of
+from determined_llm.forward.vision import vision_of
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.rendering.example import Example
 from determined_llm.training.frozen import Frozen
@@ -124,7 +125,11 @@ class TrainingContext:
         """
         model = self.policy.model
         args = self._trainer.args
-        frozen = Frozen(key, model.plan, model.trial, self._parallelism, args, max_length)
+        frozen = Frozen(
+            key, model.plan, model.trial, self._parallelism, args, max_length, model.spec
+        )
+        if frozen.sees_pictures:
+            self._runner.visions.append(vision_of(frozen.model))
         with frozen.running() as forward:
             self._runner.limit_reuse(max_reuse_of(forward))
         return frozen

@@ -14,7 +14,8 @@ from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.parallel.ddp import Parallelism
 from determined_llm.plan import Plan
 from determined_llm.runtime.trial import Trial
-from determined_llm.training.optimizations import open_forward
+from determined_llm.training.optimizations import open_for_pictures, open_forward
+from determined_llm.training.pictures import teacher_with_pictures
 from determined_llm.utils.errors import UserError
 
 _ASSUMED_POSITIONS = 2**17  # For a model whose config sets no limit.
@@ -61,7 +62,7 @@ class Frozen:
     """A loaded teacher or reward model. It is sharded if the model being trained is sharded.
 
     A method gets one from `TrainingContext.open_frozen`, which describes `key` and `max_length`.
-    All ranks must build it together.
+    `trained` is the model in training. All ranks must build it together.
     """
 
     def __init__(
@@ -72,8 +73,13 @@ class Frozen:
         parallelism: Parallelism,
         args: TrainingArguments,
         max_length: int | None,
+        trained: ModelSpec,
     ) -> None:
-        spec = ModelSpec.of(plan.job.frozen_models[key])
+        self.sees_pictures = key == "teacher" and parallelism.has_pictures
+        if self.sees_pictures:
+            spec = teacher_with_pictures(plan.job, trained)
+        else:
+            spec = ModelSpec.of(plan.job.frozen_models[key])
         self._plan = plan
         self.spec = spec
         self.limit = position_limit(spec.config) or _ASSUMED_POSITIONS
@@ -90,6 +96,8 @@ class Frozen:
             trial.note_choice(f"{key.removesuffix('.model')}_{name}", taken, reason)
 
         self._forward = open_forward(plan, self.model, max_length or self.limit, note)
+        if self.sees_pictures:
+            self._forward = open_for_pictures(plan, self._forward, note)
         note("parameters_held", sum(map(_size_on_this_rank, self.model.parameters())), None)
 
     @contextlib.contextmanager

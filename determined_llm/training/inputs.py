@@ -7,7 +7,7 @@ from determined_llm.config.job import Job
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.migration import without_unused_encodings
-from determined_llm.data.tokens.prepared import NamedPart, PreparedData, prepare, prepared_recipe
+from determined_llm.data.tokens.prepared import PreparedData, prepare, prepared_recipe
 from determined_llm.inference.settings import refuse_unreadable_calls
 from determined_llm.models import lineage
 from determined_llm.models.configs import fitting_length, position_limit
@@ -32,20 +32,6 @@ class Inputs:
     def max_length(self) -> int:
         """The most tokens that one sequence of the data may have."""
         return self.recipe.max_length
-
-    @property
-    def trains_on_pictures(self) -> bool:
-        """Whether any training example has a picture."""
-        return _have_pictures(self.data.train)
-
-    @property
-    def has_pictures(self) -> bool:
-        """Whether any training or validation example has a picture."""
-        return self.trains_on_pictures or _have_pictures(self.data.validation)
-
-
-def _have_pictures(sources: list[NamedPart]) -> bool:
-    return any(source.account["counts"].get("pictures") for source in sources)
 
 
 def encoding_config(job: Job, model: ModelSpec) -> EncodingConfig:
@@ -99,7 +85,9 @@ def load_inputs(job: Job, resumed_from: Path | None = None) -> Inputs:
         lineage.drop_private_labels(tokenizer, model.location.tokenizer)
         return Inputs(model, data, recipe, stop_tokens=[tokenizer.eos_token_id])
     uses_tools = data.uses_tools() or job.agent is not None
-    tokenizer.chat_template = renderer.template_for_tools if uses_tools else renderer.template
+    tokenizer.chat_template = renderer.template_to_save(
+        with_tools=uses_tools, with_pictures=data.has_pictures()
+    )
     _save_prompt(job, data, recipe)
     prepare_for_servers(tokenizer)
     stop_tokens = tokenizer.convert_tokens_to_ids(renderer.stop_tokens)

@@ -212,8 +212,8 @@ class StepRunner:
     """The method's `split(group, max_tokens)`, which divides a group into smaller groups."""
     on_smaller_batches: Callable[[int], None] | None = None
     """Called with the new token limit before each retry. If None, an OOM error is re-raised."""
-    vision: Vision | None = None
-    """The model's tower, if the data has pictures. It is told of those that this rank will need."""
+    visions: list[Vision] = dataclasses.field(default_factory=list)
+    """With pictures, the model's tower and any teacher's. They are told what this rank needs."""
     coming: Step | None = None
     """The step after the one that runs, if it is known. Its pictures are decoded ahead too."""
 
@@ -251,12 +251,14 @@ class StepRunner:
             self.on_smaller_batches(max_tokens)
 
     def _expect_pictures(self, batches: list[MicroBatch]) -> None:
-        if self.vision is None:
+        if not self.visions:
             return
         if self.coming:
             batches = batches + deal(self.coming, self.split_of(self.coming))
         groups = [group for batch in batches for group in batch.groups]
-        self.vision.expect(pictures_of(each for group in groups for each in group.sequences))
+        pictures = pictures_of(each for group in groups for each in group.sequences)
+        for vision in self.visions:
+            vision.expect(pictures)
 
     def _largest_divisible(self, batches: list[MicroBatch], split: Split) -> int:
         """Return the tokens of the largest micro-batch that can be made smaller, or else 0."""

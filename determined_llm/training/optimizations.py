@@ -72,7 +72,7 @@ def choose_runner(
     router_weight = traits.router_weight(job.spec)
     forward = open_forward(plan, model, max_length, trial.note_choice, router_weight)
     if has_pictures:
-        forward = _open_for_pictures(plan, forward, trial.note_choice)
+        forward = open_for_pictures(plan, forward, trial.note_choice)
     training_split, validation_split = _choose_splits(plan, args, forward, max_length)
     trial.note_choice("micro_batch_tokens", plan.batch.max_tokens)
 
@@ -98,11 +98,11 @@ def choose_runner(
         validation_split,
         split_group,
         on_smaller_batches=note_smaller_batches if can_retry else None,
-        vision=vision_of(model) if has_pictures else None,
+        visions=[vision_of(model)] if has_pictures else [],
     )
 
 
-def _open_for_pictures(plan: Plan, forward: Forward, note: NoteChoice) -> Forward:
+def open_for_pictures(plan: Plan, forward: Forward, note: NoteChoice) -> Forward:
     """Return the pass, or the padded pass if the flat one fails its proof with a picture."""
     with _precision_for_proof(plan, forward.model):
         reason = prove_pictures(forward)
@@ -112,7 +112,7 @@ def _open_for_pictures(plan: Plan, forward: Forward, note: NoteChoice) -> Forwar
         note("forward", "padded", reason)
         forward = PaddedForward(forward.model, forward.device, forward.router_weight)
     vision = vision_of(forward.model)
-    note("picture_features", set_up_tower(plan, vision), None if vision.places_features else reason)
+    note("picture_features", set_up_tower(vision), None if vision.places_features else reason)
     return forward
 
 

@@ -16,6 +16,7 @@ from determined_llm.data.tokens.digests import cache_folder
 from determined_llm.forward.cpu_layers import prefers_onednn
 from determined_llm.forward.feature_store import FeaturesOnDisk
 from determined_llm.forward.vision import Vision
+from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Plan
 from determined_llm.training.inputs import Inputs
 from determined_llm.utils.errors import UserError, raise_problems
@@ -26,17 +27,42 @@ _NOT_THE_TOWERS = ("text_config", "_name_or_path", "architectures", "quantizatio
 
 def refuse_unsupported(job: Job, inputs: Inputs) -> None:
     """Raise `UserError` if a training job's settings do not suit the pictures in its data."""
-    if inputs.has_pictures:
+    if inputs.data.has_pictures():
         raise_problems(problems_with_pictures(job))
-    if job.images.train != "none" and not inputs.trains_on_pictures:
+        if job.teacher:
+            teacher_with_pictures(job, inputs.model)
+    trains_on_pictures = any(each.account["counts"].get("pictures") for each in inputs.data.train)
+    if job.images.train != "none" and not trains_on_pictures:
         raise UserError(
             "hyperparameters.images.train: no training row has a picture, so those weights would "
             "learn nothing. Remove it, or name the pictures' column in `data.columns.image`."
         )
 
 
-def set_up_tower(plan: Plan, vision: Vision) -> str:
-    """Prepare the tower for training, once its probe has run. All ranks must call it.
+def teacher_with_pictures(job: Job, student: ModelSpec) -> ModelSpec:
+    """Return the job's teacher, with the student's settings for pictures.
+
+    Both models read the same tokens. So raise `UserError` unless their processors are alike.
+    """
+    assert job.teacher and student.pictures
+    teacher = ModelSpec.of(job.teacher)
+    if teacher.pictures:
+        teacher = ModelSpec.of(job.teacher, images=student.pictures.settings)
+    own = teacher.pictures
+    if not own or (own.token_id, own.digest) != (
+        student.pictures.token_id,
+        student.pictures.digest,
+    ):
+        raise UserError(
+            f"hyperparameters.teacher: {job.teacher.name} does not prepare pictures as the student "
+            "does. Name a teacher with the same processor, or let this one write the replies with "
+            "`infer`, and train on those with `sft`."
+        )
+    return teacher
+
+
+def set_up_tower(vision: Vision) -> str:
+    """Prepare the tower for training, once its probe has run.
 
     Return how it runs, for `run.json`: `trained`, `cached`, or `recomputed` if it is frozen but
     the model takes only its own inputs.
@@ -44,12 +70,18 @@ def set_up_tower(plan: Plan, vision: Vision) -> str:
     if not vision.is_frozen:
         _give_gradients_in_every_pass(vision)
         return "trained"
-    if not vision.places_features:
-        return "recomputed"
-    vision.precision = plan.autocast
-    root = cache_folder(plan.job.dataset.cache)
-    vision.store = FeaturesOnDisk(root, _tower_digest(plan, vision))
-    return "cached"
+    return "cached" if vision.places_features else "recomputed"
+
+
+def keep_features_on_disk(plan: Plan, vision: Vision) -> None:
+    """Make a frozen tower keep its features in the job's cache. All ranks must call it.
+
+    The weights must be final: restored from any checkpoint, and cast by any engine.
+    """
+    if vision.is_frozen and vision.places_features:
+        vision.precision = plan.autocast
+        root = cache_folder(plan.job.dataset.cache)
+        vision.store = FeaturesOnDisk(root, _tower_digest(plan, vision))
 
 
 def _give_gradients_in_every_pass(vision: Vision) -> None:
@@ -78,7 +110,8 @@ def _tower_digest(plan: Plan, vision: Vision) -> str:
         {name: value for name, value in config.items() if name not in _NOT_THE_TOWERS},
         vision.processor.digest,
         [torch.__version__, transformers.__version__],
-        [plan.precision.mixed, plan.job.training.get("tf32"), plan.job.base_model.attention],
+        [plan.dims.backend, plan.precision.mixed],
+        [plan.job.training.get("tf32"), plan.job.base_model.attention],
         _describe_device(plan.device),
         ["forward" in vars(module) for tower in vision.towers for module in tower.modules()],
     ]

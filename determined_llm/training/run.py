@@ -27,6 +27,7 @@ from determined_llm.storage.listing import building_listed_folder
 from determined_llm.training.early_stopping import Patience
 from determined_llm.training.inputs import Inputs
 from determined_llm.training.optimizations import note_what_is_in_force
+from determined_llm.training.pictures import keep_features_on_disk
 from determined_llm.training.progress import TrainingProgress, mirroring_to_wandb
 from determined_llm.training.samples import Samples
 from determined_llm.training.trainer import StepTrainer
@@ -143,6 +144,8 @@ class TrainingRun(transformers.TrainerCallback):
         # Sharded or tensor-parallel weights can run only after the Trainer has wrapped the model.
         if self._plan.dims.splits_weights:
             trainer.open()
+        for vision in trainer.runner.visions:
+            keep_features_on_disk(self._plan, vision)
         note_what_is_in_force(self._trial, trainer, trainer.parallelism, trainer.noise_alpha)
         step_size = trainer.train_dataset.batch_size
         log.info("Training for %d steps of %d examples.", trainer.state.max_steps, step_size)
@@ -174,8 +177,8 @@ class TrainingRun(transformers.TrainerCallback):
             self._samples.answer(trainer.policy, "after")
         if not self._trial.ranks.is_chief:
             return
-        if trainer.runner.vision:
-            self._trial.note_choices(tower_runs=trainer.runner.vision.tower_runs)
+        if trainer.runner.visions:
+            self._trial.note_choices(tower_runs=trainer.runner.visions[0].tower_runs)
         self._write_job_file(checkpoint)
         lineage.save_prompts(self._trained_prompts, checkpoint)
         for folder in (checkpoint, self._trial.workdir):
@@ -194,17 +197,9 @@ class TrainingRun(transformers.TrainerCallback):
         """The keys of the prompts that this run, or one that it builds on, has trained on."""
         return self._inputs.data.learned_before | self._inputs.data.trained_prompts()
 
-    def _first_and_last_validation(self) -> list[dict[str, Any]]:
-        validations = [
-            {"step": row["step"]} | row["metrics"]
-            for row in RunFolder(self._trial.workdir).read_metrics()
-            if row["group"] == "validation"
-        ]
-        return validations[:1] + validations[-1:]
-
     def _write_job_file(self, folder: Path) -> None:
         trial = self._trial
-        results = self._first_and_last_validation()
+        results = self._trial.history.first_and_last_validation()
         write_job_file(folder, trial.config, trial.hparams, **self._description, results=results)
 
     def _deliver(self, checkpoint: str) -> None:
@@ -231,7 +226,7 @@ class TrainingRun(transformers.TrainerCallback):
 
     def _show_score(self, name: str) -> None:
         shown = []
-        for validation in self._first_and_last_validation():
+        for validation in self._trial.history.first_and_last_validation():
             text = f"{validation.get(f'eval_{name}', math.nan):.3f} at step {validation['step']}"
             if errors := validation.get("eval_errors"):
                 text += f" ({errors:.0f} failed)"

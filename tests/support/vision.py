@@ -18,6 +18,7 @@ from tests.support import families, tiny
 
 VOCABULARY = 384
 SIZES = ((48, 32), (32, 64), (24, 24), (64, 48))
+PER_TOKEN = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
 
 _TEMPLATE = (
@@ -92,7 +93,7 @@ def tokenizer(name):
 
 
 def processor(name):
-    """Return the family's own processor, set up so that a picture takes 4 to 40 tokens."""
+    """Return the family's own processor, set up so that a picture takes 4 to 70 tokens."""
     text = tokenizer(name)
     shared = {"tokenizer": text, "chat_template": text.chat_template}
     if name == "idefics3":
@@ -262,8 +263,10 @@ def user_turn(text, pictures=1):
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
-def plain_inputs(own_processor, messages, pictures, add_generation_prompt=True):
+def plain_inputs(own_processor, messages, pictures, add_generation_prompt=True, **options):
     """Return one chat's inputs for the model's own pass, as plain transformers makes them."""
     text = own_processor.apply_chat_template(messages, add_generation_prompt=add_generation_prompt)
     images = [list(pictures)] if pictures else None
-    return own_processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
+    return own_processor(
+        text=[text], images=images, add_special_tokens=False, return_tensors="pt", **options
+    )
