@@ -1,8 +1,8 @@
 """The `detllm` command.
 
-`running`, `using`, `inspecting` and `tokenizers` each define a group of commands, with the shared
-parts in `options` and `flags`. The other modules do the work of single commands. A command imports
-what it needs only when it runs, so that --help is quick.
+`running`, `curating`, `using`, `inspecting` and `tokenizers` each define a group of commands, with
+the shared parts in `options` and `flags`. The other modules do the work of single commands. A
+command imports what it needs only when it runs, so that --help is quick.
 """
 
 import io
@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from determined_llm.cli import inspecting, running, tokenizers, using
+from determined_llm.cli import curating, inspecting, running, tokenizers, using
 from determined_llm.cli.options import CommandGroup
 from determined_llm.utils import outages
 from determined_llm.utils.console import log
@@ -28,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="To begin: detllm init work --data rows.csv && cd work && detllm run const.yaml",
 )
-for commands in (running, using, inspecting):
+for commands in (running, curating, using, inspecting):
     app.add_typer(commands.app)
 app.add_typer(tokenizers.app, name="tokenizer", rich_help_panel=running.PANEL)
 

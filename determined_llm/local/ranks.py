@@ -91,14 +91,14 @@ def run_ranks(command: list[str], slots: int, use_cpu: bool) -> int:
     child process, and sees only the first `slots` devices. A rank's `UserError` is raised again
     here, and a rank that crashed or was killed raises `RankDied`.
     """
-    import torch
-
     devices = 0 if use_cpu else accelerator_count()
     if 0 < devices < slots:
         raise UserError(f"The job asks for {slots} slots, and {devices} are here. Use --slots.")
     if slots == 1 and devices <= 1:
         run_command(command)
         return 0
+    import torch  # Before the fork, so that the ranks need not.
+
     if devices:
         show_devices(0, slots)
     context = process_context(devices)

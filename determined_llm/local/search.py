@@ -23,7 +23,8 @@ from determined_llm.config.job import Job, own_files, sources_of
 from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
-from determined_llm.data.tokens.digests import files_digest
+from determined_llm.data.tokens.digests import digest_of, files_digest, pictures_digest
+from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.local import ranks
 from determined_llm.local.repeating import note_launch
 from determined_llm.records.damage import refuse_damaged, set_aside_if_damaged
@@ -231,16 +232,21 @@ def _first_valid_job(experiment: Experiment, points: list[dict[str, Any]]) -> Jo
 
 
 def _digest_data(job: Job) -> str:
-    """Return a digest of the job's data files, except those on the Hub.
+    """Return a digest of the job's data files and their pictures, except those on the Hub.
 
     The search must check the data itself, since a trial that has ended cannot notice a change.
     """
     paths: list[Path | StoredPath] = []
+    pictures = []
     for key, split, source in sources_of(job):
         with _ignoring_mistakes():
             if not is_on_hub(source.path):
-                paths += open_source(source, key, split).found
-    return files_digest(paths)
+                opened = open_source(source, key, split)
+                paths += opened.found
+                if not (job.data_task.reads_plain_text or is_prepared(source)):
+                    pictures.append(pictures_digest(opened.with_all_files()))
+    # Without pictures it is the files' own digest, which earlier releases stored.
+    return digest_of([files_digest(paths), pictures]) if any(pictures) else files_digest(paths)
 
 
 def _digest_code(experiment: Experiment, points: list[dict[str, Any]]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data import Data
 from determined_llm.data.pictures import embedded
+from determined_llm.data.pictures.files import name_of
 from determined_llm.data.reading.rows import RowOrText
 from determined_llm.data.reading.sources import OpenSource
 from determined_llm.data.tokens import uses
@@ -20,7 +21,7 @@ from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.data.tokens.shard_writer import is_many_shards
 from determined_llm.data.tokens.summary import remarks, summarize
-from determined_llm.rendering.example import Example
+from determined_llm.rendering.example import Example, Media
 from determined_llm.rendering.records import IGNORE
 from determined_llm.utils import strict_json
 from determined_llm.utils.console import printable
@@ -29,6 +30,11 @@ _SHOWN_TOKENS = 400
 # A source of more bytes may take seconds to tokenize, if it is compressed or names pictures.
 _LARGE_BYTES = 200_000
 _MOST_ROWS_TO_TRY = 4096
+_LEARNED_STYLE = "bold green"
+_PICTURE_STYLE = "italic"
+
+_Shown = tuple[int | str, int]
+"""A token, or the words that stand for all of a picture's tokens, with its label."""
 
 
 def print_json_lines(data: PreparedData) -> None:
@@ -37,7 +43,13 @@ def print_json_lines(data: PreparedData) -> None:
         for index in range(len(source.part)):
             example = source.part[index]
             tokens = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-            print(strict_json.dumps(tokens | example.row_fields()))
+            pictures = {"pictures": list(map(_described, example.media))} if example.media else {}
+            print(strict_json.dumps(tokens | pictures | example.row_fields()))
+
+
+def _described(media: Media) -> dict[str, object]:
+    address = name_of(media.picture)
+    return {"address": address, "digest": media.digest, "start": media.start, "end": media.end}
 
 
 def large_sources(data: Data) -> list[OpenSource]:
@@ -149,7 +161,12 @@ def _print_summary(console: Console, summary: dict[str, Any]) -> None:
 
 def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
     """Return an example's text with its learned tokens marked, and a long one's middle left out."""
-    pairs = list(zip(example.input_ids.tolist(), example.labels.tolist(), strict=True))
+    pairs: list[_Shown] = list(
+        zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
+    )
+    for media in reversed(example.media):
+        size = f"{media.width}x{media.height}, {media.end - media.start} tokens"
+        pairs[media.start : media.end] = [(f"[picture {name_of(media.picture)}, {size}]", IGNORE)]
     if len(pairs) <= _SHOWN_TOKENS:
         return _marked_up(pairs, tokenizer)
     half = _SHOWN_TOKENS // 2
@@ -157,10 +174,16 @@ def _highlighted(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
     return _marked_up(pairs[:half], tokenizer) + gap + _marked_up(pairs[-half:], tokenizer)
 
 
-def _marked_up(pairs: list[tuple[int, int]], tokenizer: PreTrainedTokenizerBase) -> Text:
-    """`pairs` holds each token with its label."""
+def _marked_up(pairs: list[_Shown], tokenizer: PreTrainedTokenizerBase) -> Text:
+    def style_of(pair: _Shown) -> str:
+        token, label = pair
+        if isinstance(token, str):
+            return _PICTURE_STYLE
+        return "dim" if label == IGNORE else _LEARNED_STYLE
+
     text = Text()
-    for learned, run in itertools.groupby(pairs, key=lambda pair: pair[1] != IGNORE):
-        piece = printable(tokenizer.decode([token for token, _ in run]))
-        text.append(f"⟦{piece}⟧" if learned else piece, style="bold green" if learned else "dim")
+    for style, run in itertools.groupby(pairs, key=style_of):
+        tokens: list[Any] = [token for token, _ in run]
+        piece = printable("".join(tokens) if style == _PICTURE_STYLE else tokenizer.decode(tokens))
+        text.append(f"⟦{piece}⟧" if style == _LEARNED_STYLE else piece, style=style)
     return text

@@ -314,5 +314,14 @@ class _ShardCutter:
 
 def _count_characters(item: RowOrText) -> int:
     if isinstance(item, Row):
-        return _ROW_OVERHEAD + sum(len(str(value)) for value in item.fields.values())
+        return _ROW_OVERHEAD + sum(map(_size_of_cell, item.fields.values()))
     return len(item.text)
+
+
+def _size_of_cell(value: object) -> int:
+    """Return a cell's length as text, or the bytes of its pictures, which are slow to spell."""
+    if isinstance(value, str):
+        return len(value)
+    items = value if isinstance(value, list) else [value]
+    contents = [item.get("bytes") for item in items if isinstance(item, dict)]
+    return sum(len(each) for each in contents if isinstance(each, bytes)) or len(str(value))

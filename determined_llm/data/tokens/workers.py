@@ -4,6 +4,7 @@ import concurrent.futures
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -194,6 +195,8 @@ def _call(item: object) -> object:
 def _become_worker() -> None:
     """Leave signals to the parent, and never outlive it."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if "torch" in sys.modules:  # Picture processors use it, and its threads may hang after a fork.
+        sys.modules["torch"].set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.setpgrp()
