@@ -60,7 +60,8 @@ class Source(Section):
     """The configuration to read, for a data set on the Hub that has several."""
     split: str | None = None
     """The split to read. By default it is `train`, or `validation` for `data.validation`, or `test`
-    for `input`. On the Hub, `train[:N]` is the first N rows. In a folder, `all` is every file."""
+    for `input` (`train` in `curate`). On the Hub, `train[:N]` is the first N rows. In a folder,
+    `all` is every file."""
     revision: str | None = None
     """The branch, tag or commit of a data set on the Hub. By default it is the main branch."""
     files: str | None = None

@@ -51,6 +51,7 @@ class Message(_RequiredKeys, total=False):
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 """The keys of a message that may hold its reasoning. The first that is filled counts."""
 
+_MOST_ARGUMENT_LEVELS = 64
 _INLINE_REASONING = re.compile(r"(?:\s*<think>)?((?:(?!<think>).)*?)</think>\s*", re.DOTALL)
 
 
@@ -181,6 +182,13 @@ def checked_call(name: object, arguments: object) -> ToolCall:
     """Return a generated call. Raise ValueError unless it has a name and a JSON object."""
     if not name or not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name, and an object as its arguments")
+    # Copying or rendering a value takes several Python frames for each of its levels.
+    level: list[Any] = [arguments]
+    for _ in range(_MOST_ARGUMENT_LEVELS):
+        children = [each.values() if isinstance(each, dict) else each for each in level]
+        level = [item for items in children for item in items if isinstance(item, dict | list)]
+    if level:
+        raise ValueError(f"a call's arguments nest deeper than {_MOST_ARGUMENT_LEVELS} levels")
     # Python reads NaN and half a character as JSON, but neither can be written to a file.
     json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
     return {"type": "function", "function": {"name": name, "arguments": arguments}}

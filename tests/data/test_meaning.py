@@ -137,21 +137,21 @@ PICTURES = [
     {"Image": {"bytes": None, "path": "tower.png"}},
     {"scan": "data:image/png;base64,AAAA"},
     {"image_path": "scans/1.JPG"},
-    {"messages": [user([{"type": "image", "text": ""}, {"type": "text", "text": "what"}])]},
+    {"messages": [user([{"type": "image", "path": "a.png"}, {"type": "text", "text": "what"}])]},
     {"messages": [user("what") | {"images": ["AAAA"]}, assistant("a box")]},
 ]
 
 
 @pytest.mark.parametrize("picture", PICTURES)
-def test_a_row_with_a_picture_is_refused(read, tmp_path, picture):
+def test_a_model_that_reads_only_text_refuses_a_row_with_a_picture(read, tmp_path, picture):
     rows = [{"messages": [user("what"), assistant("a box")], "text": "what"} | picture]
     for task in ("sft", "grpo"):
-        with pytest.raises(UserError, match=r"line 1.*[Oo]nly text can be used"):
+        with pytest.raises(UserError, match=r"line 1.*(only text can be used|would not see)"):
             read(rows, task)
     templates = [None] if "messages" in picture else [None, "Ask: {text}"]
     for template in templates:
         source = Source(path=str(tmp_path / "rows.jsonl"))
-        with pytest.raises(UserError, match="nly text can be used"):
+        with pytest.raises(UserError, match=r"line 1.*picture"):
             Input(source, Generation(prompt_template=template), True, False).survey()
 
 

@@ -7,7 +7,6 @@ import xxhash
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.config.tasks import TASKS
-from determined_llm.data.tokens.origins import Origin
 from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example, Media, key_of
@@ -128,8 +127,3 @@ def test_two_pictures_under_the_same_tokens_share_no_key():
     assert len({text.key(), cat.key(), dog.key()}) == 3 and cat.key() == moved_cat.key()
     assert cat.media_key(0, 4) == dog.media_key(0, 4) == text.media_key(0, 10) == b""
     assert cat.media_key(0, 5) != dog.media_key(0, 5)
-
-    origin = Origin(1, (2, 3), ("line 1",))
-    assert origin.with_media(text.media) == origin
-    of_cat, of_dog = origin.with_media(cat.media), origin.with_media(dog.media)
-    assert len({of_cat.content, of_dog.content, *of_cat.prompts, *of_dog.prompts}) == 6

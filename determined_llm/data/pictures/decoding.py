@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from determined_llm.utils.errors import UserError, first_line
 
@@ -21,6 +21,16 @@ MAX_BYTES = 2**28
 # Pillow knows many more, some of which run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF")
 _BROKEN = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error)
+_UPRIGHT_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_ON_ITS_SIDE = (5, 6, 7, 8)
 _WHITE = (255, 255, 255, 255)
 _SIXTEEN_BITS = 2**16 - 1
 
@@ -32,23 +42,29 @@ def decode(content: bytes, what: str) -> Image.Image:
     """
     with _opened(content, what) as image:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _as_rgb(image)
+        turn = _UPRIGHT_BY_ORIENTATION.get(_orientation(image))
+        rgb = _as_rgb(image)
+        return rgb if turn is None else rgb.transpose(turn)
 
 
 def checked_size(content: bytes, what: str) -> tuple[int, int]:
     """Return the width and height that `decode` gives, and refuse all that it would refuse."""
     with _opened(content, what) as image:
-        stored_size = image.size
+        width, height = image.size
         # A JPEG's data is all read at an eighth of its size too, which is several times quicker.
         image.draft(None, (1, 1))
-        if image.size == stored_size:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return image.size
         image.load()
-        is_on_its_side = image.getexif().get(Image.ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (stored_size[1], stored_size[0]) if is_on_its_side else stored_size
+        _as_rgb(image.crop((0, 0, 1, 1)))  # Some colour spaces cannot be converted.
+        return (height, width) if _orientation(image) in _ON_ITS_SIDE else (width, height)
+
+
+def _orientation(loaded: Image.Image) -> int:
+    """Return the EXIF orientation that is still to be undone. Loading undoes that of a TIFF."""
+    # `ImageOps.exif_transpose` also writes the EXIF data back, which fails for some cameras.
+    try:
+        return int(loaded.getexif().get(ExifTags.Base.Orientation, 1))
+    except _BROKEN:
+        return 1
 
 
 @contextlib.contextmanager
@@ -79,7 +95,7 @@ def _has_more_pages(image: Image.Image) -> bool:
     if not getattr(image, "is_animated", False):
         return False
     image.seek(1)
-    is_preview = image.getexif().get(Image.ExifTags.Base.NewSubfileType, 0) & 1
+    is_preview = image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
     image.seek(0)
     return not is_preview
 

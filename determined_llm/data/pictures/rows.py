@@ -34,7 +34,7 @@ class RowPictures:
         self.columns = written.picture_columns(row, named)
         """The row's columns for pictures, which may be empty."""
         self._in_column = _column_pictures(row, self.columns) if self.columns else None
-        self._read_pictures: dict[Picture, Picture] = {}
+        self._read = dict(row.pictures or {})
         self._has_pictures = False
 
     def row_with_markers(self, beside: Row | None = None) -> Row:
@@ -72,10 +72,14 @@ class RowPictures:
         self._has_pictures |= bool(pictures)
         if not (pictures and self._opens):
             return turns
-        for picture in pictures:
-            if picture not in self._read_pictures:  # The two chats of a pair have the same ones.
-                self._read_pictures[picture] = _read(picture, self._row)
-        return with_pictures(turns, [self._read_pictures[picture] for picture in pictures])
+        return with_pictures(turns, map(self._open, pictures))
+
+    def _open(self, picture: Picture) -> Picture:
+        if not isinstance(picture, WrittenPicture) or picture.value is None:
+            return picture
+        if picture.value not in self._read:  # The two chats of a pair have the same pictures.
+            self._read[picture.value] = read_value(picture.value, self._row)
+        return self._read[picture.value]
 
     def refuse_unused(self, unused: Collection[str]) -> None:
         """Raise `UserError` if a picture is in one of `unused`, the columns that the job ignores.
@@ -191,13 +195,11 @@ def _with_leading_slots(turns: list[Message], count: int) -> list[Message]:
     return turns
 
 
-def _read(picture: Picture, row: Row) -> Picture:
-    if not isinstance(picture, WrittenPicture) or picture.value is None:
-        return picture
-    if picture.file_name:
-        return files.picture_at(written.address_of(picture.file_name, row.file), row.where)
-    content = written.inline_bytes(picture.value, row.where)
-    return files.picture_of(content, row.where, row.source or "")
+def read_value(value: str | bytes, row: Row) -> Picture:
+    """Read and check the picture that one of a row's values gives, as `written` defines them."""
+    if isinstance(value, str) and not written.is_inline(value):
+        return files.picture_at(written.address_of(value, row.file), row.where)
+    return files.picture_of(written.inline_bytes(value, row.where), row.where, row.source or "")
 
 
 def _is_embedded(value: object) -> bool:

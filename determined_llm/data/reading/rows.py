@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
+from determined_llm.rendering.pictures import Picture
 from determined_llm.utils.errors import UserError
 
 MAX_ROW_CHARACTERS = 32 * 2**20
@@ -36,6 +37,8 @@ class Row(NamedTuple):
     """The absolute path or the URL of the row's file, at whose folder relative paths start."""
     source: str | None = None
     """The JSON text of a `Source` that reads this row's file again, from any working folder."""
+    pictures: Mapping[str | bytes, Picture] | None = None
+    """Those of the row's pictures that have been read already, by the values that give them."""
 
 
 class TextPiece(NamedTuple):

@@ -25,6 +25,7 @@ from transformers import PreTrainedTokenizerBase
 
 from determined_llm.config.data import Source
 from determined_llm.data.pictures import files
+from determined_llm.data.pictures.read_ahead import with_pictures_read
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.long_texts import shorten, text_pieces
 from determined_llm.data.reading.rows import Row, TextPiece
@@ -146,6 +147,8 @@ class Encoder:
         may give no example or several. Documents that are packed into blocks are yielded as the
         blocks fill, so they may come after later rows. An invalid row raises `UserError`.
         """
+        if self._recipe.pictures:
+            items = with_pictures_read(items, self.layouts.columns)
         # The tokenizer works on all cores and frees the GIL, so the next batch is read meanwhile.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             pending: collections.deque[Any] = collections.deque()

@@ -48,14 +48,22 @@ def find_trained(questions: list[PromptKeys], trained: TrainedPrompts) -> list[s
     "Summarize this." with the document in the system turn. The user turns do not identify such a
     question, so only an exact match counts.
     """
+    telling = telling_keys(questions)
+    is_trained = trained.include(key for key, _ in telling)
+    return list(dict.fromkeys(place for _, place in itertools.compress(telling, is_trained)))
+
+
+def telling_keys(questions: list[PromptKeys]) -> list[tuple[int, str]]:
+    """Return each key by which `find_trained` knows one of the questions, with its place."""
     variants = collections.defaultdict(set)
     for question in questions:
         variants[question.loose].add(question.exact)
-    words_decide = np.array([len(variants[each.loose]) == 1 for each in questions], bool)
-    is_trained = trained.include(each.exact for each in questions)
-    is_trained |= trained.include(each.loose for each in questions) & words_decide
-    places = (question.place for question in itertools.compress(questions, is_trained))
-    return list(dict.fromkeys(places))
+    telling = []
+    for question in questions:
+        telling.append((question.exact, question.place))
+        if len(variants[question.loose]) == 1:
+            telling.append((question.loose, question.place))
+    return telling
 
 
 def name_rows(places: list[str]) -> str:
