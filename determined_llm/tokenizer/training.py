@@ -12,7 +12,8 @@ from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.long_texts import text_pieces
 from determined_llm.data.reading.rows import TextPiece
 from determined_llm.data.reading.sources import open_source
-from determined_llm.rendering.records import Chat, Text
+from determined_llm.rendering.pictures import MARKER
+from determined_llm.rendering.records import Chat, Record, Text
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -56,12 +57,15 @@ def _texts(data: job.Data) -> Iterator[str]:
         items = open_source(source, key, "train").read(layouts.is_header)
         has_text = False
         for item in filter(None, items):
-            record = Text(item.text) if isinstance(item, TextPiece) else layouts.record(item)
+            if isinstance(item, TextPiece):
+                record: Record | None = Text(item.text)
+            else:
+                record = layouts.record(item, opens=False)
             if isinstance(record, Text):
                 yield from _cut(record.text, item.where)
             elif isinstance(record, Chat):
                 for message in record.messages:
-                    yield from _cut(message["content"], item.where)
+                    yield from _cut(message["content"].replace(MARKER, " "), item.where)
             elif record is not None:
                 raise UserError(f"{item.where}: this row holds tokens. A tokenizer needs text.")
             has_text = has_text or record is not None

@@ -275,6 +275,9 @@ def test_text_beside_a_column_that_is_no_picture_or_is_ignored(folder):
     assert read.unused == ["image"] and not read.record.pictures
     with pytest.raises(UserError, match="would not see"):  # The job's column is misspelled.
         read_all(path, {"image": "imgae"})
+    article = {"text": "news", "image": "https://example.invalid/a.jpg"}
+    (read,) = read_all(tiny.write_jsonl(path, [article]), prefer_text=True)
+    assert read.unused == ["image"] and read.record.text == "news"
 
 
 @given(st.lists(st.one_of(st.none(), st.text("ab <image>\ufdd1", min_size=1)), min_size=1))

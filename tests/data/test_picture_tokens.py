@@ -206,9 +206,9 @@ def test_the_images_section_is_applied_and_saved_with_the_model(spec_of, saved, 
         assert prompt.input_ids.tolist() == expected["input_ids"][0].tolist()
         ours = files.picture_inputs(each.pictures, picture)["pixel_values"]
         assert torch.equal(ours, expected["pixel_values"])
-    with pytest.raises(UserError, match="processor.do_image_spliting.*`do_image_splitting`"):
+    with pytest.raises(UserError, match=r"processor.do_image_spliting.*`do_image_splitting`"):
         spec_of("idefics3", processor={"do_image_spliting": False}).pictures.loaded()
-    with pytest.raises(UserError, match="images.processor: the model's processor fails"):
+    with pytest.raises(UserError, match=r"images.processor: the model's processor fails"):
         spec_of("idefics3", processor={"size": "large"}).pictures.loaded()
 
 

@@ -5,5 +5,5 @@
 - `files` makes a `Picture` of a file or of bytes, and gives it to a model, a server or a page.
 - `decoding` turns a picture's bytes into upright RGB pixels, or refuses them.
 - `embedded` keeps copies of the pictures that lie inside rows.
-- `thumbnails` makes a report's small pictures, and `listing` serves `init` and `check`.
+- `thumbnails` makes a report's small pictures.
 """

@@ -1,5 +1,6 @@
 """Lists the pictures that a source's rows refer to, without reading the rows as chats."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 from determined_llm.data.pictures import written
@@ -13,10 +14,12 @@ _TELLING_COLUMNS = (
 )  # fmt: skip
 
 
-def picture_values(opened: OpenSource) -> Iterator[tuple[Row, str | bytes]]:
+def picture_values(
+    opened: OpenSource, most_rows: int | None = None
+) -> Iterator[tuple[Row, str | bytes]]:
     """Yield each picture's value, as `written` defines it, with its row.
 
-    All rows count, also those that the source's `fraction` leaves out.
+    All rows count, up to `most_rows`, also those that the source's `fraction` leaves out.
     """
     columns = opened.source.columns or {}
     telling = {*_TELLING_COLUMNS}
@@ -26,7 +29,7 @@ def picture_values(opened: OpenSource) -> Iterator[tuple[Row, str | bytes]]:
     def is_header(names: Collection[str]) -> bool:
         return not telling.isdisjoint(map(normal_name, names))
 
-    for row in opened.all_rows(is_header):
+    for row in itertools.islice(opened.all_rows(is_header), most_rows):
         for value in written.values_of(row, columns):
             yield row, value
 

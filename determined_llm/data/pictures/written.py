@@ -130,6 +130,19 @@ def inline_bytes(value: str | bytes, where: str) -> bytes:
         raise UserError(f"{where}: a picture is not valid base64. Encode it again.") from None
 
 
+def is_relative(name: str) -> bool:
+    """Return whether the name of a picture's file starts at the folder of the rows' file."""
+    return not (is_url(name) or name.startswith(("/", "~/")))
+
+
+def has_only_links(row: Row) -> bool:
+    """Return whether the row's picture columns hold web addresses, and nothing else."""
+    columns = picture_columns(row, None)
+    items = [item for name in columns for item in _items_of(row.fields[name]) if item]
+    is_link = (isinstance(item, str) and item.startswith(_WEB_SCHEMES) for item in items)
+    return bool(items) and all(is_link)
+
+
 def address_of(name: str, rows_file: str | None) -> str:
     """Return the absolute path or the URL of a picture's file.
 

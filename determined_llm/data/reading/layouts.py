@@ -183,6 +183,7 @@ class Layouts:
         names_others = not set(self._columns.values()) <= set(leaderboard.COLUMNS.values())
         self._may_read_leaderboard = not (template or names_others)
         self._order = list(_LAYOUTS)
+        self._prefer_text = prefer_text
         if prefer_text:
             self._order.remove("text")
             self._order.insert(0, "text")
@@ -265,8 +266,8 @@ class Layouts:
         filled = tuple(name for name, value in row.fields.items() if value is not None)
         if not filled:
             return ReadRow(row)
-        pictures = RowPictures(row, self._picture_column, opens)
         if self._may_read_leaderboard and not as_pair and leaderboard.is_row(row):
+            pictures = RowPictures(row, self._picture_column, opens)
             return self._with_pictures(self._read_leaderboard_row(row), pictures)
         # Match on the non-null columns first, and only then on all columns, because Arrow gives
         # each row the columns of all rows.
@@ -279,6 +280,9 @@ class Layouts:
         self.counts[layout] += 1
         learned_role, _ = _LEARNED[layout]
         self._learned_columns[layout].update(columns.get(learned_role, ()))
+        # In a corpus, a document's link to a picture on the web only describes it, as its URL does.
+        has_links = self._prefer_text and layout == "text" and written.has_only_links(row)
+        pictures = RowPictures(row, written.NO_COLUMN if has_links else self._picture_column, opens)
         if self._template:
             with_markers = pictures.row_with_markers()
             read = self._build(with_markers, layout, columns, as_pair)
