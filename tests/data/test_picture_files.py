@@ -164,6 +164,11 @@ def chat(first, second):
 MARKED = "is <image> like <image>"
 FORMS = {
     "markers": {"images": NAMES, "prompt": MARKED, "completion": REPLY["content"]},
+    "pandas on windows": {
+        "images": str([name.replace("/", "\\") for name in NAMES]),
+        "prompt": MARKED,
+        "completion": REPLY["content"],
+    },
     "sharegpt": {"images": NAMES, "conversations": [{"from": "human", "value": MARKED}, REPLY]},
     "slots": chat(SLOT, SLOT) | {"Image": NAMES},
     "indices": chat(SLOT | {"index": 1}, SLOT | {"index": 0}) | {"images": NAMES[::-1]},

@@ -8,6 +8,7 @@ Where a copy is missing, as on another machine or after pruning, the rows are re
 """
 
 import contextlib
+import os
 import uuid
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def keep(source: str, content: bytes) -> None:
     """Copy one picture of these rows into the cache."""
     digest = digest_of_bytes(content)
     with cache_entries.explaining_cache_errors(_root(), "Cannot keep a picture"):
-        folder = _held_folder(source)
+        folder = _folder_of(source)
         if _read_copy(folder, digest) is None:
             # A copy is checked whenever it is read, so it need not be flushed to the disk.
             partial = folder / f".{uuid.uuid4().hex}"
@@ -47,7 +48,7 @@ def keep(source: str, content: bytes) -> None:
 def find(source: str, digest: str) -> bytes:
     """Return the bytes of a picture of these rows. Raise `UserError` if they no longer hold it."""
     with cache_entries.explaining_cache_errors(_root(), "Cannot keep a picture"):
-        folder = _held_folder(source)
+        folder = _folder_of(source)
         content = _read_copy(folder, digest)
         if content is None:
             with filelock.FileLock(folder.with_suffix(".lock")):
@@ -72,10 +73,11 @@ def _root() -> Path:
     return _cache or cache_folder(None)
 
 
-def _held_folder(source: str) -> Path:
+def _folder_of(source: str) -> Path:
     folder = _root() / cache_entries.PICTURES / digest_of(source)
     folder.mkdir(parents=True, exist_ok=True)
-    cache_entries.hold(folder)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        os.utime(folder)  # Pruning begins with the oldest dates.
     return folder
 
 

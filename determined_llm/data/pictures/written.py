@@ -6,8 +6,10 @@ column, under a turn's `images`, or in a *part* of a turn's content, such as
 `{"type": "image", "path": "cat.png"}`. A part without a value is a *slot* for one of the column's.
 """
 
+import ast
 import base64
 import binascii
+import contextlib
 import dataclasses
 import functools
 import json
@@ -83,12 +85,11 @@ def _items_of(cell: object) -> list[Any]:
 
 
 def _decoded(cell: object) -> object:
-    """Parse a list or an object that is stored as JSON text, as in a CSV file."""
+    """Parse a list or an object in a table's cell: as JSON, or as pandas writes it."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            return cell
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return parse(cell.strip())
     return cell
 
 
@@ -152,6 +153,7 @@ def address_of(name: str, rows_file: str | None) -> str:
         name = urllib.parse.unquote(name.removeprefix("file://"))
     if is_url(name):
         return name
+    name = name.replace("\\", "/")  # The rows may have been written on Windows.
     if name.startswith("~/"):
         name = os.path.expanduser(name)  # noqa: PTH111 - the name stays text
     folder = (rows_file or "").rpartition("/")[0]
@@ -260,7 +262,11 @@ def _keeping_json(cell: object, edit: Callable[[object], object]) -> object:
     edited = edit(decoded)
     if decoded is cell:
         return edited
-    return cell if edited == decoded else json.dumps(edited, ensure_ascii=False)
+    return cell if edited == decoded else json.dumps(edited, ensure_ascii=False, default=_as_base64)
+
+
+def _as_base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
 def _changed_values(given: Any, change: Change) -> object:
