@@ -279,7 +279,7 @@ def test_text_beside_a_column_that_is_no_picture_or_is_ignored(folder):
     (read,) = read_all(path, {"image": "none"})
     assert read.unused == ["image"] and not read.record.pictures
     with pytest.raises(UserError, match="would not see"):  # The job's column is misspelled.
-        read_all(path, {"image": "imgae"})
+        read_all(tiny.write_jsonl(path, [ASKED | {"scan": NAMES[0]}]), {"image": "scna"})
     article = {"text": "news", "image": "https://example.invalid/a.jpg"}
     (read,) = read_all(tiny.write_jsonl(path, [article]), prefer_text=True)
     assert read.unused == ["image"] and read.record.text == "news"

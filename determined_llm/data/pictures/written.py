@@ -169,13 +169,15 @@ def address_of(name: str, rows_file: str | None) -> str:
 def picture_columns(row: Row, named: str | None) -> list[str]:
     """Return the row's columns that are meant to hold its pictures, even if they are empty.
 
-    `named` is the job's `columns.image`. Without it, a column called `image` or `images` counts,
-    unless it holds something else, such as a container's name.
+    `named` is the job's `columns.image`. In a row without it, a column called `image` or `images`
+    counts, unless it holds something else, such as a container's name.
     """
     if named == NO_COLUMN:
         return []
     if named:
-        return [name for name in row.fields if normal_name(name) == normal_name(named)]
+        found = [name for name in row.fields if normal_name(name) == normal_name(named)]
+        if found:
+            return found
     usual = [name for name in row.fields if name.strip().lower() in USUAL_COLUMNS]
     return [name for name in usual if not _holds_other_data(row, name)]
 
