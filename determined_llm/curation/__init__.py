@@ -1,7 +1,9 @@
 """Sorts rows of data into those to keep and those to drop, for the task `curate`.
 
 - `screening` is the entry point. It decides about every row, on all ranks, and can resume.
-- `rows` reads the input, and `places` keeps the output apart from it.
+  `checking` tries it on the first rows, for `detllm check`.
+- `rows` reads the input, `places` keeps the output apart from it, and `pictures` keeps the paths
+  of pictures valid.
 - `junk`, `leaks` and `filters` each judge one row by itself.
 - `content` says which parts of a row are compared with other rows. `shingles` hashes them,
   `buckets` finds the rows that may be alike, and `likeness` decides whether two of them are copies.

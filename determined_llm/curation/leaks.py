@@ -1,5 +1,8 @@
 """Finds the rows that would leak a test set into training, by the rule of `evaluate`."""
 
+from collections.abc import Collection
+from typing import Any
+
 from determined_llm.config.job import Job
 from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.layouts import Layouts, ReadRow
@@ -8,7 +11,7 @@ from determined_llm.data.tokens.digests import source_identity
 from determined_llm.data.tokens.origins import Origin, prompt_keys
 from determined_llm.data.tokens.overlap import read_origins, telling_keys
 from determined_llm.inference.inputs import template_of
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError
 
 
 class ExcludedSets:
@@ -21,6 +24,7 @@ class ExcludedSets:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._opened: list[OpenSource] = []
+        self._readings: list[tuple[OpenSource, Layouts, bool]] = []
         self._places: dict[int, str] = {}
         for index, source in enumerate(job.curate.exclude):
             key = f"hyperparameters.curate.exclude.{index}"
@@ -44,6 +48,15 @@ class ExcludedSets:
                     return self._places[key]
         return None
 
+    def rows_at(self, places: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Return the fields of the excluded rows at some of the places that `find` gave."""
+        found: dict[str, dict[str, Any]] = {}
+        for opened, layouts, lines_are_prompts in self._readings if places else ():
+            for origin, read in read_origins(opened, layouts, lines_are_prompts):
+                if read and _named(opened, origin.places[0]) in places:
+                    found.setdefault(_named(opened, origin.places[0]), read.row.fields)
+        return found
+
     def _add(self, opened: OpenSource) -> bool:
         """Note a set's prompts, in each way that `evaluate` may read it. Say if it has any."""
         has_text_files = any(format_of(path) == "text" for path in opened.paths)
@@ -54,27 +67,32 @@ class ExcludedSets:
             for last_alone in (False, True):
                 questions = [each for origin in origins for each in origin.questions(last_alone)]
                 for key, place in telling_keys(questions):
-                    is_named = place.startswith(opened.source.path)
-                    named = place if is_named else f"{opened.source.path}, {place}"
-                    self._places.setdefault(key, named)
+                    self._places.setdefault(key, _named(opened, place))
         return has_prompts
 
     def _origins(self, opened: OpenSource, lines_are_prompts: bool) -> list[Origin]:
         """Read a set by its own columns, or else like the input, or else by the usual names."""
         assert self._job.input is not None
+        columns = self._job.input.columns
         template = template_of(self._job.generation)
-        ways = [(opened.source.columns, None)]
-        if not opened.source.columns and (self._job.input.columns or template):
-            ways.insert(0, (self._job.input.columns, template))  # type: ignore[arg-type]
-        for number, (columns, template) in enumerate(ways, 1):
-            layouts = Layouts(columns, for_prompts=True, template=template)
+        ways = [Layouts(opened.source.columns, for_prompts=True)]
+        if not opened.source.columns and (columns or template):
+            ways.insert(0, Layouts(columns, for_prompts=True, template=template))
+        for layouts in ways:
             try:
                 origins = read_origins(opened, layouts, lines_are_prompts)
                 with_prompts = [origin for origin, _ in origins if origin.prompts]
-            except UserError as error:  # A table has no header with these columns.
-                if number == len(ways) or type(error) is not UserError:
+            except UserError as error:  # A table may have no header with these columns.
+                if layouts is ways[-1] or isinstance(error, Outage):
                     raise
                 continue
             if with_prompts:
+                self._readings.append((opened, layouts, lines_are_prompts))
                 return with_prompts
         return []
+
+
+def _named(opened: OpenSource, place: str) -> str:
+    """Return a row's place with its file, which `read_origins` leaves out for a single file."""
+    is_bare = place.startswith(("line ", "row "))
+    return f"{opened.source.path}, {place}" if is_bare else place

@@ -1,11 +1,14 @@
 """Reads the input of a `curate` job, as training would, and gives the rows to write."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from determined_llm.config.job import Job
+from determined_llm.curation.pictures import moved_picture
+from determined_llm.data.pictures.written import changed_fields
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.rows import (
     MAX_ROW_CHARACTERS,
@@ -49,6 +52,7 @@ class CurateInput:
         self.opened = open_source(job.input, "hyperparameters.input", "train")
         self.holds_prompts = job.model is not None
         """Whether a model will write the replies."""
+        self._has_named_output = bool(job.output)
         self.template_text = job.generation.prompt_template
         self._template = template_of(job.generation)
         self._with_replies = Layouts(job.input.columns)
@@ -110,7 +114,10 @@ class CurateInput:
 
     def to_write(self, row: Row, folder: StoredPath) -> dict[str, Any]:
         """Return a kept row's fields, as a file in `folder` must hold them."""
-        return row.fields
+        # Without `output` the file lies in a run folder, which may move without the pictures.
+        start = folder.on_disk if self._has_named_output else None
+        move = functools.partial(moved_picture, rows_file=row.file, folder=start)
+        return changed_fields(row, self.opened.source.columns, move)
 
     def _read_prompt(self, row: Row) -> ReadRow:
         body = row.fields.get("body")

@@ -10,7 +10,9 @@ Copies are looked for last, so that a row is never dropped as the copy of one th
 """
 
 import base64
+import collections
 import dataclasses
+import functools
 import importlib.metadata
 import itertools
 import math
@@ -91,14 +93,18 @@ class Screen:
     def __init__(self, job: Job) -> None:
         self.input = CurateInput(job)
         self._duplicates = job.curate.duplicates
-        self._excluded = ExcludedSets(job)
+        self.excluded = ExcludedSets(job)
         self._filters = RowFilters(job.curate.filters)
 
     def identity(self) -> dict[str, Any]:
         """Return everything that the verdicts depend on, so that a resumed job notices a change."""
+        return dict(self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
         settings = {
             "duplicates": self._duplicates,
-            "exclude": self._excluded.identity(),
+            "exclude": self.excluded.identity(),
             "filters": self._filters.identity(),
             "as prompts": self.input.holds_prompts,
             "prompt_template": self.input.template_text,
@@ -106,12 +112,16 @@ class Screen:
         }
         return {"input": source_identity(self.input.opened), "curate": settings}
 
-    def rehearse(self) -> InputSurvey:
-        """Judge the first rows, to raise the `UserError` that a run would. Return their survey."""
+    def rehearse(self) -> tuple[int, collections.Counter[str]]:
+        """Judge the first rows by themselves, to raise the `UserError` that a run would.
+
+        Return the number of those rows, and how many of them each reason drops.
+        """
         survey = self.input.survey(SAMPLE_ROWS)
-        for row in itertools.islice(self.input.rows(), SAMPLE_ROWS):
-            self._judge(row, survey)
-        return survey
+        rows = itertools.islice(self.input.rows(), SAMPLE_ROWS)
+        verdicts = [self._judge(row, survey) for row in rows]
+        objections = [verdict for verdict in verdicts if isinstance(verdict, Objection)]
+        return survey.rows, collections.Counter(each.reason for each in objections)
 
     def run(self, trial: Trial, store: OutputStore, name: str) -> Verdicts:
         """Decide about every row. All ranks must call it, and all get the verdicts.
@@ -164,7 +174,7 @@ class Screen:
             raise
         except UserError as error:
             return Objection(reasons.UNREADABLE, detail=str(error))
-        leaked = self._excluded.find(read)
+        leaked = self.excluded.find(read)
         if leaked:
             return Objection(reasons.LEAK, like=leaked)
         rejecting = self._filters.first_to_reject(row)

@@ -63,7 +63,7 @@ def test_a_filter_survives_a_kill_and_gives_what_a_loop_gives(tmp_path, first_ra
     for number, row in enumerate(ROWS):
         words += [{"word": word} for word in row["text"].split()]
         if not row["text"]:
-            empty.append([number, f"{number} is empty"])
+            empty.append([number, f"{number} is empty", None, None])
     assert list(map(json.loads, (tmp_path / "kept.jsonl").open())) == words
     counts = {"rows": 40, "errors": 0, "tokens": 0, "outputs": 60, "dropped": 10}
     assert json.loads(resumed.stdout) == [counts, empty]
