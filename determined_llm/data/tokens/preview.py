@@ -16,6 +16,7 @@ from determined_llm.data.pictures.files import name_of
 from determined_llm.data.reading.rows import RowOrText
 from determined_llm.data.reading.sources import OpenSource
 from determined_llm.data.tokens import uses
+from determined_llm.data.tokens.copies import copy_notes
 from determined_llm.data.tokens.digests import cache_folder
 from determined_llm.data.tokens.encoding import EncodingConfig
 from determined_llm.data.tokens.prepared import PreparedData
@@ -112,6 +113,8 @@ def print_preview(
             _print_title(console, source.path, index + 1)
             _print_example(console, source.part[index], tokenizer)
     _print_summary(console, summarize(data))
+    for note in copy_notes(data):
+        console.print(printable(note), style="yellow")
 
 
 def _console() -> Console:
