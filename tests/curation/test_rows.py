@@ -1,0 +1,210 @@
+"""Junk, leaks and filters, and the rows that are written."""
+
+import json
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from determined_llm.config.data import Source
+from determined_llm.curation.junk import repeats_itself
+from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.sources import open_source
+from determined_llm.data.tokens.copies import copy_notes
+from determined_llm.data.tokens.overlap import find_trained, read_origins
+from determined_llm.utils.errors import UserError
+from tests.support import data, vision
+from tests.support.curating import chat, curate, prose, write_rows
+
+LOOP = "again and " * 30
+
+
+def test_junk_goes_and_what_somebody_may_want_stays(tmp_path):
+    call = {"function": {"name": "f", "arguments": {}}}
+    calling = {"role": "assistant", "content": None, "tool_calls": [call]}
+    junk = [
+        ("empty", {"prompt": "a", "completion": " \n"}),
+        ("empty", {"prompt": "b", "completion": None}),
+        ("empty", {"prompt": "c"}),
+        ("empty", {"prompt": "", "completion": "An answer to nothing"}),
+        ("empty", {"text": ""}),
+        ("empty", chat("d", "<think>Hm.</think>")),
+        ("empty", {"prompt": "e", "chosen": "", "rejected": "No"}),
+        ("repeats", chat("f", "word " * 10)),
+        ("repeats", chat("g", f"{prose(0, 20)} {LOOP}", "h", "Fine")),
+        ("repeats", {"text": "สวัสดี" * 20}),
+        ("cut", {"prompt": "i", "completion": "It is", "finish_reason": "length"}),
+        ("cut", chat("j", "<think>Let me see")),
+        ("unreadable", {"other": "columns"}),
+        ("unreadable", chat("k", "half \ud83d")),
+    ]
+    wanted = [
+        *(chat(prose(seed, 3), "Yes") for seed in range(15)),
+        {"messages": [{"role": "user", "content": "l"}, calling]},
+        chat(LOOP, "You repeat yourself."),
+        {"prompt": "m", "chosen": "Good", "rejected": LOOP},
+        {"prompt": "n", "completion": LOOP, "label": False},
+        {"prompt": "o", "completion": "Done", "finish_reason": "stop"},
+        {"prompt": "p", "completion": 0},
+    ]
+    result = curate(tmp_path, [row for _, row in junk] + wanted)
+    assert result.reasons == {number: reason for number, (reason, _) in enumerate(junk)}
+    assert result.kept == wanted
+    assert "raw.jsonl, line 13" in result.dropped[12]["detail"]
+
+
+@pytest.mark.parametrize(
+    "text", ["no no no", "O " * 40, "0 0 0 0\n" * 30, "-" * 60, prose(0, 50) + " la" * 12, "ha" * 4]
+)
+def test_repeats_that_may_be_meant_are_no_junk(text):
+    assert not repeats_itself(text)
+
+
+def test_prompts_need_no_reply(tmp_path):
+    rows = [{"prompt": "a"}, {"prompt": "b", "answer": [1, 2]}, chat("c", "d", "e"), chat("f")]
+    assert curate(tmp_path, rows).kept == rows
+
+
+def test_a_broken_line_is_listed_and_a_file_of_other_columns_is_refused(tmp_path):
+    source = tmp_path / "broken.jsonl"
+    source.write_text('{"text": "a"}\n{"text": \n{"text": "b"\n{"text": "c", "price": 1.50}\n')
+    assert set(curate(tmp_path, source).reasons.values()) == {"unreadable"}
+    assert (tmp_path / "clean.jsonl").read_text().endswith('{"text": "c", "price": 1.50}\n')
+    with pytest.raises(UserError, match=r"no usable row.*--column"):
+        curate(tmp_path, [{"q": "a", "a": "b"}], output="other.jsonl")
+
+
+def overlap_as_in_evaluate(tokenizer, train, test):
+    trained = data.prepared(tokenizer, train).trained_prompts()
+    origins = read_origins(
+        open_source(Source(path=str(test)), "", "test"), Layouts(None, for_prompts=True)
+    )
+    return find_trained([each for origin, _ in origins for each in origin.questions()], trained)
+
+
+def test_leaks_go_until_evaluate_would_count_no_overlap(tmp_path, tokenizer):
+    test = [
+        {"question": "What is red?", "answer": "A colour"},
+        chat("Summarize this.", system="First text"),
+        chat("Summarize this.", system="Second text"),
+        chat("Who won?"),
+    ]
+    rows = [
+        chat("what is  RED?", "Another answer", system="Be brief."),
+        chat("Summarize this.", "Short", system="Second text"),
+        chat("Summarize this.", "Short", system="Third text"),
+        chat("Who won?", "Ann", "When?", "Today"),
+        chat("What is blue?", "A colour"),
+    ]
+    path = write_rows(tmp_path / "test.jsonl", test)
+    result = curate(tmp_path, rows, exclude=[str(path)])
+    assert result.likes == {0: f"{path}, line 1", 1: f"{path}, line 3", 3: f"{path}, line 4"}
+    assert set(result.reasons.values()) == {"leak"}
+    assert len(overlap_as_in_evaluate(tokenizer, tmp_path / "raw.jsonl", path)) == 3
+    assert overlap_as_in_evaluate(tokenizer, tmp_path / "clean.jsonl", path) == []
+
+
+def test_an_excluded_set_is_read_like_the_input_or_by_its_usual_names_or_refused(tmp_path):
+    (tmp_path / "raw.csv").write_text("Body,Team\none,a\ntwo,b\nthree,c\nfour,d\n")
+    (tmp_path / "alike.csv").write_text("Body,Team\nONE,x\n")
+    (tmp_path / "usual.csv").write_text("question,answer\ntwo,x\n")
+    (tmp_path / "lines.txt").write_text("zero\nthree\n")
+    source = {
+        "path": str(tmp_path / "raw.csv"),
+        "columns": {"prompt": "Body", "completion": "Team"},
+    }
+    exclude = [str(tmp_path / name) for name in ("alike.csv", "usual.csv", "lines.txt")]
+    assert curate(tmp_path, source, exclude=exclude).kept == [{"Body": "four", "Team": "d"}]
+    unknown = write_rows(tmp_path / "unknown.jsonl", [{"q": "one"}])
+    with pytest.raises(UserError, match=r"exclude\.0: no row of"):
+        curate(tmp_path, source, output="other.jsonl", exclude=str(unknown))
+
+
+FILTERS = """
+def is_good(row): return row["score"] > 1
+def forgets(row): row["score"] > 1
+def fails(row): return row["missing"]
+"""
+
+
+def test_filters_come_before_copies_and_their_mistakes_are_named(tmp_path):
+    (tmp_path / "filters.py").write_text(FILTERS)
+    rows = [{"text": "same", "score": score} for score in (1, 2, 3)]
+    result = curate(tmp_path, rows, filters=f"{tmp_path}/filters.py:is_good")
+    assert result.dropped == [
+        {"row": 0, "reason": "filtered", "like": None, "detail": "is_good"},
+        {"row": 2, "reason": "copy", "like": 1},
+    ]
+    for name, phrase in (("forgets", "returned None for"), ("fails", "line 1 .KeyError")):
+        with pytest.raises(UserError, match=phrase):
+            curate(tmp_path, rows, output=f"{name}.jsonl", filters=f"{tmp_path}/filters.py:{name}")
+    (tmp_path / "filters.py").write_text(FILTERS.replace("> 1", "> 2"))
+    with pytest.raises(UserError, match="begun by a different job"):
+        curate(tmp_path, rows, filters=f"{tmp_path}/filters.py:is_good")
+
+
+def digests_in(path):
+    rows = open_source(Source(path=str(path)), "", "train").rows(Layouts(None).is_header)
+    return [[each.digest for each in Layouts(None).record(row).pictures] for row in rows]
+
+
+def test_pictures_count_by_content_and_are_found_from_the_outputs_folder(tmp_path):
+    folder = tmp_path / "set" / "raw"
+    folder.mkdir(parents=True)
+    files = [vision.write_picture(folder, seed) for seed in range(3)]
+    os.link(files[0], folder / "same.png")
+    names = ["picture0.png", "picture1.png", "same.png", "picture2.png", "gone.png"]
+    rows = [{"image": name, "prompt": prose(0, 80), "completion": "A box"} for name in names]
+    source = write_rows(folder / "rows.jsonl", rows[:4])
+    expected = digests_in(source)[:2]
+    write_rows(source, rows)
+    test = write_rows(folder / "test.jsonl", [rows[3]])
+
+    result = curate(tmp_path, source, output="set/out/clean.jsonl", exclude=str(test))
+
+    assert result.reasons == {2: "copy", 3: "leak", 4: "unreadable"}
+    assert result.kept[0]["image"] == "../raw/picture0.png"
+    (tmp_path / "set").rename(tmp_path / "moved")
+    assert digests_in(tmp_path / "moved/out/clean.jsonl") == expected
+
+
+def test_parquet_rows_with_pictures_and_calls_are_read_back_as_they_were(tmp_path):
+    images = [
+        {"bytes": vision.write_picture(tmp_path, n).read_bytes(), "path": "x"} for n in (0, 1)
+    ]
+    rows = [chat("What is it?", "A box", image=image) for image in (*images, images[0])]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "raw.parquet")
+    assert curate(tmp_path, tmp_path / "raw.parquet").reasons == {2: "copy"}
+    assert digests_in(tmp_path / "clean.jsonl") == digests_in(tmp_path / "raw.parquet")[:2]
+
+
+def test_each_text_file_is_a_row(tmp_path):
+    (tmp_path / "texts").mkdir()
+    texts = [prose(0, 3000), f"Title\n{prose(0, 3000)}\n", "Short\n\ntext\n"]
+    for number, text in enumerate(texts):
+        (tmp_path / f"texts/{number}.txt").write_text(text)
+    assert curate(tmp_path, tmp_path / "texts").kept == [{"text": texts[0]}, {"text": texts[2]}]
+
+
+@pytest.mark.parametrize("source", ["clean.jsonl", ".", "*.jsonl", "clean.dropped.jsonl"])
+def test_the_output_may_not_be_among_the_inputs(tmp_path, source):
+    write_rows(tmp_path / "clean.dropped.jsonl", [{"text": "mine"}])
+    with pytest.raises(UserError, match=r"among the files of hyperparameters\.input"):
+        curate(tmp_path, tmp_path / source)
+    assert json.loads((tmp_path / "clean.dropped.jsonl").read_text()) == {"text": "mine"}
+
+
+@pytest.mark.parametrize("task", ["sft", "pretrain"])
+def test_data_counts_the_copies_that_curate_drops(tmp_path, tokenizer, task):
+    texts = [prose(seed, 5) for seed in [*range(20), *[3] * 9]]
+    rows = [{"text": text} if task == "pretrain" else chat(text, "a", "b", "c") for text in texts]
+    assert len(curate(tmp_path, rows).dropped) == 9
+
+    def notes(name):
+        settings = {"max_length": 256, "validation": None, "holdout": 0.2}
+        return list(copy_notes(data.prepared(tokenizer, tmp_path / name, task, **settings)))
+
+    (note,) = notes("raw.jsonl")
+    assert "9 row(s) are copies" in note and "detllm curate --input" in note
+    assert notes("clean.jsonl") == []
