@@ -11,6 +11,7 @@ from determined_llm.data.tokens.digests import source_identity
 from determined_llm.data.tokens.origins import Origin, prompt_keys
 from determined_llm.data.tokens.overlap import read_origins, telling_keys
 from determined_llm.inference.inputs import template_of
+from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import Outage, UserError
 
 
@@ -80,13 +81,18 @@ class ExcludedSets:
             ways.insert(0, Layouts(columns, for_prompts=True, template=template))
         for layouts in ways:
             try:
-                origins = read_origins(opened, layouts, lines_are_prompts)
-                with_prompts = [origin for origin, _ in origins if origin.prompts]
+                origins = [origin for origin, _ in read_origins(opened, layouts, lines_are_prompts)]
             except UserError as error:  # A table may have no header with these columns.
                 if layouts is ways[-1] or isinstance(error, Outage):
                     raise
                 continue
+            with_prompts = [origin for origin in origins if origin.prompts]
             if with_prompts:
+                if len(with_prompts) < len(origins):
+                    warn_once(
+                        f"{len(origins) - len(with_prompts):,} row(s) of {opened.source.path} are "
+                        "empty or cannot be read, so their prompts are not looked for."
+                    )
                 self._readings.append((opened, layouts, lines_are_prompts))
                 return with_prompts
         return []

@@ -53,6 +53,11 @@ def are_alike(one: Shingled, other: Shingled) -> bool:
         return False
     if _jaccard(one.distinct, other.distinct) < _LEAST_SIMILARITY:
         return False
+    for shingles, text, other_text in zip(
+        one.parts, one.content.parts, other.content.parts, strict=True
+    ):
+        if len(shingles) == PADDING and text != other_text:  # It is all punctuation, as Morse is.
+            return False
     for reply, other_reply in zip(one.parts[1:], other.parts[1:], strict=True):
         if _jaccard(np.unique(reply), np.unique(other_reply)) < _LEAST_SIMILARITY_OF_REPLIES:
             return False

@@ -32,6 +32,7 @@ _UNSPACED_SCRIPTS = (
     "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "TAI ", "NEW TAI", "JAVANESE", "BALINESE",
     "CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "YI ",
 )  # fmt: skip
+_SIGNS_OF_FORMULAS = "*/%&[]{}"  # Unicode counts them as punctuation.
 _PLACES_IN_TOKEN = 64
 
 
@@ -126,7 +127,7 @@ def _kinds_of(characters: np.ndarray) -> np.ndarray:
 
 def _kind_of(character: str) -> int:
     category = unicodedata.category(character)
-    if character == _PAD or category in ("Sm", "So"):
+    if character == _PAD or category[0] == "S" or character in _SIGNS_OF_FORMULAS:
         return _LONE
     if category[0] == "M":
         return _MARK

@@ -91,6 +91,7 @@ LOOKALIKES = {
     "replies to one prompt": [chat(TEMPLATE, prose(n, 12)) for n in range(3)],
     "labels of one prompt": [chat(TEMPLATE, f"I call it clearly {word}") for word in ("ok", "bad")],
     "prompts of one reply": [chat(prose(n, 4), TEMPLATE) for n in range(3)],
+    "only punctuation": [chat(QUESTION, reply) for reply in (".- -", "-. -")],
     "a history": [chat(TEMPLATE, ANSWER, "and then?", prose(n, 6)) for n in range(3)],
     "reasoning": [chat(TEMPLATE, f"<think>{prose(n, 9)}</think>{ANSWER}") for n in range(2)],
     "a call's argument": [calling("Oslo", "a"), calling("Rome", "a")],
