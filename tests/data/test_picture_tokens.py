@@ -1,7 +1,9 @@
 """Chats with pictures, held to each family's own processor, and their way into prepared data."""
 
 import functools
+import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +31,8 @@ from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.rendering.serving import prepare_for_servers
 from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError
-from tests.support import tiny, vision
+from tests.data.test_shards import s3
+from tests.support import faults, tiny, vision
 from tests.support.data import TRL_TEMPLATES, learned
 
 
@@ -339,3 +342,35 @@ def test_smolvlms_published_processor(tmp_path):
     (example,) = renderer.supervised(chat_of(tmp_path))
     assert learned(spec.tokenizer, example) == " a box<end_of_utterance> a lamp<end_of_utterance>"
     assert renderer.parse(example, renderer.answer_tokens("a box"))["content"] == "a box"
+
+
+@pytest.mark.slow
+def test_rows_and_pictures_in_a_bucket(spec_of, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    on_disk = prepared(spec_of(), write_rows(folder, [0, 4]))
+    with s3(tmp_path) as variables, mock.patch.dict(os.environ, variables):
+        bucket = path_of("s3://bucket/set")
+        for path in folder.iterdir():
+            (bucket / path.name).upload(path)
+        data = prepared(spec_of(), bucket)
+        assert data.fingerprint() == on_disk.fingerprint()
+        picture = data.train[0].part[1].media[0].picture
+        assert picture.address == "s3://bucket/set/picture4.png"
+        assert files.open_picture(picture) == vision.picture(4)
+        (bucket / "picture4.png").upload(vision.write_picture(tmp_path, 8))
+        assert prepared(spec_of(), bucket).fingerprint() != data.fingerprint()
+        (bucket / "picture4.png").unlink()
+        with pytest.raises(UserError, match=r"line 2: the picture s3://\S+ is not there"):
+            prepared(spec_of(), bucket)
+
+
+@pytest.mark.slow
+def test_a_paused_run_does_not_resume_on_a_changed_picture(run, saved, tmp_path):
+    rows = write_rows(tmp_path, range(11))
+    job = (f"model={saved('qwen2_5_vl')}", f"data.train={rows}")
+    run("run", *job, fault=faults.pause_at(3)).ok()
+    vision.picture(12).save(tmp_path / "picture4.png")
+    run("run", *job).refused("Cannot resume")
+    vision.write_picture(tmp_path, 4)
+    run("run", *job).ok()
+    assert tiny.resumes(tmp_path / "run") == [3]
