@@ -221,8 +221,11 @@ class Renderer(TextRenderer):
 
     def prompt(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the chat's tokens up to where the assistant's next reply begins, unlabelled."""
-        text = self._writer.write(chat, where, to_reply=True)
-        return self._unlabelled(self._encode_chat(text), chat)
+        return self._unlabelled(self._encode_chat(self.prompt_text(chat, where)), chat)
+
+    def prompt_text(self, chat: Chat, where: str = _UNKNOWN_PLACE) -> str:
+        """Return the text of `prompt`, for a server that must tokenize it itself."""
+        return self._writer.write(chat, where, to_reply=True)
 
     def next_prompt(self, so_far: Example, chat: Chat, where: str = _UNKNOWN_PLACE) -> Example:
         """Return the prompt for an episode's next reply, which begins with `so_far` if it can.

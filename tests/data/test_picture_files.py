@@ -309,6 +309,14 @@ def test_a_sources_identity_follows_its_pictures_and_not_their_place(folder, tmp
     assert identity(moved) != first
 
 
+def test_a_row_may_name_the_folder_of_its_pictures(folder, tmp_path):
+    roots = [str(folder), "set", "set/"]
+    rows = [FORMS["markers"] | {"image_root": root} for root in roots]
+    for read in read_all(tiny.write_jsonl(tmp_path / "answers.jsonl", rows)):
+        assert_is_cat_and_dog(read.record)
+        assert read.unused == []
+
+
 def test_a_relative_path_in_a_bucket_starts_at_the_rows_folder():
     assert written.address_of("a/b.png", "s3://data/set/rows.jsonl") == "s3://data/set/a/b.png"
     assert written.address_of("../b.png", "s3://data/set/rows.jsonl") == "s3://data/b.png"

@@ -28,6 +28,8 @@ from determined_llm.utils.errors import UserError
 NO_COLUMN = "none"
 """With `columns: {image: none}`, no column holds pictures, whatever its name."""
 USUAL_COLUMNS = ("image", "images")
+ROOT_COLUMN = "image_root"
+"""A row's relative paths start at this folder, if it has this column. `infer` writes it."""
 PICTURE_FILE = re.compile(
     r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|hei[cf]|avif|jp2|jxl|svg)(\?\S*)?$", re.IGNORECASE
 )
@@ -161,7 +163,7 @@ def address_of(name: str, rows_file: str | None) -> str:
         scheme, _, inside = folder.partition("://")
         bucket, _, prefix = inside.partition("/")
         return f"{scheme}://{bucket}{os.path.normpath(f'/{prefix}/{name}'.replace('//', '/'))}"
-    start = Path(rows_file).parent if rows_file and not is_url(rows_file) else Path()
+    start = Path(f"{folder}/") if rows_file and not is_url(rows_file) else Path()
     # A `..` stays in the path, since after a link only the system knows where it leads.
     return str((start / name).absolute())
 

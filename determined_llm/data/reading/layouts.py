@@ -117,6 +117,7 @@ class ReadRow:
     def unused(self) -> list[str]:
         """The columns that have a value but did not go into the record."""
         used = {name for names in self.roles.values() for name in names}
+        used.add(written.ROOT_COLUMN)
         filled = (name for name, value in self.row.fields.items() if value is not None)
         return [name for name in filled if name not in used]
 

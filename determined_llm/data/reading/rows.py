@@ -34,7 +34,10 @@ class Row(NamedTuple):
     That usually means that stray quotes have merged separate rows.
     """
     file: str | None = None
-    """The absolute path or the URL of the row's file, at whose folder relative paths start."""
+    """The absolute path or the URL of the row's file, at whose folder relative paths start.
+
+    If the row names such a folder itself, it is that folder with a slash at its end.
+    """
     source: str | None = None
     """The JSON text of a `Source` that reads this row's file again, from any working folder."""
     pictures: Mapping[str | bytes, Picture] | None = None

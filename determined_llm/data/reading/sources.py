@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from determined_llm.config.data import Source
+from determined_llm.data.pictures import written
 from determined_llm.data.reading import formats
 from determined_llm.data.reading.endings import FORMATS, is_on_hub, refuse_missing
 from determined_llm.data.reading.finding import find_files
@@ -133,7 +134,12 @@ class OpenSource:
         narrowed = self.source.model_copy(update=changes)
         source = narrowed.model_dump_json(include=_KEYS_THAT_FIND_ROWS, exclude_none=True)
         for item in items:
-            yield item._replace(file=file, source=source) if isinstance(item, Row) else item
+            if isinstance(item, Row):
+                root = item.fields.get(written.ROOT_COLUMN)
+                has_root = isinstance(root, str) and root
+                start = f"{written.address_of(str(root), file).rstrip('/')}/" if has_root else file
+                item = item._replace(file=start, source=source)
+            yield item
 
 
 def _prompt_lines(stream: TextIO, name: str) -> Iterator[Row]:

@@ -60,7 +60,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     is its conversation. The keys are:
 
     - `where`: the row's line or row number.
-    - `turns`: the prompt's messages. `prompt_turns` gives them their pictures again.
+    - `turns`: the prompt's messages. JSON loses their pictures, and `prompt_turns` restores them.
     - `is_chat`: whether the data gave the prompt as messages rather than as plain text.
     - `reference`: the row's own reply without reasoning, or None if it is missing or truncated.
     - `columns`: all of the row's columns except `prompt`, with None for a picture's bytes.
@@ -88,7 +88,7 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
     }
     fields: dict[str, object] = {
         "where": row.where.rpartition(", ")[2],  # Without the file's name, which may change.
-        "turns": [_as_stored(turn) for turn in without_reply(chat).messages],
+        "turns": [without_marks(turn) for turn in without_reply(chat).messages],
         "is_chat": has_turns or read.is_from_leaderboard,
         "reference": reference or None,
         "columns": columns,
@@ -102,13 +102,6 @@ def fields_for_rewards(row: Row, read: ReadRow, layouts: Layouts, chat: Chat) ->
 
 def _without_bytes(value: str | bytes) -> object:
     return None if written.is_inline(value) else value
-
-
-def _as_stored(turn: Message) -> dict[str, object]:
-    stored: dict[str, object] = dict(without_marks(turn))
-    if "pictures" in turn:  # The example's `media` has the rest.
-        stored["pictures"] = [picture.digest for picture in turn["pictures"]]
-    return stored
 
 
 def prompt_turns(example: Example) -> list[Message]:
