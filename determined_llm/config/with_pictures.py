@@ -7,6 +7,11 @@ Only the data shows whether they do. So these checks run once it has been read, 
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
 
+NO_PICTURE_TO_LEARN = (
+    "hyperparameters.images.train: no training row has a picture, so those weights would learn "
+    "nothing. Remove it, or name the pictures' column in `data.columns.image`."
+)
+
 
 def problems_with_pictures(job: Job) -> list[str]:
     """Return a message for each of a training job's settings that does not work with pictures."""

@@ -11,7 +11,7 @@ import xxhash
 from torch.distributed.tensor import DTensor
 
 from determined_llm.config.job import Job
-from determined_llm.config.with_pictures import problems_with_pictures
+from determined_llm.config.with_pictures import NO_PICTURE_TO_LEARN, problems_with_pictures
 from determined_llm.data.tokens.digests import cache_folder
 from determined_llm.forward.cpu_layers import prefers_onednn
 from determined_llm.forward.feature_store import FeaturesOnDisk
@@ -33,10 +33,7 @@ def refuse_unsupported(job: Job, inputs: Inputs) -> None:
             teacher_with_pictures(job, inputs.model)
     trains_on_pictures = any(each.account["counts"].get("pictures") for each in inputs.data.train)
     if job.images.train != "none" and not trains_on_pictures:
-        raise UserError(
-            "hyperparameters.images.train: no training row has a picture, so those weights would "
-            "learn nothing. Remove it, or name the pictures' column in `data.columns.image`."
-        )
+        raise UserError(NO_PICTURE_TO_LEARN)
 
 
 def teacher_with_pictures(job: Job, student: ModelSpec) -> ModelSpec:
