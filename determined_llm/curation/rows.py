@@ -8,7 +8,7 @@ from typing import Any
 
 from determined_llm.config.job import Job
 from determined_llm.curation.pictures import moved_picture
-from determined_llm.data.pictures.written import changed_fields
+from determined_llm.data.pictures.written import ROOT_COLUMN, changed_fields
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.rows import (
     MAX_ROW_CHARACTERS,
@@ -117,7 +117,9 @@ class CurateInput:
         # Without `output` the file lies in a run folder, which may move without the pictures.
         start = folder.on_disk if self._has_named_output else None
         move = functools.partial(moved_picture, rows_file=row.file, folder=start)
-        return changed_fields(row, self.opened.source.columns, move)
+        fields = changed_fields(row, self.opened.source.columns, move)
+        fields.pop(ROOT_COLUMN, None)  # The paths no longer start there.
+        return fields
 
     def _read_prompt(self, row: Row) -> ReadRow:
         body = row.fields.get("body")

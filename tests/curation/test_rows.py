@@ -156,6 +156,7 @@ def test_pictures_count_by_content_and_are_found_from_the_outputs_folder(tmp_pat
     os.link(files[0], folder / "same.png")
     names = ["picture0.png", "picture1.png", "same.png", "picture2.png", "gone.png"]
     rows = [{"image": name, "prompt": prose(0, 80), "completion": "A box"} for name in names]
+    rows[1] |= {"image": "raw/picture1.png", "image_root": ".."}
     source = write_rows(folder / "rows.jsonl", rows[:4])
     expected = digests_in(source)[:2]
     write_rows(source, rows)
