@@ -21,6 +21,7 @@ from determined_llm.config import (
     inference,
     model,
     parallel,
+    rejection,
     stages,
     training,
 )
@@ -146,6 +147,7 @@ def conflicts(job: Job) -> list[str]:
     problems += _image_problems(job)
     if job.curates:
         problems += curate.problems(job.curate, job.output)
+        problems += rejection.problems(job)
     if job.teacher:
         problems += model.teacher_problems(job.teacher)
     problems += stages.problems(job.stages)

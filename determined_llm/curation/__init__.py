@@ -8,4 +8,8 @@
 - `content` says which parts of a row are compared with other rows. `shingles` hashes them,
   `buckets` finds the rows that may be alike, and `likeness` decides whether two of them are copies.
 - `near_copies` runs those comparisons, and `reasons` names why a row goes.
+- `sampling` is the entry point of rejection sampling. `questions` reads its prompts, `candidates`
+  holds the answers, `scorers` rewards them, `selection` chooses among them, and `checks` refuses
+  what would fail.
+- `examples` gathers what the report shows.
 """
