@@ -21,6 +21,7 @@ from determined_llm.runtime import detignore, master
 from determined_llm.runtime.experiments import Delivery, RemoteExperiment
 from determined_llm.runtime.uploads import METADATA_FILE
 from determined_llm.storage import files
+from determined_llm.storage.interface import StoredPath
 from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -68,6 +69,9 @@ def _fetch_result(delivery: Delivery, folder: Path) -> None:
     """
     if delivery.output and not (delivery.output["copied"] and delivery.is_stored):
         _copy_output(str(delivery.output["where"]), folder)
+        for place in _files_beside(delivery):
+            if place.is_file():
+                place.copy_to(folder / place.name)
     else:
         master.copy_checkpoint(delivery.uuid, folder)
         if delivery.output:
@@ -78,6 +82,12 @@ def _fetch_result(delivery: Delivery, folder: Path) -> None:
             carry_base(master.download_checkpoint(delivery.uuid), folder)
         except UserError as error:
             log.warning("The adapter's base could not be fetched with it. %s", error)
+
+
+def _files_beside(delivery: Delivery) -> list[StoredPath]:
+    """Return the files that a job wrote beside its output file, such as its report."""
+    folder, _, _ = str(delivery.output["where"]).rpartition("/")
+    return [path_of(f"{folder}/{name}") for name in delivery.output.get("beside", ())]
 
 
 def _copy_output(where: str, folder: Path) -> None:
@@ -108,7 +118,7 @@ def write_report(experiment: RemoteExperiment, page: Path) -> None:
     """Write the experiment's HTML report to the file `page`.
 
     No weights are downloaded, and the experiment may still be running. The report is built from the
-    config and metrics on the master, except that a completed evaluation's own page is downloaded.
+    config and metrics on the master, except that a completed job's own page is downloaded.
     """
     config = experiment.config
     if experiment.makes == "stages":
@@ -122,6 +132,13 @@ def write_report(experiment: RemoteExperiment, page: Path) -> None:
             _fetch_result(experiment.delivery(), Path(scratch))
             shutil.copyfile(Path(scratch, SCORES_PAGE), written)
             return
+        if experiment.makes == "file" and experiment.state == "COMPLETED":
+            delivery = experiment.delivery()
+            pages = [place for place in _files_beside(delivery) if place.name.endswith(".html")]
+            if pages:
+                _fetch_result(delivery, Path(scratch))
+                shutil.copyfile(Path(scratch, pages[0].name), written)
+                return
         # A report is made from a run folder, so the master's metrics are put into one.
         folder = RunFolder(Path(scratch, f"experiment {experiment.number}"))
         write_job_file(folder.root, config, config.get("hyperparameters") or {})

@@ -47,6 +47,11 @@ def dropped_name(output: str) -> str:
     return f"{output.removesuffix(_SUFFIX)}.dropped{_SUFFIX}"
 
 
+def report_name(output: str) -> str:
+    """Return the name of the page beside the output: `clean.report.html` for `clean.jsonl`."""
+    return f"{output.removesuffix(_SUFFIX)}.report.html"
+
+
 def problems(curate: Curate, output: str | None) -> Iterator[str]:
     """Yield an error message for each setting of a `curate` job that could not be applied."""
     # CSV and Parquet would change some values, such as the arguments of tool calls.

@@ -170,4 +170,4 @@ def _metric_names(job: Job) -> list[str]:
         may_rank = not (job.generates or job.evaluation.lm_eval)
         names = score_names(job, metrics, False) + score_names(job, metrics, may_rank)
         return list(dict.fromkeys(names))
-    return list(job.metrics)
+    return list(job.spec.metrics)

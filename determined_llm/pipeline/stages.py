@@ -16,7 +16,7 @@ from determined_llm.config.search import Searcher
 from determined_llm.config.stages import Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
-from determined_llm.data.tokens.digests import files_digest
+from determined_llm.data.tokens.digests import files_digest, rows_digest
 from determined_llm.data.tokens.manifest import MANIFEST_FILE
 from determined_llm.models import names
 from determined_llm.pipeline.inheritance import with_inherited
@@ -91,7 +91,8 @@ def _input_digests(experiment: Experiment) -> dict[str, object]:
             if name in digests or referenced_stage(name):
                 continue
             if kind == "rows":
-                digests[name] = _digest_rows(key, *sources[key])
+                with_pictures = not (job.data_task.reads_plain_text or job.tokenizer)
+                digests[name] = _digest_rows(key, *sources[key], with_pictures=with_pictures)
             elif kind == "file":
                 digests[name] = _digest_file(name)
             else:
@@ -113,14 +114,14 @@ def _input_digests(experiment: Experiment) -> dict[str, object]:
     return digests
 
 
-def _digest_rows(key: str, split: str, source: Source) -> str | None:
+def _digest_rows(key: str, split: str, source: Source, *, with_pictures: bool) -> str | None:
     if is_on_hub(source.path):
         return None
     folder = paths.path_of(source.path)
     if (folder / MANIFEST_FILE).is_file():  # Prepared data lists the checksums of its other files.
         lists = [folder / MANIFEST_FILE, folder / LISTING_FILE]
         return files_digest(path for path in lists if path.is_file())
-    return files_digest(open_source(source, key, split).found)
+    return rows_digest(open_source(source, key, split), with_pictures=with_pictures)
 
 
 def _digest_file(name: str) -> str | None:

@@ -132,16 +132,16 @@ class OutputStore:
         with self._as_outage(OSError):
             (self.path / folder).remove_folder()
 
-    def deliver(self, file: str = "", only: Sequence[str] = ()) -> None:
+    def deliver(self, file: str = "", only: Sequence[str] = (), beside: Sequence[str] = ()) -> None:
         """Record where the result is, for pipelines and `detllm fetch`. Only the chief calls it.
 
         The result is `file`, or else the whole folder. On a cluster it is also registered as a
         checkpoint, which holds a copy of the files if they total at most 10 GB, or if they are in
         the default folder on a disk, where hard links cost no space. `only` limits the copy of a
-        folder to these files.
+        folder to these files. `beside` names files that go with `file`, such as its report.
         """
         if self._trial.ephemeral:
-            self._deliver_as_checkpoint(file, only)
+            self._deliver_as_checkpoint(file, only, beside)
             return
         place = self.path / file
         if place.on_disk is None:
@@ -152,16 +152,18 @@ class OutputStore:
             result = str(place.on_disk.relative_to(self._trial.workdir))
         RunFolder(self._trial.workdir).update_state(result=result)
 
-    def _deliver_as_checkpoint(self, file: str, only: Sequence[str]) -> None:
-        names = [file] if file else list(only or self.path.files())
+    def _deliver_as_checkpoint(self, file: str, only: Sequence[str], beside: Sequence[str]) -> None:
+        names = [file, *beside] if file else list(only or self.path.files())
         is_linked = bool(self.folder) and not self._is_given  # Hard links cost no space.
         sizes = ((self.path / name).size() for name in names)
         is_copied = is_linked or sum(sizes) <= _MOST_BYTES_TO_COPY
-        result = {
+        result: dict[str, object] = {
             "path": str(self.path / file),
             "where": f"{self.where}/{file}".rstrip("/"),
             "copied": is_copied,
         }
+        if beside:
+            result["beside"] = list(beside)
         # Each cloud's client has error classes of its own.
         with self._as_outage(Exception), self._trial.storing({"result": result}) as checkpoint:
             if is_copied:
