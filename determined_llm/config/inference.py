@@ -279,7 +279,8 @@ def _unread_evaluation_settings(job: JobForInference) -> Iterator[str]:
         read_without_answers.add("chat")
         if job.generation.chat:
             read_without_answers.add("template_arguments")
-    if not job.generates and job.generation.model_fields_set - read_without_answers:
+    is_unread = not job.generates and job.task != "curate"  # That task names its own remedy.
+    if is_unread and job.generation.model_fields_set - read_without_answers:
         yield f"{_GENERATION}: nothing is generated. Add `{_EVALUATION}.metrics`."
     if job.spec.method:
         read_in_training = {"metrics", "rows"} if evaluation.metrics else {"metrics"}

@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from determined_llm.config.curate import dropped_name, report_name
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.resume import forbidden_changes
 from determined_llm.config.tasks import TASKS
@@ -320,8 +321,13 @@ def _move_output_into(folder: RunFolder, output: Path, task: str) -> None:
         written = _scoring_files(output)
     else:
         written = [Path(f"{output}.parts")]
+        keys = TASKS[task].optional if task in TASKS else set()
+        writes_beside = "curate" in keys  # Its list of dropped rows, and its report.
         is_whole = output.is_file() or (output / LISTING_FILE).is_file()
         if is_whole and str(output) == folder.result():
+            if writes_beside:
+                written += [output.with_name(dropped_name(output.name))]
+                written += [output.with_name(report_name(output.name))]
             written.append(output)
     for path in filter(Path.exists, written):
         (folder.root / "output").mkdir(exist_ok=True)
