@@ -66,7 +66,8 @@ lint: dev
 
 # INSTRUCTIONS is a JSON Lines file in Dolly's layout, and TEXT a plain text file. These are
 # optional: TOOLS (chats with tools), PAIRS (JSON rows with `prompt`, `chosen` and `rejected`),
-# LLAMA_SERVER (llama.cpp's program) and LLAMA_FACTORY (the Python of its environment).
+# LLAMA_SERVER (llama.cpp's program), and LLAMA_FACTORY and DATATROVE (the Python of each one's
+# environment).
 bench: dev
 	$(BENCH).training finetune $(INSTRUCTIONS) $(LLAMA_FACTORY:%=--llama-factory-python %) --rounds $(ROUNDS)
 	$(if $(TOOLS),$(BENCH).training tools $(TOOLS) --rounds $(ROUNDS))
@@ -75,6 +76,8 @@ bench: dev
 	$(BENCH).training dpo $(or $(PAIRS),$(INSTRUCTIONS)) --rounds $(ROUNDS)
 	$(BENCH).methods $(INSTRUCTIONS) $(or $(PAIRS),$(INSTRUCTIONS)) --rounds $(ROUNDS)
 	$(BENCH).agents --rounds $(ROUNDS)
+	$(BENCH).images --rounds $(ROUNDS)
+	$(BENCH).curate $(TEXT) $(DATATROVE:%=--datatrove-python %) --rounds $(ROUNDS)
 	$(BENCH).callback
 
 bench-gpu: dev
@@ -87,6 +90,7 @@ gpu-archive: dev
 bench-more: dev
 	$(BIN)/python -m benchmarks.answers
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.memory $(TEXT)
 	$(BIN)/python -m benchmarks.sharding $(TEXT)
 	$(BIN)/python -m benchmarks.corpus
