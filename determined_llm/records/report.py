@@ -1,4 +1,4 @@
-"""Writes the HTML pages of a run, a search, a pipeline, an evaluation and a comparison.
+"""Writes the HTML pages of a run, a search, a pipeline, an evaluation, a comparison or curation.
 
 All of them come from the template `report.html`. A report is made from what a run folder holds,
 so it can be written while the run goes on.
@@ -15,6 +15,12 @@ import jinja2
 
 from determined_llm.config.search import Searcher
 from determined_llm.records import charts
+from determined_llm.records.curation import (
+    CurationReport,
+    curation_galleries,
+    curation_status,
+    curation_tables,
+)
 from determined_llm.records.data_table import data_table
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.places import FileKind, kind_of_file, stamped
@@ -26,11 +32,13 @@ from determined_llm.records.results import (
     searched_values,
 )
 from determined_llm.records.run_folder import (
+    CURATION_FILE,
     ROLLOUTS_FILE,
     SAMPLES_FILE,
     SCORES_FILE,
     SHOWN_ANSWERS_FILE,
     TIMINGS,
+    WORST_ROWS,
     RunFolder,
 )
 from determined_llm.records.scores import POSITION_METRICS, Table, score_cells, score_tables
@@ -63,7 +71,7 @@ def write_report(folder: RunFolder) -> Path:
     """Write the report that fits the kind of run in this folder, and return its path."""
     job_file = read_job_file(folder.root)
     state = folder.state()
-    _set_aside_if_edited(folder.report)
+    set_aside_if_edited(folder.report)
     if "stages" in state:
         write_pipeline_report(folder.report, job_file.get("name"), state["stages"])
     elif "seed" in state:  # Only a search stores a seed there.
@@ -72,12 +80,15 @@ def write_report(folder: RunFolder) -> Path:
         scores = files.read_json(folder.root / SCORES_FILE)
         answers = _read_list(folder.root / SHOWN_ANSWERS_FILE)
         write_scores_report(folder.report, scores, answers, job_file.get("given"))
+    elif (folder.root / CURATION_FILE).exists():
+        curation = files.read_json(folder.root / CURATION_FILE)
+        write_curation_report(folder.report, curation, job_file.get("given"))
     else:
         _write_run_report(folder, job_file)
     return folder.report
 
 
-def _set_aside_if_edited(page: Path) -> None:
+def set_aside_if_edited(page: Path) -> None:
     """Rename a page that the user changed, so that a new report does not overwrite it."""
     if page.is_file() and kind_of_file(page) is None:
         names = (page.with_stem(f"{page.stem}-edited-{number}") for number in itertools.count(1))
@@ -245,8 +256,21 @@ def write_scores_report(
         kind="scores page",
         status=status,
         tables=score_tables(result),
+        worst_rows=WORST_ROWS,
         answers=answers,
         **script,
+    )
+
+
+def write_curation_report(path: Path, curation: CurationReport, job: object = None) -> None:
+    """Write the page of a `curate` job: its counts, and examples beside what they resemble."""
+    _render(
+        path,
+        "Curated rows",
+        job=job,
+        status=f"{curation_status(curation)}.",
+        tables=curation_tables(curation),
+        galleries=curation_galleries(curation),
     )
 
 

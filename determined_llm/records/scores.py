@@ -7,7 +7,7 @@ value, and holds the 95% intervals under `intervals` and a second model's result
 from collections.abc import Mapping
 from typing import Any
 
-from determined_llm.records.run_folder import TIMINGS
+from determined_llm.records.run_folder import TIMINGS, WORST_ROWS
 from determined_llm.utils.console import print_table
 
 Table = list[list[str]]
@@ -114,10 +114,12 @@ def print_scores(result: Mapping[str, Any]) -> None:
         print(f"{title}:", flush=True)
         print_table(scores)
     for title, (header, *rows) in breakdowns:
+        # The user chose the length of the table of the worst rows.
+        most_lines = len(rows) if title == WORST_ROWS else _MOST_PRINTED_LINES
         if rows:
             print(f"\n{title}:", flush=True)
-            print_table([header, *rows[:_MOST_PRINTED_LINES]])
-        if len(rows) > _MOST_PRINTED_LINES:
+            print_table([header, *rows[:most_lines]])
+        if len(rows) > most_lines:
             print("The rest is in scores.json.")
 
 
