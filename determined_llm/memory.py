@@ -26,6 +26,8 @@ from determined_llm.forward.heads import chunk_rows
 from determined_llm.models import upstream
 from determined_llm.models.adapters import with_new_adapter
 from determined_llm.models.loading import ModelSpec
+from determined_llm.models.multimodal import modules_in_towers
+from determined_llm.models.tower_shape import PictureLoad, TowerShape
 from determined_llm.models.traits import ModelTraits, experts_per_token, head_width
 from determined_llm.plan import Plan
 
@@ -45,6 +47,7 @@ _ZERO_BUCKET_NUMBERS = 5e8
 # 1,024.
 _MICRO_BATCH_TOKENS = (16384, 8192, 4096, 2048, 1024)
 _SHARE_TO_FILL = 0.85
+_NO_PICTURES = PictureLoad()
 
 
 def add_empty_adapter(
@@ -73,11 +76,13 @@ class Shape:
         self.quantization = spec.quantization
         self.traits = ModelTraits.of(model)
         self.is_eager = upstream.attention_name(model) == "eager"
+        self.tower = TowerShape(model, job.images.train if job else "none")
 
+        in_towers = modules_in_towers(model)
         linears = [  # Each has the shape (outputs, inputs).
             layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             for layer in model.base_model.modules()
-            if isinstance(layer, torch.nn.Linear | Conv1D)
+            if isinstance(layer, torch.nn.Linear | Conv1D) and layer not in in_towers
         ]
         experts = [  # Each stacks one matrix for every expert.
             weight
@@ -88,7 +93,7 @@ class Shape:
         self.linear_parameters = sum(weight.numel() for weight in linears)
         self.expert_parameters = sum(weight.numel() for weight in experts)
         self.other_parameters = self.parameters - self.linear_parameters - self.expert_parameters
-        """The parameters of the embeddings, the output head and the norms."""
+        """The parameters of the embeddings, the output head, the norms and any towers."""
 
         # Approximate what one expert produces for a token: `2 * inner` values from the gate and up
         # projections, plus its output and the routed copy of the token. The two dimensions of each
@@ -139,6 +144,8 @@ class MemoryEstimate:
     """The token counts of a sample of the examples. If empty, all sequences have `max_length`."""
     frozen: Sequence[Shape] = ()
     """The shapes of the teacher or the reward models, which run beside the model in training."""
+    pictures: PictureLoad = _NO_PICTURES
+    """How much of the examples is pictures. Their tokens count in `lengths` like any others."""
 
     is_padded: bool = dataclasses.field(init=False)
     """Whether a micro-batch is expected to be padded, instead of concatenated without padding."""
@@ -192,6 +199,8 @@ class MemoryEstimate:
         parts = self._training_state()
         parts["activations"] = self._activations()
         parts["loss"] = self._logits()
+        if self.pictures.largest:
+            parts["pictures"] = self._pictures()
         if self.frozen:
             parts["frozen models"] = self._frozen_models()
         if self.plan.job.method_settings.added_tokens:
@@ -218,7 +227,9 @@ class MemoryEstimate:
         block_parameters = shape.linear_parameters + shape.expert_parameters
         parameters_per_block = block_parameters / shape.config.num_hidden_layers
 
-        trained = shape.parameters if self._trains_all_weights else shape.adapter_parameters
+        trained: float = shape.adapter_parameters
+        if self._trains_all_weights:
+            trained = shape.parameters - shape.tower.frozen_parameters
         # Subtract the block parameters that the other tensor-parallel ranks hold.
         trained -= block_parameters * (1 - 1 / dims.tensor)
         loaded_width = plan.precision.weights.itemsize
@@ -227,7 +238,9 @@ class MemoryEstimate:
 
         copies = 2 if plan.job.has_reference else 1
         weights = trained * width * copies
-        if not self._trains_all_weights:
+        if self._trains_all_weights:
+            weights += shape.tower.frozen_parameters * loaded_width
+        else:
             weights += shape.frozen_bytes(loaded_width)
         gradients = trained * width / (dims.data if stage >= 2 else 1)
         optimizer = trained * _optimizer_bytes_per_weight(plan.optimizer)
@@ -255,6 +268,16 @@ class MemoryEstimate:
         if "optimizer" in offloaded:
             optimizer = 0
         return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
+
+    def _pictures(self) -> float:
+        """Return the bytes of the pixels, and of the vision tower's activations."""
+        size = self.shape.tower.working_bytes(
+            self.pictures.largest,
+            round(self.tokens * self.pictures.share),
+            self.plan.precision.products.itemsize,
+            recomputes=self.plan.recomputes_activations,
+        )
+        return size * _FRAGMENTATION
 
     def _frozen_models(self) -> float:
         """Return the bytes that the teacher or the reward models take on one device."""
