@@ -16,7 +16,8 @@ from determined_llm.config.job import Job
 from determined_llm.evaluation.metrics import _BUILT_IN_METRICS, _SYNONYMS_OF_LABELS
 from determined_llm.pipeline.checking import Review
 from determined_llm.preflight.needs import BUILT_IN_METRICS, needed_modules
-from determined_llm.utils.libraries import EXTRAS, deferring_extras
+from determined_llm.utils.errors import UserError
+from determined_llm.utils.libraries import EXTRAS, deferring_extras, needing_vision_extra
 from determined_llm.utils.trees import read_yaml
 from tests.support import tiny
 from tests.test_layout import PACKAGE, imports
@@ -73,6 +74,7 @@ def test_a_jobs_needs_follow_from_its_settings(tmp_path):
     assert needs_of(rewards={"close": {"metric": "rougeL"}}) == {"rouge_score"}
     assert needs_of(training={"report_to": ["wandb"], "deepspeed": "a"}) == {"wandb", "deepspeed"}
     assert needs_of(export={"gguf": "f16", "dvc": True}) == {"sentencepiece", "dvc"}
+    assert needs_of(images={}) == {"torchvision", "num2words"}
 
 
 def without(modules):
@@ -160,3 +162,31 @@ def test_the_hook_keeps_a_later_harness(hook, tmp_path):
     (info / "METADATA").write_text("Name: determined\nVersion: 0.42.0\n")
     given = hook({"hyperparameters": {}}, "determined==0.38.1\nabsent\n")
     assert given == {"determined==0.42.0", "absent"}
+
+
+@pytest.mark.parametrize(
+    ("torch", "torchvision", "expected"),
+    [("2.12.1", None, "0.27.1"), ("2.12.1+cu128", "0.27.1+cu128", "0.27.1+cu128"), ("2.12.1+cpu", None, None)],
+)
+def test_the_hook_asks_only_for_a_torchvision_that_suits_the_images_torch(
+    hook, tmp_path, torch, torchvision, expected
+):
+    for name, version in (("torch", torch), ("torchvision", torchvision or "")):
+        info = tmp_path / f"{name}-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    given = hook({"hyperparameters": {}}, "torch==2.13.0\ntorchvision==0.28.0\nabsent\n")
+    assert given - {f"torch=={torch}", "absent"} == ({f"torchvision=={expected}"} if expected else set())
+
+
+def test_a_missing_torchvision_is_named_with_a_command_that_keeps_torch(monkeypatch):
+    def load(error):
+        with needing_vision_extra("some/model"):
+            raise error
+
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "2.12.1+cu128")
+    with pytest.raises(UserError, match=r"torch==2.12.1\+cu128 torchvision==0.27.1\+cu128"):
+        load(ImportError("PixtralProcessor requires the Torchvision library"))
+    with pytest.raises(ImportError, match="timm"):
+        load(ImportError("It requires timm"))

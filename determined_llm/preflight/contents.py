@@ -11,18 +11,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from determined_llm.callback.searching import RungTracker
+from determined_llm.config.data import Source
 from determined_llm.config.experiment import Experiment
 from determined_llm.config.job import Job, sources_of, without_deepspeed
 from determined_llm.config.model import ModelConfig
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.search import Searcher
 from determined_llm.config.trainer_arguments import check_training_metric
+from determined_llm.config.with_pictures import NO_PICTURE_TO_LEARN, problems_with_pictures
+from determined_llm.curation.checking import check_screening
+from determined_llm.data.reading.endings import is_on_hub
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.evaluation.judge import job_of
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.forward.kernels import tiled_feed_forwards
 from determined_llm.inference.engines import vllm
-from determined_llm.inference.settings import with_files_read
+from determined_llm.inference.settings import completed, with_files_read
 from determined_llm.memory import MemoryEstimate, Shape, add_empty_adapter
 from determined_llm.models import names
 from determined_llm.models.adapters import unmatched_settings
@@ -31,9 +35,10 @@ from determined_llm.models.gguf import Gguf
 from determined_llm.models.loading import ModelSpec
 from determined_llm.parallel.sharding import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
+from determined_llm.preflight.pictures import PicturesOnCluster
 from determined_llm.preflight.sources import SourceSampler
 from determined_llm.preflight.visibility import Visibility
-from determined_llm.tasks.evaluate import check_searcher_metric
+from determined_llm.tasks.evaluate import check_searcher_metric, check_worst
 from determined_llm.training.build import build_arguments
 from determined_llm.training.frozen import check_frozen
 from determined_llm.training.inputs import encoding_config
@@ -60,11 +65,13 @@ class Inspector:
         self._notes = notes
         self._searcher = searcher
         self._local = local
+        self._experiment = experiment
         slots = experiment.slots
         self._hardware = Hardware.detect(slots) if local else Hardware.of_cluster(slots)
         self._visibility = Visibility(experiment, notes, local=local)
         self._sources = SourceSampler(self._visibility, notes)
         self._seen_settings: set[str] = set()
+        self._unreadable: set[str] = set()  # The sources whose pictures only the cluster sees.
         self.estimates: list[MemoryEstimate] = []
         """The memory estimate of each training job whose checks have run."""
 
@@ -77,13 +84,15 @@ class Inspector:
         """
         yield lambda: make_plan(job, self._hardware)
         yield lambda: MetricSet(job.evaluation.metrics, in_training=bool(job.spec.method))
-        model_keys = ("model", "lora", "deepspeed", "evaluation", "data", "parallel")
+        model_keys = ("model", "lora", "deepspeed", "evaluation", "data", "parallel", "images")
         if self._is_first_with(job, *model_keys, "mlp_tile_tokens"):
             yield from self._model_steps(job)
-        if self._is_first_with(job, "model", "data", "input", "generation", "agent"):
+        if self._is_first_with(job, "model", "data", "input", "generation", "agent", "images"):
             for key, split, source in sources_of(job):
-                yield functools.partial(self._sources.check, job, key, split, source)
-        if job.spec.method:
+                yield from self._source_steps(job, key, split, source)
+        if job.curates:
+            yield lambda: self._check_screening(job)
+        elif job.spec.method:
             yield from self._training_steps(job)
         elif "evaluation" in job.spec.optional:
             yield lambda: self._check_evaluation_metric(job)
@@ -99,6 +108,31 @@ class Inspector:
         self._seen_settings.add(settings)
         return is_first
 
+    def _source_steps(self, job: Job, key: str, split: str, source: Source) -> Iterator[CheckStep]:
+        if not self._local:
+            pictures = PicturesOnCluster(self._visibility, key, split, source)
+            if pictures.are_unavailable():
+                self._notes.append(f"{key} is not checked, as its pictures cannot be read here.")
+                self._unreadable.add(source.path)
+                return
+            yield lambda: pictures.check(self._experiment)
+        # `_check_screening` reads the sources of `curate`, but not as a model would.
+        if not job.curates or (job.model and source is job.input):
+            yield lambda: self._sources.check(job, key, split, source)
+
+    def _check_screening(self, job: Job) -> None:
+        is_model_missing = job.model is not None and self._visibility.is_model_unavailable(job)
+        if job.model:
+            job = completed(job, self._visibility.open_model_or_none(job))
+
+        def is_readable(path: str) -> bool:
+            if is_on_hub(path) or self._visibility.is_unavailable(path) or path in self._unreadable:
+                return False
+            # The model may say how the rows are read.
+            return not is_model_missing or bool(job.input and job.input.columns)
+
+        self._notes += check_screening(job, is_readable)
+
     def _model_steps(self, job: Job) -> Iterator[CheckStep]:
         other = job.evaluation.against
         if (
@@ -112,6 +146,8 @@ class Inspector:
         if not spec:
             return
         yield spec.without_weights
+        if spec.pictures and job.images.processor:
+            yield spec.pictures.loaded
         yield lambda: fitting_length("evaluation.window", job.evaluation.window, spec.config)
         yield lambda: _max_length(job, spec)
         # Skip quantized models, since the validation of `model.quantization` covers them.
@@ -152,6 +188,7 @@ class Inspector:
         check_searcher_metric(
             job, metric, MetricSet(job.evaluation.metrics), is_reward_model=is_reward_model
         )
+        check_worst(job, is_reward_model)
 
     def _training_steps(self, job: Job) -> Iterator[CheckStep]:
         if job.generation.choices is not True:
@@ -162,7 +199,15 @@ class Inspector:
             yield functools.partial(self._check_frozen, job, key, settings)
         if (job.rewards or job.agent) and self._is_first_with(job, "rewards", "agent", "data"):
             yield lambda: self._try_rewards(job)
+        yield lambda: self._check_pictures(job)
         yield lambda: self._estimate_memory(job)
+
+    def _check_pictures(self, job: Job) -> None:
+        """Refuse the settings that do not suit the sampled rows' pictures, or their having none."""
+        if self._sources.picture_load(job).largest:
+            raise_problems(problems_with_pictures(job))
+        if job.images.train != "none" and self._sources.lacks_training_pictures(job):
+            raise UserError(NO_PICTURE_TO_LEARN)
 
     def _plan_for_this_process(self, job: Job) -> Plan:
         """Return a plan whose Trainer arguments can be built without a GPU or a process group."""
@@ -217,7 +262,8 @@ class Inspector:
             )
         lengths = self._sources.training_lengths(job)
         frozen = self._frozen_shapes(job)
-        self.estimates.append(MemoryEstimate(plan, shape, max_length, lengths, frozen))
+        pictures = self._sources.picture_load(job)
+        self.estimates.append(MemoryEstimate(plan, shape, max_length, lengths, frozen, pictures))
 
     def _frozen_shapes(self, job: Job) -> list[Shape]:
         try:

@@ -124,9 +124,11 @@ def _is_answers(path: Path) -> bool:
     """Return whether `path` holds generated answers, judging by a folder `NAME.parts` next to it.
 
     An evaluation's `answers.csv` is a copy of `answers.jsonl`, so the folder of that file counts
-    too.
+    too. So does the folder of `NAME.jsonl` for the rows that `curate` left in `NAME.dropped.jsonl`.
     """
     files = [path, path.with_suffix(".jsonl")] if path.name.endswith("answers.csv") else [path]
+    if path.name.endswith(".dropped.jsonl"):
+        files.append(path.with_name(path.name.removesuffix(".dropped.jsonl") + ".jsonl"))
     return any(Path(f"{file}.parts/job.json").is_file() for file in files)
 
 

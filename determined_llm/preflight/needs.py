@@ -14,7 +14,7 @@ import pydantic
 
 from determined_llm.config.job import Job, own_files, without_deepspeed
 from determined_llm.config.validation import conflicts
-from determined_llm.utils.libraries import deferring_extras
+from determined_llm.utils.libraries import VISION_MODULES, deferring_extras
 
 BUILT_IN_METRICS = (
     "labels", "accuracy", "macro_f1", "json", "exact_match", "numeric_match", "math", "token_f1",
@@ -33,6 +33,9 @@ def needed_modules(job: Job) -> set[str]:
         conflicts(job)  # It calls `require` for each setting that needs an extra.
     if job != without_deepspeed(job):
         needed.add("deepspeed")
+    # Only the model's files say whether its processor needs these, and they are not here yet.
+    if "images" in job.model_fields_set:
+        needed.update(VISION_MODULES)
     metrics = [*job.evaluation.metrics, *(reward.metric for reward in job.rewards.values())]
     needed |= {module for name, module in _MODULES_OF_METRICS.items() if name in metrics}
     return needed | modules_to_load_code(job)

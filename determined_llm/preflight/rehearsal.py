@@ -12,8 +12,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
-
 from determined_llm.config.experiment import WORKER, Experiment
 from determined_llm.config.job import Job
 from determined_llm.config.parallel import ParallelDims
@@ -21,6 +19,7 @@ from determined_llm.config.search import Searcher, as_constants
 from determined_llm.config.validation import validate_job
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, without_gpu_settings
+from determined_llm.preflight.shrinking import shrunken
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.runtime.detignore import uploaded_files
 from determined_llm.runtime.launch import REHEARSAL_VARIABLE
@@ -95,7 +94,8 @@ def _small_job(job: Job, model_folder: Path) -> dict[str, Any]:
         raise UserError(
             f"--rehearse serves training jobs. Run task {job.task} on a few rows instead."
         )
-    if job.uses_cpu or Hardware.detect(1).is_cpu:
+    is_on_cpu = job.uses_cpu or Hardware.detect(1).is_cpu
+    if is_on_cpu:
         log.info("Rehearsing on CPUs, so settings for GPUs are left out.")
         job = without_gpu_settings(job)
     values: dict[str, Any] = job.model_dump(exclude_unset=True, exclude_none=True)
@@ -117,9 +117,11 @@ def _small_job(job: Job, model_folder: Path) -> dict[str, Any]:
         for source in values["data"].get(split, {}).values():
             _sample_if_large(source)
     spec = ModelSpec.of(job.base_model)
-    if spec.without_weights().num_parameters() > _MAX_PARAMETERS:
+    # Even a small vision tower takes a CPU seconds for each tile of a picture.
+    has_slow_tower = is_on_cpu and spec.pictures is not None
+    if has_slow_tower or spec.without_weights().num_parameters() > _MAX_PARAMETERS:
         log.info("The model is large, so a shrunken one with random weights stands in.")
-        values["model"] = _shrunken(values["model"], spec, model_folder)
+        values["model"] = shrunken(values["model"], spec, model_folder)
     return values
 
 
@@ -129,39 +131,3 @@ def _sample_if_large(source: dict[str, Any]) -> None:
     size = path.stat().st_size if path.is_file() else 0
     if size > _MAX_SOURCE_BYTES:
         source["fraction"] = min(abs(source.get("fraction", 1)), _MAX_SOURCE_BYTES / size)
-
-
-def _shrunken(model: dict[str, Any], spec: ModelSpec, folder: Path) -> dict[str, Any]:
-    """Return the `model` settings of a narrow two-layer model of the same architecture.
-
-    If the job trains from scratch (`model.architecture`), only config overrides are added.
-    Otherwise a model with random weights is saved in `folder`, and the settings point to it.
-    """
-    config = spec.config.get_text_config()
-    small = {"num_hidden_layers": 2, "hidden_size": 16 * config.num_attention_heads}
-    # These are overridden only if the model's config already sets them.
-    optional: dict[str, Any] = {
-        "head_dim": 16,
-        "qk_rope_head_dim": 16,  # Latent attention rotates a part of that size.
-        "rotary_dim": 8,
-        "intermediate_size": 128,
-        "ffn_hidden_size": 128,
-        "num_kv_shared_layers": 0,
-        "per_layer_config": {},
-    }
-    kinds = getattr(config, "layer_types", None)
-    if kinds:  # A model that mixes kinds of layers keeps two different ones.
-        other_kind = next((kind for kind in kinds if kind != kinds[0]), kinds[0])
-        optional["layer_types"] = [kinds[0], other_kind]
-    small |= {key: value for key, value in optional.items() if config.to_dict().get(key)}
-    if "architecture" in model:
-        return model | {"config": model.get("config", {}) | small}
-    config.update(small)
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
-    trusted = spec.settings.trust_remote_code
-    AutoModelForCausalLM.from_config(config, trust_remote_code=trusted).save_pretrained(folder)
-    spec.tokenizer.save_pretrained(folder)
-    replaced = ("revision", "tokenizer", "config")
-    kept = {key: value for key, value in model.items() if key not in replaced}
-    return kept | {"name": str(folder)}

@@ -21,12 +21,13 @@ from determined_llm.inference.call_grammar import choice_check
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed
 from determined_llm.models.loading import ModelSpec
+from determined_llm.models.tower_shape import PictureLoad
 from determined_llm.preflight.visibility import Visibility
 from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.training.inputs import encoding_config
 from determined_llm.utils.errors import UserError
 
-_SAMPLE_ROWS = 300
+SAMPLE_ROWS = 300
 _SAMPLE_TEXT_PIECES = 4
 
 
@@ -40,9 +41,11 @@ class SourceSampler:
     def __init__(self, visibility: Visibility, notes: list[str]) -> None:
         self._visibility = visibility
         self._notes = notes
-        # Both dicts are keyed by the JSON of the settings that they depend on, so the jobs of a
+        # These are keyed by the JSON of the settings that they depend on, so the jobs of a
         # search share an entry if those settings are equal.
         self._lengths: dict[tuple[str, str], list[int]] = {}
+        self._pictures: dict[tuple[str, str], PictureLoad] = {}
+        self._without_pictures: set[tuple[str, str]] = set()
         self._fields: dict[str, list[dict[str, object]]] = {}
 
     def check(self, job: Job, key: str, split: str, source: Source) -> None:
@@ -82,6 +85,19 @@ class SourceSampler:
                 return []
             lengths += source_lengths
         return lengths
+
+    def picture_load(self, job: Job) -> PictureLoad:
+        """Return how much of the sampled examples is pictures, at most. Call `check` first."""
+        settings = _model_and_data(job)
+        loads = [load for (known, _), load in self._pictures.items() if known == settings]
+        return PictureLoad.heaviest(loads)
+
+    def lacks_training_pictures(self, job: Job) -> bool:
+        """Return whether all training rows were sampled, and none has a picture."""
+        keys = [key for key, split, _ in sources_of(job) if split == "train"]
+        return (
+            bool(keys) and {(_model_and_data(job), key) for key in keys} <= self._without_pictures
+        )
 
     def row_fields(self, job: Job) -> list[dict[str, object]]:
         """Return the non-token fields of each sampled row, such as the columns for GRPO's rewards.
@@ -127,7 +143,7 @@ class SourceSampler:
             to_score=to_score,
             check=choice_check(job, spec),
         )
-        reading = rows.survey(_SAMPLE_ROWS)
+        reading = rows.survey(SAMPLE_ROWS)
         metrics = MetricSet(job.evaluation.metrics)
         reading.check(needs_answers=metrics.needs_references)
         # `requests` takes a filter on row indices. Accept every row, up to the number surveyed.
@@ -155,7 +171,7 @@ class SourceSampler:
         kind = row_kind(job.rows)
         layouts = kind.layouts(source.columns, prompt_template)
         # `read` yields None for each item that the source's `fraction` leaves out. Drop those.
-        items = list(itertools.islice(filter(None, opened.read(layouts.is_header)), _SAMPLE_ROWS))
+        items = list(itertools.islice(filter(None, opened.read(layouts.is_header)), SAMPLE_ROWS))
         rows = [item for item in items if isinstance(item, Row)]
         kept_fields = self._fields.setdefault(job.model_dump_json(include={"data"}), [])
         for row in rows:
@@ -175,7 +191,12 @@ class SourceSampler:
         """
         config = encoding_config(job, spec)
         encoder = config.build_encoder(source)
-        lengths = [len(example.input_ids) for _, example in encoder.encode(sample)]
+        examples = [example for _, example in encoder.encode(sample)]
+        lengths = [len(example.input_ids) for example in examples]
+        self._pictures[_model_and_data(job), key] = PictureLoad.of(examples)
+        is_whole_source = len(sample) < SAMPLE_ROWS and all(isinstance(row, Row) for row in sample)
+        if is_whole_source and not any(example.media for example in examples):
+            self._without_pictures.add((_model_and_data(job), key))
         # The "account" is the encoder's tally of the rows that it read, dropped or changed.
         account = encoder.account()
         if not lengths:
@@ -192,4 +213,4 @@ class SourceSampler:
 
 
 def _model_and_data(job: Job) -> str:
-    return job.model_dump_json(include={"model", "data"})
+    return job.model_dump_json(include={"model", "data", "images"})

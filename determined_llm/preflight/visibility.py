@@ -49,7 +49,7 @@ class Visibility:
             or not (model.name or model.tokenizer)
         ):
             return None
-        key = (model.model_dump_json(), job.data_task.is_reward_model)
+        key = (job.model_dump_json(include={"model", "images"}), job.data_task.is_reward_model)
         if key not in self._specs and key not in self._failures:
             try:
                 self._specs[key] = self._load(job)

@@ -10,7 +10,7 @@ from determined_llm.forward.flat import FlatForward
 from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import Hardware, make_plan
-from determined_llm.preflight.rehearsal import _shrunken
+from determined_llm.preflight.shrinking import shrunken
 from determined_llm.training.flops import FlopCounter
 from determined_llm.training.steps import Group, Step
 from determined_llm.utils.errors import UserError
@@ -97,7 +97,7 @@ def test_each_family_is_estimated_counted_and_shrunk(tmp_path, name):
     assert MemoryEstimate(make_plan(job, Hardware(1)), Shape(spec, job), 32).parts["rollouts"] > 0
     step = Step([Group(random_examples([9]), 1)], is_training=True)
     assert FlopCounter(spec.without_weights(), is_frozen=False)(step) > 0
-    small = families.load(_shrunken({}, spec, tmp_path / "small")["name"], "llama")
+    small = families.load(shrunken({}, spec, tmp_path / "small")["name"], "llama")
     assert small.config.get_text_config().num_hidden_layers == 2
     assert small(ROW).logits.isfinite().all()
 
