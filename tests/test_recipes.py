@@ -6,7 +6,7 @@ import pytest
 
 from determined_llm.config.tasks import TASKS
 from determined_llm.utils.trees import read_yaml, to_yaml
-from tests.support import agents, families, tiny
+from tests.support import agents, families, tiny, vision
 from tests.support.processes import detllm
 from tests.support.walks import follow
 from tests.training.test_methods import ROWS
@@ -33,6 +33,9 @@ def shrinking(config, tmp_path, model_dir):
     if "expert" in job.get("parallel", {}):
         changes["model.name"] = str(families.save(tmp_path / "experts", "qwen3_moe"))
     changes |= {f"parallel.{key}": 2 for key in job.get("parallel", {})}
+    if "images" in job:
+        changes["model.name"] = str(vision.save(tmp_path / "seeing", "idefics3"))
+        rows = vision.rows(tmp_path, 20)
     if "teacher" in job:
         changes["teacher.name"] = str(model_dir)
     file = str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))

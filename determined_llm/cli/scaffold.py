@@ -7,13 +7,16 @@ In this module, `job` is the raw `hyperparameters` mapping of a recipe.
 
 import io
 import itertools
+import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 from typing import Any
 
 import ruamel.yaml
 
+from determined_llm.cli.starter_pictures import has_pictures, pictures_to_copy, use_picture_model
 from determined_llm.cli.starter_pipeline import write_pipeline
 from determined_llm.config.experiment import read_config
 from determined_llm.config.tasks import TASKS
@@ -87,10 +90,11 @@ def create(
             config["name"] = target.resolve().name
             # Drop the header comment, which describes the recipe's own model and data.
             config.ca.comment = None
+        job = config["hyperparameters"]
         if model:
-            _set_model(config["hyperparameters"], model, folder)
+            _set_model(job, model, folder)
         if data:
-            _set_data(config["hyperparameters"], _copy_or_reference(data, folder, "data"), columns)
+            _use_own_data(job, data, columns, folder, picks_model=not model)
         stream = io.StringIO()
         yaml.dump(config, stream)
         text = stream.getvalue()
@@ -104,11 +108,12 @@ def create(
         _copy_named(list(folder.glob("*.yaml")), root, folder)
         if name == "callback_only":
             copy(root / "experiments/support", folder / "experiments/support")
+        _draw_pictures(root, folder)
         _mark_as_wanted(folder)
         copy_program(folder)
         write_pipeline(read_config(folder / "const.yaml"), known, folder)
-    if data and "data" in config["hyperparameters"]:
-        return _preview_data(config["hyperparameters"], data)
+    if data and "data" in job:
+        return _preview_data(job, data)
     return True
 
 
@@ -124,6 +129,15 @@ def _copy_earlier_recipes(name: str, text: str, folder: Path) -> None:
         if other != name and (is_named or reads_its_run):
             stem = "demo" if other == "const" else other  # const.yaml is the new job itself.
             copy(path, folder / f"{stem}.yaml")
+
+
+def _draw_pictures(root: Path, folder: Path) -> None:
+    """Draw the pictures of the sample rows that were copied. We ship scripts, and no pictures."""
+    for script in root.glob("experiments/*/draw.py"):
+        copied = folder / script.relative_to(root)
+        if copied.parent.is_dir():
+            copy(script, copied)
+            runpy.run_path(str(copied), run_name="__main__")
 
 
 def _mark_as_wanted(folder: Path) -> None:
@@ -213,11 +227,64 @@ def _copy_or_reference(source: Path, folder: Path, under: str) -> str:
     If `source` is too large to upload, or contains `folder`, it is not copied. Its absolute path is
     returned instead, and a cluster must mount it.
     """
-    size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
-    if size > _MAX_BYTES_TO_COPY or folder.resolve().is_relative_to(source.resolve()):
+    if _room_after(source, folder) < 0:
         return str(source.resolve())
     copy_input(source, folder / under / source.resolve().name)
     return f"{under}/{source.resolve().name}"
+
+
+def _room_after(source: Path, folder: Path) -> int:
+    """Return the bytes that may be copied besides `source`. Below 0, it cannot be copied itself."""
+    if folder.resolve().is_relative_to(source.resolve()):
+        return -1
+    size = sum(files.file_sizes(source).values()) if source.is_dir() else source.stat().st_size
+    return _MAX_BYTES_TO_COPY - size
+
+
+def _copy_with_pictures(data: Path, columns: dict[str, str], folder: Path) -> str:
+    """Do as `_copy_or_reference` does, for rows and the pictures that they name.
+
+    The copies lie to each other as the originals do, so that the rows' relative paths still hold.
+    """
+    # A linked file's pictures lie beside the link, and not beside its target.
+    data = data.resolve() if data.is_dir() else data.parent.resolve() / data.name
+    room = _room_after(data, folder)
+    pictures = pictures_to_copy(data, columns, room) if room >= 0 else None
+    if pictures is None:
+        return str(data)
+    top = Path(os.path.commonpath([data.parent, *pictures]))
+    for path in (data, *pictures):
+        copy_input(path, folder / "data" / path.relative_to(top))
+    return f"data/{data.relative_to(top).as_posix()}"
+
+
+def _use_own_data(
+    job: Any, data: Path, columns: dict[str, str], folder: Path, *, picks_model: bool
+) -> None:
+    """Bring the user's data into the folder, and make the job fit it.
+
+    With `picks_model`, data that has pictures gets a model that reads them.
+    """
+    columns = columns or _columns_of_sample(job)
+    if not has_pictures(data, columns):
+        _set_data(job, _copy_or_reference(data, folder, "data"), columns)
+        return
+    _set_data(job, _copy_with_pictures(data, columns, folder), columns)
+    job.get("data", {}).pop("max_length", None)  # The recipe's limit left no room for a picture.
+    if picks_model:
+        use_picture_model(job)
+
+
+def _columns_of_sample(job: Any) -> dict[str, str]:
+    """Return the columns of a recipe with a prompt template, whose one placeholder is the prompt.
+
+    The user's data is assumed to have the same names. Any other recipe gives `{}`.
+    """
+    template = job.get("data", {}).get("prompt_template")
+    if not template:
+        return {}
+    (prompt,) = PromptTemplate(template, "data.prompt_template").names
+    return {"prompt": prompt, **job["data"].get("columns", {})}
 
 
 def _set_model(job: Any, model: str, folder: Path) -> None:
@@ -228,6 +295,9 @@ def _set_model(job: Any, model: str, folder: Path) -> None:
         job["model"]["name"] = name
     else:
         raise UserError("--model: this recipe loads no model. Leave it out, or choose another.")
+    # These settings belong to the processor of the recipe's own model.
+    if job.get("images", {}).pop("processor", None) and not job["images"]:
+        del job["images"]
 
 
 def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
@@ -239,15 +309,9 @@ def _set_data(job: Any, path: str, columns: dict[str, str]) -> None:
         raise UserError("--data: this recipe reads no data. Leave it out, or choose another.")
     job["data"]["train"] = path
     job["data"].pop("validation", None)
-    # Drop the system prompt and `overlong`, which were chosen for the recipe's sample data.
-    for key in ("system", "overlong"):
+    # Drop the settings that were chosen for the recipe's sample data.
+    for key in ("system", "overlong", "prompt_template", "columns"):
         job["data"].pop(key, None)
-    template = job["data"].pop("prompt_template", None)
-    recipe_columns = job["data"].pop("columns", {})
-    # Assume the sample's column names, and use the template's one placeholder as the prompt.
-    if template and not columns:
-        (prompt,) = PromptTemplate(template, "data.prompt_template").names
-        columns = {"prompt": prompt, **recipe_columns}
     if columns:
         job["data"]["columns"] = columns
     job.get("grpo", {}).pop("max_completion_length", None)

@@ -144,9 +144,9 @@ def _prompt_columns(path: Path, data: dict[str, Any], task: TaskSpec) -> list[st
         for row in itertools.islice(rows, _SAMPLE_ROWS):
             roles = layouts.read(row).roles
             prompt_names = [name for role in _PROMPT_ROLES for name in roles.get(role, ())]
-            columns += prompt_names or roles.get(
-                "chosen", []
-            )  # A pair's chats may hold their prompt.
+            # A pair's chats may hold their prompt.
+            columns += prompt_names or roles.get("chosen", [])
+            columns += roles.get("image", [])  # Many pictures may come with one question.
     return list(dict.fromkeys(columns))
 
 
