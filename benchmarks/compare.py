@@ -122,12 +122,14 @@ def compare(
     rounds: int,
     chosen: str,
     out: Path,
-) -> None:
+) -> dict[str, list[Measured]]:
     """Measure, print the table, and add each run and each row to `out`.
 
     `flops` counts the matrix products that the work needs, without padding, or is 0 if unknown.
     `chosen` holds the keys of the peers to run, with commas, or is empty for all. If a peer's
     result disagrees with ours, this exits with an error after the table.
+
+    Return the runs that the table counts, under "detllm" and under each peer's key.
     """
     peers = _chosen_peers(peers, chosen)
     runner = _Runner(benchmark, work, out)
@@ -149,8 +151,8 @@ def compare(
         runs = their_runs[peer.key]
         row = _summary(peer.name, runs, flops / speed)
         if not peer.is_reference:
-            row["ratios"] = _ratios(row["work_seconds"], rows[0]["work_seconds"])
-            row["job_ratios"] = _ratios(row["job_seconds"], rows[0]["job_seconds"])
+            row["ratios"] = ratios(row["work_seconds"], rows[0]["work_seconds"])
+            row["job_ratios"] = ratios(row["job_seconds"], rows[0]["job_seconds"])
         try:
             row["agreement"] = peer.agrees(our_runs[0].result, runs[0].result)
         except Disagreement as error:
@@ -163,6 +165,8 @@ def compare(
     _print_table(rows)
     if disagreements:
         raise SystemExit("\n".join(disagreements))
+    counted = {"detllm": our_runs} | their_runs
+    return {who: [run.measured for run in runs] for who, runs in counted.items()}
 
 
 def _chosen_peers(peers: list[Peer], chosen: str) -> list[Peer]:
@@ -190,7 +194,8 @@ def _summary(name: str, runs: list[_Outcome], least_seconds: float) -> dict[str,
     }
 
 
-def _ratios(theirs: list[float], ours: list[float]) -> list[float]:
+def ratios(theirs: list[float], ours: list[float]) -> list[float]:
+    """Divide each of a peer's times by the mean of ours before and after it."""
     around = map(statistics.fmean, itertools.pairwise(ours))
     return [their / our for their, our in zip(theirs, around, strict=True)]
 
