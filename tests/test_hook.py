@@ -166,7 +166,11 @@ def test_the_hook_keeps_a_later_harness(hook, tmp_path):
 
 @pytest.mark.parametrize(
     ("torch", "torchvision", "expected"),
-    [("2.12.1", None, "0.27.1"), ("2.12.1+cu128", "0.27.1+cu128", "0.27.1+cu128"), ("2.12.1+cpu", None, None)],
+    [
+        ("2.12.1", None, "0.27.1"),
+        ("2.12.1+cu128", "0.27.1+cu128", "0.27.1+cu128"),
+        ("2.12.1+cpu", None, None),
+    ],
 )
 def test_the_hook_asks_only_for_a_torchvision_that_suits_the_images_torch(
     hook, tmp_path, torch, torchvision, expected
@@ -176,7 +180,9 @@ def test_the_hook_asks_only_for_a_torchvision_that_suits_the_images_torch(
         info.mkdir()
         (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
     given = hook({"hyperparameters": {}}, "torch==2.13.0\ntorchvision==0.28.0\nabsent\n")
-    assert given - {f"torch=={torch}", "absent"} == ({f"torchvision=={expected}"} if expected else set())
+    assert given - {f"torch=={torch}", "absent"} == (
+        {f"torchvision=={expected}"} if expected else set()
+    )
 
 
 def test_a_missing_torchvision_is_named_with_a_command_that_keeps_torch(monkeypatch):
