@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from determined_llm.config.inference import Generation
 from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import Message, Tool, ToolCall, from_openai
+from determined_llm.rendering.pictures import Picture
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
@@ -75,6 +76,8 @@ class Request:
     """The local engine calls this after each token, with the reasoning and the text so far."""
     hold: CacheHold | None = dataclasses.field(default=None, kw_only=True)
     """Set if a later turn may follow, whose request has the same hold and reuses the KV cache."""
+    picture_folder: str | None = dataclasses.field(default=None, kw_only=True)
+    """The folder at which the row's relative paths of pictures start, if it has any."""
 
     @property
     def where(self) -> str:
@@ -87,6 +90,15 @@ class Request:
         listed = self.settings.choices or []
         assert isinstance(listed, list), "`inference/settings.py` reads any other form"
         return tuple(listed)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """Return the pictures in the prompt, in order."""
+        if isinstance(self.prompt, Chat):
+            return self.prompt.pictures
+        if isinstance(self.prompt, Example):
+            return [media.picture for media in self.prompt.media]
+        return []
 
     @property
     def offered_tools(self) -> list[Tool] | None:

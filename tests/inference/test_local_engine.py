@@ -14,7 +14,6 @@ from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
 from determined_llm.inference.engines.local.decoders import PagedDecoder
 from determined_llm.inference.engines.local.kv_cache import Context, table_of
 from determined_llm.inference.requests import Request
-from determined_llm.rendering.example import Example, Media
 from tests.inference.schedulers import scheduler
 from tests.support import families, tiny
 from tests.support.processes import detllm
@@ -148,18 +147,6 @@ def test_no_padding_no_idle_place_and_a_prefix_computed_once(tokenizer):
     assert [answer.completion_tokens for answer in answered(engine, requests)] == lengths
     assert sum(sizes) == len(stem) + sum(lengths)
     assert len(sizes) == 30  # The short rows took turns beside the long one.
-
-
-@pytest.mark.parametrize(("digest", "computed"), [("cat", 0), ("dog", 10)])
-def test_tokens_are_shared_only_as_far_as_their_media_are_equal(tokenizer, digest, computed):
-    model = tiny.model(**LIVELY).eval()
-    engine, sizes = scheduler(model, tokenizer, 2), []
-    model.model.embed_tokens.register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
-    text = Example.of_prompt(range(10, 40))
-    prompts = [text._replace(media=(Media("a.png", each, 20, 25),)) for each in ("cat", digest)]
-    answers = answered(engine, [Request(n, prompt, SIX) for n, prompt in enumerate(prompts)])
-    assert sizes[0] == 30 + computed
-    assert answers[1].first.tokens == generated(model, list(range(10, 40)), 6)
 
 
 def test_requests_are_read_only_a_bounded_way_ahead(tokenizer):

@@ -7,9 +7,10 @@ kinds of row.
 - `scheduler` is the engine: it decides which rows run in each pass. `rows` holds their state.
 - `prompts` renders a request's prompt, and checks that the model can take it.
 - `decoders` computes each row's next logits. `probe` tests the decoders against the model's plain
-  forward pass, and picks the fastest correct one.
+  forward pass, and picks the fastest correct one. `abilities` runs its later tests.
 - `kv_cache` stores keys and values, and `passes` attends over them. `cpu` and `cuda` subclass both
   for their kind of device. `recurrent` stores the state of recurrent and convolution layers.
+- `pictures` shows the model the pictures of the rows that prefill.
 - `graphs` replays passes on a GPU, and `norms` fuses RMS norms.
 - `holds` keeps finished replies in the cache for later turns.
 - `results` gives each row what a pass found: `sampling` chooses tokens from logits, and `choices`

@@ -8,10 +8,10 @@ first two dimensions flattened, and its *position* is its index in its row.
 
 Each row owns a *span* of contiguous blocks, so that one flash attention call can serve all rows.
 
-The *decode table* is an int64 tensor of shape (4, decoding rows). For each row's newest token it
-holds the token id, the position, the cache slot and the index of the row's recurrent state (see
-`kv_cache.table_of`). A decode-only pass needs nothing from the host except this table and an upper
-bound on the rows' lengths. `graphs.py` can therefore capture it and replay it.
+The *decode table* is an int64 tensor with a column for each decoding row. For the row's newest
+token it holds the token id, the position, the cache slot and more (see `kv_cache.table_of`). A
+decode-only pass needs nothing from the host except this table and an upper bound on the rows'
+lengths. `graphs.py` can therefore capture it and replay it.
 """
 
 import functools

@@ -10,8 +10,9 @@ score (see `choices.py`). Such a row needs only the prefill.
 
 A row is a `Context`, which holds its tokens and where they are cached. `row.trunk` is the number of
 its tokens before the tree, or of all its tokens if it has no tree. A *span* is a run of contiguous
-cache blocks that one row owns. The decode `table` has the shape (4, decoding rows), and holds each
-decoding row's newest token id, its position, its cache slot, and the index of its recurrent state.
+cache blocks that one row owns. The decode `table` describes each decoding row's newest token (see
+`kv_cache.table_of`). `logits` raises `pictures.RowPictureError` for a picture that cannot be read,
+and the decoder must then be reset.
 
 Example:
 
@@ -24,13 +25,14 @@ Example:
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, correct_temperature
+from determined_llm.inference.engines.local import pictures
 from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
 from determined_llm.inference.engines.local.cuda import SpanCache, SpanPass
 from determined_llm.inference.engines.local.graphs import Graphs, power_of_two
@@ -43,7 +45,7 @@ from determined_llm.inference.engines.local.kv_cache import (
     upload,
 )
 from determined_llm.inference.engines.local.norms import fused_norms
-from determined_llm.inference.engines.local.passes import Pass
+from determined_llm.inference.engines.local.passes import Pass, PictureRuns
 from determined_llm.inference.engines.local.recurrent import RecurrentStates
 from determined_llm.inference.engines.local.upstream import without_stream_forks
 from determined_llm.models import upstream
@@ -112,7 +114,10 @@ class SequentialDecoder:
         cache = {} if row.cached in self._rotary_switches else self._caches[row]
         new_tokens = row.tokens[row.cached :] if cache else row.tokens
         input_ids = torch.tensor([new_tokens], device=self._model.device)
-        output = self._model(input_ids=input_ids, use_cache=True, **cache)
+        if not cache:
+            pictures.forget_rotary_offset(causal_lm_of(self._model))
+        further = cache or pictures.own_inputs(self._model, row)
+        output = self._model(input_ids=input_ids, use_cache=True, **further)
         self._caches[row] = {name: output[name] for name in _CACHE_NAMES if name in output}
         row.cached = len(row.tokens)
         tree_tokens = len(row.tokens) - row.trunk
@@ -148,6 +153,8 @@ class PagedDecoder:
         self.reaches = reaches
         self.speedups = speedups
         self.mixers = mixers_of(self._causal_lm)
+        self.layers_seeing_pictures: Collection[torch.nn.Module] = ()
+        """The attention modules in which a picture's token also sees the picture's later tokens."""
         # On a CPU the gain is small, so half precision keeps the rounding of the model's own norm.
         fuses_norms = speedups.spans or model.dtype == torch.float32
         self._norms = fused_norms(self._causal_lm) if fuses_norms else {}
@@ -284,7 +291,8 @@ class PagedDecoder:
         longest = _bound_on(len(row.tokens) for row in (*decoding, *prefilling))
         if self.speedups.graphs and not prefilling:
             return self._replay(table, longest)
-        return self._step(decoding, prefilling, longest, table)
+        with pictures.showing_pictures(self._model, decoding, prefilling):
+            return self._step(decoding, prefilling, longest, table)
 
     def _replay(self, table: Tensor, longest: int) -> Tensor:
         """Run a decode-only pass as a CUDA graph. Such a pass reads the table, and not the rows."""
@@ -331,13 +339,17 @@ class PagedDecoder:
     @contextlib.contextmanager
     def _attending(self, current: Pass) -> Iterator[None]:
         """Within this block, the model's attention goes through `current`."""
+        runs: PictureRuns = {}
+        if self.layers_seeing_pictures:
+            runs = {row: pictures.picture_runs(self._model, row) for row in current.prompts}
 
         def attend(
             layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Mapping
         ) -> Tensor:
             settings = AttentionSettings.of(self.reaches[layer], options, query.shape[3])
             query = correct_temperature(layer, query, current.position_ids)
-            return current(query, key, value, settings)
+            sees_pictures = layer in self.layers_seeing_pictures
+            return current(query, key, value, settings, runs if sees_pictures else None)
 
         _attention_functions.append(attend)
         try:

@@ -1,6 +1,6 @@
 """Replays decode-only passes as CUDA graphs, which saves one kernel launch per operation.
 
-Such a pass reads nothing from the host except the *decode table*, an int64 tensor of shape (4,
+Such a pass reads nothing from the host except the *decode table*, an int64 tensor of shape (5,
 rows) that describes the newest token of each row, or sequence (see `kv_cache.table_of`).
 """
 
@@ -56,7 +56,7 @@ class Graphs:
             step: Runs the model on a decode table, and returns the logits. It must not force a GPU
                 sync. A replay does not call it, so every `step` that is passed with the same
                 `longest` must do the same work.
-            table: The decode table on the device, of shape (4, rows).
+            table: The decode table on the device, of shape (5, rows).
             longest: The upper bound on row lengths that `step` assumes.
 
         Returns:

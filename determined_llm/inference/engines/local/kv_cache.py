@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from determined_llm.inference.engines.local.choices import Tree
-from determined_llm.rendering.example import Example
+from determined_llm.rendering.example import Example, Media
 
 BLOCK = 32
 
@@ -29,7 +29,7 @@ Address = tuple[Tensor | slice, ...]
 """An index into a pool. `pool[address]` has the shape (tokens, heads, width)."""
 
 # Indices into the first dimension of the decode table, which `table_of` builds and describes.
-TOKENS, POSITIONS, CACHE_SLOTS, STATE_SLOTS = range(4)
+TOKENS, POSITIONS, ROTARY_POSITIONS, CACHE_SLOTS, STATE_SLOTS = range(5)
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,6 +56,13 @@ class Context:
     """For a prefilling row, the cache slots of another row to copy its `cached` tokens from."""
     twin: "Context | None" = None
     """For a prefilling row, an identical row in the same pass, whose results this row reuses."""
+    rotary_offset: int = 0
+    """What the rotary embedding adds to the position of a token after the row's last picture."""
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """Return the pictures among the row's tokens."""
+        return self.prompt.media if self.prompt else ()
 
     @property
     def trunk(self) -> int:
@@ -96,19 +103,20 @@ class Context:
         """Return the length of the prefix whose keys and values this row could copy from `other`.
 
         The prefix excludes the last token of this row's trunk, which it must compute to get logits.
-        It includes the last token of the other's trunk only if that has been cached.
+        It includes the last token of the other's trunk only if that has been cached. It never ends
+        inside a picture, whose tokens may attend to each other in both directions.
         """
         available = other.trunk if other.cached >= other.trunk else other.trunk - 1
         most = min(self.trunk - 1, available)
         is_same = np.equal(self.tokens[:most], other.tokens[:most])
         length = int(np.argmin(np.append(is_same, False)))
-        if self._has_same_media(other, length):
-            return length
-        # Different pictures have the same placeholder tokens, so search for the longest prefix
-        # whose media are equal too.
-        return bisect.bisect_left(
-            range(1, length + 1), True, key=lambda count: not self._has_same_media(other, count)
-        )
+        if not self._has_same_media(other, length):
+            # Different pictures have the same placeholder tokens, so search for the longest prefix
+            # whose media are equal too.
+            length = bisect.bisect_left(
+                range(1, length + 1), True, key=lambda count: not self._has_same_media(other, count)
+            )
+        return next((item.start for item in self.media if item.start < length < item.end), length)
 
     def continues(self, earlier: "Context") -> bool:
         """Return whether this row begins with all the cached tokens of a finished row."""
@@ -132,17 +140,20 @@ class Context:
 def table_of(decoding: Sequence[Context]) -> np.ndarray:
     """Return the decode table, which describes the newest token of each decoding row.
 
-    The table is an int64 array of shape (4, rows), so that a single copy moves it to the device:
+    The table is an int64 array of shape (5, rows), so that a single copy moves it to the device:
 
     - `table[TOKENS]`: the token's id.
     - `table[POSITIONS]`: its position in its row.
+    - `table[ROTARY_POSITIONS]`: the position that the model is told, which pictures may change.
     - `table[CACHE_SLOTS]`: the cache slot that its key and value will be written to.
     - `table[STATE_SLOTS]`: the index of its row's state in the recurrent layers.
     """
-    columns = [
-        (row.tokens[-1], row.cached, row.blocks[row.cached // BLOCK], row.slot) for row in decoding
-    ]
-    table = np.array(columns, np.int64).reshape(-1, 4).T.copy()
+    columns = []
+    for row in decoding:
+        position = row.cached
+        block = row.blocks[position // BLOCK]
+        columns.append((row.tokens[-1], position, position + row.rotary_offset, block, row.slot))
+    table = np.array(columns, np.int64).reshape(-1, 5).T.copy()
     # Turn each block index into a cache slot.
     table[CACHE_SLOTS] = table[CACHE_SLOTS] * BLOCK + table[POSITIONS] % BLOCK
     return table

@@ -8,12 +8,17 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from determined_llm.models.forwards import Forwards
+from determined_llm.models.multimodal import modules_in_towers, processor_of
 from determined_llm.models.traits import is_llama_norm
 
 
 def fused_norms(model: torch.nn.Module) -> Forwards:
-    """Return a fused `forward` for each RMS norm, which launches one kernel instead of eight."""
-    norms = filter(is_llama_norm, model.modules())
+    """Return a fused `forward` for each RMS norm, which launches one kernel instead of eight.
+
+    A tower keeps its own norms, so that a picture's features equal those that training computes.
+    """
+    in_towers = modules_in_towers(model) if processor_of(model) else set()
+    norms = [each for each in model.modules() if each not in in_towers and is_llama_norm(each)]
     return {norm: functools.partial(_fused_norm, norm) for norm in norms}
 
 

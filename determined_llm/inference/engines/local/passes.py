@@ -13,19 +13,21 @@ details.
 
 import abc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.utils.generic import maybe_autocast
 
+from determined_llm.forward.attention_kernels import SDPA_BACKENDS
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, plain_attention
 from determined_llm.inference.engines.local.kv_cache import (
     CACHE_SLOTS,
-    POSITIONS,
+    ROTARY_POSITIONS,
     STATE_SLOTS,
     TOKENS,
     Address,
@@ -37,14 +39,16 @@ from determined_llm.inference.engines.local.kv_cache import (
 # Plain attention materializes all scores, so it runs on this many queries at a time.
 _QUERIES_AT_A_TIME = 512
 
+PictureRuns = Mapping[Context, Sequence[tuple[int, int]]]
+"""For each prefilling row, the start and end of each run of new tokens that a picture fills."""
+
 
 class Pass(abc.ABC):
     """Holds the inputs of one forward pass, and serves as the attention of each layer in turn.
 
-    `table` is the decode table on the device, of shape (4, decoding rows): the token id, position,
-    cache slot and recurrent state slot of each row's newest token (see `table_of`). `prefilling`
-    holds the rows that prefill. A decode-only pass reads nothing but the table, so that a CUDA
-    graph can replay it.
+    `table` is the decode table on the device, of shape (5, decoding rows), which describes each
+    row's newest token (see `table_of`). `prefilling` holds the rows that prefill. A decode-only
+    pass reads nothing but the table, so that a CUDA graph can replay it.
 
     Call the model with `input_ids` and `position_ids`, both (1, tokens), and `logits_to_keep`.
     """
@@ -69,14 +73,14 @@ class Pass(abc.ABC):
         These are each row's last token or, with a tree, the last prompt token and the tree's
         tokens.
         """
-        # Token ids, positions and cache slots, of shape (3, tokens).
+        # The table's first four rows, for all tokens.
         inputs = table[:STATE_SLOTS]
         if prefilling:
             prefill_inputs = np.concatenate([_prefill_inputs_of(row) for row in self.prompts], 1)
             inputs = torch.cat([inputs, upload(prefill_inputs, self._device)], 1)
             self.logits_to_keep = upload(self._tokens_with_logits(prefilling), self._device)
         self.input_ids = inputs[TOKENS][None]
-        self.position_ids = inputs[POSITIONS][None]
+        self.position_ids = inputs[ROTARY_POSITIONS][None]
         self._new_address = cache.address(inputs[CACHE_SLOTS])
 
         borrowers = [row for row in prefilling if row.cached]
@@ -84,19 +88,53 @@ class Pass(abc.ABC):
         self._copy_to = self._address([row.cache_slots(0, row.cached) for row in borrowers])
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        settings: AttentionSettings,
+        picture_runs: PictureRuns | None = None,
     ) -> Tensor:
         """Store the next layer's keys and values, and attend.
 
         The arguments have the shape (1, heads, tokens, width), and the result has the shape
-        (1, tokens, heads, width). The other methods all use (tokens, heads, width).
+        (1, tokens, heads, width). The other methods all use (tokens, heads, width). Pass
+        `picture_runs` if this layer lets a picture's token see the picture's later tokens.
         """
         query = query[0].transpose(0, 1).to(value.dtype)
         new = [each[0].transpose(0, 1).to(value.dtype) for each in (key, value)]
         # Store each key tensor only once. Some layers reuse an earlier layer's keys and values.
         if key not in self._pools_by_key:
             self._pools_by_key[key] = self._store(*new)
-        return self._attend(query, new, self._pools_by_key[key], settings)[None]
+        pools = self._pools_by_key[key]
+        output = self._attend(query, new, pools, settings)
+        for row, runs in (picture_runs or {}).items():
+            first = self.prompts[row].start - row.cached
+            for start, end in runs:
+                run = slice(first + start, first + end)
+                whole = self._attend_whole_run(row, end, query[run], pools, settings)
+                output[run] = whole[..., : output.shape[2]]  # A pool's values may be padded.
+        return output[None]
+
+    def _attend_whole_run(
+        self,
+        row: Context,
+        end: int,
+        query: Tensor,
+        pools: list[Tensor],
+        settings: AttentionSettings,
+    ) -> Tensor:
+        """Attend for a run of a row's tokens that ends at `end`. Each of them sees all of the run.
+
+        This replaces the run's causal result, so that the kernels need no mask for pictures.
+        """
+        address = self._address([row.cache_slots(0, end)])
+        positions = torch.arange(end, device=self._device)
+        visible = positions >= settings.reach.first_seen(positions[-len(query) :, None])
+        seen = [pool[address].to(query.dtype) for pool in pools]
+        query, key, value = (each.transpose(0, 1)[None] for each in (query, *seen))
+        with sdpa_kernel(SDPA_BACKENDS):
+            return attend(query, key, value, visible[None, None], settings)[0].transpose(0, 1)
 
     def _tokens_with_logits(self, prefilling: Sequence[Context]) -> list[int]:
         indices = list(range(self.num_decoding))
@@ -196,10 +234,11 @@ def _spans_of_prompts(prefilling: Sequence[Context], first_index: int) -> dict[C
 
 
 def _prefill_inputs_of(row: Context) -> np.ndarray:
-    """Return the ids, positions and cache slots of a row's uncached tokens, as (3, tokens)."""
-    new = slice(row.cached, None)
+    """Return the decode table's first four rows for a row's uncached tokens, as (4, tokens)."""
+    positions = row.positions()[row.cached :]
     cache_slots = row.cache_slots(row.cached, len(row.tokens))
-    return np.array([row.tokens[new], row.positions()[new], cache_slots])
+    # A pass with a picture gets its rotary positions from `pictures.showing_pictures` instead.
+    return np.array([row.tokens[row.cached :], positions, positions, cache_slots])
 
 
 def attend(

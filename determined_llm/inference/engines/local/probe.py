@@ -2,6 +2,7 @@
 
 The probe is a short self-test. It runs each decoder configuration on a few random tokens, and
 compares the logits with those of the model's plain forward pass. A row is one sequence in a batch.
+Choices and pictures have tests of their own, which run before the first row that has them.
 """
 
 import dataclasses
@@ -10,7 +11,8 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from determined_llm.forward.attention_layers import Reach, measure_attention
+from determined_llm.forward.attention_layers import Reach, layers_seeing_pictures, measure_attention
+from determined_llm.forward.picture_proof import PictureProbe, probing, prove_features
 from determined_llm.forward.probe import check_against, failure_reason, random_tokens
 from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local.choices import Tree
@@ -23,6 +25,8 @@ from determined_llm.models.traits import mixers_of
 
 # Look for sliding windows and attention chunks up to this length. Real ones are far shorter.
 _LONGEST_MEASURED = 2**18
+# The probe with a picture decodes this many of its example's last tokens.
+_STEPS_AFTER_A_PICTURE = 3
 
 
 class Proved(NamedTuple):
@@ -159,6 +163,76 @@ def why_no_trees(decoder: PagedDecoder, model: PreTrainedModel, in_step: bool) -
         check_against(causal_lm, ours, lambda: _own_logits(model, prompt + last_choice[:-1])[-3:])
 
     return failure_reason(model, prove, in_step)
+
+
+class _PictureVerdict(NamedTuple):
+    reason: str | None
+    layers: set[torch.nn.Module]
+
+
+def why_no_pictures(
+    decoder: PagedDecoder | None, model: PreTrainedModel, in_step: bool
+) -> str | None:
+    """Set the decoder up for pictures, or return why rows with pictures must run one at a time.
+
+    Raises UserError if the model cannot be given pictures at all. The test runs on a new decoder
+    with the same settings. With `in_step`, all ranks must call this function.
+    """
+    # The test runs the tower, and training opens an engine at each validation. So the verdict is
+    # kept with the model. Ranks in step have their own, as each of them must take part.
+    verdicts = vars(causal_lm_of(model)).setdefault("detllm_picture_verdicts", {})
+    key = (in_step, decoder.speedups if decoder else None)
+    if key not in verdicts:
+        verdicts[key] = _try_pictures(decoder, model, in_step)
+    verdict: _PictureVerdict = verdicts[key]
+    if decoder:
+        decoder.layers_seeing_pictures = verdict.layers
+    return verdict.reason
+
+
+def _try_pictures(
+    decoder: PagedDecoder | None, model: PreTrainedModel, in_step: bool
+) -> _PictureVerdict:
+    layers: set[torch.nn.Module] = set()
+    with probing(model) as sample:
+        vision = sample.vision
+        reason = None if vision.places_features else prove_features(sample, in_step)
+        if reason or decoder is None:
+            return _PictureVerdict(reason or "its text is decoded so too", layers)
+
+        def prove() -> None:
+            types = vision.token_types([sample.example], (1, len(sample.example.input_ids)))
+            layers.update(layers_seeing_pictures(vision.causal_lm, types))
+            fresh = PagedDecoder(model, decoder.reaches, decoder.speedups)
+            fresh.layers_seeing_pictures = layers
+            _prove_picture(fresh, model, sample)
+
+        return _PictureVerdict(failure_reason(model, prove, in_step), layers)
+
+
+def _prove_picture(decoder: PagedDecoder, model: PreTrainedModel, sample: PictureProbe) -> None:
+    """Raise unless a row with a picture gets the logits of the model's pass on its own inputs.
+
+    The row prefills while a row of text decodes, and then both decode.
+    """
+    causal_lm = causal_lm_of(model)
+    tokens = sample.example.input_ids.tolist()
+    text = Context(random_tokens(causal_lm, 4).tolist(), max_length=32)
+    row = Context(tokens[:-_STEPS_AFTER_A_PICTURE], len(tokens), prompt=sample.example)
+    decoder.start(text, [], [])
+    decoder.logits([], [text])
+    text.tokens.append(tokens[-1])
+    decoder.start(row, [text], [])
+    ours = [decoder.logits([text], [row])[1].clone()]
+    for token in tokens[-_STEPS_AFTER_A_PICTURE:]:
+        text.tokens.append(token)
+        row.tokens.append(token)
+        ours.append(decoder.logits([text, row], [])[1].clone())
+
+    def own() -> torch.Tensor:
+        return model(**sample.own_inputs, use_cache=False).logits[0, -len(ours) :]
+
+    check_against(causal_lm, torch.stack(ours), own)
 
 
 def _own_logits(model: PreTrainedModel, tokens: list[int]) -> torch.Tensor:

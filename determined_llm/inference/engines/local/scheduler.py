@@ -12,6 +12,7 @@ a later turn may follow, they are then `_held` in the cache.
 
 import collections
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -20,11 +21,13 @@ import torch
 from transformers import PreTrainedModel
 
 from determined_llm.config.engines import EngineConfig
-from determined_llm.inference.engines import Optimization
+from determined_llm.forward.vision import vision_of
 from determined_llm.inference.engines.local import probe, results
+from determined_llm.inference.engines.local.abilities import Abilities
 from determined_llm.inference.engines.local.choices import trees_of
 from determined_llm.inference.engines.local.decoders import PagedDecoder, SequentialDecoder
 from determined_llm.inference.engines.local.holds import HeldRows
+from determined_llm.inference.engines.local.pictures import RowPictureError
 from determined_llm.inference.engines.local.prompts import PromptEncoder
 from determined_llm.inference.engines.local.rows import BatchRow, OpenRequest
 from determined_llm.inference.model import InferenceModel
@@ -57,6 +60,8 @@ _TREE_TOKENS_IN_A_PASS = 1024
 # A pass with a prefill cannot be replayed as a CUDA graph. So when graphs are in use, new rows are
 # admitted only once this fraction of the batch is free.
 _FREE_BEFORE_PROMPTS = 1 / 8
+# The pictures of at most this many queued requests are offered to the threads that decode them.
+_REQUESTS_READ_AHEAD = 64
 
 
 class Scheduler:
@@ -80,6 +85,7 @@ class Scheduler:
         memory_share: float | None,
     ) -> None:
         self._model = model
+        self._takes_pictures = spec.pictures is not None
         self._memory_share = memory_share
         self._in_step = memory_share is None
         self._encoder = PromptEncoder(spec, model.config, model.generation_config.eos_token_id)
@@ -91,6 +97,7 @@ class Scheduler:
         self._longest_paged = min(self._encoder.position_limit, rotary_switch(model.config))
         self._proved = probe.fastest_decoder(model, int(self._longest_paged), self._in_step)
         self._paged = self._proved.decoder
+        self._abilities = Abilities(self._proved, model, self._in_step)
         self._sequential = SequentialDecoder(model)
         self.optimizations = self._proved.optimizations
 
@@ -139,8 +146,12 @@ class Scheduler:
             self._size_to_free_memory()
         prefilling, finished = self._admit()
         rows = [*self._decoding, *prefilling]
-        if rows and not self._try_pass(prefilling):
-            finished += self._shrink(rows)
+        try:
+            if rows and not self._try_pass(prefilling):
+                finished += self._shrink(rows)
+                rows = []
+        except RowPictureError as error:
+            finished += self._restart_without(error, rows)
             rows = []
         self._decoding = []
         for row in rows:
@@ -202,8 +213,11 @@ class Scheduler:
             self._paged.cache.max_blocks = self._max_blocks
 
     def _decoder_for(self, row: BatchRow) -> PagedDecoder | SequentialDecoder:
-        is_short_enough = self._is_short_enough(row.max_length)
-        if self._paged and is_short_enough and (not row.tree or self._scores_trees):
+        if row.tree and not self._abilities.scores_trees:
+            return self._sequential
+        if row.media and not self._abilities.batches_pictures:
+            return self._sequential
+        if self._paged and self._is_short_enough(row.max_length):
             return self._paged
         return self._sequential
 
@@ -229,6 +243,8 @@ class Scheduler:
                 # the `try`, so that a mistake in them fails the job and not just this request.
                 if not request.body:
                     self._check_settings(request)
+                if self._takes_pictures and request.pictures:
+                    _ = self._abilities.batches_pictures  # It refuses a model that fails the probe.
                 try:
                     self._waiting.extend(self._open(request).rows)
                 except UserError as error:
@@ -309,7 +325,7 @@ class Scheduler:
             choices = tuple(tuple(tokens) for tokens in renderer.choice_tokens(request.choices))
             encoder.check_room(request, opened.prompt, max(map(len, choices)))
             longest = opened.prompt_length + _TOKENS_IN_A_TREE
-            can_share = self._scores_trees and self._is_short_enough(longest)
+            can_share = self._abilities.scores_trees and self._is_short_enough(longest)
             opened.add_tree_rows(self._trees_of(choices, _TOKENS_IN_A_TREE if can_share else 0))
         else:
             encoder.check_room(request, opened.prompt, 1)
@@ -318,35 +334,22 @@ class Scheduler:
             opened.add_sample_rows(encoder.position_limit, matcher)
         return opened
 
-    @functools.cached_property
-    def _why_no_branches(self) -> str | None:
-        """Return why several tokens cannot follow a cached row in one pass, or None if they can.
-
-        This is tested on first use.
-        """
-        if self._paged and self._paged.mixers:
-            return probe.why_no_trees(self._paged, self._model, self._in_step)
-        return self.optimizations["decoding"].why_slower
-
-    @functools.cached_property
-    def _scores_trees(self) -> bool:
-        """Return whether one pass can score many choices."""
-        taken = "one by one" if self._why_no_branches else "in one pass"
-        self.optimizations["choices"] = Optimization(taken, self._why_no_branches)
-        return not self._why_no_branches
-
-    @functools.cached_property
-    def _holds_rows(self) -> bool:
-        """Return whether a later turn can go on from the cache of an earlier one."""
-        taken = "recomputed" if self._why_no_branches else "cached"
-        self.optimizations["earlier_turns"] = Optimization(taken, self._why_no_branches)
-        return not self._why_no_branches
+    def _read_pictures_ahead(self, prefilling: list[BatchRow]) -> None:
+        """Have threads decode the pictures of this pass, and then those of the next requests."""
+        if not any(row.media for row in prefilling) or not self._abilities.batches_pictures:
+            return
+        rows = [*prefilling, *self._waiting]
+        pictures = [item.picture for row in rows for item in row.media if item.end > row.cached]
+        for request in itertools.islice(self._submitted, _REQUESTS_READ_AHEAD):
+            pictures += request.pictures
+        vision_of(self._model).expect(pictures)
 
     def _try_pass(self, prefilling: list[BatchRow]) -> bool:
         """Run one pass. Return False if it ran out of memory, in which case no row has advanced."""
         rows = [*self._decoding, *prefilling]
         decoder = self._decoder_for(rows[0])
         ahead = decoder if isinstance(decoder, PagedDecoder) and decoder.speedups.graphs else None
+        self._read_pictures_ahead(prefilling)
         try:
             logits = decoder.logits(self._decoding, prefilling)
             if rows[0].tree:
@@ -365,7 +368,7 @@ class Scheduler:
         decoder = self._decoder_for(row)
         hold = row.owner.request.hold
         may_go_on = hold and not hold.is_released and row.sample and not row.owner.has_failed
-        if hold and may_go_on and self._holds_rows and decoder is self._paged:
+        if hold and may_go_on and self._abilities.holds_rows and decoder is self._paged:
             self._held.add(hold, row)
             hold.on_release(functools.partial(self._release, hold))
         else:
@@ -388,12 +391,25 @@ class Scheduler:
         self._failed_alone = rows[0] if is_alone else None
         self._max_rows = max(len(rows) // 2, 1)
         self._max_blocks = min(self._max_blocks, sum(row.blocks_needed for row in rows))
+        self._requeue(rows)
+        log.warning("Out of memory. Going on with %d rows at a time.", self._max_rows)
+        return []
+
+    def _restart_without(self, error: RowPictureError, rows: list[BatchRow]) -> list[Answer]:
+        """Fail the request whose picture ended a pass over `rows`, and requeue the others.
+
+        This is rare, since reading a row checks its pictures.
+        """
+        self._requeue(rows)
+        answer = next(row for row in rows if row is error.row).owner.fail(str(error))
+        return [answer] if answer else []
+
+    def _requeue(self, rows: list[BatchRow]) -> None:
+        """Empty the cache, and let the rows prefill again with their tokens so far."""
         self._empty_caches()
         for row in reversed(rows):
             row.leave_cache()
             self._waiting.appendleft(row)
-        log.warning("Out of memory. Going on with %d rows at a time.", self._max_rows)
-        return []
 
 
 class LocalEngine(Scheduler):
