@@ -14,6 +14,7 @@ from typing import Any
 
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
+from determined_llm.data.pictures.thumbnails import Thumbnails
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.data.tokens.prepared import PreparedData
 from determined_llm.data.tokens.row_kinds import HeldOutQuestion, row_kind
@@ -24,6 +25,7 @@ from determined_llm.inference.requests import Request
 from determined_llm.inference.settings import with_files_read
 from determined_llm.models.loading import ModelSpec
 from determined_llm.records.run_folder import SAMPLES_FILE
+from determined_llm.rendering.pictures import WRITTEN_MARKER
 from determined_llm.rendering.renderer import Renderer
 from determined_llm.storage import files
 from determined_llm.training.policy import Policy
@@ -59,8 +61,14 @@ class HeldOut:
         return list(itertools.islice((each for each in questions if each is not None), count))
 
     def prompt_text(self, question: HeldOutQuestion) -> str:
-        """Return a question's prompt as text, without special tokens."""
-        return self._decode(question.prompt.input_ids.tolist())
+        """Return a question's prompt as text, without special tokens, and with `<image>` marks."""
+        tokens = question.prompt.input_ids.tolist()
+        texts = []
+        start = 0
+        for item in question.prompt.media:
+            texts.append(self._decode(tokens[start : item.start]))
+            start = item.end
+        return WRITTEN_MARKER.join([*texts, self._decode(tokens[start:])])
 
     def expected_text(self, question: HeldOutQuestion) -> str:
         """Return the dataset's reply to a question, with any tool calls and without reasoning."""
@@ -170,13 +178,15 @@ class Samples:
     def __init__(self, held_out: HeldOut, count: int) -> None:
         self._held_out = held_out
         self._questions = held_out.questions(count)
-        self._rows = [
-            {
+        self._rows: list[dict[str, Any]] = []
+        thumbnails = Thumbnails()
+        for question in self._questions:
+            texts = {
                 "prompt": held_out.prompt_text(question),
                 "expected": held_out.expected_text(question)[:_EXPECTED_CHARACTERS],
             }
-            for question in self._questions
-        ]
+            pictures = [item.picture for item in question.prompt.media]
+            self._rows.append({**texts, **thumbnails.field(pictures)})
 
     def lacks(self, moment: str) -> bool:
         """Return whether the answers for `moment`, "before" or "after" training, are missing."""

@@ -20,6 +20,7 @@ from determined_llm.evaluation.cases import Calls
 from determined_llm.evaluation.metrics import check_reference, row_score
 from determined_llm.inference.agents.rehearsal import REPLY, rehearsed
 from determined_llm.inference.agents.toolkit import Toolkit
+from determined_llm.inference.opened_pictures import OpenedPictures, row_with_prompt, text_of
 from determined_llm.inference.schemas import follows, read_schema
 from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.messages import Message
@@ -31,7 +32,7 @@ from determined_llm.utils.own_functions import Exited, load_function, refusing_e
 StoredRow = dict[str, Any]
 """The original data row of a prompt, as kept in the tokenized data. It has these keys:
 
-- "turns": the prompt's messages.
+- "turns": the prompt's messages, with any pictures.
 - "reference" and optionally "reference_calls": the dataset's answer and its tool calls.
 - "columns": the row's other columns.
 - "where": the row's location in its file, for error messages.
@@ -89,7 +90,7 @@ class Rollouts:
 
 def place_of(row: StoredRow) -> str:
     """Return a row's location and the start of its last turn, for error messages."""
-    return f"{row['where']} of the data ({row['turns'][-1]['content']!r:.60})"
+    return f"{row['where']} of the data ({text_of(row['turns'][-1])!r:.60})"
 
 
 def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> StoredRow:
@@ -105,15 +106,14 @@ def as_shown(row: StoredRow, system: str | None, columns: Collection[str]) -> St
     return row | {"turns": turns, "columns": dict.fromkeys(columns) | row["columns"]}
 
 
-def _prompt_argument(row: StoredRow, turns: list[Message]) -> list[Message] | str:
+def _prompt_argument(row: StoredRow, turns: list[Message], pictures: OpenedPictures) -> object:
     """Return a prompt as a function gets it: as turns if the data has chats, else as text."""
-    return turns if row["is_chat"] else "\n\n".join(turn["content"] for turn in turns)
+    return pictures.in_turns(turns) if row["is_chat"] else "\n\n".join(map(text_of, turns))
 
 
 def reset_arguments(row: StoredRow) -> dict[str, object]:
-    """Return what an environment's `reset` gets of a row: its columns, and its prompt."""
-    prompt = row["turns"] if row["is_chat"] else row["turns"][-1]["content"]
-    return {**row["columns"], "prompt": prompt}
+    """Return what an environment's `reset` gets of a row: its columns, pictures and prompt."""
+    return row_with_prompt(row["columns"], row["turns"], is_chat=row["is_chat"])
 
 
 def chat_to_score(rollouts: Rollouts, index: int, quote: Callable[[str], str]) -> Chat:
@@ -217,19 +217,23 @@ class RewardFunction:
         """Return those of TRL's arguments that the function takes."""
         row = copy.deepcopy(group.row)  # The function may change what it gets.
         count = len(group.texts)
-        prompts = [_prompt_argument(row, row["turns"])] * count
+        pictures = OpenedPictures(row["turns"])
+        prompts = [_prompt_argument(row, row["turns"], pictures)] * count
         completions: list[object]
         if group.episodes:
+            openings = [copy.deepcopy(episode.opening[-1]) for episode in group.episodes]
             prompts = [
-                _prompt_argument(row, [*row["turns"][:-1], copy.deepcopy(episode.opening[-1])])
-                for episode in group.episodes
+                _prompt_argument(row, [*row["turns"][:-1], last], pictures) for last in openings
             ]
             completions = [copy.deepcopy(episode.transcript) for episode in group.episodes]
         elif row["is_chat"]:
             completions = [[{"role": "assistant", "content": text}] for text in group.texts]
         else:
             completions = list(group.texts)
-        arguments = {name: [value] * count for name, value in row["columns"].items()} | {
+        columns = pictures.in_columns(row["columns"])
+        if self.names_argument("images"):  # Rows with and without pictures may be mixed.
+            columns["images"] = columns.get("images") or []
+        arguments = {name: [value] * count for name, value in columns.items()} | {
             "prompts": prompts,
             "completions": completions,
             "trainer_state": trainer_state,

@@ -13,12 +13,15 @@ import xxhash
 from determined_llm.callback.session import Diverged
 from determined_llm.config.agent import ENVIRONMENT_REWARD
 from determined_llm.config.inference import Generation
+from determined_llm.data.pictures.thumbnails import Thumbnails
+from determined_llm.data.tokens.method_rows import prompt_turns
 from determined_llm.inference.agents.partner import Partner, close_all
 from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.episodes import Start, episode_seed
 from determined_llm.inference.requests import Request
 from determined_llm.inference.trajectories import Trajectory, turn_lines
 from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import as_written, pictures_in
 from determined_llm.rendering.records import Chat
 from determined_llm.training.context import TrainingContext
 from determined_llm.training.metrics import Mean
@@ -39,6 +42,7 @@ from determined_llm.utils.errors import UserError
 T = TypeVar("T")
 
 _SHOWN_CHARACTERS = 600
+_THUMBNAIL_BYTES = 40_000  # Checkpoints hold a dozen excerpts.
 # The names of built-in metrics. If a reward function logs one, it gets the prefix `logged/`.
 _OUR_METRICS = re.compile(
     r"loss|reward|kl|entropy|grad_norm|learning_rate|epochs?|batches|tokens|progress|step|mfu"
@@ -92,7 +96,7 @@ class StepRollouts:
     def excerpt(self) -> dict[str, object]:
         """Return the first prompt with its answers and their rewards, shortened for the report."""
         group = self.transcripts[0]
-        prompt = group.row["turns"][-1]["content"]
+        prompt = as_written(group.row["turns"][-1])["content"]
         texts = [text[:_SHOWN_CHARACTERS] for text in group.texts]
         if group.episodes:
             texts = [_episode_text(episode, prompt) for episode in group.episodes]
@@ -100,7 +104,8 @@ class StepRollouts:
             [None if math.isnan(reward) else reward, text]
             for reward, text in zip(self.rewards[0].tolist(), texts, strict=True)
         ]
-        excerpt = {"prompt": prompt[-_SHOWN_CHARACTERS:], "answers": answers}
+        excerpt: dict[str, object] = {"prompt": prompt[-_SHOWN_CHARACTERS:], "answers": answers}
+        excerpt |= Thumbnails(_THUMBNAIL_BYTES).field(pictures_in(group.row["turns"]))
         extra = {}
         for column, values in group.logs.extra.items():
             extra[column] = [value[:_SHOWN_CHARACTERS] for value in values]
@@ -120,7 +125,7 @@ def _episode_metrics(episodes: Sequence[Trajectory]) -> dict[str, Mean]:
 
 def _episode_text(episode: Trajectory, prompt: str) -> str:
     """Return what followed the row's `prompt` in an episode, with each long line shortened."""
-    added = episode.opening[-1]["content"].removeprefix(prompt)
+    added = as_written(episode.opening[-1])["content"].removeprefix(prompt)
     lines = [f"environment: {added.strip()}"] if added else []
     for turn in episode.transcript:
         lines += turn_lines(turn)
@@ -233,7 +238,7 @@ class RolloutSampler:
         return seeds
 
     def _start(self, prompt_index: int, prompt: Example, settings: Generation, seed: int) -> Start:
-        row = prompt.row_fields()
+        row = prompt.row_fields() | {"turns": prompt_turns(prompt)}
         request = Request(
             prompt_index,
             prompt,
@@ -248,7 +253,7 @@ class RolloutSampler:
         chat = Chat(row["turns"], row.get("tools"))
         if self._toolkit is None:
             return Start(request, chat)
-        arguments = reset_arguments(self._as_shown(request))
+        arguments = reset_arguments(self._as_shown(request)) if self._job.has_environment else {}
         partners = [
             Partner(
                 self._toolkit,

@@ -129,7 +129,8 @@ def _store(trajectory: ScoredTrajectory, prompt: Example) -> tuple:
     """Return `(prompt index, reply, advantage, is_masked, old_logps, reference_logps, ...)`.
 
     If the trajectory is not a single reply to `prompt` as it is stored, `reply` is None, and each
-    example follows as `(input_ids, labels)`.
+    example follows as `(input_ids, labels)`. With pictures, it also has the first token of each,
+    since tools or an environment's text may have moved them.
     """
     reply = trajectory.examples[0].input_ids[len(prompt.input_ids) :]
     is_single_reply = (
@@ -146,7 +147,9 @@ def _store(trajectory: ScoredTrajectory, prompt: Example) -> tuple:
         trajectory.reference_logps,
     ]
     if not is_single_reply:
-        entry += [(each.input_ids.tolist(), each.labels.tolist()) for each in trajectory.examples]
+        for each in trajectory.examples:
+            starts = [item.start for item in each.media]
+            entry.append((each.input_ids.tolist(), each.labels.tolist(), *starts))
     return tuple(entry)
 
 
@@ -154,9 +157,11 @@ def _restore(entry: tuple[Any, ...], prompts: Sequence[Example]) -> ScoredTrajec
     place, reply, advantage, is_masked, old_logps, reference_logps, *sequences = entry
     prompt = prompts[place]
     if not sequences:
-        sequences = [(np.append(prompt.input_ids, reply), np.append(prompt.labels, reply))]
-    examples = [
-        prompt._replace(input_ids=np.array(input_ids), labels=np.array(labels))
-        for input_ids, labels in sequences
-    ]
+        starts = [item.start for item in prompt.media]
+        sequences = [(np.append(prompt.input_ids, reply), np.append(prompt.labels, reply), *starts)]
+    examples = []
+    for input_ids, labels, *starts in sequences:
+        places = zip(prompt.media, starts, strict=True)
+        media = tuple(item.moved(start - item.start) for item, start in places)
+        examples.append(Example(np.array(input_ids), np.array(labels), prompt.fields, media))
     return ScoredTrajectory(place, examples, advantage, is_masked, old_logps, reference_logps)
