@@ -3,16 +3,19 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TextIO
 
 import torch
 
 from determined_llm.config.engines import EngineConfig
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
+from determined_llm.data.pictures.files import picture_at
+from determined_llm.data.pictures.written import NO_COLUMN, USUAL_COLUMNS
+from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
-from determined_llm.data.reading.rows import Row
+from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.forward.cpu_layers import speed_up
 from determined_llm.inference.agents.partner import Partner, close_all
 from determined_llm.inference.agents.toolkit import Toolkit
@@ -34,17 +37,25 @@ from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import refusing_exits
 
 _COMMANDS = ("/reset", "/quit")
+_ATTACH = "/image"
 # A tokenizer decodes an incomplete UTF-8 sequence to this character.
 _REPLACEMENT_CHARACTER = "\ufffd"
 
 
+class _TypedTurn(NamedTuple):
+    cells: dict[str, str]
+    """The line that was typed for each placeholder of the prompt template."""
+    pictures: list[str]
+    """The files of the turn's pictures."""
+
+
 @refusing_exits()
-def chat(job: Job, against: str | None) -> None:
+def chat(job: Job, against: str | None, pictures: Sequence[str] = ()) -> None:
     """Read user turns from standard input until it ends, and print the replies of the job's model.
 
     `against` optionally names a second model that also answers each turn. The value "base" means
-    the model that the first was fine-tuned from. Raise `UserError` for a reward model, and for
-    settings that a chat cannot apply.
+    the model that the first was fine-tuned from. `pictures` are files that go with the first turn.
+    Raise `UserError` for a reward model, and for settings that a chat cannot apply.
     """
     if job.generation.n > 1 or job.generation.logprobs or job.generation.chat is False:
         raise UserError(
@@ -60,8 +71,13 @@ def chat(job: Job, against: str | None) -> None:
             stack.enter_context(contextlib.closing(speaker)) for speaker in _speakers(job, against)
         ]
         log.info("Type /reset to forget the history, and /quit or Ctrl-D to leave.")
-        columns = max((speaker.template.names for speaker in speakers), key=len)
-        for number, turn in enumerate(_read_turns(columns)):
+        is_blind = not all(speaker.takes_pictures for speaker in speakers)
+        if not is_blind:
+            log.info("Type %s FILE to attach a picture to your next turn.", _ATTACH)
+        for file in pictures:
+            _check_picture(file, "--image", is_blind=is_blind)
+        columns = max((speaker.text_columns for speaker in speakers), key=len)
+        for number, turn in enumerate(_read_turns(columns, list(pictures), is_blind=is_blind)):
             if turn == "/quit":
                 return
             for speaker in speakers:
@@ -77,7 +93,7 @@ def _speakers(job: Job, against: str | None) -> Iterator["_Speaker"]:
     The second model is prompted like the first, with the same system prompt and prompt template.
     The exception is a model other than "base" that has saved prompt settings, which uses its own.
     """
-    spec = ModelSpec.of(job.base_model)
+    spec = ModelSpec.of(job.base_model, images=job.images)
     yield _Speaker(spec, job, prompted_as=spec, label="[tuned] " if against else "")
     if against:
         other = ModelSpec.of(other_model(job.base_model, spec, against, "--against"))
@@ -85,26 +101,58 @@ def _speakers(job: Job, against: str | None) -> Iterator["_Speaker"]:
         prompted_as = other if has_own_prompt else spec
         if not has_own_prompt:
             job = with_template_settings_of(spec, job, other)
+        if other.pictures:
+            other = ModelSpec.of(other.settings, images=job.images)
         yield _Speaker(other, job, prompted_as=prompted_as, label=f"[{printable(against)}] ")
 
 
-def _read_turns(columns: list[str]) -> Iterator[dict[str, str] | str]:
-    """Yield each command as a string, and each user turn as a dict, until the input ends.
+def _read_turns(
+    columns: list[str], pictures: list[str], *, is_blind: bool
+) -> Iterator[_TypedTurn | str]:
+    """Yield each command as a string, and each user turn, until the input ends.
 
-    `columns` are the placeholders of the prompt template. A turn reads one line for each, and maps
-    the placeholder to that line.
+    `columns` are the prompt template's placeholders for text. A turn reads one line for each. If
+    there are none, each line names a picture. `pictures` go with the first turn.
     """
+    cells: dict[str, str] = {}
     with contextlib.suppress(EOFError):
         while True:
-            cells: dict[str, str] = {}
-            while len(cells) < len(columns):
-                column = columns[len(cells)]
-                line = input(f"{column}> " if sys.stdin.isatty() else "")
-                if line.strip() in _COMMANDS:
-                    yield line.strip()
-                elif line.strip() or cells:  # An empty line does not begin a turn.
-                    cells[column] = line
-            yield cells
+            if len(cells) == len(columns) and (cells or pictures):
+                yield _TypedTurn(cells, pictures)
+                cells = {}
+                pictures = []
+            column = columns[len(cells)] if columns else "picture"
+            line = input(f"{column}> " if sys.stdin.isatty() else "")
+            command, _, argument = line.strip().partition(" ")
+            if line.strip() in _COMMANDS:
+                if line.strip() == "/reset":
+                    pictures = []
+                yield line.strip()
+            elif command == _ATTACH:
+                pictures += _attached(argument, is_blind=is_blind)
+            elif line.strip() and not columns:
+                pictures += _attached(line, is_blind=is_blind)
+            elif line.strip() or cells:  # An empty line does not begin a turn.
+                cells[column] = line
+
+
+def _attached(typed: str, *, is_blind: bool) -> list[str]:
+    """Return the picture's file that was typed, or nothing if a person can type it again."""
+    file = typed.strip().strip("'\"")  # A terminal quotes a file that is dragged into it.
+    try:
+        _check_picture(file, _ATTACH, is_blind=is_blind)
+    except UserError as error:
+        if not sys.stdin.isatty():  # The next line would be answered without its picture.
+            raise
+        log.warning("%s", error)
+        return []
+    return [file]
+
+
+def _check_picture(file: str, where: str, *, is_blind: bool) -> None:
+    if is_blind:
+        raise UserError(f"{where}: with this model only text can be used. Remove the picture.")
+    picture_at(file, where)
 
 
 class _Speaker:
@@ -116,8 +164,14 @@ class _Speaker:
 
     def __init__(self, spec: ModelSpec, job: Job, *, prompted_as: ModelSpec, label: str) -> None:
         job = completed(job, prompted_as)
-        saved = SavedPrompt.of(prompted_as.tokenizer).prompt_template
-        self.template = template_of(job.generation) or PromptTemplate(saved or "{you}", "data")
+        saved = SavedPrompt.of(prompted_as.tokenizer)
+        self._template = template_of(job.generation) or PromptTemplate(
+            saved.prompt_template or "{you}", "data"
+        )
+        self.takes_pictures = spec.pictures is not None
+        self._picture_column = _picture_column(self._template, saved) if spec.pictures else None
+        self.text_columns = [name for name in self._template.names if name != self._picture_column]
+        """The placeholders of the prompt template that take a line of text."""
         if spec.is_reward_model:
             raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
         self._label = label
@@ -133,17 +187,13 @@ class _Speaker:
         system = self._settings.system
         self._history = [] if system is None else [{"role": "system", "content": system}]
 
-    def answer(self, cells: dict[str, str], number: int) -> None:
-        """Fill the prompt template with `cells`, stream the reply, and add both to the history.
+    def answer(self, typed: _TypedTurn, number: int) -> None:
+        """Fill the prompt template with a turn, stream the reply, and add both to the history.
 
         `number` is the turn's index, which gives each turn different random numbers. If the turn
         fails, the history is left unchanged.
         """
-        # Use this model's name for the placeholder, since the two models' templates may differ.
-        if len(self.template.names) == len(cells) == 1:
-            cells = dict(zip(self.template.names, cells.values(), strict=True))
-        text = self.template.fill(Row("the turn", cells))
-        turns: list[Message] = [*self._history, {"role": "user", "content": text}]
+        turns = [*self._history, self._user_turn(typed)]
         printer = _ReplyPrinter(self._settings)
         print(self._label, end="", flush=True)
         # With tools, a reply is shown once it ends, since only then are its calls told from text.
@@ -169,9 +219,27 @@ class _Speaker:
             log.warning("The model still calls tools after `agent.max_turns` replies.")
         self._history = [*turns, *earlier, {"role": "assistant", "content": last["content"]}]
 
+    def _user_turn(self, typed: _TypedTurn) -> Message:
+        cells: dict[str, object] = dict(typed.cells)
+        # Use this model's name for the placeholder, since the two models' templates may differ.
+        if len(self.text_columns) == len(cells) == 1:
+            cells = dict(zip(self.text_columns, cells.values(), strict=True))
+        column = self._picture_column
+        if column and (typed.pictures or column in self._template.names):
+            cells[column] = typed.pictures
+        layouts = Layouts({"image": column or NO_COLUMN}, for_prompts=True)
+        turn, _ = layouts.templated_turn(Row("the turn", cells), self._template, unused=())
+        return turn
+
     def close(self) -> None:
         """Close the engine."""
         self._engine.close()
+
+
+def _picture_column(template: PromptTemplate, saved: SavedPrompt) -> str:
+    """Return the template's placeholder for pictures, or else a column that it does not use."""
+    candidates = {normal_name((saved.columns or {}).get("image", "")), *USUAL_COLUMNS}
+    return next((name for name in template.names if normal_name(name) in candidates), "images")
 
 
 def _load(spec: ModelSpec, job: Job) -> InferenceModel:

@@ -161,6 +161,7 @@ def infer(
 def chat(
     model: Annotated[str, argument("MODEL", MODEL)],
     against: Against = None,
+    image: Annotated[list[str] | None, option("FILE", "A picture for the first turn.")] = None,
     system: System = None,
     tool: Tools = None,
     max_new_tokens: MaxNewTokens = None,
@@ -180,7 +181,7 @@ def chat(
     with job.naming_flags():
         values = job.values | {"model": model, "input": "-"}
         experiment = shortcut(values, overrides or [])
-        chat(checked_job(experiment, slots=1), against)
+        chat(checked_job(experiment, slots=1), against, image or [])
 
 
 @command("detllm export runs/tickets --to tickets-model --gguf q8_0")

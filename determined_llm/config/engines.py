@@ -28,6 +28,11 @@ class EngineSpec(NamedTuple):
     """Whether the job launches the server itself, and passes it the model's files."""
 
     @property
+    def takes_pictures(self) -> bool:
+        """Return whether rows may have pictures. A split model is proved only on text."""
+        return not self.splits_model
+
+    @property
     def reads_model_files(self) -> bool:
         """Return True if the job reads the model's files, or False if it only sends the name."""
         return self.starts_server or not self.is_remote

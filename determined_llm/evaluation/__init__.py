@@ -8,4 +8,5 @@
 - `voting` gives pass@k and the majority's score, where each row has several samples.
 - `intervals` gives every score its 95% interval.
 - `export_proof` checks that an exported model computes what its source does.
+  `export_pictures` has the parts that need a picture.
 """

@@ -18,8 +18,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.config.model import ModelConfig
+from determined_llm.evaluation.export_pictures import (
+    adapts_a_tower,
+    after_a_picture,
+    prepares_pictures_alike,
+)
 from determined_llm.models.bases import other_model
 from determined_llm.models.configs import position_limit
+from determined_llm.models.hub import raising_if_hub_busy
 from determined_llm.models.loading import CPU, ModelSpec
 from determined_llm.models.token_rows import rows_of
 from determined_llm.parallel import saving
@@ -43,7 +49,7 @@ _GGUF_HEADER_BYTES = 2**26
 def write_verified(
     spec: ModelSpec, folder: Path, whole: saving.Whole
 ) -> tuple[PreTrainedConfig, list[str]]:
-    """Write the model, with any adapter merged, and its tokenizer to `folder`, and verify them.
+    """Write the model, with any adapter merged, its tokenizer and processor, and verify them.
 
     `whole(name, weight)` returns the full (unsharded) tensor to save for each weight. `UserError`
     is raised unless the written files load again and reproduce the source's logits within rounding
@@ -60,6 +66,8 @@ def write_verified(
         written = _digests(model)
         del model
     spec.tokenizer.save_pretrained(folder)
+    with raising_if_hub_busy():
+        spec.save_processor(folder)
     with _parked(folder):
         source = _SourceLogits(spec, dtype)
     # Also check the merge in float32, because rounding to `dtype` could hide a wrong merge.
@@ -117,6 +125,8 @@ def _read_back(
         raise _not_exported(spec, f"what was written does not load: {first_line(error)}") from None
     if _tokenizing(stored) != _tokenizing(spec):
         raise _not_exported(spec, "its tokenizer does not read back as it was written")
+    if not prepares_pictures_alike(spec, stored):
+        raise _not_exported(spec, "its processor for pictures does not read back as it was written")
     found = _digests(model)
     changed = [name for name in written if found.get(name) != written[name]]
     if changed:
@@ -143,6 +153,9 @@ class _SourceLogits:
         model = spec.for_inference(torch.float32, CPU, merge=False)
         self._spec = spec
         self._tokens = _probe(spec, model)
+        self._inputs = {"input_ids": self._tokens}
+        if adapts_a_tower(model):  # Merging changes the tower, which text does not pass through.
+            self._inputs = after_a_picture(model, self._tokens)
         self._logits = self._run(model)
         self._noise: dict[torch.dtype, float] = {}
         for each in {dtype, torch.float32}:
@@ -153,7 +166,8 @@ class _SourceLogits:
     def _run(self, model: PreTrainedModel) -> torch.Tensor:
         """Return logits of shape `(tokens, vocabulary)`, or `(tokens, 1)` for a reward model."""
         if not self._spec.is_reward_model:
-            return model(input_ids=self._tokens, use_cache=False).logits[0].float()
+            logits = model(**self._inputs, use_cache=False).logits
+            return logits[0, -self._tokens.shape[1] :].float()
         scores: list[torch.Tensor] = []
         with model.score.register_forward_hook(lambda _, __, output: scores.append(output)):
             model(input_ids=self._tokens, use_cache=False)

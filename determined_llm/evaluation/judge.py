@@ -1,6 +1,7 @@
 """Has a second model, the judge, grade the evaluated model's answers by a rubric."""
 
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from determined_llm.batch.sharing import Batches, Wanted
@@ -15,8 +16,11 @@ from determined_llm.inference.answering import records
 from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.inference.schemas import parsed
+from determined_llm.inference.settings import why_no_pictures
+from determined_llm.models.loading import ModelSpec
 from determined_llm.plan import make_plan
-from determined_llm.rendering.messages import Message
+from determined_llm.rendering.messages import Message, as_written
+from determined_llm.rendering.pictures import MARKER
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
@@ -110,6 +114,21 @@ def job_of(judge: Judge) -> Job:
     )
 
 
+def refuse_blind_judge(judge: Judge, questions: Iterable[Request]) -> None:
+    """Raise `UserError` if a question has a picture that the judge could not be given.
+
+    A judge behind a server is asked only when it grades.
+    """
+    first = next((question for question in questions if question.pictures), None)
+    if first is None or not judge.engine.spec.reads_model_files:
+        return
+    job = job_of(judge)
+    if reason := why_no_pictures(job, ModelSpec.of(job.base_model)):
+        raise UserError(
+            f"hyperparameters.evaluation.judge: {first.where} has a picture, and {reason}"
+        )
+
+
 def grading_request(job: Job, rubric: str, number: int, asked: Request, case: Case) -> Request:
     """Return the request that asks the judge to grade `case`, the answer to the request `asked`.
 
@@ -118,7 +137,9 @@ def grading_request(job: Job, rubric: str, number: int, asked: Request, case: Ca
     an error without asking the judge.
     """
     prompt = asked.prompt
-    question = [turn["content"] for turn in prompt.messages] if isinstance(prompt, Chat) else prompt
+    question: object = prompt
+    if isinstance(prompt, Chat):
+        question = [as_written(turn)["content"] for turn in prompt.messages]
     shown: dict[str, object] = {
         "question": question,
         "answer": case.answer,
@@ -130,11 +151,12 @@ def grading_request(job: Job, rubric: str, number: int, asked: Request, case: Ca
         {key: value for key, value in shown.items() if value is not None}, ensure_ascii=False
     )
     # One user turn, since not every template takes a system turn.
-    turns: list[Message] = [
-        {"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}
-    ]
+    turn: Message = {"role": "user", "content": f"{_INSTRUCTIONS.format(rubric)}\n\n{text}"}
+    if asked.pictures:  # The question marks the place of each.
+        turn["content"] = MARKER * len(asked.pictures) + turn["content"].replace(MARKER, "")
+        turn["pictures"] = asked.pictures
     problem = "it has no answer to grade" if case.scored_text is None else None
-    return Request(number, Chat(turns), job.generation, problem=problem)
+    return Request(number, Chat([turn]), job.generation, problem=problem)
 
 
 def grade_in(answer: Answer) -> dict[str, object]:

@@ -32,11 +32,15 @@ from determined_llm.forward import Forward
 from determined_llm.forward.flat import max_reuse_of
 from determined_llm.forward.heads import log_probabilities
 from determined_llm.forward.padded import PaddedForward
+from determined_llm.forward.picture_proof import prove_pictures
 from determined_llm.forward.prefixes import RowSize
-from determined_llm.inference.inputs import describe_documents, template_of
+from determined_llm.forward.vision import pictures_of, vision_of
+from determined_llm.inference.inputs import template_of
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.readings import describe_documents
 from determined_llm.inference.requests import NOT_FINITE, broken_model
 from determined_llm.inference.scoring_pass import open_scoring_pass
+from determined_llm.inference.settings import why_no_pictures
 from determined_llm.models.configs import fitting_length
 from determined_llm.models.loading import ModelSpec
 from determined_llm.records.run_folder import LOSSES_FILE, WORST_ROWS
@@ -64,9 +68,14 @@ def score_input(stages: StageRunner) -> Scored:
     assert job.input is not None
     size, stride = _window_and_stride(model)
     documents = Documents(job.input, model.spec, job.evaluation.rows, job.generation)
+    no_pictures = why_no_pictures(job, model.spec)
 
     def all_windows() -> Iterator[tuple[int | None, Example]]:
         for row, document in documents.with_row_numbers():
+            if document.media and no_pictures:
+                raise UserError(
+                    f"{documents.source.path}, row {row}: it has a picture, and {no_pictures}"
+                )
             if document.media and len(document.input_ids) > size:
                 raise UserError(
                     f"{documents.source.path}, row {row}: with its pictures it has "
@@ -81,6 +90,9 @@ def score_input(stages: StageRunner) -> Scored:
         forward, why_padded = open_scoring_pass(model, size)
         taken = "padded" if isinstance(forward, PaddedForward) else "flat"
         model.note_optimization("forward", taken, why_padded)
+        if has_pictures:
+            reason = prove_pictures(forward, together=model.runs_in_step)
+            model.note_optimization("forward_pictures", "padded" if reason else taken, reason)
         return score_windows(forward, model.spec.tokenizer, numbered)
 
     if next(documents.opened.whole_texts(), None) is not None:
@@ -88,7 +100,11 @@ def score_input(stages: StageRunner) -> Scored:
     if not job.evaluation.needs_answers:  # Otherwise the log has described the rows as questions.
         description = describe_documents(documents.opened, documents.layouts(), job.evaluation.rows)
         log.info("%s", description)
-    row_of_window = [row for row, _ in all_windows()]
+    row_of_window = []
+    has_pictures = False
+    for row, window in all_windows():
+        row_of_window.append(row)
+        has_pictures |= bool(window.media)
     if not row_of_window:
         raise UserError(f"{job.input.path} has no text or reply to score. Check its columns.")
     identity = {"input": source_identity(documents.opened), "window": size, "stride": stride}
@@ -271,6 +287,8 @@ def _score_batch(
     forward: Forward, tokenizer: PreTrainedTokenizerBase, batch: dict[int, Example]
 ) -> list[RowResult]:
     targets = [window.labels[window.labels != IGNORE].tolist() for window in batch.values()]
+    if pictures := pictures_of(batch.values()):
+        vision_of(forward.model).expect(pictures)
     values, _ = forward(list(batch.values()), log_probabilities)
     values_by_window = values.split([len(tokens) for tokens in targets])
     results = []

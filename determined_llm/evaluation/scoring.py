@@ -96,6 +96,8 @@ class Scoring:
         requests = list(itertools.islice(source.requests(lambda _: True), reading.rows))
         if self._model.is_reward_model:
             _refuse_single_replies(source, requests)
+        if self._settings.judge:
+            judge.refuse_blind_judge(self._settings.judge, requests)
         metrics.check_references([Case.of_request(request) for request in requests])
         return source, requests
 

@@ -14,11 +14,15 @@ from determined_llm.inference.agents.answers import EpisodeEngine
 from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.call_grammar import choice_check
 from determined_llm.inference.engines import answers, note_optimizations, open_engine
-from determined_llm.inference.inputs import Input, Reading
+from determined_llm.inference.inputs import Input
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.readings import Reading
 from determined_llm.inference.requests import Answer, Request, refuse_broken
+from determined_llm.inference.settings import input_split, why_no_pictures
+from determined_llm.rendering.example import Example
+from determined_llm.rendering.messages import as_written
 from determined_llm.rendering.records import Chat
-from determined_llm.rendering.renderer import RenderSettings
+from determined_llm.rendering.renderer import Renderer, RenderSettings
 from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import imported_files
@@ -34,13 +38,16 @@ def open_input(model: InferenceModel, source: Source | None = None) -> Input:
     assert source is not None
     if job.agent and model.is_reward_model:
         raise UserError("hyperparameters.agent: a reward model only gives scores. Remove it.")
+    spec = None if model.is_served else model.spec
     return Input(
         source,
         job.generation,
         chat=bool(job.agent) or model.takes_chat(),
         whole_bodies=job.engine.spec.is_remote,
         to_score=model.is_reward_model,
-        check=choice_check(job, None if model.is_served else model.spec),
+        check=choice_check(job, spec),
+        why_no_pictures=why_no_pictures(job, spec),
+        split=input_split(job),
     )
 
 
@@ -65,8 +72,20 @@ def _as_shown(chat: Chat, model: InferenceModel) -> str:
         renderer = model.spec.renderer(RenderSettings.for_generation(model.job.generation))
         with contextlib.suppress(UserError):  # The row's answer will report the error.
             example = renderer.scored(chat) if model.is_reward_model else renderer.prompt(chat)
-            return str(renderer.tokenizer.decode(example.input_ids.tolist()))
-    return str(chat.messages)
+            return _decoded(example, renderer)
+    return str([as_written(turn) for turn in chat.messages])
+
+
+def _decoded(example: Example, renderer: Renderer) -> str:
+    """Return an example's text, in which each picture is named by the number of its tokens."""
+    tokens = example.input_ids.tolist()
+    pieces = []
+    start = 0
+    for item in example.media:
+        pieces.append(str(renderer.tokenizer.decode(tokens[start : item.start])))
+        pieces.append(f"[a picture of {item.end - item.start:,} tokens]")
+        start = item.end
+    return "".join(pieces) + str(renderer.tokenizer.decode(tokens[start:]))
 
 
 def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:

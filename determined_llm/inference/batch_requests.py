@@ -3,8 +3,8 @@
 Example:
     {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [...], "max_tokens": 9}}
 
-A server gets such a body as it is. For the local engine, every key of the body must be one that
-the engine can apply.
+A server gets such a body as it is, except that its pictures are checked and encoded anew. For the
+local engine, every key of the body must be one that the engine can apply.
 """
 
 from collections.abc import Collection
@@ -13,7 +13,9 @@ from typing import Any
 import pydantic
 
 from determined_llm.config.inference import Generation
+from determined_llm.data.pictures.rows import RowPictures
 from determined_llm.data.reading import turns
+from determined_llm.data.reading.rows import Row
 from determined_llm.inference import tool_choice
 from determined_llm.inference.schemas import grammar_of, read_schema
 from determined_llm.rendering.messages import as_text
@@ -66,9 +68,13 @@ def body_in(fields: dict[str, Any], where: str) -> dict[str, Any]:
     return {key: value for key, value in body.items() if value is not None}
 
 
-def prompt_in(fields: dict[str, Any], body: dict[str, Any], where: str) -> Chat | str:
-    """Return the chat or the plain prompt in a body, whichever the row's `url` calls for."""
-    key = _PROMPT_KEYS.get(str(fields.get("url", _CHAT_URL)))
+def prompt_in(row: Row, body: dict[str, Any], *, opens: bool = True) -> Chat | str:
+    """Return the chat or the plain prompt in a body, whichever the row's `url` calls for.
+
+    Without `opens`, the chat's pictures are not read, and it cannot be rendered or sent.
+    """
+    where = row.where
+    key = _PROMPT_KEYS.get(str(row.fields.get("url", _CHAT_URL)))
     if key is None:
         raise UserError(f"{where}: `url` must be {' or '.join(_PROMPT_KEYS)}.")
     if key not in body:
@@ -76,6 +82,7 @@ def prompt_in(fields: dict[str, Any], body: dict[str, Any], where: str) -> Chat 
     if key == "prompt":
         return as_text(body["prompt"], where)
     messages = turns.conversation(body["messages"], where)
+    messages = RowPictures(row._replace(fields={}), None, opens).in_turns(messages)
     return Chat(messages, turns.tools(body.get("tools"), where))
 
 

@@ -10,6 +10,7 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel
 
+from determined_llm.config.images import SAVED_KEYS, Images
 from determined_llm.config.model import ModelConfig
 from determined_llm.forward.cpu_layers import pack_weights, speed_up
 from determined_llm.inference.settings import completed
@@ -61,7 +62,9 @@ class InferenceModel:
         training. Files that `generation` names are read too (see `settings.completed`).
         """
         settings = plan.job.base_model
-        spec = ModelSpec.of(settings) if plan.job.engine.spec.reads_model_files else None
+        spec = None
+        if plan.job.engine.spec.reads_model_files:
+            spec = ModelSpec.of(settings, images=plan.job.images)
         completed_plan = dataclasses.replace(plan, job=completed(plan.job, spec))
         return cls(completed_plan, trial, settings, spec=spec)
 
@@ -92,7 +95,7 @@ class InferenceModel:
     def spec(self) -> ModelSpec:
         """Return the model's location, config and tokenizer, which are read on first use."""
         if self._spec is None:
-            self._spec = ModelSpec.of(self.settings)
+            self._spec = ModelSpec.of(self.settings, images=self.job.images)
         return self._spec
 
     @property
@@ -108,12 +111,24 @@ class InferenceModel:
         """Return whether this is a reward model, which scores conversations and writes nothing."""
         return not self.is_served and self.spec.is_reward_model
 
+    @property
+    def images(self) -> Images:
+        """Return how pictures are prepared: the job's settings, over any that the model saved."""
+        if self.is_served or self.spec.pictures is None:
+            return self.job.images
+        return self.spec.pictures.settings
+
     def identity(self) -> dict[str, object]:
         """Return a dict that identifies this model, so that a resumed job can detect a change."""
+        described: dict[str, object]
         if self.is_served:
-            return {"served": self.settings.name}
-        settings = self.settings.model_dump(include={"config", "dtype", "quantization"})
-        return settings | {"files (digest)": self.spec.location.digest()}
+            described = {"served": self.settings.name}
+        else:
+            described = self.settings.model_dump(include={"config", "dtype", "quantization"})
+            described["files (digest)"] = self.spec.location.digest()
+        if images := self.images.model_dump(include=SAVED_KEYS, exclude_defaults=True):
+            described["images"] = images
+        return described
 
     def takes_chat(self) -> bool:
         """Return whether to send a plain prompt as a user message, and not as text to continue."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.data import Source
+from determined_llm.config.images import Images
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.reading.columns import with_nested_fields
@@ -27,7 +28,7 @@ from determined_llm.utils.errors import UserError, first_line
 
 _SECTION = "hyperparameters.generation"
 # A prompt template provides the prompt. If there is one, only columns with these roles are kept.
-_ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected"}
+_ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected", "image"}
 # A column with one of these roles holds a whole example. If the job names such a column, the
 # model's saved columns are not used.
 _ROLES_OF_WHOLE_ROWS = {"text", "messages", "input_ids"}
@@ -48,6 +49,10 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
     saved = SavedPrompt.of(model.tokenizer) if model else SavedPrompt()
     is_reward_model = model is not None and model.is_reward_model
     generation = with_files_read(job.generation, saved, is_remote=job.engine.spec.is_remote)
+    if job.images.processor and not job.engine.spec.reads_model_files:
+        raise UserError(
+            "hyperparameters.images.processor: the server has its own processor. Set it there."
+        )
     if is_reward_model:
         _refuse_settings_unused_by_reward_model(job)
     elif model and job.engine.renders_prompts:
@@ -65,13 +70,37 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
     return job.model_copy(update={"generation": generation, "input": source})
 
 
+def input_split(job: Job) -> str:
+    """Return the split of the job's input to read, if it has several and the job names none."""
+    return "train" if job.curates else "test"
+
+
+def why_no_pictures(job: Job, model: ModelSpec | None) -> str | None:
+    """Return the end of the error for a row with a picture, or None if the job can answer it.
+
+    `model` is None if the model is behind an external server, which its engine then asks.
+    """
+    if not job.engine.spec.takes_pictures:
+        return f"with `engine: {job.engine.name}` only text can be used. Use the local engine."
+    if model is None or model.pictures:
+        return None
+    remedy = "If the text stands alone, ignore a column of pictures with `columns: {image: none}`."
+    if model.is_reward_model:
+        return f"with a reward model only text can be used. {remedy}"
+    return f"with this model only text can be used. Name a vision-language model. {remedy}"
+
+
 def with_template_settings_of(first: ModelSpec, job: Job, other: ModelSpec) -> Job:
     """Return a copy of the job that renders chats for `other` as training did for `first`.
 
     Training writes `template_arguments` and `special_tokens` into the chat template that it saves.
     A model that is compared with `first`, such as its base, has another template, and gets them
     through `generation` instead. Values that the job sets itself are kept.
+
+    The job's `images` section becomes that with which `first` sees pictures, as far as it suits
+    `other`. Open `other` again with it.
     """
+    job = job.model_copy(update={"images": _shared_images(first, other)})
     if not first.tokenizer.chat_template or not other.tokenizer.chat_template:
         return job
     saved_arguments, parses_special_tokens = shared_settings(
@@ -84,6 +113,16 @@ def with_template_settings_of(first: ModelSpec, job: Job, other: ModelSpec) -> J
     if parses_special_tokens and generation.special_tokens is None:
         changes["special_tokens"] = "parse"
     return job.model_copy(update={"generation": generation.model_copy(update=changes)})
+
+
+def _shared_images(first: ModelSpec, other: ModelSpec) -> Images:
+    """Return the settings that show `other` the pictures at the size at which `first` sees them."""
+    if not (first.pictures and other.pictures):
+        return Images()
+    settings = first.pictures.settings
+    if first.config.model_type == other.config.model_type:
+        return settings
+    return Images(max_pixels=settings.max_pixels)  # Another family's processor has other settings.
 
 
 def with_files_read(
@@ -198,6 +237,8 @@ def _as_trained(
         trained["completion"] = trained.pop("chosen")
         trained.pop("rejected", None)
     columns = {role: name for role, name in trained.items() if normal_name(name) in available}
+    if "image" in trained:  # The first row may have no picture, and "none" names no column.
+        columns["image"] = trained["image"]
 
     lacking = (_ROLES_AROUND_A_PROMPT & trained.keys()) - columns.keys() - given.keys()
     if lacking and (saved_template or "prompt" in columns):
@@ -237,7 +278,8 @@ def _first_row(
         has_known_name = any(normal_name(name) in known for name in names)
         return has_known_name or usual.is_header(names) or is_batch_request(names)
 
-    rows = open_source(source, "hyperparameters.input", "test").rows(is_header, texts=job.generates)
+    opened = open_source(source, "hyperparameters.input", input_split(job))
+    rows = opened.rows(is_header, texts=job.generates)
     return next((row for row in rows if row.fields), None)
 
 

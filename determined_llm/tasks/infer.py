@@ -1,9 +1,11 @@
 """The task `infer`: every input row is answered exactly once, into one file."""
 
+from pathlib import Path
 from typing import Any
 
 from determined_llm.batch.ledger import Ledger, Summary, begun_version
 from determined_llm.batch.sharing import by_chief, map_rows
+from determined_llm.data.pictures.written import ROOT_COLUMN
 from determined_llm.data.reading.sources import without_unused_encoding
 from determined_llm.inference.agents.answers import EpisodeAnswer, answer_fields
 from determined_llm.inference.answering import answering, describe, identity, open_input
@@ -15,6 +17,7 @@ from determined_llm.inference.requests import Answer
 from determined_llm.plan import Plan
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
+from determined_llm.storage.paths import is_url
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -41,7 +44,7 @@ def run(plan: Plan, trial: Trial) -> None:
     if is_of_first_release:
         by_chief(trial, lambda: _drop_misplaced_rows(ledger, rows))
     by_chief(trial, lambda: redo_unread_calls(model, rows, store, name, ledger))
-    summary = _answer_rows(model, rows, ledger, reading.rows)
+    summary = _answer_rows(model, rows, ledger, reading.rows, store)
     if summary.rows != reading.rows:  # An earlier release lost some rows of broken files.
         raise UserError(
             f"{ledger.where} holds {summary.rows:,} rows, and the input has {reading.rows:,}. "
@@ -61,7 +64,9 @@ def run(plan: Plan, trial: Trial) -> None:
         log.info("Finished: %s. The answers are in %s", counts, ledger.where)
 
 
-def _answer_rows(model: InferenceModel, rows: Input, ledger: Ledger, total: int) -> Summary:
+def _answer_rows(
+    model: InferenceModel, rows: Input, ledger: Ledger, total: int, store: OutputStore
+) -> Summary:
     """Answer the rows that the ledger lacks, and return the summary. All ranks must call it.
 
     If every row failed, discard the output and raise UserError. If all of those failures came from
@@ -73,8 +78,12 @@ def _answer_rows(model: InferenceModel, rows: Input, ledger: Ledger, total: int)
     def output(answer: Answer) -> object:
         nonlocal first_error
         first_error = first_error or answer.error
+        request = answer.request
+        if request.picture_folder and not _is_same_folder(request.picture_folder, store):
+            # The paths stay as written, and this lets a later job find their files.
+            request.fields = request.fields | {ROOT_COLUMN: request.picture_folder}
         if isinstance(answer, EpisodeAnswer):
-            return beside(answer.request.fields, own_fields(answer) | answer_fields(answer))
+            return beside(request.fields, own_fields(answer) | answer_fields(answer))
         return rows.output_row(answer, str(model.job.base_model.name))
 
     work = answering(model, rows, output)
@@ -87,6 +96,12 @@ def _answer_rows(model: InferenceModel, rows: Input, ledger: Ledger, total: int)
         if errors:
             raise UserError(f"Every row failed, so there is no output. The first: {errors[0]}")
         # No rank saw an error, so all the failures came from an earlier launch. Retry the rows.
+
+
+def _is_same_folder(folder: str, store: OutputStore) -> bool:
+    if store.folder is None:
+        return folder == str(store.path)
+    return not is_url(folder) and Path(folder).resolve() == store.folder.resolve()
 
 
 def _open_first_releases_input(model: InferenceModel) -> Input:

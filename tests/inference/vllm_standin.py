@@ -87,6 +87,19 @@ def generate(body):
     return [token for token in body["prompt"] if token not in added][-body["max_tokens"] :]
 
 
+def reply_for(body, rendered):
+    """Return the reply. A chat that holds a rendered prompt is answered as its tokens would be."""
+    text = body.get("chat_template_kwargs", {}).get("detllm_prompt")
+    if text is None:
+        return {"choices": [choice_for(body)] * body.get("n", 1)}
+    prompt = rendered["token_ids"] if rendered else tokenizer.encode(text).ids
+    as_tokens = {key: value for key, value in body.items() if key != "messages"}
+    choice = choice_for(as_tokens | {"prompt": prompt})
+    values = choice["logprobs"]["token_logprobs"]
+    choice["logprobs"] = {"content": [{"logprob": value} for value in values]}
+    return {"choices": [choice] * body.get("n", 1), "prompt_token_ids": prompt}
+
+
 def choice_for(body):
     if "messages" in body:
         return {"message": {"content": "vLLM read the messages."}}
@@ -130,7 +143,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 return self.send(status, rendered)
             entry["rendered"] = rendered[0] if isinstance(rendered, list) else rendered
         log(".requests", entry)
-        return self.send(200, {"choices": [choice_for(body)] * body.get("n", 1)})
+        return self.send(200, reply_for(body, entry.get("rendered")))
 
 
 http.server.ThreadingHTTPServer((given.host, int(given.port)), Handler).serve_forever()

@@ -10,6 +10,7 @@ from determined_llm.inference.agents.toolkit import Toolkit
 from determined_llm.inference.engines import Engine
 from determined_llm.inference.episodes import EpisodeGroup, EpisodeLoop, Start, episode_seed
 from determined_llm.inference.model import InferenceModel
+from determined_llm.inference.opened_pictures import row_with_prompt
 from determined_llm.inference.requests import Answer, Request, Sample, assistant_message
 from determined_llm.inference.trajectories import Trajectory
 from determined_llm.rendering.messages import as_openai
@@ -65,7 +66,7 @@ class EpisodeEngine:
             self._refused.append(Answer(request, error=problem))
             return
         assert isinstance(request.prompt, Chat)
-        row = row_for_reset(request)
+        row = row_for_reset(request) if self._toolkit.make_environment else {}
         partners = [
             Partner(self._toolkit, row, request.where, episode_seed(request, index))
             for index in range(request.settings.n)
@@ -109,11 +110,11 @@ def nothing_to_score() -> UserError:
 
 
 def row_for_reset(request: Request) -> dict[str, object]:
-    """Return the row's columns. As in TRL, `prompt` is always among them."""
+    """Return the row's columns and pictures. As in TRL, `prompt` is always among them."""
     assert isinstance(request.prompt, Chat)
-    turns = request.prompt.messages
     is_chat = any(map(is_conversation, request.fields.values()))
-    return {"prompt": turns if is_chat else turns[-1]["content"]} | request.fields
+    row = row_with_prompt(request.fields, request.prompt.messages, is_chat=is_chat)
+    return row | {"prompt": request.fields.get("prompt", row["prompt"])}
 
 
 def _answer_of(group: EpisodeGroup) -> EpisodeAnswer:

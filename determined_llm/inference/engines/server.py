@@ -67,6 +67,7 @@ class ServerEngine:
         self._url = str(settings.url).rstrip("/")
         self._key = _api_key(settings)
         self._concurrency = settings.batch_size or self.default_concurrency
+        self._max_pixels = model.images.max_pixels
         self._dialect = wire.Dialect()
         self._known_program: Program | None = None
         self._program_lock = threading.Lock()
@@ -158,6 +159,11 @@ class ServerEngine:
         except UserError as error:  # The row lacks the tool, which is no reason to end the job.
             return Answer(request, error=str(error))
         program = self._program
+        if request.pictures and (reason := program.why_no_pictures(request)):
+            raise UserError(
+                f"hyperparameters.engine.url: {request.where} has a picture, and {self._url} "
+                f"{reason}. Serve a model that reads pictures, or use the local engine."
+            )
         ask = functools.partial(
             mending.stopping_in_content,
             ask=self._ask,
@@ -276,7 +282,8 @@ class ServerEngine:
         )
 
     def _body_of(self, request: Request) -> dict[str, Any]:
-        body = wire.body_of(request, self._dialect) | {"model": self._model_name}
+        body = wire.body_of(request, self._dialect, self._max_pixels)
+        body["model"] = self._model_name
         return body if self._dialect.takes_dots else tool_names.without_dots(request, body)
 
     def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:

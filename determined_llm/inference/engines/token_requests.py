@@ -2,6 +2,9 @@
 
 Both steps use the local engine's code. So the two engines give a model the same prompt, and agree
 on where a reply ends, what its reasoning is, and which tools it calls.
+
+vLLM's route for token ids takes no pictures. So a prompt with pictures goes to its route for chats,
+as text that `chat_template` passes through, and the tokens that vLLM reports must equal ours.
 """
 
 import dataclasses
@@ -12,16 +15,19 @@ from determined_llm.inference import batch_requests
 from determined_llm.inference.engines import wire
 from determined_llm.inference.engines.local.prompts import PromptEncoder
 from determined_llm.inference.engines.local.rows import OpenRequest
+from determined_llm.inference.engines.programs.base import UnansweredError
 from determined_llm.inference.inputs import refuse_huge
 from determined_llm.inference.requests import Answer, Request
 from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.renderer import TextRenderer
+from determined_llm.rendering.records import Chat
+from determined_llm.rendering.renderer import Renderer, TextRenderer
 from determined_llm.storage import files
 from determined_llm.utils.errors import UserError
 
 # The server limits a row's length, since `engine.arguments` may change the model's own limit.
 _NO_POSITION_LIMIT = 2**31
+_PROMPT_VARIABLE = "detllm_prompt"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,6 +38,8 @@ class TokenRequest(Request):
     renderer: TextRenderer
     call_grammar: str | None
     """The llguidance grammar that enforces `tool_choice`, if that asks for one."""
+    text: str | None = None
+    """With pictures, the prompt as text that has one token for each."""
 
 
 class TokenRequests:
@@ -39,9 +47,20 @@ class TokenRequests:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._encoder = PromptEncoder(spec, spec.config, _adapter_end_tokens(spec))
+        self._spec = spec
         self.end_tokens = self._encoder.end_tokens
         """The tokens that end any answer. vLLM adds the base model's own."""
         self._lock = threading.Lock()  # A tokenizer must not be used by two threads at once.
+
+    def chat_template(self) -> str | None:
+        """Return the template that the server needs for pictures, or None if the model takes none.
+
+        It gives a rendered prompt back as it is, and is the model's own for any other chat.
+        """
+        if not (self._spec.pictures and self._spec.tokenizer.chat_template):
+            return None
+        given = f"{{% if {_PROMPT_VARIABLE} is defined %}}{{{{ {_PROMPT_VARIABLE} }}}}"
+        return f"{given}{{% else %}}{self._spec.renderer().template}{{% endif %}}"
 
     def check_settings(self, request: Request) -> None:
         """Raise UserError if the chat template cannot follow the request's settings."""
@@ -76,7 +95,22 @@ class TokenRequests:
                 templated=request.wants_reply,
                 tools=request.offered_tools,
                 seed=request.row_seed,
+                text=self._text_with_pictures(request) if prompt.media else None,
             )
+
+    def _text_with_pictures(self, request: Request) -> str:
+        """Return a chat's prompt as it is before the model's processor gives pictures tokens."""
+        renderer = self._encoder.renderer_for(request)
+        processor = self._spec.pictures
+        assert isinstance(renderer, Renderer) and isinstance(request.prompt, Chat) and processor
+        rest = renderer.prompt_text(request.prompt, request.where)
+        pieces = []
+        for picture in request.pictures:
+            before, _, rest = rest.partition(processor.placeholder(picture, request.where))
+            pieces.append(before)
+        if request.settings.json_schema is not None:  # As `PromptEncoder.encode` adds it.
+            rest += str(renderer.tokenizer.decode(renderer.answer_prefix))
+        return processor.token.join([*pieces, rest])
 
     def complete_body(self, request: TokenRequest, body: dict[str, Any]) -> dict[str, Any]:
         """Return `wire`'s body for the request, with the keys that only vLLM knows."""
@@ -91,7 +125,23 @@ class TokenRequests:
         kept = {key: value for key, value in body.items() if key not in dropped}
         if request.call_grammar:
             kept["structured_outputs"] = {"grammar": request.call_grammar}
+        if request.text is not None:
+            del kept["prompt"]
+            kept |= self._chat_keys(request)
         return kept | {"stop_token_ids": possible, "return_token_ids": True}
+
+    def _chat_keys(self, request: TokenRequest) -> dict[str, Any]:
+        """Return the keys that give the route for chats a rendered prompt and its pictures."""
+        assert self._spec.pictures
+        images = self._spec.pictures.settings
+        parts = [wire.picture_part(picture, images.max_pixels) for picture in request.pictures]
+        keys = {
+            "messages": [{"role": "user", "content": parts}],
+            "chat_template_kwargs": {_PROMPT_VARIABLE: request.text},
+            "add_special_tokens": False,
+            "logprobs": request.settings.logprobs,
+        }
+        return keys | {"mm_processor_kwargs": images.processor} if images.processor else keys
 
     def answer_in(self, request: TokenRequest, reply: dict[str, Any]) -> Answer:
         """Read the token ids in a successful reply, and raise as `wire.answer_in` does."""
@@ -105,6 +155,11 @@ class TokenRequests:
             # `stop_reason` is text if a stop text ended the reply. Otherwise an end token did.
             if choice["finish_reason"] == "stop" and not isinstance(choice.get("stop_reason"), str):
                 end_tokens.update(choice["token_ids"][-1:])
+        if request.pictures and reply["prompt_token_ids"] != request.prompt.input_ids.tolist():
+            raise UnansweredError(
+                "vLLM gave the prompt and its pictures other tokens than training does. Remove any "
+                "special token from the row's text, or use the local engine."
+            )
         with self._lock:
             opened = OpenRequest(request, request.prompt, request.renderer, end_tokens)
             opened.add_sample_rows(_NO_POSITION_LIMIT, matcher=None)
@@ -112,7 +167,7 @@ class TokenRequests:
                 tokens = choice["token_ids"]
                 logprobs = [0.0] * len(tokens)
                 if request.settings.logprobs:
-                    logprobs = choice["logprobs"]["token_logprobs"][: len(tokens)]
+                    logprobs = wire.token_logprobs_in(choice["logprobs"])[: len(tokens)]
                 row.replay(tokens, logprobs, choice["finish_reason"])
         answer = opened.take_answer()
         assert answer is not None

@@ -103,6 +103,14 @@ def model_arguments(spec: ModelSpec) -> list[str]:
     return [*arguments, "--lora-modules", json.dumps(module)]
 
 
+class _OwnProgram(Program):
+    """The vLLM that this job has started."""
+
+    def why_no_pictures(self, request: Request) -> str | None:
+        """Return None. The job has read the model's files, and vLLM refuses what it cannot see."""
+        return None
+
+
 class VllmEngine(ServerEngine):
     """A `ServerEngine` whose first request starts the server, and whose `close` ends it.
 
@@ -130,6 +138,9 @@ class VllmEngine(ServerEngine):
         else:
             self._command += ["--tensor-parallel-size", str(ranks.size)]
         self._token_requests = TokenRequests(model.spec)
+        if settings.renders_prompts and (template := self._token_requests.chat_template()):
+            self._command += ["--chat-template", template]
+        self._processor_settings = model.images.processor
         self._guard: subprocess.Popen | None = None
         self._guard_lock = threading.Lock()
         self._starts_since_an_answer = 0
@@ -158,7 +169,7 @@ class VllmEngine(ServerEngine):
     @property
     def _program(self) -> Program:
         """The server needs no probe, since this job chose its defaults and knows its template."""
-        return Program(self._connection())
+        return _OwnProgram(self._connection())
 
     def _answer(self, request: Request) -> Answer:
         """Send the request as token ids if that can express it, and otherwise as it is."""
@@ -174,6 +185,8 @@ class VllmEngine(ServerEngine):
         body = super()._body_of(request)
         if isinstance(request, TokenRequest):
             return self._token_requests.complete_body(request, body)
+        if request.pictures and self._processor_settings:
+            body = {"mm_processor_kwargs": self._processor_settings} | body
         return {"stop_token_ids": sorted(self._token_requests.end_tokens)} | body
 
     def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any
 
+from determined_llm.data.pictures.files import data_url
+from determined_llm.data.reading.turns import decoded
 from determined_llm.inference import tool_choice
 from determined_llm.inference.requests import (
     Answer,
@@ -15,7 +17,14 @@ from determined_llm.inference.requests import (
 )
 from determined_llm.inference.samples import sample_of_server
 from determined_llm.rendering.example import Example
-from determined_llm.rendering.messages import Message, as_openai, split_generated, with_call_ids
+from determined_llm.rendering.messages import (
+    Message,
+    as_openai,
+    content_parts,
+    split_generated,
+    with_call_ids,
+)
+from determined_llm.rendering.pictures import Picture
 from determined_llm.rendering.records import Chat
 
 # A server's name for each key of `generation` that it can apply.
@@ -33,6 +42,8 @@ _WIRE_NAMES = {
     "logprobs": "logprobs",
     "json_schema": "response_format",
 }
+# The keys of a message that may hold its text or its pictures.
+_CONTENT_KEYS = ("content", "value", "pictures", "image", "images")
 
 
 class AbortedError(Exception):
@@ -64,12 +75,48 @@ class Dialect:
 
 def endpoint_of(request: Request) -> str:
     """Return the part of the address, after the server's `url`, that takes this request."""
-    return "chat/completions" if isinstance(request.prompt, Chat) else "completions"
+    is_chat = isinstance(request.prompt, Chat) or bool(request.pictures)
+    return "chat/completions" if is_chat else "completions"
 
 
-def body_of(request: Request, dialect: Dialect) -> dict[str, Any]:
-    """Return the JSON to post for a request. The caller adds the model's name."""
-    return _batch_body(request, dialect) if request.body else _row_body(request, dialect)
+def body_of(request: Request, dialect: Dialect, max_pixels: int | None = None) -> dict[str, Any]:
+    """Return the JSON to post for a request. The caller adds the model's name.
+
+    Each picture is sent as its pixels, scaled down to `max_pixels`, however the row gave it.
+    """
+    body = _batch_body(request, dialect) if request.body else _row_body(request, dialect)
+    if isinstance(request.prompt, Chat) and request.pictures:
+        written = decoded(body["messages"], list, request.where)
+        turns = request.prompt.messages[-len(written) :]  # The job's system turn may come first.
+        pairs = zip(written, turns, strict=True)
+        body["messages"] = [_with_pictures(sent, turn, max_pixels) for sent, turn in pairs]
+    return body
+
+
+def picture_part(picture: Picture, max_pixels: int | None) -> dict[str, Any]:
+    """Return a picture as a part of a message's content."""
+    return {"type": "image_url", "image_url": {"url": data_url(picture, max_pixels)}}
+
+
+def picture_parts_in(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the parts of a message's content that have an `image_url`, in order."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else []
+    return [part for part in parts if isinstance(part, dict) and part.get("image_url")]
+
+
+def _with_pictures(sent: dict[str, Any], turn: Message, max_pixels: int | None) -> dict[str, Any]:
+    """Return a body's message with the text and the pixels of `turn`, which was read from it."""
+    if not turn.get("pictures"):
+        return sent
+    content = content_parts(turn, lambda picture: picture_part(picture, max_pixels))
+    others = {key: value for key, value in sent.items() if key.lower() not in _CONTENT_KEYS}
+    message = others | {"content": content}
+    for given, part in zip(picture_parts_in(sent), picture_parts_in(message), strict=False):
+        match given:
+            case {"image_url": {"detail": str(detail)}}:
+                part["image_url"]["detail"] = detail
+    return message
 
 
 def _row_body(request: Request, dialect: Dialect) -> dict[str, Any]:
@@ -175,12 +222,14 @@ def _sample_in(request: Request, choice: dict[str, Any]) -> Sample:
     sample = sample_of_server(message, choice.get("finish_reason") or "stop", source)
     scored = choice.get("logprobs")
     if request.settings.logprobs and scored:
-        # The completions API lists the values in `token_logprobs`, and the chat API in `content`.
-        values = scored.get("token_logprobs")
-        if not values:
-            values = [token["logprob"] for token in scored["content"] or ()]
-        sample.logprob = math.fsum(value for value in values if value)
+        sample.logprob = math.fsum(value for value in token_logprobs_in(scored) if value)
     return sample
+
+
+def token_logprobs_in(scored: dict[str, Any]) -> list[float]:
+    """Return each token's log-probability, from the `logprobs` of a reply's choice."""
+    # The completions API lists the values in `token_logprobs`, and the chat API in `content`.
+    return scored.get("token_logprobs") or [token["logprob"] for token in scored["content"] or ()]
 
 
 def _message_in(sent: dict[str, Any]) -> Message:

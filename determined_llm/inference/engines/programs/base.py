@@ -4,16 +4,20 @@ A *probe* is a small request whose answer shows whether the server applies a set
 request's JSON in OpenAI's form, as `wire.body_of` writes it.
 """
 
+import io
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import requests as http
+from PIL import Image
 
 from determined_llm.config.inference import Generation
+from determined_llm.data.pictures.files import picture_of
 from determined_llm.inference.engines import wire
 from determined_llm.inference.requests import Answer, Request
-from determined_llm.rendering.messages import with_reasoning
+from determined_llm.rendering.messages import Message, with_reasoning
+from determined_llm.rendering.pictures import MARKER
 from determined_llm.rendering.records import Chat
 from determined_llm.rendering.templates import QUESTION, REPLY
 
@@ -23,6 +27,8 @@ _PROBE_TOKENS = 24
 _PROBE_CHAT = Chat([QUESTION, with_reasoning(REPLY, "Hm."), QUESTION])
 # A template may take only a few values for an argument, as for `reasoning_effort`.
 _OTHER_VALUES = ("low", "high", "a text of quite another length")
+_COLOUR_QUESTION = "Name the colour of this picture in one word."
+_PROBE_PICTURE_SIZE = (224, 224)
 
 
 class Connection(NamedTuple):
@@ -63,6 +69,17 @@ def json_in(response: http.Response) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
+def _colour_chat(colour: str | None) -> Chat:
+    """Return a question about a picture of one colour. With None, the picture is left out."""
+    turn: Message = {"role": "user", "content": _COLOUR_QUESTION}
+    if colour:
+        file = io.BytesIO()
+        Image.new("RGB", _PROBE_PICTURE_SIZE, colour).save(file, "png")
+        turn["content"] = MARKER + _COLOUR_QUESTION
+        turn["pictures"] = [picture_of(file.getvalue(), "the probe")]
+    return Chat([turn])
+
+
 class Program:
     """A server that applies a body as it is. Subclasses adapt this. Any thread may call it."""
 
@@ -79,6 +96,10 @@ class Program:
     def check(self, request: Request) -> None:
         """Raise `UnappliedError` if the server would not apply one of the request's settings."""
 
+    def why_no_pictures(self, request: Request) -> str | None:
+        """Return why the model would not see this request's pictures, or None if it would."""
+        return self._reason("pictures", lambda: self._probe_pictures(request))
+
     def translate(self, request: Request, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Return the address and the JSON to post for a body. This may raise `UnansweredError`."""
         return f"{self._connection.url}/{wire.endpoint_of(request)}", body
@@ -93,13 +114,36 @@ class Program:
 
     def _require(self, key: str, probe: Callable[[], str | None], value: object = None) -> None:
         """Raise `UnappliedError` if `probe` gives a reason. It runs once for a key and a value."""
-        name = f"{key}={value!r}"
+        reason = self._reason(f"{key}={value!r}", probe)
+        if reason:
+            raise UnappliedError(key, reason)
+
+    def _reason(self, name: str, probe: Callable[[], str | None]) -> str | None:
+        """Return what the probe of this name gives. It runs only the first time."""
         with self._lock:
             if name not in self._reasons_by_probe:
                 self._reasons_by_probe[name] = probe()
-            reason = self._reasons_by_probe[name]
-        if reason:
-            raise UnappliedError(key, reason)
+            return self._reasons_by_probe[name]
+
+    def _probe_pictures(self, request: Request) -> str | None:
+        """Return a reason to refuse pictures, unless one makes a prompt longer.
+
+        If the server counts no tokens, two pictures must get different answers instead.
+        """
+        # Some models refuse a temperature of 0, or a short limit, and the job's own suit them.
+        own = request.settings.model_dump(include={"max_new_tokens", "temperature"})
+
+        def ask(colour: str | None) -> Answer:
+            return self._connection.ask(Request(0, _colour_chat(colour), Generation(**own)))
+
+        red = ask("red")
+        if red.error:
+            return f"refuses a request with one ({red.error.partition(': ')[2]})"
+        if red.prompt_tokens:
+            is_seen = red.prompt_tokens > ask(None).prompt_tokens
+        else:
+            is_seen = red.first.text != ask("blue").first.text
+        return None if is_seen else "ignores pictures"
 
     def _check_template_arguments(self, request: Request) -> None:
         """Raise `UnappliedError` unless each of the request's arguments can change a prompt."""

@@ -94,6 +94,18 @@ class LlamaCppProgram(Program):
         response = self._connection.fetch(f"{self._connection.root}/apply-template", body)
         return json_in(response).get("prompt")
 
+    def _properties(self) -> dict[str, Any]:
+        """Return what the server tells of its model, which is nothing if it lacks that route."""
+        query = urllib.parse.urlencode({"model": self._connection.model})
+        return json_in(self._connection.fetch(f"{self._connection.root}/props?{query}", None))
+
+    def _probe_pictures(self, request: Request) -> str | None:
+        """Ask the server first, since it refuses a picture with the status of a crash."""
+        match self._properties():
+            case {"modalities": {"vision": False}}:
+                return "was started without a vision tower (`--mmproj`)"
+        return super()._probe_pictures(request)
+
     def _with_own_reasoning_key(self, turn: Message) -> Message:
         """Move `<think>` text out of an earlier reply, where the local engine does so."""
         if turn["role"] != "assistant":
@@ -110,9 +122,7 @@ class LlamaCppProgram(Program):
     @functools.cached_property
     def _needs_reasoning_field(self) -> bool:
         """Whether the server's template writes reasoning, but does not find it in a content."""
-        query = urllib.parse.urlencode({"model": self._connection.model})
-        response = self._connection.fetch(f"{self._connection.root}/props?{query}", None)
-        template = json_in(response).get("chat_template")
+        template = self._properties().get("chat_template")
         if not template:
             raise UnansweredError(
                 "the server does not show its chat template at /props, so it may misread the "

@@ -12,6 +12,7 @@ from typing import Any
 
 import requests as http
 
+from determined_llm.inference.engines import wire
 from determined_llm.inference.engines.programs.base import (
     Connection,
     Program,
@@ -22,6 +23,7 @@ from determined_llm.inference.engines.programs.base import (
 from determined_llm.inference.engines.programs.llama_cpp import WHOLE_CONTEXT, schema_in
 from determined_llm.inference.requests import Request
 from determined_llm.rendering.messages import REASONING_KEYS, Message, with_call_ids
+from determined_llm.rendering.pictures import MARKER
 from determined_llm.rendering.records import Chat
 from determined_llm.utils.errors import UserError
 
@@ -59,16 +61,23 @@ _OTHER_KEYS = {
 }  # fmt: skip
 _ERROR_OF_A_ROW = re.compile(r'\{"error": ?"(template: |error parsing tool call)')
 _SAVED_STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
+# Ollama puts a turn's next picture where its text has this mark, and then numbers the marks.
+_PICTURE_MARK = "[img]"
+_ANY_PICTURE_MARK = re.compile(r"\[img(-\d+)?\]")
 
 
 class OllamaProgram(Program):
-    """Ollama. `saved_stops` are the stop texts of the model's `Modelfile`."""
+    """Ollama. `saved_stops` are the stop texts of the model's `Modelfile`.
+
+    `has_vision` says whether Ollama lists vision among the model's capabilities.
+    """
 
     gives_one_sample = True
 
-    def __init__(self, connection: Connection, saved_stops: list[str]) -> None:
+    def __init__(self, connection: Connection, saved_stops: list[str], *, has_vision: bool) -> None:
         super().__init__(connection)
         self._saved_stops = saved_stops
+        self._has_vision = has_vision
 
     @classmethod
     def find(cls, connection: Connection) -> "OllamaProgram | None":
@@ -91,7 +100,12 @@ class OllamaProgram(Program):
             )
         # The texts are Go's string literals, which Python reads alike.
         literals = _SAVED_STOP.findall(shown.get("parameters") or "")
-        return cls(connection, [ast.literal_eval(literal) for literal in literals])
+        stops = [ast.literal_eval(literal) for literal in literals]
+        return cls(connection, stops, has_vision="vision" in (shown.get("capabilities") or ()))
+
+    def why_no_pictures(self, request: Request) -> str | None:
+        """Go by the model's capabilities. One without vision would get a mark as text."""
+        return None if self._has_vision else "has no vision tower for this model"
 
     def check(self, request: Request) -> None:
         """Raise `UnappliedError` for a setting that Ollama does not apply to this model."""
@@ -130,6 +144,8 @@ class OllamaProgram(Program):
         if isinstance(prompt, Chat):
             _refuse_if_rewritten(prompt)
             sent["messages"] = _messages(prompt)
+            if request.pictures:
+                _add_pictures(sent["messages"], body["messages"])
             sent["tools"] = prompt.tools
             sent["think"] = _think(body)
             return f"{self._connection.root}/api/chat", sent
@@ -233,6 +249,24 @@ def _messages(chat: Chat) -> list[dict[str, Any]]:
             message["tool_name"] = turn.get("name") or tool_names.get(call_id, "")
         messages.append(message)
     return messages
+
+
+def _add_pictures(messages: list[dict[str, Any]], written: list[dict[str, Any]]) -> None:
+    """Move the pictures of a body's `written` messages into Ollama's, each to its own place."""
+    parts = (part for message in written for part in wire.picture_parts_in(message))
+    for message in messages:
+        text = message["content"]
+        if _ANY_PICTURE_MARK.search(text):
+            raise UnansweredError(f"Ollama would take `{_PICTURE_MARK}` for a picture. Reword it.")
+        urls = [part["image_url"]["url"] for part in itertools.islice(parts, text.count(MARKER))]
+        if not urls:
+            continue
+        message["images"] = [url.partition(",")[2] for url in urls]
+        after_leading = text.lstrip(MARKER)
+        if MARKER in after_leading:
+            message["content"] = text.replace(MARKER, _PICTURE_MARK)
+        else:  # Pictures without a mark come first.
+            message["content"] = after_leading
 
 
 def _reasoning_in(turn: Message) -> object:
