@@ -6,7 +6,7 @@ searcher: {name: single, metric: none}
 hyperparameters:
   task: curate
   input: experiments/support/train.jsonl
-  curate: {exclude: [experiments/support/validation.jsonl]}
+  curate: {exclude: ["experiments/support/validation.jsonl"]}
 
 # The rest matters only on a cluster. See docs/cluster.md.
 environment:

@@ -1,21 +1,27 @@
-"""The task `curate`: each input row is kept, in its order, or is listed with a reason."""
+"""The task `curate`: each input row is kept, in its order, or is listed with a reason.
 
-import collections
+With a `model`, a row is a prompt, and what is kept of it are the model's best answers to it.
+"""
+
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from determined_llm.batch.ledger import Ledger, RowResult, Summary
 from determined_llm.batch.sharing import Batches, Wanted, by_chief, map_rows
-from determined_llm.config.curate import DEFAULT_OUTPUT, dropped_name
+from determined_llm.config.curate import DEFAULT_OUTPUT, dropped_name, report_name
 from determined_llm.config.job import Job
 from determined_llm.curation import reasons
+from determined_llm.curation.examples import report_of
 from determined_llm.curation.places import refuse_output_among_inputs
 from determined_llm.curation.screening import Screen, Verdicts, screening_folder
+from determined_llm.records.curation import CurationReport, curation_status
+from determined_llm.records.report import set_aside_if_edited, write_curation_report
+from determined_llm.records.run_folder import CURATION_FILE
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
+from determined_llm.storage import files
 from determined_llm.utils.console import log
-from determined_llm.utils.errors import UserError
 
 if TYPE_CHECKING:
     from determined_llm.plan import Plan
@@ -24,8 +30,31 @@ _ROWS_IN_BATCH = 64
 
 
 def run(plan: "Plan", trial: Trial) -> None:
-    """Curate with a model that writes the replies. All ranks must call it."""
-    raise UserError("hyperparameters.model: task curate does not use it. Remove it.")
+    """Curate with a model that writes the replies. All ranks must call it.
+
+    The rows are screened first, so that the model answers no row that would be dropped anyway.
+    """
+    from determined_llm.curation.sampling import RejectionSampler  # It imports torch.
+
+    refuse_output_among_inputs(plan.job)
+    store, name = OutputStore.of_file(trial, plan.job.output, DEFAULT_OUTPUT)
+    sampler = RejectionSampler(plan, trial, store, name)
+    screen = Screen(sampler.job)
+    ledger = sampler.output_ledger(by_chief(trial, screen.identity))
+    ledger.list_dropped_in(dropped_name(name))
+    summary = by_chief(trial, lambda: sampler.open_output(ledger))
+    if summary is None:
+        verdicts = screen.run(trial, store, name)
+        steps = sampler.sample(verdicts.kept(), rows_before=verdicts.steps)
+
+        def work(wanted: Wanted) -> Batches:
+            yield from _in_batches(verdicts.dropped(wanted))
+            yield from _in_batches(sampler.outcomes(wanted))
+
+        summary = map_rows(trial, ledger, verdicts.total, work, rows_before=steps)
+    if trial.ranks.is_chief:
+        report = report_of(screen, ledger, summary, sampler.answer_counts())
+        _deliver(trial, store, name, report, summary)
 
 
 def run_without_model(job: Job, trial: Trial) -> None:
@@ -48,7 +77,7 @@ def run_without_model(job: Job, trial: Trial) -> None:
 
         summary = map_rows(trial, ledger, verdicts.total, work, rows_before=verdicts.steps)
     if trial.ranks.is_chief:
-        _deliver(trial, store, name, ledger, summary)
+        _deliver(trial, store, name, report_of(screen, ledger, summary, answers={}), summary)
 
 
 def _kept_rows(
@@ -65,24 +94,36 @@ def _in_batches(results: Iterable[RowResult]) -> Batches:
         yield batch
 
 
-def _deliver(trial: Trial, store: OutputStore, name: str, ledger: Ledger, summary: Summary) -> None:
-    """Report a finished output, and say what was dropped. Only the chief calls it."""
+def _deliver(
+    trial: Trial, store: OutputStore, name: str, report: CurationReport, summary: Summary
+) -> None:
+    """Write a finished output's page, and report its counts. Only the chief calls it."""
     store.remove(screening_folder(name))
-    counts: collections.Counter[str] = collections.Counter()
-    for dropped in ledger.dropped():
-        if dropped.reason == reasons.UNREADABLE and not counts[dropped.reason]:
-            log.warning("The first row that could not be read: %s", dropped.detail)
-        counts[dropped.reason] += 1
+    page = report_name(name)
+    if store.folder:
+        set_aside_if_edited(store.folder / page)
+    with store.writing(page) as path:
+        write_curation_report(path, report)
+    files.write_json(trial.workdir / CURATION_FILE, report)
     metrics = {"outputs": summary.outputs, "dropped": summary.dropped} | summary.counts()
     trial.report("validation", summary.rows, metrics)
-    store.deliver(name)
+    store.deliver(name, beside=[dropped_name(name), page])
     trial.report_progress(1.0)
-    kept = summary.rows - summary.dropped
-    log.info(
-        "Finished: %s of %s rows are kept in %s", f"{kept:,}", f"{summary.rows:,}", ledger.where
-    )
-    if counts:
-        listed = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
-        log.info("Dropped: %s. They are listed in %s/%s", listed, store.where, dropped_name(name))
-    if not kept:
+    _log_counts(report, f"{store.where}/{dropped_name(name)}")
+    log.info("The report is %s/%s", store.where, page)
+
+
+def _log_counts(report: CurationReport, dropped_file: str) -> None:
+    if unreadable := report["examples"].get(reasons.UNREADABLE):
+        log.warning("The first row that could not be read: %s", unreadable[0][0].get("note"))
+    log.info("Finished: %s", curation_status(report))
+    if report["answers"]:
+        log.info("The model's answers: %s.", _listed(report["answers"]))
+    if report["dropped"]:
+        log.info("Dropped: %s. They are listed in %s", _listed(report["dropped"]), dropped_file)
+    if not report["outputs"]:
         log.warning("Every row was dropped, so the output is empty.")
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())

@@ -20,6 +20,7 @@ from tests.pipeline import shrunk
 from tests.support import tiny
 from tests.support.processes import detllm, until
 from tests.support.walks import follow
+from tests.tasks.test_infer import read
 
 
 def submit(cluster, config, template=None):
@@ -92,6 +93,39 @@ def test_a_gate_and_a_second_submission(cluster, tmp_path):
     answers = Experiment(cluster, int(link.rpartition("/")[2])).wait()
     on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{answers.id}", "--to", "rows").ok()
     assert [path.name for path in (tmp_path / "rows").iterdir()] == ["answers.csv"]
+
+
+@pytest.mark.long
+def test_raw_rows_become_a_release(cluster, tmp_path):
+    config = shrunk.raw_to_release(cluster.context, "tiny")
+    driver = submit(cluster, config).wait()
+    metrics = driver.metrics("validation")[-1][1]
+    assert (metrics["stages"], metrics["clean/dropped"], metrics["teach/outputs"]) == (5, 4, 10)
+
+    on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{driver.id}", "--to", "all").ok()
+    fetched = sorted(path.name for path in (tmp_path / "all/teach").iterdir())
+    assert fetched == ["curated.dropped.jsonl", "curated.jsonl", "curated.report.html"]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "all/publish")
+    teach = dict(stages_of(cluster, config))["teach"]
+    page = on_a_laptop(cluster, tmp_path, "report", f"experiment:{teach.id}").ok().stdout
+    assert "Dropped: low reward" in (tmp_path / page.strip()).read_text()
+    submit(cluster, config).wait()
+    assert len(stages_of(cluster, config)) == 5
+
+
+@pytest.mark.long
+def test_curate_is_submitted_with_its_files_and_fetched(cluster, tmp_path):
+    rows = tiny.rows(4)
+    tiny.write_jsonl(tmp_path / "raw.jsonl", [*rows, rows[0]])
+    tiny.write_jsonl(tmp_path / "test.jsonl", rows[1:2])
+    (tmp_path / "own.py").write_text("def keep(row): return row['prompt'][0] != '2'")
+    flags = ("--input", "raw.jsonl", "--exclude", "test.jsonl", "--filter", "own.py:keep")
+    link = on_a_laptop(cluster, tmp_path, "curate", *flags, "--cluster").ok().stdout.strip()
+    job = Experiment(cluster, int(link.rpartition("/")[2])).wait()
+    on_a_laptop(cluster, tmp_path, "fetch", f"experiment:{job.id}", "--to", "rows").ok()
+    assert read(tmp_path / "rows/curated.jsonl") == [rows[0], rows[3]]
+    dropped = read(tmp_path / "rows/curated.dropped.jsonl")
+    assert [line["reason"] for line in dropped] == ["leak", "filtered", "copy"]
 
 
 @pytest.mark.long
