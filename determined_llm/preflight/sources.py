@@ -15,11 +15,12 @@ from determined_llm.data.tokens.accounts import refuse_lost_data, row_remarks, w
 from determined_llm.data.tokens.row_kinds import row_kind
 from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.evaluation.cases import Case
+from determined_llm.evaluation.judge import job_of, refuse_blind_judge
 from determined_llm.evaluation.metrics import MetricSet
 from determined_llm.inference.agents.rehearsal import rehearse_input
 from determined_llm.inference.call_grammar import choice_check
 from determined_llm.inference.inputs import Input
-from determined_llm.inference.settings import completed
+from determined_llm.inference.settings import completed, input_split, why_no_pictures
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.tower_shape import PictureLoad
 from determined_llm.preflight.visibility import Visibility
@@ -142,6 +143,8 @@ class SourceSampler:
             whole_bodies=is_remote,
             to_score=to_score,
             check=choice_check(job, spec),
+            why_no_pictures=why_no_pictures(job, spec),
+            split=input_split(job),
         )
         reading = rows.survey(SAMPLE_ROWS)
         metrics = MetricSet(job.evaluation.metrics)
@@ -149,6 +152,9 @@ class SourceSampler:
         # `requests` takes a filter on row indices. Accept every row, up to the number surveyed.
         requests = list(itertools.islice(rows.requests(lambda _: True), reading.rows))
         metrics.check_references([Case.of_request(request) for request in requests])
+        judge = job.evaluation.judge
+        if judge and self._visibility.open_model_or_none(job_of(judge)):
+            refuse_blind_judge(judge, requests)
         if job.has_environment:  # `reset` gets every column.
             reading.unused_columns = []
         self._notes.append(f"{key}: {reading.describe()}")
