@@ -24,7 +24,7 @@ def shrinking(config, tmp_path, model_dir):
         changes["model.name"] = str(model_dir)
     texts = [{"text": f"{row['prompt']} ตะเกียง เสีย"} for row in tiny.rows(60)]
     rows = ROWS.get(TASKS[task].rows, texts if task == "tokenizer" else tiny.rows(20)) * 2
-    if "agent" in job:
+    if "agent" in job or ("rewards" in job and "input" in job):
         rows = [{"prompt": row["prompt"], "answer": 3} for row in rows]
     if "prompt_template" in job.get("data", {}):
         rows = [

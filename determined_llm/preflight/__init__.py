@@ -7,6 +7,7 @@
 - `memory` says whether the job fits its devices, and which settings would make it fit.
 - `cluster` finds what would fail only on a cluster, and `leaks` what should not be uploaded.
 - `pictures` finds the rows' pictures that a cluster would not see.
+- `rejection` checks the model and the rewards of a `curate` job that samples answers.
 - `needs` says which optional libraries a container must install for a job.
 - `rehearsal` does a trial run of a few training steps, for `--rehearse`. It does load weights.
   `shrinking` makes the small model that it trains in place of a large one.

@@ -36,6 +36,7 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.parallel.sharding import expert_layers
 from determined_llm.plan import Hardware, Plan, make_plan, without_gpu_settings
 from determined_llm.preflight.pictures import PicturesOnCluster
+from determined_llm.preflight.rejection import rejection_steps
 from determined_llm.preflight.sources import SourceSampler
 from determined_llm.preflight.visibility import Visibility
 from determined_llm.tasks.evaluate import check_searcher_metric, check_worst
@@ -91,7 +92,7 @@ class Inspector:
             for key, split, source in sources_of(job):
                 yield from self._source_steps(job, key, split, source)
         if job.curates:
-            yield lambda: self._check_screening(job)
+            yield from self._curation_steps(job)
         elif job.spec.method:
             yield from self._training_steps(job)
         elif "evaluation" in job.spec.optional:
@@ -120,18 +121,24 @@ class Inspector:
         if not job.curates or (job.model and source is job.input):
             yield lambda: self._sources.check(job, key, split, source)
 
-    def _check_screening(self, job: Job) -> None:
-        is_model_missing = job.model is not None and self._visibility.is_model_unavailable(job)
+    def _curation_steps(self, job: Job) -> Iterator[CheckStep]:
+        is_readable = functools.partial(self._is_readable, job)
+        yield lambda: self._check_screening(job, is_readable)
+        if job.model:
+            yield from rejection_steps(job, self._visibility, self._notes, is_readable)
+
+    def _check_screening(self, job: Job, is_readable: Callable[[str], bool]) -> None:
         if job.model:
             job = completed(job, self._visibility.open_model_or_none(job))
-
-        def is_readable(path: str) -> bool:
-            if is_on_hub(path) or self._visibility.is_unavailable(path) or path in self._unreadable:
-                return False
-            # The model may say how the rows are read.
-            return not is_model_missing or bool(job.input and job.input.columns)
-
         self._notes += check_screening(job, is_readable)
+
+    def _is_readable(self, job: Job, path: str) -> bool:
+        """Return whether a source of a `curate` job can be read on this machine."""
+        if is_on_hub(path) or self._visibility.is_unavailable(path) or path in self._unreadable:
+            return False
+        # The model may say how the rows are read.
+        names_columns = bool(job.input and job.input.columns)
+        return names_columns or not self._visibility.is_model_unavailable(job)
 
     def _model_steps(self, job: Job) -> Iterator[CheckStep]:
         other = job.evaluation.against
