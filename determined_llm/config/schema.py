@@ -16,6 +16,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from determined_llm.config.data import ColumnRole
+from determined_llm.config.engines import ENGINES
 from determined_llm.config.fields import enum_of, field_types, section_in
 from determined_llm.config.job import Job
 from determined_llm.config.search import Searcher
@@ -283,6 +284,9 @@ _PICTURES: _JobVariants = {
     "`images.train: projector`": {"images": {"train": "projector"}},
     "`images.train: all`": {"images": {"train": "all"}},
 }
+_WITH_REWARD_MODEL: _JobVariants = {
+    "`grpo` with a reward model": {"task": "grpo", "rewards": {"liked": {"model": "scorer"}}}
+}
 _COMBINATIONS_INTRODUCTION = """# What combines
 
 To see whether a method works with a kind of parallelism or quantization, find their cell.
@@ -299,9 +303,10 @@ def combinations() -> str:
         "Weights, optimizers and parallelism": _pair_table(
             _WEIGHTS | _OPTIMIZERS_AND_KERNELS, _PARALLELISMS
         ),
-        "Pictures and methods": _pair_table(methods, _PICTURES),
+        "Pictures and methods": _pair_table(methods | _WITH_REWARD_MODEL, _PICTURES),
         "Pictures and parallelism": _pair_table(_PARALLELISMS, _PICTURES),
         "Pictures and weights": _pair_table(_WEIGHTS, _PICTURES),
+        "Pictures and engines": _engine_table(),
     }
     parts = [_COMBINATIONS_INTRODUCTION]
     for title, table in tables.items():
@@ -325,6 +330,13 @@ def _pair_table(rows: _JobVariants, columns: _JobVariants) -> str:
     for label, row in rows.items():
         cells = ["yes" if _is_accepted(row, column) else "**no**" for column in columns.values()]
         table.append([label, *cells])
+    return _markdown_table(table)
+
+
+def _engine_table() -> str:
+    table = [["", "Pictures"]]
+    for name, spec in ENGINES.items():
+        table.append([f"`{name}`", "yes" if spec.takes_pictures else "**no**"])
     return _markdown_table(table)
 
 

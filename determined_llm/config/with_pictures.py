@@ -19,6 +19,12 @@ def problems_with_pictures(job: Job) -> list[str]:
     problems = []
     if job.data_task.is_reward_model:
         problems.append("task: a reward model takes no pictures. Train on the pairs with `dpo`.")
+    for name, source in job.rewards.items():
+        if source.model:
+            problems.append(
+                f"rewards.{name}.model: a reward model takes no pictures. Use a `function`, which "
+                "gets them as `images`."
+            )
     if job.parallel.sequence > 1:
         problems.append(
             "parallel.sequence: sequences with pictures cannot be split over slots. Remove it."

@@ -13,7 +13,6 @@ from determined_llm.evaluation.export_proof import require_gguf_head, write_veri
 from determined_llm.models import lineage
 from determined_llm.models.card import model_card
 from determined_llm.models.gguf import Gguf
-from determined_llm.models.hub import raising_if_hub_busy
 from determined_llm.models.loading import ModelSpec, load_tokenizer
 from determined_llm.models.names import is_tokenizer_alone, resolve
 from determined_llm.models.publishing import HubRepository
@@ -71,8 +70,6 @@ def _write_model(
     prepare_for_servers(spec.tokenizer)
     config, notes = write_verified(spec, folder, functools.partial(_finite_copy, job))
     lineage.copy_prompts(spec.location, folder)
-    with raising_if_hub_busy():
-        spec.save_processor(folder)
     if gguf:
         gguf.add_to(folder, spec)
         require_gguf_head(spec, config, folder)

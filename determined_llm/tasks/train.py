@@ -19,6 +19,7 @@ from determined_llm.memory import MemoryEstimate, Shape
 from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import Location
+from determined_llm.models.tower_shape import PictureLoad
 from determined_llm.plan import Plan, make_plan
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder
@@ -81,8 +82,10 @@ def run(plan: Plan, trial: Trial) -> None:
     estimate = None
     if plan.hardware.memory_gb:
         frozen_shapes = [Shape(spec) for spec in frozen.values()]
+        counts = [each.account["counts"] for each in inputs.data.train + inputs.data.validation]
+        pictures = PictureLoad.heaviest([PictureLoad.of_counts(each) for each in counts])
         estimate = MemoryEstimate(
-            plan, Shape(inputs.model, job), inputs.max_length, (), frozen_shapes
+            plan, Shape(inputs.model, job), inputs.max_length, (), frozen_shapes, pictures
         )
     args = build_arguments(plan, training, trial.workdir)
 

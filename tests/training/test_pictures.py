@@ -194,6 +194,7 @@ def test_a_job_refuses_what_its_pictures_do_not_allow(run, tmp_path, model_dir):
     ("changes", "key"),
     [
         ({"task": "reward"}, "task"),
+        ({"task": "grpo", "rewards": {"liked": {"model": "scorer"}}}, "rewards.liked.model"),
         ({"parallel": {"sequence": 2}}, "parallel.sequence"),
         (
             {
