@@ -15,6 +15,7 @@ hyperparameters:
     train: experiments/parcels/train.jsonl
     validation: experiments/parcels/validation.jsonl
   training: {learning_rate: 1e-3, num_train_epochs: 3, warmup_steps: 0.1, eval_strategy: epoch}
+  samples: 3
   evaluation: {metrics: [exact_match]}
   generation: {max_new_tokens: 8}
 

@@ -50,7 +50,8 @@ def test_the_requirements_cover_every_import():
     assert declared <= {name for name, _ in LINES}
     assert set(EXTRAS) <= OPTIONAL_MODULES | COMMON
 
-    common = {name.replace("-", "_") for name in with_their_requirements(COMMON)} | {"ruamel"}
+    common = {name.replace("-", "_") for name in with_their_requirements(COMMON)}
+    common |= {"PIL", "ruamel"}  # Their packages have other names.
     imported = {name.partition(".")[0] for path in PACKAGE.rglob("*.py") for name in imports(path)}
     imported -= {*sys.stdlib_module_names, "determined_llm"}
     # flash_attn is used only where an image has it, and math_verify brings its parser.
