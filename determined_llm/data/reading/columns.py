@@ -1,21 +1,17 @@
-"""Expands nested fields into columns, and rejects rows that contain pictures.
+"""Expands nested fields into columns.
 
 A job names a nested field with dots, as in `columns: {completion: meta.answer}`.
 """
 
 import contextlib
 import json
-import re
 from collections.abc import Collection
 from typing import Any
 
 from determined_llm.data.reading.rows import Row, normal_name
-from determined_llm.utils.errors import UserError
 
 OPENAI_INPUT = ("input.messages", "input.tools")
 """Where OpenAI's preference rows keep their prompt."""
-_PICTURE_COLUMNS = ("image", "images")
-_PICTURE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?)(\?\S*)?$", re.IGNORECASE)
 
 
 def outer_names(dotted_names: Collection[str], names: Collection[str]) -> dict[str, str]:
@@ -73,37 +69,3 @@ def _inner_fields(value: object) -> dict[Any, Any]:
     if isinstance(value, list):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else {}
-
-
-def refuse_pictures(row: Row, unused: Collection[str]) -> None:
-    """Raise `UserError` if a picture is in one of `unused`, the columns that the job ignores.
-
-    A model that got the text alone would learn, or answer, about a picture that it never saw.
-    """
-    for name in unused:
-        if _holds_picture(row, name):
-            raise UserError(
-                f"{row.where}: the field `{name:.40}` holds a picture, and only text can be used. "
-                "Remove such rows, or remove that field if the text stands alone."
-            )
-
-
-def _holds_picture(row: Row, name: str) -> bool:
-    value = row.fields[name]
-    if value in (None, "", "[]", []):
-        return False
-    if normal_name(name) in _PICTURE_COLUMNS:
-        return True
-    first = value[0] if isinstance(value, list) else value
-    if isinstance(first, dict):
-        return "bytes" in first and first.keys() <= {"bytes", "path"}  # As the Hub stores one.
-    if not isinstance(first, str):
-        return False
-    if first.startswith("data:image/"):
-        return True
-    # A picture's file name counts only if the column is named like an image column, or the row has
-    # an `<image>` placeholder. Other columns may mention a file that the text does not depend on,
-    # such as a product's thumbnail.
-    is_file = bool(_PICTURE_FILE.search(first[-300:]))
-    has_picture_name = normal_name(name).startswith(("image", "img", "picture", "photo"))
-    return is_file and (has_picture_name or "<image>" in str(row.fields))
