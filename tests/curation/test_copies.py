@@ -72,7 +72,7 @@ def test_small_edits_make_near_copies_of_every_kind_of_row(tmp_path):
 
 def test_many_edited_copies_of_one_row_are_no_template(tmp_path):
     rows = [{"text": edited(TEMPLATE, 7 * number)} for number in range(40)]
-    rows += [{"text": f"{ANSWER} copy {number}"} for number in range(12)]
+    rows += [{"text": f"{prose(5, 160)} copy {number}"} for number in range(12)]
     rows += [chat(edited(prose(4, 120), 13 * number), ANSWER) for number in range(9)]
     assert curate(tmp_path, rows).kept == [rows[0], rows[40], rows[52]]
 

@@ -201,7 +201,7 @@ def test_a_local_model_and_a_reward_model_on_any_slots_and_after_kills(tmp_path)
     tokenizer.save_pretrained(tmp_path / "rater")
     rows = [{"prompt": row["prompt"], "answer": 3} for row in tiny.rows(9)]
     tiny.write_jsonl(tmp_path / "in.jsonl", rows)
-    sampling = ("model=teacher", "generation={n: 3, temperature: 1, max_new_tokens: 4}")
+    sampling = ("model=teacher", "generation={n: 6, temperature: 1, max_new_tokens: 4}")
     rewards = "rewards={right: {metric: numeric_match, weight: 100}, liked: {model: rater}}"
     job = (*sampling, rewards, "curate={min_reward: 50, best: 2}")
     curate(tmp_path, *job).ok()
@@ -211,7 +211,8 @@ def test_a_local_model_and_a_reward_model_on_any_slots_and_after_kills(tmp_path)
     expected = []
     for row in read(tmp_path / "all.jsonl"):
         chats = []
-        for text in dict.fromkeys(text for text in row["completions"] if "3" in text):
+        answers = zip(row["completions"], row["finish_reasons"], strict=True)
+        for text in dict.fromkeys(text for text, end in answers if "3" in text and end == "stop"):
             chat = [{"role": "user", "content": row["prompt"]}]
             chat.append({"role": "assistant", "content": text})
             ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
@@ -283,8 +284,10 @@ def test_a_teachers_rows_keep_their_pictures_in_another_folder(tmp_path):
     sent = []
 
     def respond(request):
-        sent.append(last_turn(request))
-        return choices("Boxes.")
+        if "What is it?" in str(last_turn(request)):  # The others ask whether it sees pictures.
+            sent.append(last_turn(request))
+        status, body = choices("Boxes.")
+        return status, body | {"usage": {"prompt_tokens": len(request.body)}}
 
     with serving(respond) as url:
         curate(tmp_path, *served(url, 1), output="kept/out.jsonl").ok()

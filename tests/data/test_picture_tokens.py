@@ -116,7 +116,7 @@ def test_tokens_and_pixels_are_those_of_the_familys_processor(spec_of, name, tmp
         ("llava", "llava_next"),
         ("gemma3", "gemma3"),
         ("gemma4", "gemma4_v10"),
-        ("mistral3", "mistral_v2"),
+        ("mistral3", "mistral_medium_3_5_v2"),
         ("qwen2_5_vl", "qwen2_5_vl"),
         ("qwen3_vl", "qwen3_vl"),
         ("qwen3_5", "qwen3_5_think"),
@@ -142,7 +142,7 @@ def test_published_templates_give_the_processors_prompt_before_and_after_saving(
     tools = [
         {"name": "zoom", "description": "d", "parameters": {"type": "object", "properties": {}}}
     ]
-    with_tools = renderer.prompt(chat_of(tmp_path, MESSAGES[:3], tools=tools))
+    with_tools = renderer.prompt(method_rows.without_reply(chat_of(tmp_path, tools=tools)))
     assert len(with_tools.media) == 3 and "zoom" in spec.tokenizer.decode(with_tools.input_ids)
 
     spec.tokenizer.chat_template = renderer.template_to_save(with_tools=True, with_pictures=True)
@@ -176,6 +176,7 @@ def test_text_that_spells_a_pictures_token_stays_text(spec_of, tmp_path, special
         assert learned(spec.tokenizer, example) == f"{spelled}<|im_end|>"
 
 
+@pytest.mark.slow
 def test_an_episodes_next_prompt_keeps_its_pictures_and_gains_new_ones(spec_of, tmp_path):
     renderer = spec_of().renderer()
     turns = chat_of(tmp_path).messages
@@ -195,7 +196,8 @@ def test_an_episodes_next_prompt_keeps_its_pictures_and_gains_new_ones(spec_of, 
 @pytest.mark.slow
 def test_the_images_section_is_applied_and_saved_with_the_model(spec_of, saved, tmp_path):
     spec = spec_of("idefics3", max_pixels=600, processor={"do_image_splitting": False})
-    (picture,) = chat_of(tmp_path, [vision.user_turn("a")], 1).pictures
+    chat = Chat(chat_of(tmp_path, [vision.user_turn("a")], 1).messages[:1])
+    (picture,) = chat.pictures
     folder = shutil.copytree(saved("idefics3"), tmp_path / "model")
     spec.tokenizer.save_pretrained(folder)
     spec.save_processor(folder)
@@ -205,7 +207,7 @@ def test_the_images_section_is_applied_and_saved_with_the_model(spec_of, saved, 
     )
     assert expected["pixel_values"].shape[1] == 1
     for each in (spec, ModelSpec.of(ModelConfig(name=str(folder)))):
-        prompt = each.renderer().prompt(chat_of(tmp_path, [vision.user_turn("a")], 1))
+        prompt = each.renderer().prompt(chat)
         assert prompt.input_ids.tolist() == expected["input_ids"][0].tolist()
         ours = files.picture_inputs(each.pictures, picture)["pixel_values"]
         assert torch.equal(ours, expected["pixel_values"])
@@ -265,6 +267,7 @@ def test_a_picture_counts_by_its_content_and_text_keeps_its_keys(spec_of, tmp_pa
     assert prepared(fresh, text).fingerprint() == with_tower.fingerprint()
 
 
+@pytest.mark.slow
 def test_no_length_cuts_inside_a_picture(spec_of, tmp_path):
     spec = spec_of()
     chat = chat_of(tmp_path)
@@ -283,6 +286,7 @@ def test_no_length_cuts_inside_a_picture(spec_of, tmp_path):
         prepared(spec, path, max_length=last.end)
 
 
+@pytest.mark.slow
 def test_pairs_and_prompts_keep_their_pictures(spec_of, tmp_path):
     spec = spec_of()
     path = write_rows(tmp_path, [1], chosen="a box", rejected="a lamp on a box")
@@ -304,6 +308,7 @@ def test_pairs_and_prompts_keep_their_pictures(spec_of, tmp_path):
         prepared(spec, path, "dpo")
 
 
+@pytest.mark.slow
 def test_prepared_data_holds_no_pixels_and_finds_them_in_parquet_again(spec_of, tmp_path):
     spec = spec_of()
     contents = [vision.write_picture(tmp_path, seed).read_bytes() for seed in range(3)]
@@ -345,6 +350,7 @@ def test_smolvlms_published_processor(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_rows_and_pictures_in_a_bucket(spec_of, tmp_path):
     (folder := tmp_path / "set").mkdir()
     on_disk = prepared(spec_of(), write_rows(folder, [0, 4]))

@@ -147,18 +147,23 @@ def test_smolvlms_published_weights():
     family.assert_matches(family.flat())
 
 
+def positions_of_text(_, example, __):
+    return np.tile(np.arange(len(example.input_ids)), (4, 1))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "fault"),
+    ("name", "place", "fault"),
     [
-        ("gemma3", "determined_llm.forward.picture_proof.see_whole_pictures"),
-        ("qwen2_5_vl", "determined_llm.forward.vision.Vision._positions"),
-        ("qwen3_vl", "determined_llm.forward.vision._decoder_inputs"),
+        ("gemma3", "picture_proof.see_whole_pictures", lambda _: None),
+        ("qwen2_5_vl", "vision.Vision._positions", positions_of_text),
+        ("qwen3_vl", "vision._decoder_inputs", lambda *_: {}),
     ],
+    ids=["causal pictures", "one axis", "no features"],
 )
-def test_the_probe_sees_a_fault_and_the_fallback_is_right(tmp_path, monkeypatch, name, fault):
+def test_the_probe_sees_a_fault_and_the_fallback_is_right(tmp_path, monkeypatch, name, place, fault):
     family = Family(vision.save(tmp_path, name))
-    monkeypatch.setattr(fault, lambda *_: {} if name == "qwen3_vl" else None)
+    monkeypatch.setattr(f"determined_llm.forward.{place}", fault)
     assert make_flat(family.model, 512).reason is None
     forward = FlatForward(family.model, CPU)
     assert "its logits differ" in prove_pictures(forward)

@@ -268,7 +268,7 @@ def test_a_sampled_placeholder_is_text_beside_a_picture(opened):
     token = family.spec.pictures.token_id
 
     def favour(_, __, logits):
-        logits[..., token] += 4 * logits.std()
+        logits[..., token] += 5
 
     family.model.get_output_embeddings().register_forward_hook(favour)
     answers = family.assert_is_generate(family.engine(2), PROMPTS[:5])

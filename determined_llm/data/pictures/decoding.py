@@ -106,7 +106,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         background = Image.new("RGBA", image.size, _WHITE)
         image = Image.alpha_composite(background, image.convert("RGBA"))
-    rgb = image if image.mode == "RGB" else image.convert("RGB")
+    rgb = image.convert("RGB")
     rgb.info = {}  # No metadata, such as where a photo was taken, reaches a server or a page.
     return rgb
 
