@@ -85,8 +85,15 @@ class PictureProbe:
             causal_lm(**inputs, use_cache=False)
         return seen[0]
 
-    def check_padded(self, sequences: Sequence[Example]) -> None:
-        """Raise `Unsuitable` unless the padded pass is right. The example is the last sequence."""
+    def check_padded(self, before: Sequence[Example] = ()) -> None:
+        """Raise `Unsuitable` unless the padded pass is right, with the example in its last row.
+
+        The example's last token is changed, which no compared token may see. A model that lets a
+        reply see its later tokens would learn to copy them.
+        """
+        ids = self.example.input_ids.copy()
+        ids[-1] = ids[-2]
+        sequences = [*before, self.example._replace(input_ids=ids)]
         inputs = self.vision.on_device(padded_inputs(sequences))
         del inputs["labels"]
         check = self.check
@@ -120,16 +127,12 @@ def prove_features(sample: PictureProbe, together: bool) -> str | None:
     vision = sample.vision
     causal_lm = vision.causal_lm
     vision.places_features = True
-    reason = probe.failure_reason(
-        causal_lm, lambda: sample.check_padded([sample.example]), together
-    )
+    reason = probe.failure_reason(causal_lm, sample.check_padded, together)
     if not reason:
         return None
     vision.places_features = False
-    after_text = [*probe_examples(causal_lm, (3,)), sample.example]
-    if failure := probe.failure_reason(
-        causal_lm, lambda: sample.check_padded(after_text), together
-    ):
+    text = probe_examples(causal_lm, (3,))
+    if failure := probe.failure_reason(causal_lm, lambda: sample.check_padded(text), together):
         raise UserError(
             f"{causal_lm.name_or_path or 'This model'} cannot be given pictures here. On a sample "
             f"picture, {failure}. Check `images.processor`, or name another model."

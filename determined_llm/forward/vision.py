@@ -118,6 +118,7 @@ class Vision:
         """How many pictures the tower has encoded for `read`."""
         self.towers = list(map(causal_lm.get_submodule, multimodal.picture_towers(causal_lm)))
         """The outermost modules of the tower and its projector."""
+        self._holders = multimodal.tower_holders(causal_lm)
         self._lookahead = Lookahead(functools.partial(picture_inputs, processor))
         self._rope_index = getattr(causal_lm.base_model, "get_rope_index", None)
 
@@ -125,6 +126,8 @@ class Vision:
         """Yield the weights of the tower and its projector."""
         for module in self.towers:
             yield from module.parameters()
+        for module in self._holders:
+            yield from module.parameters(recurse=False)
 
     @property
     def is_frozen(self) -> bool:

@@ -66,6 +66,16 @@ def picture_towers(model: PreTrainedModel) -> list[str]:
     return [name for name in towers_of(model) if not any(word in name for word in _WORDS_FOR_SOUND)]
 
 
+def tower_holders(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """Return the modules of which the towers for pictures are children.
+
+    A weight of a holder's own counts as the projector's, since it goes into a picture's features.
+    One is the embedding with which LLaVA-NeXT ends a row of patches.
+    """
+    names = dict.fromkeys(name.rpartition(".")[0] for name in picture_towers(model))
+    return [model.get_submodule(name) for name in names]
+
+
 def encoder_name(model: PreTrainedModel) -> str | None:
     """Return the name of the encoder of pictures, or None if they go straight to a projector."""
     encoder = model.get_encoder("image")
@@ -117,6 +127,10 @@ def freeze_towers(model: PreTrainedModel, train: str, resumed_from: Path | None)
     for name in towers_of(model):
         for weight in model.get_submodule(name).parameters():
             if weight not in trained:
+                weight.requires_grad_(False)
+    if train == "none":
+        for holder in tower_holders(model):
+            for weight in holder.parameters(recurse=False):
                 weight.requires_grad_(False)
 
 

@@ -58,6 +58,12 @@ class Placeholders:
                 "vision-language model. If the text stands alone, remove the pictures, or ignore "
                 "a column of them with `columns: {image: none}`."
             )
+        if len(pictures) > 1 and not self.processor.takes_several:
+            raise UserError(
+                f"{where}: it has {len(pictures)} pictures, and this model can be given only one "
+                "here, since its processor prepares several in another way. Keep one, or name "
+                "another model."
+            )
         for picture in pictures:
             self._shape_of(self.processor.placeholder(picture, where))
 

@@ -169,6 +169,20 @@ class PictureProcessor:
         parts = [own, processor["image_processor"], backend, self.settings.max_pixels]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
+    @functools.cached_property
+    def takes_several(self) -> bool:
+        """Whether the processor gives a picture the same tokens beside another as alone.
+
+        We prepare each picture alone. LLaVA-OneVision's processor cuts only a lone one into tiles.
+        """
+        processor = self.loaded()
+        sizes = [_SAMPLE_SIZE, _SAMPLE_SIZE[::-1]]
+        try:
+            together = self._replacements(processor, sizes, self._quick_settings)
+            return together == [self._placeholders(size) for size in sizes]
+        except _PROCESSOR_ERRORS:
+            return False
+
     def placeholder(self, picture: Picture, where: str) -> str:
         """Return the text of all the tokens that stand for a picture. It depends on size alone.
 
@@ -191,7 +205,7 @@ class PictureProcessor:
         one picture. `data.pictures.files.picture_inputs` also opens the picture.
         """
         image = scaled_down(image, self.settings.max_pixels)
-        outputs = self._call(self.loaded(), image, self.settings.processor, return_tensors="pt")
+        outputs = self._call(self.loaded(), [image], self.settings.processor, return_tensors="pt")
         return {name: value for name, value in outputs.items() if name not in _PER_TOKEN}
 
     def token_types(self, input_ids: np.ndarray) -> dict[str, np.ndarray]:
@@ -266,8 +280,9 @@ class PictureProcessor:
         """Run the processor on a sample, and see whether `_QUICKEST` gives the same tokens."""
         settings = self.settings.processor
         try:
-            expected = self._replacement(processor, _SAMPLE_SIZE, settings)
-            self._sample = self._call(processor, _blank(_SAMPLE_SIZE), settings)
+            expected = self._replacements(processor, [_SAMPLE_SIZE], settings)
+            images = [_blank(_SAMPLE_SIZE)]
+            self._sample = self._call(processor, images, settings, add_special_tokens=False)
         except Exception as error:  # Its checks of settings share no base class with the rest.
             if not settings:
                 raise self._unsupported(f"its processor fails: {first_line(error)}") from None
@@ -279,12 +294,16 @@ class PictureProcessor:
             raise self._unsupported("its processor and its config name different image tokens")
         if processor.image_token not in self.tokens:
             raise self._unsupported("its tokenizer lacks the processor's token for pictures")
+        (placeholder_ids,) = processor.tokenizer(expected, add_special_tokens=False)["input_ids"]
+        (own_ids,) = np.asarray(self._sample["input_ids"]).tolist()
+        if own_ids[-len(placeholder_ids) :] != placeholder_ids:  # PaliGemma's adds to the prompt.
+            raise self._unsupported("its processor also changes the text that follows a picture")
         self._quick_settings = settings | _QUICKEST
         try:
-            is_same = self._replacement(processor, _SAMPLE_SIZE, self._quick_settings) == expected
+            quick = self._replacements(processor, [_SAMPLE_SIZE], self._quick_settings)
         except _PROCESSOR_ERRORS:
-            is_same = False
-        if not is_same:
+            quick = None
+        if quick != expected:
             self._quick_settings = settings
 
     def _unsupported(self, reason: str) -> UserError:
@@ -293,18 +312,22 @@ class PictureProcessor:
         )
 
     def _placeholder_of_size(self, size: tuple[int, int]) -> str:
-        return self._replacement(self.loaded(), size, self._quick_settings)
+        return self._replacements(self.loaded(), [size], self._quick_settings)[0]
 
-    def _replacement(self, processor: Any, size: tuple[int, int], settings: dict[str, Any]) -> str:
-        outputs = self._call(
-            processor, _blank(size), settings, return_text_replacement_offsets=True
-        )
-        return str(outputs["text_replacement_offsets"][0][0]["replacement"])
+    def _replacements(
+        self, processor: Any, sizes: list[tuple[int, int]], settings: dict[str, Any]
+    ) -> list[str]:
+        """Return the placeholders of pictures of these sizes, in one text."""
+        images = [_blank(size) for size in sizes]
+        outputs = self._call(processor, images, settings, return_text_replacement_offsets=True)
+        return [str(each["replacement"]) for each in outputs["text_replacement_offsets"][0]]
 
     @staticmethod
-    def _call(processor: Any, image: "Image", settings: dict[str, Any], **options: Any) -> Any:
-        text = [str(processor.image_token)]
-        return processor(images=[[image]], text=text, images_kwargs=dict(settings), **options)
+    def _call(
+        processor: Any, images: list["Image"], settings: dict[str, Any], **options: Any
+    ) -> Any:
+        text = [str(processor.image_token) * len(images)]
+        return processor(images=[images], text=text, images_kwargs=dict(settings), **options)
 
     def _with_settings(self) -> dict[str, Any]:
         """Return the processor's saved form, with `images.processor` applied to it."""

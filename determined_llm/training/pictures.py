@@ -23,6 +23,7 @@ from determined_llm.utils.errors import UserError, raise_problems
 
 # These entries of a model's config have no effect on its tower.
 _NOT_THE_TOWERS = ("text_config", "_name_or_path", "architectures", "quantization_config")
+_SCALARS = ("scaling", "variance_epsilon")
 
 
 def refuse_unsupported(job: Job, inputs: Inputs) -> None:
@@ -103,6 +104,7 @@ def _tower_digest(plan: Plan, vision: Vision) -> str:
     """Return a hash of all that decides a picture's features, down to their rounding."""
     causal_lm = vision.causal_lm
     config = causal_lm.config.to_dict()
+    modules = [module for tower in vision.towers for module in tower.modules()]
     description = [
         {name: value for name, value in config.items() if name not in _NOT_THE_TOWERS},
         vision.processor.digest,
@@ -110,7 +112,9 @@ def _tower_digest(plan: Plan, vision: Vision) -> str:
         [plan.dims.backend, plan.precision.mixed],
         [plan.job.training.get("tf32"), plan.job.base_model.attention],
         _describe_device(plan.device),
-        ["forward" in vars(module) for tower in vision.towers for module in tower.modules()],
+        ["forward" in vars(module) for module in modules],
+        # An adapter's scale and a norm's epsilon are in neither the weights nor the tower's config.
+        [getattr(module, name, None) for module in modules for name in _SCALARS],
     ]
     digest = xxhash.xxh3_128(json.dumps(description, sort_keys=True, default=str).encode())
     buffers = [buffer for tower in vision.towers for buffer in tower.buffers()]

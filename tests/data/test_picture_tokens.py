@@ -29,6 +29,7 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.rendering.records import IGNORE, Chat
 from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.rendering.serving import prepare_for_servers
+from determined_llm.rendering.templates import with_fixed_date
 from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError
 from tests.data.test_shards import s3
@@ -127,7 +128,7 @@ def test_published_templates_give_the_processors_prompt_before_and_after_saving(
 ):
     spec = spec_of(name)
     own = vision.processor(name)
-    own.chat_template = (TRL_TEMPLATES / f"{template}.jinja").read_text()
+    own.chat_template = with_fixed_date((TRL_TEMPLATES / f"{template}.jinja").read_text())
     spec.tokenizer.chat_template = own.chat_template
     renderer = spec.renderer()
     prompt, _ = assert_prompt_is_the_processors(renderer, own, tmp_path)
@@ -150,6 +151,19 @@ def test_published_templates_give_the_processors_prompt_before_and_after_saving(
     own.chat_template = spec.tokenizer.chat_template
     again, _ = assert_prompt_is_the_processors(spec.renderer(), own, tmp_path)
     assert again.key() == prompt.key()
+
+
+@pytest.mark.slow
+def test_a_processor_that_does_more_than_replace_each_picture_is_refused(spec_of, tmp_path):
+    renderer = spec_of("llava_onevision").renderer()
+    asked = [vision.user_turn("what is this")]
+    expected = vision.plain_inputs(vision.processor("llava_onevision"), asked, [vision.picture(0)])
+    prompt = renderer.prompt(Chat(chat_of(tmp_path, asked, 1).messages[:1]))
+    assert prompt.input_ids.tolist() == expected["input_ids"][0].tolist()
+    with pytest.raises(UserError, match="line 3: it has 3 pictures, and this model can be given"):
+        renderer.prompt(chat_of(tmp_path), "line 3")
+    with pytest.raises(UserError, match="also changes the text that follows a picture"):
+        spec_of("paligemma").pictures.loaded()
 
 
 def test_a_template_that_knows_no_pictures_gets_them_and_is_saved_so(spec_of, tmp_path):

@@ -95,7 +95,9 @@ class Family:
         return own
 
 
-@pytest.mark.parametrize("name", tiny.slow_except(["gemma3", "qwen3_vl"], vision.FAMILIES))
+@pytest.mark.parametrize(
+    "name", tiny.slow_except(["gemma3", "qwen3_vl"], [*vision.FAMILIES, *vision.RELATIVES])
+)
 def test_the_flat_pass_gives_the_models_own_results(tmp_path, name):
     family = Family(vision.save(tmp_path, name))
     forward = family.flat()
@@ -161,7 +163,9 @@ def positions_of_text(_, example, __):
     ],
     ids=["causal pictures", "one axis", "no features"],
 )
-def test_the_probe_sees_a_fault_and_the_fallback_is_right(tmp_path, monkeypatch, name, place, fault):
+def test_the_probe_sees_a_fault_and_the_fallback_is_right(
+    tmp_path, monkeypatch, name, place, fault
+):
     family = Family(vision.save(tmp_path, name))
     monkeypatch.setattr(f"determined_llm.forward.{place}", fault)
     assert make_flat(family.model, 512).reason is None
@@ -177,6 +181,29 @@ def test_a_model_that_fails_in_every_way_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("determined_llm.forward.vision.Vision.token_types", lambda *_: {})
     with pytest.raises(UserError, match="cannot be given pictures here"):
         prove_pictures(PaddedForward(family.model, CPU))
+
+
+@pytest.mark.slow
+def test_a_model_whose_text_sees_later_tokens_is_refused(tmp_path):
+    family = Family(vision.save(tmp_path, "llava"), chats=[])
+    for layer in family.model.get_decoder().layers:
+        layer.self_attn.is_causal = False
+    family.model.config.text_config.is_causal = False
+    with pytest.raises(UserError, match=r"cannot be given pictures here.* its logits differ"):
+        prove_pictures(PaddedForward(family.model, CPU))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("train", ["none", "projector"])
+def test_a_weight_beside_the_tower_learns_only_with_the_projector(tmp_path, train):
+    """It goes into the features, so kept ones would go stale if it learned."""
+    family = Family(vision.save(tmp_path, "llava_next"), chats=CHATS[2:3])
+    for model in (family.model, family.reference):
+        multimodal.freeze_towers(model, train, None)
+    newline = family.model.model.image_newline
+    assert newline.requires_grad == (train == "projector")
+    assert any(weight is newline for weight in vision_of(family.model).weights())
+    family.assert_matches(family.flat())
 
 
 @pytest.mark.slow

@@ -72,8 +72,29 @@ _TOKENS = {
     "qwen3_5": _QWEN,
 }  # fmt: skip
 
+_TOKENS["smolvlm"] = _TOKENS["idefics3"]
+
 FAMILIES = tuple(_TOKENS)
-"""SmolVLM's published models are of the type `idefics3`."""
+"""The first SmolVLM's published models are of the type `idefics3`, and SmolVLM2's `smolvlm`."""
+
+_TOKENS |= {
+    "qwen2_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
+    "llava_next": _TOKENS["llava"],
+    "llava_onevision": ("<image>", {"image_token": "<image>", "video_token": "<video>"}),
+    "internvl": (
+        "<IMG_CONTEXT>",
+        {
+            "image_token": "<IMG_CONTEXT>", "context_image_token": "<IMG_CONTEXT>",
+            "start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>",
+        },
+    ),
+    "paligemma": _TOKENS["llava"],
+}  # fmt: skip
+
+RELATIVES = ("qwen2_vl", "qwen3_vl_moe", "llava_next", "internvl")
+"""Further families that work by their kind. `llava_onevision` and `paligemma` have limits."""
+_GRIDS = [[16, 32], [32, 16], [32, 32]]
 
 
 def tokenizer(name):
@@ -86,7 +107,7 @@ def tokenizer(name):
         chat_template=_TEMPLATE.replace("MARKER", marker),
         extra_special_tokens=dict(named),
     )
-    if name == "idefics3":
+    if name in ("idefics3", "smolvlm"):
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         built.add_tokens(tiles, special_tokens=True)
     return built
@@ -101,6 +122,16 @@ def processor(name):
             size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
         )
         return transformers.Idefics3Processor(images, image_seq_len=4, **shared)
+    if name == "smolvlm":
+        images = transformers.SmolVLMImageProcessor(
+            size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+        )
+        videos = transformers.SmolVLMVideoProcessor()
+        return transformers.SmolVLMProcessor(
+            images, video_processor=videos, image_seq_len=4, **shared
+        )
+    if name in _OTHER_PROCESSORS:
+        return _OTHER_PROCESSORS[name](shared)
     if name == "llava":
         images = transformers.CLIPImageProcessor(
             size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}
@@ -136,8 +167,41 @@ def processor(name):
     if name == "qwen2_5_vl":
         videos = transformers.Qwen2VLVideoProcessor()
         return transformers.Qwen2_5_VLProcessor(images, video_processor=videos, **shared)
+    if name == "qwen2_vl":
+        videos = transformers.Qwen2VLVideoProcessor()
+        return transformers.Qwen2VLProcessor(images, video_processor=videos, **shared)
     videos = transformers.Qwen3VLVideoProcessor()
     return transformers.Qwen3VLProcessor(images, video_processor=videos, **shared)
+
+
+_SQUARE = {"height": 16, "width": 16}
+_OTHER_PROCESSORS = {
+    "llava_next": lambda shared: transformers.LlavaNextProcessor(
+        transformers.LlavaNextImageProcessor(
+            size={"shortest_edge": 16}, crop_size=_SQUARE, image_grid_pinpoints=_GRIDS
+        ),
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        **shared,
+    ),
+    "llava_onevision": lambda shared: transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(size=_SQUARE, image_grid_pinpoints=_GRIDS),
+        video_processor=transformers.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        **shared,
+    ),
+    "internvl": lambda shared: transformers.InternVLProcessor(
+        transformers.GotOcr2ImageProcessor(size=_SQUARE, max_patches=4),
+        video_processor=transformers.InternVLVideoProcessor(),
+        image_seq_length=4,
+        **shared,
+    ),
+    "paligemma": lambda shared: transformers.PaliGemmaProcessor(
+        transformers.SiglipImageProcessor(size=_SQUARE, image_seq_length=16), **shared
+    ),
+}
 
 
 def _rotary(sections):
@@ -189,6 +253,33 @@ _SHAPES = {
         | _rotary({"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}),
         _QWEN_TOWER | {"num_position_embeddings": 16},
         {},
+    ),
+    "smolvlm": ({"model_type": "llama"}, _VIT, {"scale_factor": 2}),
+    "qwen2_vl": (
+        _rotary({"mrope_section": [2, 1, 1]}),
+        {"depth": 2, "num_heads": 2, "embed_dim": 16, "hidden_size": 32},
+        {},
+    ),
+    "qwen3_vl_moe": (
+        families.FAMILIES["qwen3_moe"] | _rotary({"mrope_section": [2, 1, 1]}),
+        _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+        {},
+    ),
+    "llava_next": (
+        {"model_type": "llama"},
+        _VIT | {"model_type": "clip_vision_model"},
+        {"image_grid_pinpoints": _GRIDS},
+    ),
+    "llava_onevision": (
+        {"model_type": "qwen2"},
+        _VIT | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        {"image_grid_pinpoints": _GRIDS},
+    ),
+    "internvl": ({"model_type": "qwen2"}, _VIT, {"image_seq_length": 4}),
+    "paligemma": (
+        {"model_type": "gemma", "vocab_size": 1600},  # Its processor adds over 1,000 tokens.
+        _VIT | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        {"projection_dim": 32, "hidden_size": 32},
     ),
 }  # fmt: skip
 
