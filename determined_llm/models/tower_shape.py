@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from determined_llm.models import multimodal
 from determined_llm.rendering.example import Example
 
-_PIXEL_BYTES = 3 * 4  # Three colours in fp32.
+_FP32_BYTES = 4
+_PIXEL_BYTES = 3 * _FP32_BYTES  # A pixel has three colours.
 _USUAL_PATCH_SIDE = 16
 # Families have these names for the side of the square of patches that makes one token.
 _MERGED_SIDES = ("scale_factor", "spatial_merge_size", "pooling_kernel_size")
@@ -73,12 +74,15 @@ class TowerShape:
         ) ** 2 * _PIXEL_BYTES
         self._patches_per_token = _patches_per_token(model.config)
         self._outputs = 0  # The output features per patch, summed over the encoder's linear layers.
+        self._rms_norms = 0
         encoder = multimodal.encoder_name(model) if in_towers else None
         if encoder:
             in_projectors = _weights_in(model, multimodal.projector_names(model))
             for layer in model.get_submodule(encoder).modules():
                 if isinstance(layer, torch.nn.Linear) and layer.weight not in in_projectors:
                     self._outputs += layer.out_features
+                elif type(layer).__name__.endswith("RMSNorm"):
+                    self._rms_norms += 1
 
     def working_bytes(self, largest: int, tokens: int, width: int, *, recomputes: bool) -> float:
         """Return the bytes of the pixels and the activations, while a micro-batch runs.
@@ -88,6 +92,8 @@ class TowerShape:
         """
         # As in the language model, a block has about two tensors for each linear layer's output.
         block = 2 * self._outputs / self._blocks * width
+        # Such a norm also keeps its input in fp32. Gemma 4 has seven of them in a block.
+        block += self._rms_norms / self._blocks * self._hidden_size * _FP32_BYTES
         one_tensor = self._hidden_size * width
         # The tower takes one picture at a time, and what does not learn keeps nothing of it.
         passing = largest * (self._pixel_bytes + block)

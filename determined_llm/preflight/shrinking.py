@@ -68,8 +68,9 @@ def _shrink_with_towers(config: PreTrainedConfig) -> None:
     text = config.get_text_config()
     sizes = _text_sizes(text)
     # The heads keep their width, since positions with several axes divide it in fixed parts.
-    if sizes.pop("head_dim", None) is None:
-        head_width = text.hidden_size // text.num_attention_heads
+    sizes.pop("head_dim", None)
+    head_width = text.hidden_size // text.num_attention_heads
+    if text.to_dict().get("head_dim") in (None, head_width):
         sizes |= {"hidden_size": _HEADS * head_width, "num_attention_heads": _HEADS}
         sizes |= _where_set(text, {"num_key_value_heads": _HEADS})
     text.update(sizes)

@@ -123,10 +123,10 @@ def test_check_wants_each_picture_uploaded_or_mounted(work, rows_file):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_job_with_pictures_is_rehearsed(work, tmp_path):
     shutil.rmtree(tmp_path / "mine")
-    flags = ("--rehearse", "--config", "generation.max_new_tokens=2")
-    result = detllm("check", "const.yaml", *flags, cwd=work).ok()
+    result = detllm("check", "const.yaml", "--rehearse", cwd=work).ok()
     assert "shrunken" in result.stderr and "Rehearsed 4 steps" in result.stdout
 
 
@@ -195,5 +195,4 @@ def test_the_estimate_is_near_what_a_learning_tower_keeps(tmp_path, name):
     job = job_of(folder, images={"train": "all"})
     tower = Shape(ModelSpec.for_job(job), job).tower
     ratio = tower.working_bytes(tokens, tokens, 4, recomputes=False) / sum(saved.values())
-    print(name, ratio)
     assert 0.6 < ratio < 2
