@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import xxhash
@@ -20,6 +21,8 @@ from determined_llm.rendering.records import Chat, Pair, Text, Tokens
 _ORIGIN_COLUMN = re.compile(
     rf"{ID_COLUMN}|(.*_)?(url|source|date|time|timestamp)|meta(data)?|unnamed:_\d+|"
 )
+# These hold a question's options, which count however short they are.
+_CHOICE_COLUMN = re.compile(r"[a-j]|(choice|option|ending|candidate)(s|_?[a-j]|_?\d+)")
 _PROSE = re.compile(r"[^\W\d]\s+[^\W\d]|[^\0-\x7f]")
 _FRAME_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 
@@ -29,7 +32,7 @@ class RowContent(NamedTuple):
 
     frame: int
     """A hash of all that must be equal even in near copies: the system prompt, the speakers, the
-    tools and their calls, the pictures, and the label."""
+    tools and their calls, the pictures, the label, and a question's options."""
     body: str
     """A document's text, or all that is said in a chat before its last reply."""
     replies: tuple[str, ...]
@@ -41,6 +44,11 @@ class RowContent(NamedTuple):
     def parts(self) -> tuple[str, ...]:
         """All the texts."""
         return (self.body, *self.replies)
+
+    @property
+    def whole(self) -> str:
+        """All the texts as one, by which the similarity of two rows is measured."""
+        return " ".join(self.parts)
 
     def key(self) -> int:
         """Return a 64-bit hash, which exact copies share."""
@@ -77,10 +85,11 @@ def content_of(read: ReadRow) -> RowContent:
     # The other columns of a prompt are for rewards or a template, so each may be what matters.
     is_prompt = not (is_document or replies)
     for name, value in _other_columns(read):
-        if is_prompt or name == "label":
+        is_choice = not is_document and _CHOICE_COLUMN.fullmatch(name)
+        if is_prompt or is_choice or name == "label":
             frame.append([name, fold(str(value))])
-        elif isinstance(value, str) and _PROSE.search(value):
-            replies.append(fold(value))
+        elif prose := " ".join(_prose_in(value)):
+            replies.append(fold(prose))
     frame_text = f"{is_document} {len(replies)} {_FRAME_ENCODER.encode(frame) if frame else ''}"
     for text in (frame_text, body, *replies):
         check_characters(text, read.row.where)
@@ -120,6 +129,17 @@ def _frame_of(turn: Message) -> list[object]:
     frame += [call["function"] for call in turn.get("tool_calls", ())]  # A call's id is arbitrary.
     frame += [picture.digest for picture in turn.get("pictures", ())]
     return frame
+
+
+def _prose_in(value: object) -> Iterator[str]:
+    """Yield the texts of more than a word that a column holds, also inside lists and objects."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _prose_in(item)
+    elif isinstance(value, str) and _PROSE.search(value):
+        yield value
 
 
 def _other_columns(read: ReadRow) -> list[tuple[str, Any]]:

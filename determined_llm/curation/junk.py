@@ -34,11 +34,12 @@ def flaw_in_row(read: ReadRow, survey: InputSurvey) -> str | None:
         return None
     if all(turn["role"] in ("system", "assistant") for turn in chat.messages):
         return EMPTY
-    if not survey.with_reply:  # The rows are prompts, whose earlier replies are not learned.
+    if survey.holds_only_prompts:  # Their earlier replies are not learned.
         return _first_flaw(chat.messages[-1:], may_be_empty=True)
     replies = [turn for turn in chat.messages if turn["role"] == "assistant"]
     if not replies:
-        return EMPTY if 2 * survey.with_reply >= survey.readable else None
+        # The leaderboard's rows that expect no call have no reply, and rewards score them.
+        return EMPTY if survey.expects_reply and not read.is_from_leaderboard else None
     flaw = _first_flaw([turn for turn in replies if _is_learned(turn)], may_be_empty=False)
     flaw = flaw or (CUT if read.is_truncated else None)
     return None if flaw and read.is_bad_example else flaw

@@ -1,16 +1,19 @@
 """Finds the rows that would leak a test set into training, by the rule of `evaluate`."""
 
-from collections.abc import Collection
+import io
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from determined_llm.config.job import Job
 from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.long_texts import text_pieces
 from determined_llm.data.reading.sources import OpenSource, open_source
 from determined_llm.data.tokens.digests import source_identity
 from determined_llm.data.tokens.origins import Origin, prompt_keys
 from determined_llm.data.tokens.overlap import read_origins, telling_keys
 from determined_llm.inference.inputs import template_of
+from determined_llm.rendering.records import Text
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import Outage, UserError
 
@@ -27,6 +30,7 @@ class ExcludedSets:
         self._opened: list[OpenSource] = []
         self._readings: list[tuple[OpenSource, Layouts, bool]] = []
         self._places: dict[int, str] = {}
+        self._has_text_files = False
         for index, source in enumerate(job.curate.exclude):
             key = f"hyperparameters.curate.exclude.{index}"
             opened = open_source(source, key, "test")
@@ -43,11 +47,19 @@ class ExcludedSets:
 
     def find(self, read: ReadRow) -> str | None:
         """Return the file and place of an excluded row whose prompt this row asks, or None."""
-        if self._places and read.record:
-            for key in prompt_keys(read.record, read.bare_prompt):
+        if self._places:
+            for key in self._keys_of(read):
                 if key in self._places:
                     return self._places[key]
         return None
+
+    def _keys_of(self, read: ReadRow) -> Iterator[int]:
+        if read.record:
+            yield from prompt_keys(read.record, read.bare_prompt)
+        # A long text file is known by the keys of its pieces, so a text is cut in the same way.
+        if self._has_text_files and isinstance(read.record, Text):
+            for piece in text_pieces(io.StringIO(read.record.text), read.row.where):
+                yield from prompt_keys(Text(piece.text))
 
     def rows_at(self, places: Collection[str]) -> dict[str, dict[str, Any]]:
         """Return the fields of the excluded rows at some of the places that `find` gave."""
@@ -61,6 +73,7 @@ class ExcludedSets:
     def _add(self, opened: OpenSource) -> bool:
         """Note a set's prompts, in each way that `evaluate` may read it. Say if it has any."""
         has_text_files = any(format_of(path) == "text" for path in opened.paths)
+        self._has_text_files |= has_text_files
         has_prompts = False
         for lines_are_prompts in (False, True) if has_text_files else (False,):
             origins = self._origins(opened, lines_are_prompts)

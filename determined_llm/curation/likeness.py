@@ -14,7 +14,7 @@ from determined_llm.curation.content import RowContent
 from determined_llm.curation.shingles import PADDING, SHINGLE_TOKENS, scrambled, shingles_of
 
 _LEAST_SIMILARITY = 0.8
-_LEAST_SIMILARITY_OF_REPLIES = 0.7
+_LEAST_SIMILARITY_OF_REPLIES = 0.6
 _MOST_NEW_SHARE_OF_PROMPT = 0.25
 _SHORT_REPLY_CHARACTERS = 80
 _SHORT_DOCUMENT_CHARACTERS = 1000
@@ -33,8 +33,9 @@ class Shingled:
         self._shingles = shingles_of(content.parts)
         self.parts = [self._shingles.of_text(index) for index in range(len(content.parts))]
         """The padded shingles of each part, in order."""
-        self.distinct = np.unique(self._shingles.unpadded().hashes)
-        """The set of all parts' shingles, sorted."""
+        whole = shingles_of([content.whole]) if content.replies else self._shingles
+        self.distinct = np.unique(whole.unpadded().hashes)
+        """The set of the whole row's shingles, sorted."""
 
     @functools.cached_property
     def distinct_padded(self) -> np.ndarray:

@@ -19,6 +19,7 @@ from determined_llm.data.reading.rows import (
 )
 from determined_llm.data.reading.sources import open_source
 from determined_llm.data.reading.tables import describe_joined_lines
+from determined_llm.data.reading.turns import conversation
 from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.inputs import template_of
 from determined_llm.rendering.records import Chat, Pair, Record
@@ -36,8 +37,20 @@ class InputSurvey:
     rows: int = 0
     readable: int = 0
     """The number of sampled rows that hold a record."""
+    chats: int = 0
+    """The number of sampled rows that are chats, pairs or prompts."""
     with_reply: int = 0
-    """The number of sampled rows that end with a reply which is not empty."""
+    """The number of those that end with a reply which is not empty."""
+
+    @property
+    def holds_only_prompts(self) -> bool:
+        """Whether the sample has chats, and none of them has a reply."""
+        return bool(self.chats) and not self.with_reply
+
+    @property
+    def expects_reply(self) -> bool:
+        """Whether the sample has chats, and at least half of them have a reply."""
+        return bool(self.chats) and 2 * self.with_reply >= self.chats
 
 
 class CurateInput:
@@ -80,7 +93,9 @@ class CurateInput:
             return self._read_prompt(row)
         try:
             read = self._with_replies.read(row)
-            return self._with_replies.read(row, as_pair=True) if "chosen" in read.roles else read
+            if "chosen" in read.roles:
+                return self._with_replies.read(row, as_pair=True)
+            return self._read_prompt(row) if _was_given_empty_reply(read) else read
         except Outage:
             raise
         except UserError:
@@ -105,6 +120,7 @@ class CurateInput:
                 first_problem = first_problem or str(error)
                 continue
             found.readable += record is not None
+            found.chats += isinstance(record, Chat | Pair)
             found.with_reply += _has_reply(record)
         if not found.readable and (first_problem or found.rows < SAMPLE_ROWS):
             problem = first_problem or "It is empty."
@@ -143,6 +159,17 @@ def _has_reply(record: Record | None) -> bool:
         return False
     last = chat.messages[-1]
     return last["role"] == "assistant" and bool(last["content"].strip() or last.get("tool_calls"))
+
+
+def _was_given_empty_reply(read: ReadRow) -> bool:
+    """Return whether the row's `messages` end without a reply, so that reading added one."""
+    columns = read.roles.get("messages")
+    if not columns or read.is_from_leaderboard or "completion" in read.roles:
+        return False
+    if read.record is None or _has_reply(read.record):
+        return False
+    written = conversation(read.row.fields[columns[0]], read.row.where)
+    return bool(written) and written[-1]["role"] != "assistant"
 
 
 def _with_whole_texts(items: Iterable[RowOrText]) -> Iterator[Row]:

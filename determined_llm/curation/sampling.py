@@ -48,6 +48,8 @@ from determined_llm.storage import checksums, files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
+_DIGITS_OF_REWARD = 12
+
 
 class RejectionSampler:
     """Samples, scores and chooses the answers for the output file `name` in `store`.
@@ -270,7 +272,10 @@ class RejectionSampler:
                 return Rated(candidate, error=f"{scorer.key}: {score}")
             if score is not None:
                 terms.append(score * scorer.weight)
-        return Rated(candidate, sum(terms) if terms else None)
+        if not terms:
+            return Rated(candidate)
+        # Without rounding, 0.6 + 0.3 + 0.1 would be below a `min_reward` of 1.
+        return Rated(candidate, float(f"{sum(terms):.{_DIGITS_OF_REWARD}g}"))
 
     # Reading
 

@@ -77,10 +77,9 @@ def bands_of(contents: Sequence[RowContent]) -> np.ndarray:
     """Return the rows' bands as uint32, of shape `(rows, BANDS)`. Other frames give other bands."""
     from rensa import RMinHash
 
-    shingles = shingles_of([part for content in contents for part in content.parts]).unpadded()
-    row_offsets = shingles.offsets[_offsets([len(content.parts) for content in contents])]
+    shingles = shingles_of([content.whole for content in contents]).unpadded()
     matrix = RMinHash.digest_matrix_from_flat_token_hashes(
-        shingles.hashes, row_offsets.astype(np.uint64), BANDS * _VALUES_IN_BAND, 0
+        shingles.hashes, shingles.offsets.astype(np.uint64), BANDS * _VALUES_IN_BAND, 0
     )
     signatures = np.array(matrix.to_rows(), np.uint64).reshape(-1, BANDS, _VALUES_IN_BAND)
     frames = np.array([content.frame for content in contents], np.uint64)

@@ -24,7 +24,6 @@ from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.sources import is_on_hub, open_source
 from determined_llm.data.tokens.digests import digest_of, files_digest, pictures_digest
-from determined_llm.data.tokens.uses import is_prepared
 from determined_llm.local import ranks
 from determined_llm.local.repeating import note_launch
 from determined_llm.records.damage import refuse_damaged, set_aside_if_damaged
@@ -236,6 +235,8 @@ def _digest_data(job: Job) -> str:
 
     The search must check the data itself, since a trial that has ended cannot notice a change.
     """
+    from determined_llm.data.tokens.uses import is_prepared  # It imports torch, which is slow.
+
     paths: list[Path | StoredPath] = []
     pictures = []
     for key, split, source in sources_of(job):

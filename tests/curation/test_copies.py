@@ -98,6 +98,9 @@ LOOKALIKES = {
     "the sides of a pair": [pair("red", "blue"), pair("blue", "red"), pair("red", "green")],
     "a label": [chat(QUESTION, ANSWER, label=label) for label in (True, False)],
     "a column for rewards": [{"prompt": QUESTION, "nums": [1, n]} for n in range(3)],
+    "a list of choices": [chat(QUESTION, "B", choices=[1, n]) for n in range(3)],
+    "a choice in a column": [chat(QUESTION, "B", A="cat", B=word) for word in ("oak", "elm")],
+    "a list of passages": [chat(QUESTION, "No", found=[{"text": prose(n, 9)}]) for n in range(3)],
     "a column with no role": [chat("Translate", "ok", sentence=prose(n, 4)) for n in range(3)],
 }
 

@@ -102,6 +102,8 @@ def test_planted_rows_go_and_the_others_stay(tmp_path, shared_data, name):
         "sharegpt_dummy_conversation.json",
     ],
 )
-def test_published_sets_of_similar_rows_lose_only_exact_copies(tmp_path, shared_data, name):
+def test_published_sets_of_similar_rows_lose_little_but_exact_copies(tmp_path, shared_data, name):
     result = curate(tmp_path, shared_data / name)
-    assert len(result.kept) > 40 and set(result.reasons.values()) <= {"copy"}
+    lost = [reason for reason in result.reasons.values() if reason != "copy"]
+    assert len(result.kept) > 40 and set(lost) <= {"near copy"}
+    assert len(lost) <= 0.005 * len(result.kept)

@@ -61,9 +61,9 @@ def reasons(folder, name="out"):
     return {line["row"]: line["reason"] for line in read(folder / f"{name}.dropped.jsonl")}
 
 
-def trains_on(folder, model, task, file):
+def trains_on(folder, model, task, file, max_length=1500):
     job = {"task": task, "model": str(model), "global_batch_size": 2}
-    job |= {"data": {"train": file, "validation": file, "max_length": 1500}}
+    job |= {"data": {"train": file, "validation": file, "max_length": max_length}}
     tiny.write_experiment(folder / "train.yaml", job | {"training": {"max_steps": 1}})
     return detllm("data", "train.yaml", cwd=folder).ok().stdout
 
@@ -131,6 +131,24 @@ def test_a_servers_best_answers_become_rows_and_then_pairs(tmp_path):
     assert [(row["chosen_reward"], row["rejected_reward"]) for row in pairs] == [(10, 2), (6, 4)]
     assert (pairs[0]["prompt"], pairs[0]["chosen"]) == (opening, [reply])
     assert reasons(tmp_path) == why | {6: "tie"}
+
+
+def test_weights_that_add_up_to_the_minimum_reach_it(tmp_path):
+    tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Twice 3?", "answer": "6"}])
+    weights = {"a": 0.6, "b": 0.3, "c": 0.1}
+    rewards = {name: {"metric": "exact_match", "weight": each} for name, each in weights.items()}
+    with serving(lambda _: choices("6")) as url:
+        curate(tmp_path, *served(url, 1), f"rewards={rewards}", "curate.min_reward=1").ok()
+    assert [row["reward"] for row in read(tmp_path / "out.jsonl")] == [1]
+
+
+def test_no_prompt_is_asked_if_every_row_leaks(tmp_path):
+    tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Twice 3?", "answer": "6"}])
+    job = ("rewards.right.metric=exact_match", "curate.exclude=in.jsonl")
+    with serving(lambda _: choices("6")) as url:
+        log = curate(tmp_path, *served(url, 1), *job).ok().stderr
+    assert "Every row was dropped" in log
+    assert read(tmp_path / "out.jsonl") == [] and reasons(tmp_path) == {0: "leak"}
 
 
 @pytest.mark.slow
@@ -299,7 +317,7 @@ def test_a_teachers_rows_keep_their_pictures_in_another_folder(tmp_path):
     }
     assert (tmp_path / "kept/out.report.html").read_text().count("<img ") == 2
     student = vision.save(tmp_path / "student", vision.FAMILIES[0])
-    assert "2 pictures" in trains_on(tmp_path, student, "sft", "kept/out.jsonl")
+    assert "2 pictures" in trains_on(tmp_path, student, "sft", "kept/out.jsonl", max_length=512)
 
 
 @pytest.mark.slow

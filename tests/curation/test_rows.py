@@ -9,6 +9,7 @@ import pytest
 
 from determined_llm.config.data import Source
 from determined_llm.curation.junk import repeats_itself
+from determined_llm.curation.rows import SAMPLE_ROWS
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.sources import open_source
 from determined_llm.data.tokens.copies import copy_notes
@@ -27,6 +28,7 @@ def test_junk_goes_and_what_somebody_may_want_stays(tmp_path):
         ("empty", {"prompt": "a", "completion": " \n"}),
         ("empty", {"prompt": "b", "completion": None}),
         ("empty", {"prompt": "c"}),
+        ("empty", chat("Nobody answers this.")),
         ("empty", {"prompt": "", "completion": "An answer to nothing"}),
         ("empty", {"text": ""}),
         ("empty", chat("d", "<think>Hm.</think>")),
@@ -43,6 +45,7 @@ def test_junk_goes_and_what_somebody_may_want_stays(tmp_path):
         *(chat(prose(seed, 3), "Yes") for seed in range(15)),
         {"messages": [{"role": "user", "content": "l"}, calling]},
         chat(LOOP, "You repeat yourself."),
+        chat("Where is it?", "Here.", "Thank you."),
         {"prompt": "m", "chosen": "Good", "rejected": LOOP},
         {"prompt": "n", "completion": LOOP, "label": False},
         {"prompt": "o", "completion": "Done", "finish_reason": "stop"},
@@ -51,7 +54,7 @@ def test_junk_goes_and_what_somebody_may_want_stays(tmp_path):
     result = curate(tmp_path, [row for _, row in junk] + wanted)
     assert result.reasons == {number: reason for number, (reason, _) in enumerate(junk)}
     assert result.kept == wanted
-    assert "raw.jsonl, line 13" in result.dropped[12]["detail"]
+    assert "raw.jsonl, line 14" in result.dropped[13]["detail"]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,17 @@ def test_repeats_that_may_be_meant_are_no_junk(text):
 def test_prompts_need_no_reply(tmp_path):
     rows = [{"prompt": "a"}, {"prompt": "b", "answer": [1, 2]}, chat("c", "d", "e"), chat("f")]
     assert curate(tmp_path, rows).kept == rows
+
+
+def test_prompts_need_no_reply_because_a_few_of_them_have_one(tmp_path):
+    rows = [chat("a"), chat("b", "c"), chat("d"), chat("e", ""), chat("f")]
+    assert curate(tmp_path, rows).reasons == {3: "empty"}
+
+
+def test_chats_after_many_texts_are_still_judged(tmp_path):
+    rows = [{"text": prose(seed, 3)} for seed in range(SAMPLE_ROWS)]
+    rows += [chat("a", ""), chat("b", "It is", finish_reason="length"), chat("c", "d"), chat("e")]
+    assert curate(tmp_path, rows).reasons == {SAMPLE_ROWS: "empty", SAMPLE_ROWS + 1: "cut"}
 
 
 def test_a_broken_line_is_listed_and_a_file_of_other_columns_is_refused(tmp_path):
@@ -186,6 +200,15 @@ def test_each_text_file_is_a_row(tmp_path):
     for number, text in enumerate(texts):
         (tmp_path / f"texts/{number}.txt").write_text(text)
     assert curate(tmp_path, tmp_path / "texts").kept == [{"text": texts[0]}, {"text": texts[2]}]
+
+
+def test_a_long_text_file_of_the_test_set_is_a_leak(tmp_path):
+    (tmp_path / "texts").mkdir()
+    texts = ["\r\n".join(prose(f"{seed} {line}", 12) for line in range(300)) for seed in range(2)]
+    for name, text in (("texts/0.txt", texts[0]), ("texts/1.txt", texts[1]), ("t.txt", texts[1])):
+        (tmp_path / name).write_text(text, newline="")
+    result = curate(tmp_path, tmp_path / "texts", exclude=str(tmp_path / "t.txt"))
+    assert result.dropped == [{"row": 1, "reason": "leak", "like": str(tmp_path / "t.txt")}]
 
 
 @pytest.mark.parametrize("source", ["clean.jsonl", ".", "*.jsonl", "clean.dropped.jsonl"])
