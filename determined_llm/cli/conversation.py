@@ -12,10 +12,10 @@ from determined_llm.config.engines import EngineConfig
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.pictures.files import picture_at
-from determined_llm.data.pictures.written import NO_COLUMN, USUAL_COLUMNS
+from determined_llm.data.pictures.written import NO_COLUMN
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
-from determined_llm.data.reading.rows import Row, normal_name
+from determined_llm.data.reading.rows import Row
 from determined_llm.forward.cpu_layers import speed_up
 from determined_llm.inference.agents.partner import Partner, close_all
 from determined_llm.inference.agents.toolkit import Toolkit
@@ -169,7 +169,8 @@ class _Speaker:
             saved.prompt_template or "{you}", "data"
         )
         self.takes_pictures = spec.pictures is not None
-        self._picture_column = _picture_column(self._template, saved) if spec.pictures else None
+        in_template = self._template.picture_name((saved.columns or {}).get("image"))
+        self._picture_column = (in_template or "images") if spec.pictures else None
         self.text_columns = [name for name in self._template.names if name != self._picture_column]
         """The placeholders of the prompt template that take a line of text."""
         if spec.is_reward_model:
@@ -234,12 +235,6 @@ class _Speaker:
     def close(self) -> None:
         """Close the engine."""
         self._engine.close()
-
-
-def _picture_column(template: PromptTemplate, saved: SavedPrompt) -> str:
-    """Return the template's placeholder for pictures, or else a column that it does not use."""
-    candidates = {normal_name((saved.columns or {}).get("image", "")), *USUAL_COLUMNS}
-    return next((name for name in template.names if normal_name(name) in candidates), "images")
 
 
 def _load(spec: ModelSpec, job: Job) -> InferenceModel:

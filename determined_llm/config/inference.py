@@ -13,6 +13,8 @@ from determined_llm.config.engines import EngineConfig
 from determined_llm.config.fields import Count, Names, Section, SpecialTokens
 from determined_llm.config.tasks import TaskSpec
 
+ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected", "image"}
+"""The roles that an input's columns may still have if a prompt template makes the prompt."""
 PERPLEXITY_KEYS = {"system", "prompt_template", *TEMPLATE_KEYS}
 """The keys of `generation` that perplexity reads too, since they shape the text that is scored."""
 
@@ -265,8 +267,8 @@ def _prompt_problems(job: JobForInference) -> Iterator[str]:
         for key in sorted(given & {"prompt_template", "chat"}):
             yield f"{_GENERATION}.{key}: training uses its own prompts. Remove it."
     roles = set(job.input.columns or {}) if job.input else set()
-    if generation.prompt_template and roles - {"completion", "system", "chosen", "rejected"}:
-        yield "hyperparameters.input.columns: with a template, name only `completion`."
+    if generation.prompt_template and roles - ROLES_BESIDE_A_TEMPLATE:
+        yield "hyperparameters.input.columns: with a template, name only `completion` and `image`."
     for role in sorted(roles & {"label", "margin"}):
         yield f"hyperparameters.input.columns.{role}: only training reads it. Remove it."
 

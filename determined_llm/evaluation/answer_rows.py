@@ -19,7 +19,7 @@ from typing import Any
 from determined_llm.evaluation.cases import Case
 from determined_llm.evaluation.intervals import Scored
 from determined_llm.inference.agents.answers import EpisodeAnswer, episode_fields
-from determined_llm.inference.outputs import beside
+from determined_llm.inference.outputs import beside, with_picture_folder
 from determined_llm.inference.requests import Answer, Request, Sample
 
 AnswerRow = dict[str, Any]
@@ -171,7 +171,7 @@ def scored_rows(
         # `beside` merges the two dicts, and renames input fields that collide with our keys. Pass
         # it every answer field, even those that this row lacks, so that `read_back` never mistakes
         # an input field for an answer field. The placeholders are deleted again below.
-        merged = beside(request.fields, dict.fromkeys(_ANSWER_FIELDS) | ours)
+        merged = beside(with_picture_folder(request), dict.fromkeys(_ANSWER_FIELDS) | ours)
         for name in _ANSWER_FIELDS:
             if name not in ours:
                 del merged[name]

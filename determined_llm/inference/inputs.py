@@ -155,8 +155,10 @@ class Input:
                 self._fill_from_body(request, row, opens)
             elif not row.problem:
                 self._fill_for_answering(request, row, opens)
-            if request.pictures or (request.rejected and request.rejected.pictures):
-                self._take_pictures(request, row)
+            has_pictures = request.pictures or (request.rejected and request.rejected.pictures)
+            if has_pictures and self._why_no_pictures:
+                request.prompt = ""  # Its pictures were not read.
+                raise UserError(f"{row.where}: it has a picture, and {self._why_no_pictures}")
             is_raw = not isinstance(request.prompt, Chat) and not row.problem
             if is_raw and "system" in self._settings.model_fields_set:
                 raise UserError(
@@ -171,6 +173,8 @@ class Input:
             raise
         except UserError as error:
             request.problem = str(error)
+        if request.problem or request.pictures:  # A failed row may be run again from the output.
+            request.picture_folder = self._picture_folder(row)
         return request
 
     def output_row(self, answer: Answer, model: str) -> dict[str, Any]:
@@ -206,14 +210,13 @@ class Input:
             return set(map(normal_name, self._template_columns)) <= set(map(normal_name, names))
         return is_batch_request(names) or self._layouts.is_header(names)
 
-    def _take_pictures(self, request: Request, row: Row) -> None:
-        """Refuse a row's pictures if the model takes none, and note where their paths start."""
-        if self._why_no_pictures:
-            request.prompt = ""  # Its pictures were not read.
-            raise UserError(f"{row.where}: it has a picture, and {self._why_no_pictures}")
-        columns = self.opened.source.columns
-        if row.file and written.with_absolute_paths(row, columns) != row.fields:
-            request.picture_folder = row.file.rpartition("/")[0] or "/"
+    def _picture_folder(self, row: Row) -> str | None:
+        """Return the folder at which the row's relative paths of pictures start, if it has any."""
+        if row.problem or not row.file:
+            return None
+        if written.with_absolute_paths(row, self.opened.source.columns) == row.fields:
+            return None
+        return row.file.rpartition("/")[0] or "/"
 
     def _fill_for_answering(self, request: Request, row: Row, opens: bool) -> None:
         """Give the request the row's prompt, and as its reference the reply that the row holds."""
@@ -256,6 +259,7 @@ class Input:
             names = " and ".join(system_columns)
             raise UserError(f"{row.where}: {names} differ. Set `columns.system`.")
         unread = set(others).difference(system_columns, self._layouts.completion_columns(row))
+        unread.discard(written.ROOT_COLUMN)
         turn, unused = self._layouts.templated_turn(row, template, unread, opens)
         self._unused_beside_template.update(unused)
         turns = [turn]
@@ -299,6 +303,12 @@ class Input:
             raise UserError(f"{where}: a batch request has its own prompt. Remove the template.")
         prompt = batch_requests.prompt_in(row, request.body, opens=opens)
         request.prompt = self._with_system(prompt) if isinstance(prompt, Chat) else prompt
+        beside = written.picture_columns(row, (self.opened.source.columns or {}).get("image"))
+        if not request.pictures and any(row.fields[name] for name in beside):
+            raise UserError(
+                f"{where}: the model would not see the picture in `{beside[0]}`. Move it into the "
+                "body's messages. If the text stands alone, write `columns: {image: none}`."
+            )
         if self._whole_bodies:
             request.body = batch_requests.with_bare_schema(request.body, where)
             overrides = batch_requests.server_overrides(request.body)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from determined_llm.data.pictures.written import ROOT_COLUMN
 from determined_llm.data.reading.inferred import REPLY_PARTS
-from determined_llm.inference.requests import Answer, Sample
+from determined_llm.inference.requests import Answer, Request, Sample
 from determined_llm.rendering.records import Chat
 
 # These names are reserved for an answer's fields. An input field with such a name is renamed even
@@ -50,6 +51,16 @@ def own_fields(answer: Answer) -> dict[str, Any]:
         if any(sample.tool_calls for sample in answer.samples):
             fields["all_tool_calls"] = [sample.tool_calls or [] for sample in answer.samples]
     return fields
+
+
+def with_picture_folder(request: Request) -> dict[str, Any]:
+    """Return a request's input fields for an output that may lie in another folder.
+
+    Relative paths of pictures stay as written, and `image_root` lets a later job find their files.
+    """
+    if request.picture_folder is None:
+        return request.fields
+    return request.fields | {ROOT_COLUMN: request.picture_folder}
 
 
 def beside(fields: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from typing import Any
 
 from determined_llm.config.data import Source
 from determined_llm.config.images import Images
-from determined_llm.config.inference import Generation
+from determined_llm.config.inference import ROLES_BESIDE_A_TEMPLATE, Generation
 from determined_llm.config.job import Job
+from determined_llm.data.pictures import written
 from determined_llm.data.reading.columns import with_nested_fields
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
@@ -27,8 +28,6 @@ from determined_llm.rendering.templates import shared_settings
 from determined_llm.utils.errors import UserError, first_line
 
 _SECTION = "hyperparameters.generation"
-# A prompt template provides the prompt. If there is one, only columns with these roles are kept.
-_ROLES_BESIDE_A_TEMPLATE = {"completion", "system", "chosen", "rejected", "image"}
 # A column with one of these roles holds a whole example. If the job names such a column, the
 # model's saved columns are not used.
 _ROLES_OF_WHOLE_ROWS = {"text", "messages", "input_ids"}
@@ -63,8 +62,8 @@ def completed(job: Job, model: ModelSpec | None) -> Job:
         # system prompt, but a saved system prompt is simply left out for raw text.
         generation.model_fields_set.discard("system")
     source = job.input
-    if source and (saved.columns or saved.prompt_template):
-        source, template = _as_trained(source, job, saved, to_score=is_reward_model)
+    if model and source and (saved.columns or saved.prompt_template):
+        source, template = _as_trained(source, job, model)
         if template:
             generation = generation.model_copy(update={"prompt_template": template})
     return job.model_copy(update={"generation": generation, "input": source})
@@ -210,14 +209,12 @@ def _read_choices(file: str) -> list[str]:
     return [line for line in lines if line.strip()]
 
 
-def _as_trained(
-    source: Source, job: Job, saved: SavedPrompt, *, to_score: bool
-) -> tuple[Source, str | None]:
+def _as_trained(source: Source, job: Job, model: ModelSpec) -> tuple[Source, str | None]:
     """Return the input with the columns that the model was trained on, and any prompt template.
 
     A saved column is used if the input has it, and the job names no other column for its role.
-    `to_score` is true for a reward model, which needs both the chosen and the rejected reply.
     """
+    saved = SavedPrompt.of(model.tokenizer)
     template = job.generation.prompt_template
     given: _ColumnsByRole = dict(source.columns or {})
     saved_template = None
@@ -230,10 +227,11 @@ def _as_trained(
         return source, template
 
     trained: _ColumnsByRole = dict(saved.columns or {})
-    nested_fields = with_nested_fields(first, trained.values()).fields
+    nested_fields = with_nested_fields(first, [*trained.values(), *given.values()]).fields
     present = {normal_name(name) for name in [*first.fields, *nested_fields]}
     available = present - {normal_name(name) for name in given.values()}
-    if not to_score and "chosen" in trained:  # The preferred reply is the reference.
+    # A reward model needs both replies. For any other, the preferred one is the reference.
+    if "chosen" in trained and not model.is_reward_model:
         trained["completion"] = trained.pop("chosen")
         trained.pop("rejected", None)
     columns = {role: name for role, name in trained.items() if normal_name(name) in available}
@@ -248,11 +246,12 @@ def _as_trained(
             f"its {role}. Add it, or name another with `--column {role}=COLUMN`."
         )
     if saved_template and not template:
-        template = _fitted(saved_template, columns | given, present, first.where)
+        picture_name = saved_template.picture_name(trained.get("image")) if model.pictures else None
+        template = _fitted(saved_template, picture_name, columns | given, present, first.where)
         if template:
             given.pop("prompt", None)  # The template now names that column.
     if template:
-        columns = {role: name for role, name in columns.items() if role in _ROLES_BESIDE_A_TEMPLATE}
+        columns = {role: name for role, name in columns.items() if role in ROLES_BESIDE_A_TEMPLATE}
     return source.model_copy(update={"columns": (columns | given) or None}), template
 
 
@@ -284,24 +283,41 @@ def _first_row(
 
 
 def _fitted(
-    template: PromptTemplate, columns: _ColumnsByRole, present: set[str], where: str
+    template: PromptTemplate,
+    picture_name: str | None,
+    columns: _ColumnsByRole,
+    present: set[str],
+    where: str,
 ) -> str | None:
     """Adapt a model's saved prompt template to an input that has the `present` columns.
 
+    `picture_name` is the template's placeholder for pictures, if it has one. It is renamed to the
+    input's column of pictures.
+
     - If the input has the template's columns and no column has the role "prompt", return the
-      template's text unchanged.
+      template.
     - If the input holds chats or token ids, return None, since those need no template.
-    - If the template uses one column and the input has a prompt column, return the template
-      rewritten to use that column.
+    - If the template uses one column of text and the input has a prompt column, return the template
+      rewritten to use that column. If it uses only pictures, return None.
     - Otherwise raise UserError, with `where` as the row's location.
     """
-    if template.columns <= present and "prompt" not in columns:
-        return template.text
+    new_names = {}
+    if picture_name:
+        candidates = [columns.get("image", picture_name), picture_name, *written.USUAL_COLUMNS]
+        found = (name for name in candidates if normal_name(name) in present)
+        new_names[picture_name] = next(found, picture_name)
+    has_pictures = all(normal_name(name) in present for name in new_names.values())
+    text_names = [name for name in template.names if name != picture_name]
+    has_texts = all(normal_name(name) in present for name in text_names)
+    if has_pictures and has_texts and "prompt" not in columns:
+        return template.renamed(new_names)
     if "messages" in columns or present & {"messages", "conversations", "input_ids"}:
         return None
     prompt_column = columns.get("prompt") or ("prompt" if "prompt" in present else None)
-    if prompt_column and len(template.names) == 1:
-        return template.on_column(prompt_column)
+    if prompt_column and has_pictures and not text_names:
+        return None
+    if prompt_column and has_pictures and len(text_names) == 1:
+        return template.renamed(new_names | {text_names[0]: prompt_column})
     raise UserError(
         f"{where}: the model's prompt template, {template.text!r:.100}, needs the columns "
         f"{', '.join(template.names)}. Add them, or set `generation.prompt_template`."

@@ -12,7 +12,7 @@ from determined_llm.inference.answering import answering, describe, identity, op
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.ledgers import ledger_for, redo_unread_calls, sharing_for
 from determined_llm.inference.model import InferenceModel
-from determined_llm.inference.outputs import beside, own_fields
+from determined_llm.inference.outputs import beside, own_fields, with_picture_folder
 from determined_llm.inference.requests import Answer
 from determined_llm.plan import Plan
 from determined_llm.runtime.output_store import OutputStore
@@ -79,9 +79,9 @@ def _answer_rows(
         nonlocal first_error
         first_error = first_error or answer.error
         request = answer.request
-        if request.picture_folder and not _is_same_folder(request.picture_folder, store):
-            # The paths stay as written, and this lets a later job find their files.
-            request.fields = request.fields | {ROOT_COLUMN: request.picture_folder}
+        folder = request.picture_folder
+        if folder and (ROOT_COLUMN in request.fields or not _is_same_folder(folder, store)):
+            request.fields = with_picture_folder(request)
         if isinstance(answer, EpisodeAnswer):
             return beside(request.fields, own_fields(answer) | answer_fields(answer))
         return rows.output_row(answer, str(model.job.base_model.name))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import types
 
 import pytest
@@ -218,6 +219,21 @@ def test_choices_are_scored_after_the_picture(opened, name):
         logprobs = torch.tensor([family.plain_logprob(prompt, each, len(each)) for each in spelled])
         found = torch.tensor(list(answer.first.probabilities.values())).log()
         torch.testing.assert_close(found, logprobs.log_softmax(0), atol=1e-3, rtol=0)
+
+
+def test_a_schema_is_followed_after_the_picture(opened):
+    family = opened("qwen3_vl")
+    schema = {"enum": ["red box", "green tent"]}
+    settings = Generation(json_schema=schema, logprobs=True)
+    prompts = [(0, "which"), (4, "which"), ("which",)]
+    requests = [Request(n, family.chat(prompt), settings) for n, prompt in enumerate(prompts)]
+    answers = engines.answer_all(family.engine(), requests)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert json.loads(answer.first.text) in schema["enum"]
+        tokens = answer.first.tokens
+        expected = family.plain_logprob(prompt, tokens, len(tokens))
+        assert answer.first.logprob == pytest.approx(expected, abs=2e-4)
+    assert abs(answers[0].first.logprob - answers[1].first.logprob) > 0.01
 
 
 @pytest.mark.slow

@@ -12,13 +12,16 @@ from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.inference.inputs import Input
 from determined_llm.inference.settings import completed
+from determined_llm.rendering.pictures import MARKER
 from determined_llm.utils.errors import UserError
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.processes import detllm
 
 TICKET = SavedPrompt("Route.", "Ticket: {text}", {"completion": "category"})
 MAPPED = SavedPrompt(columns={"prompt": "subject", "context": "body"})
 PAIRS = SavedPrompt(None, "Q: {text}", {"chosen": "good", "rejected": "bad"})
+TOTAL = SavedPrompt(prompt_template="{image}Total?")
+SCAN = SavedPrompt(None, "Q: {question}{scan}", {"image": "scan"})
 
 
 def asked(tmp_path, saved, row, columns=None, **generation):
@@ -27,7 +30,9 @@ def asked(tmp_path, saved, row, columns=None, **generation):
     job = validate_job(
         {"task": "infer", "model": "a", "input": source, "generation": generation}, {}, 1
     )
-    job = completed(job, types.SimpleNamespace(tokenizer=tokenizer, is_reward_model=False))
+    vision.picture(0).save(tmp_path / "a.png")
+    model = types.SimpleNamespace(tokenizer=tokenizer, is_reward_model=False, pictures=True)
+    job = completed(job, model)
     rows = Input(job.input, job.generation, chat=True, whole_bodies=False)
     rows.survey()
     (request,) = rows.requests(lambda _: True)
@@ -52,6 +57,11 @@ def asked(tmp_path, saved, row, columns=None, **generation):
         (MAPPED, {"subject": "a", "body": "b"}, {}, ["a\n\nb", None]),
         (MAPPED, {"prompt": "a"}, {}, ["a", None]),
         (PAIRS, {"text": "a", "good": "b", "bad": "c"}, {}, ["Q: a", "b"]),
+        (TOTAL, {"images": ["a.png"], "prompt": "a"}, {}, [f"{MARKER}Total?", None]),
+        (TOTAL, {"x": "a.png"}, {"columns": {"image": "x"}}, [f"{MARKER}Total?", None]),
+        (TOTAL, {"image": "a.png", "x": "a"}, {"columns": {"prompt": "x"}}, [f"{MARKER}a", None]),
+        (SCAN, {"scan": "a.png", "question": "a"}, {}, [f"Q: a{MARKER}", None]),
+        (SCAN, {"image": "a.png", "prompt": "a"}, {}, [f"Q: a{MARKER}", None]),
     ],
 )
 def test_prompts(tmp_path, saved, row, settings, expected):
@@ -62,6 +72,7 @@ def test_prompts(tmp_path, saved, row, settings, expected):
     ("saved", "row", "settings", "phrase"),
     [
         (TICKET, {"message": "a"}, {}, "needs the columns text"),
+        (TOTAL, {"prompt": "a"}, {}, "needs the columns image"),
         (MAPPED, {"subject": "a"}, {}, "trained with the column `body`"),
         (SavedPrompt(), {"text": "a"}, {"system": "No."}, "raw text has no place"),
     ],

@@ -47,7 +47,7 @@ def seeing(body, counts_tokens=True):
     return reply(text, usage=usage, sent=body)
 
 
-def answers(tmp_path, rows, respond, *identify, **images):
+def answers(tmp_path, rows, respond, *identify, after_reading=None, **images):
     """Return the answers of a server whose `respond` takes a request's JSON."""
     source = Source(path=str(tiny.write_jsonl(tmp_path / "in.jsonl", rows)))
     with serving(lambda request: respond(json.loads(request.body or "{}")), *identify) as url:
@@ -56,6 +56,8 @@ def answers(tmp_path, rows, respond, *identify, **images):
         job = Job(task="infer", model=served, engine=engine, input=source, images=Images(**images))
         model = InferenceModel(make_plan(completed(job, None), Hardware.detect(1)), None, served)
         requests = list(open_input(model).requests(lambda _: True))
+        if after_reading:
+            after_reading()
         with contextlib.closing(engines.open_engine(model)) as opened:
             return engines.answer_all(opened, requests)
 
@@ -90,6 +92,16 @@ def test_a_server_gets_scaled_pixels_in_their_places_and_nothing_else(tmp_path):
     assert "URL" in found[3].error and all("is not a JPEG" in each.error for each in found[4:])
     assert len(sent) == 3 + 2  # The probe has a request with a picture, and one without.
     assert ".png" not in json.dumps(sent)
+
+
+def test_a_picture_that_cannot_be_sent_fails_only_its_row(tmp_path):
+    files = [vision.write_picture(tmp_path, seed) for seed in (0, 1)]
+    rows = [{"prompt": "what", "image": file.name} for file in files]
+    rows.append(batch_row() | {"image": files[0].name})
+    sent, gone, beside = answers(tmp_path, rows, seeing, after_reading=files[1].unlink)
+    assert sent.first.text == repr([(vision.SIZES[0], vision.picture(0).getpixel((0, 0)))])
+    assert gone.error.startswith("row 2: ") and "picture1.png is not there" in gone.error
+    assert "would not see the picture in `image`" in beside.error
 
 
 def test_a_server_that_would_drop_pictures_is_refused(tmp_path):

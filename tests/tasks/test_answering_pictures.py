@@ -4,7 +4,9 @@ import base64
 import functools
 import io
 import json
+import os
 import shutil
+import signal
 import sys
 
 import pyarrow as pa
@@ -13,8 +15,11 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from determined_llm.batch import sharing
+from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.models import merging
 from determined_llm.rendering.processor import PictureProcessor
+from determined_llm.utils.console import printable
 from tests.inference.test_served_pictures import images_in
 from tests.inference.test_server import reply
 from tests.runtime.servers import serving
@@ -24,7 +29,7 @@ from tests.tasks.test_infer import read
 
 pytestmark = pytest.mark.slow
 
-SEEDS = (0, 4, 8)  # These pictures have one size.
+SEEDS = (0, 16, 32)  # These pictures have one size.
 QUESTION = "what is this"
 SHORT = ("--max-new-tokens", 6)
 
@@ -59,12 +64,12 @@ def rows_in(folder, **columns):
 def test_infer_answers_each_form_of_row_and_names_a_bad_picture(model, tmp_path):
     rows = rows_in(tmp_path, id=7)
     (tmp_path / "broken.png").write_bytes((tmp_path / "picture0.png").read_bytes()[:90])
-    encoded = base64.b64encode((tmp_path / "picture4.png").read_bytes()).decode()
+    encoded = base64.b64encode((tmp_path / "picture16.png").read_bytes()).decode()
     part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}
     content = [part, {"type": "text", "text": QUESTION}]
     rows += [
         {"prompt": QUESTION},
-        {"prompt": QUESTION, "images": ["picture8.png", "picture0.png"]},
+        {"prompt": QUESTION, "images": ["picture32.png", "picture0.png"]},
         {"prompt": QUESTION, "image": "broken.png"},
         {"prompt": QUESTION, "image": "missing.png"},
         {"custom_id": "a", "body": {"messages": [{"role": "user", "content": content}]}},
@@ -74,7 +79,7 @@ def test_infer_answers_each_form_of_row_and_names_a_bad_picture(model, tmp_path)
     command = ("infer", "--model", model, "--input", source, "--output", output, *SHORT)
     assert "8 rows, of which 2 failed" in detllm(*command).ok().stderr
     *answered, broken, missing, batch = read(output)
-    expected = [generated(model, *seeds) for seeds in [(0,), (4,), (8,), (), (8, 0)]]
+    expected = [generated(model, *seeds) for seeds in [(0,), (16,), (32,), (), (32, 0)]]
     assert [row["completion"].strip() for row in answered] == [each.strip() for each in expected]
     assert len(set(expected)) == 5 and answered[0].items() >= rows[0].items()
     assert "line 6" in broken["error"] and "broken.png" in broken["error"]
@@ -84,13 +89,37 @@ def test_infer_answers_each_form_of_row_and_names_a_bad_picture(model, tmp_path)
     )
 
     # The output's relative paths still lead to the pictures, though it lies in another folder.
+    shutil.copy(tmp_path / "picture16.png", tmp_path / "missing.png")
     again = tmp_path / "again.jsonl"
     detllm("infer", "--model", model, "--input", output, "--output", again, *SHORT).ok()
     assert [row["completion"] for row in read(again)[:5]] == [r["completion"] for r in answered]
+    assert read(again)[6]["completion"] == answered[1]["completion"]
 
-    detllm(*command, "--config", "images.max_pixels=400").refused("images")
-    shutil.copy(tmp_path / "picture4.png", tmp_path / "picture0.png")
-    detllm(*command).refused("pictures")
+
+def pause_at_row(number):
+    sharing._SECONDS_IN_A_ROUND = 0
+    original = Scheduler._open
+
+    def open_row(self, request):
+        if request.number == number:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, request)
+
+    Scheduler._open = open_row
+
+
+def test_infer_resumes_only_with_the_same_pictures(model, tmp_path):
+    tiny.write_jsonl(tmp_path / "in.jsonl", rows_in(tmp_path) * 4)
+    flags = ("--input", "in.jsonl", "--output", "out.jsonl", "--config", "engine.batch_size=2")
+    infer = functools.partial(detllm, "infer", "--model", model, *flags, *SHORT, cwd=tmp_path)
+    assert "Paused" in infer(before=functools.partial(pause_at_row, 6)).ok().stderr
+    infer("--config", "images.max_pixels=400").refused("model.images")
+    vision.picture(4).save(tmp_path / "picture0.png")
+    infer().refused("input.pictures")
+    vision.write_picture(tmp_path, 0)
+    assert "Resuming: " in infer().ok().stderr
+    completions = [row["completion"].strip() for row in read(tmp_path / "out.jsonl")]
+    assert completions == [generated(model, seed).strip() for seed in SEEDS] * 4
 
 
 def test_infer_reads_parquet_through_a_template(model, tmp_path):
@@ -127,7 +156,7 @@ def test_evaluate_scores_each_row_with_its_picture(model, tmp_path):
 
     def grade(request):
         images = images_in(json.loads(request.body))
-        is_first = bool(images) and images[0].tobytes() == vision.picture(4).tobytes()
+        is_first = bool(images) and images[0].tobytes() == vision.picture(16).tobytes()
         usage = {"prompt_tokens": 9 + len(images)}
         return reply(json.dumps({"grade": 5 if is_first else 1}), usage=usage)
 
@@ -136,7 +165,11 @@ def test_evaluate_scores_each_row_with_its_picture(model, tmp_path):
         flags = ("--metric", "exact_match", "--config", f"evaluation.judge={json.dumps(judge)}")
         flags += ("--config", "evaluation.perplexity=true", "--output", tmp_path / "out", *SHORT)
         detllm("evaluate", "--model", model, "--data", source, *flags).ok()
-    scores = [row["scores"] for row in read(tmp_path / "out/answers.jsonl")]
+        answers = read(tmp_path / "out/answers.jsonl")
+        vision.picture(4).save(tmp_path / "picture0.png")
+        detllm("evaluate", "--model", model, "--data", source, *flags).refused("input.pictures")
+    assert {row["image_root"] for row in answers} == {str(tmp_path)}
+    scores = [row["scores"] for row in answers]
     assert [(each["exact_match"], each["judge"]) for each in scores] == [(1, 0), (0, 1), (0, 0)]
 
     weights, processor = plain(model)
@@ -166,6 +199,7 @@ def tuned(model, tmp_path_factory):
             "processor": {"size": {"shortest_edge": 64, "longest_edge": 512}},
         },
         "lora": {"r": 8},
+        "samples": 3,
         "generation": {"choices": True},
         "evaluation": {"metrics": ["labels"]},
         "training": {"max_steps": 30, "learning_rate": 1e-2, "eval_steps": 30, "save_steps": 30},
@@ -176,16 +210,18 @@ def tuned(model, tmp_path_factory):
 
 def test_a_classifier_of_pictures_is_scored_in_training_and_against_its_base(tuned, tmp_path):
     assert tiny.curve(tuned / "run", "validation", "eval_accuracy")[-1][1] == 1
-    samples = json.loads((tuned / "run/model/samples.json").read_text())
+    samples = json.loads((tuned / "run/samples.json").read_text())
     assert all("<image>" in row["prompt"] and row["thumbnails"] for row in samples)
     assert len({row["before"] for row in samples}) == len(samples) > 1
 
     rows = read(tuned / "rows.jsonl")
     rows.append(rows[0] | {"image": vision.write_picture(tuned, 12).name})
+    rows.append(rows[0] | {"image": "missing.png"})
     flags = ("--data", tiny.write_jsonl(tuned / "test.jsonl", rows), "--classify", "--json")
     flags += ("--metric", "labels", "--against", "base", "--output", tmp_path / "out")
     result = detllm("evaluate", "--model", tuned / "run", *flags).ok()
-    assert json.loads(result.stdout)["rows_in_training"] == 3
+    scores = json.loads(result.stdout)
+    assert (scores["trained_rows"], scores["errors"]) == (["line 1", "line 2", "line 3"], 1)
     answers = read(tmp_path / "out/answers.jsonl")
     assert [row["score"] for row in answers[:3]] == [1, 1, 1]
     # The base gets the pictures at the size at which the tuned model does.
@@ -209,6 +245,7 @@ def forget_the_processors_settings():
     PictureProcessor.save_settings = lambda self, folder: None
 
 
+@pytest.mark.long
 def test_an_export_is_proved_with_a_picture(tuned, tmp_path):
     export = functools.partial(detllm, "export", tuned / "run", "--to", tmp_path / "export")
     export(before=merge_without_the_tower).refused("logits differ")
@@ -231,9 +268,10 @@ def test_a_chat_takes_pictures(model, model_dir, tmp_path):
         typed = functools.partial(type_in, "\n".join(lines) + "\n")
         return detllm("chat", name, *SHORT, *flags, before=typed, cwd=tmp_path)
 
-    lines = (QUESTION, "/reset", "/image picture4.png", "/image 'picture8.png'", QUESTION)
+    lines = (QUESTION, "/reset", "/image picture16.png", QUESTION, "/reset")
+    lines += ("/image picture16.png", "/image 'picture0.png'", QUESTION)
     said = chat(model, *lines, flags=("--image", "picture0.png")).ok().stdout
-    words = [each for seeds in [(0,), (4, 8)] for each in generated(model, *seeds).split()]
-    assert [word for word in said.split() if word.isalnum()] == [w for w in words if w.isalnum()]
+    expected = [printable(generated(model, *seeds)) for seeds in [(0,), (16,), (16, 0)]]
+    assert said.splitlines() == expected and len(set(expected)) == 3
     chat(model, "/image missing.png", QUESTION).refused("missing.png")
     chat(model_dir, "/image picture0.png", QUESTION).refused("only text can be used")

@@ -68,16 +68,14 @@ def run_job(run, tmp_path):
 
 
 def logits_along(model, inputs, answer):
-    """Return the logits of plain `generate`, when it is made to write this answer."""
-    start = inputs["input_ids"].shape[1]
-    output = model.generate(
-        **inputs,
-        max_new_tokens=len(answer),
-        prefix_allowed_tokens_fn=lambda _, so_far: [answer[len(so_far) - start]],
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    return torch.cat(output.logits)
+    """Return the logits of the model's plain pass, from which each token of an answer is drawn."""
+    added = torch.tensor([answer[:-1]], dtype=torch.long)
+    longer = {
+        "input_ids": torch.cat([inputs["input_ids"], added], 1),
+        "mm_token_type_ids": torch.cat([inputs["mm_token_type_ids"], added * 0], 1),
+        "attention_mask": None,
+    }
+    return model(**(dict(inputs) | longer)).logits[0, -len(answer) :]
 
 
 @pytest.mark.slow
@@ -85,7 +83,7 @@ def test_answers_are_sampled_rewarded_and_scored_with_their_pictures(run_job, tm
     seeds = (0, 4)
     rows = [{"prompt": "what", "image": vision.write_picture(tmp_path, s).name} for s in seeds]
     job = job_for(tmp_path, "qwen3_vl", [*rows, {"prompt": "what"}], steps=1)
-    run_job("run", *job, *grpo(), "lora.r=4").ok()
+    run_job("run", *job, *grpo()).ok()
     assert tiny.paths(tmp_path / "run")["decoding_pictures"] == "paged"
 
     drawn = {zlib.crc32(vision.picture(seed).tobytes()): vision.picture(seed) for seed in seeds}
@@ -93,17 +91,26 @@ def test_answers_are_sampled_rewarded_and_scored_with_their_pictures(run_job, tm
     processor = AutoProcessor.from_pretrained(tmp_path / "base")
     seen = read(tmp_path / "seen0.jsonl")
     assert sorted(group["sums"] for group in seen) == sorted([[], *([each] for each in drawn)])
+    model.model.visual.requires_grad_(False)
     entropies = []
+    loss = 0
     for group in seen:
         pictures = [drawn[each] for each in group["sums"]]
         assert group["prompt"] == "what"
         inputs = vision.plain_inputs(processor, [vision.user_turn("what", len(pictures))], pictures)
-        for ids in group["ids"]:
-            logits = logits_along(model, inputs, ids)
-            entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
+        rewards = torch.tensor([(sum(ids) + sum(group["sums"])) % 7.0 for ids in group["ids"]])
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        for ids, advantage in zip(group["ids"], advantages, strict=True):
+            policy = torch.distributions.Categorical(logits=logits_along(model, inputs, ids))
+            entropies += policy.entropy().tolist()
+            loss -= advantage * policy.log_prob(torch.tensor(ids)).sum()
     ((_, entropy),) = tiny.curve(tmp_path / "run", name="entropy")
     assert entropy == pytest.approx(sum(entropies) / len(entropies), abs=1e-4)
-    (shown,) = json.loads((tmp_path / "run/model/rollouts.json").read_text())
+    (loss / len(entropies)).backward()
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    ((_, norm),) = tiny.curve(tmp_path / "run", name="grad_norm")
+    assert norm == pytest.approx(float(torch.nn.utils.get_total_norm(gradients)), rel=1e-4)
+    (shown,) = json.loads((tmp_path / "run/rollouts.json").read_text())
     assert ("thumbnails" in shown) == ("<image>" in shown["prompt"])
 
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from determined_llm.data.pictures import written
 from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.rendering.messages import as_text
 from determined_llm.utils.errors import UserError, near_match
@@ -43,13 +45,23 @@ class PromptTemplate:
         """Return the cells that `fill` puts in, joined by spaces, without the template's words."""
         return _fill(" ".join(f"{{{name}}}" for name in self.names), row)
 
-    def on_column(self, name: str) -> str:
-        """Return the template's text with every placeholder replaced by `{name}`.
+    def picture_name(self, column: str | None) -> str | None:
+        """Return the one of `names` that stands for pictures, given the job's `columns.image`."""
+        if column == written.NO_COLUMN:
+            return None
+        candidates = {normal_name(column or ""), *written.USUAL_COLUMNS}
+        return next((name for name in self.names if normal_name(name) in candidates), None)
 
-        It is meant for a template that has one column. Example: `Translate: {sentence}` becomes
-        `Translate: {prompt}` for the name `prompt`.
+    def renamed(self, new_names: Mapping[str, str]) -> str:
+        """Return the template's text with some of its `names` replaced.
+
+        Example: `Translate: {sentence}` becomes `Translate: {prompt}` for `{"sentence": "prompt"}`.
         """
-        return _PLACEHOLDER.sub(lambda found: f"{{{name}}}" if found[1] else found[0], self.text)
+
+        def placeholder(found: re.Match[str]) -> str:
+            return f"{{{new_names[found[1]]}}}" if found[1] in new_names else found[0]
+
+        return _PLACEHOLDER.sub(placeholder, self.text)
 
 
 def _fill(template: str, row: Row) -> str:

@@ -261,13 +261,13 @@ class ServerEngine:
 
     def _post(self, request: Request) -> http.Response:
         """Send a request. If a refusal shows that the server wants another form, send that."""
-        body = self._body_of(request)
+        body = self._body_or_row_error(request)
         while True:
             response = self._send(*self._program.translate(request, body))
             if not self._program.is_row_at_fault(response):
                 return response
             self._dialect.learn_from(response.text)
-            adapted = self._body_of(request)
+            adapted = self._body_or_row_error(request)
             if adapted == body:
                 return response
             body = adapted
@@ -280,6 +280,15 @@ class ServerEngine:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=(_SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER),
         )
+
+    def _body_or_row_error(self, request: Request) -> dict[str, Any]:
+        """Return `_body_of`. A picture that has gone bad since its row was read fails that row."""
+        try:
+            return self._body_of(request)
+        except UserError as error:
+            if isinstance(error, Outage) or not request.pictures:
+                raise
+            raise UnansweredError(str(error)) from None
 
     def _body_of(self, request: Request) -> dict[str, Any]:
         body = wire.body_of(request, self._dialect, self._max_pixels)

@@ -238,7 +238,7 @@ class RolloutSampler:
         return seeds
 
     def _start(self, prompt_index: int, prompt: Example, settings: Generation, seed: int) -> Start:
-        row = prompt.row_fields() | {"turns": prompt_turns(prompt)}
+        row: StoredRow = prompt.row_fields() | {"turns": prompt_turns(prompt)}
         request = Request(
             prompt_index,
             prompt,
