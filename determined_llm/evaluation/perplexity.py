@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from determined_llm.batch.writers import write_rows
 from determined_llm.config.data import TEMPLATE_KEYS, Source
 from determined_llm.config.inference import PERPLEXITY_KEYS, Generation
 from determined_llm.config.job import Job
+from determined_llm.data.pictures import written
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.reading.sources import open_source
@@ -56,18 +57,20 @@ _NO_LENGTH_LIMIT = 2**31
 _LARGEST_EXPONENT = 700  # `math.exp` overflows soon after it.
 
 
-def score_input(stages: StageRunner) -> Scored:
+def score_input(stages: StageRunner, row_errors: Collection[str] = ()) -> Scored:
     """Return `perplexity`, `loss`, `bits_per_byte` and `tokens` of `stages.model` on its input.
 
     The windows are divided among the ranks, and their results are stored so that the evaluation can
     resume. Each data row's own loss is written to `losses.jsonl`, and `evaluation.worst` adds a
     table of the highest. All ranks must call it. It raises `UserError` if nothing can be scored.
+
+    `row_errors` are the errors that the job's answers report. See `Documents.row_errors`.
     """
     model = stages.model
     job = model.job
     assert job.input is not None
     size, stride = _window_and_stride(model)
-    documents = Documents(job.input, model.spec, job.evaluation.rows, job.generation)
+    documents = Documents(job.input, model.spec, job.evaluation.rows, job.generation, row_errors)
     no_pictures = why_no_pictures(job, model.spec)
 
     def all_windows() -> Iterator[tuple[int | None, Example]]:
@@ -147,6 +150,8 @@ class Documents:
     """The maximum number of data rows to read, or None for all."""
     settings: Generation
     """The job's `generation`, whose system prompt and templates turn a row into a chat."""
+    row_errors: Collection[str] = ()
+    """A row with pictures is left out if reading it gives one of these errors. Any other raises."""
 
     def __post_init__(self) -> None:
         self.opened = open_source(self.source, "hyperparameters.input", "test")
@@ -184,10 +189,14 @@ class Documents:
         # The encoder reads ahead, and names an example's row only by its place. These are the
         # numbers and places of the rows that it has read, from the latest example's row on.
         pending: collections.deque[tuple[int, str]] = collections.deque()
+        left_out: list[int] = []
 
         def noted_rows() -> Iterator[Row]:
             previous_place = None
             for number, row in self.numbered_rows():
+                if self._is_left_out(row):
+                    left_out.append(number)
+                    continue
                 shares_line = row.where == previous_place
                 previous_place = row.where
                 place = f"{row.where} (row {number})" if shares_line else row.where
@@ -210,8 +219,22 @@ class Documents:
         if not self._has_warned:
             self._has_warned = True
             _, warnings = row_remarks(encoder.account())
+            if left_out:
+                warnings.append(
+                    f"perplexity leaves out {len(left_out):,} row(s) whose pictures cannot be "
+                    f"used, such as row {left_out[0]}."
+                )
             for warning in warnings:
                 log.warning("%s: %s", self.source.path, warning)
+
+    def _is_left_out(self, row: Row) -> bool:
+        if not (self.row_errors and written.values_of(row, self.source.columns)):
+            return False
+        try:
+            self.layouts().record(row)
+        except UserError as error:
+            return str(error) in self.row_errors
+        return False
 
 
 def windows(document: Example, size: int, stride: int) -> Iterator[Example]:

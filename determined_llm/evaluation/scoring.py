@@ -61,7 +61,9 @@ class Scoring:
         if not needs_answers:
             self._refuse_leftovers_of("answers")
         if needs_windows:
-            self.scored.add(perplexity.score_input(self._stages))
+            asked = questions[1] if questions else []
+            row_errors = {request.problem for request in asked if request.problem}
+            self.scored.add(perplexity.score_input(self._stages, row_errors))
         else:
             self._refuse_leftovers_of("windows")
         if questions:

@@ -222,6 +222,9 @@ def test_a_classifier_of_pictures_is_scored_in_training_and_against_its_base(tun
     result = detllm("evaluate", "--model", tuned / "run", *flags).ok()
     scores = json.loads(result.stdout)
     assert (scores["trained_rows"], scores["errors"]) == (["line 1", "line 2", "line 3"], 1)
+    assert [row["row"] for row in read(tmp_path / "out/losses.jsonl")] == [1, 2, 3, 4]
+    assert "perplexity leaves out 1 row(s)" in result.stderr
+    detllm("evaluate", "--model", tuned / "run", *flags[:2]).refused("line 5", "missing.png")
     answers = read(tmp_path / "out/answers.jsonl")
     assert [row["score"] for row in answers[:3]] == [1, 1, 1]
     # The base gets the pictures at the size at which the tuned model does.
