@@ -98,7 +98,10 @@ class Cleaning:
 
     def _add(self, run: RunFolder) -> None:
         for part in parts_of(run):
-            self._add(part)
+            if is_running(part):  # It was started alone.
+                self.kept[part.root] = "it is running"
+            else:
+                self._add(part)
         try:
             self._add_checkpoints(run)
         except UserError as error:  # One damaged run must not keep the others from being cleaned.
@@ -118,12 +121,12 @@ class Cleaning:
         best = run.checkpoints / record.best if record and record.best else None
         reasons = {path: self._why_it_stays(run, path) for path in checkpoints}
         if record and stored_state(run) == "finished":
-            if last and not record.is_of_a_job:
-                reasons[last] = "it holds the model of your script"
             if best in reasons and not record.keeps_best and not _has_lost(run):
                 reasons[best] = "it is the best checkpoint, and the run delivered its last"
             if best in reasons and record.keeps_best and last and reasons[last]:
                 reasons[best] = "it is the best checkpoint, which the last refers to"
+        for path in _best_of_scripts(checkpoints):
+            reasons[path] = "it holds a model of your script"
         for path, reason in reasons.items():
             if reason:
                 self.kept[path] = reason
@@ -140,6 +143,8 @@ class Cleaning:
         record = CheckpointRecord.read(checkpoint)
         if record is None:
             return f"it has no readable {RECORD_FILE}"
+        if record.finished and not record.is_of_a_job:  # A script writes no `model/`.
+            return "it holds a model of your script"
         ours = {RECORD_FILE, RunFolder(checkpoint).report.name, *record.files}
         if added := sorted(set(_files_in(checkpoint)) - ours):
             return f"it holds {added[0]}, which the run did not write"
@@ -185,6 +190,15 @@ def _why_all_stay(run: RunFolder) -> str | None:
     if damage:
         return f"its model is damaged ({damage}), and the same command makes it again from them"
     return None
+
+
+def _best_of_scripts(checkpoints: list[Path]) -> list[Path]:
+    """Return the checkpoints that a script delivered as its best, also before a `--resume`."""
+    names = set()
+    for record in map(CheckpointRecord.read, checkpoints):
+        if record and record.finished and record.keeps_best and not record.is_of_a_job:
+            names.add(record.best)
+    return [path for path in checkpoints if path.name in names]
 
 
 def _files_in(folder: Path) -> Iterator[str]:

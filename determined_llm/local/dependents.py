@@ -119,12 +119,22 @@ def _working_folder(run: RunFolder) -> Path:
 
 
 def _resumed_checkpoints(run: RunFolder) -> Iterator[str]:
-    """Yield the checkpoint that `--resume` gave an unfinished run, and any best one before it."""
+    """Yield the checkpoint that `--resume` gave an unfinished run, and any best one before it.
+
+    A finished run needs only its best one, unless its `model/` is a copy of that.
+    """
     resumed_from = run.state().get("resumed_from")
-    if not resumed_from or stored_state(run) == "finished":
+    if not resumed_from:
+        return
+    last = run.last_record()
+    if stored_state(run) == "finished":
+        is_copied = last and last.keeps_best and last.is_of_a_job
+        # The name of a checkpoint in another run is its whole path.
+        if last and last.best and Path(last.best).is_absolute() and not is_copied:
+            yield last.best
         return
     yield resumed_from
-    for record in (CheckpointRecord.read(Path(resumed_from)), run.last_record()):
+    for record in (CheckpointRecord.read(Path(resumed_from)), last):
         if record and record.best:
             yield str(Path(resumed_from).parent / record.best)
 

@@ -20,11 +20,12 @@ from determined_llm.config.search import as_constants
 from determined_llm.records.inventory import holds_run, launch_of
 from determined_llm.records.places import RUN_ENTRIES
 from determined_llm.records.run_folder import RunFolder
+from determined_llm.storage.buckets import SCHEMES
 from determined_llm.storage.checksums import check_format
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
-from determined_llm.utils.secrets import secret_in_file, secret_variable
-from determined_llm.utils.trees import differences, map_texts
+from determined_llm.utils.secrets import SECRET_KEYS, secret_in_file, secret_variable
+from determined_llm.utils.trees import differences, flatten, map_texts
 
 _KEYS_OF_A_SEARCH = {"hyperparameters", "searcher", "experiment_seed"}
 _BATCH_KEYS = {
@@ -32,6 +33,9 @@ _BATCH_KEYS = {
     "training.gradient_accumulation_steps",
 }  # fmt: skip
 _ROW_FILES = (".jsonl", ".csv", ".parquet")
+# Leaving out a harmless value costs little here, so more counts as a secret than for a warning.
+_SECRET_NAME = re.compile(r"(^|_)(auth|authorization|cookies?|dsn|pwd|webhook)(_\w*)?=", re.I)
+_SECRET_VALUE = re.compile(r"\bbearer |://\S*\?", re.I)
 
 
 def variables_of(experiment: Experiment) -> dict[str, str]:
@@ -58,12 +62,18 @@ def note_launch(folder: RunFolder, experiment: Experiment, slots: int | None) ->
     public = [variable for variable in variables if not _holds_secret([variable])]
     if public:
         sections["environment"] = {"environment_variables": public}
+    left_out = [each.partition("=")[0] for each in variables if each not in public]
+    storage = experiment.section("checkpoint_storage")
+    if str(storage.get("type")) in SCHEMES:  # It says which server a job's buckets are on.
+        secret = [key for key, value in storage.items() if _is_secret_setting(key, value)]
+        sections["checkpoint_storage"] = {key: storage[key] for key in storage if key not in secret}
+        left_out += [f"checkpoint_storage.{key}" for key in secret]
     launch = {
         "folder": str(Path.cwd()),
         "slots": slots,
         "sections": json.loads(json.dumps(sections, default=str)),
         "is_script": not experiment.runs_worker,
-        "left_out": [each.partition("=")[0] for each in variables if each not in public],
+        "left_out": left_out,
     }
     folder.update_state(launch=launch)
 
@@ -72,8 +82,15 @@ def _holds_secret(words: list[str]) -> bool:
     """Return whether any `NAME=value`, or any flag with the word after it, looks like a secret."""
     flags = [f"{a}={b}" for a, b in itertools.pairwise(words) if a.startswith("--")]
     assignments = [each.replace("-", "_") for each in [*words, *flags]]
-    has_known_form = secret_in_file("", " ".join(words).encode(errors="replace"))
-    return bool(has_known_form) or any(map(secret_variable, assignments))
+    text = " ".join(words)
+    has_known_form = secret_in_file("", text.encode(errors="replace"))
+    if has_known_form or _SECRET_VALUE.search(text):
+        return True
+    return any(secret_variable(each) or _SECRET_NAME.search(each) for each in assignments)
+
+
+def _is_secret_setting(key: str, value: object) -> bool:
+    return value is not None and (key in SECRET_KEYS or _holds_secret([f"{key}={value}"]))
 
 
 @dataclasses.dataclass
@@ -86,7 +103,7 @@ class OpenedExperiment:
     working_folder: Path | None = None
     """Where relative paths start, if the experiment came from a `job.yaml`."""
     unset_secrets: list[str] = dataclasses.field(default_factory=list)
-    """The secret variables that the first run had, and that this process lacks."""
+    """The secret variables and keys that the first run had, and that this one lacks."""
 
     def enter(self) -> None:
         """Make the working folder this process's current folder."""
@@ -102,7 +119,8 @@ def open_experiment(
 ) -> OpenedExperiment:
     """Read an experiment file or a run's `job.yaml`, and apply the overrides. Nothing is changed.
 
-    Without `out`, a run's own `job.yaml` goes on in that run's folder.
+    Without `out`, a run's own `job.yaml` goes on in that run's folder. A trial's does not, since
+    only its search may decide how far it goes there.
     """
     content = read_config(path)
     if not {"format_version", "given"} <= content.keys():
@@ -113,7 +131,8 @@ def open_experiment(
     path = path.resolve()
     run = _run_of(path)
     launch = launch_of(run) if run else {}
-    if out is None and run and path == run.job:
+    is_trial = run is not None and "hparams" in run.state()
+    if out is None and run and path == run.job and not is_trial:
         out = run.root
     if out and not re.match(r"\w+:/", str(out)):  # An address is refused later, as it was typed.
         out = out.absolute()
@@ -124,14 +143,15 @@ def open_experiment(
     as_given = copy.deepcopy(config["hyperparameters"])
     experiment = experiment_of(config, path, overrides)
 
-    if run and "hparams" not in run.state():  # A trial had only a share of its search's slots.
+    if not is_trial:  # A trial had only a share of its search's slots.
         slots = slots or launch.get("slots")
     if is_new:
         slots_then = launch.get("sections", {}).get("resources", {}).get("slots_per_trial")
         is_unbroken = run is not None and not run.resumed_steps()
         has_same_slots = is_unbroken and slots_then == (slots or experiment.slots)
         _pin_resolved(experiment, content, as_given, pins_batch=not has_same_slots)
-    unset = [name for name in launch.get("left_out", ()) if name not in os.environ]
+    known = {*os.environ, *variables_of(experiment), *flatten(experiment.config)}
+    unset = [name for name in launch.get("left_out", ()) if name not in known]
     return OpenedExperiment(experiment, out, slots, _working_folder(path, content, launch), unset)
 
 
@@ -161,9 +181,8 @@ def _config_of(path: Path, content: dict[str, Any], launch: dict[str, Any]) -> d
         config["reproducibility"] = {"experiment_seed": given["experiment_seed"]}
     else:
         config["hyperparameters"] = as_constants(given)
-        if (
-            config.get("searcher", {}).get("name", "single") != "single"
-        ):  # It was one of its trials.
+        is_trial = config.get("searcher", {}).get("name", "single") != "single"
+        if is_trial:
             kept = config["searcher"].keys() & {"metric", "smaller_is_better"}
             config["searcher"] = {"name": "single"} | {key: config["searcher"][key] for key in kept}
     is_script = launch.get("is_script", "task" not in config["hyperparameters"])

@@ -118,7 +118,8 @@ def _run_single(
         # Rewrite the file only if the job changed, since training adds the resolved settings to it.
         if read_job_file(folder.root).get("given") != hparams:
             write_job_file(folder.root, experiment.config, hparams)
-        note_launch(folder, experiment, slots)
+        if not folder.model.is_dir():  # A finished run keeps the slots and folder that it had.
+            note_launch(folder, experiment, slots)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         # Write the report at the end. A training job writes it at each checkpoint instead.
         if not job or not job.spec.method:

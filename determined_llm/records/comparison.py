@@ -12,12 +12,12 @@ from determined_llm.records.scores import Table, print_tables, score_cells
 from determined_llm.storage import files
 from determined_llm.storage.checksums import read_stored
 from determined_llm.storage.paths import is_url
-from determined_llm.utils.console import shortened
+from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import Damage, UserError
 from determined_llm.utils.trees import flatten
 
 _LONGEST_SETTING = 80
-_KEYS_OF_ROWS = ("content (digest)", "fraction", "by")
+_KEYS_OF_ROWS = ("content (digest)", "pictures (digest)", "fraction", "by")
 _COUNT_ENDINGS = ("rows", "errors", "eval_cut")
 
 
@@ -54,6 +54,10 @@ def compare(folders: list[Path], page: Path) -> None:
     if notice := _notice_of_other_rows(runs):
         print_tables(notice)
         tables = notice | tables
+    for (name, run), column in zip(runs.items(), columns, strict=True):
+        is_validated = any(metric.startswith("eval_") for metric in column.results)
+        if is_validated and not (_digest_of_validation_rows(run) or _token_fingerprint(run)):
+            log.warning("%s has no record of its validation rows. They may be other rows.", name)
 
     names = [row[0] for row in results]
     charted = [n for n in names if n.startswith("eval_") and not n.endswith(_COUNT_ENDINGS)]
@@ -100,7 +104,9 @@ def _scored_rows(run: RunFolder) -> str | None:
                 source = read_stored(manifest)["job"]["input"]
                 settings = files.read_json(folder / SCORED_JOB_FILE)
                 most_rows = settings.get("evaluation", {}).get("rows")
-                return json.dumps([*map(source.get, _KEYS_OF_ROWS), most_rows])
+                # The digest is of a split's files, which are the same for any slice of it.
+                _, _, split_slice = (source.get("split") or "").partition("[")
+                return json.dumps([*map(source.get, _KEYS_OF_ROWS), split_slice, most_rows])
     return None
 
 

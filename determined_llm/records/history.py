@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from determined_llm.records.run_folder import (
+    THINNED_FILE,
     CheckpointRecord,
     Metrics,
     RunFolder,
@@ -27,8 +28,6 @@ from determined_llm.utils import outages
 from determined_llm.utils.console import log
 
 SPARE_METRICS_FILE = ".metrics.spare"
-THINNED_FILE = "history/metrics.jsonl"
-"""A checkpoint has its thinned copy here, where no release takes it for the whole."""
 MOST_SPACED_ROWS = 200
 """A thinned copy has up to this many evenly spaced rows of each group."""
 

@@ -31,6 +31,8 @@ STOPPING_FILE = "early_stopping.json"
 SCORED_JOB_FILE = "scores_job.json"
 SHOWN_ANSWERS_FILE = "shown_answers.json"
 CLEANED_FOLDER = "detllm_cleaned"
+THINNED_FILE = "history/metrics.jsonl"
+"""A long run's checkpoint has some of the metrics here, where no release takes them for all."""
 AGAINST_PREFIX = "against_"
 """An evaluation puts this before the files and the reported scores of its second model."""
 LOSSES_FILE = "losses.jsonl"
@@ -265,15 +267,16 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """Return the rows of `metrics.jsonl`, each with the keys `group`, `step` and `metrics`.
 
-        Damaged lines are left out, with a warning.
+        Damaged lines are left out, with a warning. A long run's checkpoint gives its thinned copy.
         """
-        if not self.metrics.exists():
+        path = self.metrics if self.metrics.exists() else self.root / THINNED_FILE
+        if not path.exists():
             return []
         # The piece after the last newline is empty, or a line that a kill truncated.
-        lines = self.metrics.read_bytes().split(b"\n")[:-1]
+        lines = path.read_bytes().split(b"\n")[:-1]
         rows = [parse_metrics_line(line) for line in lines]
         if None in rows:
-            where = f"{self.metrics}, line {rows.index(None) + 1}"
+            where = f"{path}, line {rows.index(None) + 1}"
             log.warning("%s is damaged. Left out: %d line(s).", where, rows.count(None))
         return [row for row in rows if row]
 

@@ -14,6 +14,8 @@ import pytest
 from determined_llm.local import cleaning
 from determined_llm.local.cleaning import Cleaning
 from determined_llm.records.inventory import list_runs
+from determined_llm.records.job_file import write_job_file
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import to_yaml
@@ -153,6 +155,47 @@ def test_the_first_releases_runs_are_listed_and_left_paused(tmp_path):
     runs = unpack(1, tmp_path) / "runs"
     assert {run.state for run in list_runs(runs)} == {"paused"}
     assert Cleaning([runs]).removals == []
+
+
+def write_scripts_run(root, records, **state):
+    """Write a script's run. `records` has the special values of each checkpoint, by its path."""
+    write_job_file(root, {}, {})
+    RunFolder(root).update_state(**state)
+    usual = {
+        "owner": "local", "finished": False, "settings": {}, "length": {}, "tokens": 0,
+        "unlogged_loss": 0, "last_logged_step": 0, "previous": None, "best": None,
+    }  # fmt: skip
+    for name, values in records.items():
+        step = int(name.rpartition("-")[2])
+        CheckpointRecord(step=step, **usual | values).write(root / name)
+
+
+def test_a_scripts_models_stay_wherever_a_resume_has_left_them(tmp_path):
+    delivers = {"finished": True, "keeps_best": True}
+    first = {
+        "checkpoints/checkpoint-1": {},
+        "checkpoints/checkpoint-2": {},
+        "checkpoints/checkpoint-3": {"finished": True},
+        "superseded-x/checkpoint-4": {},
+        "superseded-x/checkpoint-5": {},
+        "superseded-x/checkpoint-6": delivers | {"best": "checkpoint-4"},
+    }
+    write_scripts_run(tmp_path / "first", first)
+    start = str(tmp_path / "first/checkpoints/checkpoint-2")
+    branch = {"checkpoints/checkpoint-9": delivers | {"best": start}}
+    write_scripts_run(tmp_path / "branch", branch, resumed_from=start)
+    doomed = [removal.path.name for removal in Cleaning([tmp_path]).removals]
+    assert doomed == ["checkpoint-5", "checkpoint-1"]
+
+
+def test_a_trial_that_was_started_alone_is_left_alone(tmp_path):
+    write_scripts_run(tmp_path, {}, seed=0)
+    trial = tmp_path / "trials/1"
+    write_scripts_run(trial, {"checkpoints/checkpoint-1": {}}, ending="stopped")
+    assert len(Cleaning([tmp_path]).removals) == 1
+    lock = lock_run_folder(trial)
+    assert Cleaning([tmp_path]).removals == []
+    lock.release()
 
 
 def kill_at_call(number):

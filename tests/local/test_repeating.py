@@ -6,9 +6,12 @@ import shutil
 import pytest
 
 import determined_llm
-from determined_llm.local.repeating import open_experiment
+from determined_llm.config.experiment import load_experiment
+from determined_llm.local.repeating import note_launch, open_experiment
+from determined_llm.records.comparison import compare
 from determined_llm.records.job_file import read_job_file, write_job_file
-from determined_llm.records.run_folder import RunFolder
+from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
+from determined_llm.storage import checksums, files
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import to_yaml
 from tests.local.test_cleaning import contents, unpack
@@ -52,10 +55,12 @@ def test_a_run_repeats_from_any_folder(project, tmp_path):
 def test_a_step_keeps_its_size_on_other_slots_and_compare_tells_other_rows(project, tmp_path):
     detllm("run", "train.yaml", "--slots", 2, cwd=project).ok()
     first = project / "runs/tiny"
+    # The file asks for one slot. Looking at the finished run must not change what is repeated.
+    assert "finished already" in detllm("run", "train.yaml", cwd=project).ok().stderr
     assert open_experiment(first / "job.yaml", out=tmp_path / "new").experiment.slots == 2
     repeat(first, tmp_path / "one", "--slots", 1).ok()
     assert tiny.curve(tmp_path / "one", name="tokens") == tiny.curve(first, name="tokens")
-    assert "finished already" in detllm("run", first / "job.yaml").ok().stderr
+    assert "finished already" in detllm("run", first / "job.yaml", "--slots", 1).ok().stderr
 
     # Another template gives the same rows other tokens.
     template = tiny.CHATML.replace("{{ m.content }}", " {{ m.content }}")
@@ -111,7 +116,7 @@ def test_every_task_repeats_into_its_new_folder(project, tmp_path, task):
         assert compared and all(contents(first)[n] == contents(second)[n] for n in compared)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_pipeline_a_search_and_a_trial_repeat(project, tmp_path):
     search = {"searcher": {"name": "random", "metric": "eval_loss", "max_trials": 2}}
     stages = [
@@ -153,16 +158,19 @@ def test_a_script_repeats_and_evaluations_of_other_rows_are_told(project, tmp_pa
     assert "scored on different rows" in detllm("compare", "a", "c", cwd=project).ok().stdout
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_released_runs_file_repeats(tmp_path, version):
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("version", "notice"),
+    [(1, "runs/dpo has no record of its validation rows"), (2, "validated on different rows")],
+)
+def test_a_released_runs_file_repeats(tmp_path, version, notice):
     stored = unpack(version, tmp_path / "stored")
     repeat(stored / "runs/lora", tmp_path / "again").ok()
     curve = json.loads((stored / "curves.json").read_text())["lora"]["training"]
     expected = [(step, pytest.approx(metrics["loss"], rel=1e-4)) for step, metrics in curve]
     assert tiny.curve(tmp_path / "again") == expected
-    compared = detllm("compare", "again", stored / "runs/dpo", cwd=tmp_path).ok().stdout
-    assert "validated on different rows" in compared
+    compared = detllm("compare", "again", stored / "runs/dpo", cwd=tmp_path).ok()
+    assert notice in compared.stdout + compared.stderr
 
 
 def test_a_hub_model_keeps_its_commit_unless_another_is_named(tmp_path):
@@ -181,3 +189,46 @@ def test_a_hub_model_keeps_its_commit_unless_another_is_named(tmp_path):
     (tmp_path / "job.yaml").write_text("format_version: 9\ngiven: {}")
     with pytest.raises(UserError, match="Upgrade"):
         determined_llm.run(tmp_path / "job.yaml")
+
+
+def test_a_launch_keeps_the_storages_address_and_no_secret(tmp_path):
+    public = ["COLOUR=blue", "AUTHOR=me", "HF_ENDPOINT=http://hub.test/auth"]
+    secret = ["AUTH=hush", "HEADER=Bearer hush", "ROWS=https://a.test/b?sig=hush", "DB_PWD=hush"]
+    storage = {"type": "s3", "bucket": "auth-logs", "endpoint_url": "http://store.test"}
+    file = tiny.write_experiment(
+        tmp_path / "train.yaml",
+        {"task": "sft"},
+        environment={"environment_variables": public + secret},
+        checkpoint_storage=storage | {"access_key": "hush", "secret_key": "hush"},
+    )
+    run = RunFolder(tmp_path / "run")
+    note_launch(run, load_experiment(file), slots=None)
+    write_job_file(run.root, {}, {"task": "sft"})
+    assert not any(b"hush" in content for content in contents(run.root).values())
+    opened = open_experiment(run.job, ["checkpoint_storage.access_key=mine"], tmp_path / "new")
+    assert opened.experiment.section("environment") == {"environment_variables": public}
+    assert opened.experiment.section("checkpoint_storage") == storage | {"access_key": "mine"}
+    names = ["AUTH", "HEADER", "ROWS", "DB_PWD", "checkpoint_storage.secret_key"]
+    assert opened.unset_secrets == names
+
+
+def test_a_trial_does_not_go_on_inside_its_search(tmp_path):
+    trial = RunFolder(tmp_path).trial(1)
+    trial.update_state(hparams={"task": "sft"}, outcome="stopped")
+    write_job_file(trial.root, {}, {"task": "sft"})
+    assert open_experiment(trial.job).out is None
+
+
+@pytest.mark.parametrize(
+    ("second", "differs"),
+    [({"split": "test"}, False), ({"split": "test[:9]"}, True), ({"pictures (digest)": "b"}, True)],
+)
+def test_scores_of_one_file_may_be_of_other_rows(tmp_path, capsys, second, differs):
+    for name, changes in (("a", {}), ("b", second)):
+        source = {"content (digest)": "a", "split": None} | changes
+        manifest = tmp_path / name / "windows.jsonl.parts/job.json"
+        checksums.write_stored(manifest, {"job": {"input": source}})
+        files.write_json(tmp_path / name / SCORED_JOB_FILE, {"task": "evaluate"})
+        files.write_json(tmp_path / name / SCORES_FILE, {"model": name, "loss": 1.0})
+    compare([tmp_path / "a", tmp_path / "b"], tmp_path / "compare.html")
+    assert ("scored on different rows" in capsys.readouterr().out) == differs

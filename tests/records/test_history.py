@@ -59,6 +59,7 @@ def test_a_checkpoint_reads_only_new_lines_and_holds_a_bounded_number(folder, mo
     elsewhere.root.mkdir()
     restore_history(elsewhere, checkpoint)
     whole, thinned = folder.read_metrics(), elsewhere.read_metrics()
+    assert RunFolder(checkpoint).read_metrics() == thinned  # For `report` and `compare`.
     assert [row for row in whole if row in thinned] == thinned and len(thinned) <= 24
     steps = [row["step"] for row in thinned if row["group"] == "training"]
     assert steps == [1, *range(128, 903, 128), 903]
