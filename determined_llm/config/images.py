@@ -14,8 +14,8 @@ class Images(Section):
     """How pictures are prepared for a model that reads them, and which of its parts learn."""
 
     max_pixels: Count | None = None
-    """A picture with more pixels is scaled down to this many, before the model's own processor gets
-    it. By default only the processor scales it. It is saved with the model."""
+    """A picture with more pixels is scaled down to this many. By default only the limits of the
+    model's own processor hold. It is saved with the model."""
     train: Literal["none", "projector", "all"] = "none"
     """What learns besides the language model: nothing, the projector that turns the vision tower's
     output into tokens, or the tower too."""

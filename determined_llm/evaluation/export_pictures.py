@@ -12,14 +12,14 @@ from determined_llm.models.loading import ModelSpec, causal_lm_of
 from determined_llm.models.multimodal import modules_in_towers, processor_of
 from determined_llm.utils.errors import UserError
 
-_SAMPLE_SIZE = (120, 72)
+_SAMPLE_SIZE = (1600, 960)  # Most limits on a picture's size change one so large.
 
 
 def prepares_pictures_alike(source: ModelSpec, exported: ModelSpec) -> bool:
     """Return whether plain transformers prepares a picture for the export as we do for the source.
 
-    `max_pixels` is ours, so it is only compared. A source whose own processor cannot be loaded here
-    passes, since its files are merely copied.
+    A limit that only we apply is left to `describe_own_limit`. A source whose own processor cannot
+    be loaded here passes, since its files are merely copied.
     """
     if source.pictures is None:
         return True
@@ -35,11 +35,23 @@ def prepares_pictures_alike(source: ModelSpec, exported: ModelSpec) -> bool:
         return False
     image = Image.linear_gradient("L").resize(_SAMPLE_SIZE).convert("RGB")
     given = {"images": [[image]], "text": [source.pictures.token], "return_tensors": "pt"}
-    expected = own(**given, images_kwargs=dict(source.pictures.settings.processor))
+    expected = own(**given, images_kwargs=source.pictures.own_settings)
     found = stored(**given)
     # The export's tokenizer has a check of its own, and may differ from the base model's.
     names = [name for name in expected if "pixel" in name or "image" in name]
     return all(name in found and _is_equal(found[name], expected[name]) for name in names)
+
+
+def describe_own_limit(spec: ModelSpec) -> list[str]:
+    """Return a warning if the exported processor cannot hold `images.max_pixels`, or else none."""
+    limit = spec.pictures.max_pixels_before if spec.pictures else None
+    if limit is None:
+        return []
+    return [
+        f"This model expects pictures of at most {limit:,} pixels, and its processor has no "
+        "setting for that. `detllm` scales larger ones down. In any other program, do so first, or "
+        "the answers may differ."
+    ]
 
 
 def _is_equal(first: object, second: object) -> bool:

@@ -21,6 +21,7 @@ from determined_llm.config.model import ModelConfig
 from determined_llm.evaluation.export_pictures import (
     adapts_a_tower,
     after_a_picture,
+    describe_own_limit,
     prepares_pictures_alike,
 )
 from determined_llm.models.bases import other_model
@@ -56,7 +57,7 @@ def write_verified(
     error.
 
     Return `(config, notes)`: the exported model's config, and sentences that say how merging or
-    rounding changed the model. The notes are also printed.
+    rounding changed the model, and what other programs must mind. The notes are also printed.
     """
     dtype = getattr(torch, spec.settings.dtype or "float32")
     with _parked(folder):
@@ -82,6 +83,7 @@ def write_verified(
     if spec.settings.dtype:
         with _parked(folder):
             notes += source.describe_survival(exported)
+    notes += describe_own_limit(spec)
     for note in notes:
         print(note, flush=True)
     return config, notes

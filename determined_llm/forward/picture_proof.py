@@ -28,7 +28,6 @@ from determined_llm.forward.vision import Vision, vision_of
 from determined_llm.models import multimodal
 from determined_llm.models.forwards import replacing_forwards
 from determined_llm.rendering.example import Example, Media
-from determined_llm.rendering.processor import scaled_down
 from determined_llm.rendering.records import IGNORE
 from determined_llm.utils.errors import UserError
 
@@ -44,12 +43,7 @@ class PictureProbe:
         self.vision = vision
         processor = vision.processor
         picture = picture_of(_drawn(), "The probe's picture")
-        outputs = processor.loaded()(
-            images=[[scaled_down(open_picture(picture), processor.settings.max_pixels)]],
-            text=[_TEXT.format(processor.token)],
-            images_kwargs=dict(processor.settings.processor),
-            return_tensors="pt",
-        )
+        outputs = processor.outputs([open_picture(picture)], _TEXT.format(processor.token))
         outputs.pop("labels", None)
         self.own_inputs = vision.on_device(outputs)
         """The example as plain transformers gives it to the model, with `input_ids`."""

@@ -33,7 +33,7 @@ from determined_llm.models import multimodal
 from determined_llm.models.loading import causal_lm_of
 from determined_llm.rendering.example import Example, Media
 from determined_llm.rendering.pictures import Picture
-from determined_llm.rendering.processor import PictureProcessor, scaled_down
+from determined_llm.rendering.processor import PictureProcessor
 from determined_llm.utils.errors import UserError
 
 _FEATURES = "features"
@@ -121,6 +121,9 @@ class Vision:
         self._holders = multimodal.tower_holders(causal_lm)
         self._lookahead = Lookahead(functools.partial(picture_inputs, processor))
         self._rope_index = getattr(causal_lm.base_model, "get_rope_index", None)
+        for tower in self.towers:
+            if isinstance(getattr(tower, "embeddings", None), torch.nn.Module):
+                tower.embeddings.register_forward_hook(_made_contiguous)
 
     def weights(self) -> Iterator[torch.nn.Parameter]:
         """Yield the weights of the tower and its projector."""
@@ -203,18 +206,8 @@ class Vision:
         The model also needs `token_types`. Its own `forward` then runs the tower, for each picture
         as often as it occurs.
         """
-        settings = self.processor.settings
-        images = [
-            scaled_down(open_picture(item.picture), settings.max_pixels)
-            for example in examples
-            for item in example.media
-        ]
-        outputs = self.processor.loaded()(
-            images=[images],
-            text=[self.processor.token * len(images)],
-            images_kwargs=dict(settings.processor),
-            return_tensors="pt",
-        )
+        images = [open_picture(item.picture) for example in examples for item in example.media]
+        outputs = self.processor.outputs(images, self.processor.token * len(images))
         return self.on_device({name: outputs[name] for name in outputs if name not in _PER_TOKEN})
 
     def on_device(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -274,6 +267,14 @@ class Vision:
         types = self.processor.token_types(example.input_ids)
         taken = _arguments_for(type(self.causal_lm).forward, types)
         return {name: values * _in_pictures(example) for name, values in taken.items()}
+
+
+def _made_contiguous(_: object, __: object, embedded: object) -> object:
+    """Lay a tower's embeddings out patch by patch. No value changes.
+
+    SigLIP's are a transposed view. Each block's sums inherit that layout, and its norms copy them.
+    """
+    return embedded.contiguous() if isinstance(embedded, Tensor) else embedded
 
 
 def _in_pictures(example: Example) -> np.ndarray:

@@ -36,6 +36,7 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = ("input_ids", "attention_mask", *_TOKEN_TYPES)
 # These settings change the values of pixels and not their number, and skip most of the work.
 _QUICKEST = {"do_normalize": False, "do_rescale": False, "resample": 0}
+_PIXEL_LIMITS = {"min_pixels", "max_pixels"}
 _SAMPLE_SIZE = (96, 64)
 _TELLING_SIZES = (_SAMPLE_SIZE, (480, 640), (1600, 1200))
 # The names under which configs give the tokens that a model treats as other than text.
@@ -77,12 +78,14 @@ class PictureProcessor:
         name: str,
         options: Mapping[str, Any],
         settings: Images,
+        saved_max_pixels: int | None = None,
     ) -> None:
         self.name = name
         """The folder or Hub repository that the processor is read from."""
         self._options = dict(options)
         self.settings = settings
         """The job's `max_pixels` and `processor`, over those that were saved with the model."""
+        self._saved_max_pixels = saved_max_pixels
         self.token_id: int = config.image_token_id
         """The id of the token whose embedding the model replaces with a picture's features."""
         added = {number: text for text, number in tokenizer.get_added_vocab().items()}
@@ -93,6 +96,7 @@ class PictureProcessor:
         self._closer = named["vision_end_token_id"] or ""
         self._processor: Any = None
         self._sample: Mapping[str, Any] = {}
+        self._own_settings: dict[str, Any] = {}
         self._quick_settings: dict[str, Any] = {}
         self._placeholders = functools.lru_cache(_REMEMBERED_SIZES)(self._placeholder_of_size)
 
@@ -121,7 +125,7 @@ class PictureProcessor:
             merged["processor"] = saved.get("processor", {}) | own["processor"]
         if merged:
             tokenizer.init_kwargs[_KEY] = merged
-        processor = cls(config, tokenizer, name, options, Images(**merged))
+        processor = cls(config, tokenizer, name, options, Images(**merged), saved.get("max_pixels"))
         if not tokenizer.chat_template and processor.chat_template:
             tokenizer.chat_template = processor.chat_template
         return processor
@@ -153,6 +157,22 @@ class PictureProcessor:
         """Those of `settings` that are not the defaults, as JSON. This loads nothing."""
         return self.settings.model_dump(include=SAVED_KEYS, exclude_defaults=True)
 
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        """What the image processor is told: `images.processor`, and any limit that it can apply."""
+        self.loaded()
+        return dict(self._own_settings)
+
+    @property
+    def max_pixels_before(self) -> int | None:
+        """The pixels to which we scale a picture down before the processor gets it.
+
+        This is `images.max_pixels`, unless the processor applies that limit itself.
+        """
+        if self.settings.max_pixels is None or _limits_pixels(self.loaded()):
+            return None
+        return self.settings.max_pixels
+
     @functools.cached_property
     def token_digest(self) -> str:
         """A hash that differs between processors that give some sample pictures other tokens."""
@@ -166,7 +186,7 @@ class PictureProcessor:
         own = {name: value for name, value in processor.items() if not isinstance(value, dict)}
         # The classes for Pillow and for torchvision resize a little differently.
         backend = type(self.loaded().image_processor).__name__
-        parts = [own, processor["image_processor"], backend, self.settings.max_pixels]
+        parts = [own, processor["image_processor"], backend, self.max_pixels_before]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
     @functools.cached_property
@@ -189,7 +209,7 @@ class PictureProcessor:
         Raise `UserError`, beginning with `where`, if the processor cannot take such a picture.
         """
         self.loaded()
-        size = scaled_size(picture.width, picture.height, self.settings.max_pixels)
+        size = scaled_size(picture.width, picture.height, self.max_pixels_before)
         try:
             return self._placeholders(size)
         except _PROCESSOR_ERRORS as error:
@@ -204,9 +224,15 @@ class PictureProcessor:
         They have the names and shapes that the processor gives for a batch of one text with this
         one picture. `data.pictures.files.picture_inputs` also opens the picture.
         """
-        image = scaled_down(image, self.settings.max_pixels)
-        outputs = self._call(self.loaded(), [image], self.settings.processor, return_tensors="pt")
+        outputs = self.outputs([image], self.token)
         return {name: value for name, value in outputs.items() if name not in _PER_TOKEN}
+
+    def outputs(self, images: list["Image"], text: str) -> Any:
+        """Return the processor's tensors for a text that has one `token` for each of the images."""
+        scaled = [scaled_down(image, self.max_pixels_before) for image in images]
+        return self.loaded()(
+            images=[scaled], text=[text], images_kwargs=self.own_settings, return_tensors="pt"
+        )
 
     def token_types(self, input_ids: np.ndarray) -> dict[str, np.ndarray]:
         """Return the inputs that mark a picture's tokens, as the processor would give them.
@@ -224,12 +250,12 @@ class PictureProcessor:
         return types
 
     def save_settings(self, folder: Path) -> None:
-        """Write `images.processor` into a saved model's folder, where transformers will read it.
+        """Write `own_settings` into a saved model's folder, where transformers will read it.
 
         Call it after the processor's own files have been copied there. Without such settings, it
         does nothing.
         """
-        if not self.settings.processor:
+        if not (self.changes and self.own_settings):
             return
         description = self._with_settings()
         files = {
@@ -280,6 +306,8 @@ class PictureProcessor:
         """Run the processor on a sample, and see whether `_QUICKEST` gives the same tokens."""
         settings = self.settings.processor
         try:
+            if self.settings.max_pixels and _limits_pixels(processor):
+                settings = self._with_limit(processor, self.settings.max_pixels)
             expected = self._replacements(processor, [_SAMPLE_SIZE], settings)
             images = [_blank(_SAMPLE_SIZE)]
             self._sample = self._call(processor, images, settings, add_special_tokens=False)
@@ -298,6 +326,7 @@ class PictureProcessor:
         (own_ids,) = np.asarray(self._sample["input_ids"]).tolist()
         if own_ids[-len(placeholder_ids) :] != placeholder_ids:  # PaliGemma's adds to the prompt.
             raise self._unsupported("its processor also changes the text that follows a picture")
+        self._own_settings = settings
         self._quick_settings = settings | _QUICKEST
         try:
             quick = self._replacements(processor, [_SAMPLE_SIZE], self._quick_settings)
@@ -305,6 +334,17 @@ class PictureProcessor:
             quick = None
         if quick != expected:
             self._quick_settings = settings
+
+    def _with_limit(self, processor: Any, max_pixels: int) -> dict[str, Any]:
+        """Return `images.processor` with a `size` that allows at most `max_pixels`."""
+        settings = self.settings.processor
+        size = _changed(processor.image_processor, settings).size
+        # A limit that an earlier job saved gives way, but the model's own lower one stays.
+        if size.longest_edge != self._saved_max_pixels:
+            max_pixels = min(max_pixels, size.longest_edge)
+        limits = {"shortest_edge": min(size.shortest_edge, max_pixels), "longest_edge": max_pixels}
+        others = {name: value for name, value in settings.items() if name not in _PIXEL_LIMITS}
+        return others | {"size": limits}
 
     def _unsupported(self, reason: str) -> UserError:
         return UserError(
@@ -330,12 +370,21 @@ class PictureProcessor:
         return processor(images=[images], text=text, images_kwargs=dict(settings), **options)
 
     def _with_settings(self) -> dict[str, Any]:
-        """Return the processor's saved form, with `images.processor` applied to it."""
+        """Return the processor's saved form, with `own_settings` applied to it."""
         processor = self.loaded()
-        own = processor.image_processor
-        changed = type(own).from_dict(own.to_dict() | self.settings.processor)
+        changed = _changed(processor.image_processor, self.own_settings)
         description: dict[str, Any] = json.loads(processor.to_json_string())
         return description | {"image_processor": json.loads(changed.to_json_string())}
+
+
+def _limits_pixels(processor: Any) -> bool:
+    """Return whether the `size` of a processor counts pixels, as Qwen's does, and not a side."""
+    return processor.image_processor.valid_kwargs.__annotations__.keys() >= _PIXEL_LIMITS
+
+
+def _changed(image_processor: Any, settings: dict[str, Any]) -> Any:
+    """Return a copy of an image processor, with these settings."""
+    return type(image_processor).from_dict(image_processor.to_dict() | settings)
 
 
 def _blank(size: tuple[int, int]) -> "Image":

@@ -156,7 +156,7 @@ def through_vllm(tmp_path, name, env):
     detllm(
         *("infer", "--model", model, "--output", "out.jsonl", "--max-new-tokens", 4),
         *("--input", tiny.write_jsonl(tmp_path / "in.jsonl", rows)),
-        *("--config", f"engine={json.dumps(engine)}", "--config", "images.max_pixels=1536"),
+        *("--config", f"engine={json.dumps(engine)}", "--config", "images.max_pixels=1200"),
         *("--config", "generation.logprobs=true"),
         cwd=tmp_path,
         env=env | {"STARTS": str(tmp_path / "starts"), "REPLY": "box<|im_end|>"},
@@ -175,7 +175,9 @@ def test_vllm_gets_our_text_and_is_held_to_our_tokens(tmp_path):
     own = vision.processor("qwen3_vl")
     expected = own.apply_chat_template([vision.user_turn("what", 2)], add_generation_prompt=True)
     assert body["chat_template_kwargs"] == {"detllm_prompt": expected}
-    assert [image.size for image in images_in(body)] == [(48, 32), (45, 33)]
+    # Qwen's processor applies `max_pixels` itself, as it does in training.
+    assert [image.size for image in images_in(body)] == [(48, 32), (64, 48)]
+    assert body["mm_processor_kwargs"] == {"size": {"shortest_edge": 256, "longest_edge": 1200}}
 
 
 @pytest.mark.slow
@@ -185,4 +187,4 @@ def test_the_real_vllm_makes_our_tokens_of_pictures(tmp_path):
     assert [(row.get("error"), row.get("completion")) for row in rows] == [(None, "box")] * 3
     assert all(row["logprob"] < 0 for row in rows)
     lengths = [len(each["rendered"]["token_ids"]) for each in requests_to_vllm(tmp_path)]
-    assert lengths == [row["prompt_tokens"] for row in rows] and lengths[1] > lengths[0] + 40
+    assert lengths == [row["prompt_tokens"] for row in rows] and lengths[1] > lengths[0] + 25

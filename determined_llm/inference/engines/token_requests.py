@@ -133,15 +133,16 @@ class TokenRequests:
     def _chat_keys(self, request: TokenRequest) -> dict[str, Any]:
         """Return the keys that give the route for chats a rendered prompt and its pictures."""
         assert self._spec.pictures
-        images = self._spec.pictures.settings
-        parts = [wire.picture_part(picture, images.max_pixels) for picture in request.pictures]
+        max_pixels = self._spec.pictures.max_pixels_before
+        parts = [wire.picture_part(picture, max_pixels) for picture in request.pictures]
         keys = {
             "messages": [{"role": "user", "content": parts}],
             "chat_template_kwargs": {_PROMPT_VARIABLE: request.text},
             "add_special_tokens": False,
             "logprobs": request.settings.logprobs,
         }
-        return keys | {"mm_processor_kwargs": images.processor} if images.processor else keys
+        settings = self._spec.pictures.own_settings
+        return keys | {"mm_processor_kwargs": settings} if settings else keys
 
     def answer_in(self, request: TokenRequest, reply: dict[str, Any]) -> Answer:
         """Read the token ids in a successful reply, and raise as `wire.answer_in` does."""
