@@ -24,7 +24,7 @@ from benchmarks.results import processor, record
 
 _RESULTS = Path("runs/bench.jsonl")
 _WORDS_IN_PASSAGE = 8
-_WORDS_IN_RACE = 200
+_WORDS_IN_RACE = 96
 _WORDS_IN_GROWTH = 64
 
 
@@ -76,6 +76,7 @@ def kept_kinds(files: Iterable[Path]) -> collections.Counter[str]:
 
 
 def ours(slots: int, source: Path, folder: Path) -> tuple[Measured, collections.Counter[str]]:
+    os.environ["DETLLM_CACHE"] = str(folder / "cache")  # No run profits from an earlier one.
     output = folder / "kept.jsonl"
     flags = ("--input", source, "--output", output, "--slots", slots)
     return timed("-m", "determined_llm", "curate", *flags), kept_kinds([output])
@@ -146,7 +147,7 @@ def race(words: list[str], count: int, python: Path, cores: int, rounds: int, ou
 def main(
     text: Path,
     datatrove_python: Annotated[
-        Path | None, typer.Option(help="The Python of an environment with datatrove[processing].")
+        Path | None, typer.Option(help="See benchmarks/peer_datatrove.py.")
     ] = None,
     count: Annotated[int, typer.Option("--documents", min=100, help="In the race.")] = 200_000,
     most_rows: Annotated[int, typer.Option(min=0, help="For the growth. 0 skips it.")] = 1_000_000,

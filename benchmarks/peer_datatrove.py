@@ -1,5 +1,6 @@
 """datatrove's four stages of MinHash, with its defaults. It runs in datatrove's own environment.
 
+pip install datatrove==0.10.1 orjson regex spacy tokenizers 'xxhash<4'
 python peer_datatrove.py INPUT_FOLDER WORK_FOLDER WORKERS
 """
 
