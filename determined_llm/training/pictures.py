@@ -16,7 +16,7 @@ from determined_llm.data.tokens.digests import cache_folder
 from determined_llm.forward.cpu_layers import prefers_onednn
 from determined_llm.forward.feature_store import FeaturesOnDisk
 from determined_llm.forward.vision import Vision
-from determined_llm.models.loading import ModelSpec
+from determined_llm.models.loading import ModelSpec, causal_lm_of
 from determined_llm.plan import Plan
 from determined_llm.training.inputs import Inputs
 from determined_llm.utils.errors import UserError, raise_problems
@@ -57,6 +57,17 @@ def teacher_with_pictures(job: Job, student: ModelSpec) -> ModelSpec:
             "`infer`, and train on those with `sft`."
         )
     return teacher
+
+
+def restore_padding_token(model: torch.nn.Module, spec: ModelSpec) -> None:
+    """Give the model's config back its padding token, which the Trainer sets to the tokenizer's.
+
+    Gemma 4 derives a picture's inputs for each layer from that token. An adapter that was trained
+    with another one would not suit its base model.
+    """
+    own = getattr(spec.config.get_text_config(), "pad_token_id", None)
+    if own is not None:
+        causal_lm_of(model).config.get_text_config().pad_token_id = own
 
 
 def set_up_tower(vision: Vision) -> str:

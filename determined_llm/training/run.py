@@ -27,7 +27,7 @@ from determined_llm.storage.listing import building_listed_folder
 from determined_llm.training.early_stopping import Patience
 from determined_llm.training.inputs import Inputs
 from determined_llm.training.optimizations import note_what_is_in_force
-from determined_llm.training.pictures import keep_features_on_disk
+from determined_llm.training.pictures import keep_features_on_disk, restore_padding_token
 from determined_llm.training.progress import TrainingProgress, mirroring_to_wandb
 from determined_llm.training.samples import Samples
 from determined_llm.training.trainer import StepTrainer
@@ -141,6 +141,8 @@ class TrainingRun(transformers.TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         """Finish the set-up. The Trainer calls this once it has wrapped and restored the model."""
         trainer = self._trainer
+        if self._inputs.data.has_pictures():
+            restore_padding_token(trainer.model, self._inputs.model)
         # Sharded or tensor-parallel weights can run only after the Trainer has wrapped the model.
         if self._plan.dims.splits_weights:
             trainer.open()

@@ -261,6 +261,7 @@ def test_without_markers_the_pictures_come_first_and_a_template_can_place_them(f
         (ASKED | {"image": [[0, 0], [0, 0]]}, "expected a picture"),
         (ASKED | {"image": NAMES[0], "images": NAMES[1]}, "hold different pictures"),
         (ASKED | {"prompt": "<image>", "image": "0001"}, "would not see"),
+        (ASKED | {"image": "photos/0001"}, "photos/0001 is not there"),
         ({"text": "a cat", "image": NAMES[0]}, "needs a chat"),
         ({"messages": [REPLY | {"images": NAMES[:1]}]}, "a reply cannot hold a picture"),
     ],
@@ -271,9 +272,10 @@ def test_a_row_that_cannot_be_meant_so_is_refused(folder, row, message):
 
 
 def test_text_beside_a_column_that_is_no_picture_or_is_ignored(folder):
-    rows = [ASKED | {"image": "ubuntu:24.04"}, ASKED | {"image": 7}, ASKED | {"prompt": "<image>"}]
+    rows = [ASKED | {"image": value} for value in ("ubuntu:24.04", "library/ubuntu", 7)]
+    rows.append(ASKED | {"prompt": "<image>"})
     reads = read_all(tiny.write_jsonl(folder / "rows.jsonl", rows))
-    assert [read.unused for read in reads] == [["image"], ["image"], []]
+    assert [read.unused for read in reads] == [["image"], ["image"], ["image"], []]
     assert not any(read.record.pictures for read in reads)
     path = tiny.write_jsonl(folder / "rows.jsonl", [ASKED | {"image": "gone.png"}])
     (read,) = read_all(path, {"image": "none"})

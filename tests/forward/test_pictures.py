@@ -96,7 +96,11 @@ class Family:
 
 
 @pytest.mark.parametrize(
-    "name", tiny.slow_except(["gemma3", "qwen3_vl"], [*vision.FAMILIES, *vision.RELATIVES])
+    "name",
+    [
+        *tiny.slow_except(["gemma3", "qwen3_vl"], vision.FAMILIES),
+        *tiny.long_except([], vision.RELATIVES),
+    ],
 )
 def test_the_flat_pass_gives_the_models_own_results(tmp_path, name):
     family = Family(vision.save(tmp_path, name))
@@ -112,7 +116,7 @@ def test_the_flat_pass_gives_the_models_own_results(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", vision.FAMILIES)
+@pytest.mark.parametrize("name", tiny.long_except(["gemma3", "qwen3_vl"], vision.FAMILIES))
 def test_so_does_the_padded_pass_in_both_of_its_ways(tmp_path, name):
     family = Family(vision.save(tmp_path, name))
     longest = max(len(example.input_ids) for example in family.examples)

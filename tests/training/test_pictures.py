@@ -63,8 +63,8 @@ def plain_loss(model, processor, folder):
 
 
 CASES = [
-    pytest.param("idefics3", "sft", "none", [LORA, FSDP], marks=pytest.mark.slow),
-    pytest.param("qwen3_vl", "dpo", "all", [FSDP], marks=pytest.mark.slow),
+    pytest.param("idefics3", "sft", "none", [LORA, FSDP], marks=LONG),
+    pytest.param("qwen3_vl", "dpo", "all", [FSDP], marks=LONG),
     pytest.param("gemma3", "sft", "projector", [LORA], marks=LONG),
     pytest.param("llava", "kto", "all", using("zero2"), marks=LONG),
     pytest.param("mistral3", "sft", "all", [*QLORA, FSDP], marks=LONG),
@@ -95,24 +95,89 @@ def test_resumes_exactly_and_is_the_same_on_two_ranks(run, tmp_path, name, task,
     assert paths["forward"] == ("padded" if "padding=longest" in variant else "flat")
     assert paths["picture_features"] == ("cached" if train == "none" else "trained")
     assert (paths["wrapper"] == "FSDP2") == (FSDP in variant)
+    assert_same_curves(tmp_path / "one", tmp_path / "run")
+
+
+def assert_same_curves(first, second):
     for group, key in (
         ("training", "loss"),
         ("training", "grad_norm"),
         ("validation", "eval_loss"),
     ):
-        one, two = (dict(tiny.curve(tmp_path / each, group, key)) for each in ("one", "run"))
+        one, two = (dict(tiny.curve(each, group, key)) for each in (first, second))
         assert two == pytest.approx(one, abs=1e-4, rel=1e-3 if key == "grad_norm" else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "train", "variant"),
+    [
+        pytest.param("qwen3_vl", "sft", "all", [FSDP], marks=pytest.mark.slow),
+        pytest.param("smolvlm", "dpo", "none", [FSDP, LORA], marks=LONG),
+        pytest.param("llava_next", "sft", "projector", [], marks=LONG),
+    ],
+    ids=str,
+)
+def test_a_rank_may_have_no_picture_in_any_step(run, tmp_path, name, task, train, variant):
+    """One row of the eleven has pictures, so only one rank ever has any, in one step of three."""
+    job = job_for(tmp_path, name, task, train, counts=[2, *[0] * 10])
+    run("one", *job, *(word for word in variant if word != FSDP)).ok()
+    run("two", *job, *variant, slots=2).ok()
+    paths = tiny.paths(tmp_path / "two")
+    assert paths["wrapper"] == ("FSDP2" if FSDP in variant else "DistributedDataParallel")
+    assert paths["picture_features"] == ("cached" if train == "none" else "trained")
+    assert_same_curves(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "train", "variant"),
+    [
+        pytest.param("idefics3", "dpo", "none", [LORA], marks=pytest.mark.slow),
+        pytest.param("idefics3", "sft", "none", ["images.max_pixels=900"], marks=LONG),
+        pytest.param("qwen2_5_vl", "sft", "all", [LORA, "lora.lora_dropout=0.2"], marks=LONG),
+        pytest.param("gemma3", "sft", "none", [LORA, "training.bf16=true"], marks=LONG),
+    ],
+    ids=str,
+)
+def test_one_rank_resumes_exactly(resumes_exactly, tmp_path, name, task, train, variant):
+    job = job_for(tmp_path, name, task, train) + variant
+    if name == "idefics3":
+        job.append("images.processor.do_image_splitting=false")
+    paths = resumes_exactly(*job)
+    if train == "none":  # The resumed run found all features, and ran the tower for its probe.
+        assert paths["tower_runs"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_model_learns_answers_that_only_the_picture_tells(run, tmp_path):
+    job = job_for(tmp_path, "idefics3")
+    answers = {0: "lamp", 4: "box", 8: "tent"}  # These pictures have one size.
+    rows = [
+        {"prompt": "what", "completion": answer, "image": vision.write_picture(tmp_path, seed).name}
+        for seed, answer in answers.items()
+    ]
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    training = ("learning_rate=1e-2", "num_train_epochs=40", "save_steps=40", "eval_steps=40")
+    run("run", *job, *(f"training.{setting}" for setting in training)).ok()
+    model = AutoModelForImageTextToText.from_pretrained(tmp_path / "run/model")
+    processor = AutoProcessor.from_pretrained(tmp_path / "run/model")
+    for seed, answer in answers.items():
+        inputs = vision.plain_inputs(processor, [vision.user_turn("what")], [vision.picture(seed)])
+        tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+        reply = tokens[0, inputs["input_ids"].shape[1] :]
+        assert processor.decode(reply, skip_special_tokens=True) == answer
 
 
 @pytest.mark.parametrize(
     ("name", "train", "variant"),
     [
         pytest.param("idefics3", "projector", [LORA], marks=pytest.mark.slow),
-        pytest.param("qwen3_vl", "projector", [], marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", "projector", [], marks=LONG),
         pytest.param("qwen3_vl", "all", [LORA], marks=LONG),
+        # Its config and its tokenizer name different padding tokens.
         pytest.param("gemma4", "all", ["lora.target_modules=[q_proj]"], marks=LONG),
         pytest.param("gemma3", "projector", QLORA, marks=LONG),
-        pytest.param("llava", "none", [], marks=LONG),
+        pytest.param("llava_next", "none", [], marks=LONG),
     ],
     ids=str,
 )
@@ -133,7 +198,7 @@ def test_the_named_parts_learn_and_the_export_is_the_same(run, tmp_path, name, t
     for key, weight in exported.state_dict().items():
         if not weight.equal(before[key]):
             is_projector = any(
-                w in key for w in ("connector", "projector", "merger", "embed_vision")
+                w in key for w in ("connector", "projector", "merger", "embed_vision", "newline")
             )
             is_encoder = "vision" in key or "visual" in key
             changed.add("projector" if is_projector else "encoder" if is_encoder else "text")

@@ -23,7 +23,7 @@ from typing import Any
 from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.rendering.pictures import Picture
 from determined_llm.storage.paths import is_url, path_of
-from determined_llm.utils.errors import UserError
+from determined_llm.utils.errors import Outage, UserError
 
 NO_COLUMN = "none"
 """With `columns: {image: none}`, no column holds pictures, whatever its name."""
@@ -198,13 +198,22 @@ def _looks_like_picture(item: object, rows_file: str | None) -> bool:
         return False
     if isinstance(item, bytes) or is_inline(item) or item.startswith(_WEB_SCHEMES):
         return True
-    return bool(PICTURE_FILE.search(item.strip()[-300:])) or _is_file(address_of(item, rows_file))
+    name = item.strip()
+    if PICTURE_FILE.search(name[-300:]):
+        return True
+    address = address_of(name, rows_file)
+    # A name in a folder that exists means a file, so that a missing one does not pass unseen.
+    is_in_folder = "/" in name.strip("/") and _exists(address.rpartition("/")[0], as_folder=True)
+    return is_in_folder or _exists(address, as_folder=False)
 
 
 @functools.lru_cache(1024)
-def _is_file(address: str) -> bool:
+def _exists(address: str, *, as_folder: bool) -> bool:
     try:
-        return path_of(address).is_file()
+        path = path_of(address)
+        return path.is_dir() if as_folder else path.is_file()
+    except Outage:
+        raise
     except (OSError, ValueError):
         return False
 
