@@ -6,7 +6,7 @@ A row is one record of the input data, and an answer is the completion that is g
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from determined_llm.config.data import TEMPLATE_KEYS, Source
 from determined_llm.config.engines import EngineConfig
@@ -82,6 +82,15 @@ class Generation(Section):
     """How to tokenize a special token's string inside a prompt. The value `text` treats it as
     ordinary characters, and the value `parse` turns it into the special token. The default is the
     setting that the model was trained with, or else `text`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_n_restored(cls, given: object) -> object:
+        """Undo what Determined's master does to the key `n`, which in its YAML 1.1 means false."""
+        if not (isinstance(given, dict) and "false" in given):
+            return given
+        others = {key: value for key, value in given.items() if key != "false"}
+        return others | {"n": given["false"]}
 
     @property
     def allows_calls(self) -> bool:

@@ -18,7 +18,7 @@ MALFORMED_CALL = "malformed call"
 
 
 @dataclasses.dataclass
-class Candidate:
+class CandidateAnswer:
     """One reply, or with `agent` one episode. All its fields are JSON values."""
 
     turns: list[Message] = dataclasses.field(default_factory=list)
@@ -79,7 +79,7 @@ class Candidate:
 def to_store(answer: Answer) -> list[dict[str, Any]]:
     """Return the candidates in an engine's answer, as the JSON value that the ledger stores."""
     if answer.error:
-        candidates = [Candidate(error=answer.error)] * answer.request.settings.n
+        candidates = [CandidateAnswer(error=answer.error)] * answer.request.settings.n
     elif isinstance(answer, EpisodeAnswer):
         candidates = [_of_episode(episode) for episode in answer.episodes]
     else:
@@ -87,23 +87,23 @@ def to_store(answer: Answer) -> list[dict[str, Any]]:
     return [vars(candidate) for candidate in candidates]
 
 
-def from_stored(line: str) -> list[Candidate]:
+def from_stored(line: str) -> list[CandidateAnswer]:
     """Return the candidates in a line that holds a value of `to_store`."""
-    return [Candidate(**fields) for fields in json.loads(line)]
+    return [CandidateAnswer(**fields) for fields in json.loads(line)]
 
 
-def _of_sample(sample: Sample) -> Candidate:
-    return Candidate([sample.message], [sample.tokens or []], flaw=_flaw_of(sample))
+def _of_sample(sample: Sample) -> CandidateAnswer:
+    return CandidateAnswer([sample.message], [sample.tokens or []], flaw=_flaw_of(sample))
 
 
-def _of_episode(episode: Trajectory) -> Candidate:
+def _of_episode(episode: Trajectory) -> CandidateAnswer:
     if episode.error:
-        return Candidate(error=episode.error)
+        return CandidateAnswer(error=episode.error)
     flaws = [_flaw_of(sample) for sample in episode.samples]
     if episode.samples[-1].tool_calls:  # A limit ended the episode before these calls were run.
         flaws.append(CUT)
     has_reward = episode.reward is not None and not math.isnan(episode.reward)
-    return Candidate(
+    return CandidateAnswer(
         turns=[as_openai(turn) for turn in episode.transcript],
         tokens=[sample.tokens or [] for sample in episode.samples],
         flaw=next(filter(None, flaws), None),

@@ -23,7 +23,7 @@ _ORIGIN_COLUMN = re.compile(
 )
 # These hold a question's options, which count however short they are.
 _CHOICE_COLUMN = re.compile(r"[a-j]|(choice|option|ending|candidate)(s|_?[a-j]|_?\d+)")
-_PROSE = re.compile(r"[^\W\d]\s+[^\W\d]|[^\0-\x7f]")
+_PROSE = re.compile(r"[^\W\d]\s+[^\W\d]|[^\W\d\0-\x7f]")  # Two words, or a letter outside ASCII.
 _FRAME_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 
 

@@ -133,7 +133,8 @@ class CurateInput:
         # Without `output` the file lies in a run folder, which may move without the pictures.
         start = folder.on_disk if self._has_named_output else None
         move = functools.partial(moved_picture, rows_file=row.file, folder=start)
-        fields = changed_fields(row, self.opened.source.columns, move)
+        # `as_saved` also has a table's columns that have no heading.
+        fields = (row.as_saved or {}) | changed_fields(row, self.opened.source.columns, move)
         fields.pop(ROOT_COLUMN, None)  # The paths no longer start there.
         return fields
 

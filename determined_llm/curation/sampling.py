@@ -25,7 +25,7 @@ from determined_llm.batch.ledger import Ledger, RowResult, Summary
 from determined_llm.batch.sharing import Batches, Sharing, Wanted, Work, by_chief, map_rows
 from determined_llm.config.rejection import with_sampling_defaults
 from determined_llm.curation import candidates, checks, reasons
-from determined_llm.curation.candidates import Candidate
+from determined_llm.curation.candidates import CandidateAnswer
 from determined_llm.curation.questions import Question, QuestionReader
 from determined_llm.curation.scorers import (
     AnswerScore,
@@ -264,7 +264,7 @@ class RejectionSampler:
         are_scored = bool(self._scorers) or any(candidate.is_rewarded for candidate in sampled)
         return select(answers, self.job.curate, are_scored=are_scored)
 
-    def _rate(self, candidate: Candidate, scores: list[AnswerScore]) -> Rated:
+    def _rate(self, candidate: CandidateAnswer, scores: list[AnswerScore]) -> Rated:
         """Add up an answer's rewards as GRPO does, where one that is None does not count."""
         terms = [] if candidate.reward is None else [candidate.reward]
         for scorer, score in zip(self._scorers, scores, strict=True):

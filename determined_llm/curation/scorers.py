@@ -22,7 +22,7 @@ from determined_llm.config.inference import Generation, Judge
 from determined_llm.config.job import Job
 from determined_llm.config.methods import RewardSource
 from determined_llm.config.model import ModelConfig
-from determined_llm.curation.candidates import Candidate
+from determined_llm.curation.candidates import CandidateAnswer
 from determined_llm.curation.checks import refuse_unless_reward_model
 from determined_llm.curation.questions import Question
 from determined_llm.data.tokens.digests import files_digest
@@ -50,7 +50,7 @@ class Sampled(NamedTuple):
     position: int
     """The question's index among those that the model was asked."""
     question: Question
-    candidates: list[Candidate]
+    candidates: list[CandidateAnswer]
 
 
 class Scorer(abc.ABC):
@@ -85,7 +85,7 @@ class RolloutBuilder:
         self.columns: list[str] = []
         """The columns of all rows. A function gets None for those that a row lacks."""
 
-    def build(self, question: Question, candidates: list[Candidate]) -> Rollouts:
+    def build(self, question: Question, candidates: list[CandidateAnswer]) -> Rollouts:
         """Return the answers of one question. The texts of an episode are its last reply's."""
         row = question.for_rewards
         last_replies = [candidate.replies[-1] for candidate in candidates]
@@ -228,7 +228,7 @@ class JudgeScorer(Scorer):
                 finished.clear()
         yield finished
 
-    def _request(self, question: Question, candidate: Candidate) -> Request:
+    def _request(self, question: Question, candidate: CandidateAnswer) -> Request:
         asked = question.request
         replies = candidate.replies
         calls = replies[-1].tool_calls

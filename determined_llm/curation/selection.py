@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from determined_llm.config.curate import Curate
-from determined_llm.curation.candidates import Candidate
+from determined_llm.curation.candidates import CandidateAnswer
 from determined_llm.curation.pictures import moved_picture
 from determined_llm.curation.questions import Question
 from determined_llm.data.pictures.written import is_inline
@@ -34,7 +34,7 @@ _REASONS_IN_ORDER = (FAILED, TIE, LOW_REWARD, NO_REWARD)
 class Rated:
     """A candidate, with what its rewards said, and what becomes of it."""
 
-    candidate: Candidate
+    candidate: CandidateAnswer
     reward: float | None = None
     """The weighted sum of its rewards, or None if it got none."""
     error: str | None = None

@@ -98,6 +98,10 @@ def test_a_gate_and_a_second_submission(cluster, tmp_path):
 @pytest.mark.long
 def test_raw_rows_become_a_release(cluster, tmp_path):
     config = shrunk.raw_to_release(cluster.context, "tiny")
+    # Write the key `n` by itself, as users do. A real master reads it as false.
+    changes = shrunk.stage(config, "teach")["set"]
+    recipe = read_yaml(tiny.ROOT / "experiments/rejection_sampling.yaml")["hyperparameters"]
+    changes["generation"] = recipe["generation"] | {"n": changes.pop("generation.n")}
     driver = submit(cluster, config).wait()
     metrics = driver.metrics("validation")[-1][1]
     assert (metrics["stages"], metrics["clean/dropped"], metrics["teach/outputs"]) == (5, 4, 10)

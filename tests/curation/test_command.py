@@ -134,7 +134,7 @@ def test_check_refuses_what_run_would(tmp_path, name):
     detllm("run", "job.yaml", cwd=tmp_path).refused(phrase)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rows_are_read_from_and_written_to_s3(tmp_path):
     import boto3
     from moto.server import ThreadedMotoServer

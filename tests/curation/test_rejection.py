@@ -208,7 +208,7 @@ def kill_after_storing(name):
 TEXTS = ["It is 3.", "It is 7.", "I say 3", "Maybe 7, my box", "The lamp is late"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_local_model_and_a_reward_model_on_any_slots_and_after_kills(tmp_path):
     teacher = agents.save_model(tmp_path / "teacher", calls=[], texts=TEXTS)
     torch.manual_seed(0)
@@ -262,7 +262,7 @@ def test_a_local_model_and_a_reward_model_on_any_slots_and_after_kills(tmp_path)
     curate(tmp_path, *sampling, wrong, output="no.jsonl").refused("gives no single score")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_whole_episodes_are_kept_by_their_environments_reward(tmp_path):
     teacher = agents.save_model(tmp_path / "teacher")
     shutil.copy(agents.__file__.replace("agents.py", "agent_code.py"), tmp_path)

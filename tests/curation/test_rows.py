@@ -89,6 +89,18 @@ def test_a_broken_line_is_listed_and_a_file_of_other_columns_is_refused(tmp_path
         curate(tmp_path, [{"q": "a", "a": "b"}], output="other.jsonl")
 
 
+def test_a_column_without_a_heading_is_kept_and_a_price_is_no_prose(tmp_path):
+    (tmp_path / "raw.csv").write_text(",prompt,completion,price\n7,a,b,€5\n8,a,b,€6\n", "utf-8")
+    result = curate(tmp_path, tmp_path / "raw.csv")
+    assert result.kept == [{"Unnamed: 0": "7", "prompt": "a", "completion": "b", "price": "€5"}]
+
+
+def test_training_learns_from_a_kept_chat_that_ends_on_the_users_turn(tmp_path, tokenizer):
+    curate(tmp_path, [chat("Where is it?", "Here.", "Thank you.")])
+    (example,) = data.examples(tokenizer, tmp_path / "clean.jsonl")
+    assert "Here." in str(data.learned(tokenizer, example))
+
+
 def overlap_as_in_evaluate(tokenizer, train, test):
     trained = data.prepared(tokenizer, train).trained_prompts()
     origins = read_origins(

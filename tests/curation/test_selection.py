@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from determined_llm.config.curate import Curate
 from determined_llm.config.validation import examine_job
-from determined_llm.curation.candidates import Candidate
+from determined_llm.curation.candidates import CandidateAnswer
 from determined_llm.curation.selection import Rated, select
 
 DRAWS = st.lists(
@@ -22,8 +22,8 @@ DRAWS = st.lists(
 
 def rated(text, reward, trouble):
     if trouble == "error":
-        return Rated(Candidate(error="down"), error="down")
-    candidate = Candidate([{"role": "assistant", "content": text}], [[]], flaw=trouble)
+        return Rated(CandidateAnswer(error="down"), error="down")
+    candidate = CandidateAnswer([{"role": "assistant", "content": text}], [[]], flaw=trouble)
     return Rated(candidate, None if trouble else reward)
 
 
@@ -65,6 +65,12 @@ def test_without_rewards_all_distinct_answers_are_kept_in_their_order():
 
 SAMPLING = {"model": "teacher", "generation": {"n": 4, "temperature": 1}}
 REWARDS = {"rewards": {"right": {"metric": "exact_match"}}}
+
+
+def test_the_key_n_is_understood_as_a_master_passes_it_on():
+    hparams = {"task": "curate", "input": "rows.jsonl", "model": "teacher"}
+    job, problems = examine_job(hparams | {"generation": {"false": 4, "temperature": 1}}, {}, 1)
+    assert (job.generation.n, problems) == (4, [])
 
 
 @pytest.mark.parametrize(

@@ -484,8 +484,8 @@ class Layouts:
         return UserError(
             f"{found}, which make no known layout. Add the missing column, or map yours to roles "
             "such as prompt, completion, messages or text: write `columns: {prompt: COLUMN, "
-            "completion: COLUMN}` under the job's `data` or `input`, or give `init`, `infer` or "
-            "`evaluate` a `--column ROLE=COLUMN` for each."
+            "completion: COLUMN}` under the job's `data` or `input`, or give `init`, `infer`, "
+            "`evaluate` or `curate` a `--column ROLE=COLUMN` for each."
         )
 
 
