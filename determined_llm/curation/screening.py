@@ -135,7 +135,7 @@ class Screen:
             job["rensa"] = importlib.metadata.version("rensa")
         # A changed job starts afresh in a folder of its own, as no output has been begun.
         folder = f"{screening_folder(name)}/{digest_of(job)[:12]}"
-        steps = _StepRunner(trial, store, folder, job)
+        steps = _ScreeningSteps(trial, store, folder, job)
 
         verdicts = Verdicts(survey.rows)
         blocks = steps.run("screened", survey.rows, lambda wanted: self._blocks(survey, wanted))
@@ -154,7 +154,9 @@ class Screen:
         verdicts.steps = steps.reported
         return verdicts
 
-    def _drop_near_copies(self, steps: "_StepRunner", buckets: Buckets, verdicts: Verdicts) -> None:
+    def _drop_near_copies(
+        self, steps: "_ScreeningSteps", buckets: Buckets, verdicts: Verdicts
+    ) -> None:
         def work(wanted: Wanted) -> Batches:
             return compare_blocks(self.input, buckets, wanted)
 
@@ -250,7 +252,7 @@ class _Block:
 
 
 @dataclasses.dataclass
-class _StepRunner:
+class _ScreeningSteps:
     """Runs the steps of one job, each with a ledger of its own in `folder`."""
 
     trial: Trial
