@@ -149,6 +149,7 @@ def test_a_stored_episode_keeps_the_places_of_its_pictures():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_student_that_is_its_teacher_has_nothing_to_learn(run_job, tmp_path):
     """If either of the two lost a picture, they would disagree."""
     job = job_for(tmp_path, "qwen3_vl", vision.rows(tmp_path, 3), steps=1)
