@@ -121,7 +121,7 @@ def _tower_digest(plan: Plan, vision: Vision) -> str:
         vision.processor.digest,
         [torch.__version__, transformers.__version__],
         [plan.dims.backend, plan.precision.mixed],
-        [plan.job.training.get("tf32"), plan.job.base_model.attention],
+        [torch.backends.fp32_precision, plan.job.base_model.attention],
         _describe_device(plan.device),
         ["forward" in vars(module) for module in modules],
         # An adapter's scale and a norm's epsilon are in neither the weights nor the tower's config.

@@ -15,6 +15,7 @@ from determined_llm import plan
 from determined_llm.forward import compiling
 from determined_llm.forward.flat_proof import make_flat
 from determined_llm.models.forwards import replace_forwards
+from determined_llm.training import build
 from determined_llm.training.trainer import StepTrainer
 from tests.support import families, tiny
 from tests.support.passes import flat_loss, random_examples
@@ -66,6 +67,7 @@ def compile_as_on_a_gpu(path, broken_backward=False):
     torch._functorch.config.enable_autograd_cache = False
     StepTrainer.training_step = training_step
     plan.Plan = plan_for_a_gpu
+    build.speed_up = lambda model: (0, None)  # A model on a GPU does not get the CPU's layers.
 
 
 def long(*values, **options):
