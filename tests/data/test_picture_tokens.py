@@ -385,6 +385,7 @@ def test_rows_and_pictures_in_a_bucket(spec_of, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_paused_run_does_not_resume_on_a_changed_picture(run, saved, tmp_path):
     rows = write_rows(tmp_path, range(11))
     job = (f"model={saved('qwen2_5_vl')}", f"data.train={rows}")

@@ -83,13 +83,13 @@ class Family:
         assert (self.verdict.reason, prove_pictures(forward)) == (None, None)
         return forward
 
-    def assert_matches(self, forward):
+    def assert_matches(self, forward, compare=assert_same_loss_and_gradients):
         counts = [int((example.labels[1:] != -100).sum()) for example in self.examples]
         own = [self.reference(**inputs, use_cache=False).loss for inputs in self.inputs]
         expected = sum(loss * count for loss, count in zip(own, counts, strict=True)) / sum(counts)
         total, _ = forward(self.examples, cross_entropy)
         models = (self.model, self.reference)
-        assert_same_loss_and_gradients((total / sum(counts), expected), models)
+        compare((total / sum(counts), expected), models)
         for model in models:
             model.zero_grad()
         return own
@@ -141,6 +141,18 @@ def test_with_a_gpus_kernel_and_checkpointed_blocks(tmp_path, name, kernel):
         family.assert_matches(forward)
 
 
+def assert_same_by_norm(losses, models):
+    """Hold the whole gradient to 1e-5. Among 170 million values, rounding moves a few by more."""
+    torch.testing.assert_close(*losses, rtol=0, atol=1e-5)
+    for loss in losses:
+        loss.backward()
+    ours, own = ([each.grad for each in m.parameters() if each.requires_grad] for m in models)
+    errors = torch.stack([(first - second).norm() for first, second in zip(ours, own, strict=True)])
+    sizes = torch.stack([gradient.norm() for gradient in own])
+    assert errors.norm() <= 1e-5 * sizes.norm()
+    assert (errors <= 1e-3 * sizes).all()  # No small weight hides behind the large ones.
+
+
 @pytest.mark.slow
 @pytest.mark.long
 def test_smolvlms_published_weights():
@@ -150,7 +162,7 @@ def test_smolvlms_published_weights():
     family = Family(name, chats, Images(processor=one_tile), **one_tile)
     for model in (family.model, family.reference):
         multimodal.freeze_towers(model, "projector", None)
-    family.assert_matches(family.flat())
+    family.assert_matches(family.flat(), assert_same_by_norm)
 
 
 def positions_of_text(_, example, __):

@@ -171,7 +171,7 @@ def test_a_model_learns_answers_that_only_the_picture_tells(run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "train", "variant"),
     [
-        pytest.param("idefics3", "projector", [LORA], marks=pytest.mark.slow),
+        pytest.param("idefics3", "projector", [LORA], marks=LONG),
         pytest.param("qwen3_vl", "projector", [], marks=LONG),
         pytest.param("qwen3_vl", "all", [LORA], marks=LONG),
         # Its config and its tokenizer name different padding tokens.
