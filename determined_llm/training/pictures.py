@@ -121,7 +121,8 @@ def _tower_digest(plan: Plan, vision: Vision) -> str:
         vision.processor.digest,
         [torch.__version__, transformers.__version__],
         [plan.dims.backend, plan.precision.mixed],
-        [torch.backends.fp32_precision, plan.job.base_model.attention],
+        torch.backends.fp32_precision,  # type: ignore[attr-defined]
+        plan.job.base_model.attention,
         _describe_device(plan.device),
         ["forward" in vars(module) for module in modules],
         # An adapter's scale and a norm's epsilon are in neither the weights nor the tower's config.
@@ -134,7 +135,7 @@ def _tower_digest(plan: Plan, vision: Vision) -> str:
         # Copy, since `numpy()` would keep FSDP2 from freeing a gathered weight.
         values = whole.detach().to("cpu", copy=True)
         digest.update(str(values.dtype).encode())
-        digest.update(values.flatten().view(torch.uint8).numpy())
+        digest.update(values.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

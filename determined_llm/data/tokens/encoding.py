@@ -170,7 +170,7 @@ class Encoder:
         template_changes = []
         if renderer and has_chats:
             template_changes = renderer.template_changes(with_tools=self.counts["with_tools"] > 0)
-        account = {
+        account: dict[str, Any] = {
             "counts": {name: count for name, count in self.counts.items() if count > 0},
             "layouts": dict(self.layouts.counts),
             "unused_columns": sorted(self.layouts.unused_columns),
