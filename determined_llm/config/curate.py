@@ -31,7 +31,7 @@ class Curate(Section):
     exclude: Annotated[list[Source], BeforeValidator(_as_sources)] = Field(default=[])
     """Rows that ask a prompt of these test sets are dropped. Each is given like `input`."""
     filters: Names = Field(default=[])
-    """Your functions, as `FILE.py:NAME`. Each gets a row as a dict, and returns True to keep it."""
+    """Your functions, as `FILE.py:NAME`. Each gets a row as a dict, and says whether to keep it."""
     min_reward: float | None = None
     """With `rewards` or a judge, answers whose reward is below this are dropped."""
     best: Count | None = None

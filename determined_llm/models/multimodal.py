@@ -128,10 +128,13 @@ def freeze_towers(model: PreTrainedModel, train: str, resumed_from: Path | None)
         for weight in model.get_submodule(name).parameters():
             if weight not in trained:
                 weight.requires_grad_(False)
-    if train == "none":
-        for holder in tower_holders(model):
-            for weight in holder.parameters(recurse=False):
-                weight.requires_grad_(False)
+
+
+def freeze_holders(model: PreTrainedModel) -> None:
+    """Freeze the weights that lie beside the towers, which only a picture gives a gradient."""
+    for holder in tower_holders(model):
+        for weight in holder.parameters(recurse=False):
+            weight.requires_grad_(False)
 
 
 def give_processor(model: PreTrainedModel, processor: PictureProcessor | None) -> None:

@@ -21,7 +21,8 @@ from determined_llm.forward.cpu_layers import speed_up
 from determined_llm.inference.model import InferenceModel
 from determined_llm.models.adapters import unmatched_settings
 from determined_llm.models.configs import position_limit
-from determined_llm.models.loading import ModelSpec
+from determined_llm.models.loading import ModelSpec, causal_lm_of
+from determined_llm.models.multimodal import freeze_holders
 from determined_llm.models.tied_factors import tie_factors
 from determined_llm.models.token_rows import gather_rows_with_tables, rows_of
 from determined_llm.models.vocabulary import TaughtTokens
@@ -208,6 +209,8 @@ def _load_model(
     model = parallelism.load(
         lambda: spec.for_training(job, plan.precision.weights, args.device, taught), args
     )
+    if inputs.data.has_pictures() and job.images.train == "none":
+        freeze_holders(causal_lm_of(model))
     if job.lora is not None:
         _prepare_adapter(plan, trial, spec, model)
     if not plan.dims.splits_weights and plan.compile_options is None:

@@ -28,7 +28,7 @@ from determined_llm.training import progress
 from determined_llm.training.trainer import StepTrainer
 from tests.runtime.servers import serving
 from tests.runtime.test_outages import use_hub
-from tests.support import agents, tiny
+from tests.support import agents, tiny, vision
 from tests.support.processes import detllm
 from tests.tasks.test_export import Hub
 from tests.training.test_methods import LETTERS, ROWS
@@ -58,6 +58,11 @@ SCORED = (EVALUATE, "evaluation.metrics=token_f1", "generation.max_new_tokens=2"
 JUDGED = (*SCORED, f"evaluation.judge={JUDGE}")
 AGENT = (INFER, SAMPLED, "model=caller", "agent.tools=agent_code.py:add")
 TIMED = (*AGENT, "agent.tools=timed.py:add")
+PICTURED = ("model=seeing", "data.train=pictures/rows.jsonl", "data.validation=false")
+PICTURED += ("data.cache=cache",)  # A job that finds kept features reports fewer runs of the tower.
+CURATE = "task=curate"
+SELECTED = (CURATE, "model=base", "generation={n: 4, temperature: 1, max_new_tokens: 400}")
+SELECTED += ("rewards.own.function=own.py:length", "input=splits/test.jsonl")
 # The outcome of the job differs.
 APPLIED = {
     "task": ["dpo", *PAIRS],
@@ -266,12 +271,22 @@ APPLIED = {
     "engine.retries": ["1", *FAILING, "engine.server_errors=record"],
     "engine.arguments": ["[--enforce-eager]", *VLLM],
     "engine.tensor_parallel": ["true", *VLLM, TWO],
+    "evaluation.worst": ["2", EVALUATE],
     "evaluation.perplexity": ["false", *SCORED],
     "evaluation.lm_eval": ["task.yaml", EVALUATE],
     "evaluation.judge": [JUDGE, *SCORED],
     "evaluation.judge.model": ["another", *JUDGED],
     "evaluation.judge.rubric": ["Polite", *JUDGED],
     "evaluation.judge.engine": ["{name: server, url: 'SERVICES/v2'}", *JUDGED],
+    "images.max_pixels": ["256", *PICTURED],
+    "images.train": ["all", *PICTURED],
+    "images.processor": ["{do_normalize: false}", *PICTURED],
+    "curate.duplicates": ["keep", CURATE],
+    "curate.exclude": ["[splits/test.jsonl]", CURATE],
+    "curate.filters": ["[own.py:is_first]", CURATE],
+    "curate.min_reward": ["100000", *SELECTED],
+    "curate.best": ["2", *SELECTED],
+    "curate.pairs": ["true", *SELECTED],
     "export.hub": ["team/mine", EXPORT],
     "export.public": ["true", EXPORT, "export.hub=team/mine"],
 }
@@ -443,6 +458,10 @@ LENGTH = """
 def length(prompts, completions, **columns):
     return [len(text.encode()) for text in completions]
 """
+FILTER = """
+def is_first(row):
+    return row["prompt"].startswith("0 ")
+"""
 TIMED_TOOL = '''
 import time
 
@@ -468,6 +487,7 @@ def save_models(inputs):
     tiny.save_model(inputs / "base", initializer_range=0.2)
     tiny.save_model(inputs / "other", initializer_range=0.1)
     tiny.save_model(inputs / "experts", "mixtral")
+    vision.save(inputs / "seeing", "llava")
     tiny.save_model(inputs / "switched", initializer_range=0.2)
     with_switch = "{% if not quiet %}please {% endif %}" + tiny.CHATML
     tiny.tokenizer(with_switch).save_pretrained(inputs / "switched")
@@ -494,6 +514,9 @@ def write_files(inputs):
     reply = {"role": "assistant", "content": "my box", "reasoning_content": "late"}
     chat = [{"role": "user", "content": "the order"}, reply]
     tiny.write_jsonl(inputs / "reasoning.jsonl", [{"messages": chat}])
+    tiny.write_jsonl(inputs / "twice.jsonl", 2 * tiny.rows(4))
+    (inputs / "pictures").mkdir()
+    tiny.write_jsonl(inputs / "pictures/rows.jsonl", vision.rows(inputs / "pictures", 4))
     (inputs / "splits").mkdir()
     tiny.write_jsonl(inputs / "splits/train.jsonl", tiny.rows(3))
     tiny.write_jsonl(inputs / "splits/test.jsonl", tiny.rows(2))
@@ -502,7 +525,7 @@ def write_files(inputs):
     (inputs / "quoted.csv").write_text(f"prompt,completion\n{joined_lines}order 5,box\n")
     (inputs / "plain.txt").write_text((tiny.ROOT / "LICENSE").read_text())
     (inputs / "plain.jinja").write_text(tiny.CHATML.replace("{{ m.role }}", "{{ m.role }}:"))
-    (inputs / "own.py").write_text(LETTERS + LENGTH)
+    (inputs / "own.py").write_text(LETTERS + LENGTH + FILTER)
     (inputs / "layers.py").write_text(OWN_LAYERS)
     (inputs / "timed.py").write_text(TIMED_TOOL)
     agents.write_files(inputs)
@@ -534,6 +557,7 @@ def start(tmp_path_factory, inputs):
     jobs = {
         INFER: of_input | {"generation": {"max_new_tokens": 4}},
         EVALUATE: of_input,
+        CURATE: {"input": "twice.jsonl"},
         EXPORT: {"model": "base", "output": "out/export"},
         TOKENIZER: {"data": {"train": "train.jsonl"}, "tokenizer": {"vocab_size": 310}},
         "task=prepare": {"model": "base", "data": {"train": "train.jsonl"}},
@@ -581,7 +605,7 @@ def outcome(result, folder, seen_by_services):
     out = folder / "out"
     made = {path.name for path in out.iterdir()} | {p.name for p in out.glob("checkpoints/*")}
     results = ("model/*.safetensors", "answers.jsonl", "scores.json", "tokenizer/tokenizer.json")
-    results += ("data/train/*.arrow",)
+    results += ("data/train/*.arrow", "curated.jsonl")
     contents = [path.read_bytes() for pattern in results for path in sorted(out.glob(pattern))]
     rows = tiny.metric_rows(out, "training") if (out / "model").exists() else []
     rows += tiny.metric_rows(out, "validation") if rows else []
@@ -627,6 +651,8 @@ def with_key(key, case):
         JUDGED,
         (EXPORT, "export.hub=team/mine"),
         (TOKENIZER,),
+        PICTURED,
+        SELECTED,
     ],
     ids=lambda context: " ".join(context)[:40],
 )

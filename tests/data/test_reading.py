@@ -170,7 +170,7 @@ def test_types_that_change_late_in_a_file(tokenizer, tmp_path):
         ),
         ("a.jsonl", '{"text": "\\ud83d"}', "half a character"),
         ("a.jsonl", '{"messages": [{"role": "robot", "content": "x"}]}', "turn 1: unknown role"),
-        ("a.jsonl", json.dumps({"messages": turns([{"type": "image_url"}], "x")}), "`image_url`"),
+        ("a.jsonl", json.dumps({"messages": turns([{"type": "image_url"}], "x")}), "0 picture"),
         ("a.jsonl", '{"input_ids": [1, 9999]}', "token 9999 is outside"),
         ("a.jsonl", '{"prompt": "x", "completion": ""}', "no usable row"),
         ("a.jsonl", "", "no usable row"),

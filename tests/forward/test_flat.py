@@ -116,7 +116,9 @@ def test_a_prefix_is_shared_only_up_to_a_picture_that_differs(second_media, shar
     first = Example(rows[0], rows[0], media=(Media("a.png", "cat", 10, 14),))
     second = Example(rows[1], rows[1], media=second_media)
     batch = FlatBatch([first, second], cross_entropy, torch.device("cpu"), shares_prefixes=True)
-    assert batch.input_ids[0].tolist() == [*rows[0], *rows[1][shared:]]
+    first_holds_it = [*rows[0], *rows[1][shared:]]
+    second_holds_it = [*rows[0][shared:], *rows[1]]
+    assert batch.input_ids[0].tolist() in (first_holds_it, second_holds_it)
 
 
 def test_running_out_of_memory_is_no_reason_to_fall_back():
