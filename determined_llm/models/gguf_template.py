@@ -24,6 +24,7 @@ _REASONING = ", ".join(
 _EQUIVALENTS = {
     "tools | map('tojson') | join('\\n')": "json_lines(tools)",
     "dict(message, content=text)": "{'role': 'user', 'content': text}",
+    "dict(message, content=said)": "{'role': 'user', 'content': said}",
     "dict(message, content=listing ~ message['content'])": (
         "{'role': 'user', 'content': listing ~ message['content']}"
     ),
