@@ -62,11 +62,12 @@ def test_the_commands(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.timeout(3600)
 def test_smolvlm_learns_to_read_the_labels(tmp_path, monkeypatch):
-    """This is the tutorial as it stands. Without the pictures, the best score is 7 of 27."""
+    """This is the tutorial as it stands. With half of the code learned, 21 of 27 are right."""
     print(follow(TUTORIAL, tmp_path, None, shorten=lambda *_: None))
     scores = json.loads((tmp_path / "parcels/scores/scores.json").read_text())
     print(f"exact_match: {scores['against']['exact_match']:.3f} to {scores['exact_match']:.3f}")
-    assert scores["exact_match"] >= 0.75
+    assert scores["exact_match"] >= 0.88
     assert scores["against"]["differences"]["exact_match"]["low"] > 0.3
     print("In plain transformers:", plain_answers_agree(tmp_path / "parcels", monkeypatch, every=4))

@@ -13,20 +13,21 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 SIZE = 512
-DOCKS = {"north": (205, 40, 40), "south": (40, 150, 60), "west": (40, 80, 205)}
-HANDLING = {"fragile": 60, "upright": 3, "heavy": 4}
-"""The corners of each word's shape. So many as 60 make a circle."""
+INKS = {"red": (205, 40, 40), "green": (40, 150, 60), "blue": (40, 80, 205)}
+CORNERS = {"circle": 60, "triangle": 3, "square": 4}
+DOCKS = {"red": "north", "green": "south", "blue": "west"}
+HANDLING = {"circle": "fragile", "triangle": "upright", "square": "heavy"}
 LABELS = {"train": 18, "validation": 9}
 
 
-def draw_label(dock: str, handling: str, number: int, rng: random.Random) -> Image.Image:
+def draw_label(colour: str, shape: str, number: int, rng: random.Random) -> Image.Image:
     """Return a label. Its paper, and the size, place and shade of its shape, are random."""
     paper = tuple(rng.randint(230, 255) for _ in range(3))
     label = Image.new("RGB", (SIZE, SIZE), paper)
     pen = ImageDraw.Draw(label)
-    ink = tuple(channel + rng.randint(-25, 25) for channel in DOCKS[dock])
+    ink = tuple(channel + rng.randint(-25, 25) for channel in INKS[colour])
     bounds = (rng.randint(170, 340), rng.randint(160, 200), rng.randint(105, 140))
-    pen.regular_polygon(bounds, HANDLING[handling], fill=ink)
+    pen.regular_polygon(bounds, CORNERS[shape], fill=ink)
     place = (rng.randint(200, 310), rng.randint(400, 440))
     pen.text(place, str(number), fill="black", font=ImageFont.load_default(96), anchor="mm")
     return label
@@ -41,13 +42,13 @@ def write_labels(folder: Path, name: str, count: int) -> list[dict[str, str]]:
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
     kinds = itertools.cycle(itertools.product(DOCKS, HANDLING))
     rows = []
-    for index, (dock, handling) in enumerate(itertools.islice(kinds, count)):
+    for index, (colour, shape) in enumerate(itertools.islice(kinds, count)):
         number = rng.randrange(1000, 10000)
         image = f"pictures/{name}-{index}.png"
-        draw_label(dock, handling, number, rng).save(folder / image)
+        draw_label(colour, shape, number, rng).save(folder / image)
         answers = {
-            "Which dock?": dock,
-            "How is it handled?": handling,
+            "What colour is it, and which dock?": f"{colour}, {DOCKS[colour]}",
+            "What shape is it, and how is it handled?": f"{shape}, {HANDLING[shape]}",
             "What is its number?": str(number),
         }
         for question, answer in answers.items():
