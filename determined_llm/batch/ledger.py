@@ -19,7 +19,7 @@ import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,6 +126,8 @@ class Ledger:
         self._parts_folder = f"{name}.parts/rows"
         self._dropped_file = f"{name}.parts/dropped.jsonl"
         self._always_lists_dropped = False
+        self._advised_sections: Collection[str] = ()
+        self._advice = ""
         # Each part's name contains this hash of the job, so that the parts of two jobs that write
         # to the same output are never mixed.
         job_text = json.dumps(self._job, sort_keys=True)
@@ -141,6 +143,11 @@ class Ledger:
         """
         self._dropped_file = name
         self._always_lists_dropped = True
+
+    def advise_if_only(self, sections: Collection[str], advice: str) -> None:
+        """Have `open` add `advice` when it refuses a job that differs only in these entries."""
+        self._advised_sections = sections
+        self._advice = advice
 
     def open(self) -> Summary | None:
         """Begin or resume the job. Return its summary if it has already finished, else None.
@@ -281,10 +288,12 @@ class Ledger:
         changes = differences(earlier_job, self._job)
         if changes:
             listed = "; ".join(changes.values())
+            advice = self._advice_on(changes)
+            if all(key.partition(".")[0] in self._advised_sections for key in changes):
+                advice += f" {self._advice}"
             raise UserError(
                 f"{self.where} was begun by a different job: {listed:.600}. "
-                f"Undo that, name another output, or delete it and {self._name}.parts."
-                + self._advice_on(changes)
+                f"Undo that, name another output, or delete it and {self._name}.parts.{advice}"
             )
 
     def _advice_on(self, changed_keys: Iterable[str]) -> str:

@@ -25,6 +25,9 @@ def curate(
         list[str] | None, option("FILE.py:NAME", "It returns True to keep a row.", "--filter")
     ] = None,
     columns: Columns = None,
+    prompt_template: Annotated[
+        str | None, option("TEXT", "How training makes a prompt from the columns.")
+    ] = None,
     model: Annotated[str | None, option("MODEL", "A model that writes the replies.")] = None,
     max_new_tokens: using.MaxNewTokens = None,
     temperature: using.Temperature = None,
@@ -39,7 +42,7 @@ def curate(
     job = FlagJob(
         "curate", input=source, column=options.roles(columns), output=output, exclude=exclude,
         duplicates=duplicates, filter=filters, model=model, max_new_tokens=max_new_tokens,
-        temperature=temperature, system=system,
+        temperature=temperature, system=system, prompt_template=prompt_template,
     )  # fmt: skip
     if cluster:
         using.submit(job, overrides, slots)

@@ -33,6 +33,7 @@ _KEYS = {
     "--classify": "generation.choices",
     "--json-schema": "generation.json_schema",
     "--system": "generation.system",
+    "--prompt-template": "generation.prompt_template",
     "--tool": "agent.tools",
     "--metric": "evaluation.metrics",
     "--no-perplexity": "evaluation.perplexity",

@@ -51,8 +51,10 @@ def _settings_without_a_model(job: Job) -> Iterator[str]:
                 f"{_JOB}.{key}: it scores the answers of a `model`. Add one. To judge the rows' "
                 "own replies, name a function in `curate.filters`."
             )
-    sections = ("generation", "engine", "agent")
-    keys = [key for key in sections if key in job.model_fields_set and getattr(job, key)]
+    # A template is allowed, as it says how training will read the rows.
+    keys = ["generation"] if job.generation.model_fields_set - {"prompt_template"} else []
+    sections = ("engine", "agent")
+    keys += [key for key in sections if key in job.model_fields_set and getattr(job, key)]
     given = job.curate.model_dump(include={"min_reward", "best", "pairs"}, exclude_defaults=True)
     for key in [*keys, *(f"curate.{name}" for name in given)]:
         yield f"{_JOB}.{key}: no `model` writes answers. Add one, or remove this."

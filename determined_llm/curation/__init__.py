@@ -5,8 +5,9 @@
 - `rows` reads the input, `places` keeps the output apart from it, and `pictures` keeps the paths
   of pictures valid.
 - `junk`, `leaks` and `filters` each judge one row by itself.
-- `content` says which parts of a row are compared with other rows. `shingles` hashes them,
-  `buckets` finds the rows that may be alike, and `likeness` decides whether two of them are copies.
+- `content` says which parts of a row are compared with other rows, and `other_columns` which of its
+  columns without a role. `shingles` hashes the parts, `buckets` finds the rows that may be alike,
+  and `likeness` decides whether two of them are copies.
 - `near_copies` runs those comparisons, and `reasons` names why a row goes.
 - `sampling` is the entry point of rejection sampling. `questions` reads its prompts, `candidates`
   holds the answers, `scorers` rewards them, `selection` chooses among them, and `checks` refuses

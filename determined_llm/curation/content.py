@@ -1,14 +1,13 @@
 """Splits a row into the parts by which it is compared with other rows."""
 
 import json
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import xxhash
 
-from determined_llm.data.reading.layouts import ID_COLUMN, ReadRow
-from determined_llm.data.reading.rows import fold, normal_name
+from determined_llm.data.reading.layouts import ReadRow
+from determined_llm.data.reading.rows import fold
 from determined_llm.rendering.messages import (
     REASONING_KEYS,
     Message,
@@ -17,13 +16,6 @@ from determined_llm.rendering.messages import (
 )
 from determined_llm.rendering.records import Chat, Pair, Text, Tokens
 
-# These columns say where a row came from, so two copies may differ in them.
-_ORIGIN_COLUMN = re.compile(
-    rf"{ID_COLUMN}|(.*_)?(url|source|date|time|timestamp)|meta(data)?|unnamed:_\d+|"
-)
-# These hold a question's options, which count however short they are.
-_CHOICE_COLUMN = re.compile(r"[a-j]|(choice|option|ending|candidate)(s|_?[a-j]|_?\d+)")
-_PROSE = re.compile(r"[^\W\d]\s+[^\W\d]|[^\W\d\0-\x7f]")  # Two words, or a letter outside ASCII.
 _FRAME_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 
 
@@ -32,12 +24,13 @@ class RowContent(NamedTuple):
 
     frame: int
     """A hash of all that must be equal even in near copies: the system prompt, the speakers, the
-    tools and their calls, the pictures, the label, and a question's options."""
+    tools and their calls, the pictures, the other columns, and a prompt's reference."""
     body: str
-    """A document's text, or all that is said in a chat before its last reply."""
+    """A document's text, or all that is said in a chat before its last reply, with a line for each
+    turn. With a prompt template, it has a line for each cell that fills the template."""
     replies: tuple[str, ...]
-    """The texts that are each compared on their own: the last reply first, then its reasoning, a
-    pair's rejected reply, and the prose in columns that have no role."""
+    """The texts that are each compared on their own: the last reply first, then its reasoning, and
+    a pair's rejected reply."""
     is_document: bool
 
     @property
@@ -55,8 +48,11 @@ class RowContent(NamedTuple):
         return xxhash.xxh3_64_intdigest("\t".join(self.parts).encode(), seed=self.frame)
 
 
-def content_of(read: ReadRow) -> RowContent:
+def content_of(read: ReadRow, columns: Mapping[str, int], reference: Message | None) -> RowContent:
     """Return the content of a row that has a record.
+
+    `columns` has the digests of the other columns that count. `reference` is the reply that was
+    taken off a row to make it a prompt.
 
     Raise `UserError` if the text holds half a character, which training would refuse.
     """
@@ -71,7 +67,7 @@ def content_of(read: ReadRow) -> RowContent:
         frame.append([] if record.labels == record.input_ids else record.labels)
     else:
         chat = record.chosen if isinstance(record, Pair) else record
-        body = "\n".join(map(_said_in, _prompt_turns(chat)))
+        body = "\n".join(_template_cells(read) or map(_said_in, _prompt_turns(chat)))
         frame += [chat.tools, *map(_frame_of, chat.messages)]
         replies += _reply_texts(chat)
         if isinstance(record, Pair) and record.rejected:
@@ -82,19 +78,23 @@ def content_of(read: ReadRow) -> RowContent:
             replies += _reply_texts(rejected)
 
     is_document = isinstance(record, Text | Tokens)
-    # The other columns of a prompt are for rewards or a template, so each may be what matters.
-    is_prompt = not (is_document or replies)
-    for name, value in _other_columns(read):
-        is_choice = not is_document and _CHOICE_COLUMN.fullmatch(name)
-        if is_prompt or is_choice or name == "label":
-            frame.append([name, fold(str(value))])
-        elif prose := " ".join(_prose_in(value)):
-            replies.append(fold(prose))
+    if columns:
+        frame.append(columns)
+    if reference:
+        frame += [_said_in(reference), _frame_of(reference)]
     frame_text = f"{is_document} {len(replies)} {_FRAME_ENCODER.encode(frame) if frame else ''}"
     for text in (frame_text, body, *replies):
         check_characters(text, read.row.where)
     frame_hash = xxhash.xxh3_64_intdigest(frame_text.encode())
     return RowContent(frame_hash, body, tuple(replies), is_document)
+
+
+def _template_cells(read: ReadRow) -> list[str]:
+    """Return the texts that a row puts into a prompt template, or `[]` if there is no template."""
+    if read.bare_prompt is None:
+        return []
+    names = set(read.roles.get("prompt", ())) - set(read.roles.get("image", ()))
+    return [fold(str(read.row.fields[name])) for name in sorted(names)]
 
 
 def _prompt_turns(chat: Chat) -> list[Message]:
@@ -129,21 +129,3 @@ def _frame_of(turn: Message) -> list[object]:
     frame += [call["function"] for call in turn.get("tool_calls", ())]  # A call's id is arbitrary.
     frame += [picture.digest for picture in turn.get("pictures", ())]
     return frame
-
-
-def _prose_in(value: object) -> Iterator[str]:
-    """Yield the texts of more than a word that a column holds, also inside lists and objects."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            yield from _prose_in(item)
-    elif isinstance(value, str) and _PROSE.search(value):
-        yield value
-
-
-def _other_columns(read: ReadRow) -> list[tuple[str, Any]]:
-    """Return the names and values of the columns that have no role, and do not name an origin."""
-    named = [(normal_name(name), read.row.fields[name]) for name in read.unused]
-    others = [(name, value) for name, value in named if not _ORIGIN_COLUMN.fullmatch(name)]
-    return sorted(others, key=lambda column: column[0])

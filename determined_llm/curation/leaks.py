@@ -1,10 +1,13 @@
 """Finds the rows that would leak a test set into training, by the rule of `evaluate`."""
 
 import io
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from determined_llm.config.inference import ROLES_BESIDE_A_TEMPLATE
 from determined_llm.config.job import Job
+from determined_llm.curation.other_columns import content_digests
 from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.long_texts import text_pieces
@@ -16,6 +19,8 @@ from determined_llm.inference.inputs import template_of
 from determined_llm.rendering.records import Text
 from determined_llm.utils.console import warn_once
 from determined_llm.utils.errors import Outage, UserError
+
+_PROMPT_ROLES = ("prompt", "messages", "text", "context", "input_ids", "chosen")
 
 
 class ExcludedSets:
@@ -29,7 +34,11 @@ class ExcludedSets:
         self._job = job
         self._opened: list[OpenSource] = []
         self._readings: list[tuple[OpenSource, Layouts, bool]] = []
-        self._places: dict[int, str] = {}
+        self._places: dict[int, list[str]] = {}
+        self._other_columns: dict[str, dict[str, int]] = {}  # Their digests, by the row's place.
+        assert job.input is not None
+        names_prompt = any(role in _PROMPT_ROLES for role in job.input.columns or ())
+        self._is_prompt_known = bool(job.model or job.generation.prompt_template or names_prompt)
         self._has_text_files = False
         for index, source in enumerate(job.curate.exclude):
             key = f"hyperparameters.curate.exclude.{index}"
@@ -46,12 +55,27 @@ class ExcludedSets:
         return [source_identity(opened) for opened in self._opened]
 
     def find(self, read: ReadRow) -> str | None:
-        """Return the file and place of an excluded row whose prompt this row asks, or None."""
-        if self._places:
-            for key in self._keys_of(read):
-                if key in self._places:
-                    return self._places[key]
-        return None
+        """Return the file and place of an excluded row whose prompt this row asks, or None.
+
+        Raise `UserError` if that depends on a column which training may put into the prompt.
+        """
+        if not self._places:
+            return None
+        asking = [self._places[key] for key in self._keys_of(read) if key in self._places]
+        if not asking:
+            return None
+        own = {} if self._is_prompt_known else content_digests(read)
+        own.pop("label", None)  # It is an answer, and no part of a prompt.
+        for place in itertools.chain(*asking):
+            if not self._differing(own, place):
+                return place
+        place = asking[0][0]
+        raise _unclear_leak(read, place, self._differing(own, place)[0])
+
+    def _differing(self, digests: dict[str, int], place: str) -> list[str]:
+        """Return those of a row's other columns in which the row at `place` has another value."""
+        theirs = self._other_columns.get(place, {})
+        return [name for name, digest in digests.items() if theirs.get(name, digest) != digest]
 
     def _keys_of(self, read: ReadRow) -> Iterator[int]:
         if read.record:
@@ -81,20 +105,20 @@ class ExcludedSets:
             for last_alone in (False, True):
                 questions = [each for origin in origins for each in origin.questions(last_alone)]
                 for key, place in telling_keys(questions):
-                    self._places.setdefault(key, _named(opened, place))
+                    self._places.setdefault(key, []).append(_named(opened, place))
         return has_prompts
 
     def _origins(self, opened: OpenSource, lines_are_prompts: bool) -> list[Origin]:
-        """Read a set by its own columns, or else like the input, or else by the usual names."""
-        assert self._job.input is not None
-        columns = self._job.input.columns
-        template = template_of(self._job.generation)
-        ways = [Layouts(opened.source.columns, for_prompts=True)]
-        if not opened.source.columns and (columns or template):
-            ways.insert(0, Layouts(columns, for_prompts=True, template=template))
+        """Read a set in the first of its `_ways_to_read` that finds a prompt."""
+        ways = self._ways_to_read(opened)
         for layouts in ways:
+            origins = []
             try:
-                origins = [origin for origin, _ in read_origins(opened, layouts, lines_are_prompts)]
+                for origin, read in read_origins(opened, layouts, lines_are_prompts):
+                    origins.append(origin)
+                    if read and not self._is_prompt_known:
+                        place = _named(opened, origin.places[0])
+                        self._other_columns[place] = content_digests(read)
             except UserError as error:  # A table may have no header with these columns.
                 if layouts is ways[-1] or isinstance(error, Outage):
                     raise
@@ -109,6 +133,34 @@ class ExcludedSets:
                 self._readings.append((opened, layouts, lines_are_prompts))
                 return with_prompts
         return []
+
+    def _ways_to_read(self, opened: OpenSource) -> list[Layouts]:
+        """Return readers by a set's own columns, or else by the input's and by the usual names.
+
+        The job's template comes first, since `evaluate` applies the one that a model has learned.
+        """
+        assert self._job.input is not None
+        own = opened.source.columns
+        template = template_of(self._job.generation)
+        ways = []
+        if not own and self._job.input.columns:
+            ways.append(Layouts(self._job.input.columns, for_prompts=True, template=template))
+        if template and set(own or ()) <= ROLES_BESIDE_A_TEMPLATE:
+            ways.append(Layouts(own, for_prompts=True, template=template))
+        return [*ways, Layouts(own, for_prompts=True)]
+
+
+def _unclear_leak(read: ReadRow, place: str, column: str) -> UserError:
+    """Return the error for a row that has the prompt at `place`, but another value in `column`."""
+    role = next(role for role in _PROMPT_ROLES if role in read.roles)
+    name = read.roles[role][0]
+    template = f"{{{column}}} {{{name}}}"
+    return UserError(
+        f"{read.row.where}: it asks the prompt of {place}, but differs in `{column}`, so it is "
+        f"ambiguous whether it leaks. If training puts `{column}` into the prompt, give its "
+        f"template, as in `--prompt-template '{template}'` or `generation.prompt_template`. If "
+        f"not, say so with `--column {role}={name}` or `input.columns`, and such rows are dropped."
+    )
 
 
 def _named(opened: OpenSource, place: str) -> str:

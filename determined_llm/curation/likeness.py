@@ -18,6 +18,9 @@ _LEAST_SIMILARITY_OF_REPLIES = 0.6
 _MOST_NEW_SHARE_OF_PROMPT = 0.25
 _SHORT_REPLY_CHARACTERS = 80
 _SHORT_DOCUMENT_CHARACTERS = 1000
+_QUESTION_CHARACTERS = 120
+_QUESTION_MARKS = "?\N{FULLWIDTH QUESTION MARK}\N{ARABIC QUESTION MARK}"
+_SENTENCE_END = re.compile(rf"(?<=[.!]) |(?<=[{_QUESTION_MARKS}\N{{IDEOGRAPHIC FULL STOP}}])")
 _NUMBER = re.compile(r"-?\d+(?:[.,/]\d+)*")
 
 FEWEST_ROWS_OF_TEMPLATE = 5
@@ -47,6 +50,12 @@ class Shingled:
         """The numbers in each part, in order."""
         return [_NUMBER.findall(part) for part in self.content.parts]
 
+    @functools.cached_property
+    def question(self) -> np.ndarray:
+        """The padded shingles of the sentences in a chat's prompt that may say what is asked."""
+        turns = self.content.body.split("\n")
+        return shingles_of([" ".join(map(_question_in, turns))]).hashes
+
 
 def are_alike(one: Shingled, other: Shingled) -> bool:
     """Return whether two rows differ only by small edits that leave their point as it was."""
@@ -63,6 +72,8 @@ def are_alike(one: Shingled, other: Shingled) -> bool:
         if _jaccard(np.unique(reply), np.unique(other_reply)) < _LEAST_SIMILARITY_OF_REPLIES:
             return False
     if not one.content.is_document:
+        if _changes_question(one, other):
+            return False
         if _asks_something_else(one, other) or _asks_something_else(other, one):
             return False
     elif len(one.content.body) > _SHORT_DOCUMENT_CHARACTERS:
@@ -105,6 +116,32 @@ def fill_alike(one: Shingled, other: Shingled, template: np.ndarray) -> bool:
     return smaller > 0 and _is_in(own, others).sum() >= _LEAST_SIMILARITY * smaller
 
 
+def _changes_question(one: Shingled, other: Shingled) -> bool:
+    """Return whether two chats differ in a word that may turn the question, as "first" to "last".
+
+    Only a long reply that stays the same shows that such a word does not matter.
+    """
+    if np.array_equal(one.parts[0], other.parts[0]):
+        return False
+    if not one.content.replies:
+        return True
+    is_reply_long = len(one.content.replies[0]) >= _SHORT_REPLY_CHARACTERS
+    if is_reply_long and np.array_equal(one.parts[1], other.parts[1]):
+        return False
+    return not np.array_equal(one.question, other.question)
+
+
+def _question_in(turn: str) -> str:
+    """Return a turn's first sentence, those that end in a question mark, and its last.
+
+    A long one is shortened, as a whole passage without full stops looks like one sentence.
+    """
+    sentences = [each for each in _SENTENCE_END.split(turn) if each] or [""]
+    asked = [each for each in sentences[:-1] if each[-1] in _QUESTION_MARKS]
+    endings = [each[-_QUESTION_CHARACTERS:] for each in [*asked, sentences[-1]]]
+    return " ".join([sentences[0][:_QUESTION_CHARACTERS], *endings])
+
+
 def _asks_something_else(one: Shingled, other: Shingled) -> bool:
     """Return whether a chat's prompt has too many tokens that the other chat's prompt lacks."""
     is_known = _is_in(one.parts[0], np.sort(other.parts[0]))
@@ -115,7 +152,7 @@ def _asks_something_else(one: Shingled, other: Shingled) -> bool:
     if is_new.mean() > _MOST_NEW_SHARE_OF_PROMPT:
         return True
     # Two questions about one passage may well have the same short answer, such as "yes".
-    reply = one.content.replies[0] if one.content.replies else ""
+    reply = one.content.replies[0]
     return len(reply) < _SHORT_REPLY_CHARACTERS and bool((is_new[1:] & is_new[:-1]).any())
 
 

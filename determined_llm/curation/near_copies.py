@@ -11,7 +11,7 @@ from determined_llm.batch.ledger import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.curation import likeness
 from determined_llm.curation.buckets import Buckets, Suspect
-from determined_llm.curation.content import RowContent, content_of
+from determined_llm.curation.content import RowContent
 from determined_llm.curation.likeness import Shingled
 from determined_llm.curation.rows import CurateInput
 
@@ -37,7 +37,7 @@ def compare_blocks(rows: CurateInput, buckets: Buckets, wanted: Wanted) -> Batch
                 yield []
             if number == next_number:
                 offsets.append(file.tell())
-                file.write(pickle.dumps(tuple(content_of(rows.read(row)))))
+                file.write(pickle.dumps(tuple(rows.content(rows.read(row)))))
                 next_number = int(next(numbers, -1))
 
         @functools.lru_cache(_CACHED_ROWS)

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from determined_llm.config.job import Job
+from determined_llm.curation.content import RowContent, content_of
+from determined_llm.curation.other_columns import content_digests, may_be_content
 from determined_llm.curation.pictures import moved_picture
 from determined_llm.data.pictures.written import ROOT_COLUMN, changed_fields
 from determined_llm.data.reading.layouts import Layouts, ReadRow
@@ -22,6 +24,7 @@ from determined_llm.data.reading.tables import describe_joined_lines
 from determined_llm.data.reading.turns import conversation
 from determined_llm.inference.batch_requests import is_batch_request
 from determined_llm.inference.inputs import template_of
+from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat, Pair, Record
 from determined_llm.storage.interface import StoredPath
 from determined_llm.utils.errors import Outage, UserError
@@ -41,6 +44,10 @@ class InputSurvey:
     """The number of sampled rows that are chats, pairs or prompts."""
     with_reply: int = 0
     """The number of those that end with a reply which is not empty."""
+    roles: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The role of each column that has one in a sampled row."""
+    other_columns: set[str] = dataclasses.field(default_factory=set)
+    """The columns that have a value but no role in a sampled row."""
 
     @property
     def holds_only_prompts(self) -> bool:
@@ -68,8 +75,10 @@ class CurateInput:
         self._has_named_output = bool(job.output)
         self.template_text = job.generation.prompt_template
         self._template = template_of(job.generation)
-        self._with_replies = Layouts(job.input.columns)
+        self._with_replies = Layouts(job.input.columns, template=self._template)
         self._as_prompts = Layouts(job.input.columns, for_prompts=True, template=self._template)
+        # A job that names its `text` has said that the rows are documents and nothing more.
+        self._is_text_alone = "text" in self._with_replies.columns
 
     def rows(self) -> Iterator[Row]:
         """Read the input from its start. An unreadable row is yielded too, with its `problem`."""
@@ -82,10 +91,11 @@ class CurateInput:
                 raise UserError(describe_joined_lines(row.where))
             yield row
 
-    def read(self, row: Row) -> ReadRow:
+    def read(self, row: Row, needs_reply: bool = False) -> ReadRow:
         """Return a row with its record. Raise `UserError` if no task could use the row.
 
-        The chat of a row that is only a prompt does not end with a turn of the assistant.
+        The chat of a row that is only a prompt does not end with a turn of the assistant. With
+        `needs_reply`, a reply that training cannot read is never taken for a prompt's reference.
         """
         if self.holds_prompts:
             return self._read_prompt(row)
@@ -101,9 +111,30 @@ class CurateInput:
         except UserError:
             # The row may be a prompt for GRPO, with a list or an object for the rewards to read.
             read = self._read_prompt(row)
-            if read.roles.keys() & {"completion", "chosen"} or "prompt" not in read.roles:
+            if needs_reply or not self._has_structured_reference(read):
                 raise
             return read
+
+    def content(self, read: ReadRow) -> RowContent:
+        """Return what counts of a row that has a record, when copies are looked for."""
+        columns = {} if self._is_text_alone else content_digests(read)
+        reference = self._reference_of(read) if self.holds_prompts else None
+        return content_of(read, columns, reference)
+
+    def describe(self, survey: InputSurvey) -> str:
+        """Return a few sentences for the log that say how the columns are read."""
+        roles = [f"`{name:.40}` as {role}" for name, role in survey.roles.items()]
+        sentences = [f"Columns are read so: {', '.join(roles) or 'the first rows are empty'}."]
+        counted = (
+            set() if self._is_text_alone else set(filter(may_be_content, survey.other_columns))
+        )
+        if counted:
+            sentences.append(f"Rows that differ in {_listed(counted)} are no copies.")
+        if counted and survey.roles.get("text") == "text":
+            sentences.append("To compare only the text, add `--column text=text`.")
+        if ignored := survey.other_columns - counted:
+            sentences.append(f"Not compared: {_listed(ignored)}.")
+        return " ".join(sentences)
 
     def survey(self, most: int | None = None) -> InputSurvey:
         """Count the rows, up to `most`. Raise `UserError` if the first ones are all unusable."""
@@ -113,12 +144,15 @@ class CurateInput:
         for row in itertools.islice(rows, SAMPLE_ROWS):
             found.rows += 1
             try:
-                record = self.read(row).record
+                read = self.read(row)
             except Outage:
                 raise
             except UserError as error:
                 first_problem = first_problem or str(error)
                 continue
+            record = read.record
+            found.roles |= {name: role for role, names in read.roles.items() for name in names}
+            found.other_columns.update(read.unused)
             found.readable += record is not None
             found.chats += isinstance(record, Chat | Pair)
             found.with_reply += _has_reply(record)
@@ -148,10 +182,33 @@ class CurateInput:
             read.record = Chat(chat.messages[:-1], chat.tools)
         return read
 
+    def _reference_of(self, read: ReadRow) -> Message | None:
+        """Return the reply that `_read_prompt` has taken off a row, if it had one."""
+        chat = self._as_prompts.record(read.row, opens=False)
+        return chat.messages[-1] if isinstance(chat, Chat) and _has_reply(chat) else None
+
+    def _has_structured_reference(self, read: ReadRow) -> bool:
+        """Return whether a prompt has a list or an object as its `answer`, or in the job's column.
+
+        The other usual names, such as `response`, say that the column is a reply to learn.
+        """
+        if "chosen" in read.roles:
+            return False
+        is_named = "completion" in self._as_prompts.columns
+        return any(
+            isinstance(read.row.fields[name], list | dict)
+            for name in self._as_prompts.completion_columns(read.row)
+            if name in read.unused and (is_named or normal_name(name) == "answer")
+        )
+
     def _is_header(self, names: Collection[str]) -> bool:
         if self._template:
             return self._template.columns <= set(map(normal_name, names))
         return is_batch_request(names) or self._as_prompts.is_header(names)
+
+
+def _listed(columns: Iterable[str]) -> str:
+    return ", ".join(f"`{name:.40}`" for name in sorted(columns))
 
 
 def _has_reply(record: Record | None) -> bool:

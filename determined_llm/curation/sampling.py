@@ -110,17 +110,12 @@ class RejectionSampler:
         }
         selection = self.job.curate.model_dump(include={"min_reward", "best", "pairs"})
         identity = screening | self._identity | {"scoring": rewards, "selection": selection}
-        return ledger_for(self._teacher, self._store, self._name, identity)
-
-    def open_output(self, ledger: Ledger) -> Summary | None:
-        """Open the output's ledger, as `Ledger.open` does. Only the chief calls it."""
-        try:
-            return ledger.open()
-        except UserError as error:
-            if not (self._store.has(self._name) and self._store.has(self._answers_file)):
-                raise
-            advice = f"To score and choose again among the same answers, delete only {self._name}."
-            raise type(error)(f"{error} {advice}") from None
+        ledger = ledger_for(self._teacher, self._store, self._name, identity)
+        # After any other change the stored answers are refused too, and the output would be lost.
+        advice = f"To score and choose again among the same answers, delete only {self._name}."
+        if self._store.has(self._name) and self._store.has(self._answers_file):
+            ledger.advise_if_only({"scoring", "selection"}, advice)
+        return ledger
 
     def sample(self, numbers: Sequence[int] | np.ndarray, rows_before: int) -> int:
         """Sample and score answers for the rows with these rising numbers, or resume that.

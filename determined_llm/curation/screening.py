@@ -26,7 +26,7 @@ from determined_llm.batch.sharing import Batches, Wanted, Work, by_chief, map_ro
 from determined_llm.config.job import Job
 from determined_llm.curation import junk, reasons
 from determined_llm.curation.buckets import Buckets
-from determined_llm.curation.content import RowContent, content_of
+from determined_llm.curation.content import RowContent
 from determined_llm.curation.filters import RowFilters
 from determined_llm.curation.leaks import ExcludedSets
 from determined_llm.curation.near_copies import ROWS_IN_BLOCK, compare_blocks
@@ -37,9 +37,10 @@ from determined_llm.data.reading.rows import Row
 from determined_llm.data.tokens.digests import digest_of, source_identity
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
 
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 """Raise it when a row could get another verdict or fingerprint, so that no job mixes the two."""
 _CHARACTERS_IN_BATCH = 2**16  # The arrays of so many stay in the processor's cache.
 _BLOCKS_IN_MESSAGE = 128
@@ -130,6 +131,8 @@ class Screen:
         job's output. Remove that folder once the output is whole.
         """
         survey = by_chief(trial, self.input.survey)
+        if trial.ranks.is_chief:
+            log.info("%s", self.input.describe(survey))
         job = by_chief(trial, self.identity)
         if self._duplicates == "near":  # Another release of the library may give other signatures.
             job["rensa"] = importlib.metadata.version("rensa")
@@ -167,11 +170,11 @@ class Screen:
     def _judge(self, row: Row, survey: InputSurvey) -> Objection | RowContent:
         """Return why a row is dropped whatever the other rows are, or else its content."""
         try:
-            read = self.input.read(row)
+            read = self.input.read(row, needs_reply=survey.expects_reply)
             flaw = junk.flaw_in_row(read, survey)
             if flaw:
                 return Objection(flaw)
-            content = content_of(read)
+            content = self.input.content(read)
         except Outage:
             raise
         except UserError as error:

@@ -42,7 +42,7 @@ def run(plan: "Plan", trial: Trial) -> None:
     screen = Screen(sampler.job)
     ledger = sampler.output_ledger(by_chief(trial, screen.identity))
     ledger.list_dropped_in(dropped_name(name))
-    summary = by_chief(trial, lambda: sampler.open_output(ledger))
+    summary = by_chief(trial, ledger.open)
     if summary is None:
         verdicts = screen.run(trial, store, name)
         steps = sampler.sample(verdicts.kept(), rows_before=verdicts.steps)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from determined_llm.curation import likeness
 from determined_llm.curation.content import RowContent
 from determined_llm.curation.shingles import bands_of, shingles_of
-from tests.support.curating import chat, curate, edited, prose
+from tests.support.curating import chat, curate, edited, prose, write_rows
 
 QUESTION = prose("question", 60)
 ANSWER = prose("answer", 80)
@@ -101,6 +101,24 @@ LOOKALIKES = {
     "a list of choices": [chat(QUESTION, "B", choices=[1, n]) for n in range(3)],
     "a choice in a column": [chat(QUESTION, "B", A="cat", B=word) for word in ("oak", "elm")],
     "a list of passages": [chat(QUESTION, "No", found=[{"text": prose(n, 9)}]) for n in range(3)],
+    "a short column": [chat("Which country?", "France", city=city) for city in ("Lyon", "Nice")],
+    "a number in a column": [chat(QUESTION, ANSWER, size=size) for size in (0, 1)],
+    "a text's category": [{"text": ANSWER, "category": category} for category in "ab"],
+    "a word in a bare prompt": [chat(TEMPLATE), chat(edited(TEMPLATE, 150))],
+    "a word in an opening question": [
+        {"question": f"Who is named {word}?", "context": TEMPLATE, "answer": "Ann"}
+        for word in ("first", "last")
+    ],
+    "a word in a closing request": [
+        chat(f"{TEMPLATE}. Name the {word} one.", "Ann") for word in ("first", "last")
+    ],
+    "a word in an inner question": [
+        chat(f"{TEMPLATE}. Is he {word}? {QUESTION}", "yes") for word in ("alive", "married")
+    ],
+    "a word in the question and in a long reply": [
+        chat(f"{TEMPLATE}. Is he {word}?", f"{reply}, {ANSWER}")
+        for word, reply in (("alive", "Yes"), ("dead", "No"))
+    ],
     "a column with no role": [chat("Translate", "ok", sentence=prose(n, 4)) for n in range(3)],
 }
 
@@ -108,6 +126,23 @@ LOOKALIKES = {
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_rows_that_only_look_alike_stay(tmp_path, name):
     assert curate(tmp_path, LOOKALIKES[name]).dropped == []
+
+
+def test_a_corpus_may_differ_in_bookkeeping_and_in_anything_if_its_text_is_named(tmp_path):
+    rows = [
+        {"text": edited(ANSWER, n), "url": n, "dump": n, "file_path": n, "token_count": n}
+        for n in (0, 1)
+    ]
+    assert curate(tmp_path, rows).reasons == {1: "near copy"}
+    path = write_rows(tmp_path / "sorted.jsonl", [{"text": "a", "category": n} for n in "ab"])
+    named = {"path": str(path), "columns": {"text": "text"}}
+    assert curate(tmp_path, named, output="named.jsonl").reasons == {1: "copy"}
+
+
+def test_the_words_of_a_given_template_make_no_rows_alike(tmp_path):
+    rows = [{"city": city, "answer": "France"} for city in ("Lyon", "Nice", "NICE")]
+    result = curate(tmp_path, rows, template=f"{TEMPLATE} {{city}} {QUESTION}")
+    assert result.dropped == [{"row": 2, "reason": "copy", "like": 1}]
 
 
 def test_a_near_copy_is_found_among_the_rows_of_a_template_in_few_comparisons(

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from determined_llm.batch.ledger import Ledger
 from tests.runtime.servers import serving
 from tests.support import agents, calls, tiny, vision
+from tests.support.curating import chat, prose
 from tests.support.processes import detllm
 from tests.tasks.test_infer import read
 
@@ -95,7 +96,7 @@ def test_a_servers_best_answers_become_rows_and_then_pairs(tmp_path):
         {"prompt": "fifth"},
         {"prompt": "sixth"},
         {"prompt": "seventh"},
-        {"prompt": "SECOND", "answer": "another"},
+        {"prompt": "SECOND", "id": 8},
     ]
     tiny.write_jsonl(tmp_path / "in.jsonl", rows)
     (tmp_path / "own.py").write_text(WORTH)
@@ -107,6 +108,10 @@ def test_a_servers_best_answers_become_rows_and_then_pairs(tmp_path):
         dropped = read(tmp_path / "out.dropped.jsonl")
         page = (tmp_path / "out.report.html").read_text()
         curate(tmp_path, *job, "curate.pairs=true").refused("delete only out.jsonl")
+        for change in ("model=another", "engine.url=" + url + "/v2", "curate.duplicates=keep"):
+            ended = curate(tmp_path, *job, "curate.pairs=true", change)
+            ended.refused("another output")
+            assert "delete only" not in ended.stderr
         (tmp_path / "out.jsonl").unlink()
         curate(tmp_path, *job, "curate.pairs=true").ok()
 
@@ -131,6 +136,18 @@ def test_a_servers_best_answers_become_rows_and_then_pairs(tmp_path):
     assert [(row["chosen_reward"], row["rejected_reward"]) for row in pairs] == [(10, 2), (6, 4)]
     assert (pairs[0]["prompt"], pairs[0]["chosen"]) == (opening, [reply])
     assert reasons(tmp_path) == why | {6: "tie"}
+
+
+def test_other_questions_on_a_passage_and_other_references_are_all_asked(tmp_path):
+    passage = prose(0, 200)
+    questions = [("Is he alive?", "yes"), ("Is he dead?", "no"), ("Is he dead?", "yes")]
+    questions += [("Who is named first?", None), ("Who is named last?", None)]
+    rows = [{"context": passage, "question": text, "answer": answer} for text, answer in questions]
+    rows += [chat("Name one.", "Ann"), chat("Name one.", "Bob"), chat("NAME one.", "bob")]
+    tiny.write_jsonl(tmp_path / "in.jsonl", rows)
+    with serving(lambda _: choices("yes")) as url:
+        curate(tmp_path, *served(url, 1)).ok()
+    assert reasons(tmp_path) == {7: "copy"} and len(read(tmp_path / "out.jsonl")) == 7
 
 
 def test_weights_that_add_up_to_the_minimum_reach_it(tmp_path):
@@ -231,10 +248,9 @@ def test_a_local_model_and_a_reward_model_on_any_slots_and_after_kills(tmp_path)
         chats = []
         answers = zip(row["completions"], row["finish_reasons"], strict=True)
         for text in dict.fromkeys(text for text, end in answers if "3" in text and end == "stop"):
-            chat = [{"role": "user", "content": row["prompt"]}]
-            chat.append({"role": "assistant", "content": text})
-            ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
-            chats.append({"messages": chat, "reward": 100 + rater(ids).logits.item()})
+            turns = chat(row["prompt"], text)["messages"]
+            ids = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
+            chats.append({"messages": turns, "reward": 100 + rater(ids).logits.item()})
         expected += sorted(chats, key=lambda each: -each["reward"])[:2]
     kept = read(tmp_path / "out.jsonl")
     assert [row["messages"] for row in kept] == [row["messages"] for row in expected]

@@ -11,12 +11,15 @@ from determined_llm.config.data import Source
 from determined_llm.curation.junk import repeats_itself
 from determined_llm.curation.rows import SAMPLE_ROWS
 from determined_llm.data.reading.layouts import Layouts
+from determined_llm.data.reading.prompts import PromptTemplate
+from determined_llm.data.reading.rows import Row
 from determined_llm.data.reading.sources import open_source
 from determined_llm.data.tokens.copies import copy_notes
 from determined_llm.data.tokens.overlap import find_trained, read_origins
 from determined_llm.utils.errors import UserError
 from tests.support import data, vision
-from tests.support.curating import chat, curate, prose, write_rows
+from tests.support.curating import chat, curate, prose, read_rows, write_rows
+from tests.support.processes import detllm
 
 LOOP = "again and " * 30
 
@@ -69,6 +72,24 @@ def test_prompts_need_no_reply(tmp_path):
     assert curate(tmp_path, rows).kept == rows
 
 
+def test_a_reply_that_is_an_object_is_unreadable_unless_it_is_a_prompts_reference(tmp_path):
+    plain = [{"prompt": prose(n, 3), "completion": "Yes"} for n in range(2)]
+    objects = [{"prompt": prose(n, 4), "completion": {"a": n}} for n in range(3)]
+    answer = {"prompt": "a", "answer": [1, 2]}
+    for name, rows in (("few", [objects[0], answer]), ("most", objects)):
+        result = curate(tmp_path, plain + rows, output=f"{name}.jsonl")
+        assert result.kept == plain and set(result.reasons.values()) == {"unreadable"}
+        with pytest.raises(UserError) as refusal:
+            Layouts(None).read(Row(f"{tmp_path}/raw.jsonl, line 3", objects[0]))
+        assert result.dropped[0]["detail"] == str(refusal.value)
+    with pytest.raises(UserError, match=r"no usable row.*field `completion`"):
+        curate(tmp_path, objects)
+    named = {"path": str(tmp_path / "raw.jsonl"), "columns": {"completion": "completion"}}
+    assert curate(tmp_path, named).kept == objects
+    prompts = [answer, chat("b", answer=[3])]
+    assert curate(tmp_path, prompts, output="prompts.jsonl").kept == prompts
+
+
 def test_prompts_need_no_reply_because_a_few_of_them_have_one(tmp_path):
     rows = [chat("a"), chat("b", "c"), chat("d"), chat("e", ""), chat("f")]
     assert curate(tmp_path, rows).reasons == {3: "empty"}
@@ -89,8 +110,8 @@ def test_a_broken_line_is_listed_and_a_file_of_other_columns_is_refused(tmp_path
         curate(tmp_path, [{"q": "a", "a": "b"}], output="other.jsonl")
 
 
-def test_a_column_without_a_heading_is_kept_and_a_price_is_no_prose(tmp_path):
-    (tmp_path / "raw.csv").write_text(",prompt,completion,price\n7,a,b,€5\n8,a,b,€6\n", "utf-8")
+def test_a_column_without_a_heading_is_kept_and_does_not_count(tmp_path):
+    (tmp_path / "raw.csv").write_text(",prompt,completion,price\n7,a,b,€5\n8,a,b,€5\n", "utf-8")
     result = curate(tmp_path, tmp_path / "raw.csv")
     assert result.kept == [{"Unnamed: 0": "7", "prompt": "a", "completion": "b", "price": "€5"}]
 
@@ -101,11 +122,10 @@ def test_training_learns_from_a_kept_chat_that_ends_on_the_users_turn(tmp_path, 
     assert "Here." in str(data.learned(tokenizer, example))
 
 
-def overlap_as_in_evaluate(tokenizer, train, test):
-    trained = data.prepared(tokenizer, train).trained_prompts()
-    origins = read_origins(
-        open_source(Source(path=str(test)), "", "test"), Layouts(None, for_prompts=True)
-    )
+def overlap_as_in_evaluate(tokenizer, train, test, template=None):
+    trained = data.prepared(tokenizer, train, prompt_template=template).trained_prompts()
+    layouts = Layouts(None, for_prompts=True, template=template and PromptTemplate(template, ""))
+    origins = read_origins(open_source(Source(path=str(test)), "", "test"), layouts)
     return find_trained([each for origin, _ in origins for each in origin.questions()], trained)
 
 
@@ -131,6 +151,39 @@ def test_leaks_go_until_evaluate_would_count_no_overlap(tmp_path, tokenizer):
     assert overlap_as_in_evaluate(tokenizer, tmp_path / "clean.jsonl", path) == []
 
 
+def cities(folder, name, *premises):
+    lines = [f"{name}{n},{each},Which country?,France\n" for n, each in enumerate(premises)]
+    (folder / f"{name}.csv").write_text("".join(["id,premise,question,answer\n", *lines]))
+    return folder / f"{name}.csv"
+
+
+def test_with_trainings_template_only_what_evaluate_would_count_leaks(tmp_path, tokenizer):
+    raw = cities(tmp_path, "raw", "Paris", "Lyon", "Nice")
+    test = cities(tmp_path, "test", "Metz", "Lyon")
+    template = "In {premise}: {question}"
+    flags = ("--input", raw, "--exclude", test, "--output", "clean.jsonl")
+    log = detllm("curate", *flags, "--prompt-template", template, cwd=tmp_path).ok().stderr
+    clean = tmp_path / "clean.jsonl"
+    assert [row["premise"] for row in read_rows(clean)] == ["Paris", "Nice"]
+    assert "`premise` as prompt" in log and "Not compared: `id`" in log
+    assert overlap_as_in_evaluate(tokenizer, raw, test, template) == ["line 3"]
+    assert overlap_as_in_evaluate(tokenizer, clean, test, template) == []
+    with_columns = {"path": str(test), "columns": {"completion": "answer"}}
+    assert curate(tmp_path, raw, "own.jsonl", template, exclude=with_columns).reasons == {1: "leak"}
+
+
+def test_a_leak_that_hangs_on_a_column_without_a_role_is_not_guessed(tmp_path):
+    test = str(cities(tmp_path, "test", "Metz", "Lyon"))
+    raw = cities(tmp_path, "raw", "Lyon", "Paris")
+    with pytest.raises(UserError, match=r"line 3: .*`premise`.*--column prompt=question"):
+        curate(tmp_path, raw, exclude=test)
+    named = {"path": str(raw), "columns": {"prompt": "question"}}
+    assert curate(tmp_path, named, exclude=test).reasons == {0: "leak", 1: "leak"}
+    rows = [chat("Which country?", "France", premise="LYON"), chat("Which country?", "Peru")]
+    likes = curate(tmp_path, rows, output="plain.jsonl", exclude=test).likes
+    assert likes == {0: f"{test}, line 3", 1: f"{test}, line 2"}
+
+
 def test_an_excluded_set_is_read_like_the_input_or_by_its_usual_names_or_refused(tmp_path):
     (tmp_path / "raw.csv").write_text("Body,Team\none,a\ntwo,b\nthree,c\nfour,d\n")
     (tmp_path / "alike.csv").write_text("Body,Team\nONE,x\n")
@@ -148,15 +201,15 @@ def test_an_excluded_set_is_read_like_the_input_or_by_its_usual_names_or_refused
 
 
 FILTERS = """
-def is_good(row): return row["score"] > 1
-def forgets(row): row["score"] > 1
+def is_good(row): return row["id"] > 1
+def forgets(row): row["id"] > 1
 def fails(row): return row["missing"]
 """
 
 
 def test_filters_come_before_copies_and_their_mistakes_are_named(tmp_path):
     (tmp_path / "filters.py").write_text(FILTERS)
-    rows = [{"text": "same", "score": score} for score in (1, 2, 3)]
+    rows = [{"text": "same", "id": number} for number in (1, 2, 3)]
     result = curate(tmp_path, rows, filters=f"{tmp_path}/filters.py:is_good")
     assert result.dropped == [
         {"row": 0, "reason": "filtered", "like": None, "detail": "is_good"},
@@ -212,6 +265,18 @@ def test_each_text_file_is_a_row(tmp_path):
     for number, text in enumerate(texts):
         (tmp_path / f"texts/{number}.txt").write_text(text)
     assert curate(tmp_path, tmp_path / "texts").kept == [{"text": texts[0]}, {"text": texts[2]}]
+
+
+def test_a_kept_text_file_is_packed_by_pretrain_and_is_one_row_for_sft(tmp_path, tokenizer):
+    (tmp_path / "book.txt").write_text(prose(0, 300))
+    curate(tmp_path, tmp_path / "book.txt")
+    blocks = [
+        data.examples(tokenizer, tmp_path / name, task="pretrain", max_length=64)
+        for name in ("book.txt", "clean.jsonl")
+    ]
+    assert blocks[0] == blocks[1] and len(blocks[0]) > 1
+    with pytest.raises(UserError, match="max_length"):
+        data.examples(tokenizer, tmp_path / "clean.jsonl", max_length=64)
 
 
 def test_a_long_text_file_of_the_test_set_is_a_leak(tmp_path):

@@ -42,12 +42,14 @@ def write_rows(path, rows):
     return path
 
 
-def curate(folder, source, output="clean.jsonl", **settings):
+def curate(folder, source, output="clean.jsonl", template=None, **settings):
     """`source` is a list of rows, a path, or the mapping of `input`."""
     if isinstance(source, list):
         source = write_rows(folder / "raw.jsonl", source)
     source = str(source) if isinstance(source, Path) else source
     hparams = {"task": "curate", "input": source, "output": str(folder / output)}
+    if template:
+        hparams["generation"] = {"prompt_template": template}
     job = validate_job(hparams | {"curate": settings}, {}, 1)
     run = folder / "run"
     run.mkdir(exist_ok=True)

@@ -24,7 +24,7 @@ def copy_notes(data: PreparedData) -> Iterator[str]:
             command = f"detllm curate --input {shlex.quote(source.path)} --output clean.jsonl"
             yield (
                 f"{source.path}: {copies:,} row(s) are copies of an earlier row. `{command}` "
-                "drops them, with near copies and junk."
+                "drops copies, near copies and junk."
             )
 
 
