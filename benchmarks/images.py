@@ -151,7 +151,7 @@ def main(
     model: str = MODEL,
     pictures: int = 4,
     questions: Annotated[int, typer.Option(min=1, max=3, help="The rows for each picture.")] = 2,
-    memory_pictures: int = 32,
+    memory_pictures: Annotated[int, typer.Option(help="Fewer than 64 do not fill a batch.")] = 64,
     only: Annotated[str, typer.Option(help="Parts, with commas.")] = ",".join(PARTS),
     rounds: Rounds = 3,
     out: Path = RESULTS,

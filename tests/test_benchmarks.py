@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from benchmarks import compare as harness
-from benchmarks import gpu, offline, training
+from benchmarks import gpu, images, offline, training
 from benchmarks.compare import Peer, compare, same_losses
 from benchmarks.measure import WORK_LIMIT, Measured, TooSlow
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.processes import until
 
 
@@ -139,3 +139,17 @@ def test_the_clock_times_the_same_steps_in_our_trainer_and_in_the_stock_one(tmp_
     with pytest.raises(TooSlow):
         run([{"input_ids": [5, 6], "labels": [5, 6]}], tmp_path / "limited")
     WORK_LIMIT.reset(token)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_peers_do_the_same_work_on_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.ROOT)
+    monkeypatch.setenv("DETLLM_CACHE", str(tmp_path / "cache"))  # The benchmark changes it.
+    model = vision.save(tmp_path / "model", "idefics3")
+    out = tmp_path / "bench.jsonl"
+    images.main(str(model), pictures=2, only="finetune,infer", rounds=1, out=out)
+
+    lines = map(json.loads, out.read_text().splitlines())
+    losses, answers = [line["agreement"] for line in lines if "agreement" in line]
+    assert losses.startswith("each loss within") and answers == "4 of 4 answers the same"
