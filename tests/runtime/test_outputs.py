@@ -194,6 +194,7 @@ def test_scores_and_pages_replace_their_own_kind(work, has_record):
     (work / "scores/notes.txt").write_text("Mine.")
     if not has_record:  # As commit 0eef39b left them.
         (work / "scores/detllm_scores.json").unlink()
+        (work / "scores/losses.jsonl").unlink()
         for page in (work / "scores/scores.html", work / "compare.html"):
             page.write_text(page.read_text().rpartition("\n<!--")[0])
     detllm(*evaluating("scores", "--metric", "token_f1", "--max-new-tokens", 2), cwd=work).ok()
