@@ -71,7 +71,8 @@ class Generation(Section):
     the model."""
     prompt_template: str | None = None
     """A template that builds the prompt from a row's columns, as in `Translate: {sentence}`. By
-    default the template that was saved with the model is used."""
+    default the template that was saved with the model is used. For `curate` without a model, give
+    the one that training will use."""
     chat: bool | None = None
     """Whether to apply the chat template to a plain prompt. By default it is applied if the model
     has one."""

@@ -55,7 +55,8 @@ _SHORT_FORMS: dict[str, list[Any]] = {
     "lora": [{"type": "boolean"}],
     "train": _SOURCES,
     "validation": [*_SOURCES, {"const": False}],
-    **{name: [_TEXT] for name in ("stop", "metrics", "lm_eval", "loss_type")},
+    "exclude": [_TEXT, _SOURCE, {"type": "array", "items": {"anyOf": [_TEXT, _SOURCE]}}],
+    **{name: [_TEXT] for name in ("stop", "metrics", "lm_eval", "loss_type", "filters")},
 }
 
 
