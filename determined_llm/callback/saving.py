@@ -17,8 +17,9 @@ from typing import NamedTuple
 from transformers import Trainer
 
 from determined_llm.callback import resuming, upstream
+from determined_llm.models.dependents import SparedCheckpoints
 from determined_llm.records.report import write_report
-from determined_llm.records.run_folder import CheckpointRecord
+from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage
@@ -62,6 +63,7 @@ class Checkpoints:
         self._settings = settings
         self._ranking = ranking
         self._output_dir = Path(trainer.args.output_dir)
+        self._spared = SparedCheckpoints(RunFolder(trial.workdir))
         self._last_saved = time.monotonic()
 
     def older_than(self, minutes: float) -> bool:
@@ -142,7 +144,11 @@ class Checkpoints:
                 shutil.copy(report, self.staged)
         self._last_saved = time.monotonic()
         with trial.waiting_at_most(None):
-            self.latest = trial.commit(self.staged, record, trainer.args.save_total_limit)
+            keep = trainer.args.save_total_limit
+            spared = []
+            if keep and trial.ranks.is_chief and not trial.ephemeral:
+                spared = self._spared.find(keep)
+            self.latest = trial.commit(self.staged, record, keep, spared)
         if is_best:
             self.best = self.latest
         state.best_model_checkpoint = None

@@ -50,6 +50,8 @@ class Scoring:
         """The prompt of each of `answers`."""
         self.trained_rows: list[str] = []
         """The location of each input row that the model was trained on, such as `line 4`."""
+        self.kept_files: list[str] = []
+        """The files of skipped stages that an earlier evaluation left, for this model and input."""
 
     def run(self, metrics: MetricSet) -> None:
         """Run each stage that the job needs, or resume it. All ranks must call it."""
@@ -88,6 +90,7 @@ class Scoring:
             opened = open_source(self._job.input, "hyperparameters.input", "test")
             subject["input"] = source_identity(opened)
         refuse_other_subject(self._store, name, subject)
+        self.kept_files.append(name)
 
     def _read_questions(self, metrics: MetricSet) -> tuple[Input, list[Request]]:
         """Return the input and its requests. Refuse a reference that is missing or unreadable."""

@@ -2,6 +2,7 @@
 
 `run` is the entry point. `folder` decides whether a job may use a run folder, `ranks` starts a
 trial's processes and owns their signals, and `search` runs a search's trials side by side.
-`repeating` reads a run's `job.yaml` as an experiment. `cleaning` removes the checkpoints that
-neither their runs nor their `dependents` need.
+`recording` writes a run's `job.yaml`, `repeating` reads it as an experiment, and `pinning` holds
+that to the run's model and step size. `cleaning` removes the checkpoints that neither their runs
+nor others need.
 """

@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from determined_llm.local.dependents import Dependents
+from determined_llm.models.dependents import Dependents
 from determined_llm.models.names import ADAPTER_CONFIG
 from determined_llm.records.damage import find_damage
 from determined_llm.records.inventory import (
@@ -20,6 +20,7 @@ from determined_llm.records.inventory import (
     find_runs,
     is_running,
     lies_in,
+    outermost_run,
     parts_of,
     show_size,
     size_of,
@@ -59,10 +60,10 @@ class Cleaning:
         self.kept: dict[Path, str] = {}
         """Says why a checkpoint stays, or why all those of a run do."""
         runs = _runs_in(folders)
-        wholes = {_outermost(run).root.resolve() for run in runs}
+        wholes = {outermost_run(run).root.resolve() for run in runs}
         self._dependents = Dependents([RunFolder(root) for root in sorted(wholes)], folders)
         for run in runs:
-            if not is_locked and is_running(_outermost(run)):
+            if not is_locked and is_running(outermost_run(run)):
                 self.kept[run.root] = "it is running"
             else:
                 self._add(run)
@@ -84,7 +85,7 @@ class Cleaning:
         Raise `UserError` if one of those runs has been started meanwhile.
         """
         agreed = {removal.path for removal in self.removals}
-        roots = {_outermost(removal.run).root.resolve() for removal in self.removals}
+        roots = {outermost_run(removal.run).root.resolve() for removal in self.removals}
         with contextlib.ExitStack() as held:
             for root in sorted(roots):
                 held.callback(lock_run_folder(root).release)
@@ -160,11 +161,6 @@ def _runs_in(folders: list[Path]) -> list[RunFolder]:
             raise UserError(f"{folder} is no run folder, and holds none. Name one.")
         roots.update(found)
     return [RunFolder(root) for root in sorted(roots) if not roots.intersection(root.parents)]
-
-
-def _outermost(run: RunFolder) -> RunFolder:
-    enclosing = enclosing_run(run)
-    return _outermost(enclosing) if enclosing else run
 
 
 def _has_lost(run: RunFolder) -> bool:

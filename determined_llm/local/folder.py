@@ -47,11 +47,12 @@ def refuse_foreign_folder(folder: RunFolder) -> None:
             raise UserError(f"{path} exists, and would be replaced. Use another --out.")
 
 
-def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
+def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any], any_length: bool) -> None:
     """Raise `UserError` if the folder holds progress of a job that `hparams` may not continue.
 
     If the job may continue, a damaged `model/` is moved aside, as the run can rebuild it from the
-    last checkpoint. A cleaned run cannot, so there `Damage` is raised.
+    last checkpoint. A cleaned run cannot, so there `Damage` is raised. `any_length` says that
+    `--resume` has already rewound the folder for this length, which the job file may still lack.
     """
     is_cleaned = folder.is_cleaned()
     has_progress = is_cleaned or folder.saved_checkpoints() or folder.state().get("latest_step")
@@ -63,7 +64,7 @@ def refuse_changed_job(folder: RunFolder, hparams: dict[str, Any]) -> None:
         _compare_jobs(folder.root, hparams, any_length=False, remedy="Start a new run with --out.")
         refuse_damaged(folder.model)
     else:
-        _compare_jobs(folder.root, hparams, any_length=False, remedy=_NEW_RUN_OR_UNDO)
+        _compare_jobs(folder.root, hparams, any_length, remedy=_NEW_RUN_OR_UNDO)
         set_aside_if_damaged(folder.model)
 
 

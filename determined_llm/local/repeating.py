@@ -7,17 +7,20 @@ other sections without their secrets. Runs of earlier releases have no launch.
 
 import copy
 import dataclasses
+import functools
 import itertools
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from determined_llm.config.experiment import Experiment, experiment_of, read_config, set_value
+from determined_llm.config.experiment import Experiment, experiment_of, read_config
 from determined_llm.config.search import as_constants
+from determined_llm.local import pinning
 from determined_llm.records.inventory import holds_run, launch_of
+from determined_llm.records.job_file import LENGTH_CHANGES, has_edited_job, refuse_edited_record
 from determined_llm.records.places import RUN_ENTRIES
 from determined_llm.records.run_folder import RunFolder
 from determined_llm.storage.buckets import SCHEMES
@@ -28,10 +31,6 @@ from determined_llm.utils.secrets import SECRET_KEYS, secret_in_file, secret_var
 from determined_llm.utils.trees import differences, flatten, map_texts
 
 _KEYS_OF_A_SEARCH = {"hyperparameters", "searcher", "experiment_seed"}
-_BATCH_KEYS = {
-    "global_batch_size", "training.per_device_train_batch_size",
-    "training.gradient_accumulation_steps",
-}  # fmt: skip
 _ROW_FILES = (".jsonl", ".csv", ".parquet")
 # Leaving out a harmless value costs little here, so more counts as a secret than for a warning.
 _SECRET_NAME = re.compile(r"(^|_)(auth|authorization|cookies?|dsn|pwd|webhook)(_\w*)?=", re.I)
@@ -104,14 +103,27 @@ class OpenedExperiment:
     """Where relative paths start, if the experiment came from a `job.yaml`."""
     unset_secrets: list[str] = dataclasses.field(default_factory=list)
     """The secret variables and keys that the first run had, and that this one lacks."""
+    length_changes: list[str] = dataclasses.field(default_factory=list)
+    """When the first run got another length, which this one has from its start."""
+    pin_weights: Callable[[], None] | None = None
+    """Holds the experiment to the weights that the first run began with. It may read them."""
 
     def enter(self) -> None:
-        """Make the working folder this process's current folder."""
+        """Change to the working folder, find the first run's model, and log what will differ."""
         if self.working_folder and self.working_folder != Path.cwd():
             log.info("Relative paths start at %s, as they did for that run.", self.working_folder)
             os.chdir(self.working_folder)
         for name in self.unset_secrets:
             log.warning("That run had %s, which was not stored, as it may be a secret.", name)
+        if self.length_changes:
+            log.warning(
+                "That run's length was changed on the way: %s. This one has the last length from "
+                "its start, so its learning rates and its result will differ.",
+                "; ".join(self.length_changes),
+            )
+        if self.pin_weights:
+            os.environ.update(variables_of(self.experiment))  # They may name a cache or a server.
+            self.pin_weights()
 
 
 def open_experiment(
@@ -128,6 +140,8 @@ def open_experiment(
     check_format(content["format_version"], path)
     if not isinstance(content["given"], dict):
         raise UserError(f"{path}: given: expected the job's settings. Restore the file.")
+    refuse_edited_record(content, path)
+    overrides = list(overrides)
     path = path.resolve()
     run = _run_of(path)
     launch = launch_of(run) if run else {}
@@ -137,6 +151,11 @@ def open_experiment(
     if out and not re.match(r"\w+:/", str(out)):  # An address is refused later, as it was typed.
         out = out.absolute()
     is_new = not (run and out and out.resolve() == run.root)
+    if run and not is_new and run.has_trained() and has_edited_job(content):
+        raise UserError(
+            f"{path} was edited, and no longer describes the run in its folder. Start a new run "
+            "with --out, or undo the edit and use --config."
+        )
     config = _config_of(path, content, launch)
     if is_new:
         _set_up_for_new_folder(config, run, out)
@@ -145,14 +164,25 @@ def open_experiment(
 
     if not is_trial:  # A trial had only a share of its search's slots.
         slots = slots or launch.get("slots")
-    if is_new:
-        slots_then = launch.get("sections", {}).get("resources", {}).get("slots_per_trial")
-        is_unbroken = run is not None and not run.resumed_steps()
-        has_same_slots = is_unbroken and slots_then == (slots or experiment.slots)
-        _pin_resolved(experiment, content, as_given, pins_batch=not has_same_slots)
     known = {*os.environ, *variables_of(experiment), *flatten(experiment.config)}
     unset = [name for name in launch.get("left_out", ()) if name not in known]
-    return OpenedExperiment(experiment, out, slots, _working_folder(path, content, launch), unset)
+    opened = OpenedExperiment(experiment, out, slots, _working_folder(path, content, launch), unset)
+    if not is_new:
+        return opened
+
+    changed = {*differences(as_given, experiment.section("hyperparameters"))}
+    changed |= pinning.edited_keys(as_given, content)
+    # A key that `--config` sets to the value that it had counts too. That asks for today's model.
+    changed |= {each.partition("=")[0].removeprefix("hyperparameters.") for each in overrides}
+    slots_then = launch.get("sections", {}).get("resources", {}).get("slots_per_trial")
+    is_unbroken = run is not None and not run.resumed_steps()
+    if not (is_unbroken and slots_then == (slots or experiment.slots)):
+        pinning.pin_step_size(experiment, content, changed)
+    if not changed & pinning.MODEL_KEYS:
+        pinning.pin_hub_commit(experiment, content)
+        opened.pin_weights = functools.partial(pinning.pin_weights, experiment, content, run, out)
+    opened.length_changes = content.get(LENGTH_CHANGES, [])
+    return opened
 
 
 def _run_of(job_file: Path) -> RunFolder | None:
@@ -203,24 +233,6 @@ def _set_up_for_new_folder(config: dict[str, Any], run: RunFolder | None, out: P
     name = job.pop("output").rstrip("/").rpartition("/")[2]
     if out and name.endswith(_ROW_FILES) and name not in RUN_ENTRIES:
         job["output"] = str(out / name)
-
-
-def _pin_resolved(
-    experiment: Experiment, content: dict[str, Any], as_given: dict[str, Any], pins_batch: bool
-) -> None:
-    """Set what the first run resolved and this one might resolve otherwise, unless overridden.
-
-    That is the Hub commit of its model, and a step's size, which by default grows with the slots.
-    """
-    resolved = content.get("hyperparameters") or {}
-    job = experiment.section("hyperparameters")
-    overridden = differences(as_given, job).keys()
-    step_size = resolved.get("global_batch_size")
-    if pins_batch and step_size and not overridden & _BATCH_KEYS:
-        set_value(experiment.config, "global_batch_size", step_size)
-    commit = (content.get("hub_commits") or {}).get(resolved.get("model", {}).get("name"))
-    if commit and not overridden & {"model", "model.name", "model.revision"}:
-        set_value(experiment.config, "model.revision", commit)
 
 
 def _working_folder(path: Path, content: dict[str, Any], launch: dict[str, Any]) -> Path:

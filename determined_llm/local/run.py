@@ -21,9 +21,9 @@ from determined_llm.local.folder import (
     rewind,
 )
 from determined_llm.local.ranks import run_ranks
-from determined_llm.local.repeating import note_launch, variables_of
+from determined_llm.local.recording import Recorder
+from determined_llm.local.repeating import variables_of
 from determined_llm.local.search import run_search
-from determined_llm.records.job_file import read_job_file, write_job_file
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
@@ -109,22 +109,27 @@ def _run_single(
         # Rewind only the first time that `--resume` is given with this checkpoint and length. If
         # the same command is repeated, the run continues from its own newest checkpoint.
         request = [resume, *(flatten(hparams).get(name) for name in LENGTH_KEYS)]
-        if resume and folder.state().get("resume_request") != request:
+        is_rewound = bool(resume) and folder.state().get("resume_request") != request
+        if resume and is_rewound:
             checkpoint, record = find_checkpoint(resume, hparams)
             rewind(folder, checkpoint, record)
             folder.update_state(resume_request=request)
         else:
-            refuse_changed_job(folder, hparams)
-        # Rewrite the file only if the job changed, since training adds the resolved settings to it.
-        if read_job_file(folder.root).get("given") != hparams:
-            write_job_file(folder.root, experiment.config, hparams)
-        if not folder.model.is_dir():  # A finished run keeps the slots and folder that it had.
-            note_launch(folder, experiment, slots)
+            refuse_changed_job(folder, hparams, any_length=bool(resume))
+        recorder = Recorder(folder, experiment, job, slots)
+        recorder.begin(is_rewound)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         # Write the report at the end. A training job writes it at each checkpoint instead.
         if not job or not job.spec.method:
             held.callback(write_report, folder)
-        status = run_ranks(experiment.command, slots, use_cpu=bool(job and job.uses_cpu))
+        try:
+            status = run_ranks(experiment.command, slots, use_cpu=bool(job and job.uses_cpu))
+        except SystemExit as ending:  # A pause raises this, and so may the end of a script.
+            if not ending.code:
+                recorder.confirm()
+            raise
+        if not status:
+            recorder.confirm()
         if job and not status and folder.has_ended(is_single=True) and not folder.has_result():
             raise UserError(f"The job in {folder.root} {NO_RESULT}")
         return status

@@ -8,7 +8,7 @@ from determined_llm.models import originals
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import Location, locate
 from determined_llm.models.names import ADAPTER_CONFIG, resolve, uploaded_with
-from determined_llm.records.job_file import read_job_file
+from determined_llm.records.job_file import ADAPTER_DIGEST, read_job_file
 from determined_llm.utils.errors import Outage, UserError
 
 
@@ -41,8 +41,8 @@ def _began_with(location: Location, key: str) -> dict[str, Any]:
     trained = Path(location.adapter or location.weights)
     described = read_job_file(trained)
     began: dict[str, Any] = described.get("hyperparameters", {}).get("model", {})
-    if originals.ADAPTER_DIGEST in described:
-        was_adapter = described[originals.ADAPTER_DIGEST] is not None
+    if ADAPTER_DIGEST in described:
+        was_adapter = described[ADAPTER_DIGEST] is not None
     else:  # An earlier release did not record whether training began with an adapter.
         was_adapter = _is_adapter(began.get("name"))
     if location.adapter and not was_adapter:

@@ -23,7 +23,7 @@ from determined_llm.models.names import (
     uploaded_with,
 )
 from determined_llm.records.damage import refuse_damaged
-from determined_llm.records.job_file import read_job_file
+from determined_llm.records.job_file import ADAPTER_DIGEST, BASE_DIGEST, read_job_file
 from determined_llm.records.run_folder import (
     CheckpointRecord,
     without_training_state,
@@ -132,7 +132,7 @@ def _with_original_base(model: ModelConfig, checkpoint: Path) -> ModelConfig:
     is_base = originals.base_matcher(checkpoint)
     if not (is_base and (checkpoint / ADAPTER_CONFIG).is_file()):
         return model
-    began_with_adapter = read_job_file(checkpoint).get(originals.ADAPTER_DIGEST)
+    began_with_adapter = read_job_file(checkpoint).get(ADAPTER_DIGEST)
     place = Path(files.read_json(checkpoint / ADAPTER_CONFIG)["base_model_name_or_path"])
     original = None if began_with_adapter else originals.find_original(place, is_base)
     if original in (None, place):
@@ -209,7 +209,7 @@ def _find_base(adapter: Path, base: str, given: str) -> str:
     refuse_damaged(Path(found))
     # Skip the digest check if there is no digest, or if a carried copy would be checked against an
     # earlier release's digest, which also covers files that the copy lacks.
-    if is_base is None or (carried and originals.BASE_DIGEST not in read_job_file(adapter)):
+    if is_base is None or (carried and BASE_DIGEST not in read_job_file(adapter)):
         return found
     if original := originals.find_original(Path(found), is_base):
         return str(original)

@@ -12,14 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from determined_llm.data.tokens.digests import digest_of, files_digest
-from determined_llm.records.job_file import read_job_file
+from determined_llm.records.job_file import ADAPTER_DIGEST, BASE_DIGEST, read_job_file
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder, without_training_state
 from determined_llm.storage import files
 from determined_llm.utils.console import log
-
-# The keys in `job.yaml` for the digests of the weights and the adapter that a run began with.
-BASE_DIGEST = "base_digest"
-ADAPTER_DIGEST = "adapter_digest"
 
 _HASHED_FILES = ("*.safetensors", "*.bin", "config.json", "*.py")
 _CONFIGS = ("config.json", "adapter_config.json")
@@ -35,6 +31,11 @@ def weights_digest(folder: Path) -> str:
     return files_digest(path for path in paths if any(map(path.match, _HASHED_FILES)))
 
 
+def digest_matcher(digest: str) -> IsBase:
+    """Return a predicate that says whether a folder has this `weights_digest`."""
+    return lambda folder: weights_digest(folder) == digest
+
+
 def base_matcher(trained: Path) -> IsBase | None:
     """Return a predicate that says whether a folder holds the base weights of `trained`.
 
@@ -42,7 +43,7 @@ def base_matcher(trained: Path) -> IsBase | None:
     """
     described = read_job_file(trained)
     if digest := described.get(BASE_DIGEST):
-        return lambda folder: weights_digest(folder) == digest
+        return digest_matcher(digest)
     if described.get("hub_commits") or BASE_DIGEST in described:
         return None
     return _test_from_checkpoint(trained, described.get("hyperparameters", {}).get("model", {}))
@@ -54,7 +55,7 @@ def start_matcher(trained: Path) -> IsBase | None:
     That is an adapter if the run continued one. Otherwise the result is that of `base_matcher`.
     """
     if digest := read_job_file(trained).get(ADAPTER_DIGEST):
-        return lambda folder: weights_digest(folder) == digest
+        return digest_matcher(digest)
     return base_matcher(trained)
 
 

@@ -29,6 +29,7 @@ from determined_llm.local import ranks
 from determined_llm.local.repeating import note_launch
 from determined_llm.local.run import open_run_folder, run_experiment
 from determined_llm.models.names import ADAPTER_CONFIG, BASE_FOLDER
+from determined_llm.pipeline import results
 from determined_llm.pipeline.checking import Review
 from determined_llm.pipeline.driver import Driver, Runner
 from determined_llm.records.job_file import write_job_file
@@ -113,8 +114,16 @@ class _LocalRunner(Runner):
                 "Stage %s runs anew, as %.300s. The old run is in %s", record.name, changes, aside
             )
 
+        if changed := _find_changed_result(folder):
+            raise UserError(
+                f"{changed} was edited or replaced after the stage wrote it. Move "
+                f"{folder.result()} away, and the stage runs again. If another job writes there, "
+                "give one of the two another `output`."
+            )
         state = folder.state()
         is_done = _is_done(folder)
+        if is_done and "stage_digests" not in state:  # An earlier release noted none.
+            folder.update_state(stage_digests=_result_digests(folder))
         # A result that is made again may come out differently, so it counts as a new run.
         is_remade = "stage_done" in state and not is_done
         is_new_run = is_remade or "stage_run" not in state
@@ -180,7 +189,7 @@ class _StageProcess:
         self._run_id = folder.state()["stage_run"]
         self._counted_until = time.monotonic()
         # These keys describe an earlier attempt.
-        for key in ("ending", "stage_done", "best_trial"):
+        for key in ("ending", "stage_done", "stage_digests", "best_trial"):
             folder.forget(key)
 
         folder.log.touch()
@@ -246,7 +255,11 @@ def _run_stage(experiment: Experiment, folder: RunFolder, slots: int | None) -> 
     if status == 0 and folder.has_ended(experiment.is_single):
         if experiment.runs_worker and not _has_result(folder):
             raise UserError(f"its result is gone. Delete {folder.root} to run it anew.")
-        folder.update_state(stage_done=True, stage_has_result=_has_result(folder))
+        folder.update_state(
+            stage_done=True,
+            stage_has_result=_has_result(folder),
+            stage_digests=_result_digests(folder),
+        )
     sys.exit(status)
 
 
@@ -260,7 +273,20 @@ def _is_done(folder: RunFolder) -> bool:
     state = folder.state()
     if "stage_done" not in state:
         return False
-    return not state["stage_has_result"] or _has_result(folder)
+    if not state["stage_has_result"]:
+        return True
+    return _has_result(folder) and results.has_all_files(
+        folder.result(), state.get("stage_digests", {})
+    )
+
+
+def _result_digests(folder: RunFolder) -> dict[str, str]:
+    """Return the digests of the stage's result. A trained model has checksums of its own."""
+    return results.result_digests(folder.result()) if "result" in folder.winner().state() else {}
+
+
+def _find_changed_result(folder: RunFolder) -> str | None:
+    return results.find_changed(folder.result(), folder.state().get("stage_digests", {}))
 
 
 def _describe_changes(folder: RunFolder, new: dict[str, Any]) -> str:
@@ -297,7 +323,8 @@ def _set_aside(folder: RunFolder, pipeline_root: Path, new: dict[str, Any]) -> P
 
     old_job = folder.state().get("stage", {}).get("hyperparameters", {})
     output = old_job.get("output")
-    if isinstance(output, str) and output == new["hyperparameters"].get("output"):
+    is_needed_again = isinstance(output, str) and output == new["hyperparameters"].get("output")
+    if is_needed_again and not _find_changed_result(folder):  # It may be another job's by now.
         _move_output_into(folder, Path(output).expanduser().resolve(), str(old_job.get("task")))
 
     # Link each adapter that was trained on this run's model to the model's new location. Otherwise

@@ -2,12 +2,23 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from determined_llm.records.job_file import read_job_file
+from determined_llm.records.job_file import (
+    ADAPTER_DIGEST,
+    BASE_DIGEST,
+    LENGTH_CHANGES,
+    read_job_file,
+)
 from determined_llm.records.report import write_comparison
-from determined_llm.records.run_folder import SCORED_JOB_FILE, SCORES_FILE, RunFolder
+from determined_llm.records.run_folder import (
+    AGAINST_PREFIX,
+    SCORED_JOB_FILE,
+    SCORES_FILE,
+    RunFolder,
+)
 from determined_llm.records.scores import Table, print_tables, score_cells
 from determined_llm.storage import files
 from determined_llm.storage.checksums import read_stored
@@ -43,6 +54,10 @@ def compare(folders: list[Path], page: Path) -> None:
     for row in _side_by_side([column.settings for column in columns]):
         if len(set(row[1:])) > 1:
             differing.append([shortened(cell, _LONGEST_SETTING) for cell in row])
+    for name, find in (("base (digest)", _base_digest), ("model (digest)", _scored_model)):
+        digests = [find(run) or "" for run in runs.values()]
+        if len(set(filter(None, digests))) > 1:  # One name may have stood for other weights.
+            differing.append([name, *digests])
     results = _side_by_side([column.results for column in columns])
     header = ["", *runs]
     tables = {"Settings that differ": [header, *differing], "Results": [header, *results]}
@@ -95,18 +110,47 @@ def _token_fingerprint(run: RunFolder) -> str | None:
     return record.settings.get("validation data (fingerprint)")
 
 
-def _scored_rows(run: RunFolder) -> str | None:
-    """Return a text that is equal for evaluations of the same rows, if their files are here."""
+def _base_digest(run: RunFolder) -> str | None:
+    """Return the digest of the weights that a run began with, or their commit on the Hub."""
+    job_file = read_job_file(run.root)
+    commit = (job_file.get("hub_commits") or {}).get(job_file.get("hub_base"))
+    return job_file.get(ADAPTER_DIGEST) or job_file.get(BASE_DIGEST) or commit
+
+
+def _scoring_jobs(run: RunFolder) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield the path and the stored job of each of an evaluation's files of rows that is here."""
     result = run.result()
     for folder in [run.root] if is_url(result) else [run.root, Path(result)]:
+        if not (folder / SCORED_JOB_FILE).is_file():
+            continue
         for manifest in sorted(folder.glob("*.jsonl.parts/job.json")):
-            with contextlib.suppress(Damage, OSError, KeyError):
-                source = read_stored(manifest)["job"]["input"]
-                settings = files.read_json(folder / SCORED_JOB_FILE)
-                most_rows = settings.get("evaluation", {}).get("rows")
-                # The digest is of a split's files, which are the same for any slice of it.
-                _, _, split_slice = (source.get("split") or "").partition("[")
-                return json.dumps([*map(source.get, _KEYS_OF_ROWS), split_slice, most_rows])
+            if manifest.parent.name.startswith(AGAINST_PREFIX):  # It may be of an earlier job.
+                continue
+            try:
+                job = read_stored(manifest).get("job", {})
+            except (Damage, OSError):
+                continue
+            yield manifest.parent.with_suffix(""), job
+
+
+def _scored_model(run: RunFolder) -> str | None:
+    """Return the digest of the model that an evaluation scored, unless that was served."""
+    for path, job in _scoring_jobs(run):
+        if path.name in ("answers.jsonl", "windows.jsonl") and path.is_file():
+            return job.get("model", {}).get("files (digest)")
+    return None
+
+
+def _scored_rows(run: RunFolder) -> str | None:
+    """Return a text that is equal for evaluations of the same rows, if their files are here."""
+    for path, job in _scoring_jobs(run):
+        with contextlib.suppress(Damage, OSError, KeyError):
+            source = job["input"]
+            settings = files.read_json(path.with_name(SCORED_JOB_FILE))
+            most_rows = settings.get("evaluation", {}).get("rows")
+            # The digest is of a split's files, which are the same for any slice of it.
+            _, _, split_slice = (source.get("split") or "").partition("[")
+            return json.dumps([*map(source.get, _KEYS_OF_ROWS), split_slice, most_rows])
     return None
 
 
@@ -132,6 +176,8 @@ def _read_column(run: RunFolder) -> _Column:
     settings = {}
     for key, value in flatten(job).items():
         settings[key] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if LENGTH_CHANGES in job_file:
+        settings["length changed"] = "; ".join(job_file[LENGTH_CHANGES])
 
     if scores_file.exists():
         scores = files.read_json(scores_file)

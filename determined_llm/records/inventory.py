@@ -59,6 +59,12 @@ def enclosing_run(run: RunFolder) -> RunFolder | None:
     return RunFolder(parent.parent) if is_part else None
 
 
+def outermost_run(run: RunFolder) -> RunFolder:
+    """Return the search or pipeline that holds this run and is no part of another, or the run."""
+    enclosing = enclosing_run(run)
+    return outermost_run(enclosing) if enclosing else run
+
+
 def is_running(run: RunFolder) -> bool:
     """Return whether a process holds the run's lock. A run that starts waits out this look."""
     try:

@@ -11,7 +11,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -228,11 +228,17 @@ class ClusterTrial(Trial):
     def note_ending(self, ending: str) -> None:
         """Do nothing, since the master needs only the clean exit."""
 
-    def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+    def commit(
+        self,
+        folder: Path,
+        record: CheckpointRecord,
+        keep: int | None,
+        spared: Collection[Path] = (),
+    ) -> str:
         """Start uploading `folder` as a checkpoint, and return its UUID. All ranks must call it.
 
         The upload runs in the background and then deletes `folder`. `record` gets the files' sizes.
-        `keep` is ignored, since the master deletes old checkpoints.
+        `keep` and `spared` are ignored, since the master deletes old checkpoints.
         """
         if self.ranks.is_chief:
             self.history.save(folder, record)

@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -235,11 +236,17 @@ class LocalTrial(Trial):
         if self.ranks.is_chief:
             self.folder.update_state(ending=ending)
 
-    def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+    def commit(
+        self,
+        folder: Path,
+        record: CheckpointRecord,
+        keep: int | None,
+        spared: Collection[Path] = (),
+    ) -> str:
         """Move `folder` into `checkpoints/`, and return its new name. All ranks must call it.
 
         `record` gets the files' sizes and checksums, and is stored in the checkpoint with the
-        history. If `keep` is set, only the newest `keep` checkpoints and the best one are kept.
+        history. If `keep` is set, only the newest `keep` checkpoints, the best and `spared` stay.
         """
         name = self.folder.checkpoint_name(record.step)
         if self.ranks.is_chief:
@@ -254,19 +261,19 @@ class LocalTrial(Trial):
             record.write(folder)
             files.publish_folder(folder, self.folder.checkpoints / name)
             self.folder.update_state(latest_step=record.step)
-            self._prune(record, keep)
+            self._prune(record, keep, spared)
         self.allgather(None)
         return name
 
-    def _prune(self, newest: CheckpointRecord, keep: int | None) -> None:
-        """Delete all checkpoints but the last `keep` up to `newest`, and the best."""
+    def _prune(self, newest: CheckpointRecord, keep: int | None, spared: Collection[Path]) -> None:
+        """Delete all checkpoints but the last `keep` up to `newest`, the best and `spared`."""
         saved = self.folder.saved_checkpoints()
         # Delete checkpoints after `newest` too. They are damaged ones that this run fell back from.
         doomed = [path for step, path in saved.items() if step > newest.step]
         if keep:
             doomed += [path for step, path in saved.items() if step <= newest.step][:-keep]
         for path in doomed:
-            if path.name != newest.best:
+            if path.name != newest.best and path not in spared:
                 files.remove_folder(path)
 
     def settle(self) -> None:

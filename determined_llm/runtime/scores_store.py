@@ -8,16 +8,24 @@ rows were collected. Summaries, CSV tables and the rows' losses are known by the
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from determined_llm.records.places import kind_of_file
-from determined_llm.records.run_folder import LOSS_FILES, SCORED_JOB_FILE, SCORES_FILE, SCORES_PAGE
+from determined_llm.records.run_folder import (
+    AGAINST_PREFIX,
+    LOSS_FILES,
+    LOSSES_FILE,
+    SCORED_JOB_FILE,
+    SCORES_FILE,
+    SCORES_PAGE,
+)
 from determined_llm.runtime import detignore
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.runtime.trial import Trial
 from determined_llm.storage import checksums, files
 from determined_llm.storage.checksums import read_stored, write_stored
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
 
 SCORES_RECORD = "detllm_scores.json"
@@ -26,6 +34,11 @@ SUMMARIES = (SCORES_FILE, SCORES_PAGE, SCORED_JOB_FILE)
 _TELLTALE_KEY = re.compile(r"intervals|bits_per_byte|errors|.+/.+")
 """Every `scores.json` that we write has a key that matches. Keys with a slash come from lm-eval."""
 _TABLES = ("answers.csv", "against_answers.csv")
+_MADE_FROM = {
+    prefix + name: prefix + data_file
+    for name, data_file in ((LOSSES_FILE, "windows.jsonl"), ("answers.csv", "answers.jsonl"))
+    for prefix in ("", AGAINST_PREFIX)
+}
 
 
 class ScoresStore(OutputStore):
@@ -38,6 +51,7 @@ class ScoresStore(OutputStore):
     def __init__(self, trial: Trial, given: str | None) -> None:
         super().__init__(trial, given, "scores")
         self._was_empty = self.folder is not None and not any(self.folder.glob("*"))
+        self._written: set[str] = set()
         self.claim_file(SCORES_FILE)
         if trial.ranks.is_chief:
             for name in SUMMARIES:
@@ -63,6 +77,30 @@ class ScoresStore(OutputStore):
                 recorded = self._recorded() | {name: accepted}
                 with super().writing(SCORES_RECORD) as record:
                     write_stored(record, {"checksums": recorded})
+        self._written.add(name)
+
+    def remove_outdated(self, still_valid: Collection[str]) -> None:
+        """Remove the losses and tables of earlier evaluations, which would pass for this one's.
+
+        Those stay that were made from one of the data files `still_valid`, and so does a file that
+        was edited. Only the chief calls it.
+        """
+        recorded = self._recorded()
+        for name, data_file in _MADE_FROM.items():
+            is_current = name in self._written or data_file in still_valid
+            if is_current or name not in recorded or not self.has(name):
+                continue
+            if self._checksum_of(name) in recorded[name]:
+                (self.path / name).unlink()
+                log.info("Removed %s/%s, which was of an earlier evaluation.", self.where, name)
+            else:
+                log.warning(
+                    "%s/%s is not of this evaluation. It stays, as it was edited.", self.where, name
+                )
+
+    def _checksum_of(self, name: str) -> str:
+        with self.reading(name) as path:
+            return checksums.hash_file(path)
 
     def own_loss_files(self) -> list[str]:
         """Return the names of the files of rows' losses that an evaluation has written here."""

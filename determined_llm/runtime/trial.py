@@ -11,7 +11,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -152,14 +152,20 @@ class Trial(abc.ABC):
         """
 
     @abc.abstractmethod
-    def commit(self, folder: Path, record: CheckpointRecord, keep: int | None) -> str:
+    def commit(
+        self,
+        folder: Path,
+        record: CheckpointRecord,
+        keep: int | None,
+        spared: Collection[Path] = (),
+    ) -> str:
         """Turn the files that the ranks wrote into a checkpoint, and return the checkpoint's name.
 
         All ranks must call it. The caller must not use `folder` afterwards: on one machine it is
         renamed, and on a cluster it is uploaded in the background and then deleted. `record` is
         updated in place with the files' sizes and checksums. A run folder then keeps its newest
-        `keep` checkpoints and the best, or all if `keep` is None. On a cluster the master cleans
-        up.
+        `keep` checkpoints, the best and the chief's `spared`, or all if `keep` is None. On a
+        cluster the master cleans up.
         """
 
     @abc.abstractmethod

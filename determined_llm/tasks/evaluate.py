@@ -82,6 +82,7 @@ def run(plan: Plan, trial: Trial) -> None:
     if other_settings and theirs:
         result["against"] = _result(other_settings, theirs) | _comparison(ours, theirs)
     result = strict_json.only_finite(result)
+    store.remove_outdated(still_valid=ours.kept_files + (theirs.kept_files if theirs else []))
     _write(job, result, _shown_answers(ours, theirs), store, trial.workdir)
     scores = ours.scored.as_dict()
     # Check the searcher's metric again, now against the actual scores. The check at the top cannot

@@ -21,7 +21,7 @@ from determined_llm.models.loading import ModelSpec
 from determined_llm.models.location import Location
 from determined_llm.models.tower_shape import PictureLoad
 from determined_llm.plan import Plan, make_plan
-from determined_llm.records.job_file import read_job_file
+from determined_llm.records.job_file import ADAPTER_DIGEST, BASE_DIGEST, read_job_file
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.rendering.records import IGNORE
 from determined_llm.runtime.trial import Checkpoint, Trial
@@ -117,6 +117,7 @@ def run(plan: Plan, trial: Trial) -> None:
         "hub_base": inputs.model.location.hub_name,
         **_describe_base(inputs.model.location, resumed),
         **resuming.describe_migration(migration),
+        **resuming.describe_length_changes(resumed, trial.hparams),
         "paths": trial.choices,
         "fallbacks": trial.fallbacks,
     }
@@ -182,12 +183,12 @@ def _describe_base(location: Location, resumed: Checkpoint | None) -> dict[str, 
     A model from the Hub has no digest, since its commit identifies it.
     """
     earlier = read_job_file(resumed.path) if resumed else {}
-    if originals.BASE_DIGEST in earlier:
-        return {key: earlier[key] for key in (originals.BASE_DIGEST, originals.ADAPTER_DIGEST)}
+    if BASE_DIGEST in earlier:
+        return {key: earlier[key] for key in (BASE_DIGEST, ADAPTER_DIGEST)}
     is_folder = bool(location.weights) and Path(location.weights).is_dir()
     digest = originals.weights_digest(Path(location.weights)) if is_folder else None
     adapter_digest = originals.weights_digest(location.adapter) if location.adapter else None
-    return {originals.BASE_DIGEST: digest, originals.ADAPTER_DIGEST: adapter_digest}
+    return {BASE_DIGEST: digest, ADAPTER_DIGEST: adapter_digest}
 
 
 def _stop_generation_at(model: transformers.PreTrainedModel, tokens: list[int]) -> None:

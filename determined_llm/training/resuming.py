@@ -5,9 +5,15 @@ tokenizing data may give different rows than this release's rules.
 """
 
 import dataclasses
+from typing import Any
 
 from determined_llm.config.job import own_files
-from determined_llm.config.resume import forbidden_changes, recorded_changes, refuse_resume
+from determined_llm.config.resume import (
+    LENGTH_KEYS,
+    forbidden_changes,
+    recorded_changes,
+    refuse_resume,
+)
 from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import files_digest
 from determined_llm.data.tokens.migration import FINGERPRINTS, RULES, Migration, migrate, rules_of
@@ -16,11 +22,12 @@ from determined_llm.models import lineage
 from determined_llm.models.loading import ModelSpec
 from determined_llm.models.own_code import OwnCode
 from determined_llm.plan import Plan
-from determined_llm.records.job_file import read_job_file
+from determined_llm.records.job_file import LENGTH_CHANGES, read_job_file
 from determined_llm.records.run_folder import PROMPTS_FILE
 from determined_llm.runtime.trial import Checkpoint, Trial
 from determined_llm.training.inputs import Inputs
 from determined_llm.utils.console import log
+from determined_llm.utils.trees import differences
 
 
 def recorded_settings(
@@ -108,3 +115,20 @@ def describe_migration(migration: Migration | None) -> dict[str, object]:
     if migration is None:
         return {}
     return {"migration": dataclasses.asdict(migration), "note": migration.describe()}
+
+
+def describe_length_changes(
+    resumed: Checkpoint | None, hparams: dict[str, Any]
+) -> dict[str, list[str]]:
+    """Return the `job.yaml` entry that says when the run got another length, if it ever did.
+
+    Such a run took its earlier steps on another schedule than its settings now give.
+    """
+    if not (resumed and resumed.record):
+        return {}
+    earlier = read_job_file(resumed.path)
+    changes = differences(earlier.get("given", hparams), hparams)
+    step = resumed.record.step
+    phrases = [f"after step {step}, {changes[key]}" for key in LENGTH_KEYS if key in changes]
+    phrases = [*earlier.get(LENGTH_CHANGES, []), *phrases]
+    return {LENGTH_CHANGES: phrases} if phrases else {}

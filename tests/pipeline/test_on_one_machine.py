@@ -107,6 +107,57 @@ def test_a_changed_input_runs_its_stage_and_those_after_it(project):
     assert project.run() == ["publish", "answer"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "output", "file"),
+    [
+        ("answer", "answers.jsonl", "answers.jsonl"),
+        ("score", "results", "results/answers.jsonl"),
+        ("publish", "released", "released/config.json"),
+    ],
+)
+def test_a_result_that_was_edited_does_not_count(project, model_dir, name, output, file):
+    stage = project.stage(name)
+    project.config["hyperparameters"]["stages"] = [stage]
+    stage.pop("after", None)
+    stage["set"] |= {"model.name": str(model_dir), "output": output}
+    if name == "score":
+        stage["set"]["evaluation.against"] = None
+    project.run()
+    path = project.folder / file
+    written = path.read_text()
+    if path.parent != project.folder:
+        (path.parent / "README.md").write_text("Mine.")
+    assert project.run() == []
+    path.write_text(written[:20])
+    failed = project.start().wait()
+    assert failed.status == 1 and f"{file} was edited or replaced" in failed.stderr
+    (project.folder / output).rename(project.folder / "moved")
+    assert project.run() == [name] and path.read_text() == written
+
+
+@pytest.mark.long
+def test_an_output_that_another_pipeline_replaced_does_not_count_and_stays(tmp_path):
+    job = {"task": "curate", "input": "rows.jsonl", "output": "kept.jsonl"}
+    (tmp_path / "curate.yaml").write_text(to_yaml({"hyperparameters": job}))
+    pipeline = {"task": "pipeline", "stages": [{"name": "keep", "config": "curate.yaml"}]}
+    (tmp_path / "all.yaml").write_text(to_yaml({"hyperparameters": pipeline}))
+
+    def run(out, rows):
+        tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(rows))
+        return detllm("run", "all.yaml", "--out", out, cwd=tmp_path)
+
+    run("first", rows=6).ok()
+    run("second", rows=6).ok()
+    run("second", rows=4).ok()
+    of_second = (tmp_path / "kept.jsonl").read_text()
+    unchanged = run("first", rows=6)
+    assert unchanged.status == 1 and "kept.jsonl was edited or replaced" in unchanged.stderr
+    changed = run("first", rows=5)
+    assert changed.status == 1 and "begun by a different job" in changed.stderr
+    assert (tmp_path / "kept.jsonl").read_text() == of_second
+
+
 def test_a_changed_evaluation_sets_aside_only_its_own_files(project, model_dir):
     score, output = project.stage("score"), project.folder / "results"
     project.config["hyperparameters"]["stages"] = [score]

@@ -125,3 +125,25 @@ def test_what_has_no_rows_losses_is_refused_and_a_users_file_stays(tmp_path, cha
     (tmp_path / "scores/losses.jsonl").write_text("Mine.")
     evaluate(tmp_path).refused("losses.jsonl exists, and would be lost")
     assert (tmp_path / "scores/losses.jsonl").read_text() == "Mine."
+
+
+@pytest.mark.long
+def test_no_losses_of_an_earlier_evaluation_stay_beside_new_scores(tmp_path, chats):
+    scores = tmp_path / "scores"
+    evaluate(tmp_path, "--against", "./model").ok()
+    assert (scores / "against_losses.jsonl").exists()
+
+    def forget_windows():
+        (scores / "windows.jsonl").unlink()
+        shutil.rmtree(scores / "windows.jsonl.parts")
+
+    forget_windows()
+    tiny.save_model(tmp_path / "other")
+    evaluate(tmp_path, "--model", "./other").ok()
+    assert [path.name for path in scores.glob("*losses.jsonl")] == ["losses.jsonl"]
+
+    forget_windows()
+    (tmp_path / "text.txt").write_text("my box is late")  # It has no rows, and so no losses.
+    (scores / "answers.csv").write_text("Mine.")
+    evaluate(tmp_path, "--data", "text.txt").ok()
+    assert not list(scores.glob("*losses.jsonl")) and (scores / "answers.csv").exists()

@@ -1,32 +1,42 @@
-"""Finds what adapters, other runs and links need in the run folders that are to be cleaned.
+"""Finds what adapters, other runs and links need in the run folders whose checkpoints are to go.
 
 A "dependent" is whatever would break if a checkpoint went. They are looked for in the folders that
-are cleaned, beside those, and in `runs/`.
+the user names, beside the runs, and in `runs/`.
 """
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.config.stages import referenced_stage
 from determined_llm.models import originals
-from determined_llm.models.names import ADAPTER_CONFIG
-from determined_llm.records.inventory import holds_run, launch_of, stored_state
+from determined_llm.models.names import ADAPTER_CONFIG, BASE_FOLDER
+from determined_llm.records.inventory import holds_run, launch_of, outermost_run, stored_state
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.run_folder import CheckpointRecord, RunFolder
 from determined_llm.storage import files
+from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import map_texts, read_yaml
+
+_MOST_SHARE_OF_TIME = 0.01
+# An edited file may have any shape, and must not end another run.
+_UNREADABLE = (UserError, OSError, LookupError, AttributeError, TypeError)
 
 
 class Dependents:
     """What is needed inside `runs`, none of which is a part of another.
 
-    `folders` are those that the user named. They are searched whole.
+    `folders` are those that the user named. They are searched whole. `only_vital` leaves out links
+    and finished runs, which only refer to a checkpoint. Adapters and unfinished runs remain.
     """
 
-    def __init__(self, runs: list[RunFolder], folders: list[Path]) -> None:
+    def __init__(
+        self, runs: list[RunFolder], folders: list[Path], *, only_vital: bool = False
+    ) -> None:
+        self._only_vital = only_vital
         self._roots = [run.root.resolve() for run in runs]
         self._needs: dict[tuple[Path, Path], str] = {}
         """Maps each pair of a needed path and its dependent to the phrase that says why."""
@@ -34,9 +44,9 @@ class Dependents:
         working_folders = {Path.cwd(), *map(_working_folder, runs)}
         for folder in [*folders, *(each / "runs" for each in working_folders)]:
             self._search(folder.resolve())
-        for parent in {root.parent for root in self._roots}:
-            for sibling in parent.iterdir():
-                if sibling.is_symlink():
+        for parent in {outermost_run(run).root.resolve().parent for run in runs}:
+            for sibling in parent.glob("*"):  # It yields nothing if the folder may not be listed.
+                if os.path.islink(sibling):  # noqa: PTH114 - `Path` may raise
                     self._note_link(sibling)
                 if holds_run(sibling) or os.path.isfile(sibling / ADAPTER_CONFIG):  # noqa: PTH113
                     self._search(sibling.resolve())
@@ -57,18 +67,20 @@ class Dependents:
                 continue
             self._visited.add(here)
             for name in [*subfolders, *names]:
-                if (here / name).is_symlink():
+                if os.path.islink(here / name):  # noqa: PTH114 - `Path` may raise
                     self._note_link(here / name)
             # What cannot read its own files has no way to find what it needs either.
-            with contextlib.suppress(UserError, OSError):
+            with contextlib.suppress(*_UNREADABLE):
                 if ADAPTER_CONFIG in names:
                     self._note_adapter(here)
-            with contextlib.suppress(UserError, OSError):
+            with contextlib.suppress(*_UNREADABLE):
                 if holds_run(here):
                     self._note_run(RunFolder(here))
 
     def _note_link(self, link: Path) -> None:
-        self._needs[Path(os.path.realpath(link)), link] = "links to it"
+        # The link `base` in an adapter's folder stands for its base.
+        if not self._only_vital or link.name == BASE_FOLDER:
+            self._needs[Path(os.path.realpath(link)), link] = "links to it"
 
     def _note_adapter(self, adapter: Path) -> None:
         config = files.read_json(adapter / ADAPTER_CONFIG)
@@ -78,6 +90,8 @@ class Dependents:
             self._note_original(place, adapter, originals.base_matcher(adapter))
 
     def _note_run(self, run: RunFolder) -> None:
+        if self._only_vital and (run.root in self._roots or stored_state(run) == "finished"):
+            return
         working_folder = _working_folder(run)
         for name in _resumed_checkpoints(run):
             for place in self._places(name, working_folder):
@@ -110,6 +124,39 @@ class Dependents:
                 meant.append(root.joinpath(*parts[parts.index(root.name) + 1 :]))
         places = {Path(os.path.realpath(each)) for each in meant}
         return {place for place in places if any(map(place.is_relative_to, self._roots))}
+
+
+class SparedCheckpoints:
+    """The checkpoints of a running run that `save_total_limit` must not remove.
+
+    A search for dependents is repeated only as often as takes a hundredth of the run's time. So a
+    run that saves often beside many others may go by an earlier search of the same launch.
+    """
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._dependents: Dependents | None = None
+        self._next_search_at = 0.0
+        self._announced: set[Path] = set()
+
+    def find(self, keep: int) -> list[Path]:
+        """Return those that are needed, if the next checkpoint leaves more than `keep`."""
+        saved = list(self._run.saved_checkpoints().values())
+        surplus = saved[: max(len(saved) + 1 - keep, 0)]
+        if not surplus:
+            return []
+        began_at = time.monotonic()
+        if self._dependents is None or began_at >= self._next_search_at:
+            self._dependents = Dependents([self._run], [], only_vital=True)
+            self._next_search_at = began_at + (time.monotonic() - began_at) / _MOST_SHARE_OF_TIME
+        spared = []
+        for path in surplus:
+            if reason := self._dependents.reason_to_keep(path):
+                spared.append(path)
+                if path not in self._announced:
+                    self._announced.add(path)
+                    log.info("%s stays beyond `save_total_limit`, as %s.", path, reason)
+        return spared
 
 
 def _working_folder(run: RunFolder) -> Path:
