@@ -149,8 +149,8 @@ def _memory(model: str, few: int, scratch: Path, out: Path) -> None:
 
 def main(
     model: str = MODEL,
-    pictures: int = 4,
-    questions: Annotated[int, typer.Option(min=1, max=3, help="The rows for each picture.")] = 2,
+    pictures: int = 8,
+    questions: Annotated[int, typer.Option(min=1, max=3, help="The rows for each picture.")] = 1,
     memory_pictures: Annotated[int, typer.Option(help="Fewer than 64 do not fill a batch.")] = 64,
     only: Annotated[str, typer.Option(help="Parts, with commas.")] = ",".join(PARTS),
     rounds: Rounds = 3,
@@ -158,8 +158,8 @@ def main(
 ) -> None:
     """Run the parts finetune, infer and memory. `--model` must be of the Idefics3 family.
 
-    Our tower runs once for a picture, and the peers' once for a row. `--questions 1` takes that
-    advantage away.
+    Our tower runs once for a picture, and the peers' once for a row. So more `--questions` for each
+    picture favour us.
     """
     parts = only.split(",")
     if not set(parts) <= set(PARTS):
