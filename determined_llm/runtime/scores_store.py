@@ -72,7 +72,8 @@ class ScoresStore(OutputStore):
                 accepted = [checksums.hash_file(path)]
                 # Keep accepting the earlier file's checksum, since that file stays if the write
                 # fails.
-                if earlier := self._verified_checksum(name):
+                earlier = self._verified_checksum(name)
+                if earlier and earlier not in accepted:
                     accepted.append(earlier)
                 recorded = self._recorded() | {name: accepted}
                 with super().writing(SCORES_RECORD) as record:
