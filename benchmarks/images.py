@@ -38,6 +38,7 @@ from determined_llm.rendering.records import IGNORE
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PARTS = ("finetune", "infer", "memory")
 _DRAW = Path(__file__).parents[1] / "experiments/parcels/draw.py"
+_DESCRIBE = "Describe this picture in detail."
 _TINY_TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 _TINY_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _TINY_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
@@ -112,9 +113,12 @@ def _finetune(model: str, rows: list[dict], scratch: Path, rounds: int, out: Pat
 
 
 def _infer(model: str, rows: list[dict], rounds: int, out: Path) -> None:
-    peer = Peer("generate", "`generate`", _peer_settings("infer", model, (8, 4)), same_answers)
+    """Compare answers of a few tokens, whose time is the tower's, and then descriptions."""
+    peer = Peer("generate", "`generate`", _peer_settings("infer", model, (16, 4)), same_answers)
     ours = functools.partial(_our_answers, model)
-    compare("images, infer", ours, [peer], rows, flops=0, rounds=rounds, chosen="", out=out)
+    to_describe = [row | {"prompt": _DESCRIBE} for row in rows]
+    for name, asked in (("images, short answers", rows), ("images, descriptions", to_describe)):
+        compare(name, ours, [peer], asked, flops=0, rounds=rounds, chosen="", out=out)
 
 
 def _save_tiny(model: str, folder: Path) -> str:
@@ -149,7 +153,8 @@ def _memory(model: str, few: int, scratch: Path, out: Path) -> None:
 
 def main(
     model: str = MODEL,
-    pictures: int = 8,
+    pictures: Annotated[int, typer.Option(help="The pictures to train on.")] = 8,
+    asked_pictures: Annotated[int, typer.Option(help="The pictures for `infer`.")] = 16,
     questions: Annotated[int, typer.Option(min=1, max=3, help="The rows for each picture.")] = 1,
     memory_pictures: Annotated[int, typer.Option(help="Fewer than 64 do not fill a batch.")] = 64,
     only: Annotated[str, typer.Option(help="Parts, with commas.")] = ",".join(PARTS),
@@ -168,11 +173,11 @@ def main(
         scratch = Path(name)
         os.environ["DETLLM_CACHE"] = str(scratch / "cache")
         start_imports()
-        rows = _drawn_rows(scratch / "few", pictures, questions)
-        print(f"{len(rows)} rows, with {pictures} pictures")
         if "finetune" in parts:
+            rows = _drawn_rows(scratch / "learned", pictures, questions)
             _finetune(model, rows, scratch, rounds, out)
         if "infer" in parts:
+            rows = _drawn_rows(scratch / "asked", asked_pictures, questions)
             _infer(model, rows, rounds, out)
         if "memory" in parts:
             _memory(model, memory_pictures, scratch, out)

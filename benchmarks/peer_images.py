@@ -19,7 +19,7 @@ ON_GPU = torch.cuda.is_available()
 ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 ROWS_IN_A_STEP = 4
 EPOCHS = 3
-NEW_TOKENS = 16
+NEW_TOKENS = 64
 
 
 def _read(rows_file: Path) -> list[dict]:

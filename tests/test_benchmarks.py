@@ -148,8 +148,9 @@ def test_the_peers_do_the_same_work_on_pictures(tmp_path, monkeypatch):
     monkeypatch.setenv("DETLLM_CACHE", str(tmp_path / "cache"))  # The benchmark changes it.
     model = vision.save(tmp_path / "model", "idefics3")
     out = tmp_path / "bench.jsonl"
-    images.main(str(model), pictures=2, only="finetune,infer", rounds=1, out=out)
+    images.main(str(model), pictures=4, asked_pictures=2, only="finetune,infer", rounds=1, out=out)
 
     lines = map(json.loads, out.read_text().splitlines())
-    losses, answers = [line["agreement"] for line in lines if "agreement" in line]
-    assert losses.startswith("each loss within") and answers == "4 of 4 answers the same"
+    losses, *answers = [line["agreement"] for line in lines if "agreement" in line]
+    assert losses.startswith("each loss within")
+    assert answers == ["2 of 2 answers the same"] * 2

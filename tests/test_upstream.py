@@ -52,7 +52,7 @@ OWNERS = {
 PACKAGE = tiny.ROOT / "determined_llm"
 PRIVATE_ATTRIBUTE = re.compile(r"(?<!self)(?<!super\(\))\.(_[a-z]\w*)")
 COMMENT_LINE = re.compile(r"^ *#.*", re.M)
-NOT_UPSTREAMS = {"_replace", "_fields", "_make", "_exit", "_callback"}
+NOT_UPSTREAMS = {"_replace", "_asdict", "_fields", "_make", "_exit", "_callback"}
 
 
 def defined_in(owner):
