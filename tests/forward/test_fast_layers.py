@@ -89,6 +89,25 @@ def test_packed_weights_give_the_models_own_logits_within_their_budget(monkeypat
     assert generated(model, [5, 6, 7], 12) == generated(reference, [5, 6, 7], 12)
 
 
+def test_weights_are_packed_on_intels_processors_unless_that_moves_the_logits(monkeypatch):
+    monkeypatch.setattr(cpu_layers, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(cpu_layers, "_has_avx512", lambda: True)
+    reference = tiny.model("llama", hidden_size=64, initializer_range=0.1).eval()
+    model = copy.deepcopy(reference)
+    own_product = upstream.onednn_linear
+    with monkeypatch.context() as faulty:
+        faulty.setattr(upstream, "onednn_linear", lambda *args: 1.1 * own_product(*args))
+        assert cpu_layers.pack_weights(model, 1e9) == 0
+
+    packed = cpu_layers.pack_weights(model, 1e9)
+    ids = torch.arange(5, 45).view(2, -1)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        logits = model(ids).logits
+    products = [event for event in profile.events() if event.name == "mkldnn::_linear_pointwise"]
+    assert len(products) == packed > 0
+    torch.testing.assert_close(logits, reference(ids).logits, rtol=0, atol=1e-5)
+
+
 def test_a_model_that_runs_only_under_autocast_keeps_its_layers(monkeypatch):
     monkeypatch.setattr(cpu_layers, "prefers_onednn", lambda: True)
     model = tiny.model("llama", hidden_size=64, tie_word_embeddings=False).bfloat16()
