@@ -12,7 +12,7 @@ from determined_llm.config.engines import EngineConfig
 from determined_llm.config.inference import Generation
 from determined_llm.config.job import Job
 from determined_llm.data.pictures.files import picture_at
-from determined_llm.data.pictures.written import NO_COLUMN
+from determined_llm.data.pictures.written import AND, NO_COLUMN
 from determined_llm.data.reading.layouts import Layouts
 from determined_llm.data.reading.prompts import PromptTemplate, SavedPrompt
 from determined_llm.data.reading.rows import Row
@@ -77,7 +77,9 @@ def chat(job: Job, against: str | None, pictures: Sequence[str] = ()) -> None:
         for file in pictures:
             _check_picture(file, "--image", is_blind=is_blind)
         columns = max((speaker.text_columns for speaker in speakers), key=len)
-        for number, turn in enumerate(_read_turns(columns, list(pictures), is_blind=is_blind)):
+        places = max(len(speaker.picture_columns) for speaker in speakers)
+        turns = _read_turns(columns, list(pictures), places=places, is_blind=is_blind)
+        for number, turn in enumerate(turns):
             if turn == "/quit":
                 return
             for speaker in speakers:
@@ -107,17 +109,18 @@ def _speakers(job: Job, against: str | None) -> Iterator["_Speaker"]:
 
 
 def _read_turns(
-    columns: list[str], pictures: list[str], *, is_blind: bool
+    columns: list[str], pictures: list[str], *, places: int, is_blind: bool
 ) -> Iterator[_TypedTurn | str]:
     """Yield each command as a string, and each user turn, until the input ends.
 
     `columns` are the prompt template's placeholders for text. A turn reads one line for each. If
-    there are none, each line names a picture. `pictures` go with the first turn.
+    there are none, each line names a picture, until the template's `places` for them are filled.
+    `pictures` go with the first turn.
     """
     cells: dict[str, str] = {}
     with contextlib.suppress(EOFError):
         while True:
-            if len(cells) == len(columns) and (cells or pictures):
+            if len(cells) == len(columns) and (cells or len(pictures) >= max(places, 1)):
                 yield _TypedTurn(cells, pictures)
                 cells = {}
                 pictures = []
@@ -169,9 +172,9 @@ class _Speaker:
             saved.prompt_template or "{you}", "data"
         )
         self.takes_pictures = spec.pictures is not None
-        in_template = self._template.picture_name((saved.columns or {}).get("image"))
-        self._picture_column = (in_template or "images") if spec.pictures else None
-        self.text_columns = [name for name in self._template.names if name != self._picture_column]
+        in_template = self._template.picture_names((saved.columns or {}).get("image"))
+        self.picture_columns = (in_template or ["images"]) if spec.pictures else []
+        self.text_columns = [n for n in self._template.names if n not in self.picture_columns]
         """The placeholders of the prompt template that take a line of text."""
         if spec.is_reward_model:
             raise UserError(f"{spec.settings.name} is a reward model. Use `detllm infer`.")
@@ -225,11 +228,14 @@ class _Speaker:
         # Use this model's name for the placeholder, since the two models' templates may differ.
         if len(self.text_columns) == len(cells) == 1:
             cells = dict(zip(self.text_columns, cells.values(), strict=True))
-        column = self._picture_column
-        if column and (typed.pictures or column in self._template.names):
-            cells[column] = typed.pictures
-        layouts = Layouts({"image": column or NO_COLUMN}, for_prompts=True)
-        turn, _ = layouts.templated_turn(Row("the turn", cells), self._template, unused=())
+        # Each placeholder takes one picture, and the last one takes the rest.
+        for number, column in enumerate(self.picture_columns):
+            end = None if column == self.picture_columns[-1] else number + 1
+            if typed.pictures or column in self._template.names:
+                cells[column] = typed.pictures[number:end]
+        layouts = Layouts({"image": AND.join(self.picture_columns) or NO_COLUMN}, for_prompts=True)
+        row = Row("the turn", cells)
+        turn, _ = layouts.templated_turn(row, self._template, unused=(), is_typed=True)
         return turn
 
     def close(self) -> None:

@@ -266,7 +266,8 @@ def _use_own_data(
     With `picks_model`, data that has pictures gets a model that reads them.
     """
     columns = columns or _columns_of_sample(job)
-    if not has_pictures(data, columns):
+    # Rows that are copied would lose any picture that is not copied with them.
+    if not has_pictures(data, columns, in_any_row=_room_after(data, folder) >= 0):
         _set_data(job, _copy_or_reference(data, folder, "data"), columns)
         return
     _set_data(job, _copy_with_pictures(data, columns, folder), columns)

@@ -11,7 +11,13 @@ from typing import Any
 
 from determined_llm.config.data import Source
 from determined_llm.data.pictures.scanning import picture_values
-from determined_llm.data.pictures.written import ROOT_COLUMN, address_of, is_inline, is_relative
+from determined_llm.data.pictures.written import (
+    ROOT_COLUMN,
+    address_of,
+    has_only_links,
+    is_inline,
+    is_relative,
+)
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.reading.sources import open_source
 from determined_llm.utils.errors import UserError
@@ -20,9 +26,11 @@ PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SAMPLE_ROWS = 300
 
 
-def has_pictures(data: Path, columns: dict[str, str]) -> bool:
-    """Return whether one of the first rows has a picture."""
-    return any(_pictures(data, columns, _SAMPLE_ROWS))
+def has_pictures(data: Path, columns: dict[str, str], *, in_any_row: bool) -> bool:
+    """Return whether one of the first rows has a picture, or with `in_any_row` one of them all."""
+    found = _pictures(data, columns, None if in_any_row else _SAMPLE_ROWS)
+    # A document's link to a picture on the web only describes it.
+    return any(not ("text" in row.fields and has_only_links(row)) for row, _ in found)
 
 
 def pictures_to_copy(data: Path, columns: dict[str, str], room: int) -> set[Path] | None:

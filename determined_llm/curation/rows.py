@@ -9,9 +9,9 @@ from typing import Any
 from determined_llm.config.job import Job
 from determined_llm.curation.content import RowContent, content_of
 from determined_llm.curation.other_columns import content_digests, may_be_content
-from determined_llm.curation.pictures import moved_picture
-from determined_llm.data.pictures.written import ROOT_COLUMN, changed_fields
-from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.curation.pictures import moved_picture, moved_spare_pictures
+from determined_llm.data.pictures import written
+from determined_llm.data.reading.layouts import USUAL_COLUMNS, Layouts, ReadRow
 from determined_llm.data.reading.rows import (
     MAX_ROW_CHARACTERS,
     Row,
@@ -167,9 +167,15 @@ class CurateInput:
         # Without `output` the file lies in a run folder, which may move without the pictures.
         start = folder.on_disk if self._has_named_output else None
         move = functools.partial(moved_picture, rows_file=row.file, folder=start)
+        columns = self._as_prompts.columns
         # `as_saved` also has a table's columns that have no heading.
-        fields = (row.as_saved or {}) | changed_fields(row, self.opened.source.columns, move)
-        fields.pop(ROOT_COLUMN, None)  # The paths no longer start there.
+        fields = (row.as_saved or {}) | written.changed_fields(row, columns, move)
+        if written.picture_columns(row, columns.get("image")):
+            named = written.named_columns(columns) + (
+                self._template.names if self._template else []
+            )
+            fields |= moved_spare_pictures(row, {*USUAL_COLUMNS, *map(normal_name, named)}, start)
+        fields.pop(written.ROOT_COLUMN, None)  # The paths no longer start there.
         return fields
 
     def _read_prompt(self, row: Row) -> ReadRow:
@@ -226,8 +232,8 @@ def _was_given_empty_reply(read: ReadRow) -> bool:
         return False
     if read.record is None or _has_reply(read.record):
         return False
-    written = conversation(read.row.fields[columns[0]], read.row.where)
-    return bool(written) and written[-1]["role"] != "assistant"
+    turns = conversation(read.row.fields[columns[0]], read.row.where)
+    return bool(turns) and turns[-1]["role"] != "assistant"
 
 
 def _with_whole_texts(items: Iterable[RowOrText]) -> Iterator[Row]:

@@ -40,7 +40,7 @@ class Lookahead:
         started = self._started.pop(picture, None)
         inputs = started.result() if started else self._load(picture)
         size = sum(getattr(value, "nbytes", 0) for value in inputs.values())
-        self._largest_bytes = max(self._largest_bytes, size)
+        self._largest_bytes = max(self._largest_bytes, size, 1)
         self._start_front()
         return inputs
 

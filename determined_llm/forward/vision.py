@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from determined_llm.data.pictures.files import open_picture, picture_inputs
+from determined_llm.data.pictures.files import check_unchanged, open_picture, picture_inputs
 from determined_llm.forward.feature_store import Encoded, FeaturesInMemory, FeatureStore
 from determined_llm.forward.layout import take, to_device
 from determined_llm.forward.lookahead import Lookahead
@@ -37,6 +37,7 @@ from determined_llm.rendering.processor import PictureProcessor
 from determined_llm.utils.errors import UserError
 
 _FEATURES = "features"
+_REMEMBERED_CHECKS = 2**17
 _PER_TOKEN = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
 
 
@@ -120,6 +121,10 @@ class Vision:
         """The outermost modules of the tower and its projector."""
         self._holders = multimodal.tower_holders(causal_lm)
         self._lookahead = Lookahead(functools.partial(picture_inputs, processor))
+        # Features may be left from another run. A picture's file is still read once in this one,
+        # so that a changed or missing picture stops a job whatever the cache holds.
+        self._checks = Lookahead(_checked)
+        self._checked_digests: set[str] = set()
         self._rope_index = getattr(causal_lm.base_model, "get_rope_index", None)
         for tower in self.towers:
             if isinstance(getattr(tower, "embeddings", None), torch.nn.Module):
@@ -142,9 +147,18 @@ class Vision:
 
         Each call replaces the last one's list. An error in decoding is raised only by `read`.
         """
-        if self.places_features:
-            is_kept = self.store.holds if self.is_frozen else lambda _: False
-            self._lookahead.expect(picture for picture in pictures if not is_kept(picture))
+        if not self.places_features:
+            return
+        is_frozen = self.is_frozen
+        to_encode = []
+        to_check = []
+        for picture in pictures:
+            if not (is_frozen and self.store.holds(picture)):
+                to_encode.append(picture)
+            elif picture.digest not in self._checked_digests:
+                to_check.append(picture)
+        self._lookahead.expect(to_encode)
+        self._checks.expect(to_check)
 
     def read(self, examples: Sequence[Example]) -> list[PictureTokens]:
         """Return what each example's pictures change. An example may have none.
@@ -228,6 +242,11 @@ class Vision:
             with torch.no_grad(), self.precision():
                 encoded = self._encoded(picture)
             self.store.put(picture, encoded)
+        elif picture.digest not in self._checked_digests:
+            self._checks.take(picture)
+        if len(self._checked_digests) >= _REMEMBERED_CHECKS:
+            self._checked_digests.clear()
+        self._checked_digests.add(picture.digest)
         return encoded | {_FEATURES: encoded[_FEATURES].to(self.causal_lm.device)}
 
     def _encoded(self, picture: Picture) -> Encoded:
@@ -267,6 +286,12 @@ class Vision:
         types = self.processor.token_types(example.input_ids)
         taken = _arguments_for(type(self.causal_lm).forward, types)
         return {name: values * _in_pictures(example) for name, values in taken.items()}
+
+
+def _checked(picture: Picture) -> dict[str, Tensor]:
+    """Check the file of a picture whose features are kept, and return no inputs for the tower."""
+    check_unchanged(picture)
+    return {}
 
 
 def _made_contiguous(_: object, __: object, embedded: object) -> object:

@@ -227,9 +227,10 @@ def _as_trained(source: Source, job: Job, model: ModelSpec) -> tuple[Source, str
         return source, template
 
     trained: _ColumnsByRole = dict(saved.columns or {})
-    nested_fields = with_nested_fields(first, [*trained.values(), *given.values()]).fields
+    given_names = written.named_columns(given)
+    nested_fields = with_nested_fields(first, written.named_columns(trained) + given_names).fields
     present = {normal_name(name) for name in [*first.fields, *nested_fields]}
-    available = present - {normal_name(name) for name in given.values()}
+    available = present - set(map(normal_name, given_names))
     # A reward model needs both replies. For any other, the preferred one is the reference.
     if "chosen" in trained and not model.is_reward_model:
         trained["completion"] = trained.pop("chosen")
@@ -246,8 +247,10 @@ def _as_trained(source: Source, job: Job, model: ModelSpec) -> tuple[Source, str
             f"its {role}. Add it, or name another with `--column {role}=COLUMN`."
         )
     if saved_template and not template:
-        picture_name = saved_template.picture_name(trained.get("image")) if model.pictures else None
-        template = _fitted(saved_template, picture_name, columns | given, present, first.where)
+        pictures = {}
+        if model.pictures:
+            pictures = _picture_columns(saved_template, trained, columns | given, present)
+        template = _fitted(saved_template, pictures, columns | given, present, first.where)
         if template:
             given.pop("prompt", None)  # The template now names that column.
     if template:
@@ -262,7 +265,7 @@ def _first_row(
 
     A table's header may use any name that the job or the model knows, besides the usual ones.
     """
-    named = [*(saved.columns or {}).values(), *(source.columns or {}).values()]
+    named = written.named_columns(saved.columns) + written.named_columns(source.columns)
     known = {normal_name(name) for name in named}
     # For a nested field such as "a.b", also accept its top-level column "a".
     known |= {name.partition(".")[0] for name in known}
@@ -282,17 +285,34 @@ def _first_row(
     return next((row for row in rows if row.fields), None)
 
 
+def _picture_columns(
+    template: PromptTemplate, trained: _ColumnsByRole, columns: _ColumnsByRole, present: set[str]
+) -> dict[str, str]:
+    """Return the input's column for each of a saved template's placeholders for pictures.
+
+    Several columns replace those of training in the order in which `columns.image` joins them.
+    """
+    placeholders = template.picture_names(trained.get("image"))
+    if len(placeholders) == 1:
+        (placeholder,) = placeholders
+        candidates = [columns.get("image", placeholder), placeholder, *written.USUAL_COLUMNS]
+        found = (name for name in candidates if normal_name(name) in present)
+        return {placeholder: next(found, placeholder)}
+    old_names = map(normal_name, written.names_in(trained.get("image"))[1:])
+    new_names = dict(zip(old_names, written.names_in(columns.get("image"))[1:], strict=False))
+    return {name: new_names.get(normal_name(name), name) for name in placeholders}
+
+
 def _fitted(
     template: PromptTemplate,
-    picture_name: str | None,
+    new_names: dict[str, str],
     columns: _ColumnsByRole,
     present: set[str],
     where: str,
 ) -> str | None:
     """Adapt a model's saved prompt template to an input that has the `present` columns.
 
-    `picture_name` is the template's placeholder for pictures, if it has one. It is renamed to the
-    input's column of pictures.
+    `new_names` has the input's column for each of the template's placeholders for pictures.
 
     - If the input has the template's columns and no column has the role "prompt", return the
       template.
@@ -301,13 +321,8 @@ def _fitted(
       rewritten to use that column. If it uses only pictures, return None.
     - Otherwise raise UserError, with `where` as the row's location.
     """
-    new_names = {}
-    if picture_name:
-        candidates = [columns.get("image", picture_name), picture_name, *written.USUAL_COLUMNS]
-        found = (name for name in candidates if normal_name(name) in present)
-        new_names[picture_name] = next(found, picture_name)
     has_pictures = all(normal_name(name) in present for name in new_names.values())
-    text_names = [name for name in template.names if name != picture_name]
+    text_names = [name for name in template.names if name not in new_names]
     has_texts = all(normal_name(name) in present for name in text_names)
     if has_pictures and has_texts and "prompt" not in columns:
         return template.renamed(new_names)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _KEY = "detllm_images"
+_TOKENIZER_FILE = "tokenizer_config.json"
 _SECTION = "hyperparameters.images"
 # A processor's outputs that have one value for each token, and not for each picture.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -252,8 +253,8 @@ class PictureProcessor:
     def save_settings(self, folder: Path) -> None:
         """Write `own_settings` into a saved model's folder, where transformers will read it.
 
-        Call it after the processor's own files have been copied there. Without such settings, it
-        does nothing.
+        Call it after the tokenizer and the processor's own files are there. Without such settings,
+        it does nothing.
         """
         if not (self.changes and self.own_settings):
             return
@@ -262,6 +263,12 @@ class PictureProcessor:
             "processor_config.json": description,
             "preprocessor_config.json": description["image_processor"],
         }
+        # A processor's class may have defaults that beat its image processor's settings, as Gemma
+        # 3's has for pan and scan. Of all that is saved, only the tokenizer's settings beat those.
+        beaten = sorted(self.own_settings.keys() & _class_defaults(self.loaded()))
+        if beaten:
+            saved = json.loads((folder / _TOKENIZER_FILE).read_text("utf-8"))
+            files[_TOKENIZER_FILE] = saved | {name: self.own_settings[name] for name in beaten}
         for name, values in files.items():
             (folder / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n")
 
@@ -380,6 +387,12 @@ class PictureProcessor:
 def _limits_pixels(processor: Any) -> bool:
     """Return whether the `size` of a processor counts pixels, as Qwen's does, and not a side."""
     return processor.image_processor.valid_kwargs.__annotations__.keys() >= _PIXEL_LIMITS
+
+
+def _class_defaults(processor: Any) -> set[str]:
+    """Return the names of the settings that a processor passes to its image processor unasked."""
+    older = getattr(processor.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+    return {*getattr(processor, "images_kwargs", {}), *older}
 
 
 def _changed(image_processor: Any, settings: dict[str, Any]) -> Any:

@@ -236,6 +236,8 @@ def test_pictures_count_by_content_and_are_found_from_the_outputs_folder(tmp_pat
     names = ["picture0.png", "picture1.png", "same.png", "picture2.png", "gone.png"]
     rows = [{"image": name, "prompt": prose(0, 80), "completion": "A box"} for name in names]
     rows[1] |= {"image": "raw/picture1.png", "image_root": ".."}
+    for number in (0, 2):
+        rows[number] |= {"back": "picture2.png", "logo": "gone.png"}
     source = write_rows(folder / "rows.jsonl", rows[:4])
     expected = digests_in(source)[:2]
     write_rows(source, rows)
@@ -245,6 +247,7 @@ def test_pictures_count_by_content_and_are_found_from_the_outputs_folder(tmp_pat
 
     assert result.reasons == {2: "copy", 3: "leak", 4: "unreadable"}
     assert result.kept[0]["image"] == "../raw/picture0.png"
+    assert (result.kept[0]["back"], result.kept[0]["logo"]) == ("../raw/picture2.png", "gone.png")
     (tmp_path / "set").rename(tmp_path / "moved")
     assert digests_in(tmp_path / "moved/out/clean.jsonl") == expected
 

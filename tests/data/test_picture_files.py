@@ -60,6 +60,24 @@ def with_palette(**info):
     return encoded(image, **info)
 
 
+def one_pixel_png(bits, colour_type, pixel, transparent):
+    """Return a PNG with a transparent colour, at a depth that Pillow does not write."""
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 1, 1, bits, colour_type, 0, 0, 0),
+        b"tRNS" + transparent,
+        b"IDAT" + zlib.compress(b"\0" + pixel),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def one_pixel_tiff(bits, pixel, white_is_zero):
+    tags = {256: 1, 257: 1, 258: bits, 262: int(not white_is_zero), 273: 8, 279: len(pixel)}
+    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 10) + pixel + b"\6\0" + entries + bytes(4)
+
+
 @pytest.mark.parametrize(
     ("content", "colour"),
     [
@@ -72,6 +90,12 @@ def with_palette(**info):
         (encoded(Image.new("I;16", (4, 4), 257 * 100)), (100, 100, 100)),
         (encoded(Image.new("I;16B", (4, 4), 257 * 100), "TIFF"), (100, 100, 100)),
         (encoded(Image.new("F", (4, 4), 0.2), "TIFF"), (51, 51, 51)),
+        (one_pixel_png(16, 0, b"\x12\x34", b"\x12\x34"), (255, 255, 255)),
+        (one_pixel_png(16, 0, b"\x12\x34", b"\x12\x35"), (18, 18, 18)),
+        (one_pixel_png(16, 2, b"\x12\x34" * 3, b"\x12\x34" * 3), (255, 255, 255)),
+        (one_pixel_png(4, 0, b"\x30", b"\x00\x03"), (255, 255, 255)),
+        (one_pixel_tiff(16, b"\x64\x64", white_is_zero=True), (155, 155, 155)),
+        (one_pixel_tiff(12, b"\x80\x00", white_is_zero=False), (128, 128, 128)),
         (with_palette(), (10, 20, 30)),
         (with_palette(transparency=0), (255, 255, 255)),
         (encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
@@ -179,6 +203,26 @@ FORMS = {
         {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{CAT64}"}},
         {"type": "input_image", "image_url": f"data:image/png;base64,{DOG64}"},
     ),
+    "url-safe": chat(SLOT, SLOT)
+    | {"images": [base64.urlsafe_b64encode(content).decode() for content in (CAT, DOG)]},
+    "python's str": chat(SLOT, SLOT) | {"images": [str(CAT64.encode()), str(DOG)]},
+    "picture and text": {
+        "messages": [
+            {
+                "role": "user",
+                "content": [
+                    {"text": "is "},
+                    {"image": NAMES[0], "text": " like "},
+                    {"type": "text", "image": NAMES[1], "text": "<image>"},
+                ],
+            },
+            REPLY,
+        ]
+    },
+    "slot with text": {
+        "messages": [{"role": "user", "content": ["is ", SLOT | {"text": " like "}, SLOT]}, REPLY],
+        "images": NAMES,
+    },
     "ollama": {"messages": [{"role": "user", "content": MARKED, "images": [CAT64, DOG64]}, REPLY]},
     "structs": chat(SLOT, SLOT)
     | {"images": [{"bytes": CAT64, "path": "gone.jpg"}, {"bytes": None, "path": NAMES[1]}]},
@@ -262,6 +306,16 @@ def test_without_markers_the_pictures_come_first_and_a_template_can_place_them(f
         (ASKED | {"image": NAMES[0], "images": NAMES[1]}, "hold different pictures"),
         (ASKED | {"prompt": "<image>", "image": "0001"}, "would not see"),
         (ASKED | {"image": "photos/0001"}, "photos/0001 is not there"),
+        (ASKED | {"image": {"src": NAMES[0]}}, "expected a picture"),
+        (ASKED | {"image": SLOT | {"src": NAMES[0]}}, "expected a picture"),
+        (ASKED | {"image": "AAAA" * 300}, "is not a JPEG"),
+        (ASKED | {"image": str(DOG)[:-9]}, "cut off"),
+        (ASKED | {"file_name": NAMES[0]}, "columns: {image: file_name}"),
+        (ASKED | {"scan": DOG64}, "columns: {image: scan}"),
+        (ASKED | {"image": CAT64, "image_2": "gone.png"}, r"{image: image\+image_2}"),
+        (ASKED | {"image": NAMES[0], "left_image": NAMES[1]}, r"{image: image\+left_image}"),
+        ({"input": NAMES[0], "output": "a cat"}, "`input` holds a picture"),
+        ({"messages": [{"role": "user", "content": "", "image": CAT64, "images": NAMES}]}, "diff"),
         ({"text": "a cat", "image": NAMES[0]}, "needs a chat"),
         ({"messages": [REPLY | {"images": NAMES[:1]}]}, "a reply cannot hold a picture"),
     ],
@@ -285,6 +339,81 @@ def test_text_beside_a_column_that_is_no_picture_or_is_ignored(folder):
     article = {"text": "news", "image": "https://example.invalid/a.jpg"}
     (read,) = read_all(tiny.write_jsonl(path, [article]), prefer_text=True)
     assert read.unused == ["image"] and read.record.text == "news"
+
+
+def test_names_of_pictures_that_the_text_does_not_need_stay_text(folder):
+    rows = [
+        ASKED | {"file_name": "gone.png", "thumbnail": NAMES[0], "key": "Qk" + "x" * 50},
+        ASKED | {"prompt": "assets/logo.png", "image": {"name": "nginx", "tag": "1.2"}},
+        ASKED | {"image": NAMES[0], "file_name": NAMES[0], "image_path": "old/cat.jpg"},
+        ASKED | {"image": CAT64, "image_path": NAMES[0], "prompt": "Is it cat.jpg"},
+    ]
+    reads = read_all(tiny.write_jsonl(folder / "rows.jsonl", rows))
+    assert [len(read.record.pictures) for read in reads] == [0, 0, 1, 1]
+    article = {"text": "news", "image": {"src": "https://example.invalid/a.jpg", "alt": "a"}}
+    (read,) = read_all(tiny.write_jsonl(folder / "rows.jsonl", [article]), prefer_text=True)
+    assert read.record.text == "news"
+
+
+@pytest.mark.parametrize("cells", [NAMES, [CAT, DOG], [CAT64, DOG64]], ids=["names", "bytes", "64"])
+def test_a_template_shows_two_columns_of_pictures_or_refuses_them(folder, cells):
+    path = folder / "rows.parquet"
+    row = {"back": cells[1], "front": cells[0], "completion": REPLY["content"]}
+    pq.write_table(pa.Table.from_pylist([row]), path)
+
+    def read(named, text="is {front} like {back}"):
+        template = PromptTemplate(text, "data.prompt_template")
+        return read_all(path, named and {"image": named}, template=template)[0].record
+
+    assert_is_cat_and_dog(read("front+back"))
+    assert_is_cat_and_dog(read("back+front"))
+    for named, remedy in [(None, "back"), ("front", r"front\+back"), ("front+bak", r"front\+back")]:
+        with pytest.raises(UserError, match=rf"would not see.*{{image: {remedy}}}"):
+            read(named)
+    with pytest.raises(UserError, match=r"Add {back}"):
+        read("front+back", "is {front} like <image>")
+    if cells is NAMES:
+        assert read("none").messages[0]["content"] == "is photos/cat.jpg like photos/dog.png"
+
+
+def test_joined_columns_keep_their_order_and_a_row_may_lack_one(folder):
+    asked = {"prompt": MARKED, "completion": REPLY["content"]}
+    rows = [asked | {"b": NAMES[1], "meta": {"a": NAMES[0]}}, ASKED | {"b": NAMES[1]}]
+    path = tiny.write_jsonl(folder / "rows.jsonl", rows)
+    columns = {"image": "meta.a+b"}
+    both, one = read_all(path, columns)
+    assert_is_cat_and_dog(both.record)
+    assert [picture.digest for picture in one.record.pictures] == DIGESTS[1:]
+    opened = open_source(Source(path=str(path), columns=columns), "input", "train")
+    assert set(picture_files(opened)) == {str(folder / name) for name in NAMES}
+    with pytest.raises(UserError, match="`b` holds a picture"):  # The second name is misspelled.
+        read_all(tiny.write_jsonl(path, [rows[0] | ASKED]), {"image": "meta.a+c"})
+
+
+def test_only_a_users_turn_has_markers():
+    def turns_of(question, result):
+        texts = {"system": "Mind <image>.", "user": question, "tool": result, "assistant": "a box"}
+        turns = [{"role": role, "content": text} for role, text in texts.items()]
+        return Layouts(None).record(Row("here", {"messages": turns, "image": DOG64})).messages
+
+    for question, result in [("what", "ok"), ("<image>what", "<svg><image>")]:
+        system, user, tool, _ = turns_of(question, result)
+        assert (system["content"], tool["content"]) == ("Mind <image>.", result)
+        assert len(user["pictures"]) == 1 and as_written(user)["content"] == "<image>what"
+    with pytest.raises(UserError, match="Write `<image>` in the user's turn"):
+        turns_of("what", "<svg><image>")
+
+
+@pytest.mark.parametrize("cell", [lambda n: f"{n}.png", lambda n: {"bytes": DOG + bytes([n])}])
+def test_a_fraction_by_the_picture_keeps_its_questions_together(tmp_path, cell):
+    rows = [{"image": cell(number % 10), "number": number} for number in range(30)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+
+    def pictures(fraction):
+        source = Source(path=str(tmp_path / "rows.parquet"), fraction=fraction, by=["image"])
+        return {row.fields["number"] % 10 for row in open_source(source, "", "train").rows(bool)}
+
+    assert len(pictures(0.2)) == 2 and pictures(-0.2) == set(range(10)) - pictures(0.2)
 
 
 @given(st.lists(st.one_of(st.none(), st.text("ab <image>\ufdd1", min_size=1)), min_size=1))

@@ -340,11 +340,12 @@ def test_prepared_data_holds_no_pixels_and_finds_them_in_parquet_again(spec_of, 
     for index in (2, 0, 1):
         assert files.open_picture(part[index].media[0].picture) == vision.picture(index)
     pq.write_table(pa.Table.from_pylist(rows[:2]), tmp_path / "rows.parquet")
-    part = prepared(spec, folder, cache=str(tmp_path / "a third cache")).train[0].part
-    with pytest.raises(UserError, match=r"rows\.parquet has changed"):
-        files.open_picture(part[2].media[0].picture)
+    for warm_or_cold in (cache, tmp_path / "a third cache"):
+        part = prepared(spec, folder, cache=str(warm_or_cold)).train[0].part
+        with pytest.raises(UserError, match=r"rows\.parquet has changed"):
+            files.open_picture(part[2].media[0].picture)
 
-    with pytest.raises(UserError, match="prepared with another images"):
+    with pytest.raises(UserError, match="prepared with no settings under `images`"):
         prepared(spec_of(max_pixels=500), folder)
     text_only = spec_of()
     text_only.pictures = None

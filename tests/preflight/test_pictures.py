@@ -56,6 +56,17 @@ def test_init_picks_a_model_and_brings_the_pictures_along(tmp_path, rows_file):
     assert tune["set"]["data.train"]["by"] == ["prompt", "image"]
 
 
+@pytest.mark.long
+def test_init_finds_a_late_picture_in_each_of_two_columns(tmp_path, rows_file):
+    rows = [{"prompt": f"my {number}", "completion": "box"} for number in range(301)]
+    rows[-1] |= {"front": "../scans/picture1.png", "back": "../scans/picture2.png"}
+    tiny.write_jsonl(rows_file, rows)
+    assert scaffold.create(tmp_path / "work", "const", None, rows_file, {"image": "front+back"})
+    assert job_in(tmp_path / "work")["model"]["name"] == PICTURE_MODEL
+    copied = sorted(path.name for path in (tmp_path / "work/data/scans").iterdir())
+    assert copied == ["picture1.png", "picture2.png"]
+
+
 def test_init_leaves_many_pictures_where_they_are(tmp_path, rows_file, monkeypatch):
     monkeypatch.setattr(scaffold, "_MAX_BYTES_TO_COPY", rows_file.stat().st_size + 500)
     scaffold.create(tmp_path / "work", "parcels", "other/model", rows_file, {})

@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from determined_llm.batch import sharing
+from determined_llm.data.reading.prompts import SavedPrompt
 from determined_llm.inference.engines.local.scheduler import Scheduler
 from determined_llm.models import merging
 from determined_llm.rendering.processor import PictureProcessor
@@ -278,3 +279,26 @@ def test_a_chat_takes_pictures(model, model_dir, tmp_path):
     assert said.splitlines() == expected and len(set(expected)) == 3
     chat(model, "/image missing.png", QUESTION).refused("missing.png")
     chat(model_dir, "/image picture0.png", QUESTION).refused("only text can be used")
+
+
+@pytest.mark.long
+def test_a_saved_template_with_two_pictures_serves_infer_and_chat(model, tmp_path):
+    rows_in(tmp_path)
+    saved = shutil.copytree(model, tmp_path / "model")
+    tokenizer = AutoProcessor.from_pretrained(saved).tokenizer
+    template = "{back}{front}" + QUESTION
+    SavedPrompt(prompt_template=template, columns={"image": "front+back"}).store_in(tokenizer)
+    tokenizer.save_pretrained(saved)
+    expected = generated(model, 16, 0)
+    assert expected != generated(model, 0, 16)
+
+    for names, flags in [(("front", "back"), ()), ("ab", ("--column", "image=a+b"))]:
+        row = dict(zip(names, ("picture0.png", "picture16.png"), strict=True))
+        output = tmp_path / f"{names[0]}.jsonl"
+        flags += ("--input", tiny.write_jsonl(tmp_path / "rows.jsonl", [row]), "--output", output)
+        detllm("infer", "--model", saved, *flags, *SHORT).ok()
+        assert read(output)[0]["completion"].strip() == expected.strip()
+
+    typed = functools.partial(type_in, "picture16.png\npicture0.png\n")
+    said = detllm("chat", saved, *SHORT, before=typed, cwd=tmp_path).ok().stdout
+    assert said.splitlines() == [printable(expected)]

@@ -211,6 +211,41 @@ def test_the_named_parts_learn_and_the_export_is_the_same(run, tmp_path, name, t
 
 
 @pytest.mark.slow
+@pytest.mark.long
+def test_plain_transformers_pans_and_scans_as_training_did(run, tmp_path):
+    settings = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+    job = [*job_for(tmp_path, "gemma3"), f"images.processor={json.dumps(settings)}"]
+    run("run", *job, "training.max_steps=1").ok()
+    detllm("export", tmp_path / "run", "--to", tmp_path / "export").ok()
+    *_, (_, loss) = tiny.curve(tmp_path / "run", "validation", "eval_loss")
+    exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "export")
+    for folder, is_same in [("export", True), ("run/model", True), ("base", False)]:
+        found = plain_loss(exported, AutoProcessor.from_pretrained(tmp_path / folder), tmp_path)
+        assert (found == pytest.approx(loss, abs=1e-4)) == is_same
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_kept_features_do_not_hide_a_changed_picture_of_prepared_data(run, tmp_path):
+    job = job_for(tmp_path, "llava")
+    rows = {"train": str(tmp_path / "rows.jsonl"), "validation": str(tmp_path / "rows.jsonl")}
+    prepare = {"task": "prepare", "model": str(tmp_path / "base"), "data": rows}
+    prepare["output"] = str(tmp_path / "prepared")
+    file = tiny.write_experiment(tmp_path / "prepare.yaml", prepare)
+    detllm("run", file, "--out", tmp_path / "preparing").ok()
+    data = {"train": prepare["output"], "cache": str(tmp_path / "cache")}
+    job = [word for word in job if not word.startswith("data=")]
+    job += [f"data={json.dumps(data)}", "training.max_steps=1"]
+    run("first", *job).ok()
+    pictures = sorted(tmp_path.glob("*.png"))
+    assert len(list(tmp_path.glob("cache/features/*"))) >= len(pictures)
+    vision.picture(999).save(pictures[0])
+    run("changed", *job).refused(f"{pictures[0].name} has changed", "Prepare")
+    pictures[0].unlink()
+    run("missing", *job).refused(f"{pictures[0].name} is not there", "Prepare")
+
+
+@pytest.mark.slow
 def test_features_serve_later_epochs_and_runs_but_not_another_tower(run, tmp_path):
     job = [*job_for(tmp_path, "llava"), LORA]
     pictures = len(list(tmp_path.glob("*.png")))

@@ -33,6 +33,8 @@ _UPRIGHT_BY_ORIENTATION = {
 _ON_ITS_SIDE = (5, 6, 7, 8)
 _WHITE = (255, 255, 255, 255)
 _SIXTEEN_BITS = 2**16 - 1
+_PNG_BIT_DEPTH = 24  # Where it stands in the file.
+_WHITE_IS_ZERO = 0
 
 
 def decode(content: bytes, what: str) -> Image.Image:
@@ -43,6 +45,8 @@ def decode(content: bytes, what: str) -> Image.Image:
     with _opened(content, what) as image:
         image.load()
         turn = _UPRIGHT_BY_ORIENTATION.get(_orientation(image))
+        if image.format == "PNG":
+            _scale_transparent_colour(image, bits=content[_PNG_BIT_DEPTH])
         rgb = _as_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
 
@@ -100,6 +104,17 @@ def _has_more_pages(image: Image.Image) -> bool:
     return not is_preview
 
 
+def _scale_transparent_colour(png: Image.Image, bits: int) -> None:
+    """Bring a PNG's transparent colour to 8 bits, where Pillow has done so only for its pixels."""
+    colour = png.info.get("transparency")
+    if colour is None:
+        return
+    if png.mode == "RGB" and bits == 16:
+        png.info["transparency"] = tuple(value >> 8 for value in colour)
+    elif png.mode == "L" and colour < 2**bits:
+        png.info["transparency"] = colour * 255 // (2**bits - 1)
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _as_eight_bits(image)
@@ -114,9 +129,16 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 def _as_eight_bits(image: Image.Image) -> Image.Image:
     """Scale a grey picture of 16 or 32 bits to 8. Pillow's own conversion clips it to white."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-    if image.mode.startswith("I;16"):
-        white = _SIXTEEN_BITS
+    tiff_tags = getattr(image, "tag_v2", {})
+    if image.mode.startswith("I;16"):  # A TIFF of 12 bits has this mode too.
+        bits, *_ = tiff_tags.get(ExifTags.Base.BitsPerSample, (16,))
+        white = 2**bits - 1
     else:  # The file does not say which value is white, so take the first usual one that fits.
         brightest = float(values.max())
         white = next((top for top in (1, 255, _SIXTEEN_BITS) if brightest <= top), int(brightest))
-    return Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+    grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+    if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        grey = 255 - grey  # Pillow does this only for up to 8 bits.
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

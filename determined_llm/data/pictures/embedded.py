@@ -8,6 +8,7 @@ Where a copy is missing, as on another machine or after pruning, the rows are re
 """
 
 import contextlib
+import functools
 import os
 import uuid
 from pathlib import Path
@@ -19,8 +20,9 @@ from determined_llm.data.pictures import written
 from determined_llm.data.pictures.scanning import picture_values
 from determined_llm.data.reading.sources import open_source
 from determined_llm.data.tokens import cache_entries
-from determined_llm.data.tokens.digests import cache_folder, digest_of
+from determined_llm.data.tokens.digests import cache_folder, digest_of, file_digest
 from determined_llm.rendering.pictures import digest_of_bytes
+from determined_llm.storage.paths import path_of
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 
@@ -31,6 +33,7 @@ def use_cache(root: Path) -> None:
     """Keep this process's copies in a job's own cache, and not in the default one."""
     global _cache
     _cache = root
+    _folder_name.cache_clear()
 
 
 def keep(source: str, content: bytes) -> None:
@@ -74,11 +77,18 @@ def _root() -> Path:
 
 
 def _folder_of(source: str) -> Path:
-    folder = _root() / cache_entries.PICTURES / digest_of(source)
+    folder = _root() / cache_entries.PICTURES / _folder_name(source)
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(OSError):  # The cache may be read-only.
         os.utime(folder)  # Pruning begins with the oldest dates.
     return folder
+
+
+@functools.cache
+def _folder_name(source: str) -> str:
+    """Return a name that changes with the rows' file, so that old copies never hide a change."""
+    path = path_of(Source.model_validate_json(source).path) if source else None
+    return digest_of([source, file_digest(path, _root()) if path and path.is_file() else None])
 
 
 def _read_copy(folder: Path, digest: str) -> bytes | None:

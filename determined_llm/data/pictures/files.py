@@ -29,6 +29,8 @@ INSIDE = "inside:"
 """Begins the address of a picture that lies inside a row. Its `Row.source` follows."""
 _BUCKET_SCHEMES = ("s3://", "gs://", "az://")
 _JPEG_START = b"\xff\xd8\xff"
+_WHERE_PATHS_START = "A relative path starts at the folder of the rows' file."
+_RESTORE = "Put the earlier picture back, or start the job anew. Prepare any prepared data again."
 _REMEMBERED_SIZES = 2**14
 _sizes: dict[str, tuple[int, int]] = {}
 """The sizes of the pictures that were last found to be whole, by digest."""
@@ -51,7 +53,7 @@ def picture_at(name: str, where: str) -> Picture:
     except UserError as error:  # Its message leaves out any secret that the URL holds.
         raise UserError(f"{where}: {error}") from None
     what = f"{where}: the picture {address:.300}"
-    return _checked(_read_file(address, what), address, what)
+    return _checked(_read_file(address, what, _WHERE_PATHS_START), address, what)
 
 
 def picture_of(content: bytes, where: str, source: str = "") -> Picture:
@@ -83,6 +85,11 @@ def open_picture(picture: Picture) -> Image.Image:
     return decoding.decode(_content_of(picture), f"The picture {name_of(picture)}")
 
 
+def check_unchanged(picture: Picture) -> None:
+    """Raise `UserError` if a picture is missing or has changed. Nothing is decoded."""
+    _content_of(picture)
+
+
 def picture_inputs(processor: PictureProcessor, picture: Picture) -> dict[str, "torch.Tensor"]:
     """Return a model's inputs for one picture, as `PictureProcessor.inputs` describes them."""
     return processor.inputs(open_picture(picture))
@@ -108,14 +115,12 @@ def thumbnail(picture: Picture, side: int = 128) -> str:
     return _as_url(image, "jpeg", quality=70)
 
 
-def _read_file(address: str, what: str) -> bytes:
-    """Return the bytes of a picture's file. `what` names it at the start of an error message."""
+def _read_file(address: str, what: str, if_missing: str) -> bytes:
+    """Return the bytes of a picture's file. `what` begins an error, and `if_missing` is advice."""
     path = path_of(address)
     try:
         if not path.is_file():  # That also rules out a pipe, whose reading might never end.
-            raise UserError(
-                f"{what} is not there. A relative path starts at the folder of the rows' file."
-            )
+            raise UserError(f"{what} is not there. {if_missing}")
         if path.size() > decoding.MAX_BYTES:
             raise UserError(f"{what} is larger than {decoding.MAX_BYTES:,} bytes. Scale it down.")
         with path.open("rb") as file:
@@ -141,12 +146,9 @@ def _content_of(picture: Picture) -> bytes:
     if picture.address.startswith(INSIDE):
         return embedded.find(picture.address.removeprefix(INSIDE), picture.digest)
     what = f"The picture {name_of(picture)}"
-    content = _read_file(picture.address, what)
+    content = _read_file(picture.address, what, _RESTORE)
     if digest_of_bytes(content) != picture.digest:
-        raise UserError(
-            f"{what} has changed since its row was read. Put the earlier picture back, or start "
-            "the job anew."
-        )
+        raise UserError(f"{what} has changed since its row was read. {_RESTORE}")
     return content
 
 

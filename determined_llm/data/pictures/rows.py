@@ -4,11 +4,12 @@
     turns = pictures.in_turns(turns)    # Each picture stands in a turn, with its digest and size.
 
 Where the pictures of a column go is decided by the first of these that the chat has: slots, such as
-`{"type": "image"}`, or `<image>` markers outside the assistant's turns. With neither, they come
+`{"type": "image"}`, or `<image>` markers in the user's turns. With neither, they come
 before the text of the first user's turn.
 """
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from determined_llm.data.pictures import files, written
 from determined_llm.data.pictures.written import WrittenPicture
@@ -19,6 +20,10 @@ from determined_llm.rendering.records import Chat, Pair, Record
 from determined_llm.utils.errors import UserError
 
 _PICTURE_WORDS = ("image", "img", "picture", "photo")
+# MMMU numbers its columns of pictures.
+_NUMBERED_COLUMN = re.compile(rf"({'|'.join(_PICTURE_WORDS)})_?\d+")
+# An `imagefolder` of the `datasets` library names its pictures in `file_name`.
+_COLUMN_OF_FILES = re.compile("|".join([*_PICTURE_WORDS, "file_?name"]))
 
 
 class RowPictures:
@@ -33,17 +38,49 @@ class RowPictures:
         self._opens = opens
         self.columns = written.picture_columns(row, named)
         """The row's columns for pictures, which may be empty."""
-        self._in_column = _column_pictures(row, self.columns) if self.columns else None
+        self._by_column: dict[str, list[WrittenPicture]] = {}
+        self._joined_names: list[str] = []
+        self._in_column = self._column_pictures() if self.columns else None
         self._read = dict(row.pictures or {})
-        self._has_pictures = False
+        self._placed: list[Picture] = []
 
-    def row_with_markers(self, beside: Row | None = None) -> Row:
+    def _column_pictures(self) -> list[WrittenPicture]:
+        """Return the pictures in `columns`, which must agree unless the job has joined them."""
+        row = self._row
+        for name in self.columns:
+            where = f"{row.where}, field `{name}`"
+            self._by_column[name] = written.from_cell(row.fields[name], where)
+        joined = [normal_name(name) for name in written.names_in(self._named)[1:]]
+        if normal_name(self.columns[0]) not in joined:
+            return _agreed(self._by_column, row.where)
+        self._joined_names = joined
+        return [picture for name in self.columns for picture in self._by_column[name]]
+
+    def row_with_markers(self, placeholders: Sequence[str], beside: Row | None = None) -> Row:
         """Return the row for a prompt template, in which `{image}` gives the pictures' places.
 
-        The columns of `beside` are kept too.
+        `placeholders` are the template's names, whose order the pictures of several columns then
+        take. The columns of `beside` are kept too.
         """
         markers = dict.fromkeys(self.columns, WRITTEN_MARKER * len(self._in_column or ()))
+        if self._joined_names:
+            markers = {name: WRITTEN_MARKER * len(self._by_column[name]) for name in self.columns}
+            self._take_order_of(placeholders)
         return self._row._replace(fields=(beside or self._row).fields | markers)
+
+    def _take_order_of(self, placeholders: Sequence[str]) -> None:
+        order = list(map(normal_name, placeholders))
+        placed = [name for name in self.columns if normal_name(name) in order]
+        if not placed:
+            return
+        for name in self.columns:
+            if self._by_column[name] and name not in placed:
+                raise UserError(
+                    f"{self._row.where}: the prompt template places the picture in `{placed[0]}`, "
+                    f"and not that in `{name}`. Add {{{name}}} to it."
+                )
+        placed.sort(key=lambda name: order.index(normal_name(name)))
+        self._in_column = [picture for name in placed for picture in self._by_column[name]]
 
     def in_record(self, record: Record) -> Record:
         """Return the row's record with its pictures. Refuse them beside plain text or tokens."""
@@ -63,13 +100,15 @@ class RowPictures:
         return record
 
     def _in_chat(self, chat: Chat) -> Chat:
+        if self._in_column is None and not pictures_in(chat.messages):
+            return chat
         return Chat(self.in_turns(chat.messages), chat.tools)
 
     def in_turns(self, turns: list[Message]) -> list[Message]:
         """Return the turns with the row's pictures. Raise `UserError` for any that is unusable."""
         turns = _with_column(turns, self._in_column, self._row.where)
         pictures = pictures_in(turns)
-        self._has_pictures |= bool(pictures)
+        self._placed += pictures
         if not (pictures and self._opens):
             return turns
         return with_pictures(turns, map(self._open, pictures))
@@ -81,26 +120,49 @@ class RowPictures:
             self._read[picture.value] = read_value(picture.value, self._row)
         return self._read[picture.value]
 
+    def refuse_as_text(self, columns: Iterable[str]) -> None:
+        """Raise `UserError` if a picture is in one of `columns`, which go into the prompt as text.
+
+        The model would get the picture's name, or its base64.
+        """
+        if self._named == written.NO_COLUMN:
+            return
+        for name in columns:
+            cell = self._row.fields.get(name)
+            if written.is_plain_text(cell) or name in self.columns:
+                continue
+            first = written.first_item(cell)
+            is_named = written.has_picture_ending(first) and self._is_another_picture(str(first))
+            if is_named or written.is_embedded(first):
+                raise self._unseen(name, is_in_prompt=True)
+
+    def _is_another_picture(self, name: str) -> bool:
+        """Return whether a file's name in the prompt is a picture, and none of those in `columns`.
+
+        A text may be about the name alone, so the file must exist, or stand beside other files.
+        """
+        shown = self._addresses_of(self._in_column or ())
+        if written.address_of(name.strip(), self._row.file) in shown:
+            return False
+        is_only_a_name = len(name.split()) == 1
+        return (bool(shown) and is_only_a_name) or written.is_file(name, self._row.file)
+
     def refuse_unused(self, unused: Collection[str]) -> None:
         """Raise `UserError` if a picture is in one of `unused`, the columns that the job ignores.
 
         A model that got the text alone would learn, or answer, about a picture that it never saw.
-        Nothing is refused if the job has chosen one of the row's columns, or none.
+        Nothing is refused if the job has chosen among the row's columns, or none.
         """
-        row = self._row
-        if self._named == written.NO_COLUMN or (self._named and self.columns):
+        has_chosen = self._named and self.columns and len(self.columns) >= len(self._joined_names)
+        if self._named == written.NO_COLUMN or has_chosen:
             return
         for name in unused:
-            value = row.fields.get(name)
-            first = value[0] if isinstance(value, list) and value else value
-            # Beside pictures that are used, a file's name is only a note on where they came from.
-            is_named = not self._has_pictures and self._names_a_picture(name, first)
-            if is_named or _is_embedded(first):
-                raise UserError(
-                    f"{row.where}: the field `{name:.40}` holds a picture that the model would not "
-                    f"see. To show it, write `columns: {{image: {name:.40}}}`. If the text stands "
-                    "alone, write `columns: {image: none}`."
-                )
+            cell = self._row.fields.get(name)
+            if written.is_plain_text(cell) and normal_name(name) not in written.USUAL_COLUMNS:
+                continue
+            first = written.first_item(cell)
+            if self._names_a_picture(name, first) or written.is_embedded(first):
+                raise self._unseen(name, is_in_prompt=False)
 
     def _names_a_picture(self, column: str, value: object) -> bool:
         """Return whether a cell names a picture's file on which the row's text seems to depend.
@@ -111,24 +173,54 @@ class RowPictures:
         """
         if not isinstance(value, str):
             return False
-        is_file = bool(written.PICTURE_FILE.search(value[-300:]))
-        if is_file and (self._named or normal_name(column).startswith(_PICTURE_WORDS)):
+        name = normal_name(column)
+        if not written.has_picture_ending(value):
+            return name in written.USUAL_COLUMNS and self._has_marker_but_no_picture()
+        if self._joined_names or _NUMBERED_COLUMN.fullmatch(name):
             return True
-        may_be_file = is_file or column.strip().lower() in written.USUAL_COLUMNS
-        return may_be_file and WRITTEN_MARKER in str(self._row.fields)
+        if not self._placed and (self._named or name.startswith(_PICTURE_WORDS)):
+            return True
+        if _COLUMN_OF_FILES.search(name) and not self._may_be_origin(value):
+            return written.is_file(value, self._row.file) or self._has_marker_but_no_picture()
+        return self._has_marker_but_no_picture()
+
+    def _has_marker_but_no_picture(self) -> bool:
+        return not self._placed and WRITTEN_MARKER in str(self._row.fields)
+
+    def _may_be_origin(self, name: str) -> bool:
+        """Return whether a file's name may only say where a picture that is used came from."""
+        if any(getattr(picture, "file_name", None) is None for picture in self._placed):
+            return True
+        return written.address_of(name.strip(), self._row.file) in self._addresses_of(self._placed)
+
+    def _addresses_of(self, pictures: Iterable[Picture]) -> set[str]:
+        names = (getattr(picture, "file_name", None) for picture in pictures)
+        return {written.address_of(name, self._row.file) for name in names if name}
+
+    def _unseen(self, column: str, *, is_in_prompt: bool) -> UserError:
+        """Return the error for a column whose picture would not reach the model."""
+        shown = self.columns if self._joined_names else self.columns[:1]
+        with_it = written.AND.join([*shown, f"{column:.40}"])
+        if not shown:
+            otherwise = "If the text stands alone, write `columns: {image: none}`."
+        elif is_in_prompt:
+            otherwise = "Otherwise take it out of the prompt."
+        else:
+            otherwise = f"To leave it out, write `columns: {{image: {written.AND.join(shown)}}}`."
+        return UserError(
+            f"{self._row.where}: the field `{column:.40}` holds a picture that the model would not "
+            f"see. To show it, write `columns: {{image: {with_it}}}`. {otherwise}"
+        )
 
 
-def _column_pictures(row: Row, columns: Sequence[str]) -> list[WrittenPicture]:
-    """Return the pictures in a row's `written.picture_columns`, which must not disagree."""
-    found = {
-        name: written.from_cell(row.fields[name], f"{row.where}, field `{name}`")
-        for name in columns
-    }
-    filled = [pictures for pictures in found.values() if pictures]
+def _agreed(by_column: Mapping[str, list[WrittenPicture]], where: str) -> list[WrittenPicture]:
+    """Return the pictures of columns that are each meant to hold all of a row's."""
+    filled = [pictures for pictures in by_column.values() if pictures]
     if any(pictures != filled[0] for pictures in filled[1:]):
         raise UserError(
-            f"{row.where}: the fields {' and '.join(f'`{name}`' for name in columns)} hold "
-            f"different pictures. Choose with `columns: {{image: {columns[0]}}}`."
+            f"{where}: the fields {' and '.join(f'`{name}`' for name in by_column)} hold "
+            f"different pictures. Choose with `columns: {{image: {next(iter(by_column))}}}`, or "
+            f"show all with `columns: {{image: {written.AND.join(by_column)}}}`."
         )
     return filled[0] if filled else []
 
@@ -148,20 +240,31 @@ def _with_column(
     if not in_turns:
         turns = _with_markers_as_slots(turns)
         if pictures and not pictures_in(turns):
+            _refuse_marker_of_tool(turns, where)
             turns = _with_leading_slots(turns, len(pictures))
         in_turns = pictures_in(turns)
         slots = in_turns
     if len(slots) != len(pictures):
         raise UserError(
             f"{where}: it has {len(pictures)} picture(s) in a column, and its text has places for "
-            f"{len(slots)}. Give each picture one `<image>` marker or one part of type `image`. If "
-            "the pictures are in another column, name it with `columns: {image: COLUMN}`."
+            f"{len(slots)}. Give each picture one `<image>` marker in a user's turn, or one part "
+            "of type `image`. If the pictures are in another column, name it with "
+            "`columns: {image: COLUMN}`."
         )
     indices = [getattr(slot, "index", None) for slot in slots]
     if set(indices) == set(range(len(pictures))):
         pictures = [pictures[index] for index in indices if index is not None]
     remaining = iter(pictures)
     return with_pictures(turns, [next(remaining) if _is_slot(each) else each for each in in_turns])
+
+
+def _refuse_marker_of_tool(turns: list[Message], where: str) -> None:
+    """Refuse a chat whose only marker is in a tool's result, which may be meant as the place."""
+    if any(turn["role"] == "tool" and WRITTEN_MARKER in turn["content"] for turn in turns):
+        raise UserError(
+            f"{where}: a tool's result has `<image>`, which is no place for a picture there. Write "
+            "`<image>` in the user's turn that shows the picture. The tool's then stays text."
+        )
 
 
 def _is_slot(picture: Picture) -> bool:
@@ -175,7 +278,7 @@ def _slots(count: int) -> list[Picture]:
 def _with_markers_as_slots(turns: list[Message]) -> list[Message]:
     marked = []
     for turn in turns:
-        if turn["role"] != "assistant" and WRITTEN_MARKER in turn["content"]:
+        if turn["role"] == "user" and WRITTEN_MARKER in turn["content"]:
             content = turn["content"].replace(MARKER, "").replace(WRITTEN_MARKER, MARKER)
             turn = turn | {"content": content, "pictures": _slots(content.count(MARKER))}
         marked.append(turn)
@@ -200,9 +303,3 @@ def read_value(value: str | bytes, row: Row) -> Picture:
     if isinstance(value, str) and not written.is_inline(value):
         return files.picture_at(written.address_of(value, row.file), row.where)
     return files.picture_of(written.inline_bytes(value, row.where), row.where, row.source or "")
-
-
-def _is_embedded(value: object) -> bool:
-    if isinstance(value, dict):
-        return "bytes" in value and value.keys() <= {"bytes", "path"}  # As the Hub stores one.
-    return isinstance(value, str) and value.startswith("data:image/")

@@ -23,7 +23,7 @@ def picture_values(
     """
     columns = opened.source.columns or {}
     telling = {*_TELLING_COLUMNS}
-    for name in map(normal_name, columns.values()):
+    for name in map(normal_name, written.named_columns(columns)):
         telling |= {name, name.partition(".")[0]}
 
     def is_header(names: Collection[str]) -> bool:

@@ -16,7 +16,7 @@ import json
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ from determined_llm.utils.errors import Outage, UserError
 NO_COLUMN = "none"
 """With `columns: {image: none}`, no column holds pictures, whatever its name."""
 USUAL_COLUMNS = ("image", "images")
+AND = "+"
+"""Joins the names of several columns of pictures, as in `columns: {image: front+back}`."""
 ROOT_COLUMN = "image_root"
 """A row's relative paths start at this folder, if it has this column. `infer` writes it."""
 PICTURE_FILE = re.compile(
@@ -38,8 +40,21 @@ PICTURE_FILE = re.compile(
 _PART_TYPES = ("image", "image_url", "input_image")
 # The keys of an object that may hold a value. The first that is filled counts.
 _VALUE_KEYS = ("bytes", "base64", "image", "image_url", "url", "path")
-# How the formats' first bytes read in base64. A JPEG's would otherwise pass for a path.
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD|Qk|SUkqA|TU0AK)[A-Za-z0-9+/=\s]{40,}")
+_FIRST_BYTES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF.{4}WEBP|GIF8[79]a|BM.{4}\x00{4}|II\*\x00|MM\x00\*", re.DOTALL
+)
+# How those bytes read in base64, of either alphabet. A JPEG's would otherwise pass for a path.
+_FIRST_LETTERS = r"[/_]9j[/_]|iVBORw0KGgo|UklGR.{7}RUJQ|R0lGOD|Qk.{6}AAAA|SUkqA|TU0AK"
+_BASE64 = r"[A-Za-z0-9+/_=\s-]"
+# A picture as text: a `data:` URL, base64, or what Python's `str` makes of bytes.
+_PICTURE_AS_TEXT = re.compile(
+    rf"data:image/[\w.+-]+[;,].*|(b')?({_FIRST_LETTERS}){_BASE64}{{40,}}'?"
+    r"""|b['"](\\x89PNG|\\xff\\xd8\\xff).*""",
+    re.DOTALL,
+)
+# No path is so long. It may be a format that we do not know, which is then refused.
+_LONG_BASE64 = re.compile(r"[A-Za-z0-9+/_=\r\n-]{1024,}")
+_PYTHON_BYTES = ("b'", 'b"')
 _TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"')
 _WEB_SCHEMES = ("http://", "https://")
 
@@ -63,9 +78,11 @@ def is_part(part: object) -> bool:
     """Return whether a part of a turn's content is a picture, or a slot for one."""
     if not isinstance(part, dict):
         return False
-    if part.get("type") is None:  # As in Qwen's `{"image": "cat.png"}`.
-        return bool(part.get("image") or part.get("image_url")) and not part.get("text")
-    return part["type"] in _PART_TYPES
+    if part.get("type") in _PART_TYPES:
+        return True
+    # Qwen's `{"image": "cat.png"}` has no type. A part may also hold a picture and text.
+    has_picture = bool(part.get("image") or part.get("image_url"))
+    return has_picture and (part.get("type") is None or bool(part.get("text")))
 
 
 def from_part(part: dict[str, Any], where: str) -> WrittenPicture:
@@ -107,7 +124,8 @@ def _value_in(given: object, where: str) -> str | bytes | None:
                 return f"data:;base64,{value}"
             if value is not None:
                 return value
-        if is_part(given) or given.keys() <= set(_VALUE_KEYS):
+        is_empty = is_part(given) or given.keys() <= set(_VALUE_KEYS)
+        if is_empty and not _hides_picture(given | {"text": None}):
             return None
     raise UserError(
         f"{where}: expected a picture, got {given!r:.60}. Give its path, its bytes or base64."
@@ -118,19 +136,90 @@ def is_inline(value: str | bytes) -> bool:
     """Return whether a value holds the picture itself, and not the name of its file."""
     if isinstance(value, bytes):
         return True
-    return value.startswith("data:") or bool(_BARE_BASE64.fullmatch(value))
+    if value.startswith("data:"):
+        return True
+    if value.startswith(_PYTHON_BYTES):
+        return not has_picture_ending(value)
+    return bool(_PICTURE_AS_TEXT.fullmatch(value) or _LONG_BASE64.fullmatch(value))
+
+
+def is_embedded(value: object) -> bool:
+    """Return whether a value of any column is plainly a picture itself."""
+    if isinstance(value, str):
+        return bool(_PICTURE_AS_TEXT.fullmatch(value))
+    if isinstance(value, dict):
+        return "bytes" in value and value.keys() <= {"bytes", "path"}  # As the Hub stores one.
+    return isinstance(value, bytes) and bool(_FIRST_BYTES.match(value))
+
+
+def has_picture_ending(value: object) -> bool:
+    """Return whether a value is text that ends as the name of a picture's file does."""
+    if not isinstance(value, str):
+        return False
+    last_word = value[-300:].rstrip().rpartition(" ")[2]
+    return "." in last_word and bool(PICTURE_FILE.search(last_word))
+
+
+def is_plain_text(cell: object) -> bool:
+    """Return quickly whether a cell is text that neither is nor names a picture, as most are."""
+    return isinstance(cell, str) and not (
+        _PICTURE_AS_TEXT.match(cell) or cell.endswith("]") or has_picture_ending(cell)
+    )
+
+
+def first_item(cell: object) -> object:
+    """Return a cell's value, or the first one if it holds a list, as a column of pictures may."""
+    if isinstance(cell, str) and cell.endswith(("']", '"]')) and has_picture_ending(cell[:-2]):
+        cell = _decoded(cell)
+    return cell[0] if isinstance(cell, list) and cell else cell
+
+
+def _leaves(given: object) -> Iterator[object]:
+    """Yield the values in an object or a list, however deeply they lie."""
+    if not isinstance(given, list | dict):
+        yield given
+        return
+    for item in given.values() if isinstance(given, dict) else given:
+        yield from _leaves(item)
+
+
+def _hides_picture(given: dict[str, Any]) -> bool:
+    """Return whether an object has a picture under any key, such as `src`."""
+    return any(has_picture_ending(leaf) or is_embedded(leaf) for leaf in _leaves(given))
 
 
 def inline_bytes(value: str | bytes, where: str) -> bytes:
     """Return the bytes of a value for which `is_inline` holds."""
     if isinstance(value, bytes):
         return value
+    if value.startswith(_PYTHON_BYTES):
+        return _python_bytes(value, where)
     encoded = value.partition(",")[2] if value.startswith("data:") else value
     encoded = "".join(encoded.split()).rstrip("=")
     try:
         return base64.b64decode(encoded + "=" * (-len(encoded) % 4), b"-_", validate=True)
     except (binascii.Error, ValueError):
         raise UserError(f"{where}: a picture is not valid base64. Encode it again.") from None
+
+
+def _python_bytes(text: str, where: str) -> bytes:
+    """Return the picture in what Python's `str` has made of its bytes, or of their base64."""
+    try:
+        content = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        content = None
+    if not isinstance(content, bytes):
+        raise UserError(f"{where}: a picture's bytes are cut off or damaged. Write them as base64.")
+    as_text = content.decode("latin-1")
+    return inline_bytes(as_text, where) if re.fullmatch(f"{_BASE64}+", as_text) else content
+
+
+def is_file(name: str, rows_file: str | None) -> bool:
+    """Return whether a name leads to a file. No bucket is asked but that of the rows."""
+    address = address_of(name.strip(), rows_file)
+    if is_url(address) and address.split("/")[:3] != (rows_file or "").split("/")[:3]:
+        return False
+    return _exists(address, as_folder=False)
 
 
 def is_relative(name: str) -> bool:
@@ -142,8 +231,14 @@ def has_only_links(row: Row) -> bool:
     """Return whether the row's picture columns hold web addresses, and nothing else."""
     columns = picture_columns(row, None)
     items = [item for name in columns for item in _items_of(row.fields[name]) if item]
-    is_link = (isinstance(item, str) and item.startswith(_WEB_SCHEMES) for item in items)
-    return bool(items) and all(is_link)
+    return bool(items) and all(map(_is_link, items))
+
+
+def _is_link(item: object) -> bool:
+    if isinstance(item, dict):
+        leaves = list(_leaves(item))
+        return any(map(_is_link, leaves)) and not any(map(is_embedded, leaves))
+    return isinstance(item, str) and item.startswith(_WEB_SCHEMES)
 
 
 def address_of(name: str, rows_file: str | None) -> str:
@@ -168,6 +263,19 @@ def address_of(name: str, rows_file: str | None) -> str:
     return str((start / name).absolute())
 
 
+def names_in(named: str | None) -> list[str]:
+    """Return the columns that a job's `columns.image` may mean. A name may itself hold `AND`."""
+    if not named:
+        return []
+    return list(dict.fromkeys([named, *(name.strip() for name in named.split(AND))]))
+
+
+def named_columns(columns: Mapping[Any, str] | None) -> list[str]:
+    """Return all the columns that a job's `columns` names, with each of those for pictures."""
+    others = [name for role, name in (columns or {}).items() if role != "image"]
+    return others + names_in((columns or {}).get("image"))
+
+
 def picture_columns(row: Row, named: str | None) -> list[str]:
     """Return the row's columns that are meant to hold its pictures, even if they are empty.
 
@@ -177,11 +285,15 @@ def picture_columns(row: Row, named: str | None) -> list[str]:
     if named == NO_COLUMN:
         return []
     if named:
-        found = [name for name in row.fields if normal_name(name) == normal_name(named)]
+        wanted = list(map(normal_name, names_in(named)))
+        found = [name for name in row.fields if normal_name(name) in wanted]
         if found:
-            return found
-    usual = [name for name in row.fields if name.strip().lower() in USUAL_COLUMNS]
-    return [name for name in usual if not _holds_other_data(row, name)]
+            return sorted(found, key=lambda name: wanted.index(normal_name(name)))
+    return [
+        name
+        for name in row.fields
+        if normal_name(name) in USUAL_COLUMNS and not _holds_other_data(row, name)
+    ]
 
 
 def _holds_other_data(row: Row, column: str) -> bool:
@@ -191,7 +303,7 @@ def _holds_other_data(row: Row, column: str) -> bool:
 
 def _looks_like_picture(item: object, rows_file: str | None) -> bool:
     if isinstance(item, dict):
-        return not item or not item.keys().isdisjoint(_VALUE_KEYS)
+        return not item or not item.keys().isdisjoint(_VALUE_KEYS) or _hides_picture(item)
     if isinstance(item, list):  # It may be pixels as numbers, which must not pass unseen.
         return True
     if not isinstance(item, str | bytes):
@@ -199,7 +311,7 @@ def _looks_like_picture(item: object, rows_file: str | None) -> bool:
     if isinstance(item, bytes) or is_inline(item) or item.startswith(_WEB_SCHEMES):
         return True
     name = item.strip()
-    if PICTURE_FILE.search(name[-300:]):
+    if has_picture_ending(name):
         return True
     address = address_of(name, rows_file)
     # A name in a folder that exists means a file, so that a missing one does not pass unseen.
@@ -230,20 +342,25 @@ def changed_fields(row: Row, columns: Mapping[Any, str] | None, change: Change) 
     """
     named = (columns or {}).get("image")
     own_columns = picture_columns(row, named)
+    dotted = [name.split(".") for name in names_in(named) if "." in name] if named else []
     fields = {}
     for name, cell in row.fields.items():
-        outer, _, inner = (named or "").partition(".")
         if name in own_columns:
             fields[name] = _keeping_json(cell, lambda decoded: _changed_values(decoded, change))
-        elif inner and normal_name(name) == normal_name(outer):
-            path = inner.split(".")
-            along = functools.partial(_changed_along, path=path, change=change)
-            fields[name] = _keeping_json(cell, along)
+        elif dotted and (paths := _paths_inside(name, dotted)):
+            for path in paths:
+                along = functools.partial(_changed_along, path=path, change=change)
+                cell = _keeping_json(cell, along)
+            fields[name] = cell
         elif isinstance(cell, str) and not (_TURNS_AS_JSON.match(cell) and '"image' in cell):
             fields[name] = cell
         else:
             fields[name] = _keeping_json(cell, lambda decoded: _changed_parts(decoded, change))
     return fields
+
+
+def _paths_inside(column: str, dotted: list[list[str]]) -> list[list[str]]:
+    return [inner for outer, *inner in dotted if normal_name(outer) == normal_name(column)]
 
 
 def values_of(row: Row, columns: Mapping[Any, str] | None) -> list[str | bytes]:

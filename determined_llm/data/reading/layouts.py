@@ -175,7 +175,7 @@ class Layouts:
         self.columns = dict(columns or {})
         """The job's mapping from roles to columns."""
         self._columns = dict(self.columns)
-        self._dotted_names = [column for column in self._columns.values() if "." in column]
+        self._dotted_names = [name for name in written.named_columns(columns) if "." in name]
         # `label` and `margin` belong to no layout, so keep them apart. The method `extra` reads
         # them.
         self._extras = {role: self._columns.pop(role, role) for role in ("label", "margin")}
@@ -226,7 +226,7 @@ class Layouts:
     def _find_roles(self, names: tuple[str, ...]) -> dict[str, list[str]]:
         """Return the columns that could play each role."""
         taken = {normal_name(column) for column in self._columns.values()}
-        taken.add(normal_name(self._picture_column or "image"))
+        taken.update(map(normal_name, written.names_in(self._picture_column or "image")))
         found: dict[str, list[str]] = {}
         template = self._template
         if template:  # It is given all the columns that it names.
@@ -284,8 +284,10 @@ class Layouts:
         # In a corpus, a document's link to a picture on the web only describes it, as its URL does.
         has_links = self._prefer_text and layout == "text" and written.has_only_links(row)
         pictures = RowPictures(row, written.NO_COLUMN if has_links else self._picture_column, opens)
+        if "prompt" in columns or "context" in columns:
+            pictures.refuse_as_text([*columns.get("prompt", ()), *columns.get("context", ())])
         if self._template:
-            with_markers = pictures.row_with_markers()
+            with_markers = pictures.row_with_markers(self._template.names)
             read = self._build(with_markers, layout, columns, as_pair)
             read.row = row
             read.bare_prompt = self._template.bare(with_markers)
@@ -319,17 +321,26 @@ class Layouts:
         return read
 
     def templated_turn(
-        self, given: Row, template: PromptTemplate, unused: Collection[str], opens: bool = True
+        self,
+        given: Row,
+        template: PromptTemplate,
+        unused: Collection[str],
+        opens: bool = True,
+        *,
+        is_typed: bool = False,
     ) -> tuple[Message, list[str]]:
         """Return the user's turn that a template makes of a row, with the row's pictures in it.
 
         `unused` are the columns that nothing else reads. Those that hold no pictures are returned
-        too. `opens` and the errors are as for `read`.
+        too. `opens` and the errors are as for `read`. A person's text, with `is_typed`, may be the
+        name of a picture.
         """
         pictures = RowPictures(
             with_nested_fields(given, self._dotted_names), self._picture_column, opens
         )
-        text = template.fill(pictures.row_with_markers(beside=given))
+        if not is_typed:
+            pictures.refuse_as_text(n for n in given.fields if normal_name(n) in template.columns)
+        text = template.fill(pictures.row_with_markers(template.names, beside=given))
         (turn,) = pictures.in_turns([{"role": "user", "content": text}])
         used = {*pictures.columns, *outer_names(pictures.columns, given.fields).values()}
         still_unused = [name for name in unused if name not in used]

@@ -45,12 +45,13 @@ class PromptTemplate:
         """Return the cells that `fill` puts in, joined by spaces, without the template's words."""
         return _fill(" ".join(f"{{{name}}}" for name in self.names), row)
 
-    def picture_name(self, column: str | None) -> str | None:
-        """Return the one of `names` that stands for pictures, given the job's `columns.image`."""
+    def picture_names(self, column: str | None) -> list[str]:
+        """Return those of `names` that stand for pictures, given the job's `columns.image`."""
         if column == written.NO_COLUMN:
-            return None
-        candidates = {normal_name(column or ""), *written.USUAL_COLUMNS}
-        return next((name for name in self.names if normal_name(name) in candidates), None)
+            return []
+        named = set(map(normal_name, written.names_in(column)))
+        usual = [name for name in self.names if normal_name(name) in written.USUAL_COLUMNS]
+        return [name for name in self.names if normal_name(name) in named] or usual[:1]
 
     def renamed(self, new_names: Mapping[str, str]) -> str:
         """Return the template's text with some of its `names` replaced.

@@ -1,5 +1,6 @@
 """The types that all file readers yield, and the size limits that they enforce."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -58,6 +59,7 @@ class TextPiece(NamedTuple):
 RowOrText = Row | TextPiece
 
 
+@functools.lru_cache(1024)  # Every row has the same few names.
 def normal_name(column: str) -> str:
     """Return the form in which column names are compared: `User Name` becomes `user_name`."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())

@@ -113,6 +113,8 @@ def _message(turn: object, where: str) -> Message:
 
     text, pictures = _content(content, where)
     beside = written.from_cell(fields.get("images") or fields.get("image"), where)
+    if beside and fields.get("image") and written.from_cell(fields["image"], where) != beside:
+        raise UserError(f"{where}: `image` and `images` hold different pictures. Keep one list.")
     if beside:
         text, pictures = _with_pictures_beside(text, pictures, beside, where)
     message: Message = {"role": _ROLES[speaker], "content": text}
@@ -177,7 +179,8 @@ def _content(value: object, where: str) -> tuple[str, list[Picture]]:
     for part in value:
         if written.is_part(part):
             pictures.append(written.from_part(part, where))
-            texts.append("")
+            own_text = as_text(part.get("text"), where)
+            texts.append(own_text.replace(WRITTEN_MARKER, "", 1))
         else:
             texts[-1] += _text_of_part(part, where)
     if not pictures:

@@ -9,6 +9,7 @@ manifest. The *recipe* is the tokenizer and the encoding settings. Example:
 """
 
 import dataclasses
+import json
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -245,6 +246,13 @@ def _from_folder(data: Data, use: SourceUse, cache: TokenCache) -> _LoadedSource
     folder.check_whole_if_small()
     ours = cache.recipe_description
     changed = [name for name in ours | folder.recipe if folder.recipe.get(name) != ours.get(name)]
+    if "images" in changed:
+        theirs = folder.recipe.get("images")
+        section = f"`images: {json.dumps(theirs)}`" if theirs else "no settings under `images`"
+        raise UserError(
+            f"{use.key}: {source.path} was prepared with {section}, and this job's differ. Give "
+            "the job the same, or prepare the data again."
+        )
     if changed:
         raise UserError(
             f"{use.key}: {source.path} was prepared with another {' and '.join(changed)}, or for "
