@@ -19,10 +19,9 @@ from determined_llm.inference.model import InferenceModel
 from determined_llm.inference.readings import Reading
 from determined_llm.inference.requests import Answer, Request, refuse_broken
 from determined_llm.inference.settings import input_split, why_no_pictures
-from determined_llm.rendering.example import Example
 from determined_llm.rendering.messages import as_written
 from determined_llm.rendering.records import Chat
-from determined_llm.rendering.renderer import Renderer, RenderSettings
+from determined_llm.rendering.renderer import RenderSettings
 from determined_llm.utils.console import log, shortened
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.own_functions import imported_files
@@ -72,20 +71,8 @@ def _as_shown(chat: Chat, model: InferenceModel) -> str:
         renderer = model.spec.renderer(RenderSettings.for_generation(model.job.generation))
         with contextlib.suppress(UserError):  # The row's answer will report the error.
             example = renderer.scored(chat) if model.is_reward_model else renderer.prompt(chat)
-            return _decoded(example, renderer)
+            return example.as_text(renderer.tokenizer.decode)
     return str([as_written(turn) for turn in chat.messages])
-
-
-def _decoded(example: Example, renderer: Renderer) -> str:
-    """Return an example's text, in which each picture is named by the number of its tokens."""
-    tokens = example.input_ids.tolist()
-    pieces = []
-    start = 0
-    for item in example.media:
-        pieces.append(str(renderer.tokenizer.decode(tokens[start : item.start])))
-        pieces.append(f"[a picture of {item.end - item.start:,} tokens]")
-        start = item.end
-    return "".join(pieces) + str(renderer.tokenizer.decode(tokens[start:]))
 
 
 def identity(model: InferenceModel, rows: Input) -> dict[str, Any]:

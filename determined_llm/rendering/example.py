@@ -1,7 +1,7 @@
 """A sequence of tokens, with labels that say which tokens are "learned" (count in the loss)."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,17 @@ class Example(NamedTuple):
                 length = item.start
         media = tuple(item for item in self.media if item.end <= length)
         return Example(self.input_ids[:length], self.labels[:length], self.fields, media)
+
+    def as_text(self, decode: Callable[[list[int]], object]) -> str:
+        """Return the text for people, in which each picture is named by its number of tokens."""
+        tokens = self.input_ids.tolist()
+        pieces = []
+        start = 0
+        for item in self.media:
+            pieces.append(str(decode(tokens[start : item.start])))
+            pieces.append(f"[a picture of {item.end - item.start:,} tokens]")
+            start = item.end
+        return "".join(pieces) + str(decode(tokens[start:]))
 
     def row_fields(self) -> dict[str, Any]:
         """Return `fields` as a dictionary, which is empty if the example has none."""

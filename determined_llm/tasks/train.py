@@ -137,8 +137,8 @@ def run(plan: Plan, trial: Trial) -> None:
 def _log_first_prompt(inputs: Inputs) -> None:
     first = inputs.data.train[0].part[0]
     labelled = np.flatnonzero(first.labels != IGNORE)
-    prompt = first.input_ids[: labelled[0]] if len(labelled) else first.input_ids
-    log.info("The first prompt: %r", shortened(inputs.model.tokenizer.decode(prompt)))
+    prompt = first.prefix(int(labelled[0])) if len(labelled) else first
+    log.info("The first prompt: %r", shortened(prompt.as_text(inputs.model.tokenizer.decode)))
 
 
 def _check_before_loading(job: Job, inputs: Inputs, frozen: dict[str, ModelSpec]) -> None:

@@ -236,7 +236,7 @@ def test_kept_features_do_not_hide_a_changed_picture_of_prepared_data(run, tmp_p
     data = {"train": prepare["output"], "cache": str(tmp_path / "cache")}
     job = [word for word in job if not word.startswith("data=")]
     job += [f"data={json.dumps(data)}", "training.max_steps=1"]
-    run("first", *job).ok()
+    assert "[a picture of " in run("first", *job).ok().stderr
     pictures = sorted(tmp_path.glob("*.png"))
     assert len(list(tmp_path.glob("cache/features/*"))) >= len(pictures)
     vision.picture(999).save(pictures[0])
