@@ -75,7 +75,7 @@ def pack_weights(model: PreTrainedModel, max_bytes: float) -> int:
     twice the speed for 16 tokens. Call this after `speed_up`, and only if the weights will not
     change. The copies take at most `max_bytes` in total, and are checked as in `speed_up`.
     """
-    forwards: Forwards = {}
+    forwards = {}
     for layer in filter(_gains_from_packing, model.modules()):
         if layer.weight.nbytes <= max_bytes:
             max_bytes -= layer.weight.nbytes
