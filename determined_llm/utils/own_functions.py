@@ -104,12 +104,24 @@ def load_function(text: str, key: str) -> Callable:
 @functools.cache
 def _import(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # So that it can import its neighbours.
+    _forget_bytecode(path)
     spec = importlib.util.spec_from_file_location(f"detllm_own_{path.stem}", path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
+
+
+def _forget_bytecode(path: Path) -> None:
+    """Remove Python's cached bytecode of a user's file, and of the user's files that it imports.
+
+    Python trusts that cache if a file has the same size and was changed in the same second. A job
+    would then record one version of the code, and run another.
+    """
+    for file in imported_files([path]):
+        with contextlib.suppress(OSError):  # There is none, or the folder is read-only.
+            Path(importlib.util.cache_from_source(str(file))).unlink()
 
 
 def imported_files(named: Iterable[Path]) -> list[Path]:

@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import math
+import os
+import py_compile
 import types
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from determined_llm.training.rollouts.reward_models import RewardModel
 from determined_llm.training.rollouts.rewards import RewardFunction, Rollouts, try_rewards
 from determined_llm.training.rollouts.transcripts import Transcriber
 from determined_llm.utils.errors import UserError
+from determined_llm.utils.own_functions import load_function
 from tests.support import tiny
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -114,6 +117,21 @@ def test_trls_own_functions(tmp_path, made):
     )
     assert ours == theirs and ours[0] != ours[1]
     assert bool(group.logs.extra) == ("accuracy" in made)
+
+
+def test_an_edit_within_the_same_second_is_the_code_that_runs(tmp_path):
+    files = {
+        "own.py": "from edited_helper import b\nvalue = lambda: (1, b)",
+        "edited_helper.py": "b = 1",
+    }
+    for name, text in files.items():
+        path = tmp_path / name
+        path.write_text(text)
+        py_compile.compile(path, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+        written = path.stat().st_mtime
+        path.write_text(text.replace("1", "2"))
+        os.utime(path, (written, written))
+    assert load_function(f"{tmp_path}/own.py:value", "reward")() == (2, 2)
 
 
 def test_a_cut_answer_earns_nothing_from_the_number_that_it_ends_on():
