@@ -22,6 +22,8 @@ from tests.support.processes import until
 
 BINARY, ROOT = "DETLLM_MASTER_BINARY", "DETLLM_MASTER_ROOT"
 URL = "http://127.0.0.1:8080"
+_FIRST_MASTERS_TASK_PORTS = [*range(12350, 12400), *range(29400, 29450)]
+"""Each master deals out these ports to its tasks. All tasks here share one network."""
 
 
 def is_configured():
@@ -52,7 +54,7 @@ def assert_private_network():
 
 @contextlib.contextmanager
 def master(storage, port=8080, container_defaults=None):
-    """Yields the admin's password. Masters on different ports can run together."""
+    """Yields the admin's password. One on another port can run beside the one on 8080."""
     assert_private_network()
     database_port = port - 8080 + 5432
     password = f"Aa1{secrets.token_hex(8)}"
@@ -88,6 +90,8 @@ def master(storage, port=8080, container_defaults=None):
             "security": {"initial_user_password": password},
             "resource_pools": [{"pool_name": "default", "agent_reconnect_wait": "3s"}],
         }
+        if port != 8080:
+            config["reserved_ports"] = _FIRST_MASTERS_TASK_PORTS
         if container_defaults:
             config["task_container_defaults"] = container_defaults
         (folder / "master.yaml").write_text(to_yaml(config))
