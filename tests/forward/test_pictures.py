@@ -216,6 +216,8 @@ def test_a_weight_beside_the_tower_learns_only_with_the_projector(tmp_path, trai
     family = Family(vision.save(tmp_path, "llava_next"), chats=CHATS[2:3])
     for model in (family.model, family.reference):
         multimodal.freeze_towers(model, train, None)
+        if train == "none":
+            multimodal.freeze_holders(model)
     newline = family.model.model.image_newline
     assert newline.requires_grad == (train == "projector")
     assert any(weight is newline for weight in vision_of(family.model).weights())
