@@ -290,11 +290,12 @@ class PictureProcessor:
                 processor = AutoProcessor.from_pretrained(self.name, **self._options)
         except UserError:
             raise
-        except (OSError, ImportError, *_PROCESSOR_ERRORS) as error:
+        # A processor raises AttributeError when the tokenizer does not name a picture's tokens.
+        except (OSError, ImportError, AttributeError, *_PROCESSOR_ERRORS) as error:
             raise UserError(
                 f"{self.name}: its processor for pictures cannot be loaded ({first_line(error)}). "
                 "Check that the model has its `processor_config.json` or "
-                "`preprocessor_config.json`."
+                "`preprocessor_config.json`, and the tokenizer that was published with it."
             ) from None
         if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
             raise self._unsupported("it has no processor that gives a picture tokens")
