@@ -31,9 +31,8 @@ def unbroken(real_cluster):
 
 @pytest.fixture(scope="session")
 def demo(real_cluster):
-    return real_cluster.create(
-        "const.yaml", "environment.environment_variables=[OMP_NUM_THREADS=2]"
-    ).wait()
+    # It keeps the tasks' one thread. Two would wait for each other for long on a busy machine.
+    return real_cluster.create("const.yaml").wait()
 
 
 @pytest.mark.parametrize("file", tiny.RECIPES, ids=lambda path: path.name)
