@@ -257,7 +257,8 @@ def test_what_other_runs_need_stays(run, tmp_path):
     killed = run("runs/branch", flags=branch, fault=(faults.kill_last_rank, 3))
     assert killed.status == -signal.SIGKILL
 
-    shown = clean(first, "-y").ok().stdout
+    # Paths are shown from the working folder, and a long one would wrap the reason.
+    shown = clean(first, "-y", cwd=tmp_path).ok().stdout
     assert "runs/branch goes on from it" in shown
     assert [path.name for path in first.glob("superseded-*/checkpoint-*")] == ["checkpoint-5"]
     assert "checkpoint-4" not in checkpoints(first) and list(first.glob("superseded-*/model"))
