@@ -154,3 +154,16 @@ def test_the_peers_do_the_same_work_on_pictures(tmp_path, monkeypatch):
     losses, *answers = [line["agreement"] for line in lines if "agreement" in line]
     assert losses.startswith("each loss within")
     assert answers == ["2 of 2 answers the same"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_ten_times_the_pictures_take_the_same_memory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.ROOT)
+    monkeypatch.setenv("DETLLM_CACHE", str(tmp_path / "cache"))  # The benchmark changes it.
+    out = tmp_path / "bench.jsonl"
+    images.main(only="memory", out=out)
+
+    lines = map(json.loads, out.read_text().splitlines())
+    growth = {line["task"]: line["peak_gb"]["640"] / line["peak_gb"]["64"] for line in lines}
+    assert growth == pytest.approx({"sft": 1, "infer": 1}, abs=0.1)

@@ -162,3 +162,9 @@ def tune_allocator() -> None:
         glibc = ctypes.CDLL(None)
         glibc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
         glibc.mallopt(_M_TRIM_THRESHOLD, 8 * _LARGE_BYTES)
+
+
+def release_freed_memory() -> None:
+    """Make glibc give the system the free pages inside its heap, and not only those at its end."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
