@@ -36,6 +36,9 @@ def test_the_schema_takes_every_recipe_and_refuses_mistakes():
     for path in tiny.RECIPES:
         validator.validate(read_yaml(path))
     config = read_yaml(tiny.ROOT / "const.yaml")
+    stages = [{"name": "b", "config": "b.yaml", "after": "a"}]
+    one_name = {"agent": {"tools": "t.py:add"}, "stages": stages}
+    validator.validate(config | {"hyperparameters": config["hyperparameters"] | one_name})
     for mistake in (
         {"task": "stf"},
         {"training": {"lr": 1}},

@@ -57,6 +57,7 @@ _SHORT_FORMS: dict[str, list[Any]] = {
     "validation": [*_SOURCES, {"const": False}],
     "exclude": [_TEXT, _SOURCE, {"type": "array", "items": {"anyOf": [_TEXT, _SOURCE]}}],
     **{name: [_TEXT] for name in ("stop", "metrics", "lm_eval", "loss_type", "filters")},
+    **{name: [_TEXT] for name in ("tools", "after")},
 }
 
 
