@@ -1,10 +1,8 @@
-"""Decides whether a job may use a run folder, and rewinds one for `--resume`.
+"""Decides whether a job may use a run folder, and finds the checkpoint that `--resume` names.
 
 A run folder holds one run's checkpoints, metrics and model. `hparams` are the job's settings.
 """
 
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,6 @@ from determined_llm.records.damage import refuse_damaged, set_aside_if_damaged
 from determined_llm.records.job_file import read_job_file
 from determined_llm.records.places import RUN_ENTRIES, is_run_folder, kinds_of
 from determined_llm.records.run_folder import RECORD_FILE, CheckpointRecord, RunFolder
-from determined_llm.storage import files
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import UserError
 from determined_llm.utils.trees import differences
@@ -118,33 +115,3 @@ def _newest_undamaged(checkpoints: list[Path]) -> Path:
             return path
         log.warning("Checkpoint %s is damaged: %s. Trying the one before.", path, damage)
     return checkpoints[0]
-
-
-def rewind(folder: RunFolder, checkpoint: Path, record: CheckpointRecord) -> None:
-    """Make the run in `folder` resume from this checkpoint, which may belong to another run.
-
-    The folder's later checkpoints and its model are moved to `superseded-*`, and not deleted. If
-    the checkpoint belongs to another run, all of the folder's checkpoints are moved, and the other
-    run's metrics are copied in.
-    """
-    is_own = checkpoint.parent == folder.checkpoints.resolve()
-    superseded = []
-    for step, path in folder.saved_checkpoints().items():
-        if step > record.step or not is_own:
-            superseded.append(path)
-    if folder.model.exists():
-        superseded.append(folder.model)
-    if superseded:
-        aside = Path(tempfile.mkdtemp(prefix="superseded-", dir=folder.root))
-        for path in filter(Path.exists, [folder.metrics, folder.job]):
-            shutil.copy(path, aside)
-        for path in superseded:
-            path.rename(aside / path.name)
-        log.info("Moved the later checkpoints and model to %s", aside)
-    files.remove_folder(folder.cleaned)
-    if not is_own:
-        source_metrics = RunFolder(checkpoint.parent.parent).metrics
-        folder.metrics.unlink(missing_ok=True)
-        if source_metrics.is_file():
-            shutil.copy(source_metrics, folder.metrics)
-    folder.update_state(resumed_from=str(checkpoint), latest_step=record.step if is_own else None)

@@ -14,22 +14,18 @@ from determined_llm.config.job import Job
 from determined_llm.config.resume import LENGTH_KEYS
 from determined_llm.config.search import Searcher, SearchSpace, as_constants
 from determined_llm.config.validation import validate_job
-from determined_llm.local.folder import (
-    find_checkpoint,
-    refuse_changed_job,
-    refuse_foreign_folder,
-    rewind,
-)
+from determined_llm.local.folder import find_checkpoint, refuse_changed_job, refuse_foreign_folder
 from determined_llm.local.ranks import run_ranks
 from determined_llm.local.recording import Recorder
 from determined_llm.local.repeating import variables_of
+from determined_llm.local.rewinding import Rewind
 from determined_llm.local.search import run_search
 from determined_llm.records.report import write_report
 from determined_llm.records.run_folder import NO_RESULT, RunFolder
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import lock_run_folder
 from determined_llm.storage.buckets import use_checkpoint_storage
-from determined_llm.utils.errors import UserError, raise_problems
+from determined_llm.utils.errors import EXIT_USER_ERROR, UserError, raise_problems
 from determined_llm.utils.libraries import quiet_libraries
 from determined_llm.utils.trees import flatten
 
@@ -109,15 +105,16 @@ def _run_single(
         # Rewind only the first time that `--resume` is given with this checkpoint and length. If
         # the same command is repeated, the run continues from its own newest checkpoint.
         request = [resume, *(flatten(hparams).get(name) for name in LENGTH_KEYS)]
-        is_rewound = bool(resume) and folder.state().get("resume_request") != request
-        if resume and is_rewound:
+        rewind = None
+        if resume and folder.state().get("resume_request") != request:
             checkpoint, record = find_checkpoint(resume, hparams)
-            rewind(folder, checkpoint, record)
+            rewind = Rewind(folder, checkpoint, record)
+            rewind.carry_out()
             folder.update_state(resume_request=request)
         else:
             refuse_changed_job(folder, hparams, any_length=bool(resume))
         recorder = Recorder(folder, experiment, job, slots)
-        recorder.begin(is_rewound)
+        recorder.begin(is_rewound=rewind is not None)
         LocalLaunch(str(folder.root), experiment.config, hparams, track).export()
         # Write the report at the end. A training job writes it at each checkpoint instead.
         if not job or not job.spec.method:
@@ -127,6 +124,10 @@ def _run_single(
         except SystemExit as ending:  # A pause raises this, and so may the end of a script.
             if not ending.code:
                 recorder.confirm()
+            raise
+        except UserError as error:
+            if rewind and error.status == EXIT_USER_ERROR:
+                rewind.undo()
             raise
         if not status:
             recorder.confirm()

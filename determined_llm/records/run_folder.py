@@ -225,6 +225,10 @@ class RunFolder:
         """Set these keys in `run.json`, and keep its other keys."""
         checksums.write_stored(self._state, self.state() | changes)
 
+    def replace_state(self, state: dict[str, Any]) -> None:
+        """Make `run.json` hold these keys and no others."""
+        checksums.write_stored(self._state, state)
+
     def forget(self, key: str) -> None:
         """Remove a key from `run.json`, if it is there."""
         state = self.state()

@@ -135,6 +135,28 @@ def test_resume_flag(run, tmp_path):
     tiny.assert_same_weights(aside / "model", tmp_path / "copy" / "model")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("slots", "source"), [(1, "run"), (2, "run"), (1, "other")])
+def test_a_resume_that_the_ranks_refuse_leaves_the_run_as_it_was(run, tmp_path, slots, source):
+    def contents():
+        paths = [path for path in (tmp_path / "run").rglob("*") if path.name != "log.txt"]
+        return {path: path.is_file() and path.read_bytes() for path in paths}
+
+    for name in {"run", source}:
+        run(name, slots=slots).ok()
+    before = contents()
+    rows = (tmp_path / "train.jsonl").read_text()
+    tiny.write_jsonl(tmp_path / "train.jsonl", tiny.rows(12))
+    flags = ("--resume", tmp_path / source / "checkpoints/checkpoint-4")
+    run("run", "training.max_steps=8", slots=slots, flags=flags).refused("training data")
+    assert contents() == before
+
+    (tmp_path / "train.jsonl").write_text(rows)
+    run("run", "training.max_steps=8", slots=slots, flags=flags).ok()
+    assert tiny.resumes(tmp_path / "run") == [4]
+    assert [step for step, _ in tiny.curve(tmp_path / "run")] == list(range(1, 9))
+
+
 def test_one_run_at_a_time_and_ranks_end_with_their_launcher(run, tmp_path):
     import psutil
 
