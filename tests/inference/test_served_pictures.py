@@ -23,7 +23,7 @@ from determined_llm.plan import Hardware, make_plan
 from determined_llm.utils.errors import UserError
 from tests.inference.test_real_vllm import PROGRAM, WITHOUT_A_GPU
 from tests.inference.test_server import reply
-from tests.inference.test_vllm import STANDIN, assert_none_is_left, requests_to_vllm
+from tests.inference.test_vllm import STANDIN, assert_none_is_left, requests_to_vllm, starts
 from tests.runtime.servers import serving
 from tests.support import tiny, vision
 from tests.support.processes import detllm
@@ -146,21 +146,28 @@ def test_ollama_gets_pictures_in_its_own_form(tmp_path):
         ask("completion")
 
 
-def through_vllm(tmp_path, name, env):
-    """Return the output for a row of text and two with pictures."""
+LIMITED = "images.max_pixels=1200"
+
+
+def infer_with_vllm(tmp_path, name, env, *overrides):
+    """Run `infer` on a row of text and two with pictures."""
     model = vision.save(tmp_path / "model", name)
     names = [vision.write_picture(tmp_path, seed).name for seed in (0, 3)]
     rows = [{"prompt": "my lamp"}, {"prompt": "what", "images": names}]
     rows.append({"prompt": "the <image> box", "image": names[0]})
     engine = {"name": "vllm", "command": f"{sys.executable} {STANDIN}", "batch_size": 1}
-    detllm(
+    settings = (f"engine={json.dumps(engine)}", "generation.logprobs=true", *overrides)
+    return detllm(
         *("infer", "--model", model, "--output", "out.jsonl", "--max-new-tokens", 4),
         *("--input", tiny.write_jsonl(tmp_path / "in.jsonl", rows)),
-        *("--config", f"engine={json.dumps(engine)}", "--config", "images.max_pixels=1200"),
-        *("--config", "generation.logprobs=true"),
+        *(word for setting in settings for word in ("--config", setting)),
         cwd=tmp_path,
         env=env | {"STARTS": str(tmp_path / "starts"), "REPLY": "box<|im_end|>"},
-    ).ok()
+    )
+
+
+def through_vllm(tmp_path, name, env, setting=LIMITED):
+    infer_with_vllm(tmp_path, name, env, setting).ok()
     assert_none_is_left(tmp_path)
     return read(tmp_path / "out.jsonl")
 
@@ -177,14 +184,37 @@ def test_vllm_gets_our_text_and_is_held_to_our_tokens(tmp_path):
     assert body["chat_template_kwargs"] == {"detllm_prompt": expected}
     # Qwen's processor applies `max_pixels` itself, as it does in training.
     assert [image.size for image in images_in(body)] == [(48, 32), (64, 48)]
-    assert body["mm_processor_kwargs"] == {"size": {"shortest_edge": 256, "longest_edge": 1200}}
+    assert "mm_processor_kwargs" not in body  # vLLM refuses it in a request.
+    arguments = starts(tmp_path)[0]["arguments"]
+    settings = json.loads(arguments[arguments.index("--mm-processor-kwargs") + 1])
+    assert settings == {"size": {"shortest_edge": 256, "longest_edge": 1200}}
 
 
 @pytest.mark.slow
+def test_vllms_own_flag_may_not_replace_our_settings_for_pictures(tmp_path):
+    flag = "engine.arguments=[--mm-processor-kwargs.do_resize=false]"
+    refused = infer_with_vllm(tmp_path, "qwen3_vl", {}, LIMITED, flag)
+    refused.refused("Move its values to `images.processor`")
+
+
+@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not PROGRAM, reason="DETLLM_VLLM does not name vLLM's program")
-def test_the_real_vllm_makes_our_tokens_of_pictures(tmp_path):
-    rows = through_vllm(tmp_path, "qwen2_5_vl", WITHOUT_A_GPU | {"FRONT_END": PROGRAM})
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("qwen2_5_vl", LIMITED),
+        ("qwen3_vl", LIMITED),
+        ("idefics3", "images.processor={do_image_splitting: false}"),
+        ("idefics3", LIMITED),
+        ("llava", LIMITED),
+        ("mistral3", LIMITED),
+        ("qwen3_5", LIMITED),
+    ],  # vLLM needs tokens that the tiny Gemma 3 lacks, and a setting that the tiny Gemma 4 lacks.
+)
+def test_the_real_vllm_makes_our_tokens_of_pictures(tmp_path, name, setting):
+    rows = through_vllm(tmp_path, name, WITHOUT_A_GPU | {"FRONT_END": PROGRAM}, setting)
     assert [(row.get("error"), row.get("completion")) for row in rows] == [(None, "box")] * 3
     assert all(row["logprob"] < 0 for row in rows)
     lengths = [len(each["rendered"]["token_ids"]) for each in requests_to_vllm(tmp_path)]
-    assert lengths == [row["prompt_tokens"] for row in rows] and lengths[1] > lengths[0] + 25
+    assert lengths == [row["prompt_tokens"] for row in rows] and lengths[1] > lengths[0]

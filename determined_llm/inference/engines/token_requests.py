@@ -135,14 +135,12 @@ class TokenRequests:
         assert self._spec.pictures
         max_pixels = self._spec.pictures.max_pixels_before
         parts = [wire.picture_part(picture, max_pixels) for picture in request.pictures]
-        keys = {
+        return {
             "messages": [{"role": "user", "content": parts}],
             "chat_template_kwargs": {_PROMPT_VARIABLE: request.text},
             "add_special_tokens": False,
             "logprobs": request.settings.logprobs,
         }
-        settings = self._spec.pictures.own_settings
-        return keys | {"mm_processor_kwargs": settings} if settings else keys
 
     def answer_in(self, request: TokenRequest, reply: dict[str, Any]) -> Answer:
         """Read the token ids in a successful reply, and raise as `wire.answer_in` does."""

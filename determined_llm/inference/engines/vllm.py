@@ -35,6 +35,7 @@ from determined_llm.utils.errors import Outage, UserError
 
 _SECTION = "hyperparameters.engine"
 _SERVED_NAME = "model"
+_PROCESSOR_FLAG = "--mm-processor-kwargs"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's `--max-lora-rank` takes only these.
 _FUSED_EXPERTS = {"gate_up_proj", "down_proj"}  # vLLM adapts these parameters only as a pair.
 _MOST_STOP_STRINGS = 1024  # By default vLLM refuses a request with more than 4.
@@ -103,6 +104,19 @@ def model_arguments(spec: ModelSpec) -> list[str]:
     return [*arguments, "--lora-modules", json.dumps(module)]
 
 
+def _picture_arguments(spec: ModelSpec, settings: EngineConfig) -> list[str]:
+    """Return the arguments that give vLLM our settings for pictures, which no request may hold."""
+    pictures = spec.pictures
+    if not (pictures and pictures.changes and pictures.own_settings):
+        return []
+    if any(flag.startswith(_PROCESSOR_FLAG) for flag in settings.flags):
+        raise UserError(
+            f"{_SECTION}.arguments: {_PROCESSOR_FLAG} would replace the `images` settings of the "
+            "job or its model. Move its values to `images.processor`."
+        )
+    return [_PROCESSOR_FLAG, json.dumps(pictures.own_settings)]
+
+
 class _OwnProgram(Program):
     """The vLLM that this job has started."""
 
@@ -140,7 +154,7 @@ class VllmEngine(ServerEngine):
         self._token_requests = TokenRequests(model.spec)
         if settings.renders_prompts and (template := self._token_requests.chat_template()):
             self._command += ["--chat-template", template]
-        self._processor_settings = model.images.processor
+        self._command += _picture_arguments(model.spec, settings)
         self._guard: subprocess.Popen | None = None
         self._guard_lock = threading.Lock()
         self._starts_since_an_answer = 0
@@ -185,8 +199,6 @@ class VllmEngine(ServerEngine):
         body = super()._body_of(request)
         if isinstance(request, TokenRequest):
             return self._token_requests.complete_body(request, body)
-        if request.pictures and self._processor_settings:
-            body = {"mm_processor_kwargs": self._processor_settings} | body
         return {"stop_token_ids": sorted(self._token_requests.end_tokens)} | body
 
     def _answer_in(self, request: Request, reply: dict[str, Any]) -> Answer:
