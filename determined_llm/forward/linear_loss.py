@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from determined_llm.forward.cpu_layers import product, weight_gradient
+from determined_llm.forward.cpu_layers import prefers_onednn, product, weight_gradient
 
 # On a CPU, this many rows of the weight are multiplied at once. A tile's logits then stay in the
 # cache, and are small enough for the allocator to reuse their memory instead of mapping new pages.
@@ -189,7 +189,7 @@ def _in_tiles(
     needs_hidden, needs_weight, needs_bias, _ = needs
     softmax = _TiledSoftmax(weight, bias)
     d_hidden = torch.zeros_like(hidden) if needs_hidden else None
-    d_weights: list[Any] = [None] * len(softmax.weights)
+    d_weight = _TiledWeightGradient(weight) if needs_weight else None
     d_biases: list[Any] = [None] * len(softmax.weights)
     if factors is None:
         factors = hidden.new_ones(len(hidden), 1)
@@ -203,23 +203,51 @@ def _in_tiles(
         losses.append(softmax.losses(hidden[chunk], targets[chunk]))
         if not any(needs):
             continue
-        columns = hidden[chunk].T.contiguous() if needs_weight else None
+        if d_weight is not None:
+            d_weight.begin_chunk(hidden[chunk])
         for tile, tile_weight in enumerate(softmax.weights):
             d_logits = softmax.gradient(tile, factors[chunk])
             if d_hidden is not None:
                 d_hidden[chunk].add_(product(d_logits, tile_weight.T))
-            if columns is not None:
-                part = weight_gradient(d_logits, columns.T)
-                d_weights[tile] = _accumulated(d_weights[tile], part)
+            if d_weight is not None:
+                d_weight.add(tile, d_logits)
             if needs_bias:
                 d_biases[tile] = _accumulated(d_biases[tile], d_logits.sum(0))
-    d_weight = None
-    if needs_weight:  # The parts are transposed, which `copy_` undoes faster than `cat` does.
-        d_weight = weight.new_empty(weight.shape)
-        for rows, part in zip(d_weight.split(_TILE), d_weights, strict=True):
-            rows.copy_(part)
     d_bias = torch.cat(d_biases) if needs_bias else None
-    return torch.cat(losses), [d_hidden, d_weight, d_bias, None]
+    return torch.cat(losses), [d_hidden, d_weight.total() if d_weight else None, d_bias, None]
+
+
+class _TiledWeightGradient:
+    """The gradient of the output layer's weight, summed over chunks within each tile.
+
+    torch's own product adds straight into the result. oneDNN's cannot, and is quickest if it gives
+    each tile transposed, so there the tiles are summed apart and copied in at the end.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self._total = weight.new_empty(weight.shape)
+        self._tiles = self._total.split(_TILE)
+        self._sums_apart: dict[int, Tensor] = {}
+        self._chunks = 0
+
+    def begin_chunk(self, hidden: Tensor) -> None:
+        """Take the hidden states that the next calls of `add` belong to."""
+        self._hidden = hidden.T.contiguous().T if prefers_onednn() else hidden
+        self._chunks += 1
+
+    def add(self, tile: int, d_logits: Tensor) -> None:
+        """Add the chunk's part, given the gradient at one tile's logits."""
+        if prefers_onednn():
+            part = weight_gradient(d_logits, self._hidden)
+            self._sums_apart[tile] = _accumulated(self._sums_apart.get(tile), part)
+        else:  # With `beta` at 0, what the new memory holds is ignored, even NaN.
+            self._tiles[tile].addmm_(d_logits.T, self._hidden, beta=1 if self._chunks > 1 else 0)
+
+    def total(self) -> Tensor:
+        """Return the gradient, `(vocabulary, width)`."""
+        for tile, summed in self._sums_apart.items():
+            self._tiles[tile].copy_(summed)
+        return self._total
 
 
 class _TiledSoftmax:

@@ -57,6 +57,20 @@ def test_log_probabilities_and_gradients_are_autograds(
         assert log_probabilities(layer, hidden, targets, statistic, temperature).equal(values)
 
 
+@pytest.mark.parametrize("is_onednn", [False, True])
+def test_a_weights_gradient_is_summed_over_chunks_and_tiles_on_any_processor(
+    monkeypatch, is_onednn
+):
+    monkeypatch.setattr(linear_loss, "prefers_onednn", lambda: is_onednn)
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(6, 2 * linear_loss._TILE + 500)
+    hidden, targets = torch.randn(37, 6), torch.randint(linear.out_features, (37,))
+    ours = log_probabilities(OutputLayer(linear, rows=8, linear=linear), hidden, targets).sum()
+    plain = -torch.nn.functional.cross_entropy(linear(hidden), targets, reduction="sum")
+    gradients = [torch.autograd.grad(each, linear.weight) for each in (ours, plain)]
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize(("is_trained", "products"), [(False, 2), (True, 4)])
 def test_a_frozen_output_layer_computes_its_logits_only_once(monkeypatch, is_trained, products):
     monkeypatch.setattr(cpu_layers, "prefers_onednn", lambda: False)  # torch cannot count those.
