@@ -92,12 +92,24 @@ class FlagJob:
             holder[leaf] = False if flag.startswith("--no-") else value
 
     def experiment(self, overrides: list[str] | None) -> "Experiment":
-        """Wrap a copy of the job as an experiment, with `--config` applied."""
+        """Wrap a copy of the job as an experiment, with `--config` applied.
+
+        Raise `UserError` if `--config` replaces what a flag has set.
+        """
         from determined_llm.config.experiment import experiment_of
         from determined_llm.config.search import as_constants
 
         config = {"hyperparameters": as_constants(copy.deepcopy(self.values))}
-        return experiment_of(config, Path(self.values["task"]), overrides or [])
+        experiment = experiment_of(config, Path(self.values["task"]), overrides or [])
+        for key, flag in self._flags.items():
+            given = _value_at(as_constants(self.values), key)
+            applied = _value_at(experiment.section("hyperparameters"), key)
+            if not _holds(applied, given):
+                raise UserError(
+                    f"--config replaces what {flag} sets, which is `{key}`. Give it in one of the "
+                    "two ways."
+                )
+        return experiment
 
     def start(self, overrides: list[str] | None) -> None:
         """Refuse a wrong key or a missing file, or else log the first line. Nothing slow runs."""
@@ -115,6 +127,22 @@ class FlagJob:
             if key in flags:
                 flags[section] = flags[key]
         return naming_flags(flags)
+
+
+def _value_at(values: object, key: str) -> object:
+    """Return the value of a dotted key in nested mappings, or None if they lack it."""
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
+
+
+def _holds(applied: object, given: object) -> bool:
+    """Return whether a setting has a flag's value, with any further items beside it."""
+    if isinstance(given, dict) and isinstance(applied, dict):
+        return given.items() <= applied.items()
+    if isinstance(given, list) and isinstance(applied, list):
+        return all(item in applied for item in given)
+    return applied == given
 
 
 @contextlib.contextmanager

@@ -55,6 +55,7 @@ def submit(job: FlagJob, overrides: list[str] | None, slots: int | None) -> None
     from determined_llm.cli.submitting import submit_job
 
     with job.naming_flags():
+        job.experiment(overrides)  # It refuses a `--config` that undoes a flag.
         submit_job(job.values, overrides or [], slots)
 
 
@@ -172,15 +173,15 @@ def chat(
     """Talk to a model. Each line of the terminal, or of a pipe, is a turn."""
     quiet_libraries()
     from determined_llm.cli.conversation import chat
-    from determined_llm.local.run import checked_job, shortcut
+    from determined_llm.local.run import checked_job
 
     job = FlagJob(
         "infer", system=system, max_new_tokens=max_new_tokens, temperature=temperature,
         classify=classify, tool=tool,
     )  # fmt: skip
+    job.values |= {"model": model, "input": "-"}
     with job.naming_flags():
-        values = job.values | {"model": model, "input": "-"}
-        experiment = shortcut(values, overrides or [])
+        experiment = job.experiment(overrides)
         chat(checked_job(experiment, slots=1), against, image or [])
 
 

@@ -7,12 +7,11 @@ section. A "slot" is a GPU, or a share of the CPU, and runs one rank.
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
 
-from determined_llm.config.experiment import WORKER, Experiment, constant_values, experiment_of
+from determined_llm.config.experiment import WORKER, Experiment, constant_values
 from determined_llm.config.job import Job
 from determined_llm.config.resume import LENGTH_KEYS
-from determined_llm.config.search import Searcher, SearchSpace, as_constants
+from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import validate_job
 from determined_llm.local.folder import find_checkpoint, refuse_changed_job, refuse_foreign_folder
 from determined_llm.local.ranks import run_ranks
@@ -134,8 +133,3 @@ def _run_single(
         if job and not status and folder.has_ended(is_single=True) and not folder.has_result():
             raise UserError(f"The job in {folder.root} {NO_RESULT}")
         return status
-
-
-def shortcut(job: dict[str, Any], overrides: list[str]) -> Experiment:
-    """Wrap a job that a command's flags describe as an experiment, with `--config` applied."""
-    return experiment_of({"hyperparameters": as_constants(job)}, Path(job["task"]), overrides)
