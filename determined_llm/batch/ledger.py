@@ -19,7 +19,7 @@ import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,6 +126,7 @@ class Ledger:
         self._parts_folder = f"{name}.parts/rows"
         self._dropped_file = f"{name}.parts/dropped.jsonl"
         self._always_lists_dropped = False
+        self._listed_number: Callable[[int], int] = int
         self._advised_sections: Collection[str] = ()
         self._advice = ""
         # Each part's name contains this hash of the job, so that the parts of two jobs that write
@@ -136,12 +137,14 @@ class Ledger:
         self.where = f"{store.where}/{name}"
         """The result's path or URL, as messages show it."""
 
-    def list_dropped_in(self, name: str) -> None:
+    def list_dropped_in(self, name: str, listed_number: Callable[[int], int]) -> None:
         """Keep the list of dropped rows in the store's file `name`, even if it is empty.
 
-        Call it before `open`.
+        `listed_number` turns a row's index into the number that the list gives it. Call this
+        before `open`.
         """
         self._dropped_file = name
+        self._listed_number = listed_number
         self._always_lists_dropped = True
 
     def advise_if_only(self, sections: Collection[str], advice: str) -> None:
@@ -166,6 +169,8 @@ class Ledger:
             self._refuse_damaged_result(manifest)
             self._store.remove(self._parts_folder)
             return Summary.from_counts(manifest["summary"])
+        if self._always_lists_dropped:
+            self._refuse_foreign_list()
         self._write_manifest()
         return None
 
@@ -308,9 +313,18 @@ class Ledger:
             )
         if "dropped" in manifest and manifest["dropped"] != self._checksum_of(self._dropped_file):
             raise Damage(
-                f"{self._store.where}/{self._dropped_file} is damaged. Move {self.where} away, "
-                "and the same command writes both again."
+                f"{self._store.where}/{self._dropped_file} is damaged. Move it and {self.where} "
+                "away, and the same command writes both again."
             )
+
+    def _refuse_foreign_list(self) -> None:
+        """Raise `UserError` if the list of dropped rows would replace a file of another kind."""
+        with self._store.reading(self._dropped_file) as path:
+            if path.exists() and not _lists_dropped_rows(path):
+                raise UserError(
+                    f"{self._store.where}/{self._dropped_file} exists, and would be lost. Move it "
+                    "away, or name another output."
+                )
 
     def _checksum_of(self, name: str) -> str:
         with self._store.reading(name) as path:
@@ -356,8 +370,15 @@ class Ledger:
         """Write the list of dropped rows, and return its checksum."""
         dropped = (result for result in merge_parts(parts) if not result.outputs)
         with self._store.writing(self._dropped_file) as path:
-            write_rows(path, map(_dropped_line, dropped))
+            write_rows(path, map(self._listed_line, dropped))
             return checksums.hash_file(path)
+
+    def _listed_line(self, result: RowResult) -> dict[str, Any]:
+        line = _dropped_line(result)
+        line["row"] = self._listed_number(result.row)
+        if isinstance(result.like, int):
+            line["like"] = self._listed_number(result.like)
+        return line
 
 
 def begun_version(store: OutputStore, name: str) -> int | None:
@@ -461,6 +482,17 @@ def _to_line(result: RowResult) -> dict[str, Any]:
 def _dropped_line(result: RowResult) -> dict[str, Any]:
     line = {"row": result.row, "reason": result.reason, "like": result.like}
     return line | {"detail": result.detail} if result.detail else line
+
+
+def _lists_dropped_rows(path: Path) -> bool:
+    """Return whether each line of a file has the fields of a `DroppedRow`, and no others."""
+    try:
+        with path.open(encoding="utf-8") as stream:
+            for line in stream:
+                DroppedRow(**json.loads(line))
+    except (ValueError, TypeError, IsADirectoryError):
+        return False
+    return True
 
 
 def _from_line(line: dict[str, Any]) -> RowResult:

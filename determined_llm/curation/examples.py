@@ -7,11 +7,12 @@ import collections
 import difflib
 import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from determined_llm.batch.ledger import DroppedRow, Ledger, Summary
 from determined_llm.batch.writers import to_json
+from determined_llm.curation.rows import CurateInput
 from determined_llm.curation.screening import Screen
 from determined_llm.data.pictures.thumbnails import Thumbnails
 from determined_llm.data.reading.rows import Row
@@ -70,7 +71,7 @@ class _RowShower:
         self._thumbnails = Thumbnails()
         numbers = {each.row for each in dropped}
         numbers |= {each.like for each in dropped if isinstance(each.like, int)}
-        self._rows: dict[int | str, Row] = dict(_rows_at(screen.input.rows(), numbers))
+        self._rows: dict[int | str, Row] = dict(_rows_at(screen.input, numbers))
         places = {each.like for each in dropped if isinstance(each.like, str)}
         for place, fields in screen.excluded.rows_at(places).items() if places else ():
             self._rows[place] = Row(place, fields)
@@ -102,9 +103,15 @@ class _RowShower:
         return shown
 
 
-def _rows_at(rows: Iterable[Row], numbers: Collection[int]) -> Iterable[tuple[int | str, Row]]:
-    needed = itertools.islice(rows, max(numbers, default=-1) + 1)
-    return ((number, row) for number, row in enumerate(needed) if number in numbers)
+def _rows_at(source: CurateInput, numbers: Collection[int]) -> Iterator[tuple[int | str, Row]]:
+    """Yield the rows that have these numbers in the list of dropped rows."""
+    last = max(numbers, default=-1)
+    for index, row in enumerate(source.rows()):
+        number = source.number_in_source(index)
+        if number > last:
+            return
+        if number in numbers:
+            yield number, row
 
 
 def _lines_of(record: Record | None) -> list[str]:

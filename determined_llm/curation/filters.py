@@ -1,11 +1,14 @@
 """Runs the user's functions under `curate.filters`, each of which says whether to keep a row."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from determined_llm.data.pictures import written
 from determined_llm.data.reading.rows import Row
 from determined_llm.data.tokens.digests import files_digest
+from determined_llm.rendering.records import Chat, Pair, Record
 from determined_llm.utils.errors import UserError, first_line
 from determined_llm.utils.own_functions import imported_files, load_function
 
@@ -28,14 +31,14 @@ class RowFilters:
         files = imported_files(Path(each.rpartition(":")[0]) for each in self._references)
         return {"names": self._names, "code (digest)": files_digest(files)}
 
-    def first_to_reject(self, row: Row) -> str | None:
+    def first_to_reject(self, row: Row, record: Record | None) -> str | None:
         """Return the name of the first function that rejects the row, or None if all keep it.
 
         Raise `UserError` if a function fails, or returns anything but True or False.
         """
         for name, function in zip(self._names, self._functions, strict=True):
             try:
-                keeps = function(dict(row.fields))
+                keeps = function(_columns_of(row, record))
             except UserError:
                 raise
             except Exception as error:  # It is the user's code.
@@ -52,3 +55,12 @@ class RowFilters:
             if not keeps:
                 return name
         return None
+
+
+def _columns_of(row: Row, record: Record | None) -> dict[str, Any]:
+    """Return a copy of a row's columns. With pictures, `image_root` says where paths start."""
+    columns = dict(row.fields)
+    chat = record.chosen if isinstance(record, Pair) else record
+    if isinstance(chat, Chat) and chat.pictures:
+        columns[written.ROOT_COLUMN] = written.address_of(".", row.file)
+    return columns

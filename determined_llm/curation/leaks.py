@@ -11,6 +11,7 @@ from determined_llm.curation.other_columns import content_digests
 from determined_llm.data.reading.formats import format_of
 from determined_llm.data.reading.layouts import Layouts, ReadRow
 from determined_llm.data.reading.long_texts import text_pieces
+from determined_llm.data.reading.rows import Row
 from determined_llm.data.reading.sources import OpenSource, open_source
 from determined_llm.data.tokens.digests import source_identity
 from determined_llm.data.tokens.origins import Origin, prompt_keys
@@ -124,6 +125,8 @@ class ExcludedSets:
                     raise
                 continue
             with_prompts = [origin for origin in origins if origin.prompts]
+            if len(with_prompts) < len(origins):
+                _refuse_bad_pictures(opened, layouts)
             if with_prompts:
                 if len(with_prompts) < len(origins):
                     warn_once(
@@ -148,6 +151,23 @@ class ExcludedSets:
         if template and set(own or ()) <= ROLES_BESIDE_A_TEMPLATE:
             ways.append(Layouts(own, for_prompts=True, template=template))
         return [*ways, Layouts(own, for_prompts=True)]
+
+
+def _refuse_bad_pictures(opened: OpenSource, layouts: Layouts) -> None:
+    """Raise `UserError` for a row that is sound but for its picture, as its leaks would stay."""
+    for row in opened.read(layouts.is_header, skip_bad=True):
+        if not isinstance(row, Row):
+            continue
+        try:
+            layouts.read(row, opens=False)
+        except UserError:
+            continue
+        try:
+            layouts.read(row)
+        except Outage:
+            raise
+        except UserError as error:
+            raise UserError(f"The leaks of an excluded row cannot be found. {error}") from None
 
 
 def _unclear_leak(read: ReadRow, place: str, column: str) -> UserError:

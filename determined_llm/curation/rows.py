@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from determined_llm.config.job import Job
 from determined_llm.curation.content import RowContent, content_of
 from determined_llm.curation.other_columns import content_digests, may_be_content
@@ -90,6 +92,20 @@ class CurateInput:
             if row.joins_lines and not self.opened.source.multiline:
                 raise UserError(describe_joined_lines(row.where))
             yield row
+
+    def number_in_source(self, number: int) -> int:
+        """Return a row's index among all the source's rows, also those that `fraction` skips."""
+        if self.opened.source.fraction == 1:
+            return number
+        return int(self._numbers_in_source[number])
+
+    @functools.cached_property
+    def _numbers_in_source(self) -> np.ndarray:
+        if self.holds_prompts:
+            items = self.opened.rows_with_gaps(self._is_header)
+        else:
+            items = self.opened.read(self._is_header, skip_bad=True)
+        return np.fromiter((index for index, item in enumerate(items) if item), np.int64)
 
     def read(self, row: Row, needs_reply: bool = False) -> ReadRow:
         """Return a row with its record. Raise `UserError` if no task could use the row.

@@ -40,7 +40,7 @@ from determined_llm.runtime.trial import Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError
 
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 """Raise it when a row could get another verdict or fingerprint, so that no job mixes the two."""
 _CHARACTERS_IN_BATCH = 2**16  # The arrays of so many stay in the processor's cache.
 _BLOCKS_IN_MESSAGE = 128
@@ -182,7 +182,7 @@ class Screen:
         leaked = self.excluded.find(read)
         if leaked:
             return Objection(reasons.LEAK, like=leaked)
-        rejecting = self._filters.first_to_reject(row)
+        rejecting = self._filters.first_to_reject(row, read.record)
         return Objection(reasons.FILTERED, detail=rejecting) if rejecting else content
 
     def _blocks(self, survey: InputSurvey, wanted: Wanted) -> Batches:

@@ -41,7 +41,7 @@ def run(plan: "Plan", trial: Trial) -> None:
     sampler = RejectionSampler(plan, trial, store, name)
     screen = Screen(sampler.job)
     ledger = sampler.output_ledger(by_chief(trial, screen.identity))
-    ledger.list_dropped_in(dropped_name(name))
+    ledger.list_dropped_in(dropped_name(name), screen.input.number_in_source)
     summary = by_chief(trial, ledger.open)
     if summary is None:
         verdicts = screen.run(trial, store, name)
@@ -66,7 +66,7 @@ def run_without_model(job: Job, trial: Trial) -> None:
     store, name = OutputStore.of_file(trial, job.output, DEFAULT_OUTPUT)
     screen = Screen(job)
     ledger = Ledger(store, name, by_chief(trial, screen.identity))
-    ledger.list_dropped_in(dropped_name(name))
+    ledger.list_dropped_in(dropped_name(name), screen.input.number_in_source)
     summary = by_chief(trial, ledger.open)
     if summary is None:
         verdicts = screen.run(trial, store, name)

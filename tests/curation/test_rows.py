@@ -312,3 +312,51 @@ def test_data_counts_the_copies_that_curate_drops(tmp_path, tokenizer, task):
     (note,) = notes("raw.jsonl")
     assert "9 row(s) are copies" in note and "detllm curate --input" in note
     assert notes("clean.jsonl") == []
+
+
+def test_the_list_of_dropped_rows_replaces_only_another_such_list(tmp_path):
+    rows = [chat("a", "b"), chat("c", "")]
+    own = write_rows(tmp_path / "clean.dropped.jsonl", [chat("mine")])
+    with pytest.raises(UserError, match=r"clean\.dropped\.jsonl exists, and would be lost"):
+        curate(tmp_path, rows)
+    assert read_rows(own) == [chat("mine")]
+    write_rows(own, [{"row": 5, "reason": "copy", "like": 4}])
+    assert curate(tmp_path, rows).reasons == {1: "empty"}
+
+
+def test_dropped_rows_keep_their_numbers_in_the_file_under_a_fraction(tmp_path):
+    rows = [chat(f"Question {number}", "Yes") for number in range(10)]
+    rows[2] = chat("Unanswered", "")
+    rows[8] = rows[4]
+    source = {"path": str(write_rows(tmp_path / "raw.jsonl", rows)), "fraction": 0.5}
+    result = curate(tmp_path, source)
+    assert result.reasons == {2: "empty", 8: "copy"}
+    assert result.likes[8] == 4
+    page = (tmp_path / "clean.report.html").read_text()
+    assert all(f"row {n} ({tmp_path}/raw.jsonl, line {n + 1})" in page for n in (2, 4, 8))
+
+
+def rows_with_pictures(folder, count):
+    folder.mkdir()
+    files = [vision.write_picture(folder, seed) for seed in range(count)]
+    return [{"image": file.name, "prompt": "What is it?", "completion": "A box"} for file in files]
+
+
+def test_a_filter_finds_a_rows_picture_under_image_root(tmp_path):
+    (tmp_path / "filters.py").write_text(
+        "from pathlib import Path\n"
+        "def is_there(row): return Path(row['image_root'], row['image']).is_file()\n"
+    )
+    source = write_rows(tmp_path / "set/rows.jsonl", rows_with_pictures(tmp_path / "set", 2))
+    result = curate(tmp_path, source, filters=f"{tmp_path}/filters.py:is_there")
+    assert [row["image"] for row in result.kept] == ["set/picture0.png", "set/picture1.png"]
+    assert "image_root" not in result.kept[0]
+
+
+@pytest.mark.parametrize("sound", [0, 1])
+def test_an_excluded_row_whose_picture_is_missing_is_refused(tmp_path, sound):
+    rows = rows_with_pictures(tmp_path / "set", 2)
+    source = write_rows(tmp_path / "set/rows.jsonl", rows)
+    test = write_rows(tmp_path / "set/test.jsonl", [*rows[:sound], rows[1] | {"image": "gone.png"}])
+    with pytest.raises(UserError, match=rf"test\.jsonl, line {sound + 1}.*gone\.png"):
+        curate(tmp_path, source, exclude=str(test))

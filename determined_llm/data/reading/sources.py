@@ -86,12 +86,16 @@ class OpenSource:
         An unreadable row is yielded too, with its `problem`. Each line of a text file becomes a
         row with a `prompt`. With `texts=False`, text files give no rows.
         """
-        read_text = _prompt_lines if texts else _no_rows
-        for row in self._sample(lambda: self._items(is_header, read_text)):
+        for row in self.rows_with_gaps(is_header, texts):
             if isinstance(row, Row):
                 if row.joins_lines and not self.source.multiline:
                     raise UserError(describe_joined_lines(row.where))
                 yield row
+
+    def rows_with_gaps(self, is_header: IsHeader, texts: bool = True) -> Iterator[RowOrText | None]:
+        """Yield the rows of `rows`, and None in place of each that `fraction` leaves out."""
+        read_text = _prompt_lines if texts else _no_rows
+        return self._sample(lambda: self._items(is_header, read_text))
 
     def all_rows(self, is_header: IsHeader) -> Iterator[Row]:
         """Yield every row, whatever the source's `fraction`. Plain text files give none."""
