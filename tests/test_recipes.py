@@ -24,7 +24,7 @@ def shrinking(config, tmp_path, model_dir):
         changes["model.name"] = str(model_dir)
     texts = [{"text": f"{row['prompt']} ตะเกียง เสีย"} for row in tiny.rows(60)]
     rows = ROWS.get(TASKS[task].rows, texts if task == "tokenizer" else tiny.rows(20)) * 2
-    if "agent" in job or ("rewards" in job and "input" in job):
+    if "rewards" in job:
         rows = [{"prompt": row["prompt"], "answer": 3} for row in rows]
     if "prompt_template" in job.get("data", {}):
         rows = [
@@ -46,7 +46,7 @@ def shrinking(config, tmp_path, model_dir):
         detllm("tokenizer", "merge", model_dir, tmp_path / "new", "--out", tmp_path / "merged").ok()
         changes["model.tokenizer"] = str(tmp_path / "merged")
     for split, sources in job.get("data", {}).items():
-        if split in ("train", "validation"):
+        if split in ("train", "validation") and sources:
             named = isinstance(sources, dict) and "path" not in sources
             changes[f"data.{split}"] = (
                 {n: {"path": file, "weight": s.get("weight")} for n, s in sources.items()}
