@@ -237,7 +237,7 @@ def test_after_a_pause_only_unfinished_rows_run_and_changes_are_noticed(infer, t
     infer(tiny.write_jsonl(tmp_path / "other.jsonl", tiny.rows(150, seed=1))).refused(
         "input.content"
     )
-    infer(source, "--config", f"model={tiny.save_model(tmp_path / 'other')}").refused("model.files")
+    infer(source, "--model", tiny.save_model(tmp_path / "other")).refused("model.files")
     started.write_text("")
     assert "rows/s" in infer(source, before=functools.partial(slowly, started)).ok().stderr
     assert sorted(map(int, started.read_text().split())) == sorted(set(range(150)) - done)
@@ -268,7 +268,7 @@ def test_only_a_job_of_the_first_release_may_have_an_encoding_on_parquet(infer, 
 
 def test_a_new_commit_on_the_hub_is_another_model(infer, tmp_path, lively):
     with serving(hub := Hub(lively)) as url:
-        flags = ([{"prompt": "lamp"}], "--config", f"model.name={NAME}")
+        flags = ([{"prompt": "lamp"}], "--model", NAME)
         infer = functools.partial(infer, before=functools.partial(use_hub, url, tmp_path / "hub"))
         infer(*flags).ok()
         hub.push({"README.md": b"New"})
