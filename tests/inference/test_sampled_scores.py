@@ -151,8 +151,8 @@ def test_a_job_scores_a_leaderboards_rows(evaluate, tmp_path):  # noqa: F811
 def test_samples_are_those_of_infer_on_any_slot_count(tmp_path, wide_model):
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(5))
     (tmp_path / "own.py").write_text("def even(answer, reference): return len(answer) % 2")
-    flags = ("--model", wide_model, "--config", "generation={n: 3, temperature: 1}")
-    flags += ("--max-new-tokens", 4)
+    flags = ("--model", wide_model, "--config", "generation.n=3")
+    flags += ("--max-new-tokens", 4, "--config", "generation.temperature=1")
     detllm("infer", *flags, "--input", data, "--output", tmp_path / "inferred.jsonl").ok()
     inferred = map(json.loads, (tmp_path / "inferred.jsonl").read_text().split("\n")[:-1])
     texts = [row["completions"] for row in inferred]

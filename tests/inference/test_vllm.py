@@ -61,10 +61,11 @@ def assert_none_is_left(folder):
 @pytest.mark.parametrize("over_all", [False, True])
 def test_its_arguments_and_requests(run, tmp_path, over_all):
     run("run", "lora.r=12", "data.system=Be brief.", "training.max_steps=1").ok()
-    sampling = "generation={temperature: 1, n: 2, logprobs: true, min_p: 0.1, json_schema: %s}"
+    sampling = ("temperature=1", "n=2", "logprobs=true", "min_p=0.1")
     (schema := tmp_path / "schema.json").write_text('{"type": "object"}')
     reply = {"REPLY": "{}<|im_end|>"}
-    overrides = (sampling % schema, f"engine.tensor_parallel={over_all}")
+    overrides = [f"generation.{setting}" for setting in (*sampling, f"json_schema={schema}")]
+    overrides.append(f"engine.tensor_parallel={over_all}")
     start(tmp_path, tmp_path / "run", 12, *overrides, slots=2, env=reply).wait().ok()
     devices = sorted(each["variables"]["CUDA_VISIBLE_DEVICES"] for each in starts(tmp_path))
     first = starts(tmp_path)[0]
