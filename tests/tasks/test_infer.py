@@ -315,8 +315,8 @@ def test_parts_and_the_result_on_s3(infer, tmp_path, lively):
             source,
             "--config",
             storage,
-            "--config",
-            "output=s3://runs/day/out.jsonl",
+            "--output",
+            "s3://runs/day/out.jsonl",
             "--config",
             "engine.batch_size=3",
         )
@@ -324,9 +324,7 @@ def test_parts_and_the_result_on_s3(infer, tmp_path, lively):
         interrupted(infer, tmp_path / "started", 20, flags, signal.SIGTERM).ok()
         assert "Resuming: " in infer(*flags, "--slots", 2).ok().stderr
         infer(*flags, "--stop", "x").refused("a different job")
-        infer(*flags, "--config", "output=s3://absent/day/out.jsonl").refused(
-            "Cannot use s3://absent/day"
-        )
+        infer(*flags, "--output", "s3://absent/day/out.jsonl").refused("Cannot use s3://absent/day")
         keys = [item["Key"] for item in client.list_objects(Bucket="runs")["Contents"]]
         files = [key for key in keys if not key.endswith("/")]  # pyarrow marks an emptied folder.
         assert files == ["day/out.jsonl", "day/out.jsonl.parts/job.json"]

@@ -75,7 +75,10 @@ def test_a_random_model_calls_the_tool_that_is_named(infer, tmp_path):
     ("override", "complaint"),
     [
         ("generation.tool_choice=to.units", "which the row does not offer"),
-        ("generation={tool_choice: required, stop: [a]}", "it would cut the calls"),
+        (
+            "generation={tool_choice: required, stop: [a], max_new_tokens: 150}",
+            "it would cut the calls",
+        ),
     ],
 )
 def test_check_refuses_what_run_does(infer, tmp_path, roomy, override, complaint):
