@@ -86,7 +86,7 @@ def test_only_the_jobs_own_prompt_template_turns_perplexity_off(run, tmp_path, w
         "run", f"model={wide_model}", f"data={{train: {data}, {template}}}", "training.max_steps=1"
     ).ok()
     tuned, answers = tmp_path / "run", ("--metric", "exact_match", "--max-new-tokens", 2)
-    given = ("--data", data, "--config", f"generation={{{template}}}")
+    given = ("--data", data, "--config", "generation.prompt_template=where is {thing}")
     written_out = [
         {"prompt": f"where is {r['thing']}", "completion": r["completion"]} for r in rows
     ]
