@@ -99,10 +99,11 @@ class FlagJob:
         from determined_llm.config.experiment import experiment_of
         from determined_llm.config.search import as_constants
 
-        config = {"hyperparameters": as_constants(copy.deepcopy(self.values))}
+        from_flags = as_constants(self.values)
+        config = {"hyperparameters": copy.deepcopy(from_flags)}
         experiment = experiment_of(config, Path(self.values["task"]), overrides or [])
         for key, flag in self._flags.items():
-            given = _value_at(as_constants(self.values), key)
+            given = _value_at(from_flags, key)
             applied = _value_at(experiment.section("hyperparameters"), key)
             if not _holds(applied, given):
                 raise UserError(

@@ -125,12 +125,13 @@ class ExcludedSets:
                     raise
                 continue
             with_prompts = [origin for origin in origins if origin.prompts]
-            if len(with_prompts) < len(origins):
+            unusable = len(origins) - len(with_prompts)
+            if unusable:
                 _refuse_bad_pictures(opened, layouts)
             if with_prompts:
-                if len(with_prompts) < len(origins):
+                if unusable:
                     warn_once(
-                        f"{len(origins) - len(with_prompts):,} row(s) of {opened.source.path} are "
+                        f"{unusable:,} row(s) of {opened.source.path} are "
                         "empty or cannot be read, so their prompts are not looked for."
                     )
                 self._readings.append((opened, layouts, lines_are_prompts))
