@@ -76,6 +76,13 @@ def held_in_step(cluster, step, *overrides, **sections):
     return experiment, gate
 
 
+def held_after_a_stored_checkpoint(cluster):
+    """Hold step 6 until the master has the checkpoint of step 4, which a thread is uploading."""
+    experiment, gate = held_in_step(cluster, 6)
+    until(lambda: 4 in experiment.checkpoints(), 120, pause=0.5)
+    return experiment, gate
+
+
 def pause(experiment, gate):
     experiment.cluster.det("experiment", "pause", experiment.id)
     time.sleep(1)  # For the signal to reach the task within the held step.
@@ -98,7 +105,7 @@ def test_pause_and_activate(cluster, unbroken):
 def test_killed_task(cluster, unbroken):
     if not cluster.kill_tasks:
         pytest.skip("the tests cannot reach this cluster's containers")
-    experiment, gate = held_in_step(cluster, 6)
+    experiment, gate = held_after_a_stored_checkpoint(cluster)
     cluster.kill_tasks()
     gate.open()
     assert_as_unbroken(experiment.wait(), unbroken)
@@ -108,7 +115,7 @@ def test_killed_task(cluster, unbroken):
 
 @pytest.mark.long
 def test_continue_after_the_experiment_was_killed(cluster, unbroken):
-    experiment, gate = held_in_step(cluster, 6)
+    experiment, gate = held_after_a_stored_checkpoint(cluster)
     cluster.det("experiment", "kill", experiment.id)
     experiment.wait("CANCELED")
     gate.open()

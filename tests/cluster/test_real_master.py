@@ -16,7 +16,12 @@ from peft import AutoPeftModelForCausalLM
 from determined_llm.utils.trees import read_yaml, to_yaml
 from tests.cluster.agent import Agent
 from tests.cluster.client import Experiment, Gate
-from tests.cluster.test_contract import assert_as_unbroken, held_in_step, pause
+from tests.cluster.test_contract import (
+    assert_as_unbroken,
+    held_after_a_stored_checkpoint,
+    held_in_step,
+    pause,
+)
 from tests.support import faults, tiny
 from tests.support.processes import detllm, until
 
@@ -100,7 +105,7 @@ def test_web_ui_shows_the_run(real_cluster, demo, tmp_path):
 
 def test_lost_agent(throwaway_cluster, unbroken):
     cluster = throwaway_cluster
-    experiment, gate = held_in_step(cluster, 6)
+    experiment, gate = held_after_a_stored_checkpoint(cluster)
     (busy,) = (agent for agent in cluster.agents if agent.is_training)
     busy.vanish()
     gate.open()
