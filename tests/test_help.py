@@ -1,3 +1,5 @@
+import typing
+
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -16,6 +18,24 @@ def test_each_command_has_an_example_and_no_python_types(words):
     shown = CliRunner().invoke(app, [*words, "-h"]).output
     assert f"Example: detllm {' '.join(words)} " in shown
     assert "<" not in shown.partition("Options")[2]
+
+
+def test_no_option_leaves_its_name_to_a_metavar_that_spells_it():
+    """typer 0.27 would turn `--model MODEL` into `--MODEL`."""
+    options = [
+        (name, hint.__metadata__[0])
+        for group in app.registered_groups
+        for command in group.typer_instance.registered_commands
+        for name, hint in typing.get_type_hints(command.callback, include_extras=True).items()
+        if hasattr(hint, "__metadata__")
+    ]
+    spelled = [
+        option
+        for name, option in options
+        if isinstance(option, typer.models.OptionInfo) and option.metavar == name.upper()
+    ]
+    # Within `Annotated`, typer keeps an option's first name as its `default`.
+    assert spelled and all(str(option.default).startswith("--") for option in spelled)
 
 
 def test_the_commands_are_grouped_by_job():

@@ -28,7 +28,9 @@ def curate(
     prompt_template: Annotated[
         str | None, option("TEXT", "How training makes a prompt from the columns.")
     ] = None,
-    model: Annotated[str | None, option("MODEL", "A model that writes the replies.")] = None,
+    model: Annotated[
+        str | None, option("MODEL", "A model that writes the replies.", "--model")
+    ] = None,
     max_new_tokens: using.MaxNewTokens = None,
     temperature: using.Temperature = None,
     system: using.System = None,

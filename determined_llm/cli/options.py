@@ -68,7 +68,8 @@ def option(metavar: str, meaning: str, *names: str, **more: Any) -> Any:
     """Declare an option that takes a value, such as `--out DIR`, for use in `Annotated`.
 
     `metavar` stands for the value in the help, and `meaning` is the help's text. Without `names`,
-    the option is named after its parameter.
+    the option is named after its parameter. Name it if `metavar` is that name in capitals, as typer
+    0.27 would then put the option in capitals too.
     """
     return typer.Option(*names, metavar=metavar, help=meaning, show_default=False, **more)
 

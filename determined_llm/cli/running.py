@@ -38,7 +38,7 @@ def init(
     recipe: Annotated[
         str, option("NAME", "Such as classifier, qlora, dpo, grpo or evaluate.")
     ] = "const",
-    model: Annotated[str | None, option("MODEL", "Your own model.")] = None,
+    model: Annotated[str | None, option("MODEL", "Your own model.", "--model")] = None,
     data: Annotated[Path | None, option("FILE", "Your own data.")] = None,
     columns: Columns = None,
 ) -> None:

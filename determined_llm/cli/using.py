@@ -21,7 +21,7 @@ from determined_llm.utils.libraries import quiet_libraries
 app = typer.Typer()
 command = functools.partial(options.command, app, "Use a model")
 
-ModelName = Annotated[str, option("MODEL", MODEL)]
+ModelName = Annotated[str, option("MODEL", MODEL, "--model")]
 Slots = Annotated[int, option("N", "GPUs or CPU processes to use. Default: 1.", min=1)]
 MaxNewTokens = Annotated[int | None, option("N", "The longest answer. Default: 256.")]
 ChoicesFile = Annotated[str | None, option("FILE", "Answer with one of its lines.")]
