@@ -44,6 +44,8 @@ class StepMetrics:
         self._trial = trial
         self._device = device
         self._perplexity = perplexity
+        # Measure it now. After a step, the device may have no memory left for the matrices.
+        self._peak_flops = peak_flops(device)
         self._tokens = tokens
         # This rank's tokens that are not yet in `_tokens`. The count may be a tensor, which stays
         # on the device until a report needs it, to avoid a GPU sync.
@@ -133,7 +135,7 @@ class StepMetrics:
         flops_per_rank = speed * state.total_flos / max(tokens, 1) / self._trial.ranks.size
         return {
             "tokens_per_second": speed,
-            "mfu": flops_per_rank / peak_flops(self._device),
+            "mfu": flops_per_rank / self._peak_flops,
             "peak_memory_gb": max(self._trial.allgather(_peak_bytes(self._device))) / 1e9,
             "progress": min(state.global_step / state.max_steps, 1.0),
         }
@@ -188,7 +190,8 @@ def peak_flops(device: torch.device) -> float:
     dtype = torch.float32 if is_cpu else torch.half
     # Fill the matrix with sines. On zeros a GPU draws less power and runs unrealistically fast,
     # and random numbers would advance the RNG state.
-    matrix = torch.arange(size * size, device=device).sin().view(size, size).to(dtype) / size**0.5
+    matrix = torch.arange(size * size, dtype=torch.float32, device=device).view(size, size)
+    matrix = matrix.sin_().div_(size**0.5).to(dtype)
     times = []
     for _ in range(4):
         started = time.perf_counter()

@@ -191,7 +191,8 @@ def _linear_loss(
 
 def entropy(scores: Tensor) -> Tensor:
     """Return each token's entropy in nats, from log-probabilities `(tokens, vocabulary)`."""
-    return -torch.linalg.vecdot(scores.exp(), scores)
+    # Not `vecdot`, which autocast would round to half precision.
+    return -scores.exp().mul_(scores).sum(-1)
 
 
 def in_chunks(

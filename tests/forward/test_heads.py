@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from determined_llm.forward import cpu_layers, heads, linear_loss
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.heads import LogitChange, OutputLayer, log_probabilities
+from determined_llm.training.methods.distill import _kl_divergence
 from tests.forward.test_gpu_path import on_the_device
 from tests.forward.test_prefixes import flat_model, with_one_prefix
 from tests.support import dispatch
@@ -133,3 +134,11 @@ def test_a_labelled_prefix_goes_through_the_output_layer_once(head):
     values, _ = FlatForward(model, CPU, fused_loss=counting, shares_prefixes=True)(examples, head)
     assert rows == [39 + 4 * 6]
     torch.testing.assert_close(values, FlatForward(model, CPU)(examples, head)[0])
+
+
+def test_entropy_and_divergence_keep_fp32_under_autocast():
+    scores, others = torch.randn(2, 4, 1000).log_softmax(-1)
+    expected = (heads.entropy(scores), _kl_divergence(scores, others))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = (heads.entropy(scores), _kl_divergence(scores, others))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -89,4 +89,5 @@ class Distillation(LanguageModeling):
 
 
 def _kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)
+    # Not `vecdot`, which autocast would round to half precision.
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
