@@ -18,7 +18,8 @@ weights on the actual device.
 - `attention_layers` describes a model's attention layers, for training and for decoding.
 - `expert_kernels` is the grouped product for GPUs on which torch has none.
 - `compiling` compiles the blocks and the loss.
-- `kernels`, `experts` and `cpu_layers` hold faster layers. `probe` holds the probes' helpers.
+- `kernels`, `experts`, `lora_layers` and `cpu_layers` hold faster layers.
+- `probe` holds the probes' helpers.
 """
 
 from collections.abc import Sequence

@@ -178,11 +178,8 @@ def varlen(
         from torch.nn.attention.varlen import varlen_attn
 
         kernel = functools.partial(varlen_attn, scale=settings.scale)
-        if _takes_grouped_heads(varlen_attn):
+        if _asks_about_grouped_heads(varlen_attn):
             kernel = functools.partial(kernel, enable_gqa=True)
-        else:
-            key = _for_each_head(key, query)
-            value = _for_each_head(value, query)
     tokens_first = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     window = (settings.reach.window - 1, 0)  # The keys seen before and after. -1 means all.
     output = kernel(*tokens_first, query_bounds, bounds, most_queries, longest, window_size=window)
@@ -203,8 +200,9 @@ def _attend_even_blocks(batch: list[Tensor], scale: float) -> Tensor:
 
 
 @functools.cache
-def _takes_grouped_heads(function: Callable) -> bool:
-    return "enable_gqa" in inspect.signature(function).parameters  # From torch 2.12.
+def _asks_about_grouped_heads(function: Callable) -> bool:
+    """Say whether `varlen_attn` has `enable_gqa`. Before torch 2.12 it takes them unasked."""
+    return "enable_gqa" in inspect.signature(function).parameters
 
 
 def _block_mask(layout: Layout, reach: Reach, size: int) -> object:

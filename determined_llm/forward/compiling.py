@@ -125,6 +125,19 @@ class CompiledBlocks:
         return output
 
 
+def leave_last_layers_eager(model: PreTrainedModel) -> None:
+    """Exclude the last linear layer of each block from compilation, for activation checkpointing.
+
+    A checkpoint stops recomputing a block once it has all that the backward pass needs, but it
+    cannot stop inside a compiled graph. That layer's result is seldom needed, and its product is a
+    quarter of the block's.
+    """
+    for block in blocks_of(model):
+        layer = getattr(getattr(block, "mlp", None), "down_proj", None)
+        if isinstance(layer, torch.nn.Module):
+            replace_forwards({layer: torch.compiler.disable(layer.forward)})
+
+
 def _replayable(run: Callable, kwargs: dict[str, object]) -> Callable:
     """Bind `kwargs` to `run`, so that a second call sees any mapping in them as the first did.
 

@@ -17,14 +17,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.activations import SiLUActivation
 from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
+from determined_llm.forward.lora_layers import adds_plain_term
 from determined_llm.forward.probe import Unsuitable, failure_reason
 from determined_llm.models import upstream
 from determined_llm.models.forwards import Forwards, replace_forwards, replacing_forwards
-from determined_llm.models.traits import is_llama_mlp
+from determined_llm.models.traits import is_silu_mlp
 
 _MAX_LOGIT_CHANGE = 1e-3
 # Use oneDNN only if both dimensions of a weight are at least this large. Otherwise the overhead of
@@ -238,19 +238,11 @@ def _plain_forward(layer: Any, hidden: Tensor, gate: Tensor | None = None) -> Te
 
 
 def _lora_forward(layer: Any, hidden: Tensor, gate: Tensor | None = None) -> Tensor:
-    (name,) = layer.active_adapters
-    if not _is_cpu_fp32(hidden) or not _is_plain_lora(layer, name):
+    if not _is_cpu_fp32(hidden) or not adds_plain_term(layer):
         return _class_forward(layer, hidden, gate)
+    (name,) = layer.active_adapters
     lora = _LoraTerm(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
     return _run_linear(layer.base_layer, hidden, gate, lora)
-
-
-def _is_plain_lora(layer: Any, name: str) -> bool:
-    """Say whether the adapter `name` now adds exactly `scale * up @ down` to peft's layer."""
-    if layer.disable_adapters or layer.merged or layer.lora_variant or name not in layer.lora_A:
-        return False
-    has_dropout = layer.training and getattr(layer.lora_dropout[name], "p", 0) > 0
-    return layer.lora_B[name].bias is None and not has_dropout
 
 
 def _gated_forward(mlp: Any, hidden: Tensor) -> Tensor:
@@ -272,7 +264,6 @@ def _quick_forwards(model: PreTrainedModel) -> Forwards:
         elif type(layer) in _PLAIN_LINEAR_TYPES and _suits_onednn(layer.weight):
             quick[layer] = _plain_forward
     for mlp in model.modules():
-        has_silu = isinstance(getattr(mlp, "act_fn", None), torch.nn.SiLU | SiLUActivation)
-        if has_silu and is_llama_mlp(mlp) and mlp.down_proj in quick:
+        if is_silu_mlp(mlp) and mlp.down_proj in quick:
             quick[mlp] = _gated_forward
     return {module: types.MethodType(function, module) for module, function in quick.items()}

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from determined_llm.config.tasks import TaskSpec
@@ -94,6 +95,12 @@ def is_llama_mlp(module: torch.nn.Module) -> bool:
         "down_proj": lambda hidden: hidden.flip(-1),
     }
     return _computes_like(module, LlamaMLP, parts)
+
+
+def is_silu_mlp(module: torch.nn.Module) -> bool:
+    """Say whether a module is Llama's MLP, with SiLU as its activation."""
+    has_silu = isinstance(getattr(module, "act_fn", None), torch.nn.SiLU | SiLUActivation)
+    return has_silu and is_llama_mlp(module)
 
 
 def is_llama_norm(module: torch.nn.Module) -> bool:

@@ -16,11 +16,23 @@ from transformers import Trainer, TrainingArguments
 
 from determined_llm.forward import Forward
 from determined_llm.forward.attention import choose_kernels
-from determined_llm.forward.compiling import CompiledBlocks, Compiler, fuse_loss, warm_up
+from determined_llm.forward.compiling import (
+    CompiledBlocks,
+    Compiler,
+    fuse_loss,
+    leave_last_layers_eager,
+    warm_up,
+)
 from determined_llm.forward.experts import grouped_forwards
 from determined_llm.forward.flat import FlatForward
 from determined_llm.forward.flat_proof import make_flat, share_prefixes
-from determined_llm.forward.kernels import install_if_proved, multiply_in_fp8, tiled_feed_forwards
+from determined_llm.forward.kernels import (
+    blocks_of,
+    install_if_proved,
+    multiply_in_fp8,
+    tiled_feed_forwards,
+)
+from determined_llm.forward.lora_layers import lora_forwards
 from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.picture_proof import prove_pictures
 from determined_llm.forward.sequence import SequenceGroup
@@ -83,6 +95,7 @@ def choose_runner(
     if job.fp8:  # Convert to fp8 after the flat pass's proof, whose tolerance fp8 would exceed.
         trial.note_choice("fp8_layers", multiply_in_fp8(model))
     with plan.autocast():
+        _speed_up_lora(plan, trial.note_choice, forward)
         _compile(plan, trial.note_choice, forward, max_length)
 
     def note_smaller_batches(tokens: int) -> None:
@@ -232,6 +245,17 @@ def _precision_for_proof(plan: Plan, model: torch.nn.Module) -> AbstractContextM
     return plan.autocast() if is_mixed else contextlib.nullcontext()
 
 
+def _speed_up_lora(plan: Plan, note: NoteChoice, forward: Forward) -> None:
+    """Install the GPU's LoRA layers, if the model has whole weights and they pass their proof."""
+    if not plan.fuses_by_default or plan.dims.splits_weights:
+        return
+    forwards = lora_forwards(blocks_of(forward.model))
+    if forwards and isinstance(forward, FlatForward):
+        unsplit = dataclasses.replace(forward, group=None)  # Without sequence parallelism.
+        reason = install_if_proved(unsplit, forwards, with_gradients=True)
+        note("fast_layers", 0 if reason else len(forwards), reason)
+
+
 def _compile(plan: Plan, note: NoteChoice, forward: Forward, max_length: int) -> None:
     """Compile the model's blocks, if the job asks for that or it is the default on this hardware.
 
@@ -253,6 +277,8 @@ def _compile(plan: Plan, note: NoteChoice, forward: Forward, max_length: int) ->
             calls_in_proof = compiler.calls
             observers["fused_loss"] = lambda: compiler.calls > calls_in_proof
 
+    if plan.recomputes_activations and not plan.job.fp8:  # fp8 is slow unless it is compiled.
+        leave_last_layers_eager(forward.model)
     blocks = CompiledBlocks(forward.model, Compiler(plan.compile_options or {}))
     reason = _install_blocks(plan, forward, blocks, max_length)
     if reason and is_asked:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.machinery
+import inspect
 import sys
 import types
 from unittest import mock
@@ -107,9 +108,12 @@ def test_a_compilers_failure_is_noted_by_its_cause():
     assert reason == "it failed: no working C++ compiler"
 
 
-def test_varlen_without_grouped_heads_as_in_torch_2_11(kernels_on_cpu, monkeypatch):
+def test_varlen_takes_grouped_heads_unasked_in_torch_2_11(kernels_on_cpu, monkeypatch):
+    asks = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+    grouped = {"enable_gqa": True} if asks else {}
+
     def older(*arguments, scale, window_size, own=varlen.varlen_attn):
-        return own(*arguments, scale=scale, window_size=window_size)
+        return own(*arguments, scale=scale, window_size=window_size, **grouped)
 
     monkeypatch.setattr(varlen, "varlen_attn", older)
     assert with_kernels("llama")[1:] == (["varlen"], None)

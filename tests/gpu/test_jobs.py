@@ -7,12 +7,14 @@ import json
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from determined_llm.config.tasks import TRAINING_TASKS
 from determined_llm.training.trainer import StepTrainer
-from tests.support import families, faults, scripts, tiny
+from tests.support import agents, families, faults, scripts, tiny, vision
 from tests.support.processes import Process, detllm
 from tests.tasks.test_infer import read
+from tests.training import test_pictures
 from tests.training.test_methods import job_for
 
 pytestmark = pytest.mark.gpu
@@ -55,6 +57,13 @@ def follows_the_cpu(run, tmp_path):
 @pytest.mark.parametrize("task", [task for task in TRAINING_TASKS if task != "grpo"])
 def test_each_method(follows_the_cpu, tmp_path, wide_model, task):
     job = job_for(task, tmp_path, wide_model) + [LORA] * (task in ("dpo", "reward"))
+    if task == "reward":  # A new head would get other random values in bf16 than in fp32.
+        scorer = AutoModelForSequenceClassification.from_pretrained(
+            wide_model, num_labels=1, use_kernels=False
+        )
+        scorer.save_pretrained(tmp_path / "scorer")
+        tiny.tokenizer().save_pretrained(tmp_path / "scorer")
+        job.append(f"model={tmp_path / 'scorer'}")
     fused_loss = None if task in ("reward", "distill") else True
     follows_the_cpu(
         job, precision="bf16", attention="varlen", compiled_blocks=2, fused_loss=fused_loss
@@ -94,7 +103,7 @@ OPTIONS = {
         "bitsandbytes",
         [LORA, "model.quantization=nf4"],
         [RECOMPUTING],
-        {"compiled_blocks": 2},
+        {"compiled_blocks": 2, "fast_layers": 14},
     ),
     "int8": ("bitsandbytes", [LORA, "model.quantization=int8"], [], {}),
     "fp8": ("torchao", [], ["fp8=true"], {"fp8_layers": 14, "compiled_blocks": 2}),
@@ -176,7 +185,7 @@ def test_grpo_learns(run, tmp_path, wide_model, weights):
     )
     print(paths, rewards)
     assert paths["shared_prompts"] and not paths["fallbacks"]
-    assert not ON_GPU or paths["decoding_graphs"]
+    assert not ON_GPU or (paths["decoding_attention"], paths["decoding_graphs"]) == ("triton", True)
     assert weights != "lora" or paths["rollout_copies"] >= 2 * 7
     assert rewards[-1][1] > rewards[0][1]
 
@@ -206,6 +215,41 @@ def test_a_tuned_model_is_scored_exported_and_asked(run, tmp_path, wide_model):
     (schema := tmp_path / "schema.json").write_text('{"enum": ["late", "broken"]}')
     for row in infer("json", "--json-schema", schema):
         assert json.loads(row["completion"]) in ("late", "broken")
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_pictures_are_learned_and_answered(follows_the_cpu, tmp_path, name):
+    require("torchvision")
+    job = [*test_pictures.job_for(tmp_path, name), LORA]
+    vision.save(tmp_path / "base", name, initializer_range=0.05)  # So that bf16 rounds less.
+    follows_the_cpu(job, picture_features="cached", compiled_blocks=2)
+
+    def first_answers(device, env=None):
+        output = tmp_path / f"{device}.jsonl"
+        files = ("--input", tmp_path / "rows.jsonl", "--output", output)
+        settings = ("--max-new-tokens", 3, "--config", "generation.logprobs=true")
+        log = detllm("infer", "--model", tmp_path / "gpu", *files, *settings, env=env).ok()
+        assert "Falling back" not in log.stderr
+        return read(output)
+
+    pairs = zip(
+        first_answers("here"), first_answers("cpu", {"CUDA_VISIBLE_DEVICES": ""}), strict=True
+    )
+    alike = [(ours, own) for ours, own in pairs if ours["completion"] == own["completion"]]
+    assert len(alike) >= 6  # Of 11. In bf16, a near tie may fall the other way.
+    for ours, own in alike:
+        assert ours["logprob"] == pytest.approx(own["logprob"], abs=0.1)
+
+
+def test_grpo_with_tools_goes_on_from_earlier_turns(run, tmp_path):
+    job = agents.job(tmp_path, agents.save_model(tmp_path / "agent"))
+    job = [f"{key}={json.dumps(value)}" for key, value in job.items()]
+    for fault in (faults.pause_at(3), None):
+        run("run", *job, QUICKLY, fault=fault).ok()
+    paths = tiny.paths(tmp_path / "run")
+    assert paths["earlier_turns"] == "cached" and not paths["fallbacks"]
+    assert tiny.resumes(tmp_path / "run") == [3]
+    assert max(turns for _, turns in tiny.curve(tmp_path / "run", name="turns")) > 1
 
 
 def test_a_search_starts_its_trials_afresh(run, tmp_path, wide_model):

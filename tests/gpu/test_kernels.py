@@ -18,8 +18,9 @@ from determined_llm.forward.padded import PaddedForward
 from determined_llm.forward.probe import gap
 from determined_llm.inference.engines import answer_all
 from determined_llm.inference.requests import Request
+from tests.forward import test_lora_layers
 from tests.inference.schedulers import scheduler
-from tests.support import families
+from tests.support import decoding_kernels, families
 from tests.support.passes import random_examples
 
 pytestmark = pytest.mark.gpu
@@ -68,6 +69,7 @@ def test_decoding_with_graphs_gives_the_plain_probabilities(tokenizer, name):
     engine = scheduler(copy.deepcopy(reference).bfloat16(), tokenizer, 5)
     assert engine.optimizations["decoding"] == ("paged", None)
     assert not ON_GPU or engine.optimizations["decoding_graphs"] == (True, None)
+    assert not ON_GPU or engine.optimizations["decoding_attention"] == ("triton", None)
     settings = Generation(max_new_tokens=20, temperature=1, top_p=0.9, logprobs=True)
     requests = (Request(n, list(range(5, 9 + 7 * n)), settings) for n in range(12))
     for answer in answer_all(engine, list(requests)):
@@ -110,3 +112,18 @@ def test_our_grouped_product_equals_torchs(dtype):
         output = function(rows, weights.mT, offs=ends)
         results.append([output, *torch.autograd.grad(output, (rows, weights), output.sign())])
     assert all(gap(ours, own) < 0.01 for ours, own in zip(*results, strict=True))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a CPU runs them only in Triton's interpreter")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_kernels_of_decoding_equal_plain_torch(dtype):
+    decoding_kernels.check_attention(DEVICE, dtype, rows=(3, 600), longest=3000)
+    decoding_kernels.check_small_layers(DEVICE, dtype)
+
+
+@pytest.mark.parametrize("kind", [None, "nf4"])
+def test_our_lora_layers_round_like_pefts(tmp_path, kind):
+    if kind:
+        pytest.importorskip("bitsandbytes")
+    model = test_lora_layers.adapted(tmp_path, kind, DEVICE.type)
+    test_lora_layers.assert_as_near_to_fp32_as_pefts(model)

@@ -11,7 +11,8 @@ kinds of row.
 - `kv_cache` stores keys and values, and `passes` attends over them. `cpu` and `cuda` subclass both
   for their kind of device. `recurrent` stores the state of recurrent and convolution layers.
 - `pictures` shows the model the pictures of the rows that prefill.
-- `graphs` replays passes on a GPU, and `norms` fuses RMS norms.
+- `graphs` replays passes on a GPU. `triton_kernels` holds our own kernels for one, and
+  `fused_layers` puts fused kernels in place of a model's small layers.
 - `holds` keeps finished replies in the cache for later turns.
 - `results` gives each row what a pass found: `sampling` chooses tokens from logits, and `choices`
   scores a fixed list of answers instead.

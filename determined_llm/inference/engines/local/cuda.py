@@ -16,6 +16,7 @@ lengths. `graphs.py` can therefore capture it and replay it.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from torch.nn.attention import sdpa_kernel
 from determined_llm.forward.attention_kernels import SDPA_BACKENDS
 from determined_llm.forward.attention_layers import AttentionSettings, Reach
 from determined_llm.inference.engines.local import upstream
+from determined_llm.inference.engines.local.fused_layers import triton_kernels
 from determined_llm.inference.engines.local.kv_cache import (
     BLOCK,
     CACHE_SLOTS,
@@ -102,7 +104,7 @@ class SpanPass(Pass):
     A layer stores its new keys and values in the cache, and then attends in one of two ways. If it
     can use flash attention, one kernel call serves all rows and reads the cache in place. Otherwise
     the layer gathers a padded copy of the decoding rows' keys and values, and attends for each
-    prefilling row separately.
+    prefilling row separately. `TritonPass` takes the decoding rows out of both ways.
 
     Args:
         cache: The `SpanCache` in which all the rows already have their blocks.
@@ -127,6 +129,8 @@ class SpanPass(Pass):
         # A row that scores a fixed list of answers ends in a tree (trie) of their tokens. Its
         # branches must not attend to each other, which takes a custom mask.
         self._has_trees = any(row.tree for row in prefilling)
+        self._flash_table = table
+        """The decode table of the rows that a flash call serves."""
         self._gathers: dict[Reach, tuple[Tensor, Tensor]] = {}
         self.gathering_layers = 0
         """How many layers of this pass have so far used the fallback instead of flash attention."""
@@ -161,6 +165,12 @@ class SpanPass(Pass):
             unpadded = [pools[0], pools[1][..., :value_width]]
             with sdpa_kernel(SDPA_BACKENDS):
                 return super()._attend(query, new, unpadded, settings)
+        return self._attend_by_flash(query, pools, settings, value_width)
+
+    def _attend_by_flash(
+        self, query: Tensor, pools: list[Tensor], settings: AttentionSettings, value_width: int
+    ) -> Tensor:
+        """Attend in one call, for the rows of `_flash_table` and then the prefilling rows."""
         keys, values = (pool.flatten(0, 1) for pool in pools)
         output, log_totals = upstream.flash_attention(
             query.contiguous(), keys, values, self._extents, settings.scale, settings.reach.window
@@ -176,21 +186,22 @@ class SpanPass(Pass):
     @functools.cached_property
     def _extents(self) -> upstream.Extents:
         """Return where each row's queries lie in the pass, and its keys in a flattened pool."""
-        positions = self._table[POSITIONS]
-        cache_slots = self._table[CACHE_SLOTS]
+        positions = self._flash_table[POSITIONS]
+        cache_slots = self._flash_table[CACHE_SLOTS]
+        left_out = self.num_decoding - len(positions)
         # Build a (3, rows) tensor: the index of each row's first query, the cache slot of its first
         # key, and its number of keys. A row's slots are contiguous, so the slot of its first key is
         # the slot of its newest token minus that token's position.
-        first_queries = torch.arange(self.num_decoding, device=self._device)
+        first_queries = torch.arange(len(positions), device=self._device)
         columns = torch.stack([first_queries, cache_slots - positions, positions + 1])
         if self.prompts:
             prefill_columns = [
-                (span.start, row.blocks[0] * BLOCK, len(row.tokens))
+                (span.start - left_out, row.blocks[0] * BLOCK, len(row.tokens))
                 for row, span in self.prompts.items()
             ]
             columns = torch.cat([columns, upload(np.array(prefill_columns).T, self._device)], 1)
         # Append a column with the total number of queries, which ends the last row's range.
-        padded = F.pad(columns, (0, 1), value=self.input_ids.shape[1])
+        padded = F.pad(columns, (0, 1), value=self.input_ids.shape[1] - left_out)
         query_starts, key_starts, key_counts = padded.int()
         max_queries = max((span.stop - span.start for span in self.prompts.values()), default=1)
         return upstream.Extents(
@@ -224,3 +235,39 @@ class SpanPass(Pass):
             # there would get through the mask.
             self._gathers[reach] = (cache_slots - ages * visible, visible[:, None, None])
         return self._gathers[reach]
+
+
+class TritonPass(SpanPass):
+    """A `SpanPass` that stores, and attends for the decoding rows, with our own Triton kernels.
+
+    That attention reads the cache in place for any layer, and needs no bound on the rows' lengths.
+    Flash attention would fill a whole tile of queries for each row's one token.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._flash_table = self._table[:, :0]
+
+    def _write(self, key: Tensor, value: Tensor, pools: list[Tensor]) -> None:
+        triton_kernels().store(key, value, pools, self._new_slots)
+
+    def _attend_by_flash(
+        self, query: Tensor, pools: list[Tensor], settings: AttentionSettings, value_width: int
+    ) -> Tensor:
+        outputs = []
+        if self.num_decoding:
+            unpadded = [pools[0], pools[1][..., :value_width]]
+            outputs.append(self._attend_decoding(query[: self.num_decoding], unpadded, settings))
+        if self.prompts:
+            prompt_query = query[self.num_decoding :]
+            outputs.append(super()._attend_by_flash(prompt_query, pools, settings, value_width))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _attend_decoding(
+        self, query: Tensor, pools: list[Tensor], settings: AttentionSettings
+    ) -> Tensor:
+        kernels = triton_kernels()
+        keys, values = (pool.flatten(0, 1) for pool in pools)
+        scoring = kernels.Scoring(settings.scale, *settings.reach, settings.cap, settings.sinks)
+        newest = (self._table[POSITIONS], self._table[CACHE_SLOTS])
+        return kernels.attend_newest(query.to(keys.dtype), keys, values, *newest, scoring)

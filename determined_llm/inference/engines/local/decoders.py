@@ -32,9 +32,9 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
 from determined_llm.forward.attention_layers import AttentionSettings, Reach, correct_temperature
-from determined_llm.inference.engines.local import pictures
+from determined_llm.inference.engines.local import fused_layers, pictures
 from determined_llm.inference.engines.local.cpu import BlockCache, BlockPass
-from determined_llm.inference.engines.local.cuda import SpanCache, SpanPass
+from determined_llm.inference.engines.local.cuda import SpanCache, SpanPass, TritonPass
 from determined_llm.inference.engines.local.graphs import Graphs, power_of_two
 from determined_llm.inference.engines.local.kv_cache import (
     STATE_SLOTS,
@@ -44,7 +44,6 @@ from determined_llm.inference.engines.local.kv_cache import (
     table_of,
     upload,
 )
-from determined_llm.inference.engines.local.norms import fused_norms
 from determined_llm.inference.engines.local.passes import Pass, PictureRuns
 from determined_llm.inference.engines.local.recurrent import RecurrentStates
 from determined_llm.inference.engines.local.upstream import without_stream_forks
@@ -129,9 +128,11 @@ class Speedups:
     """The techniques for accelerators that a `PagedDecoder` uses. On a CPU, it uses none."""
 
     spans: bool = False
-    """Whether to use a `SpanCache`. `flash` and `graphs` require this."""
+    """Whether to use a `SpanCache`. The others require this."""
     flash: bool = False
     """Whether to use flash attention in the layers that support it."""
+    triton: bool = False
+    """Whether to use our Triton kernels, for the decoding rows' attention and for small layers."""
     graphs: bool = False
     """Whether decode-only passes are replayed as CUDA graphs."""
 
@@ -157,7 +158,11 @@ class PagedDecoder:
         """The attention modules in which a picture's token also sees the picture's later tokens."""
         # On a CPU the gain is small, so half precision keeps the rounding of the model's own norm.
         fuses_norms = speedups.spans or model.dtype == torch.float32
-        self._norms = fused_norms(self._causal_lm) if fuses_norms else {}
+        self._forwards = dict(fused_layers.fused_norms(self._causal_lm)) if fuses_norms else {}
+        self._rotary_homes = []
+        if speedups.triton:
+            self._forwards |= fused_layers.fused_feed_forwards(self._causal_lm)
+            self._rotary_homes = fused_layers.rotary_homes(self._causal_lm, reaches)
         self.reset()
 
     def reset(self) -> None:
@@ -301,7 +306,8 @@ class PagedDecoder:
             with without_stream_forks(self._model):
                 return self._step([], [], longest, padded_table)
 
-        return self._current_graphs().run(step, table, longest)
+        # Our own attention does not read the bound, so one graph serves rows of any length.
+        return self._current_graphs().run(step, table, 0 if self.speedups.triton else longest)
 
     def _current_graphs(self) -> Graphs:
         """Return the captured graphs. Discard them first if a cache tensor must be reallocated."""
@@ -321,7 +327,8 @@ class PagedDecoder:
         """Call the model once. This is what a CUDA graph captures."""
         current: Pass
         if self.speedups.spans:
-            current = SpanPass(self.cache, table, prefilling, longest, flash=self.speedups.flash)
+            kind = TritonPass if self.speedups.triton else SpanPass
+            current = kind(self.cache, table, prefilling, longest, flash=self.speedups.flash)
         else:
             current = BlockPass(self.cache, table, prefilling, decoding)
         with self._attending(current), self.states.serving(current, table[STATE_SLOTS], prefilling):
@@ -355,7 +362,8 @@ class PagedDecoder:
         try:
             with (
                 upstream.attention_named(self._causal_lm, _ATTENTION_NAME),
-                replacing_forwards(self._norms),
+                replacing_forwards(self._forwards),
+                fused_layers.fusing_rotary(self._rotary_homes),
             ):
                 yield
         finally:

@@ -7,6 +7,7 @@ rows) that describes the newest token of each row, or sequence (see `kv_cache.ta
 import collections
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -114,7 +115,8 @@ def _warming_up(stream: torch.cuda.Stream) -> Iterator[None]:
     """
     mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.cuda.stream(stream):
             yield

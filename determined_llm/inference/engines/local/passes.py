@@ -12,6 +12,7 @@ details.
 """
 
 import abc
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -81,7 +82,7 @@ class Pass(abc.ABC):
             self.logits_to_keep = upload(self._tokens_with_logits(prefilling), self._device)
         self.input_ids = inputs[TOKENS][None]
         self.position_ids = inputs[ROTARY_POSITIONS][None]
-        self._new_address = cache.address(inputs[CACHE_SLOTS])
+        self._new_slots = inputs[CACHE_SLOTS]
 
         borrowers = [row for row in prefilling if row.cached]
         self._copy_from = self._address([row.sources(row.cached) for row in borrowers])
@@ -155,11 +156,19 @@ class Pass(abc.ABC):
         The copy comes second, because the row that is copied from may prefill in this same pass.
         """
         pools = self._cache.pools(next(self._layer_numbers), key, value)
-        for pool, new in zip(pools, (key, value), strict=True):
-            pool[self._new_address] = new.to(pool.dtype)
-            if self._copy_to:
+        self._write(key, value, pools)
+        if self._copy_to:
+            for pool in pools:
                 pool[self._copy_to] = pool[self._copy_from]
         return pools
+
+    def _write(self, key: Tensor, value: Tensor, pools: list[Tensor]) -> None:
+        for pool, new in zip(pools, (key, value), strict=True):
+            pool[self._new_address] = new.to(pool.dtype)
+
+    @functools.cached_property
+    def _new_address(self) -> Address:
+        return self._cache.address(self._new_slots)
 
     def _attend(
         self, query: Tensor, new: list[Tensor], pools: list[Tensor], settings: AttentionSettings

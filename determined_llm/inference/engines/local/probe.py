@@ -18,6 +18,7 @@ from determined_llm.inference.engines import Optimization
 from determined_llm.inference.engines.local.choices import Tree
 from determined_llm.inference.engines.local.cuda import SpanPass
 from determined_llm.inference.engines.local.decoders import PagedDecoder, Speedups
+from determined_llm.inference.engines.local.fused_layers import triton_kernels
 from determined_llm.inference.engines.local.kv_cache import Context
 from determined_llm.models import upstream
 from determined_llm.models.loading import causal_lm_of
@@ -49,8 +50,8 @@ def device_kind(model: PreTrainedModel) -> str:
 def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> Proved:
     """Return the fastest paged decoder that passes the test, for rows up to `max_length` tokens.
 
-    On CUDA, this tries flash attention, falls back to attention without it, and then tries CUDA
-    graphs. The result's `optimizations` give the reason for each fallback.
+    On CUDA, this tries flash attention, and falls back to attention without it. It then tries our
+    Triton kernels, and CUDA graphs. The result's `optimizations` give the reason for each fallback.
 
     `in_step` means that the model's weights are sharded over the ranks. All ranks must then call
     this function, and all get the same verdict.
@@ -85,9 +86,18 @@ def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> P
     block_bytes = decoder.cache.block_bytes()
     row_bytes = decoder.states.row_bytes()
     if is_cuda:
-        why_no_flash = why_no_flash or _why_layers_gather(decoder)
-        attention = "gathered" if why_no_flash else "flash"
-        optimizations["decoding_attention"] = Optimization(attention, why_no_flash)
+        # Try Triton alone first, since an error in the middle of a sharded model's pass is fatal.
+        why_no_triton = failure_reason(model, lambda: _launch_a_kernel(model.device), in_step)
+        if not why_no_triton:
+            fused, why_no_triton = attempt(dataclasses.replace(decoder.speedups, triton=True))
+        if why_no_triton:
+            why_no_flash = why_no_flash or _why_layers_gather(decoder)
+            attention = "gathered" if why_no_flash else "flash"
+            reasons = "; ".join(filter(None, (why_no_triton, why_no_flash)))
+            optimizations["decoding_attention"] = Optimization(attention, reasons)
+        else:
+            decoder = fused
+            optimizations["decoding_attention"] = Optimization("triton", None)
         why_no_graphs: str | None = "the ranks exchange values in each layer"
         if not in_step:
             replaying, why_no_graphs = attempt(dataclasses.replace(decoder.speedups, graphs=True))
@@ -96,6 +106,12 @@ def fastest_decoder(model: PreTrainedModel, max_length: int, in_step: bool) -> P
         optimizations["decoding_graphs"] = Optimization(not why_no_graphs, why_no_graphs)
     decoder.reset()
     return Proved(decoder, optimizations, block_bytes, row_bytes)
+
+
+def _launch_a_kernel(device: torch.device) -> None:
+    """Raise if Triton cannot run here, as when there is no C compiler."""
+    values = torch.ones(1, 1, device=device)
+    triton_kernels().silu_gated(values, values)
 
 
 def _why_layers_gather(decoder: PagedDecoder) -> str | None:

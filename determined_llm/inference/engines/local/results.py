@@ -30,7 +30,8 @@ def sample_tokens(
     request = rows[0].owner.request
     entropies = logits.new_zeros(len(rows))
     if request.wants_entropy:  # Such requests come together, with one temperature.
-        entropies = entropy((logits / request.settings.temperature).log_softmax(1))
+        temperature = request.settings.temperature
+        entropies = entropy((logits if temperature == 1 else logits / temperature).log_softmax(1))
     is_finite = logits.amax(1).isfinite()  # Only the maximum: -inf may ban a token.
     tokens, logprobs = sampling.choose(logits, [row.draw() for row in rows])
     tokens = torch.where(is_finite, tokens, _NO_TOKEN)

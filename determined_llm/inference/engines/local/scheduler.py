@@ -348,7 +348,10 @@ class Scheduler:
         """Run one pass. Return False if it ran out of memory, in which case no row has advanced."""
         rows = [*self._decoding, *prefilling]
         decoder = self._decoder_for(rows[0])
-        ahead = decoder if isinstance(decoder, PagedDecoder) and decoder.speedups.graphs else None
+        # While the batch fills, the decoding rows ride along with the next prompts. A pass of their
+        # own would capture a graph for each size that the batch and the cache pass through.
+        replays = isinstance(decoder, PagedDecoder) and decoder.speedups.graphs
+        ahead = self._paged if replays and not self._is_filling else None
         self._read_pictures_ahead(prefilling)
         try:
             logits = decoder.logits(self._decoding, prefilling)
