@@ -42,7 +42,7 @@ from determined_llm.training.steps import Group, Step
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 STEPS, WARM_UP, CHATS_IN_A_STEP = 10, 3, 32
-GRPO_STEPS = 4
+GRPO_STEPS = 3
 Figures = Iterator[dict[str, Any]]
 
 
@@ -210,9 +210,8 @@ def generation(folder: Path, tiny: bool) -> Figures:
             total += output[:, batch["input_ids"].shape[1] :].cpu().numel()
         return total
 
-    peers = {
-        f"generate, sorted, {n} at a time": functools.partial(theirs, n) for n in (128, 256, 512)
-    }
+    # On an H100, 128 at a time reach less than two thirds of these speeds.
+    peers = {f"generate, sorted, {n} at a time": functools.partial(theirs, n) for n in (256, 512)}
     speeds = []
     for who, answer in ({"detllm": ours} | peers).items():
         answer(prompts[:8])

@@ -160,7 +160,7 @@ def varlen(
     has_even_blocks = longest * pieces == query.shape[2] and longest % _CUDNN_MULTIPLE == 0
     if has_even_blocks and not settings.reach.window and not settings.dropout:
         batch = _as_batch(pieces, query, key, value)
-        return _attend_even_blocks(batch, settings.scale)[..., :value_width]
+        return _first_columns(_attend_even_blocks(batch, settings.scale), value_width)
 
     if importlib.util.find_spec("flash_attn"):
         from flash_attn import flash_attn_varlen_func
@@ -180,10 +180,16 @@ def varlen(
         kernel = functools.partial(varlen_attn, scale=settings.scale)
         if _asks_about_grouped_heads(varlen_attn):
             kernel = functools.partial(kernel, enable_gqa=True)
-    tokens_first = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
+    # Squeeze, since the gradient of `tensor[0]` would be copied into new zeros.
+    tokens_first = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
     window = (settings.reach.window - 1, 0)  # The keys seen before and after. -1 means all.
     output = kernel(*tokens_first, query_bounds, bounds, most_queries, longest, window_size=window)
-    return output[None, ..., :value_width]
+    return _first_columns(output[None], value_width)
+
+
+def _first_columns(output: Tensor, width: int) -> Tensor:
+    """Drop the columns that padded the values. Even a whole slice would copy the gradient."""
+    return output if output.shape[-1] == width else output[..., :width]
 
 
 def _attend_even_blocks(batch: list[Tensor], scale: float) -> Tensor:

@@ -125,6 +125,26 @@ class CompiledBlocks:
         return output
 
 
+def rotate_in_autocasts_dtype(model: PreTrainedModel) -> None:
+    """Make a model with fp32 weights take the rotary embedding that it takes in half precision.
+
+    Most families return it in the dtype of the hidden states. In fp32 it turns the query and the
+    key into fp32, which attention must then cast back outside the compiled code.
+    """
+
+    def cast_hidden_states(_: object, inputs: tuple[torch.Tensor, ...]) -> tuple | None:
+        if not inputs or inputs[0].dtype != torch.float32:
+            return None
+        device = inputs[0].device.type
+        if not torch.is_autocast_enabled(device):
+            return None
+        return inputs[0].detach().to(torch.get_autocast_dtype(device)), *inputs[1:]
+
+    rotary = getattr(causal_lm_of(model).get_decoder(), "rotary_emb", None)
+    if isinstance(rotary, torch.nn.Module):
+        rotary.register_forward_pre_hook(cast_hidden_states)
+
+
 def leave_last_layers_eager(model: PreTrainedModel) -> None:
     """Exclude the last linear layer of each block from compilation, for activation checkpointing.
 

@@ -108,8 +108,16 @@ def _add_frozen_product(
 
 
 # This is an operator so that the compiler leaves it whole. It would otherwise take the sum apart
-# again, and might keep a restored 4-bit weight for the backward pass.
-@torch.library.custom_op("detllm::two_products", mutates_args=())
+# again, and might keep a restored 4-bit weight for the backward pass. `custom_op` would define it
+# too, but adds Python to each call, and with few tokens the host hardly keeps up with the GPU.
+torch.library.define(
+    "detllm::two_products",
+    "(Tensor low_rank, Tensor factor, Tensor rows, Tensor values, Tensor[] scales, "
+    "str quantization, bool is_backward) -> Tensor",
+)
+
+
+@torch.library.impl("detllm::two_products", "default")
 def _two_products(
     low_rank: Tensor,
     factor: Tensor,
@@ -124,7 +132,7 @@ def _two_products(
     return _add_frozen_product(low_rank @ factor, rows, weight, is_backward)
 
 
-@_two_products.register_fake
+@torch.library.register_fake("detllm::two_products")
 def _shape_of_two_products(low_rank: Tensor, factor: Tensor, *_: object) -> Tensor:
     return low_rank.new_empty(low_rank.shape[0], factor.shape[1])
 
@@ -150,7 +158,7 @@ class _LoraProduct(torch.autograd.Function):
         ctx.scale = scale
         ctx.weight = weight
         if is_whole:
-            return _two_products(low_rank, up.T, rows, *weight, False)
+            return torch.ops.detllm.two_products(low_rank, up.T, rows, *weight, False)
         return low_rank @ up.T
 
     @staticmethod
@@ -160,7 +168,7 @@ class _LoraProduct(torch.autograd.Function):
         d_low_rank = d_output @ up * ctx.scale
         d_rows = None
         if ctx.needs_input_grad[0]:
-            d_rows = _two_products(d_low_rank, down, d_output, *ctx.weight, True)
+            d_rows = torch.ops.detllm.two_products(d_low_rank, down, d_output, *ctx.weight, True)
         return d_rows, d_low_rank.T @ rows, d_output.T @ low_rank, None, None, None
 
 

@@ -21,6 +21,7 @@ from determined_llm.forward.compiling import (
     Compiler,
     fuse_loss,
     leave_last_layers_eager,
+    rotate_in_autocasts_dtype,
     warm_up,
 )
 from determined_llm.forward.experts import grouped_forwards
@@ -277,6 +278,8 @@ def _compile(plan: Plan, note: NoteChoice, forward: Forward, max_length: int) ->
             calls_in_proof = compiler.calls
             observers["fused_loss"] = lambda: compiler.calls > calls_in_proof
 
+    if is_default:
+        rotate_in_autocasts_dtype(forward.model)
     if plan.recomputes_activations and not plan.job.fp8:  # fp8 is slow unless it is compiled.
         leave_last_layers_eager(forward.model)
     blocks = CompiledBlocks(forward.model, Compiler(plan.compile_options or {}))

@@ -293,3 +293,13 @@ def test_loading_fetches_no_kernels(tmp_path):
     spec = ModelSpec.of(ModelConfig(name=str(tiny.save_model(tmp_path))))
     assert not spec.for_inference(torch.float32, CPU, merge=True).use_kernels
     assert families.load(tmp_path, "llama").use_kernels  # transformers' default, which would.
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama", torch.bfloat16), ("olmo2", torch.float32)])
+def test_the_rotary_embedding_under_autocast_is_the_one_of_half_precision(name, dtype):
+    model = tiny.model(name)
+    compiling.rotate_in_autocasts_dtype(model)
+    inputs = (torch.zeros(1, 3, 8), torch.arange(3)[None])
+    assert model.model.rotary_emb(*inputs)[0].dtype == torch.float32
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model.model.rotary_emb(*inputs)[0].dtype == dtype

@@ -76,7 +76,10 @@ def test_each_method(follows_the_cpu, tmp_path, wide_model, task):
 def test_lora_on_each_kind_of_family(follows_the_cpu, tmp_path, name):
     model = families.save(tmp_path / "model", name, **families.for_kernels(name))
     job = [f"model={model}", LORA, "training.learning_rate=1e-3"]
-    follows_the_cpu(job, compiled_blocks=4 if name == "gemma4_text" else 2)
+    if name == "gemma4_text":  # Its own pass in bf16 is off by 0.007, on a CPU too.
+        follows_the_cpu(job, within=0.03, compiled_blocks=4)
+    else:
+        follows_the_cpu(job, compiled_blocks=2)
 
 
 def zero(name):

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,17 +67,25 @@ def test_a_pass_on_the_kernels_is_the_plain_one_and_never_waits(name):
 @torch.no_grad()
 def test_decoding_with_graphs_gives_the_plain_probabilities(tokenizer, name):
     reference = model_of(name)
-    engine = scheduler(copy.deepcopy(reference).bfloat16(), tokenizer, 5)
+    in_bf16 = copy.deepcopy(reference).bfloat16()
+    engine = scheduler(in_bf16, tokenizer, 5)
     assert engine.optimizations["decoding"] == ("paged", None)
     assert not ON_GPU or engine.optimizations["decoding_graphs"] == (True, None)
     assert not ON_GPU or engine.optimizations["decoding_attention"] == ("triton", None)
     settings = Generation(max_new_tokens=20, temperature=1, top_p=0.9, logprobs=True)
     requests = (Request(n, list(range(5, 9 + 7 * n)), settings) for n in range(12))
+    found, exact, rounded = [], [], []
     for answer in answer_all(engine, list(requests)):
         sample = answer.first
+        found += [logprob for _, logprob in sample.token_logprobs]
         row = torch.tensor([answer.request.prompt + sample.tokens], device=DEVICE)
-        scores = reference(row).logits[0, :-1].log_softmax(1).gather(1, row[0, 1:, None])
-        assert sample.logprob == pytest.approx(scores[-len(sample.tokens) :].sum().item(), abs=0.2)
+        for model, logprobs in ((reference, exact), (in_bf16, rounded)):
+            scores = model(row).logits[0, :-1].float().log_softmax(1).gather(1, row[0, 1:, None])
+            logprobs += scores[-len(sample.tokens) :, 0].tolist()
+    # How much bf16 rounds depends on the family, so the model's own pass in bf16 is the measure.
+    our_error, own_error = (np.abs(np.subtract(each, exact)).mean() for each in (found, rounded))
+    print(our_error, own_error)
+    assert our_error < 1.5 * own_error < 0.1
 
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU has neither kernel")

@@ -17,7 +17,7 @@ _SMALLEST_TILE = 16  # Tensor cores take no less.
 _MOST_KEYS_IN_A_TILE = 64
 _BYTES_IN_A_TILE = 2**14
 # With fewer rows and heads than this, each row's keys are split over several programs.
-_PROGRAMS_THAT_FILL_A_GPU = 1024
+_PROGRAMS_THAT_FILL_A_GPU = 512
 _MOST_SPLITS = 32
 _ATTENTION_OPTIONS = {"num_warps": 4, "num_stages": 2}
 _POINTWISE_TILE = 2048
