@@ -141,7 +141,8 @@ def rotate_in_autocasts_dtype(model: PreTrainedModel) -> None:
         return inputs[0].detach().to(torch.get_autocast_dtype(device)), *inputs[1:]
 
     rotary = getattr(causal_lm_of(model).get_decoder(), "rotary_emb", None)
-    if isinstance(rotary, torch.nn.Module):
+    # A model's own code might count its positions in that dtype. transformers' classes do not.
+    if rotary is not None and type(rotary).__module__.startswith("transformers."):
         rotary.register_forward_pre_hook(cast_hidden_states)
 
 

@@ -89,6 +89,10 @@ def choose_runner(
     training_split, validation_split = _choose_splits(plan, args, forward, max_length)
     trial.note_choice("micro_batch_tokens", plan.batch.max_tokens)
 
+    # Prove the LoRA layers before tiling. A tile's checkpoint stops its recomputation by raising,
+    # which their proof would take for a failure.
+    with plan.autocast():
+        _speed_up_lora(plan, trial.note_choice, forward)
     if job.mlp_tile_tokens:
         tiled = tiled_feed_forwards(model, job.mlp_tile_tokens)
         replace_forwards(tiled)
@@ -96,7 +100,6 @@ def choose_runner(
     if job.fp8:  # Convert to fp8 after the flat pass's proof, whose tolerance fp8 would exceed.
         trial.note_choice("fp8_layers", multiply_in_fp8(model))
     with plan.autocast():
-        _speed_up_lora(plan, trial.note_choice, forward)
         _compile(plan, trial.note_choice, forward, max_length)
 
     def note_smaller_batches(tokens: int) -> None:

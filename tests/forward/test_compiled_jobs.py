@@ -82,6 +82,7 @@ def long(*values, **options):
         pytest.param("llama", [LORA, CHECKPOINTED], id="lora, checkpointed"),
         long("llama", [], id="full"),
         long("llama", [LORA], id="lora"),
+        long("llama", [LORA, "mlp_tile_tokens=16"], id="lora, tiled"),
         long("llama", [FSDP], id="fsdp"),
         long("mixtral", [CHECKPOINTED], id="router loss, checkpointed"),
         long("gemma4_text", [CHECKPOINTED], id="shared keys, checkpointed"),
@@ -103,7 +104,7 @@ def test_training_runs_the_graphs_that_run_json_counts(run, tmp_path, name, sett
     assert last["loss"] and last["backward"] >= 2 * blocks  # Before and after attention.
     # A checkpointed block runs again in the backward pass, up to its last linear layer.
     assert last["forward"] >= last["backward"] * (1.5 if CHECKPOINTED in settings else 1)
-    assert paths["fast_layers"] == (14 if LORA in settings and FSDP not in settings else 0)
+    assert paths.get("fast_layers", 0) == (14 if LORA in settings and FSDP not in settings else 0)
     assert not [kind for kind in last if kind.startswith("new")]
     # No kernel is shaped by the data: they are those of a full micro-batch, or of 2,048 rows. Only
     # the start-up test's 53 tokens may have graphs of their own.
