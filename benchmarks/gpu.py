@@ -210,7 +210,7 @@ def generation(folder: Path, tiny: bool) -> Figures:
             total += output[:, batch["input_ids"].shape[1] :].cpu().numel()
         return total
 
-    # On an H100, 128 at a time reach less than two thirds of these speeds.
+    # Smaller batches were much slower on an H100.
     peers = {f"generate, sorted, {n} at a time": functools.partial(theirs, n) for n in (256, 512)}
     speeds = []
     for who, answer in ({"detllm": ours} | peers).items():
