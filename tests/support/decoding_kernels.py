@@ -52,7 +52,7 @@ def attention_inputs(name, lengths, device, dtype):
     query = torch.randn(len(lengths), heads, width, device=device, dtype=dtype)
     if options.get("sinks"):
         options = options | {"sinks": torch.randn(heads, device=device, dtype=dtype)}
-    scoring = triton_kernels().Scoring(width**-0.5, **options)
+    scoring = triton_kernels().KeyScoring(width**-0.5, **options)
     positions = torch.tensor(lengths, device=device) - 1
     return query, keys, values[..., :value_width], positions, ends - 2, scoring
 

@@ -268,6 +268,6 @@ class TritonPass(SpanPass):
     ) -> Tensor:
         kernels = triton_kernels()
         keys, values = (pool.flatten(0, 1) for pool in pools)
-        scoring = kernels.Scoring(settings.scale, *settings.reach, settings.cap, settings.sinks)
+        scoring = kernels.KeyScoring(settings.scale, *settings.reach, settings.cap, settings.sinks)
         newest = (self._table[POSITIONS], self._table[CACHE_SLOTS])
         return kernels.attend_newest(query.to(keys.dtype), keys, values, *newest, scoring)

@@ -23,7 +23,7 @@ _ATTENTION_OPTIONS = {"num_warps": 4, "num_stages": 2}
 _POINTWISE_TILE = 2048
 
 
-class Scoring(NamedTuple):
+class KeyScoring(NamedTuple):
     """How a layer scores its keys. The fields are those of `AttentionSettings` and its `Reach`."""
 
     scale: float
@@ -151,7 +151,7 @@ def attend_newest(
     values: Tensor,
     positions: Tensor,
     cache_slots: Tensor,
-    scoring: Scoring,
+    scoring: KeyScoring,
 ) -> Tensor:
     """Attend from each row's newest token to its cached tokens, which include that one.
 
