@@ -53,7 +53,7 @@ def decode(*names):
             engine = scheduler(model, tiny.tokenizer(), 2)
             assert engine.optimizations["decoding_attention"] == ("triton", None), name
             with mock.patch.multiple(kernels, **watched):
-                assert_greedy_is_the_plain_pass(engine, model, 4)
+                assert_greedy_is_the_plain_pass(engine, model, 9)
         assert name != "llama" or all(each.called for each in watched.values())
 
 
