@@ -14,66 +14,37 @@ The chief is rank 0. `sharing.map_rows` calls a ledger's methods in the right or
 
 import contextlib
 import dataclasses
-import heapq
-import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from determined_llm.batch.parts import (
+    DECODER,
+    DroppedRow,
+    RowResult,
+    dropped_line,
+    is_damaged,
+    lists_dropped_rows,
+    merge_parts,
+    read_part,
+    write_part,
+)
 from determined_llm.batch.writers import write_rows
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage import checksums
 from determined_llm.storage.checksums import read_stored, write_stored
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Damage, UserError
-from determined_llm.utils.strict_json import TypedNumber
 from determined_llm.utils.trees import differences
 
 ROWS_VERSION = 3
 """The version of the rules by which this release produces rows. The manifest stores it."""
-_CHECKSUM_PREFIX = "xxh3_"
-_DECODER = json.JSONDecoder(parse_float=TypedNumber)
-
-
-@dataclasses.dataclass(frozen=True)
-class RowResult:
-    """The result of processing one input row."""
-
-    row: int
-    """The input row's index, from 0."""
-    outputs: Sequence[Any]
-    """The rows to write into the result, as JSON values. CSV and Parquet need dicts."""
-    reason: str | None = None
-    """Why the row was dropped. It must be given exactly when `outputs` is empty."""
-    tokens: int = 0
-    """The tokens that the work produced or scored, for the summary and the reported speed."""
-    failed: bool = False
-    """Whether the summary counts the row as an error. Its outputs are written all the same."""
-    malformed_calls: int = 0
-    """The number of the row's replies that hold a tool call which cannot be read."""
-    like: int | str | None = None
-    """What a dropped row resembles: the index of an input row, or a row's place in another file."""
-    detail: str | None = None
-    """More about the `reason`, such as an error message."""
-
-    def __post_init__(self) -> None:
-        if bool(self.outputs) == bool(self.reason):
-            raise ValueError(f"Row {self.row} needs either outputs or a reason for having none.")
-
-
-class DroppedRow(NamedTuple):
-    """An input row that gave no output: its number from 0, and what its `RowResult` says."""
-
-    row: int
-    reason: str
-    like: int | str | None = None
-    detail: str | None = None
 
 
 @dataclasses.dataclass
@@ -181,9 +152,7 @@ class Ledger:
             return
         with tempfile.TemporaryDirectory() as scratch:
             part = Path(scratch, "part.jsonl")
-            write_rows(part, map(_to_line, results))
-            checksum = _CHECKSUM_PREFIX + checksums.hash_file(part)
-            name = f"{results[0].row:012d}-{self._job_mark}-{checksum}.jsonl"
+            name = write_part(part, results, self._job_mark)
             with self._store.writing(f"{self._parts_folder}/{name}") as path:
                 shutil.copyfile(part, path)
 
@@ -192,9 +161,9 @@ class Ledger:
         is_done = np.zeros(total, bool)
         with self._store.reading(self._parts_folder) as folder:
             for part in self._parts_in(folder):
-                if _is_damaged(part):
+                if is_damaged(part):
                     log.warning("%s of %s is damaged. Its rows run again.", part.name, self.where)
-                is_done[[result.row for result in _read_part(part)]] = True
+                is_done[[result.row for result in read_part(part)]] = True
         return is_done
 
     def unfinished(self) -> Iterator[RowResult]:
@@ -232,7 +201,7 @@ class Ledger:
     def stream_results(self) -> Iterator[Any]:
         """Yield the rows of `results` one at a time."""
         with self._store.reading(self._name) as path, path.open(encoding="utf-8") as stream:
-            yield from map(_DECODER.decode, stream)
+            yield from map(DECODER.decode, stream)
 
     def dropped(self) -> Iterator[DroppedRow]:
         """Yield the input rows of a finished job that gave no output, in input order."""
@@ -320,7 +289,7 @@ class Ledger:
     def _refuse_foreign_list(self) -> None:
         """Raise `UserError` if the list of dropped rows would replace a file of another kind."""
         with self._store.reading(self._dropped_file) as path:
-            if path.exists() and not _lists_dropped_rows(path):
+            if path.exists() and not lists_dropped_rows(path):
                 raise UserError(
                     f"{self._store.where}/{self._dropped_file} exists, and would be lost. Move it "
                     "away, or name another output."
@@ -374,7 +343,7 @@ class Ledger:
             return checksums.hash_file(path)
 
     def _listed_line(self, result: RowResult) -> dict[str, Any]:
-        line = _dropped_line(result)
+        line = dropped_line(result)
         line["row"] = self._listed_number(result.row)
         if isinstance(result.like, int):
             line["like"] = self._listed_number(result.like)
@@ -415,94 +384,6 @@ def refuse_other_subject(store: OutputStore, name: str, subject: dict[str, Any])
             )
 
 
-def merge_parts(parts: list[Path]) -> Iterator[RowResult]:
-    """Yield the rows of `parts` in order, once each. `parts` must be sorted by name.
-
-    A row can be in two parts if a dying rank stored it after the job had been relaunched.
-    """
-    for _, copies in itertools.groupby(_in_order(parts), key=lambda result: result.row):
-        yield next(copies)
-
-
-def _in_order(parts: list[Path]) -> Iterator[RowResult]:
-    """Yield the rows of all parts in row order, including duplicates.
-
-    Parts are named by their first row, so only parts with overlapping ranges are in memory at once.
-    """
-    waiting: list[tuple[int, int, RowResult]] = []
-    arrivals = itertools.count()  # It breaks the tie between copies of one row.
-    for part in parts:
-        first_row = int(part.name.partition("-")[0])
-        while waiting and waiting[0][2].row < first_row:
-            yield heapq.heappop(waiting)[2]
-        for result in _read_part(part):
-            heapq.heappush(waiting, (result.row, next(arrivals), result))
-    while waiting:
-        yield heapq.heappop(waiting)[2]
-
-
 def _as_stored(job: dict[str, Any]) -> dict[str, Any]:
     """Return `job` after a JSON round trip, so that it compares equal to a stored copy."""
     return dict(json.loads(json.dumps(job)))
-
-
-def _is_damaged(part: Path) -> bool:
-    """Return whether a part fails the checksum in its name. A part without one always passes."""
-    _, has_checksum, checksum = part.stem.rpartition(_CHECKSUM_PREFIX)
-    return bool(has_checksum) and checksums.hash_file(part) != checksum
-
-
-def _read_part(part: Path) -> list[RowResult]:
-    """Return the rows of a part, or an empty list if it fails its checksum.
-
-    A part from an earlier release has no checksum, and is read up to its first invalid line.
-    """
-    if _is_damaged(part):
-        return []
-    results = []
-    with contextlib.suppress(ValueError), part.open("rb") as stream:
-        for line in stream:
-            results.append(_from_line(_DECODER.decode(line.decode())))
-    return results
-
-
-def _to_line(result: RowResult) -> dict[str, Any]:
-    """Return a part's line. A single output is stored as `out`, which every release reads."""
-    line: dict[str, Any] = {"row": result.row}
-    if len(result.outputs) == 1:
-        line["out"] = result.outputs[0]
-    else:
-        line["outputs"] = list(result.outputs)
-        line |= _dropped_line(result)
-    if result.malformed_calls:
-        line["malformed_calls"] = result.malformed_calls
-    return line | {"tokens": result.tokens, "failed": result.failed}
-
-
-def _dropped_line(result: RowResult) -> dict[str, Any]:
-    line = {"row": result.row, "reason": result.reason, "like": result.like}
-    return line | {"detail": result.detail} if result.detail else line
-
-
-def _lists_dropped_rows(path: Path) -> bool:
-    """Return whether each line of a file has the fields of a `DroppedRow`, and no others."""
-    try:
-        with path.open(encoding="utf-8") as stream:
-            for line in stream:
-                DroppedRow(**json.loads(line))
-    except (ValueError, TypeError, IsADirectoryError):
-        return False
-    return True
-
-
-def _from_line(line: dict[str, Any]) -> RowResult:
-    return RowResult(
-        row=line["row"],
-        outputs=[line["out"]] if "out" in line else line["outputs"],
-        reason=line.get("reason"),
-        tokens=line.get("tokens", 0),
-        failed=line.get("failed", False),
-        malformed_calls=line.get("malformed_calls", 0),
-        like=line.get("like"),
-        detail=line.get("detail"),
-    )

@@ -17,7 +17,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from determined_llm.batch.ledger import Ledger, RowResult, Summary
+from determined_llm.batch.ledger import Ledger, Summary
+from determined_llm.batch.parts import RowResult
 from determined_llm.runtime.trial import EndedEarly, Trial
 from determined_llm.utils.console import log
 from determined_llm.utils.errors import Outage, UserError

@@ -14,7 +14,7 @@ from typing import Any
 
 from determined_llm.cli import scaffold
 from determined_llm.config.experiment import Experiment, experiment_of, read_config
-from determined_llm.config.job import NamedInput, named_inputs
+from determined_llm.config.named_inputs import NamedInput, named_inputs
 from determined_llm.config.search import as_constants
 from determined_llm.local.run import checked_job
 from determined_llm.models import location, names

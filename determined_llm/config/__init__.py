@@ -9,6 +9,7 @@ user.
   combinations of them. `tasks` describes each task, and `fields` has the shared field types.
 - `job` combines the sections into a `Job`. The modules above never import `job`: their `problems`
   takes the sections that it needs, or a Protocol that lists the attributes that it reads.
+- `named_inputs` lists the data, models and files that a `Job` refers to.
 - `validation` builds a `Job`, and gathers the problems of all sections into one error.
 - `trainer_arguments` fills in the Trainer's defaults once the data is known, and `resume` says
   which settings a resumed run may change.

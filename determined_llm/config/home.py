@@ -9,7 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 from determined_llm.config.fields import Section
-from determined_llm.config.job import Job, named_code, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import named_code, named_inputs
 
 _ROOT = "hyperparameters"
 

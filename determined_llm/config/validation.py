@@ -27,7 +27,8 @@ from determined_llm.config import (
 )
 from determined_llm.config.fields import section_in
 from determined_llm.config.home import expand_home
-from determined_llm.config.job import Job, named_inputs, without_deepspeed
+from determined_llm.config.job import Job, without_deepspeed
+from determined_llm.config.named_inputs import named_inputs
 from determined_llm.config.tasks import TASKS
 from determined_llm.storage.paths import path_of
 from determined_llm.utils.errors import UserError, near_match, raise_problems

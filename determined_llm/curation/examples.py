@@ -10,7 +10,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from determined_llm.batch.ledger import DroppedRow, Ledger, Summary
+from determined_llm.batch.ledger import Ledger, Summary
+from determined_llm.batch.parts import DroppedRow
 from determined_llm.batch.writers import to_json
 from determined_llm.curation.rows import CurateInput
 from determined_llm.curation.screening import Screen

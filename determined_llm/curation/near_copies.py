@@ -7,7 +7,7 @@ from array import array
 
 import numpy as np
 
-from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.curation import likeness
 from determined_llm.curation.buckets import Buckets, Suspect

@@ -4,7 +4,8 @@ import fnmatch
 import os
 
 from determined_llm.config.curate import dropped_name
-from determined_llm.config.job import Job, sources_of
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import sources_of
 from determined_llm.storage.paths import is_url, path_of
 from determined_llm.utils.errors import UserError
 

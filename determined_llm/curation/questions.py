@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from determined_llm.config.inference import Generation
 from determined_llm.data.pictures.read_ahead import with_pictures_read
 from determined_llm.data.reading.inferred import REPLY_PARTS
-from determined_llm.data.reading.layouts import USUAL_COLUMNS, Layouts, ReadRow
+from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.matching import USUAL_COLUMNS
 from determined_llm.data.reading.rows import Row, normal_name
 from determined_llm.data.tokens.method_rows import fields_for_rewards
 from determined_llm.inference.inputs import Input, template_of

@@ -13,7 +13,7 @@ UNREADABLE = "unreadable"
 
 
 class Objection(NamedTuple):
-    """Why one row is dropped. The fields are those of `batch.ledger.DroppedRow`."""
+    """Why one row is dropped. The fields are those of `batch.parts.DroppedRow`."""
 
     reason: str
     like: int | str | None = None

@@ -13,7 +13,8 @@ from determined_llm.curation.content import RowContent, content_of
 from determined_llm.curation.other_columns import content_digests, may_be_content
 from determined_llm.curation.pictures import moved_picture, moved_spare_pictures
 from determined_llm.data.pictures import written
-from determined_llm.data.reading.layouts import USUAL_COLUMNS, Layouts, ReadRow
+from determined_llm.data.reading.layouts import Layouts, ReadRow
+from determined_llm.data.reading.matching import USUAL_COLUMNS
 from determined_llm.data.reading.rows import (
     MAX_ROW_CHARACTERS,
     Row,

@@ -21,7 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm.batch.ledger import Ledger, RowResult, Summary
+from determined_llm.batch.ledger import Ledger, Summary
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Sharing, Wanted, Work, by_chief, map_rows
 from determined_llm.config.rejection import with_sampling_defaults
 from determined_llm.curation import candidates, checks, reasons

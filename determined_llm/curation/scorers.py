@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from transformers import TrainerState
 
-from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches
 from determined_llm.config.inference import Generation, Judge
 from determined_llm.config.job import Job

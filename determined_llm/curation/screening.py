@@ -21,7 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from determined_llm.batch.ledger import Ledger, RowResult
+from determined_llm.batch.ledger import Ledger
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Wanted, Work, by_chief, map_rows
 from determined_llm.config.job import Job
 from determined_llm.curation import junk, reasons

@@ -26,7 +26,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.config.inference import Generation
 from determined_llm.data.tokens.digests import digest_of

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Wanted
 from determined_llm.batch.writers import write_rows
 from determined_llm.config.data import TEMPLATE_KEYS, Source

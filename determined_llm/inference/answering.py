@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from determined_llm.batch.ledger import RowResult
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Wanted, Work
 from determined_llm.config.agent import Agent
 from determined_llm.config.data import Source

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment
-from determined_llm.config.job import Job, own_files, sources_of
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import own_files, sources_of
 from determined_llm.config.search import Searcher, SearchSpace
 from determined_llm.config.validation import validate_job
 from determined_llm.data.reading.sources import is_on_hub, open_source

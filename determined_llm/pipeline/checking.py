@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import named_inputs
 from determined_llm.config.stages import OVERLAP_METRICS, Stage, referenced_stage
 from determined_llm.config.validation import examine_job
 from determined_llm.evaluation.metrics import MetricSet

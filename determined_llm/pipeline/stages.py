@@ -11,7 +11,8 @@ from typing import Any
 
 from determined_llm.config.data import Source
 from determined_llm.config.experiment import Experiment, experiment_of, read_config, set_value
-from determined_llm.config.job import Job, named_inputs, sources_of
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import named_inputs, sources_of
 from determined_llm.config.search import Searcher
 from determined_llm.config.stages import Stage, referenced_stage
 from determined_llm.config.validation import examine_job

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import named_inputs
 from determined_llm.models.names import is_on_master
 from determined_llm.preflight import leaks
 from determined_llm.preflight.slips import unmounted

@@ -13,8 +13,9 @@ from pathlib import Path
 from determined_llm.callback.searching import RungTracker
 from determined_llm.config.data import Source
 from determined_llm.config.experiment import Experiment
-from determined_llm.config.job import Job, sources_of, without_deepspeed
+from determined_llm.config.job import Job, without_deepspeed
 from determined_llm.config.model import ModelConfig
+from determined_llm.config.named_inputs import sources_of
 from determined_llm.config.parallel import ParallelDims
 from determined_llm.config.search import Searcher
 from determined_llm.config.trainer_arguments import check_training_metric

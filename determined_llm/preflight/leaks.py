@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pathspec
 
-from determined_llm.config.job import Job, NamedInput, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import NamedInput, named_inputs
 from determined_llm.data.reading.formats import format_of
 from determined_llm.records.places import RUN_ENTRIES, is_run_folder, kind_of_file
 from determined_llm.records.run_folder import RECORD_FILE, RunFolder, is_training_state

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pydantic
 
-from determined_llm.config.job import Job, own_files, without_deepspeed
+from determined_llm.config.job import Job, without_deepspeed
+from determined_llm.config.named_inputs import own_files
 from determined_llm.config.validation import conflicts
 from determined_llm.utils.libraries import VISION_MODULES, deferring_extras
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from determined_llm.config.experiment import WORKER, Experiment
-from determined_llm.config.job import Job, NamedInput, named_code, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import NamedInput, named_code, named_inputs
 from determined_llm.config.parallel import DeepSpeed
 from determined_llm.config.validation import examine_keys
 from determined_llm.data.reading.endings import is_on_hub, refuse_missing

@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Sequence
 
 from determined_llm.config.data import Source
-from determined_llm.config.job import Job, sources_of
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import sources_of
 from determined_llm.data.reading.rows import Row, TextPiece
 from determined_llm.data.reading.sources import OpenSource, is_on_hub, open_source
 from determined_llm.data.tokens.accounts import refuse_lost_data, row_remarks, why_empty

@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from determined_llm.batch.ledger import Ledger, RowResult, Summary
+from determined_llm.batch.ledger import Ledger, Summary
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import Batches, Wanted, by_chief, map_rows
 from determined_llm.config.curate import DEFAULT_OUTPUT, dropped_name, report_name
 from determined_llm.config.job import Job

@@ -1,7 +1,8 @@
 """The task `prepare`: tokenize a job's data ahead of training."""
 
 from determined_llm.config.data import Data
-from determined_llm.config.job import Job, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import named_inputs
 from determined_llm.data.tokens import preparing
 from determined_llm.data.tokens.cache import TokenCache
 from determined_llm.data.tokens.digests import digest_of

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from determined_llm.config.job import Job, named_inputs
+from determined_llm.config.job import Job
+from determined_llm.config.named_inputs import named_inputs
 from determined_llm.models.lineage import drop_private_labels
 from determined_llm.models.loading import load_tokenizer
 from determined_llm.models.names import resolve

@@ -7,7 +7,7 @@ tokenizing data may give different rows than this release's rules.
 import dataclasses
 from typing import Any
 
-from determined_llm.config.job import own_files
+from determined_llm.config.named_inputs import own_files
 from determined_llm.config.resume import (
     LENGTH_KEYS,
     forbidden_changes,

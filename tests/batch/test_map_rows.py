@@ -8,7 +8,8 @@ import time
 import pyarrow.parquet as pq
 import pytest
 
-from determined_llm.batch.ledger import Ledger, RowResult, Summary
+from determined_llm.batch.ledger import Ledger, Summary
+from determined_llm.batch.parts import RowResult
 from determined_llm.batch.sharing import map_rows
 from determined_llm.runtime.launch import LocalLaunch
 from determined_llm.runtime.local import LocalTrial

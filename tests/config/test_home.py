@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from determined_llm.cli import options
-from determined_llm.config.job import named_inputs
+from determined_llm.config.named_inputs import named_inputs
 from determined_llm.config.validation import examine_keys
 
 

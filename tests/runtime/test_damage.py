@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from determined_llm.batch.ledger import Ledger, RowResult, Summary
+from determined_llm.batch.ledger import Ledger, Summary
+from determined_llm.batch.parts import RowResult
 from determined_llm.config.data import Data
 from determined_llm.config.search import Searcher
 from determined_llm.data.tokens.encoding import EncodingConfig

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 
 from determined_llm.batch import ledger, sharing
+from determined_llm.batch.parts import RowResult, merge_parts
 from determined_llm.batch.writers import write_rows
 from determined_llm.data.tokens.digests import digest_of
 from determined_llm.inference.engines.local.scheduler import Scheduler
@@ -290,7 +291,7 @@ def test_parts_merge_in_order_however_they_overlap(tmp_path_factory, parts):
     for index, rows in enumerate(parts):
         lines = [{"row": row, "out": row} for row in sorted(rows)]
         write_rows(folder / f"{min(rows):012d}-{index}.jsonl", lines)
-    merged = [result.row for result in ledger.merge_parts(sorted(folder.iterdir()))]
+    merged = [result.row for result in merge_parts(sorted(folder.iterdir()))]
     assert merged == sorted(set().union(*parts))
 
 
@@ -348,7 +349,7 @@ def test_two_jobs_on_one_output_are_not_mixed(tmp_path):
     place = OutputStore(types.SimpleNamespace(config={}, ephemeral=False), str(tmp_path), "")
     first, second = (ledger.Ledger(place, "out.jsonl", {"model": name}) for name in "ab")
     assert first.open() is None and second.open() is None
-    first.add([ledger.RowResult(0, ["a"])])
+    first.add([RowResult(0, ["a"])])
     assert not second.done(1).any()
     with pytest.raises(UserError, match="Another job"):
         first.finish(1)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from determined_llm.batch import ledger
+from determined_llm.batch.parts import RowResult
 from determined_llm.models.serving_tools import tools_section
 from determined_llm.runtime.output_store import OutputStore
 from determined_llm.storage.checksums import read_stored, write_stored
@@ -156,7 +157,7 @@ def test_rows_that_an_earlier_release_left_unread_run_again(infer, tmp_path, pau
     job = read_stored(manifest)["job"]
     (tmp_path / "out.jsonl").unlink()
     write_stored(manifest, {"job": job, "rows_version": 2})
-    stored = ledger.RowResult(paused_row, [rows[paused_row] | {"completion": "as it was stored"}])
+    stored = RowResult(paused_row, [rows[paused_row] | {"completion": "as it was stored"}])
     store = OutputStore(SimpleNamespace(config={}, ephemeral=False), str(tmp_path), "")
     ledger.Ledger(store, "out.jsonl", job).add([stored])
 

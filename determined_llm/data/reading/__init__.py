@@ -4,6 +4,6 @@ Start at `sources.open_source`. It asks `finding` and `splits` for a source's fi
 data set. `formats` opens each file and hands it to its reader (`json_rows`, `tables`,
 `long_texts`). Every reader yields the types in `rows`, and `sampling` takes a `fraction` of them.
 `endings` says what a name alone tells.
-`layouts` then recognises a row's columns, and makes a chat, a pair or a text of the row. It
-leaves the rows of the Berkeley Function Calling Leaderboard to `leaderboard`.
+`matching` then recognises a row's columns, and `layouts` makes a chat, a pair or a text of the row.
+It leaves the rows of the Berkeley Function Calling Leaderboard to `leaderboard`.
 """

@@ -1,4 +1,4 @@
-"""Works out what each column of a row means, and converts the row to a record.
+"""Converts a row to a record, by the layout that `matching` finds for its columns.
 
 A *record* is a row's content in a standard form: a `Chat`, `Pair`, `Text` or `Tokens`. A *role* is
 what a column means, such as `prompt` or `completion` (not the speaker of a chat turn). A column
@@ -14,18 +14,17 @@ set of roles that together make a record. Example:
 
 import collections
 import dataclasses
-import itertools
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from determined_llm.data.pictures import written
 from determined_llm.data.pictures.rows import RowPictures
 from determined_llm.data.reading import inferred, leaderboard, turns
 from determined_llm.data.reading.columns import outer_names, with_nested_fields
+from determined_llm.data.reading.matching import USUAL_NAMES, LayoutMatcher
 from determined_llm.data.reading.prompts import PromptTemplate
 from determined_llm.data.reading.roles import (
-    LOSS_MASKS,
     Cell,
     FilledTemplate,
     RecordBuilder,
@@ -36,37 +35,6 @@ from determined_llm.rendering.messages import Message
 from determined_llm.rendering.records import Chat, Pair, Record, Text
 from determined_llm.utils.errors import UserError, near_match
 
-# The usual names of the columns that play each role.
-_NAMES = {
-    "input_ids": ("input_ids",),
-    "labels": ("labels",),
-    "attention_mask": ("attention_mask",),
-    **{name: (name,) for name in LOSS_MASKS},
-    "messages": ("messages", "conversations", "conversation", "input.messages"),
-    "tools": ("tools", "functions", "input.tools"),
-    "prompt": ("prompt", "instruction", "question"),
-    "context": ("context", "input"),
-    "completion": ("completion", "response", "output", "answer"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
-    "text": ("text",),
-}
-USUAL_COLUMNS = frozenset([*itertools.chain(*_NAMES.values()), *written.USUAL_COLUMNS])
-"""The names by which a column gets a role without the job's `columns`."""
-# The roles that no column plays when a prompt template makes the prompt.
-_REPLACED_BY_TEMPLATE = ("input_ids", "messages", "context", "text", "history", "tools")
-_AROUND_PROMPT = ("context", "system", "history", "tools")
-# Each layout's required and optional roles. The first that fits wins.
-_LAYOUTS = {
-    "tokenized": (("input_ids",), ("labels", "attention_mask", *LOSS_MASKS)),
-    "preference": (("chosen", "rejected"), ("prompt", "messages", *_AROUND_PROMPT)),
-    "messages": (("messages",), ("system", "tools", "completion")),
-    "prompt and completion": (("prompt", "completion"), _AROUND_PROMPT),
-    "input and output": (("context", "completion"), ("system",)),
-    "text": (("text",), ()),
-}
 # For each layout: the role that the loss is computed on, and a sentence for the log.
 _LEARNED = {
     "tokenized": ("input_ids", "the labelled tokens of {} are learned"),
@@ -77,11 +45,6 @@ _LEARNED = {
     "text": ("text", "all of {} is learned"),
     leaderboard.LAYOUT: ("completion", "the first allowed values in {} are learned"),
 }
-# For inference, a reply is optional.
-_PROMPT_LAYOUTS = _LAYOUTS | {
-    "prompt and completion": (("prompt",), ("completion", *_AROUND_PROMPT)),
-    "input and output": (("context",), ("completion", "system")),
-}
 ID_COLUMN = r"(?!.*(label|class|categor|target|intent|topic|answer))(.*_)?(id|idx|index|uuid|key)"
 """A pattern for a column's name that identifies a row, such as `doc_id` but not `label_id`."""
 # Columns that describe a text, and are not what a model should answer to it.
@@ -89,13 +52,6 @@ _METADATA = re.compile(rf"{ID_COLUMN}|(.*_)?url|source|meta(data)?|timestamp|unn
 # Only this many first rows are checked for an ignored answer column beside `text`. A column that is
 # empty until later holds no answers, and `detllm check` would not see it.
 _ROWS_CHECKED_FOR_ANSWERS = 100
-_MOST_REMEMBERED_MATCHES = 1000
-
-
-class _LayoutMatch(NamedTuple):
-    layout: str
-    columns: dict[str, list[str]]
-    """The columns that play each of the layout's roles."""
 
 
 @dataclasses.dataclass
@@ -169,9 +125,7 @@ class Layouts:
     ) -> None:
         self._template = template
         self._for_prompts = for_prompts
-        self._layouts = _PROMPT_LAYOUTS if for_prompts else _LAYOUTS
         self._text_alone = text_alone
-        self._prefer_prompt = prefer_prompt
         self.columns = dict(columns or {})
         """The job's mapping from roles to columns."""
         self._columns = dict(self.columns)
@@ -183,12 +137,15 @@ class Layouts:
         # A model may have saved `prompt: question`, which must not hide a leaderboard's row.
         names_others = not set(self._columns.values()) <= set(leaderboard.COLUMNS.values())
         self._may_read_leaderboard = not (template or names_others)
-        self._order = list(_LAYOUTS)
         self._prefer_text = prefer_text
-        if prefer_text:
-            self._order.remove("text")
-            self._order.insert(0, "text")
-        self._matches: dict[tuple[str, ...], _LayoutMatch | None] = {}
+        self._matcher = LayoutMatcher(
+            self._columns,
+            self._picture_column,
+            template,
+            for_prompts=for_prompts,
+            prefer_text=prefer_text,
+            prefer_prompt=prefer_prompt,
+        )
         self.counts: collections.Counter[str] = collections.Counter()
         """How many rows were read by each layout."""
         self.unused_columns: set[str] = set()
@@ -199,51 +156,7 @@ class Layouts:
         """Return whether these column names make a layout, as a table's first line should."""
         if set(leaderboard.COLUMNS.values()) <= set(names):
             return True
-        return self._match((*names, *outer_names(self._dotted_names, names))) is not None
-
-    def _match(self, names: tuple[str, ...]) -> _LayoutMatch | None:
-        if names not in self._matches:
-            if len(self._matches) > _MOST_REMEMBERED_MATCHES:
-                self._matches.clear()
-            self._matches[names] = self._find_layout(names)
-        return self._matches[names]
-
-    def _find_layout(self, names: tuple[str, ...]) -> _LayoutMatch | None:
-        if self._template and not self._template.columns <= set(map(normal_name, names)):
-            return None
-        found = self._find_roles(names)
-        has_prompt = "prompt" in map(normal_name, found["prompt"])
-        if self._prefer_prompt and has_prompt and "messages" not in self._columns:
-            found["messages"] = []
-        for layout in self._order:
-            required, optional = self._layouts[layout]
-            uses_mapped = self._columns.keys() <= {*required, *optional}
-            if uses_mapped and all(found[role] for role in (*required, *self._columns)):
-                columns = {role: found[role] for role in required + optional if found[role]}
-                return _LayoutMatch(layout, columns)
-        return None
-
-    def _find_roles(self, names: tuple[str, ...]) -> dict[str, list[str]]:
-        """Return the columns that could play each role."""
-        taken = {normal_name(column) for column in self._columns.values()}
-        taken.update(map(normal_name, written.names_in(self._picture_column or "image")))
-        found: dict[str, list[str]] = {}
-        template = self._template
-        if template:  # It is given all the columns that it names.
-            taken |= template.columns
-            found = {role: [] for role in _REPLACED_BY_TEMPLATE}
-            found["prompt"] = [name for name in names if normal_name(name) in template.columns]
-        for role, usual in _NAMES.items():
-            if role in found:
-                continue
-            if self._columns.get(role) in names:
-                found[role] = [self._columns[role]]
-                continue
-            accepted = set(usual) - taken
-            if role in self._columns:
-                accepted = {normal_name(self._columns[role])}
-            found[role] = [name for name in names if normal_name(name) in accepted]
-        return found
+        return self._matcher.match((*names, *outer_names(self._dotted_names, names))) is not None
 
     def record(self, row: Row, as_pair: bool = False, opens: bool = True) -> Record | None:
         """Return only the record that `read` makes, which is None for a row that holds nothing."""
@@ -272,8 +185,12 @@ class Layouts:
             return self._with_pictures(self._read_leaderboard_row(row), pictures)
         # Match on the non-null columns first, and only then on all columns, because Arrow gives
         # each row the columns of all rows.
-        match = self._match(filled) or self._match(tuple(row.fields))
-        if match is None and row.fields.get("error") and self._match((*filled, "completion")):
+        match = self._matcher.match(filled) or self._matcher.match(tuple(row.fields))
+        if (
+            match is None
+            and row.fields.get("error")
+            and self._matcher.match((*filled, "completion"))
+        ):
             return ReadRow(row)  # `infer` could not answer it.
         if match is None:
             raise self._unrecognised(row)
@@ -441,7 +358,7 @@ class Layouts:
         if not others or "text" in self._columns:
             return
         text = read.roles["text"][0]
-        usual = [name for name in others if normal_name(name) in _NAMES["completion"]]
+        usual = [name for name in others if normal_name(name) in USUAL_NAMES["completion"]]
         answer = (usual or others)[-1]
         raise UserError(
             f"{read.row.where}: `sft` would learn to write the column `{text}`, and would not use "
@@ -467,7 +384,7 @@ class Layouts:
 
     def completion_columns(self, row: Row) -> list[str]:
         """Return the columns that hold the reply, for a row whose prompt comes from a template."""
-        accepted = _NAMES["completion"]
+        accepted = USUAL_NAMES["completion"]
         column = self._columns.get("completion")
         if column:
             accepted = (normal_name(column),)
