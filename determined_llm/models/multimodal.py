@@ -61,6 +61,11 @@ def modules_in_towers(model: PreTrainedModel) -> set[torch.nn.Module]:
     return {module for name in towers_of(model) for module in model.get_submodule(name).modules()}
 
 
+def modules_in_used_towers(model: PreTrainedModel) -> set[torch.nn.Module]:
+    """Return `modules_in_towers` if the model was given a processor of pictures, and else none."""
+    return modules_in_towers(model) if processor_of(model) else set()
+
+
 def picture_towers(model: PreTrainedModel) -> list[str]:
     """Return the names of the towers that a picture passes through."""
     return [name for name in towers_of(model) if not any(word in name for word in _WORDS_FOR_SOUND)]

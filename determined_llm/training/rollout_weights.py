@@ -20,10 +20,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from determined_llm.forward.cpu_layers import prefers_onednn
+from determined_llm.forward.lora_layers import adds_plain_term
 from determined_llm.models import upstream
 from determined_llm.models.forwards import Forwards
 from determined_llm.models.loading import causal_lm_of
-from determined_llm.models.multimodal import modules_in_towers, processor_of
+from determined_llm.models.multimodal import modules_in_used_towers
 
 # Quantized layers are subclasses, so types are compared exactly.
 _LINEAR_TYPES = (nn.Linear, Conv1D)
@@ -41,8 +42,7 @@ def layers_to_copy(model: nn.Module) -> list[nn.Module]:
     Quantized layers, and variants of LoRA such as DoRA, stay as they are. So does a tower, whose
     kept features must not depend on whether a rollout or a training pass made them.
     """
-    causal_lm = causal_lm_of(model)
-    in_towers = modules_in_towers(causal_lm) if processor_of(causal_lm) else set()
+    in_towers = modules_in_used_towers(causal_lm_of(model))
     layers = [layer for layer in model.modules() if layer not in in_towers]
     merged = [layer for layer in layers if _is_plain_lora(layer)]
     bases = {layer.base_layer for layer in merged}
@@ -111,11 +111,7 @@ def _is_plain_lora(layer: Any) -> bool:
 
     if type(layer) is not lora.Linear or type(layer.base_layer) not in _LINEAR_TYPES:
         return False
-    if layer.disable_adapters or layer.merged or layer.lora_variant:
-        return False
-    (name,) = layer.active_adapters
-    is_adapted = name in layer.lora_A and layer.lora_B[name].bias is None
-    return is_adapted and type(layer.weight) is nn.Parameter
+    return adds_plain_term(layer) and type(layer.weight) is nn.Parameter
 
 
 def _product_dtype(layer: Any) -> torch.dtype:

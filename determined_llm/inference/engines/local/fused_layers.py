@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from determined_llm.models.forwards import Forwards
-from determined_llm.models.multimodal import modules_in_towers, processor_of
+from determined_llm.models.multimodal import modules_in_used_towers
 from determined_llm.models.traits import is_llama_norm, is_silu_mlp
 
 _ROTARY_NAME = "apply_rotary_pos_emb"
@@ -32,13 +32,9 @@ def triton_kernels() -> ModuleType:
     return triton_kernels
 
 
-def _modules_in_towers(model: torch.nn.Module) -> set[torch.nn.Module]:
-    return set(modules_in_towers(model)) if processor_of(model) else set()
-
-
 def fused_norms(model: torch.nn.Module) -> Forwards:
     """Return a fused `forward` for each RMS norm, which launches one kernel instead of eight."""
-    in_towers = _modules_in_towers(model)
+    in_towers = modules_in_used_towers(model)
     norms = [each for each in model.modules() if each not in in_towers and is_llama_norm(each)]
     return {norm: functools.partial(_fused_norm, norm) for norm in norms}
 
@@ -51,7 +47,7 @@ def _fused_norm(norm: LlamaRMSNorm, hidden: Tensor) -> Tensor:
 
 def fused_feed_forwards(model: torch.nn.Module) -> Forwards:
     """Return a `forward` for each SiLU-gated MLP, whose activation is one Triton kernel."""
-    in_towers = _modules_in_towers(model)
+    in_towers = modules_in_used_towers(model)
     mlps = [each for each in model.modules() if each not in in_towers and is_silu_mlp(each)]
     # Keep a `forward` that was replaced already, such as one that runs in tiles to save memory.
     return {mlp: functools.partial(_fused_mlp, mlp) for mlp in mlps if "forward" not in vars(mlp)}
@@ -65,7 +61,7 @@ def rotary_homes(model: torch.nn.Module, layers: Iterable[torch.nn.Module]) -> l
     """Return the Python modules of these attention layers that have Llama's rotary function."""
     homes = {sys.modules[type(layer).__module__] for layer in layers}
     # A tower whose code is in the same file may call the same function.
-    homes -= {sys.modules[type(each).__module__] for each in _modules_in_towers(model)}
+    homes -= {sys.modules[type(each).__module__] for each in modules_in_used_towers(model)}
     return [home for home in homes if _rotates_like_llama(getattr(home, _ROTARY_NAME, None))]
 
 
